@@ -1,0 +1,60 @@
+"""What kinds of operator there are."""
+
+import re
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_FAMILIES = {
+    "Conv": "FusedConv NhwcConv NhwcFusedConv QLinearConv ConvInteger Convolution "
+    "GroupConvolution DeformConv",
+    "ConvTranspose": "Deconvolution QLinearConvTranspose",
+    "MatMul": "Gemm FusedGemm FusedMatMul QGemm QLinearMatMul MatMulInteger MatMulIntegerToFloat "
+    "DynamicQuantizeMatMul MatMulNBits GemmFastGelu FullyConnected FC FusedMatMulActivation",
+    "Attention": "QAttention MultiHeadAttention GroupQueryAttention ScaledDotProductAttention",
+    "LSTM": "DynamicQuantizeLSTM",
+    "Gelu": "BiasGelu FastGelu",
+    "LayerNormalization": "SkipLayerNormalization MVN",
+    "BatchNormalization": "SpatialBN",
+    "Resize": "Upsample",
+}
+_FAMILY = {op: family for family, ops in _FAMILIES.items() for op in ops.split()}
+
+# The families whose multiply-adds are counted.
+HEAVY = _words("Conv ConvTranspose MatMul Attention Einsum LSTM GRU RNN")
+QUANTISING = _words("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
+COPIES = _words("MemcpyFromHost MemcpyToHost")
+REORDERS = _words("ReorderInput ReorderOutput Reorder")
+TYPE_CHANGES = QUANTISING | {"Cast", "Convert"}
+# These return their input's memory under another shape, or read only its shape.
+VIEWS = _words("Reshape Flatten Squeeze Unsqueeze Identity Dropout Shape Size")
+# What the runtime, or its quantiser, adds between the user's layers.
+CONVERSIONS = COPIES | REORDERS | TYPE_CHANGES | _words("Transpose Reshape Squeeze Unsqueeze")
+ACTIVATIONS = _words(
+    "Relu Clip LeakyRelu PRelu Sigmoid HardSigmoid HardSwish Tanh Elu Selu Celu Softplus Softsign "
+    "Mish Gelu FastGelu QuickGelu Swish ThresholdedRelu"
+)
+ELEMENTWISE = ACTIVATIONS | _words(
+    "Add Sub Mul Div Pow Mod Neg Abs Sign Sqrt Reciprocal Exp Log Erf Sin Cos Tan Asin Acos Atan "
+    "Sinh Cosh Asinh Acosh Atanh Floor Ceil Round Min Max Sum Mean Equal Less Greater LessOrEqual "
+    "GreaterOrEqual And Or Xor Not Where IsNaN IsInf Shrink BitShift BitwiseAnd BitwiseOr "
+    "BitwiseXor BitwiseNot BiasGelu"
+)
+
+
+def family(op: str) -> str:
+    """One name for an operator and its fused, quantised and other-layout forms."""
+    plain = re.sub("^(QLinear|Nhwc)", "", op)
+    return _FAMILY.get(op) or _FAMILY.get(plain, plain)
+
+
+def is_heavy(op: str) -> bool:
+    return family(op) in HEAVY
+
+
+def is_integer(op: str) -> bool:
+    """Whether the operator's arithmetic is on 8-bit integers."""
+    dynamic = op.startswith("DynamicQuantize") and op not in QUANTISING
+    return dynamic or bool(re.match(r"QLinear|QGemm|QAttention|(Conv|MatMul)Integer", op))

@@ -1,0 +1,22 @@
+"""The error that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+LISTED_NAMES = 12
+
+
+class InputError(ValueError):
+    """Bad arguments or an unusable file. The message names the cause and the fix."""
+
+
+def choices(given: str, known: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to a mistyped one, then the real ones."""
+    names = list(known)
+    if not names:
+        return "There are none."
+    by_lower = {name.lower(): name for name in names}
+    near = [by_lower[name] for name in difflib.get_close_matches(given.lower(), by_lower)]
+    suggestion = f"Did you mean {' or '.join(near)}? " if near else ""
+    more = f" and {len(names) - LISTED_NAMES} more" if len(names) > LISTED_NAMES else ""
+    return f"{suggestion}The choices are {', '.join(names[:LISTED_NAMES])}{more}."

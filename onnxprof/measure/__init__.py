@@ -1,0 +1,1 @@
+"""How to run it: workers, turns, providers, traces and the machine."""

@@ -1,0 +1,77 @@
+"""This machine: its processor, and the cores and memory that this process may really use."""
+
+import contextlib
+import math
+import os
+import platform
+import re
+import socket
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from onnxprof.measure import nvidia
+from onnxprof.results.recording import Machine
+
+CGROUP = Path("/sys/fs/cgroup")
+# The extensions that decide which kernels the runtime picks.
+_INSTRUCTION_SETS = re.compile(
+    r"sse4_2|avx|avx2|fma|f16c|avx_vnni\w*|avx512(f|bw|vl|_vnni|_bf16|_fp16)|amx_\w+"
+    r"|asimd|asimddp|asimdhp|i8mm|bf16|sve2?|sme2?"
+)
+
+
+def host_name() -> str:
+    return socket.gethostname()
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+def _numbers(*names: str) -> list[int]:
+    return [int(word) for name in names for word in _read(CGROUP / name).split() if word.isdigit()]
+
+
+def usable_cores() -> int:
+    """Physical cores within this process's affinity and quota, which the runtime ignores."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if len(quota := _numbers(*files)) == 2:
+            cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
+    return cores
+
+
+def available_bytes() -> int:
+    """Memory that can still be used, within a container's limit if there is one."""
+    available = psutil.virtual_memory().available
+    for limit_file, stat_file, used in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        taken = re.search(rf"^{used} (\d+)", _read(CGROUP / stat_file), re.MULTILINE)
+        if taken and (limit := _numbers(limit_file)):
+            available = min(available, limit[0] - int(taken[1]))
+    return available
+
+
+def describe_machine() -> Machine:
+    lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
+    cpu = {key.strip(): value.strip() for key, _, value in lines}
+    flags = (cpu.get("flags") or cpu.get("Features", "")).split()
+    return Machine(
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=cpu.get("model name") or platform.processor() or platform.machine(),
+        instruction_sets=[flag for flag in flags if _INSTRUCTION_SETS.fullmatch(flag)],
+        cores=usable_cores(),
+        logical_cpus=os.cpu_count() or 1,
+        memory_mb=round(psutil.virtual_memory().total / 1e6),
+        gpus=nvidia.gpu_names(),
+        versions={"python": platform.python_version(), "onnx": version("onnx")},
+    )

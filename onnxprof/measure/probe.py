@@ -1,0 +1,72 @@
+"""Calibrates what the profiler adds to each node, on chains of nodes that do next to nothing.
+
+The profiler formats every input and output shape inside a node's duration. So there are two
+chains: one with few dimensions to format, and one with many.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxprof.measure.trace import Averages, Trace
+from onnxprof.measure.worker.arrays import save_arrays
+from onnxprof.results.recording import Probe
+
+CHAIN_NODES = 32
+CALLS_PER_TURN = 8
+# Tensors plus dimensions that the profiler formats for a node of each chain.
+SMALL_ITEMS, LARGE_ITEMS = 4, 15
+
+
+@dataclass(frozen=True)
+class ProbeFiles:
+    model: Path
+    inputs: Path
+
+
+def write_probe(folder: Path) -> ProbeFiles:
+    files = ProbeFiles(folder / "probe.onnx", folder / "probe.npz")
+    if files.inputs.exists():
+        return files
+    shapes = {"small": [1], "large": [1, 1, 1, 1]}
+    nodes = []
+    for step in range(CHAIN_NODES):
+        nodes += [
+            helper.make_node("Abs", [f"small{step}"], [f"small{step + 1}"], f"small{step}"),
+            helper.make_node("Sub", [f"large{step}", "large0"], [f"large{step + 1}"], f"l{step}"),
+        ]
+    inputs, outputs = (
+        [
+            helper.make_tensor_value_info(f"{chain}{end}", onnx.TensorProto.FLOAT, shape)
+            for chain, shape in shapes.items()
+        ]
+        for end in (0, CHAIN_NODES)
+    )
+    graph = helper.make_graph(nodes, "probe", inputs, outputs)
+    opsets = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), files.model)
+    save_arrays(files.inputs, {f"{c}0": np.ones(shape, np.float32) for c, shape in shapes.items()})
+    return files
+
+
+def calibrate(trace: Trace, plain_ms: float, rounds: list[int], model: Averages) -> list[Probe]:
+    """The profiler's cost in each turn: a profiled node's duration less its unprofiled time."""
+    turns = [range(i * CALLS_PER_TURN, (i + 1) * CALLS_PER_TURN) for i in range(len(rounds))]
+    chain = trace.average(turns)
+    true_us = plain_ms * 1e3 / (2 * CHAIN_NODES)
+    small = np.array([kernel.op_type == "Abs" for kernel in trace.kernels])
+    return [
+        Probe(
+            round=number,
+            small_us=round(max(float(row[small].mean()) - true_us, 0), 3),
+            large_us=round(max(float(row[~small].mean()) - true_us, 0), 3),
+            gap_us=round(float(gap_us), 3),
+            model_gap_us=round(float(model_gap_us), 3),
+        )
+        for number, row, gap_us, model_gap_us in zip(
+            rounds, chain.self_us, chain.gap_us, model.gap_us, strict=True
+        )
+    ]

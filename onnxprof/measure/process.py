@@ -1,0 +1,172 @@
+"""The parent's handle on one worker process."""
+
+import contextlib
+import json
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+WORKER_SCRIPT = Path(__file__).parent / "worker" / "__main__.py"
+# An idle thread pool spins for about 80 ms. Where a process cannot be paused, wait that out.
+SPIN_S = 0.1
+REASON_CHARS = 400
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|^\S+ \S+ \[[EWF]:onnxruntime[^\]]*\] "
+    r"|\S*/\S+\.(?:cc|h|cu|cpp):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
+    r"|Load model from .*? failed:"
+    r"|Non-zero status code returned while running "
+)
+_OUT_OF_MEMORY = re.compile(
+    r"bad_alloc|Failed to allocate memory|out of memory|MemoryError|Unable to allocate"
+    r"|Available memory of \d+ is smaller|ALLOC_FAILED",
+    re.IGNORECASE,
+)
+
+
+class WorkerError(Exception):
+    """A request failed. `fatal` is set if the process crashed or hung, and is now gone."""
+
+    def __init__(self, reason: str, fatal: bool = False) -> None:
+        self.out_of_memory = bool(_OUT_OF_MEMORY.search(reason))
+        if self.out_of_memory and not fatal:
+            reason = f"out of memory; try a smaller --batch ({reason})"
+        super().__init__(reason)
+        self.fatal = fatal
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """How to start workers."""
+
+    python: str = sys.executable
+    env: Mapping[str, str] = field(default_factory=dict)
+    timeout_s: float = 300.0
+
+
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **extra}
+
+
+def tidy(message: str) -> str:
+    """A runtime error on one line, without C++ signatures and source paths."""
+    text = " ".join(_NOISE.sub("", " ".join(_COLOUR.sub("", message).split())).split())
+    return text if len(text) <= REASON_CHARS else text[: REASON_CHARS - 1] + "…"
+
+
+class WorkerProcess:
+    """Sends requests, one at a time. The worker is paused between them, so it takes no CPU."""
+
+    def __init__(self, interpreter: Interpreter, env: Mapping[str, str] | None = None) -> None:
+        self._timeout_s = interpreter.timeout_s
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._requests = 0
+        self._awake = 0
+        # In a group of its own, Ctrl-C does not reach it, so it can still hand over its trace.
+        self._process = subprocess.Popen(
+            [interpreter.python, str(WORKER_SCRIPT), str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=child_environment({**interpreter.env, **(env or {})}),
+            process_group=0 if os.name == "posix" else None,
+        )
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read_replies(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                # An interpreter's start-up hooks may print before the worker takes stdout over.
+                if line.startswith(b'{"id"') and line.endswith(b"\n"):
+                    self._replies.put(json.loads(line))
+        self._replies.put(None)
+
+    def _signal(self, name: str) -> None:
+        if os.name == "posix" and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, getattr(signal, name))
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """Keep the worker running across several requests."""
+        self._signal("SIGCONT")
+        self._awake += 1
+        try:
+            yield
+        finally:
+            self._awake -= 1
+            if not self._awake:
+                self._signal("SIGSTOP")
+                if os.name != "posix":
+                    time.sleep(SPIN_S)
+
+    def ask(self, method: str, wait_s: float | None = None, **arguments: Any) -> Any:
+        self._requests += 1
+        request = {"id": self._requests, "method": method, "arguments": arguments}
+        wait_s = wait_s or self._timeout_s
+        assert self._process.stdin
+        with self.awake():
+            with contextlib.suppress(OSError):
+                os.write(self._process.stdin.fileno(), json.dumps(request).encode() + b"\n")
+            try:
+                # An interrupt can leave the reply to an earlier request unread.
+                while (reply := self._replies.get(timeout=wait_s)) and reply["id"] < self._requests:
+                    pass
+            except queue.Empty:
+                self._kill()
+                reason = f"timed out after {wait_s:g} s; raise --timeout if it is only slow"
+                raise WorkerError(reason, fatal=True) from None
+        if reply is None:
+            self._replies.put(None)
+            raise WorkerError(self._cause_of_death(), fatal=True)
+        if "error" in reply:
+            raise WorkerError(tidy(reply["error"]))
+        return reply["result"]
+
+    def output(self) -> list[str]:
+        """The lines that the worker and its native libraries printed."""
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        return [text for line in lines if (text := tidy(line))]
+
+    def _cause_of_death(self) -> str:
+        self._signal("SIGCONT")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        self._kill()
+        code = self._process.returncode
+        if code == -9:
+            return "the worker was killed (SIGKILL), by someone or for being out of memory"
+        how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        return ": ".join([f"the worker {how}", *self.output()[-1:]])
+
+    def _kill(self) -> None:
+        self._signal("SIGKILL")
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self._kill()
+        assert self._process.stdin
+        self._process.stdin.close()
+        self._log.close()

@@ -1,0 +1,71 @@
+"""Untimed runs, for checking a model and its inputs before any clock starts."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess
+from onnxprof.measure.providers import SessionSpec
+from onnxprof.measure.trace import Traced, read_trace
+from onnxprof.measure.worker.arrays import load_arrays, save_arrays
+
+
+class Trial:
+    """A worker that keeps the last session it loaded, and is started again after a crash."""
+
+    def __init__(self, interpreter: Interpreter, scratch: Path) -> None:
+        self._interpreter = interpreter
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._worker: WorkerProcess | None = None
+        self._loaded: SessionSpec | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, method: str, **arguments: Any) -> Any:
+        self._worker = self._worker or WorkerProcess(self._interpreter)
+        try:
+            return self._worker.ask(method, **arguments)
+        except WorkerError as error:
+            if error.fatal:
+                self.close()
+            raise
+
+    def load(self, spec: SessionSpec) -> None:
+        if spec != self._loaded:
+            self._loaded = None
+            self._ask("load", spec=spec.message())
+            self._loaded = spec
+
+    def _feed(self, inputs: Mapping[str, Any] | Path) -> None:
+        path = inputs if isinstance(inputs, Path) else self._folder / "inputs.npz"
+        if not isinstance(inputs, Path):
+            save_arrays(path, inputs)
+        self._ask("feed", inputs=str(path))
+
+    def outputs(self, spec: SessionSpec, inputs: Mapping[str, Any] | Path) -> dict[str, Any]:
+        self.load(spec)
+        self._feed(inputs)
+        self._ask("save_outputs", path=str(self._folder / "outputs.npz"))
+        return load_arrays(self._folder / "outputs.npz")
+
+    def kernels(self, spec: SessionSpec, inputs: Mapping[str, Any] | Path) -> list[Traced]:
+        """What one profiled run executes, with the shapes it saw."""
+        self._loaded = None
+        self._ask("load", spec=spec.message(), trace=str(self._folder / "trace"))
+        self._feed(inputs)
+        self._ask("run", calls=1)
+        path = Path(self._ask("end_profiling")[0])
+        try:
+            return read_trace(path).kernels
+        finally:
+            path.unlink()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._loaded = None

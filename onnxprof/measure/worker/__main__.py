@@ -1,0 +1,13 @@
+"""Run as a script: loads this folder as a package, whether or not onnxprof is installed."""
+
+import importlib
+import sys
+import types
+from pathlib import Path
+
+if __name__ == "__main__":
+    package = types.ModuleType("onnxprof_worker")
+    package.__path__ = [str(Path(__file__).parent)]
+    sys.modules[package.__name__] = package
+    importlib.import_module("onnxprof_worker.lifetime").die_with_parent(int(sys.argv[1]))
+    importlib.import_module("onnxprof_worker.serve").serve()

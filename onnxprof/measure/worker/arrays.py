@@ -1,0 +1,42 @@
+"""A model's inputs and outputs as `.npz` files, the form in which they cross between processes.
+
+A tensor is stored under `tensor NAME`, and item I of a sequence under `I NAME`.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def save_arrays(path: Path, values: Mapping[str, Any]) -> None:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            # A sequence of maps, as classifiers return, is a table with a row for each sample.
+            flat[f"tensor {name}"] = _storable([list(row.values()) for row in value])
+        elif isinstance(value, list):
+            flat |= {f"{index} {name}": _storable(item) for index, item in enumerate(value)}
+        elif value is not None:
+            flat[f"tensor {name}"] = _storable(value)
+    np.savez(path, **flat)
+
+
+def load_arrays(path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    with np.load(path) as file:
+        for key in file.files:
+            position, name = key.split(" ", 1)
+            array = file[key]
+            array = array.astype(object) if array.dtype.kind == "U" else array
+            if position == "tensor":
+                values[name] = array
+            else:
+                values.setdefault(name, []).append(array)
+    return values
+
+
+def _storable(value: Any) -> Any:
+    array = np.asarray(value)
+    return array.astype(str) if array.dtype.kind == "O" else array

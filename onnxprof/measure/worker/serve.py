@@ -1,0 +1,142 @@
+"""Answers the parent's requests, one JSON object a line."""
+
+import functools
+import gc
+import importlib.metadata
+import json
+import os
+import platform
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+# The runtime and its libraries print to stdout, so replies get a descriptor of their own.
+REPLIES = os.fdopen(os.dup(1), "w", encoding="utf-8")
+os.dup2(2, 1)
+
+import onnxruntime as ort  # noqa: E402
+
+from . import sessions  # noqa: E402
+from .arrays import load_arrays, save_arrays  # noqa: E402
+
+FINISH_CHECKS = 5
+
+
+def _timed(call: Callable[[], object], count: int) -> list[float]:
+    times_ms = []
+    for _ in range(count):
+        start = perf_counter()
+        call()
+        times_ms.append((perf_counter() - start) * 1e3)
+    return times_ms
+
+
+class Worker:
+    """Each public method is a request."""
+
+    def __init__(self) -> None:
+        self._session: Any = None
+        self._probe: Any = None
+        self._probe_feed: dict[str, Any] = {}
+        self._feed: dict[str, Any] = {}
+        self._binding: Any = None
+
+    def describe(self) -> dict[str, Any]:
+        names = [package.metadata["Name"] for package in importlib.metadata.distributions()]
+        packages = {name.lower().replace("_", "-") for name in names if name}
+        return {
+            "python": platform.python_version(),
+            "version": ort.__version__,
+            "providers": sessions.installed_providers(),
+            "known_providers": ort.get_all_providers(),
+            "packages": sorted(name for name in packages if name.startswith("onnxruntime")),
+        }
+
+    def load(
+        self, spec: dict[str, Any], trace: str | None = None, graph: str | None = None
+    ) -> dict[str, Any]:
+        self._session = None
+        sessions.load_libraries(spec["provider"])
+        start = perf_counter()
+        self._session = sessions.open_session(spec, trace, graph)
+        return {
+            "load_ms": (perf_counter() - start) * 1e3,
+            "pid": os.getpid(),
+            "version": ort.__version__,
+            "provider_options": self._session.get_provider_options().get(spec["provider"], {}),
+            "partitions": sessions.partitions(self._session),
+        }
+
+    def feed(self, inputs: str) -> None:
+        self._feed = load_arrays(Path(inputs))
+
+    def save_outputs(self, path: str) -> None:
+        names = [output.name for output in self._session.get_outputs()]
+        results = self._session.run(None, self._feed)
+        save_arrays(Path(path), dict(zip(names, results, strict=True)))
+
+    def run(self, calls: int, bound: bool = False) -> list[float]:
+        """Time inference calls: whole ones, or with inputs and outputs left on the device."""
+        if bound:
+            return _timed(self._run_bound, calls)
+        return _timed(functools.partial(self._session.run, None, self._feed), calls)
+
+    def bind(self, device: str, device_id: int) -> dict[str, float]:
+        """Bind to the device, and time what shows whether a bound call waits for it."""
+        self._binding = self._session.io_binding()
+        for name, array in self._feed.items():
+            self._binding.bind_cpu_input(name, array)
+        for output in self._session.get_outputs():
+            self._binding.bind_output(output.name, device, device_id)
+        self._binding.synchronize_inputs()
+        read = self._binding.copy_outputs_to_cpu
+        rounds = [_timed(self._run_bound, 1) + _timed(read, 2) for _ in range(FINISH_CHECKS)]
+        medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+        return dict(zip(("call_ms", "first_read_ms", "second_read_ms"), medians, strict=True))
+
+    def _run_bound(self) -> None:
+        self._session.run_with_iobinding(self._binding)
+        self._binding.synchronize_outputs()
+
+    def load_probe(self, spec: dict[str, Any], inputs: str, trace: str | None = None) -> None:
+        self._probe = sessions.open_session(spec, trace)
+        self._probe_feed = load_arrays(Path(inputs))
+
+    def run_probe(self, calls: int) -> list[float]:
+        call = functools.partial(self._probe.run, None, self._probe_feed)
+        return _timed(call, calls)
+
+    def drop_probe(self) -> None:
+        self._probe = None
+
+    def end_profiling(self) -> list[str]:
+        return [session.end_profiling() for session in (self._session, self._probe) if session]
+
+    def peak_rss_mb(self) -> float | None:
+        if sys.platform == "linux":
+            # Not getrusage: its peak starts from the parent's.
+            status = Path("/proc/self/status").read_text()
+            return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+        if sys.platform == "darwin":
+            import resource
+
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        return None
+
+
+def serve() -> None:
+    # The timed loop makes no reference cycles, and a collection inside it would be billed to a call.
+    gc.disable()
+    worker = Worker()
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        reply = {"id": request["id"]}
+        try:
+            reply["result"] = getattr(worker, request["method"])(**request["arguments"])
+        except Exception as error:
+            reply["error"] = str(error) or type(error).__name__
+        REPLIES.write(json.dumps(reply) + "\n")
+        REPLIES.flush()

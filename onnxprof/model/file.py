@@ -1,0 +1,110 @@
+"""Opens an ONNX file without its external weights, or says what the file is instead."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnxprof.errors import InputError
+
+# Protocol buffers cannot hold more. Larger models keep their weights in external data.
+MAX_MODEL_BYTES = 2**31 - 1
+_EXPORT = "Export it with torch.onnx.export, or pass it as --weights with a torchvision name"
+_IMPOSTORS = (
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run git lfs pull"),
+    (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
+    (0, b"\x80", f"a pickle, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
+    (8, b'{"', f"a safetensors file, which has weights but no graph. {_EXPORT}"),
+    (4, b"ORTM", "in ONNX Runtime's .ort format. Give the .onnx file that it was made from"),
+    (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX first"),
+    (0, b"GGUF", "a GGUF model, not ONNX. Export the original to ONNX"),
+    (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
+    (0, b"<", "a web page, not ONNX. Download the raw file"),
+    (0, b"[", "text, not ONNX. If it is a trace, use onnxprof report"),
+    (0, b"{", "text, not ONNX. If it is a saved result, use onnxprof report"),
+)
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+        if not head:
+            raise InputError(f"{path} is empty. Export or download the model again.")
+        model = onnx.ModelProto()
+        if path.stat().st_size <= MAX_MODEL_BYTES:
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        pass
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if model.HasField("graph") and model.graph.output:
+        return model
+    for offset, magic, what in _IMPOSTORS:
+        if head[offset:].startswith(magic):
+            raise InputError(f"{path} is {what}.")
+    if path.stat().st_size > MAX_MODEL_BYTES:
+        raise InputError(f"{path} is over ONNX's limit of 2 GiB. Save it with external data.")
+    # Every ONNX writer starts with the IR version, which is field 1.
+    if head.startswith(b"\x08"):
+        raise InputError(f"{path} is truncated or damaged. Export or download the model again.")
+    raise InputError(f"{path} is not an ONNX model. Give an .onnx file or a torchvision name.")
+
+
+def bodies(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield attribute.name, attribute.g
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, then every If, Loop and Scan body inside it."""
+    yield graph
+    for node in graph.node:
+        for _, body in bodies(node):
+            yield from graphs(body)
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for graph in graphs(model.graph):
+        yield from graph.initializer
+        for node in graph.node:
+            yield from (each.t for each in node.attribute if each.HasField("t"))
+
+
+def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
+    """Each external data location that the model names, and the file that it is."""
+    needed: dict[str, int] = {}
+    for tensor in tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            entry = {item.key: item.value for item in tensor.external_data}
+            end = sum(int(entry[k]) for k in ("offset", "length") if entry.get(k, "").isdigit())
+            location = entry.get("location", "")
+            needed[location] = max(needed.get(location, 0), end)
+    for location, size in needed.items():
+        if Path(location).is_absolute() or os.path.normpath(location).startswith(".."):
+            raise InputError(
+                f"{path} names external data outside its own folder ({location}), which ONNX "
+                "forbids. Save the model again with its data beside it."
+            )
+        file = path.parent / location
+        if not file.is_file():
+            raise InputError(
+                f"{path} keeps its weights in {location}, which is missing. "
+                "Put that external data file in the model's folder."
+            )
+        if file.stat().st_size < size:
+            raise InputError(
+                f"{file} is truncated: it has {file.stat().st_size:,} bytes and the model needs "
+                f"{size:,}. Copy that external data file again."
+            )
+    return {location: path.parent / location for location in needed}
+
+
+def relocate(model: onnx.ModelProto, locations: dict[str, str]) -> None:
+    for tensor in tensors(model):
+        for item in tensor.external_data:
+            if item.key == "location":
+                item.value = locations[item.value]

@@ -1,0 +1,114 @@
+"""A model that is ready for workers to load. The user's file is only ever read."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from onnxprof.model.file import external_files, read_model, relocate, tensors
+from onnxprof.model.functions import inline_functions
+from onnxprof.model.graph import Graph, is_small, read_graph, sort_nodes, tensor_bytes
+from onnxprof.model.names import name_nodes, name_tensors
+
+INTEGER_OPS = frozenset(
+    "QuantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger MatMulInteger "
+    "QGemm MatMulIntegerToFloat DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention".split()
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    # The file that it was opened from, and the one that workers load: the same, or a named copy.
+    source: Path
+    path: Path
+    # Where a copy's external data is.
+    data_folder: Path | None
+    external: dict[str, Path]
+    graph: Graph
+    # The model without its weights' values.
+    outline: onnx.ModelProto
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(map(tensor_bytes, self.graph.constants.values()))
+
+    @property
+    def precision(self) -> str:
+        """The precision that the file is in, by its operators and then by its weights."""
+        ops = {node.op for node in self.graph.nodes}
+        if ops & INTEGER_OPS:
+            return "int8"
+        if "MatMulNBits" in ops:
+            bits = (n.attributes.get("bits", 4) for n in self.graph.nodes if n.op == "MatMulNBits")
+            return f"int{next(bits)}"
+        half = sum(tensor_bytes(t) for t in self.graph.constants.values() if t[0] == "float16")
+        return "fp16" if 2 * half > self.weight_bytes else "fp32"
+
+    def metadata(self, key: str) -> str:
+        return next((item.value for item in self.outline.metadata_props if item.key == key), "")
+
+
+def open_model(
+    path: Path, name: str, scratch: Path, edit: Callable[[onnx.ModelProto], None] | None = None
+) -> Model:
+    """Read a file. `edit` changes a copy, after its layers have their names."""
+    original = read_model(path)
+    proto = inline_functions(original)
+    external = external_files(proto, path)
+    shown = name_nodes(proto.graph)
+    renamed = name_tensors(proto.graph)
+    if edit:
+        edit(proto)
+    run_path, data_folder = path.absolute(), None
+    linked = any(file.is_symlink() for file in external.values())
+    if shown or renamed or edit or linked or proto is not original:
+        run_path, data_folder = _write_copy(proto, external, scratch)
+    for tensor in tensors(proto):
+        if not is_small(tensor):
+            for values in ("raw_data", "float_data", "double_data", "int32_data", "int64_data"):
+                tensor.ClearField(values)
+    # Parsing it again is what frees the weights' memory.
+    outline = onnx.ModelProto.FromString(proto.SerializeToString())
+    sort_nodes(outline.graph)
+    graph = read_graph(outline.graph, shown)
+    return Model(name, path, run_path, data_folder, external, graph, outline)
+
+
+def _write_copy(
+    proto: onnx.ModelProto, external: dict[str, Path], scratch: Path
+) -> tuple[Path, Path | None]:
+    """The copy shares the original's external data, which can be many gigabytes."""
+    path = Path(tempfile.mkdtemp(dir=scratch)) / "model.onnx"
+    data_folder = None
+    if external:
+        real = {location: file.resolve() for location, file in external.items()}
+        data_folder = Path(os.path.commonpath([file.parent for file in real.values()]))
+        moved = {old: file.relative_to(data_folder).as_posix() for old, file in real.items()}
+        relocate(proto, moved)
+        # New runtimes are told the folder and refuse links. Old ones follow links, and only those.
+        for location in set(moved.values()) if os.name == "posix" else ():
+            (path.parent / location).parent.mkdir(parents=True, exist_ok=True)
+            (path.parent / location).symlink_to(data_folder / location)
+    path.write_bytes(proto.SerializeToString())
+    return path, data_folder
+
+
+def load_whole(model: Model) -> onnx.ModelProto:
+    """The file that workers load, with all its weights in memory."""
+    proto = read_model(model.path)
+    if model.external:
+        onnx.load_external_data_for_model(proto, str(model.data_folder or model.path.parent))
+    return proto
+
+
+def save_whole(proto: onnx.ModelProto, path: Path) -> list[Path]:
+    """Save a model, with its weights in `PATH.data` if one file cannot hold them."""
+    weight_bytes = sum(len(tensor.raw_data) for tensor in tensors(proto))
+    data = path.with_name(path.name + ".data")
+    large = weight_bytes > 1.9e9
+    onnx.save(proto, path, format="protobuf", save_as_external_data=large, location=data.name)
+    return [data, path] if large else [path]

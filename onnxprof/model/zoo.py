@@ -1,0 +1,42 @@
+"""Where exported torchvision models are cached. Nothing here imports torch."""
+
+import hashlib
+import os
+import re
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from onnxprof.errors import InputError
+
+# Raise this when `torch_export.py` would write a different model.
+EXPORT_RECIPE = 1
+WEIGHTS_KEY = "onnxprof.weights"
+EXPORTERS = ("torch", "torchvision", "onnxscript")
+
+
+def is_model_name(text: str) -> bool:
+    """Whether the text can only be a torchvision name, as opposed to a path."""
+    return bool(re.fullmatch(r"[\w-]+", text)) and not Path(text).is_file()
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_path(name: str, weights: str | None) -> Path:
+    """The export's file, named after everything that affects it."""
+    try:
+        versions = [version(package) for package in EXPORTERS]
+    except PackageNotFoundError as error:
+        raise InputError(
+            f"{name} is not a file, and exporting a torchvision model needs {error.name}. "
+            "Give the path of an .onnx file, or run pip install torchvision onnxscript."
+        ) from error
+    weights_key = (weights or "").upper()
+    if weights and Path(weights).is_file():
+        weights_key = sha256(Path(weights))
+    elif weights and not re.fullmatch(r"(\w+_Weights\.)?\w+", weights):
+        raise InputError(f"--weights {weights} does not exist. Check the path.")
+    key = hashlib.sha256(repr((EXPORT_RECIPE, versions, weights_key)).encode()).hexdigest()
+    return Path(os.environ.get("ONNXPROF_MODELS", "models")) / f"{name}-{key[:12]}.onnx"

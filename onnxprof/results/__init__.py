@@ -1,0 +1,1 @@
+"""What was measured, as raw samples, and the file that holds them."""

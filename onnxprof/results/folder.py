@@ -1,0 +1,120 @@
+"""A result folder, in which no file is ever lost or left half written."""
+
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from onnxprof.errors import InputError
+from onnxprof.results.storage import PROFILE_FILE, SIGNATURE
+
+REPORTS = Path("reports")
+RESULT_FILES = (
+    PROFILE_FILE,
+    "report.html",
+    "cases.csv",
+    "kernels.csv",
+    "op_types.csv",
+    "modules.csv",
+    "patterns.csv",
+    "scaling.csv",
+    "comparison.csv",
+    "changes.csv",
+    "ops.csv",
+    "best.json",
+    "best.onnx",
+    "best.onnx.data",
+    "perfetto.json",
+    "annotated.onnx",
+    "annotated.onnx.data",
+)
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` only once it is completely written."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Folder:
+    """Where one result goes. Nothing is created until the first write.
+
+    An earlier result in the same folder is moved to a subfolder then. With `update`, the folder's
+    own result is being continued or redrawn, and its files are replaced in place.
+    """
+
+    def __init__(self, path: Path | None, name: str, update: bool = False) -> None:
+        self._fresh = path is None
+        stem = re.sub(r"[^\w.-]+", "-", name)[:60]
+        self.path = path or REPORTS / f"{stem}-{datetime.now():%Y%m%d-%H%M%S}"
+        self._opened = update
+        self._check()
+
+    def _check(self) -> None:
+        try:
+            existing = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+            tempfile.TemporaryFile(dir=existing).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another folder with --out."
+            ) from error
+        clashes = self._result_files()
+        if clashes and not self._fresh and not _holds_result(self.path):
+            raise InputError(
+                f"{self.path} already holds {clashes[0].name}, which is not part of an onnxprof "
+                "result and would be overwritten. Choose another folder with --out."
+            )
+
+    def _result_files(self) -> list[Path]:
+        return [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
+
+    def _open(self) -> None:
+        if self._fresh:
+            self.path = _make_new(self.path)
+        elif earlier := self._result_files():
+            kept = _make_new(self.path / "earlier")
+            for file in earlier:
+                file.rename(kept / file.name)
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._opened = True
+
+    def write(self, name: str, content: bytes | str | Path) -> Path:
+        """Write text or bytes, or copy a file, into the folder."""
+        if not self._opened:
+            self._open()
+        with atomically(self.path / name) as partial:
+            if isinstance(content, Path):
+                shutil.copyfile(content, partial)
+            else:
+                partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        return self.path / name
+
+
+def _holds_result(folder: Path) -> bool:
+    if not (folder / PROFILE_FILE).is_file():
+        return False
+    with (folder / PROFILE_FILE).open("rb") as file:
+        return SIGNATURE in file.read(256)
+
+
+def _make_new(wanted: Path) -> Path:
+    """Create the folder, numbered if its name is taken, even by a run that starts this instant."""
+    path = wanted
+    for number in itertools.count(2):
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            path = wanted.with_name(f"{wanted.name}-{number}")
+        else:
+            break
+    return path

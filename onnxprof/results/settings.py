@@ -1,0 +1,144 @@
+"""What the user asked for, checked once for the command line and the library alike."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+from msgspec import Struct
+
+from onnxprof.errors import InputError, choices
+
+OPT_LEVELS = ("none", "basic", "extended", "all")
+PRECISIONS = ("fp32", "fp16", "int8")
+RECIPES = ("auto", "static", "static-full", "dynamic")
+# Far above any core count; a mistyped 100000 would exhaust the machine's threads.
+MAX_THREADS = 1024
+MAX_RUNS = 1_000_000
+
+Value = bool | int | float | str
+FilePath = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that the measuring functions share. See docs/python.md."""
+
+    batch: int | Iterable[int] | None
+    provider: str | Iterable[str] | None
+    threads: int | Iterable[int] | None
+    precision: str | Iterable[str] | None
+    opt: str | Iterable[str] | None
+    dim: Mapping[str, int | Iterable[int]] | None
+    shape: Mapping[str, Sequence[int]] | None
+    value: Mapping[str, Value | Sequence[Value]] | None
+    inputs: FilePath | None
+    weights: FilePath | None
+    int8_recipe: str | None
+    runs: int | None
+    warmup: int | None
+    budget: float | None
+    timeout: float | None
+    provider_option: Mapping[str, str] | None
+    session_option: Mapping[str, str] | None
+    env: Mapping[str, str] | None
+    custom_ops: FilePath | Iterable[FilePath] | None
+    python: FilePath | Iterable[FilePath] | None
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """Checked options. An empty sweep means "the default for this model and machine"."""
+
+    batch: tuple[int, ...] = ()
+    provider: tuple[str, ...] = ()
+    threads: tuple[int, ...] = ()
+    precision: tuple[str, ...] = ()
+    opt: tuple[str, ...] = ()
+    dim: dict[str, tuple[int, ...]] = {}
+    shape: dict[str, tuple[int, ...]] = {}
+    value: dict[str, tuple[Value, ...]] = {}
+    inputs: str | None = None
+    weights: str | None = None
+    int8_recipe: str = "auto"
+    runs: int | None = None
+    warmup: int | None = None
+    budget: float | None = None
+    timeout: float = 300.0
+    provider_option: dict[str, str] = {}
+    session_option: dict[str, str] = {}
+    env: dict[str, str] = {}
+    custom_ops: tuple[str, ...] = ()
+    python: tuple[str, ...] = ()
+
+
+def listed(given: Any) -> list[Any]:
+    """One value or several, as a list of plain Python values."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    return [_plain(item) for item in (given if several else [given])]
+
+
+def pick(flag: str, given: Any, known: Iterable[str]) -> tuple[str, ...]:
+    """Names from a fixed set, in any letter case, without repeats."""
+    names = tuple(dict.fromkeys(str(name).lower() for name in listed(given)))
+    for name in names:
+        if name not in known:
+            raise InputError(f"{flag} {name} is unknown. {choices(name, known)}")
+    return names
+
+
+def make_settings(options: Options) -> Settings:
+    """Check the options, so that a mistake is refused before anything is exported or run."""
+    given: dict[str, Any] = {key: _plain(item) for key, item in options.items() if item is not None}
+    for key in given:
+        if key not in Settings.__struct_fields__:
+            raise InputError(f"{key} is not an option. {choices(key, Settings.__struct_fields__)}")
+    for key in given.keys() & {"batch", "threads", "provider", "custom_ops", "python"}:
+        given[key] = list(dict.fromkeys(listed(given[key])))
+    for key, known in (("opt", OPT_LEVELS), ("precision", PRECISIONS)):
+        given[key] = pick(f"--{key}", given.get(key, ()), known)
+    given["int8_recipe"] = pick("--int8-recipe", given.get("int8_recipe", "auto"), RECIPES)[0]
+    for key in given.keys() & {"dim", "shape", "value", "provider_option", "session_option", "env"}:
+        if not isinstance(given[key], Mapping):
+            raise InputError(f"{key} takes a dict, such as {key}={{'name': 1}}.")
+        convert = listed if key in ("dim", "shape", "value") else str
+        given[key] = {name: convert(item) for name, item in given[key].items()}
+    try:
+        settings = msgspec.convert(given, Settings)
+    except msgspec.ValidationError as error:
+        raise InputError(f"An option has the wrong type: {error}.") from error
+    _check_numbers(settings)
+    _check_paths(settings)
+    return settings
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, os.PathLike):
+        return os.fspath(item)
+    return item.tolist() if hasattr(item, "tolist") else item
+
+
+def _check_numbers(settings: Settings) -> None:
+    ranges: list[tuple[str, Iterable[int | None], int, float]] = [
+        ("--batch", settings.batch, 1, math.inf),
+        ("--threads", settings.threads, 1, MAX_THREADS),
+        ("--runs", [settings.runs], 1, MAX_RUNS),
+        ("--warmup", [settings.warmup], 0, MAX_RUNS),
+        *((f"--dim {name}", sizes, 0, math.inf) for name, sizes in settings.dim.items()),
+        *((f"--shape {name}", sizes, 0, math.inf) for name, sizes in settings.shape.items()),
+    ]
+    for flag, numbers, least, most in ranges:
+        for number in numbers:
+            if number is not None and not least <= number <= most:
+                allowed = f"{least} or more" if number < least else f"{most:,} or less"
+                raise InputError(f"{flag} must be {allowed}, not {number}.")
+    for flag, seconds in (("--budget", settings.budget), ("--timeout", settings.timeout)):
+        if seconds is not None and not 0 < seconds < math.inf:
+            raise InputError(f"{flag} must be a number of seconds above 0, not {seconds:g}.")
+
+
+def _check_paths(settings: Settings) -> None:
+    paths = [("--inputs", settings.inputs), *(("--custom-ops", p) for p in settings.custom_ops)]
+    for flag, path in paths:
+        if path is not None and not Path(path).exists():
+            raise InputError(f"{flag} {path} does not exist. Check the path.")

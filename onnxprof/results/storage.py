@@ -1,0 +1,65 @@
+"""Reading and writing `profile.json`."""
+
+from pathlib import Path
+
+import msgspec
+
+from onnxprof.errors import InputError
+from onnxprof.results.recording import FORMAT_VERSION, Recording
+
+PROFILE_FILE = "profile.json"
+SIGNATURE = b'"format_version"'
+MAX_PROFILE_BYTES = 1 << 30
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+
+
+def encode(recording: Recording) -> bytes:
+    return msgspec.json.encode(recording)
+
+
+def read_recording(path: Path) -> Recording:
+    """Open a saved result, given its file or its folder."""
+    if path.is_dir():
+        path = path / PROFILE_FILE
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give a result folder or its {PROFILE_FILE}.")
+    if path.stat().st_size > MAX_PROFILE_BYTES:
+        raise InputError(f"{path} is over the limit of 1 GiB for a saved result.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        found = msgspec.json.decode(text, type=_Header).format_version
+        if found > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {found}, and this onnxprof reads up to "
+                f"{FORMAT_VERSION}. Upgrade onnxprof to open it."
+            )
+        recording = msgspec.json.decode(text, type=Recording)
+        _check(recording)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is damaged or is not an onnxprof result ({error}). "
+            "Copy it again from where it was made, or repeat the run."
+        ) from error
+    return recording
+
+
+def _check(recording: Recording) -> None:
+    """Refuse what the types allow but no run produces."""
+    search = recording.search
+    indices = [index for pair in recording.pairs for index in pair]
+    indices += [search.default or 0, search.best or 0, search.nearest_miss or 0] if search else []
+    if not recording.measurements:
+        raise msgspec.ValidationError("it holds no cases")
+    if not all(0 <= index < len(recording.measurements) for index in indices):
+        raise msgspec.ValidationError("it refers to a case that it does not hold")
+    for measurement in recording.measurements:
+        if not all(turn.calls_ms and min(turn.calls_ms) > 0 for turn in measurement.turns):
+            raise msgspec.ValidationError("a turn has no calls, or a time that is not above 0")
+        lengths = {len(kernel.turns_us) for kernel in measurement.kernels}
+        if lengths and measurement.probes:
+            lengths.add(len(measurement.probes))
+        if len(lengths) > 1 or 0 in lengths:
+            raise msgspec.ValidationError("its kernels disagree on the number of turns")

@@ -1,0 +1,1 @@
+"""The jobs: each makes cases, has them measured in turns, and returns a recording."""
