@@ -245,7 +245,9 @@ class _Placer:
         assert step.node
         started = [self.inside[name] for name in step.node.inputs if name in self.inside]
         readers = (self._reader([name], op) for name in inputs)
-        opened = (n for name in inputs for n in self.readers.get(self.value(name), ()) if n.op == op)
+        opened = (
+            n for name in inputs for n in self.readers.get(self.value(name), ()) if n.op == op
+        )
         layer = started[0] if started else next(filter(None, readers), None) or next(opened, None)
         if layer is None:
             return None
@@ -277,10 +279,14 @@ class _Placer:
         takes_sum = step.greedy or blind
         activation = None
         if node:
-            takes_sum = step.op.endswith("Conv") and not is_integer(step.op) and len(node.inputs) > 3
+            takes_sum = (
+                step.op.endswith("Conv") and not is_integer(step.op) and len(node.inputs) > 3
+            )
             activation = node.attributes.get("activation")
         # In a blocked layout, the name already tells what went into the weights.
-        foldable = weighted and step not in self.named_ends and (kind != "MatMul" or step.op != "MatMul")
+        foldable = (
+            weighted and step not in self.named_ends and (kind != "MatMul" or step.op != "MatMul")
+        )
         foldable &= bool(node or step.greedy or blind or "MatMulAddFusion" in step.name)
         if self.source.producer[end].op in ACTIVATIONS and not step.greedy:
             takes_sum, activation, blind = False, None, False
@@ -374,7 +380,7 @@ class _Placer:
         if layer.op in _NO_OPS:
             return step.op == layer.op and seed is None
         if is_heavy(layer.op):
-            return seed is None and kind == family(layer.op) or kind in ("Attention", "Einsum")
+            return (seed is None and kind == family(layer.op)) or kind in ("Attention", "Einsum")
         if layer.op in QUANTISING or step.greedy:
             return True
         if is_integer(step.op) and layer.op in ("Relu", "Clip"):

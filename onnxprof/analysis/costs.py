@@ -119,7 +119,9 @@ def _pool(layer: _Layer) -> Cost:
 
 
 def _resize(layer: _Layer) -> Cost:
-    taps = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4}[layer.attribute("mode", "nearest")]
+    taps = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4}[
+        layer.attribute("mode", "nearest")
+    ]
     axes = sum(a != b for a, b in zip(layer.input(), layer.output(), strict=True))
     return Cost(0, 2 * taps**axes * prod(layer.output()) if axes else 0)
 

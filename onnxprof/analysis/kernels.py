@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxprof.analysis.attribution import Placement, Step, attribute, folded_layers
-from onnxprof.analysis.costs import Cost, has_rule, layer_cost
+from onnxprof.analysis.costs import Cost, layer_cost
 from onnxprof.analysis.operators import QUANTISING, VIEWS, family, is_heavy
 from onnxprof.measure.lane import Tracing
 from onnxprof.measure.providers import short_name
@@ -36,10 +36,6 @@ class Attributed:
     optimised: Graph | None
     placed: list[Placed]
     folded: list[Node]
-
-    def lacks_shapes(self, shapes: Mapping[str, Tensor]) -> bool:
-        layers = (layer for each in self.placed for layer in each.placement.layers)
-        return any(has_rule(n.op) and layer_cost(n, shapes).flops is None for n in layers)
 
 
 def read_optimised(path: Path) -> Graph:
@@ -91,7 +87,7 @@ def _match(kernels: list[Traced], graph: Graph) -> list[Node | None]:
         for index in indices:
             kernel = kernels[index]
             unnamed = kernel.name.removeprefix(f"{kernel.op_type}_").isdigit()
-            found = waiting[kernel.op_type, kernel.name] or unnamed and waiting[kernel.op_type, ""]
+            found = waiting[kernel.op_type, kernel.name] or (unnamed and waiting[kernel.op_type, ""])
             matched[index] = found.popleft() if found else None
     return matched
 
@@ -247,10 +243,16 @@ def _traced_traffic(record: Kernel, node: Node, graph: Graph) -> _Traffic:
     return reads, weights, record.outputs
 
 
-def _source_traffic(layers: list[Node], graph: Graph, shapes: Mapping[str, Tensor]) -> _Traffic | None:
+def _source_traffic(
+    layers: list[Node], graph: Graph, shapes: Mapping[str, Tensor]
+) -> _Traffic | None:
     made = {name for layer in layers for name in layer.outputs if name}
     used = {name for layer in layers for name in layer.inputs if name}
     if not layers or not all(name in shapes for name in made ^ used):
         return None
     reads, weights = (used - made) - graph.static, (used - made) & graph.static
-    return [shapes[n] for n in reads], [shapes[n] for n in weights], [shapes[n] for n in made - used]
+    return (
+        [shapes[n] for n in reads],
+        [shapes[n] for n in weights],
+        [shapes[n] for n in made - used],
+    )

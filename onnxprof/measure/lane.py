@@ -4,6 +4,7 @@ import contextlib
 import math
 import statistics
 import tempfile
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,7 @@ class Lane:
         self._probe_ms = 0.0
 
     def start(self) -> None:
+        self.measurement.started_at = self.measurement.started_at or round(time.time(), 3)
         free_before = nvidia.free_bytes() if self._blocking else []
         self._timer = self._workers.enter_context(WorkerProcess(self.task.interpreter))
         with self._timer.awake():
@@ -145,7 +147,9 @@ class Lane:
             return
         device_id = int(self.task.spec.provider_options.get("device_id", 0))
         try:
-            self._bound = device_finished(self._timer.ask("bind", device=device, device_id=device_id))
+            self._bound = device_finished(
+                self._timer.ask("bind", device=device, device_id=device_id)
+            )
             why = "the device had not finished when a bound call returned"
         except WorkerError as error:
             if error.fatal:
@@ -203,6 +207,7 @@ class Lane:
                 bound_ms = self._run(self._timer, lead_in + calls, bound=True)
                 turn.without_copies_ms = _rounded(bound_ms[lead_in:])
         self.measurement.turns.append(turn)
+        self.measurement.ended_at = round(time.time(), 3)
         self.measurement.status, self.measurement.reason = "ok", ""
 
     def trace_turn(self, number: int, calls: int) -> None:

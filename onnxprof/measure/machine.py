@@ -23,7 +23,7 @@ _INSTRUCTION_SETS = re.compile(
 
 
 def host_name() -> str:
-    return socket.gethostname()
+    return os.environ.get("ONNXPROF_HOST") or socket.gethostname()
 
 
 def _read(path: Path) -> str:

@@ -32,6 +32,8 @@ def free_bytes() -> list[int]:
 def process_bytes(pid: int) -> int | None:
     """The device memory a process holds. None in containers, whose process ids the driver lacks."""
     with contextlib.suppress(pynvml.NVMLError):
-        running = [p for gpu in _handles() for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
+        running = [
+            p for gpu in _handles() for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        ]
         return sum(p.usedGpuMemory or 0 for p in running if p.pid == pid) or None
     return None

@@ -41,6 +41,12 @@ def short_name(name: str) -> str:
     return ALIASES.get(short, short)
 
 
+def full_name(short: str) -> str:
+    """The runtime's own spelling, for the providers that people usually ask for."""
+    spelt = ("CPU", "CUDA", "OpenVINO", "WebGpu", "CoreML", "MIGraphX", "QNN", "VitisAI", "ROCM")
+    return next((name for name in spelt if name.lower() == short), short.capitalize()) + SUFFIX
+
+
 @dataclass(frozen=True)
 class SessionSpec:
     """Everything that decides what a session runs, and how."""
@@ -72,7 +78,7 @@ class Runtime:
 
     def full_name(self, provider: str) -> str:
         names = {short_name(name): name for name in self.providers + self.known_providers}
-        names |= {name: name for name in _INSTALL.keys() - names.keys()}
+        names |= {name: full_name(name) for name in _INSTALL.keys() - names.keys()}
         if short_name(provider) not in names:
             raise InputError(f"--provider {provider} is unknown. {choices(provider, names)}")
         return names[short_name(provider)]
@@ -123,7 +129,9 @@ def diagnose(spec: SessionSpec, error: str, output: list[str]) -> str:
     """The cause of a provider's failure, which the runtime often only prints."""
     short = short_name(spec.provider)
     printed = " ".join([*output, error])
-    library = re.search(r"(lib[\w.+-]+): cannot open shared object|\"(\w+\.dll)\" which is", printed)
+    library = re.search(
+        r"(lib[\w.+-]+): cannot open shared object|\"(\w+\.dll)\" which is", printed
+    )
     missing = library and (library[1] or library[2])
     if short in NVIDIA and not nvidia.gpu_names():
         detail = f" ({missing} is missing)" if missing else ""

@@ -92,7 +92,7 @@ class Trace:
     event_children: Ints
     event_gap_us: Floats
 
-    def average(self, turns: list[range]) -> Averages:
+    def average(self, turns: list[range], trimmed: bool = True) -> Averages:
         """Average each turn over its middle half of runs, which the median latency describes.
 
         A median for each kernel would not do: durations are whole microseconds.
@@ -100,7 +100,7 @@ class Trace:
         turn_of_run = np.full(len(self.run_us), -1)
         for turn, runs in enumerate(turns):
             by_time = runs.start + np.argsort(self.run_us[runs.start : runs.stop])
-            ends = (len(runs) + 1) // 4
+            ends = (len(runs) + 1) // 4 * trimmed
             turn_of_run[by_time[ends : len(runs) - ends]] = turn
         run_counts = np.bincount(turn_of_run[turn_of_run >= 0], minlength=len(turns))
         used = turn_of_run[self.event_run] >= 0
@@ -315,8 +315,7 @@ def _finish(columns: _Columns, truncated: bool) -> Trace:
     ordered = [kernels[index] for index in order]
     return Trace(
         kernels=[
-            k if k.parent is None else replace(k, parent=int(position[k.parent]))
-            for k in ordered
+            k if k.parent is None else replace(k, parent=int(position[k.parent])) for k in ordered
         ],
         run_us=np.array(columns.run_us, np.float64),
         busy_us=busy_us,

@@ -46,23 +46,27 @@ class Schedule:
     # Cases that must share a group stand together in runs of this length.
     together: int = 1
     block: int = 0
+    first_group: int = 0
+    # The clock's reading that turns are dated from, if not from now.
+    origin_s: float | None = None
 
 
 @dataclass(frozen=True)
 class Bench:
-    """Where measuring happens, and who hears of it. Both callbacks run between turns."""
+    """Where measuring happens, and who hears of it. The callbacks run between turns."""
 
     scratch: Path
     progress: Progress = lambda text, fraction: None
-    after_round: Callable[[], None] = lambda: None
+    notice: Callable[[str], None] = lambda text: None
+    save: Callable[[], None] = lambda: None
     clock: Callable[[], float] = time.perf_counter
 
 
 def measure(tasks: Sequence[Task], schedule: Schedule, bench: Bench) -> None:
     """Fill in each task. On an interrupt, what was measured is kept before it is raised again."""
     waiting = deque(tasks)
-    started = bench.clock()
-    group = 0
+    started = schedule.origin_s or bench.clock()
+    group = schedule.first_group
     while waiting:
         lanes: list[Lane] = []
         try:
@@ -157,7 +161,7 @@ def take_turns(
                 lane.time_turn(Turn(number, start_s, [], schedule.block), calls)
                 if not number % 2:
                     lane.trace_turn(number, calls)
-        bench.after_round()
+        bench.save()
         running = [lane.measurement for lane in active if lane.measurement.status == "ok"]
         kept = {id(m) for m in running} - {id(m) for m in schedule.retire(running)}
         active = [lane for lane in active if id(lane.measurement) in kept]

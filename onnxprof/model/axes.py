@@ -47,7 +47,9 @@ def assign_axes(
     axes = {}
     for each in inputs:
         own = dims[each.name]
-        forced = {axis % len(own): n for axis, n in forced_sizes(graph, each.name)[1].items() if own}
+        forced = {
+            axis % len(own): n for axis, n in forced_sizes(graph, each.name)[1].items() if own
+        }
         axes[each.name] = [
             Axis("batch", *((dim or "batch", None) if not isinstance(dim, int) else ("batch", dim)))
             if batch_axes.get(each.name) == index
@@ -133,9 +135,7 @@ def _axis(
         role = "sequence"
     if role:
         return Axis(role, dim or role)
-    if each.dtype.kind == "f" and len(dims) == 2 and "mask" not in each.name.lower():
-        role = "samples"
-    elif len(dims) == 3 and dims[1] == 1 and index == 2 and each.dtype.kind == "f":
+    if (each.dtype.kind == "f" and len(dims) == 2 and "mask" not in each.name.lower()) or (len(dims) == 3 and dims[1] == 1 and index == 2 and each.dtype.kind == "f"):
         role = "samples"
     elif dim and _SEQUENCE.search(dim):
         role = "sequence"

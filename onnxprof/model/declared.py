@@ -147,7 +147,9 @@ def steering_inputs(graph: Graph, names: list[str]) -> dict[str, str]:
     steering: dict[str, str] = {}
     for node in graph.nodes:
         for position in _STEERING.get(node.op, ()):
-            for name in depends.get(node.inputs[position], ()) if position < len(node.inputs) else ():
+            for name in (
+                depends.get(node.inputs[position], ()) if position < len(node.inputs) else ()
+            ):
                 steering.setdefault(name, node.op)
         if node.op not in ("Shape", "Size"):
             sources = frozenset().union(*(depends.get(name, ()) for name in node.inputs))

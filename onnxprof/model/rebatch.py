@@ -165,3 +165,17 @@ def _split(whole: Any, parts: list[Any]) -> list[Any] | None:
     if len(grown) == 1 and whole.shape[grown[0]] == shape[grown[0]] * len(parts):
         return np.split(whole, len(parts), grown[0])
     return None
+
+
+def follows_samples(
+    model: Model, before: Mapping[str, Any], after: Mapping[str, Any], order: list[int]
+) -> bool:
+    """Whether putting the samples in `order` put some output's rows in that order too."""
+    allowed = TOLERANCE.get(model.precision, QUANTISED_TOLERANCE)
+    after = flatten(after)
+    return any(node.op in RANDOM for node in model.graph.nodes) or any(
+        relative_error(after[name], np.take(array, order, axis)) <= allowed
+        for name, array in flatten(before).items()
+        for axis, size in enumerate(array.shape)
+        if size == len(order) and name in after and after[name].shape == array.shape
+    )

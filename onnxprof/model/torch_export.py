@@ -17,11 +17,9 @@ from onnxprof.errors import InputError
 from onnxprof.model.graph import SCOPES_KEY, module_of, scopes_of
 from onnxprof.model.model import save_whole
 from onnxprof.model.names import Namer
-from onnxprof.model.zoo import WEIGHTS_KEY
+from onnxprof.model.zoo import CHECK_INPUTS, CHECK_OUTPUTS, WEIGHTS_KEY
 
 OPSET = 20
-# Beside the model: inputs, and what PyTorch computed from them.
-CHECK_INPUTS, CHECK_OUTPUTS = "inputs.npz", "expected.npz"
 
 
 @contextlib.contextmanager

@@ -20,7 +20,9 @@ STATISTICS_BATCH = 8
 def export_torchvision(name: str, weights: str | None, path: str) -> None:
     known = torchvision.models.list_models(module=torchvision.models)
     if name not in known:
-        raise InputError(f"{name} is neither a file nor a torchvision model. {choices(name, known)}")
+        raise InputError(
+            f"{name} is neither a file nor a torchvision model. {choices(name, known)}"
+        )
     torch.manual_seed(SEED)
     published = torchvision.models.get_model_weights(name)
     # The first weights are the original ones, for the size that the architecture was built for.

@@ -27,10 +27,14 @@ def read_inputs(path: Path, inputs: list[Declared]) -> dict[str, Any]:
             "Save it with numpy.savez(path, NAME=array)."
         ) from error
     if not data:
-        raise InputError(f"--inputs {path} holds no inputs. Give an .npz or a test_data_set folder.")
+        raise InputError(
+            f"--inputs {path} holds no inputs. Give an .npz or a test_data_set folder."
+        )
     for name in data:
         if name not in by_name:
-            raise InputError(f"{path} holds {name}, which is not an input. {choices(name, by_name)}")
+            raise InputError(
+                f"{path} holds {name}, which is not an input. {choices(name, by_name)}"
+            )
     return {
         name: [_convert(item, by_name[name], path) for item in value]
         if by_name[name].sequence

@@ -85,6 +85,26 @@ class Workload:
     def batch_axes(self) -> dict[str, int]:
         return {f.declared.name: axis for f in self.feeds if (axis := f.batch_axis) is not None}
 
+    @property
+    def given_samples(self) -> int:
+        """How many samples the user's own data holds. 0 if all inputs are generated."""
+        given = [feed for feed in self.feeds if feed.fill is None]
+        arrays = [(f.data[0] if f.declared.sequence else f.data, f.batch_axis) for f in given]
+        return max((1 if axis is None else array.shape[axis] for array, axis in arrays), default=0)
+
+    def without_batch(self) -> "Workload":
+        """The same inputs, with what was taken for a fixed batch axis as an ordinary one."""
+        batch = self.fixed_batch or 1
+        feeds = [
+            replace(
+                feed,
+                axes=[Axis("fixed", size=batch) if a.role == "batch" else a for a in feed.axes],
+                sizes=feed.shape(batch),
+            )
+            for feed in self.feeds
+        ]
+        return Workload(feeds, warnings=self.warnings)
+
     def shapes(self, batch: int) -> dict[str, list[int]]:
         return {feed.declared.name: feed.shape(batch) for feed in self.feeds}
 
@@ -254,14 +274,18 @@ class InputPlanner:
         default = fixed if fixed and self._data else next(iter(given), fixed or 1)
         return Workload(feeds, default, fixed, warnings)
 
-    def _label_sizes(self, axes: dict[str, list[Axis]], point: Point, guess: Guess) -> dict[str, int]:
+    def _label_sizes(
+        self, axes: dict[str, list[Axis]], point: Point, guess: Guess
+    ) -> dict[str, int]:
         """The user's sizes, which other inputs with the same labels follow, then the guesses."""
         sizes = dict(point.dims)
         for name, shape in self._shapes.items():
             for axis, size in zip(axes[name], shape, strict=False):
                 sizes.setdefault(axis.label, size)
         free = [axis for own in axes.values() for axis in own if axis.size is None]
-        tokens = [a.label for a in free if a.role == "sequence" and "encoder" not in a.label.lower()]
+        tokens = [
+            a.label for a in free if a.role == "sequence" and "encoder" not in a.label.lower()
+        ]
         for axis in free:
             if axis.role not in ("batch", "past", "total"):
                 sizes.setdefault(axis.label, getattr(guess, axis.role))
@@ -290,7 +314,9 @@ class InputPlanner:
         if len(given) != len(own) or any(
             fixed and a != b for fixed, a, b in zip(settled, given, own, strict=True)
         ):
-            expected = [size if f else a.label for a, size, f in zip(axes, own, settled, strict=True)]
+            expected = [
+                size if f else a.label for a, size, f in zip(axes, own, settled, strict=True)
+            ]
             raise InputError(
                 f"{each.name} was given the shape {given}, but the model"
                 f"{' and --dim' if swept else ''} need [{', '.join(map(str, expected))}]. "

@@ -12,11 +12,18 @@ from onnxprof.errors import InputError
 EXPORT_RECIPE = 1
 WEIGHTS_KEY = "onnxprof.weights"
 EXPORTERS = ("torch", "torchvision", "onnxscript")
+# Beside a new export: inputs, and what PyTorch computed from them.
+CHECK_INPUTS, CHECK_OUTPUTS = "inputs.npz", "expected.npz"
 
 
 def is_model_name(text: str) -> bool:
     """Whether the text can only be a torchvision name, as opposed to a path."""
     return bool(re.fullmatch(r"[\w-]+", text)) and not Path(text).is_file()
+
+
+def is_export(given: str, path: Path) -> bool:
+    """Whether the user named a torchvision model, which was then exported to `path`."""
+    return bool(re.fullmatch(r"[\w-]+", given)) and path.name != given
 
 
 def sha256(path: Path) -> str:

@@ -1,6 +1,7 @@
 """A case: one frozen point of a sweep, and its names."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -47,9 +48,35 @@ def varying(cases: Iterable[Case]) -> set[str]:
     return {field for field in fields if len({each.get(field) for each in words}) > 1}
 
 
+def identifiers(cases: list[Case]) -> list[str]:
+    """A full, unique name for each case, which is the same in every run."""
+    hosts = len({case.host for case in cases}) > 1
+    counts: Counter[str] = Counter()
+    names = []
+    for case in cases:
+        name = ", ".join(word for field, word in case.words().items() if hosts or field != "host")
+        counts[name] += 1
+        names.append(name if counts[name] == 1 else f"{name} #{counts[name]}")
+    return names
+
+
+def series(cases: Mapping[int, Case], field: str) -> list[list[int]]:
+    """The keys of the cases that differ in `field` alone, for each set of two or more."""
+    groups: dict[frozenset[tuple[str, str]], list[int]] = defaultdict(list)
+    for index, case in cases.items():
+        words = case.words()
+        if words.pop(field, None):
+            groups[frozenset(words.items())].append(index)
+    ordered = (sorted(g, key=lambda i: cases[i].value(field) or 0) for g in groups.values())
+    return [group for group in ordered if len({cases[index] for index in group}) > 1]
+
+
 def labels(cases: list[Case], without: str = "") -> list[str]:
     """A short name for each case, from the fields that tell them apart."""
     shown = varying(cases) - {without}
+    # A host that follows from the model says nothing more.
+    if len({(case.model, case.host) for case in cases}) == len({case.model for case in cases}):
+        shown.discard("host")
     if not shown and not without:
         shown = {"batch"}
     return [

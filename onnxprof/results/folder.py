@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from onnxprof.errors import InputError
+from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, SIGNATURE
 
 REPORTS = Path("reports")
@@ -57,7 +58,7 @@ class Folder:
         self._fresh = path is None
         stem = re.sub(r"[^\w.-]+", "-", name)[:60]
         self.path = path or REPORTS / f"{stem}-{datetime.now():%Y%m%d-%H%M%S}"
-        self._opened = update
+        self.continued = self._opened = update
         self._check()
 
     def _check(self) -> None:
@@ -118,3 +119,10 @@ def _make_new(wanted: Path) -> Path:
         else:
             break
     return path
+
+
+def folder_for(name: str, out: FilePath | None, resume: FilePath | None = None) -> Folder:
+    """A resumed run goes on in its own folder, unless it is sent elsewhere."""
+    if resume is not None and (out is None or Path(out).resolve() == Path(resume).resolve()):
+        return Folder(Path(resume).parent if Path(resume).is_file() else Path(resume), name, True)
+    return Folder(None if out is None else Path(out), name)

@@ -14,6 +14,8 @@ from onnxprof.results.case import Case
 from onnxprof.results.settings import Settings
 
 FORMAT_VERSION = 1
+# The reason that a case has until its first turn.
+NOT_MEASURED = "not measured: the run ended first"
 
 Kind = Literal["profile", "compare", "tune", "ops"]
 Status = Literal["ok", "failed", "skipped"]
@@ -110,6 +112,9 @@ class Measurement(Struct, omit_defaults=True):
     runtime: str = ""
     provider_options: dict[str, str] = {}
     inputs: list[Input] = []
+    # When its first workers were started, and when its last turn ended, in seconds since 1970.
+    started_at: float | None = None
+    ended_at: float | None = None
     turns: list[Turn] = []
     load_ms: float | None = None
     first_run_ms: float | None = None
@@ -127,6 +132,9 @@ class Measurement(Struct, omit_defaults=True):
 
     def fail(self, reason: str) -> None:
         self.status, self.reason = "failed", reason
+
+    def skip(self, reason: str) -> None:
+        self.status, self.reason = "skipped", reason
 
 
 class Ceiling(Struct):
@@ -159,6 +167,8 @@ class Source(Struct, omit_defaults=True):
 
     name: str
     given: str
+    # The ONNX file that was measured. Empty for a model that was only in memory.
+    file: str = ""
     sha256: str = ""
     weights: str = ""
     layers: int | None = None
@@ -200,6 +210,13 @@ class Recording(Struct, kw_only=True):
     pairs: list[tuple[int, int]] = []
     paired: bool = True
     search: Search | None = None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def next_group(self) -> int:
+        return max((m.group for m in self.measurements if m.turns), default=-1) + 1
 
 
 def new_recording(kind: Kind, settings: Settings | None = None) -> Recording:

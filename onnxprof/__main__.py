@@ -1,0 +1,5 @@
+import sys
+
+from onnxprof.cli import main
+
+sys.exit(main())

@@ -1,0 +1,88 @@
+"""What a reader must know before trusting a number."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
+from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.wording import counted, number, percent, some
+
+# Kernel times that miss the latency by more than this are said to.
+MISMATCH = 0.15
+UNPLACED = 0.01
+
+
+def caveats(tables: Tables) -> list[str]:
+    """The recording's notes and its cases' own, each once."""
+    cases_of: dict[str, list[int]] = defaultdict(list)
+    for index, measurement in enumerate(tables.measurements):
+        for text in dict.fromkeys([*measurement.notes, *_about_case(tables, index)]):
+            cases_of[text].append(index)
+    notes = [*tables.recording.notes, *_about_groups(tables)]
+    for text, indices in cases_of.items():
+        everywhere = tables.measured.keys() <= set(indices)
+        where = "; ".join(tables.labels[index] for index in indices[:2])
+        more = f"; {len(indices) - 2} more" if len(indices) > 2 else ""
+        notes.append(text if everywhere else f"{where}{more}: {text}")
+    return notes
+
+
+def _about_groups(tables: Tables) -> Iterator[str]:
+    recording = tables.recording
+    if recording.interrupted:
+        yield "The run was interrupted. This is what had been measured."
+    groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for index, case in tables.measured.items():
+        groups[case.model, case.host][tables.measurements[index].group].append(tables.labels[index])
+    for own in groups.values() if recording.kind == "profile" else ():
+        if len(own) > 1 and recording.measured_by == "onnxprof":
+            listed = " | ".join("; ".join(names) for names in own.values())
+            yield f"Cases took turns only within these groups, so drift lies between them: {listed}."
+
+
+def _about_case(tables: Tables, index: int) -> Iterator[str]:
+    measurement = tables.measurements[index]
+    case, machine = measurement.case, tables.recording.machines.get(measurement.case.host)
+    if machine and case.threads and case.threads > machine.cores:
+        yield f"More threads than the {counted(machine.cores, 'core')} available."
+    if index not in tables.measured or not measurement.kernels:
+        return
+    kernels = tables.kernels_of[index]
+    if measurement.timing == "launch":
+        yield (
+            "Node times are launch times: the device works on after each node returns. They are not "
+            "ranked or charted. For the cost of each layer, run onnxprof ops on the model."
+        )
+    if case.provider not in ("cpu", None):
+        on_cpu = [k for k in measurement.kernels if k.provider == "cpu" and k.op_type not in COPIES]
+        compute = [kernel.op_type for kernel in on_cpu if not kernel.shape_arithmetic]
+        copies = int(kernels["op_type"].isin(COPIES).sum())
+        if on_cpu:
+            yield (
+                f"Ran on the CPU instead: {counted(len(compute), 'compute kernel')}"
+                f"{f' ({some(compute)})' if compute else ''}, and {len(on_cpu) - len(compute)} for "
+                f"shape arithmetic, which is harmless. Copies between providers: {copies}."
+            )
+    heavy = kernels[kernels["op_type"].map(is_heavy)]
+    if implementations := some(heavy["implementation"].dropna()):
+        yield f"Convolutions and matrix products ran as {implementations}."
+    if case.precision == "fp16" and (wide := heavy[heavy["arithmetic"] == "fp32"]).size:
+        yield f"fp16 was computed in fp32 in {len(wide)} of {counted(len(heavy), 'heavy kernel')}."
+    if index not in tables.timed or tables.recording.kind == "ops":
+        return
+    row = tables.cases.iloc[index]
+    if case.precision in ("int8", "fp16"):
+        converting = kernels["share"][kernels["op_type"].isin(TYPE_CHANGES)].sum()
+        integer = f"{percent(row['integer_share'])} of kernel time is in integer kernels, and "
+        yield f"{integer * (case.precision == 'int8')}{percent(converting)} goes on type conversions."
+    if measurement.probes and abs(row["remainder_ms"]) > MISMATCH * row["latency_ms"]:
+        yield (
+            f"Kernel times add up to {number(row['kernels_ms'])} ms against a latency of "
+            f"{number(row['latency_ms'])} ms. Trust the latency; read kernel times as a guide."
+        )
+    if measurement.probes and row["unknown_share"] > UNPLACED:
+        unknown = kernels[kernels["origin"] == "unknown"].nlargest(3, "time_ms")
+        yield (
+            f"{percent(row['unknown_share'])} of kernel time could not be traced to layers "
+            f"({some(map(title, unknown.itertuples()))})."
+        )

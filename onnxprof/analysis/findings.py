@@ -1,0 +1,259 @@
+"""A few sentences on what to change, ranked by the milliseconds at stake in one call."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
+from onnxprof.analysis.scaling import swept_axes
+from onnxprof.analysis.statistics import per_sample_ratio, ratio, verdict
+from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.wording import counted, factor, number, percent, some
+from onnxprof.results.case import labels, series
+
+MOST_FINDINGS = 5
+# Less than this share of a call is not worth anyone's afternoon.
+WORTHWHILE = 0.05
+UNDER_CEILING = 0.4
+NEAR_CEILING = 0.6
+# About what the runtime spends on dispatching a few kernels.
+TINY_MS = 0.01
+MANY_KERNELS = 50
+NOISY_WIDTH = 0.05
+# Throughput within this factor of the best has levelled off.
+LEVEL = 1.1
+
+
+@dataclass(frozen=True)
+class Finding:
+    stake_ms: float
+    text: str
+    # The case or series that it is about. Empty if there is only one.
+    where: str = ""
+
+
+def findings(tables: Tables) -> list[Finding]:
+    """The weightiest finding of each kind. Kernels are judged at each sweep's smallest size."""
+    larger = {i for a in swept_axes(tables) for g in series(tables.measured, a) for i in g[1:]}
+    kinds: list[list[Finding]] = [
+        [
+            Finding(*found, tables.labels[index] if len(tables.ids) > 1 else "")
+            for index in tables.timed.keys() - larger
+            if (found := rule(tables, index))
+        ]
+        for rule in _CASE_RULES
+    ]
+    kinds += [list(_batching(tables)), list(_noise(tables))]
+    kinds += [
+        list(_settings(tables, f, larger)) for f in ("precision", "provider", "threads", "opt")
+    ]
+    best = [max(kind, key=lambda finding: finding.stake_ms) for kind in kinds if kind]
+    return sorted(best, key=lambda finding: -finding.stake_ms)[:MOST_FINDINGS]
+
+
+_Found = tuple[float, str] | None
+
+
+def _cost(rows: Any) -> str:
+    return f"{number(rows['time_ms'].sum())} ms ({percent(rows['share'].sum())})"
+
+
+def _types(rows: Any) -> str:
+    return some(rows.groupby("op_type")["time_ms"].sum().sort_values(ascending=False).index)
+
+
+def _conversions(tables: Tables, index: int) -> _Found:
+    kernels, case = tables.kernels_of[index], tables.timed[index]
+    kinds = kernels["op_type"]
+    rows = kernels[(kernels["origin"] == "inserted") | kinds.isin(TYPE_CHANGES)]
+    rows = rows[~rows["op_type"].isin(COPIES | {"Partition"})]
+    if rows["share"].sum() < WORTHWHILE:
+        return None
+    advice = f"Try --opt extended {case.opt or 'all'} to see whether the changed layout pays."
+    if rows["time_ms"][rows["op_type"].isin(TYPE_CHANGES)].sum() > rows["time_ms"].sum() / 2:
+        advice = "Keep more neighbouring layers in one precision, or try another --int8-recipe."
+    elif case.opt != "all" or case.provider != "cpu":
+        advice = "They stand around layers that this provider runs in another layout."
+    text = f"Layout and type conversions ({_types(rows)}) cost {_cost(rows)}. {advice}"
+    return rows["time_ms"].sum(), text
+
+
+def _tiny_kernels(tables: Tables, index: int) -> _Found:
+    kernels = tables.kernels_of[index]
+    rows = kernels[kernels["time_ms"] < TINY_MS * kernels["calls"]]
+    calls = round(rows["calls"].sum())
+    if calls < MANY_KERNELS or rows["share"].sum() < 2 * WORTHWHILE:
+        return None
+    return rows["time_ms"].sum(), (
+        f"{calls:,} kernel calls of under {TINY_MS * 1e3:g} µs each ({_types(rows)}) add up to "
+        f"{_cost(rows)}. Export with fixed shapes so that they fold or fuse, or use a larger batch."
+    )
+
+
+def _under_ceiling(tables: Tables, index: int) -> _Found:
+    kernels = tables.kernels_of[index]
+    slow = kernels[(kernels["ceiling_share"] < UNDER_CEILING) & (kernels["origin"] == "model")]
+    slow = slow[slow["time_ms"] >= TINY_MS * slow["calls"]]
+    if slow.empty:
+        return None
+    rows = slow[slow["op_type"] == slow.groupby("op_type")["lost_ms"].sum().idxmax()]
+    lost_ms = rows["lost_ms"].sum()
+    if lost_ms < WORTHWHILE * kernels["time_ms"].sum():
+        return None
+    worst: Any = next(rows.nlargest(1, "lost_ms").itertuples())
+    others = f" With {counted(len(rows) - 1, 'more such kernel')} it" if len(rows) > 1 else " It"
+    advice = "Try another --provider, or replace or fuse the layer."
+    if is_heavy(worst.op_type):
+        advice = "Time it alone with onnxprof ops, or try another --provider."
+    return lost_ms, (
+        f"{title(worst)} ({worst.op_type}) reaches {percent(worst.ceiling_share)} of the measured "
+        f"{worst.bound} ceiling.{others} loses {number(lost_ms)} ms against that ceiling. {advice}"
+    )
+
+
+def _dominant(tables: Tables, index: int) -> _Found:
+    kernels, case = tables.kernels_of[index], tables.timed[index]
+    op_type = str(kernels.groupby("op_type")["time_ms"].sum().idxmax())
+    rows = kernels[kernels["op_type"] == op_type]
+    if not rows["share"].sum() > 0.5 or op_type == "Partition":
+        return None
+    slowest = next(rows.nlargest(1, "time_ms").itertuples())
+    text = f"{op_type} takes {_cost(rows)}, and its slowest layer is {title(slowest)}."
+    if rows["lost_ms"].notna().all():
+        reached = 1 - rows["lost_ms"].sum() / rows["time_ms"].sum()
+        if reached >= NEAR_CEILING:
+            text += (
+                f" It reaches {percent(reached)} of the measured ceiling, so it needs less work."
+            )
+    tried = {each.precision for each in tables.measured.values()}
+    if is_heavy(op_type) and tried == {"fp32"}:
+        text += f" Try --precision fp32 {'int8' if case.provider == 'cpu' else 'fp16'}."
+    return rows["time_ms"].sum(), text
+
+
+def _fallback(tables: Tables, index: int) -> _Found:
+    kernels, measurement = tables.kernels_of[index], tables.measurements[index]
+    harmless = [kernel.shape_arithmetic for kernel in measurement.kernels]
+    on_cpu = kernels[(kernels["provider"] == "cpu") & ~kernels.assign(x=harmless)["x"]]
+    copies = kernels[kernels["op_type"].isin(COPIES)]
+    if measurement.case.provider in ("cpu", None) or (on_cpu.empty and copies.empty):
+        return None
+    return on_cpu["time_ms"].sum() + copies["time_ms"].sum(), (
+        f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take {_cost(on_cpu)}; "
+        f"copies between providers take {_cost(copies)}. Replace the layers that "
+        f"{measurement.case.provider} lacks ({_types(on_cpu) or 'shape arithmetic only'})."
+    )
+
+
+def _host_copies(tables: Tables, index: int) -> _Found:
+    row = tables.cases.iloc[index]
+    extra_ms = row["latency_ms"] - row["without_copies_ms"]
+    if not extra_ms >= WORTHWHILE * row["latency_ms"]:
+        return None
+    return extra_ms, (
+        f"Copying inputs and outputs takes {number(extra_ms)} ms of {number(row['latency_ms'])}. "
+        "Keep them on the device with I/O binding."
+    )
+
+
+_CASE_RULES: list[Callable[[Tables, int], _Found]] = [
+    _conversions,
+    _tiny_kernels,
+    _under_ceiling,
+    _dominant,
+    _fallback,
+    _host_copies,
+]
+
+
+def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
+    groups = series({i: c for i, c in tables.measured.items() if tables.latencies[i]}, field)
+    names = labels([case for case in tables.measured.values()], without=field)
+    name_of = dict(zip(tables.measured, names, strict=True))
+    return ((name_of[group[0]], group) for group in groups)
+
+
+def _batching(tables: Tables) -> Iterator[Finding]:
+    for name, group in _named_series(tables, "batch"):
+        rates, batch = tables.cases["samples_per_s"][group], tables.cases["batch"]
+        first, best = group[0], int(rates[group[1:]].idxmax())
+        cost = per_sample_ratio(tables.measurements[first], tables.measurements[best])
+        assert cost
+        gain, stake_ms = cost.inverse(), abs(1e3 / rates[first] - 1e3 / rates[best])
+        evidence = f"batch {batch[best]} has {factor(gain)} the throughput of batch {batch[first]}"
+        if gain.high and gain.high < LEVEL:
+            text = (
+                f"Batching does not help: {evidence}. Stay at {batch[first]} for the least latency."
+            )
+            yield Finding(stake_ms, text, name)
+        elif verdict(cost) == "faster":
+            enough = next(index for index in group if rates[index] * LEVEL >= rates[best])
+            advice = f"It levels off at batch {batch[enough]}."
+            if enough == group[-1]:
+                advice = "It has not levelled off, so try a larger --batch."
+            lead = "Batching helps" if gain.value >= LEVEL else "Batching helps little"
+            yield Finding(stake_ms, f"{lead}: {evidence}. {advice}", name)
+
+
+def _settings(tables: Tables, field: str, larger: set[int]) -> Iterator[Finding]:
+    """The fastest alternative to the first value of a swept setting."""
+    latency_ms = tables.cases["latency_ms"]
+    for name, group in _named_series(tables, field):
+        first, other = group[0], int(latency_ms[group[1:]].idxmin())
+        cost = ratio(tables.measurements[first], tables.measurements[other])
+        if first in larger or cost is None or verdict(cost) not in ("faster", "slower"):
+            continue
+        before, after = (tables.measured[index].words()[field] for index in (first, other))
+        change = (
+            f"{factor(cost.inverse())} as fast" if cost.value < 1 else f"{factor(cost)} as slow"
+        )
+        text = (
+            f"With {after} it is {change} as with {before}: {number(latency_ms[other])} ms against "
+            f"{number(latency_ms[first])}."
+        )
+        if error := tables.measurements[other].output_error:
+            text += f" Its outputs differ by {percent(error)}; check its accuracy on your own data."
+        yield Finding(abs(latency_ms[first] - latency_ms[other]), text, name)
+
+
+def _noise(tables: Tables) -> Iterator[Finding]:
+    noisy = [
+        (estimate, index)
+        for index in tables.measured
+        if (estimate := tables.latencies[index]) and estimate.low and estimate.width > NOISY_WIDTH
+    ]
+    if noisy:
+        estimate, index = min(noisy, key=lambda each: each[0].value)
+        rounds = counted(len(tables.measurements[index].turns), "round")
+        yield Finding(
+            estimate.width * estimate.value,
+            f"The timings are noisy: after {rounds} the latency is known only to "
+            f"±{percent(estimate.width)}. Close other programs, or measure for longer.",
+            tables.labels[index] if len(tables.ids) > 1 else "",
+        )
+
+
+def crossovers(tables: Tables) -> list[str]:
+    """Where one provider overtakes another as the batch grows. Only clear leads count."""
+    sentences = []
+    curves = list(_named_series(tables, "batch"))
+    for position, (name, first) in enumerate(curves):
+        for other_name, second in curves[position + 1 :]:
+            leaders = []
+            for a in first:
+                for b in second:
+                    if series({a: tables.measured[a], b: tables.measured[b]}, "provider"):
+                        found = verdict(ratio(tables.measurements[a], tables.measurements[b]))
+                        leader = {"slower": name, "faster": other_name}.get(found)
+                        leaders.append((leader, tables.measured[a].batch))
+            clear = [each for each in leaders if each[0]]
+            changes = [(x, y) for x, y in zip(clear, clear[1:], strict=False) if x[0] != y[0]]
+            sentences += [
+                f"{now} overtakes {was} at batch {batch}; at batch {before} it is still behind."
+                for (was, before), (now, batch) in changes
+            ]
+            if clear and not changes:
+                sizes = ", ".join(str(batch) for _, batch in clear)
+                behind = other_name if clear[0][0] == name else name
+                sentences.append(f"{clear[0][0]} is ahead of {behind} at batch {sizes}.")
+    return sentences

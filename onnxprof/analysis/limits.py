@@ -1,0 +1,44 @@
+"""Judges the settings that `tune` tried against its goal and its limits."""
+
+import math
+
+from onnxprof.analysis.statistics import all_calls, latency, p95
+from onnxprof.results.recording import Measurement, Search
+
+
+def cost_ms(measurement: Measurement, search: Search) -> float:
+    """What the goal minimises: the time for a call, or for a sample."""
+    estimate = latency(measurement)
+    samples = measurement.case.batch or 1 if search.goal == "throughput" else 1
+    return estimate.value / samples if estimate else math.inf
+
+
+def tail_ms(measurement: Measurement) -> float:
+    """The 95th percentile. With too few calls for one, the slowest call stands in."""
+    return p95(measurement) or max(all_calls(measurement), default=math.inf)
+
+
+def excess(measurement: Measurement, search: Search) -> float:
+    """The largest of its figures as a multiple of the limit on it. Up to 1 meets them all."""
+    if measurement.status != "ok":
+        return math.inf
+    error = measurement.output_error or 0.0
+    return max(
+        tail_ms(measurement) / search.max_p95_ms if search.max_p95_ms else 0.0,
+        error / max(search.max_error, 1e-30) if search.max_error is not None else 0.0,
+    )
+
+
+def frontier(measurements: dict[int, Measurement]) -> list[int]:
+    """The cases that no other beats in both latency and throughput, the quickest first."""
+    points = sorted(
+        (estimate.value, (m.case.batch or 1) / estimate.value, index)
+        for index, m in measurements.items()
+        if (estimate := latency(m))
+    )
+    kept, best_rate = [], 0.0
+    for _, rate, index in points:
+        if rate > best_rate:
+            kept.append(index)
+            best_rate = rate
+    return kept

@@ -1,0 +1,43 @@
+"""Holds each kernel's work against what the machine was measured to be capable of."""
+
+import numpy as np
+import pandas as pd
+
+from onnxprof.analysis.operators import is_integer
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Ceiling, Kernel
+
+_IMPLEMENTATIONS = {"i8": "int8", "u8": "int8", "f16": "fp16", "bf16": "bf16"}
+
+
+def arithmetic(kernel: Kernel) -> str:
+    """The precision that a kernel computes in."""
+    if is_integer(kernel.op_type):
+        return "int8"
+    if kernel.implementation:
+        return _IMPLEMENTATIONS.get(kernel.implementation.rpartition("_")[2].lower(), "fp32")
+    return "fp16" if kernel.inputs and kernel.inputs[0][0] == "float16" else "fp32"
+
+
+def ceiling_for(ceilings: list[Ceiling], case: Case) -> Ceiling | None:
+    wanted = (case.host, case.provider, case.threads)
+    return next((c for c in ceilings if (c.host, c.provider, c.threads) == wanted), None)
+
+
+def add_rates(kernels: pd.DataFrame, ceiling: Ceiling | None) -> None:
+    """Add each kernel's rates, what bounds it, and the time that it loses against that bound."""
+    time_ms = kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
+    flops, size = (kernels[name].astype(float) for name in ("flops", "bytes"))
+    kernels["gflops_per_s"] = flops / time_ms / 1e6
+    kernels["gb_per_s"] = size / time_ms / 1e6
+    peak = kernels["arithmetic"].map(ceiling.gflops_per_s if ceiling else {}).astype(float)
+    # A kernel that fell back to another provider has another ceiling.
+    peak = peak.where(kernels["provider"] == (ceiling.provider if ceiling else ""))
+    compute_ms = flops / peak / 1e6
+    memory_ms = size / (ceiling.gb_per_s if ceiling else np.nan) / 1e6
+    least_ms = pd.Series(np.maximum(compute_ms, memory_ms)).where(time_ms.notna())
+    least_ms = least_ms.where(least_ms > 0)
+    bound = pd.Series(np.where(compute_ms >= memory_ms, "compute", "memory"), kernels.index)
+    kernels["bound"] = bound.where(least_ms.notna())
+    kernels["ceiling_share"] = least_ms / time_ms
+    kernels["lost_ms"] = (time_ms - least_ms).clip(lower=0)

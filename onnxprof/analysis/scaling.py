@@ -1,0 +1,80 @@
+"""How time grows with the batch, or with another dimension: a fixed cost plus a cost per unit."""
+
+import numpy as np
+import pandas as pd
+
+from onnxprof.analysis.tables import Tables
+from onnxprof.measure.trace import Floats
+from onnxprof.results.case import labels, series, varying
+
+COLUMNS = "series axis level name fixed_ms per_unit_ms exponent growth".split()
+# Exponents of the size, with room for noise: 0 is a fixed cost and 1 is proportional.
+_GROWTH = ((0.15, "fixed"), (0.85, "partly fixed"), (1.15, "proportional"), (np.inf, "superlinear"))
+# A microsecond is the trace's resolution.
+FLOOR_MS = 1e-3
+
+
+def swept_axes(tables: Tables) -> list[str]:
+    """The sizes that the cases sweep: the batch first, then named dimensions."""
+    fields = sorted(f for f in varying(tables.measured.values()) if f.startswith(("batch", "dim ")))
+    return [field for field in fields if series(tables.measured, field)]
+
+
+def fit(sizes: Floats, times_ms: Floats) -> tuple[Floats, Floats]:
+    """Least squares on relative errors, with neither term below 0. One fit for each row."""
+    weights = 1 / np.maximum(times_ms, FLOOR_MS) ** 2
+    w, wx, wxx, wy, wxy = (
+        (weights * term).sum(axis=1) for term in (1, sizes, sizes**2, times_ms, sizes * times_ms)
+    )
+    mean_x, mean_y = wx / w, wy / w
+    centred = sizes - mean_x[:, None]
+    slope = (weights * centred * times_ms).sum(axis=1) / (weights * centred**2).sum(axis=1)
+    fixed = mean_y - slope * mean_x
+    return (
+        np.where(slope < 0, mean_y, np.maximum(fixed, 0)),
+        np.where(fixed < 0, wxy / wxx, np.maximum(slope, 0)),
+    )
+
+
+def scaling_table(tables: Tables) -> pd.DataFrame:
+    frames = []
+    for axis in swept_axes(tables):
+        groups = series(tables.measured, axis)
+        names = labels([tables.measured[group[0]] for group in groups], without=axis)
+        for name, group in zip(names, groups, strict=True):
+            sizes = np.array([tables.measured[index].value(axis) for index in group], float)
+            for level, times in _levels(tables, group).items():
+                if not times.empty:
+                    frame = _fitted(sizes, times)
+                    frame["series"] = name or tables.measured[group[0]].model
+                    frames.append(frame.assign(axis=axis.removeprefix("dim "), level=level))
+    return (
+        pd.concat(frames, ignore_index=True)[COLUMNS] if frames else pd.DataFrame(columns=COLUMNS)
+    )
+
+
+def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
+    """Times with a column for each case, of whatever all the cases have."""
+    latency = tables.cases["latency_ms"][group].to_frame("latency").T
+    levels = {"model": latency.dropna()}
+    if all(index in tables.timed for index in group):
+        frames = [tables.kernels_of[index] for index in group]
+        names = [f["layers"].str[0].where(f["layers"].str.len() > 0, f["kernel"]) for f in frames]
+        for level, keys in (("op_type", [f["op_type"] for f in frames]), ("kernel", names)):
+            columns = [f["time_ms"].groupby(k).sum() for f, k in zip(frames, keys, strict=True)]
+            times = pd.concat(columns, axis=1, keys=group).dropna()
+            levels[level] = times.sort_values(group[-1], ascending=False)
+    return levels
+
+
+def _fitted(sizes: Floats, times: pd.DataFrame) -> pd.DataFrame:
+    values = times.to_numpy(float)
+    fixed, per_unit = fit(sizes, values)
+    exponent = np.full(len(values), np.nan)
+    if (sizes > 0).sum() > 1:
+        logs = np.log(np.maximum(values[:, sizes > 0], FLOOR_MS))
+        exponent = np.polyfit(np.log(sizes[sizes > 0]), logs.T, 1)[0]
+    exponent[values.min(axis=1) < FLOOR_MS] = np.nan
+    growth = [next((word for top, word in _GROWTH if each < top), None) for each in exponent]
+    columns = {"fixed_ms": fixed, "per_unit_ms": per_unit, "exponent": exponent, "growth": growth}
+    return pd.DataFrame({"name": times.index, **columns})

@@ -1,0 +1,149 @@
+"""Latencies and ratios with 95% intervals.
+
+Calls within a turn are correlated, so intervals are built from rounds. Outliers are kept.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import bdtr, stdtrit
+
+from onnxprof.results.recording import Measurement
+
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+
+TAIL = 0.025
+# With fewer calls, the 95th percentile lies beyond the slowest one.
+P95_CALLS = 20
+SETTLED_WIDTH = 0.01
+# Two processes that run one model differ by about this much, through where their memory lies.
+SAME_WITHIN = 0.02
+# The least that a machine is taken to drift between two separate runs.
+DRIFT = 0.10
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def width(self) -> float:
+        """The interval's wider side, as a fraction of the value."""
+        if self.low is None or self.high is None:
+            return math.inf
+        return max(self.high - self.value, self.value - self.low) / self.value
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(
+            self.value * factor, *(end and end * factor for end in (self.low, self.high))
+        )
+
+    def inverse(self) -> "Estimate":
+        return Estimate(1 / self.value, *(end and 1 / end for end in (self.high, self.low)))
+
+
+def median_interval(values: Sequence[float]) -> Estimate:
+    """From order statistics, which assume no distribution. Under six values, from Student's t."""
+    ordered = sorted(values)
+    middle = statistics.median(ordered)
+    outside = int(np.sum(bdtr(np.arange(len(ordered)), len(ordered), 0.5) <= TAIL))
+    if outside:
+        return Estimate(middle, ordered[outside - 1], ordered[-outside])
+    return _around(middle, ordered)
+
+
+def _around(centre: float, values: Sequence[float]) -> Estimate:
+    if len(values) < 2:
+        return Estimate(centre)
+    error = statistics.stdev(map(math.log, values)) / math.sqrt(len(values))
+    factor = math.exp(float(stdtrit(len(values) - 1, 1 - TAIL)) * error)
+    return Estimate(centre, centre / factor, centre * factor)
+
+
+def round_medians(measurement: Measurement) -> dict[tuple[int, int], float]:
+    return {(t.block, t.round): statistics.median(t.calls_ms) for t in measurement.turns}
+
+
+def latency(measurement: Measurement) -> Estimate | None:
+    medians = list(round_medians(measurement).values())
+    return median_interval(medians) if medians else None
+
+
+def latency_without_copies(measurement: Measurement) -> float | None:
+    turns = [turn.without_copies_ms for turn in measurement.turns if turn.without_copies_ms]
+    return statistics.median(map(statistics.median, turns)) if turns else None
+
+
+def all_calls(measurement: Measurement) -> list[float]:
+    return [time_ms for turn in measurement.turns for time_ms in turn.calls_ms]
+
+
+def p95(measurement: Measurement) -> float | None:
+    calls = all_calls(measurement)
+    return float(np.percentile(calls, 95)) if len(calls) >= P95_CALLS else None
+
+
+def settled(measurements: list[Measurement]) -> bool:
+    return all((e := latency(m)) is not None and e.width <= SETTLED_WIDTH for m in measurements)
+
+
+def took_turns(a: Measurement, b: Measurement) -> bool:
+    return (a.case.host, a.group) == (b.case.host, b.group)
+
+
+def ratio(a: Measurement, b: Measurement) -> Estimate | None:
+    """B's latency over A's: from paired rounds if they took turns, otherwise allowing for drift."""
+    first, second = round_medians(a), round_medians(b)
+    if not first or not second:
+        return None
+    blocks: dict[int, list[float]] = defaultdict(list)
+    for key in first.keys() & second.keys() if took_turns(a, b) else ():
+        blocks[key[0]].append(second[key] / first[key])
+    if not blocks:
+        return _unpaired_ratio(list(first.values()), list(second.values()))
+    medians = [math.exp(statistics.median(map(math.log, each))) for each in blocks.values()]
+    if len(medians) > 1:
+        # Each block had new processes, so this interval also covers their luck.
+        return _around(statistics.geometric_mean(medians), medians)
+    within = median_interval(next(iter(blocks.values())))
+    return _widened(within, SAME_WITHIN)
+
+
+def _widened(estimate: Estimate, allowance: float) -> Estimate:
+    if estimate.low is None or estimate.high is None:
+        return estimate
+    below, above = (
+        math.exp(math.hypot(math.log(end / estimate.value), math.log1p(allowance)))
+        for end in (estimate.low, estimate.high)
+    )
+    return Estimate(estimate.value, estimate.value / below, estimate.value * above)
+
+
+def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
+    value = statistics.median(second) / statistics.median(first)
+    if min(len(first), len(second)) < 2:
+        return Estimate(value)
+    # A whole run may have sat at any level that one of its rounds did.
+    spread = math.hypot(*(statistics.stdev(map(math.log, each)) for each in (first, second)))
+    factor = math.exp(float(stdtrit(len(first) + len(second) - 2, 1 - TAIL)) * spread)
+    return _widened(Estimate(value, value / factor, value * factor), DRIFT)
+
+
+def per_sample_ratio(a: Measurement, b: Measurement) -> Estimate | None:
+    estimate = ratio(a, b)
+    return estimate and estimate.times((a.case.batch or 1) / (b.case.batch or 1))
+
+
+def verdict(estimate: Estimate | None) -> Verdict:
+    if estimate is None or estimate.low is None or estimate.high is None:
+        return "inconclusive"
+    if estimate.low >= 1 / (1 + SAME_WITHIN) and estimate.high <= 1 + SAME_WITHIN:
+        return "same"
+    return "slower" if estimate.low > 1 else "faster" if estimate.high < 1 else "inconclusive"

@@ -1,0 +1,218 @@
+"""The tables that every view is made from. An unknown value is missing, never 0."""
+
+import statistics
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from onnxprof.analysis.correction import kernel_times
+from onnxprof.analysis.operators import QUANTISING, is_heavy
+from onnxprof.analysis.roofline import add_rates, arithmetic, ceiling_for
+from onnxprof.analysis.statistics import all_calls, latency, latency_without_copies, p95
+from onnxprof.results.case import Case, identifiers, labels
+from onnxprof.results.recording import Kernel, Measurement, Recording
+
+KERNEL_COLUMNS = (
+    "case kernel op_type layers layer_types module origin provider calls time_ms raw_time_ms share "
+    "macs flops bytes spread_ms resolved launch_ms read_bytes written_bytes parameter_bytes "
+    "gflops_per_s gb_per_s bound ceiling_share lost_ms arithmetic implementation within pattern"
+).split()
+_COUNTS = ("macs", "flops", "bytes", "read_bytes", "written_bytes", "parameter_bytes")
+_NO_MODULE = {"model": "(top level)", "inserted": "(inserted)", "unknown": "(unknown)"}
+# Deeper module paths are rolled up into their ancestor at this depth.
+MAX_MODULE_DEPTH = 16
+
+
+def title(kernel: Any) -> str:
+    """What a kernel is known by: its main layer, or else its own name."""
+    return str(kernel.layers[0] if kernel.layers else kernel.kernel)
+
+
+class Tables:
+    """A recording's tables, each computed on first use. Case `i` is measurement `i`."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.measurements = recording.measurements
+        cases = [measurement.case for measurement in self.measurements]
+        self.ids = identifiers(cases)
+        self.labels = labels(cases)
+        self.latencies = [latency(measurement) for measurement in self.measurements]
+        self.measured: dict[int, Case] = {
+            index: m.case
+            for index, m in enumerate(self.measurements)
+            if m.status == "ok" and (m.turns or m.kernels)
+        }
+        # The cases whose kernel times are costs, and not launch times.
+        self.timed = {
+            index: case
+            for index, case in self.measured.items()
+            if self.measurements[index].kernels and self.measurements[index].timing != "launch"
+        }
+
+    @cached_property
+    def kernels_of(self) -> dict[int, pd.DataFrame]:
+        """Each traced case's kernels, in the order that they ran."""
+        return {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
+
+    def _kernel_frame(self, index: int) -> pd.DataFrame:
+        measurement = self.measurements[index]
+        rows = [_kernel_row(kernel) for kernel in measurement.kernels]
+        frame = pd.DataFrame(rows, dtype=object).astype(dict.fromkeys(_COUNTS, "Int64"))
+        frame = frame.infer_objects()
+        times = kernel_times(measurement)
+        launch = measurement.timing == "launch"
+        unknown = float("nan")
+        frame["case"] = self.ids[index]
+        frame["time_ms"] = unknown if launch else times.time_ms
+        frame["raw_time_ms"] = unknown if launch else times.raw_ms
+        frame["spread_ms"] = unknown if launch else times.spread_ms
+        frame["launch_ms"] = times.raw_ms if launch else unknown
+        frame["resolved"] = False if launch else times.resolved
+        frame["share"] = frame["time_ms"] / (frame["time_ms"].sum() or unknown)
+        add_rates(frame, ceiling_for(self.recording.ceilings, measurement.case))
+        return frame[KERNEL_COLUMNS]
+
+    @cached_property
+    def kernels(self) -> pd.DataFrame:
+        frames = list(self.kernels_of.values())
+        return (
+            pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=KERNEL_COLUMNS)
+        )
+
+    @cached_property
+    def cases(self) -> pd.DataFrame:
+        frame = pd.DataFrame(map(self._case_row, range(len(self.ids))), dtype=object)
+        counts = dict.fromkeys(("batch", "threads", "macs", "rounds", "calls"), "Int64")
+        numbers = [c for c in frame if str(c).endswith(("_ms", "_s", "_mb", "_error", "_share"))]
+        return frame.astype(counts | dict.fromkeys(map(str, numbers), "float64")).infer_objects()
+
+    def _case_row(self, index: int) -> dict[str, Any]:
+        measurement, estimate = self.measurements[index], self.latencies[index]
+        case, calls = measurement.case, all_calls(measurement)
+        kernels = self.kernels_of.get(index) if measurement.timing != "launch" else None
+        total = None if kernels is None else kernels["time_ms"].sum()
+
+        def share(column: str, *values: Any) -> float | None:
+            if kernels is None:
+                return None
+            return float(kernels["share"][kernels[column].isin(values)].sum())
+
+        return {
+            "case": self.ids[index],
+            **{name: getattr(case, name) for name in "model provider batch threads".split()},
+            "precision": case.precision,
+            "opt": case.opt,
+            "status": measurement.status,
+            "reason": measurement.reason or None,
+            "latency_ms": estimate and estimate.value,
+            "latency_low_ms": estimate and estimate.low,
+            "latency_high_ms": estimate and estimate.high,
+            "mean_ms": statistics.fmean(calls) if calls else None,
+            "p95_ms": p95(measurement),
+            "samples_per_s": estimate and case.batch and case.batch * 1e3 / estimate.value,
+            "load_ms": measurement.load_ms,
+            "first_run_ms": measurement.first_run_ms,
+            "peak_rss_mb": measurement.peak_rss_mb,
+            "kernels_ms": total,
+            "raw_kernels_ms": None if kernels is None else kernels["raw_time_ms"].sum(),
+            "macs": total_macs(measurement),
+            "timing": measurement.timing,
+            "output_error": measurement.output_error,
+            "host": case.host or None,
+            "variant": case.variant or None,
+            "dims": " ".join(f"{name}={size}" for name, size in case.dims) or None,
+            "remainder_ms": estimate.value - total if estimate and total is not None else None,
+            "without_copies_ms": latency_without_copies(measurement),
+            "peak_device_mb": measurement.peak_device_mb,
+            "integer_share": share("arithmetic", "int8"),
+            "inserted_share": share("origin", "inserted"),
+            "unknown_share": share("origin", "unknown"),
+            "costed_share": None
+            if kernels is None
+            else kernels["share"][kernels["flops"].notna()].sum(),
+            "rounds": len(measurement.turns) or None,
+            "calls": len(calls) or None,
+            "inference_s": measurement.inference_s or None,
+            "runtime": measurement.runtime or None,
+        }
+
+    def _totals(self, key: str) -> pd.DataFrame:
+        """By case, and then slowest first. Launch times leave them in the order that they ran."""
+        groups = self.kernels.groupby(["case", key], sort=False)
+        frame = groups[["time_ms", "share"]].sum(min_count=1)
+        frame.insert(0, "count", groups.size())
+        return self._slowest_first(frame.reset_index())
+
+    def _slowest_first(self, frame: pd.DataFrame) -> pd.DataFrame:
+        order = {name: position for position, name in enumerate(self.ids)}
+        frame = frame.sort_values("time_ms", ascending=False, kind="stable")
+        return frame.sort_values(
+            "case", key=lambda c: c.map(order), kind="stable", ignore_index=True
+        )
+
+    @cached_property
+    def op_types(self) -> pd.DataFrame:
+        return self._totals("op_type")
+
+    @cached_property
+    def patterns(self) -> pd.DataFrame:
+        return self._totals("pattern")
+
+    @cached_property
+    def modules(self) -> pd.DataFrame:
+        """A module's time includes its children's. The rows at depth 1 add up to the whole."""
+        kernels = self.kernels
+        own = kernels["module"].where(kernels["module"].notna(), kernels["origin"].map(_NO_MODULE))
+        groups = kernels.assign(module=own).groupby(["case", "module"], sort=False)
+        frame = groups[["time_ms", "share"]].sum(min_count=1).reset_index()
+        frame["module"] = frame["module"].map(_ancestry)
+        frame = frame.explode("module").groupby(["case", "module"], sort=False).sum(min_count=1)
+        frame = frame.reset_index()
+        frame["depth"] = [name.count(".") + 1 for name in frame["module"]]
+        return self._slowest_first(frame)
+
+    def rows(self, table: pd.DataFrame, index: int) -> pd.DataFrame:
+        return table[table["case"] == self.ids[index]]
+
+
+def _ancestry(module: str) -> list[str]:
+    parts = module.split(".")[:MAX_MODULE_DEPTH]
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def _kernel_row(kernel: Kernel) -> dict[str, Any]:
+    moved = (kernel.read_bytes, kernel.written_bytes)
+    types = [op for op in kernel.layer_types if op not in QUANTISING] or kernel.layer_types
+    return {
+        "kernel": kernel.name,
+        "op_type": kernel.op_type,
+        "layers": kernel.layers,
+        "layer_types": kernel.layer_types,
+        "module": kernel.module or None,
+        "origin": kernel.origin,
+        "provider": kernel.provider,
+        "calls": kernel.calls,
+        "macs": kernel.macs,
+        "flops": kernel.flops,
+        "bytes": None if None in moved else sum(filter(None, moved)),
+        "read_bytes": kernel.read_bytes,
+        "written_bytes": kernel.written_bytes,
+        "parameter_bytes": kernel.parameter_bytes,
+        "arithmetic": arithmetic(kernel),
+        "implementation": kernel.implementation or None,
+        "within": kernel.within or None,
+        "pattern": " + ".join(dict.fromkeys(types)) or f"{kernel.op_type} ({kernel.origin})",
+    }
+
+
+def total_macs(measurement: Measurement) -> int | None:
+    """Unknown as soon as one convolution or matrix product is uncounted."""
+    known = [kernel.macs for kernel in measurement.kernels if kernel.macs is not None]
+    uncounted = any(
+        kernel.macs is None and any(map(is_heavy, [kernel.op_type, *kernel.layer_types]))
+        for kernel in measurement.kernels
+    )
+    opaque = any(k.op_type == "Partition" and k.origin == "unknown" for k in measurement.kernels)
+    return None if uncounted or opaque or not known else sum(known)

@@ -1,0 +1,47 @@
+"""Numbers as they are written in sentences and tables."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from onnxprof.analysis.statistics import Estimate
+
+
+def number(value: Any, digits: int = 3) -> str:
+    """To a few significant digits, without an exponent. An unknown value is empty."""
+    if pd.isna(value):
+        return ""
+    if not value or not math.isfinite(value):
+        return f"{value:.0f}"
+    decimals = digits - 1 - math.floor(math.log10(abs(value)))
+    return f"{value:,.{min(max(decimals, 0), 4)}f}"
+
+
+def percent(share: Any) -> str:
+    return "" if pd.isna(share) else f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"
+
+
+def small(value: Any) -> str:
+    return "" if pd.isna(value) else f"{value:.2g}"
+
+
+def interval(estimate: Estimate | None) -> str:
+    if estimate is None or estimate.low is None:
+        return ""
+    return f"{number(estimate.low)}–{number(estimate.high)}"
+
+
+def factor(estimate: Estimate) -> str:
+    ends = interval(estimate)
+    return f"{number(estimate.value)}×" + (f" ({ends})" if ends else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    unique = list(dict.fromkeys(names))
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most:,} more" * (len(unique) > most))

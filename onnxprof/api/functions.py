@@ -1,0 +1,144 @@
+"""The public functions. Bad input raises `ValueError` with the cause and the fix."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from onnxprof.api import work
+from onnxprof.api.notebook import notebook_progress
+from onnxprof.api.result import Comparison, OperatorBenchmark, Profile, Tuning, wrap, write_views
+from onnxprof.api.running import run
+from onnxprof.results.folder import Folder, folder_for
+from onnxprof.results.settings import FilePath, Options, make_settings
+from onnxprof.workflow.imports import open_any
+from onnxprof.workflow.sources import as_list
+
+
+def _perform(task: work.Work, out: FilePath | None, resume: FilePath | None = None) -> Profile:
+    folder: Folder | None = None
+    if out is not None or resume is not None:
+        folder = folder_for(task.name, out, resume)
+    with notebook_progress() as progress:
+        result = run(task, folder, progress, logging.getLogger("onnxprof").info)
+    if folder:
+        write_views(result, folder, ())
+    if task.recording.interrupted:
+        raise KeyboardInterrupt
+    return result
+
+
+def profile(
+    model: Any = (),
+    *,
+    example_inputs: Any = None,
+    cluster: Any = None,
+    each_host: bool = False,
+    resume: FilePath | None = None,
+    out: FilePath | None = None,
+    **options: Unpack[Options],
+) -> Profile:
+    """Measure a model's latency, and where its time goes.
+
+    Args:
+        model: A torchvision name, a path, an `onnx.ModelProto` or a `torch.nn.Module`, or a list.
+        example_inputs: For a module, a tensor or a tuple of them, with the batch first.
+        cluster: A Dask scheduler's address, or a Dask client, to measure on.
+        each_host: Run every model on every host of the cluster.
+        resume: A result folder in which to measure what is missing.
+        out: A folder to save to as the run goes. Without it, nothing is saved.
+        **options: The command line's options, such as `batch=[1, 8]`. See docs/python.md.
+    """
+    settings, folder = make_settings(options), None if resume is None else Path(resume)
+    return _perform(
+        work.profiling(as_list(model), settings, example_inputs, cluster, each_host, folder),
+        out,
+        resume,
+    )
+
+
+def load(path: FilePath, *, model: FilePath | None = None) -> Profile:
+    """Open a saved result, an ONNX Runtime trace or a Caffe2 log.
+
+    Args:
+        path: The file, or a result's folder.
+        model: For a trace, the ONNX file whose layers its kernels are to be tied to.
+    """
+    return wrap(open_any(Path(path), None if model is None else Path(model)))
+
+
+def compare(
+    a: Any,
+    b: Any = None,
+    *,
+    example_inputs: Any = None,
+    out: FilePath | None = None,
+    **options: Unpack[Options],
+) -> Comparison:
+    """Say whether B is faster than A, and why.
+
+    Args:
+        a: A model, a saved result's path, or a `Profile`.
+        b: The same. Leave it out to compare one model under an option that has two values.
+        example_inputs: For modules, as in `profile`.
+        out: A folder to save to.
+        **options: As in `profile`.
+    """
+    sides = [
+        each._recording if isinstance(each, Profile) else each
+        for each in (a, b)
+        if each is not None
+    ]
+    return cast(
+        Comparison, _perform(work.comparing(sides, make_settings(options), example_inputs), out)
+    )
+
+
+def tune(
+    model: Any,
+    *,
+    goal: str = "throughput",
+    max_p95_ms: float | None = None,
+    max_error: float | None = None,
+    example_inputs: Any = None,
+    out: FilePath | None = None,
+    **options: Unpack[Options],
+) -> Tuning:
+    """Find the best batch, threads, provider, optimisation level and precision.
+
+    Args:
+        model: As in `profile`.
+        goal: "throughput" or "latency".
+        max_p95_ms: The limit on the 95th percentile of a call's time.
+        max_error: The limit on the outputs' relative error. Without it, precision is left alone.
+        example_inputs: For a module, as in `profile`.
+        out: A folder to save to.
+        **options: As in `profile`. A swept option narrows the search to its values.
+    """
+    task = work.tuning(model, make_settings(options), goal, max_p95_ms, max_error, example_inputs)
+    return cast(Tuning, _perform(task, out))
+
+
+def benchmark_ops(
+    target: Any,
+    *,
+    passes: str | Iterable[str] | None = None,
+    dtype: str | Iterable[str] | None = None,
+    match: str | None = None,
+    example_inputs: Any = None,
+    out: FilePath | None = None,
+    **options: Unpack[Options],
+) -> OperatorBenchmark:
+    """Time single operators, each after checking its result.
+
+    Args:
+        target: A suite's name, a CSV file of shapes, or a model whose heavy layers to lift out.
+        passes: "forward", "backward-data", "backward-filter", or several.
+        dtype: One or more types, as for `--dtype`.
+        match: Only the shapes whose name holds this text. `*` and `?` are wildcards.
+        example_inputs: For a module, as in `profile`.
+        out: A folder to save to.
+        **options: As in `profile`.
+    """
+    task = work.benchmarking(target, make_settings(options), passes, dtype, match, example_inputs)
+    return cast(OperatorBenchmark, _perform(task, out))

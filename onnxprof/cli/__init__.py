@@ -1,0 +1,61 @@
+"""The command line: the only code that prints or exits. Heavy imports wait until a command runs."""
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from onnxprof.cli import compare, doctor, ops, profile, report, tune
+from onnxprof.cli.console import BAD_INPUT, INCOMPLETE, INTERRUPTED, say
+from onnxprof.errors import InputError
+
+
+def _app() -> App:
+    app = App(
+        name="onnxprof",
+        version=lambda: version("onnxprof"),
+        usage="Usage: onnxprof MODEL... [OPTIONS]\n       onnxprof COMMAND ...",
+        default_parameter=Parameter(negative=(), show_default=False),
+        help_format="plaintext",
+        result_action="return_value",
+        suppress_keyboard_interrupt=False,
+    )
+    app.default(profile.profile)
+    for command in (report.report, compare.compare, tune.tune, ops.ops, doctor.doctor):
+        app.command(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    tokens = list(sys.argv[1:] if arguments is None else arguments)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return int(
+            _app()(
+                tokens or ["--help"],
+                print_error=False,
+                exit_on_error=False,
+            )
+            or 0
+        )
+    except (CycloptsError, InputError) as error:
+        say(f"error: {error}")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would complain again on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        full = " Free some space, or point --out and TMPDIR elsewhere." * (
+            error.errno == errno.ENOSPC
+        )
+        say(f"error: {where}{error.strerror or error}.{full}")
+        return INCOMPLETE

@@ -1,0 +1,41 @@
+"""`onnxprof compare A B`"""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from onnxprof.cli.console import GATE_TRIPPED, INTERRUPTED, say
+from onnxprof.cli.options import OUTPUT, Measuring, Output, one, quantity
+
+
+def compare(
+    a: Annotated[str, Parameter(help="A model, or a saved result.")],
+    b: Annotated[
+        str | None, Parameter(help="Another. Leave it out to compare two values of an option.")
+    ] = None,
+    /,
+    *,
+    fail_above: Annotated[
+        str | None, one(OUTPUT, "Exit 3 if B is surely slower by more than this, as in 5%.")
+    ] = None,
+    measuring: Measuring = Measuring(),
+    output: Output = Output(),
+) -> int:
+    """Say whether B is faster than A, and why."""
+    allowed, settings = (
+        quantity("--fail-above", fail_above, {"%": 0.01}, "5%"),
+        measuring.settings(),
+    )
+    from onnxprof.analysis.comparison import comparison_table
+    from onnxprof.api.work import comparing
+    from onnxprof.cli.finishing import perform
+
+    result, status = perform(comparing([a] if b is None else [a, b], settings), output)
+    if allowed is not None and status != INTERRUPTED:
+        pairs = comparison_table(result._tables)
+        if (pairs["ratio_low"] > 1 + allowed).any():
+            say(f"B is slower than A by more than {fail_above}.")
+            return GATE_TRIPPED
+        if not (pairs["ratio_high"] <= 1 + allowed).all():
+            say(f"A slowdown of over {fail_above} is neither established nor ruled out.")
+    return status

@@ -1,0 +1,52 @@
+"""Progress and warnings on stderr, and the exit statuses."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+INCOMPLETE, BAD_INPUT, GATE_TRIPPED, INTERRUPTED = 1, 2, 3, 130
+# The bar is drawn between turns, never by a thread, and seldom enough not to count.
+REDRAW_S = 0.2
+# Where stderr is a log, a line this often shows that the run is alive.
+LOG_S = 15.0
+
+
+def say(text: str) -> None:
+    print(
+        "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), file=sys.stderr
+    )
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    bar = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task, due, stage = bar.add_task("Starting", total=1), 0.0, ""
+
+    def update(text: str, fraction: float | None) -> None:
+        nonlocal due, stage
+        text = "".join(filter(str.isprintable, text))
+        if time.monotonic() < due and (text.split()[0] == stage or not console.is_terminal):
+            return
+        due, stage = (
+            time.monotonic() + (REDRAW_S if console.is_terminal else LOG_S),
+            text.split()[0],
+        )
+        if console.is_terminal:
+            bar.update(task, description=text, completed=min(fraction or 0, 0.999), refresh=True)
+        else:
+            say(text)
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield update

@@ -1,0 +1,33 @@
+"""`onnxprof doctor`"""
+
+import tempfile
+import textwrap
+from pathlib import Path
+
+from onnxprof.cli.console import INCOMPLETE, progress_bar
+from onnxprof.cli.options import Runtime
+
+
+def doctor(*, runtime: Runtime = Runtime()) -> int:
+    """Say which providers work here, and how to fix the others."""
+    settings = runtime.settings()
+    from onnxprof.measure.turns import Bench
+    from onnxprof.workflow.doctor import check_providers
+    from onnxprof.workflow.host import Host
+
+    with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
+        host = Host(settings, Bench(Path(scratch), progress))
+        checkups = check_providers(host)
+    machine, found = host.machine, host.runtime
+    lines = {
+        "runtime": f"onnxruntime {found.version} ({', '.join(found.packages)}), Python {found.python}",
+        "processor": f"{machine.cpu}; usable cores: {machine.cores}; {' '.join(machine.instruction_sets)}",
+        "NVIDIA": ", ".join(machine.gpus) or "no GPU found",
+        **({"clash": f"{found.clash()}."} if found.clash() else {}),
+        **{each.provider: each.problem or "works" for each in checkups},
+    }
+    for name, text in lines.items():
+        print(textwrap.fill(text, 100, initial_indent=f"{name:11}", subsequent_indent=" " * 11))
+    # Only a provider that was asked for, or else the CPU, has to work.
+    needed = checkups if settings.provider else checkups[:1]
+    return INCOMPLETE * any(each.problem for each in needed)

@@ -1,0 +1,142 @@
+"""The options that mean the same on every command."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from onnxprof.errors import InputError
+from onnxprof.results.settings import Settings, make_settings
+
+SWEEP, INPUTS, MEASURING, RUNTIME, OUTPUT = (
+    Group(name, sort_key=position)
+    for position, name in enumerate(["What to sweep", "Inputs", "Measuring", "Runtime", "Output"])
+)
+
+
+def one(group: Group, text: str, **more: Any) -> Parameter:
+    return Parameter(group=group, help=text, **more)
+
+
+def many(group: Group, text: str, **more: Any) -> Parameter:
+    return Parameter(group=group, help=text, consume_multiple=1, json_list=False, **more)
+
+
+Names = list[str] | None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    provider: Annotated[
+        Names,
+        many(SWEEP, "cpu, cuda, openvino or any other. Default: the CPU, and CUDA if it works."),
+    ] = None
+    provider_option: Annotated[
+        Names, many(RUNTIME, "KEY=VALUE for providers other than the CPU.")
+    ] = None
+    env: Annotated[Names, many(RUNTIME, "KEY=VALUE in the workers' environment.")] = None
+    python: Annotated[Names, many(RUNTIME, "Measure this interpreter's onnxruntime.")] = None
+
+    def settings(self) -> Settings:
+        options: Any = {
+            key: _parse(key, given) for key, given in vars(self).items() if given is not None
+        }
+        return make_settings(options)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Measuring(Runtime):
+    batch: Annotated[Names, many(SWEEP, "Batch sizes. Default: 1, or the file's own.")] = None
+    threads: Annotated[Names, many(SWEEP, "Thread counts. Default: the usable cores.")] = None
+    precision: Annotated[Names, many(SWEEP, "fp32, fp16, int8. A copy is converted.")] = None
+    opt: Annotated[
+        Names, many(SWEEP, "Graph optimisation: none, basic, extended, all (default).")
+    ] = None
+    dim: Annotated[Names, many(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")] = None
+    shape: Annotated[Names, many(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
+    value: Annotated[Names, many(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
+    inputs: Annotated[
+        str | None, one(INPUTS, "Your own data: an .npz or a test_data_set folder.")
+    ] = None
+    weights: Annotated[
+        str | None, one(INPUTS, "For a torchvision name: a weights name or a state dict.")
+    ] = None
+    runs: Annotated[
+        int | None, one(MEASURING, "Timed calls for each case. Default: until it is settled.")
+    ] = None
+    warmup: Annotated[int | None, one(MEASURING, "Untimed calls after the first.")] = None
+    budget: Annotated[
+        float | None, one(MEASURING, "Seconds to measure for. Default: 30; compare 20; tune 120.")
+    ] = None
+    timeout: Annotated[
+        float | None, one(MEASURING, "Seconds to wait for one load or call. Default: 300.")
+    ] = None
+    session_option: Annotated[
+        Names, many(RUNTIME, "KEY=VALUE: a config entry or a SessionOptions field.")
+    ] = None
+    custom_ops: Annotated[Names, many(RUNTIME, "Libraries of custom operators.")] = None
+    int8_recipe: Annotated[
+        str | None, one(RUNTIME, "auto (default), static, static-full, dynamic.")
+    ] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    out: Annotated[
+        Path | None, one(OUTPUT, "The result folder. Default: a new one under reports/.")
+    ] = None
+    format: Annotated[str, one(OUTPUT, "table (default), caffe2, json, markdown.")] = "table"
+    export: Annotated[Names, many(OUTPUT, "Also write files for perfetto or netron.")] = None
+    open: Annotated[bool, one(OUTPUT, "Open the report in a browser.")] = False
+
+
+def _parse(key: str, given: Any) -> Any:
+    flag = f"--{key.replace('_', '-')}"
+    if key in ("batch", "threads"):
+        return _integers(flag, ",".join(given), "[, ]")
+    if key in ("provider", "precision", "opt"):
+        return [name for text in given for name in text.replace(",", " ").split()]
+    if key not in ("dim", "shape", "value", "provider_option", "session_option", "env"):
+        return given
+    pairs: dict[str, Any] = {}
+    for text in given:
+        # A dimension's or an input's name may hold a =, and an option's value may.
+        name, equals, value = (
+            text.rpartition("=") if key in ("dim", "shape") else text.partition("=")
+        )
+        if not name or not equals:
+            raise InputError(f"{flag} takes NAME=VALUE, not {text}. Put models before the options.")
+        if name in pairs:
+            raise InputError(f"{flag} sets {name} twice. Give it once.")
+        if key in ("dim", "shape"):
+            pairs[name] = _integers(
+                f"{flag} {name}", value.strip("[]()"), "[, ]" if key == "dim" else "[,xX× ]"
+            )
+        else:
+            pairs[name] = value.split(",") if key == "value" else value
+    return pairs
+
+
+def _integers(flag: str, text: str, separator: str) -> list[int]:
+    words = list(filter(None, re.split(separator, text)))
+    for word in words or ["nothing"] * (not flag.startswith("--shape")):
+        if not re.fullmatch(r"-?[0-9]{1,15}", word):
+            raise InputError(
+                f"{flag} takes whole numbers, not {word}. Put models before the options."
+            )
+    return list(map(int, words))
+
+
+def quantity(flag: str, text: str | None, units: dict[str, float], example: str) -> float | None:
+    """A number with one of the units, as a multiple of the base unit."""
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?)\s*(\D*)", text.strip().lower())
+    if not found or found[2] not in units:
+        raise InputError(f"{flag} takes a value such as {example}, not {text}.")
+    return float(found[1]) * units[found[2]]

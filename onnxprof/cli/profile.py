@@ -1,0 +1,29 @@
+"""`onnxprof MODEL...`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from onnxprof.cli.options import Measuring, Output, one
+
+MANY = Group("Many models and machines", sort_key=9)
+
+
+def profile(
+    *models: Annotated[str, Parameter(help="torchvision names, such as resnet18, or .onnx files.")],
+    measuring: Measuring = Measuring(),
+    output: Output = Output(),
+    cluster: Annotated[str | None, one(MANY, "A Dask scheduler's address to measure on.")] = None,
+    each_host: Annotated[bool, one(MANY, "Run every model on every host.")] = False,
+    resume: Annotated[Path | None, one(MANY, "Measure what this result folder lacks.")] = None,
+) -> int:
+    """Measure how fast a model is, and where its time goes.
+
+    Example: onnxprof resnet18 --batch 1 2 8 16
+    """
+    settings = measuring.settings()
+    from onnxprof.api.work import profiling
+    from onnxprof.cli.finishing import perform
+
+    return perform(profiling(models, settings, None, cluster, each_host, resume), output, resume)[1]

@@ -1,0 +1,43 @@
+"""`onnxprof tune MODEL`"""
+
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from onnxprof.cli.console import GATE_TRIPPED, INCOMPLETE, INTERRUPTED
+from onnxprof.cli.options import Measuring, Output, one, quantity
+
+GOAL = Group("Goal and limits", sort_key=-1)
+MILLISECONDS = {"": 1.0, "ms": 1.0, "s": 1e3, "us": 1e-3, "µs": 1e-3}
+
+
+def tune(
+    model: Annotated[str, Parameter(help="A torchvision name or an .onnx file.")],
+    /,
+    *,
+    goal: Annotated[str, one(GOAL, "throughput (default) or latency.")] = "throughput",
+    max_p95: Annotated[
+        str | None, one(GOAL, "The limit on a call's 95th percentile, as in 50ms.")
+    ] = None,
+    max_error: Annotated[
+        str | None, one(GOAL, "The limit on output error, as in 0.05. Lets precision change.")
+    ] = None,
+    measuring: Measuring = Measuring(),
+    output: Output = Output(),
+) -> int:
+    """Find the fastest settings within your limits."""
+    p95_ms = quantity("--max-p95", max_p95, MILLISECONDS, "50ms")
+    error = quantity("--max-error", max_error, {"": 1, "%": 0.01}, "0.05")
+    settings = measuring.settings()
+    from onnxprof.api.work import tuning
+    from onnxprof.cli.finishing import perform
+
+    work = tuning(model, settings, goal, p95_ms, error)
+    status, search = perform(work, output)[1], work.recording.search
+    assert search
+    if status == INTERRUPTED:
+        return status
+    if search.best is None:
+        return INCOMPLETE if search.nearest_miss is None else GATE_TRIPPED
+    # A setting that the search itself thought of was not asked for, so it may fail.
+    return status if settings.provider or settings.batch or settings.precision else 0

@@ -1,0 +1,39 @@
+"""A model of the kernels that a provider runs best, for the roofline's ceilings."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxprof.model.building import Array, Builder
+
+STREAM = "stream"
+# Three tensors of 48 MB, which is more than a core's share of any cache.
+STREAM_ELEMENTS = 12_000_000
+
+
+def ceiling_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """A convolution can beat a plain matrix product, so there is one of each for each precision."""
+    builder, random = Builder(), np.random.default_rng(0)
+    stream = [builder.input(np.ones(STREAM_ELEMENTS, np.float32)) for _ in range(2)]
+    outputs: dict[str, Any] = {builder.node("Add", *stream, name=STREAM): np.float32}
+    work = {
+        "Conv": ((scale, 128, 42, 42), (128, 128, 3, 3)),
+        "MatMul": ((512 * scale, 768), (768, 768)),
+    }
+    for op, shapes in work.items():
+        data, weights = (random.random(shape, np.float32) for shape in shapes)
+        for dtype in [np.float32] + [np.float16] * ("fp16" in precisions):
+            operands = builder.input(data.astype(dtype)), builder.constant(weights / 64, dtype)
+            outputs[builder.node(op, *operands)] = dtype
+        if "int8" in precisions:
+            unsigned = builder.constant(0.01, np.float32), builder.constant(128, np.uint8)
+            signed = unsigned[0], builder.constant(0, np.int8)
+            left, right = (
+                builder.input((data * 255).astype(np.uint8)),
+                builder.constant(weights * 63, np.int8),
+            )
+            outputs[builder.node(f"QLinear{op}", left, *unsigned, right, *signed, *unsigned)] = (
+                np.uint8
+            )
+    return builder.model(outputs), builder.inputs

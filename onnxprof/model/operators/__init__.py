@@ -1,0 +1,1 @@
+"""Single operators to benchmark: their shapes, their graphs and their reference results."""

@@ -1,0 +1,169 @@
+"""The look that all charts share. Margins are fixed, since automatic layout is slow."""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from onnxprof.analysis.tables import Tables
+from onnxprof.report.terminal import printable
+
+# After Okabe and Ito's palette, for colour blindness, and readable on white and on near-black.
+COLOURS = ("#2a85c7", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#a39a1e")
+GREY = "#8a8f98"
+MARKERS = "osD^vPX<>"
+OTHER = "other"
+WIDTH_IN, PLOT_IN, ROW_IN = 4.8, 2.3, 0.2
+FONT_PT = 9
+# A generous width for one character at that size.
+CHARACTER_IN = 0.075
+LABEL_CHARACTERS = 52
+ROW_CHARACTERS = 26
+
+
+class Chart(Figure):
+    """A figure that shows itself in a notebook without a pyplot backend."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=110)
+        return buffer.getvalue()
+
+
+def shorten(text: str, most: int = LABEL_CHARACTERS) -> str:
+    """Cut from the middle, as layers differ at their ends. A dollar sign must not start maths."""
+    text = printable(text)
+    text = text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"
+    return text.replace("$", r"\$")
+
+
+def style(position: int) -> dict[str, Any]:
+    """No two series differ by colour alone."""
+    return {
+        "color": COLOURS[position % len(COLOURS)],
+        "marker": MARKERS[position % len(MARKERS)],
+        "markersize": 4.5,
+    }
+
+
+def type_styles(tables: Tables) -> dict[str, dict[str, Any]]:
+    """One look for each of the weightiest operator types, the same in every chart."""
+    shares = tables.op_types.dropna().groupby("op_type")["share"].sum().nlargest(len(COLOURS))
+    styles = {str(name): style(position) for position, name in enumerate(shares.index)}
+    return styles | {OTHER: {"color": GREY, "marker": ".", "markersize": 4.5}}
+
+
+def new_chart(
+    title: str, x: str, y: str = "", legend: Sequence[str] = (), rows: Sequence[str] = ()
+) -> tuple[Chart, Axes]:
+    """`legend` reserves room for those labels. `rows` makes it a chart of labelled rows."""
+    plot_in = max(len(rows), 2) * ROW_IN * 1.2 if rows else PLOT_IN
+    longest = min(max(map(len, rows), default=0), ROW_CHARACTERS)
+    left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
+    below_in = 0.5 + ROW_IN * math.ceil(len(legend) / _legend_columns(legend)) + 0.1 * bool(legend)
+    height_in = below_in + plot_in + 0.35
+    chart = Chart(figsize=(WIDTH_IN, height_in))
+    axes = chart.add_axes(
+        (
+            left_in / WIDTH_IN,
+            below_in / height_in,
+            1 - (left_in + 0.25) / WIDTH_IN,
+            plot_in / height_in,
+        )
+    )
+    chart.suptitle(
+        shorten(title), x=0.01, y=1 - 0.05 / height_in, ha="left", size=FONT_PT + 1, weight="bold"
+    )
+    axes.set_xlabel(shorten(x, 40), size=FONT_PT)
+    axes.set_ylabel(shorten(y, 32), size=FONT_PT)
+    axes.tick_params(labelsize=FONT_PT, length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(GREY)
+    axes.grid(axis="x" if rows else "y", color=GREY, alpha=0.25, linewidth=0.6)
+    axes.set_axisbelow(True)
+    axes.locator_params(nbins=5)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(_tick))
+    if rows:
+        axes.set_yticks(range(len(rows)), [shorten(row, ROW_CHARACTERS) for row in rows])
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+    return chart, axes
+
+
+def _tick(value: float, _: object = None) -> str:
+    return (
+        f"{value / 1e6:g}M"
+        if abs(value) >= 1e6
+        else f"{value / 1e3:g}k"
+        if abs(value) >= 1e4
+        else f"{value:.4g}"
+    )
+
+
+def _legend_columns(labels: Sequence[str]) -> int:
+    widest_in = 0.55 + CHARACTER_IN * min(max(map(len, labels), default=0), LABEL_CHARACTERS)
+    return max(int(WIDTH_IN / widest_in), 1)
+
+
+def add_legend(chart: Chart, handles: Iterable[Any], labels: Sequence[str]) -> None:
+    if labels:
+        # A label that starts with an underscore would be left out.
+        texts = [f" {shorten(label)}" for label in labels]
+        columns = _legend_columns(labels)
+        chart.legend(
+            list(handles),
+            texts,
+            loc="lower left",
+            ncols=columns,
+            frameon=False,
+            fontsize=FONT_PT,
+            borderaxespad=0.1,
+            handletextpad=0.2,
+            columnspacing=1.0,
+            labelspacing=0.45,
+        )
+
+
+def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
+    """Call it after plotting. `ticks` are thinned where their labels would touch."""
+    getattr(axes, f"set_{which}scale")("log")
+    axis = getattr(axes, f"{which}axis")
+    low, high = axis.get_view_interval()
+    decades = math.log10(high / low)
+    axis.set_minor_locator(NullLocator())
+    if ticks:
+        kept = [min(ticks)]
+        for tick in sorted(ticks):
+            kept += [tick] * (math.log10(tick / kept[-1]) > decades / 12)
+        axis.set_ticks(kept)
+    else:
+        steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 0.8 else (1, 1.5, 2, 3, 4, 5, 7)
+        axis.set_major_locator(LogLocator(subs=steps, numticks=7))
+    axis.set_major_formatter(FuncFormatter(_tick))
+
+
+def inline_svg(chart: Figure, prefix: str) -> str:
+    """Markup for a page: ids that no other chart has, and text that takes the page's colour."""
+    buffer = io.StringIO()
+    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": prefix}
+    with mpl.rc_context(settings), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        chart.savefig(buffer, format="svg", transparent=True, metadata=metadata)
+    text = buffer.getvalue()
+    text = re.sub(
+        r'<style.*?</style>|(?<=<g) id="[^"]*"', "", text[text.index("<svg") :], flags=re.DOTALL
+    )
+    text = re.sub(r"<svg[^>]*(viewBox=\"[^\"]*\")[^>]*>", r"<svg \1>", text, count=1)
+    # Only inside tags, so that no label is touched.
+    return re.sub(
+        r"\s*(<[^>]+>)\s*", lambda tag: re.sub(r"(\.\d\d)\d+(?=[ \"\n])", r"\1", tag[1]), text
+    )

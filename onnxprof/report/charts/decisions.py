@@ -1,0 +1,70 @@
+"""Charts for comparing and tuning."""
+
+from typing import Any
+
+from onnxprof.analysis.comparison import changes_table, comparison_table
+from onnxprof.analysis.limits import excess, frontier
+from onnxprof.analysis.tables import Tables
+from onnxprof.report.charts.canvas import (
+    COLOURS,
+    GREY,
+    Chart,
+    add_legend,
+    log_axis,
+    new_chart,
+    style,
+)
+
+MOST_CHANGES = 10
+
+
+def ratios(tables: Tables) -> Chart:
+    pairs = comparison_table(tables).dropna(subset="ratio")
+    chart, axes = new_chart(
+        "B's time over A's, with 95% intervals", "under 1, B is faster", rows=list(pairs["pair"])
+    )
+    axes.axvline(1, color=GREY, linestyle="--")
+    axes.hlines(
+        range(len(pairs)), pairs["ratio_low"], pairs["ratio_high"], color=COLOURS[0], linewidth=2
+    )
+    axes.plot(pairs["ratio"], range(len(pairs)), "o", color=COLOURS[0])
+    return chart
+
+
+def changes(tables: Tables, level: str = "layer") -> Chart:
+    """Of the first pair that has kernel times."""
+    rows = changes_table(tables)
+    pair = rows["pair"].iloc[0]
+    rows = rows[(rows["pair"] == pair) & (rows["level"] == level)][:MOST_CHANGES]
+    chart, axes = new_chart(f"Change by {level}: {pair}", "ms that B adds", rows=list(rows["name"]))
+    colours = [COLOURS[4] if change > 0 else COLOURS[0] for change in rows["change_ms"]]
+    axes.barh(range(len(rows)), rows["change_ms"], height=0.6, color=colours)
+    axes.axvline(0, color=GREY, linewidth=1)
+    return chart
+
+
+def frontier_chart(tables: Tables) -> Chart:
+    search = tables.recording.search
+    assert search
+    measured = {index: tables.measurements[index] for index in tables.measured}
+    over = [index for index, measurement in measured.items() if excess(measurement, search) > 1]
+    ring = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
+    marks: dict[str, tuple[list[Any], dict[str, Any]]] = {
+        "frontier": (frontier(measured), {"color": GREY, "linestyle": "--", "linewidth": 1}),
+        "within the limits": ([index for index in measured if index not in over], style(0)),
+        "over a limit": (over, {"color": GREY, "marker": "x"}),
+        "default": ([search.default], ring | {"color": COLOURS[1], "marker": "s"}),
+        "best": ([search.best], ring | {"color": COLOURS[2]}),
+    }
+    marks = {name: mark for name, mark in marks.items() if set(mark[0]) & measured.keys()}
+    chart, axes = new_chart(
+        "Latency against throughput", "ms per call", "samples per second", list(marks)
+    )
+    handles = []
+    for indices, look in marks.values():
+        rows = tables.cases.iloc[indices]
+        handles += axes.plot(rows["latency_ms"], rows["samples_per_s"], **{"linestyle": ""} | look)
+    log_axis(axes, "x")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+    add_legend(chart, handles, list(marks))
+    return chart

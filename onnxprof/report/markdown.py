@@ -1,0 +1,35 @@
+"""A summary for a pull-request comment."""
+
+import re
+
+from onnxprof.report.summaries.parts import Summary, Table
+from onnxprof.report.terminal import printable
+
+
+def _escaped(text: str) -> str:
+    """Entities, since a backslash does not stop a mention or an emoji."""
+    special = r"[\\`*\[\]<>|#&~$@]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=\S)"
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", printable(text.strip()))
+
+
+def _table(table: Table) -> str:
+    columns = table.columns()
+    rows = [
+        [_escaped(name) for name, _ in columns],
+        [":--" if text else "--:" for _, text in columns],
+    ]
+    rows += [list(map(_escaped, row)) for row in table.rows]
+    return f"**{_escaped(table.title)}**\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def markdown(summary: Summary) -> str:
+    blocks = [
+        f"### {_escaped(summary.title)}",
+        *map(_escaped, summary.headlines),
+        "\n".join(f"- {_escaped(text)}" for text in summary.finding_texts()),
+        *map(_table, [*summary.overview, *summary.details]),
+        "\n".join(f"- {_escaped(text)}" for text in [*summary.problems, *summary.notes]),
+        summary.code and "\n".join(f"    {line}" for line in summary.code.splitlines()),
+        _escaped(summary.conditions),
+    ]
+    return "\n\n".join(filter(None, blocks))

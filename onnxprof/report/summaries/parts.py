@@ -1,0 +1,70 @@
+"""What a result says, as plain text in plain tables. The terminal, Markdown and HTML all draw it."""
+
+from dataclasses import dataclass, field, replace
+
+from onnxprof.analysis.findings import Finding
+from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import counted, some
+from onnxprof.results.case import varying
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    # A heading that starts with < marks a column of text. The others hold numbers.
+    headings: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    # The report leaves it out, since it shows the same for whichever case is selected.
+    per_case: bool = False
+
+    def columns(self) -> list[tuple[str, bool]]:
+        return [(heading.removeprefix("<"), heading.startswith("<")) for heading in self.headings]
+
+    def without_empty_columns(self) -> "Table":
+        used = [i for i in range(len(self.headings)) if any(row[i] for row in self.rows)]
+        rows = [[row[i] for i in used] for row in self.rows]
+        return replace(self, headings=[self.headings[i] for i in used], rows=rows)
+
+
+@dataclass
+class Summary:
+    title: str
+    conditions: str
+    headlines: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    # The answer, and then the tables that back it up.
+    overview: list[Table] = field(default_factory=list)
+    details: list[Table] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    code: str = ""
+
+    def finding_texts(self) -> list[str]:
+        return [f"{each.where}: {each.text}" if each.where else each.text for each in self.findings]
+
+
+def conditions(tables: Tables) -> str:
+    """What all the cases have in common."""
+    recording = tables.recording
+    cases = list(tables.measured.values()) or [m.case for m in tables.measurements]
+    hidden = varying(cases) | {"model", "host"}
+    shared = [word for name, word in cases[0].words().items() if name not in hidden]
+    runtimes = some(m.runtime for m in tables.measurements if m.runtime)
+    machines = some(f"{m.cpu}, {counted(m.cores, 'core')}" for m in recording.machines.values())
+    weights = some(source.weights for source in recording.sources if source.weights)
+    parts = [", ".join(shared), runtimes and f"onnxruntime {runtimes}", machines]
+    return " · ".join(filter(None, [*parts, weights and f"weights: {weights}"]))
+
+
+def problems(tables: Tables) -> list[str]:
+    """The cases that failed or were skipped, with one line for each reason."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for label, measurement in zip(tables.labels, tables.measurements, strict=True):
+        if measurement.status != "ok":
+            names.setdefault((measurement.status, measurement.reason), []).append(label)
+    return [
+        f"{status.capitalize()} ({'; '.join(labels[:3])}"
+        f"{f'; {len(labels) - 3} more' * (len(labels) > 3)}): {reason.rstrip('.')}."
+        for (status, reason), labels in names.items()
+    ]

@@ -1,0 +1,64 @@
+"""Runs one function in a process of its own, which gives its memory and threads back at the end."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxprof.errors import InputError
+from onnxprof.measure.process import WorkerError, child_environment, tidy
+from onnxprof.measure.worker.lifetime import die_with_parent
+
+POLL_S = 0.2
+
+
+def call_in_child(
+    function: str,
+    arguments: Mapping[str, Any],
+    env: Mapping[str, str] | None = None,
+    abandoned: Callable[[], bool] = lambda: False,
+    timeout_s: float = float("inf"),
+) -> None:
+    """`function` is `module:name`. Its `InputError` is raised here, and any other as `WorkerError`."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        request = Path(folder) / "request.json"
+        request.write_text(json.dumps([function, arguments]))
+        # -P: a script named like a library in the user's folder must not be imported.
+        command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(request)]
+        environment = child_environment({}) if env is None else env
+        deadline = time.monotonic() + timeout_s
+        with subprocess.Popen(command, stdout=log, stderr=log, env=environment) as child:
+            try:
+                while child.poll() is None and not abandoned():
+                    if time.monotonic() > deadline:
+                        raise WorkerError(f"timed out after {timeout_s:g} s; raise --timeout")
+                    time.sleep(POLL_S)
+            finally:
+                child.kill()
+        if (refusal := request.with_name("refusal")).exists():
+            raise InputError(refusal.read_text(encoding="utf-8"))
+        if child.returncode:
+            log.seek(0)
+            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            killed = "it was killed, by someone or for being out of memory"
+            raise WorkerError(killed if child.returncode == -9 else tidy(last) or "it crashed")
+
+
+def _serve(parent: str, request: str) -> None:
+    die_with_parent(int(parent))
+    function, arguments = json.loads(Path(request).read_text())
+    module, name = function.split(":")
+    try:
+        getattr(importlib.import_module(module), name)(**arguments)
+    except InputError as error:
+        Path(request).with_name("refusal").write_text(str(error), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
