@@ -37,7 +37,7 @@ def _about_groups(tables: Tables) -> Iterator[str]:
     for own in groups.values() if recording.kind == "profile" else ():
         if len(own) > 1 and recording.measured_by == "onnxprof":
             listed = " | ".join("; ".join(names) for names in own.values())
-            yield f"Cases took turns only within these groups, so drift lies between them: {listed}."
+            yield f"Cases took turns only within these groups, which may drift apart: {listed}."
 
 
 def _about_case(tables: Tables, index: int) -> Iterator[str]:
@@ -50,8 +50,8 @@ def _about_case(tables: Tables, index: int) -> Iterator[str]:
     kernels = tables.kernels_of[index]
     if measurement.timing == "launch":
         yield (
-            "Node times are launch times: the device works on after each node returns. They are not "
-            "ranked or charted. For the cost of each layer, run onnxprof ops on the model."
+            "Node times are launch times: the device works on after each node returns. They are "
+            "not ranked or charted. For the cost of each layer, run onnxprof ops on the model."
         )
     if case.provider not in ("cpu", None):
         on_cpu = [k for k in measurement.kernels if k.provider == "cpu" and k.op_type not in COPIES]
@@ -74,7 +74,8 @@ def _about_case(tables: Tables, index: int) -> Iterator[str]:
     if case.precision in ("int8", "fp16"):
         converting = kernels["share"][kernels["op_type"].isin(TYPE_CHANGES)].sum()
         integer = f"{percent(row['integer_share'])} of kernel time is in integer kernels, and "
-        yield f"{integer * (case.precision == 'int8')}{percent(converting)} goes on type conversions."
+        lead = integer if case.precision == "int8" else "Of kernel time, "
+        yield f"{lead}{percent(converting)} goes on type conversions."
     if measurement.probes and abs(row["remainder_ms"]) > MISMATCH * row["latency_ms"]:
         yield (
             f"Kernel times add up to {number(row['kernels_ms'])} ms against a latency of "

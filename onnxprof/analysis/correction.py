@@ -10,6 +10,8 @@ from onnxprof.results.recording import Measurement
 
 # What is left of a kernel means little once it is under this share of what was subtracted.
 RESOLUTION = 0.5
+# Gaps any longer than this, against the chain's, hold something other than the profiler.
+MAX_SLOWDOWN = 2.5
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,15 @@ def kernel_times(measurement: Measurement) -> KernelTimes:
 
 def _profiler_cost_us(measurement: Measurement) -> Floats:
     """A row for each kernel and a column for each turn."""
-    small, large, gap = np.array([(p.small_us, p.large_us, p.gap_us) for p in measurement.probes]).T
+    small, large, gap, model_gap, body_gap = np.array(
+        [
+            (p.small_us, p.large_us, p.gap_us, p.model_gap_us, p.body_gap_us)
+            for p in measurement.probes
+        ]
+    ).T
+    # Real kernels push the profiler's code out of the caches. The gaps between nodes, in which
+    # only the profiler runs, show how much slower that makes it than in the chain.
+    cold = np.clip(model_gap / np.maximum(gap, 1e-3), 1, MAX_SLOWDOWN)
     items, calls, nested = np.array(
         [
             (
@@ -58,5 +68,5 @@ def _profiler_cost_us(measurement: Measurement) -> Floats:
     slope = np.maximum(large - small, 0) / (LARGE_ITEMS - SMALL_ITEMS)
     each = np.maximum(small + np.outer(items - SMALL_ITEMS, slope), 0)
     # Recording a body's node happens outside that node, but inside its owner.
-    cost: Floats = calls[:, None] * each + np.outer(nested, gap)
+    cost: Floats = calls[:, None] * each * cold + np.outer(nested, np.maximum(body_gap, gap))
     return cost

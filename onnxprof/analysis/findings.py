@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
@@ -123,7 +124,8 @@ def _dominant(tables: Tables, index: int) -> _Found:
         reached = 1 - rows["lost_ms"].sum() / rows["time_ms"].sum()
         if reached >= NEAR_CEILING:
             text += (
-                f" It reaches {percent(reached)} of the measured ceiling, so it needs less work."
+                f" At {percent(reached)} of the measured ceiling, only cheaper arithmetic or "
+                "less of it will help much."
             )
     tried = {each.precision for each in tables.measured.values()}
     if is_heavy(op_type) and tried == {"fp32"}:
@@ -168,7 +170,7 @@ _CASE_RULES: list[Callable[[Tables, int], _Found]] = [
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
     groups = series({i: c for i, c in tables.measured.items() if tables.latencies[i]}, field)
-    names = labels([case for case in tables.measured.values()], without=field)
+    names = labels(list(tables.measured.values()), without=field)
     name_of = dict(zip(tables.measured, names, strict=True))
     return ((name_of[group[0]], group) for group in groups)
 
@@ -176,30 +178,29 @@ def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]
 def _batching(tables: Tables) -> Iterator[Finding]:
     for name, group in _named_series(tables, "batch"):
         rates, batch = tables.cases["samples_per_s"][group], tables.cases["batch"]
-        first, best = group[0], int(rates[group[1:]].idxmax())
+        first, best = group[0], max(group[1:], key=lambda index: rates[index])
         cost = per_sample_ratio(tables.measurements[first], tables.measurements[best])
         assert cost
         gain, stake_ms = cost.inverse(), abs(1e3 / rates[first] - 1e3 / rates[best])
         evidence = f"batch {batch[best]} has {factor(gain)} the throughput of batch {batch[first]}"
-        if gain.high and gain.high < LEVEL:
-            text = (
-                f"Batching does not help: {evidence}. Stay at {batch[first]} for the least latency."
-            )
-            yield Finding(stake_ms, text, name)
-        elif verdict(cost) == "faster":
+        helps = verdict(cost) == "faster"
+        if gain.value < LEVEL and (helps or (gain.high and gain.high < LEVEL)):
+            lead = "Batching helps little" if helps else "Batching does not help"
+            advice = f"Batch {batch[first]} has the least latency."
+            yield Finding(stake_ms, f"{lead}: {evidence}. {advice}", name)
+        elif helps:
             enough = next(index for index in group if rates[index] * LEVEL >= rates[best])
             advice = f"It levels off at batch {batch[enough]}."
             if enough == group[-1]:
                 advice = "It has not levelled off, so try a larger --batch."
-            lead = "Batching helps" if gain.value >= LEVEL else "Batching helps little"
-            yield Finding(stake_ms, f"{lead}: {evidence}. {advice}", name)
+            yield Finding(stake_ms, f"Batching helps: {evidence}. {advice}", name)
 
 
 def _settings(tables: Tables, field: str, larger: set[int]) -> Iterator[Finding]:
     """The fastest alternative to the first value of a swept setting."""
     latency_ms = tables.cases["latency_ms"]
     for name, group in _named_series(tables, field):
-        first, other = group[0], int(latency_ms[group[1:]].idxmin())
+        first, other = group[0], min(group[1:], key=lambda index: latency_ms[index])
         cost = ratio(tables.measurements[first], tables.measurements[other])
         if first in larger or cost is None or verdict(cost) not in ("faster", "slower"):
             continue
@@ -228,7 +229,7 @@ def _noise(tables: Tables) -> Iterator[Finding]:
         yield Finding(
             estimate.width * estimate.value,
             f"The timings are noisy: after {rounds} the latency is known only to "
-            f"±{percent(estimate.width)}. Close other programs, or measure for longer.",
+            f"±{percent(estimate.width)}. Close other programs, or raise --budget.",
             tables.labels[index] if len(tables.ids) > 1 else "",
         )
 
@@ -247,7 +248,7 @@ def crossovers(tables: Tables) -> list[str]:
                         leader = {"slower": name, "faster": other_name}.get(found)
                         leaders.append((leader, tables.measured[a].batch))
             clear = [each for each in leaders if each[0]]
-            changes = [(x, y) for x, y in zip(clear, clear[1:], strict=False) if x[0] != y[0]]
+            changes = [(x, y) for x, y in pairwise(clear) if x[0] != y[0]]
             sentences += [
                 f"{now} overtakes {was} at batch {batch}; at batch {before} it is still behind."
                 for (was, before), (now, batch) in changes

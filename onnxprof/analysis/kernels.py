@@ -87,7 +87,9 @@ def _match(kernels: list[Traced], graph: Graph) -> list[Node | None]:
         for index in indices:
             kernel = kernels[index]
             unnamed = kernel.name.removeprefix(f"{kernel.op_type}_").isdigit()
-            found = waiting[kernel.op_type, kernel.name] or (unnamed and waiting[kernel.op_type, ""])
+            found = waiting[kernel.op_type, kernel.name] or (
+                unnamed and waiting[kernel.op_type, ""]
+            )
             matched[index] = found.popleft() if found else None
     return matched
 
@@ -201,6 +203,7 @@ def _add_costs(
         costs = [layer_cost(layer, shapes) for layer in layers] or [Cost(0, 0)]
         record.macs = _total([cost.macs for cost in costs], record.calls)
         record.flops = _total([cost.flops for cost in costs], record.calls)
+    traffic: _Traffic | None
     if placed.node and attributed.optimised:
         traffic = _traced_traffic(record, placed.node, attributed.optimised)
     else:

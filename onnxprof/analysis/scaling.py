@@ -63,7 +63,7 @@ def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
         for level, keys in (("op_type", [f["op_type"] for f in frames]), ("kernel", names)):
             columns = [f["time_ms"].groupby(k).sum() for f, k in zip(frames, keys, strict=True)]
             times = pd.concat(columns, axis=1, keys=group).dropna()
-            levels[level] = times.sort_values(group[-1], ascending=False)
+            levels[level] = times.iloc[np.argsort(-times.to_numpy()[:, -1], kind="stable")]
     return levels
 
 

@@ -117,7 +117,7 @@ class Tuning(Profile):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The winner's row of `cases`, with its code under "python". None if nothing met the limits."""
+        """The winner's row of `cases`, with its code under "python". None if there is no winner."""
         return data.best_row(self._tables, self._summary)
 
 

@@ -34,14 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return int(
-            _app()(
-                tokens or ["--help"],
-                print_error=False,
-                exit_on_error=False,
-            )
-            or 0
-        )
+        return int(_app()(tokens or ["--help"], print_error=False, exit_on_error=False) or 0)
     except (CycloptsError, InputError) as error:
         say(f"error: {error}")
         return BAD_INPUT

@@ -19,9 +19,10 @@ def doctor(*, runtime: Runtime = Runtime()) -> int:
         host = Host(settings, Bench(Path(scratch), progress))
         checkups = check_providers(host)
     machine, found = host.machine, host.runtime
+    packages, extensions = ", ".join(found.packages), " ".join(machine.instruction_sets)
     lines = {
-        "runtime": f"onnxruntime {found.version} ({', '.join(found.packages)}), Python {found.python}",
-        "processor": f"{machine.cpu}; usable cores: {machine.cores}; {' '.join(machine.instruction_sets)}",
+        "runtime": f"onnxruntime {found.version} ({packages}), Python {found.python}",
+        "processor": f"{machine.cpu}; usable cores: {machine.cores}; {extensions}",
         "NVIDIA": ", ".join(machine.gpus) or "no GPU found",
         **({"clash": f"{found.clash()}."} if found.clash() else {}),
         **{each.provider: each.problem or "works" for each in checkups},

@@ -172,7 +172,7 @@ class Lane:
         env = {"CUDA_LAUNCH_BLOCKING": "1"} if self._blocking else {}
         worker = self._workers.enter_context(WorkerProcess(self.task.interpreter, env))
         graph = None if self._provider in COMPILING else folder / "kernels.onnx"
-        request = {"spec": self.task.spec.message(), "trace": str(folder / "trace")}
+        request: dict[str, Any] = {"spec": self.task.spec.message(), "trace": str(folder / "trace")}
         with worker.awake():
             try:
                 loaded = worker.ask("load", **request, graph=graph and str(graph))

@@ -65,8 +65,9 @@ def calibrate(trace: Trace, plain_ms: float, rounds: list[int], model: Averages)
             large_us=round(max(float(row[~small].mean()) - true_us, 0), 3),
             gap_us=round(float(gap_us), 3),
             model_gap_us=round(float(model_gap_us), 3),
+            body_gap_us=round(float(body_gap_us), 3),
         )
-        for number, row, gap_us, model_gap_us in zip(
-            rounds, chain.self_us, chain.gap_us, model.gap_us, strict=True
+        for number, row, gap_us, model_gap_us, body_gap_us in zip(
+            rounds, chain.self_us, chain.gap_us, model.gap_us, model.body_gap_us, strict=True
         )
     ]

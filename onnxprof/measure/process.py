@@ -25,7 +25,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|^\S+ \S+ \[[EWF]:onnxruntime[^\]]*\] "
-    r"|\S*/\S+\.(?:cc|h|cu|cpp):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
+    r"|\S*/\S+\.(?:cc|h|cu|cpp):\d+ "
+    r"(?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
     r"|Load model from .*? failed:"
     r"|Non-zero status code returned while running "
 )

@@ -74,7 +74,9 @@ class Averages:
     self_us: Floats
     calls: Floats
     nested_calls: Floats
+    # The usual time between two nodes, and the mean time between two nodes of a body.
     gap_us: Floats
+    body_gap_us: Floats
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,10 @@ class Trace:
         A median for each kernel would not do: durations are whole microseconds.
         """
         turn_of_run = np.full(len(self.run_us), -1)
-        for turn, runs in enumerate(turns):
+        for number, runs in enumerate(turns):
             by_time = runs.start + np.argsort(self.run_us[runs.start : runs.stop])
             ends = (len(runs) + 1) // 4 * trimmed
-            turn_of_run[by_time[ends : len(runs) - ends]] = turn
+            turn_of_run[by_time[ends : len(runs) - ends]] = number
         run_counts = np.bincount(turn_of_run[turn_of_run >= 0], minlength=len(turns))
         used = turn_of_run[self.event_run] >= 0
         turn, kernel = turn_of_run[self.event_run[used]], self.event_kernel[used]
@@ -109,11 +111,14 @@ class Trace:
         totals = np.bincount(turn * width + kernel, self.event_self_us[used], len(turns) * width)
         gaps = self.event_gap_us[used]
         gaps_by_turn = [gaps[(turn == index) & (gaps >= 0)] for index in range(len(turns))]
+        in_body = np.array([each.parent is not None for each in self.kernels])[kernel] & (gaps >= 0)
+        body_gaps = np.bincount(turn[in_body], gaps[in_body], len(turns))
         return Averages(
             self_us=totals.reshape(len(turns), width) / run_counts[:, None],
             calls=np.bincount(kernel, minlength=width) / run_counts.sum(),
             nested_calls=np.bincount(kernel, self.event_children[used], width) / run_counts.sum(),
             gap_us=np.array([_middle_mean(each) for each in gaps_by_turn]),
+            body_gap_us=body_gaps / np.maximum(np.bincount(turn[in_body], None, len(turns)), 1),
         )
 
 
@@ -137,6 +142,7 @@ class _Columns:
     # By thread: rows that no run or enclosing node has claimed yet.
     pending: dict[int | str, array[int]] = field(default_factory=dict)
     after_body: set[int | str] = field(default_factory=set)
+    after_graph: array[int] = field(default_factory=lambda: array("q"))
     run_threads: set[int | str] = field(default_factory=set)
     device_us: dict[int, float] = field(default_factory=dict)
     compiled_rows: dict[str, list[int]] = field(default_factory=dict)
@@ -161,6 +167,7 @@ class _Columns:
         # A node that ends straight after a graph was executed is the owner of that body.
         if event.tid in self.after_body:
             self.after_body.remove(event.tid)
+            self.after_graph.append(row)
             while pending and self.start[pending[-1]] >= event.ts:
                 self.parent[pending.pop()] = row
         pending.append(row)
@@ -281,7 +288,11 @@ def _finish(columns: _Columns, truncated: bool) -> Trace:
     kernel = np.array(columns.key, np.int64)
     self_us, children = duration.copy(), np.zeros(len(start), np.int64)
     gap_us = np.concatenate([[-1.0], start[1:] - start[:-1] - duration[:-1]])[: len(start)]
-    gap_us[1:][run[1:] != run[:-1]] = -1
+    # Only between two nodes of one graph is there nothing but the profiler's own work.
+    owners = np.full(len(start), -1)
+    owners[list(columns.parent)] = list(columns.parent.values())
+    gap_us[1:][(run[1:] != run[:-1]) | (owners[1:] != owners[:-1])] = -1
+    gap_us[np.array(columns.after_graph, np.int64)] = -1
     nested: dict[tuple[int, int], int] = {}
     # Owners end after their bodies, so going backwards meets each owner first.
     for row in sorted(columns.parent, key=lambda r: (kernels[kernel[r]].from_device, -r)):

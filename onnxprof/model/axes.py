@@ -12,16 +12,13 @@ Role = Literal[
 ]
 
 _BATCH = re.compile(r"batch|^(n|b|bs|bsz|nb)$", re.IGNORECASE)
-_ROLE_BY_NAME: tuple[tuple[Role, re.Pattern[str]], ...] = tuple(
-    (role, re.compile(pattern, re.IGNORECASE))
-    for role, pattern in (
-        ("sequence", r"encoder"),
-        ("total", r"total|past.*\+|\+.*past"),
-        ("past", r"past|cache"),
-        ("channels", r"chan|^c$"),
-        ("image", r"height|width|^[hw]$"),
-        ("samples", r"samples|audio"),
-    )
+_ROLE_BY_NAME: tuple[tuple[Role, re.Pattern[str]], ...] = (
+    ("sequence", re.compile(r"encoder", re.I)),
+    ("total", re.compile(r"total|past.*\+|\+.*past", re.I)),
+    ("past", re.compile(r"past|cache", re.I)),
+    ("channels", re.compile(r"chan|^c$", re.I)),
+    ("image", re.compile(r"height|width|^[hw]$", re.I)),
+    ("samples", re.compile(r"samples|audio", re.I)),
 )
 _SEQUENCE = re.compile(r"seq|len|time|token|frame|^[tl]$", re.IGNORECASE)
 _CACHE_INPUT = re.compile(r"past|(kv|key|value|[kv])[._]?cache|cache[._]?(kv|key|value|[kv])", re.I)
@@ -99,10 +96,9 @@ def _batch_axes(dims: dict[str, list[int | str | None]], graph: Graph) -> dict[s
             expected = 1
         if shared := [index for index, dim in enumerate(own) if dim in named]:
             axes[name] = shared[0]
-        elif expected < len(own) and may_be_batch(own[expected]):
-            if own[expected] is None or not named:
-                axes[name] = expected
-                named |= {own[expected]} - {None}
+        elif expected < len(own) and may_be_batch(dim := own[expected]) and not (dim and named):
+            axes[name] = expected
+            named |= {dim} - {None}
     return axes or _fixed_batch_axes(dims, graph)
 
 
@@ -135,7 +131,9 @@ def _axis(
         role = "sequence"
     if role:
         return Axis(role, dim or role)
-    if (each.dtype.kind == "f" and len(dims) == 2 and "mask" not in each.name.lower()) or (len(dims) == 3 and dims[1] == 1 and index == 2 and each.dtype.kind == "f"):
+    if (each.dtype.kind == "f" and len(dims) == 2 and "mask" not in each.name.lower()) or (
+        len(dims) == 3 and dims[1] == 1 and index == 2 and each.dtype.kind == "f"
+    ):
         role = "samples"
     elif dim and _SEQUENCE.search(dim):
         role = "sequence"

@@ -142,7 +142,7 @@ def compared_with(graph: Graph, name: str) -> Any:
 
 
 def steering_inputs(graph: Graph, names: list[str]) -> dict[str, str]:
-    """The inputs whose values decide how much work is done, each with an operator that they steer."""
+    """The inputs whose values decide how much work is done, each with an operator it steers."""
     depends = {name: frozenset([name]) for name in names}
     steering: dict[str, str] = {}
     for node in graph.nodes:

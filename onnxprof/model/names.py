@@ -43,12 +43,13 @@ def name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
     for index, node in enumerate(nodes):
         repeated = node.name in seen
         seen.add(node.name)
-        if node.op_type != "Constant" or node.name:
-            if repeated or _UNSAFE.search(node.name):
-                stem = node.name or next(filter(None, node.output), node.op_type)
-                name = shown_names.new(stem) if repeated else node.name
-                node.name = keys.new(f"layer{index}")
-                shown[node.name] = name
+        if node.op_type == "Constant" and not node.name:
+            continue
+        if repeated or _UNSAFE.search(node.name):
+            stem = node.name or next(filter(None, node.output), node.op_type)
+            name = shown_names.new(stem) if repeated else node.name
+            node.name = keys.new(f"layer{index}")
+            shown[node.name] = name
     return shown
 
 

@@ -77,7 +77,7 @@ def given_fill(each: Declared, values: tuple[Any, ...], shape: list[int]) -> Fil
     except (ValueError, KeyError, OverflowError) as error:
         raise InputError(
             f"--value {each.name}={','.join(map(str, values))} does not fit that input, which is "
-            f"{each.dtype} with shape {shape}. Give one value of that type, or one for each element."
+            f"{each.dtype} with shape {shape}. Give one such value, or one for each element."
         ) from error
     return Fill("constant", f"{','.join(map(str, typed))} (given)", typed)
 

@@ -258,8 +258,9 @@ class InputPlanner:
                 fill = guess_fill(each, self._graph, math.prod(own), length, past, unknown)
                 if op := self._steering.get(each.name):
                     warnings.append(
-                        f"The work depends on the values of {each.name}, which reach a node of type "
-                        f"{op} and are guessed: {fill.description}. Set them with --value or --inputs."
+                        f"The work depends on the values of {each.name}, which reach a node of "
+                        f"type {op} and are guessed: {fill.description}. Set them with --value "
+                        "or --inputs."
                     )
             feeds.append(Feed(each, axes[each.name], own, fill, self._data.get(each.name)))
         fixed = next((axis.size for axis in all_axes if axis.role == "batch" and axis.size), None)

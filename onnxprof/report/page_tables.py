@@ -23,9 +23,14 @@ _TIMING = {
     "synchronised": "each launch waited for the device",
     "launch": "launch times only, not cost",
 }
-_NUMBERS = "time_ms raw_time_ms spread_ms launch_ms share calls gflops_per_s gb_per_s lost_ms ceiling_share".split()
+_NUMBERS = (
+    "time_ms raw_time_ms spread_ms launch_ms share calls gflops_per_s gb_per_s lost_ms "
+    "ceiling_share"
+).split()
 _COUNTS = "macs flops read_bytes written_bytes parameter_bytes".split()
-_TEXTS = "kernel op_type layers layer_types module origin provider bound implementation within resolved".split()
+_TEXTS = (
+    "kernel op_type layers layer_types module origin provider bound implementation within resolved"
+).split()
 
 
 @dataclass
@@ -125,12 +130,8 @@ def module_tree(tables: Tables, index: int) -> list[Bar]:
             found.append(bar := _bar(name, row["time_ms"], row["share"]))
             bar.children = bars(path) if row["share"] >= OPENED_SHARE else []
         if rest := children[parent][MOST_CHILDREN:]:
-            found.append(
-                _bar(
-                    f"{len(rest)} more",
-                    *(sum(row[c] for row in rest) for c in ("time_ms", "share")),
-                )
-            )
+            time_ms, share = (sum(row[column] for row in rest) for column in ("time_ms", "share"))
+            found.append(_bar(f"{len(rest)} more", time_ms, share))
         return found
 
     return bars(None)

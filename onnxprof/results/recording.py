@@ -41,9 +41,10 @@ class Probe(Struct):
     # Added to the duration of a node with few, and with many, dimensions to format.
     small_us: float
     large_us: float
-    # Spent between two nodes, in the chain and in the model.
+    # Spent between two nodes: in the chain, in the model, and in the model's If and Loop bodies.
     gap_us: float
     model_gap_us: float
+    body_gap_us: float
 
 
 class Kernel(Struct, omit_defaults=True):

@@ -25,7 +25,7 @@ def call_in_child(
     abandoned: Callable[[], bool] = lambda: False,
     timeout_s: float = float("inf"),
 ) -> None:
-    """`function` is `module:name`. Its `InputError` is raised here, and any other as `WorkerError`."""
+    """`function` is `module:name`. Any error of its but `InputError` becomes a `WorkerError`."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         request = Path(folder) / "request.json"
         request.write_text(json.dumps([function, arguments]))

@@ -69,13 +69,15 @@ class Fitter:
     def _load(self) -> None:
         """On the CPU, unless only another provider has the model's operators."""
         errors = []
-        for self.provider in dict.fromkeys([self.provider, *self._host.working]):
+        for provider in dict.fromkeys([self.provider, *self._host.working]):
+            self.provider = provider
             try:
                 return self._trial.load(self.spec(self._model))
             except WorkerError as error:
                 if error.fatal or error.out_of_memory:
                     raise
                 errors.append(str(error))
+        self.provider = "cpu"
         faults = (advice for pattern, advice in _LOAD_FAULTS if re.search(pattern, errors[0]))
         advice = next(faults, "Export it again").format(version=self._host.runtime.version)
         raise InputError(

@@ -83,7 +83,7 @@ def tensor_shapes(job: Job, layers: list[Node]) -> dict[str, Tensor]:
 
 def _branches(attributed: Attributed) -> list[str]:
     """Which branch each outermost If took."""
-    taken = {}
+    taken: dict[str, None] = {}
     for placed in attributed.placed:
         for layer in placed.placement.layers:
             while layer.owner and layer.owner.owner:

@@ -150,10 +150,15 @@ def _measurements(entry: Entry, selection: Selection, host: Host) -> list[Measur
     grid = itertools.product(selection.passes or ["forward"], dtypes, host.providers, host.threads)
     measurements = []
     for pass_, dtype, provider, threads in grid:
-        batch = entry.batch or (shape and shape.batch)
+        batch = entry.batch or (shape.batch if shape else None)
         case = Case(entry.name, provider, batch, threads, dtype, host.opts[0], (), pass_, host.name)
         operator = Operator(
-            entry.suite, entry.name, pass_, dtype, shape and shape.flops, layers=entry.layers
+            entry.suite,
+            entry.name,
+            pass_,
+            dtype,
+            shape.flops if shape else None,
+            layers=entry.layers,
         )
         measurements.append(
             measurement := Measurement(case, reason=NOT_MEASURED, operator=operator)

@@ -63,7 +63,7 @@ def _without_sampling(worker: Any) -> Iterator[None]:
 
 
 def run_job(request: bytes) -> bytes | str:
-    """Takes and returns an encoded recording. Returns the reason instead if the model is refused."""
+    """Takes and returns an encoded recording, or returns the reason if the model is refused."""
     from distributed import get_worker
 
     worker = get_worker()

@@ -128,7 +128,7 @@ class Worker:
 
 
 def serve() -> None:
-    # The timed loop makes no reference cycles, and a collection inside it would be billed to a call.
+    # The timed loop makes no reference cycles, and a collection would be billed to a call.
     gc.disable()
     worker = Worker()
     for line in sys.stdin.buffer:

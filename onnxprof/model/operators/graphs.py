@@ -46,7 +46,7 @@ class Benchmark:
         difference = output[*zip(*self.positions, strict=True)].astype(np.float64) - self.expected
         if output.dtype.kind != "f":
             return float(np.abs(difference).max())
-        return float(np.linalg.norm(difference) / max(np.linalg.norm(self.expected), 1e-30))
+        return float(np.linalg.norm(difference)) / max(float(np.linalg.norm(self.expected)), 1e-30)
 
 
 def why_unavailable(shape: Shape, pass_: str, dtype: str) -> str | None:

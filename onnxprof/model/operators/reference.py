@@ -53,5 +53,8 @@ def convolution_at(
 
 def product_at(shape: Product, first: Array, second: Array, positions: list[Sizes]) -> Array:
     left, right = (np.broadcast_to(x, (*shape.output[:-2], *x.shape[-2:])) for x in (first, second))
-    rows = (left[*outer, i].astype(np.float64) @ right[*outer, :, j] for *outer, i, j in positions)
+    rows = (
+        left[tuple(outer)][i].astype(np.float64) @ right[tuple(outer)][:, j]
+        for *outer, i, j in positions
+    )
     return np.fromiter(rows, np.float64)

@@ -99,7 +99,8 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
                 # A misspelt optional column would silently leave its default in force.
                 if column not in known or header.count(column) > 1:
                     raise InputError(
-                        f"{path}, line {number}: the column {column} is unknown or repeated. {choices(column, known)}"
+                        f"{path}, line {number}: the column {column} is unknown or repeated. "
+                        f"{choices(column, known)}"
                     )
             if missing := [column for column in REQUIRED if column not in header]:
                 raise InputError(f"{path}, line {number}: the header lacks {', '.join(missing)}.")

@@ -54,9 +54,8 @@ def layers(tables: Tables, index: int) -> Chart:
     handles = []
     for _, look, rows in groups:
         axes.vlines(rows.index + 1, 0, rows["time_ms"], color=look["color"], linewidth=1.2)
-        handles += axes.plot(
-            rows.index + 1, rows["time_ms"], linestyle="", **look | {"markersize": 3.5}
-        )
+        smaller: dict[str, Any] = look | {"markersize": 3.5}
+        handles += axes.plot(rows.index + 1, rows["time_ms"], linestyle="", **smaller)
     axes.set_xlim(-0.01 * len(kernels), 1.01 * len(kernels) + 1)
     axes.set_ylim(bottom=0)
     axes.locator_params(axis="x", integer=True)

@@ -63,7 +63,8 @@ def frontier_chart(tables: Tables) -> Chart:
     handles = []
     for indices, look in marks.values():
         rows = tables.cases.iloc[indices]
-        handles += axes.plot(rows["latency_ms"], rows["samples_per_s"], **{"linestyle": ""} | look)
+        look.setdefault("linestyle", "")
+        handles += axes.plot(rows["latency_ms"], rows["samples_per_s"], **look)
     log_axis(axes, "x")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     add_legend(chart, handles, list(marks))

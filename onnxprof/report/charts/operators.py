@@ -4,6 +4,7 @@ from typing import Any
 
 from onnxprof.analysis.operator_table import operator_table
 from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import counted
 from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
 from onnxprof.report.charts.case import draw_roofline
 from onnxprof.report.summaries.operators import row_labels
@@ -50,7 +51,7 @@ def rooflines(tables: Tables) -> list[Chart]:
             (" ".join(key), style(position), each) for position, (key, each) in enumerate(kinds)
         ]
         if groups:
-            title = f"Roofline: {ceiling.provider}, {ceiling.threads} thread{'s' * (ceiling.threads > 1)}"
+            title = f"Roofline: {ceiling.provider}, {counted(ceiling.threads, 'thread')}"
             charts.append(draw_roofline(title, groups, ceiling))
     return charts
 

@@ -29,10 +29,11 @@ def row_labels(operators: Any, without: str = "") -> list[str]:
 def describe(summary: Summary, tables: Tables) -> None:
     operators = operator_table(tables)
     for each in accounted(tables):
-        where = f"{each['case'].provider}, {counted(each['case'].threads, 'thread')}, batch {each['case'].batch}"
+        case = each["case"]
+        where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
         summary.headlines.append(
-            f"Alone, these {counted(each['layers'], 'layer')} add up to {number(each['alone'])} ms. "
-            f"In the model they take {number(each['in_place'])} ms ({where})."
+            f"Timed alone, {counted(each['layers'], 'layer')}: {number(each['alone'])} ms. "
+            f"In the model: {number(each['in_place'])} ms ({where})."
         )
     typed, threaded = (operators[name].nunique() > 1 for name in ("dtype", "threads"))
     rates, kernels = [], []

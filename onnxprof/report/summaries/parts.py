@@ -1,4 +1,4 @@
-"""What a result says, as plain text in plain tables. The terminal, Markdown and HTML all draw it."""
+"""What a result says, as plain text and tables. The terminal, Markdown and HTML all draw it."""
 
 from dataclasses import dataclass, field, replace
 

@@ -94,12 +94,13 @@ def snippet(tables: Tables) -> str:
     path = "best.onnx" if search.changed_model else recording.sources[0].file
     provider = full_name(case.provider or "cpu")
     own = dict(settings.provider_option) if case.provider != "cpu" else {}
+    level = _LEVELS[case.opt or "all"]
     lines = [
         "import onnxruntime as ort",
         "",
         "options = ort.SessionOptions()",
         f"options.intra_op_num_threads = {case.threads}",
-        f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{_LEVELS[case.opt or 'all']}",
+        f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{level}",
     ]
     for key, text in settings.session_option.items():
         call = f"options.add_session_config_entry({key!r}, {text!r})"
