@@ -33,7 +33,7 @@ _DECORATIONS = re.compile(
     r"_token_\d+$|/\w*(Fusion|Transformer|Elimination)\w*/?$|^fused |_quant$|/WithoutBiases$"
     r"|/duplicated$|_MatMul$|^_?if_(then|else)_branch_|_new_reshape$|/sink_port_0$|_fused$"
 )
-_BLOCKED = re.compile(r"(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
+_BLOCKED = re.compile(r"(?:InsertedPrecisionFreeCast_)?(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
 _EXPANDED = re.compile(r"_inlfunc_([A-Za-z0-9]+)")
 _NO_OPS = ("Identity", "Dropout")
 _INTO_WEIGHTS = frozenset({"BatchNormalization", "Add", "Mul", "Div"})

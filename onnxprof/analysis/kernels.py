@@ -60,7 +60,8 @@ def place_kernels(source: Graph, tracing: Tracing, optimised: Graph | None) -> A
     # A layer that was not placed may be inside a kernel that was not either.
     certain = all(placement.origin != "unknown" for placement in placements.values())
     certain &= bool(optimised) or not any(node.owner for node in source.nodes)
-    return Attributed(source, optimised, placed, folded_layers(source, placements) * certain)
+    folded = folded_layers(source, placements) if certain else []
+    return Attributed(source, optimised, placed, folded)
 
 
 def _match(kernels: list[Traced], graph: Graph) -> list[Node | None]:

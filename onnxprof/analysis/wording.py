@@ -44,4 +44,6 @@ def counted(count: int, noun: str) -> str:
 
 def some(names: Iterable[str], most: int = 3) -> str:
     unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most:,} more" * (len(unique) > most))
+    return ", ".join(unique[:most]) + (
+        f" and {len(unique) - most:,} more" if len(unique) > most else ""
+    )

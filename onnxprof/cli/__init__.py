@@ -47,8 +47,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        full = " Free some space, or point --out and TMPDIR elsewhere." * (
-            error.errno == errno.ENOSPC
+        full = (
+            " Free some space, or point --out and TMPDIR elsewhere."
+            if error.errno == errno.ENOSPC
+            else ""
         )
         say(f"error: {where}{error.strerror or error}.{full}")
         return INCOMPLETE

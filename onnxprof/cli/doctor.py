@@ -31,4 +31,4 @@ def doctor(*, runtime: Runtime = Runtime()) -> int:
         print(textwrap.fill(text, 100, initial_indent=f"{name:11}", subsequent_indent=" " * 11))
     # Only a provider that was asked for, or else the CPU, has to work.
     needed = checkups if settings.provider else checkups[:1]
-    return INCOMPLETE * any(each.problem for each in needed)
+    return INCOMPLETE if any(each.problem for each in needed) else 0

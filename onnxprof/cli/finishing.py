@@ -37,7 +37,7 @@ def perform(work: Work, output: Output, resume: Path | None = None) -> tuple[Pro
     if recording.interrupted:
         say("Interrupted. What was measured is saved.")
         return result, INTERRUPTED
-    return result, INCOMPLETE * any(m.status != "ok" for m in recording.measurements)
+    return result, (INCOMPLETE if any(m.status != "ok" for m in recording.measurements) else 0)
 
 
 def present(result: Profile, folder: Folder, output: Output, model: Path | None = None) -> None:
@@ -49,7 +49,8 @@ def present(result: Profile, folder: Folder, output: Output, model: Path | None 
             Console(width=min(Console().width, terminal.WIDTH), highlight=False).print(
                 terminal.draw(summary)
             )
-            print(f"\n{summary.code}\n" * bool(summary.code), end="")
+            if summary.code:
+                print(f"\n{summary.code}")
         else:
             print(terminal.plain_text(summary))
         print(f"\nReport: {terminal.printable(str(report))}")

@@ -124,7 +124,7 @@ def _parse(key: str, given: Any) -> Any:
 
 def _integers(flag: str, text: str, separator: str) -> list[int]:
     words = list(filter(None, re.split(separator, text)))
-    for word in words or ["nothing"] * (not flag.startswith("--shape")):
+    for word in words or (["nothing"] if not flag.startswith("--shape") else []):
         if not re.fullmatch(r"-?[0-9]{1,15}", word):
             raise InputError(
                 f"{flag} takes whole numbers, not {word}. Put models before the options."

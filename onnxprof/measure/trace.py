@@ -102,7 +102,7 @@ class Trace:
         turn_of_run = np.full(len(self.run_us), -1)
         for number, runs in enumerate(turns):
             by_time = runs.start + np.argsort(self.run_us[runs.start : runs.stop])
-            ends = (len(runs) + 1) // 4 * trimmed
+            ends = (len(runs) + 1) // 4 if trimmed else 0
             turn_of_run[by_time[ends : len(runs) - ends]] = number
         run_counts = np.bincount(turn_of_run[turn_of_run >= 0], minlength=len(turns))
         used = turn_of_run[self.event_run] >= 0

@@ -131,9 +131,9 @@ def _axis(
         role = "sequence"
     if role:
         return Axis(role, dim or role)
-    if (each.dtype.kind == "f" and len(dims) == 2 and "mask" not in each.name.lower()) or (
-        len(dims) == 3 and dims[1] == 1 and index == 2 and each.dtype.kind == "f"
-    ):
+    signal = len(dims) == 2 or (len(dims) == 3 and dims[1] == 1)
+    real = each.dtype.kind == "f" and "mask" not in each.name.lower()
+    if signal and real and index == len(dims) - 1:
         role = "samples"
     elif dim and _SEQUENCE.search(dim):
         role = "sequence"

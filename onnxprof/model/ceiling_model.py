@@ -23,7 +23,7 @@ def ceiling_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, di
     }
     for op, shapes in work.items():
         data, weights = (random.random(shape, np.float32) for shape in shapes)
-        for dtype in [np.float32] + [np.float16] * ("fp16" in precisions):
+        for dtype in [np.float32] + ([np.float16] if "fp16" in precisions else []):
             operands = builder.input(data.astype(dtype)), builder.constant(weights / 64, dtype)
             outputs[builder.node(op, *operands)] = dtype
         if "int8" in precisions:

@@ -23,6 +23,10 @@ class Fill:
     values: tuple[Any, ...] = ()
 
 
+# Values that steer the work are kept mild: at full scale, a speech model drew out every sound.
+MILD = Fill("normal", "random normal, times 0.1", (0.1,))
+
+
 def constant(value: Any, why: str = "") -> Fill:
     return Fill("constant", f"{value}{why and f' ({why})'}", (value,))
 
@@ -49,7 +53,7 @@ def guess_fill(
             return constant(1.0)
         if STATE_INPUT.search(each.name) and not named("hidden_state"):
             return Fill("state", "0 (a starting state)")
-        return Fill("normal", "random normal")
+        return Fill("normal", "random normal", (1.0,))
     if named("token_type|segment"):
         return constant(0, "one segment")
     if named("position"):
@@ -102,7 +106,8 @@ def generate(
     """With `distinct`, samples differ wherever they validly can."""
     array: Array
     if fill.kind == "normal" or (fill.kind == "state" and distinct):
-        array = random.standard_normal(shape, np.float32)
+        array = np.asarray(random.standard_normal(shape, np.float32))
+        array *= fill.values[0] if fill.values else 1
     elif fill.kind == "state":
         array = np.zeros(shape, dtype)
     elif fill.kind == "below":

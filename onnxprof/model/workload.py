@@ -13,7 +13,7 @@ from onnxprof.errors import InputError, choices
 from onnxprof.model.axes import STATE_INPUT, Axis, assign_axes
 from onnxprof.model.declared import Declared, declared_inputs, steering_inputs
 from onnxprof.model.model import Model
-from onnxprof.model.values import SAMPLE_RATE, Fill, generate, given_fill, guess_fill
+from onnxprof.model.values import MILD, SAMPLE_RATE, Fill, generate, given_fill, guess_fill
 from onnxprof.results.recording import Input
 from onnxprof.results.settings import Settings
 
@@ -246,7 +246,7 @@ class InputPlanner:
         past = next((sizes[axis.label] for axis in all_axes if axis.role == "past"), 0)
         # With nothing free, a length most likely refers to the first input's second axis.
         lengths += [own[1].size or 1 for own in axes.values() if len(own) > 1]
-        feeds, warnings = [], []
+        feeds, steering = [], []
         for each in self._inputs:
             own = self._sizes(each, axes[each.name], sizes, point)
             fill = None
@@ -257,11 +257,8 @@ class InputPlanner:
                 unknown = guess.unknown_integer
                 fill = guess_fill(each, self._graph, math.prod(own), length, past, unknown)
                 if op := self._steering.get(each.name):
-                    warnings.append(
-                        f"The work depends on the values of {each.name}, which reach a node of "
-                        f"type {op} and are guessed: {fill.description}. Set them with --value "
-                        "or --inputs."
-                    )
+                    fill = MILD if fill.kind == "normal" else fill
+                    steering.append(f"{each.name} (read by {op})")
             feeds.append(Feed(each, axes[each.name], own, fill, self._data.get(each.name)))
         fixed = next((axis.size for axis in all_axes if axis.role == "batch" and axis.size), None)
         given = [
@@ -273,7 +270,11 @@ class InputPlanner:
             raise InputError("An input was given with a batch of 0. Give at least one sample.")
         # A file with a fixed batch takes the user's samples that many at a time.
         default = fixed if fixed and self._data else next(iter(given), fixed or 1)
-        return Workload(feeds, default, fixed, warnings)
+        warning = (
+            f"The work depends on the guessed values of {', '.join(steering)}. "
+            "Set them with --value or --inputs."
+        )
+        return Workload(feeds, default, fixed, [warning] if steering else [])
 
     def _label_sizes(
         self, axes: dict[str, list[Axis]], point: Point, guess: Guess

@@ -19,7 +19,10 @@ def caffe2_text(tables: Tables) -> str:
     lines = []
     names = labels(list(tables.measured.values()), without="batch")
     for name, (index, case) in zip(names, tables.measured.items(), strict=True):
-        lines += [f"Case: {name}"] * bool(name) + [f"Batch Size={case.batch}"] * bool(case.batch)
+        if name:
+            lines.append(f"Case: {name}")
+        if case.batch:
+            lines.append(f"Batch Size={case.batch}")
         if estimate := tables.latencies[index]:
             lines.append(
                 f"Main run finished. Milliseconds per iter: {estimate.value:g}. "

@@ -156,7 +156,7 @@ def memory(tables: Tables, index: int) -> Table | None:
 def folded(measurement: Measurement) -> str:
     names = [f"{name} ({op_type})" for name, op_type in measurement.folded[:MOST_FOLDED]]
     more = len(measurement.folded) - len(names)
-    return ", ".join(names) + f", and {more:,} more in profile.json" * bool(more)
+    return ", ".join(names) + (f", and {more:,} more in profile.json" if more else "")
 
 
 def kernel_columns(tables: Tables, index: int) -> dict[str, list[Any]]:
@@ -210,9 +210,8 @@ def environment(tables: Tables) -> Table:
         ]
     for ceiling in recording.ceilings:
         rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in ceiling.gflops_per_s.items()]
-        where = (
-            f"{ceiling.provider}, {counted(ceiling.threads, 'thread')}"
-            + f", {ceiling.host}" * (len(recording.machines) > 1)
+        where = f"{ceiling.provider}, {counted(ceiling.threads, 'thread')}" + (
+            f", {ceiling.host}" if len(recording.machines) > 1 else ""
         )
         rows.append(
             [f"Ceilings: {where}", " · ".join([*rates, f"{number(ceiling.gb_per_s)} GB/s"])]

@@ -56,7 +56,8 @@ def draw_table(table: Table) -> list[RenderableType]:
 
 def draw(summary: Summary) -> Group:
     parts: list[RenderableType] = [_text(summary.title, "bold"), _text(summary.conditions, "dim")]
-    parts += [""] * bool(summary.headlines) + [_text(line, "bold") for line in summary.headlines]
+    if summary.headlines:
+        parts += ["", *(_text(line, "bold") for line in summary.headlines)]
     parts += _list("Findings", summary.finding_texts())
     for table in [*summary.overview, *summary.details]:
         parts += draw_table(table)
@@ -68,4 +69,4 @@ def plain_text(summary: Summary) -> str:
     buffer = io.StringIO()
     Console(file=buffer, width=WIDTH, color_system=None, force_jupyter=False).print(draw(summary))
     lines = [line.rstrip() for line in buffer.getvalue().replace("\xa0", " ").splitlines()]
-    return "\n".join(lines + ["", summary.code] * bool(summary.code))
+    return "\n".join(lines + (["", summary.code] if summary.code else []))

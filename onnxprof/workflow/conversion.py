@@ -31,7 +31,9 @@ def convert(model: Model, precision: str, workload: Workload, host: Host) -> tup
     calls = (
         min(max(given // batch, 1), MAX_CALIBRATION_CALLS) if given else GENERATED_CALIBRATION_CALLS
     )
-    samples = [folder / f"{seed}.npz" for seed in range(calls)] * recipe.startswith("static")
+    samples = (
+        [folder / f"{seed}.npz" for seed in range(calls)] if recipe.startswith("static") else []
+    )
     for seed, path in enumerate(samples, 1):
         np.savez(path, **workload.arrays(batch, seed))
     arguments = {
@@ -47,7 +49,7 @@ def convert(model: Model, precision: str, workload: Workload, host: Host) -> tup
     note = "fp16 was converted with fp32 inputs and outputs."
     if recipe != "fp16":
         source = f"{calls * batch} {'of your' if given else 'generated'} samples"
-        calibrated = f", calibrated on {source}" * bool(samples)
+        calibrated = f", calibrated on {source}" if samples else ""
         note = f"The int8 recipe is {recipes.RECIPE_NOTES[recipe]}{calibrated}. See --int8-recipe."
     return open_model(folder / "converted.onnx", model.name, folder), note
 

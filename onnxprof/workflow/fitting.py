@@ -31,6 +31,10 @@ _LOAD_FAULTS = (
         "or export without it",
     ),
     (
+        r"Failed to construct locale",
+        "It needs a locale that this system lacks. Install that locale",
+    ),
+    (
         r"Could not find an implementation",
         "The provider has no kernel for one of its operators in that type or opset. Try another "
         "--provider, or export it in fp32 with a newer opset",
@@ -102,7 +106,7 @@ class Fitter:
             f"{each.name} {each.shape}, {each.values} (set with {each.flags})"
             for each in workload.describe(workload.default_batch)
         )
-        others = f" nor on {len(failures) - 1} other guesses" * (len(failures) > 1)
+        others = f" nor on {len(failures) - 1} other guesses" if len(failures) > 1 else ""
         raise InputError(
             f"{self._model.name} does not run on these inputs{others}: {tried}. "
             f"The runtime says: {cause}"

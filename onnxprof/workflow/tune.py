@@ -67,7 +67,7 @@ class _Tuner:
         self.started = self.bench.clock()
         self.jobs: dict[Case, Job] = {}
         own = subject.model.precision
-        others = ["int8"] + ["fp16"] * (subject.host.working != ["cpu"])
+        others = ["int8"] + (["fp16"] if subject.host.working != ["cpu"] else [])
         tried = others if search.max_error is not None and own == "fp32" else []
         self.precisions = tuple(dict.fromkeys([own, *(settings.precision or tried)]))
 

@@ -67,7 +67,9 @@ def new_chart(
     plot_in = max(len(rows), 2) * ROW_IN * 1.2 if rows else PLOT_IN
     longest = min(max(map(len, rows), default=0), ROW_CHARACTERS)
     left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
-    below_in = 0.5 + ROW_IN * math.ceil(len(legend) / _legend_columns(legend)) + 0.1 * bool(legend)
+    below_in = (
+        0.5 + ROW_IN * math.ceil(len(legend) / _legend_columns(legend)) + (0.1 if legend else 0)
+    )
     height_in = below_in + plot_in + 0.35
     chart = Chart(figsize=(WIDTH_IN, height_in))
     axes = chart.add_axes(
@@ -141,7 +143,8 @@ def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
     if ticks:
         kept = [min(ticks)]
         for tick in sorted(ticks):
-            kept += [tick] * (math.log10(tick / kept[-1]) > decades / 12)
+            if math.log10(tick / kept[-1]) > decades / 12:
+                kept.append(tick)
         axis.set_ticks(kept)
     else:
         steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 0.8 else (1, 1.5, 2, 3, 4, 5, 7)

@@ -47,7 +47,7 @@ def layers(tables: Tables, index: int) -> Chart:
     kernels = tables.kernels_of[index]
     groups = _by_type(tables, kernels)
     names = [name for name, _, _ in groups]
-    slowest = f" (slowest {MOST_MARKS})" * (len(kernels) > MOST_MARKS)
+    slowest = f" (slowest {MOST_MARKS})" if len(kernels) > MOST_MARKS else ""
     chart, axes = new_chart(
         f"Kernels in execution order{slowest}", "position", "ms per call", names
     )

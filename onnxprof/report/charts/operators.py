@@ -64,7 +64,7 @@ def threads(tables: Tables, efficiency: bool = False) -> Chart:
     names = list(dict.fromkeys(rows["curve"]))[:MOST_CURVES]
     counts = sorted(set(rows["threads"]))
     crowded = rows["threads"][rows["oversubscribed"]]
-    legend = [*names, "perfect", *["more threads than cores"] * bool(len(crowded))]
+    legend = [*names, "perfect", *(["more threads than cores"] if len(crowded) else [])]
     column, title = (
         ("thread_efficiency", "Efficiency") if efficiency else ("thread_speedup", "Speed-up")
     )

@@ -87,7 +87,7 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     ]
     legend = list(map(str, times.index))
     chart, axes = new_chart(
-        "Time per operator type" + f": {where}" * bool(where),
+        "Time per operator type" + (f": {where}" if where else ""),
         _axis_name(axis),
         "ms per call",
         legend,

@@ -33,7 +33,7 @@ def describe(summary: Summary, tables: Tables) -> None:
         rows.append([pair.pair, *times, small(pair.output_error), pair.verdict])
         own = changes[changes["pair"] == pair.pair]
         if estimate and len(rows) <= MOST_PAIRS:
-            where = f"{pair.pair}: " * (len(pairs) > 1)
+            where = f"{pair.pair}: " if len(pairs) > 1 else ""
             text = f"{where}{_VERDICTS[pair.verdict]}: B takes {factor(estimate)} A's time."
             summary.headlines.append(text + _cause(own, pair.verdict))
             summary.details += [
@@ -75,7 +75,7 @@ def _cause(changes: pd.DataFrame, verdict: str) -> str:
 
 
 def _signed(value: float) -> str:
-    return "+" * (value > 0) + number(value)
+    return ("+" if value > 0 else "") + number(value)
 
 
 def _changes(changes: pd.DataFrame, level: str, where: str) -> Table:

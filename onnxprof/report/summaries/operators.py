@@ -21,7 +21,7 @@ def row_labels(operators: Any, without: str = "") -> list[str]:
     shown = [name for name in forms if name != without and operators[name].nunique() > 1]
     return [
         " ".join([row["name"], *(forms[name].format(row[name]) for name in shown)])
-        + "*" * (row["oversubscribed"] and without != "threads")
+        + ("*" if row["oversubscribed"] and without != "threads" else "")
         for row in operators.to_dict("records")
     ]
 
@@ -46,12 +46,12 @@ def describe(summary: Summary, tables: Tables) -> None:
                     str(len(row["layers"]) or ""),
                     *figures,
                     percent(row["ceiling_share"]),
-                    number(row["speedup_vs_fp32"]) * typed,
-                    number(row["thread_speedup"]) * threaded,
-                    percent(row["thread_efficiency"]) * threaded,
+                    number(row["speedup_vs_fp32"]) if typed else "",
+                    number(row["thread_speedup"]) if threaded else "",
+                    percent(row["thread_efficiency"]) if threaded else "",
                 ]
             )
-            computed = f" in {row['arithmetic']}" * isinstance(row["arithmetic"], str)
+            computed = f" in {row['arithmetic']}" if isinstance(row["arithmetic"], str) else ""
             layout = row["layout"] if isinstance(row["layout"], str) else ""
             times = [number(row["layout_ms"]), number(row["latency_ms"])]
             kernels.append([label, some(row["kernels"]) + computed, layout, *times])
@@ -68,7 +68,7 @@ def describe(summary: Summary, tables: Tables) -> None:
         "speed-up",
         "efficiency",
     ]
-    note = "* has more threads than there are cores." * bool(operators["oversubscribed"].any())
+    note = "* has more threads than there are cores." if operators["oversubscribed"].any() else ""
     summary.overview.append(
         Table("The operator alone", headings, rates, note).without_empty_columns()
     )

@@ -132,7 +132,7 @@ def _op_types(tables: Tables, group: list[int]) -> Table:
         word for word in tables.labels[group[0]].split(", ") if word not in own[0].split(", ")
     ]
     where = f" ({', '.join(shared)})" if shared and len(tables.ids) > len(group) else ""
-    note = "The remainder is the latency less the kernels' sum." * bool(remainder.notna().any())
+    note = "The remainder is the latency less the kernels' sum." if remainder.notna().any() else ""
     return Table(
         f"Time per operator type, in ms{where}",
         ["<type", *own],
@@ -204,8 +204,10 @@ def input_table(tables: Tables, index: int) -> Table:
         for each in inputs[:MOST_INPUTS]
     ]
     where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
-    note = f"And {len(inputs) - MOST_INPUTS} more, listed in profile.json." * (
-        len(inputs) > MOST_INPUTS
+    note = (
+        f"And {len(inputs) - MOST_INPUTS} more, listed in profile.json."
+        if len(inputs) > MOST_INPUTS
+        else ""
     )
     return Table(
         f"Inputs{where}",

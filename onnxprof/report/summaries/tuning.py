@@ -46,17 +46,9 @@ def describe(summary: Summary, tables: Tables) -> None:
         table = latency_table(tables, indices, heading)
         rows = []
         for index, row in zip(indices, table.rows, strict=True):
-            over = "over a limit" * (excess(tables.measurements[index], search) > 1)
-            rows.append(
-                [
-                    *row,
-                    ", ".join(
-                        filter(
-                            None, [marked.get(index) or over, "default" * (index == search.default)]
-                        )
-                    ),
-                ]
-            )
+            over = "over a limit" if excess(tables.measurements[index], search) > 1 else ""
+            marks = [marked.get(index) or over, "default" if index == search.default else ""]
+            rows.append([*row, ", ".join(filter(None, marks))])
         if rows:
             into.append(Table(heading, [*table.headings, "<"], rows).without_empty_columns())
     summary.notes.append("Only the best and the default were confirmed; the rest are short trials.")
@@ -68,8 +60,8 @@ def _figures(tables: Tables, index: int) -> str:
         word for name, word in measurement.case.words().items() if name not in ("model", "host")
     ]
     tail = f"{'p95' if p95(measurement) else 'slowest call'} {number(tail_ms(measurement))} ms"
-    error = f", output error {small(row['output_error'])}" * bool(measurement.output_error)
-    rate = f", {number(row['samples_per_s'])} samples/s" * bool(measurement.case.batch)
+    error = f", output error {small(row['output_error'])}" if measurement.output_error else ""
+    rate = f", {number(row['samples_per_s'])} samples/s" if measurement.case.batch else ""
     return f"{', '.join(words)}. {number(row['latency_ms'])} ms, {tail}{rate}{error}."
 
 
@@ -123,10 +115,10 @@ def snippet(tables: Tables) -> str:
             f"session = ort.InferenceSession({path!r}, options)",
         ]
     else:
-        lines += ["ort.preload_dlls()"] * (case.provider in ("cuda", "tensorrt"))
+        lines += ["ort.preload_dlls()"] if case.provider in ("cuda", "tensorrt") else []
         chosen = (provider, own) if own else provider
         lines += [
             f"providers = [{chosen!r}]",
             f"session = ort.InferenceSession({path!r}, options, providers)",
         ]
-    return "\n".join(lines + [f"batch = {case.batch}"] * bool(case.batch))
+    return "\n".join(lines + ([f"batch = {case.batch}"] if case.batch else []))
