@@ -10,7 +10,6 @@ A kernel covers the layers met on the way back from its outputs to tensors that 
 What cannot be placed is `unknown`. It is never guessed.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -25,32 +24,19 @@ from onnxprof.analysis.operators import (
     is_heavy,
     is_integer,
 )
+from onnxprof.analysis.rewrites import (
+    ABSORBS,
+    BLOCKED,
+    DECORATIONS,
+    EXPANDED,
+    INTO_INPUTS,
+    INTO_WEIGHTS,
+    NO_OPS,
+    WIDENED,
+    value_numbers,
+)
 from onnxprof.model.graph import Graph, Node
 from onnxprof.results.recording import Origin
-
-# What the runtime, its quantiser and OpenVINO add to a layer's name.
-_DECORATIONS = re.compile(
-    r"_token_\d+$|/\w*(Fusion|Transformer|Elimination)\w*/?$|^fused |_quant$|/WithoutBiases$"
-    r"|/duplicated$|_MatMul$|^_?if_(then|else)_branch_|_new_reshape$|/sink_port_0$|_fused$"
-)
-_BLOCKED = re.compile(r"(?:InsertedPrecisionFreeCast_)?(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
-_EXPANDED = re.compile(r"_inlfunc_([A-Za-z0-9]+)")
-_NO_OPS = ("Identity", "Dropout")
-_INTO_WEIGHTS = frozenset({"BatchNormalization", "Add", "Mul", "Div"})
-# What a kernel can take in while it stays the same kind of operator as its seed.
-_ABSORBS = {
-    "Conv": ELEMENTWISE | {"BatchNormalization", "Pad"},
-    "ConvTranspose": ELEMENTWISE | {"BatchNormalization"},
-    "MatMul": ELEMENTWISE | {"BatchNormalization", "Transpose", "Cast"},
-    "MaxPool": frozenset({"Pad"}),
-    "AveragePool": frozenset({"Pad"}),
-    "Reshape": frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"}),
-    "Transpose": frozenset({"Transpose"}),
-    "Where": frozenset({"Not"}),
-    "Div": frozenset({"Mul"}),
-    "Clip": frozenset({"Relu"}),
-    "QuantizeLinear": frozenset({"Relu", "Clip"}),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,23 +64,6 @@ def attribute(source: Graph, steps: list[Step], optimised: Graph | None) -> dict
     """Place steps, which are given in an order that they can run in."""
     placer = _Placer(source, steps, optimised)
     return {step: placer.place(step) for step in steps}
-
-
-def value_numbers(graph: Graph) -> dict[str, str]:
-    """One name for tensors that are sure to be equal, since the runtime computes them once."""
-    same: dict[str, str] = {}
-    first: dict[object, str] = {}
-    for name, value in graph.small_values.items():
-        same[name] = first.setdefault((value.dtype, value.shape, repr(value.tolist())), name)
-    for node in graph.nodes:
-        inputs = tuple(same.get(name, name) for name in node.inputs)
-        if node.op in _NO_OPS:
-            same[node.outputs[0]] = inputs[0]
-        elif inputs and None not in node.attributes.values():
-            recipe = (node.op, inputs, repr(node.attributes), node.owner, node.body)
-            for index, name in enumerate(node.outputs):
-                same[name] = first.setdefault((recipe, index), name)
-    return same
 
 
 class _Placer:
@@ -144,13 +113,13 @@ class _Placer:
 
     def _named(self, name: str) -> Node | None:
         while name not in self.by_key:
-            name, changes = _DECORATIONS.subn("", name, count=1)
+            name, changes = DECORATIONS.subn("", name, count=1)
             if not changes:
                 return None
         return self.by_key[name]
 
     def _seed_from_name(self, step: Step) -> Node | None:
-        if not (blocked := _BLOCKED.fullmatch(step.name)):
+        if not (blocked := BLOCKED.fullmatch(step.name)):
             # OpenVINO names the kernel that writes a model's output after that output.
             written = self.source.producer.get(step.name) if step.greedy else None
             return self._named(step.name) or self._back_to(written, step) or written
@@ -183,7 +152,7 @@ class _Placer:
 
     def _expanded_op(self, step: Step) -> str | None:
         names = (*step.node.inputs, *step.node.outputs) if step.node else ()
-        match = next(filter(None, map(_EXPANDED.match, names)), None)
+        match = next(filter(None, map(EXPANDED.match, names)), None)
         return match[1] if match and step not in self.seeds else None
 
     def place(self, step: Step) -> Placement:
@@ -220,7 +189,8 @@ class _Placer:
         """The step's outputs as source tensors, if they are anchors or are converted to anchors."""
         if not step.node or not self.optimised:
             return []
-        if ends := [name for name in step.node.outputs if name in self.source.producer]:
+        names = (name.removeprefix(WIDENED) for name in step.node.outputs)
+        if ends := [name for name in names if name in self.source.producer]:
             return ends
         waiting = [step.node.outputs[0]]
         while waiting:
@@ -253,7 +223,7 @@ class _Placer:
             return None
         for name in step.node.outputs:
             self.alias[name] = name if name in self.source.producer else layer.outputs[0]
-            if _EXPANDED.match(name):
+            if EXPANDED.match(name):
                 self.inside[name] = layer
         continued = layer in self.owned
         self.owned.add(layer)
@@ -299,7 +269,7 @@ class _Placer:
                 break
             (layer,) = readers
             others = [name for name in self.source.dynamic_inputs(layer) if name != end]
-            if layer.op in _NO_OPS or layer.op == "QuantizeLinear":
+            if layer.op in NO_OPS or layer.op == "QuantizeLinear":
                 pass
             elif layer.op in ("Add", "Sum") and others and takes_sum:
                 if not all(self._is_made(name) for name in others):
@@ -307,7 +277,7 @@ class _Placer:
                 takes_sum, foldable = step.greedy, step.greedy
             elif others:
                 break
-            elif layer.op in _INTO_WEIGHTS and foldable:
+            elif layer.op in INTO_WEIGHTS and foldable:
                 pass
             elif layer.op in ("Relu", "Clip") and (is_integer(step.op) or blind):
                 foldable = takes_sum = False
@@ -326,7 +296,7 @@ class _Placer:
     def _is_made(self, tensor: str) -> bool:
         """Whether an earlier kernel computed it, or it is an input."""
         while (layer := self.source.producer.get(tensor)) and layer not in self.owned:
-            if layer.op not in (*_NO_OPS, "DequantizeLinear"):
+            if layer.op not in (*NO_OPS, "DequantizeLinear"):
                 return False
             tensor = layer.inputs[0]
         return True
@@ -373,11 +343,11 @@ class _Placer:
 
     def _own(self, layer: Node) -> str | None:
         """A no-op's result counts as its input, which must not stop the walk that it is on."""
-        return self.value(layer.outputs[0]) if layer.op in _NO_OPS else None
+        return self.value(layer.outputs[0]) if layer.op in NO_OPS else None
 
     def _takes(self, step: Step, seed: Node | None, layer: Node) -> bool:
         kind = family(step.op)
-        if layer.op in _NO_OPS:
+        if layer.op in NO_OPS:
             return step.op == layer.op and seed is None
         if is_heavy(layer.op):
             return (seed is None and kind == family(layer.op)) or kind in ("Attention", "Einsum")
@@ -386,8 +356,9 @@ class _Placer:
         if is_integer(step.op) and layer.op in ("Relu", "Clip"):
             return True
         same_kind = seed is not None and (step.op == seed.op or is_heavy(step.op))
-        if same_kind and kind != "Attention":
-            return layer.op in _ABSORBS.get(kind, ())
+        if seed and same_kind and kind != "Attention":
+            before = is_heavy(seed.op) and self.position[layer] < self.position[seed]
+            return layer.op in ABSORBS.get(kind, ()) and (not before or layer.op in INTO_INPUTS)
         # Without the graph there is no telling where a fused kernel starts.
         return step.node is not None
 

@@ -12,6 +12,8 @@ COLUMNS = "series axis level name fixed_ms per_unit_ms exponent growth".split()
 _GROWTH = ((0.15, "fixed"), (0.85, "partly fixed"), (1.15, "proportional"), (np.inf, "superlinear"))
 # A microsecond is the trace's resolution.
 FLOOR_MS = 1e-3
+# Times under this are too close to the profiler's own cost to show how they grow.
+TELLING_MS = 0.01
 
 
 def swept_axes(tables: Tables) -> list[str]:
@@ -74,7 +76,7 @@ def _fitted(sizes: Floats, times: pd.DataFrame) -> pd.DataFrame:
     if (sizes > 0).sum() > 1:
         logs = np.log(np.maximum(values[:, sizes > 0], FLOOR_MS))
         exponent = np.polyfit(np.log(sizes[sizes > 0]), logs.T, 1)[0]
-    exponent[values.min(axis=1) < FLOOR_MS] = np.nan
+    exponent[values.min(axis=1) < TELLING_MS] = np.nan
     growth = [next((word for top, word in _GROWTH if each < top), None) for each in exponent]
     columns = {"fixed_ms": fixed, "per_unit_ms": per_unit, "exponent": exponent, "growth": growth}
     return pd.DataFrame({"name": times.index, **columns})

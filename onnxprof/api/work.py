@@ -16,6 +16,7 @@ from onnxprof.results.recording import Recording, Search, new_recording
 from onnxprof.results.settings import Settings, pick
 from onnxprof.results.storage import read_recording
 from onnxprof.workflow import cluster, compare, operators, sweep, tune
+from onnxprof.workflow.host import working_host
 from onnxprof.workflow.imports import is_saved_result
 from onnxprof.workflow.sources import resolve
 
@@ -60,8 +61,9 @@ def profiling(
 
     def perform(bench: Bench) -> None:
         if address is None:
+            host = working_host(recording.settings, bench)
             find_sources(bench)
-            sweep.sweep_here(recording, bench)
+            sweep.sweep_here(recording, host)
         else:
             with cluster.connect(address) as client:
                 find_sources(bench)
@@ -104,8 +106,14 @@ def comparing(sides: Sequence[Any], settings: Settings, examples: Any = None) ->
             a, b = (s if isinstance(s, Recording) else read_recording(Path(s)) for s in sides)
             compare.compare_saved(recording, a, b)
         else:
+            hosts = compare.side_hosts(settings, len(sides) == 1 or sides[0] == sides[1], bench)
+            if len(sides) == 1 and hosts[0] is hosts[1]:
+                raise InputError(
+                    "Nothing differs between A and B. Give two models, or two values of one "
+                    "option, such as --threads 1 2."
+                )
             recording.sources = resolve(sides, settings, bench, examples)
-            compare.compare_live(recording, bench)
+            compare.compare_live(recording, hosts)
 
     return Work(recording, "compare", perform)
 
@@ -127,6 +135,8 @@ def tuning(
         raise InputError(f"--max-p95 must be a time above 0, not {max_p95_ms:g} ms.")
     if max_error is not None and not 0 <= max_error < math.inf:
         raise InputError(f"--max-error must be 0 or more, not {max_error:g}.")
+    if settings.precision and max_error is None:
+        raise InputError("Changing --precision changes the outputs. Say how far with --max-error.")
     recording = new_recording("tune", settings)
     latency = pick("--goal", goal, ("throughput", "latency")) == ("latency",)
     recording.search = search = Search(
@@ -134,8 +144,9 @@ def tuning(
     )
 
     def perform(bench: Bench) -> None:
+        host = working_host(settings, bench)
         recording.sources = resolve([model], settings, bench, examples)
-        if winner := tune.tune(recording, bench):
+        if winner := tune.tune(recording, host):
             search.changed_model |= not recording.sources[0].given
             if search.changed_model:
                 work.files += save_whole(load_whole(winner.runs), bench.scratch / "best.onnx")

@@ -71,7 +71,7 @@ def describe_machine() -> Machine:
         instruction_sets=[flag for flag in flags if _INSTRUCTION_SETS.fullmatch(flag)],
         cores=usable_cores(),
         logical_cpus=os.cpu_count() or 1,
-        memory_mb=round(psutil.virtual_memory().total / 1e6),
+        memory_mb=round(psutil.virtual_memory().total / 1e6, 0),
         gpus=nvidia.gpu_names(),
         versions={"python": platform.python_version(), "onnx": version("onnx")},
     )

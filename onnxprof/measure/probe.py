@@ -61,8 +61,8 @@ def calibrate(trace: Trace, plain_ms: float, rounds: list[int], model: Averages)
     return [
         Probe(
             round=number,
-            small_us=round(max(float(row[small].mean()) - true_us, 0), 3),
-            large_us=round(max(float(row[~small].mean()) - true_us, 0), 3),
+            small_us=round(max(float(row[small].mean()) - true_us, 0.0), 3),
+            large_us=round(max(float(row[~small].mean()) - true_us, 0.0), 3),
             gap_us=round(float(gap_us), 3),
             model_gap_us=round(float(model_gap_us), 3),
             body_gap_us=round(float(body_gap_us), 3),

@@ -145,8 +145,8 @@ def take_turns(
     budget_s = schedule.budget_s * share
     rounds = min(schedule.runs, FIXED_ROUNDS) if schedule.runs else MAX_ROUNDS
     active = list(lanes)
-    for number in range(rounds):
-        first = number % max(len(active), 1)
+    for number in range(rounds if lanes else 0):
+        first = number % len(active)
         for lane in active[first:] + active[:first]:
             done = number / rounds if schedule.runs else (bench.clock() - started) / budget_s
             bench.progress(f"Measuring, round {number + 1}", min(done, 1.0))

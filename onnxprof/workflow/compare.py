@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from onnxprof.analysis.wording import some
 from onnxprof.errors import InputError
 from onnxprof.measure.process import WorkerError
+from onnxprof.measure.providers import short_name
 from onnxprof.measure.turns import Bench, Schedule
 from onnxprof.results.case import Case, varying
 from onnxprof.results.recording import Measurement, Recording
 from onnxprof.results.settings import Settings
 from onnxprof.workflow.conversion import output_error
-from onnxprof.workflow.host import SIDES, Host
+from onnxprof.workflow.host import SIDES, Host, working_host
 from onnxprof.workflow.jobs import Job
 from onnxprof.workflow.pairing import measure_pairs
 from onnxprof.workflow.subject import Subject
@@ -24,7 +25,7 @@ SIDE_OPTIONS = ("python", "provider", "precision", "opt", "threads")
 _KEYED = ("provider_option", "session_option", "env")
 
 
-def split_settings(settings: Settings, one_model: bool) -> tuple[Settings, Settings]:
+def _split_settings(settings: Settings, one_model: bool) -> tuple[Settings, Settings]:
     keyed = any(k.lower().startswith(SIDES) for name in _KEYED for k in getattr(settings, name))
     options = SIDE_OPTIONS if one_model and not keyed else ("python",)
     differing = next((name for name in options if len(getattr(settings, name)) == 2), None)
@@ -46,23 +47,21 @@ def _own_keys(options: dict[str, str], prefix: str) -> dict[str, str]:
     }
 
 
-def compare_live(recording: Recording, bench: Bench) -> None:
-    sources = recording.sources
-    settings = split_settings(recording.settings, sources[0].file == sources[-1].file)
-    if len(sources) == 1 and settings[0] == settings[1]:
-        raise InputError(
-            "Nothing differs between A and B. Give two models, or two values of one option, such "
-            "as --threads 1 2."
-        )
-    if settings[0].provider != settings[1].provider:
+def side_hosts(settings: Settings, one_model: bool, bench: Bench) -> tuple[Host, Host]:
+    """One host twice, if the sides' settings are the same."""
+    a, b = _split_settings(settings, one_model)
+    if a.provider != b.provider:
         # Options are for the side that can take them.
-        cpu = [side.provider[0].lower().startswith("cpu") for side in settings]
         a, b = (
-            replace(s, provider_option={}) if c else s for s, c in zip(settings, cpu, strict=True)
+            replace(side, provider_option={}) if short_name(side.provider[0]) == "cpu" else side
+            for side in (a, b)
         )
-        settings = a, b
-    hosts = [Host(settings[0], bench)]
-    hosts.append(hosts[0] if settings[0] == settings[1] else Host(settings[1], bench))
+    first = working_host(a, bench)
+    return first, first if a == b else working_host(b, bench)
+
+
+def compare_live(recording: Recording, hosts: tuple[Host, Host]) -> None:
+    sources, settings = recording.sources, recording.settings
     hosts[0].enter(recording)
     sides = []
     for name, source, host in zip("AB", (sources[0], sources[-1]), hosts, strict=True):
@@ -75,8 +74,8 @@ def compare_live(recording: Recording, bench: Bench) -> None:
     pairs = [(sides[0][a], sides[1][b]) for a, b in matches]
     _store(recording, [(a.measurement, b.measurement) for a, b in pairs])
     _compare_outputs(pairs)
-    budget_s = recording.settings.budget or DEFAULT_BUDGET_S
-    measure_pairs(pairs, Schedule(budget_s, settings[0].runs, settings[0].warmup), bench)
+    schedule = Schedule(settings.budget or DEFAULT_BUDGET_S, settings.runs, settings.warmup)
+    measure_pairs(pairs, schedule, hosts[0].bench)
     for pair in pairs:
         for job in pair:
             if job.task and not job.measurement.turns and job.measurement.status == "skipped":

@@ -23,6 +23,14 @@ from onnxprof.results.settings import Settings
 SIDES = ("a:", "b:")
 
 
+def working_host(settings: Settings, bench: Bench) -> "Host":
+    """Refuses options and providers that cannot work, before anything is exported for them."""
+    host = Host(settings, bench)
+    if not host.working:
+        raise InputError(" ".join(filter(None, host.providers.values())))
+    return host
+
+
 class Host:
     def __init__(self, settings: Settings, bench: Bench) -> None:
         if len(settings.python) > 1:
@@ -40,7 +48,7 @@ class Host:
 
     @cached_property
     def providers(self) -> dict[str, str | None]:
-        """Each provider to measure, with the reason if it cannot be. At least one works."""
+        """Each provider to measure, with the reason if it cannot be."""
         asked = [short_name(self.runtime.full_name(name)) for name in self.settings.provider]
         self._check_options()
         if not asked:
@@ -51,8 +59,6 @@ class Host:
             reasons: dict[str, str | None] = dict.fromkeys(asked)
         else:
             reasons = {name: None if name == "cpu" else self.why_unusable(name) for name in asked}
-        if all(reasons.values()):
-            raise InputError(" ".join(filter(None, reasons.values())))
         if self.settings.provider_option and asked == ["cpu"]:
             raise InputError("The CPU takes no --provider-option. Name another --provider.")
         return reasons

@@ -27,7 +27,7 @@ from onnxprof.model.operators.shapes import ADD_DTYPES, Addition, Entry
 from onnxprof.results.case import Case
 from onnxprof.results.recording import NOT_MEASURED, Measurement, Operator, Recording, Source
 from onnxprof.workflow.ceilings import add_ceilings
-from onnxprof.workflow.host import Host
+from onnxprof.workflow.host import Host, working_host
 from onnxprof.workflow.jobs import Job, run_jobs, tensor_shapes
 from onnxprof.workflow.sources import resolve
 from onnxprof.workflow.subject import Subject
@@ -57,6 +57,9 @@ def benchmark(recording: Recording, target: Any, selection: Selection, bench: Be
     if settings.precision:
         raise InputError("For single operators, choose the type with --dtype, not --precision.")
     listed = suites.find(str(target)) if isinstance(target, str | os.PathLike) else []
+    if len(settings.opt) > 1:
+        raise InputError("onnxprof ops takes one --opt level at a time.")
+    host = working_host(settings, bench)
     recording.sources = (
         [Source(listed[0].suite, str(target))]
         if listed
@@ -65,7 +68,6 @@ def benchmark(recording: Recording, target: Any, selection: Selection, bench: Be
     if listed:
         sizes = settings.batch or [0]
         listed = [_at_batch(e, size) for e in _matching(listed, selection.match) for size in sizes]
-    host = Host(settings, bench)
     host.enter(recording)
     wholes = [] if listed else _whole_model(recording, host)
     entries = listed or _matching(_lifted(wholes), selection.match)
@@ -180,8 +182,6 @@ def _explain(
     recording: Recording, plans: list[tuple[Entry, list[Measurement]]], bench: Bench
 ) -> None:
     settings = recording.settings
-    if len(settings.opt) > 1:
-        raise InputError("onnxprof ops takes one --opt level at a time.")
     operators = [
         (m, m.operator) for _, own in plans for m in own if m.operator and m.reason == NOT_MEASURED
     ]

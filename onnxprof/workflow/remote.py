@@ -89,10 +89,11 @@ def sweep_file(path: str) -> None:
     """Replace the recording in the file with one that holds only the newly measured cases."""
     from onnxprof.measure.turns import Bench
     from onnxprof.results.recording import Recording
+    from onnxprof.workflow.host import working_host
     from onnxprof.workflow.sweep import sweep_here
 
     recording = msgspec.json.decode(Path(path).read_bytes(), type=Recording)
     earlier = list(recording.measurements)
-    sweep_here(recording, Bench(Path(path).parent))
+    sweep_here(recording, working_host(recording.settings, Bench(Path(path).parent)))
     recording.measurements = [m for m in recording.measurements if not any(m is e for e in earlier)]
     Path(path).write_bytes(msgspec.json.encode(recording))

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from onnxprof.analysis.statistics import settled
 from onnxprof.errors import InputError
-from onnxprof.measure.turns import Bench, Schedule
+from onnxprof.measure.turns import Schedule
 from onnxprof.results.case import Case
 from onnxprof.results.recording import NOT_MEASURED, Measurement, Recording, Source
 from onnxprof.workflow.ceilings import add_ceilings
@@ -54,12 +54,11 @@ def fail_model(recording: Recording, model: str, host: str, reason: str) -> None
     put_cases(recording, model, host, [Measurement(Case(model, host=host), "failed", reason)])
 
 
-def sweep_here(recording: Recording, bench: Bench) -> None:
+def sweep_here(recording: Recording, host: Host) -> None:
     """Measure whatever the recording lacks. Of several models, an unusable one fails alone."""
-    host = Host(recording.settings, bench)
     refusals = []
     for source in recording.sources:
-        if host.providers and is_missing(recording, source.name, host.name):
+        if is_missing(recording, source.name, host.name):
             try:
                 sweep_model(recording, source, host)
             except InputError as error:

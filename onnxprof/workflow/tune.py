@@ -13,7 +13,7 @@ from msgspec import structs
 from onnxprof.analysis.limits import cost_ms, excess
 from onnxprof.analysis.statistics import P95_CALLS, per_sample_ratio, ratio, verdict
 from onnxprof.errors import InputError
-from onnxprof.measure.turns import Bench, Schedule
+from onnxprof.measure.turns import Schedule
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Recording, Search
 from onnxprof.workflow.host import Host
@@ -34,13 +34,10 @@ LOSER_ROUNDS, LOSER_FACTOR = 3, 1.3
 TIE = 1.03
 
 
-def tune(recording: Recording, bench: Bench) -> Job | None:
+def tune(recording: Recording, host: Host) -> Job | None:
     """Returns the winner's job, if any setting meets the limits."""
     settings, search = recording.settings, recording.search
     assert search
-    if settings.precision and search.max_error is None:
-        raise InputError("Changing --precision changes the outputs. Say how far with --max-error.")
-    host = Host(settings, bench)
     host.enter(recording)
     cores = host.machine.cores
     host.threads = settings.threads or tuple(

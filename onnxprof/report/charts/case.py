@@ -71,13 +71,14 @@ def rated(tables: Tables, index: int) -> Any:
 
 def roofline(tables: Tables, index: int) -> Chart:
     ceiling = ceiling_for(tables.recording.ceilings, tables.measurements[index].case)
-    return draw_roofline("Roofline", _by_type(tables, rated(tables, index)), ceiling)
+    title = "Roofline" if ceiling else "Rate against arithmetic intensity"
+    return draw_roofline(title, _by_type(tables, rated(tables, index)), ceiling)
 
 
 def draw_roofline(
     title: str, groups: list[tuple[str, dict[str, Any], Any]], ceiling: Ceiling | None
 ) -> Chart:
-    peaks = ceiling.gflops_per_s if ceiling else {}
+    peaks = dict(sorted(ceiling.gflops_per_s.items())) if ceiling else {}
     names = [name for name, _, _ in groups] + [f"{precision} ceiling" for precision in peaks]
     chart, axes = new_chart(title, "FLOPs per byte", "GFLOP/s", names)
     handles: list[Any] = []

@@ -119,13 +119,13 @@ def _op_types(tables: Tables, group: list[int]) -> Table:
         return (
             ""
             if pd.isna(time_ms)
-            else f"{number(time_ms)} {percent(time_ms / (totals[index] or 1)):>4}"
+            else f"{number(time_ms)}  {percent(time_ms / (totals[index] or 1)):>4}"
         )
 
     rows = [[str(name), *map(cell, row, group)] for name, row in times.iterrows()]
     remainder = tables.cases["remainder_ms"][group]
     if remainder.notna().any():
-        rows.append(["remainder", *(f"{number(time_ms, 2)}     " for time_ms in remainder)])
+        rows.append(["remainder", *(number(time_ms, 2) + " " * 6 for time_ms in remainder)])
     cases = [tables.timed[index] for index in group]
     own = labels(cases) if len(group) > 1 else ["ms"]
     shared = [
@@ -172,13 +172,10 @@ def growth_tables(tables: Tables, level: str) -> list[Table]:
             for fit in fits[:MOST_TYPES].fillna({"growth": ""}).to_dict("records")
         ]
         unit = "sample" if axis == "batch" else "unit"
-        headings = [
-            "<type" if level == "op_type" else "<layer",
-            "fixed ms",
-            f"ms per {unit}",
-            "<growth",
-        ]
-        found.append(Table(f"Growth with {axis} ({name})", headings, rows))
+        each = "type" if level == "op_type" else "layer"
+        headings = [f"<{each}", "fixed ms", f"ms per {unit}", "<growth"]
+        table = Table(f"Growth with {axis}, by {each} ({name})", headings, rows)
+        found.append(table.without_empty_columns())
     return found
 
 

@@ -1,0 +1,112 @@
+"""Whether `compare`, `--precision` and `tune` can be believed."""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+from harness import SCRATCH, bare_loop_ms, bare_session, check, exported, onnxprof_json, run, spread
+
+from onnxprof.model.building import Builder
+
+BURSTS = """
+import random, time
+while True:
+    end = time.time() + random.uniform(0.1, 1.5)
+    while time.time() < end:
+        pass
+    time.sleep(random.uniform(0.1, 1.5))
+"""
+
+
+@contextlib.contextmanager
+def bursts():
+    with subprocess.Popen([sys.executable, "-c", BURSTS]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def against_itself():
+    model, pairs = "mobilenet_v3_small", []
+    exported(model)
+    for trial in range(40):
+        with bursts() if trial % 2 else contextlib.nullcontext():
+            pairs += onnxprof_json("compare", model, model, "--budget", 8)["comparison"]
+    wrong = sum(pair["verdict"] in ("faster", "slower") for pair in pairs)
+    held = sum(pair["ratio_low"] <= 1 <= pair["ratio_high"] for pair in pairs)
+    check("false verdicts in 40, at most 2", wrong, wrong <= 2)
+    check("intervals that hold 1.0, at least 36", held, held >= 36)
+
+
+def convolutions(names):
+    builder, random = Builder(), np.random.default_rng(0)
+    x = builder.input(np.ones((1, 64, 28, 28), "f"))
+    for name in names:
+        weight = builder.constant(random.normal(0, 0.05, (64, 64, 3, 3)), "f")
+        x = builder.node("Conv", x, weight, name=name, pads=[1] * 4)
+    path = SCRATCH / f"{len(names)}.onnx"
+    onnx.save(builder.model({x: np.float32}), path)
+    return path
+
+
+def planted_slowdown():
+    """One more among 20 equal convolutions is 5% more work."""
+    names = [f"conv{index}" for index in range(20)]
+    a, b = convolutions(names), convolutions([*names[:10], "planted", *names[10:]])
+    trials = [onnxprof_json("compare", a, b) for _ in range(20)]
+    found = [trial for trial in trials if trial["comparison"][0]["verdict"] == "slower"]
+    named = sum("among layers, planted" in trial["findings"][0] for trial in found)
+    ratios = spread([trial["comparison"][0]["ratio"] for trial in trials])
+    longest = max(trial["seconds"] for trial in trials)
+    check("found in 20 trials, at least 18", f"{len(found)}; ratios {ratios}", len(found) >= 18)
+    check(
+        "the planted layer heads the explanation", f"{named} of {len(found)}", named == len(found)
+    )
+    check("the longest trial, under 30 s", f"{longest:.1f} s", longest < 30)
+
+
+def int8():
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    fp32, quantised = onnxprof_json("resnet18", "--precision", "fp32", "int8")["cases"]
+    gain = fp32["latency_ms"] / quantised["latency_ms"]
+    figures = f"{gain:.2f}, with an output error of {quantised['output_error']:.3f}"
+    check("int8's speed-up, at least 1.3", figures, gain >= 1.3)
+    model = onnx.load(exported("resnet18"))
+    del model.graph.value_info[:]
+    quantize_dynamic(model, SCRATCH / "dynamic.onnx", weight_type=QuantType.QUInt8)
+    text = onnxprof_json("compare", "resnet18", SCRATCH / "dynamic.onnx")["findings"][0]
+    check("dynamic quantisation's cost is named", text, "slower" in text and "ConvInteger" in text)
+
+
+def tune():
+    found = onnxprof_json("tune", "resnet18", "--max-p95", "200ms", "--max-error", 0.1)
+    check("tune, under 5 minutes", f"{found['seconds']:.0f} s", found["seconds"] < 300)
+    print("\n".join(found["findings"]))
+    claimed = float(found["findings"][1].partition("it is ")[2].partition("×")[0] or 1)
+    names = {}
+    with contextlib.chdir(found["folder"]):
+        exec(found["best"]["python"], names)
+    default = bare_session(exported("resnet18"), 0)
+    one, many = (
+        np.random.default_rng(0).standard_normal((n, 3, 224, 224), "f") for n in (1, names["batch"])
+    )
+    gain = statistics.median(
+        bare_loop_ms(default, {"x": one}) * len(many) / bare_loop_ms(names["session"], {"x": many})
+        for _ in range(40)
+    )
+    check(
+        "a bare loop's speed-up, within 10%",
+        f"{gain:.2f} against {claimed}",
+        abs(gain / claimed - 1) <= 0.1,
+    )
+    missed = onnxprof_json("tune", "resnet18", "--max-p95", "1ms", "--budget", 20)
+    check("limits that nothing meets exit 3", missed["findings"][-1], missed["status"] == 3)
+
+
+if __name__ == "__main__":
+    run([against_itself, planted_slowdown, int8, tune])

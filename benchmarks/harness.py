@@ -1,0 +1,128 @@
+"""What the benchmark scripts share. Run each from the repository's root, on an idle machine."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import psutil
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("ONNXPROF_MODELS", str(Path("models").absolute()))
+
+MODELS = Path(os.environ["ONNXPROF_MODELS"])
+COMMAND = [sys.executable, "-m", "onnxprof"]
+_scratch = tempfile.TemporaryDirectory(prefix="onnxprof-benchmark-")
+SCRATCH = Path(_scratch.name)
+_misses = []
+
+
+def check(what, figure, met):
+    print(f"{'met   ' if met else 'MISSED'} {what}: {figure}", flush=True)
+    if not met:
+        _misses.append(what)
+
+
+def run(parts):
+    """Run the parts named on the command line, or all of them. The status is 1 after a miss."""
+    by_name = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()
+    sys.exit(bool(_misses))
+
+
+def watched(command):
+    """A command's status, output, wall time in seconds, and its own peak memory in MB."""
+    started, peak = time.perf_counter(), [0]
+    process = psutil.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+    def watch():
+        # The kernel keeps the peak, so a look now and then misses only the last moments.
+        while process.returncode is None:
+            try:
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak[0] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+            except (OSError, IndexError):
+                return
+            time.sleep(0.1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    output, errors = process.communicate()
+    return process.returncode, output or errors, time.perf_counter() - started, peak[0]
+
+
+def onnxprof_json(*arguments):
+    """The command's JSON, with its `status`, `seconds` and `peak_mb` added."""
+    out = tempfile.mkdtemp(dir=SCRATCH)
+    status, text, seconds, peak_mb = watched([*COMMAND, *arguments, "--out", out, "--format=json"])
+    if not text.startswith("{"):
+        raise RuntimeError(text)
+    return json.loads(text) | {"status": status, "seconds": seconds, "peak_mb": peak_mb}
+
+
+def exported(name):
+    import onnxprof
+    from onnxprof.model.zoo import cache_path
+
+    if not cache_path(name, None).exists():
+        onnxprof.profile(name, runs=1)
+    return cache_path(name, None)
+
+
+def minilm(file="model"):
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
+
+
+def silero():
+    if not (path := MODELS / "silero_vad.onnx").exists():
+        download = ["pip", "download", "--quiet", "--no-deps", "--dest", SCRATCH, "silero-vad"]
+        subprocess.run([sys.executable, "-m", *download], check=True, stderr=subprocess.DEVNULL)
+        with zipfile.ZipFile(next(SCRATCH.glob("silero*.whl"))) as wheel:
+            path.write_bytes(wheel.read("silero_vad/data/silero_vad.onnx"))
+    return path
+
+
+def bare_session(model, threads):
+    """Default options, but for the thread count."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def bare_loop_ms(session, feed, seconds=0.15):
+    """The median call of a plain loop. Afterwards its threads are left to stop spinning."""
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        session.run(None, feed)
+        times.append((time.perf_counter() - start) * 1e3)
+    time.sleep(0.1)
+    return statistics.median(times[1:])
+
+
+def in_turns_with(work, loop):
+    """Perform onnxprof's work with `loop` called after each round. Returns both's results."""
+    from onnxprof.api.result import wrap
+    from onnxprof.measure.turns import Bench
+
+    found = []
+    scratch = Path(tempfile.mkdtemp(dir=SCRATCH))
+    work.perform(Bench(scratch, save=lambda: found.append(loop())))
+    return wrap(work.recording), found
+
+
+def spread(values, digits=3):
+    middle, least, most = (round(f(values), digits) for f in (statistics.median, min, max))
+    return f"{middle} ({least}–{most})"

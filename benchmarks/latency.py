@@ -1,0 +1,123 @@
+"""Reported latency against a bare loop, the main command's own cost, and latency through Dask."""
+
+import os
+import statistics
+import subprocess
+import sys
+
+import numpy as np
+from harness import (
+    COMMAND,
+    bare_loop_ms,
+    bare_session,
+    check,
+    exported,
+    in_turns_with,
+    onnxprof_json,
+    run,
+    spread,
+    watched,
+)
+
+import onnxprof
+from onnxprof.api.work import profiling
+from onnxprof.model.building import Builder
+from onnxprof.results.settings import make_settings
+
+IMAGE = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def against(model, loop, **options):
+    """The median over rounds of onnxprof's time over the loop's."""
+    work = profiling([model], make_settings(options), None, None, False, None)
+    result, bare_ms = in_turns_with(work, loop)
+    turns = result._recording.measurements[0].turns
+    return statistics.median(
+        statistics.median(turn.calls_ms) / ms for turn, ms in zip(turns, bare_ms, strict=True)
+    )
+
+
+def bare_loop():
+    for name in ("resnet18", "mobilenet_v3_small"):
+        for threads in (1, 2):
+            ratios = []
+            for _ in range(3):
+                session = bare_session(exported(name), threads)
+                options = {"provider": "cpu", "threads": threads, "budget": 10}
+                ratios.append(against(name, lambda s=session: bare_loop_ms(s, IMAGE), **options))
+            met = abs(statistics.median(ratios) - 1) <= 0.03
+            check(f"{name}, {threads} threads, over a bare loop, within 3%", spread(ratios), met)
+
+
+def webgpu():
+    os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+    os.environ["VK_ICD_FILENAMES"] = "/usr/lib/chromium/vk_swiftshader_icd.json"
+    import onnxruntime as ort
+    import onnxruntime_ep_webgpu as plugin
+
+    builder = Builder()
+    x, weight = builder.input(np.ones((128, 256), "f")), builder.constant(np.eye(256), "f")
+    model = builder.model({builder.node("MatMul", x, weight): np.float32})
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    options = ort.SessionOptions()
+    options.add_provider_for_devices([d for d in ort.get_ep_devices() if "WebGpu" in d.ep_name], {})
+    session = ort.InferenceSession(model.SerializeToString(), options)
+    found = against(
+        model, lambda: bare_loop_ms(session, builder.inputs), provider="webgpu", budget=15
+    )
+    check(
+        "WebGPU over a bare loop that reads its output, within 10%",
+        f"{found:.3f}",
+        abs(found - 1) <= 0.1,
+    )
+
+
+def main_command():
+    exported("resnet18")
+    found = onnxprof_json("resnet18", "--batch", 1, 2, 8, 16)
+    share = sum(case["inference_s"] for case in found["cases"]) / found["seconds"]
+    check("the main command, under 60 s", f"{found['seconds']:.1f} s", found["seconds"] < 60)
+    check("its share in inference calls, at least 60%", f"{share:.0%}", share >= 0.6)
+    seconds = [watched([*COMMAND, "--help"])[2] for _ in range(9)]
+    check("--help, under 0.5 s", spread(seconds, 2), statistics.median(seconds) < 0.5)
+
+
+def dask():
+    from distributed import LocalCluster
+
+    options = {"provider": "cpu", "threads": 1, "budget": 3}
+    with (
+        LocalCluster(n_workers=0, dashboard_address=None) as cluster,
+        cluster.get_client() as client,
+    ):
+        start = [
+            sys.executable,
+            "-m",
+            "dask",
+            "worker",
+            cluster.scheduler_address,
+            "--no-dashboard",
+        ]
+        worker = subprocess.Popen([*start, "--host", "127.0.0.1"], stderr=subprocess.DEVNULL)
+        try:
+            ratios = []
+            for turn in range(8):
+                ms = {
+                    where: onnxprof.profile("resnet18", cluster=where, **options).cases.latency_ms[
+                        0
+                    ]
+                    for where in (client, None)[:: 1 if turn % 2 else -1]
+                }
+                ratios.append(ms[client] / ms[None])
+        finally:
+            worker.terminate()
+            worker.wait()
+    check(
+        "through Dask over local, within 5%",
+        spread(ratios),
+        abs(statistics.median(ratios) - 1) <= 0.05,
+    )
+
+
+if __name__ == "__main__":
+    run([bare_loop, webgpu, main_command, dask])

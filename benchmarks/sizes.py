@@ -1,0 +1,116 @@
+"""Very large models, traces and reports."""
+
+import shutil
+import sys
+import time
+
+import numpy as np
+import onnx
+from harness import COMMAND, SCRATCH, check, onnxprof_json, run, watched
+
+import onnxprof
+from onnxprof.api.result import wrap
+from onnxprof.api.work import profiling
+from onnxprof.measure.turns import Bench
+from onnxprof.model.building import Builder
+from onnxprof.results.settings import make_settings
+
+BRIEFLY = ["--provider", "cpu", "--runs", 6]
+
+
+def over_2_gb():
+    builder, width = Builder(), 8192
+    x = builder.input(np.ones((1, width), "f"))
+    for _ in range(9):
+        x = builder.node("MatMul", x, builder.constant(0, "f"))
+    model = builder.model({x: np.float32})
+    with (SCRATCH / "weights").open("wb") as file:
+        for index, tensor in enumerate(model.graph.initializer):
+            place = {"location": "weights", "offset": file.tell(), "length": 4 * width * width}
+            np.full((width, width), (1 + index) / width, "f").tofile(file)
+            tensor.dims[:], tensor.data_location = [width, width], tensor.EXTERNAL
+            tensor.ClearField("raw_data")
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+    onnx.save(model, SCRATCH / "large.onnx")
+    found = onnxprof_json(SCRATCH / "large.onnx", "--batch", 1, 2, *BRIEFLY)
+    size_gb = (SCRATCH / "weights").stat().st_size / 1e9
+    (SCRATCH / "weights").unlink()
+    met = found["status"] == 0 and len(found["kernels"]) == 18 and found["peak_mb"] < 1000
+    check(f"a {size_gb:.1f} GB model, the parent under 1 GB", f"{found['peak_mb']:.0f} MB", met)
+
+
+def long_model(nodes):
+    builder = Builder()
+    x = builder.input(np.ones((1, 16), "f"))
+    for index in range(nodes):
+        op = ("MatMul", "Sin", "Mul", "Cos")[index % 4]
+        others = {"MatMul": [builder.constant(np.eye(16), "f")], "Mul": [x]}.get(op, [])
+        x = builder.node(op, x, *others, name=f"block{index // 100}.unit{index // 4 % 25}.{op}")
+    onnx.save(builder.model({x: np.float32}), path := SCRATCH / f"long{nodes}.onnx")
+    return path
+
+
+def analysis_s(nodes):
+    """This process's own CPU time, from reading the model to writing the report."""
+    settings = make_settings({"provider": "cpu", "threads": 1, "runs": 6})
+    work = profiling([long_model(nodes)], settings, None, None, False, None)
+    started = time.process_time()
+    work.perform(Bench(SCRATCH))
+    wrap(work.recording).save(SCRATCH / f"out{nodes}")
+    return time.process_time() - started
+
+
+def many_nodes():
+    found = onnxprof_json(long_model(20_000))
+    met = found["status"] == 0 and len(found["kernels"]) == 20_000
+    check("20,000 nodes with default options, all traced", f"{found['seconds']:.0f} s", met)
+    small, large = analysis_s(2000), analysis_s(20_000)
+    check(
+        "analysis of 2,000 and 20,000 nodes, at most 12 times",
+        f"{small:.1f} s, {large:.1f} s",
+        large <= 12 * small,
+    )
+
+
+def large_trace():
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(SCRATCH / "trace")
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(long_model(998), options, ["CPUExecutionProvider"])
+    for _ in range(900):
+        session.run(None, {"input0": np.ones((1, 16), "f")})
+    trace = session.end_profiling()
+    del session
+    ours = watched([*COMMAND, "report", trace, "--out", SCRATCH / "trace-report"])
+    theirs = watched([sys.executable, "-m", "onnxruntime.transformers.profiler", "--input", trace])
+    figures = f"{ours[2]:.1f} s against {theirs[2]:.1f} s"
+    check("900,000 events, 4 times faster", figures, ours[0] == 0 and theirs[2] >= 4 * ours[2])
+    check("in under 500 MB", f"{ours[3]:.0f} MB against {theirs[3]:.0f} MB", ours[3] < 500)
+
+
+def large_report():
+    from playwright.sync_api import sync_playwright
+
+    small = onnxprof.profile("resnet18", batch=[1, 2, 8, 16], runs=20).save(SCRATCH / "small")
+    size_mb = small.stat().st_size / 1e6
+    check("ResNet-18's report, under 1.5 MB", f"{size_mb:.2f} MB", size_mb < 1.5)
+    folder = onnxprof_json(long_model(12_500), "--batch", 1, 2, 3, 4, *BRIEFLY)["folder"]
+    status, _, seconds, _ = watched([*COMMAND, "report", folder, "--out", SCRATCH / "rows"])
+    report = SCRATCH / "rows" / "report.html"
+    rows, size_mb = len(onnxprof.load(folder).kernels), report.stat().st_size / 1e6
+    check(f"{rows:,} rows, built within 15 s", f"{seconds:.1f} s", status == 0 and seconds < 15)
+    check("under 5 MB", f"{size_mb:.2f} MB", size_mb < 5)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        started = time.perf_counter()
+        page.goto(report.as_uri())
+        page.wait_for_selector("#kernel-table tbody tr")
+        seconds = time.perf_counter() - started
+    check("usable within 2 s", f"{seconds:.2f} s", seconds < 2)
+
+
+if __name__ == "__main__":
+    run([over_2_gb, many_nodes, large_trace, large_report])

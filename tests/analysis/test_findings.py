@@ -1,0 +1,100 @@
+"""Corrections and findings, on recordings with known contents."""
+
+import pytest
+
+from onnxprof.api.result import wrap
+from onnxprof.results.recording import Ceiling, Kernel, Probe, Source, new_recording
+from tests.running import timed
+
+SHAPES = {"inputs": [("float", [4])], "outputs": [("float", [4])]}
+
+
+def kernel(name, op_type, time_us, origin="model", **more):
+    layers = ([name], [op_type]) if origin == "model" else ([], [])
+    return Kernel(name, op_type, [time_us] * 4, "cpu", origin, *layers, **SHAPES, **more)
+
+
+def result(*measurements, ceilings=()):
+    recording = new_recording("profile")
+    recording.sources, recording.measurements = [Source("model", "")], list(measurements)
+    recording.ceilings = list(ceilings)
+    return wrap(recording)
+
+
+def traced(latency_ms, kernels, cost_us=0.0):
+    measurement = timed([latency_ms] * 12, provider="cpu", threads=1)
+    measurement.kernels, measurement.timing = kernels, "host"
+    measurement.probes = [Probe(turn, cost_us, cost_us, 3, 3, 3) for turn in range(4)]
+    return measurement
+
+
+def test_the_profilers_cost_is_subtracted_and_nothing_is_rescaled():
+    kernels = [kernel("big", "MatMul", 1005), kernel("tiny", "Abs", 5.5), kernel("x", "Abs", 4)]
+    found = result(traced(2.0, kernels, cost_us=5))
+    assert list(found.kernels["time_ms"]) == pytest.approx([1, 0.0005, 0])
+    assert list(found.kernels["raw_time_ms"]) == pytest.approx([1.005, 0.0055, 0.004])
+    assert list(found.kernels["resolved"]) == [True, False, False]
+    assert found.cases["remainder_ms"][0] == pytest.approx(0.9995)
+    assert "Trust the latency" in " ".join(repr(found).split())
+
+
+def test_a_loop_pays_for_recording_its_body():
+    kernels = [kernel("loop", "Loop", 45, nested_calls=10), kernel("step", "Abs", 150, calls=10)]
+    # 45 - 5 - 10 x 3, and 150 - 10 x 5.
+    assert list(result(traced(0.11, kernels, 5)).kernels["time_ms"]) == pytest.approx([0.01, 0.1])
+
+
+def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
+    moved = {"read_bytes": 1_000_000, "written_bytes": 1_000_000}
+    kernels = [
+        kernel("slow", "Conv", 8000, flops=100_000_000, **moved),
+        kernel("copy", "Add", 250, flops=1000, **moved),
+        kernel("odd", "Frob", 10),
+    ]
+    found = result(traced(8.26, kernels), ceilings=[Ceiling("", "cpu", 1, {"fp32": 100}, 10)])
+    rows = found.kernels
+    assert list(rows["bound"][:2]) == ["compute", "memory"]
+    assert list(rows["lost_ms"][:2]) == pytest.approx([7, 0.05])
+    assert rows[["bound", "lost_ms", "flops"]].iloc[2].isna().all()
+    assert any(text.startswith("slow (Conv) reaches 12%") for text in found.findings)
+
+
+def test_findings_are_ranked_by_the_time_at_stake():
+    kernels = [kernel(f"k{i}", "Abs", 5) for i in range(100)]
+    kernels += [kernel("r", "ReorderInput", 900, "inserted"), kernel("c", "Conv", 800)]
+    conversions, tiny = result(traced(2.2, kernels)).findings
+    assert "(ReorderInput) cost 0.900 ms (41%)" in conversions
+    assert tiny.startswith("100 kernel calls")
+
+
+@pytest.mark.parametrize(
+    ("latencies", "expected"),
+    [
+        ((10, 40, 160), "Batching does not help"),
+        ((10, 20, 78), "levels off at batch 4"),
+        ((10, 20, 40), "try a larger --batch"),
+    ],
+)
+def test_batching(latencies, expected):
+    cases = [timed([ms] * 12, batch) for ms, batch in zip(latencies, (1, 4, 16), strict=True)]
+    (finding,) = result(*cases).findings
+    assert expected in finding
+
+
+def test_noise_is_the_only_finding_when_it_hides_the_rest():
+    (finding,) = result(timed([5, 20] * 6), timed([40, 10] * 6, batch=2)).findings
+    assert "noisy" in finding
+
+
+def test_the_batch_at_which_one_provider_overtakes_another():
+    times = {"cpu": (1, 4, 16), "cuda": (3, 5, 6)}
+    cases = [
+        timed([ms] * 12, batch, provider=provider)
+        for provider, own in times.items()
+        for ms, batch in zip(own, (1, 4, 16), strict=True)
+    ]
+    found = result(*cases)
+    assert found.findings[0].startswith("cuda overtakes cpu at batch 16")
+    assert [text.get_text().strip() for text in found.plot.latency().legends[0].texts][:2] == list(
+        times
+    )

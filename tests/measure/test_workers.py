@@ -1,0 +1,80 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from onnxprof.errors import InputError
+from onnxprof.measure import machine, turns
+from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess, tidy
+from onnxprof.measure.providers import Runtime, SessionSpec, diagnose, find_runtime
+from tests import graphs
+from tests.running import quick, wait_for
+
+
+def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    with WorkerProcess(Interpreter()) as worker:
+        process = psutil.Process(worker.ask("load", spec=SessionSpec(mlp_file).message())["pid"])
+        assert process.environ()["ORT_DISABLE_TELEMETRY"] == "1"
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the pause")
+    assert not process.is_running()
+
+
+def test_a_crash_is_named(mlp_file):
+    with WorkerProcess(Interpreter()) as worker:
+        os.kill(worker.ask("load", spec=SessionSpec(mlp_file).message())["pid"], signal.SIGSEGV)
+        with pytest.raises(WorkerError, match="Segmentation fault") as caught:
+            worker.ask("describe")
+    assert caught.value.fatal
+
+
+def test_a_hang_fails_the_case():
+    (case,) = quick(graphs.looping(turns=10**12), timeout=4).cases.itertuples()
+    assert (case.status, "--timeout" in case.reason) == ("failed", True)
+
+
+def test_running_out_of_memory_costs_one_case():
+    cases = quick(graphs.greedy_for_memory(), batch=[1, 8, 10**12]).cases
+    assert list(cases["status"]) == ["ok", "failed", "skipped"]
+    assert "out of memory" in cases["reason"][1]
+    assert "its inputs alone take" in cases["reason"][2]
+    assert cases["latency_ms"][1:].isna().all()
+
+
+def test_cases_that_do_not_fit_together_run_in_groups_and_say_so(monkeypatch):
+    monkeypatch.setattr(turns, "available_bytes", lambda: 0)
+    result = quick(graphs.mlp(), batch=[1, 2])
+    assert list(result.cases["status"]) == ["ok", "ok"]
+    assert "batch 1 | batch 2" in " ".join(repr(result).split())
+
+
+def test_session_options_reach_the_runtime_and_wrong_ones_are_refused():
+    options = {"optimization.disable_specified_optimizers": "NchwcTransformer;ConvActivationFusion"}
+    assert "Relu" in set(
+        quick(graphs.cnn(), opt="extended", session_option=options).kernels.op_type
+    )
+    with pytest.raises(InputError, match="refuses a --session-option"):
+        quick(graphs.mlp(), session_option={"no_such_field": "1"})
+
+
+def test_an_interpreter_without_the_runtime_is_refused():
+    with pytest.raises(InputError, match="cannot run a worker"):
+        find_runtime(Interpreter("false"))
+
+
+def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text("150000 100000")
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    assert machine.usable_cores() == 1
+
+
+def test_causes_are_read_from_what_the_runtime_prints(mlp_file):
+    spec = SessionSpec(mlp_file, "OpenVINOExecutionProvider")
+    assert diagnose(spec, "", ["libtbb.so.12: cannot open shared object"]).startswith(
+        "libtbb.so.12"
+    )
+    both = Runtime(Interpreter(), "3.11", "1.32.0", [], [], ["onnxruntime", "onnxruntime-gpu"])
+    assert "pip uninstall onnxruntime onnxruntime-gpu" in both.clash()
+    noisy = "[ONNXRuntimeError] : 1 : FAIL : /src/model.cc:18 onnxruntime::Load(int) \x1b[1mbad"
+    assert tidy(noisy) == "bad"

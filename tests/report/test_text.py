@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+
+import onnx
+import pandas as pd
+import pytest
+
+import onnxprof
+from onnxprof.cli import main
+from onnxprof.report.markdown import markdown
+from tests import graphs
+from tests.running import FIXTURES, quick
+
+NAMES = [*graphs.HOSTILE_NAMES, "\x1b[2Jwipe"]
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    return quick(graphs.mlp(NAMES, width=512), batch=16, runs=8)
+
+
+def test_names_stay_text_in_the_terminal(hostile):
+    text = repr(hostile)
+    assert all(name in text for name in [*graphs.HOSTILE_NAMES, "\\x1b[2Jwipe"])
+    assert "\x1b" not in text
+
+
+def test_names_stay_text_in_markdown_and_notebooks(hostile):
+    for text in (markdown(hostile._summary), hostile._repr_html_()):
+        assert "script" in text
+        assert "<b>" not in text
+
+
+def test_names_stay_text_in_csv_files(hostile):
+    hostile.save("out")
+    kernels = pd.read_csv("out/kernels.csv")
+    assert [json.loads(cell)[0] for cell in kernels["layers"][::2]] == NAMES
+    assert "'=1+1" in set(kernels["kernel"])
+
+
+@pytest.mark.parametrize("kind", ["profile", "compare", "tune", "ops"])
+def test_the_summary_fits_100_columns(kind):
+    lines = repr(onnxprof.load(FIXTURES / "format-1" / f"{kind}.json")).splitlines()
+    assert 60 < max(map(len, lines)) <= 100
+
+
+def test_perfetto_gets_the_users_names_and_the_corrected_times(swept):
+    result = onnxprof.load(swept)
+    result.save("out", export="perfetto")
+    events = json.loads(Path("out/perfetto.json").read_text())["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    assert "block.conv1" in {event["name"] for event in slices}
+    durations = [event["dur"] for event in slices]
+    assert durations == pytest.approx(list(result.kernels["time_ms"] * 1e3), abs=1e-3)
+
+
+def test_netron_gets_an_annotated_copy(swept, mlp_file, capsys):
+    assert main(["report", str(swept), "--export", "netron", "--out", "out"]) == 0
+    notes = {node.name: node.doc_string for node in onnx.load("out/annotated.onnx").graph.node}
+    assert notes["block.conv1"].count(" ms (") == 3
+    assert "batch 8: fused into block.conv1" in notes["block.bn1"]
+    assert main(["report", str(swept), "--export", "netron", "--model", str(mlp_file)]) == 2
+    assert "is not it" in capsys.readouterr().err

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+import onnxprof
+from onnxprof.errors import InputError
+from onnxprof.results.recording import FORMAT_VERSION
+from onnxprof.results.storage import encode, read_recording
+from tests.running import FIXTURES
+
+SAVED = sorted(FIXTURES.glob("format-*/*.json"))
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_every_format_version_has_fixtures_of_every_kind():
+    kinds = ("compare", "ops", "profile", "tune")
+    expected = [f"format-{v}/{kind}" for v in range(1, FORMAT_VERSION + 1) for kind in kinds]
+    assert [f"{path.parent.name}/{path.stem}" for path in SAVED] == expected
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_saved_result_opens_whole_and_every_view_is_rebuilt(path, tmp_path):
+    assert holds(json.loads(encode(read_recording(path))), json.loads(path.read_text()))
+    result = onnxprof.load(path)
+    assert result.cases["latency_ms"].max() > 0
+    assert result.save(tmp_path / "out").read_text().lstrip().startswith("<!doctype html>")
+
+
+def edited(change):
+    document = json.loads((FIXTURES / "format-1/profile.json").read_text())
+    change(document)
+    return json.dumps(document)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: edited(lambda d: d.update(format_version=99)), "Upgrade onnxprof"),
+        (lambda: edited(lambda d: None)[:900], "damaged"),
+        (lambda: "", "damaged"),
+        (lambda: edited(lambda d: d.update(pairs=[[0, 50]])), "does not hold"),
+        (lambda: edited(lambda d: d["measurements"][0]["probes"].pop()), "number of turns"),
+        (lambda: '{"format_version":1,"x":' + "[" * 100_000, "damaged"),
+    ],
+)
+def test_a_bad_file_gets_its_cause(make, message, tmp_path):
+    (tmp_path / "profile.json").write_text(make())
+    with pytest.raises(InputError, match=message):
+        onnxprof.load(tmp_path)

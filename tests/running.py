@@ -1,0 +1,72 @@
+"""Ways to run onnxprof from a test."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from onnxprof.api.result import wrap
+from onnxprof.measure.turns import Bench
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Measurement, Turn, new_recording
+from onnxprof.results.settings import make_settings
+from onnxprof.workflow.host import working_host
+from onnxprof.workflow.sources import resolve
+from onnxprof.workflow.sweep import sweep_model
+
+FIXTURES = Path(__file__).parent / "fixtures"
+COMMAND = [sys.executable, "-m", "onnxprof"]
+BRIEFLY = ["--runs", "4", "--warmup", "0", "--threads", "1"]
+
+
+def quick(model, **options):
+    """A profile with a few runs and no ceilings, which is most of a small run's time."""
+    settings = make_settings({"runs": 3, "warmup": 0, "threads": 1, "provider": "cpu"} | options)
+    recording = new_recording("profile", settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch))
+        recording.sources = resolve([model], settings, bench)
+        host = working_host(settings, bench)
+        sweep_model(recording, recording.sources[0], host)
+    return wrap(recording)
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False, **options
+    )
+
+
+def timed(medians_ms, batch=1, group=0, blocks=1, **case):
+    """A measurement with one call in each round."""
+    turns = [Turn(i, float(i), [float(ms)], i % blocks) for i, ms in enumerate(medians_ms)]
+    return Measurement(Case("model", batch=batch, **case), "ok", group=group, turns=turns)
+
+
+def wait_for(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return found
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def need(thing, what):
+    """Skip without it, except in CI, which installs everything."""
+    if not thing:
+        (pytest.fail if os.environ.get("ONNXPROF_TEST_EVERYTHING") else pytest.skip)(
+            f"needs {what}"
+        )
+    return thing

@@ -1,0 +1,83 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import onnxprof
+from onnxprof.errors import InputError
+from onnxprof.report.caffe2 import caffe2_text
+from tests import graphs
+
+PUBLISHED_LOG = Path(__file__).parents[3] / "shared" / "data" / "caffe2_resnet18.log"
+LOG = """Batch Size=1
+I0101 10:00:00.000000 1 net.cc:9] Main run finished. Milliseconds per iter: 7.5. Iters per second: 133
+I0101 10:00:00.000000 1 net.cc:9] Operator #0 (a, Conv) 2 ms/iter
+I0101 10:00:00.000000 1 net.cc:9] Operator #1 (b, Conv) 4.5 ms/iter
+I0101 10:00:00.000000 1 net.cc:9] Operator #2 (c, Relu) 1e-01 ms/iter
+"""  # noqa: E501
+
+
+def load_text(text):
+    Path("run.log").write_bytes(text.encode())
+    return onnxprof.load("run.log")
+
+
+@pytest.mark.parametrize("text", [LOG, "\ufeffMy run\r\n\r\n" + LOG.replace("\n", "\r\n")])
+def test_a_caffe2_log(text):
+    result = load_text(text)
+    assert result.op_types[["op_type", "time_ms"]].values.tolist() == [["Conv", 6.5], ["Relu", 0.1]]
+    assert result.cases["latency_ms"][0] == 7.5
+    assert result.cases[["latency_low_ms", "provider", "macs"]].isna().all(axis=None)
+
+
+def test_a_cut_off_line_is_named_and_not_left_out():
+    with pytest.raises(InputError, match="line 4"):
+        load_text(LOG.replace("4.5 ms/iter", "4."))
+
+
+@pytest.mark.skipif(not PUBLISHED_LOG.exists(), reason="the published log is not part of onnxprof")
+def test_the_published_logs_own_totals_are_recomputed():
+    result = onnxprof.load(PUBLISHED_LOG)
+    sections = PUBLISHED_LOG.read_text().split("Batch Size=")[1:]
+    assert list(result.cases["batch"]) == [1, 2, 8, 16]
+    for section, (_, rows) in zip(
+        sections, result.op_types.groupby("case", sort=False), strict=True
+    ):
+        totals = re.findall(r"\]\s+([\d.e-]+) (\w+)$", section.split("Time per op")[1], re.M)
+        found = dict(zip(rows["op_type"], rows["time_ms"], strict=True))
+        assert found == pytest.approx({name: float(ms) for ms, name in totals}, rel=1e-4)
+    fits = result.scaling[result.scaling["level"] == "op_type"].set_index("name")
+    assert list(fits["growth"][["Transpose", "Conv"]]) == ["fixed", "proportional"]
+    assert fits["fixed_ms"]["Transpose"] == pytest.approx(3.9, abs=0.15)
+
+
+def test_caffe2_output_reads_back(swept):
+    result = onnxprof.load(swept)
+    text = caffe2_text(result._tables)
+    again = load_text(text)
+    assert list(again.op_types["time_ms"]) == pytest.approx(list(result.op_types["time_ms"]), 1e-4)
+    assert list(again.cases["batch"]) == [1, 2, 8]
+    headings = [line for line in text.splitlines() if line.endswith("per operator type:")]
+    assert [
+        line.split()[0] for line in headings[:5]
+    ] == "Time FLOP Feature Feature Parameter".split()
+
+
+def test_a_trace_made_elsewhere_is_tied_to_layers_given_the_model(tmp_path):
+    model = graphs.save(graphs.cnn(), tmp_path / "cnn.onnx")
+    options = ort.SessionOptions()
+    options.enable_profiling = True
+    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+    for _ in range(6):
+        session.run(None, {"x": np.ones((1, 3, 16, 16), np.float32)})
+    trace = session.end_profiling()
+    alone, named = onnxprof.load(trace), onnxprof.load(trace, model=model)
+    text = " ".join(repr(alone).split())
+    assert "left out as warm-up" in text
+    assert "uncorrected" in text
+    assert alone.cases["latency_ms"].isna().all()
+    assert set(alone.kernels["origin"]) == {"unknown"}
+    convolutions = named.kernels["layers"][named.kernels["op_type"].str.endswith("Conv")]
+    assert list(convolutions.str[0]) == ["stem.conv", "block.conv1", "block.conv2"]

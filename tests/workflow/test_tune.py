@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onnxprof
+from onnxprof.cli import main
+from onnxprof.errors import InputError
+from tests import graphs
+
+NARROW = {"provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
+
+
+def test_the_winner_is_saved_with_code_that_runs_it(monkeypatch):
+    # One sample of this is nearly all overhead, so a batch wins on any machine.
+    result = onnxprof.tune(graphs.mlp(width=8, rows=1), batch=[1, 256], out="out", **NARROW)
+    assert json.loads(Path("out/best.json").read_text()) == result.best
+    assert (result.best["batch"], set(result.cases["precision"])) == (256, {"fp32"})
+    assert "as fast as the default" in result.findings[1]
+    monkeypatch.chdir("out")
+    names = {}
+    exec(result.best["python"], names)
+    (output,) = names["session"].run(None, {"x": np.ones((names["batch"], 8), np.float32)})
+    assert output.shape == (256, 8)
+
+
+def test_a_precision_over_the_error_limit_is_tried_and_cannot_win():
+    result = onnxprof.tune(graphs.mlp(), goal="latency", max_error=1e-6, **NARROW)
+    assert set(result.cases["precision"]) == {"fp32", "int8"}
+    assert result.best["precision"] == "fp32"
+
+
+def test_limits_that_nothing_meets_exit_3_with_the_nearest_miss(mlp_file, capsys):
+    options = "--max-p95 0.001us --provider cpu --threads 1 --runs 6 --out out"
+    assert main(["tune", str(mlp_file), *options.split()]) == 3
+    assert "Nearest miss: cpu" in capsys.readouterr().out
+    assert not Path("out/best.json").exists()
+
+
+def test_a_search_needs_one_workload_and_leave_to_change_precision():
+    with pytest.raises(InputError, match="--max-error"):
+        onnxprof.tune(graphs.mlp(), precision="int8")
+    with pytest.raises(InputError, match="--dim sequence_length=N"):
+        onnxprof.tune(graphs.decoder())
