@@ -1,5 +1,7 @@
 """Reported latency against a bare loop, the main command's own cost, and latency through Dask."""
 
+import functools
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -37,14 +39,25 @@ def against(model, loop, **options):
     )
 
 
+_session = functools.cache(bare_session)
+
+
+def _bare_ms(path, threads):
+    return bare_loop_ms(_session(path, threads), IMAGE)
+
+
+def bare_trial(name, threads):
+    """The loop has a new process each time, as onnxprof has: each has its own luck with caches."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        loop = functools.partial(pool.apply, _bare_ms, (exported(name), threads))
+        loop()
+        return against(name, loop, provider="cpu", threads=threads, budget=6)
+
+
 def bare_loop():
-    for name in ("resnet18", "mobilenet_v3_small"):
+    for name, trials in (("resnet18", 3), ("mobilenet_v3_small", 9)):
         for threads in (1, 2):
-            ratios = []
-            for _ in range(3):
-                session = bare_session(exported(name), threads)
-                options = {"provider": "cpu", "threads": threads, "budget": 10}
-                ratios.append(against(name, lambda s=session: bare_loop_ms(s, IMAGE), **options))
+            ratios = [bare_trial(name, threads) for _ in range(trials)]
             met = abs(statistics.median(ratios) - 1) <= 0.03
             check(f"{name}, {threads} threads, over a bare loop, within 3%", spread(ratios), met)
 

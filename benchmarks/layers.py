@@ -81,24 +81,28 @@ def product_and(trivial_nodes):
     return path
 
 
-def trivial_nodes():
-    result = onnxprof.compare(product_and(0), product_and(1000), provider="cpu", threads=1)
-    alone_ms, with_ms = result.cases["latency_ms"]
+def trivial_trial():
+    result = onnxprof.compare(
+        product_and(0), product_and(1000), provider="cpu", threads=1, runs=1200
+    )
+    # Only the first block is traced, so the latencies are taken from its rounds too.
+    alone_ms, with_ms = (
+        statistics.median(statistics.median(t.calls_ms) for t in m.turns if t.block == 0)
+        for m in result._recording.measurements
+    )
     kernels = result.kernels[result.kernels["case"] == result.cases["case"][1]]
-    product = kernels["time_ms"][kernels["op_type"] == "MatMul"].sum() / alone_ms
-    check(
-        "the product's time over its latency alone, within 15%",
-        f"{product:.2f}",
-        abs(product - 1) <= 0.15,
-    )
-    billed, raw = kernels[["time_ms", "raw_time_ms"]][kernels["op_type"] == "Neg"].sum()
-    true = with_ms - alone_ms
+    times = kernels.groupby("op_type")[["time_ms", "raw_time_ms"]].sum()
+    return times["time_ms"]["MatMul"] / alone_ms, with_ms - alone_ms, *times.loc["Neg"]
+
+
+def trivial_nodes():
+    ratios, *rest = zip(*(trivial_trial() for _ in range(5)), strict=True)
+    met = abs(statistics.median(ratios) - 1) <= 0.15
+    check("the product's time over its latency alone, within 15%", spread(ratios, 2), met)
+    true, billed, raw = map(statistics.median, rest)
     figures = f"{billed:.2f} ms; they add {true:.2f} ms to the latency; uncorrected {raw:.2f} ms"
-    check(
-        "1,000 trivial nodes, four fifths of the profiler's cost removed",
-        figures,
-        billed - true <= (raw - true) / 5,
-    )
+    met = billed - true <= (raw - true) / 5
+    check("1,000 trivial nodes, four fifths of the profiler's cost removed", figures, met)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def large_trace():
 
     options = ort.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(SCRATCH / "trace")
-    options.intra_op_num_threads = 2
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = ort.InferenceSession(long_model(998), options, ["CPUExecutionProvider"])
     for _ in range(900):
         session.run(None, {"input0": np.ones((1, 16), "f")})
@@ -86,6 +86,8 @@ def large_trace():
     del session
     ours = watched([*COMMAND, "report", trace, "--out", SCRATCH / "trace-report"])
     theirs = watched([sys.executable, "-m", "onnxruntime.transformers.profiler", "--input", trace])
+    if theirs[0]:
+        raise RuntimeError(f"The runtime's summary failed; it needs transformers. {theirs[1]}")
     figures = f"{ours[2]:.1f} s against {theirs[2]:.1f} s"
     check("900,000 events, 4 times faster", figures, ours[0] == 0 and theirs[2] >= 4 * ours[2])
     check("in under 500 MB", f"{ours[3]:.0f} MB against {theirs[3]:.0f} MB", ours[3] < 500)
