@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from onnxprof.text import some
+
 LISTED_NAMES = 12
 
 
@@ -18,5 +20,4 @@ def choices(given: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in names}
     near = [by_lower[name] for name in difflib.get_close_matches(given.lower(), by_lower)]
     suggestion = f"Did you mean {' or '.join(near)}? " if near else ""
-    more = f" and {len(names) - LISTED_NAMES} more" if len(names) > LISTED_NAMES else ""
-    return f"{suggestion}The choices are {', '.join(names[:LISTED_NAMES])}{more}."
+    return f"{suggestion}The choices are {some(names, LISTED_NAMES)}."

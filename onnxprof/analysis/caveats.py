@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import counted, number, percent, some
+from onnxprof.analysis.wording import number, percent
+from onnxprof.text import counted, some
 
 # Kernel times that miss the latency by more than this are said to.
 MISMATCH = 0.15
@@ -21,9 +22,8 @@ def caveats(tables: Tables) -> list[str]:
     notes = [*tables.recording.notes, *_about_groups(tables)]
     for text, indices in cases_of.items():
         everywhere = tables.measured.keys() <= set(indices)
-        where = "; ".join(tables.labels[index] for index in indices[:2])
-        more = f"; {len(indices) - 2} more" if len(indices) > 2 else ""
-        notes.append(text if everywhere else f"{where}{more}: {text}")
+        where = some((tables.labels[index] for index in indices), 2, "; ")
+        notes.append(text if everywhere else f"{where}: {text}")
     return notes
 
 

@@ -89,7 +89,6 @@ def _einsum(layer: _Layer) -> Cost:
 def _attention(layer: _Layer) -> Cost:
     """Scores, then their product with the values. A causal mask is not taken to save any work."""
     query, op = layer.input(), layer.node.op
-    macs = 0
     if "num_heads" in layer.node.attributes and op in ("Attention", "QAttention"):
         # The runtime's own form includes the projections, and keeps its cache as one tensor.
         projected = layer.input(1)[1]

@@ -9,8 +9,9 @@ from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.analysis.scaling import swept_axes
 from onnxprof.analysis.statistics import per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import counted, factor, number, percent, some
+from onnxprof.analysis.wording import factor, number, percent
 from onnxprof.results.case import labels, series
+from onnxprof.text import counted, some
 
 MOST_FINDINGS = 5
 # Less than this share of a call is not worth anyone's afternoon.
@@ -118,8 +119,10 @@ def _dominant(tables: Tables, index: int) -> _Found:
     rows = kernels[kernels["op_type"] == op_type]
     if not rows["share"].sum() > 0.5 or op_type == "Partition":
         return None
-    slowest = next(rows.nlargest(1, "time_ms").itertuples())
-    text = f"{op_type} takes {_cost(rows)}, and its slowest layer is {title(slowest)}."
+    slowest: Any = next(rows.nlargest(1, "time_ms").itertuples())
+    level = int((slowest.time_ms - rows["time_ms"] < slowest.spread_ms).sum())
+    tie = f" ({level - 1} more within its spread)" if level > 1 else ""
+    text = f"{op_type} takes {_cost(rows)}, and its slowest layer is {title(slowest)}{tie}."
     if rows["lost_ms"].notna().all():
         reached = 1 - rows["lost_ms"].sum() / rows["time_ms"].sum()
         if reached >= NEAR_CEILING:

@@ -7,6 +7,7 @@ import pandas as pd
 from onnxprof.analysis.operators import COPIES, REORDERS, VIEWS, is_heavy
 from onnxprof.analysis.roofline import ceiling_for
 from onnxprof.analysis.tables import Tables
+from onnxprof.model.operators.lifting import suite_name
 from onnxprof.results.recording import Measurement, Operator
 
 _LAYOUT = REORDERS | COPIES | {"Transpose", "Partition"}
@@ -101,13 +102,9 @@ def _layout(measurement: Measurement) -> str | None:
     inserted = {kernel.op_type for kernel in measurement.kernels if kernel.origin == "inserted"}
     if not measurement.kernels or any(k.op_type == "Partition" for k in measurement.kernels):
         return None
-    return (
-        "blocked"
-        if inserted & REORDERS
-        else "channels last"
-        if "Transpose" in inserted
-        else "plain"
-    )
+    if inserted & REORDERS:
+        return "blocked"
+    return "channels last" if "Transpose" in inserted else "plain"
 
 
 def accounted(tables: Tables) -> list[dict[str, Any]]:
@@ -120,14 +117,18 @@ def accounted(tables: Tables) -> list[dict[str, Any]]:
                 (operators["provider"] == case.provider)
                 & (operators["threads"] == case.threads)
                 & (operators["batch"] == case.batch)
-                & (operators["dtype"] == case.precision)
+                & (operators["dtype"].str.removesuffix("-int32") == case.precision)
                 & (operators["pass"] == "forward")
                 & operators["time_ms"].notna()
-            ]
+            ].drop_duplicates(["suite", "name"])
+            rows = rows[rows["suite"] == suite_name(case)]
             lifted = {layer for layers in rows["layers"] for layer in layers}
             kernels = tables.kernels_of[index]
             in_place = kernels["time_ms"][~kernels["layers"].map(lifted.isdisjoint)].sum()
-            alone = (rows["time_ms"] * rows["layers"].map(len)).sum()
+            runs = zip(kernels["layers"], kernels["calls"], strict=True)
+            calls = {layer: count for layers, count in runs for layer in layers}
+            repeats = [sum(calls.get(layer, 0) for layer in layers) for layers in rows["layers"]]
+            alone = rows["time_ms"].mul(repeats).sum()
             if lifted:
                 sums.append(
                     {"case": case, "layers": len(lifted), "alone": alone, "in_place": in_place}

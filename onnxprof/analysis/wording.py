@@ -1,7 +1,6 @@
 """Numbers as they are written in sentences and tables."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
@@ -36,14 +35,3 @@ def interval(estimate: Estimate | None) -> str:
 def factor(estimate: Estimate) -> str:
     ends = interval(estimate)
     return f"{number(estimate.value)}×" + (f" ({ends})" if ends else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def some(names: Iterable[str], most: int = 3) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (
-        f" and {len(unique) - most:,} more" if len(unique) > most else ""
-    )

@@ -9,7 +9,7 @@ from onnxprof.api import work
 from onnxprof.api.notebook import notebook_progress
 from onnxprof.api.result import Comparison, OperatorBenchmark, Profile, Tuning, wrap, write_views
 from onnxprof.api.running import run
-from onnxprof.results.folder import Folder, folder_for
+from onnxprof.results.folder import Folder, folder_for, saved_models
 from onnxprof.results.settings import FilePath, Options, make_settings
 from onnxprof.workflow.imports import open_any
 from onnxprof.workflow.sources import as_list
@@ -18,7 +18,7 @@ from onnxprof.workflow.sources import as_list
 def _perform(task: work.Work, out: FilePath | None, resume: FilePath | None = None) -> Profile:
     folder: Folder | None = None
     if out is not None or resume is not None:
-        folder = folder_for(task.name, out, resume)
+        folder = folder_for(task.name, out, task.models, resume)
     with notebook_progress() as progress:
         result = run(task, folder, progress, logging.getLogger("onnxprof").info)
     if folder:
@@ -64,7 +64,8 @@ def load(path: FilePath, *, model: FilePath | None = None) -> Profile:
         path: The file, or a result's folder.
         model: For a trace, the ONNX file whose layers its kernels are to be tied to.
     """
-    return wrap(open_any(Path(path), None if model is None else Path(model)))
+    recording = open_any(Path(path), None if model is None else Path(model))
+    return wrap(recording, files=saved_models(recording, path))
 
 
 def compare(

@@ -18,8 +18,8 @@ class Plots:
 
     def _index(self, case: int | str | None, able: Collection[int], what: str) -> int:
         ids = self._tables.ids
-        if isinstance(case, str) and case not in ids:
-            raise InputError(f"There is no case {case}. {choices(case, ids)}")
+        if case is not None and case not in (*ids, *range(len(ids))):
+            raise InputError(f"There is no case {case}. {choices(str(case), ids)}")
         index = ids.index(case) if isinstance(case, str) else case
         index = next(iter(able), None) if index is None else index
         if index is None or index not in able:

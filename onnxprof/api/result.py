@@ -19,10 +19,9 @@ from onnxprof.model.zoo import sha256
 from onnxprof.report import data, exports, page, terminal
 from onnxprof.report.summaries import summarise
 from onnxprof.report.summaries.parts import Summary
-from onnxprof.results.folder import Folder
+from onnxprof.results.folder import Folder, folder_with
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath, pick
-from onnxprof.results.storage import PROFILE_FILE, encode
 
 EXPORTS = ("perfetto", "netron")
 
@@ -87,9 +86,7 @@ class Profile:
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
         """Write the result folder, and return the report's path. `export`: perfetto, netron."""
         formats = pick("export", export, EXPORTS)
-        target = Folder(Path(folder), "")
-        target.write(PROFILE_FILE, encode(self._recording))
-        return write_views(self, target, formats)
+        return write_views(self, folder_with(self._recording, folder, ""), formats)
 
     def __repr__(self) -> str:
         return terminal.plain_text(self._summary)
@@ -150,14 +147,20 @@ def write_views(
     if "perfetto" in formats:
         folder.write("perfetto.json", exports.perfetto_trace(tables))
     if "netron" in formats:
-        source = result._recording.sources[0]
-        path = model or Path(source.file)
-        if not path.is_file() or (source.sha256 and sha256(path) != source.sha256):
-            raise InputError(
-                f"Annotating needs the ONNX file that was measured, and {path} is not it. "
-                "Name it with onnxprof report FOLDER --export netron --model FILE."
-            )
-        with tempfile.TemporaryDirectory() as scratch:
-            for file in exports.write_annotated(tables, path, source.name, Path(scratch)):
-                folder.write(file.name, file)
+        _annotate(result, folder, model)
     return report
+
+
+def _annotate(result: Profile, folder: Folder, model: Path | None) -> None:
+    """The given model, or else the first."""
+    sources = result._recording.sources
+    path = model or Path(sources[0].file)
+    hashes = ("", sha256(path)) if path.is_file() else ()
+    if (source := next((each for each in sources if each.sha256 in hashes), None)) is None:
+        raise InputError(
+            f"Annotating needs the ONNX file that was measured, and {path} is not it. "
+            "Name it with onnxprof report FOLDER --export netron --model FILE."
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in exports.write_annotated(result._tables, path, source.name, Path(scratch)):
+            folder.write(file.name, file)

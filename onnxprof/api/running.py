@@ -48,4 +48,6 @@ def run(
         if not any(file.is_relative_to(path) for file in needed):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     save(now=True)
+    if folder and folder.continued:
+        folder.set_exports_aside()
     return wrap(recording, scratch, work.files)

@@ -18,7 +18,7 @@ from onnxprof.results.storage import read_recording
 from onnxprof.workflow import cluster, compare, operators, sweep, tune
 from onnxprof.workflow.host import working_host
 from onnxprof.workflow.imports import is_saved_result
-from onnxprof.workflow.sources import resolve
+from onnxprof.workflow.sources import data_hashes, resolve
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Work:
     recording: Recording
     # For the default folder.
     name: str
+    models: Sequence[Any]
     perform: Callable[[Bench], None]
     files: list[Path] = field(default_factory=list)
 
@@ -52,9 +53,14 @@ def profiling(
     def find_sources(bench: Bench) -> None:
         saved = recording.sources
         found = resolve([s.given for s in saved] or models, recording.settings, bench, examples)
+        for source in found:
+            source.data_sha256 = data_hashes(source, recording.settings)
         for old, new in zip(saved, found, strict=False):
-            if old.sha256 != new.sha256:
-                raise InputError(f"{old.given} has changed since it was measured. Start a new run.")
+            if (old.sha256, old.data_sha256) != (new.sha256, new.data_sha256):
+                raise InputError(
+                    f"{old.given}, its weights or its --inputs have changed since it was measured. "
+                    "Start a new run."
+                )
             old.file = new.file
         recording.sources = saved or list({source.name: source for source in found}.values())
         sweep.hold_places(recording)
@@ -69,7 +75,7 @@ def profiling(
                 find_sources(bench)
                 cluster.sweep_cluster(recording, client, bench)
 
-    return Work(recording, _stem(models[0]) if len(models) == 1 else "models", perform)
+    return Work(recording, _stem(models[0]) if len(models) == 1 else "models", models, perform)
 
 
 def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recording:
@@ -86,6 +92,9 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recordi
             f"{folder} was started with other models or options. Give --resume without them, or "
             "start a new run."
         )
+    for path in filter(None, [*given, recording.settings.inputs]):
+        if not is_model_name(path) and not Path(path).exists():
+            raise InputError(f"{path} is not here. Resume from the folder where the run started.")
     recording.interrupted = False
     return recording
 
@@ -106,7 +115,7 @@ def comparing(sides: Sequence[Any], settings: Settings, examples: Any = None) ->
             a, b = (s if isinstance(s, Recording) else read_recording(Path(s)) for s in sides)
             compare.compare_saved(recording, a, b)
         else:
-            hosts = compare.side_hosts(settings, len(sides) == 1 or sides[0] == sides[1], bench)
+            hosts = compare.side_hosts(settings, _same_model(sides[0], sides[-1]), bench)
             if len(sides) == 1 and hosts[0] is hosts[1]:
                 raise InputError(
                     "Nothing differs between A and B. Give two models, or two values of one "
@@ -115,7 +124,12 @@ def comparing(sides: Sequence[Any], settings: Settings, examples: Any = None) ->
             recording.sources = resolve(sides, settings, bench, examples)
             compare.compare_live(recording, hosts)
 
-    return Work(recording, "compare", perform)
+    return Work(recording, "compare", sides, perform)
+
+
+def _same_model(a: Any, b: Any) -> bool:
+    paths = [Path(each).resolve() for each in (a, b) if isinstance(each, str | os.PathLike)]
+    return a is b or (len(paths) == 2 and paths[0] == paths[1])
 
 
 def _is_result(path: Path) -> bool:
@@ -151,7 +165,7 @@ def tuning(
             if search.changed_model:
                 work.files += save_whole(load_whole(winner.runs), bench.scratch / "best.onnx")
 
-    work = Work(recording, f"tune-{_stem(model)}", perform)
+    work = Work(recording, f"tune-{_stem(model)}", [model], perform)
     return work
 
 
@@ -171,5 +185,6 @@ def benchmarking(
     return Work(
         recording,
         f"ops-{_stem(target)}",
+        [target],
         lambda bench: operators.benchmark(recording, target, selection, bench),
     )

@@ -22,10 +22,8 @@ def compare(
     output: Output = Output(),
 ) -> int:
     """Say whether B is faster than A, and why."""
-    allowed, settings = (
-        quantity("--fail-above", fail_above, {"%": 0.01}, "5%"),
-        measuring.settings(),
-    )
+    allowed = quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
+    settings = measuring.settings()
     from onnxprof.analysis.comparison import comparison_table
     from onnxprof.api.work import comparing
     from onnxprof.cli.finishing import perform

@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from onnxprof.text import printable
+
 INCOMPLETE, BAD_INPUT, GATE_TRIPPED, INTERRUPTED = 1, 2, 3, 130
 # The bar is drawn between turns, never by a thread, and seldom enough not to count.
 REDRAW_S = 0.2
@@ -13,9 +15,7 @@ LOG_S = 15.0
 
 
 def say(text: str) -> None:
-    print(
-        "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), file=sys.stderr
-    )
+    print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -36,13 +36,11 @@ def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
 
     def update(text: str, fraction: float | None) -> None:
         nonlocal due, stage
-        text = "".join(filter(str.isprintable, text))
+        text = printable(text)
         if time.monotonic() < due and (text.split()[0] == stage or not console.is_terminal):
             return
-        due, stage = (
-            time.monotonic() + (REDRAW_S if console.is_terminal else LOG_S),
-            text.split()[0],
-        )
+        due = time.monotonic() + (REDRAW_S if console.is_terminal else LOG_S)
+        stage = text.split()[0]
         if console.is_terminal:
             bar.update(task, description=text, completed=min(fraction or 0, 0.999), refresh=True)
         else:

@@ -15,14 +15,14 @@ from onnxprof.cli.options import Output
 from onnxprof.report import caffe2, data, markdown, terminal
 from onnxprof.results.folder import Folder, folder_for
 from onnxprof.results.settings import pick
+from onnxprof.text import printable
 
 FORMATS = ("table", "caffe2", "json", "markdown")
 
 
 def check(output: Output) -> tuple[str, tuple[str, ...]]:
-    return pick("--format", output.format, FORMATS)[0], pick(
-        "--export", output.export or (), EXPORTS
-    )
+    (form,) = pick("--format", output.format, FORMATS)
+    return form, pick("--export", output.export or (), EXPORTS)
 
 
 def perform(work: Work, output: Output, resume: Path | None = None) -> tuple[Profile, int]:
@@ -30,7 +30,7 @@ def perform(work: Work, output: Output, resume: Path | None = None) -> tuple[Pro
     check(output)
     recording = work.recording
     recording.command = recording.command or shlex.join(["onnxprof", *sys.argv[1:]])
-    folder = folder_for(work.name, output.out, resume)
+    folder = folder_for(work.name, output.out, work.models, resume)
     with progress_bar() as progress:
         result = run(work, folder, progress, say)
     present(result, folder, output)
@@ -53,7 +53,7 @@ def present(result: Profile, folder: Folder, output: Output, model: Path | None 
                 print(f"\n{summary.code}")
         else:
             print(terminal.plain_text(summary))
-        print(f"\nReport: {terminal.printable(str(report))}")
+        print(f"\nReport: {printable(str(report))}")
     else:
         if form == "json":
             print(data.json_text(tables, summary, str(folder.path)))

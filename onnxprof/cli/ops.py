@@ -6,6 +6,7 @@ from cyclopts import Group, Parameter
 
 from onnxprof.cli.options import Measuring, Names, Output, many, one
 from onnxprof.errors import InputError
+from onnxprof.text import printable
 
 OPERATORS = Group("Operators", sort_key=-1)
 
@@ -57,5 +58,5 @@ def _list(target: str | None) -> int:
     if not (entries := suites.find(target)):
         raise InputError(f"--list takes a suite or a CSV file, and {target} is neither.")
     for entry in entries:
-        print("".join(filter(str.isprintable, f"{entry.suite}  {entry.name:24} {entry.shape}")))
+        print(printable(f"{entry.suite}  {entry.name:24} {entry.shape}"))
     return 0

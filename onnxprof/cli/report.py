@@ -20,17 +20,11 @@ def report(
     """Show a saved result, an ONNX Runtime trace or a Caffe2 log."""
     from onnxprof.api.result import wrap
     from onnxprof.cli.finishing import check, present
-    from onnxprof.results.folder import folder_for
-    from onnxprof.results.storage import PROFILE_FILE, encode
+    from onnxprof.results.folder import folder_with, saved_models
     from onnxprof.workflow.imports import open_any
 
     check(output)
-    folder = folder_for(
-        path.stem, output.out, resume=path if output.out and path.is_dir() else None
-    )
     recording = open_any(path, model)
-    if not folder.continued:
-        folder.write(PROFILE_FILE, encode(recording))
-    kept = sorted(path.glob("best.onnx*")) if path.is_dir() and not folder.continued else []
-    present(wrap(recording, files=kept), folder, output, model)
+    result = wrap(recording, files=saved_models(recording, path))
+    present(result, folder_with(recording, output.out, path.stem), output, model)
     return 0

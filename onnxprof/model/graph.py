@@ -83,10 +83,10 @@ def sort_nodes(root: onnx.GraphProto) -> None:
         if all(other < i for i, others in needs.items() for other in others):
             continue
         try:
-            rank = {i: r for r, i in enumerate(graphlib.TopologicalSorter(needs).static_order())}
+            order = list(graphlib.TopologicalSorter(needs).static_order())
         except graphlib.CycleError as error:
             raise InputError("The model's graph has a cycle. Export it again.") from error
-        nodes = [onnx.NodeProto.FromString(graph.node[i].SerializeToString()) for i in rank]
+        nodes = [onnx.NodeProto.FromString(graph.node[i].SerializeToString()) for i in order]
         del graph.node[:]
         graph.node.extend(nodes)
 

@@ -14,6 +14,10 @@ from onnxprof.errors import InputError, choices
 from onnxprof.model.declared import Declared
 
 
+def input_files(path: Path) -> list[Path]:
+    return sorted(path.glob("**/input_*.pb")) if path.is_dir() else [path]
+
+
 def read_inputs(path: Path, inputs: list[Declared]) -> dict[str, Any]:
     """Arrays, or lists of arrays, by input name and in the input's own type."""
     by_name = {each.name: each for each in inputs}

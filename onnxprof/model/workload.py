@@ -114,8 +114,11 @@ class Workload:
     def arrays(self, batch: int, seed: int = 0, distinct: bool = False) -> dict[str, Any]:
         """The same values every time. Each `seed` gives other ones, or the user's next samples."""
         arrays: dict[str, Any] = {}
-        for position, feed in enumerate(self.feeds):
-            each, random = feed.declared, np.random.default_rng([seed, position])
+        # By name, so that two models get the same values in whatever order they declare them.
+        names = sorted(feed.declared.name for feed in self.feeds)
+        for feed in self.feeds:
+            each = feed.declared
+            random = np.random.default_rng([seed, names.index(each.name)])
             if feed.fill:
                 items = [
                     generate(feed.fill, each.dtype, feed.shape(batch), random, distinct)
@@ -162,7 +165,7 @@ def _flags(feed: Feed) -> str:
     }
     if feed.fill.kind == "constant":
         flags[f"--value {shlex.quote(feed.declared.name + '=V')}"] = None
-    return " ".join(flags) or "--inputs FILE.npz"
+    return " ".join(flags) or "--inputs FILE.npz (its size is fixed)"
 
 
 class InputPlanner:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnxprof.analysis.tables import Tables, title
-from onnxprof.report.terminal import printable
 from onnxprof.results.case import labels
+from onnxprof.text import printable
 
 _SECTIONS = (
     ("FLOP", "flops", 1e9, "GFLOP"),

@@ -3,7 +3,7 @@
 import re
 
 from onnxprof.report.summaries.parts import Summary, Table
-from onnxprof.report.terminal import printable
+from onnxprof.text import printable
 
 
 def _escaped(text: str) -> str:

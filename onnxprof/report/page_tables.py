@@ -7,10 +7,11 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import counted, interval, number, percent, small
+from onnxprof.analysis.wording import interval, number, percent, small
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.report.summaries.parts import Table
 from onnxprof.results.recording import Measurement
+from onnxprof.text import counted
 
 MOST_BARS = 12
 MOST_CHILDREN = 25

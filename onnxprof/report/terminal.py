@@ -8,13 +8,9 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from onnxprof.report.summaries.parts import Summary, Table
+from onnxprof.text import printable
 
 WIDTH = 100
-
-
-def printable(text: str) -> str:
-    """Control characters could move the cursor or retitle the window."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _text(text: str, style: str = "") -> Text:

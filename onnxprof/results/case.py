@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
+from onnxprof.text import counted
+
 
 class Case(Struct, frozen=True, omit_defaults=True):
     """What was run. A field is None where an imported log or trace does not say."""
@@ -27,7 +29,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
             "variant": self.variant,
             "provider": self.provider,
             "precision": self.precision,
-            "threads": self.threads and f"{self.threads} thread{'s' * (self.threads > 1)}",
+            "threads": self.threads and counted(self.threads, "thread"),
             "opt": self.opt and f"opt {self.opt}",
             **{f"dim {name}": f"{name}={size}" for name, size in self.dims},
             "host": self.host and f"on {self.host}",

@@ -5,16 +5,18 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from onnxprof.errors import InputError
+from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath
-from onnxprof.results.storage import PROFILE_FILE, SIGNATURE
+from onnxprof.results.storage import PROFILE_FILE, SIGNATURE, encode, read_recording
 
 REPORTS = Path("reports")
+EXPORT_FILES = ("perfetto.json", "annotated.onnx", "annotated.onnx.data")
 RESULT_FILES = (
     PROFILE_FILE,
     "report.html",
@@ -30,9 +32,7 @@ RESULT_FILES = (
     "best.json",
     "best.onnx",
     "best.onnx.data",
-    "perfetto.json",
-    "annotated.onnx",
-    "annotated.onnx.data",
+    *EXPORT_FILES,
 )
 
 
@@ -69,25 +69,33 @@ class Folder:
             raise InputError(
                 f"Cannot write to {self.path}: {error.strerror}. Choose another folder with --out."
             ) from error
-        clashes = self._result_files()
+        clashes = self.result_files()
         if clashes and not self._fresh and not _holds_result(self.path):
             raise InputError(
                 f"{self.path} already holds {clashes[0].name}, which is not part of an onnxprof "
                 "result and would be overwritten. Choose another folder with --out."
             )
 
-    def _result_files(self) -> list[Path]:
+    def result_files(self) -> list[Path]:
         return [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
 
     def _open(self) -> None:
         if self._fresh:
             self.path = _make_new(self.path)
-        elif earlier := self._result_files():
-            kept = _make_new(self.path / "earlier")
-            for file in earlier:
-                file.rename(kept / file.name)
+        else:
+            self._set_aside(self.result_files())
         self.path.mkdir(parents=True, exist_ok=True)
         self._opened = True
+
+    def _set_aside(self, files: list[Path]) -> None:
+        if files:
+            kept = _make_new(self.path / "earlier")
+            for file in files:
+                file.rename(kept / file.name)
+
+    def set_exports_aside(self) -> None:
+        """They are not rebuilt unless asked for, and would show the times of before."""
+        self._set_aside([file for file in self.result_files() if file.name in EXPORT_FILES])
 
     def write(self, name: str, content: bytes | str | Path) -> Path:
         """Write text or bytes, or copy a file, into the folder."""
@@ -121,8 +129,38 @@ def _make_new(wanted: Path) -> Path:
     return path
 
 
-def folder_for(name: str, out: FilePath | None, resume: FilePath | None = None) -> Folder:
-    """A resumed run goes on in its own folder, unless it is sent elsewhere."""
-    if resume is not None and (out is None or Path(out).resolve() == Path(resume).resolve()):
-        return Folder(Path(resume).parent if Path(resume).is_file() else Path(resume), name, True)
-    return Folder(None if out is None else Path(out), name)
+def folder_for(
+    name: str, out: FilePath | None, models: Iterable[object], resume: FilePath | None = None
+) -> Folder:
+    """For a run. A resumed one goes on in its own folder, unless it is sent elsewhere."""
+    if resume is not None and (out is None or Path(out).resolve() == _folder_of(resume).resolve()):
+        return Folder(_folder_of(resume), name, update=True)
+    folder = Folder(None if out is None else Path(out), name)
+    taken = {file.resolve() for file in folder.result_files() if file.suffix == ".onnx"}
+    for model in models:
+        if isinstance(model, str | os.PathLike) and Path(model).resolve() in taken:
+            raise InputError(
+                f"{model} is part of the result in {out}, which a new one would move aside. "
+                "Choose another folder with --out."
+            )
+    return folder
+
+
+def folder_with(recording: Recording, out: FilePath | None, name: str) -> Folder:
+    """A folder that holds the recording: the one that did already, or one that it is saved to."""
+    with suppress(InputError, OSError):
+        if out is not None and read_recording(Path(out)) == recording:
+            return Folder(Path(out), name, update=True)
+    folder = Folder(None if out is None else Path(out), name)
+    folder.write(PROFILE_FILE, encode(recording))
+    return folder
+
+
+def saved_models(recording: Recording, path: FilePath) -> list[Path]:
+    """The model that a search saved beside its result, which its code opens."""
+    changed = recording.search and recording.search.changed_model
+    return sorted(_folder_of(path).absolute().glob("best.onnx*")) if changed else []
+
+
+def _folder_of(result: FilePath) -> Path:
+    return Path(result).parent if Path(result).is_file() else Path(result)

@@ -171,6 +171,8 @@ class Source(Struct, omit_defaults=True):
     # The ONNX file that was measured. Empty for a model that was only in memory.
     file: str = ""
     sha256: str = ""
+    # Of its external data and the user's inputs, which a resumed run must find unchanged too.
+    data_sha256: list[str] = []
     weights: str = ""
     layers: int | None = None
     weight_bytes: int | None = None

@@ -16,6 +16,7 @@ from onnxprof.errors import InputError
 from onnxprof.measure.machine import host_name
 from onnxprof.measure.turns import Bench
 from onnxprof.model.file import external_files, read_model
+from onnxprof.model.user_data import input_files
 from onnxprof.results.recording import Recording, Source
 from onnxprof.workflow import remote
 from onnxprof.workflow.sources import example_inputs
@@ -176,7 +177,7 @@ class _Dispatcher:
 
         there, size = ask(remote.look_up)
         if path.is_dir():
-            for child in path.glob("**/input_*.pb"):
+            for child in input_files(path):
                 self._send(child, f"{name}/{child.relative_to(path).as_posix()}", worker)
         elif size != path.stat().st_size:
             self.bench.progress(f"Sending {path.name} to {self.host_of[worker]}", None)

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onnxprof.analysis.wording import some
 from onnxprof.errors import InputError
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import short_name
@@ -13,6 +12,7 @@ from onnxprof.measure.turns import Bench, Schedule
 from onnxprof.results.case import Case, varying
 from onnxprof.results.recording import Measurement, Recording
 from onnxprof.results.settings import Settings
+from onnxprof.text import some
 from onnxprof.workflow.conversion import output_error
 from onnxprof.workflow.host import SIDES, Host, working_host
 from onnxprof.workflow.jobs import Job
@@ -95,7 +95,8 @@ def _store(recording: Recording, pairs: list[tuple[Measurement, Measurement]]) -
     for a, b in pairs:
         recording.pairs.append((len(recording.measurements), len(recording.measurements) + 1))
         recording.measurements += [a, b]
-        fed = [[(each.dtype, each.shape, each.values) for each in m.inputs] for m in (a, b)]
+        by_name = [sorted(m.inputs, key=lambda each: each.name) for m in (a, b)]
+        fed = [[(each.dtype, each.shape, each.values) for each in side] for side in by_name]
         if fed[0] and fed[1] and fed[0] != fed[1]:
             recording.note("A and B were given different inputs, so they did different work.")
 
@@ -117,7 +118,7 @@ def _match(first: list[Measurement], second: list[Measurement]) -> list[tuple[in
             some((" ".join(m.case.words().values()) for m in side), 2) for side in (first, second)
         )
         raise InputError(
-            f"The two have no case in common: {a}; {b}. Use the same --batch for both."
+            f"The two have no case in common: {a}; {b}. Give both the same batch sizes and sweeps."
         )
     return matches
 
@@ -145,6 +146,8 @@ def compare_saved(recording: Recording, a: Recording, b: Recording) -> None:
     for each in (a, b):
         if each.kind != "profile":
             raise InputError(f"A saved {each.kind} result cannot be compared. Give two profiles.")
+        if each.measured_by == "trace":
+            raise InputError("A trace holds no true latency. Compare the models themselves.")
     recording.paired = False
     recording.sources = a.sources + b.sources
     recording.machines = a.machines | b.machines

@@ -65,7 +65,13 @@ def output_error(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> floa
     pairs = list(zip(values, expected.values(), strict=True))
     if any((a.dtype.kind in "OUS") != (b.dtype.kind in "OUS") for a, b in pairs):
         return None
-    # Labels and indices count only if there is nothing else: their distance means little.
-    floats = [(a, b) for a, b in pairs if b.dtype.kind == "f"]
     # JSON has no infinity, and an error that came back as null would pass for unknown.
-    return min(max((relative_error(a, b) for a, b in floats or pairs), default=0.0), 1e30)
+    return min(max((_error(a, b) for a, b in pairs), default=0.0), 1e30)
+
+
+def _error(actual: Any, expected: Any) -> float:
+    """The distance between labels or indices means nothing, so the share that differ stands in."""
+    labels = expected.dtype.kind == "b" or (expected.dtype.kind in "iu" and expected.itemsize > 1)
+    if labels and expected.size:
+        return float(np.mean(actual != expected))
+    return relative_error(actual, expected)

@@ -106,7 +106,7 @@ class Fitter:
             f"{each.name} {each.shape}, {each.values} (set with {each.flags})"
             for each in workload.describe(workload.default_batch)
         )
-        others = f" nor on {len(failures) - 1} other guesses" if len(failures) > 1 else ""
+        others = " nor on other likely ones" if len(failures) > 1 else ""
         raise InputError(
             f"{self._model.name} does not run on these inputs{others}: {tried}. "
             f"The runtime says: {cause}"

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from onnxprof.analysis.kernels import kernel_records, place_kernels
-from onnxprof.analysis.wording import counted
 from onnxprof.errors import InputError
 from onnxprof.measure.lane import Tracing
 from onnxprof.measure.providers import short_name
@@ -17,6 +16,7 @@ from onnxprof.model.model import open_model
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Kernel, Measurement, Recording, Source, Turn, new_recording
 from onnxprof.results.storage import SIGNATURE, read_recording
+from onnxprof.text import counted
 
 MAX_LOG_BYTES = 100_000_000
 # A trace's runs are averaged in up to this many equal stretches, which gives each kernel a spread.
@@ -70,6 +70,11 @@ def _from_trace(path: Path, model: Path | None) -> Recording:
         with tempfile.TemporaryDirectory() as scratch:
             graph = open_model(model, model.stem, Path(scratch)).graph
         attributed = place_kernels(graph, tracing, None)
+        if not any(placed.placement.layers for placed in attributed.placed):
+            raise InputError(
+                f"No kernel of {path} is named after a layer of {model}. Give the model that was "
+                "traced, or leave out --model."
+            )
     providers = [short_name(kernel.provider) for kernel in trace.kernels if kernel.provider]
     provider = next((name for name in providers if name != "cpu"), "cpu" if providers else None)
     measurement = Measurement(Case(path.stem, provider), "ok")

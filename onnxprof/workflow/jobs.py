@@ -7,7 +7,6 @@ from pathlib import Path
 
 from onnxprof.analysis.costs import has_rule, layer_cost
 from onnxprof.analysis.kernels import Attributed, kernel_records, place_kernels, read_optimised
-from onnxprof.analysis.wording import some
 from onnxprof.errors import InputError
 from onnxprof.measure.lane import Task
 from onnxprof.measure.process import WorkerError
@@ -16,6 +15,7 @@ from onnxprof.model.graph import Node, Tensor
 from onnxprof.model.model import Model
 from onnxprof.model.shapes import infer_shapes
 from onnxprof.results.recording import Measurement
+from onnxprof.text import some
 from onnxprof.workflow.host import Host
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 from onnxprof.analysis.operators import is_heavy
 from onnxprof.analysis.statistics import settled
-from onnxprof.analysis.wording import counted
 from onnxprof.errors import InputError, choices
 from onnxprof.measure.lane import Task
 from onnxprof.measure.machine import available_bytes
@@ -22,10 +21,11 @@ from onnxprof.measure.turns import MIN_ROUNDS, Bench, Schedule
 from onnxprof.measure.worker.arrays import save_arrays
 from onnxprof.model.model import open_model
 from onnxprof.model.operators import graphs, suites
-from onnxprof.model.operators.lifting import lift
+from onnxprof.model.operators.lifting import lift, suite_name
 from onnxprof.model.operators.shapes import ADD_DTYPES, Addition, Entry
 from onnxprof.results.case import Case
 from onnxprof.results.recording import NOT_MEASURED, Measurement, Operator, Recording, Source
+from onnxprof.text import counted
 from onnxprof.workflow.ceilings import add_ceilings
 from onnxprof.workflow.host import Host, working_host
 from onnxprof.workflow.jobs import Job, run_jobs, tensor_shapes
@@ -134,12 +134,7 @@ def _lifted(wholes: list[Job]) -> list[Entry]:
         shapes = tensor_shapes(job, layers)
         # A layer of a branch that is not taken has no shapes.
         ran = [layer for layer in layers if not layer.owner or layer.outputs[0] in shapes]
-        suite = (
-            " ".join([case.model, case.variant, *(f"{n}={s}" for n, s in case.dims)])
-            .replace("  ", " ")
-            .strip()
-        )
-        entries += lift(suite, graph, ran, shapes, case.batch or 1)
+        entries += lift(suite_name(case), graph, ran, shapes, case.batch or 1)
     if not entries:
         reason = next((job.measurement.reason for job in wholes if not job.task), None)
         raise InputError(reason or "The model has no convolution or matrix product to time alone.")
@@ -148,7 +143,7 @@ def _lifted(wholes: list[Job]) -> list[Entry]:
 
 def _measurements(entry: Entry, selection: Selection, host: Host) -> list[Measurement]:
     shape = entry.shape
-    dtypes = selection.dtypes or (ADD_DTYPES if isinstance(shape, Addition) else ["fp32"])
+    dtypes = selection.dtypes or (ADD_DTYPES if isinstance(shape, Addition) else [entry.dtype])
     grid = itertools.product(selection.passes or ["forward"], dtypes, host.providers, host.threads)
     measurements = []
     for pass_, dtype, provider, threads in grid:

@@ -23,6 +23,7 @@ from onnxprof.model import zoo
 from onnxprof.model.file import external_files, read_model
 from onnxprof.model.model import save_whole
 from onnxprof.model.rebatch import relative_error
+from onnxprof.model.user_data import input_files
 from onnxprof.results.recording import Source
 from onnxprof.results.settings import Settings
 from onnxprof.workflow.children import call_in_child
@@ -43,6 +44,10 @@ def resolve(
                 problem = "is a folder" if path.is_dir() else "does not exist"
                 raise InputError(f"{path} {problem}. Give an .onnx file or a torchvision name.")
             external_files(read_model(path), path)
+    if examples is not None and all(
+        isinstance(m, str | os.PathLike | onnx.ModelProto) for m in models
+    ):
+        raise InputError("example_inputs is for a torch.nn.Module. Give data with inputs=FILE.npz.")
     if settings.weights and not any(map(_is_name, models)):
         raise InputError("--weights is for torchvision names. An .onnx file has its own weights.")
     return _with_distinct_names([_resolve(model, settings, bench, examples) for model in models])
@@ -97,6 +102,14 @@ def _save_object(model: Any, examples: Any, path: Path, bench: Bench) -> str:
     export_module(model, list(examples) if several else [examples], path, "the module's own")
     _check_export(path, bench)
     return type(model).__name__
+
+
+def data_hashes(source: Source, settings: Settings) -> list[str]:
+    path = Path(source.file)
+    files = list(external_files(read_model(path), path).values())
+    if settings.inputs:
+        files += input_files(Path(settings.inputs))
+    return [zoo.sha256(file) for file in files]
 
 
 def example_inputs(source: Source) -> str | None:

@@ -151,11 +151,14 @@ class _Tuner:
             jobs = [job for job in self.subject.jobs(sizes, precisions) if _setting(job) in leaders]
             if not any(job.task for job in jobs):
                 self.recording.note(f"Larger batches were not tried: {jobs[0].measurement.reason}.")
-                break
+                return ranked
             wave = self._wave([ranked[0], *jobs], WAVE_SHARE)
             cases = {job.measurement.case for job in wave}
             ranked = wave + [job for job in ranked if job.measurement.case not in cases]
             leaders = {setting for setting in leaders if self._still_gaining(setting, wave, sizes)}
+        if batches:
+            why = "--budget ran out" if leaders else "smaller ones broke a limit or gained nothing"
+            self.recording.note(f"Batches from {batches[0]} up were not tried: {why}.")
         return ranked
 
     def _still_gaining(self, setting: Case, wave: list[Job], sizes: list[int]) -> bool:

@@ -3,10 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pandas as pd
 import pytest
 
 from onnxprof.cli import main
+from tests import graphs
 from tests.running import BRIEFLY, command
 
 COLUMNS = {
@@ -86,3 +89,16 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-c", code], capture_output=True, text=True, check=False
     )
     assert (found.returncode, "--batch" in found.stdout) == (0, True)
+
+
+@pytest.mark.parametrize("changed", ["weights", "data.npz"])
+def test_resume_refuses_changed_weights_and_inputs(changed, capsys):
+    onnx.save(graphs.mlp(), "model.onnx", save_as_external_data=True, location="weights")
+    np.savez("data.npz", x=np.ones((1, 64)))
+    options = ["--inputs", "data.npz", "--provider", "cpu", *BRIEFLY, "--export", "perfetto"]
+    assert main(["model.onnx", *options, "--out", "out"]) == 0
+    assert main(["--resume", "out"]) == 0
+    assert Path("out/earlier/perfetto.json").exists()
+    Path(changed).write_bytes(Path(changed).read_bytes()[:-1] + b"?")
+    assert main(["--resume", "out"]) == 2
+    assert "have changed" in capsys.readouterr().err

@@ -75,6 +75,7 @@ def read(text):
         TABLE.replace("in_channels", "In Channels").replace("size", "SIZE").replace("9x7", "9X7"),
         TABLE.replace("\n", "\n\n,,,,,,,\n"),
         "My shapes, by size\n" + TABLE,
+        TABLE.replace("\n", ",remarks\n"),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(text):

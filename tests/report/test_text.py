@@ -61,3 +61,9 @@ def test_netron_gets_an_annotated_copy(swept, mlp_file, capsys):
     assert "batch 8: fused into block.conv1" in notes["block.bn1"]
     assert main(["report", str(swept), "--export", "netron", "--model", str(mlp_file)]) == 2
     assert "is not it" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error")
+def test_equal_kernels_still_get_an_axis():
+    low, high = quick(graphs.chain(3, shape=(512, 512))).plot.roofline().axes[0].get_xlim()
+    assert high > 1.9 * low

@@ -90,3 +90,22 @@ def test_calibration_uses_the_users_data():
     assert result.cases["output_error"][0] < 0.2
     assert "5 of your samples" in text
     assert "no accuracy test" not in text
+
+
+def subtracting(order, pick="ArgMax"):
+    net = graphs.Net()
+    for name in order:
+        net.input(name, [1, 8])
+    difference = net.add("Sub", "p", "q")
+    return net.model(net.add(pick, difference, axis=1), difference, kinds=[graphs.INT64])
+
+
+@pytest.mark.parametrize(("other", "error"), [(("qp",), 0), (("pq", "ArgMin"), 1)])
+def test_inputs_are_matched_by_name_and_labels_count_as_outputs(other, error):
+    result = onnxprof.compare(subtracting("pq"), subtracting(*other), provider="cpu", runs=1)
+    assert result.comparison["output_error"][0] == error
+
+
+def test_two_spellings_of_a_path_are_one_model(mlp_file):
+    result = onnxprof.compare(mlp_file, "./mlp.onnx", opt=["none", "all"], provider="cpu", runs=1)
+    assert list(result.cases["opt"]) == ["none", "all"]

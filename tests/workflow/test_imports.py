@@ -81,3 +81,5 @@ def test_a_trace_made_elsewhere_is_tied_to_layers_given_the_model(tmp_path):
     assert set(alone.kernels["origin"]) == {"unknown"}
     convolutions = named.kernels["layers"][named.kernels["op_type"].str.endswith("Conv")]
     assert list(convolutions.str[0]) == ["stem.conv", "block.conv1", "block.conv2"]
+    with pytest.raises(InputError, match="Give the model that was traced"):
+        onnxprof.load(trace, model=graphs.save(graphs.mlp(), tmp_path / "other.onnx"))

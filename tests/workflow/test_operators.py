@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import onnxprof
+from onnxprof.analysis.operator_table import accounted
 from onnxprof.cli import main
 from onnxprof.measure.machine import usable_cores
 from onnxprof.model.operators import graphs as operator_graphs
@@ -70,3 +72,16 @@ def test_the_suites_are_listed(capsys):
     assert "MegEngine" in capsys.readouterr().out
     assert main(["ops", "conv-resnet"]) == 2
     assert "Did you mean conv-resnet50" in capsys.readouterr().err
+
+
+def test_a_layer_in_a_loop_counts_for_each_of_its_calls():
+    result = onnxprof.benchmark_ops(graphs.looping(turns=50, width=256), threads=1, **BRIEFLY)
+    (sums,) = accounted(result._tables)
+    assert sums["alone"] == pytest.approx(50 * result.ops["time_ms"][0])
+
+
+def test_quantised_layers_are_timed_in_their_own_type():
+    quantize_dynamic(graphs.mlp(), "dynamic.onnx")
+    result = onnxprof.benchmark_ops("dynamic.onnx", threads=1, **BRIEFLY)
+    assert list(result.ops["dtype"]) == ["int8-int32"]
+    assert "2 layers" in result.findings[0]

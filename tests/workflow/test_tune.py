@@ -5,9 +5,13 @@ import numpy as np
 import pytest
 
 import onnxprof
+from onnxprof.api.result import wrap
 from onnxprof.cli import main
 from onnxprof.errors import InputError
+from onnxprof.results.recording import Turn
+from onnxprof.results.storage import read_recording
 from tests import graphs
+from tests.running import FIXTURES
 
 NARROW = {"provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
 
@@ -43,3 +47,24 @@ def test_a_search_needs_one_workload_and_leave_to_change_precision():
         onnxprof.tune(graphs.mlp(), precision="int8")
     with pytest.raises(InputError, match="--dim sequence_length=N"):
         onnxprof.tune(graphs.decoder())
+
+
+def test_the_winning_model_stays_with_its_result(capsys):
+    onnxprof.tune(
+        graphs.mlp(width=8, rows=1), batch=[1, 2, 4, 8, 16], budget=0.01, out="out", **NARROW
+    )
+    assert main(["report", "out/profile.json", "--out", "out"]) == 0
+    assert "Batches from 2 up were not tried" in capsys.readouterr().out
+    for folder in ("out", "copy"):
+        onnxprof.load("out").save(folder)
+        assert Path(folder, "best.onnx").is_file()
+    assert main(["out/best.onnx", "--out", "out"]) == 2
+    assert not Path("out/earlier").exists()
+
+
+def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
+    recording = read_recording(FIXTURES / "format-1" / "tune.json")
+    index = next(i for i, m in enumerate(recording.measurements) if m.case.precision == "int8")
+    recording.search.best, recording.search.max_error = recording.search.default, 1e-9
+    recording.measurements[index].turns = [Turn(0, 0.0, [1e-6])]
+    assert "over --max-error: cpu, int8" in wrap(recording).findings[-1]

@@ -5,10 +5,16 @@ from math import prod
 
 from onnxprof.model.graph import Graph, Node, Tensor
 from onnxprof.model.operators.shapes import Convolution, Entry, Product, Shape
+from onnxprof.results.case import Case
 
 # The input that holds each operator's second operand.
 _SECOND = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "FusedConv": 1, "ConvTranspose": 1}
 _SECOND |= {"MatMul": 1, "Gemm": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
+
+
+def suite_name(case: Case) -> str:
+    words = [case.model, case.variant, *(f"{name}={size}" for name, size in case.dims)]
+    return " ".join(filter(None, words))
 
 
 def lift(
@@ -18,9 +24,19 @@ def lift(
     entries: dict[object, Entry] = {}
     for layer in layers:
         shape = _shape(graph, layer, shapes, batch)
-        entry = entries.setdefault(shape or layer.op, Entry(name, layer.name, shape, batch=batch))
-        entry.layers.append(layer.name)
+        dtype = _dtype(graph, layer, shapes)
+        new = Entry(name, layer.name, shape, batch=batch, dtype=dtype)
+        entries.setdefault((shape or layer.op, dtype), new).layers.append(layer.name)
     return list(entries.values())
+
+
+def _dtype(graph: Graph, layer: Node, shapes: Mapping[str, Tensor]) -> str:
+    feeding = [graph.producer[name].op for name in layer.inputs[:2] if name in graph.producer]
+    if layer.op.startswith("QLinear") or feeding == ["DequantizeLinear"] * 2:
+        return "int8"
+    if layer.op.endswith("Integer"):
+        return "int8-int32"
+    return "fp16" if shapes.get(layer.inputs[0], [""])[0] == "float16" else "fp32"
 
 
 def _shape(graph: Graph, layer: Node, shapes: Mapping[str, Tensor], batch: int) -> Shape | None:

@@ -134,3 +134,5 @@ class Entry:
     layers: list[str] = field(default_factory=list)
     # The batch of the model that it was lifted from.
     batch: int | None = None
+    # The type to run it in when none is asked for.
+    dtype: str = "fp32"

@@ -6,6 +6,7 @@ from TensorFlow's Eigen benchmarks.
 
 import csv
 import re
+from difflib import get_close_matches
 from pathlib import Path
 
 from onnxprof.errors import InputError, choices
@@ -94,14 +95,8 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
             header = list(map(_heading, cells))
             if len(set(header) & set(REQUIRED)) < 2:
                 continue
-            known = [*REQUIRED, *DEFAULTS]
-            for column in filter(None, header):
-                # A misspelt optional column would silently leave its default in force.
-                if column not in known or header.count(column) > 1:
-                    raise InputError(
-                        f"{path}, line {number}: the column {column} is unknown or repeated. "
-                        f"{choices(column, known)}"
-                    )
+            if twice := [column for column in filter(None, header) if header.count(column) > 1]:
+                raise InputError(f"{path}, line {number}: {twice[0]} is there twice. Remove one.")
             if missing := [column for column in REQUIRED if column not in header]:
                 raise InputError(f"{path}, line {number}: the header lacks {', '.join(missing)}.")
             return number, separator, header
@@ -123,6 +118,12 @@ def _sizes(row: dict[str, str], column: str, count: int | None, least: int = 1) 
 
 
 def _shape(row: dict[str, str]) -> Convolution:
+    known = [*REQUIRED, *DEFAULTS]
+    for column, cell in row.items():
+        # Remarks are harmless, but a misspelt column would silently leave its default in force.
+        if column not in known and (cell[:1].isdigit() or get_close_matches(column, known)):
+            hint = choices(column, known).rstrip(".")
+            raise ValueError(f"{cell} is in the unknown column {column}. {hint}")
     size = _sizes(row, "size", None)
     if len(size) not in (2, 3):
         raise ValueError(f"size is {row['size']}, and needs two or three axes, as in 56x56")

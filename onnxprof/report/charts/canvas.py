@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from onnxprof.analysis.tables import Tables
-from onnxprof.report.terminal import printable
+from onnxprof.text import printable
 
 # After Okabe and Ito's palette, for colour blindness, and readable on white and on near-black.
 COLOURS = ("#2a85c7", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#a39a1e")
@@ -26,6 +26,8 @@ FONT_PT = 9
 CHARACTER_IN = 0.075
 LABEL_CHARACTERS = 52
 ROW_CHARACTERS = 26
+# A logarithmic axis spans at least this factor, so that it has ticks and noise stays small.
+NARROWEST = 2
 
 
 class Chart(Figure):
@@ -100,13 +102,9 @@ def new_chart(
 
 
 def _tick(value: float, _: object = None) -> str:
-    return (
-        f"{value / 1e6:g}M"
-        if abs(value) >= 1e6
-        else f"{value / 1e3:g}k"
-        if abs(value) >= 1e4
-        else f"{value:.4g}"
-    )
+    if abs(value) >= 1e6:
+        return f"{value / 1e6:g}M"
+    return f"{value / 1e3:g}k" if abs(value) >= 1e4 else f"{value:.4g}"
 
 
 def _legend_columns(labels: Sequence[str]) -> int:
@@ -138,6 +136,10 @@ def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
     getattr(axes, f"set_{which}scale")("log")
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
+    if high < NARROWEST * low:
+        middle = math.sqrt(low * high)
+        low, high = middle / math.sqrt(NARROWEST), middle * math.sqrt(NARROWEST)
+        getattr(axes, f"set_{which}lim")(low, high)
     decades = math.log10(high / low)
     axis.set_minor_locator(NullLocator())
     if ticks:

@@ -4,10 +4,10 @@ from typing import Any
 
 from onnxprof.analysis.operator_table import operator_table
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import counted
 from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
 from onnxprof.report.charts.case import draw_roofline
 from onnxprof.report.summaries.operators import row_labels
+from onnxprof.text import counted
 
 MOST_ROWS = 30
 MOST_CURVES = 12

@@ -2,9 +2,9 @@
 
 from onnxprof.analysis.caveats import caveats
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import some
 from onnxprof.report.summaries import comparison, operators, profile, tuning
 from onnxprof.report.summaries.parts import Summary, conditions, problems
+from onnxprof.text import some
 
 _DESCRIBE = {
     "profile": profile.describe,

@@ -7,9 +7,10 @@ import pandas as pd
 from onnxprof.analysis.comparison import changes_table, comparison_table
 from onnxprof.analysis.statistics import Estimate
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import factor, interval, number, small, some
+from onnxprof.analysis.wording import factor, interval, number, small
 from onnxprof.report.summaries.parts import Summary, Table
 from onnxprof.results.case import varying
+from onnxprof.text import some
 
 MOST_CHANGES = 6
 MOST_PAIRS = 4
@@ -52,6 +53,7 @@ def _title(tables: Tables) -> str:
     names = []
     for position, (side, case) in enumerate(zip("ab", cases, strict=True)):
         words = [word for name, word in case.words().items() if name in shown | {"model"}]
+        words[0] = some(tables.measurements[pair[position]].case.model for pair in recording.pairs)
         words += [
             f"{k[2:]}={text}" for k, text in keyed.items() if k.lower().startswith(f"{side}:")
         ]

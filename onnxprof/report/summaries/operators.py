@@ -4,8 +4,9 @@ from typing import Any
 
 from onnxprof.analysis.operator_table import accounted, operator_table
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import counted, number, percent, some
+from onnxprof.analysis.wording import number, percent
 from onnxprof.report.summaries.parts import Summary, Table
+from onnxprof.text import counted, some
 
 
 def row_labels(operators: Any, without: str = "") -> list[str]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from onnxprof.analysis.findings import Finding
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import counted, some
 from onnxprof.results.case import varying
+from onnxprof.text import counted, some
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,6 @@ def problems(tables: Tables) -> list[str]:
         if measurement.status != "ok":
             names.setdefault((measurement.status, measurement.reason), []).append(label)
     return [
-        f"{status.capitalize()} ({'; '.join(labels[:3])}"
-        f"{f'; {len(labels) - 3} more' * (len(labels) > 3)}): {reason.rstrip('.')}."
+        f"{status.capitalize()} ({some(labels, 3, '; ')}): {reason.rstrip('.')}."
         for (status, reason), labels in names.items()
     ]

@@ -8,9 +8,10 @@ import pandas as pd
 from onnxprof.analysis.findings import crossovers, findings
 from onnxprof.analysis.scaling import scaling_table, swept_axes
 from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import interval, number, percent, small, some
+from onnxprof.analysis.wording import interval, number, percent, small
 from onnxprof.report.summaries.parts import Summary, Table
 from onnxprof.results.case import labels, series
+from onnxprof.text import some
 
 MOST_COLUMNS = 6
 MOST_TYPES = 8

@@ -2,7 +2,9 @@
 
 import json
 
-from onnxprof.analysis.limits import excess, frontier, tail_ms
+from msgspec.structs import replace
+
+from onnxprof.analysis.limits import cost_ms, excess, frontier, tail_ms
 from onnxprof.analysis.statistics import p95, per_sample_ratio, ratio
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import factor, number, small
@@ -27,6 +29,7 @@ def describe(summary: Summary, tables: Tables) -> None:
     summary.title += f": the {goal}" + (f" with {' and '.join(limits)}" if limits else "")
     if search.best is not None:
         summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
+        summary.headlines += _too_inexact(tables)
         summary.code = snippet(tables)
     elif search.nearest_miss is not None:
         miss = _figures(tables, search.nearest_miss)
@@ -75,6 +78,22 @@ def _gain(tables: Tables) -> str:
     if cost is None:
         return "The default could not be measured."
     return f"Measured afresh, in turns, it is {factor(cost.inverse())} as fast as the default."
+
+
+def _too_inexact(tables: Tables) -> list[str]:
+    """The fastest setting that only its error ruled out, if it beats the winner."""
+    search = tables.recording.search
+    assert search and search.best is not None
+    lenient = replace(search, max_error=None)
+    costs = {
+        index: cost_ms(measurement, search)
+        for index, measurement in enumerate(tables.measurements)
+        if index == search.best or excess(measurement, lenient) <= 1 < excess(measurement, search)
+    }
+    if (fastest := min(costs, key=costs.__getitem__)) == search.best:
+        return []
+    advice = "" if tables.recording.settings.inputs else " Real data (--inputs) may err less."
+    return [f"Faster in a short trial, but over --max-error: {_figures(tables, fastest)}{advice}"]
 
 
 def snippet(tables: Tables) -> str:
