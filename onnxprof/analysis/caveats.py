@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
+from onnxprof.analysis.roofline import is_beaten
 from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import number, percent
 from onnxprof.text import counted, some
@@ -68,6 +69,11 @@ def _about_case(tables: Tables, index: int) -> Iterator[str]:
         yield f"Convolutions and matrix products ran as {implementations}."
     if case.precision == "fp16" and (wide := heavy[heavy["arithmetic"] == "fp32"]).size:
         yield f"fp16 was computed in fp32 in {len(wide)} of {counted(len(heavy), 'heavy kernel')}."
+    if any(is_beaten(ceiling, measurement) for ceiling in tables.recording.ceilings):
+        yield (
+            "Some kernels computed faster than the measured ceiling. The machine's speed changed, "
+            "or they do less arithmetic than is counted. Read shares of the ceiling as a guide."
+        )
     if index not in tables.timed or tables.recording.kind == "ops":
         return
     row = tables.cases.iloc[index]
@@ -77,9 +83,12 @@ def _about_case(tables: Tables, index: int) -> Iterator[str]:
         lead = integer if case.precision == "int8" else "Of kernel time, "
         yield f"{lead}{percent(converting)} goes on type conversions."
     if measurement.probes and abs(row["remainder_ms"]) > MISMATCH * row["latency_ms"]:
+        blocks = len({turn.block for turn in measurement.turns})
+        traced = f" They come from the first of {blocks} blocks of rounds." if blocks > 1 else ""
         yield (
             f"Kernel times add up to {number(row['kernels_ms'])} ms against a latency of "
-            f"{number(row['latency_ms'])} ms. Trust the latency; read kernel times as a guide."
+            f"{number(row['latency_ms'])} ms.{traced} Trust the latency; read kernel times as a "
+            "guide."
         )
     if measurement.probes and row["unknown_share"] > UNPLACED:
         unknown = kernels[kernels["origin"] == "unknown"].nlargest(3, "time_ms")

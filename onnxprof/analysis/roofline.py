@@ -1,13 +1,17 @@
 """Holds each kernel's work against what the machine was measured to be capable of."""
 
+import statistics
+
 import numpy as np
 import pandas as pd
 
-from onnxprof.analysis.operators import is_integer
+from onnxprof.analysis.operators import is_heavy, is_integer
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Ceiling, Kernel
+from onnxprof.results.recording import Ceiling, Kernel, Measurement
 
 _IMPLEMENTATIONS = {"i8": "int8", "u8": "int8", "f16": "fp16", "bf16": "bf16"}
+# A rate this far over a ceiling is more than the noise of either.
+BEATEN = 1.1
 
 
 def arithmetic(kernel: Kernel) -> str:
@@ -22,6 +26,18 @@ def arithmetic(kernel: Kernel) -> str:
 def ceiling_for(ceilings: list[Ceiling], case: Case) -> Ceiling | None:
     wanted = (case.host, case.provider, case.threads)
     return next((c for c in ceilings if (c.host, c.provider, c.threads) == wanted), None)
+
+
+def is_beaten(ceiling: Ceiling, measurement: Measurement) -> bool:
+    """Whether a convolution or a matrix product usually computed faster than the ceiling."""
+    if measurement.timing == "launch" or not ceiling_for([ceiling], measurement.case):
+        return False
+    return any(
+        kernel.flops / 1e3 > BEATEN * peak * statistics.median(kernel.turns_us) > 0
+        for kernel in measurement.kernels
+        if kernel.flops and is_heavy(kernel.op_type) and kernel.provider == ceiling.provider
+        if (peak := ceiling.gflops_per_s.get(arithmetic(kernel)))
+    )
 
 
 def add_rates(kernels: pd.DataFrame, ceiling: Ceiling | None) -> None:

@@ -6,18 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxprof.analysis.operators import is_heavy
-from onnxprof.analysis.roofline import arithmetic, ceiling_for
+from onnxprof.analysis.roofline import arithmetic, ceiling_for, is_beaten
 from onnxprof.measure.lane import Task
 from onnxprof.measure.turns import Schedule
 from onnxprof.measure.worker.arrays import save_arrays
 from onnxprof.model.ceiling_model import STREAM, ceiling_model
 from onnxprof.model.model import open_model
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Ceiling, Measurement, Recording
+from onnxprof.results.recording import Ceiling, Kernel, Measurement, Recording
 from onnxprof.workflow.host import Host
 from onnxprof.workflow.jobs import Job, run_jobs
 
 ROUNDS = 8
+# Ceilings are measured after the cases, and a slow spell just then would leave them too low.
+ATTEMPTS = 3
 
 
 def add_ceilings(recording: Recording, host: Host) -> None:
@@ -32,12 +34,22 @@ def add_ceilings(recording: Recording, host: Host) -> None:
             needed[case.provider, case.threads] |= precisions
     for (provider, threads), precisions in needed.items():
         host.bench.progress(f"Measuring the ceilings of {provider}", None)
-        with tempfile.TemporaryDirectory(dir=host.bench.scratch) as folder:
-            job = _job(host, Case("ceilings", provider, 1, threads), precisions, Path(folder))
-            quiet = replace(host.bench, progress=lambda *_: None, save=lambda: None)
-            run_jobs([job], Schedule(budget_s=1, runs=ROUNDS, warmup=1), quiet)
-        if ceiling := _best_rates(job.measurement, host.name, provider, threads):
+        kernels: list[Kernel] = []
+        for _ in range(ATTEMPTS):
+            kernels += _measure(host, Case("ceilings", provider, 1, threads), precisions)
+            ceiling = _best_rates(kernels, host.name, provider, threads)
+            if not ceiling or not any(is_beaten(ceiling, m) for m in recording.measurements):
+                break
+        if ceiling:
             recording.ceilings.append(ceiling)
+
+
+def _measure(host: Host, case: Case, precisions: set[str]) -> list[Kernel]:
+    with tempfile.TemporaryDirectory(dir=host.bench.scratch) as folder:
+        job = _job(host, case, precisions, Path(folder))
+        quiet = replace(host.bench, progress=lambda *_: None, save=lambda: None)
+        run_jobs([job], Schedule(budget_s=1, runs=ROUNDS, warmup=1), quiet)
+    return job.measurement.kernels if job.measurement.timing != "launch" else []
 
 
 def _job(host: Host, case: Case, precisions: set[str], folder: Path) -> Job:
@@ -54,10 +66,10 @@ def _job(host: Host, case: Case, precisions: set[str], folder: Path) -> Job:
     return Job(measurement, host, model, model, {n: list(a.shape) for n, a in inputs.items()}, task)
 
 
-def _best_rates(measurement: Measurement, host: str, provider: str, threads: int) -> Ceiling | None:
+def _best_rates(kernels: list[Kernel], host: str, provider: str, threads: int) -> Ceiling | None:
     gflops: dict[str, float] = {}
     gb_per_s = 0.0
-    for kernel in measurement.kernels if measurement.timing != "launch" else ():
+    for kernel in kernels:
         best_us = min(kernel.turns_us)
         if kernel.provider != provider or not best_us:
             continue
@@ -67,5 +79,6 @@ def _best_rates(measurement: Measurement, host: str, provider: str, threads: int
                 gflops.get(precision, 0), round(kernel.flops / best_us / 1e3, 2)
             )
         elif kernel.layers == [STREAM] and kernel.read_bytes and kernel.written_bytes:
-            gb_per_s = round((kernel.read_bytes + kernel.written_bytes) / best_us / 1e3, 2)
+            moved_bytes = kernel.read_bytes + kernel.written_bytes
+            gb_per_s = max(gb_per_s, round(moved_bytes / best_us / 1e3, 2))
     return Ceiling(host, provider, threads, gflops, gb_per_s) if gflops and gb_per_s else None

@@ -59,6 +59,14 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
     assert any(text.startswith("slow (Conv) reaches 12%") for text in found.findings)
 
 
+@pytest.mark.parametrize(("time_us", "beaten"), [(950, False), (800, True)])
+def test_a_ceiling_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
+    # 100 MFLOP take 1,000 µs at this ceiling.
+    measurement = traced(1, [kernel("fast", "Conv", time_us, flops=100_000_000)])
+    found = result(measurement, ceilings=[Ceiling("", "cpu", 1, {"fp32": 100}, 10)])
+    assert ("faster than the measured ceiling" in " ".join(repr(found).split())) == beaten
+
+
 def test_findings_are_ranked_by_the_time_at_stake():
     kernels = [kernel(f"k{i}", "Abs", 5) for i in range(100)]
     kernels += [kernel("r", "ReorderInput", 900, "inserted"), kernel("c", "Conv", 800)]

@@ -21,7 +21,12 @@ def running(mlp_file):
     """A run of two cases that has saved its first round, and its four workers."""
     options = "--batch 512 1024 --provider cpu --threads 1 --runs 20000 --out out".split()
     process = psutil.Popen(
-        [*COMMAND, mlp_file, *options], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [*COMMAND, mlp_file, *options],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A background job ignores SIGINT, and its children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_for(rounds_saved, "a saved round")
     workers = process.children()

@@ -39,11 +39,24 @@ class Chart(Figure):
         return buffer.getvalue()
 
 
+def fitted(labels: Sequence[str], most: int = LABEL_CHARACTERS, lines: int = 1) -> list[str]:
+    """Long labels lose their middle, at whichever place leaves the most of them distinct."""
+    texts = [printable(label) for label in labels]
+    heads = sorted(range(most), key=lambda head: abs(head - most // 3))
+    cuts = (
+        [t if len(t) <= most else f"{t[:head]}…{t[len(t) + head + 1 - most :]}" for t in texts]
+        for head in heads
+    )
+    width = most // lines
+    # A dollar sign must not start maths.
+    return [
+        "\n".join(text[at : at + width] for at in range(0, len(text), width)).replace("$", r"\$")
+        for text in max(cuts, key=lambda cut: len(set(cut)))
+    ]
+
+
 def shorten(text: str, most: int = LABEL_CHARACTERS) -> str:
-    """Cut from the middle, as layers differ at their ends. A dollar sign must not start maths."""
-    text = printable(text)
-    text = text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"
-    return text.replace("$", r"\$")
+    return fitted([text], most)[0]
 
 
 def style(position: int) -> dict[str, Any]:
@@ -66,8 +79,10 @@ def new_chart(
     title: str, x: str, y: str = "", legend: Sequence[str] = (), rows: Sequence[str] = ()
 ) -> tuple[Chart, Axes]:
     """`legend` reserves room for those labels. `rows` makes it a chart of labelled rows."""
-    plot_in = max(len(rows), 2) * ROW_IN * 1.2 if rows else PLOT_IN
-    longest = min(max(map(len, rows), default=0), ROW_CHARACTERS)
+    row_labels = fitted(rows, 2 * ROW_CHARACTERS, lines=2)
+    row_in = ROW_IN * (1.8 if any("\n" in label for label in row_labels) else 1.2)
+    plot_in = max(len(rows), 2) * row_in if rows else PLOT_IN
+    longest = min(max(map(len, row_labels), default=0), ROW_CHARACTERS)
     left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
     below_in = (
         0.5 + ROW_IN * math.ceil(len(legend) / _legend_columns(legend)) + (0.1 if legend else 0)
@@ -96,7 +111,7 @@ def new_chart(
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(_tick))
     if rows:
-        axes.set_yticks(range(len(rows)), [shorten(row, ROW_CHARACTERS) for row in rows])
+        axes.set_yticks(range(len(rows)), row_labels)
         axes.set_ylim(len(rows) - 0.4, -0.6)
     return chart, axes
 
@@ -115,7 +130,7 @@ def _legend_columns(labels: Sequence[str]) -> int:
 def add_legend(chart: Chart, handles: Iterable[Any], labels: Sequence[str]) -> None:
     if labels:
         # A label that starts with an underscore would be left out.
-        texts = [f" {shorten(label)}" for label in labels]
+        texts = [f" {label}" for label in fitted(labels)]
         columns = _legend_columns(labels)
         chart.legend(
             list(handles),

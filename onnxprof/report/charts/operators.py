@@ -68,7 +68,8 @@ def threads(tables: Tables, efficiency: bool = False) -> Chart:
     column, title = (
         ("thread_efficiency", "Efficiency") if efficiency else ("thread_speedup", "Speed-up")
     )
-    chart, axes = new_chart(f"{title} with threads", "threads", f"against {counts[0]}", legend)
+    against = f"against {counted(counts[0], 'thread')}"
+    chart, axes = new_chart(f"{title} with threads", "threads", against, legend)
     handles: list[Any] = []
     for position, name in enumerate(names):
         own = rows[rows["curve"] == name]

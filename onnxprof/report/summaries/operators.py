@@ -3,10 +3,13 @@
 from typing import Any
 
 from onnxprof.analysis.operator_table import accounted, operator_table
+from onnxprof.analysis.roofline import BEATEN
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import number, percent
 from onnxprof.report.summaries.parts import Summary, Table
 from onnxprof.text import counted, some
+
+ABOVE_CEILING = "Data that stays in cache can pass the ceiling, which is that of main memory."
 
 
 def row_labels(operators: Any, without: str = "") -> list[str]:
@@ -69,7 +72,11 @@ def describe(summary: Summary, tables: Tables) -> None:
         "speed-up",
         "efficiency",
     ]
-    note = "* has more threads than there are cores." if operators["oversubscribed"].any() else ""
+    notes = {
+        "* has more threads than there are cores.": operators["oversubscribed"].any(),
+        ABOVE_CEILING: (operators["ceiling_share"] > BEATEN).any(),
+    }
+    note = " ".join(text for text, applies in notes.items() if applies)
     summary.overview.append(
         Table("The operator alone", headings, rates, note).without_empty_columns()
     )
