@@ -1,0 +1,34 @@
+"""The notebooks, executed with a few runs in place of their own budget."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+SMALL = """
+OPTIONS |= {"runs": 2, "warmup": 0}
+if isinstance(OPTIONS.get("batch"), list):
+    OPTIONS["batch"] = [1, 2]
+"""
+
+
+def shown(notebook):
+    """For each code cell, the kinds of thing that it ends by showing."""
+    return [
+        {kind for out in cell.outputs if out.output_type == "execute_result" for kind in out.data}
+        for cell in notebook.cells
+        if cell.cell_type == "code"
+    ]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_shows_what_was_committed(path):
+    notebook = nbformat.read(path, as_version=4)
+    committed = shown(notebook)
+    (parameters,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
+    parameters.source += SMALL
+    NotebookClient(notebook, timeout=600).execute()
+    assert shown(notebook) == committed
+    assert {"text/html", "image/png"} <= set().union(*committed)
