@@ -140,7 +140,7 @@ def add_legend(chart: Chart, handles: Iterable[Any], labels: Sequence[str]) -> N
             frameon=False,
             fontsize=FONT_PT,
             borderaxespad=0.1,
-            handletextpad=0.2,
+            handletextpad=0.5,
             columnspacing=1.0,
             labelspacing=0.45,
         )
