@@ -126,10 +126,11 @@ def _dominant(tables: Tables, index: int) -> _Found:
     if rows["lost_ms"].notna().all():
         reached = 1 - rows["lost_ms"].sum() / rows["time_ms"].sum()
         if reached >= NEAR_CEILING:
-            text += (
-                f" At {percent(reached)} of the measured ceiling, only cheaper arithmetic or "
-                "less of it will help much."
-            )
+            # A kernel that beats its ceiling loses nothing, so `reached` stops at 1.
+            height = f"{percent(reached)} of" if reached < 1 else "or above"
+            by_memory = rows["time_ms"][rows["bound"] == "memory"].sum() > rows["time_ms"].sum() / 2
+            cure = "moving fewer bytes" if by_memory else "cheaper arithmetic or less of it"
+            text += f" At {height} the measured ceiling, only {cure} will help much."
     tried = {each.precision for each in tables.measured.values()}
     if is_heavy(op_type) and tried == {"fp32"}:
         text += f" Try --precision fp32 {'int8' if case.provider == 'cpu' else 'fp16'}."

@@ -3,7 +3,11 @@
 import math
 
 from onnxprof.analysis.statistics import all_calls, latency, p95
+from onnxprof.analysis.wording import number
 from onnxprof.results.recording import Measurement, Search
+
+# A winner whose time moved by more than this factor can look beaten by a trial that it beat.
+DRIFT = 1.05
 
 
 def cost_ms(measurement: Measurement, search: Search) -> float:
@@ -26,6 +30,18 @@ def excess(measurement: Measurement, search: Search) -> float:
     return max(
         tail_ms(measurement) / search.max_p95_ms if search.max_p95_ms else 0.0,
         error / max(search.max_error, 1e-30) if search.max_error is not None else 0.0,
+    )
+
+
+def drift_note(trial: Measurement, confirmed: Measurement) -> str | None:
+    """Warns when the winner's confirmed time is no longer comparable with the short trials."""
+    before, after = latency(trial), latency(confirmed)
+    if not before or not after or 1 / DRIFT <= after.value / before.value <= DRIFT:
+        return None
+    return (
+        f"Speed drifted: the best took {number(before.value)} ms in its short trial and "
+        f"{number(after.value)} ms when confirmed. It was chosen in turns with its rivals, so "
+        "do not rank it against their rows."
     )
 
 

@@ -180,7 +180,8 @@ def kernel_columns(tables: Tables, index: int) -> dict[str, list[Any]]:
 
 def environment(tables: Tables) -> Table:
     recording = tables.recording
-    rows = [["Measured", f"{recording.created} by onnxprof {recording.onnxprof}"]]
+    made = "Measured" if recording.measured_by == "onnxprof" else "Imported"
+    rows = [[made, f"{recording.created} by onnxprof {recording.onnxprof}"]]
     for source in recording.sources:
         size = (
             f"{source.layers:,} layers, {number((source.weight_bytes or 0) / 1e6)} MB of weights"

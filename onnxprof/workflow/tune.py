@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from onnxprof.analysis.limits import cost_ms, excess
+from onnxprof.analysis.limits import cost_ms, drift_note, excess
 from onnxprof.analysis.statistics import P95_CALLS, per_sample_ratio, ratio, verdict
 from onnxprof.errors import InputError
 from onnxprof.measure.turns import Schedule
@@ -171,6 +171,7 @@ class _Tuner:
     def _confirm(self, default: Job, ranked: list[Job]) -> Job | None:
         winner = None
         for candidate in [job for job in ranked if self._meets(job)][:CONFIRMATIONS]:
+            trial = candidate.measurement
             same = candidate.measurement.case == default.measurement.case
             schedule = self._schedule(CONFIRM_SHARE)
             default = self._fresh(default, traced=True)
@@ -183,6 +184,8 @@ class _Tuner:
                 compared = per_sample_ratio if self.search.goal == "throughput" else ratio
                 faster = verdict(compared(default.measurement, candidate.measurement)) == "faster"
                 winner = candidate if faster or not self._meets(default) else default
+                if winner is candidate and (note := drift_note(trial, winner.measurement)):
+                    self.recording.note(note)
                 break
         if winner is None and self._meets(default):
             winner = default

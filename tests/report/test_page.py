@@ -97,6 +97,16 @@ def test_nothing_overflows_or_overlaps_on_a_phone(kind, visit):
     assert page.evaluate(CLASHES) == []
 
 
+def test_long_names_neither_cover_nor_push_out_the_figures(visit):
+    names = [f"/backbone/{'a_long_module_name/' * 5}MatMul_{index}" for index in range(3)]
+    page = visit(quick(graphs.mlp(names, 256), batch=[1, 2]))
+    expect(page.locator("#count")).to_contain_text("Showing")
+    overfull = "all => all.filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.innerText)"
+    assert page.locator(".scroll, td").evaluate_all(overfull) == []
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.locator("html, td").evaluate_all(overfull) == []
+
+
 def test_a_failed_case_shows_its_reason_and_the_summary_needs_no_script(visit):
     result = saved("profile")
     page = visit(result)

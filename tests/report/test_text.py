@@ -6,8 +6,11 @@ import pandas as pd
 import pytest
 
 import onnxprof
+from onnxprof.api.result import wrap
 from onnxprof.cli import main
 from onnxprof.report.markdown import markdown
+from onnxprof.results.recording import Source
+from onnxprof.results.storage import read_recording
 from tests import graphs
 from tests.running import FIXTURES, quick
 
@@ -67,3 +70,9 @@ def test_netron_gets_an_annotated_copy(swept, mlp_file, capsys):
 def test_equal_kernels_still_get_an_axis():
     low, high = quick(graphs.chain(3, shape=(512, 512))).plot.roofline().axes[0].get_xlim()
     assert high > 1.9 * low
+
+
+def test_random_weights_are_said_only_of_the_models_that_have_them():
+    recording = read_recording(FIXTURES / "format-1" / "profile.json")
+    recording.sources.append(Source("exported", "", weights="random"))
+    assert "weights of exported: random" in " ".join(repr(wrap(recording)).split())

@@ -30,6 +30,7 @@ def test_a_caffe2_log(text):
     assert result.op_types[["op_type", "time_ms"]].values.tolist() == [["Conv", 6.5], ["Relu", 0.1]]
     assert result.cases["latency_ms"][0] == 7.5
     assert result.cases[["latency_low_ms", "provider", "macs"]].isna().all(axis=None)
+    assert ">Imported<" in result.save("out").read_text(encoding="utf-8")
 
 
 def test_a_cut_off_line_is_named_and_not_left_out():

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 import onnxprof
+from onnxprof.analysis.limits import drift_note
 from onnxprof.api.result import wrap
 from onnxprof.cli import main
 from onnxprof.errors import InputError
-from onnxprof.results.recording import Turn
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Measurement, Turn
 from onnxprof.results.storage import read_recording
 from tests import graphs
 from tests.running import FIXTURES
@@ -68,3 +70,12 @@ def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
     recording.search.best, recording.search.max_error = recording.search.default, 1e-9
     recording.measurements[index].turns = [Turn(0, 0.0, [1e-6])]
     assert "over --max-error: cpu, int8" in wrap(recording).findings[-1]
+
+
+def test_drift_between_the_trial_and_the_confirmation_is_said():
+    def taking(ms):
+        return Measurement(Case("net"), "ok", turns=[Turn(0, 0.0, [ms])])
+
+    assert drift_note(taking(30.0), taking(31.0)) is None
+    assert "30.0 ms in its short trial and 40.0 ms" in drift_note(taking(30.0), taking(40.0))
+    assert "40.0 ms in its short trial and 30.0 ms" in drift_note(taking(40.0), taking(30.0))

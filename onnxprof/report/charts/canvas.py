@@ -103,6 +103,8 @@ def new_chart(
     axes.set_xlabel(shorten(x, 40), size=FONT_PT)
     axes.set_ylabel(shorten(y, 32), size=FONT_PT)
     axes.tick_params(labelsize=FONT_PT, length=0)
+    # Clear of the lowest label on the other axis.
+    axes.tick_params(axis="x", pad=6)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(GREY)
     axes.grid(axis="x" if rows else "y", color=GREY, alpha=0.25, linewidth=0.6)

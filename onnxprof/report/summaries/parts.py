@@ -53,8 +53,10 @@ def conditions(tables: Tables) -> str:
     runtimes = some(m.runtime for m in tables.measurements if m.runtime)
     machines = some(f"{m.cpu}, {counted(m.cores, 'core')}" for m in recording.machines.values())
     weights = some(source.weights for source in recording.sources if source.weights)
+    exported = [source.name for source in recording.sources if source.weights]
+    whose = f" of {some(exported)}" if len(exported) < len(recording.sources) else ""
     parts = [", ".join(shared), runtimes and f"onnxruntime {runtimes}", machines]
-    return " · ".join(filter(None, [*parts, weights and f"weights: {weights}"]))
+    return " · ".join(filter(None, [*parts, weights and f"weights{whose}: {weights}"]))
 
 
 def problems(tables: Tables) -> list[str]:
