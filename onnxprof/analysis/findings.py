@@ -133,7 +133,8 @@ def _dominant(tables: Tables, index: int) -> _Found:
             text += f" At {height} the measured ceiling, only {cure} will help much."
     tried = {each.precision for each in tables.measured.values()}
     if is_heavy(op_type) and tried == {"fp32"}:
-        text += f" Try --precision fp32 {'int8' if case.provider == 'cpu' else 'fp16'}."
+        cheaper = "int8" if case.provider in ("cpu", "openvino") else "fp16"
+        text += f" Try --precision fp32 {cheaper}."
     return rows["time_ms"].sum(), text
 
 
