@@ -64,6 +64,11 @@ def _types(rows: Any) -> str:
     return some(rows.groupby("op_type")["time_ms"].sum().sort_values(ascending=False).index)
 
 
+def _mostly(rows: Any, chosen: Any) -> bool:
+    """Whether the chosen rows take over half of these rows' time."""
+    return bool(rows["time_ms"][chosen].sum() > rows["time_ms"].sum() / 2)
+
+
 def _conversions(tables: Tables, index: int) -> _Found:
     kernels, case = tables.kernels_of[index], tables.timed[index]
     kinds = kernels["op_type"]
@@ -72,7 +77,7 @@ def _conversions(tables: Tables, index: int) -> _Found:
     if rows["share"].sum() < WORTHWHILE:
         return None
     advice = f"Try --opt extended {case.opt or 'all'} to see whether the changed layout pays."
-    if rows["time_ms"][rows["op_type"].isin(TYPE_CHANGES)].sum() > rows["time_ms"].sum() / 2:
+    if _mostly(rows, rows["op_type"].isin(TYPE_CHANGES)):
         advice = "Keep more neighbouring layers in one precision, or try another --int8-recipe."
     elif case.opt != "all" or case.provider != "cpu":
         advice = "They stand around layers that this provider runs in another layout."
@@ -128,7 +133,7 @@ def _dominant(tables: Tables, index: int) -> _Found:
         if reached >= NEAR_CEILING:
             # A kernel that beats its ceiling loses nothing, so `reached` stops at 1.
             height = f"{percent(reached)} of" if reached < 1 else "or above"
-            by_memory = rows["time_ms"][rows["bound"] == "memory"].sum() > rows["time_ms"].sum() / 2
+            by_memory = _mostly(rows, rows["bound"] == "memory")
             cure = "moving fewer bytes" if by_memory else "cheaper arithmetic or less of it"
             text += f" At {height} the measured ceiling, only {cure} will help much."
     tried = {each.precision for each in tables.measured.values()}

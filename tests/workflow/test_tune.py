@@ -9,11 +9,10 @@ from onnxprof.analysis.limits import drift_note
 from onnxprof.api.result import wrap
 from onnxprof.cli import main
 from onnxprof.errors import InputError
-from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Turn
+from onnxprof.results.recording import Turn
 from onnxprof.results.storage import read_recording
 from tests import graphs
-from tests.running import FIXTURES
+from tests.running import FIXTURES, timed
 
 NARROW = {"provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
 
@@ -73,9 +72,6 @@ def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
 
 
 def test_drift_between_the_trial_and_the_confirmation_is_said():
-    def taking(ms):
-        return Measurement(Case("net"), "ok", turns=[Turn(0, 0.0, [ms])])
-
-    assert drift_note(taking(30.0), taking(31.0)) is None
-    assert "30.0 ms in its short trial and 40.0 ms" in drift_note(taking(30.0), taking(40.0))
-    assert "40.0 ms in its short trial and 30.0 ms" in drift_note(taking(40.0), taking(30.0))
+    assert drift_note(timed([30.0]), timed([31.0])) is None
+    assert "30.0 ms in its short trial and 40.0 ms" in drift_note(timed([30.0]), timed([40.0]))
+    assert "40.0 ms in its short trial and 30.0 ms" in drift_note(timed([40.0]), timed([30.0]))

@@ -52,9 +52,9 @@ def conditions(tables: Tables) -> str:
     shared = [word for name, word in cases[0].words().items() if name not in hidden]
     runtimes = some(m.runtime for m in tables.measurements if m.runtime)
     machines = some(f"{m.cpu}, {counted(m.cores, 'core')}" for m in recording.machines.values())
-    weights = some(source.weights for source in recording.sources if source.weights)
-    exported = [source.name for source in recording.sources if source.weights]
-    whose = f" of {some(exported)}" if len(exported) < len(recording.sources) else ""
+    exported = [source for source in recording.sources if source.weights]
+    weights = some(source.weights for source in exported)
+    whose = "" if exported == recording.sources else f" of {some(s.name for s in exported)}"
     parts = [", ".join(shared), runtimes and f"onnxruntime {runtimes}", machines]
     return " · ".join(filter(None, [*parts, weights and f"weights{whose}: {weights}"]))
 
