@@ -70,7 +70,7 @@ def onnxprof_json(*arguments):
 
 def exported(name):
     import onnxprof
-    from onnxprof.model.zoo import cache_path
+    from onnxprof.sources.zoo import cache_path
 
     if not cache_path(name, None).exists():
         onnxprof.profile(name, runs=1)
@@ -114,8 +114,8 @@ def bare_loop_ms(session, feed, seconds=0.15):
 
 def in_turns_with(work, loop):
     """Perform onnxprof's work with `loop` called after each round. Returns both's results."""
-    from onnxprof.api.result import wrap
     from onnxprof.measure.turns import Bench
+    from onnxprof.report.result import wrap
 
     found = []
     scratch = Path(tempfile.mkdtemp(dir=SCRATCH))

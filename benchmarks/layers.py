@@ -8,9 +8,9 @@ import onnx
 from harness import SCRATCH, check, exported, minilm, run, silero, spread
 
 import onnxprof
-from onnxprof.analysis.operators import family
 from onnxprof.model.building import Builder
 from onnxprof.model.model import open_model
+from onnxprof.model.op_types import family
 
 TORCHVISION = "resnet18 resnet50 mobilenet_v3_large efficientnet_b0 densenet121 vit_b_16".split()
 

@@ -9,10 +9,10 @@ import onnx
 from harness import COMMAND, SCRATCH, check, onnxprof_json, run, watched
 
 import onnxprof
-from onnxprof.api.result import wrap
 from onnxprof.api.work import profiling
 from onnxprof.measure.turns import Bench
 from onnxprof.model.building import Builder
+from onnxprof.report.result import wrap
 from onnxprof.results.settings import make_settings
 
 BRIEFLY = ["--provider", "cpu", "--runs", 6]

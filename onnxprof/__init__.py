@@ -9,7 +9,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from onnxprof.api.functions import benchmark_ops, compare, load, profile, tune
-    from onnxprof.api.result import Profile
+    from onnxprof.report.result import Profile
 
 __all__ = ["Profile", "benchmark_ops", "compare", "load", "profile", "tune"]
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from onnxprof.api.result import wrap
+from onnxprof.commands.profile import sweep_model
+from onnxprof.measure.host import working_host
 from onnxprof.measure.turns import Bench
+from onnxprof.report.result import wrap
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Turn, new_recording
 from onnxprof.results.settings import make_settings
-from onnxprof.workflow.host import working_host
-from onnxprof.workflow.sources import resolve
-from onnxprof.workflow.sweep import sweep_model
+from onnxprof.sources.resolving import resolve
 
 FIXTURES = Path(__file__).parent / "fixtures"
 COMMAND = [sys.executable, "-m", "onnxprof"]

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.analysis.roofline import is_beaten
 from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import number, percent
+from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.text import counted, some
 
 # Kernel times that miss the latency by more than this are said to.

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.operators import family
 from onnxprof.analysis.statistics import ratio, verdict
 from onnxprof.analysis.tables import Tables, title
+from onnxprof.model.op_types import family
 from onnxprof.results.case import labels
 
 CHANGE_COLUMNS = "pair level name a_ms b_ms change_ms a_op_types b_op_types".split()

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from onnxprof.analysis.operators import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.analysis.scaling import swept_axes
 from onnxprof.analysis.statistics import per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import factor, number, percent
+from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.results.case import labels, series
 from onnxprof.text import counted, some
 

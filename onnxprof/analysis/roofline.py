@@ -5,7 +5,7 @@ import statistics
 import numpy as np
 import pandas as pd
 
-from onnxprof.analysis.operators import is_heavy, is_integer
+from onnxprof.model.op_types import is_heavy, is_integer
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Ceiling, Kernel, Measurement
 

@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.analysis.correction import kernel_times
-from onnxprof.analysis.operators import QUANTISING, is_heavy
 from onnxprof.analysis.roofline import add_rates, arithmetic, ceiling_for
 from onnxprof.analysis.statistics import all_calls, latency, latency_without_copies, p95
+from onnxprof.model.op_types import QUANTISING, is_heavy
 from onnxprof.results.case import Case, identifiers, labels
 from onnxprof.results.recording import Kernel, Measurement, Recording
 

@@ -7,12 +7,12 @@ from typing import Any, Unpack, cast
 
 from onnxprof.api import work
 from onnxprof.api.notebook import notebook_progress
-from onnxprof.api.result import Comparison, OperatorBenchmark, Profile, Tuning, wrap, write_views
-from onnxprof.api.running import run
-from onnxprof.results.folder import Folder, folder_for, saved_models
+from onnxprof.commands.steps.run import run
+from onnxprof.importers.opening import open_any
+from onnxprof.report.folder import Folder, folder_for, saved_models
+from onnxprof.report.result import Comparison, OperatorBenchmark, Profile, Tuning, wrap, write_views
 from onnxprof.results.settings import FilePath, Options, make_settings
-from onnxprof.workflow.imports import open_any
-from onnxprof.workflow.sources import as_list
+from onnxprof.sources.resolving import as_list
 
 
 def _perform(task: work.Work, out: FilePath | None, resume: FilePath | None = None) -> Profile:

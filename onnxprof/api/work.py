@@ -7,18 +7,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onnxprof.cluster import dispatch as cluster
+from onnxprof.commands import compare, tune
+from onnxprof.commands import ops as operators
+from onnxprof.commands import profile as sweep
 from onnxprof.errors import InputError
+from onnxprof.importers.opening import is_saved_result
+from onnxprof.measure.host import working_host
 from onnxprof.measure.turns import Bench
 from onnxprof.model.model import load_whole, save_whole
-from onnxprof.model.operators.shapes import ADD_DTYPES, DTYPES, PASSES
-from onnxprof.model.zoo import is_model_name
+from onnxprof.opbench.shapes import ADD_DTYPES, DTYPES, PASSES
 from onnxprof.results.recording import Recording, Search, new_recording
 from onnxprof.results.settings import Settings, pick
 from onnxprof.results.storage import read_recording
-from onnxprof.workflow import cluster, compare, operators, sweep, tune
-from onnxprof.workflow.host import working_host
-from onnxprof.workflow.imports import is_saved_result
-from onnxprof.workflow.sources import data_hashes, resolve
+from onnxprof.sources.resolving import data_hashes, resolve
+from onnxprof.sources.zoo import is_model_name
 
 
 @dataclass

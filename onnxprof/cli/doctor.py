@@ -11,9 +11,9 @@ from onnxprof.cli.options import Runtime
 def doctor(*, runtime: Runtime = Runtime()) -> int:
     """Say which providers work here, and how to fix the others."""
     settings = runtime.settings()
+    from onnxprof.commands.doctor import check_providers
+    from onnxprof.measure.host import Host
     from onnxprof.measure.turns import Bench
-    from onnxprof.workflow.doctor import check_providers
-    from onnxprof.workflow.host import Host
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
         host = Host(settings, Bench(Path(scratch), progress))

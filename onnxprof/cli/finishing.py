@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from onnxprof.api.result import EXPORTS, Profile, write_views
-from onnxprof.api.running import run
 from onnxprof.api.work import Work
 from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, progress_bar, say
 from onnxprof.cli.options import Output
+from onnxprof.commands.steps.run import run
 from onnxprof.report import caffe2, data, markdown, terminal
-from onnxprof.results.folder import Folder, folder_for
+from onnxprof.report.folder import Folder, folder_for
+from onnxprof.report.result import EXPORTS, Profile, write_views
 from onnxprof.results.settings import pick
 from onnxprof.text import printable
 

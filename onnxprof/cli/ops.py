@@ -49,7 +49,7 @@ def ops(
 
 
 def _list(target: str | None) -> int:
-    from onnxprof.model.operators import suites
+    from onnxprof.opbench import suites
 
     if target is None:
         for name, entries in suites.built_in().items():

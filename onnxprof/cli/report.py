@@ -18,10 +18,10 @@ def report(
     output: Output = Output(),
 ) -> int:
     """Show a saved result, an ONNX Runtime trace or a Caffe2 log."""
-    from onnxprof.api.result import wrap
     from onnxprof.cli.finishing import check, present
-    from onnxprof.results.folder import folder_with, saved_models
-    from onnxprof.workflow.imports import open_any
+    from onnxprof.importers.opening import open_any
+    from onnxprof.report.folder import folder_with, saved_models
+    from onnxprof.report.result import wrap
 
     check(output)
     recording = open_any(path, model)

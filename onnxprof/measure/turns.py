@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxprof.measure import nvidia
-from onnxprof.measure.lane import Lane, Task
+from onnxprof.measure.case_workers import Lane, Task
 from onnxprof.measure.machine import available_bytes
 from onnxprof.measure.process import WorkerError
 from onnxprof.results.recording import Measurement, Turn

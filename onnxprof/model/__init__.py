@@ -1,1 +1,1 @@
-"""What to run: files, graphs, inputs, exports and rewritten copies. No clocks."""
+"""An ONNX model's file, graph and shapes."""

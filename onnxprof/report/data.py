@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.analysis.comparison import changes_table, comparison_table
-from onnxprof.analysis.operator_table import operator_table
 from onnxprof.analysis.scaling import scaling_table
 from onnxprof.analysis.tables import Tables
-from onnxprof.report.summaries.parts import Summary
+from onnxprof.opbench.table import operator_table
+from onnxprof.report.summary import Summary
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -2,7 +2,7 @@
 
 import re
 
-from onnxprof.report.summaries.parts import Summary, Table
+from onnxprof.report.summary import Summary, Table
 from onnxprof.text import printable
 
 

@@ -14,10 +14,11 @@ from markupsafe import Markup
 from onnxprof.analysis.comparison import changes_table, comparison_table
 from onnxprof.analysis.tables import Tables
 from onnxprof.report import page_tables
-from onnxprof.report.charts import case, decisions, operators, sweep
+from onnxprof.report.charts import case, decisions, sweep
+from onnxprof.report.charts import rates as operators
 from onnxprof.report.charts.canvas import Chart, inline_svg
-from onnxprof.report.summaries.parts import Summary
-from onnxprof.report.summaries.profile import growth_tables, input_table
+from onnxprof.report.kinds.profile import growth_tables, input_table
+from onnxprof.report.summary import Summary
 from onnxprof.results.case import series
 
 ASSETS = Path(__file__).parent / "assets"

@@ -9,7 +9,7 @@ import pandas as pd
 from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import interval, number, percent, small
 from onnxprof.report.charts.canvas import OTHER, type_styles
-from onnxprof.report.summaries.parts import Table
+from onnxprof.report.summary import Table
 from onnxprof.results.recording import Measurement
 from onnxprof.text import counted
 

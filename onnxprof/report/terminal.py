@@ -7,7 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from onnxprof.report.summaries.parts import Summary, Table
+from onnxprof.report.summary import Summary, Table
 from onnxprof.text import printable
 
 WIDTH = 100

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxprof.api.result import wrap
+from onnxprof.report.result import wrap
 from onnxprof.results.recording import Ceiling, Kernel, Probe, Source, new_recording
 from tests.running import timed
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
-from onnxprof.api.result import wrap
+from onnxprof.report.result import wrap
 from onnxprof.results.storage import encode, read_recording
 from tests.graphs import Net
 from tests.running import quick

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import onnxprof
-from onnxprof.api.result import wrap
 from onnxprof.cli import main
 from onnxprof.report.markdown import markdown
+from onnxprof.report.result import wrap
 from onnxprof.results.recording import Source
 from onnxprof.results.storage import read_recording
 from tests import graphs

@@ -1,0 +1,1 @@
+"""Measures on the machines of a Dask cluster."""

@@ -1,0 +1,1 @@
+"""One module for each command. Each makes cases, has them measured and returns a recording."""

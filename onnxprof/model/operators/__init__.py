@@ -1,1 +1,0 @@
-"""Single operators to benchmark: their shapes, their graphs and their reference results."""

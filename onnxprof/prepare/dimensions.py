@@ -1,0 +1,152 @@
+"""Decides what each axis of each input is: the batch, a sequence, an image's height and so on."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from onnxprof.model.graph import Graph
+from onnxprof.prepare.declared import Declared, forced_sizes, recurrent_batch_axis
+
+Role = Literal[
+    "fixed", "batch", "sequence", "past", "total", "image", "volume", "channels", "samples"
+]
+
+_BATCH = re.compile(r"batch|^(n|b|bs|bsz|nb)$", re.IGNORECASE)
+_ROLE_BY_NAME: tuple[tuple[Role, re.Pattern[str]], ...] = (
+    ("sequence", re.compile(r"encoder", re.I)),
+    ("total", re.compile(r"total|past.*\+|\+.*past", re.I)),
+    ("past", re.compile(r"past|cache", re.I)),
+    ("channels", re.compile(r"chan|^c$", re.I)),
+    ("image", re.compile(r"height|width|^[hw]$", re.I)),
+    ("samples", re.compile(r"samples|audio", re.I)),
+)
+_SEQUENCE = re.compile(r"seq|len|time|token|frame|^[tl]$", re.IGNORECASE)
+_CACHE_INPUT = re.compile(r"past|(kv|key|value|[kv])[._]?cache|cache[._]?(kv|key|value|[kv])", re.I)
+STATE_INPUT = re.compile(r"state$|^state|^[hc]_?(0|n|in)?$|^hidden$|^cell$|cache|initial_", re.I)
+
+
+@dataclass(frozen=True)
+class Axis:
+    role: Role
+    # Axes with one label have one size, and `--dim LABEL=N` sets it.
+    label: str = ""
+    # The size that the file or its weights require.
+    size: int | None = None
+
+
+def assign_axes(
+    inputs: list[Declared], graph: Graph, ranks: dict[str, int], trust_names: bool, batched: bool
+) -> dict[str, list[Axis]]:
+    """`ranks` are known from the user. Without `trust_names`, equal names may differ in size."""
+    dims = {each.name: _dims(each, graph, ranks, trust_names) for each in inputs}
+    batch_axes = _batch_axes(dims, graph) if batched else {}
+    cached = any(_is_cache(name, dims[name]) for name in dims)
+    axes = {}
+    for each in inputs:
+        own = dims[each.name]
+        forced = {
+            axis % len(own): n for axis, n in forced_sizes(graph, each.name)[1].items() if own
+        }
+        axes[each.name] = [
+            Axis("batch", *((dim or "batch", None) if not isinstance(dim, int) else ("batch", dim)))
+            if batch_axes.get(each.name) == index
+            else _axis(each, own, index, forced.get(index), cached)
+            for index, dim in enumerate(own)
+        ]
+    return axes
+
+
+def _dims(
+    each: Declared, graph: Graph, ranks: dict[str, int], trust_names: bool
+) -> list[int | str | None]:
+    if each.dims is None:
+        return [None] * ranks.get(each.name, forced_sizes(graph, each.name)[0] or 2)
+    # Some exporters give every free axis one name, the batch included.
+    first = each.dims[0] if each.dims and each.dims.count(each.dims[0]) > 1 else None
+    return [
+        None if isinstance(dim, str) and (dim == first or not trust_names) else dim
+        for dim in each.dims
+    ]
+
+
+def _is_cache(name: str, dims: list[int | str | None]) -> bool:
+    free = any(not isinstance(dim, int) for dim in dims[1:])
+    return bool(_CACHE_INPUT.search(name)) and len(dims) >= 3 and free
+
+
+def _batch_axes(dims: dict[str, list[int | str | None]], graph: Graph) -> dict[str, int]:
+    def may_be_batch(dim: int | str | None) -> bool:
+        if not isinstance(dim, str):
+            return dim is None
+        return not _SEQUENCE.search(dim) and not any(p.search(dim) for _, p in _ROLE_BY_NAME)
+
+    axes = {
+        name: index
+        for name, own in dims.items()
+        for index, dim in reversed(list(enumerate(own)))
+        if isinstance(dim, str) and _BATCH.search(dim)
+    }
+    named = {dims[name][axis] for name, axis in axes.items()}
+    for name, own in dims.items():
+        if name in axes or not own:
+            continue
+        expected = recurrent_batch_axis(graph, name) or 0
+        # A state is usually [layers, batch, features].
+        if len(own) == 3 and isinstance(own[0], int) and STATE_INPUT.search(name):
+            expected = 1
+        if shared := [index for index, dim in enumerate(own) if dim in named]:
+            axes[name] = shared[0]
+        elif expected < len(own) and may_be_batch(dim := own[expected]) and not (dim and named):
+            axes[name] = expected
+            named |= {dim} - {None}
+    return axes or _fixed_batch_axes(dims, graph)
+
+
+def _fixed_batch_axes(dims: dict[str, list[int | str | None]], graph: Graph) -> dict[str, int]:
+    """A fixed axis counts as the batch if all inputs with two or more axes agree on its size."""
+    axes = {
+        name: recurrent_batch_axis(graph, name) or 0 for name, own in dims.items() if len(own) > 1
+    }
+    sizes = {dims[name][axis] for name, axis in axes.items()}
+    size = sizes.pop() if len(sizes) == 1 else None
+    return axes if isinstance(size, int) and size > 0 else {}
+
+
+def _axis(
+    each: Declared, dims: list[int | str | None], index: int, forced: int | None, cached: bool
+) -> Axis:
+    dim = dims[index]
+    if isinstance(dim, int):
+        return Axis("fixed", size=dim)
+    if forced is not None:
+        return Axis("fixed", size=forced)
+    role = next((role for role, pattern in _ROLE_BY_NAME if pattern.search(dim or "")), None)
+    if cached and "encoder" not in f"{each.name} {dim}".lower():
+        if _is_cache(each.name, dims):
+            role = "past"
+        elif "mask" in each.name.lower() and index == len(dims) - 1:
+            # A decoder's mask covers the cache too, even where it is named like the new tokens.
+            return Axis("total", dim if role == "total" and dim else "total")
+    elif role in ("past", "total"):
+        role = "sequence"
+    if role:
+        return Axis(role, dim or role)
+    signal = len(dims) == 2 or (len(dims) == 3 and dims[1] == 1)
+    real = each.dtype.kind == "f" and "mask" not in each.name.lower()
+    if signal and real and index == len(dims) - 1:
+        role = "samples"
+    elif dim and _SEQUENCE.search(dim):
+        role = "sequence"
+    elif len(dims) >= 4:
+        channels_last = dims[-1] in (1, 3, 4)
+        spatial = index - (1 if channels_last else 2)
+        if spatial < 0:
+            return Axis("channels", dim or "channels")
+        label = ("depth", "height", "width")[max(spatial + 5 - len(dims), 0) % 3]
+        return Axis("image" if len(dims) == 4 else "volume", dim or label)
+    elif len(dims) == 3 and 3 in (dims[0], dims[2]) and each.dtype.kind != "i":
+        free = [i for i, size in enumerate(dims) if not isinstance(size, int)]
+        if len(free) == 2 and dims[0] == 3:
+            return Axis("image", dim or ("height", "width")[free.index(index)])
+    role = role or "sequence"
+    return Axis(role, dim or role)

@@ -1,0 +1,88 @@
+"""Charts for an operator benchmark."""
+
+from typing import Any
+
+from onnxprof.analysis.tables import Tables
+from onnxprof.opbench.table import operator_table
+from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
+from onnxprof.report.charts.case import draw_roofline
+from onnxprof.report.kinds.ops import row_labels
+from onnxprof.text import counted
+
+MOST_ROWS = 30
+MOST_CURVES = 12
+
+
+def timed(tables: Tables) -> Any:
+    operators = operator_table(tables)
+    return operators[operators["gflops_per_s"].notna()]
+
+
+def rates(tables: Tables) -> Chart:
+    """A row for each shape, and a mark for each way in which it ran."""
+    rows = timed(tables)
+    adding = (rows["suite"] == "add-quantized").all()
+    column, unit = ("gb_per_s", "GB/s") if adding else ("gflops_per_s", "GFLOP/s")
+    ways = [label.strip() or rows["dtype"].iloc[0] for label in row_labels(rows.assign(name=""))]
+    rows = rows.assign(way=ways)
+    if rows["name"].nunique() == 1:
+        rows = rows.assign(name=ways, way=rows["name"])
+    names = list(dict.fromkeys(rows["name"]))[:MOST_ROWS]
+    legend = list(dict.fromkeys(rows["way"]))[:MOST_CURVES]
+    chart, axes = new_chart("Achieved rate", unit, legend=legend, rows=names)
+    handles = []
+    for position, way in enumerate(legend):
+        own = rows[(rows["way"] == way) & rows["name"].isin(names)]
+        handles += axes.plot(
+            own[column], own["name"].map(names.index), linestyle="", **style(position)
+        )
+    axes.grid(axis="y", color=GREY, alpha=0.15, linewidth=0.6)
+    axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
+    add_legend(chart, handles, legend)
+    return chart
+
+
+def rooflines(tables: Tables) -> list[Chart]:
+    charts, rows = [], timed(tables)
+    for ceiling in tables.recording.ceilings:
+        own = rows[(rows["provider"] == ceiling.provider) & (rows["threads"] == ceiling.threads)]
+        kinds = own.groupby(["pass", "dtype"], sort=False)
+        groups = [
+            (" ".join(key), style(position), each) for position, (key, each) in enumerate(kinds)
+        ]
+        if groups:
+            title = f"Roofline: {ceiling.provider}, {counted(ceiling.threads, 'thread')}"
+            charts.append(draw_roofline(title, groups, ceiling))
+    return charts
+
+
+def threads(tables: Tables, efficiency: bool = False) -> Chart:
+    rows = timed(tables)
+    rows = rows.assign(curve=row_labels(rows, without="threads")).sort_values(
+        "threads", kind="stable"
+    )
+    names = list(dict.fromkeys(rows["curve"]))[:MOST_CURVES]
+    counts = sorted(set(rows["threads"]))
+    crowded = rows["threads"][rows["oversubscribed"]]
+    legend = [*names, "perfect", *(["more threads than cores"] if len(crowded) else [])]
+    column, title = (
+        ("thread_efficiency", "Efficiency") if efficiency else ("thread_speedup", "Speed-up")
+    )
+    against = f"against {counted(counts[0], 'thread')}"
+    chart, axes = new_chart(f"{title} with threads", "threads", against, legend)
+    handles: list[Any] = []
+    for position, name in enumerate(names):
+        own = rows[rows["curve"] == name]
+        handles += axes.plot(
+            own["threads"].astype(float), own[column], linewidth=1.2, **style(position)
+        )
+    perfect = [1 if efficiency else count / counts[0] for count in counts]
+    handles += axes.plot(counts, perfect, color=GREY, linestyle="--", linewidth=0.9)
+    if len(crowded):
+        handles.append(
+            axes.axvspan(crowded.min() / 1.2, counts[-1] * 1.2, color=GREY, alpha=0.15, linewidth=0)
+        )
+    log_axis(axes, "x", counts)
+    axes.set_ylim(0, max(axes.get_ylim()[1], 1.1))
+    add_legend(chart, handles, legend)
+    return chart

@@ -1,0 +1,96 @@
+"""The charts on a result's `.plot`. `case` is a row number or a name from `.cases`."""
+
+from collections.abc import Collection
+
+from matplotlib.figure import Figure
+
+from onnxprof.analysis.comparison import changes_table
+from onnxprof.analysis.tables import Tables
+from onnxprof.errors import InputError, choices
+from onnxprof.report.charts import case as one_case
+from onnxprof.report.charts import decisions, sweep
+from onnxprof.report.charts import rates as operators
+from onnxprof.results.case import series
+
+
+class Plots:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    def _index(self, case: int | str | None, able: Collection[int], what: str) -> int:
+        ids = self._tables.ids
+        if case is not None and case not in (*ids, *range(len(ids))):
+            raise InputError(f"There is no case {case}. {choices(str(case), ids)}")
+        index = ids.index(case) if isinstance(case, str) else case
+        index = next(iter(able), None) if index is None else index
+        if index is None or index not in able:
+            raise InputError(f"There are no {what} to chart for that case. See .cases for why.")
+        return index
+
+    def _across_cases(self, column: str, title: str, unit: str) -> Figure:
+        tables = self._tables
+        self._index(None, [i for i in tables.measured if tables.latencies[i]], "latencies")
+        if axes := sweep.curve_axes(tables):
+            return sweep.curves(tables, axes[0], throughput=column == "samples_per_s")
+        return sweep.by_case(tables, column, title, unit)
+
+    def latency(self) -> Figure:
+        """Against the swept size, or else case by case."""
+        return self._across_cases("latency_ms", "Latency, with 95% intervals", "ms per call")
+
+    def throughput(self) -> Figure:
+        """Against the swept size, or else case by case."""
+        return self._across_cases("samples_per_s", "Throughput", "samples per second")
+
+    def op_types(self, case: int | str | None = None) -> Figure:
+        """Time per operator type: against the swept size, or for one case."""
+        tables = self._tables
+        swept = [(a, g) for a in sweep.curve_axes(tables) for g in series(tables.timed, a)]
+        if case is None and swept:
+            return sweep.op_type_curves(tables, *swept[0])
+        return one_case.op_type_bars(tables, self._index(case, tables.timed, "kernel times"))
+
+    def layers(self, case: int | str | None = None) -> Figure:
+        """Each kernel's time, in execution order."""
+        return one_case.layers(self._tables, self._index(case, self._tables.timed, "kernel times"))
+
+    def roofline(self, case: int | str | None = None) -> Figure:
+        """Each kernel's rate against the measured ceilings."""
+        able = [index for index in self._tables.timed if len(one_case.rated(self._tables, index))]
+        return one_case.roofline(self._tables, self._index(case, able, "rates"))
+
+    def timeline(self, case: int | str | None = None) -> Figure:
+        """The calls' latencies as the run went on."""
+        able = [index for index, m in enumerate(self._tables.measurements) if m.turns]
+        return one_case.timeline(self._tables, self._index(case, able, "latencies"))
+
+
+class ComparisonPlots(Plots):
+    def changes(self) -> Figure:
+        """The layers that changed most."""
+        self._index(None, range(len(changes_table(self._tables))), "kernel times")
+        return decisions.changes(self._tables)
+
+
+class TuningPlots(Plots):
+    def frontier(self) -> Figure:
+        """Every setting tried, by latency and throughput."""
+        self._index(None, self._tables.measured, "latencies")
+        return decisions.frontier_chart(self._tables)
+
+
+class OperatorPlots(Plots):
+    def rates(self) -> Figure:
+        """Each operator's achieved rate."""
+        self._index(None, range(len(operators.timed(self._tables))), "rates")
+        return operators.rates(self._tables)
+
+    def threads(self) -> Figure:
+        """Speed-up against the thread count."""
+        self._index(None, range(len(operators.timed(self._tables))), "rates")
+        return operators.threads(self._tables)
+
+    def roofline(self, case: int | str | None = None) -> Figure:
+        """All the operators against the ceilings, or one case's kernels."""
+        together = operators.rooflines(self._tables) if case is None else []
+        return together[0] if together else super().roofline(case)

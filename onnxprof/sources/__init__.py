@@ -1,0 +1,1 @@
+"""Turns a name, a file or a module into an ONNX file."""

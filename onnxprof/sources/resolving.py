@@ -1,0 +1,176 @@
+"""Turns whatever the user gave as a model into an ONNX file."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from filelock import FileLock
+from msgspec.structs import replace
+
+from onnxprof.errors import InputError
+from onnxprof.measure.children import call_in_child
+from onnxprof.measure.process import Interpreter, WorkerError
+from onnxprof.measure.providers import SessionSpec
+from onnxprof.measure.turns import Bench
+from onnxprof.measure.untimed import Trial
+from onnxprof.model.file import external_files, read_model
+from onnxprof.model.model import save_whole
+from onnxprof.prepare.rebatch import relative_error
+from onnxprof.prepare.user_data import input_files
+from onnxprof.results.recording import Source
+from onnxprof.results.settings import Settings
+from onnxprof.sources import zoo
+
+EXPORT_TOLERANCE = 1e-3
+
+
+def resolve(
+    models: Sequence[Any], settings: Settings, bench: Bench, examples: Any = None
+) -> list[Source]:
+    """Files are checked before anything is exported, so that a mistake is refused at once."""
+    if not models:
+        raise InputError("Name a model: a torchvision name such as resnet18, or an .onnx file.")
+    for model in models:
+        if isinstance(model, str | os.PathLike) and not _is_name(model):
+            path = Path(model)
+            if not path.is_file():
+                problem = "is a folder" if path.is_dir() else "does not exist"
+                raise InputError(f"{path} {problem}. Give an .onnx file or a torchvision name.")
+            external_files(read_model(path), path)
+    if examples is not None and all(
+        isinstance(m, str | os.PathLike | onnx.ModelProto) for m in models
+    ):
+        raise InputError("example_inputs is for a torch.nn.Module. Give data with inputs=FILE.npz.")
+    if settings.weights and not any(map(_is_name, models)):
+        raise InputError("--weights is for torchvision names. An .onnx file has its own weights.")
+    return _with_distinct_names([_resolve(model, settings, bench, examples) for model in models])
+
+
+def _is_name(model: Any) -> bool:
+    return isinstance(model, str) and zoo.is_model_name(model)
+
+
+def _resolve(model: Any, settings: Settings, bench: Bench, examples: Any) -> Source:
+    if _is_name(model):
+        name, given = model.lower().replace("-", "_"), model
+        path = _cached_export(name, settings.weights, bench)
+    elif isinstance(model, str | os.PathLike):
+        path = Path(model)
+        name, given = path.stem, str(path)
+    else:
+        path = Path(tempfile.mkdtemp(dir=bench.scratch)) / "model.onnx"
+        name, given = _save_object(model, examples, path, bench), ""
+    return Source(name, given, str(path), zoo.sha256(path))
+
+
+def _with_distinct_names(sources: list[Source]) -> list[Source]:
+    """Different files of one name, such as two model.onnx, are told apart by their paths."""
+    files = Counter(name for name, _ in {(source.name, source.file) for source in sources})
+    return [
+        replace(source, name=source.given or f"{source.name}#{position}")
+        if files[source.name] > 1
+        else source
+        for position, source in enumerate(sources, 1)
+    ]
+
+
+def _save_object(model: Any, examples: Any, path: Path, bench: Bench) -> str:
+    if isinstance(model, onnx.ModelProto):
+        # Saving with external data would empty the caller's own object.
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
+        save_whole(copy, path)
+        return model.graph.name or "model"
+    if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
+        raise InputError(
+            f"A model is a name, a path, an onnx.ModelProto or a torch.nn.Module, not a "
+            f"{type(model).__name__}."
+        )
+    if examples is None:
+        raise InputError("A torch.nn.Module needs example_inputs: a tensor, or a tuple of them.")
+    from onnxprof.sources.torch_export import export_module
+
+    bench.progress(f"Exporting {type(model).__name__}", None)
+    several = isinstance(examples, tuple | list)
+    export_module(model, list(examples) if several else [examples], path, "the module's own")
+    _check_export(path, bench)
+    return type(model).__name__
+
+
+def data_hashes(source: Source, settings: Settings) -> list[str]:
+    path = Path(source.file)
+    files = list(external_files(read_model(path), path).values())
+    if settings.inputs:
+        files += input_files(Path(settings.inputs))
+    return [zoo.sha256(file) for file in files]
+
+
+def example_inputs(source: Source) -> str | None:
+    """The inputs that a module was exported with."""
+    path = Path(source.file).with_name(zoo.CHECK_INPUTS)
+    return str(path) if not source.given and path.exists() else None
+
+
+def _cached_export(name: str, weights: str | None, bench: Bench) -> Path:
+    path = zoo.cache_path(name, weights)
+    if path.is_file():
+        return path
+    bench.progress(f"Exporting {name}, which is done once", None)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            FileLock(path.with_name(".lock")),
+            tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as folder,
+        ):
+            if not path.is_file():
+                made = Path(folder) / path.name
+                arguments = {"name": name, "weights": weights, "path": str(made)}
+                call_in_child("onnxprof.sources.torchvision_model:export_torchvision", arguments)
+                _check_export(made, bench)
+                # The model goes last: its presence is what marks the export as complete.
+                for file in sorted(made.parent.glob(f"{made.name}*"), reverse=True):
+                    shutil.move(file, path.parent)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the export to {path.parent}: {error.strerror}. "
+            "Set ONNXPROF_MODELS to another folder."
+        ) from error
+    except WorkerError as error:
+        raise InputError(f"{name} could not be exported: {error}.") from error
+    return path
+
+
+def _check_export(path: Path, bench: Bench) -> None:
+    names = [value.name for value in read_model(path).graph.input]
+    inputs, expected = (
+        list(np.load(path.with_name(file)).values())
+        for file in (zoo.CHECK_INPUTS, zoo.CHECK_OUTPUTS)
+    )
+    with Trial(Interpreter(), bench.scratch) as trial:
+        try:
+            outputs = trial.outputs(
+                SessionSpec(path.absolute()), dict(zip(names, inputs, strict=False))
+            )
+        except WorkerError as error:
+            raise InputError(f"The runtime cannot run the exported model: {error}.") from error
+    for actual, wanted in zip(outputs.values(), expected, strict=False):
+        difference = (
+            relative_error(actual, wanted) if actual.shape == wanted.shape else float("inf")
+        )
+        if difference > EXPORT_TOLERANCE:
+            raise InputError(
+                f"The exported model's output differs from PyTorch's by {difference:.2g}, so it is "
+                "not measured. Export it yourself and pass the .onnx file."
+            )
+
+
+def as_list(models: Any) -> list[Any]:
+    """A module can be iterable itself, so only a list or a tuple means several models."""
+    return list(models) if isinstance(models, list | tuple) else [models]

@@ -1,0 +1,97 @@
+"""Exports PyTorch modules with their BatchNorm layers and module names intact."""
+
+import contextlib
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxscript.optimizer
+import torch
+
+from onnxprof.errors import InputError
+from onnxprof.model.graph import SCOPES_KEY, module_of, scopes_of
+from onnxprof.model.model import save_whole
+from onnxprof.model.names import Namer
+from onnxprof.sources.zoo import CHECK_INPUTS, CHECK_OUTPUTS, WEIGHTS_KEY
+
+OPSET = 20
+
+
+@contextlib.contextmanager
+def _quietly_in_eval_mode(module: Any) -> Iterator[None]:
+    modes = {each: each.training for each in module.modules()}
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    try:
+        module.eval()
+        logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    finally:
+        logger.setLevel(level)
+        for each, training in modes.items():
+            each.training = training
+
+
+def export_module(module: Any, examples: Sequence[Any], path: Path, weights: str) -> None:
+    """Write the model, with a dynamic first axis, and the arrays to check it against."""
+    examples = [torch.as_tensor(example) for example in examples]
+    # The exporter takes a size of 1 for a constant.
+    doubled = tuple(torch.cat([x, x]) if x.ndim and len(x) == 1 else x for x in examples)
+    dynamic = tuple({0: torch.export.Dim.AUTO} if x.ndim else None for x in examples)
+    with _quietly_in_eval_mode(module):
+        try:
+            expected = torch.utils._pytree.tree_leaves(module(*examples))
+            # The default optimiser folds BatchNorm away, and names the convolution after it.
+            program = torch.onnx.export(
+                module,
+                doubled,
+                dynamo=True,
+                optimize=False,
+                dynamic_shapes=dynamic,
+                opset_version=OPSET,
+                verbose=False,
+            )
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise InputError(
+                f"PyTorch could not run or export the module on these inputs: {cause}. "
+                "Check example_inputs, or export it yourself and pass the .onnx file."
+            ) from error
+        onnxscript.optimizer.fold_constants(program.model)
+        onnxscript.optimizer.remove_unused_nodes(program.model)
+    for value in program.model.graph.inputs[:1]:
+        if value.shape and not isinstance(value.shape[0], int):
+            program.rename_axes({str(value.shape[0]): "batch"})
+    proto = program.model_proto
+    _name_after_modules(proto.graph, {name for name, m in module.named_modules() if not m._modules})
+    onnx.helper.set_model_props(proto, {WEIGHTS_KEY: weights})
+    np.savez(path.with_name(CHECK_INPUTS), *(x.detach().cpu().numpy() for x in examples))
+    results = [y.cpu().numpy() for y in expected if isinstance(y, torch.Tensor)]
+    np.savez(path.with_name(CHECK_OUTPUTS), *results)
+    save_whole(proto, path)
+
+
+def _name_after_modules(graph: onnx.GraphProto, leaves: set[str]) -> None:
+    """A leaf module's one node gets the module's name, and any other node `module.operation`."""
+    layers = [node for node in graph.node if node.op_type != "Constant"]
+    types: dict[str, set[str]] = {}
+    for node in layers:
+        types.setdefault(module_of(node, ""), set()).add(node.op_type)
+    namer = Namer({node.name for node in graph.node if node.op_type == "Constant"}, "_")
+    for node in layers:
+        module = module_of(node, "")
+        operation = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.op_type).lower()
+        alone = module in leaves and len(types[module]) == 1
+        node.name = namer.new(module if alone and module else f"{module}.{operation}".lstrip("."))
+    for node in graph.node:
+        # The rest is stack traces, with paths from the exporting machine.
+        scopes = scopes_of(node)
+        del node.metadata_props[:]
+        if scopes:
+            node.metadata_props.add(key=SCOPES_KEY, value=repr(scopes))
