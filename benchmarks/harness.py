@@ -112,15 +112,14 @@ def bare_loop_ms(session, feed, seconds=0.15):
     return statistics.median(times[1:])
 
 
-def in_turns_with(work, loop):
-    """Perform onnxprof's work with `loop` called after each round. Returns both's results."""
-    from onnxprof.measure.turns import Bench
+def in_turns_with(loop, command, *arguments):
+    """Run a command with `loop` called after each round. Returns the results of both."""
+    from onnxprof.commands.steps.run import Run
     from onnxprof.report.result import wrap
 
-    found = []
-    scratch = Path(tempfile.mkdtemp(dir=SCRATCH))
-    work.perform(Bench(scratch, save=lambda: found.append(loop())))
-    return wrap(work.recording), found
+    found, run = [], Run()
+    run.save = lambda _: found.append(loop())
+    return wrap(command(run, *arguments)), found
 
 
 def spread(values, digits=3):

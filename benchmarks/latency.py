@@ -22,7 +22,7 @@ from harness import (
 )
 
 import onnxprof
-from onnxprof.api.work import profiling
+from onnxprof.commands.profile import profile
 from onnxprof.model.building import Builder
 from onnxprof.results.settings import make_settings
 
@@ -31,8 +31,7 @@ IMAGE = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.floa
 
 def against(model, loop, **options):
     """The median over rounds of onnxprof's time over the loop's."""
-    work = profiling([model], make_settings(options), None, None, False, None)
-    result, bare_ms = in_turns_with(work, loop)
+    result, bare_ms = in_turns_with(loop, profile, [model], make_settings(options))
     turns = result._recording.measurements[0].turns
     return statistics.median(
         statistics.median(turn.calls_ms) / ms for turn, ms in zip(turns, bare_ms, strict=True)

@@ -4,7 +4,7 @@ import statistics
 
 from harness import bare_loop_ms, bare_session, check, in_turns_with, onnxprof_json, run
 
-from onnxprof.api.work import benchmarking
+from onnxprof.commands.ops import ops
 from onnxprof.opbench import graphs, suites
 from onnxprof.opbench.shapes import DTYPES, PASSES
 from onnxprof.results.settings import make_settings
@@ -40,8 +40,8 @@ def bare_loops():
         session = bare_session(built.model.SerializeToString(), 1)
         settings = make_settings({"provider": "cpu", "threads": 1, "budget": 10})
         result, bare_ms = in_turns_with(
-            benchmarking(suite, settings, None, "fp32", name),
             lambda session=session, built=built: bare_loop_ms(session, built.inputs),
+            *(ops, suite, settings, None, "fp32", name),
         )
         row = result.ops.iloc[0]
         found = (row["time_ms"] + row["layout_ms"]) / statistics.median(bare_ms)

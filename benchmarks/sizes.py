@@ -9,11 +9,7 @@ import onnx
 from harness import COMMAND, SCRATCH, check, onnxprof_json, run, watched
 
 import onnxprof
-from onnxprof.api.work import profiling
-from onnxprof.measure.turns import Bench
 from onnxprof.model.building import Builder
-from onnxprof.report.result import wrap
-from onnxprof.results.settings import make_settings
 
 BRIEFLY = ["--provider", "cpu", "--runs", 6]
 
@@ -53,11 +49,8 @@ def long_model(nodes):
 
 def analysis_s(nodes):
     """This process's own CPU time, from reading the model to writing the report."""
-    settings = make_settings({"provider": "cpu", "threads": 1, "runs": 6})
-    work = profiling([long_model(nodes)], settings, None, None, False, None)
-    started = time.process_time()
-    work.perform(Bench(SCRATCH))
-    wrap(work.recording).save(SCRATCH / f"out{nodes}")
+    model, started = long_model(nodes), time.process_time()
+    onnxprof.profile(model, provider="cpu", threads=1, runs=6).save(SCRATCH / f"out{nodes}")
     return time.process_time() - started
 
 

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from onnxprof.commands.profile import sweep_model
+from onnxprof.measure.context import Context
 from onnxprof.measure.host import working_host
-from onnxprof.measure.turns import Bench
 from onnxprof.report.result import wrap
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Turn, new_recording
+from onnxprof.results.recording import Measurement, Status, Turn, new_recording
 from onnxprof.results.settings import make_settings
 from onnxprof.sources.resolving import resolve
 
@@ -29,9 +29,9 @@ def quick(model, **options):
     settings = make_settings({"runs": 3, "warmup": 0, "threads": 1, "provider": "cpu"} | options)
     recording = new_recording("profile", settings)
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch))
-        recording.sources = resolve([model], settings, bench)
-        host = working_host(settings, bench)
+        context = Context(Path(scratch))
+        recording.sources = resolve([model], settings, context)
+        host = working_host(settings, context)
         sweep_model(recording, recording.sources[0], host)
     return wrap(recording)
 
@@ -45,7 +45,7 @@ def command(*arguments, **options):
 def timed(medians_ms, batch=1, group=0, blocks=1, **case):
     """A measurement with one call in each round."""
     turns = [Turn(i, float(i), [float(ms)], i % blocks) for i, ms in enumerate(medians_ms)]
-    return Measurement(Case("model", batch=batch, **case), "ok", group=group, turns=turns)
+    return Measurement(Case("model", batch=batch, **case), Status.OK, group=group, turns=turns)
 
 
 def wait_for(condition, what, seconds=180):

@@ -1,11 +1,12 @@
 """What a reader must know before trusting a number."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from onnxprof.analysis.roofline import is_beaten
 from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import number, percent
+from onnxprof.measure.providers import is_cpu
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.text import counted, some
 
@@ -14,13 +15,18 @@ MISMATCH = 0.15
 UNPLACED = 0.01
 
 
-def caveats(tables: Tables) -> list[str]:
-    """The recording's notes and its cases' own, each once."""
+Check = Callable[[Tables, int], Iterator[str]]
+
+
+def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> list[str]:
+    """The recording's notes, then the `general` ones, then those on single cases, each once."""
     cases_of: dict[str, list[int]] = defaultdict(list)
     for index, measurement in enumerate(tables.measurements):
-        for text in dict.fromkeys([*measurement.notes, *_about_case(tables, index)]):
+        found = (text for check in checks for text in check(tables, index))
+        for text in dict.fromkeys([*measurement.notes, *found]):
             cases_of[text].append(index)
-    notes = [*tables.recording.notes, *_about_groups(tables)]
+    interrupted = ["The run was interrupted. This is what had been measured."]
+    notes = [*tables.recording.notes, *interrupted * tables.recording.interrupted, *general]
     for text, indices in cases_of.items():
         everywhere = tables.measured.keys() <= set(indices)
         where = some((tables.labels[index] for index in indices), 2, "; ")
@@ -28,24 +34,25 @@ def caveats(tables: Tables) -> list[str]:
     return notes
 
 
-def _about_groups(tables: Tables) -> Iterator[str]:
-    recording = tables.recording
-    if recording.interrupted:
-        yield "The run was interrupted. This is what had been measured."
+def separate_groups(tables: Tables) -> Iterator[str]:
     groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for index, case in tables.measured.items():
         groups[case.model, case.host][tables.measurements[index].group].append(tables.labels[index])
-    for own in groups.values() if recording.kind == "profile" else ():
-        if len(own) > 1 and recording.measured_by == "onnxprof":
+    for own in groups.values():
+        if len(own) > 1 and tables.recording.measured_by == "onnxprof":
             listed = " | ".join("; ".join(names) for names in own.values())
             yield f"Cases took turns only within these groups, which may drift apart: {listed}."
 
 
-def _about_case(tables: Tables, index: int) -> Iterator[str]:
-    measurement = tables.measurements[index]
-    case, machine = measurement.case, tables.recording.machines.get(measurement.case.host)
+def _threads(tables: Tables, index: int) -> Iterator[str]:
+    case = tables.measurements[index].case
+    machine = tables.recording.machines.get(case.host)
     if machine and case.threads and case.threads > machine.cores:
         yield f"More threads than the {counted(machine.cores, 'core')} available."
+
+
+def _what_ran(tables: Tables, index: int) -> Iterator[str]:
+    measurement, case = tables.measurements[index], tables.measurements[index].case
     if index not in tables.measured or not measurement.kernels:
         return
     kernels = tables.kernels_of[index]
@@ -54,8 +61,8 @@ def _about_case(tables: Tables, index: int) -> Iterator[str]:
             "Node times are launch times: the device works on after each node returns. They are "
             "not ranked or charted. For the cost of each layer, run onnxprof ops on the model."
         )
-    if case.provider not in ("cpu", None):
-        on_cpu = [k for k in measurement.kernels if k.provider == "cpu" and k.op_type not in COPIES]
+    if case.provider and not is_cpu(case.provider):
+        on_cpu = [k for k in measurement.kernels if is_cpu(k.provider) and k.op_type not in COPIES]
         compute = [kernel.op_type for kernel in on_cpu if not kernel.shape_arithmetic]
         copies = int(kernels["op_type"].isin(COPIES).sum())
         if on_cpu:
@@ -74,8 +81,16 @@ def _about_case(tables: Tables, index: int) -> Iterator[str]:
             "Some kernels computed faster than the measured ceiling. The machine's speed changed, "
             "or they do less arithmetic than is counted. Read shares of the ceiling as a guide."
         )
-    if index not in tables.timed or tables.recording.kind == "ops":
+
+
+def _totals(tables: Tables, index: int) -> Iterator[str]:
+    if index not in tables.timed:
         return
+    measurement, case, kernels = (
+        tables.measurements[index],
+        tables.timed[index],
+        tables.kernels_of[index],
+    )
     row = tables.cases.iloc[index]
     if case.precision in ("int8", "fp16"):
         converting = kernels["share"][kernels["op_type"].isin(TYPE_CHANGES)].sum()
@@ -96,3 +111,8 @@ def _about_case(tables: Tables, index: int) -> Iterator[str]:
             f"{percent(row['unknown_share'])} of kernel time could not be traced to layers "
             f"({some(map(title, unknown.itertuples()))})."
         )
+
+
+# The checks for any case, and those for the case of a whole model.
+CHECKS: tuple[Check, ...] = (_threads, _what_ran)
+MODEL_CHECKS = (*CHECKS, _totals)

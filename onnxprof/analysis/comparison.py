@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.statistics import ratio, verdict
-from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.statistics import Estimate, ratio, verdict
+from onnxprof.analysis.tables import Tables, table, title
 from onnxprof.model.op_types import family
-from onnxprof.results.case import labels
+from onnxprof.results import columns
+from onnxprof.results.sweeps import labels
 
-CHANGE_COLUMNS = "pair level name a_ms b_ms change_ms a_op_types b_op_types".split()
 # What the runtime's quantiser and fp16 converter append to the name of a layer that they replace.
 _CONVERTED = re.compile(r"_quant(_\w+)?$|_MatMul(_quant\w*)?$|_(in|out)put_cast_?\d+$")
 
@@ -20,42 +20,52 @@ def pair_labels(tables: Tables) -> list[str]:
     return labels([tables.measurements[a].case for a, _ in tables.recording.pairs])
 
 
+def pair_ratios(tables: Tables) -> list[Estimate | None]:
+    found, measured = tables.measurements, tables.measured.keys()
+    pairs = tables.recording.pairs
+    return [ratio(found[a], found[b]) if {a, b} <= measured else None for a, b in pairs]
+
+
 def comparison_table(tables: Tables) -> pd.DataFrame:
-    rows = []
-    for name, (a, b) in zip(pair_labels(tables), tables.recording.pairs, strict=True):
-        first, second = tables.measurements[a], tables.measurements[b]
-        estimate = ratio(first, second) if {a, b} <= tables.measured.keys() else None
-        rows.append(
-            {
-                "batch": first.case.batch,
-                "ratio": estimate and estimate.value,
-                "ratio_low": estimate and estimate.low,
-                "ratio_high": estimate and estimate.high,
-                "verdict": verdict(estimate),
-                "pair": name,
-                "a": tables.ids[a],
-                "b": tables.ids[b],
-                "a_ms": tables.cases["latency_ms"][a],
-                "b_ms": tables.cases["latency_ms"][b],
-                "output_error": second.output_error if tables.recording.paired else None,
-            }
-        )
-    numbers = dict.fromkeys(["ratio", "ratio_low", "ratio_high", "output_error"], "float64")
-    return pd.DataFrame(rows).astype({"batch": "Int64", **numbers})
+    first, second = (list(side) for side in zip(*tables.recording.pairs, strict=True))
+    a, b, ratios = tables.cases.iloc[first], tables.cases.iloc[second], pair_ratios(tables)
+    values = {
+        "batch": a["batch"].array,
+        "ratio": [each and each.value for each in ratios],
+        "ratio_low": [each and each.low for each in ratios],
+        "ratio_high": [each and each.high for each in ratios],
+        "verdict": list(map(verdict, ratios)),
+        "pair": pair_labels(tables),
+        **{"a": a["case"].array, "a_ms": a["latency_ms"].array},
+        **{"b": b["case"].array, "b_ms": b["latency_ms"].array},
+        "output_error": b["output_error"].array if tables.recording.paired else None,
+    }
+    return table(pd.DataFrame(values), columns.COMPARISON)
 
 
 def changes_table(tables: Tables) -> pd.DataFrame:
-    """For each pair, the largest change first."""
-    rows: list[dict[str, Any]] = []
-    for name, pair in zip(pair_labels(tables), tables.recording.pairs, strict=True):
-        if set(pair) <= tables.timed.keys():
-            sides: list[list[Any]] = [list(tables.kernels_of[i].itertuples()) for i in pair]
-            layer_of = _shared_layers([kernel for side in sides for kernel in side])
-            families = [[_family(kernel) for kernel in side] for side in sides]
-            layers = [[layer_of[_keys(kernel)[0]] for kernel in side] for side in sides]
-            for level, keys in (("family", families), ("layer", layers)):
-                rows += [{"pair": name, "level": level, **row} for row in _changes(sides, keys)]
-    return pd.DataFrame(rows, columns=CHANGE_COLUMNS)
+    pairs = range(len(tables.recording.pairs))
+    return table([row for pair in pairs for row in _change_rows(tables, pair)], columns.CHANGES)
+
+
+def pair_changes(tables: Tables, pair: int) -> pd.DataFrame:
+    """At each level, the largest change first. It is empty without kernel times on both sides."""
+    return table(_change_rows(tables, pair), columns.CHANGES)
+
+
+def _change_rows(tables: Tables, pair: int) -> list[dict[str, Any]]:
+    cases, name = tables.recording.pairs[pair], pair_labels(tables)[pair]
+    if not set(cases) <= tables.timed.keys():
+        return []
+    sides: list[list[Any]] = [list(tables.kernels_of[index].itertuples()) for index in cases]
+    layer_of = _shared_layers([kernel for side in sides for kernel in side])
+    families = [[_family(kernel) for kernel in side] for side in sides]
+    layers = [[layer_of[_keys(kernel)[0]] for kernel in side] for side in sides]
+    return [
+        {"pair": name, "level": level, **row}
+        for level, keys in (("family", families), ("layer", layers))
+        for row in _changes(sides, keys)
+    ]
 
 
 def _family(kernel: Any) -> str:
@@ -72,19 +82,18 @@ def _keys(kernel: Any) -> list[str]:
 
 def _shared_layers(kernels: list[Any]) -> dict[str, str]:
     """Layers that either side fuses can only be compared together, under one of their names."""
-    leader: dict[str, str] = {}
+    # Importing this takes a noticeable time, and only comparisons need it.
+    from scipy.cluster.hierarchy import DisjointSet
 
-    def find(name: str) -> str:
-        while leader.setdefault(name, name) != name:
-            leader[name] = leader[leader[name]]
-            name = leader[name]
-        return name
-
+    fused = DisjointSet(name for kernel in kernels for name in _keys(kernel))
+    name_of: dict[str, str] = {}
     for kernel in sorted(kernels, key=lambda kernel: kernel.time_ms):
         main, *others = _keys(kernel)
-        for name in [main, *others]:
-            leader[find(name)] = find(main)
-    return {name: find(name) for name in list(leader)}
+        name = name_of.get(fused[main], main)
+        for other in others:
+            fused.merge(main, other)
+        name_of[fused[main]] = name
+    return {layer: name_of[fused[layer]] for layer in fused}
 
 
 def _changes(sides: list[list[Any]], keys: list[list[str]]) -> list[dict[str, Any]]:

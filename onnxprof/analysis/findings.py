@@ -9,12 +9,14 @@ from onnxprof.analysis.scaling import swept_axes
 from onnxprof.analysis.statistics import per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import factor, number, percent
+from onnxprof.measure.providers import CPU, is_cpu, provider_named
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
-from onnxprof.results.case import labels, series
+from onnxprof.results.case import SETTING_AXES
+from onnxprof.results.sweeps import labels, series
 from onnxprof.text import counted, some
 
 MOST_FINDINGS = 5
-# Less than this share of a call is not worth anyone's afternoon.
+# A finding about less than this share of a call is not worth acting on.
 WORTHWHILE = 0.05
 UNDER_CEILING = 0.4
 NEAR_CEILING = 0.6
@@ -46,9 +48,7 @@ def findings(tables: Tables) -> list[Finding]:
         for rule in _CASE_RULES
     ]
     kinds += [list(_batching(tables)), list(_noise(tables))]
-    kinds += [
-        list(_settings(tables, f, larger)) for f in ("precision", "provider", "threads", "opt")
-    ]
+    kinds += [list(_settings(tables, axis.name, larger)) for axis in SETTING_AXES]
     best = [max(kind, key=lambda finding: finding.stake_ms) for kind in kinds if kind]
     return sorted(best, key=lambda finding: -finding.stake_ms)[:MOST_FINDINGS]
 
@@ -79,7 +79,7 @@ def _conversions(tables: Tables, index: int) -> _Found:
     advice = f"Try --opt extended {case.opt or 'all'} to see whether the changed layout pays."
     if _mostly(rows, rows["op_type"].isin(TYPE_CHANGES)):
         advice = "Keep more neighbouring layers in one precision, or try another --int8-recipe."
-    elif case.opt != "all" or case.provider != "cpu":
+    elif case.opt != "all" or not is_cpu(case.provider):
         advice = "They stand around layers that this provider runs in another layout."
     text = f"Layout and type conversions ({_types(rows)}) cost {_cost(rows)}. {advice}"
     return rows["time_ms"].sum(), text
@@ -138,17 +138,16 @@ def _dominant(tables: Tables, index: int) -> _Found:
             text += f" At {height} the measured ceiling, only {cure} will help much."
     tried = {each.precision for each in tables.measured.values()}
     if is_heavy(op_type) and tried == {"fp32"}:
-        cheaper = "int8" if case.provider in ("cpu", "openvino") else "fp16"
-        text += f" Try --precision fp32 {cheaper}."
+        text += f" Try --precision fp32 {provider_named(case.provider).precisions[0]}."
     return rows["time_ms"].sum(), text
 
 
 def _fallback(tables: Tables, index: int) -> _Found:
     kernels, measurement = tables.kernels_of[index], tables.measurements[index]
     harmless = [kernel.shape_arithmetic for kernel in measurement.kernels]
-    on_cpu = kernels[(kernels["provider"] == "cpu") & ~kernels.assign(x=harmless)["x"]]
+    on_cpu = kernels[(kernels["provider"] == CPU.name) & ~kernels.assign(x=harmless)["x"]]
     copies = kernels[kernels["op_type"].isin(COPIES)]
-    if measurement.case.provider in ("cpu", None) or (on_cpu.empty and copies.empty):
+    if measurement.case.provider in (CPU.name, None) or (on_cpu.empty and copies.empty):
         return None
     return on_cpu["time_ms"].sum() + copies["time_ms"].sum(), (
         f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take {_cost(on_cpu)}; "

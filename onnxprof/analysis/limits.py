@@ -4,10 +4,15 @@ import math
 
 from onnxprof.analysis.statistics import all_calls, latency, p95
 from onnxprof.analysis.wording import number
-from onnxprof.results.recording import Measurement, Search
+from onnxprof.results.recording import Measurement, Search, Status
 
-# A winner whose time moved by more than this factor can look beaten by a trial that it beat.
+# If the winner's time changes by more than this factor when it is confirmed, the row of a case
+# that it beat earlier can look better than its own.
 DRIFT = 1.05
+# A case this much worse than the best, or this far over a limit, has clearly lost.
+LOSER_FACTOR = 1.3
+# Within this factor of the best, the simpler setting wins.
+TIE = 1.03
 
 
 def cost_ms(measurement: Measurement, search: Search) -> float:
@@ -23,8 +28,8 @@ def tail_ms(measurement: Measurement) -> float:
 
 
 def excess(measurement: Measurement, search: Search) -> float:
-    """The largest of its figures as a multiple of the limit on it. Up to 1 meets them all."""
-    if measurement.status != "ok":
+    """Its worst figure as a multiple of that figure's limit. At 1 or less it meets every limit."""
+    if measurement.status is not Status.OK:
         return math.inf
     error = measurement.output_error or 0.0
     return max(
@@ -33,9 +38,34 @@ def excess(measurement: Measurement, search: Search) -> float:
     )
 
 
-def drift_note(trial: Measurement, confirmed: Measurement) -> str | None:
+def _least_ms(measurements: list[Measurement], search: Search) -> float | None:
+    return min((cost_ms(m, search) for m in measurements if excess(m, search) <= 1), default=None)
+
+
+def ranked(measurements: list[Measurement], search: Search) -> list[Measurement]:
+    """The best first. Those that tie keep their order, with smaller batches ahead."""
+    level_ms = TIE * (_least_ms(measurements, search) or 0)
+
+    def key(m: Measurement) -> tuple[float, ...]:
+        return max(excess(m, search), 1), max(cost_ms(m, search), level_ms), m.case.batch or 1
+
+    return sorted(measurements, key=key)
+
+
+def clear_losers(measurements: list[Measurement], search: Search) -> list[Measurement]:
+    least_ms = _least_ms(measurements, search) or math.inf
+    nearest = max(min(excess(m, search) for m in measurements), 1)
+    return [
+        m
+        for m in measurements
+        if cost_ms(m, search) > LOSER_FACTOR * least_ms
+        or excess(m, search) > LOSER_FACTOR * nearest
+    ]
+
+
+def drift_note(searched: Measurement, confirmed: Measurement) -> str | None:
     """Warns when the winner's confirmed time is no longer comparable with the short trials."""
-    before, after = latency(trial), latency(confirmed)
+    before, after = latency(searched), latency(confirmed)
     if not before or not after or 1 / DRIFT <= after.value / before.value <= DRIFT:
         return None
     return (

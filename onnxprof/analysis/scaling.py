@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.tables import Tables, table
 from onnxprof.measure.trace import Floats
-from onnxprof.results.case import labels, series, varying
+from onnxprof.results.columns import SCALING
+from onnxprof.results.sweeps import labels, series, varying
 
-COLUMNS = "series axis level name fixed_ms per_unit_ms exponent growth".split()
 # Exponents of the size, with room for noise: 0 is a fixed cost and 1 is proportional.
 _GROWTH = ((0.15, "fixed"), (0.85, "partly fixed"), (1.15, "proportional"), (np.inf, "superlinear"))
 # A microsecond is the trace's resolution.
@@ -24,18 +24,14 @@ def swept_axes(tables: Tables) -> list[str]:
 
 def fit(sizes: Floats, times_ms: Floats) -> tuple[Floats, Floats]:
     """Least squares on relative errors, with neither term below 0. One fit for each row."""
-    weights = 1 / np.maximum(times_ms, FLOOR_MS) ** 2
-    w, wx, wxx, wy, wxy = (
-        (weights * term).sum(axis=1) for term in (1, sizes, sizes**2, times_ms, sizes * times_ms)
-    )
-    mean_x, mean_y = wx / w, wy / w
-    centred = sizes - mean_x[:, None]
-    slope = (weights * centred * times_ms).sum(axis=1) / (weights * centred**2).sum(axis=1)
-    fixed = mean_y - slope * mean_x
-    return (
-        np.where(slope < 0, mean_y, np.maximum(fixed, 0)),
-        np.where(fixed < 0, wxy / wxx, np.maximum(slope, 0)),
-    )
+    # Importing this takes a noticeable time, and only sweeps of a size need it.
+    from scipy.optimize import nnls
+
+    terms = np.column_stack([np.ones_like(sizes), sizes])
+    scales = np.maximum(times_ms, FLOOR_MS)
+    fits = [nnls(terms / s[:, None], row / s)[0] for row, s in zip(times_ms, scales, strict=True)]
+    fixed, per_unit = np.array(fits).T
+    return fixed, per_unit
 
 
 def scaling_table(tables: Tables) -> pd.DataFrame:
@@ -44,19 +40,17 @@ def scaling_table(tables: Tables) -> pd.DataFrame:
         groups = series(tables.measured, axis)
         names = labels([tables.measured[group[0]] for group in groups], without=axis)
         for name, group in zip(names, groups, strict=True):
-            sizes = np.array([tables.measured[index].value(axis) for index in group], float)
+            sizes = np.array([tables.measured[index].size(axis) for index in group], float)
             for level, times in _levels(tables, group).items():
                 if not times.empty:
                     frame = _fitted(sizes, times)
                     frame["series"] = name or tables.measured[group[0]].model
                     frames.append(frame.assign(axis=axis.removeprefix("dim "), level=level))
-    return (
-        pd.concat(frames, ignore_index=True)[COLUMNS] if frames else pd.DataFrame(columns=COLUMNS)
-    )
+    return table(pd.concat(frames, ignore_index=True) if frames else [], SCALING)
 
 
 def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
-    """Times with a column for each case, of whatever all the cases have."""
+    """A column of times for each case. A row is left out unless every case has it."""
     latency = tables.cases["latency_ms"][group].to_frame("latency").T
     levels = {"model": latency.dropna()}
     if all(index in tables.timed for index in group):

@@ -21,7 +21,7 @@ TAIL = 0.025
 # With fewer calls, the 95th percentile lies beyond the slowest one.
 P95_CALLS = 20
 SETTLED_WIDTH = 0.01
-# Two processes that run one model differ by about this much, through where their memory lies.
+# Two processes that run the same model differ by about this much, as their memory lies differently.
 SAME_WITHIN = 0.02
 # The least that a machine is taken to drift between two separate runs.
 DRIFT = 0.10
@@ -130,7 +130,8 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
     value = statistics.median(second) / statistics.median(first)
     if min(len(first), len(second)) < 2:
         return Estimate(value)
-    # A whole run may have sat at any level that one of its rounds did.
+    # A repeat of a run could be as far off as any one of its rounds was, so the spread of the
+    # rounds is used as it is, without dividing it by their number.
     spread = math.hypot(*(statistics.stdev(map(math.log, each)) for each in (first, second)))
     factor = math.exp(float(stdtrit(len(first) + len(second) - 2, 1 - TAIL)) * spread)
     return _widened(Estimate(value, value / factor, value * factor), DRIFT)

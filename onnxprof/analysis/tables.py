@@ -10,18 +10,21 @@ from onnxprof.analysis.correction import kernel_times
 from onnxprof.analysis.roofline import add_rates, arithmetic, ceiling_for
 from onnxprof.analysis.statistics import all_calls, latency, latency_without_copies, p95
 from onnxprof.model.op_types import QUANTISING, is_heavy
-from onnxprof.results.case import Case, identifiers, labels
-from onnxprof.results.recording import Kernel, Measurement, Recording
+from onnxprof.results import columns
+from onnxprof.results.case import AXES, Case
+from onnxprof.results.recording import Kernel, Measurement, Recording, Status
+from onnxprof.results.sweeps import identifiers, labels
 
-KERNEL_COLUMNS = (
-    "case kernel op_type layers layer_types module origin provider calls time_ms raw_time_ms share "
-    "macs flops bytes spread_ms resolved launch_ms read_bytes written_bytes parameter_bytes "
-    "gflops_per_s gb_per_s bound ceiling_share lost_ms arithmetic implementation within pattern"
-).split()
-_COUNTS = ("macs", "flops", "bytes", "read_bytes", "written_bytes", "parameter_bytes")
 _NO_MODULE = {"model": "(top level)", "inserted": "(inserted)", "unknown": "(unknown)"}
 # Deeper module paths are rolled up into their ancestor at this depth.
 MAX_MODULE_DEPTH = 16
+
+
+def table(rows: pd.DataFrame | list[dict[str, Any]], spec: columns.Columns) -> pd.DataFrame:
+    """The rows with exactly the columns of `spec`, in its order and its types."""
+    frame = pd.DataFrame(rows, columns=list(spec), dtype=object) if isinstance(rows, list) else rows
+    types = {name: kind for name, kind in spec.items() if kind}
+    return frame[list(spec)].astype(types).infer_objects()
 
 
 def title(kernel: Any) -> str:
@@ -42,7 +45,7 @@ class Tables:
         self.measured: dict[int, Case] = {
             index: m.case
             for index, m in enumerate(self.measurements)
-            if m.status == "ok" and (m.turns or m.kernels)
+            if m.status is Status.OK and (m.turns or m.kernels)
         }
         # The cases whose kernel times are costs, and not launch times.
         self.timed = {
@@ -59,8 +62,7 @@ class Tables:
     def _kernel_frame(self, index: int) -> pd.DataFrame:
         measurement = self.measurements[index]
         rows = [_kernel_row(kernel) for kernel in measurement.kernels]
-        frame = pd.DataFrame(rows, dtype=object).astype(dict.fromkeys(_COUNTS, "Int64"))
-        frame = frame.infer_objects()
+        frame = table(rows, columns.KERNELS)
         times = kernel_times(measurement)
         launch = measurement.timing == "launch"
         unknown = float("nan")
@@ -72,25 +74,21 @@ class Tables:
         frame["resolved"] = False if launch else times.resolved
         frame["share"] = frame["time_ms"] / (frame["time_ms"].sum() or unknown)
         add_rates(frame, ceiling_for(self.recording.ceilings, measurement.case))
-        return frame[KERNEL_COLUMNS]
+        return frame
 
     @cached_property
     def kernels(self) -> pd.DataFrame:
         frames = list(self.kernels_of.values())
-        return (
-            pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=KERNEL_COLUMNS)
-        )
+        return pd.concat(frames, ignore_index=True) if frames else table([], columns.KERNELS)
 
     @cached_property
     def cases(self) -> pd.DataFrame:
-        frame = pd.DataFrame(map(self._case_row, range(len(self.ids))), dtype=object)
-        counts = dict.fromkeys(("batch", "threads", "macs", "rounds", "calls"), "Int64")
-        numbers = [c for c in frame if str(c).endswith(("_ms", "_s", "_mb", "_error", "_share"))]
-        return frame.astype(counts | dict.fromkeys(map(str, numbers), "float64")).infer_objects()
+        return table([self._case_row(index) for index in range(len(self.ids))], columns.CASES)
 
     def _case_row(self, index: int) -> dict[str, Any]:
         measurement, estimate = self.measurements[index], self.latencies[index]
         case, calls = measurement.case, all_calls(measurement)
+        status, reason = measurement.shown_status()
         kernels = self.kernels_of.get(index) if measurement.timing != "launch" else None
         total = None if kernels is None else kernels["time_ms"].sum()
 
@@ -101,11 +99,10 @@ class Tables:
 
         return {
             "case": self.ids[index],
-            **{name: getattr(case, name) for name in "model provider batch threads".split()},
-            "precision": case.precision,
-            "opt": case.opt,
-            "status": measurement.status,
-            "reason": measurement.reason or None,
+            "model": case.model,
+            **{axis.name: getattr(case, axis.name) for axis in AXES},
+            "status": status,
+            "reason": reason or None,
             "latency_ms": estimate and estimate.value,
             "latency_low_ms": estimate and estimate.low,
             "latency_high_ms": estimate and estimate.high,
@@ -139,7 +136,7 @@ class Tables:
         }
 
     def _totals(self, key: str) -> pd.DataFrame:
-        """By case, and then slowest first. Launch times leave them in the order that they ran."""
+        """By case, and then slowest first. With only launch times, in the order that they ran."""
         groups = self.kernels.groupby(["case", key], sort=False)
         frame = groups[["time_ms", "share"]].sum(min_count=1)
         frame.insert(0, "count", groups.size())
@@ -154,11 +151,11 @@ class Tables:
 
     @cached_property
     def op_types(self) -> pd.DataFrame:
-        return self._totals("op_type")
+        return table(self._totals("op_type"), columns.OP_TYPES)
 
     @cached_property
     def patterns(self) -> pd.DataFrame:
-        return self._totals("pattern")
+        return table(self._totals("pattern"), columns.PATTERNS)
 
     @cached_property
     def modules(self) -> pd.DataFrame:
@@ -171,10 +168,10 @@ class Tables:
         frame = frame.explode("module").groupby(["case", "module"], sort=False).sum(min_count=1)
         frame = frame.reset_index()
         frame["depth"] = [name.count(".") + 1 for name in frame["module"]]
-        return self._slowest_first(frame)
+        return table(self._slowest_first(frame), columns.MODULES)
 
-    def rows(self, table: pd.DataFrame, index: int) -> pd.DataFrame:
-        return table[table["case"] == self.ids[index]]
+    def rows(self, frame: pd.DataFrame, index: int) -> pd.DataFrame:
+        return frame[frame["case"] == self.ids[index]]
 
 
 def _ancestry(module: str) -> list[str]:

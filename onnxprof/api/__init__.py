@@ -1,1 +1,1 @@
-"""The functions and result objects that `onnxprof` exports."""
+"""The functions that `onnxprof` exports."""

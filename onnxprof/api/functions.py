@@ -1,29 +1,36 @@
 """The public functions. Bad input raises `ValueError` with the cause and the fix."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from onnxprof.api import work
 from onnxprof.api.notebook import notebook_progress
-from onnxprof.commands.steps.run import run
+from onnxprof.commands.compare import compare as comparing
+from onnxprof.commands.ops import ops
+from onnxprof.commands.profile import profile as profiling
+from onnxprof.commands.steps.run import Run
+from onnxprof.commands.tune import tune as tuning
 from onnxprof.importers.opening import open_any
-from onnxprof.report.folder import Folder, folder_for, saved_models
-from onnxprof.report.result import Comparison, OperatorBenchmark, Profile, Tuning, wrap, write_views
+from onnxprof.report.folder import saved_models
+from onnxprof.report.kinds.compare import Comparison
+from onnxprof.report.kinds.ops import OperatorBenchmark
+from onnxprof.report.kinds.tune import Tuning
+from onnxprof.report.result import Profile, wrap
+from onnxprof.report.writing import write_views
+from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath, Options, make_settings
 from onnxprof.sources.resolving import as_list
 
 
-def _perform(task: work.Work, out: FilePath | None, resume: FilePath | None = None) -> Profile:
-    folder: Folder | None = None
-    if out is not None or resume is not None:
-        folder = folder_for(task.name, out, task.models, resume)
+def _perform(command: Callable[[Run], Recording], out: FilePath | None) -> Profile:
     with notebook_progress() as progress:
-        result = run(task, folder, progress, logging.getLogger("onnxprof").info)
-    if folder:
-        write_views(result, folder, ())
-    if task.recording.interrupted:
+        run = Run(out, progress, logging.getLogger("onnxprof").info)
+        recording = command(run)
+    result = wrap(recording, run.scratch, run.files)
+    if run.folder:
+        write_views(result._view, run.folder, ())
+    if recording.interrupted:
         raise KeyboardInterrupt
     return result
 
@@ -50,11 +57,8 @@ def profile(
         **options: The command line's options, such as `batch=[1, 8]`. See docs/python.md.
     """
     settings, folder = make_settings(options), None if resume is None else Path(resume)
-    return _perform(
-        work.profiling(as_list(model), settings, example_inputs, cluster, each_host, folder),
-        out,
-        resume,
-    )
+    arguments = as_list(model), settings, example_inputs, cluster, each_host, folder
+    return _perform(lambda run: profiling(run, *arguments), out)
 
 
 def load(path: FilePath, *, model: FilePath | None = None) -> Profile:
@@ -85,14 +89,9 @@ def compare(
         out: A folder to save to.
         **options: As in `profile`.
     """
-    sides = [
-        each._recording if isinstance(each, Profile) else each
-        for each in (a, b)
-        if each is not None
-    ]
-    return cast(
-        Comparison, _perform(work.comparing(sides, make_settings(options), example_inputs), out)
-    )
+    sides = [x._recording if isinstance(x, Profile) else x for x in (a, b) if x is not None]
+    arguments = sides, make_settings(options), example_inputs
+    return cast(Comparison, _perform(lambda run: comparing(run, *arguments), out))
 
 
 def tune(
@@ -116,8 +115,8 @@ def tune(
         out: A folder to save to.
         **options: As in `profile`. A swept option narrows the search to its values.
     """
-    task = work.tuning(model, make_settings(options), goal, max_p95_ms, max_error, example_inputs)
-    return cast(Tuning, _perform(task, out))
+    arguments = model, make_settings(options), goal, max_p95_ms, max_error, example_inputs
+    return cast(Tuning, _perform(lambda run: tuning(run, *arguments), out))
 
 
 def benchmark_ops(
@@ -141,5 +140,5 @@ def benchmark_ops(
         out: A folder to save to.
         **options: As in `profile`.
     """
-    task = work.benchmarking(target, make_settings(options), passes, dtype, match, example_inputs)
-    return cast(OperatorBenchmark, _perform(task, out))
+    arguments = target, make_settings(options), passes, dtype, match, example_inputs
+    return cast(OperatorBenchmark, _perform(lambda run: ops(run, *arguments), out))

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from onnxprof.attribution.costs import Cost, layer_cost
-from onnxprof.attribution.placing import Placement, Step, attribute, folded_layers
-from onnxprof.measure.case_workers import Tracing
+from onnxprof.attribution.fusion import Step
+from onnxprof.attribution.placing import Placement, attribute, folded_layers
 from onnxprof.measure.providers import short_name
-from onnxprof.measure.trace import Traced
+from onnxprof.measure.trace import Traced, Tracing
 from onnxprof.model.file import read_model
 from onnxprof.model.graph import LOOPS, Graph, Node, Tensor, read_graph, sort_nodes, tensor_bytes
 from onnxprof.model.names import name_tensors
@@ -96,7 +98,7 @@ def _match(kernels: list[Traced], graph: Graph) -> list[Node | None]:
 
 
 def _steps_by_name(source: Graph, tracing: Tracing) -> list[Step | None]:
-    """None stands for a partition whose own kernels are listed, which leaves only its overhead."""
+    """A partition whose kernels are in the trace too gets None, as they take all its layers."""
     opened = {kernel.parent for kernel in tracing.kernels}
     compiled = [kernel for kernel in tracing.kernels if kernel.compiled]
     steps: list[Step | None] = []
@@ -129,17 +131,18 @@ def kernel_records(
 ) -> list[Kernel]:
     averages = tracing.averages
     times_us = averages.self_us.round(2).T.tolist()
-    records: list[Kernel] = []
     kept: dict[int, Kernel] = {}
     for index, traced in enumerate(tracing.kernels):
         calls = float(averages.calls[index])
         if not calls:
             continue
-        record = kept[index] = Kernel(
+        owner = None if traced.parent is None else kept.get(traced.parent)
+        record = Kernel(
             name=traced.name,
             op_type="Partition" if traced.compiled else traced.op_type,
             turns_us=times_us[index],
             provider=short_name(traced.provider) or None,
+            within=[*owner.layers, owner.name][0] if owner else "",
             calls=round(calls, 3),
             nested_calls=round(float(averages.nested_calls[index]), 3),
             from_device=traced.from_device,
@@ -148,14 +151,12 @@ def kernel_records(
             outputs=traced.outputs,
             shape_arithmetic=bool(traced.outputs) and all(map(_is_shape, traced.outputs)),
         )
-        if traced.parent is not None and traced.parent in kept:
-            owner = kept[traced.parent]
-            record.within = owner.layers[0] if owner.layers else owner.name
         if attributed:
-            _add_layers(record, attributed.placed[index])
-            _add_costs(record, attributed.placed[index], attributed, shapes)
-        records.append(record)
-    return records
+            placed = attributed.placed[index]
+            record = _with_work(_with_layers(record, placed), placed.placement, shapes)
+            record = _with_traffic(record, placed, attributed, shapes)
+        kept[index] = record
+    return list(kept.values())
 
 
 def _is_shape(tensor: Tensor) -> bool:
@@ -163,23 +164,24 @@ def _is_shape(tensor: Tensor) -> bool:
     return small and tensor[0] in ("int64", "int32", "bool")
 
 
-def _add_layers(record: Kernel, placed: Placed) -> None:
+def _with_layers(record: Kernel, placed: Placed) -> Kernel:
     layers = placed.placement.layers
-    record.origin = placed.placement.origin
-    if placed.node and placed.node.body:
-        record.within += f" ({placed.node.body})"
+    body = f" ({placed.node.body})" if placed.node and placed.node.body else ""
+    record = replace(record, origin=placed.placement.origin, within=record.within + body)
     if not layers:
-        return
+        return record
     # The layer that does the work goes first, and the kernel is known by it.
     main = next((n for n in layers if family(n.op) == family(record.op_type)), None)
     main = main or next((n for n in layers if n.op not in QUANTISING), layers[0])
     ordered = [main, *(layer for layer in layers if layer is not main)]
-    record.layers = [layer.name for layer in ordered]
-    record.layer_types = [layer.op for layer in ordered]
-    if record.name == main.key:
-        record.name = main.name
     heavy = [layer for layer in layers if is_heavy(layer.op)]
-    record.module = _common_module([layer.module for layer in heavy or [main]])
+    return replace(
+        record,
+        name=main.name if record.name == main.key else record.name,
+        layers=[layer.name for layer in ordered],
+        layer_types=[layer.op for layer in ordered],
+        module=_common_module([layer.module for layer in heavy or [main]]),
+    )
 
 
 def _common_module(modules: list[str]) -> str:
@@ -192,34 +194,43 @@ def _common_module(modules: list[str]) -> str:
     return ".".join(shared)
 
 
-def _add_costs(
+def _with_work(record: Kernel, placement: Placement, shapes: Mapping[str, Tensor]) -> Kernel:
+    if placement.origin == "unknown" or (placement.layers and not shapes):
+        return record
+    layers = [] if placement.continued else placement.layers
+    if any(is_heavy(layer.op) for layer in layers):
+        # These end up in the weights and the scales, and cost nothing at run time.
+        layers = [n for n in layers if n.op not in QUANTISING | {"BatchNormalization"}]
+    costs = [layer_cost(layer, shapes) for layer in layers] or [Cost(0, 0)]
+    return replace(
+        record,
+        macs=_total([cost.macs for cost in costs], record.calls),
+        flops=_total([cost.flops for cost in costs], record.calls),
+    )
+
+
+def _with_traffic(
     record: Kernel, placed: Placed, attributed: Attributed, shapes: Mapping[str, Tensor]
-) -> None:
-    placement = placed.placement
-    if placement.origin != "unknown" and (shapes or not placement.layers):
-        layers = [] if placement.continued else placement.layers
-        if any(is_heavy(layer.op) for layer in layers):
-            # These end up in the weights and the scales, and cost nothing at run time.
-            layers = [n for n in layers if n.op not in QUANTISING | {"BatchNormalization"}]
-        costs = [layer_cost(layer, shapes) for layer in layers] or [Cost(0, 0)]
-        record.macs = _total([cost.macs for cost in costs], record.calls)
-        record.flops = _total([cost.flops for cost in costs], record.calls)
+) -> Kernel:
     traffic: _Traffic | None
     if placed.node and attributed.optimised:
         traffic = _traced_traffic(record, placed.node, attributed.optimised)
     else:
-        traffic = _source_traffic(placement.layers, attributed.source, shapes)
+        traffic = _source_traffic(placed.placement.layers, attributed.source, shapes)
     if traffic is None:
-        return
+        return record
     reads, weights, writes = ([tensor_bytes(tensor) for tensor in part] for part in traffic)
     read, written = sum(reads) + sum(weights), sum(writes)
     if record.op_type in VIEWS | LOOPS | {"If"}:
         read = written = 0
     elif record.op_type in _SELECTIONS:
         read = min(read, written + min(reads, default=0))
-    record.read_bytes = round(read * record.calls)
-    record.written_bytes = round(written * record.calls)
-    record.parameter_bytes = sum(weights)
+    return replace(
+        record,
+        read_bytes=round(read * record.calls),
+        written_bytes=round(written * record.calls),
+        parameter_bytes=sum(weights),
+    )
 
 
 def _total(values: list[int | None], calls: float) -> int | None:

@@ -14,20 +14,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from onnxprof.attribution.rewrites import (
-    ABSORBS,
-    BLOCKED,
-    DECORATIONS,
-    EXPANDED,
-    INTO_INPUTS,
-    INTO_WEIGHTS,
-    NO_OPS,
-    WIDENED,
-    value_numbers,
-)
+from onnxprof.attribution import rewrites
+from onnxprof.attribution.fusion import Fusion, Step
 from onnxprof.model.graph import Graph, Node
 from onnxprof.model.op_types import (
-    ACTIVATIONS,
     CONVERSIONS,
     ELEMENTWISE,
     QUANTISING,
@@ -37,19 +27,6 @@ from onnxprof.model.op_types import (
     is_integer,
 )
 from onnxprof.results.recording import Origin
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """A kernel to place. Without the optimised graph, only its name and type are known."""
-
-    name: str
-    op: str
-    node: Node | None = None
-    # The names of the nodes that went into a compiled partition.
-    members: tuple[str, ...] = ()
-    # A provider's own kernel, which takes in any elementwise layers that follow it.
-    greedy: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +49,7 @@ class _Placer:
         self.optimised = optimised
         self.by_key = {node.key: node for node in source.nodes}
         self.position = {node: index for index, node in enumerate(source.nodes)}
-        self.same = value_numbers(source)
+        self.same = rewrites.value_numbers(source)
         self.readers: dict[str, list[Node]] = defaultdict(list)
         for name, nodes in source.consumers.items():
             self.readers[self.value(name)] += nodes
@@ -113,13 +90,13 @@ class _Placer:
 
     def _named(self, name: str) -> Node | None:
         while name not in self.by_key:
-            name, changes = DECORATIONS.subn("", name, count=1)
+            name, changes = rewrites.DECORATIONS.subn("", name, count=1)
             if not changes:
                 return None
         return self.by_key[name]
 
     def _seed_from_name(self, step: Step) -> Node | None:
-        if not (blocked := BLOCKED.fullmatch(step.name)):
+        if not (blocked := rewrites.BLOCKED.fullmatch(step.name)):
             # OpenVINO names the kernel that writes a model's output after that output.
             written = self.source.producer.get(step.name) if step.greedy else None
             return self._named(step.name) or self._back_to(written, step) or written
@@ -152,7 +129,7 @@ class _Placer:
 
     def _expanded_op(self, step: Step) -> str | None:
         names = (*step.node.inputs, *step.node.outputs) if step.node else ()
-        match = next(filter(None, map(EXPANDED.match, names)), None)
+        match = next(filter(None, map(rewrites.EXPANDED.match, names)), None)
         return match[1] if match and step not in self.seeds else None
 
     def place(self, step: Step) -> Placement:
@@ -189,7 +166,7 @@ class _Placer:
         """The step's outputs as source tensors, if they are anchors or are converted to anchors."""
         if not step.node or not self.optimised:
             return []
-        names = (name.removeprefix(WIDENED) for name in step.node.outputs)
+        names = (name.removeprefix(rewrites.WIDENED) for name in step.node.outputs)
         if ends := [name for name in names if name in self.source.producer]:
             return ends
         waiting = [step.node.outputs[0]]
@@ -223,7 +200,7 @@ class _Placer:
             return None
         for name in step.node.outputs:
             self.alias[name] = name if name in self.source.producer else layer.outputs[0]
-            if EXPANDED.match(name):
+            if rewrites.EXPANDED.match(name):
                 self.inside[name] = layer
         continued = layer in self.owned
         self.owned.add(layer)
@@ -241,53 +218,25 @@ class _Placer:
         return Placement("model" if layers else "unknown", layers)
 
     def _extend(self, step: Step, seed: Node) -> str:
-        """The tensor that a step ends on, going forward from its seed over what it fused."""
+        """The tensor that a step ends on, found by going forward over the layers that it fused."""
         end = self.named_ends.get(step, seed.outputs[0])
-        kind = family(step.op)
-        weighted = kind in ("Conv", "ConvTranspose", "MatMul") or step.greedy
-        node, blind = step.node, step.node is None and kind == "Conv"
-        takes_sum = step.greedy or blind
-        activation = None
-        if node:
-            takes_sum = (
-                step.op.endswith("Conv") and not is_integer(step.op) and len(node.inputs) > 3
-            )
-            activation = node.attributes.get("activation")
-        # In a blocked layout, the name already tells what went into the weights.
-        foldable = (
-            weighted and step not in self.named_ends and (kind != "MatMul" or step.op != "MatMul")
+        fusion: Fusion | None = Fusion.of(
+            step, in_blocked_layout=step in self.named_ends, last_op=self.source.producer[end].op
         )
-        foldable &= bool(node or step.greedy or blind or "MatMulAddFusion" in step.name)
-        if self.source.producer[end].op in ACTIVATIONS and not step.greedy:
-            takes_sum, activation, blind = False, None, False
-        while readers := [n for n in self.source.consumers.get(end, ()) if n.op != "Shape"]:
-            if not all(self._free(n) and not self._anchored_elsewhere(n, step) for n in readers):
-                break
+        while fusion and (readers := self._free_readers(end, step)):
             if len(readers) > 1:
-                gate = self._gate(end, readers) if activation or step.greedy else None
-                end = gate or end
-                break
+                return (self._gate(end, readers) if fusion.takes_activation else None) or end
             (layer,) = readers
             others = [name for name in self.source.dynamic_inputs(layer) if name != end]
-            if layer.op in NO_OPS or layer.op == "QuantizeLinear":
-                pass
-            elif layer.op in ("Add", "Sum") and others and takes_sum:
-                if not all(self._is_made(name) for name in others):
-                    break
-                takes_sum, foldable = step.greedy, step.greedy
-            elif others:
-                break
-            elif layer.op in INTO_WEIGHTS and foldable:
-                pass
-            elif layer.op in ("Relu", "Clip") and (is_integer(step.op) or blind):
-                foldable = takes_sum = False
-            elif layer.op in ELEMENTWISE and (activation or step.greedy):
-                foldable = takes_sum = step.greedy
-                activation = None
-            else:
-                break
-            end = layer.outputs[0]
+            if fusion := fusion.after(layer.op, [self._is_made(name) for name in others]):
+                end = layer.outputs[0]
         return end
+
+    def _free_readers(self, tensor: str, step: Step) -> list[Node]:
+        """The layers that read the tensor's values, or none if any belongs to another kernel."""
+        readers = [n for n in self.source.consumers.get(tensor, ()) if n.op != "Shape"]
+        free = all(self._free(n) and not self._anchored_elsewhere(n, step) for n in readers)
+        return readers if free else []
 
     def _anchored_elsewhere(self, layer: Node, step: Step) -> bool:
         writer = self.anchors.get(layer.outputs[0])
@@ -296,7 +245,7 @@ class _Placer:
     def _is_made(self, tensor: str) -> bool:
         """Whether an earlier kernel computed it, or it is an input."""
         while (layer := self.source.producer.get(tensor)) and layer not in self.owned:
-            if layer.op not in (*NO_OPS, "DequantizeLinear"):
+            if layer.op not in (*rewrites.NO_OPS, "DequantizeLinear"):
                 return False
             tensor = layer.inputs[0]
         return True
@@ -342,12 +291,12 @@ class _Placer:
         return sorted(layers, key=self.position.__getitem__)
 
     def _own(self, layer: Node) -> str | None:
-        """A no-op's result counts as its input, which must not stop the walk that it is on."""
-        return self.value(layer.outputs[0]) if layer.op in NO_OPS else None
+        """A no-op's result counts as equal to its input. The walk back must still go through it."""
+        return self.value(layer.outputs[0]) if layer.op in rewrites.NO_OPS else None
 
     def _takes(self, step: Step, seed: Node | None, layer: Node) -> bool:
         kind = family(step.op)
-        if layer.op in NO_OPS:
+        if layer.op in rewrites.NO_OPS:
             return step.op == layer.op and seed is None
         if is_heavy(layer.op):
             return (seed is None and kind == family(layer.op)) or kind in ("Attention", "Einsum")
@@ -358,7 +307,9 @@ class _Placer:
         same_kind = seed is not None and (step.op == seed.op or is_heavy(step.op))
         if seed and same_kind and kind != "Attention":
             before = is_heavy(seed.op) and self.position[layer] < self.position[seed]
-            return layer.op in ABSORBS.get(kind, ()) and (not before or layer.op in INTO_INPUTS)
+            return layer.op in rewrites.ABSORBS.get(kind, ()) and (
+                not before or layer.op in rewrites.INTO_INPUTS
+            )
         # Without the graph there is no telling where a fused kernel starts.
         return step.node is not None
 

@@ -25,12 +25,13 @@ def compare(
     allowed = quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
     settings = measuring.settings()
     from onnxprof.analysis.comparison import comparison_table
-    from onnxprof.api.work import comparing
     from onnxprof.cli.finishing import perform
+    from onnxprof.commands import compare as command
 
-    result, status = perform(comparing([a] if b is None else [a, b], settings), output)
+    sides = [a] if b is None else [a, b]
+    view, status = perform(lambda run: command.compare(run, sides, settings), output)
     if allowed is not None and status != INTERRUPTED:
-        pairs = comparison_table(result._tables)
+        pairs = comparison_table(view.tables)
         if (pairs["ratio_low"] > 1 + allowed).any():
             say(f"B is slower than A by more than {fail_above}.")
             return GATE_TRIPPED

@@ -12,12 +12,12 @@ def doctor(*, runtime: Runtime = Runtime()) -> int:
     """Say which providers work here, and how to fix the others."""
     settings = runtime.settings()
     from onnxprof.commands.doctor import check_providers
+    from onnxprof.measure.context import Context
     from onnxprof.measure.host import Host
-    from onnxprof.measure.turns import Bench
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
-        host = Host(settings, Bench(Path(scratch), progress))
-        checkups = check_providers(host)
+        host = Host(settings, Context(Path(scratch), progress))
+        problems = check_providers(host)
     machine, found = host.machine, host.runtime
     packages, extensions = ", ".join(found.packages), " ".join(machine.instruction_sets)
     lines = {
@@ -25,10 +25,10 @@ def doctor(*, runtime: Runtime = Runtime()) -> int:
         "processor": f"{machine.cpu}; usable cores: {machine.cores}; {extensions}",
         "NVIDIA": ", ".join(machine.gpus) or "no GPU found",
         **({"clash": f"{found.clash()}."} if found.clash() else {}),
-        **{each.provider: each.problem or "works" for each in checkups},
+        **{name: problem or "works" for name, problem in problems.items()},
     }
     for name, text in lines.items():
         print(textwrap.fill(text, 100, initial_indent=f"{name:11}", subsequent_indent=" " * 11))
     # Only a provider that was asked for, or else the CPU, has to work.
-    needed = checkups if settings.provider else checkups[:1]
-    return INCOMPLETE if any(each.problem for each in needed) else 0
+    needed = list(problems.values())[: None if settings.provider else 1]
+    return INCOMPLETE if any(needed) else 0

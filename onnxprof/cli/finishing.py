@@ -1,19 +1,21 @@
-"""What the commands share: run the work, save the views, print the result, pick the status."""
+"""What the commands share: run it, save the views, print the result, pick the status."""
 
 import shlex
 import sys
 import webbrowser
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
 
-from onnxprof.api.work import Work
 from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, progress_bar, say
 from onnxprof.cli.options import Output
-from onnxprof.commands.steps.run import run
+from onnxprof.commands.steps.run import Run
 from onnxprof.report import caffe2, data, markdown, terminal
-from onnxprof.report.folder import Folder, folder_for
-from onnxprof.report.result import EXPORTS, Profile, write_views
+from onnxprof.report.folder import Folder
+from onnxprof.report.view import View, view_of
+from onnxprof.report.writing import EXPORTS, write_views
+from onnxprof.results.recording import Recording, Status
 from onnxprof.results.settings import pick
 from onnxprof.text import printable
 
@@ -25,25 +27,24 @@ def check(output: Output) -> tuple[str, tuple[str, ...]]:
     return form, pick("--export", output.export or (), EXPORTS)
 
 
-def perform(work: Work, output: Output, resume: Path | None = None) -> tuple[Profile, int]:
+def perform(command: Callable[[Run], Recording], output: Output) -> tuple[View, int]:
     """The result, and the exit status before any gate."""
     check(output)
-    recording = work.recording
-    recording.command = recording.command or shlex.join(["onnxprof", *sys.argv[1:]])
-    folder = folder_for(work.name, output.out, work.models, resume)
     with progress_bar() as progress:
-        result = run(work, folder, progress, say)
-    present(result, folder, output)
+        run = Run(output.out, progress, say, typed=shlex.join(["onnxprof", *sys.argv[1:]]))
+        recording = command(run)
+    assert run.folder
+    present(view := view_of(recording, run.files), run.folder, output)
     if recording.interrupted:
         say("Interrupted. What was measured is saved.")
-        return result, INTERRUPTED
-    return result, (INCOMPLETE if any(m.status != "ok" for m in recording.measurements) else 0)
+        return view, INTERRUPTED
+    return view, 0 if all(m.status is Status.OK for m in recording.measurements) else INCOMPLETE
 
 
-def present(result: Profile, folder: Folder, output: Output, model: Path | None = None) -> None:
+def present(view: View, folder: Folder, output: Output, model: Path | None = None) -> None:
     form, exports = check(output)
-    report = write_views(result, folder, exports, model)
-    tables, summary = result._tables, result._summary
+    report = write_views(view, folder, exports, model)
+    tables, summary = view.tables, view.summary
     if form == "table":
         if sys.stdout.isatty():
             Console(width=min(Console().width, terminal.WIDTH), highlight=False).print(
@@ -56,7 +57,7 @@ def present(result: Profile, folder: Folder, output: Output, model: Path | None 
         print(f"\nReport: {printable(str(report))}")
     else:
         if form == "json":
-            print(data.json_text(tables, summary, str(folder.path)))
+            print(data.json_text(view, str(folder.path)))
         else:
             print(caffe2.caffe2_text(tables) if form == "caffe2" else markdown.markdown(summary))
         for line in [

@@ -42,10 +42,10 @@ def ops(
         raise InputError(
             "Name a suite, a model or a CSV file. onnxprof ops --list shows the suites."
         )
-    from onnxprof.api.work import benchmarking
     from onnxprof.cli.finishing import perform
+    from onnxprof.commands import ops as command
 
-    return perform(benchmarking(target, settings, passes, dtype, match), output)[1]
+    return perform(lambda run: command.ops(run, target, settings, passes, dtype, match), output)[1]
 
 
 def _list(target: str | None) -> int:

@@ -1,14 +1,15 @@
 """The options that mean the same on every command."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
 from onnxprof.errors import InputError
-from onnxprof.results.settings import Settings, make_settings
+from onnxprof.results.case import AXES
+from onnxprof.results.settings import KEYED, Settings, flag_of, make_settings
 
 SWEEP, INPUTS, MEASURING, RUNTIME, OUTPUT = (
     Group(name, sort_key=position)
@@ -25,15 +26,13 @@ def many(group: Group, text: str, **more: Any) -> Parameter:
 
 
 Names = list[str] | None
+_AXES = {axis.name: axis for axis in AXES}
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
-    provider: Annotated[
-        Names,
-        many(SWEEP, "cpu, cuda, openvino or any other. Default: the CPU, and CUDA if it works."),
-    ] = None
+    provider: Annotated[Names, many(SWEEP, _AXES["provider"].help)] = None
     provider_option: Annotated[
         Names, many(RUNTIME, "KEY=VALUE for providers other than the CPU.")
     ] = None
@@ -47,15 +46,19 @@ class Runtime:
         return make_settings(options)
 
 
+# One flag for each axis of the sweep.
+_Swept = make_dataclass(
+    "_Swept",
+    [(axis.name, Annotated[Names, many(SWEEP, axis.help)], None) for axis in AXES],
+    bases=(Runtime,),
+    frozen=True,
+    kw_only=True,
+)
+
+
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Measuring(Runtime):
-    batch: Annotated[Names, many(SWEEP, "Batch sizes. Default: 1, or the file's own.")] = None
-    threads: Annotated[Names, many(SWEEP, "Thread counts. Default: the usable cores.")] = None
-    precision: Annotated[Names, many(SWEEP, "fp32, fp16, int8. A copy is converted.")] = None
-    opt: Annotated[
-        Names, many(SWEEP, "Graph optimisation: none, basic, extended, all (default).")
-    ] = None
+class Measuring(_Swept):  # type: ignore[misc, valid-type]
     dim: Annotated[Names, many(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")] = None
     shape: Annotated[Names, many(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
     value: Annotated[Names, many(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
@@ -96,16 +99,16 @@ class Output:
 
 
 def _parse(key: str, given: Any) -> Any:
-    flag = f"--{key.replace('_', '-')}"
-    if key in ("batch", "threads"):
+    flag = flag_of(key)
+    if key in _AXES and _AXES[key].numeric:
         return _integers(flag, ",".join(given), "[, ]")
-    if key in ("provider", "precision", "opt"):
+    if key in _AXES:
         return [name for text in given for name in text.replace(",", " ").split()]
-    if key not in ("dim", "shape", "value", "provider_option", "session_option", "env"):
+    if key not in ("dim", "shape", "value", *KEYED):
         return given
     pairs: dict[str, Any] = {}
     for text in given:
-        # A dimension's or an input's name may hold a =, and an option's value may.
+        # For --dim and --shape a further = belongs to the name, and otherwise to the value.
         name, equals, value = (
             text.rpartition("=") if key in ("dim", "shape") else text.partition("=")
         )

@@ -23,7 +23,9 @@ def profile(
     Example: onnxprof resnet18 --batch 1 2 8 16
     """
     settings = measuring.settings()
-    from onnxprof.api.work import profiling
     from onnxprof.cli.finishing import perform
+    from onnxprof.commands import profile as command
 
-    return perform(profiling(models, settings, None, cluster, each_host, resume), output, resume)[1]
+    return perform(
+        lambda run: command.profile(run, models, settings, None, cluster, each_host, resume), output
+    )[1]

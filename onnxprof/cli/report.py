@@ -21,10 +21,10 @@ def report(
     from onnxprof.cli.finishing import check, present
     from onnxprof.importers.opening import open_any
     from onnxprof.report.folder import folder_with, saved_models
-    from onnxprof.report.result import wrap
+    from onnxprof.report.view import view_of
 
     check(output)
     recording = open_any(path, model)
-    result = wrap(recording, files=saved_models(recording, path))
-    present(result, folder_with(recording, output.out, path.stem), output, model)
+    view = view_of(recording, saved_models(recording, path))
+    present(view, folder_with(recording, output.out, path.stem), output, model)
     return 0

@@ -29,11 +29,13 @@ def tune(
     p95_ms = quantity("--max-p95", max_p95, MILLISECONDS, "50ms")
     error = quantity("--max-error", max_error, {"": 1, "%": 0.01}, "0.05")
     settings = measuring.settings()
-    from onnxprof.api.work import tuning
     from onnxprof.cli.finishing import perform
+    from onnxprof.commands import tune as command
 
-    work = tuning(model, settings, goal, p95_ms, error)
-    status, search = perform(work, output)[1], work.recording.search
+    view, status = perform(
+        lambda run: command.tune(run, model, settings, goal, p95_ms, error), output
+    )
+    search = view.recording.search
     assert search
     if status == INTERRUPTED:
         return status

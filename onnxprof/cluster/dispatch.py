@@ -1,10 +1,10 @@
-"""Spreads jobs over a Dask cluster. A job is one model's whole sweep on one host."""
+"""Spreads sweeps over a Dask cluster. One host measures all the cases of a model."""
 
 import contextlib
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,15 @@ import msgspec
 from msgspec.structs import replace
 
 from onnxprof.cluster import remote
-from onnxprof.commands.profile import cases_of, fail_model, is_complete, is_missing, put_cases
 from onnxprof.errors import InputError
+from onnxprof.measure.context import Context
+from onnxprof.measure.host import Host
 from onnxprof.measure.machine import host_name
-from onnxprof.measure.turns import Bench
 from onnxprof.model.file import external_files, read_model
 from onnxprof.prepare.user_data import input_files
 from onnxprof.results.recording import Recording, Source
+from onnxprof.results.resuming import complete_cases, fail_model, is_missing, put_cases
+from onnxprof.results.settings import Settings
 from onnxprof.sources.resolving import example_inputs
 
 CONNECT_S = 8
@@ -31,7 +33,7 @@ CHUNK_BYTES = 32_000_000
 
 
 @dataclass
-class _Job:
+class _Sweep:
     source: Source
     # The host that it must run on, under --each-host.
     host: str | None = None
@@ -61,23 +63,29 @@ def connect(cluster: Any) -> Iterator[Any]:
         yield client
 
 
-def sweep_cluster(recording: Recording, client: Any, bench: Bench) -> None:
-    dispatcher = _Dispatcher(recording, client, bench)
+def sweep_cluster(
+    recording: Recording, client: Any, context: Context, measure: Callable[[Recording, Host], None]
+) -> None:
+    """Each host calls `measure` on a recording of one model. It must be importable there."""
+    dispatcher = _Dispatcher(recording, client, context, (measure.__module__, measure.__name__))
     try:
         dispatcher.run()
     finally:
         with contextlib.suppress(Exception):
-            client.cancel([job.future for job in dispatcher.running.values()])
+            client.cancel([sweep.future for sweep in dispatcher.running.values()])
             client.run(remote.remove_files, dispatcher.token, on_error="ignore")
 
 
 class _Dispatcher:
-    def __init__(self, recording: Recording, client: Any, bench: Bench) -> None:
-        self.recording, self.client, self.bench = recording, client, bench
+    def __init__(
+        self, recording: Recording, client: Any, context: Context, function: tuple[str, str]
+    ) -> None:
+        self.function = function
+        self.recording, self.client, self.context = recording, client, context
         self.token = uuid.uuid4().hex
         self.host_of: dict[str, str] = {}
-        self.running: dict[str, _Job] = {}
-        self.waiting: deque[_Job] = deque()
+        self.running: dict[str, _Sweep] = {}
+        self.waiting: deque[_Sweep] = deque()
 
     def _workers(self) -> dict[str, str]:
         """The host of each live worker."""
@@ -97,7 +105,7 @@ class _Dispatcher:
     def _wait_for_workers(self) -> dict[str, str]:
         deadline = time.monotonic() + WORKER_WAIT_S
         while not (workers := self._workers()) and time.monotonic() < deadline:
-            self.bench.progress("Waiting for a Dask worker", None)
+            self.context.progress("Waiting for a Dask worker", None)
             time.sleep(POLL_S)
         return workers
 
@@ -109,7 +117,7 @@ class _Dispatcher:
             [*sorted(set(workers.values()))] if recording.each_host else [None]
         )
         self.waiting.extend(
-            _Job(source, host)
+            _Sweep(source, host)
             for source in recording.sources
             for host in hosts
             if is_missing(recording, source.name, host)
@@ -117,57 +125,57 @@ class _Dispatcher:
         total = len(self.waiting)
         while self.waiting or self.running:
             workers = self._wait_for_workers()
-            for host, job in list(self.running.items()):
-                if job.future.done() or job.worker not in workers:
+            for host, sweep in list(self.running.items()):
+                if sweep.future.done() or sweep.worker not in workers:
                     self._finish(self.running.pop(host), host)
-            for job in list(self.waiting):
-                if not workers or (job.host and job.host not in workers.values()):
-                    self.waiting.remove(job)
-                    self._fail(job, job.host or "", "no Dask worker was left to run it")
+            for sweep in list(self.waiting):
+                if not workers or (sweep.host and sweep.host not in workers.values()):
+                    self.waiting.remove(sweep)
+                    self._fail(sweep, sweep.host or "", "no Dask worker was left to run it")
             for worker, host in workers.items():
-                mine = (job for job in self.waiting if job.host in (None, host))
+                mine = (sweep for sweep in self.waiting if sweep.host in (None, host))
                 if host not in self.running and (ready := next(mine, None)):
                     self.waiting.remove(ready)
                     self._start(ready, worker, host)
             done = total - len(self.waiting) - len(self.running)
-            self.bench.progress(f"{done} of {total} jobs done on the cluster", done / total)
+            self.context.progress(f"{done} of {total} sweeps done on the cluster", done / total)
             time.sleep(POLL_S)
 
-    def _start(self, job: _Job, worker: str, host: str) -> None:
-        job.attempts, job.worker = job.attempts + 1, worker
-        source, settings = job.source, self.recording.settings
-        path = Path(source.file)
-        inputs = settings.inputs or example_inputs(source)
+    def _start(self, sweep: _Sweep, worker: str, host: str) -> None:
+        sweep.attempts, sweep.worker = sweep.attempts + 1, worker
         try:
-            folder = f"model{self.recording.sources.index(source)}"
-            for location, file in external_files(read_model(path), path).items():
-                self._send(file, f"{folder}/{location}", worker)
-            source = replace(source, file=self._send(path, f"{folder}/{path.name}", worker))
-            settings = replace(
-                settings,
-                inputs=inputs
-                and self._send(
-                    Path(inputs), "inputs" if settings.inputs else f"{folder}.npz", worker
-                ),
-                custom_ops=tuple(
-                    self._send(Path(library), f"ops{index}/{Path(library).name}", worker)
-                    for index, library in enumerate(settings.custom_ops)
-                ),
-            )
+            source, settings = self._send_files(sweep.source, worker)
         except OSError as error:
-            return self._lost(job, host, f"its files could not be sent ({error})")
-        done = [m for m in cases_of(self.recording, source.name, host) if is_complete(m)]
+            return self._lost(sweep, host, f"its files could not be sent ({error})")
+        done = complete_cases(self.recording, source.name, host)
         part = replace(
             self.recording,
             sources=[source],
             settings=settings,
             measurements=[replace(m, kernels=m.kernels[:1], turns=[]) for m in done],
         )
-        job.future = self.client.submit(
-            remote.run_job, msgspec.json.encode(part), workers=[worker], pure=False
+        sweep.future = self.client.submit(
+            remote.run_sweep, self.function, msgspec.json.encode(part), workers=[worker], pure=False
         )
-        self.running[host] = job
+        self.running[host] = sweep
         return None
+
+    def _send_files(self, source: Source, worker: str) -> tuple[Source, Settings]:
+        """The source and the settings, with the paths that their files have on the worker."""
+        settings, path = self.recording.settings, Path(source.file)
+        folder = f"model{self.recording.sources.index(source)}"
+        for location, file in external_files(read_model(path), path).items():
+            self._send(file, f"{folder}/{location}", worker)
+        model = self._send(path, f"{folder}/{path.name}", worker)
+        if inputs := settings.inputs or example_inputs(source):
+            inputs = self._send(
+                Path(inputs), "inputs" if settings.inputs else f"{folder}.npz", worker
+            )
+        libraries = tuple(
+            self._send(library, f"ops{index}/{library.name}", worker)
+            for index, library in enumerate(map(Path, settings.custom_ops))
+        )
+        return replace(source, file=model), replace(settings, inputs=inputs, custom_ops=libraries)
 
     def _send(self, path: Path, name: str, worker: str) -> str:
         """Copy a file or a folder, unless the host has it already. Returns its path there."""
@@ -180,42 +188,44 @@ class _Dispatcher:
             for child in input_files(path):
                 self._send(child, f"{name}/{child.relative_to(path).as_posix()}", worker)
         elif size != path.stat().st_size:
-            self.bench.progress(f"Sending {path.name} to {self.host_of[worker]}", None)
+            self.context.progress(f"Sending {path.name} to {self.host_of[worker]}", None)
             with path.open("rb") as file:
                 for offset in range(0, path.stat().st_size, CHUNK_BYTES):
                     ask(remote.write_chunk, offset, file.read(CHUNK_BYTES))
         return str(there)
 
-    def _finish(self, job: _Job, host: str) -> None:
+    def _finish(self, sweep: _Sweep, host: str) -> None:
         try:
-            if not job.future.done():
-                job.future.cancel()
+            if not sweep.future.done():
+                sweep.future.cancel()
                 raise ConnectionError
-            reply = job.future.result(timeout=WORKER_WAIT_S)
+            reply = sweep.future.result(timeout=WORKER_WAIT_S)
+        except InputError as error:
+            self._fail(sweep, host, str(error))
         except Exception as error:
-            return self._lost(job, host, str(error) or "its Dask worker was lost")
-        if isinstance(reply, str):
-            return self._fail(job, host, reply)
-        recording, part = self.recording, msgspec.json.decode(reply, type=Recording)
-        first_group = recording.next_group()
-        for measurement in part.measurements:
-            measurement.group += first_group
-        put_cases(recording, job.source.name, host, part.measurements)
+            self._lost(sweep, host, str(error) or "its Dask worker was lost")
+        else:
+            self._merge(msgspec.json.decode(reply, type=Recording), sweep.source, host)
+            self.context.save()
+
+    def _merge(self, part: Recording, source: Source, host: str) -> None:
+        recording, first_group = self.recording, self.recording.next_group()
+        found = [replace(m, group=first_group + m.group) for m in part.measurements]
+        put_cases(recording, source.name, host, found)
         recording.machines |= part.machines
         recording.ceilings += [c for c in part.ceilings if c not in recording.ceilings]
         for note in part.notes:
             recording.note(note)
         for field in ("weights", "layers", "weight_bytes"):
-            setattr(job.source, field, getattr(part.sources[0], field))
-        return self.bench.save()
+            setattr(source, field, getattr(part.sources[0], field))
 
-    def _lost(self, job: _Job, host: str, reason: str) -> None:
-        if job.host is None and job.attempts < ATTEMPTS:
-            self.bench.notice(f"{job.source.name} will run again: {reason}.")
-            self.waiting.appendleft(job)
+    def _lost(self, sweep: _Sweep, host: str, reason: str) -> None:
+        if sweep.host is None and sweep.attempts < ATTEMPTS:
+            self.context.notice(f"{sweep.source.name} will run again: {reason}.")
+            self.waiting.appendleft(sweep)
         else:
-            self._fail(job, host, reason)
+            self._fail(sweep, host, reason)
 
-    def _fail(self, job: _Job, host: str, reason: str) -> None:
-        fail_model(self.recording, job.source.name, host, reason)
-        self.bench.save()
+    def _fail(self, sweep: _Sweep, host: str, reason: str) -> None:
+        fail_model(self.recording, sweep.source.name, host, reason)
+        self.context.save()

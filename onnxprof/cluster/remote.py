@@ -1,6 +1,7 @@
 """What runs on a Dask worker. The sweep itself runs in a child, free of Dask's settings."""
 
 import contextlib
+import importlib
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,10 +11,12 @@ from typing import Any
 import msgspec
 from filelock import FileLock
 
-from onnxprof.errors import InputError
 from onnxprof.measure.children import call_in_child
+from onnxprof.measure.context import Context
+from onnxprof.measure.host import working_host
 from onnxprof.measure.machine import host_name
 from onnxprof.measure.process import child_environment
+from onnxprof.results.recording import Recording
 
 
 def _store(token: str) -> Path:
@@ -62,38 +65,31 @@ def _without_sampling(worker: Any) -> Iterator[None]:
                 worker.loop.add_callback(sampler.start)
 
 
-def run_job(request: bytes) -> bytes | str:
-    """Takes and returns an encoded recording, or returns the reason if the model is refused."""
+def run_sweep(function: tuple[str, str], request: bytes) -> bytes:
+    """Takes and returns an encoded recording, and raises `InputError` if the model is refused."""
     from distributed import get_worker
 
     worker = get_worker()
     key = worker.get_current_task()
-    # Also keeps out other clients' jobs, and one that a killed client left behind.
+    # The lock also holds back other clients' sweeps, and one that a killed client left running.
     lock = FileLock(Path(tempfile.gettempdir()) / f"onnxprof-{host_name()}.lock", mode=0o666)
     with lock, _without_sampling(worker), tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "job.json"
+        path = Path(folder) / "sweep.json"
         path.write_bytes(request)
-        try:
-            call_in_child(
-                f"{__name__}:sweep_file",
-                {"path": str(path)},
-                env=environment_without_dask(),
-                abandoned=lambda: getattr(worker.state.tasks.get(key), "state", "") != "executing",
-            )
-        except InputError as error:
-            return str(error)
+        call_in_child(
+            f"{__name__}:sweep_file",
+            {"path": str(path), "function": function},
+            env=environment_without_dask(),
+            abandoned=lambda: getattr(worker.state.tasks.get(key), "state", "") != "executing",
+        )
         return path.read_bytes()
 
 
-def sweep_file(path: str) -> None:
+def sweep_file(path: str, function: tuple[str, str]) -> None:
     """Replace the recording in the file with one that holds only the newly measured cases."""
-    from onnxprof.commands.profile import sweep_here
-    from onnxprof.measure.host import working_host
-    from onnxprof.measure.turns import Bench
-    from onnxprof.results.recording import Recording
-
+    measure = getattr(importlib.import_module(function[0]), function[1])
     recording = msgspec.json.decode(Path(path).read_bytes(), type=Recording)
     earlier = list(recording.measurements)
-    sweep_here(recording, working_host(recording.settings, Bench(Path(path).parent)))
+    measure(recording, working_host(recording.settings, Context(Path(path).parent)))
     recording.measurements = [m for m in recording.measurements if not any(m is e for e in earlier)]
     Path(path).write_bytes(msgspec.json.encode(recording))

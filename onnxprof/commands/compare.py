@@ -1,38 +1,104 @@
 """Compares two models, one model under two settings, or two saved results."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from onnxprof.commands.steps.cases import Job
 from onnxprof.commands.steps.pairs import measure_pairs
+from onnxprof.commands.steps.run import Run
 from onnxprof.errors import InputError
-from onnxprof.measure.host import SIDES, Host, working_host
+from onnxprof.importers.opening import is_saved_result
+from onnxprof.measure.context import Context
+from onnxprof.measure.host import Host, working_host
+from onnxprof.measure.outputs import output_error
+from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.providers import short_name
-from onnxprof.measure.turns import Bench, Schedule
-from onnxprof.prepare.conversion import output_error
-from onnxprof.prepare.planning import Subject
-from onnxprof.results.case import Case, varying
-from onnxprof.results.recording import Measurement, Recording
-from onnxprof.results.settings import Settings
+from onnxprof.measure.providers import is_cpu
+from onnxprof.measure.turns import Schedule
+from onnxprof.measure.untimed import UntimedWorker
+from onnxprof.prepare.planning import Planner
+from onnxprof.results.case import SETTING_AXES, Case, Side
+from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
+from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings, flag_of
+from onnxprof.results.storage import PROFILE_FILE, read_recording
+from onnxprof.results.sweeps import varying
+from onnxprof.sources.resolving import resolve
 from onnxprof.text import some
 
 DEFAULT_BUDGET_S = 20.0
+_AXES = [axis.name for axis in SETTING_AXES]
 # For one model, the first of these that has two values sets A against B.
-SIDE_OPTIONS = ("python", "provider", "precision", "opt", "threads")
-_KEYED = ("provider_option", "session_option", "env")
+SIDE_OPTIONS = ("python", *sorted(_AXES, key="threads".__eq__))
+
+
+def compare(run: Run, sides: Sequence[Any], settings: Settings, examples: Any = None) -> Recording:
+    """A side is a model, the path of a saved result, or a recording."""
+    saved = list(map(_is_result, sides))
+    if any(saved) and (saved != [True, True] or settings != Settings()):
+        raise InputError("Compare two models, or two saved results with no measuring options.")
+    recording = new_recording("compare", settings)
+    with run.saving(recording, "compare", sides) as context:
+        if any(saved):
+            a, b = (s if isinstance(s, Recording) else read_recording(Path(s)) for s in sides)
+            _compare_saved(recording, a, b)
+        else:
+            _compare_models(recording, sides, examples, context)
+    return recording
+
+
+def _compare_models(
+    recording: Recording, models: Sequence[Any], examples: Any, context: Context
+) -> None:
+    settings = recording.settings
+    hosts = _side_hosts(settings, _same_model(models[0], models[-1]), context)
+    if len(models) == 1 and hosts[0] is hosts[1]:
+        raise InputError(
+            "Nothing differs between A and B. Give two models, or two values of one "
+            "option, such as --threads 1 2."
+        )
+    recording.sources = sources = resolve(models, settings, context, examples)
+    hosts[0].describe_in(recording)
+    first, second = _plans("A", sources[0], hosts[0]), _plans("B", sources[-1], hosts[1])
+    matches = _match([plan.case for plan in first], [plan.case for plan in second])
+    with hosts[0].untimed_worker() as for_a, hosts[1].untimed_worker() as for_b:
+        plans = [p for a, b in matches for p in _checked(first[a], second[b], (for_a, for_b))]
+    _store(recording, [plan.measurement for plan in plans])
+    schedule = Schedule(settings.budget or DEFAULT_BUDGET_S, settings.runs, settings.warmup)
+    recording.measurements = [
+        m.skipped("the other side could not run") if m.status is Status.PENDING else m
+        for m in measure_pairs(plans, schedule, context, recording.keeper(recording.measurements))
+    ]
+    versions = [host.runtime.version for host in hosts]
+    if versions[0] != versions[1]:
+        recording.note(f"A ran on onnxruntime {versions[0]} and B on {versions[1]}.")
+
+
+def _is_result(side: Any) -> bool:
+    """A folder that only shares a torchvision model's name is not one."""
+    if not isinstance(side, str | os.PathLike):
+        return isinstance(side, Recording)
+    path = Path(side)
+    return is_saved_result(path) and (path.is_file() or (path / PROFILE_FILE).exists())
+
+
+def _same_model(a: Any, b: Any) -> bool:
+    paths = [Path(each).resolve() for each in (a, b) if isinstance(each, str | os.PathLike)]
+    return a is b or (len(paths) == 2 and paths[0] == paths[1])
 
 
 def _split_settings(settings: Settings, one_model: bool) -> tuple[Settings, Settings]:
-    keyed = any(k.lower().startswith(SIDES) for name in _KEYED for k in getattr(settings, name))
+    keyed = any(
+        k.lower().startswith(SIDE_PREFIXES) for name in KEYED for k in getattr(settings, name)
+    )
     options = SIDE_OPTIONS if one_model and not keyed else ("python",)
     differing = next((name for name in options if len(getattr(settings, name)) == 2), None)
     sides = []
-    for position, prefix in enumerate(SIDES):
+    for position, prefix in enumerate(SIDE_PREFIXES):
         changes: dict[str, Any] = {
-            name: _own_keys(getattr(settings, name), prefix) for name in _KEYED
+            name: _own_keys(getattr(settings, name), prefix) for name in KEYED
         }
         if differing:
             changes[differing] = getattr(settings, differing)[position : position + 1]
@@ -41,107 +107,84 @@ def _split_settings(settings: Settings, one_model: bool) -> tuple[Settings, Sett
 
 
 def _own_keys(options: dict[str, str], prefix: str) -> dict[str, str]:
-    shared = {key: text for key, text in options.items() if not key.lower().startswith(SIDES)}
+    shared = {
+        key: text for key, text in options.items() if not key.lower().startswith(SIDE_PREFIXES)
+    }
     return shared | {
         key[2:]: text for key, text in options.items() if key.lower().startswith(prefix)
     }
 
 
-def side_hosts(settings: Settings, one_model: bool, bench: Bench) -> tuple[Host, Host]:
-    """One host twice, if the sides' settings are the same."""
+def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[Host, Host]:
+    """A host for each side. If their settings are the same, so is the host."""
     a, b = _split_settings(settings, one_model)
     if a.provider != b.provider:
-        # Options are for the side that can take them.
+        # The CPU takes no provider options, so they are meant for the other side.
         a, b = (
-            replace(side, provider_option={}) if short_name(side.provider[0]) == "cpu" else side
+            replace(side, provider_option={}) if is_cpu(side.provider[0]) else side
             for side in (a, b)
         )
-    first = working_host(a, bench)
-    return first, first if a == b else working_host(b, bench)
+    first = working_host(a, context)
+    return first, first if a == b else working_host(b, context)
 
 
-def compare_live(recording: Recording, hosts: tuple[Host, Host]) -> None:
-    sources, settings = recording.sources, recording.settings
-    hosts[0].enter(recording)
-    sides = []
-    for name, source, host in zip("AB", (sources[0], sources[-1]), hosts, strict=True):
-        with Subject(source, host) as subject:
-            sides.append(subject.jobs())
-        for job in sides[-1]:
-            _mark(job.measurement, name)
-    first, second = ([job.measurement for job in side] for side in sides)
-    matches = _match(first, second)
-    pairs = [(sides[0][a], sides[1][b]) for a, b in matches]
-    _store(recording, [(a.measurement, b.measurement) for a, b in pairs])
-    _compare_outputs(pairs)
-    schedule = Schedule(settings.budget or DEFAULT_BUDGET_S, settings.runs, settings.warmup)
-    measure_pairs(pairs, schedule, hosts[0].bench)
-    for pair in pairs:
-        for job in pair:
-            if job.task and not job.measurement.turns and job.measurement.status == "skipped":
-                job.measurement.skip("the other side could not run")
-    versions = [host.runtime.version for host in hosts]
-    if versions[0] != versions[1]:
-        recording.note(f"A ran on onnxruntime {versions[0]} and B on {versions[1]}.")
+def _plans(side: Side, source: Source, host: Host) -> list[Plan]:
+    with Planner(source, host) as planner:
+        return [plan.knowing(_on_side(plan.measurement, side)) for plan in planner.plans()]
 
 
-def _mark(measurement: Measurement, side: str) -> None:
-    measurement.case = replace(
-        measurement.case, variant=f"{side} {measurement.case.variant}".strip()
-    )
+def _on_side(measurement: Measurement, side: Side) -> Measurement:
+    return replace(measurement, case=replace(measurement.case, side=side))
 
 
-def _store(recording: Recording, pairs: list[tuple[Measurement, Measurement]]) -> None:
-    for a, b in pairs:
-        recording.pairs.append((len(recording.measurements), len(recording.measurements) + 1))
-        recording.measurements += [a, b]
-        by_name = [sorted(m.inputs, key=lambda each: each.name) for m in (a, b)]
-        fed = [[(each.dtype, each.shape, each.values) for each in side] for side in by_name]
-        if fed[0] and fed[1] and fed[0] != fed[1]:
-            recording.note("A and B were given different inputs, so they did different work.")
-
-
-def _match(first: list[Measurement], second: list[Measurement]) -> list[tuple[int, int]]:
+def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
     """Cases pair up if they agree on the workload, and on whatever either side sweeps."""
-    swept = varying(m.case for m in first) | varying(m.case for m in second)
+    swept = (varying(first) | varying(second)) - {"variant"}
 
     def key(case: Case) -> object:
-        words = {
-            field: word for field, word in case.words().items() if field in swept - {"variant"}
-        }
-        return case.batch, case.dims, case.variant[1:], frozenset(words.items())
+        values = frozenset(item for item in case.values().items() if item[0] in swept)
+        return case.batch, case.dims, case.phase, values
 
-    others = {key(m.case): index for index, m in enumerate(second)}
-    matches = [(i, others.pop(key(m.case))) for i, m in enumerate(first) if key(m.case) in others]
+    others = {key(case): index for index, case in enumerate(second)}
+    matches = [(i, others.pop(key(case))) for i, case in enumerate(first) if key(case) in others]
     if not matches:
-        a, b = (
-            some((" ".join(m.case.words().values()) for m in side), 2) for side in (first, second)
-        )
+        a, b = (some((" ".join(c.words().values()) for c in side), 2) for side in (first, second))
         raise InputError(
             f"The two have no case in common: {a}; {b}. Give both the same batch sizes and sweeps."
         )
     return matches
 
 
-def _compare_outputs(pairs: list[tuple[Job, Job]]) -> None:
-    """B's `output_error` is its distance from A."""
-    with pairs[0][0].host.trial() as first, pairs[0][1].host.trial() as second:
-        for a, b in pairs:
-            if not a.task or not b.task:
-                continue
-            outputs = []
-            for trial, task in ((first, a.task), (second, b.task)):
-                try:
-                    outputs.append(trial.outputs(task.spec, task.inputs))
-                except WorkerError as error:
-                    task.measurement.fail(str(error))
-            if len(outputs) == 2:
-                b.measurement.output_error = output_error(outputs[1], outputs[0])
-                if b.measurement.output_error is None:
-                    b.measurement.notes.append("Its outputs have other shapes than A's.")
+def _checked(a: Plan, b: Plan, workers: tuple[UntimedWorker, UntimedWorker]) -> list[Plan]:
+    """Run both once. B's `output_error` becomes its distance from A."""
+    plans, outputs = [a, b], []
+    if not (a.measurement.may_run and b.measurement.may_run):
+        return plans
+    for index, (plan, worker) in enumerate(zip((a, b), workers, strict=True)):
+        try:
+            outputs.append(worker.outputs(plan.recipe, plan.inputs))
+        except WorkerError as error:
+            plans[index] = plan.knowing(plan.measurement.failed(str(error), error.fault))
+    if len(outputs) < 2:
+        return plans
+    found = replace(b.measurement, output_error=output_error(outputs[1], outputs[0]))
+    if found.output_error is None:
+        found = found.noting("Its outputs have other shapes than A's.")
+    return [a, b.knowing(found)]
 
 
-def compare_saved(recording: Recording, a: Recording, b: Recording) -> None:
+def _store(recording: Recording, measurements: list[Measurement]) -> None:
+    """The measurements are A and B of the first pair, then of the next."""
+    recording.measurements = measurements
+    recording.pairs = [(a, a + 1) for a in range(0, len(measurements), 2)]
+    for pair in recording.pairs:
+        by_name = [sorted(measurements[i].inputs, key=lambda each: each.name) for i in pair]
+        fed = [[(each.dtype, each.shape, each.values) for each in side] for side in by_name]
+        if fed[0] and fed[1] and fed[0] != fed[1]:
+            recording.note("A and B were given different inputs, so they did different work.")
+
+
+def _compare_saved(recording: Recording, a: Recording, b: Recording) -> None:
     """The two never took turns, so they are put in different groups."""
     for each in (a, b):
         if each.kind != "profile":
@@ -151,18 +194,15 @@ def compare_saved(recording: Recording, a: Recording, b: Recording) -> None:
     recording.paired = False
     recording.sources = a.sources + b.sources
     recording.machines = a.machines | b.machines
-    sides = []
-    for group, (name, each) in enumerate((("A", a), ("B", b))):
-        sides.append([replace(m, group=group) for m in each.measurements])
-        for measurement in sides[-1]:
-            _mark(measurement, name)
-    matches = _match(*sides)
-    _store(recording, [(sides[0][i], sides[1][j]) for i, j in matches])
+    first = [_on_side(replace(m, group=0), "A") for m in a.measurements]
+    second = [_on_side(replace(m, group=1), "B") for m in b.measurements]
+    matches = _match([m.case for m in first], [m.case for m in second])
+    _store(recording, [m for i, j in matches for m in (first[i], second[j])])
     recording.note(
         "A and B were measured at different times, so the intervals allow for drift. For a sharper "
         "answer, compare the models themselves."
     )
-    if left := len(sides[0]) + len(sides[1]) - 2 * len(matches):
+    if left := len(first) + len(second) - 2 * len(matches):
         recording.note(f"Cases that have no match on the other side, and are left out: {left}.")
     for what, one, other in _conditions(a, b, recording):
         if one != other:
@@ -172,16 +212,18 @@ def compare_saved(recording: Recording, a: Recording, b: Recording) -> None:
 
 
 def _conditions(a: Recording, b: Recording, both: Recording) -> Iterator[tuple[str, str, str]]:
-    for field, what in (("cpu", "processor"), ("cores", "cores"), ("gpus", "GPUs")):
-        one, other = (some(str(getattr(m, field)) for m in r.machines.values()) for r in (a, b))
+    machines = [list(each.machines.values()) for each in (a, b)]
+    yield "processor", some(m.cpu for m in machines[0]), some(m.cpu for m in machines[1])
+    for field, what in (("cores", "cores"), ("gpus", "GPUs")):
+        one, other = (some(str(getattr(m, field)) for m in side) for side in machines)
         yield what, one, other
     sides = [[both.measurements[pair[side]] for pair in both.pairs] for side in (0, 1)]
-    for field in ("host", "provider", "threads", "precision", "opt"):
+    for field in ("host", *(name for name in Case.__struct_fields__ if name in _AXES)):
         one, other = (some(str(getattr(m.case, field)) for m in side) for side in sides)
         yield field, one, other
     yield "onnxruntime", some(m.runtime for m in sides[0]), some(m.runtime for m in sides[1])
-    for name in _KEYED:
+    for name in KEYED:
         one, other = (
             some(f"{k}={v}" for k, v in getattr(r.settings, name).items()) for r in (a, b)
         )
-        yield f"--{name.replace('_', '-')}", one, other
+        yield flag_of(name), one, other

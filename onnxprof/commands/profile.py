@@ -1,69 +1,69 @@
-"""Profiles models on this machine: all of one model's cases take turns."""
+"""Profiles models, here or on a cluster. All the cases of one model take turns."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from onnxprof.analysis.statistics import settled
-from onnxprof.commands.steps.cases import run_jobs
+from onnxprof.cluster.dispatch import connect, sweep_cluster
+from onnxprof.commands.steps.cases import measure_cases
 from onnxprof.commands.steps.ceilings import add_ceilings
+from onnxprof.commands.steps.run import Run, stem
 from onnxprof.errors import InputError
-from onnxprof.measure.host import Host
+from onnxprof.measure.context import Context
+from onnxprof.measure.host import Host, working_host
 from onnxprof.measure.turns import Schedule
-from onnxprof.prepare.planning import Subject
-from onnxprof.results.case import Case
-from onnxprof.results.recording import NOT_MEASURED, Measurement, Recording, Source
+from onnxprof.model.file import external_files, read_model
+from onnxprof.prepare.planning import Planner
+from onnxprof.prepare.user_data import input_files
+from onnxprof.results import resuming
+from onnxprof.results.recording import Recording, Source, new_recording
+from onnxprof.results.settings import Settings
+from onnxprof.results.storage import read_recording
+from onnxprof.sources.resolving import resolve
+from onnxprof.sources.zoo import is_model_name, sha256
 
 DEFAULT_BUDGET_S = 30.0
 
 
-def is_complete(measurement: Measurement) -> bool:
-    return measurement.status == "ok" and bool(measurement.kernels)
+def profile(
+    run: Run,
+    models: Sequence[Any],
+    settings: Settings,
+    examples: Any = None,
+    cluster: Any = None,
+    each_host: bool = False,
+    resume: Path | None = None,
+) -> Recording:
+    recording = _resumed(resume, models, settings) if resume else new_recording("profile", settings)
+    recording.each_host |= each_host
+    if recording.each_host and cluster is None:
+        raise InputError("--each-host needs --cluster ADDRESS.")
+    name = stem(models[0]) if len(models) == 1 else "models"
+    with run.saving(recording, name, models, resume) as context:
+        if cluster is None:
+            host = working_host(recording.settings, context)
+            _find_sources(recording, models, examples, context)
+            sweep_models(recording, host)
+        else:
+            with connect(cluster) as client:
+                _find_sources(recording, models, examples, context)
+                sweep_cluster(recording, client, context, sweep_models)
+    return recording
 
 
-def cases_of(recording: Recording, model: str, host: str | None) -> list[Measurement]:
-    """One model's cases. The host matters only where each host runs every model."""
-    return [
-        m
-        for m in recording.measurements
-        if m.case.model == model and (not recording.each_host or m.case.host in (host, ""))
-    ]
-
-
-def is_missing(recording: Recording, model: str, host: str | None = None) -> bool:
-    cases = cases_of(recording, model, host)
-    return not cases or not all(map(is_complete, cases))
-
-
-def put_cases(recording: Recording, model: str, host: str, new: Iterable[Measurement]) -> None:
-    """Replace what is incomplete of a model's cases, and keep the models in their given order."""
-    stale = {id(m) for m in cases_of(recording, model, host) if not is_complete(m)}
-    order = {source.name: position for position, source in enumerate(recording.sources)}
-    kept = [m for m in recording.measurements if id(m) not in stale]
-    recording.measurements = sorted([*kept, *new], key=lambda m: order[m.case.model])
-
-
-def hold_places(recording: Recording) -> None:
-    """Give each model a case from the start, so that a run that dies can still be resumed."""
-    for source in recording.sources:
-        if not any(m.case.model == source.name for m in recording.measurements):
-            recording.measurements.append(Measurement(Case(source.name), reason=NOT_MEASURED))
-
-
-def fail_model(recording: Recording, model: str, host: str, reason: str) -> None:
-    put_cases(recording, model, host, [Measurement(Case(model, host=host), "failed", reason)])
-
-
-def sweep_here(recording: Recording, host: Host) -> None:
+def sweep_models(recording: Recording, host: Host) -> None:
     """Measure whatever the recording lacks. Of several models, an unusable one fails alone."""
     refusals = []
     for source in recording.sources:
-        if is_missing(recording, source.name, host.name):
+        if resuming.is_missing(recording, source.name, host.name):
             try:
                 sweep_model(recording, source, host)
             except InputError as error:
                 refusals.append(error)
-                fail_model(recording, source.name, host.name, str(error))
+                resuming.fail_model(recording, source.name, host.name, str(error))
     if len(refusals) == len(recording.sources) and not any(m.turns for m in recording.measurements):
         raise refusals[0]
     add_ceilings(recording, host)
@@ -71,12 +71,12 @@ def sweep_here(recording: Recording, host: Host) -> None:
 
 def sweep_model(recording: Recording, source: Source, host: Host) -> None:
     settings = recording.settings
-    host.enter(recording)
-    own = cases_of(recording, source.name, host.name)
-    done = {replace(m.case, host="") for m in own if is_complete(m)}
-    with Subject(source, host) as subject:
-        jobs = [j for j in subject.jobs() if replace(j.measurement.case, host="") not in done]
-    put_cases(recording, source.name, host.name, [job.measurement for job in jobs])
+    host.describe_in(recording)
+    complete = resuming.complete_cases(recording, source.name, host.name)
+    done = {replace(m.case, host=host.name) for m in complete}
+    with Planner(source, host) as planner:
+        plans = [plan for plan in planner.plans() if plan.case not in done]
+    resuming.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
     schedule = Schedule(
         budget_s=settings.budget or DEFAULT_BUDGET_S,
         runs=settings.runs,
@@ -84,4 +84,49 @@ def sweep_model(recording: Recording, source: Source, host: Host) -> None:
         settled=settled,
         first_group=recording.next_group(),
     )
-    run_jobs(jobs, schedule, host.bench)
+    keep = recording.keeper([plan.measurement for plan in plans])
+    measure_cases(plans, schedule, host.context, keep)
+
+
+def _find_sources(
+    recording: Recording, models: Sequence[Any], examples: Any, context: Context
+) -> None:
+    saved = recording.sources
+    found = resolve([s.given for s in saved] or models, recording.settings, context, examples)
+    for source in found:
+        source.data_sha256 = _data_hashes(source, recording.settings)
+    for old, new in zip(saved, found, strict=False):
+        if (old.sha256, old.data_sha256) != (new.sha256, new.data_sha256):
+            raise InputError(
+                f"{old.given}, its weights or its --inputs have changed since it was measured. "
+                "Start a new run."
+            )
+        old.file = new.file
+    recording.sources = saved or list({source.name: source for source in found}.values())
+    resuming.hold_places(recording)
+
+
+def _data_hashes(source: Source, settings: Settings) -> list[str]:
+    path = Path(source.file)
+    files = list(external_files(read_model(path), path).values())
+    if settings.inputs:
+        files += input_files(Path(settings.inputs))
+    return [sha256(file) for file in files]
+
+
+def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recording:
+    recording = read_recording(folder)
+    given = [source.given for source in recording.sources]
+    if recording.kind != "profile" or recording.measured_by != "onnxprof" or not all(given):
+        raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
+    typed = [model if is_model_name(str(model)) else str(Path(model)) for model in models]
+    other_models = models and list(dict.fromkeys(typed)) != given
+    if other_models or settings not in (Settings(), recording.settings):
+        raise InputError(
+            f"{folder} was started with other models or options. Give --resume without them, or "
+            "start a new run."
+        )
+    for path in filter(None, [*given, recording.settings.inputs]):
+        if not is_model_name(path) and not Path(path).exists():
+            raise InputError(f"{path} is not here. Resume from the folder where the run started.")
+    return recording

@@ -1,67 +1,73 @@
 """This machine as a place to measure: its runtime, and the providers that really work on it."""
 
+import itertools
 import sys
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
 from onnxprof.errors import InputError
 from onnxprof.measure import nvidia
+from onnxprof.measure.context import Context
 from onnxprof.measure.machine import describe_machine, host_name
 from onnxprof.measure.probe import write_probe
 from onnxprof.measure.process import Interpreter, WorkerError
-from onnxprof.measure.providers import SessionSpec, find_runtime, short_name, why_unusable
-from onnxprof.measure.turns import Bench
-from onnxprof.measure.untimed import Trial
+from onnxprof.measure.providers import CPU, PROVIDERS, is_cpu
+from onnxprof.measure.recipe import Recipe, recipe_for
+from onnxprof.measure.runtime import find_runtime, why_unusable
+from onnxprof.measure.untimed import UntimedWorker
 from onnxprof.model.model import Model
+from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.recording import Recording
-from onnxprof.results.settings import Settings
-
-# Only `compare` has two sides, and a key that starts with one of these is for that side alone.
-SIDES = ("a:", "b:")
+from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings
 
 
-def working_host(settings: Settings, bench: Bench) -> "Host":
+def working_host(settings: Settings, context: Context) -> "Host":
     """Refuses options and providers that cannot work, before anything is exported for them."""
-    host = Host(settings, bench)
+    host = Host(settings, context)
     if not host.working:
         raise InputError(" ".join(filter(None, host.providers.values())))
     return host
 
 
 class Host:
-    def __init__(self, settings: Settings, bench: Bench) -> None:
+    def __init__(self, settings: Settings, context: Context) -> None:
         if len(settings.python) > 1:
             raise InputError("Give one --python. To compare two runtimes, use onnxprof compare.")
-        for key in (*settings.provider_option, *settings.session_option, *settings.env):
-            if key.lower().startswith(SIDES):
+        for key in (key for option in KEYED for key in getattr(settings, option)):
+            if key.lower().startswith(SIDE_PREFIXES):
                 raise InputError(f"{key} is for one side of onnxprof compare. Drop its prefix.")
-        self.settings, self.bench = settings, bench
+        self.settings, self.context = settings, context
         self.name, self.machine = host_name(), describe_machine()
         python = settings.python[0] if settings.python else sys.executable
         self.interpreter = Interpreter(python, settings.env, settings.timeout)
         self.runtime = find_runtime(self.interpreter)
-        self.threads = settings.threads or (self.machine.cores,)
-        self.opts = settings.opt or ("all",)
 
     @cached_property
     def providers(self) -> dict[str, str | None]:
         """Each provider to measure, with the reason if it cannot be."""
-        asked = [short_name(self.runtime.full_name(name)) for name in self.settings.provider]
+        asked = [self.runtime.known_name(name) for name in self.settings.provider]
         self._check_options()
-        if not asked:
-            cuda = nvidia.gpu_names() and not self.why_unusable("cuda")
-            if nvidia.gpu_names() and not cuda:
-                self.bench.notice("There is a GPU, but CUDA does not work. Run onnxprof doctor.")
-            asked = ["cpu", "cuda"] if cuda else ["cpu"]
-            reasons: dict[str, str | None] = dict.fromkeys(asked)
-        else:
-            reasons = {name: None if name == "cpu" else self.why_unusable(name) for name in asked}
-        if self.settings.provider_option and asked == ["cpu"]:
+        reasons = {name: None if is_cpu(name) else self.why_unusable(name) for name in asked}
+        reasons = reasons or dict.fromkeys(self._default_providers())
+        if self.settings.provider_option and all(map(is_cpu, reasons)):
             raise InputError("The CPU takes no --provider-option. Name another --provider.")
         return reasons
+
+    def _default_providers(self) -> list[str]:
+        names = [CPU.name]
+        for each in PROVIDERS:
+            if each.by_default and each.nvidia and nvidia.gpu_names():
+                if self.why_unusable(each.name):
+                    self.context.notice(
+                        f"There is a GPU, but {each.spelling} does not work. Run onnxprof doctor."
+                    )
+                else:
+                    names.append(each.name)
+        return names
 
     @property
     def working(self) -> list[str]:
@@ -69,9 +75,9 @@ class Host:
 
     def _check_options(self) -> None:
         if self.settings.session_option or self.settings.custom_ops:
-            with self.trial() as trial:
+            with self.untimed_worker() as worker:
                 try:
-                    trial.load(self.spec(write_probe(self.bench.scratch).model))
+                    worker.load(self.recipe(write_probe(self.context.scratch).model))
                 except WorkerError as error:
                     raise InputError(
                         f"The runtime refuses a --session-option or --custom-ops value: {error}. "
@@ -79,30 +85,49 @@ class Host:
                     ) from error
 
     def why_unusable(self, provider: str) -> str | None:
-        self.bench.progress(f"Trying {provider}", None)
-        files = write_probe(self.bench.scratch)
-        return why_unusable(self.runtime, self.spec(files.model, provider, 1), files.inputs)
+        self.context.progress(f"Trying {provider}", None)
+        files = write_probe(self.context.scratch)
+        try:
+            recipe = self.recipe(files.model, Case("", provider, threads=1))
+        except (ValueError, AttributeError) as error:
+            return f"{provider} does not work here: {error}. Check each --provider-option."
+        return why_unusable(self.runtime, recipe, files.inputs)
 
-    def spec(
-        self, model: Model | Path, provider: str = "cpu", threads: int = 0, opt: str = "all"
-    ) -> SessionSpec:
-        spec = SessionSpec(
-            model=model if isinstance(model, Path) else model.path,
-            provider=self.runtime.full_name(provider),
-            threads=threads or self.machine.cores,
-            opt=opt,
-            provider_options={} if provider == "cpu" else self.settings.provider_option,
-            session_options=self.settings.session_option,
-            custom_ops=tuple(str(Path(path).absolute()) for path in self.settings.custom_ops),
+    def sweep(self, case: Case, **defaults: tuple[Any, ...]) -> list[Case]:
+        """The case under each combination of the swept settings that it leaves open.
+
+        `defaults` gives the values for an axis that the user did not sweep.
+        """
+        defaults = {"threads": (self.machine.cores,)} | defaults
+        values = {
+            axis.name: getattr(self.settings, axis.name) or defaults.get(axis.name, [axis.default])
+            for axis in SETTING_AXES
+            if getattr(case, axis.name) is None
+        } | {"provider": self.providers}
+        return [
+            structs.replace(case, host=self.name, **dict(zip(values, chosen, strict=True)))
+            for chosen in itertools.product(*values.values())
+        ]
+
+    def recipe(self, model: Model | Path, case: Case | None = None) -> Recipe:
+        """Without a case, or where the case does not say, it is the CPU with all its cores."""
+        case = case or Case("")
+        case = structs.replace(case, threads=case.threads or self.machine.cores)
+        path = model if isinstance(model, Path) else model.path
+        return replace(
+            recipe_for(case, path, self.settings, self.runtime.built_in),
+            custom_ops=tuple(str(Path(each).absolute()) for each in self.settings.custom_ops),
+            data_folder=None if isinstance(model, Path) else model.data_folder,
         )
-        return spec if isinstance(model, Path) else replace(spec, data_folder=model.data_folder)
 
-    def trial(self) -> Trial:
-        return Trial(self.interpreter, self.bench.scratch)
+    def untimed_worker(self) -> UntimedWorker:
+        return UntimedWorker(self.interpreter, self.context.scratch)
 
-    def enter(self, recording: Recording) -> None:
-        """Describe this machine in the recording."""
-        versions = self.machine.versions | {"python": self.runtime.python}
-        recording.machines[self.name] = structs.replace(self.machine, versions=versions)
+    def describe_in(self, recording: Recording) -> None:
+        recording.machines[self.name] = structs.replace(
+            self.machine,
+            versions=self.machine.versions | {"python": self.runtime.python},
+            built_in=self.runtime.built_in,
+        )
         if clash := self.runtime.clash():
             recording.note(f"{clash}.")

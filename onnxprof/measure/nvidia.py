@@ -29,8 +29,17 @@ def free_bytes() -> list[int]:
     return []
 
 
-def process_bytes(pid: int) -> int | None:
-    """The device memory a process holds. None in containers, whose process ids the driver lacks."""
+def held_mb(pid: int, free_before: list[int]) -> float | None:
+    """What a worker holds on the device. The runtime's arena never shrinks, so that is its peak."""
+    if not free_before:
+        return None
+    taken = max(before - now for before, now in zip(free_before, free_bytes(), strict=True))
+    held = _process_bytes(pid) or taken
+    return held / 1e6 if held > 0 else None
+
+
+def _process_bytes(pid: int) -> int | None:
+    """None in a container, because the driver knows processes by their ids outside it."""
     with contextlib.suppress(pynvml.NVMLError):
         running = [
             p for gpu in _handles() for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from onnxprof.measure.trace import Averages, Trace
 from onnxprof.measure.worker.arrays import save_arrays
+from onnxprof.model.building import Builder
 from onnxprof.results.recording import Probe
 
 CHAIN_NODES = 32
@@ -31,24 +31,13 @@ def write_probe(folder: Path) -> ProbeFiles:
     files = ProbeFiles(folder / "probe.onnx", folder / "probe.npz")
     if files.inputs.exists():
         return files
-    shapes = {"small": [1], "large": [1, 1, 1, 1]}
-    nodes = []
-    for step in range(CHAIN_NODES):
-        nodes += [
-            helper.make_node("Abs", [f"small{step}"], [f"small{step + 1}"], f"small{step}"),
-            helper.make_node("Sub", [f"large{step}", "large0"], [f"large{step + 1}"], f"l{step}"),
-        ]
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(f"{chain}{end}", onnx.TensorProto.FLOAT, shape)
-            for chain, shape in shapes.items()
-        ]
-        for end in (0, CHAIN_NODES)
-    )
-    graph = helper.make_graph(nodes, "probe", inputs, outputs)
-    opsets = [helper.make_opsetid("", 17)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), files.model)
-    save_arrays(files.inputs, {f"{c}0": np.ones(shape, np.float32) for c, shape in shapes.items()})
+    builder = Builder()
+    small, large = (builder.input(np.ones(shape, np.float32)) for shape in ([1], [1, 1, 1, 1]))
+    first = large
+    for _ in range(CHAIN_NODES):
+        small, large = builder.node("Abs", small), builder.node("Sub", large, first)
+    onnx.save(builder.model(dict.fromkeys([small, large], np.float32)), files.model)
+    save_arrays(files.inputs, builder.inputs)
     return files
 
 

@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from onnxprof.results.recording import Fault
+
 WORKER_SCRIPT = Path(__file__).parent / "worker" / "__main__.py"
 # An idle thread pool spins for about 80 ms. Where a process cannot be paused, wait that out.
 SPIN_S = 0.1
@@ -30,22 +32,25 @@ _NOISE = re.compile(
     r"|Load model from .*? failed:"
     r"|Non-zero status code returned while running "
 )
-_OUT_OF_MEMORY = re.compile(
-    r"bad_alloc|Failed to allocate memory|out of memory|MemoryError|Unable to allocate"
-    r"|Available memory of \d+ is smaller|ALLOC_FAILED",
-    re.IGNORECASE,
-)
+# The runtime reports every failure as text, so this is where text becomes a fault.
+_FAULTS = {
+    Fault.OUT_OF_MEMORY: r"bad_alloc|Failed to allocate memory|out of memory|MemoryError"
+    r"|Unable to allocate|Available memory of \d+ is smaller|ALLOC_FAILED",
+    Fault.NO_KERNEL: r"Could not find an implementation|not supported",
+    Fault.NO_DEVICE: r"offers no device",
+}
 
 
 class WorkerError(Exception):
     """A request failed. `fatal` is set if the process crashed or hung, and is now gone."""
 
-    def __init__(self, reason: str, fatal: bool = False) -> None:
-        self.out_of_memory = bool(_OUT_OF_MEMORY.search(reason))
+    def __init__(self, reason: str, fatal: bool = False, fault: Fault | None = None) -> None:
+        found = (each for each, text in _FAULTS.items() if re.search(text, reason, re.IGNORECASE))
+        self.fatal, self.fault = fatal, fault or next(found, None)
+        self.out_of_memory = self.fault is Fault.OUT_OF_MEMORY
         if self.out_of_memory and not fatal:
             reason = f"out of memory; try a smaller --batch ({reason})"
         super().__init__(reason)
-        self.fatal = fatal
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class WorkerProcess:
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._requests = 0
         self._awake = 0
-        # In a group of its own, Ctrl-C does not reach it, so it can still hand over its trace.
+        # Its own process group keeps Ctrl-C from it, so it can still hand over its trace.
         self._process = subprocess.Popen(
             [interpreter.python, str(WORKER_SCRIPT), str(os.getpid())],
             stdin=subprocess.PIPE,

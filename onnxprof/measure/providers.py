@@ -1,148 +1,145 @@
-"""Execution providers: their names, their habits, and whether they work here."""
+"""One record for each execution provider. No other file tests a provider's name."""
 
-import re
-import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
-
-from onnxprof.errors import InputError, choices
-from onnxprof.measure import nvidia
-from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 SUFFIX = "ExecutionProvider"
-NVIDIA = {"cuda", "tensorrt"}
-# These return from a node before the device has run it.
-ASYNCHRONOUS = {"cuda", "tensorrt", "dml", "webgpu", "migraphx"}
-# These compile the graph, and then the runtime cannot save it.
-COMPILING = {"tensorrt", "openvino", "coreml", "migraphx", "qnn", "dml", "nnapi", "vitisai"}
-# The name of each provider's own memory in an I/O binding.
-DEVICE_MEMORY = {"cuda": "cuda", "tensorrt": "cuda", "dml": "dml", "webgpu": "webgpu"}
-ALIASES = {"trt": "tensorrt", "directml": "dml"}
-OLDEST_RUNTIME = (1, 20)
-_INSTALL = {
-    "cuda": "Replace onnxruntime with onnxruntime-gpu",
-    "tensorrt": "Replace onnxruntime with onnxruntime-gpu",
-    "openvino": "Run pip install onnxruntime-ep-openvino",
-    "webgpu": "Run pip install onnxruntime-ep-webgpu",
-    "dml": "On Windows, replace onnxruntime with onnxruntime-directml",
-    "coreml": "It comes with onnxruntime on macOS",
-}
-_NO_DEVICE = {
-    "openvino": "OpenVINO's plugin supports Intel processors only. Elsewhere, install "
-    "onnxruntime-openvino in an environment of its own and pass it with --python",
-    "webgpu": "WebGPU needs a GPU and a Vulkan, Metal or Direct3D driver",
-}
+Options = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Provider:
+    """The defaults describe a provider that onnxprof knows nothing about."""
+
+    # The runtime's spelling without the suffix, and other names that people type.
+    spelling: str
+    aliases: tuple[str, ...] = ()
+    # Whether `doctor` reports on it even when it is not installed.
+    usual: bool = False
+    # Whether it is measured without being asked for, on a machine where it works.
+    by_default: bool = False
+    # The precisions below fp32 that are worth trying on it, the most promising first.
+    precisions: tuple[str, ...] = ("fp16", "int8")
+
+    # Whether it runs on NVIDIA's driver and libraries.
+    nvidia: bool = False
+    # What an I/O binding calls its own memory, if it has any.
+    device_memory: str | None = None
+    # Whether a node returns before the device has run it, and the variables that make it wait.
+    asynchronous: bool = False
+    blocking_env: Options = field(default_factory=dict)
+    # Whether it compiles the graph, which the runtime then cannot save.
+    compiles: bool = False
+
+    # The module that holds it as a plugin, and Python that tests whether `d` is the device to use.
+    plugin: str | None = None
+    plugin_device: Callable[[Options], str] = lambda options: ""
+    # The provider that gets the nodes that this one cannot run, before the CPU does.
+    fallback: str | None = None
+    # Adds the thread count to its options, if it keeps a thread pool of its own.
+    with_threads: Callable[[Options, int], Options] = lambda options, threads: options
+
+    # What to tell the user if it is not installed, and if it finds no device.
+    install: str = "Install a build that has it"
+    no_device: str = "Check its driver"
+
+    @property
+    def name(self) -> str:
+        return self.spelling.lower()
+
+    @property
+    def full_name(self) -> str:
+        return self.spelling + SUFFIX
+
+
+def _openvino_threads(options: Options, threads: int) -> Options:
+    config = json.loads(options.get("load_config", "{}"))
+    config.setdefault("CPU", {}).setdefault("INFERENCE_NUM_THREADS", str(threads))
+    return {**options, "load_config": json.dumps(config)}
+
+
+CPU = Provider("CPU", usual=True, by_default=True, precisions=("int8",))
+_CUDA = Provider(
+    "CUDA",
+    usual=True,
+    by_default=True,
+    nvidia=True,
+    device_memory="cuda",
+    asynchronous=True,
+    blocking_env={"CUDA_LAUNCH_BLOCKING": "1"},
+    install="Replace onnxruntime with onnxruntime-gpu",
+)
+PROVIDERS = (
+    CPU,
+    _CUDA,
+    replace(
+        _CUDA,
+        spelling="Tensorrt",
+        aliases=("trt",),
+        by_default=False,
+        compiles=True,
+        fallback=_CUDA.full_name,
+    ),
+    Provider(
+        "OpenVINO",
+        usual=True,
+        precisions=("int8", "fp16"),
+        compiles=True,
+        plugin="onnxruntime_ep_openvino",
+        plugin_device=lambda options: (
+            f"d.ep_metadata.get('ov_device') == {options.get('device_type', 'CPU')!r}"
+        ),
+        with_threads=_openvino_threads,
+        install="Run pip install onnxruntime-ep-openvino",
+        no_device="OpenVINO's plugin supports Intel processors only. Elsewhere, install "
+        "onnxruntime-openvino in an environment of its own and pass it with --python",
+    ),
+    Provider(
+        "WebGpu",
+        usual=True,
+        device_memory="webgpu",
+        asynchronous=True,
+        plugin="onnxruntime_ep_webgpu",
+        install="Run pip install onnxruntime-ep-webgpu",
+        no_device="WebGPU needs a GPU and a Vulkan, Metal or Direct3D driver",
+    ),
+    Provider(
+        "Dml",
+        aliases=("directml",),
+        device_memory="dml",
+        asynchronous=True,
+        compiles=True,
+        install="On Windows, replace onnxruntime with onnxruntime-directml",
+    ),
+    Provider("CoreML", compiles=True, install="It comes with onnxruntime on macOS"),
+    Provider("MIGraphX", asynchronous=True, compiles=True),
+    Provider("QNN", compiles=True),
+    Provider("Nnapi", compiles=True),
+    Provider("VitisAI", compiles=True),
+    Provider("ROCM"),
+    Provider(
+        "Xnnpack", with_threads=lambda options, n: {"intra_op_num_threads": str(n), **options}
+    ),
+)
+_BY_NAME = {name: each for each in PROVIDERS for name in (each.name, *each.aliases)}
+# Every build lists this one, but it only forwards requests to a web service.
+NOT_A_DEVICE = "Azure" + SUFFIX
 
 
 def short_name(name: str) -> str:
     short = name.lower().removesuffix(SUFFIX.lower())
-    return ALIASES.get(short, short)
+    return _BY_NAME[short].name if short in _BY_NAME else short
 
 
-def full_name(short: str) -> str:
-    """The runtime's own spelling, for the providers that people usually ask for."""
-    spelt = ("CPU", "CUDA", "OpenVINO", "WebGpu", "CoreML", "MIGraphX", "QNN", "VitisAI", "ROCM")
-    return next((name for name in spelt if name.lower() == short), short.capitalize()) + SUFFIX
+def provider_named(name: str | None, built_in: Iterable[str] = ()) -> Provider:
+    """The record for any spelling. A provider in `built_in` is used from there, not as a plugin."""
+    short = short_name(name or CPU.name)
+    provider = _BY_NAME.get(short) or Provider(short.capitalize())
+    own = next((each for each in built_in if short_name(each) == short), None)
+    return replace(provider, spelling=own.removesuffix(SUFFIX), plugin=None) if own else provider
 
 
-@dataclass(frozen=True)
-class SessionSpec:
-    """Everything that decides what a session runs, and how."""
-
-    model: Path
-    provider: str = "CPU" + SUFFIX
-    threads: int = 1
-    opt: str = "all"
-    data_folder: Path | None = None
-    provider_options: Mapping[str, str] = field(default_factory=dict)
-    session_options: Mapping[str, str] = field(default_factory=dict)
-    custom_ops: tuple[str, ...] = ()
-
-    def message(self) -> dict[str, Any]:
-        paths = {"model": str(self.model), "data_folder": str(self.data_folder or "")}
-        return asdict(self) | paths
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """The onnxruntime that an interpreter imports."""
-
-    interpreter: Interpreter
-    python: str
-    version: str
-    providers: list[str]
-    known_providers: list[str]
-    packages: list[str]
-
-    def full_name(self, provider: str) -> str:
-        names = {short_name(name): name for name in self.providers + self.known_providers}
-        names |= {name: full_name(name) for name in _INSTALL.keys() - names.keys()}
-        if short_name(provider) not in names:
-            raise InputError(f"--provider {provider} is unknown. {choices(provider, names)}")
-        return names[short_name(provider)]
-
-    def clash(self) -> str | None:
-        builds = [name for name in self.packages if not re.search("-ep-|genai|extensions", name)]
-        if len(builds) < 2:
-            return None
-        return (
-            f"{' and '.join(builds)} are both installed and overwrite each other's files. "
-            f"Run pip uninstall {' '.join(builds)}, then install only one"
-        )
-
-
-def find_runtime(interpreter: Interpreter) -> Runtime:
-    if not shutil.which(interpreter.python):
-        raise InputError(f"--python {interpreter.python} is not a program. Give a Python's path.")
-    try:
-        with WorkerProcess(interpreter) as worker:
-            runtime = Runtime(interpreter, **worker.ask("describe", wait_s=120))
-    except (WorkerError, OSError) as error:
-        raise InputError(
-            f"{interpreter.python} cannot run a worker ({error}). It needs Python 3.10 or later "
-            "with numpy and onnxruntime installed."
-        ) from error
-    if tuple(map(int, runtime.version.split(".")[:2])) < OLDEST_RUNTIME:
-        raise InputError(f"onnxruntime {runtime.version} is too old. Install 1.20 or later.")
-    return runtime
-
-
-def why_unusable(runtime: Runtime, spec: SessionSpec, inputs: Path) -> str | None:
-    """Run a tiny model on the provider. None if it works, otherwise the cause and the fix."""
-    short = short_name(spec.provider)
-    if spec.provider not in runtime.providers:
-        fix = runtime.clash() or _INSTALL.get(short, "Install a build that has it")
-        return f"{short} is not in this onnxruntime {runtime.version}. {fix}."
-    with WorkerProcess(runtime.interpreter) as worker:
-        try:
-            worker.ask("load", spec=spec.message())
-            worker.ask("feed", inputs=str(inputs))
-            worker.ask("run", calls=1)
-        except WorkerError as error:
-            return f"{short} does not work here: {diagnose(spec, str(error), worker.output())}."
-    return None
-
-
-def diagnose(spec: SessionSpec, error: str, output: list[str]) -> str:
-    """The cause of a provider's failure, which the runtime often only prints."""
-    short = short_name(spec.provider)
-    printed = " ".join([*output, error])
-    library = re.search(
-        r"(lib[\w.+-]+): cannot open shared object|\"(\w+\.dll)\" which is", printed
-    )
-    missing = library and (library[1] or library[2])
-    if short in NVIDIA and not nvidia.gpu_names():
-        detail = f" ({missing} is missing)" if missing else ""
-        return (
-            f"no NVIDIA driver or GPU was found{detail}. Install the driver until nvidia-smi "
-            "works; start a container with --gpus all"
-        )
-    if missing:
-        return f"{missing} is missing. Install it, or add its folder to the library path"
-    if "offers no device" in error:
-        return f"{error}. {_NO_DEVICE.get(short, 'Check its driver')}"
-    cause = next((line for line in output if re.search("error|fail", line, re.I)), error)
-    check = ". Check each --provider-option" if spec.provider_options else ""
-    return cause.rstrip(".") + check
+def is_cpu(name: str | None) -> bool:
+    """Whether it is the runtime's own CPU provider, which runs whatever the others cannot."""
+    return name is not None and short_name(name) == CPU.name

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from onnxprof.measure.providers import ASYNCHRONOUS, short_name
+from onnxprof.measure.providers import is_cpu, provider_named
 from onnxprof.measure.trace import Traced
 from onnxprof.results.recording import Timing
 
@@ -14,13 +14,13 @@ UNFINISHED_SHARE = 0.1
 
 
 def judge_timing(kernels: list[Traced], busy_us: float, run_us: float, blocking: bool) -> Timing:
-    """A provider's name can only count against its times. For them, it takes the measurements."""
-    providers = {short_name(kernel.provider) for kernel in kernels} - {""}
+    """Node times on a device count as costs only if nodes can wait for it and do fill the run."""
+    providers = {kernel.provider for kernel in kernels} - {""}
     if any(kernel.from_device for kernel in kernels):
         return "device"
-    if providers <= {"cpu"}:
+    if all(map(is_cpu, providers)):
         return "host"
-    may_wait = blocking or not providers & ASYNCHRONOUS
+    may_wait = blocking or not any(provider_named(name).asynchronous for name in providers)
     return "synchronised" if may_wait and busy_us >= WAITING_COVERAGE * run_us else "launch"
 
 

@@ -1,17 +1,17 @@
 """The one measuring engine: cases take short turns, so that drift hits them all alike."""
 
 import contextlib
-import time
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from onnxprof.measure import nvidia
-from onnxprof.measure.case_workers import Lane, Task
+from onnxprof.measure.case_workers import CaseWorkers
+from onnxprof.measure.context import Context
 from onnxprof.measure.machine import available_bytes
 from onnxprof.measure.process import WorkerError
-from onnxprof.results.recording import Measurement, Turn
+from onnxprof.results.recording import Measurement, Status
 
 # The fewest rounds that give a distribution-free 95% interval for a median.
 MIN_ROUNDS = 6
@@ -22,14 +22,11 @@ MAX_ROUNDS = 200
 FIXED_ROUNDS = 20
 # Slow models may overrun the budget by this factor to reach MIN_ROUNDS.
 OVERRUN = 4
-# Bounds processes and open files.
-MAX_LANES = 32
+# The most cases that take turns together, which bounds the processes and open files.
+MAX_GROUP = 32
 # Another case starts only with this many times its expected memory free.
 HEADROOM = 1.5
 INTERRUPTED_WAIT_S = 10.0
-
-# What is happening, and the fraction of it that is done.
-Progress = Callable[[str, float | None], None]
 
 
 @dataclass(frozen=True)
@@ -39,133 +36,130 @@ class Schedule:
     budget_s: float
     runs: int | None = None
     warmup: int | None = None
+    # Whether kernels are timed too, or only whole calls.
+    traced: bool = True
     min_rounds: int = MIN_ROUNDS
     settled: Callable[[list[Measurement]], bool] = lambda _: False
-    # After each round: the cases that need no more turns.
+    # Called after each round. It returns the cases that need no more turns.
     retire: Callable[[list[Measurement]], list[Measurement]] = lambda _: []
-    # Cases that must share a group stand together in runs of this length.
+    # With 2, each pair of neighbouring cases is kept in one group.
     together: int = 1
     block: int = 0
     first_group: int = 0
-    # The clock's reading that turns are dated from, if not from now.
+    # Turns are dated from this reading of the clock. None dates them from now.
     origin_s: float | None = None
 
 
-@dataclass(frozen=True)
-class Bench:
-    """Where measuring happens, and who hears of it. The callbacks run between turns."""
-
-    scratch: Path
-    progress: Progress = lambda text, fraction: None
-    notice: Callable[[str], None] = lambda text: None
-    save: Callable[[], None] = lambda: None
-    clock: Callable[[], float] = time.perf_counter
-
-
-def measure(tasks: Sequence[Task], schedule: Schedule, bench: Bench) -> None:
-    """Fill in each task. On an interrupt, what was measured is kept before it is raised again."""
-    waiting = deque(tasks)
-    started = schedule.origin_s or bench.clock()
-    group = schedule.first_group
-    while waiting:
-        lanes: list[Lane] = []
+def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) -> None:
+    """On an interrupt, what was measured is collected before the interrupt is raised again."""
+    waiting = deque(cases)
+    started = schedule.origin_s or context.clock()
+    for number in itertools.count(schedule.first_group):
+        if not waiting:
+            return
+        group: list[CaseWorkers] = []
         try:
-            _start_group(waiting, lanes, schedule, bench, len(tasks))
-            for lane in lanes:
-                lane.measurement.group = group
-            take_turns(lanes, schedule, bench, started, len(lanes) / len(tasks))
-            bench.progress("Reading traces", None)
-            _collect(lanes, None)
+            _start_group(waiting, group, number, schedule.together, context, len(cases))
+            take_turns(group, schedule, context, started, len(group) / len(cases))
+            context.progress("Reading traces", None)
+            _collect(group, None)
         except KeyboardInterrupt:
-            _collect(lanes, INTERRUPTED_WAIT_S)
+            _collect(group, INTERRUPTED_WAIT_S)
             raise
         finally:
-            for lane in lanes:
-                lane.close()
-        group += 1
+            for case in group:
+                case.close()
 
 
 @contextlib.contextmanager
-def _costs_one_case(lane: Lane) -> Iterator[None]:
+def _costs_one_case(case: CaseWorkers) -> Iterator[None]:
     try:
         yield
     except WorkerError as error:
-        lane.measurement.fail(str(error))
-        lane.close()
+        case.fail(error)
 
 
-def _collect(lanes: list[Lane], wait_s: float | None) -> None:
-    for lane in lanes:
-        if lane.measurement.status == "ok":
-            with _costs_one_case(lane):
-                lane.collect(wait_s)
+def _collect(group: list[CaseWorkers], wait_s: float | None) -> None:
+    for case in group:
+        if case.measurement.status is Status.OK:
+            with _costs_one_case(case):
+                case.collect(wait_s)
 
 
 def _start_group(
-    waiting: deque[Task], lanes: list[Lane], schedule: Schedule, bench: Bench, total: int
+    waiting: deque[CaseWorkers],
+    group: list[CaseWorkers],
+    number: int,
+    together: int,
+    context: Context,
+    total: int,
 ) -> None:
-    """Start cases one at a time, so that load times are their own, for as long as they fit."""
+    """Start cases for as long as they fit, one at a time so that each load is timed alone."""
     while waiting:
         position = total - len(waiting)
-        may_split = bool(lanes) and position % schedule.together == 0
-        if may_split and (len(lanes) >= MAX_LANES or not _fits(waiting[0], lanes)):
+        may_split = bool(group) and position % together == 0
+        if may_split and (len(group) >= MAX_GROUP or not _fits(waiting[0], group)):
             return
-        bench.progress(f"Loading case {position + 1} of {total}", position / total)
-        lanes.append(lane := Lane(waiting[0], bench.scratch, schedule.warmup))
+        context.progress(f"Loading case {position + 1} of {total}", position / total)
+        group.append(case := waiting[0])
         try:
-            lane.start()
+            case.start(number)
         except WorkerError as error:
-            lanes.pop().close()
+            group.pop().close()
             if error.out_of_memory and may_split:
                 return
-            lane.measurement.fail(str(error))
+            case.fail(error)
         waiting.popleft()
 
 
-def _fits(task: Task, lanes: list[Lane]) -> bool:
+def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
     """Guess a case's memory from the running ones, in proportion to its batch."""
 
     def expected_bytes(used_mb: Callable[[Measurement], float | None]) -> float:
-        largest = max(lanes, key=lambda lane: used_mb(lane.measurement) or 0).measurement
-        growth = max((task.measurement.case.batch or 1) / (largest.case.batch or 1), 1)
+        largest = max((each.measurement for each in group), key=lambda m: used_mb(m) or 0)
+        growth = max((case.plan.case.batch or 1) / (largest.case.batch or 1), 1)
         return (used_mb(largest) or 0) * 1e6 * growth
 
-    margin = HEADROOM * (1 if task.nodes is None else 2)
-    host = max(expected_bytes(lambda m: m.peak_rss_mb), task.least_bytes)
+    margin = HEADROOM * (2 if case.traced else 1)
+    host = max(expected_bytes(lambda m: m.peak_rss_mb), case.plan.least_bytes)
     device = expected_bytes(lambda m: m.peak_device_mb)
     device_free = min(nvidia.free_bytes(), default=0) if device else 0
     return margin * host <= available_bytes() and margin * device <= device_free
 
 
 def take_turns(
-    lanes: list[Lane], schedule: Schedule, bench: Bench, origin_s: float, share: float = 1.0
+    group: list[CaseWorkers],
+    schedule: Schedule,
+    context: Context,
+    origin_s: float,
+    share: float = 1.0,
 ) -> None:
     """Run rounds, in which each case has one turn, until the schedule says stop."""
-    started = bench.clock()
+    started = context.clock()
     budget_s = schedule.budget_s * share
     rounds = min(schedule.runs, FIXED_ROUNDS) if schedule.runs else MAX_ROUNDS
-    active = list(lanes)
-    for number in range(rounds if lanes else 0):
+    active = list(group)
+    for number in range(rounds if group else 0):
         first = number % len(active)
-        for lane in active[first:] + active[:first]:
-            done = number / rounds if schedule.runs else (bench.clock() - started) / budget_s
-            bench.progress(f"Measuring, round {number + 1}", min(done, 1.0))
-            calls = lane.calls_per_turn()
+        for case in active[first:] + active[:first]:
+            done = number / rounds if schedule.runs else (context.clock() - started) / budget_s
+            context.progress(f"Measuring, round {number + 1}", min(done, 1.0))
+            calls = case.calls_per_turn()
             if schedule.runs:
                 calls = schedule.runs // rounds + (number < schedule.runs % rounds)
-            with _costs_one_case(lane):
+            with _costs_one_case(case):
                 # Neither session of a case should always be the one that goes first.
                 if number % 2:
-                    lane.trace_turn(number, calls)
-                start_s = round(bench.clock() - origin_s, 3)
-                lane.time_turn(Turn(number, start_s, [], schedule.block), calls)
+                    case.trace_turn(number, calls)
+                start_s = round(context.clock() - origin_s, 3)
+                case.time_turn(number, schedule.block, start_s, calls)
                 if not number % 2:
-                    lane.trace_turn(number, calls)
-        bench.save()
-        running = [lane.measurement for lane in active if lane.measurement.status == "ok"]
+                    case.trace_turn(number, calls)
+        context.save()
+        running = [case.measurement for case in active if case.measurement.status is Status.OK]
         kept = {id(m) for m in running} - {id(m) for m in schedule.retire(running)}
-        active = [lane for lane in active if id(lane.measurement) in kept]
-        spent = (bench.clock() - started) / budget_s
+        active = [case for case in active if id(case.measurement) in kept]
+        spent = (context.clock() - started) / budget_s
         over = spent >= (1 if number + 1 >= schedule.min_rounds else OVERRUN) and number > 0
         settled = number + 1 >= SETTLED_ROUNDS and schedule.settled(running)
         if not active or (not schedule.runs and (over or settled)):

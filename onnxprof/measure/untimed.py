@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess
-from onnxprof.measure.providers import SessionSpec
-from onnxprof.measure.trace import Traced, read_trace
+from onnxprof.measure.recipe import Recipe
+from onnxprof.measure.trace import Traced
+from onnxprof.measure.trace_reader import read_trace
 from onnxprof.measure.worker.arrays import load_arrays, save_arrays
 
 
-class Trial:
+class UntimedWorker:
     """A worker that keeps the last session it loaded, and is started again after a crash."""
 
     def __init__(self, interpreter: Interpreter, scratch: Path) -> None:
         self._interpreter = interpreter
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._worker: WorkerProcess | None = None
-        self._loaded: SessionSpec | None = None
+        self._loaded: Recipe | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -35,11 +36,11 @@ class Trial:
                 self.close()
             raise
 
-    def load(self, spec: SessionSpec) -> None:
-        if spec != self._loaded:
+    def load(self, recipe: Recipe) -> None:
+        if recipe != self._loaded:
             self._loaded = None
-            self._ask("load", spec=spec.message())
-            self._loaded = spec
+            self._ask("load", recipe=recipe.message())
+            self._loaded = recipe
 
     def _feed(self, inputs: Mapping[str, Any] | Path) -> None:
         path = inputs if isinstance(inputs, Path) else self._folder / "inputs.npz"
@@ -47,16 +48,16 @@ class Trial:
             save_arrays(path, inputs)
         self._ask("feed", inputs=str(path))
 
-    def outputs(self, spec: SessionSpec, inputs: Mapping[str, Any] | Path) -> dict[str, Any]:
-        self.load(spec)
+    def outputs(self, recipe: Recipe, inputs: Mapping[str, Any] | Path) -> dict[str, Any]:
+        self.load(recipe)
         self._feed(inputs)
         self._ask("save_outputs", path=str(self._folder / "outputs.npz"))
         return load_arrays(self._folder / "outputs.npz")
 
-    def kernels(self, spec: SessionSpec, inputs: Mapping[str, Any] | Path) -> list[Traced]:
+    def kernels(self, recipe: Recipe, inputs: Mapping[str, Any] | Path) -> list[Traced]:
         """What one profiled run executes, with the shapes it saw."""
         self._loaded = None
-        self._ask("load", spec=spec.message(), trace=str(self._folder / "trace"))
+        self._ask("load", recipe=recipe.message(), trace=str(self._folder / "trace"))
         self._feed(inputs)
         self._ask("run", calls=1)
         path = Path(self._ask("end_profiling")[0])

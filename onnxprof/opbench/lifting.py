@@ -13,7 +13,7 @@ _SECOND |= {"MatMul": 1, "Gemm": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
 
 
 def suite_name(case: Case) -> str:
-    words = [case.model, case.variant, *(f"{name}={size}" for name, size in case.dims)]
+    words = [case.model, case.phase, *(f"{name}={size}" for name, size in case.dims)]
     return " ".join(filter(None, words))
 
 
@@ -73,17 +73,6 @@ def _convolution(
         ]
         less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
         pads = (*less, *more) if mode == "SAME_UPPER" else (*more, *less)
-    groups = attributes.get("group", 1)
-    shape = Convolution(
-        data[0],
-        data[1],
-        result[1],
-        data[2:],
-        weight[2:],
-        stride,
-        pads,
-        dilation,
-        groups,
-        transposed,
-    )
+    steps = stride, pads, dilation, attributes.get("group", 1)
+    shape = Convolution(data[0], data[1], result[1], data[2:], weight[2:], *steps, transposed)
     return shape if shape.output == result else None

@@ -30,17 +30,9 @@ class Convolution:
     @property
     def slack(self) -> Sizes:
         """For each axis, the padded input's length beyond the first window."""
-        axes = zip(
-            self.size,
-            self.kernel,
-            self.dilation,
-            self.pads,
-            self.pads[len(self.size) :],
-            strict=False,
-        )
+        padded = np.add(self.size, np.reshape(self.pads, (2, -1)).sum(axis=0))
         return tuple(
-            size + before + after - step * (taps - 1) - 1
-            for size, taps, step, before, after in axes
+            (padded - np.multiply(self.dilation, np.subtract(self.kernel, 1)) - 1).tolist()
         )
 
     @property

@@ -5,9 +5,10 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.analysis.roofline import ceiling_for
-from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.tables import Tables, table
 from onnxprof.model.op_types import COPIES, REORDERS, VIEWS, is_heavy
 from onnxprof.opbench.lifting import suite_name
+from onnxprof.results.columns import OPS
 from onnxprof.results.recording import Measurement, Operator
 
 _LAYOUT = REORDERS | COPIES | {"Transpose", "Partition"}
@@ -20,10 +21,7 @@ def operator_table(tables: Tables) -> pd.DataFrame:
         for index, measurement in enumerate(tables.measurements)
         if measurement.operator
     ]
-    frame = pd.DataFrame(rows, dtype=object)
-    numbers = [c for c in map(str, frame) if c.endswith(("_ms", "_per_s", "error", "_share"))]
-    counts = dict.fromkeys(["threads", "batch", "flops", "bytes"], "Int64")
-    frame = frame.astype(counts | dict.fromkeys(numbers, "float64")).infer_objects()
+    frame = table(rows, OPS)
     time_ms = frame["time_ms"]
 
     def baseline(rows: Any, *same: str) -> Any:
@@ -65,13 +63,13 @@ def _row(tables: Tables, index: int, operator: Operator) -> dict[str, Any]:
         "provider": case.provider,
         "threads": case.threads,
         "batch": case.batch,
-        "status": measurement.status,
+        "status": whole["status"],
         "time_ms": time_ms,
         "flops": operator.flops,
         "gflops_per_s": gflops,
         "gb_per_s": gb,
         "error": operator.error,
-        "reason": measurement.reason or None,
+        "reason": measurement.shown_status()[1] or None,
         "layout_ms": layout_ms,
         **{name: whole[name] for name in ("latency_ms", "latency_low_ms", "latency_high_ms")},
         "bytes": operator.bytes,
@@ -134,3 +132,21 @@ def accounted(tables: Tables) -> list[dict[str, Any]]:
                     {"case": case, "layers": len(lifted), "alone": alone, "in_place": in_place}
                 )
     return sums
+
+
+def row_labels(operators: Any, without: str = "") -> list[str]:
+    """Each row's name, with whatever else tells the rows apart."""
+    forms = {
+        "suite": "{}",
+        "pass": "{}",
+        "dtype": "{}",
+        "provider": "{}",
+        "batch": "batch {}",
+        "threads": "{}t",
+    }
+    shown = [name for name in forms if name != without and operators[name].nunique() > 1]
+    return [
+        " ".join([row["name"], *(forms[name].format(row[name]) for name in shown)])
+        + ("*" if row["oversubscribed"] and without != "threads" else "")
+        for row in operators.to_dict("records")
+    ]

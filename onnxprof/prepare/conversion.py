@@ -1,9 +1,7 @@
-"""Makes fp16 and int8 copies of a model, and says how far their outputs are off."""
+"""Makes fp16 and int8 copies of a model."""
 
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +9,6 @@ from onnxprof.measure.children import call_in_child
 from onnxprof.measure.host import Host
 from onnxprof.model.model import Model, open_model
 from onnxprof.prepare import precision as recipes
-from onnxprof.prepare.rebatch import flatten, relative_error
 from onnxprof.prepare.workload import Workload
 
 GENERATED_CALIBRATION_CALLS = 8
@@ -20,12 +17,12 @@ MAX_CALIBRATION_CALLS = 256
 
 def convert(model: Model, precision: str, workload: Workload, host: Host) -> tuple[Model, str]:
     """The converted copy, and a note on how it was made. Raises `WorkerError`."""
-    host.bench.progress(f"Converting {model.name} to {precision}", None)
+    host.context.progress(f"Converting {model.name} to {precision}", None)
     instruction_sets = host.machine.instruction_sets
     recipe = "fp16" if precision == "fp16" else host.settings.int8_recipe
     if recipe == "auto":
         recipe = recipes.choose_recipe(model.graph, instruction_sets)
-    folder = Path(tempfile.mkdtemp(dir=host.bench.scratch))
+    folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
     batch = workload.fixed_batch or 1
     given = workload.given_samples
     calls = (
@@ -52,26 +49,3 @@ def convert(model: Model, precision: str, workload: Workload, host: Host) -> tup
         calibrated = f", calibrated on {source}" if samples else ""
         note = f"The int8 recipe is {recipes.RECIPE_NOTES[recipe]}{calibrated}. See --int8-recipe."
     return open_model(folder / "converted.onnx", model.name, folder), note
-
-
-def output_error(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float | None:
-    """The worst output's relative L2 error. Outputs are matched by name, or else by position."""
-    actual, expected = flatten(actual), flatten(expected)
-    values = (
-        [actual[name] for name in expected] if actual.keys() == expected.keys() else actual.values()
-    )
-    if [value.shape for value in values] != [value.shape for value in expected.values()]:
-        return None
-    pairs = list(zip(values, expected.values(), strict=True))
-    if any((a.dtype.kind in "OUS") != (b.dtype.kind in "OUS") for a, b in pairs):
-        return None
-    # JSON has no infinity, and an error that came back as null would pass for unknown.
-    return min(max((_error(a, b) for a, b in pairs), default=0.0), 1e30)
-
-
-def _error(actual: Any, expected: Any) -> float:
-    """The distance between labels or indices means nothing, so the share that differ stands in."""
-    labels = expected.dtype.kind == "b" or (expected.dtype.kind in "iu" and expected.itemsize > 1)
-    if labels and expected.size:
-        return float(np.mean(actual != expected))
-    return relative_error(actual, expected)

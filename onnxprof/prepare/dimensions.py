@@ -10,6 +10,8 @@ from onnxprof.prepare.declared import Declared, forced_sizes, recurrent_batch_ax
 Role = Literal[
     "fixed", "batch", "sequence", "past", "total", "image", "volume", "channels", "samples"
 ]
+# For each dimension of an input: its size, its name, or None.
+_Dims = list[int | str | None]
 
 _BATCH = re.compile(r"batch|^(n|b|bs|bsz|nb)$", re.IGNORECASE)
 _ROLE_BY_NAME: tuple[tuple[Role, re.Pattern[str]], ...] = (
@@ -26,7 +28,7 @@ STATE_INPUT = re.compile(r"state$|^state|^[hc]_?(0|n|in)?$|^hidden$|^cell$|cache
 
 
 @dataclass(frozen=True)
-class Axis:
+class Dimension:
     role: Role
     # Axes with one label have one size, and `--dim LABEL=N` sets it.
     label: str = ""
@@ -34,9 +36,9 @@ class Axis:
     size: int | None = None
 
 
-def assign_axes(
+def assign_dimensions(
     inputs: list[Declared], graph: Graph, ranks: dict[str, int], trust_names: bool, batched: bool
-) -> dict[str, list[Axis]]:
+) -> dict[str, list[Dimension]]:
     """`ranks` are known from the user. Without `trust_names`, equal names may differ in size."""
     dims = {each.name: _dims(each, graph, ranks, trust_names) for each in inputs}
     batch_axes = _batch_axes(dims, graph) if batched else {}
@@ -48,17 +50,17 @@ def assign_axes(
             axis % len(own): n for axis, n in forced_sizes(graph, each.name)[1].items() if own
         }
         axes[each.name] = [
-            Axis("batch", *((dim or "batch", None) if not isinstance(dim, int) else ("batch", dim)))
+            Dimension(
+                "batch", *((dim or "batch", None) if not isinstance(dim, int) else ("batch", dim))
+            )
             if batch_axes.get(each.name) == index
-            else _axis(each, own, index, forced.get(index), cached)
+            else _dimension(each, own, index, forced.get(index), cached)
             for index, dim in enumerate(own)
         ]
     return axes
 
 
-def _dims(
-    each: Declared, graph: Graph, ranks: dict[str, int], trust_names: bool
-) -> list[int | str | None]:
+def _dims(each: Declared, graph: Graph, ranks: dict[str, int], trust_names: bool) -> _Dims:
     if each.dims is None:
         return [None] * ranks.get(each.name, forced_sizes(graph, each.name)[0] or 2)
     # Some exporters give every free axis one name, the batch included.
@@ -69,12 +71,12 @@ def _dims(
     ]
 
 
-def _is_cache(name: str, dims: list[int | str | None]) -> bool:
+def _is_cache(name: str, dims: _Dims) -> bool:
     free = any(not isinstance(dim, int) for dim in dims[1:])
     return bool(_CACHE_INPUT.search(name)) and len(dims) >= 3 and free
 
 
-def _batch_axes(dims: dict[str, list[int | str | None]], graph: Graph) -> dict[str, int]:
+def _batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
     def may_be_batch(dim: int | str | None) -> bool:
         if not isinstance(dim, str):
             return dim is None
@@ -102,7 +104,7 @@ def _batch_axes(dims: dict[str, list[int | str | None]], graph: Graph) -> dict[s
     return axes or _fixed_batch_axes(dims, graph)
 
 
-def _fixed_batch_axes(dims: dict[str, list[int | str | None]], graph: Graph) -> dict[str, int]:
+def _fixed_batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
     """A fixed axis counts as the batch if all inputs with two or more axes agree on its size."""
     axes = {
         name: recurrent_batch_axis(graph, name) or 0 for name, own in dims.items() if len(own) > 1
@@ -112,41 +114,49 @@ def _fixed_batch_axes(dims: dict[str, list[int | str | None]], graph: Graph) -> 
     return axes if isinstance(size, int) and size > 0 else {}
 
 
-def _axis(
-    each: Declared, dims: list[int | str | None], index: int, forced: int | None, cached: bool
-) -> Axis:
+def _dimension(
+    each: Declared, dims: _Dims, index: int, forced: int | None, cached: bool
+) -> Dimension:
+    """`forced` is the size that the weights require. `cached` is whether the model has a cache."""
     dim = dims[index]
     if isinstance(dim, int):
-        return Axis("fixed", size=dim)
+        return Dimension("fixed", size=dim)
     if forced is not None:
-        return Axis("fixed", size=forced)
+        return Dimension("fixed", size=forced)
     role = next((role for role, pattern in _ROLE_BY_NAME if pattern.search(dim or "")), None)
     if cached and "encoder" not in f"{each.name} {dim}".lower():
         if _is_cache(each.name, dims):
             role = "past"
         elif "mask" in each.name.lower() and index == len(dims) - 1:
             # A decoder's mask covers the cache too, even where it is named like the new tokens.
-            return Axis("total", dim if role == "total" and dim else "total")
+            return Dimension("total", dim if role == "total" and dim else "total")
     elif role in ("past", "total"):
         role = "sequence"
-    if role:
-        return Axis(role, dim or role)
+    role, label = (role, role) if role else _by_position(each, dims, index, dim or "")
+    return Dimension(role, dim or label)
+
+
+def _by_position(each: Declared, dims: _Dims, index: int, name: str) -> tuple[Role, str]:
+    """The role of a free dimension whose name does not settle it, and a label for it."""
     signal = len(dims) == 2 or (len(dims) == 3 and dims[1] == 1)
     real = each.dtype.kind == "f" and "mask" not in each.name.lower()
     if signal and real and index == len(dims) - 1:
-        role = "samples"
-    elif dim and _SEQUENCE.search(dim):
-        role = "sequence"
-    elif len(dims) >= 4:
-        channels_last = dims[-1] in (1, 3, 4)
-        spatial = index - (1 if channels_last else 2)
-        if spatial < 0:
-            return Axis("channels", dim or "channels")
-        label = ("depth", "height", "width")[max(spatial + 5 - len(dims), 0) % 3]
-        return Axis("image" if len(dims) == 4 else "volume", dim or label)
-    elif len(dims) == 3 and 3 in (dims[0], dims[2]) and each.dtype.kind != "i":
-        free = [i for i, size in enumerate(dims) if not isinstance(size, int)]
-        if len(free) == 2 and dims[0] == 3:
-            return Axis("image", dim or ("height", "width")[free.index(index)])
-    role = role or "sequence"
-    return Axis(role, dim or role)
+        return "samples", "samples"
+    if _SEQUENCE.search(name):
+        return "sequence", "sequence"
+    if len(dims) >= 4:
+        return _in_picture(dims, index)
+    free = [i for i, size in enumerate(dims) if not isinstance(size, int)]
+    if len(dims) == 3 and dims[0] == 3 and len(free) == 2 and each.dtype.kind != "i":
+        return "image", ("height", "width")[free.index(index)]
+    return "sequence", "sequence"
+
+
+def _in_picture(dims: _Dims, index: int) -> tuple[Role, str]:
+    """For a batch of images or volumes, whose channels come either second or last."""
+    channels_last = dims[-1] in (1, 3, 4)
+    spatial = index - (1 if channels_last else 2)
+    if spatial < 0:
+        return "channels", "channels"
+    label = ("depth", "height", "width")[max(spatial + 5 - len(dims), 0) % 3]
+    return "image" if len(dims) == 4 else "volume", label

@@ -9,13 +9,15 @@ from onnxprof.errors import InputError
 from onnxprof.measure.host import Host
 from onnxprof.measure.machine import available_bytes
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.providers import SessionSpec
-from onnxprof.measure.untimed import Trial
+from onnxprof.measure.providers import CPU
+from onnxprof.measure.recipe import Recipe
+from onnxprof.measure.untimed import UntimedWorker
 from onnxprof.model.model import Model, open_model
 from onnxprof.prepare.rebatch import follows_samples, free_batch, take, why_not_batched
 from onnxprof.prepare.workload import Guess, InputPlanner, Point, Workload
+from onnxprof.results.case import Case
 
-# With two parts, a swap of the samples and a reversal look alike.
+# A batch is checked in this many parts. With only two, a swap and a reversal would look alike.
 PARTS = 3
 # Inputs are held by this process and by both of a case's workers.
 INPUT_COPIES = 4
@@ -63,12 +65,14 @@ def why_too_large(workload: Workload, batch: int) -> str | None:
 class Fitter:
     """A crash or a hang raises `WorkerError`, and a model that cannot be used `InputError`."""
 
-    def __init__(self, model: Model, planner: InputPlanner, host: Host, trial: Trial) -> None:
-        self._model, self._planner, self._host, self._trial = model, planner, host, trial
-        self.provider = "cpu"
+    def __init__(
+        self, model: Model, planner: InputPlanner, host: Host, worker: UntimedWorker
+    ) -> None:
+        self._model, self._planner, self._host, self._worker = model, planner, host, worker
+        self.provider = CPU.name
 
-    def spec(self, model: Model) -> SessionSpec:
-        return self._host.spec(model, self.provider)
+    def recipe(self, model: Model, opt: str | None = None) -> Recipe:
+        return self._host.recipe(model, Case(model.name, self.provider, opt=opt))
 
     def _load(self) -> None:
         """On the CPU, unless only another provider has the model's operators."""
@@ -76,12 +80,12 @@ class Fitter:
         for provider in dict.fromkeys([self.provider, *self._host.working]):
             self.provider = provider
             try:
-                return self._trial.load(self.spec(self._model))
+                return self._worker.load(self.recipe(self._model))
             except WorkerError as error:
                 if error.fatal or error.out_of_memory:
                     raise
                 errors.append(str(error))
-        self.provider = "cpu"
+        self.provider = CPU.name
         faults = (advice for pattern, advice in _LOAD_FAULTS if re.search(pattern, errors[0]))
         advice = next(faults, "Export it again").format(version=self._host.runtime.version)
         raise InputError(
@@ -114,7 +118,7 @@ class Fitter:
 
     def _try(self, workload: Workload) -> dict[str, Any]:
         arrays = workload.arrays(workload.fixed_batch or workload.default_batch)
-        return self._trial.outputs(self.spec(self._model), arrays)
+        return self._worker.outputs(self.recipe(self._model), arrays)
 
     def _with_whole_frames(self, point: Point, guess: Guess, workload: Workload) -> Workload:
         """Lengthen a guessed signal until the first convolution's last window is full."""
@@ -127,8 +131,8 @@ class Fitter:
         convs = {node.key: node for node in self._model.graph.nodes if node.op == "Conv"}
         if not lengths or not convs:
             return workload
-        spec = replace(self.spec(self._model), opt="none")
-        kernels = self._trial.kernels(spec, workload.arrays(workload.default_batch))
+        recipe = self.recipe(self._model, "none")
+        kernels = self._worker.kernels(recipe, workload.arrays(workload.default_batch))
         first = next((kernel for kernel in kernels if kernel.name in convs), None)
         if first is None or len(first.inputs) < 2 or len(first.inputs[0][1]) != 3:
             return workload
@@ -143,12 +147,12 @@ class Fitter:
         return longer
 
     def first_axis_is_batch(self, workload: Workload) -> bool:
-        """Whether a fixed axis holds samples: in another order, they give their results in it."""
+        """Whether a fixed axis holds samples. If it does, reordering it reorders the results."""
         batch = workload.fixed_batch or 1
         arrays = workload.arrays(batch, distinct=True)
         order = [*range(1, batch), 0]
         before, after = (
-            self._trial.outputs(self.spec(self._model), each)
+            self._worker.outputs(self.recipe(self._model), each)
             for each in (arrays, take(arrays, workload.batch_axes, order))
         )
         return follows_samples(self._model, before, after, order)
@@ -164,15 +168,15 @@ class Fitter:
         samples = (list(range(i * part, (i + 1) * part)) for i in range(PARTS))
         reasons = []
         try:
-            spec = self.spec(self._model)
+            recipe = self.recipe(self._model)
             apart = [
-                self._trial.outputs(spec, take(arrays, workload.batch_axes, s)) for s in samples
+                self._worker.outputs(recipe, take(arrays, workload.batch_axes, s)) for s in samples
             ]
         except WorkerError as error:
             return Batching(None, f"its samples could not be run apart to check a batch ({error})")
         for model in self._forms(workload, part):
             try:
-                together = self._trial.outputs(self.spec(model), arrays)
+                together = self._worker.outputs(self.recipe(model), arrays)
             except WorkerError as error:
                 reasons.append(f"it fails on a batch, even when rewritten ({error})")
                 continue
@@ -186,4 +190,4 @@ class Fitter:
         if not workload.fixed_batch:
             yield model
         edit = free_batch(model, workload, batch)
-        yield open_model(model.source, model.name, self._host.bench.scratch, edit)
+        yield open_model(model.source, model.name, self._host.context.scratch, edit)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from onnxprof.measure.outputs import flatten, relative_error
 from onnxprof.model.graph import RANDOM, Graph, Node
 from onnxprof.model.model import Model
 from onnxprof.model.names import Namer
@@ -68,11 +69,12 @@ def _reshape_targets(model: Model, workload: Workload, batch: int) -> dict[Node,
     }
     targets: dict[Node, list[int]] = {}
     for _ in range(MAX_PASSES):
-        trial = onnx.ModelProto()
-        trial.CopyFrom(model.outline)
-        # Until its turn, a Reshape is pinned to its old result, so nothing wrong flows from it.
-        _set_targets(trial, model.graph, waiting | targets)
-        after = infer_shapes(trial, workload.shapes(batch * PROBE_FACTOR))
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model.outline)
+        # A Reshape that the batch has not reached yet keeps its old result, so that no wrong
+        # shape is inferred from it.
+        _set_targets(copy, model.graph, waiting | targets)
+        after = infer_shapes(copy, workload.shapes(batch * PROBE_FACTOR))
         reached = [n for n in waiting if after.get(n.inputs[0]) not in (None, before[n.inputs[0]])]
         if not reached:
             break
@@ -83,17 +85,12 @@ def _reshape_targets(model: Model, workload: Workload, batch: int) -> dict[Node,
 
 
 def _with_free_axis(old: list[int], new: list[int], target: list[int]) -> list[int]:
-    """The batch lands on the first axis of the target that reaches its place in memory."""
+    """Put -1 on the first axis of the target that covers the place of the batch in memory."""
     axis = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), 0)
     outer = math.prod(old[:axis])
-    free = next(
-        (
-            i
-            for i in range(len(target))
-            if math.prod(target[:i]) == outer or math.prod(target[: i + 1]) > outer
-        ),
-        len(target) - 1,
-    )
+    spans = ((math.prod(target[:i]), math.prod(target[: i + 1])) for i in range(len(target)))
+    reaching = (i for i, (start, end) in enumerate(spans) if start == outer or end > outer)
+    free = next(reaching, len(target) - 1)
     return [-1 if i == free else size for i, size in enumerate(target)]
 
 
@@ -106,27 +103,6 @@ def take(arrays: Mapping[str, Any], axes: Mapping[str, int], samples: list[int])
         return np.take(value, samples, axes[name]) if name in axes else value
 
     return {name: part(name, value) for name, value in arrays.items()}
-
-
-def flatten(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Outputs with each item of a sequence under a name of its own."""
-    return {
-        f"{name}[{index}]" if isinstance(value, list) else name: item
-        for name, value in outputs.items()
-        for index, item in enumerate(value if isinstance(value, list) else [value])
-    }
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """The L2 norm of the difference over that of `expected`. Equal non-finite values agree."""
-    if expected.dtype.kind in "OUS":
-        return float(np.mean(actual != expected)) if expected.size else 0.0
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    finite = np.isfinite(expected) & np.isfinite(actual)
-    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    difference = float(np.linalg.norm(actual[finite] - expected[finite]))
-    return difference and difference / max(float(np.linalg.norm(expected[finite])), 1e-30)
 
 
 def why_not_batched(

@@ -12,8 +12,9 @@ import numpy as np
 from onnxprof.errors import InputError, choices
 from onnxprof.model.model import Model
 from onnxprof.prepare.declared import Declared, declared_inputs, steering_inputs
-from onnxprof.prepare.dimensions import STATE_INPUT, Axis, assign_axes
+from onnxprof.prepare.dimensions import STATE_INPUT, Dimension, assign_dimensions
 from onnxprof.prepare.values import MILD, SAMPLE_RATE, Fill, generate, given_fill, guess_fill
+from onnxprof.results.case import Phase
 from onnxprof.results.recording import Input
 from onnxprof.results.settings import Settings
 
@@ -53,13 +54,13 @@ class Point:
     """One point of a `--dim` sweep, and for a decoder one of its two phases."""
 
     dims: tuple[tuple[str, int], ...] = ()
-    phase: str = ""
+    phase: Phase = ""
 
 
 @dataclass(frozen=True)
 class Feed:
     declared: Declared
-    axes: list[Axis]
+    axes: list[Dimension]
     # The batch axis holds the size for one sample.
     sizes: list[int]
     fill: Fill | None
@@ -98,7 +99,9 @@ class Workload:
         feeds = [
             replace(
                 feed,
-                axes=[Axis("fixed", size=batch) if a.role == "batch" else a for a in feed.axes],
+                axes=[
+                    Dimension("fixed", size=batch) if a.role == "batch" else a for a in feed.axes
+                ],
                 sizes=feed.shape(batch),
             )
             for feed in self.feeds
@@ -199,9 +202,9 @@ class InputPlanner:
                 free = [label for label, role in self.roles.items() if role != "total"]
                 raise InputError(f"--dim: {name} is not a free dimension. {choices(name, free)}")
 
-    def _axes(self, guess: Guess) -> dict[str, list[Axis]]:
+    def _axes(self, guess: Guess) -> dict[str, list[Dimension]]:
         ranks = {name: len(shape) for name, shape in self._shapes.items()}
-        return assign_axes(self._inputs, self._graph, ranks, guess.trust_names, guess.batched)
+        return assign_dimensions(self._inputs, self._graph, ranks, guess.trust_names, guess.batched)
 
     def batches(self) -> tuple[int, ...]:
         """The batch sizes asked for, by `--batch` or by the batch axis's own name."""
@@ -280,7 +283,7 @@ class InputPlanner:
         return Workload(feeds, default, fixed, [warning] if steering else [])
 
     def _label_sizes(
-        self, axes: dict[str, list[Axis]], point: Point, guess: Guess
+        self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
     ) -> dict[str, int]:
         """The user's sizes, which other inputs with the same labels follow, then the guesses."""
         sizes = dict(point.dims)
@@ -306,7 +309,7 @@ class InputPlanner:
         return {axis.label: total for axis in free if axis.role == "total"} | sizes
 
     def _sizes(
-        self, each: Declared, axes: list[Axis], sizes: dict[str, int], point: Point
+        self, each: Declared, axes: list[Dimension], sizes: dict[str, int], point: Point
     ) -> list[int]:
         own = [
             1 if axis.role == "batch" else sizes[axis.label] if axis.size is None else axis.size

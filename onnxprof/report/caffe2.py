@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnxprof.analysis.tables import Tables, title
-from onnxprof.results.case import labels
+from onnxprof.results.sweeps import labels
 from onnxprof.text import printable
 
 _SECTIONS = (

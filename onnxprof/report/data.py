@@ -5,30 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.comparison import changes_table, comparison_table
-from onnxprof.analysis.scaling import scaling_table
-from onnxprof.analysis.tables import Tables
-from onnxprof.opbench.table import operator_table
-from onnxprof.report.summary import Summary
+from onnxprof.report.view import View
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-def frames(tables: Tables) -> dict[str, pd.DataFrame]:
-    """Every table of the result, by its file's name without `.csv`."""
-    found = {
-        name: getattr(tables, name)
-        for name in ("cases", "kernels", "op_types", "modules", "patterns")
-    }
-    kind = tables.recording.kind
-    if kind == "profile":
-        found["scaling"] = scaling_table(tables)
-    elif kind == "compare":
-        found |= {"comparison": comparison_table(tables), "changes": changes_table(tables)}
-    elif kind == "ops":
-        found["ops"] = operator_table(tables)
-    return found
 
 
 def _cell(value: Any) -> Any:
@@ -49,20 +29,13 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     return rows
 
 
-def best_row(tables: Tables, summary: Summary) -> dict[str, Any] | None:
-    search = tables.recording.search
-    if search is None or search.best is None:
-        return None
-    return records(tables.cases)[search.best] | {"python": summary.code}
-
-
-def json_text(tables: Tables, summary: Summary, folder: str | None) -> str:
+def json_text(view: View, folder: str | None) -> str:
     document = {
-        "kind": tables.recording.kind,
+        "kind": view.recording.kind,
         "folder": folder,
-        "findings": summary.headlines + summary.finding_texts(),
-        "notes": summary.notes,
-        **{name: records(frame) for name, frame in frames(tables).items()},
-        **({"best": best_row(tables, summary)} if tables.recording.search else {}),
+        "findings": view.summary.headlines + view.summary.finding_texts(),
+        "notes": view.summary.notes,
+        **{name: records(frame(view.tables)) for name, frame in view.frames.items()},
+        **view.documents(),
     }
     return json.dumps(document)

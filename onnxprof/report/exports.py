@@ -27,17 +27,8 @@ def perfetto_trace(tables: Tables) -> str:
         for kernel, arguments in zip(kernels.itertuples(), shown, strict=True):
             # Whole nanoseconds: Perfetto drops a slice that rounding makes overlap the last one.
             length_ns = round(kernel.time_ms * 1e6)
-            times = {"ts": start_ns / 1e3, "dur": length_ns / 1e3}
-            events.append(
-                {
-                    "ph": "X",
-                    "name": title(kernel),
-                    "cat": kernel.op_type,
-                    **track,
-                    **times,
-                    "args": arguments,
-                }
-            )
+            event = {"ph": "X", "name": title(kernel), "cat": kernel.op_type, **track}
+            events.append(event | {"ts": start_ns / 1e3, "dur": length_ns / 1e3, "args": arguments})
             start_ns += length_ns + 1
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
 

@@ -1,5 +1,6 @@
 """A result folder, in which no file is ever lost or left half written."""
 
+import functools
 import itertools
 import os
 import re
@@ -11,29 +12,22 @@ from datetime import datetime
 from pathlib import Path
 
 from onnxprof.errors import InputError
+from onnxprof.report.view import all_views
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, SIGNATURE, encode, read_recording
 
 REPORTS = Path("reports")
 EXPORT_FILES = ("perfetto.json", "annotated.onnx", "annotated.onnx.data")
-RESULT_FILES = (
-    PROFILE_FILE,
-    "report.html",
-    "cases.csv",
-    "kernels.csv",
-    "op_types.csv",
-    "modules.csv",
-    "patterns.csv",
-    "scaling.csv",
-    "comparison.csv",
-    "changes.csv",
-    "ops.csv",
-    "best.json",
-    "best.onnx",
-    "best.onnx.data",
-    *EXPORT_FILES,
-)
+
+
+@functools.cache
+def _result_names() -> list[str]:
+    """Every file that a result of any kind can have."""
+    tables = (name for view in all_views() for name in view.frames)
+    own = (name for view in all_views() for name in view.file_names)
+    names = [PROFILE_FILE, "report.html", *(f"{name}.csv" for name in tables), *own, *EXPORT_FILES]
+    return list(dict.fromkeys(names))
 
 
 @contextmanager
@@ -77,7 +71,7 @@ class Folder:
             )
 
     def result_files(self) -> list[Path]:
-        return [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
+        return [self.path / name for name in _result_names() if (self.path / name).exists()]
 
     def _open(self) -> None:
         if self._fresh:
@@ -94,7 +88,7 @@ class Folder:
                 file.rename(kept / file.name)
 
     def set_exports_aside(self) -> None:
-        """They are not rebuilt unless asked for, and would show the times of before."""
+        """Exports are only rebuilt on request, so old ones would show outdated times."""
         self._set_aside([file for file in self.result_files() if file.name in EXPORT_FILES])
 
     def write(self, name: str, content: bytes | str | Path) -> Path:

@@ -10,7 +10,9 @@ from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import interval, number, percent, small
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.report.summary import Table
+from onnxprof.results.columns import KERNELS, REAL
 from onnxprof.results.recording import Measurement
+from onnxprof.results.settings import KEYED, flag_of
 from onnxprof.text import counted
 
 MOST_BARS = 12
@@ -24,14 +26,8 @@ _TIMING = {
     "synchronised": "each launch waited for the device",
     "launch": "launch times only, not cost",
 }
-_NUMBERS = (
-    "time_ms raw_time_ms spread_ms launch_ms share calls gflops_per_s gb_per_s lost_ms "
-    "ceiling_share"
-).split()
-_COUNTS = "macs flops read_bytes written_bytes parameter_bytes".split()
-_TEXTS = (
-    "kernel op_type layers layer_types module origin provider bound implementation within resolved"
-).split()
+# The page gets the columns of kernels.csv, except for these.
+_NOT_IN_PAGE = ("case", "bytes", "arithmetic", "pattern")
 
 
 @dataclass
@@ -59,19 +55,15 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
 
     ends = interval(tables.latencies[index])
     costed = percent(row["costed_share"])
+    large = pd.notna(row["macs"]) and row["macs"] >= 1e6
+    macs = unit("macs", "{} G", 1e9) if large else unit("macs", "{}")
     found = [
         ("Latency", unit("latency_ms", "{} ms"), ends and f"95% interval {ends}"),
         ("Throughput", unit("samples_per_s", "{}/s"), "samples"),
         ("95th percentile", unit("p95_ms", "{} ms"), f"of {row['calls']} calls"),
         ("Without copies", unit("without_copies_ms", "{} ms"), "bound to the device"),
         ("Kernels", unit("kernels_ms", "{} ms"), _TIMING.get(measurement.timing or "", "")),
-        (
-            "Multiply-adds",
-            unit("macs", "{} G", 1e9)
-            if measurement.kernels and row["macs"] is not pd.NA and row["macs"] >= 1e6
-            else unit("macs", "{}"),
-            costed and f"FLOPs known for {costed} of the time",
-        ),
+        ("Multiply-adds", macs, costed and f"FLOPs known for {costed} of the time"),
         ("Load", unit("load_ms", "{} ms"), unit("first_run_ms", "first run {} ms")),
         ("Peak memory", unit("peak_rss_mb", "{} MB"), unit("peak_device_mb", "device {} MB")),
         ("Output error", small(row["output_error"]), "relative L2"),
@@ -89,24 +81,14 @@ def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
         ("Time per fused pattern", tables.patterns, "pattern"),
     ):
         rows = tables.rows(table, index)
-        bars = [
-            _bar(
-                f"{row[key]} ×{row['count']}",
-                row["time_ms"],
-                row["share"],
-                styles.get(row[key], styles[OTHER])["color"] if key == "op_type" else "",
-            )
-            for row in rows[:MOST_BARS].to_dict("records")
-        ]
+        looks = styles if key == "op_type" else {}
+        bars = []
+        for row in rows[:MOST_BARS].to_dict("records"):
+            colour = looks.get(row[key], looks[OTHER])["color"] if looks else ""
+            bars.append(_bar(f"{row[key]} ×{row['count']}", row["time_ms"], row["share"], colour))
         if len(rest := rows[MOST_BARS:]):
-            bars.append(
-                _bar(
-                    f"{len(rest)} more",
-                    rest["time_ms"].sum(),
-                    rest["share"].sum(),
-                    styles[OTHER]["color"],
-                )
-            )
+            time_ms, share = rest["time_ms"].sum(), rest["share"].sum()
+            bars.append(_bar(f"{len(rest)} more", time_ms, share, styles[OTHER]["color"]))
         if key == "op_type" and not pd.isna(remainder := tables.cases["remainder_ms"][index]):
             bars.append(_bar("remainder (latency less kernels)", remainder, None))
         lists.append((heading, bars))
@@ -142,16 +124,14 @@ def memory(tables: Tables, index: int) -> Table | None:
     if index not in tables.kernels_of:
         return None
     kernels = tables.kernels_of[index]
+    moved = ("read_bytes", "written_bytes", "parameter_bytes")
     kernels = kernels[kernels["bytes"] > 0].nlargest(6, "bytes")
     rows = [
-        [title(kernel), *(number(getattr(kernel, name) / 1e6) for name in _COUNTS[2:])]
+        [title(kernel), *(number(getattr(kernel, name) / 1e6) for name in moved)]
         for kernel in kernels.itertuples()
     ]
-    return (
-        Table("Most memory traffic, in MB", ["<layer", "read", "written", "parameters"], rows)
-        if rows
-        else None
-    )
+    headings = ["<layer", "read", "written", "parameters"]
+    return Table("Most memory traffic, in MB", headings, rows) if rows else None
 
 
 def folded(measurement: Measurement) -> str:
@@ -164,14 +144,12 @@ def kernel_columns(tables: Tables, index: int) -> dict[str, list[Any]]:
     if index not in tables.kernels_of:
         return {}
     frame, kernels = tables.kernels_of[index], tables.measurements[index].kernels
-    columns = {
-        name: frame[name].astype(object).where(frame[name].notna(), None).tolist()
-        for name in _TEXTS + _COUNTS
-    }
-    columns |= {
-        name: [None if v != v else float(f"{v:.4g}") for v in frame[name].tolist()]
-        for name in _NUMBERS
-    }
+    columns: dict[str, list[Any]] = {}
+    for name, kind in KERNELS.items():
+        if kind == REAL:
+            columns[name] = [None if v != v else float(f"{v:.4g}") for v in frame[name].tolist()]
+        elif name not in _NOT_IN_PAGE:
+            columns[name] = frame[name].astype(object).where(frame[name].notna(), None).tolist()
     return columns | {
         "inputs": [k.inputs for k in kernels],
         "outputs": [k.outputs for k in kernels],
@@ -183,33 +161,18 @@ def environment(tables: Tables) -> Table:
     made = "Measured" if recording.measured_by == "onnxprof" else "Imported"
     rows = [[made, f"{recording.created} by onnxprof {recording.onnxprof}"]]
     for source in recording.sources:
-        size = (
-            f"{source.layers:,} layers, {number((source.weight_bytes or 0) / 1e6)} MB of weights"
-            if source.layers
-            else ""
-        )
-        parts = [
-            source.given,
-            size,
-            source.weights,
-            source.sha256 and f"SHA-256 {source.sha256[:16]}",
-        ]
+        weights_mb = number((source.weight_bytes or 0) / 1e6)
+        size = f"{source.layers:,} layers, {weights_mb} MB of weights" if source.layers else ""
+        digest = source.sha256 and f"SHA-256 {source.sha256[:16]}"
+        parts = [source.given, size, source.weights, digest]
         rows.append([source.name, " · ".join(filter(None, parts))])
     for host, machine in recording.machines.items():
         cores = f"{counted(machine.cores, 'usable core')} of {machine.logical_cpus} logical"
         versions = [f"{name} {version}" for name, version in machine.versions.items()]
-        parts = [
-            machine.system,
-            machine.cpu,
-            cores,
-            f"{machine.memory_mb / 1e3:.1f} GB",
-            *machine.gpus,
-            *versions,
-        ]
-        rows += [
-            [f"Host {host}", " · ".join(parts)],
-            ["Instruction sets", " ".join(machine.instruction_sets)],
-        ]
+        memory_gb = f"{machine.memory_mb / 1e3:.1f} GB"
+        parts = [machine.system, machine.cpu, cores, memory_gb, *machine.gpus, *versions]
+        rows.append([f"Host {host}", " · ".join(parts)])
+        rows.append(["Instruction sets", " ".join(machine.instruction_sets)])
     for ceiling in recording.ceilings:
         rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in ceiling.gflops_per_s.items()]
         where = f"{ceiling.provider}, {counted(ceiling.threads, 'thread')}" + (
@@ -218,12 +181,7 @@ def environment(tables: Tables) -> Table:
         rows.append(
             [f"Ceilings: {where}", " · ".join([*rates, f"{number(ceiling.gb_per_s)} GB/s"])]
         )
-    settings = recording.settings
     options = {f"{m.case.provider} options": m.provider_options for m in tables.measurements}
-    options |= {
-        "--provider-option": settings.provider_option,
-        "--session-option": settings.session_option,
-        "--env": settings.env,
-    }
+    options |= {flag_of(name): getattr(recording.settings, name) for name in KEYED}
     rows += [[name, " ".join(f"{k}={v}" for k, v in own.items())] for name, own in options.items()]
     return Table("Environment", ["<what", "<details"], [row for row in rows if row[1]])

@@ -4,13 +4,11 @@ from collections.abc import Collection
 
 from matplotlib.figure import Figure
 
-from onnxprof.analysis.comparison import changes_table
 from onnxprof.analysis.tables import Tables
 from onnxprof.errors import InputError, choices
 from onnxprof.report.charts import case as one_case
-from onnxprof.report.charts import decisions, sweep
-from onnxprof.report.charts import rates as operators
-from onnxprof.results.case import series
+from onnxprof.report.charts import sweep
+from onnxprof.results.sweeps import series
 
 
 class Plots:
@@ -63,34 +61,3 @@ class Plots:
         """The calls' latencies as the run went on."""
         able = [index for index, m in enumerate(self._tables.measurements) if m.turns]
         return one_case.timeline(self._tables, self._index(case, able, "latencies"))
-
-
-class ComparisonPlots(Plots):
-    def changes(self) -> Figure:
-        """The layers that changed most."""
-        self._index(None, range(len(changes_table(self._tables))), "kernel times")
-        return decisions.changes(self._tables)
-
-
-class TuningPlots(Plots):
-    def frontier(self) -> Figure:
-        """Every setting tried, by latency and throughput."""
-        self._index(None, self._tables.measured, "latencies")
-        return decisions.frontier_chart(self._tables)
-
-
-class OperatorPlots(Plots):
-    def rates(self) -> Figure:
-        """Each operator's achieved rate."""
-        self._index(None, range(len(operators.timed(self._tables))), "rates")
-        return operators.rates(self._tables)
-
-    def threads(self) -> Figure:
-        """Speed-up against the thread count."""
-        self._index(None, range(len(operators.timed(self._tables))), "rates")
-        return operators.threads(self._tables)
-
-    def roofline(self, case: int | str | None = None) -> Figure:
-        """All the operators against the ceilings, or one case's kernels."""
-        together = operators.rooflines(self._tables) if case is None else []
-        return together[0] if together else super().roofline(case)

@@ -1,10 +1,13 @@
 """What a result says, as plain text and tables. The terminal, Markdown and HTML all draw it."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
 
 from onnxprof.analysis.findings import Finding
 from onnxprof.analysis.tables import Tables
-from onnxprof.results.case import varying
+from onnxprof.results.recording import Status
+from onnxprof.results.sweeps import varying
 from onnxprof.text import counted, some
 
 
@@ -21,10 +24,11 @@ class Table:
     def columns(self) -> list[tuple[str, bool]]:
         return [(heading.removeprefix("<"), heading.startswith("<")) for heading in self.headings]
 
-    def without_empty_columns(self) -> "Table":
-        used = [i for i in range(len(self.headings)) if any(row[i] for row in self.rows)]
-        rows = [[row[i] for i in used] for row in self.rows]
-        return replace(self, headings=[self.headings[i] for i in used], rows=rows)
+    @classmethod
+    def of(cls, title: str, columns: Mapping[str, Iterable[str]], note: str = "") -> Self:
+        """From the cells under each heading. A column with only empty cells is left out."""
+        used = {name: cells for name, each in columns.items() if any(cells := list(each))}
+        return cls(title, list(used), list(map(list, zip(*used.values(), strict=True))), note)
 
 
 @dataclass
@@ -63,8 +67,8 @@ def problems(tables: Tables) -> list[str]:
     """The cases that failed or were skipped, with one line for each reason."""
     names: dict[tuple[str, str], list[str]] = {}
     for label, measurement in zip(tables.labels, tables.measurements, strict=True):
-        if measurement.status != "ok":
-            names.setdefault((measurement.status, measurement.reason), []).append(label)
+        if measurement.status is not Status.OK:
+            names.setdefault(measurement.shown_status(), []).append(label)
     return [
         f"{status.capitalize()} ({some(labels, 3, '; ')}): {reason.rstrip('.')}."
         for (status, reason), labels in names.items()

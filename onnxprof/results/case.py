@@ -1,11 +1,75 @@
-"""A case: one frozen point of a sweep, and its names."""
+"""A case is one point of a sweep, and an axis is a setting that a sweep can vary."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from onnxprof.text import counted
+
+Phase = Literal["", "prefill", "decode"]
+Side = Literal["", "A", "B"]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One row gives an axis its flag, its checks, its label, its column and its effect."""
+
+    # Also the name of its field in `Case` and in `Settings`.
+    name: str
+    help: str
+    label: Callable[[Any], str] = str
+    # An axis takes whole numbers within `limits`, or else names. Without `choices`, any name.
+    limits: tuple[int, float] | None = None
+    choices: tuple[str, ...] = ()
+    # The value to run with when none is asked for. None leaves that to the model or the machine.
+    default: Any = None
+    # What a value sets in the session, written as it would be for --session-option.
+    session_options: Callable[[Any], Mapping[str, str]] = lambda _: {}
+
+    @property
+    def numeric(self) -> bool:
+        return self.limits is not None
+
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+# Far above any core count; a mistyped 100000 would exhaust the machine's threads.
+MAX_THREADS = 1024
+
+# A case's label lists its values in this order.
+AXES = (
+    Axis("provider", "cpu, cuda, openvino or any other. Default: the CPU, and CUDA if it works."),
+    Axis("precision", "fp32, fp16, int8. A copy is converted.", choices=("fp32", "fp16", "int8")),
+    Axis(
+        "threads",
+        "Thread counts. Default: the usable cores.",
+        label=lambda count: counted(count, "thread"),
+        limits=(1, MAX_THREADS),
+        session_options=lambda count: {"intra_op_num_threads": str(count)},
+    ),
+    Axis(
+        "opt",
+        "Graph optimisation: none, basic, extended, all (default).",
+        label="opt {}".format,
+        choices=tuple(_LEVELS),
+        default="all",
+        session_options=lambda level: {"graph_optimization_level": _LEVELS[level]},
+    ),
+    Axis(
+        "batch",
+        "Batch sizes. Default: 1, or the file's own.",
+        label="batch {}".format,
+        limits=(1, float("inf")),
+    ),
+)
+# These change how the work is done. The batch size changes the work itself.
+SETTING_AXES = tuple(axis for axis in AXES if axis.name != "batch")
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
@@ -18,71 +82,40 @@ class Case(Struct, frozen=True, omit_defaults=True):
     precision: str | None = None
     opt: str | None = None
     dims: tuple[tuple[str, int], ...] = ()
-    # What else sets it apart: prefill or decode, a comparison's side, an operator's pass.
-    variant: str = ""
+    # A decoder is run in two phases, a comparison has two sides, and an operator has a pass.
+    phase: Phase = ""
+    side: Side = ""
+    pass_: str = ""
     host: str = ""
 
-    def words(self) -> dict[str, str]:
-        """Each field that is set, as people read it."""
-        words = {
+    @property
+    def variant(self) -> str:
+        """The side, the phase and the pass, which share one column and one place in a label."""
+        return " ".join(filter(None, [self.side, self.phase, self.pass_]))
+
+    def values(self) -> dict[str, Any]:
+        """Each field that is set, in the order of a label. A dimension is under `dim NAME`."""
+        values = {
             "model": self.model,
-            "variant": self.variant,
-            "provider": self.provider,
-            "precision": self.precision,
-            "threads": self.threads and counted(self.threads, "thread"),
-            "opt": self.opt and f"opt {self.opt}",
-            **{f"dim {name}": f"{name}={size}" for name, size in self.dims},
-            "host": self.host and f"on {self.host}",
-            "batch": self.batch and f"batch {self.batch}",
+            "variant": (self.side, self.phase, self.pass_) if self.variant else None,
+            **{axis.name: getattr(self, axis.name) for axis in SETTING_AXES},
+            **{f"dim {name}": size for name, size in self.dims},
+            "host": self.host,
+            "batch": self.batch,
         }
-        return {field: word for field, word in words.items() if word}
+        return {field: value for field, value in values.items() if value not in (None, "")}
 
-    def value(self, axis: str) -> int | None:
-        """The position on `batch`, `threads` or `dim NAME`."""
-        positions = {f"dim {name}": size for name, size in self.dims}
-        return {"batch": self.batch, "threads": self.threads, **positions}.get(axis)
+    def words(self) -> dict[str, str]:
+        """The same fields as people read them."""
+        words = {"model": self.model, "variant": self.variant, "host": f"on {self.host}"}
+        words |= {f"dim {name}": f"{name}={size}" for name, size in self.dims}
+        label = {axis.name: axis.label for axis in AXES}
+        return {
+            field: words[field] if field in words else label[field](value)
+            for field, value in self.values().items()
+        }
 
-
-def varying(cases: Iterable[Case]) -> set[str]:
-    """The fields in which the cases differ."""
-    words = [case.words() for case in cases]
-    fields = {field for each in words for field in each}
-    return {field for field in fields if len({each.get(field) for each in words}) > 1}
-
-
-def identifiers(cases: list[Case]) -> list[str]:
-    """A full, unique name for each case, which is the same in every run."""
-    hosts = len({case.host for case in cases}) > 1
-    counts: Counter[str] = Counter()
-    names = []
-    for case in cases:
-        name = ", ".join(word for field, word in case.words().items() if hosts or field != "host")
-        counts[name] += 1
-        names.append(name if counts[name] == 1 else f"{name} #{counts[name]}")
-    return names
-
-
-def series(cases: Mapping[int, Case], field: str) -> list[list[int]]:
-    """The keys of the cases that differ in `field` alone, for each set of two or more."""
-    groups: dict[frozenset[tuple[str, str]], list[int]] = defaultdict(list)
-    for index, case in cases.items():
-        words = case.words()
-        if words.pop(field, None):
-            groups[frozenset(words.items())].append(index)
-    ordered = (sorted(g, key=lambda i: cases[i].value(field) or 0) for g in groups.values())
-    return [group for group in ordered if len({cases[index] for index in group}) > 1]
-
-
-def labels(cases: list[Case], without: str = "") -> list[str]:
-    """A short name for each case, from the fields that tell them apart."""
-    shown = varying(cases) - {without}
-    # A host that follows from the model says nothing more.
-    if len({(case.model, case.host) for case in cases}) == len({case.model for case in cases}):
-        shown.discard("host")
-    if not shown and not without:
-        shown = {"batch"}
-    return [
-        ", ".join(word for field, word in case.words().items() if field in shown)
-        or ("" if without else case.model)
-        for case in cases
-    ]
+    def size(self, field: str) -> int | None:
+        """The case's position along a field that holds a number."""
+        value = self.values().get(field)
+        return value if isinstance(value, int) else None

@@ -4,26 +4,43 @@ Saved files must open in every later release. A new field needs a default. Any o
 a new `FORMAT_VERSION`, a migration in `storage.py` and a fixture in `tests/fixtures/`.
 """
 
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from enum import StrEnum
 from importlib.metadata import version
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onnxprof.results.case import Case
 from onnxprof.results.settings import Settings
 
-FORMAT_VERSION = 1
-# The reason that a case has until its first turn.
-NOT_MEASURED = "not measured: the run ended first"
+FORMAT_VERSION = 2
 
+# Each kind of result is shown by the module of the same name in `report/kinds/`.
 Kind = Literal["profile", "compare", "tune", "ops"]
-Status = Literal["ok", "failed", "skipped"]
 Timing = Literal["host", "device", "synchronised", "launch"]
 Origin = Literal["model", "inserted", "unknown"]
 
 
-class Turn(Struct, omit_defaults=True):
+class Status(StrEnum):
+    # A case is pending until its first turn, and stays so if the run ends before that.
+    PENDING = "pending"
+    OK = "ok"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Fault(StrEnum):
+    """The kinds of failure that onnxprof reacts to."""
+
+    OUT_OF_MEMORY = "out_of_memory"
+    NO_KERNEL = "no_kernel"
+    NO_DEVICE = "no_device"
+
+
+class Turn(Struct, frozen=True, omit_defaults=True):
     """One case's timed calls in one round, with the profiler off."""
 
     round: int
@@ -34,20 +51,20 @@ class Turn(Struct, omit_defaults=True):
     without_copies_ms: list[float] = []
 
 
-class Probe(Struct):
+class Probe(Struct, frozen=True):
     """What the profiler cost in one profiled turn, from a chain of trivial nodes."""
 
     round: int
-    # Added to the duration of a node with few, and with many, dimensions to format.
+    # What it added to the duration of a node with few dimensions, and of one with many.
     small_us: float
     large_us: float
-    # Spent between two nodes: in the chain, in the model, and in the model's If and Loop bodies.
+    # The time between two nodes: in the chain, in the model, and in the model's bodies.
     gap_us: float
     model_gap_us: float
     body_gap_us: float
 
 
-class Kernel(Struct, omit_defaults=True):
+class Kernel(Struct, frozen=True, omit_defaults=True):
     """A node that the runtime executed. Counts and times are per inference call."""
 
     name: str
@@ -77,7 +94,7 @@ class Kernel(Struct, omit_defaults=True):
     parameter_bytes: int | None = None
 
 
-class Input(Struct):
+class Input(Struct, frozen=True):
     """One model input as it was fed, and where its shape and values came from."""
 
     name: str
@@ -87,7 +104,7 @@ class Input(Struct):
     flags: str
 
 
-class Operator(Struct, omit_defaults=True):
+class Operator(Struct, frozen=True, omit_defaults=True):
     """What an operator benchmark computed."""
 
     suite: str
@@ -101,22 +118,24 @@ class Operator(Struct, omit_defaults=True):
     layers: list[str] = []
 
 
-class Measurement(Struct, omit_defaults=True):
-    """Everything measured for one case."""
+class Measurement(Struct, frozen=True, omit_defaults=True):
+    """Everything measured for one case. It never changes: more turns make a new one."""
 
     case: Case
-    status: Status = "skipped"
+    status: Status = Status.PENDING
+    # Why it failed or was skipped. The reason is for people, and the fault is for code.
     reason: str = ""
-    notes: list[str] = []
+    fault: Fault | None = None
+    notes: Sequence[str] = []
     # Cases took turns with each other only if their host and group are the same.
     group: int = 0
     runtime: str = ""
     provider_options: dict[str, str] = {}
-    inputs: list[Input] = []
+    inputs: Sequence[Input] = []
     # When its first workers were started, and when its last turn ended, in seconds since 1970.
     started_at: float | None = None
     ended_at: float | None = None
-    turns: list[Turn] = []
+    turns: Sequence[Turn] = []
     load_ms: float | None = None
     first_run_ms: float | None = None
     peak_rss_mb: float | None = None
@@ -124,21 +143,34 @@ class Measurement(Struct, omit_defaults=True):
     # Time inside inference calls of the model, warm-up and profiled calls included.
     inference_s: float = 0.0
     timing: Timing | None = None
-    kernels: list[Kernel] = []
-    probes: list[Probe] = []
+    kernels: Sequence[Kernel] = []
+    probes: Sequence[Probe] = []
     # The name and type of each layer that no kernel computes.
-    folded: list[tuple[str, str]] = []
+    folded: Sequence[tuple[str, str]] = []
     output_error: float | None = None
     operator: Operator | None = None
 
-    def fail(self, reason: str) -> None:
-        self.status, self.reason = "failed", reason
+    @property
+    def may_run(self) -> bool:
+        return self.status in (Status.PENDING, Status.OK)
 
-    def skip(self, reason: str) -> None:
-        self.status, self.reason = "skipped", reason
+    def failed(self, reason: str, fault: Fault | None = None) -> Self:
+        return replace(self, status=Status.FAILED, reason=reason, fault=fault)
+
+    def skipped(self, reason: str) -> Self:
+        return replace(self, status=Status.SKIPPED, reason=reason)
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=[*self.notes, *notes])
+
+    def shown_status(self) -> tuple[str, str]:
+        """The status and the reason as tables give them, in which a pending case is skipped."""
+        if self.status is Status.PENDING:
+            return Status.SKIPPED.value, "not measured: the run ended first"
+        return self.status.value, self.reason
 
 
-class Ceiling(Struct):
+class Ceiling(Struct, frozen=True):
     """The best rates that a provider reached on one host with one thread count."""
 
     host: str
@@ -149,7 +181,7 @@ class Ceiling(Struct):
     gb_per_s: float
 
 
-class Machine(Struct, omit_defaults=True):
+class Machine(Struct, frozen=True, omit_defaults=True):
     """A host that ran workers."""
 
     system: str
@@ -161,6 +193,8 @@ class Machine(Struct, omit_defaults=True):
     memory_mb: float
     gpus: list[str] = []
     versions: dict[str, str] = {}
+    # The providers that are part of its runtime, as the runtime spells them. Plugins are not.
+    built_in: list[str] = []
 
 
 class Source(Struct, omit_defaults=True):
@@ -171,7 +205,7 @@ class Source(Struct, omit_defaults=True):
     # The ONNX file that was measured. Empty for a model that was only in memory.
     file: str = ""
     sha256: str = ""
-    # Of its external data and the user's inputs, which a resumed run must find unchanged too.
+    # The hashes of its external data and of the user's inputs. A resumed run checks them too.
     data_sha256: list[str] = []
     weights: str = ""
     layers: int | None = None
@@ -217,6 +251,17 @@ class Recording(Struct, kw_only=True):
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def keeper(self, held: Sequence[Measurement]) -> Callable[[Sequence[Measurement]], None]:
+        """A function that puts newer measurements in the places that `held` have now."""
+        position = {id(measurement): index for index, measurement in enumerate(self.measurements)}
+        places = [position[id(measurement)] for measurement in held]
+
+        def keep(newer: Sequence[Measurement]) -> None:
+            for index, measurement in zip(places, newer, strict=True):
+                self.measurements[index] = measurement
+
+        return keep
 
     def next_group(self) -> int:
         return max((m.group for m in self.measurements if m.turns), default=-1) + 1

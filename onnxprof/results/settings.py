@@ -10,13 +10,14 @@ import msgspec
 from msgspec import Struct
 
 from onnxprof.errors import InputError, choices
+from onnxprof.results.case import AXES
 
-OPT_LEVELS = ("none", "basic", "extended", "all")
-PRECISIONS = ("fp32", "fp16", "int8")
 RECIPES = ("auto", "static", "static-full", "dynamic")
-# Far above any core count; a mistyped 100000 would exhaust the machine's threads.
-MAX_THREADS = 1024
 MAX_RUNS = 1_000_000
+# The options that take KEY=VALUE pairs. In a comparison, a key that starts with one of the
+# prefixes is for that side alone.
+KEYED = ("provider_option", "session_option", "env")
+SIDE_PREFIXES = ("a:", "b:")
 
 Value = bool | int | float | str
 FilePath = str | os.PathLike[str]
@@ -72,6 +73,10 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     python: tuple[str, ...] = ()
 
 
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def listed(given: Any) -> list[Any]:
     """One value or several, as a list of plain Python values."""
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
@@ -93,12 +98,13 @@ def make_settings(options: Options) -> Settings:
     for key in given:
         if key not in Settings.__struct_fields__:
             raise InputError(f"{key} is not an option. {choices(key, Settings.__struct_fields__)}")
-    for key in given.keys() & {"batch", "threads", "provider", "custom_ops", "python"}:
+    for key in given.keys() & {*(axis.name for axis in AXES), "custom_ops", "python"}:
         given[key] = list(dict.fromkeys(listed(given[key])))
-    for key, known in (("opt", OPT_LEVELS), ("precision", PRECISIONS)):
-        given[key] = pick(f"--{key}", given.get(key, ()), known)
+    for axis in AXES:
+        if axis.choices:
+            given[axis.name] = pick(flag_of(axis.name), given.get(axis.name, ()), axis.choices)
     given["int8_recipe"] = pick("--int8-recipe", given.get("int8_recipe", "auto"), RECIPES)[0]
-    for key in given.keys() & {"dim", "shape", "value", "provider_option", "session_option", "env"}:
+    for key in given.keys() & {"dim", "shape", "value", *KEYED}:
         if not isinstance(given[key], Mapping):
             raise InputError(f"{key} takes a dict, such as {key}={{'name': 1}}.")
         convert = listed if key in ("dim", "shape", "value") else str
@@ -120,8 +126,7 @@ def _plain(item: Any) -> Any:
 
 def _check_numbers(settings: Settings) -> None:
     ranges: list[tuple[str, Iterable[int | None], int, float]] = [
-        ("--batch", settings.batch, 1, math.inf),
-        ("--threads", settings.threads, 1, MAX_THREADS),
+        *((flag_of(a.name), getattr(settings, a.name), *a.limits) for a in AXES if a.limits),
         ("--runs", [settings.runs], 1, MAX_RUNS),
         ("--warmup", [settings.warmup], 0, MAX_RUNS),
         *((f"--dim {name}", sizes, 0, math.inf) for name, sizes in settings.dim.items()),

@@ -1,6 +1,7 @@
 """Reading and writing `profile.json`."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -36,7 +37,7 @@ def read_recording(path: Path) -> Recording:
                 f"{path} has format version {found}, and this onnxprof reads up to "
                 f"{FORMAT_VERSION}. Upgrade onnxprof to open it."
             )
-        recording = msgspec.json.decode(text, type=Recording)
+        recording = _decode(text, found)
         _check(recording)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(
@@ -44,6 +45,36 @@ def read_recording(path: Path) -> Recording:
             "Copy it again from where it was made, or repeat the run."
         ) from error
     return recording
+
+
+def _from_version_1(document: dict[str, Any]) -> None:
+    """Version 1 kept three things in `variant`, and marked a pending case by its reason."""
+    for measurement in document.get("measurements", []):
+        case = measurement["case"]
+        words = case.pop("variant", "").split()
+        if document["kind"] == "compare" and words:
+            case["side"] = words.pop(0)
+        if words:
+            case["pass_" if "operator" in measurement else "phase"] = words[0]
+        measurement.setdefault("status", "skipped")
+        if measurement.get("reason") == "not measured: the run ended first":
+            measurement |= {"status": "pending", "reason": ""}
+
+
+# Each rewrites a decoded file of its version as one of the next version.
+MIGRATIONS = {1: _from_version_1}
+
+
+def _decode(text: str, version: int) -> Recording:
+    if version == FORMAT_VERSION:
+        return msgspec.json.decode(text, type=Recording)
+    document = msgspec.json.decode(text)
+    try:
+        for step in range(version, FORMAT_VERSION):
+            MIGRATIONS[step](document)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise msgspec.ValidationError(f"it does not follow format version {version}") from error
+    return msgspec.convert(document | {"format_version": FORMAT_VERSION}, Recording)
 
 
 def _check(recording: Recording) -> None:

@@ -16,14 +16,13 @@ from msgspec.structs import replace
 
 from onnxprof.errors import InputError
 from onnxprof.measure.children import call_in_child
+from onnxprof.measure.context import Context
+from onnxprof.measure.outputs import relative_error
 from onnxprof.measure.process import Interpreter, WorkerError
-from onnxprof.measure.providers import SessionSpec
-from onnxprof.measure.turns import Bench
-from onnxprof.measure.untimed import Trial
+from onnxprof.measure.recipe import Recipe
+from onnxprof.measure.untimed import UntimedWorker
 from onnxprof.model.file import external_files, read_model
 from onnxprof.model.model import save_whole
-from onnxprof.prepare.rebatch import relative_error
-from onnxprof.prepare.user_data import input_files
 from onnxprof.results.recording import Source
 from onnxprof.results.settings import Settings
 from onnxprof.sources import zoo
@@ -32,7 +31,7 @@ EXPORT_TOLERANCE = 1e-3
 
 
 def resolve(
-    models: Sequence[Any], settings: Settings, bench: Bench, examples: Any = None
+    models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
 ) -> list[Source]:
     """Files are checked before anything is exported, so that a mistake is refused at once."""
     if not models:
@@ -50,23 +49,23 @@ def resolve(
         raise InputError("example_inputs is for a torch.nn.Module. Give data with inputs=FILE.npz.")
     if settings.weights and not any(map(_is_name, models)):
         raise InputError("--weights is for torchvision names. An .onnx file has its own weights.")
-    return _with_distinct_names([_resolve(model, settings, bench, examples) for model in models])
+    return _with_distinct_names([_resolve(model, settings, context, examples) for model in models])
 
 
 def _is_name(model: Any) -> bool:
     return isinstance(model, str) and zoo.is_model_name(model)
 
 
-def _resolve(model: Any, settings: Settings, bench: Bench, examples: Any) -> Source:
+def _resolve(model: Any, settings: Settings, context: Context, examples: Any) -> Source:
     if _is_name(model):
         name, given = model.lower().replace("-", "_"), model
-        path = _cached_export(name, settings.weights, bench)
+        path = _cached_export(name, settings.weights, context)
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
         name, given = path.stem, str(path)
     else:
-        path = Path(tempfile.mkdtemp(dir=bench.scratch)) / "model.onnx"
-        name, given = _save_object(model, examples, path, bench), ""
+        path = Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx"
+        name, given = _save_object(model, examples, path, context), ""
     return Source(name, given, str(path), zoo.sha256(path))
 
 
@@ -81,7 +80,7 @@ def _with_distinct_names(sources: list[Source]) -> list[Source]:
     ]
 
 
-def _save_object(model: Any, examples: Any, path: Path, bench: Bench) -> str:
+def _save_object(model: Any, examples: Any, path: Path, context: Context) -> str:
     if isinstance(model, onnx.ModelProto):
         # Saving with external data would empty the caller's own object.
         copy = onnx.ModelProto()
@@ -97,19 +96,11 @@ def _save_object(model: Any, examples: Any, path: Path, bench: Bench) -> str:
         raise InputError("A torch.nn.Module needs example_inputs: a tensor, or a tuple of them.")
     from onnxprof.sources.torch_export import export_module
 
-    bench.progress(f"Exporting {type(model).__name__}", None)
+    context.progress(f"Exporting {type(model).__name__}", None)
     several = isinstance(examples, tuple | list)
     export_module(model, list(examples) if several else [examples], path, "the module's own")
-    _check_export(path, bench)
+    _check_export(path, context)
     return type(model).__name__
-
-
-def data_hashes(source: Source, settings: Settings) -> list[str]:
-    path = Path(source.file)
-    files = list(external_files(read_model(path), path).values())
-    if settings.inputs:
-        files += input_files(Path(settings.inputs))
-    return [zoo.sha256(file) for file in files]
 
 
 def example_inputs(source: Source) -> str | None:
@@ -118,11 +109,11 @@ def example_inputs(source: Source) -> str | None:
     return str(path) if not source.given and path.exists() else None
 
 
-def _cached_export(name: str, weights: str | None, bench: Bench) -> Path:
+def _cached_export(name: str, weights: str | None, context: Context) -> Path:
     path = zoo.cache_path(name, weights)
     if path.is_file():
         return path
-    bench.progress(f"Exporting {name}, which is done once", None)
+    context.progress(f"Exporting {name}, which is done once", None)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with (
@@ -133,7 +124,7 @@ def _cached_export(name: str, weights: str | None, bench: Bench) -> Path:
                 made = Path(folder) / path.name
                 arguments = {"name": name, "weights": weights, "path": str(made)}
                 call_in_child("onnxprof.sources.torchvision_model:export_torchvision", arguments)
-                _check_export(made, bench)
+                _check_export(made, context)
                 # The model goes last: its presence is what marks the export as complete.
                 for file in sorted(made.parent.glob(f"{made.name}*"), reverse=True):
                     shutil.move(file, path.parent)
@@ -147,16 +138,17 @@ def _cached_export(name: str, weights: str | None, bench: Bench) -> Path:
     return path
 
 
-def _check_export(path: Path, bench: Bench) -> None:
+def _check_export(path: Path, context: Context) -> None:
     names = [value.name for value in read_model(path).graph.input]
     inputs, expected = (
         list(np.load(path.with_name(file)).values())
         for file in (zoo.CHECK_INPUTS, zoo.CHECK_OUTPUTS)
     )
-    with Trial(Interpreter(), bench.scratch) as trial:
+    with UntimedWorker(Interpreter(), context.scratch) as worker:
         try:
-            outputs = trial.outputs(
-                SessionSpec(path.absolute()), dict(zip(names, inputs, strict=False))
+            outputs = worker.outputs(
+                Recipe(path.absolute(), session_options={"intra_op_num_threads": "1"}),
+                dict(zip(names, inputs, strict=False)),
             )
         except WorkerError as error:
             raise InputError(f"The runtime cannot run the exported model: {error}.") from error

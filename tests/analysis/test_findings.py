@@ -1,6 +1,7 @@
 """Corrections and findings, on recordings with known contents."""
 
 import pytest
+from msgspec.structs import replace
 
 from onnxprof.report.result import wrap
 from onnxprof.results.recording import Ceiling, Kernel, Probe, Source, new_recording
@@ -23,9 +24,8 @@ def result(*measurements, ceilings=()):
 
 def traced(latency_ms, kernels, cost_us=0.0):
     measurement = timed([latency_ms] * 12, provider="cpu", threads=1)
-    measurement.kernels, measurement.timing = kernels, "host"
-    measurement.probes = [Probe(turn, cost_us, cost_us, 3, 3, 3) for turn in range(4)]
-    return measurement
+    probes = [Probe(turn, cost_us, cost_us, 3, 3, 3) for turn in range(4)]
+    return replace(measurement, kernels=kernels, timing="host", probes=probes)
 
 
 def test_the_profilers_cost_is_subtracted_and_nothing_is_rescaled():

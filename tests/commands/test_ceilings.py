@@ -1,9 +1,10 @@
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from onnxprof.commands.steps import ceilings
-from onnxprof.measure.turns import Bench
+from onnxprof.measure.context import Context
 from onnxprof.model.ceiling_model import STREAM
 from onnxprof.results.recording import Kernel, new_recording
 from tests.running import timed
@@ -24,8 +25,9 @@ def test_a_ceiling_is_measured_again_while_the_model_beats_it(
     attempts = ([convolution(rate), stream] for rate in readings)
     monkeypatch.setattr(ceilings, "_measure", lambda *_: next(attempts))
     recording = new_recording("profile")
-    recording.measurements = [timed([10], provider="cpu", threads=1)]
-    recording.measurements[0].kernels = [convolution(100)]
-    ceilings.add_ceilings(recording, SimpleNamespace(name="", bench=Bench(tmp_path)))
+    recording.measurements = [
+        replace(timed([10], provider="cpu", threads=1), kernels=[convolution(100)])
+    ]
+    ceilings.add_ceilings(recording, SimpleNamespace(name="", context=Context(tmp_path)))
     (ceiling,) = recording.ceilings
     assert (ceiling.gflops_per_s, ceiling.gb_per_s) == ({"fp32": expected}, 3)

@@ -1,9 +1,9 @@
 import json
 
-import msgspec
 import numpy as np
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.cli import main
@@ -59,10 +59,11 @@ def test_saved_results_allow_for_drift_and_point_out_what_differs(
     swept, factor, status, tmp_path, capsys
 ):
     recording = read_recording(swept)
-    for turn in (turn for measurement in recording.measurements for turn in measurement.turns):
-        turn.calls_ms = [time_ms * factor for time_ms in turn.calls_ms]
+    for index, m in enumerate(recording.measurements):
+        turns = [replace(t, calls_ms=[ms * factor for ms in t.calls_ms]) for t in m.turns]
+        recording.measurements[index] = replace(m, turns=turns)
     for host, machine in recording.machines.items():
-        recording.machines[host] = msgspec.structs.replace(machine, cpu="Another")
+        recording.machines[host] = replace(machine, cpu="Another")
     (tmp_path / "b.json").write_bytes(encode(recording))
     assert (
         main(["compare", str(swept), "b.json", "--fail-above", "5%", "--format", "json"]) == status

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.analysis.limits import drift_note
@@ -67,7 +68,8 @@ def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
     recording = read_recording(FIXTURES / "format-1" / "tune.json")
     index = next(i for i, m in enumerate(recording.measurements) if m.case.precision == "int8")
     recording.search.best, recording.search.max_error = recording.search.default, 1e-9
-    recording.measurements[index].turns = [Turn(0, 0.0, [1e-6])]
+    turns = [Turn(0, 0.0, [1e-6])]
+    recording.measurements[index] = replace(recording.measurements[index], turns=turns)
     assert "over --max-error: cpu, int8" in wrap(recording).findings[-1]
 
 

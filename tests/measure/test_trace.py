@@ -5,7 +5,8 @@ import pytest
 
 from onnxprof.errors import InputError
 from onnxprof.measure.timing import device_finished, judge_timing
-from onnxprof.measure.trace import Traced, read_trace
+from onnxprof.measure.trace import Traced
+from onnxprof.measure.trace_reader import read_trace
 from tests.running import FIXTURES
 
 TRACES = FIXTURES / "traces"

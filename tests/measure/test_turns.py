@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from onnxprof.analysis.statistics import latency, ratio, settled
+from onnxprof.measure.context import Context
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.turns import MIN_ROUNDS, SETTLED_ROUNDS, Bench, Schedule, take_turns
+from onnxprof.measure.turns import MIN_ROUNDS, SETTLED_ROUNDS, Schedule, take_turns
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement
+from onnxprof.results.recording import Measurement, Status, Turn
 
 
 class Machine:
@@ -21,13 +23,13 @@ class Machine:
         return cost_ms
 
     def measure(self, costs_ms, dies_in=None, **schedule):
-        lanes = [FakeLane(self, name, cost) for name, cost in costs_ms.items()]
-        lanes[0].dies_in = dies_in
-        take_turns(lanes, Schedule(**schedule), Bench(Path(), clock=lambda: self.now_s), 0.0)
-        return [lane.measurement for lane in lanes]
+        cases = [FakeWorkers(self, name, cost) for name, cost in costs_ms.items()]
+        cases[0].dies_in = dies_in
+        take_turns(cases, Schedule(**schedule), Context(Path(), clock=lambda: self.now_s), 0.0)
+        return [case.measurement for case in cases]
 
 
-class FakeLane:
+class FakeWorkers:
     dies_in = None
 
     def __init__(self, machine, name, cost_ms):
@@ -36,19 +38,19 @@ class FakeLane:
     def calls_per_turn(self):
         return 2
 
-    def time_turn(self, turn, calls):
-        if turn.round == self.dies_in:
+    def time_turn(self, number, block, start_s, calls):
+        if number == self.dies_in:
             raise WorkerError("crashed", fatal=True)
         self.machine.order.append(self.measurement.case.model)
-        turn.calls_ms = [self.machine.call(self.cost_ms) for _ in range(calls)]
-        self.measurement.turns.append(turn)
-        self.measurement.status = "ok"
+        calls_ms = [self.machine.call(self.cost_ms) for _ in range(calls)]
+        turns = [*self.measurement.turns, Turn(number, start_s, calls_ms, block)]
+        self.measurement = replace(self.measurement, status=Status.OK, turns=turns)
 
     def trace_turn(self, number, calls):
         pass
 
-    def close(self):
-        pass
+    def fail(self, error):
+        self.measurement = self.measurement.failed(str(error))
 
 
 def test_the_order_rotates():

@@ -7,7 +7,9 @@ import pytest
 from onnxprof.errors import InputError
 from onnxprof.measure import machine, turns
 from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess, tidy
-from onnxprof.measure.providers import Runtime, SessionSpec, diagnose, find_runtime
+from onnxprof.measure.providers import provider_named
+from onnxprof.measure.recipe import Recipe
+from onnxprof.measure.runtime import Runtime, diagnose, find_runtime
 from tests import graphs
 from tests.running import quick, wait_for
 
@@ -15,7 +17,7 @@ from tests.running import quick, wait_for
 def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     with WorkerProcess(Interpreter()) as worker:
-        process = psutil.Process(worker.ask("load", spec=SessionSpec(mlp_file).message())["pid"])
+        process = psutil.Process(worker.ask("load", recipe=Recipe(mlp_file).message())["pid"])
         assert process.environ()["ORT_DISABLE_TELEMETRY"] == "1"
         wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the pause")
     assert not process.is_running()
@@ -23,7 +25,7 @@ def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, mon
 
 def test_a_crash_is_named(mlp_file):
     with WorkerProcess(Interpreter()) as worker:
-        os.kill(worker.ask("load", spec=SessionSpec(mlp_file).message())["pid"], signal.SIGSEGV)
+        os.kill(worker.ask("load", recipe=Recipe(mlp_file).message())["pid"], signal.SIGSEGV)
         with pytest.raises(WorkerError, match="Segmentation fault") as caught:
             worker.ask("describe")
     assert caught.value.fatal
@@ -70,10 +72,10 @@ def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch):
 
 
 def test_causes_are_read_from_what_the_runtime_prints(mlp_file):
-    spec = SessionSpec(mlp_file, "OpenVINOExecutionProvider")
-    assert diagnose(spec, "", ["libtbb.so.12: cannot open shared object"]).startswith(
-        "libtbb.so.12"
-    )
+    recipe = Recipe(mlp_file, provider_named("OpenVINOExecutionProvider"))
+    assert diagnose(
+        recipe, WorkerError(""), ["libtbb.so.12: cannot open shared object"]
+    ).startswith("libtbb.so.12")
     both = Runtime(Interpreter(), "3.11", "1.32.0", [], [], ["onnxruntime", "onnxruntime-gpu"])
     assert "pip uninstall onnxruntime onnxruntime-gpu" in both.clash()
     noisy = "[ONNXRuntimeError] : 1 : FAIL : /src/model.cc:18 onnxruntime::Load(int) \x1b[1mbad"

@@ -4,7 +4,7 @@ import pytest
 
 import onnxprof
 from onnxprof.errors import InputError
-from onnxprof.results.recording import FORMAT_VERSION
+from onnxprof.results.recording import FORMAT_VERSION, Status
 from onnxprof.results.storage import encode, read_recording
 from tests.running import FIXTURES
 
@@ -19,6 +19,39 @@ def holds(whole, part):
     return whole == part
 
 
+def as_version_1(document):
+    """Undo the migration, which shows that it lost nothing."""
+    for measurement in document["measurements"]:
+        case = measurement["case"]
+        case["variant"] = " ".join(case[key] for key in ("side", "phase", "pass_") if key in case)
+    return document | {"format_version": 1}
+
+
+def test_version_1_variants_and_unmeasured_cases_become_typed(tmp_path):
+    def migrated(kind, **fields):
+        document = json.loads((FIXTURES / f"format-1/{kind}.json").read_text())
+        document["measurements"][-1] = {"case": {"model": "m"}} | fields
+        (tmp_path / "profile.json").write_text(json.dumps(document))
+        return read_recording(tmp_path).measurements[-1]
+
+    case = migrated("compare", case={"model": "m", "variant": "B decode"}).case
+    assert (case.side, case.phase, case.pass_) == ("B", "decode", "")
+    passes = {m.case.pass_ for m in read_recording(FIXTURES / "format-1/ops.json").measurements}
+    assert "forward" in passes
+    assert migrated("profile", reason="too large").status is Status.SKIPPED
+    reason = "not measured: the run ended first"
+    assert migrated("profile", reason=reason).status is Status.PENDING
+    assert list(onnxprof.load(tmp_path).cases.iloc[-1][["status", "reason"]]) == ["skipped", reason]
+
+
+def test_a_recorded_measurement_cannot_be_changed():
+    measurement = read_recording(SAVED[0]).measurements[0]
+    parts = {"reason": measurement, "round": measurement.turns[0], "name": measurement.kernels[0]}
+    for field, part in parts.items():
+        with pytest.raises(AttributeError, match="immutable"):
+            setattr(part, field, "")
+
+
 def test_every_format_version_has_fixtures_of_every_kind():
     kinds = ("compare", "ops", "profile", "tune")
     expected = [f"format-{v}/{kind}" for v in range(1, FORMAT_VERSION + 1) for kind in kinds]
@@ -27,7 +60,8 @@ def test_every_format_version_has_fixtures_of_every_kind():
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_saved_result_opens_whole_and_every_view_is_rebuilt(path, tmp_path):
-    assert holds(json.loads(encode(read_recording(path))), json.loads(path.read_text()))
+    saved, opened = json.loads(path.read_text()), json.loads(encode(read_recording(path)))
+    assert holds(as_version_1(opened) if saved["format_version"] == 1 else opened, saved)
     result = onnxprof.load(path)
     assert result.cases["latency_ms"].max() > 0
     assert result.save(tmp_path / "out").read_text().lstrip().startswith("<!doctype html>")
@@ -44,6 +78,7 @@ def edited(change):
     [
         (lambda: edited(lambda d: d.update(format_version=99)), "Upgrade onnxprof"),
         (lambda: edited(lambda d: None)[:900], "damaged"),
+        (lambda: edited(lambda d: d.update(measurements=[3])), "damaged"),
         (lambda: "", "damaged"),
         (lambda: edited(lambda d: d.update(pairs=[[0, 50]])), "does not hold"),
         (lambda: edited(lambda d: d["measurements"][0]["probes"].pop()), "number of turns"),

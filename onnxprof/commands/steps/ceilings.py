@@ -6,16 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxprof.analysis.roofline import arithmetic, ceiling_for, is_beaten
-from onnxprof.commands.steps.cases import Job, run_jobs
-from onnxprof.measure.case_workers import Task
+from onnxprof.commands.steps.cases import measure_cases
 from onnxprof.measure.host import Host
+from onnxprof.measure.plan import built_plan
+from onnxprof.measure.providers import provider_named
 from onnxprof.measure.turns import Schedule
-from onnxprof.measure.worker.arrays import save_arrays
 from onnxprof.model.ceiling_model import STREAM, ceiling_model
-from onnxprof.model.model import open_model
 from onnxprof.model.op_types import is_heavy
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Ceiling, Kernel, Measurement, Recording
+from onnxprof.results.recording import Ceiling, Kernel, Recording
 
 ROUNDS = 8
 # Ceilings are measured after the cases, and a slow spell just then would leave them too low.
@@ -33,7 +32,7 @@ def add_ceilings(recording: Recording, host: Host) -> None:
             precisions = {"fp32", *map(arithmetic, measurement.kernels)}
             needed[case.provider, case.threads] |= precisions
     for (provider, threads), precisions in needed.items():
-        host.bench.progress(f"Measuring the ceilings of {provider}", None)
+        host.context.progress(f"Measuring the ceilings of {provider}", None)
         kernels: list[Kernel] = []
         for _ in range(ATTEMPTS):
             kernels += _measure(host, Case("ceilings", provider, 1, threads), precisions)
@@ -45,25 +44,13 @@ def add_ceilings(recording: Recording, host: Host) -> None:
 
 
 def _measure(host: Host, case: Case, precisions: set[str]) -> list[Kernel]:
-    with tempfile.TemporaryDirectory(dir=host.bench.scratch) as folder:
-        job = _job(host, case, precisions, Path(folder))
-        quiet = replace(host.bench, progress=lambda *_: None, save=lambda: None)
-        run_jobs([job], Schedule(budget_s=1, runs=ROUNDS, warmup=1), quiet)
-    return job.measurement.kernels if job.measurement.timing != "launch" else []
-
-
-def _job(host: Host, case: Case, precisions: set[str], folder: Path) -> Job:
-    assert case.provider and case.threads
     # The work must keep every core, or a whole GPU, busy.
-    scale = 16 if case.provider in ("cuda", "tensorrt") else min(case.threads, 16)
-    proto, inputs = ceiling_model(precisions, scale)
-    (folder / "ceilings.onnx").write_bytes(proto.SerializeToString())
-    save_arrays(folder / "inputs.npz", inputs)
-    model = open_model(folder / "ceilings.onnx", case.model, folder)
-    measurement = Measurement(case)
-    spec = host.spec(model, case.provider, case.threads)
-    task = Task(measurement, spec, host.interpreter, folder / "inputs.npz", len(model.graph.nodes))
-    return Job(measurement, host, model, model, {n: list(a.shape) for n, a in inputs.items()}, task)
+    scale = 16 if provider_named(case.provider).nvidia else min(case.threads or 1, 16)
+    with tempfile.TemporaryDirectory(dir=host.context.scratch) as folder:
+        plan = built_plan(case, host, *ceiling_model(precisions, scale), Path(folder))
+        quiet = replace(host.context, progress=lambda *_: None, save=lambda: None)
+        (found,) = measure_cases([plan], Schedule(budget_s=1, runs=ROUNDS, warmup=1), quiet)
+    return list(found.kernels) if found.timing != "launch" else []
 
 
 def _best_rates(kernels: list[Kernel], host: str, provider: str, threads: int) -> Ceiling | None:

@@ -1,53 +1,83 @@
-"""Performs a piece of work, saving as it goes and keeping what an interrupt leaves."""
+"""One run of a command: where it saves as it goes, and what is left of it after an interrupt."""
 
+import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from onnxprof.api.work import Work
-from onnxprof.measure.turns import Bench, Progress
-from onnxprof.report.folder import Folder
-from onnxprof.report.result import Profile, wrap
+from onnxprof.measure.context import Context, Progress
+from onnxprof.report.folder import Folder, folder_for
+from onnxprof.results.recording import Recording
+from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, encode
 
 # Saving is put off for this many times as long as it took, so that it never dominates a run.
 SAVE_PAUSE = 20
 
 
-def run(
-    work: Work, folder: Folder | None, progress: Progress, notice: Callable[[str], None]
-) -> Profile:
-    """An interrupt is raised again only if nothing was measured. Otherwise the result is marked."""
-    recording = work.recording
-    due = 0.0
+@dataclass
+class Run:
+    """The caller of a command makes one, and finds `folder` and `files` in it afterwards."""
 
-    def save(now: bool = False) -> None:
-        nonlocal due
-        started = time.monotonic()
-        if folder and recording.measurements and (now or started >= due):
-            folder.write(PROFILE_FILE, encode(recording))
-            due = time.monotonic() + SAVE_PAUSE * (time.monotonic() - started)
+    out: FilePath | None = None
+    progress: Progress = lambda text, fraction: None
+    notice: Callable[[str], None] = lambda text: None
+    # What the user typed. A typed command is saved even without `out`, in a new folder.
+    typed: str = ""
+    folder: Folder | None = None
+    # Files to save beside the recording. They stay in `scratch` for as long as that is held.
+    files: list[Path] = field(default_factory=list)
+    scratch: tempfile.TemporaryDirectory[str] | None = None
+    _due: float = 0.0
 
-    scratch = tempfile.TemporaryDirectory(prefix="onnxprof-")
-    try:
-        # Until the end, a saved copy is what a run that is killed leaves behind.
-        recording.interrupted = True
-        work.perform(Bench(Path(scratch.name), progress, notice, save))
-        recording.interrupted = False
-    except BaseException as error:
-        if not isinstance(error, KeyboardInterrupt) or not any(
-            m.turns for m in recording.measurements
-        ):
-            scratch.cleanup()
-            raise
-    # The result can outlive the run: it keeps only what it may be asked to save.
-    needed = [*work.files, *(Path(source.file) for source in recording.sources)]
-    for path in Path(scratch.name).iterdir():
+    @contextmanager
+    def saving(
+        self, recording: Recording, name: str, models: Sequence[Any], resume: Path | None = None
+    ) -> Iterator[Context]:
+        """An interrupt ends the block quietly and marks the recording, if anything was measured."""
+        recording.command = recording.command or self.typed
+        if self.typed or self.out is not None or resume is not None:
+            self.folder = folder_for(name, self.out, models, resume)
+        self.scratch = tempfile.TemporaryDirectory(prefix="onnxprof-")
+        scratch = Path(self.scratch.name)
+        try:
+            # A copy that is saved before the end is all that a killed run leaves behind.
+            recording.interrupted = True
+            yield Context(scratch, self.progress, self.notice, lambda: self.save(recording))
+            recording.interrupted = False
+        except BaseException as error:
+            measured = any(m.turns for m in recording.measurements)
+            if not (measured and isinstance(error, KeyboardInterrupt)):
+                self.scratch.cleanup()
+                raise
+        _remove_all_but(scratch, [*self.files, *(Path(each.file) for each in recording.sources)])
+        self._write(recording)
+        if self.folder and self.folder.continued:
+            self.folder.set_exports_aside()
+
+    def save(self, recording: Recording) -> None:
+        """Called after every round."""
+        if (started := time.monotonic()) >= self._due:
+            self._write(recording)
+            self._due = time.monotonic() + SAVE_PAUSE * (time.monotonic() - started)
+
+    def _write(self, recording: Recording) -> None:
+        if self.folder and recording.measurements:
+            self.folder.write(PROFILE_FILE, encode(recording))
+
+
+def stem(model: Any) -> str:
+    """What a new result folder is named after."""
+    return Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+
+
+def _remove_all_but(scratch: Path, needed: list[Path]) -> None:
+    """A result can live long after its run, so it keeps only what it may be asked to save."""
+    for path in scratch.iterdir():
         if not any(file.is_relative_to(path) for file in needed):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    save(now=True)
-    if folder and folder.continued:
-        folder.set_exports_aside()
-    return wrap(recording, scratch, work.files)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -50,23 +51,26 @@ class Worker:
         return {
             "python": platform.python_version(),
             "version": ort.__version__,
-            "providers": sessions.installed_providers(),
+            "built_in": ort.get_available_providers(),
             "known_providers": ort.get_all_providers(),
             "packages": sorted(name for name in packages if name.startswith("onnxruntime")),
         }
 
+    def has_module(self, name: str) -> bool:
+        return importlib.util.find_spec(name) is not None
+
     def load(
-        self, spec: dict[str, Any], trace: str | None = None, graph: str | None = None
+        self, recipe: dict[str, Any], trace: str | None = None, graph: str | None = None
     ) -> dict[str, Any]:
         self._session = None
-        sessions.load_libraries(spec["provider"])
+        sessions.load_libraries(recipe["libraries"])
         start = perf_counter()
-        self._session = sessions.open_session(spec, trace, graph)
+        self._session = sessions.open_session(recipe, trace, graph)
         return {
             "load_ms": (perf_counter() - start) * 1e3,
             "pid": os.getpid(),
             "version": ort.__version__,
-            "provider_options": self._session.get_provider_options().get(spec["provider"], {}),
+            "provider_options": self._session.get_provider_options().get(recipe["provider"], {}),
             "partitions": sessions.partitions(self._session),
         }
 
@@ -101,8 +105,8 @@ class Worker:
         self._session.run_with_iobinding(self._binding)
         self._binding.synchronize_outputs()
 
-    def load_probe(self, spec: dict[str, Any], inputs: str, trace: str | None = None) -> None:
-        self._probe = sessions.open_session(spec, trace)
+    def load_probe(self, recipe: dict[str, Any], inputs: str, trace: str | None = None) -> None:
+        self._probe = sessions.open_session(recipe, trace)
         self._probe_feed = load_arrays(Path(inputs))
 
     def run_probe(self, calls: int) -> list[float]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxprof.analysis.comparison import changes_table, comparison_table
+from onnxprof.analysis.comparison import comparison_table, pair_changes
 from onnxprof.analysis.limits import excess, frontier
 from onnxprof.analysis.tables import Tables
 from onnxprof.report.charts.canvas import (
@@ -33,9 +33,9 @@ def ratios(tables: Tables) -> Chart:
 
 def changes(tables: Tables, level: str = "layer") -> Chart:
     """Of the first pair that has kernel times."""
-    rows = changes_table(tables)
-    pair = rows["pair"].iloc[0]
-    rows = rows[(rows["pair"] == pair) & (rows["level"] == level)][:MOST_CHANGES]
+    pairs = (pair_changes(tables, index) for index in range(len(tables.recording.pairs)))
+    rows = next(each for each in pairs if not each.empty)
+    pair, rows = rows["pair"].iloc[0], rows[rows["level"] == level][:MOST_CHANGES]
     chart, axes = new_chart(f"Change by {level}: {pair}", "ms that B adds", rows=list(rows["name"]))
     colours = [COLOURS[4] if change > 0 else COLOURS[0] for change in rows["change_ms"]]
     axes.barh(range(len(rows)), rows["change_ms"], height=0.6, color=colours)

@@ -3,10 +3,9 @@
 from typing import Any
 
 from onnxprof.analysis.tables import Tables
-from onnxprof.opbench.table import operator_table
+from onnxprof.opbench.table import operator_table, row_labels
 from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
 from onnxprof.report.charts.case import draw_roofline
-from onnxprof.report.kinds.ops import row_labels
 from onnxprof.text import counted
 
 MOST_ROWS = 30

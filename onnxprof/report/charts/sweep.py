@@ -18,7 +18,7 @@ from onnxprof.report.charts.canvas import (
     style,
     type_styles,
 )
-from onnxprof.results.case import labels, series
+from onnxprof.results.sweeps import labels, series
 
 MOST_ROWS = 40
 
@@ -51,7 +51,7 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
     guides: list[Any] = []
     for position, group in enumerate(groups):
         rows = tables.cases.iloc[group]
-        sizes = np.array([tables.measured[index].value(axis) for index in group], float)
+        sizes = np.array([tables.measured[index].size(axis) for index in group], float)
         lines = rows[["latency_ms", "latency_low_ms", "latency_high_ms"]].to_numpy(float).T
         first = int(np.argmax(sizes > 0))
         growth = sizes[first] / sizes if axis == "threads" else sizes / sizes[first]
@@ -64,7 +64,7 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
         )
         guides += axes.plot(sizes, lines[3], color=GREY, linestyle="--", linewidth=0.9, zorder=1)
     _size_axis(
-        axes, [tables.measured[index].value(axis) or 0 for group in groups for index in group]
+        axes, [tables.measured[index].size(axis) or 0 for group in groups for index in group]
     )
     if throughput:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
@@ -92,7 +92,7 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
         "ms per call",
         legend,
     )
-    sizes = [tables.measured[index].value(axis) or 0 for index in group]
+    sizes = [tables.measured[index].size(axis) or 0 for index in group]
     # Under a microsecond is below what a trace resolves.
     shown = times.where(times >= 1e-3)
     handles = [

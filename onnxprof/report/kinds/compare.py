@@ -1,15 +1,21 @@
-"""The summary of a comparison."""
+"""A comparison: B's time over A's, and the layers that explain it."""
 
-from typing import Any
+from typing import ClassVar
 
 import pandas as pd
+from matplotlib.figure import Figure
 
-from onnxprof.analysis.comparison import changes_table, comparison_table
-from onnxprof.analysis.statistics import Estimate
+from onnxprof.analysis.comparison import changes_table, comparison_table, pair_changes, pair_ratios
+from onnxprof.analysis.statistics import verdict
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import factor, interval, number, small
+from onnxprof.report.charts import decisions
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.plots import Plots
+from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
-from onnxprof.results.case import varying
+from onnxprof.report.view import Frames, View
+from onnxprof.results.sweeps import varying
 from onnxprof.text import some
 
 MOST_CHANGES = 6
@@ -22,26 +28,62 @@ _VERDICTS = {
 }
 
 
-def describe(summary: Summary, tables: Tables) -> None:
-    summary.title = _title(tables)
-    pairs: list[Any] = list(comparison_table(tables).itertuples())
-    changes = changes_table(tables)
-    rows = []
-    for pair in pairs:
-        ends = (None if pd.isna(end) else end for end in (pair.ratio_low, pair.ratio_high))
-        estimate = None if pd.isna(pair.ratio) else Estimate(pair.ratio, *ends)
-        times = [number(pair.a_ms), number(pair.b_ms), number(pair.ratio), interval(estimate)]
-        rows.append([pair.pair, *times, small(pair.output_error), pair.verdict])
-        own = changes[changes["pair"] == pair.pair]
-        if estimate and len(rows) <= MOST_PAIRS:
-            where = f"{pair.pair}: " if len(pairs) > 1 else ""
-            text = f"{where}{_VERDICTS[pair.verdict]}: B takes {factor(estimate)} A's time."
-            summary.headlines.append(text + _cause(own, pair.verdict))
-            summary.details += [
-                _changes(own, level, where) for level in dict.fromkeys(own["level"])
-            ]
-    headings = ["<case", "A ms", "B ms", "B / A", "95% interval", "outputs differ by", "<verdict"]
-    summary.overview.append(Table("Latency", headings, rows).without_empty_columns())
+class ComparisonView(View):
+    frames: ClassVar[Frames] = View.frames | {
+        "comparison": comparison_table,
+        "changes": changes_table,
+    }
+
+    def describe(self, summary: Summary) -> None:
+        summary.title, pairs = _title(self.tables), comparison_table(self.tables)
+        ratios = pair_ratios(self.tables)
+        for index, estimate in enumerate(ratios[:MOST_PAIRS]):
+            if estimate:
+                own, found = pair_changes(self.tables, index), verdict(estimate)
+                where = f"{pairs['pair'][index]}: " if len(pairs) > 1 else ""
+                text = f"{where}{_VERDICTS[found]}: B takes {factor(estimate)} A's time."
+                summary.headlines.append(text + _cause(own, found))
+                summary.details += [_changes(own, level, where) for level in own["level"].unique()]
+        columns = {
+            "<case": pairs["pair"],
+            "A ms": map(number, pairs["a_ms"]),
+            "B ms": map(number, pairs["b_ms"]),
+            "B / A": map(number, pairs["ratio"]),
+            "95% interval": map(interval, ratios),
+            "outputs differ by": map(small, pairs["output_error"]),
+            "<verdict": pairs["verdict"],
+        }
+        summary.overview.append(Table.of("Latency", columns))
+
+    def charts(self) -> list[Chart]:
+        tables = self.tables
+        charts = [decisions.ratios(tables)] if any(pair_ratios(tables)) else []
+        levels = dict.fromkeys(changes_table(tables)["level"])
+        return charts + [decisions.changes(tables, level) for level in levels]
+
+
+class ComparisonPlots(Plots):
+    def changes(self) -> Figure:
+        """The layers that changed most."""
+        self._index(None, range(len(changes_table(self._tables))), "kernel times")
+        return decisions.changes(self._tables)
+
+
+class Comparison(Profile):
+    _plots = ComparisonPlots
+
+    @property
+    def comparison(self) -> pd.DataFrame:
+        """B's time over A's, with its interval and a verdict."""
+        return comparison_table(self._tables)
+
+    @property
+    def changes(self) -> pd.DataFrame:
+        """The change in each operator family and each layer."""
+        return changes_table(self._tables)
+
+
+VIEW, RESULT = ComparisonView, Comparison
 
 
 def _title(tables: Tables) -> str:

@@ -1,84 +1,105 @@
-"""The summary of an operator benchmark."""
+"""An operator benchmark: each operator's rate, and what ran for it."""
 
-from typing import Any
+from typing import ClassVar
 
+import pandas as pd
+from matplotlib.figure import Figure
+
+from onnxprof.analysis.caveats import CHECKS
 from onnxprof.analysis.roofline import BEATEN
-from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import number, percent
-from onnxprof.opbench.table import accounted, operator_table
+from onnxprof.opbench.table import accounted, operator_table, row_labels
+from onnxprof.report.charts import rates as rate_charts
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.plots import Plots
+from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
+from onnxprof.report.view import Frames, View
 from onnxprof.text import counted, some
 
 ABOVE_CEILING = "Data that stays in cache can pass the ceiling, which is that of main memory."
 
 
-def row_labels(operators: Any, without: str = "") -> list[str]:
-    """Each row's name, with whatever else tells the rows apart."""
-    forms = {
-        "suite": "{}",
-        "pass": "{}",
-        "dtype": "{}",
-        "provider": "{}",
-        "batch": "batch {}",
-        "threads": "{}t",
-    }
-    shown = [name for name in forms if name != without and operators[name].nunique() > 1]
-    return [
-        " ".join([row["name"], *(forms[name].format(row[name]) for name in shown)])
-        + ("*" if row["oversubscribed"] and without != "threads" else "")
-        for row in operators.to_dict("records")
-    ]
+class OperatorView(View):
+    frames: ClassVar[Frames] = View.frames | {"ops": operator_table}
+    checks = CHECKS
 
-
-def describe(summary: Summary, tables: Tables) -> None:
-    operators = operator_table(tables)
-    for each in accounted(tables):
-        case = each["case"]
-        where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
-        summary.headlines.append(
-            f"Timed alone, {counted(each['layers'], 'layer')}: {number(each['alone'])} ms. "
-            f"In the model: {number(each['in_place'])} ms ({where})."
-        )
-    typed, threaded = (operators[name].nunique() > 1 for name in ("dtype", "threads"))
-    rates, kernels = [], []
-    for label, row in zip(row_labels(operators), operators.to_dict("records"), strict=True):
-        if row["status"] == "ok":
-            figures = (number(row[name]) for name in ("time_ms", "gflops_per_s", "gb_per_s"))
-            rates.append(
-                [
-                    label,
-                    str(len(row["layers"]) or ""),
-                    *figures,
-                    percent(row["ceiling_share"]),
-                    number(row["speedup_vs_fp32"]) if typed else "",
-                    number(row["thread_speedup"]) if threaded else "",
-                    percent(row["thread_efficiency"]) if threaded else "",
-                ]
+    def describe(self, summary: Summary) -> None:
+        tables = self.tables
+        for each in accounted(tables):
+            case = each["case"]
+            where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
+            summary.headlines.append(
+                f"Timed alone, {counted(each['layers'], 'layer')}: {number(each['alone'])} ms. "
+                f"In the model: {number(each['in_place'])} ms ({where})."
             )
-            computed = f" in {row['arithmetic']}" if isinstance(row["arithmetic"], str) else ""
-            layout = row["layout"] if isinstance(row["layout"], str) else ""
-            times = [number(row["layout_ms"]), number(row["latency_ms"])]
-            kernels.append([label, some(row["kernels"]) + computed, layout, *times])
-    if not rates:
+        _add_tables(summary, operator_table(tables))
+
+    def charts(self) -> list[Chart]:
+        tables = self.tables
+        if (rows := rate_charts.timed(tables)).empty:
+            return []
+        charts = [rate_charts.rates(tables), *rate_charts.rooflines(tables)]
+        if rows["threads"].nunique() > 1:
+            charts += [rate_charts.threads(tables), rate_charts.threads(tables, efficiency=True)]
+        return charts
+
+
+class OperatorPlots(Plots):
+    def rates(self) -> Figure:
+        """Each operator's achieved rate."""
+        self._index(None, range(len(rate_charts.timed(self._tables))), "rates")
+        return rate_charts.rates(self._tables)
+
+    def threads(self) -> Figure:
+        """Speed-up against the thread count."""
+        self._index(None, range(len(rate_charts.timed(self._tables))), "rates")
+        return rate_charts.threads(self._tables)
+
+    def roofline(self, case: int | str | None = None) -> Figure:
+        """All the operators against the ceilings, or one case's kernels."""
+        together = rate_charts.rooflines(self._tables) if case is None else []
+        return together[0] if together else super().roofline(case)
+
+
+class OperatorBenchmark(Profile):
+    _plots = OperatorPlots
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        """Each operator's time, rates and error."""
+        return operator_table(self._tables)
+
+
+VIEW, RESULT = OperatorView, OperatorBenchmark
+
+
+def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
+    rows = operators.assign(label=row_labels(operators))[operators["status"] == "ok"]
+    if rows.empty:
         return
-    headings = [
-        "<operator",
-        "layers",
-        "ms",
-        "GFLOP/s",
-        "GB/s",
-        "ceiling",
-        "vs fp32",
-        "speed-up",
-        "efficiency",
-    ]
-    notes = {
-        "* has more threads than there are cores.": operators["oversubscribed"].any(),
-        ABOVE_CEILING: (operators["ceiling_share"] > BEATEN).any(),
+    rates = {
+        "<operator": rows["label"],
+        "layers": (str(len(layers) or "") for layers in rows["layers"]),
+        "ms": map(number, rows["time_ms"]),
+        "GFLOP/s": map(number, rows["gflops_per_s"]),
+        "GB/s": map(number, rows["gb_per_s"]),
+        "ceiling": map(percent, rows["ceiling_share"]),
     }
-    note = " ".join(text for text, applies in notes.items() if applies)
-    summary.overview.append(
-        Table("The operator alone", headings, rates, note).without_empty_columns()
-    )
-    headings = ["<operator", "<kernels", "<layout", "layout ms", "whole call ms"]
-    summary.details.append(Table("What ran", headings, kernels).without_empty_columns())
+    if operators["dtype"].nunique() > 1:
+        rates["vs fp32"] = map(number, rows["speedup_vs_fp32"])
+    if operators["threads"].nunique() > 1:
+        rates["speed-up"] = map(number, rows["thread_speedup"])
+        rates["efficiency"] = map(percent, rows["thread_efficiency"])
+    notes = ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
+    notes += [ABOVE_CEILING] * int((operators["ceiling_share"] > BEATEN).any())
+    summary.overview.append(Table.of("The operator alone", rates, " ".join(notes)))
+    computed = (f" in {each}" if isinstance(each, str) else "" for each in rows["arithmetic"])
+    kernels = {
+        "<operator": rows["label"],
+        "<kernels": map(str.__add__, map(some, rows["kernels"]), computed),
+        "<layout": rows["layout"].fillna(""),
+        "layout ms": map(number, rows["layout_ms"]),
+        "whole call ms": map(number, rows["latency_ms"]),
+    }
+    summary.details.append(Table.of("What ran", kernels))

@@ -1,38 +1,76 @@
-"""The summary of a profile."""
+"""A profile: how fast each case is, and where its time goes."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import pandas as pd
 
+from onnxprof.analysis.caveats import separate_groups
 from onnxprof.analysis.findings import crossovers, findings
 from onnxprof.analysis.scaling import scaling_table, swept_axes
 from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import interval, number, percent, small
+from onnxprof.analysis.wording import number, percent
+from onnxprof.report.case_tables import input_table, latency_columns
+from onnxprof.report.charts import sweep
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
-from onnxprof.results.case import labels, series
+from onnxprof.report.view import Frames, View
+from onnxprof.results.sweeps import label_words, labels, series
 from onnxprof.text import some
 
 MOST_COLUMNS = 6
 MOST_TYPES = 8
 MOST_KERNELS = 8
-MOST_INPUTS = 8
-# Of each kind of table in the details.
+MOST_TYPE_CHARTS = 8
+# The details have at most this many tables of each sort.
 MOST_TABLES = 4
+_MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
 
 
-def describe(summary: Summary, tables: Tables) -> None:
-    summary.findings = findings(tables)
-    summary.headlines = crossovers(tables)
-    if len(tables.recording.sources) > 1:
-        summary.overview.append(_models(tables))
-    if any(tables.latencies):
-        summary.overview.append(latency_table(tables, list(range(len(tables.ids)))))
-    groups = case_groups(tables)[:MOST_TABLES]
-    summary.details += [_op_types(tables, group) for group in groups]
-    firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
-    summary.details += [slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]]
-    summary.details += growth_tables(tables, "op_type")[:1] + input_tables(tables)[:MOST_TABLES]
+class ProfileView(View):
+    frames: ClassVar[Frames] = View.frames | {"scaling": scaling_table}
+    charts_heading = "Across the cases"
+
+    def describe(self, summary: Summary) -> None:
+        tables = self.tables
+        summary.findings = findings(tables)
+        summary.headlines = crossovers(tables)
+        if len(self.recording.sources) > 1:
+            summary.overview.append(_models(tables))
+        if any(tables.latencies):
+            columns = latency_columns(tables, list(range(len(tables.ids))))
+            summary.overview.append(Table.of("Latency", columns))
+        groups = case_groups(tables)[:MOST_TABLES]
+        summary.details += [_op_types(tables, group) for group in groups]
+        firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
+        summary.details += [slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]]
+        summary.details += growth_tables(tables, "op_type")[:1] + input_tables(tables)[:MOST_TABLES]
+
+    def notes(self) -> Iterable[str]:
+        return separate_groups(self.tables)
+
+    def report_tables(self) -> list[Table]:
+        return growth_tables(self.tables, "kernel")[:2]
+
+    def charts(self) -> list[Chart]:
+        tables, axes = self.tables, sweep.curve_axes(self.tables)
+        charts = [sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True)]
+        groups = [(axis, group) for axis in axes for group in series(tables.timed, axis)]
+        charts += [sweep.op_type_curves(tables, *each) for each in groups[:MOST_TYPE_CHARTS]]
+        if not axes and len(tables.measured) > 1:
+            heading = "Latency, with 95% intervals"
+            charts.append(sweep.by_case(tables, "latency_ms", heading, "ms per call"))
+        rows = tables.cases.iloc[list(tables.measured)]
+        return charts + [
+            sweep.by_case(tables, column, heading, "MB")
+            for column, heading in _MEMORY.items()
+            if rows[column].notna().sum() > 1
+        ]
+
+
+VIEW, RESULT = ProfileView, Profile
 
 
 def case_groups(tables: Tables) -> list[list[int]]:
@@ -49,60 +87,21 @@ def case_groups(tables: Tables) -> list[list[int]]:
     ]
 
 
-def latency_table(tables: Tables, indices: list[int], heading: str = "Latency") -> Table:
-    rows = []
-    for index in indices:
-        row, estimate = tables.cases.iloc[index], tables.latencies[index]
-        rows.append(
-            [
-                tables.labels[index],
-                number(row["latency_ms"]),
-                interval(estimate),
-                *(number(row[c]) for c in ("p95_ms", "samples_per_s", "without_copies_ms")),
-                small(row["output_error"]),
-                "" if row["status"] == "ok" else row["status"],
-            ]
-        )
-    headings = [
-        "<case",
-        "ms",
-        "95% interval",
-        "p95 ms",
-        "samples/s",
-        "no copies ms",
-        "error",
-        "<status",
-    ]
-    return Table(heading, headings, rows).without_empty_columns()
-
-
 def _models(tables: Tables) -> Table:
-    rows = []
-    hosts = len(tables.recording.machines) > 1
-    for (model, host), cases in tables.cases.groupby(["model", "host"], sort=False, dropna=False):
-        ok = cases[cases["status"] == "ok"]
-        types = tables.op_types[tables.op_types["case"].isin(ok["case"][:1])].dropna()
-        rows.append(
-            [
-                str(model),
-                str(host) if hosts and not pd.isna(host) else "",
-                number(ok["latency_ms"].min()),
-                number(ok["samples_per_s"].max()),
-                number((ok["macs"] / ok["batch"] / 1e9).min()),
-                some(f"{row.op_type} {percent(row.share)}" for row in types[:1].itertuples()),
-                f"{len(ok)} of {len(cases)}",
-            ]
-        )
-    headings = [
-        "<model",
-        "<host",
-        "least ms",
-        "most samples/s",
-        "GMAC/sample",
-        "<mostly",
-        "cases ok",
-    ]
-    return Table("Models", headings, rows).without_empty_columns()
+    groups = [rows for _, rows in tables.cases.groupby(["model", "host"], sort=False, dropna=False)]
+    good = [rows[rows["status"] == "ok"] for rows in groups]
+    hosts, types = len(tables.recording.machines) > 1, tables.op_types.dropna()
+    tops = (types[types["case"].isin(ok["case"][:1])][:1].itertuples() for ok in good)
+    columns = {
+        "<model": (rows["model"].iloc[0] for rows in groups),
+        "<host": (some(rows["host"].dropna()) if hosts else "" for rows in groups),
+        "least ms": (number(ok["latency_ms"].min()) for ok in good),
+        "most samples/s": (number(ok["samples_per_s"].max()) for ok in good),
+        "GMAC/sample": (number((ok["macs"] / ok["batch"] / 1e9).min()) for ok in good),
+        "<mostly": (some(f"{row.op_type} {percent(row.share)}" for row in top) for top in tops),
+        "cases ok": (f"{len(ok)} of {len(rows)}" for ok, rows in zip(good, groups, strict=True)),
+    }
+    return Table.of("Models", columns)
 
 
 def _op_types(tables: Tables, group: list[int]) -> Table:
@@ -117,11 +116,8 @@ def _op_types(tables: Tables, group: list[int]) -> Table:
         times = pd.concat([times[:MOST_TYPES], rest.T])
 
     def cell(time_ms: Any, index: Any) -> str:
-        return (
-            ""
-            if pd.isna(time_ms)
-            else f"{number(time_ms)}  {percent(time_ms / (totals[index] or 1)):>4}"
-        )
+        share = percent(time_ms / (totals[index] or 1))
+        return "" if pd.isna(time_ms) else f"{number(time_ms)}  {share:>4}"
 
     rows = [[str(name), *map(cell, row, group)] for name, row in times.iterrows()]
     remainder = tables.cases["remainder_ms"][group]
@@ -129,54 +125,43 @@ def _op_types(tables: Tables, group: list[int]) -> Table:
         rows.append(["remainder", *(number(time_ms, 2) + " " * 6 for time_ms in remainder)])
     cases = [tables.timed[index] for index in group]
     own = labels(cases) if len(group) > 1 else ["ms"]
-    shared = [
-        word for word in tables.labels[group[0]].split(", ") if word not in own[0].split(", ")
-    ]
+    in_heading = label_words(cases)[0] if len(group) > 1 else []
+    in_label = label_words([m.case for m in tables.measurements])[group[0]]
+    shared = [word for word in in_label if word not in in_heading]
     where = f" ({', '.join(shared)})" if shared and len(tables.ids) > len(group) else ""
     note = "The remainder is the latency less the kernels' sum." if remainder.notna().any() else ""
-    return Table(
-        f"Time per operator type, in ms{where}",
-        ["<type", *own],
-        rows,
-        note,
-        per_case=len(group) == 1,
-    )
+    heading = f"Time per operator type, in ms{where}"
+    return Table(heading, ["<type", *own], rows, note, per_case=len(group) == 1)
 
 
 def slowest_kernels(tables: Tables, index: int) -> Table:
     kernels: Any = tables.kernels_of[index].nlargest(MOST_KERNELS, "time_ms")
-    rows = [
-        [
-            title(kernel),
-            kernel.pattern,
-            ("" if kernel.resolved else "~") + number(kernel.time_ms),
-            number(kernel.spread_ms, 1),
-            percent(kernel.share),
-            number(kernel.gflops_per_s or None),
-        ]
-        for kernel in kernels.itertuples()
-    ]
+    rows = list(kernels.itertuples())
+    columns = {
+        "<layer": map(title, rows),
+        "<computes": kernels["pattern"],
+        "ms": (("" if kernel.resolved else "~") + number(kernel.time_ms) for kernel in rows),
+        "±": (number(kernel.spread_ms, 1) for kernel in rows),
+        "share": map(percent, kernels["share"]),
+        "GFLOP/s": (number(kernel.gflops_per_s or None) for kernel in rows),
+    }
     where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
     note = "" if kernels["resolved"].all() else "~ marks a time too short to resolve."
-    headings = ["<layer", "<computes", "ms", "±", "share", "GFLOP/s"]
-    return Table(f"Slowest kernels{where}", headings, rows, note).without_empty_columns()
+    return Table.of(f"Slowest kernels{where}", columns, note)
 
 
 def growth_tables(tables: Tables, level: str) -> list[Table]:
-    scaling = scaling_table(tables)
-    found = []
-    for (name, axis), fits in scaling[scaling["level"] == level].groupby(
-        ["series", "axis"], sort=False
-    ):
-        rows = [
-            [fit["name"], number(fit["fixed_ms"]), number(fit["per_unit_ms"]), fit["growth"]]
-            for fit in fits[:MOST_TYPES].fillna({"growth": ""}).to_dict("records")
-        ]
-        unit = "sample" if axis == "batch" else "unit"
-        each = "type" if level == "op_type" else "layer"
-        headings = [f"<{each}", "fixed ms", f"ms per {unit}", "<growth"]
-        table = Table(f"Growth with {axis}, by {each} ({name})", headings, rows)
-        found.append(table.without_empty_columns())
+    scaling, found = scaling_table(tables), []
+    each, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
+    for (name, axis), group in scaling.groupby(["series", "axis"], sort=False):
+        fits, unit = group[:MOST_TYPES], "sample" if axis == "batch" else "unit"
+        columns = {
+            f"<{each}": fits["name"],
+            "fixed ms": map(number, fits["fixed_ms"]),
+            f"ms per {unit}": map(number, fits["per_unit_ms"]),
+            "<growth": fits["growth"].fillna(""),
+        }
+        found.append(Table.of(f"Growth with {axis}, by {each} ({name})", columns))
     return found
 
 
@@ -185,32 +170,5 @@ def input_tables(tables: Tables) -> list[Table]:
     firsts: dict[tuple[str, str], int] = {}
     for index, measurement in enumerate(tables.measurements):
         if measurement.inputs:
-            firsts.setdefault((measurement.case.model, measurement.case.variant), index)
+            firsts.setdefault((measurement.case.model, measurement.case.phase), index)
     return [input_table(tables, index) for index in firsts.values()]
-
-
-def input_table(tables: Tables, index: int) -> Table:
-    inputs = tables.measurements[index].inputs
-    rows = [
-        [
-            each.name,
-            each.dtype,
-            "×".join(map(str, each.shape or ())) or "scalar",
-            each.values,
-            each.flags,
-        ]
-        for each in inputs[:MOST_INPUTS]
-    ]
-    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
-    note = (
-        f"And {len(inputs) - MOST_INPUTS} more, listed in profile.json."
-        if len(inputs) > MOST_INPUTS
-        else ""
-    )
-    return Table(
-        f"Inputs{where}",
-        ["<input", "<type", "<shape", "<values", "<change with"],
-        rows,
-        note,
-        per_case=True,
-    )

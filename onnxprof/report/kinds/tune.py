@@ -1,59 +1,100 @@
-"""The summary of a search, with the code that reproduces its winner."""
+"""A search: the best setting, the code that opens it, and what else was tried."""
 
-import json
+from pathlib import Path
+from typing import Any
 
+from matplotlib.figure import Figure
 from msgspec.structs import replace
 
 from onnxprof.analysis.limits import cost_ms, excess, frontier, tail_ms
 from onnxprof.analysis.statistics import p95, per_sample_ratio, ratio
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import factor, number, small
-from onnxprof.measure.providers import full_name
-from onnxprof.report.kinds.profile import latency_table
+from onnxprof.measure.recipe import recipe_for
+from onnxprof.report.case_tables import latency_columns
+from onnxprof.report.charts import decisions
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.data import records
+from onnxprof.report.plots import Plots
+from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
-
-_LEVELS = {
-    "none": "DISABLE_ALL",
-    "basic": "ENABLE_BASIC",
-    "extended": "ENABLE_EXTENDED",
-    "all": "ENABLE_ALL",
-}
+from onnxprof.report.view import View
+from onnxprof.results.recording import Search
 
 
-def describe(summary: Summary, tables: Tables) -> None:
-    search = tables.recording.search
-    assert search
-    limits = [f"p95 at most {search.max_p95_ms:g} ms"] if search.max_p95_ms else []
-    limits += [f"error at most {search.max_error:g}"] if search.max_error is not None else []
-    goal = "most throughput" if search.goal == "throughput" else "least latency"
-    summary.title += f": the {goal}" + (f" with {' and '.join(limits)}" if limits else "")
-    if search.best is not None:
-        summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
-        summary.headlines += _too_inexact(tables)
-        summary.code = snippet(tables)
-    elif search.nearest_miss is not None:
-        miss = _figures(tables, search.nearest_miss)
-        summary.headlines = ["No setting meets the limits.", f"Nearest miss: {miss}"]
+class TuningView(View):
+    file_names = ("best.json", "best.onnx", "best.onnx.data")
+
+    def describe(self, summary: Summary) -> None:
+        tables = self.tables
+        search = tables.recording.search
+        assert search
+        limits = [f"p95 at most {search.max_p95_ms:g} ms"] if search.max_p95_ms else []
+        limits += [f"error at most {search.max_error:g}"] if search.max_error is not None else []
+        goal = "most throughput" if search.goal == "throughput" else "least latency"
+        summary.title += f": the {goal}" + (f" with {' and '.join(limits)}" if limits else "")
+        if search.best is not None:
+            summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
+            summary.headlines += _too_inexact(tables)
+            summary.code = snippet(tables)
+        elif search.nearest_miss is not None:
+            miss = _figures(tables, search.nearest_miss)
+            summary.headlines = ["No setting meets the limits.", f"Nearest miss: {miss}"]
+        _add_settings(summary, tables, search)
+
+    def documents(self) -> dict[str, Any]:
+        if (best := self._best()) is None:
+            return {"best": None}
+        return {"best": records(self.tables.cases)[best] | {"python": self.summary.code}}
+
+    def charts(self) -> list[Chart]:
+        return [decisions.frontier_chart(self.tables)]
+
+    def first_case(self) -> int:
+        return super().first_case() if (best := self._best()) is None else best
+
+    def _best(self) -> int | None:
+        return self.recording.search.best if self.recording.search else None
+
+
+class TuningPlots(Plots):
+    def frontier(self) -> Figure:
+        """Every setting tried, by latency and throughput."""
+        self._index(None, self._tables.measured, "latencies")
+        return decisions.frontier_chart(self._tables)
+
+
+class Tuning(Profile):
+    _plots = TuningPlots
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The winner's row of `cases`, with its code under "python". None if there is no winner."""
+        best: dict[str, Any] | None = self._view.documents()["best"]
+        return best
+
+
+VIEW, RESULT = TuningView, Tuning
+
+
+def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     on_frontier = frontier({index: tables.measurements[index] for index in tables.measured})
     marked = {search.best: "best", search.nearest_miss: "nearest miss"}
     shown = {*on_frontier, search.default, *marked} & tables.measured.keys()
     by_latency = sorted(tables.measured, key=lambda index: tables.cases["latency_ms"][index])
-    for indices, heading, into in (
-        (
-            [i for i in by_latency if i in shown],
-            "The latency-throughput frontier, and the default",
-            summary.overview,
-        ),
-        ([i for i in by_latency if i not in shown], "Other settings tried", summary.details),
-    ):
-        table = latency_table(tables, indices, heading)
-        rows = []
-        for index, row in zip(indices, table.rows, strict=True):
-            over = "over a limit" if excess(tables.measurements[index], search) > 1 else ""
-            marks = [marked.get(index) or over, "default" if index == search.default else ""]
-            rows.append([*row, ", ".join(filter(None, marks))])
-        if rows:
-            into.append(Table(heading, [*table.headings, "<"], rows).without_empty_columns())
+
+    def mark(index: int) -> str:
+        over = "over a limit" if excess(tables.measurements[index], search) > 1 else ""
+        marks = [marked.get(index) or over, "default" if index == search.default else ""]
+        return ", ".join(filter(None, marks))
+
+    def listed(heading: str, indices: list[int]) -> list[Table]:
+        columns = latency_columns(tables, indices) | {"<": map(mark, indices)}
+        return [Table.of(heading, columns)] if indices else []
+
+    heading = "The latency-throughput frontier, and the default"
+    summary.overview += listed(heading, [i for i in by_latency if i in shown])
+    summary.details += listed("Other settings tried", [i for i in by_latency if i not in shown])
     summary.notes.append("Only the best and the default were confirmed; the rest are short trials.")
 
 
@@ -99,45 +140,10 @@ def _too_inexact(tables: Tables) -> list[str]:
 def snippet(tables: Tables) -> str:
     """Python that opens the winning session. `best.onnx` is in the result's folder."""
     recording = tables.recording
-    search, settings = recording.search, recording.settings
+    search = recording.search
     assert search and search.best is not None
     case = tables.measurements[search.best].case
-    path = "best.onnx" if search.changed_model else recording.sources[0].file
-    provider = full_name(case.provider or "cpu")
-    own = dict(settings.provider_option) if case.provider != "cpu" else {}
-    level = _LEVELS[case.opt or "all"]
-    lines = [
-        "import onnxruntime as ort",
-        "",
-        "options = ort.SessionOptions()",
-        f"options.intra_op_num_threads = {case.threads}",
-        f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{level}",
-    ]
-    for key, text in settings.session_option.items():
-        call = f"options.add_session_config_entry({key!r}, {text!r})"
-        lines.append(call if "." in key else f"# Also set the option {key!r} to {text!r}.")
-    lines += [f"options.register_custom_ops_library({each!r})" for each in settings.custom_ops]
-    lines += [
-        f"# Run with {key!r} set to {text!r} in the environment."
-        for key, text in settings.env.items()
-    ]
-    if case.provider == "openvino":
-        own.setdefault(
-            "load_config", json.dumps({"CPU": {"INFERENCE_NUM_THREADS": str(case.threads)}})
-        )
-    if case.provider in ("openvino", "webgpu"):
-        lines[1:1] = [f"import onnxruntime_ep_{case.provider} as plugin"]
-        lines += [
-            f"ort.register_execution_provider_library({provider!r}, plugin.get_library_path())",
-            f"devices = [d for d in ort.get_ep_devices() if d.ep_name == {provider!r}]",
-            f"options.add_provider_for_devices(devices[:1], {own!r})",
-            f"session = ort.InferenceSession({path!r}, options)",
-        ]
-    else:
-        lines += ["ort.preload_dlls()"] if case.provider in ("cuda", "tensorrt") else []
-        chosen = (provider, own) if own else provider
-        lines += [
-            f"providers = [{chosen!r}]",
-            f"session = ort.InferenceSession({path!r}, options, providers)",
-        ]
-    return "\n".join(lines + ([f"batch = {case.batch}"] if case.batch else []))
+    path = Path("best.onnx" if search.changed_model else recording.sources[0].file)
+    machine = recording.machines.get(case.host)
+    recipe = recipe_for(case, path, recording.settings, machine.built_in if machine else ())
+    return recipe.code() + (f"\nbatch = {case.batch}" if case.batch else "")

@@ -1,0 +1,72 @@
+"""Completes a measurement with its kernels, each tied to the layers of the user's model."""
+
+import contextlib
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from onnxprof.attribution.costs import has_rule, layer_cost
+from onnxprof.attribution.kernels import Attributed, kernel_records, place_kernels, read_optimised
+from onnxprof.errors import InputError
+from onnxprof.measure.plan import Plan
+from onnxprof.measure.process import WorkerError
+from onnxprof.measure.trace import Tracing
+from onnxprof.model.graph import Node, Tensor
+from onnxprof.model.shapes import infer_shapes
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Measurement
+from onnxprof.text import some
+
+# Tensor shapes by model and inputs. Cases that share both need them worked out only once.
+KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
+
+
+def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
+    optimised = None
+    with contextlib.suppress(InputError):
+        optimised = read_optimised(tracing.graph) if tracing.graph else None
+    attributed = place_kernels(plan.source.graph, tracing, optimised)
+    key = (plan.source.path, plan.inputs)
+    if key not in known:
+        layers = [layer for each in attributed.placed for layer in each.placement.layers]
+        known[key] = tensor_shapes(plan, layers)
+    return replace(
+        plan.measurement.noting(*_branches(attributed)),
+        kernels=kernel_records(tracing, attributed, known[key]),
+        folded=[(layer.name, layer.op) for layer in attributed.folded],
+    )
+
+
+def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
+    """Inferred, and where that leaves gaps, read from an unoptimised run on the same inputs."""
+    shapes = infer_shapes(plan.source.outline, plan.input_shapes)
+    if not any(has_rule(n.op) and layer_cost(n, shapes).flops is None for n in layers):
+        return shapes
+    with plan.host.untimed_worker() as worker:
+        try:
+            kernels = worker.kernels(
+                plan.host.recipe(plan.source, Case("", opt="none")), plan.inputs
+            )
+        except (WorkerError, InputError):
+            return shapes
+    nodes = {node.key: node for node in plan.source.graph.nodes}
+    seen: dict[str, Tensor] = {}
+    for kernel in kernels:
+        names = (
+            [name for name in nodes[kernel.name].outputs if name] if kernel.name in nodes else []
+        )
+        if len(names) == len(kernel.outputs):
+            seen |= zip(names, kernel.outputs, strict=True)
+    return infer_shapes(plan.source.outline, plan.input_shapes, seen)
+
+
+def _branches(attributed: Attributed) -> list[str]:
+    """Which branch each outermost If took."""
+    taken: dict[str, None] = {}
+    for placed in attributed.placed:
+        for layer in placed.placement.layers:
+            while layer.owner and layer.owner.owner:
+                layer = layer.owner
+            if layer.owner and layer.owner.op == "If":
+                taken[f"{layer.body} of {layer.owner.name}"] = None
+    return [f"Only this was run of the model's If nodes: {some(taken)}."] if taken else []

@@ -1,0 +1,127 @@
+"""A recipe holds everything that decides what a session runs, and writes it as Python.
+
+Workers open their sessions by running that code, and `tune` hands users the same code.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxprof.measure.providers import CPU, Provider, is_cpu, provider_named
+from onnxprof.results.case import AXES, Case
+from onnxprof.results.settings import Settings
+
+# The fields of SessionOptions that hold text, even if it looks like a number or a flag.
+_TEXT_FIELDS = ("logid", "optimized_model_filepath", "profile_file_prefix")
+_ENUMS = {
+    "graph_optimization_level": "GraphOptimizationLevel",
+    "execution_mode": "ExecutionMode",
+    "execution_order": "ExecutionOrder",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Path
+    provider: Provider = CPU
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    # Config entries, which have dotted names, and fields of SessionOptions.
+    session_options: Mapping[str, str] = field(default_factory=dict)
+    custom_ops: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    # Where the external data is, if the model is a copy that was saved away from it.
+    data_folder: Path | None = None
+
+    def code(self) -> str:
+        """A program that leaves the session in the variable `session`."""
+        lines = [
+            "import onnxruntime as ort",
+            *self._libraries(),
+            "",
+            *self._options(),
+            *(
+                f"# Run with {k!r} set to {text!r} in the environment."
+                for k, text in self.env.items()
+            ),
+            f"session = ort.InferenceSession({str(self.model)!r}, options, providers)",
+        ]
+        return "\n".join(lines)
+
+    def message(self) -> dict[str, Any]:
+        """The same program in parts, so that a worker can time the load and add profiling."""
+        return {
+            "model": str(self.model),
+            "provider": self.provider.full_name,
+            "libraries": "\n".join(self._libraries()),
+            "options": "\n".join(self._options()),
+            "lists_partitions": not is_cpu(self.provider.name),
+        }
+
+    def _libraries(self) -> list[str]:
+        if self.provider.plugin:
+            name = self.provider.full_name
+            return [
+                f"import {self.provider.plugin} as plugin",
+                f"ort.register_execution_provider_library({name!r}, plugin.get_library_path())",
+            ]
+        # Runtimes before 1.21 have no such function, and find the libraries on the path.
+        return ["if hasattr(ort, 'preload_dlls'):", "    ort.preload_dlls()"] * self.provider.nvidia
+
+    def _options(self) -> list[str]:
+        options = dict(self.session_options)
+        if self.data_folder:
+            options["session.model_external_initializers_file_folder_path"] = str(self.data_folder)
+        return [
+            "options = ort.SessionOptions()",
+            *(_set_option(key, text) for key, text in options.items()),
+            *(f"options.register_custom_ops_library({path!r})" for path in self.custom_ops),
+            *self._providers(),
+        ]
+
+    def _providers(self) -> list[str]:
+        provider, own = self.provider, dict(self.provider_options)
+        if not provider.plugin:
+            first = (provider.full_name, own) if own else provider.full_name
+            return [f"providers = {[first, *filter(None, [provider.fallback])]!r}"]
+        tests = filter(None, [f"d.ep_name == {provider.full_name!r}", provider.plugin_device(own)])
+        return [
+            f"devices = [d for d in ort.get_ep_devices() if {' and '.join(tests)}]",
+            "assert devices, 'the plugin offers no device on this machine'",
+            f"options.add_provider_for_devices(devices[:1], {own!r})",
+            "providers = None",
+        ]
+
+
+def recipe_for(case: Case, model: Path, settings: Settings, built_in: Iterable[str]) -> Recipe:
+    """`built_in` lists the providers that are part of the runtime that will open the session."""
+    provider = provider_named(case.provider, built_in)
+    given = {} if is_cpu(provider.name) else settings.provider_option
+    swept: dict[str, str] = {}
+    for axis in AXES:
+        if (value := getattr(case, axis.name)) is not None:
+            swept |= axis.session_options(value)
+    return Recipe(
+        model=model,
+        provider=provider,
+        provider_options=provider.with_threads(given, case.threads or 1),
+        session_options=swept | settings.session_option,
+        custom_ops=settings.custom_ops,
+        env=settings.env,
+    )
+
+
+def _set_option(key: str, text: str) -> str:
+    """One line of code. The user's text only ever appears in it as a name or a literal."""
+    if "." in key:
+        return f"options.add_session_config_entry({key!r}, {text!r})"
+    value = repr(text)
+    if key in _ENUMS and text.isidentifier():
+        value = f"ort.{_ENUMS[key]}.{text}"
+    elif key not in _TEXT_FIELDS and text.lower() in ("true", "false"):
+        value = text.capitalize()
+    elif key not in _TEXT_FIELDS and text.removeprefix("-").isdecimal():
+        value = str(int(text))
+    return (
+        f"options.{key} = {value}" if key.isidentifier() else f"setattr(options, {key!r}, {value})"
+    )

@@ -1,0 +1,35 @@
+"""Tables of cases that several kinds of result show."""
+
+from collections.abc import Iterable
+
+from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import interval, number, small
+from onnxprof.report.summary import Table
+
+MOST_INPUTS = 8
+
+
+def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
+    rows = tables.cases.iloc[indices]
+    return {
+        "<case": (tables.labels[index] for index in indices),
+        "ms": map(number, rows["latency_ms"]),
+        "95% interval": (interval(tables.latencies[index]) for index in indices),
+        "p95 ms": map(number, rows["p95_ms"]),
+        "samples/s": map(number, rows["samples_per_s"]),
+        "no copies ms": map(number, rows["without_copies_ms"]),
+        "error": map(small, rows["output_error"]),
+        "<status": rows["status"].replace("ok", ""),
+    }
+
+
+def input_table(tables: Tables, index: int) -> Table:
+    inputs, rows = tables.measurements[index].inputs, []
+    for each in inputs[:MOST_INPUTS]:
+        shape = "×".join(map(str, each.shape or ())) or "scalar"
+        rows.append([each.name, each.dtype, shape, each.values, each.flags])
+    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
+    more = len(inputs) - MOST_INPUTS
+    note = f"And {more} more, listed in profile.json." if more > 0 else ""
+    headings = ["<input", "<type", "<shape", "<values", "<change with"]
+    return Table(f"Inputs{where}", headings, rows, note, per_case=True)

@@ -1,0 +1,48 @@
+"""The columns of every table, in order. docs/format.md says what each means.
+
+A name that ends in a unit holds a real number. So does one marked `:real`, and one marked `:count`
+holds a whole number. The rest hold text, lists and flags. New columns go at the end.
+"""
+
+from onnxprof.results.case import AXES
+
+# These are pandas' names for the types.
+REAL, COUNT = "float64", "Int64"
+Columns = dict[str, str | None]
+_UNITS = ("_ms", "_s", "_mb", "error", "share")
+
+
+def _columns(text: str) -> Columns:
+    return {
+        name: REAL if name.endswith(_UNITS) else {"real": REAL, "count": COUNT}.get(mark)
+        for name, _, mark in (word.partition(":") for word in text.split())
+    }
+
+
+CASES = _columns(
+    "case model provider batch threads precision opt status reason latency_ms latency_low_ms "
+    "latency_high_ms mean_ms p95_ms samples_per_s load_ms first_run_ms peak_rss_mb kernels_ms "
+    "raw_kernels_ms macs:count timing output_error host variant dims remainder_ms "
+    "without_copies_ms peak_device_mb integer_share inserted_share unknown_share costed_share "
+    "rounds:count calls:count inference_s runtime"
+) | {axis.name: COUNT if axis.numeric else None for axis in AXES}
+KERNELS = _columns(
+    "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "
+    "share macs:count flops:count bytes:count spread_ms resolved launch_ms read_bytes:count "
+    "written_bytes:count parameter_bytes:count gflops_per_s gb_per_s bound ceiling_share lost_ms "
+    "arithmetic implementation within pattern"
+)
+OP_TYPES = _columns("case op_type count time_ms share")
+PATTERNS = _columns("case pattern count time_ms share")
+MODULES = _columns("case module time_ms share depth")
+SCALING = _columns("series axis level name fixed_ms per_unit_ms exponent:real growth")
+COMPARISON = _columns(
+    "batch:count ratio:real ratio_low:real ratio_high:real verdict pair a b a_ms b_ms output_error"
+)
+CHANGES = _columns("pair level name a_ms b_ms change_ms a_op_types b_op_types")
+OPS = _columns(
+    "suite name pass dtype provider threads:count batch:count status time_ms flops:count "
+    "gflops_per_s gb_per_s error reason layout_ms latency_ms latency_low_ms latency_high_ms "
+    "bytes:count ceiling_share arithmetic kernels layout oversubscribed layers case "
+    "speedup_vs_fp32:real thread_speedup:real thread_efficiency:real"
+)

@@ -1,0 +1,62 @@
+import ast
+from pathlib import Path
+
+import onnxruntime as ort
+import pytest
+
+import onnxprof
+from onnxprof.measure.providers import PROVIDERS, provider_named
+from onnxprof.measure.recipe import recipe_for
+from onnxprof.results.case import Case
+from onnxprof.results.settings import make_settings
+
+
+def opened(model, **options):
+    case, names = Case("m", "cpu", threads=3, opt="basic"), {}
+    exec(recipe_for(case, model, make_settings(options), ()).code(), names)
+    return names["session"].get_session_options()
+
+
+def test_the_code_sets_every_kind_of_option(mlp_file):
+    given = {
+        "enable_mem_pattern": "FALSE",
+        "enable_cpu_mem_arena": "0",
+        "inter_op_num_threads": "2",
+        "execution_mode": "ORT_PARALLEL",
+        "logid": "7",
+        "session.intra_op.allow_spinning": "0",
+    }
+    options = opened(mlp_file, session_option=given)
+    assert (options.intra_op_num_threads, options.inter_op_num_threads) == (3, 2)
+    assert options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    assert options.execution_mode == ort.ExecutionMode.ORT_PARALLEL
+    assert (options.enable_mem_pattern, options.enable_cpu_mem_arena) == (False, False)
+    assert options.logid == "7"
+    assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+
+
+@pytest.mark.parametrize(
+    "key", ["logid = open('ran', 'w')#", "execution_mode", "log_severity_level"]
+)
+def test_the_users_text_is_never_run_as_code(key, mlp_file):
+    with pytest.raises((AttributeError, TypeError)):
+        opened(mlp_file, session_option={key: "ORT_PARALLEL; open('ran', 'w')"})
+    assert not Path("ran").exists()
+
+
+def test_a_provider_that_the_build_has_is_not_loaded_as_a_plugin():
+    assert provider_named("OpenVINO").plugin
+    assert not provider_named("OpenVINO", ["OpenVINOExecutionProvider"]).plugin
+    assert provider_named("vsinpu", ["VSINPUExecutionProvider"]).spelling == "VSINPU"
+
+
+def test_no_other_file_names_a_provider():
+    names = {name for each in PROVIDERS for name in (each.name, each.full_name)}
+    found = {
+        path.name
+        for path in Path(onnxprof.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Constant) and node.value in names
+    }
+    # PyTorch has a device that is called "cpu" too.
+    assert found == {"providers.py", "torchvision_model.py"}
