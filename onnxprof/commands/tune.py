@@ -181,11 +181,12 @@ class _Tuner:
 
     def _confirm(self, default: Case, order: list[Case]) -> Case | None:
         """Measure the leaders against the default, until one still meets the limits."""
+        searched = dict(self.found)
         for candidate in list(filter(self._meets, order))[:CONFIRMATIONS]:
-            searched = self.found[candidate]
-            plans = [self.plans[case] for case in dict.fromkeys([default, candidate])]
+            cases = dict.fromkeys([default, candidate])
+            plans = [self.plans[case] for case in cases if self.found[case].may_run]
             schedule = self._schedule(CONFIRM_SHARE)
-            if candidate == default:
+            if len(plans) < 2:
                 schedule = replace(schedule, min_rounds=P95_CALLS)
                 measure_cases(plans, schedule, self.context, self._keep)
             else:
@@ -195,7 +196,7 @@ class _Tuner:
             compared = per_sample_ratio if self.search.goal == "throughput" else ratio
             faster = verdict(compared(self.found[default], self.found[candidate])) == "faster"
             best = candidate if faster or not self._meets(default) else default
-            if best == candidate and (note := drift_note(searched, self.found[best])):
+            if best == candidate and (note := drift_note(searched[best], self.found[best])):
                 self.recording.note(note)
             return best
         return default if self._meets(default) else None

@@ -56,8 +56,6 @@ class CaseWorkers:
         # What has been measured so far, and what the profiled session saw once it has ended.
         self.measurement = plan.measurement
         self.tracing: Tracing | None = None
-        self._recipe = plan.recipe
-        self._provider = self._recipe.provider
         self._interpreter, self._scratch = plan.host.interpreter, plan.host.context.scratch
         self._warmup = warmup
         self._workers = contextlib.ExitStack()
@@ -74,6 +72,8 @@ class CaseWorkers:
         self.close()
 
     def start(self, group: int) -> None:
+        self._recipe = self.plan.recipe
+        self._provider = self._recipe.provider
         self._record(started_at=self.measurement.started_at or round(time.time(), 3))
         free_before = nvidia.free_bytes() if self._provider.nvidia else []
         self._timer = self._workers.enter_context(WorkerProcess(self._interpreter))

@@ -3,6 +3,7 @@
 Workers open their sessions by running that code, and `tune` hands users the same code.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +13,12 @@ from onnxprof.measure.providers import CPU, Provider, is_cpu, provider_named
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.settings import Settings
 
-# The fields of SessionOptions that hold text, even if it looks like a number or a flag.
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_LIST_PARTITIONS = "session.record_ep_graph_assignment_info"
+# The fields of SessionOptions that hold text, even if it looks like a number.
 _TEXT_FIELDS = ("logid", "optimized_model_filepath", "profile_file_prefix")
+_FLAG_PREFIXES = ("enable_", "use_")
+_FLAGS = {"1": "True", "true": "True", "0": "False", "false": "False"}
 _ENUMS = {
     "graph_optimization_level": "GraphOptimizationLevel",
     "execution_mode": "ExecutionMode",
@@ -50,12 +55,13 @@ class Recipe:
 
     def message(self) -> dict[str, Any]:
         """The same program in parts, so that a worker can time the load and add profiling."""
+        elsewhere = not is_cpu(self.provider.name) and _LIST_PARTITIONS not in self.session_options
         return {
             "model": str(self.model),
             "provider": self.provider.full_name,
             "libraries": "\n".join(self._libraries()),
             "options": "\n".join(self._options()),
-            "lists_partitions": not is_cpu(self.provider.name),
+            "entries": {_LIST_PARTITIONS: "1"} if elsewhere else {},
         }
 
     def _libraries(self) -> list[str]:
@@ -71,7 +77,7 @@ class Recipe:
     def _options(self) -> list[str]:
         options = dict(self.session_options)
         if self.data_folder:
-            options["session.model_external_initializers_file_folder_path"] = str(self.data_folder)
+            options.setdefault(_DATA_FOLDER, str(self.data_folder))
         return [
             "options = ort.SessionOptions()",
             *(_set_option(key, text) for key, text in options.items()),
@@ -118,9 +124,10 @@ def _set_option(key: str, text: str) -> str:
     value = repr(text)
     if key in _ENUMS and text.isidentifier():
         value = f"ort.{_ENUMS[key]}.{text}"
-    elif key not in _TEXT_FIELDS and text.lower() in ("true", "false"):
-        value = text.capitalize()
-    elif key not in _TEXT_FIELDS and text.removeprefix("-").isdecimal():
+    elif key.startswith(_FLAG_PREFIXES):
+        # No flag takes a string, so any other text is refused.
+        value = _FLAGS.get(text.lower(), value)
+    elif key not in _TEXT_FIELDS and re.fullmatch(r"\s*[-+]?\d+\s*", text):
         value = str(int(text))
     return (
         f"options.{key} = {value}" if key.isidentifier() else f"setattr(options, {key!r}, {value})"

@@ -95,5 +95,6 @@ def diagnose(recipe: Recipe, error: WorkerError, output: list[str]) -> str:
     if error.fault is Fault.NO_DEVICE:
         return f"{error}. {recipe.provider.no_device}"
     cause = next((line for line in output if re.search("error|fail", line, re.I)), str(error))
-    check = ". Check each --provider-option" if recipe.provider_options else ""
+    given = recipe.provider_options != recipe.provider.with_threads({}, 1)
+    check = ". Check each --provider-option" if given else ""
     return cause.rstrip(".") + check

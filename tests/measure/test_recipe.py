@@ -9,6 +9,8 @@ from onnxprof.measure.providers import PROVIDERS, provider_named
 from onnxprof.measure.recipe import recipe_for
 from onnxprof.results.case import Case
 from onnxprof.results.settings import make_settings
+from tests import graphs
+from tests.running import quick
 
 
 def opened(model, **options):
@@ -42,6 +44,19 @@ def test_the_users_text_is_never_run_as_code(key, mlp_file):
     with pytest.raises((AttributeError, TypeError)):
         opened(mlp_file, session_option={key: "ORT_PARALLEL; open('ran', 'w')"})
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("option", [{"intra_op_num_threads": "true"}, {"enable_mem_pattern": "2"}])
+def test_a_value_of_the_wrong_type_is_refused(option, mlp_file):
+    with pytest.raises(TypeError):
+        opened(mlp_file, session_option=option)
+
+
+def test_an_option_that_a_provider_cannot_take_costs_only_that_provider():
+    options = {"provider": ["cpu", "openvino"], "provider_option": {"load_config": "cfg.json"}}
+    cases = quick(graphs.mlp(), **options).cases
+    assert list(cases["status"]) == ["ok", "failed"]
+    assert "--provider-option" in cases["reason"][1]
 
 
 def test_a_provider_that_the_build_has_is_not_loaded_as_a_plugin():

@@ -21,8 +21,8 @@ def open_session(recipe: dict[str, Any], trace: str | None = None, graph: str | 
     options = names["options"]
     if options.log_severity_level == ort.SessionOptions().log_severity_level:
         options.log_severity_level = 3
-    if recipe["lists_partitions"]:
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for key, text in recipe["entries"].items():
+        options.add_session_config_entry(key, text)
     if trace:
         options.enable_profiling = True
         options.profile_file_prefix = trace
