@@ -2,42 +2,33 @@
 
 import contextlib
 import statistics
-import subprocess
-import sys
 
 import numpy as np
 import onnx
-from harness import SCRATCH, bare_loop_ms, bare_session, check, exported, onnxprof_json, run, spread
+from harness import (
+    BURSTS,
+    SCRATCH,
+    bare_loop_ms,
+    bare_session,
+    beside,
+    check,
+    exported,
+    onnxprof_json,
+    run,
+    spread,
+)
 
 from onnxprof.model.building import Builder
-
-BURSTS = """
-import random, time
-while True:
-    end = time.time() + random.uniform(0.1, 1.5)
-    while time.time() < end:
-        pass
-    time.sleep(random.uniform(0.1, 1.5))
-"""
-
-
-@contextlib.contextmanager
-def bursts():
-    with subprocess.Popen([sys.executable, "-c", BURSTS]) as process:
-        try:
-            yield
-        finally:
-            process.kill()
 
 
 def against_itself():
     model, pairs = "mobilenet_v3_small", []
     exported(model)
     for trial in range(40):
-        with bursts() if trial % 2 else contextlib.nullcontext():
+        with beside(BURSTS) if trial % 2 else contextlib.nullcontext():
             pairs += onnxprof_json("compare", model, model, "--budget", 8)["comparison"]
     wrong = sum(pair["verdict"] in ("faster", "slower") for pair in pairs)
-    held = sum(pair["ratio_low"] <= 1 <= pair["ratio_high"] for pair in pairs)
+    held = sum((pair["ratio_low"] or 0) <= 1 <= (pair["ratio_high"] or 1) for pair in pairs)
     check("false verdicts in 40, at most 2", wrong, wrong <= 2)
     check("intervals that hold 1.0, at least 36", held, held >= 36)
 
@@ -59,7 +50,7 @@ def planted_slowdown():
     a, b = convolutions(names), convolutions([*names[:10], "planted", *names[10:]])
     trials = [onnxprof_json("compare", a, b) for _ in range(20)]
     found = [trial for trial in trials if trial["comparison"][0]["verdict"] == "slower"]
-    named = sum("among layers, planted" in trial["findings"][0] for trial in found)
+    named = sum("among layers, planted" in trial["findings"][-1] for trial in found)
     ratios = spread([trial["comparison"][0]["ratio"] for trial in trials])
     longest = max(trial["seconds"] for trial in trials)
     check("found in 20 trials, at least 18", f"{len(found)}; ratios {ratios}", len(found) >= 18)

@@ -1,5 +1,6 @@
 """What the benchmark scripts share. Run each from the repository's root, on an idle machine."""
 
+import contextlib
 import json
 import os
 import statistics
@@ -125,3 +126,26 @@ def in_turns_with(loop, command, *arguments):
 def spread(values, digits=3):
     middle, least, most = (round(f(values), digits) for f in (statistics.median, min, max))
     return f"{middle} ({least}–{most})"
+
+
+STEADY = "while True: pass"
+BURSTS = """
+import random, time
+while True:
+    end = time.time() + random.uniform(0.1, 1.5)
+    while time.time() < end:
+        pass
+    time.sleep(random.uniform(0.1, 1.5))
+"""
+
+
+@contextlib.contextmanager
+def beside(*programs):
+    """Keep other Python programs running."""
+    processes = [subprocess.Popen([sys.executable, "-c", program]) for program in programs]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

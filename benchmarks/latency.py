@@ -8,8 +8,10 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 from harness import (
     COMMAND,
+    SCRATCH,
     bare_loop_ms,
     bare_session,
     check,
@@ -87,9 +89,21 @@ def webgpu():
 def main_command():
     exported("resnet18")
     found = onnxprof_json("resnet18", "--batch", 1, 2, 8, 16)
-    share = sum(case["inference_s"] for case in found["cases"]) / found["seconds"]
-    check("the main command, under 60 s", f"{found['seconds']:.1f} s", found["seconds"] < 60)
-    check("its share in inference calls, at least 60%", f"{share:.0%}", share >= 0.6)
+    check("the main command, under 35 s", f"{found['seconds']:.1f} s", found["seconds"] < 35)
+    builder = Builder()
+    x, weight = builder.input(np.ones((1, 32, 40, 40), "f")), np.full((32, 32, 3, 3), 0.003, "f")
+    for _ in range(5):
+        x = builder.node("Conv", x, builder.constant(weight), pads=[1] * 4)
+    onnx.save(builder.model({x: np.float32}), path := SCRATCH / "quick.onnx")
+    quick = [onnxprof_json(path) for _ in range(5)]
+    seconds, latency_ms = [each["seconds"] for each in quick], quick[0]["cases"][0]["latency_ms"]
+    check(
+        f"a {latency_ms:.1f} ms model, under 8 s",
+        spread(seconds, 1),
+        statistics.median(seconds) < 8,
+    )
+    seconds = onnxprof_json("resnet18", "--budget", 8)["seconds"]
+    check("--budget 8, with starting and reporting, under 13 s", f"{seconds:.1f} s", seconds < 13)
     seconds = [watched([*COMMAND, "--help"])[2] for _ in range(9)]
     check("--help, under 0.5 s", spread(seconds, 2), statistics.median(seconds) < 0.5)
 

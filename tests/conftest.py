@@ -10,6 +10,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# The tests run side by side, which would make the machine busy for each of them.
+os.environ["ONNXPROF_IGNORE_LOAD"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -6,16 +6,19 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from onnxprof.commands.profile import sweep_model
+from onnxprof.commands.steps import ceilings
 from onnxprof.measure.context import Context
 from onnxprof.measure.host import working_host
 from onnxprof.report.result import wrap
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Status, Turn, new_recording
+from onnxprof.results.recording import Measurement, Source, Status, Turn, new_recording
 from onnxprof.results.settings import make_settings
 from onnxprof.sources.resolving import resolve
 
@@ -32,7 +35,8 @@ def quick(model, **options):
         context = Context(Path(scratch))
         recording.sources = resolve([model], settings, context)
         host = working_host(settings, context)
-        sweep_model(recording, recording.sources[0], host)
+        with mock.patch.object(ceilings, "_plans", return_value=[]):
+            sweep_model(recording, recording.sources[0], host)
     return wrap(recording)
 
 
@@ -70,3 +74,22 @@ def need(thing, what):
             f"needs {what}"
         )
     return thing
+
+
+def disturbed(measurement, rounds):
+    """The same, but with every call of those rounds disturbed, and none of the others."""
+    turns = [
+        replace(turn, disturbed=list(range(len(turn.calls_ms))) if turn.round in rounds else [])
+        for turn in measurement.turns
+    ]
+    return replace(measurement, turns=turns)
+
+
+def recorded(*measurements, kind="profile", **fields):
+    """The result of a run that measured these."""
+    recording = replace(new_recording(kind), sources=[Source("model", "")], **fields)
+    return wrap(replace(recording, measurements=list(measurements)))
+
+
+def text_of(result):
+    return " ".join(repr(result).split())

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from onnxprof.analysis.roofline import is_beaten
-from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.statistics import busy_share, is_busy
+from onnxprof.analysis.tables import Tables, remainder_parts, title, uncounted
 from onnxprof.analysis.wording import number, percent
 from onnxprof.measure.providers import is_cpu
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
@@ -34,6 +35,19 @@ def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> 
     return notes
 
 
+def busy_warning(tables: Tables) -> list[str]:
+    """What a reader of a busy run must be told before anything else."""
+    busy = [each for each in tables.measurements if is_busy(each)]
+    if not busy:
+        return []
+    cases = "" if len(busy) == len(tables.measured) else f" in {counted(len(busy), 'case')}"
+    return [
+        f"The machine was busy: other programs disturbed {percent(busy_share(*busy))} of the "
+        f"measuring time{cases}. Latencies include that. Kernel times, ratios and findings come "
+        "from the undisturbed calls alone."
+    ]
+
+
 def separate_groups(tables: Tables) -> Iterator[str]:
     groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for index, case in tables.measured.items():
@@ -56,7 +70,12 @@ def _what_ran(tables: Tables, index: int) -> Iterator[str]:
     if index not in tables.measured or not measurement.kernels:
         return
     kernels = tables.kernels_of[index]
-    if measurement.timing == "launch":
+    if not measurement.has_kernel_times:
+        yield (
+            "Kernel times cannot be told: other programs disturbed too many of its calls. "
+            "Close them, or raise --budget."
+        )
+    elif measurement.timing == "launch":
         yield (
             "Node times are launch times: the device works on after each node returns. They are "
             "not ranked or charted. For the cost of each layer, run onnxprof ops on the model."
@@ -76,7 +95,7 @@ def _what_ran(tables: Tables, index: int) -> Iterator[str]:
         yield f"Convolutions and matrix products ran as {implementations}."
     if case.precision == "fp16" and (wide := heavy[heavy["arithmetic"] == "fp32"]).size:
         yield f"fp16 was computed in fp32 in {len(wide)} of {counted(len(heavy), 'heavy kernel')}."
-    if any(is_beaten(ceiling, measurement) for ceiling in tables.recording.ceilings):
+    if is_beaten(tables.recording.ceilings, measurement):
         yield (
             "Some kernels computed faster than the measured ceiling. The machine's speed changed, "
             "or they do less arithmetic than is counted. Read shares of the ceiling as a guide."
@@ -97,15 +116,16 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
         integer = f"{percent(row['integer_share'])} of kernel time is in integer kernels, and "
         lead = integer if case.precision == "int8" else "Of kernel time, "
         yield f"{lead}{percent(converting)} goes on type conversions."
-    if measurement.probes and abs(row["remainder_ms"]) > MISMATCH * row["latency_ms"]:
-        blocks = len({turn.block for turn in measurement.turns})
-        traced = f" They come from the first of {blocks} blocks of rounds." if blocks > 1 else ""
+    measured_here, latency = measurement.probes or measurement.clockings, tables.trusted[index]
+    *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
+    if measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value:
         yield (
             f"Kernel times add up to {number(row['kernels_ms'])} ms against a latency of "
-            f"{number(row['latency_ms'])} ms.{traced} Trust the latency; read kernel times as a "
-            "guide."
+            f"{number(latency.value)} ms. Trust the latency; read kernel times as a guide."
         )
-    if measurement.probes and row["unknown_share"] > UNPLACED:
+    if measured_here and (types := uncounted(measurement)):
+        yield f"The total of multiply-adds is unknown: they cannot be counted for {some(types)}."
+    if measured_here and row["unknown_share"] > UNPLACED:
         unknown = kernels[kernels["origin"] == "unknown"].nlargest(3, "time_ms")
         yield (
             f"{percent(row['unknown_share'])} of kernel time could not be traced to layers "

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from onnxprof.analysis.noise import change_noise_ms
 from onnxprof.analysis.statistics import Estimate, ratio, verdict
 from onnxprof.analysis.tables import Tables, table, title
 from onnxprof.model.op_types import family
@@ -61,11 +62,18 @@ def _change_rows(tables: Tables, pair: int) -> list[dict[str, Any]]:
     layer_of = _shared_layers([kernel for side in sides for kernel in side])
     families = [[_family(kernel) for kernel in side] for side in sides]
     layers = [[layer_of[_keys(kernel)[0]] for kernel in side] for side in sides]
+    measurements = [tables.measurements[index] for index in cases]
     return [
-        {"pair": name, "level": level, **row}
+        {"pair": name, "level": level, **row, "noise_ms": noise[row["name"]]}
         for level, keys in (("family", families), ("layer", layers))
+        if (noise := change_noise_ms(measurements, keys))
         for row in _changes(sides, keys)
     ]
+
+
+def real_changes(changes: pd.DataFrame) -> pd.DataFrame:
+    """The changes that exceed their noise."""
+    return changes[changes["change_ms"].abs() > changes["noise_ms"]]
 
 
 def _family(kernel: Any) -> str:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from onnxprof.analysis.scaling import swept_axes
-from onnxprof.analysis.statistics import per_sample_ratio, ratio, verdict
+from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, title
 from onnxprof.analysis.wording import factor, number, percent
 from onnxprof.measure.providers import CPU, is_cpu, provider_named
@@ -159,7 +159,7 @@ def _fallback(tables: Tables, index: int) -> _Found:
 def _host_copies(tables: Tables, index: int) -> _Found:
     row = tables.cases.iloc[index]
     extra_ms = row["latency_ms"] - row["without_copies_ms"]
-    if not extra_ms >= WORTHWHILE * row["latency_ms"]:
+    if not extra_ms >= WORTHWHILE * row["latency_ms"] or is_busy(tables.measurements[index]):
         return None
     return extra_ms, (
         f"Copying inputs and outputs takes {number(extra_ms)} ms of {number(row['latency_ms'])}. "
@@ -178,18 +178,26 @@ _CASE_RULES: list[Callable[[Tables, int], _Found]] = [
 
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
-    groups = series({i: c for i, c in tables.measured.items() if tables.latencies[i]}, field)
+    groups = series({i: c for i, c in tables.measured.items() if tables.trusted[i]}, field)
     names = labels(list(tables.measured.values()), without=field)
     name_of = dict(zip(tables.measured, names, strict=True))
     return ((name_of[group[0]], group) for group in groups)
 
 
+def _trusted_ms(tables: Tables, index: int) -> float:
+    estimate = tables.trusted[index]
+    assert estimate
+    return estimate.value
+
+
 def _batching(tables: Tables) -> Iterator[Finding]:
     for name, group in _named_series(tables, "batch"):
-        rates, batch = tables.cases["samples_per_s"][group], tables.cases["batch"]
+        batch = tables.cases["batch"]
+        rates = {index: batch[index] * 1e3 / _trusted_ms(tables, index) for index in group}
         first, best = group[0], max(group[1:], key=lambda index: rates[index])
         cost = per_sample_ratio(tables.measurements[first], tables.measurements[best])
-        assert cost
+        if cost is None:
+            continue
         gain, stake_ms = cost.inverse(), abs(1e3 / rates[first] - 1e3 / rates[best])
         evidence = f"batch {batch[best]} has {factor(gain)} the throughput of batch {batch[first]}"
         helps = verdict(cost) == "faster"
@@ -207,8 +215,8 @@ def _batching(tables: Tables) -> Iterator[Finding]:
 
 def _settings(tables: Tables, field: str, larger: set[int]) -> Iterator[Finding]:
     """The fastest alternative to the first value of a swept setting."""
-    latency_ms = tables.cases["latency_ms"]
     for name, group in _named_series(tables, field):
+        latency_ms = {index: _trusted_ms(tables, index) for index in group}
         first, other = group[0], min(group[1:], key=lambda index: latency_ms[index])
         cost = ratio(tables.measurements[first], tables.measurements[other])
         if first in larger or cost is None or verdict(cost) not in ("faster", "slower"):
@@ -231,6 +239,7 @@ def _noise(tables: Tables) -> Iterator[Finding]:
         (estimate, index)
         for index in tables.measured
         if (estimate := tables.latencies[index]) and estimate.low and estimate.width > NOISY_WIDTH
+        if not is_busy(tables.measurements[index])
     ]
     if noisy:
         estimate, index = min(noisy, key=lambda each: each[0].value)
@@ -238,7 +247,7 @@ def _noise(tables: Tables) -> Iterator[Finding]:
         yield Finding(
             estimate.width * estimate.value,
             f"The timings are noisy: after {rounds} the latency is known only to "
-            f"±{percent(estimate.width)}. Close other programs, or raise --budget.",
+            f"±{percent(estimate.width)}. Raise --budget to narrow it.",
             tables.labels[index] if len(tables.ids) > 1 else "",
         )
 

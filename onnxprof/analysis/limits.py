@@ -2,7 +2,7 @@
 
 import math
 
-from onnxprof.analysis.statistics import all_calls, latency, p95
+from onnxprof.analysis.statistics import all_calls, latency, p95, trusted, undisturbed
 from onnxprof.analysis.wording import number
 from onnxprof.results.recording import Measurement, Search, Status
 
@@ -17,14 +17,15 @@ TIE = 1.03
 
 def cost_ms(measurement: Measurement, search: Search) -> float:
     """What the goal minimises: the time for a call, or for a sample."""
-    estimate = latency(measurement)
+    estimate = latency(undisturbed(measurement))
     samples = measurement.case.batch or 1 if search.goal == "throughput" else 1
     return estimate.value / samples if estimate else math.inf
 
 
 def tail_ms(measurement: Measurement) -> float:
     """The 95th percentile. With too few calls for one, the slowest call stands in."""
-    return p95(measurement) or max(all_calls(measurement), default=math.inf)
+    calls = trusted(measurement)
+    return p95(calls) or max(all_calls(calls), default=math.inf)
 
 
 def excess(measurement: Measurement, search: Search) -> float:
@@ -52,7 +53,14 @@ def ranked(measurements: list[Measurement], search: Search) -> list[Measurement]
     return sorted(measurements, key=key)
 
 
+def is_untold(measurement: Measurement) -> bool:
+    """Whether it ran, but with too few undisturbed calls to be judged."""
+    return measurement.status is Status.OK and not undisturbed(measurement).turns
+
+
 def clear_losers(measurements: list[Measurement], search: Search) -> list[Measurement]:
+    if not (measurements := [each for each in measurements if not is_untold(each)]):
+        return []
     least_ms = _least_ms(measurements, search) or math.inf
     nearest = max(min(excess(m, search) for m in measurements), 1)
     return [
@@ -65,7 +73,7 @@ def clear_losers(measurements: list[Measurement], search: Search) -> list[Measur
 
 def drift_note(searched: Measurement, confirmed: Measurement) -> str | None:
     """Warns when the winner's confirmed time is no longer comparable with the short trials."""
-    before, after = latency(searched), latency(confirmed)
+    before, after = latency(trusted(searched)), latency(trusted(confirmed))
     if not before or not after or 1 / DRIFT <= after.value / before.value <= DRIFT:
         return None
     return (
@@ -80,7 +88,7 @@ def frontier(measurements: dict[int, Measurement]) -> list[int]:
     points = sorted(
         (estimate.value, (m.case.batch or 1) / estimate.value, index)
         for index, m in measurements.items()
-        if (estimate := latency(m))
+        if (estimate := latency(trusted(m)))
     )
     kept, best_rate = [], 0.0
     for _, rate, index in points:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from onnxprof.model.op_types import is_heavy, is_integer
-from onnxprof.results.case import Case
 from onnxprof.results.recording import Ceiling, Kernel, Measurement
 
 _IMPLEMENTATIONS = {"i8": "int8", "u8": "int8", "f16": "fp16", "bf16": "bf16"}
@@ -23,14 +22,32 @@ def arithmetic(kernel: Kernel) -> str:
     return "fp16" if kernel.inputs and kernel.inputs[0][0] == "float16" else "fp32"
 
 
-def ceiling_for(ceilings: list[Ceiling], case: Case) -> Ceiling | None:
+def ceiling_for(ceilings: list[Ceiling], measurement: Measurement) -> Ceiling | None:
+    """The one that took turns with the case, or else the last one before it."""
+    case = measurement.case
     wanted = (case.host, case.provider, case.threads)
-    return next((c for c in ceilings if (c.host, c.provider, c.threads) == wanted), None)
+    own = [c for c in ceilings if (c.host, c.provider, c.threads) == wanted]
+    earlier = [ceiling for ceiling in own if ceiling.group <= measurement.group]
+    return max(earlier, key=lambda ceiling: ceiling.group, default=None)
 
 
-def is_beaten(ceiling: Ceiling, measurement: Measurement) -> bool:
-    """Whether a convolution or a matrix product usually computed faster than the ceiling."""
-    if measurement.timing == "launch" or not ceiling_for([ceiling], measurement.case):
+def highest(ceilings: list[Ceiling]) -> list[Ceiling]:
+    """For each host, provider and thread count, the best rates of all its ceilings."""
+    best: dict[tuple[str, str, int], Ceiling] = {}
+    for each in ceilings:
+        old = best.setdefault(key := (each.host, each.provider, each.threads), each)
+        rates = {
+            name: max(rate, old.gflops_per_s.get(name, 0))
+            for name, rate in each.gflops_per_s.items()
+        }
+        best[key] = Ceiling(*key, old.gflops_per_s | rates, max(old.gb_per_s, each.gb_per_s))
+    return list(best.values())
+
+
+def is_beaten(ceilings: list[Ceiling], measurement: Measurement) -> bool:
+    """Whether a convolution or a matrix product usually computed faster than its ceiling."""
+    ceiling = ceiling_for(ceilings, measurement)
+    if not ceiling or measurement.timing == "launch" or not measurement.has_kernel_times:
         return False
     return any(
         kernel.flops / 1e3 > BEATEN * peak * statistics.median(kernel.turns_us) > 0

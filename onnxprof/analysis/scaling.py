@@ -10,7 +10,7 @@ from onnxprof.results.sweeps import labels, series, varying
 
 # Exponents of the size, with room for noise: 0 is a fixed cost and 1 is proportional.
 _GROWTH = ((0.15, "fixed"), (0.85, "partly fixed"), (1.15, "proportional"), (np.inf, "superlinear"))
-# A microsecond is the trace's resolution.
+# A microsecond is the resolution of a trace.
 FLOOR_MS = 1e-3
 # Times under this are too close to the profiler's own cost to show how they grow.
 TELLING_MS = 0.01
@@ -51,7 +51,10 @@ def scaling_table(tables: Tables) -> pd.DataFrame:
 
 def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
     """A column of times for each case. A row is left out unless every case has it."""
-    latency = tables.cases["latency_ms"][group].to_frame("latency").T
+    trusted_ms = [
+        estimate and estimate.value for estimate in map(tables.trusted.__getitem__, group)
+    ]
+    latency = pd.DataFrame([trusted_ms], ["latency"], group, float)
     levels = {"model": latency.dropna()}
     if all(index in tables.timed for index in group):
         frames = [tables.kernels_of[index] for index in group]

@@ -1,6 +1,7 @@
 """Latencies and ratios with 95% intervals.
 
-Calls within a turn are correlated, so intervals are built from rounds. Outliers are kept.
+Calls within a turn are correlated, so intervals are built from rounds. Latency keeps its
+outliers and its disturbed calls. A ratio, on which verdicts rest, uses only undisturbed ones.
 """
 
 import math
@@ -11,20 +12,24 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 from scipy.special import bdtr, stdtrit
 
-from onnxprof.results.recording import Measurement
+from onnxprof.results.recording import LEAST_CLEAN_TURNS, Measurement
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 TAIL = 0.025
 # With fewer calls, the 95th percentile lies beyond the slowest one.
 P95_CALLS = 20
-SETTLED_WIDTH = 0.01
+# Measuring stops once a ratio is known this closely.
+SETTLED_RATIO = 0.01
 # Two processes that run the same model differ by about this much, as their memory lies differently.
 SAME_WITHIN = 0.02
 # The least that a machine is taken to drift between two separate runs.
 DRIFT = 0.10
+# A case is busy if more than this share of its time was in disturbed calls.
+BUSY = 0.3
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,36 @@ def p95(measurement: Measurement) -> float | None:
 
 
 def settled(measurements: list[Measurement]) -> bool:
-    return all((e := latency(m)) is not None and e.width <= SETTLED_WIDTH for m in measurements)
+    """An interval need not be tighter than the difference between two processes."""
+    estimates = (latency(undisturbed(each)) for each in measurements)
+    return all(each is not None and each.width <= SAME_WITHIN for each in estimates)
+
+
+def busy_share(*measurements: Measurement) -> float | None:
+    """The share of the measured time that was in disturbed calls, if the system tells."""
+    turns = [turn for each in measurements for turn in each.turns if turn.disturbed is not None]
+    total_ms = sum(sum(turn.calls_ms) for turn in turns)
+    return max(1 - sum(sum(turn.clean_ms) for turn in turns) / total_ms, 0) if turns else None
+
+
+def is_busy(*measurements: Measurement) -> bool:
+    return (busy_share(*measurements) or 0) > BUSY
+
+
+def undisturbed(measurement: Measurement) -> Measurement:
+    """With only its undisturbed calls. If those are too few to go by, it has no turns at all."""
+    turns = [
+        replace(turn, calls_ms=turn.clean_ms, disturbed=[]) if turn.disturbed else turn
+        for turn in measurement.turns
+    ]
+    turns = [turn for turn in turns if turn.calls_ms]
+    enough = len(turns) >= min(LEAST_CLEAN_TURNS, len(measurement.turns))
+    return replace(measurement, turns=turns if enough else [])
+
+
+def trusted(measurement: Measurement) -> Measurement:
+    """What a conclusion may rest on: all of it, or on a busy machine its undisturbed calls."""
+    return undisturbed(measurement) if is_busy(measurement) else measurement
 
 
 def took_turns(a: Measurement, b: Measurement) -> bool:
@@ -99,14 +133,17 @@ def took_turns(a: Measurement, b: Measurement) -> bool:
 
 
 def ratio(a: Measurement, b: Measurement) -> Estimate | None:
-    """B's latency over A's: from paired rounds if they took turns, otherwise allowing for drift."""
-    first, second = round_medians(a), round_medians(b)
+    """B's latency over A's: from paired rounds if they took turns, otherwise allowing for drift.
+
+    It is None if either has too few undisturbed calls.
+    """
+    first, second = round_medians(undisturbed(a)), round_medians(undisturbed(b))
     if not first or not second:
         return None
     blocks: dict[int, list[float]] = defaultdict(list)
     for key in first.keys() & second.keys() if took_turns(a, b) else ():
         blocks[key[0]].append(second[key] / first[key])
-    if not blocks:
+    if sum(map(len, blocks.values())) < min(LEAST_CLEAN_TURNS, len(first), len(second)):
         return _unpaired_ratio(list(first.values()), list(second.values()))
     medians = [math.exp(statistics.median(map(math.log, each))) for each in blocks.values()]
     if len(medians) > 1:

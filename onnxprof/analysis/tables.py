@@ -6,10 +6,17 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.correction import kernel_times
+from onnxprof.analysis.correction import KernelTimes, kernel_times
 from onnxprof.analysis.roofline import add_rates, arithmetic, ceiling_for
-from onnxprof.analysis.statistics import all_calls, latency, latency_without_copies, p95
-from onnxprof.model.op_types import QUANTISING, is_heavy
+from onnxprof.analysis.statistics import (
+    all_calls,
+    busy_share,
+    latency,
+    latency_without_copies,
+    p95,
+    trusted,
+)
+from onnxprof.model.op_types import QUANTISING, may_be_heavy
 from onnxprof.results import columns
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.recording import Kernel, Measurement, Recording, Status
@@ -32,6 +39,10 @@ def title(kernel: Any) -> str:
     return str(kernel.layers[0] if kernel.layers else kernel.kernel)
 
 
+def _has_costs(measurement: Measurement) -> bool:
+    return measurement.has_kernel_times and measurement.timing != "launch"
+
+
 class Tables:
     """A recording's tables, each computed on first use. Case `i` is measurement `i`."""
 
@@ -47,11 +58,13 @@ class Tables:
             for index, m in enumerate(self.measurements)
             if m.status is Status.OK and (m.turns or m.kernels)
         }
-        # The cases whose kernel times are costs, and not launch times.
+        # The latencies that a conclusion may rest on.
+        self.trusted = [latency(trusted(measurement)) for measurement in self.measurements]
+        # The cases that have kernel times which are costs, and not launch times.
         self.timed = {
             index: case
             for index, case in self.measured.items()
-            if self.measurements[index].kernels and self.measurements[index].timing != "launch"
+            if _has_costs(self.measurements[index])
         }
 
     @cached_property
@@ -59,21 +72,23 @@ class Tables:
         """Each traced case's kernels, in the order that they ran."""
         return {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
 
+    @cached_property
+    def _times(self) -> dict[int, KernelTimes]:
+        return {i: kernel_times(m) for i, m in enumerate(self.measurements) if m.has_kernel_times}
+
     def _kernel_frame(self, index: int) -> pd.DataFrame:
         measurement = self.measurements[index]
         rows = [_kernel_row(kernel) for kernel in measurement.kernels]
         frame = table(rows, columns.KERNELS)
-        times = kernel_times(measurement)
-        launch = measurement.timing == "launch"
-        unknown = float("nan")
-        frame["case"] = self.ids[index]
-        frame["time_ms"] = unknown if launch else times.time_ms
-        frame["raw_time_ms"] = unknown if launch else times.raw_ms
-        frame["spread_ms"] = unknown if launch else times.spread_ms
-        frame["launch_ms"] = times.raw_ms if launch else unknown
-        frame["resolved"] = False if launch else times.resolved
-        frame["share"] = frame["time_ms"] / (frame["time_ms"].sum() or unknown)
-        add_rates(frame, ceiling_for(self.recording.ceilings, measurement.case))
+        frame["case"], frame["resolved"] = self.ids[index], False
+        times = self._times.get(index)
+        if times and measurement.timing == "launch":
+            frame["launch_ms"] = times.raw_ms
+        elif times:
+            frame["time_ms"], frame["raw_time_ms"] = times.time_ms, times.raw_ms
+            frame["spread_ms"], frame["resolved"] = times.spread_ms, times.resolved
+            frame["share"] = frame["time_ms"] / (frame["time_ms"].sum() or float("nan"))
+        add_rates(frame, ceiling_for(self.recording.ceilings, measurement))
         return frame
 
     @cached_property
@@ -89,7 +104,7 @@ class Tables:
         measurement, estimate = self.measurements[index], self.latencies[index]
         case, calls = measurement.case, all_calls(measurement)
         status, reason = measurement.shown_status()
-        kernels = self.kernels_of.get(index) if measurement.timing != "launch" else None
+        kernels = self.kernels_of.get(index) if _has_costs(measurement) else None
         total = None if kernels is None else kernels["time_ms"].sum()
 
         def share(column: str, *values: Any) -> float | None:
@@ -133,6 +148,13 @@ class Tables:
             "calls": len(calls) or None,
             "inference_s": measurement.inference_s or None,
             "runtime": measurement.runtime or None,
+            "busy_share": busy_share(measurement),
+            "method": "clocks"
+            if measurement.clockings
+            else "trace"
+            if measurement.probes
+            else None,
+            "call_ms": None if kernels is None else self._times[index].call_ms,
         }
 
     def _totals(self, key: str) -> pd.DataFrame:
@@ -204,12 +226,30 @@ def _kernel_row(kernel: Kernel) -> dict[str, Any]:
     }
 
 
-def total_macs(measurement: Measurement) -> int | None:
-    """Unknown as soon as one convolution or matrix product is uncounted."""
-    known = [kernel.macs for kernel in measurement.kernels if kernel.macs is not None]
-    uncounted = any(
-        kernel.macs is None and any(map(is_heavy, [kernel.op_type, *kernel.layer_types]))
+def uncounted(measurement: Measurement) -> list[str]:
+    """The operator types that may hold multiply-adds which were not counted."""
+    return [
+        op
         for kernel in measurement.kernels
-    )
-    opaque = any(k.op_type == "Partition" and k.origin == "unknown" for k in measurement.kernels)
-    return None if uncounted or opaque or not known else sum(known)
+        if kernel.macs is None
+        for op in kernel.layer_types or [kernel.op_type]
+        if may_be_heavy(op)
+    ]
+
+
+def total_macs(measurement: Measurement) -> int | None:
+    known = [kernel.macs for kernel in measurement.kernels if kernel.macs is not None]
+    return sum(known) if known and not uncounted(measurement) else None
+
+
+def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
+    """The latency less the kernels' sum, split into what was measured apart and what is left."""
+    row, trusted_latency = tables.cases.iloc[index], tables.trusted[index]
+    if pd.isna(row["remainder_ms"]):
+        return {}
+    parts = {"the call itself": row["call_ms"]} if pd.notna(row["call_ms"]) else {}
+    if trusted_latency and trusted_latency != tables.latencies[index]:
+        parts["other programs"] = row["latency_ms"] - trusted_latency.value
+    return parts | {
+        "unexplained" if parts else "remainder": row["remainder_ms"] - sum(parts.values())
+    }

@@ -55,10 +55,18 @@ def _conv_transpose(layer: _Layer) -> Cost:
     return layer.cost(prod(layer.input()) * prod(layer.input(1)[1:]), 2)
 
 
+# The input that holds the bias, for the matrix products that can have one.
+_BIAS = {"Gemm": 2, "FusedGemm": 2, "GemmFastGelu": 2, "GemmFloat8": 2, "QGemm": 6}
+_BIAS |= {"DynamicQuantizeMatMul": 4, "MatMulNBits": 5, "MatMulIntegerToFloat": 6}
+
+
 def _matmul(layer: _Layer) -> Cost:
     left = layer.input()
+    if layer.attribute("transBatchA"):
+        # The first axis is moved to stand after the batch axes, and only then is transA applied.
+        left = [*left[1:-1], left[0], left[-1]]
     inner = left[-2] if layer.attribute("transA") and len(left) > 1 else left[-1]
-    return layer.cost(prod(layer.output()) * inner, 2 if "Gemm" in layer.node.op else None)
+    return layer.cost(prod(layer.output()) * inner, _BIAS.get(layer.node.op))
 
 
 def _einsum(layer: _Layer) -> Cost:

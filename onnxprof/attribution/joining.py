@@ -1,12 +1,11 @@
 """Completes a measurement with its kernels, each tied to the layers of the user's model."""
 
-import contextlib
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from onnxprof.attribution.costs import has_rule, layer_cost
-from onnxprof.attribution.kernels import Attributed, kernel_records, place_kernels, read_optimised
+from onnxprof.attribution.kernels import Attributed, kernel_records, place_kernels
 from onnxprof.errors import InputError
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
@@ -22,10 +21,7 @@ KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
 
 
 def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
-    optimised = None
-    with contextlib.suppress(InputError):
-        optimised = read_optimised(tracing.graph) if tracing.graph else None
-    attributed = place_kernels(plan.source.graph, tracing, optimised)
+    attributed = place_kernels(plan.source.graph, tracing)
     key = (plan.source.path, plan.inputs)
     if key not in known:
         layers = [layer for each in attributed.placed for layer in each.placement.layers]

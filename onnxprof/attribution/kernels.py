@@ -1,25 +1,21 @@
 """Joins a trace, the runtime's optimised graph and the user's graph into kernel records."""
 
-from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from onnxprof.attribution.costs import Cost, layer_cost
 from onnxprof.attribution.fusion import Step
 from onnxprof.attribution.placing import Placement, attribute, folded_layers
+from onnxprof.attribution.traffic import Traffic, source_traffic, traced_traffic
+from onnxprof.measure.optimised import match_kernels
 from onnxprof.measure.providers import short_name
 from onnxprof.measure.trace import Traced, Tracing
-from onnxprof.model.file import read_model
-from onnxprof.model.graph import LOOPS, Graph, Node, Tensor, read_graph, sort_nodes, tensor_bytes
-from onnxprof.model.names import name_tensors
+from onnxprof.model.graph import LOOPS, Graph, Node, Tensor
 from onnxprof.model.op_types import QUANTISING, VIEWS, family, is_heavy
 from onnxprof.results.recording import Kernel
 
-# These read no more of their first input than they write.
-_SELECTIONS = ("Gather", "GatherND", "GatherElements", "Slice")
 # An integer tensor this small is a shape or part of one.
 MAX_SHAPE_ELEMENTS = 8
 
@@ -40,20 +36,13 @@ class Attributed:
     folded: list[Node]
 
 
-def read_optimised(path: Path) -> Graph:
-    proto = read_model(path).graph
-    name_tensors(proto)
-    sort_nodes(proto)
-    return read_graph(proto)
-
-
-def place_kernels(source: Graph, tracing: Tracing, optimised: Graph | None) -> Attributed:
-    if optimised:
+def place_kernels(source: Graph, tracing: Tracing) -> Attributed:
+    if optimised := tracing.graph:
         steps = {node: Step(node.key, node.op, node) for node in optimised.nodes}
         placements = attribute(source, list(steps.values()), optimised)
         placed = [
             Placed(node, placements[steps[node]] if node else Placement("unknown"))
-            for node in _match(tracing.kernels, optimised)
+            for node in match_kernels(tracing.kernels, optimised)
         ]
     else:
         by_name = _steps_by_name(source, tracing)
@@ -64,37 +53,6 @@ def place_kernels(source: Graph, tracing: Tracing, optimised: Graph | None) -> A
     certain &= bool(optimised) or not any(node.owner for node in source.nodes)
     folded = folded_layers(source, placements) if certain else []
     return Attributed(source, optimised, placed, folded)
-
-
-def _match(kernels: list[Traced], graph: Graph) -> list[Node | None]:
-    """Find each traced kernel in the saved graph: by name, and unnamed ones by their order."""
-    bodies: dict[Node | None, dict[str, list[Node]]] = defaultdict(lambda: defaultdict(list))
-    for node in graph.nodes:
-        bodies[node.owner][node.body].append(node)
-    children: dict[int | None, list[int]] = defaultdict(list)
-    for index, kernel in enumerate(kernels):
-        children[kernel.parent].append(index)
-    matched: list[Node | None] = [None] * len(kernels)
-    for parent, indices in children.items():
-        owner = None if parent is None else matched[parent]
-        if parent is not None and owner is None:
-            continue
-        names = {kernels[index].name for index in indices}
-        # Where both branches of an If have a node of one name, prefer the branch that ran.
-        likeliest = sorted(
-            bodies[owner].values(), key=lambda body: sum(n.key not in names for n in body if n.key)
-        )
-        waiting: dict[tuple[str, str], deque[Node]] = defaultdict(deque)
-        for node in (node for body in likeliest for node in body):
-            waiting[node.op, node.key].append(node)
-        for index in indices:
-            kernel = kernels[index]
-            unnamed = kernel.name.removeprefix(f"{kernel.op_type}_").isdigit()
-            found = waiting[kernel.op_type, kernel.name] or (
-                unnamed and waiting[kernel.op_type, ""]
-            )
-            matched[index] = found.popleft() if found else None
-    return matched
 
 
 def _steps_by_name(source: Graph, tracing: Tracing) -> list[Step | None]:
@@ -130,7 +88,7 @@ def kernel_records(
     tracing: Tracing, attributed: Attributed | None, shapes: Mapping[str, Tensor]
 ) -> list[Kernel]:
     averages = tracing.averages
-    times_us = averages.self_us.round(2).T.tolist()
+    times_us = averages.self_us.round(3).T.tolist()
     kept: dict[int, Kernel] = {}
     for index, traced in enumerate(tracing.kernels):
         calls = float(averages.calls[index])
@@ -212,24 +170,19 @@ def _with_work(record: Kernel, placement: Placement, shapes: Mapping[str, Tensor
 def _with_traffic(
     record: Kernel, placed: Placed, attributed: Attributed, shapes: Mapping[str, Tensor]
 ) -> Kernel:
-    traffic: _Traffic | None
+    traffic: Traffic | None
     if placed.node and attributed.optimised:
-        traffic = _traced_traffic(record, placed.node, attributed.optimised)
+        traffic = traced_traffic(record, placed.node, attributed.optimised)
     else:
-        traffic = _source_traffic(placed.placement.layers, attributed.source, shapes)
+        traffic = source_traffic(placed.placement.layers, attributed.source, shapes)
     if traffic is None:
         return record
-    reads, weights, writes = ([tensor_bytes(tensor) for tensor in part] for part in traffic)
-    read, written = sum(reads) + sum(weights), sum(writes)
-    if record.op_type in VIEWS | LOOPS | {"If"}:
-        read = written = 0
-    elif record.op_type in _SELECTIONS:
-        read = min(read, written + min(reads, default=0))
+    calls = 0 if record.op_type in VIEWS | LOOPS | {"If"} else record.calls
     return replace(
         record,
-        read_bytes=round(read * record.calls),
-        written_bytes=round(written * record.calls),
-        parameter_bytes=sum(weights),
+        read_bytes=round(traffic.read * calls),
+        written_bytes=round(traffic.written * calls),
+        parameter_bytes=traffic.parameters,
     )
 
 
@@ -238,36 +191,3 @@ def _total(values: list[int | None], calls: float) -> int | None:
     if len(known) < len(values):
         return None
     return sum(known) * int(calls) if calls.is_integer() else round(sum(known) * calls)
-
-
-_Traffic = tuple[list[Tensor], list[Tensor], list[Tensor]]
-
-
-def _traced_traffic(record: Kernel, node: Node, graph: Graph) -> _Traffic:
-    """Activations, weights and results. The trace omits weights that the kernel has repacked."""
-    weights = [graph.constants[name] for name in node.inputs if name in graph.constants]
-    constants = Counter(map(repr, weights))
-    spare = len(record.inputs) - sum(bool(n) and n not in graph.constants for n in node.inputs)
-    reads = []
-    for tensor in reversed(record.inputs):
-        if spare > 0 and constants[repr(tensor)]:
-            constants[repr(tensor)] -= 1
-            spare -= 1
-        else:
-            reads.append(tensor)
-    return reads, weights, record.outputs
-
-
-def _source_traffic(
-    layers: list[Node], graph: Graph, shapes: Mapping[str, Tensor]
-) -> _Traffic | None:
-    made = {name for layer in layers for name in layer.outputs if name}
-    used = {name for layer in layers for name in layer.inputs if name}
-    if not layers or not all(name in shapes for name in made ^ used):
-        return None
-    reads, weights = (used - made) - graph.static, (used - made) & graph.static
-    return (
-        [shapes[n] for n in reads],
-        [shapes[n] for n in weights],
-        [shapes[n] for n in made - used],
-    )

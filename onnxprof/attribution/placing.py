@@ -28,6 +28,8 @@ from onnxprof.model.op_types import (
 )
 from onnxprof.results.recording import Origin
 
+CONTROL = ("If", "Loop", "Scan")
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -40,7 +42,37 @@ class Placement:
 def attribute(source: Graph, steps: list[Step], optimised: Graph | None) -> dict[Step, Placement]:
     """Place steps, which are given in an order that they can run in."""
     placer = _Placer(source, steps, optimised)
-    return {step: placer.place(step) for step in steps}
+    placements = {step: placer.place(step) for step in steps}
+    if optimised:
+        _adopt_parts(placements, optimised)
+    return placements
+
+
+def _adopt_parts(placements: dict[Step, Placement], optimised: Graph) -> None:
+    """Some parts of an expanded layer never read its input, such as those that make a constant.
+
+    Each belongs to the same layer as the part that reads its result, or whose body it is in.
+    """
+    step_of = {step.node: step for step in placements}
+    for step in reversed(placements):
+        if placements[step].origin != "unknown" or not step.node:
+            continue
+        if not (waiting := [name for name in step.node.outputs if rewrites.EXPANDED.match(name)]):
+            continue
+        found = [placements[step_of[step.node.owner]]] if step.node.owner else []
+        while waiting:
+            for reader in optimised.consumers.get(waiting.pop(), ()):
+                found.append(placement := placements[step_of[reader]])
+                waiting += reader.outputs if placement.origin == "inserted" else ()
+        expanded = (layer for each in found for layer in each.layers if layer.op not in CONTROL)
+        if layer := next(expanded, None):
+            placements[step] = Placement("model", [layer], continued=True)
+
+
+def _expansion(names: Iterable[str]) -> tuple[str, ...] | None:
+    """The type and the number of the expanded layer that the first such tensor is inside."""
+    match = next(filter(None, map(rewrites.EXPANDED.match, names)), None)
+    return match.groups("") if match else None
 
 
 class _Placer:
@@ -67,6 +99,13 @@ class _Placer:
             if name in source.producer
         }
         self.made = {self.value(name) for name in self.anchors}
+        # The layer of each expansion, where the part that writes its output still shows that.
+        self.expansions = {
+            expansion: layer
+            for step in steps
+            if step.node and (layer := source.producer.get(step.node.outputs[0]))
+            if (expansion := _expansion(step.node.inputs)) and expansion[0] == layer.op
+        }
         self.alias: dict[str, str] = {}
         self.inside: dict[str, Node] = {}
         self.owned: set[Node] = set()
@@ -129,8 +168,8 @@ class _Placer:
 
     def _expanded_op(self, step: Step) -> str | None:
         names = (*step.node.inputs, *step.node.outputs) if step.node else ()
-        match = next(filter(None, map(rewrites.EXPANDED.match, names)), None)
-        return match[1] if match and step not in self.seeds else None
+        expansion = _expansion(names)
+        return expansion[0] if expansion and step not in self.seeds else None
 
     def place(self, step: Step) -> Placement:
         inputs = self._input_aliases(step)
@@ -143,6 +182,8 @@ class _Placer:
                 self.inside[step.node.outputs[0]] = self.inside[step.node.inputs[0]]
             return Placement("inserted")
         if (op := self._expanded_op(step)) and (part := self._place_part(step, op, inputs)):
+            return part
+        if part := self._place_blocked_part(step, inputs):
             return part
         ends = self._anchored_ends(step)
         seed = self.seeds.get(step) or (None if ends else self._reader(inputs, family(step.op)))
@@ -160,7 +201,8 @@ class _Placer:
     def _input_aliases(self, step: Step) -> list[str]:
         if not step.node or not self.optimised:
             return []
-        return [self.alias.get(name, name) for name in self.optimised.dynamic_inputs(step.node)]
+        names = self.optimised.dynamic_inputs(step.node)
+        return [self.alias.get(name, name.removeprefix(rewrites.WIDENED)) for name in names]
 
     def _anchored_ends(self, step: Step) -> list[str]:
         """The step's outputs as source tensors, if they are anchors or are converted to anchors."""
@@ -173,8 +215,9 @@ class _Placer:
         while waiting:
             for reader in self.optimised.consumers.get(waiting.pop(), ()):
                 if reader in self.conversions:
-                    if reader.outputs[0] in self.source.producer:
-                        return [reader.outputs[0]]
+                    name = reader.outputs[0].removeprefix(rewrites.WIDENED)
+                    if name in self.source.producer:
+                        return [name]
                     waiting.append(reader.outputs[0])
         return []
 
@@ -191,6 +234,8 @@ class _Placer:
         """One of the kernels that a layer without a kernel of its own was expanded into."""
         assert step.node
         started = [self.inside[name] for name in step.node.inputs if name in self.inside]
+        if known := self.expansions.get(_expansion((*step.node.outputs, *step.node.inputs)) or ()):
+            started = [known]
         readers = (self._reader([name], op) for name in inputs)
         opened = (
             n for name in inputs for n in self.readers.get(self.value(name), ()) if n.op == op
@@ -206,6 +251,23 @@ class _Placer:
         self.owned.add(layer)
         self.made.update(map(self.value, layer.outputs))
         return Placement("model", [layer], continued)
+
+    def _place_blocked_part(self, step: Step, inputs: list[str]) -> Placement | None:
+        """A part of an expanded activation that runs in a blocked layout."""
+        node = step.node
+        if not node or step in self.seeds or not node.outputs[0].startswith("reorder"):
+            return None
+        started = next((self.inside[name] for name in node.inputs if name in self.inside), None)
+        if not started and (step.op not in rewrites.FIRST_PARTS or self._reader(inputs, step.op)):
+            return None
+        if not (layer := started or self._reader(inputs, rewrites.FIRST_PARTS[step.op])):
+            return None
+        self.alias[node.outputs[0]] = layer.outputs[0]
+        if step.op not in rewrites.LAST_PARTS:
+            self.inside[node.outputs[0]] = layer
+        self.owned.add(layer)
+        self.made.add(self.value(layer.outputs[0]))
+        return Placement("model", [layer], continued=bool(started))
 
     def _place_partition(self, step: Step) -> Placement:
         seeds = [layer for name in step.members if (layer := self._named(name))]

@@ -13,7 +13,12 @@ DECORATIONS = re.compile(
 # Put before a tensor's name where the CPU computes an fp16 layer in fp32.
 WIDENED = "InsertedPrecisionFreeCast_"
 BLOCKED = re.compile(rf"(?:{WIDENED})?(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
-EXPANDED = re.compile(rf"(?:{WIDENED})?_inlfunc_([A-Za-z0-9]+)")
+# The tensors inside an expanded layer are named after its type, and numbered after the first.
+EXPANDED = re.compile(rf"(?:{WIDENED})?_inlfunc_([A-Za-z0-9]+)(_token_\d+)?")
+# In a blocked layout an expanded layer's tensors lose those names. It is then known by the type of
+# its first kernel, and it ends with one of the last types.
+FIRST_PARTS = {"HardSigmoid": "HardSwish", "Sigmoid": "Swish", "QuickGelu": "Swish"}
+LAST_PARTS = ("Mul", "QuickGelu")
 NO_OPS = ("Identity", "Dropout")
 INTO_WEIGHTS = frozenset({"BatchNormalization", "Add", "Mul", "Div"})
 # Of what comes before it, a convolution or a matrix product can take in only these.

@@ -73,7 +73,7 @@ class Measuring(_Swept):  # type: ignore[misc, valid-type]
     ] = None
     warmup: Annotated[int | None, one(MEASURING, "Untimed calls after the first.")] = None
     budget: Annotated[
-        float | None, one(MEASURING, "Seconds to measure for. Default: 30; compare 20; tune 120.")
+        float | None, one(MEASURING, "Seconds to measure for. Default: 25; compare 20; tune 120.")
     ] = None
     timeout: Annotated[
         float | None, one(MEASURING, "Seconds to wait for one load or call. Default: 300.")

@@ -151,6 +151,7 @@ class _Dispatcher:
         part = replace(
             self.recording,
             sources=[source],
+            ceilings=[],
             settings=settings,
             measurements=[replace(m, kernels=m.kernels[:1], turns=[]) for m in done],
         )
@@ -213,7 +214,7 @@ class _Dispatcher:
         found = [replace(m, group=first_group + m.group) for m in part.measurements]
         put_cases(recording, source.name, host, found)
         recording.machines |= part.machines
-        recording.ceilings += [c for c in part.ceilings if c not in recording.ceilings]
+        recording.ceilings += [replace(c, group=first_group + c.group) for c in part.ceilings]
         for note in part.notes:
             recording.note(note)
         for field in ("weights", "layers", "weight_bytes"):

@@ -17,7 +17,7 @@ from onnxprof.measure.outputs import output_error
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import is_cpu
-from onnxprof.measure.turns import Schedule
+from onnxprof.measure.turns import schedule_for
 from onnxprof.measure.untimed import UntimedWorker
 from onnxprof.prepare.planning import Planner
 from onnxprof.results.case import SETTING_AXES, Case, Side
@@ -66,7 +66,7 @@ def _compare_models(
     with hosts[0].untimed_worker() as for_a, hosts[1].untimed_worker() as for_b:
         plans = [p for a, b in matches for p in _checked(first[a], second[b], (for_a, for_b))]
     _store(recording, [plan.measurement for plan in plans])
-    schedule = Schedule(settings.budget or DEFAULT_BUDGET_S, settings.runs, settings.warmup)
+    schedule = schedule_for(settings, DEFAULT_BUDGET_S)
     recording.measurements = [
         m.skipped("the other side could not run") if m.status is Status.PENDING else m
         for m in measure_pairs(plans, schedule, context, recording.keeper(recording.measurements))

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxprof.analysis.statistics import settled
-from onnxprof.commands.steps.cases import measure_cases
-from onnxprof.commands.steps.ceilings import add_ceilings
+from onnxprof.commands.steps.ceilings import measure_with_ceilings
 from onnxprof.commands.steps.run import Run, stem
 from onnxprof.errors import InputError
 from onnxprof.measure.context import Context
@@ -23,9 +22,9 @@ from onnxprof.results.settings import Settings, pick
 from onnxprof.sources.resolving import resolve
 from onnxprof.text import counted
 
-CASE_BUDGET_S = 1.5
-# These only estimate the run's length: the time to start and check a case, and a core's usual rate.
-START_S, FLOPS_PER_S = 2.0, 40e9
+CASE_BUDGET_S = 3.0
+# These only estimate the run's length: the time to build and check a case, and a core's usual rate.
+START_S, FLOPS_PER_S = 0.5, 40e9
 LONG_RUN_S = 30
 
 # An entry, and those of its cases that can run.
@@ -70,7 +69,6 @@ def ops(
         # A model's layers take turns with the model. A suite's are too large to be held together.
         for together in [pending] if wholes else [[each] for each in pending]:
             _measure(recording, wholes, together, host)
-        add_ceilings(recording, host)
     return recording
 
 
@@ -95,10 +93,12 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
             each_s * sum(plan.measurement.may_run for plan in plans) or CASE_BUDGET_S,
             settings.runs,
             settings.warmup,
+            strict=settings.budget is not None,
             settled=settled,
             first_group=recording.next_group(),
         )
-        measure_cases(
+        measure_with_ceilings(
+            recording,
             [*wholes, *plans],
             schedule,
             context,

@@ -8,13 +8,12 @@ from msgspec.structs import replace
 
 from onnxprof.analysis.statistics import settled
 from onnxprof.cluster.dispatch import connect, sweep_cluster
-from onnxprof.commands.steps.cases import measure_cases
-from onnxprof.commands.steps.ceilings import add_ceilings
+from onnxprof.commands.steps.ceilings import measure_with_ceilings
 from onnxprof.commands.steps.run import Run, stem
 from onnxprof.errors import InputError
 from onnxprof.measure.context import Context
 from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.turns import Schedule
+from onnxprof.measure.turns import schedule_for
 from onnxprof.model.file import external_files, read_model
 from onnxprof.prepare.planning import Planner
 from onnxprof.prepare.user_data import input_files
@@ -25,7 +24,7 @@ from onnxprof.results.storage import read_recording
 from onnxprof.sources.resolving import resolve
 from onnxprof.sources.zoo import is_model_name, sha256
 
-DEFAULT_BUDGET_S = 30.0
+DEFAULT_BUDGET_S = 25.0
 
 
 def profile(
@@ -66,7 +65,6 @@ def sweep_models(recording: Recording, host: Host) -> None:
                 resuming.fail_model(recording, source.name, host.name, str(error))
     if len(refusals) == len(recording.sources) and not any(m.turns for m in recording.measurements):
         raise refusals[0]
-    add_ceilings(recording, host)
 
 
 def sweep_model(recording: Recording, source: Source, host: Host) -> None:
@@ -77,15 +75,11 @@ def sweep_model(recording: Recording, source: Source, host: Host) -> None:
     with Planner(source, host) as planner:
         plans = [plan for plan in planner.plans() if plan.case not in done]
     resuming.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
-    schedule = Schedule(
-        budget_s=settings.budget or DEFAULT_BUDGET_S,
-        runs=settings.runs,
-        warmup=settings.warmup,
-        settled=settled,
-        first_group=recording.next_group(),
+    schedule = schedule_for(
+        settings, DEFAULT_BUDGET_S, settled=settled, first_group=recording.next_group()
     )
     keep = recording.keeper([plan.measurement for plan in plans])
-    measure_cases(plans, schedule, host.context, keep)
+    measure_with_ceilings(recording, plans, schedule, host.context, keep)
 
 
 def _find_sources(

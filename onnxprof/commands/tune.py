@@ -12,8 +12,23 @@ from typing import Any
 
 from msgspec import structs
 
-from onnxprof.analysis.limits import TIE, clear_losers, cost_ms, drift_note, excess, ranked
-from onnxprof.analysis.statistics import P95_CALLS, per_sample_ratio, ratio, verdict
+from onnxprof.analysis.limits import (
+    TIE,
+    clear_losers,
+    cost_ms,
+    drift_note,
+    excess,
+    is_untold,
+    ranked,
+)
+from onnxprof.analysis.statistics import (
+    P95_CALLS,
+    is_busy,
+    per_sample_ratio,
+    ratio,
+    settled,
+    verdict,
+)
 from onnxprof.commands.steps.cases import measure_cases
 from onnxprof.commands.steps.pairs import measure_pairs
 from onnxprof.commands.steps.run import Run, stem
@@ -21,7 +36,7 @@ from onnxprof.errors import InputError
 from onnxprof.measure.host import working_host
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.providers import provider_named
-from onnxprof.measure.turns import Schedule
+from onnxprof.measure.turns import Schedule, schedule_for
 from onnxprof.model.model import load_whole, save_whole
 from onnxprof.prepare.planning import Planner
 from onnxprof.results.case import Case
@@ -103,6 +118,11 @@ class _Tuner:
         order = self._wave(first, FIRST_SHARE)
         if default is None or not order:
             return None
+        # Load slows many threads more than few, so a setting that it hid may be the best one.
+        if any(map(is_untold, self.found.values())):
+            self.search.too_busy = True
+            self._record(default, None)
+            return None
         larger = asked[1:] or [batch for batch in BATCHES if batch > (default.batch or 1)]
         if self.search.goal == "throughput" and len(asked) != 1:
             order = self._grow(order, larger)
@@ -128,9 +148,8 @@ class _Tuner:
 
     def _schedule(self, share: float, **fields: Any) -> Schedule:
         settings, group = self.recording.settings, self.recording.next_group()
-        return Schedule(
-            self.budget_s * share, settings.runs, settings.warmup, first_group=group, **fields
-        )
+        whole = schedule_for(settings, DEFAULT_BUDGET_S, first_group=group, **fields)
+        return replace(whole, budget_s=whole.budget_s * share)
 
     def _wave(self, plans: list[Plan], share: float) -> list[Case]:
         """Measure the plans afresh, in turns. The cases that ran come back, the best first."""
@@ -169,6 +188,8 @@ class _Tuner:
             leaders = {setting for setting in leaders if self._still_gaining(setting, wave, sizes)}
         if batches:
             why = "--budget ran out" if leaders else "smaller ones broke a limit or gained nothing"
+            if not leaders and any(map(is_untold, self.found.values())):
+                why = "the machine was too busy to judge smaller ones"
             self.recording.note(f"Batches from {batches[0]} up were not tried: {why}.")
         return order
 
@@ -187,15 +208,20 @@ class _Tuner:
             plans = [self.plans[case] for case in cases if self.found[case].may_run]
             schedule = self._schedule(CONFIRM_SHARE)
             if len(plans) < 2:
-                schedule = replace(schedule, min_rounds=P95_CALLS)
+                schedule = replace(schedule, min_rounds=P95_CALLS, settled=settled)
                 measure_cases(plans, schedule, self.context, self._keep)
             else:
                 measure_pairs(plans, schedule, self.context, self._keep, P95_CALLS)
+            both = self.found[default], self.found[candidate]
+            compared = per_sample_ratio if self.search.goal == "throughput" else ratio
+            found = verdict(compared(*both))
+            undecided = len(plans) == 2 and found == "inconclusive" and is_busy(*both)
+            if undecided or any(map(is_untold, both)):
+                self.search.too_busy = True
+                return None
             if not self._meets(candidate):
                 continue
-            compared = per_sample_ratio if self.search.goal == "throughput" else ratio
-            faster = verdict(compared(self.found[default], self.found[candidate])) == "faster"
-            best = candidate if faster or not self._meets(default) else default
+            best = candidate if found == "faster" or not self._meets(default) else default
             if best == candidate and (note := drift_note(searched[best], self.found[best])):
                 self.recording.note(note)
             return best
@@ -206,7 +232,7 @@ class _Tuner:
         self.search.default = cases.index(default)
         if best:
             self.search.best = cases.index(best)
-        else:
+        elif not self.search.too_busy:
             misses = {i: excess(m, self.search) for i, m in enumerate(self.recording.measurements)}
             over = [index for index, miss in misses.items() if 1 < miss < math.inf]
             self.search.nearest_miss = min(over, key=misses.__getitem__, default=None)

@@ -61,7 +61,7 @@ def from_trace(path: Path, model: Path | None) -> Recording:
 def _attributed(tracing: Tracing, path: Path, model: Path) -> Attributed:
     with tempfile.TemporaryDirectory() as scratch:
         graph = open_model(model, model.stem, Path(scratch)).graph
-    attributed = place_kernels(graph, tracing, None)
+    attributed = place_kernels(graph, tracing)
     if not any(placed.placement.layers for placed in attributed.placed):
         raise InputError(
             f"No kernel of {path} is named after a layer of {model}. Give the model that was "

@@ -14,6 +14,8 @@ from onnxprof.model.model import Model, open_model
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement
 
+MAX_INLINE_BYTES = 500_000_000
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -27,6 +29,8 @@ class Plan:
     input_shapes: Mapping[str, list[int]] = field(default_factory=dict)
     # A lower bound for the memory that one session takes.
     least_bytes: int = 0
+    # False for the ceilings, of which only the kernels count.
+    needs_latency: bool = True
 
     @property
     def case(self) -> Case:
@@ -35,6 +39,15 @@ class Plan:
     @property
     def recipe(self) -> Recipe:
         return self.host.recipe(self.runs, self.case)
+
+    @property
+    def weights_apart(self) -> bool:
+        """Whether a copy of the model keeps its weights in a file of their own.
+
+        Such weights are mapped into memory rather than read, which can change a kernel's speed.
+        So a copy does as the original does, unless it could outgrow the limit of one file.
+        """
+        return bool(self.runs.external) or self.runs.weight_bytes > MAX_INLINE_BYTES
 
     def knowing(self, measurement: Measurement) -> Self:
         return replace(self, measurement=measurement)

@@ -41,22 +41,35 @@ def write_probe(folder: Path) -> ProbeFiles:
     return files
 
 
-def calibrate(trace: Trace, plain_ms: float, rounds: list[int], model: Averages) -> list[Probe]:
-    """The profiler's cost in each turn: a profiled node's duration less its unprofiled time."""
-    turns = [range(i * CALLS_PER_TURN, (i + 1) * CALLS_PER_TURN) for i in range(len(rounds))]
+def calibrate(
+    trace: Trace, plain_ms: float, wanted: dict[int, tuple[int, int]], model: Averages
+) -> list[Probe]:
+    """The profiler's cost in each turn: a profiled node's duration less its unprofiled time.
+
+    `wanted` has the round and the block of each turn to calibrate, by its position in the trace.
+    """
+    if not wanted:
+        return []
+    turns = [range(i * CALLS_PER_TURN, (i + 1) * CALLS_PER_TURN) for i in wanted]
     chain = trace.average(turns)
     true_us = plain_ms * 1e3 / (2 * CHAIN_NODES)
     small = np.array([kernel.op_type == "Abs" for kernel in trace.kernels])
     return [
         Probe(
             round=number,
+            block=block,
             small_us=round(max(float(row[small].mean()) - true_us, 0.0), 3),
             large_us=round(max(float(row[~small].mean()) - true_us, 0.0), 3),
             gap_us=round(float(gap_us), 3),
             model_gap_us=round(float(model_gap_us), 3),
             body_gap_us=round(float(body_gap_us), 3),
         )
-        for number, row, gap_us, model_gap_us, body_gap_us in zip(
-            rounds, chain.self_us, chain.gap_us, model.gap_us, model.body_gap_us, strict=True
+        for (number, block), row, gap_us, model_gap_us, body_gap_us in zip(
+            wanted.values(),
+            chain.self_us,
+            chain.gap_us,
+            model.gap_us,
+            model.body_gap_us,
+            strict=True,
         )
     ]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
+
+from onnxprof.model.graph import Graph
 
 Tensors = list[tuple[str, list[int]]]
 Ints = NDArray[np.int64]
@@ -40,9 +42,9 @@ class Averages:
     self_us: Floats
     calls: Floats
     nested_calls: Floats
-    # The usual time between two nodes, and the mean time between two nodes of a body.
-    gap_us: Floats
-    body_gap_us: Floats
+    # In a trace: the usual time between two nodes, and the mean time between two nodes of a body.
+    gap_us: Floats = field(default_factory=lambda: np.zeros(0))
+    body_gap_us: Floats = field(default_factory=lambda: np.zeros(0))
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,14 @@ class Trace:
     event_children: Ints
     event_gap_us: Floats
 
-    def average(self, turns: list[range], trimmed: bool = True) -> Averages:
+    def average(self, turns: Sequence[Sequence[int]], trimmed: bool = True) -> Averages:
         """Average each turn over its middle half of runs, which the median latency describes.
 
         A median for each kernel would not do: durations are whole microseconds.
         """
         turn_of_run = np.full(len(self.run_us), -1)
         for number, runs in enumerate(turns):
-            by_time = runs.start + np.argsort(self.run_us[runs.start : runs.stop])
+            by_time = sorted(runs, key=self.run_us.__getitem__)
             ends = (len(runs) + 1) // 4 if trimmed else 0
             turn_of_run[by_time[ends : len(runs) - ends]] = number
         run_counts = np.bincount(turn_of_run[turn_of_run >= 0], minlength=len(turns))
@@ -95,10 +97,13 @@ def _middle_mean(values: Floats) -> float:
 
 @dataclass(frozen=True)
 class Tracing:
-    """What a profiled session saw."""
+    """The kernels of a case, and their times from either method."""
 
     kernels: list[Traced]
     averages: Averages
     # The optimised graph, if the runtime could save it, and each provider's groups of nodes.
-    graph: Path | None = None
+    graph: Graph | None = None
     partitions: list[tuple[str, list[str]]] | None = None
+
+    def with_turns(self, self_us: Floats) -> Tracing:
+        return replace(self, averages=replace(self.averages, self_us=self_us))

@@ -5,6 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnxprof.measure import nvidia
 from onnxprof.measure.case_workers import CaseWorkers
@@ -12,16 +13,20 @@ from onnxprof.measure.context import Context
 from onnxprof.measure.machine import available_bytes
 from onnxprof.measure.process import WorkerError
 from onnxprof.results.recording import Measurement, Status
+from onnxprof.results.settings import Settings
 
 # The fewest rounds that give a distribution-free 95% interval for a median.
 MIN_ROUNDS = 6
 # Stopping on a tight interval any earlier would mostly reward luck.
-SETTLED_ROUNDS = 12
+SETTLED_ROUNDS = 10
 MAX_ROUNDS = 200
 # `--runs` are spread over this many rounds.
 FIXED_ROUNDS = 20
-# Slow models may overrun the budget by this factor to reach MIN_ROUNDS.
+# Where no budget was given, slow models may overrun the default by this factor to reach MIN_ROUNDS.
 OVERRUN = 4
+# A quick model's answer is as good as it gets after this many undisturbed rounds: what is left of
+# its interval is then the machine's drift. A budget that the user gave can buy more.
+ENOUGH_ROUNDS = 36
 # The most cases that take turns together, which bounds the processes and open files.
 MAX_GROUP = 32
 # Another case starts only with this many times its expected memory free.
@@ -38,8 +43,10 @@ class Schedule:
     warmup: int | None = None
     # Whether kernels are timed too, or only whole calls.
     traced: bool = True
+    # Whether the user gave the budget. It is then kept, even at the price of fewer rounds.
+    strict: bool = False
     min_rounds: int = MIN_ROUNDS
-    settled: Callable[[list[Measurement]], bool] = lambda _: False
+    settled: Callable[[list[Measurement]], bool] | None = None
     # Called after each round. It returns the cases that need no more turns.
     retire: Callable[[list[Measurement]], list[Measurement]] = lambda _: []
     # With 2, each pair of neighbouring cases is kept in one group.
@@ -50,6 +57,11 @@ class Schedule:
     origin_s: float | None = None
 
 
+def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedule:
+    budget_s, strict = settings.budget or default_s, settings.budget is not None
+    return Schedule(budget_s, settings.runs, settings.warmup, strict=strict, **fields)
+
+
 def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) -> None:
     """On an interrupt, what was measured is collected before the interrupt is raised again."""
     waiting = deque(cases)
@@ -58,9 +70,12 @@ def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) 
         if not waiting:
             return
         group: list[CaseWorkers] = []
+        loading = context.clock()
         try:
             _start_group(waiting, group, number, schedule.together, context, len(cases))
-            take_turns(group, schedule, context, started, len(group) / len(cases))
+            # The budget covers loading, warming up and calibrating too.
+            share = (len(group) or 1) / len(cases)
+            take_turns(group, schedule, context, started, loading + schedule.budget_s * share)
             context.progress("Reading traces", None)
             _collect(group, None)
         except KeyboardInterrupt:
@@ -128,39 +143,60 @@ def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
 
 
 def take_turns(
-    group: list[CaseWorkers],
-    schedule: Schedule,
-    context: Context,
-    origin_s: float,
-    share: float = 1.0,
+    group: list[CaseWorkers], schedule: Schedule, context: Context, origin_s: float, due_s: float
 ) -> None:
     """Run rounds, in which each case has one turn, until the schedule says stop."""
     started = context.clock()
-    budget_s = schedule.budget_s * share
     rounds = min(schedule.runs, FIXED_ROUNDS) if schedule.runs else MAX_ROUNDS
     active = list(group)
     for number in range(rounds if group else 0):
         first = number % len(active)
         for case in active[first:] + active[:first]:
-            done = number / rounds if schedule.runs else (context.clock() - started) / budget_s
-            context.progress(f"Measuring, round {number + 1}", min(done, 1.0))
+            spent = (context.clock() - started) / max(due_s - started, 1e-3)
+            done = number / rounds if schedule.runs else min(spent, 1.0)
+            context.progress(f"Measuring, round {number + 1}", done)
             calls = case.calls_per_turn()
             if schedule.runs:
                 calls = schedule.runs // rounds + (number < schedule.runs % rounds)
             with _costs_one_case(case):
-                # Neither session of a case should always be the one that goes first.
-                if number % 2:
-                    case.trace_turn(number, calls)
-                start_s = round(context.clock() - origin_s, 3)
-                case.time_turn(number, schedule.block, start_s, calls)
-                if not number % 2:
-                    case.trace_turn(number, calls)
+                _turn(case, number, schedule.block, calls, lambda: context.clock() - origin_s)
         context.save()
-        running = [case.measurement for case in active if case.measurement.status is Status.OK]
-        kept = {id(m) for m in running} - {id(m) for m in schedule.retire(running)}
-        active = [case for case in active if id(case.measurement) in kept]
-        spent = (context.clock() - started) / budget_s
-        over = spent >= (1 if number + 1 >= schedule.min_rounds else OVERRUN) and number > 0
-        settled = number + 1 >= SETTLED_ROUNDS and schedule.settled(running)
-        if not active or (not schedule.runs and (over or settled)):
+        active = [case for case in active if case.measurement.status is Status.OK]
+        running = [case.measurement for case in active if case.plan.needs_latency]
+        retired = set(map(id, schedule.retire(running)))
+        active = [case for case in active if id(case.measurement) not in retired]
+        if len(retired) == len(running):
             return
+        # The next round is not started unless it will end in time.
+        next_end = context.clock() + (context.clock() - started) / (number + 1)
+        late = next_end > due_s + _grace_s(schedule, number + 1)
+        if not schedule.runs and number and (late or _is_settled(active, schedule, number + 1)):
+            return
+
+
+def _turn(
+    case: CaseWorkers, number: int, block: int, calls: int, clock: Callable[[], float]
+) -> None:
+    # Neither worker of a case should always be the one that goes first.
+    if number % 2:
+        case.kernel_turn(number, block, calls)
+    case.time_turn(number, block, round(clock(), 3), calls)
+    if not number % 2:
+        case.kernel_turn(number, block, calls)
+
+
+def _grace_s(schedule: Schedule, rounds: int) -> float:
+    short = rounds < schedule.min_rounds and not schedule.strict
+    return schedule.budget_s * (OVERRUN - 1) if short else 0.0
+
+
+def _is_settled(active: list[CaseWorkers], schedule: Schedule, rounds: int) -> bool:
+    cases = [case for case in active if case.plan.needs_latency]
+    clean = min(
+        min(case.clean_kernel_turns, sum(bool(turn.clean_ms) for turn in case.measurement.turns))
+        for case in cases
+    )
+    if not schedule.settled or rounds < schedule.min_rounds or clean < SETTLED_ROUNDS:
+        return False
+    enough = not schedule.strict and clean >= ENOUGH_ROUNDS
+    return enough or schedule.settled([case.measurement for case in cases])

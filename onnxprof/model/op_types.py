@@ -2,6 +2,8 @@
 
 import re
 
+import onnx
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -12,7 +14,8 @@ _FAMILIES = {
     "GroupConvolution DeformConv",
     "ConvTranspose": "Deconvolution QLinearConvTranspose",
     "MatMul": "Gemm FusedGemm FusedMatMul QGemm QLinearMatMul MatMulInteger MatMulIntegerToFloat "
-    "DynamicQuantizeMatMul MatMulNBits GemmFastGelu FullyConnected FC FusedMatMulActivation",
+    "DynamicQuantizeMatMul MatMulNBits GemmFastGelu FullyConnected FC FusedMatMulActivation "
+    "MatMulBnb4 MatMulInteger16 GemmFloat8 TransposeMatMul",
     "Attention": "QAttention MultiHeadAttention GroupQueryAttention ScaledDotProductAttention",
     "LSTM": "DynamicQuantizeLSTM",
     "Gelu": "BiasGelu FastGelu",
@@ -42,6 +45,19 @@ ELEMENTWISE = ACTIVATIONS | _words(
     "GreaterOrEqual And Or Xor Not Where IsNaN IsInf Shrink BitShift BitwiseAnd BitwiseOr "
     "BitwiseXor BitwiseNot BiasGelu"
 )
+# The operators outside the ONNX standard that are known to hold no convolution or matrix product.
+_LIGHT = (
+    ELEMENTWISE
+    | CONVERSIONS
+    | _words(
+        "EmbedLayerNormalization QEmbedLayerNormalization SimplifiedLayerNormalization "
+        "SkipSimplifiedLayerNormalization GroupNorm SkipGroupNorm BiasSoftmax BiasDropout BiasAdd "
+        "BiasSplitGelu GatherBlockQuantized Tokenizer MurmurHash3 ExpandDims ArrayFeatureExtractor "
+        "Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer LabelEncoder "
+        "Normalizer OneHotEncoder Scaler TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor "
+        "ZipMap"
+    )
+)
 
 
 def family(op: str) -> str:
@@ -52,6 +68,11 @@ def family(op: str) -> str:
 
 def is_heavy(op: str) -> bool:
     return family(op) in HEAVY
+
+
+def may_be_heavy(op: str) -> bool:
+    """Any operator that onnxprof does not know may hold convolutions or matrix products."""
+    return is_heavy(op) or not (family(op) in _LIGHT or onnx.defs.has(family(op)))
 
 
 def is_integer(op: str) -> bool:

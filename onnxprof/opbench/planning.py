@@ -125,5 +125,7 @@ def unless_lacking(measurement: Measurement) -> Measurement:
     elsewhere = any("operator" in k.layers and k.provider != provider for k in measurement.kernels)
     if measurement.operator and (elsewhere or measurement.fault is Fault.NO_KERNEL):
         reason = f"{provider} has no kernel for this operator in this type"
-        return structs.replace(measurement.skipped(reason), turns=[], kernels=[], probes=[])
+        return structs.replace(
+            measurement.skipped(reason), turns=[], kernels=[], probes=[], clockings=[]
+        )
     return measurement

@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.analysis.roofline import ceiling_for
+from onnxprof.analysis.statistics import is_busy
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.model.op_types import COPIES, REORDERS, VIEWS, is_heavy
 from onnxprof.opbench.lifting import suite_name
@@ -46,14 +47,14 @@ def _row(tables: Tables, index: int, operator: Operator) -> dict[str, Any]:
         arithmetic = kernels[~layout].nlargest(1, "time_ms")["arithmetic"].max()
         heavy = kernels["arithmetic"][kernels["op_type"].map(is_heavy)]
         arithmetic = heavy.iloc[0] if len(heavy) else arithmetic
-    elif index in tables.measured:
+    elif index in tables.measured and not is_busy(measurement):
         # Without kernel times, the call is all that there is to go by.
         time_ms = whole[["without_copies_ms", "latency_ms"]].dropna().iloc[0]
     gflops, gb = (
         work / time_ms / 1e6 if work and time_ms else None
         for work in (operator.flops, operator.bytes)
     )
-    ceiling = ceiling_for(tables.recording.ceilings, case)
+    ceiling = ceiling_for(tables.recording.ceilings, measurement)
     peak = ceiling and ceiling.gflops_per_s.get(str(arithmetic))
     return {
         "suite": operator.suite,

@@ -6,7 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.roofline import highest
+from onnxprof.analysis.tables import Tables, remainder_parts, title
 from onnxprof.analysis.wording import interval, number, percent, small
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.report.summary import Table
@@ -62,7 +63,13 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
         ("Throughput", unit("samples_per_s", "{}/s"), "samples"),
         ("95th percentile", unit("p95_ms", "{} ms"), f"of {row['calls']} calls"),
         ("Without copies", unit("without_copies_ms", "{} ms"), "bound to the device"),
-        ("Kernels", unit("kernels_ms", "{} ms"), _TIMING.get(measurement.timing or "", "")),
+        (
+            "Kernels",
+            unit("kernels_ms", "{} ms"),
+            "timed by clock nodes"
+            if measurement.clockings
+            else _TIMING.get(measurement.timing or "", ""),
+        ),
         ("Multiply-adds", macs, costed and f"FLOPs known for {costed} of the time"),
         ("Load", unit("load_ms", "{} ms"), unit("first_run_ms", "first run {} ms")),
         ("Peak memory", unit("peak_rss_mb", "{} MB"), unit("peak_device_mb", "device {} MB")),
@@ -89,8 +96,8 @@ def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
         if len(rest := rows[MOST_BARS:]):
             time_ms, share = rest["time_ms"].sum(), rest["share"].sum()
             bars.append(_bar(f"{len(rest)} more", time_ms, share, styles[OTHER]["color"]))
-        if key == "op_type" and not pd.isna(remainder := tables.cases["remainder_ms"][index]):
-            bars.append(_bar("remainder (latency less kernels)", remainder, None))
+        if key == "op_type":
+            bars += [_bar(name, ms, None) for name, ms in remainder_parts(tables, index).items()]
         lists.append((heading, bars))
     return lists
 
@@ -173,7 +180,7 @@ def environment(tables: Tables) -> Table:
         parts = [machine.system, machine.cpu, cores, memory_gb, *machine.gpus, *versions]
         rows.append([f"Host {host}", " · ".join(parts)])
         rows.append(["Instruction sets", " ".join(machine.instruction_sets)])
-    for ceiling in recording.ceilings:
+    for ceiling in highest(recording.ceilings):
         rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in ceiling.gflops_per_s.items()]
         where = f"{ceiling.provider}, {counted(ceiling.threads, 'thread')}" + (
             f", {ceiling.host}" if len(recording.machines) > 1 else ""

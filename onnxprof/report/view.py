@@ -9,7 +9,7 @@ from typing import Any, ClassVar, get_args
 
 import pandas as pd
 
-from onnxprof.analysis.caveats import MODEL_CHECKS, caveats
+from onnxprof.analysis.caveats import MODEL_CHECKS, busy_warning, caveats
 from onnxprof.analysis.tables import Tables
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.summary import Summary, Table, conditions, problems
@@ -41,6 +41,7 @@ class View:
             notes=caveats(self.tables, self.notes(), self.checks),
         )
         self.describe(summary)
+        summary.headlines[:0] = busy_warning(self.tables)
         return summary
 
     def describe(self, summary: Summary) -> None:

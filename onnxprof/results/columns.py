@@ -24,7 +24,7 @@ CASES = _columns(
     "latency_high_ms mean_ms p95_ms samples_per_s load_ms first_run_ms peak_rss_mb kernels_ms "
     "raw_kernels_ms macs:count timing output_error host variant dims remainder_ms "
     "without_copies_ms peak_device_mb integer_share inserted_share unknown_share costed_share "
-    "rounds:count calls:count inference_s runtime"
+    "rounds:count calls:count inference_s runtime busy_share method call_ms"
 ) | {axis.name: COUNT if axis.numeric else None for axis in AXES}
 KERNELS = _columns(
     "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "
@@ -39,7 +39,7 @@ SCALING = _columns("series axis level name fixed_ms per_unit_ms exponent:real gr
 COMPARISON = _columns(
     "batch:count ratio:real ratio_low:real ratio_high:real verdict pair a b a_ms b_ms output_error"
 )
-CHANGES = _columns("pair level name a_ms b_ms change_ms a_op_types b_op_types")
+CHANGES = _columns("pair level name a_ms b_ms change_ms a_op_types b_op_types noise_ms")
 OPS = _columns(
     "suite name pass dtype provider threads:count batch:count status time_ms flops:count "
     "gflops_per_s gb_per_s error reason layout_ms latency_ms latency_low_ms latency_high_ms "

@@ -17,6 +17,8 @@ from onnxprof.results.case import Case
 from onnxprof.results.settings import Settings
 
 FORMAT_VERSION = 2
+# Where turns were disturbed, a figure needs at least this many that were not.
+LEAST_CLEAN_TURNS = 4
 
 # Each kind of result is shown by the module of the same name in `report/kinds/`.
 Kind = Literal["profile", "compare", "tune", "ops"]
@@ -49,6 +51,13 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     # Rounds are grouped in blocks where the workers were restarted between them.
     block: int = 0
     without_copies_ms: list[float] = []
+    # The indices of the calls during which a thread waited for a core. None if that is unknown.
+    disturbed: list[int] | None = None
+
+    @property
+    def clean_ms(self) -> list[float]:
+        disturbed = set(self.disturbed or ())
+        return [ms for index, ms in enumerate(self.calls_ms) if index not in disturbed]
 
 
 class Probe(Struct, frozen=True):
@@ -62,6 +71,17 @@ class Probe(Struct, frozen=True):
     gap_us: float
     model_gap_us: float
     body_gap_us: float
+    block: int = 0
+
+
+class Clocking(Struct, frozen=True):
+    """One undisturbed turn in which clock nodes timed the kernels."""
+
+    round: int
+    # What one clock cost, and the time that a call spent before and after its kernels.
+    clock_us: float
+    call_us: float
+    block: int = 0
 
 
 class Kernel(Struct, frozen=True, omit_defaults=True):
@@ -69,7 +89,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
 
     name: str
     op_type: str
-    # Uncorrected self time, one value for each profiled turn.
+    # Uncorrected self time, one value for each undisturbed turn.
     turns_us: list[float]
     provider: str | None = None
     origin: Origin = "unknown"
@@ -79,6 +99,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     # The If, Loop or Scan body, or the compiled partition, that it ran in.
     within: str = ""
     calls: float = 1.0
+    # In a trace, the calls of the nodes in its bodies. With clocks, the times that a body started.
     nested_calls: float = 0.0
     # Timed by the device or the provider, so free of the profiler's cost.
     from_device: bool = False
@@ -144,7 +165,11 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     inference_s: float = 0.0
     timing: Timing | None = None
     kernels: Sequence[Kernel] = []
+    # One of these two has an entry for each value in a kernel's `turns_us`, unless it is imported.
     probes: Sequence[Probe] = []
+    clockings: Sequence[Clocking] = []
+    # The turns that gave no kernel times, because every call in them was disturbed.
+    disturbed_turns: int = 0
     # The name and type of each layer that no kernel computes.
     folded: Sequence[tuple[str, str]] = []
     output_error: float | None = None
@@ -163,6 +188,12 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=[*self.notes, *notes])
 
+    @property
+    def has_kernel_times(self) -> bool:
+        """False if so many turns were disturbed that the rest cannot be trusted."""
+        clean = len(self.kernels[0].turns_us) if self.kernels else 0
+        return clean >= max(min(LEAST_CLEAN_TURNS, clean + self.disturbed_turns), 1)
+
     def shown_status(self) -> tuple[str, str]:
         """The status and the reason as tables give them, in which a pending case is skipped."""
         if self.status is Status.PENDING:
@@ -179,6 +210,8 @@ class Ceiling(Struct, frozen=True):
     # By the arithmetic's precision: fp32, fp16, int8.
     gflops_per_s: dict[str, float]
     gb_per_s: float
+    # It took turns with this group, and holds for later ones until there is another.
+    group: int = 0
 
 
 class Machine(Struct, frozen=True, omit_defaults=True):
@@ -223,6 +256,8 @@ class Search(Struct, omit_defaults=True):
     nearest_miss: int | None = None
     # Whether the winner runs a converted or rebatched copy, saved as best.onnx.
     changed_model: bool = False
+    # Whether other programs disturbed the search so much that it could not choose.
+    too_busy: bool = False
 
 
 class Recording(Struct, kw_only=True):

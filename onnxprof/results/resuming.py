@@ -7,7 +7,7 @@ from onnxprof.results.recording import Measurement, Recording, Status
 
 
 def is_complete(measurement: Measurement) -> bool:
-    return measurement.status is Status.OK and bool(measurement.kernels)
+    return measurement.status is Status.OK and (measurement.has_kernel_times)
 
 
 def cases_of(recording: Recording, model: str, host: str | None) -> list[Measurement]:

@@ -90,7 +90,7 @@ def _check(recording: Recording) -> None:
         if not all(turn.calls_ms and min(turn.calls_ms) > 0 for turn in measurement.turns):
             raise msgspec.ValidationError("a turn has no calls, or a time that is not above 0")
         lengths = {len(kernel.turns_us) for kernel in measurement.kernels}
-        if lengths and measurement.probes:
-            lengths.add(len(measurement.probes))
-        if len(lengths) > 1 or 0 in lengths:
+        if lengths and (turns := measurement.probes or measurement.clockings):
+            lengths.add(len(turns))
+        if len(lengths) > 1 or (0 in lengths and not measurement.disturbed_turns):
             raise msgspec.ValidationError("its kernels disagree on the number of turns")

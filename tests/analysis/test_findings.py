@@ -38,6 +38,15 @@ def test_the_profilers_cost_is_subtracted_and_nothing_is_rescaled():
     assert "Trust the latency" in " ".join(repr(found).split())
 
 
+def test_the_profilers_cost_grows_with_rank_and_with_cold_caches():
+    wide = {"inputs": [("float", [1] * 4)] * 2, "outputs": [("float", [1] * 4)]}
+    kernels = [kernel("flat", "Abs", 100), replace(kernel("deep", "Add", 100), **wide)]
+    # The chains cost 2 and 5 µs a node, and the model's gaps are 4 times as long as theirs.
+    probes = [Probe(turn, 2, 5, 3, 12, 0) for turn in range(4)]
+    found = result(replace(traced(0.2, kernels), probes=probes))
+    assert list(found.kernels["time_ms"]) == pytest.approx([0.092, 0.080])
+
+
 def test_a_loop_pays_for_recording_its_body():
     kernels = [kernel("loop", "Loop", 45, nested_calls=10), kernel("step", "Abs", 150, calls=10)]
     # 45 - 5 - 10 x 3, and 150 - 10 x 5.

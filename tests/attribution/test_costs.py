@@ -24,6 +24,9 @@ def cost(op, inputs, output, **attributes):
         ("ConvTranspose", [[1, 4, 3, 3], [4, 2, 2, 2]], [1, 2, 6, 6], {}, 36 * 2 * 4),
         ("MatMul", [[5, 2, 3], [3, 4]], [5, 2, 4], {}, 40 * 3),
         ("Gemm", [[3, 2], [3, 4]], [2, 4], {"transA": 1}, 8 * 3),
+        # With both, the first axis is the one that is summed over.
+        ("FusedMatMul", [[3, 5, 2], [5, 3, 4]], [5, 2, 4], {"transA": 1, "transBatchA": 1}, 40 * 3),
+        ("FusedMatMul", [[2, 5, 3], [5, 3, 4]], [5, 2, 4], {"transBatchA": 1}, 40 * 3),
         ("Einsum", [[5, 2, 3], [5, 3, 4]], [5, 2, 4], {"equation": "...ij,...jk->...ik"}, 120),
         # Heads x queries x keys x head size, for the scores and again for the values.
         ("Attention", [[1, 2, 5, 4], [1, 2, 7, 4], [1, 2, 7, 4]], [1, 2, 5, 4], {}, 2 * 280),
@@ -38,6 +41,10 @@ def test_multiply_adds(op, inputs, output, attributes, macs):
 def test_flops():
     # Two for each multiply-add, and one for each bias.
     assert cost("Gemm", [[2, 3], [3, 4], [4]], [2, 4]) == Cost(24, 48 + 8)
+    # QGemm's third input is a zero point, and its seventh is the bias.
+    quantised = [[2, 3], [], [], [3, 4], [], []]
+    assert cost("QGemm", quantised, [2, 4]) == Cost(24, 48)
+    assert cost("QGemm", [*quantised, [4]], [2, 4]) == Cost(24, 48 + 8)
     assert cost("MaxPool", [[1, 1, 4, 4]], [1, 1, 2, 2], kernel_shape=[2, 2]) == Cost(0, 16)
     assert cost("Add", [[3, 1], [4]], [3, 4]) == Cost(0, 12)
     assert cost("ReduceSum", [[3, 4]], [3]) == Cost(0, 12)

@@ -1,11 +1,14 @@
 from collections import Counter
 
+import numpy as np
+import onnx
 import pytest
 
 from onnxprof.model.op_types import family, is_heavy
 from tests import graphs
+from tests.attribution import expanded
 from tests.graphs import Net
-from tests.running import quick
+from tests.running import quick, text_of
 
 OPTS = ["none", "basic", "extended", "all"]
 
@@ -95,3 +98,68 @@ def test_bytes_count_weights_that_the_trace_leaves_out():
     kernel = quick(graphs.mlp(), batch=2).kernels.iloc[0]
     assert kernel["parameter_bytes"] == 64 * 64 * 4
     assert (kernel["read_bytes"], kernel["written_bytes"]) == ((64 + 2) * 64 * 4, 2 * 64 * 4)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float16])
+def test_every_part_of_an_expanded_operator_is_placed(kind):
+    names = [name for name in expanded.OPERATORS if name not in ("Mish", "CastLike")]
+    if kind == np.float16:
+        names.remove("Celu")
+    for kernels in by_case(quick(expanded.around(names, kind), opt=["none", "all"])):
+        assert "unknown" not in set(kernels["origin"])
+        wanted = {
+            f"{name}.{place}" for name in names for place in ("dense", "conv", "left", "right")
+        }
+        assert wanted <= set(kernels["layers"].explode())
+
+
+def read_bytes(build):
+    net = Net()
+    build(net)
+    model = net.model(net.nodes[-1].output[0], opset=23)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return quick(model, opt="none").kernels["read_bytes"].iloc[-1]
+
+
+def test_a_kernel_that_reads_a_part_is_billed_for_that_part():
+    def sliced(net):
+        net.add("Slice", net.input("x", [1000, 8]), net.constant([0]), net.constant([2]))
+
+    def gathered(net):
+        net.add("Gather", net.input("x", [1000, 8]), net.constant([5, 7]))
+
+    def rotated(net):
+        tables = (net.weight(4096, 4) for _ in range(2))
+        x, positions = net.input("x", [1, 2, 3, 8]), net.constant([[0, 1, 2]])
+        net.add("RotaryEmbedding", x, *tables, positions)
+
+    def embedded(net):
+        ids = net.input("ids", [1, 3], onnx.TensorProto.INT32)
+        inputs = [ids, "", net.weight(500, 8), net.weight(64, 8), "", net.weight(8), net.weight(8)]
+        net.add("EmbedLayerNormalization", *inputs, domain="com.microsoft")
+        net.nodes[-1].output.append("mask_index")
+
+    assert read_bytes(sliced) == read_bytes(gathered) == 2 * 8 * 4 + 2 * 8
+    assert read_bytes(rotated) == (48 + 2 * 3 * 4) * 4 + 3 * 8
+    assert read_bytes(embedded) == (3 + 2 * 3 * 8 + 2 * 8) * 4
+
+
+@pytest.mark.parametrize(("op", "macs"), [("Hardmax", 64), ("LinearRegressor", None)])
+def test_multiply_adds_are_unknown_if_an_operator_may_hide_some(op, macs):
+    net = Net()
+    more = {} if macs else {"domain": "ai.onnx.ml", "coefficients": [1.0] * 8, "intercepts": [0.0]}
+    net.add(op, net.dense(net.input("x", [1, 8]), 8, 8), **more)
+    model = net.model()
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    result = quick(model)
+    assert result.cases["macs"].fillna(0)[0] == (macs or 0)
+    assert ("cannot be counted for LinearRegressor" in text_of(result)) == (macs is None)
+
+
+def test_expanded_layers_that_share_an_input_keep_their_own_parts():
+    net = Net()
+    x, size = net.input("x", [8, 8]), net.input("size", [2], graphs.INT64)
+    crops = [net.add("CenterCropPad", net.add(op, x), size, name=op) for op in ("Sin", "Cos")]
+    kernels = quick(net.model(*crops, opset=18), opt="none", value={"size": 4}).kernels
+    slices = kernels["layers"][kernels["op_type"] == "Slice"]
+    assert sorted(slices) == [["Cos"], ["Sin"]]

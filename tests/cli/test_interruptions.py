@@ -18,7 +18,7 @@ def rounds_saved():
 
 @pytest.fixture
 def running(mlp_file):
-    """A run of two cases that has saved its first round, and its four workers."""
+    """A run that has saved its first round, and the workers of its two cases and its ceilings."""
     options = "--batch 512 1024 --provider cpu --threads 1 --runs 20000 --out out".split()
     process = psutil.Popen(
         [*COMMAND, mlp_file, *options],
@@ -30,7 +30,7 @@ def running(mlp_file):
     )
     wait_for(rounds_saved, "a saved round")
     workers = process.children()
-    assert len(workers) == 4
+    assert len(workers) == 5
     yield process, workers
     with contextlib.suppress(psutil.NoSuchProcess):
         process.kill()
@@ -57,7 +57,7 @@ def test_a_killed_run_takes_its_workers_along_and_leaves_its_samples(running):
 
 def test_a_killed_worker_costs_its_own_case(running):
     process, workers = running
-    workers[-1].kill()
+    sorted(workers, key=lambda worker: worker.pid)[-2].kill()
     process.communicate()
     cases = onnxprof.load("out").cases
     assert (process.returncode, sorted(cases["status"])) == (1, ["failed", "ok"])

@@ -1,33 +1,40 @@
-from types import SimpleNamespace
-
-import pytest
 from msgspec.structs import replace
 
-from onnxprof.commands.steps import ceilings
-from onnxprof.measure.context import Context
+import onnxprof
+from onnxprof.analysis.roofline import ceiling_for
+from onnxprof.commands.steps.ceilings import best_rates
+from onnxprof.measure.case_workers import CaseWorkers
 from onnxprof.model.ceiling_model import STREAM
-from onnxprof.results.recording import Kernel, new_recording
+from onnxprof.results.recording import Ceiling, Kernel
+from tests import graphs
 from tests.running import timed
 
 
-def convolution(gflops_per_s):
-    return Kernel("conv", "Conv", [1e6 / gflops_per_s], "cpu", flops=10**9)
-
-
-@pytest.mark.parametrize(
-    ("readings", "expected"),
-    [([105, 200, 200], 105), ([60, 98, 200], 98), ([60, 70, 50, 200], 70)],
-)
-def test_a_ceiling_is_measured_again_while_the_model_beats_it(
-    readings, expected, monkeypatch, tmp_path
-):
-    stream = Kernel("add", "Add", [1], "cpu", layers=[STREAM], read_bytes=2000, written_bytes=1000)
-    attempts = ([convolution(rate), stream] for rate in readings)
-    monkeypatch.setattr(ceilings, "_measure", lambda *_: next(attempts))
-    recording = new_recording("profile")
-    recording.measurements = [
-        replace(timed([10], provider="cpu", threads=1), kernels=[convolution(100)])
+def test_a_ceiling_is_the_best_turn_of_the_best_kernel():
+    moved = {"layers": [STREAM], "read_bytes": 2000, "written_bytes": 1000}
+    kernels = [
+        Kernel("conv", "Conv", [2e4, 1e4], "cpu", flops=10**9),
+        Kernel("product", "MatMul", [4e4, 4e4], "cpu", flops=10**9),
+        Kernel("add", "Add", [1, 2], "cpu", **moved),
     ]
-    ceilings.add_ceilings(recording, SimpleNamespace(name="", context=Context(tmp_path)))
-    (ceiling,) = recording.ceilings
-    assert (ceiling.gflops_per_s, ceiling.gb_per_s) == ({"fp32": expected}, 3)
+    ceiling = best_rates(replace(timed([1], provider="cpu", threads=1), kernels=kernels), 0)
+    assert (ceiling.gflops_per_s, ceiling.gb_per_s) == ({"fp32": 100}, 3)
+
+
+def test_a_case_is_held_against_the_ceiling_of_its_own_time():
+    ceilings = [Ceiling("", "cpu", 1, {"fp32": rate}, 1, group) for group, rate in [(0, 5), (2, 9)]]
+    cases = (timed([1], group=group, provider="cpu", threads=1) for group in range(4))
+    assert [ceiling_for(ceilings, case).gflops_per_s["fp32"] for case in cases] == [5, 5, 9, 9]
+
+
+def test_the_ceilings_take_turns_with_the_cases(monkeypatch):
+    order, kernel_turn = [], CaseWorkers.kernel_turn
+
+    def noted(self, number, *arguments):
+        order.append((number, self.plan.case.model))
+        kernel_turn(self, number, *arguments)
+
+    monkeypatch.setattr(CaseWorkers, "kernel_turn", noted)
+    result = onnxprof.profile(graphs.cnn(), provider="cpu", threads=1, runs=2)
+    assert order == [(0, "net"), (0, "ceilings"), (1, "ceilings"), (1, "net")]
+    assert result.kernels["ceiling_share"].notna().any()

@@ -83,6 +83,7 @@ def test_the_oldest_runtime_gives_the_same_layers(old_python, tmp_path):
     onnx.save(graphs.mlp(['a"b\\c', "plain"]), path, save_as_external_data=True, location="w")
     result = quick(path, python=old_python)
     assert result.cases["runtime"][0] == "1.20.1"
+    assert result.cases["method"][0] == "clocks"
     assert list(result.kernels["layers"][::2]) == [['a"b\\c'], ["plain"]]
     assert "unknown" not in set(quick(graphs.cnn(), python=old_python).kernels["origin"])
 

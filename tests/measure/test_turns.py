@@ -1,6 +1,7 @@
 """Scheduling, with an injected clock."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -8,13 +9,14 @@ from msgspec.structs import replace
 from onnxprof.analysis.statistics import latency, ratio, settled
 from onnxprof.measure.context import Context
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.turns import MIN_ROUNDS, SETTLED_ROUNDS, Schedule, take_turns
+from onnxprof.measure.turns import ENOUGH_ROUNDS, MIN_ROUNDS, SETTLED_ROUNDS, Schedule, take_turns
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Status, Turn
 
 
 class Machine:
-    def __init__(self, drift_per_s=0.0):
+    def __init__(self, drift_per_s=0.0, busy_rounds=0):
+        self.busy_rounds = busy_rounds
         self.now_s, self.order, self._drift = 0.0, [], drift_per_s
 
     def call(self, cost_ms):
@@ -25,12 +27,15 @@ class Machine:
     def measure(self, costs_ms, dies_in=None, **schedule):
         cases = [FakeWorkers(self, name, cost) for name, cost in costs_ms.items()]
         cases[0].dies_in = dies_in
-        take_turns(cases, Schedule(**schedule), Context(Path(), clock=lambda: self.now_s), 0.0)
+        context = Context(Path(), clock=lambda: self.now_s)
+        take_turns(cases, Schedule(**schedule), context, 0.0, schedule["budget_s"])
         return [case.measurement for case in cases]
 
 
 class FakeWorkers:
     dies_in = None
+    plan = SimpleNamespace(needs_latency=True)
+    clean_kernel_turns = 1000
 
     def __init__(self, machine, name, cost_ms):
         self.machine, self.cost_ms, self.measurement = machine, cost_ms, Measurement(Case(name))
@@ -43,10 +48,11 @@ class FakeWorkers:
             raise WorkerError("crashed", fatal=True)
         self.machine.order.append(self.measurement.case.model)
         calls_ms = [self.machine.call(self.cost_ms) for _ in range(calls)]
-        turns = [*self.measurement.turns, Turn(number, start_s, calls_ms, block)]
+        waited = list(range(calls)) if number < self.machine.busy_rounds else []
+        turns = [*self.measurement.turns, Turn(number, start_s, calls_ms, block, [], waited)]
         self.measurement = replace(self.measurement, status=Status.OK, turns=turns)
 
-    def trace_turn(self, number, calls):
+    def kernel_turn(self, number, block, calls):
         pass
 
     def fail(self, error):
@@ -74,15 +80,31 @@ def test_runs_is_the_exact_number_of_calls(runs):
 def test_it_stops_when_settled_and_otherwise_at_the_budget():
     (steady,) = Machine().measure({"a": 50}, budget_s=100, settled=settled)
     machine = Machine(drift_per_s=0.2)
-    machine.measure({"a": 50}, budget_s=5, settled=settled)
+    machine.measure({"a": 50}, budget_s=5, settled=settled, strict=True)
     assert len(steady.turns) == SETTLED_ROUNDS
-    assert 5 <= machine.now_s < 5.3
+    assert 4.7 < machine.now_s < 5.1
 
 
 def test_a_slow_model_overruns_the_budget_for_an_interval_but_not_without_end():
     (slow,) = Machine().measure({"a": 250}, budget_s=1)
     (slower,) = Machine().measure({"a": 5000}, budget_s=1)
     assert (len(slow.turns), len(slower.turns)) == (MIN_ROUNDS, 2)
+
+
+def test_a_budget_that_was_given_is_kept_even_by_a_slow_model():
+    machine = Machine()
+    (slow,) = machine.measure({"a": 150}, budget_s=1, strict=True)
+    assert (len(slow.turns), machine.now_s) == (3, pytest.approx(0.9))
+
+
+def test_drift_does_not_keep_a_quick_model_for_the_whole_default_budget():
+    (quick,) = Machine(drift_per_s=20).measure({"a": 1}, budget_s=100, settled=settled)
+    assert len(quick.turns) == ENOUGH_ROUNDS
+
+
+def test_disturbed_rounds_do_not_count_towards_being_settled():
+    (steady,) = Machine(busy_rounds=7).measure({"a": 50}, budget_s=100, settled=settled)
+    assert len(steady.turns) == 7 + SETTLED_ROUNDS
 
 
 def test_a_crash_costs_one_case_and_keeps_its_turns():

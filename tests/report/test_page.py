@@ -127,7 +127,7 @@ def test_a_module_opens_to_show_its_parts(visit):
 
 
 def test_names_stay_text_in_the_page_and_its_charts(visit):
-    a, b = (quick(graphs.mlp(graphs.HOSTILE_NAMES, width), runs=4) for width in (256, 512))
+    a, b = (quick(graphs.mlp(graphs.HOSTILE_NAMES, width), runs=20) for width in (64, 1024))
     page = visit(onnxprof.compare(a, b))
     expect(page.locator("#count")).to_contain_text("Showing")
     page.select_option("#case", "1")

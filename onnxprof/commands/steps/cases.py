@@ -1,6 +1,7 @@
 """Measures cases in turns, and ties what ran to the layers of the user's model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from onnxprof.attribution.joining import KnownShapes, with_kernels
@@ -19,21 +20,30 @@ def measure_cases(
 ) -> list[Measurement]:
     """A measurement for each plan. `keep` gets them after each round, and after an interrupt."""
     cases = [CaseWorkers(plan, schedule.traced, schedule.warmup) for plan in plans]
+    with keeping(cases, context, keep) as saving:
+        measure([case for case in cases if case.measurement.may_run], schedule, saving)
+    return [case.measurement for case in cases]
+
+
+@contextmanager
+def keeping(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[Context]:
+    """A context to measure the cases in. However the block ends, they then get their kernels."""
+
+    def keep_all() -> None:
+        keep([case.measurement for case in cases])
 
     def save() -> None:
-        keep([case.measurement for case in cases])
+        keep_all()
         context.save()
 
     try:
-        runnable = [case for case in cases if case.measurement.may_run]
-        measure(runnable, schedule, replace(context, save=save))
+        yield replace(context, save=save)
     finally:
-        found = [case.measurement for case in cases]
-        keep(found)
+        keep_all()
         shapes: KnownShapes = {}
         for index, case in enumerate(cases):
             if case.tracing:
                 context.progress("Finding each kernel's layers", index / len(cases))
-                found[index] = with_kernels(case.plan.knowing(found[index]), case.tracing, shapes)
-                keep(found)
-    return found
+                plan = case.plan.knowing(case.measurement)
+                case.measurement = with_kernels(plan, case.tracing, shapes)
+                keep_all()

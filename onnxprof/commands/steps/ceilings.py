@@ -1,71 +1,80 @@
-"""Measures the roofline's ceilings through the same provider, thread count and engine."""
+"""Measures the roofline's ceilings in turns with the cases that are held against them."""
 
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnxprof.analysis.roofline import arithmetic, ceiling_for, is_beaten
-from onnxprof.commands.steps.cases import measure_cases
-from onnxprof.measure.host import Host
-from onnxprof.measure.plan import built_plan
-from onnxprof.measure.providers import provider_named
+from onnxprof.analysis.correction import corrected_us
+from onnxprof.analysis.roofline import arithmetic
+from onnxprof.commands.steps.cases import Keep, measure_cases
+from onnxprof.measure.context import Context
+from onnxprof.measure.plan import Plan, built_plan
+from onnxprof.measure.providers import is_cpu, provider_named
 from onnxprof.measure.turns import Schedule
 from onnxprof.model.ceiling_model import STREAM, ceiling_model
 from onnxprof.model.op_types import is_heavy
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Ceiling, Kernel, Recording
+from onnxprof.results.recording import Ceiling, Measurement, Recording
 
-ROUNDS = 8
-# Ceilings are measured after the cases, and a slow spell just then would leave them too low.
-ATTEMPTS = 3
+MAX_SCALE = 16
 
 
-def add_ceilings(recording: Recording, host: Host) -> None:
-    """For each provider and thread count that has kernel times on this host."""
-    needed: dict[tuple[str, int], set[str]] = defaultdict(set)
-    for measurement in recording.measurements:
-        case = measurement.case
-        timed = measurement.timing != "launch" and any(k.flops for k in measurement.kernels)
-        if timed and case.host == host.name and not ceiling_for(recording.ceilings, case):
-            assert case.provider and case.threads
-            precisions = {"fp32", *map(arithmetic, measurement.kernels)}
-            needed[case.provider, case.threads] |= precisions
-    for (provider, threads), precisions in needed.items():
-        host.context.progress(f"Measuring the ceilings of {provider}", None)
-        kernels: list[Kernel] = []
-        for _ in range(ATTEMPTS):
-            kernels += _measure(host, Case("ceilings", provider, 1, threads), precisions)
-            ceiling = _best_rates(kernels, host.name, provider, threads)
-            if not ceiling or not any(is_beaten(ceiling, m) for m in recording.measurements):
-                break
-        if ceiling:
-            recording.ceilings.append(ceiling)
+def measure_with_ceilings(
+    recording: Recording, plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep
+) -> None:
+    """As `measure_cases`, and add a ceiling for each provider and thread count."""
+    earlier, count = list(recording.ceilings), len(plans)
+
+    def keep_both(found: list[Measurement]) -> None:
+        keep(found[:count])
+        ceilings = (best_rates(each, schedule.first_group) for each in found[count:])
+        recording.ceilings = [*earlier, *filter(None, ceilings)]
+
+    with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
+        measure_cases([*plans, *_plans(plans, Path(folder))], schedule, context, keep_both)
 
 
-def _measure(host: Host, case: Case, precisions: set[str]) -> list[Kernel]:
-    # The work must keep every core, or a whole GPU, busy.
-    scale = 16 if provider_named(case.provider).nvidia else min(case.threads or 1, 16)
-    with tempfile.TemporaryDirectory(dir=host.context.scratch) as folder:
-        plan = built_plan(case, host, *ceiling_model(precisions, scale), Path(folder))
-        quiet = replace(host.context, progress=lambda *_: None, save=lambda: None)
-        (found,) = measure_cases([plan], Schedule(budget_s=1, runs=ROUNDS, warmup=1), quiet)
-    return list(found.kernels) if found.timing != "launch" else []
+def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
+    needed: dict[tuple[str | None, int | None], set[str]] = defaultdict(set)
+    for plan in cases:
+        provider = provider_named(plan.case.provider)
+        # Without kernel times there is nothing to hold against a ceiling.
+        if plan.measurement.may_run and (provider.blocking_env or not provider.asynchronous):
+            precisions = {plan.runs.precision, (plan.case.precision or "")[:4]}
+            needed[provider.name, plan.case.threads] |= precisions
+    plans = []
+    for (name, threads), precisions in needed.items():
+        host, folder = cases[0].host, Path(tempfile.mkdtemp(dir=scratch))
+        # The work must keep every core, or a whole GPU, busy.
+        scale = MAX_SCALE if provider_named(name).nvidia else min(threads or 1, MAX_SCALE)
+        case = Case("ceilings", name, 1, threads, host=host.name)
+        plan = built_plan(case, host, *ceiling_model(precisions, scale), folder)
+        plans.append(replace(plan, needs_latency=not is_cpu(name)))
+    return plans
 
 
-def _best_rates(kernels: list[Kernel], host: str, provider: str, threads: int) -> Ceiling | None:
-    gflops: dict[str, float] = {}
-    gb_per_s = 0.0
-    for kernel in kernels:
-        best_us = min(kernel.turns_us)
-        if kernel.provider != provider or not best_us:
+def best_rates(measurement: Measurement, group: int) -> Ceiling | None:
+    """From each kernel's quickest turn. None if the ceilings' model got no kernel times."""
+    if (
+        measurement.timing == "launch"
+        or not measurement.kernels
+        or not measurement.kernels[0].turns_us
+    ):
+        return None
+    case, gflops, gb_per_s = measurement.case, dict[str, float](), 0.0
+    for kernel, best_us in zip(
+        measurement.kernels, corrected_us(measurement).min(axis=1).tolist(), strict=True
+    ):
+        if kernel.provider != case.provider or best_us <= 0:
             continue
         if is_heavy(kernel.op_type) and kernel.flops:
-            precision = arithmetic(kernel)
-            gflops[precision] = max(
-                gflops.get(precision, 0), round(kernel.flops / best_us / 1e3, 2)
-            )
+            precision, rate = arithmetic(kernel), round(kernel.flops / best_us / 1e3, 2)
+            gflops[precision] = max(gflops.get(precision, 0), rate)
         elif kernel.layers == [STREAM] and kernel.read_bytes and kernel.written_bytes:
             moved_bytes = kernel.read_bytes + kernel.written_bytes
             gb_per_s = max(gb_per_s, round(moved_bytes / best_us / 1e3, 2))
-    return Ceiling(host, provider, threads, gflops, gb_per_s) if gflops and gb_per_s else None
+    if not gflops or not gb_per_s:
+        return None
+    return Ceiling(case.host, case.provider or "", case.threads or 1, gflops, gb_per_s, group)

@@ -7,21 +7,21 @@ as it lives. Only starting both again reveals that, so a ratio's interval is tak
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxprof.analysis.statistics import SETTLED_WIDTH, all_calls, ratio
-from onnxprof.commands.steps.cases import Keep, measure_cases
+from onnxprof.analysis.statistics import SETTLED_RATIO, all_calls, ratio
+from onnxprof.commands.steps.cases import Keep, keeping
+from onnxprof.measure.case_workers import CaseWorkers
 from onnxprof.measure.context import Context
 from onnxprof.measure.plan import Plan
-from onnxprof.measure.turns import Schedule
+from onnxprof.measure.turns import Schedule, measure
 from onnxprof.results.recording import Measurement
 
-MIN_BLOCKS = 4
+# The fewest blocks that give an interval, and the number wanted where no budget was given.
+LEAST_BLOCKS, MIN_BLOCKS = 2, 4
 # The interval is not trusted to be tight before this many.
 SETTLED_BLOCKS = 6
 MAX_BLOCKS = 24
 # Blocks are sized so that about this many fit the budget.
 PLANNED_BLOCKS = 16
-# The first block is longer, since it alone is traced.
-TRACED_SHARE = 0.2
 ROUNDS_PER_BLOCK = 3
 
 
@@ -30,48 +30,52 @@ def measure_pairs(
 ) -> list[Measurement]:
     """A measurement for each plan. The plans are A and B of the first pair, then of the next."""
     started = context.clock()
-    found = [plan.measurement for plan in plans]
+    cases = [CaseWorkers(plan, schedule.traced, schedule.warmup, restarts=True) for plan in plans]
     blocks = min(schedule.runs, SETTLED_BLOCKS) if schedule.runs else MAX_BLOCKS
-    for block in range(blocks):
-        pairs = [(a, a + 1) for a in range(0, len(plans), 2)]
-        pairs = [(a, b) for a, b in pairs if found[a].may_run and found[b].may_run]
-        # Neither side should always be the one that is loaded first.
-        order = [index for pair in pairs for index in pair[:: -1 if block % 2 else 1]]
+    with keeping(cases, context, keep) as saving:
+        for block in range(blocks):
+            pairs = [
+                (a, b)
+                for a, b in zip(cases[::2], cases[1::2], strict=True)
+                if a.measurement.may_run and b.measurement.may_run
+            ]
+            # Neither side should always be the one that is loaded first.
+            order = [case for pair in pairs for case in pair[:: -1 if block % 2 else 1]]
 
-        def keep_block(newest: list[Measurement], order: list[int] = order) -> None:
-            for index, measurement in zip(order, newest, strict=True):
-                found[index] = measurement
-            keep(found)
+            def progress(text: str, _: float | None, block: int = block) -> None:
+                spent = (context.clock() - started) / schedule.budget_s
+                done = block / blocks if schedule.runs else min(spent, 1)
+                context.progress(f"Block {block + 1}: {text}", done)
 
-        def progress(text: str, _: float | None, block: int = block) -> None:
-            spent = (context.clock() - started) / schedule.budget_s
-            done = block / blocks if schedule.runs else min(spent, 1)
-            context.progress(f"Block {block + 1}: {text}", done)
-
-        measure_cases(
-            [plans[index].knowing(found[index]) for index in order],
-            replace(_for_block(schedule, block, blocks), origin_s=started),
-            replace(context, progress=progress),
-            keep_block,
-        )
-        estimates = [ratio(found[a], found[b]) for a, b in pairs]
-        tight = block + 1 >= SETTLED_BLOCKS and all(
-            e and e.width <= SETTLED_WIDTH for e in estimates
-        )
-        over = block + 1 >= MIN_BLOCKS and context.clock() - started >= schedule.budget_s
-        calls = (len(all_calls(found[index])) for index in order)
-        if not pairs or (not schedule.runs and (tight or over) and min(calls) >= least_calls):
-            break
-    return found
+            block_started = context.clock()
+            own = replace(_for_block(schedule, block, blocks), origin_s=started)
+            measure(order, own, replace(saving, progress=progress))
+            # The next block is not started unless it will end in time.
+            late = 2 * context.clock() - block_started > started + schedule.budget_s
+            enough = all(len(all_calls(case.measurement)) >= least_calls for case in order)
+            found = [(a.measurement, b.measurement) for a, b in pairs]
+            if not pairs or (enough and _may_stop(found, schedule, block + 1, late)):
+                break
+    return [case.measurement for case in cases]
 
 
 def _for_block(schedule: Schedule, block: int, blocks: int) -> Schedule:
     return replace(
         schedule,
-        budget_s=schedule.budget_s * (1 / PLANNED_BLOCKS if block else TRACED_SHARE),
+        budget_s=schedule.budget_s / PLANNED_BLOCKS,
         runs=schedule.runs and schedule.runs // blocks + (block < schedule.runs % blocks),
-        traced=block == 0,
         min_rounds=ROUNDS_PER_BLOCK,
         together=2,
         block=block,
     )
+
+
+def _may_stop(
+    pairs: list[tuple[Measurement, Measurement]], schedule: Schedule, blocks: int, late: bool
+) -> bool:
+    if schedule.runs:
+        return False
+    if late and blocks >= (LEAST_BLOCKS if schedule.strict else MIN_BLOCKS):
+        return True
+    estimates = [ratio(a, b) for a, b in pairs]
+    return blocks >= SETTLED_BLOCKS and all(e and e.width <= SETTLED_RATIO for e in estimates)

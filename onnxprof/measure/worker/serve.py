@@ -20,19 +20,17 @@ os.dup2(2, 1)
 
 import onnxruntime as ort  # noqa: E402
 
-from . import sessions  # noqa: E402
+from . import clock_op, clocked, sessions  # noqa: E402
 from .arrays import load_arrays, save_arrays  # noqa: E402
+from .timing import timed  # noqa: E402
 
 FINISH_CHECKS = 5
 
 
-def _timed(call: Callable[[], object], count: int) -> list[float]:
-    times_ms = []
-    for _ in range(count):
-        start = perf_counter()
-        call()
-        times_ms.append((perf_counter() - start) * 1e3)
-    return times_ms
+def _time_ms(call: Callable[[], object]) -> float:
+    start = perf_counter()
+    call()
+    return (perf_counter() - start) * 1e3
 
 
 class Worker:
@@ -60,12 +58,16 @@ class Worker:
         return importlib.util.find_spec(name) is not None
 
     def load(
-        self, recipe: dict[str, Any], trace: str | None = None, graph: str | None = None
+        self,
+        recipe: dict[str, Any],
+        trace: str | None = None,
+        graph: str | None = None,
+        weights_apart: bool = False,
     ) -> dict[str, Any]:
         self._session = None
         sessions.load_libraries(recipe["libraries"])
         start = perf_counter()
-        self._session = sessions.open_session(recipe, trace, graph)
+        self._session = sessions.open_session(recipe, trace, graph, weights_apart)
         return {
             "load_ms": (perf_counter() - start) * 1e3,
             "pid": os.getpid(),
@@ -73,6 +75,23 @@ class Worker:
             "provider_options": self._session.get_provider_options().get(recipe["provider"], {}),
             "partitions": sessions.partitions(self._session),
         }
+
+    def load_clocked(self, recipe: dict[str, Any]) -> None:
+        self._session = None
+        self._session = sessions.open_session(recipe, prepare=clock_op.register)
+
+    def clock_order(self) -> list[int]:
+        """The clocks of one call, each where it first ran."""
+        return list(dict.fromkeys(clocked.one_call(self._call())[1::2]))
+
+    def run_clocked(self, lead_in: int, calls: int, clocks: int, muting: bool) -> Any:
+        return clocked.turn(self._call(), lead_in, calls, clocks, muting)
+
+    def _call(self) -> Callable[[], object]:
+        return functools.partial(self._session.run, None, self._feed)
+
+    def ready(self) -> None:
+        """Answers once the imports are done."""
 
     def feed(self, inputs: str) -> None:
         self._feed = load_arrays(Path(inputs))
@@ -82,11 +101,9 @@ class Worker:
         results = self._session.run(None, self._feed)
         save_arrays(Path(path), dict(zip(names, results, strict=True)))
 
-    def run(self, calls: int, bound: bool = False) -> list[float]:
+    def run(self, calls: int, bound: bool = False) -> dict[str, Any]:
         """Time inference calls: whole ones, or with inputs and outputs left on the device."""
-        if bound:
-            return _timed(self._run_bound, calls)
-        return _timed(functools.partial(self._session.run, None, self._feed), calls)
+        return timed(self._run_bound if bound else self._call(), calls)
 
     def bind(self, device: str, device_id: int) -> dict[str, float]:
         """Bind to the device, and time what shows whether a bound call waits for it."""
@@ -97,7 +114,8 @@ class Worker:
             self._binding.bind_output(output.name, device, device_id)
         self._binding.synchronize_inputs()
         read = self._binding.copy_outputs_to_cpu
-        rounds = [_timed(self._run_bound, 1) + _timed(read, 2) for _ in range(FINISH_CHECKS)]
+        steps = (self._run_bound, read, read)
+        rounds = [[_time_ms(step) for step in steps] for _ in range(FINISH_CHECKS)]
         medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
         return dict(zip(("call_ms", "first_read_ms", "second_read_ms"), medians, strict=True))
 
@@ -111,10 +129,7 @@ class Worker:
 
     def run_probe(self, calls: int) -> list[float]:
         call = functools.partial(self._probe.run, None, self._probe_feed)
-        return _timed(call, calls)
-
-    def drop_probe(self) -> None:
-        self._probe = None
+        return [_time_ms(call) for _ in range(calls)]
 
     def end_profiling(self) -> list[str]:
         return [session.end_profiling() for session in (self._session, self._probe) if session]

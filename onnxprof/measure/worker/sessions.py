@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import onnxruntime as ort
@@ -13,7 +14,13 @@ def load_libraries(code: str) -> None:
     exec(code, {"ort": ort})
 
 
-def open_session(recipe: dict[str, Any], trace: str | None = None, graph: str | None = None) -> Any:
+def open_session(
+    recipe: dict[str, Any],
+    trace: str | None = None,
+    graph: str | None = None,
+    weights_apart: bool = False,
+    prepare: Callable[[Any], None] = lambda options: None,
+) -> Any:
     """With `trace` the session is profiled, and with `graph` it saves its optimised graph there."""
     load_libraries(recipe["libraries"])
     names: dict[str, Any] = {"ort": ort}
@@ -28,8 +35,10 @@ def open_session(recipe: dict[str, Any], trace: str | None = None, graph: str | 
         options.profile_file_prefix = trace
     if graph:
         options.optimized_model_filepath = graph
+    if graph and weights_apart:
         key = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(key, "weights")
+    prepare(options)
     session = ort.InferenceSession(
         recipe["model"], options, names["providers"], enable_fallback=False
     )

@@ -70,7 +70,7 @@ def rated(tables: Tables, index: int) -> Any:
 
 
 def roofline(tables: Tables, index: int) -> Chart:
-    ceiling = ceiling_for(tables.recording.ceilings, tables.measurements[index].case)
+    ceiling = ceiling_for(tables.recording.ceilings, tables.measurements[index])
     title = "Roofline" if ceiling else "Rate against arithmetic intensity"
     return draw_roofline(title, _by_type(tables, rated(tables, index)), ceiling)
 

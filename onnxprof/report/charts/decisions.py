@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxprof.analysis.comparison import comparison_table, pair_changes
+from onnxprof.analysis.comparison import comparison_table, pair_changes, real_changes
 from onnxprof.analysis.limits import excess, frontier
 from onnxprof.analysis.tables import Tables
 from onnxprof.report.charts.canvas import (
@@ -32,14 +32,17 @@ def ratios(tables: Tables) -> Chart:
 
 
 def changes(tables: Tables, level: str = "layer") -> Chart:
-    """Of the first pair that has kernel times."""
+    """The changes that exceed their noise, for the first pair that has any at that level."""
     pairs = (pair_changes(tables, index) for index in range(len(tables.recording.pairs)))
-    rows = next(each for each in pairs if not each.empty)
-    pair, rows = rows["pair"].iloc[0], rows[rows["level"] == level][:MOST_CHANGES]
+    frames = [each[each["level"] == level] for each in pairs if not each.empty]
+    rows = next((each for each in frames if not real_changes(each).empty), frames[0])
+    pair, rows = rows["pair"].iloc[0], real_changes(rows)[:MOST_CHANGES]
     chart, axes = new_chart(f"Change by {level}: {pair}", "ms that B adds", rows=list(rows["name"]))
     colours = [COLOURS[4] if change > 0 else COLOURS[0] for change in rows["change_ms"]]
     axes.barh(range(len(rows)), rows["change_ms"], height=0.6, color=colours)
     axes.axvline(0, color=GREY, linewidth=1)
+    if rows.empty:
+        axes.text(0.5, 0.5, "No change exceeds its noise", ha="center", transform=axes.transAxes)
     return chart
 
 

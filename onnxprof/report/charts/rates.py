@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from onnxprof.analysis.roofline import highest
 from onnxprof.analysis.tables import Tables
 from onnxprof.opbench.table import operator_table, row_labels
 from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
@@ -43,7 +44,7 @@ def rates(tables: Tables) -> Chart:
 
 def rooflines(tables: Tables) -> list[Chart]:
     charts, rows = [], timed(tables)
-    for ceiling in tables.recording.ceilings:
+    for ceiling in highest(tables.recording.ceilings):
         own = rows[(rows["provider"] == ceiling.provider) & (rows["threads"] == ceiling.threads)]
         kinds = own.groupby(["pass", "dtype"], sort=False)
         groups = [

@@ -5,7 +5,13 @@ from typing import ClassVar
 import pandas as pd
 from matplotlib.figure import Figure
 
-from onnxprof.analysis.comparison import changes_table, comparison_table, pair_changes, pair_ratios
+from onnxprof.analysis.comparison import (
+    changes_table,
+    comparison_table,
+    pair_changes,
+    pair_ratios,
+    real_changes,
+)
 from onnxprof.analysis.statistics import verdict
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import factor, interval, number, small
@@ -38,11 +44,17 @@ class ComparisonView(View):
         summary.title, pairs = _title(self.tables), comparison_table(self.tables)
         ratios = pair_ratios(self.tables)
         for index, estimate in enumerate(ratios[:MOST_PAIRS]):
-            if estimate:
-                own, found = pair_changes(self.tables, index), verdict(estimate)
-                where = f"{pairs['pair'][index]}: " if len(pairs) > 1 else ""
+            where = f"{pairs['pair'][index]}: " if len(pairs) > 1 else ""
+            if not estimate and set(self.recording.pairs[index]) <= self.tables.measured.keys():
+                summary.headlines.append(
+                    f"{where}Which is faster cannot be told: too few calls were undisturbed. "
+                    "Close other programs, or raise --budget."
+                )
+            elif estimate:
+                changes, found = pair_changes(self.tables, index), verdict(estimate)
+                own = real_changes(changes)
                 text = f"{where}{_VERDICTS[found]}: B takes {factor(estimate)} A's time."
-                summary.headlines.append(text + _cause(own, found))
+                summary.headlines.append(text + _cause(changes, found))
                 summary.details += [_changes(own, level, where) for level in own["level"].unique()]
         columns = {
             "<case": pairs["pair"],
@@ -58,7 +70,7 @@ class ComparisonView(View):
     def charts(self) -> list[Chart]:
         tables = self.tables
         charts = [decisions.ratios(tables)] if any(pair_ratios(tables)) else []
-        levels = dict.fromkeys(changes_table(tables)["level"])
+        levels = dict.fromkeys(real_changes(changes_table(tables))["level"])
         return charts + [decisions.changes(tables, level) for level in levels]
 
 
@@ -107,15 +119,19 @@ def _title(tables: Tables) -> str:
 def _cause(changes: pd.DataFrame, verdict: str) -> str:
     if changes.empty or verdict not in ("faster", "slower"):
         return ""
-    towards = changes.sort_values("change_ms", ascending=verdict == "faster")
-    kind, layer = (towards[towards["level"] == level].iloc[0] for level in ("family", "layer"))
-    became = ""
-    if kind["a_op_types"] and kind["b_op_types"] and kind["a_op_types"][0] != kind["b_op_types"][0]:
-        became = f", which runs as {kind['b_op_types'][0]} in B"
-    return (
-        f" The largest change is in {kind['name']}{became} ({_signed(kind['change_ms'])} ms); "
-        f"among layers, {layer['name']} ({_signed(layer['change_ms'])} ms)."
-    )
+    real = real_changes(changes).sort_values("change_ms", ascending=verdict == "faster")
+    real = real[(real["change_ms"] < 0) == (verdict == "faster")]
+    parts = []
+    for kind in real[real["level"] == "family"][:1].to_dict("records"):
+        a, b = kind["a_op_types"], kind["b_op_types"]
+        became = f", which runs as {b[0]} in B" if a and b and a[0] != b[0] else ""
+        parts.append(f"in {kind['name']}{became} ({_signed(kind['change_ms'])} ms)")
+    for layer in real[real["level"] == "layer"][:1].to_dict("records"):
+        parts.append(f"among layers, {layer['name']} ({_signed(layer['change_ms'])} ms)")
+    if not parts:
+        return " No layer's change exceeds its noise."
+    lead = "The largest change is" if parts[0].startswith("in ") else "The largest change is,"
+    return f" {lead} {'; '.join(parts)}."
 
 
 def _signed(value: float) -> str:

@@ -9,7 +9,7 @@ import pandas as pd
 from onnxprof.analysis.caveats import separate_groups
 from onnxprof.analysis.findings import crossovers, findings
 from onnxprof.analysis.scaling import scaling_table, swept_axes
-from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.tables import Tables, remainder_parts, title
 from onnxprof.analysis.wording import number, percent
 from onnxprof.report.case_tables import input_table, latency_columns
 from onnxprof.report.charts import sweep
@@ -26,6 +26,12 @@ MOST_KERNELS = 8
 MOST_TYPE_CHARTS = 8
 # The details have at most this many tables of each sort.
 MOST_TABLES = 4
+_REMAINDER = {
+    "the call itself": "The call itself is the time before and after its kernels.",
+    "other programs": "Other programs is the latency less that of the undisturbed calls.",
+    "unexplained": "What the latency has left is unexplained.",
+    "remainder": "The remainder is the latency less the kernels' sum.",
+}
 _MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
 
 
@@ -120,16 +126,17 @@ def _op_types(tables: Tables, group: list[int]) -> Table:
         return "" if pd.isna(time_ms) else f"{number(time_ms)}  {share:>4}"
 
     rows = [[str(name), *map(cell, row, group)] for name, row in times.iterrows()]
-    remainder = tables.cases["remainder_ms"][group]
-    if remainder.notna().any():
-        rows.append(["remainder", *(number(time_ms, 2) + " " * 6 for time_ms in remainder)])
+    remainder = pd.DataFrame([remainder_parts(tables, index) for index in group])
+    rows += [
+        [str(name), *(number(ms, 2) + " " * 6 for ms in remainder[name])] for name in remainder
+    ]
     cases = [tables.timed[index] for index in group]
     own = labels(cases) if len(group) > 1 else ["ms"]
     in_heading = label_words(cases)[0] if len(group) > 1 else []
     in_label = label_words([m.case for m in tables.measurements])[group[0]]
     shared = [word for word in in_label if word not in in_heading]
     where = f" ({', '.join(shared)})" if shared and len(tables.ids) > len(group) else ""
-    note = "The remainder is the latency less the kernels' sum." if remainder.notna().any() else ""
+    note = " ".join(_REMAINDER[str(name)] for name in remainder)
     heading = f"Time per operator type, in ms{where}"
     return Table(heading, ["<type", *own], rows, note, per_case=len(group) == 1)
 

@@ -6,8 +6,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from msgspec.structs import replace
 
-from onnxprof.analysis.limits import cost_ms, excess, frontier, tail_ms
-from onnxprof.analysis.statistics import p95, per_sample_ratio, ratio
+from onnxprof.analysis.limits import cost_ms, excess, frontier, is_untold, tail_ms
+from onnxprof.analysis.statistics import p95, per_sample_ratio, ratio, trusted
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import factor, number, small
 from onnxprof.measure.recipe import recipe_for
@@ -37,6 +37,11 @@ class TuningView(View):
             summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
             summary.headlines += _too_inexact(tables)
             summary.code = snippet(tables)
+        elif search.too_busy:
+            summary.headlines = [
+                "The best setting cannot be told: too few calls were undisturbed. Close other "
+                "programs, or raise --budget."
+            ]
         elif search.nearest_miss is not None:
             miss = _figures(tables, search.nearest_miss)
             summary.headlines = ["No setting meets the limits.", f"Nearest miss: {miss}"]
@@ -85,6 +90,7 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
 
     def mark(index: int) -> str:
         over = "over a limit" if excess(tables.measurements[index], search) > 1 else ""
+        over = "disturbed" if is_untold(tables.measurements[index]) else over
         marks = [marked.get(index) or over, "default" if index == search.default else ""]
         return ", ".join(filter(None, marks))
 
@@ -95,18 +101,23 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     heading = "The latency-throughput frontier, and the default"
     summary.overview += listed(heading, [i for i in by_latency if i in shown])
     summary.details += listed("Other settings tried", [i for i in by_latency if i not in shown])
-    summary.notes.append("Only the best and the default were confirmed; the rest are short trials.")
+    if not search.too_busy:
+        summary.notes.append(
+            "Only the best and the default were confirmed; the rest are short trials."
+        )
 
 
 def _figures(tables: Tables, index: int) -> str:
-    measurement, row = tables.measurements[index], tables.cases.iloc[index]
+    measurement, estimate = trusted(tables.measurements[index]), tables.trusted[index]
+    assert estimate
     words = [
         word for name, word in measurement.case.words().items() if name not in ("model", "host")
     ]
     tail = f"{'p95' if p95(measurement) else 'slowest call'} {number(tail_ms(measurement))} ms"
-    error = f", output error {small(row['output_error'])}" if measurement.output_error else ""
-    rate = f", {number(row['samples_per_s'])} samples/s" if measurement.case.batch else ""
-    return f"{', '.join(words)}. {number(row['latency_ms'])} ms, {tail}{rate}{error}."
+    error = f", output error {small(measurement.output_error)}" if measurement.output_error else ""
+    batch = measurement.case.batch
+    rate = f", {number(batch * 1e3 / estimate.value)} samples/s" if batch else ""
+    return f"{', '.join(words)}. {number(estimate.value)} ms, {tail}{rate}{error}."
 
 
 def _gain(tables: Tables) -> str:

@@ -1,0 +1,161 @@
+"""Kernel times from the runtime's profiler, for wherever clock nodes cannot go."""
+
+import contextlib
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from onnxprof.errors import InputError
+from onnxprof.measure import probe
+from onnxprof.measure.calls import CallingWorker
+from onnxprof.measure.optimised import read_optimised
+from onnxprof.measure.plan import Plan
+from onnxprof.measure.process import WorkerError
+from onnxprof.measure.timing import judge_timing
+from onnxprof.measure.trace import Trace, Tracing
+from onnxprof.measure.trace_reader import read_trace
+from onnxprof.model.graph import LOOPS, Graph
+from onnxprof.results.recording import Measurement
+
+# A quarter of the runtime's cap, and about 150 MB of trace.
+EVENT_BUDGET = 250_000
+# The event budget is spread so that it lasts for this many turns.
+TRACED_TURNS = 60
+# No traced event has been seen to take less than this. It bounds the events of a call with loops.
+FASTEST_EVENT_MS = 0.002
+PLAIN_PROBE_CALLS = 50
+
+
+class Tracer:
+    """Times one case's kernels. Any method may raise `WorkerError`."""
+
+    def __init__(self, plan: Plan, warmup: int | None) -> None:
+        self._plan, self._warmup, self._provider = plan, warmup, plan.recipe.provider
+        self._graph: Graph | None = None
+        # What the workers of earlier blocks saw.
+        self._earlier: Tracing | None = None
+
+    def start(self, worker: CallingWorker) -> None:
+        self._worker, plan = worker, self._plan
+        folder = Path(tempfile.mkdtemp(dir=plan.host.context.scratch))
+        loaded = self._load(folder)
+        self._partitions = loaded["partitions"]
+        # Up to 1.20 each node writes three events.
+        nodes = plan.runs.graph.nodes
+        events = (len(nodes) + 2) * (3 if loaded["version"].startswith("1.20") else 1)
+        if any(node.op in LOOPS for node in nodes):
+            events += int(worker.call_ms / FASTEST_EVENT_MS)
+        self._allowed = max(EVENT_BUDGET // events, 8)
+        worker.ask("feed", inputs=str(plan.inputs))
+        worker.warm_up(self._warmup, most=self._allowed // 8)
+        self._load_probe(None)
+        self._probe_ms = statistics.median(worker.ask("run_probe", calls=PLAIN_PROBE_CALLS))
+        self._load_probe(folder / "probe")
+        # For each turn: its round, its block, and its undisturbed runs.
+        self._turns: list[tuple[int, int, list[int]]] = []
+
+    def _load(self, folder: Path) -> Any:
+        request = {"recipe": self._plan.recipe.message(), "trace": str(folder / "trace")}
+        if self._provider.compiles or self._graph:
+            return self._worker.ask("load", None, **request)
+        (saved := folder / "graph" / "kernels.onnx").parent.mkdir()
+        try:
+            loaded = self._worker.ask("load", None, **request, graph=str(saved), weights_apart=True)
+        except WorkerError as error:
+            if error.fatal or error.out_of_memory:
+                raise
+            return self._worker.ask("load", None, **request)
+        with contextlib.suppress(InputError):
+            self._graph = read_optimised(saved)[1]
+        shutil.rmtree(saved.parent, ignore_errors=True)
+        return loaded
+
+    def _load_probe(self, trace: Path | None) -> None:
+        host, case = self._plan.host, structs.replace(self._plan.case, opt="none")
+        files = probe.write_probe(host.context.scratch)
+        # Where each launch waits for the device, that wait is part of the profiler's cost.
+        waits = self._provider.blocking_env and not self._provider.compiles
+        own = host.recipe(files.model, case if waits else structs.replace(case, provider=None))
+        self._worker.ask(
+            "load_probe", recipe=own.message(), inputs=str(files.inputs), trace=trace and str(trace)
+        )
+
+    def turn(self, number: int, block: int, calls: int, lead_in: bool = True) -> None:
+        worker = self._worker
+        calls = min(calls, max(self._allowed // TRACED_TURNS, 1))
+        first = worker.calls_made + (worker.lead_in(calls) if lead_in else 0)
+        if first + calls > self._allowed:
+            return
+        with worker.awake():
+            disturbed = worker.run(calls, first - worker.calls_made).disturbed or ()
+            worker.ask("run_probe", calls=probe.CALLS_PER_TURN)
+        self._turns.append((number, block, [first + i for i in range(calls) if i not in disturbed]))
+
+    @property
+    def clean_turns(self) -> int:
+        return sum(bool(runs) for _, _, runs in self._turns)
+
+    def finish(
+        self, measurement: Measurement, wait_s: float | None
+    ) -> tuple[Measurement, Tracing | None]:
+        """End profiling, and add this block's turns to those of earlier ones."""
+        if not self._turns:
+            return measurement, self._earlier
+        trace, chain = self._read(wait_s)
+        # A trace that was cut off lacks its last runs.
+        held = [turn for turn in self._turns if max(turn[2], default=0) < len(trace.run_us)]
+        if not held or not trace.kernels:
+            note = (
+                "No kernel times: its runs write more events than the runtime's profiler can hold."
+            )
+            return measurement.noting(*[note] * trace.truncated), self._earlier
+        clean = {position: turn for position, turn in enumerate(held) if turn[2]}
+        # With no clean turn there are no times, but any run still shows which kernels ran.
+        runs = [turn[2] for turn in clean.values()] or [[len(trace.run_us) - 1]]
+        averages = trace.average(runs)
+        tracing = Tracing(trace.kernels, averages, self._graph, self._partitions)
+        times_us = averages.self_us[: len(clean)]
+        if earlier := self._earlier:
+            if [k.op_type for k in earlier.kernels] != [k.op_type for k in trace.kernels]:
+                return measurement, earlier
+            times_us = np.vstack([earlier.averages.self_us, times_us])
+        self._earlier = tracing.with_turns(times_us)
+        turns = {position: turn[:2] for position, turn in clean.items()}
+        return structs.replace(
+            measurement,
+            timing=measurement.timing or self._timing(trace, runs, measurement),
+            probes=[*measurement.probes, *probe.calibrate(chain, self._probe_ms, turns, averages)],
+            disturbed_turns=measurement.disturbed_turns + len(held) - len(clean),
+        ), self._earlier
+
+    def _read(self, wait_s: float | None) -> list[Trace]:
+        paths = [Path(path) for path in self._worker.ask("end_profiling", wait_s)]
+        self._worker.close()
+        try:
+            return [read_trace(path) for path in paths]
+        except InputError as error:
+            raise WorkerError(f"its trace is unreadable: {error}") from error
+        finally:
+            for path in paths:
+                path.unlink()
+
+    def _timing(self, trace: Trace, turns: list[list[int]], measurement: Measurement) -> Any:
+        runs = [run for turn in turns for run in turn]
+        # Copying inputs and outputs happens outside any node.
+        copies_ms = [
+            statistics.median(turn.calls_ms) - statistics.median(turn.without_copies_ms)
+            for turn in measurement.turns
+            if turn.without_copies_ms
+        ]
+        copies_us = max(statistics.median(copies_ms or [0]), 0) * 1e3
+        return judge_timing(
+            trace.kernels,
+            busy_us=float(np.median(trace.busy_us[runs])),
+            run_us=float(np.median(trace.run_us[runs])) - copies_us,
+            blocking=bool(self._provider.blocking_env),
+        )
