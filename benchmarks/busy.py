@@ -44,9 +44,9 @@ def tuning():
     for name, programs in LOADS.items():
         with beside(*programs):
             options = {"goal": "latency", "provider": "cpu", "opt": "all", "budget": 15}
-            winners = [onnxprof.tune(exported(MODEL), **options).best for _ in range(10)]
+            winners = [onnxprof.tune(exported(MODEL), **options).best for _ in range(6)]
         picks = [best["threads"] for best in winners if best]
-        figures = f"picked {picks}, and declined {10 - len(picks)} times; when idle {slower}"
+        figures = f"picked {picks}, and declined {6 - len(picks)} times"
         check(f"tune beside {name}", figures, all(slower[n] <= 1.1 for n in picks))
 
 

@@ -1,17 +1,32 @@
 """Attribution, multiply-adds, and kernel times against true latency."""
 
+import contextlib
 import functools
+import os
 import statistics
 import timeit
 from collections import Counter
 
 import numpy as np
-from harness import SCRATCH, bare_session, check, exported, minilm, run, silero, spread
+from harness import (
+    SCRATCH,
+    bare_session,
+    check,
+    exported,
+    in_turns_with,
+    minilm,
+    run,
+    silero,
+    spread,
+)
 
 import onnxprof
+from onnxprof.analysis.correction import corrected_us
+from onnxprof.commands.profile import profile
 from onnxprof.model.building import Builder
 from onnxprof.model.model import open_model
 from onnxprof.model.op_types import family
+from onnxprof.results.settings import make_settings
 
 TORCHVISION = "resnet18 resnet50 mobilenet_v3_large efficientnet_b0 densenet121 vit_b_16".split()
 
@@ -64,7 +79,7 @@ def sums():
         "Silero VAD": (silero(), None),
     }
     for name, (model, dim) in models.items():
-        runs = [onnxprof.profile(model, provider="cpu", threads=[1, 2], dim=dim) for _ in range(5)]
+        runs = [onnxprof.profile(model, provider="cpu", threads=[1, 2], dim=dim) for _ in range(7)]
         for row, threads in enumerate((1, 2)):
             cases = [each.cases.iloc[row] for each in runs]
             kernels, call = (
@@ -85,27 +100,54 @@ def product_and(trivial_nodes):
     outputs = [builder.node("MatMul", x, weight, name="product"), builder.input(np.ones(1, "f"))]
     for _ in range(trivial_nodes):
         outputs[1] = builder.node("Neg", outputs[1])
-    return builder.model(dict.fromkeys(outputs, np.float32))
+    return builder.model(dict.fromkeys(outputs, np.float32)), builder.inputs
+
+
+@contextlib.contextmanager
+def on_one_core():
+    """Cores of a shared machine differ in speed from moment to moment, so both sides use one."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+def against_loops(model, others, inputs):
+    """Profile the model, with plain loops over it and over the others after each round.
+
+    Returns each kernel's time and each model's latency, in ms, for the rounds that have both.
+    """
+    sessions = [bare_session(each.SerializeToString(), 1) for each in (model, *others)]
+    calls = [functools.partial(session.run, None, inputs) for session in sessions]
+
+    def loops():
+        # The first loop after a round is slowed by cold caches, so each runs again in reverse.
+        order = [*calls, *calls, *calls[::-1]]
+        times = [statistics.median(timeit.repeat(c, number=1, repeat=8)) for c in order]
+        there, back = np.reshape(times, (3, -1))[1:]
+        return 1e3 * (there + back[::-1]) / 2
+
+    settings = make_settings({"provider": "cpu", "threads": 1})
+    with on_one_core():
+        result, bare_ms = in_turns_with(loops, profile, [model], settings)
+    (found,) = result._recording.measurements
+    kernels_ms = dict(zip(result.kernels["kernel"], corrected_us(found) / 1e3, strict=True))
+    return kernels_ms, np.array(bare_ms)[[each.round for each in found.clockings]].T
 
 
 def trivial_nodes():
     ratios, sums = [], []
     for _ in range(5):
-        result = onnxprof.compare(
-            product_and(0), product_and(800), provider="cpu", threads=1, budget=10
-        )
-        alone, beside = result.kernels["time_ms"][result.kernels["kernel"] == "product"]
-        ratios.append(beside / alone)
-        sums.append(result.cases["kernels_ms"][1] / result.cases["latency_ms"][1])
+        (model, inputs), (alone, _) = product_and(800), product_and(0)
+        kernels_ms, (whole_ms, alone_ms) = against_loops(model, [alone], inputs)
+        ratios.append(np.median(kernels_ms["product"] / alone_ms))
+        sums.append(np.median(sum(kernels_ms.values()) / whole_ms))
     figures = f"{spread(ratios, 2)}; all kernels over latency {spread(sums, 2)}"
-    check(
-        "the product beside 800 nodes, within 7%",
-        figures,
-        abs(statistics.median(ratios) - 1) <= 0.07,
-    )
+    met = abs(statistics.median(ratios) - 1) <= 0.07
+    check("the product beside 800 nodes over its latency alone, within 7%", figures, met)
 
 
-def generated(seed, without=None):
+def generated(seed, width, without=None):
     """A chain of trivial nodes, from which three heavy kernels branch off."""
     builder, random = Builder(), np.random.default_rng(seed)
     light, outputs = builder.input(np.ones(4, "f")), []
@@ -117,48 +159,41 @@ def generated(seed, without=None):
             int(random.integers(24, 48)),
         )
         shape, weight = {
-            "MatMul": ((4 * size, 256), (256, 256)),
-            "Conv": ((1, 64, 20 * size), (64, 64, 3)),
-        }.get(op, ((4 * size, 1024), None))
+            "MatMul": ((4 * size, width), (width, width)),
+            "Conv": ((1, width // 4, 20 * size), (width // 4, width // 4, 3)),
+        }.get(op, ((4 * size, 2 * width), None))
         operands = [builder.input(random.random(shape, "f"))]
-        operands += [builder.constant(random.random(weight), "f")] if weight else []
+        weights = [random.random(weight)] if weight else []
         if index != without:
-            outputs.append(builder.node(op, *operands, name=f"planted{index}"))
+            operands += [builder.constant(each, "f") for each in weights]
+            operands = [builder.node(op, *operands, name=f"planted{index}")]
+        # Only a corner is returned, since handing over a large output takes time of its own.
+        corner = (builder.constant([end] * len(shape), np.int64) for end in (0, 1))
+        outputs.append(builder.node("Slice", operands[0], *corner))
     return builder.model(dict.fromkeys([light, *outputs], np.float32)), builder.inputs
 
 
-def saved_share(seed, index):
-    """What removing a kernel saves in plain loops, which alternate every few calls."""
-    shares = []
-    for _ in range(6):
-        whole, inputs = generated(seed)
-        sessions = [
-            bare_session(m.SerializeToString(), 1) for m in (whole, generated(seed, index)[0])
-        ]
-        for _ in range(25):
-            calls = (functools.partial(session.run, None, inputs) for session in sessions)
-            with_it, without = (
-                statistics.median(timeit.repeat(c, number=1, repeat=5)) for c in calls
-            )
-            shares.append(1 - without / with_it)
-    return statistics.median(shares)
-
-
-def planted():
+def planted(width=64):
+    """At this width a kernel's tensors stay in the cache beside those of the other nodes."""
     ratios = []
     for seed in range(10):
-        result = onnxprof.profile(generated(seed)[0], provider="cpu", threads=1)
-        case, times = result.cases.iloc[0], result.kernels.set_index("kernel")["time_ms"]
-        # Both sides are shares of their own call, since the machine's speed changes between them.
-        call_ms = case["kernels_ms"] + case["call_ms"]
-        saved = {index: saved_share(seed, index) for index in range(3)}
-        ratios += [
-            times[f"planted{i}"] / call_ms / share for i, share in saved.items() if share > 0.05
-        ]
+        (model, inputs), trials = generated(seed, width), []
+        for _ in range(3):
+            without = [generated(seed, width, index)[0] for index in range(3)]
+            kernels_ms, (whole_ms, *without_ms) = against_loops(model, without, inputs)
+            saved_ms = whole_ms - without_ms
+            planted_ms = np.array([kernels_ms[f"planted{index}"] for index in range(3)])
+            trials.append(np.median(planted_ms / saved_ms, axis=1))
+        ratios += list(np.median(trials, axis=0)[np.median(saved_ms / whole_ms, axis=1) > 0.05])
     within = sum(abs(ratio - 1) <= 0.1 for ratio in ratios)
     figures = f"{within} of {len(ratios)}; {spread(ratios, 2)}"
     check("planted kernels within 10% of what removing them saves", figures, within == len(ratios))
 
 
+def planted_and_large():
+    """These push other nodes' data out of the cache. Removing one also saves those nodes time."""
+    planted(256)
+
+
 if __name__ == "__main__":
-    run([attribution, sums, trivial_nodes, planted])
+    run([attribution, sums, trivial_nodes, planted, planted_and_large])
