@@ -131,7 +131,8 @@ def against_loops(model, others, inputs):
     with on_one_core():
         result, bare_ms = in_turns_with(loops, profile, [model], settings)
     (found,) = result._recording.measurements
-    kernels_ms = dict(zip(result.kernels["kernel"], corrected_us(found) / 1e3, strict=True))
+    names = result.kernels["layers"].str[0].fillna(result.kernels["kernel"])
+    kernels_ms = dict(zip(names, corrected_us(found) / 1e3, strict=True))
     return kernels_ms, np.array(bare_ms)[[each.round for each in found.clockings]].T
 
 
@@ -147,21 +148,30 @@ def trivial_nodes():
     check("the product beside 800 nodes over its latency alone, within 7%", figures, met)
 
 
-def generated(seed, width, without=None):
-    """A chain of trivial nodes, from which three heavy kernels branch off."""
+def working(size):
+    """Each kernel's input and weight. These compute for long on few bytes."""
+    slow = dict.fromkeys(["Tan", "Asinh", "Atan"], ((size, 256), None))
+    return slow | {"Conv": ((1, 16, size // 2 + 6, size // 2 + 6), (16, 16, 7, 7))}
+
+
+def streaming(size):
+    """These move enough bytes to push the other nodes' data out of the cache."""
+    quick = dict.fromkeys(["Softmax", "Erf"], ((4 * size, 512), None))
+    return quick | {
+        "MatMul": ((4 * size, 256), (256, 256)),
+        "Conv": ((1, 64, 20 * size), (64, 64, 3)),
+    }
+
+
+def generated(seed, kernels, without=None):
+    """A chain of trivial nodes, with three heavy kernels beside it."""
     builder, random = Builder(), np.random.default_rng(seed)
     light, outputs = builder.input(np.ones(4, "f")), []
     for index in range(3):
         for _ in range(random.integers(20, 150)):
             light = builder.node(str(random.choice(["Neg", "Sin", "Abs"])), light)
-        op, size = (
-            str(random.choice(["MatMul", "Conv", "Softmax", "Erf"])),
-            int(random.integers(24, 48)),
-        )
-        shape, weight = {
-            "MatMul": ((4 * size, width), (width, width)),
-            "Conv": ((1, width // 4, 20 * size), (width // 4, width // 4, 3)),
-        }.get(op, ((4 * size, 2 * width), None))
+        choices = kernels(int(random.integers(24, 48)))
+        shape, weight = choices[op := str(random.choice(list(choices)))]
         operands = [builder.input(random.random(shape, "f"))]
         weights = [random.random(weight)] if weight else []
         if index != without:
@@ -173,13 +183,12 @@ def generated(seed, width, without=None):
     return builder.model(dict.fromkeys([light, *outputs], np.float32)), builder.inputs
 
 
-def planted(width=64):
-    """At this width a kernel's tensors stay in the cache beside those of the other nodes."""
+def planted(kernels=working):
     ratios = []
     for seed in range(10):
-        (model, inputs), trials = generated(seed, width), []
+        (model, inputs), trials = generated(seed, kernels), []
         for _ in range(3):
-            without = [generated(seed, width, index)[0] for index in range(3)]
+            without = [generated(seed, kernels, index)[0] for index in range(3)]
             kernels_ms, (whole_ms, *without_ms) = against_loops(model, without, inputs)
             saved_ms = whole_ms - without_ms
             planted_ms = np.array([kernels_ms[f"planted{index}"] for index in range(3)])
@@ -190,10 +199,9 @@ def planted(width=64):
     check("planted kernels within 10% of what removing them saves", figures, within == len(ratios))
 
 
-def planted_and_large():
-    """These push other nodes' data out of the cache. Removing one also saves those nodes time."""
-    planted(256)
+def planted_streaming():
+    planted(streaming)
 
 
 if __name__ == "__main__":
-    run([attribution, sums, trivial_nodes, planted, planted_and_large])
+    run([attribution, sums, trivial_nodes, planted, planted_streaming])

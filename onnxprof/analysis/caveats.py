@@ -84,11 +84,11 @@ def _what_ran(tables: Tables, index: int) -> Iterator[str]:
         on_cpu = [k for k in measurement.kernels if is_cpu(k.provider) and k.op_type not in COPIES]
         compute = [kernel.op_type for kernel in on_cpu if not kernel.shape_arithmetic]
         copies = int(kernels["op_type"].isin(COPIES).sum())
-        if on_cpu:
+        # Shape arithmetic stays on the CPU on purpose, so by itself it is worth no note.
+        if compute:
             yield (
-                f"Ran on the CPU instead: {counted(len(compute), 'compute kernel')}"
-                f"{f' ({some(compute)})' if compute else ''}, and {len(on_cpu) - len(compute)} for "
-                f"shape arithmetic, which is harmless. Copies between providers: {copies}."
+                f"Ran on the CPU instead: {counted(len(compute), 'compute kernel')} "
+                f"({some(compute)}). Copies between providers: {copies}."
             )
     heavy = kernels[kernels["op_type"].map(is_heavy)]
     if implementations := some(heavy["implementation"].dropna()):

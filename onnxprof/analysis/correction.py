@@ -6,7 +6,10 @@ import numpy as np
 
 from onnxprof.analysis.statistics import round_medians, undisturbed
 from onnxprof.measure.probe import LARGE_ITEMS, SMALL_ITEMS
+from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.trace import Floats, Ints
+from onnxprof.model.graph import LOOPS
+from onnxprof.model.op_types import VIEWS
 from onnxprof.results.recording import Measurement
 
 # What is left of a kernel means little once it is under this share of what was subtracted.
@@ -104,4 +107,10 @@ def _profiler_cost_us(measurement: Measurement) -> Floats:
     each = np.maximum(small + np.outer(items - SMALL_ITEMS, slope), 0)
     # Recording a body's node happens outside that node, but inside its owner.
     cost: Floats = calls[:, None] * each * cold + np.outer(nested, np.maximum(body_gap, gap))
-    return cost
+    # Views and control flow launch nothing. Any other node on the device launches at least once.
+    launches = [
+        kernel.calls
+        * (not is_cpu(kernel.provider) and kernel.op_type not in VIEWS | LOOPS | {"If"})
+        for kernel in measurement.kernels
+    ]
+    return cost + np.outer(launches, [each.launch_us for each in measurement.probes])

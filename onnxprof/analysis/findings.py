@@ -7,11 +7,11 @@ from typing import Any
 
 from onnxprof.analysis.scaling import swept_axes
 from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
-from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.tables import Tables, remainder_parts, title
 from onnxprof.analysis.wording import factor, number, percent
 from onnxprof.measure.providers import CPU, is_cpu, provider_named
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
-from onnxprof.results.case import SETTING_AXES
+from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.sweeps import labels, series
 from onnxprof.text import counted, some
 
@@ -23,6 +23,8 @@ NEAR_CEILING = 0.6
 # About what the runtime spends on dispatching a few kernels.
 TINY_MS = 0.01
 MANY_KERNELS = 50
+# A device that is idle for more than this share of a call is not what limits it.
+LAUNCH_BOUND = 0.3
 NOISY_WIDTH = 0.05
 # Throughput within this factor of the best has levelled off.
 LEVEL = 1.1
@@ -69,6 +71,11 @@ def _mostly(rows: Any, chosen: Any) -> bool:
     return bool(rows["time_ms"][chosen].sum() > rows["time_ms"].sum() / 2)
 
 
+def _in_false_int8(case: Case) -> bool:
+    """A note then says to use another precision, which makes advice on single layers pointless."""
+    return case.precision == "int8" and bool(provider_named(case.provider).no_int8)
+
+
 def _conversions(tables: Tables, index: int) -> _Found:
     kernels, case = tables.kernels_of[index], tables.timed[index]
     kinds = kernels["op_type"]
@@ -79,6 +86,8 @@ def _conversions(tables: Tables, index: int) -> _Found:
     advice = f"Try --opt extended {case.opt or 'all'} to see whether the changed layout pays."
     if _mostly(rows, rows["op_type"].isin(TYPE_CHANGES)):
         advice = "Keep more neighbouring layers in one precision, or try another --int8-recipe."
+        if _in_false_int8(case):
+            advice = "This provider computes the layers between them in float."
     elif case.opt != "all" or not is_cpu(case.provider):
         advice = "They stand around layers that this provider runs in another layout."
     text = f"Layout and type conversions ({_types(rows)}) cost {_cost(rows)}. {advice}"
@@ -101,7 +110,7 @@ def _under_ceiling(tables: Tables, index: int) -> _Found:
     kernels = tables.kernels_of[index]
     slow = kernels[(kernels["ceiling_share"] < UNDER_CEILING) & (kernels["origin"] == "model")]
     slow = slow[slow["time_ms"] >= TINY_MS * slow["calls"]]
-    if slow.empty:
+    if slow.empty or _in_false_int8(tables.timed[index]):
         return None
     rows = slow[slow["op_type"] == slow.groupby("op_type")["lost_ms"].sum().idxmax()]
     lost_ms = rows["lost_ms"].sum()
@@ -147,12 +156,14 @@ def _fallback(tables: Tables, index: int) -> _Found:
     harmless = [kernel.shape_arithmetic for kernel in measurement.kernels]
     on_cpu = kernels[(kernels["provider"] == CPU.name) & ~kernels.assign(x=harmless)["x"]]
     copies = kernels[kernels["op_type"].isin(COPIES)]
-    if measurement.case.provider in (CPU.name, None) or (on_cpu.empty and copies.empty):
+    if measurement.case.provider in (CPU.name, None) or on_cpu.empty:
+        return None
+    if _in_false_int8(measurement.case):
         return None
     return on_cpu["time_ms"].sum() + copies["time_ms"].sum(), (
         f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take {_cost(on_cpu)}; "
         f"copies between providers take {_cost(copies)}. Replace the layers that "
-        f"{measurement.case.provider} lacks ({_types(on_cpu) or 'shape arithmetic only'})."
+        f"{measurement.case.provider} lacks ({_types(on_cpu)})."
     )
 
 
@@ -167,6 +178,21 @@ def _host_copies(tables: Tables, index: int) -> _Found:
     )
 
 
+def _launch_bound(tables: Tables, index: int) -> _Found:
+    row, case = tables.cases.iloc[index], tables.timed[index]
+    idle_ms = remainder_parts(tables, index).get("device idle", 0)
+    if not idle_ms > LAUNCH_BOUND * row["without_copies_ms"]:
+        return None
+    graphs = provider_named(case.provider).tweaks and not case.tweaks
+    advice = "Try a larger --batch" + (
+        ", or onnxprof tune, which tries CUDA graphs." if graphs else "."
+    )
+    return idle_ms, (
+        f"It is bound by launches: the device is idle for {number(idle_ms)} ms of "
+        f"{number(row['without_copies_ms'])}, waiting for the host. {advice}"
+    )
+
+
 _CASE_RULES: list[Callable[[Tables, int], _Found]] = [
     _conversions,
     _tiny_kernels,
@@ -174,6 +200,7 @@ _CASE_RULES: list[Callable[[Tables, int], _Found]] = [
     _dominant,
     _fallback,
     _host_copies,
+    _launch_bound,
 ]
 
 

@@ -86,6 +86,21 @@ def latency_without_copies(measurement: Measurement) -> float | None:
     return statistics.median(map(statistics.median, turns)) if turns else None
 
 
+def copies_ms(measurement: Measurement) -> list[float | None]:
+    """The usual time to copy the inputs to the device, and to copy the outputs back."""
+    turns = [turn.copies_ms for turn in measurement.turns if turn.copies_ms]
+    return [statistics.median(each) for each in zip(*turns, strict=True)] or [None, None]
+
+
+def idle_ms(measurement: Measurement) -> float | None:
+    """The part of a call without copies in which the device had nothing to do."""
+    busy_us = [each.device_busy_us for each in measurement.probes if each.device_busy_us]
+    call_ms = latency_without_copies(measurement)
+    if not busy_us or not call_ms or is_busy(measurement):
+        return None
+    return max(call_ms - statistics.median(busy_us) / 1e3, 0)
+
+
 def all_calls(measurement: Measurement) -> list[float]:
     return [time_ms for turn in measurement.turns for time_ms in turn.calls_ms]
 

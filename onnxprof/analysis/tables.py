@@ -11,17 +11,26 @@ from onnxprof.analysis.roofline import add_rates, arithmetic, ceiling_for
 from onnxprof.analysis.statistics import (
     all_calls,
     busy_share,
+    copies_ms,
+    idle_ms,
     latency,
     latency_without_copies,
     p95,
     trusted,
 )
+from onnxprof.measure.providers import CPU
 from onnxprof.model.op_types import QUANTISING, may_be_heavy
 from onnxprof.results import columns
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.recording import Kernel, Measurement, Recording, Status
 from onnxprof.results.sweeps import identifiers, labels
 
+_REMAINDER = {
+    "the call itself": "call_ms",
+    "copying in": "copy_in_ms",
+    "copying out": "copy_out_ms",
+    "device idle": "idle_ms",
+}
 _NO_MODULE = {"model": "(top level)", "inserted": "(inserted)", "unknown": "(unknown)"}
 # Deeper module paths are rolled up into their ancestor at this depth.
 MAX_MODULE_DEPTH = 16
@@ -155,6 +164,9 @@ class Tables:
             if measurement.probes
             else None,
             "call_ms": None if kernels is None else self._times[index].call_ms,
+            **dict(zip(("copy_in_ms", "copy_out_ms"), copies_ms(measurement), strict=True)),
+            "idle_ms": idle_ms(measurement),
+            "tweaks": case.words().get("tweaks"),
         }
 
     def _totals(self, key: str) -> pd.DataFrame:
@@ -222,6 +234,7 @@ def _kernel_row(kernel: Kernel) -> dict[str, Any]:
         "arithmetic": arithmetic(kernel),
         "implementation": kernel.implementation or None,
         "within": kernel.within or None,
+        "device_kernels": kernel.device_kernels,
         "pattern": " + ".join(dict.fromkeys(types)) or f"{kernel.op_type} ({kernel.origin})",
     }
 
@@ -247,7 +260,12 @@ def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
     row, trusted_latency = tables.cases.iloc[index], tables.trusted[index]
     if pd.isna(row["remainder_ms"]):
         return {}
-    parts = {"the call itself": row["call_ms"]} if pd.notna(row["call_ms"]) else {}
+    parts = {name: row[column] for name, column in _REMAINDER.items() if pd.notna(row[column])}
+    if "device idle" in parts:
+        # While a node runs on the CPU the device is idle too, and that time is already counted.
+        kernels = tables.kernels_of[index]
+        on_cpu_ms = kernels["time_ms"][kernels["provider"] == CPU.name].sum()
+        parts["device idle"] = max(parts["device idle"] - on_cpu_ms, 0)
     if trusted_latency and trusted_latency != tables.latencies[index]:
         parts["other programs"] = row["latency_ms"] - trusted_latency.value
     return parts | {

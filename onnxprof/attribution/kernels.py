@@ -105,6 +105,7 @@ def kernel_records(
             nested_calls=round(float(averages.nested_calls[index]), 3),
             from_device=traced.from_device,
             implementation=traced.implementation,
+            device_kernels=list(traced.device_kernels),
             inputs=traced.inputs,
             outputs=traced.outputs,
             shape_arithmetic=bool(traced.outputs) and all(map(_is_shape, traced.outputs)),

@@ -3,21 +3,27 @@
 import tempfile
 import textwrap
 from pathlib import Path
+from typing import Any
 
 from onnxprof.cli.console import INCOMPLETE, progress_bar
 from onnxprof.cli.options import Runtime
+from onnxprof.text import printable
 
 
 def doctor(*, runtime: Runtime = Runtime()) -> int:
     """Say which providers work here, and how to fix the others."""
     settings = runtime.settings()
-    from onnxprof.commands.doctor import check_providers
+    from onnxprof.commands.doctor import check_providers, check_timing, gpu_details
     from onnxprof.measure.context import Context
     from onnxprof.measure.host import Host
+    from onnxprof.measure.providers import provider_named
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
         host = Host(settings, Context(Path(scratch), progress))
         problems = check_providers(host)
+        gpus = [name for name in problems if settings.provider and provider_named(name).nvidia]
+        details = gpu_details(host, gpus[0]) if gpus else {}
+        checks = [check_timing(host, name) for name in gpus if not problems[name]]
     machine, found = host.machine, host.runtime
     packages, extensions = ", ".join(found.packages), " ".join(machine.instruction_sets)
     lines = {
@@ -27,8 +33,12 @@ def doctor(*, runtime: Runtime = Runtime()) -> int:
         **({"clash": f"{found.clash()}."} if found.clash() else {}),
         **{name: problem or "works" for name, problem in problems.items()},
     }
-    for name, text in lines.items():
-        print(textwrap.fill(text, 100, initial_indent=f"{name:11}", subsequent_indent=" " * 11))
+    timings = [
+        ("timing", f"{'right' if ok else 'WRONG'}: {'; '.join(text)}") for ok, text in checks
+    ]
+    for name, text in [*lines.items(), *timings, *details.items()]:
+        indents: Any = {"initial_indent": f"{name:11}", "subsequent_indent": " " * 11}
+        print(textwrap.fill(printable(text), 100, **indents, break_on_hyphens=False))
     # Only a provider that was asked for, or else the CPU, has to work.
     needed = list(problems.values())[: None if settings.provider else 1]
-    return INCOMPLETE if any(needed) else 0
+    return INCOMPLETE if any(needed) or not all(ok for ok, _ in checks) else 0

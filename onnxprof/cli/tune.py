@@ -42,4 +42,6 @@ def tune(
     if search.best is None:
         return INCOMPLETE if search.nearest_miss is None else GATE_TRIPPED
     # A setting that the search itself thought of was not asked for, so it may fail.
-    return status if settings.provider or settings.batch or settings.precision else 0
+    asked = settings.provider or settings.batch or settings.precision
+    failed = any(not (m.may_run or m.case.tweaks) for m in view.recording.measurements)
+    return INCOMPLETE if asked and failed else 0

@@ -165,6 +165,9 @@ def _checked(a: Plan, b: Plan, workers: tuple[UntimedWorker, UntimedWorker]) -> 
             outputs.append(worker.outputs(plan.recipe, plan.inputs))
         except WorkerError as error:
             plans[index] = plan.knowing(plan.measurement.failed(str(error), error.fault))
+        if plan.recipe.provider.nvidia:
+            # The other side may need the device's memory, or the device to itself.
+            worker.close()
     if len(outputs) < 2:
         return plans
     found = replace(b.measurement, output_error=output_error(outputs[1], outputs[0]))

@@ -1,7 +1,26 @@
-"""Tries every provider on a tiny model."""
+"""Tries every provider on a tiny model, and checks how a GPU's kernels are timed."""
 
+import os
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+from onnxprof.analysis.tables import Tables
+from onnxprof.commands.steps.cases import measure_cases
+from onnxprof.measure import nvidia
 from onnxprof.measure.host import Host
+from onnxprof.measure.plan import built_plan
 from onnxprof.measure.providers import NOT_A_DEVICE, PROVIDERS, short_name
+from onnxprof.measure.turns import Schedule
+from onnxprof.model.building import layered_model
+from onnxprof.results.case import Case
+from onnxprof.results.recording import new_recording
+
+# The known workload: two blocks of equal convolutions. The first layer also reads the input from
+# memory, so it belongs to neither.
+BLOCKS, BATCH, RUNS = {"first": 1, "light": 2, "heavy": 6}, 64, 100
+TOLERANCE = 0.25
 
 
 def check_providers(host: Host) -> dict[str, str | None]:
@@ -10,3 +29,46 @@ def check_providers(host: Host) -> dict[str, str | None]:
     usual = [provider.name for provider in PROVIDERS if provider.usual]
     built_in = [short_name(name) for name in host.runtime.built_in if name != NOT_A_DEVICE]
     return {name: host.why_unusable(name) for name in dict.fromkeys(asked or usual + built_in)}
+
+
+def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
+    """Profile a known workload. Returns whether its kernel times are right, and the evidence."""
+    case = Case("check", provider, BATCH, host.machine.cores, host=host.name)
+    folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
+    plan = built_plan(case, host, *layered_model(BLOCKS, BATCH), folder)
+    recording = new_recording("profile")
+    recording.measurements = (found,) = measure_cases([plan], Schedule(1, RUNS), host.context)
+    tables = Tables(recording)
+    if 0 not in tables.timed:
+        why = found.reason or f"no kernel times ({found.timing or 'not traced'})"
+        return False, [why, *found.notes]
+    row, modules = tables.cases.iloc[0], tables.modules.set_index("module")["time_ms"]
+    call_ms = row[["without_copies_ms", "latency_ms"]].dropna().iloc[0]
+    total = (row["kernels_ms"] + (row["idle_ms"] if pd.notna(row["idle_ms"]) else 0)) / call_ms
+    lines = [f"{found.timing}; the kernels account for {total:.2f} of a call of {call_ms:.3g} ms"]
+    ratios = [total]
+    # A provider that compiles the graph has one kernel for both blocks.
+    if {"light", "heavy"} <= set(modules.index):
+        expected, seen = BLOCKS["heavy"] / BLOCKS["light"], modules["heavy"] / modules["light"]
+        lines.append(f"a block with {expected:g} times the work reads {seen:.2f} times")
+        ratios.append(seen / expected)
+    return all(abs(ratio - 1) <= TOLERANCE for ratio in ratios), [*lines, *found.notes]
+
+
+def gpu_details(host: Host, provider: str) -> dict[str, str]:
+    """What a bug report about an NVIDIA provider needs."""
+    gpu = host.gpu_of(host.recipe(Path(), Case("", provider)))
+    built = host.runtime.cuda_major
+    details = {
+        "CUDA": f"runtime built for {built}; driver supports {nvidia.driver_cuda()}",
+        "packages": ", ".join(host.runtime.nvidia_packages) or "none from NVIDIA",
+    }
+    if gpu:
+        capability = ".".join(map(str, gpu.capability or ["unknown"]))
+        free = f"{gpu.free_mb() or 0:,.0f} MB free"
+        mode = "exclusive" if gpu.exclusive else "shared"
+        details["chosen"] = f"{gpu.name}; compute capability {capability}; {free}; {mode}"
+    variables = {**os.environ, **host.settings.env}
+    if chosen := [f"{name}={text}" for name, text in variables.items() if name.startswith("CUDA_")]:
+        details["variables"] = " ".join(sorted(chosen))
+    return details

@@ -24,6 +24,7 @@ from onnxprof.analysis.limits import (
 from onnxprof.analysis.statistics import (
     P95_CALLS,
     is_busy,
+    latency,
     per_sample_ratio,
     ratio,
     settled,
@@ -38,6 +39,7 @@ from onnxprof.measure.plan import Plan
 from onnxprof.measure.providers import provider_named
 from onnxprof.measure.turns import Schedule, schedule_for
 from onnxprof.model.model import load_whole, save_whole
+from onnxprof.model.op_types import family
 from onnxprof.prepare.planning import Planner
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Recording, Search, Status, new_recording
@@ -51,8 +53,12 @@ LEADERS = 2
 # The shares of the budget for the first wave, for each later one, and for a confirmation.
 FIRST_SHARE, WAVE_SHARE, CONFIRM_SHARE = 0.2, 0.15, 0.2
 CONFIRMATIONS = 3
+# When time is short, no batch is tried whose calls could each take more of the budget than this.
+CALL_SHARE = 0.02
 # A case is not given up on before it has had this many rounds.
 LOSER_ROUNDS = 3
+# TF32 and another order of summing move outputs by about this much.
+TWEAK_ERROR, TWEAK_ERROR_FACTOR = 1e-3, 2
 
 
 def tune(
@@ -70,7 +76,7 @@ def tune(
         host = working_host(settings, context)
         (source,) = recording.sources = resolve([model], settings, context, examples)
         host.describe_in(recording)
-        with Planner(source, host) as planner:
+        with Planner(source, host, all_errors=True) as planner:
             _check_one_workload(planner)
             winner = _Tuner(recording, search, planner).winner()
         if winner and (winner.runs is not planner.model or not source.given):
@@ -105,7 +111,7 @@ class _Tuner:
         self.recording, self.search, self.planner = recording, search, planner
         self.context = planner.host.context
         self.budget_s = recording.settings.budget or DEFAULT_BUDGET_S
-        self.started = self.context.clock()
+        self.started, self.wave_s = self.context.clock(), 0.0
         # Every case so far: its plan, and its newest measurement.
         self.plans: dict[Case, Plan] = {}
         self.found: dict[Case, Measurement] = {}
@@ -126,7 +132,7 @@ class _Tuner:
         larger = asked[1:] or [batch for batch in BATCHES if batch > (default.batch or 1)]
         if self.search.goal == "throughput" and len(asked) != 1:
             order = self._grow(order, larger)
-        best = self._confirm(default, order)
+        best = self._confirm(default, self._tweak(order))
         self._record(default, best)
         return self.plans[best] if best else None
 
@@ -140,7 +146,19 @@ class _Tuner:
     def _plan(self, batches: list[int], precisions: Iterable[str]) -> list[Plan]:
         cores = self.planner.host.machine.cores
         threads = (cores, *(2**n for n in range(10) if 2**n < cores))
-        return self.planner.plans(batches, precisions, threads=threads, opt=("all", "extended"))
+        plans = self.planner.plans(batches, precisions, threads=threads, opt=("all", "extended"))
+        return [plan for plan in plans if self._is_worth_trying(plan.case)]
+
+    def _is_worth_trying(self, case: Case) -> bool:
+        """What the user asked for always is. Threads and the CPU's layouts mean little on a GPU."""
+        provider, settings = provider_named(case.provider), self.recording.settings
+        usual = case.precision in (self.planner.model.precision, *provider.precisions)
+        if not provider.asynchronous:
+            return bool(usual or settings.precision)
+        threads = settings.threads or case.threads == self.planner.host.machine.cores
+        return bool(
+            (usual or settings.precision) and threads and (settings.opt or case.opt == "all")
+        )
 
     def _keep(self, measurements: list[Measurement]) -> None:
         self.found |= {measurement.case: measurement for measurement in measurements}
@@ -155,7 +173,9 @@ class _Tuner:
         """Measure the plans afresh, in turns. The cases that ran come back, the best first."""
         self.plans |= {plan.case: plan for plan in plans}
         schedule = self._schedule(share, traced=False, retire=self._losers, min_rounds=LOSER_ROUNDS)
+        started = self.context.clock()
         found = measure_cases(plans, schedule, self.context, self._keep)
+        self.wave_s = self.context.clock() - started
         return [m.case for m in ranked([m for m in found if m.status is Status.OK], self.search)]
 
     def _losers(self, running: list[Measurement]) -> list[Measurement]:
@@ -169,13 +189,22 @@ class _Tuner:
         return excess(self.found[case], self.search) <= 1
 
     def _grow(self, order: list[Case], batches: list[int]) -> list[Case]:
-        # A GPU can trail at the smallest batch and lead later, so each provider's best goes on.
+        # A GPU can trail at the smallest batch and lead later, so each GPU's best goes on.
         within = list(filter(self._meets, order))
-        by_provider = {case.provider: case for case in reversed(within)}
-        leaders = set(map(_setting, [*within[:LEADERS], *by_provider.values()]))
+        on_devices = {
+            c.provider: c for c in reversed(within) if provider_named(c.provider).asynchronous
+        }
+        behind = {m.case for m in clear_losers([self.found[case] for case in within], self.search)}
+        near = [case for case in within[:LEADERS] if case not in behind]
+        leaders = set(map(_setting, [*near, *on_devices.values()]))
         deadline = self.started + self.budget_s * (1 - CONFIRM_SHARE - WAVE_SHARE)
-        while batches and leaders and self.context.clock() < deadline:
-            sizes, batches = batches[:BATCHES_PER_WAVE], batches[BATCHES_PER_WAVE:]
+        # Batching can gain far more than any setting, so one wave may use all the time left.
+        last_chance = self.started + self.budget_s
+        while batches and leaders and self.context.clock() < max(deadline, last_chance):
+            sizes = batches[:BATCHES_PER_WAVE]
+            if self.context.clock() + self.wave_s > deadline:
+                sizes = self._spread(batches, order[0]) or sizes[:1]
+            batches, last_chance = [batch for batch in batches if batch not in sizes], deadline
             precisions = dict.fromkeys(setting.precision or "" for setting in leaders)
             plans = [p for p in self._plan(sizes, precisions) if _setting(p.case) in leaders]
             if not any(plan.measurement.may_run for plan in plans):
@@ -190,8 +219,18 @@ class _Tuner:
             why = "--budget ran out" if leaders else "smaller ones broke a limit or gained nothing"
             if not leaders and any(map(is_untold, self.found.values())):
                 why = "the machine was too busy to judge smaller ones"
-            self.recording.note(f"Batches from {batches[0]} up were not tried: {why}.")
+            which = ", ".join(map(str, batches))
+            if batches[0] > max(case.batch or 1 for case in self.found):
+                which = f"from {batches[0]} up"
+            self.recording.note(f"Batches {which} were not tried: {why}.")
         return order
+
+    def _spread(self, batches: list[int], leader: Case) -> list[int]:
+        """For what may be the last wave: every second size, as far as its calls are affordable."""
+        estimate = latency(self.found[leader])
+        sample_s = (estimate.value if estimate else 0) / 1e3 / (leader.batch or 1)
+        sizes = batches[1::2][:BATCHES_PER_WAVE]
+        return [size for size in sizes if size * sample_s <= self.budget_s * CALL_SHARE]
 
     def _still_gaining(self, setting: Case, wave: list[Case], sizes: list[int]) -> bool:
         ends = [structs.replace(setting, batch=size) for size in (sizes[0], sizes[-1])]
@@ -199,6 +238,59 @@ class _Tuner:
             return False
         smallest, largest = (cost_ms(self.found[case], self.search) for case in ends)
         return largest * TIE < smallest
+
+    def _tweak(self, order: list[Case]) -> list[Case]:
+        """Try a provider's options on its best case: each alone, then all that helped together."""
+        best = {
+            case.provider: case for case in reversed(order) if provider_named(case.provider).tweaks
+        }
+        for base in best.values():
+            families = {family(node.op) for node in self.plans[base].runs.graph.nodes}
+            options = [
+                (tweak.key, tweak.value)
+                for tweak in provider_named(base.provider).tweaks
+                if tweak.needs in ("", *families)
+                if tweak.key not in self.recording.settings.provider_option
+            ]
+            if not self._has_time():
+                untried = ", ".join(key for key, _ in options)
+                self.recording.note(
+                    f"{base.provider}'s options {untried} were not tried: --budget ran out."
+                )
+                continue
+            order = self._with_tweaks(order, base, [[option] for option in options])
+            helped = [case for case in order if case.tweaks and case.provider == base.provider]
+            if len(helped) > 1 and self._has_time():
+                order = self._with_tweaks(order, base, [[case.tweaks[0] for case in helped]])
+        return order
+
+    def _with_tweaks(self, order: list[Case], base: Case, sets: list[list[Any]]) -> list[Case]:
+        plans = [self.planner.tweaked(self.plans[base], each) for each in sets]
+        # Without --max-error, an option must not take the outputs much further than they were.
+        allowed = TWEAK_ERROR_FACTOR * (self.found[base].output_error or 0) + TWEAK_ERROR
+        for index, plan in enumerate(plans):
+            if (
+                self.search.max_error is None
+                and (error := plan.measurement.output_error or 0) > allowed
+            ):
+                reason = f"its outputs are off by {error:.2g}; allow that with --max-error"
+                plans[index] = plan.knowing(plan.measurement.skipped(reason))
+        leaders = [self.plans[case] for case in dict.fromkeys([base, order[0]])]
+        wave = self._wave([*leaders, *plans], WAVE_SHARE)
+        # An option complicates the user's code, so it only stays in the running if it surely helps.
+        kept = [
+            case
+            for case in wave
+            if not case.tweaks
+            or not self._meets(base)
+            or verdict(ratio(self.found[base], self.found[case])) == "faster"
+        ]
+        return kept + [case for case in order if case not in wave]
+
+    def _has_time(self) -> bool:
+        """For another wave as long as the last one, before the confirmation."""
+        end_s = self.context.clock() + self.wave_s - self.started
+        return bool(self.recording.settings.runs) or end_s < self.budget_s * (1 - CONFIRM_SHARE)
 
     def _confirm(self, default: Case, order: list[Case]) -> Case | None:
         """Measure the leaders against the default, until one still meets the limits."""

@@ -42,14 +42,14 @@ class CallingWorker(WorkerProcess):
         disturbed = found["disturbed"] and [i - lead_in for i in found["disturbed"] if i >= lead_in]
         return Calls([float(f"{ms:.6g}") for ms in found["ms"][lead_in:]], disturbed)
 
-    def warm_up(self, calls: int | None, most: float = math.inf) -> float:
+    def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
         """Returns the first call's time, and learns a warm one's. None warms up for a set time."""
-        times_ms = self.run(1).ms
+        times_ms = self.run(1, bound=bound).ms
         if calls is None:
             # The second call allocates too: the runtime plans its memory from the first.
             calls = min(max(math.ceil(WARMUP_MS / times_ms[0]), 1), 20)
         if calls := int(min(calls, most)):
-            times_ms += self.run(calls).ms
+            times_ms += self.run(calls, bound=bound).ms
         self.call_ms = min(times_ms)
         return times_ms[0]
 

@@ -2,25 +2,28 @@
 
 import contextlib
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
 from msgspec import structs
 
-from onnxprof.measure import nvidia
 from onnxprof.measure.calls import CallingWorker
-from onnxprof.measure.clocks import Clocks
+from onnxprof.measure.kernel_timing import KernelTiming
+from onnxprof.measure.nvidia import Gpu
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.timing import device_finished
 from onnxprof.measure.trace import Tracing
-from onnxprof.measure.tracer import Tracer
 from onnxprof.results.recording import Fault, Status, Turn
 
 # Of the ceilings only the best turn counts. They have one in each of the first rounds, and then in
 # one round of every few.
 EVERY_ROUND, LATER_ROUNDS = 6, 4
+EXCLUSIVE = (
+    "The GPU is in exclusive mode, so its cases could not take turns, and kernels were timed after "
+    "the latency."
+)
 
 
 class CaseWorkers:
@@ -37,14 +40,25 @@ class CaseWorkers:
         self._open = contextlib.ExitStack()
         self._workers: list[CallingWorker] = []
         self._timer: CallingWorker | None = None
-        self._kernels: Clocks | Tracer | None = None
-        self._bound = self._collected = False
+        self._kernels: KernelTiming | None = None
+        self._bound, self._block = False, 0
+        # The host and device memory of the timer, in MB, once it had loaded the model.
+        self.loaded_mb: tuple[float | None, float | None] = (None, None)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.plan.host.gpu_of(self.plan.recipe)
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether its GPU takes only one process at a time."""
+        return bool(self.gpu and self.gpu.exclusive)
 
     def _record(self, **fields: Any) -> None:
         self.measurement = structs.replace(self.measurement, **fields)
 
-    def _new_worker(self, blocking: bool = False) -> CallingWorker:
-        host, env = self.plan.host, self._provider.blocking_env if blocking else {}
+    def _new_worker(self, env: Mapping[str, str]) -> CallingWorker:
+        host = self.plan.host
         crowded = (self.plan.case.threads or 1) > host.machine.cores
         self._workers.append(
             self._open.enter_context(CallingWorker(host.interpreter, env, crowded))
@@ -56,55 +70,54 @@ class CaseWorkers:
         self.close()
 
     def start(self, group: int) -> None:
-        self._provider, self._collected = self.plan.recipe.provider, False
+        self._provider = self.plan.recipe.provider
         self._record(started_at=self.measurement.started_at or round(time.time(), 3))
+        if self.traced and self._kernels is None:
+            self._kernels = KernelTiming(self.plan, self._warmup, self._restarts, self._new_worker)
         # Both start at once, and then wait for each other so that the load is timed alone.
-        self._timer = self._new_worker() if self.plan.needs_latency else None
-        second = self._new_worker(blocking=True) if self.traced else None
+        self._timer = self._new_worker({}) if self.plan.needs_latency else None
+        kernels = None if self._timer and self.exclusive else self._kernels
+        if kernels:
+            kernels.spawn()
         for worker in self._workers:
             worker.ask("ready")
         if self._timer:
             with self._timer.awake():
                 self._start_timer(self._timer)
-        if second:
-            self._start_kernels(second)
+        if kernels:
+            kernels.start(self._timer.call_ms if self._timer else None)
+        if self.exclusive:
+            self._note(EXCLUSIVE)
         self._record(group=group)
 
+    def _note(self, text: str) -> None:
+        if text not in self.measurement.notes:
+            self.measurement = self.measurement.noting(text)
+
     def _start_timer(self, timer: CallingWorker) -> None:
-        free_before = nvidia.free_bytes() if self._provider.nvidia else []
+        gpu = self.gpu
+        free_mb = gpu.free_mb() if gpu else None
         loaded = timer.ask("load", recipe=self.plan.recipe.message())
         self._check_placement([name for name, _ in loaded["partitions"] or ()], "took")
+
+        def memory_mb() -> tuple[float | None, float | None]:
+            on_host = timer.ask("peak_rss_mb") or _peak_on_windows_mb(loaded["pid"])
+            return on_host, gpu.held_mb(loaded["pid"], free_mb) if gpu else None
+
+        self.loaded_mb = memory_mb()
         timer.ask("feed", inputs=str(self.plan.inputs))
+        first_run_ms = timer.warm_up(self._warmup)
+        peak_rss_mb, peak_device_mb = memory_mb()
         self._record(
-            first_run_ms=timer.warm_up(self._warmup),
+            first_run_ms=first_run_ms,
             load_ms=loaded["load_ms"],
             runtime=loaded["version"],
             provider_options=loaded["provider_options"],
-            peak_rss_mb=timer.ask("peak_rss_mb") or _peak_on_windows_mb(loaded["pid"]),
-            peak_device_mb=nvidia.held_mb(loaded["pid"], free_before),
+            peak_rss_mb=peak_rss_mb,
+            peak_device_mb=peak_device_mb,
         )
         if self._provider.device_memory:
             self._bind(timer)
-
-    def _start_kernels(self, worker: CallingWorker) -> None:
-        """With clocks on the CPU. On any other provider, or if clocks fail, with the trace."""
-        if self._kernels is None:
-            clocks = is_cpu(self._provider.name)
-            self._kernels = Clocks(self.plan, self._restarts) if clocks else self._tracer()
-        worker.call_ms = self._timer.call_ms if self._timer else worker.call_ms
-        try:
-            with worker.awake():
-                self._kernels.start(worker)
-        except WorkerError as error:
-            if isinstance(self._kernels, Tracer) or self.tracing or error.out_of_memory:
-                raise
-            note = f"Kernel times come from the runtime's profiler, as clock nodes failed: {error}."
-            self.measurement, self._kernels = self.measurement.noting(note), self._tracer()
-            worker.close()
-            self._start_kernels(self._new_worker(blocking=True))
-
-    def _tracer(self) -> Tracer:
-        return Tracer(self.plan, self._warmup)
 
     def _check_placement(self, providers: list[str], verb: str) -> None:
         if providers and self._provider.full_name not in providers:
@@ -114,47 +127,57 @@ class CaseWorkers:
             raise WorkerError(reason, fault=Fault.NO_KERNEL)
 
     def _bind(self, timer: CallingWorker) -> None:
-        device_id = int(self.plan.recipe.provider_options.get("device_id", 0))
         try:
-            check = timer.ask("bind", device=self._provider.device_memory, device_id=device_id)
-            self._bound = device_finished(check)
+            timer.ask("bind")
+            self._bound = device_finished(timer.ask("finish_check"))
             why = "the device had not finished when a bound call returned"
         except WorkerError as error:
             if error.fatal:
                 raise
             why = f"inputs and outputs could not be bound to the device ({error})"
         if not self._bound:
-            note = f"No latency without copies on {self._provider.name}: {why}."
-            self.measurement = self.measurement.noting(note)
+            self._note(f"No latency without copies on {self._provider.name}: {why}.")
 
     def calls_per_turn(self) -> int:
         return self._timer.calls_per_turn() if self._timer else 1
 
     def time_turn(self, number: int, block: int, start_s: float, calls: int) -> None:
-        turns = self.measurement.turns
+        turns, self._block = self.measurement.turns, block
         if timer := self._timer:
             with timer.awake():
                 whole = timer.run(calls, timer.lead_in(calls))
                 bound_ms = timer.run(calls, timer.lead_in(calls), True).ms if self._bound else []
-            turns = [*turns, Turn(number, start_s, whole.ms, block, bound_ms, whole.disturbed)]
+                copies = tuple(timer.ask("copies_ms")) if self._bound else None
+            turn = Turn(number, start_s, whole.ms, block, bound_ms, whole.disturbed, copies)
+            turns = [*turns, turn]
         self._record(status=Status.OK, turns=turns, ended_at=round(time.time(), 3))
 
     def kernel_turn(self, number: int, block: int, calls: int) -> None:
-        if self._kernels and self.plan.needs_latency:
+        if not self._kernels or not self._kernels.running:
+            return
+        if self.plan.needs_latency:
             self._kernels.turn(number, block, calls)
-        elif self._kernels and (number < EVERY_ROUND or number % LATER_ROUNDS == 0):
+        elif number < EVERY_ROUND or number % LATER_ROUNDS == 0:
             self._kernels.turn(number, block, 1, lead_in=False)
 
     @property
     def clean_kernel_turns(self) -> float:
-        """It is infinite if no more are wanted."""
-        return self._kernels.clean_turns if self._kernels else float("inf")
+        """It is infinite if none are wanted in the rounds."""
+        running = self._kernels if self._kernels and self._kernels.running else None
+        return running.clean_turns if running else float("inf")
 
     def collect(self, wait_s: float | None = None) -> None:
-        """Take the kernel times from the worker."""
-        if self._kernels and not self._collected:
-            self._collected = True
-            measurement, tracing = self._kernels.finish(self.measurement, wait_s)
+        """Take the kernel times from the worker. `wait_s` is set after an interrupt."""
+        if not (kernels := self._kernels):
+            return
+        if timer := self._timer:
+            timer.close()
+            if not kernels.running and not wait_s:
+                kernels.spawn()
+                kernels.start(timer.call_ms)
+                kernels.late_turns(self._block)
+        if kernels.running:
+            measurement, tracing = kernels.finish(self.measurement, self._block, wait_s)
             self._check_placement([k.provider for k in tracing.kernels] if tracing else [], "ran")
             self.measurement, self.tracing = measurement, tracing
 

@@ -6,8 +6,10 @@ each kernel of that graph, and the result is run with optimisation off.
 
 import shutil
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,9 @@ USUAL_CLOCK_MS = 0.0007
 
 class Clocks:
     """Times one case's kernels. `start` raises `WorkerError` where clocks cannot be used."""
+
+    env: Mapping[str, str] = MappingProxyType({})
+    on_device = False
 
     def __init__(self, plan: Plan, restarts: bool) -> None:
         """With `restarts`, the clocked model is kept for the workers of later blocks."""

@@ -1,5 +1,7 @@
 """This machine as a place to measure: its runtime, and the providers that really work on it."""
 
+import contextlib
+import hashlib
 import itertools
 import sys
 from dataclasses import replace
@@ -11,14 +13,16 @@ from msgspec import structs
 
 from onnxprof.errors import InputError
 from onnxprof.measure import nvidia
+from onnxprof.measure.blocking import Blocking, check_blocking
 from onnxprof.measure.context import Context
 from onnxprof.measure.machine import describe_machine, host_name
-from onnxprof.measure.probe import write_probe
-from onnxprof.measure.process import Interpreter, WorkerError
+from onnxprof.measure.probe import write_probe, written
+from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess
 from onnxprof.measure.providers import CPU, PROVIDERS, is_cpu
 from onnxprof.measure.recipe import Recipe, recipe_for
 from onnxprof.measure.runtime import find_runtime, why_unusable
 from onnxprof.measure.untimed import UntimedWorker
+from onnxprof.model.building import layered_model
 from onnxprof.model.model import Model
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.recording import Recording
@@ -45,6 +49,10 @@ class Host:
         python = settings.python[0] if settings.python else sys.executable
         self.interpreter = Interpreter(python, settings.env, settings.timeout)
         self.runtime = find_runtime(self.interpreter)
+        self._gpus: dict[int, nvidia.Gpu | None] = {}
+        self._blocking: dict[str, Blocking] = {}
+        # Why CUPTI gave no device times. Once it has failed, later cases do not try it again.
+        self.no_device_times: str | None = None
 
     @cached_property
     def providers(self) -> dict[str, str | None]:
@@ -86,12 +94,34 @@ class Host:
 
     def why_unusable(self, provider: str) -> str | None:
         self.context.progress(f"Trying {provider}", None)
-        files = write_probe(self.context.scratch)
+        # cuDNN and cuBLAS are only loaded when a convolution and a matrix product need them.
+        files = written(self.context.scratch / "check", *layered_model({"": 1}, 1))
         try:
             recipe = self.recipe(files.model, Case("", provider, threads=1))
         except (ValueError, AttributeError) as error:
             return f"{provider} does not work here: {error}. Check each --provider-option."
-        return why_unusable(self.runtime, recipe, files.inputs)
+        given = bool(self.settings.provider_option)
+        return why_unusable(self.runtime, recipe, files.inputs, self.gpu_of(recipe), given)
+
+    def gpu_of(self, recipe: Recipe) -> nvidia.Gpu | None:
+        """The NVIDIA GPU that the recipe's session runs on, if it does and the driver tells."""
+        if not recipe.provider.nvidia or not self.machine.gpus:
+            return None
+        if recipe.device_id not in self._gpus:
+            uuid = None
+            with contextlib.suppress(WorkerError), WorkerProcess(self.interpreter) as worker:
+                uuid = worker.ask("gpu_uuid", device_id=recipe.device_id)
+            self._gpus[recipe.device_id] = nvidia.find_gpu(uuid)
+        return self._gpus[recipe.device_id]
+
+    def blocking(self, provider: str) -> Blocking:
+        """Whether the provider's node times are costs. It is found out on first use."""
+        if provider not in self._blocking:
+            recipe = self.recipe(Path(), Case("", provider, opt="none")).without_replay()
+            able = recipe.provider.blocking_env or not recipe.provider.asynchronous
+            found = able and check_blocking(self.interpreter, recipe, self.context.scratch)
+            self._blocking[provider] = found or Blocking(False)
+        return self._blocking[provider]
 
     def sweep(self, case: Case, **defaults: tuple[Any, ...]) -> list[Case]:
         """The case under each combination of the swept settings that it leaves open.
@@ -114,8 +144,11 @@ class Host:
         case = case or Case("")
         case = structs.replace(case, threads=case.threads or self.machine.cores)
         path = model if isinstance(model, Path) else model.path
+        # What is compiled for one case does not fit another's shapes or precision.
+        key = hashlib.sha256(repr((path, structs.replace(case, side=""))).encode()).hexdigest()
+        cache = str(self.context.scratch / f"cache-{key[:16]}")
         return replace(
-            recipe_for(case, path, self.settings, self.runtime.built_in),
+            recipe_for(case, path, self.settings, self.runtime.built_in, cache),
             custom_ops=tuple(str(Path(each).absolute()) for each in self.settings.custom_ops),
             data_folder=None if isinstance(model, Path) else model.data_folder,
         )

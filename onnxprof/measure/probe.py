@@ -12,7 +12,7 @@ import onnx
 
 from onnxprof.measure.trace import Averages, Trace
 from onnxprof.measure.worker.arrays import save_arrays
-from onnxprof.model.building import Builder
+from onnxprof.model.building import Array, Builder
 from onnxprof.results.recording import Probe
 
 CHAIN_NODES = 32
@@ -27,18 +27,22 @@ class ProbeFiles:
     inputs: Path
 
 
-def write_probe(folder: Path) -> ProbeFiles:
-    files = ProbeFiles(folder / "probe.onnx", folder / "probe.npz")
-    if files.inputs.exists():
-        return files
+def written(folder: Path, model: onnx.ModelProto, inputs: dict[str, Array]) -> ProbeFiles:
+    files = ProbeFiles(folder / "model.onnx", folder / "inputs.npz")
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, files.model)
+    save_arrays(files.inputs, inputs)
+    return files
+
+
+def write_probe(scratch: Path) -> ProbeFiles:
     builder = Builder()
     small, large = (builder.input(np.ones(shape, np.float32)) for shape in ([1], [1, 1, 1, 1]))
     first = large
     for _ in range(CHAIN_NODES):
         small, large = builder.node("Abs", small), builder.node("Sub", large, first)
-    onnx.save(builder.model(dict.fromkeys([small, large], np.float32)), files.model)
-    save_arrays(files.inputs, builder.inputs)
-    return files
+    model = builder.model(dict.fromkeys([small, large], np.float32))
+    return written(scratch / "probe", model, builder.inputs)
 
 
 def calibrate(

@@ -34,19 +34,25 @@ _NOISE = re.compile(
 )
 # The runtime reports every failure as text, so this is where text becomes a fault.
 _FAULTS = {
-    Fault.OUT_OF_MEMORY: r"bad_alloc|Failed to allocate memory|out of memory|MemoryError"
-    r"|Unable to allocate|Available memory of \d+ is smaller|ALLOC_FAILED",
+    Fault.OUT_OF_MEMORY: r"std::bad_alloc|^MemoryError$|Failed to allocate memory for requested"
+    r"|Unable to allocate [\d.]+ \w*B|Available memory of \d+ is smaller|_STATUS_ALLOC_FAILED"
+    r"|CUDA failure 2:|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
     Fault.NO_KERNEL: r"Could not find an implementation|not supported",
     Fault.NO_DEVICE: r"offers no device",
 }
+
+
+def fault_in(message: str) -> Fault | None:
+    # A node's name is the user's text, and says nothing about the fault.
+    message = re.sub(r"Name:'.*?' Status", "", message)
+    return next((fault for fault, text in _FAULTS.items() if re.search(text, message)), None)
 
 
 class WorkerError(Exception):
     """A request failed. `fatal` is set if the process crashed or hung, and is now gone."""
 
     def __init__(self, reason: str, fatal: bool = False, fault: Fault | None = None) -> None:
-        found = (each for each, text in _FAULTS.items() if re.search(text, reason, re.IGNORECASE))
-        self.fatal, self.fault = fatal, fault or next(found, None)
+        self.fatal, self.fault = fatal, fault
         self.out_of_memory = self.fault is Fault.OUT_OF_MEMORY
         if self.out_of_memory and not fatal:
             reason = f"out of memory; try a smaller --batch ({reason})"
@@ -144,9 +150,9 @@ class WorkerProcess:
                 raise WorkerError(reason, fatal=True) from None
         if reply is None:
             self._replies.put(None)
-            raise WorkerError(self._cause_of_death(), fatal=True)
+            raise self._cause_of_death()
         if "error" in reply:
-            raise WorkerError(tidy(reply["error"]))
+            raise WorkerError(tidy(reply["error"]), fault=fault_in(reply["error"]))
         return reply["result"]
 
     def output(self) -> list[str]:
@@ -155,16 +161,17 @@ class WorkerProcess:
         lines = self._log.read().decode(errors="replace").splitlines()
         return [text for line in lines if (text := tidy(line))]
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> WorkerError:
         self._signal("SIGCONT")
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
         self._kill()
         code = self._process.returncode
         if code == -9:
-            return "the worker was killed (SIGKILL), by someone or for being out of memory"
+            reason = "the worker was killed (SIGKILL), by someone or for being out of memory"
+            return WorkerError(reason, fatal=True, fault=Fault.OUT_OF_MEMORY)
         how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        return ": ".join([f"the worker {how}", *self.output()[-1:]])
+        return WorkerError(": ".join([f"the worker {how}", *self.output()[-1:]]), fatal=True)
 
     def _kill(self) -> None:
         self._signal("SIGKILL")

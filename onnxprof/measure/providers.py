@@ -9,6 +9,16 @@ Options = Mapping[str, str]
 
 
 @dataclass(frozen=True)
+class Tweak:
+    """A provider option that `tune` tries."""
+
+    key: str
+    value: str
+    # The operator family that a model must have for it to matter. Empty for any model.
+    needs: str = ""
+
+
+@dataclass(frozen=True)
 class Provider:
     """The defaults describe a provider that onnxprof knows nothing about."""
 
@@ -21,6 +31,16 @@ class Provider:
     by_default: bool = False
     # The precisions below fp32 that are worth trying on it, the most promising first.
     precisions: tuple[str, ...] = ("fp16", "int8")
+    # Why it cannot compute in int8, or else the only int8 recipe that it takes, if there is one.
+    no_int8: str = ""
+    int8_recipe: str = ""
+    # The options that it needs for each precision, and those that `tune` tries.
+    precision_options: Mapping[str, Options] = field(default_factory=dict)
+    tweaks: tuple[Tweak, ...] = ()
+    # The option that makes it record a call's launches once and then replay them.
+    replay_option: str = ""
+    # Gives the options that keep what it has compiled in a folder.
+    cache_options: Callable[[str], Options] | None = None
 
     # Whether it runs on NVIDIA's driver and libraries.
     nvidia: bool = False
@@ -35,6 +55,8 @@ class Provider:
     # The module that holds it as a plugin, and Python that tests whether `d` is the device to use.
     plugin: str | None = None
     plugin_device: Callable[[Options], str] = lambda options: ""
+    # A module that loads its libraries on import, if they came from pip.
+    libraries: str = ""
     # The provider that gets the nodes that this one cannot run, before the CPU does.
     fallback: str | None = None
     # Adds the thread count to its options, if it keeps a thread pool of its own.
@@ -43,6 +65,7 @@ class Provider:
     # What to tell the user if it is not installed, and if it finds no device.
     install: str = "Install a build that has it"
     no_device: str = "Check its driver"
+    no_library: str = "Install it, or add its folder to the library path"
 
     @property
     def name(self) -> str:
@@ -68,7 +91,18 @@ _CUDA = Provider(
     device_memory="cuda",
     asynchronous=True,
     blocking_env={"CUDA_LAUNCH_BLOCKING": "1"},
+    precisions=("fp16",),
+    no_int8="it has almost no int8 kernels, so it would compute in float with conversions added. "
+    "Use fp16, or --provider tensorrt",
+    tweaks=(
+        Tweak("enable_cuda_graph", "1"),
+        Tweak("prefer_nhwc", "1", needs="Conv"),
+        Tweak("cudnn_conv_algo_search", "HEURISTIC", needs="Conv"),
+        Tweak("use_tf32", "0"),
+    ),
+    replay_option="enable_cuda_graph",
     install="Replace onnxruntime with onnxruntime-gpu",
+    no_library='Run pip install "onnxruntime-gpu[cuda,cudnn]", or add it to the library path',
 )
 PROVIDERS = (
     CPU,
@@ -80,6 +114,18 @@ PROVIDERS = (
         by_default=False,
         compiles=True,
         fallback=_CUDA.full_name,
+        precisions=("fp16", "int8"),
+        no_int8="",
+        int8_recipe="symmetric",
+        precision_options={"fp16": {"trt_fp16_enable": "1"}, "int8": {"trt_int8_enable": "1"}},
+        tweaks=(),
+        replay_option="trt_cuda_graph_enable",
+        cache_options=lambda folder: {
+            **{"trt_engine_cache_enable": "1", "trt_engine_cache_path": folder},
+            **{"trt_timing_cache_enable": "1", "trt_timing_cache_path": folder},
+        },
+        libraries="tensorrt_libs",
+        no_library='Run pip install "tensorrt-cu13<11", or add TensorRT to the library path',
     ),
     Provider(
         "OpenVINO",

@@ -5,7 +5,7 @@ Workers open their sessions by running that code, and `tune` hands users the sam
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,22 @@ class Recipe:
     # Where the external data is, if the model is a copy that was saved away from it.
     data_folder: Path | None = None
 
+    @property
+    def device_id(self) -> int:
+        text = self.provider_options.get("device_id", "0")
+        return int(text) if text.isdecimal() else 0
+
+    @property
+    def replays(self) -> bool:
+        """Whether the provider replays recorded launches, which needs buffers that never move."""
+        return self.provider_options.get(self.provider.replay_option, "").lower() in ("1", "true")
+
+    def without_replay(self) -> "Recipe":
+        options = {
+            k: v for k, v in self.provider_options.items() if k != self.provider.replay_option
+        }
+        return replace(self, provider_options=options)
+
     def code(self) -> str:
         """A program that leaves the session in the variable `session`."""
         lines = [
@@ -50,6 +66,7 @@ class Recipe:
                 for k, text in self.env.items()
             ),
             f"session = ort.InferenceSession({str(self.model)!r}, options, providers)",
+            *self._calling(),
         ]
         return "\n".join(lines)
 
@@ -61,6 +78,9 @@ class Recipe:
             "provider": self.provider.full_name,
             "libraries": "\n".join(self._libraries()),
             "options": "\n".join(self._options()),
+            "calling": "\n".join(self._calling()),
+            "device": self.provider.device_memory,
+            "device_id": self.device_id,
             "entries": {_LIST_PARTITIONS: "1"} if elsewhere else {},
         }
 
@@ -72,7 +92,33 @@ class Recipe:
                 f"ort.register_execution_provider_library({name!r}, plugin.get_library_path())",
             ]
         # Runtimes before 1.21 have no such function, and find the libraries on the path.
-        return ["if hasattr(ort, 'preload_dlls'):", "    ort.preload_dlls()"] * self.provider.nvidia
+        lines = [
+            "if hasattr(ort, 'preload_dlls'):",
+            "    ort.preload_dlls()",
+        ] * self.provider.nvidia
+        if module := self.provider.libraries:
+            lines += ["import importlib.util", f"if importlib.util.find_spec({module!r}):"]
+            lines.append(f"    import {module}")
+        return lines
+
+    def _calling(self) -> list[str]:
+        """Defines `run`, where `session.run` will not do."""
+        if not self.replays:
+            return []
+        place = f"{self.provider.device_memory!r}, {self.device_id}"
+        return [
+            "binding, on_device = session.io_binding(), {}",
+            "for output in session.get_outputs():",
+            f"    binding.bind_output(output.name, {place})",
+            "def run(feed):  # Call this instead of session.run, always with the same shapes.",
+            "    for name, array in feed.items():",
+            "        if name not in on_device:",
+            f"            on_device[name] = ort.OrtValue.ortvalue_from_numpy(array, {place})",
+            "            binding.bind_ortvalue_input(name, on_device[name])",
+            "        on_device[name].update_inplace(array)",
+            "    session.run_with_iobinding(binding)",
+            "    return binding.copy_outputs_to_cpu()",
+        ]
 
     def _options(self) -> list[str]:
         options = dict(self.session_options)
@@ -89,7 +135,8 @@ class Recipe:
         provider, own = self.provider, dict(self.provider_options)
         if not provider.plugin:
             first = (provider.full_name, own) if own else provider.full_name
-            return [f"providers = {[first, *filter(None, [provider.fallback])]!r}"]
+            on_device = (provider.fallback, {"device_id": str(self.device_id)})
+            return [f"providers = {[first, on_device] if provider.fallback else [first]!r}"]
         tests = filter(None, [f"d.ep_name == {provider.full_name!r}", provider.plugin_device(own)])
         return [
             f"devices = [d for d in ort.get_ep_devices() if {' and '.join(tests)}]",
@@ -99,10 +146,14 @@ class Recipe:
         ]
 
 
-def recipe_for(case: Case, model: Path, settings: Settings, built_in: Iterable[str]) -> Recipe:
+def recipe_for(
+    case: Case, model: Path, settings: Settings, built_in: Iterable[str], cache: str = "cache"
+) -> Recipe:
     """`built_in` lists the providers that are part of the runtime that will open the session."""
     provider = provider_named(case.provider, built_in)
-    given = {} if is_cpu(provider.name) else settings.provider_option
+    given = dict(provider.precision_options.get(case.precision or "", {}))
+    given |= provider.cache_options(cache) if provider.cache_options else {}
+    given |= {} if is_cpu(provider.name) else settings.provider_option | dict(case.tweaks)
     swept: dict[str, str] = {}
     for axis in AXES:
         if (value := getattr(case, axis.name)) is not None:

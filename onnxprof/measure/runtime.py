@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,9 @@ class Runtime:
     built_in: list[str]
     known_providers: list[str]
     packages: list[str]
+    # The major version of CUDA that it was built for, and the versions of NVIDIA's packages.
+    cuda_major: int | None = None
+    nvidia_packages: Sequence[str] = ()
 
     def known_name(self, provider: str) -> str:
         """The short name of a provider that the user typed."""
@@ -59,7 +63,9 @@ def find_runtime(interpreter: Interpreter) -> Runtime:
     return runtime
 
 
-def why_unusable(runtime: Runtime, recipe: Recipe, inputs: Path) -> str | None:
+def why_unusable(
+    runtime: Runtime, recipe: Recipe, inputs: Path, gpu: nvidia.Gpu | None, given: bool
+) -> str | None:
     """Run a tiny model on the provider. None if it works, otherwise the cause and the fix."""
     provider = recipe.provider
     with WorkerProcess(runtime.interpreter) as worker:
@@ -72,13 +78,17 @@ def why_unusable(runtime: Runtime, recipe: Recipe, inputs: Path) -> str | None:
             worker.ask("feed", inputs=str(inputs))
             worker.ask("run", calls=1)
         except WorkerError as error:
-            cause = diagnose(recipe, error, worker.output())
+            old = nvidia.why_too_old(gpu, runtime.cuda_major) if provider.nvidia else None
+            cause = old or diagnose(recipe, error, worker.output(), given)
             return f"{provider.name} does not work here: {cause}."
     return None
 
 
-def diagnose(recipe: Recipe, error: WorkerError, output: list[str]) -> str:
-    """The cause of a provider's failure, which the runtime often only prints."""
+def diagnose(recipe: Recipe, error: WorkerError, output: list[str], given: bool = False) -> str:
+    """The cause of a provider's failure, which the runtime often only prints.
+
+    `given` says whether the user gave any provider options.
+    """
     printed = " ".join([*output, str(error)])
     library = re.search(
         r"(lib[\w.+-]+): cannot open shared object|\"(\w+\.dll)\" which is", printed
@@ -91,10 +101,9 @@ def diagnose(recipe: Recipe, error: WorkerError, output: list[str]) -> str:
             "works; start a container with --gpus all"
         )
     if missing:
-        return f"{missing} is missing. Install it, or add its folder to the library path"
+        return f"{missing} is missing. {recipe.provider.no_library}"
     if error.fault is Fault.NO_DEVICE:
         return f"{error}. {recipe.provider.no_device}"
     cause = next((line for line in output if re.search("error|fail", line, re.I)), str(error))
-    given = recipe.provider_options != recipe.provider.with_threads({}, 1)
     check = ". Check each --provider-option" if given else ""
     return cause.rstrip(".") + check

@@ -13,15 +13,18 @@ WAITING_COVERAGE = 0.7
 UNFINISHED_SHARE = 0.1
 
 
-def judge_timing(kernels: list[Traced], busy_us: float, run_us: float, blocking: bool) -> Timing:
-    """Node times on a device count as costs only if nodes can wait for it and do fill the run."""
-    providers = {kernel.provider for kernel in kernels} - {""}
+def plain_timing(kernels: list[Traced]) -> Timing | None:
+    """What the node times mean, where the trace alone tells."""
     if any(kernel.from_device for kernel in kernels):
         return "device"
-    if all(map(is_cpu, providers)):
-        return "host"
-    may_wait = blocking or not any(provider_named(name).asynchronous for name in providers)
-    return "synchronised" if may_wait and busy_us >= WAITING_COVERAGE * run_us else "launch"
+    return "host" if all(is_cpu(k.provider) for k in kernels if k.provider) else None
+
+
+def judge_timing(kernels: list[Traced], busy_us: float, run_us: float, blocking: bool) -> Timing:
+    """For an imported trace. Its node times count if nodes can wait, and they do fill the run."""
+    may_wait = blocking or not any(provider_named(k.provider).asynchronous for k in kernels)
+    waits = may_wait and busy_us >= WAITING_COVERAGE * run_us
+    return plain_timing(kernels) or ("synchronised" if waits else "launch")
 
 
 def device_finished(check: Mapping[str, float]) -> bool:

@@ -28,6 +28,7 @@ class Traced:
     parent: int | None = None
     implementation: str = ""
     from_device: bool = False
+    device_kernels: Sequence[str] = ()
 
     @property
     def compiled(self) -> bool:
@@ -61,6 +62,10 @@ class Trace:
     event_self_us: Floats
     event_children: Ints
     event_gap_us: Floats
+    # When each run and each event started, and each event's length with its bodies.
+    run_start_us: Floats
+    event_start_us: Floats
+    event_whole_us: Floats
 
     def average(self, turns: Sequence[Sequence[int]], trimmed: bool = True) -> Averages:
         """Average each turn over its middle half of runs, which the median latency describes.

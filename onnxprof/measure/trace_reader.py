@@ -29,6 +29,7 @@ class _Columns:
     duration: array[float] = field(default_factory=lambda: array("d"))
     parent: dict[int, int] = field(default_factory=dict)
     run_us: list[float] = field(default_factory=list)
+    run_start_us: list[float] = field(default_factory=list)
     run_rows: list[array[int]] = field(default_factory=list)
     # For each thread, the rows that no run or enclosing node has claimed yet.
     pending: dict[int | str, array[int]] = field(default_factory=dict)
@@ -83,6 +84,7 @@ class _Columns:
         for thread in [t for t in self.pending if t == event.tid or t not in self.run_threads]:
             rows.extend(self.pending.pop(thread))
         self.run_us.append(event.dur)
+        self.run_start_us.append(event.ts)
         self.run_rows.append(rows)
 
 
@@ -152,6 +154,9 @@ class _Rows:
             event_self_us=np.maximum(self.self_us[complete], 0),
             event_children=self.children[complete],
             event_gap_us=gap_us[complete],
+            run_start_us=np.array(self.columns.run_start_us, np.float64),
+            event_start_us=self.start[complete],
+            event_whole_us=self.duration[complete],
         )
 
     def _gaps_us(self) -> Floats:

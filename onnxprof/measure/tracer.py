@@ -7,20 +7,22 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec import structs
 
 from onnxprof.errors import InputError
 from onnxprof.measure import probe
 from onnxprof.measure.calls import CallingWorker
+from onnxprof.measure.device_times import Records, join
 from onnxprof.measure.optimised import read_optimised
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.timing import judge_timing
+from onnxprof.measure.timing import plain_timing
 from onnxprof.measure.trace import Trace, Tracing
 from onnxprof.measure.trace_reader import read_trace
 from onnxprof.model.graph import LOOPS, Graph
-from onnxprof.results.recording import Measurement
+from onnxprof.results.recording import Measurement, Timing
 
 # A quarter of the runtime's cap, and about 150 MB of trace.
 EVENT_BUDGET = 250_000
@@ -34,8 +36,11 @@ PLAIN_PROBE_CALLS = 50
 class Tracer:
     """Times one case's kernels. Any method may raise `WorkerError`."""
 
-    def __init__(self, plan: Plan, warmup: int | None) -> None:
+    def __init__(self, plan: Plan, warmup: int | None, on_device: bool) -> None:
+        """With `on_device`, the times come from CUPTI. Otherwise launches are made to block."""
         self._plan, self._warmup, self._provider = plan, warmup, plan.recipe.provider
+        self.on_device = on_device
+        self.env = {} if on_device else self._provider.blocking_env
         self._graph: Graph | None = None
         # What the workers of earlier blocks saw.
         self._earlier: Tracing | None = None
@@ -43,6 +48,9 @@ class Tracer:
     def start(self, worker: CallingWorker) -> None:
         self._worker, plan = worker, self._plan
         folder = Path(tempfile.mkdtemp(dir=plan.host.context.scratch))
+        self._records = folder / "records.json"
+        if self.on_device:
+            worker.ask("record_activity")
         loaded = self._load(folder)
         self._partitions = loaded["partitions"]
         # Up to 1.20 each node writes three events.
@@ -52,15 +60,30 @@ class Tracer:
             events += int(worker.call_ms / FASTEST_EVENT_MS)
         self._allowed = max(EVENT_BUDGET // events, 8)
         worker.ask("feed", inputs=str(plan.inputs))
-        worker.warm_up(self._warmup, most=self._allowed // 8)
+        self._bound = self._provider.nvidia and self._bind()
+        worker.warm_up(self._warmup, self._allowed // 8, self._bound)
         self._load_probe(None)
         self._probe_ms = statistics.median(worker.ask("run_probe", calls=PLAIN_PROBE_CALLS))
         self._load_probe(folder / "probe")
         # For each turn: its round, its block, and its undisturbed runs.
         self._turns: list[tuple[int, int, list[int]]] = []
 
+    def _bind(self) -> bool:
+        """With inputs and outputs on the device, a run holds nothing but its nodes."""
+        try:
+            self._worker.ask("bind")
+        except WorkerError as error:
+            if error.fatal or error.out_of_memory:
+                raise
+            return False
+        return True
+
     def _load(self, folder: Path) -> Any:
-        request = {"recipe": self._plan.recipe.message(), "trace": str(folder / "trace")}
+        # A replayed call has no nodes to trace, and runs the same kernels as any other.
+        request = {
+            "recipe": self._plan.recipe.without_replay().message(),
+            "trace": str(folder / "trace"),
+        }
         if self._provider.compiles or self._graph:
             return self._worker.ask("load", None, **request)
         (saved := folder / "graph" / "kernels.onnx").parent.mkdir()
@@ -78,9 +101,7 @@ class Tracer:
     def _load_probe(self, trace: Path | None) -> None:
         host, case = self._plan.host, structs.replace(self._plan.case, opt="none")
         files = probe.write_probe(host.context.scratch)
-        # Where each launch waits for the device, that wait is part of the profiler's cost.
-        waits = self._provider.blocking_env and not self._provider.compiles
-        own = host.recipe(files.model, case if waits else structs.replace(case, provider=None))
+        own = host.recipe(files.model, structs.replace(case, provider=None))
         self._worker.ask(
             "load_probe", recipe=own.message(), inputs=str(files.inputs), trace=trace and str(trace)
         )
@@ -92,8 +113,10 @@ class Tracer:
         if first + calls > self._allowed:
             return
         with worker.awake():
-            disturbed = worker.run(calls, first - worker.calls_made).disturbed or ()
+            found = worker.run(calls, first - worker.calls_made, self._bound)
             worker.ask("run_probe", calls=probe.CALLS_PER_TURN)
+        # A busy host delays launches, but does not change how long the device works on each.
+        disturbed = () if self.on_device else found.disturbed or ()
         self._turns.append((number, block, [first + i for i in range(calls) if i not in disturbed]))
 
     @property
@@ -114,6 +137,11 @@ class Tracer:
                 "No kernel times: its runs write more events than the runtime's profiler can hold."
             )
             return measurement.noting(*[note] * trace.truncated), self._earlier
+        busy_us: dict[int, float] = {}
+        if self.on_device:
+            joined = join(trace, self._read_records(), [run for turn in held for run in turn[2]])
+            trace, busy_us = joined.trace, joined.busy_us
+            held = [(*turn[:2], [run for run in turn[2] if run in busy_us]) for turn in held]
         clean = {position: turn for position, turn in enumerate(held) if turn[2]}
         # With no clean turn there are no times, but any run still shows which kernels ran.
         runs = [turn[2] for turn in clean.values()] or [[len(trace.run_us) - 1]]
@@ -126,14 +154,29 @@ class Tracer:
             times_us = np.vstack([earlier.averages.self_us, times_us])
         self._earlier = tracing.with_turns(times_us)
         turns = {position: turn[:2] for position, turn in clean.items()}
+        timing, launch_us = self._timing(trace)
+        probes = [
+            structs.replace(
+                each,
+                launch_us=round(launch_us, 3),
+                device_busy_us=round(statistics.median(busy_us[r] for r in own), 3)
+                if busy_us
+                else None,
+            )
+            for each, own in zip(
+                probe.calibrate(chain, self._probe_ms, turns, averages), runs, strict=False
+            )
+        ]
         return structs.replace(
             measurement,
-            timing=measurement.timing or self._timing(trace, runs, measurement),
-            probes=[*measurement.probes, *probe.calibrate(chain, self._probe_ms, turns, averages)],
+            timing=timing,
+            probes=[*measurement.probes, *probes],
             disturbed_turns=measurement.disturbed_turns + len(held) - len(clean),
         ), self._earlier
 
     def _read(self, wait_s: float | None) -> list[Trace]:
+        if self.on_device:
+            self._worker.ask("save_activity", wait_s, path=str(self._records))
         paths = [Path(path) for path in self._worker.ask("end_profiling", wait_s)]
         self._worker.close()
         try:
@@ -144,18 +187,14 @@ class Tracer:
             for path in paths:
                 path.unlink()
 
-    def _timing(self, trace: Trace, turns: list[list[int]], measurement: Measurement) -> Any:
-        runs = [run for turn in turns for run in turn]
-        # Copying inputs and outputs happens outside any node.
-        copies_ms = [
-            statistics.median(turn.calls_ms) - statistics.median(turn.without_copies_ms)
-            for turn in measurement.turns
-            if turn.without_copies_ms
-        ]
-        copies_us = max(statistics.median(copies_ms or [0]), 0) * 1e3
-        return judge_timing(
-            trace.kernels,
-            busy_us=float(np.median(trace.busy_us[runs])),
-            run_us=float(np.median(trace.run_us[runs])) - copies_us,
-            blocking=bool(self._provider.blocking_env),
-        )
+    def _read_records(self) -> Records:
+        records = msgspec.json.decode(self._records.read_bytes(), type=Records)
+        self._records.unlink()
+        return records
+
+    def _timing(self, trace: Trace) -> tuple[Timing, float]:
+        """What the node times mean, and what waiting adds to each launch."""
+        if timing := plain_timing(trace.kernels):
+            return timing, 0.0
+        blocking = self._plan.host.blocking(self._provider.name)
+        return "synchronised" if blocking.waits else "launch", blocking.launch_us

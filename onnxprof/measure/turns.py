@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxprof.measure import nvidia
 from onnxprof.measure.case_workers import CaseWorkers
 from onnxprof.measure.context import Context
 from onnxprof.measure.machine import available_bytes
@@ -113,7 +112,8 @@ def _start_group(
     while waiting:
         position = total - len(waiting)
         may_split = bool(group) and position % together == 0
-        if may_split and (len(group) >= MAX_GROUP or not _fits(waiting[0], group)):
+        taken = waiting[0].exclusive and any(case.exclusive for case in group)
+        if taken or (may_split and (len(group) >= MAX_GROUP or not _fits(waiting[0], group))):
             return
         context.progress(f"Loading case {position + 1} of {total}", position / total)
         group.append(case := waiting[0])
@@ -128,18 +128,36 @@ def _start_group(
 
 
 def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
-    """Guess a case's memory from the running ones, in proportion to its batch."""
+    """Guess a case's memory from that of the running ones."""
+    batch, margin = case.plan.case.batch or 1, HEADROOM * (2 if case.traced else 1)
 
-    def expected_bytes(used_mb: Callable[[Measurement], float | None]) -> float:
-        largest = max((each.measurement for each in group), key=lambda m: used_mb(m) or 0)
-        growth = max((case.plan.case.batch or 1) / (largest.case.batch or 1), 1)
-        return (used_mb(largest) or 0) * 1e6 * growth
+    def seen(side: int, others: list[CaseWorkers]) -> list[tuple[int, float, float]]:
+        found = (
+            (c, (c.measurement.peak_rss_mb, c.measurement.peak_device_mb)[side]) for c in others
+        )
+        return [(c.plan.case.batch or 1, c.loaded_mb[side] or 0, mb) for c, mb in found if mb]
 
-    margin = HEADROOM * (2 if case.traced else 1)
-    host = max(expected_bytes(lambda m: m.peak_rss_mb), case.plan.least_bytes)
-    device = expected_bytes(lambda m: m.peak_device_mb)
-    device_free = min(nvidia.free_bytes(), default=0) if device else 0
-    return margin * host <= available_bytes() and margin * device <= device_free
+    host_mb = max(expected_mb(seen(0, group), batch), case.plan.least_bytes / 1e6)
+    free_mb = case.gpu.free_mb() if case.gpu else None
+    on_device = free_mb is None or margin * expected_mb(seen(1, group), batch) <= free_mb
+    return on_device and margin * host_mb * 1e6 <= available_bytes()
+
+
+def expected_mb(seen: list[tuple[int, float, float]], batch: int) -> float:
+    """`seen` has each running case's batch, its memory once loaded, and its peak.
+
+    Only the part that grows with the batch is scaled. Two batch sizes show which part that is.
+    With one, it is taken to be all that was added after loading.
+    """
+    if not seen:
+        return 0.0
+    largest, loaded_mb, peak_mb = max(seen)
+    per_sample_mb = (peak_mb - loaded_mb) / largest
+    if smaller := [each for each in seen if each[0] < largest]:
+        other, _, other_mb = max(smaller)
+        per_sample_mb = (peak_mb - other_mb) / (largest - other)
+    highest_mb = max(peak for _, _, peak in seen)
+    return highest_mb + max(per_sample_mb, 0) * max(batch - largest, 0)
 
 
 def take_turns(
@@ -163,6 +181,11 @@ def take_turns(
         context.save()
         active = [case for case in active if case.measurement.status is Status.OK]
         running = [case.measurement for case in active if case.plan.needs_latency]
+        if not running and active and not any(case.plan.needs_latency for case in group):
+            # The ceilings are alone in their group, so nothing else will end it.
+            if number + 1 < MIN_ROUNDS:
+                continue
+            return
         retired = set(map(id, schedule.retire(running)))
         active = [case for case in active if id(case.measurement) not in retired]
         if len(retired) == len(running):

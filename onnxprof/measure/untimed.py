@@ -37,7 +37,8 @@ class UntimedWorker:
             raise
 
     def load(self, recipe: Recipe) -> None:
-        if recipe != self._loaded:
+        # A replayed call keeps the shapes of the first, so such a session is not used twice.
+        if recipe != self._loaded or recipe.replays:
             self._loaded = None
             self._ask("load", recipe=recipe.message())
             self._loaded = recipe

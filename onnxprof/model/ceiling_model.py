@@ -37,3 +37,29 @@ def ceiling_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, di
                 np.uint8
             )
     return builder.model(outputs), builder.inputs
+
+
+def device_ceiling_model(
+    precisions: set[str], scale: int
+) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """For a GPU. At scale 4 each kernel does over 200 GFLOP, or moves 768 MB.
+
+    The large tensors are made on the device, from one row of each.
+    """
+    builder, random = Builder(), np.random.default_rng(0)
+
+    def large(shape: tuple[int, ...], dtype: Any) -> str:
+        row = builder.input(random.random((1, *shape[1:])).astype(dtype))
+        return builder.node("Expand", row, builder.constant(shape, np.int64))
+
+    stream = [large((4096 * scale, 4096), np.float32) for _ in range(2)]
+    outputs: dict[str, Any] = {builder.node("Add", *stream, name=STREAM): np.float32}
+    work = {
+        "Conv": ((16 * scale, 256, 58, 58), (256, 256, 3, 3)),
+        "MatMul": ((8192 * scale, 2048), (2048, 2048)),
+    }
+    for op, (data, weights) in work.items():
+        for dtype in [np.float32] + ([np.float16] if "fp16" in precisions else []):
+            operands = large(data, dtype), builder.constant(random.random(weights) / 1024, dtype)
+            outputs[builder.node(op, *operands)] = dtype
+    return builder.model(outputs), builder.inputs

@@ -15,11 +15,14 @@ GENERATED_CALIBRATION_CALLS = 8
 MAX_CALIBRATION_CALLS = 256
 
 
-def convert(model: Model, precision: str, workload: Workload, host: Host) -> tuple[Model, str]:
-    """The converted copy, and a note on how it was made. Raises `WorkerError`."""
+def convert(model: Model, recipe: str, workload: Workload, host: Host) -> tuple[Model, str]:
+    """The converted copy, and a note on how it was made. Raises `WorkerError`.
+
+    `recipe` is fp16, auto, or the name of an int8 recipe.
+    """
+    precision = "fp16" if recipe == "fp16" else "int8"
     host.context.progress(f"Converting {model.name} to {precision}", None)
     instruction_sets = host.machine.instruction_sets
-    recipe = "fp16" if precision == "fp16" else host.settings.int8_recipe
     if recipe == "auto":
         recipe = recipes.choose_recipe(model.graph, instruction_sets)
     folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
@@ -29,7 +32,9 @@ def convert(model: Model, precision: str, workload: Workload, host: Host) -> tup
         min(max(given // batch, 1), MAX_CALIBRATION_CALLS) if given else GENERATED_CALIBRATION_CALLS
     )
     samples = (
-        [folder / f"{seed}.npz" for seed in range(calls)] if recipe.startswith("static") else []
+        [folder / f"{seed}.npz" for seed in range(calls)]
+        if recipe not in ("fp16", "dynamic")
+        else []
     )
     for seed, path in enumerate(samples, 1):
         np.savez(path, **workload.arrays(batch, seed))

@@ -14,6 +14,7 @@ from onnxprof.measure.host import Host
 from onnxprof.measure.outputs import output_error
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
+from onnxprof.measure.providers import provider_named
 from onnxprof.measure.worker.arrays import save_arrays
 from onnxprof.model.model import Model, open_model
 from onnxprof.prepare import conversion
@@ -40,14 +41,16 @@ class _Fitted:
     batching: Batching | None = None
     inputs: dict[int, Path] = field(default_factory=dict)
     reference: dict[str, Any] | None = None
-    # By the model that ran, the provider and the optimisation level.
-    errors: dict[tuple[Path, str | None, str | None], float | None] = field(default_factory=dict)
+    # By the model that ran, and whatever in the case can change its outputs.
+    errors: dict[tuple[Path, Case], float | None] = field(default_factory=dict)
 
 
 class Planner:
     """It remembers what it has found out about the model, so `plans` is cheap to call again."""
 
-    def __init__(self, source: Source, host: Host) -> None:
+    def __init__(self, source: Source, host: Host, all_errors: bool = False) -> None:
+        """With `all_errors`, a provider whose options `tune` varies is checked against the CPU."""
+        self._all_errors = all_errors
         host.context.progress(f"Reading {source.name}", None)
         self.host = host
         self.model = model = open_model(Path(source.file), source.name, host.context.scratch)
@@ -136,7 +139,22 @@ class Planner:
             input_shapes=workload.shapes(case.batch),
             least_bytes=plan.runs.weight_bytes + workload.size_bytes(case.batch),
         )
-        return plan if plan.runs is plan.source else plan.knowing(self._with_error(plan, fitted))
+        provider = provider_named(case.provider)
+        if provider.no_int8 and plan.runs.precision == "int8":
+            note = f"The file is in int8, which does not suit {provider.name}: {provider.no_int8}."
+            plan = plan.knowing(plan.measurement.noting(note))
+        checked = plan.runs is not plan.source or (self._all_errors and provider.tweaks)
+        return plan.knowing(self._with_error(plan, fitted)) if checked else plan
+
+    def tweaked(self, plan: Plan, tweaks: Iterable[tuple[str, str]]) -> Plan:
+        """The plan with further provider options, and with the output error that those give."""
+        fitted = self._fitted[Point(plan.case.dims, plan.case.phase)]
+        assert isinstance(fitted, _Fitted)
+        case = with_fields(plan.case, tweaks=tuple(tweaks))
+        plan = plan.knowing(with_fields(plan.measurement, case=case))
+        plan = plan.knowing(self._with_error(plan, fitted))
+        self._worker.close()
+        return plan
 
     def _inputs_file(self, fitted: _Fitted, batch: int) -> Path:
         if batch not in fitted.inputs:
@@ -173,10 +191,16 @@ class Planner:
         if source.precision != "fp32":
             reason = f"the file is in {source.precision}; only fp32 can be converted"
             return plan.knowing(measurement.skipped(reason))
-        key = (source.path, precision)
+        provider = provider_named(plan.case.provider)
+        if precision == "int8" and provider.no_int8:
+            return plan.knowing(
+                measurement.skipped(f"not in int8 on {provider.name}: {provider.no_int8}")
+            )
+        int8_recipe = provider.int8_recipe or self.host.settings.int8_recipe
+        key = (source.path, recipe := "fp16" if precision == "fp16" else int8_recipe)
         if key not in self._converted:
             try:
-                self._converted[key] = conversion.convert(source, precision, workload, self.host)
+                self._converted[key] = conversion.convert(source, recipe, workload, self.host)
             except WorkerError as error:
                 self._converted[key] = error
         if isinstance(converted := self._converted[key], WorkerError):
@@ -191,7 +215,7 @@ class Planner:
         return replace(plan, measurement=measurement.noting(*notes), runs=model)
 
     def _with_error(self, plan: Plan, fitted: _Fitted) -> Measurement:
-        key = (plan.runs.path, plan.case.provider, plan.case.opt)
+        key = (plan.runs.path, with_fields(plan.case, batch=None, threads=None))
         if key not in fitted.errors:
             arrays = fitted.workload.arrays(fitted.workload.default_batch)
             try:

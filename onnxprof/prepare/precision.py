@@ -15,9 +15,11 @@ from onnxprof.model.model import save_whole
 WIDE_ACCUMULATORS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")
 # Per-channel scales need it.
 PER_CHANNEL_OPSET = 13
+SYMMETRIC_OPTIONS = {"ActivationSymmetric": True, "WeightSymmetric": True, "QuantizeBias": False}
 RECIPE_NOTES = {
     "static": "static, unsigned activations, 7-bit weights with a scale for each channel",
     "static-full": "static, unsigned activations, 8-bit weights with a scale for each channel",
+    "symmetric": "static, signed and symmetric, which is the only form that this provider takes",
     "dynamic": "dynamic, matrix products only, a weight scale for each channel",
 }
 
@@ -80,6 +82,8 @@ def _quantise(model: Any, target: Path, recipe: str, wide: bool, samples: list[s
         )
         return
 
+    symmetric = recipe == "symmetric"
+
     class Reader:
         feeds = (dict(np.load(path)) for path in samples)
 
@@ -90,7 +94,8 @@ def _quantise(model: Any, target: Path, recipe: str, wide: bool, samples: list[s
         folded,
         target,
         Reader(),
-        activation_type=quantization.QuantType.QUInt8,
+        activation_type=getattr(quantization.QuantType, "QInt8" if symmetric else "QUInt8"),
+        extra_options=SYMMETRIC_OPTIONS if symmetric else {},
         reduce_range=recipe == "static",
         **options,
     )

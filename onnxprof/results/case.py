@@ -87,6 +87,8 @@ class Case(Struct, frozen=True, omit_defaults=True):
     side: Side = ""
     pass_: str = ""
     host: str = ""
+    # The provider options that `tune` added to the user's.
+    tweaks: tuple[tuple[str, str], ...] = ()
 
     @property
     def variant(self) -> str:
@@ -99,6 +101,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
             "model": self.model,
             "variant": (self.side, self.phase, self.pass_) if self.variant else None,
             **{axis.name: getattr(self, axis.name) for axis in SETTING_AXES},
+            "tweaks": self.tweaks or None,
             **{f"dim {name}": size for name, size in self.dims},
             "host": self.host,
             "batch": self.batch,
@@ -109,6 +112,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
         """The same fields as people read them."""
         words = {"model": self.model, "variant": self.variant, "host": f"on {self.host}"}
         words |= {f"dim {name}": f"{name}={size}" for name, size in self.dims}
+        words["tweaks"] = " ".join(f"{key}={value}" for key, value in self.tweaks)
         label = {axis.name: axis.label for axis in AXES}
         return {
             field: words[field] if field in words else label[field](value)

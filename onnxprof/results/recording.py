@@ -53,6 +53,8 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     without_copies_ms: list[float] = []
     # The indices of the calls during which a thread waited for a core. None if that is unknown.
     disturbed: list[int] | None = None
+    # The time to copy the inputs to the device and the outputs back, each measured by itself.
+    copies_ms: tuple[float, float] | None = None
 
     @property
     def clean_ms(self) -> list[float]:
@@ -72,6 +74,10 @@ class Probe(Struct, frozen=True):
     model_gap_us: float
     body_gap_us: float
     block: int = 0
+    # With blocking launches, what waiting for the device adds to a launch.
+    launch_us: float = 0.0
+    # With times from the device, how long it worked in a call.
+    device_busy_us: float | None = None
 
 
 class Clocking(Struct, frozen=True):
@@ -104,6 +110,8 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     # Timed by the device or the provider, so free of the profiler's cost.
     from_device: bool = False
     implementation: str = ""
+    # What it launched on the device, the longest first.
+    device_kernels: list[str] = []
     # Integer arithmetic on shapes, which every provider leaves on the CPU on purpose.
     shape_arithmetic: bool = False
     inputs: list[tuple[str, list[int]]] = []

@@ -47,6 +47,14 @@ def test_the_profilers_cost_grows_with_rank_and_with_cold_caches():
     assert list(found.kernels["time_ms"]) == pytest.approx([0.092, 0.080])
 
 
+def test_waiting_for_a_launch_is_only_subtracted_from_nodes_that_launch():
+    kernels = [kernel("c", "Conv", 100), kernel("r", "Reshape", 100), kernel("h", "Hardmax", 100)]
+    kernels[:2] = [replace(each, provider="cuda") for each in kernels[:2]]
+    probes = [Probe(turn, 2, 2, 3, 3, 0, launch_us=8) for turn in range(4)]
+    found = result(replace(traced(0.3, kernels), probes=probes, timing="synchronised"))
+    assert list(found.kernels["time_ms"]) == pytest.approx([0.090, 0.098, 0.098])
+
+
 def test_a_loop_pays_for_recording_its_body():
     kernels = [kernel("loop", "Loop", 45, nested_calls=10), kernel("step", "Abs", 150, calls=10)]
     # 45 - 5 - 10 x 3, and 150 - 10 x 5.

@@ -1,12 +1,15 @@
 import ast
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
 import onnxprof
 from onnxprof.measure.providers import PROVIDERS, provider_named
 from onnxprof.measure.recipe import recipe_for
+from onnxprof.prepare.precision import convert
 from onnxprof.results.case import Case
 from onnxprof.results.settings import make_settings
 from tests import graphs
@@ -75,3 +78,25 @@ def test_no_other_file_names_a_provider():
     }
     # PyTorch has a device that is called "cpu" too.
     assert found == {"providers.py", "torchvision_model.py"}
+
+
+def test_tensorrt_gets_its_caches_its_precision_and_a_fallback_on_the_same_device():
+    settings = make_settings({"provider_option": {"device_id": "1"}})
+    recipe = recipe_for(Case("m", "tensorrt", precision="int8"), Path("m.onnx"), settings, ())
+    names = {"ort": ort}
+    exec(recipe.message()["options"], names)
+    (_, own), fallback = names["providers"]
+    assert fallback == ("CUDAExecutionProvider", {"device_id": "1"})
+    assert {"trt_engine_cache_enable", "trt_timing_cache_enable", "trt_int8_enable"} <= own.keys()
+
+
+def test_tensorrts_int8_is_signed_and_symmetric(tmp_path):
+    source = graphs.save(graphs.cnn(), tmp_path / "cnn.onnx")
+    np.savez("sample.npz", x=np.random.default_rng(0).random((1, 3, 16, 16), np.float32))
+    recipe = provider_named("trt").int8_recipe
+    convert(str(source), ".", str(tmp_path / "int8.onnx"), recipe, True, ["sample.npz"])
+    graph = onnx.load("int8.onnx").graph
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    zeros = [values[node.input[2]] for node in graph.node if node.op_type.endswith("izeLinear")]
+    assert len(zeros) > 10
+    assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)

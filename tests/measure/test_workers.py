@@ -6,10 +6,11 @@ import pytest
 
 from onnxprof.errors import InputError
 from onnxprof.measure import machine, turns
-from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess, tidy
+from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess, fault_in, tidy
 from onnxprof.measure.providers import provider_named
 from onnxprof.measure.recipe import Recipe
 from onnxprof.measure.runtime import Runtime, diagnose, find_runtime
+from onnxprof.results.recording import Fault
 from tests import graphs
 from tests.running import quick, wait_for
 
@@ -80,3 +81,25 @@ def test_causes_are_read_from_what_the_runtime_prints(mlp_file):
     assert "pip uninstall onnxruntime onnxruntime-gpu" in both.clash()
     noisy = "[ONNXRuntimeError] : 1 : FAIL : /src/model.cc:18 onnxruntime::Load(int) \x1b[1mbad"
     assert tidy(noisy) == "bad"
+
+
+@pytest.mark.parametrize(
+    ("message", "out_of_memory"),
+    [
+        ("CUDA failure 2: out of memory ; GPU=0", True),
+        ("CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", True),
+        ("Failed to allocate memory for requested buffer of size 64", True),
+        ("Gather node. Name:'std::bad_alloc' Status Message: index out of range", False),
+        ("CUDA failure 700: an illegal memory access; this is not out of memory", False),
+        ("Load model from /data/MemoryError/m.onnx failed", False),
+    ],
+)
+def test_only_a_failed_allocation_counts_as_out_of_memory(message, out_of_memory):
+    assert (fault_in(message) is Fault.OUT_OF_MEMORY) == out_of_memory
+
+
+def test_fixed_memory_is_not_multiplied_by_the_batch():
+    # 500 MB are fixed and each sample takes 10. A further 100 only appear in the first call.
+    assert turns.expected_mb([(1, 500, 510)], 16) == 660
+    assert turns.expected_mb([(1, 500, 610), (2, 500, 620)], 16) == 760
+    assert turns.expected_mb([(8, 500, 680)], 1) == 680

@@ -10,15 +10,18 @@ from onnxprof.analysis.correction import corrected_us
 from onnxprof.analysis.roofline import arithmetic
 from onnxprof.commands.steps.cases import Keep, measure_cases
 from onnxprof.measure.context import Context
+from onnxprof.measure.nvidia import Gpu
 from onnxprof.measure.plan import Plan, built_plan
-from onnxprof.measure.providers import is_cpu, provider_named
+from onnxprof.measure.providers import provider_named
 from onnxprof.measure.turns import Schedule
-from onnxprof.model.ceiling_model import STREAM, ceiling_model
+from onnxprof.model.ceiling_model import STREAM, ceiling_model, device_ceiling_model
 from onnxprof.model.op_types import is_heavy
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Ceiling, Measurement, Recording
 
 MAX_SCALE = 16
+# A card with this much free memory is taken to be a large one, which needs more work to fill it.
+ROOMY_MB = 14_000
 
 
 def measure_with_ceilings(
@@ -41,17 +44,21 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
     for plan in cases:
         provider = provider_named(plan.case.provider)
         # Without kernel times there is nothing to hold against a ceiling.
-        if plan.measurement.may_run and (provider.blocking_env or not provider.asynchronous):
+        timed = not provider.asynchronous or (provider.blocking_env and not provider.compiles)
+        if plan.measurement.may_run and timed:
             precisions = {plan.runs.precision, (plan.case.precision or "")[:4]}
             needed[provider.name, plan.case.threads] |= precisions
     plans = []
     for (name, threads), precisions in needed.items():
         host, folder = cases[0].host, Path(tempfile.mkdtemp(dir=scratch))
-        # The work must keep every core, or a whole GPU, busy.
-        scale = MAX_SCALE if provider_named(name).nvidia else min(threads or 1, MAX_SCALE)
         case = Case("ceilings", name, 1, threads, host=host.name)
-        plan = built_plan(case, host, *ceiling_model(precisions, scale), folder)
-        plans.append(replace(plan, needs_latency=not is_cpu(name)))
+        if gpu := host.gpu_of(host.recipe(folder, case)) or provider_named(name).nvidia:
+            roomy = isinstance(gpu, Gpu) and (gpu.free_mb() or 0) >= ROOMY_MB
+            built = device_ceiling_model(precisions, 4 if roomy else 1)
+        else:
+            # The work must keep every core busy.
+            built = ceiling_model(precisions, min(threads or 1, MAX_SCALE))
+        plans.append(replace(built_plan(case, host, *built, folder), needs_latency=False))
     return plans
 
 

@@ -7,7 +7,6 @@ import importlib.util
 import json
 import os
 import platform
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -20,17 +19,10 @@ os.dup2(2, 1)
 
 import onnxruntime as ort  # noqa: E402
 
-from . import clock_op, clocked, sessions  # noqa: E402
+from . import clock_op, clocked, device, sessions  # noqa: E402
+from .activity import Activity  # noqa: E402
 from .arrays import load_arrays, save_arrays  # noqa: E402
-from .timing import timed  # noqa: E402
-
-FINISH_CHECKS = 5
-
-
-def _time_ms(call: Callable[[], object]) -> float:
-    start = perf_counter()
-    call()
-    return (perf_counter() - start) * 1e3
+from .timing import time_ms, timed  # noqa: E402
 
 
 class Worker:
@@ -41,17 +33,28 @@ class Worker:
         self._probe: Any = None
         self._probe_feed: dict[str, Any] = {}
         self._feed: dict[str, Any] = {}
-        self._binding: Any = None
+        self._recipe: dict[str, Any] = {}
+        # For a session that replays its calls: the recipe's own way to call it, and its binding.
+        self._run: Any = None
+        self._replayed: Any = None
+        self._bound: Any = None
+        self._activity: Activity | None = None
 
     def describe(self) -> dict[str, Any]:
-        names = [package.metadata["Name"] for package in importlib.metadata.distributions()]
-        packages = {name.lower().replace("_", "-") for name in names if name}
+        found = (package.metadata for package in importlib.metadata.distributions())
+        packages = {m["Name"].lower().replace("_", "-"): m["Version"] for m in found if m["Name"]}
+        for_gpus = ("nvidia-cud", "nvidia-cublas", "cupti", "tensorrt-")
+        cuda = str(getattr(ort, "cuda_version", None) or "").partition(".")[0]
         return {
             "python": platform.python_version(),
             "version": ort.__version__,
             "built_in": ort.get_available_providers(),
             "known_providers": ort.get_all_providers(),
             "packages": sorted(name for name in packages if name.startswith("onnxruntime")),
+            "cuda_major": int(cuda) if cuda.isdecimal() else None,
+            "nvidia_packages": sorted(
+                f"{n} {v}" for n, v in packages.items() if n.startswith(for_gpus)
+            ),
         }
 
     def has_module(self, name: str) -> bool:
@@ -64,12 +67,16 @@ class Worker:
         graph: str | None = None,
         weights_apart: bool = False,
     ) -> dict[str, Any]:
-        self._session = None
+        self._session = self._run = self._replayed = self._bound = None
         sessions.load_libraries(recipe["libraries"])
         start = perf_counter()
         self._session = sessions.open_session(recipe, trace, graph, weights_apart)
+        load_ms, self._recipe = (perf_counter() - start) * 1e3, recipe
+        names: dict[str, Any] = {"ort": ort, "session": self._session}
+        exec(recipe["calling"], names)
+        self._run, self._replayed = names.get("run"), names.get("binding")
         return {
-            "load_ms": (perf_counter() - start) * 1e3,
+            "load_ms": load_ms,
             "pid": os.getpid(),
             "version": ort.__version__,
             "provider_options": self._session.get_provider_options().get(recipe["provider"], {}),
@@ -87,7 +94,9 @@ class Worker:
     def run_clocked(self, lead_in: int, calls: int, clocks: int, muting: bool) -> Any:
         return clocked.turn(self._call(), lead_in, calls, clocks, muting)
 
-    def _call(self) -> Callable[[], object]:
+    def _call(self) -> Callable[[], Any]:
+        if self._run:
+            return functools.partial(self._run, self._feed)
         return functools.partial(self._session.run, None, self._feed)
 
     def ready(self) -> None:
@@ -98,30 +107,35 @@ class Worker:
 
     def save_outputs(self, path: str) -> None:
         names = [output.name for output in self._session.get_outputs()]
-        results = self._session.run(None, self._feed)
+        results = self._call()()
         save_arrays(Path(path), dict(zip(names, results, strict=True)))
 
     def run(self, calls: int, bound: bool = False) -> dict[str, Any]:
         """Time inference calls: whole ones, or with inputs and outputs left on the device."""
-        return timed(self._run_bound if bound else self._call(), calls)
+        found = timed(self._bound.call if bound else self._call(), calls)
+        if self._activity:
+            self._activity.flush()
+        return found
 
-    def bind(self, device: str, device_id: int) -> dict[str, float]:
-        """Bind to the device, and time what shows whether a bound call waits for it."""
-        self._binding = self._session.io_binding()
-        for name, array in self._feed.items():
-            self._binding.bind_cpu_input(name, array)
-        for output in self._session.get_outputs():
-            self._binding.bind_output(output.name, device, device_id)
-        self._binding.synchronize_inputs()
-        read = self._binding.copy_outputs_to_cpu
-        steps = (self._run_bound, read, read)
-        rounds = [[_time_ms(step) for step in steps] for _ in range(FINISH_CHECKS)]
-        medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
-        return dict(zip(("call_ms", "first_read_ms", "second_read_ms"), medians, strict=True))
+    def bind(self) -> None:
+        place = self._recipe["device"], self._recipe["device_id"]
+        self._bound = device.Bound(self._session, self._feed, *place, self._replayed)
 
-    def _run_bound(self) -> None:
-        self._session.run_with_iobinding(self._binding)
-        self._binding.synchronize_outputs()
+    def finish_check(self) -> Any:
+        return self._bound.finish_check()
+
+    def copies_ms(self) -> Any:
+        return self._bound.copies_ms()
+
+    def gpu_uuid(self, device_id: int) -> str | None:
+        return device.gpu_uuid(device_id)
+
+    def record_activity(self) -> None:
+        self._activity = Activity()
+
+    def save_activity(self, path: str) -> None:
+        assert self._activity
+        self._activity.save(Path(path), self._session.get_profiling_start_time_ns())
 
     def load_probe(self, recipe: dict[str, Any], inputs: str, trace: str | None = None) -> None:
         self._probe = sessions.open_session(recipe, trace)
@@ -129,7 +143,7 @@ class Worker:
 
     def run_probe(self, calls: int) -> list[float]:
         call = functools.partial(self._probe.run, None, self._probe_feed)
-        return [_time_ms(call) for _ in range(calls)]
+        return [time_ms(call) for _ in range(calls)]
 
     def end_profiling(self) -> list[str]:
         return [session.end_profiling() for session in (self._session, self._probe) if session]

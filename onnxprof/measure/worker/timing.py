@@ -85,3 +85,9 @@ def _reader(files: contextlib.ExitStack) -> Callable[[], Reading]:
         return list(latest.values())
 
     return read
+
+
+def time_ms(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e3

@@ -53,6 +53,7 @@
     const facts = {
       Layers: layers.join(", ") || none,
       Kernel: [row.kernel, row.implementation, row.provider].filter(Boolean).join(" · "),
+      "On the device": row.device_kernels.join(", "),
       Module: row.module,
       Inside: row.within,
       Calls: row.calls === 1 ? "" : number(row.calls),

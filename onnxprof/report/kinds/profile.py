@@ -28,6 +28,9 @@ MOST_TYPE_CHARTS = 8
 MOST_TABLES = 4
 _REMAINDER = {
     "the call itself": "The call itself is the time before and after its kernels.",
+    "copying in": "Copies are those of the inputs and outputs, each timed by itself.",
+    "copying out": "",
+    "device idle": "The device is idle while it waits for the next launch.",
     "other programs": "Other programs is the latency less that of the undisturbed calls.",
     "unexplained": "What the latency has left is unexplained.",
     "remainder": "The remainder is the latency less the kernels' sum.",
@@ -136,7 +139,7 @@ def _op_types(tables: Tables, group: list[int]) -> Table:
     in_label = label_words([m.case for m in tables.measurements])[group[0]]
     shared = [word for word in in_label if word not in in_heading]
     where = f" ({', '.join(shared)})" if shared and len(tables.ids) > len(group) else ""
-    note = " ".join(_REMAINDER[str(name)] for name in remainder)
+    note = " ".join(filter(None, (_REMAINDER[str(name)] for name in remainder)))
     heading = f"Time per operator type, in ms{where}"
     return Table(heading, ["<type", *own], rows, note, per_case=len(group) == 1)
 

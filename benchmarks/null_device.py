@@ -1,0 +1,52 @@
+"""The CUDA path on the null device, whose node costs are known, beside a busy program."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+from harness import SCRATCH, STEADY, beside, check, exported, onnxprof_json, run, spread
+
+# ResNet-18's 20 convolutions, each with a bias.
+CONV_MS = 20 * 0.21
+
+
+def on_null_device(*arguments, **variables):
+    exported("resnet18")
+    if "LD_PRELOAD" not in os.environ:
+        build = ["tests/null_gpu/build", sys.executable, SCRATCH / "null"]
+        os.environ["LD_PRELOAD"] = subprocess.check_output(build, text=True).strip()
+    with mock.patch.dict(os.environ, variables, NULL_GPU_STATE=tempfile.mkdtemp(dir=SCRATCH)):
+        return onnxprof_json(*arguments)
+
+
+def main_command(method="CUPTI", **variables):
+    options = "resnet18 --batch 1 2 8 16 --provider cuda --budget 12".split()
+    with beside(STEADY):
+        runs = [on_null_device(*options, **variables)["op_types"] for _ in range(10)]
+    times = [[row["time_ms"] for row in rows if row["op_type"] == "Conv"] for rows in runs]
+    whole = sum(len(list(filter(None, each))) == 4 for each in times)
+    check(f"{method}: runs with operator times in all four cases", f"{whole} of 10", whole == 10)
+    ratios = [time_ms / CONV_MS for each in times for time_ms in each if time_ms]
+    met = max(abs(ratio - 1) for ratio in ratios) <= 0.05
+    check(f"{method}: Conv over its known cost, within 5%", spread(ratios), met)
+
+
+def blocking():
+    main_command("blocking launches", NULL_GPU_CUPTI="1")
+
+
+def tune():
+    found = on_null_device("tune", "resnet18", "--budget", 15)
+    batch = found["best"]["batch"]
+    print("\n".join(found["findings"] + found["notes"]))
+    check(
+        "tune --budget 15 gets past batch 1",
+        f"batch {batch} in {found['seconds']:.0f} s",
+        batch > 1,
+    )
+
+
+if __name__ == "__main__":
+    run([main_command, blocking, tune])

@@ -1,0 +1,122 @@
+"""Times one case's kernels by the best method that works, and falls back if that one fails.
+
+On the CPU the best is clock nodes, and on an NVIDIA GPU it is CUPTI. The trace is the fallback.
+"""
+
+from collections.abc import Callable, Mapping
+
+from msgspec import structs
+
+from onnxprof.measure.calls import CallingWorker
+from onnxprof.measure.clocks import Clocks
+from onnxprof.measure.plan import Plan
+from onnxprof.measure.process import WorkerError
+from onnxprof.measure.providers import is_cpu
+from onnxprof.measure.trace import Tracing
+from onnxprof.measure.tracer import Tracer
+from onnxprof.results.recording import Measurement
+
+# Where kernels cannot be timed in the rounds, they get this many turns straight afterwards.
+LATE_TURNS = 8
+
+
+class KernelTiming:
+    """`new_worker` starts a worker with the given environment. Methods may raise `WorkerError`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        warmup: int | None,
+        restarts: bool,
+        new_worker: Callable[[Mapping[str, str]], CallingWorker],
+    ) -> None:
+        self._plan, self._warmup, self._new_worker = plan, warmup, new_worker
+        provider = plan.recipe.provider
+        self._method: Clocks | Tracer = (
+            Clocks(plan, restarts)
+            if is_cpu(provider.name)
+            else Tracer(plan, warmup, provider.nvidia)
+        )
+        self._worker: CallingWorker | None = None
+        self._call_ms: float | None = None
+        # The note on a fallback, until it has been added to the measurement.
+        self._note = ""
+        self.running = False
+        if self._method.on_device and plan.host.no_device_times:
+            self._fall_back(WorkerError(plan.host.no_device_times))
+
+    def spawn(self) -> CallingWorker:
+        self._worker = self._new_worker(self._method.env)
+        return self._worker
+
+    def start(self, call_ms: float | None) -> None:
+        """`call_ms` is the time of a call, if that is known. A worker must have been spawned."""
+        assert self._worker
+        self._call_ms = call_ms
+        self._worker.call_ms = call_ms or self._worker.call_ms
+        try:
+            with self._worker.awake():
+                self._method.start(self._worker)
+            self.running = True
+        except WorkerError as error:
+            self._restart(error)
+
+    def _fall_back(self, error: WorkerError) -> None:
+        if isinstance(self._method, Clocks):
+            self._note = (
+                f"Kernel times come from the runtime's profiler, as clock nodes failed: {error}."
+            )
+        elif self._method.on_device:
+            self._plan.host.no_device_times = str(error)
+            self._note = f"Kernel times come from blocking launches, as CUPTI failed: {error}."
+        else:
+            raise error
+        self._method = Tracer(self._plan, self._warmup, on_device=False)
+
+    def _restart(self, error: WorkerError) -> None:
+        # The other method would need just as much memory.
+        if error.out_of_memory:
+            raise error
+        self._fall_back(error)
+        if self._worker:
+            self._worker.close()
+        self.spawn()
+        self.start(self._call_ms)
+
+    def turn(self, number: int, block: int, calls: int, lead_in: bool = True) -> None:
+        try:
+            self._method.turn(number, block, calls, lead_in)
+        except WorkerError as error:
+            if not self._method.on_device:
+                raise
+            self._restart(error)
+            self._method.turn(number, block, calls, lead_in)
+
+    def late_turns(self, block: int) -> None:
+        assert self._worker
+        for number in range(LATE_TURNS):
+            self.turn(number, block, self._worker.calls_per_turn())
+
+    @property
+    def clean_turns(self) -> int:
+        return self._method.clean_turns
+
+    def finish(
+        self, measurement: Measurement, block: int, wait_s: float | None
+    ) -> tuple[Measurement, Tracing | None]:
+        """`wait_s` is set after an interrupt, when there is no time to measure again."""
+        self.running = False
+        if self._note:
+            # What the failed method gave in earlier blocks cannot be mixed with the new times.
+            fresh = structs.replace(measurement, probes=[], clockings=[], disturbed_turns=0)
+            measurement, self._note = fresh.noting(self._note), ""
+        try:
+            return self._method.finish(measurement, wait_s)
+        except WorkerError as error:
+            if not self._method.on_device:
+                raise
+            if wait_s:
+                return structs.replace(measurement, probes=[]), None
+            self._restart(error)
+        self.late_turns(block)
+        return self.finish(measurement, block, wait_s)
