@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.special import bdtr, stdtrit
 
-from onnxprof.results.recording import LEAST_CLEAN_TURNS, Measurement
+from onnxprof.results.recording import Measurement, enough_clean
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -134,7 +134,7 @@ def undisturbed(measurement: Measurement) -> Measurement:
         for turn in measurement.turns
     ]
     turns = [turn for turn in turns if turn.calls_ms]
-    enough = len(turns) >= min(LEAST_CLEAN_TURNS, len(measurement.turns))
+    enough = enough_clean(len(turns), len(measurement.turns))
     return replace(measurement, turns=turns if enough else [])
 
 
@@ -158,7 +158,7 @@ def ratio(a: Measurement, b: Measurement) -> Estimate | None:
     blocks: dict[int, list[float]] = defaultdict(list)
     for key in first.keys() & second.keys() if took_turns(a, b) else ():
         blocks[key[0]].append(second[key] / first[key])
-    if sum(map(len, blocks.values())) < min(LEAST_CLEAN_TURNS, len(first), len(second)):
+    if not enough_clean(sum(map(len, blocks.values())), min(len(first), len(second))):
         return _unpaired_ratio(list(first.values()), list(second.values()))
     medians = [math.exp(statistics.median(map(math.log, each))) for each in blocks.values()]
     if len(medians) > 1:

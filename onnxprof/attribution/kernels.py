@@ -16,9 +16,6 @@ from onnxprof.model.graph import LOOPS, Graph, Node, Tensor
 from onnxprof.model.op_types import QUANTISING, VIEWS, family, is_heavy
 from onnxprof.results.recording import Kernel
 
-# An integer tensor this small is a shape or part of one.
-MAX_SHAPE_ELEMENTS = 8
-
 
 @dataclass(frozen=True)
 class Placed:
@@ -108,7 +105,7 @@ def kernel_records(
             device_kernels=list(traced.device_kernels),
             inputs=traced.inputs,
             outputs=traced.outputs,
-            shape_arithmetic=bool(traced.outputs) and all(map(_is_shape, traced.outputs)),
+            shape_arithmetic=traced.shape_arithmetic,
         )
         if attributed:
             placed = attributed.placed[index]
@@ -116,11 +113,6 @@ def kernel_records(
             record = _with_traffic(record, placed, attributed, shapes)
         kept[index] = record
     return list(kept.values())
-
-
-def _is_shape(tensor: Tensor) -> bool:
-    small = len(tensor[1]) <= 1 and sum(tensor[1]) <= MAX_SHAPE_ELEMENTS
-    return small and tensor[0] in ("int64", "int32", "bool")
 
 
 def _with_layers(record: Kernel, placed: Placed) -> Kernel:

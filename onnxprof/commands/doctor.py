@@ -4,8 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-import pandas as pd
-
+from onnxprof.analysis.statistics import is_busy
 from onnxprof.analysis.tables import Tables
 from onnxprof.commands.steps.cases import measure_cases
 from onnxprof.measure import nvidia
@@ -18,8 +17,8 @@ from onnxprof.results.case import Case
 from onnxprof.results.recording import new_recording
 
 # The known workload: two blocks of equal convolutions. The first layer also reads the input from
-# memory, so it belongs to neither.
-BLOCKS, BATCH, RUNS = {"first": 1, "light": 2, "heavy": 6}, 64, 100
+# memory, so it belongs to neither. The batch is large enough that no card waits for launches.
+BLOCKS, BATCH, RUNS = {"first": 1, "light": 2, "heavy": 6}, 512, 40
 TOLERANCE = 0.25
 
 
@@ -44,7 +43,7 @@ def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
         return False, [why, *found.notes]
     row, modules = tables.cases.iloc[0], tables.modules.set_index("module")["time_ms"]
     call_ms = row[["without_copies_ms", "latency_ms"]].dropna().iloc[0]
-    total = (row["kernels_ms"] + (row["idle_ms"] if pd.notna(row["idle_ms"]) else 0)) / call_ms
+    total = row["kernels_ms"] / call_ms
     lines = [f"{found.timing}; the kernels account for {total:.2f} of a call of {call_ms:.3g} ms"]
     ratios = [total]
     # A provider that compiles the graph has one kernel for both blocks.
@@ -52,6 +51,7 @@ def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
         expected, seen = BLOCKS["heavy"] / BLOCKS["light"], modules["heavy"] / modules["light"]
         lines.append(f"a block with {expected:g} times the work reads {seen:.2f} times")
         ratios.append(seen / expected)
+    lines += ["the machine was busy, so try again when it is idle"] * is_busy(found)
     return all(abs(ratio - 1) <= TOLERANCE for ratio in ratios), [*lines, *found.notes]
 
 

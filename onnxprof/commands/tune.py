@@ -124,15 +124,11 @@ class _Tuner:
         order = self._wave(first, FIRST_SHARE)
         if default is None or not order:
             return None
-        # Load slows many threads more than few, so a setting that it hid may be the best one.
-        if any(map(is_untold, self.found.values())):
-            self.search.too_busy = True
-            self._record(default, None)
-            return None
         larger = asked[1:] or [batch for batch in BATCHES if batch > (default.batch or 1)]
-        if self.search.goal == "throughput" and len(asked) != 1:
+        if self.search.goal == "throughput" and len(asked) != 1 and not self.search.too_busy:
             order = self._grow(order, larger)
-        best = self._confirm(default, self._tweak(order))
+        order = order if self.search.too_busy else self._tweak(order)
+        best = None if self.search.too_busy else self._confirm(default, order)
         self._record(default, best)
         return self.plans[best] if best else None
 
@@ -171,11 +167,15 @@ class _Tuner:
 
     def _wave(self, plans: list[Plan], share: float) -> list[Case]:
         """Measure the plans afresh, in turns. The cases that ran come back, the best first."""
+        # Load slows many threads more than few, so a setting that it hides may be the best one.
+        # That ends the search, unless the setting is only a new variation of a leader.
+        vital = set(self.plans) or {plan.case for plan in plans}
         self.plans |= {plan.case: plan for plan in plans}
         schedule = self._schedule(share, traced=False, retire=self._losers, min_rounds=LOSER_ROUNDS)
         started = self.context.clock()
         found = measure_cases(plans, schedule, self.context, self._keep)
         self.wave_s = self.context.clock() - started
+        self.search.too_busy |= any(is_untold(m) and m.case in vital for m in found)
         return [m.case for m in ranked([m for m in found if m.status is Status.OK], self.search)]
 
     def _losers(self, running: list[Measurement]) -> list[Measurement]:
@@ -237,7 +237,7 @@ class _Tuner:
         if not all(case in wave for case in ends) or not self._meets(ends[1]):
             return False
         smallest, largest = (cost_ms(self.found[case], self.search) for case in ends)
-        return largest * TIE < smallest
+        return largest * TIE < smallest < math.inf
 
     def _tweak(self, order: list[Case]) -> list[Case]:
         """Try a provider's options on its best case: each alone, then all that helped together."""

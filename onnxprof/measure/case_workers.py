@@ -69,7 +69,8 @@ class CaseWorkers:
         self.measurement = self.measurement.failed(str(error), error.fault)
         self.close()
 
-    def start(self, group: int) -> None:
+    def start(self, group: int, alone: bool) -> None:
+        """`alone` says that no other case is running, so waiting would free no memory."""
         self._provider = self.plan.recipe.provider
         self._record(started_at=self.measurement.started_at or round(time.time(), 3))
         if self.traced and self._kernels is None:
@@ -84,8 +85,14 @@ class CaseWorkers:
         if self._timer:
             with self._timer.awake():
                 self._start_timer(self._timer)
-        if kernels:
-            kernels.start(self._timer.call_ms if self._timer else None)
+        try:
+            if kernels:
+                kernels.start(self._timer.call_ms if self._timer else None)
+        except WorkerError as error:
+            # If only one session fits, the kernels are timed once the latency has been.
+            if not (error.out_of_memory and alone and self._timer):
+                raise
+            self._workers[-1].close()
         if self.exclusive:
             self._note(EXCLUSIVE)
         self._record(group=group)

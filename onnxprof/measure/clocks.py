@@ -56,18 +56,16 @@ class Clocks:
             raise WorkerError("they cannot time kernels that run side by side")
         self._worker = worker
         worker.ask("feed", inputs=str(self._plan.inputs))
-        try:
-            if not self._kernels:
-                self._build()
-            worker.ask("load_clocked", recipe=self._recipe())
-        finally:
-            if not self._restarts:
-                shutil.rmtree(self._folder, ignore_errors=True)
+        if not self._kernels:
+            self._build()
+        worker.ask("load_clocked", recipe=self._recipe())
         order = [number for number in worker.ask("clock_order") if number in self._kernel_after]
         if [self._kernel_after[number] for number in order] != self._ending_order:
             raise WorkerError("with clocks, the runtime ran its kernels in another order")
         # The second call allocates too: the runtime plans its memory from the first.
         self._one_turn(0, 1, muting=False)
+        if not self._restarts:
+            shutil.rmtree(self._folder, ignore_errors=True)
         ticks = len(order) + clocked.CHAIN_CLOCKS
         self._muting = self._muting or ticks * USUAL_CLOCK_MS > MUTING_SHARE * worker.call_ms
 
@@ -153,7 +151,11 @@ class Clocks:
     def clean_turns(self) -> int:
         return len(self._turns)
 
-    def finish(self, measurement: Measurement, wait_s: float | None) -> tuple[Measurement, Tracing]:
+    def finish(
+        self, measurement: Measurement, wait_s: float | None
+    ) -> tuple[Measurement, Tracing | None]:
+        if not self._turns and not self._lost:
+            return measurement, None
         width = len(self._kernels)
         counts = np.mean(self._counts, axis=0) if self._counts else np.zeros(self._clocks)
         calls = np.zeros(width) if self._counts else np.ones(width)

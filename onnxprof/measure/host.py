@@ -51,8 +51,6 @@ class Host:
         self.runtime = find_runtime(self.interpreter)
         self._gpus: dict[int, nvidia.Gpu | None] = {}
         self._blocking: dict[str, Blocking] = {}
-        # Why CUPTI gave no device times. Once it has failed, later cases do not try it again.
-        self.no_device_times: str | None = None
 
     @cached_property
     def providers(self) -> dict[str, str | None]:

@@ -42,8 +42,6 @@ class KernelTiming:
         # The note on a fallback, until it has been added to the measurement.
         self._note = ""
         self.running = False
-        if self._method.on_device and plan.host.no_device_times:
-            self._fall_back(WorkerError(plan.host.no_device_times))
 
     def spawn(self) -> CallingWorker:
         self._worker = self._new_worker(self._method.env)
@@ -52,7 +50,7 @@ class KernelTiming:
     def start(self, call_ms: float | None) -> None:
         """`call_ms` is the time of a call, if that is known. A worker must have been spawned."""
         assert self._worker
-        self._call_ms = call_ms
+        self._call_ms, self.running = call_ms, False
         self._worker.call_ms = call_ms or self._worker.call_ms
         try:
             with self._worker.awake():
@@ -67,7 +65,6 @@ class KernelTiming:
                 f"Kernel times come from the runtime's profiler, as clock nodes failed: {error}."
             )
         elif self._method.on_device:
-            self._plan.host.no_device_times = str(error)
             self._note = f"Kernel times come from blocking launches, as CUPTI failed: {error}."
         else:
             raise error
@@ -77,6 +74,7 @@ class KernelTiming:
         # The other method would need just as much memory.
         if error.out_of_memory:
             raise error
+        self.running = False
         self._fall_back(error)
         if self._worker:
             self._worker.close()

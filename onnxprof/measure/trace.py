@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from onnxprof.model.graph import Graph
 
+# An integer tensor this small is a shape or part of one.
+MAX_SHAPE_ELEMENTS = 8
+
 Tensors = list[tuple[str, list[int]]]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -29,6 +32,15 @@ class Traced:
     implementation: str = ""
     from_device: bool = False
     device_kernels: Sequence[str] = ()
+
+    @property
+    def shape_arithmetic(self) -> bool:
+        return bool(self.outputs) and all(
+            kind in ("int64", "int32", "bool")
+            and len(shape) <= 1
+            and sum(shape) <= MAX_SHAPE_ELEMENTS
+            for kind, shape in self.outputs
+        )
 
     @property
     def compiled(self) -> bool:

@@ -18,8 +18,9 @@ from onnxprof.measure.device_times import Records, join
 from onnxprof.measure.optimised import read_optimised
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
+from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.timing import plain_timing
-from onnxprof.measure.trace import Trace, Tracing
+from onnxprof.measure.trace import Trace, Traced, Tracing
 from onnxprof.measure.trace_reader import read_trace
 from onnxprof.model.graph import LOOPS, Graph
 from onnxprof.results.recording import Measurement, Timing
@@ -60,21 +61,25 @@ class Tracer:
             events += int(worker.call_ms / FASTEST_EVENT_MS)
         self._allowed = max(EVENT_BUDGET // events, 8)
         worker.ask("feed", inputs=str(plan.inputs))
-        self._bound = self._provider.nvidia and self._bind()
+        self._bound = self._provider.nvidia and self._bind(folder)
         worker.warm_up(self._warmup, self._allowed // 8, self._bound)
         self._load_probe(None)
         self._probe_ms = statistics.median(worker.ask("run_probe", calls=PLAIN_PROBE_CALLS))
         self._load_probe(folder / "probe")
         # For each turn: its round, its block, and its undisturbed runs.
         self._turns: list[tuple[int, int, list[int]]] = []
+        self._all_runs: list[list[int]] = []
 
-    def _bind(self) -> bool:
+    def _bind(self, folder: Path) -> bool:
         """With inputs and outputs on the device, a run holds nothing but its nodes."""
         try:
             self._worker.ask("bind")
+            self._worker.run(1, bound=True)
         except WorkerError as error:
             if error.fatal or error.out_of_memory:
                 raise
+            # The trace is to hold only runs that were counted, so it starts again.
+            self._load(folder)
             return False
         return True
 
@@ -115,13 +120,13 @@ class Tracer:
         with worker.awake():
             found = worker.run(calls, first - worker.calls_made, self._bound)
             worker.ask("run_probe", calls=probe.CALLS_PER_TURN)
-        # A busy host delays launches, but does not change how long the device works on each.
-        disturbed = () if self.on_device else found.disturbed or ()
-        self._turns.append((number, block, [first + i for i in range(calls) if i not in disturbed]))
+        clean = [first + i for i in range(calls) if i not in (found.disturbed or ())]
+        self._turns.append((number, block, clean))
+        self._all_runs.append(list(range(first, first + calls)))
 
     @property
     def clean_turns(self) -> int:
-        return sum(bool(runs) for _, _, runs in self._turns)
+        return sum(bool(runs) or self.on_device for _, _, runs in self._turns)
 
     def finish(
         self, measurement: Measurement, wait_s: float | None
@@ -130,15 +135,19 @@ class Tracer:
         if not self._turns:
             return measurement, self._earlier
         trace, chain = self._read(wait_s)
+        timed = self._turns
+        if self.on_device and not any(map(_computes_on_cpu, trace.kernels)):
+            # A busy host delays launches, but does not change how long the device works on each.
+            timed = [(*t[:2], t[2] or runs) for t, runs in zip(timed, self._all_runs, strict=True)]
         # A trace that was cut off lacks its last runs.
-        held = [turn for turn in self._turns if max(turn[2], default=0) < len(trace.run_us)]
+        held = [turn for turn in timed if max(turn[2], default=0) < len(trace.run_us)]
         if not held or not trace.kernels:
             note = (
                 "No kernel times: its runs write more events than the runtime's profiler can hold."
             )
             return measurement.noting(*[note] * trace.truncated), self._earlier
         busy_us: dict[int, float] = {}
-        if self.on_device:
+        if self.on_device and any(turn[2] for turn in held):
             joined = join(trace, self._read_records(), [run for turn in held for run in turn[2]])
             trace, busy_us = joined.trace, joined.busy_us
             held = [(*turn[:2], [run for run in turn[2] if run in busy_us]) for turn in held]
@@ -198,3 +207,7 @@ class Tracer:
             return timing, 0.0
         blocking = self._plan.host.blocking(self._provider.name)
         return "synchronised" if blocking.waits else "launch", blocking.launch_us
+
+
+def _computes_on_cpu(kernel: Traced) -> bool:
+    return is_cpu(kernel.provider) and not kernel.shape_arithmetic

@@ -112,13 +112,14 @@ def _start_group(
     while waiting:
         position = total - len(waiting)
         may_split = bool(group) and position % together == 0
-        taken = waiting[0].exclusive and any(case.exclusive for case in group)
+        coming = list(waiting)[: together if may_split else 1]
+        taken = any(case.exclusive for case in coming) and any(case.exclusive for case in group)
         if taken or (may_split and (len(group) >= MAX_GROUP or not _fits(waiting[0], group))):
             return
         context.progress(f"Loading case {position + 1} of {total}", position / total)
         group.append(case := waiting[0])
         try:
-            case.start(number)
+            case.start(number, alone=len(group) == 1)
         except WorkerError as error:
             group.pop().close()
             if error.out_of_memory and may_split:

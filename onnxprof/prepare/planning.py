@@ -49,7 +49,11 @@ class Planner:
     """It remembers what it has found out about the model, so `plans` is cheap to call again."""
 
     def __init__(self, source: Source, host: Host, all_errors: bool = False) -> None:
-        """With `all_errors`, a provider whose options `tune` varies is checked against the CPU."""
+        """`all_errors` is for a search, which must know the error of whatever it may choose.
+
+        A provider whose options it varies is then checked against the CPU, and a case whose error
+        cannot be measured is skipped.
+        """
         self._all_errors = all_errors
         host.context.progress(f"Reading {source.name}", None)
         self.host = host
@@ -226,4 +230,6 @@ class Planner:
             except WorkerError as error:
                 return plan.measurement.failed(str(error), error.fault)
             fitted.errors[key] = output_error(outputs, fitted.reference)
+        if fitted.errors[key] is None and self._all_errors:
+            return plan.measurement.skipped("its outputs have other shapes than the original's")
         return with_fields(plan.measurement, output_error=fitted.errors[key])

@@ -17,13 +17,17 @@ from onnxprof.results.case import Case
 from onnxprof.results.settings import Settings
 
 FORMAT_VERSION = 2
-# Where turns were disturbed, a figure needs at least this many that were not.
+# Where most turns were disturbed, a figure needs at least this many that were not.
 LEAST_CLEAN_TURNS = 4
 
 # Each kind of result is shown by the module of the same name in `report/kinds/`.
 Kind = Literal["profile", "compare", "tune", "ops"]
 Timing = Literal["host", "device", "synchronised", "launch"]
 Origin = Literal["model", "inserted", "unknown"]
+
+
+def enough_clean(clean: int, turns: int) -> bool:
+    return clean > 0 and clean >= min(LEAST_CLEAN_TURNS, turns / 2)
 
 
 class Status(StrEnum):
@@ -200,7 +204,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     def has_kernel_times(self) -> bool:
         """False if so many turns were disturbed that the rest cannot be trusted."""
         clean = len(self.kernels[0].turns_us) if self.kernels else 0
-        return clean >= max(min(LEAST_CLEAN_TURNS, clean + self.disturbed_turns), 1)
+        return enough_clean(clean, clean + self.disturbed_turns)
 
     def shown_status(self) -> tuple[str, str]:
         """The status and the reason as tables give them, in which a pending case is skipped."""

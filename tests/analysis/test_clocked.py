@@ -96,6 +96,10 @@ def test_a_hidden_case_is_neither_a_loser_nor_compared():
     assert "Which is faster cannot be told" in compared.findings[1]
 
 
+def test_one_disturbed_turn_of_three_does_not_hide_a_case():
+    assert not is_untold(disturbed(timed([10] * 3), [1]))
+
+
 def compared(seed, planted):
     """Forty layers, with 3% of noise from turn to turn and as much from process to process."""
     random, sides = np.random.default_rng(seed), []

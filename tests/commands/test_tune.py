@@ -77,3 +77,12 @@ def test_drift_between_the_trial_and_the_confirmation_is_said():
     assert drift_note(timed([30.0]), timed([31.0])) is None
     assert "30.0 ms in its short trial and 40.0 ms" in drift_note(timed([30.0]), timed([40.0]))
     assert "40.0 ms in its short trial and 30.0 ms" in drift_note(timed([40.0]), timed([30.0]))
+
+
+def test_a_precision_whose_outputs_change_shape_cannot_win():
+    net = graphs.Net()
+    x = net.dense(net.input("x", [1, 512]), 512, 512)
+    net.add("NonZero", net.add("Relu", net.add("Sin", net.add("Mul", x, net.constant(1e4, "f")))))
+    result = onnxprof.tune(net.model(kinds=[graphs.INT64]), goal="latency", max_error=9, **NARROW)
+    assert "other shapes" in result.cases["reason"][1]
+    assert result.best["precision"] == "fp32"

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -7,6 +8,7 @@ import psutil
 import pytest
 
 import onnxprof
+from onnxprof.measure.clocks import Clocks
 from onnxprof.measure.worker import timing
 from onnxprof.measure.worker.timing import disturbed_stretches
 from tests import graphs
@@ -152,3 +154,10 @@ def test_without_the_schedulers_figures_preemptions_are_counted(monkeypatch, tmp
     monkeypatch.setattr(timing, "TASKS", tmp_path)
     monkeypatch.setattr(timing, "PREEMPTION_S", 1.0)
     assert timing.timed(lambda: sum(range(10**7)), 1)["disturbed"] == [0]
+
+
+def test_an_interrupt_before_the_first_kernel_turn_leaves_a_file_that_opens(monkeypatch):
+    monkeypatch.setattr(Clocks, "turn", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        onnxprof.profile(graphs.mlp(), provider="cpu", runs=2, out="out")
+    assert onnxprof.load("out").cases["latency_ms"][0] > 0

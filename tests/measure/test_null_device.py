@@ -211,3 +211,19 @@ def test_doctor_checks_the_timing_and_prints_what_a_bug_report_needs(run):
 def test_doctor_names_what_is_wrong(run, device, said):
     status, text = doctor(run, "cuda", **device)
     assert (status, said in text) == (1, True), text
+
+
+def test_a_case_with_room_for_one_session_still_gets_its_kernels(measured, cnn):
+    result = measured(cnn, first_mb=500)
+    assert list(convolutions(result)["time_ms"]) == pytest.approx([CONV_MS] * 3, rel=0.001)
+
+
+def test_an_output_that_cannot_be_bound_costs_no_case(measured, tmp_path):
+    net = graphs.Net()
+    scores = net.dense(net.input("x", [1, 8]), 8, 2)
+    net.add("ZipMap", scores, domain="ai.onnx.ml", classlabels_int64s=[0, 1])
+    model = net.model()
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    model.graph.output[0].ClearField("type")
+    kernels = measured(graphs.save(model, tmp_path / "m.onnx")).kernels.set_index("op_type")
+    assert kernels["time_ms"]["MatMul"] == pytest.approx(PRODUCT_MS, rel=0.001)

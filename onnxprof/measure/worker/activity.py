@@ -17,10 +17,12 @@ class Activity:
 
     def __init__(self) -> None:
         # The bindings only find CUPTI if it is on the library path or has been loaded already.
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            for file in importlib.metadata.files("nvidia-cuda-cupti") or ():
-                if file.name.startswith("libcupti.so"):
+        for package in ("nvidia-cuda-cupti", "nvidia-cuda-cupti-cu12"):
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                files = importlib.metadata.files(package) or []
+                for file in (each for each in files if each.name.startswith("libcupti.so")):
                     ctypes.CDLL(str(file.locate()), ctypes.RTLD_GLOBAL)
+                break
         from cupti import cupti
 
         self._cupti, kinds = cupti, cupti.ActivityKind
