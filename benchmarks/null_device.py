@@ -21,11 +21,15 @@ def on_null_device(*arguments, **variables):
         return onnxprof_json(*arguments)
 
 
-def main_command(method="CUPTI", **variables):
-    options = "resnet18 --batch 1 2 8 16 --provider cuda --budget 12".split()
+def is_conv(row):
+    return row["op_type"] == "Conv" and ", cuda," in row["case"]
+
+
+def main_command(method="CUPTI", *more, **variables):
+    options = [*"resnet18 --batch 1 2 8 16".split(), *more]
     with beside(STEADY):
         runs = [on_null_device(*options, **variables)["op_types"] for _ in range(10)]
-    times = [[row["time_ms"] for row in rows if row["op_type"] == "Conv"] for rows in runs]
+    times = [[row["time_ms"] for row in rows if is_conv(row)] for rows in runs]
     whole = sum(len(list(filter(None, each))) == 4 for each in times)
     check(f"{method}: runs with operator times in all four cases", f"{whole} of 10", whole == 10)
     ratios = [time_ms / CONV_MS for each in times for time_ms in each if time_ms]
@@ -34,7 +38,7 @@ def main_command(method="CUPTI", **variables):
 
 
 def blocking():
-    main_command("blocking launches", NULL_GPU_CUPTI="1")
+    main_command("blocking launches", "--provider", "cuda", "--budget", 12, NULL_GPU_CUPTI="1")
 
 
 def tune():
