@@ -12,6 +12,14 @@ class InputError(ValueError):
     """Bad arguments or an unusable file. The message names the cause and the fix."""
 
 
+class NoSessionError(InputError):
+    """A recorded program opened no session. `failed` says whether it ended in failure."""
+
+    def __init__(self, message: str, failed: bool = False) -> None:
+        super().__init__(message)
+        self.failed = failed
+
+
 def choices(given: str, known: Iterable[str]) -> str:
     """A sentence that offers the names nearest to a mistyped one, then the real ones."""
     names = list(known)

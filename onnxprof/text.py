@@ -1,5 +1,6 @@
-"""Names and counts on their way to a screen."""
+"""Names and counts as text."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -16,3 +17,9 @@ def some(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
     unique = list(dict.fromkeys(names))
     more = f" and {len(unique) - most:,} more" if len(unique) > most else ""
     return separator.join(unique[:most]) + more
+
+
+def named(name: str, pattern: str) -> bool:
+    """Whether the pattern matches whole words of a name, once that is put in snake case."""
+    snake = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\s.\-/:]", "_", name).lower()
+    return bool(re.search(rf"(?<![a-z])(?:{pattern})(?![a-z])", snake))

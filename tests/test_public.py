@@ -11,12 +11,13 @@ from onnxprof.cli import main
 from onnxprof.results.settings import Options, Settings
 from tests.running import FIXTURES
 
-RESULT = "cases findings kernels modules op_types patterns plot save scaling"
-PLOTS = "latency layers op_types roofline throughput timeline"
+RESULT = "cases findings kernels modules op_types patterns plot samples save scaling"
+PLOTS = "latency layers op_types roofline samples throughput timeline"
 MEASURING = (
     "batch provider threads precision opt dim shape value inputs weights int8_recipe runs warmup "
     "budget timeout provider_option session_option env custom_ops python"
 )
+REPLAYING = " ".join(set(MEASURING.split()) - {"dim", "shape", "value", "inputs", "weights"})
 OUTPUT = "out format export open"
 
 
@@ -25,7 +26,7 @@ def public(thing):
 
 
 def test_the_functions_and_their_arguments():
-    assert public(onnxprof) == {"Profile", "benchmark_ops", "compare", "load", "profile", "tune"}
+    assert public(onnxprof) == set("Profile benchmark_ops compare load profile record tune".split())
     found = {
         name: " ".join(inspect.signature(getattr(onnxprof, name)).parameters)
         for name in public(onnxprof) - {"Profile"}
@@ -33,6 +34,7 @@ def test_the_functions_and_their_arguments():
     assert found == {
         "profile": "model example_inputs cluster each_host resume out options",
         "load": "path model",
+        "record": "",
         "compare": "a b example_inputs out options",
         "tune": "model goal max_p95_ms max_error example_inputs out options",
         "benchmark_ops": "target passes dtype match example_inputs out options",
@@ -47,14 +49,15 @@ def test_the_functions_and_their_arguments():
         ("compare", "comparison changes", "changes"),
         ("tune", "best", "frontier"),
         ("ops", "ops", "rates threads"),
+        ("run", "sessions", "sessions"),
     ],
 )
 def test_each_result_and_its_charts(kind, attributes, plots):
-    result = onnxprof.load(FIXTURES / "format-1" / f"{kind}.json")
+    result = onnxprof.load(min(FIXTURES.glob(f"format-*/{kind}.json")))
     assert isinstance(result, onnxprof.Profile)
     assert public(result) == {*RESULT.split(), *attributes.split()}
     assert public(result.plot) == {*PLOTS.split(), *plots.split()}
-    for name in public(result.plot):
+    for name in public(result.plot) - ({"samples"} if result.samples.empty else set()):
         figure = getattr(result.plot, name)()
         assert isinstance(figure, Figure)
         assert figure.axes[0].has_data(), name
@@ -64,6 +67,7 @@ def test_each_result_and_its_charts(kind, attributes, plots):
     ("name", "flags"),
     [
         ("", f"{MEASURING} {OUTPUT} cluster each_host resume help version"),
+        ("run", f"{REPLAYING} {OUTPUT}"),
         ("report", f"{OUTPUT} model"),
         ("compare", f"{MEASURING} {OUTPUT} fail_above"),
         ("tune", f"{MEASURING} {OUTPUT} goal max_p95 max_error"),

@@ -48,6 +48,17 @@ def busy_warning(tables: Tables) -> list[str]:
     ]
 
 
+def guess_warning(tables: Tables) -> list[str]:
+    """True timings of the wrong work are no use, so this comes before any figure."""
+    guessed = [text for m in tables.measurements for each in m.inputs for text in each.guessed]
+    if not guessed:
+        return []
+    return [
+        f"The cost depends on what was guessed: {some(guessed, 4)}. For the real cost, give "
+        "--inputs, or profile your program with onnxprof run."
+    ]
+
+
 def separate_groups(tables: Tables) -> Iterator[str]:
     groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for index, case in tables.measured.items():
@@ -123,7 +134,9 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
             f"Kernel times add up to {number(row['kernels_ms'])} ms against a latency of "
             f"{number(latency.value)} ms. Trust the latency; read kernel times as a guide."
         )
-    if measured_here and (types := uncounted(measurement)):
+    if measurement.shapes_vary:
+        yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."
+    elif measured_here and (types := uncounted(measurement)):
         yield f"The total of multiply-adds is unknown: they cannot be counted for {some(types)}."
     if measured_here and row["unknown_share"] > UNPLACED:
         unknown = kernels[kernels["origin"] == "unknown"].nlargest(3, "time_ms")

@@ -1,10 +1,11 @@
 """A few sentences on what to change, ranked by the milliseconds at stake in one call."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from onnxprof.analysis.samples import contrast
 from onnxprof.analysis.scaling import swept_axes
 from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, remainder_parts, title
@@ -36,6 +37,14 @@ class Finding:
     text: str
     # The case or series that it is about. Empty if there is only one.
     where: str = ""
+
+    def times(self, calls: int, where: str) -> "Finding":
+        """With the stake of that many calls."""
+        return replace(self, stake_ms=self.stake_ms * calls, where=where)
+
+
+def case_findings(tables: Tables, index: int) -> list[Finding]:
+    return [Finding(*found) for rule in _CASE_RULES if (found := rule(tables, index))]
 
 
 def findings(tables: Tables) -> list[Finding]:
@@ -193,6 +202,27 @@ def _launch_bound(tables: Tables, index: int) -> _Found:
     )
 
 
+def _samples_differ(tables: Tables, index: int) -> _Found:
+    if not (found := contrast(tables, index)):
+        return None
+    quick, slow = found.quickest, found.slowest
+    same = quick["shapes"] == slow["shapes"]
+    ends = [
+        f"{number(row['latency_ms'])} ms ({row['sample']}"
+        + (")" if same else f", {row['shapes']})")
+        for row in (quick, slow)
+    ]
+    text = f"Calls take from {ends[0]} to {ends[1]}" + (", at one shape." if same else ".")
+    if len(added := found.kernels.groupby("op_type")["added_ms"].sum()):
+        op_type = str(added.idxmax())
+        rows = found.kernels[found.kernels["op_type"] == op_type]
+        before, after = (number(rows[name].sum()) for name in ("quickest_ms", "slowest_ms"))
+        text += (
+            f" {op_type} grows from {before} to {after} ms, the most in {rows['layer'].iloc[0]}."
+        )
+    return slow["latency_ms"] - quick["latency_ms"], text
+
+
 _CASE_RULES: list[Callable[[Tables, int], _Found]] = [
     _conversions,
     _tiny_kernels,
@@ -201,6 +231,7 @@ _CASE_RULES: list[Callable[[Tables, int], _Found]] = [
     _fallback,
     _host_copies,
     _launch_bound,
+    _samples_differ,
 ]
 
 

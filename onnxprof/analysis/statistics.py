@@ -102,12 +102,24 @@ def idle_ms(measurement: Measurement) -> float | None:
 
 
 def all_calls(measurement: Measurement) -> list[float]:
-    return [time_ms for turn in measurement.turns for time_ms in turn.calls_ms]
+    """With many samples, they go round the timed ones."""
+    turns = measurement.turns
+    return [ms for turn in turns for calls in turn.samples_ms or [turn.calls_ms] for ms in calls]
+
+
+def mean_ms(measurement: Measurement) -> float | None:
+    calls = [time_ms for turn in measurement.turns for time_ms in turn.calls_ms]
+    return statistics.fmean(calls) if calls else None
 
 
 def p95(measurement: Measurement) -> float | None:
     calls = all_calls(measurement)
-    return float(np.percentile(calls, 95)) if len(calls) >= P95_CALLS else None
+    if len(calls) < P95_CALLS:
+        return None
+    if shares := [sample.weight for sample in measurement.timed_samples]:
+        weights = np.resize(shares, len(calls))
+        return float(np.percentile(calls, 95, method="inverted_cdf", weights=weights))
+    return float(np.percentile(calls, 95))
 
 
 def settled(measurements: list[Measurement]) -> bool:
@@ -130,7 +142,14 @@ def is_busy(*measurements: Measurement) -> bool:
 def undisturbed(measurement: Measurement) -> Measurement:
     """With only its undisturbed calls. If those are too few to go by, it has no turns at all."""
     turns = [
-        replace(turn, calls_ms=turn.clean_ms, disturbed=[]) if turn.disturbed else turn
+        replace(
+            turn,
+            calls_ms=turn.clean_ms,
+            samples_ms=[each for i, each in enumerate(turn.samples_ms) if i not in turn.disturbed],
+            disturbed=[],
+        )
+        if turn.disturbed
+        else turn
         for turn in measurement.turns
     ]
     turns = [turn for turn in turns if turn.calls_ms]

@@ -1,6 +1,5 @@
 """The tables that every view is made from. An unknown value is missing, never 0."""
 
-import statistics
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +14,7 @@ from onnxprof.analysis.statistics import (
     idle_ms,
     latency,
     latency_without_copies,
+    mean_ms,
     p95,
     trusted,
 )
@@ -130,7 +130,7 @@ class Tables:
             "latency_ms": estimate and estimate.value,
             "latency_low_ms": estimate and estimate.low,
             "latency_high_ms": estimate and estimate.high,
-            "mean_ms": statistics.fmean(calls) if calls else None,
+            "mean_ms": mean_ms(measurement),
             "p95_ms": p95(measurement),
             "samples_per_s": estimate and case.batch and case.batch * 1e3 / estimate.value,
             "load_ms": measurement.load_ms,
@@ -167,6 +167,10 @@ class Tables:
             **dict(zip(("copy_in_ms", "copy_out_ms"), copies_ms(measurement), strict=True)),
             "idle_ms": idle_ms(measurement),
             "tweaks": case.words().get("tweaks"),
+            "samples": measurement.given_samples,
+            "cosine": measurement.cosine,
+            "top1_agreement": measurement.top1,
+            "error_samples": measurement.error_samples,
         }
 
     def _totals(self, key: str) -> pd.DataFrame:
@@ -203,6 +207,23 @@ class Tables:
         frame = frame.reset_index()
         frame["depth"] = [name.count(".") + 1 for name in frame["module"]]
         return table(self._slowest_first(frame), columns.MODULES)
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        rows = []
+        for name, measurement in zip(self.ids, self.measurements, strict=True):
+            times_ms = iter(measurement.samples_ms())
+            rows += [
+                {
+                    "case": name,
+                    "sample": sample.name,
+                    "shapes": sample.shapes,
+                    "latency_ms": next(times_ms, None) if sample.weight else None,
+                    "share": sample.weight,
+                }
+                for sample in measurement.samples
+            ]
+        return table(rows, columns.SAMPLES)
 
     def rows(self, frame: pd.DataFrame, index: int) -> pd.DataFrame:
         return frame[frame["case"] == self.ids[index]]

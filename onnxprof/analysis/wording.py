@@ -18,6 +18,10 @@ def number(value: Any, digits: int = 3) -> str:
     return f"{value:,.{min(max(decimals, 0), 4)}f}"
 
 
+def duration(ms: float) -> str:
+    return f"{number(ms / 1e3)} s" if abs(ms) >= 1e3 else f"{number(ms)} ms"
+
+
 def percent(share: Any) -> str:
     return "" if pd.isna(share) else f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"
 

@@ -1,7 +1,9 @@
 """The public functions. Bad input raises `ValueError` with the cause and the fix."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -9,12 +11,16 @@ from onnxprof.api.notebook import notebook_progress
 from onnxprof.commands.compare import compare as comparing
 from onnxprof.commands.ops import ops
 from onnxprof.commands.profile import profile as profiling
+from onnxprof.commands.run import replay
 from onnxprof.commands.steps.run import Run
 from onnxprof.commands.tune import tune as tuning
+from onnxprof.errors import InputError
 from onnxprof.importers.opening import open_any
+from onnxprof.program.launching import Ending, recording_here
 from onnxprof.report.folder import saved_models
 from onnxprof.report.kinds.compare import Comparison
 from onnxprof.report.kinds.ops import OperatorBenchmark
+from onnxprof.report.kinds.run import ProgramProfile
 from onnxprof.report.kinds.tune import Tuning
 from onnxprof.report.result import Profile, wrap
 from onnxprof.report.writing import write_views
@@ -59,6 +65,37 @@ def profile(
     settings, folder = make_settings(options), None if resume is None else Path(resume)
     arguments = as_list(model), settings, example_inputs, cluster, each_host, folder
     return _perform(lambda run: profiling(run, *arguments), out)
+
+
+class Recorder:
+    """What `record` gives. The recorded inputs are removed when this object is."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="onnxprof-")
+        self._ending: Ending | None = None
+
+    def profile(self, *, out: FilePath | None = None, **options: Unpack[Options]) -> ProgramProfile:
+        """Replay what was recorded.
+
+        Args:
+            out: A folder to save to.
+            **options: As in `profile`, but for those that set inputs. They replace the program's.
+        """
+        if self._ending is None:
+            raise InputError("The recording is still going on. Call profile() after the block.")
+        arguments = Path(self._folder.name), self._ending, make_settings(options)
+        return cast(ProgramProfile, _perform(lambda run: replay(run, *arguments), out))
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Recorder]:
+    """Record every session that the block uses. Afterwards, `.profile()` gives the result."""
+    recorder = Recorder()
+    with recording_here(Path(recorder._folder.name)) as ending:
+        try:
+            yield recorder
+        finally:
+            recorder._ending = ending
 
 
 def load(path: FilePath, *, model: FilePath | None = None) -> Profile:

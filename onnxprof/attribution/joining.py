@@ -13,7 +13,7 @@ from onnxprof.measure.trace import Tracing
 from onnxprof.model.graph import Node, Tensor
 from onnxprof.model.shapes import infer_shapes
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement
+from onnxprof.results.recording import Kernel, Measurement
 from onnxprof.text import some
 
 # Tensor shapes by model and inputs. Cases that share both need them worked out only once.
@@ -23,14 +23,22 @@ KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
 def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
     attributed = place_kernels(plan.source.graph, tracing)
     key = (plan.source.path, plan.inputs)
-    if key not in known:
+    if plan.measurement.shapes_vary:
+        # The times are means over many shapes, so the work of any one of them would not match.
+        known[key] = {}
+    elif key not in known:
         layers = [layer for each in attributed.placed for layer in each.placement.layers]
         known[key] = tensor_shapes(plan, layers)
+    kernels = kernel_records(tracing, attributed, known[key])
     return replace(
         plan.measurement.noting(*_branches(attributed)),
-        kernels=kernel_records(tracing, attributed, known[key]),
+        kernels=list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels,
         folded=[(layer.name, layer.op) for layer in attributed.folded],
     )
+
+
+def _without_work(kernel: Kernel) -> Kernel:
+    return replace(kernel, macs=None, flops=None, read_bytes=None, written_bytes=None)
 
 
 def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
@@ -58,11 +66,12 @@ def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
 
 def _branches(attributed: Attributed) -> list[str]:
     """Which branch each outermost If took."""
-    taken: dict[str, None] = {}
+    taken: dict[str, set[str]] = {}
     for placed in attributed.placed:
         for layer in placed.placement.layers:
             while layer.owner and layer.owner.owner:
                 layer = layer.owner
             if layer.owner and layer.owner.op == "If":
-                taken[f"{layer.body} of {layer.owner.name}"] = None
-    return [f"Only this was run of the model's If nodes: {some(taken)}."] if taken else []
+                taken.setdefault(layer.owner.name, set()).add(layer.body)
+    only = [f"{min(bodies)} of {name}" for name, bodies in taken.items() if len(bodies) == 1]
+    return [f"Only this was run of the model's If nodes: {some(only)}."] if only else []

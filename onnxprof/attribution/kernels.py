@@ -98,7 +98,7 @@ def kernel_records(
             turns_us=times_us[index],
             provider=short_name(traced.provider) or None,
             within=[*owner.layers, owner.name][0] if owner else "",
-            calls=round(calls, 3),
+            calls=round(calls, 6),
             nested_calls=round(float(averages.nested_calls[index]), 3),
             from_device=traced.from_device,
             implementation=traced.implementation,
@@ -107,6 +107,9 @@ def kernel_records(
             outputs=traced.outputs,
             shape_arithmetic=traced.shape_arithmetic,
         )
+        if tracing.extremes_us is not None:
+            quickest, slowest = tracing.extremes_us[:, index].clip(0).round(3).tolist()
+            record = replace(record, extremes_us=(quickest, slowest))
         if attributed:
             placed = attributed.placed[index]
             record = _with_work(_with_layers(record, placed), placed.placement, shapes)

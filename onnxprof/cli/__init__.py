@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from onnxprof.cli import compare, doctor, ops, profile, report, tune
+from onnxprof.cli import compare, doctor, ops, profile, report, run, tune
 from onnxprof.cli.console import BAD_INPUT, INCOMPLETE, INTERRUPTED, say
 from onnxprof.errors import InputError
 
@@ -25,7 +25,7 @@ def _app() -> App:
         suppress_keyboard_interrupt=False,
     )
     app.default(profile.profile)
-    for command in (report.report, compare.compare, tune.tune, ops.ops, doctor.doctor):
+    for command in (run.run, report.report, compare.compare, tune.tune, ops.ops, doctor.doctor):
         app.command(command)
     return app
 

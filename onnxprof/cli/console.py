@@ -42,9 +42,14 @@ def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
         due = time.monotonic() + (REDRAW_S if console.is_terminal else LOG_S)
         stage = text.split()[0]
         if console.is_terminal:
+            # Not before it is needed, since a recorded program has the terminal first.
+            bar.start()
             bar.update(task, description=text, completed=min(fraction or 0, 0.999), refresh=True)
         else:
             say(text)
 
-    with bar if console.is_terminal else contextlib.nullcontext():
+    try:
         yield update
+    finally:
+        if console.is_terminal:
+            bar.stop()

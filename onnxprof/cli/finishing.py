@@ -34,6 +34,9 @@ def perform(command: Callable[[Run], Recording], output: Output) -> tuple[View, 
         run = Run(output.out, progress, say, typed=shlex.join(["onnxprof", *sys.argv[1:]]))
         recording = command(run)
     assert run.folder
+    if recording.program:
+        # The program's own output may have ended in the middle of a line.
+        print()
     present(view := view_of(recording, run.files), run.folder, output)
     if recording.interrupted:
         say("Interrupted. What was measured is saved.")
@@ -62,7 +65,7 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
             print(caffe2.caffe2_text(tables) if form == "caffe2" else markdown.markdown(summary))
         for line in [
             *summary.problems,
-            *(summary.notes if form == "caffe2" else []),
+            *(summary.warnings + summary.notes if form == "caffe2" else []),
             f"Report: {report}",
         ]:
             say(line)

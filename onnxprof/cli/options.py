@@ -58,22 +58,14 @@ _Swept = make_dataclass(
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Measuring(_Swept):  # type: ignore[misc, valid-type]
-    dim: Annotated[Names, many(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")] = None
-    shape: Annotated[Names, many(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
-    value: Annotated[Names, many(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
-    inputs: Annotated[
-        str | None, one(INPUTS, "Your own data: an .npz or a test_data_set folder.")
-    ] = None
-    weights: Annotated[
-        str | None, one(INPUTS, "For a torchvision name: a weights name or a state dict.")
-    ] = None
+class Replaying(_Swept):  # type: ignore[misc, valid-type]
     runs: Annotated[
         int | None, one(MEASURING, "Timed calls for each case. Default: until it is settled.")
     ] = None
     warmup: Annotated[int | None, one(MEASURING, "Untimed calls after the first.")] = None
     budget: Annotated[
-        float | None, one(MEASURING, "Seconds to measure for. Default: 25; compare 20; tune 120.")
+        float | None,
+        one(MEASURING, "Seconds to measure for. Default: 25; run 15; compare 20; tune 120."),
     ] = None
     timeout: Annotated[
         float | None, one(MEASURING, "Seconds to wait for one load or call. Default: 300.")
@@ -84,6 +76,20 @@ class Measuring(_Swept):  # type: ignore[misc, valid-type]
     custom_ops: Annotated[Names, many(RUNTIME, "Libraries of custom operators.")] = None
     int8_recipe: Annotated[
         str | None, one(RUNTIME, "auto (default), static, static-full, dynamic.")
+    ] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Measuring(Replaying):
+    dim: Annotated[Names, many(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")] = None
+    shape: Annotated[Names, many(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
+    value: Annotated[Names, many(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
+    inputs: Annotated[
+        str | None, one(INPUTS, "Your own data: an .npz, or a folder of samples.")
+    ] = None
+    weights: Annotated[
+        str | None, one(INPUTS, "For a torchvision name: a weights name or a state dict.")
     ] = None
 
 

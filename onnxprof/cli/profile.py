@@ -11,7 +11,9 @@ MANY = Group("Many models and machines", sort_key=9)
 
 
 def profile(
-    *models: Annotated[str, Parameter(help="torchvision names, such as resnet18, or .onnx files.")],
+    *models: Annotated[
+        str, Parameter(help="torchvision names, .onnx files, folders, hf://OWNER/NAME[/FILE].")
+    ],
     measuring: Measuring = Measuring(),
     output: Output = Output(),
     cluster: Annotated[str | None, one(MANY, "A Dask scheduler's address to measure on.")] = None,

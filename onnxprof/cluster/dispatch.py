@@ -22,6 +22,7 @@ from onnxprof.prepare.user_data import input_files
 from onnxprof.results.recording import Recording, Source
 from onnxprof.results.resuming import complete_cases, fail_model, is_missing, put_cases
 from onnxprof.results.settings import Settings
+from onnxprof.sources.naming import config_files
 from onnxprof.sources.resolving import example_inputs
 
 CONNECT_S = 8
@@ -167,6 +168,8 @@ class _Dispatcher:
         folder = f"model{self.recording.sources.index(source)}"
         for location, file in external_files(read_model(path), path).items():
             self._send(file, f"{folder}/{location}", worker)
+        for config in {file.name: file for file in config_files(path)}.values():
+            self._send(config, f"{folder}/{config.name}", worker)
         model = self._send(path, f"{folder}/{path.name}", worker)
         if inputs := settings.inputs or example_inputs(source):
             inputs = self._send(

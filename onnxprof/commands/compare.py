@@ -1,6 +1,7 @@
 """Compares two models, one model under two settings, or two saved results."""
 
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,25 @@ from onnxprof.errors import InputError
 from onnxprof.importers.opening import is_saved_result
 from onnxprof.measure.context import Context
 from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.outputs import output_error
+from onnxprof.measure.outputs import agreement, with_agreement
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.turns import schedule_for
-from onnxprof.measure.untimed import UntimedWorker
+from onnxprof.measure.worker.arrays import load_arrays
+from onnxprof.prepare.checking import Check
 from onnxprof.prepare.planning import Planner
 from onnxprof.results.case import SETTING_AXES, Case, Side
-from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
+from onnxprof.results.recording import Measurement, Recording, Status, new_recording
 from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings, flag_of
 from onnxprof.results.storage import PROFILE_FILE, read_recording
 from onnxprof.results.sweeps import varying
-from onnxprof.sources.resolving import resolve
+from onnxprof.sources.resolving import resolve_each
 from onnxprof.text import some
 
 DEFAULT_BUDGET_S = 20.0
+# With many samples, a side's turn takes about this long.
+PASS_S = 0.15
 _AXES = [axis.name for axis in SETTING_AXES]
 # For one model, the first of these that has two values sets A against B.
 SIDE_OPTIONS = ("python", *sorted(_AXES, key="threads".__eq__))
@@ -59,12 +63,16 @@ def _compare_models(
             "Nothing differs between A and B. Give two models, or two values of one "
             "option, such as --threads 1 2."
         )
-    recording.sources = sources = resolve(models, settings, context, examples)
+    recording.sources = sources = resolve_each(models, settings, context, examples)
     hosts[0].describe_in(recording)
-    first, second = _plans("A", sources[0], hosts[0]), _plans("B", sources[-1], hosts[1])
-    matches = _match([plan.case for plan in first], [plan.case for plan in second])
-    with hosts[0].untimed_worker() as for_a, hosts[1].untimed_worker() as for_b:
-        plans = [p for a, b in matches for p in _checked(first[a], second[b], (for_a, for_b))]
+    shared: dict[str, Any] = {"pass_s": PASS_S, "costs": {}}
+    with (
+        Planner(sources[0], hosts[0], **shared) as a,
+        Planner(sources[-1], hosts[1], **shared) as b,
+    ):
+        first, second = _plans("A", a), _plans("B", b)
+        matches = _match([plan.case for plan in first], [plan.case for plan in second])
+        plans = [p for i, j in matches for p in _checked([first[i], second[j]], [a, b])]
     _store(recording, [plan.measurement for plan in plans])
     schedule = schedule_for(settings, DEFAULT_BUDGET_S)
     recording.measurements = [
@@ -128,9 +136,8 @@ def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[
     return first, first if a == b else working_host(b, context)
 
 
-def _plans(side: Side, source: Source, host: Host) -> list[Plan]:
-    with Planner(source, host) as planner:
-        return [plan.knowing(_on_side(plan.measurement, side)) for plan in planner.plans()]
+def _plans(side: Side, planner: Planner) -> list[Plan]:
+    return [plan.knowing(_on_side(plan.measurement, side)) for plan in planner.plans()]
 
 
 def _on_side(measurement: Measurement, side: Side) -> Measurement:
@@ -155,25 +162,47 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
     return matches
 
 
-def _checked(a: Plan, b: Plan, workers: tuple[UntimedWorker, UntimedWorker]) -> list[Plan]:
-    """Run both once. B's `output_error` becomes its distance from A."""
-    plans, outputs = [a, b], []
-    if not (a.measurement.may_run and b.measurement.may_run):
+def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
+    """Run both on the samples that calibrated neither. B's error becomes its distance from A."""
+    if not all(plan.measurement.may_run for plan in plans):
         return plans
-    for index, (plan, worker) in enumerate(zip((a, b), workers, strict=True)):
+    checks: list[dict[str, Check]] = []
+    outputs: list[list[Path]] = []
+    with tempfile.TemporaryDirectory(dir=plans[0].host.context.scratch) as folder:
         try:
-            outputs.append(worker.outputs(plan.recipe, plan.inputs))
+            for side, planner in enumerate(planners):
+                own = planner.checks(plans[side])
+                # Generated inputs are compared as they are timed.
+                checks.append(
+                    {c.name: c if c.samples else Check("", plans[side].inputs, 0) for c in own}
+                )
+                planner.close()
+            names = [name for name in checks[0] if name in checks[1]]
+            for side, plan in enumerate(plans):
+                # The other side may need the device's memory, so only one worker runs at a time.
+                with plan.host.untimed_worker() as worker:
+                    outputs.append(
+                        [
+                            worker.save_outputs(
+                                plan.recipe,
+                                checks[side][name].inputs,
+                                Path(folder, f"{side}-{index}.npz"),
+                            )
+                            for index, name in enumerate(names)
+                        ]
+                    )
         except WorkerError as error:
-            plans[index] = plan.knowing(plan.measurement.failed(str(error), error.fault))
-        if plan.recipe.provider.nvidia:
-            # The other side may need the device's memory, or the device to itself.
-            worker.close()
-    if len(outputs) < 2:
-        return plans
-    found = replace(b.measurement, output_error=output_error(outputs[1], outputs[0]))
-    if found.output_error is None:
-        found = found.noting("Its outputs have other shapes than A's.")
-    return [a, b.knowing(found)]
+            plans[side] = plans[side].knowing(
+                plans[side].measurement.failed(str(error), error.fault)
+            )
+            return plans
+        found = agreement((load_arrays(b), load_arrays(a)) for a, b in zip(*outputs, strict=True))
+    b = replace(plans[1].measurement, output_error=None, cosine=None, top1=None, error_samples=None)
+    if found and names:
+        b = with_agreement(b, found, sum(checks[1][name].samples for name in names))
+    elif names:
+        b = b.noting("Its outputs have other shapes than A's.")
+    return [plans[0], plans[1].knowing(b)]
 
 
 def _store(recording: Recording, measurements: list[Measurement]) -> None:

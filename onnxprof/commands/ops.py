@@ -19,7 +19,7 @@ from onnxprof.opbench.shapes import ADD_DTYPES, DTYPES, PASSES, Entry
 from onnxprof.prepare.planning import Planner
 from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
 from onnxprof.results.settings import Settings, pick
-from onnxprof.sources.resolving import resolve
+from onnxprof.sources.resolving import resolve_each
 from onnxprof.text import counted
 
 CASE_BUDGET_S = 3.0
@@ -56,7 +56,7 @@ def ops(
             chosen, sizes = planning.matching(listed, match), settings.batch or [0]
             entries = [planning.at_batch(entry, size) for entry in chosen for size in sizes]
         else:
-            recording.sources = resolve([target], settings, context, examples)
+            recording.sources = resolve_each([target], settings, context, examples)
             with Planner(recording.sources[0], host) as planner:
                 wholes = planner.plans()
             entries = planning.matching(planning.lifted(wholes), match)

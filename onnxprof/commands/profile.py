@@ -21,7 +21,8 @@ from onnxprof.results import resuming
 from onnxprof.results.recording import Recording, Source, new_recording
 from onnxprof.results.settings import Settings
 from onnxprof.results.storage import read_recording
-from onnxprof.sources.resolving import resolve
+from onnxprof.sources.hub import is_hub
+from onnxprof.sources.resolving import expanded, resolve
 from onnxprof.sources.zoo import is_model_name, sha256
 
 DEFAULT_BUDGET_S = 25.0
@@ -113,7 +114,8 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recordi
     given = [source.given for source in recording.sources]
     if recording.kind != "profile" or recording.measured_by != "onnxprof" or not all(given):
         raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
-    typed = [model if is_model_name(str(model)) else str(Path(model)) for model in models]
+    found = [str(each) for model in models for each in expanded(model)]
+    typed = [each if is_hub(each) else str(Path(each)) for each in found]
     other_models = models and list(dict.fromkeys(typed)) != given
     if other_models or settings not in (Settings(), recording.settings):
         raise InputError(
@@ -121,6 +123,6 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recordi
             "start a new run."
         )
     for path in filter(None, [*given, recording.settings.inputs]):
-        if not is_model_name(path) and not Path(path).exists():
+        if not is_model_name(path) and not is_hub(path) and not Path(path).exists():
             raise InputError(f"{path} is not here. Resume from the folder where the run started.")
     return recording

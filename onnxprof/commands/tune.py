@@ -44,12 +44,14 @@ from onnxprof.prepare.planning import Planner
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Recording, Search, Status, new_recording
 from onnxprof.results.settings import Settings, pick
-from onnxprof.sources.resolving import resolve
+from onnxprof.sources.resolving import resolve_each
 
 DEFAULT_BUDGET_S = 120.0
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 BATCHES_PER_WAVE = 3
 LEADERS = 2
+# With many samples, a setting's turn takes about this long.
+PASS_S = 0.15
 # The shares of the budget for the first wave, for each later one, and for a confirmation.
 FIRST_SHARE, WAVE_SHARE, CONFIRM_SHARE = 0.2, 0.15, 0.2
 CONFIRMATIONS = 3
@@ -74,9 +76,9 @@ def tune(
     recording.search = search = _checked_search(goal, max_p95_ms, max_error, settings)
     with run.saving(recording, f"tune-{stem(model)}", [model]) as context:
         host = working_host(settings, context)
-        (source,) = recording.sources = resolve([model], settings, context, examples)
+        (source,) = recording.sources = resolve_each([model], settings, context, examples)
         host.describe_in(recording)
-        with Planner(source, host, all_errors=True) as planner:
+        with Planner(source, host, all_errors=True, pass_s=PASS_S) as planner:
             _check_one_workload(planner)
             winner = _Tuner(recording, search, planner).winner()
         if winner and (winner.runs is not planner.model or not source.given):
@@ -119,7 +121,8 @@ class _Tuner:
     def winner(self) -> Plan | None:
         """None if no setting meets the limits."""
         asked = sorted(self.planner.inputs.batches())
-        first = self._plan(asked[:1], self._precisions())
+        smallest = asked[:1] or list(filter(None, [self.planner.smallest_batch()]))
+        first = self._plan(smallest, self._precisions())
         default = next((plan.case for plan in first if plan.measurement.may_run), None)
         order = self._wave(first, FIRST_SHARE)
         if default is None or not order:

@@ -37,7 +37,7 @@ def check_blocking(interpreter: Interpreter, recipe: Recipe, scratch: Path) -> B
 
     def least_ms(worker: CallingWorker, files: probe.ProbeFiles, trace: str | None = None) -> float:
         worker.ask("load", recipe=replace(recipe, model=files.model).message(), trace=trace)
-        worker.ask("feed", inputs=str(files.inputs))
+        worker.ask("feed", inputs=[str(files.inputs)])
         if bound:
             worker.ask("bind")
         return min(worker.run(CALLS, bound=bound).ms)

@@ -1,6 +1,7 @@
 """A worker that makes a case's calls, and how many calls make a turn."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,12 @@ class Calls:
     ms: list[float]
     # The indices of the calls that waited for a core. None where that cannot be known.
     disturbed: list[int] | None
+    # With many samples, each of `ms` is for a pass through all of them, and these are its calls.
+    samples_ms: list[list[float]]
+
+
+def rounded(times_ms: Iterable[float]) -> list[float]:
+    return [float(f"{ms:.6g}") for ms in times_ms]
 
 
 class CallingWorker(WorkerProcess):
@@ -40,18 +47,20 @@ class CallingWorker(WorkerProcess):
         self.calls_made += lead_in + calls
         self.inference_s += sum(found["ms"]) / 1e3
         disturbed = found["disturbed"] and [i - lead_in for i in found["disturbed"] if i >= lead_in]
-        return Calls([float(f"{ms:.6g}") for ms in found["ms"][lead_in:]], disturbed)
+        passes = list(map(rounded, found.get("samples_ms", [])[lead_in:]))
+        return Calls(rounded(found["ms"][lead_in:]), disturbed, passes)
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
         """Returns the first call's time, and learns a warm one's. None warms up for a set time."""
-        times_ms = self.run(1, bound=bound).ms
+        first = self.run(1, bound=bound)
+        times_ms = list(first.ms)
         if calls is None:
             # The second call allocates too: the runtime plans its memory from the first.
             calls = min(max(math.ceil(WARMUP_MS / times_ms[0]), 1), 20)
         if calls := int(min(calls, most)):
             times_ms += self.run(calls, bound=bound).ms
         self.call_ms = min(times_ms)
-        return times_ms[0]
+        return (first.samples_ms or [first.ms])[0][0]
 
     def calls_per_turn(self) -> int:
         enough = max(ENOUGH_CALLS, round(SHORT_TURN_MS / self.call_ms))

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import psutil
 from msgspec import structs
 
-from onnxprof.measure.calls import CallingWorker
+from onnxprof.measure.calls import CallingWorker, rounded
 from onnxprof.measure.kernel_timing import KernelTiming
 from onnxprof.measure.nvidia import Gpu
 from onnxprof.measure.plan import Plan
@@ -112,7 +113,7 @@ class CaseWorkers:
             return on_host, gpu.held_mb(loaded["pid"], free_mb) if gpu else None
 
         self.loaded_mb = memory_mb()
-        timer.ask("feed", inputs=str(self.plan.inputs))
+        timer.ask("feed", **self.plan.feed())
         first_run_ms = timer.warm_up(self._warmup)
         peak_rss_mb, peak_device_mb = memory_mb()
         self._record(
@@ -123,7 +124,7 @@ class CaseWorkers:
             peak_rss_mb=peak_rss_mb,
             peak_device_mb=peak_device_mb,
         )
-        if self._provider.device_memory:
+        if self._provider.device_memory and not self.plan.sample_files:
             self._bind(timer)
 
     def _check_placement(self, providers: list[str], verb: str) -> None:
@@ -152,10 +153,14 @@ class CaseWorkers:
         turns, self._block = self.measurement.turns, block
         if timer := self._timer:
             with timer.awake():
+                if self.plan.sample_files:
+                    timer.ask("refill_caches")
                 whole = timer.run(calls, timer.lead_in(calls))
                 bound_ms = timer.run(calls, timer.lead_in(calls), True).ms if self._bound else []
                 copies = tuple(timer.ask("copies_ms")) if self._bound else None
-            turn = Turn(number, start_s, whole.ms, block, bound_ms, whole.disturbed, copies)
+            passes = whole.samples_ms
+            calls_ms = rounded(np.dot(passes, self.plan.weights)) if passes else whole.ms
+            turn = Turn(number, start_s, calls_ms, block, bound_ms, whole.disturbed, copies, passes)
             turns = [*turns, turn]
         self._record(status=Status.OK, turns=turns, ended_at=round(time.time(), 3))
 

@@ -20,7 +20,7 @@ from onnxprof.measure.calls import CallingWorker
 from onnxprof.measure.optimised import match_kernels, read_optimised
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.trace import Averages, Traced, Tracing
+from onnxprof.measure.trace import Averages, Floats, Traced, Tracing, extreme_samples
 from onnxprof.measure.trace_reader import read_trace
 from onnxprof.model import clocked
 from onnxprof.model.graph import Graph, Node
@@ -55,7 +55,7 @@ class Clocks:
         if "PARALLEL" in self._plan.recipe.session_options.get("execution_mode", ""):
             raise WorkerError("they cannot time kernels that run side by side")
         self._worker = worker
-        worker.ask("feed", inputs=str(self._plan.inputs))
+        worker.ask("feed", **self._plan.feed())
         if not self._kernels:
             self._build()
         worker.ask("load_clocked", recipe=self._recipe())
@@ -163,10 +163,24 @@ class Clocks:
             calls[kernel] += counts[number]
         others = np.maximum(np.bincount(self._billed, counts, width + 1)[:-1] - calls, 0)
         averages = Averages(np.reshape(self._us, (-1, width)), calls, others)
+        extremes = extreme_samples(measurement)
         found = structs.replace(
-            measurement, timing="host", clockings=list(self._turns), disturbed_turns=self._lost
+            measurement,
+            timing="host",
+            clockings=list(self._turns),
+            disturbed_turns=self._lost,
+            extremes=extremes,
         )
-        return found, Tracing(self._kernels, averages, self._graph)
+        extremes_us = self._times_of(extremes, wait_s) if extremes else None
+        return found, Tracing(self._kernels, averages, self._graph, extremes_us=extremes_us)
+
+    def _times_of(self, samples: tuple[int, int], wait_s: float | None) -> Floats | None:
+        if not (found := self._worker.ask("clocks_of_samples", wait_s, samples=samples)):
+            return None
+        clock_us = np.median([turn.clock_us for turn in self._turns])
+        own_us = [np.array(us) - np.array(counts) * clock_us for us, counts in found]
+        width = len(self._kernels)
+        return np.array([np.bincount(self._billed, us, width + 1)[:-1] for us in own_us])
 
 
 def cost_of_a_clock(turn: dict[str, Any]) -> float:

@@ -1,10 +1,19 @@
 """How far one set of a model's outputs is from another."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
+
+from onnxprof.results.recording import Measurement
+from onnxprof.text import named
+
+# Top-1 agreement means something for scores over classes, and nothing for features.
+_SCORES = "logits?|probs?|probabilit(y|ies)|scores?"
+_FEATURES = "embed(ding)?s?|hidden|features?|pool(er|ed)|states?|audio|wave(form)?|boxes"
 
 
 def flatten(outputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,24 +37,94 @@ def relative_error(actual: Any, expected: Any) -> float:
     return difference and difference / max(float(np.linalg.norm(expected[finite])), 1e-30)
 
 
-def output_error(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float | None:
-    """The worst output's relative L2 error. Outputs are matched by name, or else by position."""
-    actual, expected = flatten(actual), flatten(expected)
-    values = (
-        [actual[name] for name in expected] if actual.keys() == expected.keys() else actual.values()
+@dataclass(frozen=True)
+class Agreement:
+    """Each figure is that of the output where it is worst."""
+
+    error: float
+    cosine: float | None
+    top1: float | None
+
+
+class _Sums:
+    """One output's differences over any number of calls."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # The squared lengths of the difference and of what was expected, or counts of labels.
+        self._wrong, self._whole, self._labels = 0.0, 0.0, False
+        self._cosines: list[Any] = []
+        self._same_top: list[Any] = []
+
+    def add(self, actual: Any, expected: Any) -> None:
+        kind = expected.dtype.kind
+        # The distance between two labels or indices means nothing.
+        self._labels = kind in "bOUS" or (kind in "iu" and expected.itemsize > 1)
+        if self._labels:
+            self._wrong += float(np.sum(actual != expected))
+            self._whole += expected.size
+            return
+        actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+        finite = np.isfinite(expected) & np.isfinite(actual)
+        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+            self._wrong = math.inf
+        if self._holds_scores(expected):
+            self._same_top.append(np.ravel(actual.argmax(-1) == expected.argmax(-1)))
+        actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
+        self._wrong += float(np.sum((actual - expected) ** 2))
+        self._whole += float(np.sum(expected**2))
+        if expected.ndim and expected.size > len(expected):
+            a, b = (each.reshape(len(each), -1) for each in (actual, expected))
+            lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+            equal = (a == b).all(axis=1).astype(float)
+            self._cosines.append(np.divide((a * b).sum(axis=1), lengths, equal, where=lengths > 0))
+
+    def _holds_scores(self, array: Any) -> bool:
+        if array.ndim < 2 or not array.size or array.shape[-1] < 2:
+            return False
+        return named(self._name, _SCORES) or (array.ndim == 2 and not named(self._name, _FEATURES))
+
+    def result(self) -> Agreement:
+        share = self._wrong and self._wrong / max(self._whole, 1e-60)
+        cosine, top1 = (
+            float(np.concatenate(each).mean()) if each else None
+            for each in (self._cosines, self._same_top)
+        )
+        # JSON has no infinity, and an error that came back as null would pass for unknown.
+        return Agreement(min(share if self._labels else math.sqrt(share), 1e30), cosine, top1)
+
+
+def agreement(calls: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> Agreement | None:
+    """Over the actual and the expected outputs of each call. None if they differ in shape.
+
+    Outputs are matched by name, or else by position.
+    """
+    sums: dict[str, _Sums] = {}
+    for actual, expected in calls:
+        actual, expected = flatten(actual), flatten(expected)
+        by_name = actual.keys() == expected.keys()
+        values = [actual[name] for name in expected] if by_name else list(actual.values())
+        if list(map(_form, values)) != list(map(_form, expected.values())):
+            return None
+        for value, (name, wanted) in zip(values, expected.items(), strict=True):
+            sums.setdefault(name, _Sums(name)).add(value, wanted)
+    found = [each.result() for each in sums.values()]
+    return Agreement(
+        max((each.error for each in found), default=0.0),
+        min((each.cosine for each in found if each.cosine is not None), default=None),
+        min((each.top1 for each in found if each.top1 is not None), default=None),
     )
-    if [value.shape for value in values] != [value.shape for value in expected.values()]:
-        return None
-    pairs = list(zip(values, expected.values(), strict=True))
-    if any((a.dtype.kind in "OUS") != (b.dtype.kind in "OUS") for a, b in pairs):
-        return None
-    # JSON has no infinity, and an error that came back as null would pass for unknown.
-    return min(max((_error(a, b) for a, b in pairs), default=0.0), 1e30)
 
 
-def _error(actual: Any, expected: Any) -> float:
-    """For labels and indices it is the share that differ, since their distance means nothing."""
-    labels = expected.dtype.kind == "b" or (expected.dtype.kind in "iu" and expected.itemsize > 1)
-    if labels and expected.size:
-        return float(np.mean(actual != expected))
-    return relative_error(actual, expected)
+def _form(array: Any) -> tuple[tuple[int, ...], bool]:
+    return array.shape, array.dtype.kind in "OUS"
+
+
+def with_agreement(measurement: Measurement, found: Agreement, samples: int) -> Measurement:
+    return replace(
+        measurement,
+        output_error=found.error,
+        cosine=found.cosine,
+        top1=found.top1,
+        error_samples=samples,
+    )

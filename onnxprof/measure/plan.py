@@ -31,6 +31,8 @@ class Plan:
     least_bytes: int = 0
     # False for the ceilings, of which only the kernels count.
     needs_latency: bool = True
+    # With many samples, a file for each timed one. `inputs` is then the first of them.
+    sample_files: tuple[Path, ...] = ()
 
     @property
     def case(self) -> Case:
@@ -48,6 +50,15 @@ class Plan:
         So a copy does as the original does, unless it could outgrow the limit of one file.
         """
         return bool(self.runs.external) or self.runs.weight_bytes > MAX_INLINE_BYTES
+
+    @property
+    def weights(self) -> list[float]:
+        return [sample.weight for sample in self.measurement.timed_samples] or [1.0]
+
+    def feed(self) -> dict[str, Any]:
+        """The arguments of a worker's `feed`."""
+        files = self.sample_files or [self.inputs]
+        return {"inputs": list(map(str, files)), "weights": self.weights}
 
     def knowing(self, measurement: Measurement) -> Self:
         return replace(self, measurement=measurement)

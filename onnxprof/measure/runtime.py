@@ -75,7 +75,7 @@ def why_unusable(
                 fix = runtime.clash() or provider.install
                 return f"{provider.name} is not in this onnxruntime {runtime.version}. {fix}."
             worker.ask("load", recipe=recipe.message())
-            worker.ask("feed", inputs=str(inputs))
+            worker.ask("feed", inputs=[str(inputs)])
             worker.ask("run", calls=1)
         except WorkerError as error:
             old = nvidia.why_too_old(gpu, runtime.cuda_major) if provider.nvidia else None

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxprof.model.graph import Graph
+from onnxprof.results.recording import Measurement
 
 # An integer tensor this small is a shape or part of one.
 MAX_SHAPE_ELEMENTS = 8
@@ -79,29 +80,37 @@ class Trace:
     event_start_us: Floats
     event_whole_us: Floats
 
-    def average(self, turns: Sequence[Sequence[int]], trimmed: bool = True) -> Averages:
+    def average(
+        self, turns: Sequence[Sequence[int]], trimmed: bool = True, weights: Sequence[float] = (1,)
+    ) -> Averages:
         """Average each turn over its middle half of runs, which the median latency describes.
 
-        A median for each kernel would not do: durations are whole microseconds.
+        A median for each kernel would not do: durations are whole microseconds. Where the runs go
+        round many samples, `weights` has one for each, and no run is left out.
         """
         turn_of_run = np.full(len(self.run_us), -1)
         for number, runs in enumerate(turns):
             by_time = sorted(runs, key=self.run_us.__getitem__)
-            ends = (len(runs) + 1) // 4 if trimmed else 0
+            ends = (len(runs) + 1) // 4 if trimmed and len(weights) == 1 else 0
             turn_of_run[by_time[ends : len(runs) - ends]] = number
-        run_counts = np.bincount(turn_of_run[turn_of_run >= 0], minlength=len(turns))
+        of_run = np.resize(np.array(weights, float), len(self.run_us))
+        run_counts = np.bincount(
+            turn_of_run[turn_of_run >= 0], of_run[turn_of_run >= 0], len(turns)
+        )
         used = turn_of_run[self.event_run] >= 0
         turn, kernel = turn_of_run[self.event_run[used]], self.event_kernel[used]
-        width = len(self.kernels)
-        totals = np.bincount(turn * width + kernel, self.event_self_us[used], len(turns) * width)
+        width, weight = len(self.kernels), of_run[self.event_run[used]]
+        self_us = self.event_self_us[used] * weight
+        totals = np.bincount(turn * width + kernel, self_us, len(turns) * width)
+        children = self.event_children[used] * weight
         gaps = self.event_gap_us[used]
         gaps_by_turn = [gaps[(turn == index) & (gaps >= 0)] for index in range(len(turns))]
         in_body = np.array([each.parent is not None for each in self.kernels])[kernel] & (gaps >= 0)
         body_gaps = np.bincount(turn[in_body], gaps[in_body], len(turns))
         return Averages(
             self_us=totals.reshape(len(turns), width) / run_counts[:, None],
-            calls=np.bincount(kernel, minlength=width) / run_counts.sum(),
-            nested_calls=np.bincount(kernel, self.event_children[used], width) / run_counts.sum(),
+            calls=np.bincount(kernel, weight, width) / run_counts.sum(),
+            nested_calls=np.bincount(kernel, children, width) / run_counts.sum(),
             gap_us=np.array([_middle_mean(each) for each in gaps_by_turn]),
             body_gap_us=body_gaps / np.maximum(np.bincount(turn[in_body], None, len(turns)), 1),
         )
@@ -121,6 +130,13 @@ class Tracing:
     # The optimised graph, if the runtime could save it, and each provider's groups of nodes.
     graph: Graph | None = None
     partitions: list[tuple[str, list[str]]] | None = None
+    # With many samples: a row of kernel times for the quickest one, and a row for the slowest.
+    extremes_us: Floats | None = None
 
     def with_turns(self, self_us: Floats) -> Tracing:
         return replace(self, averages=replace(self.averages, self_us=self_us))
+
+
+def extreme_samples(measurement: Measurement) -> tuple[int, int] | None:
+    times_ms = measurement.samples_ms()
+    return (int(np.argmin(times_ms)), int(np.argmax(times_ms))) if times_ms else None

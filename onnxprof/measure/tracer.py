@@ -4,6 +4,8 @@ import contextlib
 import shutil
 import statistics
 import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.timing import plain_timing
-from onnxprof.measure.trace import Trace, Traced, Tracing
+from onnxprof.measure.trace import Trace, Traced, Tracing, extreme_samples
 from onnxprof.measure.trace_reader import read_trace
 from onnxprof.model.graph import LOOPS, Graph
 from onnxprof.results.recording import Measurement, Timing
@@ -59,9 +61,9 @@ class Tracer:
         events = (len(nodes) + 2) * (3 if loaded["version"].startswith("1.20") else 1)
         if any(node.op in LOOPS for node in nodes):
             events += int(worker.call_ms / FASTEST_EVENT_MS)
-        self._allowed = max(EVENT_BUDGET // events, 8)
-        worker.ask("feed", inputs=str(plan.inputs))
-        self._bound = self._provider.nvidia and self._bind(folder)
+        self._allowed = max(EVENT_BUDGET // (events * len(plan.weights)), 8)
+        worker.ask("feed", **plan.feed())
+        self._bound = self._provider.nvidia and not plan.sample_files and self._bind(folder)
         worker.warm_up(self._warmup, self._allowed // 8, self._bound)
         self._load_probe(None)
         self._probe_ms = statistics.median(worker.ask("run_probe", calls=PLAIN_PROBE_CALLS))
@@ -121,8 +123,13 @@ class Tracer:
             found = worker.run(calls, first - worker.calls_made, self._bound)
             worker.ask("run_probe", calls=probe.CALLS_PER_TURN)
         clean = [first + i for i in range(calls) if i not in (found.disturbed or ())]
-        self._turns.append((number, block, clean))
-        self._all_runs.append(list(range(first, first + calls)))
+        self._turns.append((number, block, self._runs_of(clean)))
+        self._all_runs.append(self._runs_of(range(first, first + calls)))
+
+    def _runs_of(self, passes: Iterable[int]) -> list[int]:
+        """The trace has a run for each sample of a pass."""
+        samples = len(self._plan.weights)
+        return [each * samples + sample for each in passes for sample in range(samples)]
 
     @property
     def clean_turns(self) -> int:
@@ -154,8 +161,13 @@ class Tracer:
         clean = {position: turn for position, turn in enumerate(held) if turn[2]}
         # With no clean turn there are no times, but any run still shows which kernels ran.
         runs = [turn[2] for turn in clean.values()] or [[len(trace.run_us) - 1]]
-        averages = trace.average(runs)
+        averages, extremes = trace.average(runs, True, self._plan.weights), None
         tracing = Tracing(trace.kernels, averages, self._graph, self._partitions)
+        if clean and (extremes := extreme_samples(measurement)):
+            count = len(self._plan.weights)
+            of_each = [[r for own in runs for r in own if r % count == each] for each in extremes]
+            if all(of_each) and extremes[0] != extremes[1]:
+                tracing = replace(tracing, extremes_us=trace.average(of_each).self_us)
         times_us = averages.self_us[: len(clean)]
         if earlier := self._earlier:
             if [k.op_type for k in earlier.kernels] != [k.op_type for k in trace.kernels]:
@@ -179,6 +191,7 @@ class Tracer:
         return structs.replace(
             measurement,
             timing=timing,
+            extremes=extremes,
             probes=[*measurement.probes, *probes],
             disturbed_turns=measurement.disturbed_turns + len(held) - len(clean),
         ), self._earlier

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess
+from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess, tidy
 from onnxprof.measure.recipe import Recipe
 from onnxprof.measure.trace import Traced
 from onnxprof.measure.trace_reader import read_trace
@@ -43,23 +43,32 @@ class UntimedWorker:
             self._ask("load", recipe=recipe.message())
             self._loaded = recipe
 
-    def _feed(self, inputs: Mapping[str, Any] | Path) -> None:
-        path = inputs if isinstance(inputs, Path) else self._folder / "inputs.npz"
-        if not isinstance(inputs, Path):
-            save_arrays(path, inputs)
-        self._ask("feed", inputs=str(path))
+    def _file(self, inputs: Mapping[str, Any] | Path) -> str:
+        if isinstance(inputs, Path):
+            return str(inputs)
+        save_arrays(path := self._folder / "inputs.npz", inputs)
+        return str(path)
+
+    def save_outputs(self, recipe: Recipe, inputs: Mapping[str, Any] | Path, path: Path) -> Path:
+        self.load(recipe)
+        self._ask("save_outputs", inputs=self._file(inputs), path=str(path))
+        return path
 
     def outputs(self, recipe: Recipe, inputs: Mapping[str, Any] | Path) -> dict[str, Any]:
+        return load_arrays(self.save_outputs(recipe, inputs, self._folder / "outputs.npz"))
+
+    def survey(self, recipe: Recipe, files: list[Path], seconds: float) -> tuple[list[float], str]:
+        """A rough time in ms for each file, as far as it got, and the error if one stopped it."""
         self.load(recipe)
-        self._feed(inputs)
-        self._ask("save_outputs", path=str(self._folder / "outputs.npz"))
-        return load_arrays(self._folder / "outputs.npz")
+        wait_s = seconds + 2 * self._interpreter.timeout_s
+        found = self._ask("survey", wait_s=wait_s, inputs=list(map(str, files)), seconds=seconds)
+        return found["ms"], tidy(found.get("error", ""))
 
     def kernels(self, recipe: Recipe, inputs: Mapping[str, Any] | Path) -> list[Traced]:
         """What one profiled run executes, with the shapes it saw."""
         self._loaded = None
         self._ask("load", recipe=recipe.message(), trace=str(self._folder / "trace"))
-        self._feed(inputs)
+        self._ask("feed", inputs=[self._file(inputs)])
         self._ask("run", calls=1)
         path = Path(self._ask("end_profiling")[0])
         try:

@@ -74,8 +74,8 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from (each.t for each in node.attribute if each.HasField("t"))
 
 
-def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
-    """Each external data location that the model names, and the file that it is."""
+def external_sizes(model: onnx.ModelProto, path: Path) -> dict[str, int]:
+    """Each external data location that the model names, and the bytes that it must have."""
     needed: dict[str, int] = {}
     for tensor in tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -83,12 +83,19 @@ def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
             end = sum(int(entry[k]) for k in ("offset", "length") if entry.get(k, "").isdigit())
             location = entry.get("location", "")
             needed[location] = max(needed.get(location, 0), end)
-    for location, size in needed.items():
+    for location in needed:
         if Path(location).is_absolute() or os.path.normpath(location).startswith(".."):
             raise InputError(
                 f"{path} names external data outside its own folder ({location}), which ONNX "
                 "forbids. Save the model again with its data beside it."
             )
+    return needed
+
+
+def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
+    """Each external data location that the model names, and the file that it is."""
+    needed = external_sizes(model, path)
+    for location, size in needed.items():
         file = path.parent / location
         if not file.is_file():
             raise InputError(

@@ -141,6 +141,11 @@ def compared_with(graph: Graph, name: str) -> Any:
     return None
 
 
+def feeds_scales(graph: Graph, name: str) -> bool:
+    """Whether an input is the factor by which a Resize scales, rather than the size to reach."""
+    return any(node.op == "Resize" and at == 2 for node, at in uses(graph, name, _KEEP_VALUES))
+
+
 def steering_inputs(graph: Graph, names: list[str]) -> dict[str, str]:
     """The inputs whose values decide how much work is done, each with an operator it steers."""
     depends = {name: frozenset([name]) for name in names}

@@ -1,11 +1,11 @@
 """Decides what each axis of each input is: the batch, a sequence, an image's height and so on."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
 from onnxprof.model.graph import Graph
 from onnxprof.prepare.declared import Declared, forced_sizes, recurrent_batch_axis
+from onnxprof.text import named
 
 Role = Literal[
     "fixed", "batch", "sequence", "past", "total", "image", "volume", "channels", "samples"
@@ -13,18 +13,19 @@ Role = Literal[
 # For each dimension of an input: its size, its name, or None.
 _Dims = list[int | str | None]
 
-_BATCH = re.compile(r"batch|^(n|b|bs|bsz|nb)$", re.IGNORECASE)
-_ROLE_BY_NAME: tuple[tuple[Role, re.Pattern[str]], ...] = (
-    ("sequence", re.compile(r"encoder", re.I)),
-    ("total", re.compile(r"total|past.*\+|\+.*past", re.I)),
-    ("past", re.compile(r"past|cache", re.I)),
-    ("channels", re.compile(r"chan|^c$", re.I)),
-    ("image", re.compile(r"height|width|^[hw]$", re.I)),
-    ("samples", re.compile(r"samples|audio", re.I)),
+# Each pattern matches whole words of a name, as in `text.named`.
+_BATCH = "(mini)?batch(size|es)?|^(n|b|bs|bsz|nb)$"
+_ROLE_BY_NAME: tuple[tuple[Role, str], ...] = (
+    ("sequence", "encoder"),
+    ("total", r"total|past[^+]*\+.*|\+.*past"),
+    ("past", "past|cached?"),
+    ("channels", "n?chan(nel)?s?|^c$"),
+    ("image", "height|width|^[hw]$"),
+    ("samples", "n?samples|audio"),
 )
-_SEQUENCE = re.compile(r"seq|len|time|token|frame|^[tl]$", re.IGNORECASE)
-_CACHE_INPUT = re.compile(r"past|(kv|key|value|[kv])[._]?cache|cache[._]?(kv|key|value|[kv])", re.I)
-STATE_INPUT = re.compile(r"state$|^state|^[hc]_?(0|n|in)?$|^hidden$|^cell$|cache|initial_", re.I)
+_SEQUENCE = "seq(uence)?(len(gth)?)?s?|len(gth)?s?|time(steps?)?|tokens?|frames?|^[tl]$"
+_CACHE_INPUT = "past|(kv|key|value|[kv])_?cache|cache_?(kv|key|value|[kv])"
+STATE_INPUT = "states?$|^states?|^[hc]_?(0|n|in)?$|^hidden$|^cell$|(kv)?caches?|initial"
 
 
 @dataclass(frozen=True)
@@ -73,34 +74,34 @@ def _dims(each: Declared, graph: Graph, ranks: dict[str, int], trust_names: bool
 
 def _is_cache(name: str, dims: _Dims) -> bool:
     free = any(not isinstance(dim, int) for dim in dims[1:])
-    return bool(_CACHE_INPUT.search(name)) and len(dims) >= 3 and free
+    return named(name, _CACHE_INPUT) and len(dims) >= 3 and free
 
 
 def _batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
     def may_be_batch(dim: int | str | None) -> bool:
         if not isinstance(dim, str):
             return dim is None
-        return not _SEQUENCE.search(dim) and not any(p.search(dim) for _, p in _ROLE_BY_NAME)
+        return not named(dim, _SEQUENCE) and not any(named(dim, p) for _, p in _ROLE_BY_NAME)
 
     axes = {
         name: index
         for name, own in dims.items()
         for index, dim in reversed(list(enumerate(own)))
-        if isinstance(dim, str) and _BATCH.search(dim)
+        if isinstance(dim, str) and named(dim, _BATCH)
     }
-    named = {dims[name][axis] for name, axis in axes.items()}
+    labels = {dims[name][axis] for name, axis in axes.items()}
     for name, own in dims.items():
         if name in axes or not own:
             continue
         expected = recurrent_batch_axis(graph, name) or 0
         # A state is usually [layers, batch, features].
-        if len(own) == 3 and isinstance(own[0], int) and STATE_INPUT.search(name):
+        if len(own) == 3 and isinstance(own[0], int) and named(name, STATE_INPUT):
             expected = 1
-        if shared := [index for index, dim in enumerate(own) if dim in named]:
+        if shared := [index for index, dim in enumerate(own) if dim in labels]:
             axes[name] = shared[0]
-        elif expected < len(own) and may_be_batch(dim := own[expected]) and not (dim and named):
+        elif expected < len(own) and may_be_batch(dim := own[expected]) and not (dim and labels):
             axes[name] = expected
-            named |= {dim} - {None}
+            labels |= {dim} - {None}
     return axes or _fixed_batch_axes(dims, graph)
 
 
@@ -123,11 +124,11 @@ def _dimension(
         return Dimension("fixed", size=dim)
     if forced is not None:
         return Dimension("fixed", size=forced)
-    role = next((role for role, pattern in _ROLE_BY_NAME if pattern.search(dim or "")), None)
+    role = next((role for role, pattern in _ROLE_BY_NAME if named(dim or "", pattern)), None)
     if cached and "encoder" not in f"{each.name} {dim}".lower():
         if _is_cache(each.name, dims):
             role = "past"
-        elif "mask" in each.name.lower() and index == len(dims) - 1:
+        elif named(each.name, "masks?") and index == len(dims) - 1:
             # A decoder's mask covers the cache too, even where it is named like the new tokens.
             return Dimension("total", dim if role == "total" and dim else "total")
     elif role in ("past", "total"):
@@ -139,10 +140,10 @@ def _dimension(
 def _by_position(each: Declared, dims: _Dims, index: int, name: str) -> tuple[Role, str]:
     """The role of a free dimension whose name does not settle it, and a label for it."""
     signal = len(dims) == 2 or (len(dims) == 3 and dims[1] == 1)
-    real = each.dtype.kind == "f" and "mask" not in each.name.lower()
+    real = each.dtype.kind == "f" and not named(each.name, "masks?")
     if signal and real and index == len(dims) - 1:
         return "samples", "samples"
-    if _SEQUENCE.search(name):
+    if named(name, _SEQUENCE):
         return "sequence", "sequence"
     if len(dims) >= 4:
         return _in_picture(dims, index)

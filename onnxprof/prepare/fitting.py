@@ -12,15 +12,19 @@ from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import CPU
 from onnxprof.measure.recipe import Recipe
 from onnxprof.measure.untimed import UntimedWorker
+from onnxprof.model.graph import tensor_bytes
 from onnxprof.model.model import Model, open_model
+from onnxprof.prepare.guessing import InputPlanner
 from onnxprof.prepare.rebatch import follows_samples, free_batch, take, why_not_batched
-from onnxprof.prepare.workload import Guess, InputPlanner, Point, Workload
+from onnxprof.prepare.workload import Guess, Point, Workload
 from onnxprof.results.case import Case
 
 # A batch is checked in this many parts. With only two, a swap and a reversal would look alike.
 PARTS = 3
 # Inputs are held by this process and by both of a case's workers.
 INPUT_COPIES = 4
+# Unless it is asked for, no call is made whose kernels' results add up to more than this.
+MAX_CALL_BYTES = 4e9
 _LOAD_FAULTS = (
     (
         r"under development|Unsupported model IR version|official support|till opset",
@@ -95,6 +99,8 @@ class Fitter:
     def workload(self, point: Point) -> Workload:
         failures = []
         for guess, workload in self._planner.candidates(point):
+            if workload.given_samples > 1 and not workload.fixed_batch:
+                workload = self._walked(workload)
             if reason := why_too_large(workload, workload.default_batch):
                 raise InputError(f"{self._model.name} cannot run: {reason}.")
             self._load()
@@ -114,6 +120,25 @@ class Fitter:
         raise InputError(
             f"{self._model.name} does not run on these inputs{others}: {tried}. "
             f"The runtime says: {cause}"
+        )
+
+    def _walked(self, workload: Workload) -> Workload:
+        """If the user's samples are too many for one call, they are run one at a time."""
+        self._load()
+        try:
+            kernels = self._worker.kernels(self.recipe(self._model), workload.arrays(1))
+        except (WorkerError, InputError):
+            return workload
+        count = workload.given_samples
+        size = count * sum(tensor_bytes(each) for kernel in kernels for each in kernel.outputs)
+        if size <= MAX_CALL_BYTES and not why_too_large(workload, count):
+            return workload
+        note = (
+            f"The file's {count:,} samples are too many for one call, so they were run one at a "
+            "time. Give --batch to run more at once."
+        )
+        return replace(
+            workload, default_batch=1, warnings=[] if self._planner.batches() else [note]
         )
 
     def _try(self, workload: Workload) -> dict[str, Any]:

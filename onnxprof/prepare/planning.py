@@ -1,7 +1,6 @@
 """Turns a model and the settings into a plan for each case."""
 
-import itertools
-import tempfile
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,17 +10,21 @@ from msgspec.structs import replace as with_fields
 
 from onnxprof.errors import InputError
 from onnxprof.measure.host import Host
-from onnxprof.measure.outputs import output_error
+from onnxprof.measure.outputs import Agreement, with_agreement
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import provider_named
-from onnxprof.measure.worker.arrays import save_arrays
-from onnxprof.model.model import Model, open_model
+from onnxprof.model.model import open_model
 from onnxprof.prepare import conversion
+from onnxprof.prepare.checking import Check, Checker
+from onnxprof.prepare.conversion import Converted
 from onnxprof.prepare.declared import declared_inputs
+from onnxprof.prepare.feeding import Costs, Feeder
 from onnxprof.prepare.fitting import Batching, Fitter, why_too_large
+from onnxprof.prepare.guessing import InputPlanner
+from onnxprof.prepare.samples import Given, Samples
 from onnxprof.prepare.user_data import read_inputs
-from onnxprof.prepare.workload import Guess, InputPlanner, Point, Workload
+from onnxprof.prepare.workload import Guess, Point, Workload
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Source
 from onnxprof.sources import zoo
@@ -33,36 +36,49 @@ GENERATED_ERROR = (
 )
 
 
+# One pass through the timed samples of every case takes about this share of the budget.
+PASS_SHARE, USUAL_BUDGET_S = 0.03, 25.0
+
+
 @dataclass
 class _Fitted:
     """What was found out for one point of the sweep."""
 
     workload: Workload
+    samples: Samples | None
+    feeder: Feeder
+    checker: Checker
     batching: Batching | None = None
-    inputs: dict[int, Path] = field(default_factory=dict)
-    reference: dict[str, Any] | None = None
     # By the model that ran, and whatever in the case can change its outputs.
-    errors: dict[tuple[Path, Case], float | None] = field(default_factory=dict)
+    errors: dict[tuple[Path, Case], Agreement | None] = field(default_factory=dict)
 
 
 class Planner:
     """It remembers what it has found out about the model, so `plans` is cheap to call again."""
 
-    def __init__(self, source: Source, host: Host, all_errors: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        host: Host,
+        all_errors: bool = False,
+        pass_s: float | None = None,
+        costs: Costs | None = None,
+    ) -> None:
         """`all_errors` is for a search, which must know the error of whatever it may choose.
 
         A provider whose options it varies is then checked against the CPU, and a case whose error
-        cannot be measured is skipped.
+        cannot be measured is skipped. `pass_s` and `costs` are as for `Feeder`.
         """
-        self._all_errors = all_errors
+        self._all_errors, self._pass_s = all_errors, pass_s
+        self._costs = {} if costs is None else costs
         host.context.progress(f"Reading {source.name}", None)
         self.host = host
         self.model = model = open_model(Path(source.file), source.name, host.context.scratch)
         source.weights = model.metadata(zoo.WEIGHTS_KEY)
         source.layers, source.weight_bytes = len(model.graph.nodes), model.weight_bytes
         path = host.settings.inputs or example_inputs(source)
-        data = read_inputs(Path(path), declared_inputs(model)) if path else {}
-        self.inputs = InputPlanner(model, host.settings, data)
+        self._data = data = read_inputs(Path(path), declared_inputs(model)) if path else []
+        self.inputs = InputPlanner(model, host.settings, data[0].arrays if data else {})
         # A torchvision export was already checked against PyTorch, on a batch.
         self._checked = (
             zoo.is_export(source.given, model.source) and not host.settings.shape and not data
@@ -70,22 +86,54 @@ class Planner:
         self._worker = host.untimed_worker()
         self._fitter = Fitter(model, self.inputs, host, self._worker)
         self._fitted: dict[Point, _Fitted | InputError | WorkerError] = {}
-        self._converted: dict[tuple[Path, str], tuple[Model, str] | WorkerError] = {}
+        self._converted: dict[tuple[Path, str], Converted | WorkerError] = {}
+        self._calibrated: set[Path] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free its worker, which starts again if it is needed."""
         self._worker.close()
 
     def _fit(self, point: Point) -> _Fitted | InputError | WorkerError:
         if point not in self._fitted:
             self.host.context.progress(f"Trying {self.model.name}", None)
             try:
-                self._fitted[point] = _Fitted(self._workload(point))
+                self._fitted[point] = self._fitted_at(point)
             except (InputError, WorkerError) as error:
                 self._fitted[point] = error
         return self._fitted[point]
+
+    def _fitted_at(self, point: Point) -> _Fitted:
+        workload, scratch = self._workload(point), self.host.context.scratch
+        given = [Given(data.name, workload, data.calls) for data in self._data[:1]]
+        for data in self._data[1:]:
+            try:
+                own = self.inputs.with_data(data.arrays).workload(point, workload.guess)
+            except InputError as error:
+                raise InputError(f"In the sample {data.name}: {error}") from error
+            given.append(
+                Given(data.name, own if workload.batch_axes else own.without_batch(), data.calls)
+            )
+        samples = Samples(given, scratch) if given else None
+
+        @functools.cache
+        def generated() -> Workload:
+            if not given:
+                return workload
+            own = self.inputs.without_data().workload(point, workload.guess)
+            return own if workload.batch_axes else own.without_batch()
+
+        checker = Checker(
+            generated, samples, self._fitter.recipe(self.model), self._worker, scratch
+        )
+        return _Fitted(
+            workload, samples, Feeder(workload, samples, self._worker, self._costs), checker
+        )
 
     def _workload(self, point: Point) -> Workload:
         if self._checked:
@@ -111,16 +159,35 @@ class Planner:
         plans = []
         for point, fitted in zip(points, found, strict=True):
             sizes = asked or (fitted.workload.default_batch if isinstance(fitted, _Fitted) else 1,)
-            for precision in precisions:
-                partial = Case(
-                    self.model.name, precision=precision, dims=point.dims, phase=point.phase
-                )
-                for case, batch in itertools.product(host.sweep(partial, **defaults), sizes):
-                    plans.append(self._plan(with_fields(case, batch=batch), fitted, sizes))
+            partial = Case(self.model.name, dims=point.dims, phase=point.phase)
+            cases = [
+                with_fields(case, batch=batch)
+                for precision in precisions
+                for case in host.sweep(with_fields(partial, precision=precision), **defaults)
+                for batch in sizes
+            ]
+            budget_s = (host.settings.budget or USUAL_BUDGET_S) / len(points) / len(cases)
+            pass_s = self._pass_s or PASS_SHARE * budget_s
+            plans += [self._plan(case, fitted, sizes, bool(asked), pass_s) for case in cases]
         self._worker.close()
         return plans
 
-    def _plan(self, case: Case, fitted: _Fitted | Exception, sizes: tuple[int, ...]) -> Plan:
+    def smallest_batch(self) -> int | None:
+        """1 if the user's data is one file of many samples that can be run apart."""
+        fitted = self._fit(self.inputs.points()[0])
+        if not isinstance(fitted, _Fitted) or not fitted.samples or fitted.samples.files > 1:
+            return None
+        apart = fitted.workload.default_batch > 1 and not fitted.workload.fixed_batch
+        return 1 if apart and self._batching(fitted).model else None
+
+    def _plan(
+        self,
+        case: Case,
+        fitted: _Fitted | Exception,
+        sizes: tuple[int, ...],
+        asked: bool,
+        pass_s: float,
+    ) -> Plan:
         assert case.batch and case.provider
         plan = Plan(Measurement(case), self.host, self.model, self.model)
         unusable = self.host.providers[case.provider]
@@ -132,17 +199,23 @@ class Planner:
         )
         if reason := why_too_large(workload, case.batch):
             return plan.knowing(plan.measurement.skipped(reason))
-        plan = self._batched(plan, fitted, sizes)
+        if (
+            fitted.samples
+            and fitted.samples.files > 1
+            and fitted.samples.batches_differ
+            and not (asked or workload.fixed_batch)
+        ):
+            plan = plan.knowing(with_fields(plan.measurement, case=with_fields(case, batch=None)))
+        else:
+            plan = self._batched(plan, fitted, sizes)
         if plan.measurement.may_run and case.precision != plan.source.precision:
-            plan = self._converted_for(plan, workload)
+            plan = self._converted_for(plan, fitted)
         if not plan.measurement.may_run:
             return plan
-        plan = replace(
-            plan,
-            inputs=self._inputs_file(fitted, case.batch),
-            input_shapes=workload.shapes(case.batch),
-            least_bytes=plan.runs.weight_bytes + workload.size_bytes(case.batch),
-        )
+        try:
+            plan = fitted.feeder.fed(plan, self._fitter.recipe(plan.source), pass_s)
+        except WorkerError as error:
+            return plan.knowing(plan.measurement.failed(str(error), error.fault))
         provider = provider_named(case.provider)
         if provider.no_int8 and plan.runs.precision == "int8":
             note = f"The file is in int8, which does not suit {provider.name}: {provider.no_int8}."
@@ -152,19 +225,26 @@ class Planner:
 
     def tweaked(self, plan: Plan, tweaks: Iterable[tuple[str, str]]) -> Plan:
         """The plan with further provider options, and with the output error that those give."""
-        fitted = self._fitted[Point(plan.case.dims, plan.case.phase)]
-        assert isinstance(fitted, _Fitted)
         case = with_fields(plan.case, tweaks=tuple(tweaks))
         plan = plan.knowing(with_fields(plan.measurement, case=case))
-        plan = plan.knowing(self._with_error(plan, fitted))
+        plan = plan.knowing(self._with_error(plan, self._fitted_for(plan)))
         self._worker.close()
         return plan
 
-    def _inputs_file(self, fitted: _Fitted, batch: int) -> Path:
-        if batch not in fitted.inputs:
-            fitted.inputs[batch] = Path(tempfile.mkdtemp(dir=self.host.context.scratch)) / "x.npz"
-            save_arrays(fitted.inputs[batch], fitted.workload.arrays(batch))
-        return fitted.inputs[batch]
+    def _fitted_for(self, plan: Plan) -> _Fitted:
+        fitted = self._fitted[Point(plan.case.dims, plan.case.phase)]
+        assert isinstance(fitted, _Fitted)
+        return fitted
+
+    def checks(self, plan: Plan) -> list[Check]:
+        """The calls on which the plan's outputs may be judged. Raises `WorkerError`."""
+        return self._fitted_for(plan).checker.checks(plan.runs.path in self._calibrated)
+
+    def _batching(self, fitted: _Fitted) -> Batching:
+        if fitted.batching is None:
+            self.host.context.progress(f"Checking that {self.model.name} takes a batch", None)
+            fitted.batching = self._fitter.batching(fitted.workload)
+        return fitted.batching
 
     def _batched(self, plan: Plan, fitted: _Fitted, sizes: tuple[int, ...]) -> Plan:
         """Every size runs the same form of the model, as fixed and free shapes fuse differently."""
@@ -173,10 +253,7 @@ class Planner:
         others = [size for size in sizes if size != native and not why_too_large(workload, size)]
         if self._checked or not others:
             return plan
-        if fitted.batching is None:
-            self.host.context.progress(f"Checking that {self.model.name} takes a batch", None)
-            fitted.batching = self._fitter.batching(workload)
-        model, reason = fitted.batching.model, fitted.batching.reason
+        model, reason = self._batching(fitted).model, self._batching(fitted).reason
         if model is self.model or (model is None and batch == native):
             return plan
         if model:
@@ -190,7 +267,7 @@ class Planner:
             return plan.knowing(unbatched.noting(f"No figures per sample: {reason}."))
         return plan.knowing(measurement.skipped(f"cannot run a batch of {batch}: {reason}"))
 
-    def _converted_for(self, plan: Plan, workload: Workload) -> Plan:
+    def _converted_for(self, plan: Plan, fitted: _Fitted) -> Plan:
         measurement, source, precision = plan.measurement, plan.source, plan.case.precision or ""
         if source.precision != "fp32":
             reason = f"the file is in {source.precision}; only fp32 can be converted"
@@ -204,32 +281,32 @@ class Planner:
         key = (source.path, recipe := "fp16" if precision == "fp16" else int8_recipe)
         if key not in self._converted:
             try:
-                self._converted[key] = conversion.convert(source, recipe, workload, self.host)
+                self._converted[key] = conversion.convert(source, recipe, fitted.checker, self.host)
             except WorkerError as error:
                 self._converted[key] = error
         if isinstance(converted := self._converted[key], WorkerError):
             return plan.knowing(
                 measurement.failed(f"converting to {precision} failed: {converted}")
             )
-        model, note = converted
+        model, note = converted.model, converted.note
+        self._calibrated |= {model.path} if converted.calibrated else set()
         if precision == "int8" and model.precision != "int8":
             reason = "the int8 recipe found no layer to quantise; see --int8-recipe"
             return plan.knowing(measurement.skipped(reason))
-        notes = [note] if workload.given_samples else [note, GENERATED_ERROR]
+        notes = [note] if fitted.samples else [note, GENERATED_ERROR]
         return replace(plan, measurement=measurement.noting(*notes), runs=model)
 
     def _with_error(self, plan: Plan, fitted: _Fitted) -> Measurement:
         key = (plan.runs.path, with_fields(plan.case, batch=None, threads=None))
-        if key not in fitted.errors:
-            arrays = fitted.workload.arrays(fitted.workload.default_batch)
-            try:
-                if fitted.reference is None:
-                    original = self._fitter.recipe(plan.source)
-                    fitted.reference = self._worker.outputs(original, arrays)
-                outputs = self._worker.outputs(plan.recipe, arrays)
-            except WorkerError as error:
-                return plan.measurement.failed(str(error), error.fault)
-            fitted.errors[key] = output_error(outputs, fitted.reference)
-        if fitted.errors[key] is None and self._all_errors:
+        try:
+            checks = self.checks(plan)
+            if key not in fitted.errors:
+                self.host.context.progress(f"Checking the outputs of {self.model.name}", None)
+                fitted.errors[key] = fitted.checker.agreement(plan.recipe, checks)
+        except WorkerError as error:
+            return plan.measurement.failed(str(error), error.fault)
+        if found := fitted.errors[key]:
+            return with_agreement(plan.measurement, found, sum(check.samples for check in checks))
+        if self._all_errors:
             return plan.measurement.skipped("its outputs have other shapes than the original's")
-        return with_fields(plan.measurement, output_error=fitted.errors[key])
+        return plan.measurement

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from onnxprof.measure.worker.arrays import load_arrays
 from onnxprof.model.graph import Graph
 from onnxprof.model.model import save_whole
 
@@ -52,7 +53,6 @@ def convert(
 
 
 def _quantise(model: Any, target: Path, recipe: str, wide: bool, samples: list[str]) -> None:
-    import numpy as np
     from onnxruntime import quantization
 
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
@@ -85,7 +85,7 @@ def _quantise(model: Any, target: Path, recipe: str, wide: bool, samples: list[s
     symmetric = recipe == "symmetric"
 
     class Reader:
-        feeds = (dict(np.load(path)) for path in samples)
+        feeds = (load_arrays(Path(path)) for path in samples)
 
         def get_next(self) -> dict[str, Any] | None:
             return next(self.feeds, None)

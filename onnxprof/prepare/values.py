@@ -1,6 +1,5 @@
 """Decides what to fill each input with."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,12 +7,15 @@ import numpy as np
 
 from onnxprof.errors import InputError
 from onnxprof.model.graph import Graph
-from onnxprof.prepare.declared import Declared, compared_with, table_rows
+from onnxprof.prepare.declared import Declared, compared_with, feeds_scales, table_rows
 from onnxprof.prepare.dimensions import STATE_INPUT
+from onnxprof.text import named
 
 Array = np.ndarray[Any, Any]
 WORDS = ("the", "quick", "model", "runs", "on", "Monday", "and", "every", "layer", "counts")
 SAMPLE_RATE = 16_000
+# A height and a width, or a depth too.
+MAX_SIZE_ELEMENTS = 3
 
 
 @dataclass(frozen=True)
@@ -31,46 +33,69 @@ def constant(value: Any, why: str = "") -> Fill:
     return Fill("constant", f"{value}{why and f' ({why})'}", (value,))
 
 
-def guess_fill(
-    each: Declared, graph: Graph, elements: int, length: int, past: int, unknown: int
-) -> Fill:
-    """`elements` is for one sample. `unknown` is the value of an integer that nothing explains."""
+@dataclass(frozen=True)
+class Facts:
+    """What is known about an input, and about the call that it is part of."""
 
-    def named(pattern: str) -> bool:
-        return bool(re.search(pattern, each.name, re.IGNORECASE))
+    # For one sample.
+    elements: int
+    length: int
+    past: int
+    # An operator whose work its values decide, if there is one.
+    steers: str
 
-    kind = each.dtype.kind
+
+@dataclass(frozen=True)
+class Choices:
+    """The values to use where nothing settles them."""
+
+    unknown_integer: int
+    size: int | None
+    sample_rate: int
+
+
+def guess_fill(each: Declared, graph: Graph, facts: Facts, choices: Choices) -> Fill:
+    def called(pattern: str) -> bool:
+        return named(each.name, pattern)
+
+    kind, past = each.dtype.kind, facts.past
     if kind == "O":
         return Fill("words", "words")
-    if named("mask") and not named("padding_mask"):
+    sized = facts.steers == "Resize" or (facts.steers and called("sizes?|shapes?|height|width|hw"))
+    if sized and choices.size and kind != "b" and facts.elements <= MAX_SIZE_ELEMENTS:
+        if not called("batch|scales?|factors?|ratios?") and not feeds_scales(graph, each.name):
+            return constant(choices.size, "a size")
+        if kind == "f":
+            return constant(1.0)
+    if called("(attention|attn|input)?masks?") and not called("padding_masks?"):
         return constant(1, "a mask")
     if kind == "b":
-        if named("cache"):
+        if called("cache"):
             return constant(past > 0, "whether there is a cache")
-        return constant(bool(unknown) and not named("padding_mask"))
+        return constant(bool(choices.unknown_integer) and not called("padding_masks?"))
     if kind == "f":
-        if named("scale|speed|temperature|ratio"):
+        if called("scales?|speeds?|temperatures?|ratios?"):
             return constant(1.0)
-        if STATE_INPUT.search(each.name) and not named("hidden_state"):
+        if called(STATE_INPUT) and not called("hidden_states?"):
             return Fill("state", "0 (a starting state)")
-        return Fill("normal", "random normal", (1.0,))
-    if named("token_type|segment"):
+        return MILD if facts.steers else Fill("normal", "random normal", (1.0,))
+    if called("token_types?|segments?"):
         return constant(0, "one segment")
-    if named("position"):
+    if called("positions?"):
         return Fill("positions", f"positions from {past}", (past,))
     if rows := table_rows(graph, each.name):
         rows = min(rows, np.iinfo(each.dtype).max)
         return Fill("below", f"random below {rows} (the table it indexes)", (rows,))
-    if elements == 1 and (value := compared_with(graph, each.name)) is not None:
+    if facts.elements == 1 and (value := compared_with(graph, each.name)) is not None:
         return constant(value, "what the model compares it with")
-    if named(r"^sr$|sampl\w*_?rate"):
-        return constant(SAMPLE_RATE, "a sample rate")
-    if named(r"len(gth)?s?$|^len"):
-        return constant(past if named("past") else length, "a length")
+    if called(r"^sr$|sampl[a-z]*_?rate"):
+        return constant(choices.sample_rate, "a sample rate")
+    if called(r"(seq)?len(gth)?s?$|^len(gth)?s?"):
+        return constant(past if called("past") else facts.length, "a length")
     if each.dtype.itemsize == 1:
         top = np.iinfo(each.dtype).max + 1
         return Fill("below", f"random below {top}", (top,))
-    return constant(unknown)
+    return constant(choices.unknown_integer)
 
 
 def given_fill(each: Declared, values: tuple[Any, ...], shape: list[int]) -> Fill:

@@ -1,26 +1,19 @@
 """A workload: everything about a model's inputs but the batch size."""
 
-import itertools
 import math
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from onnxprof.errors import InputError, choices
-from onnxprof.model.model import Model
-from onnxprof.prepare.declared import Declared, declared_inputs, steering_inputs
-from onnxprof.prepare.dimensions import STATE_INPUT, Dimension, assign_dimensions
-from onnxprof.prepare.values import MILD, SAMPLE_RATE, Fill, generate, given_fill, guess_fill
+from onnxprof.prepare.declared import Declared
+from onnxprof.prepare.dimensions import Dimension
+from onnxprof.prepare.values import SAMPLE_RATE, Fill, generate
 from onnxprof.results.case import Phase
 from onnxprof.results.recording import Input
-from onnxprof.results.settings import Settings
 
 SEQUENCE_ITEMS = 3
-# A model with a state takes its signal in frames: 32 ms at 16 kHz.
-STREAMING_SAMPLES = 512
 
 
 @dataclass(frozen=True)
@@ -35,18 +28,11 @@ class Guess:
     unknown_integer: int = 1
     trust_names: bool = True
     batched: bool = True
-
-
-GUESSES = (
-    Guess(),
-    *(Guess(image=size, volume=size // 4) for size in (256, 640, 512, 64, 32, 28)),
-    *(Guess(sequence=size, samples=size) for size in (64, 16, 512)),
-    *(Guess(samples=size) for size in (4096, 1024, 256)),
-    Guess(channels=1),
-    Guess(unknown_integer=0),
-    Guess(trust_names=False),
-    Guess(batched=False),
-)
+    # For an input whose values are the size of a result. None treats it like any other.
+    size_value: int | None = 640
+    sample_rate: int = SAMPLE_RATE
+    # The sizes that the model's metadata or config files give, by the dimension's label.
+    stated: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,6 +51,8 @@ class Feed:
     sizes: list[int]
     fill: Fill | None
     data: Any = None
+    # As in `Input`.
+    guessed: tuple[str, ...] = ()
 
     @property
     def batch_axis(self) -> int | None:
@@ -81,6 +69,7 @@ class Workload:
     default_batch: int = 1
     fixed_batch: int | None = None
     warnings: list[str] = field(default_factory=list)
+    guess: Guess = Guess()
 
     @property
     def batch_axes(self) -> dict[str, int]:
@@ -95,7 +84,7 @@ class Workload:
 
     def without_batch(self) -> "Workload":
         """The same inputs, with what was taken for a fixed batch axis as an ordinary one."""
-        batch = self.fixed_batch or 1
+        batch = self.fixed_batch or self.default_batch
         feeds = [
             replace(
                 feed,
@@ -106,7 +95,7 @@ class Workload:
             )
             for feed in self.feeds
         ]
-        return Workload(feeds, warnings=self.warnings)
+        return Workload(feeds, warnings=self.warnings, guess=self.guess)
 
     def shapes(self, batch: int) -> dict[str, list[int]]:
         return {feed.declared.name: feed.shape(batch) for feed in self.feeds}
@@ -142,6 +131,7 @@ class Workload:
                 shape=feed.shape(batch),
                 values=feed.fill.description if feed.fill else "your data",
                 flags=_flags(feed),
+                guessed=feed.guessed,
             )
             for feed in self.feeds
         ]
@@ -169,165 +159,3 @@ def _flags(feed: Feed) -> str:
     if feed.fill.kind == "constant":
         flags[f"--value {shlex.quote(feed.declared.name + '=V')}"] = None
     return " ".join(flags) or "--inputs FILE.npz (its size is fixed)"
-
-
-class InputPlanner:
-    """Makes a model's workloads from its graph, the user's flags and the user's data."""
-
-    def __init__(self, model: Model, settings: Settings, data: dict[str, Any]) -> None:
-        self._graph = model.graph
-        self._settings = settings
-        self._data = data
-        self._inputs = declared_inputs(model)
-        names = [each.name for each in self._inputs]
-        for flag, given in (("--shape", settings.shape), ("--value", settings.value)):
-            for name in given:
-                if name not in names:
-                    raise InputError(f"{flag}: {name} is not an input. {choices(name, names)}")
-                if name in data:
-                    raise InputError(f"{name} is set by both {flag} and --inputs. Drop one.")
-        self._shapes = {name: list(shape) for name, shape in settings.shape.items()}
-        for name, value in data.items():
-            self._shapes[name] = list(np.shape(value[0] if isinstance(value, list) else value))
-        self._steering = steering_inputs(model.graph, names)
-        self._streaming = any(STATE_INPUT.search(name) for name in names)
-        self.roles = {
-            axis.label: axis.role
-            for axes in self._axes(Guess()).values()
-            for axis in reversed(axes)
-            if axis.size is None
-        }
-        for name in settings.dim:
-            if self.roles.get(name, "total") == "total":
-                free = [label for label, role in self.roles.items() if role != "total"]
-                raise InputError(f"--dim: {name} is not a free dimension. {choices(name, free)}")
-
-    def _axes(self, guess: Guess) -> dict[str, list[Dimension]]:
-        ranks = {name: len(shape) for name, shape in self._shapes.items()}
-        return assign_dimensions(self._inputs, self._graph, ranks, guess.trust_names, guess.batched)
-
-    def batches(self) -> tuple[int, ...]:
-        """The batch sizes asked for, by `--batch` or by the batch axis's own name."""
-        named = [sizes for name, sizes in self._settings.dim.items() if self.roles[name] == "batch"]
-        if named and (self._settings.batch or 0 in named[0]):
-            raise InputError("--dim names the batch axis. Give the sizes with --batch instead.")
-        return named[0] if named else self._settings.batch
-
-    def points(self) -> list[Point]:
-        swept = {n: sizes for n, sizes in self._settings.dim.items() if self.roles[n] != "batch"}
-        grid = [tuple(zip(swept, at, strict=True)) for at in itertools.product(*swept.values())]
-        set_roles = {self.roles[name] for name in swept}
-        axes = self._axes(Guess())
-        given_roles = {axis.role for name in self._shapes for axis in axes[name]}
-        if "past" not in self.roles.values() or "past" in given_roles:
-            return [Point(dims) for dims in grid]
-        if {"past", "sequence"} <= set_roles:
-            return [Point(dims) for dims in grid]
-        decode = [Point(dims, "decode") for dims in grid]
-        if "sequence" not in {self.roles[label] for label in self.roles if "encoder" not in label}:
-            return decode
-        prefill = [
-            Point(tuple(dim for dim in dims if self.roles[dim[0]] != "past"), "prefill")
-            for dims in grid
-        ]
-        return list(dict.fromkeys(prefill)) + ([] if "sequence" in given_roles else decode)
-
-    def candidates(self, point: Point) -> Iterator[tuple[Guess, Workload]]:
-        """Plausible workloads, the likeliest first."""
-        seen = []
-        for guess in GUESSES:
-            if guess.trust_names or not point.dims:
-                workload = self.workload(point, guess)
-                if (described := workload.describe(workload.default_batch)) not in seen:
-                    seen.append(described)
-                    yield guess, workload
-
-    def workload(self, point: Point, guess: Guess) -> Workload:
-        if guess.samples is None:
-            guess = replace(guess, samples=STREAMING_SAMPLES if self._streaming else SAMPLE_RATE)
-        axes = self._axes(guess)
-        sizes = self._label_sizes(axes, point, guess)
-        all_axes = [axis for own in axes.values() for axis in own]
-        lengths = [sizes[a.label] for a in all_axes if a.role in ("sequence", "samples")]
-        past = next((sizes[axis.label] for axis in all_axes if axis.role == "past"), 0)
-        # With nothing free, a length most likely refers to the first input's second axis.
-        lengths += [own[1].size or 1 for own in axes.values() if len(own) > 1]
-        feeds, steering = [], []
-        for each in self._inputs:
-            own = self._sizes(each, axes[each.name], sizes, point)
-            fill = None
-            if each.name in self._settings.value:
-                fill = given_fill(each, self._settings.value[each.name], own)
-            elif each.name not in self._data:
-                length = lengths[0] if lengths else 1
-                unknown = guess.unknown_integer
-                fill = guess_fill(each, self._graph, math.prod(own), length, past, unknown)
-                if op := self._steering.get(each.name):
-                    fill = MILD if fill.kind == "normal" else fill
-                    steering.append(f"{each.name} (read by {op})")
-            feeds.append(Feed(each, axes[each.name], own, fill, self._data.get(each.name)))
-        fixed = next((axis.size for axis in all_axes if axis.role == "batch" and axis.size), None)
-        given = [
-            self._shapes[feed.declared.name][feed.batch_axis]
-            for feed in feeds
-            if feed.declared.name in self._shapes and feed.batch_axis is not None
-        ]
-        if 0 in given:
-            raise InputError("An input was given with a batch of 0. Give at least one sample.")
-        # A file with a fixed batch takes the user's samples that many at a time.
-        default = fixed if fixed and self._data else next(iter(given), fixed or 1)
-        warning = (
-            f"The work depends on the guessed values of {', '.join(steering)}. "
-            "Set them with --value or --inputs."
-        )
-        return Workload(feeds, default, fixed, [warning] if steering else [])
-
-    def _label_sizes(
-        self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
-    ) -> dict[str, int]:
-        """The user's sizes, which other inputs with the same labels follow, then the guesses."""
-        sizes = dict(point.dims)
-        for name, shape in self._shapes.items():
-            for axis, size in zip(axes[name], shape, strict=False):
-                sizes.setdefault(axis.label, size)
-        free = [axis for own in axes.values() for axis in own if axis.size is None]
-        tokens = [
-            a.label for a in free if a.role == "sequence" and "encoder" not in a.label.lower()
-        ]
-        for axis in free:
-            if axis.role not in ("batch", "past", "total"):
-                sizes.setdefault(axis.label, getattr(guess, axis.role))
-        # Decoding adds one token to a cache that holds the prompt.
-        prompt = sizes[tokens[0]] if tokens else guess.sequence
-        if point.phase == "decode":
-            sizes |= dict.fromkeys(tokens, 1)
-        past = 0
-        for axis in free:
-            if axis.role == "past":
-                past = sizes.setdefault(axis.label, prompt if point.phase == "decode" else 0)
-        total = past + (sizes[tokens[0]] if tokens else 1)
-        return {axis.label: total for axis in free if axis.role == "total"} | sizes
-
-    def _sizes(
-        self, each: Declared, axes: list[Dimension], sizes: dict[str, int], point: Point
-    ) -> list[int]:
-        own = [
-            1 if axis.role == "batch" else sizes[axis.label] if axis.size is None else axis.size
-            for axis in axes
-        ]
-        if (given := self._shapes.get(each.name)) is None:
-            return own
-        swept = dict(point.dims)
-        settled = [axis.role == "fixed" or axis.label in swept for axis in axes]
-        if len(given) != len(own) or any(
-            fixed and a != b for fixed, a, b in zip(settled, given, own, strict=True)
-        ):
-            expected = [
-                size if f else a.label for a, size, f in zip(axes, own, settled, strict=True)
-            ]
-            raise InputError(
-                f"{each.name} was given the shape {given}, but the model"
-                f"{' and --dim' if swept else ''} need [{', '.join(map(str, expected))}]. "
-                "Change the shape to match."
-            )
-        return [1 if axis.role == "batch" else n for axis, n in zip(axes, given, strict=True)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import interval, number, small
+from onnxprof.analysis.wording import interval, number, percent, small
 from onnxprof.report.summary import Table
 
 MOST_INPUTS = 8
@@ -19,6 +19,8 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
         "samples/s": map(number, rows["samples_per_s"]),
         "no copies ms": map(number, rows["without_copies_ms"]),
         "error": map(small, rows["output_error"]),
+        "cosine": (number(each, 5) for each in rows["cosine"]),
+        "top-1": map(percent, rows["top1_agreement"]),
         "<status": rows["status"].replace("ok", ""),
     }
 

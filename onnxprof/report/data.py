@@ -34,7 +34,7 @@ def json_text(view: View, folder: str | None) -> str:
         "kind": view.recording.kind,
         "folder": folder,
         "findings": view.summary.headlines + view.summary.finding_texts(),
-        "notes": view.summary.notes,
+        "notes": view.summary.warnings + view.summary.notes,
         **{name: records(frame(view.tables)) for name, frame in view.frames.items()},
         **view.documents(),
     }

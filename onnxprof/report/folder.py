@@ -92,9 +92,11 @@ class Folder:
         self._set_aside([file for file in self.result_files() if file.name in EXPORT_FILES])
 
     def write(self, name: str, content: bytes | str | Path) -> Path:
-        """Write text or bytes, or copy a file, into the folder."""
+        """Write text or bytes, or copy a file or a folder, into the folder."""
         if not self._opened:
             self._open()
+        if isinstance(content, Path) and content.is_dir():
+            return Path(shutil.copytree(content, self.path / name, dirs_exist_ok=True))
         with atomically(self.path / name) as partial:
             if isinstance(content, Path):
                 shutil.copyfile(content, partial)
@@ -130,9 +132,9 @@ def folder_for(
     if resume is not None and (out is None or Path(out).resolve() == _folder_of(resume).resolve()):
         return Folder(_folder_of(resume), name, update=True)
     folder = Folder(None if out is None else Path(out), name)
-    taken = {file.resolve() for file in folder.result_files() if file.suffix == ".onnx"}
-    for model in models:
-        if isinstance(model, str | os.PathLike) and Path(model).resolve() in taken:
+    taken = [file.resolve() for file in folder.result_files() if file.suffix in (".onnx", "")]
+    for model in (Path(each) for each in models if isinstance(each, str | os.PathLike)):
+        if any(map(model.resolve().is_relative_to, taken)):
             raise InputError(
                 f"{model} is part of the result in {out}, which a new one would move aside. "
                 "Choose another folder with --out."

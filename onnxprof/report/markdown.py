@@ -25,7 +25,7 @@ def _table(table: Table) -> str:
 def markdown(summary: Summary) -> str:
     blocks = [
         f"### {_escaped(summary.title)}",
-        *map(_escaped, summary.headlines),
+        *map(_escaped, [*summary.warnings, *summary.headlines]),
         "\n".join(f"- {_escaped(text)}" for text in summary.finding_texts()),
         *map(_table, [*summary.overview, *summary.details]),
         "\n".join(f"- {_escaped(text)}" for text in [*summary.problems, *summary.notes]),

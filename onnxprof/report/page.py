@@ -13,7 +13,7 @@ from markupsafe import Markup
 from onnxprof.analysis.tables import Tables
 from onnxprof.report import page_tables
 from onnxprof.report.case_tables import input_table
-from onnxprof.report.charts import case
+from onnxprof.report.charts import case, samples
 from onnxprof.report.charts.canvas import Chart, inline_svg
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import View
@@ -74,6 +74,7 @@ def report_html(view: View) -> str:
             summary=view.summary,
             recording=view.recording,
             charts_heading=view.charts_heading,
+            code_heading=view.code_heading,
             figures=figures(view.charts() if has_latency else []),
             more_tables=view.report_tables(),
             options=list(zip(tables.labels, tables.cases["status"], strict=True)),
@@ -92,6 +93,8 @@ def _case_charts(tables: Tables, index: int) -> list[Chart]:
     if index in tables.timed and not tables.measurements[index].operator:
         charts.append(case.layers(tables, index))
         charts += [case.roofline(tables, index)] if len(case.rated(tables, index)) else []
+    if tables.measurements[index].samples_ms():
+        charts.append(samples.spread(tables, index))
     if len(tables.measurements[index].turns) > 1:
         charts.append(case.timeline(tables, index))
     return charts

@@ -8,6 +8,7 @@ from onnxprof.analysis.tables import Tables
 from onnxprof.errors import InputError, choices
 from onnxprof.report.charts import case as one_case
 from onnxprof.report.charts import sweep
+from onnxprof.report.charts.samples import spread
 from onnxprof.results.sweeps import series
 
 
@@ -56,6 +57,11 @@ class Plots:
         """Each kernel's rate against the measured ceilings."""
         able = [index for index in self._tables.timed if len(one_case.rated(self._tables, index))]
         return one_case.roofline(self._tables, self._index(case, able, "rates"))
+
+    def samples(self, case: int | str | None = None) -> Figure:
+        """The latency of each of your samples."""
+        able = [index for index, m in enumerate(self._tables.measurements) if m.samples_ms()]
+        return spread(self._tables, self._index(case, able, "samples"))
 
     def timeline(self, case: int | str | None = None) -> Figure:
         """The calls' latencies as the run went on."""

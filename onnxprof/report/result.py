@@ -59,6 +59,11 @@ class Profile:
         return self._tables.patterns.copy()
 
     @property
+    def samples(self) -> pd.DataFrame:
+        """The latency of each of your samples, where they made more than one call."""
+        return self._tables.samples.copy()
+
+    @property
     def scaling(self) -> pd.DataFrame:
         """The fixed cost and the cost per unit of the model, each type and each kernel."""
         return scaling_table(self._tables)

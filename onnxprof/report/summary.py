@@ -35,6 +35,8 @@ class Table:
 class Summary:
     title: str
     conditions: str
+    # What makes the figures mislead. It is shown before any of them.
+    warnings: list[str] = field(default_factory=list)
     headlines: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     # The answer, and then the tables that back it up.

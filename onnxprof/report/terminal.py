@@ -52,6 +52,8 @@ def draw_table(table: Table) -> list[RenderableType]:
 
 def draw(summary: Summary) -> Group:
     parts: list[RenderableType] = [_text(summary.title, "bold"), _text(summary.conditions, "dim")]
+    if summary.warnings:
+        parts += ["", *(_text(line, "yellow") for line in summary.warnings)]
     if summary.headlines:
         parts += ["", *(_text(line, "bold") for line in summary.headlines)]
     parts += _list("Findings", summary.finding_texts())

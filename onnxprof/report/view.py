@@ -9,7 +9,7 @@ from typing import Any, ClassVar, get_args
 
 import pandas as pd
 
-from onnxprof.analysis.caveats import MODEL_CHECKS, busy_warning, caveats
+from onnxprof.analysis.caveats import MODEL_CHECKS, busy_warning, caveats, guess_warning
 from onnxprof.analysis.tables import Tables
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.summary import Summary, Table, conditions, problems
@@ -22,10 +22,10 @@ Frames = dict[str, Callable[[Tables], pd.DataFrame]]
 class View:
     # The CSV files by name, and the other files that a result of this kind can have.
     frames: ClassVar[Frames] = {
-        name: attrgetter(name) for name in ("cases", "kernels", "op_types", "modules", "patterns")
+        name: attrgetter(name) for name in "cases kernels op_types modules patterns samples".split()
     }
     file_names: ClassVar[tuple[str, ...]] = ()
-    charts_heading = "Charts"
+    charts_heading, code_heading = "Charts", "To reproduce it"
     checks = MODEL_CHECKS
 
     def __init__(self, recording: Recording, files: Iterable[Path] = ()) -> None:
@@ -37,6 +37,7 @@ class View:
         summary = Summary(
             some((source.name for source in self.recording.sources), 4),
             conditions(self.tables),
+            warnings=guess_warning(self.tables),
             problems=problems(self.tables),
             notes=caveats(self.tables, self.notes(), self.checks),
         )

@@ -33,7 +33,7 @@ class Axis:
         return self.limits is not None
 
 
-_LEVELS = {
+LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
@@ -57,9 +57,9 @@ AXES = (
         "opt",
         "Graph optimisation: none, basic, extended, all (default).",
         label="opt {}".format,
-        choices=tuple(_LEVELS),
+        choices=tuple(LEVELS),
         default="all",
-        session_options=lambda level: {"graph_optimization_level": _LEVELS[level]},
+        session_options=lambda level: {"graph_optimization_level": LEVELS[level]},
     ),
     Axis(
         "batch",

@@ -25,13 +25,17 @@ CASES = _columns(
     "raw_kernels_ms macs:count timing output_error host variant dims remainder_ms "
     "without_copies_ms peak_device_mb integer_share inserted_share unknown_share costed_share "
     "rounds:count calls:count inference_s runtime busy_share method call_ms copy_in_ms copy_out_ms "
-    "idle_ms tweaks"
+    "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count"
 ) | {axis.name: COUNT if axis.numeric else None for axis in AXES}
 KERNELS = _columns(
     "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "
     "share macs:count flops:count bytes:count spread_ms resolved launch_ms read_bytes:count "
     "written_bytes:count parameter_bytes:count gflops_per_s gb_per_s bound ceiling_share lost_ms "
     "arithmetic implementation within pattern device_kernels"
+)
+SAMPLES = _columns("case sample shapes latency_ms share")
+SESSIONS = _columns(
+    "model calls:count total_ms share loads:count load_ms provider threads:count replayed_ms inputs"
 )
 OP_TYPES = _columns("case op_type count time_ms share")
 PATTERNS = _columns("case pattern count time_ms share")

@@ -4,6 +4,7 @@ Saved files must open in every later release. A new field needs a default. Any o
 a new `FORMAT_VERSION`, a migration in `storage.py` and a fixture in `tests/fixtures/`.
 """
 
+import statistics
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -14,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onnxprof.results.case import Case
+from onnxprof.results.program import Program
 from onnxprof.results.settings import Settings
 
 FORMAT_VERSION = 2
@@ -21,7 +23,7 @@ FORMAT_VERSION = 2
 LEAST_CLEAN_TURNS = 4
 
 # Each kind of result is shown by the module of the same name in `report/kinds/`.
-Kind = Literal["profile", "compare", "tune", "ops"]
+Kind = Literal["profile", "compare", "tune", "ops", "run"]
 Timing = Literal["host", "device", "synchronised", "launch"]
 Origin = Literal["model", "inserted", "unknown"]
 
@@ -59,6 +61,9 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     disturbed: list[int] | None = None
     # The time to copy the inputs to the device and the outputs back, each measured by itself.
     copies_ms: tuple[float, float] | None = None
+    # With many samples, each of `calls_ms` is the weighted mean of one pass through the timed ones.
+    # This holds the single calls of each pass.
+    samples_ms: list[list[float]] = []
 
     @property
     def clean_ms(self) -> list[float]:
@@ -125,6 +130,8 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     read_bytes: int | None = None
     written_bytes: int | None = None
     parameter_bytes: int | None = None
+    # Its time in the quickest sample and in the slowest, less the cost of any clocks.
+    extremes_us: tuple[float, float] | None = None
 
 
 class Input(Struct, frozen=True):
@@ -135,6 +142,17 @@ class Input(Struct, frozen=True):
     shape: list[int] | None
     values: str
     flags: str
+    # What was guessed about it that decides how much work is done.
+    guessed: tuple[str, ...] = ()
+
+
+class Sample(Struct, frozen=True):
+    """One call's worth of the user's data. Its values are never recorded."""
+
+    name: str
+    shapes: str
+    # The share of all calls that it stands for. It is 0 if another sample is timed in its place.
+    weight: float
 
 
 class Operator(Struct, frozen=True, omit_defaults=True):
@@ -184,12 +202,39 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     disturbed_turns: int = 0
     # The name and type of each layer that no kernel computes.
     folded: Sequence[tuple[str, str]] = []
+    # The places among the timed samples of the two that a kernel's `extremes_us` are for.
+    extremes: tuple[int, int] | None = None
     output_error: float | None = None
+    cosine: float | None = None
+    top1: float | None = None
+    # How many of the user's samples those three were measured on. With 0, inputs were generated.
+    error_samples: int | None = None
+    # How many samples the user gave, and if they made more than one call, those calls.
+    given_samples: int | None = None
+    samples: Sequence[Sample] = []
     operator: Operator | None = None
 
     @property
     def may_run(self) -> bool:
         return self.status in (Status.PENDING, Status.OK)
+
+    @property
+    def timed_samples(self) -> list[Sample]:
+        return [sample for sample in self.samples if sample.weight]
+
+    @property
+    def shapes_vary(self) -> bool:
+        return len({sample.shapes for sample in self.timed_samples}) > 1
+
+    def samples_ms(self) -> list[float]:
+        """The median of each timed sample. Disturbed passes count only if there are no others."""
+        passes = [
+            (index in (turn.disturbed or ()), times)
+            for turn in self.turns
+            for index, times in enumerate(turn.samples_ms)
+        ]
+        chosen = [times for disturbed, times in passes if not disturbed] or [t for _, t in passes]
+        return [statistics.median(column) for column in zip(*chosen, strict=True)]
 
     def failed(self, reason: str, fault: Fault | None = None) -> Self:
         return replace(self, status=Status.FAILED, reason=reason, fault=fault)
@@ -294,6 +339,7 @@ class Recording(Struct, kw_only=True):
     pairs: list[tuple[int, int]] = []
     paired: bool = True
     search: Search | None = None
+    program: Program | None = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -82,6 +82,10 @@ def _check(recording: Recording) -> None:
     search = recording.search
     indices = [index for pair in recording.pairs for index in pair]
     indices += [search.default or 0, search.best or 0, search.nearest_miss or 0] if search else []
+    for use in recording.program.uses if recording.program else ():
+        indices += [use.replay or 0, use.batched or 0]
+    if (recording.kind == "run") != bool(recording.program):
+        raise msgspec.ValidationError("its kind does not match what it holds")
     if not recording.measurements:
         raise msgspec.ValidationError("it holds no cases")
     if not all(0 <= index < len(recording.measurements) for index in indices):
@@ -89,6 +93,9 @@ def _check(recording: Recording) -> None:
     for measurement in recording.measurements:
         if not all(turn.calls_ms and min(turn.calls_ms) > 0 for turn in measurement.turns):
             raise msgspec.ValidationError("a turn has no calls, or a time that is not above 0")
+        passes = [times for turn in measurement.turns for times in turn.samples_ms]
+        if {len(times) for times in passes} - {len(measurement.timed_samples)}:
+            raise msgspec.ValidationError("its turns disagree on the number of samples")
         lengths = {len(kernel.turns_us) for kernel in measurement.kernels}
         if lengths and (turns := measurement.probes or measurement.clockings):
             lengths.add(len(turns))

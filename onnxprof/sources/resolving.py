@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,9 @@ from onnxprof.model.model import save_whole
 from onnxprof.results.recording import Source
 from onnxprof.results.settings import Settings
 from onnxprof.sources import zoo
+from onnxprof.sources.hub import download, hub_files, is_hub
+from onnxprof.sources.naming import name_of, onnx_files
+from onnxprof.text import some
 
 EXPORT_TOLERANCE = 1e-3
 
@@ -36,11 +39,12 @@ def resolve(
     """Files are checked before anything is exported, so that a mistake is refused at once."""
     if not models:
         raise InputError("Name a model: a torchvision name such as resnet18, or an .onnx file.")
+    models = [each for model in models for each in expanded(model)]
     for model in models:
-        if isinstance(model, str | os.PathLike) and not _is_name(model):
+        if isinstance(model, str | os.PathLike) and not _is_name(model) and not is_hub(model):
             path = Path(model)
             if not path.is_file():
-                problem = "is a folder" if path.is_dir() else "does not exist"
+                problem = "is a folder with no .onnx file" if path.is_dir() else "does not exist"
                 raise InputError(f"{path} {problem}. Give an .onnx file or a torchvision name.")
             external_files(read_model(path), path)
     if examples is not None and all(
@@ -52,6 +56,26 @@ def resolve(
     return _with_distinct_names([_resolve(model, settings, context, examples) for model in models])
 
 
+def resolve_each(
+    models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
+) -> list[Source]:
+    """For a command that needs exactly one model from each that it was given."""
+    found = [expanded(model) for model in models]
+    for model, files in zip(models, found, strict=True):
+        if len(files) > 1:
+            raise InputError(f"{model} holds {len(files)} models. Name one: {some(files, 8)}.")
+    return resolve([files[0] for files in found], settings, context, examples)
+
+
+def expanded(model: Any) -> list[Any]:
+    """A folder or a repository stands for the models in it."""
+    if is_hub(model):
+        return hub_files(model)
+    if isinstance(model, str | os.PathLike) and Path(model).is_dir():
+        return list(map(str, onnx_files(Path(model)))) or [model]
+    return [model]
+
+
 def _is_name(model: Any) -> bool:
     return isinstance(model, str) and zoo.is_model_name(model)
 
@@ -60,9 +84,12 @@ def _resolve(model: Any, settings: Settings, context: Context, examples: Any) ->
     if _is_name(model):
         name, given = model.lower().replace("-", "_"), model
         path = _cached_export(name, settings.weights, context)
+    elif is_hub(model):
+        context.progress(f"Downloading {model}", None)
+        name, given = name_of(path := download(model)), model
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
-        name, given = path.stem, str(path)
+        name, given = name_of(path), str(path)
     else:
         path = Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx"
         name, given = _save_object(model, examples, path, context), ""
@@ -93,12 +120,12 @@ def _save_object(model: Any, examples: Any, path: Path, context: Context) -> str
             f"{type(model).__name__}."
         )
     if examples is None:
-        raise InputError("A torch.nn.Module needs example_inputs: a tensor, or a tuple of them.")
+        raise InputError("A torch.nn.Module needs example_inputs: a tensor, a tuple or a dict.")
     from onnxprof.sources.torch_export import export_module
 
     context.progress(f"Exporting {type(model).__name__}", None)
-    several = isinstance(examples, tuple | list)
-    export_module(model, list(examples) if several else [examples], path, "the module's own")
+    several = isinstance(examples, tuple | list | Mapping)
+    export_module(model, examples if several else [examples], path, "the module's own")
     _check_export(path, context)
     return type(model).__name__
 

@@ -1,10 +1,11 @@
 """Exports PyTorch modules with their BatchNorm layers and module names intact."""
 
 import contextlib
+import inspect
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,22 +39,29 @@ def _quietly_in_eval_mode(module: Any) -> Iterator[None]:
             each.training = training
 
 
-def export_module(module: Any, examples: Sequence[Any], path: Path, weights: str) -> None:
+def export_module(
+    module: Any, given: Sequence[Any] | Mapping[str, Any], path: Path, weights: str
+) -> None:
     """Write the model, with a dynamic first axis, and the arrays to check it against."""
-    examples = [torch.as_tensor(example) for example in examples]
-    # The exporter takes a size of 1 for a constant.
-    doubled = tuple(torch.cat([x, x]) if x.ndim and len(x) == 1 else x for x in examples)
-    dynamic = tuple({0: torch.export.Dim.AUTO} if x.ndim else None for x in examples)
+    keywords: dict[str, Any] = {}
+    if isinstance(given, Mapping):
+        keywords = _in_signature_order(module, given)
+        examples = [x for x in keywords.values() if isinstance(x, torch.Tensor)]
+    else:
+        examples = [torch.as_tensor(example) for example in given]
+    positional = () if keywords else tuple(examples)
+    dynamic = {name: _free_batch(x) for name, x in keywords.items()}
     with _quietly_in_eval_mode(module):
         try:
-            expected = torch.utils._pytree.tree_leaves(module(*examples))
+            expected = torch.utils._pytree.tree_leaves(module(*positional, **keywords))
             # The default optimiser folds BatchNorm away, and names the convolution after it.
             program = torch.onnx.export(
                 module,
-                doubled,
+                tuple(map(_doubled, positional)),
+                kwargs={name: _doubled(x) for name, x in keywords.items()},
                 dynamo=True,
                 optimize=False,
-                dynamic_shapes=dynamic,
+                dynamic_shapes=dynamic or tuple(map(_free_batch, positional)),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -75,6 +83,24 @@ def export_module(module: Any, examples: Sequence[Any], path: Path, weights: str
     results = [y.cpu().numpy() for y in expected if isinstance(y, torch.Tensor)]
     np.savez(path.with_name(CHECK_OUTPUTS), *results)
     save_whole(proto, path)
+
+
+def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The exported inputs then have this order. Flags, such as `use_cache`, stay as they are."""
+    order = [name for name in inspect.signature(module.forward).parameters if name in given]
+    return {
+        name: torch.as_tensor(given[name]) if np.ndim(given[name]) else given[name]
+        for name in dict.fromkeys([*order, *given])
+    }
+
+
+def _doubled(x: Any) -> Any:
+    """The exporter takes a size of 1 for a constant."""
+    return torch.cat([x, x]) if np.ndim(x) and len(x) == 1 else x
+
+
+def _free_batch(x: Any) -> Any:
+    return {0: torch.export.Dim.AUTO} if np.ndim(x) else None
 
 
 def _name_after_modules(graph: onnx.GraphProto, leaves: set[str]) -> None:

@@ -9,8 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxprof.errors import InputError
 from onnxprof.model.model import open_model
 from onnxprof.prepare.declared import declared_inputs
+from onnxprof.prepare.guessing import InputPlanner
 from onnxprof.prepare.user_data import read_inputs
-from onnxprof.prepare.workload import Guess, InputPlanner
+from onnxprof.prepare.workload import Guess
 from onnxprof.results.settings import make_settings
 from tests import graphs
 from tests.graphs import INT64, Net
@@ -20,7 +21,7 @@ from tests.running import quick
 def planned(model, batch=2, data=None, **options):
     """The arrays that each point of the sweep would be fed."""
     opened = open_model(graphs.save(model, Path("model.onnx")), "model", Path())
-    given = read_inputs(Path(data), declared_inputs(opened)) if data else {}
+    given = read_inputs(Path(data), declared_inputs(opened))[0].arrays if data else {}
     planner = InputPlanner(opened, make_settings(options), given)
     return [planner.workload(point, Guess()).arrays(batch) for point in planner.points()]
 

@@ -53,8 +53,10 @@ def test_a_recorded_measurement_cannot_be_changed():
 
 
 def test_every_format_version_has_fixtures_of_every_kind():
-    kinds = ("compare", "ops", "profile", "tune")
-    expected = [f"format-{v}/{kind}" for v in range(1, FORMAT_VERSION + 1) for kind in kinds]
+    # The version that each kind first had.
+    kinds = {"compare": 1, "ops": 1, "profile": 1, "run": 2, "tune": 1}
+    versions = range(1, FORMAT_VERSION + 1)
+    expected = [f"format-{v}/{kind}" for v in versions for kind in kinds if v >= kinds[kind]]
     assert [f"{path.parent.name}/{path.stem}" for path in SAVED] == expected
 
 

@@ -15,6 +15,7 @@ from onnxprof.report.folder import Folder, folder_for
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, encode
+from onnxprof.sources.naming import name_of
 
 # Saving is put off for this many times as long as it took, so that it never dominates a run.
 SAVE_PAUSE = 20
@@ -42,7 +43,8 @@ class Run:
         """An interrupt ends the block quietly and marks the recording, if anything was measured."""
         recording.command = recording.command or self.typed
         if self.typed or self.out is not None or resume is not None:
-            self.folder = folder_for(name, self.out, models, resume)
+            used = [*models, recording.settings.inputs]
+            self.folder = folder_for(name, self.out, used, resume)
         self.scratch = tempfile.TemporaryDirectory(prefix="onnxprof-")
         scratch = Path(self.scratch.name)
         try:
@@ -51,7 +53,7 @@ class Run:
             yield Context(scratch, self.progress, self.notice, lambda: self.save(recording))
             recording.interrupted = False
         except BaseException as error:
-            measured = any(m.turns for m in recording.measurements)
+            measured = recording.program or any(m.turns for m in recording.measurements)
             if not (measured and isinstance(error, KeyboardInterrupt)):
                 self.scratch.cleanup()
                 raise
@@ -73,7 +75,7 @@ class Run:
 
 def stem(model: Any) -> str:
     """What a new result folder is named after."""
-    return Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+    return name_of(Path(model)) if isinstance(model, str | os.PathLike) else "model"
 
 
 def _remove_all_but(scratch: Path, needed: list[Path]) -> None:

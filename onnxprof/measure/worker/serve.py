@@ -22,7 +22,8 @@ import onnxruntime as ort  # noqa: E402
 from . import clock_op, clocked, device, sessions  # noqa: E402
 from .activity import Activity  # noqa: E402
 from .arrays import load_arrays, save_arrays  # noqa: E402
-from .timing import time_ms, timed  # noqa: E402
+from .feeds import Feeds, survey  # noqa: E402
+from .timing import time_ms  # noqa: E402
 
 
 class Worker:
@@ -32,7 +33,7 @@ class Worker:
         self._session: Any = None
         self._probe: Any = None
         self._probe_feed: dict[str, Any] = {}
-        self._feed: dict[str, Any] = {}
+        self._feeds = Feeds([], [])
         self._recipe: dict[str, Any] = {}
         # For a session that replays its calls: the recipe's own way to call it, and its binding.
         self._run: Any = None
@@ -86,40 +87,52 @@ class Worker:
     def load_clocked(self, recipe: dict[str, Any]) -> None:
         self._session = None
         self._session = sessions.open_session(recipe, prepare=clock_op.register)
+        self._clocked = clocked.Turns(self._calls(), self._feeds.weights)
 
     def clock_order(self) -> list[int]:
-        """The clocks of one call, each where it first ran."""
-        return list(dict.fromkeys(clocked.one_call(self._call())[1::2]))
+        """The clocks of one pass, each where it first ran."""
+        calls = clocked.one_pass(self._calls())
+        return list(dict.fromkeys(number for call in calls for number in call[1::2]))
 
     def run_clocked(self, lead_in: int, calls: int, clocks: int, muting: bool) -> Any:
-        return clocked.turn(self._call(), lead_in, calls, clocks, muting)
+        return self._clocked.turn(lead_in, calls, clocks, muting)
 
-    def _call(self) -> Callable[[], Any]:
-        if self._run:
-            return functools.partial(self._run, self._feed)
-        return functools.partial(self._session.run, None, self._feed)
+    def clocks_of_samples(self, samples: list[int]) -> Any:
+        return self._clocked.of_samples(samples)
+
+    def _runner(self) -> Callable[[Any], Any]:
+        return self._run or functools.partial(self._session.run, None)
+
+    def _calls(self) -> list[Callable[[], Any]]:
+        return self._feeds.calls(self._runner())
 
     def ready(self) -> None:
         """Answers once the imports are done."""
 
-    def feed(self, inputs: str) -> None:
-        self._feed = load_arrays(Path(inputs))
+    def feed(self, inputs: list[str], weights: list[float] | None = None) -> None:
+        self._feeds = Feeds(inputs, weights or [1.0])
 
-    def save_outputs(self, path: str) -> None:
+    def survey(self, inputs: list[str], seconds: float) -> dict[str, Any]:
+        return survey(self._runner(), inputs, seconds)
+
+    def save_outputs(self, inputs: str, path: str) -> None:
         names = [output.name for output in self._session.get_outputs()]
-        results = self._call()()
+        results = self._runner()(load_arrays(Path(inputs)))
         save_arrays(Path(path), dict(zip(names, results, strict=True)))
+
+    def refill_caches(self) -> None:
+        self._feeds.refill_caches(self._calls())
 
     def run(self, calls: int, bound: bool = False) -> dict[str, Any]:
         """Time inference calls: whole ones, or with inputs and outputs left on the device."""
-        found = timed(self._bound.call if bound else self._call(), calls)
+        found = self._feeds.timed([self._bound.call] if bound else self._calls(), calls)
         if self._activity:
             self._activity.flush()
         return found
 
     def bind(self) -> None:
         place = self._recipe["device"], self._recipe["device_id"]
-        self._bound = device.Bound(self._session, self._feed, *place, self._replayed)
+        self._bound = device.Bound(self._session, self._feeds.arrays[0], *place, self._replayed)
 
     def finish_check(self) -> Any:
         return self._bound.finish_check()

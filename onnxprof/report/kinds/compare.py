@@ -14,7 +14,7 @@ from onnxprof.analysis.comparison import (
 )
 from onnxprof.analysis.statistics import verdict
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import factor, interval, number, small
+from onnxprof.analysis.wording import factor, interval, number, percent, small
 from onnxprof.report.charts import decisions
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.plots import Plots
@@ -56,6 +56,10 @@ class ComparisonView(View):
                 text = f"{where}{_VERDICTS[found]}: B takes {factor(estimate)} A's time."
                 summary.headlines.append(text + _cause(changes, found))
                 summary.details += [_changes(own, level, where) for level in own["level"].unique()]
+        second = self.tables.cases.iloc[[b for _, b in self.recording.pairs]]
+        second = (
+            second if self.recording.paired else second.assign(cosine=None, top1_agreement=None)
+        )
         columns = {
             "<case": pairs["pair"],
             "A ms": map(number, pairs["a_ms"]),
@@ -63,6 +67,8 @@ class ComparisonView(View):
             "B / A": map(number, pairs["ratio"]),
             "95% interval": map(interval, ratios),
             "outputs differ by": map(small, pairs["output_error"]),
+            "cosine": (number(each, 5) for each in second["cosine"]),
+            "top-1": map(percent, second["top1_agreement"]),
             "<verdict": pairs["verdict"],
         }
         summary.overview.append(Table.of("Latency", columns))

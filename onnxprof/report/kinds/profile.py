@@ -15,6 +15,7 @@ from onnxprof.report.case_tables import input_table, latency_columns
 from onnxprof.report.charts import sweep
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.result import Profile
+from onnxprof.report.sample_tables import sample_tables
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.sweeps import label_words, labels, series
@@ -52,9 +53,11 @@ class ProfileView(View):
             columns = latency_columns(tables, list(range(len(tables.ids))))
             summary.overview.append(Table.of("Latency", columns))
         groups = case_groups(tables)[:MOST_TABLES]
-        summary.details += [_op_types(tables, group) for group in groups]
+        summary.details += [op_type_table(tables, group) for group in groups]
         firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
         summary.details += [slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]]
+        sampled = [index for index in tables.measured if tables.measurements[index].samples]
+        summary.details += sample_tables(tables, sampled[0]) if sampled else []
         summary.details += growth_tables(tables, "op_type")[:1] + input_tables(tables)[:MOST_TABLES]
 
     def notes(self) -> Iterable[str]:
@@ -113,7 +116,7 @@ def _models(tables: Tables) -> Table:
     return Table.of("Models", columns)
 
 
-def _op_types(tables: Tables, group: list[int]) -> Table:
+def op_type_table(tables: Tables, group: list[int]) -> Table:
     columns = [tables.rows(tables.op_types, index).set_index("op_type") for index in group]
     times = pd.concat([column["time_ms"] for column in columns], axis=1, keys=group)
     totals = times.sum()

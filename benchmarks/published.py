@@ -1,0 +1,58 @@
+"""Published models and real data, which are made once and kept in the models' folder."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from harness import MODELS
+
+PACKAGES = ["torch", "torchaudio", "optimum-onnx[onnxruntime]", "silero-vad", "soundfile", "timm"]
+
+
+def apps(program="python"):
+    """A program in an environment that has the users' libraries, and not onnxprof."""
+    if not (folder := MODELS / "apps").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *PACKAGES], check=True)
+    return folder / "bin" / program
+
+
+def optimum_export(model, *options):
+    if not (folder := MODELS / Path(model).name).exists():
+        export = [apps("optimum-cli"), "export", "onnx", "--model", model, *options, folder]
+        subprocess.run(export, check=True, capture_output=True)
+    return folder
+
+
+def sentences(count, start=0):
+    """English prose of many lengths, from Python's own reference manual."""
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    found = re.findall(r"(?<=\. )[A-Z][a-z][A-Za-z ,;'-]{12,400}\.(?= )", text)
+    return list(dict.fromkeys(found))[start : start + count]
+
+
+def speech():
+    """About a minute of it at 16 kHz. It needs Debian's espeak-ng and sox."""
+    if not (path := MODELS / "speech.wav").exists():
+        speak = ["espeak-ng", "--stdout", " ".join(sentences(10))]
+        spoken = subprocess.run(speak, check=True, capture_output=True).stdout
+        subprocess.run(["sox", "-V1", "-", "-r", "16000", path], input=spoken, check=True)
+    return path
+
+
+def tokenised(repository, texts, folder, names=("input_ids", "attention_mask", "token_type_ids")):
+    """A folder with a sample for each text."""
+    code = (
+        "import sys, transformers; "
+        "print(transformers.AutoTokenizer.from_pretrained(sys.argv[1])(sys.argv[2:]).input_ids)"
+    )
+    done = subprocess.run([apps(), "-c", code, repository, *texts], check=True, capture_output=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, ids in enumerate(json.loads(done.stdout)):
+        arrays = [[ids], [[1] * len(ids)], [[0] * len(ids)]]
+        np.savez(folder / f"{index}.npz", **dict(zip(names, arrays, strict=False)))
+    return folder

@@ -1,0 +1,108 @@
+"""Measures how far a changed model's outputs are from the original's.
+
+One half of the user's samples may calibrate a model, and is then left out of its check.
+"""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnxprof.measure.outputs import Agreement, agreement
+from onnxprof.measure.process import WorkerError
+from onnxprof.measure.recipe import Recipe
+from onnxprof.measure.untimed import UntimedWorker
+from onnxprof.measure.worker.arrays import load_arrays, save_arrays
+from onnxprof.prepare.samples import Call, Samples, evenly
+from onnxprof.prepare.workload import Workload
+
+GENERATED_CALIBRATION_CALLS = 8
+MAX_CALIBRATION_CALLS = 256
+# The rows of one file are checked in at most this many calls.
+MOST_PARTS = 256
+
+
+@dataclass(frozen=True)
+class Check:
+    """One call to compare outputs on."""
+
+    name: str
+    inputs: Path
+    # How many of the user's samples it holds.
+    samples: int
+
+
+class Checker:
+    """Its methods may raise `WorkerError`."""
+
+    def __init__(
+        self,
+        generated: Callable[[], Workload],
+        samples: Samples | None,
+        original: Recipe,
+        worker: UntimedWorker,
+        scratch: Path,
+    ) -> None:
+        self._generated, self._samples = generated, samples
+        self._original, self._worker = original, worker
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._expected: dict[Path, Path] = {}
+
+    @cached_property
+    def _calls(self) -> list[Call]:
+        if not (samples := self._samples):
+            return []
+        fixed = self._generated().fixed_batch
+        if samples.files > 1 and not fixed:
+            return samples.calls(None)
+        calls = samples.calls(fixed or math.ceil(samples.count / MOST_PARTS))
+        try:
+            self._expect(samples.file(calls[0]))
+        except WorkerError as error:
+            if error.fatal:
+                raise
+            # What was taken for the batch axis cannot be split.
+            return samples.calls(None)
+        return calls
+
+    def _generate(self, seed: int, batch: int) -> Path:
+        if not (path := self._folder / f"generated-{seed}.npz").exists():
+            save_arrays(path, self._generated().arrays(batch, seed))
+        return path
+
+    def calibration(self) -> tuple[list[Path], str]:
+        """The inputs to calibrate on, and words for them. A lone sample is kept for the check."""
+        if self._samples and (calls := evenly(self._calls[1::2], MAX_CALIBRATION_CALLS)):
+            count = sum(len(call.rows) for call in calls)
+            return list(map(self._samples.file, calls)), f"{count} of your samples"
+        batch = self._generated().fixed_batch or 1
+        files = [self._generate(seed + 1, batch) for seed in range(GENERATED_CALIBRATION_CALLS)]
+        return files, f"{len(files) * batch} generated samples"
+
+    def checks(self, calibrated: bool) -> list[Check]:
+        if not self._samples:
+            return [Check("", self._generate(0, self._generated().default_batch), 0)]
+        used = set(evenly(self._calls[1::2], MAX_CALIBRATION_CALLS) if calibrated else ())
+        return [
+            Check(call.name, self._samples.file(call), len(call.rows))
+            for call in self._calls
+            if call not in used
+        ]
+
+    def _expect(self, inputs: Path) -> Path:
+        if inputs not in self._expected:
+            path = self._folder / f"expected-{len(self._expected)}.npz"
+            self._expected[inputs] = self._worker.save_outputs(self._original, inputs, path)
+        return self._expected[inputs]
+
+    def agreement(self, recipe: Recipe, checks: Iterable[Check]) -> Agreement | None:
+        """None if the outputs have other shapes than the original's."""
+        expected = {check.inputs: self._expect(check.inputs) for check in checks}
+
+        def both(inputs: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+            return self._worker.outputs(recipe, inputs), load_arrays(expected[inputs])
+
+        return agreement(map(both, expected))

@@ -1,0 +1,5 @@
+"""Notes the loads and calls of a running program's sessions.
+
+This package is copied into the program's environment. It needs only Python 3.8, numpy and
+onnxruntime, and it imports nothing from the rest of onnxprof.
+"""

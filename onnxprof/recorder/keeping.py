@@ -1,0 +1,121 @@
+"""Decides which calls' inputs to keep, within limits of time and of size."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from .log import Log
+from .values import arrays_of, write_sample
+
+SAMPLES = "samples"
+# For one model. Its first sample is kept even if it is larger, up to MAX_SAMPLE_BYTES.
+MAX_FILES, MAX_BYTES = 128, 128_000_000
+MAX_SAMPLE_BYTES = 256_000_000
+# For all models and processes together.
+MAX_TOTAL_BYTES, MAX_TOTAL_FILES = 1_000_000_000, 4_000
+# The share of the program's time that may go on keeping inputs.
+TIME_SHARE = 0.008
+# A write that takes longer than this, and than TIME_SHARE of its call, is made ever more rarely.
+DEAR_S = 0.001
+# Other processes' files are only counted again after this many bytes or files.
+RECOUNT_BYTES, RECOUNT_FILES = 16_000_000, 64
+
+
+@dataclass
+class ShapeClass:
+    """The calls whose shapes are all within about a fifth of each other's."""
+
+    # Where its counters are.
+    place: int
+    # It is next offered a call when it has had this many. Failed calls are never offered.
+    due: float
+    # The size of each kept file.
+    files: dict[Path, int] = field(default_factory=dict)
+
+
+class Keeper:
+    """Keeps a first sample of each class of one setup, and then a random few of each."""
+
+    def __init__(self, log: Log, sequences: list[str]) -> None:
+        self._log, self._sequences = log, sequences
+        self.classes: list[ShapeClass] = []
+        # The program's own random numbers must not change.
+        self._random = random.Random(0)
+        self._written, self._spent_s, self._last_s, self._not_before = 0, 0.0, 0.0, 0.0
+        self._uncounted, self._full = math.inf, False
+
+    def offer(self, own: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
+        """`allowed_s` is the time that may have been spent on this setup's samples by now."""
+        calls = self._log.counters[own.place]
+        # As in reservoir sampling, the chance that a call is kept falls as the calls mount up.
+        own.due = calls + self._random.expovariate(self._room() / calls)
+        # Half of the time is held back for shapes that are yet to come.
+        if self._written and self._spent_s + self._last_s > allowed_s / (2 if own.files else 1):
+            return
+        all_calls = sum(self._log.counters[each.place] for each in self.classes)
+        if all_calls < self._not_before:
+            return
+        start = perf_counter()
+        self._keep(own, feed, int(all_calls))
+        self._last_s = perf_counter() - start
+        self._spent_s += self._last_s
+        dear = self._last_s > max(DEAR_S, TIME_SHARE * call_s)
+        self._not_before = 2 * all_calls if dear else 0
+
+    def _room(self) -> int:
+        return max(MAX_FILES // len(self.classes), 1)
+
+    def _keep(self, own: ShapeClass, feed: Any, number: int) -> None:
+        try:
+            arrays = arrays_of(feed, self._sequences)
+            size = sum(array.nbytes for array in arrays.values())
+            if size > MAX_SAMPLE_BYTES:
+                raise ValueError(f"a call's inputs take over {MAX_SAMPLE_BYTES // 10**6} MB")
+            self._check_total(size)
+            # The number of the call puts the files in order.
+            path = self._log.folder / SAMPLES / f"{self._log.name}_{own.place}_{number}"
+            self._written += 1
+            write_sample(path, arrays)
+        except Exception as error:
+            own.due = math.inf
+            self._log.add((), unkept=own.place, why=str(error))
+            return
+        if len(own.files) >= self._room():
+            self._drop(own)
+        own.files[path] = size
+        self._trim()
+
+    def _check_total(self, size: int) -> None:
+        self._uncounted += max(size / RECOUNT_BYTES, 1 / RECOUNT_FILES)
+        if self._uncounted >= 1:
+            self._uncounted, sizes = 0, list(map(_size, (self._log.folder / SAMPLES).iterdir()))
+            self._full = sum(sizes) + size > MAX_TOTAL_BYTES or len(sizes) >= MAX_TOTAL_FILES
+        if self._full:
+            raise ValueError("other inputs had used up the room for them")
+
+    def _drop(self, own: ShapeClass) -> None:
+        path = self._random.choice(list(own.files))
+        del own.files[path]
+        path.unlink()
+
+    def _trim(self) -> None:
+        """The class with the most files loses one, or else the class that took the least time."""
+        while True:
+            sizes = [size for each in self.classes for size in each.files.values()]
+            if len(sizes) < 2 or (len(sizes) <= MAX_FILES and sum(sizes) <= MAX_BYTES):
+                return
+            counters = self._log.counters
+            self._drop(max(self.classes, key=lambda c: (len(c.files), -counters[c.place + 1])))
+
+
+def _size(path: Path) -> int:
+    """Another process may just have removed it."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,48 @@
+"""One process's files. They are always up to date, so even a killed program leaves a full record.
+
+`NAME.counters` is an array of doubles that is mapped into memory. `NAME.events` has a JSON object
+on each line, which says what a run of those counters is about.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+# The counters of a process, of a setup (a model with its options), and of a class of shapes.
+PROCESS = ("inside_s", "recorder_s", "first_at", "last_at")
+SETUP = tuple(
+    "loads load_s first_calls first_s new_shapes overlapped crowded bound between_s".split()
+)
+CLASS = ("calls", "total_s")
+# Past these, the rest are counted together.
+MAX_SETUPS, MAX_CLASSES = 128, 128
+_DOUBLES = len(PROCESS) + (MAX_SETUPS + 1) * (len(SETUP) + (MAX_CLASSES + 1) * len(CLASS))
+# The variables that can change how a session runs.
+_ENVIRONMENT = ("CUDA_", "ORT_", "OMP_", "ONEDNN_", "LD_LIBRARY_PATH", "PYTHONPATH")
+
+
+class Log:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.name = folder, f"{os.getpid()}-{os.urandom(4).hex()}"
+        with (folder / f"{self.name}.counters").open("w+b") as file:
+            # Real zeros, not a hole: on a full disk, writing to a mapped hole kills the process.
+            file.write(bytes(8 * _DOUBLES))
+            file.flush()
+            self.counters = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
+        self._used = 0
+        env = {key: text for key, text in os.environ.items() if key.startswith(_ENVIRONMENT)}
+        # Counters hold readings of a clock that has no fixed zero.
+        self.add(PROCESS, python=sys.executable, env=env, zero=time.time() - time.perf_counter())
+
+    def add(self, counters: tuple[str, ...], **facts: Any) -> int:
+        """Set counters aside, and return the place of the first."""
+        place, self._used = self._used, self._used + len(counters)
+        with (self.folder / f"{self.name}.events").open("a") as file:
+            file.write(json.dumps({"place": place, "counters": counters, **facts}) + "\n")
+        return place

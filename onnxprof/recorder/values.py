@@ -1,0 +1,78 @@
+"""The forms in which a program gives inputs, and the file that holds one call's.
+
+A sample's file has a line of JSON that describes each array, and then the arrays' bytes. Writing
+that takes a fraction of the time that an `.npz` would, and it is the program's time.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# ONNX's numbers for the element types that numpy has.
+_TYPES = dict(enumerate("f4 u1 i1 u2 i2 i4 i8 O ? f2 f8 u4 u8".split(), 1))
+
+
+class Pointer(NamedTuple):
+    """An input that was bound by its address."""
+
+    shape: tuple[int, ...]
+    element_type: Any
+    address: int
+    # False where the memory is a device's, or was copied there and may since have been freed.
+    readable: bool
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    shape = getattr(value, "shape", None)
+    if shape is not None:
+        # An OrtValue's is a method, which only a tensor may be asked for.
+        return (tuple(shape()) if value.is_tensor() else ()) if callable(shape) else tuple(shape)
+    if isinstance(value, (list, tuple)):
+        return (len(value), *(shape_of(value[0]) if value else ()))
+    return ()
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, Pointer):
+        if not value.readable:
+            raise TypeError("its inputs were bound by their addresses on a device")
+        dtype = np.dtype(_TYPES.get(value.element_type, value.element_type))
+        size = math.prod(value.shape) * dtype.itemsize
+        return np.frombuffer(ctypes.string_at(value.address, size), dtype).reshape(value.shape)
+    if isinstance(value, dict):
+        raise TypeError("one of its inputs is a map")
+    return np.asarray(value.numpy() if hasattr(value, "is_tensor") else value)
+
+
+def arrays_of(feed: Any, sequences: list[str]) -> dict[str, Any]:
+    """Item I of a sequence is named `NAME[I]`."""
+    arrays = {}
+    for name, value in feed.items():
+        if name in sequences and value is not None:
+            arrays.update({f"{name}[{i}]": _array(item) for i, item in enumerate(value)})
+        elif value is not None:
+            arrays[name] = _array(value)
+    return {k: a.astype(str) if a.dtype.kind == "O" else a for k, a in arrays.items()}
+
+
+def write_sample(path: Path, arrays: dict[str, Any]) -> None:
+    with path.open("wb") as file:
+        header = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+        file.write(json.dumps(header).encode() + b"\n")
+        for array in arrays.values():
+            file.write(np.ascontiguousarray(array).reshape(-1).view("u1").data)
+
+
+def read_sample(path: Path) -> dict[str, Any]:
+    """Raises `ValueError` if the program died while it was being written."""
+    with path.open("rb") as file:
+        return {
+            name: np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
+            for name, dtype, shape in json.loads(file.readline())
+        }

@@ -1,0 +1,31 @@
+"""The chart of a recorded program."""
+
+from onnxprof.report.charts.canvas import COLOURS, GREY, Chart, add_legend, new_chart
+from onnxprof.results.program import Program
+
+MOST_BARS = 12
+
+
+def outside_ms(program: Program) -> float:
+    """Where processes overlap, this is the least that it can have been."""
+    return max(program.wall_ms - program.inside_ms, 0)
+
+
+def time_bars(program: Program) -> Chart:
+    uses, rest = program.uses[:MOST_BARS], program.uses[MOST_BARS:]
+    bars = [(use.model, use.total_ms, use.load_ms) for use in uses]
+    if rest:
+        times_ms = sum(use.total_ms for use in rest), sum(use.load_ms for use in rest)
+        bars.append((f"{len(rest)} more models", *times_ms))
+    names, calls_ms, loads_ms = zip(*bars, strict=True)
+    labels, rows = ["calls", "loads"], range(len(bars))
+    chart, axes = new_chart(
+        "Where the program's time went", "ms", legend=labels, rows=[*names, "outside the runtime"]
+    )
+    handles = [
+        axes.barh(rows, calls_ms, 0.6, color=COLOURS[0]),
+        axes.barh(rows, loads_ms, 0.6, calls_ms, color=COLOURS[1]),
+    ]
+    axes.barh(len(bars), outside_ms(program), 0.6, color=GREY)
+    add_legend(chart, handles, labels)
+    return chart

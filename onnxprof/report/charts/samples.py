@@ -1,0 +1,17 @@
+"""The chart of a case that ran many samples."""
+
+import numpy as np
+
+from onnxprof.analysis.samples import timed_samples
+from onnxprof.analysis.tables import Tables
+from onnxprof.report.charts.canvas import COLOURS, Chart, new_chart
+
+
+def spread(tables: Tables, index: int) -> Chart:
+    """Each sample is a step as wide as its share of the calls, so the area is the mean latency."""
+    rows = timed_samples(tables, index).sort_values("latency_ms")
+    chart, axes = new_chart("Latency by sample, the quickest first", "% of calls", "ms per call")
+    edges = 100 * np.concatenate([[0], rows["share"].cumsum()])
+    axes.stairs(rows["latency_ms"], edges, fill=True, color=COLOURS[0])
+    axes.set_xlim(0, 100)
+    return chart

@@ -1,0 +1,144 @@
+"""A recorded program: where its time went, and then each model as it was replayed."""
+
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+from typing import ClassVar
+
+import pandas as pd
+from matplotlib.figure import Figure
+from msgspec.structs import replace
+
+from onnxprof.analysis.findings import MOST_FINDINGS, case_findings
+from onnxprof.analysis.program import (
+    mismatches,
+    program_findings,
+    program_of,
+    sessions_table,
+    tune_command,
+)
+from onnxprof.analysis.wording import duration, number, percent
+from onnxprof.report.case_tables import latency_columns
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.charts.program import outside_ms, time_bars
+from onnxprof.report.kinds.profile import MOST_TABLES, op_type_table, slowest_kernels
+from onnxprof.report.plots import Plots
+from onnxprof.report.result import Profile
+from onnxprof.report.sample_tables import sample_tables
+from onnxprof.report.summary import Summary, Table
+from onnxprof.report.view import Frames, View
+from onnxprof.results.program import KEPT_FOLDER, Program
+from onnxprof.results.settings import FilePath
+from onnxprof.text import counted
+
+MOST_MODELS = 12
+
+
+class ProgramView(View):
+    frames: ClassVar[Frames] = {"sessions": sessions_table} | View.frames
+    file_names = (KEPT_FOLDER,)
+    charts_heading = "The program"
+    code_heading = "To make it faster"
+
+    def describe(self, summary: Summary) -> None:
+        tables, program = self.tables, program_of(self.tables)
+        summary.title = program.command or summary.title
+        summary.warnings[:0] = [_failure(program)] if program.failed else []
+        summary.headlines = [_headline(program)]
+        replays = {use.replay: use for use in program.uses if use.replay in tables.timed}
+        found = program_findings(tables) + [
+            each.times(use.calls, use.model)
+            for index, use in replays.items()
+            for each in case_findings(tables, index or 0)
+        ]
+        summary.findings = sorted(found, key=lambda each: -each.stake_ms)
+        del summary.findings[max(MOST_FINDINGS, len(program_findings(tables)) + 1) :]
+        summary.overview.append(_time_table(sessions_table(tables), program))
+        if any(tables.latencies):
+            columns = latency_columns(tables, list(tables.measured))
+            summary.overview.append(Table.of("One call, replayed on the kept inputs", columns))
+        for index in [index for index in tables.timed if index in replays][:MOST_TABLES]:
+            summary.details += [op_type_table(tables, [index]), slowest_kernels(tables, index)]
+        varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
+        summary.details += sample_tables(tables, varied[0]) if varied else []
+        commands = filter(None, (tune_command(tables, use) for use in program.uses))
+        summary.code = "\n".join(list(commands)[:MOST_TABLES])
+
+    def notes(self) -> Iterable[str]:
+        program = program_of(self.tables)
+        yield from mismatches(self.tables)
+        if files := sum(use.kept_files for use in program.uses):
+            yield (
+                f"The inputs of {counted(files, 'call')} are kept in "
+                f"{Path(program.folder, KEPT_FOLDER)}. They are your data, so share that folder "
+                "with care. No other file holds their values."
+            )
+
+    def charts(self) -> list[Chart]:
+        return [time_bars(program_of(self.tables))]
+
+
+class ProgramPlots(Plots):
+    def sessions(self) -> Figure:
+        """Where the program's time went."""
+        return time_bars(program_of(self._tables))
+
+
+class ProgramProfile(Profile):
+    _plots = ProgramPlots
+
+    @property
+    def sessions(self) -> pd.DataFrame:
+        """Each model's loads, calls and time in the program."""
+        return sessions_table(self._tables)
+
+    def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
+        if not self._view.files:
+            return super().save(folder, export)
+        # The saved commands must name the saved inputs, not the temporary ones.
+        program = replace(program_of(self._tables), folder=str(folder))
+        moved = replace(self._recording, program=program)
+        return Profile(moved, files=self._view.files).save(folder, export)
+
+
+VIEW, RESULT = ProgramView, ProgramProfile
+
+
+def _failure(program: Program) -> str:
+    how = f"failed with status {program.status}"
+    if program.status < 0:
+        how = f"was killed ({signal.strsignal(-program.status)})"
+    return f"The program {how}. This is what had been recorded."
+
+
+def _headline(program: Program) -> str:
+    lead, outside = f"The program took {duration(program.wall_ms)}", outside_ms(program)
+    if program.side_by_side > 1:
+        return (
+            f"{lead}. Its processes overlapped, and spent {duration(program.inside_ms)} in the "
+            "runtime between them."
+        )
+    return (
+        f"{lead}: {duration(program.inside_ms)} in the runtime, and {duration(outside)} "
+        f"({percent(outside / program.wall_ms)}) outside it."
+    )
+
+
+def _time_table(rows: pd.DataFrame, program: Program) -> Table:
+    shown, outside = rows[:MOST_MODELS], outside_ms(program)
+    least = "at least " if program.side_by_side > 1 else ""
+    columns = {
+        "<model": [*shown["model"], "outside the runtime"],
+        "calls": [*(f"{count:,}" for count in shown["calls"]), ""],
+        "ms": [*map(number, shown["total_ms"]), least + number(outside)],
+        "share": [*map(percent, shown["share"]), percent(outside / program.wall_ms)],
+        "loads": [*(f"{count:,}" for count in shown["loads"]), ""],
+        "load ms": [*map(number, shown["load_ms"]), ""],
+        "replayed ms": [*map(number, shown["replayed_ms"]), ""],
+    }
+    notes = [f"At least {duration(program.recorder_ms)} of the time outside was the recorder's."]
+    if least or any(use.overlapped for use in program.uses):
+        notes.append("Calls overlapped, so the shares can add up to over 100%.")
+    if len(rows) > len(shown):
+        notes.append(f"sessions.csv has {counted(len(rows) - len(shown), 'more model')}.")
+    return Table.of("Where the program's time went", columns, " ".join(notes))

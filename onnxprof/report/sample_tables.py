@@ -1,0 +1,51 @@
+"""The tables on a case that ran many samples."""
+
+from onnxprof.analysis.samples import by_shape, contrast, timed_samples
+from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import number, percent
+from onnxprof.prepare.samples import evenly
+from onnxprof.report.summary import Table
+
+MOST_SHAPES = 8
+MOST_SLOWEST = 5
+MOST_LAYERS = 5
+# A layer is listed if it makes this share of the difference.
+WORTH_LISTING = 0.02
+
+
+def sample_tables(tables: Tables, index: int) -> list[Table]:
+    if (rows := timed_samples(tables, index)).empty:
+        return []
+    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
+    found = []
+    if len(shapes := by_shape(rows)) > 1:
+        places = [*evenly(list(range(len(shapes) - 1)), MOST_SHAPES - 1), len(shapes) - 1]
+        shown = shapes.iloc[places]
+        columns = {
+            "<shapes": shown["shapes"],
+            "samples": map(str, shown["samples"]),
+            "of calls": map(percent, shown["share"]),
+            "ms": map(number, shown["mean_ms"]),
+        }
+        note = f"These are {len(shown)} of {len(shapes)} shapes." * (len(shown) < len(shapes))
+        found.append(Table.of(f"Latency by shape{where}", columns, note))
+    ranked = rows.sort_values("latency_ms", ascending=False)
+    shown = ranked.iloc[[*range(min(MOST_SLOWEST, len(ranked) - 1)), -1]]
+    columns = {
+        "<sample": shown["sample"],
+        "<shapes": shown["shapes"],
+        "ms": map(number, shown["latency_ms"]),
+    }
+    note = f"The case's latency is the mean of {len(rows):,}. All are in samples.csv."
+    found.append(Table.of(f"The slowest samples, and the quickest{where}", columns, note))
+    if (differing := contrast(tables, index)) and len(kernels := differing.kernels):
+        kernels = kernels[kernels["added_ms"] >= WORTH_LISTING * kernels["added_ms"].sum()]
+        if len(kernels := kernels[:MOST_LAYERS]):
+            columns = {
+                "<layer": kernels["layer"],
+                "<type": kernels["op_type"],
+                "quickest ms": map(number, kernels["quickest_ms"]),
+                "slowest ms": map(number, kernels["slowest_ms"]),
+            }
+            found.append(Table.of(f"Where the slowest sample loses its time{where}", columns))
+    return found
