@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from onnxprof.analysis.findings import WORTHWHILE, Finding
-from onnxprof.analysis.statistics import is_busy, per_sample_ratio, verdict
+from onnxprof.analysis.statistics import DRIFT, is_busy, per_sample_ratio, round_medians, verdict
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.analysis.wording import duration, factor, number, percent
 from onnxprof.measure.providers import provider_named
@@ -97,6 +97,12 @@ def _differences(tables: Tables, use: Use, gap_ms: float) -> Iterator[str]:
         yield "the program bound its buffers, and the replay copies them"
     if not slower and is_busy(measurement):
         yield "other programs disturbed the replay"
+    rounds_ms = round_medians(measurement).values()
+    if min(rounds_ms) / (1 + DRIFT) <= use.total_ms / use.calls <= max(rounds_ms) * (1 + DRIFT):
+        yield (
+            f"the machine's speed moves that much, as the replay's rounds took from "
+            f"{number(min(rounds_ms))} to {number(max(rounds_ms))} ms a call"
+        )
     if not slower:
         return
     extra_ms = use.first_ms - use.first_calls * (use.total_ms - gap_ms) / use.calls

@@ -55,7 +55,7 @@ def profile(
 
     Args:
         model: A torchvision name, a path, an `onnx.ModelProto` or a `torch.nn.Module`, or a list.
-        example_inputs: For a module, a tensor or a tuple of them, with the batch first.
+        example_inputs: For a module, a tensor, or a tuple or a dict of them, batch first.
         cluster: A Dask scheduler's address, or a Dask client, to measure on.
         each_host: Run every model on every host of the cluster.
         resume: A result folder in which to measure what is missing.

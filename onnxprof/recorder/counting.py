@@ -24,7 +24,7 @@ MAX_SHAPES = 1024
 SPIN_S = 0.02
 # Reading a call's shapes takes microseconds. So after STEADY_CALLS quick calls with one class of
 # shapes, the next STREAK_CALLS are taken to have that class too, unless they are slower by SLOWER.
-STEADY_CALLS, QUICK_S, STREAK_CALLS, SLOWER = 200, 0.001, 15, 1.5
+STEADY_CALLS, QUICK_S, STREAK_CALLS, SLOWER = 200, 0.001, 31, 1.5
 _SHAPE = attrgetter("shape")
 
 

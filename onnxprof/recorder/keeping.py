@@ -20,6 +20,8 @@ MAX_SAMPLE_BYTES = 256_000_000
 MAX_TOTAL_BYTES, MAX_TOTAL_FILES = 1_000_000_000, 4_000
 # The share of the program's time that may go on keeping inputs.
 TIME_SHARE = 0.008
+# Nor may that take more than this share of the model's own time, plus these seconds.
+OWN_SHARE, OWN_S = 0.02, 0.02
 # A write that takes longer than this, and than TIME_SHARE of its call, is made ever more rarely.
 DEAR_S = 0.001
 # Other processes' files are only counted again after this many bytes or files.
@@ -54,8 +56,10 @@ class Keeper:
         calls = self._log.counters[own.place]
         # As in reservoir sampling, the chance that a call is kept falls as the calls mount up.
         own.due = calls + self._random.expovariate(self._room() / calls)
-        # Half of the time is held back for shapes that are yet to come.
-        if self._written and self._spent_s + self._last_s > allowed_s / (2 if own.files else 1):
+        own_s = sum(self._log.counters[each.place + 1] for each in self.classes)
+        allowed_s = min(allowed_s, OWN_SHARE * own_s + OWN_S)
+        # Most of the time is held back for shapes that are yet to come.
+        if self._written and self._spent_s + self._last_s > allowed_s / (4 if own.files else 1):
             return
         all_calls = sum(self._log.counters[each.place] for each in self.classes)
         if all_calls < self._not_before:
