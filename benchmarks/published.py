@@ -10,7 +10,8 @@ from pydoc_data.topics import topics
 import numpy as np
 from harness import MODELS
 
-PACKAGES = ["torch", "torchaudio", "optimum-onnx[onnxruntime]", "silero-vad", "soundfile", "timm"]
+PACKAGES = ["torch", "torchaudio", "optimum-onnx[onnxruntime]", "silero-vad", "soundfile"]
+PACKAGES += ["scikit-image"]
 
 
 def apps(program="python"):
@@ -55,4 +56,25 @@ def tokenised(repository, texts, folder, names=("input_ids", "attention_mask", "
     for index, ids in enumerate(json.loads(done.stdout)):
         arrays = [[ids], [[1] * len(ids)], [[0] * len(ids)]]
         np.savez(folder / f"{index}.npz", **dict(zip(names, arrays, strict=False)))
+    return folder
+
+
+def photographs(count, folder, seed=0, name="pixel_values"):
+    """A folder of random crops of scikit-image's photographs, normalised as for ImageNet."""
+    code = """
+import sys, numpy as np
+from skimage import data, transform
+count, folder, seed, name = sys.argv[1:]
+random = np.random.default_rng(int(seed))
+photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
+for index in range(int(count)):
+    photo = photos[index % len(photos)]
+    size = random.integers(180, min(photo.shape[:2]))
+    top, left = (random.integers(0, side - size + 1) for side in photo.shape[:2])
+    crop = transform.resize(photo[top : top + size, left : left + size], (224, 224))
+    crop = (crop - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    np.savez(f"{folder}/{index}.npz", **{name: crop.transpose(2, 0, 1)[None].astype("f")})
+"""
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run([apps(), "-c", code, str(count), folder, str(seed), name], check=True)
     return folder

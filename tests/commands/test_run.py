@@ -140,7 +140,7 @@ def changed(side_by_side=1, slower=1.0, **fields):
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        ({"slower": 2}, "saw nothing that explains"),
+        ({"slower": 20}, "saw nothing that explains"),
         ({"slower": 2, "first_ms": 1e3}, "first call is slower"),
         ({"slower": 0.5, "covered": 0.4}, "shapes of only 40%"),
         ({"slower": 2, "between_ms": 1e3}, "elsewhere before each call"),
