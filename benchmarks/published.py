@@ -66,7 +66,8 @@ import sys, numpy as np
 from skimage import data, transform
 count, folder, seed, name = sys.argv[1:]
 random = np.random.default_rng(int(seed))
-photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
+photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()]
+photos.append(data.stereo_motorcycle()[0])
 for index in range(int(count)):
     photo = photos[index % len(photos)]
     size = random.integers(180, min(photo.shape[:2]))

@@ -39,7 +39,10 @@ def comparison_table(tables: Tables) -> pd.DataFrame:
         "pair": pair_labels(tables),
         **{"a": a["case"].array, "a_ms": a["latency_ms"].array},
         **{"b": b["case"].array, "b_ms": b["latency_ms"].array},
-        "output_error": b["output_error"].array if tables.recording.paired else None,
+        **{
+            name: b[name].array if tables.recording.paired else None
+            for name in ("output_error", "error_samples")
+        },
     }
     return table(pd.DataFrame(values), columns.COMPARISON)
 

@@ -1,22 +1,20 @@
-"""A few sentences on what to change, ranked by the milliseconds at stake in one call."""
+"""What the measurements alone say about where the time goes. `fixes` adds the known causes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from onnxprof.analysis.samples import contrast
-from onnxprof.analysis.scaling import swept_axes
 from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, remainder_parts, title
-from onnxprof.analysis.wording import factor, number, percent
-from onnxprof.measure.providers import CPU, is_cpu, provider_named
-from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
+from onnxprof.analysis.wording import error_text, factor, number, percent
+from onnxprof.measure.providers import CPU, provider_named
+from onnxprof.model.op_types import COPIES, TYPE_CHANGES
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.sweeps import labels, series
 from onnxprof.text import counted, some
 
-MOST_FINDINGS = 5
 # A finding about less than this share of a call is not worth acting on.
 WORTHWHILE = 0.05
 UNDER_CEILING = 0.4
@@ -33,38 +31,44 @@ LEVEL = 1.1
 
 @dataclass(frozen=True)
 class Finding:
+    # A key that stays the same in later releases.
+    cause: str
     stake_ms: float
     text: str
-    # The case or series that it is about. Empty if there is only one.
+    layers: Sequence[str] = ()
+    # The case that it is about, and the words for that case or its series if there are others.
+    case: int | None = None
     where: str = ""
-
-    def times(self, calls: int, where: str) -> "Finding":
-        """With the stake of that many calls."""
-        return replace(self, stake_ms=self.stake_ms * calls, where=where)
+    command: str = ""
+    # Whether it only says where the time is, and not why.
+    descriptive: bool = False
 
 
 def case_findings(tables: Tables, index: int) -> list[Finding]:
-    return [Finding(*found) for rule in _CASE_RULES if (found := rule(tables, index))]
-
-
-def findings(tables: Tables) -> list[Finding]:
-    """The weightiest finding of each kind. Kernels are judged at each sweep's smallest size."""
-    larger = {i for a in swept_axes(tables) for g in series(tables.measured, a) for i in g[1:]}
-    kinds: list[list[Finding]] = [
-        [
-            Finding(*found, tables.labels[index] if len(tables.ids) > 1 else "")
-            for index in tables.timed.keys() - larger
-            if (found := rule(tables, index))
-        ]
-        for rule in _CASE_RULES
+    return [
+        Finding(rule.__name__[1:], *found, index, where(tables, index), descriptive=descriptive)
+        for rules, descriptive in ((_DESCRIBING, True), (_EXPLAINING, False))
+        for rule in rules
+        if (found := rule(tables, index))
     ]
-    kinds += [list(_batching(tables)), list(_noise(tables))]
-    kinds += [list(_settings(tables, axis.name, larger)) for axis in SETTING_AXES]
-    best = [max(kind, key=lambda finding: finding.stake_ms) for kind in kinds if kind]
-    return sorted(best, key=lambda finding: -finding.stake_ms)[:MOST_FINDINGS]
 
 
-_Found = tuple[float, str] | None
+def sweep_findings(tables: Tables) -> list[Finding]:
+    """What only the comparison of cases shows."""
+    settings = (each for axis in SETTING_AXES for each in _settings(tables, axis.name))
+    return [*_batching(tables), *_noise(tables), *settings]
+
+
+def where(tables: Tables, index: int) -> str:
+    return tables.labels[index] if len(tables.ids) > 1 else ""
+
+
+def _layers(rows: Any) -> list[str]:
+    return list(map(title, rows.sort_values("time_ms", ascending=False).itertuples()))
+
+
+# The time at stake, the text and the layers.
+_Found = tuple[float, str, list[str]] | None
 
 
 def _cost(rows: Any) -> str:
@@ -92,15 +96,10 @@ def _conversions(tables: Tables, index: int) -> _Found:
     rows = rows[~rows["op_type"].isin(COPIES | {"Partition"})]
     if rows["share"].sum() < WORTHWHILE:
         return None
-    advice = f"Try --opt extended {case.opt or 'all'} to see whether the changed layout pays."
-    if _mostly(rows, rows["op_type"].isin(TYPE_CHANGES)):
-        advice = "Keep more neighbouring layers in one precision, or try another --int8-recipe."
-        if _in_false_int8(case):
-            advice = "This provider computes the layers between them in float."
-    elif case.opt != "all" or not is_cpu(case.provider):
-        advice = "They stand around layers that this provider runs in another layout."
-    text = f"Layout and type conversions ({_types(rows)}) cost {_cost(rows)}. {advice}"
-    return rows["time_ms"].sum(), text
+    text = f"Layout and type conversions ({_types(rows)}) cost {_cost(rows)}."
+    if _in_false_int8(case) and _mostly(rows, rows["op_type"].isin(TYPE_CHANGES)):
+        text += " This provider computes the layers between them in float."
+    return rows["time_ms"].sum(), text, _layers(rows)
 
 
 def _tiny_kernels(tables: Tables, index: int) -> _Found:
@@ -109,10 +108,11 @@ def _tiny_kernels(tables: Tables, index: int) -> _Found:
     calls = round(rows["calls"].sum())
     if calls < MANY_KERNELS or rows["share"].sum() < 2 * WORTHWHILE:
         return None
-    return rows["time_ms"].sum(), (
+    text = (
         f"{calls:,} kernel calls of under {TINY_MS * 1e3:g} µs each ({_types(rows)}) add up to "
-        f"{_cost(rows)}. Export with fixed shapes so that they fold or fuse, or use a larger batch."
+        f"{_cost(rows)}."
     )
+    return rows["time_ms"].sum(), text, _layers(rows)
 
 
 def _under_ceiling(tables: Tables, index: int) -> _Found:
@@ -127,17 +127,15 @@ def _under_ceiling(tables: Tables, index: int) -> _Found:
         return None
     worst: Any = next(rows.nlargest(1, "lost_ms").itertuples())
     others = f" With {counted(len(rows) - 1, 'more such kernel')} it" if len(rows) > 1 else " It"
-    advice = "Try another --provider, or replace or fuse the layer."
-    if is_heavy(worst.op_type):
-        advice = "Time it alone with onnxprof ops, or try another --provider."
-    return lost_ms, (
+    text = (
         f"{title(worst)} ({worst.op_type}) reaches {percent(worst.ceiling_share)} of the measured "
-        f"{worst.bound} ceiling.{others} loses {number(lost_ms)} ms against that ceiling. {advice}"
+        f"{worst.bound} ceiling.{others} loses {number(lost_ms)} ms against that ceiling."
     )
+    return lost_ms, text, _layers(rows)
 
 
 def _dominant(tables: Tables, index: int) -> _Found:
-    kernels, case = tables.kernels_of[index], tables.timed[index]
+    kernels = tables.kernels_of[index]
     op_type = str(kernels.groupby("op_type")["time_ms"].sum().idxmax())
     rows = kernels[kernels["op_type"] == op_type]
     if not rows["share"].sum() > 0.5 or op_type == "Partition":
@@ -151,13 +149,9 @@ def _dominant(tables: Tables, index: int) -> _Found:
         if reached >= NEAR_CEILING:
             # A kernel that beats its ceiling loses nothing, so `reached` stops at 1.
             height = f"{percent(reached)} of" if reached < 1 else "or above"
-            by_memory = _mostly(rows, rows["bound"] == "memory")
-            cure = "moving fewer bytes" if by_memory else "cheaper arithmetic or less of it"
-            text += f" At {height} the measured ceiling, only {cure} will help much."
-    tried = {each.precision for each in tables.measured.values()}
-    if is_heavy(op_type) and tried == {"fp32"}:
-        text += f" Try --precision fp32 {provider_named(case.provider).precisions[0]}."
-    return rows["time_ms"].sum(), text
+            bound = "memory" if _mostly(rows, rows["bound"] == "memory") else "compute"
+            text += f" It runs at {height} the measured {bound} ceiling."
+    return rows["time_ms"].sum(), text, _layers(rows)
 
 
 def _fallback(tables: Tables, index: int) -> _Found:
@@ -169,11 +163,12 @@ def _fallback(tables: Tables, index: int) -> _Found:
         return None
     if _in_false_int8(measurement.case):
         return None
-    return on_cpu["time_ms"].sum() + copies["time_ms"].sum(), (
+    text = (
         f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take {_cost(on_cpu)}; "
         f"copies between providers take {_cost(copies)}. Replace the layers that "
         f"{measurement.case.provider} lacks ({_types(on_cpu)})."
     )
+    return on_cpu["time_ms"].sum() + copies["time_ms"].sum(), text, _layers(on_cpu)
 
 
 def _host_copies(tables: Tables, index: int) -> _Found:
@@ -181,10 +176,11 @@ def _host_copies(tables: Tables, index: int) -> _Found:
     extra_ms = row["latency_ms"] - row["without_copies_ms"]
     if not extra_ms >= WORTHWHILE * row["latency_ms"] or is_busy(tables.measurements[index]):
         return None
-    return extra_ms, (
+    text = (
         f"Copying inputs and outputs takes {number(extra_ms)} ms of {number(row['latency_ms'])}. "
         "Keep them on the device with I/O binding."
     )
+    return extra_ms, text, []
 
 
 def _launch_bound(tables: Tables, index: int) -> _Found:
@@ -196,10 +192,11 @@ def _launch_bound(tables: Tables, index: int) -> _Found:
     advice = "Try a larger --batch" + (
         ", or onnxprof tune, which tries CUDA graphs." if graphs else "."
     )
-    return idle_ms, (
+    text = (
         f"It is bound by launches: the device is idle for {number(idle_ms)} ms of "
         f"{number(row['without_copies_ms'])}, waiting for the host. {advice}"
     )
+    return idle_ms, text, []
 
 
 def _samples_differ(tables: Tables, index: int) -> _Found:
@@ -220,19 +217,13 @@ def _samples_differ(tables: Tables, index: int) -> _Found:
         text += (
             f" {op_type} grows from {before} to {after} ms, the most in {rows['layer'].iloc[0]}."
         )
-    return slow["latency_ms"] - quick["latency_ms"], text
+    return slow["latency_ms"] - quick["latency_ms"], text, list(found.kernels["layer"][:1])
 
 
-_CASE_RULES: list[Callable[[Tables, int], _Found]] = [
-    _conversions,
-    _tiny_kernels,
-    _under_ceiling,
-    _dominant,
-    _fallback,
-    _host_copies,
-    _launch_bound,
-    _samples_differ,
-]
+# A rule's name is its findings' key.
+_Rule = Callable[[Tables, int], _Found]
+_DESCRIBING: list[_Rule] = [_conversions, _tiny_kernels, _under_ceiling, _dominant, _samples_differ]
+_EXPLAINING: list[_Rule] = [_fallback, _host_copies, _launch_bound]
 
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
@@ -262,22 +253,24 @@ def _batching(tables: Tables) -> Iterator[Finding]:
         if gain.value < LEVEL and (helps or (gain.high and gain.high < LEVEL)):
             lead = "Batching helps little" if helps else "Batching does not help"
             advice = f"Batch {batch[first]} has the least latency."
-            yield Finding(stake_ms, f"{lead}: {evidence}. {advice}", name)
+            yield Finding("batching", stake_ms, f"{lead}: {evidence}. {advice}", (), best, name)
         elif helps:
             enough = next(index for index in group if rates[index] * LEVEL >= rates[best])
             advice = f"It levels off at batch {batch[enough]}."
             if enough == group[-1]:
                 advice = "It has not levelled off, so try a larger --batch."
-            yield Finding(stake_ms, f"Batching helps: {evidence}. {advice}", name)
+            yield Finding(
+                "batching", stake_ms, f"Batching helps: {evidence}. {advice}", (), best, name
+            )
 
 
-def _settings(tables: Tables, field: str, larger: set[int]) -> Iterator[Finding]:
+def _settings(tables: Tables, field: str) -> Iterator[Finding]:
     """The fastest alternative to the first value of a swept setting."""
     for name, group in _named_series(tables, field):
         latency_ms = {index: _trusted_ms(tables, index) for index in group}
         first, other = group[0], min(group[1:], key=lambda index: latency_ms[index])
         cost = ratio(tables.measurements[first], tables.measurements[other])
-        if first in larger or cost is None or verdict(cost) not in ("faster", "slower"):
+        if cost is None or verdict(cost) not in ("faster", "slower"):
             continue
         before, after = (tables.measured[index].words()[field] for index in (first, other))
         change = (
@@ -288,8 +281,9 @@ def _settings(tables: Tables, field: str, larger: set[int]) -> Iterator[Finding]
             f"{number(latency_ms[first])}."
         )
         if error := tables.measurements[other].output_error:
-            text += f" Its outputs differ by {percent(error)}; check its accuracy on your own data."
-        yield Finding(abs(latency_ms[first] - latency_ms[other]), text, name)
+            samples = tables.measurements[other].error_samples
+            text += f" Its output error is {error_text(error, samples)}."
+        yield Finding(field, abs(latency_ms[first] - latency_ms[other]), text, (), other, name)
 
 
 def _noise(tables: Tables) -> Iterator[Finding]:
@@ -303,10 +297,13 @@ def _noise(tables: Tables) -> Iterator[Finding]:
         estimate, index = min(noisy, key=lambda each: each[0].value)
         rounds = counted(len(tables.measurements[index].turns), "round")
         yield Finding(
+            "noise",
             estimate.width * estimate.value,
             f"The timings are noisy: after {rounds} the latency is known only to "
             f"±{percent(estimate.width)}. Raise --budget to narrow it.",
-            tables.labels[index] if len(tables.ids) > 1 else "",
+            case=index,
+            where=where(tables, index),
+            descriptive=True,
         )
 
 

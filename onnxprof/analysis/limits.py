@@ -4,6 +4,7 @@ import math
 
 from onnxprof.analysis.statistics import all_calls, latency, p95, trusted, undisturbed
 from onnxprof.analysis.wording import number
+from onnxprof.measure.providers import CPU, is_cpu
 from onnxprof.results.recording import Measurement, Search, Status
 
 # If the winner's time changes by more than this factor when it is confirmed, the row of a case
@@ -32,7 +33,11 @@ def excess(measurement: Measurement, search: Search) -> float:
     """Its worst figure as a multiple of that figure's limit. At 1 or less it meets every limit."""
     if measurement.status is not Status.OK:
         return math.inf
-    error = measurement.output_error or 0.0
+    error = measurement.output_error
+    if error is None:
+        # The user's own model on the CPU is what errors are measured against.
+        unchanged = is_cpu(measurement.case.provider or CPU.name) and not measurement.case.fixes
+        error = 0.0 if unchanged else math.inf
     return max(
         tail_ms(measurement) / search.max_p95_ms if search.max_p95_ms else 0.0,
         error / max(search.max_error, 1e-30) if search.max_error is not None else 0.0,

@@ -140,12 +140,14 @@ def _rebuilt(tables: Tables, use: Use) -> Iterator[Finding]:
     if use.loads >= REBUILT * use.processes:
         extra_ms = use.load_ms * (1 - use.processes / use.loads)
         yield Finding(
+            "rebuilt_session",
             extra_ms,
             f"Its session was built {use.loads:,} times for {counted(use.calls, 'call')}. The "
             f"repeats took {duration(extra_ms)}, which is "
             f"{percent(extra_ms / program_of(tables).wall_ms)} of the program. Build it once and "
             "keep it.",
-            use.model,
+            case=use.replay,
+            where=use.model,
         )
 
 
@@ -157,10 +159,13 @@ def _fell_back(tables: Tables, use: Use) -> Iterator[Finding]:
     if use.asked not in ("", use.provider):
         asked, got = (provider_named(name).spelling for name in (use.asked, use.provider))
         yield Finding(
+            "provider_fell_back",
             use.total_ms,
             f"The program asked for {asked}, but the session fell back to {got}, where its calls "
-            f"took {duration(use.total_ms)}. For why, run onnxprof doctor {_doctor_flags(use)}.",
-            use.model,
+            f"took {duration(use.total_ms)}.",
+            command=f"onnxprof doctor {_doctor_flags(use)}",
+            case=use.replay,
+            where=use.model,
         )
 
 
@@ -176,7 +181,7 @@ def _batch_of_one(tables: Tables, use: Use) -> Iterator[Finding]:
     if saved >= WORTHWHILE:
         advice = f"which would save {duration(saved * use.total_ms)} if the calls can be gathered."
     text = f"{lead} had {factor(cost.inverse())} the throughput, {advice}"
-    yield Finding(saved * use.total_ms, text, use.model)
+    yield Finding("batch_of_one", saved * use.total_ms, text, (), use.replay, use.model)
 
 
 def _changing_shapes(tables: Tables, use: Use) -> Iterator[Finding]:
@@ -191,7 +196,9 @@ def _changing_shapes(tables: Tables, use: Use) -> Iterator[Finding]:
             f" A call took {number(use.total_ms / use.calls)} ms, against "
             f"{number(again_ms / use.calls)} ms in the replay, where shapes repeat."
         )
-    yield Finding(max(use.total_ms - again_ms, 0), text, use.model)
+    yield Finding(
+        "changing_shapes", max(use.total_ms - again_ms, 0), text, (), use.replay, use.model
+    )
 
 
 def _competing(tables: Tables) -> Iterator[Finding]:
@@ -209,6 +216,7 @@ def _competing(tables: Tables) -> Iterator[Finding]:
         cause = f"sessions with up to {threads} threads each took turns on {cores}"
         test = "set the config entry session.intra_op.allow_spinning to 0 in each"
     yield Finding(
+        "competing_pools",
         total_ms - alone_ms,
         f"Thread pools compete: {cause}. The calls of {some(use.model for use, _ in both)} took "
         f"{duration(total_ms)}, and {duration(alone_ms)} when each was replayed alone. To test "

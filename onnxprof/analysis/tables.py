@@ -167,6 +167,7 @@ class Tables:
             **dict(zip(("copy_in_ms", "copy_out_ms"), copies_ms(measurement), strict=True)),
             "idle_ms": idle_ms(measurement),
             "tweaks": case.words().get("tweaks"),
+            "fixes": case.words().get("fixes"),
             "samples": measurement.given_samples,
             "cosine": measurement.cosine,
             "top1_agreement": measurement.top1,

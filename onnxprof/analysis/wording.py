@@ -30,6 +30,12 @@ def small(value: Any) -> str:
     return "" if pd.isna(value) else f"{value:.2g}"
 
 
+def error_text(error: Any, samples: Any) -> str:
+    """`samples` is how many of the user's it was measured on, if that is known."""
+    made_up = not pd.isna(error) and not pd.isna(samples) and samples == 0
+    return small(error) + " (made-up inputs)" * made_up
+
+
 def interval(estimate: Estimate | None) -> str:
     if estimate is None or estimate.low is None:
         return ""

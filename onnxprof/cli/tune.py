@@ -12,7 +12,7 @@ MILLISECONDS = {"": 1.0, "ms": 1.0, "s": 1e3, "us": 1e-3, "µs": 1e-3}
 
 
 def tune(
-    model: Annotated[str, Parameter(help="A torchvision name or an .onnx file.")],
+    model: Annotated[str, Parameter(help="A torchvision name, an .onnx file or a hub address.")],
     /,
     *,
     goal: Annotated[str, one(GOAL, "throughput (default) or latency.")] = "throughput",
@@ -25,7 +25,7 @@ def tune(
     measuring: Measuring = Measuring(),
     output: Output = Output(),
 ) -> int:
-    """Find the fastest settings within your limits."""
+    """Try fixes and settings, and save the fastest model within your limits."""
     p95_ms = quantity("--max-p95", max_p95, MILLISECONDS, "50ms")
     error = quantity("--max-error", max_error, {"": 1, "%": 0.01}, "0.05")
     settings = measuring.settings()
@@ -43,5 +43,7 @@ def tune(
         return INCOMPLETE if search.nearest_miss is None else GATE_TRIPPED
     # A setting that the search itself thought of was not asked for, so it may fail.
     asked = settings.provider or settings.batch or settings.precision
-    failed = any(not (m.may_run or m.case.tweaks) for m in view.recording.measurements)
+    failed = any(
+        not (m.may_run or m.case.tweaks or m.case.fixes) for m in view.recording.measurements
+    )
     return INCOMPLETE if asked and failed else 0

@@ -1,13 +1,14 @@
 """Searches the settings for the best one within the user's limits, then confirms it afresh.
 
-The search goes in waves. The first tries every setting at the smallest batch, and later ones try
-larger batches of the leaders. The best so far runs again in each wave, so that only cases that
-took turns are ever compared.
+The search goes in waves. The first tries every setting at the smallest batch. Later ones try
+fixes, and then larger batches of the leaders. The best so far runs again in each wave, so that only
+cases that took turns are ever compared.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -19,7 +20,6 @@ from onnxprof.analysis.limits import (
     drift_note,
     excess,
     is_untold,
-    ranked,
 )
 from onnxprof.analysis.statistics import (
     P95_CALLS,
@@ -31,34 +31,34 @@ from onnxprof.analysis.statistics import (
     verdict,
 )
 from onnxprof.commands.steps.cases import measure_cases
+from onnxprof.commands.steps.fixing import FixSearch
 from onnxprof.commands.steps.pairs import measure_pairs
 from onnxprof.commands.steps.run import Run, stem
+from onnxprof.commands.steps.waves import CONFIRM_SHARE, Waves
 from onnxprof.errors import InputError
+from onnxprof.fixes.catalogue import FIXES
 from onnxprof.measure.host import working_host
 from onnxprof.measure.plan import Plan
-from onnxprof.measure.providers import provider_named
-from onnxprof.measure.turns import Schedule, schedule_for
+from onnxprof.measure.providers import is_cpu, provider_named
+from onnxprof.measure.recipe import BESIDE
 from onnxprof.model.model import load_whole, save_whole
 from onnxprof.model.op_types import family
 from onnxprof.prepare.planning import Planner
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Recording, Search, Status, new_recording
+from onnxprof.results.recording import Recording, Search, new_recording
 from onnxprof.results.settings import Settings, pick
 from onnxprof.sources.resolving import resolve_each
 
-DEFAULT_BUDGET_S = 120.0
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 BATCHES_PER_WAVE = 3
 LEADERS = 2
 # With many samples, a setting's turn takes about this long.
 PASS_S = 0.15
-# The shares of the budget for the first wave, for each later one, and for a confirmation.
-FIRST_SHARE, WAVE_SHARE, CONFIRM_SHARE = 0.2, 0.15, 0.2
+# The shares of the budget for the first wave, and for each later one.
+FIRST_SHARE, WAVE_SHARE = 0.1, 0.15
 CONFIRMATIONS = 3
 # When time is short, no batch is tried whose calls could each take more of the budget than this.
 CALL_SHARE = 0.02
-# A case is not given up on before it has had this many rounds.
-LOSER_ROUNDS = 3
 # TF32 and another order of summing move outputs by about this much.
 TWEAK_ERROR, TWEAK_ERROR_FACTOR = 1e-3, 2
 
@@ -81,10 +81,25 @@ def tune(
         with Planner(source, host, all_errors=True, pass_s=PASS_S) as planner:
             _check_one_workload(planner)
             winner = _Tuner(recording, search, planner).winner()
-        if winner and (winner.runs is not planner.model or not source.given):
-            search.changed_model = True
-            run.files += save_whole(load_whole(winner.runs), context.scratch / "best.onnx")
+        if winner:
+            own = winner.runs is planner.model and source.given
+            search.changed_model = not (own and planner.model.loads_as_given)
+            _hand_over(run, search, winner, context.scratch)
     return recording
+
+
+def _hand_over(run: Run, search: Search, winner: Plan, scratch: Path) -> None:
+    """The recipe that was measured, with lasting paths in the place of temporary ones."""
+    recipe, model = winner.recipe, winner.runs.source.absolute()
+    if search.changed_model:
+        run.files += save_whole(load_whole(winner.runs), scratch / "best.onnx")
+        model = Path(f"{BESIDE}best.onnx")
+    options = {
+        key: f"{BESIDE}cache" if text.startswith(str(scratch)) else text
+        for key, text in recipe.provider_options.items()
+    }
+    recipe = replace(recipe, model=model, data_folder=None, provider_options=options)
+    search.code, search.module = recipe.code(), recipe.module()
 
 
 def _checked_search(
@@ -112,11 +127,9 @@ class _Tuner:
     def __init__(self, recording: Recording, search: Search, planner: Planner) -> None:
         self.recording, self.search, self.planner = recording, search, planner
         self.context = planner.host.context
-        self.budget_s = recording.settings.budget or DEFAULT_BUDGET_S
-        self.started, self.wave_s = self.context.clock(), 0.0
-        # Every case so far: its plan, and its newest measurement.
-        self.plans: dict[Case, Plan] = {}
-        self.found: dict[Case, Measurement] = {}
+        self.waves = Waves(recording, search, self.context)
+        self.plans, self.found = self.waves.plans, self.waves.found
+        self._fixes: FixSearch | None = None
 
     def winner(self) -> Plan | None:
         """None if no setting meets the limits."""
@@ -124,9 +137,10 @@ class _Tuner:
         smallest = asked[:1] or list(filter(None, [self.planner.smallest_batch()]))
         first = self._plan(smallest, self._precisions())
         default = next((plan.case for plan in first if plan.measurement.may_run), None)
-        order = self._wave(first, FIRST_SHARE)
+        order = self.waves.run(first, FIRST_SHARE)
         if default is None or not order:
             return None
+        order = order if self.search.too_busy else self._fixed(order)
         larger = asked[1:] or [batch for batch in BATCHES if batch > (default.batch or 1)]
         if self.search.goal == "throughput" and len(asked) != 1 and not self.search.too_busy:
             order = self._grow(order, larger)
@@ -138,7 +152,8 @@ class _Tuner:
     def _precisions(self) -> list[str]:
         own, others = self.planner.model.precision, list(self.recording.settings.precision)
         if not others and self.search.max_error is not None and own == "fp32":
-            providers = map(provider_named, self.planner.host.working)
+            # The CPU's lower precisions are tried as fixes.
+            providers = (provider_named(n) for n in self.planner.host.working if not is_cpu(n))
             others = sorted({p for each in providers for p in each.precisions}, reverse=True)
         return list(dict.fromkeys([own, *others]))
 
@@ -159,63 +174,63 @@ class _Tuner:
             (usual or settings.precision) and threads and (settings.opt or case.opt == "all")
         )
 
-    def _keep(self, measurements: list[Measurement]) -> None:
-        self.found |= {measurement.case: measurement for measurement in measurements}
-        self.recording.measurements = list(self.found.values())
+    def _fixed(self, order: list[Case]) -> list[Case]:
+        """With the leader's best fixes in front. They can change which thread count is best."""
+        own = self.planner.model.precision
+        if (plain := next((case for case in order if case.precision == own), None)) is None:
+            return order
+        self._fixes = FixSearch(self.waves, self.planner, self.plans[plain])
+        if not (best := self._fixes.best()).case.fixes:
+            return order
+        rivals = [self.plans[order[0]]] if order[0] != plain else []
+        if best.runs is not self.plans[plain].runs and self.waves.has_time():
+            others = [
+                c
+                for c in order
+                if c != plain and structs.replace(c, threads=plain.threads) == plain
+            ]
+            rivals += [self._fixes.again(self.plans[case], best.case) for case in others]
+        wave = self.waves.run([best, *rivals], FIRST_SHARE) if rivals else [best.case]
+        return wave + [case for case in order if case not in wave]
 
-    def _schedule(self, share: float, **fields: Any) -> Schedule:
-        settings, group = self.recording.settings, self.recording.next_group()
-        whole = schedule_for(settings, DEFAULT_BUDGET_S, first_group=group, **fields)
-        return replace(whole, budget_s=whole.budget_s * share)
-
-    def _wave(self, plans: list[Plan], share: float) -> list[Case]:
-        """Measure the plans afresh, in turns. The cases that ran come back, the best first."""
-        # Load slows many threads more than few, so a setting that it hides may be the best one.
-        # That ends the search, unless the setting is only a new variation of a leader.
-        vital = set(self.plans) or {plan.case for plan in plans}
-        self.plans |= {plan.case: plan for plan in plans}
-        schedule = self._schedule(share, traced=False, retire=self._losers, min_rounds=LOSER_ROUNDS)
-        started = self.context.clock()
-        found = measure_cases(plans, schedule, self.context, self._keep)
-        self.wave_s = self.context.clock() - started
-        self.search.too_busy |= any(is_untold(m) and m.case in vital for m in found)
-        return [m.case for m in ranked([m for m in found if m.status is Status.OK], self.search)]
-
-    def _losers(self, running: list[Measurement]) -> list[Measurement]:
-        if not running or len(running[0].turns) < LOSER_ROUNDS:
-            return []
-        losers = clear_losers(running, self.search)
-        # With one case left there is nothing to decide.
-        return running if len(running) - len(losers) == 1 else losers
-
-    def _meets(self, case: Case) -> bool:
-        return excess(self.found[case], self.search) <= 1
+    def _at_batches(self, sizes: list[int], settings: set[Case]) -> list[Plan]:
+        own, plans = self.planner.model.precision, []
+        for setting in sorted(settings, key=repr):
+            plain = (
+                structs.replace(setting, fixes=(), options=(), precision=own)
+                if setting.fixes
+                else setting
+            )
+            found = [
+                p for p in self._plan(sizes, [plain.precision or ""]) if _setting(p.case) == plain
+            ]
+            plans += [self._fixes.again(p, setting) for p in found] if self._fixes else found
+        return plans
 
     def _grow(self, order: list[Case], batches: list[int]) -> list[Case]:
         # A GPU can trail at the smallest batch and lead later, so each GPU's best goes on.
-        within = list(filter(self._meets, order))
+        within = list(filter(self.waves.meets, order))
         on_devices = {
             c.provider: c for c in reversed(within) if provider_named(c.provider).asynchronous
         }
         behind = {m.case for m in clear_losers([self.found[case] for case in within], self.search)}
         near = [case for case in within[:LEADERS] if case not in behind]
         leaders = set(map(_setting, [*near, *on_devices.values()]))
-        deadline = self.started + self.budget_s * (1 - CONFIRM_SHARE - WAVE_SHARE)
+        deadline = self.waves.started + self.waves.budget_s * (1 - CONFIRM_SHARE - WAVE_SHARE)
         # Batching can gain far more than any setting, so one wave may use all the time left.
-        last_chance = self.started + self.budget_s
+        last_chance = self.waves.started + self.waves.budget_s
         while batches and leaders and self.context.clock() < max(deadline, last_chance):
             sizes = batches[:BATCHES_PER_WAVE]
-            if self.context.clock() + self.wave_s > deadline:
+            if self.context.clock() + self.waves.last_s > deadline:
                 sizes = self._spread(batches, order[0]) or sizes[:1]
             batches, last_chance = [batch for batch in batches if batch not in sizes], deadline
-            precisions = dict.fromkeys(setting.precision or "" for setting in leaders)
-            plans = [p for p in self._plan(sizes, precisions) if _setting(p.case) in leaders]
+            plans = self._at_batches(sizes, leaders)
             if not any(plan.measurement.may_run for plan in plans):
                 self.recording.note(
                     f"Larger batches were not tried: {plans[0].measurement.reason}."
                 )
                 return order
-            wave = self._wave([self.plans[order[0]], *plans], WAVE_SHARE)
+            wave = self.waves.run([self.plans[order[0]], *plans], WAVE_SHARE)
             order = wave + [case for case in order if case not in wave]
             leaders = {setting for setting in leaders if self._still_gaining(setting, wave, sizes)}
         if batches:
@@ -233,11 +248,11 @@ class _Tuner:
         estimate = latency(self.found[leader])
         sample_s = (estimate.value if estimate else 0) / 1e3 / (leader.batch or 1)
         sizes = batches[1::2][:BATCHES_PER_WAVE]
-        return [size for size in sizes if size * sample_s <= self.budget_s * CALL_SHARE]
+        return [size for size in sizes if size * sample_s <= self.waves.budget_s * CALL_SHARE]
 
     def _still_gaining(self, setting: Case, wave: list[Case], sizes: list[int]) -> bool:
         ends = [structs.replace(setting, batch=size) for size in (sizes[0], sizes[-1])]
-        if not all(case in wave for case in ends) or not self._meets(ends[1]):
+        if not all(case in wave for case in ends) or not self.waves.meets(ends[1]):
             return False
         smallest, largest = (cost_ms(self.found[case], self.search) for case in ends)
         return largest * TIE < smallest < math.inf
@@ -255,7 +270,7 @@ class _Tuner:
                 if tweak.needs in ("", *families)
                 if tweak.key not in self.recording.settings.provider_option
             ]
-            if not self._has_time():
+            if not self.waves.has_time():
                 untried = ", ".join(key for key, _ in options)
                 self.recording.note(
                     f"{base.provider}'s options {untried} were not tried: --budget ran out."
@@ -263,7 +278,7 @@ class _Tuner:
                 continue
             order = self._with_tweaks(order, base, [[option] for option in options])
             helped = [case for case in order if case.tweaks and case.provider == base.provider]
-            if len(helped) > 1 and self._has_time():
+            if len(helped) > 1 and self.waves.has_time():
                 order = self._with_tweaks(order, base, [[case.tweaks[0] for case in helped]])
         return order
 
@@ -279,34 +294,29 @@ class _Tuner:
                 reason = f"its outputs are off by {error:.2g}; allow that with --max-error"
                 plans[index] = plan.knowing(plan.measurement.skipped(reason))
         leaders = [self.plans[case] for case in dict.fromkeys([base, order[0]])]
-        wave = self._wave([*leaders, *plans], WAVE_SHARE)
+        wave = self.waves.run([*leaders, *plans], WAVE_SHARE)
         # An option complicates the user's code, so it only stays in the running if it surely helps.
         kept = [
             case
             for case in wave
             if not case.tweaks
-            or not self._meets(base)
+            or not self.waves.meets(base)
             or verdict(ratio(self.found[base], self.found[case])) == "faster"
         ]
         return kept + [case for case in order if case not in wave]
 
-    def _has_time(self) -> bool:
-        """For another wave as long as the last one, before the confirmation."""
-        end_s = self.context.clock() + self.wave_s - self.started
-        return bool(self.recording.settings.runs) or end_s < self.budget_s * (1 - CONFIRM_SHARE)
-
     def _confirm(self, default: Case, order: list[Case]) -> Case | None:
         """Measure the leaders against the default, until one still meets the limits."""
         searched = dict(self.found)
-        for candidate in list(filter(self._meets, order))[:CONFIRMATIONS]:
+        for candidate in list(filter(self.waves.meets, order))[:CONFIRMATIONS]:
             cases = dict.fromkeys([default, candidate])
             plans = [self.plans[case] for case in cases if self.found[case].may_run]
-            schedule = self._schedule(CONFIRM_SHARE)
+            schedule = self.waves.schedule(CONFIRM_SHARE)
             if len(plans) < 2:
                 schedule = replace(schedule, min_rounds=P95_CALLS, settled=settled)
-                measure_cases(plans, schedule, self.context, self._keep)
+                measure_cases(plans, schedule, self.context, self.waves.keep)
             else:
-                measure_pairs(plans, schedule, self.context, self._keep, P95_CALLS)
+                measure_pairs(plans, schedule, self.context, self.waves.keep, P95_CALLS)
             both = self.found[default], self.found[candidate]
             compared = per_sample_ratio if self.search.goal == "throughput" else ratio
             found = verdict(compared(*both))
@@ -314,17 +324,20 @@ class _Tuner:
             if undecided or any(map(is_untold, both)):
                 self.search.too_busy = True
                 return None
-            if not self._meets(candidate):
+            if not self.waves.meets(candidate):
                 continue
-            best = candidate if found == "faster" or not self._meets(default) else default
+            for_load = any(FIXES[key].for_load for key in candidate.fixes if key in FIXES)
+            wins = found == "faster" or (for_load and found != "slower")
+            best = candidate if wins or not self.waves.meets(default) else default
             if best == candidate and (note := drift_note(searched[best], self.found[best])):
                 self.recording.note(note)
             return best
-        return default if self._meets(default) else None
+        return default if self.waves.meets(default) else None
 
     def _record(self, default: Case, best: Case | None) -> None:
         cases = list(self.found)
         self.search.default = cases.index(default)
+        self.search.attempts = self._fixes.outcomes(best) if self._fixes else []
         if best:
             self.search.best = cases.index(best)
         elif not self.search.too_busy:

@@ -58,7 +58,7 @@ class Clocks:
         worker.ask("feed", **self._plan.feed())
         if not self._kernels:
             self._build()
-        worker.ask("load_clocked", recipe=self._recipe())
+        self._reload_ms = worker.ask("load_clocked", recipe=self._recipe())
         order = [number for number in worker.ask("clock_order") if number in self._kernel_after]
         if [self._kernel_after[number] for number in order] != self._ending_order:
             raise WorkerError("with clocks, the runtime ran its kernels in another order")
@@ -167,6 +167,7 @@ class Clocks:
         found = structs.replace(
             measurement,
             timing="host",
+            reload_ms=round(self._reload_ms, 3),
             clockings=list(self._turns),
             disturbed_turns=self._lost,
             extremes=extremes,

@@ -4,6 +4,7 @@ Workers open their sessions by running that code, and `tune` hands users the sam
 """
 
 import re
+import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from onnxprof.measure.providers import CPU, Provider, is_cpu, provider_named
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.settings import Settings
 
+# A path that starts with this is beside the code that names it.
+BESIDE = "<here>"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _LIST_PARTITIONS = "session.record_ep_graph_assignment_info"
 # The fields of SessionOptions that hold text, even if it looks like a number.
@@ -65,10 +68,39 @@ class Recipe:
                 f"# Run with {k!r} set to {text!r} in the environment."
                 for k, text in self.env.items()
             ),
-            f"session = ort.InferenceSession({str(self.model)!r}, options, providers)",
+            self._opening(),
             *self._calling(),
         ]
-        return "\n".join(lines)
+        return "\n".join(lines).replace(BESIDE, "")
+
+    def module(self) -> str:
+        """The same program as a function, in a file that finds what it needs from any folder."""
+        local = [str(self.model), *self.provider_options.values()]
+        text = "\n".join([*self._options(), self._opening(), *self._calling()])
+        for name in {name for name in local if name.startswith(BESIDE)}:
+            text = text.replace(repr(name), f"str(HERE / {name.removeprefix(BESIDE)!r})")
+        lines = [
+            '"""Opens the session that onnxprof tune measured."""',
+            "",
+            *(["import os"] if self.env else []),
+            "from pathlib import Path",
+            "",
+            *(f"os.environ[{key!r}] = {value!r}" for key, value in self.env.items()),
+            "import onnxruntime as ort",
+            *self._libraries(),
+            "",
+            "HERE = Path(__file__).resolve().parent",
+            "",
+            "",
+            "def session():",
+            textwrap.indent(text, "    "),
+            *(["    session.replay = run"] if self.replays else []),
+            "    return session",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _opening(self) -> str:
+        return f"session = ort.InferenceSession({str(self.model)!r}, options, providers)"
 
     def message(self) -> dict[str, Any]:
         """The same program in parts, so that a worker can time the load and add profiling."""
@@ -162,7 +194,7 @@ def recipe_for(
         model=model,
         provider=provider,
         provider_options=provider.with_threads(given, case.threads or 1),
-        session_options=swept | settings.session_option,
+        session_options=swept | settings.session_option | dict(case.options),
         custom_ops=settings.custom_ops,
         env=settings.env,
     )

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxprof.model.file import bodies
+from onnxprof.model.model import drop_inputs
 
 DOMAIN = "onnxprof"
 # The clocks' numbers. The worker files the call's return under 0. A call ends on a chain of
@@ -29,11 +30,7 @@ def add_clocks(model: onnx.ModelProto, order: Sequence[int]) -> None:
     """`order` has the indices of the nodes that ran, in the order that they are to run in again."""
     if model.ir_version < 4:
         # These versions list every weight as an input, which later ones take to be replaceable.
-        weights = {tensor.name for tensor in model.graph.initializer}
-        inputs = [value for value in model.graph.input if value.name not in weights]
-        del model.graph.input[:]
-        model.graph.input.extend(inputs)
-        model.ir_version = 4
+        drop_inputs(model, {tensor.name for tensor in model.graph.initializer})
     model.opset_import.add(domain=DOMAIN, version=1)
     held = list(_nodes(model.graph))
     index = {id(node): position for position, node in enumerate(held)}

@@ -5,10 +5,11 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 
-from onnxprof.model.file import external_files, read_model, relocate, tensors
+from onnxprof.model.file import external_files, graphs, read_model, relocate, tensors
 from onnxprof.model.functions import inline_functions
 from onnxprof.model.graph import Graph, is_small, read_graph, sort_nodes, tensor_bytes
 from onnxprof.model.names import name_nodes, name_tensors
@@ -47,6 +48,13 @@ class Model:
             return f"int{next(bits)}"
         half = sum(tensor_bytes(t) for t in self.graph.constants.values() if t[0] == "float16")
         return "fp16" if 2 * half > self.weight_bytes else "fp32"
+
+    @property
+    def loads_as_given(self) -> bool:
+        """The runtime refuses repeated layer names, and external data behind a link."""
+        names = [node.name for node in self.graph.nodes if node.key != node.name]
+        linked = any(file.is_symlink() for file in self.external.values())
+        return not linked and not any("#" in name for name in names)
 
     def metadata(self, key: str) -> str:
         return next((item.value for item in self.outline.metadata_props if item.key == key), "")
@@ -98,11 +106,33 @@ def _write_copy(
 
 
 def load_whole(model: Model) -> onnx.ModelProto:
-    """The file that workers load, with all its weights in memory."""
-    proto = read_model(model.path)
-    if model.external:
-        onnx.load_external_data_for_model(proto, str(model.data_folder or model.path.parent))
+    """The file that workers load, with all its weights in memory and the user's layer names."""
+    return read_whole(**whereabouts(model))
+
+
+def whereabouts(model: Model) -> dict[str, Any]:
+    """The arguments of `read_whole`, in a form that can be sent to another process."""
+    return {
+        "path": str(model.path),
+        "data_folder": str(model.data_folder or model.path.parent),
+        "names": {node.key: node.name for node in model.graph.nodes if node.key != node.name},
+    }
+
+
+def read_whole(path: str, data_folder: str, names: dict[str, str]) -> onnx.ModelProto:
+    proto = read_model(Path(path))
+    onnx.load_external_data_for_model(proto, data_folder)
+    for node in (node for graph in graphs(proto.graph) for node in graph.node):
+        node.name = names.get(node.name, node.name)
     return proto
+
+
+def drop_inputs(model: onnx.ModelProto, names: set[str]) -> None:
+    """For initializers. Before IR version 4, all of them had to be listed as inputs."""
+    inputs = [value for value in model.graph.input if value.name not in names]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)
 
 
 def save_whole(proto: onnx.ModelProto, path: Path) -> list[Path]:

@@ -9,6 +9,9 @@ from onnx import helper, shape_inference
 from onnxprof.model.file import graphs
 from onnxprof.model.graph import Tensor, type_name
 
+# An element type, and a shape in which -1 is a free size. The shape is None if the rank is unknown.
+Type = tuple[str, list[int] | None]
+
 
 def infer_shapes(
     outline: onnx.ModelProto,
@@ -40,7 +43,7 @@ def infer_shapes(
     for graph in graphs(model.graph):
         for value in (*graph.input, *graph.value_info, *graph.output):
             tensor = value.type.tensor_type
-            sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
+            sizes = _sizes(tensor)
             if tensor.HasField("shape") and min(sizes, default=0) >= 0:
                 shapes[value.name] = (type_name(tensor.elem_type), sizes)
         shapes |= {t.name: (type_name(t.data_type), list(t.dims)) for t in graph.initializer}
@@ -53,3 +56,21 @@ def forget_shapes(graph: onnx.GraphProto) -> None:
     for value in graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
+
+
+def infer_types(outline: onnx.ModelProto) -> dict[str, Type]:
+    """What holds for any inputs. A tensor of which nothing is known is left out."""
+    with contextlib.suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
+        outline = shape_inference.infer_shapes(outline)
+    types: dict[str, Type] = {}
+    for graph in graphs(outline.graph):
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            if (tensor := value.type.tensor_type).elem_type:
+                known = tensor.HasField("shape")
+                types[value.name] = (type_name(tensor.elem_type), _sizes(tensor) if known else None)
+        types |= {t.name: (type_name(t.data_type), list(t.dims)) for t in graph.initializer}
+    return types
+
+
+def _sizes(tensor: onnx.TypeProto.Tensor) -> list[int]:
+    return [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]

@@ -100,7 +100,11 @@ class Checker:
 
     def agreement(self, recipe: Recipe, checks: Iterable[Check]) -> Agreement | None:
         """None if the outputs have other shapes than the original's."""
+        known = len(self._expected)
         expected = {check.inputs: self._expect(check.inputs) for check in checks}
+        if len(self._expected) > known:
+            # Some options, such as that for denormals, only reach the first session of a process.
+            self._worker.close()
 
         def both(inputs: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             return self._worker.outputs(recipe, inputs), load_arrays(expected[inputs])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxprof.measure.children import call_in_child
 from onnxprof.measure.host import Host
-from onnxprof.model.model import Model, open_model
+from onnxprof.model.model import Model, open_model, whereabouts
 from onnxprof.prepare import precision as recipes
 from onnxprof.prepare.checking import Checker
 
@@ -29,8 +29,7 @@ def convert(model: Model, recipe: str, checker: Checker, host: Host) -> Converte
     folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
     samples, source = ([], "") if recipe in ("fp16", "dynamic") else checker.calibration()
     arguments = {
-        "source": str(model.path),
-        "data_folder": str(model.data_folder or model.path.parent),
+        "source": whereabouts(model),
         "target": str(folder / "converted.onnx"),
         "recipe": recipe,
         "wide": recipes.has_wide_accumulators(instruction_sets),

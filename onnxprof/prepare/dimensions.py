@@ -23,7 +23,7 @@ _ROLE_BY_NAME: tuple[tuple[Role, str], ...] = (
     ("image", "height|width|^[hw]$"),
     ("samples", "n?samples|audio"),
 )
-_SEQUENCE = "seq(uence)?(len(gth)?)?s?|len(gth)?s?|time(steps?)?|tokens?|frames?|^[tl]$"
+_SEQUENCE = "seq(uence)?(len(gth)?)?s?|len(gth)?s?|time|(time)?steps?|tokens?|frames?|^[tl]$"
 _CACHE_INPUT = "past|(kv|key|value|[kv])_?cache|cache_?(kv|key|value|[kv])"
 STATE_INPUT = "states?$|^states?|^[hc]_?(0|n|in)?$|^hidden$|^cell$|(kv)?caches?|initial"
 

@@ -13,7 +13,7 @@ from onnxprof.measure.host import Host
 from onnxprof.measure.outputs import Agreement, with_agreement
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.providers import provider_named
+from onnxprof.measure.providers import is_cpu, provider_named
 from onnxprof.model.model import open_model
 from onnxprof.prepare import conversion
 from onnxprof.prepare.checking import Check, Checker
@@ -66,7 +66,7 @@ class Planner:
     ) -> None:
         """`all_errors` is for a search, which must know the error of whatever it may choose.
 
-        A provider whose options it varies is then checked against the CPU, and a case whose error
+        Every other provider is then checked against the CPU, and a case whose error
         cannot be measured is skipped. `pass_s` and `costs` are as for `Feeder`.
         """
         self._all_errors, self._pass_s = all_errors, pass_s
@@ -220,16 +220,24 @@ class Planner:
         if provider.no_int8 and plan.runs.precision == "int8":
             note = f"The file is in int8, which does not suit {provider.name}: {provider.no_int8}."
             plan = plan.knowing(plan.measurement.noting(note))
-        checked = plan.runs is not plan.source or (self._all_errors and provider.tweaks)
+        checked = plan.runs is not plan.source or (self._all_errors and not is_cpu(provider.name))
         return plan.knowing(self._with_error(plan, fitted)) if checked else plan
 
     def tweaked(self, plan: Plan, tweaks: Iterable[tuple[str, str]]) -> Plan:
         """The plan with further provider options, and with the output error that those give."""
         case = with_fields(plan.case, tweaks=tuple(tweaks))
-        plan = plan.knowing(with_fields(plan.measurement, case=case))
+        return self.checked(plan.knowing(with_fields(plan.measurement, case=case)))
+
+    def checked(self, plan: Plan, calibrated: bool = False) -> Plan:
+        """With its output error. If its model was `calibrated`, those samples are left out."""
+        self._calibrated |= {plan.runs.path} if calibrated else set()
         plan = plan.knowing(self._with_error(plan, self._fitted_for(plan)))
         self._worker.close()
         return plan
+
+    def calibration(self, plan: Plan) -> list[Path]:
+        """The inputs that the plan's model may be calibrated on. Raises `WorkerError`."""
+        return self._fitted_for(plan).checker.calibration()[0]
 
     def _fitted_for(self, plan: Plan) -> _Fitted:
         fitted = self._fitted[Point(plan.case.dims, plan.case.phase)]

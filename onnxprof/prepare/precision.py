@@ -3,14 +3,18 @@
 Calibrating runs the model, so `convert` belongs in a child process.
 """
 
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from onnxprof.measure.worker.arrays import load_arrays
-from onnxprof.model.graph import Graph
-from onnxprof.model.model import save_whole
+from onnxprof.model.exterior import exterior, with_exterior
+from onnxprof.model.file import graphs
+from onnxprof.model.graph import Graph, sort_nodes
+from onnxprof.model.model import drop_inputs, read_whole, save_whole
 
 # With these, 8-bit products are summed in 32 bits. Without, x86 sums pairs in 16 and can saturate.
 WIDE_ACCUMULATORS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")
@@ -38,31 +42,52 @@ def has_wide_accumulators(instruction_sets: list[str]) -> bool:
 
 
 def convert(
-    source: str, data_folder: str, target: str, recipe: str, wide: bool, samples: list[str]
+    source: dict[str, Any], target: str, recipe: str, wide: bool, samples: list[str]
 ) -> None:
     """`recipe` is fp16 or an int8 recipe. `samples` are `.npz` files of calibration inputs."""
-    # Given a path, the runtime's tools write and delete files beside it. They get a copy.
-    model = onnx.load(source, format="protobuf", load_external_data=False)
-    onnx.load_external_data_for_model(model, data_folder)
+    model = converted(read_whole(**source), Path(target).parent, recipe, wide, samples)
+    save_whole(model, Path(target))
+
+
+def converted(
+    model: onnx.ModelProto,
+    folder: Path,
+    recipe: str,
+    wide: bool,
+    samples: list[str],
+    spared: Iterable[str] = (),
+) -> onnx.ModelProto:
+    """The result has the model's inputs, outputs and metadata. `spared` layers stay in float."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    # The tools only touch true constants, and from IR version 4 an input is not one.
+    drop_inputs(model, weights)
+    outside = exterior(model)
     if recipe == "fp16":
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
-        save_whole(convert_float_to_float16(model, keep_io_types=True), Path(target))
+        model = convert_float_to_float16(model, keep_io_types=True)
+        sort_nodes(model.graph)
     else:
-        _quantise(model, Path(target), recipe, wide, samples)
+        # Given a path, the runtime's tools write and delete files beside it. They get a copy.
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            _quantise(model, target := Path(own, "int8.onnx"), recipe, wide, samples, list(spared))
+            model = onnx.load(target)
+        nodes = [node for graph in graphs(model.graph) for node in graph.node]
+        taken = {node.name for node in nodes}
+        for node in nodes:
+            if (name := node.name.removesuffix("_quant")) not in taken:
+                node.name = name
+    return with_exterior(model, outside)
 
 
-def _quantise(model: Any, target: Path, recipe: str, wide: bool, samples: list[str]) -> None:
+def _quantise(
+    model: Any, target: Path, recipe: str, wide: bool, samples: list[str], spared: list[str]
+) -> None:
     from onnxruntime import quantization
 
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
     if 0 < opset < PER_CHANNEL_OPSET:
         model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
-        # The quantiser only touches true constants, and from version 4 an input is not one.
-        weights = {tensor.name for tensor in model.graph.initializer}
-        inputs = [value for value in model.graph.input if value.name not in weights]
-        del model.graph.input[:]
-        model.graph.input.extend(inputs)
         model.ir_version = max(model.ir_version, 7)
     copy, folded = target.with_name("copy.onnx"), target.with_name("folded.onnx")
     large = len(save_whole(model, copy)) > 1
@@ -74,11 +99,17 @@ def _quantise(model: Any, target: Path, recipe: str, wide: bool, samples: list[s
         "per_channel": True,
         "weight_type": quantization.QuantType.QInt8,
         "use_external_data_format": large,
+        "nodes_to_exclude": spared,
     }
     if recipe == "dynamic":
         products = ["MatMul", "Gemm", "LSTM", "Attention"]
         quantization.quantize_dynamic(
-            folded, target, op_types_to_quantize=products, reduce_range=not wide, **options
+            folded,
+            target,
+            op_types_to_quantize=products,
+            reduce_range=not wide,
+            extra_options={"EnableSubgraph": True},
+            **options,
         )
         return
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import interval, number, percent, small
+from onnxprof.analysis.wording import error_text, interval, number, percent
 from onnxprof.report.summary import Table
 
 MOST_INPUTS = 8
@@ -17,8 +17,9 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
         "95% interval": (interval(tables.latencies[index]) for index in indices),
         "p95 ms": map(number, rows["p95_ms"]),
         "samples/s": map(number, rows["samples_per_s"]),
+        "load ms": map(number, rows["load_ms"]),
         "no copies ms": map(number, rows["without_copies_ms"]),
-        "error": map(small, rows["output_error"]),
+        "error": map(error_text, rows["output_error"], rows["error_samples"]),
         "cosine": (number(each, 5) for each in rows["cosine"]),
         "top-1": map(percent, rows["top1_agreement"]),
         "<status": rows["status"].replace("ok", ""),

@@ -9,6 +9,8 @@ from onnxprof.report.view import View
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# In JSON, `findings` is the list of sentences.
+JSON_KEYS = {"findings": "causes"}
 
 
 def _cell(value: Any) -> Any:
@@ -35,7 +37,10 @@ def json_text(view: View, folder: str | None) -> str:
         "folder": folder,
         "findings": view.summary.headlines + view.summary.finding_texts(),
         "notes": view.summary.warnings + view.summary.notes,
-        **{name: records(frame(view.tables)) for name, frame in view.frames.items()},
+        **{
+            JSON_KEYS.get(name, name): records(frame(view.tables))
+            for name, frame in view.frames.items()
+        },
         **view.documents(),
     }
     return json.dumps(document)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from onnxprof.analysis.roofline import highest
 from onnxprof.analysis.tables import Tables, remainder_parts, title
-from onnxprof.analysis.wording import interval, number, percent, small
+from onnxprof.analysis.wording import error_text, interval, number, percent
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.report.summary import Table
 from onnxprof.results.columns import KERNELS, REAL
@@ -73,7 +73,7 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
         ("Multiply-adds", macs, costed and f"FLOPs known for {costed} of the time"),
         ("Load", unit("load_ms", "{} ms"), unit("first_run_ms", "first run {} ms")),
         ("Peak memory", unit("peak_rss_mb", "{} MB"), unit("peak_device_mb", "device {} MB")),
-        ("Output error", small(row["output_error"]), "relative L2"),
+        ("Output error", error_text(row["output_error"], row["error_samples"]), "relative L2"),
     ]
     return [fact for fact in found if fact[1]]
 

@@ -47,7 +47,12 @@ class Summary:
     code: str = ""
 
     def finding_texts(self) -> list[str]:
-        return [f"{each.where}: {each.text}" if each.where else each.text for each in self.findings]
+        return [
+            f"{each.where}: " * bool(each.where)
+            + each.text
+            + f" To test: {each.command}" * bool(each.command)
+            for each in self.findings
+        ]
 
 
 def conditions(tables: Tables) -> str:
@@ -69,7 +74,8 @@ def problems(tables: Tables) -> list[str]:
     """The cases that failed or were skipped, with one line for each reason."""
     names: dict[tuple[str, str], list[str]] = {}
     for label, measurement in zip(tables.labels, tables.measurements, strict=True):
-        if measurement.status is not Status.OK:
+        # What became of a fix is in the table of fixes.
+        if measurement.status is not Status.OK and not measurement.case.fixes:
             names.setdefault(measurement.shown_status(), []).append(label)
     return [
         f"{status.capitalize()} ({some(labels, 3, '; ')}): {reason.rstrip('.')}."

@@ -56,6 +56,10 @@ class View:
         """Values for `--format json`. Each one that is not None is also saved as NAME.json."""
         return {}
 
+    def texts(self) -> dict[str, str]:
+        """Further files, by their names."""
+        return {}
+
     def charts(self) -> list[Chart]:
         """The report's charts across the cases. It is only called if some case has a latency."""
         return []

@@ -23,6 +23,8 @@ def write_views(
     for name, document in view.documents().items():
         if document is not None:
             folder.write(f"{name}.json", json.dumps(document, indent=2))
+    for name, text in view.texts().items():
+        folder.write(name, text)
     for file in view.files:
         folder.write(file.name, file)
     report = folder.write("report.html", page.report_html(view))

@@ -89,6 +89,9 @@ class Case(Struct, frozen=True, omit_defaults=True):
     host: str = ""
     # The provider options that `tune` added to the user's.
     tweaks: tuple[tuple[str, str], ...] = ()
+    # The fixes that `tune` applied, and the session options that they set.
+    fixes: tuple[str, ...] = ()
+    options: tuple[tuple[str, str], ...] = ()
 
     @property
     def variant(self) -> str:
@@ -102,6 +105,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
             "variant": (self.side, self.phase, self.pass_) if self.variant else None,
             **{axis.name: getattr(self, axis.name) for axis in SETTING_AXES},
             "tweaks": self.tweaks or None,
+            "fixes": self.fixes or None,
             **{f"dim {name}": size for name, size in self.dims},
             "host": self.host,
             "batch": self.batch,
@@ -113,6 +117,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
         words = {"model": self.model, "variant": self.variant, "host": f"on {self.host}"}
         words |= {f"dim {name}": f"{name}={size}" for name, size in self.dims}
         words["tweaks"] = " ".join(f"{key}={value}" for key, value in self.tweaks)
+        words["fixes"] = " + ".join(self.fixes)
         label = {axis.name: axis.label for axis in AXES}
         return {
             field: words[field] if field in words else label[field](value)

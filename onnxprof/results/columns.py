@@ -25,7 +25,7 @@ CASES = _columns(
     "raw_kernels_ms macs:count timing output_error host variant dims remainder_ms "
     "without_copies_ms peak_device_mb integer_share inserted_share unknown_share costed_share "
     "rounds:count calls:count inference_s runtime busy_share method call_ms copy_in_ms copy_out_ms "
-    "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count"
+    "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count fixes"
 ) | {axis.name: COUNT if axis.numeric else None for axis in AXES}
 KERNELS = _columns(
     "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "
@@ -37,12 +37,18 @@ SAMPLES = _columns("case sample shapes latency_ms share")
 SESSIONS = _columns(
     "model calls:count total_ms share loads:count load_ms provider threads:count replayed_ms inputs"
 )
+FINDINGS = _columns("case cause text layers time_ms command")
+FIXES = _columns(
+    "fix layers status reason ratio:real ratio_low:real ratio_high:real output_error "
+    "error_samples:count"
+)
 OP_TYPES = _columns("case op_type count time_ms share")
 PATTERNS = _columns("case pattern count time_ms share")
 MODULES = _columns("case module time_ms share depth")
 SCALING = _columns("series axis level name fixed_ms per_unit_ms exponent:real growth")
 COMPARISON = _columns(
-    "batch:count ratio:real ratio_low:real ratio_high:real verdict pair a b a_ms b_ms output_error"
+    "batch:count ratio:real ratio_low:real ratio_high:real verdict pair a b a_ms b_ms output_error "
+    "error_samples:count"
 )
 CHANGES = _columns("pair level name a_ms b_ms change_ms a_op_types b_op_types noise_ms")
 OPS = _columns(

@@ -155,6 +155,14 @@ class Sample(Struct, frozen=True):
     weight: float
 
 
+class Cause(Struct, frozen=True, omit_defaults=True):
+    """What the fix with this key saw in a case."""
+
+    key: str
+    layers: list[str] = []
+    detail: str = ""
+
+
 class Operator(Struct, frozen=True, omit_defaults=True):
     """What an operator benchmark computed."""
 
@@ -188,6 +196,8 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     ended_at: float | None = None
     turns: Sequence[Turn] = []
     load_ms: float | None = None
+    # The time to load the graph that the runtime saved after optimising it.
+    reload_ms: float | None = None
     first_run_ms: float | None = None
     peak_rss_mb: float | None = None
     peak_device_mb: float | None = None
@@ -212,6 +222,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     # How many samples the user gave, and if they made more than one call, those calls.
     given_samples: int | None = None
     samples: Sequence[Sample] = []
+    causes: Sequence[Cause] = []
     operator: Operator | None = None
 
     @property
@@ -302,6 +313,29 @@ class Source(Struct, omit_defaults=True):
     weight_bytes: int | None = None
 
 
+class Outcome(StrEnum):
+    KEPT = "kept"
+    NO_GAIN = "no gain"
+    OVER_LIMIT = "over the error limit"
+    FAILED = "failed"
+    NOT_TRIED = "not tried"
+
+
+class Attempt(Struct, frozen=True, omit_defaults=True):
+    """What became of one fix in a search."""
+
+    fix: str
+    layers: list[str]
+    status: Outcome
+    reason: str = ""
+    # The time with the fix over the time without it, and the ends of that ratio's interval.
+    ratio: float | None = None
+    ratio_low: float | None = None
+    ratio_high: float | None = None
+    output_error: float | None = None
+    error_samples: int | None = None
+
+
 class Search(Struct, omit_defaults=True):
     """What `tune` was asked for and what it chose. Cases are indices into the measurements."""
 
@@ -315,6 +349,10 @@ class Search(Struct, omit_defaults=True):
     changed_model: bool = False
     # Whether other programs disturbed the search so much that it could not choose.
     too_busy: bool = False
+    attempts: list[Attempt] = []
+    # The recipe that the winner was measured with: as a few lines, and as the text of best.py.
+    code: str = ""
+    module: str = ""
 
 
 class Recording(Struct, kw_only=True):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from onnxprof.attribution.joining import KnownShapes, with_kernels
+from onnxprof.fixes.catalogue import with_causes
 from onnxprof.measure.case_workers import CaseWorkers
 from onnxprof.measure.context import Context
 from onnxprof.measure.plan import Plan
@@ -46,4 +47,5 @@ def keeping(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[
                 context.progress("Finding each kernel's layers", index / len(cases))
                 plan = case.plan.knowing(case.measurement)
                 case.measurement = with_kernels(plan, case.tracing, shapes)
+                case.measurement = with_causes(plan.knowing(case.measurement))
                 keep_all()

@@ -13,13 +13,10 @@ import numpy as np
 def save_arrays(path: Path, values: Mapping[str, Any]) -> None:
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            # A sequence of maps, as classifiers return, is a table with a row for each sample.
-            flat[f"tensor {name}"] = _storable([list(row.values()) for row in value])
-        elif isinstance(value, list):
-            flat |= {f"{index} {name}": _storable(item) for index, item in enumerate(value)}
+        if isinstance(value := storable(value), list):
+            flat |= {f"{index} {name}": item for index, item in enumerate(value)}
         elif value is not None:
-            flat[f"tensor {name}"] = _storable(value)
+            flat[f"tensor {name}"] = value
     np.savez(path, **flat)
 
 
@@ -37,6 +34,12 @@ def load_arrays(path: Path) -> dict[str, Any]:
     return values
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
+    """An array without objects, a list of those, or None."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        # A sequence of maps, as classifiers return, is a table with a row for each sample.
+        return np.asarray([list(row.values()) for row in value])
+    if value is None or isinstance(value, list):
+        return value and [storable(np.asarray(item)) for item in value]
     array = np.asarray(value)
     return array.astype(str) if array.dtype.kind == "O" else array

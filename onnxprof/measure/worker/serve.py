@@ -84,10 +84,13 @@ class Worker:
             "partitions": sessions.partitions(self._session),
         }
 
-    def load_clocked(self, recipe: dict[str, Any]) -> None:
+    def load_clocked(self, recipe: dict[str, Any]) -> float:
+        """Returns the time that it took, in ms."""
         self._session = None
+        start = perf_counter()
         self._session = sessions.open_session(recipe, prepare=clock_op.register)
         self._clocked = clocked.Turns(self._calls(), self._feeds.weights)
+        return (perf_counter() - start) * 1e3
 
     def clock_order(self) -> list[int]:
         """The clocks of one pass, each where it first ran."""

@@ -14,7 +14,7 @@ from onnxprof.analysis.comparison import (
 )
 from onnxprof.analysis.statistics import verdict
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import factor, interval, number, percent, small
+from onnxprof.analysis.wording import error_text, factor, interval, number, percent
 from onnxprof.report.charts import decisions
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.plots import Plots
@@ -66,7 +66,7 @@ class ComparisonView(View):
             "B ms": map(number, pairs["b_ms"]),
             "B / A": map(number, pairs["ratio"]),
             "95% interval": map(interval, ratios),
-            "outputs differ by": map(small, pairs["output_error"]),
+            "outputs differ by": map(error_text, pairs["output_error"], pairs["error_samples"]),
             "cosine": (number(each, 5) for each in second["cosine"]),
             "top-1": map(percent, second["top1_agreement"]),
             "<verdict": pairs["verdict"],

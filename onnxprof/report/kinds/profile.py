@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from onnxprof.analysis.caveats import separate_groups
-from onnxprof.analysis.findings import crossovers, findings
+from onnxprof.analysis.findings import crossovers
 from onnxprof.analysis.scaling import scaling_table, swept_axes
 from onnxprof.analysis.tables import Tables, remainder_parts, title
 from onnxprof.analysis.wording import number, percent
+from onnxprof.fixes.findings import findings_table, profile_findings
 from onnxprof.report.case_tables import input_table, latency_columns
 from onnxprof.report.charts import sweep
 from onnxprof.report.charts.canvas import Chart
@@ -40,12 +41,14 @@ _MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak 
 
 
 class ProfileView(View):
-    frames: ClassVar[Frames] = View.frames | {"scaling": scaling_table}
-    charts_heading = "Across the cases"
+    frames: ClassVar[Frames] = View.frames | {"scaling": scaling_table, "findings": findings_table}
+    charts_heading, code_heading = "Across the cases", "The next command"
 
     def describe(self, summary: Summary) -> None:
         tables = self.tables
-        summary.findings = findings(tables)
+        summary.findings = profile_findings(tables)
+        # A command that is wrapped in a sentence cannot be copied, so the first is repeated.
+        summary.code = next((each.command for each in summary.findings if each.command), "")
         summary.headlines = crossovers(tables)
         if len(self.recording.sources) > 1:
             summary.overview.append(_models(tables))

@@ -9,15 +9,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 from msgspec.structs import replace
 
-from onnxprof.analysis.findings import MOST_FINDINGS, case_findings
 from onnxprof.analysis.program import (
     mismatches,
-    program_findings,
     program_of,
     sessions_table,
     tune_command,
 )
 from onnxprof.analysis.wording import duration, number, percent
+from onnxprof.fixes.findings import findings_table, run_findings
 from onnxprof.report.case_tables import latency_columns
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
@@ -35,7 +34,10 @@ MOST_MODELS = 12
 
 
 class ProgramView(View):
-    frames: ClassVar[Frames] = {"sessions": sessions_table} | View.frames
+    frames: ClassVar[Frames] = {
+        "sessions": sessions_table,
+        "findings": findings_table,
+    } | View.frames
     file_names = (KEPT_FOLDER,)
     charts_heading = "The program"
     code_heading = "To make it faster"
@@ -45,14 +47,8 @@ class ProgramView(View):
         summary.title = program.command or summary.title
         summary.warnings[:0] = [_failure(program)] if program.failed else []
         summary.headlines = [_headline(program)]
-        replays = {use.replay: use for use in program.uses if use.replay in tables.timed}
-        found = program_findings(tables) + [
-            each.times(use.calls, use.model)
-            for index, use in replays.items()
-            for each in case_findings(tables, index or 0)
-        ]
-        summary.findings = sorted(found, key=lambda each: -each.stake_ms)
-        del summary.findings[max(MOST_FINDINGS, len(program_findings(tables)) + 1) :]
+        replays = {use.replay for use in program.uses}
+        summary.findings = run_findings(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
             columns = latency_columns(tables, list(tables.measured))

@@ -1,15 +1,16 @@
 """A search: the best setting, the code that opens it, and what else was tried."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import pandas as pd
 from matplotlib.figure import Figure
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from onnxprof.analysis.limits import cost_ms, excess, frontier, is_untold, tail_ms
-from onnxprof.analysis.statistics import p95, per_sample_ratio, ratio, trusted
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import factor, number, small
+from onnxprof.analysis.statistics import Estimate, p95, per_sample_ratio, ratio, trusted
+from onnxprof.analysis.tables import Tables, table
+from onnxprof.analysis.wording import error_text, factor, number
 from onnxprof.measure.recipe import recipe_for
 from onnxprof.report.case_tables import latency_columns
 from onnxprof.report.charts import decisions
@@ -18,12 +19,26 @@ from onnxprof.report.data import records
 from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
-from onnxprof.report.view import View
-from onnxprof.results.recording import Search
+from onnxprof.report.view import Frames, View
+from onnxprof.results.columns import FIXES
+from onnxprof.results.recording import Outcome, Search
+
+# A change in the time to load is mentioned from this factor on.
+LOAD_CHANGE = 2
+
+
+def fixes_table(tables: Tables) -> pd.DataFrame:
+    attempts = tables.recording.search.attempts if tables.recording.search else []
+    rows = [
+        asdict(each) | {"status": each.status.value, "reason": each.reason or None}
+        for each in attempts
+    ]
+    return table(rows, FIXES)
 
 
 class TuningView(View):
-    file_names = ("best.json", "best.onnx", "best.onnx.data")
+    frames: ClassVar[Frames] = View.frames | {"fixes": fixes_table}
+    file_names = ("best.py", "best.json", "best.onnx", "best.onnx.data")
 
     def describe(self, summary: Summary) -> None:
         tables = self.tables
@@ -45,7 +60,12 @@ class TuningView(View):
         elif search.nearest_miss is not None:
             miss = _figures(tables, search.nearest_miss)
             summary.headlines = ["No setting meets the limits.", f"Nearest miss: {miss}"]
+        summary.overview += [_fixes(search)] if search.attempts else []
         _add_settings(summary, tables, search)
+
+    def texts(self) -> dict[str, str]:
+        search = self.recording.search
+        return {"best.py": search.module} if search and search.module else {}
 
     def documents(self) -> dict[str, Any]:
         if (best := self._best()) is None:
@@ -78,15 +98,42 @@ class Tuning(Profile):
         best: dict[str, Any] | None = self._view.documents()["best"]
         return best
 
+    @property
+    def fixes(self) -> pd.DataFrame:
+        """Each fix that applied, with what became of it, its gain and its error."""
+        return fixes_table(self._tables)
+
 
 VIEW, RESULT = TuningView, Tuning
 
 
+def _fixes(search: Search) -> Table:
+    attempts = sorted(search.attempts, key=lambda each: list(Outcome).index(each.status))
+    ratios = (a.ratio and Estimate(a.ratio, a.ratio_low, a.ratio_high) for a in attempts)
+    columns = {
+        "<fix": (each.fix for each in attempts),
+        "<status": (each.status.value for each in attempts),
+        "speed": (factor(each.inverse()) if each else "" for each in ratios),
+        "error": (error_text(each.output_error, each.error_samples) for each in attempts),
+        "<reason": (each.reason for each in attempts),
+    }
+    note = "Each speed is against the model with the fixes that had been kept before it."
+    return Table.of("Fixes", columns, note)
+
+
 def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
-    on_frontier = frontier({index: tables.measurements[index] for index in tables.measured})
+    on_frontier = frontier(
+        {
+            i: tables.measurements[i]
+            for i, case in tables.measured.items()
+            if not case.fixes or excess(tables.measurements[i], search) <= 1
+        }
+    )
     marked = {search.best: "best", search.nearest_miss: "nearest miss"}
     shown = {*on_frontier, search.default, *marked} & tables.measured.keys()
-    by_latency = sorted(tables.measured, key=lambda index: tables.cases["latency_ms"][index])
+    # The table of fixes has the cases that tried one.
+    plain = {i for i, case in tables.measured.items() if not case.fixes or i in shown}
+    by_latency = sorted(plain, key=lambda index: tables.cases["latency_ms"][index])
 
     def mark(index: int) -> str:
         over = "over a limit" if excess(tables.measurements[index], search) > 1 else ""
@@ -114,7 +161,8 @@ def _figures(tables: Tables, index: int) -> str:
         word for name, word in measurement.case.words().items() if name not in ("model", "host")
     ]
     tail = f"{'p95' if p95(measurement) else 'slowest call'} {number(tail_ms(measurement))} ms"
-    error = f", output error {small(measurement.output_error)}" if measurement.output_error else ""
+    error = error_text(measurement.output_error, measurement.error_samples)
+    error = error and f", output error {error}"
     batch = measurement.case.batch
     rate = f", {number(batch * 1e3 / estimate.value)} samples/s" if batch else ""
     return f"{', '.join(words)}. {number(estimate.value)} ms, {tail}{rate}{error}."
@@ -129,7 +177,11 @@ def _gain(tables: Tables) -> str:
     cost = compared(tables.measurements[search.default], tables.measurements[search.best])
     if cost is None:
         return "The default could not be measured."
-    return f"Measured afresh, in turns, it is {factor(cost.inverse())} as fast as the default."
+    text = f"Measured afresh, in turns, it is {factor(cost.inverse())} as fast as the default."
+    before, after = (tables.measurements[i].load_ms for i in (search.default, search.best))
+    if before and after and not 1 / LOAD_CHANGE < after / before < LOAD_CHANGE:
+        text += f" It loads in {number(after)} ms against {number(before)}."
+    return text
 
 
 def _too_inexact(tables: Tables) -> list[str]:
@@ -141,6 +193,7 @@ def _too_inexact(tables: Tables) -> list[str]:
         index: cost_ms(measurement, search)
         for index, measurement in enumerate(tables.measurements)
         if index == search.best or excess(measurement, lenient) <= 1 < excess(measurement, search)
+        if index == search.best or measurement.output_error is not None
     }
     if (fastest := min(costs, key=costs.__getitem__)) == search.best:
         return []
@@ -154,7 +207,11 @@ def snippet(tables: Tables) -> str:
     search = recording.search
     assert search and search.best is not None
     case = tables.measurements[search.best].case
+    batch = f"\nbatch = {case.batch}" if case.batch else ""
+    if search.code:
+        return search.code + batch
+    # Results of format version 1 hold no code.
     path = Path("best.onnx" if search.changed_model else recording.sources[0].file)
     machine = recording.machines.get(case.host)
     recipe = recipe_for(case, path, recording.settings, machine.built_in if machine else ())
-    return recipe.code() + (f"\nbatch = {case.batch}" if case.batch else "")
+    return recipe.code() + batch

@@ -1,0 +1,48 @@
+"""The runtime's STFT transforms one frame at a time, with no well-tuned kernel."""
+
+import numpy as np
+
+from onnxprof.fixes.editing import Editor
+from onnxprof.fixes.fix import Fix, Scene, Seen
+from onnxprof.model.graph import Node
+
+# The filters grow with the square of a frame's length. At this length they take 134 MB at most.
+MAX_LENGTH = 4096
+
+
+def _is_real(node: Node, scene: Scene) -> bool:
+    kind, shape = scene.types.get(node.inputs[0], ("float", None))
+    real = (len(shape) == 2 or shape[-1] == 1) if shape else False
+    return kind == "float" and bool(real or node.attributes.get("onesided", 1))
+
+
+def see(scene: Scene) -> Seen:
+    nodes = [n for n in scene.nodes("STFT") if scene.graph.dynamic_inputs(n) == [n.inputs[0]]]
+    return Seen([node for node in nodes if _is_real(node, scene)])
+
+
+def cure(editor: Editor, nodes: list[Node]) -> None:
+    for node in nodes:
+        step, given = editor.value(node.inputs[1]), node.inputs[2]
+        window = editor.value(given) if given else np.ones(editor.value(node.inputs[3]).item())
+        if (size := len(window)) > MAX_LENGTH:
+            continue
+        bins = size // 2 + 1 if node.attributes.get("onesided", 1) else size
+        angles = -2 * np.pi / size * (np.outer(np.arange(bins), np.arange(size)) % size)
+        filters = (np.stack([np.cos(angles), np.sin(angles)], 1) * window).reshape(-1, 1, size)
+        signal = editor.add("Reshape", node.inputs[0], [0, 1, -1])
+        spectrum = editor.add("Conv", signal, filters.astype(np.float32), strides=[step.item()])
+        frames = editor.add("Transpose", spectrum, perm=[0, 2, 1])
+        editor.replace(node, editor.add("Reshape", frames, [0, 0, bins, 2]), "Conv")
+
+
+FIXES = [
+    Fix(
+        "stft",
+        see,
+        "STFT transforms one frame at a time in {layers}, which is slowest at a length that is no "
+        "power of two",
+        "A strided Conv computes the same spectrum.",
+        cure=cure,
+    )
+]

@@ -1,0 +1,44 @@
+"""A model that was exported for training. That is slow, and its outputs are almost surely wrong."""
+
+from onnxprof.fixes.editing import Editor
+from onnxprof.fixes.fix import Fix, Safety, Scene, Seen
+from onnxprof.model.graph import Graph, Node
+from onnxprof.text import some
+
+
+def _trains(graph: Graph, node: Node) -> bool:
+    if node.op == "Dropout":
+        return bool(graph.small_values.get([*node.inputs, "", ""][2], False))
+    # Before opset 14, asking for the statistics is what turns it on.
+    return bool(node.attributes.get("training_mode", any(node.outputs[1:])))
+
+
+def see(scene: Scene) -> Seen:
+    nodes = [n for n in scene.nodes("BatchNormalization", "Dropout") if _trains(scene.graph, n)]
+    return Seen(nodes, some((node.op for node in nodes), separator=" and "))
+
+
+def cure(editor: Editor, nodes: list[Node]) -> None:
+    for node in nodes:
+        if any(
+            name in editor.graph.consumers or name in editor.results for name in node.outputs[1:]
+        ):
+            continue
+        if node.op == "Dropout":
+            editor.replace(node, node.inputs[0], "Identity")
+        else:
+            editor.replace(node, editor.add_like(node, *node.inputs, training_mode=None), node.op)
+
+
+FIXES = [
+    Fix(
+        "training_mode",
+        see,
+        "The model was exported in training mode ({detail}), which is almost surely a mistake. It "
+        "changes the outputs, and keeps {layers} from being folded away",
+        "Call model.eval() before exporting.",
+        Safety.UNSAFE,
+        cure,
+        least_share=0,
+    )
+]

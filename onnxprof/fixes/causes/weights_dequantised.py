@@ -1,0 +1,42 @@
+"""Weights that are stored as integers, and turned back into floats in every call."""
+
+from onnxprof.fixes.editing import Editor
+from onnxprof.fixes.fix import Fix, Scene, Seen
+from onnxprof.model.graph import Graph, Node
+
+
+def _meets_integers(graph: Graph, name: str) -> bool:
+    """Whether a layer that uses the weight has a quantised activation, and so can be fused."""
+    for node in graph.consumers.get(name, ()):
+        makers = (graph.producer.get(each) for each in graph.dynamic_inputs(node))
+        if any(maker and maker.op == "DequantizeLinear" for maker in makers):
+            return True
+        if graph.is_static(node) and _meets_integers(graph, node.outputs[0]):
+            return True
+    return False
+
+
+def see(scene: Scene) -> Seen:
+    graph = scene.graph
+    nodes = [node for node in scene.nodes("DequantizeLinear") if graph.is_static(node)]
+    nodes = [node for node in nodes if not _meets_integers(graph, node.outputs[0])]
+    return Seen(scene.ran_as(nodes, lambda kernel: kernel.op_type == "DequantizeLinear"))
+
+
+def cure(editor: Editor, nodes: list[Node]) -> None:
+    for node in nodes:
+        editor.store(node, editor.value(node.outputs[0]))
+
+
+FIXES = [
+    Fix(
+        "weights_dequantised",
+        see,
+        "Weights are dequantised in every call, by {layers}, and the layers that use them compute "
+        "in float without prepared weights",
+        "Fold them into float weights once, which makes the file larger.",
+        cure=cure,
+        least_share=0.02,
+        enables=True,
+    )
+]
