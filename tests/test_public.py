@@ -47,7 +47,7 @@ def test_the_functions_and_their_arguments():
     [
         ("profile", "", ""),
         ("compare", "comparison changes", "changes"),
-        ("tune", "best", "frontier"),
+        ("tune", "best fixes", "frontier"),
         ("ops", "ops", "rates threads"),
         ("run", "sessions", "sessions"),
     ],

@@ -35,7 +35,8 @@ def program_of(tables: Tables) -> Program:
 
 def replayed_ms(tables: Tables, use: Use) -> float | None:
     estimate = tables.latencies[use.replay] if use.replay in tables.measured else None
-    return estimate.value * use.calls if estimate else None
+    # Calls that failed are not replayed, so their own time stands for them.
+    return estimate.value * (use.calls - use.failed) + use.failed_ms if estimate else None
 
 
 def kept_folder(program: Program, use: Use) -> Path:
@@ -79,7 +80,11 @@ def _pools(tables: Tables) -> list[Use]:
         return [use for use in called if use.threads > cores]
     crowded = [use for use in called if use.crowded > OFTEN * use.calls or use.threads > cores]
     # The calling thread is one of each pool's threads.
-    return crowded if sum((use.threads - 1) * max(use.loads, 1) for use in called) >= cores else []
+    return (
+        crowded
+        if sum((use.threads - 1) * min(use.loads or 1, 2) for use in called) >= cores
+        else []
+    )
 
 
 def _differences(tables: Tables, use: Use, gap_ms: float) -> Iterator[str]:
@@ -145,7 +150,7 @@ def _rebuilt(tables: Tables, use: Use) -> Iterator[Finding]:
             f"Its session was built {use.loads:,} times for {counted(use.calls, 'call')}. The "
             f"repeats took {duration(extra_ms)}, which is "
             f"{percent(extra_ms / program_of(tables).wall_ms)} of the program. Build it once and "
-            "keep it.",
+            "keep it. Note that set_providers builds it again.",
             case=use.replay,
             where=use.model,
         )
@@ -176,7 +181,7 @@ def _batch_of_one(tables: Tables, use: Use) -> Iterator[Finding]:
     if (cost := per_sample_ratio(one, many)) is None:
         return
     saved = 1 - cost.value if verdict(cost) == "faster" else 0
-    lead = f"It was called {use.calls:,} times at batch 1. In the replay, batch {many.case.batch}"
+    lead = f"It was called {use.calls - use.failed:,} times at batch 1. In the replay, batch {many.case.batch}"
     advice = "so batching is not shown to help here."
     if saved >= WORTHWHILE:
         advice = f"which would save {duration(saved * use.total_ms)} if the calls can be gathered."
@@ -205,7 +210,9 @@ def _competing(tables: Tables) -> Iterator[Finding]:
     program = program_of(tables)
     both = [(use, ms) for use in _pools(tables) if (ms := replayed_ms(tables, use))]
     total_ms, alone_ms = sum(use.total_ms for use, _ in both), sum(ms for _, ms in both)
-    if total_ms <= (1 + MISMATCH) * alone_ms:
+    # A first call is slow for a reason of its own.
+    first_ms = sum(max(use.first_ms - ms * use.first_calls / use.calls, 0) for use, ms in both)
+    if total_ms - first_ms - alone_ms <= max(MISMATCH * alone_ms, WORTHWHILE * program.inside_ms):
         return
     cores = counted(max(machine.cores for machine in tables.recording.machines.values()), "core")
     threads = max(use.threads for use, _ in both)
@@ -217,7 +224,7 @@ def _competing(tables: Tables) -> Iterator[Finding]:
         test = "set the config entry session.intra_op.allow_spinning to 0 in each"
     yield Finding(
         "competing_pools",
-        total_ms - alone_ms,
+        total_ms - first_ms - alone_ms,
         f"Thread pools compete: {cause}. The calls of {some(use.model for use, _ in both)} took "
         f"{duration(total_ms)}, and {duration(alone_ms)} when each was replayed alone. To test "
         f"that, {test} and record again.",

@@ -33,7 +33,7 @@ def small(value: Any) -> str:
 def error_text(error: Any, samples: Any) -> str:
     """`samples` is how many of the user's it was measured on, if that is known."""
     made_up = not pd.isna(error) and not pd.isna(samples) and samples == 0
-    return small(error) + " (made-up inputs)" * made_up
+    return small(error) + (" (made-up inputs)" if made_up else "")
 
 
 def interval(estimate: Estimate | None) -> str:

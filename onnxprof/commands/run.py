@@ -14,7 +14,7 @@ from onnxprof.commands.steps.ceilings import measure_with_ceilings
 from onnxprof.commands.steps.run import Run
 from onnxprof.errors import InputError, NoSessionError
 from onnxprof.measure.context import Context
-from onnxprof.measure.host import working_host
+from onnxprof.measure.host import Host, working_host
 from onnxprof.measure.machine import describe_machine, host_name
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.turns import schedule_for
@@ -47,10 +47,19 @@ def run(run: Run, command: Sequence[str], settings: Settings) -> Recording:
     recording = new_recording("run", settings)
     script = next((word for word in command[1:] if not word.startswith("-")), command[0])
     with run.saving(recording, f"run-{Path(script).stem}", []) as context:
+        _check_before_starting(settings, context)
         folder = Path(tempfile.mkdtemp(dir=context.scratch))
         ending = run_program(command, folder)
         _report(run, recording, context, folder, shlex.join(command), ending)
     return recording
+
+
+def _check_before_starting(settings: Settings, context: Context) -> None:
+    """Whether a provider works can only be told in the program's own environment."""
+    if settings.provider or settings.python:
+        runtime = Host(settings, context).runtime
+        for name in settings.provider:
+            runtime.known_name(name)
 
 
 def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> Recording:
@@ -80,11 +89,16 @@ def _report(
     kept, names, folders = context.scratch / KEPT_FOLDER, Namer(set(), "#"), Namer(set(), "-")
     uses, reasons = [], []
     for setup in recorded.setups:
-        name = names.new(_name(setup.description))
+        name = names.new(_name(setup.description, [each.description for each in recorded.setups]))
         own = kept / folders.new(re.sub(r"[^\w.-]+|^[.-]", "_", name.lower())[:60])
         file, reason = _model_file(setup.description, folder / MODELS, own)
         uses.append(_use(name, setup, own, file))
         reasons.append(reason if uses[-1].calls else "the program never called it")
+        if setup.description.relative and file:
+            recording.note(
+                f"{name} was opened by a relative path before the recording began. It is taken to "
+                f"be {file}, which is wrong if the working folder had changed."
+            )
         given = setup.description.path or setup.description.temporary
         recording.sources.append(Source(name, given, str(file or "")))
     wall_ms, inside_ms = ending.seconds * 1e3, recorded.inside_s * 1e3
@@ -117,22 +131,24 @@ def _save(run: Run, recording: Recording, program: Program, kept: Path) -> None:
     run.save(recording)
 
 
-def _name(description: Description) -> str:
+def _name(description: Description, everything: list[Description]) -> str:
+    """Different files of one name are told apart by their folders."""
     if path := description.path or description.temporary:
-        return name_of(Path(path))
+        name, others = name_of(Path(path)), {each.path for each in everything} - {path, ""}
+        clashes = any(name_of(Path(other)) == name for other in others)
+        return f"{Path(path).parent.name}/{name}" if clashes else name
     return "from bytes" if description.copy else "further models"
 
 
 def _model_file(description: Description, copies: Path, own: Path) -> tuple[Path | None, str]:
     """The file to replay, or else why there is none."""
     if description.copy and (copies / description.copy).exists():
-        own.mkdir(parents=True)
-        return Path(shutil.copyfile(copies / description.copy, own / KEPT_MODEL)), ""
+        return Path(shutil.copytree(copies / description.copy, own), KEPT_MODEL), ""
     if not description.path:
         return None, "there was no room to keep a copy of it"
     path = Path(description.path)
     if not path.is_file() or [path.stat().st_size, path.stat().st_mtime_ns] != description.stamp:
-        return None, f"{path} was removed or changed after the program had loaded it"
+        return None, f"{path} is not the file that the program loaded: it was removed or changed"
     return path, ""
 
 
@@ -148,6 +164,8 @@ def _use(name: str, setup: Setup, folder: Path, file: Path | None) -> Use:
         processes=setup.processes,
         calls=sum(each.count for each in setup.classes),
         total_ms=setup.total_s * 1e3,
+        failed=sum(each.count for each in setup.classes if each.failed),
+        failed_ms=sum(each.total_s for each in setup.classes if each.failed) * 1e3,
         load_ms=counts["load_s"] * 1e3,
         first_ms=counts["first_s"] * 1e3,
         between_ms=counts["between_s"] * 1e3,

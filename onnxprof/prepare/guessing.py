@@ -249,7 +249,7 @@ class InputPlanner:
             ]
             raise InputError(
                 f"{each.name} was given the shape {given}, but the model"
-                f"{' and --dim' if swept else ''} need [{', '.join(map(str, expected))}]. "
+                f"{' and --dim need' if swept else ' needs'} [{', '.join(map(str, expected))}]. "
                 "Change the shape to match."
             )
         return [1 if axis.role == "batch" else n for axis, n in zip(axes, given, strict=True)]

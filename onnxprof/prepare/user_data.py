@@ -1,7 +1,9 @@
 """Reads the user's own inputs: an `.npz` file, or a folder with a file or a test set for each."""
 
+import itertools
 import re
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +21,7 @@ from onnxprof.prepare.declared import Declared
 # Beside the samples in a folder, this says how many calls each file stands for.
 COUNTS_FILE = "onnxprof-counts.json"
 MAX_FILES = 10_000
+MAX_ENTRIES = 20 * MAX_FILES
 # All the samples are held in memory, and may take this share of what is available.
 MEMORY_SHARE = 0.5
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
@@ -46,6 +49,14 @@ def _in_order(folder: Path) -> list[Path]:
     return sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=key)
 
 
+def _walk(folder: Path) -> Iterator[Path]:
+    """Samples are often sorted into subfolders, by class or by day."""
+    for each in _in_order(folder):
+        yield each
+        if each.is_dir() and not each.is_symlink():
+            yield from _walk(each)
+
+
 def _test_inputs(folder: Path) -> list[Path]:
     return [file for file in _in_order(folder) if _TEST_INPUT.fullmatch(file.name)]
 
@@ -54,14 +65,14 @@ def _entries(path: Path) -> list[Path]:
     """A file or a folder for each sample."""
     if not path.is_dir() or _test_inputs(path):
         return [path]
-    found = _in_order(path)
+    found = list(itertools.islice(_walk(path), MAX_ENTRIES))
     # A model zoo's folder can hold the same samples in both forms.
     entries = [each for each in found if each.is_dir() and _test_inputs(each)] or [
         each for each in found if each.suffix.lower() in (".npz", ".npy")
     ]
-    if len(entries) > MAX_FILES:
+    if len(entries) > MAX_FILES or len(found) == MAX_ENTRIES:
         raise InputError(
-            f"--inputs {path} holds {len(entries):,} samples, and the limit is {MAX_FILES:,}. "
+            f"--inputs {path} is past the limit of {MAX_FILES:,} samples or {MAX_ENTRIES:,} files. "
             "Give a folder with some of them."
         )
     return entries
@@ -81,7 +92,8 @@ def read_inputs(path: Path, inputs: list[Declared]) -> list[Data]:
     room = MEMORY_SHARE * available_bytes()
     for entry in entries:
         arrays = _read(entry, inputs)
-        found.append(Data(entry.name, arrays, counts.get(entry.name, 1.0)))
+        name = entry.name if entry == path else entry.relative_to(path).as_posix()
+        found.append(Data(name, arrays, counts.get(name, 1.0)))
         if arrays.keys() != found[0].arrays.keys():
             raise InputError(
                 f"{entry} holds {', '.join(arrays)}, but {entries[0].name} holds "

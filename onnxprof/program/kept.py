@@ -60,7 +60,9 @@ def save_kept(classes: list[Calls], folder: Path) -> Kept:
             counts[name] += each.count / len(names)
         covered_s += each.total_s if min(distances) < NEAR else 0
     (folder / COUNTS_FILE).write_text(json.dumps(counts, indent=1))
-    return Kept(len(saved), covered_s / (sum(each.total_s for each in classes) or 1))
+    return Kept(
+        len(saved), covered_s / (sum(each.total_s for each in classes if not each.failed) or 1)
+    )
 
 
 def _size(shapes: dict[str, list[int]] | None) -> int:

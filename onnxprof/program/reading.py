@@ -21,6 +21,7 @@ class Description(msgspec.Struct, frozen=True):
     stamp: list[int] = []
     copy: str = ""
     temporary: str = ""
+    relative: bool = False
     asked: list[str] = []
     providers: list[str] = []
     provider_options: dict[str, dict[str, str]] = {}
@@ -40,6 +41,7 @@ class Calls:
     files: list[Path]
     # Why its inputs were not kept.
     unkept: str = ""
+    failed: bool = False
 
 
 @dataclass
@@ -114,7 +116,7 @@ def _add_process(
         place, counts = event["place"], event["counts"]
         if "shapes" in event:
             calls = Calls(event["shapes"], int(counts["calls"]), counts["total_s"], files(place))
-            calls.unkept = unkept.get(place, "")
+            calls.unkept, calls.failed = unkept.get(place, ""), event["failed"]
             own[event["setup"]].classes += [calls] if calls.count else []
         elif counts:
             description = msgspec.convert(event, Description)

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
@@ -38,7 +39,7 @@ def own_settings(setup: Setup) -> Settings:
         provider_option={} if is_cpu(provider) else given.get(provider, {}),
         env={key: text for key, text in setup.env.items() if os.environ.get(key) != text},
         custom_ops=tuple(description.custom_ops),
-        python=() if setup.python == sys.executable else (setup.python,),
+        python=() if Path(setup.python).parent == Path(sys.executable).parent else (setup.python,),
     )
 
 

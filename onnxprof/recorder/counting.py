@@ -25,6 +25,7 @@ SPIN_S = 0.02
 # Reading a call's shapes takes microseconds. So after STEADY_CALLS quick calls with one class of
 # shapes, the next STREAK_CALLS are taken to have that class too, unless they are slower by SLOWER.
 STEADY_CALLS, QUICK_S, STREAK_CALLS, SLOWER = 200, 0.001, 31, 1.5
+FAILED, UNREAD = "failed", "unread"
 _SHAPE = attrgetter("shape")
 
 
@@ -38,18 +39,18 @@ class Setup:
         self._classes: dict[Any, ShapeClass] = {}
         self._replayable = bool(description)
 
-    def class_of(self, names: Any, shapes: Any) -> ShapeClass:
-        """With None for both, the class of the calls that are only counted."""
-        key: Any = shapes and tuple(
-            tuple(size and round(STEPS * math.log2(size)) + 1 for size in own) for own in shapes
-        )
-        key = None if names is None else (names, key)
-        if key not in self._classes and (len(self._classes) >= MAX_CLASSES or not self._replayable):
-            key = None
+    def class_of(self, names: Any, shapes: Any = ()) -> ShapeClass:
+        """In the place of names, FAILED and UNREAD give the classes that are only counted."""
+        sizes = tuple(tuple(n and round(STEPS * math.log2(n)) + 1 for n in own) for own in shapes)
+        full = len(self._classes) >= MAX_CLASSES - 1 or not self._replayable
+        if (key := (names, sizes)) not in self._classes and full and names != FAILED:
+            key = (names := UNREAD, ())
         if key not in self._classes:
-            sizes = key and {name: list(map(int, shapes[i])) for i, name in enumerate(names)}
-            place = self._log.add(CLASS, setup=self.place, shapes=sizes)
-            self._classes[key] = ShapeClass(place, 0 if key is not None else math.inf)
+            known = names not in (FAILED, UNREAD)
+            named = {name: list(map(int, shapes[i])) for i, name in enumerate(names * known)}
+            facts = {"setup": self.place, "shapes": named if known else None}
+            place = self._log.add(CLASS, **facts, failed=names == FAILED)
+            self._classes[key] = ShapeClass(place, 0 if known else math.inf)
             self.keeper.classes.append(self._classes[key])
         return self._classes[key]
 
@@ -120,7 +121,8 @@ class Counter:
         """Returns whether no other call was near this one."""
         counters, place, last_at = self.counters, session.setup.place, self.counters[LAST_AT]
         if session is not self._last:
-            self._other_at, self._last = last_at if self._last else -math.inf, session
+            self._other_at = last_at if self._last and self._last.alive else -math.inf
+            self._last = session
         crowded = start - self._other_at <= SPIN_S
         if session.fresh:
             session.fresh = False
@@ -141,7 +143,7 @@ class Counter:
         try:
             names, shapes = tuple(feed), tuple(map(shape_of, feed.values()))
         except Exception:
-            return setup.class_of(None, None)
+            return setup.class_of(FAILED if feed is None else UNREAD)
         if (key := names + shapes) not in setup.seen:
             if len(setup.seen) >= MAX_SHAPES:
                 setup.seen.clear()
@@ -153,7 +155,7 @@ class Counter:
 class Session:
     def __init__(self, setup: Setup, fresh: bool) -> None:
         """It is `fresh` until its first call."""
-        self.setup, self.fresh = setup, fresh
+        self.setup, self.fresh, self.alive = setup, fresh, True
         # For a streak: the calls left in it, its class, their limit, and when the last one ended.
         self.left, self.place, self.limit_s, self.ended_at = 0, 0, 0.0, 0.0
         self.between = setup.place + BETWEEN

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any
 
-MODELS = "models"
+MODELS, COPY = "models", "model.onnx"
 # Models that would not outlast the program are copied, up to this size in all.
 MAX_COPIED_BYTES = 4_000_000_000
 _TEMPORARY = re.compile(r"tmp\w{8}(\.|$)")
@@ -57,25 +59,37 @@ def _providers(providers: Any, options: Any) -> dict[str, Any]:
 
 def _model(session: Any, copies: Path) -> dict[str, Any]:
     if not session._model_path:
-        return {"copy": _copied(session._model_bytes, copies)}
+        return {"copy": _copied(session._model_bytes, [], copies)}
     path = Path(os.fsdecode(session._model_path)).absolute()
-    status = path.stat()
+    try:
+        status = path.stat()
+    except OSError:
+        return {"path": str(path)}
     if status.st_size < 2**31 and any(map(_TEMPORARY.match, path.parts)):
-        return {"copy": _copied(path.read_bytes(), copies), "temporary": str(path)}
+        data = path.read_bytes()
+        # A model's external data is in files beside it, whose names it holds.
+        beside = [each for each in path.parent.iterdir() if each != path and each.is_file()]
+        named = [f for f in beside if _field(f.name) in data] if b"location\x12" in data else []
+        return {"copy": _copied(data, named, copies), "temporary": str(path)}
     return {"path": str(path), "stamp": [status.st_size, status.st_mtime_ns]}
 
 
-def _copied(data: bytes, copies: Path) -> str:
-    """Equal models share one copy. Every byte of a large one would take too long to compare."""
-    path = copies / f"{len(data)}-{zlib.crc32(data[:: len(data) // 2**18 | 1]):08x}.onnx"
-    if not path.exists():
-        room = MAX_COPIED_BYTES - sum(int(each.name.split("-")[0]) for each in copies.iterdir())
-        try:
-            if len(data) <= room:
-                partial = path.with_suffix(f".{os.getpid()}")
-                partial.write_bytes(data)
-                partial.replace(path)
-        except OSError:
-            # Its calls are still counted.
-            pass
-    return path.name
+def _field(name: str) -> bytes:
+    """As protobuf writes the key and the value that name a file of external data."""
+    return b"location\x12" + bytes([len(os.fsencode(name)) % 256]) + os.fsencode(name)
+
+
+def _copied(data: bytes, external: list[Path], copies: Path) -> str:
+    """The name of a folder that holds the model. Equal models share one."""
+    size = len(data) + sum(file.stat().st_size for file in external)
+    folder = copies / f"{size}-{zlib.crc32(data):08x}"
+    room = MAX_COPIED_BYTES - sum(int(each.name.split("-")[0]) for each in copies.iterdir())
+    if size <= room and not folder.exists():
+        # If it cannot be copied, its calls are still counted.
+        with contextlib.suppress(OSError):
+            (partial := folder.with_suffix(f".{os.getpid()}")).mkdir()
+            for file in external:
+                shutil.copy(file, partial)
+            (partial / COPY).write_bytes(data)
+            partial.rename(folder)
+    return folder.name

@@ -31,7 +31,8 @@ class Hooks:
         """`runtime` is the module that defines InferenceSession."""
         self._runtime, self._folder, self._started_at = runtime, Path(folder), started_at
         self._undo: list[tuple[Any, str, Any]] = []
-        self._descriptions: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+        # By the id of the program's session, since a subclass need not be hashable.
+        self._descriptions: dict[int, dict[str, Any]] = {}
         self._extras: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
         self._bound: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
         self._on, self._faulted = True, False
@@ -43,7 +44,6 @@ class Hooks:
         # A stand-in until there is a session, so that a program without one writes no files.
         self._counters: Any = [0.0] * len(PROCESS)
         self._opening = threading.RLock()
-        # By the id of the program's session, which is quicker to look up than a weak reference.
         self._sessions: dict[int, Session] = {}
 
     def remove(self) -> None:
@@ -65,9 +65,9 @@ class Hooks:
                 self._on = False
                 raise
             self._counters, key = self._counter.counters, id(session)
-            if key not in self._sessions:
-                weakref.finalize(session, self._sessions.pop, key, None).atexit = False
-            self._sessions[key] = Session(self._counter.setup(self._descriptions[session]), fresh)
+            self._sessions[key] = Session(
+                self._counter.setup(self._descriptions[id(session)]), fresh
+            )
             return self._sessions[key]
 
     def _wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
@@ -144,17 +144,24 @@ class Hooks:
 
     def _bound_feed(self, session: Any, iobinding: Any, *_: Any, **__: Any) -> Any:
         feed = self._bound.get(iobinding)
-        if feed and len(self._descriptions[session]["providers"]) > 1:
+        if feed and len(self._descriptions[id(session)]["providers"]) > 1:
             unread = {k: v._replace(readable=False) for k, v in feed.items() if type(v) is Pointer}
             return {**feed, **unread}
         return feed
+
+    def _forget(self, key: int) -> None:
+        self._descriptions.pop(key, None)
+        if own := self._sessions.pop(key, None):
+            own.alive = False
 
     def _describe(self, session: Any, asked: Any, extras: dict[str, Any]) -> None:
         options = session._sess_options
         own = {} if options is None else self._extras.get(options, extras)
         own = {kind: dict(values) for kind, values in own.items()}
         defaults = self._runtime.C.SessionOptions()
-        self._descriptions[session] = describe(session, self._folder, asked, own, defaults)
+        if id(session) not in self._descriptions:
+            weakref.finalize(session, self._forget, id(session)).atexit = False
+        self._descriptions[id(session)] = describe(session, self._folder, asked, own, defaults)
 
     def _loading(self, original: Any) -> Any:
         signature = inspect.signature(original)
@@ -167,8 +174,8 @@ class Hooks:
                 given = signature.bind(session, *args, **kwargs).arguments
                 asked = given.get("providers"), given.get("provider_options")
                 # After a failed call, the runtime itself moves the session to another provider.
-                if session in self._descriptions and asked[0] is session._fallback_providers:
-                    asked = self._descriptions[session]["asked"], None
+                if id(session) in self._descriptions and asked[0] is session._fallback_providers:
+                    asked = self._descriptions[id(session)]["asked"], None
                 if self._on:
                     self._describe(session, asked, {})
                     setup = self._track(session, fresh=True).setup
@@ -186,8 +193,10 @@ class Hooks:
                 if not self._on:
                     return
                 # It was opened before the recording began, or before a fork.
-                if session not in self._descriptions:
+                if id(session) not in self._descriptions:
                     self._describe(session, (None, None), {"unreplayed": {_ADOPTED: ""}})
+                    relative = not Path(os.fsdecode(session._model_path or "/")).is_absolute()
+                    self._descriptions[id(session)]["relative"] = relative
                 own = self._track(session, fresh=False)
             self._counter.called(own, feed() if callable(feed) else feed, *times)
             if bound:

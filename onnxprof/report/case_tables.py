@@ -34,5 +34,7 @@ def input_table(tables: Tables, index: int) -> Table:
     where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
     more = len(inputs) - MOST_INPUTS
     note = f"And {more} more, listed in profile.json." if more > 0 else ""
+    if tables.measurements[index].shapes_vary:
+        note = f"These are the first sample's shapes. {note}".strip()
     headings = ["<input", "<type", "<shape", "<values", "<change with"]
     return Table(f"Inputs{where}", headings, rows, note, per_case=True)

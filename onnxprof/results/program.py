@@ -29,6 +29,9 @@ class Use(Struct, frozen=True, omit_defaults=True):
     bound: int
     # The time between its calls and the end of the load or call before each.
     between_ms: float
+    # The calls that raised an error. These are part of `calls` and `total_ms` too.
+    failed: int = 0
+    failed_ms: float = 0.0
     # What the program had put into its options that a replay cannot have.
     unreplayed: list[str] = []
     # The name of its samples' folder within KEPT_FOLDER, and how many there are.

@@ -100,6 +100,11 @@ def test_a_program_without_a_session_is_told_why(words, status, message, capsys)
     assert not Path("out").exists()
 
 
+def test_a_mistyped_option_is_refused_before_the_program_starts():
+    assert main(["run", "--provider", "nope", "--", "touch", "started"]) == 2
+    assert not Path("started").exists()
+
+
 def test_a_block_is_recorded_and_the_runtime_is_left_as_it_was():
     app, run, before = (
         program("opened().run(None, feed(4))"),
@@ -120,6 +125,7 @@ def test_a_block_is_recorded_and_the_runtime_is_left_as_it_was():
     options.add_session_config_entry("a.b", "c")
     result = recording.profile(runs=2)
     assert sorted(result.sessions[["calls", "loads"]].to_numpy().tolist()) == [[1, 0], [1, 1]]
+    assert "opened by a relative path" in text_of(result)
     result.save("saved")
     folder = Path(onnxprof.load("saved").sessions["inputs"][0])
     assert folder.parts[0] == "saved"
@@ -146,6 +152,7 @@ def changed(side_by_side=1, slower=1.0, **fields):
         ({"slower": 2, "between_ms": 1e3}, "elsewhere before each call"),
         ({"slower": 2, "threads": 2, "side_by_side": 3}, "compete: 3 processes"),
         ({"slower": 2, "threads": 2, "loads": 2, "crowded": 99}, "allow_spinning"),
+        ({"failed": 30}, "30 of the 40 calls of mlp raised"),
         ({"new_shapes": 35}, "calls had a new shape"),
     ],
 )

@@ -41,6 +41,12 @@ def test_a_folder_shows_each_sample_and_the_layer_behind_the_slowest():
     assert "(10.npz, x 1×2048×256)" in text_of(result) and "the most in product" in text_of(result)
 
 
+def test_samples_in_subfolders_are_run_too():
+    Path(folder_of([1, 2]), "cats").mkdir()
+    Path("data/1.npz").rename("data/cats/1.npz")
+    assert quick(by_length(), inputs="data").samples["sample"].tolist() == ["0.npz", "cats/1.npz"]
+
+
 def test_every_test_data_set_is_run():
     for index, length in enumerate([3, 5]):
         Path(f"zoo/test_data_set_{index}").mkdir(parents=True)

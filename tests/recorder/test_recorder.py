@@ -82,7 +82,24 @@ def test_models_that_do_not_outlast_the_program_are_copied_once():
     (setup,) = found.setups
     (copy,) = Path().glob("*/models/*")
     assert (setup.counts["loads"], setup.description.copy) == (4, copy.name)
-    assert copy.read_bytes() == Path("mlp.onnx").read_bytes()
+    assert (copy / "model.onnx").read_bytes() == Path("mlp.onnx").read_bytes()
+
+
+def test_models_that_differ_in_one_byte_stay_apart_and_external_data_is_copied():
+    found = recorded("""
+        import dataclasses, onnx, tempfile
+        model = onnx.load("mlp.onnx")
+        for last in "ab":
+            model.doc_string = "x" * 2_000_001 + last
+            opened(model.SerializeToString())
+        with tempfile.TemporaryDirectory() as folder:
+            where = {"location": "w.bin", "size_threshold": 0}
+            onnx.save(model, folder + "/m.onnx", save_as_external_data=True, **where)
+            unhashable = type("S", (ort.InferenceSession,), {"__eq__": lambda a, b: False})
+            unhashable(folder + "/m.onnx", providers=["CPUExecutionProvider"]).run(None, feed())
+    """)
+    assert (found.fault, sorted(map(calls, found.setups))) == ("", [0, 0, 1])
+    assert len(list(Path().glob("*/models/*/w.bin"))) == 1
 
 
 def test_the_program_runs_as_it_would_have(monkeypatch, capfd):
@@ -105,7 +122,7 @@ def test_the_program_runs_as_it_would_have(monkeypatch, capfd):
     assert (
         capfd.readouterr().out == "1 True True\noutput_names input_feed run_options False\nNone\n"
     )
-    assert [each.count for each in found.setups[0].classes] == [300, 1]
+    assert [(c.count, c.failed) for c in found.setups[0].classes] == [(300, False), (1, True)]
     assert found.setups[0].env["PYTHONPATH"] == os.environ["PYTHONPATH"]
 
 

@@ -113,7 +113,7 @@ class FixSearch:
     def _why_not(self, fix: Fix) -> str:
         finer = self.attempts.get(fix.coarser_than)
         if fix.safety is Safety.LOSSY and self._waves.search.max_error is None:
-            return "it changes the outputs a little; allow that with --max-error"
+            return "needs --max-error"
         if finer and finer.status is Outcome.OVER_LIMIT:
             return f"{finer.fix} was already over the error limit"
         in_time = self._waves.has_time() if fix.options else self._waves.before(BUILD_SHARE)
@@ -129,7 +129,7 @@ class FixSearch:
         if not found.may_run:
             self._note(fix, Outcome.FAILED, found.reason)
         elif fix.safety is Safety.UNSAFE:
-            reason = "it changes what the model returns, so make that change yourself"
+            reason = "it changes what the model returns"
             self._note(fix, Outcome.OVER_LIMIT, reason)
         elif not self._is_within(fixes, plan):
             error = error_text(found.output_error, found.error_samples)

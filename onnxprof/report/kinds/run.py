@@ -58,16 +58,18 @@ class ProgramView(View):
         varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
         summary.details += sample_tables(tables, varied[0]) if varied else []
         commands = filter(None, (tune_command(tables, use) for use in program.uses))
-        summary.code = "\n".join(list(commands)[:MOST_TABLES])
+        summary.code = "\n".join(commands)
 
     def notes(self) -> Iterable[str]:
         program = program_of(self.tables)
         yield from mismatches(self.tables)
+        for use in (use for use in program.uses if use.failed):
+            yield f"{use.failed:,} of the {use.calls:,} calls of {use.model} raised an error."
         if files := sum(use.kept_files for use in program.uses):
             yield (
                 f"The inputs of {counted(files, 'call')} are kept in "
                 f"{Path(program.folder, KEPT_FOLDER)}. They are your data, so share that folder "
-                "with care. No other file holds their values."
+                "with care. The other files hold the command line, but no input's values."
             )
 
     def charts(self) -> list[Chart]:
