@@ -235,7 +235,7 @@ def int4_accuracy_level(cured):
     return g.model(x, 3)
 
 
-# ---- The cure changes what the model returns, or needs a new export: name it, never apply it silently.
+# ---- The cure changes what the model returns, or needs a new export, so it is only named.
 
 
 @case
@@ -254,7 +254,7 @@ def zipmap(cured):
 
 @case
 def training_mode(cured):
-    """Exported without eval(): BatchNormalization is in training mode, slow and almost surely a mistake."""
+    """Exported without eval(): BatchNormalization is in training mode."""
     return convnet(norm="inference" if cured else "training")
 
 

@@ -132,7 +132,8 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
     if measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value:
         yield (
             f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against a "
-            f"latency of {number(latency.value)} ms. Trust the latency; read kernel times as a guide."
+            f"latency of {number(latency.value)} ms. Trust the latency; read kernel times as a "
+            "guide."
         )
     if measurement.shapes_vary:
         yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."

@@ -181,7 +181,8 @@ def _batch_of_one(tables: Tables, use: Use) -> Iterator[Finding]:
     if (cost := per_sample_ratio(one, many)) is None:
         return
     saved = 1 - cost.value if verdict(cost) == "faster" else 0
-    lead = f"It was called {use.calls - use.failed:,} times at batch 1. In the replay, batch {many.case.batch}"
+    calls = use.calls - use.failed
+    lead = f"It was called {calls:,} times at batch 1. In the replay, batch {many.case.batch}"
     advice = "so batching is not shown to help here."
     if saved >= WORTHWHILE:
         advice = f"which would save {duration(saved * use.total_ms)} if the calls can be gathered."

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace as with_fields
 
 from onnxprof.errors import InputError
@@ -22,15 +23,23 @@ from onnxprof.results.recording import Sample
 SURVEY_S = 60.0
 # Each worker holds all the timed samples, in at most this share of the available memory.
 MEMORY_SHARE = 1 / 32
+# Samples of one shape do the same work if their rough times are within this factor.
+ALIKE = 1.6
 # The rough time of each of the user's samples in ms, which decides those that are timed.
 Costs = dict[Row, float]
 
 
 class Feeder:
     def __init__(
-        self, workload: Workload, samples: Samples | None, worker: UntimedWorker, costs: Costs
+        self,
+        workload: Workload,
+        samples: Samples | None,
+        worker: UntimedWorker,
+        costs: Costs,
+        searching: bool,
     ) -> None:
         """Feeders that share `costs` time the same samples."""
+        self._searching = searching
         self._workload, self._samples, self._worker, self._costs = workload, samples, worker, costs
         self._generated: dict[int, Path] = {}
 
@@ -95,6 +104,12 @@ class Feeder:
         in_time = len(calls) if every else int(pass_s * 1e3 / statistics.fmean(costs))
         in_memory = int(MEMORY_SHARE * available_bytes() / max(1, *map(samples.size_bytes, calls)))
         most = max(min(in_time, in_memory), LEAST_TIMED)
+        low, high = np.percentile(costs, [10, 90])
+        shapes = {str(samples.shapes(call)) for call in calls}
+        if self._searching and in_time < LEAST_TIMED and len(shapes) == 1 and high < ALIKE * low:
+            # A slow model's search would spend its budget on timing the same work six times.
+            middle = int(np.argsort(costs)[len(costs) // 2])
+            return [float(index == middle) for index in range(len(calls))]
         return timed_weights([call.weight for call in calls], costs, most)
 
 
@@ -105,7 +120,9 @@ def _notes(samples: Samples, calls: list[Call], timed: int) -> list[str]:
             f"Only {ran:,} of the {samples.count:,} samples were run, drawn evenly. The limits are "
             f"{MAX_CALLS:,} calls, and {SURVEY_S:g} s or the --budget."
         )
-    if timed < len(calls):
+    if timed == 1 < len(calls):
+        notes.append(f"The {len(calls):,} calls take about as long, so one of them was timed.")
+    elif timed < len(calls):
         notes.append(
             f"Of {len(calls):,} calls, {timed} were timed: the quickest, the slowest, and others "
             "that stand for those of similar cost. Raise --budget to time more."

@@ -132,7 +132,10 @@ class Planner:
             generated, samples, self._fitter.recipe(self.model), self._worker, scratch
         )
         return _Fitted(
-            workload, samples, Feeder(workload, samples, self._worker, self._costs), checker
+            workload,
+            samples,
+            Feeder(workload, samples, self._worker, self._costs, self._all_errors),
+            checker,
         )
 
     def _workload(self, point: Point) -> Workload:

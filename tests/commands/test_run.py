@@ -139,6 +139,7 @@ def changed(side_by_side=1, slower=1.0, **fields):
     plain = {"first_ms": 0, "between_ms": 0, "crowded": 0, "new_shapes": 1, "covered": 1}
     use = replace(recording.program.uses[0], **plain | {"total_ms": total_ms} | fields)
     recording.program.uses, recording.program.side_by_side = [use], side_by_side
+    recording.program.inside_ms = total_ms
     recording.machines = {name: replace(m, cores=2) for name, m in recording.machines.items()}
     return text_of(wrap(recording))
 

@@ -36,6 +36,8 @@ ROUNDING = 1e-3
 LUCK = 1.15
 # A fix for the load is kept if it shortens that by this factor.
 LOAD_GAIN = 1.5
+# A lower precision is not worth its error for layers that take less of a call than this.
+LEAST_SHARE = 0.03
 OUT_OF_TIME = "--budget ran out"
 
 _STAGES: tuple[Callable[[Fix], bool], ...] = (
@@ -91,6 +93,15 @@ class FixSearch:
                 self._note(fix, Outcome.NOT_TRIED, OUT_OF_TIME, layers=layers)
                 times = times_of(self._tables, 0, layers)
                 stakes[fix.key] = fix.stake(times) if times else 0
+                if (
+                    times
+                    and fix.lowers_to
+                    and times.layers < LEAST_SHARE * sum(times.by_op_type.values())
+                ):
+                    self._note(
+                        fix, Outcome.NOT_TRIED, f"its layers take under {LEAST_SHARE:.0%} of a call"
+                    )
+                    del stakes[fix.key]
         return [FIXES[key] for key in sorted(stakes, key=lambda key: -stakes[key])]
 
     def _is_allowed(self, fix: Fix) -> bool:
@@ -110,13 +121,15 @@ class FixSearch:
         error = plan.measurement.output_error
         return error is not None and error <= self._limit(fixes)
 
-    def _why_not(self, fix: Fix) -> str:
+    def _why_not(self, fix: Fix, is_first: bool) -> str:
         finer = self.attempts.get(fix.coarser_than)
         if fix.safety is Safety.LOSSY and self._waves.search.max_error is None:
             return "needs --max-error"
         if finer and finer.status is Outcome.OVER_LIMIT:
             return f"{finer.fix} was already over the error limit"
         in_time = self._waves.has_time() if fix.options else self._waves.before(BUILD_SHARE)
+        # Unless the user set the budget, a slow model may overrun it to try the likeliest cure.
+        in_time |= is_first and bool(fix.cure) and self._settings.budget is None
         return "" if in_time and not self._waves.search.too_busy else OUT_OF_TIME
 
     def _built(self, fix: Fix) -> Plan:
@@ -141,7 +154,7 @@ class FixSearch:
     def _stage(self, fixes: list[Fix]) -> None:
         built: list[tuple[Fix, Plan]] = []
         for fix in self._applicable(fixes):
-            if reason := self._why_not(fix):
+            if reason := self._why_not(fix, not built):
                 self._note(fix, Outcome.NOT_TRIED, reason)
                 continue
             built.append((fix, self._built(fix)))

@@ -50,7 +50,7 @@ def file_block(filters: list[tuple[Any, bool]], own: int) -> int:
             return -1
         squares = [(_plain(w, block, both) ** 2).sum(axis=(1, 2, 3)) for w, both in filters]
         # Random filters of n weights vary by 2/n, and that is no evidence.
-        spreads = [s.var() / (s.mean() ** 2 or 1) for s in squares]
+        spreads = [np.log(s[s > 0]).var() if s.any() else 0 for s in squares]
         return float(sum(max(v, 8 / w[0].size) for v, (w, _) in zip(spreads, filters, strict=True)))
 
     return max(BLOCKS, key=lambda block: variety(block) * (CLEARER if block == own else 1))

@@ -1,0 +1,83 @@
+"""`tune` with fixes, from the search to the files that it hands over."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pandas as pd
+from msgspec.structs import replace
+
+import onnxprof
+from onnxprof.analysis.limits import excess
+from onnxprof.results.recording import Search
+from tests import graphs
+from tests.fixes.curing import layers, normal
+from tests.running import text_of, timed
+from tests.slow_models import written
+
+NARROW = {"goal": "latency", "provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
+
+
+def test_the_cure_is_kept_and_best_py_opens_it_from_anywhere(tmp_path):
+    path, inputs = written("stft", tmp_path)
+    onnx.helper.set_model_props(model := onnx.load(path), {"rate": "16000"})
+    graphs.save(model, path)
+    result = onnxprof.tune(path.name, out="out", env={"MINE": "it's"}, **NARROW)
+    fixes = pd.read_csv("out/fixes.csv", index_col="fix")
+    assert list(fixes)[:7] == "layers status reason ratio ratio_low ratio_high output_error".split()
+    assert fixes.loc["stft", "status"] == "kept" and fixes.loc["stft", "output_error"] < 1e-3
+    assert {"no_arena", "no_memory_pattern", "denormals_as_zero"} < set(fixes.index)
+    assert "(made-up inputs)" in result.findings[0]
+    best = onnx.load("out/best.onnx")
+    assert (best.graph.input, best.graph.output) == (model.graph.input, model.graph.output)
+    assert (best.metadata_props, layers(best)["stft1"]) == (model.metadata_props, "Conv")
+    code = (
+        f"import os, sys, numpy; sys.path.append({str(tmp_path / 'out')!r}); import best; "
+        f"print(best.session().run(None, dict(numpy.load({str(inputs)!r})))[0].shape, "
+        "os.environ['MINE'], 'onnxprof' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd="/", capture_output=True, text=True)
+    assert done.stdout == "(1, 298, 201) it's False\n", done.stderr
+    assert onnxprof.load("out").save("again").with_name("best.py").is_file()
+
+
+def test_what_changes_the_outputs_is_listed_and_never_kept_unasked(tmp_path):
+    result = onnxprof.tune(written("all_logits", tmp_path)[0], out="out", **NARROW | {"runs": 8})
+    fixes = result.fixes.set_index("fix")
+    assert fixes.loc["all_logits", "status"] == "over the error limit"
+    assert fixes.loc["all_logits", "ratio"] > 0
+    assert list(fixes.loc["int8_per_token", ["status", "reason"]]) == [
+        "not tried",
+        "needs --max-error",
+    ]
+    assert not Path("out/best.onnx").exists()
+    assert repr(str(tmp_path / "all_logits.onnx")) in Path("out/best.py").read_text()
+
+
+def test_the_layer_that_causes_the_error_is_found_and_kept_in_float():
+    net = graphs.Net()
+    x = net.input("x", ["batch", 16, 128])
+    results = [net.dense(x, 128, 128, f"fine{index}") for index in range(5)]
+    # Its result is a small difference of two large numbers.
+    offset, weight = net.constant(np.full(128, 50), "f"), net.weight(128, 128, fan_in=128)
+    large = net.add("MatMul", net.add("Add", x, offset), weight, name="touchy")
+    net.add("Sum", *results, net.add("Sub", large, net.add("MatMul", offset, weight)))
+    np.savez("data.npz", x=normal(12, 16, 128))
+    result = onnxprof.tune(net.model(), inputs="data.npz", max_error=0.03, **NARROW | {"runs": 4})
+    fixes = result.fixes.set_index("fix")
+    assert fixes.loc["int8_per_token", "status"] == "over the error limit"
+    for name in ("int8_per_token_mixed", "int8_static_mixed"):
+        assert "touchy" in fixes.loc[name, "layers"] and len(fixes.loc[name, "layers"]) < 6
+    mixed = fixes.loc["int8_per_token_mixed"]
+    assert mixed["output_error"] <= 0.03 and mixed["error_samples"] == 6
+    assert "made-up" not in text_of(result)
+
+
+def test_an_unknown_error_is_not_taken_for_zero():
+    search = Search("latency", max_error=0.05)
+    assert excess(timed([1.0], provider="cpu"), search) == 0
+    for case in ({"provider": "openvino"}, {"provider": "cpu", "fixes": ("einsum",)}):
+        assert excess(unknown := timed([1.0], **case), search) > 1
+        assert excess(replace(unknown, output_error=0.01), search) < 1
