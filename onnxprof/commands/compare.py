@@ -20,7 +20,7 @@ from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.turns import schedule_for
 from onnxprof.measure.worker.arrays import load_arrays
-from onnxprof.prepare.checking import Check
+from onnxprof.prepare.checking import Check, repeatable
 from onnxprof.prepare.planning import Planner
 from onnxprof.results.case import SETTING_AXES, Case, Side
 from onnxprof.results.recording import Measurement, Recording, Status, new_recording
@@ -180,11 +180,12 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
             names = [name for name in checks[0] if name in checks[1]]
             for side, plan in enumerate(plans):
                 # The other side may need the device's memory, so only one worker runs at a time.
+                recipe = repeatable(plan)
                 with plan.host.untimed_worker() as worker:
                     outputs.append(
                         [
                             worker.save_outputs(
-                                plan.recipe,
+                                recipe,
                                 checks[side][name].inputs,
                                 Path(folder, f"{side}-{index}.npz"),
                             )

@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxprof.errors import InputError
+from onnxprof.measure.providers import CPU
 from onnxprof.model.file import bodies, graphs
 from onnxprof.model.graph import Node, read_graph, sort_nodes
 from onnxprof.model.model import drop_inputs, save_whole
@@ -42,7 +44,7 @@ def open_session(model: onnx.ModelProto | Path, **settings: Any) -> Any:
     for name, value in ({"log_severity_level": 3} | settings).items():
         setattr(options, name, value)
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
-    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(source, options, [CPU.full_name])
 
 
 class Editor:
@@ -55,7 +57,7 @@ class Editor:
         if proto.ir_version < 4:
             drop_inputs(proto, {tensor.name for tensor in proto.graph.initializer})
         sort_nodes(proto.graph)
-        self.proto, self.bench, self.graph = proto, bench, read_graph(proto.graph)
+        self.proto, self.bench, self.graph = proto, bench, read_graph(proto)
         self.opset = max(o.version for o in proto.opset_import if o.domain in ("", "ai.onnx"))
         nodes = [node for scope in graphs(proto.graph) for node in scope.node]
         self.protos = {node.name: node for node in nodes}
@@ -111,6 +113,8 @@ class Editor:
 
     def value(self, name: str) -> Any:
         """Of a tensor that is computed from constants alone."""
+        if name in self.graph.replaceable:
+            raise InputError(f"it would freeze {name}, which a caller can set through an input")
         if name in self._stored:
             return numpy_helper.to_array(self._stored[name])
         import onnxruntime as ort

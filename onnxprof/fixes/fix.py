@@ -95,6 +95,8 @@ class Fix:
     least_share: float = 0.05
     # Whether lower precisions can only be reached through it, so that it is worth having for them.
     enables: bool = False
+    # Whether the other cures need it too, as they may only change weights that are constant.
+    goes_first: bool = False
     # Whether it shortens the load, and not the call.
     for_load: bool = False
     # The precision that it lowers the model to. At most one such fix is kept.

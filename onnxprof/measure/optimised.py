@@ -15,7 +15,7 @@ def read_optimised(path: Path) -> tuple[onnx.ModelProto, Graph]:
     proto = read_model(path)
     name_tensors(proto.graph)
     sort_nodes(proto.graph)
-    return proto, read_graph(proto.graph)
+    return proto, read_graph(proto)
 
 
 def match_kernels(kernels: list[Traced], graph: Graph) -> list[Node | None]:

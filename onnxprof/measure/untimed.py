@@ -43,6 +43,9 @@ class UntimedWorker:
             self._ask("load", recipe=recipe.message())
             self._loaded = recipe
 
+    def unload(self) -> None:
+        self._loaded = None
+
     def _file(self, inputs: Mapping[str, Any] | Path) -> str:
         if isinstance(inputs, Path):
             return str(inputs)

@@ -65,6 +65,18 @@ class Graph:
     # Tensors that depend on other tensors' shapes, but not on their values.
     shape_only: set[str] = field(default_factory=set)
 
+    # Those among the static ones that a caller can change, as they come from a listed initializer.
+    replaceable: set[str] = field(default_factory=set)
+
+    def is_fixed(self, name: str) -> bool:
+        return name in self.static and name not in self.replaceable
+
+    def origin(self, name: str, *through: str) -> str:
+        """The tensor that this one was made from by Identity, or by any of those operators."""
+        while (maker := self.producer.get(name)) and maker.op in ("Identity", *through):
+            name = maker.inputs[0]
+        return name
+
     def is_static(self, node: Node) -> bool:
         return node.outputs[0] in self.static
 
@@ -96,9 +108,11 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     return [*node.input, *inner]
 
 
-def read_graph(root: onnx.GraphProto, shown: dict[str, str] | None = None) -> Graph:
+def read_graph(model: onnx.ModelProto, shown: dict[str, str] | None = None) -> Graph:
     """Tensor names must be unique across bodies, and nodes sorted."""
-    graph = Graph()
+    graph, root = Graph(), model.graph
+    if model.ir_version >= 4:
+        graph.replaceable = {t.name for t in root.initializer} & {v.name for v in root.input}
     _add_scope(graph, root, shown or {}, None, "")
     return graph
 
@@ -143,6 +157,8 @@ def _add_node(graph: Graph, node: Node, predictable: bool) -> None:
     dynamic = graph.dynamic_inputs(node)
     if predictable and not dynamic:
         graph.static.update(node.outputs)
+        if graph.replaceable.intersection(node.inputs):
+            graph.replaceable.update(node.outputs)
     elif node.op in ("Shape", "Size") or (predictable and graph.shape_only.issuperset(dynamic)):
         graph.shape_only.update(node.outputs)
 

@@ -82,7 +82,7 @@ def open_model(
     # Parsing it again is what frees the weights' memory.
     outline = onnx.ModelProto.FromString(proto.SerializeToString())
     sort_nodes(outline.graph)
-    graph = read_graph(outline.graph, shown)
+    graph = read_graph(outline, shown)
     return Model(name, path, run_path, data_folder, external, graph, outline)
 
 

@@ -5,17 +5,24 @@ One half of the user's samples may calibrate a model, and is then left out of it
 
 import math
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from onnxprof.measure.outputs import Agreement, agreement
+from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.recipe import Recipe
 from onnxprof.measure.untimed import UntimedWorker
 from onnxprof.measure.worker.arrays import load_arrays, save_arrays
+from onnxprof.model.file import graphs
+from onnxprof.model.graph import RANDOM
+from onnxprof.model.model import Model, open_model
 from onnxprof.prepare.samples import Call, Samples, evenly
 from onnxprof.prepare.workload import Workload
 
@@ -23,6 +30,8 @@ GENERATED_CALIBRATION_CALLS = 8
 MAX_CALIBRATION_CALLS = 256
 # The rows of one file are checked in at most this many calls.
 MOST_PARTS = 256
+# A random model only repeats its numbers in a new session, so each of its checks costs a load.
+MOST_RANDOM_CHECKS = 16
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,10 @@ class Checker:
         original: Recipe,
         worker: UntimedWorker,
         scratch: Path,
+        random: bool,
     ) -> None:
+        """If the model is `random`, recipes must be for seeded copies of it."""
+        self._random = random
         self._generated, self._samples = generated, samples
         self._original, self._worker = original, worker
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -86,14 +98,19 @@ class Checker:
         if not self._samples:
             return [Check("", self._generate(0, self._generated().default_batch), 0)]
         used = set(evenly(self._calls[1::2], MAX_CALIBRATION_CALLS) if calibrated else ())
+        most = MOST_RANDOM_CHECKS if self._random else len(self._calls)
         return [
             Check(call.name, self._samples.file(call), len(call.rows))
-            for call in self._calls
-            if call not in used
+            for call in evenly([c for c in self._calls if c not in used], most)
         ]
+
+    def _rewind(self) -> None:
+        if self._random:
+            self._worker.unload()
 
     def _expect(self, inputs: Path) -> Path:
         if inputs not in self._expected:
+            self._rewind()
             path = self._folder / f"expected-{len(self._expected)}.npz"
             self._expected[inputs] = self._worker.save_outputs(self._original, inputs, path)
         return self._expected[inputs]
@@ -107,6 +124,31 @@ class Checker:
             self._worker.close()
 
         def both(inputs: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+            self._rewind()
             return self._worker.outputs(recipe, inputs), load_arrays(expected[inputs])
 
         return agreement(map(both, expected))
+
+
+def is_random(model: Model) -> bool:
+    return any(node.op in RANDOM for node in model.graph.nodes)
+
+
+def seeded(model: Model, scratch: Path) -> Model:
+    """A copy whose random layers give the same numbers as those of any other such copy."""
+
+    def edit(proto: onnx.ModelProto) -> None:
+        nodes = (node for graph in graphs(proto.graph) for node in graph.node)
+        for node in (node for node in nodes if node.op_type in RANDOM):
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                seed = float(zlib.crc32(names.get(node.name, node.name).encode()) % 2**24)
+                node.attribute.append(onnx.helper.make_attribute("seed", seed))
+
+    names = {node.key: node.name for node in model.graph.nodes}
+    if not is_random(model):
+        return model
+    return open_model(model.path, model.name, scratch, edit)
+
+
+def repeatable(plan: Plan) -> Recipe:
+    return replace(plan, runs=seeded(plan.runs, plan.host.context.scratch)).recipe

@@ -16,7 +16,7 @@ from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import is_cpu, provider_named
 from onnxprof.model.model import open_model
 from onnxprof.prepare import conversion
-from onnxprof.prepare.checking import Check, Checker
+from onnxprof.prepare.checking import Check, Checker, is_random, repeatable, seeded
 from onnxprof.prepare.conversion import Converted
 from onnxprof.prepare.declared import declared_inputs
 from onnxprof.prepare.feeding import Costs, Feeder
@@ -128,8 +128,9 @@ class Planner:
             own = self.inputs.without_data().workload(point, workload.guess)
             return own if workload.batch_axes else own.without_batch()
 
+        original = self._fitter.recipe(seeded(self.model, scratch))
         checker = Checker(
-            generated, samples, self._fitter.recipe(self.model), self._worker, scratch
+            generated, samples, original, self._worker, scratch, is_random(self.model)
         )
         return _Fitted(
             workload,
@@ -313,7 +314,7 @@ class Planner:
             checks = self.checks(plan)
             if key not in fitted.errors:
                 self.host.context.progress(f"Checking the outputs of {self.model.name}", None)
-                fitted.errors[key] = fitted.checker.agreement(plan.recipe, checks)
+                fitted.errors[key] = fitted.checker.agreement(repeatable(plan), checks)
         except WorkerError as error:
             return plan.measurement.failed(str(error), error.fault)
         if found := fitted.errors[key]:

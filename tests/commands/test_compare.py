@@ -89,7 +89,7 @@ def test_calibration_uses_the_users_data():
     result = quick(graphs.cnn(), precision="int8", inputs="data.npz", batch=1)
     text = " ".join(repr(result).split())
     assert result.cases["output_error"][0] < 0.2
-    assert "5 of your samples" in text
+    assert "calibrated on 2 of your samples" in text and result.cases["error_samples"][0] == 3
     assert "no accuracy test" not in text
 
 

@@ -81,3 +81,12 @@ def test_an_unknown_error_is_not_taken_for_zero():
     for case in ({"provider": "openvino"}, {"provider": "cpu", "fixes": ("einsum",)}):
         assert excess(unknown := timed([1.0], **case), search) > 1
         assert excess(replace(unknown, output_error=0.01), search) < 1
+
+
+def test_a_random_model_is_checked_on_the_same_random_numbers():
+    net = graphs.Net()
+    x = net.add("Einsum", net.input("x", ["batch", 64]), net.weight(64, 64), equation="bi,oi->bo")
+    net.add("Add", x, net.add("RandomNormalLike", x, name="", scale=9.0))
+    np.savez("data.npz", x=normal(3, 64))
+    fixes = onnxprof.tune(net.model(), inputs="data.npz", **NARROW | {"runs": 2}).fixes
+    assert fixes.set_index("fix").loc[["einsum", "no_arena"], "output_error"].max() < 1e-5

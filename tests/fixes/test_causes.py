@@ -85,9 +85,20 @@ def test_an_unrolled_cell_is_recurrent_and_a_plain_loop_is_not():
     net = graphs.Net()
     x, weight = net.input("x", [1, 8]), net.weight(8, 8)
     for _ in range(20):
-        x = net.add("Tanh", net.add("MatMul", x, weight))
+        x = net.add("Tanh", net.add("MatMul", x, net.add("Transpose", weight)))
     assert seen(net.model()) == ["recurrent_loop"]
     assert seen(graphs.looping()) == seen(graphs.cnn()) == []
+
+
+def test_a_head_is_told_from_other_layers():
+    net = graphs.Net()
+    x = net.add("Gather", net.weight(1200, 1024), net.input("ids", [1, 4], graphs.INT64))
+    x = net.add("Dropout", x, net.constant(0, "f"), net.constant(True, bool))
+    net.dense(x, 1024, 1024)
+    assert seen(net.model()) == []
+    net = graphs.Net()
+    net.dense(net.input("inputs_embeds", [1, 4, 16]), 16, 2000)
+    assert seen(net.model()) == ["all_logits"]
 
 
 def test_attention_and_fp16_are_seen():

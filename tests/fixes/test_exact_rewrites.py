@@ -227,7 +227,7 @@ def optimised(model, level, path):
 
 
 @FEW
-@given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from([16, 20, 32]))
+@given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from([16, 20, 24, 32, 40]))
 def test_a_file_that_was_already_optimised(tmp_path, steps, width):
     need("avx" in MACHINE.instruction_sets, "an x86 processor")
     model, feed = network(["Relu", *steps], width, 17), {"x": normal(2, 5, 8, 8)}
@@ -244,12 +244,14 @@ def test_a_file_that_was_already_optimised(tmp_path, steps, width):
 def test_the_block_size_of_trained_filters_is_told_and_that_of_random_ones_is_not(block, own, seed):
     def stored(weight):
         blocks = weight.reshape(64 // block, block, 32 // block, block, 3, 3)
-        return [(blocks.transpose(0, 2, 4, 5, 3, 1).reshape(weight.shape), True)]
+        return blocks.transpose(0, 2, 4, 5, 3, 1).reshape(weight.shape), True
 
-    weight = normal(64, 32, 3, 3, seed=seed)
-    assert already_optimised.file_block(stored(weight), own) == own
-    trained = weight * np.exp(normal(64, 1, 1, 1, seed=seed + 1))
-    assert already_optimised.file_block(stored(trained), own) == block
+    weights = normal(4, 64, 32, 3, 3, seed=seed)
+    assert already_optimised.file_block(list(map(stored, weights)), own) == own
+    trained = weights * np.exp(normal(4, 64, 1, 1, 1, seed=seed + 1))
+    assert already_optimised.file_block(list(map(stored, trained)), own) == block
+    weights[0, 60:] = 0
+    assert already_optimised.file_block([stored(weights[0])], own) == block
 
 
 @settings(max_examples=10)
@@ -266,3 +268,42 @@ def test_saving_the_optimised_graph(tmp_path, width, depth):
     after = editor.finished()
     assert (layers(after), after.metadata_props) == ({"mine": "MatMul"}, model.metadata_props)
     assert error(model, after, {"x": normal(3, width)}) < ROUNDING
+
+
+@pytest.mark.parametrize(("op", "opset"), [("Upsample", 9), ("Resize", 10)])
+def test_an_optimised_file_of_an_old_opset(op, opset, tmp_path):
+    need("avx" in MACHINE.instruction_sets, "an x86 processor")
+    net = Net()
+    x = net.add(
+        op, net.conv(net.input("x", [1, 32, 4, 4]), 32, 32), net.constant([1, 1, 2, 2], "f")
+    )
+    net.conv(x, 32, 21)
+    model = net.model(opset=opset)
+    after = cured("already_optimised", optimised(model, "ALL", tmp_path / "all.onnx"))
+    assert error(model, after, {"x": normal(1, 32, 4, 4)}) < ROUNDING
+
+
+def test_what_a_caller_can_set_is_never_frozen():
+    net = Net()
+    scale = net.input(net.constant(0.01, "f"), [])
+    weight = net.add("DequantizeLinear", net.constant(np.eye(8), "i1"), scale)
+    net.add("Einsum", net.input("x", [2, 8]), weight, equation="bi,oi->bo")
+    assert cured("weights_dequantised", model := net.model()) is None
+    feed = {"x": normal(2, 8), scale: np.array(0.5, "f")}
+    assert error(model, cured("einsum", model), feed) < ROUNDING
+
+
+def test_a_stretched_sum_and_a_very_long_frame_are_left_alone():
+    net = Net()
+    net.add("Einsum", net.input("a", [2, 3, 1]), net.input("b", [2, 4, 5]), equation="bij,bjk->bik")
+    net.add("STFT", net.input("x", [1, 9000, 1]), net.constant(100), net.weight(6000))
+    assert cured("einsum", net.model()) is cured("stft", net.model()) is None
+
+
+def test_a_shared_weight_is_padded_too():
+    net = Net()
+    net.add("Conv", net.input("x", [1, 57, 8, 8]), net.add("Identity", net.weight(57, 57, 3, 3)))
+    after = cured(
+        "unaligned_channels", net.model(), machine=replace(MACHINE, instruction_sets=["avx"])
+    )
+    assert error(net.model(), after, {"x": normal(1, 57, 8, 8)}) < ROUNDING

@@ -9,6 +9,7 @@ import pytest
 import onnxprof
 from onnxprof.measure.providers import PROVIDERS, provider_named
 from onnxprof.measure.recipe import recipe_for
+from onnxprof.measure.worker.arrays import save_arrays
 from onnxprof.prepare.precision import convert
 from onnxprof.results.case import Case
 from onnxprof.results.settings import make_settings
@@ -76,8 +77,8 @@ def test_no_other_file_names_a_provider():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Constant) and node.value in names
     }
-    # PyTorch has a device that is called "cpu" too.
-    assert found == {"providers.py", "torchvision_model.py"}
+    # PyTorch and I/O bindings have a device that is called "cpu" too.
+    assert found == {"providers.py", "hooks.py", "torchvision_model.py"}
 
 
 def test_tensorrt_gets_its_caches_its_precision_and_a_fallback_on_the_same_device():
@@ -92,9 +93,15 @@ def test_tensorrt_gets_its_caches_its_precision_and_a_fallback_on_the_same_devic
 
 def test_tensorrts_int8_is_signed_and_symmetric(tmp_path):
     source = graphs.save(graphs.cnn(), tmp_path / "cnn.onnx")
-    np.savez("sample.npz", x=np.random.default_rng(0).random((1, 3, 16, 16), np.float32))
+    save_arrays(Path("sample.npz"), {"x": np.random.default_rng(0).random((1, 3, 16, 16), "f")})
     recipe = provider_named("trt").int8_recipe
-    convert(str(source), ".", str(tmp_path / "int8.onnx"), recipe, True, ["sample.npz"])
+    convert(
+        {"path": str(source), "data_folder": ".", "names": {}},
+        str(tmp_path / "int8.onnx"),
+        recipe,
+        True,
+        ["sample.npz"],
+    )
     graph = onnx.load("int8.onnx").graph
     values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros = [values[node.input[2]] for node in graph.node if node.op_type.endswith("izeLinear")]

@@ -100,7 +100,7 @@ def test_a_dimension_can_be_swept():
     [
         ({"dim": {"seq": 3}}, "choices are sequence, batch"),
         ({"shape": {"ids": [1, 3]}}, "input_ids, attention_mask"),
-        ({"shape": {"input_ids": [3]}}, r"need \[batch, sequence\]"),
+        ({"shape": {"input_ids": [3]}}, r"needs \[batch, sequence\]"),
         ({"value": {"input_ids": "1.5"}}, "does not fit"),
     ],
 )
@@ -155,7 +155,7 @@ def test_the_branch_that_ran_is_shown_and_a_value_changes_it():
     assert ["wide"] in list(guessed.kernels["layers"])
     assert ["narrow"] in list(given.kernels["layers"])
     assert "then_branch of choose" in repr(guessed)
-    assert "guessed values of sr" in repr(guessed)
+    assert "guessed: the values of sr" in repr(guessed)
     assert "guessed" not in repr(given)
 
 

@@ -41,7 +41,8 @@ LEAST_SHARE = 0.03
 OUT_OF_TIME = "--budget ran out"
 
 _STAGES: tuple[Callable[[Fix], bool], ...] = (
-    lambda fix: bool(fix.cure) and not fix.lowers_to and not fix.for_load,
+    lambda fix: fix.goes_first,
+    lambda fix: bool(fix.cure) and not (fix.lowers_to or fix.for_load or fix.goes_first),
     lambda fix: bool(fix.lowers_to),
     lambda fix: fix.for_load or (bool(fix.options) and not fix.lowers_to),
 )
@@ -77,7 +78,10 @@ class FixSearch:
         return self._fixer.plan(self._plain, list({fix.name: fix for fix in fixes}.values()))
 
     def _with(self, fix: Fix) -> list[Fix]:
-        return [*self._kept, *(self._enabling if fix.lowers_to else ()), fix]
+        needed = [
+            each for each in self._enabling if fix.lowers_to or (fix.cure and each.goes_first)
+        ]
+        return [*self._kept, *needed, fix]
 
     def _note(self, fix: Fix, status: Outcome, reason: str = "", **fields: object) -> None:
         before = self.attempts.get(fix.name) or Attempt(fix.name, [], status)
@@ -264,7 +268,7 @@ class FixSearch:
         for fix in self._kept:
             attempt = self.attempts[fix.name]
             if best and fix.name in best.fixes:
-                needed = "a lower precision needs it" if fix in self._enabling else ""
+                needed = "another fix needs it" if fix in self._enabling else ""
                 self._note(fix, Outcome.KEPT, attempt.reason or needed)
             else:
                 self._note(fix, Outcome.NO_GAIN, "it won its trial, but not the whole search")

@@ -12,25 +12,37 @@ from onnxprof.model.op_types import family
 from onnxprof.model.shapes import forget_shapes
 from onnxprof.prepare.declared import table_rows
 from onnxprof.results.recording import Kernel
+from onnxprof.text import named
 
 LEAST_WORDS = 1000
 # A head may be padded to a round size.
 PADDING = 256
+# No other layer widens its input this much.
+WIDER = 8
 
 
 def see(scene: Scene) -> Seen:
     graph, batch = scene.graph, scene.measurement.case.batch or 1
-    inputs = (value.name for value in scene.model.outline.graph.input)
+    inputs = [value.name for value in scene.model.outline.graph.input]
     words = max((table_rows(graph, name) or 0 for name in inputs), default=0)
+    embedded = any(named(name, "inputs?_embed(ding)?s") for name in inputs)
 
     def scores_many(kernel: Kernel) -> bool:
         *leading, width = (kernel.outputs and kernel.outputs[0][1]) or [0]
-        return abs(width - words) <= PADDING and math.prod(leading) > batch
+        # A model that is fed embeddings has no table to tell its vocabulary by.
+        hidden = min((shape[-1] for _, shape in kernel.inputs[:1] if shape), default=width)
+        is_head = width > WIDER * hidden if embedded else words <= width <= words + PADDING
+        return is_head and width >= LEAST_WORDS and math.prod(leading) > batch
 
     last = {(n.owner, n.body): n for n in graph.nodes if family(n.op) == "MatMul"}
-    return Seen(
-        scene.ran_as(last.values(), scores_many) if words >= LEAST_WORDS else [], f"{words:,}"
-    )
+    nodes = scene.ran_as(last.values(), scores_many)
+    names = {node.name for node in nodes}
+    widths = [
+        k.outputs[0][1][-1]
+        for k in scene.measurement.kernels
+        if names & {*k.layers} and scores_many(k)
+    ]
+    return Seen(nodes, f"{max(widths, default=0):,}")
 
 
 def cure(editor: Editor, nodes: list[Node]) -> None:

@@ -18,7 +18,7 @@ from onnxprof.model.model import load_whole
 BLOCKED = "com.microsoft.nchwc"
 BLOCKS = (8, 16)
 # Another block size is only believed if it makes the filters' lengths this much more varied.
-CLEARER = 1.3
+CLEARER = 1.1
 _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}
 
 
@@ -42,18 +42,21 @@ def _plain(weight: Any, block: int, both: bool) -> Any:
 def file_block(filters: list[tuple[Any, bool]], own: int) -> int:
     """The file does not say. Trained filters differ in length, and a wrong order evens that out."""
 
-    def variety(block: int) -> float:
+    def evidence(block: int) -> tuple[int, float]:
         if any(
             len(w) % block or (both and w.shape[1] > 1 and w.shape[1] % block)
             for w, both in filters
         ):
-            return -1
+            return -1, 0
         squares = [(_plain(w, block, both) ** 2).sum(axis=(1, 2, 3)) for w, both in filters]
+        # Only the right order keeps the filters of zeros that fill the last block apart.
+        padding = sum(int(np.argmax(each[::-1] > 0)) for each in squares)
         # Random filters of n weights vary by 2/n, and that is no evidence.
         spreads = [np.log(s[s > 0]).var() if s.any() else 0 for s in squares]
-        return float(sum(max(v, 8 / w[0].size) for v, (w, _) in zip(spreads, filters, strict=True)))
+        variety = sum(max(v, 8 / w[0].size) for v, (w, _) in zip(spreads, filters, strict=True))
+        return padding, variety * (CLEARER if block == own else 1)
 
-    return max(BLOCKS, key=lambda block: variety(block) * (CLEARER if block == own else 1))
+    return max(BLOCKS, key=evidence)
 
 
 def see(scene: Scene) -> Seen:
@@ -71,7 +74,7 @@ def see(scene: Scene) -> Seen:
     if (block := file_block(filters, own)) != own:
         detail = (
             f"Its weights look laid out in blocks of {block} channels, and this processor reads "
-            f"blocks of {own}, so its outputs here are wrong"
+            f"blocks of {own}, so its outputs here are probably wrong"
         )
     return Seen(convs + [node for node in nodes if node.op != "Conv"], detail)
 
@@ -111,6 +114,13 @@ def _unblocked(editor: Editor, node: Node, block: int) -> str:
         return str(editor.add("Pad", x, editor.add("Concat", [0] * 5, more, [0, 0], axis=0)))
     if node.op == "Upsample":
         scales = np.array(node.attributes["scales"], np.float32)
+        if editor.opset < 11:
+            plain = {"mode": node.attributes.get("mode", "nearest")}
+            if editor.opset < 9:
+                return str(editor.add("Upsample", x, scales=scales.tolist(), **plain))
+            return str(
+                editor.add("Resize" if editor.opset == 10 else "Upsample", x, scales, **plain)
+            )
         way = node.attributes.get("coordinate_transformation_mode", "asymmetric")
         mode = {"mode": node.attributes.get("mode", "nearest"), "nearest_mode": "floor"}
         return str(

@@ -61,6 +61,11 @@ def as_product(node: Node, graph: Graph, types: dict[str, Type]) -> Product | No
     summed = "".join(label for label in a if label in b and label not in out)
     if not summed.isalpha() or set(a + b) != set(out + summed):
         return None
+    shapes = [types.get(name, ("", None))[1] or [] for name in inputs]
+    sizes = [dict(zip(t[::-1], s[::-1], strict=False)) for t, s in zip((a, b), shapes, strict=True)]
+    # Einsum stretches an axis of size 1 before it sums over it, and MatMul does not.
+    if any(min(pair := [s.get(label, -1) for s in sizes]) == 1 < max(pair) for label in summed):
+        return None
     orders = [
         (a, batch + rows + summed),
         (b, batch + summed + columns),
@@ -112,7 +117,7 @@ def cure(editor: Editor, nodes: list[Node]) -> None:
         left = _merged(editor, a, *[p.rows] * bool(p.batch), p.summed)
         right = _merged(editor, b, p.summed, p.columns)
         column_sizes = [_sizes(editor, b, len(p.columns), 0)] if p.columns else []
-        if p.inputs[1] in editor.graph.static:
+        if editor.graph.is_fixed(p.inputs[1]):
             right, *column_sizes = (
                 editor.constant(editor.value(x)) for x in (right, *column_sizes)
             )

@@ -25,10 +25,7 @@ Product = Callable[[Editor, Node], str]
 
 
 def has_float_weights(graph: Graph, node: Node, rank: int | None = 2) -> bool:
-    name = node.inputs[1]
-    while (maker := graph.producer.get(name)) and maker.op in ("Transpose", "Identity"):
-        name = maker.inputs[0]
-    kind, shape = graph.constants.get(name, ("", []))
+    kind, shape = graph.constants.get(graph.origin(node.inputs[1], "Transpose"), ("", []))
     if kind != "float" or rank not in (None, len(shape)) or node.attributes.get("transA"):
         return False
     return node.inputs[0] not in graph.static and (not rank or math.prod(shape) >= LEAST_WEIGHTS)

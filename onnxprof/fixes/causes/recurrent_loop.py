@@ -7,6 +7,7 @@ from onnxprof.model.graph import Graph, Node
 
 _PRODUCTS = ("MatMul", "Gemm")
 _GATES = ("Sigmoid", "HardSigmoid", "Tanh")
+_MOVES = "Concat Identity Reshape Squeeze Unsqueeze Cast Transpose".split()
 # A loop that holds one of these is a search or a decoder, or has its recurrent operator already.
 _OTHERS = {"Softmax", "LogSoftmax", "ArgMax", "TopK", "Conv", "LSTM", "GRU", "RNN"}
 # One weight that is used this many times is a sign of an unrolled loop.
@@ -19,7 +20,7 @@ def _reads_state(graph: Graph, node: Node, inputs: set[str]) -> bool:
         if (maker := graph.producer.get(name)) is None:
             if name not in inputs:
                 return True
-        elif maker.op in ("Concat", "Identity") and _reads_state(graph, maker, inputs):
+        elif maker.op in _MOVES and _reads_state(graph, maker, inputs):
             return True
     return False
 
@@ -45,8 +46,13 @@ def see(scene: Scene) -> Seen:
     if found:
         return Seen(list(found), f"{next(iter(found.values()))} is written as a Loop")
     top = inside[None]
-    uses = Counter(n.inputs[1] for n in top if n.op in _PRODUCTS and n.inputs[1] in graph.static)
-    places = [i for i, n in enumerate(top) if n.op in _PRODUCTS and uses[n.inputs[1]] >= UNROLLED]
+    weights = {
+        place: graph.origin(node.inputs[1], "Transpose", "Cast")
+        for place, node in enumerate(top)
+        if node.op in _PRODUCTS and node.inputs[1] in graph.static
+    }
+    uses = Counter(weights.values())
+    places = [place for place, weight in weights.items() if uses[weight] >= UNROLLED]
     cell = top[places[0] : places[-1] + 1] if places else []
     op = _operator(cell, max(uses.values(), default=1) - 1)
     return Seen(cell if op else [], f"{op} is unrolled into a chain")

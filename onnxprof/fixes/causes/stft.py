@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from onnxprof.errors import InputError
 from onnxprof.fixes.editing import Editor
 from onnxprof.fixes.fix import Fix, Scene, Seen
-from onnxprof.model.graph import Node
+from onnxprof.model.graph import Graph, Node
 
 # The filters grow with the square of a frame's length. At this length they take 134 MB at most.
 MAX_LENGTH = 4096
@@ -16,9 +17,25 @@ def _is_real(node: Node, scene: Scene) -> bool:
     return kind == "float" and bool(real or node.attributes.get("onesided", 1))
 
 
+def _length(graph: Graph, node: Node) -> int:
+    """Of a frame. It is 0 where it is computed."""
+    window, length = [*node.inputs, "", ""][2:4]
+    if window in graph.constants:
+        return graph.constants[window][1][0]
+    maker = graph.producer.get(window)
+    size = maker.inputs[0] if maker and maker.op.endswith("Window") else length
+    return int(np.ravel(graph.small_values.get(size, 0))[0])
+
+
 def see(scene: Scene) -> Seen:
     nodes = [n for n in scene.nodes("STFT") if scene.graph.dynamic_inputs(n) == [n.inputs[0]]]
-    return Seen([node for node in nodes if _is_real(node, scene)])
+    return Seen(
+        [
+            node
+            for node in nodes
+            if _is_real(node, scene) and _length(scene.graph, node) <= MAX_LENGTH
+        ]
+    )
 
 
 def cure(editor: Editor, nodes: list[Node]) -> None:
@@ -26,7 +43,7 @@ def cure(editor: Editor, nodes: list[Node]) -> None:
         step, given = editor.value(node.inputs[1]), node.inputs[2]
         window = editor.value(given) if given else np.ones(editor.value(node.inputs[3]).item())
         if (size := len(window)) > MAX_LENGTH:
-            continue
+            raise InputError(f"the frames of {node.name} are longer than {MAX_LENGTH:,}")
         bins = size // 2 + 1 if node.attributes.get("onesided", 1) else size
         angles = -2 * np.pi / size * (np.outer(np.arange(bins), np.arange(size)) % size)
         filters = (np.stack([np.cos(angles), np.sin(angles)], 1) * window).reshape(-1, 1, size)

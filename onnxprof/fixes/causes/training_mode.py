@@ -8,7 +8,10 @@ from onnxprof.text import some
 
 def _trains(graph: Graph, node: Node) -> bool:
     if node.op == "Dropout":
-        return bool(graph.small_values.get([*node.inputs, "", ""][2], False))
+        ratio, training = [*node.inputs, "", ""][1:3]
+        return bool(graph.small_values.get(training, False)) and bool(
+            graph.small_values.get(ratio, 1)
+        )
     # Before opset 14, asking for the statistics is what turns it on.
     return bool(node.attributes.get("training_mode", any(node.outputs[1:])))
 

@@ -26,7 +26,9 @@ def block_size(instruction_sets: list[str]) -> int:
 
 def _channels(graph: Graph, node: Node) -> tuple[int, int, bool] | None:
     """A 2-D convolution's inputs and outputs, and whether it is depthwise. None if grouped."""
-    kind, shape = graph.constants.get(node.inputs[1], ("", [])) if node.op == "Conv" else ("", [])
+    kind, shape = graph.constants.get(
+        graph.origin(node.inputs[1]) if node.op == "Conv" else "", ("", [])
+    )
     if kind != "float" or len(shape) != 4 or len(graph.dynamic_inputs(node)) != 1:
         return None
     if (groups := node.attributes.get("group", 1)) == 1:

@@ -40,5 +40,6 @@ FIXES = [
         "Take the weights off the inputs, as keep_initializers_as_inputs=False does at export.",
         cure=cure,
         enables=True,
+        goes_first=True,
     )
 ]

@@ -18,7 +18,7 @@ def _meets_integers(graph: Graph, name: str) -> bool:
 
 def see(scene: Scene) -> Seen:
     graph = scene.graph
-    nodes = [node for node in scene.nodes("DequantizeLinear") if graph.is_static(node)]
+    nodes = [node for node in scene.nodes("DequantizeLinear") if graph.is_fixed(node.outputs[0])]
     nodes = [node for node in nodes if not _meets_integers(graph, node.outputs[0])]
     return Seen(scene.ran_as(nodes, lambda kernel: kernel.op_type == "DequantizeLinear"))
 
