@@ -8,18 +8,39 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from harness import MODELS
+from harness import MODELS, SCRATCH
 
 PACKAGES = ["torch", "torchaudio", "optimum-onnx[onnxruntime]", "silero-vad", "soundfile"]
 PACKAGES += ["scikit-image"]
 
 
+def _environment(name, packages):
+    if not (folder := MODELS / name).exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
+    return folder / "bin"
+
+
 def apps(program="python"):
     """A program in an environment that has the users' libraries, and not onnxprof."""
-    if not (folder := MODELS / "apps").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *PACKAGES], check=True)
-    return folder / "bin" / program
+    return _environment("apps", PACKAGES) / program
+
+
+def genai():
+    """Its builder needs a newer transformers than optimum allows."""
+    return (
+        _environment("genai", ["torch", "onnxruntime-genai", "onnx-ir", "transformers"]) / "python"
+    )
+
+
+def genai_export(model, precision="fp32"):
+    if not (folder := MODELS / f"{Path(model).name}-genai-{precision}").exists():
+        build = [genai(), "-m", "onnxruntime_genai.models.builder", "-m", model, "-o", folder]
+        build += ["-p", precision, "-e", "cpu", "-c", SCRATCH / "genai"]
+        subprocess.run(
+            [*build, "--extra_options", "hf_token=false"], check=True, capture_output=True
+        )
+    return folder
 
 
 def optimum_export(model, *options):

@@ -11,13 +11,15 @@ from onnxprof.cli import main
 from onnxprof.results.settings import Options, Settings
 from tests.running import FIXTURES
 
-RESULT = "cases findings kernels modules op_types patterns plot samples save scaling"
-PLOTS = "latency layers op_types roofline samples throughput timeline"
+RESULT = "cases findings kernels modules op_types patterns plot samples save scaling steps"
+PLOTS = "latency layers op_types roofline samples steps throughput timeline"
 MEASURING = (
     "batch provider threads precision opt dim shape value inputs weights int8_recipe runs warmup "
-    "budget timeout provider_option session_option env custom_ops python"
+    "budget timeout provider_option session_option env custom_ops python generate"
 )
-REPLAYING = " ".join(set(MEASURING.split()) - {"dim", "shape", "value", "inputs", "weights"})
+REPLAYING = " ".join(
+    set(MEASURING.split()) - {"dim", "shape", "value", "inputs", "weights", "generate"}
+)
 OUTPUT = "out format export open"
 
 
@@ -57,7 +59,7 @@ def test_each_result_and_its_charts(kind, attributes, plots):
     assert isinstance(result, onnxprof.Profile)
     assert public(result) == {*RESULT.split(), *attributes.split()}
     assert public(result.plot) == {*PLOTS.split(), *plots.split()}
-    for name in public(result.plot) - ({"samples"} if result.samples.empty else set()):
+    for name in public(result.plot) - {x for x in ("samples", "steps") if getattr(result, x).empty}:
         figure = getattr(result.plot, name)()
         assert isinstance(figure, Figure)
         assert figure.axes[0].has_data(), name

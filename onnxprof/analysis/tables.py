@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from onnxprof.analysis.blocks import block_names
 from onnxprof.analysis.correction import KernelTimes, kernel_times
 from onnxprof.analysis.roofline import add_rates, arithmetic, ceiling_for
 from onnxprof.analysis.statistics import (
@@ -18,6 +19,7 @@ from onnxprof.analysis.statistics import (
     p95,
     trusted,
 )
+from onnxprof.analysis.tokens import first_token_ms, step_rows, tokens_per_s
 from onnxprof.measure.providers import CPU
 from onnxprof.model.op_types import QUANTISING, may_be_heavy
 from onnxprof.results import columns
@@ -90,6 +92,7 @@ class Tables:
         rows = [_kernel_row(kernel) for kernel in measurement.kernels]
         frame = table(rows, columns.KERNELS)
         frame["case"], frame["resolved"] = self.ids[index], False
+        frame["block"] = pd.Series(block_names(measurement.kernels), dtype=object)
         times = self._times.get(index)
         if times and measurement.timing == "launch":
             frame["launch_ms"] = times.raw_ms
@@ -172,6 +175,10 @@ class Tables:
             "cosine": measurement.cosine,
             "top1_agreement": measurement.top1,
             "error_samples": measurement.error_samples,
+            "first_token_ms": first_token_ms(measurement),
+            "tokens_per_s": tokens_per_s(measurement),
+            "cache_mb": measurement.generation and measurement.generation.cache_mb,
+            "prompt_tokens": measurement.generation and measurement.generation.prompt_tokens,
         }
 
     def _totals(self, key: str) -> pd.DataFrame:
@@ -225,6 +232,12 @@ class Tables:
                 for sample in measurement.samples
             ]
         return table(rows, columns.SAMPLES)
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        cases = zip(self.ids, self.measurements, strict=True)
+        rows = [{"case": name, **row} for name, each in cases for row in step_rows(each)]
+        return table(rows, columns.STEPS)
 
     def rows(self, frame: pd.DataFrame, index: int) -> pd.DataFrame:
         return frame[frame["case"] == self.ids[index]]

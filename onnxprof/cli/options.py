@@ -1,6 +1,7 @@
 """The options that mean the same on every command."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from onnxprof.errors import InputError
-from onnxprof.results.case import AXES
+from onnxprof.results.case import AXES, USE_AXES, Axis
 from onnxprof.results.settings import KEYED, Settings, flag_of, make_settings
 
 SWEEP, INPUTS, MEASURING, RUNTIME, OUTPUT = (
@@ -46,19 +47,14 @@ class Runtime:
         return make_settings(options)
 
 
-# One flag for each axis of the sweep.
-_Swept = make_dataclass(
-    "_Swept",
-    [(axis.name, Annotated[Names, many(SWEEP, axis.help)], None) for axis in AXES],
-    bases=(Runtime,),
-    frozen=True,
-    kw_only=True,
-)
+def _with_flags(base: type, axes: Iterable[Axis]) -> type:
+    fields = [(axis.name, Annotated[Names, many(SWEEP, axis.help)], None) for axis in axes]
+    return make_dataclass("_Swept", fields, bases=(base,), frozen=True, kw_only=True)
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Replaying(_Swept):  # type: ignore[misc, valid-type]
+class Replaying(_with_flags(Runtime, (a for a in AXES if a not in USE_AXES))):  # type: ignore[misc]
     runs: Annotated[
         int | None, one(MEASURING, "Timed calls for each case. Default: until it is settled.")
     ] = None
@@ -81,7 +77,7 @@ class Replaying(_Swept):  # type: ignore[misc, valid-type]
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Measuring(Replaying):
+class Measuring(_with_flags(Replaying, USE_AXES)):  # type: ignore[misc]
     dim: Annotated[Names, many(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")] = None
     shape: Annotated[Names, many(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
     value: Annotated[Names, many(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None

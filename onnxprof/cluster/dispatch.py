@@ -22,6 +22,7 @@ from onnxprof.prepare.user_data import input_files
 from onnxprof.results.recording import Recording, Source
 from onnxprof.results.resuming import complete_cases, fail_model, is_missing, put_cases
 from onnxprof.results.settings import Settings
+from onnxprof.sources.decoders import related_files
 from onnxprof.sources.naming import config_files
 from onnxprof.sources.resolving import example_inputs
 
@@ -166,8 +167,9 @@ class _Dispatcher:
         """The source and the settings, with the paths that their files have on the worker."""
         settings, path = self.recording.settings, Path(source.file)
         folder = f"model{self.recording.sources.index(source)}"
-        for location, file in external_files(read_model(path), path).items():
-            self._send(file, f"{folder}/{location}", worker)
+        for each in [path, *(related_files(path).values() if settings.generate else ())]:
+            for name, file in {each.name: each, **external_files(read_model(each), each)}.items():
+                self._send(file, f"{folder}/{name}", worker)
         for config in {file.name: file for file in config_files(path)}.values():
             self._send(config, f"{folder}/{config.name}", worker)
         model = self._send(path, f"{folder}/{path.name}", worker)

@@ -14,15 +14,15 @@ from onnxprof.errors import InputError
 from onnxprof.importers.opening import is_saved_result
 from onnxprof.measure.context import Context
 from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.outputs import agreement, with_agreement
+from onnxprof.measure.outputs import with_agreement
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.turns import schedule_for
-from onnxprof.measure.worker.arrays import load_arrays
 from onnxprof.prepare.checking import Check, repeatable
-from onnxprof.prepare.planning import Planner
-from onnxprof.results.case import SETTING_AXES, Case, Side
+from onnxprof.prepare.planner import Planner
+from onnxprof.prepare.planners import planner_for
+from onnxprof.results.case import SETTING_AXES, USE_AXES, Case, Side
 from onnxprof.results.recording import Measurement, Recording, Status, new_recording
 from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings, flag_of
 from onnxprof.results.storage import PROFILE_FILE, read_recording
@@ -67,8 +67,8 @@ def _compare_models(
     hosts[0].describe_in(recording)
     shared: dict[str, Any] = {"pass_s": PASS_S, "costs": {}}
     with (
-        Planner(sources[0], hosts[0], **shared) as a,
-        Planner(sources[-1], hosts[1], **shared) as b,
+        planner_for(sources[0], hosts[0], **shared) as a,
+        planner_for(sources[-1], hosts[1], **shared) as b,
     ):
         first, second = _plans("A", a), _plans("B", b)
         matches = _match([plan.case for plan in first], [plan.case for plan in second])
@@ -137,7 +137,10 @@ def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[
 
 
 def _plans(side: Side, planner: Planner) -> list[Plan]:
-    return [plan.knowing(_on_side(plan.measurement, side)) for plan in planner.plans()]
+    return [
+        plan.knowing(_on_side(plan.measurement, side))
+        for plan in planner.with_phases(planner.plans())
+    ]
 
 
 def _on_side(measurement: Measurement, side: Side) -> Measurement:
@@ -150,7 +153,7 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
 
     def key(case: Case) -> object:
         values = frozenset(item for item in case.values().items() if item[0] in swept)
-        return case.batch, case.dims, case.phase, values
+        return case.batch, case.dims, case.phase, *(getattr(case, a.name) for a in USE_AXES), values
 
     others = {key(case): index for index, case in enumerate(second)}
     matches = [(i, others.pop(key(case))) for i, case in enumerate(first) if key(case) in others]
@@ -164,8 +167,10 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
 
 def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
     """Run both on the samples that calibrated neither. B's error becomes its distance from A."""
-    if not all(plan.measurement.may_run for plan in plans):
+    # A phase of a generation is covered by the check of the whole.
+    if not all(p.measurement.may_run and (p.loop or not p.case.generate) for p in plans):
         return plans
+    checker = planners[0].checker(plans[0])
     checks: list[dict[str, Check]] = []
     outputs: list[list[Path]] = []
     with tempfile.TemporaryDirectory(dir=plans[0].host.context.scratch) as folder:
@@ -184,10 +189,12 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
                 with plan.host.untimed_worker() as worker:
                     outputs.append(
                         [
-                            worker.save_outputs(
+                            checker.saved(
+                                worker,
                                 recipe,
                                 checks[side][name].inputs,
                                 Path(folder, f"{side}-{index}.npz"),
+                                outputs[0][index] if side else None,
                             )
                             for index, name in enumerate(names)
                         ]
@@ -197,7 +204,7 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
                 plans[side].measurement.failed(str(error), error.fault)
             )
             return plans
-        found = agreement((load_arrays(b), load_arrays(a)) for a, b in zip(*outputs, strict=True))
+        found = checker.judged(zip(outputs[1], outputs[0], strict=True))
     b = replace(plans[1].measurement, output_error=None, cosine=None, top1=None, error_samples=None)
     if found and names:
         b = with_agreement(b, found, sum(checks[1][name].samples for name in names))

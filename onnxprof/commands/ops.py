@@ -16,9 +16,9 @@ from onnxprof.measure.plan import Plan
 from onnxprof.measure.turns import MIN_ROUNDS, Schedule
 from onnxprof.opbench import planning, suites
 from onnxprof.opbench.shapes import ADD_DTYPES, DTYPES, PASSES, Entry
-from onnxprof.prepare.planning import Planner
+from onnxprof.prepare.planning import CallPlanner
 from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
-from onnxprof.results.settings import Settings, pick
+from onnxprof.results.settings import Settings, pick, refuse_uses
 from onnxprof.sources.resolving import resolve_each
 from onnxprof.text import counted
 
@@ -44,6 +44,7 @@ def ops(
     dtypes = pick("--dtype", dtypes or (), dict.fromkeys([*DTYPES, *ADD_DTYPES]))
     if settings.precision:
         raise InputError("For single operators, choose the type with --dtype, not --precision.")
+    refuse_uses(settings, "onnxprof ops")
     if len(settings.opt) > 1:
         raise InputError("onnxprof ops takes one --opt level at a time.")
     recording = new_recording("ops", settings)
@@ -57,7 +58,7 @@ def ops(
             entries = [planning.at_batch(entry, size) for entry in chosen for size in sizes]
         else:
             recording.sources = resolve_each([target], settings, context, examples)
-            with Planner(recording.sources[0], host) as planner:
+            with CallPlanner(recording.sources[0], host) as planner:
                 wholes = planner.plans()
             entries = planning.matching(planning.lifted(wholes), match)
         recording.measurements = [plan.measurement for plan in wholes]

@@ -15,7 +15,7 @@ from onnxprof.measure.context import Context
 from onnxprof.measure.host import Host, working_host
 from onnxprof.measure.turns import schedule_for
 from onnxprof.model.file import external_files, read_model
-from onnxprof.prepare.planning import Planner
+from onnxprof.prepare.planners import planner_for
 from onnxprof.prepare.user_data import input_files
 from onnxprof.results import resuming
 from onnxprof.results.recording import Recording, Source, new_recording
@@ -73,8 +73,8 @@ def sweep_model(recording: Recording, source: Source, host: Host) -> None:
     host.describe_in(recording)
     complete = resuming.complete_cases(recording, source.name, host.name)
     done = {replace(m.case, host=host.name) for m in complete}
-    with Planner(source, host) as planner:
-        plans = [plan for plan in planner.plans() if plan.case not in done]
+    with planner_for(source, host) as planner:
+        plans = [plan for plan in planner.with_phases(planner.plans()) if plan.case not in done]
     resuming.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
     schedule = schedule_for(
         settings, DEFAULT_BUDGET_S, settled=settled, first_group=recording.next_group()
@@ -114,7 +114,7 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recordi
     given = [source.given for source in recording.sources]
     if recording.kind != "profile" or recording.measured_by != "onnxprof" or not all(given):
         raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
-    found = [str(each) for model in models for each in expanded(model)]
+    found = [str(each) for model in models for each in expanded(model, recording.settings)]
     typed = [each if is_hub(each) else str(Path(each)) for each in found]
     other_models = models and list(dict.fromkeys(typed)) != given
     if other_models or settings not in (Settings(), recording.settings):

@@ -19,7 +19,7 @@ from onnxprof.measure.machine import describe_machine, host_name
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.turns import schedule_for
 from onnxprof.model.names import Namer
-from onnxprof.prepare.planning import Planner
+from onnxprof.prepare.planning import CallPlanner
 from onnxprof.program.kept import save_kept
 from onnxprof.program.launching import Ending, run_program
 from onnxprof.program.reading import Description, Setup, read_recorded, why_no_session
@@ -28,7 +28,7 @@ from onnxprof.recorder.describing import MODELS
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.program import KEPT_FOLDER, KEPT_MODEL, Program, Use
 from onnxprof.results.recording import Measurement, Recording, Source, new_recording
-from onnxprof.results.settings import KEYED, Settings, flag_of
+from onnxprof.results.settings import KEYED, Settings, flag_of, refuse_uses
 from onnxprof.sources.naming import name_of
 from onnxprof.sources.zoo import sha256
 
@@ -64,6 +64,7 @@ def _check_before_starting(settings: Settings, context: Context) -> None:
 
 def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> Recording:
     """For a block of this process, which was recorded into the folder."""
+    refuse_uses(settings, "A replay")
     for name in ("dim", "shape", "value", "inputs", "weights"):
         if getattr(settings, name):
             raise InputError(f"A replay runs the program's own inputs. Drop {flag_of(name)[2:]}.")
@@ -189,7 +190,7 @@ def _replay(
     host = working_host(settings, context)
     host.describe_in(recording)
     source.sha256 = sha256(Path(source.file))
-    with Planner(source, host) as planner:
+    with CallPlanner(source, host) as planner:
         plans = planner.plans()
         plans.sort(key=lambda plan: not _is_own(plan, own, planner))
         batched = _batched(planner, use, plans)
@@ -223,7 +224,7 @@ def _with_inputs(
     return replace(settings, shape=shapes), [note] if shapes else []
 
 
-def _is_own(plan: Plan, own: Settings, planner: Planner) -> bool:
+def _is_own(plan: Plan, own: Settings, planner: CallPlanner) -> bool:
     settings = planner.host.settings
     axes = [axis.name for axis in SETTING_AXES if getattr(own, axis.name)]
     return (
@@ -234,7 +235,7 @@ def _is_own(plan: Plan, own: Settings, planner: Planner) -> bool:
     )
 
 
-def _batched(planner: Planner, use: Use, plans: list[Plan]) -> list[Plan]:
+def _batched(planner: CallPlanner, use: Use, plans: list[Plan]) -> list[Plan]:
     """Calls that feed each other cannot share a batch."""
     single = len(plans) == 1 and plans[0].case.batch == 1 and plans[0].measurement.may_run
     quick = use.calls >= MANY_CALLS and use.total_ms / use.calls <= BATCHED_CALL_MS

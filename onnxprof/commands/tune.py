@@ -41,9 +41,11 @@ from onnxprof.measure.host import working_host
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.providers import is_cpu, provider_named
 from onnxprof.measure.recipe import BESIDE
+from onnxprof.measure.turns import MIN_ROUNDS
 from onnxprof.model.model import load_whole, save_whole
 from onnxprof.model.op_types import family
-from onnxprof.prepare.planning import Planner
+from onnxprof.prepare.planner import Planner
+from onnxprof.prepare.planners import planner_for
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Recording, Search, new_recording
 from onnxprof.results.settings import Settings, pick
@@ -78,7 +80,7 @@ def tune(
         host = working_host(settings, context)
         (source,) = recording.sources = resolve_each([model], settings, context, examples)
         host.describe_in(recording)
-        with Planner(source, host, all_errors=True, pass_s=PASS_S) as planner:
+        with planner_for(source, host, all_errors=True, pass_s=PASS_S) as planner:
             _check_one_workload(planner)
             winner = _Tuner(recording, search, planner).winner()
         if winner:
@@ -116,10 +118,16 @@ def _checked_search(
 
 
 def _check_one_workload(planner: Planner) -> None:
-    if len(points := planner.inputs.points()) > 1:
+    if len(planner.host.settings.generate) > 1:
+        raise InputError("tune needs one workload. Give --generate one number.")
+    if len(points := planner.points()) > 1:
         lengths = [n for n, role in planner.inputs.roles.items() if role in ("past", "sequence")]
         flags = " and ".join(f"--dim {name}=N" for name in lengths)
-        hint = flags if points[0].phase else "one size for each --dim"
+        hint = (
+            f"--generate N, or {flags}"
+            if points[-1].phase == "decode"
+            else "one size for each --dim"
+        )
         raise InputError(f"tune needs one workload, and this has {len(points)}. Give {hint}.")
 
 
@@ -142,9 +150,12 @@ class _Tuner:
             return None
         order = order if self.search.too_busy else self._fixed(order)
         larger = asked[1:] or [batch for batch in BATCHES if batch > (default.batch or 1)]
-        if self.search.goal == "throughput" and len(asked) != 1 and not self.search.too_busy:
+        # Sequences that are generated together must start together, so that is only done if asked.
+        grows = len(asked) > 1 if default.generate else len(asked) != 1
+        if self.search.goal == "throughput" and grows and not self.search.too_busy:
             order = self._grow(order, larger)
         order = order if self.search.too_busy else self._tweak(order)
+        order = order if self.search.too_busy else self._second_look(order, default)
         best = None if self.search.too_busy else self._confirm(default, order)
         self._record(default, best)
         return self.plans[best] if best else None
@@ -160,7 +171,9 @@ class _Tuner:
     def _plan(self, batches: list[int], precisions: Iterable[str]) -> list[Plan]:
         cores = self.planner.host.machine.cores
         threads = (cores, *(2**n for n in range(10) if 2**n < cores))
-        plans = self.planner.plans(batches, precisions, threads=threads, opt=("all", "extended"))
+        # The last level only changes the layout of convolutions, and a decoder has none.
+        levels = ("all",) if self.recording.settings.generate else ("all", "extended")
+        plans = self.planner.plans(batches, precisions, threads=threads, opt=levels)
         return [plan for plan in plans if self._is_worth_trying(plan.case)]
 
     def _is_worth_trying(self, case: Case) -> bool:
@@ -305,6 +318,19 @@ class _Tuner:
         ]
         return kept + [case for case in order if case not in wave]
 
+    def _second_look(self, order: list[Case], default: Case) -> list[Case]:
+        """A spell in which one core is slow makes fewer threads win, so they must win twice."""
+        rival = structs.replace(order[0], threads=default.threads)
+        if rival == order[0] or not self.waves.has_time():
+            return order
+        if rival not in self.plans:
+            plain = structs.replace(rival, fixes=(), options=(), precision=default.precision)
+            if not (self._fixes and rival.fixes and plain in self.plans):
+                return order
+            self.plans[rival] = self._fixes.again(self.plans[plain], rival)
+        wave = self.waves.run([self.plans[order[0]], self.plans[rival]], FIRST_SHARE)
+        return wave + [case for case in order if case not in wave]
+
     def _confirm(self, default: Case, order: list[Case]) -> Case | None:
         """Measure the leaders against the default, until one still meets the limits."""
         searched = dict(self.found)
@@ -312,11 +338,12 @@ class _Tuner:
             cases = dict.fromkeys([default, candidate])
             plans = [self.plans[case] for case in cases if self.found[case].may_run]
             schedule = self.waves.schedule(CONFIRM_SHARE)
+            calls = MIN_ROUNDS if default.generate and not self.search.max_p95_ms else P95_CALLS
             if len(plans) < 2:
-                schedule = replace(schedule, min_rounds=P95_CALLS, settled=settled)
+                schedule = replace(schedule, min_rounds=calls, settled=settled)
                 measure_cases(plans, schedule, self.context, self.waves.keep)
             else:
-                measure_pairs(plans, schedule, self.context, self.waves.keep, P95_CALLS)
+                measure_pairs(plans, schedule, self.context, self.waves.keep, calls)
             both = self.found[default], self.found[candidate]
             compared = per_sample_ratio if self.search.goal == "throughput" else ratio
             found = verdict(compared(*both))

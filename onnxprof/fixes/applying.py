@@ -16,8 +16,10 @@ from onnxprof.fixes.fix import Fix, Safety, Scene
 from onnxprof.measure.children import call_in_child
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
+from onnxprof.measure.recipe import Loop
 from onnxprof.model.model import Model, open_model, whereabouts
-from onnxprof.prepare.planning import Planner
+from onnxprof.prepare.planner import Planner
+from onnxprof.prepare.wiring import can_share
 from onnxprof.results.recording import Measurement
 
 
@@ -26,13 +28,14 @@ def in_order(fixes: Iterable[Fix]) -> list[Fix]:
 
 
 class Fixer:
-    def __init__(self, planner: Planner, measurement: Measurement) -> None:
+    def __init__(self, planner: Planner, measurement: Measurement, loop: Loop | None) -> None:
         """`measurement` has the kernels of the model as the user gave it."""
         self._planner, self._host, self.measurement = planner, planner.host, measurement
+        self._loop = loop
         self._cured: dict[tuple[Path, str, frozenset[str]], Model] = {}
 
     def scene(self, model: Model) -> Scene:
-        return Scene(model, self.measurement, self._host.machine)
+        return Scene(model, self.measurement, self._host.machine, self._loop)
 
     def plan(self, plain: Plan, fixes: Sequence[Fix]) -> Plan:
         """If a cure fails, the plan cannot run, and says why."""
@@ -55,6 +58,8 @@ class Fixer:
             plan.measurement, case=structs.replace(case, precision=lowered)
         )
         plan = replace(plan, measurement=measurement, source=model, runs=model)
+        if plan.loop and (plan.loop.wiring["shared"] or any(fix.shares_cache for fix in fixes)):
+            plan = replace(plan, loop=plan.loop.sharing(can_share(model)))
         if any(fix.safety is Safety.UNSAFE for fix in fixes):
             return plan
         return self._planner.checked(plan, any(fix.calibrates for fix in fixes))

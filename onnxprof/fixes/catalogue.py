@@ -11,6 +11,7 @@ from onnxprof.results.recording import Cause, Measurement
 # Fixes that are combined are applied in this order. With equal stakes, they are tried in it too.
 _MODULES = (
     "weights_as_inputs already_optimised fp16_in_fp32 weights_dequantised conv_integer einsum stft "
+    "decoder_attention cache_copies "
     "unaligned_channels signed_activations accuracy_level float_products float_model slow_load "
     "session_settings zipmap training_mode all_logits recurrent_loop unfused_attention"
 ).split()

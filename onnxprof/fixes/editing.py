@@ -154,6 +154,12 @@ class Editor:
         """The new node of the type `main` gets the name of the layer, or of `named`."""
         self._replaced[node.name] = self.take(named or node, result, node.outputs[0], main)
 
+    def hand_over(self, node: Node, made: str) -> None:
+        """Drop a layer, as an output of a node that was just added stands in for its result."""
+        outputs = self._makers[made].output
+        outputs[list(outputs).index(made)] = node.outputs[0]
+        self._replaced[node.name] = []
+
     def store(self, node: Node, value: Any) -> None:
         """Put a constant in the layer's place."""
         self.proto.graph.initializer.append(numpy_helper.from_array(value, node.outputs[0]))

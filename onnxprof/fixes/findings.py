@@ -8,6 +8,7 @@ from dataclasses import replace
 import pandas as pd
 
 from onnxprof.analysis.findings import Finding, case_findings, sweep_findings, where
+from onnxprof.analysis.generation import decoding_findings
 from onnxprof.analysis.program import program_findings, program_of, tune_command
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.analysis.wording import number, percent
@@ -46,11 +47,11 @@ def _command(tables: Tables, index: int) -> str:
     words = ["onnxprof", "tune", f"./{given}" if given[0] == "-" else given, "--goal", "latency"]
     values: dict[str, list[object]] = {
         name: [getattr(case, name)]
-        for name in ("provider", "threads", "opt", "batch")
+        for name in ("provider", "threads", "opt", "batch", "generate")
         if getattr(settings, name) and getattr(case, name)
     }
     values["dim"] = [f"{name}={size}" for name, size in case.dims]
-    if case.phase:
+    if case.phase and not case.generate:
         # Only setting every length picks out one of a decoder's phases.
         flags = (word for each in measurement.inputs for word in shlex.split(each.flags))
         sizes = [word for word in flags if word.rpartition("=")[2].isdigit()]
@@ -77,7 +78,8 @@ def _finding(tables: Tables, index: int, cause: Cause, fix: Fix, command: str) -
     elif fix.least_share > Fix.least_share:
         return None
     text = fix.cause.format(layers=some(cause.layers, 2), detail=cause.detail)
-    command = command and command + LOSSY * (fix.safety is Safety.LOSSY) if fix.cure else ""
+    curable = fix.cure or any(c.key == fix.cured_by for c in tables.measurements[index].causes)
+    command = command and command + LOSSY * (fix.safety is Safety.LOSSY) if curable else ""
     text = f"{text}.{cost} {fix.advice}"
     return Finding(fix.key, stake_ms, text, cause.layers, index, where(tables, index), command)
 
@@ -91,6 +93,12 @@ def _of_case(tables: Tables, index: int, command: str) -> list[Finding]:
         if is_heavy(top := str(types.idxmax())) and not is_integer(top):
             lower = command + LOSSY
             rest = [replace(f, command=lower) if f.cause == "dominant" else f for f in rest]
+    if index in tables.timed and tables.measured[index].phase == "decode":
+        lower = command and command + LOSSY
+        rest += [replace(each, command=lower) for each in decoding_findings(tables, index)]
+        # A step is ranked by what it costs the whole generation.
+        steps = (tables.measured[index].generate or 2) - 1
+        return [replace(each, stake_ms=each.stake_ms * steps) for each in known + rest]
     return known + rest
 
 

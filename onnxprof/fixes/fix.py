@@ -7,6 +7,7 @@ from functools import cached_property
 
 from onnxprof.fixes.editing import Editor
 from onnxprof.measure.providers import is_cpu
+from onnxprof.measure.recipe import Loop
 from onnxprof.model.graph import Graph, Node
 from onnxprof.model.model import Model
 from onnxprof.model.shapes import Type, infer_types
@@ -29,6 +30,8 @@ class Scene:
     model: Model
     measurement: Measurement
     machine: Machine
+    # Set in a search for the fastest way to generate.
+    loop: Loop | None = None
 
     @property
     def graph(self) -> Graph:
@@ -87,9 +90,13 @@ class Fix:
     cause: str = ""
     advice: str = ""
     safety: Safety = Safety.EXACT
-    # It cures by changing the layers that it saw, or by setting session options, or not at all.
+    # It cures by changing the layers that it saw, or by setting session options, or by having
+    # a generation share one buffer for its cache, or not at all.
     cure: Callable[[Editor, list[Node]], None] | None = None
     options: Mapping[str, str] = field(default_factory=dict)
+    shares_cache: bool = False
+    # For a cause with no cure of its own, the fix whose cure also removes it.
+    cured_by: str = ""
     stake: Callable[[Times], float] = lambda times: times.layers
     # It is a finding only if at least this share of a call is at stake.
     least_share: float = 0.05

@@ -25,6 +25,8 @@ class Calls:
     disturbed: list[int] | None
     # With many samples, each of `ms` is for a pass through all of them, and these are its calls.
     samples_ms: list[list[float]]
+    # Where a call generates tokens, the time for each token in the median call.
+    steps_ms: list[float]
 
 
 def rounded(times_ms: Iterable[float]) -> list[float]:
@@ -48,7 +50,9 @@ class CallingWorker(WorkerProcess):
         self.inference_s += sum(found["ms"]) / 1e3
         disturbed = found["disturbed"] and [i - lead_in for i in found["disturbed"] if i >= lead_in]
         passes = list(map(rounded, found.get("samples_ms", [])[lead_in:]))
-        return Calls(rounded(found["ms"][lead_in:]), disturbed, passes)
+        steps = sorted(found.get("steps_ms", [])[lead_in:], key=sum) or [[]]
+        middle = rounded(steps[(len(steps) - 1) // 2])
+        return Calls(rounded(found["ms"][lead_in:]), disturbed, passes, middle)
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
         """Returns the first call's time, and learns a warm one's. None warms up for a set time."""

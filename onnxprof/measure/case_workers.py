@@ -16,7 +16,7 @@ from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.timing import device_finished
 from onnxprof.measure.trace import Tracing
-from onnxprof.results.recording import Fault, Status, Turn
+from onnxprof.results.recording import Fault, Generation, Status, Turn
 
 # Of the ceilings only the best turn counts. They have one in each of the first rounds, and then in
 # one round of every few.
@@ -33,7 +33,8 @@ class CaseWorkers:
     def __init__(
         self, plan: Plan, traced: bool, warmup: int | None, restarts: bool = False
     ) -> None:
-        self.plan, self.traced = plan, traced
+        # The kernels of a generation are timed in cases of their own, one for each phase.
+        self.plan, self.traced = plan, traced and not plan.loop
         # What has been measured so far. The kernels are known once they have been collected.
         self.measurement = plan.measurement
         self.tracing: Tracing | None = None
@@ -124,7 +125,9 @@ class CaseWorkers:
             peak_rss_mb=peak_rss_mb,
             peak_device_mb=peak_device_mb,
         )
-        if self._provider.device_memory and not self.plan.sample_files:
+        if self.plan.loop:
+            self._record(generation=Generation(*timer.ask("with_generator", action="generated")))
+        elif self._provider.device_memory and not self.plan.sample_files:
             self._bind(timer)
 
     def _check_placement(self, providers: list[str], verb: str) -> None:
@@ -161,7 +164,7 @@ class CaseWorkers:
             passes = whole.samples_ms
             calls_ms = rounded(np.dot(passes, self.plan.weights)) if passes else whole.ms
             turn = Turn(number, start_s, calls_ms, block, bound_ms, whole.disturbed, copies, passes)
-            turns = [*turns, turn]
+            turns = [*turns, structs.replace(turn, steps_ms=whole.steps_ms)]
         self._record(status=Status.OK, turns=turns, ended_at=round(time.time(), 3))
 
     def kernel_turn(self, number: int, block: int, calls: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import onnx
 
 from onnxprof.measure.host import Host
-from onnxprof.measure.recipe import Recipe
+from onnxprof.measure.recipe import Loop, Recipe
 from onnxprof.measure.worker.arrays import save_arrays
 from onnxprof.model.model import Model, open_model
 from onnxprof.results.case import Case
@@ -33,6 +33,8 @@ class Plan:
     needs_latency: bool = True
     # With many samples, a file for each timed one. `inputs` is then the first of them.
     sample_files: tuple[Path, ...] = ()
+    # Set where a call is a whole generation. `inputs` then holds the prompt.
+    loop: Loop | None = None
 
     @property
     def case(self) -> Case:
@@ -40,7 +42,7 @@ class Plan:
 
     @property
     def recipe(self) -> Recipe:
-        return self.host.recipe(self.runs, self.case)
+        return replace(self.host.recipe(self.runs, self.case), loop=self.loop)
 
     @property
     def weights_apart(self) -> bool:

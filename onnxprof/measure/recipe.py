@@ -3,14 +3,16 @@
 Workers open their sessions by running that code, and `tune` hands users the same code.
 """
 
+import pprint
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onnxprof.measure.providers import CPU, Provider, is_cpu, provider_named
+from onnxprof.model.model import Model
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.settings import Settings
 
@@ -30,6 +32,19 @@ _ENUMS = {
 
 
 @dataclass(frozen=True)
+class Loop:
+    """How a decoder generates. `worker/generation.py` reads the wiring."""
+
+    wiring: Mapping[str, Any]
+    tokens: int
+    # The encoder, and the decoder for the first token, where the model has them.
+    companions: Mapping[str, Model] = field(default_factory=dict, compare=False)
+
+    def sharing(self, shared: bool) -> "Loop":
+        return replace(self, wiring={**self.wiring, "shared": shared})
+
+
+@dataclass(frozen=True)
 class Recipe:
     model: Path
     provider: Provider = CPU
@@ -40,6 +55,7 @@ class Recipe:
     env: Mapping[str, str] = field(default_factory=dict)
     # Where the external data is, if the model is a copy that was saved away from it.
     data_folder: Path | None = None
+    loop: Loop | None = None
 
     @property
     def device_id(self) -> int:
@@ -70,15 +86,12 @@ class Recipe:
             ),
             self._opening(),
             *self._calling(),
+            *(["# To generate as measured, use generator() from best.py."] if self.loop else []),
         ]
         return "\n".join(lines).replace(BESIDE, "")
 
     def module(self) -> str:
         """The same program as a function, in a file that finds what it needs from any folder."""
-        local = [str(self.model), *self.provider_options.values()]
-        text = "\n".join([*self._options(), self._opening(), *self._calling()])
-        for name in {name for name in local if name.startswith(BESIDE)}:
-            text = text.replace(repr(name), f"str(HERE / {name.removeprefix(BESIDE)!r})")
         lines = [
             '"""Opens the session that onnxprof tune measured."""',
             "",
@@ -90,14 +103,46 @@ class Recipe:
             *self._libraries(),
             "",
             "HERE = Path(__file__).resolve().parent",
-            "",
-            "",
-            "def session():",
-            textwrap.indent(text, "    "),
-            *(["    session.replay = run"] if self.replays else []),
-            "    return session",
         ]
-        return "\n".join(lines) + "\n"
+        parts = ["\n".join(lines), self._function("session"), *self._generator()]
+        return "\n\n\n".join(parts) + "\n"
+
+    def _function(self, function: str) -> str:
+        local = [str(self.model), *self.provider_options.values()]
+        lines = [*self._options(), self._opening(), *self._calling()]
+        text = "\n".join([*lines, *["session.replay = run"] * self.replays, "return session"])
+        for name in {name for name in local if name.startswith(BESIDE)}:
+            text = text.replace(repr(name), f"str(HERE / {name.removeprefix(BESIDE)!r})")
+        return f"def {function}():\n" + textwrap.indent(text, "    ")
+
+    def _generator(self) -> Iterator[str]:
+        if not self.loop:
+            return
+        for role, model in self.loop.companions.items():
+            yield replace(self, model=model.source.absolute(), data_folder=None)._function(role)
+        sessions = "".join(f", {role!r}: {role}()" for role in self.loop.companions)
+        yield (
+            "def generator():\n"
+            '    """Call its generate(prompt, count), with a dict of inputs as the prompt."""\n'
+            f"    return Generator({{'decoder': session(){sessions}}}, WIRING)"
+        )
+        source = (Path(__file__).parent / "worker" / "generation.py").read_text(encoding="utf-8")
+        yield source.partition("\n")[2].strip()
+        yield f"WIRING = {pprint.pformat(self._wiring(), width=140, sort_dicts=False)}"
+
+    def _wiring(self) -> dict[str, Any]:
+        assert self.loop
+        device = self.provider.device_memory
+        return {**self.loop.wiring, "device": [device, self.device_id] if device else []}
+
+    def _loop_message(self) -> dict[str, Any] | None:
+        if not self.loop:
+            return None
+        companions = {
+            role: replace(self, model=each.path, data_folder=each.data_folder, loop=None).message()
+            for role, each in self.loop.companions.items()
+        }
+        return {"wiring": self._wiring(), "tokens": self.loop.tokens, "companions": companions}
 
     def _opening(self) -> str:
         return f"session = ort.InferenceSession({str(self.model)!r}, options, providers)"
@@ -111,6 +156,7 @@ class Recipe:
             "libraries": "\n".join(self._libraries()),
             "options": "\n".join(self._options()),
             "calling": "\n".join(self._calling()),
+            "loop": self._loop_message(),
             "device": self.provider.device_memory,
             "device_id": self.device_id,
             "entries": {_LIST_PARTITIONS: "1"} if elsewhere else {},

@@ -60,6 +60,11 @@ class UntimedWorker:
     def outputs(self, recipe: Recipe, inputs: Mapping[str, Any] | Path) -> dict[str, Any]:
         return load_arrays(self.save_outputs(recipe, inputs, self._folder / "outputs.npz"))
 
+    def generate(self, recipe: Recipe, action: str, **arguments: Any) -> None:
+        """`action` is a method of the worker's `Generating`."""
+        self.load(recipe)
+        self._ask("with_generator", action=action, **arguments)
+
     def survey(self, recipe: Recipe, files: list[Path], seconds: float) -> tuple[list[float], str]:
         """A rough time in ms for each file, as far as it got, and the error if one stopped it."""
         self.load(recipe)

@@ -6,11 +6,11 @@ One half of the user's samples may calibrate a model, and is then left out of it
 import math
 import tempfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -44,8 +44,59 @@ class Check:
     samples: int
 
 
-class Checker:
+class Checker(ABC):
     """Its methods may raise `WorkerError`."""
+
+    def __init__(
+        self, original: Recipe, worker: UntimedWorker, scratch: Path, random: bool
+    ) -> None:
+        """If the model is `random`, recipes must be for seeded copies of it."""
+        self._original, self._worker, self._random = original, worker, random
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._expected: dict[Path, Path] = {}
+
+    @abstractmethod
+    def calibration(self) -> tuple[list[Path], str]:
+        """The inputs to calibrate on, and words for them. A lone sample is kept for the check."""
+
+    @abstractmethod
+    def checks(self, calibrated: bool) -> list[Check]:
+        """For a model that was `calibrated`, without the inputs that it has seen."""
+
+    @abstractmethod
+    def saved(
+        self, worker: UntimedWorker, recipe: Recipe, inputs: Path, path: Path, like: Path | None
+    ) -> Path:
+        """Run one check and save its results. `like` has the original's, if this is not it."""
+
+    @abstractmethod
+    def judged(self, pairs: Iterable[tuple[Path, Path]]) -> Agreement | None:
+        """From the actual and the expected results. None if they differ in shape."""
+
+    def _run(self, recipe: Recipe, inputs: Path, name: str, like: Path | None) -> Path:
+        if self._random:
+            self._worker.unload()
+        return self.saved(self._worker, recipe, inputs, self._folder / f"{name}.npz", like)
+
+    def _expect(self, inputs: Path) -> Path:
+        if inputs not in self._expected:
+            name = f"expected-{len(self._expected)}"
+            self._expected[inputs] = self._run(self._original, inputs, name, None)
+        return self._expected[inputs]
+
+    def agreement(self, recipe: Recipe, checks: Iterable[Check]) -> Agreement | None:
+        known = len(self._expected)
+        expected = [(check.inputs, self._expect(check.inputs)) for check in checks]
+        if len(self._expected) > known:
+            # Some options, such as that for denormals, only reach the first session of a process.
+            self._worker.close()
+        return self.judged(
+            (self._run(recipe, path, "actual", like), like) for path, like in expected
+        )
+
+
+class CallChecker(Checker):
+    """Compares every output of single calls."""
 
     def __init__(
         self,
@@ -56,12 +107,8 @@ class Checker:
         scratch: Path,
         random: bool,
     ) -> None:
-        """If the model is `random`, recipes must be for seeded copies of it."""
-        self._random = random
+        super().__init__(original, worker, scratch, random)
         self._generated, self._samples = generated, samples
-        self._original, self._worker = original, worker
-        self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._expected: dict[Path, Path] = {}
 
     @cached_property
     def _calls(self) -> list[Call]:
@@ -86,7 +133,6 @@ class Checker:
         return path
 
     def calibration(self) -> tuple[list[Path], str]:
-        """The inputs to calibrate on, and words for them. A lone sample is kept for the check."""
         if self._samples and (calls := evenly(self._calls[1::2], MAX_CALIBRATION_CALLS)):
             count = sum(len(call.rows) for call in calls)
             return list(map(self._samples.file, calls)), f"{count} of your samples"
@@ -104,30 +150,13 @@ class Checker:
             for call in evenly([c for c in self._calls if c not in used], most)
         ]
 
-    def _rewind(self) -> None:
-        if self._random:
-            self._worker.unload()
+    def saved(
+        self, worker: UntimedWorker, recipe: Recipe, inputs: Path, path: Path, like: Path | None
+    ) -> Path:
+        return worker.save_outputs(recipe, inputs, path)
 
-    def _expect(self, inputs: Path) -> Path:
-        if inputs not in self._expected:
-            self._rewind()
-            path = self._folder / f"expected-{len(self._expected)}.npz"
-            self._expected[inputs] = self._worker.save_outputs(self._original, inputs, path)
-        return self._expected[inputs]
-
-    def agreement(self, recipe: Recipe, checks: Iterable[Check]) -> Agreement | None:
-        """None if the outputs have other shapes than the original's."""
-        known = len(self._expected)
-        expected = {check.inputs: self._expect(check.inputs) for check in checks}
-        if len(self._expected) > known:
-            # Some options, such as that for denormals, only reach the first session of a process.
-            self._worker.close()
-
-        def both(inputs: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-            self._rewind()
-            return self._worker.outputs(recipe, inputs), load_arrays(expected[inputs])
-
-        return agreement(map(both, expected))
+    def judged(self, pairs: Iterable[tuple[Path, Path]]) -> Agreement | None:
+        return agreement((load_arrays(actual), load_arrays(expected)) for actual, expected in pairs)
 
 
 def is_random(model: Model) -> bool:

@@ -37,8 +37,11 @@ class Declared:
 
 def declared_inputs(model: Model) -> list[Declared]:
     """The inputs that must be fed. Weights that are also listed as inputs are not."""
-    values = [v for v in model.outline.graph.input if v.name not in model.graph.constants]
-    return [_declared(value) for value in values]
+    return declared_in(model.outline, model.graph)
+
+
+def declared_in(proto: onnx.ModelProto, graph: Graph) -> list[Declared]:
+    return [_declared(value) for value in proto.graph.input if value.name not in graph.constants]
 
 
 def _declared(value: onnx.ValueInfoProto) -> Declared:
@@ -89,9 +92,27 @@ def _weight_shape(graph: Graph, name: str) -> list[int] | None:
     return graph.constants[name][1]
 
 
+def _width(graph: Graph, node: Node | None) -> int | None:
+    """Of the nearest matrix product's result, looking back from this node."""
+    for _ in range(MAX_STEPS):
+        if not node or not (names := graph.dynamic_inputs(node)):
+            break
+        if (node := graph.producer.get(names[0])) and node.op in ("MatMul", "MatMulNBits"):
+            return node.attributes.get("N") or (_weight_shape(graph, node.inputs[1]) or [0])[-1]
+    return None
+
+
 def forced_sizes(graph: Graph, name: str) -> tuple[int | None, dict[int, int]]:
     """The rank, and the sizes by axis, that the first weights to meet an input require of it."""
     for node, position in uses(graph, name, _KEEP_AXES):
+        if (
+            node.op == "GroupQueryAttention"
+            and position in (3, 4)
+            and (width := _width(graph, node))
+        ):
+            heads, shared = (node.attributes[key] for key in ("num_heads", "kv_num_heads"))
+            # Without an input for the keys, the first holds the queries, keys and values.
+            return 4, {3: width // (heads if node.inputs[1] else heads + 2 * shared)}
         weight = _weight_shape(graph, node.inputs[1]) if len(node.inputs) > 1 else None
         if position != 0 or not weight:
             continue

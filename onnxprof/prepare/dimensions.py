@@ -43,7 +43,7 @@ def assign_dimensions(
     """`ranks` are known from the user. Without `trust_names`, equal names may differ in size."""
     dims = {each.name: _dims(each, graph, ranks, trust_names) for each in inputs}
     batch_axes = _batch_axes(dims, graph) if batched else {}
-    cached = any(_is_cache(name, dims[name]) for name in dims)
+    cached = any(is_cache(name, dims[name]) for name in dims)
     axes = {}
     for each in inputs:
         own = dims[each.name]
@@ -72,7 +72,7 @@ def _dims(each: Declared, graph: Graph, ranks: dict[str, int], trust_names: bool
     ]
 
 
-def _is_cache(name: str, dims: _Dims) -> bool:
+def is_cache(name: str, dims: _Dims) -> bool:
     free = any(not isinstance(dim, int) for dim in dims[1:])
     return named(name, _CACHE_INPUT) and len(dims) >= 3 and free
 
@@ -126,7 +126,7 @@ def _dimension(
         return Dimension("fixed", size=forced)
     role = next((role for role, pattern in _ROLE_BY_NAME if named(dim or "", pattern)), None)
     if cached and "encoder" not in f"{each.name} {dim}".lower():
-        if _is_cache(each.name, dims):
+        if is_cache(each.name, dims):
             role = "past"
         elif named(each.name, "masks?") and index == len(dims) - 1:
             # A decoder's mask covers the cache too, even where it is named like the new tokens.

@@ -1,16 +1,13 @@
 """The input sizes that a model's metadata, or the config files beside it, give away."""
 
-import contextlib
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from onnxprof.model.model import Model
-from onnxprof.sources.naming import config_files
+from onnxprof.sources.naming import read_configs
 
-MAX_CONFIG_BYTES = 10_000_000
 # No guess is taken from a value outside these, such as a tokenizer's stand-in for "no limit".
 SIZES = range(1, 1_000_000)
 # The keys that hold each size, the most telling first.
@@ -34,14 +31,7 @@ class Hints:
 
 
 def hints_for(model: Model) -> Hints:
-    """A file that cannot be read gives no hints, since a guess is tried before it is used."""
-    values: dict[str, Any] = {}
-    for path in config_files(Path(model.source)):
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
-            if path.stat().st_size <= MAX_CONFIG_BYTES:
-                config = json.loads(path.read_bytes())
-                inner = [each for each in config.values() if isinstance(each, dict)]
-                values |= {k: v for part in [*inner, config] for k, v in part.items()}
+    values = read_configs(Path(model.source))
     values |= {item.key.lower(): item.value for item in model.outline.metadata_props}
     sizes = {key: found for key, value in values.items() if (found := _sizes(value))}
     numbers = {key: found[0] for key, found in sizes.items() if len(found) == 1}

@@ -1,27 +1,23 @@
-"""Turns a model and the settings into a plan for each case."""
+"""Makes the plans for cases in which a call is one run of the model."""
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace as with_fields
 
 from onnxprof.errors import InputError
 from onnxprof.measure.host import Host
-from onnxprof.measure.outputs import Agreement, with_agreement
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
-from onnxprof.measure.providers import is_cpu, provider_named
-from onnxprof.model.model import open_model
-from onnxprof.prepare import conversion
-from onnxprof.prepare.checking import Check, Checker, is_random, repeatable, seeded
-from onnxprof.prepare.conversion import Converted
+from onnxprof.prepare.checking import CallChecker, Checker, is_random, seeded
 from onnxprof.prepare.declared import declared_inputs
 from onnxprof.prepare.feeding import Costs, Feeder
 from onnxprof.prepare.fitting import Batching, Fitter, why_too_large
 from onnxprof.prepare.guessing import InputPlanner
+from onnxprof.prepare.planner import Planner
 from onnxprof.prepare.samples import Given, Samples
 from onnxprof.prepare.user_data import read_inputs
 from onnxprof.prepare.workload import Guess, Point, Workload
@@ -29,12 +25,6 @@ from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Source
 from onnxprof.sources import zoo
 from onnxprof.sources.resolving import example_inputs
-
-GENERATED_ERROR = (
-    "output_error is the relative L2 error against fp32 on generated inputs, which is no accuracy "
-    "test. Pass real data with --inputs."
-)
-
 
 # One pass through the timed samples of every case takes about this share of the budget.
 PASS_SHARE, USUAL_BUDGET_S = 0.03, 25.0
@@ -49,13 +39,9 @@ class _Fitted:
     feeder: Feeder
     checker: Checker
     batching: Batching | None = None
-    # By the model that ran, and whatever in the case can change its outputs.
-    errors: dict[tuple[Path, Case], Agreement | None] = field(default_factory=dict)
 
 
-class Planner:
-    """It remembers what it has found out about the model, so `plans` is cheap to call again."""
-
+class CallPlanner(Planner):
     def __init__(
         self,
         source: Source,
@@ -64,18 +50,9 @@ class Planner:
         pass_s: float | None = None,
         costs: Costs | None = None,
     ) -> None:
-        """`all_errors` is for a search, which must know the error of whatever it may choose.
-
-        Every other provider is then checked against the CPU, and a case whose error
-        cannot be measured is skipped. `pass_s` and `costs` are as for `Feeder`.
-        """
-        self._all_errors, self._pass_s = all_errors, pass_s
-        self._costs = {} if costs is None else costs
-        host.context.progress(f"Reading {source.name}", None)
-        self.host = host
-        self.model = model = open_model(Path(source.file), source.name, host.context.scratch)
-        source.weights = model.metadata(zoo.WEIGHTS_KEY)
-        source.layers, source.weight_bytes = len(model.graph.nodes), model.weight_bytes
+        """`pass_s` and `costs` are as for `Feeder`."""
+        super().__init__(source, Path(source.file), host, all_errors)
+        model, self._pass_s, self._costs = self.model, pass_s, {} if costs is None else costs
         path = host.settings.inputs or example_inputs(source)
         self._data = data = read_inputs(Path(path), declared_inputs(model)) if path else []
         self.inputs = InputPlanner(model, host.settings, data[0].arrays if data else {})
@@ -83,21 +60,9 @@ class Planner:
         self._checked = (
             zoo.is_export(source.given, model.source) and not host.settings.shape and not data
         )
-        self._worker = host.untimed_worker()
+        self._has_data = bool(data)
         self._fitter = Fitter(model, self.inputs, host, self._worker)
         self._fitted: dict[Point, _Fitted | InputError | WorkerError] = {}
-        self._converted: dict[tuple[Path, str], Converted | WorkerError] = {}
-        self._calibrated: set[Path] = set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Free its worker, which starts again if it is needed."""
-        self._worker.close()
 
     def _fit(self, point: Point) -> _Fitted | InputError | WorkerError:
         if point not in self._fitted:
@@ -129,7 +94,7 @@ class Planner:
             return own if workload.batch_axes else own.without_batch()
 
         original = self._fitter.recipe(seeded(self.model, scratch))
-        checker = Checker(
+        checker = CallChecker(
             generated, samples, original, self._worker, scratch, is_random(self.model)
         )
         return _Fitted(
@@ -153,7 +118,6 @@ class Planner:
         precisions: Iterable[str] = (),
         **defaults: tuple[Any, ...],
     ) -> list[Plan]:
-        """One for every case of the sweep, even if it cannot run. `defaults` is as for `sweep`."""
         host, points = self.host, self.inputs.points()
         asked = tuple(batches) or self.inputs.batches()
         precisions = tuple(precisions) or host.settings.precision or (self.model.precision,)
@@ -213,44 +177,22 @@ class Planner:
         else:
             plan = self._batched(plan, fitted, sizes)
         if plan.measurement.may_run and case.precision != plan.source.precision:
-            plan = self._converted_for(plan, fitted)
+            plan = self._converted_for(plan)
         if not plan.measurement.may_run:
             return plan
         try:
             plan = fitted.feeder.fed(plan, self._fitter.recipe(plan.source), pass_s)
         except WorkerError as error:
             return plan.knowing(plan.measurement.failed(str(error), error.fault))
-        provider = provider_named(case.provider)
-        if provider.no_int8 and plan.runs.precision == "int8":
-            note = f"The file is in int8, which does not suit {provider.name}: {provider.no_int8}."
-            plan = plan.knowing(plan.measurement.noting(note))
-        checked = plan.runs is not plan.source or (self._all_errors and not is_cpu(provider.name))
-        return plan.knowing(self._with_error(plan, fitted)) if checked else plan
+        return self._judged(plan)
 
-    def tweaked(self, plan: Plan, tweaks: Iterable[tuple[str, str]]) -> Plan:
-        """The plan with further provider options, and with the output error that those give."""
-        case = with_fields(plan.case, tweaks=tuple(tweaks))
-        return self.checked(plan.knowing(with_fields(plan.measurement, case=case)))
+    def points(self) -> list[Point]:
+        return self.inputs.points()
 
-    def checked(self, plan: Plan, calibrated: bool = False) -> Plan:
-        """With its output error. If its model was `calibrated`, those samples are left out."""
-        self._calibrated |= {plan.runs.path} if calibrated else set()
-        plan = plan.knowing(self._with_error(plan, self._fitted_for(plan)))
-        self._worker.close()
-        return plan
-
-    def calibration(self, plan: Plan) -> list[Path]:
-        """The inputs that the plan's model may be calibrated on. Raises `WorkerError`."""
-        return self._fitted_for(plan).checker.calibration()[0]
-
-    def _fitted_for(self, plan: Plan) -> _Fitted:
+    def checker(self, plan: Plan) -> Checker:
         fitted = self._fitted[Point(plan.case.dims, plan.case.phase)]
         assert isinstance(fitted, _Fitted)
-        return fitted
-
-    def checks(self, plan: Plan) -> list[Check]:
-        """The calls on which the plan's outputs may be judged. Raises `WorkerError`."""
-        return self._fitted_for(plan).checker.checks(plan.runs.path in self._calibrated)
+        return fitted.checker
 
     def _batching(self, fitted: _Fitted) -> Batching:
         if fitted.batching is None:
@@ -278,47 +220,3 @@ class Planner:
             unbatched = with_fields(measurement, case=with_fields(plan.case, batch=None))
             return plan.knowing(unbatched.noting(f"No figures per sample: {reason}."))
         return plan.knowing(measurement.skipped(f"cannot run a batch of {batch}: {reason}"))
-
-    def _converted_for(self, plan: Plan, fitted: _Fitted) -> Plan:
-        measurement, source, precision = plan.measurement, plan.source, plan.case.precision or ""
-        if source.precision != "fp32":
-            reason = f"the file is in {source.precision}; only fp32 can be converted"
-            return plan.knowing(measurement.skipped(reason))
-        provider = provider_named(plan.case.provider)
-        if precision == "int8" and provider.no_int8:
-            return plan.knowing(
-                measurement.skipped(f"not in int8 on {provider.name}: {provider.no_int8}")
-            )
-        int8_recipe = provider.int8_recipe or self.host.settings.int8_recipe
-        key = (source.path, recipe := "fp16" if precision == "fp16" else int8_recipe)
-        if key not in self._converted:
-            try:
-                self._converted[key] = conversion.convert(source, recipe, fitted.checker, self.host)
-            except WorkerError as error:
-                self._converted[key] = error
-        if isinstance(converted := self._converted[key], WorkerError):
-            return plan.knowing(
-                measurement.failed(f"converting to {precision} failed: {converted}")
-            )
-        model, note = converted.model, converted.note
-        self._calibrated |= {model.path} if converted.calibrated else set()
-        if precision == "int8" and model.precision != "int8":
-            reason = "the int8 recipe found no layer to quantise; see --int8-recipe"
-            return plan.knowing(measurement.skipped(reason))
-        notes = [note] if fitted.samples else [note, GENERATED_ERROR]
-        return replace(plan, measurement=measurement.noting(*notes), runs=model)
-
-    def _with_error(self, plan: Plan, fitted: _Fitted) -> Measurement:
-        key = (plan.runs.path, with_fields(plan.case, batch=None, threads=None))
-        try:
-            checks = self.checks(plan)
-            if key not in fitted.errors:
-                self.host.context.progress(f"Checking the outputs of {self.model.name}", None)
-                fitted.errors[key] = fitted.checker.agreement(repeatable(plan), checks)
-        except WorkerError as error:
-            return plan.measurement.failed(str(error), error.fault)
-        if found := fitted.errors[key]:
-            return with_agreement(plan.measurement, found, sum(check.samples for check in checks))
-        if self._all_errors:
-            return plan.measurement.skipped("its outputs have other shapes than the original's")
-        return plan.measurement

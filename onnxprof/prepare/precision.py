@@ -108,7 +108,8 @@ def _quantise(
             target,
             op_types_to_quantize=products,
             reduce_range=not wide,
-            extra_options={"EnableSubgraph": True},
+            # It cannot infer the types that follow the runtime's own operators.
+            extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
             **options,
         )
         return

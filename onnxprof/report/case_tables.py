@@ -7,6 +7,8 @@ from onnxprof.analysis.wording import error_text, interval, number, percent
 from onnxprof.report.summary import Table
 
 MOST_INPUTS = 8
+# A generation's first and last steps are each given as the median of this many.
+END_STEPS = 5
 
 
 def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
@@ -24,6 +26,23 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
         "top-1": map(percent, rows["top1_agreement"]),
         "<status": rows["status"].replace("ok", ""),
     }
+
+
+def generation_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
+    indices = [i for i in indices if tables.measurements[i].generation and i in tables.measured]
+    rows = tables.cases.iloc[indices]
+    later = [tables.rows(tables.steps, index)["latency_ms"][1:] for index in indices]
+    columns = {
+        "<case": (tables.labels[index] for index in indices),
+        "prompt": (f"{count:,}" for count in rows["prompt_tokens"]),
+        "first token ms": map(number, rows["first_token_ms"]),
+        "tokens/s": map(number, rows["tokens_per_s"]),
+        "first steps ms": (number(each[:END_STEPS].median()) for each in later),
+        "last steps ms": (number(each[-END_STEPS:].median()) for each in later),
+        "cache MB": map(number, rows["cache_mb"]),
+    }
+    note = "Tokens a second are those after the first, over the whole batch."
+    return [Table.of("Generation", columns, note)] if indices else []
 
 
 def input_table(tables: Tables, index: int) -> Table:

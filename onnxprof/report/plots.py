@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from onnxprof.analysis.tables import Tables
 from onnxprof.errors import InputError, choices
 from onnxprof.report.charts import case as one_case
-from onnxprof.report.charts import sweep
+from onnxprof.report.charts import sweep, tokens
 from onnxprof.report.charts.samples import spread
 from onnxprof.results.sweeps import series
 
@@ -62,6 +62,11 @@ class Plots:
         """The latency of each of your samples."""
         able = [index for index, m in enumerate(self._tables.measurements) if m.samples_ms()]
         return spread(self._tables, self._index(case, able, "samples"))
+
+    def steps(self) -> Figure:
+        """The time for each generated token, against the length of its context."""
+        self._index(None, indices := tokens.generating(self._tables), "generated tokens")
+        return tokens.steps(self._tables, indices)
 
     def timeline(self, case: int | str | None = None) -> Figure:
         """The calls' latencies as the run went on."""

@@ -64,6 +64,11 @@ class Profile:
         return self._tables.samples.copy()
 
     @property
+    def steps(self) -> pd.DataFrame:
+        """Each generated token, with its time and the length of its context."""
+        return self._tables.steps.copy()
+
+    @property
     def scaling(self) -> pd.DataFrame:
         """The fixed cost and the cost per unit of the model, each type and each kernel."""
         return scaling_table(self._tables)

@@ -22,7 +22,8 @@ Frames = dict[str, Callable[[Tables], pd.DataFrame]]
 class View:
     # The CSV files by name, and the other files that a result of this kind can have.
     frames: ClassVar[Frames] = {
-        name: attrgetter(name) for name in "cases kernels op_types modules patterns samples".split()
+        name: attrgetter(name)
+        for name in "cases kernels op_types modules patterns samples steps".split()
     }
     file_names: ClassVar[tuple[str, ...]] = ()
     charts_heading, code_heading = "Charts", "To reproduce it"

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from onnxprof.text import counted
 
-Phase = Literal["", "prefill", "decode"]
+Phase = Literal["", "generate", "encode", "prefill", "decode"]
 Side = Literal["", "A", "B"]
 
 
@@ -27,6 +27,8 @@ class Axis:
     default: Any = None
     # What a value sets in the session, written as it would be for --session-option.
     session_options: Callable[[Any], Mapping[str, str]] = lambda _: {}
+    # A setting changes how the work is done. An axis of use changes how the model is called.
+    kind: Literal["setting", "batch", "use"] = "setting"
 
     @property
     def numeric(self) -> bool:
@@ -41,6 +43,7 @@ LEVELS = {
 }
 # Far above any core count; a mistyped 100000 would exhaust the machine's threads.
 MAX_THREADS = 1024
+MAX_TOKENS = 32_768
 
 # A case's label lists its values in this order.
 AXES = (
@@ -66,10 +69,18 @@ AXES = (
         "Batch sizes. Default: 1, or the file's own.",
         label="batch {}".format,
         limits=(1, float("inf")),
+        kind="batch",
+    ),
+    Axis(
+        "generate",
+        "Have a decoder generate this many tokens in each call.",
+        label=lambda count: counted(count, "token"),
+        limits=(1, MAX_TOKENS),
+        kind="use",
     ),
 )
-# These change how the work is done. The batch size changes the work itself.
-SETTING_AXES = tuple(axis for axis in AXES if axis.name != "batch")
+SETTING_AXES = tuple(axis for axis in AXES if axis.kind == "setting")
+USE_AXES = tuple(axis for axis in AXES if axis.kind == "use")
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
@@ -82,7 +93,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
     precision: str | None = None
     opt: str | None = None
     dims: tuple[tuple[str, int], ...] = ()
-    # A decoder is run in two phases, a comparison has two sides, and an operator has a pass.
+    # A decoder is run in phases, a comparison has two sides, and an operator has a pass.
     phase: Phase = ""
     side: Side = ""
     pass_: str = ""
@@ -92,6 +103,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
     # The fixes that `tune` applied, and the session options that they set.
     fixes: tuple[str, ...] = ()
     options: tuple[tuple[str, str], ...] = ()
+    generate: int | None = None
 
     @property
     def variant(self) -> str:
@@ -107,6 +119,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
             "tweaks": self.tweaks or None,
             "fixes": self.fixes or None,
             **{f"dim {name}": size for name, size in self.dims},
+            **{axis.name: getattr(self, axis.name) for axis in USE_AXES},
             "host": self.host,
             "batch": self.batch,
         }

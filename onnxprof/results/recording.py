@@ -64,6 +64,8 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     # With many samples, each of `calls_ms` is the weighted mean of one pass through the timed ones.
     # This holds the single calls of each pass.
     samples_ms: list[list[float]] = []
+    # Where a call generates tokens, the time for each token in the turn's median call.
+    steps_ms: list[float] = []
 
     @property
     def clean_ms(self) -> list[float]:
@@ -155,6 +157,18 @@ class Sample(Struct, frozen=True):
     weight: float
 
 
+class Generation(Struct, frozen=True):
+    """What one call generated."""
+
+    # The tokens that the decoder starts from. After an encoder, that is only its start token.
+    prompt_tokens: int
+    # Those of the batch's first sequence.
+    tokens: list[int]
+    # The cache's size after the last token, and whether it was updated in place.
+    cache_mb: float
+    shared: bool
+
+
 class Cause(Struct, frozen=True, omit_defaults=True):
     """What the fix with this key saw in a case."""
 
@@ -224,6 +238,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     samples: Sequence[Sample] = []
     causes: Sequence[Cause] = []
     operator: Operator | None = None
+    generation: Generation | None = None
 
     @property
     def may_run(self) -> bool:

@@ -7,7 +7,9 @@ from onnxprof.results.recording import Measurement, Recording, Status
 
 
 def is_complete(measurement: Measurement) -> bool:
-    return measurement.status is Status.OK and (measurement.has_kernel_times)
+    return measurement.status is Status.OK and (
+        measurement.has_kernel_times or bool(measurement.generation)
+    )
 
 
 def cases_of(recording: Recording, model: str, host: str | None) -> list[Measurement]:

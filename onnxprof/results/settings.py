@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from onnxprof.errors import InputError, choices
-from onnxprof.results.case import AXES
+from onnxprof.results.case import AXES, USE_AXES
 
 RECIPES = ("auto", "static", "static-full", "dynamic")
 MAX_RUNS = 1_000_000
@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str] | None
     custom_ops: FilePath | Iterable[FilePath] | None
     python: FilePath | Iterable[FilePath] | None
+    generate: int | Iterable[int] | None
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
@@ -71,10 +72,18 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     env: dict[str, str] = {}
     custom_ops: tuple[str, ...] = ()
     python: tuple[str, ...] = ()
+    generate: tuple[int, ...] = ()
 
 
 def flag_of(option: str) -> str:
     return f"--{option.replace('_', '-')}"
+
+
+def refuse_uses(settings: Settings, command: str) -> None:
+    """For a command that decides by itself how models are called."""
+    for axis in USE_AXES:
+        if getattr(settings, axis.name):
+            raise InputError(f"{command} does not take {flag_of(axis.name)}. Drop it.")
 
 
 def listed(given: Any) -> list[Any]:

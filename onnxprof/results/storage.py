@@ -96,6 +96,9 @@ def _check(recording: Recording) -> None:
         passes = [times for turn in measurement.turns for times in turn.samples_ms]
         if {len(times) for times in passes} - {len(measurement.timed_samples)}:
             raise msgspec.ValidationError("its turns disagree on the number of samples")
+        tokens = len(measurement.generation.tokens) if measurement.generation else 0
+        if any(len(turn.steps_ms) != tokens for turn in measurement.turns):
+            raise msgspec.ValidationError("its turns disagree on the number of tokens")
         lengths = {len(kernel.turns_us) for kernel in measurement.kernels}
         if lengths and (turns := measurement.probes or measurement.clockings):
             lengths.add(len(turns))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxprof.errors import InputError, choices
 from onnxprof.model.file import external_sizes, read_model
+from onnxprof.sources.decoders import related_names
 from onnxprof.sources.naming import CONFIG_FILES
 
 PREFIX = "hf://"
@@ -60,8 +61,8 @@ def hub_files(address: str) -> list[str]:
     return [f"{PREFIX}{repository}/{name}" for name in plain]
 
 
-def download(address: str) -> Path:
-    """The model's file. Its external data and its config files are put beside it."""
+def download(address: str, whole: bool = False) -> Path:
+    """The model's file, with its data and configs. A `whole` decoder also gets its encoder."""
     from huggingface_hub import hf_hub_download
 
     repository, file = _parts(address)
@@ -70,6 +71,11 @@ def download(address: str) -> Path:
         path = Path(hf_hub_download(repository, file))
         for location in external_sizes(read_model(path), path):
             hf_hub_download(repository, posixpath.normpath(posixpath.join(folder, location)))
+    for names in related_names(path.name).values() if whole else ():
+        for name in names:
+            with contextlib.suppress(InputError):
+                download(f"{PREFIX}{repository}/{posixpath.join(folder, name)}")
+                break
     beside = {folder, posixpath.dirname(folder)}
     for name in [f"{file}.json", *(posixpath.join(f, n) for f in beside for n in CONFIG_FILES)]:
         # Most repositories have only some of them.

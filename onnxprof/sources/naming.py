@@ -1,9 +1,18 @@
 """What a model's file is called, and which files belong to it."""
 
+import contextlib
+import json
 from pathlib import Path
+from typing import Any
 
 # Where both have a key, the later file's value holds.
-CONFIG_FILES = ("config.json", "preprocessor_config.json")
+CONFIG_FILES = (
+    "genai_config.json",
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+)
+MAX_CONFIG_BYTES = 10_000_000
 # These say nothing about which model it is.
 _PLAIN = ("model", "onnx", "")
 
@@ -24,6 +33,24 @@ def config_files(path: Path) -> list[Path]:
     folders = [folder.parent, folder] if folder.name == "onnx" else [folder]
     candidates = [each / name for each in folders for name in CONFIG_FILES]
     return [file for file in [*candidates, Path(f"{path}.json")] if file.is_file()]
+
+
+def read_configs(path: Path) -> dict[str, Any]:
+    """The settings in a model's config files by key, however deep they stand.
+
+    A file that cannot be read gives none, since they only serve as guesses.
+    """
+
+    def flat(config: dict[str, Any]) -> dict[str, Any]:
+        inner = (flat(each) for each in config.values() if isinstance(each, dict))
+        return {key: value for part in [*inner, config] for key, value in part.items()}
+
+    values: dict[str, Any] = {}
+    for file in config_files(path):
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
+            if file.stat().st_size <= MAX_CONFIG_BYTES:
+                values |= flat(json.loads(file.read_bytes()))
+    return values
 
 
 def onnx_files(folder: Path) -> list[Path]:

@@ -26,6 +26,7 @@ from onnxprof.model.model import save_whole
 from onnxprof.results.recording import Source
 from onnxprof.results.settings import Settings
 from onnxprof.sources import zoo
+from onnxprof.sources.decoders import decoders_among
 from onnxprof.sources.hub import download, hub_files, is_hub
 from onnxprof.sources.naming import name_of, onnx_files
 from onnxprof.text import some
@@ -39,7 +40,7 @@ def resolve(
     """Files are checked before anything is exported, so that a mistake is refused at once."""
     if not models:
         raise InputError("Name a model: a torchvision name such as resnet18, or an .onnx file.")
-    models = [each for model in models for each in expanded(model)]
+    models = [each for model in models for each in expanded(model, settings)]
     for model in models:
         if isinstance(model, str | os.PathLike) and not _is_name(model) and not is_hub(model):
             path = Path(model)
@@ -60,20 +61,22 @@ def resolve_each(
     models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
 ) -> list[Source]:
     """For a command that needs exactly one model from each that it was given."""
-    found = [expanded(model) for model in models]
+    found = [expanded(model, settings) for model in models]
     for model, files in zip(models, found, strict=True):
         if len(files) > 1:
             raise InputError(f"{model} holds {len(files)} models. Name one: {some(files, 8)}.")
     return resolve([files[0] for files in found], settings, context, examples)
 
 
-def expanded(model: Any) -> list[Any]:
-    """A folder or a repository stands for the models in it."""
+def expanded(model: Any, settings: Settings) -> list[Any]:
+    """A folder or a repository stands for the models in it, or when generating for its decoder."""
     if is_hub(model):
-        return hub_files(model)
-    if isinstance(model, str | os.PathLike) and Path(model).is_dir():
-        return list(map(str, onnx_files(Path(model)))) or [model]
-    return [model]
+        files = hub_files(model)
+    elif isinstance(model, str | os.PathLike) and Path(model).is_dir():
+        files = list(map(str, onnx_files(Path(model))))
+    else:
+        return [model]
+    return (decoders_among(files) if settings.generate else files) or [model]
 
 
 def _is_name(model: Any) -> bool:
@@ -86,13 +89,15 @@ def _resolve(model: Any, settings: Settings, context: Context, examples: Any) ->
         path = _cached_export(name, settings.weights, context)
     elif is_hub(model):
         context.progress(f"Downloading {model}", None)
-        name, given = name_of(path := download(model)), model
+        name, given = name_of(path := download(model, bool(settings.generate))), model
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
         name, given = name_of(path), str(path)
     else:
         path = Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx"
         name, given = _save_object(model, examples, path, context), ""
+    if settings.generate and name.lower().startswith("decoder"):
+        name = name_of(path.with_name("model.onnx"))
     return Source(name, given, str(path), zoo.sha256(path))
 
 

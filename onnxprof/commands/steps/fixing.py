@@ -22,7 +22,7 @@ from onnxprof.fixes.findings import times_of
 from onnxprof.fixes.fix import Fix, Safety
 from onnxprof.fixes.sparing import mixed
 from onnxprof.measure.plan import Plan
-from onnxprof.prepare.planning import Planner
+from onnxprof.prepare.planner import Planner
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Attempt, Outcome
 
@@ -44,7 +44,7 @@ _STAGES: tuple[Callable[[Fix], bool], ...] = (
     lambda fix: fix.goes_first,
     lambda fix: bool(fix.cure) and not (fix.lowers_to or fix.for_load or fix.goes_first),
     lambda fix: bool(fix.lowers_to),
-    lambda fix: fix.for_load or (bool(fix.options) and not fix.lowers_to),
+    lambda fix: fix.for_load or ((bool(fix.options) or fix.shares_cache) and not fix.lowers_to),
 )
 
 
@@ -55,9 +55,10 @@ class FixSearch:
         schedule = replace(
             waves.schedule(DIAGNOSIS_SHARE), runs=runs, settled=lambda _: True, min_rounds=3
         )
-        (found,) = measure_cases([plain], schedule, waves.context)
+        # Of a generation's phases, the last is the one that is repeated.
+        (found,) = measure_cases(planner.with_phases([plain])[-1:], schedule, waves.context)
         self._tables = Tables(structs.replace(waves.recording, measurements=[found]))
-        self._fixer = Fixer(planner, found)
+        self._fixer = Fixer(planner, found, plain.loop)
         self.attempts: dict[str, Attempt] = {}
         self._by_name: dict[str, Fix] = {}
         # The fixes that have won so far, and those that only open the way for lower precisions.
@@ -131,7 +132,7 @@ class FixSearch:
             return "needs --max-error"
         if finer and finer.status is Outcome.OVER_LIMIT:
             return f"{finer.fix} was already over the error limit"
-        in_time = self._waves.has_time() if fix.options else self._waves.before(BUILD_SHARE)
+        in_time = self._waves.has_time() if not fix.cure else self._waves.before(BUILD_SHARE)
         # Unless the user set the budget, a slow model may overrun it to try the likeliest cure.
         in_time |= is_first and bool(fix.cure) and self._settings.budget is None
         return "" if in_time and not self._waves.search.too_busy else OUT_OF_TIME

@@ -12,7 +12,8 @@ from onnxprof.measure.turns import Schedule, schedule_for
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Recording, Search, Status
 
-DEFAULT_BUDGET_S = 120.0
+# A language model takes longer to convert, to check and to call.
+DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 360.0
 # The share of the budget that is held back for confirming the winner.
 CONFIRM_SHARE = 0.2
 # A case is not given up on before it has had this many rounds.
@@ -29,7 +30,8 @@ def _is_decided(running: list[Measurement]) -> bool:
 class Waves:
     def __init__(self, recording: Recording, search: Search, context: Context) -> None:
         self.recording, self.search, self.context = recording, search, context
-        self.budget_s = recording.settings.budget or DEFAULT_BUDGET_S
+        usual_s = GENERATING_BUDGET_S if recording.settings.generate else DEFAULT_BUDGET_S
+        self.budget_s = recording.settings.budget or usual_s
         self.started, self.last_s = context.clock(), 0.0
         # Every case so far: its plan, and its newest measurement.
         self.plans: dict[Case, Plan] = {}
@@ -41,7 +43,7 @@ class Waves:
 
     def schedule(self, share: float, **fields: Any) -> Schedule:
         settings, group = self.recording.settings, self.recording.next_group()
-        whole = schedule_for(settings, DEFAULT_BUDGET_S, first_group=group, **fields)
+        whole = schedule_for(settings, self.budget_s, first_group=group, **fields)
         return replace(whole, budget_s=whole.budget_s * share)
 
     def run(self, plans: list[Plan], share: float, to_the_end: bool = False) -> list[Case]:

@@ -19,8 +19,8 @@ def _in_fp32(scene: Scene, *ops: str) -> list[Node]:
 
 
 def _see_static(scene: Scene) -> Seen:
-    """The calibrator cannot read the tensors inside a body."""
-    nodes = _in_fp32(scene, "Conv", "MatMul", "Gemm") if scene.on_cpu else []
+    """The calibrator cannot read the tensors inside a body, and a decoder's vary too much."""
+    nodes = _in_fp32(scene, "Conv", "MatMul", "Gemm") if scene.on_cpu and not scene.loop else []
     return Seen([node for node in nodes if not node.owner])
 
 

@@ -1,5 +1,6 @@
 """Attention that runs as separate kernels, which write out a score for every pair of positions."""
 
+from onnxprof.fixes.causes import decoder_attention
 from onnxprof.fixes.fix import Fix, Safety, Scene, Seen
 from onnxprof.model.graph import Graph, Node
 
@@ -23,6 +24,9 @@ def _path(graph: Graph, node: Node, forwards: bool, steps: int = MOST_STEPS) -> 
 
 def see(scene: Scene) -> Seen:
     softmaxes = scene.ran_as(scene.nodes("Softmax"), lambda kernel: "Softmax" in kernel.op_type)
+    # Those of a decoder have a cure, and so a finding of their own.
+    curable = set(decoder_attention.see(scene).nodes)
+    softmaxes = [node for node in softmaxes if node not in curable]
     paths = {n: [_path(scene.graph, n, way) for way in (False, True)] for n in softmaxes}
     paths = {node: both for node, both in paths.items() if all(both)}
     return Seen([*paths, *(node for both in paths.values() for path in both for node in path)])

@@ -23,6 +23,7 @@ from . import clock_op, clocked, device, sessions  # noqa: E402
 from .activity import Activity  # noqa: E402
 from .arrays import load_arrays, save_arrays  # noqa: E402
 from .feeds import Feeds, survey  # noqa: E402
+from .generating import Generating
 from .timing import time_ms  # noqa: E402
 
 
@@ -40,6 +41,7 @@ class Worker:
         self._replayed: Any = None
         self._bound: Any = None
         self._activity: Activity | None = None
+        self._generating: Generating | None = None
 
     def describe(self) -> dict[str, Any]:
         found = (package.metadata for package in importlib.metadata.distributions())
@@ -68,10 +70,12 @@ class Worker:
         graph: str | None = None,
         weights_apart: bool = False,
     ) -> dict[str, Any]:
-        self._session = self._run = self._replayed = self._bound = None
+        self._session = self._run = self._replayed = self._bound = self._generating = None
         sessions.load_libraries(recipe["libraries"])
         start = perf_counter()
         self._session = sessions.open_session(recipe, trace, graph, weights_apart)
+        if recipe["loop"]:
+            self._generating = Generating(self._session, recipe["loop"])
         load_ms, self._recipe = (perf_counter() - start) * 1e3, recipe
         names: dict[str, Any] = {"ort": ort, "session": self._session}
         exec(recipe["calling"], names)
@@ -104,6 +108,8 @@ class Worker:
         return self._clocked.of_samples(samples)
 
     def _runner(self) -> Callable[[Any], Any]:
+        if self._generating:
+            return self._generating.run
         return self._run or functools.partial(self._session.run, None)
 
     def _calls(self) -> list[Callable[[], Any]]:
@@ -131,7 +137,12 @@ class Worker:
         found = self._feeds.timed([self._bound.call] if bound else self._calls(), calls)
         if self._activity:
             self._activity.flush()
+        if self._generating:
+            found["steps_ms"], self._generating.steps_ms = self._generating.steps_ms, []
         return found
+
+    def with_generator(self, action: str, **arguments: Any) -> Any:
+        return getattr(self._generating, action)(**arguments)
 
     def bind(self) -> None:
         place = self._recipe["device"], self._recipe["device_id"]

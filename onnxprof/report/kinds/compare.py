@@ -15,7 +15,8 @@ from onnxprof.analysis.comparison import (
 from onnxprof.analysis.statistics import verdict
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import error_text, factor, interval, number, percent
-from onnxprof.report.charts import decisions
+from onnxprof.report.case_tables import generation_tables
+from onnxprof.report.charts import decisions, tokens
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
@@ -72,10 +73,12 @@ class ComparisonView(View):
             "<verdict": pairs["verdict"],
         }
         summary.overview.append(Table.of("Latency", columns))
+        summary.overview += generation_tables(self.tables, self.tables.measured)
 
     def charts(self) -> list[Chart]:
         tables = self.tables
         charts = [decisions.ratios(tables)] if any(pair_ratios(tables)) else []
+        charts += [tokens.steps(tables, own)] if (own := tokens.generating(tables)) else []
         levels = dict.fromkeys(real_changes(changes_table(tables))["level"])
         return charts + [decisions.changes(tables, level) for level in levels]
 

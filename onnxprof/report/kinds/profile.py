@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from onnxprof.analysis.blocks import by_block
 from onnxprof.analysis.caveats import separate_groups
 from onnxprof.analysis.findings import crossovers
 from onnxprof.analysis.scaling import scaling_table, swept_axes
-from onnxprof.analysis.tables import Tables, remainder_parts, title
+from onnxprof.analysis.tables import Tables, remainder_parts
 from onnxprof.analysis.wording import number, percent
 from onnxprof.fixes.findings import findings_table, profile_findings
-from onnxprof.report.case_tables import input_table, latency_columns
-from onnxprof.report.charts import sweep
+from onnxprof.report.case_tables import generation_tables, input_table, latency_columns
+from onnxprof.report.charts import sweep, tokens
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
@@ -52,6 +53,7 @@ class ProfileView(View):
         summary.headlines = crossovers(tables)
         if len(self.recording.sources) > 1:
             summary.overview.append(_models(tables))
+        summary.overview += generation_tables(tables, tables.measured)
         if any(tables.latencies):
             columns = latency_columns(tables, list(range(len(tables.ids))))
             summary.overview.append(Table.of("Latency", columns))
@@ -71,7 +73,8 @@ class ProfileView(View):
 
     def charts(self) -> list[Chart]:
         tables, axes = self.tables, sweep.curve_axes(self.tables)
-        charts = [sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True)]
+        charts = [tokens.steps(tables, own)] if (own := tokens.generating(tables)) else []
+        charts += [sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True)]
         groups = [(axis, group) for axis in axes for group in series(tables.timed, axis)]
         charts += [sweep.op_type_curves(tables, *each) for each in groups[:MOST_TYPE_CHARTS]]
         if not axes and len(tables.measured) > 1:
@@ -151,19 +154,21 @@ def op_type_table(tables: Tables, group: list[int]) -> Table:
 
 
 def slowest_kernels(tables: Tables, index: int) -> Table:
-    kernels: Any = tables.kernels_of[index].nlargest(MOST_KERNELS, "time_ms")
-    rows = list(kernels.itertuples())
+    groups: Any = by_block(tables.kernels_of[index])
+    rows = list(groups[:MOST_KERNELS].itertuples())
     columns = {
-        "<layer": map(title, rows),
-        "<computes": kernels["pattern"],
-        "ms": (("" if kernel.resolved else "~") + number(kernel.time_ms) for kernel in rows),
-        "±": (number(kernel.spread_ms, 1) for kernel in rows),
-        "share": map(percent, kernels["share"]),
-        "GFLOP/s": (number(kernel.gflops_per_s or None) for kernel in rows),
+        "<layer": (row.name + f" ×{row.repeats}" * (row.repeats > 1) for row in rows),
+        "<computes": (row.pattern for row in rows),
+        "ms": (("" if row.resolved else "~") + number(row.time_ms) for row in rows),
+        "±": (number(row.spread_ms, 1) for row in rows),
+        "share": (percent(row.share) for row in rows),
+        "GFLOP/s": (number(row.gflops_per_s or None) for row in rows),
     }
     where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
-    note = "" if kernels["resolved"].all() else "~ marks a time too short to resolve."
-    return Table.of(f"Slowest kernels{where}", columns, note)
+    notes = ["~ marks a time too short to resolve."] * (not all(row.resolved for row in rows))
+    if odd := [f"{name} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
+        notes.append(f"The odd ones out, against the usual time in their group: {some(odd)}.")
+    return Table.of(f"Slowest kernels{where}", columns, " ".join(notes))
 
 
 def growth_tables(tables: Tables, level: str) -> list[Table]:
@@ -185,6 +190,6 @@ def input_tables(tables: Tables) -> list[Table]:
     """For the first case of each model and phase."""
     firsts: dict[tuple[str, str], int] = {}
     for index, measurement in enumerate(tables.measurements):
-        if measurement.inputs:
+        if measurement.inputs and (measurement.generation or not measurement.case.generate):
             firsts.setdefault((measurement.case.model, measurement.case.phase), index)
     return [input_table(tables, index) for index in firsts.values()]

@@ -10,10 +10,11 @@ from msgspec.structs import asdict, replace
 from onnxprof.analysis.limits import cost_ms, excess, frontier, is_untold, tail_ms
 from onnxprof.analysis.statistics import Estimate, p95, per_sample_ratio, ratio, trusted
 from onnxprof.analysis.tables import Tables, table
+from onnxprof.analysis.tokens import first_token_ms, tokens_per_s
 from onnxprof.analysis.wording import error_text, factor, number
 from onnxprof.measure.recipe import recipe_for
-from onnxprof.report.case_tables import latency_columns
-from onnxprof.report.charts import decisions
+from onnxprof.report.case_tables import generation_tables, latency_columns
+from onnxprof.report.charts import decisions, tokens
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.data import records
 from onnxprof.report.plots import Plots
@@ -60,6 +61,7 @@ class TuningView(View):
         elif search.nearest_miss is not None:
             miss = _figures(tables, search.nearest_miss)
             summary.headlines = ["No setting meets the limits.", f"Nearest miss: {miss}"]
+        summary.overview += generation_tables(tables, self._ends())
         summary.overview += [_fixes(search)] if search.attempts else []
         _add_settings(summary, tables, search)
 
@@ -73,7 +75,17 @@ class TuningView(View):
         return {"best": records(self.tables.cases)[best] | {"python": self.summary.code}}
 
     def charts(self) -> list[Chart]:
-        return [decisions.frontier_chart(self.tables)]
+        own = [index for index in self._ends() if index in tokens.generating(self.tables)]
+        steps = [tokens.steps(self.tables, own)] if own else []
+        return [decisions.frontier_chart(self.tables), *steps]
+
+    def _ends(self) -> list[int]:
+        """The default and the winner."""
+        search = self.recording.search
+        assert search
+        return [
+            index for index in dict.fromkeys([search.default, search.best]) if index is not None
+        ]
 
     def first_case(self) -> int:
         return super().first_case() if (best := self._best()) is None else best
@@ -158,13 +170,19 @@ def _figures(tables: Tables, index: int) -> str:
     measurement, estimate = trusted(tables.measurements[index]), tables.trusted[index]
     assert estimate
     words = [
-        word for name, word in measurement.case.words().items() if name not in ("model", "host")
+        word
+        for name, word in measurement.case.words().items()
+        if name not in ("model", "host", "variant")
     ]
     tail = f"{'p95' if p95(measurement) else 'slowest call'} {number(tail_ms(measurement))} ms"
     error = error_text(measurement.output_error, measurement.error_samples)
     error = error and f", output error {error}"
     batch = measurement.case.batch
     rate = f", {number(batch * 1e3 / estimate.value)} samples/s" if batch else ""
+    if speed := tokens_per_s(measurement):
+        rate = f", first token {number(first_token_ms(measurement))} ms, {number(speed)} tokens/s"
+    if measurement.generation and measurement.top1 is not None:
+        error += f", top-1 agreement {measurement.top1:.1%}"
     return f"{', '.join(words)}. {number(estimate.value)} ms, {tail}{rate}{error}."
 
 
@@ -178,6 +196,9 @@ def _gain(tables: Tables) -> str:
     if cost is None:
         return "The default could not be measured."
     text = f"Measured afresh, in turns, it is {factor(cost.inverse())} as fast as the default."
+    before, after = (tokens_per_s(tables.measurements[i]) for i in (search.default, search.best))
+    if before and after:
+        text += f" It makes {number(after)} tokens a second against {number(before)}."
     before, after = (tables.measurements[i].load_ms for i in (search.default, search.best))
     if before and after and not 1 / LOAD_CHANGE < after / before < LOAD_CHANGE:
         text += f" It loads in {number(after)} ms against {number(before)}."

@@ -1,0 +1,142 @@
+"""Generation on published decoders, against their exporters' own libraries and bare loops."""
+
+import functools
+import json
+import runpy
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import SCRATCH, bare_session, check, in_turns_with, onnxprof_json, run
+from published import apps, genai, genai_export, optimum_export, sentences, tokenised
+
+from onnxprof.commands.profile import profile
+from onnxprof.results.settings import make_settings
+
+SMOL, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+COUNT, THREADS, LIMIT = 64, 2, 0.05
+
+
+def texts(repository, count, start=0, lead=""):
+    paragraphs = [lead + " ".join(sentences(4, start + 4 * i)) for i in range(count)]
+    return tokenised(
+        repository, paragraphs, SCRATCH / f"{Path(repository).name}-{start}-{count}", ["input_ids"]
+    )
+
+
+def own_library(library, folder, ids):
+    job = json.dumps([library, str(folder), ids[0].tolist(), COUNT, THREADS])
+    command = [
+        genai() if library == "genai" else apps(),
+        Path(__file__).parent / "apps/generate.py",
+        job,
+    ]
+    return json.loads(
+        subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1]
+    )
+
+
+def bare_loop(decoder, ids, encoder=None):
+    """The time to the first token in ms, and the tokens a second after it."""
+    time.sleep(0.1)
+    inputs, outputs = decoder.get_inputs(), [each.name for each in decoder.get_outputs()]
+    names, stamps, length = [x.name for x in inputs], [time.perf_counter()], 0
+    feed = {x.name: np.zeros((1, x.shape[1], 0, 64), "f") for x in inputs if "past" in x.name}
+    if encoder:
+        feed["encoder_attention_mask"] = mask = np.ones_like(ids)
+        (feed["encoder_hidden_states"],) = encoder.run(
+            None, {"input_ids": ids, "attention_mask": mask}
+        )
+        ids = np.array([[0]])
+    for step in range(COUNT):
+        feed["position_ids"] = np.arange(length, length := length + ids.shape[1])[None]
+        feed |= {
+            "input_ids": ids,
+            "attention_mask": np.ones((1, length), int),
+            "use_cache_branch": np.array([step > 0]),
+        }
+        logits, *cache = decoder.run(None, {name: feed[name] for name in names})
+        for name, value in zip(outputs[1:], cache, strict=True):
+            if not step or "encoder" not in name:
+                feed[name.replace("present", "past_key_values")] = value
+        ids = logits[:, -1:].argmax(-1)
+        stamps.append(time.perf_counter())
+    time.sleep(0.1)
+    return (stamps[1] - stamps[0]) * 1e3, (COUNT - 1) / (stamps[-1] - stamps[1])
+
+
+def forms():
+    t5 = optimum_export(T5)
+    for library, name, folder, files in (
+        ("ORTModelForCausalLM", SMOL, optimum_export(SMOL), ["model"]),
+        ("genai", SMOL, genai_export(SMOL), ["model"]),
+        ("ORTModelForSeq2SeqLM", T5, t5, ["decoder_model_merged", "encoder_model"]),
+    ):
+        prompts = texts(name, 1, lead="translate English to German: " * (name == T5))
+        ids = np.load(prompts / "0.npz")["input_ids"]
+        decoder, *encoder = (bare_session(folder / f"{each}.onnx", THREADS) for each in files)
+        settings = make_settings(
+            {"generate": COUNT, "inputs": prompts, "threads": THREADS, "runs": 10}
+        )
+        result, bare = in_turns_with(
+            functools.partial(bare_loop, decoder, ids, *encoder), profile, [folder], settings
+        )
+        expected, _ = own_library(library, folder, ids)
+        tokens = list(result.steps["token"])
+        check(
+            f"{folder.name}: tokens equal {library}'s",
+            f"{len(expected)} tokens",
+            tokens[: len(expected)] == expected,
+        )
+        for column, own in zip(
+            ("first_token_ms", "tokens_per_s"), zip(*bare, strict=True), strict=True
+        ):
+            ratio = (figure := result.cases[column][0]) / statistics.median(own)
+            check(
+                f"  {column} over a bare loop's",
+                f"{figure:.1f}, {ratio:.3f}",
+                abs(ratio - 1) <= 0.1,
+            )
+
+
+def tuning():
+    folder, seen, unseen = optimum_export(SMOL), texts(SMOL, 32), texts(SMOL, 32, 200)
+    result = onnxprof_json(
+        "tune", folder, "--generate", COUNT, "--inputs", seen, "--max-error", LIMIT
+    )
+    print(*result["findings"], f"in {result['seconds']:.0f} s", sep="\n")
+    for row in result["fixes"]:
+        print(
+            "        ", *(row[key] for key in ("fix", "status", "ratio", "output_error", "reason"))
+        )
+    best = runpy.run_path(f"{result['folder']}/best.py")["session"]()
+    original = bare_session(folder / "model.onnx", THREADS)
+    prompts = [np.load(file)["input_ids"] for file in sorted(unseen.iterdir())]
+    rates = [[bare_loop(each, prompts[0])[1] for each in (original, best)] for _ in range(7)]
+    gain = statistics.median(after / before for before, after in rates)
+    check(
+        "tokens a second over fp32's in bare loops, from 2.5",
+        f"{gain:.2f}, {np.median(rates, axis=0).round(1)}",
+        gain >= 2.5,
+    )
+
+    def top(session, ids):
+        feed = {x.name: np.zeros((1, 3, 0, 64), "f") for x in session.get_inputs()}
+        feed |= {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "position_ids": np.arange(ids.size)[None],
+        }
+        return session.run(["logits"], feed)[0][0].argmax(-1)
+
+    same = np.concatenate([top(original, ids) == top(best, ids) for ids in prompts]).mean()
+    check("top-1 agreement on unseen text, from 95%", f"{same:.1%}", same >= 0.95)
+    for precision in ("fp32", "int4"):
+        _, rate = own_library("genai", genai_export(SMOL, precision), prompts[0])
+        print(f"onnxruntime-genai in {precision}: {rate:.1f} tokens/s")
+
+
+if __name__ == "__main__":
+    run([forms, tuning])

@@ -1,0 +1,30 @@
+"""The speed of a generation. Like latency, each figure is a median over the rounds."""
+
+import statistics
+
+import numpy as np
+
+from onnxprof.results.recording import Measurement
+
+
+def first_token_ms(measurement: Measurement) -> float | None:
+    times_ms = [turn.steps_ms[0] for turn in measurement.turns if turn.steps_ms]
+    return statistics.median(times_ms) if times_ms else None
+
+
+def tokens_per_s(measurement: Measurement) -> float | None:
+    """After the first, and over the whole batch."""
+    later = [turn.steps_ms[1:] for turn in measurement.turns if turn.steps_ms[1:]]
+    rates = [(measurement.case.batch or 1) * 1e3 / statistics.fmean(each) for each in later]
+    return statistics.median(rates) if rates else None
+
+
+def step_rows(measurement: Measurement) -> list[dict[str, float]]:
+    """A step's context is the number of tokens that it attends to."""
+    if not (found := measurement.generation) or not measurement.turns:
+        return []
+    times_ms = np.median([turn.steps_ms for turn in measurement.turns], axis=0)
+    return [
+        {"step": step + 1, "context": found.prompt_tokens + step, "latency_ms": ms, "token": token}
+        for step, (ms, token) in enumerate(zip(times_ms.tolist(), found.tokens, strict=True))
+    ]
