@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import SCRATCH, bare_session, check, in_turns_with, onnxprof_json, run
+from onnxruntime import OrtValue
 from published import apps, genai, genai_export, optimum_export, sentences, tokenised
 
 from onnxprof.commands.profile import profile
@@ -38,9 +39,14 @@ def own_library(library, folder, ids):
     )
 
 
-def bare_loop(decoder, ids, encoder=None):
-    """The time to the first token in ms, and the tokens a second after it."""
+def bare_loop(decoder, ids, encoder=None, shared=False):
+    """The time to the first token in ms and the tokens a second after it, in a second call."""
+    found = [generate(decoder, ids, encoder, shared, count) for count in (4, COUNT)]
     time.sleep(0.1)
+    return found[1]
+
+
+def generate(decoder, ids, encoder, shared, count):
     inputs, outputs = decoder.get_inputs(), [each.name for each in decoder.get_outputs()]
     names, stamps, length = [x.name for x in inputs], [time.perf_counter()], 0
     feed = {x.name: np.zeros((1, x.shape[1], 0, 64), "f") for x in inputs if "past" in x.name}
@@ -50,21 +56,34 @@ def bare_loop(decoder, ids, encoder=None):
             None, {"input_ids": ids, "attention_mask": mask}
         )
         ids = np.array([[0]])
-    for step in range(COUNT):
+    if shared:
+        binding = decoder.io_binding()
+        binding.bind_output("logits")
+        for name in feed:
+            buffer = OrtValue.ortvalue_from_numpy(np.zeros((1, 3, ids.size + count, 64), "f"))
+            binding.bind_ortvalue_input(name, buffer)
+            binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffer)
+    for step in range(count):
         feed["position_ids"] = np.arange(length, length := length + ids.shape[1])[None]
         feed |= {
             "input_ids": ids,
             "attention_mask": np.ones((1, length), int),
             "use_cache_branch": np.array([step > 0]),
         }
-        logits, *cache = decoder.run(None, {name: feed[name] for name in names})
-        for name, value in zip(outputs[1:], cache, strict=True):
+        if shared:
+            for name in (name for name in names if "past" not in name):
+                binding.bind_cpu_input(name, feed[name])
+            binding.bind_output("logits")
+            decoder.run_with_iobinding(binding)
+            logits, cache = binding.get_outputs()[0].numpy(), []
+        else:
+            logits, *cache = decoder.run(None, {name: feed[name] for name in names})
+        for name, value in zip(outputs[1:], cache, strict=False):
             if not step or "encoder" not in name:
                 feed[name.replace("present", "past_key_values")] = value
         ids = logits[:, -1:].argmax(-1)
         stamps.append(time.perf_counter())
-    time.sleep(0.1)
-    return (stamps[1] - stamps[0]) * 1e3, (COUNT - 1) / (stamps[-1] - stamps[1])
+    return (stamps[1] - stamps[0]) * 1e3, (count - 1) / (stamps[-1] - stamps[1])
 
 
 def forms():
@@ -81,7 +100,10 @@ def forms():
             {"generate": COUNT, "inputs": prompts, "threads": THREADS, "runs": 10}
         )
         result, bare = in_turns_with(
-            functools.partial(bare_loop, decoder, ids, *encoder), profile, [folder], settings
+            functools.partial(bare_loop, decoder, ids, *encoder, shared=library == "genai"),
+            profile,
+            [folder],
+            settings,
         )
         expected, _ = own_library(library, folder, ids)
         tokens = list(result.steps["token"])
@@ -114,7 +136,11 @@ def tuning():
     best = runpy.run_path(f"{result['folder']}/best.py")["session"]()
     original = bare_session(folder / "model.onnx", THREADS)
     prompts = [np.load(file)["input_ids"] for file in sorted(unseen.iterdir())]
-    rates = [[bare_loop(each, prompts[0])[1] for each in (original, best)] for _ in range(7)]
+    shared = "shared_cache" in result["best"]["fixes"]
+    rates = [
+        [bare_loop(s, prompts[0], None, shared and s is best)[1] for s in (original, best)]
+        for _ in range(7)
+    ]
     gain = statistics.median(after / before for before, after in rates)
     check(
         "tokens a second over fp32's in bare loops, from 2.5",

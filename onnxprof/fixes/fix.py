@@ -108,8 +108,8 @@ class Fix:
     for_load: bool = False
     # The precision that it lowers the model to. At most one such fix is kept.
     lowers_to: str = ""
-    # It is not tried if the fix with this key was already over the error limit.
-    coarser_than: str = ""
+    # It is not tried if a fix with one of these keys was already over the error limit.
+    coarser_than: tuple[str, ...] = ()
     # Whether it runs the model on samples, which are then left out of its check.
     calibrates: bool = False
     # Adds what one layer would compute once lowered. With it, the layers that err can be found.

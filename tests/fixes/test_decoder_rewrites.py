@@ -71,3 +71,13 @@ def test_the_fused_model_can_share_its_cache(sizes):
         )
         found.append([step.logits[:, -1].copy() for step in steps])
     np.testing.assert_allclose(*found, atol=1e-4)
+
+
+@settings(max_examples=8)
+@given(SIZES, st.booleans())
+def test_fine_blocks(sizes, calibrated):
+    net = Decoder(**sizes | {"heads": 4, "size": 24})
+    feed = feed_for(net, 1, 6, 0)
+    after = cured("weights_8bit_fine", net.whole(), [feed] * calibrated)
+    assert layers(after)["lm_head"] == "MatMulNBits" and 0 < error(net.whole(), after, feed) < 0.1
+    assert cured("weights_8bit_fine", graphs.mlp()) is None

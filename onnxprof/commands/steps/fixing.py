@@ -127,11 +127,11 @@ class FixSearch:
         return error is not None and error <= self._limit(fixes)
 
     def _why_not(self, fix: Fix, is_first: bool) -> str:
-        finer = self.attempts.get(fix.coarser_than)
         if fix.safety is Safety.LOSSY and self._waves.search.max_error is None:
             return "needs --max-error"
-        if finer and finer.status is Outcome.OVER_LIMIT:
-            return f"{finer.fix} was already over the error limit"
+        for finer in filter(None, map(self.attempts.get, fix.coarser_than)):
+            if finer.status is Outcome.OVER_LIMIT:
+                return f"{finer.fix} was already over the error limit"
         in_time = self._waves.has_time() if not fix.cure else self._waves.before(BUILD_SHARE)
         # Unless the user set the budget, a slow model may overrun it to try the likeliest cure.
         in_time |= is_first and bool(fix.cure) and self._settings.budget is None
@@ -158,13 +158,20 @@ class FixSearch:
 
     def _stage(self, fixes: list[Fix]) -> None:
         built: list[tuple[Fix, Plan]] = []
+        to_mix = []
         for fix in self._applicable(fixes):
             if reason := self._why_not(fix, not built):
                 self._note(fix, Outcome.NOT_TRIED, reason)
                 continue
             built.append((fix, self._built(fix)))
             if fix.imitate and self.attempts[fix.name].status is Outcome.OVER_LIMIT:
-                built += self._mixed(fix, built[-1][1])
+                to_mix.append(built[-1])
+            # Mixing takes long, so once some fix meets the limit, the others get their turn first.
+            if to_mix and all(
+                self.attempts[f.name].status is not Outcome.NO_GAIN for f, _ in built
+            ):
+                built += self._mixed(*to_mix.pop())
+        built += [mixture for each in to_mix for mixture in self._mixed(*each)]
         self._waves.keep([plan.measurement for _, plan in built if not plan.measurement.may_run])
         if built := [(fix, plan) for fix, plan in built if plan.measurement.may_run]:
             self._combine(self._winners(built))

@@ -13,7 +13,7 @@ from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Recording, Search, Status
 
 # A language model takes longer to convert, to check and to call.
-DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 360.0
+DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 420.0
 # The share of the budget that is held back for confirming the winner.
 CONFIRM_SHARE = 0.2
 # A case is not given up on before it has had this many rounds.

@@ -14,9 +14,12 @@ from onnxprof.measure.worker.arrays import load_arrays
 from onnxprof.model.graph import Graph, Node
 from onnxprof.prepare.precision import has_wide_accumulators
 from onnxprof.prepare.samples import evenly
+from onnxprof.prepare.wiring import caches_of
 
 # Each weight and each activation shares a scale with this many neighbours, by the weights' bits.
 BLOCKS = {8: 128, 4: 32}
+# A decoder's activations have outliers, and its next token turns on small differences.
+FINE_BLOCK = 32
 # Smaller products gain nothing.
 LEAST_WEIGHTS = 1024
 MOST_CALIBRATION_CALLS = 32
@@ -99,6 +102,15 @@ def _highest(editor: Editor, widths: dict[str, int]) -> dict[str, Any]:
     return dict(zip(widths, highest, strict=True))
 
 
+def _smoothed(editor: Editor, x: str, factors: Any) -> str:
+    if factors is None:
+        return x
+    # With one constant for all the products of one input, the runtime scales that input once.
+    if ("factors", x) not in editor.shared:
+        editor.shared["factors", x] = editor.constant(1 / factors)
+    return str(editor.add("Mul", x, editor.shared["factors", x]))
+
+
 def per_token(editor: Editor, node: Node) -> str:
     """The runtime's kernel has one scale for all its input, so each row is scaled to fit first."""
     x, top = node.inputs[0], 127 if has_wide_accumulators(editor.bench.instruction_sets) else 63
@@ -112,11 +124,7 @@ def per_token(editor: Editor, node: Node) -> str:
     _, _, *weight = _once(editor, node, None if factors is None else x, quantised)
     if "tiny" not in editor.shared:
         editor.shared["tiny"] = editor.constant(np.float32(1e-30))
-    if factors is not None:
-        # With one constant for all the products of one input, the runtime scales that input once.
-        if ("factors", x) not in editor.shared:
-            editor.shared["factors", x] = editor.constant(1 / factors)
-        x = editor.add("Mul", x, editor.shared["factors", x])
+    x = _smoothed(editor, x, factors)
     highest = editor.add_in_opset("ReduceMax", editor.add("Abs", x), axes=[-1])
     highest = editor.add("Add", highest, editor.shared["tiny"])
     result = editor.add(
@@ -125,10 +133,12 @@ def per_token(editor: Editor, node: Node) -> str:
     return _with_bias(editor, node, editor.add("Mul", result, highest))
 
 
-def in_blocks(bits: int, editor: Editor, node: Node) -> str:
-    size, zero = BLOCKS[bits], 2 ** (bits - 1)
+def in_blocks(bits: int, editor: Editor, node: Node, fine: bool = False) -> str:
+    x, size, zero = node.inputs[0], FINE_BLOCK if fine else BLOCKS[bits], 2 ** (bits - 1)
+    factors = _smoothing(editor).get(x) if fine else None
 
     def quantised(weight: Any) -> list[Any]:
+        weight = weight if factors is None else weight * factors[:, None]
         padded = np.pad(weight.T, [(0, 0), (0, -len(weight) % size)])
         blocks = padded.reshape(len(padded), -1, size)
         # A block's largest value gets the one level that has no opposite.
@@ -137,10 +147,14 @@ def in_blocks(bits: int, editor: Editor, node: Node) -> str:
         levels = levels.clip(0, 2 * zero - 1).astype(np.uint8)
         return [levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4, scales.ravel()]
 
-    rows, columns, *weight = _once(editor, node, bits, quantised)
+    rows, columns, *weight = _once(editor, node, None if factors is None else x, quantised)
     sizes = {"K": rows, "N": columns, "bits": bits, "block_size": size, "accuracy_level": 4}
     return _with_bias(
-        editor, node, editor.add("MatMulNBits", node.inputs[0], *weight, domain=MICROSOFT, **sizes)
+        editor,
+        node,
+        editor.add(
+            "MatMulNBits", _smoothed(editor, x, factors), *weight, domain=MICROSOFT, **sizes
+        ),
     )
 
 
@@ -149,10 +163,20 @@ def _lowering(key: str, precision: str, product: Product, main: str, **more: Any
         for node in nodes:
             editor.replace(node, product(editor, node), main)
 
-    return Fix(key, see, safety=Safety.LOSSY, cure=cure, lowers_to=precision, **more)
+    return Fix(
+        key, more.pop("see", see), safety=Safety.LOSSY, cure=cure, lowers_to=precision, **more
+    )
 
 
 FIXES = [
+    _lowering(
+        "weights_8bit_fine",
+        "int8",
+        partial(in_blocks, 8, fine=True),
+        "MatMulNBits",
+        see=lambda scene: see(scene) if caches_of(scene.model) else Seen([]),
+        calibrates=True,
+    ),
     _lowering(
         "int8_per_token",
         "int8",
@@ -161,13 +185,19 @@ FIXES = [
         calibrates=True,
         imitate=per_token,
     ),
-    _lowering("weights_8bit", "int8", partial(in_blocks, 8), "MatMulNBits"),
+    _lowering(
+        "weights_8bit",
+        "int8",
+        partial(in_blocks, 8),
+        "MatMulNBits",
+        coarser_than=("weights_8bit_fine",),
+    ),
     _lowering(
         "weights_4bit",
         "int4",
         partial(in_blocks, 4),
         "MatMulNBits",
-        coarser_than="weights_8bit",
+        coarser_than=("weights_8bit", "weights_8bit_fine"),
         stake=lambda times: times.layers / 2,
     ),
 ]

@@ -23,7 +23,7 @@ from . import clock_op, clocked, device, sessions  # noqa: E402
 from .activity import Activity  # noqa: E402
 from .arrays import load_arrays, save_arrays  # noqa: E402
 from .feeds import Feeds, survey  # noqa: E402
-from .generating import Generating
+from .generating import Generating  # noqa: E402
 from .timing import time_ms  # noqa: E402
 
 
