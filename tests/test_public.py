@@ -11,14 +11,15 @@ from onnxprof.cli import main
 from onnxprof.results.settings import Options, Settings
 from tests.running import FIXTURES
 
-RESULT = "cases findings kernels modules op_types patterns plot samples save scaling steps"
-PLOTS = "latency layers op_types roofline samples steps throughput timeline"
+RESULT = "cases findings kernels modules op_types patterns plot samples save scaling steps tensors"
+PLOTS = "latency layers load memory op_types roofline samples steps throughput timeline"
 MEASURING = (
     "batch provider threads precision opt dim shape value inputs weights int8_recipe runs warmup "
-    "budget timeout provider_option session_option env custom_ops python generate"
+    "budget timeout provider_option session_option env custom_ops python generate workers rate"
 )
 REPLAYING = " ".join(
-    set(MEASURING.split()) - {"dim", "shape", "value", "inputs", "weights", "generate"}
+    set(MEASURING.split())
+    - {"dim", "shape", "value", "inputs", "weights", "generate", "workers", "rate"}
 )
 OUTPUT = "out format export open"
 
@@ -38,7 +39,7 @@ def test_the_functions_and_their_arguments():
         "load": "path model",
         "record": "",
         "compare": "a b example_inputs out options",
-        "tune": "model goal max_p95_ms max_error example_inputs out options",
+        "tune": "model goal max_p95_ms max_error max_p99_ms max_memory_mb example_inputs out options",
         "benchmark_ops": "target passes dtype match example_inputs out options",
     }
     assert list(Options.__annotations__) == list(Settings.__struct_fields__) == MEASURING.split()
@@ -59,7 +60,8 @@ def test_each_result_and_its_charts(kind, attributes, plots):
     assert isinstance(result, onnxprof.Profile)
     assert public(result) == {*RESULT.split(), *attributes.split()}
     assert public(result.plot) == {*PLOTS.split(), *plots.split()}
-    for name in public(result.plot) - {x for x in ("samples", "steps") if getattr(result, x).empty}:
+    empty = {x for x in ("samples", "steps") if getattr(result, x).empty} | {"load", "memory"}
+    for name in public(result.plot) - empty:
         figure = getattr(result.plot, name)()
         assert isinstance(figure, Figure)
         assert figure.axes[0].has_data(), name
@@ -72,7 +74,7 @@ def test_each_result_and_its_charts(kind, attributes, plots):
         ("run", f"{REPLAYING} {OUTPUT}"),
         ("report", f"{OUTPUT} model"),
         ("compare", f"{MEASURING} {OUTPUT} fail_above"),
-        ("tune", f"{MEASURING} {OUTPUT} goal max_p95 max_error"),
+        ("tune", f"{MEASURING} {OUTPUT} goal max_p95 max_error max_p99 max_memory"),
         ("ops", f"{MEASURING} {OUTPUT} pass dtype match list"),
         ("doctor", "provider provider_option env python"),
     ],

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from onnxprof.analysis.load import load_caveats
 from onnxprof.analysis.roofline import is_beaten
 from onnxprof.analysis.statistics import busy_share, is_busy
 from onnxprof.analysis.tables import Tables, remainder_parts, title, uncounted
@@ -148,5 +149,5 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
 
 
 # The checks for any case, and those for the case of a whole model.
-CHECKS: tuple[Check, ...] = (_threads, _what_ran)
+CHECKS: tuple[Check, ...] = (_threads, _what_ran, load_caveats)
 MODEL_CHECKS = (*CHECKS, _totals)

@@ -1,10 +1,12 @@
 """What the measurements alone say about where the time goes. `fixes` adds the known causes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from onnxprof.analysis.memory import peak_text
 from onnxprof.analysis.samples import contrast
 from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, remainder_parts, title
@@ -25,6 +27,8 @@ MANY_KERNELS = 50
 # A device that is idle for more than this share of a call is not what limits it.
 LAUNCH_BOUND = 0.3
 NOISY_WIDTH = 0.05
+# Activations are a finding from this size, and this many times that of the weights.
+LARGE_MB, OVER_WEIGHTS = 100.0, 4
 # Throughput within this factor of the best has levelled off.
 LEVEL = 1.1
 
@@ -220,10 +224,21 @@ def _samples_differ(tables: Tables, index: int) -> _Found:
     return slow["latency_ms"] - quick["latency_ms"], text, list(found.kernels["layer"][:1])
 
 
+def _activations(tables: Tables, index: int) -> _Found:
+    row, measurement = tables.cases.iloc[index], tables.measurements[index]
+    if not row["activations_mb"] >= max(LARGE_MB, OVER_WEIGHTS * row["weights_mb"]):
+        return None
+    text = (
+        f"Its activations take {number(row['activations_mb'])} MB, beside "
+        f"{number(row['weights_mb'])} MB of weights. {peak_text(measurement)}"
+    )
+    return math.nan, text, [each.layer for each in measurement.alive]
+
+
 # A rule's name is its findings' key.
 _Rule = Callable[[Tables, int], _Found]
 _DESCRIBING: list[_Rule] = [_conversions, _tiny_kernels, _under_ceiling, _dominant, _samples_differ]
-_EXPLAINING: list[_Rule] = [_fallback, _host_copies, _launch_bound]
+_EXPLAINING: list[_Rule] = [_fallback, _host_copies, _launch_bound, _activations]
 
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
@@ -241,6 +256,8 @@ def _trusted_ms(tables: Tables, index: int) -> float:
 
 def _batching(tables: Tables) -> Iterator[Finding]:
     for name, group in _named_series(tables, "batch"):
+        if tables.measured[group[0]].workers:
+            continue
         batch = tables.cases["batch"]
         rates = {index: batch[index] * 1e3 / _trusted_ms(tables, index) for index in group}
         first, best = group[0], max(group[1:], key=lambda index: rates[index])

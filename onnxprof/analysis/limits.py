@@ -2,7 +2,7 @@
 
 import math
 
-from onnxprof.analysis.statistics import all_calls, latency, p95, trusted, undisturbed
+from onnxprof.analysis.statistics import all_calls, latency, p95, p99, trusted, undisturbed
 from onnxprof.analysis.wording import number
 from onnxprof.measure.providers import CPU, is_cpu
 from onnxprof.results.recording import Measurement, Search, Status
@@ -31,17 +31,29 @@ def tail_ms(measurement: Measurement) -> float:
 
 def excess(measurement: Measurement, search: Search) -> float:
     """Its worst figure as a multiple of that figure's limit. At 1 or less it meets every limit."""
-    if measurement.status is not Status.OK:
-        return math.inf
+    return max(excesses(measurement, search).values(), default=0.0)
+
+
+def excesses(measurement: Measurement, search: Search) -> dict[str, float]:
+    """Each limit's flag, with the figure as a multiple of that limit."""
+    if measurement.status is not Status.OK or measurement.overload:
+        return {"": math.inf}
     error = measurement.output_error
     if error is None:
         # The user's own model on the CPU is what errors are measured against.
         unchanged = is_cpu(measurement.case.provider or CPU.name) and not measurement.case.fixes
         error = 0.0 if unchanged else math.inf
-    return max(
-        tail_ms(measurement) / search.max_p95_ms if search.max_p95_ms else 0.0,
-        error / max(search.max_error, 1e-30) if search.max_error is not None else 0.0,
-    )
+    found = {}
+    if search.max_p95_ms:
+        found["--max-p95"] = tail_ms(measurement) / search.max_p95_ms
+    if search.max_p99_ms and measurement.case.rate:
+        slowest_ms = p99(measurement) or max(all_calls(measurement), default=math.inf)
+        found["--max-p99"] = slowest_ms / search.max_p99_ms
+    if search.max_error is not None:
+        found["--max-error"] = error / max(search.max_error, 1e-30)
+    if search.max_memory_mb:
+        found["--max-memory"] = (measurement.peak_rss_mb or math.inf) / search.max_memory_mb
+    return found
 
 
 def _least_ms(measurements: list[Measurement], search: Search) -> float | None:
@@ -60,7 +72,8 @@ def ranked(measurements: list[Measurement], search: Search) -> list[Measurement]
 
 def is_untold(measurement: Measurement) -> bool:
     """Whether it ran, but with too few undisturbed calls to be judged."""
-    return measurement.status is Status.OK and not undisturbed(measurement).turns
+    ran = measurement.status is Status.OK and not measurement.overload
+    return ran and not undisturbed(measurement).turns
 
 
 def clear_losers(measurements: list[Measurement], search: Search) -> list[Measurement]:

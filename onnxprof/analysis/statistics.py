@@ -21,7 +21,9 @@ Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 TAIL = 0.025
 # With fewer calls, the 95th percentile lies beyond the slowest one.
-P95_CALLS = 20
+P95_CALLS, P99_CALLS = 20, 100
+# A tail is not taken to be settled before this many calls.
+SETTLED_TAIL_CALLS = 1_000
 # Measuring stops once a ratio is known this closely.
 SETTLED_RATIO = 0.01
 # Two processes that run the same model differ by about this much, as their memory lies differently.
@@ -116,14 +118,23 @@ def p95(measurement: Measurement) -> float | None:
     calls = all_calls(measurement)
     if len(calls) < P95_CALLS:
         return None
-    if shares := [sample.weight for sample in measurement.timed_samples]:
+    # Under load the samples are drawn by their weights already.
+    if not measurement.spells and (shares := [each.weight for each in measurement.timed_samples]):
         weights = np.resize(shares, len(calls))
         return float(np.percentile(calls, 95, method="inverted_cdf", weights=weights))
     return float(np.percentile(calls, 95))
 
 
+def p99(measurement: Measurement) -> float | None:
+    """Only under load, where enough calls are made for it."""
+    calls = all_calls(measurement) if measurement.spells else []
+    return float(np.percentile(calls, 99)) if len(calls) >= P99_CALLS else None
+
+
 def settled(measurements: list[Measurement]) -> bool:
     """An interval need not be tighter than the difference between two processes."""
+    if any(each.spells and len(all_calls(each)) < SETTLED_TAIL_CALLS for each in measurements):
+        return False
     estimates = (latency(undisturbed(each)) for each in measurements)
     return all(each is not None and each.width <= SAME_WITHIN for each in estimates)
 

@@ -4,10 +4,13 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+from msgspec.structs import asdict
 
 from onnxprof.analysis.blocks import block_names
 from onnxprof.analysis.correction import KernelTimes, kernel_times
+from onnxprof.analysis.memory import memory_figures
 from onnxprof.analysis.roofline import add_rates, arithmetic, ceiling_for
+from onnxprof.analysis.serving import load_figures
 from onnxprof.analysis.statistics import (
     all_calls,
     busy_share,
@@ -17,6 +20,7 @@ from onnxprof.analysis.statistics import (
     latency_without_copies,
     mean_ms,
     p95,
+    p99,
     trusted,
 )
 from onnxprof.analysis.tokens import first_token_ms, step_rows, tokens_per_s
@@ -67,7 +71,7 @@ class Tables:
         self.measured: dict[int, Case] = {
             index: m.case
             for index, m in enumerate(self.measurements)
-            if m.status is Status.OK and (m.turns or m.kernels)
+            if m.status is Status.OK and (m.turns or m.kernels or m.overload)
         }
         # The latencies that a conclusion may rest on.
         self.trusted = [latency(trusted(measurement)) for measurement in self.measurements]
@@ -115,6 +119,8 @@ class Tables:
     def _case_row(self, index: int) -> dict[str, Any]:
         measurement, estimate = self.measurements[index], self.latencies[index]
         case, calls = measurement.case, all_calls(measurement)
+        load = load_figures(measurement)
+        calls_per_s = load["served_per_s"] or (estimate and 1e3 / estimate.value)
         status, reason = measurement.shown_status()
         kernels = self.kernels_of.get(index) if _has_costs(measurement) else None
         total = None if kernels is None else kernels["time_ms"].sum()
@@ -135,7 +141,7 @@ class Tables:
             "latency_high_ms": estimate and estimate.high,
             "mean_ms": mean_ms(measurement),
             "p95_ms": p95(measurement),
-            "samples_per_s": estimate and case.batch and case.batch * 1e3 / estimate.value,
+            "samples_per_s": calls_per_s and case.batch and case.batch * calls_per_s,
             "load_ms": measurement.load_ms,
             "first_run_ms": measurement.first_run_ms,
             "peak_rss_mb": measurement.peak_rss_mb,
@@ -175,6 +181,9 @@ class Tables:
             "cosine": measurement.cosine,
             "top1_agreement": measurement.top1,
             "error_samples": measurement.error_samples,
+            "p99_ms": p99(measurement),
+            **load,
+            **memory_figures(measurement),
             "first_token_ms": first_token_ms(measurement),
             "tokens_per_s": tokens_per_s(measurement),
             "cache_mb": measurement.generation and measurement.generation.cache_mb,
@@ -239,6 +248,12 @@ class Tables:
         rows = [{"case": name, **row} for name, each in cases for row in step_rows(each)]
         return table(rows, columns.STEPS)
 
+    @cached_property
+    def tensors(self) -> pd.DataFrame:
+        cases = zip(self.ids, self.measurements, strict=True)
+        rows = [{"case": name, **asdict(each)} for name, m in cases for each in m.alive]
+        return table(rows, columns.TENSORS)
+
     def rows(self, frame: pd.DataFrame, index: int) -> pd.DataFrame:
         return frame[frame["case"] == self.ids[index]]
 
@@ -270,6 +285,7 @@ def _kernel_row(kernel: Kernel) -> dict[str, Any]:
         "implementation": kernel.implementation or None,
         "within": kernel.within or None,
         "device_kernels": kernel.device_kernels,
+        "live_mb": None if kernel.live_bytes is None else kernel.live_bytes / 1e6,
         "pattern": " + ".join(dict.fromkeys(types)) or f"{kernel.op_type} ({kernel.origin})",
     }
 
@@ -296,6 +312,8 @@ def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
     if pd.isna(row["remainder_ms"]):
         return {}
     parts = {name: row[column] for name, column in _REMAINDER.items() if pd.notna(row[column])}
+    if pd.notna(row["back_to_back_ms"]):
+        parts["load"] = row["latency_ms"] - row["back_to_back_ms"]
     if "device idle" in parts:
         # While a node runs on the CPU the device is idle too, and that time is already counted.
         kernels = tables.kernels_of[index]

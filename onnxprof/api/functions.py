@@ -137,6 +137,8 @@ def tune(
     goal: str = "throughput",
     max_p95_ms: float | None = None,
     max_error: float | None = None,
+    max_p99_ms: float | None = None,
+    max_memory_mb: float | None = None,
     example_inputs: Any = None,
     out: FilePath | None = None,
     **options: Unpack[Options],
@@ -145,14 +147,18 @@ def tune(
 
     Args:
         model: As in `profile`.
-        goal: "throughput" or "latency".
+        goal: "throughput", "latency", or "capacity" for the highest rate of random arrivals.
         max_p95_ms: The limit on the 95th percentile of a call's time.
         max_error: The limit on the outputs' relative error. Without it, precision is left alone.
+        max_p99_ms: For "capacity", the limit on the 99th percentile from when a call is due.
+        max_memory_mb: The limit on the peak memory of the process.
         example_inputs: For a module, as in `profile`.
         out: A folder to save to.
         **options: As in `profile`. A swept option narrows the search to its values.
     """
-    arguments = model, make_settings(options), goal, max_p95_ms, max_error, example_inputs
+    asked = {"goal": goal, "max_p95_ms": max_p95_ms, "max_error": max_error}
+    asked |= {"max_p99_ms": max_p99_ms, "max_memory_mb": max_memory_mb}
+    arguments = model, make_settings(options), asked, example_inputs
     return cast(Tuning, _perform(lambda run: tuning(run, *arguments), out))
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from onnxprof.attribution.costs import has_rule, layer_cost
 from onnxprof.attribution.kernels import Attributed, kernel_records, place_kernels
+from onnxprof.attribution.memory import with_memory
 from onnxprof.errors import InputError
 from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
@@ -30,11 +31,13 @@ def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measuremen
         layers = [layer for each in attributed.placed for layer in each.placement.layers]
         known[key] = tensor_shapes(plan, layers)
     kernels = kernel_records(tracing, attributed, known[key])
-    return replace(
+    found = replace(
         plan.measurement.noting(*_branches(attributed)),
         kernels=list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels,
         folded=[(layer.name, layer.op) for layer in attributed.folded],
     )
+    results = {value.name for value in plan.runs.outline.graph.output}
+    return found if found.shapes_vary else with_memory(found, tracing, attributed, results)
 
 
 def _without_work(kernel: Kernel) -> Kernel:

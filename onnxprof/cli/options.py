@@ -102,6 +102,9 @@ class Output:
 
 def _parse(key: str, given: Any) -> Any:
     flag = flag_of(key)
+    if key in _AXES and _AXES[key].fractions:
+        words = ",".join(given).replace(",", " ").split()
+        return [quantity(flag, word, {"": 1, "/s": 1}, "200") for word in words]
     if key in _AXES and _AXES[key].numeric:
         return _integers(flag, ",".join(given), "[, ]")
     if key in _AXES:

@@ -6,10 +6,10 @@ cases that took turns are ever compared.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from msgspec import structs
 
@@ -30,6 +30,7 @@ from onnxprof.analysis.statistics import (
     settled,
     verdict,
 )
+from onnxprof.commands.steps.capacity import capacity
 from onnxprof.commands.steps.cases import measure_cases
 from onnxprof.commands.steps.fixing import FixSearch
 from onnxprof.commands.steps.pairs import measure_pairs
@@ -51,6 +52,7 @@ from onnxprof.results.recording import Recording, Search, new_recording
 from onnxprof.results.settings import Settings, pick
 from onnxprof.sources.resolving import resolve_each
 
+GOALS = ("throughput", "latency", "capacity")
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 BATCHES_PER_WAVE = 3
 LEADERS = 2
@@ -69,15 +71,15 @@ def tune(
     run: Run,
     model: Any,
     settings: Settings,
-    goal: str,
-    max_p95_ms: float | None,
-    max_error: float | None,
+    asked: Mapping[str, Any],
     examples: Any = None,
 ) -> Recording:
+    """`asked` has the goal and the limits, under the names of the fields of `Search`."""
     recording = new_recording("tune", settings)
-    recording.search = search = _checked_search(goal, max_p95_ms, max_error, settings)
+    recording.search = search = _checked_search(settings, **asked)
     with run.saving(recording, f"tune-{stem(model)}", [model]) as context:
-        host = working_host(settings, context)
+        # Callers are only added at the end, to the setting that has won.
+        host = working_host(structs.replace(settings, workers=()), context)
         (source,) = recording.sources = resolve_each([model], settings, context, examples)
         host.describe_in(recording)
         with planner_for(source, host, all_errors=True, pass_s=PASS_S) as planner:
@@ -102,19 +104,37 @@ def _hand_over(run: Run, search: Search, winner: Plan, scratch: Path) -> None:
     }
     recipe = replace(recipe, model=model, data_folder=None, provider_options=options)
     search.code, search.module = recipe.code(), recipe.module()
+    if workers := winner.case.workers:
+        line = f"WORKERS = {workers}  # Call the one session from this many threads."
+        search.code, search.module = f"{search.code}\n{line}", f"{search.module}\n\n{line}\n"
 
 
-def _checked_search(
-    goal: str, max_p95_ms: float | None, max_error: float | None, settings: Settings
-) -> Search:
-    if max_p95_ms is not None and not 0 < max_p95_ms < math.inf:
-        raise InputError(f"--max-p95 must be a time above 0, not {max_p95_ms:g} ms.")
-    if max_error is not None and not 0 <= max_error < math.inf:
-        raise InputError(f"--max-error must be 0 or more, not {max_error:g}.")
-    if settings.precision and max_error is None:
+def _checked_search(settings: Settings, goal: str, **limits: float | None) -> Search:
+    (chosen,) = pick("--goal", goal, GOALS)
+    search = Search(cast(Any, chosen), **limits)  # type: ignore[arg-type]
+    for flag, limit, unit in (
+        ("--max-p95", search.max_p95_ms, "ms"),
+        ("--max-p99", search.max_p99_ms, "ms"),
+        ("--max-memory", search.max_memory_mb, "MB"),
+    ):
+        if limit is not None and not 0 < limit < math.inf:
+            kind = "time" if unit == "ms" else "size"
+            raise InputError(f"{flag} must be a {kind} above 0, not {limit:g} {unit}.")
+    if search.max_error is not None and not 0 <= search.max_error < math.inf:
+        raise InputError(f"--max-error must be 0 or more, not {search.max_error:g}.")
+    if settings.precision and search.max_error is None:
         raise InputError("Changing --precision changes the outputs. Say how far with --max-error.")
-    latency = pick("--goal", goal, ("throughput", "latency")) == ("latency",)
-    return Search("latency" if latency else "throughput", max_p95_ms, max_error)
+    if (chosen == "capacity") != bool(search.max_p99_ms):
+        raise InputError(
+            "--goal capacity and --max-p99 go together. Give both, as in --max-p99 50ms."
+        )
+    if settings.rate or (settings.workers and chosen != "capacity"):
+        raise InputError(
+            "tune finds the rate itself. Use --goal capacity, which --workers narrows."
+        )
+    if settings.generate and chosen == "capacity":
+        raise InputError("--generate is timed by itself. Drop it, or choose another --goal.")
+    return search
 
 
 def _check_one_workload(planner: Planner) -> None:
@@ -155,6 +175,10 @@ class _Tuner:
         if self.search.goal == "throughput" and grows and not self.search.too_busy:
             order = self._grow(order, larger)
         order = order if self.search.too_busy else self._tweak(order)
+        if self.search.goal == "capacity" and not self.search.too_busy:
+            default, best = self._capacity(default, order)
+            self._record(default, best)
+            return self.plans[best] if best else None
         order = order if self.search.too_busy else self._second_look(order, default)
         best = None if self.search.too_busy else self._confirm(default, order)
         self._record(default, best)
@@ -218,7 +242,15 @@ class _Tuner:
                 p for p in self._plan(sizes, [plain.precision or ""]) if _setting(p.case) == plain
             ]
             plans += [self._fixes.again(p, setting) for p in found] if self._fixes else found
-        return plans
+        return list(map(self._within_memory, plans))
+
+    def _within_memory(self, plan: Plan) -> Plan:
+        """A lower precision can need less than the estimate, which is that of the original."""
+        size_mb, limit_mb = plan.least_bytes / 1e6, self.search.max_memory_mb or math.inf
+        if size_mb <= limit_mb or plan.case.precision != self.planner.model.precision:
+            return plan
+        reason = f"it would need about {size_mb:,.0f} MB, which is over --max-memory"
+        return plan.knowing(plan.measurement.skipped(reason))
 
     def _grow(self, order: list[Case], batches: list[int]) -> list[Case]:
         # A GPU can trail at the smallest batch and lead later, so each GPU's best goes on.
@@ -318,17 +350,33 @@ class _Tuner:
         ]
         return kept + [case for case in order if case not in wave]
 
+    def _at_threads(self, case: Case, threads: int | None) -> Plan | None:
+        """None unless the first wave had that many."""
+        if (other := structs.replace(case, threads=threads)) in self.plans:
+            return self.plans[other]
+        plain = structs.replace(other, fixes=(), options=(), precision=self.planner.model.precision)
+        if self._fixes and other.fixes and plain in self.plans:
+            return self._fixes.again(self.plans[plain], other)
+        return None
+
+    def _capacity(self, default: Case, order: list[Case]) -> tuple[Case, Case | None]:
+        leader, cores = order[0], self.planner.host.machine.cores
+        on_device, settings = provider_named(leader.provider).asynchronous, []
+        for threads in sorted({case.threads or 1 for case in self.plans}):
+            usual = {1, 2, 4} if on_device else {max(cores // threads, 1), 2}
+            if (plan := self._at_threads(leader, threads)) and plan.measurement.may_run:
+                settings += [(plan, count) for count in self.recording.settings.workers or usual]
+        if excess(self.found[leader], self.search) > 1:
+            return default, None
+        return capacity(self.waves, settings, self.plans[default])
+
     def _second_look(self, order: list[Case], default: Case) -> list[Case]:
         """A spell in which one core is slow makes fewer threads win, so they must win twice."""
-        rival = structs.replace(order[0], threads=default.threads)
-        if rival == order[0] or not self.waves.has_time():
+        if order[0].threads == default.threads or not self.waves.has_time():
             return order
-        if rival not in self.plans:
-            plain = structs.replace(rival, fixes=(), options=(), precision=default.precision)
-            if not (self._fixes and rival.fixes and plain in self.plans):
-                return order
-            self.plans[rival] = self._fixes.again(self.plans[plain], rival)
-        wave = self.waves.run([self.plans[order[0]], self.plans[rival]], FIRST_SHARE)
+        if not (rival := self._at_threads(order[0], default.threads)):
+            return order
+        wave = self.waves.run([self.plans[order[0]], rival], FIRST_SHARE)
         return wave + [case for case in order if case not in wave]
 
     def _confirm(self, default: Case, order: list[Case]) -> Case | None:

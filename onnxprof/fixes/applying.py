@@ -19,6 +19,7 @@ from onnxprof.measure.process import WorkerError
 from onnxprof.measure.recipe import Loop
 from onnxprof.model.model import Model, open_model, whereabouts
 from onnxprof.prepare.planner import Planner
+from onnxprof.prepare.room import why_no_conversion
 from onnxprof.prepare.wiring import can_share
 from onnxprof.results.recording import Measurement
 
@@ -76,6 +77,8 @@ class Fixer:
         # An earlier fix can have left this one nothing to do.
         if not fix.see(self.scene(model)):
             return model
+        if reason := why_no_conversion(model, fix.key in ("int8_static", "int8_dynamic")):
+            raise InputError(reason)
         self._host.context.progress(f"Applying {fix.name}", None)
         folder, _ = self._in_child("cure", plain, model, fix)
         return open_model(folder / curing.CURED, model.name, folder)

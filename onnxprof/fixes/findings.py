@@ -9,6 +9,7 @@ import pandas as pd
 
 from onnxprof.analysis.findings import Finding, case_findings, sweep_findings, where
 from onnxprof.analysis.generation import decoding_findings
+from onnxprof.analysis.load import load_findings
 from onnxprof.analysis.program import program_findings, program_of, tune_command
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.analysis.wording import number, percent
@@ -88,6 +89,7 @@ def _of_case(tables: Tables, index: int, command: str) -> list[Finding]:
     causes = ((c, FIXES[c.key]) for c in tables.measurements[index].causes if c.key in FIXES)
     known = [found for c, fix in causes if (found := _finding(tables, index, c, fix, command))]
     rest = case_findings(tables, index) if index in tables.timed else []
+    rest += load_findings(tables, index)
     if command and index in tables.timed and tables.measured[index].precision == "fp32":
         types = tables.kernels_of[index].groupby("op_type")["time_ms"].sum()
         if is_heavy(top := str(types.idxmax())) and not is_integer(top):
@@ -110,7 +112,9 @@ def _ranked(found: list[Finding], tables: Tables) -> list[Finding]:
             finding.where if finding.case is None else tables.measurements[finding.case].case.model
         )
 
-    ranked = sorted(found, key=lambda each: (math.isnan(each.stake_ms), -each.stake_ms))
+    ranked = sorted(
+        found, key=lambda each: (math.isnan(each.stake_ms), -each.stake_ms, -(each.case or 0))
+    )
     firsts = {(each.cause, model(each)): each for each in reversed(ranked)}
     ranked = [each for each in ranked if firsts[each.cause, model(each)] is each]
     waiting = {model(each) for each in ranked if each.cause in FIXES}

@@ -27,6 +27,8 @@ class Calls:
     samples_ms: list[list[float]]
     # Where a call generates tokens, the time for each token in the median call.
     steps_ms: list[float]
+    # The processor time of all threads, over the time of the calls.
+    cores: float
 
 
 def rounded(times_ms: Iterable[float]) -> list[float]:
@@ -52,7 +54,13 @@ class CallingWorker(WorkerProcess):
         passes = list(map(rounded, found.get("samples_ms", [])[lead_in:]))
         steps = sorted(found.get("steps_ms", [])[lead_in:], key=sum) or [[]]
         middle = rounded(steps[(len(steps) - 1) // 2])
-        return Calls(rounded(found["ms"][lead_in:]), disturbed, passes, middle)
+        return Calls(
+            rounded(found["ms"][lead_in:]),
+            disturbed,
+            passes,
+            middle,
+            found["cpu_ms"] / sum(found["ms"]),
+        )
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
         """Returns the first call's time, and learns a warm one's. None warms up for a set time."""

@@ -1,6 +1,7 @@
 """One case's two workers: one runs the model as it is, for latency, and one times its kernels."""
 
 import contextlib
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -16,11 +17,14 @@ from onnxprof.measure.plan import Plan
 from onnxprof.measure.process import WorkerError
 from onnxprof.measure.timing import device_finished
 from onnxprof.measure.trace import Tracing
-from onnxprof.results.recording import Fault, Generation, Status, Turn
+from onnxprof.results.overload import is_overloaded
+from onnxprof.results.recording import Fault, Generation, Resident, Spell, Status, Turn
 
 # Of the ceilings only the best turn counts. They have one in each of the first rounds, and then in
 # one round of every few.
 EVERY_ROUND, LATER_ROUNDS = 6, 4
+# Under load, a turn serves calls for this long, but no more than this many.
+SPELL_S, SPELL_CALLS = 1.0, 5_000
 EXCLUSIVE = (
     "The GPU is in exclusive mode, so its cases could not take turns, and kernels were timed after "
     "the latency."
@@ -106,17 +110,29 @@ class CaseWorkers:
     def _start_timer(self, timer: CallingWorker) -> None:
         gpu = self.gpu
         free_mb = gpu.free_mb() if gpu else None
+        readings = [timer.ask("memory_mb")]
         loaded = timer.ask("load", recipe=self.plan.recipe.message())
         self._check_placement([name for name, _ in loaded["partitions"] or ()], "took")
 
         def memory_mb() -> tuple[float | None, float | None]:
-            on_host = timer.ask("peak_rss_mb") or _peak_on_windows_mb(loaded["pid"])
+            readings.append(timer.ask("memory_mb"))
+            on_host = max(peak or 0 for peak, _ in readings) or _peak_on_windows_mb(loaded["pid"])
             return on_host, gpu.held_mb(loaded["pid"], free_mb) if gpu else None
 
         self.loaded_mb = memory_mb()
         timer.ask("feed", **self.plan.feed())
-        first_run_ms = timer.warm_up(self._warmup)
+        memory_mb()
+        first_run_ms, case = timer.warm_up(self._warmup), self.plan.case
+        if case.workers:
+            timer.ask(
+                "start_serving",
+                timer.wait_s(2 * case.workers),
+                rate=case.rate,
+                workers=case.workers,
+            )
         peak_rss_mb, peak_device_mb = memory_mb()
+        (_, before), (loading, after), (_, fed), (calling, _) = readings
+        models = [self.plan.runs, *(self.plan.loop.companions.values() if self.plan.loop else ())]
         self._record(
             first_run_ms=first_run_ms,
             load_ms=loaded["load_ms"],
@@ -124,10 +140,12 @@ class CaseWorkers:
             provider_options=loaded["provider_options"],
             peak_rss_mb=peak_rss_mb,
             peak_device_mb=peak_device_mb,
+            resident=before and Resident(before, loading, after, fed, calling),
+            weight_bytes=sum(model.weight_bytes for model in models),
         )
         if self.plan.loop:
             self._record(generation=Generation(*timer.ask("with_generator", action="generated")))
-        elif self._provider.device_memory and not self.plan.sample_files:
+        elif self._provider.device_memory and not (self.plan.sample_files or case.workers):
             self._bind(timer)
 
     def _check_placement(self, providers: list[str], verb: str) -> None:
@@ -154,7 +172,11 @@ class CaseWorkers:
 
     def time_turn(self, number: int, block: int, start_s: float, calls: int) -> None:
         turns, self._block = self.measurement.turns, block
-        if timer := self._timer:
+        if (timer := self._timer) and self.plan.case.workers:
+            spell = self._spell(timer, calls)
+            calls_ms = rounded(np.add(spell.waits_ms, spell.runs_ms))
+            turns = [*turns, Turn(number, start_s, calls_ms, block, spell=spell)]
+        elif timer:
             with timer.awake():
                 if self.plan.sample_files:
                     timer.ask("refill_caches")
@@ -166,6 +188,25 @@ class CaseWorkers:
             turn = Turn(number, start_s, calls_ms, block, bound_ms, whole.disturbed, copies, passes)
             turns = [*turns, structs.replace(turn, steps_ms=whole.steps_ms)]
         self._record(status=Status.OK, turns=turns, ended_at=round(time.time(), 3))
+        self._check_overload(ended=False)
+
+    def _spell(self, timer: CallingWorker, calls: int) -> Spell:
+        exactly, rate = self.plan.host.settings.runs, self.plan.case.rate
+        seconds, most = (None, calls) if exactly else (SPELL_S, SPELL_CALLS)
+        # The gap between two calls is hardly ever this many times its mean.
+        wait_s = (
+            timer.wait_s(calls) + SPELL_S + ((calls if exactly else 1) + 30) / (rate or math.inf)
+        )
+        with timer.awake():
+            found = timer.ask("serve", wait_s, seconds=seconds, most=most)
+            alone = timer.run(count := min(timer.calls_per_turn(), calls), timer.lead_in(count))
+        passes = alone.samples_ms
+        usual_ms = float(np.median(np.dot(passes, self.plan.weights) if passes else alone.ms))
+        return Spell(**found, back_to_back_ms=usual_ms, back_to_back_cpu_ms=usual_ms * alone.cores)
+
+    def _check_overload(self, ended: bool) -> None:
+        if is_overloaded(self.measurement, ended):
+            self._record(turns=[], overload=self.measurement.spells)
 
     def kernel_turn(self, number: int, block: int, calls: int) -> None:
         if not self._kernels or not self._kernels.running:
@@ -183,6 +224,7 @@ class CaseWorkers:
 
     def collect(self, wait_s: float | None = None) -> None:
         """Take the kernel times from the worker. `wait_s` is set after an interrupt."""
+        self._check_overload(ended=True)
         if not (kernels := self._kernels):
             return
         if timer := self._timer:

@@ -180,7 +180,11 @@ def take_turns(
             with _costs_one_case(case):
                 _turn(case, number, schedule.block, calls, lambda: context.clock() - origin_s)
         context.save()
-        active = [case for case in active if case.measurement.status is Status.OK]
+        active = [
+            case
+            for case in active
+            if case.measurement.status is Status.OK and not case.measurement.overload
+        ]
         running = [case.measurement for case in active if case.plan.needs_latency]
         if not running and active and not any(case.plan.needs_latency for case in group):
             # The ceilings are alone in their group, so nothing else will end it.

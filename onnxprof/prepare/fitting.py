@@ -16,6 +16,7 @@ from onnxprof.model.graph import tensor_bytes
 from onnxprof.model.model import Model, open_model
 from onnxprof.prepare.guessing import InputPlanner
 from onnxprof.prepare.rebatch import follows_samples, free_batch, take, why_not_batched
+from onnxprof.prepare.room import call_bytes, why_no_call
 from onnxprof.prepare.workload import Guess, Point, Workload
 from onnxprof.results.case import Case
 
@@ -101,7 +102,8 @@ class Fitter:
         for guess, workload in self._planner.candidates(point):
             if workload.given_samples > 1 and not workload.fixed_batch:
                 workload = self._walked(workload)
-            if reason := why_too_large(workload, workload.default_batch):
+            needed = call_bytes(self._model, workload.shapes(workload.default_batch))
+            if reason := why_too_large(workload, workload.default_batch) or why_no_call(needed):
                 raise InputError(f"{self._model.name} cannot run: {reason}.")
             self._load()
             try:

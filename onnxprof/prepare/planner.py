@@ -18,6 +18,7 @@ from onnxprof.prepare import conversion
 from onnxprof.prepare.checking import Check, Checker, repeatable
 from onnxprof.prepare.conversion import Converted
 from onnxprof.prepare.guessing import InputPlanner
+from onnxprof.prepare.room import why_no_conversion
 from onnxprof.prepare.workload import Point
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Source
@@ -133,6 +134,8 @@ class Planner(ABC):
             )
         int8_recipe = provider.int8_recipe or self.host.settings.int8_recipe
         key = (source.path, recipe := "fp16" if precision == "fp16" else int8_recipe)
+        if key not in self._converted and (why := why_no_conversion(source, precision == "int8")):
+            return plan.knowing(measurement.skipped(why))
         if key not in self._converted:
             try:
                 self._converted[key] = conversion.convert(
@@ -153,7 +156,10 @@ class Planner(ABC):
         return replace(plan, measurement=measurement.noting(*notes), runs=model)
 
     def _with_error(self, plan: Plan) -> Measurement:
-        key = (plan.runs.path, with_fields(plan.case, batch=None, threads=None))
+        key = (
+            plan.runs.path,
+            with_fields(plan.case, batch=None, threads=None, workers=None, rate=None),
+        )
         try:
             checks = self.checks(plan)
             if key not in self._errors:

@@ -18,6 +18,7 @@ from onnxprof.prepare.feeding import Costs, Feeder
 from onnxprof.prepare.fitting import Batching, Fitter, why_too_large
 from onnxprof.prepare.guessing import InputPlanner
 from onnxprof.prepare.planner import Planner
+from onnxprof.prepare.room import call_bytes, why_no_call
 from onnxprof.prepare.samples import Given, Samples
 from onnxprof.prepare.user_data import read_inputs
 from onnxprof.prepare.workload import Guess, Point, Workload
@@ -129,10 +130,12 @@ class CallPlanner(Planner):
             sizes = asked or (fitted.workload.default_batch if isinstance(fitted, _Fitted) else 1,)
             partial = Case(self.model.name, dims=point.dims, phase=point.phase)
             cases = [
-                with_fields(case, batch=batch)
+                with_fields(case, batch=batch, workers=workers, rate=rate)
                 for precision in precisions
                 for case in host.sweep(with_fields(partial, precision=precision), **defaults)
                 for batch in sizes
+                for workers in host.settings.workers or [1 if host.settings.rate else None]
+                for rate in host.settings.rate or [None]
             ]
             budget_s = (host.settings.budget or USUAL_BUDGET_S) / len(points) / len(cases)
             pass_s = self._pass_s or PASS_SHARE * budget_s
@@ -176,6 +179,9 @@ class CallPlanner(Planner):
             plan = plan.knowing(with_fields(plan.measurement, case=with_fields(case, batch=None)))
         else:
             plan = self._batched(plan, fitted, sizes)
+        needed = call_bytes(plan.source, workload.shapes(plan.case.batch or workload.default_batch))
+        if plan.measurement.may_run and (reason := why_no_call(needed)):
+            return plan.knowing(plan.measurement.skipped(reason))
         if plan.measurement.may_run and case.precision != plan.source.precision:
             plan = self._converted_for(plan)
         if not plan.measurement.may_run:
@@ -184,7 +190,7 @@ class CallPlanner(Planner):
             plan = fitted.feeder.fed(plan, self._fitter.recipe(plan.source), pass_s)
         except WorkerError as error:
             return plan.knowing(plan.measurement.failed(str(error), error.fault))
-        return self._judged(plan)
+        return self._judged(replace(plan, least_bytes=max(plan.least_bytes, needed)))
 
     def points(self) -> list[Point]:
         return self.inputs.points()

@@ -20,6 +20,7 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
         "p95 ms": map(number, rows["p95_ms"]),
         "samples/s": map(number, rows["samples_per_s"]),
         "load ms": map(number, rows["load_ms"]),
+        "peak MB": map(number, rows["peak_rss_mb"]),
         "no copies ms": map(number, rows["without_copies_ms"]),
         "error": map(error_text, rows["output_error"], rows["error_samples"]),
         "cosine": (number(each, 5) for each in rows["cosine"]),

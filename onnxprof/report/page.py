@@ -13,8 +13,9 @@ from markupsafe import Markup
 from onnxprof.analysis.tables import Tables
 from onnxprof.report import page_tables
 from onnxprof.report.case_tables import input_table
-from onnxprof.report.charts import case, samples
+from onnxprof.report.charts import case, deployment, samples
 from onnxprof.report.charts.canvas import Chart, inline_svg
+from onnxprof.report.deployment import memory_tables
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import View
 
@@ -61,7 +62,7 @@ def report_html(view: View) -> str:
             uncharted=index in tables.measured and index not in charted,
             shares=page_tables.share_lists(tables, index),
             modules=page_tables.module_tree(tables, index),
-            memory=page_tables.memory(tables, index),
+            memory=[*memory_tables(tables, index), page_tables.memory(tables, index)],
             inputs=input_table(tables, index) if measurement.inputs else None,
             folded=page_tables.folded(measurement),
         )
@@ -93,6 +94,8 @@ def _case_charts(tables: Tables, index: int) -> list[Chart]:
     if index in tables.timed and not tables.measurements[index].operator:
         charts.append(case.layers(tables, index))
         charts += [case.roofline(tables, index)] if len(case.rated(tables, index)) else []
+    if tables.measurements[index].alive:
+        charts.append(deployment.live_memory(tables, index))
     if tables.measurements[index].samples_ms():
         charts.append(samples.spread(tables, index))
     if len(tables.measurements[index].turns) > 1:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from onnxprof.analysis.tables import Tables
 from onnxprof.errors import InputError, choices
 from onnxprof.report.charts import case as one_case
-from onnxprof.report.charts import sweep, tokens
+from onnxprof.report.charts import deployment, sweep, tokens
 from onnxprof.report.charts.samples import spread
 from onnxprof.results.sweeps import series
 
@@ -67,6 +67,16 @@ class Plots:
         """The time for each generated token, against the length of its context."""
         self._index(None, indices := tokens.generating(self._tables), "generated tokens")
         return tokens.steps(self._tables, indices)
+
+    def load(self) -> Figure:
+        """Latency against the rate of calls."""
+        self._index(None, deployment.paced(self._tables), "rates")
+        return deployment.latency_by_rate(self._tables)
+
+    def memory(self, case: int | str | None = None) -> Figure:
+        """The size of the activations that are alive during each kernel."""
+        index = self._index(case, deployment.with_live(self._tables), "activations")
+        return deployment.live_memory(self._tables, index)
 
     def timeline(self, case: int | str | None = None) -> Figure:
         """The calls' latencies as the run went on."""

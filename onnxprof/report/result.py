@@ -69,6 +69,11 @@ class Profile:
         return self._tables.steps.copy()
 
     @property
+    def tensors(self) -> pd.DataFrame:
+        """The tensors that are alive where each case's activations peak."""
+        return self._tables.tensors.copy()
+
+    @property
     def scaling(self) -> pd.DataFrame:
         """The fixed cost and the cost per unit of the model, each type and each kernel."""
         return scaling_table(self._tables)

@@ -23,7 +23,7 @@ class View:
     # The CSV files by name, and the other files that a result of this kind can have.
     frames: ClassVar[Frames] = {
         name: attrgetter(name)
-        for name in "cases kernels op_types modules patterns samples steps".split()
+        for name in "cases kernels op_types modules patterns samples steps tensors".split()
     }
     file_names: ClassVar[tuple[str, ...]] = ()
     charts_heading, code_heading = "Charts", "To reproduce it"

@@ -20,8 +20,9 @@ class Axis:
     name: str
     help: str
     label: Callable[[Any], str] = str
-    # An axis takes whole numbers within `limits`, or else names. Without `choices`, any name.
-    limits: tuple[int, float] | None = None
+    # An axis takes numbers within `limits`, or else names. Without `choices`, any name.
+    limits: tuple[float, float] | None = None
+    fractions: bool = False
     choices: tuple[str, ...] = ()
     # The value to run with when none is asked for. None leaves that to the model or the machine.
     default: Any = None
@@ -78,6 +79,21 @@ AXES = (
         limits=(1, MAX_TOKENS),
         kind="use",
     ),
+    Axis(
+        "workers",
+        "Callers that share the session. Without --rate, each calls back to back.",
+        label=lambda count: counted(count, "worker"),
+        limits=(1, MAX_THREADS),
+        kind="use",
+    ),
+    Axis(
+        "rate",
+        "Calls a second, arriving at random times.",
+        label="{:g} calls/s".format,
+        limits=(0.1, 1_000_000),
+        fractions=True,
+        kind="use",
+    ),
 )
 SETTING_AXES = tuple(axis for axis in AXES if axis.kind == "setting")
 USE_AXES = tuple(axis for axis in AXES if axis.kind == "use")
@@ -104,6 +120,9 @@ class Case(Struct, frozen=True, omit_defaults=True):
     fixes: tuple[str, ...] = ()
     options: tuple[tuple[str, str], ...] = ()
     generate: int | None = None
+    # `workers` is set for every case under load, and `rate` for those whose calls arrive at random.
+    workers: int | None = None
+    rate: float | None = None
 
     @property
     def variant(self) -> str:

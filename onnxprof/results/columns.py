@@ -26,16 +26,19 @@ CASES = _columns(
     "without_copies_ms peak_device_mb integer_share inserted_share unknown_share costed_share "
     "rounds:count calls:count inference_s runtime busy_share method call_ms copy_in_ms copy_out_ms "
     "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count fixes "
-    "generate first_token_ms tokens_per_s cache_mb prompt_tokens:count"
-) | {axis.name: COUNT if axis.numeric else None for axis in AXES}
+    "generate first_token_ms tokens_per_s cache_mb prompt_tokens:count workers rate "
+    "served_per_s p99_ms waiting_ms running_ms back_to_back_ms cpu_cores:real weights_mb "
+    "activations_mb runtime_mb load_spike_mb"
+) | {axis.name: REAL if axis.fractions else COUNT if axis.numeric else None for axis in AXES}
 KERNELS = _columns(
     "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "
     "share macs:count flops:count bytes:count spread_ms resolved launch_ms read_bytes:count "
     "written_bytes:count parameter_bytes:count gflops_per_s gb_per_s bound ceiling_share lost_ms "
-    "arithmetic implementation within pattern device_kernels block"
+    "arithmetic implementation within pattern device_kernels block live_mb"
 )
 SAMPLES = _columns("case sample shapes latency_ms share")
 STEPS = _columns("case step:count context:count latency_ms token:count")
+TENSORS = _columns("case tensor layer bytes:count read_by held_over:count")
 SESSIONS = _columns(
     "model calls:count total_ms share loads:count load_ms provider threads:count replayed_ms inputs"
 )

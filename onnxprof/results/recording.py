@@ -48,6 +48,21 @@ class Fault(StrEnum):
     NO_DEVICE = "no_device"
 
 
+class Spell(Struct, frozen=True, omit_defaults=True):
+    """A stretch of serving under load. The next one goes on with the queue that it left."""
+
+    # For each call: the time from when it was due until it started, and the time that it ran.
+    waits_ms: list[float]
+    runs_ms: list[float]
+    span_s: float
+    cpu_s: float
+    # How late a free caller started, for each call that did not have to queue.
+    late_ms: list[float] = []
+    # Straight afterwards, a call's usual time and processor time when calls follow each other.
+    back_to_back_ms: float = 0.0
+    back_to_back_cpu_ms: float = 0.0
+
+
 class Turn(Struct, frozen=True, omit_defaults=True):
     """One case's timed calls in one round, with the profiler off."""
 
@@ -66,6 +81,8 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     samples_ms: list[list[float]] = []
     # Where a call generates tokens, the time for each token in the turn's median call.
     steps_ms: list[float] = []
+    # Under load, `calls_ms` count from when each call was due, and this has their parts.
+    spell: Spell | None = None
 
     @property
     def clean_ms(self) -> list[float]:
@@ -134,6 +151,29 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     parameter_bytes: int | None = None
     # Its time in the quickest sample and in the slowest, less the cost of any clocks.
     extremes_us: tuple[float, float] | None = None
+    # The size of all the results that are alive while it runs.
+    live_bytes: int | None = None
+
+
+class Alive(Struct, frozen=True):
+    """A tensor that is alive at the peak."""
+
+    tensor: str
+    layer: str
+    bytes: int
+    # The layer that reads it last, and how many other layers' kernels run until then.
+    read_by: str
+    held_over: int
+
+
+class Resident(Struct, frozen=True):
+    """The measured memory of a worker, in MB, in the order that it was read."""
+
+    runtime_mb: float
+    loading_peak_mb: float
+    loaded_mb: float
+    fed_mb: float
+    calling_peak_mb: float
 
 
 class Input(Struct, frozen=True):
@@ -239,6 +279,15 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     causes: Sequence[Cause] = []
     operator: Operator | None = None
     generation: Generation | None = None
+    # If its rate could not be held, it has these in the place of turns.
+    overload: Sequence[Spell] = []
+    weight_bytes: int | None = None
+    resident: Resident | None = None
+    alive: Sequence[Alive] = []
+
+    @property
+    def spells(self) -> list[Spell]:
+        return [*self.overload, *(turn.spell for turn in self.turns if turn.spell)]
 
     @property
     def may_run(self) -> bool:
@@ -281,6 +330,8 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
         """The status and the reason as tables give them, in which a pending case is skipped."""
         if self.status is Status.PENDING:
             return Status.SKIPPED.value, "not measured: the run ended first"
+        if self.overload and self.status is Status.OK:
+            return "overloaded", "calls arrive faster than they are served"
         return self.status.value, self.reason
 
 
@@ -354,7 +405,7 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
 class Search(Struct, omit_defaults=True):
     """What `tune` was asked for and what it chose. Cases are indices into the measurements."""
 
-    goal: Literal["throughput", "latency"]
+    goal: Literal["throughput", "latency", "capacity"]
     max_p95_ms: float | None = None
     max_error: float | None = None
     default: int | None = None
@@ -368,6 +419,8 @@ class Search(Struct, omit_defaults=True):
     # The recipe that the winner was measured with: as a few lines, and as the text of best.py.
     code: str = ""
     module: str = ""
+    max_p99_ms: float | None = None
+    max_memory_mb: float | None = None
 
 
 class Recording(Struct, kw_only=True):
@@ -410,7 +463,7 @@ class Recording(Struct, kw_only=True):
         return keep
 
     def next_group(self) -> int:
-        return max((m.group for m in self.measurements if m.turns), default=-1) + 1
+        return max((m.group for m in self.measurements if m.turns or m.overload), default=-1) + 1
 
 
 def new_recording(kind: Kind, settings: Settings | None = None) -> Recording:

@@ -8,7 +8,7 @@ from onnxprof.results.recording import Measurement, Recording, Status
 
 def is_complete(measurement: Measurement) -> bool:
     return measurement.status is Status.OK and (
-        measurement.has_kernel_times or bool(measurement.generation)
+        measurement.has_kernel_times or bool(measurement.generation or measurement.overload)
     )
 
 

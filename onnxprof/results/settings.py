@@ -47,6 +47,8 @@ class Options(TypedDict, total=False):
     custom_ops: FilePath | Iterable[FilePath] | None
     python: FilePath | Iterable[FilePath] | None
     generate: int | Iterable[int] | None
+    workers: int | Iterable[int] | None
+    rate: float | Iterable[float] | None
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
@@ -73,6 +75,8 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     custom_ops: tuple[str, ...] = ()
     python: tuple[str, ...] = ()
     generate: tuple[int, ...] = ()
+    workers: tuple[int, ...] = ()
+    rate: tuple[float, ...] = ()
 
 
 def flag_of(option: str) -> str:
@@ -123,6 +127,8 @@ def make_settings(options: Options) -> Settings:
     except msgspec.ValidationError as error:
         raise InputError(f"An option has the wrong type: {error}.") from error
     _check_numbers(settings)
+    if settings.generate and (settings.rate or settings.workers):
+        raise InputError("--generate is timed by itself. Drop it, or drop --rate and --workers.")
     _check_paths(settings)
     return settings
 
@@ -134,7 +140,7 @@ def _plain(item: Any) -> Any:
 
 
 def _check_numbers(settings: Settings) -> None:
-    ranges: list[tuple[str, Iterable[int | None], int, float]] = [
+    ranges: list[tuple[str, Iterable[float | None], float, float]] = [
         *((flag_of(a.name), getattr(settings, a.name), *a.limits) for a in AXES if a.limits),
         ("--runs", [settings.runs], 1, MAX_RUNS),
         ("--warmup", [settings.warmup], 0, MAX_RUNS),

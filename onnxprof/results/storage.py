@@ -99,6 +99,9 @@ def _check(recording: Recording) -> None:
         tokens = len(measurement.generation.tokens) if measurement.generation else 0
         if any(len(turn.steps_ms) != tokens for turn in measurement.turns):
             raise msgspec.ValidationError("its turns disagree on the number of tokens")
+        spells = measurement.spells
+        if not all(s.span_s > 0 and len(s.waits_ms) == len(s.runs_ms) > 0 for s in spells):
+            raise msgspec.ValidationError("a spell under load has no calls, or no length")
         lengths = {len(kernel.turns_us) for kernel in measurement.kernels}
         if lengths and (turns := measurement.probes or measurement.clockings):
             lengths.add(len(turns))

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
+from onnxprof.analysis.limits import excesses
 from onnxprof.analysis.statistics import Estimate, ratio, verdict
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import error_text, number
@@ -30,12 +31,16 @@ from onnxprof.results.recording import Attempt, Outcome
 # further copy of the model is made.
 DIAGNOSIS_SHARE, WAVE_SHARE, BUILD_SHARE = 0.03, 0.1, 0.55
 DIAGNOSIS_RUNS = 4
+# A decoder's copies take long to time and to confirm, so making them stops sooner.
+DECODER_BUILD_SHARE = 0.4
 # A fix that keeps the outputs may move them this much, by adding in another order.
 ROUNDING = 1e-3
 # One process can be this much faster than another by luck, so a smaller gain is measured twice.
 LUCK = 1.15
 # A fix for the load is kept if it shortens that by this factor.
 LOAD_GAIN = 1.5
+# While the model is over --max-memory, a fix is kept if it cuts the peak by this factor.
+MEMORY_GAIN = 1.05
 # A lower precision is not worth its error for layers that take less of a call than this.
 LEAST_SHARE = 0.03
 OUT_OF_TIME = "--budget ran out"
@@ -44,7 +49,8 @@ _STAGES: tuple[Callable[[Fix], bool], ...] = (
     lambda fix: fix.goes_first,
     lambda fix: bool(fix.cure) and not (fix.lowers_to or fix.for_load or fix.goes_first),
     lambda fix: bool(fix.lowers_to),
-    lambda fix: fix.for_load or ((bool(fix.options) or fix.shares_cache) and not fix.lowers_to),
+    lambda fix: fix.shares_cache,
+    lambda fix: fix.for_load or (bool(fix.options) and not fix.lowers_to),
 )
 
 
@@ -132,10 +138,13 @@ class FixSearch:
         for finer in filter(None, map(self.attempts.get, fix.coarser_than)):
             if finer.status is Outcome.OVER_LIMIT:
                 return f"{finer.fix} was already over the error limit"
-        in_time = self._waves.has_time() if not fix.cure else self._waves.before(BUILD_SHARE)
+        in_time = self._waves.has_time() if not fix.cure else self._may_build()
         # Unless the user set the budget, a slow model may overrun it to try the likeliest cure.
-        in_time |= is_first and bool(fix.cure) and self._settings.budget is None
+        in_time |= is_first and bool(fix.cure or fix.shares_cache) and self._settings.budget is None
         return "" if in_time and not self._waves.search.too_busy else OUT_OF_TIME
+
+    def _may_build(self) -> bool:
+        return self._waves.before(DECODER_BUILD_SHARE if self._plain.loop else BUILD_SHARE)
 
     def _built(self, fix: Fix) -> Plan:
         plan = self._plan(fixes := self._with(fix))
@@ -194,7 +203,7 @@ class FixSearch:
             ),
             times_ms=dict(zip(layers, map(time_ms, layers), strict=True)),
             build=self._built,
-            has_time=lambda: self._waves.before(BUILD_SHARE),
+            has_time=self._may_build,
         )
         if isinstance(found, str):
             self._note(replace(fix, spared=frozenset(layers)), Outcome.NOT_TRIED, found)
@@ -241,9 +250,21 @@ class FixSearch:
                 loads = f"it loads in {number(after_ms)} ms against {number(before_ms)}"
                 self._note(fix, Outcome.NO_GAIN, loads)
             harmless = found != "slower" or values[fix.name] < LUCK
-            if found == "faster" or (
+            before, after = (
+                excesses(each, self._waves.search).get("--max-memory", 0)
+                for each in (base, self._waves.found[plan.case])
+            )
+            if after > max(before, 1):
+                self._note(fix, Outcome.NO_GAIN, "it goes over --max-memory")
+            elif before > max(after * MEMORY_GAIN, 1) or before > 1 >= after:
+                self._note(fix, Outcome.NO_GAIN, f"it needs {1 - after / before:.0%} less memory")
+                winners.append(fix)
+            elif found == "faster" or (
                 fix.for_load and harmless and after_ms * LOAD_GAIN < before_ms
             ):
+                winners.append(fix)
+            elif fix.shares_cache and values[fix.name] < 1:
+                # It only takes work away, and more of it as the context grows.
                 winners.append(fix)
             elif fix.enables:
                 self._enabling.append(fix)
@@ -264,10 +285,12 @@ class FixSearch:
         if together.measurement.may_run and self._is_within(fixes, together):
             self._waves.run([alone, together], WAVE_SHARE, to_the_end=True)
             found = [self._waves.found[plan.case] for plan in (alone, together)]
-            if found[1].may_run and verdict(ratio(*found)) != "slower":
+            sizes = [excesses(each, self._waves.search).get("--max-memory", 0) for each in found]
+            wanted = verdict(ratio(*found)) != "slower" or sizes[0] > max(sizes[1], 1)
+            if found[1].may_run and wanted and sizes[1] <= max(sizes[0], 1):
                 self._kept = fixes
                 return
-            reason = found[1].reason or "it was slower"
+            reason = found[1].reason or "it was slower, or needed more memory"
         for fix in others:
             self._note(fix, Outcome.NO_GAIN, f"together with {first.name}, {reason}")
 

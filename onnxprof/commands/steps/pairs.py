@@ -37,7 +37,7 @@ def measure_pairs(
             pairs = [
                 (a, b)
                 for a, b in zip(cases[::2], cases[1::2], strict=True)
-                if a.measurement.may_run and b.measurement.may_run
+                if all(m.may_run and not m.overload for m in (a.measurement, b.measurement))
             ]
             # Neither side should always be the one that is loaded first.
             order = [case for pair in pairs for case in pair[:: -1 if block % 2 else 1]]

@@ -31,7 +31,9 @@ class Waves:
     def __init__(self, recording: Recording, search: Search, context: Context) -> None:
         self.recording, self.search, self.context = recording, search, context
         usual_s = GENERATING_BUDGET_S if recording.settings.generate else DEFAULT_BUDGET_S
-        self.budget_s = recording.settings.budget or usual_s
+        # The other half of a given budget goes on finding the rate.
+        share = 0.5 if search.goal == "capacity" else 1
+        self.budget_s = (recording.settings.budget or 0) * share or usual_s
         self.started, self.last_s = context.clock(), 0.0
         # Every case so far: its plan, and its newest measurement.
         self.plans: dict[Case, Plan] = {}
@@ -44,7 +46,7 @@ class Waves:
     def schedule(self, share: float, **fields: Any) -> Schedule:
         settings, group = self.recording.settings, self.recording.next_group()
         whole = schedule_for(settings, self.budget_s, first_group=group, **fields)
-        return replace(whole, budget_s=whole.budget_s * share)
+        return replace(whole, budget_s=self.budget_s * share)
 
     def run(self, plans: list[Plan], share: float, to_the_end: bool = False) -> list[Case]:
         """The cases that ran come back, the best first. Losers drop out unless `to_the_end`."""

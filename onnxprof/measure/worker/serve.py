@@ -10,7 +10,7 @@ import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 # The runtime and its libraries print to stdout, so replies get a descriptor of their own.
@@ -19,11 +19,12 @@ os.dup2(2, 1)
 
 import onnxruntime as ort  # noqa: E402
 
-from . import clock_op, clocked, device, sessions  # noqa: E402
+from . import clock_op, clocked, device, memory, sessions  # noqa: E402
 from .activity import Activity  # noqa: E402
 from .arrays import load_arrays, save_arrays  # noqa: E402
 from .feeds import Feeds, survey  # noqa: E402
 from .generating import Generating  # noqa: E402
+from .load import Server  # noqa: E402
 from .timing import time_ms  # noqa: E402
 
 
@@ -134,7 +135,9 @@ class Worker:
 
     def run(self, calls: int, bound: bool = False) -> dict[str, Any]:
         """Time inference calls: whole ones, or with inputs and outputs left on the device."""
+        cpu_s = process_time()
         found = self._feeds.timed([self._bound.call] if bound else self._calls(), calls)
+        found["cpu_ms"] = (process_time() - cpu_s) * 1e3
         if self._activity:
             self._activity.flush()
         if self._generating:
@@ -175,16 +178,19 @@ class Worker:
     def end_profiling(self) -> list[str]:
         return [session.end_profiling() for session in (self._session, self._probe) if session]
 
-    def peak_rss_mb(self) -> float | None:
-        if sys.platform == "linux":
-            # Not getrusage: its peak starts from the parent's.
-            status = Path("/proc/self/status").read_text()
-            return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-        if sys.platform == "darwin":
-            import resource
+    def memory_mb(self) -> list[float | None]:
+        """The peak since this was last asked, and what is held now."""
+        return [memory.peak_mb(), memory.restart_peak()]
 
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        return None
+    def start_serving(self, rate: float | None, workers: int) -> None:
+        if self._run and workers > 1:
+            raise RuntimeError("a session that replays its launches takes only one of --workers")
+        self._server = Server(self._calls(), self._feeds.weights, rate, workers)
+        # Each caller's first calls allocate memory of their own.
+        Server(self._calls(), self._feeds.weights, None, workers).spell(None, 2 * workers)
+
+    def serve(self, seconds: float | None, most: int) -> dict[str, Any]:
+        return self._server.spell(seconds, most)
 
 
 def serve() -> None:

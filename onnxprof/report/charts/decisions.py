@@ -49,7 +49,11 @@ def changes(tables: Tables, level: str = "layer") -> Chart:
 def frontier_chart(tables: Tables) -> Chart:
     search = tables.recording.search
     assert search
-    measured = {index: tables.measurements[index] for index in tables.measured}
+    measured = {
+        index: tables.measurements[index]
+        for index in tables.measured
+        if not tables.measured[index].workers
+    }
     over = [index for index, measurement in measured.items() if excess(measurement, search) > 1]
     ring = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
     marks: dict[str, tuple[list[Any], dict[str, Any]]] = {

@@ -18,6 +18,7 @@ from onnxprof.analysis.wording import error_text, factor, interval, number, perc
 from onnxprof.report.case_tables import generation_tables
 from onnxprof.report.charts import decisions, tokens
 from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.deployment import load_tables
 from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
@@ -46,7 +47,10 @@ class ComparisonView(View):
         ratios = pair_ratios(self.tables)
         for index, estimate in enumerate(ratios[:MOST_PAIRS]):
             where = f"{pairs['pair'][index]}: " if len(pairs) > 1 else ""
-            if not estimate and set(self.recording.pairs[index]) <= self.tables.measured.keys():
+            sides = zip("AB", self.recording.pairs[index], strict=True)
+            if over := [side for side, i in sides if self.tables.measurements[i].overload]:
+                summary.headlines.append(f"{where}{' and '.join(over)} cannot hold this rate.")
+            elif not estimate and set(self.recording.pairs[index]) <= self.tables.measured.keys():
                 summary.headlines.append(
                     f"{where}Which is faster cannot be told: too few calls were undisturbed. "
                     "Close other programs, or raise --budget."
@@ -73,6 +77,7 @@ class ComparisonView(View):
             "<verdict": pairs["verdict"],
         }
         summary.overview.append(Table.of("Latency", columns))
+        summary.overview += load_tables(self.tables, self.tables.measured)
         summary.overview += generation_tables(self.tables, self.tables.measured)
 
     def charts(self) -> list[Chart]:

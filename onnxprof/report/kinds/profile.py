@@ -14,8 +14,9 @@ from onnxprof.analysis.tables import Tables, remainder_parts
 from onnxprof.analysis.wording import number, percent
 from onnxprof.fixes.findings import findings_table, profile_findings
 from onnxprof.report.case_tables import generation_tables, input_table, latency_columns
-from onnxprof.report.charts import sweep, tokens
+from onnxprof.report.charts import deployment, sweep, tokens
 from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.deployment import largest, load_tables, memory_tables
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
 from onnxprof.report.summary import Summary, Table
@@ -35,10 +36,12 @@ _REMAINDER = {
     "copying out": "",
     "device idle": "The device is idle while it waits for the next launch.",
     "other programs": "Other programs is the latency less that of the undisturbed calls.",
+    "load": "Load is the latency less that of back-to-back calls, in which the kernels are timed.",
     "unexplained": "What the latency has left is unexplained.",
     "remainder": "The remainder is the latency less the kernels' sum.",
 }
 _MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
+_MEMORY["activations_mb"] = "Activations at their peak"
 
 
 class ProfileView(View):
@@ -54,13 +57,15 @@ class ProfileView(View):
         if len(self.recording.sources) > 1:
             summary.overview.append(_models(tables))
         summary.overview += generation_tables(tables, tables.measured)
-        if any(tables.latencies):
+        summary.overview += (loads := load_tables(tables, tables.measured))
+        if any(tables.latencies) and not loads:
             columns = latency_columns(tables, list(range(len(tables.ids))))
             summary.overview.append(Table.of("Latency", columns))
         groups = case_groups(tables)[:MOST_TABLES]
         summary.details += [op_type_table(tables, group) for group in groups]
         firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
         summary.details += [slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]]
+        summary.details += [each for i in largest(tables) for each in memory_tables(tables, i)]
         sampled = [index for index in tables.measured if tables.measurements[index].samples]
         summary.details += sample_tables(tables, sampled[0]) if sampled else []
         summary.details += growth_tables(tables, "op_type")[:1] + input_tables(tables)[:MOST_TABLES]
@@ -74,6 +79,7 @@ class ProfileView(View):
     def charts(self) -> list[Chart]:
         tables, axes = self.tables, sweep.curve_axes(self.tables)
         charts = [tokens.steps(tables, own)] if (own := tokens.generating(tables)) else []
+        charts += [deployment.latency_by_rate(tables)] if deployment.paced(tables) else []
         charts += [sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True)]
         groups = [(axis, group) for axis in axes for group in series(tables.timed, axis)]
         charts += [sweep.op_type_curves(tables, *each) for each in groups[:MOST_TYPE_CHARTS]]

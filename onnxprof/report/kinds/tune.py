@@ -8,15 +8,16 @@ from matplotlib.figure import Figure
 from msgspec.structs import asdict, replace
 
 from onnxprof.analysis.limits import cost_ms, excess, frontier, is_untold, tail_ms
-from onnxprof.analysis.statistics import Estimate, p95, per_sample_ratio, ratio, trusted
+from onnxprof.analysis.statistics import Estimate, p95, p99, per_sample_ratio, ratio, trusted
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.analysis.tokens import first_token_ms, tokens_per_s
 from onnxprof.analysis.wording import error_text, factor, number
 from onnxprof.measure.recipe import recipe_for
 from onnxprof.report.case_tables import generation_tables, latency_columns
-from onnxprof.report.charts import decisions, tokens
+from onnxprof.report.charts import decisions, deployment, tokens
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.data import records
+from onnxprof.report.deployment import load_tables
 from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
@@ -26,6 +27,11 @@ from onnxprof.results.recording import Outcome, Search
 
 # A change in the time to load is mentioned from this factor on.
 LOAD_CHANGE = 2
+_GOALS = {"throughput": "most throughput", "latency": "least latency", "capacity": "highest rate"}
+BACK_TO_BACK = (
+    "That throughput is for back-to-back calls. Calls that arrive at random queue up well below "
+    "it; --goal capacity finds the rate that holds."
+)
 
 
 def fixes_table(tables: Tables) -> pd.DataFrame:
@@ -47,11 +53,15 @@ class TuningView(View):
         assert search
         limits = [f"p95 at most {search.max_p95_ms:g} ms"] if search.max_p95_ms else []
         limits += [f"error at most {search.max_error:g}"] if search.max_error is not None else []
-        goal = "most throughput" if search.goal == "throughput" else "least latency"
-        summary.title += f": the {goal}" + (f" with {' and '.join(limits)}" if limits else "")
+        limits += [f"p99 at most {search.max_p99_ms:g} ms"] if search.max_p99_ms else []
+        limits += [f"at most {search.max_memory_mb:g} MB"] if search.max_memory_mb else []
+        summary.title += f": the {_GOALS[search.goal]}" + (
+            f" with {' and '.join(limits)}" if limits else ""
+        )
         if search.best is not None:
             summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
             summary.headlines += _too_inexact(tables)
+            summary.headlines += [BACK_TO_BACK] * (search.goal == "throughput")
             summary.code = snippet(tables)
         elif search.too_busy:
             summary.headlines = [
@@ -62,6 +72,7 @@ class TuningView(View):
             miss = _figures(tables, search.nearest_miss)
             summary.headlines = ["No setting meets the limits.", f"Nearest miss: {miss}"]
         summary.overview += generation_tables(tables, self._ends())
+        summary.overview += load_tables(tables, tables.measured)
         summary.overview += [_fixes(search)] if search.attempts else []
         _add_settings(summary, tables, search)
 
@@ -77,7 +88,8 @@ class TuningView(View):
     def charts(self) -> list[Chart]:
         own = [index for index in self._ends() if index in tokens.generating(self.tables)]
         steps = [tokens.steps(self.tables, own)] if own else []
-        return [decisions.frontier_chart(self.tables), *steps]
+        loads = [deployment.latency_by_rate(self.tables)] if deployment.paced(self.tables) else []
+        return [*loads, decisions.frontier_chart(self.tables), *steps]
 
     def _ends(self) -> list[int]:
         """The default and the winner."""
@@ -138,14 +150,17 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
         {
             i: tables.measurements[i]
             for i, case in tables.measured.items()
-            if not case.fixes or excess(tables.measurements[i], search) <= 1
+            if not case.workers and (not case.fixes or excess(tables.measurements[i], search) <= 1)
         }
     )
     marked = {search.best: "best", search.nearest_miss: "nearest miss"}
     shown = {*on_frontier, search.default, *marked} & tables.measured.keys()
     # The table of fixes has the cases that tried one.
     plain = {i for i, case in tables.measured.items() if not case.fixes or i in shown}
-    by_latency = sorted(plain, key=lambda index: tables.cases["latency_ms"][index])
+    by_latency = sorted(
+        (i for i in plain if not tables.measured[i].workers),
+        key=lambda index: tables.cases["latency_ms"][index],
+    )
 
     def mark(index: int) -> str:
         over = "over a limit" if excess(tables.measurements[index], search) > 1 else ""
@@ -162,7 +177,9 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     summary.details += listed("Other settings tried", [i for i in by_latency if i not in shown])
     if not search.too_busy:
         summary.notes.append(
-            "Only the best and the default were confirmed; the rest are short trials."
+            f"Only the best{' was' if search.goal == 'capacity' else ' and the default were'} "
+            "confirmed; "
+            "the rest are short trials."
         )
 
 
@@ -179,6 +196,10 @@ def _figures(tables: Tables, index: int) -> str:
     error = error and f", output error {error}"
     batch = measurement.case.batch
     rate = f", {number(batch * 1e3 / estimate.value)} samples/s" if batch else ""
+    if measurement.case.rate:
+        rate = f", p99 {number(p99(measurement))} ms" if p99(measurement) else ""
+    if tables.recording.search and tables.recording.search.max_memory_mb:
+        error += f", peak {number(measurement.peak_rss_mb)} MB"
     if speed := tokens_per_s(measurement):
         rate = f", first token {number(first_token_ms(measurement))} ms, {number(speed)} tokens/s"
     if measurement.generation and measurement.top1 is not None:
@@ -189,8 +210,13 @@ def _figures(tables: Tables, index: int) -> str:
 def _gain(tables: Tables) -> str:
     search = tables.recording.search
     assert search and search.best is not None and search.default is not None
-    if search.best == search.default:
+    if search.best == search.default and search.goal != "capacity":
         return "That is the default: no other setting was confirmed to be faster."
+    if search.goal == "capacity":
+        default = tables.measurements[search.default]
+        tail = f"a p99 of {number(p99(default))} ms" if p99(default) else "too few calls for a p99"
+        how = "is overloaded" if default.overload else f"has {tail}"
+        return f"A new process held that rate again. With one caller, the default {how} at it."
     compared = per_sample_ratio if search.goal == "throughput" else ratio
     cost = compared(tables.measurements[search.default], tables.measurements[search.best])
     if cost is None:
@@ -209,6 +235,8 @@ def _too_inexact(tables: Tables) -> list[str]:
     """The fastest setting that only its error ruled out, if it beats the winner."""
     search = tables.recording.search
     assert search and search.best is not None
+    if search.goal == "capacity":
+        return []
     lenient = replace(search, max_error=None)
     costs = {
         index: cost_ms(measurement, search)

@@ -1,0 +1,51 @@
+"""The figures of a case under load, and the rate that its calls' times should allow."""
+
+import heapq
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxprof.results.recording import Measurement
+
+SIMULATED_CALLS = 20_000
+
+
+def runs_ms(measurement: Measurement) -> list[float]:
+    return [ms for spell in measurement.spells for ms in spell.runs_ms]
+
+
+def load_figures(measurement: Measurement) -> dict[str, float | None]:
+    """Waiting and running are means, so that they add up to the mean latency."""
+    if not (spells := measurement.spells):
+        names = "served_per_s waiting_ms running_ms back_to_back_ms cpu_cores"
+        return dict.fromkeys(names.split())
+    span_s, waits_ms = sum(s.span_s for s in spells), [ms for s in spells for ms in s.waits_ms]
+    return {
+        "served_per_s": len(waits_ms) / span_s,
+        "waiting_ms": None if measurement.overload else statistics.fmean(waits_ms),
+        "running_ms": statistics.fmean(runs_ms(measurement)),
+        "back_to_back_ms": statistics.median(spell.back_to_back_ms for spell in spells),
+        "cpu_cores": sum(spell.cpu_s for spell in spells) / span_s,
+    }
+
+
+def simulated_p99(times_ms: Sequence[float], workers: int, rate: float) -> float:
+    """For calls that run as long as these did. Their order is kept, and so are slow spells."""
+    due = np.random.default_rng(0).exponential(1e3 / rate, SIMULATED_CALLS).cumsum()
+    free, ends = [0.0] * workers, []
+    for due_ms, run_ms in zip(due.tolist(), np.resize(times_ms, len(due)).tolist(), strict=True):
+        ends.append(max(due_ms, free[0]) + run_ms)
+        heapq.heapreplace(free, ends[-1])
+    return float(np.percentile(ends - due, 99))
+
+
+def likely_rate(measurement: Measurement, max_p99_ms: float) -> float:
+    """The highest rate whose simulated p99 is within the limit. It only guides a search."""
+    times_ms, workers = runs_ms(measurement), measurement.case.workers or 1
+    low, high = 0.0, workers * 1e3 / statistics.fmean(times_ms)
+    for _ in range(8):
+        rate = (low + high) / 2
+        within = simulated_p99(times_ms, workers, rate) <= max_p99_ms
+        low, high = (rate, high) if within else (low, rate)
+    return low

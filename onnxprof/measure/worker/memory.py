@@ -1,0 +1,28 @@
+"""The memory that this process holds, in MB. It is None where the system does not tell."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+
+def _status_mb(key: str) -> float | None:
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split(key)[1].split()[0]) * 1024 / 1e6
+    return None
+
+
+def peak_mb() -> float | None:
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    # On Linux, getrusage's peak would start from the parent's.
+    return _status_mb("VmHWM:")
+
+
+def restart_peak() -> float | None:
+    """Returns what the process holds now, from which the peak then counts again."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+        return _status_mb("VmRSS:")
+    return None

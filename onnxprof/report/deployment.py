@@ -1,0 +1,88 @@
+"""The tables on load and on memory."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+from onnxprof.analysis.memory import peak_text
+from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import number
+from onnxprof.report.summary import Table
+from onnxprof.results.sweeps import series
+
+LOAD_NOTE = (
+    "Percentiles count from when a call was due. Waiting and running are means, and CPU is "
+    "in cores. "
+    "An overloaded rate has no percentile, as its queue grows without end."
+)
+DIFFERENCE = (
+    "The difference is what the graph does not show, such as repacked weights, the kernels' "
+    "scratch "
+    "space and the arena's spare room."
+)
+
+
+def load_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
+    indices = [index for index in indices if tables.measurements[index].spells]
+    rows = tables.cases.iloc[indices]
+    names = {"served/s": "served_per_s", "p50 ms": "latency_ms", "p95": "p95_ms", "p99": "p99_ms"}
+    names |= {"waiting": "waiting_ms", "running": "running_ms"}
+    columns = {
+        "<case": (tables.labels[index] for index in indices),
+        **{heading: map(number, rows[name]) for heading, name in names.items()},
+        "CPU": (number(each, 2) for each in rows["cpu_cores"]),
+        "<status": rows["status"].replace("ok", ""),
+    }
+    return [Table.of("Under load", columns, LOAD_NOTE)] if indices else []
+
+
+def memory_tables(tables: Tables, index: int) -> list[Table]:
+    measurement, row = tables.measurements[index], tables.cases.iloc[index]
+    if not (held := measurement.resident):
+        return []
+    loaded, calling = held.loaded_mb - held.runtime_mb, held.calling_peak_mb - held.fed_mb
+    known = row["weights_mb"] + row["activations_mb"]
+    parts = [
+        ("the runtime", None, held.runtime_mb),
+        ("weights", row["weights_mb"], loaded),
+        ("inputs", None, held.fed_mb - held.loaded_mb),
+        ("activations", row["activations_mb"], calling),
+        ("difference", loaded + calling - known, None),
+        ("peak in a call", None, held.calling_peak_mb),
+        ("spike at load", None, row["load_spike_mb"]),
+        ("peak", None, row["peak_rss_mb"]),
+    ]
+    rows = [
+        [name, *("" if pd.isna(mb) else f"{mb:,.1f}" for mb in sizes)] for name, *sizes in parts
+    ]
+    notes = [peak_text(measurement), _growth(tables, index), DIFFERENCE]
+    if pd.isna(known):
+        notes = [
+            "The activations cannot be told from the graph without one fixed set of kernels "
+            "and shapes."
+        ]
+    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
+    headings, note = ["<part", "from the graph", "measured"], " ".join(filter(None, notes))
+    return [
+        Table(
+            f"Memory, in MB{where}", headings, [r for r in rows if any(r[1:])], note, per_case=True
+        )
+    ]
+
+
+def _growth(tables: Tables, index: int) -> str:
+    for group in (group for group in series(tables.measured, "batch") if index in group):
+        if len(rows := tables.cases.iloc[group].dropna(subset="activations_mb")) > 1:
+            first, last = rows.iloc[0], rows.iloc[-1]
+            each_mb = (last["activations_mb"] - first["activations_mb"]) / (
+                last["batch"] - first["batch"]
+            )
+            return f"They grow by {number(each_mb)} MB for each sample."
+    return ""
+
+
+def largest(tables: Tables) -> list[int]:
+    """The case with the highest peak, of those whose activations are known if there are any."""
+    rows = tables.cases.dropna(subset="runtime_mb")
+    known = rows.dropna(subset="activations_mb")
+    return list((known if len(known) else rows)["peak_rss_mb"].nlargest(1).index)
