@@ -4,6 +4,7 @@ The first needs `pip install mlcommons-loadgen`.
 """
 
 import json
+import os
 import queue
 import re
 import runpy
@@ -98,13 +99,16 @@ def activations():
         inputs = json.loads(Path(result["folder"], "profile.json").read_text())["measurements"][0][
             "inputs"
         ]
-        grown = float(
-            subprocess.check_output([sys.executable, "-c", GROWTH, model, json.dumps(inputs)])
+        command = [sys.executable, "-c", GROWTH, model, json.dumps(inputs)]
+        # By default the C library reuses what the load freed, and keeps what the call frees.
+        grown, by_default = (
+            float(subprocess.check_output(command, env=os.environ | more))
+            for more in ({"MALLOC_MMAP_THRESHOLD_": "65536"}, {})
         )
         told = result["cases"][0]["activations_mb"]
         check(
             f"{model.name} at batch {batch}",
-            f"{told:.1f} and {grown:.1f} MB",
+            f"{told:.1f} and {grown:.1f} MB ({by_default:.1f} by default)",
             abs(told - grown) <= max(0.2 * grown, 10),
         )
     named = [text for text in result["findings"] if "skip connection" in text]

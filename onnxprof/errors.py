@@ -29,3 +29,8 @@ def choices(given: str, known: Iterable[str]) -> str:
     near = [by_lower[name] for name in difflib.get_close_matches(given.lower(), by_lower)]
     suggestion = f"Did you mean {' or '.join(near)}? " if near else ""
     return f"{suggestion}The choices are {some(names, LISTED_NAMES)}."
+
+
+def own_fault(error: Exception) -> str:
+    """For an error that onnxprof did not foresee, where going on saves other results."""
+    return f"onnxprof met a fault of its own ({type(error).__name__}: {error})"

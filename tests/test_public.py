@@ -39,7 +39,8 @@ def test_the_functions_and_their_arguments():
         "load": "path model",
         "record": "",
         "compare": "a b example_inputs out options",
-        "tune": "model goal max_p95_ms max_error max_p99_ms max_memory_mb example_inputs out options",
+        "tune": "model goal max_p95_ms max_error max_p99_ms max_memory_mb example_inputs out "
+        "options",
         "benchmark_ops": "target passes dtype match example_inputs out options",
     }
     assert list(Options.__annotations__) == list(Settings.__struct_fields__) == MEASURING.split()

@@ -5,6 +5,7 @@ import statistics
 import numpy as np
 import pandas as pd
 
+from onnxprof.model.model import PRECISIONS
 from onnxprof.model.op_types import is_heavy, is_integer
 from onnxprof.results.recording import Ceiling, Kernel, Measurement
 
@@ -19,7 +20,7 @@ def arithmetic(kernel: Kernel) -> str:
         return "int8"
     if kernel.implementation:
         return _IMPLEMENTATIONS.get(kernel.implementation.rpartition("_")[2].lower(), "fp32")
-    return "fp16" if kernel.inputs and kernel.inputs[0][0] == "float16" else "fp32"
+    return PRECISIONS.get(kernel.inputs[0][0] if kernel.inputs else "", "fp32")
 
 
 def ceiling_for(ceilings: list[Ceiling], measurement: Measurement) -> Ceiling | None:

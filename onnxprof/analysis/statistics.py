@@ -30,6 +30,7 @@ SETTLED_RATIO = 0.01
 SAME_WITHIN = 0.02
 # The least that a machine is taken to drift between two separate runs.
 DRIFT = 0.10
+STRETCHES = 6
 # A case is busy if more than this share of its time was in disturbed calls.
 BUSY = 0.3
 
@@ -212,10 +213,13 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
     value = statistics.median(second) / statistics.median(first)
     if min(len(first), len(second)) < 2:
         return Estimate(value)
-    # A repeat of a run could be as far off as any one of its rounds was, so the spread of the
-    # rounds is used as it is, without dividing it by their number.
-    spread = math.hypot(*(statistics.stdev(map(math.log, each)) for each in (first, second)))
-    factor = math.exp(float(stdtrit(len(first) + len(second) - 2, 1 - TAIL)) * spread)
+    # Neighbouring rounds see the same machine, so the noise is judged from long stretches.
+    logs = [
+        [math.log(np.median(part)) for part in np.array_split(each, min(len(each), STRETCHES))]
+        for each in (first, second)
+    ]
+    error = math.hypot(*(statistics.stdev(each) / math.sqrt(len(each)) for each in logs))
+    factor = math.exp(float(stdtrit(sum(map(len, logs)) - 2, 1 - TAIL)) * error)
     return _widened(Estimate(value, value / factor, value * factor), DRIFT)
 
 

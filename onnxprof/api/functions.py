@@ -71,7 +71,7 @@ class Recorder:
     """What `record` gives. The recorded inputs are removed when this object is."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="onnxprof-")
+        self._folder = tempfile.TemporaryDirectory(prefix="onnxprof-", ignore_cleanup_errors=True)
         self._ending: Ending | None = None
 
     def profile(self, *, out: FilePath | None = None, **options: Unpack[Options]) -> ProgramProfile:

@@ -5,14 +5,17 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from onnxprof.attribution.kernels import Attributed
+from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.trace import Tracing
 from onnxprof.model.graph import Node, tensor_bytes
-from onnxprof.model.liveness import buffers_of, live_bytes
+from onnxprof.model.liveness import Buffer, buffers_of, live_bytes
 from onnxprof.model.op_types import ACTIVATIONS, CONVERSIONS
 from onnxprof.results.recording import Alive, Measurement
 
 # The input that a kernel may overwrite. A fused convolution adds its result to its fourth.
 _IN_PLACE = dict.fromkeys(ACTIVATIONS, 0) | {"Conv": 3, "FusedConv": 3}
+# On the CPU these add their bias in a buffer of their own, which is as large as their result.
+_WITH_SCRATCH = ("BiasGelu", "FastGelu")
 
 
 def with_memory(
@@ -31,6 +34,13 @@ def with_memory(
     }
     in_place = {node: _IN_PLACE[node.op] for node in order if node.op in _IN_PLACE}
     buffers = buffers_of(order, sizes, results, in_place)
+    buffers += [
+        Buffer("(scratch)", sizes.get(node.outputs[0], 0), place, place)
+        for place, node in enumerate(order)
+        if node.op in _WITH_SCRATCH
+        and any(node.inputs[1:])
+        and is_cpu(kernels[nodes[node]].provider)
+    ]
     live = live_bytes(buffers, len(order))
     live_of, peak = dict(zip(order, live, strict=True)), live.index(max(live))
 
@@ -54,7 +64,10 @@ def with_memory(
     alive = []
     for each in (each for each in buffers if each.first <= peak <= each.last and each.size):
         maker, end = order[each.first], max(each.readers, default=each.first)
-        layers, known = layers_behind(maker), each.tensor in attributed.source.producer
+        layers, known = (
+            layers_behind(maker),
+            each.tensor in attributed.source.producer or each.tensor not in sizes,
+        )
         between = order[each.first + 1 : end]
         held_over = sum(
             node.op not in CONVERSIONS and not kernels[nodes[node]].shape_arithmetic

@@ -1,7 +1,6 @@
 """The command line: the only code that prints or exits. Heavy imports wait until a command runs."""
 
 import errno
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from onnxprof.cli import compare, doctor, ops, profile, report, run, tune
 from onnxprof.cli.console import BAD_INPUT, INCOMPLETE, INTERRUPTED, say
+from onnxprof.cli.streams import forgiving_streams
 from onnxprof.errors import InputError
 
 
@@ -33,6 +33,14 @@ def _app() -> App:
 def main(arguments: Sequence[str] | None = None) -> int:
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under nohup it is ignored, and must stay so.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    with forgiving_streams():
+        return _run(tokens)
+
+
+def _run(tokens: list[str]) -> int:
     try:
         return int(_app()(tokens or ["--help"], print_error=False, exit_on_error=False) or 0)
     except (CycloptsError, InputError) as error:
@@ -41,10 +49,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted.")
         return INTERRUPTED
-    except BrokenPipeError:
-        # The reader has seen enough, as `head` does. Python would complain again on the way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         full = (

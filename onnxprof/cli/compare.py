@@ -1,5 +1,6 @@
 """`onnxprof compare A B`"""
 
+import math
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -36,5 +37,11 @@ def compare(
             say(f"B is slower than A by more than {fail_above}.")
             return GATE_TRIPPED
         if not (pairs["ratio_high"] <= 1 + allowed).all():
-            say(f"A slowdown of over {fail_above} is neither established nor ruled out.")
+            least = (1 + allowed) * (pairs["ratio"] / pairs["ratio_low"]).max(skipna=False)
+            when = "at all" if math.isnan(least) else f"unless B took {least:.2f} times as long"
+            how = "Raise --budget" if view.recording.paired else "Compare the models themselves"
+            say(
+                f"A slowdown of over {fail_above} is neither established nor ruled out. With this "
+                f"noise the gate could not have tripped {when}. {how} for a sharper answer."
+            )
     return status

@@ -1,6 +1,7 @@
 """What the commands share: run it, save the views, print the result, pick the status."""
 
 import shlex
+import shutil
 import sys
 import webbrowser
 from collections.abc import Callable
@@ -49,14 +50,13 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
     report = write_views(view, folder, exports, model)
     tables, summary = view.tables, view.summary
     if form == "table":
+        width = min(shutil.get_terminal_size((terminal.WIDTH, 0)).columns, terminal.WIDTH)
         if sys.stdout.isatty():
-            Console(width=min(Console().width, terminal.WIDTH), highlight=False).print(
-                terminal.draw(summary)
-            )
+            Console(width=width, highlight=False).print(terminal.draw(summary, width))
             if summary.code:
                 print(f"\n{summary.code}")
         else:
-            print(terminal.plain_text(summary))
+            print(terminal.plain_text(summary, width))
         print(f"\nReport: {printable(str(report))}")
     else:
         if form == "json":

@@ -1,6 +1,7 @@
 """Spreads sweeps over a Dask cluster. One host measures all the cases of a model."""
 
 import contextlib
+import pkgutil
 import time
 import uuid
 from collections import deque
@@ -113,6 +114,11 @@ class _Dispatcher:
 
     def run(self) -> None:
         recording = self.recording
+        try:
+            # The scheduler unpickles each task, which imports the task's function.
+            self.client.run_on_scheduler(pkgutil.resolve_name, "onnxprof:__name__")
+        except ImportError as error:
+            raise InputError("The Dask scheduler needs onnxprof installed too.") from error
         if not (workers := self._wait_for_workers()):
             raise InputError("The cluster has no workers. Start some with dask worker ADDRESS.")
         hosts: list[str | None] = (

@@ -173,7 +173,9 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
     checker = planners[0].checker(plans[0])
     checks: list[dict[str, Check]] = []
     outputs: list[list[Path]] = []
-    with tempfile.TemporaryDirectory(dir=plans[0].host.context.scratch) as folder:
+    with tempfile.TemporaryDirectory(
+        dir=plans[0].host.context.scratch, ignore_cleanup_errors=True
+    ) as folder:
         try:
             for side, planner in enumerate(planners):
                 own = planner.checks(plans[side])

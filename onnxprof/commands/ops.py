@@ -82,7 +82,7 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
         done = sum(m.status is not Status.PENDING for m in everything) / len(everything)
         text = f"Measuring {together[0][0].name}"
         context = replace(context, progress=lambda *_: host.context.progress(text, done))
-    with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
+    with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
         with host.untimed_worker() as worker:
             plans = [
                 plan

@@ -10,13 +10,14 @@ from onnxprof.analysis.statistics import settled
 from onnxprof.cluster.dispatch import connect, sweep_cluster
 from onnxprof.commands.steps.ceilings import measure_with_ceilings
 from onnxprof.commands.steps.run import Run, stem
-from onnxprof.errors import InputError
+from onnxprof.errors import InputError, own_fault
 from onnxprof.measure.context import Context
 from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.turns import schedule_for
+from onnxprof.measure.turns import MIN_ROUNDS, schedule_for
 from onnxprof.model.file import external_files, read_model
 from onnxprof.prepare.planners import planner_for
 from onnxprof.prepare.user_data import input_files
+from onnxprof.report.view import view_of
 from onnxprof.results import resuming
 from onnxprof.results.recording import Recording, Source, new_recording
 from onnxprof.results.settings import Settings
@@ -61,11 +62,29 @@ def sweep_models(recording: Recording, host: Host) -> None:
         if resuming.is_missing(recording, source.name, host.name):
             try:
                 sweep_model(recording, source, host)
+                if len(recording.sources) > 1:
+                    _check_shown(recording, source)
             except InputError as error:
                 refusals.append(error)
                 resuming.fail_model(recording, source.name, host.name, str(error))
+            except Exception as error:
+                if len(recording.sources) == 1 or isinstance(error, OSError):
+                    raise
+                resuming.fail_model(recording, source.name, host.name, own_fault(error))
     if len(refusals) == len(recording.sources) and not any(m.turns for m in recording.measurements):
         raise refusals[0]
+
+
+def _check_shown(recording: Recording, source: Source) -> None:
+    """A model whose kernels cannot be analysed keeps its latency, and spares the other models."""
+    own = [m for m in recording.measurements if m.case.model == source.name]
+    try:
+        _ = view_of(replace(recording, sources=[source], measurements=own)).summary
+    except Exception as error:
+        note = f"No kernel times: {own_fault(error)}."
+        recording.keeper(own)(
+            [replace(m, kernels=[], causes=[], alive=[]).noting(note) for m in own]
+        )
 
 
 def sweep_model(recording: Recording, source: Source, host: Host) -> None:
@@ -111,6 +130,13 @@ def _data_hashes(source: Source, settings: Settings) -> list[str]:
 
 def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recording:
     recording = read_recording(folder)
+    # Files of format version 1 do not mark the cases that an interrupt cut short.
+    least = min(recording.settings.runs or MIN_ROUNDS, MIN_ROUNDS) * recording.interrupted
+    last = recording.next_group() - 1
+    recording.measurements = [
+        replace(m, cut_short=True) if m.group == last and 0 < len(m.turns) < least else m
+        for m in recording.measurements
+    ]
     given = [source.given for source in recording.sources]
     if recording.kind != "profile" or recording.measured_by != "onnxprof" or not all(given):
         raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")

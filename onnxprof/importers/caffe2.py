@@ -18,7 +18,7 @@ from onnxprof.results.recording import (
 MAX_LOG_BYTES = 100_000_000
 _NUMBER = r"(\d*\.?\d+(?:e[-+]?\d+)?)"
 _BATCH = re.compile(r"batch[ _]size\s*[=:]\s*(\d+)", re.IGNORECASE)
-_MAIN_RUN = re.compile(rf"Milliseconds\s+per\s+iter:\s*{_NUMBER}\.?(\s|$)", re.IGNORECASE)
+_MAIN_RUN = re.compile(rf"Milliseconds\s+per\s+iter:\s*{_NUMBER}\.?\s", re.IGNORECASE)
 _OPERATOR = re.compile(rf"Operator\s+#\d+\s+\((.*),\s*(\w+)\)\s+{_NUMBER}\s*ms/iter", re.IGNORECASE)
 
 
@@ -30,7 +30,7 @@ def from_caffe2(path: Path) -> Recording:
     # For each main run: its batch, its time, and its operators.
     runs: list[tuple[int | None, float, list[Kernel]]] = []
     batch = None
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines(keepends=True)
     for number, line in enumerate(lines, 1):
         if found := _BATCH.search(line):
             batch = int(found[1]) or None

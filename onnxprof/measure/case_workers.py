@@ -225,6 +225,7 @@ class CaseWorkers:
     def collect(self, wait_s: float | None = None) -> None:
         """Take the kernel times from the worker. `wait_s` is set after an interrupt."""
         self._check_overload(ended=True)
+        self._record(cut_short=bool(wait_s))
         if not (kernels := self._kernels):
             return
         if timer := self._timer:

@@ -1,6 +1,7 @@
 """Runs one function in a process of its own, which gives its memory and threads back at the end."""
 
 import importlib
+import itertools
 import json
 import os
 import subprocess
@@ -26,17 +27,24 @@ def call_in_child(
     timeout_s: float = float("inf"),
 ) -> None:
     """`function` is `module:name`. Any error of its but `InputError` becomes a `WorkerError`."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryFile() as log,
+    ):
         request = Path(folder) / "request.json"
         request.write_text(json.dumps([function, arguments]))
         # -P: a script named like a library in the user's folder must not be imported.
         command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(request)]
-        environment = child_environment({}) if env is None else env
-        deadline = time.monotonic() + timeout_s
+        # The runtime's tools leave their temporary files behind when they are killed.
+        own = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)
+        environment = {**(child_environment({}) if env is None else env), **own}
         with subprocess.Popen(command, stdout=log, stderr=log, env=environment) as child:
             try:
-                while child.poll() is None and not abandoned():
-                    if time.monotonic() > deadline:
+                # Counting the polls leaves out any time for which this process was suspended.
+                for polls in itertools.count():
+                    if child.poll() is not None or abandoned():
+                        break
+                    if polls * POLL_S > timeout_s:
                         raise WorkerError(f"timed out after {timeout_s:g} s; raise --timeout")
                     time.sleep(POLL_S)
             finally:

@@ -56,8 +56,13 @@ class Clocks:
             raise WorkerError("they cannot time kernels that run side by side")
         self._worker = worker
         worker.ask("feed", **self._plan.feed())
-        if not self._kernels:
-            self._build()
+        try:
+            if not self._kernels:
+                self._build()
+        except (WorkerError, OSError):
+            # On a full disk, the method that takes over needs the room.
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
         self._reload_ms = worker.ask("load_clocked", recipe=self._recipe())
         order = [number for number in worker.ask("clock_order") if number in self._kernel_after]
         if [self._kernel_after[number] for number in order] != self._ending_order:

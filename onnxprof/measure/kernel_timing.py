@@ -58,6 +58,8 @@ class KernelTiming:
             self.running = True
         except WorkerError as error:
             self._restart(error)
+        except OSError as error:
+            self._restart(WorkerError(f"{error.strerror} in the temporary folder; set TMPDIR"))
 
     def _fall_back(self, error: WorkerError) -> None:
         if isinstance(self._method, Clocks):

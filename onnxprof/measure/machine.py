@@ -1,6 +1,7 @@
 """This machine: its processor, and the cores and memory that this process may really use."""
 
 import contextlib
+import importlib
 import math
 import os
 import platform
@@ -20,6 +21,10 @@ _INSTRUCTION_SETS = re.compile(
     r"sse4_2|avx|avx2|fma|f16c|avx_vnni\w*|avx512(f|bw|vl|_vnni|_bf16|_fp16)|amx_\w+"
     r"|asimd|asimddp|asimdhp|i8mm|bf16|sve2?|sme2?"
 )
+
+
+_NUMPY_NAMES = {"sse42": "sse4_2", "fma3": "fma"}
+_NUMPY_NAMES |= {f"avx512{name}": f"avx512_{name}" for name in ("vnni", "bf16", "fp16")}
 
 
 def host_name() -> str:
@@ -61,10 +66,17 @@ def available_bytes() -> int:
     return available
 
 
+def _numpy_flags() -> list[str]:
+    """For systems without /proc, in Linux's spelling."""
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    names = (name.lower() for name, present in features.items() if present)
+    return [_NUMPY_NAMES.get(name, name) for name in names]
+
+
 def describe_machine() -> Machine:
     lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
     cpu = {key.strip(): value.strip() for key, _, value in lines}
-    flags = (cpu.get("flags") or cpu.get("Features", "")).split()
+    flags = (cpu.get("flags") or cpu.get("Features", "")).split() or _numpy_flags()
     return Machine(
         system=f"{platform.system()} {platform.machine()}",
         cpu=cpu.get("model name") or platform.processor() or platform.machine(),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import queue
 import re
@@ -22,6 +23,7 @@ WORKER_SCRIPT = Path(__file__).parent / "worker" / "__main__.py"
 # An idle thread pool spins for about 80 ms. Where a process cannot be paused, wait that out.
 SPIN_S = 0.1
 REASON_CHARS = 400
+SLICE_S = 0.5
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NOISE = re.compile(
@@ -95,6 +97,7 @@ class WorkerProcess:
             stderr=self._log,
             env=child_environment({**interpreter.env, **(env or {})}),
             process_group=0 if os.name == "posix" else None,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         threading.Thread(target=self._read_replies, daemon=True).start()
 
@@ -142,7 +145,7 @@ class WorkerProcess:
                 os.write(self._process.stdin.fileno(), json.dumps(request).encode() + b"\n")
             try:
                 # An interrupt can leave the reply to an earlier request unread.
-                while (reply := self._replies.get(timeout=wait_s)) and reply["id"] < self._requests:
+                while (reply := self._next_reply(wait_s)) and reply["id"] < self._requests:
                     pass
             except queue.Empty:
                 self._kill()
@@ -154,6 +157,13 @@ class WorkerProcess:
         if "error" in reply:
             raise WorkerError(tidy(reply["error"]), fault=fault_in(reply["error"]))
         return reply["result"]
+
+    def _next_reply(self, wait_s: float) -> dict[str, Any] | None:
+        """It waits in short slices, so that a suspension by Ctrl-Z costs one slice at most."""
+        for _ in range(math.ceil(wait_s / SLICE_S)):
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=min(wait_s, SLICE_S))
+        return self._replies.get_nowait()
 
     def output(self) -> list[str]:
         """The lines that the worker and its native libraries printed."""

@@ -79,6 +79,10 @@ class Trace:
     run_start_us: Floats
     event_start_us: Floats
     event_whole_us: Floats
+    # Runs whose kernels had the same shapes have the same number here.
+    run_shapes: Ints
+    # The kernels as they were in particular runs, where those were asked for.
+    in_run: dict[int, list[Traced]]
 
     def average(
         self, turns: Sequence[Sequence[int]], trimmed: bool = True, weights: Sequence[float] = (1,)

@@ -1,7 +1,12 @@
 """Decodes the events of an ONNX Runtime trace, a line at a time."""
 
+import codecs
+import gzip
+import io
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -34,11 +39,32 @@ class Event(msgspec.Struct, gc=False):
     args: _Arguments = msgspec.field(default_factory=_Arguments)
 
 
-def read_events(path: Path) -> Iterator[Event]:
-    decode = msgspec.json.Decoder(Event).decode
+class _Wrapped(msgspec.Struct):
+    """As Chrome and Perfetto save a trace."""
+
+    events: list[Event] = msgspec.field(name="traceEvents")
+
+
+def open_trace(path: Path) -> io.BufferedReader | gzip.GzipFile:
     with path.open("rb") as file:
+        return gzip.open(path) if file.read(2) == b"\x1f\x8b" else path.open("rb")
+
+
+def read_events(path: Path) -> Iterator[Event]:
+    try:
+        yield from _events(path)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
+
+
+def _events(path: Path) -> Iterator[Event]:
+    decode = msgspec.json.Decoder(Event).decode
+    with open_trace(path) as file:
         opening, first = file.readline(64), file.readline(MAX_LINE_BYTES).strip()
-        if not (opening.rstrip().endswith(b"[") and first.rstrip(b",").endswith(b"}")):
+        if not (
+            opening.rstrip().removeprefix(codecs.BOM_UTF8) == b"["
+            and first.rstrip(b",").endswith(b"}")
+        ):
             yield from _reformatted_events(path)
             return
         file.seek(len(opening))
@@ -55,13 +81,16 @@ def read_events(path: Path) -> Iterator[Event]:
 
 
 def _reformatted_events(path: Path) -> list[Event]:
-    if path.stat().st_size > MAX_REFORMATTED_BYTES:
+    with open_trace(path) as file:
+        content = file.read(MAX_REFORMATTED_BYTES + 1)
+    if len(content) > MAX_REFORMATTED_BYTES:
         raise InputError(
             f"{path} is over 200 MB and does not have one event a line. "
             "Give the file as ONNX Runtime wrote it."
         )
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=list[Event])
+        found: Any = msgspec.json.decode(content.decode("utf-8-sig"), type=list[Event] | _Wrapped)
+        return found.events if isinstance(found, _Wrapped) else list(found)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not an ONNX Runtime trace: {error}.") from error
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from array import array
 from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -39,11 +42,18 @@ class _Columns:
     device_us: dict[int, float] = field(default_factory=dict)
     compiled_rows: dict[str, list[int]] = field(default_factory=dict)
     last_node: int = -1
+    shape_hash: array[int] = field(default_factory=lambda: array("q"))
+    # The rows for which `described` gets the event's own shapes.
+    wanted: Container[int] = ()
+    described: dict[int, Traced] = field(default_factory=dict)
 
     def _append(self, event: Event, identity: tuple[str, str | int, str]) -> int:
         if (key := self.key_of.get(identity)) is None:
             key = self.key_of[identity] = len(self.keys)
             self.keys.append(_describe(event))
+        if len(self.key) in self.wanted:
+            self.described[len(self.key)] = _describe(event)
+        self.shape_hash.append(zlib.crc32(event.args.input_type_shape))
         self.key.append(key)
         self.start.append(event.ts)
         self.duration.append(event.dur)
@@ -105,8 +115,17 @@ def _describe(event: Event) -> Traced:
     )
 
 
-def read_trace(path: Path) -> Trace:
-    columns = _Columns()
+def read_trace(path: Path, most_shapes: int = 0) -> Trace:
+    """If its runs have from two to `most_shapes` sets of shapes, the first of each is described."""
+    trace = (rows := _read(path, ())).trace()
+    firsts = np.unique(trace.run_shapes, return_index=True)[1]
+    if not 1 < len(firsts) <= most_shapes:
+        return trace
+    return _read(path, set(np.flatnonzero(np.isin(rows.run, firsts)).tolist())).trace()
+
+
+def _read(path: Path, wanted: Container[int]) -> _Rows:
+    columns = _Columns(wanted=wanted)
     count, cut_off = 0, False
     for count, event in enumerate(read_events(path), 1):  # noqa: B007
         if event.cat == "Node":
@@ -120,13 +139,14 @@ def read_trace(path: Path) -> Trace:
             columns.end_run(event)
         elif event.name == "profile_truncated":
             cut_off = True
-    return _Rows(columns).trace(truncated=cut_off or count >= EVENT_CAP)
+    return _Rows(columns, truncated=cut_off or count >= EVENT_CAP)
 
 
 class _Rows:
     """The events as arrays, with one entry for each row."""
 
-    def __init__(self, columns: _Columns) -> None:
+    def __init__(self, columns: _Columns, truncated: bool) -> None:
+        self.truncated = truncated
         self.columns, self.kernels = columns, list(columns.keys)
         self.kernel: Ints = np.array(columns.key, np.int64)
         self.start, self.duration = np.array(columns.start), np.array(columns.duration)
@@ -136,7 +156,7 @@ class _Rows:
         for index, rows in enumerate(columns.run_rows):
             self.run[np.array(rows, np.int64)] = index
 
-    def trace(self, truncated: bool) -> Trace:
+    def trace(self) -> Trace:
         gap_us = self._gaps_us()
         self._nest()
         self._use_device_times()
@@ -144,11 +164,19 @@ class _Rows:
         kernels, position = self._in_starting_order(complete)
         ends = self.start + self.duration
         busy_us = [ends[r[-1]] - self.start[r[0]] if r else 0 for r in self.columns.run_rows]
+        # How often a body runs is no matter of shapes, so only the outermost kernels count.
+        outer = complete.copy()
+        outer[list(self.columns.parent)] = False
+        hashes = np.array(self.columns.shape_hash, np.float64)[outer]
+        in_run: dict[int, list[Traced]] = defaultdict(lambda: list(kernels))
+        for row, seen in self.columns.described.items():
+            own, at = in_run[int(self.run[row])], position[self.kernel[row]]
+            own[at] = replace(own[at], inputs=seen.inputs, outputs=seen.outputs)
         return Trace(
             kernels=kernels,
             run_us=np.array(self.columns.run_us, np.float64),
             busy_us=np.array(busy_us, np.float64),
-            truncated=truncated,
+            truncated=self.truncated,
             event_kernel=position[self.kernel[complete]],
             event_run=self.run[complete],
             event_self_us=np.maximum(self.self_us[complete], 0),
@@ -157,6 +185,8 @@ class _Rows:
             run_start_us=np.array(self.columns.run_start_us, np.float64),
             event_start_us=self.start[complete],
             event_whole_us=self.duration[complete],
+            run_shapes=np.bincount(self.run[outer], hashes, len(busy_us)).astype(np.int64),
+            in_run=dict(in_run),
         )
 
     def _gaps_us(self) -> Floats:

@@ -15,7 +15,7 @@ STREAM_ELEMENTS = 12_000_000
 def ceiling_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """A convolution can beat a plain matrix product, so there is one of each for each precision."""
     builder, random = Builder(), np.random.default_rng(0)
-    stream = [builder.input(np.ones(STREAM_ELEMENTS, np.float32)) for _ in range(2)]
+    stream = [builder.input(np.broadcast_to(np.float32(1), STREAM_ELEMENTS)) for _ in range(2)]
     outputs: dict[str, Any] = {builder.node("Add", *stream, name=STREAM): np.float32}
     work = {
         "Conv": ((scale, 128, 42, 42), (128, 128, 3, 3)),

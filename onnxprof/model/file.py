@@ -1,19 +1,25 @@
 """Opens an ONNX file without its external weights, or says what the file is instead."""
 
+import contextlib
+import math
 import os
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from onnxprof.errors import InputError
+from onnxprof.text import some
 
 # Protocol buffers cannot hold more. Larger models keep their weights in external data.
 MAX_MODEL_BYTES = 2**31 - 1
 _EXPORT = "Export it with torch.onnx.export, or pass it as --weights with a torchvision name"
+_POINTER, MAX_POINTER_BYTES = b"version https://git-lfs", 1024
 _IMPOSTORS = (
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run git lfs pull"),
+    (0, _POINTER, "a Git LFS pointer, not the model. Run git lfs pull"),
     (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
     (0, b"\x80", f"a pickle, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
     (8, b'{"', f"a safetensors file, which has weights but no graph. {_EXPORT}"),
@@ -42,6 +48,9 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if model.HasField("graph") and model.graph.output:
         return model
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if inside := [name for name in archive.namelist() if name.lower().endswith(".onnx")]:
+            raise InputError(f"{path} is a zip archive that holds {some(inside)}. Unpack it first.")
     for offset, magic, what in _IMPOSTORS:
         if head[offset:].startswith(magic):
             raise InputError(f"{path} is {what}.")
@@ -102,6 +111,8 @@ def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
                 f"{path} keeps its weights in {location}, which is missing. "
                 "Put that external data file in the model's folder."
             )
+        if file.stat().st_size < MAX_POINTER_BYTES and file.read_bytes().startswith(_POINTER):
+            raise InputError(f"{file} is a Git LFS pointer, not the weights. Run git lfs pull.")
         if file.stat().st_size < size:
             raise InputError(
                 f"{file} is truncated: it has {file.stat().st_size:,} bytes and the model needs "
@@ -115,3 +126,34 @@ def relocate(model: onnx.ModelProto, locations: dict[str, str]) -> None:
         for item in tensor.external_data:
             if item.key == "location":
                 item.value = locations[item.value]
+
+
+def load_external(model: onnx.ModelProto, folder: Path) -> None:
+    """onnx's own loader refuses hard links, which caches and `cp -l` make."""
+    for tensor in tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            entry = onnx.external_data_helper.ExternalDataInfo(tensor)
+            with (folder / entry.location).open("rb") as file:
+                file.seek(entry.offset or 0)
+                tensor.raw_data = file.read(entry.length or -1)
+            tensor.ClearField("data_location")
+            del tensor.external_data[:]
+
+
+def densify(model: onnx.ModelProto, path: Path) -> bool:
+    """Write out sparse initializers, as the runtime does when it loads. Says if there were any."""
+    found = [(graph, each) for graph in graphs(model.graph) for each in graph.sparse_initializer]
+    for graph, sparse in found:
+        values, places = (
+            onnx.numpy_helper.to_array(t, str(path.parent)) for t in (sparse.values, sparse.indices)
+        )
+        if math.prod(sparse.dims) * values.itemsize > MAX_MODEL_BYTES:
+            raise InputError(f"{sparse.values.name} in {path} is over 2 GiB when dense. Split it.")
+        dense = np.zeros(sparse.dims, values.dtype)
+        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = (
+            values
+        )
+        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    for graph, _ in found:
+        del graph.sparse_initializer[:]
+    return bool(found)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,20 @@ from typing import Any
 
 import onnx
 
-from onnxprof.model.file import external_files, graphs, read_model, relocate, tensors
+from onnxprof.model.file import (
+    densify,
+    external_files,
+    graphs,
+    load_external,
+    read_model,
+    relocate,
+    tensors,
+)
 from onnxprof.model.functions import inline_functions
-from onnxprof.model.graph import Graph, is_small, read_graph, sort_nodes, tensor_bytes
+from onnxprof.model.graph import Graph, is_small, read_graph, sort_nodes, tensor_bytes, type_name
 from onnxprof.model.names import name_nodes, name_tensors
 
+PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64", "bfloat16": "bf16"}
 INTEGER_OPS = frozenset(
     "QuantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger MatMulInteger "
     "QGemm MatMulIntegerToFloat DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention".split()
@@ -46,8 +56,12 @@ class Model:
         if "MatMulNBits" in ops:
             bits = (n.attributes.get("bits", 4) for n in self.graph.nodes if n.op == "MatMulNBits")
             return f"int{next(bits)}"
-        half = sum(tensor_bytes(t) for t in self.graph.constants.values() if t[0] == "float16")
-        return "fp16" if 2 * half > self.weight_bytes else "fp32"
+        sizes: Counter[str] = Counter()
+        for tensor in self.graph.constants.values():
+            sizes[tensor[0]] += tensor_bytes(tensor) * (tensor[0] in PRECISIONS)
+        # A model without weights goes by its inputs.
+        sizes.update(type_name(v.type.tensor_type.elem_type) for v in self.outline.graph.input)
+        return PRECISIONS[max(PRECISIONS, key=sizes.__getitem__)]
 
     @property
     def loads_as_given(self) -> bool:
@@ -67,23 +81,35 @@ def open_model(
     original = read_model(path)
     proto = inline_functions(original)
     external = external_files(proto, path)
+    sparse = densify(proto, path)
     shown = name_nodes(proto.graph)
     renamed = name_tensors(proto.graph)
     if edit:
         edit(proto)
     run_path, data_folder = path.absolute(), None
     linked = any(file.is_symlink() for file in external.values())
-    if shown or renamed or edit or linked or proto is not original:
+    if shown or renamed or edit or linked or sparse or proto is not original:
         run_path, data_folder = _write_copy(proto, external, scratch)
+    outline = _emptied(proto)
+    sort_nodes(outline.graph)
+    graph = read_graph(outline, shown)
+    return Model(name, path, run_path, data_folder, external, graph, outline)
+
+
+def without_weights(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which large tensors have no values."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return _emptied(copy)
+
+
+def _emptied(proto: onnx.ModelProto) -> onnx.ModelProto:
     for tensor in tensors(proto):
         if not is_small(tensor):
             for values in ("raw_data", "float_data", "double_data", "int32_data", "int64_data"):
                 tensor.ClearField(values)
     # Parsing it again is what frees the weights' memory.
-    outline = onnx.ModelProto.FromString(proto.SerializeToString())
-    sort_nodes(outline.graph)
-    graph = read_graph(outline, shown)
-    return Model(name, path, run_path, data_folder, external, graph, outline)
+    return onnx.ModelProto.FromString(proto.SerializeToString())
 
 
 def _write_copy(
@@ -121,7 +147,7 @@ def whereabouts(model: Model) -> dict[str, Any]:
 
 def read_whole(path: str, data_folder: str, names: dict[str, str]) -> onnx.ModelProto:
     proto = read_model(Path(path))
-    onnx.load_external_data_for_model(proto, data_folder)
+    load_external(proto, Path(data_folder))
     for node in (node for graph in graphs(proto.graph) for node in graph.node):
         node.name = names.get(node.name, node.name)
     return proto

@@ -33,6 +33,7 @@ class Declared:
     # A size, a name, or None for each axis. None altogether if even the rank is not declared.
     dims: list[int | str | None] | None
     sequence: bool = False
+    optional: bool = False
 
 
 def declared_inputs(model: Model) -> list[Declared]:
@@ -46,7 +47,7 @@ def declared_in(proto: onnx.ModelProto, graph: Graph) -> list[Declared]:
 
 def _declared(value: onnx.ValueInfoProto) -> Declared:
     kind = value.type
-    if kind.HasField("optional_type"):
+    if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
     if sequence := kind.HasField("sequence_type"):
         kind = kind.sequence_type.elem_type
@@ -58,7 +59,7 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
             "Python API cannot be fed from numpy. Export the model with plain tensor inputs."
         )
     dims = [_dim(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
-    return Declared(value.name, dtype, dims, sequence)
+    return Declared(value.name, dtype, dims, sequence, optional)
 
 
 def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

@@ -51,7 +51,7 @@ _LOAD_FAULTS = (
 
 @dataclass(frozen=True)
 class Batching:
-    """The model to run at other batch sizes, or the reason that there is none."""
+    """The model to run at other batch sizes, and the reason if none passed the check."""
 
     model: Model | None
     reason: str = ""
@@ -193,7 +193,7 @@ class Fitter:
             return Batching(None, reason)
         arrays = workload.arrays(PARTS * part, distinct=True)
         samples = (list(range(i * part, (i + 1) * part)) for i in range(PARTS))
-        reasons = []
+        reasons, declared = [], None
         try:
             recipe = self.recipe(self._model)
             apart = [
@@ -210,7 +210,14 @@ class Fitter:
             if (reason := why_not_batched(model, together, apart)) is None:
                 return Batching(model)
             reasons.insert(0, reason)
-        return Batching(None, reasons[0])
+            if model is self._model and self._declares_batch(workload):
+                declared = Batching(model, reason)
+        # The length of an output can depend on values, so the file's own word is taken.
+        return declared or Batching(None, reasons[0])
+
+    def _declares_batch(self, workload: Workload) -> bool:
+        """Unless batches were asked for, rows of data may be one sample, as in a point cloud."""
+        return bool(self._planner.batches()) or workload.default_batch == 1
 
     def _forms(self, workload: Workload, batch: int) -> Iterator[Model]:
         model = self._model

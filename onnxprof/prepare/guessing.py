@@ -39,7 +39,7 @@ class InputPlanner:
         self._graph = model.graph
         self._settings = settings
         self._hints = hints_for(model)
-        self._inputs = declared_inputs(model)
+        self._declared = self._inputs = declared_inputs(model)
         names = [each.name for each in self._inputs]
         for flag, given in (("--shape", settings.shape), ("--value", settings.value)):
             for name in given:
@@ -62,7 +62,9 @@ class InputPlanner:
                 raise InputError(f"--dim: {name} is not a free dimension. {choices(name, free)}")
 
     def _take(self, data: dict[str, Any]) -> None:
-        self._data = data
+        self._data, given = data, {*data, *self._settings.shape, *self._settings.value}
+        # An optional input that the user's data leaves out is not made up.
+        self._inputs = [x for x in self._declared if x.name in given or not (data and x.optional)]
         self._shapes = {name: list(shape) for name, shape in self._settings.shape.items()}
         for name, value in data.items():
             self._shapes[name] = list(np.shape(value[0] if isinstance(value, list) else value))

@@ -26,6 +26,7 @@ from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Source
 from onnxprof.sources import zoo
 from onnxprof.sources.resolving import example_inputs
+from onnxprof.text import some
 
 # One pass through the timed samples of every case takes about this share of the budget.
 PASS_SHARE, USUAL_BUDGET_S = 0.03, 25.0
@@ -62,6 +63,8 @@ class CallPlanner(Planner):
             zoo.is_export(source.given, model.source) and not host.settings.shape and not data
         )
         self._has_data = bool(data)
+        ignored = some(name for each in data for name in each.ignored)
+        self._notes = [f"These arrays are no input, and were left out: {ignored}."] * bool(ignored)
         self._fitter = Fitter(model, self.inputs, host, self._worker)
         self._fitted: dict[Point, _Fitted | InputError | WorkerError] = {}
 
@@ -149,7 +152,11 @@ class CallPlanner(Planner):
         if not isinstance(fitted, _Fitted) or not fitted.samples or fitted.samples.files > 1:
             return None
         apart = fitted.workload.default_batch > 1 and not fitted.workload.fixed_batch
-        return 1 if apart and self._batching(fitted).model else None
+        return (
+            1
+            if apart and self._batching(fitted).model and not self._batching(fitted).reason
+            else None
+        )
 
     def _plan(
         self,
@@ -166,7 +173,9 @@ class CallPlanner(Planner):
             return plan.knowing(plan.measurement.failed(unusable or str(fitted)))
         workload = fitted.workload
         plan = plan.knowing(
-            Measurement(case, notes=workload.warnings, inputs=workload.describe(case.batch))
+            Measurement(
+                case, notes=[*workload.warnings, *self._notes], inputs=workload.describe(case.batch)
+            )
         )
         if reason := why_too_large(workload, case.batch):
             return plan.knowing(plan.measurement.skipped(reason))
@@ -214,6 +223,9 @@ class CallPlanner(Planner):
         if self._checked or not others:
             return plan
         model, reason = self._batching(fitted).model, self._batching(fitted).reason
+        if model is self.model and reason and batch != native:
+            note = f"The file declares a free batch, but it could not be confirmed: {reason}."
+            return plan.knowing(measurement.noting(note))
         if model is self.model or (model is None and batch == native):
             return plan
         if model:

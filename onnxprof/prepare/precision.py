@@ -3,6 +3,7 @@
 Calibrating runs the model, so `convert` belongs in a child process.
 """
 
+import contextlib
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +15,7 @@ from onnxprof.measure.worker.arrays import load_arrays
 from onnxprof.model.exterior import exterior, with_exterior
 from onnxprof.model.file import graphs
 from onnxprof.model.graph import Graph, sort_nodes
-from onnxprof.model.model import drop_inputs, read_whole, save_whole
+from onnxprof.model.model import drop_inputs, read_whole, save_whole, without_weights
 
 # With these, 8-bit products are summed in 32 bits. Without, x86 sums pairs in 16 and can saturate.
 WIDE_ACCUMULATORS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")
@@ -65,7 +66,14 @@ def converted(
     if recipe == "fp16":
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
-        model = convert_float_to_float16(model, keep_io_types=True)
+        # Its own shape inference would serialise the model, which fails above 2 GB.
+        weightless = without_weights(model)
+        with contextlib.suppress(onnx.shape_inference.InferenceError):
+            weightless = onnx.shape_inference.infer_shapes(weightless)
+        for scope, other in zip(graphs(model.graph), graphs(weightless.graph), strict=True):
+            del scope.value_info[:]
+            scope.value_info.extend(other.value_info)
+        model = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
         sort_nodes(model.graph)
     else:
         # Given a path, the runtime's tools write and delete files beside it. They get a copy.

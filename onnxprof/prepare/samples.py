@@ -103,11 +103,17 @@ class Samples:
         by_sizes: dict[object, str] = {}
         for name in shapes[0]:
             # Inputs whose shapes always agree, such as ids and their mask, are named once.
-            by_sizes.setdefault(tuple(tuple(each[name]) for each in shapes), name)
+            by_sizes.setdefault(tuple(tuple(each.get(name, ())) for each in shapes), name)
         names = list(by_sizes.values())
-        names = [name for name in names if any(s[name] != shapes[0][name] for s in shapes)] or names
+        names = [
+            name for name in names if any(s.get(name) != shapes[0][name] for s in shapes)
+        ] or names
         return [
-            "; ".join(f"{name} {'×'.join(map(str, each[name])) or 'scalar'}" for name in names)
+            "; ".join(
+                f"{name} {'×'.join(map(str, each[name])) or 'scalar'}"
+                for name in names
+                if name in each
+            )
             for each in shapes
         ]
 

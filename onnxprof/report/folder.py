@@ -6,10 +6,13 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from onnxprof.errors import InputError
 from onnxprof.report.view import all_views
@@ -18,6 +21,7 @@ from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, SIGNATURE, encode, read_recording
 
 REPORTS = Path("reports")
+LOCK = ".onnxprof.lock"
 EXPORT_FILES = ("perfetto.json", "annotated.onnx", "annotated.onnx.data")
 
 
@@ -42,10 +46,10 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 class Folder:
-    """Where one result goes. Nothing is created until the first write.
+    """Where one result goes. It is locked until `release`, and not left behind if it stays empty.
 
-    An earlier result in the same folder is moved to a subfolder then. With `update`, the folder's
-    own result is being continued or redrawn, and its files are replaced in place.
+    An earlier result in the same folder is moved to a subfolder at the first write. With `update`,
+    the folder's own result is being continued or redrawn, and its files are replaced in place.
     """
 
     def __init__(self, path: Path | None, name: str, update: bool = False) -> None:
@@ -54,6 +58,24 @@ class Folder:
         self.path = path or REPORTS / f"{stem}-{datetime.now():%Y%m%d-%H%M%S}"
         self.continued = self._opened = update
         self._check()
+        self._held = ExitStack()
+        # A command releases it. This is for one that ends in an error first.
+        self.release = weakref.finalize(self, self._held.close)
+        if not self._fresh:
+            self._lock()
+
+    def _lock(self) -> None:
+        """Two runs in one folder would each move the other's result aside, or overwrite it."""
+        for folder in reversed([p for p in (self.path, *self.path.parents) if not p.exists()]):
+            folder.mkdir(exist_ok=True)
+            self._held.callback(_quietly, folder.rmdir)
+        try:
+            self._held.enter_context(FileLock(self.path / LOCK, timeout=0))
+        except Timeout:
+            raise InputError(
+                f"Another run is saving to {self.path}. Wait for it, or choose another --out."
+            ) from None
+        self._held.callback(_quietly, (self.path / LOCK).unlink)
 
     def _check(self) -> None:
         try:
@@ -76,9 +98,9 @@ class Folder:
     def _open(self) -> None:
         if self._fresh:
             self.path = _make_new(self.path)
+            self._lock()
         else:
             self._set_aside(self.result_files())
-        self.path.mkdir(parents=True, exist_ok=True)
         self._opened = True
 
     def _set_aside(self, files: list[Path]) -> None:
@@ -103,6 +125,11 @@ class Folder:
             else:
                 partial.write_bytes(content.encode() if isinstance(content, str) else content)
         return self.path / name
+
+
+def _quietly(remove: Callable[[], None]) -> None:
+    with suppress(OSError):
+        remove()
 
 
 def _holds_result(folder: Path) -> bool:
@@ -135,6 +162,7 @@ def folder_for(
     taken = [file.resolve() for file in folder.result_files() if file.suffix in (".onnx", "")]
     for model in (Path(each) for each in models if isinstance(each, str | os.PathLike)):
         if any(map(model.resolve().is_relative_to, taken)):
+            folder.release()
             raise InputError(
                 f"{model} is part of the result in {out}, which a new one would move aside. "
                 "Choose another folder with --out."

@@ -1,5 +1,6 @@
 """What the library returns: a result's tables, charts and files."""
 
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from onnxprof.report.view import kind_module, view_of
 from onnxprof.report.writing import EXPORTS, write_views
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath, pick
+from onnxprof.results.storage import PROFILE_FILE, encode, read_recording
 
 
 class Profile:
@@ -93,6 +95,16 @@ class Profile:
         formats = pick("export", export, EXPORTS)
         return write_views(self._view, folder_with(self._recording, folder, ""), formats)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The temporary files do not outlive this process, so a pickle holds their contents."""
+        files = {
+            each.relative_to(top.parent).parts: each.read_bytes()
+            for top in self._view.files
+            for each in [top, *top.rglob("*")]
+            if each.is_file()
+        }
+        return _unpickled, (encode(self._recording), files)
+
     def __repr__(self) -> str:
         return terminal.plain_text(self._summary)
 
@@ -103,3 +115,11 @@ class Profile:
 def wrap(recording: Recording, scratch: Any = None, files: Iterable[Path] = ()) -> Profile:
     result: Profile = kind_module(recording.kind).RESULT(recording, scratch, files)
     return result
+
+
+def _unpickled(encoded: bytes, files: dict[tuple[str, ...], bytes]) -> Profile:
+    folder = Path((scratch := tempfile.TemporaryDirectory(prefix="onnxprof-")).name)
+    for parts, content in {**files, (PROFILE_FILE,): encoded}.items():
+        (path := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    return wrap(read_recording(folder), scratch, [folder / top for top in {p[0] for p in files}])

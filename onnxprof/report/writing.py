@@ -17,7 +17,14 @@ EXPORTS = ("perfetto", "netron")
 def write_views(
     view: View, folder: Folder, formats: Iterable[str], model: Path | None = None
 ) -> Path:
-    """Everything but `profile.json`. Returns the report's path."""
+    """Everything but `profile.json`, and then release the folder. Returns the report's path."""
+    try:
+        return _write(view, folder, formats, model)
+    finally:
+        folder.release()
+
+
+def _write(view: View, folder: Folder, formats: Iterable[str], model: Path | None) -> Path:
     for name, frame in view.frames.items():
         folder.write(f"{name}.csv", data.csv_text(frame(view.tables)))
     for name, document in view.documents().items():

@@ -284,6 +284,8 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     weight_bytes: int | None = None
     resident: Resident | None = None
     alive: Sequence[Alive] = []
+    # Whether an interrupt ended its rounds.
+    cut_short: bool = False
 
     @property
     def spells(self) -> list[Spell]:

@@ -7,8 +7,10 @@ from onnxprof.results.recording import Measurement, Recording, Status
 
 
 def is_complete(measurement: Measurement) -> bool:
-    return measurement.status is Status.OK and (
-        measurement.has_kernel_times or bool(measurement.generation or measurement.overload)
+    return (
+        measurement.status is Status.OK
+        and not measurement.cut_short
+        and (measurement.has_kernel_times or bool(measurement.generation or measurement.overload))
     )
 
 

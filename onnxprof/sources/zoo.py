@@ -6,6 +6,8 @@ import re
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from onnxprof.errors import InputError
 
 # Raise this when `torch_export.py` would write a different model.
@@ -46,4 +48,5 @@ def cache_path(name: str, weights: str | None) -> Path:
     elif weights and not re.fullmatch(r"(\w+_Weights\.)?\w+", weights):
         raise InputError(f"--weights {weights} does not exist. Check the path.")
     key = hashlib.sha256(repr((EXPORT_RECIPE, versions, weights_key)).encode()).hexdigest()
-    return Path(os.environ.get("ONNXPROF_MODELS", "models")) / f"{name}-{key[:12]}.onnx"
+    usual = "models" if Path("models").is_dir() else user_cache_path("onnxprof") / "models"
+    return Path(os.environ.get("ONNXPROF_MODELS", usual)) / f"{name}-{key[:12]}.onnx"

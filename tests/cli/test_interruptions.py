@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import onnxprof
+from onnxprof.results.resuming import is_missing
 from onnxprof.results.storage import read_recording
 from tests.running import COMMAND, alive, wait_for
 
@@ -26,7 +27,9 @@ def running(mlp_file):
         stderr=subprocess.PIPE,
         text=True,
         # A background job ignores SIGINT, and its children would inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: [
+            signal.signal(s, signal.SIG_DFL) for s in (signal.SIGINT, signal.SIGHUP)
+        ],
     )
     wait_for(rounds_saved, "a saved round")
     workers = process.children()
@@ -37,7 +40,7 @@ def running(mlp_file):
     wait_for(lambda: not any(map(alive, workers)), "the workers to end", 20)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_keeps_what_was_measured(running, how):
     process, workers = running
     process.send_signal(how)
@@ -46,6 +49,7 @@ def test_an_interrupt_keeps_what_was_measured(running, how):
     assert not any(map(alive, workers))
     assert onnxprof.load("out").cases[["latency_ms", "kernels_ms"]].notna().all(axis=None)
     assert "interrupted" in Path("out/report.html").read_text()
+    assert is_missing(read_recording(Path("out")), "mlp")
 
 
 def test_a_killed_run_takes_its_workers_along_and_leaves_its_samples(running):

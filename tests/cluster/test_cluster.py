@@ -165,3 +165,20 @@ def test_an_unreachable_scheduler_gets_one_message(models):
         found = command(models[0], "--cluster", f"tcp://127.0.0.1:{unused.getsockname()[1]}")
     (line,) = found.stderr.splitlines()
     assert (found.returncode, "No Dask scheduler answers" in line) == (2, True)
+
+
+def test_a_scheduler_without_onnxprof_is_named(mlp_file):
+    code = (
+        "import sys; sys.modules['onnxprof'] = None; from distributed.cli.dask_scheduler import *"
+    )
+    flags = (
+        "--host 127.0.0.1 --port 0 --no-dashboard --dashboard-address 127.0.0.1:0 "
+        "--scheduler-file s.json"
+    )
+    with subprocess.Popen([sys.executable, "-c", f"{code}; main()", *flags.split()]) as scheduler:
+        try:
+            text = wait_for(lambda: Path("s.json").exists() and Path("s.json").read_text(), "it")
+            with pytest.raises(ValueError, match="scheduler needs onnxprof installed"):
+                onnxprof.profile(mlp_file, cluster=json.loads(text)["address"], **OPTIONS)
+        finally:
+            scheduler.kill()

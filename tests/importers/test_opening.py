@@ -1,3 +1,5 @@
+import gzip
+import json
 import re
 from pathlib import Path
 
@@ -84,3 +86,41 @@ def test_a_trace_made_elsewhere_is_tied_to_layers_given_the_model(tmp_path):
     assert list(convolutions.str[0]) == ["stem.conv", "block.conv1", "block.conv2"]
     with pytest.raises(InputError, match="Give the model that was traced"):
         onnxprof.load(trace, model=graphs.save(graphs.mlp(), tmp_path / "other.onnx"))
+
+
+def test_a_log_that_ends_inside_a_number_is_refused():
+    with pytest.raises(InputError, match="line 2"):
+        load_text(LOG[: LOG.index("7.5") + 1])
+
+
+def traced(batches):
+    options = ort.SessionOptions()
+    options.enable_profiling = True
+    session = ort.InferenceSession(
+        graphs.mlp().SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    for batch in batches:
+        session.run(None, {"x": np.ones((batch, 64), np.float32)})
+    return Path(session.end_profiling())
+
+
+def test_runs_at_two_batch_sizes_are_two_cases_in_any_packaging():
+    trace = traced([1, 1, 500, 1, 500, 500, 500])
+    result = onnxprof.load(trace)
+    assert list(result.cases["batch"]) == [1, 500]
+    shapes = [m.kernels[-1].outputs[0][1] for m in result._recording.measurements]
+    assert shapes == [[1, 64], [500, 64]]
+    wrapped = json.dumps(
+        {"displayTimeUnit": "ms", "traceEvents": json.loads(trace.read_text())}, indent=1
+    )
+    for content in (
+        gzip.compress(trace.read_bytes()),
+        wrapped.encode(),
+        gzip.compress(wrapped.encode()),
+    ):
+        Path("other").write_bytes(content)
+        assert list(onnxprof.load("other").kernels["time_ms"]) == list(result.kernels["time_ms"])
+    Path("other").write_bytes(content[:-20])
+    with pytest.raises(InputError, match="damaged gzip"):
+        onnxprof.load("other")
+    assert "9 different sets of shapes" in repr(onnxprof.load(traced(range(1, 10))))

@@ -5,7 +5,7 @@ import pytest
 
 from tests import graphs
 from tests.graphs import Net
-from tests.running import quick
+from tests.running import quick, text_of
 
 
 def test_a_fixed_batch_and_its_reshape_are_freed_on_a_copy(tmp_path):
@@ -35,12 +35,13 @@ def test_a_published_model_with_a_fixed_batch():
     ],
     ids=["mixes", "drops", "reverses"],
 )
-def test_a_model_that_mistreats_samples_is_never_reported_as_batched(batch, misbehave):
+def test_a_model_that_mistreats_samples_is_refused_unless_it_declares_a_batch(batch, misbehave):
     net = Net()
     misbehave(net, net.dense(net.input("x", [batch, 8]), 8, 8))
-    cases = quick(net.model(), batch=[1, 4]).cases
-    assert list(cases["status"]) == ["ok", "skipped"]
-    assert "cannot run a batch of 4" in cases["reason"][1]
+    result = quick(net.model(), batch=[1, 4])
+    assert list(result.cases["status"]) == ["ok", "ok" if batch == "batch" else "skipped"]
+    words = "could not be confirmed" if batch == "batch" else "cannot run a batch of 4"
+    assert words in text_of(result)
 
 
 def test_a_model_without_a_batch_axis_runs_once():

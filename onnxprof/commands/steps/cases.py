@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from onnxprof.attribution.joining import KnownShapes, with_kernels
+from onnxprof.errors import own_fault
 from onnxprof.fixes.catalogue import with_causes
 from onnxprof.measure.case_workers import CaseWorkers
 from onnxprof.measure.context import Context
@@ -46,6 +47,11 @@ def keeping(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[
             if case.tracing:
                 context.progress("Finding each kernel's layers", index / len(cases))
                 plan = case.plan.knowing(case.measurement)
-                case.measurement = with_kernels(plan, case.tracing, shapes)
-                case.measurement = with_causes(plan.knowing(case.measurement))
+                try:
+                    found = with_kernels(plan, case.tracing, shapes)
+                    case.measurement = with_causes(plan.knowing(found))
+                except Exception as error:
+                    case.measurement = plan.measurement.noting(
+                        f"No kernel times: {own_fault(error)}."
+                    )
                 keep_all()

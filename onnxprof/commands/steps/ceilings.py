@@ -1,5 +1,6 @@
 """Measures the roofline's ceilings in turns with the cases that are held against them."""
 
+import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,8 +36,16 @@ def measure_with_ceilings(
         ceilings = (best_rates(each, schedule.first_group) for each in found[count:])
         recording.ceilings = [*earlier, *filter(None, ceilings)]
 
-    with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
-        measure_cases([*plans, *_plans(plans, Path(folder))], schedule, context, keep_both)
+    with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
+        try:
+            own = _plans(plans, Path(folder))
+        except OSError as error:
+            own = []
+            shutil.rmtree(folder)
+            recording.note(f"The ceilings were not measured: {error.strerror}. Check TMPDIR.")
+        for each in measure_cases([*plans, *own], schedule, context, keep_both)[count:]:
+            if each.reason:
+                recording.note(f"The ceilings were not measured: {each.reason}.")
 
 
 def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:

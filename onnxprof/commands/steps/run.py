@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ class Run:
         if self.typed or self.out is not None or resume is not None:
             used = [*models, recording.settings.inputs]
             self.folder = folder_for(name, self.out, used, resume)
-        self.scratch = tempfile.TemporaryDirectory(prefix="onnxprof-")
+        self.scratch = tempfile.TemporaryDirectory(prefix="onnxprof-", ignore_cleanup_errors=True)
         scratch = Path(self.scratch.name)
         try:
             # A copy that is saved before the end is all that a killed run leaves behind.
@@ -53,12 +53,16 @@ class Run:
             yield Context(scratch, self.progress, self.notice, lambda: self.save(recording))
             recording.interrupted = False
         except BaseException as error:
-            measured = recording.program or any(m.turns for m in recording.measurements)
+            measured = recording.program or any(
+                m.turns or m.overload for m in recording.measurements
+            )
             if not (measured and isinstance(error, KeyboardInterrupt)):
                 self.scratch.cleanup()
+                if self.folder:
+                    self.folder.release()
                 raise
-        _remove_all_but(scratch, [*self.files, *(Path(each.file) for each in recording.sources)])
         self._write(recording)
+        _remove_all_but(scratch, [*self.files, *(Path(each.file) for each in recording.sources)])
         if self.folder and self.folder.continued:
             self.folder.set_exports_aside()
 
@@ -82,4 +86,6 @@ def _remove_all_but(scratch: Path, needed: list[Path]) -> None:
     """A result can live long after its run, so it keeps only what it may be asked to save."""
     for path in scratch.iterdir():
         if not any(file.is_relative_to(path) for file in needed):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            # Windows refuses to remove a file that something still has open.
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

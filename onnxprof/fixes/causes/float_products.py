@@ -19,6 +19,7 @@ from onnxprof.prepare.wiring import caches_of
 # Each weight and each activation shares a scale with this many neighbours, by the weights' bits.
 BLOCKS = {8: 128, 4: 32}
 # A decoder's activations have outliers, and its next token turns on small differences.
+# Once they are smoothed, its blocks can be twice this size.
 FINE_BLOCK = 32
 # Smaller products gain nothing.
 LEAST_WEIGHTS = 1024
@@ -136,6 +137,7 @@ def per_token(editor: Editor, node: Node) -> str:
 def in_blocks(bits: int, editor: Editor, node: Node, fine: bool = False) -> str:
     x, size, zero = node.inputs[0], FINE_BLOCK if fine else BLOCKS[bits], 2 ** (bits - 1)
     factors = _smoothing(editor).get(x) if fine else None
+    size *= 1 if factors is None else 2
 
     def quantised(weight: Any) -> list[Any]:
         weight = weight if factors is None else weight * factors[:, None]

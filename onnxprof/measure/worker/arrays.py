@@ -1,6 +1,7 @@
 """A model's inputs and outputs as `.npz` files, the form in which they cross between processes.
 
-A tensor is stored under `tensor NAME`, and item I of a sequence under `I NAME`.
+A tensor is stored under `tensor NAME`, and item I of a sequence under `I NAME`. A long vector that
+repeats one number is stored as that number, under `LENGTHx NAME`.
 """
 
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ def save_arrays(path: Path, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if isinstance(value := storable(value), list):
             flat |= {f"{index} {name}": item for index, item in enumerate(value)}
+        elif value is not None and value.strides == (0,) and len(value) > 1:
+            flat[f"{len(value)}x {name}"] = value[:1]
         elif value is not None:
             flat[f"tensor {name}"] = value
     np.savez(path, **flat)
@@ -29,6 +32,8 @@ def load_arrays(path: Path) -> dict[str, Any]:
             array = array.astype(object) if array.dtype.kind == "U" else array
             if position == "tensor":
                 values[name] = array
+            elif position.endswith("x"):
+                values[name] = array.repeat(int(position[:-1]))
             else:
                 values.setdefault(name, []).append(array)
     return values

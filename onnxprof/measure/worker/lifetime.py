@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
+SYNCHRONIZE, FOR_EVER = 0x100000, 0xFFFFFFFF
 
 
 def die_with_parent(parent: int) -> None:
@@ -21,8 +22,19 @@ def die_with_parent(parent: int) -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
         if not Path(f"/proc/{parent}").exists():
             os._exit(1)
+    elif sys.platform == "win32":
+        threading.Thread(target=_wait_on_windows, args=(parent,), daemon=True).start()
     else:
         threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
+
+
+def _wait_on_windows(parent: int) -> None:
+    """There a process keeps its parent's id after that has died."""
+    kernel = ctypes.CDLL("kernel32")
+    kernel.OpenProcess.restype = ctypes.c_void_p
+    if handle := kernel.OpenProcess(SYNCHRONIZE, False, parent):
+        kernel.WaitForSingleObject(ctypes.c_void_p(handle), ctypes.c_uint32(FOR_EVER))
+    os._exit(1)
 
 
 def _watch(parent: int) -> None:

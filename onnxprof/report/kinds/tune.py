@@ -61,7 +61,9 @@ class TuningView(View):
         if search.best is not None:
             summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
             summary.headlines += _too_inexact(tables)
-            summary.headlines += [BACK_TO_BACK] * (search.goal == "throughput")
+            summary.headlines += [BACK_TO_BACK] * (
+                search.goal == "throughput" and not tables.recording.settings.generate
+            )
             summary.code = snippet(tables)
         elif search.too_busy:
             summary.headlines = [
@@ -216,7 +218,9 @@ def _gain(tables: Tables) -> str:
         default = tables.measurements[search.default]
         tail = f"a p99 of {number(p99(default))} ms" if p99(default) else "too few calls for a p99"
         how = "is overloaded" if default.overload else f"has {tail}"
-        return f"A new process held that rate again. With one caller, the default {how} at it."
+        return (
+            f"A new process held that rate again. At that rate, the default with one caller {how}."
+        )
     compared = per_sample_ratio if search.goal == "throughput" else ratio
     cost = compared(tables.measurements[search.default], tables.measurements[search.best])
     if cost is None:
