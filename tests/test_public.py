@@ -21,7 +21,7 @@ REPLAYING = " ".join(
     set(MEASURING.split())
     - {"dim", "shape", "value", "inputs", "weights", "generate", "workers", "rate"}
 )
-OUTPUT = "out format export open"
+OUTPUT = "out format export open verbose"
 
 
 def public(thing):
@@ -51,7 +51,7 @@ def test_the_functions_and_their_arguments():
     [
         ("profile", "", ""),
         ("compare", "comparison changes", "changes"),
-        ("tune", "best fixes", "frontier"),
+        ("tune", "best fixes", "fixes frontier"),
         ("ops", "ops", "rates threads"),
         ("run", "sessions", "sessions"),
     ],
@@ -61,7 +61,11 @@ def test_each_result_and_its_charts(kind, attributes, plots):
     assert isinstance(result, onnxprof.Profile)
     assert public(result) == {*RESULT.split(), *attributes.split()}
     assert public(result.plot) == {*PLOTS.split(), *plots.split()}
-    empty = {x for x in ("samples", "steps") if getattr(result, x).empty} | {"load", "memory"}
+    empty = {x for x in ("samples", "steps") if getattr(result, x).empty} | {
+        "load",
+        "memory",
+        "fixes",
+    }
     for name in public(result.plot) - empty:
         figure = getattr(result.plot, name)()
         assert isinstance(figure, Figure)

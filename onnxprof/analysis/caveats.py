@@ -10,6 +10,7 @@ from onnxprof.analysis.tables import Tables, remainder_parts, title, uncounted
 from onnxprof.analysis.wording import number, percent
 from onnxprof.measure.providers import is_cpu
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
+from onnxprof.results.recording import Status
 from onnxprof.text import counted, some
 
 # Kernel times that miss the latency by more than this are said to.
@@ -23,9 +24,8 @@ Check = Callable[[Tables, int], Iterator[str]]
 def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> list[str]:
     """The recording's notes, then the `general` ones, then those on single cases, each once."""
     cases_of: dict[str, list[int]] = defaultdict(list)
-    for index, measurement in enumerate(tables.measurements):
-        found = (text for check in checks for text in check(tables, index))
-        for text in dict.fromkeys([*measurement.notes, *found]):
+    for index in range(len(tables.measurements)):
+        for text in case_caveats(tables, index, checks):
             cases_of[text].append(index)
     interrupted = ["The run was interrupted. This is what had been measured."]
     notes = [*tables.recording.notes, *interrupted * tables.recording.interrupted, *general]
@@ -34,6 +34,22 @@ def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> 
         where = some((tables.labels[index] for index in indices), 2, "; ")
         notes.append(text if everywhere else f"{where}: {text}")
     return notes
+
+
+def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[str]:
+    """A skipped case has none. They would tell how it ran, beside the reason why it did not."""
+    if (measurement := tables.measurements[index]).shown_status()[0] == Status.SKIPPED:
+        return []
+    found = (text for check in checks for text in check(tables, index))
+    return list(dict.fromkeys([*measurement.notes, *found]))
+
+
+def is_mismatched(tables: Tables, index: int) -> bool:
+    """Whether a case's kernels are too far from its latency to be trusted."""
+    measurement, latency = tables.measurements[index], tables.trusted[index]
+    *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
+    measured_here = measurement.probes or measurement.clockings
+    return bool(measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value)
 
 
 def busy_warning(tables: Tables) -> list[str]:
@@ -130,7 +146,7 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
         yield f"{lead}{percent(converting)} goes on type conversions."
     measured_here, latency = measurement.probes or measurement.clockings, tables.trusted[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
-    if measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value:
+    if latency and is_mismatched(tables, index):
         yield (
             f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against a "
             f"latency of {number(latency.value)} ms. Trust the latency; read kernel times as a "

@@ -10,7 +10,7 @@ from onnxprof.analysis.memory import peak_text
 from onnxprof.analysis.samples import contrast
 from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, remainder_parts, title
-from onnxprof.analysis.wording import error_text, factor, number, percent
+from onnxprof.analysis.wording import by_rounds, error_text, factor, number, percent
 from onnxprof.measure.providers import CPU, provider_named
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES
 from onnxprof.results.case import SETTING_AXES, Case
@@ -297,6 +297,7 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
             f"With {after} it is {change} as with {before}: {number(latency_ms[other])} ms against "
             f"{number(latency_ms[first])}."
         )
+        text = f"{text} {by_rounds(cost.value, latency_ms[first], latency_ms[other])}".strip()
         if error := tables.measurements[other].output_error:
             samples = tables.measurements[other].error_samples
             text += f" Its output error is {error_text(error, samples)}."

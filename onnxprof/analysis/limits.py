@@ -3,7 +3,7 @@
 import math
 
 from onnxprof.analysis.statistics import all_calls, latency, p95, p99, trusted, undisturbed
-from onnxprof.analysis.wording import number
+from onnxprof.analysis.wording import number, percent
 from onnxprof.measure.providers import CPU, is_cpu
 from onnxprof.results.recording import Measurement, Search, Status
 
@@ -14,6 +14,8 @@ DRIFT = 1.05
 LOSER_FACTOR = 1.3
 # Within this factor of the best, the simpler setting wins.
 TIE = 1.03
+# A limit of 0, or a figure that is unknown, gives a multiple that is not worth printing.
+FAR_OVER = 1e6
 
 
 def cost_ms(measurement: Measurement, search: Search) -> float:
@@ -54,6 +56,19 @@ def excesses(measurement: Measurement, search: Search) -> dict[str, float]:
     if search.max_memory_mb:
         found["--max-memory"] = (measurement.peak_rss_mb or math.inf) / search.max_memory_mb
     return found
+
+
+def over_limits(measurement: Measurement, search: Search) -> str:
+    """Which limits it breaks, and by how much. Empty if it meets them all."""
+    return " and ".join(
+        f"over {flag} by {percent(factor - 1)}"
+        if factor < FAR_OVER
+        else f"far over {flag}"
+        if flag
+        else "not usable"
+        for flag, factor in excesses(measurement, search).items()
+        if factor > 1
+    )
 
 
 def _least_ms(measurements: list[Measurement], search: Search) -> float | None:

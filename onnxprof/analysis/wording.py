@@ -7,6 +7,8 @@ import pandas as pd
 
 from onnxprof.analysis.statistics import Estimate
 
+SAME_RATIO = 0.01
+
 
 def number(value: Any, digits: int = 3) -> str:
     """To a few significant digits, without an exponent. An unknown value is empty."""
@@ -14,7 +16,7 @@ def number(value: Any, digits: int = 3) -> str:
         return ""
     if not value or not math.isfinite(value):
         return f"{value:.0f}"
-    decimals = digits - 1 - math.floor(math.log10(abs(value)))
+    decimals = digits - 1 - math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
     return f"{value:,.{min(max(decimals, 0), 4)}f}"
 
 
@@ -45,3 +47,10 @@ def interval(estimate: Estimate | None) -> str:
 def factor(estimate: Estimate) -> str:
     ends = interval(estimate)
     return f"{number(estimate.value)}×" + (f" ({ends})" if ends else "")
+
+
+def by_rounds(ratio: float | None, a_ms: float | None, b_ms: float | None) -> str:
+    """A sentence for a ratio of B over A that is not that of their two latencies. Else empty."""
+    if not (ratio and a_ms and b_ms and abs(ratio * a_ms / b_ms - 1) > SAME_RATIO):
+        return ""
+    return "The ratio is taken round by round, so it differs from that of the two median times."

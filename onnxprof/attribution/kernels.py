@@ -1,5 +1,6 @@
 """Joins a trace, the runtime's optimised graph and the user's graph into kernel records."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -114,6 +115,7 @@ def kernel_records(
             placed = attributed.placed[index]
             record = _with_work(_with_layers(record, placed), placed.placement, shapes)
             record = _with_traffic(record, placed, attributed, shapes)
+            record = replace(record, weights=_weights(placed.placement.layers, attributed.source))
         kept[index] = record
     return list(kept.values())
 
@@ -136,6 +138,17 @@ def _with_layers(record: Kernel, placed: Placed) -> Kernel:
         layer_types=[layer.op for layer in ordered],
         module=_common_module([layer.module for layer in heavy or [main]]),
     )
+
+
+def _weights(layers: list[Node], graph: Graph) -> list[Tensor]:
+    """As the user's file has them. Single numbers, axes and shapes are no weights."""
+    made = {name for layer in layers for name in layer.outputs}
+    read = (name for layer in layers for name in layer.inputs if name not in made)
+    names = dict.fromkeys(
+        graph.origin(name, "Transpose", "Cast", "DequantizeLinear") for name in read
+    )
+    tensors = (graph.constants[name] for name in names if name in graph.constants)
+    return [(kind, shape) for kind, shape in tensors if kind != "int64" and math.prod(shape) > 1]
 
 
 def _common_module(modules: list[str]) -> str:

@@ -14,6 +14,7 @@ from onnxprof.cli.options import Output
 from onnxprof.commands.steps.run import Run
 from onnxprof.report import caffe2, data, markdown, terminal
 from onnxprof.report.folder import Folder
+from onnxprof.report.glance import at_a_glance
 from onnxprof.report.view import View, view_of
 from onnxprof.report.writing import EXPORTS, write_views
 from onnxprof.results.recording import Recording, Status
@@ -51,6 +52,7 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
     tables, summary = view.tables, view.summary
     if form == "table":
         width = min(shutil.get_terminal_size((terminal.WIDTH, 0)).columns, terminal.WIDTH)
+        summary = summary if output.verbose else at_a_glance(summary)
         if sys.stdout.isatty():
             Console(width=width, highlight=False).print(terminal.draw(summary, width))
             if summary.code:

@@ -97,6 +97,7 @@ class Output:
     ] = None
     format: Annotated[str, one(OUTPUT, "table (default), caffe2, json, markdown.")] = "table"
     export: Annotated[Names, many(OUTPUT, "Also write files for perfetto or netron.")] = None
+    verbose: Annotated[bool, one(OUTPUT, "Print every table, finding and note.")] = False
     open: Annotated[bool, one(OUTPUT, "Open the report in a browser.")] = False
 
 

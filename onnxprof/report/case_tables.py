@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from onnxprof.analysis.statistics import is_busy
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import error_text, interval, number, percent
 from onnxprof.report.summary import Table
+from onnxprof.text import some
 
 MOST_INPUTS = 8
 # A generation's first and last steps are each given as the median of this many.
@@ -25,8 +27,46 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
         "error": map(error_text, rows["output_error"], rows["error_samples"]),
         "cosine": (number(each, 5) for each in rows["cosine"]),
         "top-1": map(percent, rows["top1_agreement"]),
-        "<status": rows["status"].replace("ok", ""),
+        "<status": (_status(tables, index) for index in indices),
     }
+
+
+def _status(tables: Tables, index: int) -> str:
+    status, _ = tables.measurements[index].shown_status()
+    return status if status != "ok" else "busy machine" * is_busy(tables.measurements[index])
+
+
+def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterable[str]) -> Table:
+    legend = (
+        "ms is the median call, and its interval covers this run's noise. 95 calls in 100 are "
+        "within p95. Peak is the memory of the whole process."
+    )
+    columns = latency_columns(tables, indices) | more
+    return Table.of(title, columns, legend=f"{legend} {error_legend(tables)}".strip())
+
+
+def error_legend(tables: Tables) -> str:
+    if tables.cases["output_error"].isna().all():
+        return ""
+    if tables.recording.settings.generate:
+        return (
+            "The error is the share of the next token's probability that moved, or the share of "
+            "likeliest tokens that changed (100% less top-1), whichever is larger."
+        )
+    return (
+        "The error is the length of the outputs' difference over the original's length, or for "
+        "labels the share that differ. Top-1 is how often the best class is the same."
+    )
+
+
+def input_line(tables: Tables, index: int) -> str:
+    inputs = tables.measurements[index].inputs
+    shapes = some((f"{x.name} {'×'.join(map(str, x.shape or ())) or 'scalar'}" for x in inputs), 3)
+    flags = next((each.flags for each in inputs if each.flags.startswith("--dim")), "--inputs")
+    own = any(each.values == "your data" for each in inputs)
+    return f"Inputs: {shapes}, " + (
+        "from your data." if own else f"made up. Change them with {flags}."
+    )
 
 
 def generation_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
@@ -48,13 +88,10 @@ def generation_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
 
 def input_table(tables: Tables, index: int) -> Table:
     inputs, rows = tables.measurements[index].inputs, []
-    for each in inputs[:MOST_INPUTS]:
+    for each in inputs:
         shape = "×".join(map(str, each.shape or ())) or "scalar"
         rows.append([each.name, each.dtype, shape, each.values, each.flags])
     where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
-    more = len(inputs) - MOST_INPUTS
-    note = f"And {more} more, listed in profile.json." if more > 0 else ""
-    if tables.measurements[index].shapes_vary:
-        note = f"These are the first sample's shapes. {note}".strip()
+    note = "These are the first sample's shapes." * tables.measurements[index].shapes_vary
     headings = ["<input", "<type", "<shape", "<values", "<change with"]
-    return Table(f"Inputs{where}", headings, rows, note, per_case=True)
+    return Table(f"Inputs{where}", headings, rows, note, per_case=True, most=MOST_INPUTS)

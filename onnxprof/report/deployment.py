@@ -33,7 +33,7 @@ def load_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
         "CPU": (number(each, 2) for each in rows["cpu_cores"]),
         "<status": rows["status"].replace("ok", ""),
     }
-    return [Table.of("Under load", columns, LOAD_NOTE)] if indices else []
+    return [Table.of("Under load", columns, legend=LOAD_NOTE)] if indices else []
 
 
 def memory_tables(tables: Tables, index: int) -> list[Table]:
@@ -86,3 +86,13 @@ def largest(tables: Tables) -> list[int]:
     rows = tables.cases.dropna(subset="runtime_mb")
     known = rows.dropna(subset="activations_mb")
     return list((known if len(known) else rows)["peak_rss_mb"].nlargest(1).index)
+
+
+def memory_line(tables: Tables, index: int) -> str:
+    row = tables.cases.iloc[index]
+    sizes = {"runtime": "runtime_mb", "weights": "weights_mb", "activations": "activations_mb"}
+    parts = {name: row[column] for name, column in sizes.items() if pd.notna(row[column])}
+    parts["the rest"] = row["peak_rss_mb"] - sum(parts.values())
+    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
+    listed = ", ".join(f"{name} {size:,.0f}" for name, size in parts.items())
+    return f"Memory{where}: {row['peak_rss_mb']:,.0f} MB at the peak: {listed}."

@@ -13,13 +13,14 @@ def _escaped(text: str) -> str:
 
 
 def _table(table: Table) -> str:
-    columns = table.columns()
+    columns, table = table.columns(), table.shortened()
     rows = [
         [_escaped(name) for name, _ in columns],
         [":--" if text else "--:" for _, text in columns],
     ]
     rows += [list(map(_escaped, row)) for row in table.rows]
-    return f"**{_escaped(table.title)}**\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"**{_escaped(table.title)}**\n\n{grid}\n\n{_escaped(table.note)}".strip()
 
 
 def markdown(summary: Summary) -> str:

@@ -10,16 +10,18 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from onnxprof.analysis.caveats import case_caveats
 from onnxprof.analysis.tables import Tables
 from onnxprof.report import page_tables
-from onnxprof.report.case_tables import input_table
 from onnxprof.report.charts import case, deployment, samples
-from onnxprof.report.charts.canvas import Chart, inline_svg
-from onnxprof.report.deployment import memory_tables
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.charts.svg import inline_svg
+from onnxprof.report.icicle import icicle
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import View
 
 ASSETS = Path(__file__).parent / "assets"
+SCRIPTS = ("state", "tables", "kernels", "marks", "report")
 # Past this many cases, drawing each one's charts takes longer than anyone will wait.
 MOST_CHARTED_CASES = 32
 
@@ -43,9 +45,10 @@ def notebook_html(summary: Summary) -> str:
 def report_html(view: View) -> str:
     serial = itertools.count()
 
-    def figures(charts: list[Chart]) -> list[tuple[str, Markup]]:
+    def figures(charts: list[Chart]) -> list[tuple[str, Markup, str]]:
         return [
-            (chart.get_suptitle(), Markup(inline_svg(chart, str(next(serial))))) for chart in charts
+            (chart.get_suptitle(), Markup(inline_svg(chart, str(next(serial)))), chart.caption)
+            for chart in charts
         ]
 
     tables, first = view.tables, view.first_case()
@@ -61,9 +64,9 @@ def report_html(view: View) -> str:
             figures=figures(_case_charts(tables, index) if index in charted else []),
             uncharted=index in tables.measured and index not in charted,
             shares=page_tables.share_lists(tables, index),
-            modules=page_tables.module_tree(tables, index),
-            memory=[*memory_tables(tables, index), page_tables.memory(tables, index)],
-            inputs=input_table(tables, index) if measurement.inputs else None,
+            icicle=icicle(tables, index),
+            tables=page_tables.case_tables(tables, index),
+            notes=case_caveats(tables, index, view.checks),
             folded=page_tables.folded(measurement),
         )
         cases.append({"html": html, "kernels": page_tables.kernel_columns(tables, index)})
@@ -84,7 +87,9 @@ def report_html(view: View) -> str:
             environment=page_tables.environment(tables),
             data=base64.b64encode(packed).decode(),
             style=Markup((ASSETS / "report.css").read_text(encoding="utf-8")),
-            script=Markup((ASSETS / "report.js").read_text(encoding="utf-8")),
+            script=Markup(
+                "".join((ASSETS / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
+            ),
         )
     )
 

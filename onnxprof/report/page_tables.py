@@ -1,6 +1,5 @@
 """The data behind the report's sections on one case, and on the environment."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,11 @@ import pandas as pd
 from onnxprof.analysis.roofline import highest
 from onnxprof.analysis.tables import Tables, remainder_parts, title
 from onnxprof.analysis.wording import error_text, interval, number, percent
+from onnxprof.report.case_tables import input_table
 from onnxprof.report.charts.canvas import OTHER, type_styles
+from onnxprof.report.deployment import memory_tables
+from onnxprof.report.kinds.profile import slowest_kernels
+from onnxprof.report.sample_tables import every_sample
 from onnxprof.report.summary import Table
 from onnxprof.results.columns import KERNELS, REAL
 from onnxprof.results.recording import Measurement
@@ -17,9 +20,6 @@ from onnxprof.results.settings import KEYED, flag_of
 from onnxprof.text import counted
 
 MOST_BARS = 12
-MOST_CHILDREN = 25
-# A module under this share of the time is not opened up any further.
-OPENED_SHARE = 0.002
 MOST_FOLDED = 40
 _TIMING = {
     "host": "the CPU's own work",
@@ -73,7 +73,13 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
         ("Multiply-adds", macs, costed and f"FLOPs known for {costed} of the time"),
         ("Load", unit("load_ms", "{} ms"), unit("first_run_ms", "first run {} ms")),
         ("Peak memory", unit("peak_rss_mb", "{} MB"), unit("peak_device_mb", "device {} MB")),
-        ("Output error", error_text(row["output_error"], row["error_samples"]), "relative L2"),
+        (
+            "Output error",
+            error_text(row["output_error"], row["error_samples"]),
+            "of the next token" if measurement.generation else "relative to the original",
+        ),
+        ("First token", unit("first_token_ms", "{} ms"), unit("tokens_per_s", "then {} tokens/s")),
+        ("99th percentile", unit("p99_ms", "{} ms"), unit("served_per_s", "at {} calls/s")),
     ]
     return [fact for fact in found if fact[1]]
 
@@ -90,41 +96,44 @@ def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
         rows = tables.rows(table, index)
         looks = styles if key == "op_type" else {}
         bars = []
-        for row in rows[:MOST_BARS].to_dict("records"):
+        for row in rows.to_dict("records"):
             colour = looks.get(row[key], looks[OTHER])["color"] if looks else ""
             bars.append(_bar(f"{row[key]} ×{row['count']}", row["time_ms"], row["share"], colour))
         if len(rest := rows[MOST_BARS:]):
             time_ms, share = rest["time_ms"].sum(), rest["share"].sum()
-            bars.append(_bar(f"{len(rest)} more", time_ms, share, styles[OTHER]["color"]))
+            more = _bar(f"{len(rest)} more", time_ms, share, styles[OTHER]["color"])
+            more.children, bars = bars[MOST_BARS:], [*bars[:MOST_BARS], more]
         if key == "op_type":
             bars += [_bar(name, ms, None) for name, ms in remainder_parts(tables, index).items()]
         lists.append((heading, bars))
     return lists
 
 
-def module_tree(tables: Tables, index: int) -> list[Bar]:
-    if index not in tables.timed or tables.kernels_of[index]["module"].isna().all():
-        return []
-    children: dict[str | None, list[dict[Any, Any]]] = defaultdict(list)
-    for row in tables.rows(tables.modules, index).to_dict("records"):
-        children[row["module"].rpartition(".")[0] if row["depth"] > 1 else None].append(row)
-
-    def bars(parent: str | None) -> list[Bar]:
-        found = []
-        for row in children[parent][:MOST_CHILDREN]:
-            name, path = row["module"].rpartition(".")[2], row["module"]
-            # A module with a single child has nothing to choose between.
-            while len(children[path]) == 1 and children[path][0]["time_ms"] >= row["time_ms"]:
-                path = children[path][0]["module"]
-                name += "." + path.rpartition(".")[2]
-            found.append(bar := _bar(name, row["time_ms"], row["share"]))
-            bar.children = bars(path) if row["share"] >= OPENED_SHARE else []
-        if rest := children[parent][MOST_CHILDREN:]:
-            time_ms, share = (sum(row[column] for row in rest) for column in ("time_ms", "share"))
-            found.append(_bar(f"{len(rest)} more", time_ms, share))
-        return found
-
-    return bars(None)
+def case_tables(tables: Tables, index: int) -> list[Table]:
+    measurement, timed = tables.measurements[index], index in tables.timed
+    steps, tensors = (tables.rows(each, index) for each in (tables.steps, tables.tensors))
+    generated = {
+        "<step": (f"token {step}" for step in steps["step"]),
+        "ms": map(number, steps["latency_ms"]),
+        "context": map(str, steps["context"]),
+        "id": map(str, steps["token"]),
+    }
+    alive = {
+        "<tensor": tensors["tensor"],
+        "MB": (number(size / 1e6) for size in tensors["bytes"]),
+        "<made by": tensors["layer"],
+        "<last read by": tensors["read_by"],
+    }
+    found = [
+        slowest_kernels(tables, index, MOST_BARS) if timed else None,
+        every_sample(tables, index),
+        Table.of("Generated tokens", generated),
+        *memory_tables(tables, index),
+        Table.of("Alive at the peak", alive),
+        memory(tables, index),
+        input_table(tables, index) if measurement.inputs else None,
+    ]
+    return [each for each in found if each and each.rows]
 
 
 def memory(tables: Tables, index: int) -> Table | None:
@@ -138,7 +147,9 @@ def memory(tables: Tables, index: int) -> Table | None:
         for kernel in kernels.itertuples()
     ]
     headings = ["<layer", "read", "written", "parameters"]
-    return Table("Most memory traffic, in MB", headings, rows) if rows else None
+    return (
+        Table("The kernels with the most memory traffic, in MB", headings, rows) if rows else None
+    )
 
 
 def folded(measurement: Measurement) -> str:
@@ -154,10 +165,11 @@ def kernel_columns(tables: Tables, index: int) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for name, kind in KERNELS.items():
         if kind == REAL:
-            columns[name] = [None if v != v else float(f"{v:.4g}") for v in frame[name].tolist()]
+            columns[name] = [None if v != v else float(f"{v:.7g}") for v in frame[name].tolist()]
         elif name not in _NOT_IN_PAGE:
             columns[name] = frame[name].astype(object).where(frame[name].notna(), None).tolist()
     return columns | {
+        "weights": [k.weights for k in kernels],
         "inputs": [k.inputs for k in kernels],
         "outputs": [k.outputs for k in kernels],
     }

@@ -13,6 +13,17 @@ MOST_LAYERS = 5
 WORTH_LISTING = 0.02
 
 
+def every_sample(tables: Tables, index: int) -> Table:
+    rows = timed_samples(tables, index).sort_values("latency_ms", ascending=False)
+    columns = {
+        "<sample": rows["sample"],
+        "ms": map(number, rows["latency_ms"]),
+        "of calls": map(percent, rows["share"]),
+        "<shapes": rows["shapes"],
+    }
+    return Table.of("Samples", columns)
+
+
 def sample_tables(tables: Tables, index: int) -> list[Table]:
     if (rows := timed_samples(tables, index)).empty:
         return []

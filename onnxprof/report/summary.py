@@ -1,8 +1,8 @@
 """What a result says, as plain text and tables. The terminal, Markdown and HTML all draw it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from onnxprof.analysis.findings import Finding
 from onnxprof.analysis.tables import Tables
@@ -20,15 +20,29 @@ class Table:
     note: str = ""
     # The report leaves it out, since it shows the same for whichever case is selected.
     per_case: bool = False
+    # What its terms mean. Unlike the note, the short form for the terminal leaves this out.
+    legend: str = ""
+    # The report shows every row, and the other formats this many.
+    most: int | None = None
+
+    def shortened(self) -> Self:
+        if self.most is None or (more := len(self.rows) - self.most) <= 0:
+            return self
+        note = f"The report has {counted(more, 'more row')}. {self.note}".strip()
+        return replace(self, rows=self.rows[: self.most], note=note, most=None)
 
     def columns(self) -> list[tuple[str, bool]]:
         return [(heading.removeprefix("<"), heading.startswith("<")) for heading in self.headings]
 
     @classmethod
-    def of(cls, title: str, columns: Mapping[str, Iterable[str]], note: str = "") -> Self:
+    def of(
+        cls, title: str, columns: Mapping[str, Iterable[str]], note: str = "", **more: Any
+    ) -> Self:
         """From the cells under each heading. A column with only empty cells is left out."""
         used = {name: cells for name, each in columns.items() if any(cells := list(each))}
-        return cls(title, list(used), list(map(list, zip(*used.values(), strict=True))), note)
+        return cls(
+            title, list(used), list(map(list, zip(*used.values(), strict=True))), note, **more
+        )
 
 
 @dataclass
@@ -42,9 +56,14 @@ class Summary:
     # The answer, and then the tables that back it up.
     overview: list[Table] = field(default_factory=list)
     details: list[Table] = field(default_factory=list)
+    # What stands for the details in the short form: a few small tables, and single lines.
+    glance: list[Table] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     code: str = ""
+    # Only the short form has one.
+    footer: list[str] = field(default_factory=list)
 
     def finding_texts(self) -> list[str]:
         return [

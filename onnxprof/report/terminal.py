@@ -85,13 +85,10 @@ def _grid(table: Table, positions: list[int], width: int) -> Grid:
 
 
 def draw_table(table: Table, width: int) -> list[RenderableType]:
+    table = table.shortened()
     grids = [_grid(table, part, width) for part in _parts(table, width)]
-    return [
-        "",
-        _text(table.title, "bold"),
-        *grids,
-        *[_text(f" {table.note}", "dim")] * bool(table.note),
-    ]
+    under = [_text(f" {text}", "dim")] if (text := f"{table.note} {table.legend}".strip()) else []
+    return ["", _text(table.title, "bold"), *grids, *under]
 
 
 def draw(summary: Summary, width: int) -> Group:
@@ -104,7 +101,7 @@ def draw(summary: Summary, width: int) -> Group:
     for table in [*summary.overview, *summary.details]:
         parts += draw_table(table, width)
     parts += _list("Not measured", summary.problems, "red") + _list("Notes", summary.notes)
-    return Group(*parts)
+    return Group(*parts, *(["", *map(_text, summary.footer)] if summary.footer else ()))
 
 
 def plain_text(summary: Summary, width: int = WIDTH) -> str:

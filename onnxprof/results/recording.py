@@ -153,6 +153,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     extremes_us: tuple[float, float] | None = None
     # The size of all the results that are alive while it runs.
     live_bytes: int | None = None
+    weights: list[tuple[str, list[int]]] = []
 
 
 class Alive(Struct, frozen=True):

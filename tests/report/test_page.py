@@ -1,15 +1,17 @@
 """Reports, opened from a file in a real browser."""
 
-import shutil
+import re
 
+import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import onnxprof
 from tests import graphs
-from tests.running import FIXTURES, need, quick
+from tests.decoders import Decoder
+from tests.running import FIXTURES, quick
 
-KINDS = ["profile", "compare", "tune", "ops"]
+KINDS = ["profile", "compare", "tune", "ops", "run", "generation", "load", "samples"]
 ROWS = "#kernel-table tbody tr"
 # Pairs of labels in one chart that touch, and labels that leave their chart.
 CLASHES = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
@@ -24,113 +26,159 @@ CLASHES = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
 })"""  # noqa: E501
 
 
+OVERFULL = "all => all.filter((e) => e.scrollWidth > e.clientWidth + 1).map((e) => e.innerText)"
+
+
 @pytest.fixture(scope="module")
-def browser():
-    path = need(shutil.which("chromium") or shutil.which("google-chrome"), "Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a result's report. Any request or error fails the test."""
-    faults, pages = [], []
-
-    def open_report(result, **options):
-        url = result.save("out").absolute().as_uri()
-        pages.append(page := browser.new_page(**options))
-        page.on("request", lambda request: request.url == url or faults.append(request.url))
-        page.on("console", lambda line: line.type != "error" or faults.append(line.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.goto(url)
-        return page
-
-    yield open_report
-    for page in pages:
-        page.close()
-    assert faults == []
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reports")
+    for length in (2, 9, 30):
+        np.savez(folder / f"{length}.npz", input_ids=np.ones((1, length), int))
+    results = {kind: saved(kind) for kind in KINDS[:5]} | {
+        "samples": quick(graphs.encoder(), inputs=folder),
+        "generation": quick(Decoder().whole(), generate=30, dim={"sequence_length": 4}),
+        "load": quick(graphs.cnn(size=64), rate=[500, 1e6], runs=100),
+    }
+    return {kind: result.save(folder / kind) for kind, result in results.items()}
 
 
 def saved(kind):
-    return onnxprof.load(FIXTURES / "format-1" / f"{kind}.json")
+    return onnxprof.load(min(FIXTURES.glob(f"format-*/{kind}.json")))
 
 
 def column(page, number):
-    return page.locator(f"{ROWS} td:nth-child({number})").all_inner_texts()
+    return page.locator(f"{ROWS} td:nth-child({number})").all_text_contents()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_switch_case_sort_search_and_open_a_row(kind, visit):
-    result = saved(kind)
-    page = visit(result)
-    expect(page.locator("#count")).to_contain_text("Showing")
-    traced = list(result._tables.timed)
-    other = next(index for index in traced if str(index) != page.input_value("#case"))
-    before = page.inner_text("#case-view")
-    page.select_option("#case", str(other))
-    kernels = result._tables.kernels_of[other]
-    assert page.inner_text("#case-view") != before
-    expect(page.locator(ROWS)).to_have_count(len(kernels))
-    assert column(page, 1)[0] == str(kernels["time_ms"].idxmax() + 1)
-
-    heading = page.get_by_role("button", name="#")
-    heading.press("Enter")
-    assert column(page, 1) == [str(position + 1) for position in range(len(kernels))]
-    heading.click()
-    assert column(page, 1)[0] == str(len(kernels))
-
-    layer = kernels["layers"][kernels["time_ms"].idxmax()][0]
-    page.fill("#search", "no such layer")
-    expect(page.locator(ROWS)).to_have_count(0)
-    page.fill("#search", layer.upper())
+def test_case_filter_sort_and_open_row_live_in_the_url(visit, reports, width):
+    page, tables = visit(reports["profile"], width), saved("profile")._tables
+    first, other = list(tables.timed)[:2]
+    assert column(page, 1)[0] == str(tables.kernels_of[first]["time_ms"].idxmax() + 1)
+    page.get_by_role("button", name="#").press("Enter")
+    page.fill("#search", "CONV")
+    positions = list(map(int, column(page, 1)))
+    assert positions == sorted(positions) and 1 < len(positions) < len(tables.kernels_of[first])
     page.locator(f"{ROWS} button").first.click()
-    expect(page.locator(".opened")).to_contain_text(layer)
-    expect(page.locator(".opened")).to_contain_text("Outputs")
+    opened = page.inner_text("#kernel-table .chosen button")
+    page.select_option("#case", str(other))
+    for step in (lambda: None, page.reload):
+        step()
+        expect(page.locator("#kernel-table .chosen button")).to_have_text(opened)
+        assert (page.input_value("#case"), page.input_value("#search")) == (str(other), "CONV")
+        expect(page.locator("#kernel-table [aria-sort=ascending]")).to_have_text("#")
+    page.evaluate("history.back()")
+    expect(page.locator("#case")).to_have_value(str(first))
+    page.evaluate("history.back()")
+    expect(page.locator(".opened")).to_have_count(0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_nothing_overflows_or_overlaps_on_a_phone(kind, visit):
-    page = visit(saved(kind), viewport={"width": 375, "height": 700}, color_scheme="dark")
-    expect(page.locator("#count")).to_contain_text("Showing")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
-    assert page.locator("svg").count() > 1
-    assert page.evaluate(CLASHES) == []
+def test_every_kind_fits_and_its_marks_lead_to_rows(kind, visit, reports, width):
+    page = visit(reports[kind], width)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate(CLASHES) == [] and page.locator("td").evaluate_all(OVERFULL) == []
+    # In every table, the first figure can be seen without scrolling.
+    hidden = (
+        "all => all.map((r) => r.querySelector('td:not(.text)')).filter((c) => c && "
+        "c.getBoundingClientRect().right > innerWidth).map((c) => c.closest('.scroll').ariaLabel)"
+    )
+    assert page.locator(".listing tbody tr:first-child").evaluate_all(hidden) == []
+    assert page.locator("figure:not(:has(.mark))").count() == 0
+    mark = page.locator("#charts .mark, #case-view figure .mark").first
+    mark.focus()
+    expect(page.locator("#tip")).to_contain_text(re.compile(r"\w.*: .*\d"))
+    page.keyboard.press("Enter")
+    expect(page.locator("tr.chosen:focus")).to_be_in_viewport()
+
+
+def test_hovering_and_the_arrow_keys_tell_a_mark_and_a_click_opens_its_row(visit, reports, width):
+    page = visit(reports["samples"], width)
+    box = page.locator(".icicle [data-kernel]", has_text="ff.down")
+    box.hover()
+    expect(page.locator("#tip")).to_contain_text(re.compile(r"ff\.down: [\d.]+ ms, [\d.]+%"))
+    box.click()
+    expect(page.locator(".opened")).to_contain_text("float[64×32]")
+    page.locator(".icicle [data-module=attention]").first.click()
+    assert {name.split(".")[0] for name in column(page, 2)} == {"attention"}
+    page.locator("figure .mark").first.focus()
+    before = page.inner_text("#tip")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#tip")).not_to_have_text(before)
+
+
+def test_a_first_tap_tells_and_a_second_leads_on(visit, reports, browser):
+    if browser.browser_type.name != "chromium":
+        pytest.skip("a stock Firefox cannot be given a touch screen")
+    page = visit(reports["samples"], 390, has_touch=True)
+    (box := page.locator(".icicle [data-kernel]", has_text="ff.down")).tap()
+    expect(page.locator("#tip")).to_be_visible()
+    expect(page.locator(".opened")).to_have_count(0)
+    box.tap()
+    expect(page.locator(".opened")).to_have_count(1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "title"), [("ops", "The operator alone"), ("compare", "All layers")]
+)
+def test_any_table_sorts_and_filters(kind, title, visit, reports, width):
+    page = visit(reports[kind], width)
+    table = page.locator(".listing", has_text=title).first
+    table.locator("th:not(.text) button").filter(has_text="ms").first.click()
+    place = table.locator("[aria-sort=descending]").evaluate("cell => cell.cellIndex + 1")
+    cells = table.locator(f"tbody tr:visible td:nth-child({place})").all_text_contents()
+    times = [float(cell) for cell in cells if cell]
+    assert times == sorted(times, reverse=True) and len(times) > 1
+    table.locator("input").fill("no such row")
+    page.reload()
+    expect(table.locator("input")).to_have_value("no such row")
+    expect(table.locator("tbody tr:visible")).to_have_count(0)
+
+
+def test_copying_printing_and_focus(visit, reports, width):
+    page = visit(reports["tune"], width)
+    page.evaluate("navigator.clipboard.writeText = async (text) => { window.copied = text }; 0")
+    page.locator(".copy").first.click()
+    assert page.evaluate("window.copied") == saved("tune").best["python"]
+    page = visit(reports["generation"], width)
+    steps = page.locator(".listing", has_text="Generated tokens").locator("tbody tr:visible")
+    expect(steps).to_have_count(25)
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    expect(steps).to_have_count(30)
+    assert page.locator("details:not([open])").count() == 0
+    # Going backwards is what scrolls a target up under the sticky bar.
+    page.select_option("#case", "1")
+    page.locator(f"{ROWS} button").nth(30).focus()
+    for _ in range(25):
+        page.keyboard.press("Shift+Tab")
+    top = page.evaluate("document.activeElement.getBoundingClientRect().top")
+    assert top >= page.evaluate("document.querySelector('.chooser').getBoundingClientRect().bottom")
 
 
 def test_long_names_neither_cover_nor_push_out_the_figures(visit):
-    names = [f"/backbone/{'a_long_module_name/' * 5}MatMul_{index}" for index in range(3)]
+    names = [f"/backbone/{'a_long_module_name/' * 5}MatMul_{index}" for index in "abc"]
     page = visit(quick(graphs.mlp(names, 256), batch=[1, 2]))
-    expect(page.locator("#count")).to_contain_text("Showing")
-    overfull = "all => all.filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.innerText)"
-    assert page.locator(".scroll, td").evaluate_all(overfull) == []
-    page.set_viewport_size({"width": 375, "height": 700})
-    assert page.locator("html, td").evaluate_all(overfull) == []
+    assert page.locator(".scroll, td").evaluate_all(OVERFULL) == []
+    page.set_viewport_size({"width": 390, "height": 700})
+    assert page.locator("html, td").evaluate_all(OVERFULL) == []
 
 
-def test_a_failed_case_shows_its_reason_and_the_summary_needs_no_script(visit):
-    result = saved("profile")
-    page = visit(result)
-    expect(page.locator("#count")).to_contain_text("Showing")
+def test_a_failed_case_shows_its_reason_and_the_summary_needs_no_script(visit, reports, browser):
+    page = visit(reports["profile"])
     page.select_option("#case", label="cuda, batch 1 (failed)")
     expect(page.locator("#case-view")).to_contain_text("no NVIDIA driver")
-    plain = visit(result, java_script_enabled=False)
-    assert "Conv takes" in plain.inner_text(".findings")
-    assert "Time per module" in plain.inner_text("#case-view")
-
-
-def test_a_module_opens_to_show_its_parts(visit):
-    page = visit(quick(graphs.mlp(["/block/left/MatMul", "/block/right/MatMul"], 512)))
-    part = page.locator(".modules .name", has_text="right")
-    expect(part).to_be_hidden()
-    page.locator(".modules summary", has_text="block").press("Enter")
-    expect(part).to_be_visible()
+    if browser.browser_type.name == "chromium":
+        plain = visit(reports["profile"], java_script_enabled=False)
+        assert "Conv takes" in plain.inner_text(".findings")
+        assert "Time per module" in plain.inner_text("#case-view")
 
 
 def test_names_stay_text_in_the_page_and_its_charts(visit):
     a, b = (quick(graphs.mlp(graphs.HOSTILE_NAMES, width), runs=20) for width in (64, 1024))
     page = visit(onnxprof.compare(a, b))
-    expect(page.locator("#count")).to_contain_text("Showing")
     page.select_option("#case", "1")
     assert set(graphs.HOSTILE_NAMES) <= set(column(page, 2))
     assert set(graphs.HOSTILE_NAMES) <= set(page.locator("svg text").all_text_contents())
+    page.locator(".icicle [data-kernel]", has_text="script").click()
+    page.reload()
+    expect(page.locator(".opened")).to_contain_text(graphs.HOSTILE_NAMES[0])
     assert page.locator("b").count() == 0

@@ -2,12 +2,11 @@
 
 import io
 import math
-import re
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import matplotlib as mpl
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
@@ -30,8 +29,30 @@ ROW_CHARACTERS = 26
 NARROWEST = 2
 
 
+@dataclass(frozen=True)
+class Mark:
+    """A point that the report makes live, or with `start` a bar that reaches from there to `x`."""
+
+    x: float
+    y: float
+    text: str
+    start: float | None
+    # Its row: a `case`, a `kernel` by its position, kernels to `find`, or a table's row by `name`.
+    leads: Mapping[str, Any]
+
+
 class Chart(Figure):
     """A figure that shows itself in a notebook without a pyplot backend."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.marks: list[Mark] = []
+        # What the report says under it.
+        self.caption = ""
+
+    def mark(self, x: Any, y: Any, text: str, start: float | None = None, **leads: Any) -> None:
+        if not (pd.isna(x) or pd.isna(y)):
+            self.marks.append(Mark(float(x), float(y), text, start, leads))
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
@@ -66,6 +87,16 @@ def style(position: int) -> dict[str, Any]:
         "marker": MARKERS[position % len(MARKERS)],
         "markersize": 4.5,
     }
+
+
+def other_types(tables: Tables, types: Iterable[str]) -> str:
+    """A sentence on those that have no look of their own."""
+    others = sorted(set(types) - type_styles(tables).keys())
+    return f"Other is {', '.join(others)}." if others else ""
+
+
+def case_leads(tables: Tables, index: Any) -> dict[str, Any]:
+    return {"case": index, "name": tables.labels[index]}
 
 
 def type_styles(tables: Tables) -> dict[str, dict[str, Any]]:
@@ -169,23 +200,3 @@ def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
         steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 0.8 else (1, 1.5, 2, 3, 4, 5, 7)
         axis.set_major_locator(LogLocator(subs=steps, numticks=7))
     axis.set_major_formatter(FuncFormatter(_tick))
-
-
-def inline_svg(chart: Figure, prefix: str) -> str:
-    """Markup for a page: ids that no other chart has, and text that takes the page's colour."""
-    buffer = io.StringIO()
-    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": prefix}
-    with mpl.rc_context(settings), warnings.catch_warnings():
-        # The browser draws the text, with its own fonts.
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        chart.savefig(buffer, format="svg", transparent=True, metadata=metadata)
-    text = buffer.getvalue()
-    text = re.sub(
-        r'<style.*?</style>|(?<=<g) id="[^"]*"', "", text[text.index("<svg") :], flags=re.DOTALL
-    )
-    text = re.sub(r"<svg[^>]*(viewBox=\"[^\"]*\")[^>]*>", r"<svg \1>", text, count=1)
-    # Only inside tags, so that no label is touched.
-    return re.sub(
-        r"\s*(<[^>]+>)\s*", lambda tag: re.sub(r"(\.\d\d)\d+(?=[ \"\n])", r"\1", tag[1]), text
-    )

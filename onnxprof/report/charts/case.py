@@ -1,27 +1,30 @@
 """Charts of one case."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
 from onnxprof.analysis.roofline import ceiling_for
 from onnxprof.analysis.statistics import round_medians
-from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.wording import number, percent
 from onnxprof.report.charts.canvas import (
     COLOURS,
     GREY,
     OTHER,
     Chart,
     add_legend,
+    case_leads,
     log_axis,
     new_chart,
+    other_types,
     type_styles,
 )
 from onnxprof.results.recording import Ceiling
 
 # More marks than this cannot be told apart. The slowest kernels are the ones kept.
 MOST_MARKS = 250
-MOST_TYPES = 12
 
 
 def _by_type(tables: Tables, kernels: Any) -> list[tuple[str, dict[str, Any], Any]]:
@@ -35,8 +38,14 @@ def _by_type(tables: Tables, kernels: Any) -> list[tuple[str, dict[str, Any], An
     ]
 
 
+def _about(kernel: Any) -> str:
+    return (
+        f"{title(kernel)} ({kernel.op_type}): {number(kernel.time_ms)} ms, {percent(kernel.share)}"
+    )
+
+
 def op_type_bars(tables: Tables, index: int) -> Chart:
-    rows, styles = tables.rows(tables.op_types, index)[:MOST_TYPES], type_styles(tables)
+    rows, styles = tables.rows(tables.op_types, index), type_styles(tables)
     chart, axes = new_chart("Time per operator type", "ms per call", rows=list(rows["op_type"]))
     colours = [styles.get(name, styles[OTHER])["color"] for name in rows["op_type"]]
     axes.barh(range(len(rows)), rows["time_ms"], height=0.6, color=colours)
@@ -56,6 +65,9 @@ def layers(tables: Tables, index: int) -> Chart:
         axes.vlines(rows.index + 1, 0, rows["time_ms"], color=look["color"], linewidth=1.2)
         smaller: dict[str, Any] = look | {"markersize": 3.5}
         handles += axes.plot(rows.index + 1, rows["time_ms"], linestyle="", **smaller)
+    for row in kernels.nlargest(MOST_MARKS, "time_ms").sort_index().itertuples():
+        chart.mark(cast(int, row.Index) + 1, row.time_ms, _about(row), kernel=row.Index)
+    chart.caption = other_types(tables, kernels["op_type"])
     axes.set_xlim(-0.01 * len(kernels), 1.01 * len(kernels) + 1)
     axes.set_ylim(bottom=0)
     axes.locator_params(axis="x", integer=True)
@@ -71,20 +83,43 @@ def rated(tables: Tables, index: int) -> Any:
 
 def roofline(tables: Tables, index: int) -> Chart:
     ceiling = ceiling_for(tables.recording.ceilings, tables.measurements[index])
-    title = "Roofline" if ceiling else "Rate against arithmetic intensity"
-    return draw_roofline(title, _by_type(tables, rated(tables, index)), ceiling)
+    heading, kernels = (
+        "Roofline" if ceiling else "Rate against arithmetic intensity",
+        rated(tables, index),
+    )
+    heading += f" (slowest {MOST_MARKS})" * (len(kernels) > MOST_MARKS)
+    chart = draw_roofline(
+        heading,
+        _by_type(tables, kernels),
+        ceiling,
+        lambda row: (_about(row), {"kernel": row.Index}),
+    )
+    chart.caption = f"{chart.caption} {other_types(tables, kernels['op_type'])}".strip()
+    return chart
 
 
 def draw_roofline(
-    title: str, groups: list[tuple[str, dict[str, Any], Any]], ceiling: Ceiling | None
+    heading: str,
+    groups: list[tuple[str, dict[str, Any], Any]],
+    ceiling: Ceiling | None,
+    about: Callable[[Any], tuple[str, dict[str, Any]]],
 ) -> Chart:
+    """`about` gives a row's words, and what its mark leads to."""
     peaks = dict(sorted(ceiling.gflops_per_s.items())) if ceiling else {}
     names = [name for name, _, _ in groups] + [f"{precision} ceiling" for precision in peaks]
-    chart, axes = new_chart(title, "FLOPs per byte", "GFLOP/s", names)
+    chart, axes = new_chart(heading, "FLOPs per byte", "GFLOP/s", names)
     handles: list[Any] = []
     for _, look, rows in groups:
         intensity = rows["gflops_per_s"] / rows["gb_per_s"]
         handles += axes.plot(intensity, rows["gflops_per_s"], linestyle="", alpha=0.85, **look)
+        for row, x in zip(rows.itertuples(), intensity, strict=True):
+            text, leads = about(row)
+            chart.mark(x, row.gflops_per_s, f"{text}, {number(row.gflops_per_s)} GFLOP/s", **leads)
+    if ceiling:
+        chart.caption = (
+            "A ceiling is the best rate that was measured here. Under its slope a kernel is held "
+            "back by memory, and under its flat part by arithmetic."
+        )
     low, high = axes.dataLim.intervalx
     for dashes, peak in zip(("-", "--", ":"), peaks.values(), strict=False):
         assert ceiling
@@ -110,6 +145,23 @@ def timeline(tables: Tables, index: int) -> Chart:
     handles = axes.plot(at[shown], calls[shown], ".", color=COLOURS[0], alpha=0.5, markersize=5)
     medians = list(round_medians(measurement).values())
     handles += axes.plot([turn.start_s for turn in measurement.turns], medians, color=COLOURS[1])
+    for turn, median in zip(measurement.turns, medians, strict=True):
+        chart.mark(
+            turn.start_s,
+            median,
+            f"A round's median: {number(median)} ms",
+            **case_leads(tables, index),
+        )
+    for each in np.sort(shown):
+        chart.mark(
+            at[each],
+            calls[each],
+            f"Call {each + 1}: {number(calls[each])} ms",
+            **case_leads(tables, index),
+        )
+    chart.caption = "In a round, each case has one short turn."
+    if len(shown) < len(calls):
+        chart.caption += f" {len(shown)} of {len(calls):,} calls are drawn, with the slowest."
     axes.set_ylim(0, calls.max() * 1.1)
     add_legend(chart, handles, names)
     return chart

@@ -3,17 +3,21 @@
 from typing import Any
 
 from onnxprof.analysis.comparison import comparison_table, pair_changes, real_changes
-from onnxprof.analysis.limits import excess, frontier
+from onnxprof.analysis.limits import excess, frontier, over_limits
+from onnxprof.analysis.statistics import Estimate
 from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import factor, number
 from onnxprof.report.charts.canvas import (
     COLOURS,
     GREY,
     Chart,
     add_legend,
+    case_leads,
     log_axis,
     new_chart,
     style,
 )
+from onnxprof.results.recording import Attempt, Outcome
 
 MOST_CHANGES = 10
 
@@ -28,6 +32,13 @@ def ratios(tables: Tables) -> Chart:
         range(len(pairs)), pairs["ratio_low"], pairs["ratio_high"], color=COLOURS[0], linewidth=2
     )
     axes.plot(pairs["ratio"], range(len(pairs)), "o", color=COLOURS[0])
+    for place, row in enumerate(pairs.to_dict("records")):
+        chart.mark(
+            row["ratio"],
+            place,
+            f"{row['pair']}: B takes {number(row['ratio'])}× A's time",
+            name=row["pair"],
+        )
     return chart
 
 
@@ -36,11 +47,17 @@ def changes(tables: Tables, level: str = "layer") -> Chart:
     pairs = (pair_changes(tables, index) for index in range(len(tables.recording.pairs)))
     frames = [each[each["level"] == level] for each in pairs if not each.empty]
     rows = next((each for each in frames if not real_changes(each).empty), frames[0])
-    pair, rows = rows["pair"].iloc[0], real_changes(rows)[:MOST_CHANGES]
+    pair, count = rows["pair"].iloc[0], len(rows := real_changes(rows))
+    rows, level = (
+        rows[:MOST_CHANGES],
+        level + f" ({MOST_CHANGES} of {count})" * (count > MOST_CHANGES),
+    )
     chart, axes = new_chart(f"Change by {level}: {pair}", "ms that B adds", rows=list(rows["name"]))
     colours = [COLOURS[4] if change > 0 else COLOURS[0] for change in rows["change_ms"]]
     axes.barh(range(len(rows)), rows["change_ms"], height=0.6, color=colours)
     axes.axvline(0, color=GREY, linewidth=1)
+    for place, (name, ms) in enumerate(zip(rows["name"], rows["change_ms"], strict=True)):
+        chart.mark(ms, place, f"{name}: B adds {number(ms)} ms", 0, name=name)
     if rows.empty:
         axes.text(0.5, 0.5, "No change exceeds its noise", ha="center", transform=axes.transAxes)
     return chart
@@ -72,7 +89,41 @@ def frontier_chart(tables: Tables) -> Chart:
         rows = tables.cases.iloc[indices]
         look.setdefault("linestyle", "")
         handles += axes.plot(rows["latency_ms"], rows["samples_per_s"], **look)
+    for index, measurement in measured.items():
+        row = tables.cases.iloc[index]
+        text = (
+            f"{tables.labels[index]}: {number(row['latency_ms'])} ms, "
+            f"{number(row['samples_per_s'])} samples/s"
+        )
+        text = f"{text}, {over_limits(measurement, search)}".removesuffix(", ")
+        chart.mark(row["latency_ms"], row["samples_per_s"], text, **case_leads(tables, index))
+    chart.caption = "The frontier joins the settings that no other beats in both."
     log_axis(axes, "x")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     add_legend(chart, handles, list(marks))
+    return chart
+
+
+def timed_fixes(tables: Tables) -> list[Attempt]:
+    search = tables.recording.search
+    return [each for each in search.attempts if each.ratio] if search else []
+
+
+def fixes(tables: Tables) -> Chart:
+    attempts = timed_fixes(tables)
+    statuses = list(dict.fromkeys(each.status for each in attempts))
+    names = [each.fix for each in attempts]
+    chart, axes = new_chart(
+        "Gain of each fix, with 95% intervals", "times as fast", legend=statuses, rows=names
+    )
+    axes.axvline(1, color=GREY, linestyle="--")
+    handles = {}
+    for place, each in enumerate(attempts):
+        gain = Estimate(each.ratio or 1, each.ratio_low, each.ratio_high).inverse()
+        look = style(list(Outcome).index(each.status))
+        axes.hlines(place, gain.low or gain.value, gain.high or gain.value, color=look["color"])
+        (handles[each.status],) = axes.plot(gain.value, place, linestyle="", **look)
+        chart.mark(gain.value, place, f"{each.fix}: {factor(gain)}, {each.status}", name=each.fix)
+    log_axis(axes, "x")
+    add_legend(chart, handles.values(), statuses)
     return chart

@@ -1,18 +1,21 @@
 """The charts of load and of memory."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
-from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.tables import Tables, title
+from onnxprof.analysis.wording import number
 from onnxprof.report.charts.canvas import (
     COLOURS,
     GREY,
     Chart,
     add_legend,
+    case_leads,
     log_axis,
     new_chart,
     style,
 )
+from onnxprof.report.charts.case import MOST_MARKS
 from onnxprof.results.sweeps import labels
 
 
@@ -38,6 +41,11 @@ def latency_by_rate(tables: Tables) -> Chart:
         rows = tables.cases.iloc[group].sort_values("rate")
         for column, dashes in zip(("p99_ms", "latency_ms"), lines.values(), strict=True):
             handles += axes.plot(rows["rate"], rows[column], linestyle=dashes, **style(position))
+            for index, ms in zip(rows.index, rows[column], strict=True):
+                text = (
+                    f"{tables.labels[index]}: {'p99' if dashes == '-' else 'p50'} {number(ms)} ms"
+                )
+                chart.mark(rows["rate"][index], ms, text, **case_leads(tables, index))
     handles += [axes.axvline(rate, color=GREY, linestyle="--") for rate in over][:1]
     axes.set_xlim(0, max(tables.measured[index].rate or 0 for index in indices) * 1.05)
     if len(over) < len(indices):
@@ -56,5 +64,9 @@ def live_memory(tables: Tables, index: int) -> Chart:
     axes.stairs(
         sizes, [place + 0.5 for place in range(len(sizes) + 1)], fill=True, color=COLOURS[0]
     )
+    for row in tables.kernels_of[index].nlargest(MOST_MARKS, "live_mb").sort_index().itertuples():
+        text = f"{title(row)}: {number(row.live_mb)} MB alive"
+        chart.mark(cast(int, row.Index) + 1, row.live_mb, text, kernel=row.Index)
+    chart.caption = "Activations are the results that layers hand to each other."
     axes.locator_params(axis="x", integer=True)
     return chart

@@ -1,5 +1,6 @@
 """The chart of a recorded program."""
 
+from onnxprof.analysis.wording import number
 from onnxprof.report.charts.canvas import COLOURS, GREY, Chart, add_legend, new_chart
 from onnxprof.results.program import Program
 
@@ -27,5 +28,10 @@ def time_bars(program: Program) -> Chart:
         axes.barh(rows, loads_ms, 0.6, calls_ms, color=COLOURS[1]),
     ]
     axes.barh(len(bars), outside_ms(program), 0.6, color=GREY)
+    for place, (name, calls, loads) in enumerate(bars):
+        text = f"{name}: {number(calls)} ms in calls, {number(loads)} ms in loads"
+        chart.mark(calls + loads, place, text, 0, name=name)
+    text = f"Outside the runtime: {number(outside_ms(program))} ms"
+    chart.mark(outside_ms(program), len(bars), text, 0, name="outside the runtime")
     add_legend(chart, handles, labels)
     return chart

@@ -4,17 +4,16 @@ from typing import Any
 
 from onnxprof.analysis.roofline import highest
 from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import number
 from onnxprof.opbench.table import operator_table, row_labels
 from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
 from onnxprof.report.charts.case import draw_roofline
 from onnxprof.text import counted
 
-MOST_ROWS = 30
-MOST_CURVES = 12
-
 
 def timed(tables: Tables) -> Any:
     operators = operator_table(tables)
+    operators["label"] = row_labels(operators)
     return operators[operators["gflops_per_s"].notna()]
 
 
@@ -27,8 +26,8 @@ def rates(tables: Tables) -> Chart:
     rows = rows.assign(way=ways)
     if rows["name"].nunique() == 1:
         rows = rows.assign(name=ways, way=rows["name"])
-    names = list(dict.fromkeys(rows["name"]))[:MOST_ROWS]
-    legend = list(dict.fromkeys(rows["way"]))[:MOST_CURVES]
+    names = list(dict.fromkeys(rows["name"]))
+    legend = list(dict.fromkeys(rows["way"]))
     chart, axes = new_chart("Achieved rate", unit, legend=legend, rows=names)
     handles = []
     for position, way in enumerate(legend):
@@ -36,6 +35,9 @@ def rates(tables: Tables) -> Chart:
         handles += axes.plot(
             own[column], own["name"].map(names.index), linestyle="", **style(position)
         )
+    for row in rows.to_dict("records"):
+        text = f"{row['label']}: {number(row[column])} {unit}"
+        chart.mark(row[column], names.index(row["name"]), text, name=row["label"])
     axes.grid(axis="y", color=GREY, alpha=0.15, linewidth=0.6)
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
     add_legend(chart, handles, legend)
@@ -52,7 +54,9 @@ def rooflines(tables: Tables) -> list[Chart]:
         ]
         if groups:
             title = f"Roofline: {ceiling.provider}, {counted(ceiling.threads, 'thread')}"
-            charts.append(draw_roofline(title, groups, ceiling))
+            charts.append(
+                draw_roofline(title, groups, ceiling, lambda row: (row.label, {"name": row.label}))
+            )
     return charts
 
 
@@ -61,7 +65,7 @@ def threads(tables: Tables, efficiency: bool = False) -> Chart:
     rows = rows.assign(curve=row_labels(rows, without="threads")).sort_values(
         "threads", kind="stable"
     )
-    names = list(dict.fromkeys(rows["curve"]))[:MOST_CURVES]
+    names = list(dict.fromkeys(rows["curve"]))
     counts = sorted(set(rows["threads"]))
     crowded = rows["threads"][rows["oversubscribed"]]
     legend = [*names, "perfect", *(["more threads than cores"] if len(crowded) else [])]
@@ -76,6 +80,9 @@ def threads(tables: Tables, efficiency: bool = False) -> Chart:
         handles += axes.plot(
             own["threads"].astype(float), own[column], linewidth=1.2, **style(position)
         )
+    for row in rows.to_dict("records"):
+        text = f"{row['label']}: {title.lower()} {number(row[column])}"
+        chart.mark(row["threads"], row[column], text, name=row["label"])
     perfect = [1 if efficiency else count / counts[0] for count in counts]
     handles += axes.plot(counts, perfect, color=GREY, linestyle="--", linewidth=0.9)
     if len(crowded):

@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxprof.analysis.samples import timed_samples
 from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import number
 from onnxprof.report.charts.canvas import COLOURS, Chart, new_chart
 
 
@@ -13,5 +14,8 @@ def spread(tables: Tables, index: int) -> Chart:
     chart, axes = new_chart("Latency by sample, the quickest first", "% of calls", "ms per call")
     edges = 100 * np.concatenate([[0], rows["share"].cumsum()])
     axes.stairs(rows["latency_ms"], edges, fill=True, color=COLOURS[0])
+    for row, middle in zip(rows.to_dict("records"), (edges[1:] + edges[:-1]) / 2, strict=True):
+        text = f"{row['sample']} ({row['shapes']}): {number(row['latency_ms'])} ms"
+        chart.mark(middle, row["latency_ms"], text, name=row["sample"])
     axes.set_xlim(0, 100)
     return chart

@@ -7,20 +7,21 @@ import pandas as pd
 
 from onnxprof.analysis.scaling import swept_axes
 from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import number
 from onnxprof.report.charts.canvas import (
     COLOURS,
     GREY,
     OTHER,
     Chart,
     add_legend,
+    case_leads,
     log_axis,
     new_chart,
+    other_types,
     style,
     type_styles,
 )
 from onnxprof.results.sweeps import labels, series
-
-MOST_ROWS = 40
 
 
 def curve_axes(tables: Tables) -> list[str]:
@@ -59,6 +60,9 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
         if throughput:
             lines = rows["batch"].fillna(1).to_numpy(float) * 1e3 / lines
         handles += axes.plot(sizes, lines[0], linewidth=1.5, **style(position))
+        for index, size, value in zip(group, sizes, lines[0], strict=True):
+            text = f"{tables.labels[index]}: {number(value)} {unit}"
+            chart.mark(size, value, text, **case_leads(tables, index))
         axes.fill_between(
             sizes, lines[1], lines[2], color=style(position)["color"], alpha=0.2, linewidth=0
         )
@@ -80,6 +84,7 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
         tables.rows(tables.op_types, index).set_index("op_type")["time_ms"] for index in group
     ]
     times = pd.concat(columns, axis=1, keys=group)
+    caption = other_types(tables, times.index)
     times = times.groupby(lambda name: name if name in styles else OTHER).sum(min_count=1)
     times = times.loc[[name for name in styles if name in times.index]]
     where = labels(list(tables.measured.values()), without=axis)[
@@ -98,6 +103,11 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     handles = [
         axes.plot(sizes, shown.loc[name], linewidth=1.5, **styles[name])[0] for name in legend
     ]
+    for name in legend:
+        for index, size, ms in zip(group, sizes, shown.loc[name], strict=True):
+            text = f"{name}, {tables.labels[index]}: {number(ms)} ms"
+            chart.mark(size, ms, text, case=index, find="" if name == OTHER else name)
+    chart.caption = caption
     _size_axis(axes, sizes)
     if shown.notna().any(axis=None):
         log_axis(axes, "y")
@@ -107,9 +117,12 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
 
 def by_case(tables: Tables, column: str, title: str, unit: str) -> Chart:
     """A bar for each case."""
-    rows = tables.cases.iloc[list(tables.measured)].dropna(subset=column)[:MOST_ROWS]
+    rows = tables.cases.iloc[list(tables.measured)].dropna(subset=column)
     chart, axes = new_chart(title, unit, rows=[tables.labels[index] for index in rows.index])
     axes.barh(range(len(rows)), rows[column], height=0.6, color=COLOURS[0])
+    for place, (index, value) in enumerate(zip(rows.index, rows[column], strict=True)):
+        text = f"{tables.labels[index]}: {number(value)} {unit}"
+        chart.mark(value, place, text, 0, **case_leads(tables, index))
     if column == "latency_ms":
         axes.hlines(
             range(len(rows)),

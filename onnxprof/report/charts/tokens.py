@@ -3,6 +3,7 @@
 from typing import Any
 
 from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import number
 from onnxprof.report.charts.canvas import Chart, add_legend, new_chart, style
 
 
@@ -24,6 +25,11 @@ def steps(tables: Tables, indices: list[int]) -> Chart:
             "linewidth": 1.2,
         }
         handles += axes.plot(rows["context"].astype(float), rows["latency_ms"], **look)
+        for row in rows[:: look["markevery"]].to_dict("records"):
+            text = f"{tables.labels[index]}, token {row['step']}: {number(row['latency_ms'])} ms"
+            chart.mark(
+                row["context"], row["latency_ms"], text, case=index, name=f"token {row['step']}"
+            )
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     axes.locator_params(axis="x", integer=True)
     add_legend(chart, handles, names)

@@ -14,8 +14,8 @@ from onnxprof.analysis.comparison import (
 )
 from onnxprof.analysis.statistics import verdict
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import error_text, factor, interval, number, percent
-from onnxprof.report.case_tables import generation_tables
+from onnxprof.analysis.wording import by_rounds, error_text, factor, interval, number, percent
+from onnxprof.report.case_tables import error_legend, generation_tables
 from onnxprof.report.charts import decisions, tokens
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.deployment import load_tables
@@ -24,7 +24,7 @@ from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.sweeps import varying
-from onnxprof.text import some
+from onnxprof.text import counted, some
 
 MOST_CHANGES = 6
 MOST_PAIRS = 4
@@ -76,9 +76,29 @@ class ComparisonView(View):
             "top-1": map(percent, second["top1_agreement"]),
             "<verdict": pairs["verdict"],
         }
-        summary.overview.append(Table.of("Latency", columns))
+        summary.overview.append(
+            Table.of(
+                "Latency",
+                columns,
+                max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"])),
+                legend=error_legend(self.tables),
+            )
+        )
+        summary.glance = summary.details[:2]
+        if len(pairs) > MOST_PAIRS:
+            summary.headlines.append(
+                f"The table has {counted(len(pairs) - MOST_PAIRS, 'more pair')}."
+            )
         summary.overview += load_tables(self.tables, self.tables.measured)
         summary.overview += generation_tables(self.tables, self.tables.measured)
+
+    def report_tables(self) -> list[Table]:
+        changes = (pair_changes(self.tables, index) for index in range(len(self.recording.pairs)))
+        return [
+            _changes(each, "layer", f"All layers, {each['pair'][0]}: ")
+            for each in changes
+            if len(each)
+        ]
 
     def charts(self) -> list[Chart]:
         tables = self.tables
@@ -158,11 +178,16 @@ def _changes(changes: pd.DataFrame, level: str, where: str) -> Table:
             row["name"],
             *(number(row[f"{side}_ms"]) if row[f"{side}_op_types"] else "" for side in "ab"),
             _signed(row["change_ms"]),
+            number(row["noise_ms"], 2),
             " → ".join(dict.fromkeys(some(row[f"{side}_op_types"], 2) or "none" for side in "ab")),
         ]
-        for row in changes[changes["level"] == level][:MOST_CHANGES].to_dict("records")
+        for row in changes[changes["level"] == level].to_dict("records")
     ]
     name = "operator family" if level == "family" else "layer"
     return Table(
-        f"{where}Change by {name}", [f"<{name}", "A ms", "B ms", "change", "<kernels"], rows
+        f"{where}Change by {name}",
+        [f"<{name}", "A ms", "B ms", "change", "noise", "<kernels"],
+        rows,
+        legend="A change is only established if it exceeds its noise.",
+        most=MOST_CHANGES,
     )

@@ -93,7 +93,14 @@ def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
         rates["efficiency"] = map(percent, rows["thread_efficiency"])
     notes = ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
     notes += [ABOVE_CEILING] * int((operators["ceiling_share"] > BEATEN).any())
-    summary.overview.append(Table.of("The operator alone", rates, " ".join(notes)))
+    summary.overview.append(
+        Table.of(
+            "The operator alone",
+            rates,
+            " ".join(notes),
+            legend="Ceiling is the share of the best rate that was measured on this machine.",
+        )
+    )
     computed = (f" in {each}" if isinstance(each, str) else "" for each in rows["arithmetic"])
     kernels = {
         "<operator": rows["label"],

@@ -2,21 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import pandas as pd
 
 from onnxprof.analysis.blocks import by_block
-from onnxprof.analysis.caveats import separate_groups
+from onnxprof.analysis.caveats import is_mismatched, separate_groups
 from onnxprof.analysis.findings import crossovers
 from onnxprof.analysis.scaling import scaling_table, swept_axes
 from onnxprof.analysis.tables import Tables, remainder_parts
 from onnxprof.analysis.wording import number, percent
 from onnxprof.fixes.findings import findings_table, profile_findings
-from onnxprof.report.case_tables import generation_tables, input_table, latency_columns
+from onnxprof.report.case_tables import (
+    generation_tables,
+    input_line,
+    input_table,
+    latency_table,
+)
 from onnxprof.report.charts import deployment, sweep, tokens
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.deployment import largest, load_tables, memory_tables
+from onnxprof.report.deployment import largest, load_tables, memory_line, memory_tables
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
 from onnxprof.report.summary import Summary, Table
@@ -27,7 +33,10 @@ from onnxprof.text import some
 MOST_COLUMNS = 6
 MOST_TYPES = 8
 MOST_KERNELS = 8
-MOST_TYPE_CHARTS = 8
+MOST_GROWTH = 500
+MOST_CHARTED_CASES = 32
+# The short form has room for this many cases side by side, and this many types.
+GLANCE_COLUMNS, GLANCE_TYPES = 8, 4
 # The details have at most this many tables of each sort.
 MOST_TABLES = 4
 _REMAINDER = {
@@ -40,6 +49,11 @@ _REMAINDER = {
     "unexplained": "What the latency has left is unexplained.",
     "remainder": "The remainder is the latency less the kernels' sum.",
 }
+KERNEL_LEGEND = (
+    "A kernel is what the runtime ran, and can compute several of your layers. ×N adds up N "
+    "repeated "
+    "blocks, and ± is the spread between turns."
+)
 _MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
 _MEMORY["activations_mb"] = "Activations at their peak"
 
@@ -59,8 +73,7 @@ class ProfileView(View):
         summary.overview += generation_tables(tables, tables.measured)
         summary.overview += (loads := load_tables(tables, tables.measured))
         if any(tables.latencies) and not loads:
-            columns = latency_columns(tables, list(range(len(tables.ids))))
-            summary.overview.append(Table.of("Latency", columns))
+            summary.overview.append(latency_table(tables, "Latency", list(range(len(tables.ids)))))
         groups = case_groups(tables)[:MOST_TABLES]
         summary.details += [op_type_table(tables, group) for group in groups]
         firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
@@ -70,11 +83,29 @@ class ProfileView(View):
         summary.details += sample_tables(tables, sampled[0]) if sampled else []
         summary.details += growth_tables(tables, "op_type")[:1] + input_tables(tables)[:MOST_TABLES]
 
+        self._add_glance(summary)
+
+    def _add_glance(self, summary: Summary) -> None:
+        tables, timed = self.tables, list(self.tables.timed)
+        if timed:
+            first = next((each.case for each in summary.findings if each.case in timed), timed[0])
+            summary.glance = [
+                types_at_a_glance(tables, timed[:GLANCE_COLUMNS]),
+                slowest_kernels(tables, timed[0] if first is None else first),
+            ]
+        summary.lines = [memory_line(tables, index) for index in largest(tables)]
+        summary.lines += [
+            input_line(tables, i) for i in tables.measured if tables.measurements[i].inputs
+        ][:1]
+
     def notes(self) -> Iterable[str]:
         return separate_groups(self.tables)
 
     def report_tables(self) -> list[Table]:
-        return growth_tables(self.tables, "kernel")[:2]
+        tables = self.tables
+        types = [op_type_table(tables, group) for group in case_groups(tables)[MOST_TABLES:]]
+        growth = growth_tables(tables, "op_type")[1:] + growth_tables(tables, "kernel")
+        return [each for each in types if not each.per_case] + growth
 
     def charts(self) -> list[Chart]:
         tables, axes = self.tables, sweep.curve_axes(self.tables)
@@ -82,7 +113,7 @@ class ProfileView(View):
         charts += [deployment.latency_by_rate(tables)] if deployment.paced(tables) else []
         charts += [sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True)]
         groups = [(axis, group) for axis in axes for group in series(tables.timed, axis)]
-        charts += [sweep.op_type_curves(tables, *each) for each in groups[:MOST_TYPE_CHARTS]]
+        charts += [sweep.op_type_curves(tables, *each) for each in groups[:MOST_CHARTED_CASES]]
         if not axes and len(tables.measured) > 1:
             heading = "Latency, with 95% intervals"
             charts.append(sweep.by_case(tables, "latency_ms", heading, "ms per call"))
@@ -128,16 +159,23 @@ def _models(tables: Tables) -> Table:
     return Table.of("Models", columns)
 
 
-def op_type_table(tables: Tables, group: list[int]) -> Table:
+def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
+    table = op_type_table(tables, group, GLANCE_TYPES)
+    rows = [row for row in table.rows if row[0] not in _REMAINDER]
+    if len(group) > MOST_COLUMNS:
+        rows = [[name, *(cell.partition(" ")[0] for cell in cells)] for name, *cells in rows]
+    return replace(table, rows=rows)
+
+
+def op_type_table(tables: Tables, group: list[int], most: int = MOST_TYPES) -> Table:
     columns = [tables.rows(tables.op_types, index).set_index("op_type") for index in group]
     times = pd.concat([column["time_ms"] for column in columns], axis=1, keys=group)
     totals = times.sum()
     times = times.loc[(times / totals).max(axis=1).sort_values(ascending=False).index]
-    if len(times) > MOST_TYPES + 1:
-        rest = (
-            times[MOST_TYPES:].sum(min_count=1).to_frame(f"{len(times) - MOST_TYPES} other types")
-        )
-        times = pd.concat([times[:MOST_TYPES], rest.T])
+    others = list(map(str, times.index[most:])) if len(times) > most + 1 else []
+    if others:
+        rest = times[most:].sum(min_count=1).to_frame(f"{len(others)} other types")
+        times = pd.concat([times[:most], rest.T])
 
     def cell(time_ms: Any, index: Any) -> str:
         share = percent(time_ms / (totals[index] or 1))
@@ -154,14 +192,17 @@ def op_type_table(tables: Tables, group: list[int]) -> Table:
     in_label = label_words([m.case for m in tables.measurements])[group[0]]
     shared = [word for word in in_label if word not in in_heading]
     where = f" ({', '.join(shared)})" if shared and len(tables.ids) > len(group) else ""
-    note = " ".join(filter(None, (_REMAINDER[str(name)] for name in remainder)))
+    legend = [f"The other types are {', '.join(others)}."] * bool(others)
+    legend += filter(None, (_REMAINDER[str(name)] for name in remainder))
+    off = some((tables.labels[index] for index in group if is_mismatched(tables, index)), 2, "; ")
+    note = off and f"These are only a guide for {off}, where they do not add up to the latency."
     heading = f"Time per operator type, in ms{where}"
-    return Table(heading, ["<type", *own], rows, note, per_case=len(group) == 1)
+    return Table(heading, ["<type", *own], rows, note, len(group) == 1, " ".join(legend))
 
 
-def slowest_kernels(tables: Tables, index: int) -> Table:
+def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Table:
     groups: Any = by_block(tables.kernels_of[index])
-    rows = list(groups[:MOST_KERNELS].itertuples())
+    rows = list(groups[:most].itertuples())
     columns = {
         "<layer": (row.name + f" ×{row.repeats}" * (row.repeats > 1) for row in rows),
         "<computes": (row.pattern for row in rows),
@@ -174,21 +215,38 @@ def slowest_kernels(tables: Tables, index: int) -> Table:
     notes = ["~ marks a time too short to resolve."] * (not all(row.resolved for row in rows))
     if odd := [f"{name} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
         notes.append(f"The odd ones out, against the usual time in their group: {some(odd)}.")
-    return Table.of(f"Slowest kernels{where}", columns, " ".join(notes))
+    return Table.of(
+        f"Slowest kernels{where}",
+        columns,
+        " ".join(notes),
+        legend=KERNEL_LEGEND,
+        most=most,
+        per_case=True,
+    )
 
 
 def growth_tables(tables: Tables, level: str) -> list[Table]:
     scaling, found = scaling_table(tables), []
     each, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
     for (name, axis), group in scaling.groupby(["series", "axis"], sort=False):
-        fits, unit = group[:MOST_TYPES], "sample" if axis == "batch" else "unit"
+        fits, unit = group[:MOST_GROWTH], "sample" if axis == "batch" else "unit"
         columns = {
             f"<{each}": fits["name"],
             "fixed ms": map(number, fits["fixed_ms"]),
             f"ms per {unit}": map(number, fits["per_unit_ms"]),
             "<growth": fits["growth"].fillna(""),
         }
-        found.append(Table.of(f"Growth with {axis}, by {each} ({name})", columns))
+        note = f"All {len(group):,} rows are in scaling.csv." * (len(group) > MOST_GROWTH)
+        legend = f"Each time is fitted as a fixed cost plus a cost for each {unit}."
+        found.append(
+            Table.of(
+                f"Growth with {axis}, by {each} ({name})",
+                columns,
+                note,
+                legend=legend,
+                most=MOST_TYPES,
+            )
+        )
     return found
 
 

@@ -17,10 +17,15 @@ from onnxprof.analysis.program import (
 )
 from onnxprof.analysis.wording import duration, number, percent
 from onnxprof.fixes.findings import findings_table, run_findings
-from onnxprof.report.case_tables import latency_columns
+from onnxprof.report.case_tables import latency_table
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
-from onnxprof.report.kinds.profile import MOST_TABLES, op_type_table, slowest_kernels
+from onnxprof.report.kinds.profile import (
+    MOST_TABLES,
+    op_type_table,
+    slowest_kernels,
+    types_at_a_glance,
+)
 from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
@@ -29,8 +34,6 @@ from onnxprof.report.view import Frames, View
 from onnxprof.results.program import KEPT_FOLDER, Program
 from onnxprof.results.settings import FilePath
 from onnxprof.text import counted
-
-MOST_MODELS = 12
 
 
 class ProgramView(View):
@@ -51,10 +54,12 @@ class ProgramView(View):
         summary.findings = run_findings(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
-            columns = latency_columns(tables, list(tables.measured))
-            summary.overview.append(Table.of("One call, replayed on the kept inputs", columns))
+            heading = "One call, replayed on the kept inputs"
+            summary.overview.append(latency_table(tables, heading, list(tables.measured)))
         for index in [index for index in tables.timed if index in replays][:MOST_TABLES]:
             summary.details += [op_type_table(tables, [index]), slowest_kernels(tables, index)]
+        for index in [index for index in tables.timed if index in replays][:1]:
+            summary.glance = [types_at_a_glance(tables, [index]), slowest_kernels(tables, index)]
         varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
         summary.details += sample_tables(tables, varied[0]) if varied else []
         commands = filter(None, (tune_command(tables, use) for use in program.uses))
@@ -123,7 +128,7 @@ def _headline(program: Program) -> str:
 
 
 def _time_table(rows: pd.DataFrame, program: Program) -> Table:
-    shown, outside = rows[:MOST_MODELS], outside_ms(program)
+    shown, outside = rows, outside_ms(program)
     least = "at least " if program.side_by_side > 1 else ""
     columns = {
         "<model": [*shown["model"], "outside the runtime"],
@@ -137,6 +142,4 @@ def _time_table(rows: pd.DataFrame, program: Program) -> Table:
     notes = [f"At least {duration(program.recorder_ms)} of the time outside was the recorder's."]
     if least or any(use.overlapped for use in program.uses):
         notes.append("Calls overlapped, so the shares can add up to over 100%.")
-    if len(rows) > len(shown):
-        notes.append(f"sessions.csv has {counted(len(rows) - len(shown), 'more model')}.")
     return Table.of("Where the program's time went", columns, " ".join(notes))

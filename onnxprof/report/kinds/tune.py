@@ -7,13 +7,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 from msgspec.structs import asdict, replace
 
-from onnxprof.analysis.limits import cost_ms, excess, frontier, is_untold, tail_ms
+from onnxprof.analysis.limits import cost_ms, excess, frontier, is_untold, over_limits, tail_ms
 from onnxprof.analysis.statistics import Estimate, p95, p99, per_sample_ratio, ratio, trusted
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.analysis.tokens import first_token_ms, tokens_per_s
-from onnxprof.analysis.wording import error_text, factor, number
+from onnxprof.analysis.wording import by_rounds, error_text, factor, number
 from onnxprof.measure.recipe import recipe_for
-from onnxprof.report.case_tables import generation_tables, latency_columns
+from onnxprof.report.case_tables import generation_tables, latency_table
 from onnxprof.report.charts import decisions, deployment, tokens
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.data import records
@@ -71,8 +71,12 @@ class TuningView(View):
                 "programs, or raise --budget."
             ]
         elif search.nearest_miss is not None:
+            over = over_limits(tables.measurements[search.nearest_miss], search)
             miss = _figures(tables, search.nearest_miss)
-            summary.headlines = ["No setting meets the limits.", f"Nearest miss: {miss}"]
+            summary.headlines = [
+                "No setting meets the limits.",
+                f"Nearest miss: {miss} It is {over}.",
+            ]
         summary.overview += generation_tables(tables, self._ends())
         summary.overview += load_tables(tables, tables.measured)
         summary.overview += [_fixes(search)] if search.attempts else []
@@ -91,6 +95,7 @@ class TuningView(View):
         own = [index for index in self._ends() if index in tokens.generating(self.tables)]
         steps = [tokens.steps(self.tables, own)] if own else []
         loads = [deployment.latency_by_rate(self.tables)] if deployment.paced(self.tables) else []
+        loads += [decisions.fixes(self.tables)] if decisions.timed_fixes(self.tables) else []
         return [*loads, decisions.frontier_chart(self.tables), *steps]
 
     def _ends(self) -> list[int]:
@@ -113,6 +118,11 @@ class TuningPlots(Plots):
         """Every setting tried, by latency and throughput."""
         self._index(None, self._tables.measured, "latencies")
         return decisions.frontier_chart(self._tables)
+
+    def fixes(self) -> Figure:
+        """The gain of each fix that was timed, with its interval."""
+        self._index(None, range(len(decisions.timed_fixes(self._tables))), "timed fixes")
+        return decisions.fixes(self._tables)
 
 
 class Tuning(Profile):
@@ -144,7 +154,7 @@ def _fixes(search: Search) -> Table:
         "<reason": (each.reason for each in attempts),
     }
     note = "Each speed is against the model with the fixes that had been kept before it."
-    return Table.of("Fixes", columns, note)
+    return Table.of("Fixes", columns, legend=note)
 
 
 def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
@@ -165,14 +175,14 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     )
 
     def mark(index: int) -> str:
-        over = "over a limit" if excess(tables.measurements[index], search) > 1 else ""
+        over = over_limits(tables.measurements[index], search)
         over = "disturbed" if is_untold(tables.measurements[index]) else over
-        marks = [marked.get(index) or over, "default" if index == search.default else ""]
+        marks = [marked.get(index), over, "default" if index == search.default else ""]
         return ", ".join(filter(None, marks))
 
     def listed(heading: str, indices: list[int]) -> list[Table]:
-        columns = latency_columns(tables, indices) | {"<": map(mark, indices)}
-        return [Table.of(heading, columns)] if indices else []
+        marks = {"<": map(mark, indices)}
+        return [latency_table(tables, heading, indices, **marks)] if indices else []
 
     heading = "The latency-throughput frontier, and the default"
     summary.overview += listed(heading, [i for i in by_latency if i in shown])
@@ -226,6 +236,9 @@ def _gain(tables: Tables) -> str:
     if cost is None:
         return "The default could not be measured."
     text = f"Measured afresh, in turns, it is {factor(cost.inverse())} as fast as the default."
+    if search.goal == "latency":
+        ends = (tables.cases["latency_ms"][index] for index in (search.default, search.best))
+        text = f"{text} {by_rounds(cost.value, *ends)}".strip()
     before, after = (tokens_per_s(tables.measurements[i]) for i in (search.default, search.best))
     if before and after:
         text += f" It makes {number(after)} tokens a second against {number(before)}."

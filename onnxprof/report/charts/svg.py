@@ -1,0 +1,56 @@
+"""A chart as markup for the report, with a shape over each mark that tells what it is."""
+
+import html
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib as mpl
+
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.text import printable
+
+POINTS_PER_INCH = 72
+MARK_PT = 5
+
+
+def inline_svg(chart: Chart, prefix: str) -> str:
+    """Markup for a page: ids that no other chart has, and text that takes the page's colour."""
+    buffer = io.StringIO()
+    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": prefix}
+    with mpl.rc_context(settings), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        chart.savefig(buffer, format="svg", transparent=True, metadata=metadata)
+    text = buffer.getvalue()
+    text = re.sub(
+        r'<style.*?</style>|(?<=<g) id="[^"]*"', "", text[text.index("<svg") :], flags=re.DOTALL
+    )
+    text = re.sub(r"<svg[^>]*(viewBox=\"[^\"]*\")[^>]*>", r"<svg \1>", text, count=1)
+    # Only inside tags, so that no label is touched.
+    text = re.sub(
+        r"\s*(<[^>]+>)\s*", lambda tag: re.sub(r"(\.\d\d)\d+(?=[ \"\n])", r"\1", tag[1]), text
+    )
+    return text.removesuffix("</svg>") + "".join(_shapes(chart)) + "</svg>"
+
+
+def _shapes(chart: Chart) -> Iterator[str]:
+    """The chart must have been drawn, which settles its axes."""
+    scale, height = POINTS_PER_INCH / chart.dpi, chart.get_figheight() * POINTS_PER_INCH
+    for number, mark in enumerate(chart.marks):
+        ends = [(mark.x, mark.y), (mark.x if mark.start is None else mark.start, mark.y)]
+        (x, y), (start, _) = chart.axes[0].transData.transform(ends) * scale
+        if not math.isfinite(x + y + start):
+            continue
+        left, width = min(x, start) - MARK_PT, abs(x - start) + 2 * MARK_PT
+        leads = "".join(f' data-{k}="{html.escape(str(v))}"' for k, v in mark.leads.items())
+        # The arrow keys reach the others, so that a chart is one stop for the Tab key.
+        yield (
+            f'<rect class="mark" tabindex="{-bool(number)}" x="{left:.1f}" '
+            f'y="{height - y - MARK_PT:.1f}" width="{width:.1f}" height="{2 * MARK_PT}"{leads}>'
+            f"<title>{html.escape(printable(mark.text))}</title></rect>"
+        )

@@ -1,0 +1,40 @@
+"""The short form of a summary, which the terminal shows unless --verbose is given."""
+
+from dataclasses import replace
+
+from onnxprof.report.summary import Summary, Table
+from onnxprof.report.terminal import plain_text
+from onnxprof.text import counted
+
+# For up to this many cases, with the report's path that follows it.
+MOST_LINES, CASES = 58, 8
+# The findings, notes and rows of layers to show. Each is tried until the text fits.
+_LEVELS = ((3, 6, 5), (3, 3, 5), (2, 3, 5), (2, 2, 4), (2, 1, 3), (1, 1, 3), (1, 0, 3), (1, 0, 1))
+
+
+def at_a_glance(summary: Summary) -> Summary:
+    rows = sum(len(table.rows) for table in summary.overview)
+    forms = (_shortened(summary, *level) for level in _LEVELS)
+    room = MOST_LINES + max(rows - CASES, 0)
+    fitting = (each for each in forms if len(plain_text(each).splitlines()) <= room)
+    return next(fitting, None) or _shortened(summary, *_LEVELS[-1])
+
+
+def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summary:
+    def bare(table: Table) -> Table:
+        return replace(
+            table, legend="", rows=table.rows[:rows] if table.most else table.rows, most=None
+        )
+
+    left = {"finding": len(summary.findings) - findings, "note": len(summary.notes) - notes}
+    more = [counted(count, f"more {noun}") for noun, count in left.items() if count > 0]
+    more += ["the full tables"] * bool(summary.details)
+    return replace(
+        summary,
+        # The next command stands at the end, where it can be copied.
+        findings=[replace(each, command="") for each in summary.findings[:findings]],
+        overview=[replace(table, legend="") for table in summary.overview],
+        details=list(map(bare, summary.glance)),
+        notes=summary.notes[:notes],
+        footer=[*summary.lines, *[f"--verbose adds {', '.join(more)}."] * bool(more)],
+    )
