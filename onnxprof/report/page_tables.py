@@ -11,7 +11,7 @@ from onnxprof.analysis.wording import error_text, interval, number, percent
 from onnxprof.report.case_tables import input_table
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.report.deployment import memory_tables
-from onnxprof.report.kinds.profile import slowest_kernels
+from onnxprof.report.kernel_tables import slowest_kernels
 from onnxprof.report.sample_tables import every_sample
 from onnxprof.report.summary import Table
 from onnxprof.results.columns import KERNELS, REAL

@@ -48,4 +48,5 @@ def test_a_full_disk_leaves_the_saved_file_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", fill_up)
     with pytest.raises(OSError, match="No space"):
         folder.write("profile.json", "more")
+    folder.release()
     assert contents(tmp_path) == {"profile.json": RESULT}

@@ -140,6 +140,7 @@ def test_copying_printing_and_focus(visit, reports, width):
     page.locator(".copy").first.click()
     assert page.evaluate("window.copied") == saved("tune").best["python"]
     page = visit(reports["generation"], width)
+    page.select_option("#case", "0")
     steps = page.locator(".listing", has_text="Generated tokens").locator("tbody tr:visible")
     expect(steps).to_have_count(25)
     page.evaluate("dispatchEvent(new Event('beforeprint'))")

@@ -4,16 +4,15 @@ const FIRST_ROWS = 25;
 function liven(block, id) {
   const table = block.querySelector("table");
   const rows = [...table.tBodies[0].rows];
-  if (rows.length < 2) return () => {};
   const headings = [...table.tHead.rows[0].cells];
   const keys = headings.map((cell, index) => `${index}:${cell.textContent}`);
   const texts = new Map(rows.map((row) => [row, [...row.cells].map((c) => c.textContent).join("\n").toLowerCase()]));
   const sort = () => state.get(`sort ${id}`);
   headings.forEach((cell, index) => {
     const figures = !cell.classList.contains("text");
-    if (cell.textContent) cell.replaceChildren(sortButton(cell.textContent, keys[index], `sort ${id}`, sort, figures));
+    if (cell.textContent && rows.length > 1) cell.replaceChildren(sortButton(cell.textContent, keys[index], `sort ${id}`, sort, figures));
   });
-  const filter = element("input", { type: "search", placeholder: "Filter", ariaLabel: `Filter ${id}` });
+  const filter = element("input", { type: "search", hidden: rows.length < 2, placeholder: "Filter", ariaLabel: `Filter ${id}` });
   filter.oninput = () => state.set({ [`find ${id}`]: filter.value }, id);
   const more = element("button", { className: "more", onclick: () => state.set({ [`all ${id}`]: "1" }) });
   const heading = block.querySelector("h3");

@@ -30,7 +30,7 @@ def inline_svg(chart: Chart, prefix: str) -> str:
     text = re.sub(
         r'<style.*?</style>|(?<=<g) id="[^"]*"', "", text[text.index("<svg") :], flags=re.DOTALL
     )
-    text = re.sub(r"<svg[^>]*(viewBox=\"[^\"]*\")[^>]*>", r"<svg \1>", text, count=1)
+    text = re.sub(r"<svg[^>]*(viewBox=\"[^\"]*\")[^>]*>", r'<svg role="group" \1>', text, count=1)
     # Only inside tags, so that no label is touched.
     text = re.sub(
         r"\s*(<[^>]+>)\s*", lambda tag: re.sub(r"(\.\d\d)\d+(?=[ \"\n])", r"\1", tag[1]), text

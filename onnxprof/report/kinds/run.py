@@ -20,12 +20,8 @@ from onnxprof.fixes.findings import findings_table, run_findings
 from onnxprof.report.case_tables import latency_table
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
-from onnxprof.report.kinds.profile import (
-    MOST_TABLES,
-    op_type_table,
-    slowest_kernels,
-    types_at_a_glance,
-)
+from onnxprof.report.kernel_tables import op_type_table, slowest_kernels, types_at_a_glance
+from onnxprof.report.kinds.profile import MOST_TABLES
 from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables

@@ -1,0 +1,99 @@
+"""The tables of time by operator type and by kernel."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from onnxprof.analysis.blocks import by_block
+from onnxprof.analysis.caveats import is_mismatched
+from onnxprof.analysis.tables import Tables, remainder_parts
+from onnxprof.analysis.wording import number, percent
+from onnxprof.report.summary import Table
+from onnxprof.results.sweeps import label_words, labels
+from onnxprof.text import some
+
+MOST_COLUMNS, MOST_TYPES, MOST_KERNELS = 6, 8, 8
+# The short form has room for this many types.
+GLANCE_TYPES = 4
+_REMAINDER = {
+    "the call itself": "The call itself is the time before and after its kernels.",
+    "copying in": "Copies are those of the inputs and outputs, each timed by itself.",
+    "copying out": "",
+    "device idle": "The device is idle while it waits for the next launch.",
+    "other programs": "Other programs is the latency less that of the undisturbed calls.",
+    "load": "Load is the latency less that of back-to-back calls, in which the kernels are timed.",
+    "unexplained": "What the latency has left is unexplained.",
+    "remainder": "The remainder is the latency less the kernels' sum.",
+}
+KERNEL_LEGEND = (
+    "A kernel is what the runtime ran, and can compute several of your layers. ×N adds up N "
+    "repeated "
+    "blocks, and ± is the spread between turns."
+)
+
+
+def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
+    table = op_type_table(tables, group, GLANCE_TYPES)
+    rows = [row for row in table.rows if row[0] not in _REMAINDER]
+    if len(group) > MOST_COLUMNS:
+        rows = [[name, *(cell.partition(" ")[0] for cell in cells)] for name, *cells in rows]
+    return replace(table, rows=rows)
+
+
+def op_type_table(tables: Tables, group: list[int], most: int = MOST_TYPES) -> Table:
+    columns = [tables.rows(tables.op_types, index).set_index("op_type") for index in group]
+    times = pd.concat([column["time_ms"] for column in columns], axis=1, keys=group)
+    totals = times.sum()
+    times = times.loc[(times / totals).max(axis=1).sort_values(ascending=False).index]
+    others = list(map(str, times.index[most:])) if len(times) > most + 1 else []
+    if others:
+        rest = times[most:].sum(min_count=1).to_frame(f"{len(others)} other types")
+        times = pd.concat([times[:most], rest.T])
+
+    def cell(time_ms: Any, index: Any) -> str:
+        share = percent(time_ms / (totals[index] or 1))
+        return "" if pd.isna(time_ms) else f"{number(time_ms)}  {share:>4}"
+
+    rows = [[str(name), *map(cell, row, group)] for name, row in times.iterrows()]
+    remainder = pd.DataFrame([remainder_parts(tables, index) for index in group])
+    rows += [
+        [str(name), *(number(ms, 2) + " " * 6 for ms in remainder[name])] for name in remainder
+    ]
+    cases = [tables.timed[index] for index in group]
+    own = labels(cases) if len(group) > 1 else ["ms"]
+    in_heading = label_words(cases)[0] if len(group) > 1 else []
+    in_label = label_words([m.case for m in tables.measurements])[group[0]]
+    shared = [word for word in in_label if word not in in_heading]
+    where = f" ({', '.join(shared)})" if shared and len(tables.ids) > len(group) else ""
+    legend = [f"The other types are {', '.join(others)}."] * bool(others)
+    legend += filter(None, (_REMAINDER[str(name)] for name in remainder))
+    off = some((tables.labels[index] for index in group if is_mismatched(tables, index)), 2, "; ")
+    note = off and f"These are only a guide for {off}, where they do not add up to the latency."
+    heading = f"Time per operator type, in ms{where}"
+    return Table(heading, ["<type", *own], rows, note, len(group) == 1, " ".join(legend))
+
+
+def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Table:
+    groups: Any = by_block(tables.kernels_of[index])
+    rows = list(groups[:most].itertuples())
+    columns = {
+        "<layer": (row.name + f" ×{row.repeats}" * (row.repeats > 1) for row in rows),
+        "<computes": (row.pattern for row in rows),
+        "ms": (("" if row.resolved else "~") + number(row.time_ms) for row in rows),
+        "±": (number(row.spread_ms, 1) for row in rows),
+        "share": (percent(row.share) for row in rows),
+        "GFLOP/s": (number(row.gflops_per_s or None) for row in rows),
+    }
+    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
+    notes = ["~ marks a time too short to resolve."] * (not all(row.resolved for row in rows))
+    if odd := [f"{name} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
+        notes.append(f"The odd ones out, against the usual time in their group: {some(odd)}.")
+    return Table.of(
+        f"Slowest kernels{where}",
+        columns,
+        " ".join(notes),
+        legend=KERNEL_LEGEND,
+        most=most,
+        per_case=True,
+    )
