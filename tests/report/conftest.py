@@ -31,10 +31,6 @@ def visit(browser):
 
     def open_report(report, width=1300, **options):
         url = (report.save("out") if hasattr(report, "save") else report).absolute().as_uri()
-        # A stock Firefox cannot be told to pretend any of these.
-        options |= dict.fromkeys(
-            ["color_scheme", "contrast", "forced_colors", "reduced_motion"], "null"
-        )
         pages.append(page := browser.new_page(viewport={"width": width, "height": 700}, **options))
         page.on("request", lambda r: r.url.startswith((url, "data:")) or faults.append(r.url))
         page.on("console", lambda line: line.type != "error" or faults.append(line.text))

@@ -116,7 +116,7 @@ def new_chart(
     longest = min(max(map(len, row_labels), default=0), ROW_CHARACTERS)
     left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
     below_in = (
-        0.5 + ROW_IN * math.ceil(len(legend) / _legend_columns(legend)) + (0.1 if legend else 0)
+        0.55 + ROW_IN * math.ceil(len(legend) / _legend_columns(legend)) + (0.1 if legend else 0)
     )
     height_in = below_in + plot_in + 0.35
     chart = Chart(figsize=(WIDTH_IN, height_in))
@@ -135,7 +135,7 @@ def new_chart(
     axes.set_ylabel(shorten(y, 32), size=FONT_PT)
     axes.tick_params(labelsize=FONT_PT, length=0)
     # Clear of the lowest label on the other axis.
-    axes.tick_params(axis="x", pad=6)
+    axes.tick_params(axis="x", pad=9)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(GREY)
     axes.grid(axis="x" if rows else "y", color=GREY, alpha=0.25, linewidth=0.6)
