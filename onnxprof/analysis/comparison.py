@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import pandas as pd
+from msgspec.structs import replace
 
 from onnxprof.analysis.noise import change_noise_ms
 from onnxprof.analysis.statistics import Estimate, ratio, verdict
@@ -18,7 +19,9 @@ _CONVERTED = re.compile(r"_quant(_\w+)?$|_MatMul(_quant\w*)?$|_(in|out)put_cast_
 
 
 def pair_labels(tables: Tables) -> list[str]:
-    return labels([tables.measurements[a].case for a, _ in tables.recording.pairs])
+    return labels(
+        [replace(tables.measurements[a].case, side="") for a, _ in tables.recording.pairs]
+    )
 
 
 def pair_ratios(tables: Tables) -> list[Estimate | None]:
@@ -35,7 +38,10 @@ def comparison_table(tables: Tables) -> pd.DataFrame:
         "ratio": [each and each.value for each in ratios],
         "ratio_low": [each and each.low for each in ratios],
         "ratio_high": [each and each.high for each in ratios],
-        "verdict": list(map(verdict, ratios)),
+        "verdict": [
+            _verdict(tables, pair, each)
+            for pair, each in zip(tables.recording.pairs, ratios, strict=True)
+        ],
         "pair": pair_labels(tables),
         **{"a": a["case"].array, "a_ms": a["latency_ms"].array},
         **{"b": b["case"].array, "b_ms": b["latency_ms"].array},
@@ -45,6 +51,14 @@ def comparison_table(tables: Tables) -> pd.DataFrame:
         },
     }
     return table(pd.DataFrame(values), columns.COMPARISON)
+
+
+def _verdict(tables: Tables, pair: tuple[int, int], estimate: Estimate | None) -> str:
+    """A side that cannot hold the rate has no ratio, but is slower than one that can."""
+    a, b = (tables.measurements[index] for index in pair)
+    if a.overload and b.turns:
+        return "faster"
+    return "slower" if b.overload and a.turns else verdict(estimate)
 
 
 def changes_table(tables: Tables) -> pd.DataFrame:

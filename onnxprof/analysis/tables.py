@@ -313,7 +313,7 @@ def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
         return {}
     parts = {name: row[column] for name, column in _REMAINDER.items() if pd.notna(row[column])}
     if pd.notna(row["back_to_back_ms"]):
-        parts["load"] = row["latency_ms"] - row["back_to_back_ms"]
+        parts["waits and pauses"] = row["latency_ms"] - row["back_to_back_ms"]
     if "device idle" in parts:
         # While a node runs on the CPU the device is idle too, and that time is already counted.
         kernels = tables.kernels_of[index]

@@ -33,13 +33,15 @@ def compare(
     view, status = perform(lambda run: command.compare(run, sides, settings), output)
     if allowed is not None and status != INTERRUPTED:
         pairs = comparison_table(view.tables)
-        if (pairs["ratio_low"] > 1 + allowed).any():
+        overloaded = pairs["ratio"].isna() & (pairs["verdict"] == "slower")
+        if (overloaded | (pairs["ratio_low"] > 1 + allowed)).any():
             say(f"B is slower than A by more than {fail_above}.")
             return GATE_TRIPPED
         if not (pairs["ratio_high"] <= 1 + allowed).all():
             least = (1 + allowed) * (pairs["ratio"] / pairs["ratio_low"]).max(skipna=False)
             when = "at all" if math.isnan(least) else f"unless B took {least:.2f} times as long"
             how = "Raise --budget" if view.recording.paired else "Compare the models themselves"
+            how = "Lower --rate" if any(m.overload for m in view.recording.measurements) else how
             say(
                 f"A slowdown of over {fail_above} is neither established nor ruled out. With this "
                 f"noise the gate could not have tripped {when}. {how} for a sharper answer."

@@ -132,6 +132,8 @@ def _checked_search(settings: Settings, goal: str, **limits: float | None) -> Se
         raise InputError(
             "tune finds the rate itself. Use --goal capacity, which --workers narrows."
         )
+    if settings.runs and chosen == "capacity":
+        raise InputError("A rate must hold for some time. Give --budget in the place of --runs.")
     if settings.generate and chosen == "capacity":
         raise InputError("--generate is timed by itself. Drop it, or choose another --goal.")
     return search

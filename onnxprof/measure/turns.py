@@ -21,6 +21,7 @@ SETTLED_ROUNDS = 10
 MAX_ROUNDS = 200
 # `--runs` are spread over this many rounds.
 FIXED_ROUNDS = 20
+CALLS_PER_WORKER = 30
 # Where no budget was given, slow models may overrun the default by this factor to reach MIN_ROUNDS.
 OVERRUN = 4
 # A quick model's answer is as good as it gets after this many undisturbed rounds: what is left of
@@ -54,10 +55,14 @@ class Schedule:
     first_group: int = 0
     # Turns are dated from this reading of the clock. None dates them from now.
     origin_s: float | None = None
+    # With `runs`, a turn has at least this many calls.
+    least_calls: int = 1
 
 
 def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedule:
     budget_s, strict = settings.budget or default_s, settings.budget is not None
+    # Callers only overlap within a turn.
+    fields["least_calls"] = CALLS_PER_WORKER * n if (n := max(settings.workers or [1])) > 1 else 1
     return Schedule(budget_s, settings.runs, settings.warmup, strict=strict, **fields)
 
 
@@ -166,7 +171,9 @@ def take_turns(
 ) -> None:
     """Run rounds, in which each case has one turn, until the schedule says stop."""
     started = context.clock()
-    rounds = min(schedule.runs, FIXED_ROUNDS) if schedule.runs else MAX_ROUNDS
+    rounds = MAX_ROUNDS
+    if schedule.runs:
+        rounds = min(max(schedule.runs // schedule.least_calls, 1), FIXED_ROUNDS)
     active = list(group)
     for number in range(rounds if group else 0):
         first = number % len(active)

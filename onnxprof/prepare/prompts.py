@@ -9,7 +9,7 @@ import numpy as np
 from onnxprof.errors import InputError
 from onnxprof.measure.recipe import Loop
 from onnxprof.model.model import Model
-from onnxprof.prepare.declared import Declared, declared_inputs
+from onnxprof.prepare.declared import Declared, declared_inputs, table_rows
 from onnxprof.prepare.guessing import InputPlanner
 from onnxprof.prepare.user_data import read_inputs
 from onnxprof.prepare.workload import Guess, Point, Workload
@@ -25,11 +25,15 @@ class Prompts:
         whole = "encoder" in loop.companions
         self._names = [each.name for each in declared] if whole else [loop.wiring["ids"]]
         data = read_inputs(Path(settings.inputs), declared) if settings.inputs else []
-        self.rows = [
-            {key: row[key] for key in self._names if key in row}
-            for each in data
-            for row in _rows(each.arrays, declared)
-        ]
+        self.rows, words = [], table_rows(self.front.graph, ids := loop.wiring["ids"])
+        for each in data:
+            for number, row in enumerate(_rows(each.arrays, declared)):
+                if words and ids in row and ((row[ids] < 0) | (row[ids] >= words)).any():
+                    raise InputError(
+                        f"Row {number} of {each.name} has a token outside the model's {words:,}. "
+                        "Make the prompts with the model's own tokeniser."
+                    )
+                self.rows.append({key: row[key] for key in self._names if key in row})
         if any(not row or not all(array.size for array in row.values()) for row in self.rows):
             raise InputError(f"A sample of --inputs has no prompt. Give each its {self._names[0]}.")
         by_length = sorted(self.rows, key=lambda row: next(iter(row.values())).size) or [{}]

@@ -23,10 +23,13 @@ def caffe2_text(tables: Tables) -> str:
             lines.append(f"Case: {name}")
         if case.batch:
             lines.append(f"Batch Size={case.batch}")
-        if estimate := tables.latencies[index]:
+        estimate, row = tables.latencies[index], tables.cases.iloc[index]
+        if case.workers:
+            lines.append(f"Under load: {row['status']}. These times are for back-to-back calls.")
+        if call_ms := row["back_to_back_ms"] if case.workers else estimate and estimate.value:
             lines.append(
-                f"Main run finished. Milliseconds per iter: {estimate.value:g}. "
-                f"Iters per second: {1e3 / estimate.value:g}"
+                f"Main run finished. Milliseconds per iter: {call_ms:g}. "
+                f"Iters per second: {1e3 / call_ms:g}"
             )
         if index in tables.timed:
             lines += _operators(tables.kernels_of[index])

@@ -33,7 +33,7 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
 
 def _status(tables: Tables, index: int) -> str:
     status, _ = tables.measurements[index].shown_status()
-    return status if status != "ok" else "busy machine" * is_busy(tables.measurements[index])
+    return status if status != "ok" else "busy" * is_busy(tables.measurements[index])
 
 
 def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterable[str]) -> Table:
@@ -78,12 +78,16 @@ def generation_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
         "prompt": (f"{count:,}" for count in rows["prompt_tokens"]),
         "first token ms": map(number, rows["first_token_ms"]),
         "tokens/s": map(number, rows["tokens_per_s"]),
-        "first steps ms": (number(each[:END_STEPS].median()) for each in later),
-        "last steps ms": (number(each[-END_STEPS:].median()) for each in later),
+        "first steps ms": (
+            number(each.head(min(END_STEPS, len(each) // 2)).median()) for each in later
+        ),
+        "last steps ms": (
+            number(each.tail(min(END_STEPS, len(each) // 2)).median()) for each in later
+        ),
         "cache MB": map(number, rows["cache_mb"]),
     }
     note = "Tokens a second are those after the first, over the whole batch."
-    return [Table.of("Generation", columns, note)] if indices else []
+    return [Table.of("Generation", columns, legend=note)] if indices else []
 
 
 def input_table(tables: Tables, index: int) -> Table:

@@ -22,7 +22,7 @@ _REMAINDER = {
     "copying out": "",
     "device idle": "The device is idle while it waits for the next launch.",
     "other programs": "Other programs is the latency less that of the undisturbed calls.",
-    "load": "Load is the latency less that of back-to-back calls, in which the kernels are timed.",
+    "waits and pauses": "Waits and pauses are the latency less that of back-to-back calls.",
     "unexplained": "What the latency has left is unexplained.",
     "remainder": "The remainder is the latency less the kernels' sum.",
 }

@@ -14,6 +14,8 @@ from onnxprof.results.case import AXES, USE_AXES
 
 RECIPES = ("auto", "static", "static-full", "dynamic")
 MAX_RUNS = 1_000_000
+# Calls are spread over several turns, each of which must keep all the workers busy.
+RUNS_PER_WORKER = 60
 # The options that take KEY=VALUE pairs. In a comparison, a key that starts with one of the
 # prefixes is for that side alone.
 KEYED = ("provider_option", "session_option", "env")
@@ -129,6 +131,12 @@ def make_settings(options: Options) -> Settings:
     _check_numbers(settings)
     if settings.generate and (settings.rate or settings.workers):
         raise InputError("--generate is timed by itself. Drop it, or drop --rate and --workers.")
+    if (workers := max(settings.workers, default=1)) > 1 and (settings.runs or MAX_RUNS) < (
+        least := RUNS_PER_WORKER * workers
+    ):
+        raise InputError(
+            f"{workers} workers need --runs {least} or more to overlap. Or drop --runs."
+        )
     _check_paths(settings)
     return settings
 

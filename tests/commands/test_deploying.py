@@ -28,22 +28,33 @@ def test_a_sweep_of_rates_and_an_overloaded_one(mlp_file, capsys):
 
 
 def test_without_a_rate_workers_call_back_to_back():
-    row = quick(graphs.mlp(), workers=3, runs=30).cases.iloc[0]
-    assert pd.isna(row["rate"]) and row["calls"] == 30 and row["served_per_s"] > 0
+    row = quick(graphs.mlp(), workers=3, runs=180).cases.iloc[0]
+    assert (
+        pd.isna(row["rate"])
+        and (row["calls"], row["rounds"]) == (180, 2)
+        and row["served_per_s"] > 0
+    )
 
 
 def test_capacity_is_a_rate_that_was_held(mlp_file):
     options = {"goal": "capacity", "provider": "cpu", "threads": 1, "opt": "all", "workers": 1}
     with mock.patch("onnxprof.commands.tune._Tuner._fixed", lambda _, order: order):
-        result = onnxprof.tune(mlp_file, max_p99_ms=1000, runs=100, out="out", **options)
-        missed = onnxprof.tune(mlp_file, max_p99_ms=1e-4, runs=4, **options)
+        result = onnxprof.tune(mlp_file, max_p99_ms=1000, budget=8, out="out", **options)
+        missed = onnxprof.tune(mlp_file, max_p99_ms=1e-4, budget=2, **options)
     assert result.best["rate"] > 0 and result.best["p99_ms"] <= 1000
     assert runpy.run_path("out/best.py")["WORKERS"] == 1
     assert missed.best is None and "Nearest miss" in text_of(missed)
 
 
 @pytest.mark.parametrize(
-    "flags", ["--goal capacity", "--max-p99 5ms", "--rate 5", "--max-memory 2TB"]
+    "flags",
+    [
+        "--goal capacity",
+        "--max-p99 5ms",
+        "--rate 5",
+        "--goal capacity --max-p99 5 --runs 9",
+        "--max-memory 2TB",
+    ],
 )
 def test_flags_that_do_not_fit_are_refused(flags, mlp_file):
     assert main(["tune", str(mlp_file), *flags.split()]) == 2

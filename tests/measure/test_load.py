@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from onnxprof.analysis.serving import likely_rate, simulated_p99
 from onnxprof.measure.worker.load import Server
+from onnxprof.report.caffe2 import caffe2_text
 from onnxprof.results.overload import is_overloaded
 from onnxprof.results.recording import Spell, Turn
 from tests.running import recorded, text_of, timed
@@ -79,3 +80,11 @@ def test_the_likely_rate_meets_the_limit_and_a_higher_one_does_not():
     rate = likely_rate(found := measured(50, served(50, 2)), 50)
     assert simulated_p99([10], 1, rate) <= 50 < simulated_p99([10], 1, rate * 1.02)
     assert likely_rate(found, 9) == 0
+
+
+def test_a_side_that_cannot_hold_the_rate_is_the_slower_one():
+    held = measured(50, served(50, 5), side="A")
+    over = replace(timed([], rate=50, workers=1, side="B"), overload=served(50, 2, lambda _: 0.1))
+    result = recorded(held, over, kind="compare", pairs=[(0, 1)])
+    assert result.comparison["verdict"][0] == "slower"
+    assert caffe2_text(result._tables).count("Milliseconds per iter: 10.") == 2

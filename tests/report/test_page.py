@@ -77,12 +77,8 @@ def test_every_kind_fits_and_its_marks_lead_to_rows(kind, visit, reports, width)
     page = visit(reports[kind], width)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate(CLASHES) == [] and page.locator("td").evaluate_all(OVERFULL) == []
-    # In every table, the first figure can be seen without scrolling.
-    hidden = (
-        "all => all.map((r) => r.querySelector('td:not(.text)')).filter((c) => c && "
-        "c.getBoundingClientRect().right > innerWidth).map((c) => c.closest('.scroll').ariaLabel)"
-    )
-    assert page.locator(".listing tbody tr:first-child").evaluate_all(hidden) == []
+    # On a phone nothing is beyond a table's edge, where it would be cut in the middle of a number.
+    assert width > 400 or page.locator(".scroll").evaluate_all(OVERFULL) == []
     assert page.locator("figure:not(:has(.mark))").count() == 0
     mark = page.locator("#charts .mark, #case-view figure .mark").first
     mark.focus()

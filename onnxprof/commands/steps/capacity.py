@@ -11,7 +11,7 @@ from msgspec import structs
 
 from onnxprof.analysis.limits import excess, excesses
 from onnxprof.analysis.serving import likely_rate
-from onnxprof.analysis.statistics import P99_CALLS, SETTLED_TAIL_CALLS, all_calls
+from onnxprof.analysis.statistics import P99_CALLS, SETTLED_TAIL_CALLS, all_calls, p99
 from onnxprof.commands.steps.cases import measure_cases
 from onnxprof.commands.steps.waves import Waves
 from onnxprof.measure.plan import Plan
@@ -79,6 +79,12 @@ def capacity(
     rate = held or (rate if found.spells and likely_rate(found, limit_ms) else 0)
     for _ in range(MOST_CONFIRMATIONS if rate else 0):
         (found,) = _measured(waves, [under_load(plan, workers, rate)], CONFIRM_SHARE)
+        if excess(found, search) <= 1 and p99(found) is None:
+            waves.recording.note(
+                f"{rate:.3g} calls a second is not confirmed: too few calls for a p99. Raise "
+                "--budget."
+            )
+            break
         if excess(found, search) <= 1:
             if (other := under_load(default, 1, rate)).case != found.case:
                 _measured(waves, [other], TRY_SHARE)

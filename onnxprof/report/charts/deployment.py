@@ -47,7 +47,9 @@ def latency_by_rate(tables: Tables) -> Chart:
                 )
                 chart.mark(rows["rate"][index], ms, text, **case_leads(tables, index))
     handles += [axes.axvline(rate, color=GREY, linestyle="--") for rate in over][:1]
-    axes.set_xlim(0, max(tables.measured[index].rate or 0 for index in indices) * 1.05)
+    rates = [tables.measured[index].rate or 1 for index in indices]
+    axes.set_xlim(min(rates) / 1.2, max(rates) * 1.2)
+    log_axis(axes, "x")
     if len(over) < len(indices):
         log_axis(axes, "y")
     add_legend(chart, handles, names)
