@@ -91,7 +91,7 @@ def large_report():
 
     small = onnxprof.profile("resnet18", batch=[1, 2, 8, 16], runs=20).save(SCRATCH / "small")
     size_mb = small.stat().st_size / 1e6
-    check("ResNet-18's report, under 1.5 MB", f"{size_mb:.2f} MB", size_mb < 1.5)
+    check("ResNet-18's report, under 1 MB", f"{size_mb:.2f} MB", size_mb < 1)
     folder = onnxprof_json(long_model(12_500), "--batch", 1, 2, 3, 4, *BRIEFLY)["folder"]
     status, _, seconds, _ = watched([*COMMAND, "report", folder, "--out", SCRATCH / "rows"])
     report = SCRATCH / "rows" / "report.html"

@@ -52,7 +52,7 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
     tables, summary = view.tables, view.summary
     if form == "table":
         width = min(shutil.get_terminal_size((terminal.WIDTH, 0)).columns, terminal.WIDTH)
-        summary = summary if output.verbose else at_a_glance(summary)
+        summary = summary if output.verbose else at_a_glance(summary, width)
         if sys.stdout.isatty():
             Console(width=width, highlight=False).print(terminal.draw(summary, width))
             if summary.code:

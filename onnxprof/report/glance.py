@@ -8,15 +8,19 @@ from onnxprof.text import counted
 
 # For up to this many cases, with the report's path that follows it.
 MOST_LINES, CASES = 58, 8
+# In a narrower terminal than this, the text gets longer and loses nothing more.
+NARROWEST = 80
 # The findings, notes and rows of layers to show. Each is tried until the text fits.
 _LEVELS = ((3, 6, 5), (3, 3, 5), (2, 3, 5), (2, 2, 4), (2, 1, 3), (1, 1, 3), (1, 0, 3), (1, 0, 1))
 
 
-def at_a_glance(summary: Summary) -> Summary:
+def at_a_glance(summary: Summary, width: int) -> Summary:
     rows = sum(len(table.rows) for table in summary.overview)
     forms = (_shortened(summary, *level) for level in _LEVELS)
     room = MOST_LINES + max(rows - CASES, 0)
-    fitting = (each for each in forms if len(plain_text(each).splitlines()) <= room)
+    fitting = (
+        each for each in forms if len(plain_text(each, max(width, NARROWEST)).splitlines()) <= room
+    )
     return next(fitting, None) or _shortened(summary, *_LEVELS[-1])
 
 
@@ -36,5 +40,5 @@ def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summar
         overview=[replace(table, legend="") for table in summary.overview],
         details=list(map(bare, summary.glance)),
         notes=summary.notes[:notes],
-        footer=[*summary.lines, *[f"--verbose adds {', '.join(more)}."] * bool(more)],
+        footer=[*summary.lines, *[f"--verbose adds {' and '.join(more)}."] * bool(more)],
     )

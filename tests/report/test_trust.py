@@ -33,7 +33,8 @@ def test_each_box_of_the_icicle_is_the_sum_of_its_parts(rows):
         assert not part.parts or sum(x.time_ms for x in part.parts) == pytest.approx(part.time_ms)
 
 
-def test_eight_cases_take_at_most_60_lines_and_verbose_gives_the_rest(capsys):
+def test_eight_cases_take_at_most_60_lines_and_verbose_gives_the_rest(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     quick(graphs.encoder(), batch=[1, 2, 4, 8], opt=["all", "basic"]).save("out")
     main(["report", "out"])
     short = capsys.readouterr().out

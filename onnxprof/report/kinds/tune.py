@@ -60,10 +60,10 @@ class TuningView(View):
         )
         if search.best is not None:
             summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
-            summary.headlines += _too_inexact(tables)
             summary.headlines += [BACK_TO_BACK] * (
                 search.goal == "throughput" and not tables.recording.settings.generate
             )
+            summary.headlines += _too_inexact(tables)
             summary.code = snippet(tables)
         elif search.too_busy:
             summary.headlines = [
