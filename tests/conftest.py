@@ -1,9 +1,13 @@
+import functools
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import onnxprof
+from onnxprof.measure import host
+from onnxprof.measure.process import Interpreter
 from tests import graphs
 
 settings.register_profile(
@@ -12,6 +16,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # The tests run side by side, which would make the machine busy for each of them.
 os.environ["ONNXPROF_IGNORE_LOAD"] = "1"
+# The tests start thousands of processes, in each of which numpy's pool would spin for 0.1 s.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +32,16 @@ def export_cache(tmp_path_factory):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "models"
     os.environ["ONNXPROF_MODELS"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _this_runtime_is_asked_once():
+    """Other interpreters, and every command that runs in a process of its own, still ask."""
+    find, own = host.find_runtime, functools.cache(lambda: find(Interpreter()))
+    with mock.patch.object(
+        host, "find_runtime", lambda i: own() if i == Interpreter() else find(i)
+    ):
+        yield
 
 
 @pytest.fixture

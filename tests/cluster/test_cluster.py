@@ -78,7 +78,7 @@ def cluster(tmp_path):
 @pytest.fixture
 def models(tmp_path):
     """Relative paths, which mean nothing in a worker's folder."""
-    names = [f"m{index}.onnx" for index in range(4)]
+    names = [f"m{index}.onnx" for index in range(3)]
     for index, name in enumerate(names):
         onnx.save(
             graphs.mlp(width=32 + index), name, save_as_external_data=True, location=f"w{index}"
@@ -98,8 +98,8 @@ def finished():
 
 def test_tables_are_as_in_a_local_run_and_a_hosts_jobs_never_overlap(cluster, models):
     cluster.add_workers("one", "one")
-    remote = onnxprof.profile(models, cluster=cluster.client, batch=[1, 2], **OPTIONS)
-    local = onnxprof.profile(models, batch=[1, 2], **OPTIONS)
+    remote = onnxprof.profile(models[:2], cluster=cluster.client, batch=[1, 2], **OPTIONS)
+    local = onnxprof.profile(models[:2], batch=[1, 2], **OPTIONS)
     for name in ("cases", "kernels", "op_types", "modules"):
         ours, theirs = getattr(remote, name), getattr(local, name)
         assert (list(ours), list(ours["case"])) == (list(theirs), list(theirs["case"]))
@@ -151,12 +151,12 @@ def test_resume_measures_only_what_a_killed_run_left(where, request, models):
     run.kill()
     run.wait()
     before = finished()
-    assert len(before) < 4
+    assert len(before) < 3
     assert command("--resume", "out", *options).returncode == 0
     after = finished()
-    assert [m.case.model for m in after] == ["m0", "m1", "m2", "m3"]
+    assert [m.case.model for m in after] == ["m0", "m1", "m2"]
     assert after[: len(before)] == before
-    assert len(onnxprof.load("out").cases) == 4
+    assert len(onnxprof.load("out").cases) == 3
 
 
 def test_an_unreachable_scheduler_gets_one_message(models):

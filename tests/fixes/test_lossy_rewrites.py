@@ -10,6 +10,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from onnxprof.fixes.sparing import to_spare
+from onnxprof.prepare.precision import has_wide_accumulators
 from tests import graphs
 from tests.fixes.curing import MACHINE, cured, error, in_a_branch, layers, normal, run
 from tests.graphs import Net
@@ -75,7 +76,9 @@ def test_scaling_each_token_and_channel_beats_plain_int8_on_outliers():
     plain, ours = (
         cured(key, net.model(), samples[1:]) for key in ("int8_dynamic", "int8_per_token")
     )
-    assert error(net.model(), ours, samples[0]) < error(net.model(), plain, samples[0]) / 3
+    # Without wide accumulators the weights have 7 bits, and their error is most of what is left.
+    gain = 3 if has_wide_accumulators(MACHINE.instruction_sets) else 1.5
+    assert error(net.model(), ours, samples[0]) < error(net.model(), plain, samples[0]) / gain
 
 
 def test_dynamic_int8_reaches_into_a_branch_and_keeps_the_names():

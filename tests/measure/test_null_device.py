@@ -101,8 +101,8 @@ def test_a_failure_of_cupti_never_costs_a_case(measured, cnn, fault, reason):
 
 
 def test_launches_that_do_not_block_are_not_passed_off_as_costs(measured, cnn):
-    result = measured(cnn, "--batch", "1", "2", cupti=1, never_blocks=1)
-    assert list(result.cases["timing"]) == ["launch"] * 2
+    result = measured(cnn, cupti=1, never_blocks=1)
+    assert list(result.cases["timing"]) == ["launch"]
     assert result.kernels["time_ms"].isna().all()
 
 

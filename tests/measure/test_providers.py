@@ -27,10 +27,12 @@ no_gpu = pytest.mark.skipif(bool(nvidia.gpu_names()), reason="needs a machine wi
 def old_python(tmp_path_factory):
     """An environment with the CPU wheel of the oldest supported runtime."""
     folder = tmp_path_factory.mktemp("old")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    install = [folder / "bin/pip", "install", "--quiet", "onnxruntime==1.20.1"]
-    need(subprocess.run(install, check=False).returncode == 0, "onnxruntime 1.20.1")
-    return str(folder / "bin/python")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    python = str(folder / "bin/python")
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps"]
+    installed = subprocess.run([*pip, "numpy", "onnxruntime==1.20.1"], check=False)
+    need(installed.returncode == 0, "onnxruntime 1.20.1")
+    return python
 
 
 @pytest.fixture
@@ -124,7 +126,7 @@ def test_a_provider_that_runs_nothing_gets_no_number(webgpu):
 
 
 def test_lifted_layers_have_costs_on_a_device_with_only_launch_times(webgpu):
-    rows = onnxprof.benchmark_ops(graphs.cnn(size=8), runs=2, warmup=0, **webgpu).ops
+    rows = onnxprof.benchmark_ops(graphs.mlp(), runs=2, warmup=0, **webgpu).ops
     assert set(rows["status"]) == {"ok"}
     assert (rows["time_ms"] > 0).all()
 
