@@ -1,14 +1,16 @@
 import functools
 import os
+import sys
 from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import onnxprof
-from onnxprof.measure import host
+from onnxprof.measure import host, process
 from onnxprof.measure.process import Interpreter
 from tests import graphs
+from tests.forking import Forked
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -42,6 +44,20 @@ def _this_runtime_is_asked_once():
         host, "find_runtime", lambda i: own() if i == Interpreter() else find(i)
     ):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unforked_start():
+    """Has plain workers forked, and gives the product's own way to start one."""
+    usual = process.start_worker
+
+    def start(python, env, log):
+        if env or python != sys.executable or sys.platform != "linux":
+            return usual(python, env, log)
+        return Forked(str(process.WORKER_SCRIPT), process.child_environment({}), log)
+
+    with mock.patch.object(process, "start_worker", start):
+        yield usual
 
 
 @pytest.fixture

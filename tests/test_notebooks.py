@@ -8,7 +8,10 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 SMALL = """
-OPTIONS |= {"runs": 2, "warmup": 0, "budget": 1, "int8_recipe": "dynamic"}
+OPTIONS |= {"runs": 2, "warmup": 0}
+if "threads" in OPTIONS:
+    # The search that `tune` makes has tests of its own.
+    OPTIONS |= {"precision": "fp32", "opt": "all"}
 if isinstance(OPTIONS.get("batch"), list):
     OPTIONS["batch"] = [1, 2]
 """

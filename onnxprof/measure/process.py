@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from onnxprof.results.recording import Fault
 
@@ -80,6 +80,19 @@ def tidy(message: str) -> str:
     return text if len(text) <= REASON_CHARS else text[: REASON_CHARS - 1] + "…"
 
 
+def start_worker(python: str, env: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    # Its own process group keeps Ctrl-C from it, so it can still hand over its trace.
+    return subprocess.Popen(
+        [python, str(WORKER_SCRIPT), str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        env=child_environment(env),
+        process_group=0 if os.name == "posix" else None,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+
+
 class WorkerProcess:
     """Sends requests, one at a time. The worker is paused between them, so it takes no CPU."""
 
@@ -89,16 +102,8 @@ class WorkerProcess:
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._requests = 0
         self._awake = 0
-        # Its own process group keeps Ctrl-C from it, so it can still hand over its trace.
-        self._process = subprocess.Popen(
-            [interpreter.python, str(WORKER_SCRIPT), str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=child_environment({**interpreter.env, **(env or {})}),
-            process_group=0 if os.name == "posix" else None,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
+        variables = {**interpreter.env, **(env or {})}
+        self._process = start_worker(interpreter.python, variables, self._log)
         threading.Thread(target=self._read_replies, daemon=True).start()
 
     def __enter__(self) -> Self:

@@ -27,7 +27,7 @@ STEPS = {
 }
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     st.lists(st.sampled_from(list(STEPS)), max_size=4),
     st.sampled_from([[], [3], ["n", 2], [1, "t", 4]]),

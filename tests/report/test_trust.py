@@ -35,7 +35,10 @@ def test_each_box_of_the_icicle_is_the_sum_of_its_parts(rows):
 
 def test_eight_cases_take_at_most_60_lines_and_verbose_gives_the_rest(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
-    quick(graphs.encoder(), batch=[1, 2, 4, 8], opt=["all", "basic"]).save("out")
+    result = quick(graphs.encoder(), batch=[1, 2, 4, 8], opt=["all", "basic"])
+    # Drawing the page three times would be most of this test's time.
+    monkeypatch.setattr("onnxprof.report.writing.report_html", lambda _: "")
+    result.save("out")
     main(["report", "out"])
     short = capsys.readouterr().out
     main(["report", "out", "--verbose"])

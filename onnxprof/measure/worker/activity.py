@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib.metadata
 import json
 import time
 from pathlib import Path
@@ -16,10 +15,12 @@ class Activity:
     """Once it is made, every launch and every piece of device work in this process is recorded."""
 
     def __init__(self) -> None:
+        from importlib import metadata
+
         # The bindings only find CUPTI if it is on the library path or has been loaded already.
         for package in ("nvidia-cuda-cupti", "nvidia-cuda-cupti-cu12"):
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                files = importlib.metadata.files(package) or []
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                files = metadata.files(package) or []
                 for file in (each for each in files if each.name.startswith("libcupti.so")):
                     ctypes.CDLL(str(file.locate()), ctypes.RTLD_GLOBAL)
                 break

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -45,7 +44,10 @@ class Worker:
         self._generating: Generating | None = None
 
     def describe(self) -> dict[str, Any]:
-        found = (package.metadata for package in importlib.metadata.distributions())
+        # Only one worker of a run needs this slow import.
+        from importlib.metadata import distributions
+
+        found = (package.metadata for package in distributions())
         packages = {m["Name"].lower().replace("_", "-"): m["Version"] for m in found if m["Name"]}
         for_gpus = ("nvidia-cud", "nvidia-cublas", "cupti", "tensorrt-")
         cuda = str(getattr(ort, "cuda_version", None) or "").partition(".")[0]

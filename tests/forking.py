@@ -1,0 +1,55 @@
+"""Starts workers by forking a process that has already imported the runtime.
+
+Importing it is most of a small test's time. Only plain workers of the tests' own process start
+this way. Those of a command, of another interpreter or with variables of their own start as users'
+do. The product never forks, since its restarts are meant to give each process a new memory layout.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+from multiprocessing.reduction import DupFd
+
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["onnxruntime", __name__])
+
+
+class Descriptor(int):
+    """A file descriptor that reaches the child when it is pickled."""
+
+    def __reduce__(self):
+        return _detached, (DupFd(int(self)),)
+
+
+def _detached(duplicate):
+    return duplicate.detach()
+
+
+def _run(script, streams, environment):
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.stdin, sys.argv = open(0), [script, str(os.getppid())]  # noqa: SIM115
+    os.setpgid(0, 0)
+    runpy.run_path(script, run_name="__main__")
+
+
+class Forked:
+    """The part of `subprocess.Popen` that `WorkerProcess` uses."""
+
+    def __init__(self, script, environment, log):
+        (requests, to_worker), (from_worker, replies) = os.pipe(), os.pipe()
+        streams = [*map(Descriptor, (requests, replies, log.fileno()))]
+        self._child = SERVER.Process(target=_run, args=(script, streams, environment), daemon=True)
+        self._child.start()
+        os.close(requests)
+        os.close(replies)
+        self.stdin, self.stdout = os.fdopen(to_worker, "wb"), os.fdopen(from_worker, "rb")
+        self.pid, self.kill, self.wait = self._child.pid, self._child.kill, self._child.join
+
+    @property
+    def returncode(self):
+        return self._child.exitcode
