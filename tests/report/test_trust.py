@@ -37,7 +37,7 @@ def test_eight_cases_take_at_most_60_lines_and_verbose_gives_the_rest(capsys, mo
     monkeypatch.setenv("COLUMNS", "100")
     result = quick(graphs.encoder(), batch=[1, 2, 4, 8], opt=["all", "basic"])
     # Drawing the page three times would be most of this test's time.
-    monkeypatch.setattr("onnxprof.report.writing.report_html", lambda _: "")
+    monkeypatch.setattr("onnxprof.report.page.report_html", lambda _: "")
     result.save("out")
     main(["report", "out"])
     short = capsys.readouterr().out
