@@ -50,6 +50,8 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
     form, exports = check(output)
     report = write_views(view, folder, exports, model)
     tables, summary = view.tables, view.summary
+    written = [f"For {name.title()}: {report.with_name(EXPORTS[name])}" for name in exports]
+    written.append(f"Report: {report}")
     if form == "table":
         width = min(shutil.get_terminal_size((terminal.WIDTH, 0)).columns, terminal.WIDTH)
         summary = summary if output.verbose else at_a_glance(summary, width)
@@ -59,7 +61,7 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
                 print(f"\n{summary.code}")
         else:
             print(terminal.plain_text(summary, width))
-        print(f"\nReport: {printable(str(report))}")
+        print("", *map(printable, written), sep="\n")
     else:
         if form == "json":
             print(data.json_text(view, str(folder.path)))
@@ -68,7 +70,7 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
         for line in [
             *summary.problems,
             *(summary.warnings + summary.notes if form == "caffe2" else []),
-            f"Report: {report}",
+            *written,
         ]:
             say(line)
     if output.open:

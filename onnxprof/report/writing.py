@@ -11,7 +11,7 @@ from onnxprof.report.folder import Folder
 from onnxprof.report.view import View
 from onnxprof.sources.zoo import sha256
 
-EXPORTS = ("perfetto", "netron")
+EXPORTS = {"perfetto": "perfetto.json", "netron": "annotated.onnx"}
 
 
 def write_views(
@@ -36,7 +36,7 @@ def _write(view: View, folder: Folder, formats: Iterable[str], model: Path | Non
         folder.write(file.name, file)
     report = folder.write("report.html", page.report_html(view))
     if "perfetto" in formats:
-        folder.write("perfetto.json", exports.perfetto_trace(view.tables))
+        folder.write(EXPORTS["perfetto"], exports.perfetto_trace(view.tables))
     if "netron" in formats:
         _annotate(view, folder, model)
     return report

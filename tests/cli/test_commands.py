@@ -97,6 +97,7 @@ def test_resume_refuses_changed_weights_and_inputs(changed, capsys):
     np.savez("data.npz", x=np.ones((1, 64)))
     options = ["--inputs", "data.npz", "--provider", "cpu", *BRIEFLY, "--export", "perfetto"]
     assert main(["model.onnx", *options, "--out", "out"]) == 0
+    assert "For Perfetto: out/perfetto.json" in capsys.readouterr().out
     assert main(["--resume", "out"]) == 0
     assert Path("out/earlier/perfetto.json").exists()
     Path(changed).write_bytes(Path(changed).read_bytes()[:-1] + b"?")
