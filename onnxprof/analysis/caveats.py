@@ -46,7 +46,8 @@ def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[st
 
 def is_mismatched(tables: Tables, index: int) -> bool:
     """Whether a case's kernels are too far from its latency to be trusted."""
-    measurement, latency = tables.measurements[index], tables.trusted[index]
+    measurement = tables.measurements[index]
+    latency = tables.trusted[index] or tables.latencies[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
     measured_here = measurement.probes or measurement.clockings
     return bool(measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value)
@@ -147,10 +148,16 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
     measured_here, latency = measurement.probes or measurement.clockings, tables.trusted[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
     if latency and is_mismatched(tables, index):
+        which = "an undisturbed" if is_busy(measurement) else "a"
         yield (
-            f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against a "
-            f"latency of {number(latency.value)} ms. Trust the latency; read kernel times as a "
-            "guide."
+            f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against "
+            f"{which} latency of {number(latency.value)} ms. Trust the latency; read kernel times "
+            "as a guide."
+        )
+    elif is_mismatched(tables, index):
+        yield (
+            "The kernel times do not add up to the latency, which has too few undisturbed calls "
+            "to check them against. Read them as a guide."
         )
     if measurement.shapes_vary:
         yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."

@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 from onnxprof.analysis.memory import peak_text
-from onnxprof.analysis.samples import contrast
-from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
+from onnxprof.analysis.samples import contrast, timed_samples
+from onnxprof.analysis.statistics import Estimate, is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, remainder_parts, title
-from onnxprof.analysis.wording import by_rounds, error_text, factor, number, percent
+from onnxprof.analysis.wording import by_rounds, error_text, factor, interval, number, percent
 from onnxprof.measure.providers import CPU, provider_named
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES
 from onnxprof.results.case import SETTING_AXES, Case
@@ -221,7 +221,10 @@ def _samples_differ(tables: Tables, index: int) -> _Found:
         text += (
             f" {op_type} grows from {before} to {after} ms, the most in {rows['layer'].iloc[0]}."
         )
-    return slow["latency_ms"] - quick["latency_ms"], text, list(found.kernels["layer"][:1])
+    # A rare slow sample costs little, so each counts by its share of the calls.
+    timed = timed_samples(tables, index)
+    mean_ms = (timed["latency_ms"] * timed["share"]).sum() / timed["share"].sum()
+    return max(mean_ms - quick["latency_ms"], 0), text, list(found.kernels["layer"][:1])
 
 
 def _activations(tables: Tables, index: int) -> _Found:
@@ -304,25 +307,29 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
         yield Finding(field, abs(latency_ms[first] - latency_ms[other]), text, (), other, name)
 
 
+def noisy_cases(tables: Tables) -> dict[int, Estimate]:
+    """The latencies with wide intervals, the widest first."""
+    found = [(i, each) for i in tables.measured if (each := tables.latencies[i]) and each.low]
+    wide = (pair for pair in found if pair[1].width > NOISY_WIDTH)
+    return dict(sorted(wide, key=lambda pair: -pair[1].width))
+
+
+def how_to_narrow(tables: Tables) -> str:
+    """A sentence to append. Another program's measurements cannot be made longer from here."""
+    flag = "--runs" if tables.recording.settings.runs else "--budget"
+    return f" Raise {flag} to narrow that." * (tables.recording.measured_by == "onnxprof")
+
+
 def _noise(tables: Tables) -> Iterator[Finding]:
-    noisy = [
-        (estimate, index)
-        for index in tables.measured
-        if (estimate := tables.latencies[index]) and estimate.low and estimate.width > NOISY_WIDTH
-        if not is_busy(tables.measurements[index])
-    ]
-    if noisy:
-        estimate, index = min(noisy, key=lambda each: each[0].value)
+    noisy = [i for i in noisy_cases(tables) if not is_busy(tables.measurements[i])]
+    for index in noisy[:1]:
         rounds = counted(len(tables.measurements[index].turns), "round")
-        yield Finding(
-            "noise",
-            estimate.width * estimate.value,
-            f"The timings are noisy: after {rounds} the latency is known only to "
-            f"±{percent(estimate.width)}. Raise --budget to narrow it.",
-            case=index,
-            where=where(tables, index),
-            descriptive=True,
+        others = f", as in {counted(len(noisy) - 1, 'other case')}" * (len(noisy) > 1)
+        text = (
+            f"The timings are noisy{others}: after {rounds} the latency is known only to be "
+            f"{interval(tables.latencies[index])} ms.{how_to_narrow(tables)}"
         )
+        yield Finding("noise", math.nan, text, (), index, where(tables, index), descriptive=True)
 
 
 def crossovers(tables: Tables) -> list[str]:

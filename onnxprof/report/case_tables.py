@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from onnxprof.analysis.findings import how_to_narrow, noisy_cases
 from onnxprof.analysis.statistics import is_busy
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import error_text, interval, number, percent
@@ -11,6 +12,8 @@ from onnxprof.text import some
 MOST_INPUTS = 8
 # A generation's first and last steps are each given as the median of this many.
 END_STEPS = 5
+# With this many rounds or fewer, their number is what makes an interval wide.
+FEW_ROUNDS = 3
 
 
 def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
@@ -41,8 +44,14 @@ def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterab
         "ms is the median call, and its interval covers this run's noise. 95 calls in 100 are "
         "within p95. Peak is the memory of the whole process."
     )
+    if any(len(tables.measurements[index].timed_samples) > 1 for index in indices):
+        legend += " With many samples, ms is their mean, weighted by their shares of the calls."
+    rounds = [len(tables.measurements[i].turns) for i in noisy_cases(tables) if i in indices]
+    note = ""
+    if rounds and min(rounds) <= FEW_ROUNDS:
+        note = f"An interval from only {min(rounds)} rounds is wide.{how_to_narrow(tables)}"
     columns = latency_columns(tables, indices) | more
-    return Table.of(title, columns, legend=f"{legend} {error_legend(tables)}".strip())
+    return Table.of(title, columns, note, legend=f"{legend} {error_legend(tables)}".strip())
 
 
 def error_legend(tables: Tables) -> str:

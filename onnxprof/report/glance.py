@@ -33,6 +33,7 @@ def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summar
     left = {"finding": len(summary.findings) - findings, "note": len(summary.notes) - notes}
     more = [counted(count, f"more {noun}") for noun, count in left.items() if count > 0]
     more += ["the full tables"] * bool(summary.details)
+    listed = " and ".join(filter(None, [", ".join(more[:-1]), *more[-1:]]))
     return replace(
         summary,
         # The next command stands at the end, where it can be copied.
@@ -40,5 +41,5 @@ def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summar
         overview=[replace(table, legend="") for table in summary.overview],
         details=list(map(bare, summary.glance)),
         notes=summary.notes[:notes],
-        footer=[*summary.lines, *[f"--verbose adds {' and '.join(more)}."] * bool(more)],
+        footer=[*summary.lines, *[f"--verbose adds {listed}."] * bool(more)],
     )

@@ -36,9 +36,15 @@ KERNEL_LEGEND = (
 def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
     table = op_type_table(tables, group, GLANCE_TYPES)
     rows = [row for row in table.rows if row[0] not in _REMAINDER]
-    if len(group) > MOST_COLUMNS:
-        rows = [[name, *(cell.partition(" ")[0] for cell in cells)] for name, *cells in rows]
-    return replace(table, rows=rows)
+    if len(group) <= MOST_COLUMNS:
+        return replace(table, rows=rows)
+    # So many labels do not fit side by side, so each case gets a row.
+    types, *times = zip(*rows, strict=True)
+    turned = [
+        [label, *(cell.partition(" ")[0] for cell in cells)]
+        for label, cells in zip(table.headings[1:], times, strict=True)
+    ]
+    return replace(table, headings=["<case", *types], rows=turned)
 
 
 def op_type_table(tables: Tables, group: list[int], most: int = MOST_TYPES) -> Table:

@@ -47,7 +47,8 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
         "<shapes": shown["shapes"],
         "ms": map(number, shown["latency_ms"]),
     }
-    note = f"The case's latency is the mean of {len(rows):,}. All are in samples.csv."
+    mean = "mean" if rows["share"].nunique() == 1 else "mean, weighted by their calls,"
+    note = f"The case's latency is the {mean} of {len(rows):,}. All are in samples.csv."
     found.append(Table.of(f"The slowest samples, and the quickest{where}", columns, note))
     if (differing := contrast(tables, index)) and len(kernels := differing.kernels):
         kernels = kernels[kernels["added_ms"] >= WORTH_LISTING * kernels["added_ms"].sum()]

@@ -86,7 +86,7 @@ def _grid(table: Table, positions: list[int], width: int) -> Grid:
 
 def draw_table(table: Table, width: int) -> list[RenderableType]:
     table = table.shortened()
-    grids = [_grid(table, part, width) for part in _parts(table, width)]
+    grids = [each for part in _parts(table, width) for each in ("", _grid(table, part, width))][1:]
     under = [_text(f" {text}", "dim")] if (text := f"{table.note} {table.legend}".strip()) else []
     return ["", _text(table.title, "bold"), *grids, *under]
 

@@ -123,7 +123,12 @@ def test_batching(latencies, expected):
 
 def test_noise_is_the_only_finding_when_it_hides_the_rest():
     (finding,) = result(timed([5, 20] * 6), timed([40, 10] * 6, batch=2)).findings
-    assert "noisy" in finding
+    assert finding.startswith("batch 1: The timings are noisy, as in 1 other case")
+
+
+def test_the_noisiest_case_is_named():
+    (finding,) = result(timed([9, 11] * 6), timed([40, 10] * 6, batch=2)).findings
+    assert finding.startswith("batch 2:") and "only to be 10.0–40.0 ms" in finding
 
 
 def test_the_batch_at_which_one_provider_overtakes_another():

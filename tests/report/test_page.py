@@ -4,12 +4,14 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
 import onnxprof
+from onnxprof.results.recording import Kernel
 from tests import graphs
 from tests.decoders import Decoder
-from tests.running import FIXTURES, quick
+from tests.running import FIXTURES, quick, recorded, timed
 
 KINDS = ["profile", "compare", "tune", "ops", "run", "generation", "load", "samples"]
 ROWS = "#kernel-table tbody tr"
@@ -100,6 +102,17 @@ def test_hovering_and_the_arrow_keys_tell_a_mark_and_a_click_opens_its_row(visit
     before = page.inner_text("#tip")
     page.keyboard.press("ArrowRight")
     expect(page.locator("#tip")).not_to_have_text(before)
+
+
+def test_a_types_mark_leads_to_that_type_alone_and_names_sort_by_their_numbers(visit):
+    names = {"x.10": "Add", "Z": "Add", "x.9": "Add", "Add_fused": "BiasAdd"}
+    kernels = [Kernel(name, op_type, [100.0], "cpu") for name, op_type in names.items()]
+    page = visit(recorded(*(replace(timed([1.0], batch), kernels=kernels) for batch in (1, 2))))
+    page.locator("#charts .mark[data-types=Add]").first.press("Enter")
+    page.locator("#kernel-table").get_by_role("button", name="layer").click()
+    assert column(page, 2) == ["x.9", "x.10", "Z"]
+    page.get_by_role("button", name="Only Add").click()
+    assert len(column(page, 2)) == len(names)
 
 
 def test_a_first_tap_tells_and_a_second_leads_on(visit, reports, browser):

@@ -12,9 +12,9 @@ from onnxprof.analysis.wording import number
 from onnxprof.cli import main
 from onnxprof.report.icicle import icicle
 from onnxprof.report.page import report_html
-from onnxprof.results.recording import Kernel, Search
+from onnxprof.results.recording import Attempt, Kernel, Outcome, Sample, Search
 from tests import graphs
-from tests.running import FIXTURES, quick, recorded, text_of, timed
+from tests.running import FIXTURES, disturbed, quick, recorded, text_of, timed
 
 
 @given(
@@ -81,3 +81,52 @@ def test_an_imported_trace_claims_no_ceilings():
 
 def test_a_number_is_rounded_once():
     assert [number(each) for each in (9.996, 0.99996, 1.2349)] == ["10.0", "1.00", "1.23"]
+
+
+def test_an_interval_from_two_rounds_is_explained_and_flattens_no_curve():
+    result = recorded(timed([3.0, 10.0]), timed([10.0, 10.1], batch=2))
+    assert "An interval from only 2 rounds is wide. Raise --budget" in text_of(result)
+    assert result.plot.throughput().axes[0].get_ylim()[1] < 3 * result.cases["samples_per_s"].max()
+    assert result.plot.latency().axes[0].get_ylim()[1] < 3 * 13
+    assert "rounds is wide" not in text_of(recorded(timed([10.0, 10.0])))
+
+
+def test_kernels_that_miss_a_wholly_disturbed_latency_are_only_a_guide():
+    (measured,) = quick(graphs.mlp())._recording.measurements
+    slow = replace(measured, turns=timed([1e3] * 8).turns)
+    assert "too few undisturbed calls to check" in text_of(recorded(disturbed(slow, range(8))))
+
+
+def test_a_fix_says_when_its_trial_settled_nothing_and_the_trial_has_a_row():
+    attempts = [
+        Attempt(name, [], Outcome.NO_GAIN, ratio=1.0, ratio_low=low, ratio_high=1 / low)
+        for name, low in (("no_arena", 0.2), ("no_memory_pattern", 0.98))
+    ]
+    cases = timed([10.0] * 8), timed([12.0] * 8, fixes=("no_arena",))
+    search = Search("latency", default=0, best=0, attempts=attempts)
+    result = recorded(*cases, kind="tune", search=search)
+    assert list(result.fixes["reason"].fillna("")) == ["too noisy to tell", ""]
+    (trials,) = result._view.report_tables()
+    assert [row[:2] for row in trials.rows] == [[result._tables.labels[1], "12.0"]]
+
+
+def test_many_long_labels_get_a_row_each(capsys):
+    kernels = [Kernel("k", "MatMul", [900.0], "cpu")]
+    cases = (timed([1.0] * 8, dims=(("sequence_length", size),)) for size in range(10, 18))
+    recorded(*(replace(each, kernels=kernels) for each in cases)).save("out")
+    main(["report", "out"])
+    assert len(re.findall(r"sequence_length=1\d +0\.900\n", capsys.readouterr().out)) == 8
+
+
+def test_a_rare_slow_sample_counts_by_its_share_of_the_calls():
+    measured = timed([1.09] * 8)
+    measured = replace(
+        measured,
+        turns=[replace(turn, samples_ms=[[1.0, 10.0]]) for turn in measured.turns],
+        samples=[Sample("usual", "x 1", 0.99), Sample("rare", "x 9", 0.01)],
+        kernels=[Kernel("k", "MatMul", [1090.0], "cpu")],
+    )
+    result = recorded(measured)
+    (finding,) = (each for each in result._summary.findings if each.cause == "samples_differ")
+    assert finding.stake_ms == pytest.approx(0.09)
+    assert "mean, weighted by their calls" in text_of(result)

@@ -97,11 +97,12 @@ function livenKernels(rows) {
   let listed, matching, limit;
 
   function draw() {
-    const [find, module] = [state.get("find"), state.get("module")];
-    if (listed !== (listed = JSON.stringify([find, module, sort()]))) {
+    const [find, module, types] = ["find", "module", "types"].map(state.get);
+    if (listed !== (listed = JSON.stringify([find, module, types, sort()]))) {
       const [matches, key] = [matcher(find), sort().replace(/^-/, "")];
       matching = rows.filter((row) => matches(row.words) && (!module || `${row.module}.`.startsWith(`${module}.`)));
-      matching.sort(inOrder((row) => row[key], sort()[0] === "-"));
+      matching = matching.filter((row) => !types || `, ${types}, `.includes(`, ${row.op_type}, `));
+      matching = inOrder(matching, (row) => row[key], sort()[0] === "-");
       limit = PAGE_ROWS;
     }
     const shown = matching.slice(0, printing ? PRINTED_ROWS : limit);
@@ -113,7 +114,7 @@ function livenKernels(rows) {
     table.tBodies[0].replaceChildren(...shown.flatMap((row) => drawRow(row, columns)));
     headings.forEach((cell, index) => (cell.ariaSort = ariaSort(sort(), columns[index].key)));
     if (byId("search").value !== find) byId("search").value = find;
-    Object.assign(byId("module"), { hidden: !module, textContent: `In ${module} ✕` });
+    Object.assign(byId("module"), { hidden: !module && !types, textContent: `${module ? `In ${module}` : `Only ${types}`} ✕` });
     byId("more").hidden = count === matching.length;
     const unresolved = has("time_ms") && shown.some((row) => !row.resolved);
     byId("count").textContent = !rows.length ? "This case has no kernel times."
@@ -121,7 +122,7 @@ function livenKernels(rows) {
   }
 
   byId("search").oninput = () => state.set({ find: byId("search").value }, "kernels");
-  byId("module").onclick = () => state.set({ module: "" });
+  byId("module").onclick = () => state.set({ module: "", types: "" });
   byId("more").onclick = () => {
     limit += PAGE_ROWS;
     draw();

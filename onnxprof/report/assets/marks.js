@@ -23,8 +23,9 @@ function livenMarks(kernelKey) {
 
   function follow({ dataset: to }) {
     const changes = to.case === undefined ? {} : { case: to.case };
-    const inKernels = [to.kernel, to.find, to.module].some((each) => each !== undefined);
-    if (inKernels) Object.assign(changes, { find: to.find ?? "", module: to.module ?? "" });
+    const inKernels = [to.kernel, to.types, to.module].some((each) => each !== undefined);
+    if (inKernels) Object.assign(changes, { find: "", module: to.module ?? "", types: to.types ?? "" });
+    if (to.sort) changes.sort = to.sort;
     if (to.kernel !== undefined) changes.open = kernelKey(to.kernel);
     state.set({ ...changes, row: to.name ?? "" });
     const rows = [...document.querySelectorAll(inKernels ? "#kernel-table .chosen" : ".listing .chosen")];

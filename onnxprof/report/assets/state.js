@@ -40,12 +40,12 @@ function sortButton(label, key, stateKey, current, descendsFirst) {
 
 const ariaSort = (sort, key) => (sort === key ? "ascending" : sort === `-${key}` ? "descending" : null);
 
-// Unknown values go last, whichever way the column is sorted.
-const inOrder = (value, descends) => (first, second) => {
-  const [a, b] = [value(first), value(second)];
-  if (a === null || b === null) return (a === null) - (b === null);
-  return ((a > b) - (a < b)) * (descends ? -1 : 1);
-};
+// Unknown values go last, whichever way the column is sorted. Padding puts layer 9 before layer 10.
+function inOrder(rows, value, descends) {
+  const padded = (each) => (typeof each === "string" ? each.toLowerCase().replace(/\d+/g, (n) => n.padStart(12, "0")) : each);
+  const compare = ([a], [b]) => (a === null || b === null ? (a === null) - (b === null) : ((a > b) - (a < b)) * (descends ? -1 : 1));
+  return rows.map((row) => [padded(value(row)), row]).sort(compare).map(([, row]) => row);
+}
 
 function matcher(text) {
   const words = text.toLowerCase().split(/\s+/);

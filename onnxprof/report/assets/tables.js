@@ -21,8 +21,7 @@ function liven(block, id) {
 
   function value(row, index) {
     const text = row.cells[index].textContent;
-    // Padding makes layer 9 come before layer 10.
-    if (headings[index].classList.contains("text")) return text.replace(/\d+/g, (n) => n.padStart(12, "0")) || null;
+    if (headings[index].classList.contains("text")) return text || null;
     const figure = text.replaceAll(",", "").match(/-?\d*\.?\d+(e-?\d+)?/);
     return figure && Number(figure[0]);
   }
@@ -33,7 +32,7 @@ function liven(block, id) {
     if (drawn === (drawn = JSON.stringify([sort(), find, all, named, printing]))) return;
     if (filter.value !== find) filter.value = find;
     const column = keys.indexOf(sort().replace(/^-/, ""));
-    const sorted = column < 0 ? rows : rows.toSorted(inOrder((row) => value(row, column), sort()[0] === "-"));
+    const sorted = column < 0 ? rows : inOrder(rows, (row) => value(row, column), sort()[0] === "-");
     const matches = matcher(find);
     let [count, left] = [0, 0];
     for (const row of sorted) {

@@ -23,6 +23,9 @@ from onnxprof.report.charts.canvas import (
 )
 from onnxprof.results.sweeps import labels, series
 
+# An axis ends this factor beyond its values. A wider interval runs off it, and flattens no curve.
+MOST_ROOM = 2
+
 
 def curve_axes(tables: Tables) -> list[str]:
     timed = {i: case for i, case in tables.measured.items() if tables.latencies[i]}
@@ -70,9 +73,11 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
     _size_axis(
         axes, [tables.measured[index].size(axis) or 0 for group in groups for index in group]
     )
-    if throughput:
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
-    else:
+    drawn = np.concatenate([line.get_ydata() for line in [*handles, *guides]])
+    bottom = max(axes.dataLim.ymin, np.nanmin(drawn) / MOST_ROOM)
+    top = min(axes.dataLim.ymax, np.nanmax(drawn) * MOST_ROOM)
+    axes.set_ylim(0 if throughput else bottom / 1.1, top * 1.1)
+    if not throughput:
         log_axis(axes, "y")
     add_legend(chart, [*handles, guides[0]], [*legend, ideal])
     return chart
@@ -85,6 +90,7 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     ]
     times = pd.concat(columns, axis=1, keys=group)
     caption = other_types(tables, times.index)
+    others = ", ".join(name for name in times.index if name not in styles)
     times = times.groupby(lambda name: name if name in styles else OTHER).sum(min_count=1)
     times = times.loc[[name for name in styles if name in times.index]]
     where = labels(list(tables.measured.values()), without=axis)[
@@ -106,7 +112,7 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     for name in legend:
         for index, size, ms in zip(group, sizes, shown.loc[name], strict=True):
             text = f"{name}, {tables.labels[index]}: {number(ms)} ms"
-            chart.mark(size, ms, text, case=index, find="" if name == OTHER else name)
+            chart.mark(size, ms, text, case=index, types=others if name == OTHER else name)
     chart.caption = caption
     _size_axis(axes, sizes)
     if shown.notna().any(axis=None):
@@ -131,4 +137,5 @@ def by_case(tables: Tables, column: str, title: str, unit: str) -> Chart:
             color=COLOURS[1],
             linewidth=2,
         )
+        axes.set_xlim(0, min(axes.get_xlim()[1], rows[column].max() * MOST_ROOM))
     return chart

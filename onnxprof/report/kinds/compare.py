@@ -164,7 +164,7 @@ def _cause(changes: pd.DataFrame, verdict: str) -> str:
         parts.append(f"among layers, {layer['name']} ({_signed(layer['change_ms'])} ms)")
     if not parts:
         return " No layer's change exceeds its noise."
-    lead = "The largest change is" if parts[0].startswith("in ") else "The largest change is,"
+    lead = "The largest change beyond the noise is" + "," * (not parts[0].startswith("in "))
     return f" {lead} {'; '.join(parts)}."
 
 

@@ -23,10 +23,12 @@ from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.columns import FIXES
-from onnxprof.results.recording import Outcome, Search
+from onnxprof.results.recording import Attempt, Outcome, Search
 
 # A change in the time to load is mentioned from this factor on.
 LOAD_CHANGE = 2
+# A trial has settled nothing if its interval leaves room for a gain of this factor.
+MISSED_GAIN = 1.1
 _GOALS = {"throughput": "most throughput", "latency": "least latency", "capacity": "highest rate"}
 BACK_TO_BACK = (
     "That throughput is for back-to-back calls. Calls that arrive at random queue up well below "
@@ -34,10 +36,16 @@ BACK_TO_BACK = (
 )
 
 
+def _reason(attempt: Attempt) -> str:
+    if attempt.status is Outcome.NO_GAIN and attempt.ratio and not attempt.reason:
+        return "too noisy to tell" * ((attempt.ratio_low or 0) * MISSED_GAIN < 1)
+    return attempt.reason
+
+
 def fixes_table(tables: Tables) -> pd.DataFrame:
     attempts = tables.recording.search.attempts if tables.recording.search else []
     rows = [
-        asdict(each) | {"status": each.status.value, "reason": each.reason or None}
+        asdict(each) | {"status": each.status.value, "reason": _reason(each) or None}
         for each in attempts
     ]
     return table(rows, FIXES)
@@ -81,6 +89,17 @@ class TuningView(View):
         summary.overview += load_tables(tables, tables.measured)
         summary.overview += [_fixes(search)] if search.attempts else []
         _add_settings(summary, tables, search)
+
+    def report_tables(self) -> list[Table]:
+        search = self.recording.search
+        assert search
+        listed = _leading(self.tables, search)
+        trials = [
+            index
+            for index, case in self.tables.measured.items()
+            if case.fixes and not case.workers and index not in listed
+        ]
+        return [latency_table(self.tables, "Trials of fixes", trials)] if trials else []
 
     def texts(self) -> dict[str, str]:
         search = self.recording.search
@@ -151,13 +170,14 @@ def _fixes(search: Search) -> Table:
         "<status": (each.status.value for each in attempts),
         "speed": (factor(each.inverse()) if each else "" for each in ratios),
         "error": (error_text(each.output_error, each.error_samples) for each in attempts),
-        "<reason": (each.reason for each in attempts),
+        "<reason": map(_reason, attempts),
     }
     note = "Each speed is against the model with the fixes that had been kept before it."
     return Table.of("Fixes", columns, legend=note)
 
 
-def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
+def _leading(tables: Tables, search: Search) -> set[int]:
+    """The cases on the frontier, the default, and the best or the nearest miss."""
     on_frontier = frontier(
         {
             i: tables.measurements[i]
@@ -165,8 +185,13 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
             if not case.workers and (not case.fixes or excess(tables.measurements[i], search) <= 1)
         }
     )
+    wanted = {*on_frontier, search.default, search.best, search.nearest_miss}
+    return {index for index in tables.measured if index in wanted}
+
+
+def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     marked = {search.best: "best", search.nearest_miss: "nearest miss"}
-    shown = {*on_frontier, search.default, *marked} & tables.measured.keys()
+    shown = _leading(tables, search)
     # The table of fixes has the cases that tried one.
     plain = {i for i, case in tables.measured.items() if not case.fixes or i in shown}
     by_latency = sorted(
@@ -181,7 +206,7 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
         return ", ".join(filter(None, marks))
 
     def listed(heading: str, indices: list[int]) -> list[Table]:
-        marks = {"<": map(mark, indices)}
+        marks = {"<note": map(mark, indices)}
         return [latency_table(tables, heading, indices, **marks)] if indices else []
 
     heading = "The latency-throughput frontier, and the default"
@@ -190,8 +215,10 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     if not search.too_busy:
         summary.notes.append(
             f"Only the best{' was' if search.goal == 'capacity' else ' and the default were'} "
-            "confirmed; "
-            "the rest are short trials."
+            "confirmed. The rest are short trials at other moments, when the machine may have been "
+            "faster or slower."
+            + " Judge a fix by its speed, which was taken in turns."
+            * bool(search.attempts)
         )
 
 
