@@ -104,6 +104,17 @@ def test_hovering_and_the_arrow_keys_tell_a_mark_and_a_click_opens_its_row(visit
     expect(page.locator("#tip")).not_to_have_text(before)
 
 
+def test_a_resting_pointer_does_not_take_the_tip_from_the_keyboard(visit, reports):
+    page = visit(reports["samples"], 390)
+    page.locator(".icicle [data-kernel]", has_text="ff.down").hover()
+    page.evaluate("addEventListener('pointerover', () => (window.slid = true))")
+    (mark := page.locator("figure .mark").first).focus()
+    page.evaluate("scrollBy(0, 150)")
+    page.wait_for_function("() => window.slid")
+    expect(page.locator("#tip")).to_be_visible()
+    expect(page.locator("#tip")).to_have_text(mark.get_attribute("aria-label"))
+
+
 def test_a_types_mark_leads_to_that_type_alone_and_names_sort_by_their_numbers(visit):
     names = {"x.10": "Add", "Z": "Add", "x.9": "Add", "Add_fused": "BiasAdd"}
     kernels = [Kernel(name, op_type, [100.0], "cpu") for name, op_type in names.items()]

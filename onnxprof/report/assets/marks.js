@@ -37,7 +37,8 @@ function livenMarks(kernelKey) {
   }
 
   const markOf = (event) => event.target.closest?.(".mark") ?? null;
-  document.addEventListener("pointerover", (event) => event.pointerType === "touch" || tell(markOf(event)));
+  // Only a pointer that moves counts. Scrolling to a focused mark slides others under a resting one.
+  document.addEventListener("pointermove", (event) => event.pointerType === "touch" || tell(markOf(event)));
   document.addEventListener("focusin", (event) => tell(markOf(event)));
   // A finger cannot hover, so its first tap tells and its second leads on.
   document.addEventListener("pointerdown", (event) => {
