@@ -131,6 +131,20 @@ def _what_ran(tables: Tables, index: int) -> Iterator[str]:
         )
 
 
+def _mismatch(tables: Tables, index: int) -> str:
+    if not (latency := tables.trusted[index]):
+        return (
+            "The kernel times do not add up to the latency, which has too few undisturbed calls "
+            "to check them against. Read them as a guide."
+        )
+    *_, unexplained_ms = remainder_parts(tables, index).values()
+    which = "an undisturbed" if is_busy(tables.measurements[index]) else "a"
+    return (
+        f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against {which} "
+        f"latency of {number(latency.value)} ms. Trust the latency; read kernel times as a guide."
+    )
+
+
 def _totals(tables: Tables, index: int) -> Iterator[str]:
     if index not in tables.timed:
         return
@@ -145,20 +159,9 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
         integer = f"{percent(row['integer_share'])} of kernel time is in integer kernels, and "
         lead = integer if case.precision == "int8" else "Of kernel time, "
         yield f"{lead}{percent(converting)} goes on type conversions."
-    measured_here, latency = measurement.probes or measurement.clockings, tables.trusted[index]
-    *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
-    if latency and is_mismatched(tables, index):
-        which = "an undisturbed" if is_busy(measurement) else "a"
-        yield (
-            f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against "
-            f"{which} latency of {number(latency.value)} ms. Trust the latency; read kernel times "
-            "as a guide."
-        )
-    elif is_mismatched(tables, index):
-        yield (
-            "The kernel times do not add up to the latency, which has too few undisturbed calls "
-            "to check them against. Read them as a guide."
-        )
+    if is_mismatched(tables, index):
+        yield _mismatch(tables, index)
+    measured_here = measurement.probes or measurement.clockings
     if measurement.shapes_vary:
         yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."
     elif measured_here and (types := uncounted(measurement)):

@@ -7,8 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from onnxprof.analysis.memory import peak_text
-from onnxprof.analysis.samples import contrast, timed_samples
-from onnxprof.analysis.statistics import Estimate, is_busy, per_sample_ratio, ratio, verdict
+from onnxprof.analysis.samples import contrast
+from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.analysis.tables import Tables, remainder_parts, title
 from onnxprof.analysis.wording import by_rounds, error_text, factor, interval, number, percent
 from onnxprof.measure.providers import CPU, provider_named
@@ -221,10 +221,7 @@ def _samples_differ(tables: Tables, index: int) -> _Found:
         text += (
             f" {op_type} grows from {before} to {after} ms, the most in {rows['layer'].iloc[0]}."
         )
-    # A rare slow sample costs little, so each counts by its share of the calls.
-    timed = timed_samples(tables, index)
-    mean_ms = (timed["latency_ms"] * timed["share"]).sum() / timed["share"].sum()
-    return max(mean_ms - quick["latency_ms"], 0), text, list(found.kernels["layer"][:1])
+    return max(found.mean_ms - quick["latency_ms"], 0), text, list(found.kernels["layer"][:1])
 
 
 def _activations(tables: Tables, index: int) -> _Found:
@@ -307,11 +304,10 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
         yield Finding(field, abs(latency_ms[first] - latency_ms[other]), text, (), other, name)
 
 
-def noisy_cases(tables: Tables) -> dict[int, Estimate]:
-    """The latencies with wide intervals, the widest first."""
-    found = [(i, each) for i in tables.measured if (each := tables.latencies[i]) and each.low]
-    wide = (pair for pair in found if pair[1].width > NOISY_WIDTH)
-    return dict(sorted(wide, key=lambda pair: -pair[1].width))
+def noisy_cases(tables: Tables) -> list[int]:
+    """The cases whose latencies have wide intervals, the widest first."""
+    widths = {i: each.width for i in tables.measured if (each := tables.latencies[i]) and each.low}
+    return sorted((i for i in widths if widths[i] > NOISY_WIDTH), key=lambda i: -widths[i])
 
 
 def how_to_narrow(tables: Tables) -> str:

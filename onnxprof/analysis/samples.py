@@ -21,6 +21,8 @@ class Contrast:
     slowest: "pd.Series[float]"
     # `layer`, `op_type`, `quickest_ms`, `slowest_ms` and `added_ms`, the most added first.
     kernels: pd.DataFrame
+    # Each sample counts by its share of the calls, so a rare slow one adds little.
+    mean_ms: float
 
 
 def timed_samples(tables: Tables, index: int) -> pd.DataFrame:
@@ -49,7 +51,8 @@ def contrast(tables: Tables, index: int) -> Contrast | None:
     )
     kernels["added_ms"] = kernels["slowest_ms"] - kernels["quickest_ms"]
     kernels = kernels.sort_values("added_ms", ascending=False, ignore_index=True)
-    return Contrast(rows.iloc[quick], rows.iloc[slow], kernels)
+    mean_ms = float(np.average(times_ms, weights=rows["share"]))
+    return Contrast(rows.iloc[quick], rows.iloc[slow], kernels, mean_ms)
 
 
 def by_shape(rows: pd.DataFrame) -> pd.DataFrame:

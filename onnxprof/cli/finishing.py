@@ -13,10 +13,10 @@ from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, progress_bar, say
 from onnxprof.cli.options import Output
 from onnxprof.commands.steps.run import Run
 from onnxprof.report import caffe2, data, markdown, terminal
-from onnxprof.report.folder import Folder
+from onnxprof.report.folder import EXPORTS, Folder
 from onnxprof.report.glance import at_a_glance
 from onnxprof.report.view import View, view_of
-from onnxprof.report.writing import EXPORTS, write_views
+from onnxprof.report.writing import write_views
 from onnxprof.results.recording import Recording, Status
 from onnxprof.results.settings import pick
 from onnxprof.text import printable

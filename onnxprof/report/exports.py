@@ -10,6 +10,7 @@ from onnxprof.analysis.wording import number, percent
 from onnxprof.model.file import graphs
 from onnxprof.model.model import load_whole, open_model, save_whole
 from onnxprof.report.data import records
+from onnxprof.report.folder import EXPORTS
 
 
 def perfetto_trace(tables: Tables) -> str:
@@ -60,4 +61,4 @@ def write_annotated(tables: Tables, source: Path, name: str, scratch: Path) -> l
             node.doc_string = "\n".join(f"{label}: {text}" for label, text in times.items())
             for label, text in times.items():
                 node.metadata_props.add(key=f"onnxprof {label}", value=text)
-    return save_whole(proto, scratch / "annotated.onnx")
+    return save_whole(proto, scratch / EXPORTS["netron"])

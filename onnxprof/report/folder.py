@@ -22,7 +22,8 @@ from onnxprof.results.storage import PROFILE_FILE, SIGNATURE, encode, read_recor
 
 REPORTS = Path("reports")
 LOCK = ".onnxprof.lock"
-EXPORT_FILES = ("perfetto.json", "annotated.onnx", "annotated.onnx.data")
+EXPORTS = {"perfetto": "perfetto.json", "netron": "annotated.onnx"}
+EXPORT_FILES = (*EXPORTS.values(), f"{EXPORTS['netron']}.data")
 
 
 @functools.cache

@@ -7,11 +7,9 @@ from pathlib import Path
 
 from onnxprof.errors import InputError
 from onnxprof.report import data, exports, page
-from onnxprof.report.folder import Folder
+from onnxprof.report.folder import EXPORTS, Folder
 from onnxprof.report.view import View
 from onnxprof.sources.zoo import sha256
-
-EXPORTS = {"perfetto": "perfetto.json", "netron": "annotated.onnx"}
 
 
 def write_views(

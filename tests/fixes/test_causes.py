@@ -42,8 +42,8 @@ def test_the_cause_is_seen_in_the_slow_model_and_not_in_its_twin(name, tmp_path)
             c.key for c in result._recording.measurements[0].causes if c.key != "slow_load"
         ] == expected
         rows = findings_table(result._tables)
-        # Noise has no time at stake, and comes last.
-        assert rows["time_ms"].fillna(-np.inf).is_monotonic_decreasing
+        # Noise alone has no time at stake, and comes last.
+        assert rows["time_ms"].mask(rows["cause"] == "noise", -np.inf).is_monotonic_decreasing
         if expected and known(rows):
             assert rows["cause"][0] == KEYS[name] and rows["layers"][0]
 

@@ -192,7 +192,7 @@ def _leading(tables: Tables, search: Search) -> set[int]:
 def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     marked = {search.best: "best", search.nearest_miss: "nearest miss"}
     shown = _leading(tables, search)
-    # The table of fixes has the cases that tried one.
+    # The other cases that tried a fix are in a table that only the report has.
     plain = {i for i, case in tables.measured.items() if not case.fixes or i in shown}
     by_latency = sorted(
         (i for i in plain if not tables.measured[i].workers),
@@ -213,12 +213,11 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     summary.overview += listed(heading, [i for i in by_latency if i in shown])
     summary.details += listed("Other settings tried", [i for i in by_latency if i not in shown])
     if not search.too_busy:
+        which = "best was" if search.goal == "capacity" else "best and the default were"
+        advice = " Judge a fix by its speed, which was taken in turns." if search.attempts else ""
         summary.notes.append(
-            f"Only the best{' was' if search.goal == 'capacity' else ' and the default were'} "
-            "confirmed. The rest are short trials at other moments, when the machine may have been "
-            "faster or slower."
-            + " Judge a fix by its speed, which was taken in turns."
-            * bool(search.attempts)
+            f"Only the {which} confirmed. The rest are short trials at other moments, when the "
+            f"machine may have been faster or slower.{advice}"
         )
 
 
