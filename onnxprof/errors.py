@@ -20,6 +20,10 @@ class NoSessionError(InputError):
         self.failed = failed
 
 
+class NothingToFix(InputError):
+    """A fix looked at a model's weights or patterns, and found none to change."""
+
+
 def choices(given: str, known: Iterable[str]) -> str:
     """A sentence that offers the names nearest to a mistyped one, then the real ones."""
     names = list(known)

@@ -1,5 +1,6 @@
 """Names and counts as text."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -11,6 +12,15 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def rounded_down(value: float, decimals: int) -> str:
+    """For an agreement, which must not read as perfect unless it is."""
+    scale = 10**decimals
+    # A share such as 0.29 is stored as a little less, and must not lose a digit by that.
+    nearest = round(value * scale)
+    exact = abs(value * scale - nearest) < 1e-9
+    return f"{(nearest if exact else math.floor(value * scale)) / scale:.{decimals}f}"
 
 
 def some(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:

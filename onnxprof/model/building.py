@@ -53,13 +53,17 @@ class Builder:
         return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
 
 
-def layered_model(blocks: dict[str, int], batch: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def layered_model(
+    blocks: dict[str, int], batch: int, side: int = 32
+) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Blocks of equal convolutions, by name and count, and then a matrix product."""
-    builder, random = Builder(), np.random.default_rng(0)
-    x = builder.input(random.random((batch, 64, 32, 32), np.float32))
+    builder, random, channels = Builder(), np.random.default_rng(0), 2 * side
+    x = builder.input(random.random((batch, channels, side, side), np.float32))
     for name, count in blocks.items():
         for index in range(count):
-            weight = builder.constant(random.normal(0, 0.04, (64, 64, 3, 3)), np.float32)
+            weight = builder.constant(
+                random.normal(0, 0.04, (channels, channels, 3, 3)), np.float32
+            )
             x = builder.node("Conv", x, weight, name=f"{name}.conv{index}", pads=[1] * 4)
-    x = builder.node("MatMul", x, builder.constant(np.eye(32), np.float32))
+    x = builder.node("MatMul", x, builder.constant(np.eye(side), np.float32))
     return builder.model({x: np.float32}), builder.inputs

@@ -44,10 +44,10 @@ def add_clocks(model: onnx.ModelProto, order: Sequence[int]) -> None:
         anything = f"{DOMAIN}.clock{position}"
         graph.initializer.append(numpy_helper.from_array(np.zeros(1, np.float32), anything))
         clocks = [("Clock", first, anything)]
-        own = [index[id(node)] for node in graph.node if id(node) in index]
+        in_scope = [index[id(node)] for node in graph.node if id(node) in index]
         clocks += [
             ("Clock", clock_after(each), next(filter(None, held[each].output)))
-            for each in sorted(own, key=lambda each: turn_of.get(each, len(order)))
+            for each in sorted(in_scope, key=lambda each: turn_of.get(each, len(order)))
         ]
         clocks += [(op, number, anything) for op, number in last]
         # The runtime starts from the nodes that nothing reads, the last one first, and runs what

@@ -101,6 +101,10 @@ def external_sizes(model: onnx.ModelProto, path: Path) -> dict[str, int]:
     return needed
 
 
+def is_lfs_pointer(file: Path) -> bool:
+    return file.stat().st_size < MAX_POINTER_BYTES and file.read_bytes().startswith(_POINTER)
+
+
 def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
     """Each external data location that the model names, and the file that it is."""
     needed = external_sizes(model, path)
@@ -111,7 +115,7 @@ def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
                 f"{path} keeps its weights in {location}, which is missing. "
                 "Put that external data file in the model's folder."
             )
-        if file.stat().st_size < MAX_POINTER_BYTES and file.read_bytes().startswith(_POINTER):
+        if is_lfs_pointer(file):
             raise InputError(f"{file} is a Git LFS pointer, not the weights. Run git lfs pull.")
         if file.stat().st_size < size:
             raise InputError(
@@ -142,8 +146,10 @@ def load_external(model: onnx.ModelProto, folder: Path) -> None:
 
 def densify(model: onnx.ModelProto, path: Path) -> bool:
     """Write out sparse initializers, as the runtime does when it loads. Says if there were any."""
-    found = [(graph, each) for graph in graphs(model.graph) for each in graph.sparse_initializer]
-    for graph, sparse in found:
+    sparse_weights = [
+        (graph, each) for graph in graphs(model.graph) for each in graph.sparse_initializer
+    ]
+    for graph, sparse in sparse_weights:
         values, places = (
             onnx.numpy_helper.to_array(t, str(path.parent)) for t in (sparse.values, sparse.indices)
         )
@@ -154,6 +160,6 @@ def densify(model: onnx.ModelProto, path: Path) -> bool:
             values
         )
         graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    for graph, _ in found:
+    for graph, _ in sparse_weights:
         del graph.sparse_initializer[:]
-    return bool(found)
+    return bool(sparse_weights)

@@ -32,9 +32,9 @@ def buffers_of(
 
     `in_place` has the input that a node may overwrite.
     """
-    place, found = {node: index for index, node in enumerate(nodes)}, dict[str, Buffer]()
+    place, buffers = {node: index for index, node in enumerate(nodes)}, dict[str, Buffer]()
     for index, node in enumerate(nodes):
-        for buffer in filter(None, map(found.get, node.inputs)):
+        for buffer in filter(None, map(buffers.get, node.inputs)):
             # A tensor from outside a body is held until the body's owner has finished.
             reader = node
             while reader.owner in place and reader.owner is not nodes[buffer.first].owner:
@@ -44,16 +44,17 @@ def buffers_of(
             buffer.readers.add(place[reader])
         for position, name in enumerate(node.outputs):
             if node.op in _ALIASES and not position and name not in results:
-                found |= {name: found[node.inputs[0]]} if node.inputs[0] in found else {}
+                buffers |= {name: buffers[node.inputs[0]]} if node.inputs[0] in buffers else {}
             elif name in sizes:
-                found[name] = Buffer(
+                buffers[name] = Buffer(
                     name, sizes[name], index, len(nodes) if name in results else index
                 )
     for node, position in in_place.items():
-        old, new = found.get([*node.inputs, *[""] * position][position]), found.get(node.outputs[0])
+        old = buffers.get([*node.inputs, *[""] * position][position])
+        new = buffers.get(node.outputs[0])
         if old and new and old is not new and (old.last, old.size) == (place[node], new.size):
             old.last -= 1
-    return list({id(buffer): buffer for buffer in found.values()}.values())
+    return list({id(buffer): buffer for buffer in buffers.values()}.values())
 
 
 def live_bytes(buffers: list[Buffer], count: int) -> list[int]:

@@ -65,8 +65,8 @@ def name_tensors(graph: onnx.GraphProto) -> bool:
         nonlocal changed
         renamed = dict(outer)
         for name in _defined(scope):
-            own = scope is graph and name in interface
-            if not own and (name in seen or _UNSAFE.search(name)):
+            in_interface = scope is graph and name in interface
+            if not in_interface and (name in seen or _UNSAFE.search(name)):
                 renamed[name] = namer.new("tensor")
                 changed = True
             seen.add(name)

@@ -72,5 +72,16 @@ def infer_types(outline: onnx.ModelProto) -> dict[str, Type]:
     return types
 
 
+def sure_types(outline: onnx.ModelProto) -> dict[str, Type]:
+    """The same without the exporter's sizes, which are stale where an input was freed later."""
+    model = onnx.ModelProto()
+    model.CopyFrom(outline)
+    for graph in graphs(model.graph):
+        for value in (*graph.value_info, *graph.output):
+            for dim in value.type.tensor_type.shape.dim:
+                dim.Clear()
+    return infer_types(model)
+
+
 def _sizes(tensor: onnx.TypeProto.Tensor) -> list[int]:
     return [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]

@@ -48,7 +48,10 @@ MAX_TOKENS = 32_768
 
 # A case's label lists its values in this order.
 AXES = (
-    Axis("provider", "cpu, cuda, openvino or any other. Default: the CPU, and CUDA if it works."),
+    Axis(
+        "provider",
+        "cpu, cuda, openvino, torch or any other. Default: the CPU, and CUDA if it works.",
+    ),
     Axis("precision", "fp32, fp16, int8. A copy is converted.", choices=("fp32", "fp16", "int8")),
     Axis(
         "threads",

@@ -19,6 +19,10 @@ def _columns(text: str) -> Columns:
     }
 
 
+_QUALITY = (
+    "metric quality:real quality_drop:real quality_drop_low:real quality_drop_high:real "
+    "quality_before:real quality_samples:count"
+)
 CASES = _columns(
     "case model provider batch threads precision opt status reason latency_ms latency_low_ms "
     "latency_high_ms mean_ms p95_ms samples_per_s load_ms first_run_ms peak_rss_mb kernels_ms "
@@ -28,7 +32,7 @@ CASES = _columns(
     "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count fixes "
     "generate first_token_ms tokens_per_s cache_mb prompt_tokens:count workers rate "
     "served_per_s p99_ms waiting_ms running_ms back_to_back_ms cpu_cores:real weights_mb "
-    "activations_mb runtime_mb load_spike_mb"
+    "activations_mb runtime_mb load_spike_mb " + _QUALITY
 ) | {axis.name: REAL if axis.fractions else COUNT if axis.numeric else None for axis in AXES}
 KERNELS = _columns(
     "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "
@@ -42,10 +46,14 @@ TENSORS = _columns("case tensor layer bytes:count read_by held_over:count")
 SESSIONS = _columns(
     "model calls:count total_ms share loads:count load_ms provider threads:count replayed_ms inputs"
 )
+FUNCTIONS = _columns("function file line:count self_ms total_ms")
+PROGRAM = _columns(
+    "before_s after_s ratio:real ratio_low:real ratio_high:real quality_drop:real checked_by"
+)
 FINDINGS = _columns("case cause text layers time_ms command")
 FIXES = _columns(
     "fix layers status reason ratio:real ratio_low:real ratio_high:real output_error "
-    "error_samples:count"
+    "error_samples:count model added_error seconds:real quality_drop:real"
 )
 OP_TYPES = _columns("case op_type count time_ms share")
 PATTERNS = _columns("case pattern count time_ms share")
@@ -53,9 +61,13 @@ MODULES = _columns("case module time_ms share depth")
 SCALING = _columns("series axis level name fixed_ms per_unit_ms exponent:real growth")
 COMPARISON = _columns(
     "batch:count ratio:real ratio_low:real ratio_high:real verdict pair a b a_ms b_ms output_error "
-    "error_samples:count"
+    "error_samples:count within_limits " + _QUALITY
 )
 CHANGES = _columns("pair level name a_ms b_ms change_ms a_op_types b_op_types noise_ms")
+HISTORY = _columns(
+    "case conditions host processor hardware created commit runtime result latency_ms "
+    "latency_low_ms latency_high_ms metric quality:real quality_drop:real peak_rss_mb step layers"
+)
 OPS = _columns(
     "suite name pass dtype provider threads:count batch:count status time_ms flops:count "
     "gflops_per_s gb_per_s error reason layout_ms latency_ms latency_low_ms latency_high_ms "

@@ -13,17 +13,20 @@ BEHIND = 0.1
 
 def utilisation(measurement: Measurement) -> float:
     """The share of its time that each caller must work to keep up."""
-    case, runs_ms = measurement.case, [ms for each in measurement.spells for ms in each.runs_ms]
+    case, runs_ms = (
+        measurement.case,
+        [ms for each in measurement.load_intervals for ms in each.runs_ms],
+    )
     return (case.rate or 0) * statistics.fmean(runs_ms or [0]) / 1e3 / (case.workers or 1)
 
 
 def is_overloaded(measurement: Measurement, ended: bool) -> bool:
-    if not measurement.case.rate or not (spells := measurement.spells):
+    if not measurement.case.rate or not (intervals := measurement.load_intervals):
         return False
-    calls = sum(len(each.runs_ms) for each in spells)
-    least_ms = max(BACKLOG_MS, BACKLOG_CALLS * statistics.fmean(spells[-1].runs_ms))
-    backlog = spells[-1].waits_ms[-1] > least_ms
+    calls = sum(len(each.runs_ms) for each in intervals)
+    least_ms = max(BACKLOG_MS, BACKLOG_CALLS * statistics.fmean(intervals[-1].runs_ms))
+    backlog = intervals[-1].waits_ms[-1] > least_ms
     # Between two calls a caller needs a little time too, which only the queue shows.
-    span_ms = 1e3 * sum(each.span_s for each in spells)
-    behind = ended and backlog and spells[-1].waits_ms[-1] > BEHIND * span_ms
+    span_ms = 1e3 * sum(each.span_s for each in intervals)
+    behind = ended and backlog and intervals[-1].waits_ms[-1] > BEHIND * span_ms
     return behind or (calls > 1 and utilisation(measurement) >= 1 and (ended or backlog))

@@ -1,12 +1,20 @@
 """What `onnxprof run` recorded of a program. The values of its inputs are never in here."""
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from onnxprof.results.settings import Settings
 
 KEPT_FOLDER, KEPT_MODEL = "kept-inputs", "model.onnx"
+# The name of the row for all the models past the recorder's limit.
+FURTHER_MODELS = "further models"
+# Stands for Python's standard library among the packages.
+STANDARD = "(standard)"
+# A model shares the cores if this share of its calls overlap.
+OVERLAPPING = 0.25
 
 
-class Use(Struct, frozen=True, omit_defaults=True):
-    """All the sessions that a program opened for one model with one set of options."""
+class SessionStats(Struct, frozen=True, omit_defaults=True):
+    """What a program's sessions did, summed over all those with one model and set of options."""
 
     model: str
     provider: str
@@ -43,7 +51,7 @@ class Use(Struct, frozen=True, omit_defaults=True):
     covered: float = 0.0
     # Whether a call takes what an earlier one returned.
     has_state: bool = False
-    # The program's interpreter if it is not onnxprof's, and what else `tune` needs to be told.
+    # The program's interpreter if it is not onnxprof's, and in early releases the flags for `tune`.
     python: str = ""
     tune_flags: str = ""
     # The indices of its replay in the measurements, and of the same samples in batches.
@@ -51,6 +59,34 @@ class Use(Struct, frozen=True, omit_defaults=True):
     batched: int | None = None
     # Whether the user's options made the replay differ from the program's own settings.
     overridden: bool = False
+    # Its config, as the settings that open an equal session, and the line that first opened it.
+    config: Settings | None = None
+    opened_at: str = ""
+    # The outputs that none of its calls asked for.
+    unread_outputs: list[str] = []
+    # How many different ones there are among its kept samples.
+    distinct_files: int = 0
+
+
+class Function(Struct, frozen=True, array_like=True):
+    name: str
+    file: str
+    line: int
+    # The installed package that it is from. It is `STANDARD`, or empty for the user's own code.
+    package: str
+
+
+class Stack(Struct, frozen=True, omit_defaults=True):
+    """A place where the program was found, and the time that its samples stand for."""
+
+    # The indices of its functions, the outermost first, and the line that each was at.
+    functions: list[int]
+    lines: list[int]
+    ms: float
+    # What it ends in, if that is not Python code: an import, a call or a load.
+    work: str = ""
+    # The package that was imported, or the model that was called.
+    name: str = ""
 
 
 class Program(Struct, omit_defaults=True):
@@ -61,12 +97,31 @@ class Program(Struct, omit_defaults=True):
     recorder_ms: float
     # The most processes that were using the runtime at one time.
     side_by_side: int
-    uses: list[Use]
+    sessions: list[SessionStats] = field(name="uses")
     # Its exit status. Below 0, the signal that killed it.
     status: int = 0
     stopped: bool = False
     # The folder that holds KEPT_FOLDER.
     folder: str = ""
+    # The part of `wall_ms` in which any load or call was going on.
+    elapsed_ms: float | None = None
+    # The sampled stacks of the processes that used the runtime.
+    functions: list[Function] = []
+    stacks: list[Stack] = []
+
+    @property
+    def busy_ms(self) -> float:
+        return min(self.inside_ms if self.elapsed_ms is None else self.elapsed_ms, self.wall_ms)
+
+    @property
+    def overlap(self) -> float:
+        """How many loads and calls ran at once, on average. A saving in them is worth that less."""
+        summed_ms = sum(each.total_ms + each.load_ms for each in self.sessions)
+        return max(summed_ms / self.busy_ms, 1) if self.busy_ms else 1
+
+    def shares_cores(self, stats: SessionStats) -> bool:
+        """Whether a model's calls ran beside others, which its replay does not show."""
+        return self.side_by_side > 1 or stats.overlapped > OVERLAPPING * stats.calls
 
     @property
     def failed(self) -> bool:

@@ -8,22 +8,27 @@ import statistics
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
-from importlib.metadata import version
 from typing import Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from onnxprof._version import __version__
 from onnxprof.results.case import Case
+from onnxprof.results.experiment import Experiment
 from onnxprof.results.program import Program
+from onnxprof.results.proof import Proof
+from onnxprof.results.score import Score
+from onnxprof.results.search import Search
 from onnxprof.results.settings import Settings
+from onnxprof.results.turn import LoadInterval, Turn
 
 FORMAT_VERSION = 2
 # Where most turns were disturbed, a figure needs at least this many that were not.
 LEAST_CLEAN_TURNS = 4
 
 # Each kind of result is shown by the module of the same name in `report/kinds/`.
-Kind = Literal["profile", "compare", "tune", "ops", "run"]
+Kind = Literal["profile", "compare", "tune", "ops", "run", "tune_program"]
 Timing = Literal["host", "device", "synchronised", "launch"]
 Origin = Literal["model", "inserted", "unknown"]
 
@@ -48,48 +53,6 @@ class Fault(StrEnum):
     NO_DEVICE = "no_device"
 
 
-class Spell(Struct, frozen=True, omit_defaults=True):
-    """A stretch of serving under load. The next one goes on with the queue that it left."""
-
-    # For each call: the time from when it was due until it started, and the time that it ran.
-    waits_ms: list[float]
-    runs_ms: list[float]
-    span_s: float
-    cpu_s: float
-    # How late a free caller started, for each call that did not have to queue.
-    late_ms: list[float] = []
-    # Straight afterwards, a call's usual time and processor time when calls follow each other.
-    back_to_back_ms: float = 0.0
-    back_to_back_cpu_ms: float = 0.0
-
-
-class Turn(Struct, frozen=True, omit_defaults=True):
-    """One case's timed calls in one round, with the profiler off."""
-
-    round: int
-    start_s: float
-    calls_ms: list[float]
-    # Rounds are grouped in blocks where the workers were restarted between them.
-    block: int = 0
-    without_copies_ms: list[float] = []
-    # The indices of the calls during which a thread waited for a core. None if that is unknown.
-    disturbed: list[int] | None = None
-    # The time to copy the inputs to the device and the outputs back, each measured by itself.
-    copies_ms: tuple[float, float] | None = None
-    # With many samples, each of `calls_ms` is the weighted mean of one pass through the timed ones.
-    # This holds the single calls of each pass.
-    samples_ms: list[list[float]] = []
-    # Where a call generates tokens, the time for each token in the turn's median call.
-    steps_ms: list[float] = []
-    # Under load, `calls_ms` count from when each call was due, and this has their parts.
-    spell: Spell | None = None
-
-    @property
-    def clean_ms(self) -> list[float]:
-        disturbed = set(self.disturbed or ())
-        return [ms for index, ms in enumerate(self.calls_ms) if index not in disturbed]
-
-
 class Probe(Struct, frozen=True):
     """What the profiler cost in one profiled turn, from a chain of trivial nodes."""
 
@@ -101,7 +64,7 @@ class Probe(Struct, frozen=True):
     gap_us: float
     model_gap_us: float
     body_gap_us: float
-    block: int = 0
+    restart: int = field(default=0, name="block")
     # With blocking launches, what waiting for the device adds to a launch.
     launch_us: float = 0.0
     # With times from the device, how long it worked in a call.
@@ -115,7 +78,7 @@ class Clocking(Struct, frozen=True):
     # What one clock cost, and the time that a call spent before and after its kernels.
     clock_us: float
     call_us: float
-    block: int = 0
+    restart: int = field(default=0, name="block")
 
 
 class Kernel(Struct, frozen=True, omit_defaults=True):
@@ -274,6 +237,9 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     top1: float | None = None
     # How many of the user's samples those three were measured on. With 0, inputs were generated.
     error_samples: int | None = None
+    score: Score | None = None
+    # Words for an output that varies in the original and has become constant.
+    flattened: str = ""
     # How many samples the user gave, and if they made more than one call, those calls.
     given_samples: int | None = None
     samples: Sequence[Sample] = []
@@ -281,16 +247,27 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     operator: Operator | None = None
     generation: Generation | None = None
     # If its rate could not be held, it has these in the place of turns.
-    overload: Sequence[Spell] = []
+    overload: Sequence[LoadInterval] = []
     weight_bytes: int | None = None
     resident: Resident | None = None
     alive: Sequence[Alive] = []
     # Whether an interrupt ended its rounds.
     cut_short: bool = False
+    # The inputs that were the same in every sample, and the outputs that a program never asked for.
+    steady_inputs: Sequence[str] = []
+    unread_outputs: Sequence[str] = []
+    # What was varied to find the causes of its time, and how long that took.
+    experiments: Sequence[Experiment] = []
+    experiments_s: float = 0.0
 
     @property
-    def spells(self) -> list[Spell]:
-        return [*self.overload, *(turn.spell for turn in self.turns if turn.spell)]
+    def load_intervals(self) -> list[LoadInterval]:
+        return [*self.overload, *(turn.load_interval for turn in self.turns if turn.load_interval)]
+
+    @property
+    def runtime_name(self) -> str:
+        """With its version. Only ONNX Runtime's is saved as a bare number."""
+        return f"onnxruntime {self.runtime}" if self.runtime[:1].isdigit() else self.runtime
 
     @property
     def may_run(self) -> bool:
@@ -365,6 +342,8 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     versions: dict[str, str] = {}
     # The providers that are part of its runtime, as the runtime spells them. Plugins are not.
     built_in: list[str] = []
+    # The providers that imitated their device on its CPU.
+    simulated: list[str] = []
 
 
 class Source(Struct, omit_defaults=True):
@@ -382,50 +361,6 @@ class Source(Struct, omit_defaults=True):
     weight_bytes: int | None = None
 
 
-class Outcome(StrEnum):
-    KEPT = "kept"
-    NO_GAIN = "no gain"
-    OVER_LIMIT = "over the error limit"
-    FAILED = "failed"
-    NOT_TRIED = "not tried"
-
-
-class Attempt(Struct, frozen=True, omit_defaults=True):
-    """What became of one fix in a search."""
-
-    fix: str
-    layers: list[str]
-    status: Outcome
-    reason: str = ""
-    # The time with the fix over the time without it, and the ends of that ratio's interval.
-    ratio: float | None = None
-    ratio_low: float | None = None
-    ratio_high: float | None = None
-    output_error: float | None = None
-    error_samples: int | None = None
-
-
-class Search(Struct, omit_defaults=True):
-    """What `tune` was asked for and what it chose. Cases are indices into the measurements."""
-
-    goal: Literal["throughput", "latency", "capacity"]
-    max_p95_ms: float | None = None
-    max_error: float | None = None
-    default: int | None = None
-    best: int | None = None
-    nearest_miss: int | None = None
-    # Whether the winner runs a converted or rebatched copy, saved as best.onnx.
-    changed_model: bool = False
-    # Whether other programs disturbed the search so much that it could not choose.
-    too_busy: bool = False
-    attempts: list[Attempt] = []
-    # The recipe that the winner was measured with: as a few lines, and as the text of best.py.
-    code: str = ""
-    module: str = ""
-    max_p99_ms: float | None = None
-    max_memory_mb: float | None = None
-
-
 class Recording(Struct, kw_only=True):
     """One run of onnxprof."""
 
@@ -436,6 +371,8 @@ class Recording(Struct, kw_only=True):
     # Where the samples come from: onnxprof's workers, or a file written by something else.
     measured_by: Literal["onnxprof", "trace", "caffe2"] = "onnxprof"
     command: str = ""
+    # The git commit that was checked out in the working folder, if there was one.
+    commit: str = ""
     settings: Settings = Settings()
     each_host: bool = False
     sources: list[Source] = []
@@ -447,8 +384,15 @@ class Recording(Struct, kw_only=True):
     # A comparison's cases: the indices of A and of B in the measurements.
     pairs: list[tuple[int, int]] = []
     paired: bool = True
+    # The limit that a comparison was given on B's error.
+    max_error: float | None = None
+    # The share by which B may be slower.
+    fail_above: float | None = None
     search: Search | None = None
     program: Program | None = None
+    # For a tuned program: the search for each of its models, and what became of the program.
+    searches: list["Recording"] = []
+    proof: Proof | None = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -472,7 +416,7 @@ class Recording(Struct, kw_only=True):
 def new_recording(kind: Kind, settings: Settings | None = None) -> Recording:
     return Recording(
         kind=kind,
-        onnxprof=version("onnxprof"),
+        onnxprof=__version__,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         settings=settings or Settings(),
     )

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -13,6 +13,7 @@ from onnxprof.errors import InputError, choices
 from onnxprof.results.case import AXES, USE_AXES
 
 RECIPES = ("auto", "static", "static-full", "dynamic")
+METRICS = ("accuracy", "top1", "sequence", "embedding", "boxes", "masks", "audio", "values")
 MAX_RUNS = 1_000_000
 # Calls are spread over several turns, each of which must keep all the workers busy.
 RUNS_PER_WORKER = 60
@@ -51,6 +52,9 @@ class Options(TypedDict, total=False):
     generate: int | Iterable[int] | None
     workers: int | Iterable[int] | None
     rate: float | Iterable[float] | None
+    metric: str | Callable[[Any, Any, Any], Any] | None
+    labels: str | None
+    max_drop: float | None
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
@@ -79,6 +83,14 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     generate: tuple[int, ...] = ()
     workers: tuple[int, ...] = ()
     rate: tuple[float, ...] = ()
+    # One of `METRICS`, `FILE.py:FUNCTION`, or `NAME()` for a function that was passed from Python.
+    metric: str | None = None
+    labels: str | None = None
+    max_drop: float | None = None
+
+    @property
+    def has_own_metric(self) -> bool:
+        return self.metric is not None and self.metric not in METRICS
 
 
 def flag_of(option: str) -> str:
@@ -87,9 +99,9 @@ def flag_of(option: str) -> str:
 
 def refuse_uses(settings: Settings, command: str) -> None:
     """For a command that decides by itself how models are called."""
-    for axis in USE_AXES:
-        if getattr(settings, axis.name):
-            raise InputError(f"{command} does not take {flag_of(axis.name)}. Drop it.")
+    for name in (*(axis.name for axis in USE_AXES), "metric", "labels", "max_drop"):
+        if getattr(settings, name) not in (None, ()):
+            raise InputError(f"{command} does not take {flag_of(name)}. Drop it.")
 
 
 def listed(given: Any) -> list[Any]:
@@ -124,6 +136,8 @@ def make_settings(options: Options) -> Settings:
             raise InputError(f"{key} takes a dict, such as {key}={{'name': 1}}.")
         convert = listed if key in ("dim", "shape", "value") else str
         given[key] = {name: convert(item) for name, item in given[key].items()}
+    if "metric" in given:
+        given["metric"] = _metric(given["metric"])
     try:
         settings = msgspec.convert(given, Settings)
     except msgspec.ValidationError as error:
@@ -138,7 +152,33 @@ def make_settings(options: Options) -> Settings:
             f"{workers} workers need --runs {least} or more to overlap. Or drop --runs."
         )
     _check_paths(settings)
+    _check_quality(settings)
     return settings
+
+
+def _metric(given: Any) -> str:
+    if callable(given):
+        return f"{getattr(given, '__name__', 'function')}()"
+    file, _, function = str(given).rpartition(":")
+    if file.lower().endswith(".py") and function:
+        if not Path(file).is_file():
+            raise InputError(f"--metric {file} does not exist. Check the path.")
+        return str(given)
+    if str(given).lower().removesuffix(":").endswith(".py"):
+        raise InputError(f"--metric {given} names no function. Give it as FILE.py:FUNCTION.")
+    return pick("--metric", str(given).replace("-", "").replace("_", ""), METRICS)[0]
+
+
+def _check_quality(settings: Settings) -> None:
+    drop, is_own = settings.max_drop, settings.has_own_metric
+    if drop is not None and not 0 <= drop < (math.inf if is_own else 1):
+        raise InputError(f"--max-drop must be a share from 0, such as 1% or 0.01, not {drop:g}.")
+    if settings.labels and not settings.inputs:
+        raise InputError("--labels names an array in your samples. Give those with --inputs.")
+    if settings.metric == "accuracy" and not settings.labels:
+        raise InputError("--metric accuracy needs the right answers. Name them with --labels.")
+    if settings.generate and (settings.labels or settings.metric not in (None, "top1")):
+        raise InputError("--generate is judged by its next token. Drop --metric and --labels.")
 
 
 def _plain(item: Any) -> Any:

@@ -21,6 +21,14 @@ def encode(recording: Recording) -> bytes:
     return msgspec.json.encode(recording)
 
 
+def is_result_file(path: Path) -> bool:
+    """By its first bytes, so it may still be damaged."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return SIGNATURE in file.read(256)
+
+
 def read_recording(path: Path) -> Recording:
     """Open a saved result, given its file or its folder."""
     if path.is_dir():
@@ -31,13 +39,13 @@ def read_recording(path: Path) -> Recording:
         raise InputError(f"{path} is over the limit of 1 GiB for a saved result.")
     try:
         text = path.read_text(encoding="utf-8-sig")
-        found = msgspec.json.decode(text, type=_Header).format_version
-        if found > FORMAT_VERSION:
+        version = msgspec.json.decode(text, type=_Header).format_version
+        if version > FORMAT_VERSION:
             raise InputError(
-                f"{path} has format version {found}, and this onnxprof reads up to "
+                f"{path} has format version {version}, and this onnxprof reads up to "
                 f"{FORMAT_VERSION}. Upgrade onnxprof to open it."
             )
-        recording = _decode(text, found)
+        recording = _decode(text, version)
         _check(recording)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(
@@ -82,9 +90,13 @@ def _check(recording: Recording) -> None:
     search = recording.search
     indices = [index for pair in recording.pairs for index in pair]
     indices += [search.default or 0, search.best or 0, search.nearest_miss or 0] if search else []
-    for use in recording.program.uses if recording.program else ():
-        indices += [use.replay or 0, use.batched or 0]
-    if (recording.kind == "run") != bool(recording.program):
+    for session in recording.program.sessions if recording.program else ():
+        indices += [session.replay or 0, session.batched or 0]
+    for each in recording.searches:
+        _check(each)
+    kind, holds = recording.kind, (bool(recording.program), bool(recording.proof))
+    searched = all(each.search and each.sources for each in recording.searches)
+    if holds != (kind in ("run", "tune_program"), kind == "tune_program") or not searched:
         raise msgspec.ValidationError("its kind does not match what it holds")
     if not recording.measurements:
         raise msgspec.ValidationError("it holds no cases")
@@ -99,9 +111,9 @@ def _check(recording: Recording) -> None:
         tokens = len(measurement.generation.tokens) if measurement.generation else 0
         if any(len(turn.steps_ms) != tokens for turn in measurement.turns):
             raise msgspec.ValidationError("its turns disagree on the number of tokens")
-        spells = measurement.spells
-        if not all(s.span_s > 0 and len(s.waits_ms) == len(s.runs_ms) > 0 for s in spells):
-            raise msgspec.ValidationError("a spell under load has no calls, or no length")
+        intervals = measurement.load_intervals
+        if not all(s.span_s > 0 and len(s.waits_ms) == len(s.runs_ms) > 0 for s in intervals):
+            raise msgspec.ValidationError("a load interval has no calls, or no length")
         lengths = {len(kernel.turns_us) for kernel in measurement.kernels}
         if lengths and (turns := measurement.probes or measurement.clockings):
             lengths.add(len(turns))

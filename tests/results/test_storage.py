@@ -1,10 +1,11 @@
 import json
 
+import msgspec
 import pytest
 
 import onnxprof
 from onnxprof.errors import InputError
-from onnxprof.results.recording import FORMAT_VERSION, Status
+from onnxprof.results.recording import FORMAT_VERSION, Recording, Status
 from onnxprof.results.storage import encode, read_recording
 from tests.running import FIXTURES
 
@@ -54,10 +55,10 @@ def test_a_recorded_measurement_cannot_be_changed():
 
 def test_every_format_version_has_fixtures_of_every_kind():
     # The version that each kind first had.
-    kinds = {"compare": 1, "ops": 1, "profile": 1, "run": 2, "tune": 1}
+    kinds = {"compare": 1, "ops": 1, "profile": 1, "run": 2, "tune": 1, "tune_program": 2}
     versions = range(1, FORMAT_VERSION + 1)
     expected = [f"format-{v}/{kind}" for v in versions for kind in kinds if v >= kinds[kind]]
-    assert [f"{path.parent.name}/{path.stem}" for path in SAVED] == expected
+    assert {f"{path.parent.name}/{path.stem}" for path in SAVED} >= set(expected)
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -65,8 +66,22 @@ def test_a_saved_result_opens_whole_and_every_view_is_rebuilt(path, tmp_path):
     saved, opened = json.loads(path.read_text()), json.loads(encode(read_recording(path)))
     assert holds(as_version_1(opened) if saved["format_version"] == 1 else opened, saved)
     result = onnxprof.load(path)
-    assert result.cases["latency_ms"].max() > 0
+    assert result.cases["latency_ms"].max() > 0 or set(result.cases["status"]) == {"overloaded"}
     assert result.save(tmp_path / "out").read_text().lstrip().startswith("<!doctype html>")
+
+
+def saved_fields():
+    """A line for each kind of record, with the names that its fields have in the file."""
+    records = msgspec.json.schema(Recording)["$defs"]
+    return [
+        f"{k}: {' '.join(sorted(v['properties']))}" for k, v in records.items() if "properties" in v
+    ]
+
+
+def test_no_saved_field_is_renamed_or_removed():
+    """Some are only written in rare cases, which no fixture has. Add a new field to the list."""
+    listed = (FIXTURES / f"format-{FORMAT_VERSION}/fields.txt").read_text().splitlines()
+    assert sorted(saved_fields()) == listed
 
 
 def edited(change):

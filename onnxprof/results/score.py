@@ -1,0 +1,69 @@
+"""A changed model's quality beside the original's, and how sure that difference is."""
+
+import math
+
+from msgspec import Struct
+
+# The 95% intervals reach this many standard errors to each side.
+Z = 1.96
+MOST_NEEDED = 10**7
+# A drop past this is ruin, whatever limit is set.
+RUINED = 0.1
+
+
+class Score(Struct, frozen=True, omit_defaults=True):
+    """In one metric, in which higher is better."""
+
+    metric: str
+    outputs: tuple[str, ...]
+    before: float
+    after: float
+    samples: int
+    # The standard deviation of a sample's part in the drop, and the most that one sample is taken
+    # to add to it. The second keeps the interval open when no sample has lost anything yet.
+    deviation: float
+    step: float
+    # What both were held against: "" for the original's outputs, "labels", "another run" of a
+    # model that is random by design, or "function" for whatever the user's own metric does.
+    against: str = ""
+    # Further figures, and a sentence on why this one may mislead.
+    details: str = ""
+    doubt: str = ""
+    # The drop that the scores' margins predict, which few samples tell better than a count does.
+    predicted: float = 0.0
+
+    @property
+    def drop(self) -> float:
+        return self.before - self.after
+
+    @property
+    def standard_error(self) -> float:
+        return self.deviation / math.sqrt(self.samples)
+
+    @property
+    def likely_drop(self) -> float:
+        """What other samples may well lose."""
+        return max(self.drop + self.standard_error, self.predicted)
+
+    def interval(self, samples: int | None = None) -> tuple[float, float]:
+        """Of the drop, after Wilson's interval. With `samples`, as it would be with that many."""
+        count = samples or self.samples
+        shift = Z**2 * self.step / (2 * count)
+        reach = math.sqrt(Z**2 * self.deviation**2 / count + shift**2)
+        # Against the original's own outputs, no sample can gain.
+        plain = max(self.drop - Z * self.deviation / math.sqrt(count), 0)
+        low = self.drop - reach - shift if self.against else plain
+        high = self.drop + reach + shift
+        if self.against != "function":
+            low, high = max(low, self.before - 1), min(high, self.before)
+        return min(low, self.drop), max(high, self.drop)
+
+    def samples_to_tell(self, limit: float) -> int | None:
+        """About how many would put the whole interval on one side of the limit, if any would."""
+        count = self.samples
+        while count <= MOST_NEEDED:
+            low, high = self.interval(count)
+            if not low <= limit < high:
+                return count
+            count = math.ceil(count * 1.05)
+        return None
