@@ -1,5 +1,7 @@
 import functools
+import inspect
 import os
+import re
 import sys
 from unittest import mock
 
@@ -7,10 +9,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import onnxprof
-from onnxprof.measure import host, process
-from onnxprof.measure.process import Interpreter
+from onnxprof.measure import host
+from onnxprof.measure.workers import children, process
+from onnxprof.measure.workers.process import Interpreter
+from onnxprof.report import page
 from tests import graphs
-from tests.forking import Forked
+from tests.forking import Forked, ForkedCall
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -22,9 +26,44 @@ os.environ["ONNXPROF_IGNORE_LOAD"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
+# A test with one of these fixtures, or in one of these files, needs a browser, a notebook's kernel,
+# a compiler or a package beyond the runtime. `make quick` leaves it out.
+EXTRA_FIXTURES = {"browser", "preload", "old_python", "webgpu", "intel_python", "node", "headers"}
+EXTRA_FILES = {"test_notebooks.py", "test_cluster.py", "test_export.py"}
+EXTRA_FILES |= {"test_windows.py", "test_arm.py", "test_slim.py", "test_qnn.py"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--few-reports", action="store_true", help="draw only reports that are read")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # These few take longest, and would otherwise be left to run alone at the end.
+    items.sort(
+        key=lambda item: (item.path.name != "test_windows.py", item.path.parent.name != "systems")
+    )
+    for item in items:
+        if EXTRA_FIXTURES.intersection(item.fixturenames) or item.path.name in EXTRA_FILES:
+            item.add_marker("extra")
+        # CI runs this file in Chromium alone, and test_exploring.py in Firefox too.
+        if item.path.name == "test_page.py" and "[firefox" in item.name:
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _few_reports(request, monkeypatch):
+    """Drawing a report takes longer than most tests' own work. `make test` draws them all."""
+    if request.config.getoption("--few-reports"):
+        source = inspect.getsource(request.function)
+        is_read = re.search(r'html|"report"|\.save\(.*\)\.read_', source)
+        if not is_read and request.path.parent.name not in ("report", "results"):
+            monkeypatch.setattr(page, "report_html", lambda _: "")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,6 +97,18 @@ def unforked_start():
 
     with mock.patch.object(process, "start_worker", start):
         yield usual
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fixes_are_forked():
+    usual = children.start_child
+
+    def start(request, env, log):
+        fixes = sys.platform == "linux" and ".child:" in request.read_text()
+        return (ForkedCall if fixes else usual)(request, env, log)
+
+    with mock.patch.object(children, "start_child", start):
+        yield
 
 
 @pytest.fixture

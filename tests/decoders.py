@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxprof.fixes.editing import open_session
+from onnxprof.rules.editing import open_session
 from tests.graphs import BOOL, FLOAT, INT64, Net, save
 
 WORDS = 50
@@ -104,6 +104,10 @@ class Decoder(Net):
         seen = self.add("Unsqueeze", self.add("Cast", self.mask, to=BOOL), self.constant([1, 2]))
         if self.form.get("causal", True):
             seen = self.add("And", seen, self.add("GreaterOrEqual", behind, self.constant(0)))
+        if self.form.get("marked"):
+            # Marked tokens, such as those of a picture, are seen from everywhere.
+            marked = self.add("Equal", self.ids, self.constant(WORDS - 1))
+            seen = self.add("Or", seen, self.add("Unsqueeze", marked, self.constant([1, 2])))
         if window := self.form.get("window"):
             seen = self.add("And", seen, self.add("Less", behind, self.constant(window)))
         scores = self.add("MatMul", q, self.add("Transpose", keys, perm=[0, 1, 3, 2]))

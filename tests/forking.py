@@ -1,6 +1,6 @@
-"""Starts workers by forking a process that has already imported the runtime.
+"""Starts workers and fixing children by forking a process that has already imported their code.
 
-Importing it is most of a small test's time. Only plain workers of the tests' own process start
+Importing it is most of a small test's time. Only plain children of the tests' own process start
 this way. Those of a command, of another interpreter or with variables of their own start as users'
 do. The product never forks, since its restarts are meant to give each process a new memory layout.
 """
@@ -9,10 +9,15 @@ import multiprocessing
 import os
 import runpy
 import sys
+import tempfile
 from multiprocessing.reduction import DupFd
 
+from onnxprof.measure.workers import children
+
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["onnxruntime", __name__])
+SERVER.set_forkserver_preload(
+    ["onnxruntime.quantization", "onnxprof.experiments.child", "onnxprof.rules.child", __name__]
+)
 
 
 class Descriptor(int):
@@ -53,3 +58,36 @@ class Forked:
     @property
     def returncode(self):
         return self._child.exitcode
+
+
+def _call(request, log, environment):
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    children._serve(str(os.getppid()), request)
+
+
+class ForkedCall:
+    """The part of `subprocess.Popen` that `call_in_child` uses."""
+
+    def __init__(self, request, environment, log):
+        arguments = (str(request), Descriptor(log.fileno()), environment)
+        self._child = SERVER.Process(target=_call, args=arguments, daemon=True)
+        self._child.start()
+        self.kill = self._child.kill
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._child.join()
+
+    def poll(self):
+        return self._child.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, seconds):
+        self._child.join(seconds)

@@ -13,13 +13,14 @@ import pytest
 from msgspec.structs import replace
 
 from onnxprof.commands.profile import sweep_model
-from onnxprof.commands.steps import ceilings
+from onnxprof.engine import ceilings
 from onnxprof.measure.context import Context
 from onnxprof.measure.host import working_host
 from onnxprof.report.result import wrap
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Source, Status, Turn, new_recording
+from onnxprof.results.recording import Measurement, Source, Status, new_recording
 from onnxprof.results.settings import make_settings
+from onnxprof.results.turn import Turn
 from onnxprof.sources.resolving import resolve
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 # Takes what is happening, and the fraction of it that is done.
 Progress = Callable[[str, float | None], None]
@@ -18,3 +19,5 @@ class Context:
     notice: Callable[[str], None] = lambda text: None
     save: Callable[[], None] = lambda: None
     clock: Callable[[], float] = time.perf_counter
+    # A metric that was passed from Python, which the settings only name.
+    metric: Callable[[Any, Any, Any], Any] | None = None

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from onnxprof.measure.parts import Parts
 from onnxprof.results.recording import Measurement
-from onnxprof.text import named
+from onnxprof.text import named, some
 
+ALL_BLANK = "on these inputs the original's outputs are all empty or NaN, so no check could fail"
 # Top-1 agreement means something for scores over classes, and nothing for features.
 _SCORES = "logits?|probs?|probabilit(y|ies)|scores?"
 _FEATURES = "embed(ding)?s?|hidden|features?|pool(er|ed)|states?|audio|wave(form)?|boxes"
@@ -23,6 +25,11 @@ def flatten(outputs: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in outputs.items()
         for index, item in enumerate(value if isinstance(value, list) else [value])
     }
+
+
+def holds_numbers(array: Any) -> bool:
+    """False for an output that is empty or all NaN, of which no error can be measured."""
+    return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -44,6 +51,11 @@ class Agreement:
     error: float
     cosine: float | None
     top1: float | None
+    # The first thing that varies in the expected outputs, and is constant in the actual ones.
+    flattened: str = ""
+    # The outputs that were expected to hold no number, being empty or NaN, and whether that is all.
+    blank: tuple[str, ...] = ()
+    all_blank: bool = False
 
 
 class _Sums:
@@ -55,9 +67,10 @@ class _Sums:
         self._wrong, self._whole, self._labels = 0.0, 0.0, False
         self._cosines: list[Any] = []
         self._same_top: list[Any] = []
+        self._parts, self.blank = Parts(), True
 
     def add(self, actual: Any, expected: Any) -> None:
-        kind = expected.dtype.kind
+        kind, self.blank = expected.dtype.kind, self.blank and not holds_numbers(expected)
         # The distance between two labels or indices means nothing.
         self._labels = kind in "bOUS" or (kind in "iu" and expected.itemsize > 1)
         if self._labels:
@@ -71,8 +84,10 @@ class _Sums:
         if self._holds_scores(expected):
             self._same_top.append(np.ravel(actual.argmax(-1) == expected.argmax(-1)))
         actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
-        self._wrong += float(np.sum((actual - expected) ** 2))
-        self._whole += float(np.sum(expected**2))
+        wrong, whole = (actual - expected) ** 2, expected**2
+        self._wrong += float(np.sum(wrong))
+        self._whole += float(np.sum(whole))
+        self._parts.add(actual, expected, wrong, whole)
         if expected.ndim and expected.size > len(expected):
             a, b = (each.reshape(len(each), -1) for each in (actual, expected))
             lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
@@ -90,8 +105,10 @@ class _Sums:
             float(np.concatenate(each).mean()) if each else None
             for each in (self._cosines, self._same_top)
         )
+        error = share if self._labels else max(math.sqrt(share), self._parts.error())
+        flattened = self._parts.flattened(self._name)
         # JSON has no infinity, and an error that came back as null would pass for unknown.
-        return Agreement(min(share if self._labels else math.sqrt(share), 1e30), cosine, top1)
+        return Agreement(min(error, 1e30), cosine, top1, flattened)
 
 
 def agreement(calls: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> Agreement | None:
@@ -108,11 +125,16 @@ def agreement(calls: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> A
             return None
         for value, (name, wanted) in zip(values, expected.items(), strict=True):
             sums.setdefault(name, _Sums(name)).add(value, wanted)
-    found = [each.result() for each in sums.values()]
+    outputs = [each.result() for each in sums.values()]
+    error = max((each.error for each in outputs), default=0.0)
+    blank = tuple(name for name, each in sums.items() if each.blank)
     return Agreement(
-        max((each.error for each in found), default=0.0),
-        min((each.cosine for each in found if each.cosine is not None), default=None),
-        min((each.top1 for each in found if each.top1 is not None), default=None),
+        error,
+        min((each.cosine for each in outputs if each.cosine is not None), default=None),
+        min((each.top1 for each in outputs if each.top1 is not None), default=None),
+        next((each.flattened for each in outputs if each.flattened), ""),
+        blank,
+        all_blank=len(blank) == len(sums) and not error,
     )
 
 
@@ -120,11 +142,20 @@ def _form(array: Any) -> tuple[tuple[int, ...], bool]:
     return array.shape, array.dtype.kind in "OUS"
 
 
-def with_agreement(measurement: Measurement, found: Agreement, samples: int) -> Measurement:
+def with_agreement(measurement: Measurement, agreed: Agreement, samples: int) -> Measurement:
+    if agreed.all_blank:
+        return measurement.noting(f"Its outputs were not checked: {ALL_BLANK}.")
+    if agreed.blank:
+        measurement = measurement.noting(
+            f"The output error leaves out {some(agreed.blank)}, which was empty or NaN every time."
+        )
+    if agreed.flattened:
+        measurement = measurement.noting(f"Its outputs are ruined: {agreed.flattened}.")
     return replace(
         measurement,
-        output_error=found.error,
-        cosine=found.cosine,
-        top1=found.top1,
+        output_error=agreed.error,
+        cosine=agreed.cosine,
+        top1=agreed.top1,
         error_samples=samples,
+        flattened=agreed.flattened,
     )

@@ -1,5 +1,6 @@
 """A plan is a case together with everything that is needed to run it."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any, Self
 import onnx
 
 from onnxprof.measure.host import Host
-from onnxprof.measure.recipe import Loop, Recipe
-from onnxprof.measure.worker.arrays import save_arrays
+from onnxprof.measure.session_config import GenerationSpec, SessionConfig
+from onnxprof.measure.workers.script.arrays import save_arrays
 from onnxprof.model.model import Model, open_model
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement
@@ -34,15 +35,40 @@ class Plan:
     # With many samples, a file for each timed one. `inputs` is then the first of them.
     sample_files: tuple[Path, ...] = ()
     # Set where a call is a whole generation. `inputs` then holds the prompt.
-    loop: Loop | None = None
+    generation: GenerationSpec | None = None
+    # For PyTorch, the saved module that the model was exported from.
+    module: Path | None = None
 
     @property
     def case(self) -> Case:
         return self.measurement.case
 
     @property
-    def recipe(self) -> Recipe:
-        return replace(self.host.recipe(self.runs, self.case), loop=self.loop)
+    def config(self) -> SessionConfig:
+        config = replace(self.host.config(self.runs, self.case), generation=self.generation)
+        if self.module:
+            files = {"module": str(self.module), "example": str(self.inputs), "sys_path": sys.path}
+            threads = {"threads": self.case.threads}
+            return replace(config, pytorch={**config.provider_options, **files, **threads})
+        if not config.provider.needs_fixed_sizes or self.measurement.shapes_vary or self.generation:
+            return config
+        return config.with_sizes(
+            {
+                dim.dim_param: size
+                for value in self.runs.outline.graph.input
+                for dim, size in zip(
+                    value.type.tensor_type.shape.dim,
+                    self.input_shapes.get(value.name, ()),
+                    strict=False,
+                )
+                if dim.dim_param
+            }
+        )
+
+    @property
+    def has_kernels(self) -> bool:
+        """Those of a generation are timed in a case for each phase. A compiled module has none."""
+        return not self.generation and not (self.module and self.config.provider.compiles)
 
     @property
     def weights_apart(self) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxprof.measure.case_workers import CaseWorkers
 from onnxprof.measure.context import Context
-from onnxprof.measure.machine import available_bytes
-from onnxprof.measure.process import WorkerError
+from onnxprof.measure.devices.machine import available_bytes
+from onnxprof.measure.workers.case_workers import CaseWorkers
+from onnxprof.measure.workers.process import WorkerError
 from onnxprof.results.recording import Measurement, Status
 from onnxprof.results.settings import Settings
 
@@ -51,7 +51,7 @@ class Schedule:
     retire: Callable[[list[Measurement]], list[Measurement]] = lambda _: []
     # With 2, each pair of neighbouring cases is kept in one group.
     together: int = 1
-    block: int = 0
+    restart: int = 0
     first_group: int = 0
     # Turns are dated from this reading of the clock. None dates them from now.
     origin_s: float | None = None
@@ -87,7 +87,8 @@ def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) 
             raise
         finally:
             for case in group:
-                case.close()
+                if waiting or not case.stays_loaded:
+                    case.close()
 
 
 @contextlib.contextmanager
@@ -138,10 +139,10 @@ def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
     batch, margin = case.plan.case.batch or 1, HEADROOM * (2 if case.traced else 1)
 
     def seen(side: int, others: list[CaseWorkers]) -> list[tuple[int, float, float]]:
-        found = (
+        peaks = (
             (c, (c.measurement.peak_rss_mb, c.measurement.peak_device_mb)[side]) for c in others
         )
-        return [(c.plan.case.batch or 1, c.loaded_mb[side] or 0, mb) for c, mb in found if mb]
+        return [(c.plan.case.batch or 1, c.loaded_mb[side] or 0, mb) for c, mb in peaks if mb]
 
     host_mb = max(expected_mb(seen(0, group), batch), case.plan.least_bytes / 1e6)
     free_mb = case.gpu.free_mb() if case.gpu else None
@@ -185,7 +186,7 @@ def take_turns(
             if schedule.runs:
                 calls = schedule.runs // rounds + (number < schedule.runs % rounds)
             with _costs_one_case(case):
-                _turn(case, number, schedule.block, calls, lambda: context.clock() - origin_s)
+                _turn(case, number, schedule.restart, calls, lambda: context.clock() - origin_s)
         context.save()
         active = [
             case
@@ -210,14 +211,14 @@ def take_turns(
 
 
 def _turn(
-    case: CaseWorkers, number: int, block: int, calls: int, clock: Callable[[], float]
+    case: CaseWorkers, number: int, restart: int, calls: int, clock: Callable[[], float]
 ) -> None:
     # Neither worker of a case should always be the one that goes first.
     if number % 2:
-        case.kernel_turn(number, block, calls)
-    case.time_turn(number, block, round(clock(), 3), calls)
+        case.kernel_turn(number, restart, calls)
+    case.time_turn(number, restart, round(clock(), 3), calls)
     if not number % 2:
-        case.kernel_turn(number, block, calls)
+        case.kernel_turn(number, restart, calls)
 
 
 def _grace_s(schedule: Schedule, rounds: int) -> float:

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 import onnxprof
-from onnxprof.measure.clocks import Clocks
-from onnxprof.measure.worker import timing
-from onnxprof.measure.worker.timing import disturbed_stretches
+from onnxprof.measure.timing.clocks import Clocks
+from onnxprof.measure.workers.script import timing
+from onnxprof.measure.workers.script.timing import disturbed_stretches
 from tests import graphs
 from tests.graphs import Net
 from tests.running import need, quick, text_of
@@ -94,7 +94,7 @@ def test_a_comparison_times_kernels_in_every_block(method):
     options = {"provider": "cpu", "threads": 1, "runs": 3, "session_option": parallel}
     result = onnxprof.compare(graphs.mlp(), opt=["none", "all"], **options)
     for measurement in result._recording.measurements:
-        assert [turn.block for turn in getattr(measurement, method)] == [0, 1, 2]
+        assert [turn.restart for turn in getattr(measurement, method)] == [0, 1, 2]
         assert len(measurement.kernels[0].turns_us) == 3
 
 
@@ -138,14 +138,15 @@ def one_busy_core(monkeypatch):
 
 
 @pytest.mark.usefixtures("one_busy_core")
-def test_long_calls_beside_a_busy_program_give_no_layer_and_no_winner():
-    model = graphs.mlp(width=2048, rows=512)
+def test_long_calls_beside_a_busy_program_give_no_layer_and_are_ranked_by_processor_time():
+    model = graphs.mlp(width=1024, rows=1024)
     result = quick(model, runs=4)
     assert result.cases["busy_share"][0] > 0.9
     assert result.findings[0].startswith("The machine was busy")
     assert result.kernels["time_ms"].isna().all()
-    tuned = onnxprof.tune(model, goal="latency", provider="cpu", runs=4, warmup=0)
-    assert (tuned.best, "cannot be told" in tuned.findings[1]) == (None, True)
+    tuned = onnxprof.tune(model, goal="latency", fix="weights_8bit", max_error=1, runs=4, warmup=0)
+    assert tuned.best and tuned.findings[0].startswith("The machine was busy")
+    assert tuned.fixes["ratio"][0] > 0
     assert "disturbed" in tuned.save("out").read_text()
 
 

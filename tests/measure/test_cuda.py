@@ -3,7 +3,7 @@
 import pytest
 
 import onnxprof
-from onnxprof.measure import nvidia
+from onnxprof.measure.devices import nvidia
 from tests import graphs
 from tests.running import command, quick
 

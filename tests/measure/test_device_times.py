@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxprof.measure.device_times import Records, join
-from onnxprof.measure.process import WorkerError
-from onnxprof.measure.trace_reader import read_trace
+from onnxprof.measure.timing.device_times import Records, join
+from onnxprof.measure.timing.trace_reader import read_trace
+from onnxprof.measure.workers.process import WorkerError
 
 RUNS, RUN_US = range(3), 1000
 # Each node's start and length on the host. It launches its work 2 µs in, and that runs much later.
@@ -63,6 +63,13 @@ def test_work_goes_to_the_node_that_launched_it_whatever_the_clock(
         ["gemm"],
     ]
     assert list(joined.busy_us.values()) == pytest.approx([520] * 3, abs=0.01)
+
+
+def test_a_sample_with_fewer_records_than_the_others_has_lost_none(tmp_path):
+    found = records()
+    del found.work[1]
+    assert list(join(trace_in(tmp_path), found, list(RUNS)).busy_us) == [1, 2]
+    assert list(join(trace_in(tmp_path), found, list(RUNS), samples=3).busy_us) == [0, 1, 2]
 
 
 def test_streams_that_overlap_may_add_up_to_more_than_the_run(tmp_path):

@@ -5,14 +5,14 @@ import pytest
 from msgspec.structs import replace
 
 from onnxprof.analysis.serving import likely_rate, simulated_p99
-from onnxprof.measure.worker.load import Server
+from onnxprof.measure.workers.script.load import Server
 from onnxprof.report.caffe2 import caffe2_text
 from onnxprof.results.overload import is_overloaded
-from onnxprof.results.recording import Spell, Turn
+from onnxprof.results.turn import LoadInterval, Turn
 from tests.running import recorded, text_of, timed
 
 
-def served(rate, spells, cost_s=lambda number: 0.01, oversleep_s=0.0):
+def served(rate, intervals, cost_s=lambda number: 0.01, oversleep_s=0.0):
     now, count = [0.0], [0]
 
     def advance(seconds):
@@ -26,15 +26,20 @@ def served(rate, spells, cost_s=lambda number: 0.01, oversleep_s=0.0):
         [call], [1], rate, 1, lambda: now[0], lambda s: advance(s + oversleep_s), seed=0
     )
     found = []
-    for _ in range(spells):
-        found.append(Spell(**server.spell(1.0, 200), back_to_back_ms=10, back_to_back_cpu_ms=10))
+    for _ in range(intervals):
+        found.append(
+            LoadInterval(**server.serve(1.0, 200), back_to_back_ms=10, back_to_back_cpu_ms=10)
+        )
         # Other cases have their turns.
         advance(7)
     return found
 
 
-def measured(rate, spells, **case):
-    turns = [Turn(i, i, list(np.add(s.waits_ms, s.runs_ms)), spell=s) for i, s in enumerate(spells)]
+def measured(rate, intervals, **case):
+    turns = [
+        Turn(i, i, list(np.add(s.waits_ms, s.runs_ms)), load_interval=s)
+        for i, s in enumerate(intervals)
+    ]
     return replace(timed([], rate=rate, workers=1, **case), turns=turns)
 
 
@@ -48,7 +53,7 @@ def test_waiting_is_that_of_one_server_with_a_constant_service_time(rate):
     assert row["p99_ms"] == pytest.approx(simulated_p99([10], 1, rate), rel=0.15)
 
 
-def test_a_stall_shows_in_every_call_that_it_delays_across_spells():
+def test_a_stall_shows_in_every_call_that_it_delays_across_intervals():
     calm, stalled = (
         np.concatenate([each.waits_ms for each in served(50, 20, cost)])[:800]
         for cost in (lambda _: 0.01, lambda number: 2.01 if number == 100 else 0.01)
@@ -68,8 +73,10 @@ def test_only_a_rate_that_cannot_be_held_is_overloaded():
 
 
 def test_pauses_an_idle_pool_and_a_late_generator_are_told():
-    spells = [replace(s, cpu_s=s.span_s) for s in served(5, 30, lambda _: 0.02, oversleep_s=0.005)]
-    text = text_of(recorded(measured(5, spells, threads=2)))
+    intervals = [
+        replace(s, cpu_s=s.span_s) for s in served(5, 30, lambda _: 0.02, oversleep_s=0.005)
+    ]
+    text = text_of(recorded(measured(5, intervals, threads=2)))
     assert "runs for 20.0 ms, against 10.0 ms back to back" in text
     assert "uses 1.0 cores" in text and "started over 5.00 ms after it was due" in text
     calm = text_of(recorded(measured(5, served(5, 30), threads=2)))

@@ -8,6 +8,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 
@@ -66,6 +67,55 @@ def convolutions(result):
     return kernels[kernels["op_type"].str.endswith("Conv") & (kernels["provider"] == "cuda")]
 
 
+CHECK_OPTIONS = """
+import onnxruntime as ort, sys
+from pathlib import Path
+from onnxprof.measure.devices.providers import PROVIDERS
+from onnxprof.measure.session_config import config_for
+from onnxprof.results.case import Case
+from onnxprof.results.settings import Settings
+
+ort.preload_dlls()
+
+def outcome(provider, options):
+    binding = ort.capi._pybind_state
+    session = binding.InferenceSession(ort.SessionOptions(), sys.argv[1], True, False)
+    try:
+        session.initialize_session([provider.full_name], [options], set())
+    except Exception as error:
+        return str(error)
+    return session.get_providers()
+
+def refuses(provider, options):
+    return outcome(provider, options) != outcome(provider, {})
+
+for each in (x for x in PROVIDERS if x.full_name in ort.get_available_providers()):
+    cases = [Case("", each.name, precision=name) for name in ("fp32", *each.precisions)]
+    cases += [Case("", each.name, tweaks=((x.key, x.value),)) for x in each.tweaks]
+    sets = [dict(config_for(case, Path(), Settings(), ()).provider_options) for case in cases]
+    wrong = {"trt_fp16_enable": "1"} if each.compiles else {"cudnn_conv_algo_search": "NONE"}
+    print("checked", each.name, [x for x in sets if refuses(each, x)], refuses(each, wrong))
+"""
+
+
+def test_the_runtime_takes_every_providers_options(preload, cnn):
+    env = os.environ | {"LD_PRELOAD": preload, "NULL_GPU_STATE": tempfile.mkdtemp(dir=".")}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", CHECK_OPTIONS, cnn], env=env, text=True
+    )
+    lines = [line for line in printed.splitlines() if line.startswith("checked")]
+    assert lines == ["checked cpu [] False", "checked cuda [] True", "checked tensorrt [] True"]
+
+
+def test_many_samples_are_bound_so_that_no_copy_spoils_their_device_times(measured, cnn):
+    Path("samples").mkdir()
+    for rows in (1, 2, 3):
+        np.savez(f"samples/{rows}.npz", x=np.ones((rows, 3, 16, 16), "f"))
+    result = measured(cnn, "--inputs", "samples", copy_us=500)
+    assert list(result.cases["timing"]) == ["device"] and len(result.samples) == 3
+    assert list(convolutions(result)["time_ms"][:3]) == pytest.approx([CONV_MS] * 3, rel=0.05)
+
+
 def test_a_profile_has_device_times_copies_memory_and_ceilings(measured, cnn):
     result = measured(cnn, "--batch", "1", "4", provider=(), launch_us=300)
     cases = result.cases
@@ -90,7 +140,12 @@ def test_a_profile_has_device_times_copies_memory_and_ceilings(measured, cnn):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [(1, "MULTIPLE_SUBSCRIBERS"), (2, "could be joined"), (3, "crashed")]
+    ("fault", "reason"),
+    [
+        (1, "MULTIPLE_SUBSCRIBERS"),
+        pytest.param(2, "could be joined", marks=pytest.mark.slow),
+        pytest.param(3, "crashed", marks=pytest.mark.slow),
+    ],
 )
 def test_a_failure_of_cupti_never_costs_a_case(measured, cnn, fault, reason):
     result = measured(cnn, "--batch", "1", "2", cupti=fault)
@@ -132,12 +187,14 @@ def test_a_file_in_int8_gets_the_cause_and_no_false_advice(measured):
     assert "eplace" not in text
 
 
+@pytest.mark.slow
 def test_running_out_of_device_memory_fails_one_case(measured, mlp_file):
     cases = measured(mlp_file, "--batch", "1", "1500000", status=1, first_mb=700).cases
     assert list(cases["status"]) == ["ok", "failed"]
     assert cases["reason"][1].startswith("out of memory")
 
 
+@pytest.mark.slow
 def test_the_second_device_is_used_and_the_first_ones_memory_does_not_matter(measured, cnn):
     result = measured(cnn, "--batch", "1", "64", "--provider-option", "device_id=1", first_mb=1)
     assert (result.cases["peak_device_mb"] > 300).all()
@@ -145,6 +202,7 @@ def test_the_second_device_is_used_and_the_first_ones_memory_does_not_matter(mea
     assert "took turns only within" not in text_of(result)
 
 
+@pytest.mark.slow
 def test_a_card_in_exclusive_mode_holds_one_worker_at_a_time(measured, cnn):
     result = measured(cnn, "--batch", "1", "2", exclusive=1)
     assert list(convolutions(result)["time_ms"]) == pytest.approx([CONV_MS] * 6, rel=0.001)
@@ -152,6 +210,7 @@ def test_a_card_in_exclusive_mode_holds_one_worker_at_a_time(measured, cnn):
     assert "exclusive mode" in text_of(result)
 
 
+@pytest.mark.slow
 def test_a_comparison_finds_the_added_layer(measured, tmp_path):
     a, b = (
         graphs.save(graphs.mlp(list(names)), tmp_path / f"{names}.onnx") for names in ("x", "xy")
@@ -208,11 +267,13 @@ def test_doctor_checks_the_timing_and_prints_what_a_bug_report_needs(run):
         ({"cupti": 1, "never_blocks": 1}, "WRONG: no kernel times (launch)"),
     ],
 )
+@pytest.mark.slow
 def test_doctor_names_what_is_wrong(run, device, said):
     status, text = doctor(run, "cuda", **device)
     assert (status, said in text) == (1, True), text
 
 
+@pytest.mark.slow
 def test_a_case_with_room_for_one_session_still_gets_its_kernels(measured, cnn):
     result = measured(cnn, first_mb=500)
     assert list(convolutions(result)["time_ms"]) == pytest.approx([CONV_MS] * 3, rel=0.001)

@@ -14,8 +14,8 @@ import pytest
 
 import onnxprof
 from onnxprof.errors import InputError
-from onnxprof.measure import nvidia
-from onnxprof.measure.machine import describe_machine
+from onnxprof.measure.devices import nvidia
+from onnxprof.measure.devices.machine import describe_machine
 from tests import graphs
 from tests.running import BRIEFLY, command, need, quick
 
@@ -133,6 +133,8 @@ def test_lifted_layers_have_costs_on_a_device_with_only_launch_times(webgpu):
 
 def test_openvinos_own_kernels_have_the_users_names(intel_python):
     options = {"python": intel_python, "env": {"ONEDNN_MAX_CPU_ISA": "AVX2"}}
+    # On a processor with AMX it would choose bf16, for which it has no AVX2 kernels.
+    options["provider_option"] = {"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'}
     result = quick(graphs.cnn(), provider="OpenVINO", **options)
     convolutions = result.kernels[result.kernels["op_type"] == "Convolution"]
     assert result.cases["timing"][0] == "device"

@@ -11,18 +11,19 @@ from pathlib import Path
 from unittest import mock
 
 import onnxprof
-from onnxprof.commands.steps import ceilings, run
-from onnxprof.measure import machine
-from onnxprof.measure.children import call_in_child
+from onnxprof.engine import ceilings
+from onnxprof.measure.devices import machine
+from onnxprof.measure.workers.children import call_in_child
+from onnxprof.report import saving as run
 from onnxprof.sources.zoo import cache_path
 
 BRIEF = {"provider": "cpu", "threads": 1, "runs": 2, "warmup": 0}
 SUSPENDED = """
 import os, signal
-from onnxprof.measure.process import Interpreter, WorkerProcess
+from onnxprof.measure.workers.process import Interpreter, WorkerProcess
 with WorkerProcess(Interpreter()) as worker:
     worker.ask("ready")
-    worker._signal = lambda name: print(worker._process.pid, flush=True)
+    worker._pausable._signal = lambda name: print(worker._process.pid, flush=True)
     worker.ask("ready", wait_s=2)
 """
 

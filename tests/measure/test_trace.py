@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 
 from onnxprof.errors import InputError
-from onnxprof.measure.timing import device_finished, judge_timing
-from onnxprof.measure.trace import Traced
-from onnxprof.measure.trace_reader import read_trace
+from onnxprof.measure.timing.node_times import device_finished, judge_timing
+from onnxprof.measure.timing.trace import Traced
+from onnxprof.measure.timing.trace_reader import read_trace
 from tests.running import FIXTURES
 
 TRACES = FIXTURES / "traces"

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from onnxprof.analysis.statistics import latency, ratio, settled
 from onnxprof.measure.context import Context
-from onnxprof.measure.process import WorkerError
 from onnxprof.measure.turns import ENOUGH_ROUNDS, MIN_ROUNDS, SETTLED_ROUNDS, Schedule, take_turns
+from onnxprof.measure.workers.process import WorkerError
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Status, Turn
+from onnxprof.results.recording import Measurement, Status
+from onnxprof.results.turn import Turn
 
 
 class Machine:

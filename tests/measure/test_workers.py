@@ -5,11 +5,12 @@ import psutil
 import pytest
 
 from onnxprof.errors import InputError
-from onnxprof.measure import machine, turns
-from onnxprof.measure.process import Interpreter, WorkerError, WorkerProcess, fault_in, tidy
-from onnxprof.measure.providers import provider_named
-from onnxprof.measure.recipe import Recipe
-from onnxprof.measure.runtime import Runtime, diagnose, find_runtime
+from onnxprof.measure import turns
+from onnxprof.measure.devices import machine
+from onnxprof.measure.devices.providers import provider_named
+from onnxprof.measure.devices.runtime import Runtime, diagnose, find_runtime
+from onnxprof.measure.session_config import SessionConfig
+from onnxprof.measure.workers.process import Interpreter, WorkerError, WorkerProcess, fault_in, tidy
 from onnxprof.results.recording import Fault
 from tests import graphs
 from tests.running import quick, wait_for
@@ -17,13 +18,15 @@ from tests.running import quick, wait_for
 
 @pytest.fixture(autouse=True)
 def _workers_start_as_users_do(unforked_start, monkeypatch):
-    monkeypatch.setattr("onnxprof.measure.process.start_worker", unforked_start)
+    monkeypatch.setattr("onnxprof.measure.workers.process.start_worker", unforked_start)
 
 
 def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     with WorkerProcess(Interpreter()) as worker:
-        process = psutil.Process(worker.ask("load", recipe=Recipe(mlp_file).message())["pid"])
+        process = psutil.Process(
+            worker.ask("load", config=SessionConfig(mlp_file).message())["pid"]
+        )
         assert process.environ()["ORT_DISABLE_TELEMETRY"] == "1"
         wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the pause")
     assert not process.is_running()
@@ -31,7 +34,7 @@ def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, mon
 
 def test_a_crash_is_named(mlp_file):
     with WorkerProcess(Interpreter()) as worker:
-        os.kill(worker.ask("load", recipe=Recipe(mlp_file).message())["pid"], signal.SIGSEGV)
+        os.kill(worker.ask("load", config=SessionConfig(mlp_file).message())["pid"], signal.SIGSEGV)
         with pytest.raises(WorkerError, match="Segmentation fault") as caught:
             worker.ask("describe")
     assert caught.value.fatal
@@ -78,11 +81,18 @@ def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch):
 
 
 def test_causes_are_read_from_what_the_runtime_prints(mlp_file):
-    recipe = Recipe(mlp_file, provider_named("OpenVINOExecutionProvider"))
+    config = SessionConfig(mlp_file, provider_named("OpenVINOExecutionProvider"))
     assert diagnose(
-        recipe, WorkerError(""), ["libtbb.so.12: cannot open shared object"]
+        config, WorkerError(""), ["libtbb.so.12: cannot open shared object"]
     ).startswith("libtbb.so.12")
-    both = Runtime(Interpreter(), "3.11", "1.32.0", [], [], ["onnxruntime", "onnxruntime-gpu"])
+    both = Runtime(
+        Interpreter(),
+        "3.11",
+        "1.32.0",
+        [],
+        [],
+        {"onnxruntime": "1.32.0", "onnxruntime-gpu": "1.32.0"},
+    )
     assert "pip uninstall onnxruntime onnxruntime-gpu" in both.clash()
     noisy = "[ONNXRuntimeError] : 1 : FAIL : /src/model.cc:18 onnxruntime::Load(int) \x1b[1mbad"
     assert tidy(noisy) == "bad"

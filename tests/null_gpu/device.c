@@ -175,6 +175,8 @@ int cudaFree(struct block *after) {
 }
 
 int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind) {
+  double copy_us = setting("NULL_GPU_COPY_US", 0);
+  if (copy_us) launch("memcpy", copy_us);
   if (kind == cudaMemcpyDeviceToHost) drain();
   memmove(to, from, bytes);
   return 0;

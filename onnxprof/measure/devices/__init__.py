@@ -1,0 +1,1 @@
+"""The machine, its runtime and the providers."""

@@ -1,0 +1,105 @@
+"""What NVIDIA's driver says about its GPUs. Without a driver there are none."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+# For each CUDA version: the oldest driver, and the oldest generation of cards, that it runs on.
+NEEDS = {12: (525, (5, 0)), 13: (580, (7, 5))}
+
+
+@functools.cache
+def _handles() -> list[Any]:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+    return []
+
+
+def _ask(function: Any, *arguments: Any) -> Any:
+    """None where the driver does not tell. An integrated GPU reports no memory, for one."""
+    with contextlib.suppress(pynvml.NVMLError):
+        return function(*arguments)
+    return None
+
+
+def gpu_names() -> list[str]:
+    return [Gpu(handle).name for handle in _handles()]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    handle: Any
+
+    @property
+    def name(self) -> str:
+        driver = _ask(pynvml.nvmlSystemGetDriverVersion)
+        return f"{_ask(pynvml.nvmlDeviceGetName, self.handle)} (driver {driver})"
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        version: tuple[int, int] | None = _ask(
+            pynvml.nvmlDeviceGetCudaComputeCapability, self.handle
+        )
+        return version
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether only one process at a time may use it."""
+        mode = _ask(pynvml.nvmlDeviceGetComputeMode, self.handle)
+        return bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+
+    def free_mb(self) -> float | None:
+        memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, self.handle)
+        return float(memory.free) / 1e6 if memory else None
+
+    def held_mb(self, pid: int, free_before_mb: float | None) -> float | None:
+        """What a worker holds. The runtime's arena never shrinks, so that is also its peak.
+
+        In a container the driver knows processes by other ids, so the fall in free memory is used.
+        """
+        running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle) or []
+        process_mb: float = (
+            sum(each.usedGpuMemory or 0 for each in running if each.pid == pid) / 1e6
+        )
+        return process_mb or max((free_before_mb or 0) - (self.free_mb() or 0), 0) or None
+
+
+def find_gpu(uuid: str | None) -> Gpu | None:
+    """CUDA and the driver number GPUs differently, so a GPU is looked up by its UUID."""
+    if not _handles():
+        return None
+    handle = uuid and _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+    return Gpu(handle) if handle else Gpu(_handles()[0]) if len(_handles()) == 1 else None
+
+
+def driver_cuda() -> int | None:
+    """The newest major version of CUDA that the driver supports."""
+    version = _ask(pynvml.nvmlSystemGetCudaDriverVersion) if _handles() else None
+    return version // 1000 if version else None
+
+
+def why_too_old(gpu: Gpu | None, cuda: int | None) -> str | None:
+    """`cuda` is the major version of CUDA that the runtime was built for."""
+    if cuda is None or cuda not in NEEDS:
+        return None
+    driver, oldest = NEEDS[cuda]
+    instead = (
+        'install "onnxruntime-gpu<1.27", which is built for CUDA 12, and pass it with --python'
+    )
+    otherwise = f", or {instead}" if cuda > 12 else ""
+    if gpu and gpu.capability and gpu.capability < oldest:
+        has, needs = (".".join(map(str, each)) for each in (gpu.capability, oldest))
+        return (
+            f"{gpu.name} is too old: it has compute capability {has}, and CUDA {cuda} needs "
+            f"{needs}. Use a newer card{otherwise}"
+        )
+    if (supported := driver_cuda()) and supported < cuda:
+        return (
+            f"the driver is too old: it supports CUDA {supported}, and this onnxruntime needs "
+            f"CUDA {cuda}. Install driver {driver} or later{otherwise}"
+        )
+    return None

@@ -1,0 +1,247 @@
+"""One record for each execution provider. No other file tests a provider's name."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+SUFFIX = "ExecutionProvider"
+Options = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Tweak:
+    """A provider option that `tune` tries."""
+
+    key: str
+    value: str
+    # The operator family that a model must have for it to matter. Empty for any model.
+    needs: str = ""
+
+
+@dataclass(frozen=True)
+class Provider:
+    """The defaults describe a provider that onnxprof knows nothing about."""
+
+    # The runtime's spelling without the suffix, and other names that people type.
+    spelling: str
+    aliases: tuple[str, ...] = ()
+    # Whether `doctor` reports on it even when it is not installed.
+    usual: bool = False
+    # Whether that is only so on x86.
+    x86_only: bool = False
+    # Whether it is measured without being asked for, on a machine where it works.
+    by_default: bool = False
+    # The precisions below fp32 that are worth trying on it, the most promising first.
+    precisions: tuple[str, ...] = ("fp16", "int8")
+    # Why it cannot compute in int8, or else the only int8 recipe that it takes, if there is one.
+    no_int8: str = ""
+    int8_recipe: str = ""
+    # The options that it needs for each precision, and those that `tune` tries.
+    precision_options: Mapping[str, Options] = field(default_factory=dict)
+    tweaks: tuple[Tweak, ...] = ()
+    # The options that stop it from choosing a lower precision by itself.
+    exact_options: Options = field(default_factory=dict)
+    # The option that makes it record a call's launches once and then replay them.
+    replay_option: str = ""
+    # Gives the options that keep what it has compiled in a folder.
+    cache_options: Callable[[str], Options] | None = None
+    # Whether it would use that for a changed model at the same path, so that no winner may have it.
+    stale_cache: bool = False
+    # The options that it gets unless the user gives others.
+    default_options: Options = field(default_factory=dict)
+    # Whether it only takes layers whose sizes are fixed, and whether it can run without its device.
+    needs_fixed_sizes: bool = False
+    may_simulate: bool = False
+
+    # Whether it runs on NVIDIA's driver and libraries.
+    nvidia: bool = False
+    # What an I/O binding calls its own memory, if it has any.
+    device_memory: str | None = None
+    # Whether a node returns before the device has run it, and the variables that make it wait.
+    asynchronous: bool = False
+    blocking_env: Options = field(default_factory=dict)
+    # Whether it compiles the graph, which the runtime then cannot save.
+    compiles: bool = False
+
+    # The module that holds it as a plugin, and Python that tests whether `d` is the device to use.
+    plugin: str | None = None
+    plugin_device: Callable[[Options], str] = lambda options: ""
+    # A module that loads its libraries on import, if they came from pip.
+    libraries: str = ""
+    # The provider that gets the nodes that this one cannot run, before the CPU does.
+    fallback: str | None = None
+    # Adds the thread count to its options, if it keeps a thread pool of its own.
+    with_threads: Callable[[Options, int], Options] = lambda options, threads: options
+
+    # Whether it is no provider of the runtime, but PyTorch running the model's module.
+    pytorch: bool = False
+
+    # What to tell the user if it is not installed, and if it finds no device.
+    install: str = "Install a build that has it"
+    no_device: str = "Check its driver"
+    no_library: str = "Install it, or add its folder to the library path"
+
+    @property
+    def name(self) -> str:
+        return self.spelling.lower()
+
+    @property
+    def full_name(self) -> str:
+        return self.spelling + SUFFIX
+
+
+def _openvino_threads(options: Options, threads: int) -> Options:
+    config = json.loads(options.get("load_config", "{}"))
+    config.setdefault("CPU", {}).setdefault("INFERENCE_NUM_THREADS", str(threads))
+    return {**options, "load_config": json.dumps(config)}
+
+
+CPU = Provider("CPU", usual=True, by_default=True, precisions=("int8",))
+_CUDA = Provider(
+    "CUDA",
+    usual=True,
+    x86_only=True,
+    by_default=True,
+    nvidia=True,
+    device_memory="cuda",
+    asynchronous=True,
+    blocking_env={"CUDA_LAUNCH_BLOCKING": "1"},
+    precisions=("fp16",),
+    no_int8="it has almost no int8 kernels, so it would compute in float with conversions added. "
+    "Use fp16, or --provider tensorrt",
+    tweaks=(
+        Tweak("enable_cuda_graph", "1"),
+        Tweak("prefer_nhwc", "1", needs="Conv"),
+        Tweak("cudnn_conv_algo_search", "HEURISTIC", needs="Conv"),
+        Tweak("use_tf32", "0"),
+    ),
+    replay_option="enable_cuda_graph",
+    install="Replace onnxruntime with onnxruntime-gpu",
+    no_library='Run pip install "onnxruntime-gpu[cuda,cudnn]", or add it to the library path',
+)
+PROVIDERS = (
+    CPU,
+    _CUDA,
+    replace(
+        _CUDA,
+        spelling="Tensorrt",
+        aliases=("trt",),
+        by_default=False,
+        compiles=True,
+        fallback=_CUDA.full_name,
+        precisions=("fp16", "int8"),
+        no_int8="",
+        int8_recipe="symmetric",
+        precision_options={
+            "fp16": {"trt_fp16_enable": "True"},
+            "int8": {"trt_int8_enable": "True"},
+        },
+        tweaks=(),
+        replay_option="trt_cuda_graph_enable",
+        cache_options=lambda folder: {
+            **{"trt_engine_cache_enable": "True", "trt_engine_cache_path": folder},
+            **{"trt_timing_cache_enable": "True", "trt_timing_cache_path": folder},
+        },
+        libraries="tensorrt_libs",
+        no_library='Run pip install "tensorrt-cu13<11", or add TensorRT to the library path',
+    ),
+    Provider(
+        "OpenVINO",
+        usual=True,
+        x86_only=True,
+        precisions=("int8", "fp16"),
+        exact_options={"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'},
+        compiles=True,
+        plugin="onnxruntime_ep_openvino",
+        plugin_device=lambda options: (
+            f"d.ep_metadata.get('ov_device') == {options.get('device_type', 'CPU')!r}"
+        ),
+        with_threads=_openvino_threads,
+        install="Run pip install onnxruntime-ep-openvino",
+        no_device="OpenVINO's plugin supports Intel processors only. Elsewhere, install "
+        "onnxruntime-openvino in an environment of its own and pass it with --python",
+    ),
+    Provider(
+        "WebGpu",
+        usual=True,
+        device_memory="webgpu",
+        asynchronous=True,
+        plugin="onnxruntime_ep_webgpu",
+        install="Run pip install onnxruntime-ep-webgpu",
+        no_device="WebGPU needs a GPU and a Vulkan, Metal or Direct3D driver",
+    ),
+    Provider(
+        "Dml",
+        aliases=("directml",),
+        device_memory="dml",
+        asynchronous=True,
+        compiles=True,
+        install="On Windows, replace onnxruntime with onnxruntime-directml",
+    ),
+    Provider(
+        "CoreML",
+        compiles=True,
+        # Without this, each worker that is killed leaves its compiled model in the system's folder.
+        cache_options=lambda folder: {"ModelCacheDirectory": folder},
+        stale_cache=True,
+        install="It comes with onnxruntime on macOS",
+    ),
+    Provider("MIGraphX", asynchronous=True, compiles=True),
+    Provider(
+        "QNN",
+        compiles=True,
+        plugin="onnxruntime_qnn",
+        default_options={"backend_type": "htp"},
+        needs_fixed_sizes=True,
+        may_simulate=True,
+        install="Run pip install onnxruntime-qnn",
+    ),
+    Provider("Nnapi", compiles=True, needs_fixed_sizes=True),
+    Provider("VitisAI", compiles=True, needs_fixed_sizes=True),
+    Provider("ROCM"),
+    Provider(
+        "Xnnpack", with_threads=lambda options, n: {"intra_op_num_threads": str(n), **options}
+    ),
+)
+TORCH = Provider("Torch", aliases=("pytorch",), pytorch=True)
+PYTORCH = (
+    TORCH,
+    Provider("Torch-Compile", ("torch_compile", "torch.compile"), pytorch=True, compiles=True),
+)
+_BY_NAME = {name: each for each in (*PROVIDERS, *PYTORCH) for name in (each.name, *each.aliases)}
+# Every build lists this one, but it only forwards requests to a web service.
+NOT_A_DEVICE = "Azure" + SUFFIX
+
+
+def short_name(name: str) -> str:
+    short = name.lower().removesuffix(SUFFIX.lower())
+    return _BY_NAME[short].name if short in _BY_NAME else short
+
+
+def provider_named(name: str | None, built_in: Iterable[str] = ()) -> Provider:
+    """The record for any spelling. A provider in `built_in` is used from there, not as a plugin."""
+    short = short_name(name or CPU.name)
+    provider = _BY_NAME.get(short) or Provider(short.capitalize())
+    spelling = next((each for each in built_in if short_name(each) == short), None)
+    return (
+        replace(provider, spelling=spelling.removesuffix(SUFFIX), plugin=None)
+        if spelling
+        else provider
+    )
+
+
+def is_pytorch(name: str | None) -> bool:
+    return provider_named(name).pytorch
+
+
+def pytorch_device(providers: Iterable[str], options: Options) -> str:
+    """PyTorch runs on the GPU if it is measured beside a provider that does."""
+    on_gpu = any(provider_named(name).nvidia for name in providers)
+    return options.get(
+        "device", f"{_CUDA.name}:{options.get('device_id', 0)}" if on_gpu else CPU.name
+    )
+
+
+def is_cpu(name: str | None) -> bool:
+    """Whether it is the runtime's own CPU provider, which runs whatever the others cannot."""
+    return name is not None and short_name(name) == CPU.name

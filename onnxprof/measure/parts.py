@@ -1,0 +1,112 @@
+"""Judges an output by its parts, since one norm over all of it only sees the largest numbers.
+
+A slice is what an output holds at one index of one axis, such as a detector's row of widths. Slices
+side by side whose values are far larger than those of the rest, as pixels are beside
+probabilities, form one part, and the rest form another.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# Two parts differ in size by at least this factor, with no slice in between.
+GAP = 10
+# An output whose values all lie within this distance of 0 has one part.
+UNIT = 1.001
+# With fewer values than this, a slice can be small or constant by chance.
+LEAST_VALUES = 8
+# A longer axis holds positions or a vocabulary, which are all of one kind.
+MOST_SLICES = 2048
+# A slice has varied if it spans at least this share of what its part does.
+VARIED = 0.05
+
+
+@dataclass(frozen=True)
+class _Slices:
+    """Totals over the calls, with an entry for each slice of one axis."""
+
+    values: int
+    wrong: Any
+    whole: Any
+    # The first row is for the actual outputs, and the second for the expected ones.
+    lowest: Any
+    highest: Any
+
+    def plus(self, other: "_Slices") -> "_Slices":
+        return _Slices(
+            self.values + other.values,
+            self.wrong + other.wrong,
+            self.whole + other.whole,
+            np.minimum(self.lowest, other.lowest),
+            np.maximum(self.highest, other.highest),
+        )
+
+    def parts(self) -> list[Any]:
+        """The indices of the slices in each part."""
+        order = np.argsort(-self.whole)
+        sizes = np.sqrt(self.whole[order])
+        gaps = np.flatnonzero((sizes[:-1] >= GAP * sizes[1:]) & (sizes[1:] > 0))
+        # Probabilities and sound are of one kind, however much their slices differ.
+        if not gaps.size or max(self.highest[1].max(), -self.lowest[1].min()) <= UNIT:
+            return [order]
+        large, small = np.split(order, [gaps[0] + 1])
+        # Kinds stand side by side. Large values that are scattered are only outliers.
+        return [large, small] if np.ptp(large) < len(large) else [order]
+
+
+class Parts:
+    """One output's slices, over any number of calls."""
+
+    def __init__(self) -> None:
+        # None as a key is the whole output. As a value, it marks an axis whose size varies.
+        self._axes: dict[int | None, _Slices | None] = {}
+
+    def add(self, actual: Any, expected: Any, wrong: Any, whole: Any) -> None:
+        """`wrong` holds the squares of the differences, and `whole` those of what was expected."""
+        # The first of several axes holds samples.
+        axes = range(min(expected.ndim - 1, 1), expected.ndim) if expected.ndim else ()
+        for axis in (None, *axes) if expected.size else ():
+            size = 1 if axis is None else expected.shape[axis]
+            earlier = self._axes.get(axis)
+            if axis in self._axes and not (earlier and len(earlier.whole) == size):
+                self._axes[axis] = None
+            elif size <= MOST_SLICES and (size > 1 or axis is None):
+                others = tuple(each for each in range(expected.ndim) if each != axis)
+                slices = _Slices(
+                    expected.size // size,
+                    np.ravel(wrong.sum(others)),
+                    np.ravel(whole.sum(others)),
+                    np.array([np.ravel(each.min(others)) for each in (actual, expected)]),
+                    np.array([np.ravel(each.max(others)) for each in (actual, expected)]),
+                )
+                self._axes[axis] = earlier.plus(slices) if earlier else slices
+
+    def _judged(self) -> list[tuple[int | None, _Slices, Any]]:
+        return [
+            (axis, slices, part)
+            for axis, slices in self._axes.items()
+            if slices and slices.values >= LEAST_VALUES
+            for part in slices.parts()
+        ]
+
+    def error(self) -> float:
+        """The relative error of the part where that is worst."""
+        sums = ((s.wrong[part].sum(), s.whole[part].sum()) for _, s, part in self._judged())
+        return max((math.sqrt(wrong / whole) for wrong, whole in sums if whole), default=0.0)
+
+    def flattened(self, name: str) -> str:
+        """Words for a slice that should vary and is constant. Empty if there is none."""
+        for axis, slices, part in self._judged():
+            lowest, highest = slices.lowest[:, part], slices.highest[:, part]
+            actual, expected = highest - lowest
+            varied = expected > VARIED * (highest[1].max() - lowest[1].min())
+            if (flat := np.flatnonzero(varied & (actual == 0))).size:
+                at = flat[0]
+                where = "" if axis is None else f" at index {part[at]} of axis {axis}"
+                return (
+                    f"{name}{where} is always {lowest[0, at]:.3g}, where the original's goes from "
+                    f"{lowest[1, at]:.3g} to {highest[1, at]:.3g}"
+                )
+        return ""

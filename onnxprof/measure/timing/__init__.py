@@ -1,0 +1,1 @@
+"""The ways to time a model's kernels: clock nodes, traces and a device's own records."""

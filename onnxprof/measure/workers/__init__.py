@@ -1,0 +1,1 @@
+"""Child processes, and the parent's handles on them."""

@@ -1,0 +1,57 @@
+"""What a worker does with a generator: time its steps, and save what they take and give."""
+
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from . import sessions
+from .arrays import load_arrays, save_arrays
+from .generation import Generator
+
+
+class Generating:
+    def __init__(self, decoder: Any, generation: dict[str, Any]) -> None:
+        others = {
+            role: sessions.open_session(each) for role, each in generation["companions"].items()
+        }
+        self._generator = Generator({"decoder": decoder} | others, generation["wiring"])
+        self._count, self._wiring = generation["tokens"], generation["wiring"]
+        # For each call since they were last taken, the time for each token.
+        self.steps_ms: list[list[float]] = []
+
+    def run(self, prompt: dict[str, Any]) -> list[Any]:
+        stamps, tokens = [perf_counter()], []
+        for step in self._generator.steps(prompt, self._count):
+            stamps.append(perf_counter())
+            tokens.append(step.tokens[0])
+        self.steps_ms.append((np.diff(stamps) * 1e3).tolist())
+        start = 1 if "encoder" in self._generator.sessions else prompt[self._wiring["ids"]].shape[1]
+        self._last = start, tokens, sum(each.nbytes for each in step.cache.values())
+        return [tokens]
+
+    def generated(self) -> list[Any]:
+        """Of the last call, in the order of the fields of `Generation`."""
+        start, tokens, size = self._last
+        return [start, list(map(int, tokens)), size / 1e6, self._wiring["shared"]]
+
+    def save_feeds(self, inputs: str, paths: list[tuple[int, str]]) -> None:
+        """What the decoder is given at each of those steps."""
+        wanted, prompt = dict(paths), load_arrays(Path(inputs))
+        for index, step in enumerate(self._generator.steps(prompt, max(wanted) + 1)):
+            if index in wanted:
+                save_arrays(Path(wanted[index]), step.feed)
+
+    def save_logits(self, inputs: str, path: str, steps: int, rows: int, like: str | None) -> None:
+        """Those of the prompt's last `rows` positions and of each step. `like` has the tokens."""
+        other = load_arrays(Path(like)) if like else {}
+        tokens, logits = [], []
+        for step in self._generator.steps(load_arrays(Path(inputs)), steps, other.get("tokens")):
+            words = step.logits.shape[-1]
+            logits.append(step.logits[0].reshape(-1, words)[-rows:].astype(np.float32))
+            tokens.append(step.tokens)
+            # Another vocabulary's tokens mean nothing to this model.
+            if other and words != other["logits"].shape[-1]:
+                break
+        save_arrays(Path(path), {"tokens": np.stack(tokens, 1), "logits": np.concatenate(logits)})

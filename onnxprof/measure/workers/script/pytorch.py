@@ -1,0 +1,112 @@
+"""Runs a PyTorch module as a careful user would: in eval mode, under `inference_mode`."""
+
+import os
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter, perf_counter_ns
+from typing import Any
+
+import torch
+
+from .arrays import load_arrays
+from .clock_op import stamps
+
+# The cost of a clock is taken from a few loops of this many calls.
+COST_CALLS = 200
+
+
+class PyTorchBackend:
+    def __init__(self, config: dict[str, Any], clocks: bool) -> None:
+        sys.path += [folder for folder in config["sys_path"] if folder not in sys.path]
+        torch.set_num_threads(config["threads"])
+        self._device = torch.device(config["device"])
+        self._wait: Callable[[], None] | None = None
+        if self._device.type == "cuda":
+            # These are the defaults of the runtime's CUDA provider.
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+            self._wait = lambda: torch.cuda.synchronize(self._device)
+        # The first reading imports the module's code, which is no part of a load.
+        torch.load(config["module"], map_location="meta", weights_only=False)
+        start = perf_counter()
+        saved = torch.load(config["module"], map_location=self._device, weights_only=False)
+        self._module, self._flags = saved["module"].eval(), saved["flags"]
+        self._keywords, self._inputs = saved["keywords"], saved["inputs"]
+        self.output_names: list[str] = saved["outputs"]
+        self.call: Callable[[dict[str, Any]], list[Any]] = self._call
+        load_ms = (perf_counter() - start) * 1e3
+        self._example = Path(config["example"])
+        # Whether the module changes its inputs, which the first call finds out.
+        self._in_place: bool | None = None
+        if config["compile_cache"]:
+            load_ms += self._compile(Path(config["compile_cache"]))
+        self._entered: list[tuple[str, str] | None] | None = None
+        if clocks:
+            for name, each in self._module.named_modules():
+                # Hooks would cost more, and some modules take a slower path if they have any.
+                each.forward = self._clocked(each.forward, (name, type(each).__name__))
+        self.facts = {
+            "load_ms": load_ms,
+            "version": f"PyTorch {torch.__version__}",
+            "provider_options": {"device": str(self._device)},
+            "partitions": None,
+        }
+
+    def _call(self, feed: dict[str, Any]) -> list[Any]:
+        with torch.inference_mode():
+            # A module that works in place would otherwise get other values each time.
+            given = [torch.from_numpy(feed[name]) for name in self._inputs]
+            tensors = [each.to(self._device, copy=self._in_place is not False) for each in given]
+            named = dict(zip(self._keywords, tensors, strict=False))
+            result = self._module(*tensors[len(named) :], **named, **self._flags)
+            if self._in_place is None:
+                self._in_place = not all(map(torch.equal, given, (x.cpu() for x in tensors)))
+            leaves = torch.utils._pytree.tree_leaves(result)
+            # Reading the outputs back also waits for the device.
+            return [each.cpu().numpy() for each in leaves if isinstance(each, torch.Tensor)]
+
+    def _compile(self, cache: Path) -> float:
+        """Returns the time of the first compilation. A later worker finds its work in the cache."""
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+        start = perf_counter()
+        self._module = torch.compile(self._module)
+        self._call(load_arrays(self._example))
+        if not (first := cache / "compile_ms").exists():
+            cache.mkdir(exist_ok=True)
+            first.write_text(str((perf_counter() - start) * 1e3))
+        return float(first.read_text())
+
+    def _clocked(self, forward: Any, module: tuple[str, str]) -> Any:
+        def clock(entered: tuple[str, str] | None) -> None:
+            if self._wait:
+                self._wait()
+            if self._entered is not None:
+                self._entered.append(entered)
+            stamps.extend((perf_counter_ns(), len(stamps) // 2))
+
+        def clocked(*arguments: Any, **keywords: Any) -> Any:
+            clock(module)
+            result = forward(*arguments, **keywords)
+            clock(None)
+            return result
+
+        return clocked
+
+    def trace(self) -> Any:
+        """For each clock, the name and class of the module that it enters, or None as one ends."""
+        self._entered = []
+        self._call(load_arrays(self._example))
+        entered, self._entered = self._entered, None
+        return {"entered": entered, "clock_us": self._clock_us()}
+
+    def _clock_us(self) -> float:
+        def loop_ns(function: Any) -> int:
+            start = perf_counter_ns()
+            for _ in range(COST_CALLS):
+                function(None)
+            return perf_counter_ns() - start
+
+        clocked = self._clocked(id, ("", ""))
+        added_ns = statistics.median(loop_ns(clocked) - loop_ns(id) for _ in range(5))
+        return added_ns / COST_CALLS / 2e3
