@@ -10,15 +10,15 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from .keeping import TIME_SHARE, Keeper, ShapeClass
-from .log import CLASS, MAX_CLASSES, MAX_SETUPS, PROCESS, SETUP, Log
+from .keeping import TIME_SHARE, ShapeClass, keeper_for
+from .log import CLASS, MAX_CLASSES, MAX_CONFIGS, PROCESS, SESSION, Log
 from .values import shape_of
 
 INSIDE, RECORDER, FIRST_AT, LAST_AT = range(len(PROCESS))
-LOADS, LOAD_S, FIRST_CALLS, FIRST_S, NEW, OVERLAPPED, CROWDED, BOUND, BETWEEN = range(len(SETUP))
+LOADS, LOAD_S, FIRST_CALLS, FIRST_S, NEW, OVERLAPPED, CROWDED, BOUND, BETWEEN = range(len(SESSION))
 # Sizes fall into this many classes for each doubling.
 STEPS = 4
-# A setup remembers this many exact shapes, and then starts again.
+# This many exact shapes are remembered for each config, and then they are forgotten.
 MAX_SHAPES = 1024
 # After a call, a session's idle threads keep their cores for at least this long.
 SPIN_S = 0.02
@@ -29,26 +29,38 @@ FAILED, UNREAD = "failed", "unread"
 _SHAPE = attrgetter("shape")
 
 
-class Setup:
-    """A model with its options. Every session of it is counted here."""
+class SessionCounters:
+    """Counts for all the sessions with one config, which is a model with its options."""
 
-    def __init__(self, log: Log, description: dict[str, Any]) -> None:
-        self._log, self.place = log, log.add(SETUP, **description)
-        self.keeper = Keeper(log, description.get("sequences", []))
+    def __init__(self, log: Log, config: dict[str, Any]) -> None:
+        self._log, self.place = log, log.add(SESSION, **config)
+        self.keeper = keeper_for(log, config.get("sequences", []))
         self.seen: dict[Any, ShapeClass] = {}
         self._classes: dict[Any, ShapeClass] = {}
-        self._replayable = bool(description)
+        self._replayable = bool(config)
+        self._asked: set[tuple[str, ...]] = set()
+
+    def note_asked(self, session: Any, names: tuple[str, ...]) -> None:
+        """Without names, a call gets all the outputs, and further calls need no note."""
+        if names not in self._asked and () not in self._asked:
+            self._asked.add(names)
+            unread = [
+                each.name for each in session.get_outputs() if names and each.name not in names
+            ]
+            self._log.add((), config=self.place, unread=unread)
 
     def class_of(self, names: Any, shapes: Any = ()) -> ShapeClass:
         """In the place of names, FAILED and UNREAD give the classes that are only counted."""
-        sizes = tuple(tuple(n and round(STEPS * math.log2(n)) + 1 for n in own) for own in shapes)
+        sizes = tuple(
+            tuple(n and round(STEPS * math.log2(n)) + 1 for n in shape) for shape in shapes
+        )
         full = len(self._classes) >= MAX_CLASSES - 1 or not self._replayable
         if (key := (names, sizes)) not in self._classes and full and names != FAILED:
             key = (names := UNREAD, ())
         if key not in self._classes:
             known = names not in (FAILED, UNREAD)
             named = {name: list(map(int, shapes[i])) for i, name in enumerate(names * known)}
-            facts = {"setup": self.place, "shapes": named if known else None}
+            facts = {"config": self.place, "shapes": named if known else None}
             place = self._log.add(CLASS, **facts, failed=names == FAILED)
             self._classes[key] = ShapeClass(place, 0 if known else math.inf)
             self.keeper.classes.append(self._classes[key])
@@ -61,21 +73,21 @@ class Counter:
         self.counters, self._started_at = self.log.counters, started_at
         # A signal handler can make a call while this is held.
         self._lock = threading.RLock()
-        self._setups: dict[str, Setup] = {}
+        self._by_config: dict[str, SessionCounters] = {}
         # The session that was called last, and when another one last ended a call.
         self._last: Session | None = None
         self._other_at = -math.inf
         # The class of the last call, and how many calls in a row have had it.
         self._steady: tuple[ShapeClass | None, int] = (None, 0)
 
-    def setup(self, description: dict[str, Any]) -> Setup:
-        key = json.dumps({**description, "temporary": None}, sort_keys=True)
+    def counters_for(self, config: dict[str, Any]) -> SessionCounters:
+        key = json.dumps({**config, "temporary": None, "opened_at": None}, sort_keys=True)
         with self._lock:
-            if key not in self._setups and len(self._setups) >= MAX_SETUPS:
-                key, description = "", {}
-            if key not in self._setups:
-                self._setups[key] = Setup(self.log, description)
-            return self._setups[key]
+            if key not in self._by_config and len(self._by_config) >= MAX_CONFIGS:
+                key, config = "", {}
+            if key not in self._by_config:
+                self._by_config[key] = SessionCounters(self.log, config)
+            return self._by_config[key]
 
     def _worked(self, start: float, end: float, before_s: float) -> None:
         """Time in which several calls run counts once. `before_s` was the count at `start`."""
@@ -87,39 +99,41 @@ class Counter:
             max(end, counters[LAST_AT]),
         )
 
-    def loaded(self, setup: Setup, start: float, end: float, before_s: float) -> None:
+    def loaded(self, stats: SessionCounters, start: float, end: float, before_s: float) -> None:
         with self._lock:
             self._worked(start, end, before_s)
-            self.counters[setup.place + LOADS] += 1
-            self.counters[setup.place + LOAD_S] += end - start
+            self.counters[stats.place + LOADS] += 1
+            self.counters[stats.place + LOAD_S] += end - start
             self.counters[RECORDER] += perf_counter() - end
 
     def called(
         self, session: Session, feed: Any, start: float, end: float, before_s: float
     ) -> None:
         """`feed` is None if the call failed."""
-        seconds, counters, setup = end - start, self.counters, session.setup
+        seconds, counters, stats = end - start, self.counters, session.stats
         with self._lock:
             try:
-                own = setup.seen[(*feed, *map(_SHAPE, feed.values()))]
+                shape_class = stats.seen[(*feed, *map(_SHAPE, feed.values()))]
             except (AttributeError, KeyError, TypeError):
-                own = self._class_of(setup, feed)
-            counters[own.place] = calls = counters[own.place] + 1
-            counters[own.place + 1] += seconds
+                shape_class = self._class_of(stats, feed)
+            counters[shape_class.place] = calls = counters[shape_class.place] + 1
+            counters[shape_class.place + 1] += seconds
             calm = self._place_in_time(session, start, end, before_s)
-            self._steady = own, self._steady[1] + 1 if calm and own is self._steady[0] else 0
-            mean_s = counters[own.place + 1] / calls
-            if self._steady[1] > STEADY_CALLS and mean_s < QUICK_S and feed is not None:
-                session.place, session.limit_s = own.place, SLOWER * mean_s
+            in_a_row = self._steady[1] + 1 if calm and shape_class is self._steady[0] else 0
+            self._steady = shape_class, in_a_row
+            mean_s = counters[shape_class.place + 1] / calls
+            steady = in_a_row > STEADY_CALLS and not stats.keeper.wants_all
+            if steady and mean_s < QUICK_S and feed is not None:
+                session.place, session.limit_s = shape_class.place, SLOWER * mean_s
                 session.left, session.ended_at = STREAK_CALLS, end
-            if calls >= own.due:
-                allowed_s = TIME_SHARE * (end - self._started_at) / len(self._setups)
-                setup.keeper.offer(own, feed, seconds, allowed_s)
+            if calls >= shape_class.due:
+                allowed_s = TIME_SHARE * (end - self._started_at) / len(self._by_config)
+                stats.keeper.offer(shape_class, feed, seconds, allowed_s)
             counters[RECORDER] += perf_counter() - end
 
     def _place_in_time(self, session: Session, start: float, end: float, before_s: float) -> bool:
         """Returns whether no other call was near this one."""
-        counters, place, last_at = self.counters, session.setup.place, self.counters[LAST_AT]
+        counters, place, last_at = self.counters, session.stats.place, self.counters[LAST_AT]
         if session is not self._last:
             self._other_at = last_at if self._last and self._last.alive else -math.inf
             self._last = session
@@ -135,27 +149,35 @@ class Counter:
         self._worked(start, end, before_s)
         return not crowded and last_at <= start
 
+    def is_due(self, session: Session, feed: Any) -> bool:
+        """Whether the inputs of the call that is about to be made may be kept."""
+        with self._lock:
+            shape_class = self._class_of(session.stats, feed)
+            return self.counters[shape_class.place] + 1 >= shape_class.due
+
     def count_bound(self, session: Session) -> None:
         with self._lock:
-            self.counters[session.setup.place + BOUND] += 1
+            self.counters[session.stats.place + BOUND] += 1
 
-    def _class_of(self, setup: Setup, feed: Any) -> ShapeClass:
+    def _class_of(self, stats: SessionCounters, feed: Any) -> ShapeClass:
         try:
             names, shapes = tuple(feed), tuple(map(shape_of, feed.values()))
         except Exception:
-            return setup.class_of(FAILED if feed is None else UNREAD)
-        if (key := names + shapes) not in setup.seen:
-            if len(setup.seen) >= MAX_SHAPES:
-                setup.seen.clear()
-            setup.seen[key] = setup.class_of(names, shapes)
-            self.counters[setup.place + NEW] += 1
-        return setup.seen[key]
+            return stats.class_of(FAILED if feed is None else UNREAD)
+        if (key := names + shapes) not in stats.seen:
+            if len(stats.seen) >= MAX_SHAPES:
+                stats.seen.clear()
+            stats.seen[key] = stats.class_of(names, shapes)
+            self.counters[stats.place + NEW] += 1
+        return stats.seen[key]
 
 
 class Session:
-    def __init__(self, setup: Setup, fresh: bool) -> None:
+    def __init__(self, stats: SessionCounters, fresh: bool) -> None:
         """It is `fresh` until its first call."""
-        self.setup, self.fresh, self.alive = setup, fresh, True
+        self.stats, self.fresh, self.alive = stats, fresh, True
         # For a streak: the calls left in it, its class, their limit, and when the last one ended.
         self.left, self.place, self.limit_s, self.ended_at = 0, 0, 0.0, 0.0
-        self.between = setup.place + BETWEEN
+        self.between = stats.place + BETWEEN
+        # The names of the outputs that its last call asked for.
+        self.asked: Any = None

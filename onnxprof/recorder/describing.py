@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 import zlib
 from pathlib import Path
 from typing import Any
@@ -24,43 +25,59 @@ _ADDRESSES = re.compile(r"compute_stream|external_(alloc|free|empty)")
 
 
 def describe(
-    session: Any, folder: Path, asked: tuple[Any, Any], extras: dict[str, Any], defaults: Any
+    session: Any,
+    options: Any,
+    folder: Path,
+    asked: tuple[Any, Any],
+    extras: dict[str, Any],
+    defaults: Any,
 ) -> dict[str, Any]:
     """`asked` is the program's `providers` and `provider_options`.
 
-    `extras` has what was put into its options by their methods, which cannot be read back.
+    `extras` has what was put into its `options` by their methods, which cannot be read back.
     """
-    options = session._sess_options or defaults
-    fields = {key: getattr(options, key, None) for key in _FIELDS}
-    changed = {k: v for k, v in fields.items() if v != getattr(defaults, k, None)}
-    wanted = _providers(*asked)
+    fields = {key: getattr(options or defaults, key, None) for key in _FIELDS}
+    changed: dict[str, Any] = {k: v for k, v in fields.items() if v != getattr(defaults, k, None)}
+    added = extras.pop("plugins", {})
+    wanted = _providers(*asked) or added
     return {
         **_model(session, folder / MODELS),
         "asked": list(wanted),
         "providers": session.get_providers(),
         "provider_options": {
-            name: {str(k): str(v) for k, v in own.items() if not _ADDRESSES.search(str(k))}
-            for name, own in wanted.items()
+            name: {str(k): str(v) for k, v in given.items() if not _ADDRESSES.search(str(k))}
+            for name, given in wanted.items()
         },
-        "options": {key: str(getattr(value, "name", value)) for key, value in changed.items()},
+        "options": {k: v.name if hasattr(v, "name") else str(int(v)) for k, v in changed.items()},
+        "opened_at": _caller(),
         "sequences": [each.name for each in session.get_inputs() if "seq(" in each.type],
         **extras,
     }
 
 
+def _caller() -> str:
+    """The first line on the stack that is neither the recorder's nor the runtime's."""
+    frame = sys._getframe()
+    inner = (f"{__package__}.", "onnxruntime.")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(inner):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def _providers(providers: Any, options: Any) -> dict[str, Any]:
     names = [providers] if isinstance(providers, str) else list(providers or ())
-    found = {}
+    options_of = {}
     for index, each in enumerate(names):
-        name, own = (each, options[index] if options else {}) if isinstance(each, str) else each
-        found[name] = own or {}
-    return found
+        name, given = (each, options[index] if options else {}) if isinstance(each, str) else each
+        options_of[name] = given or {}
+    return options_of
 
 
 def _model(session: Any, copies: Path) -> dict[str, Any]:
-    if not session._model_path:
+    # Under best.py, a winner runs in the place of the model that the session names.
+    if not (opened := getattr(session, "_swapped", [""])[0] or session._model_path):
         return {"copy": _copied(session._model_bytes, [], copies)}
-    path = Path(os.fsdecode(session._model_path)).absolute()
+    path = Path(os.fsdecode(opened)).absolute()
     try:
         status = path.stat()
     except OSError:

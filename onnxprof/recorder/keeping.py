@@ -13,6 +13,10 @@ from .log import Log
 from .values import arrays_of, write_sample
 
 SAMPLES = "samples"
+# A file with one of these names in the recorder's folder changes which calls are kept.
+FOR_TUNING, KEEP_NONE = "for-tuning", "keep-none"
+# A recording for tuning may keep this many times as many files, and as many bytes.
+TUNING_FILES, TUNING_BYTES = 16, 4
 # For one model. Its first sample is kept even if it is larger, up to MAX_SAMPLE_BYTES.
 MAX_FILES, MAX_BYTES = 128, 128_000_000
 MAX_SAMPLE_BYTES = 256_000_000
@@ -21,7 +25,7 @@ MAX_TOTAL_BYTES, MAX_TOTAL_FILES = 1_000_000_000, 4_000
 # The share of the program's time that may go on keeping inputs.
 TIME_SHARE = 0.008
 # Nor may that take more than this share of the model's own time, plus these seconds.
-OWN_SHARE, OWN_S = 0.02, 0.02
+MODEL_SHARE, EXTRA_S = 0.02, 0.02
 # A write that takes longer than this, and than TIME_SHARE of its call, is made ever more rarely.
 DEAR_S = 0.001
 # Other processes' files are only counted again after this many bytes or files.
@@ -41,7 +45,9 @@ class ShapeClass:
 
 
 class Keeper:
-    """Keeps a first sample of each class of one setup, and then a random few of each."""
+    """Keeps a first sample of each class of one config, and then a random few of each."""
+
+    wants_all, _file_factor, _byte_factor = False, 1, 1
 
     def __init__(self, log: Log, sequences: list[str]) -> None:
         self._log, self._sequences = log, sequences
@@ -51,21 +57,23 @@ class Keeper:
         self._written, self._spent_s, self._last_s, self._not_before = 0, 0.0, 0.0, 0.0
         self._uncounted, self._full = math.inf, False
 
-    def offer(self, own: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
-        """`allowed_s` is the time that may have been spent on this setup's samples by now."""
-        calls = self._log.counters[own.place]
+    def offer(self, shape_class: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
+        """`allowed_s` is the time that may have been spent on this config's samples by now."""
+        calls = self._log.counters[shape_class.place]
         # As in reservoir sampling, the chance that a call is kept falls as the calls mount up.
-        own.due = calls + self._random.expovariate(self._room() / calls)
-        own_s = sum(self._log.counters[each.place + 1] for each in self.classes)
-        allowed_s = min(allowed_s, OWN_SHARE * own_s + OWN_S)
+        shape_class.due = calls + self._random.expovariate(self._room() / calls)
+        model_s = sum(self._log.counters[each.place + 1] for each in self.classes)
+        allowed_s = min(allowed_s, MODEL_SHARE * model_s + EXTRA_S)
         # Most of the time is held back for shapes that are yet to come.
-        if self._written and self._spent_s + self._last_s > allowed_s / (4 if own.files else 1):
+        if self._written and self._spent_s + self._last_s > allowed_s / (
+            4 if shape_class.files else 1
+        ):
             return
         all_calls = sum(self._log.counters[each.place] for each in self.classes)
         if all_calls < self._not_before:
             return
         start = perf_counter()
-        self._keep(own, feed, int(all_calls))
+        self._keep(shape_class, feed, int(all_calls))
         self._last_s = perf_counter() - start
         self._spent_s += self._last_s
         dear = self._last_s > max(DEAR_S, TIME_SHARE * call_s)
@@ -74,7 +82,7 @@ class Keeper:
     def _room(self) -> int:
         return max(MAX_FILES // len(self.classes), 1)
 
-    def _keep(self, own: ShapeClass, feed: Any, number: int) -> None:
+    def _keep(self, shape_class: ShapeClass, feed: Any, number: int) -> None:
         try:
             arrays = arrays_of(feed, self._sequences)
             size = sum(array.nbytes for array in arrays.values())
@@ -82,39 +90,73 @@ class Keeper:
                 raise ValueError(f"a call's inputs take over {MAX_SAMPLE_BYTES // 10**6} MB")
             self._check_total(size)
             # The number of the call puts the files in order.
-            path = self._log.folder / SAMPLES / f"{self._log.name}_{own.place}_{number}"
+            path = self._log.folder / SAMPLES / f"{self._log.name}_{shape_class.place}_{number}"
             self._written += 1
             write_sample(path, arrays)
         except Exception as error:
-            own.due = math.inf
-            self._log.add((), unkept=own.place, why=str(error))
+            shape_class.due = math.inf
+            self._log.add((), unkept=shape_class.place, why=str(error))
             return
-        if len(own.files) >= self._room():
-            self._drop(own)
-        own.files[path] = size
+        if len(shape_class.files) >= self._room():
+            self._drop(shape_class)
+        shape_class.files[path] = size
         self._trim()
 
     def _check_total(self, size: int) -> None:
         self._uncounted += max(size / RECOUNT_BYTES, 1 / RECOUNT_FILES)
         if self._uncounted >= 1:
             self._uncounted, sizes = 0, list(map(_size, (self._log.folder / SAMPLES).iterdir()))
-            self._full = sum(sizes) + size > MAX_TOTAL_BYTES or len(sizes) >= MAX_TOTAL_FILES
+            self._full = (
+                sum(sizes) + size > MAX_TOTAL_BYTES * self._byte_factor
+                or len(sizes) >= MAX_TOTAL_FILES * self._file_factor
+            )
         if self._full:
             raise ValueError("other inputs had used up the room for them")
 
-    def _drop(self, own: ShapeClass) -> None:
-        path = self._random.choice(list(own.files))
-        del own.files[path]
+    def _drop(self, shape_class: ShapeClass) -> None:
+        path = self._random.choice(list(shape_class.files))
+        del shape_class.files[path]
         path.unlink()
 
     def _trim(self) -> None:
         """The class with the most files loses one, or else the class that took the least time."""
         while True:
             sizes = [size for each in self.classes for size in each.files.values()]
-            if len(sizes) < 2 or (len(sizes) <= MAX_FILES and sum(sizes) <= MAX_BYTES):
+            fits = sum(sizes) <= MAX_BYTES * self._byte_factor
+            if len(sizes) < 2 or (fits and len(sizes) <= MAX_FILES * self._file_factor):
                 return
+            self.wants_all = False
             counters = self._log.counters
             self._drop(max(self.classes, key=lambda c: (len(c.files), -counters[c.place + 1])))
+
+
+class TuningKeeper(Keeper):
+    """Keeps every call until the limits are reached, however long that takes."""
+
+    wants_all, _file_factor, _byte_factor = True, TUNING_FILES, TUNING_BYTES
+
+    def offer(self, shape_class: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
+        calls = sum(self._log.counters[each.place] for each in self.classes)
+        if not self.wants_all:
+            chance = max(sum(len(each.files) for each in self.classes), 1) / calls
+            shape_class.due = self._log.counters[shape_class.place] + self._random.expovariate(
+                chance
+            )
+        self._keep(shape_class, feed, int(calls))
+
+    def _room(self) -> int:
+        return MAX_FILES * TUNING_FILES + 1
+
+
+class NoKeeper(Keeper):
+    def offer(self, shape_class: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
+        shape_class.due = math.inf
+
+
+def keeper_for(log: Log, sequences: list[str]) -> Keeper:
+    kinds = {FOR_TUNING: TuningKeeper, KEEP_NONE: NoKeeper}
+    kind = next((each for mark, each in kinds.items() if (log.folder / mark).exists()), Keeper)
+    return kind(log, sequences)
 
 
 def _size(path: Path) -> int:

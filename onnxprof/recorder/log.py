@@ -14,15 +14,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-# The counters of a process, of a setup (a model with its options), and of a class of shapes.
+# The counters of a process, of all its sessions with one config, and of a class of shapes.
 PROCESS = ("inside_s", "recorder_s", "first_at", "last_at")
-SETUP = tuple(
+SESSION = tuple(
     "loads load_s first_calls first_s new_shapes overlapped crowded bound between_s".split()
 )
 CLASS = ("calls", "total_s")
 # Past these, the rest are counted together.
-MAX_SETUPS, MAX_CLASSES = 128, 128
-_DOUBLES = len(PROCESS) + (MAX_SETUPS + 1) * (len(SETUP) + (MAX_CLASSES + 1) * len(CLASS))
+MAX_CONFIGS, MAX_CLASSES = 128, 128
+_DOUBLES = len(PROCESS) + (MAX_CONFIGS + 1) * (len(SESSION) + (MAX_CLASSES + 1) * len(CLASS))
 # The variables that can change how a session runs.
 _ENVIRONMENT = ("CUDA_", "ORT_", "OMP_", "ONEDNN_", "LD_LIBRARY_PATH", "PYTHONPATH")
 
@@ -37,8 +37,13 @@ class Log:
             self.counters = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
         self._used = 0
         env = {key: text for key, text in os.environ.items() if key.startswith(_ENVIRONMENT)}
+        # A launcher can delete its environment when the program ends. These may outlast that.
+        base = str(Path(getattr(sys, "_base_executable", sys.executable)).resolve())
+        modules = filter(None, map(sys.modules.get, ("onnxruntime", "numpy")))
+        packages = [str(Path(str(each.__file__)).resolve().parents[1]) for each in modules]
         # Counters hold readings of a clock that has no fixed zero.
-        self.add(PROCESS, python=sys.executable, env=env, zero=time.time() - time.perf_counter())
+        zero = time.time() - time.perf_counter()
+        self.add(PROCESS, python=sys.executable, base=base, packages=packages, env=env, zero=zero)
 
     def add(self, counters: tuple[str, ...], **facts: Any) -> int:
         """Set counters aside, and return the place of the first."""

@@ -15,7 +15,7 @@ PACKAGE = "_onnxprof_recorder"
 SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
 # These hold a runtime of their own, which they call from native code.
 NATIVE = ("onnxruntime_genai", "sherpa_onnx")
-STARTED, IMPORTED, FAULT = "started", "imported", "fault"
+STARTED, IMPORTED, FAULT, OTHER_USER = "started", "imported", "fault", "other-user"
 
 
 def leave_mark(folder: str, name: str, text: str = "") -> None:
@@ -23,18 +23,31 @@ def leave_mark(folder: str, name: str, text: str = "") -> None:
         file.write(text)
 
 
+def _module(folder: str, name: str) -> Any:
+    """One of the recorder's, whose package is not on the program's path."""
+    if PACKAGE not in sys.modules:
+        sys.modules[PACKAGE] = package = type(sys)(PACKAGE)
+        package.__path__ = [os.path.join(folder, PACKAGE)]
+    return getattr(__import__(f"{PACKAGE}.{name}"), name)
+
+
 class Watcher:
     """An import finder that only adds a step after the runtime's own module has run."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self._folder, self._sampler = folder, None
+        try:
+            self._sampler = _module(folder, "sampling").started(folder)
+        except Exception as error:
+            leave_mark(folder, FAULT, ascii(error))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name in NATIVE:
             leave_mark(self._folder, name)
         if name != SESSIONS:
             return None
-        finders = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = [each for each in later if hasattr(each, "find_spec")]
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         with contextlib.suppress(AttributeError):
             execute = spec.loader.exec_module
@@ -50,17 +63,28 @@ class Watcher:
     def _record(self, module: Any) -> None:
         leave_mark(self._folder, IMPORTED)
         try:
-            import importlib.util
-
-            file = os.path.join(self._folder, PACKAGE, "__init__.py")
-            spec: Any = importlib.util.spec_from_file_location(PACKAGE, file)
-            sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-            importlib.import_module(f"{PACKAGE}.hooks").install(module, self._folder, _STARTED_AT)
+            _module(self._folder, "hooks").install(module, self._folder, _STARTED_AT, self._sampler)
         except Exception as error:
             leave_mark(self._folder, FAULT, ascii(error))
 
 
-def _run_the_programs_own(folder: str) -> None:
+def _mark_changes_of_user(folder: str) -> None:
+    """Afterwards the process may no longer write to the folder, not even to say so."""
+
+    def marking(change: Any) -> Any:
+        def change_user(*users: int) -> Any:
+            if set(users) - {-1, os.geteuid()}:
+                leave_mark(folder, OTHER_USER)
+            return change(*users)
+
+        return change_user
+
+    for name in ("setuid", "seteuid", "setreuid", "setresuid"):
+        if hasattr(os, name):
+            setattr(os, name, marking(getattr(os, name)))
+
+
+def _import_hidden_sitecustomize(folder: str) -> None:
     """This module hides any other `sitecustomize`, so it imports that one itself."""
     sys.path[:] = [each for each in sys.path if each != folder]
     this = sys.modules.pop("sitecustomize")
@@ -78,5 +102,6 @@ if __name__ == "sitecustomize":
 
     _STARTED_AT, _FOLDER = time.perf_counter(), os.path.dirname(__file__)
     leave_mark(_FOLDER, STARTED)
+    _mark_changes_of_user(_FOLDER)
     sys.meta_path.insert(0, Watcher(_FOLDER))
-    _run_the_programs_own(_FOLDER)
+    _import_hidden_sitecustomize(_FOLDER)

@@ -38,6 +38,30 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return ()
 
 
+def addresses(value: Any) -> range:
+    """Those that a tensor's buffer takes up, as if each element had 8 bytes. Empty if unknown."""
+    if isinstance(value, np.ndarray):
+        start = value.ctypes.data
+    elif isinstance(value, Pointer):
+        start = value.address
+    elif hasattr(value, "is_tensor") and value.has_value() and value.is_tensor():
+        start = value.data_ptr()
+    else:
+        return range(0)
+    return range(start, start + 8 * math.prod(shape_of(value)))
+
+
+def apart_from(feed: Any, outputs: list[range]) -> dict[str, Any]:
+    """The inputs, with a copy of each that the call may write over."""
+    apart = dict(feed)
+    for name, value in feed.items():
+        own = addresses(value)
+        shared = any(own.start < each.stop and each.start < own.stop for each in outputs)
+        if shared and getattr(value, "readable", True):
+            apart[name] = _array(value).copy()
+    return apart
+
+
 def _array(value: Any) -> Any:
     if isinstance(value, Pointer):
         if not value.readable:

@@ -29,8 +29,4 @@ def program(code):
 def recorded(code, status=0):
     folder = Path(tempfile.mkdtemp(dir=".")).absolute()
     assert run_program(program(code), folder).status == status
-    return read_recorded(folder)
-
-
-def calls(setup):
-    return sum(each.count for each in setup.classes)
+    return read_recorded(folder, folder / "kept")

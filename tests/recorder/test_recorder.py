@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from onnxprof import recorder
-from onnxprof.program.kept import save_kept
+from onnxprof.program.reading import read_recorded
 from onnxprof.recorder import keeping
 from onnxprof.recorder.counting import INSIDE, Counter, Session
 from onnxprof.recorder.values import arrays_of, read_sample, write_sample
-from tests.recorder.programs import calls, recorded
+from tests.recorder.programs import recorded
 
 
 def test_every_way_to_call_is_counted_and_its_values_are_kept():
-    found = recorded("""
+    record = recorded("""
         import threading
         s = opened(threads=2)
         value = lambda n: ort.OrtValue.ortvalue_from_numpy(feed(2**n, n)["x"])
@@ -39,16 +39,25 @@ def test_every_way_to_call_is_counted_and_its_values_are_kept():
         s.run_async([name], last, lambda *_: done.set(), None)
         done.wait()
     """)
-    (setup,) = found.setups
-    assert (found.fault, setup.counts["loads"], setup.counts["bound"]) == ("", 1, 3)
-    assert [(c.shapes, c.count) for c in setup.classes] == [({"x": [2**n, 8]}, 1) for n in range(8)]
-    kept = [read_sample(file)["x"] for each in setup.classes for file in each.files]
+    (session,) = record.sessions
+    assert (record.fault, session.stats.loads, session.stats.bound) == ("", 1, 3)
+    assert [(c.shapes, c.count) for c in session.calls] == [({"x": [2**n, 8]}, 1) for n in range(8)]
+    kept = [read_sample(file)["x"] for each in session.calls for file in each.files]
     assert len(kept) >= 4
     assert all((x == np.log2(len(x))).all() for x in kept)
 
 
+def test_a_sessions_config_entries_are_recorded():
+    record = recorded("""
+        options = ort.SessionOptions()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        ort.InferenceSession("mlp.onnx", options, ["CPUExecutionProvider"]).run(None, feed(1, 0))
+    """)
+    assert not record.sessions[0].stats.spins
+
+
 def test_threads_forks_and_other_pythons_are_seen_even_if_they_are_killed():
-    found = recorded(
+    record = recorded(
         """
         import subprocess, threading
         s = opened()
@@ -65,12 +74,12 @@ def test_threads_forks_and_other_pythons_are_seen_even_if_they_are_killed():
         """,
         status=-9,
     )
-    (setup,) = found.setups
-    assert (calls(setup), setup.counts["loads"], setup.processes) == (5007, 2, 3)
+    (session,) = record.sessions
+    assert (session.stats.calls, session.stats.loads, session.stats.processes) == (5007, 2, 3)
 
 
 def test_models_that_do_not_outlast_the_program_are_copied_once():
-    found = recorded("""
+    record = recorded("""
         import tempfile
         data = open("mlp.onnx", "rb").read()
         for _ in range(3):
@@ -79,14 +88,15 @@ def test_models_that_do_not_outlast_the_program_are_copied_once():
             file.write(data), file.flush()
             opened(file.name).run(None, feed())
     """)
-    (setup,) = found.setups
+    (session,) = record.sessions
     (copy,) = Path().glob("*/models/*")
-    assert (setup.counts["loads"], setup.description.copy) == (4, copy.name)
-    assert (copy / "model.onnx").read_bytes() == Path("mlp.onnx").read_bytes()
+    assert (session.stats.loads, session.stats.kept_model) == (4, True)
+    for file in (copy / "model.onnx", session.config.model):
+        assert file.read_bytes() == Path("mlp.onnx").read_bytes()
 
 
 def test_models_that_differ_in_one_byte_stay_apart_and_external_data_is_copied():
-    found = recorded("""
+    record = recorded("""
         import dataclasses, onnx, tempfile
         model = onnx.load("mlp.onnx")
         for last in "ab":
@@ -98,7 +108,7 @@ def test_models_that_differ_in_one_byte_stay_apart_and_external_data_is_copied()
             unhashable = type("S", (ort.InferenceSession,), {"__eq__": lambda a, b: False})
             unhashable(folder + "/m.onnx", providers=["CPUExecutionProvider"]).run(None, feed())
     """)
-    assert (found.fault, sorted(map(calls, found.setups))) == ("", [0, 0, 1])
+    assert (record.fault, sorted(s.stats.calls for s in record.sessions)) == ("", [0, 0, 1])
     assert len(list(Path().glob("*/models/*/w.bin"))) == 1
 
 
@@ -106,7 +116,7 @@ def test_the_program_runs_as_it_would_have(monkeypatch, capfd):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("MINE = 1")
     monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
-    found = recorded("""
+    record = recorded("""
         import inspect, random, sitecustomize, weakref
         random.seed(1), (state := random.getstate())
         s = opened()
@@ -122,24 +132,25 @@ def test_the_program_runs_as_it_would_have(monkeypatch, capfd):
     assert (
         capfd.readouterr().out == "1 True True\noutput_names input_feed run_options False\nNone\n"
     )
-    assert [(c.count, c.failed) for c in found.setups[0].classes] == [(300, False), (1, True)]
-    assert found.setups[0].env["PYTHONPATH"] == os.environ["PYTHONPATH"]
+    assert [(c.count, c.failed) for c in record.sessions[0].calls] == [(300, False), (1, True)]
+    assert record.sessions[0].config.env["PYTHONPATH"] == os.environ["PYTHONPATH"]
 
 
 @pytest.mark.parametrize(
     "fault",
     [
-        "import shutil; shutil.rmtree(os.environ['PYTHONPATH'] + '/samples')",
+        "import shutil; shutil.rmtree(samples)",
         "sys.modules['_onnxprof_recorder.counting'].Log = None",
         "sys.modules['_onnxprof_recorder.counting'].Counter.called = None",
         "sys.modules['_onnxprof_recorder.hooks'].describe = None",
     ],
 )
 def test_a_fault_in_the_recorder_never_breaks_the_program(fault, capfd):
-    restore = "os.makedirs(os.environ['PYTHONPATH'] + '/samples', exist_ok=True)"
-    found = recorded(f"{fault}\nprint(opened().run(None, feed(3))[0].shape)\n{restore}")
+    locate = "samples = os.environ['PYTHONPATH'].split(os.pathsep)[0] + '/samples'"
+    restore = "os.makedirs(samples, exist_ok=True)"
+    record = recorded(f"{locate}\n{fault}\nprint(opened().run(None, feed(3))[0].shape)\n{restore}")
     assert capfd.readouterr() == ("(3, 8)\n", "")
-    assert found.fault or found.setups[0].classes[0].unkept
+    assert record.fault or record.sessions[0].calls[0].unkept
 
 
 def test_it_is_written_for_old_pythons_and_needs_only_numpy():
@@ -165,7 +176,7 @@ def new_counter(tmp_path_factory):
     folder = tmp_path_factory.mktemp("counter")
     (folder / keeping.SAMPLES).mkdir()
     counter = Counter(folder, -1e9)
-    return counter, Session(counter.setup({"path": "model.onnx"}), True), folder
+    return counter, Session(counter.counters_for({"path": "model.onnx"}), True), folder
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 20)), min_size=1, max_size=8))
@@ -183,19 +194,17 @@ def test_time_in_overlapping_calls_counts_once(tmp_path_factory, spans):
 
 
 def test_kept_inputs_are_bounded_and_stand_for_every_call(tmp_path_factory, monkeypatch):
-    from onnxprof.program.reading import read_recorded
-
     monkeypatch.setattr(keeping, "MAX_BYTES", 50_000)
     monkeypatch.setattr(keeping, "DEAR_S", 10)
     counter, session, folder = new_counter(tmp_path_factory)
     sizes = np.random.default_rng(0).integers(1, 2000, 5000)
     for at, size in enumerate(sizes, 1):
         counter.called(session, {"x": np.zeros(size, "f")}, at, at + 0.5, 0)
-    (setup,) = read_recorded(folder).setups
-    assert len(session.setup.seen) <= 1024
+    (saved,) = read_recorded(folder, Path("kept")).sessions
+    kept = Path("kept", saved.stats.kept)
+    assert len(session.stats.seen) <= 1024
     assert sum(read_sample(f)["x"].nbytes for f in (folder / keeping.SAMPLES).iterdir()) <= 50_000
-    save_kept(setup.classes, Path("kept"))
-    counts = ast.literal_eval(Path("kept/onnxprof-counts.json").read_text())
+    counts = ast.literal_eval((kept / "onnxprof-counts.json").read_text())
     assert sum(counts.values()) == pytest.approx(5000)
-    mean = sum(np.load(f"kept/{name}")["x"].size * n for name, n in counts.items()) / 5000
+    mean = sum(np.load(kept / name)["x"].size * n for name, n in counts.items()) / 5000
     assert mean == pytest.approx(sizes.mean(), rel=0.1)

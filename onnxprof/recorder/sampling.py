@@ -1,0 +1,216 @@
+"""Notes the program's Python stacks many times a second, from a thread of its own.
+
+Each line of its file is a Python literal: the stacks that are new, the seconds that each stack has
+had since the last line, and the standard library's folder. This module is imported as the program
+starts, so it imports only what is built in.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import gc
+import os
+import sys
+import time
+from _operator import attrgetter
+from itertools import accumulate, repeat, takewhile
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+# A file with this name in the recorder's folder turns the sampling on.
+SAMPLE = "sample"
+# It is no round number, so that it keeps step with no loop of the program's.
+INTERVAL_S = 0.0097
+# Once there are this many samples, shares are known well, and the interval grows up to the longest.
+SAMPLES, LONGEST_S = 200, 0.047
+# The file is written this often at first, and later after this share of the time so far.
+WRITE_S, WRITE_SHARE = 0.25, 0.02
+MAX_STACKS, MAX_DEPTH = 20_000, 200
+# A thread keeps the interpreter for 5 ms after another has asked for it. By then a short function
+# has ended, so while the program has one thread, that wait is cut to this.
+SWITCH_S = 0.00005
+# A thread that used less than this share of a core is waiting.
+WORKING = 0.1
+# No program on the runtime can do without these.
+NEEDED = ("onnxruntime", "numpy")
+IMPORT, CALL, LOAD = "import", "call", "load"
+# The program may replace these later, as mocks and libraries for green threads do.
+_sleep, _clock, _start, _open = time.sleep, time.perf_counter, _thread.start_new_thread, open
+_PLACE = attrgetter("f_code", "f_lineno", "f_globals")
+_RECORDER = os.path.dirname(__file__)
+
+
+class Sampler:
+    def __init__(self, folder: str) -> None:
+        self._folder, self._pid, self._on, self._paused_gc = folder, 0, False, False
+        # For a function of the recorder's and its thread: the kind of work, and what that is for.
+        self.work_in: Callable[[str, int], tuple[str, Any] | None] = lambda *_: None
+        self._usual_switch_s = self._switch_s = sys.getswitchinterval()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restore)
+
+    def _restore(self) -> None:
+        """Undo what a sample that was under way has set."""
+        self._set_switch(self._usual_switch_s)
+        if self._paused_gc:
+            self._paused_gc = False
+            gc.enable()
+
+    def start(self) -> None:
+        """It does nothing if it runs already. A forked child must start it again."""
+        if self._pid != os.getpid():
+            self._pid, self._on, self._lock = os.getpid(), True, _thread.allocate_lock()
+            self._numbers: dict[Any, int] = {}
+            self._new: list[Any] = []
+            self._seconds: dict[int, float] = {}
+            self._progress: dict[int, Any] = {}
+            self._file = f"{self._pid}-{os.urandom(4).hex()}.stacks"
+            self._main = _thread.get_ident()
+            atexit.register(self.stop)
+            _start(self._run, ())
+
+    def stop(self) -> None:
+        if self._on and self._pid == os.getpid():
+            with self._lock:
+                self._on = False
+                self._restore()
+                self._write()
+
+    def _set_switch(self, seconds: float) -> None:
+        """Not once the program has set its own."""
+        if sys.getswitchinterval() == self._switch_s != seconds:
+            sys.setswitchinterval(seconds)
+            self._switch_s = sys.getswitchinterval()
+
+    def _run(self) -> None:
+        try:
+            # Signals must go on reaching the threads that the program expects them in.
+            signals = __import__("_signal")
+            if hasattr(signals, "pthread_sigmask"):
+                signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+            started = last = written = _clock()
+            interval_s = INTERVAL_S
+            while self._on:
+                _sleep(interval_s)
+                # A collection would run the program's finalisers on this thread. So no container
+                # may be made while the collector is on, and `with` would make one.
+                self._lock.acquire()
+                try:
+                    if not self._on:
+                        return
+                    self._paused_gc = gc.isenabled()
+                    gc.disable()
+                    alone = self._sample((now := _clock()) - last)
+                    if (last := now) - written > max(WRITE_S, WRITE_SHARE * (now - started)):
+                        self._write()
+                        written = now
+                    interval_s = min(max(INTERVAL_S, (now - started) / SAMPLES), LONGEST_S)
+                    self._restore()
+                    if alone and self._on:
+                        self._set_switch(SWITCH_S)
+                finally:
+                    self._lock.release()
+        except Exception:
+            self._on = False
+            self._restore()
+
+    def _sample(self, seconds: float) -> bool:
+        """Shares the seconds among the working threads. Returns whether there is only one."""
+        frames = _places()
+        threads = self._working(frames, seconds) if len(frames) > 1 else list(frames)
+        for thread in threads:
+            stack = self._stack(thread, frames[thread])
+            if stack not in self._numbers and len(self._numbers) >= MAX_STACKS:
+                stack = ((), *stack[1:])
+            if stack not in self._numbers:
+                self._numbers[stack] = len(self._numbers)
+                self._new.append(stack)
+            number = self._numbers[stack]
+            self._seconds[number] = self._seconds.get(number, 0) + seconds / len(threads)
+        return len(frames) == 1
+
+    def _working(self, frames: dict[int, Any], seconds: float) -> list[int]:
+        """If all are waiting, the time is the main thread's."""
+        before, now = self._progress, _progress(frames)
+        self._progress = now
+        working = [x for x in now if abs(now[x] - before.get(x, now[x])) > WORKING * seconds]
+        return working or [self._main if self._main in frames else min(frames)]
+
+    def _stack(self, thread: int, frames: list[Any]) -> Any:
+        """Its frames from the outermost, the kind of work that it ends in, and what that is for."""
+        places: list[Any] = []
+        imported, package, installed = -1, "", False
+        for code, line, names in reversed(frames):
+            if code.co_filename.startswith("<frozen importlib"):
+                imported = len(places) if imported < 0 else imported
+            elif code.co_filename.startswith(_RECORDER):
+                if work := self.work_in(code.co_name, thread):
+                    return tuple(places[:MAX_DEPTH]), *work
+            else:
+                if imported >= 0 and code.co_name == "<module>":
+                    # The first installed package counts, unless it imports one that all must.
+                    inner = str(names.get("__name__")).partition(".")[0]
+                    package = inner if not installed or inner in NEEDED else package
+                    installed |= "-packages" in code.co_filename
+                name = getattr(code, "co_qualname", code.co_name)
+                places.append((name, code.co_filename, code.co_firstlineno, line or 0))
+        if imported >= 0:
+            return tuple(places[: min(imported, MAX_DEPTH)]), IMPORT, package
+        return tuple(places[:MAX_DEPTH]), "", ""
+
+    def _write(self) -> None:
+        line = ascii((self._new, self._seconds, os.path.dirname(os.__file__)))
+        self._new, self._seconds = [], {}
+        try:
+            with _open(os.path.join(self._folder, self._file), "a") as file:
+                file.write(line + "\n")
+        except OSError:
+            self._on = False
+
+
+def _places() -> dict[int, Any]:
+    """Each other thread's code, line and globals, from the innermost frame out.
+
+    A frame that is held keeps its variables alive. So they are read at once, by loops in C that the
+    program cannot interrupt.
+    """
+    own = _thread.get_ident()
+    return {
+        thread: list(
+            map(_PLACE, takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame)))
+        )
+        for thread, frame in sys._current_frames().items()
+        if thread != own
+    }
+
+
+def _progress(frames: dict[int, Any]) -> dict[int, float]:
+    """Each thread's processor time. Without such a clock, a number that changes as it moves."""
+    if sys.platform == "linux":
+        # The kernel numbers a thread's clock after its id. Python's own way to that number would
+        # read freed memory if the thread had just ended.
+        threads = list(getattr(sys.modules.get("threading"), "_active", {}).values())
+        natives = {each.ident: getattr(each, "native_id", None) for each in threads}
+        return {x: _processor_s(natives[x]) for x in frames if natives.get(x)}
+    return {
+        thread: _clock() if "onnxruntime" in code.co_filename else hash((code.co_name, line))
+        for thread, ((code, line, _), *_) in frames.items()
+    }
+
+
+def _processor_s(native_id: Any) -> float:
+    try:
+        return time.clock_gettime(~native_id << 3 | 6)
+    except OSError:
+        return 0.0
+
+
+def started(folder: str) -> Sampler | None:
+    """None unless the folder asks for samples."""
+    if not os.path.exists(os.path.join(folder, SAMPLE)):
+        return None
+    (sampler := Sampler(folder)).start()
+    return sampler
