@@ -11,21 +11,21 @@ _DECODER = re.compile(r"decoder(_with_past)?(_model)?(_merged)?", re.IGNORECASE)
 def decoders_among(files: Sequence[str]) -> list[str]:
     """The files that can run every step but the first. Without one of that name, all of them."""
     for word in ("decoder.*merged", "with_past", "decoder"):
-        if found := [file for file in files if re.search(word, PurePath(file).name, re.I)]:
-            plain = min(found, key=len)
-            copies = (file.startswith(plain.rpartition(".")[0]) for file in found)
-            return [plain] if all(copies) else found
+        if matching := [file for file in files if re.search(word, PurePath(file).name, re.I)]:
+            plain = min(matching, key=len)
+            copies = (file.startswith(plain.rpartition(".")[0]) for file in matching)
+            return [plain] if all(copies) else matching
     return list(files)
 
 
 def related_names(name: str) -> dict[str, list[str]]:
     """For each role, the names that a file beside this decoder may have, the likeliest first."""
-    if not (found := _DECODER.search(name)):
+    if not (match := _DECODER.search(name)):
         return {}
-    start, end, model = name[: found.start()], name[found.end() :], found[2] or ""
+    start, end, model = name[: match.start()], name[match.end() :], match[2] or ""
     stems = {"encoder": "encoder"}
-    if not found[3]:
-        stems |= {"first": "decoder"} if found[1] else {"cached": "decoder_with_past"}
+    if not match[3]:
+        stems |= {"first": "decoder"} if match[1] else {"cached": "decoder_with_past"}
     return {
         role: [start + stem + model + ending for ending in (end, ".onnx")]
         for role, stem in stems.items()
@@ -33,8 +33,8 @@ def related_names(name: str) -> dict[str, list[str]]:
 
 
 def related_files(decoder: Path) -> dict[str, Path]:
-    found = {
+    existing = {
         role: [path for name in names if (path := decoder.with_name(name)).is_file()]
         for role, names in related_names(decoder.name).items()
     }
-    return {role: paths[0] for role, paths in found.items() if paths}
+    return {role: paths[0] for role, paths in existing.items() if paths}

@@ -15,12 +15,14 @@ from filelock import FileLock
 from msgspec.structs import replace
 
 from onnxprof.errors import InputError
-from onnxprof.measure.children import call_in_child
+from onnxprof.extras import require_extra
 from onnxprof.measure.context import Context
+from onnxprof.measure.devices.providers import is_pytorch
 from onnxprof.measure.outputs import relative_error
-from onnxprof.measure.process import Interpreter, WorkerError
-from onnxprof.measure.recipe import Recipe
-from onnxprof.measure.untimed import UntimedWorker
+from onnxprof.measure.session_config import SessionConfig
+from onnxprof.measure.workers.children import call_in_child
+from onnxprof.measure.workers.process import Interpreter, WorkerError
+from onnxprof.measure.workers.untimed import UntimedWorker
 from onnxprof.model.file import external_files, read_model
 from onnxprof.model.model import save_whole
 from onnxprof.results.recording import Source
@@ -48,9 +50,15 @@ def resolve(
                 problem = "is a folder with no .onnx file" if path.is_dir() else "does not exist"
                 raise InputError(f"{path} {problem}. Give an .onnx file or a torchvision name.")
             external_files(read_model(path), path)
-    if examples is not None and all(
-        isinstance(m, str | os.PathLike | onnx.ModelProto) for m in models
-    ):
+    files = [m for m in models if isinstance(m, str | os.PathLike | onnx.ModelProto)]
+    for provider in filter(is_pytorch, settings.provider):
+        if others := [each for each in files if not _is_name(each)]:
+            which = "an ONNX model" if isinstance(others[0], onnx.ModelProto) else others[0]
+            raise InputError(
+                f"--provider {provider} runs a PyTorch module, and {which} has none. Give a "
+                "torchvision name, or in Python pass the torch.nn.Module with example_inputs."
+            )
+    if examples is not None and len(files) == len(models):
         raise InputError("example_inputs is for a torch.nn.Module. Give data with inputs=FILE.npz.")
     if settings.weights and not any(map(_is_name, models)):
         raise InputError("--weights is for torchvision names. An .onnx file has its own weights.")
@@ -61,11 +69,11 @@ def resolve_each(
     models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
 ) -> list[Source]:
     """For a command that needs exactly one model from each that it was given."""
-    found = [expanded(model, settings) for model in models]
-    for model, files in zip(models, found, strict=True):
+    expansions = [expanded(model, settings) for model in models]
+    for model, files in zip(models, expansions, strict=True):
         if len(files) > 1:
             raise InputError(f"{model} holds {len(files)} models. Name one: {some(files, 8)}.")
-    return resolve([files[0] for files in found], settings, context, examples)
+    return resolve([files[0] for files in expansions], settings, context, examples)
 
 
 def expanded(model: Any, settings: Settings) -> list[Any]:
@@ -85,7 +93,7 @@ def _is_name(model: Any) -> bool:
 
 def _resolve(model: Any, settings: Settings, context: Context, examples: Any) -> Source:
     if _is_name(model):
-        name, given = model.lower().replace("-", "_"), model
+        name, given = zoo.spelt(model), model
         path = _cached_export(name, settings.weights, context)
     elif is_hub(model):
         context.progress(f"Downloading {model}", None)
@@ -96,6 +104,8 @@ def _resolve(model: Any, settings: Settings, context: Context, examples: Any) ->
     else:
         path = Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx"
         name, given = _save_object(model, examples, path, context), ""
+        if any(map(is_pytorch, settings.provider)):
+            keep_module(model, examples, path)
     if settings.generate and name.lower().startswith("decoder"):
         name = name_of(path.with_name("model.onnx"))
     return Source(name, given, str(path), zoo.sha256(path))
@@ -126,6 +136,7 @@ def _save_object(model: Any, examples: Any, path: Path, context: Context) -> str
         )
     if examples is None:
         raise InputError("A torch.nn.Module needs example_inputs: a tensor, a tuple or a dict.")
+    require_extra("torch", "Exporting a module")
     from onnxprof.sources.torch_export import export_module
 
     context.progress(f"Exporting {type(model).__name__}", None)
@@ -133,6 +144,14 @@ def _save_object(model: Any, examples: Any, path: Path, context: Context) -> str
     export_module(model, examples if several else [examples], path, "the module's own")
     _check_export(path, context)
     return type(model).__name__
+
+
+def keep_module(module: Any, examples: Any, export: Path) -> None:
+    """Save it beside its export, where `modules.module_file` finds it."""
+    from onnxprof.sources.torch_export import save_module
+
+    keywords = examples if isinstance(examples, Mapping) else {}
+    save_module(module, keywords, export, export.with_name(zoo.MODULE_FILE))
 
 
 def example_inputs(source: Source) -> str | None:
@@ -179,7 +198,7 @@ def _check_export(path: Path, context: Context) -> None:
     with UntimedWorker(Interpreter(), context.scratch) as worker:
         try:
             outputs = worker.outputs(
-                Recipe(path.absolute(), session_options={"intra_op_num_threads": "1"}),
+                SessionConfig(path.absolute(), session_options={"intra_op_num_threads": "1"}),
                 dict(zip(names, inputs, strict=False)),
             )
         except WorkerError as error:

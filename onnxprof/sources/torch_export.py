@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import onnx
 import onnxscript.optimizer
 import torch
 
 from onnxprof.errors import InputError
+from onnxprof.model.file import read_model
 from onnxprof.model.graph import SCOPES_KEY, module_of, scopes_of
 from onnxprof.model.model import save_whole
 from onnxprof.model.names import Namer
@@ -53,7 +55,11 @@ def export_module(
     dynamic = {name: _free_batch(x) for name, x in keywords.items()}
     with _quietly_in_eval_mode(module):
         try:
-            expected = torch.utils._pytree.tree_leaves(module(*positional, **keywords))
+            # A module can change its inputs in place.
+            copies = torch.utils._pytree.tree_map_only(
+                torch.Tensor, torch.clone, (positional, keywords)
+            )
+            expected = torch.utils._pytree.tree_leaves(module(*copies[0], **copies[1]))
             # The default optimiser folds BatchNorm away, and names the convolution after it.
             program = torch.onnx.export(
                 module,
@@ -83,6 +89,29 @@ def export_module(
     results = [y.cpu().numpy() for y in expected if isinstance(y, torch.Tensor)]
     np.savez(path.with_name(CHECK_OUTPUTS), *results)
     save_whole(proto, path)
+
+
+def save_module(module: Any, given: Mapping[str, Any], export: Path, path: Path) -> None:
+    """Write the module for a worker. `given` has its example's keywords, if it takes those."""
+    keywords = _in_signature_order(module, given)
+    flags = {name: x for name, x in keywords.items() if not isinstance(x, torch.Tensor)}
+    graph = read_model(export).graph
+    saved = {
+        "module": module,
+        "keywords": [name for name in keywords if name not in flags],
+        "flags": flags,
+        "inputs": [value.name for value in graph.input],
+        "outputs": [value.name for value in graph.output],
+    }
+    try:
+        # Plain pickle cannot carry a class from a script or a notebook to another process.
+        torch.save(saved, path, pickle_module=cloudpickle)
+    except Exception as error:
+        path.unlink(missing_ok=True)
+        raise InputError(
+            f"The module cannot be sent to a worker to be timed in PyTorch: {error}. Remove what "
+            "cannot be pickled from it."
+        ) from error
 
 
 def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]:

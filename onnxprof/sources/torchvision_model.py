@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torchvision
 from torchvision.models import get_model
+from torchvision.transforms.functional import pil_modes_mapping
 
 from onnxprof.errors import InputError, choices
-from onnxprof.sources.torch_export import export_module
+from onnxprof.sources.torch_export import export_module, save_module
 
 SEED = 0
 # Not the export's batch of 2, so that the check also covers the dynamic axis.
@@ -18,6 +19,36 @@ STATISTICS_BATCH = 8
 
 
 def export_torchvision(name: str, weights: str | None, path: str) -> None:
+    module, size, description = _built(name, weights)
+    export_module(module, [torch.randn(CHECK_BATCH, 3, size, size)], Path(path), description)
+
+
+def save_torchvision(name: str, weights: str | None, export: str, path: str) -> None:
+    save_module(_built(name, weights)[0], {}, Path(export), Path(path))
+
+
+def preparation(name: str, weights: str | None) -> dict[str, Any]:
+    """How its weights' makers prepare a picture, as the fields of `pictures.Preparation`."""
+    published = torchvision.models.get_model_weights(name)
+    stated = published.__members__.get((weights or "").rpartition(".")[2].upper())
+    chosen = stated or next(iter(published))
+    steps = chosen.transforms()
+    return {
+        "resize": steps.resize_size,
+        "crop": (steps.crop_size * 2)[:2],
+        "resample": pil_modes_mapping[steps.interpolation],
+        "scale": 1 / 255,
+        "mean": steps.mean,
+        "std": steps.std,
+        "origin": f"torchvision's {chosen.name}",
+        # Other weights were not trained on those classes.
+        "classes": chosen.meta["categories"] if stated else [],
+        "rounds": True,
+    }
+
+
+def _built(name: str, weights: str | None) -> tuple[Any, int, str]:
+    """The module, the side of its pictures, and words for its weights. It is the same each time."""
     known = torchvision.models.list_models(module=torchvision.models)
     if name not in known:
         raise InputError(
@@ -39,7 +70,7 @@ def export_torchvision(name: str, weights: str | None, path: str) -> None:
     size = getattr(module, "image_size", chosen.transforms().crop_size[0])
     if not weights:
         _make_realistic(module, size)
-    export_module(module, [torch.randn(CHECK_BATCH, 3, size, size)], Path(path), description)
+    return module, size, description
 
 
 def _downloaded(name: str, weights: Any) -> Any:

@@ -3,12 +3,13 @@
 import hashlib
 import os
 import re
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from onnxprof.errors import InputError
+from onnxprof.extras import require_extra
 
 # Raise this when `torch_export.py` would write a different model.
 EXPORT_RECIPE = 1
@@ -16,11 +17,18 @@ WEIGHTS_KEY = "onnxprof.weights"
 EXPORTERS = ("torch", "torchvision", "onnxscript")
 # Beside a new export: inputs, and what PyTorch computed from them.
 CHECK_INPUTS, CHECK_OUTPUTS = "inputs.npz", "expected.npz"
+# Beside the export of a module that is to be measured too.
+MODULE_FILE = "module.pt"
 
 
 def is_model_name(text: str) -> bool:
     """Whether the text can only be a torchvision name, as opposed to a path."""
     return bool(re.fullmatch(r"[\w-]+", text)) and not Path(text).is_file()
+
+
+def spelt(name: str) -> str:
+    """As torchvision spells it."""
+    return name.lower().replace("-", "_")
 
 
 def is_export(given: str, path: Path) -> bool:
@@ -35,13 +43,9 @@ def sha256(path: Path) -> str:
 
 def cache_path(name: str, weights: str | None) -> Path:
     """The export's file, named after everything that affects it."""
-    try:
-        versions = [version(package) for package in EXPORTERS]
-    except PackageNotFoundError as error:
-        raise InputError(
-            f"{name} is not a file, and exporting a torchvision model needs {error.name}. "
-            "Give the path of an .onnx file, or run pip install torchvision onnxscript."
-        ) from error
+    purpose = f"{name} is not a file, and exporting a torchvision model"
+    require_extra("torch", purpose, "Give the path of an .onnx file, if you meant one.")
+    versions = [version(package) for package in EXPORTERS]
     weights_key = (weights or "").upper()
     if weights and Path(weights).is_file():
         weights_key = sha256(Path(weights))

@@ -1,0 +1,84 @@
+"""Measures how far a changed decoder's choice of the next token is from the original's.
+
+Both are fed the same tokens: the user's text, and then what the original generates from it.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from onnxprof.engine.checking import Check, Checker, Judged
+from onnxprof.inputs.dataset import Dataset, Split
+from onnxprof.inputs.samples import evenly
+from onnxprof.measure.outputs import Agreement
+from onnxprof.measure.session_config import SessionConfig
+from onnxprof.measure.workers.script.arrays import load_arrays
+from onnxprof.measure.workers.untimed import UntimedWorker
+from onnxprof.metrics.scoring import paired_score
+
+MOST_PROMPTS = 32
+# The positions that are judged over all prompts: those in the text, and those that are generated.
+# A decoder that follows an encoder has only the second kind, so it gets more of them.
+TEXT_POSITIONS, STEPS, STEPS_AFTER_ENCODER = 2000, 192, 640
+
+
+class TokenChecker(Checker):
+    def __init__(
+        self,
+        prompts: list[Check],
+        decoder_feed: Callable[[Path], Path],
+        original: SessionConfig,
+        worker: UntimedWorker,
+        scratch: Path,
+    ) -> None:
+        """`decoder_feed` gives the decoder's own inputs for a prompt, to calibrate on."""
+        super().__init__(original, worker, scratch, random=False)
+        assert original.generation
+        self._prompts, self._decoder_feed = prompts, decoder_feed
+        steps = STEPS_AFTER_ENCODER if "encoder" in original.generation.companions else STEPS
+        self._steps = min(steps // len(prompts), original.generation.tokens)
+        # Made-up tokens are no text, so only what follows them is judged.
+        self._rows = TEXT_POSITIONS // len(prompts) if prompts[0].samples else 1
+
+    def calibration(self, most: int) -> tuple[list[Path], str]:
+        if not (chosen := evenly(Dataset(self._prompts).calibration, most)):
+            return [], "no prompt"
+        feeds = [self._decoder_feed(each.inputs) for each in chosen]
+        return feeds, f"{len(chosen)} of your prompts"
+
+    def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
+        return evenly(Dataset(self._prompts).split(split, calibrated), most)
+
+    def saved(
+        self,
+        worker: UntimedWorker,
+        config: SessionConfig,
+        inputs: Path,
+        path: Path,
+        like: Path | None,
+    ) -> Path:
+        files = {"inputs": str(inputs), "path": str(path), "like": like and str(like)}
+        worker.generate(config, "save_logits", steps=self._steps, rows=self._rows, **files)
+        return path
+
+    def judged(self, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]) -> Judged:
+        moved, same, samples = [], [], sum(check.samples for check in checks)
+        for pair in pairs:
+            actual, expected = (load_arrays(path)["logits"] for path in pair)
+            if actual.shape[1] != expected.shape[1]:
+                return Judged(None, None, samples)
+            # One of them may return the logits of the prompt's last position only.
+            rows = min(len(actual), len(expected))
+            actual, expected = actual[-rows:], expected[-rows:]
+            distances = abs(softmax(actual, axis=1) - softmax(expected, axis=1)).sum(axis=1) / 2
+            moved.append(np.nan_to_num(distances, nan=1))
+            same.append(actual.argmax(1) == expected.argmax(1))
+        if not same:
+            return Judged(None, None, samples)
+        distance, top1 = (float(np.concatenate(each).mean()) for each in (moved, same))
+        after = [(float(each.mean()), float(len(each))) for each in same]
+        before = [(1.0, positions) for _, positions in after]
+        score = paired_score("top1", ("logits",), before, after, counts=True)
+        return Judged(Agreement(max(distance, 1 - top1), None, top1), score, samples)

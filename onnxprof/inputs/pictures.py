@@ -1,0 +1,175 @@
+"""Turns a folder of pictures into a model's input, in the way that the model's makers state."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from PIL import Image, ImageOps
+
+from onnxprof.errors import InputError
+from onnxprof.inputs.array_files import reading
+from onnxprof.inputs.declared import Declared
+from onnxprof.measure.workers.children import call_in_child
+from onnxprof.measure.workers.process import WorkerError
+from onnxprof.results.recording import Source
+from onnxprof.sources import zoo
+from onnxprof.sources.naming import config_files, read_configs
+from onnxprof.text import some
+
+CONFIG = "preprocessor_config.json"
+RECORD = (
+    "Record your program's own preparation with onnxprof run -- python app.py, or save .npz files."
+)
+# The settings of Hugging Face's image processors that are followed, or that change nothing.
+_UNDERSTOOD = re.compile(
+    r"do_(resize|center_crop|rescale|normalize|convert_\w+|reduce_labels)|size|crop_(size|pct)"
+    r"|resample|rescale_factor|image_(mean|std)|\w+_(type|class)|_\w+|(data_)?format|reduce_labels"
+    r"|default_to_square"
+)
+# The processors that scale the shorter side and do nothing that their settings leave unsaid.
+_SHORTER_SIDE = re.compile(r"$|(Bit|CLIP|ConvNext|MobileNetV\d|Swin|ViT)(Image|Feature)")
+# From this size on, ConvNeXt's processor squeezes a picture and does not crop it.
+_SQUEEZED_FROM = 384
+
+
+class Preparation(msgspec.Struct, frozen=True):
+    # The shorter side, or the height and the width.
+    resize: tuple[int, ...]
+    crop: tuple[int, ...]
+    # One of Pillow's filters.
+    resample: int
+    scale: float
+    mean: list[float] | float
+    std: list[float] | float
+    # Who states it, and the names of the model's classes, in their order.
+    origin: str
+    classes: list[str]
+    # torchvision rounds a crop's margin to the nearest, and Hugging Face down.
+    rounds: bool = False
+
+
+def preparation_for(source: Source, weights: str | None) -> Preparation:
+    if zoo.is_export(source.given, Path(source.file)):
+        arguments = {"name": zoo.spelt(source.given), "weights": weights}
+        try:
+            stated = call_in_child("onnxprof.sources.torchvision_model:preparation", arguments)
+        except WorkerError as error:
+            raise InputError(
+                f"torchvision could not be asked how to prepare pictures: {error}."
+            ) from error
+        return msgspec.convert(stated, Preparation)
+    path = Path(source.given and source.file)
+    if not (files := [each for each in config_files(path) if source.given and each.name == CONFIG]):
+        raise InputError(
+            f"--inputs holds pictures, but {source.name} has no {CONFIG} beside it to say how to "
+            f"prepare them. {RECORD}"
+        )
+    names = read_configs(path).get("id2label")
+    try:
+        classes = [str(names[str(i)]) for i in range(len(names))] if names else []
+        return _from_config(json.loads(files[-1].read_bytes()), classes)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{files[-1]} cannot be followed ({error}). {RECORD}") from error
+
+
+def _sides(size: Any) -> tuple[int, ...]:
+    if isinstance(size, Mapping):
+        keys = ["shortest_edge"] if size.get("shortest_edge") else ["height", "width"]
+        if others := [key for key in size if size[key] and key not in keys]:
+            raise ValueError(f"it sets {some(others)}")
+        return tuple(int(size[key]) for key in keys)
+    return tuple(map(int, size)) if isinstance(size, list) else (int(size),) * 2
+
+
+def _from_config(config: dict[str, Any], classes: list[str]) -> Preparation:
+    config = {key: value for key, value in config.items() if value is not None}
+    if others := [key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)]:
+        raise ValueError(f"it sets {some(others)}")
+    kind = config.get("image_processor_type") or config.get("feature_extractor_type", "")
+    resize = _sides(config["size"]) if config.get("do_resize", True) else ()
+    cropped = config.get("do_center_crop", "crop_size" in config)
+    crop = _sides(config["crop_size"]) if cropped else ()
+    # Older files give one number, which is the shorter side for the processors that crop.
+    if isinstance(config.get("size"), int | float) and (crop or "crop_pct" in config):
+        resize = resize if kind.startswith(("DeiT", "Beit")) else resize[:1]
+    if (len(resize) == 1 or "crop_pct" in config) and not _SHORTER_SIDE.match(kind):
+        raise ValueError(f"{kind} resizes in a way of its own")
+    if len(resize) == 1 and "crop_pct" in config:
+        crop = resize * 2
+        resize = (int(resize[0] / config["crop_pct"]),) if resize[0] < _SQUEEZED_FROM else crop
+    normalised = config.get("do_normalize", True)
+    values = {
+        "resize": resize,
+        "crop": crop,
+        "resample": Image.Resampling(config.get("resample", Image.Resampling.BILINEAR)).value,
+        "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1,
+        "mean": config["image_mean"] if normalised else 0,
+        "std": config["image_std"] if normalised else 1,
+    }
+    return msgspec.convert(values | {"origin": CONFIG, "classes": classes}, Preparation)
+
+
+def picture_input(inputs: list[Declared]) -> Declared:
+    fitting = [x for x in inputs if x.dtype.kind == "f" and len(x.dims or ()) == 4]
+    fitting = [x for x in fitting if x.dims and 1 not in (x.dims[1], x.dims[3])]
+    if len(fitting) != 1:
+        raise InputError(
+            f"--inputs holds pictures, but the model has no one input for colour pictures. {RECORD}"
+        )
+    return fitting[0]
+
+
+def read_picture(path: Path, how: Preparation, declared: Declared) -> Any:
+    """As a batch of one, with its channels where the input has them."""
+    with reading(path, "a picture that Pillow reads. Copy it again, or take it out"):
+        try:
+            with Image.open(path) as opened:
+                if opened.mode.startswith(("I", "F")):
+                    raise InputError(f"{path} has more than 8 bits a channel. {RECORD}")
+                picture = ImageOps.exif_transpose(opened).convert("RGB")
+        except Image.DecompressionBombError as error:
+            raise InputError(f"{path} is too large: {error}") from error
+    size = how.resize[::-1]
+    if len(size) == 1:
+        size = tuple(int(size[0] * side / min(picture.size)) for side in picture.size)
+    if size:
+        picture = picture.resize((size[0], size[1]), how.resample)
+    if how.crop:
+        height, width = how.crop
+        margins = (picture.width - width) / 2, (picture.height - height) / 2
+        left, top = (round(each) if how.rounds else int(each // 1) for each in margins)
+        picture = picture.crop((left, top, left + width, top + height))
+    values = (np.asarray(picture) * how.scale - np.array(how.mean)) / np.array(how.std)
+    dims = declared.dims or []
+    last = dims[3] == 3 and dims[1] != 3
+    return (values if last else values.transpose(2, 0, 1))[None].astype(declared.dtype)
+
+
+def classes_of(folders: list[str], classes: list[str], asked: bool) -> dict[str, int]:
+    """The class that each subfolder stands for. Unless `asked`, only its name can show that."""
+
+    def plain(name: str) -> str:
+        return " ".join(re.findall(r"[^\W_]+", name.lower()))
+
+    # A class can have several names, as in "tabby, tabby cat".
+    known = {plain(x): i for i, names in enumerate(classes) for x in names.split(",")}
+    known |= {plain(names): index for index, names in enumerate(classes)}
+    if not (unknown := [name for name in folders if plain(name) not in known]):
+        # ImageNet has a Cardigan, which is a dog, and a cardigan.
+        return {x: classes.index(x) if x in classes else known[plain(x)] for x in folders}
+    if not asked:
+        return {}
+    if all(name.isdecimal() and (not classes or int(name) < len(classes)) for name in folders):
+        return {name: int(name) for name in folders}
+    if "" not in folders and len(folders) == len(classes):
+        # That is how torchvision's ImageFolder numbers them for training.
+        return {name: index for index, name in enumerate(sorted(folders))}
+    which = f"{unknown[0]} is none of the model's classes" if all(unknown) else "some are in none"
+    raise InputError(
+        f"The labels of pictures come from their subfolders, and {which}. Name each subfolder "
+        f"after its class{f' ({some(classes)})' * bool(classes)} or that class's number."
+    )

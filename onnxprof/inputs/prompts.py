@@ -1,0 +1,72 @@
+"""The prompts that a decoder generates from: the user's rows, or a made-up one."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxprof.errors import InputError
+from onnxprof.inputs.declared import Declared, declared_inputs, table_rows
+from onnxprof.inputs.guessing import InputPlanner
+from onnxprof.inputs.user_data import Reader
+from onnxprof.inputs.workload import Guess, Point, Workload
+from onnxprof.measure.session_config import GenerationSpec
+from onnxprof.model.model import Model
+from onnxprof.results.settings import Settings
+from onnxprof.text import named
+
+
+class Prompts:
+    def __init__(self, decoder: Model, generation: GenerationSpec, settings: Settings) -> None:
+        # The model that reads the prompt.
+        self.front = (
+            generation.companions.get("encoder") or generation.companions.get("first") or decoder
+        )
+        declared = declared_inputs(self.front)
+        whole = "encoder" in generation.companions
+        self._names = [each.name for each in declared] if whole else [generation.wiring["ids"]]
+        data = Reader(declared).read(Path(settings.inputs)) if settings.inputs else []
+        self.rows, words = [], table_rows(self.front.graph, ids := generation.wiring["ids"])
+        for each in data:
+            for number, row in enumerate(_rows(each.arrays, declared)):
+                if words and ids in row and ((row[ids] < 0) | (row[ids] >= words)).any():
+                    raise InputError(
+                        f"Row {number} of {each.name} has a token outside the model's {words:,}. "
+                        "Make the prompts with the model's own tokeniser."
+                    )
+                self.rows.append({key: row[key] for key in self._names if key in row})
+        if any(not row or not all(array.size for array in row.values()) for row in self.rows):
+            raise InputError(f"A sample of --inputs has no prompt. Give each its {self._names[0]}.")
+        by_length = sorted(self.rows, key=lambda row: next(iter(row.values())).size) or [{}]
+        self.inputs = InputPlanner(self.front, settings, by_length[len(by_length) // 2])
+        for name in settings.dim:
+            if self.inputs.roles[name] == "past":
+                raise InputError(f"--generate starts with an empty cache. Drop --dim {name}.")
+
+    def points(self) -> list[Point]:
+        return [point for point in self.inputs.points() if point.phase != "decode"]
+
+    def prompt_of(self, workload: Workload) -> Workload:
+        """Without the inputs that generation fills in at each step."""
+        return replace(
+            workload, feeds=[f for f in workload.feeds if f.declared.name in self._names]
+        )
+
+    def arrays(self, row: dict[str, Any], point: Point, guess: Guess) -> dict[str, Any]:
+        return self.prompt_of(self.inputs.with_data(row).workload(point, guess)).arrays(1)
+
+
+def _rows(arrays: dict[str, Any], declared: list[Declared]) -> list[dict[str, Any]]:
+    """Each with a batch of one, and without the positions that its mask leaves out."""
+    ranks = {each.name: len(each.dims or ()) for each in declared}
+    arrays = {name: a[None] if np.ndim(a) == ranks[name] - 1 else a for name, a in arrays.items()}
+    arrays = {name: array for name, array in arrays.items() if np.ndim(array) > 1}
+    mask = next((a for name, a in arrays.items() if named(name, "masks?")), np.zeros(0))
+    return [
+        {
+            name: array[[row]][:, mask[row] != 0] if mask.shape == array.shape else array[[row]]
+            for name, array in arrays.items()
+        }
+        for row in range(min(map(len, arrays.values()), default=1))
+    ]

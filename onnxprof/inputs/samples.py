@@ -1,0 +1,214 @@
+"""Makes calls out of the user's samples, and chooses which of them to time."""
+
+import itertools
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxprof.errors import InputError
+from onnxprof.inputs.workload import Workload
+from onnxprof.measure.workers.script.arrays import save_arrays
+from onnxprof.text import some
+
+# With more calls than this, evenly spaced ones stand for the rest.
+MAX_CALLS = 2_000
+# However slow the model is, this many calls are timed: the two extremes, and four between them.
+LEAST_TIMED = 6
+MOST_SHAPES_NAMED = 3
+# A file's place among the files, and a sample's place along that file's batch axis.
+Row = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Given:
+    """One file of the user's, with whatever inputs it leaves out generated to match."""
+
+    name: str
+    workload: Workload
+    calls: float
+    # Its arrays that are no input, such as labels.
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    # The samples in it. They are repeated if they are fewer than `batch`.
+    rows: tuple[Row, ...]
+    # None for a whole file, exactly as it was given.
+    batch: int | None
+    weight: float
+
+
+class Samples:
+    def __init__(self, given: list[Given], scratch: Path) -> None:
+        self._given = given
+        self._counts = [each.workload.given_samples for each in given]
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._files: dict[tuple[tuple[Row, ...], int | None], Path] = {}
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
+    @property
+    def files(self) -> int:
+        return len(self._given)
+
+    @property
+    def batches_differ(self) -> bool:
+        return len(set(self._counts)) > 1
+
+    def calls(self, batch: int | None, only: Set[Row] | None = None) -> list[Call]:
+        """Every sample once, or `only` some.
+
+        Only samples of one shape share a call, as nothing is padded.
+        """
+        files = [
+            Call(each.name, tuple((file, row) for row in range(count)), None, each.calls)
+            for file, (each, count) in enumerate(zip(self._given, self._counts, strict=True))
+        ]
+        rows = [row for file in files for row in file.rows if only is None or row in only]
+        whole = [file for file in files if only is None or only >= set(file.rows)]
+        as_given = set(self._counts) == {batch} and len(rows) == len(whole) * self._counts[0]
+        if batch is None or as_given or not self._given[0].workload.batch_axes:
+            return evenly(whole, MAX_CALLS)
+        kinds = [_kind(each.workload) for each in self._given]
+        alike: dict[object, list[Row]] = defaultdict(list)
+        for row in rows:
+            alike[kinds[row[0]]].append(row)
+        parts = [
+            each[at : at + batch] for each in alike.values() for at in range(0, len(each), batch)
+        ]
+        return [self._batch(part, batch) for part in evenly(sorted(parts), MAX_CALLS)]
+
+    def _batch(self, rows: list[Row], batch: int) -> Call:
+        names = []
+        for file, of_file in itertools.groupby(rows, lambda row: row[0]):
+            places = [row for _, row in of_file]
+            part = f"{places[0]}" if len(places) == 1 else f"{places[0]}:{places[-1] + 1}"
+            names.append(self._given[file].name + f"[{part}]" * (len(places) < self._counts[file]))
+        weight = sum(self._given[file].calls for file, _ in rows) / batch
+        return Call(some(names), tuple(rows), batch, weight)
+
+    def _workload(self, call: Call) -> Workload:
+        return self._given[call.rows[0][0]].workload
+
+    def shapes(self, call: Call) -> dict[str, list[int]]:
+        return self._workload(call).shapes(call.batch or len(call.rows))
+
+    def size_bytes(self, call: Call) -> int:
+        return self._workload(call).size_bytes(call.batch or len(call.rows))
+
+    def shape_texts(self, calls: list[Call]) -> list[str]:
+        """For each call, the shapes in which the calls differ, or all of them if they do not."""
+        shapes = [self.shapes(call) for call in calls]
+        by_sizes: dict[object, str] = {}
+        for name in shapes[0]:
+            # Inputs whose shapes always agree, such as ids and their mask, are named once.
+            by_sizes.setdefault(tuple(tuple(each.get(name, ())) for each in shapes), name)
+        names = list(by_sizes.values())
+        names = [
+            name for name in names if any(s.get(name) != shapes[0][name] for s in shapes)
+        ] or names
+        return [
+            "; ".join(
+                f"{name} {'×'.join(map(str, each[name])) or 'scalar'}"
+                for name in names
+                if name in each
+            )
+            for each in shapes
+        ]
+
+    def arrays(self, call: Call) -> dict[str, Any]:
+        workload = self._workload(call)
+        if call.batch is None:
+            given = {feed.declared.name: feed.data for feed in workload.feeds if not feed.fill}
+            return workload.arrays(len(call.rows)) | given
+        rows = list(itertools.islice(itertools.cycle(call.rows), call.batch))
+        arrays = workload.arrays(call.batch)
+        for position, feed in enumerate(workload.feeds):
+            if not feed.fill and feed.batch_axis is not None:
+                parts = [(self._given[file].workload.feeds[position].data, at) for file, at in rows]
+                arrays[feed.declared.name] = _stacked(parts, feed.batch_axis)
+        return arrays
+
+    def extras(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """These samples' part of the arrays that are no input, with a batch axis."""
+        parts: dict[str, list[Any]] = defaultdict(list)
+        for file, row in rows:
+            count = self._counts[file]
+            for name, array in self._given[file].extras.items():
+                if isinstance(array, np.ndarray):
+                    parts[name].append(array[row] if array.shape[:1] == (count,) else array)
+        return {k: np.stack(v) for k, v in parts.items() if len({x.shape for x in v}) == 1}
+
+    def check_labels(self, name: str) -> None:
+        for each, count in zip(self._given, self._counts, strict=True):
+            shape = np.shape(each.extras[name])
+            if count > 1 and shape and shape[0] != count:
+                raise InputError(
+                    f"{each.name} has {count:,} samples, but {shape[0]:,} rows in {name}. Give a "
+                    "label for each sample."
+                )
+
+    def file(self, call: Call) -> Path:
+        if (key := (call.rows, call.batch)) not in self._files:
+            self._files[key] = self._folder / f"{len(self._files)}.npz"
+            save_arrays(self._files[key], self.arrays(call))
+        return self._files[key]
+
+
+def _stacked(parts: list[tuple[Any, int]], axis: int) -> Any:
+    if isinstance(parts[0][0], list):
+        items = range(len(parts[0][0]))
+        return [_stacked([(data[item], row) for data, row in parts], axis) for item in items]
+    rows = [np.take(data, [row % data.shape[axis]], axis) for data, row in parts]
+    return np.concatenate(rows, axis)
+
+
+def _kind(workload: Workload) -> object:
+    """Samples can share a call if their shapes agree, and so do their inputs without a batch."""
+    kind: list[object] = []
+    for feed in workload.feeds:
+        items = [] if feed.fill else feed.data if feed.declared.sequence else [feed.data]
+        whole = feed.batch_axis is None
+        kind += [
+            tuple(feed.sizes),
+            *(tuple(item.ravel().tolist()) if whole else 0 for item in items),
+        ]
+    return tuple(kind)
+
+
+def evenly(items: list[Any], most: int) -> list[Any]:
+    return (
+        [items[index * len(items) // most] for index in range(most)] if len(items) > most else items
+    )
+
+
+def timed_weights(weights: Sequence[float], costs: Sequence[float], most: int) -> list[float]:
+    """The share of all calls that each stands for, if at most `most` of them are timed.
+
+    The cheapest and the dearest stand for themselves. The others are put in bands of similar cost,
+    and from each band the call nearest to its mean cost stands for it.
+    """
+    shares, cost = np.array(weights) / math.fsum(weights), np.array(costs)
+    if len(shares) <= most:
+        return list(map(float, shares))
+    order = np.argsort(cost, kind="stable")
+    middle = order[1:-1]
+    # Bands get an equal part of the calls and of the time, so that a dear tail is not lumped in.
+    spent = shares[middle] * cost[middle]
+    sizes = shares[middle] / shares[middle].sum() + spent / (spent.sum() or 1)
+    band = ((np.cumsum(sizes) - sizes / 2) / sizes.sum() * (most - 2)).astype(int)
+    timed = np.zeros(len(shares))
+    for members in [order[:1], order[-1:], *(middle[band == each] for each in np.unique(band))]:
+        mean = np.average(cost[members], weights=shares[members])
+        timed[members[np.argmin(abs(cost[members] - mean))]] = shares[members].sum()
+    return list(map(float, timed))
