@@ -19,10 +19,10 @@ _NUMBER = re.compile(r"([A-Za-z]*[./_\[]|[A-Za-z]+)\d+")
 
 def _patterns(name: str) -> Iterator[tuple[str, bool]]:
     """The name with one of its numbers starred, and whether that number ends the name."""
-    for found in _NUMBER.finditer(name):
+    for match in _NUMBER.finditer(name):
         # Some exporters write a block's name twice.
-        starred = re.sub(rf"{re.escape(found[0])}(?!\d)", f"{found[1]}*", name)
-        yield starred, found.end() == len(name)
+        starred = re.sub(rf"{re.escape(match[0])}(?!\d)", f"{match[1]}*", name)
+        yield starred, match.end() == len(name)
 
 
 def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
@@ -34,16 +34,16 @@ def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
         for pattern, last in dict(_patterns(names[index])).items():
             # A number at the end is often only a counter, so there the shapes must agree too.
             groups[pattern, family(kernel.op_type), shapes[index] if last else ""].append(index)
-    found: list[str | None] = [None] * len(kernels)
+    block_of: list[str | None] = [None] * len(kernels)
     used: Counter[str] = Counter()
     for key in sorted(groups, key=lambda key: (bool(key[2]), -len(groups[key]))):
-        members = [index for index in groups[key] if found[index] is None]
+        members = [index for index in groups[key] if block_of[index] is None]
         alike = max(Counter(shapes[index] for index in members).values(), default=0)
         if len({names[index] for index in members}) >= LEAST_REPEATS and 2 * alike > len(members):
             used[pattern := key[0]] += 1
             for index in members:
-                found[index] = pattern if used[pattern] == 1 else f"{pattern} #{used[pattern]}"
-    return found
+                block_of[index] = pattern if used[pattern] == 1 else f"{pattern} #{used[pattern]}"
+    return block_of
 
 
 def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
@@ -70,6 +70,8 @@ def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
     frame = groups[["name", "pattern", "place"]].first()
     frame = frame.join(groups[["time_ms", "spread_ms", "share", "flops"]].sum(min_count=1))
     frame["repeats"], frame["resolved"] = groups.size(), groups["resolved"].any()
+    frame["members"] = groups["layers"].agg(lambda each: [x for layers in each for x in layers])
+    frame["first"] = names[frame["place"]].to_numpy()
     frame["odd"] = pd.Series([odd.get(key, []) for key in frame.index], frame.index)
     known_ms = frame["time_ms"].where(frame["resolved"] & (frame["time_ms"] > 0))
     frame["gflops_per_s"] = frame["flops"].astype(float) / known_ms / 1e6

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from onnxprof.analysis.correction import shifted_share
 from onnxprof.analysis.load import load_caveats
 from onnxprof.analysis.roofline import is_beaten
 from onnxprof.analysis.statistics import busy_share, is_busy
 from onnxprof.analysis.tables import Tables, remainder_parts, title, uncounted
 from onnxprof.analysis.wording import number, percent
-from onnxprof.measure.providers import is_cpu
+from onnxprof.measure.devices.providers import is_cpu, provider_named
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.results.recording import Status
 from onnxprof.text import counted, some
@@ -16,6 +17,8 @@ from onnxprof.text import counted, some
 # Kernel times that miss the latency by more than this are said to.
 MISMATCH = 0.15
 UNPLACED = 0.01
+# A note says when turns differ by this factor, and this share of the time moves with that.
+OTHER_SPEED, SHIFTED = 1.2, 0.08
 
 
 Check = Callable[[Tables, int], Iterator[str]]
@@ -40,8 +43,8 @@ def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[st
     """A skipped case has none. They would tell how it ran, beside the reason why it did not."""
     if (measurement := tables.measurements[index]).shown_status()[0] == Status.SKIPPED:
         return []
-    found = (text for check in checks for text in check(tables, index))
-    return list(dict.fromkeys([*measurement.notes, *found]))
+    caveats = (text for check in checks for text in check(tables, index))
+    return list(dict.fromkeys([*measurement.notes, *caveats]))
 
 
 def is_mismatched(tables: Tables, index: int) -> bool:
@@ -62,8 +65,14 @@ def busy_warning(tables: Tables) -> list[str]:
     return [
         f"The machine was busy: other programs disturbed {percent(busy_share(*busy))} of the "
         f"measuring time{cases}. Latencies include that. Kernel times, ratios and findings come "
-        "from the undisturbed calls alone."
+        "from the undisturbed calls alone, in which shared caches can still shift kernels' shares."
     ]
+
+
+def simulation_warning(tables: Tables) -> list[str]:
+    names = some(name for each in tables.recording.machines.values() for name in each.simulated)
+    why = "found no device and simulated one on the CPU. Its times say nothing of a device's."
+    return [f"{names} {why}"] if names else []
 
 
 def guess_warning(tables: Tables) -> list[str]:
@@ -81,9 +90,9 @@ def separate_groups(tables: Tables) -> Iterator[str]:
     groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for index, case in tables.measured.items():
         groups[case.model, case.host][tables.measurements[index].group].append(tables.labels[index])
-    for own in groups.values():
-        if len(own) > 1 and tables.recording.measured_by == "onnxprof":
-            listed = " | ".join("; ".join(names) for names in own.values())
+    for labels_by_group in groups.values():
+        if len(labels_by_group) > 1 and tables.recording.measured_by == "onnxprof":
+            listed = " | ".join("; ".join(names) for names in labels_by_group.values())
             yield f"Cases took turns only within these groups, which may drift apart: {listed}."
 
 
@@ -96,6 +105,9 @@ def _threads(tables: Tables, index: int) -> Iterator[str]:
 
 def _what_ran(tables: Tables, index: int) -> Iterator[str]:
     measurement, case = tables.measurements[index], tables.measurements[index].case
+    provider = provider_named(case.provider)
+    if index in tables.measured and provider.pytorch and provider.compiles:
+        yield "Its load time is that of compiling. Compiled code has no modules to time."
     if index not in tables.measured or not measurement.kernels:
         return
     kernels = tables.kernels_of[index]
@@ -161,6 +173,12 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
         yield f"{lead}{percent(converting)} goes on type conversions."
     if is_mismatched(tables, index):
         yield _mismatch(tables, index)
+    factor, moved = shifted_share(measurement) if measurement.clockings else (1, 0)
+    if factor > OTHER_SPEED and moved > SHIFTED:
+        yield (
+            f"The machine's speed varied {number(factor, 2)}-fold, and not alike for all kernels: "
+            f"{percent(moved)} of the time moves among them from its quick turns to its slow ones."
+        )
     measured_here = measurement.probes or measurement.clockings
     if measurement.shapes_vary:
         yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxprof.analysis.statistics import round_medians, undisturbed
-from onnxprof.measure.probe import LARGE_ITEMS, SMALL_ITEMS
-from onnxprof.measure.providers import is_cpu
-from onnxprof.measure.trace import Floats, Ints
+from onnxprof.measure.devices.providers import is_cpu
+from onnxprof.measure.timing.probe import LARGE_ITEMS, SMALL_ITEMS
+from onnxprof.measure.timing.trace import Floats, Ints
 from onnxprof.model.graph import LOOPS
 from onnxprof.model.op_types import VIEWS
 from onnxprof.results.recording import Measurement
@@ -49,6 +49,19 @@ def kernel_times(measurement: Measurement) -> KernelTimes:
     )
 
 
+def shifted_share(measurement: Measurement) -> tuple[float, float]:
+    """The slowest third of the turns over the quickest, and the time that moves between kernels.
+
+    A neighbour on the same core or cache slows arithmetic and memory by different factors.
+    """
+    times = np.maximum(corrected_us(measurement), 0)
+    order, third = np.argsort(times.sum(axis=0)), times.shape[1] // 3
+    quick, slow = (times[:, each].sum(axis=1) for each in (order[:third], order[::-1][:third]))
+    if not quick.sum():
+        return 1, 0
+    return slow.sum() / quick.sum(), abs(slow / slow.sum() - quick / quick.sum()).sum() / 2
+
+
 def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
     """The turns to take a mean of. Unlike medians, the kernels' means add up to their total."""
     turns = np.arange(len(totals))
@@ -60,8 +73,10 @@ def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
         # A machine's speed can jump between levels. The latency is that of one level, so the
         # kernels are taken from the rounds in which the machine was nearest to it.
         usual_ms = np.median(list(rounds.values()))
-        own_ms = [rounds.get((each.block, each.round), np.inf) for each in measurement.clockings]
-        turns = np.argsort(abs(np.log(own_ms / usual_ms)), kind="stable")[: len(turns) // 2]
+        round_ms = [
+            rounds.get((each.restart, each.round), np.inf) for each in measurement.clockings
+        ]
+        turns = np.argsort(abs(np.log(round_ms / usual_ms)), kind="stable")[: len(turns) // 2]
     ends = (len(turns) + 1) // 4
     return turns[np.argsort(totals[turns], kind="stable")][ends : len(turns) - ends]
 

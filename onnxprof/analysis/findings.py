@@ -1,4 +1,4 @@
-"""What the measurements alone say about where the time goes. `fixes` adds the known causes."""
+"""What the measurements alone say about where the time goes. `rules` adds the known causes."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +9,11 @@ from typing import Any
 from onnxprof.analysis.memory import peak_text
 from onnxprof.analysis.samples import contrast
 from onnxprof.analysis.statistics import is_busy, per_sample_ratio, ratio, verdict
+from onnxprof.analysis.structures import Structure, copies, largest_loop
 from onnxprof.analysis.tables import Tables, remainder_parts, title
 from onnxprof.analysis.wording import by_rounds, error_text, factor, interval, number, percent
-from onnxprof.measure.providers import CPU, provider_named
+from onnxprof.measure.devices.providers import CPU, is_pytorch, provider_named
+from onnxprof.model.graph import LOOPS
 from onnxprof.model.op_types import COPIES, TYPE_CHANGES
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.sweeps import labels, series
@@ -19,11 +21,16 @@ from onnxprof.text import counted, some
 
 # A finding about less than this share of a call is not worth acting on.
 WORTHWHILE = 0.05
+# Nor is a change whose measured effect is under this share.
+LEAST_EFFECT = 0.03
 UNDER_CEILING = 0.4
 NEAR_CEILING = 0.6
 # About what the runtime spends on dispatching a few kernels.
 TINY_MS = 0.01
 MANY_KERNELS = 50
+# A loop or a repeated subgraph is a finding from this share, if most of that is in kernels
+# which take less than this.
+STRUCTURE_SHARE, STEP_MS = 0.25, 0.015
 # A device that is idle for more than this share of a call is not what limits it.
 LAUNCH_BOUND = 0.3
 NOISY_WIDTH = 0.05
@@ -37,7 +44,7 @@ LEVEL = 1.1
 class Finding:
     # A key that stays the same in later releases.
     cause: str
-    stake_ms: float
+    affected_ms: float
     text: str
     layers: Sequence[str] = ()
     # The case that it is about, and the words for that case or its series if there are others.
@@ -50,10 +57,10 @@ class Finding:
 
 def case_findings(tables: Tables, index: int) -> list[Finding]:
     return [
-        Finding(rule.__name__[1:], *found, index, where(tables, index), descriptive=descriptive)
+        Finding(key, *evidence, index, where(tables, index), descriptive=descriptive)
         for rules, descriptive in ((_DESCRIBING, True), (_EXPLAINING, False))
-        for rule in rules
-        if (found := rule(tables, index))
+        for key, rule in rules.items()
+        if (evidence := rule(tables, index))
     ]
 
 
@@ -71,8 +78,8 @@ def _layers(rows: Any) -> list[str]:
     return list(map(title, rows.sort_values("time_ms", ascending=False).itertuples()))
 
 
-# The time at stake, the text and the layers.
-_Found = tuple[float, str, list[str]] | None
+# The affected time, the text and the layers.
+_Evidence = tuple[float, str, list[str]] | None
 
 
 def _cost(rows: Any) -> str:
@@ -93,7 +100,7 @@ def _in_false_int8(case: Case) -> bool:
     return case.precision == "int8" and bool(provider_named(case.provider).no_int8)
 
 
-def _conversions(tables: Tables, index: int) -> _Found:
+def _conversions(tables: Tables, index: int) -> _Evidence:
     kernels, case = tables.kernels_of[index], tables.timed[index]
     kinds = kernels["op_type"]
     rows = kernels[(kernels["origin"] == "inserted") | kinds.isin(TYPE_CHANGES)]
@@ -106,9 +113,34 @@ def _conversions(tables: Tables, index: int) -> _Found:
     return rows["time_ms"].sum(), text, _layers(rows)
 
 
-def _tiny_kernels(tables: Tables, index: int) -> _Found:
+def _of_structure(structure: Structure | None) -> _Evidence:
+    """Where its kernels are large, they are the cause of its time, and it is not."""
+    if not structure or (rows := structure.kernels)["share"].sum() < STRUCTURE_SHARE:
+        return None
+    # A loop's own time is what it spends between its steps.
+    if not _mostly(rows, (rows["time_ms"] < STEP_MS * rows["calls"]) | rows["op_type"].isin(LOOPS)):
+        return None
+    each_us = number(1e3 * rows["time_ms"].sum() / rows["calls"].sum(), 2)
+    text = f"{structure.words}. That takes {_cost(rows)}, or {each_us} µs a kernel."
+    return rows["time_ms"].sum(), text, _layers(rows)
+
+
+def _loop(tables: Tables, index: int) -> _Evidence:
+    return _of_structure(largest_loop(tables.measurements[index].kernels, tables.kernels_of[index]))
+
+
+def _copies(tables: Tables, index: int) -> _Evidence:
+    return _of_structure(copies(tables.measurements[index].kernels, tables.kernels_of[index]))
+
+
+def _tiny_kernels(tables: Tables, index: int) -> _Evidence:
+    """Those that no loop or repeated subgraph accounts for."""
     kernels = tables.kernels_of[index]
+    records = tables.measurements[index].kernels
     rows = kernels[kernels["time_ms"] < TINY_MS * kernels["calls"]]
+    for structure in filter(None, (largest_loop(records, kernels), copies(records, kernels))):
+        if structure.kernels["share"].sum() >= STRUCTURE_SHARE:
+            rows = rows.drop(structure.kernels.index, errors="ignore")
     calls = round(rows["calls"].sum())
     if calls < MANY_KERNELS or rows["share"].sum() < 2 * WORTHWHILE:
         return None
@@ -119,7 +151,7 @@ def _tiny_kernels(tables: Tables, index: int) -> _Found:
     return rows["time_ms"].sum(), text, _layers(rows)
 
 
-def _under_ceiling(tables: Tables, index: int) -> _Found:
+def _under_ceiling(tables: Tables, index: int) -> _Evidence:
     kernels = tables.kernels_of[index]
     slow = kernels[(kernels["ceiling_share"] < UNDER_CEILING) & (kernels["origin"] == "model")]
     slow = slow[slow["time_ms"] >= TINY_MS * slow["calls"]]
@@ -138,7 +170,7 @@ def _under_ceiling(tables: Tables, index: int) -> _Found:
     return lost_ms, text, _layers(rows)
 
 
-def _dominant(tables: Tables, index: int) -> _Found:
+def _dominant(tables: Tables, index: int) -> _Evidence:
     kernels = tables.kernels_of[index]
     op_type = str(kernels.groupby("op_type")["time_ms"].sum().idxmax())
     rows = kernels[kernels["op_type"] == op_type]
@@ -147,35 +179,36 @@ def _dominant(tables: Tables, index: int) -> _Found:
     slowest: Any = next(rows.nlargest(1, "time_ms").itertuples())
     level = int((slowest.time_ms - rows["time_ms"] < slowest.spread_ms).sum())
     tie = f" ({level - 1} more within its spread)" if level > 1 else ""
-    text = f"{op_type} takes {_cost(rows)}, and its slowest layer is {title(slowest)}{tie}."
+    text = f"{op_type} takes {_cost(rows)}"
     if rows["lost_ms"].notna().all():
         reached = 1 - rows["lost_ms"].sum() / rows["time_ms"].sum()
         if reached >= NEAR_CEILING:
             # A kernel that beats its ceiling loses nothing, so `reached` stops at 1.
             height = f"{percent(reached)} of" if reached < 1 else "or above"
             bound = "memory" if _mostly(rows, rows["bound"] == "memory") else "compute"
-            text += f" It runs at {height} the measured {bound} ceiling."
+            text += f", and runs at {height} the measured {bound} ceiling"
+    text += f". The slowest {op_type} is {title(slowest)}{tie}."
     return rows["time_ms"].sum(), text, _layers(rows)
 
 
-def _fallback(tables: Tables, index: int) -> _Found:
+def _fallback(tables: Tables, index: int) -> _Evidence:
     kernels, measurement = tables.kernels_of[index], tables.measurements[index]
     harmless = [kernel.shape_arithmetic for kernel in measurement.kernels]
     on_cpu = kernels[(kernels["provider"] == CPU.name) & ~kernels.assign(x=harmless)["x"]]
-    copies = kernels[kernels["op_type"].isin(COPIES)]
+    moves = kernels[kernels["op_type"].isin(COPIES)]
     if measurement.case.provider in (CPU.name, None) or on_cpu.empty:
         return None
     if _in_false_int8(measurement.case):
         return None
     text = (
         f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take {_cost(on_cpu)}; "
-        f"copies between providers take {_cost(copies)}. Replace the layers that "
+        f"copies between providers take {_cost(moves)}. Replace the layers that "
         f"{measurement.case.provider} lacks ({_types(on_cpu)})."
     )
-    return on_cpu["time_ms"].sum() + copies["time_ms"].sum(), text, _layers(on_cpu)
+    return on_cpu["time_ms"].sum() + moves["time_ms"].sum(), text, _layers(on_cpu)
 
 
-def _host_copies(tables: Tables, index: int) -> _Found:
+def _host_copies(tables: Tables, index: int) -> _Evidence:
     row = tables.cases.iloc[index]
     extra_ms = row["latency_ms"] - row["without_copies_ms"]
     if not extra_ms >= WORTHWHILE * row["latency_ms"] or is_busy(tables.measurements[index]):
@@ -187,7 +220,7 @@ def _host_copies(tables: Tables, index: int) -> _Found:
     return extra_ms, text, []
 
 
-def _launch_bound(tables: Tables, index: int) -> _Found:
+def _launch_bound(tables: Tables, index: int) -> _Evidence:
     row, case = tables.cases.iloc[index], tables.timed[index]
     idle_ms = remainder_parts(tables, index).get("device idle", 0)
     if not idle_ms > LAUNCH_BOUND * row["without_copies_ms"]:
@@ -203,10 +236,10 @@ def _launch_bound(tables: Tables, index: int) -> _Found:
     return idle_ms, text, []
 
 
-def _samples_differ(tables: Tables, index: int) -> _Found:
-    if not (found := contrast(tables, index)):
+def _samples_differ(tables: Tables, index: int) -> _Evidence:
+    if not (extremes := contrast(tables, index)):
         return None
-    quick, slow = found.quickest, found.slowest
+    quick, slow = extremes.quickest, extremes.slowest
     same = quick["shapes"] == slow["shapes"]
     ends = [
         f"{number(row['latency_ms'])} ms ({row['sample']}"
@@ -214,17 +247,17 @@ def _samples_differ(tables: Tables, index: int) -> _Found:
         for row in (quick, slow)
     ]
     text = f"Calls take from {ends[0]} to {ends[1]}" + (", at one shape." if same else ".")
-    if len(added := found.kernels.groupby("op_type")["added_ms"].sum()):
+    if len(added := extremes.kernels.groupby("op_type")["added_ms"].sum()):
         op_type = str(added.idxmax())
-        rows = found.kernels[found.kernels["op_type"] == op_type]
+        rows = extremes.kernels[extremes.kernels["op_type"] == op_type]
         before, after = (number(rows[name].sum()) for name in ("quickest_ms", "slowest_ms"))
         text += (
             f" {op_type} grows from {before} to {after} ms, the most in {rows['layer'].iloc[0]}."
         )
-    return max(found.mean_ms - quick["latency_ms"], 0), text, list(found.kernels["layer"][:1])
+    return max(extremes.mean_ms - quick["latency_ms"], 0), text, list(extremes.kernels["layer"][:1])
 
 
-def _activations(tables: Tables, index: int) -> _Found:
+def _activations(tables: Tables, index: int) -> _Evidence:
     row, measurement = tables.cases.iloc[index], tables.measurements[index]
     if not row["activations_mb"] >= max(LARGE_MB, OVER_WEIGHTS * row["weights_mb"]):
         return None
@@ -235,10 +268,23 @@ def _activations(tables: Tables, index: int) -> _Found:
     return math.nan, text, [each.layer for each in measurement.alive]
 
 
-# A rule's name is its findings' key.
-_Rule = Callable[[Tables, int], _Found]
-_DESCRIBING: list[_Rule] = [_conversions, _tiny_kernels, _under_ceiling, _dominant, _samples_differ]
-_EXPLAINING: list[_Rule] = [_fallback, _host_copies, _launch_bound, _activations]
+_Rule = Callable[[Tables, int], _Evidence]
+# The keys are published as the findings' causes, so they must stay as they are.
+_DESCRIBING: dict[str, _Rule] = {
+    "conversions": _conversions,
+    "loop": _loop,
+    "copies": _copies,
+    "tiny_kernels": _tiny_kernels,
+    "under_ceiling": _under_ceiling,
+    "dominant": _dominant,
+    "samples_differ": _samples_differ,
+}
+_EXPLAINING: dict[str, _Rule] = {
+    "fallback": _fallback,
+    "host_copies": _host_copies,
+    "launch_bound": _launch_bound,
+    "activations": _activations,
+}
 
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
@@ -264,20 +310,20 @@ def _batching(tables: Tables) -> Iterator[Finding]:
         cost = per_sample_ratio(tables.measurements[first], tables.measurements[best])
         if cost is None:
             continue
-        gain, stake_ms = cost.inverse(), abs(1e3 / rates[first] - 1e3 / rates[best])
+        gain, affected_ms = cost.inverse(), abs(1e3 / rates[first] - 1e3 / rates[best])
         evidence = f"batch {batch[best]} has {factor(gain)} the throughput of batch {batch[first]}"
         helps = verdict(cost) == "faster"
         if gain.value < LEVEL and (helps or (gain.high and gain.high < LEVEL)):
             lead = "Batching helps little" if helps else "Batching does not help"
             advice = f"Batch {batch[first]} has the least latency."
-            yield Finding("batching", stake_ms, f"{lead}: {evidence}. {advice}", (), best, name)
+            yield Finding("batching", affected_ms, f"{lead}: {evidence}. {advice}", (), best, name)
         elif helps:
             enough = next(index for index in group if rates[index] * LEVEL >= rates[best])
             advice = f"It levels off at batch {batch[enough]}."
             if enough == group[-1]:
                 advice = "It has not levelled off, so try a larger --batch."
             yield Finding(
-                "batching", stake_ms, f"Batching helps: {evidence}. {advice}", (), best, name
+                "batching", affected_ms, f"Batching helps: {evidence}. {advice}", (), best, name
             )
 
 
@@ -287,7 +333,13 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
         latency_ms = {index: _trusted_ms(tables, index) for index in group}
         first, other = group[0], min(group[1:], key=lambda index: latency_ms[index])
         cost = ratio(tables.measurements[first], tables.measurements[other])
-        if cost is None or verdict(cost) not in ("faster", "slower"):
+        if (
+            not cost
+            # The headlines set PyTorch against the runtime.
+            or (field == "provider" and any(is_pytorch(tables.measured[i].provider) for i in group))
+            or verdict(cost) not in ("faster", "slower")
+            or abs(cost.value - 1) < LEAST_EFFECT
+        ):
             continue
         before, after = (tables.measured[index].words()[field] for index in (first, other))
         change = (
@@ -306,7 +358,8 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
 
 def noisy_cases(tables: Tables) -> list[int]:
     """The cases whose latencies have wide intervals, the widest first."""
-    widths = {i: each.width for i in tables.measured if (each := tables.latencies[i]) and each.low}
+    repeated = (i for i in tables.measured if len(tables.measurements[i].turns) > 1)
+    widths = {i: each.width for i in repeated if (each := tables.latencies[i])}
     return sorted((i for i in widths if widths[i] > NOISY_WIDTH), key=lambda i: -widths[i])
 
 
@@ -321,10 +374,10 @@ def _noise(tables: Tables) -> Iterator[Finding]:
     for index in noisy[:1]:
         rounds = counted(len(tables.measurements[index].turns), "round")
         others = f", as in {counted(len(noisy) - 1, 'other case')}" * (len(noisy) > 1)
-        text = (
-            f"The timings are noisy{others}: after {rounds} the latency is known only to be "
-            f"{interval(tables.latencies[index])} ms.{how_to_narrow(tables)}"
-        )
+        ends = interval(tables.latencies[index])
+        known = f"is known only to be {ends} ms" if ends else "has no useful interval"
+        text = f"The timings are noisy{others}: after {rounds} the latency {known}."
+        text += how_to_narrow(tables)
         yield Finding("noise", math.nan, text, (), index, where(tables, index), descriptive=True)
 
 
@@ -338,8 +391,8 @@ def crossovers(tables: Tables) -> list[str]:
             for a in first:
                 for b in second:
                     if series({a: tables.measured[a], b: tables.measured[b]}, "provider"):
-                        found = verdict(ratio(tables.measurements[a], tables.measurements[b]))
-                        leader = {"slower": name, "faster": other_name}.get(found)
+                        outcome = verdict(ratio(tables.measurements[a], tables.measurements[b]))
+                        leader = {"slower": name, "faster": other_name}.get(outcome)
                         leaders.append((leader, tables.measured[a].batch))
             clear = [each for each in leaders if each[0]]
             changes = [(x, y) for x, y in pairwise(clear) if x[0] != y[0]]

@@ -2,18 +2,31 @@
 
 import math
 
-from onnxprof.analysis.statistics import all_calls, latency, p95, p99, trusted, undisturbed
-from onnxprof.analysis.wording import number, percent
-from onnxprof.measure.providers import CPU, is_cpu
-from onnxprof.results.recording import Measurement, Search, Status
+from msgspec.structs import replace
 
-# If the winner's time changes by more than this factor when it is confirmed, the row of a case
-# that it beat earlier can look better than its own.
-DRIFT = 1.05
-# A case this much worse than the best, or this far over a limit, has clearly lost.
-LOSER_FACTOR = 1.3
-# Within this factor of the best, the simpler setting wins.
-TIE = 1.03
+from onnxprof.analysis.statistics import (
+    DRIFT,
+    Estimate,
+    all_calls,
+    is_busy,
+    latency,
+    p95,
+    p99,
+    ratio,
+    trusted,
+    undisturbed,
+    verdict,
+    widened,
+)
+from onnxprof.analysis.wording import percent
+from onnxprof.measure.devices.providers import CPU, is_cpu
+from onnxprof.results.recording import Measurement, Status
+from onnxprof.results.search import Search
+
+FEW_RESTARTS = 5
+# A change that keeps the outputs may move them this much, by adding in another order, and may
+# lower the quality by the second.
+ROUNDING, NO_DROP = 1e-3, 1e-6
 # A limit of 0, or a figure that is unknown, gives a multiple that is not worth printing.
 FAR_OVER = 1e6
 
@@ -21,13 +34,58 @@ FAR_OVER = 1e6
 def cost_ms(measurement: Measurement, search: Search) -> float:
     """What the goal minimises: the time for a call, or for a sample."""
     estimate = latency(undisturbed(measurement))
-    samples = measurement.case.batch or 1 if search.goal == "throughput" else 1
-    return estimate.value / samples if estimate else math.inf
+    return estimate.value / _samples(measurement, search) if estimate else math.inf
+
+
+def _samples(measurement: Measurement, search: Search) -> int:
+    return measurement.case.batch or 1 if search.goal == "throughput" else 1
+
+
+def cost_ratio(a: Measurement, b: Measurement, search: Search) -> tuple[Estimate | None, str]:
+    """B's cost over A's, and words for what that rests on if it is not their undisturbed calls.
+
+    Other programs slow many threads more than few, so only equal thread counts can be compared on
+    disturbed calls. With one thread, processor time leaves the disturbance out.
+    """
+    estimate, basis = ratio(a, b), ""
+    if 1 < len({turn.restart for turn in b.turns}) < FEW_RESTARTS:
+        # So few processes say little about their luck, so a fixed allowance is made for it.
+        pooled = ratio(*(_as_one_process(each) for each in (a, b)))
+        estimate = _narrower(estimate, pooled and widened(pooled, DRIFT))
+    alike = (a.case.provider, a.case.threads) == (b.case.provider, b.case.threads)
+    if verdict(estimate) == "inconclusive" and (is_busy(a) or is_busy(b)) and alike:
+        if a.case.threads == 1 and is_cpu(a.case.provider) and all(t.cpu_ms for t in a.turns):
+            other, words = ratio(*(_as_clean(each, True) for each in (a, b))), "processor time"
+        else:
+            other, words = ratio(*(_as_clean(each, False) for each in (a, b))), "disturbed calls"
+            other = other and widened(other, DRIFT)
+        if _narrower(estimate, other) is not estimate:
+            estimate, basis = other, words
+    return estimate and estimate.times(_samples(a, search) / _samples(b, search)), basis
+
+
+def _narrower(first: Estimate | None, second: Estimate | None) -> Estimate | None:
+    return second if second and (not first or second.width < first.width) else first
+
+
+def _as_one_process(measurement: Measurement) -> Measurement:
+    turns = [
+        replace(t, restart=0, round=t.round * FEW_RESTARTS + t.restart) for t in measurement.turns
+    ]
+    return replace(measurement, turns=turns)
+
+
+def _as_clean(measurement: Measurement, by_processor: bool) -> Measurement:
+    turns = [
+        replace(turn, calls_ms=[turn.cpu_ms] if by_processor else turn.calls_ms, disturbed=None)
+        for turn in measurement.turns
+    ]
+    return replace(measurement, turns=turns)
 
 
 def tail_ms(measurement: Measurement) -> float:
     """The 95th percentile. With too few calls for one, the slowest call stands in."""
-    calls = trusted(measurement)
+    calls = measurement if is_untold(measurement) else trusted(measurement)
     return p95(calls) or max(all_calls(calls), default=math.inf)
 
 
@@ -42,20 +100,25 @@ def excesses(measurement: Measurement, search: Search) -> dict[str, float]:
         return {"": math.inf}
     error = measurement.output_error
     if error is None:
-        # The user's own model on the CPU is what errors are measured against.
-        unchanged = is_cpu(measurement.case.provider or CPU.name) and not measurement.case.fixes
+        # The user's own file on the CPU is what errors are measured against. A fix that leaves the
+        # file alone sets one session option instead.
+        case = measurement.case
+        unchanged = is_cpu(case.provider or CPU.name) and len(case.fixes) == len(case.options)
         error = 0.0 if unchanged else math.inf
-    found = {}
+    multiples = {}
     if search.max_p95_ms:
-        found["--max-p95"] = tail_ms(measurement) / search.max_p95_ms
+        multiples["--max-p95"] = tail_ms(measurement) / search.max_p95_ms
     if search.max_p99_ms and measurement.case.rate:
         slowest_ms = p99(measurement) or max(all_calls(measurement), default=math.inf)
-        found["--max-p99"] = slowest_ms / search.max_p99_ms
+        multiples["--max-p99"] = slowest_ms / search.max_p99_ms
     if search.max_error is not None:
-        found["--max-error"] = error / max(search.max_error, 1e-30)
+        multiples["--max-error"] = error / max(search.max_error, 1e-30)
+    if search.max_drop is not None:
+        drop = measurement.score.drop if measurement.score else 0 if error <= ROUNDING else math.inf
+        multiples["--max-drop"] = drop / (search.max_drop + NO_DROP)
     if search.max_memory_mb:
-        found["--max-memory"] = (measurement.peak_rss_mb or math.inf) / search.max_memory_mb
-    return found
+        multiples["--max-memory"] = (measurement.peak_rss_mb or math.inf) / search.max_memory_mb
+    return multiples
 
 
 def over_limits(measurement: Measurement, search: Search) -> str:
@@ -71,49 +134,10 @@ def over_limits(measurement: Measurement, search: Search) -> str:
     )
 
 
-def _least_ms(measurements: list[Measurement], search: Search) -> float | None:
-    return min((cost_ms(m, search) for m in measurements if excess(m, search) <= 1), default=None)
-
-
-def ranked(measurements: list[Measurement], search: Search) -> list[Measurement]:
-    """The best first. Those that tie keep their order, with smaller batches ahead."""
-    level_ms = TIE * (_least_ms(measurements, search) or 0)
-
-    def key(m: Measurement) -> tuple[float, ...]:
-        return max(excess(m, search), 1), max(cost_ms(m, search), level_ms), m.case.batch or 1
-
-    return sorted(measurements, key=key)
-
-
 def is_untold(measurement: Measurement) -> bool:
     """Whether it ran, but with too few undisturbed calls to be judged."""
     ran = measurement.status is Status.OK and not measurement.overload
     return ran and not undisturbed(measurement).turns
-
-
-def clear_losers(measurements: list[Measurement], search: Search) -> list[Measurement]:
-    if not (measurements := [each for each in measurements if not is_untold(each)]):
-        return []
-    least_ms = _least_ms(measurements, search) or math.inf
-    nearest = max(min(excess(m, search) for m in measurements), 1)
-    return [
-        m
-        for m in measurements
-        if cost_ms(m, search) > LOSER_FACTOR * least_ms
-        or excess(m, search) > LOSER_FACTOR * nearest
-    ]
-
-
-def drift_note(searched: Measurement, confirmed: Measurement) -> str | None:
-    """Warns when the winner's confirmed time is no longer comparable with the short trials."""
-    before, after = latency(trusted(searched)), latency(trusted(confirmed))
-    if not before or not after or 1 / DRIFT <= after.value / before.value <= DRIFT:
-        return None
-    return (
-        f"Speed drifted: the best took {number(before.value)} ms in its short trial and "
-        f"{number(after.value)} ms when confirmed. It was chosen in turns with its rivals, so "
-        "do not rank it against their rows."
-    )
 
 
 def frontier(measurements: dict[int, Measurement]) -> list[int]:

@@ -33,7 +33,9 @@ def load_findings(tables: Tables, index: int) -> Iterator[Finding]:
             "back to back."
         )
         yield Finding("pauses", usual_ms - alone_ms, text, (), index, where(tables, index))
-    call_cpu_ms = statistics.median(spell.back_to_back_cpu_ms for spell in measurement.spells)
+    call_cpu_ms = statistics.median(
+        interval.back_to_back_cpu_ms for interval in measurement.load_intervals
+    )
     working = row["served_per_s"] * call_cpu_ms * max(usual_ms / alone_ms, 1) / 1e3
     if (idle := row["cpu_cores"] - working) > IDLE_CORES and (measurement.case.threads or 1) > 1:
         text = (
@@ -47,11 +49,13 @@ def load_findings(tables: Tables, index: int) -> Iterator[Finding]:
 
 def load_caveats(tables: Tables, index: int) -> Iterator[str]:
     measurement = tables.measurements[index]
-    if not measurement.spells or not (calls := all_calls(measurement)):
+    if not measurement.load_intervals or not (calls := all_calls(measurement)):
         return
     if len(calls) < P99_CALLS:
         yield f"A p99 needs {P99_CALLS} calls, and fewer were made. Raise --budget."
-    late_ms = np.percentile([ms for each in measurement.spells for ms in each.late_ms] or [0], 99)
+    late_ms = np.percentile(
+        [ms for each in measurement.load_intervals for ms in each.late_ms] or [0], 99
+    )
     if late_ms > max(LATE_MS, LATE_SHARE * np.percentile(calls, 99)):
         yield (
             f"The load generator ran late: one call in a hundred started over {number(late_ms)} ms "

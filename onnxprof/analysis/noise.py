@@ -10,8 +10,8 @@ from onnxprof.analysis.correction import corrected_us
 from onnxprof.analysis.statistics import DRIFT, SAME_WITHIN, TAIL, took_turns
 from onnxprof.results.recording import Measurement
 
-# With fewer blocks than this, their spread says too little, and that of the turns is used.
-LEAST_BLOCKS = 3
+# With fewer restarts than this, their spread says too little, and that of the turns is used.
+LEAST_RESTARTS = 3
 # In one process a single kernel can be this much faster than in another.
 ONE_PROCESS = 0.10
 # A change under this share of all the kernels' time is not worth listing, even if it is real.
@@ -25,13 +25,13 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
     """
     names = list(dict.fromkeys([*keys[0], *keys[1]]))
     a, b = (
-        _by_turn(m, own).reindex(columns=names, fill_value=0)
-        for m, own in zip(pair, keys, strict=True)
+        _by_turn(m, kernel_keys).reindex(columns=names, fill_value=0)
+        for m, kernel_keys in zip(pair, keys, strict=True)
     )
     error: Any
     larger: Any = np.maximum(a.median(), b.median())
     changes = (b.groupby(level=0).median() - a.groupby(level=0).median()).dropna()
-    if took_turns(*pair) and len(changes) >= LEAST_BLOCKS:
+    if took_turns(*pair) and len(changes) >= LEAST_RESTARTS:
         error, freedom, allowance = changes.sem(), len(changes) - 1, SAME_WITHIN
     else:
         error, freedom = np.hypot(a.sem(), b.sem()), min(len(a), len(b)) - 1
@@ -43,7 +43,7 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
 
 
 def _by_turn(measurement: Measurement, keys: list[str]) -> pd.DataFrame:
-    """Milliseconds, with a column for each group and a row for each turn, labelled by its block."""
+    """Milliseconds, with a column for each group, and a row for each turn under its restart."""
     times = pd.DataFrame(corrected_us(measurement) / 1e3).groupby(np.array(keys, object)).sum().T
-    blocks = [turn.block for turn in measurement.clockings or measurement.probes]
-    return times.set_axis(blocks or [0] * len(times))
+    restarts = [turn.restart for turn in measurement.clockings or measurement.probes]
+    return times.set_axis(restarts or [0] * len(times))

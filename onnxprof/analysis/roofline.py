@@ -27,8 +27,8 @@ def ceiling_for(ceilings: list[Ceiling], measurement: Measurement) -> Ceiling | 
     """The one that took turns with the case, or else the last one before it."""
     case = measurement.case
     wanted = (case.host, case.provider, case.threads)
-    own = [c for c in ceilings if (c.host, c.provider, c.threads) == wanted]
-    earlier = [ceiling for ceiling in own if ceiling.group <= measurement.group]
+    matching = [c for c in ceilings if (c.host, c.provider, c.threads) == wanted]
+    earlier = [ceiling for ceiling in matching if ceiling.group <= measurement.group]
     return max(earlier, key=lambda ceiling: ceiling.group, default=None)
 
 

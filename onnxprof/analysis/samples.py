@@ -40,11 +40,11 @@ def contrast(tables: Tables, index: int) -> Contrast | None:
     steady = np.mean(passes[:, slow] > passes[:, quick]) >= NEARLY_EVERY
     if not steady or times_ms[slow] < DIFFERENT * times_ms[quick]:
         return None
-    own = tables.kernels_of[index].itertuples() if index in tables.timed else ()
+    kernel_rows = tables.kernels_of[index].itertuples() if index in tables.timed else ()
     kernels = pd.DataFrame(
         [
             (title(row), kernel.op_type, *(us / 1e3 for us in kernel.extremes_us))
-            for row, kernel in zip(own, measurement.kernels, strict=False)
+            for row, kernel in zip(kernel_rows, measurement.kernels, strict=False)
             if kernel.extremes_us
         ],
         columns=["layer", "op_type", "quickest_ms", "slowest_ms"],

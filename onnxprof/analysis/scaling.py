@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from onnxprof.analysis.tables import Tables, table
-from onnxprof.measure.trace import Floats
+from onnxprof.measure.timing.trace import Floats
 from onnxprof.results.columns import SCALING
 from onnxprof.results.sweeps import labels, series, varying
 

@@ -12,26 +12,29 @@ SIMULATED_CALLS = 20_000
 
 
 def runs_ms(measurement: Measurement) -> list[float]:
-    return [ms for spell in measurement.spells for ms in spell.runs_ms]
+    return [ms for interval in measurement.load_intervals for ms in interval.runs_ms]
 
 
 def load_figures(measurement: Measurement) -> dict[str, float | None]:
     """Waiting and running are means, so that they add up to the mean latency."""
-    if not (spells := measurement.spells):
+    if not (intervals := measurement.load_intervals):
         names = "served_per_s waiting_ms running_ms back_to_back_ms cpu_cores"
         return dict.fromkeys(names.split())
-    span_s, waits_ms = sum(s.span_s for s in spells), [ms for s in spells for ms in s.waits_ms]
+    span_s, waits_ms = (
+        sum(s.span_s for s in intervals),
+        [ms for s in intervals for ms in s.waits_ms],
+    )
     return {
         "served_per_s": len(waits_ms) / span_s,
         "waiting_ms": None if measurement.overload else statistics.fmean(waits_ms),
         "running_ms": statistics.fmean(runs_ms(measurement)),
-        "back_to_back_ms": statistics.median(spell.back_to_back_ms for spell in spells),
-        "cpu_cores": sum(spell.cpu_s for spell in spells) / span_s,
+        "back_to_back_ms": statistics.median(interval.back_to_back_ms for interval in intervals),
+        "cpu_cores": sum(interval.cpu_s for interval in intervals) / span_s,
     }
 
 
 def simulated_p99(times_ms: Sequence[float], workers: int, rate: float) -> float:
-    """For calls that run as long as these did. Their order is kept, and so are slow spells."""
+    """For calls that run as long as these did. Their order is kept, and so are slow stretches."""
     due = np.random.default_rng(0).exponential(1e3 / rate, SIMULATED_CALLS).cumsum()
     free, ends = [0.0] * workers, []
     for due_ms, run_ms in zip(due.tolist(), np.resize(times_ms, len(due)).tolist(), strict=True):

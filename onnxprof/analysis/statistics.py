@@ -31,6 +31,8 @@ SAME_WITHIN = 0.02
 # The least that a machine is taken to drift between two separate runs.
 DRIFT = 0.10
 STRETCHES = 6
+# Two rounds that differ can give an interval whose ends are further apart than this factor.
+WIDEST = 10
 # A case is busy if more than this share of its time was in disturbed calls.
 BUSY = 0.3
 
@@ -47,6 +49,11 @@ class Estimate:
         if self.low is None or self.high is None:
             return math.inf
         return max(self.high - self.value, self.value - self.low) / self.value
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether it has an interval that says anything."""
+        return self.low is not None and self.high is not None and self.high <= WIDEST * self.low
 
     def times(self, factor: float) -> "Estimate":
         return Estimate(
@@ -67,6 +74,11 @@ def median_interval(values: Sequence[float]) -> Estimate:
     return _around(middle, ordered)
 
 
+def mean_interval(values: Sequence[float]) -> Estimate:
+    """The geometric mean, with an interval from Student's t."""
+    return _around(statistics.geometric_mean(values), values)
+
+
 def _around(centre: float, values: Sequence[float]) -> Estimate:
     if len(values) < 2:
         return Estimate(centre)
@@ -76,12 +88,13 @@ def _around(centre: float, values: Sequence[float]) -> Estimate:
 
 
 def round_medians(measurement: Measurement) -> dict[tuple[int, int], float]:
-    return {(t.block, t.round): statistics.median(t.calls_ms) for t in measurement.turns}
+    return {(t.restart, t.round): statistics.median(t.calls_ms) for t in measurement.turns}
 
 
 def latency(measurement: Measurement) -> Estimate | None:
     medians = list(round_medians(measurement).values())
-    return median_interval(medians) if medians else None
+    estimate = median_interval(medians) if medians else None
+    return Estimate(estimate.value) if estimate and not estimate.is_telling else estimate
 
 
 def latency_without_copies(measurement: Measurement) -> float | None:
@@ -120,7 +133,9 @@ def p95(measurement: Measurement) -> float | None:
     if len(calls) < P95_CALLS:
         return None
     # Under load the samples are drawn by their weights already.
-    if not measurement.spells and (shares := [each.weight for each in measurement.timed_samples]):
+    if not measurement.load_intervals and (
+        shares := [each.weight for each in measurement.timed_samples]
+    ):
         weights = np.resize(shares, len(calls))
         return float(np.percentile(calls, 95, method="inverted_cdf", weights=weights))
     return float(np.percentile(calls, 95))
@@ -128,13 +143,15 @@ def p95(measurement: Measurement) -> float | None:
 
 def p99(measurement: Measurement) -> float | None:
     """Only under load, where enough calls are made for it."""
-    calls = all_calls(measurement) if measurement.spells else []
+    calls = all_calls(measurement) if measurement.load_intervals else []
     return float(np.percentile(calls, 99)) if len(calls) >= P99_CALLS else None
 
 
 def settled(measurements: list[Measurement]) -> bool:
     """An interval need not be tighter than the difference between two processes."""
-    if any(each.spells and len(all_calls(each)) < SETTLED_TAIL_CALLS for each in measurements):
+    if any(
+        each.load_intervals and len(all_calls(each)) < SETTLED_TAIL_CALLS for each in measurements
+    ):
         return False
     estimates = (latency(undisturbed(each)) for each in measurements)
     return all(each is not None and each.width <= SAME_WITHIN for each in estimates)
@@ -186,20 +203,20 @@ def ratio(a: Measurement, b: Measurement) -> Estimate | None:
     first, second = round_medians(undisturbed(a)), round_medians(undisturbed(b))
     if not first or not second:
         return None
-    blocks: dict[int, list[float]] = defaultdict(list)
+    restarts: dict[int, list[float]] = defaultdict(list)
     for key in first.keys() & second.keys() if took_turns(a, b) else ():
-        blocks[key[0]].append(second[key] / first[key])
-    if not enough_clean(sum(map(len, blocks.values())), min(len(first), len(second))):
+        restarts[key[0]].append(second[key] / first[key])
+    if not enough_clean(sum(map(len, restarts.values())), min(len(first), len(second))):
         return _unpaired_ratio(list(first.values()), list(second.values()))
-    medians = [math.exp(statistics.median(map(math.log, each))) for each in blocks.values()]
+    medians = [math.exp(statistics.median(map(math.log, each))) for each in restarts.values()]
     if len(medians) > 1:
-        # Each block had new processes, so this interval also covers their luck.
-        return _around(statistics.geometric_mean(medians), medians)
-    within = median_interval(next(iter(blocks.values())))
-    return _widened(within, SAME_WITHIN)
+        # Each restart had new processes, so this interval also covers their luck.
+        return mean_interval(medians)
+    within = median_interval(next(iter(restarts.values())))
+    return widened(within, SAME_WITHIN)
 
 
-def _widened(estimate: Estimate, allowance: float) -> Estimate:
+def widened(estimate: Estimate, allowance: float) -> Estimate:
     if estimate.low is None or estimate.high is None:
         return estimate
     below, above = (
@@ -220,7 +237,7 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
     ]
     error = math.hypot(*(statistics.stdev(each) / math.sqrt(len(each)) for each in logs))
     factor = math.exp(float(stdtrit(sum(map(len, logs)) - 2, 1 - TAIL)) * error)
-    return _widened(Estimate(value, value / factor, value * factor), DRIFT)
+    return widened(Estimate(value, value / factor, value * factor), DRIFT)
 
 
 def per_sample_ratio(a: Measurement, b: Measurement) -> Estimate | None:

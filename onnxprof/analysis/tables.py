@@ -24,11 +24,12 @@ from onnxprof.analysis.statistics import (
     trusted,
 )
 from onnxprof.analysis.tokens import first_token_ms, step_rows, tokens_per_s
-from onnxprof.measure.providers import CPU
+from onnxprof.measure.devices.providers import CPU
 from onnxprof.model.op_types import QUANTISING, may_be_heavy
 from onnxprof.results import columns
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.recording import Kernel, Measurement, Recording, Status
+from onnxprof.results.score import Score
 from onnxprof.results.sweeps import identifiers, labels
 
 _REMAINDER = {
@@ -56,6 +57,19 @@ def title(kernel: Any) -> str:
 
 def _has_costs(measurement: Measurement) -> bool:
     return measurement.has_kernel_times and measurement.timing != "launch"
+
+
+def score_figures(score: Score | None) -> dict[str, Any]:
+    low, high = score.interval() if score else (None, None)
+    return {
+        "metric": score and score.metric,
+        "quality": score and score.after,
+        "quality_drop": score and score.drop,
+        "quality_drop_low": low,
+        "quality_drop_high": high,
+        "quality_before": score and score.before,
+        "quality_samples": score and score.samples,
+    }
 
 
 class Tables:
@@ -181,6 +195,7 @@ class Tables:
             "cosine": measurement.cosine,
             "top1_agreement": measurement.top1,
             "error_samples": measurement.error_samples,
+            **score_figures(measurement.score),
             "p99_ms": p99(measurement),
             **load,
             **memory_figures(measurement),
@@ -216,8 +231,10 @@ class Tables:
     def modules(self) -> pd.DataFrame:
         """A module's time includes its children's. The rows at depth 1 add up to the whole."""
         kernels = self.kernels
-        own = kernels["module"].where(kernels["module"].notna(), kernels["origin"].map(_NO_MODULE))
-        groups = kernels.assign(module=own).groupby(["case", "module"], sort=False)
+        module_names = kernels["module"].where(
+            kernels["module"].notna(), kernels["origin"].map(_NO_MODULE)
+        )
+        groups = kernels.assign(module=module_names).groupby(["case", "module"], sort=False)
         frame = groups[["time_ms", "share"]].sum(min_count=1).reset_index()
         frame["module"] = frame["module"].map(_ancestry)
         frame = frame.explode("module").groupby(["case", "module"], sort=False).sum(min_count=1)

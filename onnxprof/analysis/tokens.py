@@ -21,10 +21,15 @@ def tokens_per_s(measurement: Measurement) -> float | None:
 
 def step_rows(measurement: Measurement) -> list[dict[str, float]]:
     """A step's context is the number of tokens that it attends to."""
-    if not (found := measurement.generation) or not measurement.turns:
+    if not (generation := measurement.generation) or not measurement.turns:
         return []
     times_ms = np.median([turn.steps_ms for turn in measurement.turns], axis=0)
     return [
-        {"step": step + 1, "context": found.prompt_tokens + step, "latency_ms": ms, "token": token}
-        for step, (ms, token) in enumerate(zip(times_ms.tolist(), found.tokens, strict=True))
+        {
+            "step": step + 1,
+            "context": generation.prompt_tokens + step,
+            "latency_ms": ms,
+            "token": token,
+        }
+        for step, (ms, token) in enumerate(zip(times_ms.tolist(), generation.tokens, strict=True))
     ]

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from onnxprof.analysis.statistics import Estimate
+from onnxprof.results.score import Score
+from onnxprof.text import rounded_down
 
 SAME_RATIO = 0.01
 
@@ -28,6 +31,23 @@ def percent(share: Any) -> str:
     return "" if pd.isna(share) else f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"
 
 
+def agreement_text(share: Any) -> str:
+    """It reads 100% only if it is."""
+    return "" if pd.isna(share) else "100%" if share >= 1 else f"{rounded_down(100 * share, 1)}%"
+
+
+def cosine_text(cosine: Any) -> str:
+    return "" if pd.isna(cosine) else rounded_down(cosine, 5)
+
+
+def drop_text(drop: float, score: Score | None = None) -> str:
+    """In percent, unless it is in the units of the user's own function."""
+    if score and score.against == "function":
+        return f"{drop:.3g}"
+    digits = 2 if abs(drop) < 0.01 else 3
+    return np.format_float_positional(100 * drop, digits, fractional=False, trim="-") + "%"
+
+
 def small(value: Any) -> str:
     return "" if pd.isna(value) else f"{value:.2g}"
 
@@ -39,7 +59,7 @@ def error_text(error: Any, samples: Any) -> str:
 
 
 def interval(estimate: Estimate | None) -> str:
-    if estimate is None or estimate.low is None:
+    if estimate is None or not estimate.is_telling:
         return ""
     return f"{number(estimate.low)}–{number(estimate.high)}"
 

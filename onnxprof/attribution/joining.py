@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from onnxprof.attribution.costs import has_rule, layer_cost
 from onnxprof.attribution.kernels import Attributed, kernel_records, place_kernels
 from onnxprof.attribution.memory import with_memory
+from onnxprof.attribution.modules import module_kernels
 from onnxprof.errors import InputError
 from onnxprof.measure.plan import Plan
-from onnxprof.measure.process import WorkerError
-from onnxprof.measure.trace import Tracing
+from onnxprof.measure.timing.trace import Tracing
+from onnxprof.measure.workers.process import WorkerError
 from onnxprof.model.graph import Node, Tensor
 from onnxprof.model.shapes import infer_shapes
 from onnxprof.results.case import Case
@@ -22,22 +23,28 @@ KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
 
 
 def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
+    if plan.module:
+        shapes = _shapes(plan, plan.source.graph.nodes, known)
+        return replace(plan.measurement, kernels=module_kernels(tracing, plan.source.graph, shapes))
     attributed = place_kernels(plan.source.graph, tracing)
-    key = (plan.source.path, plan.inputs)
-    if plan.measurement.shapes_vary:
-        # The times are means over many shapes, so the work of any one of them would not match.
-        known[key] = {}
-    elif key not in known:
-        layers = [layer for each in attributed.placed for layer in each.placement.layers]
-        known[key] = tensor_shapes(plan, layers)
-    kernels = kernel_records(tracing, attributed, known[key])
-    found = replace(
+    layers = [layer for each in attributed.placed for layer in each.placement.layers]
+    kernels = kernel_records(tracing, attributed, _shapes(plan, layers, known))
+    joined = replace(
         plan.measurement.noting(*_branches(attributed)),
         kernels=list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels,
         folded=[(layer.name, layer.op) for layer in attributed.folded],
     )
     results = {value.name for value in plan.runs.outline.graph.output}
-    return found if found.shapes_vary else with_memory(found, tracing, attributed, results)
+    return joined if joined.shapes_vary else with_memory(joined, tracing, attributed, results)
+
+
+def _shapes(plan: Plan, layers: list[Node], known: KnownShapes) -> dict[str, Tensor]:
+    if plan.measurement.shapes_vary:
+        # The times are means over many shapes, so the work of any one of them would not match.
+        return {}
+    if (key := (plan.source.path, plan.inputs)) not in known:
+        known[key] = tensor_shapes(plan, layers)
+    return known[key]
 
 
 def _without_work(kernel: Kernel) -> Kernel:
@@ -52,7 +59,7 @@ def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
     with plan.host.untimed_worker() as worker:
         try:
             kernels = worker.kernels(
-                plan.host.recipe(plan.source, Case("", opt="none")), plan.inputs
+                plan.host.config(plan.source, Case("", opt="none")), plan.inputs
             )
         except (WorkerError, InputError):
             return shapes

@@ -10,9 +10,9 @@ from onnxprof.attribution.costs import Cost, layer_cost
 from onnxprof.attribution.fusion import Step
 from onnxprof.attribution.placing import Placement, attribute, folded_layers
 from onnxprof.attribution.traffic import Traffic, source_traffic, traced_traffic
-from onnxprof.measure.optimised import match_kernels
-from onnxprof.measure.providers import short_name
-from onnxprof.measure.trace import Traced, Tracing
+from onnxprof.measure.devices.providers import short_name
+from onnxprof.measure.timing.optimised import match_kernels
+from onnxprof.measure.timing.trace import Traced, Tracing
 from onnxprof.model.graph import LOOPS, Graph, Node, Tensor
 from onnxprof.model.op_types import QUANTISING, VIEWS, family, is_heavy
 from onnxprof.results.recording import Kernel
@@ -65,12 +65,12 @@ def _steps_by_name(source: Graph, tracing: Tracing) -> list[Step | None]:
         elif index in opened:
             steps.append(None)
         else:
-            own = [k for k in compiled if k.provider == kernel.provider]
+            of_provider = [k for k in compiled if k.provider == kernel.provider]
             parts = [names for ep, names in tracing.partitions or () if ep == kernel.provider]
             members: list[str] = []
-            if len(parts) == len(own):
+            if len(parts) == len(of_provider):
                 # Both are numbered in the order that the provider claimed them.
-                members = parts[sorted(own, key=_partition_number).index(kernel)]
+                members = parts[sorted(of_provider, key=_partition_number).index(kernel)]
             elif len(tracing.kernels) == 1:
                 members = [node.key for node in source.nodes if not source.is_static(node)]
             steps.append(Step(kernel.name, kernel.op_type, members=tuple(members)))

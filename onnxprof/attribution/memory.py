@@ -5,8 +5,8 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from onnxprof.attribution.kernels import Attributed
-from onnxprof.measure.providers import is_cpu
-from onnxprof.measure.trace import Tracing
+from onnxprof.measure.devices.providers import is_cpu
+from onnxprof.measure.timing.trace import Tracing
 from onnxprof.model.graph import Node, tensor_bytes
 from onnxprof.model.liveness import Buffer, buffers_of, live_bytes
 from onnxprof.model.op_types import ACTIVATIONS, CONVERSIONS

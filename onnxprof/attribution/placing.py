@@ -29,6 +29,8 @@ from onnxprof.model.op_types import (
 from onnxprof.results.recording import Origin
 
 CONTROL = ("If", "Loop", "Scan")
+# The runtime fuses these from several layers, and names them after none.
+GATED = ("Gelu", "QuickGelu")
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,14 @@ def _adopt_parts(placements: dict[Step, Placement], optimised: Graph) -> None:
             continue
         if not (waiting := [name for name in step.node.outputs if rewrites.EXPANDED.match(name)]):
             continue
-        found = [placements[step_of[step.node.owner]]] if step.node.owner else []
+        neighbours = [placements[step_of[step.node.owner]]] if step.node.owner else []
         while waiting:
             for reader in optimised.consumers.get(waiting.pop(), ()):
-                found.append(placement := placements[step_of[reader]])
+                neighbours.append(placement := placements[step_of[reader]])
                 waiting += reader.outputs if placement.origin == "inserted" else ()
-        expanded = (layer for each in found for layer in each.layers if layer.op not in CONTROL)
+        expanded = (
+            layer for each in neighbours for layer in each.layers if layer.op not in CONTROL
+        )
         if layer := next(expanded, None):
             placements[step] = Placement("model", [layer], continued=True)
 
@@ -189,6 +193,8 @@ class _Placer:
         seed = self.seeds.get(step) or (None if ends else self._reader(inputs, family(step.op)))
         if seed and not ends:
             ends = [self._extend(step, seed), *seed.outputs[1:]]
+        if not ends and inputs and family(step.op) in GATED:
+            ends = self._gated_end(inputs[0])
         if step.node:
             self.alias |= dict(zip(step.node.outputs, ends, strict=False))
         layers = self._claim(step, seed, ends)
@@ -227,8 +233,9 @@ class _Placer:
     def _reader(self, inputs: list[str], kind: str) -> Node | None:
         """The one unplaced layer of this kind that reads the step's first input."""
         readers = self.readers.get(self.value(inputs[0]), []) if inputs else []
-        found = [node for node in readers if family(node.op) == kind and self._free(node)]
-        return found[0] if len({self.value(node.outputs[0]) for node in found}) == 1 else None
+        candidates = [node for node in readers if family(node.op) == kind and self._free(node)]
+        values = {self.value(node.outputs[0]) for node in candidates}
+        return candidates[0] if len(values) == 1 else None
 
     def _place_part(self, step: Step, op: str, inputs: list[str]) -> Placement | None:
         """One of the kernels that a layer without a kernel of its own was expanded into."""
@@ -328,6 +335,30 @@ class _Placer:
                 waiting += self.source.consumers.get(last, ())
         return last
 
+    def _gated_end(self, tensor: str) -> list[str]:
+        """Where `x * f(x)` ends for a kernel that computes just that, whatever else reads `x`."""
+        known, curved = {tensor}, set[str]()
+        waiting = list(self.source.consumers.get(tensor, ()))
+        while waiting:
+            layer = min(waiting, key=self.position.__getitem__)
+            waiting = [other for other in waiting if other is not layer]
+            inputs, end = set(self.source.dynamic_inputs(layer)), layer.outputs[0]
+            if layer.op not in ELEMENTWISE or not self._free(layer) or not known >= inputs:
+                continue
+            readers = self.source.consumers.get(end, ())
+            if layer.op == "Mul" and inputs & curved and inputs - curved:
+                # Gelu's factor of a half can come last.
+                last = [x for x in readers if x.op == "Mul" and self._free(x) and self._halves(x)]
+                return [last[0].outputs[0] if last else end]
+            known.add(end)
+            curved |= {end} if inputs & curved or layer.op in ("Erf", "Tanh", "Sigmoid") else set()
+            waiting += readers
+        return []
+
+    def _halves(self, layer: Node) -> bool:
+        values = (self.source.small_values.get(name) for name in layer.inputs)
+        return any(each is not None and each.size == 1 and each.item() == 0.5 for each in values)
+
     def _claim(self, step: Step, seed: Node | None, ends: Iterable[str]) -> list[Node]:
         ends = list(ends)
         writers = [self.source.producer[name] for name in ends if name in self.source.producer]
@@ -347,12 +378,12 @@ class _Placer:
                 self.source.producer[name]
                 for name in self.source.dynamic_inputs(layer)
                 if name in self.source.producer and name not in self.source.shape_only
-                if self.value(name) not in self.made or self.value(name) == self._own(layer)
+                if self.value(name) not in self.made or self.value(name) == self._no_op_value(layer)
             ]
         self.made.update(self.value(name) for name in ends)
         return sorted(layers, key=self.position.__getitem__)
 
-    def _own(self, layer: Node) -> str | None:
+    def _no_op_value(self, layer: Node) -> str | None:
         """A no-op's result counts as equal to its input. The walk back must still go through it."""
         return self.value(layer.outputs[0]) if layer.op in rewrites.NO_OPS else None
 

@@ -50,7 +50,7 @@ def value_numbers(graph: Graph) -> dict[str, str]:
         if node.op in NO_OPS:
             same[node.outputs[0]] = inputs[0]
         elif inputs and None not in node.attributes.values():
-            recipe = (node.op, inputs, repr(node.attributes), node.owner, node.body)
+            config = (node.op, inputs, repr(node.attributes), node.owner, node.body)
             for index, name in enumerate(node.outputs):
-                same[name] = first.setdefault((recipe, index), name)
+                same[name] = first.setdefault((config, index), name)
     return same

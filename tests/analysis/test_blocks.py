@@ -31,8 +31,14 @@ def test_a_block_is_one_row_and_its_odd_member_is_named():
         for j in (1, 2)
     ]
     text = text_of(recorded(replace(timed([7.0]), kernels=[*kernels, kernel("head", 500)])))
-    assert "layers.*.fc2 ×30 MatMul 3.80" in text and "layers.*.fc1 ×30 MatMul 3.00" in text
+    assert "layers.*.fc2 (30 layers) MatMul 3.80" in text
     assert "group: layers.7.fc2 (9.0×)." in text and "head MatMul 0.500" in text
+
+
+def test_a_group_that_only_has_a_counter_is_named_in_words():
+    kernels = [kernel(f"Conv.{i}", width=i // 3) for i in range(6)]
+    text = text_of(recorded(replace(timed([1.0]), kernels=kernels)))
+    assert "Conv.0 and 2 like it" in text and "Conv.3 and 2 like it" in text and "*" not in text
 
 
 def test_layers_of_different_shapes_are_no_repeats():

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.analysis.comparison import real_changes
-from onnxprof.analysis.limits import clear_losers, is_untold
+from onnxprof.analysis.limits import cost_ratio, is_untold
 from onnxprof.analysis.statistics import ratio
-from onnxprof.measure.clocks import cost_of_a_clock
-from onnxprof.results.recording import Clocking, Kernel, Search
+from onnxprof.measure.timing.clocks import cost_of_a_clock
+from onnxprof.results.recording import Clocking, Kernel
+from onnxprof.results.search import Search
 from tests.running import disturbed, recorded, text_of, timed
 
 
@@ -22,7 +23,7 @@ def clocked(latencies_ms, times_us, clock_us=0.0, call_us=0.0, blocks=1, **case)
         for name, own in times_us.items()
     ]
     turns = measurement.turns[: len(kernels[0].turns_us)]
-    clockings = [Clocking(turn.round, clock_us, call_us, turn.block) for turn in turns]
+    clockings = [Clocking(turn.round, clock_us, call_us, turn.restart) for turn in turns]
     return replace(measurement, timing="host", kernels=kernels, clockings=clockings)
 
 
@@ -35,6 +36,15 @@ def test_each_clock_is_subtracted_and_the_remainder_is_split():
     assert list(result.kernels["time_ms"]) == pytest.approx([0.01, 0.14])
     assert list(result.cases.iloc[0][["remainder_ms", "call_ms"]]) == pytest.approx([0.05, 0.02])
     assert "the call itself 0.020 unexplained 0.030" in text_of(result)
+
+
+def test_time_that_moves_with_the_machines_speed_is_told():
+    def told(memory_us):
+        times_us = {"arithmetic": [500, 900] * 3, "memory": [500, memory_us] * 3}
+        return text_of(recorded(clocked([1.2] * 6, times_us)))
+
+    assert "varied 1.4-fold, and not alike for all kernels: 14% of the time moves" in told(500)
+    assert "not alike" not in told(900)
 
 
 def test_a_clock_costs_its_dispatch_and_what_muting_it_saves():
@@ -85,11 +95,10 @@ def test_no_finding_rests_on_disturbed_calls():
     assert recorded(disturbed(small, range(18)), large).findings[1:] == []
 
 
-def test_a_hidden_case_is_neither_a_loser_nor_compared():
+def test_a_hidden_case_is_not_compared():
     one, two = disturbed(timed([10] * 8, threads=1), []), timed([30] * 8, threads=2)
     hidden = disturbed(two, range(1, 8))
-    assert clear_losers([one, two], Search("latency")) == [two]
-    assert (is_untold(hidden), clear_losers([one, hidden], Search("latency"))) == (True, [])
+    assert is_untold(hidden) and cost_ratio(one, hidden, Search("latency")) == (None, "")
     assert ratio(one, hidden) is None
     compared = recorded(one, hidden, kind="compare", pairs=[(0, 1)])
     assert compared.comparison["verdict"][0] == "inconclusive"

@@ -88,15 +88,15 @@ def test_a_ceiling_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten)
     ("flops", "read_bytes", "said"),
     [
         # In 1 ms, the ceilings allow 100 MFLOP and 10 MB.
-        (90_000_000, 1000, "It runs at 90% of the measured compute ceiling."),
-        (1000, 9_000_000, "It runs at 90% of the measured memory ceiling."),
-        (1000, 20_000_000, "It runs at or above the measured memory ceiling."),
+        (90_000_000, 1000, "and runs at 90% of the measured compute ceiling."),
+        (1000, 9_000_000, "and runs at 90% of the measured memory ceiling."),
+        (1000, 20_000_000, "and runs at or above the measured memory ceiling."),
     ],
 )
 def test_a_layer_near_a_ceiling_is_told_which_and_gets_no_advice(flops, read_bytes, said):
     product = kernel("fc", "MatMul", 1000, flops=flops, read_bytes=read_bytes, written_bytes=0)
     found = result(traced(1, [product]), ceilings=[Ceiling("", "cpu", 1, {"fp32": 100}, 10)])
-    assert found.findings[0].endswith(said)
+    assert found.findings[0].endswith(f"{said} The slowest MatMul is fc.")
 
 
 def test_findings_are_ranked_by_the_time_at_stake():

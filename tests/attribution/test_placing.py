@@ -52,6 +52,24 @@ def test_a_residual_block_is_fused_as_the_runtime_does_it():
     assert "Conv + BatchNormalization + Add + Relu" in set(result.patterns["pattern"])
 
 
+@pytest.mark.parametrize("half_first", [False, True])
+def test_a_gelu_between_convolutions_keeps_its_own_parts(half_first):
+    net = Net()
+    half, one, root = (net.constant(value, np.float32) for value in (0.5, 1, 2**0.5))
+    x = net.conv(net.input("x", [1, 16, 16, 16]), 16, 16, "first")
+    gate = net.add("Erf", net.add("Div", x, root, name="g.div"), name="g.erf")
+    gate = net.add("Add", gate, one, name="g.add")
+    factors = [("g.half", half), ("g.mul", gate)]
+    y = x
+    for name, factor in factors if half_first else factors[::-1]:
+        y = net.add("Mul", y, factor, name=name)
+    net.conv(net.add("Add", net.conv(y, 16, 16, "second"), x, name="skip"), 16, 16, "last")
+    kernels = quick(net.model(opset=11)).kernels
+    (parts,) = kernels["layers"][kernels["op_type"] == "Gelu"]
+    assert set(parts) == {"g.div", "g.erf", "g.add", "g.half", "g.mul"}
+    assert ["second", "skip"] in list(kernels["layers"])
+
+
 def test_fused_normalisation_and_gelu_list_their_parts():
     kernels = quick(graphs.encoder()).kernels
     parts = {family(kernel.op_type): set(kernel.layers) for kernel in kernels.itertuples()}

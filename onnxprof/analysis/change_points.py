@@ -1,0 +1,97 @@
+"""Finds the places where a series of results moves to another level and stays there."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import median_filter
+
+# A level must hold for this many results. One or two that stand out may be a busy machine.
+LEAST_RESULTS = 3
+# A change must be this many standard errors, since the likeliest of many places is chosen, and
+# this many standard deviations, since a machine's speed also wanders.
+ERRORS, DEVIATIONS = 5, 2
+# The median distance between neighbours of a normal series, in standard deviations.
+_NEIGHBOURS = 0.954
+
+
+@dataclass(frozen=True)
+class ChangePoint:
+    """The results from `start` up to `at` are on one level, and those up to `end` on another."""
+
+    start: int
+    at: int
+    end: int
+
+    @property
+    def is_established(self) -> bool:
+        return min(self.at - self.start, self.end - self.at) >= LEAST_RESULTS
+
+    def is_recent(self, values: Any) -> bool:
+        """Whether it leads to the last level, which later results may yet establish."""
+        return self.end == len(values) and self.at - self.start >= LEAST_RESULTS
+
+    def levels(self, values: Any) -> tuple[Any, Any]:
+        """The medians before and after, of a series or of each column of a table."""
+        parts = values[self.start : self.at], values[self.at : self.end]
+        return np.median(parts[0], axis=0), np.median(parts[1], axis=0)
+
+    def change(self, values: Any) -> Any:
+        before, after = self.levels(values)
+        return after - before
+
+    def noise(self, values: Any) -> Any:
+        error = math.sqrt(1 / (self.at - self.start) + 1 / (self.end - self.at))
+        return deviation(values) * max(DEVIATIONS, ERRORS * error)
+
+    def clearness(self, values: Any, least: float = 1e-9) -> float:
+        """Above 1, the change exceeds both its noise and `least`."""
+        return float(abs(self.change(values)) / max(self.noise(values), least))
+
+    def placed_by(self, values: Any) -> "ChangePoint":
+        """Moved to where the most of these values side with their level."""
+        before, after = self.levels(values)
+        inside = values[self.start : self.end - 1]
+        misfit = np.cumsum(abs(inside - before) - abs(inside - after))
+        return ChangePoint(self.start, self.start + 1 + int(misfit.argmin()), self.end)
+
+
+def deviation(values: Any) -> Any:
+    """From the distances between neighbours, which a few steps and outliers hardly move."""
+    return np.median(np.abs(np.diff(values, axis=0)), axis=0) / _NEIGHBOURS
+
+
+def change_points(values: Any, least: float) -> list[ChangePoint]:
+    """The changes that exceed both their noise and `least`, in their order."""
+    if len(values) <= LEAST_RESULTS:
+        return []
+    smooth = median_filter(values, 2 * LEAST_RESULTS - 1, mode="nearest")
+    cuts = _partition(smooth, max(deviation(values) * DEVIATIONS, least / 2) ** 2)
+    while points := [ChangePoint(*cuts[i : i + 3]) for i in range(len(cuts) - 2)]:
+        clearness = [
+            each.clearness(values, least) * (each.is_established or each.is_recent(values))
+            for each in points
+        ]
+        if min(clearness) > 1:
+            break
+        del cuts[int(np.argmin(clearness)) + 1]
+    # Smoothing can shift a change that has an outlier beside it.
+    for position in range(1, len(cuts) - 1):
+        cuts[position] = ChangePoint(*cuts[position - 1 : position + 2]).placed_by(values).at
+    return [ChangePoint(start, at, end) for (start, at), (_, end) in pairwise(pairwise(cuts))]
+
+
+def _partition(values: Any, penalty: float) -> list[int]:
+    """The ends of the levels that fit with the least squared error, at a penalty for each."""
+    sums = np.concatenate([[0], np.cumsum(values - values[0])])
+    costs, starts = np.zeros(len(values) + 1), [0]
+    for end in range(1, len(values) + 1):
+        options = costs[:end] - (sums[end] - sums[:end]) ** 2 / (end - np.arange(end)) + penalty
+        starts.append(int(options.argmin()))
+        costs[end] = options.min()
+    cuts = [len(values)]
+    while cuts[-1]:
+        cuts.append(starts[cuts[-1]])
+    return cuts[::-1]
