@@ -1,1 +1,0 @@
-"""One module for each cause. Each has `FIXES`, and is listed in `fixes/catalogue.py`."""

@@ -1,0 +1,37 @@
+"""Every rule, and the causes that they find in a measured model."""
+
+import importlib
+
+from msgspec.structs import replace
+
+from onnxprof.measure.plan import Plan
+from onnxprof.results.recording import Cause, Measurement
+from onnxprof.rules.rule import Rule, RuleContext
+
+# Fixes that are combined are applied in this order.
+_MODULES = (
+    "unread_outputs weights_as_inputs already_optimised fp16_in_fp32 weights_dequantised "
+    "conv_integer einsum stft batch_steps scan_outputs merge_copies denormals equal_forms "
+    "scalar_arithmetic "
+    "decoder_attention cache_copies transformer_fusions unaligned_channels signed_activations "
+    "accuracy_level float_products float_model float_gru repeated_work rows_singly cut_padding "
+    "slow_load session_settings zipmap training_mode all_logits recurrent_loop unfused_attention "
+    "mixed_ranges variations"
+).split()
+
+RULES: dict[str, Rule] = {
+    rule.key: rule
+    for name in _MODULES
+    for rule in importlib.import_module(f"onnxprof.rules.catalogue.{name}").RULES
+}
+
+
+def with_causes(plan: Plan) -> Measurement:
+    """They are saved with the measurement, since a saved result is shown without its model."""
+    context = RuleContext(plan.source, plan.measurement, plan.host.machine)
+    causes = [
+        Cause(rule.key, [node.name for node in match.nodes], match.detail)
+        for rule in RULES.values()
+        if rule.cause and not (rule.experiment or rule.observe) and (match := rule.check(context))
+    ]
+    return replace(plan.measurement, causes=causes)

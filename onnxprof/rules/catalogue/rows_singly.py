@@ -1,0 +1,70 @@
+"""A batch whose activations leave the cache, while those of one row would stay in it."""
+
+from onnxprof.errors import NothingToFix
+from onnxprof.model.graph import Node
+from onnxprof.rules.editing import Editor
+from onnxprof.rules.forms.form import is_size
+from onnxprof.rules.rule import Match, Rule, RuleContext
+from onnxprof.rules.wrapping import Nodes, dims_of, inputs_of, typed_like
+from onnxprof.rules.writing import LEAST_OPSET, REDUCTIONS, UNKNOWN_RANK, Unwritable, axes_of
+
+_ALONG_AN_AXIS = {"Softmax": -1, "LogSoftmax": -1, "TopK": -1, "ArgMax": 0, "ArgMin": 0}
+
+
+def _mixes_rows(context: RuleContext, node: Node) -> bool:
+    """Such a layer can leave the samples' rows alone, and still mix those of another call."""
+    graph = context.graph
+    if (
+        node.op not in {*REDUCTIONS, *_ALONG_AN_AXIS}
+        or graph.is_static(node)
+        or is_size(graph, node)
+    ):
+        return False
+    rank = len(context.types.get(node.inputs[0], ("", None))[1] or ()) or UNKNOWN_RANK
+    if node.op in _ALONG_AN_AXIS:
+        return not node.attributes.get("axis", _ALONG_AN_AXIS[node.op]) % rank
+    try:
+        return 0 in axes_of(graph, node, rank)
+    except Unwritable:
+        return True
+
+
+def check(context: RuleContext) -> Match:
+    """That the rows are independent in other ways is left to the check of the outputs."""
+    inputs, fed = inputs_of(context.model.outline), context.measurement.inputs
+    firsts = {(*dims_of(value), 0)[0] for value in inputs}
+    shared = len(firsts) == 1 and isinstance(name := firsts.pop(), str) and (name or not inputs[1:])
+    rows = min((each.shape[0] if each.shape else 0 for each in fed), default=0)
+    usable = context.on_cpu and context.opset >= LEAST_OPSET and not context.graph.replaceable
+    if not (usable and shared and rows > 1) or context.generation:
+        return Match([])
+    return Match([], anyway=not any(_mixes_rows(context, node) for node in context.graph.nodes))
+
+
+def fix(editor: Editor, _: list[Node]) -> None:
+    graph, inputs = editor.proto.graph, inputs_of(editor.proto)
+    seen = editor.observe(value.name for value in graph.output)
+    if len({getattr(x, "shape", ())[:1] for x in seen.values()}) > 1:
+        raise NothingToFix("an output does not have a part for each row")
+    outer, inner, row = Nodes(editor), Nodes(editor), editor.new_name("row")
+    names = {x.name: inner("Gather", x.name, inner("Reshape", row, [1])) for x in inputs}
+    known = [
+        typed_like(names[x.name], x, [1, *(n or None for n in dims_of(x)[1:])]) for x in inputs
+    ]
+    rows = outer("Gather", outer("Shape", inputs[0].name), [0])
+    results = outer.loop(rows, row, inner, inner.take_model(names), known)
+    for value, result in zip(graph.output, results, strict=True):
+        outer("Identity", result, outputs=[value.name])
+    outer.become_model()
+
+
+RULES = [
+    Rule(
+        "rows_singly",
+        check,
+        "A batch of {detail} is slower than its rows are one by one, as when it outgrows the cache",
+        "Use a smaller batch, or let tune loop over the rows inside the model.",
+        fix=fix,
+        experiment="with one row at a time",
+    )
+]
