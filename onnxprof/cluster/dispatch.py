@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from onnxprof.cluster import remote
 from onnxprof.errors import InputError
+from onnxprof.inputs.sample_files import input_files
 from onnxprof.measure.context import Context
+from onnxprof.measure.devices.machine import host_name
 from onnxprof.measure.host import Host
-from onnxprof.measure.machine import host_name
 from onnxprof.model.file import external_files, read_model
-from onnxprof.prepare.user_data import input_files
 from onnxprof.results.recording import Recording, Source
 from onnxprof.results.resuming import complete_cases, fail_model, is_missing, put_cases
 from onnxprof.results.settings import Settings
@@ -222,8 +222,8 @@ class _Dispatcher:
 
     def _merge(self, part: Recording, source: Source, host: str) -> None:
         recording, first_group = self.recording, self.recording.next_group()
-        found = [replace(m, group=first_group + m.group) for m in part.measurements]
-        put_cases(recording, source.name, host, found)
+        regrouped = [replace(m, group=first_group + m.group) for m in part.measurements]
+        put_cases(recording, source.name, host, regrouped)
         recording.machines |= part.machines
         recording.ceilings += [replace(c, group=first_group + c.group) for c in part.ceilings]
         for note in part.notes:

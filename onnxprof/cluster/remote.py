@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 from filelock import FileLock
 
-from onnxprof.measure.children import call_in_child
 from onnxprof.measure.context import Context
+from onnxprof.measure.devices.machine import host_name
 from onnxprof.measure.host import working_host
-from onnxprof.measure.machine import host_name
-from onnxprof.measure.process import child_environment
+from onnxprof.measure.workers.children import call_in_child
+from onnxprof.measure.workers.process import child_environment
 from onnxprof.results.recording import Recording
 
 

@@ -5,15 +5,8 @@ from pathlib import Path
 
 from onnxprof.errors import InputError
 from onnxprof.results.case import Case
-from onnxprof.results.recording import (
-    Kernel,
-    Measurement,
-    Recording,
-    Source,
-    Status,
-    Turn,
-    new_recording,
-)
+from onnxprof.results.recording import Kernel, Measurement, Recording, Source, Status, new_recording
+from onnxprof.results.turn import Turn
 
 MAX_LOG_BYTES = 100_000_000
 _NUMBER = r"(\d*\.?\d+(?:e[-+]?\d+)?)"
@@ -32,12 +25,12 @@ def from_caffe2(path: Path) -> Recording:
     batch = None
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines(keepends=True)
     for number, line in enumerate(lines, 1):
-        if found := _BATCH.search(line):
-            batch = int(found[1]) or None
-        elif (found := _MAIN_RUN.search(line)) and float(found[1]) > 0:
-            runs.append((batch, float(found[1]), []))
-        elif (found := _OPERATOR.search(line)) and runs:
-            name, op_type, time_ms = found.groups()
+        if match := _BATCH.search(line):
+            batch = int(match[1]) or None
+        elif (match := _MAIN_RUN.search(line)) and float(match[1]) > 0:
+            runs.append((batch, float(match[1]), []))
+        elif (match := _OPERATOR.search(line)) and runs:
+            name, op_type, time_ms = match.groups()
             kernel = Kernel(name, op_type, [float(time_ms) * 1e3], None, "model", [name], [op_type])
             runs[-1][2].append(kernel)
         elif re.search(r"Operator\s+#\d|Milliseconds\s+per\s+iter", line, re.IGNORECASE):

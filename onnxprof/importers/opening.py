@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxprof.errors import InputError
 from onnxprof.importers.caffe2 import from_caffe2
 from onnxprof.importers.trace import from_trace
-from onnxprof.measure.trace_events import open_trace
+from onnxprof.measure.timing.trace_events import open_trace
 from onnxprof.results.recording import Recording
 from onnxprof.results.storage import SIGNATURE, read_recording
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from onnxprof.attribution.kernels import Attributed, kernel_records, place_kernels
 from onnxprof.errors import InputError
-from onnxprof.measure.providers import is_cpu, short_name
-from onnxprof.measure.timing import judge_timing
-from onnxprof.measure.trace import Floats, Ints, Trace, Traced, Tracing
-from onnxprof.measure.trace_reader import read_trace
+from onnxprof.measure.devices.providers import is_cpu, short_name
+from onnxprof.measure.timing.node_times import judge_timing
+from onnxprof.measure.timing.trace import Floats, Ints, Trace, Traced, Tracing
+from onnxprof.measure.timing.trace_reader import read_trace
 from onnxprof.model.model import open_model
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
@@ -65,16 +65,16 @@ def _attributed(tracing: Tracing, path: Path, model: Path) -> Attributed:
     return attributed
 
 
-def _measured(trace: Trace, own: Ints, path: Path, model: Path | None) -> Measurement:
-    runs = own[(warm_up := _warm_up(trace.run_us[own])) :]
+def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> Measurement:
+    runs = case_runs[(warm_up := _warm_up(trace.run_us[case_runs])) :]
     count = next(n for n in range(STRETCHES, 0, -1) if len(runs) % n == 0)
-    kernels = trace.in_run.get(own[0], trace.kernels)
+    kernels = trace.in_run.get(case_runs[0], trace.kernels)
     tracing = Tracing(kernels, trace.average(runs.reshape(count, -1).tolist(), trimmed=False))
     providers = [short_name(kernel.provider) for kernel in kernels if kernel.provider]
     busy_us, run_us = (float(np.median(each[runs])) for each in (trace.busy_us, trace.run_us))
     left_out = f"{warm_up} left out as warm-up" if warm_up else "which includes warm-up"
     note = (
-        f"From a trace of {counted(len(own), 'run')}, {left_out}. Kernel times are means "
+        f"From a trace of {counted(len(case_runs), 'run')}, {left_out}. Kernel times are means "
         "and are uncorrected: they include the profiler's own cost. A profiled run took "
         f"{run_us / 1e3:.4g} ms; for true latency, profile the model itself."
     )
@@ -87,9 +87,9 @@ def _measured(trace: Trace, own: Ints, path: Path, model: Path | None) -> Measur
     )
 
 
-def _sizes(trace: Trace, own: list[Traced]) -> dict[str, Any]:
+def _sizes(trace: Trace, kernels: list[Traced]) -> dict[str, Any]:
     """The fields of a case that tell it from the others, by the first tensor that differs."""
-    for index, kernel in enumerate(own if trace.in_run else ()):
+    for index, kernel in enumerate(kernels if trace.in_run else ()):
         others = [each[index].inputs for each in trace.in_run.values()]
         for at, (_, shape) in enumerate(kernel.inputs):
             shapes = [each[at][1] if at < len(each) else [] for each in others]

@@ -11,11 +11,11 @@ from msgspec import structs
 
 from onnxprof.attribution.joining import tensor_shapes
 from onnxprof.errors import InputError, choices
+from onnxprof.measure.devices.machine import available_bytes
 from onnxprof.measure.host import Host
-from onnxprof.measure.machine import available_bytes
 from onnxprof.measure.plan import Plan, built_plan
-from onnxprof.measure.process import WorkerError
-from onnxprof.measure.untimed import UntimedWorker
+from onnxprof.measure.workers.process import WorkerError
+from onnxprof.measure.workers.untimed import UntimedWorker
 from onnxprof.model.op_types import is_heavy
 from onnxprof.opbench import graphs
 from onnxprof.opbench.lifting import lift, suite_name
@@ -107,16 +107,16 @@ def checked_plans(
 
 def _checked(plan: Plan, built: graphs.Benchmark, worker: UntimedWorker) -> Measurement:
     try:
-        (output,) = worker.outputs(plan.recipe, plan.inputs).values()
+        (output,) = worker.outputs(plan.config, plan.inputs).values()
     except WorkerError as failure:
         return plan.measurement.failed(str(failure), failure.fault)
     assert plan.measurement.operator
     error = built.error(output)
     operator = structs.replace(plan.measurement.operator, bytes=built.bytes, error=error)
-    found = structs.replace(plan.measurement, operator=operator)
+    checked = structs.replace(plan.measurement, operator=operator)
     if error <= built.tolerance:
-        return found
-    return found.failed(f"wrong result: off by {error:.2g}, over {built.tolerance:g}")
+        return checked
+    return checked.failed(f"wrong result: off by {error:.2g}, over {built.tolerance:g}")
 
 
 def unless_lacking(measurement: Measurement) -> Measurement:

@@ -92,8 +92,8 @@ def _computes(layer_types: list[str]) -> bool:
 
 def _kernel_names(measurement: Measurement) -> list[str]:
     kernels = [k for k in measurement.kernels if k.op_type not in VIEWS]
-    own = [k for k in kernels if k.op_type not in _LAYOUT or _computes(k.layer_types)]
-    return list(dict.fromkeys(kernel.implementation or kernel.op_type for kernel in own))
+    computing = [k for k in kernels if k.op_type not in _LAYOUT or _computes(k.layer_types)]
+    return list(dict.fromkeys(kernel.implementation or kernel.op_type for kernel in computing))
 
 
 def _layout(measurement: Measurement) -> str | None:

@@ -66,7 +66,9 @@ def job_of(worker):
     """The process in which a Dask worker is running a sweep."""
     with contextlib.suppress(psutil.Error):
         children = worker.children(recursive=True)
-        return next((c for c in children if "onnxprof.measure.children" in c.cmdline()), None)
+        return next(
+            (c for c in children if "onnxprof.measure.workers.children" in c.cmdline()), None
+        )
 
 
 @pytest.fixture
@@ -109,6 +111,7 @@ def test_tables_are_as_in_a_local_run_and_a_hosts_jobs_never_overlap(cluster, mo
     assert all(a[1] <= b[0] for a, b in itertools.combinations(spans, 2) if a[2] != b[2])
 
 
+@pytest.mark.slow
 def test_a_lost_workers_job_runs_again_free_of_dasks_settings(cluster, models):
     workers = cluster.add_workers("one", "one")
     run = start(*models[:2], "--cluster", cluster.address)
@@ -124,6 +127,7 @@ def test_a_lost_workers_job_runs_again_free_of_dasks_settings(cluster, models):
     assert not alive(job)
 
 
+@pytest.mark.slow
 def test_each_host_runs_every_model_and_a_lost_host_is_marked(cluster, models):
     _, doomed = cluster.add_workers("one", "two")
     run = start(*models[:2], "--cluster", cluster.address, "--each-host")
@@ -139,7 +143,7 @@ def test_each_host_runs_every_model_and_a_lost_host_is_marked(cluster, models):
     ]
 
 
-@pytest.mark.parametrize("where", ["cluster", "locally"])
+@pytest.mark.parametrize("where", [pytest.param("cluster", marks=pytest.mark.slow), "locally"])
 def test_resume_measures_only_what_a_killed_run_left(where, request, models):
     options = []
     if where == "cluster":
@@ -159,6 +163,7 @@ def test_resume_measures_only_what_a_killed_run_left(where, request, models):
     assert len(onnxprof.load("out").cases) == 3
 
 
+@pytest.mark.slow
 def test_an_unreachable_scheduler_gets_one_message(models):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
