@@ -1,0 +1,1 @@
+"""The search behind `tune`: one loop of trials under one deadline."""
