@@ -5,8 +5,17 @@ from collections.abc import Iterable
 from onnxprof.analysis.findings import how_to_narrow, noisy_cases
 from onnxprof.analysis.statistics import is_busy
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import error_text, interval, number, percent
+from onnxprof.analysis.wording import (
+    agreement_text,
+    cosine_text,
+    drop_text,
+    error_text,
+    interval,
+    number,
+)
+from onnxprof.measure.devices.providers import is_pytorch
 from onnxprof.report.summary import Table
+from onnxprof.results.score import Score
 from onnxprof.text import some
 
 MOST_INPUTS = 8
@@ -18,6 +27,9 @@ FEW_ROUNDS = 3
 
 def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
     rows = tables.cases.iloc[indices]
+    # PyTorch's outputs are the model's own, so their error tells all that is needed.
+    changed = ~rows["provider"].map(lambda name: isinstance(name, str) and is_pytorch(name))
+    scores = [tables.measurements[index].score for index in indices]
     return {
         "<case": (tables.labels[index] for index in indices),
         "ms": map(number, rows["latency_ms"]),
@@ -28,10 +40,15 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
         "peak MB": map(number, rows["peak_rss_mb"]),
         "no copies ms": map(number, rows["without_copies_ms"]),
         "error": map(error_text, rows["output_error"], rows["error_samples"]),
-        "cosine": (number(each, 5) for each in rows["cosine"]),
-        "top-1": map(percent, rows["top1_agreement"]),
+        "cosine": map(cosine_text, rows["cosine"].where(changed)),
+        "top-1": map(agreement_text, rows["top1_agreement"].where(changed)),
+        "drop": (drop_cell(x) * shown for x, shown in zip(scores, changed, strict=True)),
         "<status": (_status(tables, index) for index in indices),
     }
+
+
+def drop_cell(score: Score | None) -> str:
+    return drop_text(score.drop, score) if score else ""
 
 
 def _status(tables: Tables, index: int) -> str:
@@ -44,12 +61,14 @@ def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterab
         "ms is the median call, and its interval covers this run's noise. 95 calls in 100 are "
         "within p95. Peak is the memory of the whole process."
     )
+    if tables.recording.measured_by == "caffe2":
+        legend = "ms is the mean call, which is all that the log holds."
     if any(len(tables.measurements[index].timed_samples) > 1 for index in indices):
-        legend += " With many samples, ms is their mean, weighted by their shares of the calls."
+        legend += " With many samples, ms is the mean call of the median pass through them."
     rounds = [len(tables.measurements[i].turns) for i in noisy_cases(tables) if i in indices]
     note = ""
     if rounds and min(rounds) <= FEW_ROUNDS:
-        note = f"An interval from only {min(rounds)} rounds is wide.{how_to_narrow(tables)}"
+        note = f"Only {min(rounds)} rounds give a wide interval, or none.{how_to_narrow(tables)}"
     columns = latency_columns(tables, indices) | more
     return Table.of(title, columns, note, legend=f"{legend} {error_legend(tables)}".strip())
 
@@ -64,7 +83,8 @@ def error_legend(tables: Tables) -> str:
         )
     return (
         "The error is the length of the outputs' difference over the original's length, or for "
-        "labels the share that differ. Top-1 is how often the best class is the same."
+        "labels the share that differ. Top-1 is how often the best class is the same. The drop is "
+        "the quality that is lost."
     )
 
 
@@ -72,9 +92,11 @@ def input_line(tables: Tables, index: int) -> str:
     inputs = tables.measurements[index].inputs
     shapes = some((f"{x.name} {'×'.join(map(str, x.shape or ())) or 'scalar'}" for x in inputs), 3)
     flags = next((each.flags for each in inputs if each.flags.startswith("--dim")), "--inputs")
-    own = any(each.values == "your data" for each in inputs)
-    return f"Inputs: {shapes}, " + (
-        "from your data." if own else f"made up. Change them with {flags}."
+    made_up = [each.name for each in inputs if each.values != "your data"]
+    if len(made_up) == len(inputs):
+        return f"Inputs: {shapes}, made up. Change them with {flags}."
+    return (
+        f"Inputs: {shapes}, from your data" + f", but {some(made_up)} made up" * bool(made_up) + "."
     )
 
 

@@ -1,6 +1,6 @@
 """The tables on load and on memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
@@ -8,7 +8,7 @@ from onnxprof.analysis.memory import peak_text
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import number
 from onnxprof.report.summary import Table
-from onnxprof.results.sweeps import series
+from onnxprof.results.sweeps import labels, series
 
 LOAD_NOTE = (
     "Percentiles count from when a call was due. Waiting and running are means, and CPU is "
@@ -23,7 +23,7 @@ DIFFERENCE = (
 
 
 def load_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
-    indices = [index for index in indices if tables.measurements[index].spells]
+    indices = [index for index in indices if tables.measurements[index].load_intervals]
     rows = tables.cases.iloc[indices]
     names = {"served/s": "served_per_s", "p50 ms": "latency_ms", "p95": "p95_ms", "p99": "p99_ms"}
     names |= {"waiting": "waiting_ms", "running": "running_ms"}
@@ -34,6 +34,21 @@ def load_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
         "<status": rows["status"].replace("ok", ""),
     }
     return [Table.of("Under load", columns, legend=LOAD_NOTE)] if indices else []
+
+
+def rates_held(tables: Tables) -> Iterator[str]:
+    """For each setting, the highest rate that was served and the lowest that was not."""
+    paced = {index: case for index, case in tables.measured.items() if case.rate}
+    names = dict(zip(paced, labels(list(paced.values()), without="rate"), strict=True))
+    for name in dict.fromkeys(names.values()):
+        rows = tables.cases.iloc[[i for i in paced if names[i] == name]].sort_values("rate")
+        held, over = (rows[rows["status"] == each] for each in ("ok", "overloaded"))
+        text = "No rate held"
+        for row in held[-1:].to_dict("records"):
+            tail = f", with a p99 of {p99} ms" if (p99 := number(row["p99_ms"])) else ""
+            text = f"The highest rate that held is {row['rate']:,g} calls a second{tail}"
+        text += f". At {over['rate'].iloc[0]:,g} it is overloaded." if len(over) else "."
+        yield f"{name}: " * bool(name) + text
 
 
 def memory_tables(tables: Tables, index: int) -> list[Table]:

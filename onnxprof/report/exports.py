@@ -38,13 +38,13 @@ def write_annotated(tables: Tables, source: Path, name: str, scratch: Path) -> l
     """A copy of the model in which each layer's description holds its time in every case."""
     notes: dict[str, dict[str, str]] = defaultdict(dict)
     for index in (i for i, case in tables.timed.items() if case.model == name):
-        own: dict[str, list[Any]] = defaultdict(list)
+        kernels_by_layer: dict[str, list[Any]] = defaultdict(list)
         kernel: Any
         for kernel in tables.kernels_of[index].itertuples():
             for layer in kernel.layers[1:]:
                 notes[layer][tables.labels[index]] = f"fused into {title(kernel)}"
-            own[title(kernel)] += [kernel] if kernel.layers else []
-        for layer, kernels in own.items():
+            kernels_by_layer[title(kernel)] += [kernel] if kernel.layers else []
+        for layer, kernels in kernels_by_layer.items():
             time_ms, share = (
                 sum(getattr(k, name) for k in kernels) for name in ("time_ms", "share")
             )

@@ -15,10 +15,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from onnxprof.errors import InputError
+from onnxprof.metrics.playback import FILE_NAMES
 from onnxprof.report.view import all_views
+from onnxprof.results.proof import MODELS_FOLDER
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath
-from onnxprof.results.storage import PROFILE_FILE, SIGNATURE, encode, read_recording
+from onnxprof.results.storage import PROFILE_FILE, encode, is_result_file, read_recording
 
 REPORTS = Path("reports")
 LOCK = ".onnxprof.lock"
@@ -30,8 +32,14 @@ EXPORT_FILES = (*EXPORTS.values(), f"{EXPORTS['netron']}.data")
 def _result_names() -> list[str]:
     """Every file that a result of any kind can have."""
     tables = (name for view in all_views() for name in view.frames)
-    own = (name for view in all_views() for name in view.file_names)
-    names = [PROFILE_FILE, "report.html", *(f"{name}.csv" for name in tables), *own, *EXPORT_FILES]
+    other_files = (name for view in all_views() for name in view.file_names)
+    names = [
+        PROFILE_FILE,
+        "report.html",
+        *(f"{name}.csv" for name in tables),
+        *other_files,
+        *EXPORT_FILES,
+    ]
     return list(dict.fromkeys(names))
 
 
@@ -87,11 +95,14 @@ class Folder:
                 f"Cannot write to {self.path}: {error.strerror}. Choose another folder with --out."
             ) from error
         clashes = self.result_files()
-        if clashes and not self._fresh and not _holds_result(self.path):
+        if clashes and not self._fresh and not self._holds_result():
             raise InputError(
                 f"{self.path} already holds {clashes[0].name}, which is not part of an onnxprof "
                 "result and would be overwritten. Choose another folder with --out."
             )
+
+    def _holds_result(self) -> bool:
+        return is_result_file(self.path / PROFILE_FILE)
 
     def result_files(self) -> list[Path]:
         return [self.path / name for name in _result_names() if (self.path / name).exists()]
@@ -110,15 +121,27 @@ class Folder:
             for file in files:
                 file.rename(kept / file.name)
 
-    def set_exports_aside(self) -> None:
-        """Exports are only rebuilt on request, so old ones would show outdated times."""
-        self._set_aside([file for file in self.result_files() if file.name in EXPORT_FILES])
+    def set_outdated_aside(self) -> None:
+        """After a resumed run. Exports are only rebuilt on request, and a winner may be another."""
+        outdated = (*EXPORT_FILES, *(name for view in all_views() for name in view.file_names))
+        self._set_aside([file for file in self.result_files() if file.name in outdated])
 
     def write(self, name: str, content: bytes | str | Path) -> Path:
         """Write text or bytes, or copy a file or a folder, into the folder."""
         if not self._opened:
             self._open()
+        try:
+            return self._write(name, content)
+        except OSError as error:
+            # A copy's error names its source, and a write's its temporary name.
+            raise OSError(
+                error.errno, error.strerror or str(error), str(self.path / name)
+            ) from error
+
+    def _write(self, name: str, content: bytes | str | Path) -> Path:
         if isinstance(content, Path) and content.is_dir():
+            if content.resolve() == (self.path / name).resolve():
+                return content
             return Path(shutil.copytree(content, self.path / name, dirs_exist_ok=True))
         with atomically(self.path / name) as partial:
             if isinstance(content, Path):
@@ -131,13 +154,6 @@ class Folder:
 def _quietly(remove: Callable[[], None]) -> None:
     with suppress(OSError):
         remove()
-
-
-def _holds_result(folder: Path) -> bool:
-    if not (folder / PROFILE_FILE).is_file():
-        return False
-    with (folder / PROFILE_FILE).open("rb") as file:
-        return SIGNATURE in file.read(256)
 
 
 def _make_new(wanted: Path) -> Path:
@@ -181,10 +197,15 @@ def folder_with(recording: Recording, out: FilePath | None, name: str) -> Folder
     return folder
 
 
-def saved_models(recording: Recording, path: FilePath) -> list[Path]:
-    """The model that a search saved beside its result, which its code opens."""
+def saved_files(recording: Recording, path: FilePath) -> list[Path]:
+    """What a result cannot rebuild: the model that its code opens, and files for a person."""
+    folder, notes = _folder_of(path).absolute(), " ".join(recording.notes)
+    files = [folder / name for name in FILE_NAMES if name in notes and (folder / name).is_file()]
+    files += (
+        [folder / MODELS_FOLDER] if recording.proof and (folder / MODELS_FOLDER).is_dir() else []
+    )
     changed = recording.search and recording.search.changed_model
-    return sorted(_folder_of(path).absolute().glob("best.onnx*")) if changed else []
+    return files + (sorted(folder.glob("best.onnx*")) if changed else [])
 
 
 def _folder_of(result: FilePath) -> Path:

@@ -3,6 +3,7 @@
 A parent is the sum of its parts.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,16 @@ class Part:
     colour: str = ""
     parts: list["Part"] = field(default_factory=list)
     text: str = ""
+    # Whether it leads to rows of the kernels, and their case if that may not be the selected one.
+    leads: bool = True
+    case: int | None = None
+    # The kernels that it is drawn in the place of, as they are too thin.
+    small: list[int] = field(default_factory=list)
+
+    def within(self) -> Iterator["Part"]:
+        yield self
+        for each in self.parts:
+            yield from each.within()
 
 
 def icicle(tables: Tables, index: int) -> Part | None:
@@ -51,6 +62,13 @@ def icicle(tables: Tables, index: int) -> Part | None:
     return _drawn(by_path[()], by_path[()].time_ms)
 
 
+def small_in(tables: Tables, index: int) -> list[str | None]:
+    """For each kernel, the module among whose small parts it is drawn, if it is."""
+    parts = top.within() if (top := icicle(tables, index)) else ()
+    modules = {kernel: part.module for part in parts for kernel in part.small}
+    return [modules.get(kernel) for kernel in tables.kernels_of[index].index]
+
+
 def _drawn(part: Part, total_ms: float) -> Part:
     # A module with one submodule and nothing else needs no row of its own.
     while part.module and len(part.parts) == 1 and (only := part.parts[0]).kernel is None:
@@ -58,7 +76,9 @@ def _drawn(part: Part, total_ms: float) -> Part:
     wide = [each for each in part.parts if each.time_ms >= LEAST_SHARE * total_ms]
     thin = [each for each in part.parts if each.time_ms < LEAST_SHARE * total_ms]
     if len(thin) > 1 or (thin and thin[0].parts):
-        thin = [Part(counted(len(thin), "small part"), part.module, sum(x.time_ms for x in thin))]
+        small = [x.kernel for each in thin for x in each.within() if x.kernel is not None]
+        time_ms = sum(each.time_ms for each in thin)
+        thin = [Part(counted(len(small), "small part"), part.module, time_ms, small=small)]
     name = part.module if part.parts and part.module else part.name
     part.text = f"{name}: {number(part.time_ms)} ms, {percent(part.time_ms / total_ms)}"
     part.parts = [_drawn(each, total_ms) for each in [*wide, *thin] if each.time_ms > 0]

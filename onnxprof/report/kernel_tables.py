@@ -1,5 +1,6 @@
 """The tables of time by operator type and by kernel."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -27,15 +28,15 @@ _REMAINDER = {
     "remainder": "The remainder is the latency less the kernels' sum.",
 }
 KERNEL_LEGEND = (
-    "A kernel is what the runtime ran, and can compute several of your layers. ×N adds up N "
-    "repeated "
-    "blocks, and ± is the spread between turns."
+    "A kernel is what the runtime ran, and can compute several of your layers. A row with a count "
+    "adds up repeated layers, and ± is the spread between turns."
 )
 
 
 def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
     table = op_type_table(tables, group, GLANCE_TYPES)
     rows = [row for row in table.rows if row[0] not in _REMAINDER]
+    table = replace(table, legend="")
     if len(group) <= MOST_COLUMNS:
         return replace(table, rows=rows)
     # So many labels do not fit side by side, so each case gets a row.
@@ -67,7 +68,7 @@ def op_type_table(tables: Tables, group: list[int], most: int = MOST_TYPES) -> T
         [str(name), *(number(ms, 2) + " " * 6 for ms in remainder[name])] for name in remainder
     ]
     cases = [tables.timed[index] for index in group]
-    own = labels(cases) if len(group) > 1 else ["ms"]
+    case_columns = labels(cases) if len(group) > 1 else ["ms"]
     in_heading = label_words(cases)[0] if len(group) > 1 else []
     in_label = label_words([m.case for m in tables.measurements])[group[0]]
     shared = [word for word in in_label if word not in in_heading]
@@ -77,14 +78,14 @@ def op_type_table(tables: Tables, group: list[int], most: int = MOST_TYPES) -> T
     off = some((tables.labels[index] for index in group if is_mismatched(tables, index)), 2, "; ")
     note = off and f"These are only a guide for {off}, where they do not add up to the latency."
     heading = f"Time per operator type, in ms{where}"
-    return Table(heading, ["<type", *own], rows, note, len(group) == 1, " ".join(legend))
+    return Table(heading, ["<type", *case_columns], rows, note, len(group) == 1, " ".join(legend))
 
 
 def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Table:
     groups: Any = by_block(tables.kernels_of[index])
     rows = list(groups[:most].itertuples())
     columns = {
-        "<layer": (row.name + f" ×{row.repeats}" * (row.repeats > 1) for row in rows),
+        "<layer": map(_group_name, rows),
         "<computes": (row.pattern for row in rows),
         "ms": (("" if row.resolved else "~") + number(row.time_ms) for row in rows),
         "±": (number(row.spread_ms, 1) for row in rows),
@@ -102,4 +103,14 @@ def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Tab
         legend=KERNEL_LEGEND,
         most=most,
         per_case=True,
+        members=[row.members for row in rows],
     )
+
+
+def _group_name(row: Any) -> str:
+    """A star at the end only stands for a counter, which tells a reader nothing."""
+    if row.repeats == 1:
+        return str(row.name)
+    if re.search(r"\*$| #\d+$", row.name):
+        return f"{row.first} and {row.repeats - 1} like it"
+    return f"{row.name} ({row.repeats} layers)"

@@ -9,7 +9,7 @@ from onnxprof.text import printable
 def _escaped(text: str) -> str:
     """Entities, since a backslash does not stop a mention or an emoji."""
     special = r"[\\`*\[\]<>|#&~$@]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=\S)"
-    return re.sub(special, lambda found: f"&#{ord(found[0])};", printable(text.strip()))
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", printable(text.strip()))
 
 
 def _table(table: Table) -> str:

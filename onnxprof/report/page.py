@@ -4,8 +4,10 @@ import base64
 import gzip
 import itertools
 import json
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -16,12 +18,13 @@ from onnxprof.report import page_tables
 from onnxprof.report.charts import case, deployment, samples
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.svg import inline_svg
+from onnxprof.report.flame_graph import flame_graph
 from onnxprof.report.icicle import icicle
-from onnxprof.report.summary import Summary
+from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import View
 
 ASSETS = Path(__file__).parent / "assets"
-SCRIPTS = ("state", "tables", "kernels", "marks", "report")
+SCRIPTS = ("state", "tables", "kernels", "cases", "marks", "report")
 # Past this many cases, drawing each one's charts takes longer than anyone will wait.
 MOST_CHARTED_CASES = 32
 
@@ -42,15 +45,33 @@ def notebook_html(summary: Summary) -> str:
     return str(_templates().get_template("parts.html").module.notebook(summary))  # type: ignore[attr-defined]
 
 
-def report_html(view: View) -> str:
+def _figures(charts: list[Chart], serial: Iterator[int]) -> list[tuple[str, Markup, str]]:
+    return [
+        (chart.get_suptitle(), Markup(inline_svg(chart, str(next(serial)))), chart.caption)
+        for chart in charts
+    ]
+
+
+def _page(template: str, command: str, summary: Summary, **values: Any) -> str:
+    style = (ASSETS / "report.css").read_text(encoding="utf-8")
+    script = "".join((ASSETS / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
+    values |= {
+        "command": command,
+        "summary": summary,
+        "style": Markup(style),
+        "script": Markup(script),
+    }
+    return _templates().get_template(template).render(values)
+
+
+def history_html(summary: Summary, sections: list[tuple[str, list[Chart], Table]]) -> str:
     serial = itertools.count()
+    drawn = [(name, _figures(charts, serial), table) for name, charts, table in sections]
+    return _page("history.html", "history", summary, sections=drawn)
 
-    def figures(charts: list[Chart]) -> list[tuple[str, Markup, str]]:
-        return [
-            (chart.get_suptitle(), Markup(inline_svg(chart, str(next(serial)))), chart.caption)
-            for chart in charts
-        ]
 
+def report_html(view: View) -> str:
+    figures = partial(_figures, serial=itertools.count())
     tables, first = view.tables, view.first_case()
     template = _templates().get_template("case.html")
     has_latency = any(tables.latencies[index] for index in tables.measured)
@@ -69,28 +90,25 @@ def report_html(view: View) -> str:
             notes=case_caveats(tables, index, view.checks),
             folded=page_tables.folded(measurement),
         )
-        cases.append({"html": html, "kernels": page_tables.kernel_columns(tables, index)})
+        kernels, folded = page_tables.kernel_columns(tables, index), dict(measurement.folded)
+        cases.append({"html": html, "kernels": kernels, "folded": list(folded)})
     packed = gzip.compress(json.dumps(cases, separators=(",", ":")).encode(), 6, mtime=0)
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(
-            summary=view.summary,
-            recording=view.recording,
-            charts_heading=view.charts_heading,
-            code_heading=view.code_heading,
-            figures=figures(view.charts() if has_latency else []),
-            more_tables=view.report_tables(),
-            options=list(zip(tables.labels, tables.cases["status"], strict=True)),
-            first=first,
-            first_html=Markup(cases[first]["html"]),
-            environment=page_tables.environment(tables),
-            data=base64.b64encode(packed).decode(),
-            style=Markup((ASSETS / "report.css").read_text(encoding="utf-8")),
-            script=Markup(
-                "".join((ASSETS / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
-            ),
-        )
+    return _page(
+        "report.html",
+        view.recording.kind.removesuffix("_program"),
+        view.summary,
+        recording=view.recording,
+        charts_heading=view.charts_heading,
+        code_heading=view.code_heading,
+        other_languages=view.other_languages(),
+        figures=figures(view.charts() if has_latency else []),
+        flame_graph=flame_graph(tables),
+        more_tables=view.report_tables(),
+        options=list(zip(tables.labels, tables.cases["status"], strict=True)),
+        first=first,
+        first_html=Markup(cases[first]["html"]),
+        environment=page_tables.environment(tables),
+        data=base64.b64encode(packed).decode(),
     )
 
 

@@ -11,6 +11,7 @@ from onnxprof.analysis.wording import error_text, interval, number, percent
 from onnxprof.report.case_tables import input_table
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.report.deployment import memory_tables
+from onnxprof.report.icicle import small_in
 from onnxprof.report.kernel_tables import slowest_kernels
 from onnxprof.report.sample_tables import every_sample
 from onnxprof.report.summary import Table
@@ -58,7 +59,7 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
     costed = percent(row["costed_share"])
     large = pd.notna(row["macs"]) and row["macs"] >= 1e6
     macs = unit("macs", "{} G", 1e9) if large else unit("macs", "{}")
-    found = [
+    all_facts = [
         ("Latency", unit("latency_ms", "{} ms"), ends and f"95% interval {ends}"),
         ("Throughput", unit("samples_per_s", "{}/s"), "samples"),
         ("95th percentile", unit("p95_ms", "{} ms"), f"of {row['calls']} calls"),
@@ -81,7 +82,7 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
         ("First token", unit("first_token_ms", "{} ms"), unit("tokens_per_s", "then {} tokens/s")),
         ("99th percentile", unit("p99_ms", "{} ms"), unit("served_per_s", "at {} calls/s")),
     ]
-    return [fact for fact in found if fact[1]]
+    return [fact for fact in all_facts if fact[1]]
 
 
 def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
@@ -98,7 +99,14 @@ def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
         bars = []
         for row in rows.to_dict("records"):
             colour = looks.get(row[key], looks[OTHER])["color"] if looks else ""
-            bars.append(_bar(f"{row[key]} ×{row['count']}", row["time_ms"], row["share"], colour))
+            bars.append(
+                _bar(
+                    f"{row[key]} ({row['count']})",
+                    row["time_ms"],
+                    row["share"],
+                    colour,
+                )
+            )
         if len(rest := rows[MOST_BARS:]):
             time_ms, share = rest["time_ms"].sum(), rest["share"].sum()
             more = _bar(f"{len(rest)} more", time_ms, share, styles[OTHER]["color"])
@@ -124,7 +132,7 @@ def case_tables(tables: Tables, index: int) -> list[Table]:
         "<made by": tensors["layer"],
         "<last read by": tensors["read_by"],
     }
-    found = [
+    candidates = [
         slowest_kernels(tables, index, MOST_BARS) if timed else None,
         every_sample(tables, index),
         Table.of("Generated tokens", generated),
@@ -133,7 +141,7 @@ def case_tables(tables: Tables, index: int) -> list[Table]:
         memory(tables, index),
         input_table(tables, index) if measurement.inputs else None,
     ]
-    return [each for each in found if each and each.rows]
+    return [each for each in candidates if each and each.rows]
 
 
 def memory(tables: Tables, index: int) -> Table | None:
@@ -169,6 +177,7 @@ def kernel_columns(tables: Tables, index: int) -> dict[str, list[Any]]:
         elif name not in _NOT_IN_PAGE:
             columns[name] = frame[name].astype(object).where(frame[name].notna(), None).tolist()
     return columns | {
+        "small_in": small_in(tables, index),
         "weights": [k.weights for k in kernels],
         "inputs": [k.inputs for k in kernels],
         "outputs": [k.outputs for k in kernels],
@@ -202,5 +211,7 @@ def environment(tables: Tables) -> Table:
         )
     options = {f"{m.case.provider} options": m.provider_options for m in tables.measurements}
     options |= {flag_of(name): getattr(recording.settings, name) for name in KEYED}
-    rows += [[name, " ".join(f"{k}={v}" for k, v in own.items())] for name, own in options.items()]
+    rows += [
+        [name, " ".join(f"{k}={v}" for k, v in pairs.items())] for name, pairs in options.items()
+    ]
     return Table("Environment", ["<what", "<details"], [row for row in rows if row[1]])

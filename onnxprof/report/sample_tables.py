@@ -1,9 +1,9 @@
 """The tables on a case that ran many samples."""
 
-from onnxprof.analysis.samples import by_shape, contrast, timed_samples
+from onnxprof.analysis.samples import DIFFERENT, by_shape, contrast, timed_samples
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import number, percent
-from onnxprof.prepare.samples import evenly
+from onnxprof.inputs.samples import evenly
 from onnxprof.report.summary import Table
 
 MOST_SHAPES = 8
@@ -21,14 +21,24 @@ def every_sample(tables: Tables, index: int) -> Table:
         "of calls": map(percent, rows["share"]),
         "<shapes": rows["shapes"],
     }
-    return Table.of("Samples", columns)
+    return Table.of("Samples", columns, why_none_is_slowest(tables, index))
+
+
+def why_none_is_slowest(tables: Tables, index: int) -> str:
+    rows = timed_samples(tables, index)
+    if rows["shapes"].nunique() != 1 or contrast(tables, index):
+        return ""
+    return (
+        f"No sample is named the slowest: all {len(rows):,} have one shape, and none was shown to "
+        f"take {DIFFERENT - 1:.0%} longer than another in pass after pass."
+    )
 
 
 def sample_tables(tables: Tables, index: int) -> list[Table]:
     if (rows := timed_samples(tables, index)).empty:
         return []
     where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
-    found = []
+    details = []
     if len(shapes := by_shape(rows)) > 1:
         places = [*evenly(list(range(len(shapes) - 1)), MOST_SHAPES - 1), len(shapes) - 1]
         shown = shapes.iloc[places]
@@ -39,7 +49,7 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
             "ms": map(number, shown["mean_ms"]),
         }
         note = f"These are {len(shown)} of {len(shapes)} shapes." * (len(shown) < len(shapes))
-        found.append(Table.of(f"Latency by shape{where}", columns, note))
+        details.append(Table.of(f"Latency by shape{where}", columns, note))
     ranked = rows.sort_values("latency_ms", ascending=False)
     shown = ranked.iloc[[*range(min(MOST_SLOWEST, len(ranked) - 1)), -1]]
     columns = {
@@ -48,9 +58,15 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
         "ms": map(number, shown["latency_ms"]),
     }
     mean = "mean" if rows["share"].nunique() == 1 else "mean, weighted by their calls,"
-    note = f"The case's latency is the {mean} of {len(rows):,}. All are in samples.csv."
-    found.append(Table.of(f"The slowest samples, and the quickest{where}", columns, note))
-    if (differing := contrast(tables, index)) and len(kernels := differing.kernels):
+    mean_ms = (rows["latency_ms"] * rows["share"]).sum() / rows["share"].sum()
+    note = (
+        f"Each is a sample's median, and the {mean} of all {len(rows):,} is {number(mean_ms)} ms. "
+        "The case's latency is from whole passes, so it can differ. All are in samples.csv."
+    )
+    # Among samples of one shape, some are the slowest by chance alone.
+    if (differing := contrast(tables, index)) or len(shapes) > 1:
+        details.append(Table.of(f"The slowest samples, and the quickest{where}", columns, note))
+    if differing and len(kernels := differing.kernels):
         kernels = kernels[kernels["added_ms"] >= WORTH_LISTING * kernels["added_ms"].sum()]
         if len(kernels := kernels[:MOST_LAYERS]):
             columns = {
@@ -59,5 +75,5 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
                 "quickest ms": map(number, kernels["quickest_ms"]),
                 "slowest ms": map(number, kernels["slowest_ms"]),
             }
-            found.append(Table.of(f"Where the slowest sample loses its time{where}", columns))
-    return found
+            details.append(Table.of(f"Where the slowest sample loses its time{where}", columns))
+    return details

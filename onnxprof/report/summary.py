@@ -1,6 +1,6 @@
 """What a result says, as plain text and tables. The terminal, Markdown and HTML all draw it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -24,6 +24,8 @@ class Table:
     legend: str = ""
     # The report shows every row, and the other formats this many.
     most: int | None = None
+    # For each row, the names of further layers that it stands for, by which it can be found.
+    members: Sequence[Sequence[str]] = ()
 
     def shortened(self) -> Self:
         if self.most is None or (more := len(self.rows) - self.most) <= 0:
@@ -56,6 +58,8 @@ class Summary:
     # The answer, and then the tables that back it up.
     overview: list[Table] = field(default_factory=list)
     details: list[Table] = field(default_factory=list)
+    # What the report also shows on its first screen.
+    leading: list[Table] = field(default_factory=list)
     # What stands for the details in the short form: a few small tables, and single lines.
     glance: list[Table] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
@@ -80,12 +84,12 @@ def conditions(tables: Tables) -> str:
     cases = list(tables.measured.values()) or [m.case for m in tables.measurements]
     hidden = varying(cases) | {"model", "host"}
     shared = [word for name, word in cases[0].words().items() if name not in hidden]
-    runtimes = some(m.runtime for m in tables.measurements if m.runtime)
+    runtimes = some(m.runtime_name for m in tables.measurements if m.runtime)
     machines = some(f"{m.cpu}, {counted(m.cores, 'core')}" for m in recording.machines.values())
     exported = [source for source in recording.sources if source.weights]
     weights = some(source.weights for source in exported)
     whose = "" if exported == recording.sources else f" of {some(s.name for s in exported)}"
-    parts = [", ".join(shared), runtimes and f"onnxruntime {runtimes}", machines]
+    parts = [", ".join(shared), runtimes, machines]
     return " · ".join(filter(None, [*parts, weights and f"weights{whose}: {weights}"]))
 
 

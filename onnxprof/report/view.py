@@ -9,14 +9,22 @@ from typing import Any, ClassVar, get_args
 
 import pandas as pd
 
-from onnxprof.analysis.caveats import MODEL_CHECKS, busy_warning, caveats, guess_warning
+from onnxprof.analysis.caveats import (
+    MODEL_CHECKS,
+    busy_warning,
+    caveats,
+    guess_warning,
+    simulation_warning,
+)
 from onnxprof.analysis.tables import Tables
 from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.pytorch import export_warning
 from onnxprof.report.summary import Summary, Table, conditions, problems
 from onnxprof.results.recording import Kind, Recording
 from onnxprof.text import some
 
 Frames = dict[str, Callable[[Tables], pd.DataFrame]]
+_WARNINGS = (simulation_warning, export_warning, guess_warning)
 
 
 class View:
@@ -32,13 +40,19 @@ class View:
     def __init__(self, recording: Recording, files: Iterable[Path] = ()) -> None:
         """`files` go into the result's folder as they are."""
         self.recording, self.tables, self.files = recording, Tables(recording), list(files)
+        self.folder: Path | None = None
+
+    def place_in(self, folder: Path) -> None:
+        """From now on, its code opens the files in that folder."""
+        self.folder = folder
+        vars(self).pop("summary", None)
 
     @cached_property
     def summary(self) -> Summary:
         summary = Summary(
             some((source.name for source in self.recording.sources), 4),
             conditions(self.tables),
-            warnings=guess_warning(self.tables),
+            warnings=[x for warning in _WARNINGS for x in warning(self.tables)],
             problems=problems(self.tables),
             notes=caveats(self.tables, self.notes(), self.checks),
         )
@@ -59,6 +73,10 @@ class View:
 
     def texts(self) -> dict[str, str]:
         """Further files, by their names."""
+        return {}
+
+    def other_languages(self) -> dict[str, str]:
+        """The summary's code in further languages, which only the report shows."""
         return {}
 
     def charts(self) -> list[Chart]:

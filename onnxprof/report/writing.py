@@ -1,15 +1,19 @@
 """Writes a result's tables, report and exports into its folder."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from onnxprof.errors import InputError
 from onnxprof.report import data, exports, page
 from onnxprof.report.folder import EXPORTS, Folder
+from onnxprof.report.saving import is_scratch
 from onnxprof.report.view import View
 from onnxprof.sources.zoo import sha256
+from onnxprof.text import some
 
 
 def write_views(
@@ -17,9 +21,32 @@ def write_views(
 ) -> Path:
     """Everything but `profile.json`, and then release the folder. Returns the report's path."""
     try:
+        # These come first, since they alone cannot be drawn again from the recording.
+        _save_files(view, folder)
+        if view.files:
+            view.place_in(folder.path)
         return _write(view, folder, formats, model)
     finally:
         folder.release()
+
+
+def _save_files(view: View, folder: Folder) -> None:
+    """If the folder has no room, those that are only temporary are moved to one that lasts."""
+    try:
+        for file in view.files:
+            folder.write(file.name, file)
+    except OSError as error:
+        if not all(map(is_scratch, view.files)):
+            raise
+        kept = Path(tempfile.mkdtemp(prefix="kept-by-onnxprof-"))
+        view.files = [Path(shutil.move(file, kept / file.name)) for file in view.files]
+        with suppress(OSError):
+            for name, text in view.texts().items():
+                (kept / name).write_text(text, encoding="utf-8")
+        names = some((each.name for each in sorted(kept.iterdir())), 4)
+        raise OSError(
+            error.errno, f"{error.strerror}. Instead, {kept} holds {names}", error.filename
+        ) from error
 
 
 def _write(view: View, folder: Folder, formats: Iterable[str], model: Path | None) -> Path:
@@ -30,8 +57,6 @@ def _write(view: View, folder: Folder, formats: Iterable[str], model: Path | Non
             folder.write(f"{name}.json", json.dumps(document, indent=2))
     for name, text in view.texts().items():
         folder.write(name, text)
-    for file in view.files:
-        folder.write(file.name, file)
     report = folder.write("report.html", page.report_html(view))
     if "perfetto" in formats:
         folder.write(EXPORTS["perfetto"], exports.perfetto_trace(view.tables))

@@ -32,12 +32,15 @@ def visit(browser):
     def open_report(report, width=1300, **options):
         url = (report.save("out") if hasattr(report, "save") else report).absolute().as_uri()
         pages.append(page := browser.new_page(viewport={"width": width, "height": 700}, **options))
-        page.on("request", lambda r: r.url.startswith((url, "data:")) or faults.append(r.url))
+        page.on(
+            "request", lambda r: r.url.startswith((url, "data:", "about:")) or faults.append(r.url)
+        )
         page.on("console", lambda line: line.type != "error" or faults.append(line.text))
         page.on("pageerror", lambda error: faults.append(error))
         page.goto(url)
         if options.get("java_script_enabled", True):
-            expect(page.locator("#count")).not_to_be_empty()
+            expect(page.locator(".top").first).to_be_attached()
+            expect(page.locator("#count:empty")).to_have_count(0)
         return page
 
     yield open_report

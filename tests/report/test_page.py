@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 import onnxprof
 from onnxprof.results.recording import Kernel
+from onnxprof.results.search import Outcome, Search, Trial
 from tests import graphs
 from tests.decoders import Decoder
 from tests.running import FIXTURES, quick, recorded, timed
@@ -152,6 +153,7 @@ def test_any_table_sorts_and_filters(kind, title, visit, reports, width):
     page.reload()
     expect(table.locator("input")).to_have_value("no such row")
     expect(table.locator("tbody tr:visible")).to_have_count(0)
+    expect(table).to_contain_text("No row matches “no such row”.")
 
 
 def test_copying_printing_and_focus(visit, reports, width):
@@ -191,6 +193,25 @@ def test_a_failed_case_shows_its_reason_and_the_summary_needs_no_script(visit, r
         plain = visit(reports["profile"], java_script_enabled=False)
         assert "Conv takes" in plain.inner_text(".findings")
         assert "Time per module" in plain.inner_text("#case-view")
+
+
+def test_a_search_with_no_winner_says_so_and_shows_what_became_of_each_fix(visit):
+    trials = [
+        Trial("fp16", [], Outcome.FAILED, "no kernel for <Sin>"),
+        Trial("int8_static", [], Outcome.OVER_LIMIT, output_error=0.3, error_samples=9),
+        Trial("no_arena", [], Outcome.INCONCLUSIVE, ratio=0.9, ratio_low=0.5, ratio_high=1.6),
+    ]
+    search = Search("latency", max_p95_ms=1, default=0, nearest_miss=0, trials=trials)
+    page = visit(recorded(timed([10.0] * 8), kind="tune", search=search))
+    headlines = page.locator(".headline").all_inner_texts()
+    assert headlines[0] == "No setting meets the limits." and "--max-p95" in headlines[1]
+    rows = page.locator(".listing", has_text="Fixes").locator("tbody tr").all_inner_texts()
+    assert [" ".join(row.split()) for row in rows] == [
+        "fp16 failed no kernel for <Sin>",
+        "int8_static over the error limit 0.3",
+        "no_arena inconclusive 1.11× (0.625–2.00)",
+    ]
+    assert "best.onnx" not in page.inner_text("main")
 
 
 def test_names_stay_text_in_the_page_and_its_charts(visit):

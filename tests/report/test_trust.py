@@ -12,7 +12,8 @@ from onnxprof.analysis.wording import number
 from onnxprof.cli import main
 from onnxprof.report.icicle import icicle
 from onnxprof.report.page import report_html
-from onnxprof.results.recording import Attempt, Kernel, Outcome, Sample, Search
+from onnxprof.results.recording import Kernel, Sample
+from onnxprof.results.search import Outcome, Search, Trial
 from tests import graphs
 from tests.running import FIXTURES, disturbed, quick, recorded, text_of, timed
 
@@ -85,10 +86,12 @@ def test_a_number_is_rounded_once():
 
 def test_an_interval_from_two_rounds_is_explained_and_flattens_no_curve():
     result = recorded(timed([3.0, 10.0]), timed([10.0, 10.1], batch=2))
-    assert "An interval from only 2 rounds is wide. Raise --budget" in text_of(result)
+    assert "Only 2 rounds give a wide interval, or none. Raise --budget" in text_of(result)
+    assert list(result.cases["latency_high_ms"].notna()) == [False, True]
+    assert "has no useful interval" in text_of(result)
     assert result.plot.throughput().axes[0].get_ylim()[1] < 3 * result.cases["samples_per_s"].max()
     assert result.plot.latency().axes[0].get_ylim()[1] < 3 * 13
-    assert "rounds is wide" not in text_of(recorded(timed([10.0, 10.0])))
+    assert "wide interval" not in text_of(recorded(timed([10.0, 10.0])))
 
 
 def test_kernels_that_miss_a_wholly_disturbed_latency_are_only_a_guide():
@@ -98,12 +101,12 @@ def test_kernels_that_miss_a_wholly_disturbed_latency_are_only_a_guide():
 
 
 def test_a_fix_says_when_its_trial_settled_nothing_and_the_trial_has_a_row():
-    attempts = [
-        Attempt(name, [], Outcome.NO_GAIN, ratio=1.0, ratio_low=low, ratio_high=1 / low)
+    trials = [
+        Trial(name, [], Outcome.NO_GAIN, ratio=1.0, ratio_low=low, ratio_high=1 / low)
         for name, low in (("no_arena", 0.2), ("no_memory_pattern", 0.98))
     ]
     cases = timed([10.0] * 8), timed([12.0] * 8, fixes=("no_arena",))
-    search = Search("latency", default=0, best=0, attempts=attempts)
+    search = Search("latency", default=0, best=0, trials=trials)
     result = recorded(*cases, kind="tune", search=search)
     assert list(result.fixes["reason"].fillna("")) == ["too noisy to tell", ""]
     (trials,) = result._view.report_tables()
@@ -128,5 +131,5 @@ def test_a_rare_slow_sample_counts_by_its_share_of_the_calls():
     )
     result = recorded(measured)
     (finding,) = (each for each in result._summary.findings if each.cause == "samples_differ")
-    assert finding.stake_ms == pytest.approx(0.09)
+    assert finding.affected_ms == pytest.approx(0.09)
     assert "mean, weighted by their calls" in text_of(result)

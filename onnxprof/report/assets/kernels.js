@@ -60,7 +60,7 @@ function readRows(kernels) {
     seen.set(row.title, (seen.get(row.title) ?? 0) + 1);
     row.key = seen.get(row.title) > 1 ? `${row.title} #${seen.get(row.title)}` : row.title;
     const words = [name, row.op_type, row.module, row.block, row.origin, ...row.layers, ...row.layer_types];
-    row.words = words.join("\n").toLowerCase();
+    row.words = words.join("\n");
     return row;
   });
 }
@@ -72,7 +72,7 @@ function drawRow(row, columns) {
   const opener = element("button", { ariaExpanded: String(open) }, row.title);
   opener.dataset.key = row.key;
   opener.onclick = () => {
-    state.set({ open: open ? "" : row.key });
+    state.set({ open: open ? "" : row.key, at: "kernels" });
     [...byId("kernel-table").querySelectorAll("td button")].find((b) => b.dataset.key === row.key)?.focus();
   };
   const line = element("tr", { className: open ? "chosen" : "" });
@@ -81,48 +81,59 @@ function drawRow(row, columns) {
     const content = column.key === "title" ? opener : column.text ? (value ?? "") : column.show(value, row);
     line.append(element("td", { className: classes(column) }, content));
   }
+  line.cells[1].dataset.with = state.get("find") && withMembers(row.title, row.layers, state.get("find"));
   return open ? [line, details(row, columns)] : [line];
 }
 
 // Returns a function that brings the table up to date with the state.
-function livenKernels(rows) {
+function livenKernels(rows, folded) {
   const table = byId("kernel-table");
   const columns = COLUMNS.filter((column) => rows.some((row) => row[column.key] !== null));
   const has = (key) => columns.some((column) => column.key === key);
   const usual = has("time_ms") ? "-time_ms" : "position";
   const sort = () => (has(state.get("sort").replace(/^-/, "")) ? state.get("sort") : usual);
   const headings = columns.map((column) => element("th", { scope: "col", className: classes(column) },
-    sortButton(column.heading, column.key, "sort", sort, !column.text && !column.ascending)));
+    sortButton(column.heading, column.key, "sort", sort, !column.text && !column.ascending, "kernels")));
+  finders.set("kernels", { block: table, title: "Kernels", found: (find) => matching(rows, find, (row) => row.words) });
   table.tHead.replaceChildren(element("tr", {}, ...headings));
-  let listed, matching, limit;
+  let listed, kept, limit;
+
+  // Why a search finds nothing.
+  function nothing(find) {
+    const names = matching(folded, find, String).slice(0, 3).join(", ");
+    return names ? `No kernel ran ${names}: the runtime folded it into a constant, or dropped it as a repeat, a no-op or an untaken branch.` : `No kernel matches “${find}”.${elsewhere(find)}`;
+  }
 
   function draw() {
-    const [find, module, types] = ["find", "module", "types"].map(state.get);
-    if (listed !== (listed = JSON.stringify([find, module, types, sort()]))) {
-      const [matches, key] = [matcher(find), sort().replace(/^-/, "")];
-      matching = rows.filter((row) => matches(row.words) && (!module || `${row.module}.`.startsWith(`${module}.`)));
-      matching = matching.filter((row) => !types || `, ${types}, `.includes(`, ${row.op_type}, `));
-      matching = inOrder(matching, (row) => row[key], sort()[0] === "-");
+    const [find, module, types, small] = ["find", "module", "types", "small"].map(state.get);
+    if (listed !== (listed = JSON.stringify([find, module, types, small, sort()]))) {
+      const key = sort().replace(/^-/, "");
+      kept = rows.filter((row) => (small ? row.small_in === module : !module || `${row.module}.`.startsWith(`${module}.`)));
+      kept = kept.filter((row) => !types || `, ${types}, `.includes(`, ${row.op_type}, `));
+      kept = inOrder(matching(kept, find, (row) => row.words), (row) => row[key], sort()[0] === "-");
       limit = PAGE_ROWS;
     }
-    const shown = matching.slice(0, printing ? PRINTED_ROWS : limit);
+    const shown = kept.slice(0, printing ? PRINTED_ROWS : limit);
     const count = shown.length;
     // An open row that is further down is drawn first.
     const wanted = state.get("open");
-    const open = wanted && matching.find((row) => row.key === wanted);
+    const open = wanted && kept.find((row) => row.key === wanted);
     if (open && !shown.includes(open)) shown.unshift(open);
     table.tBodies[0].replaceChildren(...shown.flatMap((row) => drawRow(row, columns)));
     headings.forEach((cell, index) => (cell.ariaSort = ariaSort(sort(), columns[index].key)));
     if (byId("search").value !== find) byId("search").value = find;
-    Object.assign(byId("module"), { hidden: !module && !types, textContent: `${module ? `In ${module}` : `Only ${types}`} ✕` });
-    byId("more").hidden = count === matching.length;
+    const only = small ? `Small parts${module && ` of ${module}`}` : module ? `In ${module}` : types && `Only ${types}`;
+    Object.assign(byId("module"), { hidden: !only, textContent: `${only} ✕` });
+    byId("more").hidden = count === kept.length;
+    const filtered = kept.length < rows.length ? ` that match${find && ` “${find}”`}, out of ${rows.length.toLocaleString("en")}` : "";
     const unresolved = has("time_ms") && shown.some((row) => !row.resolved);
     byId("count").textContent = !rows.length ? "This case has no kernel times."
-      : `Showing ${count} of ${matching.length.toLocaleString("en")}.${unresolved ? " ~ marks a time too short to resolve." : ""}`;
+      : find && !kept.length ? nothing(find)
+      : `Showing ${count} of ${kept.length.toLocaleString("en")}${filtered}.${unresolved ? " ~ marks a time too short to resolve." : ""}`;
   }
 
-  byId("search").oninput = () => state.set({ find: byId("search").value }, "kernels");
-  byId("module").onclick = () => state.set({ module: "", types: "" });
+  byId("search").oninput = () => state.set({ find: byId("search").value, at: "kernels" }, "kernels");
+  byId("module").onclick = () => state.set({ module: "", types: "", small: "", at: "kernels" });
   byId("more").onclick = () => {
     limit += PAGE_ROWS;
     draw();

@@ -1,35 +1,31 @@
-// Unpacks the cases, and keeps the page in step with the state.
+// Keeps the page in step with the state.
 (async () => {
-  const bytes = Uint8Array.from(atob(byId("data").textContent), (c) => c.charCodeAt(0));
-  const unpacked = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const cases = await new Response(unpacked).json();
-  const first = byId("case").value;
-  const tables = livenTables(document, false);
-  let shown, rows, ofCase;
-
-  state.listeners.push(() => {
-    const wanted = Object.hasOwn(cases, state.get("case")) && state.get("case") !== "length" ? state.get("case") : first;
-    if (wanted !== shown) {
-      // It was escaped when the page was written.
-      if (shown !== undefined || wanted !== first) byId("case-view").innerHTML = cases[wanted].html;
-      byId("case").value = shown = wanted;
-      rows = readRows(cases[wanted].kernels);
-      ofCase = [livenKernels(rows), ...livenTables(byId("case-view"), true)];
-    }
-    for (const draw of [...tables, ...ofCase]) draw();
-  });
-  byId("case").onchange = () => state.set({ case: byId("case").value });
-  addEventListener("popstate", () => {
+  const kernelKey = byId("data") && (await livenCases());
+  state.listeners.push(...livenTables(document, false));
+  // The browser would restore the place before the tables have their rows.
+  history.scrollRestoration = "manual";
+  function restore() {
     state.lastTyped = null;
     state.changed();
+    const place = placeInAddress();
+    if (history.state) scrollTo(0, history.state.scrollY);
+    else if (place) goTo(place);
+  }
+  addEventListener("popstate", restore);
+  let resting;
+  addEventListener("scroll", () => {
+    clearTimeout(resting);
+    resting = setTimeout(keepScroll, 150);
   });
-  livenMarks((position) => rows[position].key);
+  addEventListener("beforeunload", keepScroll);
+  livenMarks(kernelKey);
 
   // A link to a section must not replace the state in the URL.
   for (const link of document.querySelectorAll("nav a")) {
     link.onclick = (event) => {
       event.preventDefault();
-      byId(link.hash.slice(1)).scrollIntoView();
+      state.set({ at: link.hash.slice(1) });
+      goTo(byId(link.hash.slice(1)));
     };
   }
 
@@ -54,6 +50,5 @@
     });
   }
 
-  state.changed();
-  byId("kernel-table").querySelector(".chosen")?.scrollIntoView({ block: "center" });
+  restore();
 })();

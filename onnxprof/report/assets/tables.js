@@ -1,23 +1,42 @@
 // Sorting and filtering for the tables that are written into the page.
 const FIRST_ROWS = 25;
+// For each table in the page, a function that says whether a filter would find a row in it.
+const finders = new Map();
+
+// Where a row was found by a layer that is counted in it, it names that layer.
+function withMembers(title, members, find) {
+  const names = matching([title], find, String).length ? [] : matching(members, find, String);
+  return names.length ? ` (with ${names.slice(0, 3).join(", ")})` : "";
+}
+
+function elsewhere(find) {
+  const titles = [...finders.values()].filter((each) => each.block.isConnected && each.found(find).length).map((each) => each.title);
+  return titles.length ? ` It is in: ${titles.slice(0, 3).join("; ")}.` : "";
+}
 
 function liven(block, id) {
   const table = block.querySelector("table");
   const rows = [...table.tBodies[0].rows];
   const headings = [...table.tHead.rows[0].cells];
   const keys = headings.map((cell, index) => `${index}:${cell.textContent}`);
-  const texts = new Map(rows.map((row) => [row, [...row.cells].map((c) => c.textContent).join("\n").toLowerCase()]));
+  const members = (row) => row.dataset.members?.split("\n") ?? [];
+  const texts = new Map(rows.map((row) => [row, [...[...row.cells].map((c) => c.textContent), ...members(row)].join("\n")]));
+  const found = (find) => matching(rows, find, (row) => texts.get(row));
+  const at = (block.id = `table ${id}`);
   const sort = () => state.get(`sort ${id}`);
   headings.forEach((cell, index) => {
     const figures = !cell.classList.contains("text");
-    if (cell.textContent && rows.length > 1) cell.replaceChildren(sortButton(cell.textContent, keys[index], `sort ${id}`, sort, figures));
+    if (cell.textContent && rows.length > 1) cell.replaceChildren(sortButton(cell.textContent, keys[index], `sort ${id}`, sort, figures, at));
   });
   const filter = element("input", { type: "search", hidden: rows.length < 2, placeholder: "Filter", ariaLabel: `Filter ${id}` });
-  filter.oninput = () => state.set({ [`find ${id}`]: filter.value }, id);
-  const more = element("button", { className: "more", onclick: () => state.set({ [`all ${id}`]: "1" }) });
+  filter.oninput = () => state.set({ [`find ${id}`]: filter.value, at }, id);
+  const more = element("button", { className: "more", onclick: () => state.set({ [`all ${id}`]: "1", at }) });
+  const status = element("p", { className: "quiet", role: "status" });
   const heading = block.querySelector("h3");
   block.prepend(element("div", { className: "top" }, heading, filter));
   table.parentElement.after(more);
+  table.parentElement.before(status);
+  finders.set(id, { block, title: heading.textContent, found });
 
   function value(row, index) {
     const text = row.cells[index].textContent;
@@ -33,16 +52,19 @@ function liven(block, id) {
     if (filter.value !== find) filter.value = find;
     const column = keys.indexOf(sort().replace(/^-/, ""));
     const sorted = column < 0 ? rows : inOrder(rows, (row) => value(row, column), sort()[0] === "-");
-    const matches = matcher(find);
+    const kept = new Set(found(find));
     let [count, left] = [0, 0];
     for (const row of sorted) {
-      const [wanted, chosen] = [matches(texts.get(row)), named !== "" && row.cells[0].textContent === named];
-      row.hidden = !chosen && !(wanted && (++count <= FIRST_ROWS || all || printing));
+      const [wanted, chosen] = [kept.has(row), named !== "" && row.cells[0].textContent === named];
+      row.hidden = !(wanted && (++count <= FIRST_ROWS || chosen || all || printing));
+      row.cells[0].dataset.with = find && wanted ? withMembers(row.cells[0].textContent, members(row), find) : "";
       left += wanted && row.hidden;
       row.classList.toggle("chosen", chosen);
       table.tBodies[0].append(row);
     }
     headings.forEach((cell, index) => (cell.ariaSort = ariaSort(sort(), keys[index])));
+    status.hidden = !find.trim();
+    status.textContent = status.hidden ? "" : kept.size ? `Only the ${kept.size} of ${rows.length} rows that match “${find}”.` : `No row matches “${find}”.${elsewhere(find)}`;
     more.hidden = !left;
     more.textContent = `Show ${left.toLocaleString("en")} more`;
   };

@@ -31,12 +31,10 @@ NARROWEST = 2
 
 @dataclass(frozen=True)
 class Mark:
-    """A point that the report makes live, or with `start` a bar that reaches from there to `x`."""
+    """A point or a box that the report makes live. A point's two corners are the same."""
 
-    x: float
-    y: float
+    corners: tuple[tuple[float, float], tuple[float, float]]
     text: str
-    start: float | None
     # Its row: a `case`, a `kernel` by its position, kernels to `find`, or a table's row by `name`.
     leads: Mapping[str, Any]
 
@@ -50,9 +48,17 @@ class Chart(Figure):
         # What the report says under it.
         self.caption = ""
 
-    def mark(self, x: Any, y: Any, text: str, start: float | None = None, **leads: Any) -> None:
-        if not (pd.isna(x) or pd.isna(y)):
-            self.marks.append(Mark(float(x), float(y), text, start, leads))
+    def mark(self, x: Any, y: Any, text: str, **leads: Any) -> None:
+        self.box((x, y), (x, y), text, **leads)
+
+    def bar(self, length: Any, place: float, text: str, height: float = 0.6, **leads: Any) -> None:
+        """As `barh` draws one."""
+        self.box((0, place - height / 2), (length, place + height / 2), text, **leads)
+
+    def box(self, one: tuple[Any, Any], other: tuple[Any, Any], text: str, **leads: Any) -> None:
+        if not any(map(pd.isna, (*one, *other))):
+            corners = (float(one[0]), float(one[1])), (float(other[0]), float(other[1]))
+            self.marks.append(Mark(corners, text, leads))
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()

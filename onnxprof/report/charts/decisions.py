@@ -3,12 +3,15 @@
 from typing import Any
 
 from onnxprof.analysis.comparison import comparison_table, pair_changes, real_changes
-from onnxprof.analysis.limits import excess, frontier, over_limits
+from onnxprof.analysis.front import front, points
+from onnxprof.analysis.limits import NO_DROP, excess, frontier, over_limits
 from onnxprof.analysis.statistics import Estimate
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import factor, number
+from onnxprof.analysis.trials import outcomes
+from onnxprof.analysis.wording import drop_text, factor, number
 from onnxprof.report.charts.canvas import (
     COLOURS,
+    FONT_PT,
     GREY,
     Chart,
     add_legend,
@@ -17,7 +20,7 @@ from onnxprof.report.charts.canvas import (
     new_chart,
     style,
 )
-from onnxprof.results.recording import Attempt, Outcome
+from onnxprof.results.search import Outcome, Trial
 
 MOST_CHANGES = 10
 
@@ -57,7 +60,7 @@ def changes(tables: Tables, level: str = "layer") -> Chart:
     axes.barh(range(len(rows)), rows["change_ms"], height=0.6, color=colours)
     axes.axvline(0, color=GREY, linewidth=1)
     for place, (name, ms) in enumerate(zip(rows["name"], rows["change_ms"], strict=True)):
-        chart.mark(ms, place, f"{name}: B adds {number(ms)} ms", 0, name=name)
+        chart.bar(ms, place, f"{name}: B adds {number(ms)} ms", name=name)
     if rows.empty:
         axes.text(0.5, 0.5, "No change exceeds its noise", ha="center", transform=axes.transAxes)
     return chart
@@ -104,21 +107,67 @@ def frontier_chart(tables: Tables) -> Chart:
     return chart
 
 
-def timed_fixes(tables: Tables) -> list[Attempt]:
+def has_losses(tables: Tables) -> bool:
     search = tables.recording.search
-    return [each for each in search.attempts if each.ratio] if search else []
+    return bool(search and any(abs(point.drop) > NO_DROP for point in points(search)))
+
+
+def quality_chart(tables: Tables) -> Chart:
+    search = tables.recording.search
+    assert search
+    every, best = points(search), front(search)
+    own = tables.recording.settings.has_own_metric
+    unit = 1 if own else 100
+    ring = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
+    over = [point for point in every if point.trial.status is Outcome.OVER_LIMIT]
+    marks: dict[str, tuple[list[Any], dict[str, Any]]] = {
+        "front": (best, {"color": GREY, "linestyle": "--", "linewidth": 1}),
+        "within the limits": ([point for point in every if point not in over], style(0)),
+        "over a limit": (over, {"color": GREY, "marker": "x"}),
+        "best": (
+            [x for x in every if x.trial.candidate == search.winner],
+            ring | {"color": COLOURS[2]},
+        ),
+    }
+    marks = {name: mark for name, mark in marks.items() if mark[0]}
+    lost = "quality that is lost" + ("" if own else ", in %")
+    chart, axes = new_chart("Speed against quality", lost, "times as fast", list(marks))
+    axes.axhline(1, color=GREY, linewidth=1)
+    if search.max_drop is not None:
+        axes.axvline(unit * search.max_drop, color=COLOURS[4], linestyle=":")
+    handles = []
+    for shown, look in marks.values():
+        drops, speeds = [unit * x.drop for x in shown], [x.speed for x in shown]
+        look.setdefault("linestyle", "")
+        handles += axes.plot(drops, speeds, **look)
+    for point in best:
+        place = (unit * point.drop, point.speed)
+        axes.annotate(str(point.number), place, (7, 5), textcoords="offset points", size=FONT_PT)
+    for point in every:
+        text = f"Trial {point.number}, {point.words}: {number(point.speed)}×"
+        text += f", loses {drop_text(point.drop, point.score)}"
+        chart.mark(unit * point.drop, point.speed, text, name=point.trial.fix)
+    axes.margins(0.12)
+    chart.caption = "Each candidate that was timed. The front's numbers are for --take."
+    add_legend(chart, handles, list(marks))
+    return chart
+
+
+def timed_fixes(tables: Tables) -> list[Trial]:
+    search = tables.recording.search
+    return [each for each in outcomes(search) if each.ratio] if search else []
 
 
 def fixes(tables: Tables) -> Chart:
-    attempts = timed_fixes(tables)
-    statuses = list(dict.fromkeys(each.status for each in attempts))
-    names = [each.fix for each in attempts]
+    trials = timed_fixes(tables)
+    statuses = list(dict.fromkeys(each.status for each in trials))
+    names = [each.fix for each in trials]
     chart, axes = new_chart(
         "Gain of each fix, with 95% intervals", "times as fast", legend=statuses, rows=names
     )
     axes.axvline(1, color=GREY, linestyle="--")
     handles = {}
-    for place, each in enumerate(attempts):
+    for place, each in enumerate(trials):
         gain = Estimate(each.ratio or 1, each.ratio_low, each.ratio_high).inverse()
         look = style(list(Outcome).index(each.status))
         axes.hlines(place, gain.low or gain.value, gain.high or gain.value, color=look["color"])

@@ -13,10 +13,10 @@ def outside_ms(program: Program) -> float:
 
 
 def time_bars(program: Program) -> Chart:
-    uses, rest = program.uses[:MOST_BARS], program.uses[MOST_BARS:]
-    bars = [(use.model, use.total_ms, use.load_ms) for use in uses]
+    sessions, rest = program.sessions[:MOST_BARS], program.sessions[MOST_BARS:]
+    bars = [(stats.model, stats.total_ms, stats.load_ms) for stats in sessions]
     if rest:
-        times_ms = sum(use.total_ms for use in rest), sum(use.load_ms for use in rest)
+        times_ms = sum(stats.total_ms for stats in rest), sum(stats.load_ms for stats in rest)
         bars.append((f"{len(rest)} more models", *times_ms))
     names, calls_ms, loads_ms = zip(*bars, strict=True)
     labels, rows = ["calls", "loads"], range(len(bars))
@@ -30,8 +30,8 @@ def time_bars(program: Program) -> Chart:
     axes.barh(len(bars), outside_ms(program), 0.6, color=GREY)
     for place, (name, calls, loads) in enumerate(bars):
         text = f"{name}: {number(calls)} ms in calls, {number(loads)} ms in loads"
-        chart.mark(calls + loads, place, text, 0, name=name)
+        chart.bar(calls + loads, place, text, name=name)
     text = f"Outside the runtime: {number(outside_ms(program))} ms"
-    chart.mark(outside_ms(program), len(bars), text, 0, name="outside the runtime")
+    chart.bar(outside_ms(program), len(bars), text, name="outside the runtime")
     add_legend(chart, handles, labels)
     return chart

@@ -31,9 +31,9 @@ def rates(tables: Tables) -> Chart:
     chart, axes = new_chart("Achieved rate", unit, legend=legend, rows=names)
     handles = []
     for position, way in enumerate(legend):
-        own = rows[(rows["way"] == way) & rows["name"].isin(names)]
+        of_way = rows[(rows["way"] == way) & rows["name"].isin(names)]
         handles += axes.plot(
-            own[column], own["name"].map(names.index), linestyle="", **style(position)
+            of_way[column], of_way["name"].map(names.index), linestyle="", **style(position)
         )
     for row in rows.to_dict("records"):
         text = f"{row['label']}: {number(row[column])} {unit}"
@@ -47,8 +47,10 @@ def rates(tables: Tables) -> Chart:
 def rooflines(tables: Tables) -> list[Chart]:
     charts, rows = [], timed(tables)
     for ceiling in highest(tables.recording.ceilings):
-        own = rows[(rows["provider"] == ceiling.provider) & (rows["threads"] == ceiling.threads)]
-        kinds = own.groupby(["pass", "dtype"], sort=False)
+        under_ceiling = rows[
+            (rows["provider"] == ceiling.provider) & (rows["threads"] == ceiling.threads)
+        ]
+        kinds = under_ceiling.groupby(["pass", "dtype"], sort=False)
         groups = [
             (" ".join(key), style(position), each) for position, (key, each) in enumerate(kinds)
         ]
@@ -76,9 +78,9 @@ def threads(tables: Tables, efficiency: bool = False) -> Chart:
     chart, axes = new_chart(f"{title} with threads", "threads", against, legend)
     handles: list[Any] = []
     for position, name in enumerate(names):
-        own = rows[rows["curve"] == name]
+        curve = rows[rows["curve"] == name]
         handles += axes.plot(
-            own["threads"].astype(float), own[column], linewidth=1.2, **style(position)
+            curve["threads"].astype(float), curve[column], linewidth=1.2, **style(position)
         )
     for row in rows.to_dict("records"):
         text = f"{row['label']}: {title.lower()} {number(row[column])}"

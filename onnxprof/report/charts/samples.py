@@ -14,8 +14,8 @@ def spread(tables: Tables, index: int) -> Chart:
     chart, axes = new_chart("Latency by sample, the quickest first", "% of calls", "ms per call")
     edges = 100 * np.concatenate([[0], rows["share"].cumsum()])
     axes.stairs(rows["latency_ms"], edges, fill=True, color=COLOURS[0])
-    for row, middle in zip(rows.to_dict("records"), (edges[1:] + edges[:-1]) / 2, strict=True):
+    for row, left, right in zip(rows.to_dict("records"), edges, edges[1:], strict=False):
         text = f"{row['sample']} ({row['shapes']}): {number(row['latency_ms'])} ms"
-        chart.mark(middle, row["latency_ms"], text, name=row["sample"])
+        chart.box((left, 0), (right, row["latency_ms"]), text, name=row["sample"])
     axes.set_xlim(0, 100)
     return chart

@@ -42,15 +42,16 @@ def _shapes(chart: Chart) -> Iterator[str]:
     """The chart must have been drawn, which settles its axes."""
     scale, height = POINTS_PER_INCH / chart.dpi, chart.get_figheight() * POINTS_PER_INCH
     for number, mark in enumerate(chart.marks):
-        ends = [(mark.x, mark.y), (mark.x if mark.start is None else mark.start, mark.y)]
-        (x, y), (start, _) = chart.axes[0].transData.transform(ends) * scale
-        if not math.isfinite(x + y + start):
+        corners = chart.axes[0].transData.transform(mark.corners) * scale
+        if not math.isfinite(corners.sum()):
             continue
-        left, width = min(x, start) - MARK_PT, abs(x - start) + 2 * MARK_PT
+        # Each reaches a little past what is drawn. The page's script takes that off again.
+        (left, _), (_, top) = corners.min(axis=0) - MARK_PT, corners.max(axis=0) + MARK_PT
+        across, down = abs(corners[1] - corners[0]) + 2 * MARK_PT
         leads = "".join(f' data-{k}="{html.escape(str(v))}"' for k, v in mark.leads.items())
         # The arrow keys reach the others, so that a chart is one stop for the Tab key.
         yield (
-            f'<rect class="mark" tabindex="{-bool(number)}" x="{left:.1f}" '
-            f'y="{height - y - MARK_PT:.1f}" width="{width:.1f}" height="{2 * MARK_PT}"{leads}>'
+            f'<rect class="mark" tabindex="{-bool(number)}" x="{left:.2f}" '
+            f'y="{height - top:.2f}" width="{across:.2f}" height="{down:.2f}"{leads}>'
             f"<title>{html.escape(printable(mark.text))}</title></rect>"
         )

@@ -128,7 +128,7 @@ def by_case(tables: Tables, column: str, title: str, unit: str) -> Chart:
     axes.barh(range(len(rows)), rows[column], height=0.6, color=COLOURS[0])
     for place, (index, value) in enumerate(zip(rows.index, rows[column], strict=True)):
         text = f"{tables.labels[index]}: {number(value)} {unit}"
-        chart.mark(value, place, text, 0, **case_leads(tables, index))
+        chart.bar(value, place, text, **case_leads(tables, index))
     if column == "latency_ms":
         axes.hlines(
             range(len(rows)),

@@ -1,5 +1,6 @@
 """A comparison: B's time over A's, and the layers that explain it."""
 
+from functools import partial
 from typing import ClassVar
 
 import pandas as pd
@@ -11,10 +12,21 @@ from onnxprof.analysis.comparison import (
     pair_changes,
     pair_ratios,
     real_changes,
+    speed_gate,
 )
+from onnxprof.analysis.quality import quality_lines, quality_warnings
 from onnxprof.analysis.statistics import verdict
 from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import by_rounds, error_text, factor, interval, number, percent
+from onnxprof.analysis.wording import (
+    agreement_text,
+    by_rounds,
+    cosine_text,
+    error_text,
+    factor,
+    interval,
+    number,
+)
+from onnxprof.metrics import playback
 from onnxprof.report.case_tables import error_legend, generation_tables
 from onnxprof.report.charts import decisions, tokens
 from onnxprof.report.charts.canvas import Chart
@@ -41,6 +53,7 @@ class ComparisonView(View):
         "comparison": comparison_table,
         "changes": changes_table,
     }
+    file_names = playback.FILE_NAMES
 
     def describe(self, summary: Summary) -> None:
         summary.title, pairs = _title(self.tables), comparison_table(self.tables)
@@ -56,11 +69,13 @@ class ComparisonView(View):
                     "Close other programs, or raise --budget."
                 )
             elif estimate:
-                changes, found = pair_changes(self.tables, index), verdict(estimate)
-                own = real_changes(changes)
-                text = f"{where}{_VERDICTS[found]}: B takes {factor(estimate)} A's time."
-                summary.headlines.append(text + _cause(changes, found))
-                summary.details += [_changes(own, level, where) for level in own["level"].unique()]
+                changes, outcome = pair_changes(self.tables, index), verdict(estimate)
+                beyond_noise = real_changes(changes)
+                text = f"{where}{_VERDICTS[outcome]}: B takes {factor(estimate)} A's time."
+                summary.headlines.append(text + _cause(changes, outcome))
+                summary.details += [
+                    _changes(beyond_noise, level, where) for level in beyond_noise["level"].unique()
+                ]
         second = self.tables.cases.iloc[[b for _, b in self.recording.pairs]]
         second = (
             second if self.recording.paired else second.assign(cosine=None, top1_agreement=None)
@@ -69,11 +84,11 @@ class ComparisonView(View):
             "<case": pairs["pair"],
             "A ms": map(number, pairs["a_ms"]),
             "B ms": map(number, pairs["b_ms"]),
-            "B / A": map(number, pairs["ratio"]),
+            "B's time / A's": map(number, pairs["ratio"]),
             "95% interval": map(interval, ratios),
             "outputs differ by": map(error_text, pairs["output_error"], pairs["error_samples"]),
-            "cosine": (number(each, 5) for each in second["cosine"]),
-            "top-1": map(percent, second["top1_agreement"]),
+            "cosine": map(cosine_text, second["cosine"]),
+            "top-1": map(agreement_text, second["top1_agreement"]),
             "<verdict": pairs["verdict"],
         }
         summary.overview.append(
@@ -89,21 +104,24 @@ class ComparisonView(View):
             summary.headlines.append(
                 f"The table has {counted(len(pairs) - MOST_PAIRS, 'more pair')}."
             )
+        summary.headlines += filter(None, [speed_gate(self.tables)[1]])
+        summary.headlines[:0] = quality_warnings(self.tables)[:MOST_PAIRS]
+        summary.headlines += quality_lines(self.tables)[:MOST_PAIRS]
         summary.overview += load_tables(self.tables, self.tables.measured)
         summary.overview += generation_tables(self.tables, self.tables.measured)
 
     def report_tables(self) -> list[Table]:
-        changes = (pair_changes(self.tables, index) for index in range(len(self.recording.pairs)))
         return [
             _changes(each, "layer", f"All layers, {each['pair'][0]}: ")
-            for each in changes
+            for each in map(partial(pair_changes, self.tables), range(len(self.recording.pairs)))
             if len(each)
         ]
 
     def charts(self) -> list[Chart]:
         tables = self.tables
         charts = [decisions.ratios(tables)] if any(pair_ratios(tables)) else []
-        charts += [tokens.steps(tables, own)] if (own := tokens.generating(tables)) else []
+        if generating := tokens.generating(tables):
+            charts.append(tokens.steps(tables, generating))
         levels = dict.fromkeys(real_changes(changes_table(tables))["level"])
         return charts + [decisions.changes(tables, level) for level in levels]
 
@@ -190,4 +208,5 @@ def _changes(changes: pd.DataFrame, level: str, where: str) -> Table:
         rows,
         legend="A change is only established if it exceeds its noise.",
         most=MOST_CHANGES,
+        members=list(changes[changes["level"] == level]["members"]),
     )

@@ -74,6 +74,26 @@ class OperatorBenchmark(Profile):
 VIEW, RESULT = OperatorView, OperatorBenchmark
 
 
+def _totals(rows: pd.DataFrame) -> list[Table]:
+    """A shape that several of a model's layers have counts once for each."""
+    keys = ["dtype", "pass", "provider", "threads", "batch"]
+    counts = rows["layers"].map(lambda layers: len(layers) or 1)
+    groups = rows.assign(total_ms=rows["time_ms"] * counts, count=counts).groupby(
+        keys, sort=False, dropna=False
+    )
+    totals = groups[["total_ms", "count"]].sum().reset_index()
+    if len(totals) == len(rows):
+        return []
+    columns = {
+        "<type": totals["dtype"],
+        **{f"<{key}": map(str, totals[key]) for key in keys[1:] if totals[key].nunique() > 1},
+        "operators": map(str, totals["count"]),
+        "total ms": map(number, totals["total_ms"]),
+    }
+    note = "Totals over different operators cannot be compared." * (totals["count"].nunique() > 1)
+    return [Table.of("Total for each type", columns, note)]
+
+
 def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
     rows = operators.assign(label=row_labels(operators))[operators["status"] == "ok"]
     if rows.empty:
@@ -87,18 +107,20 @@ def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
         "ceiling": map(percent, rows["ceiling_share"]),
     }
     if operators["dtype"].nunique() > 1:
-        rates["vs fp32"] = map(number, rows["speedup_vs_fp32"])
+        rates["speed-up over fp32"] = map(number, rows["speedup_vs_fp32"])
     if operators["threads"].nunique() > 1:
-        rates["speed-up"] = map(number, rows["thread_speedup"])
+        rates["speed-up by threads"] = map(number, rows["thread_speedup"])
         rates["efficiency"] = map(percent, rows["thread_efficiency"])
     notes = ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
     notes += [ABOVE_CEILING] * int((operators["ceiling_share"] > BEATEN).any())
+    summary.overview += _totals(rows)
     summary.overview.append(
         Table.of(
             "The operator alone",
             rates,
             " ".join(notes),
             legend="Ceiling is the share of the best rate that was measured on this machine.",
+            members=list(rows["layers"]),
         )
     )
     computed = (f" in {each}" if isinstance(each, str) else "" for each in rows["arithmetic"])
@@ -109,4 +131,4 @@ def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
         "layout ms": map(number, rows["layout_ms"]),
         "whole call ms": map(number, rows["latency_ms"]),
     }
-    summary.details.append(Table.of("What ran", kernels))
+    summary.details.append(Table.of("What ran", kernels, members=list(rows["layers"])))

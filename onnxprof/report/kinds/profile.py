@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from typing import ClassVar
 
 from onnxprof.analysis.caveats import separate_groups
 from onnxprof.analysis.findings import crossovers
+from onnxprof.analysis.quality import quality_lines, quality_warnings
 from onnxprof.analysis.scaling import scaling_table, swept_axes
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import number, percent
-from onnxprof.fixes.findings import findings_table, profile_findings
 from onnxprof.report.case_tables import (
     generation_tables,
     input_line,
@@ -18,7 +19,8 @@ from onnxprof.report.case_tables import (
 )
 from onnxprof.report.charts import deployment, sweep, tokens
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.deployment import largest, load_tables, memory_line, memory_tables
+from onnxprof.report.deployment import largest, load_tables, memory_line, memory_tables, rates_held
+from onnxprof.report.experiment_tables import experiment_tables
 from onnxprof.report.kernel_tables import (
     MOST_COLUMNS,
     MOST_TYPES,
@@ -26,11 +28,13 @@ from onnxprof.report.kernel_tables import (
     slowest_kernels,
     types_at_a_glance,
 )
+from onnxprof.report.pytorch import Rivals, rivals
 from onnxprof.report.result import Profile
-from onnxprof.report.sample_tables import sample_tables
+from onnxprof.report.sample_tables import sample_tables, why_none_is_slowest
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.sweeps import series
+from onnxprof.rules.findings import findings_table, profile_findings
 from onnxprof.text import some
 
 MOST_GROWTH = 500
@@ -47,12 +51,28 @@ class ProfileView(View):
     frames: ClassVar[Frames] = View.frames | {"scaling": scaling_table, "findings": findings_table}
     charts_heading, code_heading = "Across the cases", "The next command"
 
+    @cached_property
+    def _rivals(self) -> list[Rivals]:
+        return list(rivals(self.tables))
+
+    @property
+    def _by_module(self) -> list[Rivals]:
+        return [each for each in self._rivals if len(each.modules)][:MOST_TABLES]
+
     def describe(self, summary: Summary) -> None:
         tables = self.tables
         summary.findings = profile_findings(tables)
         # A command that is wrapped in a sentence cannot be copied, so the first is repeated.
         summary.code = next((each.command for each in summary.findings if each.command), "")
-        summary.headlines = crossovers(tables)
+        summary.headlines = [
+            *quality_warnings(tables)[:MOST_TABLES],
+            *(
+                [x for each in self._rivals[:MOST_TABLES] if (x := each.sentence())]
+                or crossovers(tables)
+            ),
+            *list(rates_held(tables))[:MOST_TABLES],
+            *quality_lines(tables)[:MOST_TABLES],
+        ]
         if len(self.recording.sources) > 1:
             summary.overview.append(_models(tables))
         summary.overview += generation_tables(tables, tables.measured)
@@ -60,12 +80,15 @@ class ProfileView(View):
         if any(tables.latencies) and not loads:
             summary.overview.append(latency_table(tables, "Latency", list(range(len(tables.ids)))))
         groups = case_groups(tables)[:MOST_TABLES]
+        summary.details += [each.table() for each in self._by_module]
         summary.details += [op_type_table(tables, group) for group in groups]
         firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
         summary.details += [slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]]
         summary.details += [each for i in largest(tables) for each in memory_tables(tables, i)]
         sampled = [index for index in tables.measured if tables.measurements[index].samples]
         summary.details += sample_tables(tables, sampled[0]) if sampled else []
+        summary.notes += filter(None, (why_none_is_slowest(tables, i) for i in sampled[:1]))
+        summary.details += experiment_tables(tables)[:MOST_TABLES]
         summary.details += growth_tables(tables, "op_type")[:1] + input_tables(tables)[:MOST_TABLES]
 
         self._add_glance(summary)
@@ -78,6 +101,9 @@ class ProfileView(View):
                 types_at_a_glance(tables, timed[:GLANCE_COLUMNS]),
                 slowest_kernels(tables, timed[0] if first is None else first),
             ]
+            summary.leading = summary.glance[:1]
+        if self._by_module:
+            summary.glance[1] = self._by_module[0].table()
         summary.lines = [memory_line(tables, index) for index in largest(tables)]
         summary.lines += [
             input_line(tables, i) for i in tables.measured if tables.measurements[i].inputs
@@ -94,7 +120,10 @@ class ProfileView(View):
 
     def charts(self) -> list[Chart]:
         tables, axes = self.tables, sweep.curve_axes(self.tables)
-        charts = [tokens.steps(tables, own)] if (own := tokens.generating(tables)) else []
+        charts = (
+            [tokens.steps(tables, generating)] if (generating := tokens.generating(tables)) else []
+        )
+        charts += [each.chart() for each in self._by_module]
         charts += [deployment.latency_by_rate(tables)] if deployment.paced(tables) else []
         charts += [sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True)]
         groups = [(axis, group) for axis in axes for group in series(tables.timed, axis)]
@@ -145,7 +174,7 @@ def _models(tables: Tables) -> Table:
 
 
 def growth_tables(tables: Tables, level: str) -> list[Table]:
-    scaling, found = scaling_table(tables), []
+    scaling, growth = scaling_table(tables), []
     each, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
     for (name, axis), group in scaling.groupby(["series", "axis"], sort=False):
         fits, unit = group[:MOST_GROWTH], "sample" if axis == "batch" else "unit"
@@ -157,7 +186,7 @@ def growth_tables(tables: Tables, level: str) -> list[Table]:
         }
         note = f"All {len(group):,} rows are in scaling.csv." * (len(group) > MOST_GROWTH)
         legend = f"Each time is fitted as a fixed cost plus a cost for each {unit}."
-        found.append(
+        growth.append(
             Table.of(
                 f"Growth with {axis}, by {each} ({name})",
                 columns,
@@ -166,7 +195,7 @@ def growth_tables(tables: Tables, level: str) -> list[Table]:
                 most=MOST_TYPES,
             )
         )
-    return found
+    return growth
 
 
 def input_tables(tables: Tables) -> list[Table]:

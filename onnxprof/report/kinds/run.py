@@ -1,7 +1,7 @@
 """A recorded program: where its time went, and then each model as it was replayed."""
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from msgspec.structs import replace
 
+from onnxprof.analysis.functions import functions_table
 from onnxprof.analysis.program import (
     mismatches,
     program_of,
@@ -16,10 +17,10 @@ from onnxprof.analysis.program import (
     tune_command,
 )
 from onnxprof.analysis.wording import duration, number, percent
-from onnxprof.fixes.findings import findings_table, run_findings
 from onnxprof.report.case_tables import latency_table
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
+from onnxprof.report.experiment_tables import experiment_tables
 from onnxprof.report.kernel_tables import op_type_table, slowest_kernels, types_at_a_glance
 from onnxprof.report.kinds.profile import MOST_TABLES
 from onnxprof.report.plots import Plots
@@ -29,13 +30,17 @@ from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.program import KEPT_FOLDER, Program
 from onnxprof.results.settings import FilePath
+from onnxprof.rules.findings import experiment_notes, findings_table, run_findings
 from onnxprof.text import counted
+
+MOST_FUNCTIONS = 10
 
 
 class ProgramView(View):
     frames: ClassVar[Frames] = {
         "sessions": sessions_table,
         "findings": findings_table,
+        "functions": functions_table,
     } | View.frames
     file_names = (KEPT_FOLDER,)
     charts_heading = "The program"
@@ -46,7 +51,7 @@ class ProgramView(View):
         summary.title = program.command or summary.title
         summary.warnings[:0] = [_failure(program)] if program.failed else []
         summary.headlines = [_headline(program)]
-        replays = {use.replay for use in program.uses}
+        replays = {stats.replay for stats in program.sessions}
         summary.findings = run_findings(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
@@ -58,20 +63,16 @@ class ProgramView(View):
             summary.glance = [types_at_a_glance(tables, [index]), slowest_kernels(tables, index)]
         varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
         summary.details += sample_tables(tables, varied[0]) if varied else []
-        commands = filter(None, (tune_command(tables, use) for use in program.uses))
-        summary.code = "\n".join(commands)
+        summary.details += [*_function_tables(functions_table(tables)), *experiment_tables(tables)]
+        summary.code = tune_command(tables)
 
     def notes(self) -> Iterable[str]:
         program = program_of(self.tables)
         yield from mismatches(self.tables)
-        for use in (use for use in program.uses if use.failed):
-            yield f"{use.failed:,} of the {use.calls:,} calls of {use.model} raised an error."
-        if files := sum(use.kept_files for use in program.uses):
-            yield (
-                f"The inputs of {counted(files, 'call')} are kept in "
-                f"{Path(program.folder, KEPT_FOLDER)}. They are your data, so share that folder "
-                "with care. The other files hold the command line, but no input's values."
-            )
+        yield from experiment_notes(self.tables)
+        for stats in (each for each in program.sessions if each.failed):
+            yield f"{stats.failed:,} of the {stats.calls:,} calls of {stats.model} raised an error."
+        yield from kept_note(program)
 
     def charts(self) -> list[Chart]:
         return [time_bars(program_of(self.tables))]
@@ -91,6 +92,11 @@ class ProgramProfile(Profile):
         """Each model's loads, calls and time in the program."""
         return sessions_table(self._tables)
 
+    @property
+    def functions(self) -> pd.DataFrame:
+        """The sampled time of each Python function, outside the runtime."""
+        return functions_table(self._tables)
+
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
         if not self._view.files:
             return super().save(folder, export)
@@ -101,6 +107,16 @@ class ProgramProfile(Profile):
 
 
 VIEW, RESULT = ProgramView, ProgramProfile
+
+
+def kept_note(program: Program) -> Iterator[str]:
+    if files := sum(stats.kept_files for stats in program.sessions):
+        yield (
+            f"The inputs of {counted(files, 'call')} are kept in "
+            f"{Path(program.folder, KEPT_FOLDER)}. They are your data, so share that folder "
+            "with care. The other files hold the command line and the names of the program's "
+            "files and functions, but no input's values."
+        )
 
 
 def _failure(program: Program) -> str:
@@ -123,6 +139,19 @@ def _headline(program: Program) -> str:
     )
 
 
+def _function_tables(rows: pd.DataFrame) -> list[Table]:
+    rows = rows[rows["self_ms"] > 0][:MOST_FUNCTIONS]
+    places = zip(rows["file"].fillna(""), rows["line"], strict=True)
+    columns = {
+        "<function": rows["function"],
+        "own ms": map(number, rows["self_ms"]),
+        "with callees ms": map(number, rows["total_ms"]),
+        "<defined at": (file and f"{Path(file).name}:{line}" for file, line in places),
+    }
+    legend = "It is sampled 20 to 100 times a second. All rows are in functions.csv."
+    return [Table.of("Time outside the runtime", columns, legend=legend)] if len(rows) else []
+
+
 def _time_table(rows: pd.DataFrame, program: Program) -> Table:
     shown, outside = rows, outside_ms(program)
     least = "at least " if program.side_by_side > 1 else ""
@@ -136,6 +165,6 @@ def _time_table(rows: pd.DataFrame, program: Program) -> Table:
         "replayed ms": [*map(number, shown["replayed_ms"]), ""],
     }
     notes = [f"At least {duration(program.recorder_ms)} of the time outside was the recorder's."]
-    if least or any(use.overlapped for use in program.uses):
+    if least or any(stats.overlapped for stats in program.sessions):
         notes.append("Calls overlapped, so the shares can add up to over 100%.")
     return Table.of("Where the program's time went", columns, " ".join(notes))

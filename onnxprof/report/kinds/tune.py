@@ -1,34 +1,56 @@
 """A search: the best setting, the code that opens it, and what else was tried."""
 
+import math
 from pathlib import Path
 from typing import Any, ClassVar
 
 import pandas as pd
 from matplotlib.figure import Figure
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from onnxprof.analysis.limits import cost_ms, excess, frontier, is_untold, over_limits, tail_ms
-from onnxprof.analysis.statistics import Estimate, p95, p99, per_sample_ratio, ratio, trusted
+from onnxprof.analysis.front import front, points
+from onnxprof.analysis.limits import (
+    ROUNDING,
+    cost_ms,
+    cost_ratio,
+    excess,
+    frontier,
+    is_untold,
+    over_limits,
+    tail_ms,
+)
+from onnxprof.analysis.quality import quality_sentences
+from onnxprof.analysis.statistics import p95, p99, took_turns, trusted
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.analysis.tokens import first_token_ms, tokens_per_s
-from onnxprof.analysis.wording import by_rounds, error_text, factor, number
-from onnxprof.measure.recipe import recipe_for
-from onnxprof.report.case_tables import generation_tables, latency_table
+from onnxprof.analysis.trials import outcomes
+from onnxprof.analysis.wording import (
+    agreement_text,
+    by_rounds,
+    drop_text,
+    error_text,
+    factor,
+    number,
+)
+from onnxprof.measure.session_config import config_for
+from onnxprof.metrics import playback
+from onnxprof.report.case_tables import drop_cell, generation_tables, latency_table
 from onnxprof.report.charts import decisions, deployment, tokens
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.data import records
 from onnxprof.report.deployment import load_tables
+from onnxprof.report.languages import snippets
 from onnxprof.report.plots import Plots
+from onnxprof.report.pytorch import gains_over_pytorch
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
+from onnxprof.report.trial_tables import fix_rows, trials_table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.columns import FIXES
-from onnxprof.results.recording import Attempt, Outcome, Search
+from onnxprof.results.search import Outcome, Search
 
 # A change in the time to load is mentioned from this factor on.
 LOAD_CHANGE = 2
-# A trial has settled nothing if its interval leaves room for a gain of this factor.
-MISSED_GAIN = 1.1
 _GOALS = {"throughput": "most throughput", "latency": "least latency", "capacity": "highest rate"}
 BACK_TO_BACK = (
     "That throughput is for back-to-back calls. Calls that arrive at random queue up well below "
@@ -36,24 +58,15 @@ BACK_TO_BACK = (
 )
 
 
-def _reason(attempt: Attempt) -> str:
-    if attempt.status is Outcome.NO_GAIN and attempt.ratio and not attempt.reason:
-        return "too noisy to tell" * ((attempt.ratio_low or 0) * MISSED_GAIN < 1)
-    return attempt.reason
-
-
 def fixes_table(tables: Tables) -> pd.DataFrame:
-    attempts = tables.recording.search.attempts if tables.recording.search else []
-    rows = [
-        asdict(each) | {"status": each.status.value, "reason": _reason(each) or None}
-        for each in attempts
-    ]
-    return table(rows, FIXES)
+    recording = tables.recording
+    trials = outcomes(recording.search) if recording.search else []
+    return table(fix_rows(trials, recording.sources[0].name), FIXES)
 
 
 class TuningView(View):
     frames: ClassVar[Frames] = View.frames | {"fixes": fixes_table}
-    file_names = ("best.py", "best.json", "best.onnx", "best.onnx.data")
+    file_names = ("best.py", "best.json", "best.onnx", "best.onnx.data", *playback.FILE_NAMES)
 
     def describe(self, summary: Summary) -> None:
         tables = self.tables
@@ -61,6 +74,11 @@ class TuningView(View):
         assert search
         limits = [f"p95 at most {search.max_p95_ms:g} ms"] if search.max_p95_ms else []
         limits += [f"error at most {search.max_error:g}"] if search.max_error is not None else []
+        if search.max_drop is not None:
+            own = tables.recording.settings.has_own_metric
+            limits.append(
+                f"a drop of at most {f'{search.max_drop:g}' if own else drop_text(search.max_drop)}"
+            )
         limits += [f"p99 at most {search.max_p99_ms:g} ms"] if search.max_p99_ms else []
         limits += [f"at most {search.max_memory_mb:g} MB"] if search.max_memory_mb else []
         summary.title += f": the {_GOALS[search.goal]}" + (
@@ -68,11 +86,15 @@ class TuningView(View):
         )
         if search.best is not None:
             summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
+            summary.headlines += gains_over_pytorch(search)
             summary.headlines += [BACK_TO_BACK] * (
                 search.goal == "throughput" and not tables.recording.settings.generate
             )
-            summary.headlines += _too_inexact(tables)
+            summary.headlines += _quality(tables, search) + _too_inexact(tables) + _checks(search)
             summary.code = snippet(tables)
+            if search.changed_model and self.folder:
+                model = self.folder.absolute() / "best.onnx"
+                summary.code = summary.code.replace(repr("best.onnx"), repr(str(model)))
         elif search.too_busy:
             summary.headlines = [
                 "The best setting cannot be told: too few calls were undisturbed. Close other "
@@ -87,7 +109,8 @@ class TuningView(View):
             ]
         summary.overview += generation_tables(tables, self._ends())
         summary.overview += load_tables(tables, tables.measured)
-        summary.overview += [_fixes(search)] if search.attempts else []
+        summary.overview += [trials_table(outcomes(search), "Fixes")] if search.trials else []
+        summary.overview += _front(search)
         _add_settings(summary, tables, search)
 
     def report_tables(self) -> list[Table]:
@@ -103,18 +126,29 @@ class TuningView(View):
 
     def texts(self) -> dict[str, str]:
         search = self.recording.search
-        return {"best.py": search.module} if search and search.module else {}
+        if not search or not search.module:
+            return {}
+        has_model = not search.changed_model or any(x.name == "best.onnx" for x in self.files)
+        return {"best.py": search.module} if has_model else {}
 
     def documents(self) -> dict[str, Any]:
         if (best := self._best()) is None:
             return {"best": None}
-        return {"best": records(self.tables.cases)[best] | {"python": self.summary.code}}
+        code = {"python": snippet(self.tables), "settings": self._settings() or None}
+        return {"best": records(self.tables.cases)[best] | code}
+
+    def _settings(self) -> dict[str, Any]:
+        return self.recording.search.settings if self.recording.search else {}
+
+    def other_languages(self) -> dict[str, str]:
+        return {} if self._best() is None else snippets(self._settings())
 
     def charts(self) -> list[Chart]:
-        own = [index for index in self._ends() if index in tokens.generating(self.tables)]
-        steps = [tokens.steps(self.tables, own)] if own else []
+        ends = [index for index in self._ends() if index in tokens.generating(self.tables)]
+        steps = [tokens.steps(self.tables, ends)] if ends else []
         loads = [deployment.latency_by_rate(self.tables)] if deployment.paced(self.tables) else []
         loads += [decisions.fixes(self.tables)] if decisions.timed_fixes(self.tables) else []
+        loads += [decisions.quality_chart(self.tables)] if decisions.has_losses(self.tables) else []
         return [*loads, decisions.frontier_chart(self.tables), *steps]
 
     def _ends(self) -> list[int]:
@@ -162,18 +196,41 @@ class Tuning(Profile):
 VIEW, RESULT = TuningView, Tuning
 
 
-def _fixes(search: Search) -> Table:
-    attempts = sorted(search.attempts, key=lambda each: list(Outcome).index(each.status))
-    ratios = (a.ratio and Estimate(a.ratio, a.ratio_low, a.ratio_high) for a in attempts)
+def _quality(tables: Tables, search: Search) -> list[str]:
+    assert search.best is not None
+    best, lines = tables.measurements[search.best], []
+    if search.taken:
+        over = over_limits(best, search)
+        lines.append(
+            f"That is trial {search.taken}, which you took." + (over and f" It is {over}.")
+        )
+    is_exact = best.output_error is not None and best.output_error <= ROUNDING
+    if best.score and (not is_exact or best.score.against in ("labels", "function")):
+        lines.append(quality_sentences(best, search.max_drop))
+    return lines
+
+
+def _front(search: Search) -> list[Table]:
+    """Only where it offers a choice."""
+    shown = front(search)
+    if all(point.trial.candidate == search.winner or not point.drop for point in shown):
+        return []
     columns = {
-        "<fix": (each.fix for each in attempts),
-        "<status": (each.status.value for each in attempts),
-        "speed": (factor(each.inverse()) if each else "" for each in ratios),
-        "error": (error_text(each.output_error, each.error_samples) for each in attempts),
-        "<reason": map(_reason, attempts),
+        "trial": (str(point.number) for point in shown),
+        "<candidate": (point.words for point in shown),
+        "speed-up": (f"{number(point.speed)}×" for point in shown),
+        "drop": (drop_cell(point.score) for point in shown),
+        "<metric": (point.score.metric if point.score else "" for point in shown),
+        "<note": ("best" if point.trial.candidate == search.winner else "" for point in shown),
     }
-    note = "Each speed is against the model with the fixes that had been kept before it."
-    return Table.of("Fixes", columns, legend=note)
+    legend = "These are from short trials, and no other candidate beat them in both."
+    note = "To take one: onnxprof tune --resume FOLDER --take TRIAL, where FOLDER holds the report."
+    return [Table.of("Speed against quality", columns, note, legend=legend)]
+
+
+def _checks(search: Search) -> list[str]:
+    passed = [f"Checked: {'; '.join(search.passed)}."] if search.passed else []
+    return [*passed, *search.warnings]
 
 
 def _leading(tables: Tables, search: Search) -> set[int]:
@@ -212,9 +269,9 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     heading = "The latency-throughput frontier, and the default"
     summary.overview += listed(heading, [i for i in by_latency if i in shown])
     summary.details += listed("Other settings tried", [i for i in by_latency if i not in shown])
-    if not search.too_busy:
+    if not search.too_busy and not search.unconfirmed and len(tables.measured) > 1:
         which = "best was" if search.goal == "capacity" else "best and the default were"
-        advice = " Judge a fix by its speed, which was taken in turns." if search.attempts else ""
+        advice = " Judge a fix by its speed-up, which was taken in turns." if search.trials else ""
         summary.notes.append(
             f"Only the {which} confirmed. The rest are short trials at other moments, when the "
             f"machine may have been faster or slower.{advice}"
@@ -222,7 +279,11 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
 
 
 def _figures(tables: Tables, index: int) -> str:
-    measurement, estimate = trusted(tables.measurements[index]), tables.trusted[index]
+    measurement, estimate = (
+        tables.measurements[index],
+        tables.trusted[index] or tables.latencies[index],
+    )
+    measurement = measurement if is_untold(measurement) else trusted(measurement)
     assert estimate
     words = [
         word
@@ -241,7 +302,7 @@ def _figures(tables: Tables, index: int) -> str:
     if speed := tokens_per_s(measurement):
         rate = f", first token {number(first_token_ms(measurement))} ms, {number(speed)} tokens/s"
     if measurement.generation and measurement.top1 is not None:
-        error += f", top-1 agreement {measurement.top1:.1%}"
+        error += f", top-1 agreement {agreement_text(measurement.top1)}"
     return f"{', '.join(words)}. {number(estimate.value)} ms, {tail}{rate}{error}."
 
 
@@ -255,13 +316,26 @@ def _gain(tables: Tables) -> str:
         tail = f"a p99 of {number(p99(default))} ms" if p99(default) else "too few calls for a p99"
         how = "is overloaded" if default.overload else f"has {tail}"
         return (
-            f"A new process held that rate again. At that rate, the default with one caller {how}."
+            f"It held {default.case.rate:,g} calls a second, also in a new process. At that rate, "
+            f"the default with one caller {how}. Leave room for times when the machine is slower."
         )
-    compared = per_sample_ratio if search.goal == "throughput" else ratio
-    cost = compared(tables.measurements[search.default], tables.measurements[search.best])
+    default, best = (tables.measurements[index] for index in (search.default, search.best))
+    cost, basis = cost_ratio(default, best, search)
+    doubt = f"That is not confirmed: {search.unconfirmed}."
+    if search.unconfirmed and (cost is None or not took_turns(default, best)):
+        gain = 1 / math.prod(
+            t.ratio or 1
+            for t in search.trials
+            if t.status is Outcome.KEPT and t.change in search.winner
+        )
+        return f"Its short trials make it {number(gain)}× as fast as the default. {doubt}"
     if cost is None:
         return "The default could not be measured."
     text = f"Measured afresh, in turns, it is {factor(cost.inverse())} as fast as the default."
+    if search.unconfirmed:
+        text = f"In turns, it is {factor(cost.inverse())} as fast as the default. {doubt}"
+    if basis:
+        text += f" The machine was busy, so that is from {basis}."
     if search.goal == "latency":
         ends = (tables.cases["latency_ms"][index] for index in (search.default, search.best))
         text = f"{text} {by_rounds(cost.value, *ends)}".strip()
@@ -275,10 +349,10 @@ def _gain(tables: Tables) -> str:
 
 
 def _too_inexact(tables: Tables) -> list[str]:
-    """The fastest setting that only its error ruled out, if it beats the winner."""
+    """The fastest setting that only its error ruled out, for results that have no front."""
     search = tables.recording.search
     assert search and search.best is not None
-    if search.goal == "capacity":
+    if search.goal == "capacity" or points(search):
         return []
     lenient = replace(search, max_error=None)
     costs = {
@@ -305,5 +379,5 @@ def snippet(tables: Tables) -> str:
     # Results of format version 1 hold no code.
     path = Path("best.onnx" if search.changed_model else recording.sources[0].file)
     machine = recording.machines.get(case.host)
-    recipe = recipe_for(case, path, recording.settings, machine.built_in if machine else ())
-    return recipe.code() + batch
+    config = config_for(case, path, recording.settings, machine.built_in if machine else ())
+    return config.code() + batch

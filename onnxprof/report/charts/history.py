@@ -1,0 +1,40 @@
+"""One measure of one case over time."""
+
+from onnxprof.analysis.history import Point, Series
+from onnxprof.analysis.wording import number
+from onnxprof.report.charts.canvas import COLOURS, Chart, add_legend, new_chart, shorten, style
+
+UNITS = {"latency_ms": "ms", "quality": "", "peak_rss_mb": "MB"}
+TITLES = {"latency_ms": "Latency", "quality": "Quality", "peak_rss_mb": "Peak memory"}
+MOST_TICKS = 4
+
+
+def amount(measure: str, value: float) -> str:
+    return f"{number(value, 4 if measure == 'quality' else 3)} {UNITS[measure]}".strip()
+
+
+def when(point: Point) -> str:
+    return f"{point.created:%Y-%m-%d %H:%M}"
+
+
+def over_time(series: Series, measure: str, name: str) -> Chart:
+    """Results are evenly spaced, since they come in bursts."""
+    points = series.having(measure)
+    values = [getattr(point, measure) for point in points]
+    steps = [step for step in series.steps if step.measure == measure and step.is_established]
+    legend = ["step"] * bool(steps)
+    unit = UNITS[measure] or points[-1].metric
+    chart, axes = new_chart(f"{TITLES[measure]}: {name}", "results, oldest first", unit, legend)
+    axes.plot(values, linewidth=1, **style(0))
+    lines = [axes.axvline(points.index(x.point) - 0.5, color=COLOURS[4], ls="--") for x in steps]
+    add_legend(chart, lines[:1], legend)
+    if measure != "quality":
+        axes.set_ylim(0, 1.1 * max(values))
+    ticks = range(0, len(points), -(-len(points) // MOST_TICKS))
+    axes.set_xticks(ticks, [f"{points[tick].created:%Y-%m-%d}" for tick in ticks])
+    chart.caption = shorten(f"{series.key.processor}, {series.key.hardware}", 100)
+    for place, (point, value) in enumerate(zip(points, values, strict=True)):
+        parts = [when(point), point.commit, point.runtime, series.key.processor]
+        text = f"{amount(measure, value)} · {' · '.join(filter(None, parts))}"
+        chart.mark(place, value, text, name=point.result)
+    return chart

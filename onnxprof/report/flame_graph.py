@@ -1,0 +1,55 @@
+"""A program's time as one tree: from its functions, through each model, down to the layers."""
+
+from dataclasses import replace
+
+from onnxprof.analysis.functions import functions_of
+from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import duration, percent
+from onnxprof.recorder.sampling import CALL, LOAD
+from onnxprof.report.icicle import LEAST_SHARE, Part, icicle
+from onnxprof.results.program import STANDARD, Function
+
+
+def flame_graph(tables: Tables) -> Part | None:
+    """None without sampled stacks."""
+    program = tables.recording.program
+    if not program or not program.stacks:
+        return None
+    parts: dict[tuple[Function, ...], Part] = {(): Part("the program", "")}
+    replays = {stats.model: stats.replay for stats in program.sessions}
+    models: dict[tuple[Function, ...], int | None] = {}
+    for stack in program.stacks:
+        # The standard library only gets a box where the time is spent in it.
+        *callers, last = functions_of(program, stack) or [Function("(others)", "", 0, "")]
+        path = [each for each in callers if each.package != STANDARD] + [last]
+        if stack.work in (CALL, LOAD):
+            name = "loading a model" if stack.work == LOAD else stack.name or "the runtime"
+            path.append(Function(name, "", 0, ""))
+            models[tuple(path)] = replays.get(stack.name)
+        for depth in range(len(path) + 1):
+            if (key := tuple(path[:depth])) not in parts:
+                place = f"{key[-1].file}:{key[-1].line}" if key[-1].file else ""
+                parts[key] = Part(key[-1].name, "", text=place)
+                parts[key[:-1]].parts.append(parts[key])
+            parts[key].time_ms += stack.ms
+    layers = {index: icicle(tables, index) for index in set(models.values()) if index is not None}
+    for key, index in models.items():
+        if index is not None and (kernels := layers[index]):
+            parts[key].parts = _scaled(kernels, parts[key].time_ms / kernels.time_ms, index).parts
+    return _drawn(parts[()], parts[()].time_ms)
+
+
+def _scaled(part: Part, scale: float, case: int) -> Part:
+    parts = [_scaled(each, scale, case) for each in part.parts]
+    return replace(part, time_ms=part.time_ms * scale, parts=parts, text="", case=case)
+
+
+def _drawn(part: Part, total_ms: float) -> Part:
+    place = f" ({part.text})" if part.text else ""
+    part.text = f"{part.name}{place}: {duration(part.time_ms)}, {percent(part.time_ms / total_ms)}"
+    part.leads = part.case is not None
+    if part.case is None:
+        part.parts.sort(key=lambda each: -each.time_ms)
+    wide = (each for each in part.parts if each.time_ms >= LEAST_SHARE * total_ms)
+    part.parts = [_drawn(each, total_ms) for each in wide]
+    return part

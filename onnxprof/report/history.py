@@ -1,0 +1,248 @@
+"""What `history` shows and writes."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from onnxprof.analysis.change_points import LEAST_RESULTS
+from onnxprof.analysis.history import LEAST_STEPS, Series, Step, all_series
+from onnxprof.analysis.tables import table
+from onnxprof.analysis.wording import interval, number
+from onnxprof.errors import InputError
+from onnxprof.importers.folders import saved_results
+from onnxprof.report import data, page, terminal
+from onnxprof.report.charts.history import TITLES, amount, over_time, when
+from onnxprof.report.folder import Folder
+from onnxprof.report.summary import Summary, Table
+from onnxprof.results import columns
+from onnxprof.results.settings import FilePath, pick
+from onnxprof.text import counted, some
+
+TABLE_FILE, EXPORTS = "history.csv", {"benchmark": "benchmark.json"}
+MOST_CHARTED, MOST_ROWS = 24, 20
+
+
+class HistoryFolder(Folder):
+    def _holds_result(self) -> bool:
+        table_file, heading = self.path / TABLE_FILE, ",".join(list(columns.HISTORY)[:5])
+        return table_file.is_file() and table_file.read_bytes().startswith(heading.encode())
+
+    def result_files(self) -> list[Path]:
+        paths = (self.path / name for name in (TABLE_FILE, "report.html", *EXPORTS.values()))
+        return [path for path in paths if path.exists()]
+
+
+class History:
+    """Saved results over time. It displays itself."""
+
+    def __init__(self, folder: Path, ignore_host: bool) -> None:
+        self._folder, self._problems = folder, list[str]()
+        self._series = all_series(saved_results(folder, self._problems), ignore_host)
+        if not self._series:
+            why = self._problems[0] if self._problems else "Traces and logs name no machine."
+            raise InputError(f"No result in {folder} has a latency to follow. {why}")
+
+    @property
+    def cases(self) -> pd.DataFrame:
+        """A row for each case of each result, with any step that it begins."""
+        rows = []
+        for series in self._series:
+            for point in series.points:
+                steps = [x for x in series.steps if x.point is point and x.is_established]
+                rows.append(
+                    asdict(series.key)
+                    | vars(point)
+                    | {
+                        "created": point.created.isoformat(),
+                        "latency_ms": point.latency_ms,
+                        "latency_low_ms": point.latency and point.latency.low,
+                        "latency_high_ms": point.latency and point.latency.high,
+                        "step": " ".join(step.measure for step in steps) or None,
+                        "layers": [name for step in steps for name in step.layers],
+                    }
+                )
+        return table(rows, columns.HISTORY)
+
+    @property
+    def findings(self) -> list[str]:
+        """A sentence on each step, the newest first."""
+        return list(self._summary.headlines)
+
+    def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
+        """Write the table and the report, and return the report's path. `export`: benchmark."""
+        return self._write(Path(folder), pick("export", export, EXPORTS))
+
+    def _write(self, out: Path | None, formats: Iterable[str]) -> Path:
+        folder = HistoryFolder(out, "history")
+        try:
+            folder.write(TABLE_FILE, data.csv_text(self.cases))
+            for name in formats:
+                folder.write(EXPORTS[name], json.dumps(list(self._benchmarks()), indent=2))
+            sections = [
+                (
+                    name,
+                    [over_time(each, x, name) for x in LEAST_STEPS if each.having(x)]
+                    if position < MOST_CHARTED
+                    else [],
+                    _results_table(each, name),
+                )
+                for position, (each, name) in enumerate(self._named)
+            ]
+            return folder.write("report.html", page.history_html(self._summary, sections))
+        finally:
+            folder.release()
+
+    def _benchmarks(self) -> Iterator[dict[str, Any]]:
+        """For github-action-benchmark, which keeps its own past: the newest commit's figures."""
+        newest = max((each.points[-1] for each in self._series), key=lambda point: point.created)
+        for series in self._series:
+            key, point = series.key, series.points[-1]
+            if point.commit != newest.commit:
+                continue
+            name = ", ".join(filter(None, asdict(key).values()))
+            extra = {"extra": f"{point.runtime}, {point.result}"}
+            if point.latency:
+                ends = {"range": ends} if (ends := interval(point.latency)) else {}
+                value = {"value": point.latency.value, **ends}
+                yield {"name": f"{name}: latency", "unit": "ms", **value, **extra}
+            if point.peak_rss_mb:
+                value = {"value": point.peak_rss_mb}
+                yield {"name": f"{name}: peak memory", "unit": "MB", **value, **extra}
+            if point.quality_drop is not None:
+                value = {"value": point.quality_drop}
+                yield {"name": f"{name}: quality drop", "unit": point.metric, **value, **extra}
+
+    @cached_property
+    def _named(self) -> list[tuple[Series, str]]:
+        """Those with steps first. Each is named by its case, and what tells it from its like."""
+        named = []
+        for series in sorted(self._series, key=lambda each: not each.steps):
+            like = [asdict(each.key) for each in self._series if each.key.case == series.key.case]
+            words = [v for k, v in asdict(series.key).items() if any(x[k] != v for x in like)]
+            named.append((series, ", ".join(filter(None, [series.key.case, *words]))))
+        return named
+
+    @cached_property
+    def _summary(self) -> Summary:
+        points = sorted((x for each in self._series for x in each.points), key=lambda x: x.created)
+        results = counted(len({point.result for point in points}), "result")
+        steps = [(step, name) for each, name in self._named for step in each.steps]
+        steps.sort(key=lambda each: each[0].point.created, reverse=True)
+        enough = any(len(each.having("latency_ms")) >= 2 * LEAST_RESULTS for each in self._series)
+        none = f"No step is beyond the noise with {LEAST_RESULTS} results on each side."
+        none = none if enough else "There are too few results for a step."
+        failed = [
+            f"{name}: the newest result, {each.points[-1].result}, failed: {why.rstrip('.')}."
+            for each, name in self._named
+            if (why := each.points[-1].failure)
+        ]
+        return Summary(
+            f"History of {self._folder.resolve().name}",
+            f"{results} from {when(points[0])} to {when(points[-1])}",
+            headlines=failed + ([f"{name}: {_sentence(step)}" for step, name in steps] or [none]),
+            overview=[self._overview()],
+            problems=self._problems,
+            notes=list(self._notes()),
+        )
+
+    def _overview(self) -> Table:
+        series, names = zip(*self._named, strict=True)
+        timed = [[x.latency_ms for x in each.having("latency_ms")] or [None] for each in series]
+        cells = {
+            "<case": names,
+            "<processor": (each.key.processor for each in series),
+            "results": (str(len(each.points)) for each in series),
+            "first ms": (number(each[0]) for each in timed),
+            "last ms": (number(each[-1]) for each in timed),
+            "steps": (str(sum(x.is_established for x in each.steps)) for each in series),
+        }
+        return Table.of("Each case on each machine", cells, most=MOST_ROWS)
+
+    def _notes(self) -> Iterator[str]:
+        if short := [name for each, name in self._named if len(each.points) < 2 * LEAST_RESULTS]:
+            yield (
+                f"A step needs {LEAST_RESULTS} results on each side, which these do not have yet: "
+                f"{some(short, 2, '; ')}."
+            )
+        if max(Counter(replace(each.key, host="") for each in self._series).values()) > 1:
+            yield (
+                "Some results are kept apart only by their host's name. If those hosts are "
+                "interchangeable, as CI runners are, add --ignore-host."
+            )
+        for series, name in self._named:
+            if drifts := [
+                f"{x.after / x.before - 1:+.0%} at {x.point.result}" for x in series.drifts
+            ]:
+                yield (
+                    f"{name}: all layers moved alike with the same model and runtime, so these are "
+                    f"taken for the machine's doing and are not marked: {some(drifts)}."
+                )
+        if mixed := [name for each, name in self._named if each.alternates]:
+            yield (
+                f"The model's file goes back and forth in {some(mixed, 2, '; ')}. If those are "
+                "two models, give them different names."
+            )
+        points = [point for each in self._series for point in each.points]
+        if failed := [point.result for point in points if point.failure]:
+            yield f"A case failed in {some(failed)}."
+        if busy := [point.result for point in points if not point.latency and not point.failure]:
+            yield f"The machine was too busy for a latency to count in {some(busy)}."
+        if len(self._series) > MOST_CHARTED:
+            yield f"The report only charts the first {MOST_CHARTED} cases."
+
+    def __repr__(self) -> str:
+        return terminal.plain_text(self._summary)
+
+    def _repr_html_(self) -> str:
+        return page.notebook_html(self._summary)
+
+
+def _sentence(step: Step) -> str:
+    before, after = (amount(step.measure, value) for value in (step.before, step.after))
+    share = "" if step.measure == "quality" else f" ({step.after / step.before - 1:+.0%})"
+    point, previous = step.point, step.previous
+    commit = f", commit {point.commit}" * bool(point.commit)
+    text = (
+        f"{TITLES[step.measure].lower()} {'rose' if step.after > step.before else 'fell'} from "
+        f"{before} to {after}{share} at {point.result} ({when(point)}{commit})."
+    )
+    if not step.is_established:
+        return f"{text} It is only marked as a step once {LEAST_RESULTS} results show it."
+    if step.against_layers and abs(1 + step.against_layers - step.after / step.before) > 0.02:
+        text += (
+            f" With the machine's own changes of speed taken out, it is {step.against_layers:+.0%}."
+        )
+    if step.layers:
+        layers = (f"{name} ({'+' * (ms > 0)}{number(ms)} ms)" for name, ms in step.layers.items())
+        text += f" It is in {some(layers)}."
+    if step.all_alike:
+        text += " Most layers moved alike, as they do when the machine's speed changes."
+    if point.runtime != previous.runtime:
+        text += f" The runtime went from {previous.runtime} to {point.runtime}."
+    return text + " The model's file changed." * (point.model_sha256 != previous.model_sha256)
+
+
+def _results_table(series: Series, name: str) -> Table:
+    points = series.points[::-1]
+    steps = [step for step in series.steps if step.is_established]
+    cells = {
+        "<result": (point.result for point in points),
+        "<measured": map(when, points),
+        "<commit": (point.commit for point in points),
+        "<runtime": (point.runtime for point in points),
+        "ms": (number(point.latency_ms) for point in points),
+        "95% interval": (interval(point.latency) for point in points),
+        "quality": (number(point.quality, 4) for point in points),
+        "peak MB": (number(point.peak_rss_mb) for point in points),
+        "<step": (
+            ", ".join(TITLES[step.measure].lower() for step in steps if step.point is point)
+            for point in points
+        ),
+    }
+    return Table.of(f"Results of {name}", cells)

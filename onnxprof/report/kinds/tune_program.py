@@ -1,0 +1,187 @@
+"""A tuned program: its time before and after, whether its answers held, and what was changed."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import pandas as pd
+from msgspec import to_builtins
+
+from onnxprof.analysis.front import nearest_over_limit
+from onnxprof.analysis.program import program_of, sessions_table
+from onnxprof.analysis.proof import (
+    answer_sentences,
+    program_table,
+    proof_of,
+    replayed_ratio,
+    time_sentences,
+)
+from onnxprof.analysis.tables import Tables, table
+from onnxprof.analysis.trials import outcomes
+from onnxprof.analysis.wording import factor, number
+from onnxprof.report.case_tables import drop_cell
+from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.charts.program import time_bars
+from onnxprof.report.kinds.run import ProgramPlots, kept_note
+from onnxprof.report.result import Profile
+from onnxprof.report.summary import Summary, Table
+from onnxprof.report.trial_tables import fix_rows, trials_table
+from onnxprof.report.view import Frames, View
+from onnxprof.results.columns import FIXES
+from onnxprof.results.program import KEPT_FOLDER
+from onnxprof.results.proof import MODELS_FOLDER, Proof
+from onnxprof.results.recording import Recording
+from onnxprof.results.search import OUT_OF_TIME, Outcome
+from onnxprof.text import some
+
+WHOLE = "the whole program"
+
+
+def fixes_table(tables: Tables) -> pd.DataFrame:
+    recording = tables.recording
+    rows = [
+        row
+        for each in recording.searches
+        if each.search
+        for row in fix_rows(outcomes(each.search), each.sources[0].name)
+    ]
+    return table(rows + fix_rows(proof_of(recording).trials, WHOLE), FIXES)
+
+
+class ProgramTuningView(View):
+    frames: ClassVar[Frames] = {
+        "program": program_table,
+        "fixes": fixes_table,
+        "sessions": sessions_table,
+    } | View.frames
+    file_names = ("best.py", "best.json", MODELS_FOLDER, KEPT_FOLDER)
+    charts_heading, code_heading = "The program before", "To run it faster"
+
+    def describe(self, summary: Summary) -> None:
+        recording, proof = self.recording, proof_of(self.recording)
+        summary.title = program_of(self.tables).command or summary.title
+        if proof.ended_early:
+            summary.warnings.append(
+                "The program's last run was changed, spoiled or cut short, so any files that it "
+                "writes may be wrong. Run it once more yourself."
+            )
+        summary.headlines = [*time_sentences(recording), *answer_sentences(proof)]
+        summary.headlines += [
+            f"{each.sources[0].name}: {warning}"
+            for each in recording.searches
+            if each.search and each.search.winner
+            for warning in each.search.warnings
+        ]
+        summary.overview += [_models(self.tables), *([_edits(proof)] if proof.edits else [])]
+        summary.details += [
+            trials_table(outcomes(each.search), f"Tried on {each.sources[0].name}")
+            for each in recording.searches
+            if each.search and each.search.trials
+        ]
+        if proof.trials:
+            summary.details.append(trials_table(proof.trials, f"Tried on {WHOLE}"))
+        summary.code = proof.launch if proof.edits else ""
+
+    def notes(self) -> Iterable[str]:
+        proof = proof_of(self.recording)
+        for each in self.recording.searches:
+            name, trials = each.sources[0].name, each.search.trials if each.search else []
+            taken_out = [trial for trial in trials if trial.reason.startswith("with it, ")]
+            yield from (f"{x.fix} was taken out of {name}: {x.reason}." for x in taken_out)
+            if each.search and not taken_out and (near := nearest_over_limit(each.search)):
+                yield (
+                    f"{name}: {near.words} was {number(near.speed)}× as fast in short trials, "
+                    f"and was left out: {near.trial.reason}."
+                )
+            if untried := [trial.fix for trial in trials if trial.reason == OUT_OF_TIME]:
+                yield f"{name}: --budget ran out before {some(untried)} could be tried."
+            yield from (f"{name}: {note}" for note in each.notes)
+        if proof.max_drop is None and proof.max_error is None:
+            yield "Only changes that keep the outputs were tried. --max-drop 1% also allows int8."
+        yield from kept_note(program_of(self.tables))
+
+    def texts(self) -> dict[str, str]:
+        module = proof_of(self.recording).module
+        return {"best.py": module} if module else {}
+
+    def documents(self) -> dict[str, Any]:
+        proof = proof_of(self.recording)
+        best = {"models": to_builtins(proof.edits), "python": proof.launch}
+        return {"best": best if proof.edits else None}
+
+    def charts(self) -> list[Chart]:
+        return [time_bars(program_of(self.tables))]
+
+
+class ProgramTuning(Profile):
+    _plots = ProgramPlots
+
+    @property
+    def program(self) -> pd.DataFrame:
+        """One row: the whole command's time before and after, and what checked its answers."""
+        return program_table(self._tables)
+
+    @property
+    def fixes(self) -> pd.DataFrame:
+        """Each change that was tried on each model, and what became of it."""
+        return fixes_table(self._tables)
+
+    @property
+    def sessions(self) -> pd.DataFrame:
+        """Each model's loads, calls and time in the unchanged program."""
+        return sessions_table(self._tables)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The files and settings that best.py changes. None if it changes nothing."""
+        best: dict[str, Any] | None = self._view.documents()["best"]
+        return best
+
+
+VIEW, RESULT = ProgramTuningView, ProgramTuning
+
+
+def _models(tables: Tables) -> Table:
+    program, proof = program_of(tables), proof_of(tables.recording)
+    searches = {each.sources[0].name: each for each in tables.recording.searches}
+    everywhere = [trial.fix for trial in proof.trials if trial.status is Outcome.KEPT]
+    edited = {each.model for each in proof.edits}
+    shown = [s for s in program.sessions if s.model in {*searches, *edited}] or program.sessions[:1]
+    rows = [_cells(searches.get(s.model), everywhere * (s.model in edited)) for s in shown]
+    columns = {
+        "<model": [stats.model for stats in shown],
+        "calls": [f"{stats.calls:,}" for stats in shown],
+        "ms": [number(stats.total_ms) for stats in shown],
+        **{
+            name: [row.get(name, "") for row in rows]
+            for name in ("<changes", "speed-up", "drop", "<metric")
+        },
+    }
+    legend = "The time is that of the recorded calls. Speed and drop are from their replay."
+    return Table.of("Its models", columns, legend=legend)
+
+
+def _cells(recording: Recording | None, everywhere: list[str]) -> dict[str, str]:
+    search = recording and recording.search
+    if not recording or not search or search.best is None or not search.winner:
+        return {"<changes": " + ".join(everywhere) or "none"}
+    ratio, best = replayed_ratio(recording), recording.measurements[search.best]
+    return {
+        "<changes": " + ".join(
+            dict.fromkeys([*(each.name for each in search.winner), *everywhere])
+        ),
+        "speed-up": factor(ratio.inverse()) if ratio else "not confirmed",
+        "drop": drop_cell(best.score),
+        "<metric": best.score.metric if best.score else "",
+    }
+
+
+def _edits(proof: Proof) -> Table:
+    rows = []
+    for each in proof.edits:
+        steps = [f"Open {each.file} for {each.original or 'it'}"] if each.file else []
+        steps += [
+            *each.settings,
+            *([f"It is opened at {each.opened_at}"] if each.opened_at else []),
+        ]
+        rows += [["" if index else each.model, step] for index, step in enumerate(steps)]
+    return Table("To change your code instead", ["<model", "<change"], rows)

@@ -1,0 +1,131 @@
+"""PyTorch beside the runtime: which is faster, and in which modules."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from onnxprof.analysis.comparison import changes_between, real_changes
+from onnxprof.analysis.statistics import latency, ratio, verdict
+from onnxprof.analysis.tables import Tables
+from onnxprof.analysis.wording import factor, number, small
+from onnxprof.measure.devices.providers import is_pytorch
+from onnxprof.report.charts.canvas import COLOURS, Chart, add_legend, new_chart
+from onnxprof.report.summary import Table
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Measurement
+from onnxprof.results.search import Search
+from onnxprof.results.sweeps import labels, series
+from onnxprof.sources.resolving import EXPORT_TOLERANCE
+from onnxprof.text import counted, some
+
+MOST_ROWS, MOST_BARS = 8, 12
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """Two cases that differ only in that the second ran in PyTorch."""
+
+    tables: Tables
+    runtime: int
+    pytorch: int
+    # Words for what they share, where other cases differ in that.
+    where: str
+
+    @property
+    def names(self) -> list[str]:
+        return [self.tables.measured[i].provider or "" for i in (self.runtime, self.pytorch)]
+
+    @cached_property
+    def modules(self) -> pd.DataFrame:
+        """The largest difference first. It is empty unless both have kernel times."""
+        changes = changes_between(self.tables, self.runtime, self.pytorch)
+        return changes[changes["level"] == "layer"]
+
+    def sentence(self) -> str:
+        a, b = (self.tables.measurements[index] for index in (self.runtime, self.pytorch))
+        estimate, (runtime, pytorch) = ratio(a, b), self.names
+        if not estimate:
+            return ""
+        faster = verdict(estimate) == "faster"
+        text = f"{runtime} is {factor(estimate)} as fast as {pytorch}"
+        text = f"{pytorch} is {factor(estimate.inverse())} as fast as {runtime}" if faster else text
+        text += "." if verdict(estimate) in ("faster", "slower") else ", so neither is ahead."
+        real = real_changes(self.modules)
+        for name, sign in ((runtime, 1), (pytorch, -1)):
+            for row in real[sign * real["change_ms"] > 0][:1].to_dict("records"):
+                text += f" {name} gains most in {row['name']} ({number(abs(row['change_ms']))} ms)."
+        return f"{self.where}: " * bool(self.where) + text
+
+    def table(self) -> Table:
+        rows, (runtime, pytorch) = self.modules, self.names
+        ahead = (
+            (runtime if change > 0 else pytorch) if abs(change) > noise else ""
+            for change, noise in zip(rows["change_ms"], rows["noise_ms"], strict=True)
+        )
+        columns = {
+            "<module": rows["name"],
+            f"{runtime} ms": map(number, rows["a_ms"]),
+            f"{pytorch} ms": map(number, rows["b_ms"]),
+            "noise ms": (number(ms, 2) for ms in rows["noise_ms"]),
+            "<faster": ahead,
+            f"<in {pytorch}": (some(types) for types in rows["b_op_types"]),
+        }
+        legend = (
+            "The largest differences come first. Modules that the runtime fuses are added up "
+            "under the slowest one's name. A side is only called faster beyond the noise."
+        )
+        title = f"Time per module, {runtime} and {pytorch}" + f" ({self.where})" * bool(self.where)
+        return Table.of(
+            title, columns, legend=legend, most=MOST_ROWS, members=list(rows["members"])
+        )
+
+    def chart(self) -> Chart:
+        rows = self.modules[:MOST_BARS]
+        title = "Modules that differ most" + f": {self.where}" * bool(self.where)
+        chart, axes = new_chart(title, "ms per call", legend=self.names, rows=list(rows["name"]))
+        bars = []
+        for side, (name, times) in enumerate(zip(self.names, ("a_ms", "b_ms"), strict=True)):
+            places = [place + 0.4 * side - 0.2 for place in range(len(rows))]
+            bars.append(axes.barh(places, rows[times], height=0.38, color=COLOURS[side]))
+            for place, module, ms in zip(places, rows["name"], rows[times], strict=True):
+                chart.bar(ms, place, f"{module} on {name}: {number(ms)} ms", 0.38, name=module)
+        add_legend(chart, bars, self.names)
+        return chart
+
+
+def rivals(tables: Tables) -> Iterator[Rivals]:
+    cases = tables.measured
+    words = dict(zip(cases, labels(list(cases.values()), without="provider"), strict=True))
+    for group in series(cases, "provider"):
+        for pytorch in (index for index in group if is_pytorch(cases[index].provider)):
+            for runtime in (index for index in group if not is_pytorch(cases[index].provider)):
+                yield Rivals(tables, runtime, pytorch, words[pytorch])
+
+
+def gains_over_pytorch(search: Search) -> Iterator[str]:
+    for each in search.against_pytorch:
+        best, other = (Measurement(Case(""), turns=x) for x in (each.best_turns, each.turns))
+        if (gain := ratio(best, other)) and (slower := latency(other)):
+            yield (
+                f"In turns, it is {factor(gain)} as fast as PyTorch ({each.provider}), which takes "
+                f"{number(slower.value)} ms with {counted(each.threads or 1, 'thread')}."
+            )
+
+
+def export_warning(tables: Tables) -> list[str]:
+    """In a comparison, B has the error of the pair."""
+    pairs = tables.recording.pairs or [(index, index) for index in tables.measured]
+    errors = [
+        tables.measurements[b].output_error or 0
+        for a, b in pairs
+        if any(is_pytorch(tables.measurements[i].case.provider) for i in (a, b))
+        if tables.measurements[a].case.model == tables.measurements[b].case.model
+    ]
+    if max(errors, default=0) <= EXPORT_TOLERANCE:
+        return []
+    return [
+        f"WARNING: PyTorch's outputs differ from the ONNX model's by {small(max(errors))} on these "
+        "inputs, so the export does not compute the same. Check it before you compare their speed."
+    ]

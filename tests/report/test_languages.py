@@ -1,0 +1,128 @@
+"""The code that opens a winner in other languages."""
+
+import html
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import onnxprof
+from onnxprof.cli import main
+from onnxprof.measure.devices.providers import provider_named
+from onnxprof.measure.session_config import SessionConfig
+from onnxprof.report.languages import snippets
+from tests import graphs
+from tests.rules.fixing import run
+from tests.running import need
+
+CONFIG = SessionConfig(
+    Path('my "best" \\ modèl.onnx'),
+    session_options={
+        "intra_op_num_threads": "1",
+        "inter_op_num_threads": "1",
+        "graph_optimization_level": "ORT_ENABLE_EXTENDED",
+        "execution_mode": "ORT_SEQUENTIAL",
+        "enable_cpu_mem_arena": "0",
+        "enable_mem_pattern": "1",
+        "enable_mem_reuse": "0",
+        "session.intra_op.allow_spinning": "0",
+    },
+).with_sizes({"rows": 3})
+
+
+def test_a_result_has_its_winners_settings_as_data_and_as_code(mlp_file):
+    result = onnxprof.tune(mlp_file, goal="latency", fix="no_arena", threads=1, runs=2, out="out")
+    settings = json.loads(Path("out/best.json").read_text())["settings"]
+    assert settings == result.best["settings"] and settings["model"] == str(mlp_file)
+    assert settings["session_options"]["enable_cpu_mem_arena"] == "0"
+    page = html.unescape(Path("out/report.html").read_text())
+    assert [name for name, code in snippets(settings).items() if code in page] == [
+        "C++",
+        "C#",
+        "Java",
+        "JavaScript",
+    ]
+
+
+def test_what_a_language_cannot_set_is_said():
+    plugin = replace(CONFIG, provider=provider_named("openvino"), env={"A": "b\n"})
+    for code in snippets(plugin.as_data()).values():
+        comments = [line for line in code.splitlines() if line.startswith("//")]
+        for word in ("enable_mem_reuse=0", "OpenVINOExecutionProvider", "A=b"):
+            assert any(word in line for line in comments)
+
+
+@pytest.fixture
+def node(tmp_path):
+    npm = need(shutil.which("npm"), "Node.js")
+    # Its install script only fetches the libraries for CUDA.
+    install = [
+        npm,
+        "install",
+        "--silent",
+        "--ignore-scripts",
+        "--prefix",
+        tmp_path,
+        "onnxruntime-node",
+    ]
+    subprocess.run(install, check=True)
+
+    def node(code):
+        Path("app.mjs").write_text(code, encoding="utf-8")
+        return subprocess.run(["node", "app.mjs"], capture_output=True, text=True, check=False)
+
+    return node
+
+
+CALL = """
+const x = new ort.Tensor(new Float32Array(24).fill(1), [3, 8]);
+console.log(JSON.stringify([...Object.values(await session.run({ x }))[0].data]));
+"""
+
+
+def test_the_javascript_runs_and_its_trace_can_be_read(node, capsys):
+    graphs.save(model := graphs.mlp(width=8, rows="rows"), CONFIG.model)
+    code = snippets(CONFIG.as_data())["JavaScript"]
+    traced = code.replace("{ extra", '{ enableProfiling: true, profileFilePrefix: "trace", extra')
+    done = node(f"{traced}{CALL}session.endProfiling();")
+    (expected,) = run(model, {"x": np.ones((3, 8), "f")})
+    assert json.loads(done.stdout or "0") == pytest.approx(expected.ravel(), abs=1e-5), done.stderr
+    assert (
+        main(["report", str(next(Path().glob("trace*.json"))), "--model", str(CONFIG.model)]) == 0
+    )
+    assert "first" in capsys.readouterr().out
+    # This entry makes the runtime refuse an ONNX file, which shows that entries reach it.
+    refusing = replace(CONFIG, session_options={"session.load_model_format": "ORT"})
+    assert node(snippets(refusing.as_data())["JavaScript"]).returncode
+    assert main(["run", "--", "node", "app.mjs"]) == 1
+    assert "other-languages.md" in capsys.readouterr().err
+
+
+@pytest.fixture
+def headers(tmp_path):
+    need(shutil.which("g++") and shutil.which("micromamba"), "g++ and micromamba")
+    create = "micromamba create --quiet --yes --no-deps -c conda-forge --prefix".split()
+    subprocess.run([*create, tmp_path / "cpp", "onnxruntime-cpp=*=*cpu*"], check=True)
+    return next(tmp_path.rglob("onnxruntime_cxx_api.h")).parent
+
+
+def test_the_cpp_compiles(headers):
+    options = {"device_id": "0", "other": "1"}
+    configs = [
+        replace(
+            CONFIG, provider=provider_named(name), provider_options=options, custom_ops=("ops.so",)
+        )
+        for name in ("cpu", "cuda", "tensorrt", "coreml")
+    ]
+    functions = [
+        f"void open{index}() {{\n{snippets(config.as_data())['C++']}\n}}"
+        for index, config in enumerate(configs)
+    ]
+    Path("app.cc").write_text(
+        "\n".join(["#include <onnxruntime_cxx_api.h>", *functions]), encoding="utf-8"
+    )
+    subprocess.run(["g++", "-std=c++17", "-fsyntax-only", f"-I{headers}", "app.cc"], check=True)
