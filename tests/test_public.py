@@ -15,12 +15,15 @@ RESULT = "cases findings kernels modules op_types patterns plot samples save sca
 PLOTS = "latency layers load memory op_types roofline samples steps throughput timeline"
 MEASURING = (
     "batch provider threads precision opt dim shape value inputs weights int8_recipe runs warmup "
-    "budget timeout provider_option session_option env custom_ops python generate workers rate"
+    "budget timeout provider_option session_option env custom_ops python generate workers rate "
+    "metric labels max_drop"
 )
 REPLAYING = " ".join(
     set(MEASURING.split())
     - {"dim", "shape", "value", "inputs", "weights", "generate", "workers", "rate"}
+    - {"metric", "labels", "max_drop"}
 )
+NARROWING = "fix only_layers skip_layers resume take check"
 OUTPUT = "out format export open verbose"
 
 
@@ -29,7 +32,9 @@ def public(thing):
 
 
 def test_the_functions_and_their_arguments():
-    assert public(onnxprof) == set("Profile benchmark_ops compare load profile record tune".split())
+    assert public(onnxprof) == set(
+        "Profile benchmark_ops compare history load profile record tune".split()
+    )
     found = {
         name: " ".join(inspect.signature(getattr(onnxprof, name)).parameters)
         for name in public(onnxprof) - {"Profile"}
@@ -37,10 +42,11 @@ def test_the_functions_and_their_arguments():
     assert found == {
         "profile": "model example_inputs cluster each_host resume out options",
         "load": "path model",
-        "record": "",
-        "compare": "a b example_inputs out options",
-        "tune": "model goal max_p95_ms max_error max_p99_ms max_memory_mb example_inputs out "
-        "options",
+        "history": "folder ignore_host",
+        "record": "for_tuning",
+        "compare": "a b max_error example_inputs out options",
+        "tune": "model goal max_p95_ms max_error max_p99_ms max_memory_mb fix only_layers "
+        "skip_layers resume take command check example_inputs out options",
         "benchmark_ops": "target passes dtype match example_inputs out options",
     }
     assert list(Options.__annotations__) == list(Settings.__struct_fields__) == MEASURING.split()
@@ -53,7 +59,8 @@ def test_the_functions_and_their_arguments():
         ("compare", "comparison changes", "changes"),
         ("tune", "best fixes", "fixes frontier"),
         ("ops", "ops", "rates threads"),
-        ("run", "sessions", "sessions"),
+        ("run", "functions sessions", "sessions"),
+        ("tune_program", "best fixes program sessions", "sessions"),
     ],
 )
 def test_each_result_and_its_charts(kind, attributes, plots):
@@ -66,10 +73,15 @@ def test_each_result_and_its_charts(kind, attributes, plots):
         "memory",
         "fixes",
     }
+    empty |= {"layers", "op_types", "roofline"} if kind == "tune_program" else set()
     for name in public(result.plot) - empty:
         figure = getattr(result.plot, name)()
         assert isinstance(figure, Figure)
         assert figure.axes[0].has_data(), name
+
+
+def test_a_history():
+    assert public(onnxprof.history(FIXTURES)) == {"cases", "findings", "save"}
 
 
 @pytest.mark.parametrize(
@@ -78,9 +90,10 @@ def test_each_result_and_its_charts(kind, attributes, plots):
         ("", f"{MEASURING} {OUTPUT} cluster each_host resume help version"),
         ("run", f"{REPLAYING} {OUTPUT}"),
         ("report", f"{OUTPUT} model"),
-        ("compare", f"{MEASURING} {OUTPUT} fail_above"),
-        ("tune", f"{MEASURING} {OUTPUT} goal max_p95 max_error max_p99 max_memory"),
+        ("compare", f"{MEASURING} {OUTPUT} fail_above max_error"),
+        ("tune", f"{MEASURING} {OUTPUT} goal max_p95 max_error max_p99 max_memory {NARROWING}"),
         ("ops", f"{MEASURING} {OUTPUT} pass dtype match list"),
+        ("history", "ignore_host out format export open"),
         ("doctor", "provider provider_option env python"),
     ],
 )

@@ -2,36 +2,48 @@
 
 import contextlib
 import logging
+import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Unpack, cast
+
+import oslex
 
 from onnxprof.api.notebook import notebook_progress
 from onnxprof.commands.compare import compare as comparing
 from onnxprof.commands.ops import ops
 from onnxprof.commands.profile import profile as profiling
 from onnxprof.commands.run import replay
-from onnxprof.commands.steps.run import Run
 from onnxprof.commands.tune import tune as tuning
+from onnxprof.commands.tune_program import Block, saved_program, tune_program
 from onnxprof.errors import InputError
 from onnxprof.importers.opening import open_any
-from onnxprof.program.launching import Ending, recording_here
-from onnxprof.report.folder import saved_models
+from onnxprof.program.launching import recording_here
+from onnxprof.program.process import Ending
+from onnxprof.recorder.keeping import FOR_TUNING
+from onnxprof.report.folder import saved_files
+from onnxprof.report.history import History
 from onnxprof.report.kinds.compare import Comparison
 from onnxprof.report.kinds.ops import OperatorBenchmark
 from onnxprof.report.kinds.run import ProgramProfile
 from onnxprof.report.kinds.tune import Tuning
+from onnxprof.report.kinds.tune_program import ProgramTuning
 from onnxprof.report.result import Profile, wrap
+from onnxprof.report.saving import Run
 from onnxprof.report.writing import write_views
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath, Options, make_settings
 from onnxprof.sources.resolving import as_list
 
 
-def _perform(command: Callable[[Run], Recording], out: FilePath | None) -> Profile:
+def _perform(
+    command: Callable[[Run], Recording], out: FilePath | None, options: Options | None = None
+) -> Profile:
     with notebook_progress() as progress:
         run = Run(out, progress, logging.getLogger("onnxprof").info)
+        if callable(metric := (options or {}).get("metric")):
+            run.metric = metric
         recording = command(run)
     result = wrap(recording, run.scratch, run.files)
     if run.folder:
@@ -64,7 +76,7 @@ def profile(
     """
     settings, folder = make_settings(options), None if resume is None else Path(resume)
     arguments = as_list(model), settings, example_inputs, cluster, each_host, folder
-    return _perform(lambda run: profiling(run, *arguments), out)
+    return _perform(lambda run: profiling(run, *arguments), out, options)
 
 
 class Recorder:
@@ -88,10 +100,14 @@ class Recorder:
 
 
 @contextlib.contextmanager
-def record() -> Iterator[Recorder]:
-    """Record every session that the block uses. Afterwards, `.profile()` gives the result."""
+def record(*, for_tuning: bool = False) -> Iterator[Recorder]:
+    """Record every session that the block uses. Afterwards, `.profile()` or `tune` takes it.
+
+    Args:
+        for_tuning: Keep the inputs of every call, up to the size limits, though that slows it.
+    """
     recorder = Recorder()
-    with recording_here(Path(recorder._folder.name)) as ending:
+    with recording_here(Path(recorder._folder.name), FOR_TUNING if for_tuning else "") as ending:
         try:
             yield recorder
         finally:
@@ -106,13 +122,14 @@ def load(path: FilePath, *, model: FilePath | None = None) -> Profile:
         model: For a trace, the ONNX file whose layers its kernels are to be tied to.
     """
     recording = open_any(Path(path), None if model is None else Path(model))
-    return wrap(recording, files=saved_models(recording, path))
+    return wrap(recording, files=saved_files(recording, path))
 
 
 def compare(
     a: Any,
     b: Any = None,
     *,
+    max_error: float | None = None,
     example_inputs: Any = None,
     out: FilePath | None = None,
     **options: Unpack[Options],
@@ -122,44 +139,107 @@ def compare(
     Args:
         a: A model, a saved result's path, or a `Profile`.
         b: The same. Leave it out to compare one model under an option that has two values.
+        max_error: The limit on B's relative error. See `within_limits` in the result's comparison.
         example_inputs: For modules, as in `profile`.
         out: A folder to save to.
         **options: As in `profile`.
     """
     sides = [x._recording if isinstance(x, Profile) else x for x in (a, b) if x is not None]
-    arguments = sides, make_settings(options), example_inputs
-    return cast(Comparison, _perform(lambda run: comparing(run, *arguments), out))
+    arguments = sides, make_settings(options), example_inputs, max_error
+    return cast(Comparison, _perform(lambda run: comparing(run, *arguments), out, options))
 
 
 def tune(
-    model: Any,
+    model: Any = None,
     *,
     goal: str = "throughput",
     max_p95_ms: float | None = None,
     max_error: float | None = None,
     max_p99_ms: float | None = None,
     max_memory_mb: float | None = None,
+    fix: str | Iterable[str] | None = None,
+    only_layers: str | Iterable[str] | None = None,
+    skip_layers: str | Iterable[str] | None = None,
+    resume: FilePath | None = None,
+    take: int | None = None,
+    command: Sequence[FilePath] | None = None,
+    check: str | None = None,
     example_inputs: Any = None,
     out: FilePath | None = None,
     **options: Unpack[Options],
-) -> Tuning:
-    """Find the best batch, threads, provider, optimisation level and precision.
+) -> Tuning | ProgramTuning:
+    """Find the best fixes, batch, threads, provider, optimisation level and precision.
 
     Args:
-        model: As in `profile`.
+        model: As in `profile`. Or a recorded program: what `record` gave, its result or its folder.
         goal: "throughput", "latency", or "capacity" for the highest rate of random arrivals.
         max_p95_ms: The limit on the 95th percentile of a call's time.
-        max_error: The limit on the outputs' relative error. Without it, precision is left alone.
+        max_error: The limit on the outputs' relative error. It or `max_drop` lets precision change.
         max_p99_ms: For "capacity", the limit on the 99th percentile from when a call is due.
         max_memory_mb: The limit on the peak memory of the process.
+        fix: The only fixes to try. Each is kept unless it is slower or breaks a limit.
+        only_layers: Patterns for the only layers or modules that may change.
+        skip_layers: Patterns for layers or modules that must not change.
+        resume: A result folder whose search to go on with.
+        take: With `resume`, the number of a trial whose candidate to hand over, whatever it loses.
+        command: In the place of a model, a program and its arguments. It is run several times.
+        check: With `command`, a shell command that tests the program. Status 0 is good.
         example_inputs: For a module, as in `profile`.
         out: A folder to save to.
         **options: As in `profile`. A swept option narrows the search to its values.
     """
-    asked = {"goal": goal, "max_p95_ms": max_p95_ms, "max_error": max_error}
-    asked |= {"max_p99_ms": max_p99_ms, "max_memory_mb": max_memory_mb}
-    arguments = model, make_settings(options), asked, example_inputs
-    return cast(Tuning, _perform(lambda run: tuning(run, *arguments), out))
+    asked: dict[str, Any] = {"goal": goal, "max_p95_ms": max_p95_ms, "max_error": max_error}
+    asked |= {"max_p99_ms": max_p99_ms, "max_memory_mb": max_memory_mb, "fix": fix}
+    asked |= {"only_layers": only_layers, "skip_layers": skip_layers}
+    folder = None if resume is None else Path(resume)
+    program = None if resume and command is None else _program(model, command)
+    if program is not None or check is not None:
+        if resume or take is not None:
+            raise InputError("A program's search cannot be resumed. Drop resume and take.")
+        settings, target = make_settings(options), () if program is None else program
+        result = _perform(
+            lambda run: tune_program(run, target, settings, asked, check), out, options
+        )
+        return _tuned(result)
+    arguments = model, make_settings(options), asked, example_inputs, folder, take
+    return cast(Tuning, _perform(lambda run: tuning(run, *arguments), out, options))
+
+
+def _program(model: Any, command: Any) -> Sequence[str] | Block | Recording | None:
+    """None if `tune` was given a single model."""
+    if command is not None and model is not None:
+        raise InputError("Give a model or a command, not both.")
+    if isinstance(command, str):
+        return oslex.split(command)
+    if isinstance(words := model if command is None else command, list | tuple):
+        return [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in words]
+    if isinstance(model, Recorder):
+        if model._ending is None:
+            raise InputError("The recording is still going on. Call tune() after the block.")
+        return Block(Path(model._folder.name), model._ending)
+    if isinstance(model, Profile) and model._recording.program:
+        return model._recording
+    return saved_program(Path(model)) if isinstance(model, str | os.PathLike) else None
+
+
+def _tuned(result: Profile) -> ProgramTuning:
+    if isinstance(result, ProgramTuning):
+        return result
+    program = result._recording.program
+    assert program
+    if program.stopped:
+        raise KeyboardInterrupt
+    raise InputError(f"The program failed with status {program.status}, so it was not run again.")
+
+
+def history(folder: FilePath, *, ignore_host: bool = False) -> History:
+    """Follow each case through the saved results in a folder, and find the steps.
+
+    Args:
+        folder: A folder that holds saved results, at any depth.
+        ignore_host: Take hosts with the same processor, cores and GPUs for one machine.
+    """
+    return History(Path(folder), ignore_host)
 
 
 def benchmark_ops(

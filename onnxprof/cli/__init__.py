@@ -3,21 +3,22 @@
 import errno
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from onnxprof.cli import compare, doctor, ops, profile, report, run, tune
+from onnxprof._version import __version__
+from onnxprof.cli import compare, doctor, history, ops, profile, report, run, tune
 from onnxprof.cli.console import BAD_INPUT, INCOMPLETE, INTERRUPTED, say
 from onnxprof.cli.streams import forgiving_streams
-from onnxprof.errors import InputError
+from onnxprof.errors import InputError, NoSessionError
 
 
 def _app() -> App:
     app = App(
         name="onnxprof",
-        version=lambda: version("onnxprof"),
+        version=__version__,
         usage="Usage: onnxprof MODEL... [OPTIONS]\n       onnxprof COMMAND ...",
         default_parameter=Parameter(negative=(), show_default=False),
         help_format="plaintext",
@@ -25,7 +26,8 @@ def _app() -> App:
         suppress_keyboard_interrupt=False,
     )
     app.default(profile.profile)
-    for command in (run.run, report.report, compare.compare, tune.tune, ops.ops, doctor.doctor):
+    commands = run.run, report.report, compare.compare, tune.tune, history.history, ops.ops
+    for command in (*commands, doctor.doctor):
         app.command(command)
     return app
 
@@ -36,16 +38,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Under nohup it is ignored, and must stay so.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    with forgiving_streams():
+    with forgiving_streams(), warnings.catch_warnings():
+        if not sys.warnoptions:
+            # They are about numpy's arithmetic, and Python's -W option brings them back.
+            warnings.simplefilter("ignore", RuntimeWarning)
         return _run(tokens)
 
 
 def _run(tokens: list[str]) -> int:
+    # The parser drops the first --, and `tune` must know where a command begins.
+    if tokens[:1] == ["tune"] and "--" in tokens:
+        tokens.insert(tokens.index("--"), "--")
     try:
         return int(_app()(tokens or ["--help"], print_error=False, exit_on_error=False) or 0)
     except (CycloptsError, InputError) as error:
         say(f"error: {error}")
-        return BAD_INPUT
+        return INCOMPLETE if isinstance(error, NoSessionError) and error.failed else BAD_INPUT
+    except MemoryError:
+        say("error: out of memory. Use a smaller --batch or --dim, or fewer samples.")
+        return INCOMPLETE
     except KeyboardInterrupt:
         say("Interrupted.")
         return INTERRUPTED

@@ -1,12 +1,11 @@
 """`onnxprof compare A B`"""
 
-import math
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from onnxprof.cli.console import GATE_TRIPPED, INTERRUPTED, say
-from onnxprof.cli.options import OUTPUT, Measuring, Output, one, quantity
+from onnxprof.cli.options import OUTPUT, QUALITY, SHARE, Measuring, Output, one, quantity
 
 
 def compare(
@@ -19,31 +18,27 @@ def compare(
     fail_above: Annotated[
         str | None, one(OUTPUT, "Exit 3 if B is surely slower by more than this, as in 5%.")
     ] = None,
+    max_error: Annotated[
+        str | None, one(QUALITY, "Exit 3 if B's outputs differ by more than this, as in 0.05.")
+    ] = None,
     measuring: Measuring = Measuring(),
     output: Output = Output(),
 ) -> int:
     """Say whether B is faster than A, and why."""
     allowed = quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
+    most_error = quantity("--max-error", max_error, SHARE, "0.05")
     settings = measuring.settings()
-    from onnxprof.analysis.comparison import comparison_table
-    from onnxprof.cli.finishing import perform
+    from onnxprof.analysis.comparison import Gate, speed_gate
+    from onnxprof.cli.finishing import perform, quality_gate
     from onnxprof.commands import compare as command
 
     sides = [a] if b is None else [a, b]
-    view, status = perform(lambda run: command.compare(run, sides, settings), output)
-    if allowed is not None and status != INTERRUPTED:
-        pairs = comparison_table(view.tables)
-        overloaded = pairs["ratio"].isna() & (pairs["verdict"] == "slower")
-        if (overloaded | (pairs["ratio_low"] > 1 + allowed)).any():
-            say(f"B is slower than A by more than {fail_above}.")
-            return GATE_TRIPPED
-        if not (pairs["ratio_high"] <= 1 + allowed).all():
-            least = (1 + allowed) * (pairs["ratio"] / pairs["ratio_low"]).max(skipna=False)
-            when = "at all" if math.isnan(least) else f"unless B took {least:.2f} times as long"
-            how = "Raise --budget" if view.recording.paired else "Compare the models themselves"
-            how = "Lower --rate" if any(m.overload for m in view.recording.measurements) else how
-            say(
-                f"A slowdown of over {fail_above} is neither established nor ruled out. With this "
-                f"noise the gate could not have tripped {when}. {how} for a sharper answer."
-            )
+    view, status = perform(
+        lambda run: command.compare(run, sides, settings, None, most_error, allowed), output
+    )
+    status = quality_gate(view, status)
+    gate, sentence = speed_gate(view.tables)
+    if gate is not Gate.PASSED and status != INTERRUPTED:
+        say(sentence)
+        return GATE_TRIPPED if gate is Gate.TRIPPED else status
     return status

@@ -15,23 +15,31 @@ def doctor(*, runtime: Runtime = Runtime()) -> int:
     settings = runtime.settings()
     from onnxprof.commands.doctor import check_providers, check_timing, gpu_details
     from onnxprof.measure.context import Context
+    from onnxprof.measure.devices.providers import provider_named
+    from onnxprof.measure.devices.runtime import other_runtime
     from onnxprof.measure.host import Host
-    from onnxprof.measure.providers import provider_named
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
         host = Host(settings, Context(Path(scratch), progress))
         problems = check_providers(host)
+        simulated = [
+            name for name, problem in problems.items() if not problem and host.simulates(name)
+        ]
         gpus = [name for name in problems if settings.provider and provider_named(name).nvidia]
         details = gpu_details(host, gpus[0]) if gpus else {}
         checks = [check_timing(host, name) for name in gpus if not problems[name]]
-    machine, found = host.machine, host.runtime
-    packages, extensions = ", ".join(found.packages), " ".join(machine.instruction_sets)
+    machine, installed = host.machine, host.runtime
+    packages, extensions = ", ".join(installed.packages), " ".join(machine.instruction_sets)
     lines = {
-        "runtime": f"onnxruntime {found.version} ({packages}), Python {found.python}",
+        "runtime": f"onnxruntime {installed.version} ({packages}), Python {installed.python}",
         "processor": f"{machine.cpu}; usable cores: {machine.cores}; {extensions}",
         "NVIDIA": ", ".join(machine.gpus) or "no GPU found",
-        **({"clash": f"{found.clash()}."} if found.clash() else {}),
+        **({"clash": f"{installed.clash()}."} if installed.clash() else {}),
+        **(
+            {"active": other} if not settings.python and (other := other_runtime(installed)) else {}
+        ),
         **{name: problem or "works" for name, problem in problems.items()},
+        **dict.fromkeys(simulated, "works as a simulation on the CPU: there is no such device"),
     }
     timings = [
         ("timing", f"{'right' if ok else 'WRONG'}: {'; '.join(text)}") for ok, text in checks

@@ -1,20 +1,23 @@
 """What the commands share: run it, save the views, print the result, pick the status."""
 
-import shlex
 import shutil
 import sys
 import webbrowser
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import oslex
 from rich.console import Console
 
-from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, progress_bar, say
+from onnxprof.analysis.quality import broken_limits
+from onnxprof.cli.console import GATE_TRIPPED, INCOMPLETE, INTERRUPTED, progress_bar, say
 from onnxprof.cli.options import Output
-from onnxprof.commands.steps.run import Run
 from onnxprof.report import caffe2, data, markdown, terminal
 from onnxprof.report.folder import EXPORTS, Folder
 from onnxprof.report.glance import at_a_glance
+from onnxprof.report.saving import Run
+from onnxprof.report.summary import Summary
 from onnxprof.report.view import View, view_of
 from onnxprof.report.writing import write_views
 from onnxprof.results.recording import Recording, Status
@@ -29,14 +32,17 @@ def check(output: Output) -> tuple[str, tuple[str, ...]]:
     return form, pick("--export", output.export or (), EXPORTS)
 
 
-def perform(command: Callable[[Run], Recording], output: Output) -> tuple[View, int]:
+def perform(
+    command: Callable[[Run], Recording], output: Output, started_s: float | None = None
+) -> tuple[View, int]:
     """The result, and the exit status before any gate."""
     check(output)
     with progress_bar() as progress:
-        run = Run(output.out, progress, say, typed=shlex.join(["onnxprof", *sys.argv[1:]]))
+        run = Run(output.out, progress, say, typed=oslex.join(["onnxprof", *sys.argv[1:]]))
+        run.started_s = started_s or run.started_s
         recording = command(run)
     assert run.folder
-    if recording.program:
+    if recording.kind == "run":
         # The program's own output may have ended in the middle of a line.
         print()
     present(view := view_of(recording, run.files), run.folder, output)
@@ -46,32 +52,53 @@ def perform(command: Callable[[Run], Recording], output: Output) -> tuple[View, 
     return view, 0 if all(m.status is Status.OK for m in recording.measurements) else INCOMPLETE
 
 
+def quality_gate(view: View, status: int) -> int:
+    """The exit status, once `--max-drop` and `--max-error` have been applied."""
+    broken = broken_limits(view.tables) if status != INTERRUPTED else {}
+    for sentence in broken.values():
+        say(sentence)
+    return GATE_TRIPPED if broken else status
+
+
 def present(view: View, folder: Folder, output: Output, model: Path | None = None) -> None:
     form, exports = check(output)
     report = write_views(view, folder, exports, model)
-    tables, summary = view.tables, view.summary
-    written = [f"For {name.title()}: {report.with_name(EXPORTS[name])}" for name in exports]
+    summary, text = view.summary, None
+    if form == "json":
+        text = data.json_text(view, str(folder.path))
+    elif form == "markdown":
+        text = markdown.markdown(summary)
+    elif form == "caffe2":
+        text = caffe2.caffe2_text(view.tables)
+        summary = replace(summary, problems=[*summary.problems, *summary.warnings, *summary.notes])
+    elif not output.verbose:
+        summary = at_a_glance(summary, _width())
+    show(summary, text, report, {name: EXPORTS[name] for name in exports}, output.open)
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size((terminal.WIDTH, 0)).columns, terminal.WIDTH)
+
+
+def show(
+    summary: Summary, text: str | None, report: Path, exports: dict[str, str], opens: bool
+) -> None:
+    """Print the summary, or else `text` in its place, and then where the files are."""
+    written = [f"For {name.title()}: {report.with_name(file)}" for name, file in exports.items()]
     written.append(f"Report: {report}")
-    if form == "table":
-        width = min(shutil.get_terminal_size((terminal.WIDTH, 0)).columns, terminal.WIDTH)
-        summary = summary if output.verbose else at_a_glance(summary, width)
+    if text is None:
         if sys.stdout.isatty():
-            Console(width=width, highlight=False).print(terminal.draw(summary, width))
+            Console(width=_width(), highlight=False).print(
+                terminal.draw(summary, _width()), crop=False
+            )
             if summary.code:
                 print(f"\n{summary.code}")
         else:
-            print(terminal.plain_text(summary, width))
+            print(terminal.plain_text(summary, _width()))
         print("", *map(printable, written), sep="\n")
     else:
-        if form == "json":
-            print(data.json_text(view, str(folder.path)))
-        else:
-            print(caffe2.caffe2_text(tables) if form == "caffe2" else markdown.markdown(summary))
-        for line in [
-            *summary.problems,
-            *(summary.warnings + summary.notes if form == "caffe2" else []),
-            *written,
-        ]:
+        print(text)
+        for line in [*summary.problems, *written]:
             say(line)
-    if output.open:
+    if opens:
         webbrowser.open(report.absolute().as_uri())

@@ -8,14 +8,16 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from onnxprof.cli.console import say
 from onnxprof.errors import InputError
 from onnxprof.results.case import AXES, USE_AXES, Axis
-from onnxprof.results.settings import KEYED, Settings, flag_of, make_settings
+from onnxprof.results.settings import KEYED, METRICS, Settings, flag_of, make_settings
 
-SWEEP, INPUTS, MEASURING, RUNTIME, OUTPUT = (
-    Group(name, sort_key=position)
-    for position, name in enumerate(["What to sweep", "Inputs", "Measuring", "Runtime", "Output"])
+_GROUPS = ("What to sweep", "Inputs", "Quality", "Measuring", "Runtime", "Output")
+SWEEP, INPUTS, QUALITY, MEASURING, RUNTIME, OUTPUT = (
+    Group(name, sort_key=position) for position, name in enumerate(_GROUPS)
 )
+SHARE = {"": 1.0, "%": 0.01}
 
 
 def one(group: Group, text: str, **more: Any) -> Parameter:
@@ -87,6 +89,16 @@ class Measuring(_with_flags(Replaying, USE_AXES)):  # type: ignore[misc]
     weights: Annotated[
         str | None, one(INPUTS, "For a torchvision name: a weights name or a state dict.")
     ] = None
+    max_drop: Annotated[
+        str | None, one(QUALITY, "How much quality a changed model may lose, as in 1%.")
+    ] = None
+    metric: Annotated[
+        str | None,
+        one(QUALITY, f"{', '.join(METRICS)}, or FILE.py:FUNCTION. Default: by the outputs."),
+    ] = None
+    labels: Annotated[
+        str | None, one(QUALITY, "The array in your samples that holds the right answers.")
+    ] = None
 
 
 @Parameter(name="*")
@@ -103,6 +115,11 @@ class Output:
 
 def _parse(key: str, given: Any) -> Any:
     flag = flag_of(key)
+    if key == "max_drop":
+        return quantity(flag, given, SHARE, "1%")
+    if key in _AXES and _AXES[key].numeric:
+        for text in given:
+            _warn_of_commas(flag, text, _AXES[key].fractions)
     if key in _AXES and _AXES[key].fractions:
         words = ",".join(given).replace(",", " ").split()
         return [quantity(flag, word, {"": 1, "/s": 1}, "200") for word in words]
@@ -122,6 +139,8 @@ def _parse(key: str, given: Any) -> Any:
             raise InputError(f"{flag} takes NAME=VALUE, not {text}. Put models before the options.")
         if name in pairs:
             raise InputError(f"{flag} sets {name} twice. Give it once.")
+        if key == "dim":
+            _warn_of_commas(flag, value, fractions=False)
         if key in ("dim", "shape"):
             pairs[name] = _integers(
                 f"{flag} {name}", value.strip("[]()"), "[, ]" if key == "dim" else "[,xX× ]"
@@ -129,6 +148,16 @@ def _parse(key: str, given: Any) -> Any:
         else:
             pairs[name] = value.split(",") if key == "value" else value
     return pairs
+
+
+def _warn_of_commas(flag: str, text: str, fractions: bool) -> None:
+    """A comma parts two values, but people also write one inside a number."""
+    inside = r"\d{1,3}(,\d{3})+|\d+,\d" if fractions else r"\d,\d{3}|\d+(,0\d\d)+"
+    if re.fullmatch(inside, text):
+        say(
+            f"warning: {flag} {text} is read as {' and '.join(text.split(','))}. For one number, "
+            "write it without a comma."
+        )
 
 
 def _integers(flag: str, text: str, separator: str) -> list[int]:
@@ -145,7 +174,9 @@ def quantity(flag: str, text: str | None, units: dict[str, float], example: str)
     """A number with one of the units, as a multiple of the base unit."""
     if text is None:
         return None
-    found = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?)\s*(\D*)", text.strip().lower())
-    if not found or found[2] not in units:
+    match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?)\s*(\D*)", text.strip().lower())
+    if not match or match[2] not in units:
         raise InputError(f"{flag} takes a value such as {example}, not {text}.")
-    return float(found[1]) * units[found[2]]
+    if units is SHARE and not match[2] and float(match[1]) >= 1:
+        say(f"warning: {flag} {text} is read as {float(match[1]):,.0%}. Did you mean {text}%?")
+    return float(match[1]) * units[match[2]]

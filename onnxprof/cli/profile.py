@@ -25,9 +25,10 @@ def profile(
     Example: onnxprof resnet18 --batch 1 2 8 16
     """
     settings = measuring.settings()
-    from onnxprof.cli.finishing import perform
+    from onnxprof.cli.finishing import perform, quality_gate
     from onnxprof.commands import profile as command
 
-    return perform(
+    view, status = perform(
         lambda run: command.profile(run, models, settings, None, cluster, each_host, resume), output
-    )[1]
+    )
+    return quality_gate(view, status)

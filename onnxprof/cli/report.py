@@ -20,11 +20,11 @@ def report(
     """Show a saved result, an ONNX Runtime trace or a Caffe2 log."""
     from onnxprof.cli.finishing import check, present
     from onnxprof.importers.opening import open_any
-    from onnxprof.report.folder import folder_with, saved_models
+    from onnxprof.report.folder import folder_with, saved_files
     from onnxprof.report.view import view_of
 
     check(output)
     recording = open_any(path, model)
-    view = view_of(recording, saved_models(recording, path))
+    view = view_of(recording, saved_files(recording, path))
     present(view, folder_with(recording, output.out, path.stem), output, model)
     return 0

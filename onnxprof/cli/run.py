@@ -4,9 +4,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, say
+from onnxprof.cli.console import INCOMPLETE, INTERRUPTED
 from onnxprof.cli.options import Output, Replaying
-from onnxprof.errors import NoSessionError
 
 
 def run(
@@ -23,13 +22,7 @@ def run(
     from onnxprof.commands import run as recording
     from onnxprof.results.recording import Status
 
-    try:
-        view, status = perform(lambda run: recording.run(run, command, settings), output)
-    except NoSessionError as error:
-        if not error.failed:
-            raise
-        say(f"error: {error}")
-        return INCOMPLETE
+    view, status = perform(lambda run: recording.run(run, command, settings), output)
     assert view.recording.program
     failed = any(m.status is Status.FAILED for m in view.recording.measurements)
     if status == INTERRUPTED:

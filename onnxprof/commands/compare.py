@@ -1,5 +1,7 @@
 """Compares two models, one model under two settings, or two saved results."""
 
+import dataclasses
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,20 +10,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onnxprof.commands.steps.pairs import measure_pairs
-from onnxprof.commands.steps.run import Run
+from onnxprof.engine.checking import Check, repeatable
+from onnxprof.engine.pairs import measure_pairs
+from onnxprof.engine.planners import planner_for
+from onnxprof.engine.planners.base import Planner
 from onnxprof.errors import InputError
 from onnxprof.importers.opening import is_saved_result
+from onnxprof.inputs.feeding import Costs
 from onnxprof.measure.context import Context
+from onnxprof.measure.devices.providers import is_cpu, is_pytorch, pytorch_device
 from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.outputs import with_agreement
 from onnxprof.measure.plan import Plan
-from onnxprof.measure.process import WorkerError
-from onnxprof.measure.providers import is_cpu
 from onnxprof.measure.turns import schedule_for
-from onnxprof.prepare.checking import Check, repeatable
-from onnxprof.prepare.planner import Planner
-from onnxprof.prepare.planners import planner_for
+from onnxprof.measure.workers.process import WorkerError
+from onnxprof.metrics.playback import Playback, save_playback
+from onnxprof.report.saving import Run
 from onnxprof.results.case import SETTING_AXES, USE_AXES, Case, Side
 from onnxprof.results.recording import Measurement, Recording, Status, new_recording
 from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings, flag_of
@@ -38,23 +41,33 @@ _AXES = [axis.name for axis in SETTING_AXES]
 SIDE_OPTIONS = ("python", *sorted(_AXES, key="threads".__eq__))
 
 
-def compare(run: Run, sides: Sequence[Any], settings: Settings, examples: Any = None) -> Recording:
+def compare(
+    run: Run,
+    sides: Sequence[Any],
+    settings: Settings,
+    examples: Any = None,
+    max_error: float | None = None,
+    fail_above: float | None = None,
+) -> Recording:
     """A side is a model, the path of a saved result, or a recording."""
     saved = list(map(_is_result, sides))
-    if any(saved) and (saved != [True, True] or settings != Settings()):
+    if any(saved) and (saved != [True, True] or settings != Settings() or max_error is not None):
         raise InputError("Compare two models, or two saved results with no measuring options.")
+    if max_error is not None and not 0 <= max_error < math.inf:
+        raise InputError(f"--max-error must be 0 or more, not {max_error:g}.")
     recording = new_recording("compare", settings)
+    recording.max_error, recording.fail_above = max_error, fail_above
     with run.saving(recording, "compare", sides) as context:
         if any(saved):
             a, b = (s if isinstance(s, Recording) else read_recording(Path(s)) for s in sides)
             _compare_saved(recording, a, b)
         else:
-            _compare_models(recording, sides, examples, context)
+            _compare_models(run, recording, sides, examples, context)
     return recording
 
 
 def _compare_models(
-    recording: Recording, models: Sequence[Any], examples: Any, context: Context
+    run: Run, recording: Recording, models: Sequence[Any], examples: Any, context: Context
 ) -> None:
     settings = recording.settings
     hosts = _side_hosts(settings, _same_model(models[0], models[-1]), context)
@@ -65,14 +78,18 @@ def _compare_models(
         )
     recording.sources = sources = resolve_each(models, settings, context, examples)
     hosts[0].describe_in(recording)
-    shared: dict[str, Any] = {"pass_s": PASS_S, "costs": {}}
+    costs: Costs = {}
     with (
-        planner_for(sources[0], hosts[0], **shared) as a,
-        planner_for(sources[-1], hosts[1], **shared) as b,
+        planner_for(sources[0], hosts[0], costs) as a,
+        planner_for(sources[-1], hosts[1], costs) as b,
     ):
         first, second = _plans("A", a), _plans("B", b)
         matches = _match([plan.case for plan in first], [plan.case for plan in second])
-        plans = [p for i, j in matches for p in _checked([first[i], second[j]], [a, b])]
+        checked = [_checked([first[i], second[j]], [a, b]) for i, j in matches]
+    plans = [plan for pair, _ in checked for plan in pair]
+    if playbacks := [playback for _, playback in checked if playback]:
+        run.files += playbacks[0].files
+        recording.note(playbacks[0].sentence)
     _store(recording, [plan.measurement for plan in plans])
     schedule = schedule_for(settings, DEFAULT_BUDGET_S)
     recording.measurements = [
@@ -106,7 +123,7 @@ def _split_settings(settings: Settings, one_model: bool) -> tuple[Settings, Sett
     sides = []
     for position, prefix in enumerate(SIDE_PREFIXES):
         changes: dict[str, Any] = {
-            name: _own_keys(getattr(settings, name), prefix) for name in KEYED
+            name: _keys_for_side(getattr(settings, name), prefix) for name in KEYED
         }
         if differing:
             changes[differing] = getattr(settings, differing)[position : position + 1]
@@ -114,7 +131,7 @@ def _split_settings(settings: Settings, one_model: bool) -> tuple[Settings, Sett
     return sides[0], sides[1]
 
 
-def _own_keys(options: dict[str, str], prefix: str) -> dict[str, str]:
+def _keys_for_side(options: dict[str, str], prefix: str) -> dict[str, str]:
     shared = {
         key: text for key, text in options.items() if not key.lower().startswith(SIDE_PREFIXES)
     }
@@ -127,19 +144,23 @@ def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[
     """A host for each side. If their settings are the same, so is the host."""
     a, b = _split_settings(settings, one_model)
     if a.provider != b.provider:
-        # The CPU takes no provider options, so they are meant for the other side.
-        a, b = (
-            replace(side, provider_option={}) if is_cpu(side.provider[0]) else side
-            for side in (a, b)
-        )
-    first = working_host(a, context)
-    return first, first if a == b else working_host(b, context)
+        a, b = (_own_options(side, settings) for side in (a, b))
+    first = working_host(a, context, pytorch=True)
+    return first, first if a == b else working_host(b, context, pytorch=True)
+
+
+def _own_options(side: Settings, both: Settings) -> Settings:
+    """The CPU takes no provider options, and PyTorch only the other side's device."""
+    if is_pytorch(side.provider[0]):
+        device = pytorch_device(both.provider, side.provider_option)
+        return replace(side, provider_option={"device": device})
+    return replace(side, provider_option={}) if is_cpu(side.provider[0]) else side
 
 
 def _plans(side: Side, planner: Planner) -> list[Plan]:
     return [
         plan.knowing(_on_side(plan.measurement, side))
-        for plan in planner.with_phases(planner.plans())
+        for plan in planner.with_phases(planner.plans(pass_s=PASS_S))
     ]
 
 
@@ -165,12 +186,13 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
     return matches
 
 
-def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
+def _checked(plans: list[Plan], planners: list[Planner]) -> tuple[list[Plan], Playback | None]:
     """Run both on the samples that calibrated neither. B's error becomes its distance from A."""
     # A phase of a generation is covered by the check of the whole.
-    if not all(p.measurement.may_run and (p.loop or not p.case.generate) for p in plans):
-        return plans
+    if not all(p.measurement.may_run and (p.generation or not p.case.generate) for p in plans):
+        return plans, None
     checker = planners[0].checker(plans[0])
+    calibrated = any(each.is_calibrated(plan) for each, plan in zip(planners, plans, strict=True))
     checks: list[dict[str, Check]] = []
     outputs: list[list[Path]] = []
     with tempfile.TemporaryDirectory(
@@ -178,22 +200,32 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
     ) as folder:
         try:
             for side, planner in enumerate(planners):
-                own = planner.checks(plans[side])
+                usable = planner.checks(plans[side], calibrated)
                 # Generated inputs are compared as they are timed.
                 checks.append(
-                    {c.name: c if c.samples else Check("", plans[side].inputs, 0) for c in own}
+                    {
+                        c.name: c
+                        if c.samples
+                        else dataclasses.replace(c, inputs=plans[side].inputs)
+                        for c in usable
+                    }
                 )
                 planner.close()
             names = [name for name in checks[0] if name in checks[1]]
+            if checker.random:
+                side = 0
+                for name in names:
+                    checker.expected(checks[0][name].inputs)
+                planners[0].close()
             for side, plan in enumerate(plans):
                 # The other side may need the device's memory, so only one worker runs at a time.
-                recipe = repeatable(plan)
+                config = repeatable(plan)
                 with plan.host.untimed_worker() as worker:
                     outputs.append(
                         [
                             checker.saved(
                                 worker,
-                                recipe,
+                                config,
                                 checks[side][name].inputs,
                                 Path(folder, f"{side}-{index}.npz"),
                                 outputs[0][index] if side else None,
@@ -205,14 +237,15 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> list[Plan]:
             plans[side] = plans[side].knowing(
                 plans[side].measurement.failed(str(error), error.fault)
             )
-            return plans
-        found = checker.judged(zip(outputs[1], outputs[0], strict=True))
+            return plans, None
+        pairs = list(zip(outputs[1], outputs[0], strict=True))
+        judged = checker.judged([checks[0][name] for name in names], pairs)
     b = replace(plans[1].measurement, output_error=None, cosine=None, top1=None, error_samples=None)
-    if found and names:
-        b = with_agreement(b, found, sum(checks[1][name].samples for name in names))
-    elif names:
+    b = judged.noted_in(b) if names else replace(b, score=None)
+    if names and not judged.agreed:
         b = b.noting("Its outputs have other shapes than A's.")
-    return [plans[0], plans[1].knowing(b)]
+    playback = save_playback(judged.scored, plans[0].source, plans[0].host.context.scratch)
+    return [plans[0], plans[1].knowing(b)], playback
 
 
 def _store(recording: Recording, measurements: list[Measurement]) -> None:
@@ -263,7 +296,7 @@ def _conditions(a: Recording, b: Recording, both: Recording) -> Iterator[tuple[s
     for field in ("host", *(name for name in Case.__struct_fields__ if name in _AXES)):
         one, other = (some(str(getattr(m.case, field)) for m in side) for side in sides)
         yield field, one, other
-    yield "onnxruntime", some(m.runtime for m in sides[0]), some(m.runtime for m in sides[1])
+    yield "runtime", some(m.runtime_name for m in sides[0]), some(m.runtime_name for m in sides[1])
     for name in KEYED:
         one, other = (
             some(f"{k}={v}" for k, v in getattr(r.settings, name).items()) for r in (a, b)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from onnxprof.analysis.statistics import is_busy
 from onnxprof.analysis.tables import Tables
-from onnxprof.commands.steps.cases import measure_cases
-from onnxprof.measure import nvidia
+from onnxprof.engine.cases import measure_cases
+from onnxprof.measure.devices import nvidia
+from onnxprof.measure.devices.providers import NOT_A_DEVICE, PROVIDERS, short_name
 from onnxprof.measure.host import Host
 from onnxprof.measure.plan import built_plan
-from onnxprof.measure.providers import NOT_A_DEVICE, PROVIDERS, short_name
 from onnxprof.measure.turns import Schedule
 from onnxprof.model.building import layered_model
 from onnxprof.results.case import Case
@@ -25,7 +25,15 @@ TOLERANCE = 0.25
 def check_providers(host: Host) -> dict[str, str | None]:
     """For each provider, the cause and the fix, or None if it works."""
     asked = [host.runtime.known_name(name) for name in host.settings.provider]
-    usual = [provider.name for provider in PROVIDERS if provider.usual]
+    is_x86 = host.machine.system.lower().endswith(("x86_64", "amd64"))
+    usual = [
+        each.name
+        for each in PROVIDERS
+        if each.usual and (is_x86 or not each.x86_only or (each.nvidia and host.machine.gpus))
+    ]
+    usual += [
+        x.name for x in PROVIDERS if (x.plugin or "").replace("_", "-") in host.runtime.packages
+    ]
     built_in = [short_name(name) for name in host.runtime.built_in if name != NOT_A_DEVICE]
     return {name: host.why_unusable(name) for name in dict.fromkeys(asked or usual + built_in)}
 
@@ -36,28 +44,31 @@ def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
     folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
     plan = built_plan(case, host, *layered_model(BLOCKS, BATCH), folder)
     recording = new_recording("profile")
-    recording.measurements = (found,) = measure_cases([plan], Schedule(1, RUNS), host.context)
+    recording.measurements = (measurement,) = measure_cases([plan], Schedule(1, RUNS), host.context)
     tables = Tables(recording)
     if 0 not in tables.timed:
-        why = found.reason or f"no kernel times ({found.timing or 'not traced'})"
-        return False, [why, *found.notes]
+        why = measurement.reason or f"no kernel times ({measurement.timing or 'not traced'})"
+        return False, [why, *measurement.notes]
     row, modules = tables.cases.iloc[0], tables.modules.set_index("module")["time_ms"]
     call_ms = row[["without_copies_ms", "latency_ms"]].dropna().iloc[0]
     total = row["kernels_ms"] / call_ms
-    lines = [f"{found.timing}; the kernels account for {total:.2f} of a call of {call_ms:.3g} ms"]
+    lines = [
+        f"{measurement.timing}; the kernels account for {total:.2f} of a call of {call_ms:.3g} ms"
+    ]
     ratios = [total]
     # A provider that compiles the graph has one kernel for both blocks.
     if {"light", "heavy"} <= set(modules.index):
         expected, seen = BLOCKS["heavy"] / BLOCKS["light"], modules["heavy"] / modules["light"]
         lines.append(f"a block with {expected:g} times the work reads {seen:.2f} times")
         ratios.append(seen / expected)
-    lines += ["the machine was busy, so try again when it is idle"] * is_busy(found)
-    return all(abs(ratio - 1) <= TOLERANCE for ratio in ratios), [*lines, *found.notes]
+    if is_busy(measurement):
+        lines.append("the machine was busy, so try again when it is idle")
+    return all(abs(ratio - 1) <= TOLERANCE for ratio in ratios), [*lines, *measurement.notes]
 
 
 def gpu_details(host: Host, provider: str) -> dict[str, str]:
     """What a bug report about an NVIDIA provider needs."""
-    gpu = host.gpu_of(host.recipe(Path(), Case("", provider)))
+    gpu = host.gpu_of(host.config(Path(), Case("", provider)))
     built = host.runtime.cuda_major
     details = {
         "CUDA": f"runtime built for {built}; driver supports {nvidia.driver_cuda()}",

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxprof.analysis.statistics import settled
-from onnxprof.commands.steps.ceilings import measure_with_ceilings
-from onnxprof.commands.steps.run import Run, stem
+from onnxprof.engine.ceilings import measure_with_ceilings
+from onnxprof.engine.planners.calls import CallPlanner
 from onnxprof.errors import InputError
 from onnxprof.measure.context import Context
 from onnxprof.measure.host import Host, working_host
@@ -16,7 +16,7 @@ from onnxprof.measure.plan import Plan
 from onnxprof.measure.turns import MIN_ROUNDS, Schedule
 from onnxprof.opbench import planning, suites
 from onnxprof.opbench.shapes import ADD_DTYPES, DTYPES, PASSES, Entry
-from onnxprof.prepare.planning import CallPlanner
+from onnxprof.report.saving import Run, stem
 from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
 from onnxprof.results.settings import Settings, pick, refuse_uses
 from onnxprof.sources.resolving import resolve_each
@@ -64,8 +64,10 @@ def ops(
         recording.measurements = [plan.measurement for plan in wholes]
         pending: list[Pending] = []
         for entry in entries:
-            recording.measurements += (own := list(planning.cases(entry, passes, dtypes, host)))
-            pending.append((entry, [m for m in own if m.may_run]))
+            recording.measurements += (
+                entry_cases := list(planning.cases(entry, passes, dtypes, host))
+            )
+            pending.append((entry, [m for m in entry_cases if m.may_run]))
         _explain(recording, context)
         # A model's layers take turns with the model. A suite's are too large to be held together.
         for together in [pending] if wholes else [[each] for each in pending]:
@@ -76,7 +78,7 @@ def ops(
 def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], host: Host) -> None:
     settings, context, everything = recording.settings, host.context, recording.measurements
     keep = recording.keeper(
-        [p.measurement for p in wholes] + [m for _, own in together for m in own]
+        [p.measurement for p in wholes] + [m for _, entry_cases in together for m in entry_cases]
     )
     if not wholes:
         done = sum(m.status is not Status.PENDING for m in everything) / len(everything)
@@ -86,8 +88,8 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
         with host.untimed_worker() as worker:
             plans = [
                 plan
-                for entry, own in together
-                for plan in planning.checked_plans(entry, own, host, worker, Path(folder))
+                for entry, entry_cases in together
+                for plan in planning.checked_plans(entry, entry_cases, host, worker, Path(folder))
             ]
         each_s = settings.budget / len(everything) if settings.budget else CASE_BUDGET_S
         schedule = Schedule(
@@ -103,7 +105,7 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
             [*wholes, *plans],
             schedule,
             context,
-            lambda found: keep(list(map(planning.unless_lacking, found))),
+            lambda measured: keep(list(map(planning.unless_lacking, measured))),
         )
 
 

@@ -8,15 +8,16 @@ from msgspec.structs import replace
 
 from onnxprof.analysis.statistics import settled
 from onnxprof.cluster.dispatch import connect, sweep_cluster
-from onnxprof.commands.steps.ceilings import measure_with_ceilings
-from onnxprof.commands.steps.run import Run, stem
+from onnxprof.engine.ceilings import measure_with_ceilings
+from onnxprof.engine.planners import planner_for
+from onnxprof.engine.resuming import check_still_here, same_sources
 from onnxprof.errors import InputError, own_fault
+from onnxprof.experiments.running import add_experiments
 from onnxprof.measure.context import Context
+from onnxprof.measure.devices.providers import is_pytorch
 from onnxprof.measure.host import Host, working_host
 from onnxprof.measure.turns import MIN_ROUNDS, schedule_for
-from onnxprof.model.file import external_files, read_model
-from onnxprof.prepare.planners import planner_for
-from onnxprof.prepare.user_data import input_files
+from onnxprof.report.saving import Run, stem
 from onnxprof.report.view import view_of
 from onnxprof.results import resuming
 from onnxprof.results.recording import Recording, Source, new_recording
@@ -24,7 +25,6 @@ from onnxprof.results.settings import Settings
 from onnxprof.results.storage import read_recording
 from onnxprof.sources.hub import is_hub
 from onnxprof.sources.resolving import expanded, resolve
-from onnxprof.sources.zoo import is_model_name, sha256
 
 DEFAULT_BUDGET_S = 25.0
 
@@ -42,10 +42,12 @@ def profile(
     recording.each_host |= each_host
     if recording.each_host and cluster is None:
         raise InputError("--each-host needs --cluster ADDRESS.")
+    if cluster is not None and any(map(is_pytorch, recording.settings.provider)):
+        raise InputError("PyTorch is only measured on this machine. Drop it, or drop --cluster.")
     name = stem(models[0]) if len(models) == 1 else "models"
     with run.saving(recording, name, models, resume) as context:
         if cluster is None:
-            host = working_host(recording.settings, context)
+            host = working_host(recording.settings, context, pytorch=True)
             _find_sources(recording, models, examples, context)
             sweep_models(recording, host)
         else:
@@ -77,13 +79,13 @@ def sweep_models(recording: Recording, host: Host) -> None:
 
 def _check_shown(recording: Recording, source: Source) -> None:
     """A model whose kernels cannot be analysed keeps its latency, and spares the other models."""
-    own = [m for m in recording.measurements if m.case.model == source.name]
+    cases = [m for m in recording.measurements if m.case.model == source.name]
     try:
-        _ = view_of(replace(recording, sources=[source], measurements=own)).summary
+        _ = view_of(replace(recording, sources=[source], measurements=cases)).summary
     except Exception as error:
         note = f"No kernel times: {own_fault(error)}."
-        recording.keeper(own)(
-            [replace(m, kernels=[], causes=[], alive=[]).noting(note) for m in own]
+        recording.keeper(cases)(
+            [replace(m, kernels=[], causes=[], alive=[]).noting(note) for m in cases]
         )
 
 
@@ -93,39 +95,25 @@ def sweep_model(recording: Recording, source: Source, host: Host) -> None:
     complete = resuming.complete_cases(recording, source.name, host.name)
     done = {replace(m.case, host=host.name) for m in complete}
     with planner_for(source, host) as planner:
+        planner.rates_original = True
         plans = [plan for plan in planner.with_phases(planner.plans()) if plan.case not in done]
     resuming.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
     schedule = schedule_for(
         settings, DEFAULT_BUDGET_S, settled=settled, first_group=recording.next_group()
     )
     keep = recording.keeper([plan.measurement for plan in plans])
-    measure_with_ceilings(recording, plans, schedule, host.context, keep)
+    measured = measure_with_ceilings(recording, plans, schedule, host.context, keep)
+    add_experiments(recording, plans, measured)
 
 
 def _find_sources(
     recording: Recording, models: Sequence[Any], examples: Any, context: Context
 ) -> None:
     saved = recording.sources
-    found = resolve([s.given for s in saved] or models, recording.settings, context, examples)
-    for source in found:
-        source.data_sha256 = _data_hashes(source, recording.settings)
-    for old, new in zip(saved, found, strict=False):
-        if (old.sha256, old.data_sha256) != (new.sha256, new.data_sha256):
-            raise InputError(
-                f"{old.given}, its weights or its --inputs have changed since it was measured. "
-                "Start a new run."
-            )
-        old.file = new.file
-    recording.sources = saved or list({source.name: source for source in found}.values())
+    current = resolve([s.given for s in saved] or models, recording.settings, context, examples)
+    current = same_sources(saved, current, recording.settings)
+    recording.sources = saved or list({source.name: source for source in current}.values())
     resuming.hold_places(recording)
-
-
-def _data_hashes(source: Source, settings: Settings) -> list[str]:
-    path = Path(source.file)
-    files = list(external_files(read_model(path), path).values())
-    if settings.inputs:
-        files += input_files(Path(settings.inputs))
-    return [sha256(file) for file in files]
 
 
 def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recording:
@@ -140,15 +128,13 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recordi
     given = [source.given for source in recording.sources]
     if recording.kind != "profile" or recording.measured_by != "onnxprof" or not all(given):
         raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
-    found = [str(each) for model in models for each in expanded(model, recording.settings)]
-    typed = [each if is_hub(each) else str(Path(each)) for each in found]
+    files = [str(each) for model in models for each in expanded(model, recording.settings)]
+    typed = [each if is_hub(each) else str(Path(each)) for each in files]
     other_models = models and list(dict.fromkeys(typed)) != given
     if other_models or settings not in (Settings(), recording.settings):
         raise InputError(
             f"{folder} was started with other models or options. Give --resume without them, or "
             "start a new run."
         )
-    for path in filter(None, [*given, recording.settings.inputs]):
-        if not is_model_name(path) and not is_hub(path) and not Path(path).exists():
-            raise InputError(f"{path} is not here. Resume from the folder where the run started.")
+    check_still_here(recording)
     return recording

@@ -2,8 +2,8 @@ from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.analysis.roofline import ceiling_for
-from onnxprof.commands.steps.ceilings import best_rates
-from onnxprof.measure.case_workers import CaseWorkers
+from onnxprof.engine.ceilings import best_rates
+from onnxprof.measure.workers.case_workers import CaseWorkers
 from onnxprof.model.ceiling_model import STREAM
 from onnxprof.results.recording import Ceiling, Kernel
 from tests import graphs

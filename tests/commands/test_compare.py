@@ -73,6 +73,13 @@ def test_saved_results_allow_for_drift_and_point_out_what_differs(
     assert any("differ in processor" in note for note in found["notes"])
 
 
+def test_a_gate_that_could_not_have_tripped_says_so_in_the_markdown(swept, capsys):
+    arguments = [str(swept), str(swept), "--fail-above", "5%", "--out", "out"]
+    assert main(["compare", *arguments, "--format", "markdown"]) == 0
+    assert "could not have tripped unless B took" in capsys.readouterr().out
+    assert "could not have tripped" in " ".join(onnxprof.load("out").findings)
+
+
 def test_precisions_report_their_error_and_what_really_ran():
     result = quick(graphs.cnn(), precision=["fp32", "int8", "fp16"])
     errors, text = result.cases["output_error"], " ".join(repr(result).split())

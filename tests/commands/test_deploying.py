@@ -2,14 +2,13 @@
 
 import runpy
 from pathlib import Path
-from unittest import mock
 
 import pandas as pd
 import pytest
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.prepare import room
+from onnxprof.inputs import room
 from tests import graphs
 from tests.running import BRIEFLY, quick, text_of
 
@@ -38,9 +37,8 @@ def test_without_a_rate_workers_call_back_to_back():
 
 def test_capacity_is_a_rate_that_was_held(mlp_file):
     options = {"goal": "capacity", "provider": "cpu", "threads": 1, "opt": "all", "workers": 1}
-    with mock.patch("onnxprof.commands.tune._Tuner._fixed", lambda _, order: order):
-        result = onnxprof.tune(mlp_file, max_p99_ms=1000, budget=8, out="out", **options)
-        missed = onnxprof.tune(mlp_file, max_p99_ms=1e-4, budget=2, **options)
+    result = onnxprof.tune(mlp_file, max_p99_ms=1000, budget=1, out="out", **options)
+    missed = onnxprof.tune(mlp_file, max_p99_ms=1e-4, budget=1, **options)
     assert result.best["rate"] > 0 and result.best["p99_ms"] <= 1000
     assert runpy.run_path("out/best.py")["WORKERS"] == 1
     assert missed.best is None and "Nearest miss" in text_of(missed)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.analysis.limits import excess
-from onnxprof.results.recording import Search
+from onnxprof.results.search import Search
 from tests import graphs
-from tests.fixes.curing import layers, normal
+from tests.rules.fixing import layers, normal
 from tests.running import text_of, timed
 from tests.slow_models import written
 
@@ -24,7 +24,7 @@ def test_the_cure_is_kept_and_best_py_opens_it_from_anywhere(tmp_path):
     path, inputs = written("stft", tmp_path)
     onnx.helper.set_model_props(model := onnx.load(path), {"rate": "16000"})
     graphs.save(model, path)
-    result = onnxprof.tune(path.name, out="out", env={"MINE": "it's"}, **NARROW)
+    result = onnxprof.tune(path.name, out="out", env={"MINE": "it's"}, **NARROW | {"runs": 10})
     fixes = pd.read_csv("out/fixes.csv", index_col="fix")
     assert list(fixes)[:7] == "layers status reason ratio ratio_low ratio_high output_error".split()
     assert fixes.loc["stft", "status"] == "kept" and fixes.loc["stft", "output_error"] < 1e-3
@@ -50,7 +50,7 @@ def test_what_changes_the_outputs_is_listed_and_never_kept_unasked(tmp_path):
     assert fixes.loc["all_logits", "ratio"] > 0
     assert list(fixes.loc["int8_per_token", ["status", "reason"]]) == [
         "not tried",
-        "needs --max-error",
+        "needs --max-error or --max-drop",
     ]
     assert not Path("out/best.onnx").exists()
     assert repr(str(tmp_path / "all_logits.onnx")) in Path("out/best.py").read_text()
@@ -68,10 +68,10 @@ def test_the_layer_that_causes_the_error_is_found_and_kept_in_float():
     result = onnxprof.tune(net.model(), inputs="data.npz", max_error=0.03, **NARROW | {"runs": 4})
     fixes = result.fixes.set_index("fix")
     assert fixes.loc["int8_per_token", "status"] == "over the error limit"
-    for name in ("int8_per_token_mixed", "int8_static_mixed"):
+    for name in ("int8_per_token_mixed", "int8_smoothed_mixed"):
         assert "touchy" in fixes.loc[name, "layers"] and len(fixes.loc[name, "layers"]) < 6
     mixed = fixes.loc["int8_per_token_mixed"]
-    assert mixed["output_error"] <= 0.03 and mixed["error_samples"] == 6
+    assert mixed["output_error"] <= 0.03 and mixed["error_samples"] == 3
     assert "made-up" not in text_of(result)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import onnxprof
-from onnxprof.measure.worker.arrays import save_arrays
-from onnxprof.prepare.token_checking import TokenChecker
+from onnxprof.engine.token_checking import TokenChecker
+from onnxprof.measure.workers.script.arrays import save_arrays
 from onnxprof.sources.decoders import decoders_among
 from tests import graphs
 from tests.decoders import Decoder, translated, translator, without_cache
@@ -104,7 +104,7 @@ def test_the_error_is_the_worse_of_the_distance_and_the_disagreement():
     def judged(actual, expected):
         for name, shares in (("a.npz", actual), ("e.npz", expected)):
             save_arrays(Path(name), {"logits": np.log(shares) + len(actual)})
-        return TokenChecker.judged(None, [(Path("a.npz"), Path("e.npz"))])
+        return TokenChecker.judged(None, [], [(Path("a.npz"), Path("e.npz"))]).agreed
 
     near = judged([[0.7, 0.3], [0.2, 0.8]], [[0.6, 0.4], [0.2, 0.8]])
     assert (near.error, near.top1) == (pytest.approx(0.05), 1)
@@ -130,7 +130,7 @@ def test_tune_tries_the_decoders_fixes_and_best_py_generates():
     )
     fixes = result.fixes.set_index("fix")
     assert fixes.loc["decoder_attention", "output_error"] < 1e-4
-    assert fixes.loc["weights_8bit", "reason"] == "needs --max-error"
+    assert fixes.loc["weights_8bit", "reason"] == "needs --max-error or --max-drop"
     tokens = runpy.run_path("out/best.py")["generator"]().generate({"input_ids": [PROMPT]}, 8)
     assert tokens.tolist() == [without_cache(model, PROMPT, 8)]
     shared = onnxprof.tune(Decoder(layers=1, fused=True).whole(), generate=4, **BRIEF).fixes

@@ -7,7 +7,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.measure.machine import usable_cores
+from onnxprof.measure.devices.machine import usable_cores
 from onnxprof.opbench import graphs as operator_graphs
 from onnxprof.opbench.table import accounted
 from tests import graphs

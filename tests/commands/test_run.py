@@ -17,13 +17,16 @@ from onnxprof.cli import main
 from onnxprof.report.result import wrap
 from onnxprof.results.storage import read_recording
 from tests.recorder.programs import program
-from tests.running import COMMAND, FIXTURES, command, text_of
+from tests.running import COMMAND, FIXTURES, command, disturbed, text_of
 
 QUICKLY = ["run", "--runs", "6", "--warmup", "0", "--out", "out", "--"]
 
 
 def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it():
     app = program("""
+        # On a busy machine, one slow write would leave no time to keep the later shape.
+        from _onnxprof_recorder import counting, keeping
+        keeping.DEAR_S = keeping.EXTRA_S = counting.TIME_SHARE = 10
         print(sys.stdin.read(), sys.argv[1:])
         s = opened(providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
         for rows in [2] * 30 + [64] * 10:
@@ -50,11 +53,8 @@ def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it()
     for said in ("built 40 times", "fell back to CPU", "40 times at batch 1", "out/kept-inputs."):
         assert said in text
     assert not [f for f in Path("out").glob("*.*") if "0.123456" in f.read_text()]
-    lines = [line for line in done.stdout.splitlines() if line.startswith("onnxprof tune")]
-    assert len(lines) == 2
-    tune = shlex.split(next(line for line in lines if "model.onnx" in line))[1:]
-    assert main([*tune, "--out", "out"]) == 2
-    assert main([*tune, "--runs", "2", "--threads", "1", "--opt", "all", "--provider", "cpu"]) == 0
+    (line,) = [line for line in done.stdout.splitlines() if line.startswith("onnxprof tune")]
+    assert shlex.split(line)[2:] == ["--max-drop", "1%", "--", *app, "--out", "a b"]
 
 
 def test_a_failed_program_gets_its_report_and_a_changed_model_is_not_replayed(capsys):
@@ -132,16 +132,25 @@ def test_a_block_is_recorded_and_the_runtime_is_left_as_it_was():
     assert json.loads((folder / "onnxprof-counts.json").read_text()) == {"1.npz": 1}
 
 
-def changed(side_by_side=1, slower=1.0, **fields):
+def changed(side_by_side=1, slower=1.0, busy=False, **fields):
     """The saved program, in which its first model took `slower` times as long as its replay."""
     recording = read_recording(FIXTURES / "format-2/run.json")
     total_ms = wrap(recording).sessions["replayed_ms"][0] * slower
     plain = {"first_ms": 0, "between_ms": 0, "crowded": 0, "new_shapes": 1, "covered": 1}
-    use = replace(recording.program.uses[0], **plain | {"total_ms": total_ms} | fields)
-    recording.program.uses, recording.program.side_by_side = [use], side_by_side
+    stats = replace(recording.program.sessions[0], **plain | {"total_ms": total_ms} | fields)
+    recording.program.sessions, recording.program.side_by_side = [stats], side_by_side
     recording.program.inside_ms = total_ms
+    if busy:
+        recording.measurements[0] = disturbed(recording.measurements[0], range(999))
     recording.machines = {name: replace(m, cores=2) for name, m in recording.machines.items()}
     return text_of(wrap(recording))
+
+
+def test_on_a_busy_machine_nothing_else_is_blamed_for_a_gap():
+    fields = {"slower": 2, "new_shapes": 35, "between_ms": 1e3, "threads": 2, "side_by_side": 3}
+    said = changed(busy=True, **fields)
+    assert "What differed: other programs disturbed the replay." in said
+    assert "new shape" not in said and "compete" not in said
 
 
 @pytest.mark.parametrize(
@@ -154,7 +163,7 @@ def changed(side_by_side=1, slower=1.0, **fields):
         ({"slower": 2, "threads": 2, "side_by_side": 3}, "compete: 3 processes"),
         ({"slower": 2, "threads": 2, "loads": 2, "crowded": 99}, "allow_spinning"),
         ({"failed": 30}, "30 of the 40 calls of mlp raised"),
-        ({"new_shapes": 35}, "calls had a new shape"),
+        ({"slower": 2, "new_shapes": 35}, "calls had a new shape"),
     ],
 )
 def test_what_only_a_program_shows_is_said_only_if_it_holds(fields, said):

@@ -6,14 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.analysis.limits import drift_note
 from onnxprof.cli import main
 from onnxprof.errors import InputError
 from onnxprof.report.result import wrap
-from onnxprof.results.recording import Turn
 from onnxprof.results.storage import read_recording
+from onnxprof.results.turn import Turn
 from tests import graphs
-from tests.running import FIXTURES, timed
+from tests.running import FIXTURES
 
 NARROW = {"provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
 
@@ -73,16 +72,10 @@ def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
     assert "over --max-error: cpu, int8" in wrap(recording).findings[-1]
 
 
-def test_drift_between_the_trial_and_the_confirmation_is_said():
-    assert drift_note(timed([30.0]), timed([31.0])) is None
-    assert "30.0 ms in its short trial and 40.0 ms" in drift_note(timed([30.0]), timed([40.0]))
-    assert "40.0 ms in its short trial and 30.0 ms" in drift_note(timed([40.0]), timed([30.0]))
-
-
 def test_a_precision_whose_outputs_change_shape_cannot_win():
     net = graphs.Net()
     x = net.dense(net.input("x", [1, 512]), 512, 512)
     net.add("NonZero", net.add("Relu", net.add("Sin", net.add("Mul", x, net.constant(1e4, "f")))))
     result = onnxprof.tune(net.model(kinds=[graphs.INT64]), goal="latency", max_error=9, **NARROW)
-    assert "other shapes" in result.cases["reason"][1]
+    assert "other shapes" in result.fixes.set_index("fix").loc["int8_dynamic", "reason"]
     assert result.best["precision"] == "fp32"

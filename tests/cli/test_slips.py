@@ -1,0 +1,61 @@
+"""Slips in what is typed, and trouble that must not reach the terminal raw."""
+
+import subprocess
+import sys
+
+import onnxruntime as ort
+import pandas as pd
+import pytest
+
+from onnxprof.cli import main
+from tests import graphs
+from tests.recorder.programs import program
+from tests.running import BRIEFLY, COMMAND, command
+
+
+@pytest.mark.parametrize(
+    ("words", "warning"),
+    [
+        ("missing.onnx --rate 1,500", "--rate 1,500 is read as 1 and 500"),
+        ("missing.onnx --rate 2,5", "is read as 2 and 5"),
+        ("missing.onnx --dim n=1,024", "--dim 1,024 is read as 1 and 024"),
+        ("tune missing.onnx --max-error 5", "--max-error 5 is read as 500%. Did you mean 5%?"),
+        ("compare a.onnx b.onnx --max-drop 1", "--max-drop 1 is read as 100%"),
+        ("tune missing.onnx --max-error 5% --rate 50 100 --dim n=32,128 --batch 1,2,8", ""),
+    ],
+)
+def test_a_number_that_may_be_misread_is_warned_of(words, warning, capsys):
+    assert main(words.split()) == 2
+    errors = capsys.readouterr().err
+    assert warning in errors and ("warning" in errors) == bool(warning)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ulimit -v")
+def test_under_a_memory_cap_a_huge_batch_costs_only_itself(tmp_path):
+    model = graphs.save(graphs.mlp(width=8), tmp_path / "m.onnx")
+    words = [model, "--batch", "1", "100000000", "--provider", "cpu", *BRIEFLY, "--out", "out"]
+    capped = ["bash", "-c", 'ulimit -v 3000000; exec "$@"', "-", *COMMAND, *words]
+    done = subprocess.run(capped, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    cases = pd.read_csv("out/cases.csv")
+    assert cases["latency_ms"][0] > 0 and "memory" in cases["reason"][1]
+
+
+def test_outputs_that_overflow_raise_no_warning_of_numpys(tmp_path):
+    net = graphs.Net()
+    large = net.add("Mul", net.dense(net.input("x", ["batch", 8]), 8, 8), net.constant(1e3, "f"))
+    model = graphs.save(
+        net.model(net.add("Exp", large), net.add("Log", large)), tmp_path / "m.onnx"
+    )
+    done = command(model, "--precision", "fp32", "fp16", "int8", "--batch", 2, *BRIEFLY)
+    assert "Report:" in done.stdout and "Warning" not in done.stderr
+
+
+def test_a_program_with_an_ort_file_is_not_told_to_tune_it(capsys):
+    app = program("opened('mlp.ort').run(None, feed())")
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = "mlp.ort"
+    ort.InferenceSession("mlp.onnx", options, ["CPUExecutionProvider"])
+    main(["run", "--runs", "2", "--", *app])
+    printed = capsys.readouterr().out
+    assert ".ort format" in printed and "onnxprof tune" not in printed

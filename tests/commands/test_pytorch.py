@@ -1,0 +1,102 @@
+"""PyTorch as a provider. Each of its workers takes seconds to start, so these share their runs."""
+
+import pytest
+
+import onnxprof
+from onnxprof.cli import main
+from tests.running import text_of
+
+pytestmark = pytest.mark.extra
+BRIEFLY = {"threads": 1, "runs": 12, "warmup": 1}
+
+
+def planted():
+    """A module whose class cannot be imported, which works in place, and calls one part twice."""
+    import torch
+
+    class Block(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.up, self.down = torch.nn.Linear(64, width), torch.nn.Linear(width, 64)
+
+        def forward(self, x):
+            return x + self.down(self.up(x).relu())
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.twice, self.costly, self.last = Block(64), Block(4096), Block(64)
+
+        def forward(self, x):
+            x.mul_(2)
+            return self.last(self.twice(self.costly(self.twice(x))))
+
+    return Net(), torch.randn(2, 128, 64)
+
+
+def test_a_planted_cost_has_its_modules_name_on_both_sides():
+    module, example = planted()
+    options = {"provider": ["cpu", "torch"], "batch": 3, **BRIEFLY}
+    result = onnxprof.profile(module, example_inputs=example, out="out", **options)
+    cases = result.cases.set_index("provider")
+    assert list(cases["status"]) == ["ok", "ok"]
+    assert cases["macs"]["torch"] == cases["macs"]["cpu"] == 3 * 128 * 2 * 64 * (4096 + 3 * 64)
+    assert cases["output_error"]["torch"] < 1e-5
+    assert cases["raw_kernels_ms"]["torch"] > cases["kernels_ms"]["torch"]
+    for case in cases["case"]:
+        modules = result.modules[result.modules["case"] == case].query("depth == 1")
+        assert modules["module"].iloc[0] == "costly"
+        assert {"twice", "last"} <= set(modules["module"])
+    text = text_of(onnxprof.load("out"))
+    assert "Time per module, cpu and torch" in text and "PyTorch 2." in text
+    assert "WARNING" not in text
+
+
+@pytest.mark.slow
+def test_a_comparison_shows_an_export_that_only_holds_for_its_example():
+    import torch
+
+    class Wrong(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y if torch.compiler.is_exporting() or x.shape[0] < 5 else -y
+
+    options = {"provider": ["torch", "cpu"], "batch": 5, **BRIEFLY}
+    result = onnxprof.compare(Wrong(8, 8), example_inputs=torch.randn(2, 8), **options)
+    assert result.comparison["output_error"][0] == pytest.approx(2)
+    assert result.comparison["ratio"][0] > 0
+    assert "the export does not compute the same" in text_of(result)
+
+
+@pytest.mark.slow
+def test_tune_states_its_gain_over_pytorch():
+    module, example = planted()
+    result = onnxprof.tune(module, example_inputs=example, goal="latency", budget=70, out="out")
+    assert result.best
+    assert "as fast as PyTorch (torch)" in text_of(onnxprof.load("out"))
+
+
+@pytest.mark.slow
+def test_compiling_counts_as_loading():
+    module, example = planted()
+    providers = ["torch", "torch-compile"]
+    result = onnxprof.profile(module, example_inputs=example, provider=providers, **BRIEFLY)
+    plain, compiled = result.cases.itertuples()
+    assert compiled.status == "ok" and compiled.output_error < 1e-5
+    assert compiled.load_ms > plain.load_ms
+    assert "Its load time is that of compiling" in text_of(result)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("mlp.onnx --provider cpu torch", "mlp.onnx has none. Give a torchvision name"),
+        ("compare mlp.onnx --provider cpu torch-compile", "mlp.onnx has none"),
+        ("tune mlp.onnx --provider torch", "mlp.onnx has none"),
+        ("ops conv-resnet50 --provider torch", "is for profiling, comparing or tuning"),
+        ("resnet18 --provider torch --generate 4", "neither --python nor --generate"),
+    ],
+)
+def test_what_has_no_module_is_refused(mlp_file, command, message, capsys):
+    assert main(command.split()) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,256 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import pandas as pd
+import pytest
+
+import onnxprof
+from onnxprof.cli import main
+from onnxprof.results.search import Outcome
+from onnxprof.search import judging, loop, program_models, proving
+from onnxprof.search.judging import Verdict
+from tests import graphs
+from tests.recorder.programs import program
+from tests.running import COMMAND, command, text_of
+
+# Each run adds a line to runs.txt.
+WORK = """
+open("runs.txt", "a").write("run\\n")
+rows = np.random.default_rng(0).standard_normal((24, 4, 256)).astype("f")
+def answers(session=None):
+    session = session or opened("wide.onnx")
+    return np.concatenate([session.run(None, {"x": x})[0] for x in rows])
+"""
+INT8 = {"fix": "int8_smoothed", "max_drop": 0.5, "metric": "values", "runs": 2}
+
+
+@pytest.fixture(autouse=True)
+def _no_verdict_on_time(monkeypatch):
+    """These programs take as long as their imports, so a slower run would only be chance."""
+    for module in (proving, judging, loop):
+        monkeypatch.setattr(module, "verdict", lambda _: "inconclusive")
+
+
+def app(code):
+    graphs.save(graphs.mlp(width=256, rows="rows"), Path("wide.onnx"))
+    return program(WORK + code)
+
+
+def runs():
+    return len(Path("runs.txt").read_text().split())
+
+
+def statuses(result):
+    return dict(zip(result.fixes["fix"], result.fixes["status"], strict=True))
+
+
+def test_a_program_that_prints_times_and_opens_models_in_children_is_handed_back():
+    words = app("""
+import subprocess
+if sys.argv[1:]:
+    started = time.time()
+    for y in answers():
+        print(os.getpid(), f"{np.linalg.norm(y):.3f}")
+    print("took", time.time() - started, "s")
+else:
+    assert sys.stdin.read() == "typed"
+    subprocess.run([sys.executable, "app.py", "child"], check=True)
+    """)
+    flags = "--fix int8_smoothed --max-drop 10% --metric values --runs 2 --out out".split()
+    done = command("tune", *flags, "--", *words, input="typed")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.startswith(f"This runs {shlex.join(words)} several times")
+    (row,) = pd.read_csv("out/program.csv").to_dict("records")
+    assert " ".join(row) == "before_s after_s ratio ratio_low ratio_high quality_drop checked_by"
+    assert row["ratio"] == pytest.approx(row["after_s"] / row["before_s"])
+    assert (row["quality_drop"], row["checked_by"]) == (0, "output")
+    result = onnxprof.load("out")
+    for said in (
+        "The whole command takes",
+        "at most",
+        "none changed",
+        "That test can fail",
+        "app.py:",
+    ):
+        assert said in text_of(result)
+    assert runs() == 2 * 7 and len(list(Path("out/kept-inputs/wide").glob("*.npz"))) == 24
+    assert f"{words[0]} out/best.py app.py" in done.stdout
+    assert Path("out/report.html").is_file()
+    result.save("copy")
+    printed = [
+        subprocess.check_output([sys.executable, *best, "app.py", "child"], text=True).split()[
+            1:-3:2
+        ]
+        for best in ([], ["copy/best.py"])
+    ]
+    assert printed[0] != printed[1]
+    np.testing.assert_allclose(*np.array(printed, float), rtol=0.05)
+
+
+def test_a_model_that_is_opened_in_two_ways_is_checked_on_the_calls_of_both():
+    words = app("answers(), answers(opened(open('wide.onnx', 'rb').read(), threads=2))")
+    result = onnxprof.tune(command=words, **INT8)
+    assert len(result.best["models"]) == 1 and "shares the winner" in text_of(result)
+    assert result.cases["samples"].max() == 2 * 24 * 4
+
+
+def test_an_interrupt_in_a_spoiled_run_warns_of_the_programs_files():
+    stop = "len(open('runs.txt').readlines()) == 3 and (os.kill(os.getppid(), 15), time.sleep(9))"
+    flags = "--fix no_arena --runs 2 --out out".split()
+    assert main(["tune", *flags, "--", *app(f"print(answers().argmax(1)); {stop}")]) == 130
+    assert "Run it once more yourself" in text_of(onnxprof.load("out"))
+    assert onnxprof.load("out").best is None and runs() == 3
+
+
+def test_a_program_that_prints_nothing_proves_nothing():
+    result = onnxprof.tune(command=app("answers()"), **INT8)
+    assert "prints nothing that can be compared" in text_of(result)
+    assert result.program["checked_by"][0] == "nothing" and result.best
+
+
+@pytest.mark.parametrize(
+    ("test", "checked_by", "said"),
+    [
+        ("np.corrcoef(np.load('y.npy').ravel(), first.ravel())[0, 1] > 0.9", "check", "can fail"),
+        ("True", "nothing", "--check proves nothing about wide"),
+    ],
+)
+def test_a_check_only_counts_if_spoiled_outputs_fail_it(test, checked_by, said):
+    words = app("np.save('y.npy', answers()); print('done')")
+    subprocess.run(words, check=True)
+    first = Path("y.npy").rename("first.npy")
+    check = shlex.join(
+        [words[0], "-c", f"import numpy as np; first = np.load('first.npy'); assert {test}"]
+    )
+    result = onnxprof.tune(command=words, check=check, **INT8)
+    assert said in text_of(result) and result.program["checked_by"][0] == checked_by
+    assert Path("y.npy").read_bytes() == first.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "fragile",
+    [
+        "print(*(y[:, :8] * 300).astype(int), sep='\\n')",
+        "assert abs(y - np.load('y.npy')).max() < 1e-4",
+    ],
+)
+def test_the_change_that_breaks_a_program_is_found_and_the_others_stay(fragile):
+    words = app(f"y = answers(); os.path.exists('y.npy') or np.save('y.npy', y); {fragile}")
+    result = onnxprof.tune(
+        command=words,
+        **INT8
+        | {"fix": ["int8_smoothed", "no_memory_pattern"], "max_drop": 0.1, "int8_recipe": "auto"},
+    )
+    assert statuses(result)["int8_smoothed"] == "over the error limit"
+    assert "int8_smoothed was taken out of wide: with it," in text_of(result)
+    (model,) = result.best["models"]
+    assert (model["file"], model["settings"]) == ("", ["options.enable_mem_pattern = False"])
+    assert runs() <= proving.MOST_RUNS
+
+
+def test_one_long_call_is_searched_in_smaller_batches(monkeypatch):
+    monkeypatch.setattr(program_models, "LEAST_CALLS", np.inf)
+    monkeypatch.setattr(program_models, "SPLIT_CALLS", np.inf)
+    words = app("print(opened('wide.onnx').run(None, {'x': rows[0]})[0].shape)")
+    result = onnxprof.tune(command=words, **INT8)
+    assert "up to 4 rows are too long" in text_of(result) and set(result.cases["batch"]) == {1}
+    assert result.best["models"][0]["file"]
+
+
+def test_a_loss_that_gains_too_little_is_not_handed_over(monkeypatch):
+    monkeypatch.setattr(program_models, "WORTH_A_LOSS", 0)
+    monkeypatch.setattr(loop, "judge", lambda *_: Verdict(Outcome.KEPT))
+    monkeypatch.setattr(loop, "verdict", lambda _: "faster")
+    options = {"precision": "int8", "int8_recipe": "dynamic", "max_error": 0.2, "runs": 2}
+    result = onnxprof.tune(
+        command=app("answers()"), threads=1, opt="all", provider="cpu", **options
+    )
+    assert "too little to risk" in result.fixes.set_index("fix")["reason"]["int8_dynamic"]
+    assert "int8" not in set(result.cases["precision"])
+
+
+def test_a_programs_own_settings_are_candidates():
+    graphs.save(graphs.cnn(size=64), Path("cnn.onnx"))
+    with onnxprof.record(for_tuning=True) as recording:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena, options.intra_op_num_threads = False, 1
+        session = ort.InferenceSession("cnn.onnx", options, ["CPUExecutionProvider"])
+        for seed in range(4):
+            session.run(None, {"x": np.random.default_rng(seed).random((1, 3, 64, 64), "f")})
+    result = onnxprof.tune(recording, runs=2, threads=1, provider="cpu")
+    tried = {fix for fix, status in statuses(result).items() if status != "not tried"}
+    assert {"opt=all", "arena"} <= tried and not {"no_arena", "int8_static", "threads=2"} & tried
+    assert result.program["checked_by"][0] == "replayed calls"
+
+
+def test_a_failed_program_is_not_repeated_and_its_folder_can_be_tuned(capsys):
+    assert main(["tune", "--out", "out", "--", *app("answers(); sys.exit(5)")]) == 1
+    assert "onnxprof tune out --max-drop 1%" in capsys.readouterr().out
+    Path("out").rename("moved")
+    assert main(["tune", "moved", "--out", "moved"]) == 2
+    flags = "--fix int8_smoothed --max-error 0.2 --runs 2 --format json --out best".split()
+    assert main(["tune", "moved", *flags]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert "on replayed calls only" in result["findings"][0] and runs() == 1
+    assert Path("best", result["best"]["models"][0]["file"]).is_file()
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        (
+            "open('once', 'x'); answers()",
+            "run again unchanged, it failed with status 1 (FileExists",
+        ),
+        ("os.path.exists('y.npy') or np.save('y.npy', answers())", "its second run made 0 calls"),
+    ],
+)
+def test_a_program_that_does_not_repeat_its_work_is_not_run_a_third_time(code, said):
+    assert said in text_of(onnxprof.tune(command=app(code), **INT8))
+    assert runs() == 2
+
+
+def test_a_server_that_is_stopped_is_not_started_again():
+    words = app("answers(); print('serving', file=sys.stderr, flush=True); time.sleep(100)")
+    with subprocess.Popen(
+        [*COMMAND, "tune", "--out", "out", "--", *words],
+        stderr=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as tune:
+        next(line for line in tune.stderr if line == "serving\n")
+        tune.send_signal(signal.SIGTERM)
+        assert "onnxprof tune out" in tune.communicate()[0]
+    assert (tune.returncode, runs()) == (130, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--batch 2 -- touch ran", "Drop --batch"),
+        ("--max-p95 5ms -- touch ran", "Drop --max-p95"),
+        ("--resume . -- touch ran", "cannot be resumed"),
+        ("m.onnx -- touch ran", "one model, or a program after --"),
+        ("touch ran", "one model, or a program after --"),
+        ("m.onnx --check true", "must follow --"),
+        ("--", "Give the program after --"),
+        ("-- app.py", "Cannot start app.py"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(words, said, capsys):
+    assert main(["tune", *words.split()]) == 2
+    assert said in capsys.readouterr().err and not os.listdir()  # noqa: PTH208
+
+
+def test_a_check_that_fails_on_the_unchanged_program_is_refused():
+    with pytest.raises(ValueError, match="On the unchanged program, --check failed with status 3"):
+        onnxprof.tune(command=app("answers()"), check="exit 3")
+    assert runs() == 1
