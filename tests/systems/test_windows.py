@@ -1,0 +1,85 @@
+"""A Windows Python under Wine, in an environment with the slim distribution."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.running import alive, need, wait_for
+from tests.systems.readme import ROOT, TOOLS, saved, succeeding, try_readme, write_program
+
+
+@pytest.fixture(scope="module")
+def wine(tmp_path_factory):
+    need(shutil.which("wine") and shutil.which("micromamba"), "wine and micromamba")
+    folder = tmp_path_factory.mktemp("wine")
+    succeeding(ROOT / "tests/emulators/wine.sh", folder, ROOT, env=os.environ | TOOLS)
+    return folder
+
+
+@pytest.fixture
+def work(wine):
+    return Path(tempfile.mkdtemp(dir=wine / "work"))
+
+
+@pytest.fixture
+def pasted(wine, work):
+    """Gives a line to cmd.exe as if it were typed, and returns what that printed."""
+
+    def pasted(line):
+        typed = f"{line}\r\nexit\r\n"
+        printed = succeeding(wine / "win", "cmd", "/q", input=typed, cwd=work)
+        assert "error:" not in printed
+        return re.sub(r"(?m)^T:[^>]*>|^Microsoft Windows.*", "", printed)
+
+    return pasted
+
+
+def test_the_readmes_commands_work_in_cmd(work, pasted):
+    profile = try_readme(work, pasted)
+    assert "does not tell which calls other programs disturbed" in " ".join(profile["notes"])
+    kernels = profile["measurements"][0]["kernels"]
+    assert [each["layers"] for each in kernels if each["op_type"] == "MaxPool"] == [["pool"]]
+
+
+@pytest.mark.slow
+def test_the_printed_command_runs_a_program_with_its_winner(work, pasted):
+    write_program(work)
+    app = (work / "app.py").rename(work / "my app & more.py")
+    pasted(f'onnxprof tune --fix pool_by_axis --runs 2 --out "my best" -- python "{app.name}"')
+    app.write_text(app.read_text() + "print(session._swapped[0])")
+    assert "best.onnx" in pasted(saved(work, "my best")["proof"]["launch"])
+
+
+PAUSING = """
+import os, sys, time
+from onnxprof import system
+from onnxprof.measure.workers.process import Interpreter, WorkerProcess
+system.time = None
+worker = WorkerProcess(Interpreter())
+for _ in range(3):
+    worker.ask("ready")
+print("asked", flush=True)
+input()
+os._exit(1)
+"""
+
+
+def test_workers_are_paused_and_not_waited_for_and_end_with_their_parent(wine, work):
+    (work / "pausing.py").write_text(PAUSING)
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [wine / "python", "pausing.py"], cwd=work, text=True, **streams
+    ) as parent:
+        assert parent.stdout.readline().strip() == "asked"
+        everything = psutil.process_iter(["cmdline", "cwd"])
+        here = [each for each in everything if each.info["cwd"] == str(work)]
+        workers = [each for each in here if "__main__.py" in " ".join(each.info["cmdline"])]
+        parent.communicate("\n")
+    assert workers
+    wait_for(lambda: not any(map(alive, workers)), "the worker to end")
