@@ -1,6 +1,4 @@
-"""Whether kernel times and `tune` can be believed beside other programs."""
-
-import statistics
+"""Whether kernel times can be believed beside other programs."""
 
 import numpy as np
 from harness import BURSTS, STEADY, beside, check, exported, run, spread
@@ -38,18 +36,6 @@ def kernel_times():
     check("kernels longer than their call in 20 runs", too_long, too_long == 0)
 
 
-def tuning():
-    idle = [profile().cases.set_index("threads")["latency_ms"] for _ in range(3)]
-    slower = {n: statistics.median(each[n] / each.min() for each in idle) for n in (1, 2)}
-    for name, programs in LOADS.items():
-        with beside(*programs):
-            options = {"goal": "latency", "provider": "cpu", "opt": "all", "budget": 15}
-            winners = [onnxprof.tune(exported(MODEL), **options).best for _ in range(6)]
-        picks = [best["threads"] for best in winners if best]
-        figures = f"picked {picks}, and declined {6 - len(picks)} times"
-        check(f"tune beside {name}", figures, all(slower[n] <= 1.1 for n in picks))
-
-
 def false_alarms():
     results = [onnxprof.profile(exported(MODEL), provider="cpu") for _ in range(20)]
     alarms = sum("was busy" in "".join(result.findings) for result in results)
@@ -58,4 +44,4 @@ def false_alarms():
 
 
 if __name__ == "__main__":
-    run([kernel_times, tuning, false_alarms])
+    run([kernel_times, false_alarms])

@@ -49,13 +49,13 @@ def planted_slowdown():
     names = [f"conv{index}" for index in range(20)]
     a, b = convolutions(names), convolutions([*names[:10], "planted", *names[10:]])
     trials = [onnxprof_json("compare", a, b) for _ in range(20)]
-    found = [trial for trial in trials if trial["comparison"][0]["verdict"] == "slower"]
-    named = sum("among layers, planted" in trial["findings"][-1] for trial in found)
+    slower = [trial for trial in trials if trial["comparison"][0]["verdict"] == "slower"]
+    named = sum("among layers, planted" in trial["findings"][-1] for trial in slower)
     ratios = spread([trial["comparison"][0]["ratio"] for trial in trials])
     longest = max(trial["seconds"] for trial in trials)
-    check("found in 20 trials, at least 18", f"{len(found)}; ratios {ratios}", len(found) >= 18)
+    check("found in 20 trials, at least 18", f"{len(slower)}; ratios {ratios}", len(slower) >= 18)
     check(
-        "the planted layer heads the explanation", f"{named} of {len(found)}", named == len(found)
+        "the planted layer heads the explanation", f"{named} of {len(slower)}", named == len(slower)
     )
     check("the longest trial, under 30 s", f"{longest:.1f} s", longest < 30)
 
@@ -75,13 +75,13 @@ def int8():
 
 
 def tune():
-    found = onnxprof_json("tune", "resnet18", "--max-p95", "200ms", "--max-error", 0.1)
-    check("tune, under 5 minutes", f"{found['seconds']:.0f} s", found["seconds"] < 300)
-    print("\n".join(found["findings"]))
-    claimed = float(found["findings"][1].partition("it is ")[2].partition("×")[0] or 1)
+    result = onnxprof_json("tune", "resnet18", "--max-p95", "200ms", "--max-error", 0.1)
+    check("tune, under 5 minutes", f"{result['seconds']:.0f} s", result["seconds"] < 300)
+    print("\n".join(result["findings"]))
+    claimed = float(result["findings"][1].partition("it is ")[2].partition("×")[0] or 1)
     names = {}
-    with contextlib.chdir(found["folder"]):
-        exec(found["best"]["python"], names)
+    with contextlib.chdir(result["folder"]):
+        exec(result["best"]["python"], names)
     default = bare_session(exported("resnet18"), 0)
     one, many = (
         np.random.default_rng(0).standard_normal((n, 3, 224, 224), "f") for n in (1, names["batch"])

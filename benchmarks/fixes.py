@@ -29,22 +29,24 @@ PUBLISHED = {
 }
 
 
-def speed_up(before, after, feeds, rounds=15):
+def speed_up(before, after, feeds, rounds=15, after_feeds=None):
     """From plain loops over the feeds, in turns. Each pause lets the last pool stop spinning."""
 
-    def seconds(session):
+    def seconds(session, feeds):
         time.sleep(0.1)
         session.run(None, feeds[0])
         return timeit.timeit(lambda: [session.run(None, feed) for feed in feeds], number=1)
 
-    return statistics.median(seconds(before) / seconds(after) for _ in range(rounds))
+    return statistics.median(
+        seconds(before, feeds) / seconds(after, after_feeds or feeds) for _ in range(rounds)
+    )
 
 
 def error(original, changed, feeds):
     actual, expected = (
         [
-            np.concatenate([y.ravel() for y in own])
-            for own in zip(*(s.run(None, f) for f in feeds), strict=True)
+            np.concatenate([y.ravel() for y in outputs])
+            for outputs in zip(*(s.run(None, f) for f in feeds), strict=True)
         ]
         for s in (changed, original)
     )
@@ -75,11 +77,11 @@ def slow_models():
 
 
 def no_false_causes():
-    from onnxprof.fixes.catalogue import FIXES
+    from onnxprof.rules.catalogue import RULES
 
     for model in (exported("resnet18"), minilm()):
-        found = [row["cause"] for row in onnxprof_json(model, "--budget", 8)["causes"]]
-        check(f"no cause in {model.name}", found, not FIXES.keys() & set(found))
+        causes = [row["cause"] for row in onnxprof_json(model, "--budget", 8)["causes"]]
+        check(f"no cause in {model.name}", causes, not RULES.keys() & set(causes))
 
 
 def published():
@@ -116,7 +118,7 @@ def published():
                 *(row[key] for key in ("fix", "status", "ratio", "output_error", "reason")),
             )
     mean = statistics.geometric_mean(gains)
-    check("geometric mean of the gains, from 2", f"{mean:.2f}", mean >= 2)
+    check("geometric mean of the gains, from 2 with VNNI", f"{mean:.2f}", mean >= 2)
 
 
 if __name__ == "__main__":

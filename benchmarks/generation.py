@@ -41,9 +41,9 @@ def own_library(library, folder, ids):
 
 def bare_loop(decoder, ids, encoder=None, shared=False):
     """The time to the first token in ms and the tokens a second after it, in a second call."""
-    found = [generate(decoder, ids, encoder, shared, count) for count in (4, COUNT)]
+    generations = [generate(decoder, ids, encoder, shared, count) for count in (4, COUNT)]
     time.sleep(0.1)
-    return found[1]
+    return generations[1]
 
 
 def generate(decoder, ids, encoder, shared, count):
@@ -112,10 +112,10 @@ def forms():
             f"{len(expected)} tokens",
             tokens[: len(expected)] == expected,
         )
-        for column, own in zip(
+        for column, bare_values in zip(
             ("first_token_ms", "tokens_per_s"), zip(*bare, strict=True), strict=True
         ):
-            ratio = (figure := result.cases[column][0]) / statistics.median(own)
+            ratio = (figure := result.cases[column][0]) / statistics.median(bare_values)
             check(
                 f"  {column} over a bare loop's",
                 f"{figure:.1f}, {ratio:.3f}",

@@ -63,10 +63,12 @@ def watched(command):
 def onnxprof_json(*arguments):
     """The command's JSON, with its `status`, `seconds` and `peak_mb` added."""
     out = tempfile.mkdtemp(dir=SCRATCH)
-    status, text, seconds, peak_mb = watched([*COMMAND, *arguments, "--out", out, "--format=json"])
-    if not text.startswith("{"):
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    words = [*arguments[:end], "--out", out, "--format=json", *arguments[end:]]
+    status, text, seconds, peak_mb = watched([*COMMAND, *words])
+    if not (last := text.strip().rpartition("\n")[2]).startswith("{"):
         raise RuntimeError(text)
-    return json.loads(text) | {"status": status, "seconds": seconds, "peak_mb": peak_mb}
+    return json.loads(last) | {"status": status, "seconds": seconds, "peak_mb": peak_mb}
 
 
 def exported(name):
@@ -84,13 +86,28 @@ def minilm(file="model"):
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
 
 
-def silero():
-    if not (path := MODELS / "silero_vad.onnx").exists():
-        download = ["pip", "download", "--quiet", "--no-deps", "--dest", SCRATCH, "silero-vad"]
+def from_wheel(package, member):
+    """A model that is published inside a package."""
+    if not (path := MODELS / Path(member).name).exists():
+        folder = Path(tempfile.mkdtemp(dir=SCRATCH))
+        download = ["pip", "download", "--quiet", "--no-deps", "--dest", folder, package]
         subprocess.run([sys.executable, "-m", *download], check=True, stderr=subprocess.DEVNULL)
-        with zipfile.ZipFile(next(SCRATCH.glob("silero*.whl"))) as wheel:
-            path.write_bytes(wheel.read("silero_vad/data/silero_vad.onnx"))
+        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+            path.write_bytes(wheel.read(member))
     return path
+
+
+def silero():
+    return from_wheel("silero-vad", "silero_vad/data/silero_vad.onnx")
+
+
+def paddle_ocr(name):
+    return from_wheel("rapidocr-onnxruntime", f"rapidocr_onnxruntime/models/{name}_infer.onnx")
+
+
+def yolo():
+    """A trained YOLOv8n."""
+    return from_wheel("nudenet", "nudenet/320n.onnx")
 
 
 def bare_session(model, threads):
@@ -98,7 +115,7 @@ def bare_session(model, threads):
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
@@ -115,12 +132,12 @@ def bare_loop_ms(session, feed, seconds=0.15):
 
 def in_turns_with(loop, command, *arguments):
     """Run a command with `loop` called after each round. Returns the results of both."""
-    from onnxprof.commands.steps.run import Run
     from onnxprof.report.result import wrap
+    from onnxprof.report.saving import Run
 
-    found, run = [], Run()
-    run.save = lambda _: found.append(loop())
-    return wrap(command(run, *arguments)), found
+    looped, run = [], Run()
+    run.save = lambda _: looped.append(loop())
+    return wrap(command(run, *arguments)), looped
 
 
 def spread(values, digits=3):

@@ -76,20 +76,20 @@ def webgpu():
     options = ort.SessionOptions()
     options.add_provider_for_devices([d for d in ort.get_ep_devices() if "WebGpu" in d.ep_name], {})
     session = ort.InferenceSession(model.SerializeToString(), options)
-    found = against(
+    ratios = against(
         model, lambda: bare_loop_ms(session, builder.inputs), provider="webgpu", budget=15
     )
     check(
         "WebGPU over a bare loop that reads its output, within 10%",
-        f"{found:.3f}",
-        abs(found - 1) <= 0.1,
+        f"{ratios:.3f}",
+        abs(ratios - 1) <= 0.1,
     )
 
 
 def main_command():
     exported("resnet18")
-    found = onnxprof_json("resnet18", "--batch", 1, 2, 8, 16)
-    check("the main command, under 35 s", f"{found['seconds']:.1f} s", found["seconds"] < 35)
+    result = onnxprof_json("resnet18", "--batch", 1, 2, 8, 16)
+    check("the main command, under 35 s", f"{result['seconds']:.1f} s", result["seconds"] < 35)
     builder = Builder()
     x, weight = builder.input(np.ones((1, 32, 40, 40), "f")), np.full((32, 32, 3, 3), 0.003, "f")
     for _ in range(5):

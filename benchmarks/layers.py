@@ -130,10 +130,10 @@ def against_loops(model, others, inputs):
     settings = make_settings({"provider": "cpu", "threads": 1})
     with on_one_core():
         result, bare_ms = in_turns_with(loops, profile, [model], settings)
-    (found,) = result._recording.measurements
+    (measurement,) = result._recording.measurements
     names = result.kernels["layers"].str[0].fillna(result.kernels["kernel"])
-    kernels_ms = dict(zip(names, corrected_us(found) / 1e3, strict=True))
-    return kernels_ms, np.array(bare_ms)[[each.round for each in found.clockings]].T
+    kernels_ms = dict(zip(names, corrected_us(measurement) / 1e3, strict=True))
+    return kernels_ms, np.array(bare_ms)[[each.round for each in measurement.clockings]].T
 
 
 def trivial_nodes():

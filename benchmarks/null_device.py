@@ -42,12 +42,12 @@ def blocking():
 
 
 def tune():
-    found = on_null_device("tune", "resnet18", "--budget", 15)
-    batch = found["best"]["batch"]
-    print("\n".join(found["findings"] + found["notes"]))
+    result = on_null_device("tune", "resnet18", "--budget", 15)
+    batch = result["best"]["batch"]
+    print("\n".join(result["findings"] + result["notes"]))
     check(
         "tune --budget 15 gets past batch 1",
-        f"batch {batch} in {found['seconds']:.0f} s",
+        f"batch {batch} in {result['seconds']:.0f} s",
         batch > 1,
     )
 

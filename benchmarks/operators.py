@@ -28,9 +28,9 @@ def coverage():
 
 def defaults():
     for arguments in ("conv-resnet50", "add-quantized --threads 1 2"):
-        found = onnxprof_json("ops", *arguments.split())
-        met = found["status"] == 0 and found["seconds"] < 180
-        check(f"ops {arguments}, under 3 minutes", f"{found['seconds']:.0f} s", met)
+        result = onnxprof_json("ops", *arguments.split())
+        met = result["status"] == 0 and result["seconds"] < 180
+        check(f"ops {arguments}, under 3 minutes", f"{result['seconds']:.0f} s", met)
 
 
 def bare_loops():
@@ -44,19 +44,19 @@ def bare_loops():
             *(ops, suite, settings, None, "fp32", name),
         )
         row = result.ops.iloc[0]
-        found = (row["time_ms"] + row["layout_ms"]) / statistics.median(bare_ms)
+        over_bare = (row["time_ms"] + row["layout_ms"]) / statistics.median(bare_ms)
         check(
             f"{name} and its layout changes over a bare loop, within 10%",
-            f"{found:.2f}",
-            abs(found - 1) <= 0.1,
+            f"{over_bare:.2f}",
+            abs(over_bare - 1) <= 0.1,
         )
 
 
 def lifted():
-    found = onnxprof_json("ops", "resnet18", "--provider", "cpu")
-    alone = sum(row["time_ms"] * len(row["layers"]) for row in found["ops"] if row["name"] != "fc")
-    own = [k for k in found["kernels"] if k["case"] == found["cases"][0]["case"]]
-    in_place = sum(kernel["time_ms"] for kernel in own if kernel["op_type"] == "Conv")
+    result = onnxprof_json("ops", "resnet18", "--provider", "cpu")
+    alone = sum(row["time_ms"] * len(row["layers"]) for row in result["ops"] if row["name"] != "fc")
+    in_model = [k for k in result["kernels"] if k["case"] == result["cases"][0]["case"]]
+    in_place = sum(kernel["time_ms"] for kernel in in_model if kernel["op_type"] == "Conv")
     figures = f"{alone:.1f} ms against {in_place:.1f} ms"
     check(
         "ResNet-18's convolutions alone and in place, within 15%",

@@ -48,10 +48,12 @@ def held_against_timers(*command):
     usual = subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
     printed, result, program = recorded(*command)
     check("the usual output", repr(printed[:60]), printed == usual)
-    for name, own in json.loads(Path(timers).read_text()).items():
+    for name, timed in json.loads(Path(timers).read_text()).items():
         row = next(row for row in result["sessions"] if row["model"] == name)
-        check(f"{name}: calls", f"{row['calls']} of {own['calls']}", row["calls"] == own["calls"])
-        ratio = row["total_ms"] / own["total_ms"]
+        check(
+            f"{name}: calls", f"{row['calls']} of {timed['calls']}", row["calls"] == timed["calls"]
+        )
+        ratio = row["total_ms"] / timed["total_ms"]
         check(
             f"{name}: total over the timers', 0.95 to 1.05", f"{ratio:.3f}", abs(ratio - 1) < 0.05
         )
@@ -60,7 +62,7 @@ def held_against_timers(*command):
         explained = abs(ratio - 1) <= 0.15 or "What differed" in why
         check(f"{name}: replayed over recorded", f"{ratio:.3f} {why}", explained)
     # Whole runs vary by far more than 2%, so the cost is added up from its parts.
-    timed_ms = sum(own["total_ms"] for own in json.loads(Path(timers).read_text()).values())
+    timed_ms = sum(timed["total_ms"] for timed in json.loads(Path(timers).read_text()).values())
     around_ms = timed_ms - sum(row["total_ms"] for row in result["sessions"])
     share = (around_ms + start_ms(command[0])) / program["wall_ms"]
     check("time added at the start and around calls, under 2%", f"{share:.2%}", share < 0.02)

@@ -29,11 +29,11 @@ def over_2_gb():
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
     onnx.save(model, SCRATCH / "large.onnx")
-    found = onnxprof_json(SCRATCH / "large.onnx", "--batch", 1, 2, *BRIEFLY)
+    result = onnxprof_json(SCRATCH / "large.onnx", "--batch", 1, 2, *BRIEFLY)
     size_gb = (SCRATCH / "weights").stat().st_size / 1e9
     (SCRATCH / "weights").unlink()
-    met = found["status"] == 0 and len(found["kernels"]) == 18 and found["peak_mb"] < 1000
-    check(f"a {size_gb:.1f} GB model, the parent under 1 GB", f"{found['peak_mb']:.0f} MB", met)
+    met = result["status"] == 0 and len(result["kernels"]) == 18 and result["peak_mb"] < 1000
+    check(f"a {size_gb:.1f} GB model, the parent under 1 GB", f"{result['peak_mb']:.0f} MB", met)
 
 
 def long_model(nodes):
@@ -55,9 +55,9 @@ def analysis_s(nodes):
 
 
 def many_nodes():
-    found = onnxprof_json(long_model(20_000))
-    met = found["status"] == 0 and len(found["kernels"]) == 20_000
-    check("20,000 nodes with default options, all traced", f"{found['seconds']:.0f} s", met)
+    result = onnxprof_json(long_model(20_000))
+    met = result["status"] == 0 and len(result["kernels"]) == 20_000
+    check("20,000 nodes with default options, all traced", f"{result['seconds']:.0f} s", met)
     small, large = analysis_s(2000), analysis_s(20_000)
     check(
         "analysis of 2,000 and 20,000 nodes, at most 12 times",

@@ -1,0 +1,15 @@
+"""Runs one of the reported programs for three seconds: NAME FOLDER [cured]."""
+
+import sys
+import time
+from pathlib import Path
+
+sys.path[:0] = map(str, Path(__file__).resolve().parents[1:3])
+import reports_one  # noqa: F401
+import reports_two  # noqa: F401
+from slow_work import PROGRAMS
+
+*forms, feed = PROGRAMS[sys.argv[1]](Path(sys.argv[2]))
+end = time.perf_counter() + 3
+while time.perf_counter() < end:
+    forms["cured" in sys.argv](feed)

@@ -1,0 +1,184 @@
+"""Whether a profile names the cause of a reported slow case, and how near `tune` gets to its cure.
+
+    python benchmarks/causes.py PART...
+
+CASES=NAME,NAME in the environment chooses cases. Whether a finding names the cause is for a reader
+to judge, so the first two are printed under the case's own description.
+"""
+
+import os
+import runpy
+import statistics
+import subprocess
+import sys
+import textwrap
+import time
+from functools import partial
+from pathlib import Path
+from timeit import timeit
+
+import numpy as np
+from harness import SCRATCH, bare_session, check, exported, minilm, onnxprof_json, run, spread
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import reports_one
+import reports_two
+import slow_work
+from fixes import speed_up
+from slow_work import CASES, PROGRAMS, saved
+
+from onnxprof.program.launching import run_program
+from onnxprof.rules.catalogue import RULES
+
+APP = Path(__file__).with_name("apps") / "reported.py"
+LOSSY = ("boxes_beside_scores", "gru_stays_float", "voice_synthesis")
+BUDGET_S = 40
+NEW = {"repeated_work", "unread_outputs", "loop", "copies", "python_function"}
+NEW |= {"repeated_calls", *(key for key, rule in RULES.items() if rule.experiment or rule.observe)}
+
+
+def names(module):
+    chosen = os.environ.get("CASES", "").split(",")
+    own = [name for name in CASES | PROGRAMS if name in vars(module)]
+    return [name for name in own if name in chosen or chosen == [""]]
+
+
+def files(name):
+    """The slow model and the cured one, each with its inputs."""
+    slow, cured, feed = CASES[name]()
+    cured, cured_feed = (slow, cured) if isinstance(cured, dict) else (cured, feed)
+    for stem, model, arrays in ((name, slow, feed), (f"{name}.cured", cured, cured_feed)):
+        np.savez(inputs := SCRATCH / f"{stem}.npz", **arrays)
+        yield saved(SCRATCH, stem, (model, arrays))[0], inputs
+
+
+def profiled(name, cured=False):
+    if name in PROGRAMS:
+        return onnxprof_json("run", "--", sys.executable, APP, name, SCRATCH, *["cured"] * cured)
+    model, inputs = list(files(name))[cured]
+    return onnxprof_json(model, "--inputs", inputs)
+
+
+def named(module):
+    for name in names(module):
+        print(f"{name}: {' '.join((CASES | PROGRAMS)[name].__doc__.split())}")
+        for row in profiled(name)["causes"][:2]:
+            print(
+                textwrap.indent(textwrap.fill(f"{row['cause']}: {row['text']}", 150), "    "),
+                flush=True,
+            )
+
+
+def cured(module):
+    for name in (each for each in names(module) if each in CASES):
+        (model, inputs), (twin, twin_inputs) = files(name)
+        flags = ["--inputs", inputs, "--budget", BUDGET_S, *["--max-error", 0.05] * (name in LOSSY)]
+        result = onnxprof_json("tune", model, "--goal", "latency", *flags)
+        best, threads = (
+            runpy.run_path(f"{result['folder']}/best.py")["session"](),
+            result["cases"][0]["threads"],
+        )
+        feeds = [[dict(np.load(each))] * 8 for each in (inputs, twin_inputs)]
+        original, by_hand = bare_session(model, threads), bare_session(twin, threads)
+        gain, speed = (
+            speed_up(original, best, feeds[0], 7),
+            speed_up(by_hand, best, feeds[1], 7, feeds[0]),
+        )
+        figure = f"{speed:.2f}, a gain of {gain:.2f} through {result['best']['fixes']}"
+        check(f"{name}: best.py over the cured speed, from 0.8", figure, speed >= 0.8)
+
+
+def programs_cured():
+    for name in ("unread_output", "optimiser_off"):
+        command = [sys.executable, APP, name, SCRATCH]
+        recorded = onnxprof_json("run", "--runs", 3, "--", *command)["folder"]
+        result = onnxprof_json("tune", recorded, "--threads", 1, "--budget", BUDGET_S)
+        *_, cure, feed = PROGRAMS[name](SCRATCH)
+        cure(feed)
+        runpy.run_path(f"{result['folder']}/best.py")["apply"]()
+        slow = PROGRAMS[name](SCRATCH)[0]
+        ratios = [
+            timeit(partial(cure, feed), number=20) / timeit(partial(slow, feed), number=20)
+            for _ in range(9)
+        ]
+        speed = statistics.median(ratios)
+        check(
+            f"{name}: under best.py, over the cured speed, from 0.8", f"{speed:.2f}", speed >= 0.8
+        )
+
+
+def known_named():
+    named(slow_work)
+
+
+def known_cured():
+    cured(slow_work)
+
+
+def first_named():
+    named(reports_one)
+
+
+def first_cured():
+    cured(reports_one)
+
+
+def second_named():
+    named(reports_two)
+
+
+def second_cured():
+    cured(reports_two)
+
+
+def no_false_causes():
+    results = {each.name: onnxprof_json(each) for each in (exported("resnet18"), minilm())}
+    for name, result in (results | {x: profiled(x, cured=True) for x in names(slow_work)}).items():
+        causes = {row["cause"]: row["text"] for row in result["causes"] if row["cause"] in NEW}
+        check(f"no finding by experiment in {name}", causes, not causes)
+
+
+def sampling():
+    """A function of 2, 8 and 40 ms between calls, against the program's own timer."""
+    app, model = APP.with_name("slow_function.py"), exported("resnet18")
+    for work_ms in (2, 8, 40):
+        command = [sys.executable, app, model, work_ms, own := SCRATCH / "own.txt", 100]
+        result = onnxprof_json("run", "--runs", 1, "--", *command)
+        own_s, whole_s = map(float, own.read_text().split())
+        sampled_ms = next(x["total_ms"] for x in result["functions"] if x["function"] == "prepare")
+        shares = f"{sampled_ms / 1e3 / whole_s:.1%} sampled, {own_s / whole_s:.1%} timed"
+        check(
+            f"{work_ms} ms, within 5 points",
+            shares,
+            abs(sampled_ms / 1e3 - own_s) <= 0.05 * whole_s,
+        )
+
+
+def _overhead(calls, pairs):
+    app, ratios = APP.with_name("slow_function.py"), []
+    command = list(
+        map(str, [sys.executable, app, exported("resnet18"), 8, SCRATCH / "own.txt", calls])
+    )
+    for index in range(pairs):
+        (folder := SCRATCH / f"recorded-{calls}-{index}").mkdir()
+        seconds = {}
+        for recorded in (index % 2, 1 - index % 2):
+            started = time.perf_counter()
+            run_program(command, folder) if recorded else subprocess.run(command, check=True)
+            seconds[recorded] = time.perf_counter() - started
+        ratios.append(seconds[1] / seconds[0])
+    what = f"a program of {seconds[0]:.0f} s, recorded over plain, under 1.03"
+    check(what, spread(ratios), statistics.median(ratios) < 1.03)
+
+
+def short_overhead():
+    _overhead(100, 12)
+
+
+def long_overhead():
+    _overhead(400, 6)
+
+
+if __name__ == "__main__":
+    sets = [known_named, known_cured, first_named, first_cured, second_named, second_cured]
+    run([*sets, programs_cured, no_false_causes, sampling, short_overhead, long_overhead])

@@ -1,0 +1,90 @@
+"""Quantises a model with another tool: `peers.py TOOL MODEL SAMPLES TARGET`.
+
+It runs in NNCF's own environment, so it imports no more of onnxprof than the metrics.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["NNCF_CI"] = "1"
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import onnxruntime as ort
+
+from onnxprof.metrics.scoring import Row, Scorer
+
+# Of the samples, this many calibrate, and NNCF validates on this many others.
+CALIBRATING, VALIDATING = 32, 48
+
+
+def feeds_in(folder):
+    return [dict(np.load(file)) for file in sorted(folder.iterdir(), key=lambda x: int(x.stem))]
+
+
+def outputs(session, feeds):
+    names = [each.name for each in session.get_outputs()]
+    return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
+
+
+def scored(actual, expected, feeds, metric=None):
+    scores = Scorer(metric).score(lambda: map(Row, actual, expected, feeds))
+    return scores and scores.score
+
+
+def static(model, feeds, target):
+    from onnxruntime.quantization import quantize_static
+
+    class Reader:
+        waiting = iter(feeds[1::2][:CALIBRATING])
+
+        def get_next(self):
+            return next(self.waiting, None)
+
+    quantize_static(onnx.load(model), target, Reader())
+
+
+def dynamic(model, feeds, target):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(onnx.load(model), target)
+
+
+def accuracy_aware(model, feeds, target):
+    import nncf
+
+    checking = feeds[::2][:VALIDATING]
+    expected = outputs(ort.InferenceSession(model), checking)
+    metric = scored(expected, expected, checking).metric
+
+    def validate(proto, indices):
+        indices = list(indices)
+        some, wanted = ([each[index] for index in indices] for each in (checking, expected))
+        actual = outputs(ort.InferenceSession(proto.SerializeToString()), some)
+        score = scored(actual, wanted, some, metric)
+        return score.after if score else 1.0, None
+
+    proto = onnx.load(model)
+    # Its scales for each channel need this opset.
+    if max(each.version for each in proto.opset_import) < 13:
+        proto = onnx.version_converter.convert_version(proto, 13)
+    attends = sum(node.op_type == "Softmax" for node in proto.graph.node) > 3
+    quantised = nncf.quantize_with_accuracy_control(
+        proto,
+        nncf.Dataset(feeds[1::2][:CALIBRATING]),
+        nncf.Dataset(range(len(checking)), checking.__getitem__),
+        validate,
+        max_drop=0.01,
+        subset_size=CALIBRATING,
+        model_type=nncf.ModelType.TRANSFORMER if attends else None,
+    )
+    onnx.save(quantised, target)
+
+
+TOOLS = {"quantize_static": static, "quantize_dynamic": dynamic, "NNCF": accuracy_aware}
+
+if __name__ == "__main__":
+    tool, model, samples, target = sys.argv[1:]
+    TOOLS[tool](model, feeds_in(Path(samples)), target)
