@@ -1,0 +1,9 @@
+"""A program for the guides: it prints the direction of the stripes in each sample."""
+
+import numpy as np
+import onnxruntime as ort
+
+session = ort.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+for number, picture in enumerate(np.load("samples.npz")["x"]):
+    (logits,) = session.run(None, {"x": picture[None]})
+    print(f"picture {number}: {45 * logits.argmax()} degrees")
