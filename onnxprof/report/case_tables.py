@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from onnxprof.analysis.findings import how_to_narrow, noisy_cases
 from onnxprof.analysis.statistics import is_busy
+from onnxprof.analysis.sweep_findings import how_to_narrow, noisy_cases
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import (
     agreement_text,

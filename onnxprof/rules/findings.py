@@ -8,11 +8,12 @@ from dataclasses import replace
 import oslex
 import pandas as pd
 
-from onnxprof.analysis.findings import LEAST_EFFECT, Finding, case_findings, sweep_findings, where
+from onnxprof.analysis.findings import LEAST_EFFECT, Finding, case_findings, where
 from onnxprof.analysis.functions import function_findings
 from onnxprof.analysis.generation import decoding_findings
 from onnxprof.analysis.load import load_findings
 from onnxprof.analysis.program import program_findings, program_of, tune_command
+from onnxprof.analysis.sweep_findings import sweep_findings
 from onnxprof.analysis.tables import Tables, table
 from onnxprof.analysis.wording import number, percent
 from onnxprof.measure.devices.providers import is_pytorch

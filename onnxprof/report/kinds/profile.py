@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import ClassVar
 
 from onnxprof.analysis.caveats import separate_groups
-from onnxprof.analysis.findings import crossovers
 from onnxprof.analysis.quality import quality_lines, quality_warnings
 from onnxprof.analysis.scaling import scaling_table, swept_axes
+from onnxprof.analysis.sweep_findings import crossovers
 from onnxprof.analysis.tables import Tables
 from onnxprof.analysis.wording import number, percent
 from onnxprof.report.case_tables import (
