@@ -72,6 +72,8 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     score: Score | None = None
     # Whether something else than its error or its drop rules it out.
     faulty: bool = False
+    # Whether its change was part of a program's winner, and was taken out again.
+    taken_out: bool = False
 
 
 class AgainstPyTorch(Struct, frozen=True):

@@ -72,14 +72,19 @@ class History:
     def rule_out(self, change: Change, reason: str) -> None:
         """Take a change out of the best. One that it had beaten in its slot comes back."""
         beaten: list[Change] = []
-        ruled_out = Trial(change.name, [], Outcome.OVER_LIMIT, reason, change=change, faulty=True)
+
+        def ruled_out(trial: Trial) -> Trial:
+            status = Outcome.OVER_LIMIT
+            return replace(trial, status=status, reason=reason, faulty=True, taken_out=True)
+
         if all(trial.change != change for trial in self.kept):
-            self.trials.append(replace(ruled_out, candidate=self.best))
+            kept = Trial(change.name, [], Outcome.KEPT, change=change, candidate=self.best)
+            self.trials.append(ruled_out(kept))
         for index, trial in enumerate(self.trials):
             if trial.status is not Outcome.KEPT:
                 continue
             if trial.change == change:
-                trial = replace(trial, status=ruled_out.status, reason=reason, faulty=True)
+                trial = ruled_out(trial)
             elif change in trial.candidate:
                 rest = without(trial.candidate, change.slot)
                 trial = replace(trial, candidate=with_changes(rest, *beaten))

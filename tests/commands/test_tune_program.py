@@ -172,6 +172,7 @@ def test_a_loss_that_gains_too_little_is_not_handed_over(monkeypatch):
     result = onnxprof.tune(
         command=app("answers()"), threads=1, opt="all", provider="cpu", **options
     )
+    assert "int8_dynamic was taken out of wide: it gains too little to risk" in text_of(result)
     assert "too little to risk" in result.fixes.set_index("fix")["reason"]["int8_dynamic"]
     assert "int8" not in set(result.cases["precision"])
 

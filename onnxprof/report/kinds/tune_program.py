@@ -85,8 +85,11 @@ class ProgramTuningView(View):
         proof = proof_of(self.recording)
         for each in self.recording.searches:
             name, trials = each.sources[0].name, each.search.trials if each.search else []
-            taken_out = [trial for trial in trials if trial.reason.startswith("with it, ")]
-            yield from (f"{x.fix} was taken out of {name}: {x.reason}." for x in taken_out)
+            taken_out = [trial for trial in trials if trial.taken_out]
+            for trial in taken_out:
+                # A model that lost all its changes at once has one note for them.
+                if not any(name in note and trial.reason in note for note in self.recording.notes):
+                    yield f"{trial.fix} was taken out of {name}: {trial.reason}."
             if each.search and not taken_out and (near := nearest_over_limit(each.search)):
                 yield (
                     f"{name}: {near.words} was {number(near.speed)}× as fast in short trials, "
