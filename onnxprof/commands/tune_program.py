@@ -25,7 +25,7 @@ from onnxprof.results.case import USE_AXES, Case
 from onnxprof.results.program import KEPT_FOLDER, Program
 from onnxprof.results.proof import MODELS_FOLDER, Edit, Proof
 from onnxprof.results.recording import Measurement, Recording, new_recording
-from onnxprof.results.search import Search
+from onnxprof.results.search import Outcome, Search
 from onnxprof.results.settings import Settings, flag_of
 from onnxprof.results.storage import PROFILE_FILE, read_recording
 from onnxprof.search.asking import search_for
@@ -276,7 +276,7 @@ def _list_cases(
         own, search = model.recording, model.recording.search
         assert search
         if model.changes and model.name not in changed:
-            model.drop("it was not proved on the program")
+            model.drop("it was not proved on the program", Outcome.INCONCLUSIVE)
         recording.searches += [own] if own.measurements else []
         recording.machines |= own.machines
         if search.default is None:

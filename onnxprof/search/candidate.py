@@ -69,12 +69,11 @@ class History:
         index = self.trials.index(self.kept[-1])
         self.trials[index] = replace(self.trials[index], status=Outcome.FAILED, reason=reason)
 
-    def rule_out(self, change: Change, reason: str) -> None:
+    def rule_out(self, change: Change, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
         """Take a change out of the best. One that it had beaten in its slot comes back."""
         beaten: list[Change] = []
 
         def ruled_out(trial: Trial) -> Trial:
-            status = Outcome.OVER_LIMIT
             return replace(trial, status=status, reason=reason, faulty=True, taken_out=True)
 
         if all(trial.change != change for trial in self.kept):

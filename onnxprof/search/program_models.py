@@ -29,7 +29,7 @@ from onnxprof.recorder.hooks import ADOPTED
 from onnxprof.results.case import Case
 from onnxprof.results.program import KEPT_FOLDER, KEPT_MODEL, Program, SessionStats
 from onnxprof.results.recording import Source, new_recording
-from onnxprof.results.search import Candidate, Change, Search
+from onnxprof.results.search import Candidate, Change, Outcome, Search
 from onnxprof.results.settings import Settings
 from onnxprof.rules.catalogue import RULES
 from onnxprof.rules.rule import Safety
@@ -190,17 +190,18 @@ class ProgramModel:
         added_ms = self.stats.loads * ((after.load_ms or 0) - (before.load_ms or 0))
         if ratio and added_ms > max(1 - ratio.value, 0) * self.stats.total_ms + LOAD_NOISE_MS:
             self.drop(
-                f"its winner takes {duration(added_ms)} more to load, which the calls do not save"
+                f"its winner takes {duration(added_ms)} more to load, which the calls do not save",
+                Outcome.NO_GAIN,
             )
         elif (
             ratio and ratio.value > WORTH_A_LOSS and (lossy := list(filter(is_lossy, self.changes)))
         ):
             self.go_without(lossy[0], "it gains too little to risk the answers", deadline.within(0))
 
-    def drop(self, reason: str) -> None:
+    def drop(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
         """The program is to open it as it always did."""
         for change in self.changes:
-            self._history.rule_out(change, reason)
+            self._history.rule_out(change, reason, status)
         self._search.best, self._search.winner = self._search.default, ()
         self._winner, self.left_alone = None, reason
 
@@ -258,7 +259,7 @@ class ProgramModel:
         try:
             self._winner = search_on(subject, self.recording, self._history, deadline)
         except (WorkerError, InputError) as error:
-            self.drop(str(error))
+            self.drop(str(error), Outcome.FAILED)
 
 
 def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:

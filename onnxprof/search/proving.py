@@ -182,7 +182,7 @@ class Prover:
             why = self._why_broken(ran) if ran else ""
             if ran and ran.missed and not why:
                 for model in (each for each in self.models if each.name in ran.missed):
-                    model.drop("the program did not open it in the same way again")
+                    model.drop("the program did not open it in the same way again", Outcome.FAILED)
                     model.can_swap = False
                 continue
             if not why:
@@ -206,10 +206,10 @@ class Prover:
         proof.before_s, proof.after_s, proof.difference = [], [], None
         proof.trials = [each for each in proof.trials if each.status is not Outcome.KEPT]
 
-    def _drop_all(self, reason: str) -> None:
+    def _drop_all(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
         self._give_up_held()
         for model in (each for each in self.models if each.changes):
-            model.drop(reason)
+            model.drop(reason, status)
 
     def _spoil_each(self) -> None:
         """Find out whether wrong outputs of each changed model would be noticed."""
@@ -316,7 +316,8 @@ class Prover:
             if self.forced
             else verdict(ratio) == "slower" or ratio.value > SLOWER
         ):
-            self._drop_all(f"with the winners, the program took {factor(ratio)} as long")
+            reason = f"with the winners, the program took {factor(ratio)} as long"
+            self._drop_all(reason, Outcome.NO_GAIN)
         return ""
 
     def _wants_a_pair(self) -> bool:

@@ -255,3 +255,11 @@ def test_a_check_that_fails_on_the_unchanged_program_is_refused():
     with pytest.raises(ValueError, match="On the unchanged program, --check failed with status 3"):
         onnxprof.tune(command=app("answers()"), check="exit 3")
     assert runs() == 1
+
+
+def test_a_winner_that_slows_the_program_is_no_gain_and_not_over_the_error_limit(monkeypatch):
+    monkeypatch.setattr(proving, "overrules_fix", lambda *_: True)
+    result = onnxprof.tune(command=app("print(answers().shape)"), fix="no_memory_pattern", runs=2)
+    assert statuses(result)["no_memory_pattern"] == "no gain"
+    assert "wide is left as it is: with the winners, the program took" in text_of(result)
+    assert "was taken out" not in text_of(result)

@@ -37,7 +37,7 @@ class Model:
     def go_without(self, change, *_):
         self.changes = tuple(each for each in self.changes if each != change)
 
-    def drop(self, _):
+    def drop(self, *_):
         self.changes = ()
 
 
