@@ -27,8 +27,8 @@ import slow_work
 from fixes import speed_up
 from slow_work import CASES, PROGRAMS, saved
 
-from onnxprof.program.launching import run_program
-from onnxprof.rules.catalogue import RULES
+from onnxprof.passes.registry import RULES
+from onnxprof.profiler.program.launcher import run_program
 
 APP = Path(__file__).with_name("apps") / "reported.py"
 LOSSY = ("boxes_beside_scores", "gru_stays_float", "voice_synthesis")

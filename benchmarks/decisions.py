@@ -18,7 +18,7 @@ from harness import (
     spread,
 )
 
-from onnxprof.model.building import Builder
+from onnxprof.graph.builder import GraphBuilder
 
 
 def against_itself():
@@ -34,7 +34,7 @@ def against_itself():
 
 
 def convolutions(names):
-    builder, random = Builder(), np.random.default_rng(0)
+    builder, random = GraphBuilder(), np.random.default_rng(0)
     x = builder.input(np.ones((1, 64, 28, 28), "f"))
     for name in names:
         weight = builder.constant(random.normal(0, 0.05, (64, 64, 3, 3)), "f")

@@ -77,7 +77,7 @@ def slow_models():
 
 
 def no_false_causes():
-    from onnxprof.rules.catalogue import RULES
+    from onnxprof.passes.registry import RULES
 
     for model in (exported("resnet18"), minilm()):
         causes = [row["cause"] for row in onnxprof_json(model, "--budget", 8)["causes"]]

@@ -73,7 +73,7 @@ def onnxprof_json(*arguments):
 
 def exported(name):
     import onnxprof
-    from onnxprof.sources.zoo import cache_path
+    from onnxprof.inputs.sources.zoo import cache_path
 
     if not cache_path(name, None).exists():
         onnxprof.profile(name, runs=1)
@@ -132,8 +132,8 @@ def bare_loop_ms(session, feed, seconds=0.15):
 
 def in_turns_with(loop, command, *arguments):
     """Run a command with `loop` called after each round. Returns the results of both."""
+    from onnxprof.report.command_run import Run
     from onnxprof.report.result import wrap
-    from onnxprof.report.saving import Run
 
     looped, run = [], Run()
     run.save = lambda _: looped.append(loop())

@@ -25,7 +25,7 @@ from harness import (
 
 import onnxprof
 from onnxprof.commands.profile import profile
-from onnxprof.model.building import Builder
+from onnxprof.graph.builder import GraphBuilder
 from onnxprof.results.settings import make_settings
 
 IMAGE = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
@@ -69,7 +69,7 @@ def webgpu():
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as plugin
 
-    builder = Builder()
+    builder = GraphBuilder()
     x, weight = builder.input(np.ones((128, 256), "f")), builder.constant(np.eye(256), "f")
     model = builder.model({builder.node("MatMul", x, weight): np.float32})
     ort.register_execution_provider_library("webgpu", plugin.get_library_path())
@@ -90,7 +90,7 @@ def main_command():
     exported("resnet18")
     result = onnxprof_json("resnet18", "--batch", 1, 2, 8, 16)
     check("the main command, under 35 s", f"{result['seconds']:.1f} s", result["seconds"] < 35)
-    builder = Builder()
+    builder = GraphBuilder()
     x, weight = builder.input(np.ones((1, 32, 40, 40), "f")), np.full((32, 32, 3, 3), 0.003, "f")
     for _ in range(5):
         x = builder.node("Conv", x, builder.constant(weight), pads=[1] * 4)

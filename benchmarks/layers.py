@@ -21,11 +21,11 @@ from harness import (
 )
 
 import onnxprof
-from onnxprof.analysis.correction import corrected_us
 from onnxprof.commands.profile import profile
-from onnxprof.model.building import Builder
-from onnxprof.model.model import open_model
-from onnxprof.model.op_types import family
+from onnxprof.graph.builder import GraphBuilder
+from onnxprof.graph.model import open_model
+from onnxprof.graph.op_types import family
+from onnxprof.profiler.correction import corrected_us
 from onnxprof.results.settings import make_settings
 
 TORCHVISION = "resnet18 resnet50 mobilenet_v3_large efficientnet_b0 densenet121 vit_b_16".split()
@@ -63,7 +63,7 @@ def attribution():
 
 
 def mlp():
-    builder, random = Builder(), np.random.default_rng(0)
+    builder, random = GraphBuilder(), np.random.default_rng(0)
     x = builder.input(np.ones((1, 512), "f"))
     for _ in range(12):
         x = builder.node("MatMul", x, builder.constant(random.normal(0, 0.05, (512, 512)), "f"))
@@ -95,7 +95,7 @@ def sums():
 
 
 def product_and(trivial_nodes):
-    builder = Builder()
+    builder = GraphBuilder()
     x, weight = builder.input(np.ones((64, 512), "f")), builder.constant(np.eye(512), "f")
     outputs = [builder.node("MatMul", x, weight, name="product"), builder.input(np.ones(1, "f"))]
     for _ in range(trivial_nodes):
@@ -165,7 +165,7 @@ def streaming(size):
 
 def generated(seed, kernels, without=None):
     """A chain of trivial nodes, with three heavy kernels beside it."""
-    builder, random = Builder(), np.random.default_rng(seed)
+    builder, random = GraphBuilder(), np.random.default_rng(seed)
     light, outputs = builder.input(np.ones(4, "f")), []
     for index in range(3):
         for _ in range(random.integers(20, 150)):

@@ -5,8 +5,8 @@ import statistics
 from harness import bare_loop_ms, bare_session, check, in_turns_with, onnxprof_json, run
 
 from onnxprof.commands.ops import ops
-from onnxprof.opbench import graphs, suites
-from onnxprof.opbench.shapes import DTYPES, PASSES
+from onnxprof.profiler.opbench import graphs, suites
+from onnxprof.profiler.opbench.shapes import DTYPES, PASSES
 from onnxprof.results.settings import make_settings
 
 ONCE = ["--provider", "cpu", "--batch", 1, "--runs", 1, "--warmup", 0]

@@ -14,7 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["NNCF_CI"] = "1"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import onnxruntime as ort
 
-from onnxprof.metrics.scoring import Row, Scorer
+from onnxprof.bench.metrics.scorer import Row, Scorer
 
 # Of the samples, this many calibrate, and NNCF validates on this many others.
 CALIBRATING, VALIDATING = 32, 48

@@ -14,7 +14,7 @@ import onnx.parser
 from harness import COMMAND, SCRATCH, check, onnxprof_json, run, spread, watched
 from published import apps, optimum_export, sentences, speech, tokenised
 
-from onnxprof.program.launching import run_program
+from onnxprof.profiler.program.launcher import run_program
 
 APPS = Path(__file__).parent / "apps"
 START = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"

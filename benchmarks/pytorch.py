@@ -17,7 +17,7 @@ THREADS, TRIALS = 2, 3
 def _loaded(name, batch):
     import torch
 
-    from onnxprof.sources.torchvision_model import _built
+    from onnxprof.inputs.sources.torchvision_model import _built
 
     torch.set_num_threads(THREADS)
     module, size, _ = _built(name, None)

@@ -14,7 +14,7 @@ from harness import (
 )
 from published import optimum_export, photographs, sentences, text_lines, text_pages, tokenised
 
-from onnxprof.rules.catalogue import RULES
+from onnxprof.passes.registry import RULES
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 # Each gives a model, and fills a folder with its samples.

@@ -9,13 +9,13 @@ import onnx
 from harness import COMMAND, SCRATCH, check, onnxprof_json, run, watched
 
 import onnxprof
-from onnxprof.model.building import Builder
+from onnxprof.graph.builder import GraphBuilder
 
 BRIEFLY = ["--provider", "cpu", "--runs", 6]
 
 
 def over_2_gb():
-    builder, width = Builder(), 8192
+    builder, width = GraphBuilder(), 8192
     x = builder.input(np.ones((1, width), "f"))
     for _ in range(9):
         x = builder.node("MatMul", x, builder.constant(0, "f"))
@@ -37,7 +37,7 @@ def over_2_gb():
 
 
 def long_model(nodes):
-    builder = Builder()
+    builder = GraphBuilder()
     x = builder.input(np.ones((1, 16), "f"))
     for index in range(nodes):
         op = ("MatMul", "Sin", "Mul", "Cos")[index % 4]

@@ -12,10 +12,10 @@ from pathlib import Path
 from harness import COMMAND, MODELS, SCRATCH, check, run
 from published import apps, optimum_export, pages, pictures, recordings, sentences
 
-from onnxprof.analysis.proof import time_ratio
-from onnxprof.program.printed import difference
 from onnxprof.results.storage import read_recording
-from onnxprof.search.program_models import is_lossy
+from onnxprof.tune.program.models import is_lossy
+from onnxprof.tune.program.printed_output import difference
+from onnxprof.tune.program.summary import time_ratio
 
 LIMIT, BUDGET_S, EXACT_BUDGET_S, PAIRS = 0.01, 300, 100, 2
 APPS = Path(__file__).parent / "apps"

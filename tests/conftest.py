@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import onnxprof
-from onnxprof.measure import host
-from onnxprof.measure.workers import children, process
-from onnxprof.measure.workers.process import Interpreter
 from onnxprof.report import page
+from onnxprof.runtime import host
+from onnxprof.runtime.workers import children, process
+from onnxprof.runtime.workers.process import Interpreter
 from tests import graphs
 from tests.forking import Forked, ForkedCall
 

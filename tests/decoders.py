@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxprof.rules.editing import open_session
+from onnxprof.passes.editor import open_session
 from tests.graphs import BOOL, FLOAT, INT64, Net, save
 
 WORDS = 50

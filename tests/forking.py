@@ -12,11 +12,16 @@ import sys
 import tempfile
 from multiprocessing.reduction import DupFd
 
-from onnxprof.measure.workers import children
+from onnxprof.runtime.workers import children
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
-    ["onnxruntime.quantization", "onnxprof.experiments.child", "onnxprof.rules.child", __name__]
+    [
+        "onnxruntime.quantization",
+        "onnxprof.tune.experiments.child",
+        "onnxprof.passes.child",
+        __name__,
+    ]
 )
 
 

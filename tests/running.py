@@ -13,15 +13,15 @@ import pytest
 from msgspec.structs import replace
 
 from onnxprof.commands.profile import sweep_model
-from onnxprof.engine import ceilings
-from onnxprof.measure.context import Context
-from onnxprof.measure.host import working_host
+from onnxprof.inputs.sources.model_files import resolve
+from onnxprof.profiler import peaks
 from onnxprof.report.result import wrap
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement, Source, Status, new_recording
 from onnxprof.results.settings import make_settings
 from onnxprof.results.turn import Turn
-from onnxprof.sources.resolving import resolve
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.host import working_host
 
 FIXTURES = Path(__file__).parent / "fixtures"
 COMMAND = [sys.executable, "-m", "onnxprof"]
@@ -36,7 +36,7 @@ def quick(model, **options):
         context = Context(Path(scratch))
         recording.sources = resolve([model], settings, context)
         host = working_host(settings, context)
-        with mock.patch.object(ceilings, "_plans", return_value=[]):
+        with mock.patch.object(peaks, "_plans", return_value=[]):
             sweep_model(recording, recording.sources[0], host)
     return wrap(recording)
 

@@ -24,10 +24,11 @@ from onnxprof.commands.tune_program import (
     tune_program,
 )
 from onnxprof.errors import InputError
-from onnxprof.importers.opening import open_any
-from onnxprof.program.launching import recording_here
-from onnxprof.program.process import Ending
-from onnxprof.recorder.keeping import FOR_TUNING
+from onnxprof.inputs.sources.model_files import as_list
+from onnxprof.profiler.importers.files import open_any
+from onnxprof.profiler.program.launcher import recording_here
+from onnxprof.profiler.program.process import Ending
+from onnxprof.report.command_run import Run
 from onnxprof.report.folder import saved_files
 from onnxprof.report.history import History
 from onnxprof.report.kinds.compare import Comparison
@@ -36,11 +37,10 @@ from onnxprof.report.kinds.run import ProgramProfile
 from onnxprof.report.kinds.tune import Tuning
 from onnxprof.report.kinds.tune_program import ProgramTuning
 from onnxprof.report.result import Profile, wrap
-from onnxprof.report.saving import Run
-from onnxprof.report.writing import write_views
+from onnxprof.report.result_files import write_views
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath, Options, make_settings
-from onnxprof.sources.resolving import as_list
+from onnxprof.runtime.recorder.input_store import FOR_TUNING
 
 
 def _perform(

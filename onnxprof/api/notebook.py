@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from onnxprof.measure.context import Progress
+from onnxprof.runtime.context import Progress
 
 # Each update wakes the browser, which may share the cores that are being measured.
 UPDATE_S = 1.0

@@ -28,9 +28,9 @@ def compare(
     allowed = quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
     most_error = quantity("--max-error", max_error, SHARE, "0.05")
     settings = measuring.settings()
-    from onnxprof.analysis.comparison import Gate, speed_gate
-    from onnxprof.cli.finishing import perform, quality_gate
+    from onnxprof.cli.output import perform, quality_gate
     from onnxprof.commands import compare as command
+    from onnxprof.profiler.comparison import SpeedCheck, speed_gate
 
     sides = [a] if b is None else [a, b]
     view, status = perform(
@@ -38,7 +38,7 @@ def compare(
     )
     status = quality_gate(view, status)
     gate, sentence = speed_gate(view.tables)
-    if gate is not Gate.PASSED and status != INTERRUPTED:
+    if gate is not SpeedCheck.PASSED and status != INTERRUPTED:
         say(sentence)
-        return GATE_TRIPPED if gate is Gate.TRIPPED else status
+        return GATE_TRIPPED if gate is SpeedCheck.TRIPPED else status
     return status

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from onnxprof.cli.console import INCOMPLETE, progress_bar
-from onnxprof.cli.options import Runtime
+from onnxprof.cli.options import RuntimeOptions
 from onnxprof.text import printable
 
 
-def doctor(*, runtime: Runtime = Runtime()) -> int:
+def doctor(*, runtime: RuntimeOptions = RuntimeOptions()) -> int:
     """Say which providers work here, and how to fix the others."""
     settings = runtime.settings()
     from onnxprof.commands.doctor import check_providers, check_timing, gpu_details
-    from onnxprof.measure.context import Context
-    from onnxprof.measure.devices.providers import provider_named
-    from onnxprof.measure.devices.runtime import other_runtime
-    from onnxprof.measure.host import Host
+    from onnxprof.runtime.context import Context
+    from onnxprof.runtime.devices.providers import provider_named
+    from onnxprof.runtime.devices.runtime import other_runtime
+    from onnxprof.runtime.host import Host
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as (progress, _):
         host = Host(settings, Context(Path(scratch), progress))

@@ -27,7 +27,7 @@ def history(
     open: Annotated[bool, one(OUTPUT, "Open the report in a browser.")] = False,
 ) -> int:
     """Plot saved results over time, and mark the steps in them."""
-    from onnxprof.cli.finishing import show
+    from onnxprof.cli.output import show
     from onnxprof.report import data, markdown
     from onnxprof.report.history import EXPORTS, History
     from onnxprof.results.settings import pick

@@ -42,14 +42,14 @@ def ops(
         raise InputError(
             "Name a suite, a model or a CSV file. onnxprof ops --list shows the suites."
         )
-    from onnxprof.cli.finishing import perform
+    from onnxprof.cli.output import perform
     from onnxprof.commands import ops as command
 
     return perform(lambda run: command.ops(run, target, settings, passes, dtype, match), output)[1]
 
 
 def _list(target: str | None) -> int:
-    from onnxprof.opbench import suites
+    from onnxprof.profiler.opbench import suites
 
     if target is None:
         for name, entries in suites.built_in().items():

@@ -34,7 +34,7 @@ _AXES = {axis.name: axis for axis in AXES}
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Runtime:
+class RuntimeOptions:
     provider: Annotated[Names, many(SWEEP, _AXES["provider"].help)] = None
     provider_option: Annotated[
         Names, many(RUNTIME, "KEY=VALUE for providers other than the CPU.")
@@ -56,7 +56,7 @@ def _with_flags(base: type, axes: Iterable[Axis]) -> type:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Replaying(_with_flags(Runtime, (a for a in AXES if a not in USE_AXES))):  # type: ignore[misc]
+class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in USE_AXES))):  # type: ignore[misc]
     runs: Annotated[
         int | None, one(MEASURING, "Timed calls for each case. Default: until it is settled.")
     ] = None

@@ -25,7 +25,7 @@ def profile(
     Example: onnxprof resnet18 --batch 1 2 8 16
     """
     settings = measuring.settings()
-    from onnxprof.cli.finishing import perform, quality_gate
+    from onnxprof.cli.output import perform, quality_gate
     from onnxprof.commands import profile as command
 
     view, status = perform(

@@ -18,8 +18,8 @@ def report(
     output: Output = Output(),
 ) -> int:
     """Show a saved result, an ONNX Runtime trace or a Caffe2 log."""
-    from onnxprof.cli.finishing import check, present
-    from onnxprof.importers.opening import open_any
+    from onnxprof.cli.output import check, present
+    from onnxprof.profiler.importers.files import open_any
     from onnxprof.report.folder import folder_with, saved_files
     from onnxprof.report.view import view_of
 

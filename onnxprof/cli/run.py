@@ -18,7 +18,7 @@ def run(
     Example: onnxprof run -- python app.py
     """
     settings = replaying.settings()
-    from onnxprof.cli.finishing import perform
+    from onnxprof.cli.output import perform
     from onnxprof.commands import run as recording
     from onnxprof.results.recording import Status
 

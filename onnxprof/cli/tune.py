@@ -88,7 +88,7 @@ def tune(
         "max_memory_mb": quantity("--max-memory", max_memory, MEGABYTES, "500MB"),
     }
     settings = measuring.settings()
-    from onnxprof.cli.finishing import perform
+    from onnxprof.cli.output import perform
     from onnxprof.commands import tune as command
     from onnxprof.commands.tune_program import (
         ONLY_THE_FOLDER,

@@ -10,27 +10,27 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onnxprof.engine.checking import Check, repeatable
-from onnxprof.engine.pairs import measure_pairs
-from onnxprof.engine.planners import planner_for
-from onnxprof.engine.planners.base import Planner
+from onnxprof.bench.metrics.playback import Playback, save_playback
+from onnxprof.bench.output_check import Check, repeatable
+from onnxprof.bench.planners import planner_for
+from onnxprof.bench.planners.base import Planner
+from onnxprof.bench.planners.feeder import Costs
+from onnxprof.bench.samplers import measure_pairs
+from onnxprof.bench.scheduler import schedule_for
 from onnxprof.errors import InputError
-from onnxprof.importers.opening import is_saved_result
-from onnxprof.inputs.feeding import Costs
-from onnxprof.measure.context import Context
-from onnxprof.measure.devices.providers import is_cpu, is_pytorch, pytorch_device
-from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.plan import Plan
-from onnxprof.measure.turns import schedule_for
-from onnxprof.measure.workers.process import WorkerError
-from onnxprof.metrics.playback import Playback, save_playback
-from onnxprof.report.saving import Run
+from onnxprof.inputs.sources.model_files import resolve_each
+from onnxprof.profiler.importers.files import is_saved_result
+from onnxprof.report.command_run import Run
 from onnxprof.results.case import SETTING_AXES, USE_AXES, Case, Side
 from onnxprof.results.recording import Measurement, Recording, Status, new_recording
 from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings, flag_of
 from onnxprof.results.storage import PROFILE_FILE, read_recording
 from onnxprof.results.sweeps import varying
-from onnxprof.sources.resolving import resolve_each
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.devices.providers import is_cpu, is_pytorch, pytorch_device
+from onnxprof.runtime.host import Host, working_host
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
 
 DEFAULT_BUDGET_S = 20.0

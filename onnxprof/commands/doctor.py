@@ -4,17 +4,17 @@ import os
 import tempfile
 from pathlib import Path
 
-from onnxprof.analysis.statistics import is_busy
-from onnxprof.analysis.tables import Tables
-from onnxprof.engine.cases import measure_cases
-from onnxprof.measure.devices import nvidia
-from onnxprof.measure.devices.providers import NOT_A_DEVICE, PROVIDERS, short_name
-from onnxprof.measure.host import Host
-from onnxprof.measure.plan import built_plan
-from onnxprof.measure.turns import Schedule
-from onnxprof.model.building import layered_model
+from onnxprof.bench.scheduler import Schedule
+from onnxprof.bench.statistics import is_busy
+from onnxprof.graph.builder import layered_model
+from onnxprof.profiler.profile import measure_cases
+from onnxprof.profiler.tables import Tables
 from onnxprof.results.case import Case
 from onnxprof.results.recording import new_recording
+from onnxprof.runtime.devices import nvidia
+from onnxprof.runtime.devices.providers import NOT_A_DEVICE, PROVIDERS, short_name
+from onnxprof.runtime.host import Host
+from onnxprof.runtime.plan import built_plan
 
 # The known workload: two blocks of equal convolutions. The first layer also reads the input from
 # memory, so it belongs to neither. The batch is large enough that no card waits for launches.

@@ -6,20 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxprof.analysis.statistics import settled
-from onnxprof.engine.ceilings import measure_with_ceilings
-from onnxprof.engine.planners.calls import CallPlanner
+from onnxprof.bench.planners.calls import CallPlanner
+from onnxprof.bench.scheduler import MIN_ROUNDS, Schedule
+from onnxprof.bench.statistics import settled
 from onnxprof.errors import InputError
-from onnxprof.measure.context import Context
-from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.plan import Plan
-from onnxprof.measure.turns import MIN_ROUNDS, Schedule
-from onnxprof.opbench import planning, suites
-from onnxprof.opbench.shapes import ADD_DTYPES, DTYPES, PASSES, Entry
-from onnxprof.report.saving import Run, stem
+from onnxprof.inputs.sources.model_files import resolve_each
+from onnxprof.profiler.opbench import operator_plans, suites
+from onnxprof.profiler.opbench.shapes import ADD_DTYPES, DTYPES, PASSES, Entry
+from onnxprof.profiler.peaks import measure_with_ceilings
+from onnxprof.report.command_run import Run, stem
 from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
 from onnxprof.results.settings import Settings, pick, refuse_uses
-from onnxprof.sources.resolving import resolve_each
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.host import Host, working_host
+from onnxprof.runtime.plan import Plan
 from onnxprof.text import counted
 
 CASE_BUDGET_S = 3.0
@@ -54,18 +54,18 @@ def ops(
         host.describe_in(recording)
         if listed:
             recording.sources, wholes = [Source(listed[0].suite, str(target))], []
-            chosen, sizes = planning.matching(listed, match), settings.batch or [0]
-            entries = [planning.at_batch(entry, size) for entry in chosen for size in sizes]
+            chosen, sizes = operator_plans.matching(listed, match), settings.batch or [0]
+            entries = [operator_plans.at_batch(entry, size) for entry in chosen for size in sizes]
         else:
             recording.sources = resolve_each([target], settings, context, examples)
             with CallPlanner(recording.sources[0], host) as planner:
                 wholes = planner.plans()
-            entries = planning.matching(planning.lifted(wholes), match)
+            entries = operator_plans.matching(operator_plans.lifted(wholes), match)
         recording.measurements = [plan.measurement for plan in wholes]
         pending: list[Pending] = []
         for entry in entries:
             recording.measurements += (
-                entry_cases := list(planning.cases(entry, passes, dtypes, host))
+                entry_cases := list(operator_plans.cases(entry, passes, dtypes, host))
             )
             pending.append((entry, [m for m in entry_cases if m.may_run]))
         _explain(recording, context)
@@ -89,7 +89,9 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
             plans = [
                 plan
                 for entry, entry_cases in together
-                for plan in planning.checked_plans(entry, entry_cases, host, worker, Path(folder))
+                for plan in operator_plans.checked_plans(
+                    entry, entry_cases, host, worker, Path(folder)
+                )
             ]
         each_s = settings.budget / len(everything) if settings.budget else CASE_BUDGET_S
         schedule = Schedule(
@@ -105,7 +107,7 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
             [*wholes, *plans],
             schedule,
             context,
-            lambda measured: keep(list(map(planning.unless_lacking, measured))),
+            lambda measured: keep(list(map(operator_plans.unless_lacking, measured))),
         )
 
 

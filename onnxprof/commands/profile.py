@@ -6,26 +6,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onnxprof.analysis.statistics import settled
-from onnxprof.cluster.dispatch import connect, sweep_cluster
-from onnxprof.engine.ceilings import measure_with_ceilings
-from onnxprof.engine.planners import planner_for
-from onnxprof.engine.resuming import check_still_here, same_sources
+from onnxprof.bench.cluster.dispatch import connect, sweep_cluster
+from onnxprof.bench.planners import planner_for
+from onnxprof.bench.scheduler import MIN_ROUNDS, schedule_for
+from onnxprof.bench.statistics import settled
 from onnxprof.errors import InputError, own_fault
-from onnxprof.experiments.running import add_experiments
-from onnxprof.measure.context import Context
-from onnxprof.measure.devices.providers import is_pytorch
-from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.turns import MIN_ROUNDS, schedule_for
-from onnxprof.report.saving import Run, stem
+from onnxprof.inputs.sources.hashes import check_still_here, same_sources
+from onnxprof.inputs.sources.hub import is_hub
+from onnxprof.inputs.sources.model_files import expanded, resolve
+from onnxprof.profiler.peaks import measure_with_ceilings
+from onnxprof.report.command_run import Run, stem
 from onnxprof.report.view import view_of
-from onnxprof.results import resuming
+from onnxprof.results import completeness
 from onnxprof.results.recording import Recording, Source, new_recording
 from onnxprof.results.settings import Settings
-from onnxprof.results.sharing import with_secrets
+from onnxprof.results.shareable import with_secrets
 from onnxprof.results.storage import read_recording
-from onnxprof.sources.hub import is_hub
-from onnxprof.sources.resolving import expanded, resolve
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.devices.providers import is_pytorch
+from onnxprof.runtime.host import Host, working_host
+from onnxprof.tune.experiments.schedule import add_experiments
 
 DEFAULT_BUDGET_S = 25.0
 
@@ -62,18 +62,18 @@ def sweep_models(recording: Recording, host: Host) -> None:
     """Measure whatever the recording lacks. Of several models, an unusable one fails alone."""
     refusals = []
     for source in recording.sources:
-        if resuming.is_missing(recording, source.name, host.name):
+        if completeness.is_missing(recording, source.name, host.name):
             try:
                 sweep_model(recording, source, host)
                 if len(recording.sources) > 1:
                     _check_shown(recording, source)
             except InputError as error:
                 refusals.append(error)
-                resuming.fail_model(recording, source.name, host.name, str(error))
+                completeness.fail_model(recording, source.name, host.name, str(error))
             except Exception as error:
                 if len(recording.sources) == 1 or isinstance(error, OSError):
                     raise
-                resuming.fail_model(recording, source.name, host.name, own_fault(error))
+                completeness.fail_model(recording, source.name, host.name, own_fault(error))
     if len(refusals) == len(recording.sources) and not any(m.turns for m in recording.measurements):
         raise refusals[0]
 
@@ -93,12 +93,12 @@ def _check_shown(recording: Recording, source: Source) -> None:
 def sweep_model(recording: Recording, source: Source, host: Host) -> None:
     settings = recording.settings
     host.describe_in(recording)
-    complete = resuming.complete_cases(recording, source.name, host.name)
+    complete = completeness.complete_cases(recording, source.name, host.name)
     done = {replace(m.case, host=host.name) for m in complete}
     with planner_for(source, host) as planner:
         planner.rates_original = True
         plans = [plan for plan in planner.with_phases(planner.plans()) if plan.case not in done]
-    resuming.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
+    completeness.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
     schedule = schedule_for(
         settings, DEFAULT_BUDGET_S, settled=settled, first_group=recording.next_group()
     )
@@ -114,7 +114,7 @@ def _find_sources(
     current = resolve([s.given for s in saved] or models, recording.settings, context, examples)
     current = same_sources(saved, current, recording.settings)
     recording.sources = saved or list({source.name: source for source in current}.values())
-    resuming.hold_places(recording)
+    completeness.hold_places(recording)
 
 
 def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recording:

@@ -8,13 +8,13 @@ from pathlib import Path
 import oslex
 from msgspec import structs
 
-from onnxprof.program.handing_over import HEADING, Swap, best_module, launch_line
-from onnxprof.report.saving import Run
+from onnxprof.report.command_run import Run
 from onnxprof.results.program import Program
-from onnxprof.results.proof import MODELS_FOLDER, Edit
+from onnxprof.results.program_validation import MODELS_FOLDER, Edit
 from onnxprof.results.recording import Recording
-from onnxprof.results.search import Outcome
-from onnxprof.search.program_models import ProgramModel
+from onnxprof.results.tune import Outcome
+from onnxprof.tune.program.export import HEADING, Swap, best_module, launch_line
+from onnxprof.tune.program.models import ProgramModel
 
 _APPLY = "import best\nbest.apply()  # Before the program opens its models."
 

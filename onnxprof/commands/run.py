@@ -7,27 +7,32 @@ from pathlib import Path
 import oslex
 from msgspec.structs import replace
 
-from onnxprof.analysis.findings import LEAST_EFFECT
-from onnxprof.analysis.statistics import settled
-from onnxprof.engine.ceilings import measure_with_ceilings
-from onnxprof.engine.planners.calls import CallPlanner
+from onnxprof.bench.planners.calls import CallPlanner
+from onnxprof.bench.scheduler import schedule_for
+from onnxprof.bench.statistics import settled
 from onnxprof.errors import InputError, NoSessionError
-from onnxprof.experiments.running import add_experiments
-from onnxprof.measure.context import Context
-from onnxprof.measure.devices.machine import describe_machine, host_name
-from onnxprof.measure.host import Host, working_host
-from onnxprof.measure.plan import Plan
-from onnxprof.measure.turns import schedule_for
-from onnxprof.program.launching import run_program
-from onnxprof.program.process import Ending, interrupts_put_off
-from onnxprof.program.reading import Recorded, RecordedSession, read_recorded, why_no_session
-from onnxprof.program.settings import overridden
-from onnxprof.report.saving import Run
+from onnxprof.inputs.sources.zoo import sha256
+from onnxprof.profiler.diagnostics.old_findings import LEAST_EFFECT
+from onnxprof.profiler.peaks import measure_with_ceilings
+from onnxprof.profiler.program.launcher import run_program
+from onnxprof.profiler.program.process import Ending, interrupts_put_off
+from onnxprof.profiler.program.sessions import (
+    Recorded,
+    RecordedSession,
+    read_recorded,
+    why_no_session,
+)
+from onnxprof.profiler.program.settings import overridden
+from onnxprof.report.command_run import Run
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.program import KEPT_FOLDER, Program, SessionStats
 from onnxprof.results.recording import Measurement, Recording, new_recording
 from onnxprof.results.settings import KEYED, Settings, flag_of, refuse_uses
-from onnxprof.sources.zoo import sha256
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.devices.machine import describe_machine, host_name
+from onnxprof.runtime.host import Host, working_host
+from onnxprof.runtime.plan import Plan
+from onnxprof.tune.experiments.schedule import add_experiments
 
 # For each model that is replayed.
 DEFAULT_BUDGET_S = 15.0

@@ -10,19 +10,30 @@ from typing import Any
 
 from msgspec import structs
 
-from onnxprof.engine.planners import planner_for
-from onnxprof.engine.planners.base import Planner
-from onnxprof.engine.resuming import same_sources
+from onnxprof.bench.metrics.playback import save_playback
+from onnxprof.bench.planners import planner_for
+from onnxprof.bench.planners.base import Planner
 from onnxprof.errors import InputError
-from onnxprof.inputs.wiring import generation_for
-from onnxprof.measure.context import Context
-from onnxprof.measure.deadline import Deadline
-from onnxprof.measure.devices.providers import CPU, TORCH, is_pytorch, provider_named, short_name
-from onnxprof.measure.host import working_host
-from onnxprof.measure.literals import BESIDE
-from onnxprof.measure.session_config import config_for, fixes_threads
-from onnxprof.metrics.playback import save_playback
-from onnxprof.program.handing_over import (
+from onnxprof.inputs.decoder_io import generation_for
+from onnxprof.inputs.sources.hashes import same_sources
+from onnxprof.inputs.sources.model_files import keep_module, resolve_each
+from onnxprof.inputs.sources.zoo import is_export
+from onnxprof.passes.quantization.overflow import needs_wide_sums
+from onnxprof.redaction import is_secret
+from onnxprof.report.command_run import Run, stem
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Recording, Source, new_recording
+from onnxprof.results.settings import Settings
+from onnxprof.results.tune import Search
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.deadline import Deadline
+from onnxprof.runtime.devices.providers import CPU, TORCH, is_pytorch, provider_named, short_name
+from onnxprof.runtime.host import working_host
+from onnxprof.runtime.literals import BESIDE
+from onnxprof.runtime.session_config import config_for, fixes_threads
+from onnxprof.tune import pytorch
+from onnxprof.tune.candidate import TrialLog
+from onnxprof.tune.program.export import (
     Original,
     Swap,
     best_module,
@@ -30,22 +41,11 @@ from onnxprof.program.handing_over import (
     original_of,
     with_keyed_cache,
 )
-from onnxprof.program.swap_checks import content_hash, usable_cores
-from onnxprof.redaction import is_secret
-from onnxprof.report.saving import Run, stem
-from onnxprof.results.case import Case
-from onnxprof.results.recording import Recording, Source, new_recording
-from onnxprof.results.search import Search
-from onnxprof.results.settings import Settings
-from onnxprof.rules.overflow import needs_wide_sums
-from onnxprof.search import pytorch
-from onnxprof.search.asking import check_one_workload, search_for
-from onnxprof.search.candidate import History
-from onnxprof.search.resuming import resumed
-from onnxprof.search.scope import check_patterns
-from onnxprof.search.tuning import SURVEY_SHARE, Winner, tune_model
-from onnxprof.sources.resolving import keep_module, resolve_each
-from onnxprof.sources.zoo import is_export
+from onnxprof.tune.program.swap_checks import content_hash, usable_cores
+from onnxprof.tune.request import check_one_workload, search_for
+from onnxprof.tune.saved_search import resumed
+from onnxprof.tune.scope import check_patterns
+from onnxprof.tune.tuner import SURVEY_SHARE, Winner, tune_model
 
 # A language model takes longer to convert, to check and to call.
 DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 420.0
@@ -85,7 +85,7 @@ def tune(
     deadline = Deadline(
         math.inf if settings.runs and not settings.budget else run.started_s + budget_s
     )
-    history = History(search.trials, lambda: run.save(recording, now=True))
+    history = TrialLog(search.trials, lambda: run.save(recording, now=True))
     with run.saving(recording, f"tune-{stem(model)}", [model], resume) as plain:
         context = _showing_the_best(plain, history, deadline, budget_s)
         with _watching_the_start(recording, context, deadline.less((1 - START_SHARE) * budget_s)):
@@ -140,7 +140,7 @@ def _pytorch_providers(
 
 
 def _showing_the_best(
-    context: Context, history: History, deadline: Deadline, budget_s: float
+    context: Context, history: TrialLog, deadline: Deadline, budget_s: float
 ) -> Context:
     def progress(text: str, _: float | None) -> None:
         if best := " + ".join(change.name for change in history.best):

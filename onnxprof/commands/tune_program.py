@@ -15,25 +15,30 @@ from msgspec import structs
 from onnxprof.commands.program_winners import hand_over, winners
 from onnxprof.commands.run import keep_record, script_name
 from onnxprof.errors import InputError
-from onnxprof.measure.context import Context
-from onnxprof.measure.deadline import Deadline
-from onnxprof.measure.devices.machine import describe_machine
-from onnxprof.program.process import Ending, interrupts_put_off
-from onnxprof.program.runner import MOST_PRINTED_BYTES, Ran, Runner
-from onnxprof.program.written import read_files
-from onnxprof.report.saving import Run
+from onnxprof.profiler.program.process import Ending, interrupts_put_off
+from onnxprof.report.command_run import Run
 from onnxprof.results.case import USE_AXES, Case
 from onnxprof.results.program import KEPT_FOLDER
-from onnxprof.results.proof import NO_RERUN, Proof
+from onnxprof.results.program_validation import NO_RERUN, ProgramValidation
 from onnxprof.results.recording import Measurement, Recording, new_recording
-from onnxprof.results.search import Outcome, Search
 from onnxprof.results.settings import Settings, flag_of
-from onnxprof.results.sharing import with_secrets
+from onnxprof.results.shareable import with_secrets
 from onnxprof.results.storage import PROFILE_FILE, read_recording
-from onnxprof.search.asking import search_for
-from onnxprof.search.program_models import LEAST_S, ProgramModel, choose, search_each
-from onnxprof.search.proving import MOST_RUNS, Prover, Unrepeatable, whole_program_options
-from onnxprof.search.resuming import as_asked, check_same_processor, reopened
+from onnxprof.results.tune import Outcome, Search
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.deadline import Deadline
+from onnxprof.runtime.devices.machine import describe_machine
+from onnxprof.tune.program.models import LEAST_S, ProgramModel, choose, search_each
+from onnxprof.tune.program.runner import MOST_PRINTED_BYTES, Ran, Runner
+from onnxprof.tune.program.validation import (
+    MOST_RUNS,
+    ProgramValidator,
+    Unrepeatable,
+    whole_program_options,
+)
+from onnxprof.tune.program.written_files import read_files
+from onnxprof.tune.request import search_for
+from onnxprof.tune.saved_search import as_asked, check_same_processor, reopened
 
 DEFAULT_BUDGET_S = 300.0
 # Copying the winners, and drawing and writing the result.
@@ -109,7 +114,7 @@ def tune_program(
         raise InputError("--rerun runs a program again. Give that after --, or drop --rerun.")
     if not command and not isinstance(target, Block | Recording):
         raise InputError("Give the program after --, as in onnxprof tune -- python app.py.")
-    proof = Proof(check or "", search.max_error, search.max_drop, RECORDED_EARLIER)
+    proof = ProgramValidation(check or "", search.max_error, search.max_drop, RECORDED_EARLIER)
     earlier = target.program if isinstance(target, Recording) else None
     used = [Path(earlier.folder, KEPT_FOLDER)] if earlier else []
     with run.saving(
@@ -182,7 +187,7 @@ def resume_program(
         with interrupts_put_off():
             _take_over(recording, saved)
             limits = saved.proof.check, saved.proof.max_error, saved.proof.max_drop
-            recording.proof = Proof(*limits, "--resume does not run the program")
+            recording.proof = ProgramValidation(*limits, "--resume does not run the program")
             hand_over(run, recording, models, winners(models), context.scratch)
     return recording
 
@@ -275,14 +280,14 @@ def _prover(
     first: Ran,
     search: Search,
     models: list[ProgramModel],
-) -> Prover | None:
+) -> ProgramValidator | None:
     """Run the program a second time. None if it then does other work than it did at first."""
     program, proof, settings = recording.program, recording.proof, recording.settings
     assert program and proof
     pinned = settings.threads or settings.session_option or search.fixes
     options = [] if pinned else list(whole_program_options(program, describe_machine().cores))
     first, deadline = replace(first, files=read_files(first.effects)), _deadline(run, settings)
-    prover = Prover(
+    prover = ProgramValidator(
         runner, models, proof, deadline, first, options, settings.runs, bool(search.fixes)
     )
     try:
@@ -299,7 +304,7 @@ def _prover(
 def _tune(
     recording: Recording,
     chosen: list[ProgramModel],
-    prover: Prover | None,
+    prover: ProgramValidator | None,
     deadline: Deadline,
     search: Search,
     context: Context,

@@ -15,9 +15,9 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxprof.errors import InputError
+from onnxprof.graph.file import is_lfs_pointer
 from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.file_types import is_supported, unsupported_file
-from onnxprof.model.file import is_lfs_pointer
 
 _SEQUENCE_ITEM = re.compile(r"(.*)\[\d+\]")
 _DAMAGE = (OSError, ValueError, EOFError, TypeError, KeyError, NotImplementedError)

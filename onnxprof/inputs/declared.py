@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from onnxprof.errors import InputError
-from onnxprof.model.graph import Graph, Node
-from onnxprof.model.model import Model
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.model import Model
 
 # Operators that hand their first input's values on, and those that also keep its axes.
 _KEEP_AXES = frozenset({"Cast", "Identity", "Dropout", "QuantizeLinear", "DequantizeLinear"})

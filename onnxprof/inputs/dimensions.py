@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from onnxprof.graph.graph import Graph
 from onnxprof.inputs.declared import Declared, forced_sizes, recurrent_batch_axis
-from onnxprof.model.graph import Graph
 from onnxprof.text import named
 
 Role = Literal[

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxprof.model.model import Model
-from onnxprof.sources.naming import read_configs
+from onnxprof.graph.model import Model
+from onnxprof.inputs.sources.file_names import read_configs
 
 # No guess is taken from a value outside these, such as a tokenizer's stand-in for "no limit".
 SIZES = range(1, 1_000_000)

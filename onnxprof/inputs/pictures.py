@@ -14,11 +14,11 @@ from onnxprof.errors import InputError
 from onnxprof.inputs import file_types
 from onnxprof.inputs.array_files import reading
 from onnxprof.inputs.declared import Declared
-from onnxprof.measure.workers.children import call_in_child
-from onnxprof.measure.workers.process import WorkerError
+from onnxprof.inputs.sources import zoo
+from onnxprof.inputs.sources.file_names import config_files, read_configs
 from onnxprof.results.recording import Source
-from onnxprof.sources import zoo
-from onnxprof.sources.naming import config_files, read_configs
+from onnxprof.runtime.workers.children import call_in_child
+from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
 
 CONFIG = "preprocessor_config.json"
@@ -68,7 +68,9 @@ def preparation_for(source: Source, weights: str | None) -> Preparation:
     if zoo.is_export(source.given, Path(source.file)):
         arguments = {"name": zoo.spelt(source.given), "weights": weights}
         try:
-            stated = call_in_child("onnxprof.sources.torchvision_model:preparation", arguments)
+            stated = call_in_child(
+                "onnxprof.inputs.sources.torchvision_model:preparation", arguments
+            )
         except WorkerError as error:
             raise InputError(
                 f"torchvision could not be asked how to prepare pictures: {error}."

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from onnxprof.errors import InputError
+from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import Declared, declared_inputs, table_rows
-from onnxprof.inputs.guessing import InputPlanner
+from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.user_data import Reader
 from onnxprof.inputs.workload import Guess, Point, Workload
-from onnxprof.measure.session_config import GenerationSpec
-from onnxprof.model.model import Model
 from onnxprof.results.settings import Settings
+from onnxprof.runtime.session_config import GenerationSpec
 from onnxprof.text import named
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxprof.errors import InputError
 from onnxprof.inputs.workload import Workload
-from onnxprof.measure.workers.script.arrays import save_arrays
+from onnxprof.runtime.workers.script.arrays import save_arrays
 from onnxprof.text import some
 
 # With more calls than this, evenly spaced ones stand for the rest.

@@ -16,7 +16,7 @@ from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.file_types import FORMS, PICTURES
 from onnxprof.inputs.sample_files import COUNTS_FILE, MAX_FILES, list_files, skipped_note, too_many
 from onnxprof.inputs.sample_groups import Loose, grouped
-from onnxprof.measure.devices.machine import available_bytes
+from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.text import named, some
 
 # All the samples are held in memory, and may take this share of what is available.

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from onnxprof.errors import InputError
+from onnxprof.graph.graph import Graph
 from onnxprof.inputs.declared import Declared, compared_with, feeds_scales, table_rows
 from onnxprof.inputs.dimensions import STATE_INPUT
-from onnxprof.model.graph import Graph
 from onnxprof.text import named
 
 Array = np.ndarray[Any, Any]

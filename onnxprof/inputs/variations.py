@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxprof.graph.graph import Graph
 from onnxprof.inputs.declared import declared_in, steering_inputs
 from onnxprof.inputs.dimensions import Dimension, assign_dimensions
-from onnxprof.inputs.probes import Arrays
+from onnxprof.inputs.option_variations import Arrays
 from onnxprof.inputs.samples import evenly
-from onnxprof.model.graph import Graph
 from onnxprof.text import named, some
 
 # An input's name, and the index of one of its axes.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from onnxprof.analysis.tables import Tables, title
+from onnxprof.profiler.tables import Tables, title
 from onnxprof.results.sweeps import labels
 from onnxprof.text import printable
 

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnxprof.analysis.statistics import is_busy
-from onnxprof.analysis.sweep_findings import how_to_narrow, noisy_cases
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import (
+from onnxprof.bench.number_format import (
     agreement_text,
     cosine_text,
     drop_text,
@@ -13,9 +10,12 @@ from onnxprof.analysis.wording import (
     interval,
     number,
 )
-from onnxprof.measure.devices.providers import is_pytorch
+from onnxprof.bench.statistics import is_busy
+from onnxprof.profiler.diagnostics.sweeps import how_to_narrow, noisy_cases
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.summary import Table
 from onnxprof.results.score import Score
+from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import some
 
 MOST_INPUTS = 8

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
-from onnxprof.analysis.memory import peak_text
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.memory import peak_text
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.summary import Table
 from onnxprof.results.sweeps import labels, series
 

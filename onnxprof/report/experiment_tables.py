@@ -1,10 +1,10 @@
 """The table of what a case's experiments tried and measured."""
 
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import interval, number
+from onnxprof.bench.number_format import interval, number
+from onnxprof.passes.registry import RULES
+from onnxprof.profiler.experiments import ratio_of, times_ms
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.summary import Table
-from onnxprof.rules.catalogue import RULES
-from onnxprof.rules.evidence import ratio_of, times_ms
 from onnxprof.text import some
 
 MOST_ROWS = 8

@@ -5,10 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import number, percent
-from onnxprof.model.file import graphs
-from onnxprof.model.model import load_whole, open_model, save_whole
+from onnxprof.bench.number_format import number, percent
+from onnxprof.graph.file import graphs
+from onnxprof.graph.model import load_whole, open_model, save_whole
+from onnxprof.profiler.tables import Tables, title
 from onnxprof.report.data import records
 from onnxprof.report.folder import EXPORTS
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from onnxprof.analysis.functions import functions_of
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import duration, percent
-from onnxprof.recorder.sampling import CALL, LOAD
+from onnxprof.bench.number_format import duration, percent
+from onnxprof.profiler.program.functions import functions_of
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.icicle import LEAST_SHARE, Part, icicle
 from onnxprof.results.program import STANDARD, Function
+from onnxprof.runtime.recorder.stack_sampler import CALL, LOAD
 
 
 def flame_graph(tables: Tables) -> Part | None:

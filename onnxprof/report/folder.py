@@ -14,11 +14,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from onnxprof.bench.metrics.playback import FILE_NAMES
 from onnxprof.errors import InputError
-from onnxprof.metrics.playback import FILE_NAMES
 from onnxprof.report.view import all_views
 from onnxprof.results.program import KEPT_FOLDER
-from onnxprof.results.proof import MODELS_FOLDER
+from onnxprof.results.program_validation import MODELS_FOLDER
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, encode, is_result_file, read_recording

@@ -10,12 +10,12 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.change_points import LEAST_RESULTS
-from onnxprof.analysis.history import LEAST_STEPS, Series, Step, all_series
-from onnxprof.analysis.tables import table
-from onnxprof.analysis.wording import interval, number
+from onnxprof.bench.number_format import interval, number
 from onnxprof.errors import InputError
-from onnxprof.importers.folders import saved_results
+from onnxprof.profiler.change_points import LEAST_RESULTS
+from onnxprof.profiler.history import LEAST_STEPS, HistoryStep, Series, all_series
+from onnxprof.profiler.importers.folders import saved_results
+from onnxprof.profiler.tables import table
 from onnxprof.report import data, page, terminal
 from onnxprof.report.charts.history import TITLES, amount, over_time, when
 from onnxprof.report.folder import Folder
@@ -203,7 +203,7 @@ class History:
         return page.notebook_html(self._summary)
 
 
-def _sentence(step: Step) -> str:
+def _sentence(step: HistoryStep) -> str:
     before, after = (amount(step.measure, value) for value in (step.before, step.after))
     share = "" if step.measure == "quality" else f" ({step.after / step.before - 1:+.0%})"
     point, previous = step.point, step.previous

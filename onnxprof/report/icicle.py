@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxprof.analysis.tables import MAX_MODULE_DEPTH, Tables, title
-from onnxprof.analysis.wording import number, percent
+from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.tables import MAX_MODULE_DEPTH, Tables, title
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.text import counted
 

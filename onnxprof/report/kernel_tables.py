@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.blocks import by_block
-from onnxprof.analysis.caveats import is_mismatched
-from onnxprof.analysis.tables import Tables, remainder_parts
-from onnxprof.analysis.wording import number, percent
+from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.blocks import by_block
+from onnxprof.profiler.caveats import is_mismatched
+from onnxprof.profiler.tables import Tables, remainder_parts
 from onnxprof.report.summary import Table
 from onnxprof.results.sweeps import label_words, labels
 from onnxprof.text import some

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnxprof.measure.devices.providers import CPU, SUFFIX, THREADS, provider_named
+from onnxprof.runtime.devices.providers import CPU, SUFFIX, THREADS, provider_named
 
 _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 _MODES = ("ORT_SEQUENTIAL", "ORT_PARALLEL")

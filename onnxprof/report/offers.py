@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxprof.analysis.front import fastest_unproven
-from onnxprof.analysis.trials import outcomes
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
 from onnxprof.redaction import shell_line, with_tilde
-from onnxprof.results.search import Outcome, Search, Trial
+from onnxprof.results.tune import Outcome, Search, Trial
+from onnxprof.tune.outcomes import outcomes
+from onnxprof.tune.pareto_front import fastest_unproven
 
 
 def take_command(folder: Path | None, trial: int | str) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from onnxprof.analysis.caveats import case_caveats
-from onnxprof.analysis.tables import Tables
+from onnxprof.profiler.caveats import case_caveats
+from onnxprof.profiler.tables import Tables
 from onnxprof.report import page_tables
 from onnxprof.report.charts import case, deployment, samples
 from onnxprof.report.charts.canvas import Chart

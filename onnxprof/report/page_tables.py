@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.roofline import highest
-from onnxprof.analysis.tables import Tables, remainder_parts, title
-from onnxprof.analysis.wording import error_text, interval, number, percent
+from onnxprof.bench.number_format import error_text, interval, number, percent
+from onnxprof.profiler.roofline import highest
+from onnxprof.profiler.tables import Tables, remainder_parts, title
 from onnxprof.report.case_tables import input_table
 from onnxprof.report.charts.canvas import OTHER, type_styles
 from onnxprof.report.deployment import memory_tables

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from matplotlib.figure import Figure
 
-from onnxprof.analysis.tables import Tables
 from onnxprof.errors import InputError, choices
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts import case as one_case
 from onnxprof.report.charts import deployment, sweep, tokens
 from onnxprof.report.charts.samples import spread

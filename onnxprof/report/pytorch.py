@@ -6,18 +6,18 @@ from functools import cached_property
 
 import pandas as pd
 
-from onnxprof.analysis.comparison import changes_between, real_changes
-from onnxprof.analysis.statistics import latency, ratio, verdict
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import factor, number, small
-from onnxprof.measure.devices.providers import is_pytorch
+from onnxprof.bench.number_format import factor, number, small
+from onnxprof.bench.statistics import latency, ratio, verdict
+from onnxprof.inputs.sources.model_files import EXPORT_TOLERANCE
+from onnxprof.profiler.comparison import changes_between, real_changes
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import COLOURS, Chart, add_legend, new_chart
 from onnxprof.report.summary import Table
 from onnxprof.results.case import Case
 from onnxprof.results.recording import Measurement
-from onnxprof.results.search import Search
 from onnxprof.results.sweeps import labels, series
-from onnxprof.sources.resolving import EXPORT_TOLERANCE
+from onnxprof.results.tune import Search
+from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted, some
 
 MOST_ROWS, MOST_BARS = 8, 12

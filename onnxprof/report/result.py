@@ -7,13 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.analysis.scaling import scaling_table
+from onnxprof.profiler.scaling import scaling_table
 from onnxprof.report import page, terminal
 from onnxprof.report.folder import EXPORTS, folder_with
 from onnxprof.report.plots import Plots
+from onnxprof.report.result_files import write_views
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import kind_module, view_of
-from onnxprof.report.writing import write_views
 from onnxprof.results.recording import Recording
 from onnxprof.results.settings import FilePath, pick
 from onnxprof.results.storage import PROFILE_FILE, encode, read_recording

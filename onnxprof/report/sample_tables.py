@@ -1,9 +1,9 @@
 """The tables on a case that ran many samples."""
 
-from onnxprof.analysis.samples import DIFFERENT, by_shape, contrast, timed_samples
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import number, percent
+from onnxprof.bench.number_format import number, percent
 from onnxprof.inputs.samples import evenly
+from onnxprof.profiler.samples import DIFFERENT, by_shape, contrast, timed_samples
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.summary import Table
 
 MOST_SHAPES = 8

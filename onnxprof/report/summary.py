@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from onnxprof.analysis.findings import Finding
-from onnxprof.analysis.tables import Tables
+from onnxprof.profiler.diagnostics.old_findings import Finding
+from onnxprof.profiler.tables import Tables
 from onnxprof.results.recording import Status
 from onnxprof.results.sweeps import varying
 from onnxprof.text import counted, some

@@ -4,11 +4,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from onnxprof.analysis.statistics import Estimate
-from onnxprof.analysis.wording import error_text, factor
+from onnxprof.bench.number_format import error_text, factor
+from onnxprof.bench.statistics import Estimate
 from onnxprof.report.case_tables import drop_cell
 from onnxprof.report.summary import Table
-from onnxprof.results.search import Outcome, Trial
+from onnxprof.results.tune import Outcome, Trial
 from onnxprof.text import some
 
 

@@ -9,19 +9,19 @@ from typing import Any, ClassVar, get_args
 
 import pandas as pd
 
-from onnxprof.analysis.caveats import (
+from onnxprof.profiler.caveats import (
     MODEL_CHECKS,
     busy_warning,
     caveats,
     guess_warning,
     simulation_warning,
 )
-from onnxprof.analysis.tables import Tables
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.pytorch import export_warning
 from onnxprof.report.summary import Summary, Table, conditions, problems
 from onnxprof.results.recording import Kind, Recording
-from onnxprof.results.sharing import shareable
+from onnxprof.results.shareable import shareable
 from onnxprof.text import some
 
 Frames = dict[str, Callable[[Tables], pd.DataFrame]]

@@ -17,10 +17,10 @@ from onnxprof._version import __version__
 from onnxprof.results.case import Case
 from onnxprof.results.experiment import Experiment
 from onnxprof.results.program import Program
-from onnxprof.results.proof import Proof
+from onnxprof.results.program_validation import ProgramValidation
 from onnxprof.results.score import Score
-from onnxprof.results.search import Search
 from onnxprof.results.settings import Settings
+from onnxprof.results.tune import Search
 from onnxprof.results.turn import LoadInterval, Turn
 
 FORMAT_VERSION = 3
@@ -53,7 +53,7 @@ class Fault(StrEnum):
     NO_DEVICE = "no_device"
 
 
-class Probe(Struct, frozen=True):
+class ProfilerOverhead(Struct, frozen=True):
     """What the profiler cost in one profiled turn, from a chain of trivial nodes."""
 
     round: int
@@ -224,7 +224,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     timing: Timing | None = None
     kernels: Sequence[Kernel] = []
     # One of these two has an entry for each value in a kernel's `turns_us`, unless it is imported.
-    probes: Sequence[Probe] = []
+    probes: Sequence[ProfilerOverhead] = []
     clockings: Sequence[Clocking] = []
     # The turns that gave no kernel times, because every call in them was disturbed.
     disturbed_turns: int = 0
@@ -315,7 +315,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
         return self.status.value, self.reason
 
 
-class Ceiling(Struct, frozen=True):
+class Peak(Struct, frozen=True):
     """The best rates that a provider reached on one host with one thread count."""
 
     host: str
@@ -378,7 +378,7 @@ class Recording(Struct, kw_only=True):
     sources: list[Source] = []
     machines: dict[str, Machine] = {}
     measurements: list[Measurement] = []
-    ceilings: list[Ceiling] = []
+    ceilings: list[Peak] = []
     notes: list[str] = []
     interrupted: bool = False
     # A comparison's cases: the indices of A and of B in the measurements.
@@ -392,7 +392,7 @@ class Recording(Struct, kw_only=True):
     program: Program | None = None
     # For a tuned program: the search for each of its models, and what became of the program.
     searches: list["Recording"] = []
-    proof: Proof | None = None
+    proof: ProgramValidation | None = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -7,7 +7,7 @@ import msgspec
 
 from onnxprof.errors import InputError
 from onnxprof.results.recording import FORMAT_VERSION, Recording
-from onnxprof.results.sharing import shareable, with_home
+from onnxprof.results.shareable import shareable, with_home
 
 PROFILE_FILE = "profile.json"
 SIGNATURE = b'"format_version"'

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import onnxprof
-from onnxprof.results.resuming import is_missing
+from onnxprof.results.completeness import is_missing
 from onnxprof.results.storage import read_recording
 from tests.running import COMMAND, alive, wait_for
 

@@ -14,8 +14,8 @@ import pytest
 from onnxprof.cli import main
 from onnxprof.report import history
 from tests import graphs
-from tests.recorder.programs import program
 from tests.running import BRIEFLY, COMMAND, FIXTURES, command
+from tests.runtime.programs import program
 
 
 @pytest.mark.parametrize(

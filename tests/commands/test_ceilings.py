@@ -1,11 +1,11 @@
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.analysis.roofline import ceiling_for
-from onnxprof.engine.ceilings import best_rates
-from onnxprof.measure.workers.case_workers import CaseWorkers
-from onnxprof.model.ceiling_model import STREAM
-from onnxprof.results.recording import Ceiling, Kernel
+from onnxprof.profiler.peak_model import STREAM
+from onnxprof.profiler.peaks import best_rates
+from onnxprof.profiler.roofline import ceiling_for
+from onnxprof.results.recording import Kernel, Peak
+from onnxprof.runtime.workers.case_workers import CaseWorkers
 from tests import graphs
 from tests.running import timed
 
@@ -22,7 +22,7 @@ def test_a_ceiling_is_the_best_turn_of_the_best_kernel():
 
 
 def test_a_case_is_held_against_the_ceiling_of_its_own_time():
-    ceilings = [Ceiling("", "cpu", 1, {"fp32": rate}, 1, group) for group, rate in [(0, 5), (2, 9)]]
+    ceilings = [Peak("", "cpu", 1, {"fp32": rate}, 1, group) for group, rate in [(0, 5), (2, 9)]]
     cases = (timed([1], group=group, provider="cpu", threads=1) for group in range(4))
     assert [ceiling_for(ceilings, case).gflops_per_s["fp32"] for case in cases] == [5, 5, 9, 9]
 

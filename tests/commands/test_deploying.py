@@ -8,7 +8,7 @@ import pytest
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.inputs import room
+from onnxprof.inputs import memory_estimates
 from tests import graphs
 from tests.running import BRIEFLY, quick, text_of
 
@@ -90,7 +90,7 @@ def test_a_loops_body_is_counted_once():
 
 
 def test_what_cannot_fit_is_refused_with_the_estimate(monkeypatch):
-    monkeypatch.setattr(room, "available_bytes", lambda: 150_000)
+    monkeypatch.setattr(memory_estimates, "available_bytes", lambda: 150_000)
     cases = quick(graphs.mlp(), batch=[1, 2000], precision=["fp32", "int8"]).cases
     assert list(cases["status"]) == ["ok", "skipped", "skipped", "skipped"]
     assert "weights and activations would need about" in cases["reason"][1]

@@ -10,10 +10,10 @@ import pandas as pd
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.analysis.limits import excess
-from onnxprof.results.search import Search
+from onnxprof.results.tune import Search
+from onnxprof.tune.limits import excess
 from tests import graphs
-from tests.rules.fixing import layers, normal
+from tests.passes.fixing import layers, normal
 from tests.running import text_of, timed
 from tests.slow_models import written
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import onnxprof
-from onnxprof.engine.token_checking import TokenChecker
-from onnxprof.measure.workers.script.arrays import save_arrays
-from onnxprof.sources.decoders import decoders_among
+from onnxprof.bench.token_check import TokenChecker
+from onnxprof.inputs.sources.decoders import decoders_among
+from onnxprof.runtime.workers.script.arrays import save_arrays
 from tests import graphs
 from tests.decoders import Decoder, translated, translator, without_cache
 from tests.running import quick, text_of

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxprof
-from onnxprof.analysis.change_points import change_points
 from onnxprof.cli import main
+from onnxprof.profiler.change_points import change_points
 from onnxprof.results.storage import encode, read_recording
 from tests.running import FIXTURES, text_of
 

@@ -7,9 +7,9 @@ from onnxruntime.quantization import quantize_dynamic
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.measure.devices.machine import usable_cores
-from onnxprof.opbench import graphs as operator_graphs
-from onnxprof.opbench.table import accounted
+from onnxprof.profiler.opbench import graphs as operator_graphs
+from onnxprof.profiler.opbench.table import accounted
+from onnxprof.runtime.devices.machine import usable_cores
 from tests import graphs
 
 BRIEFLY = {"provider": "cpu", "runs": 3, "warmup": 0}

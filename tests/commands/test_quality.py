@@ -12,14 +12,14 @@ import pytest
 from matplotlib.image import imread
 
 import onnxprof
-from onnxprof.analysis.statistics import Estimate
+from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.inputs.dataset import Dataset
-from onnxprof.results.search import Outcome
-from onnxprof.search import loop
-from onnxprof.search.judging import Verdict
+from onnxprof.results.tune import Outcome
+from onnxprof.tune import search
+from onnxprof.tune.verdicts import TrialOutcome
 from tests import graphs
-from tests.rules.fixing import layers, normal, run
+from tests.passes.fixing import layers, normal, run
 from tests.running import quick, text_of
 
 BRIEFLY = {"runs": 2, "warmup": 0, "threads": 1, "provider": "cpu"}
@@ -51,14 +51,14 @@ def labelled():
 @pytest.fixture
 def _lossy_fixes_win():
     def judge(best, candidate, *_):
-        return Verdict(
+        return TrialOutcome(
             Outcome.KEPT,
             ratio=Estimate(0.5 if "4bit" in str(candidate.case.fixes) else 0.8, 0.4, 0.9),
         )
 
     with (
-        mock.patch.object(loop, "judge", judge),
-        mock.patch.object(loop, "verdict", return_value="faster"),
+        mock.patch.object(search, "judge", judge),
+        mock.patch.object(search, "verdict", return_value="faster"),
     ):
         yield
 

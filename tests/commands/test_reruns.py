@@ -12,17 +12,18 @@ from unittest import mock
 import pytest
 
 import onnxprof
-from onnxprof.analysis.statistics import Estimate
+from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.commands import tune_program
-from onnxprof.results.search import Outcome
-from onnxprof.search import loop, proving, tuning
-from onnxprof.search.judging import Verdict
-from onnxprof.search.program_models import search_each
+from onnxprof.results.tune import Outcome
+from onnxprof.tune import search, tuner
+from onnxprof.tune.program import validation
+from onnxprof.tune.program.models import search_each
+from onnxprof.tune.verdicts import TrialOutcome
 from tests import graphs
 from tests.commands.test_tune_program import INT8, app, runs, statuses
-from tests.recorder.programs import program
 from tests.running import COMMAND, text_of
+from tests.runtime.programs import program
 
 # It deletes the photos that its model calls junk, so it is safe to run twice.
 CLEANER = """
@@ -46,11 +47,11 @@ database.commit()
 
 @pytest.fixture(autouse=True)
 def _every_change_wins():
-    won = Verdict(Outcome.KEPT, ratio=Estimate(0.5, 0.4, 0.6))
+    won = TrialOutcome(Outcome.KEPT, ratio=Estimate(0.5, 0.4, 0.6))
     with (
-        mock.patch.object(loop, "judge", return_value=won),
-        mock.patch.object(loop, "verdict", return_value="faster"),
-        mock.patch.object(proving.Prover, "_has_gained", return_value=True),
+        mock.patch.object(search, "judge", return_value=won),
+        mock.patch.object(search, "verdict", return_value="faster"),
+        mock.patch.object(validation.ProgramValidator, "_has_gained", return_value=True),
     ):
         yield
 
@@ -138,7 +139,7 @@ def test_an_answer_in_a_files_name_is_compared_and_the_stray_file_is_named():
 
 
 def test_a_resumed_search_does_not_hand_over_a_loss_that_the_check_never_saw():
-    with mock.patch.object(tuning, "explore"):
+    with mock.patch.object(tuner, "explore"):
         onnxprof.tune(command=app("answers()"), check="true", out="out", **INT8)
     before, result = runs(), onnxprof.tune(resume="out")
     assert result.best is None and "--check has not passed" in text_of(result) and runs() == before
@@ -237,9 +238,11 @@ def test_padded_outputs_change_only_if_the_programs_answers_are_seen_to_hold(
 ):
     def judge(best, candidate, *_):
         cuts = candidate.case.fixes == ("cut_padding",)
-        return Verdict(Outcome.KEPT if cuts else Outcome.NO_GAIN, ratio=Estimate(0.5, 0.4, 0.6))
+        return TrialOutcome(
+            Outcome.KEPT if cuts else Outcome.NO_GAIN, ratio=Estimate(0.5, 0.4, 0.6)
+        )
 
-    monkeypatch.setattr(loop, "judge", judge)
+    monkeypatch.setattr(search, "judge", judge)
     narrow = {"threads": 1, "opt": "all", "provider": "cpu", "runs": 1}
     result = onnxprof.tune(command=padded(code), **narrow, **options)
     assert statuses(result)["cut_padding"] == status and bool(result.best) == (status == "kept")

@@ -13,12 +13,12 @@ import pytest
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.analysis.statistics import Estimate
+from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.report.result import wrap
 from onnxprof.results.storage import read_recording
-from tests.recorder.programs import program
 from tests.running import COMMAND, FIXTURES, command, disturbed, text_of
+from tests.runtime.programs import program
 
 QUICKLY = ["run", "--runs", "6", "--warmup", "0", "--out", "out", "--"]
 
@@ -48,7 +48,7 @@ def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it(m
     }
     # On a busy machine, the batched replay may be too noisy for a verdict.
     monkeypatch.setattr(
-        "onnxprof.analysis.program.per_sample_ratio", lambda *_: Estimate(0.5, 0.4, 0.6)
+        "onnxprof.profiler.program.tables.per_sample_ratio", lambda *_: Estimate(0.5, 0.4, 0.6)
     )
     result = onnxprof.load("out")
     samples = result.samples[result.samples["case"].str.startswith("mlp")]

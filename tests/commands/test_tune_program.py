@@ -13,12 +13,13 @@ import pytest
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.results.search import Outcome
-from onnxprof.search import judging, loop, program_models, proving
-from onnxprof.search.judging import Verdict
+from onnxprof.results.tune import Outcome
+from onnxprof.tune import search, verdicts
+from onnxprof.tune.program import models, validation
+from onnxprof.tune.verdicts import TrialOutcome
 from tests import graphs
-from tests.recorder.programs import program
 from tests.running import COMMAND, command, text_of
+from tests.runtime.programs import program
 
 # Each run adds a line to runs.txt.
 WORK = """
@@ -34,7 +35,7 @@ INT8 = {"fix": "int8_smoothed", "max_drop": 0.5, "metric": "values", "runs": 2}
 @pytest.fixture(autouse=True)
 def _no_verdict_on_time(monkeypatch):
     """These programs take as long as their imports, so a slower run would only be chance."""
-    for module in (proving, judging, loop):
+    for module in (validation, verdicts, search):
         monkeypatch.setattr(module, "verdict", lambda _: "inconclusive")
 
 
@@ -149,12 +150,12 @@ def test_the_change_that_breaks_a_program_is_found_and_the_others_stay(fragile):
     assert "int8_smoothed was taken out of wide: with it," in text_of(result)
     (model,) = result.best["models"]
     assert (model["file"], model["settings"]) == ("", ["options.enable_mem_pattern = False"])
-    assert runs() <= proving.MOST_RUNS
+    assert runs() <= validation.MOST_RUNS
 
 
 def test_one_long_call_is_searched_in_smaller_batches(monkeypatch):
-    monkeypatch.setattr(program_models, "LEAST_CALLS", np.inf)
-    monkeypatch.setattr(program_models, "SPLIT_CALLS", np.inf)
+    monkeypatch.setattr(models, "LEAST_CALLS", np.inf)
+    monkeypatch.setattr(models, "SPLIT_CALLS", np.inf)
     words = app("print(opened('wide.onnx').run(None, {'x': rows[0]})[0].shape)")
     result = onnxprof.tune(command=words, fix="int8_smoothed", max_error=0.5, runs=2)
     assert "up to 4 rows are too long" in text_of(result) and set(result.cases["batch"]) == {1}
@@ -162,9 +163,9 @@ def test_one_long_call_is_searched_in_smaller_batches(monkeypatch):
 
 
 def test_a_loss_that_gains_too_little_is_not_handed_over(monkeypatch):
-    monkeypatch.setattr(program_models, "WORTH_A_LOSS", 0)
-    monkeypatch.setattr(loop, "judge", lambda *_: Verdict(Outcome.KEPT))
-    monkeypatch.setattr(loop, "verdict", lambda _: "faster")
+    monkeypatch.setattr(models, "WORTH_A_LOSS", 0)
+    monkeypatch.setattr(search, "judge", lambda *_: TrialOutcome(Outcome.KEPT))
+    monkeypatch.setattr(search, "verdict", lambda _: "faster")
     options = {"precision": "int8", "int8_recipe": "dynamic", "max_error": 0.2, "runs": 2}
     result = onnxprof.tune(
         command=app("answers()"), threads=1, opt="all", provider="cpu", **options
@@ -242,7 +243,7 @@ def test_a_check_that_fails_on_the_unchanged_program_is_refused():
 
 
 def test_a_winner_that_slows_the_program_is_no_gain_and_not_over_the_error_limit(monkeypatch):
-    monkeypatch.setattr(proving, "overrules_fix", lambda *_: True)
+    monkeypatch.setattr(validation, "overrules_fix", lambda *_: True)
     result = onnxprof.tune(
         command=app("print(answers().shape)"), fix="no_memory_pattern", runs=2, rerun=True
     )

@@ -7,11 +7,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxprof.errors import InputError
+from onnxprof.graph.model import open_model
 from onnxprof.inputs.declared import declared_inputs
-from onnxprof.inputs.guessing import InputPlanner
+from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.user_data import Reader
 from onnxprof.inputs.workload import Guess
-from onnxprof.model.model import open_model
 from onnxprof.results.settings import make_settings
 from tests import graphs
 from tests.graphs import INT64, Net

@@ -13,11 +13,11 @@ from onnx import numpy_helper
 from PIL import Image
 
 from onnxprof.errors import InputError
+from onnxprof.graph.model import open_model
 from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.hints import hints_for
 from onnxprof.inputs.pictures import Preparation, _from_config, classes_of, read_picture
 from onnxprof.inputs.user_data import Reader
-from onnxprof.model.model import open_model
 from onnxprof.report.case_tables import input_line
 from tests import graphs
 from tests.running import quick, text_of
@@ -228,7 +228,7 @@ def test_pictures_are_prepared_as_torchvision_does():
     import msgspec
     import torchvision
 
-    from onnxprof.sources.torchvision_model import preparation
+    from onnxprof.inputs.sources.torchvision_model import preparation
 
     pictures("a.png")
     path, each = Path("pictures/a.png"), Declared("x", np.dtype("f4"), [1, 3, None, None])

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxprof
+from onnxprof.bench.planners import input_resolution
 from onnxprof.errors import InputError
-from onnxprof.inputs import fitting
 from onnxprof.inputs.samples import timed_weights
-from onnxprof.measure.outputs import agreement
-from onnxprof.sources.naming import name_of
+from onnxprof.inputs.sources.file_names import name_of
+from onnxprof.runtime.output_error import agreement
 from onnxprof.text import named
 from tests import graphs
 from tests.running import quick, text_of
@@ -63,7 +63,7 @@ def test_all_the_rows_of_a_file_are_run_at_each_batch_and_tune_runs_them_as_give
     assert (
         onnxprof.tune(by_length(), inputs="rows.npz", goal="latency", **narrow).best["batch"] == 5
     )
-    monkeypatch.setattr(fitting, "MAX_CALL_BYTES", 10_000)
+    monkeypatch.setattr(input_resolution, "MAX_CALL_BYTES", 10_000)
     assert "too many for one call" in text_of(quick(by_length(), inputs="rows.npz"))
     Path("recorded").mkdir()
     Path("rows.npz").rename("recorded/1.npz")

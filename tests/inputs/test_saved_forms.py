@@ -12,9 +12,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxprof
-from onnxprof.rules.converters import converted
+from onnxprof.passes.quantization.converters import converted
 from tests import graphs
-from tests.rules.fixing import normal
+from tests.passes.fixing import normal
 from tests.running import quick, text_of
 
 BRIEF = {"provider": "cpu", "threads": 1, "runs": 2, "warmup": 0}
@@ -148,7 +148,7 @@ def test_no_model_costs_another_its_result(mlp_file):
         assert "Conv" not in {kernel.op_type for kernel in kernels}
         return [None] * len(kernels)
 
-    with mock.patch("onnxprof.analysis.tables.block_names", failing):
+    with mock.patch("onnxprof.profiler.tables.block_names", failing):
         result = onnxprof.profile([folded, other, mlp_file], out="out", **BRIEF)
     assert result.cases["latency_ms"].notna().all() and result.cases["kernels_ms"][2] > 0
     assert "cnn: No kernel times: onnxprof met a fault of its own" in text_of(result)

@@ -11,15 +11,15 @@ import pytest
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.analysis.findings import Finding
-from onnxprof.analysis.wording import drop_text
+from onnxprof.bench.number_format import drop_text
 from onnxprof.cli import main
+from onnxprof.profiler.diagnostics.old_findings import Finding
 from onnxprof.report import terminal
 from onnxprof.report.result import wrap
 from onnxprof.report.summary import Summary
 from onnxprof.results.recording import Sample
 from onnxprof.results.score import Score
-from onnxprof.results.search import Change, Outcome, Trial
+from onnxprof.results.tune import Change, Outcome, Trial
 from onnxprof.results.turn import LoadInterval, Turn
 from tests import graphs
 from tests.running import FIXTURES, quick, recorded, text_of, timed

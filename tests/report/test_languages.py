@@ -12,11 +12,11 @@ import pytest
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.measure.devices.providers import provider_named
-from onnxprof.measure.session_config import SessionConfig
 from onnxprof.report.languages import snippets
+from onnxprof.runtime.devices.providers import provider_named
+from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
-from tests.rules.fixing import run
+from tests.passes.fixing import run
 from tests.running import need
 
 CONFIG = SessionConfig(

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 import onnxprof
 from onnxprof.results.recording import Kernel
-from onnxprof.results.search import Outcome, Search, Trial
+from onnxprof.results.tune import Outcome, Search, Trial
 from tests import graphs
 from tests.decoders import Decoder
 from tests.running import FIXTURES, quick, recorded, timed

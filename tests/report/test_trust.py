@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
 from onnxprof.cli import main
 from onnxprof.report.icicle import icicle
 from onnxprof.report.page import report_html
 from onnxprof.results.recording import Kernel, Sample
-from onnxprof.results.search import Outcome, Search, Trial
+from onnxprof.results.tune import Outcome, Search, Trial
 from tests import graphs
 from tests.running import FIXTURES, disturbed, quick, recorded, text_of, timed
 

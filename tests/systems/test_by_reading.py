@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from onnxprof import system
-from onnxprof.measure.devices import machine
-from onnxprof.measure.session_config import config_for
-from onnxprof.measure.workers.script import timing
 from onnxprof.results.case import Case
 from onnxprof.results.settings import Settings
+from onnxprof.runtime.devices import machine
+from onnxprof.runtime.session_config import config_for
+from onnxprof.runtime.workers.script import call_timer
 
 MAC = {
     "hw.perflevel0.physicalcpu": "6",
@@ -33,13 +33,13 @@ def test_a_mac_is_named_and_uses_its_performance_cores(monkeypatch):
 @pytest.mark.parametrize(("step", "notices"), [(1, False), (0, True)])
 def test_a_counter_that_rises_with_every_sleep_is_not_trusted(step, notices, monkeypatch, tmp_path):
     monkeypatch.delenv("ONNXPROF_IGNORE_LOAD")
-    monkeypatch.setattr(timing, "TASKS", tmp_path)
-    monkeypatch.setattr(timing, "_preemptions", itertools.count(0, step).__next__)
+    monkeypatch.setattr(call_timer, "TASKS", tmp_path)
+    monkeypatch.setattr(call_timer, "_preemptions", itertools.count(0, step).__next__)
     monkeypatch.setattr(
-        timing, "_counts_only_preemptions", timing._counts_only_preemptions.__wrapped__
+        call_timer, "_counts_only_preemptions", call_timer._counts_only_preemptions.__wrapped__
     )
-    assert timing.notices_load() is notices
-    assert timing.timed(list, 3)["disturbed"] == ([] if notices else None)
+    assert call_timer.notices_load() is notices
+    assert call_timer.timed(list, 3)["disturbed"] == ([] if notices else None)
 
 
 def test_core_ml_compiles_into_the_scratch_folder_and_no_snippet_keeps_that():

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from onnxprof.program.handing_over import HEADING, best_module
+from onnxprof.tune.program.export import HEADING, best_module
 from tests.running import alive, need, wait_for
 from tests.systems.readme import ROOT, TOOLS, saved, succeeding, try_readme, write_program
 
@@ -84,7 +84,7 @@ def test_best_py_passes_on_the_input_and_the_status_and_takes_its_program_with_i
 PAUSING = """
 import os, sys, time
 from onnxprof import system
-from onnxprof.measure.workers.process import Interpreter, WorkerProcess
+from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
 system.time = None
 worker = WorkerProcess(Interpreter())
 for _ in range(3):

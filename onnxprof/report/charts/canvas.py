@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from onnxprof.analysis.tables import Tables
+from onnxprof.profiler.tables import Tables
 from onnxprof.text import printable
 
 # After Okabe and Ito's palette, for colour blindness, and readable on white and on near-black.

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from onnxprof.analysis.roofline import ceiling_for
-from onnxprof.analysis.statistics import round_medians
-from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import number, percent
+from onnxprof.bench.number_format import number, percent
+from onnxprof.bench.statistics import round_medians
+from onnxprof.profiler.roofline import ceiling_for
+from onnxprof.profiler.tables import Tables, title
 from onnxprof.report.charts.canvas import (
     COLOURS,
     GREY,
@@ -21,7 +21,7 @@ from onnxprof.report.charts.canvas import (
     other_types,
     type_styles,
 )
-from onnxprof.results.recording import Ceiling
+from onnxprof.results.recording import Peak
 
 # More marks than this cannot be told apart. The slowest kernels are the ones kept.
 MOST_MARKS = 250
@@ -101,7 +101,7 @@ def roofline(tables: Tables, index: int) -> Chart:
 def draw_roofline(
     heading: str,
     groups: list[tuple[str, dict[str, Any], Any]],
-    ceiling: Ceiling | None,
+    ceiling: Peak | None,
     about: Callable[[Any], tuple[str, dict[str, Any]]],
 ) -> Chart:
     """`about` gives a row's words, and what its mark leads to."""

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from onnxprof.analysis.comparison import comparison_table, pair_changes, real_changes
-from onnxprof.analysis.front import front, points
-from onnxprof.analysis.limits import NO_DROP, excess, frontier, over_limits
-from onnxprof.analysis.statistics import Estimate
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.trials import outcomes
-from onnxprof.analysis.wording import drop_text, factor, number
+from onnxprof.bench.number_format import drop_text, factor, number
+from onnxprof.bench.statistics import Estimate
+from onnxprof.profiler.comparison import comparison_table, pair_changes, real_changes
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import (
     COLOURS,
     FONT_PT,
@@ -20,7 +17,10 @@ from onnxprof.report.charts.canvas import (
     new_chart,
     style,
 )
-from onnxprof.results.search import Outcome, Trial
+from onnxprof.results.tune import Outcome, Trial
+from onnxprof.tune.limits import NO_DROP, excess, frontier, over_limits
+from onnxprof.tune.outcomes import outcomes
+from onnxprof.tune.pareto_front import front, points
 
 MOST_CHANGES = 10
 

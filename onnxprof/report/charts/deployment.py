@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import Any, cast
 
-from onnxprof.analysis.tables import Tables, title
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.tables import Tables, title
 from onnxprof.report.charts.canvas import (
     COLOURS,
     GREY,

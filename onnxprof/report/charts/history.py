@@ -1,7 +1,7 @@
 """One measure of one case over time."""
 
-from onnxprof.analysis.history import Point, Series
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.history import HistoryPoint, Series
 from onnxprof.report.charts.canvas import COLOURS, Chart, add_legend, new_chart, shorten, style
 
 UNITS = {"latency_ms": "ms", "quality": "", "peak_rss_mb": "MB"}
@@ -13,7 +13,7 @@ def amount(measure: str, value: float) -> str:
     return f"{number(value, 4 if measure == 'quality' else 3)} {UNITS[measure]}".strip()
 
 
-def when(point: Point) -> str:
+def when(point: HistoryPoint) -> str:
     return f"{point.created:%Y-%m-%d %H:%M}"
 
 

@@ -1,6 +1,6 @@
 """The chart of a recorded program."""
 
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
 from onnxprof.report.charts.canvas import COLOURS, GREY, Chart, add_legend, new_chart
 from onnxprof.results.program import Program
 

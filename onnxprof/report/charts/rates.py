@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from onnxprof.analysis.roofline import highest
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import number
-from onnxprof.opbench.table import operator_table, row_labels
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.opbench.table import operator_table, row_labels
+from onnxprof.profiler.roofline import highest
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
 from onnxprof.report.charts.case import draw_roofline
 from onnxprof.text import counted

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from onnxprof.analysis.samples import timed_samples
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.samples import timed_samples
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import COLOURS, Chart, new_chart
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from onnxprof.analysis.scaling import swept_axes
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.scaling import swept_axes
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import (
     COLOURS,
     GREY,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import number
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, add_legend, new_chart, style
 
 

@@ -6,18 +6,8 @@ from typing import ClassVar
 import pandas as pd
 from matplotlib.figure import Figure
 
-from onnxprof.analysis.comparison import (
-    changes_table,
-    comparison_table,
-    pair_changes,
-    pair_ratios,
-    real_changes,
-    speed_gate,
-)
-from onnxprof.analysis.quality import quality_lines, quality_warnings
-from onnxprof.analysis.statistics import verdict
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import (
+from onnxprof.bench.metrics import playback
+from onnxprof.bench.number_format import (
     agreement_text,
     by_rounds,
     cosine_text,
@@ -26,7 +16,17 @@ from onnxprof.analysis.wording import (
     interval,
     number,
 )
-from onnxprof.metrics import playback
+from onnxprof.bench.statistics import verdict
+from onnxprof.profiler.comparison import (
+    changes_table,
+    comparison_table,
+    pair_changes,
+    pair_ratios,
+    real_changes,
+    speed_gate,
+)
+from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.case_tables import error_legend, generation_tables
 from onnxprof.report.charts import decisions, tokens
 from onnxprof.report.charts.canvas import Chart

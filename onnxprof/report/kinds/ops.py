@@ -5,10 +5,10 @@ from typing import ClassVar
 import pandas as pd
 from matplotlib.figure import Figure
 
-from onnxprof.analysis.caveats import CHECKS
-from onnxprof.analysis.roofline import BEATEN
-from onnxprof.analysis.wording import number, percent
-from onnxprof.opbench.table import accounted, operator_table, row_labels
+from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.caveats import CHECKS
+from onnxprof.profiler.opbench.table import accounted, operator_table, row_labels
+from onnxprof.profiler.roofline import BEATEN
 from onnxprof.report.charts import rates as rate_charts
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.plots import Plots

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import ClassVar
 
-from onnxprof.analysis.caveats import separate_groups
-from onnxprof.analysis.quality import quality_lines, quality_warnings
-from onnxprof.analysis.scaling import scaling_table, swept_axes
-from onnxprof.analysis.sweep_findings import crossovers
-from onnxprof.analysis.tables import Tables
-from onnxprof.analysis.wording import number, percent
+from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.caveats import separate_groups
+from onnxprof.profiler.diagnostics.findings import findings_table, profile_findings
+from onnxprof.profiler.diagnostics.sweeps import crossovers
+from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
+from onnxprof.profiler.scaling import scaling_table, swept_axes
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.case_tables import (
     generation_tables,
     input_line,
@@ -34,7 +35,6 @@ from onnxprof.report.sample_tables import sample_tables, why_none_is_slowest
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.sweeps import series
-from onnxprof.rules.findings import findings_table, profile_findings
 from onnxprof.text import some
 
 MOST_GROWTH = 500

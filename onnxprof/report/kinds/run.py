@@ -9,14 +9,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 from msgspec.structs import replace
 
-from onnxprof.analysis.functions import functions_table
-from onnxprof.analysis.program import (
+from onnxprof.bench.number_format import duration, number, percent
+from onnxprof.profiler.diagnostics.findings import experiment_notes, findings_table, run_findings
+from onnxprof.profiler.program.functions import functions_table
+from onnxprof.profiler.program.tables import (
     mismatches,
     program_of,
     sessions_table,
     tune_command,
 )
-from onnxprof.analysis.wording import duration, number, percent
 from onnxprof.report.case_tables import latency_table
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
@@ -30,7 +31,6 @@ from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.program import KEPT_FOLDER, Program
 from onnxprof.results.settings import FilePath
-from onnxprof.rules.findings import experiment_notes, findings_table, run_findings
 from onnxprof.text import counted
 
 MOST_FUNCTIONS = 10

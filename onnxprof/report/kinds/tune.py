@@ -8,23 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from msgspec.structs import replace
 
-from onnxprof.analysis.front import front, points
-from onnxprof.analysis.limits import (
-    ROUNDING,
-    cost_ms,
-    cost_ratio,
-    excess,
-    frontier,
-    is_untold,
-    over_limits,
-    tail_ms,
-)
-from onnxprof.analysis.quality import quality_sentences, validation_sentences
-from onnxprof.analysis.statistics import p95, p99, trusted
-from onnxprof.analysis.tables import Tables, table
-from onnxprof.analysis.tokens import first_token_ms, tokens_per_s
-from onnxprof.analysis.trials import outcomes
-from onnxprof.analysis.wording import (
+from onnxprof.bench.metrics import playback
+from onnxprof.bench.number_format import (
     agreement_text,
     by_rounds,
     drop_text,
@@ -32,9 +17,10 @@ from onnxprof.analysis.wording import (
     factor,
     number,
 )
-from onnxprof.measure.literals import with_model_in
-from onnxprof.measure.session_config import config_for
-from onnxprof.metrics import playback
+from onnxprof.bench.statistics import p95, p99, trusted
+from onnxprof.profiler.quality_summary import quality_sentences, validation_sentences
+from onnxprof.profiler.tables import Tables, table
+from onnxprof.profiler.tokens import first_token_ms, tokens_per_s
 from onnxprof.report.case_tables import drop_cell, generation_tables, latency_table
 from onnxprof.report.charts import decisions, deployment, tokens
 from onnxprof.report.charts.canvas import Chart
@@ -49,7 +35,21 @@ from onnxprof.report.summary import Summary, Table
 from onnxprof.report.trial_tables import fix_rows, trials_table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.columns import FIXES
-from onnxprof.results.search import OUT_OF_TIME, Outcome, Search, Trial
+from onnxprof.results.tune import OUT_OF_TIME, Outcome, Search, Trial
+from onnxprof.runtime.literals import with_model_in
+from onnxprof.runtime.output_error import ROUNDING
+from onnxprof.runtime.session_config import config_for
+from onnxprof.tune.limits import (
+    cost_ms,
+    cost_ratio,
+    excess,
+    frontier,
+    is_untold,
+    over_limits,
+    tail_ms,
+)
+from onnxprof.tune.outcomes import outcomes
+from onnxprof.tune.pareto_front import front, points
 
 # A change in the time to load is mentioned from this factor on.
 LOAD_CHANGE = 2

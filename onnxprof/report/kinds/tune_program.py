@@ -6,19 +6,10 @@ from typing import Any, ClassVar
 import pandas as pd
 from msgspec import to_builtins
 
-from onnxprof.analysis.front import fastest_unproven, nearest_over_limit
-from onnxprof.analysis.program import program_of, sessions_table
-from onnxprof.analysis.proof import (
-    answer_sentences,
-    program_table,
-    proof_of,
-    replayed_ratio,
-    time_sentences,
-)
-from onnxprof.analysis.quality import validation_sentences
-from onnxprof.analysis.tables import Tables, table
-from onnxprof.analysis.trials import outcomes
-from onnxprof.analysis.wording import factor, number
+from onnxprof.bench.number_format import factor, number
+from onnxprof.profiler.program.tables import program_of, sessions_table
+from onnxprof.profiler.quality_summary import validation_sentences
+from onnxprof.profiler.tables import Tables, table
 from onnxprof.redaction import MASK
 from onnxprof.report.case_tables import drop_cell
 from onnxprof.report.charts.canvas import Chart
@@ -31,10 +22,19 @@ from onnxprof.report.trial_tables import fix_rows, trials_table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.columns import FIXES
 from onnxprof.results.program import KEPT_FOLDER
-from onnxprof.results.proof import MODELS_FOLDER, NO_RERUN, Proof
+from onnxprof.results.program_validation import MODELS_FOLDER, NO_RERUN, ProgramValidation
 from onnxprof.results.recording import Recording
-from onnxprof.results.search import OUT_OF_TIME, Outcome
+from onnxprof.results.tune import OUT_OF_TIME, Outcome
 from onnxprof.text import some
+from onnxprof.tune.outcomes import outcomes
+from onnxprof.tune.pareto_front import fastest_unproven, nearest_over_limit
+from onnxprof.tune.program.summary import (
+    answer_sentences,
+    program_table,
+    proof_of,
+    replayed_ratio,
+    time_sentences,
+)
 
 WHOLE = "the whole program"
 
@@ -246,7 +246,7 @@ def _cells(recording: Recording | None, everywhere: list[str]) -> dict[str, str]
     }
 
 
-def _edits(proof: Proof) -> Table:
+def _edits(proof: ProgramValidation) -> Table:
     rows = []
     for each in proof.edits:
         steps = [f"Open {each.file} for {each.original or 'it'}"] if each.file else []

@@ -1,0 +1,84 @@
+"""Numbers as they are written in sentences and tables."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from onnxprof.bench.statistics import Estimate
+from onnxprof.results.score import Score
+from onnxprof.text import rounded_down
+
+SAME_RATIO = 0.01
+
+
+def number(value: Any, digits: int = 3) -> str:
+    """To a few significant digits, without an exponent. An unknown value is empty."""
+    if pd.isna(value):
+        return ""
+    if not value or not math.isfinite(value):
+        return f"{value:.0f}"
+    decimals = digits - 1 - math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
+    return f"{value:,.{min(max(decimals, 0), 4)}f}"
+
+
+def duration(ms: float) -> str:
+    return f"{number(ms / 1e3)} s" if abs(ms) >= 1e3 else f"{number(ms)} ms"
+
+
+def percent(share: Any) -> str:
+    return "" if pd.isna(share) else f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"
+
+
+def agreement_text(share: Any) -> str:
+    """It reads 100% only if it is."""
+    return "" if pd.isna(share) else "100%" if share >= 1 else f"{rounded_down(100 * share, 1)}%"
+
+
+def cosine_text(cosine: Any) -> str:
+    return "" if pd.isna(cosine) else rounded_down(cosine, 5)
+
+
+def drop_text(drop: float, score: Score | None = None) -> str:
+    """In percent, unless it is in the units of the user's own function."""
+    if score and score.against == "function":
+        return f"{drop:.3g}"
+    digits = 2 if abs(drop) < 0.01 else 3
+    # Less than this is only the rounding of floats.
+    drop = drop if abs(drop) >= 1e-7 else 0
+    return np.format_float_positional(100 * drop, digits, fractional=False, trim="-") + "%"
+
+
+def roughly(count: int) -> str:
+    """Round a count up to two digits."""
+    step = 10 ** max(len(str(count)) - 2, 0)
+    return f"{math.ceil(count / step) * step:,}"
+
+
+def small(value: Any) -> str:
+    return "" if pd.isna(value) else f"{value:.2g}"
+
+
+def error_text(error: Any, samples: Any) -> str:
+    """`samples` is how many of the user's it was measured on, if that is known."""
+    made_up = not pd.isna(error) and not pd.isna(samples) and samples == 0
+    return small(error) + (" (made-up inputs)" if made_up else "")
+
+
+def interval(estimate: Estimate | None) -> str:
+    if estimate is None or not estimate.is_telling:
+        return ""
+    return f"{number(estimate.low)}–{number(estimate.high)}"
+
+
+def factor(estimate: Estimate) -> str:
+    ends = interval(estimate)
+    return f"{number(estimate.value)}×" + (f" ({ends})" if ends else "")
+
+
+def by_rounds(ratio: float | None, a_ms: float | None, b_ms: float | None) -> str:
+    """A sentence for a ratio of B over A that is not that of their two latencies. Else empty."""
+    if not (ratio and a_ms and b_ms and abs(ratio * a_ms / b_ms - 1) > SAME_RATIO):
+        return ""
+    return "The ratio is taken round by round, so it differs from that of the two median times."

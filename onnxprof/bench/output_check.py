@@ -1,0 +1,362 @@
+"""Measures how far a changed model's outputs are from the original's, and what quality it loses."""
+
+import math
+import tempfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+from msgspec import structs
+
+from onnxprof.bench.metrics.function import load_function
+from onnxprof.bench.metrics.loss_bound import Losses
+from onnxprof.bench.metrics.metric import without_padding
+from onnxprof.bench.metrics.scorer import Row, Scored, Scorer, split_call
+from onnxprof.errors import InputError
+from onnxprof.graph.file import graphs
+from onnxprof.graph.graph import RANDOM
+from onnxprof.graph.model import Model, open_model
+from onnxprof.inputs.dataset import Dataset, Split
+from onnxprof.inputs.sample_files import MAX_FILES
+from onnxprof.inputs.samples import Call, Samples, evenly
+from onnxprof.inputs.workload import Workload
+from onnxprof.results.recording import Measurement
+from onnxprof.results.score import Score
+from onnxprof.results.settings import Settings
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.output_error import Agreement, agreement, flatten, with_agreement
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.session_config import SessionConfig
+from onnxprof.runtime.workers.process import WorkerError
+from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
+from onnxprof.runtime.workers.untimed import UntimedWorker
+
+GENERATED_CALIBRATION_CALLS = 8
+# The seeds of generated inputs. Those for calibrating follow them.
+SEEDS: dict[Split, int] = {"choose": 0, "both": 0, "validate": 1, "test": 2}
+# With fewer calls than this, holding some back would mean checking other calls than are made.
+LEAST_SPLIT_CALLS = 4
+# The rows of one file are split into at most this many parts.
+MOST_PARTS = 256
+# A random model only repeats its numbers in a new session, so each of its checks costs a load.
+# Only a validation, which needs the evidence, makes more than this many.
+MOST_RANDOM_CHECKS = 16
+
+
+@dataclass(frozen=True)
+class Check:
+    """One call to compare outputs on."""
+
+    name: str
+    inputs: Path
+    # How many of the user's samples it holds.
+    samples: int
+    call: Call | None = None
+    # Its batch size, and the places in it of the samples to score. None stands for all.
+    size: int = 1
+    places: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Judged:
+    # None if the outputs differ in shape.
+    agreed: Agreement | None
+    score: Score | None
+    samples: int
+    scored: Scored | None = None
+    losses: Sequence[Losses] = ()
+    # The output error of each call by itself.
+    call_errors: Sequence[float] = ()
+
+    def noted_in(self, measurement: Measurement) -> Measurement:
+        if self.agreed:
+            measurement = with_agreement(measurement, self.agreed, self.samples)
+        return structs.replace(measurement, score=self.score, error_samples=self.samples)
+
+
+def scorer_for(settings: Settings, context: Context) -> Scorer:
+    function = None
+    if settings.metric and settings.metric.endswith("()"):
+        if not (function := context.metric):
+            raise InputError(
+                f"The metric {settings.metric} is a function in the program that began this run. "
+                "Pass it as metric= again, or for a cluster give it as FILE.py:FUNCTION."
+            )
+    elif settings.metric and settings.has_own_metric:
+        function = load_function(settings.metric)
+    return Scorer(settings.metric, function, settings.labels)
+
+
+class Checker(ABC):
+    """Its methods may raise `WorkerError`."""
+
+    def __init__(
+        self, original: SessionConfig, worker: UntimedWorker, scratch: Path, random: bool
+    ) -> None:
+        """If the model is `random`, configs must be for seeded copies of it."""
+        self._original, self._worker, self.random = original, worker, random
+        # The provider that the original's outputs come from.
+        self.provider = original.provider.name
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._expected: dict[Path, Path] = {}
+        # What a random model returned when it was called again.
+        self._other: dict[Path, Path] = {}
+
+    @abstractmethod
+    def calibration(self, most: int) -> tuple[list[Path], str]:
+        """The inputs to calibrate on, and words for them. A lone sample is kept for the check."""
+
+    @abstractmethod
+    def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
+        """Calls of that batch size, without the inputs that a `calibrated` model has seen."""
+
+    @abstractmethod
+    def count(self, calibrated: bool, split: Split) -> int:
+        """How many of the user's samples a split holds."""
+
+    @abstractmethod
+    def saved(
+        self,
+        worker: UntimedWorker,
+        config: SessionConfig,
+        inputs: Path,
+        path: Path,
+        like: Path | None,
+    ) -> Path:
+        """Run one check and save its results. `like` has the original's, if this is not it."""
+
+    @abstractmethod
+    def judged(self, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]) -> Judged:
+        """From the actual and the expected results of each check."""
+
+    def _run(self, config: SessionConfig, inputs: Path, name: str, like: Path | None) -> Path:
+        if self.random:
+            self._worker.unload()
+        return self.saved(self._worker, config, inputs, self._folder / f"{name}.npz", like)
+
+    def expected(self, inputs: Path) -> Path:
+        """The file of the original's results."""
+        if inputs not in self._expected:
+            name = f"expected-{len(self._expected)}"
+            self._expected[inputs] = self._run(self._original, inputs, name, None)
+            if self.random:
+                path = self._folder / f"{name}-again.npz"
+                self._other[inputs] = self.saved(self._worker, self._original, inputs, path, None)
+        return self._expected[inputs]
+
+    def results(self, config: SessionConfig, files: Iterable[Path]) -> list[tuple[Path, Path]]:
+        """The actual and the expected results for each. The former last until the next call."""
+        known = len(self._expected)
+        expected = [(inputs, self.expected(inputs)) for inputs in files]
+        if len(self._expected) > known:
+            # Some options, such as that for denormals, only reach the first session of a process.
+            self._worker.close()
+        return [
+            (self._run(config, inputs, f"actual-{index}", like), like)
+            for index, (inputs, like) in enumerate(expected)
+        ]
+
+    def judge(self, config: SessionConfig | None, checks: Sequence[Check]) -> Judged:
+        """Without a config, the original is judged, which tells how well it meets the labels."""
+        files = [check.inputs for check in checks]
+        if config is None:
+            return self.judged(checks, [(each, each) for each in map(self.expected, files)])
+        return self.judged(checks, self.results(config, files))
+
+
+class CallChecker(Checker):
+    """Compares every output of single calls."""
+
+    def __init__(
+        self,
+        generated: Callable[[], Workload],
+        samples: Samples | None,
+        scorer: Scorer,
+        original: SessionConfig,
+        worker: UntimedWorker,
+        scratch: Path,
+        random: bool,
+        ignores_padding: bool,
+        unread: Sequence[str],
+    ) -> None:
+        super().__init__(original, worker, scratch, random)
+        self._ignores_padding, self._unread = ignores_padding, unread
+        self.workload, self._samples, self._scorer = generated, samples, scorer
+
+    @cached_property
+    def _calls(self) -> list[Call]:
+        if not (samples := self._samples):
+            return []
+        fixed = self.workload().fixed_batch
+        if samples.files >= LEAST_SPLIT_CALLS and not fixed:
+            return samples.calls(None, most=MAX_FILES)
+        calls = samples.calls(fixed or math.ceil(samples.count / MOST_PARTS))
+        try:
+            self.expected(samples.file(calls[0]))
+        except WorkerError as error:
+            if error.fatal:
+                raise
+            # What was taken for the batch axis cannot be split.
+            return samples.calls(None)
+        return calls
+
+    @cached_property
+    def _dataset(self) -> Dataset[Call]:
+        samples = sum(len(call.rows) for call in self._calls)
+        return Dataset(self._calls, samples / len(self._calls) if samples else 1)
+
+    def _generate(self, seed: int, batch: int) -> Path:
+        if not (path := self._folder / f"generated-{seed}-{batch}.npz").exists():
+            save_arrays(path, self.workload().arrays(batch, seed))
+        return path
+
+    def calibration(self, most: int) -> tuple[list[Path], str]:
+        if self._samples and (calls := evenly(self._dataset.calibration, most)):
+            count = sum(len(call.rows) for call in calls)
+            return list(map(self._samples.file, calls)), f"{count} of your samples"
+        batch, first = self.workload().fixed_batch or 1, max(SEEDS.values()) + 1
+        seeds = range(first, first + min(GENERATED_CALIBRATION_CALLS, most))
+        files = [self._generate(seed, batch) for seed in seeds]
+        return files, f"{len(files) * batch} generated samples"
+
+    def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
+        if not (samples := self._samples):
+            size = batch or self.workload().default_batch
+            return [Check("", self._generate(SEEDS[split], size), 0, size=size)]
+        # One scale for a whole call makes a sample's error depend on the others in its batch.
+        calls, rows = samples.calls(batch), None
+        if calibrated or split != "both":
+            if not (rows := self._rows_of(calibrated, split)):
+                return []
+            if calibrated or len(calls) >= LEAST_SPLIT_CALLS:
+                calls = samples.calls(batch, rows, MAX_FILES) or calls
+            rows = self._counted(rows, split)
+        if split == "validate" and rows:
+            calls = [call for call in calls if not rows.isdisjoint(call.rows)]
+        elif self.random:
+            most = min(most, MOST_RANDOM_CHECKS)
+        return [
+            Check(
+                call.name,
+                samples.file(call),
+                len(call.rows),
+                call,
+                call.batch or len(call.rows),
+                tuple(at for at, row in enumerate(call.rows) if rows is None or row in rows),
+            )
+            for call in evenly(calls, most)
+        ]
+
+    def _rows_of(self, calibrated: bool, split: Split) -> set[tuple[int, int]]:
+        parts = self._dataset.split(split, calibrated)
+        return {row for part in parts for row in part.rows}
+
+    def _counted(self, rows: set[tuple[int, int]], split: Split) -> set[tuple[int, int]]:
+        """A sample that repeats an earlier one is no further evidence for a validation."""
+        if split != "validate" or not self._samples:
+            return rows
+        return rows & self._samples.distinct_rows or {min(rows)}
+
+    def count(self, calibrated: bool, split: Split) -> int:
+        return len(self._counted(self._rows_of(calibrated, split), split))
+
+    def saved(
+        self,
+        worker: UntimedWorker,
+        config: SessionConfig,
+        inputs: Path,
+        path: Path,
+        like: Path | None,
+    ) -> Path:
+        return worker.save_outputs(config, inputs, path, self._unread)
+
+    def judged(self, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]) -> Judged:
+        call_errors = []
+
+        def outputs() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+            for check, pair in zip(checks, pairs, strict=True):
+                both = self.outputs(pair, check.inputs)
+                yield both
+                if own := agreement([both]):
+                    call_errors.append(own.error)
+
+        agreed, samples = agreement(outputs()), sum(check.samples for check in checks)
+        blank = not pairs or (agreed and agreed.all_blank)
+        if blank or not (scored := self._scored(self._scorer, checks, pairs)):
+            return Judged(agreed, None, samples, call_errors=call_errors)
+        return Judged(agreed, scored.score, samples, scored, scored.losses, call_errors)
+
+    def outputs(
+        self, pair: tuple[Path, Path], inputs: Path
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One call's actual and expected ones, with 0 at padded positions if those do not count."""
+        actual, expected = (flatten(load_arrays(path)) for path in pair)
+        if self._ignores_padding and (feed := load_arrays(inputs)):
+            return without_padding(actual, feed), without_padding(expected, feed)
+        return actual, expected
+
+    def unlabelled_score(
+        self, files: Sequence[Path], pairs: Sequence[tuple[Path, Path]]
+    ) -> Score | None:
+        """For calls that are not the user's, by the metric that the outputs look like."""
+        checks = [Check("", file, 0) for file in files]
+        scored = self._scored(Scorer(), checks, pairs)
+        return scored.score if scored else None
+
+    def _scored(
+        self, scorer: Scorer, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]
+    ) -> Scored | None:
+        """None if the two do not even return the same kinds of arrays."""
+        actual, expected = (
+            [(x.ndim, x.dtype.kind == "f") for x in flatten(load_arrays(path)).values()]
+            for path in pairs[0]
+        )
+        if set(actual) != set(expected):
+            return None
+        calls = list(zip(checks, pairs, strict=True))
+        return scorer.score(
+            lambda: (row for each, pair in calls for row in self._rows(each, *pair))
+        )
+
+    def _rows(self, check: Check, actual_file: Path, expected_file: Path) -> Iterator[Row]:
+        actual, expected = (flatten(load_arrays(path)) for path in (actual_file, expected_file))
+        if actual.keys() != expected.keys():
+            same = actual.keys() & expected.keys() and len(actual) != len(expected)
+            actual = actual if same else dict(zip(expected, actual.values(), strict=False))
+        other = flatten(load_arrays(path)) if (path := self._other.get(check.inputs)) else None
+        places = range(check.size) if check.places is None else check.places
+        whole = Row(actual, expected, load_arrays(check.inputs), other)
+        for place, row in zip(places, split_call(whole, check.size, places), strict=False):
+            if check.call and self._samples:
+                rows = check.call.rows if row is whole else [check.call.rows[place]]
+                row = replace(row, sample=row.sample | self._samples.extras(rows))
+            yield row
+
+
+def is_random(model: Model) -> bool:
+    return any(node.op in RANDOM for node in model.graph.nodes)
+
+
+def seeded(model: Model, scratch: Path) -> Model:
+    """A copy whose random layers give the same numbers as those of any other such copy."""
+
+    def edit(proto: onnx.ModelProto) -> None:
+        nodes = (node for graph in graphs(proto.graph) for node in graph.node)
+        for node in (node for node in nodes if node.op_type in RANDOM):
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                seed = float(zlib.crc32(names.get(node.name, node.name).encode()) % 2**24)
+                node.attribute.append(onnx.helper.make_attribute("seed", seed))
+
+    names = {node.key: node.name for node in model.graph.nodes}
+    if not is_random(model):
+        return model
+    return open_model(model.path, model.name, scratch, edit)
+
+
+def repeatable(plan: Plan) -> SessionConfig:
+    return replace(plan, runs=seeded(plan.runs, plan.host.context.scratch)).config

@@ -1,0 +1,98 @@
+"""Measures how far a changed decoder's choice of the next token is from the original's.
+
+Both are fed the same tokens: the user's text, and then what the original generates from it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from onnxprof.bench.metrics.scorer import paired_score
+from onnxprof.bench.output_check import Check, Checker, Judged
+from onnxprof.inputs.dataset import Dataset, Split
+from onnxprof.inputs.samples import evenly
+from onnxprof.runtime.output_error import Agreement
+from onnxprof.runtime.session_config import SessionConfig
+from onnxprof.runtime.workers.script.arrays import load_arrays
+from onnxprof.runtime.workers.untimed import UntimedWorker
+
+# A check uses at most the first number of prompts. Only a validation may use all that are kept.
+CHECKED_PROMPTS, MOST_PROMPTS = 32, 1024
+# The positions that are judged over all prompts: those in the text, and those that are generated.
+# A decoder that follows an encoder has only the second kind, so it gets more of them.
+TEXT_POSITIONS, STEPS, STEPS_AFTER_ENCODER = 2000, 192, 640
+
+
+class TokenChecker(Checker):
+    def __init__(
+        self,
+        prompts: list[Check],
+        decoder_feed: Callable[[Path], Path],
+        original: SessionConfig,
+        worker: UntimedWorker,
+        scratch: Path,
+    ) -> None:
+        """`decoder_feed` gives the decoder's own inputs for a prompt, to calibrate on."""
+        super().__init__(original, worker, scratch, random=False)
+        assert original.generation
+        self._prompts, self._decoder_feed = prompts, decoder_feed
+        steps = STEPS_AFTER_ENCODER if "encoder" in original.generation.companions else STEPS
+        self._steps = min(steps // min(len(prompts), CHECKED_PROMPTS), original.generation.tokens)
+        # How many positions of a prompt are judged. Made-up tokens are no text, so only what
+        # follows them is. A validation on many prompts judges fewer of each.
+        usual = TEXT_POSITIONS // min(len(prompts), CHECKED_PROMPTS) if prompts[0].samples else 1
+        self._rows: dict[Path, int] = defaultdict(lambda: usual)
+
+    def calibration(self, most: int) -> tuple[list[Path], str]:
+        if not (chosen := evenly(Dataset(self._prompts).calibration, min(most, CHECKED_PROMPTS))):
+            return [], "no prompt"
+        feeds = [self._decoder_feed(each.inputs) for each in chosen]
+        return feeds, f"{len(chosen)} of your prompts"
+
+    def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
+        most = most if split == "validate" else min(most, CHECKED_PROMPTS)
+        checks = evenly(Dataset(self._prompts).split(split, calibrated), most)
+        for check in checks if len(checks) > CHECKED_PROMPTS else ():
+            self._rows.setdefault(check.inputs, TEXT_POSITIONS // len(checks))
+        return checks
+
+    def count(self, calibrated: bool, split: Split) -> int:
+        return sum(check.samples for check in Dataset(self._prompts).split(split, calibrated))
+
+    def saved(
+        self,
+        worker: UntimedWorker,
+        config: SessionConfig,
+        inputs: Path,
+        path: Path,
+        like: Path | None,
+    ) -> Path:
+        files = {"inputs": str(inputs), "path": str(path), "like": like and str(like)}
+        worker.generate(config, "save_logits", steps=self._steps, rows=self._rows[inputs], **files)
+        return path
+
+    def judged(self, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]) -> Judged:
+        moved, same, samples = [], [], sum(check.samples for check in checks)
+        for pair in pairs:
+            actual, expected = (load_arrays(path)["logits"] for path in pair)
+            if actual.shape[1] != expected.shape[1]:
+                return Judged(None, None, samples)
+            # One of them may return the logits of the prompt's last position only.
+            rows = min(len(actual), len(expected))
+            actual, expected = actual[-rows:], expected[-rows:]
+            distances = abs(softmax(actual, axis=1) - softmax(expected, axis=1)).sum(axis=1) / 2
+            moved.append(np.nan_to_num(distances, nan=1))
+            same.append(actual.argmax(1) == expected.argmax(1))
+        if not same:
+            return Judged(None, None, samples)
+        distance, top1 = (float(np.concatenate(each).mean()) for each in (moved, same))
+        after = [(float(each.mean()), float(len(each))) for each in same]
+        before = [(1.0, positions) for _, positions in after]
+        paired = paired_score("top1", ("logits",), before, after, counts=True)
+        assert paired
+        errors = [max(a.mean(), 1 - b.mean()) for a, b in zip(moved, same, strict=True)]
+        agreed = Agreement(max(distance, 1 - top1), None, top1)
+        return Judged(agreed, paired[0], samples, None, paired[1:], list(map(float, errors)))

@@ -1,0 +1,216 @@
+"""A model's structure without its weights: one flat, sorted list of nodes, bodies included."""
+
+from __future__ import annotations
+
+import graphlib
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxprof.errors import InputError
+from onnxprof.graph.file import bodies, graphs
+
+# Shapes, axes and thresholds are this small. Anything larger is a weight.
+SMALL_ELEMENTS = 128
+SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+RANDOM = frozenset({"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike"})
+RANDOM |= {"Bernoulli", "Multinomial"}
+LOOPS = frozenset({"Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling"})
+
+# An element type as the runtime spells it (float, int64), and a shape.
+Tensor = tuple[str, list[int]]
+_BITS = {"float": 32, "double": 64, "bool": 8, "string": 64}
+
+
+def type_name(element_type: int) -> str:
+    return onnx.TensorProto.DataType.Name(element_type).lower()
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    digits = re.search(r"\d+", tensor[0])
+    return math.prod(tensor[1]) * (int(digits[0]) if digits else _BITS.get(tensor[0], 32)) // 8
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    # `key` is its name for the runtime, and `name` the one that the user knows.
+    key: str
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    module: str = ""
+    # The If, Loop or Scan that runs it, and which of its bodies.
+    owner: Node | None = None
+    body: str = ""
+
+
+@dataclass
+class Graph:
+    # A body's nodes stand before their owner.
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    small_values: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
+    producer: dict[str, Node] = field(default_factory=dict)
+    consumers: dict[str, list[Node]] = field(default_factory=lambda: defaultdict(list))
+    # Tensors that are the same in every run: constants, and what is computed from them alone.
+    static: set[str] = field(default_factory=set)
+    # Tensors that depend on other tensors' shapes, but not on their values.
+    shape_only: set[str] = field(default_factory=set)
+
+    # Those among the static ones that a caller can change, as they come from a listed initializer.
+    replaceable: set[str] = field(default_factory=set)
+
+    def is_fixed(self, name: str) -> bool:
+        return name in self.static and name not in self.replaceable
+
+    def origin(self, name: str, *through: str) -> str:
+        """The tensor that this one was made from by Identity, or by any of those operators."""
+        while (maker := self.producer.get(name)) and maker.op in ("Identity", *through):
+            name = maker.inputs[0]
+        return name
+
+    def is_static(self, node: Node) -> bool:
+        return node.outputs[0] in self.static
+
+    def dynamic_inputs(self, node: Node) -> list[str]:
+        return [name for name in node.inputs if name and name not in self.static]
+
+
+def sort_nodes(root: onnx.GraphProto) -> None:
+    """Put producers before consumers. The runtime accepts any order; shape inference does not."""
+    for graph in list(graphs(root))[::-1]:
+        position = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
+        needs = {
+            i: {position[name] for name in _reads(node) if name in position}
+            for i, node in enumerate(graph.node)
+        }
+        if all(other < i for i, others in needs.items() for other in others):
+            continue
+        try:
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            raise InputError("The model's graph has a cycle. Export it again.") from error
+        nodes = [onnx.NodeProto.FromString(graph.node[i].SerializeToString()) for i in order]
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    inner = [n for _, body in bodies(node) for each in body.node for n in _reads(each)]
+    return [*node.input, *inner]
+
+
+def read_graph(model: onnx.ModelProto, shown: dict[str, str] | None = None) -> Graph:
+    """Tensor names must be unique across bodies, and nodes sorted."""
+    graph, root = Graph(), model.graph
+    if model.ir_version >= 4:
+        graph.replaceable = {t.name for t in root.initializer} & {v.name for v in root.input}
+    _add_scope(graph, root, shown or {}, None, "")
+    return graph
+
+
+def _add_scope(
+    graph: Graph, scope: onnx.GraphProto, shown: dict[str, str], owner: Node | None, body: str
+) -> None:
+    for tensor in scope.initializer:
+        _add_constant(graph, tensor.name, tensor)
+    for proto in scope.node:
+        if not proto.output:
+            continue
+        attributes = {each.name: _attribute(each) for each in proto.attribute}
+        if proto.op_type == "Constant" and proto.attribute:
+            value = proto.attribute[0]
+            tensor = value.t if value.HasField("t") else _as_tensor(attributes[value.name])
+            _add_constant(graph, proto.output[0], tensor)
+            continue
+        name = shown.get(proto.name, proto.name)
+        node = Node(
+            key=proto.name,
+            name=name,
+            op=proto.op_type,
+            inputs=tuple(proto.input),
+            outputs=tuple(proto.output),
+            attributes=attributes,
+            module=module_of(proto, name),
+            owner=owner,
+            body=body,
+        )
+        inner = list(bodies(proto))
+        for attribute, subgraph in inner:
+            _add_scope(graph, subgraph, shown, node, attribute)
+        _add_node(graph, node, predictable=not inner and node.op not in RANDOM)
+
+
+def _add_node(graph: Graph, node: Node, predictable: bool) -> None:
+    graph.nodes.append(node)
+    for name in dict.fromkeys(filter(None, node.inputs)):
+        graph.consumers[name].append(node)
+    graph.producer |= dict.fromkeys(filter(None, node.outputs), node)
+    dynamic = graph.dynamic_inputs(node)
+    if predictable and not dynamic:
+        graph.static.update(node.outputs)
+        if graph.replaceable.intersection(node.inputs):
+            graph.replaceable.update(node.outputs)
+    elif node.op in ("Shape", "Size") or (predictable and graph.shape_only.issuperset(dynamic)):
+        graph.shape_only.update(node.outputs)
+
+
+def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto) -> None:
+    graph.constants[name] = (type_name(tensor.data_type), list(tensor.dims))
+    graph.static.add(name)
+    if is_small(tensor):
+        try:
+            graph.small_values[name] = numpy_helper.to_array(tensor)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The constant {name} is damaged. Export the model again.") from error
+
+
+def is_small(tensor: onnx.TensorProto) -> bool:
+    inside = tensor.data_location != onnx.TensorProto.EXTERNAL
+    return inside and math.prod(tensor.dims) <= SMALL_ELEMENTS
+
+
+def _as_tensor(value: Any) -> onnx.TensorProto:
+    array = np.asarray(0 if value is None else value)
+    return numpy_helper.from_array(array.astype(object) if array.dtype.kind in "SU" else array)
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    kind = onnx.AttributeProto
+    if attribute.type == kind.STRING:
+        return attribute.s.decode(errors="replace")
+    if attribute.type == kind.TENSOR:
+        return attribute.t.SerializeToString() if is_small(attribute.t) else None
+    if attribute.type in (kind.INT, kind.FLOAT, kind.INTS, kind.FLOATS, kind.STRINGS):
+        return onnx.helper.get_attribute_value(attribute)
+    return None
+
+
+def scopes_of(node: onnx.NodeProto) -> list[str] | None:
+    """PyTorch's record of a node: its enclosing modules from the root, then its own name."""
+    text = next((item.value for item in node.metadata_props if item.key == SCOPES_KEY), None)
+    return None if text is None else re.findall(r"'([^']*)'", text)
+
+
+def module_of(node: onnx.NodeProto, name: str) -> str:
+    """The dotted path of the module that a layer belongs to, or "" at the top level."""
+    if scopes := scopes_of(node):
+        # Nodes that the exporter adds itself have a placeholder for a root.
+        return scopes[-2] if len(scopes) > 1 and scopes[0] == "" else ""
+    if "/" not in name:
+        return name.rpartition(".")[0]
+    parts: list[str] = []
+    for part in filter(None, name.split("/")[:-1]):
+        # PyTorch's older exporter repeats a container's name: /layer1/layer1.0/conv1/Conv.
+        if parts and part.startswith(parts[-1] + "."):
+            parts.pop()
+        parts.append(part)
+    return ".".join(parts)

@@ -1,0 +1,97 @@
+"""Makes every node and tensor of a model copy recognisable in a trace, and changes nothing else.
+
+The runtime refuses duplicate node names, invents names for unnamed nodes, and up to 1.30 writes
+quotes into its JSON unescaped. Sibling bodies may reuse names, which would make them ambiguous.
+"""
+
+import re
+
+import onnx
+
+from onnxprof.graph.file import bodies, graphs
+
+_UNSAFE = re.compile(r'["\\\x00-\x1f]')
+
+
+class Namer:
+    """Hands out names that are not taken."""
+
+    def __init__(self, taken: set[str], separator: str) -> None:
+        self._taken = taken
+        self._separator = separator
+        self._counts: dict[str, int] = {}
+
+    def new(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._counts[stem] = self._counts.get(stem, 1) + 1
+            name = f"{stem}{self._separator}{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
+    """Rename the nodes that need it. Returns the name to show for each new name.
+
+    An unnamed layer is shown under the name of its first output, and a repeat as `name#2`.
+    """
+    nodes = [node for each in graphs(graph) for node in each.node]
+    shown_names = Namer({node.name for node in nodes}, "#")
+    keys = Namer({node.name for node in nodes}, "_")
+    shown: dict[str, str] = {}
+    seen = {""}
+    for index, node in enumerate(nodes):
+        repeated = node.name in seen
+        seen.add(node.name)
+        if node.op_type == "Constant" and not node.name:
+            continue
+        if repeated or _UNSAFE.search(node.name):
+            stem = node.name or next(filter(None, node.output), node.op_type)
+            name = shown_names.new(stem) if repeated else node.name
+            node.name = keys.new(f"layer{index}")
+            shown[node.name] = name
+    return shown
+
+
+def name_tensors(graph: onnx.GraphProto) -> bool:
+    """Make tensor names unique across bodies, and safe. The model's own interface is kept."""
+    everything = {name for each in graphs(graph) for name in _defined(each)}
+    namer = Namer(everything, "_")
+    interface = {value.name for value in (*graph.input, *graph.output)}
+    seen: set[str] = set()
+    changed = False
+
+    def visit(scope: onnx.GraphProto, outer: dict[str, str]) -> None:
+        nonlocal changed
+        renamed = dict(outer)
+        for name in _defined(scope):
+            in_interface = scope is graph and name in interface
+            if not in_interface and (name in seen or _UNSAFE.search(name)):
+                renamed[name] = namer.new("tensor")
+                changed = True
+            seen.add(name)
+        if renamed:
+            rename_tensors(scope, renamed)
+        for node in scope.node:
+            for _, body in bodies(node):
+                visit(body, renamed)
+
+    visit(graph, {})
+    return changed
+
+
+def _defined(graph: onnx.GraphProto) -> list[str]:
+    names = [value.name for value in graph.input] + [each.name for each in graph.initializer]
+    names += [name for node in graph.node for name in node.output if name]
+    return list(dict.fromkeys(names))
+
+
+def rename_tensors(graph: onnx.GraphProto, renamed: dict[str, str]) -> None:
+    """Rename within one graph, leaving its bodies alone."""
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = renamed.get(value.name, value.name)
+    for tensor in graph.initializer:
+        tensor.name = renamed.get(tensor.name, tensor.name)
+    for node in graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        node.output[:] = [renamed.get(name, name) for name in node.output]

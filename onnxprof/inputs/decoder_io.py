@@ -1,0 +1,138 @@
+"""Works out what each input and output of a decoder is for, or says what it lacks to generate."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from onnxprof.errors import InputError
+from onnxprof.graph.model import Model, open_model
+from onnxprof.inputs.declared import Declared, declared_inputs
+from onnxprof.inputs.dimensions import assign_dimensions, is_cache
+from onnxprof.inputs.sources.decoders import related_files
+from onnxprof.inputs.sources.file_names import read_configs
+from onnxprof.runtime.session_config import GenerationSpec
+from onnxprof.text import named, some
+
+# What an input is for, by its name. The first that matches counts.
+_USES = {
+    "has_cache": "use_cache",
+    "encoder_mask": "encoder.*masks?",
+    "states": "encoder.*(states?|outputs?)",
+    "mask": "masks?",
+    "cache_positions": "cache_positions?",
+    "positions": "positions?",
+    "segments": "token_types?",
+    "logits_to_keep": "logits_to_keep",
+    "ids": "ids|tokens?",
+}
+_COMPANIONS = {
+    "encoder": "its encoder, encoder_model.onnx",
+    "first": "the decoder for its first token, decoder_model.onnx",
+}
+
+
+def use_of(name: str) -> str:
+    return next((use for use, pattern in _USES.items() if named(name, pattern)), "")
+
+
+def caches_of(model: Model) -> list[Declared]:
+    return [each for each in declared_inputs(model) if is_cache(each.name, each.dims or [])]
+
+
+def with_cache(path: Path) -> Path:
+    """Of a pair of plain decoders, the one that takes the cache."""
+    return related_files(path).get("cached", path)
+
+
+def generation_for(model: Model, scratch: Path) -> GenerationSpec:
+    """Its count of tokens is still to be set."""
+    inputs, cache, companions = {"decoder": _inputs(model)}, _cache(model), {}
+    uses = {use for use, _ in inputs["decoder"].values()}
+    crossed = not all(grows for *_, grows in cache.values())
+    # Such a decoder only reads the encoder's part of the cache, and another has to fill it.
+    if "has_cache" not in uses and (crossed or "first" in related_files(model.source)):
+        companions["first"] = _companion(model, "first", scratch)
+        inputs["first"] = _inputs(companions["first"])
+    config = read_configs(model.source)
+    wiring = {
+        "inputs": inputs,
+        "ids": next(name for name, (use, _) in inputs["decoder"].items() if use == "ids"),
+        "logits": _logits(model, cache),
+        "shared": config.get("past_present_share_buffer") is True and can_share(model),
+    }
+    if crossed or "states" in uses:
+        encoder = companions["encoder"] = _companion(model, "encoder", scratch)
+        masks = (each.name for each in declared_inputs(encoder) if named(each.name, "masks?"))
+        start = config.get("decoder_start_token_id")
+        wiring |= {
+            "states": encoder.outline.graph.output[0].name,
+            "encoder_mask": next(masks, None),
+            "start": start if isinstance(start, int) else 0,
+        }
+    return GenerationSpec(wiring | {"cache": cache}, 0, companions)
+
+
+def can_share(model: Model) -> bool:
+    """Whether only GroupQueryAttention reads the cache, which can update it in place."""
+    readers = [model.graph.consumers.get(each.name, []) for each in caches_of(model)]
+    return bool(readers) and all(
+        len(nodes) == 1 and nodes[0].op == "GroupQueryAttention" and not nodes[0].owner
+        for nodes in readers
+    )
+
+
+def _cannot(model: Model, why: str, fix: str) -> InputError:
+    return InputError(f"{model.name} cannot generate: {why}. {fix}, or drop --generate.")
+
+
+def _companion(model: Model, role: str, scratch: Path) -> Model:
+    if not (path := related_files(model.source).get(role)):
+        fix = "Keep the files of the export in one folder, under their own names"
+        raise _cannot(model, f"it needs {_COMPANIONS[role]}", fix)
+    return open_model(path, model.name, scratch)
+
+
+def _inputs(model: Model) -> dict[str, list[str]]:
+    """The use and the type of each input but the cache."""
+    caches = {each.name for each in caches_of(model)}
+    plain = [each for each in declared_inputs(model) if each.name not in caches]
+    inputs = {each.name: [use_of(each.name), each.dtype.name] for each in plain}
+    if not any(use_of(each.name) == "ids" and each.dtype.kind in "iu" for each in plain):
+        why = f"it takes no token ids, only {some(inputs, 4)}"
+        raise _cannot(model, why, "Give a decoder that has input_ids")
+    if unknown := [name for name, (use, _) in inputs.items() if not use]:
+        why = f"it is not known what to feed {some(unknown)} at each step"
+        raise _cannot(model, why, "Export it with optimum-onnx or onnxruntime-genai")
+    return inputs
+
+
+def _cache(model: Model) -> dict[str, list[Any]]:
+    if not (caches := caches_of(model)):
+        fix = "Give an encoder's whole folder, export a decoder with a task that ends in -with-past"
+        raise _cannot(model, "it takes no key-value cache", fix)
+    axes = assign_dimensions(declared_inputs(model), model.graph, {}, True, True)
+    outputs = [value.name for value in model.outline.graph.output]
+    renewing = [name for name in outputs if named(name, "present|new|cache|past")]
+    cache = {}
+    for place, each in enumerate(caches):
+        grows = not named(each.name, "encoder|cross")
+        names = [re.sub(old, "present", each.name) for old in ("past_key_values", "past")]
+        in_order = renewing[place : place + 1] if len(renewing) == len(caches) else []
+        present = next((name for name in [*names, *in_order] if name in outputs), None)
+        if not present and grows:
+            raise _cannot(model, f"no output renews {each.name}", "Export it with its new cache")
+        shape = [a.size or ("batch" if a.role == "batch" else "length") for a in axes[each.name]]
+        if shape.count("length") != 1:
+            why = f"{each.name} has the shape {each.dims}, which does not say which axis grows"
+            raise _cannot(model, why, "Export it with a fixed number and size of heads")
+        cache[each.name] = [present or names[0], shape, each.dtype.name, grows]
+    return cache
+
+
+def _logits(model: Model, cache: dict[str, list[Any]]) -> str:
+    outputs = [value.name for value in model.outline.graph.output]
+    others = [name for name in outputs if name not in {entry[0] for entry in cache.values()}]
+    scores = [name for name in others if named(name, "logits?|scores?|prob(abilitie)?s")]
+    if not scores and (len(others) != 1 or named(others[0], "hidden|states?")):
+        raise _cannot(model, "it returns no logits", "Export it with its language-model head")
+    return str((scores or others)[0])

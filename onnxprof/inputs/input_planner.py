@@ -1,0 +1,262 @@
+"""Makes a model's workloads from its graph, the user's flags and the user's data."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxprof.errors import InputError, choices
+from onnxprof.graph.model import Model
+from onnxprof.inputs.declared import Declared, declared_inputs, defaulted_inputs, steering_inputs
+from onnxprof.inputs.dimensions import STATE_INPUT, Dimension, assign_dimensions
+from onnxprof.inputs.hints import hints_for
+from onnxprof.inputs.values import SAMPLE_RATE, Choices, Facts, given_fill, guess_fill
+from onnxprof.inputs.workload import Feed, Guess, Point, Workload
+from onnxprof.results.settings import Settings
+from onnxprof.text import named
+
+# A model with a state takes its signal in frames: 32 ms at 16 kHz.
+STREAMING_SAMPLES = 512
+GUESSES = (
+    Guess(),
+    *(Guess(image=size, volume=size // 4) for size in (256, 640, 512, 64, 32, 28)),
+    *(Guess(sequence=size, samples=size) for size in (64, 16, 512)),
+    *(Guess(samples=size) for size in (4096, 1024, 256)),
+    Guess(channels=1),
+    Guess(unknown_integer=0),
+    Guess(size_value=None),
+    Guess(trust_names=False),
+    Guess(batched=False),
+)
+
+
+class InputPlanner:
+    def __init__(self, model: Model, settings: Settings, data: dict[str, Any]) -> None:
+        self._graph = model.graph
+        self._settings = settings
+        self._hints = hints_for(model)
+        self._defaulted = defaulted_inputs(model)
+        self._declared = declared_inputs(model)
+        names = [each.name for each in (*self._declared, *self._defaulted)]
+        for flag, given in (("--shape", settings.shape), ("--value", settings.value)):
+            for name in given:
+                if name not in names:
+                    raise InputError(f"{flag}: {name} is not an input. {choices(name, names)}")
+                if name in data:
+                    raise InputError(f"{name} is set by both {flag} and --inputs. Drop one.")
+        self._take(data)
+        names = [each.name for each in self._inputs]
+        self._steering = steering_inputs(model.graph, names)
+        self._streaming = any(named(name, STATE_INPUT) for name in names)
+        self.roles = {
+            axis.label: axis.role
+            for axes in self._axes(Guess()).values()
+            for axis in reversed(axes)
+            if axis.size is None
+        }
+        for name in settings.dim:
+            if self.roles.get(name, "total") == "total":
+                free = [label for label, role in self.roles.items() if role != "total"]
+                raise InputError(f"--dim: {name} is not a free dimension. {choices(name, free)}")
+
+    def _take(self, data: dict[str, Any]) -> None:
+        self._data, given = data, {*data, *self._settings.shape, *self._settings.value}
+        # An optional input that the user's data leaves out is not made up.
+        self._inputs = [x for x in self._declared if x.name in given or not (data and x.optional)]
+        self._inputs += [x for x in self._defaulted if x.name in given]
+        self._shapes = {name: list(shape) for name, shape in self._settings.shape.items()}
+        for name, value in data.items():
+            self._shapes[name] = list(np.shape(value[0] if isinstance(value, list) else value))
+
+    def with_data(self, data: dict[str, Any]) -> "InputPlanner":
+        """For another sample of the same inputs."""
+        other = copy.copy(self)
+        other._take(data)
+        return other
+
+    def without_data(self) -> "InputPlanner":
+        """For generated values in the shapes of the user's."""
+        other = copy.copy(self)
+        other._data = {}
+        return other
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a call takes what an earlier one returned."""
+        return self._streaming or "past" in self.roles.values()
+
+    def _stated_guesses(self) -> list[Guess]:
+        """What the model's metadata and config files suggest, the likeliest first."""
+        hints = self._hints
+        stated = {name: size for name, size in hints.numbers.items() if name in self.roles}
+        for label, role in self.roles.items():
+            if role == "image" and hints.image:
+                stated[label] = hints.image[named(label, "width|w")]
+            elif role == "channels" and hints.channels:
+                stated[label] = hints.channels
+        guess = Guess(
+            sequence=min(Guess.sequence, hints.longest or Guess.sequence),
+            size_value=hints.image[0] if hints.image else Guess.size_value,
+            sample_rate=hints.sample_rate or SAMPLE_RATE,
+        )
+        encoders = [label for label in self.roles if named(label, "encoder")]
+        lengths = [dict.fromkeys(encoders, size) for size in hints.encoder]
+        return [replace(guess, stated=tuple((stated | each).items())) for each in [*lengths, {}]]
+
+    def _axes(self, guess: Guess) -> dict[str, list[Dimension]]:
+        ranks = {name: len(shape) for name, shape in self._shapes.items()}
+        return assign_dimensions(self._inputs, self._graph, ranks, guess.trust_names, guess.batched)
+
+    def batches(self) -> tuple[int, ...]:
+        """The batch sizes asked for, by `--batch` or by the batch axis's own name."""
+        named = [sizes for name, sizes in self._settings.dim.items() if self.roles[name] == "batch"]
+        if named and (self._settings.batch or 0 in named[0]):
+            raise InputError("--dim names the batch axis. Give the sizes with --batch instead.")
+        return named[0] if named else self._settings.batch
+
+    def points(self) -> list[Point]:
+        swept = {n: sizes for n, sizes in self._settings.dim.items() if self.roles[n] != "batch"}
+        grid = [tuple(zip(swept, at, strict=True)) for at in itertools.product(*swept.values())]
+        set_roles = {self.roles[name] for name in swept}
+        axes = self._axes(Guess())
+        given_roles = {axis.role for name in self._shapes for axis in axes[name]}
+        if "past" not in self.roles.values() or "past" in given_roles:
+            return [Point(dims) for dims in grid]
+        if {"past", "sequence"} <= set_roles:
+            return [Point(dims) for dims in grid]
+        decode = [Point(dims, "decode") for dims in grid]
+        if "sequence" not in {self.roles[label] for label in self.roles if "encoder" not in label}:
+            return decode
+        prefill = [
+            Point(tuple(dim for dim in dims if self.roles[dim[0]] != "past"), "prefill")
+            for dims in grid
+        ]
+        return list(dict.fromkeys(prefill)) + ([] if "sequence" in given_roles else decode)
+
+    def candidates(self, point: Point) -> Iterator[tuple[Guess, Workload]]:
+        """Plausible workloads, the likeliest first."""
+        seen = []
+        axes = self._axes(Guess())
+        batches = {
+            size
+            for name in self._data
+            for axis, size in zip(axes[name], self._shapes[name], strict=False)
+            if axis.role == "batch"
+        }
+        for guess in [*self._stated_guesses(), *GUESSES]:
+            # Data whose first axes disagree in length has no batch.
+            guess = replace(guess, batched=False) if len(batches - {1}) > 1 else guess
+            if guess.trust_names or not point.dims:
+                workload = self.workload(point, guess)
+                if (described := workload.describe(workload.default_batch)) not in seen:
+                    seen.append(described)
+                    yield guess, workload
+
+    def workload(self, point: Point, guess: Guess) -> Workload:
+        if guess.samples is None:
+            guess = replace(
+                guess, samples=STREAMING_SAMPLES if self._streaming else guess.sample_rate
+            )
+        axes = self._axes(guess)
+        sizes = self._label_sizes(axes, point, guess)
+        all_axes = [axis for input_sizes in axes.values() for axis in input_sizes]
+        lengths = [sizes[a.label] for a in all_axes if a.role in ("sequence", "samples")]
+        past = next((sizes[axis.label] for axis in all_axes if axis.role == "past"), 0)
+        # With nothing free, a length most likely refers to the first input's second axis.
+        lengths += [
+            input_sizes[1].size or 1 for input_sizes in axes.values() if len(input_sizes) > 1
+        ]
+        feeds, known = [], self._set_sizes(axes, point, guess)
+        for each in self._inputs:
+            input_sizes = self._sizes(each, axes[each.name], sizes, point)
+            fill = None
+            guessed = [
+                f"{axis.label}={size}"
+                for axis, size in zip(axes[each.name], input_sizes, strict=True)
+                if axis.role not in ("fixed", "batch", "total") and axis.label not in known
+            ]
+            if each.name in self._settings.value:
+                fill = given_fill(each, self._settings.value[each.name], input_sizes)
+            elif each.name not in self._data:
+                op = self._steering.get(each.name, "")
+                facts = Facts(math.prod(input_sizes), lengths[0] if lengths else 1, past, op)
+                open_ = Choices(guess.unknown_integer, guess.size_value, guess.sample_rate)
+                fill = guess_fill(each, self._graph, facts, open_)
+                if fill.kind == "words":
+                    guessed.append(f"the text of {each.name}")
+                elif op:
+                    guessed.append(f"the values of {each.name} (read by {op})")
+            data = self._data.get(each.name)
+            feeds.append(Feed(each, axes[each.name], input_sizes, fill, data, tuple(guessed)))
+        fixed = next((axis.size for axis in all_axes if axis.role == "batch" and axis.size), None)
+        given = [
+            self._shapes[feed.declared.name][feed.batch_axis]
+            for feed in feeds
+            if feed.declared.name in self._shapes and feed.batch_axis is not None
+        ]
+        if 0 in given:
+            raise InputError("An input was given with a batch of 0. Give at least one sample.")
+        # A file with a fixed batch takes the user's samples that many at a time.
+        default = fixed if fixed and self._data else next(iter(given), fixed or 1)
+        return Workload(feeds, default, fixed, guess=guess)
+
+    def _set_sizes(
+        self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
+    ) -> dict[str, int]:
+        """The sizes that are no guess: the user's, and then those that come with the model."""
+        sizes = dict(point.dims)
+        for name, shape in self._shapes.items():
+            for axis, size in zip(axes[name], shape, strict=False):
+                sizes.setdefault(axis.label, size)
+        return dict(guess.stated) | sizes
+
+    def _label_sizes(
+        self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
+    ) -> dict[str, int]:
+        """The user's sizes, which other inputs with the same labels follow, then the guesses."""
+        sizes = self._set_sizes(axes, point, guess)
+        free = [axis for input_axes in axes.values() for axis in input_axes if axis.size is None]
+        tokens = [
+            a.label for a in free if a.role == "sequence" and "encoder" not in a.label.lower()
+        ]
+        for axis in free:
+            if axis.role not in ("batch", "past", "total"):
+                sizes.setdefault(axis.label, getattr(guess, axis.role))
+        # Decoding adds one token to a cache that holds the prompt.
+        prompt = sizes[tokens[0]] if tokens else guess.sequence
+        if point.phase == "decode":
+            sizes |= dict.fromkeys(tokens, 1)
+        past = 0
+        for axis in free:
+            if axis.role == "past":
+                past = sizes.setdefault(axis.label, prompt if point.phase == "decode" else 0)
+        total = past + (sizes[tokens[0]] if tokens else 1)
+        return {axis.label: total for axis in free if axis.role == "total"} | sizes
+
+    def _sizes(
+        self, each: Declared, axes: list[Dimension], sizes: dict[str, int], point: Point
+    ) -> list[int]:
+        chosen = [
+            1 if axis.role == "batch" else sizes[axis.label] if axis.size is None else axis.size
+            for axis in axes
+        ]
+        if (given := self._shapes.get(each.name)) is None:
+            return chosen
+        swept = dict(point.dims)
+        settled = [axis.role == "fixed" or axis.label in swept for axis in axes]
+        if len(given) != len(chosen) or any(
+            fixed and a != b for fixed, a, b in zip(settled, given, chosen, strict=True)
+        ):
+            expected = [
+                size if f else a.label for a, size, f in zip(axes, chosen, settled, strict=True)
+            ]
+            raise InputError(
+                f"{each.name} was given the shape {given}, but the model"
+                f"{' and --dim need' if swept else ' needs'} [{', '.join(map(str, expected))}]. "
+                "Change the shape to match."
+            )
+        return [1 if axis.role == "batch" else n for axis, n in zip(axes, given, strict=True)]

@@ -1,0 +1,44 @@
+"""Estimates the memory that a case or a conversion needs, before any of it is taken."""
+
+from collections.abc import Mapping
+
+from onnxprof.graph.graph import tensor_bytes
+from onnxprof.graph.liveness import buffers_of, live_bytes
+from onnxprof.graph.model import Model
+from onnxprof.graph.op_types import ELEMENTWISE, TYPE_CHANGES
+from onnxprof.graph.shapes import infer_shapes
+from onnxprof.runtime.devices.machine import available_bytes
+
+# The runtime's quantiser peaks at this many times the weights. Any other change holds them twice.
+QUANTISER_COPIES, OTHER_COPIES = 6, 2
+
+
+def call_bytes(model: Model, inputs: Mapping[str, list[int]]) -> int:
+    """Weights and activations. It leans low: what could fuse, or has no known shape, is free."""
+    graph, shapes = model.graph, infer_shapes(model.outline, inputs)
+    nodes = [node for node in graph.nodes if not node.owner and not graph.is_static(node)]
+    fusing = ELEMENTWISE | TYPE_CHANGES | {"BatchNormalization", "Softmax"}
+    sizes = {name: tensor_bytes(tensor) for name, tensor in shapes.items()}
+    results = {value.name for value in model.outline.graph.output}
+    buffers = buffers_of(nodes, sizes, results, {n: 0 for n in nodes if n.op in fusing})
+    return model.weight_bytes + max(live_bytes(buffers, len(nodes)), default=0)
+
+
+def why_no_room(needed_bytes: int, what: str, advice: str) -> str | None:
+    if needed_bytes <= (available := available_bytes()):
+        return None
+    return (
+        f"{what} would need about {needed_bytes / 1e9:,.1f} GB of memory, and "
+        f"{available / 1e9:.1f} GB is available; {advice}"
+    )
+
+
+def why_no_call(needed_bytes: int) -> str | None:
+    return why_no_room(
+        needed_bytes, "its weights and activations", "use a smaller --batch or --dim"
+    )
+
+
+def why_no_conversion(model: Model, quantiser: bool) -> str | None:
+    needed = model.weight_bytes * (QUANTISER_COPIES if quantiser else OTHER_COPIES)
+    return why_no_room(needed, "converting it", "convert it on a larger machine")

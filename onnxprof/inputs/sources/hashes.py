@@ -1,0 +1,35 @@
+"""Makes sure that a resumed run has the very models and data that it began with."""
+
+from pathlib import Path
+
+from onnxprof.errors import InputError
+from onnxprof.graph.file import external_files, read_model
+from onnxprof.inputs.sample_files import input_files
+from onnxprof.inputs.sources.hub import is_hub
+from onnxprof.inputs.sources.zoo import is_model_name, sha256
+from onnxprof.results.recording import Recording, Source
+from onnxprof.results.settings import Settings
+
+
+def check_still_here(recording: Recording) -> None:
+    given = [source.given for source in recording.sources]
+    for path in filter(None, [*given, recording.settings.inputs]):
+        if not is_model_name(path) and not is_hub(path) and not Path(path).exists():
+            raise InputError(f"{path} is not here. Resume from the folder where the run started.")
+
+
+def same_sources(saved: list[Source], current: list[Source], settings: Settings) -> list[Source]:
+    """The current ones with the hashes of their data, which must be those of any saved ones."""
+    for source in current:
+        path = Path(source.file)
+        files = list(external_files(read_model(path), path).values())
+        files += input_files(Path(settings.inputs)) if settings.inputs else []
+        source.data_sha256 = [sha256(file) for file in files]
+    for old, new in zip(saved, current, strict=False):
+        if (old.sha256, old.data_sha256) != (new.sha256, new.data_sha256):
+            raise InputError(
+                f"{old.given}, its weights or its --inputs have changed since it was measured. "
+                "Start a new run."
+            )
+        old.file = new.file
+    return current

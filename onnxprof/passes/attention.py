@@ -1,0 +1,243 @@
+"""Recognises a decoder's attention where it is written as plain operators around a cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from onnx import TensorProto
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.inputs.declared import Declared, forced_sizes
+from onnxprof.inputs.decoder_io import use_of
+
+# A mask is taken to be causal if it is made by comparing positions.
+_CAUSAL = {"Trilu", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_MASK_INPUTS = ("mask", "positions", "cache_positions")
+# What PyTorch computes the scale with, from the size of a head.
+_SCALING = {"Shape", "Slice", "Gather", "Cast", "Sqrt", "Div", "Pow", "Reciprocal", "Identity"}
+# The fused kernel takes heads whose size is a multiple of this.
+HEAD_MULTIPLE = 8
+
+
+class Unlike(Exception):
+    """The nodes are not what was looked for."""
+
+
+@dataclass
+class Attention:
+    """Queries and new keys and values have the axes batch, head, token and channel."""
+
+    graph: Graph
+    # The product with the values, and everything that the fused kernel replaces.
+    last: Node
+    nodes: list[Node] = field(default_factory=list)
+    query: str = ""
+    # The nodes between the queries and their product with the keys.
+    query_scaling: list[Node] = field(default_factory=list)
+    bias: str = ""
+    scale: float = 1.0
+    # Further factors of the scores, which the model computes from shapes.
+    factors: list[tuple[str, str]] = field(default_factory=list)
+    # The Concat that appends to the keys' cache, and that for the values.
+    appends: list[Node] = field(default_factory=list)
+    # Copies of the cache with four axes: whether each is repeated for every head, and transposed.
+    copies: dict[str, tuple[bool, bool]] = field(default_factory=dict)
+    heads: int = 0
+    cache_heads: int = 0
+    size: int = 0
+
+    def take(self, name: str, op: str) -> Node:
+        if (node := self.maker(name)).op != op:
+            raise Unlike
+        self.nodes.append(node)
+        return node
+
+    def maker(self, name: str) -> Node:
+        """Past the nodes that change nothing."""
+        while (node := self.graph.producer.get(name)) and _is_plain_copy(node):
+            self.nodes.append(node)
+            name = node.inputs[0]
+        if not node or (node.owner, node.body) != (self.last.owner, self.last.body):
+            raise Unlike
+        return node
+
+    def unscaled(self, name: str) -> str:
+        while (node := self.maker(name)).op in ("Mul", "Div"):
+            places = (1, 0) if node.op == "Mul" else (1,)
+            at = next((at for at in places if _is_number(self.graph, node.inputs[at])), None)
+            if at is None:
+                break
+            if (value := self.graph.small_values.get(node.inputs[at])) is None:
+                self.factors.append((node.op, node.inputs[at]))
+            else:
+                self.scale *= value.item() ** (1 if node.op == "Mul" else -1)
+            self.nodes.append(node)
+            name = node.inputs[1 - at]
+        return node.outputs[0] if len(node.outputs) == 1 else name
+
+
+def _is_plain_copy(node: Node) -> bool:
+    to_float = node.op == "Cast" and node.attributes["to"] == TensorProto.FLOAT
+    return to_float or node.op in ("Identity", "Dropout")
+
+
+def cone(graph: Graph, name: str) -> Iterator[Node]:
+    """The nodes whose values go into a tensor. Reading a shape ends the search."""
+    waiting, seen = [name], set()
+    while waiting:
+        if (node := graph.producer.get(waiting.pop())) and node not in seen:
+            seen.add(node)
+            waiting += node.inputs if node.op != "Shape" else ()
+            yield node
+
+
+def _is_number(graph: Graph, name: str) -> bool:
+    if name in graph.constants:
+        return graph.is_fixed(name) and all(size == 1 for size in graph.constants[name][1])
+    if name not in graph.shape_only and not graph.is_fixed(name):
+        return False
+    ops = {node.op for node in cone(graph, name)}
+    return bool(ops & {"Sqrt", "Pow"}) and ops <= _SCALING
+
+
+def find_attention(graph: Graph, last: Node, caches: dict[str, Declared]) -> Attention | None:
+    attention = Attention(graph, last, [last])
+    try:
+        keys = _scores(attention, _probabilities(attention))
+        for name, transposed in ((keys, True), (last.inputs[1], False)):
+            _cache(attention, name, transposed, caches)
+        _check(attention)
+    except Unlike:
+        return None
+    return attention
+
+
+def _probabilities(attention: Attention) -> Node:
+    name = attention.last.inputs[0]
+    if attention.maker(name).op == "Where":
+        # PyTorch zeroes the rows that are masked out altogether.
+        guard = attention.take(name, "Where")
+        attention.take(guard.inputs[0], "IsNaN")
+        name = guard.inputs[2]
+    softmax = attention.take(name, "Softmax")
+    if softmax.attributes.get("axis", -1) not in (-1, 3):
+        raise Unlike
+    return softmax
+
+
+def _scores(attention: Attention, softmax: Node) -> str:
+    """Returns the product's keys."""
+    add = attention.take(softmax.inputs[0], "Add")
+    masks = [
+        name for name in add.inputs if all(n.op != "MatMul" for n in cone(attention.graph, name))
+    ]
+    if len(masks) != 1 or not any(node.op in _CAUSAL for node in cone(attention.graph, masks[0])):
+        raise Unlike
+    # The fused kernel is always causal. A mask that the tokens or their marks decide may not be.
+    graph = attention.graph
+    read = {name for node in cone(graph, masks[0]) if node.op != "Shape" for name in node.inputs}
+    inputs = (
+        name for name in read if name and name not in graph.producer and name not in graph.static
+    )
+    if any(use_of(name) not in _MASK_INPUTS for name in inputs):
+        raise Unlike
+    attention.bias = masks[0]
+    product = attention.take(
+        attention.unscaled(add.inputs[1 - add.inputs.index(masks[0])]), "MatMul"
+    )
+    before = len(attention.nodes)
+    attention.query = attention.unscaled(product.inputs[0])
+    # Whatever else reads the queries can go on doing so.
+    attention.query_scaling, attention.nodes = attention.nodes[before:], attention.nodes[:before]
+    return attention.unscaled(product.inputs[1])
+
+
+def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, Declared]) -> None:
+    if transposed:
+        node = attention.take(name, "Transpose")
+        if list(node.attributes.get("perm", ())) != [0, 1, 3, 2]:
+            raise Unlike
+        attention.copies[node.outputs[0]], name = (True, True), node.inputs[0]
+    if repeated := attention.maker(name).op == "Reshape":
+        node = attention.take(name, "Reshape")
+        attention.copies[node.outputs[0]] = (True, False)
+        node = attention.take(attention.take(node.inputs[0], "Expand").inputs[0], "Unsqueeze")
+        axes = node.attributes.get("axes") or attention.graph.small_values.get(node.inputs[-1], ())
+        if list(axes) != [2]:
+            raise Unlike
+        name = node.inputs[0]
+    append = attention.take(name, "Concat")
+    past = caches.get(append.inputs[0])
+    if len(append.inputs) != 2 or append.attributes["axis"] not in (2, -2) or not past:
+        raise Unlike
+    heads, size = (past.dims or [])[1::2] if len(past.dims or []) == 4 else (None, None)
+    if not isinstance(heads, int) or not isinstance(size, int) or past.dtype != "float32":
+        raise Unlike
+    total = _width(attention) // size if repeated else heads
+    if attention.appends and (total, heads, size) != (
+        attention.heads,
+        attention.cache_heads,
+        attention.size,
+    ):
+        raise Unlike
+    attention.copies[append.outputs[0]] = (False, False)
+    attention.appends.append(append)
+    attention.heads, attention.cache_heads, attention.size = total, heads, size
+
+
+def _width(attention: Attention) -> int:
+    """All the heads together, as the projection that follows takes them."""
+    node, graph = attention.last, attention.graph
+    while readers := [n for n in graph.consumers.get(node.outputs[0], ()) if n.op != "Shape"]:
+        if width := readers[0].attributes.get("K") or forced_sizes(graph, node.outputs[0])[1].get(
+            -1
+        ):
+            return int(width)
+        if (node := readers[0]).op == "MatMulInteger" and node.inputs[1] in graph.constants:
+            return graph.constants[node.inputs[1]][1][0]
+        if node.op not in ("Transpose", "Reshape", "Cast", "DynamicQuantizeLinear"):
+            break
+    raise Unlike
+
+
+def _check(attention: Attention) -> None:
+    """Nothing else may need what is replaced, except for a shape that can be worked out."""
+    inside = set(attention.nodes)
+    for name in (name for node in inside - {attention.last} for name in node.outputs):
+        for reader in set(attention.graph.consumers.get(name, ())) - inside:
+            if reader.op != "Shape" or name not in attention.copies:
+                raise Unlike
+    if (
+        attention.size % HEAD_MULTIPLE
+        or not attention.heads
+        or attention.heads % attention.cache_heads
+    ):
+        raise Unlike
+
+
+def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None:
+    """For x * cos + rotate_half(x) * sin: its nodes, x, cos and sin."""
+
+    def made(name: str, op: str) -> Node | None:
+        return node if (node := graph.producer.get(name)) and node.op == op else None
+
+    def is_table(name: str, op: str) -> bool:
+        """Both halves of a head must have the same angles, and all heads too."""
+        angles = (node.inputs[0] for node in cone(graph, name) if node.op == op)
+        joins = [made(graph.origin(each, "Cast"), "Concat") for each in angles]
+        halves = all(each and each.inputs == each.inputs[:1] * 2 for each in joins)
+        return bool(made(name, "Unsqueeze") and joins) and halves
+
+    add = made(name, "Add")
+    straight, turned = (made(each, "Mul") for each in add.inputs) if add else (None, None)
+    joined = made(turned.inputs[0], "Concat") if turned else None
+    if not (add and straight and turned and joined and len(joined.inputs) == 2):
+        return None
+    negated, lower = made(joined.inputs[0], "Neg"), made(joined.inputs[1], "Slice")
+    upper = made(negated.inputs[0], "Slice") if negated else None
+    (x, cos), sin = straight.inputs, turned.inputs[1]
+    if not (negated and lower and upper and lower.inputs[0] == upper.inputs[0] == x):
+        return None
+    starts, steps = (graph.small_values.get([*lower.inputs, *[""] * 4][at]) for at in (1, 4))
+    if starts != 0 or steps not in (None, 1) or not (is_table(cos, "Cos") and is_table(sin, "Sin")):
+        return None
+    return [add, straight, turned, joined, negated, lower, upper], x, cos, sin

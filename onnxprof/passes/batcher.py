@@ -1,0 +1,258 @@
+"""Writes a layer so that one node computes many independent steps of it.
+
+The tensors of all the steps are stacked along a new first axis.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxprof.graph.graph import Node
+from onnxprof.graph.op_types import ELEMENTWISE
+from onnxprof.passes.editor import Editor
+from onnxprof.passes.writer import (
+    BATCHED_GATHER_OPSET,
+    REDUCTIONS,
+    SOFTMAX_OPSET,
+    UNKNOWN_RANK,
+    Unwritable,
+    Writer,
+    axes_of,
+    require,
+)
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    # Its rank in one step.
+    rank: int = 0
+    # If it is not stacked, it is the same in every step.
+    stacked: bool = False
+
+
+class Batcher(Writer):
+    def __init__(self, editor: Editor, count: int | str) -> None:
+        """`count` is the number of steps, or the name of a shape that holds it."""
+        super().__init__(editor)
+        self.count = count
+
+    def step(self, node: Node, inputs: Sequence[Value], ranks: Sequence[int]) -> list[Value]:
+        """`ranks` are those of the layer's outputs in one step. Raises `Unwritable`."""
+        stacked = any(each.stacked for each in inputs)
+        if not stacked:
+            made = self.like(node, *(each.name for each in inputs))
+        elif node.op == "Shape":
+            require(not node.attributes)
+            made, stacked = self.sizes(inputs[0].name, 1), False
+        else:
+            require(node.op in _WRITERS)
+            require(not any(each.stacked for each in inputs[data_inputs(node) :]))
+            made = _WRITERS[node.op](self, node, *inputs)
+        names = [made] if isinstance(made, str) else made
+        return [Value(name, rank, stacked) for name, rank in zip(names, ranks, strict=True)]
+
+    def like(self, node: Node, *inputs: Any, **changes: Any) -> Any:
+        return self.editor.add_like(node, *inputs, outputs=len(node.outputs), **changes)
+
+    def stack(self, x: Value) -> str:
+        """With a part for each step, even if it is the same in all."""
+        if x.stacked:
+            return x.name
+        return str(self("Expand", x.name, self.joined(self.count, *[1] * x.rank)))
+
+    def aligned(self, x: Value, rank: int) -> str:
+        """So that it broadcasts against other steps' tensors of that rank."""
+        return self.unsqueeze(x.name, *range(1, 1 + rank - x.rank)) if x.stacked else x.name
+
+
+_Writer = Callable[..., Any]
+_WRITERS: dict[str, _Writer] = {}
+# How many of an operator's first inputs may differ between the steps.
+_DATA_INPUTS: dict[str, int | None] = {}
+
+
+def can_batch(node: Node) -> bool:
+    return node.op in _WRITERS or node.op == "Shape"
+
+
+def data_inputs(node: Node) -> int:
+    """The inputs after this many say how it works, and must be the same in every step."""
+    return _DATA_INPUTS.get(node.op, 1) or len(node.inputs)
+
+
+def _writes(*ops: str, data: int | None = 1) -> Callable[[_Writer], _Writer]:
+    def register(write: _Writer) -> _Writer:
+        _WRITERS.update(dict.fromkeys(ops, write))
+        _DATA_INPUTS.update(dict.fromkeys(ops, data))
+        return write
+
+    return register
+
+
+def _names(values: Sequence[Value]) -> list[str]:
+    return [each.name for each in values]
+
+
+@_writes(*ELEMENTWISE - {"Clip", "PRelu", "BiasGelu", "FastGelu"}, data=None)
+@_writes("Clip", "PRelu", "Cast", "Identity", "Trilu")
+def _elementwise(b: Batcher, node: Node, *inputs: Value) -> Any:
+    rank = max(each.rank for each in inputs)
+    return b.like(node, *(b.aligned(each, rank) for each in inputs))
+
+
+_DEFAULT_AXIS = dict.fromkeys(("ArgMax", "ArgMin", "Split"), 0)
+
+
+@_writes(*_DEFAULT_AXIS, "Softmax", "LogSoftmax", "TopK", "LpNormalization", "LayerNormalization")
+def _along_an_axis(b: Batcher, node: Node, x: Value, *rest: Value) -> Any:
+    old_softmax = "Softmax" in node.op and b.editor.opset < SOFTMAX_OPSET
+    axis = node.attributes.get("axis", _DEFAULT_AXIS.get(node.op, 1 if old_softmax else -1))
+    return b.like(node, x.name, *_names(rest), axis=axis % x.rank + 1)
+
+
+@_writes("Concat", data=None)
+def _concat(b: Batcher, node: Node, *inputs: Value) -> Any:
+    return b.like(node, *map(b.stack, inputs), axis=node.attributes["axis"] % inputs[0].rank + 1)
+
+
+@_writes(*REDUCTIONS)
+def _reduce(b: Batcher, node: Node, x: Value, *_: Value) -> Any:
+    axes = [axis + 1 for axis in axes_of(b.graph, node, x.rank)]
+    return b.reduce(node.op, x.name, axes, node.attributes.get("keepdims", 1))
+
+
+@_writes("Squeeze", "Unsqueeze")
+def _axes_of_one(b: Batcher, node: Node, x: Value, *_: Value) -> Any:
+    require("axes" in node.attributes or any(node.inputs[1:]))
+    if node.op == "Squeeze":
+        return b.squeeze(x.name, *(axis + 1 for axis in axes_of(b.graph, node, x.rank)))
+    # Its axes count in the result, whose rank is only known once they are.
+    rank = x.rank + len(axes_of(b.graph, node, UNKNOWN_RANK))
+    return b.unsqueeze(x.name, *(axis + 1 for axis in axes_of(b.graph, node, rank)))
+
+
+@_writes("Transpose")
+def _transpose(b: Batcher, node: Node, x: Value) -> Any:
+    order = node.attributes.get("perm", range(x.rank)[::-1])
+    return b.transpose(x.name, [0, *(axis + 1 for axis in order)])
+
+
+@_writes("Reshape")
+def _reshape(b: Batcher, node: Node, x: Value, shape: Value) -> Any:
+    return b.like(node, x.name, b.joined(b.count, shape.name))
+
+
+@_writes("Flatten")
+def _flatten(b: Batcher, node: Node, x: Value) -> Any:
+    require(node.attributes.get("axis", 1) == 1)
+    return b.reshape_exactly(x.name, b.sizes(x.name, 0, 2), b.product_of_sizes(x.name, 2))
+
+
+def _shifted(b: Batcher, axes: str) -> str:
+    """Axes that count from the end stay as they are."""
+    return str(b("Where", b("Less", axes, 0), axes, b("Add", axes, 1)))
+
+
+@_writes("Slice")
+def _slice(b: Batcher, node: Node, x: Value, starts: Value, ends: Value, *rest: Value) -> Any:
+    axes, steps = (*_names(rest), "", "")[:2]
+    axes = axes or b("Range", 0, b("Size", starts.name), 1)
+    wide = (
+        name and b("Cast", name, to=TensorProto.INT64)
+        for name in (starts.name, ends.name, axes, steps)
+    )
+    first, last, axes, steps = wide
+    return b.like(node, x.name, first, last, _shifted(b, axes), steps)
+
+
+@_writes("CumSum")
+def _running_sum(b: Batcher, node: Node, x: Value, axis: Value) -> Any:
+    return b.like(node, x.name, _shifted(b, b("Cast", axis.name, to=TensorProto.INT64)))
+
+
+@_writes("Gather", "ArrayFeatureExtractor", data=2)
+def _gather(b: Batcher, node: Node, x: Value, places: Value) -> Any:
+    axis = node.attributes.get("axis", 0) % x.rank
+    if node.op != "Gather":
+        require(x.rank > 1 and places.rank == 1)
+        axis = x.rank - 1
+    if not places.stacked:
+        return b("Gather", x.name, places.name, axis=axis + 1)
+    if not x.stacked:
+        return b.move(b("Gather", x.name, places.name, axis=axis), x.rank + places.rank, axis, 0)
+    require(axis == 0 and b.editor.opset >= BATCHED_GATHER_OPSET)
+    return b(
+        "GatherND",
+        x.name,
+        b("Cast", b.unsqueeze(places.name, -1), to=TensorProto.INT64),
+        batch_dims=1,
+    )
+
+
+@_writes("MatMul", data=2)
+def _product(b: Batcher, _: Node, x: Value, y: Value) -> Any:
+    if not y.stacked and y.rank <= 2:
+        return b("MatMul", x.name, y.name)
+    if not x.stacked and y.rank <= 2:
+        # The steps' matrices stand side by side in one.
+        wide = b.move(y.name, y.rank + 1, 0, 1)
+        made = b("MatMul", x.name, b.merge_axes(wide, 1) if y.rank == 2 else wide)
+        if y.rank == 2:
+            made = b.reshape_exactly(made, b.sizes(made, 0, -1), b.sizes(wide, 1))
+        return b.move(made, x.rank + y.rank - 1, x.rank - 1, 0)
+    left = Value(b.unsqueeze(x.name, -2), 2, x.stacked) if x.rank == 1 else x
+    right = Value(b.unsqueeze(y.name, -1), 2, y.stacked) if y.rank == 1 else y
+    rank = max(left.rank, right.rank)
+    made = b("MatMul", b.aligned(left, rank), b.aligned(right, rank))
+    return b.squeeze(made, *(axis for axis, each in ((-2, x), (-1, y)) if each.rank == 1))
+
+
+@_writes("Gemm", data=3)
+def _general_product(b: Batcher, node: Node, x: Value, y: Value, *bias: Value) -> Any:
+    require(node.attributes.get("alpha", 1) == node.attributes.get("beta", 1) == 1)
+    require(x.stacked or y.stacked)
+    left, right = (
+        Value(b.move(each.name, 2 + each.stacked, -1, -2), 2, each.stacked)
+        if node.attributes.get(flag)
+        else each
+        for each, flag in ((x, "transA"), (y, "transB"))
+    )
+    made = _product(b, node, left, right)
+    return b("Add", made, b.aligned(bias[0], 2)) if bias and bias[0].name else made
+
+
+@_writes(
+    *"ConvTranspose MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization".split(),
+    *"InstanceNormalization LRN DepthToSpace SpaceToDepth".split(),
+)
+def _for_each_sample(b: Batcher, node: Node, x: Value, *rest: Value) -> Any:
+    require(len(node.outputs) == 1)
+    made = b.like(node, b.merge_axes(x.name, 0), *_names(rest))
+    return b.reshape_exactly(made, b.sizes(x.name, 0, 2), b.sizes(made, 1))
+
+
+@_writes("Conv", data=3)
+def _convolve(b: Batcher, node: Node, x: Value, *weights: Value) -> Any:
+    weights = tuple(each for each in weights if each.name)
+    if not any(each.stacked for each in weights):
+        return _for_each_sample(b, node, x, *weights)
+    groups, source = node.attributes.get("group", 1), x.name
+    if x.stacked or groups > 1:
+        # Each step becomes a group of the channels.
+        require(isinstance(b.count, int))
+        groups *= b.count
+        source = b.merge_axes(b.move(b.stack(x), x.rank + 1, 0, 1), 1)
+    stacks = [b.stack(weight) for weight in weights]
+    made = b.like(node, source, *(b.merge_axes(stack, 0) for stack in stacks), group=groups)
+    made = b.reshape_exactly(made, b.sizes(made, 0, 1), b.sizes(stacks[0], 0, 2), b.sizes(made, 2))
+    return b.move(made, x.rank + 1, 1, 0)
+
+
+def rank_of(value: Any) -> int:
+    if not isinstance(value, np.ndarray):
+        raise Unwritable
+    return value.ndim

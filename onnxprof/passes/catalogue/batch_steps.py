@@ -1,0 +1,177 @@
+"""A Loop or Scan whose steps do not depend on each other, and so can run as one."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxprof.errors import NothingToFix
+from onnxprof.graph.file import bodies, graphs
+from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node
+from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.batcher import Batcher, Value, can_batch, rank_of
+from onnxprof.passes.catalogue.scan_outputs import appended, collecting
+from onnxprof.passes.editor import Editor
+from onnxprof.passes.layer_rewrites import FORMS
+from onnxprof.passes.writer import LEAST_OPSET, Unwritable, require
+from onnxprof.profiler.diagnostics.small_kernels import loop_steps
+from onnxprof.text import some
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """A loop's body. Tensors are named as they are inside it."""
+
+    body: onnx.GraphProto
+    # For each state: its name, its first value, and the layer that adds to it if it changes.
+    states: list[tuple[str, str, Node | None]]
+    nodes: list[Node]
+    results: list[str]
+
+
+def _independent(graph: Graph, proto: onnx.NodeProto, loop: Node) -> _Steps:
+    """Raises `Unwritable` if a step needs an earlier one, or the loop can end early."""
+    ((_, body),) = bodies(proto)
+    inputs, outputs = ([each.name for each in side] for side in (body.input, body.output))
+    firsts = loop.inputs[: len(loop.inputs) - loop.attributes.get("num_scan_inputs", 0)]
+    if loop.op == "Loop":
+        require(loop.inputs[0])
+        for going in filter(None, (loop.inputs[1], graph.origin(outputs[0], "Cast"))):
+            constant = graph.small_values.get(graph.origin(going, "Cast"), False)
+            require(going == inputs[1] or (np.all(constant) and graph.is_fixed(going)))
+        inputs, outputs, firsts = inputs[2:], outputs[1:], firsts[2:]
+    nodes, states = [node for node in graph.nodes if node.owner is loop], []
+    for name, following, first in zip(inputs, outputs, firsts, strict=False):
+        collector = None
+        if graph.origin(following) != name:
+            collector, *copies = collecting(graph, name, following, outputs)
+            nodes = [node for node in nodes if node not in (collector, *copies)]
+        states.append((name, first, collector))
+    varying = {each.name for each in body.input} - {*inputs[: len(states)]}
+    for node in nodes:
+        require(node.op not in LOOPS | RANDOM | {"If"})
+        if not varying.isdisjoint(node.inputs):
+            require(can_batch(node))
+            varying.update(node.outputs)
+    return _Steps(body, states, nodes, outputs[len(states) :])
+
+
+def check(context: ModelContext) -> Match:
+    protos = {node.name: node for node in context.model.outline.graph.node}
+    loops = []
+    for loop in context.nodes("Loop", "Scan") if context.opset >= LEAST_OPSET else ():
+        try:
+            require(not loop.owner)
+            _independent(context.graph, protos[loop.key], loop)
+        except Unwritable:
+            continue
+        loops.append(loop)
+    nodes = [node for node in context.graph.nodes if node in loops or node.owner in loops]
+    return Match(nodes, some(map(partial(_with_steps, context), loops), 2))
+
+
+def _with_steps(context: ModelContext, loop: Node) -> str:
+    steps = loop_steps(context.measurement.kernels, loop.name)
+    return f"the {loop.op} {loop.name}" + (f" ({steps:,.0f} in a call)" if steps else "")
+
+
+def _ranks(editor: Editor, steps: _Steps, first: dict[str, Any]) -> dict[str, int]:
+    """Of every tensor in the body, from running its first step."""
+    made = [name for node in steps.nodes for name in node.outputs if name]
+    read = {name for node in steps.nodes for name in node.inputs if name} | {*steps.results}
+    read |= {name for _, _, collector in steps.states if collector for name in collector.inputs}
+    fixed = {name: editor.value(name) for name in read - {*made} if editor.graph.is_fixed(name)}
+    first = editor.observe(read - {*made, *first, *fixed}) | first | fixed
+    feed = {name: x for name, x in first.items() if name in read and isinstance(x, np.ndarray)}
+    require(feed.keys() >= {name for node in steps.nodes for name in node.inputs if name} - {*made})
+    return {name: rank_of(x) for name, x in (feed | editor.run(steps.nodes, feed)).items()}
+
+
+def _batch(editor: Editor, loop: Node) -> None:
+    steps = _independent(editor.graph, editor.protos[loop.name], loop)
+    seen, names = editor.observe(loop.inputs), [each.name for each in steps.body.input]
+    first = {name: seen[start] for name, start, _ in steps.states}
+    scanned = list(zip(names, loop.inputs, strict=False))[len(steps.states) :]
+    axes = loop.attributes.get("scan_input_axes", [0] * len(scanned))
+    for side in ("input", "output"):
+        require(not any(loop.attributes.get(f"scan_{side}_directions", ())))
+    if loop.op == "Loop":
+        counter, going = steps.body.input[:2]
+        for each, initial in ((counter, np.int64(0)), (going, np.True_)):
+            first[each.name] = np.full([1] * len(each.type.tensor_type.shape.dim), initial)
+    else:
+        first |= {
+            name: np.asarray(seen[x].take(0, axis))
+            for (name, x), axis in zip(scanned, axes, strict=True)
+        }
+    ranks, b = _ranks(editor, steps, first), Batcher(editor, 0)
+    values = {name: Value(start, ranks.get(name, 0)) for name, start, _ in steps.states}
+    if loop.op == "Loop":
+        counts = b("Range", 0, b.reshape(loop.inputs[0]), 1)
+        b.count, rank = b("Shape", counts), first[names[0]].ndim
+        values[names[0]] = Value(b.unsqueeze(counts, *range(1, 1 + rank)), rank, True)
+        values[names[1]] = Value(editor.constant(first[names[1]]), first[names[1]].ndim)
+    else:
+        for (name, x), axis in zip(scanned, axes, strict=True):
+            values[name] = Value(b.move(x, seen[x].ndim, axis, 0), seen[x].ndim - 1, True)
+        b.count = b.sizes(values[names[-1]].name, 0, 1)
+
+    def value(name: str) -> Value:
+        if name not in values and name in editor.graph.constants:
+            values[name] = Value(editor.constant(editor.value(name)), ranks[name])
+        return values.get(name) or Value(name, ranks.get(name, 0))
+
+    for node in steps.nodes:
+        made = b.step(node, list(map(value, node.inputs)), [ranks.get(x, 0) for x in node.outputs])
+        values |= {name: each for name, each in zip(node.outputs, made, strict=True) if name}
+    results = []
+    for name, start, collector in steps.states:
+        part = collector and value(next(x for x in collector.inputs if x != name))
+        results.append(_collected(b, collector, start, part) if collector and part else start)
+    places = loop.attributes.get("scan_output_axes", [0] * len(steps.results))
+    for result, axis in zip(map(value, steps.results), places, strict=True):
+        results.append(b.move(b.stack(result), result.rank + 1, 0, axis))
+    editor.replace_each(loop, results)
+
+
+def _collected(b: Batcher, collector: Node, start: str, part: Value) -> str:
+    if collector.op == "Add":
+        return str(b("Add", start, b.reduce("ReduceSum", b.stack(part), [0])))
+    return appended(b, collector, start, b.stack(part), part.rank)
+
+
+def _without_broadcasts(editor: Editor, earlier: set[str]) -> None:
+    """A sum over two operands of which only one was stacked is a matrix product."""
+    editor.reopen()
+    form = FORMS["broadcast_as_product"]
+    if nodes := [node for node in form.layers(editor.graph) if node.name not in earlier]:
+        form.apply(editor, nodes, editor.observe(form.needs(editor.graph, nodes)))
+
+
+def fix(editor: Editor, nodes: list[Node]) -> None:
+    earlier, batched = {node.name for scope in graphs(editor.proto.graph) for node in scope.node}, 0
+    editor.forget_unsure_sizes()
+    for loop in (node for node in nodes if not node.owner):
+        try:
+            _batch(editor, loop)
+            batched += 1
+        except Unwritable:
+            editor.added()
+    if not batched:
+        raise NothingToFix("its steps differ in more than their values")
+    _without_broadcasts(editor, earlier)
+
+
+RULES = [
+    Rule(
+        "batch_steps",
+        check,
+        "The steps of {detail} run one after another, though none needs an earlier one",
+        "That gives the same outputs, and needs more memory.",
+        fix=fix,
+        all_or_none=True,
+        experiment="with all the steps batched into one",
+    )
+]

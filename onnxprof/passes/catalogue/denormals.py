@@ -1,0 +1,55 @@
+"""Weights so small that their products are denormal, which some processors compute very slowly.
+
+The runtime has an option that flushes denormals, but it only works in a process's first session,
+and it changes the arithmetic of the program around it. Zeros in the file have neither fault.
+"""
+
+import numpy as np
+from onnx import numpy_helper
+
+from onnxprof.errors import NothingToFix
+from onnxprof.graph.file import graphs
+from onnxprof.graph.graph import Node
+from onnxprof.graph.op_types import is_heavy
+from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.editor import Editor
+
+# Floats are denormal below 1.2e-38, which a weight of this size reaches with a small activation.
+TINY = 1e-30
+
+
+def check(context: ModelContext) -> Match:
+    """Only the fix reads the weights' values, so every layer with float weights matches."""
+    constants = context.graph.constants
+    nodes = [node for node in context.graph.nodes if is_heavy(node.op) and context.on_cpu]
+    return Match([n for n in nodes if any(constants.get(x, [""])[0] == "float" for x in n.inputs)])
+
+
+def fix(editor: Editor, nodes: list[Node]) -> None:
+    scopes, changing = list(graphs(editor.proto.graph)), set(nodes)
+    stored = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
+    constants = (node for scope in scopes for node in scope.node if node.op_type == "Constant")
+    stored |= {node.output[0]: node.attribute[0].t for node in constants}
+    zeroed = 0
+    for name in {name for node in nodes for name in node.inputs} & stored.keys():
+        is_float = editor.graph.constants[name][0] == "float" and stored[name].data_type
+        if is_float and changing.issuperset(editor.graph.consumers[name]):
+            weight = numpy_helper.to_array(stored[name])
+            if (tiny := (abs(weight) < TINY) & (weight != 0)).any():
+                stored[name].CopyFrom(numpy_helper.from_array(np.where(tiny, 0, weight), name))
+                zeroed += 1
+    if not zeroed:
+        raise NothingToFix(f"no weight is under {TINY:g}")
+
+
+RULES = [
+    Rule(
+        "denormals_as_zero",
+        check,
+        "Weights so small that their products are denormal slow down {layers}",
+        "Zeros in their place give the same outputs.",
+        fix=fix,
+        experiment=f"with the weights under {TINY:g} set to 0",
+        lifted=True,
+    )
+]

@@ -1,0 +1,66 @@
+"""A provider without fp16 kernels casts to fp32 and back around them."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxprof.graph.file import graphs, tensors
+from onnxprof.graph.graph import Node
+from onnxprof.graph.names import rename_tensors
+from onnxprof.graph.op_types import is_heavy
+from onnxprof.passes.base import Match, ModelContext, Rule, Safety
+from onnxprof.passes.editor import Editor
+
+HALF, FULL = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+
+
+def check(context: ModelContext) -> Match:
+    if context.model.precision != "fp16":
+        return Match([])
+    heavy = [node for node in context.graph.nodes if is_heavy(node.op)]
+    return Match(context.ran_as(heavy, lambda k: [kind for kind, _ in k.inputs[:1]] == ["float"]))
+
+
+def fix(editor: Editor, _: list[Node]) -> None:
+    root = editor.proto.graph
+    for tensor in tensors(editor.proto):
+        if tensor.data_type == HALF:
+            wide = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
+    weights = {tensor.name for tensor in root.initializer}
+    inputs, outputs = (
+        [v.name for v in values if v.type.tensor_type.elem_type == HALF and v.name not in weights]
+        for values in (root.input, root.output)
+    )
+    inner = {name: f"{name}_in_fp32" for name in inputs + outputs}
+    for position, scope in enumerate(graphs(root)):
+        del scope.value_info[:]
+        rename_tensors(scope, inner)
+        for attribute in (each for node in scope.node for each in node.attribute):
+            if attribute.name in ("to", "dtype") and attribute.i == HALF:
+                attribute.i = FULL
+        for value in (*scope.input, *scope.output):
+            if value.type.tensor_type.elem_type == HALF and (position or value.name in weights):
+                value.type.tensor_type.elem_type = FULL
+    # The model's own inputs and outputs keep their names and their type.
+    for value in (*root.input, *root.output):
+        value.name = next((old for old, new in inner.items() if new == value.name), value.name)
+    for name in inputs:
+        root.node.insert(0, helper.make_node("Cast", [name], [inner[name]], to=FULL))
+    for name in (name for name in outputs if name not in inputs):
+        root.node.append(helper.make_node("Cast", [inner[name]], [name], to=HALF))
+
+
+RULES = [
+    Rule(
+        "fp16_in_fp32",
+        check,
+        "The file is in fp16, but this provider computes {layers} in fp32, with casts around",
+        "For this provider, export in fp32.",
+        Safety.LOSSY,
+        fix,
+        all_or_none=True,
+        affected_ms=lambda times: times.by_op_type.get("Cast", 0.0),
+        least_share=0,
+    )
+]

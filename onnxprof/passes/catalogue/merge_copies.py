@@ -1,0 +1,238 @@
+"""Copies of one subgraph that stand side by side, as for each column or each head.
+
+Layers are alike if they do the same to inputs that are alike. Such layers have the same shapes in
+every call, and none reads another, so one node can compute them all.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxprof.errors import NothingToFix
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.shapes import Type
+from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.batcher import Batcher, Value, can_batch, data_inputs, rank_of
+from onnxprof.passes.control_flow import dims_of, inputs_of
+from onnxprof.passes.editor import Editor
+from onnxprof.passes.linear_models import kind_of, standardise
+from onnxprof.passes.writer import LEAST_OPSET, Unwritable, require
+from onnxprof.text import counted, some
+
+# With fewer, stacking the inputs and splitting the results costs what the merge saves.
+LEAST_COPIES = 4
+
+
+def _cut(graph: Graph, node: Node, types: Mapping[str, Type]) -> tuple[int, range] | None:
+    """The axis and the positions of a Slice, if they are the same in every call."""
+    given = [graph.small_values.get(graph.origin(name)) for name in node.inputs[1:]]
+    if node.op != "Slice" or any(each is None or each.size != 1 for each in given) or not given:
+        return None
+    start, end, *rest = (int(np.ravel(each or 0)[0]) for each in given)
+    axis, step = (*rest, *(0, 1)[len(rest) :])
+    shape = types.get(node.inputs[0], ("", None))[1]
+    if not shape or shape[axis] < 0:
+        return None
+    return axis % len(shape), range(shape[axis])[start:end:step]
+
+
+def _is_even_split(graph: Graph, node: Node) -> bool:
+    """Its parts are then alike, unless they are sizes."""
+    if node.op != "Split" or node.outputs[0] in graph.shape_only:
+        return False
+    sizes = node.attributes.get("split", graph.small_values.get(node.inputs[-1], ()))
+    return len(set(np.ravel(sizes).tolist())) == 1
+
+
+def alike(
+    graph: Graph, proto: onnx.ModelProto, types: Mapping[str, Type], untied: Iterable[str] = ()
+) -> list[list[Node]]:
+    """Return the groups of layers that are alike. None reads a later group.
+
+    The `untied` inputs are like no other, whatever their sizes are named.
+    """
+    numbers: dict[Hashable, int] = {}
+    # Sizes without a name may differ between two inputs.
+    keys: dict[str, Hashable] = {
+        value.name: value.type.SerializeToString()
+        for value in proto.graph.input
+        if value.type.tensor_type.HasField("shape") and not {"", "?"} & {*dims_of(value)}
+    }
+    keys |= {name: name for name in (*graph.replaceable, *untied)}
+
+    def key(name: str, by_value: bool) -> Hashable:
+        source = graph.origin(name) if graph.is_fixed(name) else name
+        if by_value and source in graph.small_values and graph.is_fixed(source):
+            return repr(graph.constants[source]), repr(graph.small_values[source].tolist())
+        if by_value and name not in graph.shape_only:
+            return name
+        kind, shape = types.get(name, ("", None))
+        if graph.is_fixed(name) and shape is not None and -1 not in shape:
+            return kind, *shape
+        return keys.get(name, name)
+
+    groups: dict[int, list[Node]] = defaultdict(list)
+    for node in (n for n in graph.nodes if not n.owner and not graph.is_static(n)):
+        # What is computed from shapes is only alike if it is equal.
+        data = (
+            0 if node.outputs[0] in graph.shape_only and node.op != "Shape" else data_inputs(node)
+        )
+        inputs = [key(name, place >= data) for place, name in enumerate(node.inputs)]
+        if (cut := _cut(graph, node, types)) and data:
+            inputs[1:] = [cut[0], len(cut[1])]
+        linear = kind_of(node)
+        what = node.op, linear or repr(sorted(node.attributes.items())), len(node.outputs), *inputs
+        number = numbers.setdefault(what if linear or can_batch(node) else node, len(numbers))
+        groups[number].append(node)
+        even = _is_even_split(graph, node)
+        keys |= {name: (number, 0 if even else at) for at, name in enumerate(node.outputs)}
+    return [nodes for nodes in groups.values() if len(nodes) >= LEAST_COPIES]
+
+
+def check(context: ModelContext) -> Match:
+    if not context.on_cpu or context.generation or context.opset < LEAST_OPSET:
+        return Match([])
+    graph = context.graph
+    groups = alike(graph, context.model.outline, context.sure_types)
+    groups = [nodes for nodes in groups if nodes[0].outputs[0] not in graph.shape_only]
+    if not groups:
+        return Match([])
+    copies = Counter(map(len, groups)).most_common(1)[0][0]
+    ops = [nodes[0].op for nodes in groups if not len(nodes) % copies]
+    size = counted(
+        sum(len(nodes) // copies for nodes in groups if not len(nodes) % copies), "layer"
+    )
+    return Match(
+        [node for nodes in groups for node in nodes], f"{copies:,} copies of {size} ({some(ops)})"
+    )
+
+
+class _Merger:
+    def __init__(self, editor: Editor, seen: Mapping[str, Any]) -> None:
+        self._editor, self._graph, self._seen = editor, editor.graph, seen
+        # For a tensor of a merged layer: the value of all its copies, its place, and their number.
+        self._merged: dict[str, tuple[Value, int, int]] = {}
+
+    def _stacked(self, b: Batcher, names: Sequence[str]) -> Value:
+        if not names[0]:
+            return Value("")
+        first, rank = names[0], rank_of(self._seen[names[0]])
+        if len(set(names)) == 1 or first in self._graph.shape_only:
+            return Value(first, rank)
+        if all(map(self._graph.is_fixed, names)):
+            arrays = np.stack([self._editor.value(name) for name in names])
+            same = (arrays == arrays[:1]).all()
+            return Value(first, rank) if same else Value(self._editor.constant(arrays), rank, True)
+        sources = [self._merged.get(name) for name in names]
+        if all(sources) and len({each[0] for each in sources if each}) == 1:
+            places = [each[1] for each in sources if each]
+            value, _, count = self._merged[first]
+            in_order = places == list(range(count))
+            return value if in_order else Value(b("Gather", value.name, places), rank, True)
+        if not rank:
+            return Value(b("Concat", *(b.unsqueeze(x, 0) for x in names), axis=0), 0, True)
+        joined = b("Concat", *names, axis=0)
+        return Value(b.reshape_exactly(joined, len(names), b("Shape", first)), rank, True)
+
+    def merge(self, nodes: list[Node]) -> None:
+        b, first = Batcher(self._editor, len(nodes)), nodes[0]
+        ranks = [rank_of(self._seen[name]) if name else 0 for name in first.outputs]
+        columns = list(zip(*(node.inputs for node in nodes), strict=True))
+        cuts = [_cut(self._graph, node, self._editor.context.sure_types) for node in nodes]
+        if cuts[0] and len(set(cuts)) > 1:
+            require(all(cuts))
+            places = Value(self._editor.constant([list(c[1]) for c in cuts if c]), 1, True)
+            gather = Node("", first.name, "Gather", ("", ""), ("",), {"axis": cuts[0][0]})
+            made = b.step(gather, [self._stacked(b, columns[0]), places], ranks)
+        else:
+            made = b.step(first, [self._stacked(b, names) for names in columns], ranks)
+        require(all(each.stacked for each in made) and all(all(n.outputs) for n in nodes))
+        for value, names in zip(made, zip(*(n.outputs for n in nodes), strict=True), strict=True):
+            self._merged |= {name: (value, at, len(names)) for at, name in enumerate(names)}
+            self._unstack(b, value, names)
+
+    def _unstack(self, b: Batcher, value: Value, names: Sequence[str]) -> None:
+        """These nodes are dropped again where only merged layers read the tensors."""
+        if not value.rank:
+            for place, name in enumerate(names):
+                b("Gather", value.name, np.int64(place), outputs=[name])
+            return
+        flat = b.merge_axes(value.name, 0)
+        count = {"num_outputs": len(names)} if self._editor.opset >= 18 else {}
+        b("Split", flat, outputs=list(names), **count)
+
+
+def _untied(editor: Editor) -> set[str]:
+    """Find the inputs that are declared like another, but can take other sizes than it has."""
+    inputs, untied = inputs_of(editor.proto), set[str]()
+    declared = Counter(value.type.SerializeToString() for value in inputs)
+    axes = [
+        (value.name, axis)
+        for value in inputs
+        for axis, size in enumerate(dims_of(value))
+        if size and isinstance(size, str) and declared[value.type.SerializeToString()] > 1
+    ]
+    if not axes:
+        return untied
+    session, feed = editor.session(log_severity_level=4), editor.observe([])
+    for name, axis in axes:
+        # Where the usual size is 1, the other inputs are the ones that would be broadcast.
+        for size in {1, feed[name].shape[axis] + 1} - {feed[name].shape[axis]}:
+            with contextlib.suppress(Exception):
+                session.run(None, feed | {name: feed[name].take(range(size), axis, mode="wrap")})
+                untied.add(name)
+    return untied
+
+
+def _groups(editor: Editor, chosen: set[str]) -> list[list[Node]]:
+    left_alone = {node.name for node in editor.graph.nodes} - chosen
+    untied = _untied(editor)
+
+    def allowed() -> list[list[Node]]:
+        groups = alike(editor.graph, editor.proto, editor.context.sure_types, untied)
+        return [each for each in groups if left_alone.isdisjoint(node.name for node in each)]
+
+    if linear := [each for each in allowed() if not can_batch(each[0])]:
+        seen = editor.observe(each[0].inputs[0] for each in linear)
+        for node in (x for each in linear if seen[each[0].inputs[0]].ndim == 2 for x in each):
+            standardise(editor, node)
+        editor.reopen()
+    return allowed()
+
+
+def fix(editor: Editor, nodes: list[Node]) -> None:
+    editor.forget_unsure_sizes()
+    groups = _groups(editor, {node.name for node in nodes})
+    seen = editor.observe(x for each in groups for x in (*each[0].inputs, *each[0].outputs))
+    merger, added, gone = _Merger(editor, seen), [], set()
+    for group in groups:
+        try:
+            merger.merge(group)
+        except Unwritable:
+            editor.added()
+            continue
+        added += editor.added(group[0].name)
+        gone |= {node.name for node in group}
+    if not gone:
+        raise NothingToFix("the copies differ in more than their values")
+    kept = [node for node in editor.proto.graph.node if node.name not in gone]
+    del editor.proto.graph.node[:]
+    editor.proto.graph.node.extend([*kept, *added])
+    editor.open(editor.proto)
+
+
+RULES = [
+    Rule(
+        "merge_copies",
+        check,
+        "{detail} stand side by side, and each runs by itself",
+        "That gives the same outputs.",
+        fix=fix,
+        only_if_costly=True,
+        experiment="with the copies merged into one batched subgraph",
+    )
+]

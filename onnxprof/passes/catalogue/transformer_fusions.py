@@ -1,0 +1,132 @@
+"""The runtime's offline optimiser for transformers, which fuses more than a session does."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from onnxprof.errors import NothingToFix
+from onnxprof.graph.file import graphs
+from onnxprof.graph.graph import Node
+from onnxprof.graph.names import name_nodes
+from onnxprof.graph.signature import signature_of, with_signature
+from onnxprof.inputs.decoder_io import caches_of
+from onnxprof.passes.attention import cone
+from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.control_flow import Nodes, dims_of, inputs_of, rename
+from onnxprof.passes.editor import MICROSOFT, Editor
+from onnxprof.passes.writer import Writer
+
+# The optimiser writes LayerNormalization, which is no valid operator before this opset.
+LAYER_NORM_OPSET = 17
+# Which inputs are MultiHeadAttention's mask, and EmbedLayerNormalization's positions.
+MASK, POSITIONS = 4, 8
+
+
+def check(context: ModelContext) -> Match:
+    """A decoder's attention has a rule of its own."""
+    graph = context.graph
+    products = [node for node in context.nodes("MatMul") if len(graph.dynamic_inputs(node)) == 2]
+    if not products or not context.nodes("Softmax") or caches_of(context.model):
+        return Match([])
+    norms = context.nodes("Softmax", "LayerNormalization", "ReduceMean", "Erf", "Gelu")
+    return Match(products + norms)
+
+
+def _fused(model: onnx.ModelProto) -> int:
+    return sum(node.domain == MICROSOFT for scope in graphs(model.graph) for node in scope.node)
+
+
+def _allow_empty_softmax(editor: Editor) -> None:
+    """Let the Reshape that the opset converter puts after a Softmax take a size of 0."""
+    graph = editor.graph
+    for node in (node for node in graph.nodes if node.op == "Reshape" and not node.attributes):
+        data, shape = (graph.producer.get(name) for name in node.inputs)
+        if data and shape and "Softmax" in data.op and shape.op == "Shape":
+            editor.protos[node.name].attribute.append(onnx.helper.make_attribute("allowzero", 1))
+
+
+def _sources(editor: Editor, names: Sequence[str]) -> list[onnx.ValueInfoProto]:
+    """Return the model's inputs whose values go into these tensors."""
+    makers = (node for name in names for node in cone(editor.graph, name) if node.op != "Shape")
+    read = {*names, *(name for node in makers for name in node.inputs)}
+    return [value for value in inputs_of(editor.proto) if value.name in read]
+
+
+def _has_padding_mask(editor: Editor, node: Node) -> bool:
+    masks = node.inputs[MASK : MASK + 1] if node.op == "MultiHeadAttention" else ()
+    return [len(dims_of(value)) for value in _sources(editor, masks)] == [2]
+
+
+def _broadcast_rows(editor: Editor) -> None:
+    """Repeat an input of one row for the whole batch, which fused attention does not do."""
+    attentions = [node for node in editor.graph.nodes if _has_padding_mask(editor, node)]
+    for node in {node.inputs[MASK]: node for node in reversed(attentions)}.values():
+        batch = dims_of(_sources(editor, [node.inputs[MASK]])[0])[0]
+        inputs = [x for x in _sources(editor, node.inputs) if dims_of(x)[:1] == [batch]]
+        if isinstance(batch, int) or len(inputs) < 2:
+            continue
+        add = Nodes(editor)
+        rows = add.constant(np.zeros(1, np.int64))
+        for value in inputs:
+            rows = add("Expand", rows, add.sizes(value.name, 1))
+        whole = {}
+        for value in inputs:
+            shape = add("Concat", add("Shape", rows), [1] * len(dims_of(value)[1:]), axis=0)
+            whole[value.name] = add("Expand", value.name, shape)
+        rename(editor.proto.graph, whole)
+        editor.proto.graph.node.extend(add.nodes)
+        editor.open(editor.proto)
+
+
+def _broadcast_tokens(add: Writer, node: Node) -> list[str]:
+    """Give the ids, their segments and their positions one shape, which the fused kernel needs."""
+    ids, segments, *rest = (*node.inputs, *[""] * (POSITIONS + 1 - len(node.inputs)))
+    if not (positions := rest.pop()):
+        length = add("Gather", add("Shape", ids), 1)
+        positions = add("Cast", add("Range", 0, length, 1), to=onnx.TensorProto.INT32)
+    shape = add("Shape", segments := add("Expand", segments, add("Shape", ids)))
+    return [add("Expand", ids, shape), segments, *rest, add("Expand", positions, shape)]
+
+
+def _broadcast_mask(add: Writer, node: Node) -> list[str]:
+    """Give the mask a value for each key, which the fused kernel needs."""
+    inputs = list(node.inputs)
+    inputs[MASK] = add("Expand", inputs[MASK], add.sizes(inputs[1], 0, 2))
+    return inputs
+
+
+def fix(editor: Editor, _: list[Node]) -> None:
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    model, signature, before = editor.proto, signature_of(editor.proto), _fused(editor.proto)
+    if editor.opset < LAYER_NORM_OPSET:
+        model = onnx.version_converter.convert_version(model, LAYER_NORM_OPSET)
+        model.ir_version = max(model.ir_version, 8)
+    options = FusionOptions("bert")
+    # The projections then stay matrix products, which every lower precision can take.
+    options.use_multi_head_attention = True
+    # Its default reads a mask as a length, which is wrong for padding on the left.
+    options.use_raw_attention_mask(True)
+    model = optimize_by_fusion(model, "bert", optimization_options=options).model
+    if _fused(model) == before:
+        raise NothingToFix("the optimiser found nothing to fuse")
+    if MICROSOFT not in {each.domain for each in model.opset_import}:
+        model.opset_import.add(domain=MICROSOFT, version=1)
+    name_nodes(model.graph)
+    editor.open(with_signature(model, signature))
+    _allow_empty_softmax(editor)
+    _broadcast_rows(editor)
+    for node in editor.graph.nodes:
+        if node.op == "EmbedLayerNormalization" and node.inputs[1]:
+            inputs = _broadcast_tokens(Writer(editor), node)
+        elif _has_padding_mask(editor, node):
+            inputs = _broadcast_mask(Writer(editor), node)
+        else:
+            continue
+        made = editor.add_like(node, *inputs, outputs=len(node.outputs))
+        editor.replace_each(node, [made] if isinstance(made, str) else made, node.op)
+
+
+RULES = [Rule("transformer_fusions", check, fix=fix, all_or_none=True)]

@@ -1,0 +1,143 @@
+"""Channel counts that the CPU's blocked layout does not take, as pruning often leaves them.
+
+The fix pads them. What the added channels hold does not matter as long as it is finite, since
+every convolution that reads them has zero weights there, and anything else gets them sliced off.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.op_types import ACTIVATIONS
+from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.editor import Editor
+from onnxprof.text import some
+
+# The runtime pads a count to a whole block by itself, but only if it is a multiple of this.
+ALIGNMENT = 4
+_POOLS = frozenset("MaxPool AveragePool GlobalAveragePool GlobalMaxPool Identity".split())
+_JOINS = frozenset("Add Sub Mul Max Min Sum PRelu".split())
+
+
+def block_size(instruction_sets: list[str]) -> int:
+    return 16 if "avx512f" in instruction_sets else 8
+
+
+def _channels(graph: Graph, node: Node) -> tuple[int, int, bool] | None:
+    """A 2-D convolution's inputs and outputs, and whether it is depthwise. None if grouped."""
+    kind, shape = graph.constants.get(
+        graph.origin(node.inputs[1]) if node.op == "Conv" else "", ("", [])
+    )
+    if kind != "float" or len(shape) != 4 or len(graph.dynamic_inputs(node)) != 1:
+        return None
+    if (groups := node.attributes.get("group", 1)) == 1:
+        return shape[1], shape[0], False
+    return (groups, groups, True) if shape[:2] == [groups, 1] else None
+
+
+def _misses(channels: tuple[int, int, bool] | None, block: int) -> bool:
+    """A plain convolution of fewer channels than a block has a kernel of its own."""
+    return bool(channels and channels[0] % ALIGNMENT and (channels[2] or channels[0] > block))
+
+
+def check(context: ModelContext) -> Match:
+    if not context.on_x86 or context.measurement.case.opt != "all":
+        return Match([])
+    block = block_size(context.machine.instruction_sets)
+    channels = {node: _channels(context.graph, node) for node in context.nodes("Conv")}
+    counts = {node: sizes[0] for node, sizes in channels.items() if sizes and _misses(sizes, block)}
+    return Match(list(counts), some(map(str, counts.values())))
+
+
+class _Padder:
+    def __init__(self, editor: Editor, targets: list[Node]) -> None:
+        self._editor, self._graph, self._targets = editor, editor.graph, set(targets)
+        self._block = block_size(editor.context.instruction_sets)
+        # For a tensor that has a padded twin: the twin, and its own count of channels.
+        self._twins: dict[str, tuple[str, int]] = {}
+        # The tensors whose channels reach a convolution that is to be padded.
+        self._wanted: set[str] = set()
+        for node in reversed(self._graph.nodes):
+            if node in self._targets or (node.outputs[0] in self._wanted and self._carries(node)):
+                self._wanted.update(self._graph.dynamic_inputs(node))
+
+    def _carries(self, node: Node) -> bool:
+        """Whether each channel of its one result comes from the same channel of its inputs."""
+        if node.op == "ReduceMean":
+            given: Any = self._graph.small_values.get(node.inputs[-1], [])
+            axes = [axis % 4 for axis in node.attributes.get("axes", given)]
+            return bool(axes) and min(axes) > 1 and node.attributes.get("keepdims", 1) == 1
+        if node.op == "Resize" and len(node.inputs) < 4 and "axes" not in node.attributes:
+            return list(self._graph.small_values.get(node.inputs[-1], [])[:2]) == [1, 1]
+        known = node.op in ACTIVATIONS | _POOLS | _JOINS | {"BatchNormalization"}
+        return known and len(node.outputs) == 1
+
+    def _padded(self, array: Any, *axes: int, value: float = 0) -> Any:
+        widths = [(0, -size % self._block * (i in axes)) for i, size in enumerate(array.shape)]
+        return np.pad(array, widths, constant_values=value)
+
+    def visit(self, node: Node) -> None:
+        if channels := _channels(self._graph, node):
+            self._convolution(node, *channels)
+        elif node.outputs[0] in self._wanted and self._carries(node):
+            self._carry(node)
+
+    def _convolution(self, node: Node, inputs: int, outputs: int, depthwise: bool) -> None:
+        editor, x, reads = self._editor, node.inputs[0], node in self._targets
+        wanted = node.outputs[0] in self._wanted and outputs % ALIGNMENT > 0
+        if not reads and (depthwise or not wanted):
+            return
+        writes, more = depthwise or wanted, -inputs % self._block
+        if reads and x in self._twins:
+            x = self._twins[x][0]
+        elif reads:
+            x = editor.add_in_opset("Pad", x, pads=[0, 0, 0, 0, 0, more, 0, 0])
+        axes = [0] * writes + [1] * (reads and not depthwise)
+        weight, *bias = (editor.value(name) for name in node.inputs[1:] if name)
+        arrays = [self._padded(weight, *axes), *(self._padded(each, *axes) for each in bias)]
+        result = editor.add_like(node, x, *arrays, group=inputs + more if depthwise else 1)
+        self._finish(node, result, outputs if writes else None)
+
+    def _carry(self, node: Node) -> None:
+        twins = [self._twins.get(name) for name in self._graph.dynamic_inputs(node)]
+        if None in twins or len(counts := {twin[1] for twin in twins if twin}) != 1:
+            return
+        count = counts.pop()
+        inputs: list[Any] = []
+        for name in node.inputs:
+            value = self._editor.value(name) if name in self._graph.static else None
+            if node.op == "BatchNormalization" and value is not None:
+                inputs.append(self._padded(value, 0, value=1))
+            elif node.op in _JOINS and value is not None and value.ndim > 4:
+                return
+            elif node.op in _JOINS and value is not None and value.shape[-3:-2] == (count,):
+                inputs.append(self._padded(value, value.ndim - 3))
+            else:
+                inputs.append(self._twins.get(name, [name])[0])
+        self._finish(node, self._editor.add_like(node, *inputs), count)
+
+    def _finish(self, node: Node, result: str, count: int | None) -> None:
+        """The slice is dropped again if nothing reads it."""
+        if count:
+            self._twins[node.outputs[0]] = result, count
+            result = self._editor.add_in_opset("Slice", result, starts=[0], ends=[count], axes=[1])
+        self._editor.replace(node, result, node.op)
+
+
+def fix(editor: Editor, nodes: list[Node]) -> None:
+    padder = _Padder(editor, nodes)
+    for node in editor.graph.nodes:
+        padder.visit(node)
+
+
+RULES = [
+    Rule(
+        "unaligned_channels",
+        check,
+        "Channel counts of {detail} miss the CPU's blocked layout in {layers}",
+        "Pad the channels with zeros to a whole block, which is more work in better kernels.",
+        fix=fix,
+        all_or_none=True,
+    )
+]

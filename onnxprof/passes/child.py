@@ -1,0 +1,124 @@
+"""The two jobs that run in a child process: fixing a copy, and finding the layers that err."""
+
+import heapq
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxprof.bench.metrics.metric import unpadded
+from onnxprof.graph.graph import RANDOM, Node
+from onnxprof.graph.model import read_whole, save_whole
+from onnxprof.passes.base import Rule
+from onnxprof.passes.editor import Editor, PassContext
+from onnxprof.passes.registry import RULES
+from onnxprof.runtime.output_error import agreement, flatten
+from onnxprof.runtime.workers.script.arrays import load_arrays, storable
+
+# A copy has the winner's name from the start, since its file of external data is named after it.
+FIXED = "best.onnx"
+SWITCHES = "onnxprof_lowered"
+MOST_SAMPLES = 16
+
+
+def _opened(
+    key: str, source: dict[str, Any], layers: list[str], context: dict[str, Any]
+) -> tuple[Editor, list[Node]]:
+    editor = Editor(read_whole(**source), PassContext(Path(context.pop("folder")), **context))
+    return editor, prepared(RULES[key], editor, layers)
+
+
+def prepared(rule: Rule, editor: Editor, layers: list[str]) -> list[Node]:
+    """The layers, without any that the rule's preparation has merged into others."""
+    if rule.prepare:
+        rule.prepare(editor)
+    by_name = {node.name: node for node in editor.graph.nodes}
+    return [by_name[name] for name in layers if name in by_name]
+
+
+def apply_fix(key: str, **job: Any) -> None:
+    editor, nodes = _opened(key, **job)
+    change = RULES[key].fix
+    assert change
+    change(editor, nodes)
+    save_whole(editor.finished(), editor.context.folder / FIXED)
+
+
+def _switchable(rule: Rule, editor: Editor, nodes: list[Node]) -> Any:
+    """A session in which an input tells for each layer whether it runs lowered."""
+    assert rule.lower_one
+    # A first, unused copy does any calibrating while the model is still as it was.
+    editor.take(nodes[0], rule.lower_one(editor, nodes[0]), "unused")
+    for index, node in enumerate(nodes):
+        branches = {}
+        for name, build in (
+            ("then", rule.lower_one),
+            ("else", lambda e, n: e.add_like(n, *n.inputs)),
+        ):
+            output = helper.make_empty_tensor_value_info(f"{SWITCHES}_{name}_{index}")
+            body = editor.take(node, build(editor, node), output.name)
+            branches[f"{name}_branch"] = helper.make_graph(body, name, [], [output])
+        switch = editor.add("Gather", SWITCHES, np.int64(index))
+        editor.replace(node, editor.add("If", switch, **branches))  # type: ignore[arg-type]
+    # Noise that differs from call to call would drown every layer's error.
+    for node in (each for each in editor.graph.nodes if each.op in RANDOM):
+        steady = {"scale": 0.0} if "Normal" in node.op else {"low": 0.5, "high": 0.5}
+        if node.op.startswith("Random"):
+            editor.replace(node, editor.add_like(node, *node.inputs, **steady))  # type: ignore[arg-type]
+    switches = helper.make_tensor_value_info(SWITCHES, onnx.TensorProto.BOOL, [len(nodes)])
+    editor.proto.graph.input.append(switches)
+    return editor.session()
+
+
+def find_errors(key: str, seconds: float, **job: Any) -> dict[str, float]:
+    """The output error that each layer causes when it is lowered, on the samples that calibrate."""
+    editor, nodes = _opened(key, **job)
+    session = _switchable(RULES[key], editor, nodes)
+    names, started = [each.name for each in session.get_outputs()], time.monotonic()
+
+    def outputs(feed: dict[str, Any], lowered: range) -> dict[str, Any]:
+        arrays = session.run(None, feed | {SWITCHES: np.isin(range(len(nodes)), lowered)})
+        results = flatten(dict(zip(names, map(storable, arrays), strict=True)))
+        masks = {name: unpadded(x, feed) for name, x in results.items() if x.ndim > 2}
+        return results | {k: results[k][mask] for k, mask in masks.items() if not mask.all()}
+
+    # As many samples are used as leave time to try every layer, and the smallest go first.
+    calls = []
+    for file in sorted(map(Path, editor.context.samples), key=lambda each: each.stat().st_size):
+        calls.append((feed := load_arrays(file), outputs(feed, range(0))))
+        pass_s = (time.monotonic() - started) * (len(calls) + 1) / len(calls)
+        if len(calls) == MOST_SAMPLES or pass_s * len(nodes) > seconds:
+            break
+
+    def error(lowered: range) -> float:
+        agreed = agreement((outputs(feed, lowered), expected) for feed, expected in calls)
+        return min(agreed.error, 1) if agreed else 1
+
+    errors = by_halving(len(nodes), error, lambda: time.monotonic() > started + seconds)
+    return {node.name: each for node, each in zip(nodes, errors, strict=True)}
+
+
+def by_halving(
+    count: int, error: Callable[[range], float], stop: Callable[[], bool]
+) -> list[float]:
+    """Each layer's error, from trying runs of layers. The run that errs most is halved next.
+
+    So whenever it must stop, the worst layers have been told apart. Those of a run that was not
+    halved share its error equally.
+    """
+    errors, runs = [0.0] * count, [(0.0, 0, count)]
+    while runs:
+        _, start, end = heapq.heappop(runs)
+        for half in filter(None, (range(start, middle := (start + end) // 2), range(middle, end))):
+            measured = error(half)
+            errors[half.start : half.stop] = [measured / math.sqrt(len(half))] * len(half)
+            if len(half) > 1:
+                heapq.heappush(runs, (-measured, half.start, half.stop))
+        if stop():
+            break
+    return errors

@@ -1,0 +1,207 @@
+"""Forms that compute the same numbers with plainer operators, or in another type."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.op_types import ELEMENTWISE
+from onnxprof.passes.layer_rewrites.layer import Layer, form
+from onnxprof.passes.writer import END, REDUCTIONS, SOFTMAX_OPSET, require
+
+HIGHEST_POWER = 16
+# From here on, Mish returns its input.
+SATURATED = 20
+# The runtime approximates a Sigmoid to within this, so nearer values can change places.
+SIGMOID_ERROR = 5e-7
+_COMPARING = frozenset("Equal Less Greater LessOrEqual GreaterOrEqual IsNaN IsInf".split())
+
+
+def _power(layer: Layer, x: str, exponent: float) -> str:
+    require(exponent and abs(exponent) <= HIGHEST_POWER and not 4 * exponent % 1)
+    if exponent < 0:
+        return str(layer("Reciprocal", _power(layer, x, -exponent)))
+    if exponent % 1:
+        return _power(layer, layer("Sqrt", x), 2 * exponent)
+    if exponent == 1:
+        return x
+    half = _power(layer, x, exponent // 2)
+    square = layer("Mul", half, half)
+    return str(layer("Mul", square, x) if exponent % 2 else square)
+
+
+@form("Pow", "with products and square roots", lambda g, n: g.is_fixed(n.inputs[1]))
+def power_as_products(layer: Layer) -> str:
+    exponent = layer.weight(1)
+    require(layer.dtype.kind == "f" and exponent.size == 1 and exponent.ndim <= layer.rank)
+    return _power(layer, layer.x, float(exponent.item()))
+
+
+def _plain_sum(layer: Layer, op: str, axes: list[int], keep: int) -> str:
+    x = layer("Abs", layer.x) if op == "ReduceL1" else layer("Mul", layer.x, layer.x)
+    total = layer.reduce("ReduceSum", x, axes, keep)
+    return str(layer("Sqrt", total)) if op == "ReduceL2" else total
+
+
+@form(
+    "ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSumExp LpNormalization Softplus Mish LRN "
+    "BatchNormalization",
+    "in plain arithmetic",
+    lambda _, node: len(node.outputs) == 1,
+)
+def plain_arithmetic(layer: Layer) -> Any:
+    op, x, number = layer.node.op, layer.x, layer.number
+    require(layer.dtype == np.float32)
+    if op == "ReduceLogSumExp":
+        # The largest is kept finite, so that a row of -inf or one with inf comes out right.
+        largest = np.finfo(np.float32).max
+        top = layer.reduce("ReduceMax", x, layer.axes, 1)
+        top = layer("Clip", top, number(-largest), number(largest))
+        total = layer.reduce("ReduceSum", layer("Exp", layer("Sub", x, top)), layer.axes, 1)
+        y = layer("Add", layer("Log", total), top)
+        return y if layer["keepdims", 1] else layer.squeeze(y, *layer.axes)
+    if op in REDUCTIONS:
+        return _plain_sum(layer, op, layer.axes, layer["keepdims", 1])
+    if op == "LpNormalization":
+        norm = _plain_sum(layer, f"ReduceL{layer['p', 2]}", [layer["axis", -1]], 1)
+        return layer("Div", x, layer("Max", norm, number(np.finfo(np.float32).tiny)))
+    if op == "Softplus":
+        small = layer("Exp", layer("Neg", layer("Abs", x)))
+        near_one = layer("Add", small, number(1))
+        # What that sum has rounded away is all of the result far below 0, so it is added back.
+        lost = layer("Sub", small, layer("Sub", near_one, number(1)))
+        return layer("Add", layer("Add", layer("Log", near_one), lost), layer("Relu", x))
+    if op == "Mish":
+        grown = layer("Exp", layer("Clip", x, "", number(SATURATED)))
+        above = layer("Mul", grown, layer("Add", grown, number(2)))
+        return layer("Mul", x, layer("Div", above, layer("Add", above, number(2))))
+    if op == "LRN":
+        layer.only_if_not_empty()
+        size = layer["size", 1]
+        window = {"kernel_shape": [size, 1], "pads": [(size - 1) // 2, 0, size // 2, 0]}
+        squares = layer.reshape(layer("Mul", x, x), 0, 1, layer.sizes(x, 1, 2), -1)
+        means = layer("AveragePool", squares, count_include_pad=1, **window)
+        means = layer(
+            "Mul", layer("Reshape", means, layer("Shape", x)), number(layer["alpha", 1e-4])
+        )
+        base = layer("Add", means, number(layer["bias", 1]))
+        return layer("Div", x, _power(layer, base, layer["beta", 0.75]))
+    require(not layer["training_mode", 0] and layer.rank > 1)
+    scale, shift, mean, variance = (
+        layer.weight(place).reshape(-1, *[1] * (layer.rank - 2)) for place in range(1, 5)
+    )
+    factor = scale / np.sqrt(variance + layer["epsilon", 1e-5])
+    return layer("Add", layer("Mul", layer("Sub", x, number(mean)), number(factor)), number(shift))
+
+
+def _is_top_one(graph: Graph, node: Node) -> bool:
+    return np.array_equal(graph.small_values.get(node.inputs[-1], ()), [1])
+
+
+@form("TopK", "as ArgMax or ArgMin", _is_top_one)
+def top_one_as_argmax(layer: Layer) -> list[str]:
+    require(layer.weight(1) is not None)
+    axis = layer["axis", -1]
+    places = layer("ArgMax" if layer["largest", 1] else "ArgMin", layer.x, axis=axis)
+    return [layer("GatherElements", layer.x, places, axis=axis), places]
+
+
+_RISING = ("Sqrt", "Sigmoid", "Softmax", "LogSoftmax")
+
+
+def _ranks_a_rising_function(graph: Graph, node: Node) -> bool:
+    maker = graph.producer.get(node.inputs[0])
+    return bool(maker and maker.op in _RISING and graph.consumers[node.inputs[0]] == [node])
+
+
+@form(
+    "TopK ArgMax ArgMin",
+    "before the function that keeps the order of the values",
+    _ranks_a_rising_function,
+    _RISING,
+    saves_work=True,
+)
+def rank_first(layer: Layer) -> Any:
+    maker, op = layer.graph.producer[layer.x], layer.node.op
+    # In 16 bits, these functions round many different values to one.
+    require(layer.dtype in (np.float32, np.float64) and all(layer.node.outputs))
+    if "Softmax" in maker.op:
+        # Its small results can all be 0, and so lose their order. Its largest never saturates.
+        require(op == "ArgMax" and layer.editor.opset >= SOFTMAX_OPSET)
+        require(not (maker.attributes.get("axis", -1) - layer["axis", 0]) % layer.rank)
+    elif maker.op == "Sigmoid":
+        return _rank_unless_saturated(layer, maker.inputs[0])
+    else:
+        # The root of a negative number is NaN, which has no place in the order.
+        lowest = layer.test("ReduceMin", maker.inputs[0], keepdims=0)
+        zero = layer.test.constant(layer.number(0))
+        layer.only_if(layer.test("Not", layer.test("Less", lowest, zero)))
+    made = layer.like(maker.inputs[0])
+    return [layer(maker.op, made[0]), made[1]] if op == "TopK" else made
+
+
+def _rank_unless_saturated(layer: Layer, logits: str) -> Any:
+    """Rank the logits, and use that only if their Sigmoids keep the same order.
+
+    A Sigmoid rounds all large logits to 1, and the layer then picks the first of them. So one more
+    than is wanted is ranked, and a call with a tie among those gets the layer itself.
+    """
+    test, op = layer.test, layer.node.op
+    is_top_k = op == "TopK"
+    require(layer["sorted", 1])
+    axis = layer["axis", -1 if is_top_k else 0] % layer.rank
+    largest = layer["largest", 1] if is_top_k else int(op == "ArgMax")
+    wanted = test("Reshape", layer.input(1) if is_top_k else [1], [1])
+    count = test.least(test("Add", wanted, [1]), test("Gather", test("Shape", logits), [axis]))
+    best, places = test("TopK", logits, count, outputs=2, axis=axis, largest=largest)
+    scores = test("Sigmoid", best)
+    pairs = test("Slice", scores, [0], [-1], [axis]), test("Slice", scores, [1], [END], [axis])
+    gaps = test("Sub", *(pairs if largest else pairs[::-1]))
+    last_gap = test("Slice", gaps, [-1], [END], [axis])
+    zero, margin = (test.constant(layer.number(gap)) for gap in (0, SIGMOID_ERROR))
+    layer.only_if(test.all_true(test("Less", zero, gaps), test("Less", margin, last_gap)))
+    scores, places = (layer("Slice", x, [0], wanted, [axis]) for x in (scores, places))
+    if is_top_k:
+        return [scores, places]
+    return places if layer["keepdims", 1] else layer.squeeze(places, axis)
+
+
+def _in_type(layer: Layer, kind: int) -> Any:
+    own = helper.np_dtype_to_tensor_dtype(layer.dtype)
+
+    def cast(name: str, to: int, when: bool) -> str:
+        return str(layer("Cast", name, to=to)) if when else name
+
+    seen, node = layer.seen, layer.node
+    inputs = [cast(x, kind, bool(x) and seen[x].dtype == layer.dtype) for x in node.inputs]
+    made = layer.like(*inputs)
+    pairs = zip([made] if isinstance(made, str) else made, node.outputs, strict=True)
+    return [cast(y, own, bool(name) and seen[name].dtype == layer.dtype) for y, name in pairs]
+
+
+def _has_no_floats(graph: Graph, node: Node) -> bool:
+    return all(graph.constants.get(name, ("",))[0] != "float" for name in node.inputs)
+
+
+@form("MatMul", "in 64-bit floats, which hold its integers exactly", _has_no_floats)
+def integers_as_floats(layer: Layer) -> Any:
+    require(layer.dtype.kind in "iu")
+    test, exact = layer.test, min(np.iinfo(layer.dtype).max, 2**53)
+    a, b = (test("Abs", test("Cast", x, to=TensorProto.DOUBLE)) for x in layer.node.inputs)
+    most = test("Mul", test("ReduceMax", a, keepdims=0), test("ReduceSum", b, keepdims=0))
+    layer.only_if(test("Less", most, test.constant(np.array(exact, np.float64))))
+    return _in_type(layer, TensorProto.DOUBLE)[0]
+
+
+@form(
+    (ELEMENTWISE - _COMPARING - {"Where", "Mod"})
+    | REDUCTIONS
+    | {"MatMul", "Gemm", "Einsum", "Softmax"},
+    "in 32-bit floats, not in 64-bit ones",
+    _has_no_floats,
+    exact=False,
+)
+def fp64_as_fp32(layer: Layer) -> Any:
+    require(layer.dtype == np.float64)
+    return _in_type(layer, TensorProto.FLOAT)

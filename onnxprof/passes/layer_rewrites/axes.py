@@ -1,0 +1,91 @@
+"""Forms with another layout. Many kernels are only quick along one axis, or in long runs."""
+
+import math
+from typing import Any
+
+from onnxprof.passes.layer_rewrites.layer import Layer, form
+from onnxprof.passes.writer import REDUCTIONS, SOFTMAX_OPSET, require
+
+_DEFAULT_AXIS = {"Softmax": -1, "LogSoftmax": -1, "TopK": -1, "LpNormalization": -1}
+_DEFAULT_AXIS |= {"ArgMax": 0, "ArgMin": 0}
+_ALONG_AXES = REDUCTIONS | {*_DEFAULT_AXIS, "CumSum"}
+# A kernel that broadcasts is called once for each run of values, which costs most in short runs.
+SHORT_RUN = 16
+
+
+def _with_axes_at(layer: Layer, last: bool) -> Any:
+    op, rank = layer.node.op, layer.rank
+    require(rank > 1 and ("Softmax" not in op or layer.editor.opset >= SOFTMAX_OPSET))
+    if op in REDUCTIONS:
+        axes = layer.axes
+    else:
+        given = layer.weight(1).item() if op == "CumSum" else layer["axis", _DEFAULT_AXIS[op]]
+        axes = [given % rank]
+    rest = [axis for axis in range(rank) if axis not in axes]
+    order = [*rest, *axes] if last else [*axes, *rest]
+    require(order != sorted(order))
+    x, places = layer.transpose(layer.x, order), [order.index(axis) for axis in axes]
+    if op in REDUCTIONS or op.startswith("Arg"):
+        y = (
+            layer.reduce(op, x, places)
+            if op in REDUCTIONS
+            else layer.like(x, axis=places[0], keepdims=0)
+        )
+        return layer.unsqueeze(y, *axes) if layer["keepdims", 1] else y
+    made = layer.like(x, places[0]) if op == "CumSum" else layer.like(x, axis=places[0])
+    back = [order.index(axis) for axis in range(rank)]
+    return [layer.transpose(y, back) for y in ([made] if isinstance(made, str) else made)]
+
+
+@form(_ALONG_AXES, "with its axis moved to the end")
+def axis_last(layer: Layer) -> Any:
+    return _with_axes_at(layer, last=True)
+
+
+@form(_ALONG_AXES, "with its axis moved to the front")
+def axis_first(layer: Layer) -> Any:
+    return _with_axes_at(layer, last=False)
+
+
+@form("Softmax LogSoftmax", "in plain arithmetic, which runs across all its short rows at once")
+def softmax_across_rows(layer: Layer) -> str:
+    rank, is_new = layer.rank, layer.editor.opset >= SOFTMAX_OPSET
+    axis = layer["axis", -1 if is_new else 1] % rank
+    require(layer.dtype.kind == "f" and rank > 1 and (is_new or axis == rank - 1))
+    at = min(axis, rank - 2)
+    x = layer.move(layer.x, rank, axis, at)
+    x = layer("Sub", x, layer.reduce("ReduceMax", x, [at], 1))
+    total = layer.reduce("ReduceSum", grown := layer("Exp", x), [at], 1)
+    is_log = layer.node.op == "LogSoftmax"
+    y = layer("Sub", x, layer("Log", total)) if is_log else layer("Div", grown, total)
+    return layer.move(y, rank, at, axis)
+
+
+@form(
+    "Transpose",
+    "as steps that each move one axis",
+    lambda _, n: len(n.attributes.get("perm", ())) > 3,
+)
+def transpose_in_steps(layer: Layer) -> str:
+    wanted, x = list(layer["perm", ()]), layer.x
+    now, steps = list(range(layer.rank)), 0
+    for place in reversed(range(layer.rank)):
+        if (axis := now.index(wanted[place])) != place:
+            x, steps = layer.move(x, layer.rank, axis, place), steps + 1
+            now.insert(place, now.pop(axis))
+            # The runtime would merge two neighbouring transposes again.
+            x = x if now == wanted else layer("Expand", x, [1] * layer.rank)
+    require(steps > 1)
+    return x
+
+
+@form("Add Sub Mul Div Min Max PRelu", "with its smaller operand repeated beforehand")
+def longer_runs(layer: Layer) -> str:
+    require(len(layer.node.inputs) == 2)
+    a, b = layer.node.inputs
+    small, large = sorted((a, b), key=lambda name: layer.seen[name].size)
+    shape, own = layer.seen[large].shape, layer.seen[small].shape
+    require(len(shape) > 1 and shape[-1] <= SHORT_RUN and own[-1:] == shape[-1:] != (1,))
+    require(math.prod(own) == own[-1] and shape[-2] > 1)
+    repeated = layer("Expand", small, layer.sizes(large, -2))
+    return str(layer.like(*(repeated if name == small else name for name in (a, b))))

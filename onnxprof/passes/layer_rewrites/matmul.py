@@ -1,0 +1,231 @@
+"""Forms that turn a layer into a matrix product, and a matrix product into something else."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.passes.layer_rewrites.layer import Layer, form, weight_shape
+from onnxprof.passes.layer_rewrites.windows import kernel_of
+from onnxprof.passes.writer import require
+
+# A matrix for a transform grows with the square of its length.
+LONGEST = 4096
+# A running sum over more than this would be too much work as a product.
+SHORT_AXIS = 1024
+# A product that sums over more than this is never better off without its own kernel.
+SHORT_SUM = 16
+
+
+def _is_pointwise(graph: Graph, node: Node) -> bool:
+    attributes = node.attributes
+    plain = max(attributes.get("strides", [1])) == attributes.get("group", 1) == 1
+    return set(kernel_of(graph, node)) == {1} and plain and not any(attributes.get("pads", ()))
+
+
+@form("Conv", "as a matrix product", _is_pointwise)
+def convolution_as_product(layer: Layer) -> str:
+    weight, bias = layer.weight(1), layer.weight(2)
+    x = layer.move(layer.x, layer.rank, 1, -1)
+    y = layer("MatMul", x, weight.reshape(weight.shape[:2]).T)
+    return layer.move(y if bias is None else layer("Add", y, bias), layer.rank, -1, 1)
+
+
+@form("MatMul", "as a 1×1 convolution", lambda g, n: len(weight_shape(g, n)) == 2)
+def product_as_convolution(layer: Layer) -> str:
+    weight = layer.weight(1)
+    layer.only_if_not_empty()
+    x = layer.move(layer.reshape(layer.x, 1, -1, 1, len(weight)), 4, -1, 1)
+    y = layer.move(layer("Conv", x, weight.T[:, :, None, None]), 4, 1, -1)
+    return layer.reshape(y, layer.sizes(layer.x, 0, -1), weight.shape[1])
+
+
+@form("MatMul", "as a sum of elementwise products", lambda g, n: len(weight_shape(g, n)) != 2)
+def product_as_sum(layer: Layer) -> str:
+    other = layer.input(1)
+    require(min(layer.rank, layer.seen[other].ndim) > 1)
+    require(layer.seen[layer.x].shape[-1] <= SHORT_SUM)
+    products = layer("Mul", layer.unsqueeze(layer.x, -1), layer.unsqueeze(other, -3))
+    return layer.reduce("ReduceSum", products, [max(layer.rank, layer.seen[other].ndim) - 1])
+
+
+def _outer(layer: Layer, a: str, b: str) -> tuple[list[str], list[int]]:
+    """For two operands that a sum over their last axis broadcasts against each other.
+
+    Returns them as the matrices to multiply, and the order that restores their product's axes.
+    """
+    rank = layer.rank
+    require(layer.axes == [rank - 1] and rank > 2 and layer.dtype.kind == "f")
+    shapes = [[1] * (rank - layer.seen[x].ndim) + layer.declared(x) for x in (a, b)]
+    require(all(layer.seen[x].shape[-1:] == layer.seen[layer.x].shape[-1:] for x in (a, b)))
+    rows, columns = (
+        [axis for axis in range(rank - 1) if other[axis] == 1 != own[axis]]
+        for own, other in (shapes, shapes[::-1])
+    )
+    require(rows and columns)
+    rest = [axis for axis in range(rank - 1) if axis not in (rows[-1], columns[-1])]
+    orders = [*rest, columns[-1], rows[-1], rank - 1], [*rest, rows[-1], rank - 1, columns[-1]]
+    matrices = [
+        layer.squeeze(
+            layer.transpose(layer.unsqueeze(x, *range(rank - layer.seen[x].ndim)), order), len(rest)
+        )
+        for x, order in zip((a, b), orders, strict=True)
+    ]
+    return matrices, np.argsort([*rest, rows[-1], columns[-1]]).tolist()
+
+
+def _squared(layer: Layer, node: Node | None) -> Node | None:
+    """The layer whose result this one squares."""
+    if not node or node.op not in ("Mul", "Pow"):
+        return None
+    power = layer.graph.small_values.get(node.inputs[1], np.zeros(()))
+    is_square = node.inputs[0] == node.inputs[1] if node.op == "Mul" else power.tolist() in (2, [2])
+    return layer.graph.producer.get(node.inputs[0]) if is_square else None
+
+
+def _after_arithmetic(graph: Graph, node: Node) -> bool:
+    maker = graph.producer.get(node.inputs[0])
+    return bool(maker and maker.op in ("Mul", "Sub", "Pow"))
+
+
+@form(
+    "ReduceSum ReduceSumSquare ReduceL2",
+    "as a matrix product, without the broadcast before it",
+    _after_arithmetic,
+    absorbs=("Mul", "Sub", "Pow"),
+)
+def broadcast_as_product(layer: Layer) -> str:
+    maker = layer.graph.producer[layer.x]
+    difference = _squared(layer, maker) if layer.node.op == "ReduceSum" else maker
+    if difference and difference.op == "Sub":
+        require(layer.dtype == np.float32)
+        matrices, order = _outer(layer, *difference.inputs)
+        # Near points lose their digits to the subtraction, so it is done with twice as many.
+        a, b = (layer("Cast", x, to=TensorProto.DOUBLE) for x in matrices)
+        rows, columns = (
+            layer.reduce("ReduceSumSquare", x, [axis], 1) for x, axis in ((a, -1), (b, -2))
+        )
+        # The squares are raised by more than the sum can lose, so that it is never below 0.
+        terms = layer("Cast", layer.sizes(a, -1), to=TensorProto.DOUBLE)
+        margin = layer("Add", layer("Mul", terms, 4 * np.finfo(np.float64).eps), np.float64(1))
+        rows, columns = (layer("Mul", x, margin) for x in (rows, columns))
+        a = layer("Concat", a, rows, _ones(layer, rows), axis=-1)
+        b = layer(
+            "Concat", layer("Mul", b, np.float64(-2)), _ones(layer, columns), columns, axis=-2
+        )
+        y = layer("Cast", layer("MatMul", a, b), to=helper.np_dtype_to_tensor_dtype(layer.dtype))
+    else:
+        require(maker.op == "Mul" and layer.node.op == "ReduceSum")
+        matrices, order = _outer(layer, *maker.inputs)
+        y = layer("MatMul", *matrices)
+    y = layer.transpose(layer("Sqrt", y) if layer.node.op == "ReduceL2" else y, order)
+    return layer.unsqueeze(y, -1) if layer["keepdims", 1] else y
+
+
+def _ones(layer: Layer, like: str) -> str:
+    return str(layer("Expand", np.float64(1), layer("Shape", like)))
+
+
+@form("ReduceSum ReduceMean", "as a product with a row of ones")
+def sum_as_product(layer: Layer) -> str:
+    axes, x = layer.axes, layer.x
+    require(layer.dtype == np.float32 and axes == list(range(axes[0], axes[-1] + 1)))
+    layer.only_if_not_empty()
+    before, after = layer.sizes(x, 0, axes[0]), layer.sizes(x, axes[-1] + 1)
+    count = layer.product_of_sizes(x, axes[0], axes[-1] + 1)
+    ones = layer("Expand", layer.number(1), count)
+    if axes[-1] == layer.rank - 1:
+        y = layer("MatMul", layer.reshape(x, -1, count), layer.unsqueeze(ones, 1))
+    else:
+        y = layer("MatMul", layer.unsqueeze(ones, 0), layer.reshape(x, before, count, -1))
+    if layer.node.op == "ReduceMean":
+        y = layer("Div", y, layer("Cast", count, to=TensorProto.FLOAT))
+    return layer.reshape(y, before, *[1] * len(axes) * layer["keepdims", 1], after)
+
+
+@form("Resize", "as one matrix product for each axis")
+def resize_as_products(layer: Layer) -> str:
+    """Resizing the identity matrix gives the matrix that resizes anything."""
+    x, y = layer.x, layer.node.outputs[0]
+    before, after = layer.seen[x].shape, layer.seen[y].shape
+    require(layer.dtype == np.float32 and layer.rank > 2 and before[:2] == after[:2])
+    require(max(before[2:] + after[2:]) <= LONGEST and layer["axes", None] is None)
+    require(layer["coordinate_transformation_mode", ""] != "tf_crop_and_resize")
+    require(layer["keep_aspect_ratio_policy", "stretch"] == "stretch")
+    sizes = layer.input(3)
+    require(sizes or layer.weight(2)[:2].tolist() == [1, 1])
+    layer.only_if_finite()
+    # A scale under 1 can leave nothing of a short axis.
+    scales = np.ones(layer.rank) if sizes else layer.weight(2)
+    layer.only_if_at_least(np.ceil(1 / scales).astype(int).tolist())
+    for axis in range(2, layer.rank):
+        size = layer.sizes(layer.x, axis, axis + 1)
+        eye = layer("EyeLike", layer("ConstantOfShape", layer.joined(size, size)))
+        if sizes:
+            how = [layer.input(2), layer.joined(size, layer.slice(sizes, 0, axis, axis + 1))]
+        else:
+            how = [np.array([1, layer.weight(2)[axis]], np.float32)]
+        matrix = layer.like(eye, layer.input(1), *how)
+        if axis == layer.rank - 1:
+            x = layer("MatMul", x, matrix)
+        else:
+            flat = layer.reshape(x, *[0] * (axis + 1), -1)
+            flat = layer("MatMul", layer("Transpose", matrix), flat)
+            x = layer.reshape(flat, *[0] * (axis + 1), layer.sizes(x, axis + 1))
+    # This fails if another call also resizes the first two axes.
+    return str(layer("Reshape", x, sizes)) if sizes else x
+
+
+@form("CumSum", "as a product with a triangle of ones", at_usual_sizes=True)
+def running_sum_as_product(layer: Layer) -> str:
+    axis = layer.weight(1).item() % layer.rank
+    require(layer.dtype == np.float32 and (size := layer.seen[layer.x].shape[axis]) <= SHORT_AXIS)
+    layer.only_if_finite()
+    ones = np.triu(np.ones((size, size), np.float32), layer["exclusive", 0])
+    y = layer(
+        "MatMul", layer.move(layer.x, layer.rank, axis, -1), ones.T if layer["reverse", 0] else ones
+    )
+    return layer.move(y, layer.rank, -1, axis)
+
+
+@form("SVMRegressor", "with one matrix product for all its support vectors")
+def kernel_as_product(layer: Layer) -> str:
+    count, kind = layer["n_supports", 0], layer["kernel_type", "LINEAR"]
+    require(count and layer.rank == 2 and layer.dtype == np.float32 and not layer["one_class", 0])
+    require(layer["post_transform", "NONE"] == "NONE")
+    support = layer.number(layer["support_vectors", ()]).reshape(count, -1)
+    gamma, shift, degree = layer.number(layer["kernel_params", (0, 0, 0)])
+    if kind == "RBF":
+        # Distances lose fewer digits when they are taken from the middle.
+        x, support = layer("Sub", layer.x, support.mean(0)), support - support.mean(0)
+        y = layer("Gemm", x, 2 * gamma * support.T, -gamma * (support**2).sum(1))
+        y = layer(
+            "Exp", layer("Sub", y, layer("Mul", layer.reduce("ReduceSumSquare", x, [1], 1), gamma))
+        )
+    elif kind == "LINEAR":
+        y = layer("MatMul", layer.x, support.T)
+    else:
+        y = layer("Gemm", layer.x, gamma * support.T, np.full(count, shift))
+        y = layer("Tanh", y) if kind == "SIGMOID" else layer("Pow", y, degree)
+    weights = layer.number(layer["coefficients", ()]).reshape(count, 1)
+    return str(layer("Gemm", y, weights, layer.number(layer["rho", ()])))
+
+
+@form("DFT", "as a matrix product")
+def transform_as_product(layer: Layer) -> Any:
+    newer = layer.editor.opset >= 20
+    given = layer.weight(2) if newer else layer["axis", 1]
+    axis = int(-2 if given is None else given) % layer.rank
+    length, parts = (layer.declared(layer.x)[at] for at in (axis, -1))
+    size = length if layer.weight(1) is None else int(layer.weight(1).item())
+    inverse, onesided = layer["inverse", 0], layer["onesided", 0]
+    require(min(length, parts) > 0 and max(length, size) <= LONGEST and not (inverse and onesided))
+    units = np.kron(np.eye(length), np.array([[1], [1j]])[:parts])
+    spectra = (np.fft.ifft if inverse else np.fft.fft)(units, size)
+    spectra = spectra[:, : size // 2 + 1] if onesided else spectra
+    matrix = layer.number(np.stack([spectra.real, spectra.imag], -1).reshape(len(units), -1))
+    leading = [0] * (layer.rank - 2)
+    x = layer.reshape(layer.move(layer.x, layer.rank, axis, -2), *leading, len(units))
+    y = layer.reshape(layer("MatMul", x, matrix), *leading, spectra.shape[1], 2)
+    return layer.move(y, layer.rank, -2, axis)

@@ -1,0 +1,194 @@
+"""Forms of convolutions and pools. The runtime's best kernels are for those over two axes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.op_types import ELEMENTWISE
+from onnxprof.passes.layer_rewrites.layer import Layer, form, weight_shape
+from onnxprof.passes.writer import END, require
+
+POOLS = "MaxPool AveragePool"
+# The widest block of channels in the runtime's blocked layout.
+BLOCK = 16
+# A pool over fewer positions than this gains nothing from being split.
+LARGE_WINDOW = 16
+# A filter has rank one if its second singular value is no more than rounding, by this share.
+RANK_ONE = 1e-6
+
+
+def kernel_of(graph: Graph, node: Node) -> list[int]:
+    """Empty for a layer with computed weights, computed pads or a second output."""
+    if node.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or node.outputs[1:]:
+        return []
+    is_pool = node.op in POOLS.split()
+    return list(node.attributes["kernel_shape"]) if is_pool else weight_shape(graph, node)[2:]
+
+
+def _window(layer: Layer, *axes: int | None) -> dict[str, Any]:
+    """The attributes of its window along these axes, in which None is an axis that it skips."""
+    count = layer.rank - 2
+    pads = layer["pads", [0] * 2 * count]
+
+    def along(values: Any, neutral: int) -> Any:
+        return values and [neutral if axis is None else values[axis] for axis in axes]
+
+    return {
+        "kernel_shape": along(kernel_of(layer.graph, layer.node), 1),
+        "pads": along(pads[:count], 0) + along(pads[count:], 0),
+        "auto_pad": None,
+        "strides": along(layer["strides", None], 1),
+        "dilations": along(layer["dilations", None], 1),
+        "output_padding": along(layer["output_padding", None], 0),
+    }
+
+
+def _only_if_window_fits(layer: Layer, least_rows: int = 0) -> None:
+    """Keep the layer itself for a call in which a spatial axis, or its result, would be empty."""
+    kernel, count = np.array(kernel_of(layer.graph, layer.node)), layer.rank - 2
+    pads = np.reshape(layer["pads", [0] * 2 * count], (2, count)).sum(0)
+    least = np.maximum((kernel - 1) * layer["dilations", 1] + 1 - pads, 1)
+    layer.only_if_at_least([least_rows, 0, *least.tolist()])
+
+
+def _with_height(layer: Layer, name: str) -> str | None:
+    """The tensor with a height of 1, if that follows elementwise from one that has it already."""
+    twins, graph = layer.editor.shared, layer.graph
+    maker = graph.producer.get(name)
+    if name in twins or not maker or maker.op not in ELEMENTWISE | {"BatchNormalization"}:
+        return twins.get(name)
+    # A tensor that several layers read is only searched once.
+    twins[name] = None
+    inputs = {x: _with_height(layer, x) for x in graph.dynamic_inputs(maker)}
+    if not all(inputs.values()) or maker.outputs[1:] or not inputs:
+        return None
+    for x in maker.inputs if maker.op != "BatchNormalization" else ():
+        if x and x not in inputs and layer.editor.value(x).ndim > 1:
+            inputs[x] = layer.unsqueeze(x, -2)
+    twins[name] = layer.editor.add_like(maker, *(inputs.get(x, x) for x in maker.inputs))
+    return str(twins[name])
+
+
+@form(
+    f"Conv ConvTranspose {POOLS}",
+    "over two axes, with a height of 1",
+    lambda g, n: len(kernel_of(g, n)) == 1 and "output_shape" not in n.attributes,
+)
+def line_as_plane(layer: Layer) -> str:
+    weights = [layer.weight(1)[:, :, None]] if layer.input(1) else []
+    x = _with_height(layer, layer.x) or layer.unsqueeze(layer.x, 2)
+    y = layer.like(x, *weights, **_window(layer, None, 0))
+    layer.editor.shared |= {layer.x: x, layer.node.outputs[0]: y}
+    return layer.squeeze(y, 2)
+
+
+@form(f"Conv {POOLS}", "over two axes at a time", lambda g, n: len(kernel_of(g, n)) == 3)
+def volume_as_planes(layer: Layer) -> str:
+    _only_if_window_fits(layer, least_rows=1)
+    if layer.node.op != "Conv":
+        x = layer.reshape(layer.x, 0, -1, layer.sizes(layer.x, 3))
+        y = layer.like(x, **_window(layer, 1, 2))
+        x = layer.reshape(y, layer.sizes(layer.x, 0, 3), -1)
+        deep = layer.like(x, **_window(layer, 0, None))
+        return layer.reshape(deep, 0, 0, 0, layer.sizes(y, 2))
+    weight, bias, pads = layer.weight(1), layer.input(2), layer["pads", [0] * 6]
+    x, taps, gap = layer.move(layer.x, 5, 2, 1), weight.shape[2], layer["dilations", [1]][0]
+    if pads[0] or pads[3]:
+        x = layer("Pad", x, [0, pads[0], 0, 0, 0, 0, pads[3], 0, 0, 0])
+    y = ""
+    for tap in range(taps):
+        end = (tap + 1 - taps) * gap or END
+        planes = layer.slice(x, 1, tap * gap, end, layer["strides", [1]][0])
+        planes = layer.reshape(planes, -1, layer.sizes(x, 2))
+        part = layer.like(planes, weight[:, :, tap], "" if y else bias, **_window(layer, 1, 2))
+        y = layer("Add", y, part) if y else part
+    return layer.move(layer.reshape(y, layer.sizes(x, 0, 1), -1, layer.sizes(y, 1)), 5, 1, 2)
+
+
+def _is_large(graph: Graph, node: Node) -> bool:
+    kernel = kernel_of(graph, node)
+    return len(kernel) > 1 and min(kernel) > 1 and math.prod(kernel) >= LARGE_WINDOW
+
+
+@form(POOLS, "as one pool for each axis", _is_large)
+def pool_by_axis(layer: Layer) -> str:
+    _only_if_window_fits(layer)
+    x, axes = layer.x, range(layer.rank - 2)
+    for axis in axes:
+        x = layer.like(x, **_window(layer, *(axis if each == axis else None for each in axes)))
+    return x
+
+
+@form(
+    "ConvTranspose",
+    "as a convolution whose channels are then interleaved",
+    lambda g, n: kernel_of(g, n) and "output_shape" not in n.attributes,
+)
+def sub_pixel_convolution(layer: Layer) -> str:
+    weight, bias, groups = layer.weight(1), layer.weight(2), layer["group", 1]
+    count, kernel = layer.rank - 2, weight.shape[2:]
+    strides, pads = layer["strides", [1] * count], layer["pads", [0] * 2 * count]
+    taps = [-(-size // stride) for size, stride in zip(kernel, strides, strict=True)]
+    spare = [t * s - k for t, s, k in zip(taps, strides, kernel, strict=True)]
+    after = np.add(spare, pads[count:]) - layer["output_padding", 0]
+    require(max(layer["dilations", [1]]) == 1 and after.min() >= 0)
+    layer.only_if_not_empty()
+    # The axes become: group, input, output, and a tap and a phase for each spatial axis.
+    weight = np.pad(weight, [(0, 0), (0, 0), *((0, each) for each in spare)])
+    inputs, outputs = len(weight) // groups, weight.shape[1]
+    weight = weight.reshape(groups, inputs, outputs, *np.ravel([taps, strides], "F"))
+    tap_axes = range(3, 3 + 2 * count, 2)
+    order = [0, 2, *(axis + 1 for axis in tap_axes), 1, *tap_axes]
+    weight = np.flip(weight, tuple(tap_axes)).transpose(order).reshape(-1, inputs, *taps)
+    biases = [] if bias is None else [bias.repeat(math.prod(strides))]
+    y = layer("Conv", layer.x, weight, *biases, group=groups, pads=[t - 1 for t in taps] * 2)
+    sizes = layer.sizes(y, 2)
+    y = layer.reshape(y, 0, groups * outputs, *strides, sizes)
+    y = layer.transpose(y, [0, 1, *(2 + i + at for i in range(count) for at in (count, 0))])
+    y = layer.reshape(y, 0, 0, layer("Mul", sizes, strides))
+    if not any(pads[:count]) and not after.any():
+        return y
+    ends = [-int(each) or END for each in after]
+    return str(layer("Slice", y, pads[:count], ends, list(range(2, layer.rank))))
+
+
+def _is_large_filter(graph: Graph, node: Node) -> bool:
+    shape = weight_shape(graph, node)
+    return len(shape) == 4 and shape[1] == 1 and _is_large(graph, node)
+
+
+@form("Conv", "as one filter for each axis, of which its weights are the product", _is_large_filter)
+def filter_by_axis(layer: Layer) -> str:
+    weight = layer.weight(1)
+    left, sizes, right = np.linalg.svd(weight.astype(np.float64))
+    require((sizes[..., 1] <= RANK_ONE * sizes[..., 0]).all())
+    _only_if_window_fits(layer)
+    down, across = (
+        layer.number(left[..., :1] * sizes[..., :1, None]),
+        layer.number(right[..., :1, :]),
+    )
+    x = layer.like(layer.x, down, "", **_window(layer, 0, None))
+    return str(layer.like(x, across, group=len(weight), **_window(layer, None, 1)))
+
+
+def _has_thin_groups(graph: Graph, node: Node) -> bool:
+    shape, groups = weight_shape(graph, node), node.attributes.get("group", 1)
+    if groups == 1 or not shape or shape[:2] == [groups, 1]:
+        return False
+    return bool(shape[1] % BLOCK or shape[0] // groups % BLOCK)
+
+
+@form("Conv", "with fewer and wider groups, filled up with zeros", _has_thin_groups)
+def wider_groups(layer: Layer) -> str:
+    weight, groups = layer.weight(1), layer["group", 1]
+    outputs, inputs = len(weight) // groups, weight.shape[1]
+    whole = (
+        n for n in range(2, groups) if not groups % n + n * inputs % BLOCK + n * outputs % BLOCK
+    )
+    merged = next(whole, groups)
+    wide = np.zeros((len(weight), merged, *weight.shape[1:]), weight.dtype)
+    wide[np.arange(len(weight)), np.arange(len(weight)) // outputs % merged] = weight
+    wide = wide.reshape(len(weight), -1, *weight.shape[2:])
+    return str(layer.like(layer.x, wide, group=groups // merged))

@@ -1,0 +1,48 @@
+"""Writes the linear operators of `ai.onnx.ml` as standard ones, whose weights can be stacked."""
+
+from collections.abc import Hashable
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxprof.graph.graph import Node
+from onnxprof.passes.editor import Editor
+from onnxprof.passes.writer import Writer
+
+_WEIGHTS = ("coefficients", "intercepts", "offset", "scale")
+_TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
+
+
+def kind_of(node: Node) -> Hashable | None:
+    """Its attributes without its weights' values. None if it cannot be written so."""
+    given, transform = node.attributes, node.attributes.get("post_transform", "NONE")
+    usable = {
+        "Scaler": "offset" in given and "scale" in given,
+        "LinearRegressor": transform == "NONE",
+        # With one score for two classes, the runtime makes up the other.
+        "LinearClassifier": transform in _TRANSFORMS
+        and len(given.get("classlabels_ints", ())) == len(given.get("intercepts", ())) > 1,
+    }
+    if not usable.get(node.op):
+        return None
+    return repr(sorted((k, len(v) if k in _WEIGHTS else v) for k, v in given.items()))
+
+
+def standardise(editor: Editor, node: Node) -> None:
+    """For a layer whose input has rows and columns."""
+    add = Writer(editor)
+    given = {k: np.array(v, np.float32) for k, v in node.attributes.items() if k in _WEIGHTS}
+    x = add("Cast", node.inputs[0], to=TensorProto.FLOAT)
+    if node.op == "Scaler":
+        editor.replace(node, add("Mul", add("Sub", x, given["offset"]), given["scale"]))
+        return
+    shifts = given.get("intercepts", np.zeros(node.attributes.get("targets", 1), np.float32))
+    y = add("Add", add("MatMul", x, given["coefficients"].reshape(len(shifts), -1).T), shifts)
+    if node.op == "LinearRegressor":
+        editor.replace(node, y)
+        return
+    labels = add(
+        "Gather", node.attributes["classlabels_ints"], add("ArgMax", y, axis=1, keepdims=0)
+    )
+    scores = add(_TRANSFORMS[node.attributes.get("post_transform", "NONE")], y)
+    editor.replace_each(node, [labels, scores])

@@ -1,0 +1,78 @@
+"""Runs a model on the samples that calibrate, and keeps what its tensors held."""
+
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxprof.passes.editor import Editor
+from onnxprof.runtime.workers.script.arrays import load_arrays
+
+# Of each tensor, about this many positions are kept whole, or fewer if they hold too many values.
+POSITIONS, MOST_VALUES, LEAST_POSITIONS = 512, 2**16, 64
+# A tensor's name, and its channels: 0 for a convolution's, or else the size of its last axis.
+Key = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Each array has a column for each channel."""
+
+    # With a row for each call.
+    lowest: Any
+    highest: Any
+    mean: Any
+    # With a row for each of some random positions, and how many positions a call had on average.
+    values: Any
+    positions: float
+
+
+def calibrated(editor: Editor, keys: Iterable[Key]) -> dict[Key, Seen]:
+    """It only runs the model for tensors that no earlier fix has asked about."""
+    file = Path(editor.context.cache, "seen.pickle") if editor.context.cache else None
+    if "seen" not in editor.shared:
+        editor.shared["seen"] = pickle.loads(file.read_bytes()) if file and file.exists() else {}
+    seen: dict[Key, Seen] = editor.shared["seen"]
+    if editor.context.samples and (missing := sorted(set(keys) - seen.keys())):
+        seen |= _observed(editor, missing)
+        if file:
+            (partial := file.with_suffix(".partial")).write_bytes(pickle.dumps(seen))
+            partial.replace(file)
+    return seen
+
+
+def _observed(editor: Editor, keys: list[Key]) -> dict[Key, Seen]:
+    """The runtime reduces each tensor as soon as it is made, so they are never all in memory."""
+    samples, random = editor.context.samples, np.random.default_rng(0)
+    picks = editor.constant(random.integers(0, 2**40, max(POSITIONS // len(samples), 8)))
+    outputs = []
+    for name, width in keys:
+        x = editor.add("Reshape", name, [-1, width] if width else [0, 0, -1])
+        axes = [0] if width else [0, 2]
+        outputs += [
+            editor.add_in_opset(f"Reduce{op}", x, axes=axes) for op in ("Min", "Max", "Mean")
+        ]
+        shape = editor.add("Shape", x)
+        places = editor.add("Mod", picks, editor.add("Gather", shape, np.int64(axes[-1])))
+        outputs += [editor.add("Gather", x, places, axis=axes[-1]), shape]
+    session = editor.session(outputs)
+    calls: list[list[tuple[Any, ...]]] = [[] for _ in keys]
+    for file in samples:
+        results = session.run(None, load_arrays(Path(file)))
+        for index, kept in enumerate(calls):
+            *reduced, values, shape = results[5 * index : 5 * index + 5]
+            values = np.moveaxis(values, 1, -1).reshape(-1, shape[1])
+            most = min(max(MOST_VALUES // shape[1], LEAST_POSITIONS), POSITIONS)
+            values = random.permutation(values)[: -(-most // len(samples))]
+            kept.append((*(x.reshape(1, -1) for x in reduced), values, [shape.prod() / shape[1]]))
+    seen = {}
+    for key, kept in zip(keys, calls, strict=True):
+        lowest, highest, means, values, counts = (
+            np.nan_to_num(np.concatenate(each), posinf=0, neginf=0)
+            for each in zip(*kept, strict=True)
+        )
+        seen[key] = Seen(lowest, highest, np.average(means, 0, counts), values, counts.mean())
+    return seen

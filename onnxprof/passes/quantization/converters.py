@@ -1,0 +1,153 @@
+"""Converts a copy of a model to fp16 or dynamic int8 with the runtime's own tools.
+
+They open sessions, so they belong in a child process.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxprof.graph.file import graphs
+from onnxprof.graph.graph import Graph, read_graph, sort_nodes
+from onnxprof.graph.model import save_whole, without_weights
+from onnxprof.graph.signature import signature_of, with_signature
+from onnxprof.passes.editor import Editor, open_session
+
+# With these, 8-bit products are summed in 32 bits. Without, x86 sums pairs in 16 and can saturate.
+WIDE_ACCUMULATORS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")
+# Per-channel scales need it.
+PER_CHANNEL_OPSET = 13
+# DynamicQuantizeLinear needs it.
+DYNAMIC_OPSET = 11
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
+RECIPE_NOTES = {
+    "static": "static, unsigned activations, weights of 7 to 8 bits with a scale for each channel",
+    "static-full": "static, unsigned activations, 8-bit weights with a scale for each channel",
+    "symmetric": "static, signed and symmetric, which is the only form that this provider takes",
+    "dynamic": "dynamic, matrix products only, a weight scale for each channel",
+}
+
+
+def choose_recipe(graph: Graph, instruction_sets: list[str]) -> str:
+    """Static suits convolutional networks, and dynamic suits transformers and recurrent ones."""
+    ops = [node.op for node in graph.nodes]
+    if ops.count("Conv") < max(sum(ops.count(op) for op in ("MatMul", "Gemm", "LSTM")), 1):
+        return "dynamic"
+    return "static-full" if has_wide_accumulators(instruction_sets) else "static"
+
+
+def has_wide_accumulators(instruction_sets: list[str]) -> bool:
+    return any(name in WIDE_ACCUMULATORS for name in instruction_sets)
+
+
+def converted(
+    model: onnx.ModelProto,
+    folder: Path,
+    recipe: str,
+    wide: bool,
+    excluded: Iterable[str] = (),
+) -> onnx.ModelProto:
+    """The result has the model's inputs, outputs and metadata. `excluded` layers stay in float."""
+    graph = read_graph(without_weights(model))
+    # The tools would take an input's default for a weight, and freeze it.
+    excluded = {
+        *excluded,
+        *(n.name for n in graph.nodes if graph.replaceable.intersection(n.inputs)),
+    }
+    outside = signature_of(model)
+    if recipe == "fp16":
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        # Its own shape inference would serialise the model, which fails above 2 GB.
+        weightless = without_weights(model)
+        with contextlib.suppress(onnx.shape_inference.InferenceError):
+            weightless = onnx.shape_inference.infer_shapes(weightless)
+        for scope, other in zip(graphs(model.graph), graphs(weightless.graph), strict=True):
+            del scope.value_info[:]
+            scope.value_info.extend(other.value_info)
+        model = convert_float_to_float16(
+            model, keep_io_types=True, disable_shape_infer=True, node_block_list=list(excluded)
+        )
+        sort_nodes(model.graph)
+    else:
+        # Given a path, the runtime's tools write and delete files beside it. They get a copy.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _quantise(model, target := Path(scratch, "int8.onnx"), wide, excluded)
+            model = onnx.load(target)
+        nodes = [node for scope in graphs(model.graph) for node in scope.node]
+        taken = {node.name for node in nodes}
+        for node in nodes:
+            if (name := node.name.removesuffix("_quant")) not in taken:
+                node.name = name
+    return with_signature(model, outside)
+
+
+def in_recent_opset(editor: Editor) -> None:
+    """A convolution also takes in the BatchNorm after it, which it could not do once lowered."""
+    if editor.opset < DYNAMIC_OPSET or any(
+        n.op == "BatchNormalization" for n in editor.graph.nodes
+    ):
+        fold(editor)
+
+
+def fold(editor: Editor) -> None:
+    editor.open(
+        with_signature(_folded(editor.proto, editor.context.folder), signature_of(editor.proto))
+    )
+
+
+def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
+    """In an opset with per-channel scales, and with constants and BatchNorm folded.
+
+    BatchNorm would otherwise stay between integer convolutions as a float island. The quantiser's
+    own preprocessing is not used, as runtimes 1.24 to 1.30 throw its folding away.
+    """
+    import onnxruntime as ort
+
+    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    if 0 < opset < PER_CHANNEL_OPSET:
+        model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+        model.ir_version = max(model.ir_version, 7)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        files, saved = save_whole(model, Path(folder, "copy.onnx")), Path(folder, "folded.onnx")
+        open_session(
+            files[-1],
+            # This one renames layers, which could then not be excluded.
+            ["MatMulAddFusion"],
+            {_WEIGHTS_FILE: "folded.data"} if len(files) > 1 else {},
+            graph_optimization_level=ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+            optimized_model_filepath=str(saved),
+        )
+        folded = onnx.load(saved)
+    # The runtime leaves the nodes that it makes unnamed, and only names can be excluded.
+    for index, node in enumerate(node for scope in graphs(folded.graph) for node in scope.node):
+        node.name = node.name or f"{node.op_type}_unnamed_{index}"
+    # It also lists every domain that it knows.
+    used = {"", *(node.domain for scope in graphs(folded.graph) for node in scope.node)}
+    imports = [each for each in folded.opset_import if each.domain in used]
+    del folded.opset_import[:]
+    folded.opset_import.extend(imports)
+    return folded
+
+
+def _quantise(model: Any, target: Path, wide: bool, excluded: set[str]) -> None:
+    from onnxruntime import quantization
+
+    files = save_whole(_folded(model, target.parent), target.with_name("source.onnx"))
+    quantization.quantize_dynamic(
+        files[-1],
+        target,
+        op_types_to_quantize=["MatMul", "Gemm", "LSTM", "Attention"],
+        per_channel=True,
+        reduce_range=not wide,
+        weight_type=quantization.QuantType.QInt8,
+        # It turns a Gemm into a MatMul first, under this name.
+        nodes_to_exclude=sorted(excluded | {f"{name}_MatMul" for name in excluded}),
+        use_external_data_format=len(files) > 1,
+        # It cannot infer the types that follow the runtime's own operators.
+        extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
+    )

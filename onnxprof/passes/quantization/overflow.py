@@ -1,0 +1,78 @@
+"""Finds int8 weights that overflow on an x86 processor without VNNI.
+
+Such a processor multiplies two neighbouring weights by activations of up to 255, and adds the two
+products in 16 bits.
+"""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxprof.graph.file import graphs, read_model
+from onnxprof.passes.quantization.converters import has_wide_accumulators
+from onnxprof.runtime.plan import Plan
+
+# 255 times this is the last multiple that fits in 16 bits with either sign.
+LARGEST_PAIR = 128
+_CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
+# These sum over the second last axis of their weights, or with `transB` over the last.
+_PRODUCTS = frozenset(
+    "MatMul Gemm QGemm MatMulInteger QLinearMatMul MatMulIntegerToFloat DynamicQuantizeMatMul "
+    "DynamicQuantizeLSTM QAttention".split()
+)
+
+
+def needs_wide_sums(plan: Plan) -> bool:
+    """Whether a winner would compute other results without VNNI than it was validated with."""
+    config = plan.config
+    quantised = any(fix.startswith(("int8_", "signed_activations")) for fix in plan.case.fixes)
+    # On a processor without VNNI, any overflow was part of what was validated.
+    unseen = has_wide_accumulators(plan.host.machine.instruction_sets)
+    on_cpu = config.provider.on_cpu(config.provider_options)
+    return quantised and unseen and on_cpu and can_overflow(plan.runs.source)
+
+
+@functools.lru_cache(maxsize=64)
+def can_overflow(path: Path) -> bool:
+    """Whether any pair of the model's int8 weights can saturate a 16-bit sum."""
+    scopes = list(graphs(read_model(path).graph))
+    weights = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
+    readers: dict[str, list[onnx.NodeProto]] = {}
+    for node in (node for scope in scopes for node in scope.node):
+        if node.op_type == "Constant":
+            weights[node.output[0]] = node.attribute[0].t
+        for name in node.input:
+            readers.setdefault(name, []).append(node)
+
+    def summed_rows(name: str, values: Any) -> Iterator[Any]:
+        """Yield the weights as each layer reads them, with the axis that it sums over last."""
+        for node in readers.get(name, ()):
+            attributes = {item.name: item.i for item in node.attribute}
+            if node.op_type in ("DequantizeLinear", "Identity"):
+                yield from summed_rows(node.output[0], values) if node.input[0] == name else ()
+            elif node.op_type in _CONVOLUTIONS:
+                # Depthwise kernels widen to 16 bits first. Others take the channels last.
+                if values.shape[:2] != (attributes.get("group", 1), 1) or len(values) == 1:
+                    yield np.moveaxis(values, 1, -1).reshape(len(values), -1)
+            elif node.op_type in _PRODUCTS:
+                yield values if attributes.get("transB") else values.swapaxes(-1, -2)
+            elif node.op_type != "Gather":
+                # Any two of them could end up side by side.
+                yield np.array([[values.min()] * 2, [values.max()] * 2])
+
+    return any(
+        _has_large_pair(rows)
+        for name, tensor in weights.items()
+        if tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) > 1 and all(tensor.dims)
+        for rows in summed_rows(name, onnx.numpy_helper.to_array(tensor, str(path.parent)))
+    )
+
+
+def _has_large_pair(rows: Any) -> bool:
+    # Two weights of opposite signs cannot overflow, and their sum is small too.
+    sums = rows[..., :-1:2].astype(np.int16) + rows[..., 1::2]
+    return bool((abs(sums) > LARGEST_PAIR).any())

@@ -1,0 +1,66 @@
+"""Reads the weights of a convolution or a matrix product in one form."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.passes.editor import Editor
+from onnxprof.passes.quantization.calibration import Key
+
+# Smaller layers gain nothing.
+LEAST_WEIGHTS = 1024
+
+
+def weight_shape(graph: Graph, node: Node) -> list[int]:
+    return graph.constants[graph.origin(node.inputs[1], "Transpose")][1]
+
+
+def has_float_weights(graph: Graph, node: Node, rank: int | None = 2) -> bool:
+    """With a `rank`, they must also be enough to gain from fewer bits."""
+    kind, shape = graph.constants.get(graph.origin(node.inputs[1], "Transpose"), ("", []))
+    if kind != "float" or rank not in (None, len(shape)) or node.attributes.get("transA"):
+        return False
+    return node.inputs[0] not in graph.static and (not rank or math.prod(shape) >= LEAST_WEIGHTS)
+
+
+def grouped(editor: Editor, node: Node) -> Any:
+    """With the axes group, output channel, input channel and position in the kernel."""
+    weight = editor.value(node.inputs[1])
+    if node.op == "Conv":
+        groups = node.attributes.get("group", 1)
+        return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    if (alpha := node.attributes.get("alpha", 1)) != 1:
+        weight = weight * np.float32(alpha)
+    return (weight if node.attributes.get("transB") else weight.T)[None, :, :, None]
+
+
+def paired_steps(weights: Any) -> Any:
+    """For `grouped` weights, the finest scale for each output channel that cannot saturate.
+
+    Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits. So it is
+    the sum of each such pair of weights that must fit in 8 bits, and not twice the largest.
+    """
+    widest = abs(weights).max((2, 3))
+    if weights.shape[2] % 2:
+        return widest / np.float32(63)
+    sums = abs(weights[:, :, ::2] + weights[:, :, 1::2]).max((2, 3))
+    return np.maximum(widest, sums) / np.float32(127)
+
+
+def input_key(editor: Editor, node: Node) -> Key:
+    if node.op == "Conv":
+        return node.inputs[0], 0
+    stored = editor.graph.constants.get(node.inputs[1])
+    shape = stored[1] if stored else editor.value(node.inputs[1]).shape
+    return node.inputs[0], shape[bool(node.attributes.get("transB"))]
+
+
+def with_bias(editor: Editor, node: Node, result: str) -> str:
+    """For a result with its channels last."""
+    if len(node.inputs) < 3 or not (bias := node.inputs[2]):
+        return result
+    if (beta := node.attributes.get("beta", 1)) != 1:
+        bias = editor.add("Mul", bias, np.float32(beta))
+    return str(editor.add("Add", result, bias))

@@ -1,0 +1,78 @@
+"""Groups the kernels of repeated blocks, such as `layers.*.mlp.down_proj`."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from onnxprof.graph.op_types import family
+from onnxprof.results.recording import Kernel
+
+LEAST_REPEATS = 3
+# A member is odd if it takes this many times the group's median, or this small a part of it, and
+# if that difference is this many times its own spread and this share of the whole call.
+ODD_FACTOR, ODD_SPREADS, ODD_SHARE = 1.5, 3, 0.002
+_NUMBER = re.compile(r"([A-Za-z]*[./_\[]|[A-Za-z]+)\d+")
+
+
+def _patterns(name: str) -> Iterator[tuple[str, bool]]:
+    """The name with one of its numbers starred, and whether that number ends the name."""
+    for match in _NUMBER.finditer(name):
+        # Some exporters write a block's name twice.
+        starred = re.sub(rf"{re.escape(match[0])}(?!\d)", f"{match[1]}*", name)
+        yield starred, match.end() == len(name)
+
+
+def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
+    """For each kernel, the name of its group, or None if it has none."""
+    names = [(kernel.layers or [kernel.name])[0] for kernel in kernels]
+    shapes = [str((kernel.outputs, kernel.parameter_bytes)) for kernel in kernels]
+    groups: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for index, kernel in enumerate(kernels):
+        for pattern, last in dict(_patterns(names[index])).items():
+            # A number at the end is often only a counter, so there the shapes must agree too.
+            groups[pattern, family(kernel.op_type), shapes[index] if last else ""].append(index)
+    block_of: list[str | None] = [None] * len(kernels)
+    used: Counter[str] = Counter()
+    for key in sorted(groups, key=lambda key: (bool(key[2]), -len(groups[key]))):
+        members = [index for index in groups[key] if block_of[index] is None]
+        alike = max(Counter(shapes[index] for index in members).values(), default=0)
+        if len({names[index] for index in members}) >= LEAST_REPEATS and 2 * alike > len(members):
+            used[pattern := key[0]] += 1
+            for index in members:
+                block_of[index] = pattern if used[pattern] == 1 else f"{pattern} #{used[pattern]}"
+    return block_of
+
+
+def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
+    """For each kernel that stands out from its group, its time over the group's median."""
+    times_ms = kernels["time_ms"]
+    usual_ms = times_ms.groupby(kernels["block"].fillna("")).transform("median")
+    least_ms = (ODD_SPREADS * kernels["spread_ms"]).fillna(0).clip(lower=ODD_SHARE * times_ms.sum())
+    ratio = (times_ms / usual_ms)[
+        kernels["block"].notna() & (usual_ms > 0) & ((times_ms - usual_ms).abs() > least_ms)
+    ]
+    return ratio[~ratio.between(1 / ODD_FACTOR, ODD_FACTOR)]
+
+
+def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
+    """A row for each group and each other kernel, slowest first. `odd` lists layers and ratios."""
+    grouped, blocks = kernels["block"].notna(), kernels["block"].astype(object)
+    names: Any = kernels["layers"].str[0].where(kernels["layers"].str.len() > 0, kernels["kernel"])
+    odd: dict[Any, list[tuple[str, float]]] = defaultdict(list)
+    index: Any
+    for index, ratio in odd_ones(kernels).sort_values(ascending=False).items():
+        odd[blocks[index]].append((names[index], ratio))
+    rows = kernels.assign(name=blocks.where(grouped, names), place=kernels.index)
+    groups = rows.groupby(blocks.where(grouped, rows["place"]), sort=False)
+    frame = groups[["name", "pattern", "place"]].first()
+    frame = frame.join(groups[["time_ms", "spread_ms", "share", "flops"]].sum(min_count=1))
+    frame["repeats"], frame["resolved"] = groups.size(), groups["resolved"].any()
+    frame["members"] = groups["layers"].agg(lambda each: [x for layers in each for x in layers])
+    frame["first"] = names[frame["place"]].to_numpy()
+    frame["odd"] = pd.Series([odd.get(key, []) for key in frame.index], frame.index)
+    known_ms = frame["time_ms"].where(frame["resolved"] & (frame["time_ms"] > 0))
+    frame["gflops_per_s"] = frame["flops"].astype(float) / known_ms / 1e6
+    return frame.sort_values("time_ms", ascending=False, kind="stable", ignore_index=True)

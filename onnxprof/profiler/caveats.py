@@ -1,0 +1,197 @@
+"""What a reader must know before trusting a number."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from onnxprof.bench.number_format import number, percent
+from onnxprof.bench.statistics import busy_share, is_busy
+from onnxprof.graph.op_types import COPIES, TYPE_CHANGES, is_heavy
+from onnxprof.profiler.correction import shifted_share
+from onnxprof.profiler.diagnostics.load import load_caveats
+from onnxprof.profiler.roofline import is_beaten
+from onnxprof.profiler.tables import Tables, remainder_parts, title, uncounted
+from onnxprof.results.recording import Status
+from onnxprof.runtime.devices.providers import is_cpu, provider_named
+from onnxprof.text import counted, some
+
+# Kernel times that miss the latency by more than this are said to.
+MISMATCH = 0.15
+UNPLACED = 0.01
+# A note says when turns differ by this factor, and this share of the time moves with that.
+OTHER_SPEED, SHIFTED = 1.2, 0.08
+
+
+Check = Callable[[Tables, int], Iterator[str]]
+
+
+def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> list[str]:
+    """The recording's notes, then the `general` ones, then those on single cases, each once."""
+    cases_of: dict[str, list[int]] = defaultdict(list)
+    for index in range(len(tables.measurements)):
+        for text in case_caveats(tables, index, checks):
+            cases_of[text].append(index)
+    interrupted = ["The run was interrupted. This is what had been measured."]
+    notes = [*tables.recording.notes, *interrupted * tables.recording.interrupted, *general]
+    for text, indices in cases_of.items():
+        everywhere = tables.measured.keys() <= set(indices)
+        where = some((tables.labels[index] for index in indices), 2, "; ")
+        notes.append(text if everywhere else f"{where}: {text}")
+    return notes
+
+
+def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[str]:
+    """A skipped case has none. They would tell how it ran, beside the reason why it did not."""
+    if (measurement := tables.measurements[index]).shown_status()[0] == Status.SKIPPED:
+        return []
+    caveats = (text for check in checks for text in check(tables, index))
+    return list(dict.fromkeys([*measurement.notes, *caveats]))
+
+
+def is_mismatched(tables: Tables, index: int) -> bool:
+    """Whether a case's kernels are too far from its latency to be trusted."""
+    measurement = tables.measurements[index]
+    latency = tables.trusted[index] or tables.latencies[index]
+    *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
+    measured_here = measurement.probes or measurement.clockings
+    return bool(measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value)
+
+
+def busy_warning(tables: Tables) -> list[str]:
+    """What a reader of a busy run must be told before anything else."""
+    busy = [each for each in tables.measurements if is_busy(each)]
+    if not busy:
+        return []
+    cases = "" if len(busy) == len(tables.measured) else f" in {counted(len(busy), 'case')}"
+    return [
+        f"The machine was busy: other programs disturbed {percent(busy_share(*busy))} of the "
+        f"measuring time{cases}. Latencies include that. Kernel times, ratios and findings come "
+        "from the undisturbed calls alone, in which shared caches can still shift kernels' shares."
+    ]
+
+
+def simulation_warning(tables: Tables) -> list[str]:
+    names = some(name for each in tables.recording.machines.values() for name in each.simulated)
+    why = "found no device and simulated one on the CPU. Its times say nothing of a device's."
+    return [f"{names} {why}"] if names else []
+
+
+def guess_warning(tables: Tables) -> list[str]:
+    """True timings of the wrong work are no use, so this comes before any figure."""
+    guessed = [text for m in tables.measurements for each in m.inputs for text in each.guessed]
+    if not guessed:
+        return []
+    return [
+        f"The cost depends on what was guessed: {some(guessed, 4)}. For the real cost, give "
+        "--inputs, or profile your program with onnxprof run."
+    ]
+
+
+def separate_groups(tables: Tables) -> Iterator[str]:
+    groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for index, case in tables.measured.items():
+        groups[case.model, case.host][tables.measurements[index].group].append(tables.labels[index])
+    for labels_by_group in groups.values():
+        if len(labels_by_group) > 1 and tables.recording.measured_by == "onnxprof":
+            listed = " | ".join("; ".join(names) for names in labels_by_group.values())
+            yield f"Cases took turns only within these groups, which may drift apart: {listed}."
+
+
+def _threads(tables: Tables, index: int) -> Iterator[str]:
+    case = tables.measurements[index].case
+    machine = tables.recording.machines.get(case.host)
+    if machine and case.threads and case.threads > machine.cores:
+        yield f"More threads than the {counted(machine.cores, 'core')} available."
+
+
+def _what_ran(tables: Tables, index: int) -> Iterator[str]:
+    measurement, case = tables.measurements[index], tables.measurements[index].case
+    provider = provider_named(case.provider)
+    if index in tables.measured and provider.pytorch and provider.compiles:
+        yield "Its load time is that of compiling. Compiled code has no modules to time."
+    if index not in tables.measured or not measurement.kernels:
+        return
+    kernels = tables.kernels_of[index]
+    if not measurement.has_kernel_times:
+        yield (
+            "Kernel times cannot be told: other programs disturbed too many of its calls. "
+            "Close them, or raise --budget."
+        )
+    elif measurement.timing == "launch":
+        yield (
+            "Node times are launch times: the device works on after each node returns. They are "
+            "not ranked or charted. For the cost of each layer, run onnxprof ops on the model."
+        )
+    if case.provider and not is_cpu(case.provider):
+        on_cpu = [k for k in measurement.kernels if is_cpu(k.provider) and k.op_type not in COPIES]
+        compute = [kernel.op_type for kernel in on_cpu if not kernel.shape_arithmetic]
+        copies = int(kernels["op_type"].isin(COPIES).sum())
+        # Shape arithmetic stays on the CPU on purpose, so by itself it is worth no note.
+        if compute:
+            yield (
+                f"Ran on the CPU instead: {counted(len(compute), 'compute kernel')} "
+                f"({some(compute)}). Copies between providers: {copies}."
+            )
+    heavy = kernels[kernels["op_type"].map(is_heavy)]
+    if implementations := some(heavy["implementation"].dropna()):
+        yield f"Convolutions and matrix products ran as {implementations}."
+    if case.precision == "fp16" and (wide := heavy[heavy["arithmetic"] == "fp32"]).size:
+        yield f"fp16 was computed in fp32 in {len(wide)} of {counted(len(heavy), 'heavy kernel')}."
+    if is_beaten(tables.recording.ceilings, measurement):
+        yield (
+            "Some kernels computed faster than the measured ceiling. The machine's speed changed, "
+            "or they do less arithmetic than is counted. Read shares of the ceiling as a guide."
+        )
+
+
+def _mismatch(tables: Tables, index: int) -> str:
+    if not (latency := tables.trusted[index]):
+        return (
+            "The kernel times do not add up to the latency, which has too few undisturbed calls "
+            "to check them against. Read them as a guide."
+        )
+    *_, unexplained_ms = remainder_parts(tables, index).values()
+    which = "an undisturbed" if is_busy(tables.measurements[index]) else "a"
+    return (
+        f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against {which} "
+        f"latency of {number(latency.value)} ms. Trust the latency; read kernel times as a guide."
+    )
+
+
+def _totals(tables: Tables, index: int) -> Iterator[str]:
+    if index not in tables.timed:
+        return
+    measurement, case, kernels = (
+        tables.measurements[index],
+        tables.timed[index],
+        tables.kernels_of[index],
+    )
+    row = tables.cases.iloc[index]
+    if case.precision in ("int8", "fp16"):
+        converting = kernels["share"][kernels["op_type"].isin(TYPE_CHANGES)].sum()
+        integer = f"{percent(row['integer_share'])} of kernel time is in integer kernels, and "
+        lead = integer if case.precision == "int8" else "Of kernel time, "
+        yield f"{lead}{percent(converting)} goes on type conversions."
+    if is_mismatched(tables, index):
+        yield _mismatch(tables, index)
+    factor, moved = shifted_share(measurement) if measurement.clockings else (1, 0)
+    if factor > OTHER_SPEED and moved > SHIFTED:
+        yield (
+            f"The machine's speed varied {number(factor, 2)}-fold, and not alike for all kernels: "
+            f"{percent(moved)} of the time moves among them from its quick turns to its slow ones."
+        )
+    measured_here = measurement.probes or measurement.clockings
+    if measurement.shapes_vary:
+        yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."
+    elif measured_here and (types := uncounted(measurement)):
+        yield f"The total of multiply-adds is unknown: they cannot be counted for {some(types)}."
+    if measured_here and row["unknown_share"] > UNPLACED:
+        unknown = kernels[kernels["origin"] == "unknown"].nlargest(3, "time_ms")
+        yield (
+            f"{percent(row['unknown_share'])} of kernel time could not be traced to layers "
+            f"({some(map(title, unknown.itertuples()))})."
+        )
+
+
+# The checks for any case, and those for the case of a whole model.
+CHECKS: tuple[Check, ...] = (_threads, _what_ran, load_caveats)
+MODEL_CHECKS = (*CHECKS, _totals)

@@ -1,0 +1,212 @@
+"""B against A: the ratio of their times, and the operators and layers that explain it."""
+
+import math
+import re
+from collections import defaultdict
+from enum import Enum
+from typing import Any
+
+import pandas as pd
+from msgspec.structs import replace
+
+from onnxprof.bench.statistics import Estimate, ratio, verdict
+from onnxprof.graph.op_types import family
+from onnxprof.profiler.noise import change_noise_ms
+from onnxprof.profiler.quality_summary import broken_limits, changed_cases
+from onnxprof.profiler.tables import Tables, score_figures, table, title
+from onnxprof.results import columns
+from onnxprof.results.sweeps import labels
+from onnxprof.runtime.devices.providers import is_pytorch
+
+# What the runtime's quantiser and fp16 converter append to the name of a layer that they replace.
+_CONVERTED = re.compile(r"_quant(_\w+)?$|_MatMul(_quant\w*)?$|_(in|out)put_cast_?\d+$")
+# For the report, each row also lists the layers that are counted in it.
+_WITH_MEMBERS = columns.CHANGES | {"members": None}
+
+
+def pair_labels(tables: Tables) -> list[str]:
+    return labels(
+        [replace(tables.measurements[a].case, side="") for a, _ in tables.recording.pairs]
+    )
+
+
+def pair_ratios(tables: Tables) -> list[Estimate | None]:
+    measurements, measured = tables.measurements, tables.measured.keys()
+    pairs = tables.recording.pairs
+    return [
+        ratio(measurements[a], measurements[b]) if {a, b} <= measured else None for a, b in pairs
+    ]
+
+
+def comparison_table(tables: Tables) -> pd.DataFrame:
+    first, second = (list(side) for side in zip(*tables.recording.pairs, strict=True))
+    a, b, ratios = tables.cases.iloc[first], tables.cases.iloc[second], pair_ratios(tables)
+    limited = (tables.recording.settings.max_drop, tables.recording.max_error) != (None, None)
+    broken, checked = broken_limits(tables), changed_cases(tables)
+    values = {
+        "batch": a["batch"].array,
+        "ratio": [each and each.value for each in ratios],
+        "ratio_low": [each and each.low for each in ratios],
+        "ratio_high": [each and each.high for each in ratios],
+        "verdict": [
+            _verdict(tables, pair, each)
+            for pair, each in zip(tables.recording.pairs, ratios, strict=True)
+        ],
+        "pair": pair_labels(tables),
+        **{"a": a["case"].array, "a_ms": a["latency_ms"].array},
+        **{"b": b["case"].array, "b_ms": b["latency_ms"].array},
+        **{
+            name: b[name].array if tables.recording.paired else None
+            for name in ("output_error", "error_samples", *score_figures(None))
+        },
+        "within_limits": [i not in broken if limited and i in checked else None for i in second],
+    }
+    return table(pd.DataFrame(values), columns.COMPARISON)
+
+
+def _verdict(tables: Tables, pair: tuple[int, int], estimate: Estimate | None) -> str:
+    """A side that cannot hold the rate has no ratio, but is slower than one that can."""
+    a, b = (tables.measurements[index] for index in pair)
+    if a.overload and b.turns:
+        return "faster"
+    return "slower" if b.overload and a.turns else verdict(estimate)
+
+
+class SpeedCheck(Enum):
+    PASSED, TRIPPED, UNDECIDED = range(3)
+
+
+def speed_gate(tables: Tables) -> tuple[SpeedCheck, str]:
+    """What `--fail-above` makes of the comparison, with a sentence on it if it was given."""
+    recording, pairs = tables.recording, comparison_table(tables)
+    if (allowed := recording.fail_above) is None:
+        return SpeedCheck.PASSED, ""
+    limit = f"{100 * allowed:g}%"
+    overloaded = pairs["ratio"].isna() & (pairs["verdict"] == "slower")
+    if (overloaded | (pairs["ratio_low"] > 1 + allowed)).any():
+        return SpeedCheck.TRIPPED, f"B is slower than A by more than {limit}."
+    if (pairs["ratio_high"] <= 1 + allowed).all():
+        return SpeedCheck.PASSED, f"B is not slower than A by more than {limit}."
+    least = (1 + allowed) * (pairs["ratio"] / pairs["ratio_low"]).max(skipna=False)
+    when = "at all" if math.isnan(least) else f"unless B took {least:.2f} times as long"
+    how = "Raise --budget" if recording.paired else "Compare the models themselves"
+    how = "Lower --rate" if any(m.overload for m in recording.measurements) else how
+    return SpeedCheck.UNDECIDED, (
+        f"A slowdown of over {limit} is neither established nor ruled out. With this noise the "
+        f"gate could not have tripped {when}. {how} for a sharper answer."
+    )
+
+
+def changes_table(tables: Tables) -> pd.DataFrame:
+    pairs = range(len(tables.recording.pairs))
+    return table([row for pair in pairs for row in _pair_rows(tables, pair)], columns.CHANGES)
+
+
+def pair_changes(tables: Tables, pair: int) -> pd.DataFrame:
+    """At each level, the largest change first. It is empty without kernel times on both sides."""
+    return table(_pair_rows(tables, pair), _WITH_MEMBERS)
+
+
+def changes_between(tables: Tables, a: int, b: int) -> pd.DataFrame:
+    """The same for any two cases."""
+    return table(_change_rows(tables, (a, b), ""), _WITH_MEMBERS)
+
+
+def _pair_rows(tables: Tables, pair: int) -> list[dict[str, Any]]:
+    return _change_rows(tables, tables.recording.pairs[pair], pair_labels(tables)[pair])
+
+
+def _change_rows(tables: Tables, cases: tuple[int, int], name: str) -> list[dict[str, Any]]:
+    if not set(cases) <= tables.timed.keys():
+        return []
+    sides: list[list[Any]] = [list(tables.kernels_of[index].itertuples()) for index in cases]
+    families = [[_family(kernel) for kernel in side] for side in sides]
+    layers = shared_names(sides)
+    if any(is_pytorch(tables.timed[index].provider) for index in cases):
+        layers = _as_modules(sides, layers)
+    measurements = [tables.measurements[index] for index in cases]
+    return [
+        {"pair": name, "level": level, **row, "noise_ms": noise[row["name"]]}
+        for level, keys in (("family", families), ("layer", layers))
+        if (noise := change_noise_ms(measurements, keys))
+        for row in _changes(sides, keys)
+    ]
+
+
+def shared_names(sides: list[list[Any]]) -> list[list[str]]:
+    """For each kernel of each side, the name under which it can be compared with the others'."""
+    layer_of = _shared_layers([kernel for side in sides for kernel in side])
+    return [[layer_of[_keys(kernel)[0]] for kernel in side] for side in sides]
+
+
+def _as_modules(sides: list[list[Any]], names: list[list[str]]) -> list[list[str]]:
+    """Each name becomes the module of its slowest kernel, as PyTorch tells no finer parts."""
+    named = [each for pair in zip(sides, names, strict=True) for each in zip(*pair, strict=True)]
+    module_of = {
+        name: kernel.module if isinstance(kernel.module, str) else name
+        for kernel, name in sorted(named, key=lambda each: each[0].time_ms)
+    }
+    both = set.intersection(*({module_of[name] for name in side} for side in names))
+
+    def shared(module: str) -> str:
+        """PyTorch's time for a part that it never called is in the module around that."""
+        above = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
+        return next((each for each in above if each in both), module)
+
+    return [[shared(module_of[name]) for name in side] for side in names]
+
+
+def real_changes(changes: pd.DataFrame) -> pd.DataFrame:
+    """The changes that exceed their noise."""
+    return changes[changes["change_ms"].abs() > changes["noise_ms"]]
+
+
+def _family(kernel: Any) -> str:
+    """A provider's own names for its kernels, such as Eltwise, give way to the layer's type."""
+    renamed = kernel.layer_types and not pd.isna(kernel.implementation)
+    return family(kernel.layer_types[0] if renamed else kernel.op_type)
+
+
+def _keys(kernel: Any) -> list[str]:
+    if kernel.origin == "inserted":
+        return [f"{kernel.op_type} (inserted)"]
+    return [_CONVERTED.sub("", name) for name in kernel.layers or [title(kernel)]]
+
+
+def _shared_layers(kernels: list[Any]) -> dict[str, str]:
+    """Layers that either side fuses can only be compared together, under one of their names."""
+    # Importing this takes a noticeable time, and only comparisons need it.
+    from scipy.cluster.hierarchy import DisjointSet
+
+    fused = DisjointSet(name for kernel in kernels for name in _keys(kernel))
+    name_of: dict[str, str] = {}
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_ms):
+        main, *others = _keys(kernel)
+        name = name_of.get(fused[main], main)
+        for other in others:
+            fused.merge(main, other)
+        name_of[fused[main]] = name
+    return {layer: name_of[fused[layer]] for layer in fused}
+
+
+def _changes(sides: list[list[Any]], keys: list[list[str]]) -> list[dict[str, Any]]:
+    times: dict[str, list[dict[str, float]]] = defaultdict(lambda: [{}, {}])
+    members: dict[str, list[str]] = defaultdict(list)
+    for side, (kernels, names) in enumerate(zip(sides, keys, strict=True)):
+        for kernel, name in zip(kernels, names, strict=True):
+            members[name] += kernel.layers
+            by_type = times[name][side]
+            by_type[kernel.op_type] = by_type.get(kernel.op_type, 0) + kernel.time_ms
+    rows: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "a_ms": sum(a.values()),
+            "b_ms": sum(b.values()),
+            "change_ms": sum(b.values()) - sum(a.values()),
+            "members": list(dict.fromkeys(members[name])),
+            "a_op_types": sorted(a, key=a.__getitem__, reverse=True),
+            "b_op_types": sorted(b, key=b.__getitem__, reverse=True),
+        }
+        for name, (a, b) in times.items()
+    ]
+    return sorted(rows, key=lambda row: -abs(row["change_ms"]))

@@ -1,0 +1,131 @@
+"""Takes the cost of measuring out of kernel times. Nothing is ever scaled to add up."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxprof.bench.statistics import round_medians, undisturbed
+from onnxprof.graph.graph import LOOPS
+from onnxprof.graph.op_types import VIEWS
+from onnxprof.results.recording import Measurement
+from onnxprof.runtime.devices.providers import is_cpu
+from onnxprof.runtime.timers.overhead import LARGE_ITEMS, SMALL_ITEMS
+from onnxprof.runtime.timers.trace import Floats, Ints
+
+# What is left of a kernel means little once it is under this share of what was subtracted.
+RESOLUTION = 0.5
+# A kernel's turn that is this many times its median, and this much longer, held a pause that the
+# scheduler did not report, such as the hypervisor's.
+PAUSE_FACTOR, PAUSE_US = 2.0, 20.0
+# With fewer turns than this, leaving out half of them would cost more than it gains.
+MANY_TURNS = 12
+
+
+@dataclass(frozen=True)
+class KernelTimes:
+    """One value for each kernel, per inference call."""
+
+    time_ms: Floats
+    raw_ms: Floats
+    # Half the interquartile range over turns. NaN with a single turn.
+    spread_ms: Floats
+    resolved: Floats
+    # The time that a call spends before and after its kernels, where clocks measured it.
+    call_ms: float | None
+
+
+def kernel_times(measurement: Measurement) -> KernelTimes:
+    corrected, cost = corrected_us(measurement) / 1e3, _cost_us(measurement) / 1e3
+    turns, middle = corrected.shape[1], _typical_turns(measurement, corrected.sum(axis=0))
+    time_ms = np.maximum(corrected[:, middle].mean(axis=1), 0)
+    lower, upper = np.percentile(corrected, [25, 75], axis=1)
+    calls_us = np.array([each.call_us for each in measurement.clockings])
+    return KernelTimes(
+        time_ms=time_ms,
+        raw_ms=(corrected + cost)[:, middle].mean(axis=1),
+        spread_ms=(upper - lower) / 2 if turns > 1 else np.full(len(cost), np.nan),
+        resolved=time_ms >= RESOLUTION * cost[:, middle].mean(axis=1),
+        call_ms=float(calls_us[middle].mean()) / 1e3 if len(calls_us) else None,
+    )
+
+
+def shifted_share(measurement: Measurement) -> tuple[float, float]:
+    """The slowest third of the turns over the quickest, and the time that moves between kernels.
+
+    A neighbour on the same core or cache slows arithmetic and memory by different factors.
+    """
+    times = np.maximum(corrected_us(measurement), 0)
+    order, third = np.argsort(times.sum(axis=0)), times.shape[1] // 3
+    quick, slow = (times[:, each].sum(axis=1) for each in (order[:third], order[::-1][:third]))
+    if not quick.sum():
+        return 1, 0
+    return slow.sum() / quick.sum(), abs(slow / slow.sum() - quick / quick.sum()).sum() / 2
+
+
+def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
+    """The turns to take a mean of. Unlike medians, the kernels' means add up to their total."""
+    turns = np.arange(len(totals))
+    if not measurement.probes and not measurement.clockings:
+        # An imported trace has no latency to agree with.
+        return turns
+    rounds = round_medians(undisturbed(measurement))
+    if measurement.clockings and rounds and len(turns) >= MANY_TURNS:
+        # A machine's speed can jump between levels. The latency is that of one level, so the
+        # kernels are taken from the rounds in which the machine was nearest to it.
+        usual_ms = np.median(list(rounds.values()))
+        round_ms = [
+            rounds.get((each.restart, each.round), np.inf) for each in measurement.clockings
+        ]
+        turns = np.argsort(abs(np.log(round_ms / usual_ms)), kind="stable")[: len(turns) // 2]
+    ends = (len(turns) + 1) // 4
+    return turns[np.argsort(totals[turns], kind="stable")][ends : len(turns) - ends]
+
+
+def corrected_us(measurement: Measurement) -> Floats:
+    """A row for each kernel and a column for each turn."""
+    times: Floats = np.array([kernel.turns_us for kernel in measurement.kernels], float)
+    if measurement.clockings:
+        usual = np.median(times, axis=1, keepdims=True)
+        times = np.where(times > PAUSE_FACTOR * usual + PAUSE_US, usual, times)
+    return times - _cost_us(measurement)
+
+
+def _cost_us(measurement: Measurement) -> Floats:
+    if measurement.probes:
+        return _profiler_cost_us(measurement)
+    clocks = [kernel.calls + kernel.nested_calls for kernel in measurement.kernels]
+    unmeasured = [0.0] * len(measurement.kernels[0].turns_us)
+    return np.outer(clocks, [each.clock_us for each in measurement.clockings] or unmeasured)
+
+
+def _profiler_cost_us(measurement: Measurement) -> Floats:
+    small, large, gap, model_gap, body_gap = np.array(
+        [
+            (p.small_us, p.large_us, p.gap_us, p.model_gap_us, p.body_gap_us)
+            for p in measurement.probes
+        ]
+    ).T
+    # Real kernels push the profiler's code out of the caches. The gaps between nodes, in which
+    # only the profiler runs, show how much slower that makes it than in the chain.
+    cold = np.maximum(model_gap / np.maximum(gap, 1e-3), 1)
+    items, calls, nested = np.array(
+        [
+            (
+                sum(1 + len(shape) for _, shape in (*kernel.inputs, *kernel.outputs)),
+                0 if kernel.from_device else kernel.calls,
+                kernel.nested_calls,
+            )
+            for kernel in measurement.kernels
+        ]
+    ).T
+    slope = np.maximum(large - small, 0) / (LARGE_ITEMS - SMALL_ITEMS)
+    each = np.maximum(small + np.outer(items - SMALL_ITEMS, slope), 0)
+    # Recording a body's node happens outside that node, but inside its owner.
+    cost: Floats = calls[:, None] * each * cold + np.outer(nested, np.maximum(body_gap, gap))
+    # Views and control flow launch nothing. Any other node on the device launches at least once.
+    launches = [
+        kernel.calls
+        * (not is_cpu(kernel.provider) and kernel.op_type not in VIEWS | LOOPS | {"If"})
+        for kernel in measurement.kernels
+    ]
+    return cost + np.outer(launches, [each.launch_us for each in measurement.probes])

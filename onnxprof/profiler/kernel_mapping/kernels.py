@@ -1,0 +1,202 @@
+"""Joins a trace, the runtime's optimised graph and the user's graph into kernel records."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from onnxprof.graph.graph import LOOPS, Graph, Node, Tensor
+from onnxprof.graph.op_types import QUANTISING, VIEWS, family, is_heavy
+from onnxprof.profiler.costs import Cost, layer_cost
+from onnxprof.profiler.kernel_mapping.fusion import FusionStep
+from onnxprof.profiler.kernel_mapping.layer_mapping import Placement, attribute, folded_layers
+from onnxprof.profiler.traffic import Traffic, source_traffic, traced_traffic
+from onnxprof.results.recording import Kernel
+from onnxprof.runtime.devices.providers import short_name
+from onnxprof.runtime.timers.optimized_graph import match_kernels
+from onnxprof.runtime.timers.trace import Traced, Tracing
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A traced kernel's node in the optimised graph, if that is known, and its layers."""
+
+    node: Node | None
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Attributed:
+    source: Graph
+    optimised: Graph | None
+    placed: list[Placed]
+    folded: list[Node]
+
+
+def place_kernels(source: Graph, tracing: Tracing) -> Attributed:
+    if optimised := tracing.graph:
+        steps = {node: FusionStep(node.key, node.op, node) for node in optimised.nodes}
+        placements = attribute(source, list(steps.values()), optimised)
+        placed = [
+            Placed(node, placements[steps[node]] if node else Placement("unknown"))
+            for node in match_kernels(tracing.kernels, optimised)
+        ]
+    else:
+        by_name = _steps_by_name(source, tracing)
+        placements = attribute(source, [step for step in by_name if step], None)
+        placed = [Placed(None, placements[s] if s else Placement("inserted")) for s in by_name]
+    # A layer that was not placed may be inside a kernel that was not either.
+    certain = all(placement.origin != "unknown" for placement in placements.values())
+    certain &= bool(optimised) or not any(node.owner for node in source.nodes)
+    folded = folded_layers(source, placements) if certain else []
+    return Attributed(source, optimised, placed, folded)
+
+
+def _steps_by_name(source: Graph, tracing: Tracing) -> list[FusionStep | None]:
+    """A partition whose kernels are in the trace too gets None, as they take all its layers."""
+    opened = {kernel.parent for kernel in tracing.kernels}
+    compiled = [kernel for kernel in tracing.kernels if kernel.compiled]
+    steps: list[FusionStep | None] = []
+    for index, kernel in enumerate(tracing.kernels):
+        if not kernel.compiled:
+            greedy = kernel.parent is not None and tracing.kernels[kernel.parent].compiled
+            steps.append(FusionStep(kernel.name, kernel.op_type, greedy=greedy))
+        elif index in opened:
+            steps.append(None)
+        else:
+            of_provider = [k for k in compiled if k.provider == kernel.provider]
+            parts = [names for ep, names in tracing.partitions or () if ep == kernel.provider]
+            members: list[str] = []
+            if len(parts) == len(of_provider):
+                # Both are numbered in the order that the provider claimed them.
+                members = parts[sorted(of_provider, key=_partition_number).index(kernel)]
+            elif len(tracing.kernels) == 1:
+                members = [node.key for node in source.nodes if not source.is_static(node)]
+            steps.append(FusionStep(kernel.name, kernel.op_type, members=tuple(members)))
+    return steps
+
+
+def _partition_number(kernel: Traced) -> int:
+    digits = kernel.name.rpartition("_")[2]
+    return int(digits) if digits.isdigit() else 0
+
+
+def kernel_records(
+    tracing: Tracing, attributed: Attributed | None, shapes: Mapping[str, Tensor]
+) -> list[Kernel]:
+    averages = tracing.averages
+    times_us = averages.self_us.round(3).T.tolist()
+    kept: dict[int, Kernel] = {}
+    for index, traced in enumerate(tracing.kernels):
+        calls = float(averages.calls[index])
+        if not calls:
+            continue
+        owner = None if traced.parent is None else kept.get(traced.parent)
+        record = Kernel(
+            name=traced.name,
+            op_type="Partition" if traced.compiled else traced.op_type,
+            turns_us=times_us[index],
+            provider=short_name(traced.provider) or None,
+            within=[*owner.layers, owner.name][0] if owner else "",
+            calls=round(calls, 6),
+            nested_calls=round(float(averages.nested_calls[index]), 3),
+            from_device=traced.from_device,
+            implementation=traced.implementation,
+            device_kernels=list(traced.device_kernels),
+            inputs=traced.inputs,
+            outputs=traced.outputs,
+            shape_arithmetic=traced.shape_arithmetic,
+        )
+        if tracing.extremes_us is not None:
+            quickest, slowest = tracing.extremes_us[:, index].clip(0).round(3).tolist()
+            record = replace(record, extremes_us=(quickest, slowest))
+        if attributed:
+            placed = attributed.placed[index]
+            record = _with_work(_with_layers(record, placed), placed.placement, shapes)
+            record = _with_traffic(record, placed, attributed, shapes)
+            record = replace(record, weights=_weights(placed.placement.layers, attributed.source))
+        kept[index] = record
+    return list(kept.values())
+
+
+def _with_layers(record: Kernel, placed: Placed) -> Kernel:
+    layers = placed.placement.layers
+    body = f" ({placed.node.body})" if placed.node and placed.node.body else ""
+    record = replace(record, origin=placed.placement.origin, within=record.within + body)
+    if not layers:
+        return record
+    # The layer that does the work goes first, and the kernel is known by it.
+    main = next((n for n in layers if family(n.op) == family(record.op_type)), None)
+    main = main or next((n for n in layers if n.op not in QUANTISING), layers[0])
+    ordered = [main, *(layer for layer in layers if layer is not main)]
+    heavy = [layer for layer in layers if is_heavy(layer.op)]
+    return replace(
+        record,
+        name=main.name if record.name == main.key else record.name,
+        layers=[layer.name for layer in ordered],
+        layer_types=[layer.op for layer in ordered],
+        module=_common_module([layer.module for layer in heavy or [main]]),
+    )
+
+
+def _weights(layers: list[Node], graph: Graph) -> list[Tensor]:
+    """As the user's file has them. Single numbers, axes and shapes are no weights."""
+    made = {name for layer in layers for name in layer.outputs}
+    read = (name for layer in layers for name in layer.inputs if name not in made)
+    names = dict.fromkeys(
+        graph.origin(name, "Transpose", "Cast", "DequantizeLinear") for name in read
+    )
+    tensors = (graph.constants[name] for name in names if name in graph.constants)
+    return [(kind, shape) for kind, shape in tensors if kind != "int64" and math.prod(shape) > 1]
+
+
+def _common_module(modules: list[str]) -> str:
+    levels = zip(*(module.split(".") for module in modules), strict=False)
+    shared = []
+    for names in levels:
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return ".".join(shared)
+
+
+def _with_work(record: Kernel, placement: Placement, shapes: Mapping[str, Tensor]) -> Kernel:
+    if placement.origin == "unknown" or (placement.layers and not shapes):
+        return record
+    layers = [] if placement.continued else placement.layers
+    if any(is_heavy(layer.op) for layer in layers):
+        # These end up in the weights and the scales, and cost nothing at run time.
+        layers = [n for n in layers if n.op not in QUANTISING | {"BatchNormalization"}]
+    costs = [layer_cost(layer, shapes) for layer in layers] or [Cost(0, 0)]
+    return replace(
+        record,
+        macs=_total([cost.macs for cost in costs], record.calls),
+        flops=_total([cost.flops for cost in costs], record.calls),
+    )
+
+
+def _with_traffic(
+    record: Kernel, placed: Placed, attributed: Attributed, shapes: Mapping[str, Tensor]
+) -> Kernel:
+    traffic: Traffic | None
+    if placed.node and attributed.optimised:
+        traffic = traced_traffic(record, placed.node, attributed.optimised)
+    else:
+        traffic = source_traffic(placed.placement.layers, attributed.source, shapes)
+    if traffic is None:
+        return record
+    calls = 0 if record.op_type in VIEWS | LOOPS | {"If"} else record.calls
+    return replace(
+        record,
+        read_bytes=round(traffic.read * calls),
+        written_bytes=round(traffic.written * calls),
+        parameter_bytes=traffic.parameters,
+    )
+
+
+def _total(values: list[int | None], calls: float) -> int | None:
+    known = [value for value in values if value is not None]
+    if len(known) < len(values):
+        return None
+    return sum(known) * int(calls) if calls.is_integer() else round(sum(known) * calls)

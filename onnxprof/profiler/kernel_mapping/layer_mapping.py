@@ -1,0 +1,415 @@
+"""Finds the layers of the user's file that each kernel computes.
+
+The runtime keeps no record of this, so it is rebuilt from three kinds of evidence:
+
+- A *seed* is a layer that a kernel is named after.
+- An *anchor* is a tensor whose name survived optimisation.
+- An *alias* is the source tensor that a renamed one stands for, carried through conversions.
+
+A kernel covers the layers met on the way back from its outputs to tensors that other kernels made.
+What cannot be placed is `unknown`. It is never guessed.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.op_types import (
+    CONVERSIONS,
+    ELEMENTWISE,
+    QUANTISING,
+    REORDERS,
+    family,
+    is_heavy,
+    is_integer,
+)
+from onnxprof.profiler.kernel_mapping import rewrites
+from onnxprof.profiler.kernel_mapping.fusion import Fusion, FusionStep
+from onnxprof.results.recording import Origin
+
+CONTROL = ("If", "Loop", "Scan")
+# The runtime fuses these from several layers, and names them after none.
+GATED = ("Gelu", "QuickGelu")
+
+
+@dataclass(frozen=True)
+class Placement:
+    origin: Origin
+    layers: list[Node] = field(default_factory=list)
+    # A further kernel of a layer that the runtime expanded into several.
+    continued: bool = False
+
+
+def attribute(
+    source: Graph, steps: list[FusionStep], optimised: Graph | None
+) -> dict[FusionStep, Placement]:
+    """Place steps, which are given in an order that they can run in."""
+    placer = _Placer(source, steps, optimised)
+    placements = {step: placer.place(step) for step in steps}
+    if optimised:
+        _adopt_parts(placements, optimised)
+    return placements
+
+
+def _adopt_parts(placements: dict[FusionStep, Placement], optimised: Graph) -> None:
+    """Some parts of an expanded layer never read its input, such as those that make a constant.
+
+    Each belongs to the same layer as the part that reads its result, or whose body it is in.
+    """
+    step_of = {step.node: step for step in placements}
+    for step in reversed(placements):
+        if placements[step].origin != "unknown" or not step.node:
+            continue
+        if not (waiting := [name for name in step.node.outputs if rewrites.EXPANDED.match(name)]):
+            continue
+        neighbours = [placements[step_of[step.node.owner]]] if step.node.owner else []
+        while waiting:
+            for reader in optimised.consumers.get(waiting.pop(), ()):
+                neighbours.append(placement := placements[step_of[reader]])
+                waiting += reader.outputs if placement.origin == "inserted" else ()
+        expanded = (
+            layer for each in neighbours for layer in each.layers if layer.op not in CONTROL
+        )
+        if layer := next(expanded, None):
+            placements[step] = Placement("model", [layer], continued=True)
+
+
+def _expansion(names: Iterable[str]) -> tuple[str, ...] | None:
+    """The type and the number of the expanded layer that the first such tensor is inside."""
+    match = next(filter(None, map(rewrites.EXPANDED.match, names)), None)
+    return match.groups("") if match else None
+
+
+class _Placer:
+    def __init__(self, source: Graph, steps: list[FusionStep], optimised: Graph | None) -> None:
+        self.source = source
+        self.optimised = optimised
+        self.by_key = {node.key: node for node in source.nodes}
+        self.position = {node: index for index, node in enumerate(source.nodes)}
+        self.same = rewrites.value_numbers(source)
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        for name, nodes in source.consumers.items():
+            self.readers[self.value(name)] += nodes
+        self.seeds: dict[FusionStep, Node] = {}
+        self.seeded: set[Node] = set()
+        self.named_ends: dict[FusionStep, str] = {}
+        self._find_seeds(steps)
+        self.conversions = {step.node for step in steps if step.node and self._converts(step)}
+        # Anchors, by the kernel that writes them.
+        self.anchors = {
+            name: step.node
+            for step in steps
+            if step.node
+            for name in step.node.outputs
+            if name in source.producer
+        }
+        self.made = {self.value(name) for name in self.anchors}
+        # The layer of each expansion, where the part that writes its output still shows that.
+        self.expansions = {
+            expansion: layer
+            for step in steps
+            if step.node and (layer := source.producer.get(step.node.outputs[0]))
+            if (expansion := _expansion(step.node.inputs)) and expansion[0] == layer.op
+        }
+        self.alias: dict[str, str] = {}
+        self.inside: dict[str, Node] = {}
+        self.owned: set[Node] = set()
+        self.passed: set[Node] = set()
+
+    def value(self, tensor: str) -> str:
+        return self.same.get(tensor, tensor)
+
+    def _find_seeds(self, steps: list[FusionStep]) -> None:
+        """Exact names go first: a kernel that the runtime adds may be named like a layer."""
+        for exact in (True, False):
+            for step in steps:
+                for name in step.members:
+                    self.seeded.update(filter(None, [self._named(name)]))
+                if step in self.seeds or step.members:
+                    continue
+                layer = self.by_key.get(step.name) if exact else self._seed_from_name(step)
+                if layer and layer not in self.seeded and self._may_seed(step, layer):
+                    self.seeds[step] = layer
+                    self.seeded.add(layer)
+
+    def _named(self, name: str) -> Node | None:
+        while name not in self.by_key:
+            name, changes = rewrites.DECORATIONS.subn("", name, count=1)
+            if not changes:
+                return None
+        return self.by_key[name]
+
+    def _seed_from_name(self, step: FusionStep) -> Node | None:
+        if not (blocked := rewrites.BLOCKED.fullmatch(step.name)):
+            # OpenVINO names the kernel that writes a model's output after that output.
+            written = self.source.producer.get(step.name) if step.greedy else None
+            return self._named(step.name) or self._back_to(written, step) or written
+        layer = self.source.producer.get(blocked[1])
+        if layer:
+            self.named_ends[step] = blocked[1]
+        return layer if blocked[2] else self._back_to(layer, step)
+
+    def _back_to(self, layer: Node | None, step: FusionStep) -> Node | None:
+        """The nearest layer of the step's kind, back through what was fused after it."""
+        while layer and family(layer.op) != family(step.op):
+            if is_heavy(layer.op) or not (inputs := self.source.dynamic_inputs(layer)):
+                return None
+            layer = self.source.producer.get(inputs[0])
+        return layer
+
+    def _may_seed(self, step: FusionStep, layer: Node) -> bool:
+        if family(step.op) == family(layer.op):
+            return True
+        if is_heavy(layer.op):
+            return is_heavy(step.op)
+        return step.op not in CONVERSIONS
+
+    def _converts(self, step: FusionStep) -> bool:
+        """Whether the step only changes layout, type or place, and is not in the user's file."""
+        if step.op not in CONVERSIONS or step in self.seeds or self._expanded_op(step):
+            return False
+        written = step.node and self.source.producer.get(step.node.outputs[0])
+        return not written or written.op != step.op or written in self.seeded
+
+    def _expanded_op(self, step: FusionStep) -> str | None:
+        names = (*step.node.inputs, *step.node.outputs) if step.node else ()
+        expansion = _expansion(names)
+        return expansion[0] if expansion and step not in self.seeds else None
+
+    def place(self, step: FusionStep) -> Placement:
+        inputs = self._input_aliases(step)
+        if step.members:
+            return self._place_partition(step)
+        if self._converts(step):
+            if step.node and inputs:
+                self.alias[step.node.outputs[0]] = inputs[0]
+            if step.node and step.node.inputs[0] in self.inside:
+                self.inside[step.node.outputs[0]] = self.inside[step.node.inputs[0]]
+            return Placement("inserted")
+        if (op := self._expanded_op(step)) and (part := self._place_part(step, op, inputs)):
+            return part
+        if part := self._place_blocked_part(step, inputs):
+            return part
+        ends = self._anchored_ends(step)
+        seed = self.seeds.get(step) or (None if ends else self._reader(inputs, family(step.op)))
+        if seed and not ends:
+            ends = [self._extend(step, seed), *seed.outputs[1:]]
+        if not ends and inputs and family(step.op) in GATED:
+            ends = self._gated_end(inputs[0])
+        if step.node:
+            self.alias |= dict(zip(step.node.outputs, ends, strict=False))
+        layers = self._claim(step, seed, ends)
+        if layers:
+            return Placement("model", layers)
+        # The runtime duplicates nodes, such as a dequantisation with two readers.
+        copy = step.op in CONVERSIONS | REORDERS or "/duplicated" in step.name
+        return Placement("inserted" if copy else "unknown")
+
+    def _input_aliases(self, step: FusionStep) -> list[str]:
+        if not step.node or not self.optimised:
+            return []
+        names = self.optimised.dynamic_inputs(step.node)
+        return [self.alias.get(name, name.removeprefix(rewrites.WIDENED)) for name in names]
+
+    def _anchored_ends(self, step: FusionStep) -> list[str]:
+        """The step's outputs as source tensors, if they are anchors or are converted to anchors."""
+        if not step.node or not self.optimised:
+            return []
+        names = (name.removeprefix(rewrites.WIDENED) for name in step.node.outputs)
+        if ends := [name for name in names if name in self.source.producer]:
+            return ends
+        waiting = [step.node.outputs[0]]
+        while waiting:
+            for reader in self.optimised.consumers.get(waiting.pop(), ()):
+                if reader in self.conversions:
+                    name = reader.outputs[0].removeprefix(rewrites.WIDENED)
+                    if name in self.source.producer:
+                        return [name]
+                    waiting.append(reader.outputs[0])
+        return []
+
+    def _free(self, layer: Node) -> bool:
+        return layer not in self.owned and layer not in self.seeded
+
+    def _reader(self, inputs: list[str], kind: str) -> Node | None:
+        """The one unplaced layer of this kind that reads the step's first input."""
+        readers = self.readers.get(self.value(inputs[0]), []) if inputs else []
+        candidates = [node for node in readers if family(node.op) == kind and self._free(node)]
+        values = {self.value(node.outputs[0]) for node in candidates}
+        return candidates[0] if len(values) == 1 else None
+
+    def _place_part(self, step: FusionStep, op: str, inputs: list[str]) -> Placement | None:
+        """One of the kernels that a layer without a kernel of its own was expanded into."""
+        assert step.node
+        started = [self.inside[name] for name in step.node.inputs if name in self.inside]
+        if known := self.expansions.get(_expansion((*step.node.outputs, *step.node.inputs)) or ()):
+            started = [known]
+        readers = (self._reader([name], op) for name in inputs)
+        opened = (
+            n for name in inputs for n in self.readers.get(self.value(name), ()) if n.op == op
+        )
+        layer = started[0] if started else next(filter(None, readers), None) or next(opened, None)
+        if layer is None:
+            return None
+        for name in step.node.outputs:
+            self.alias[name] = name if name in self.source.producer else layer.outputs[0]
+            if rewrites.EXPANDED.match(name):
+                self.inside[name] = layer
+        continued = layer in self.owned
+        self.owned.add(layer)
+        self.made.update(map(self.value, layer.outputs))
+        return Placement("model", [layer], continued)
+
+    def _place_blocked_part(self, step: FusionStep, inputs: list[str]) -> Placement | None:
+        """A part of an expanded activation that runs in a blocked layout."""
+        node = step.node
+        if not node or step in self.seeds or not node.outputs[0].startswith("reorder"):
+            return None
+        started = next((self.inside[name] for name in node.inputs if name in self.inside), None)
+        if not started and (step.op not in rewrites.FIRST_PARTS or self._reader(inputs, step.op)):
+            return None
+        if not (layer := started or self._reader(inputs, rewrites.FIRST_PARTS[step.op])):
+            return None
+        self.alias[node.outputs[0]] = layer.outputs[0]
+        if step.op not in rewrites.LAST_PARTS:
+            self.inside[node.outputs[0]] = layer
+        self.owned.add(layer)
+        self.made.add(self.value(layer.outputs[0]))
+        return Placement("model", [layer], continued=bool(started))
+
+    def _place_partition(self, step: FusionStep) -> Placement:
+        seeds = [layer for name in step.members if (layer := self._named(name))]
+        greedy = FusionStep(step.name, step.op, greedy=True)
+        layers = [
+            layer
+            for seed in sorted(seeds, key=self.position.__getitem__)
+            for layer in self._claim(greedy, seed, [self._extend(greedy, seed)])
+        ]
+        return Placement("model" if layers else "unknown", layers)
+
+    def _extend(self, step: FusionStep, seed: Node) -> str:
+        """The tensor that a step ends on, found by going forward over the layers that it fused."""
+        end = self.named_ends.get(step, seed.outputs[0])
+        fusion: Fusion | None = Fusion.of(
+            step, in_blocked_layout=step in self.named_ends, last_op=self.source.producer[end].op
+        )
+        while fusion and (readers := self._free_readers(end, step)):
+            if len(readers) > 1:
+                return (self._gate(end, readers) if fusion.takes_activation else None) or end
+            (layer,) = readers
+            others = [name for name in self.source.dynamic_inputs(layer) if name != end]
+            if fusion := fusion.after(layer.op, [self._is_made(name) for name in others]):
+                end = layer.outputs[0]
+        return end
+
+    def _free_readers(self, tensor: str, step: FusionStep) -> list[Node]:
+        """The layers that read the tensor's values, or none if any belongs to another kernel."""
+        readers = [n for n in self.source.consumers.get(tensor, ()) if n.op != "Shape"]
+        free = all(self._free(n) and not self._anchored_elsewhere(n, step) for n in readers)
+        return readers if free else []
+
+    def _anchored_elsewhere(self, layer: Node, step: FusionStep) -> bool:
+        writer = self.anchors.get(layer.outputs[0])
+        return writer is not None and writer is not step.node and writer not in self.conversions
+
+    def _is_made(self, tensor: str) -> bool:
+        """Whether an earlier kernel computed it, or it is an input."""
+        while (layer := self.source.producer.get(tensor)) and layer not in self.owned:
+            if layer.op not in (*rewrites.NO_OPS, "DequantizeLinear"):
+                return False
+            tensor = layer.inputs[0]
+        return True
+
+    def _gate(self, tensor: str, readers: list[Node]) -> str | None:
+        """The result of `x * f(x)`, which is how HardSwish, SiLU and Gelu are often written."""
+        known, last = {tensor}, None
+        waiting = list(readers)
+        while waiting:
+            layer = min(waiting, key=self.position.__getitem__)
+            waiting = [other for other in waiting if other is not layer]
+            fusable = layer.op in ELEMENTWISE and self._free(layer)
+            if not fusable or not known.issuperset(self.source.dynamic_inputs(layer)):
+                return None
+            last = layer.outputs[0]
+            known.add(last)
+            if waiting:
+                waiting += self.source.consumers.get(last, ())
+        return last
+
+    def _gated_end(self, tensor: str) -> list[str]:
+        """Where `x * f(x)` ends for a kernel that computes just that, whatever else reads `x`."""
+        known, curved = {tensor}, set[str]()
+        waiting = list(self.source.consumers.get(tensor, ()))
+        while waiting:
+            layer = min(waiting, key=self.position.__getitem__)
+            waiting = [other for other in waiting if other is not layer]
+            inputs, end = set(self.source.dynamic_inputs(layer)), layer.outputs[0]
+            if layer.op not in ELEMENTWISE or not self._free(layer) or not known >= inputs:
+                continue
+            readers = self.source.consumers.get(end, ())
+            if layer.op == "Mul" and inputs & curved and inputs - curved:
+                # Gelu's factor of a half can come last.
+                last = [x for x in readers if x.op == "Mul" and self._free(x) and self._halves(x)]
+                return [last[0].outputs[0] if last else end]
+            known.add(end)
+            curved |= {end} if inputs & curved or layer.op in ("Erf", "Tanh", "Sigmoid") else set()
+            waiting += readers
+        return []
+
+    def _halves(self, layer: Node) -> bool:
+        values = (self.source.small_values.get(name) for name in layer.inputs)
+        return any(each is not None and each.size == 1 and each.item() == 0.5 for each in values)
+
+    def _claim(self, step: FusionStep, seed: Node | None, ends: Iterable[str]) -> list[Node]:
+        ends = list(ends)
+        writers = [self.source.producer[name] for name in ends if name in self.source.producer]
+        waiting = [*writers, *([seed] if seed else [])]
+        layers = []
+        while waiting:
+            layer = waiting.pop()
+            if layer in self.owned or (layer is not seed and not self._free(layer)):
+                continue
+            if layer is seed or self._takes(step, seed, layer):
+                layers.append(layer)
+                self.owned.add(layer)
+            elif layer in self.passed or is_heavy(layer.op):
+                continue
+            self.passed.add(layer)
+            waiting += [
+                self.source.producer[name]
+                for name in self.source.dynamic_inputs(layer)
+                if name in self.source.producer and name not in self.source.shape_only
+                if self.value(name) not in self.made or self.value(name) == self._no_op_value(layer)
+            ]
+        self.made.update(self.value(name) for name in ends)
+        return sorted(layers, key=self.position.__getitem__)
+
+    def _no_op_value(self, layer: Node) -> str | None:
+        """A no-op's result counts as equal to its input. The walk back must still go through it."""
+        return self.value(layer.outputs[0]) if layer.op in rewrites.NO_OPS else None
+
+    def _takes(self, step: FusionStep, seed: Node | None, layer: Node) -> bool:
+        kind = family(step.op)
+        if layer.op in rewrites.NO_OPS:
+            return step.op == layer.op and seed is None
+        if is_heavy(layer.op):
+            return (seed is None and kind == family(layer.op)) or kind in ("Attention", "Einsum")
+        if layer.op in QUANTISING or step.greedy:
+            return True
+        if is_integer(step.op) and layer.op in ("Relu", "Clip"):
+            return True
+        same_kind = seed is not None and (step.op == seed.op or is_heavy(step.op))
+        if seed and same_kind and kind != "Attention":
+            before = is_heavy(seed.op) and self.position[layer] < self.position[seed]
+            return layer.op in rewrites.ABSORBS.get(kind, ()) and (
+                not before or layer.op in rewrites.INTO_INPUTS
+            )
+        # Without the graph there is no telling where a fused kernel starts.
+        return step.node is not None
+
+
+def folded_layers(source: Graph, placements: Mapping[FusionStep, Placement]) -> list[Node]:
+    """The layers that no kernel computes: constants, no-ops and repeats."""
+    placed = {layer for placement in placements.values() for layer in placement.layers}
+    return [layer for layer in source.nodes if layer not in placed]

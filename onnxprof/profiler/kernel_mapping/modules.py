@@ -1,0 +1,75 @@
+"""Ties the stretches of time in PyTorch's modules to the layers that were exported from them."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from onnxprof.graph.graph import Graph, Node, Tensor
+from onnxprof.graph.op_types import is_heavy
+from onnxprof.profiler.costs import layer_cost
+from onnxprof.results.recording import Kernel
+from onnxprof.runtime.devices.providers import short_name
+from onnxprof.runtime.timers.trace import Tracing
+
+
+def layers_of_stretches(modules: Sequence[str], graph: Graph) -> dict[int, list[Node]]:
+    """`modules` has the owner of each stretch. The export lists its layers in the same order.
+
+    A layer whose own module was never called belongs to the nearest one around it that was.
+    """
+    places: dict[str, list[int]] = defaultdict(list)
+    for place, module in enumerate(modules):
+        places[module].append(place)
+    layers: dict[int, list[Node]] = defaultdict(list)
+    reached = 0
+    for node in graph.nodes:
+        if not graph.is_static(node) and node.outputs[0] not in graph.shape_only:
+            module = node.module
+            while module not in places:
+                module = module.rpartition(".")[0]
+            later = places[module][
+                min(bisect_left(places[module], reached), len(places[module]) - 1)
+            ]
+            layers[later].append(node)
+            reached = max(reached, later)
+    return dict(layers)
+
+
+def module_kernels(tracing: Tracing, graph: Graph, shapes: Mapping[str, Tensor]) -> list[Kernel]:
+    """A kernel for each stretch that has layers, which also gets its module's idle stretches."""
+    modules = [each.name for each in tracing.kernels]
+    layers = layers_of_stretches(modules, graph)
+    latest = {module: place for place, module in reversed(list(enumerate(modules)))}
+    latest |= {modules[place]: place for place in sorted(layers, reverse=True)}
+    members: dict[int, list[int]] = defaultdict(list)
+    for place, module in enumerate(modules):
+        latest[module] = place if place in layers else latest[module]
+        members[latest[module]].append(place)
+    kernels = []
+    for place, stretches in sorted(members.items()):
+        traced = tracing.kernels[place]
+        nodes = sorted(layers.get(place, []), key=lambda node: not is_heavy(node.op))
+        types = {node.op for node in nodes if is_heavy(node.op)} or {node.op for node in nodes}
+        costs = [layer_cost(node, shapes) for node in nodes]
+        # A module that never called its parts goes by its own name, not by one of theirs.
+        whole = [traced] * any(is_heavy(x.op) and x.module != traced.name for x in nodes)
+        kernels.append(
+            Kernel(
+                name=traced.name or traced.op_type,
+                op_type=min(types) if len(types) == 1 else traced.op_type,
+                turns_us=tracing.averages.self_us[:, stretches].sum(axis=1).round(3).tolist(),
+                provider=short_name(traced.provider),
+                origin="model",
+                layers=[x.name or x.op_type for x in whole] + [node.name for node in nodes],
+                layer_types=[x.op_type for x in whole] + [node.op for node in nodes],
+                module=traced.name,
+                nested_calls=len(stretches) - 1,
+                macs=_total([cost.macs for cost in costs]) if shapes else None,
+                flops=_total([cost.flops for cost in costs]) if shapes else None,
+            )
+        )
+    return kernels
+
+
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))

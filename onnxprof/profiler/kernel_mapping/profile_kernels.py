@@ -1,0 +1,87 @@
+"""Completes a measurement with its kernels, each tied to the layers of the user's model."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from onnxprof.errors import InputError
+from onnxprof.graph.graph import Node, Tensor
+from onnxprof.graph.shapes import infer_shapes
+from onnxprof.profiler.costs import has_rule, layer_cost
+from onnxprof.profiler.kernel_mapping.kernels import Attributed, kernel_records, place_kernels
+from onnxprof.profiler.kernel_mapping.memory import with_memory
+from onnxprof.profiler.kernel_mapping.modules import module_kernels
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Kernel, Measurement
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.timers.trace import Tracing
+from onnxprof.runtime.workers.process import WorkerError
+from onnxprof.text import some
+
+# Tensor shapes by model and inputs. Cases that share both need them worked out only once.
+KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
+
+
+def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
+    if plan.module:
+        shapes = _shapes(plan, plan.source.graph.nodes, known)
+        return replace(plan.measurement, kernels=module_kernels(tracing, plan.source.graph, shapes))
+    attributed = place_kernels(plan.source.graph, tracing)
+    layers = [layer for each in attributed.placed for layer in each.placement.layers]
+    kernels = kernel_records(tracing, attributed, _shapes(plan, layers, known))
+    joined = replace(
+        plan.measurement.noting(*_branches(attributed)),
+        kernels=list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels,
+        folded=[(layer.name, layer.op) for layer in attributed.folded],
+    )
+    results = {value.name for value in plan.runs.outline.graph.output}
+    return joined if joined.shapes_vary else with_memory(joined, tracing, attributed, results)
+
+
+def _shapes(plan: Plan, layers: list[Node], known: KnownShapes) -> dict[str, Tensor]:
+    if plan.measurement.shapes_vary:
+        # The times are means over many shapes, so the work of any one of them would not match.
+        return {}
+    if (key := (plan.source.path, plan.inputs)) not in known:
+        known[key] = tensor_shapes(plan, layers)
+    return known[key]
+
+
+def _without_work(kernel: Kernel) -> Kernel:
+    return replace(kernel, macs=None, flops=None, read_bytes=None, written_bytes=None)
+
+
+def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
+    """Inferred, and where that leaves gaps, read from an unoptimised run on the same inputs."""
+    shapes = infer_shapes(plan.source.outline, plan.input_shapes)
+    if not any(has_rule(n.op) and layer_cost(n, shapes).flops is None for n in layers):
+        return shapes
+    with plan.host.untimed_worker() as worker:
+        try:
+            kernels = worker.kernels(
+                plan.host.config(plan.source, Case("", opt="none")), plan.inputs
+            )
+        except (WorkerError, InputError):
+            return shapes
+    nodes = {node.key: node for node in plan.source.graph.nodes}
+    seen: dict[str, Tensor] = {}
+    for kernel in kernels:
+        names = (
+            [name for name in nodes[kernel.name].outputs if name] if kernel.name in nodes else []
+        )
+        if len(names) == len(kernel.outputs):
+            seen |= zip(names, kernel.outputs, strict=True)
+    return infer_shapes(plan.source.outline, plan.input_shapes, seen)
+
+
+def _branches(attributed: Attributed) -> list[str]:
+    """Which branch each outermost If took."""
+    taken: dict[str, set[str]] = {}
+    for placed in attributed.placed:
+        for layer in placed.placement.layers:
+            while layer.owner and layer.owner.owner:
+                layer = layer.owner
+            if layer.owner and layer.owner.op == "If":
+                taken.setdefault(layer.owner.name, set()).add(layer.body)
+    only = [f"{min(bodies)} of {name}" for name, bodies in taken.items() if len(bodies) == 1]
+    return [f"Only this was run of the model's If nodes: {some(only)}."] if only else []

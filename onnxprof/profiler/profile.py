@@ -1,0 +1,57 @@
+"""Measures cases in turns, and ties what ran to the layers of the user's model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from onnxprof.bench.scheduler import Schedule, measure
+from onnxprof.errors import own_fault
+from onnxprof.passes.registry import with_causes
+from onnxprof.profiler.kernel_mapping.profile_kernels import KnownShapes, with_kernels
+from onnxprof.results.recording import Measurement
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.workers.case_workers import CaseWorkers
+
+# Puts the newest measurements, one for each plan, into a recording.
+Keep = Callable[[list[Measurement]], None]
+
+
+def measure_cases(
+    plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep = lambda _: None
+) -> list[Measurement]:
+    """A measurement for each plan. `keep` gets them after each round, and after an interrupt."""
+    cases = [CaseWorkers(plan, schedule.traced, schedule.warmup) for plan in plans]
+    with keeping(cases, context, keep) as saving:
+        measure([case for case in cases if case.measurement.may_run], schedule, saving)
+    return [case.measurement for case in cases]
+
+
+@contextmanager
+def keeping(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[Context]:
+    """A context to measure the cases in. However the block ends, they then get their kernels."""
+
+    def keep_all() -> None:
+        keep([case.measurement for case in cases])
+
+    def save() -> None:
+        keep_all()
+        context.save()
+
+    try:
+        yield replace(context, save=save)
+    finally:
+        keep_all()
+        shapes: KnownShapes = {}
+        for index, case in enumerate(cases):
+            if case.tracing:
+                context.progress("Finding each kernel's layers", index / len(cases))
+                plan = case.plan.knowing(case.measurement)
+                try:
+                    joined = with_kernels(plan, case.tracing, shapes)
+                    case.measurement = joined if plan.module else with_causes(plan.knowing(joined))
+                except Exception as error:
+                    case.measurement = plan.measurement.noting(
+                        f"No kernel times: {own_fault(error)}."
+                    )
+                keep_all()

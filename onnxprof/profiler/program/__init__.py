@@ -1,0 +1,1 @@
+"""Runs a user's program with the recorder in it, and reads what was recorded."""

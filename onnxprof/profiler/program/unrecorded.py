@@ -1,0 +1,78 @@
+"""Notices the processes of a program whose calls the recorder cannot count."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from onnxprof.profiler.program.process import in_a_thread, process_tree
+from onnxprof.runtime.recorder.startup import OTHER_USER, leave_mark
+
+OTHER_PATH, OUTLIVED = "other-path", "outlived"
+_CAUSES = {
+    OTHER_USER: "A process changed to another user, who may not write the recorder's files, so its "
+    "later calls may be missing. Record the program without dropping privileges.",
+    OTHER_PATH: "A Python was started with another PYTHONPATH, which hid the recorder, so any "
+    "calls of its own are missing. Have the program add to PYTHONPATH, not replace it.",
+    OUTLIVED: "A process was still running when the command ended, as after a daemon's fork, so "
+    "its later calls are missing. Keep the program in the foreground.",
+}
+# The processes are looked at this often, unless that takes over this share of the time.
+LOOK_S, LOOK_SHARE = 0.05, 0.01
+# While no new one appears, a pause may be this share of that time, up to the longest.
+PAUSE_SHARE, LONGEST_S = 0.05, 1.0
+# Helpers, such as those of multiprocessing, end within this time of their program.
+LINGER_S = 0.5
+
+
+def unrecorded_notes(folder: Path) -> list[str]:
+    return [text for mark, text in _CAUSES.items() if (folder / mark).exists()]
+
+
+@contextlib.contextmanager
+def looking_out(folder: Path, pid: int) -> Iterator[None]:
+    """For as long as the process runs. What is seen is marked in the recorder's folder."""
+    seen = Counter[tuple[int, str]]()
+
+    def look(ended: threading.Event) -> None:
+        pause_s, since = LOOK_S, time.monotonic()
+        while not ended.wait(pause_s):
+            started, known = time.thread_time(), len(seen)
+            for each in process_tree(pid):
+                seen[each.pid, mark := _why_hidden(each, folder)] += 1
+                # A process that is just being replaced by another has no environment.
+                if mark and seen[each.pid, mark] == 2:
+                    leave_mark(str(folder), mark)
+            # A new process is looked at again soon.
+            since = time.monotonic() if len(seen) > known else since
+            calm_s = min(PAUSE_SHARE * (time.monotonic() - since), LONGEST_S)
+            pause_s = max(LOOK_S, calm_s, (time.thread_time() - started) / LOOK_SHARE)
+
+    with in_a_thread(look):
+        yield
+    if left := [each for each in psutil.process_iter() if _is_recorded(each, folder)]:
+        psutil.wait_procs(left, LINGER_S)
+        if any(_is_recorded(each, folder) for each in left):
+            leave_mark(str(folder), OUTLIVED)
+
+
+def _is_recorded(process: psutil.Process, folder: Path) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        return str(folder) in process.environ().get("PYTHONPATH", "")
+    return False
+
+
+def _why_hidden(process: psutil.Process, folder: Path) -> str:
+    with contextlib.suppress(psutil.Error, OSError):
+        if process.username() != psutil.Process().username():
+            return OTHER_USER
+        is_python = "python" in Path(process.exe()).name.lower()
+        # A server that renames its processes writes over their environment.
+        has_log = any(folder.glob(f"{process.pid}-*.events"))
+        if is_python and not has_log and not _is_recorded(process, folder):
+            return OTHER_PATH
+    return ""

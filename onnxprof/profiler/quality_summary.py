@@ -1,0 +1,176 @@
+"""What a changed model's quality means for its user: figures, sentences and limits."""
+
+from onnxprof.bench.number_format import drop_text, roughly, small
+from onnxprof.profiler.tables import Tables
+from onnxprof.results.recording import Measurement
+from onnxprof.results.score import RUINED, Score
+from onnxprof.results.tune import Outcome, Search
+from onnxprof.runtime.devices.providers import is_pytorch
+from onnxprof.text import counted, rounded_down, some
+
+# Without a limit, the samples are held against this one.
+USUAL_LIMIT = 0.01
+# Scores that keep their order while they move by more than this may be no scores at all.
+FAR = 0.5
+_MEASURES = {
+    "accuracy": "accuracy",
+    "top1": "the same likeliest class",
+    "sequence": "symbols kept in the decoded sequence",
+    "embedding": "cosine and kept neighbours",
+    "boxes": "matched boxes",
+    "masks": "intersection over union",
+    "audio": "the spectrogram's variance that is kept",
+    "values": "1 less the relative error",
+}
+
+
+def _figure(value: float, score: Score) -> str:
+    return f"{value:.4g}" if score.against == "function" else f"{rounded_down(100 * value, 2)}%"
+
+
+def quality_sentences(
+    measurement: Measurement, limit: float | None, validated: bool = False
+) -> str:
+    """The quality, its drop with the interval, and whether the samples can tell the limit.
+
+    The limit of a `validated` model was shown to hold on other samples.
+    """
+    if not (score := measurement.score):
+        return ""
+    words = _MEASURES.get(score.metric, score.metric)
+    measure = score.metric if words == score.metric else f"{score.metric} ({words})"
+    measure += f" of {some(score.outputs)}" if score.against != "function" else ""
+    after, before = (_figure(each, score) for each in (score.after, score.before))
+    against = {
+        "": "agreement with the original",
+        "another run": f"against another run of the original, which itself gets {before}",
+    }.get(score.against, f"against the original's {before}")
+    noun = "prompt" if measurement.case.generate else "sample"
+    noun = f"separate test {noun}" if validated else noun
+    samples = counted(score.samples, noun if measurement.error_samples else f"made-up {noun}")
+    ends = " to ".join(drop_text(end, score) for end in score.interval())
+    text = (
+        f"Quality by {measure}: {after} {against}{score.details and f' ({score.details})'}. "
+        f"The drop is {drop_text(score.drop, score)} ({ends}) on {samples}."
+    )
+    if score.metric == "top1" and (measurement.output_error or 0) > FAR and score.drop <= RUINED:
+        text += (
+            " The values themselves moved far. If they are no class scores, give --metric values."
+        )
+    too_few = "" if validated else _too_few(measurement, score, limit)
+    return " ".join(filter(None, [text, score.doubt, too_few]))
+
+
+def validation_sentences(search: Search) -> list[str]:
+    """Say what proved the limit of a lossy winner."""
+    kept = [trial for trial in search.trials if trial.status is Outcome.KEPT]
+    proofs = [
+        (trial.score, trial.drop_bound)
+        for trial in kept
+        if trial.score
+        and trial.drop_bound is not None
+        and set(trial.candidate) <= set(search.winner)
+    ]
+    if not proofs or search.taken:
+        return []
+    score, bound = proofs[-1]
+    return [
+        f"The limit was proven on {counted(score.samples, 'validation sample')}: with 95% "
+        f"confidence, the drop is at most {drop_text(bound, score)} on data like yours."
+    ]
+
+
+def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str:
+    if not measurement.error_samples:
+        return "Only real samples can tell the quality: give --inputs."
+    if limit is None and (score.against == "function" or not measurement.output_error):
+        return ""
+    limit = USUAL_LIMIT if limit is None else limit
+    if (needed := score.samples_to_tell(limit)) == score.samples:
+        return ""
+    text = f"Those are too few to tell {drop_text(limit, score)}"
+    if not needed:
+        return f"{text}, as the drop is so near to it."
+    text += f"; about {roughly(needed)} would."
+    given = measurement.given_samples or 0
+    if given > score.samples:
+        text += f" The rest of your {given:,} were used for other steps, or had no answer."
+    return text
+
+
+def changed_cases(tables: Tables) -> list[int]:
+    """The cases that ran, and whose outputs are held against another's."""
+    recording = tables.recording
+    if recording.pairs:
+        ran = (b for a, b in recording.pairs if {a, b} <= tables.measured.keys())
+        return [b for b in ran if recording.paired and _is_whole(tables.measurements[b])]
+    return [i for i in tables.measured if tables.measurements[i].error_samples is not None]
+
+
+def _is_whole(measurement: Measurement) -> bool:
+    """A phase of a generation is covered by the check of the whole."""
+    return not measurement.case.generate or measurement.case.phase == "generate"
+
+
+def broken_limits(tables: Tables) -> dict[int, str]:
+    """A sentence for each case that is over a limit, or that cannot be held against it."""
+    max_drop, max_error = tables.recording.settings.max_drop, tables.recording.max_error
+    broken = {}
+    for index in changed_cases(tables) if (max_drop, max_error) != (None, None) else ():
+        measurement, reasons = tables.measurements[index], []
+        score, error = measurement.score, measurement.output_error
+        if measurement.flattened:
+            reasons.append(f"its outputs are ruined, as {measurement.flattened}")
+        if max_drop is not None and not score:
+            reasons.append("its quality could not be measured, so it does not pass --max-drop")
+        elif max_drop is not None and score and score.drop > max_drop + 1e-12:
+            drop, limit = (drop_text(each, score) for each in (score.drop, max_drop))
+            reasons.append(f"it loses {drop} by {score.metric}, which is over --max-drop {limit}")
+        if max_error is not None and error is None:
+            reasons.append("its error could not be measured, so it does not pass --max-error")
+        elif max_error is not None and error is not None and error > max_error:
+            reasons.append(f"its error of {small(error)} is over --max-error {max_error:g}")
+        if reasons:
+            broken[index] = f"{_name(tables, index)} fails: {'; '.join(reasons)}."
+    return broken
+
+
+def _name(tables: Tables, index: int) -> str:
+    return "B" if len(tables.recording.pairs) == 1 else tables.labels[index]
+
+
+def quality_warnings(tables: Tables) -> list[str]:
+    """The limits that are broken. Where none was set, outputs that are ruined."""
+    recording = tables.recording
+    if (recording.settings.max_drop, recording.max_error) != (None, None):
+        return list(broken_limits(tables).values())
+    warnings = []
+    for index in changed_cases(tables):
+        measurement = tables.measurements[index]
+        why = measurement.flattened
+        if score := measurement.score:
+            scale = abs(score.before) if score.against == "function" else 1
+            if scale and score.drop > RUINED * scale:
+                why = why or f"it loses {drop_text(score.drop, score)} by {score.metric}"
+        if why:
+            warnings.append(
+                f"WARNING: the outputs of {_name(tables, index)} are ruined, or are another "
+                f"model's: {why}. Give --max-drop to fail on that."
+            )
+    return warnings
+
+
+def quality_lines(tables: Tables) -> list[str]:
+    """For a profile or a comparison. Cases with the same figures share a line."""
+    labels: dict[str, list[str]] = {}
+    for index in changed_cases(tables):
+        measurement = tables.measurements[index]
+        score = measurement.score
+        # PyTorch's outputs are the model's own, so their error tells all that is needed.
+        sides = next((x for x in tables.recording.pairs if index in x), [index])
+        if any(is_pytorch(tables.measurements[i].case.provider) for i in sides):
+            continue
+        if score and (measurement.output_error != 0 or score.against):
+            text = quality_sentences(measurement, tables.recording.settings.max_drop)
+            labels.setdefault(text, []).append(_name(tables, index))
+    return [f"{some(names, 2, '; ')}: {text}" for text, names in labels.items()]

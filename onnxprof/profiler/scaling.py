@@ -1,0 +1,79 @@
+"""How time grows with the batch, or with another dimension: a fixed cost plus a cost per unit."""
+
+import numpy as np
+import pandas as pd
+
+from onnxprof.profiler.tables import Tables, table
+from onnxprof.results.columns import SCALING
+from onnxprof.results.sweeps import labels, series, varying
+from onnxprof.runtime.timers.trace import Floats
+
+# Exponents of the size, with room for noise: 0 is a fixed cost and 1 is proportional.
+_GROWTH = ((0.15, "fixed"), (0.85, "partly fixed"), (1.15, "proportional"), (np.inf, "superlinear"))
+# A microsecond is the resolution of a trace.
+FLOOR_MS = 1e-3
+# Times under this are too close to the profiler's own cost to show how they grow.
+TELLING_MS = 0.01
+
+
+def swept_axes(tables: Tables) -> list[str]:
+    """The sizes that the cases sweep: the batch first, then named dimensions."""
+    fields = sorted(f for f in varying(tables.measured.values()) if f.startswith(("batch", "dim ")))
+    return [field for field in fields if series(tables.measured, field)]
+
+
+def fit(sizes: Floats, times_ms: Floats) -> tuple[Floats, Floats]:
+    """Least squares on relative errors, with neither term below 0. One fit for each row."""
+    # Importing this takes a noticeable time, and only sweeps of a size need it.
+    from scipy.optimize import nnls
+
+    terms = np.column_stack([np.ones_like(sizes), sizes])
+    scales = np.maximum(times_ms, FLOOR_MS)
+    fits = [nnls(terms / s[:, None], row / s)[0] for row, s in zip(times_ms, scales, strict=True)]
+    fixed, per_unit = np.array(fits).T
+    return fixed, per_unit
+
+
+def scaling_table(tables: Tables) -> pd.DataFrame:
+    frames = []
+    for axis in swept_axes(tables):
+        groups = series(tables.measured, axis)
+        names = labels([tables.measured[group[0]] for group in groups], without=axis)
+        for name, group in zip(names, groups, strict=True):
+            sizes = np.array([tables.measured[index].size(axis) for index in group], float)
+            for level, times in _levels(tables, group).items():
+                if not times.empty:
+                    frame = _fitted(sizes, times)
+                    frame["series"] = name or tables.measured[group[0]].model
+                    frames.append(frame.assign(axis=axis.removeprefix("dim "), level=level))
+    return table(pd.concat(frames, ignore_index=True) if frames else [], SCALING)
+
+
+def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
+    """A column of times for each case. A row is left out unless every case has it."""
+    trusted_ms = [
+        estimate and estimate.value for estimate in map(tables.trusted.__getitem__, group)
+    ]
+    latency = pd.DataFrame([trusted_ms], ["latency"], group, float)
+    levels = {"model": latency.dropna()}
+    if all(index in tables.timed for index in group):
+        frames = [tables.kernels_of[index] for index in group]
+        names = [f["layers"].str[0].where(f["layers"].str.len() > 0, f["kernel"]) for f in frames]
+        for level, keys in (("op_type", [f["op_type"] for f in frames]), ("kernel", names)):
+            columns = [f["time_ms"].groupby(k).sum() for f, k in zip(frames, keys, strict=True)]
+            times = pd.concat(columns, axis=1, keys=group).dropna()
+            levels[level] = times.iloc[np.argsort(-times.to_numpy()[:, -1], kind="stable")]
+    return levels
+
+
+def _fitted(sizes: Floats, times: pd.DataFrame) -> pd.DataFrame:
+    values = times.to_numpy(float)
+    fixed, per_unit = fit(sizes, values)
+    exponent = np.full(len(values), np.nan)
+    if (sizes > 0).sum() > 1:
+        logs = np.log(np.maximum(values[:, sizes > 0], FLOOR_MS))
+        exponent = np.polyfit(np.log(sizes[sizes > 0]), logs.T, 1)[0]
+    exponent[values.min(axis=1) < TELLING_MS] = np.nan
+    growth = [next((word for top, word in _GROWTH if each < top), None) for each in exponent]
+    columns = {"fixed_ms": fixed, "per_unit_ms": per_unit, "exponent": exponent, "growth": growth}
+    return pd.DataFrame({"name": times.index, **columns})

@@ -1,0 +1,343 @@
+"""The tables that every view is made from. An unknown value is missing, never 0."""
+
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from msgspec.structs import asdict
+
+from onnxprof.bench.load_statistics import load_figures
+from onnxprof.bench.statistics import (
+    all_calls,
+    busy_share,
+    copies_ms,
+    idle_ms,
+    latency,
+    latency_without_copies,
+    mean_ms,
+    p95,
+    p99,
+    trusted,
+)
+from onnxprof.graph.op_types import QUANTISING, may_be_heavy
+from onnxprof.profiler.blocks import block_names
+from onnxprof.profiler.correction import KernelTimes, kernel_times
+from onnxprof.profiler.memory import memory_figures
+from onnxprof.profiler.roofline import add_rates, arithmetic, ceiling_for
+from onnxprof.profiler.tokens import first_token_ms, step_rows, tokens_per_s
+from onnxprof.results import columns
+from onnxprof.results.case import AXES, Case
+from onnxprof.results.recording import Kernel, Measurement, Recording, Status
+from onnxprof.results.score import Score
+from onnxprof.results.sweeps import identifiers, labels
+from onnxprof.runtime.devices.providers import CPU
+
+_REMAINDER = {
+    "the call itself": "call_ms",
+    "copying in": "copy_in_ms",
+    "copying out": "copy_out_ms",
+    "device idle": "idle_ms",
+}
+_NO_MODULE = {"model": "(top level)", "inserted": "(inserted)", "unknown": "(unknown)"}
+# Deeper module paths are rolled up into their ancestor at this depth.
+MAX_MODULE_DEPTH = 16
+
+
+def table(rows: pd.DataFrame | list[dict[str, Any]], spec: columns.Columns) -> pd.DataFrame:
+    """The rows with exactly the columns of `spec`, in its order and its types."""
+    frame = pd.DataFrame(rows, columns=list(spec), dtype=object) if isinstance(rows, list) else rows
+    types = {name: kind for name, kind in spec.items() if kind}
+    return frame[list(spec)].astype(types).infer_objects()
+
+
+def title(kernel: Any) -> str:
+    """What a kernel is known by: its main layer, or else its own name."""
+    return str(kernel.layers[0] if kernel.layers else kernel.kernel)
+
+
+def _has_costs(measurement: Measurement) -> bool:
+    return measurement.has_kernel_times and measurement.timing != "launch"
+
+
+def score_figures(score: Score | None) -> dict[str, Any]:
+    low, high = score.interval() if score else (None, None)
+    return {
+        "metric": score and score.metric,
+        "quality": score and score.after,
+        "quality_drop": score and score.drop,
+        "quality_drop_low": low,
+        "quality_drop_high": high,
+        "quality_before": score and score.before,
+        "quality_samples": score and score.samples,
+    }
+
+
+class Tables:
+    """A recording's tables, each computed on first use. Case `i` is measurement `i`."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.measurements = recording.measurements
+        cases = [measurement.case for measurement in self.measurements]
+        self.ids = identifiers(cases)
+        self.labels = labels(cases)
+        self.latencies = [latency(measurement) for measurement in self.measurements]
+        self.measured: dict[int, Case] = {
+            index: m.case
+            for index, m in enumerate(self.measurements)
+            if m.status is Status.OK and (m.turns or m.kernels or m.overload)
+        }
+        # The latencies that a conclusion may rest on.
+        self.trusted = [latency(trusted(measurement)) for measurement in self.measurements]
+        # The cases that have kernel times which are costs, and not launch times.
+        self.timed = {
+            index: case
+            for index, case in self.measured.items()
+            if _has_costs(self.measurements[index])
+        }
+
+    @cached_property
+    def kernels_of(self) -> dict[int, pd.DataFrame]:
+        """Each traced case's kernels, in the order that they ran."""
+        return {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
+
+    @cached_property
+    def _times(self) -> dict[int, KernelTimes]:
+        return {i: kernel_times(m) for i, m in enumerate(self.measurements) if m.has_kernel_times}
+
+    def _kernel_frame(self, index: int) -> pd.DataFrame:
+        measurement = self.measurements[index]
+        rows = [_kernel_row(kernel) for kernel in measurement.kernels]
+        frame = table(rows, columns.KERNELS)
+        frame["case"], frame["resolved"] = self.ids[index], False
+        frame["block"] = pd.Series(block_names(measurement.kernels), dtype=object)
+        times = self._times.get(index)
+        if times and measurement.timing == "launch":
+            frame["launch_ms"] = times.raw_ms
+        elif times:
+            frame["time_ms"], frame["raw_time_ms"] = times.time_ms, times.raw_ms
+            frame["spread_ms"], frame["resolved"] = times.spread_ms, times.resolved
+            frame["share"] = frame["time_ms"] / (frame["time_ms"].sum() or float("nan"))
+        add_rates(frame, ceiling_for(self.recording.ceilings, measurement))
+        return frame
+
+    @cached_property
+    def kernels(self) -> pd.DataFrame:
+        frames = list(self.kernels_of.values())
+        return pd.concat(frames, ignore_index=True) if frames else table([], columns.KERNELS)
+
+    @cached_property
+    def cases(self) -> pd.DataFrame:
+        return table([self._case_row(index) for index in range(len(self.ids))], columns.CASES)
+
+    def _case_row(self, index: int) -> dict[str, Any]:
+        measurement, estimate = self.measurements[index], self.latencies[index]
+        case, calls = measurement.case, all_calls(measurement)
+        load = load_figures(measurement)
+        calls_per_s = load["served_per_s"] or (estimate and 1e3 / estimate.value)
+        status, reason = measurement.shown_status()
+        kernels = self.kernels_of.get(index) if _has_costs(measurement) else None
+        total = None if kernels is None else kernels["time_ms"].sum()
+
+        def share(column: str, *values: Any) -> float | None:
+            if kernels is None:
+                return None
+            return float(kernels["share"][kernels[column].isin(values)].sum())
+
+        return {
+            "case": self.ids[index],
+            "model": case.model,
+            **{axis.name: getattr(case, axis.name) for axis in AXES},
+            "status": status,
+            "reason": reason or None,
+            "latency_ms": estimate and estimate.value,
+            "latency_low_ms": estimate and estimate.low,
+            "latency_high_ms": estimate and estimate.high,
+            "mean_ms": mean_ms(measurement),
+            "p95_ms": p95(measurement),
+            "samples_per_s": calls_per_s and case.batch and case.batch * calls_per_s,
+            "load_ms": measurement.load_ms,
+            "first_run_ms": measurement.first_run_ms,
+            "peak_rss_mb": measurement.peak_rss_mb,
+            "kernels_ms": total,
+            "raw_kernels_ms": None if kernels is None else kernels["raw_time_ms"].sum(),
+            "macs": total_macs(measurement),
+            "timing": measurement.timing,
+            "output_error": measurement.output_error,
+            "host": case.host or None,
+            "variant": case.variant or None,
+            "dims": " ".join(f"{name}={size}" for name, size in case.dims) or None,
+            "remainder_ms": estimate.value - total if estimate and total is not None else None,
+            "without_copies_ms": latency_without_copies(measurement),
+            "peak_device_mb": measurement.peak_device_mb,
+            "integer_share": share("arithmetic", "int8"),
+            "inserted_share": share("origin", "inserted"),
+            "unknown_share": share("origin", "unknown"),
+            "costed_share": None
+            if kernels is None
+            else kernels["share"][kernels["flops"].notna()].sum(),
+            "rounds": len(measurement.turns) or None,
+            "calls": len(calls) or None,
+            "inference_s": measurement.inference_s or None,
+            "runtime": measurement.runtime or None,
+            "busy_share": busy_share(measurement),
+            "method": "clocks"
+            if measurement.clockings
+            else "trace"
+            if measurement.probes
+            else None,
+            "call_ms": None if kernels is None else self._times[index].call_ms,
+            **dict(zip(("copy_in_ms", "copy_out_ms"), copies_ms(measurement), strict=True)),
+            "idle_ms": idle_ms(measurement),
+            "tweaks": case.words().get("tweaks"),
+            "fixes": case.words().get("fixes"),
+            "samples": measurement.given_samples,
+            "cosine": measurement.cosine,
+            "top1_agreement": measurement.top1,
+            "error_samples": measurement.error_samples,
+            **score_figures(measurement.score),
+            "p99_ms": p99(measurement),
+            **load,
+            **memory_figures(measurement),
+            "first_token_ms": first_token_ms(measurement),
+            "tokens_per_s": tokens_per_s(measurement),
+            "cache_mb": measurement.generation and measurement.generation.cache_mb,
+            "prompt_tokens": measurement.generation and measurement.generation.prompt_tokens,
+        }
+
+    def _totals(self, key: str) -> pd.DataFrame:
+        """By case, and then slowest first. With only launch times, in the order that they ran."""
+        groups = self.kernels.groupby(["case", key], sort=False)
+        frame = groups[["time_ms", "share"]].sum(min_count=1)
+        frame.insert(0, "count", groups.size())
+        return self._slowest_first(frame.reset_index())
+
+    def _slowest_first(self, frame: pd.DataFrame) -> pd.DataFrame:
+        order = {name: position for position, name in enumerate(self.ids)}
+        frame = frame.sort_values("time_ms", ascending=False, kind="stable")
+        return frame.sort_values(
+            "case", key=lambda c: c.map(order), kind="stable", ignore_index=True
+        )
+
+    @cached_property
+    def op_types(self) -> pd.DataFrame:
+        return table(self._totals("op_type"), columns.OP_TYPES)
+
+    @cached_property
+    def patterns(self) -> pd.DataFrame:
+        return table(self._totals("pattern"), columns.PATTERNS)
+
+    @cached_property
+    def modules(self) -> pd.DataFrame:
+        """A module's time includes its children's. The rows at depth 1 add up to the whole."""
+        kernels = self.kernels
+        module_names = kernels["module"].where(
+            kernels["module"].notna(), kernels["origin"].map(_NO_MODULE)
+        )
+        groups = kernels.assign(module=module_names).groupby(["case", "module"], sort=False)
+        frame = groups[["time_ms", "share"]].sum(min_count=1).reset_index()
+        frame["module"] = frame["module"].map(_ancestry)
+        frame = frame.explode("module").groupby(["case", "module"], sort=False).sum(min_count=1)
+        frame = frame.reset_index()
+        frame["depth"] = [name.count(".") + 1 for name in frame["module"]]
+        return table(self._slowest_first(frame), columns.MODULES)
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        rows = []
+        for name, measurement in zip(self.ids, self.measurements, strict=True):
+            times_ms = iter(measurement.samples_ms())
+            rows += [
+                {
+                    "case": name,
+                    "sample": sample.name,
+                    "shapes": sample.shapes,
+                    "latency_ms": next(times_ms, None) if sample.weight else None,
+                    "share": sample.weight,
+                }
+                for sample in measurement.samples
+            ]
+        return table(rows, columns.SAMPLES)
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        cases = zip(self.ids, self.measurements, strict=True)
+        rows = [{"case": name, **row} for name, each in cases for row in step_rows(each)]
+        return table(rows, columns.STEPS)
+
+    @cached_property
+    def tensors(self) -> pd.DataFrame:
+        cases = zip(self.ids, self.measurements, strict=True)
+        rows = [{"case": name, **asdict(each)} for name, m in cases for each in m.alive]
+        return table(rows, columns.TENSORS)
+
+    def rows(self, frame: pd.DataFrame, index: int) -> pd.DataFrame:
+        return frame[frame["case"] == self.ids[index]]
+
+
+def _ancestry(module: str) -> list[str]:
+    parts = module.split(".")[:MAX_MODULE_DEPTH]
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def _kernel_row(kernel: Kernel) -> dict[str, Any]:
+    moved = (kernel.read_bytes, kernel.written_bytes)
+    types = [op for op in kernel.layer_types if op not in QUANTISING] or kernel.layer_types
+    return {
+        "kernel": kernel.name,
+        "op_type": kernel.op_type,
+        "layers": kernel.layers,
+        "layer_types": kernel.layer_types,
+        "module": kernel.module or None,
+        "origin": kernel.origin,
+        "provider": kernel.provider,
+        "calls": kernel.calls,
+        "macs": kernel.macs,
+        "flops": kernel.flops,
+        "bytes": None if None in moved else sum(filter(None, moved)),
+        "read_bytes": kernel.read_bytes,
+        "written_bytes": kernel.written_bytes,
+        "parameter_bytes": kernel.parameter_bytes,
+        "arithmetic": arithmetic(kernel),
+        "implementation": kernel.implementation or None,
+        "within": kernel.within or None,
+        "device_kernels": kernel.device_kernels,
+        "live_mb": None if kernel.live_bytes is None else kernel.live_bytes / 1e6,
+        "pattern": " + ".join(dict.fromkeys(types)) or f"{kernel.op_type} ({kernel.origin})",
+    }
+
+
+def uncounted(measurement: Measurement) -> list[str]:
+    """The operator types that may hold multiply-adds which were not counted."""
+    return [
+        op
+        for kernel in measurement.kernels
+        if kernel.macs is None
+        for op in kernel.layer_types or [kernel.op_type]
+        if may_be_heavy(op)
+    ]
+
+
+def total_macs(measurement: Measurement) -> int | None:
+    known = [kernel.macs for kernel in measurement.kernels if kernel.macs is not None]
+    return sum(known) if known and not uncounted(measurement) else None
+
+
+def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
+    """The latency less the kernels' sum, split into what was measured apart and what is left."""
+    row, trusted_latency = tables.cases.iloc[index], tables.trusted[index]
+    if pd.isna(row["remainder_ms"]):
+        return {}
+    parts = {name: row[column] for name, column in _REMAINDER.items() if pd.notna(row[column])}
+    if pd.notna(row["back_to_back_ms"]):
+        parts["waits and pauses"] = row["latency_ms"] - row["back_to_back_ms"]
+    if "device idle" in parts:
+        # While a node runs on the CPU the device is idle too, and that time is already counted.
+        kernels = tables.kernels_of[index]
+        on_cpu_ms = kernels["time_ms"][kernels["provider"] == CPU.name].sum()
+        parts["device idle"] = max(parts["device idle"] - on_cpu_ms, 0)
+    if trusted_latency and trusted_latency != tables.latencies[index]:
+        parts["other programs"] = row["latency_ms"] - trusted_latency.value
+    return parts | {
+        "unexplained" if parts else "remainder": row["remainder_ms"] - sum(parts.values())
+    }

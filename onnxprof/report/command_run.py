@@ -1,0 +1,119 @@
+"""One run of a command: where it saves as it goes, and what is left of it after an interrupt."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxprof.inputs.sources.file_names import name_of
+from onnxprof.report.folder import Folder, folder_for
+from onnxprof.results.recording import Recording
+from onnxprof.results.settings import FilePath
+from onnxprof.results.storage import PROFILE_FILE, encode
+from onnxprof.runtime.context import Context, Progress
+
+# Saving is put off for this many times as long as it took, so that it never dominates a run.
+SAVE_PAUSE = 20
+SCRATCH = "onnxprof-"
+
+
+@dataclass
+class Run:
+    """The caller of a command makes one, and finds `folder` and `files` in it afterwards."""
+
+    out: FilePath | None = None
+    progress: Progress = lambda text, fraction: None
+    notice: Callable[[str], None] = lambda text: None
+    # Puts a question to the user, and gives their yes or no. Without a terminal it is always no.
+    ask: Callable[[str], bool] = lambda question: False
+    # What the user typed. A typed command is saved even without `out`, in a new folder.
+    typed: str = ""
+    folder: Folder | None = None
+    # Files to save beside the recording. They stay in `scratch` for as long as that is held.
+    files: list[Path] = field(default_factory=list)
+    scratch: tempfile.TemporaryDirectory[str] | None = None
+    # When the command began, from which a budget counts.
+    started_s: float = field(default_factory=time.perf_counter)
+    metric: Callable[[Any, Any, Any], Any] | None = None
+    _due: float = 0.0
+
+    @contextmanager
+    def saving(
+        self, recording: Recording, name: str, models: Sequence[Any], resume: Path | None = None
+    ) -> Iterator[Context]:
+        """An interrupt ends the block quietly and marks the recording, if anything was measured."""
+        recording.command = recording.command or self.typed
+        recording.commit = recording.commit or _commit()
+        if self.typed or self.out is not None or resume is not None:
+            used = [*models, recording.settings.inputs]
+            self.folder = folder_for(name, self.out, used, resume)
+        self.scratch = tempfile.TemporaryDirectory(prefix=SCRATCH, ignore_cleanup_errors=True)
+        scratch = Path(self.scratch.name)
+        try:
+            # A copy that is saved before the end is all that a killed run leaves behind.
+            recording.interrupted = True
+            # Outputs can hold NaN and inf, which the results tell of in their own words.
+            with np.errstate(all="ignore"):
+                save = functools.partial(self.save, recording)
+                yield Context(scratch, self.progress, self.notice, save, metric=self.metric)
+            recording.interrupted = False
+        except BaseException as error:
+            measured = recording.program or any(
+                m.turns or m.overload for m in recording.measurements
+            )
+            if not (measured and isinstance(error, KeyboardInterrupt)):
+                self.scratch.cleanup()
+                if self.folder:
+                    self.folder.release()
+                raise
+        self._write(recording)
+        _remove_all_but(scratch, [*self.files, *(Path(each.file) for each in recording.sources)])
+        if self.folder and self.folder.continued:
+            self.folder.set_outdated_aside()
+
+    def save(self, recording: Recording, now: bool = False) -> None:
+        """Called after every round. Unless it must be `now`, it can be put off."""
+        if (started := time.monotonic()) >= self._due or now:
+            self._write(recording)
+            self._due = time.monotonic() + SAVE_PAUSE * (time.monotonic() - started)
+
+    def _write(self, recording: Recording) -> None:
+        if self.folder and recording.measurements:
+            self.folder.write(PROFILE_FILE, encode(recording))
+
+
+def _commit() -> str:
+    """The one that is checked out in the working folder, if there is one."""
+    if not shutil.which("git"):
+        return ""
+    command = ["git", "rev-parse", "--short=12", "--verify", "--quiet", "HEAD"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def is_scratch(file: Path) -> bool:
+    """Whether it is in a run's temporary folder, and so goes when that does."""
+    temporary = Path(tempfile.gettempdir())
+    return any(x.parent == temporary and x.name.startswith(SCRATCH) for x in file.parents)
+
+
+def stem(model: Any) -> str:
+    """What a new result folder is named after."""
+    return name_of(Path(model)) if isinstance(model, str | os.PathLike) else "model"
+
+
+def _remove_all_but(scratch: Path, needed: list[Path]) -> None:
+    """A result can live long after its run, so it keeps only what it may be asked to save."""
+    for path in scratch.iterdir():
+        if not any(file.is_relative_to(path) for file in needed):
+            # Windows refuses to remove a file that something still has open.
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,74 @@
+"""What `tune` did to a whole program, as that is saved. It never holds the program's output."""
+
+from msgspec import Struct
+
+from onnxprof.results.tune import Trial
+
+MODELS_FOLDER = "best-models"
+# Why a program was not run with its winners, unless the user allowed that.
+NO_RERUN = "--rerun was not given"
+
+
+class Difference(Struct, frozen=True):
+    """Between what a run printed or wrote, and what the unchanged runs did."""
+
+    # The lines that could be compared, and those of them that changed. A row of an array counts as
+    # a line, and so does a whole file that is no text.
+    lines: int
+    changed: int
+    # The most that a column's fractions moved on average, for their size.
+    moved: float
+    # How many values were left out, as times or for differing between unchanged runs.
+    ignored: int
+    # Whether the lines look like the program's results, and not only like its progress.
+    has_answers: bool = False
+
+    @property
+    def share(self) -> float:
+        return self.changed / self.lines if self.lines else 0.0
+
+
+class Edit(Struct, frozen=True):
+    """What best.py does to one model."""
+
+    model: str
+    # The original's path, if it has a lasting one, and the line that opens it.
+    original: str
+    opened_at: str
+    # The winner's file within the result's folder, and the code that changes the options.
+    file: str
+    settings: list[str]
+
+
+class ProgramValidation(Struct, omit_defaults=True):
+    check: str = ""
+    max_error: float | None = None
+    max_drop: float | None = None
+    # Why the program was not run with the winners. Empty if it was, or if there are none.
+    replayed_only: str = ""
+    runs: int = 0
+    # Whether the last run was not a whole, unchanged one.
+    ended_early: bool = False
+    # One unchanged run, and the part of it in which any load or call was going on.
+    usual_s: float | None = None
+    busy_s: float | None = None
+    # The whole command's times, in the pairs in which they were taken.
+    before_s: list[float] = []
+    after_s: list[float] = []
+    # The same pairs' times in loads and calls.
+    before_busy_s: list[float] = []
+    after_busy_s: list[float] = []
+    # For what it prints and for its files, each of the run with the winners that differed most.
+    difference: Difference | None = None
+    file_difference: Difference | None = None
+    # What showed that the program's answers hold: "check", "output", both, or neither.
+    checked_by: list[str] = []
+    # Words for the files that runs with the winners removed, and for those that only they wrote.
+    lost_files: str = ""
+    stray_files: str = ""
+    # Of the settings that only the whole program can judge.
+    trials: list[Trial] = []
+    edits: list[Edit] = []
+    # The text of best.py, and the line that runs the program with it.
+    launch: str = ""
+    module: str = ""

@@ -1,9 +1,0 @@
-"""The table of equal forms: other ways to write a layer, for which the runtime has other kernels.
-
-No form claims to be faster. Experiments time each on the layers that it fits.
-"""
-
-from onnxprof.rules.forms import arithmetic, axes, moves, products, windows
-from onnxprof.rules.forms.form import FORMS
-
-__all__ = ["FORMS", "arithmetic", "axes", "moves", "products", "windows"]

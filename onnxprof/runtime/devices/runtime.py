@@ -1,0 +1,154 @@
+"""The onnxruntime that an interpreter imports, and whether a provider really works in it."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from pathlib import Path
+
+import oslex
+
+from onnxprof.errors import InputError, choices
+from onnxprof.extras import require_runtime
+from onnxprof.results.recording import Fault
+from onnxprof.runtime.devices import nvidia
+from onnxprof.runtime.devices.providers import PROVIDERS, PYTORCH, short_name
+from onnxprof.runtime.session_config import SessionConfig
+from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
+
+OLDEST_RUNTIME = (1, 20)
+QNN_PLUGIN_FROM = 2
+
+
+@dataclass(frozen=True)
+class Runtime:
+    interpreter: Interpreter
+    python: str
+    version: str
+    # The providers that are part of this build, and those that any build could have.
+    built_in: list[str]
+    known_providers: list[str]
+    # The versions of its packages whose names start with onnxruntime.
+    packages: dict[str, str]
+    # The major version of CUDA that it was built for, and the versions of NVIDIA's packages.
+    cuda_major: int | None = None
+    nvidia_packages: Sequence[str] = ()
+    # Whether its workers can tell that another program took a core from them.
+    notices_load: bool = True
+
+    def known_name(self, provider: str) -> str:
+        """The short name of a provider that the user typed."""
+        names = [*map(short_name, self.built_in + self.known_providers)]
+        names = list(dict.fromkeys(names + [each.name for each in (*PROVIDERS, *PYTORCH)]))
+        if short_name(provider) not in names:
+            raise InputError(f"--provider {provider} is unknown. {choices(provider, names)}")
+        return short_name(provider)
+
+    def clash(self) -> str | None:
+        if len(builds := _builds(self.packages)) < 2:
+            return None
+        return (
+            f"{' and '.join(builds)} are both installed and overwrite each other's files. "
+            f"Run pip uninstall {' '.join(builds)}, then install only one"
+        )
+
+
+def other_runtime(runtime: Runtime) -> str | None:
+    """A sentence, if the active environment's runtime is not the one that is measured."""
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    if not active or Path(active).resolve() == Path(sys.prefix).resolve():
+        return None
+    folders = [*Path(active).glob("lib/python*/site-packages"), Path(active, "Lib/site-packages")]
+    installed = {
+        x.name.lower().replace("_", "-"): x.version
+        for x in distributions(path=list(map(str, folders)))
+        if x.name
+    }
+    theirs = [(name, installed[name]) for name in _builds(installed)]
+    if not theirs or theirs == [(name, runtime.version) for name in _builds(runtime.packages)]:
+        return None
+    places = (Path(active, each) for each in ("bin/python", "Scripts/python.exe", "python.exe"))
+    python = next((each for each in places if each.exists()), Path(active, "bin/python"))
+    return (
+        f"This measures onnxprof's own onnxruntime {runtime.version}, but the active environment "
+        f"has {' '.join(theirs[0])}. To measure that, add --python {oslex.quote(str(python))}"
+    )
+
+
+def _builds(packages: Mapping[str, str]) -> list[str]:
+    """The packages that hold a runtime. From its version 2, QNN's is only a plugin."""
+    return [
+        name
+        for name, version in packages.items()
+        if name.startswith("onnxruntime") and not re.search("-ep-|genai|extensions", name)
+        if not (name.endswith("-qnn") and int(version.partition(".")[0]) >= QNN_PLUGIN_FROM)
+    ]
+
+
+def find_runtime(interpreter: Interpreter) -> Runtime:
+    if interpreter.python == sys.executable and "PYTHONPATH" not in interpreter.env:
+        require_runtime("Running a model", "Give --python with a Python that has it.")
+    if not shutil.which(interpreter.python):
+        raise InputError(f"--python {interpreter.python} is not a program. Give a Python's path.")
+    try:
+        with WorkerProcess(interpreter) as worker:
+            runtime = Runtime(interpreter, **worker.ask("describe", wait_s=120))
+    except (WorkerError, OSError) as error:
+        raise InputError(
+            f"{interpreter.python} cannot run a worker ({error}). It needs Python 3.10 or later "
+            "with numpy and onnxruntime installed."
+        ) from error
+    if tuple(map(int, runtime.version.split(".")[:2])) < OLDEST_RUNTIME:
+        raise InputError(f"onnxruntime {runtime.version} is too old. Install 1.20 or later.")
+    return runtime
+
+
+def why_unusable(
+    runtime: Runtime, config: SessionConfig, inputs: Path, gpu: nvidia.Gpu | None, given: bool
+) -> str | None:
+    """Run a tiny model on the provider. None if it works, otherwise the cause and the fix."""
+    provider = config.provider
+    with WorkerProcess(runtime.interpreter) as worker:
+        try:
+            as_plugin = provider.plugin and worker.ask("has_module", name=provider.plugin)
+            if provider.full_name not in runtime.built_in and not as_plugin:
+                fix = runtime.clash() or provider.install
+                return f"{provider.name} is not in this onnxruntime {runtime.version}. {fix}."
+            worker.ask("load", config=config.message())
+            worker.ask("feed", inputs=[str(inputs)])
+            worker.ask("run", calls=1)
+        except WorkerError as error:
+            old = nvidia.why_too_old(gpu, runtime.cuda_major) if provider.nvidia else None
+            cause = old or diagnose(config, error, worker.output(), given)
+            return f"{provider.name} does not work here: {cause}."
+    return None
+
+
+def diagnose(
+    config: SessionConfig, error: WorkerError, output: list[str], given: bool = False
+) -> str:
+    """The cause of a provider's failure, which the runtime often only prints.
+
+    `given` says whether the user gave any provider options.
+    """
+    printed = " ".join([*output, str(error)])
+    library = re.search(
+        r"(lib[\w.+-]+): cannot open shared object|\"(\w+\.dll)\" which is", printed
+    )
+    missing = library and (library[1] or library[2])
+    if config.provider.nvidia and not nvidia.gpu_names():
+        detail = f" ({missing} is missing)" if missing else ""
+        return (
+            f"no NVIDIA driver or GPU was found{detail}. Install the driver until nvidia-smi "
+            "works; start a container with --gpus all"
+        )
+    if missing:
+        return f"{missing} is missing. {config.provider.no_library}"
+    if error.fault is Fault.NO_DEVICE:
+        return f"{error}. {config.provider.no_device}"
+    cause = next((line for line in output if re.search("error|fail", line, re.I)), str(error))
+    check = ". Check each --provider-option" if given else ""
+    return cause.rstrip(".") + check

@@ -1,0 +1,215 @@
+"""This machine as a place to measure: its runtime, and the providers that really work on it."""
+
+import contextlib
+import hashlib
+import itertools
+import sys
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+from msgspec import structs
+
+from onnxprof.errors import InputError
+from onnxprof.graph.builder import layered_model
+from onnxprof.graph.model import Model
+from onnxprof.results.case import SETTING_AXES, Case
+from onnxprof.results.recording import Recording
+from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.devices import nvidia
+from onnxprof.runtime.devices.machine import describe_machine, host_name
+from onnxprof.runtime.devices.providers import (
+    CPU,
+    NOT_A_DEVICE,
+    PROVIDERS,
+    is_cpu,
+    is_pytorch,
+    provider_named,
+    short_name,
+)
+from onnxprof.runtime.devices.runtime import find_runtime, other_runtime, why_unusable
+from onnxprof.runtime.session_config import SessionConfig, config_for
+from onnxprof.runtime.timers.blocking_launches import Blocking, check_blocking
+from onnxprof.runtime.timers.overhead import write_probe, written
+from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
+from onnxprof.runtime.workers.untimed import UntimedWorker
+
+UNNOTICED = "This system does not tell which calls other programs disturbed, so close those."
+# There, the load is looked at once, for this long.
+LOOK_S = 0.3
+
+
+def working_host(settings: Settings, context: Context, pytorch: bool = False) -> "Host":
+    """Refuses options and providers that cannot work, before anything is exported for them."""
+    host = Host(settings, context, pytorch)
+    if not host.working:
+        raise InputError(" ".join(filter(None, host.providers.values())))
+    return host
+
+
+class Host:
+    def __init__(self, settings: Settings, context: Context, pytorch: bool = False) -> None:
+        """`pytorch` says whether the command can measure PyTorch."""
+        for name in filter(is_pytorch, settings.provider):
+            if not pytorch:
+                raise InputError(
+                    f"--provider {name} is for profiling, comparing or tuning a model on this "
+                    "machine. Drop it."
+                )
+            if settings.python or settings.generate:
+                raise InputError(f"--provider {name} takes neither --python nor --generate.")
+        if len(settings.python) > 1:
+            raise InputError("Give one --python. To compare two runtimes, use onnxprof compare.")
+        for key in (key for option in KEYED for key in getattr(settings, option)):
+            if key.lower().startswith(SIDE_PREFIXES):
+                raise InputError(f"{key} is for one side of onnxprof compare. Drop its prefix.")
+        self.settings, self.context = settings, context
+        self.name, self.machine = host_name(), describe_machine()
+        python = settings.python[0] if settings.python else sys.executable
+        self.interpreter = Interpreter(python, settings.env, settings.timeout)
+        self.runtime = find_runtime(self.interpreter)
+        self._gpus: dict[int, nvidia.Gpu | None] = {}
+        self._blocking: dict[str, Blocking] = {}
+
+    @cached_property
+    def providers(self) -> dict[str, str | None]:
+        """Each provider to measure, with the reason if it cannot be."""
+        asked = [self.runtime.known_name(name) for name in self.settings.provider]
+        self._check_options()
+        reasons = {x: None if is_cpu(x) or is_pytorch(x) else self.why_unusable(x) for x in asked}
+        reasons = reasons or dict.fromkeys(self._default_providers())
+        if self.settings.provider_option and all(map(is_cpu, reasons)):
+            raise InputError("The CPU takes no --provider-option. Name another --provider.")
+        return reasons
+
+    def _default_providers(self) -> list[str]:
+        names = [CPU.name]
+        for each in PROVIDERS:
+            if each.by_default and each.nvidia and nvidia.gpu_names():
+                if self.why_unusable(each.name):
+                    self.context.notice(
+                        f"There is a GPU, but {each.spelling} does not work. Run onnxprof doctor."
+                    )
+                else:
+                    names.append(each.name)
+        return names
+
+    @property
+    def working(self) -> list[str]:
+        return [name for name, reason in self.providers.items() if not reason]
+
+    @cached_property
+    def all_working(self) -> list[str]:
+        """Every provider that the runtime or a plugin has, and that works here."""
+        names = [short_name(name) for name in self.runtime.built_in if name != NOT_A_DEVICE]
+        plugins = {each.plugin.replace("_", "-"): each.name for each in PROVIDERS if each.plugin}
+        names += [name for package, name in plugins.items() if package in self.runtime.packages]
+        names = [name for name in names if self.machine.gpus or not provider_named(name).nvidia]
+        works = (x for x in dict.fromkeys(names) if x in self.working or not self.why_unusable(x))
+        return [name for name in works if name in self.working or not self.simulates(name)]
+
+    def simulates(self, provider: str) -> bool:
+        """Whether a provider for a device has found none, and imitates one on the CPU."""
+        config = self.config(Path(), Case("", provider))
+        if not (config.provider.may_simulate and config.provider.plugin):
+            return False
+        with WorkerProcess(self.interpreter) as worker:
+            return set(worker.ask("plugin_devices", config=config.message())) == {"CPU"}
+
+    def _check_options(self) -> None:
+        if self.settings.session_option or self.settings.custom_ops:
+            with self.untimed_worker() as worker:
+                try:
+                    worker.load(self.config(write_probe(self.context.scratch).model))
+                except WorkerError as error:
+                    raise InputError(
+                        f"The runtime refuses a --session-option or --custom-ops value: {error}. "
+                        "An option is a dotted config key, or a field of SessionOptions."
+                    ) from error
+
+    def why_unusable(self, provider: str) -> str | None:
+        self.context.progress(f"Trying {provider}", None)
+        # cuDNN and cuBLAS are only loaded when a convolution and a matrix product need them.
+        # They are small, since a simulated device takes a minute for one of ordinary size.
+        files = written(self.context.scratch / "check", *layered_model({"": 1}, 1, side=4))
+        try:
+            config = self.config(files.model, Case("", provider, threads=1))
+        except (ValueError, AttributeError) as error:
+            return f"{provider} does not work here: {error}. Check each --provider-option."
+        given = bool(self.settings.provider_option)
+        return why_unusable(self.runtime, config, files.inputs, self.gpu_of(config), given)
+
+    def gpu_of(self, config: SessionConfig) -> nvidia.Gpu | None:
+        """The NVIDIA GPU that the config's session runs on, if it does and the driver tells."""
+        if not config.provider.nvidia or not self.machine.gpus:
+            return None
+        if config.device_id not in self._gpus:
+            uuid = None
+            with contextlib.suppress(WorkerError), WorkerProcess(self.interpreter) as worker:
+                uuid = worker.ask("gpu_uuid", device_id=config.device_id)
+            self._gpus[config.device_id] = nvidia.find_gpu(uuid)
+        return self._gpus[config.device_id]
+
+    def blocking(self, provider: str) -> Blocking:
+        """Whether the provider's node times are costs. It is found out on first use."""
+        if provider not in self._blocking:
+            config = self.config(Path(), Case("", provider, opt="none")).without_replay()
+            able = config.provider.blocking_env or not config.provider.asynchronous
+            checked = able and check_blocking(self.interpreter, config, self.context.scratch)
+            self._blocking[provider] = checked or Blocking(False)
+        return self._blocking[provider]
+
+    def sweep(self, case: Case) -> list[Case]:
+        """The case under each combination of the swept settings that it leaves open."""
+        defaults = {"threads": (self.machine.cores,)}
+        values = {
+            axis.name: getattr(self.settings, axis.name) or defaults.get(axis.name, [axis.default])
+            for axis in SETTING_AXES
+            if getattr(case, axis.name) is None
+        } | {"provider": self.providers}
+        return [
+            structs.replace(case, host=self.name, **dict(zip(values, chosen, strict=True)))
+            for chosen in itertools.product(*values.values())
+        ]
+
+    def config(self, model: Model | Path, case: Case | None = None) -> SessionConfig:
+        """Without a case, or where the case does not say, it is the CPU with all its cores."""
+        case = case or Case("")
+        case = structs.replace(case, threads=case.threads or self.machine.cores)
+        path = model if isinstance(model, Path) else model.path
+        # What is compiled for one case does not fit another's shapes or precision.
+        key = hashlib.sha256(repr((path, structs.replace(case, side=""))).encode()).hexdigest()
+        cache = str(self.context.scratch / f"cache-{key[:16]}")
+        config = config_for(case, path, self.settings, self.runtime.built_in, cache)
+        # In a cache of the user's, a changed copy would get what was compiled for other weights.
+        is_copy = path.is_relative_to(self.context.scratch)
+        return replace(
+            config.with_cache(cache) if is_copy else config,
+            custom_ops=tuple(str(Path(each).absolute()) for each in self.settings.custom_ops),
+            data_folder=None if isinstance(model, Path) else model.data_folder,
+        )
+
+    def untimed_worker(self) -> UntimedWorker:
+        return UntimedWorker(self.interpreter, self.context.scratch)
+
+    def describe_in(self, recording: Recording) -> None:
+        recording.machines[self.name] = structs.replace(
+            self.machine,
+            versions=self.machine.versions | {"python": self.runtime.python},
+            built_in=self.runtime.built_in,
+            simulated=[name for name in self.working if self.simulates(name)],
+        )
+        if (
+            not self.settings.python
+            and not recording.program
+            and (other := other_runtime(self.runtime))
+        ):
+            recording.note(other)
+        if not self.runtime.notices_load and not any(UNNOTICED in x for x in recording.notes):
+            recording.note(
+                f"{UNNOTICED} As it began, the machine was {psutil.cpu_percent(LOOK_S):.0f}% busy."
+            )
+        if clash := self.runtime.clash():
+            recording.note(f"{clash}.")

@@ -1,0 +1,78 @@
+"""Writes values into generated code. Code that people share gets no secret and no home folder."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from onnxprof.redaction import is_secret, with_tilde
+
+# A path that starts with the first is beside the code that names it. With the second, it is a
+# compile cache, which best.py makes.
+BESIDE, CACHE = "<here>", "<cache>"
+# Writes a value as Python. The second argument is its option's name, or empty for a path.
+Writer = Callable[[str, str], str]
+
+
+def variable_for(option: str) -> str:
+    """Name the environment variable from which a secret option is read."""
+    return "ONNXPROF_" + re.sub(r"[^A-Z\d]+", "_", option.upper())
+
+
+def _is_secret_option(text: str, option: str) -> bool:
+    return bool(option) and is_secret(option, text)
+
+
+def exact(text: str, option: str = "") -> str:
+    """Write the real value, for code that only onnxprof's own processes run."""
+    return repr(text)
+
+
+def in_snippet(text: str, option: str = "") -> str:
+    """Write a value for code that needs only `os`, and runs in the result's folder."""
+    if _is_secret_option(text, option):
+        return f"os.environ[{variable_for(option)!r}]"
+    if with_tilde(text) == text:
+        return repr(text.removeprefix(BESIDE))
+    start, *rests = text.split(str(Path.home()))
+    parts = [
+        f"os.path.expanduser({'~' + rest!r})"
+        if rest[:1] in ("", "/", os.sep)
+        else f"os.path.expanduser('~') + {rest!r}"
+        for rest in rests
+    ]
+    return " + ".join([repr(start), *parts] if start else parts)
+
+
+def in_best_py(text: str, option: str = "") -> str:
+    """Write a value for best.py, which has the names in `tune/program/swap_checks.py`."""
+    if text.startswith(BESIDE):
+        return f"str(HERE / {text.removeprefix(BESIDE)!r})"
+    if text.startswith(CACHE):
+        return f"cache_folder({text.removeprefix(CACHE)!r})"
+    if _is_secret_option(text, option):
+        return f"secret({variable_for(option)!r}, {option!r})"
+    return in_snippet(text)
+
+
+def as_text(text: str, option: str = "") -> str:
+    """Write a value as data, with `~` for the home folder and `${VARIABLE}` for a secret."""
+    if _is_secret_option(text, option):
+        return f"${{{variable_for(option)}}}"
+    return with_tilde(text.removeprefix(BESIDE))
+
+
+def dictionary(options: Mapping[str, str], write: Writer) -> str:
+    return "{" + ", ".join(f"{key!r}: {write(text, key)}" for key, text in options.items()) + "}"
+
+
+def with_imports(snippet: str) -> str:
+    """Import `os` at the start of a snippet that uses it."""
+    needs_os = re.search(r"\bos\.(path|environ|cpu_count)\b", snippet)
+    return f"import os\n{snippet}" if needs_os and not snippet.startswith("import os") else snippet
+
+
+def with_model_in(folder: Path, snippet: str) -> str:
+    """Make a snippet that opens best.onnx work from any other folder."""
+    path = in_snippet(str(folder.absolute() / "best.onnx"))
+    return with_imports(snippet.replace(repr("best.onnx"), path))

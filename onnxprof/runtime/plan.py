@@ -1,0 +1,103 @@
+"""A plan is a case together with everything that is needed to run it."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import onnx
+
+from onnxprof.graph.model import Model, open_model
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Measurement
+from onnxprof.runtime.host import Host
+from onnxprof.runtime.session_config import GenerationSpec, SessionConfig
+from onnxprof.runtime.workers.script.arrays import save_arrays
+
+MAX_INLINE_BYTES = 500_000_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    # What is known of the case so far. If it cannot run, this says why, and it has no inputs.
+    measurement: Measurement
+    host: Host
+    # The model whose layers are reported, and the one that runs: the same, or a converted copy.
+    source: Model
+    runs: Model
+    inputs: Path = Path()
+    input_shapes: Mapping[str, list[int]] = field(default_factory=dict)
+    # A lower bound for the memory that one session takes.
+    least_bytes: int = 0
+    # False for the ceilings, of which only the kernels count.
+    needs_latency: bool = True
+    # With many samples, a file for each timed one. `inputs` is then the first of them.
+    sample_files: tuple[Path, ...] = ()
+    # Set where a call is a whole generation. `inputs` then holds the prompt.
+    generation: GenerationSpec | None = None
+    # For PyTorch, the saved module that the model was exported from.
+    module: Path | None = None
+
+    @property
+    def case(self) -> Case:
+        return self.measurement.case
+
+    @property
+    def config(self) -> SessionConfig:
+        config = replace(self.host.config(self.runs, self.case), generation=self.generation)
+        if self.module:
+            files = {"module": str(self.module), "example": str(self.inputs), "sys_path": sys.path}
+            threads = {"threads": self.case.threads}
+            return replace(config, pytorch={**config.provider_options, **files, **threads})
+        if not config.provider.needs_fixed_sizes or self.measurement.shapes_vary or self.generation:
+            return config
+        return config.with_sizes(
+            {
+                dim.dim_param: size
+                for value in self.runs.outline.graph.input
+                for dim, size in zip(
+                    value.type.tensor_type.shape.dim,
+                    self.input_shapes.get(value.name, ()),
+                    strict=False,
+                )
+                if dim.dim_param
+            }
+        )
+
+    @property
+    def has_kernels(self) -> bool:
+        """Those of a generation are timed in a case for each phase. A compiled module has none."""
+        return not self.generation and not (self.module and self.config.provider.compiles)
+
+    @property
+    def weights_apart(self) -> bool:
+        """Whether a copy of the model keeps its weights in a file of their own.
+
+        Such weights are mapped into memory rather than read, which can change a kernel's speed.
+        So a copy does as the original does, unless it could outgrow the limit of one file.
+        """
+        return bool(self.runs.external) or self.runs.weight_bytes > MAX_INLINE_BYTES
+
+    @property
+    def weights(self) -> list[float]:
+        return [sample.weight for sample in self.measurement.timed_samples] or [1.0]
+
+    def feed(self) -> dict[str, Any]:
+        """The arguments of a worker's `feed`."""
+        files = self.sample_files or [self.inputs]
+        return {"inputs": list(map(str, files)), "weights": self.weights}
+
+    def knowing(self, measurement: Measurement) -> Self:
+        return replace(self, measurement=measurement)
+
+
+def built_plan(
+    case: Case, host: Host, proto: onnx.ModelProto, inputs: Mapping[str, Any], folder: Path
+) -> Plan:
+    """For a model that onnxprof has built itself. Its files go into the folder."""
+    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    save_arrays(folder / "inputs.npz", inputs)
+    model = open_model(folder / "model.onnx", case.model, folder)
+    shapes = {name: list(array.shape) for name, array in inputs.items()}
+    return Plan(Measurement(case), host, model, model, folder / "inputs.npz", shapes)

@@ -1,0 +1,64 @@
+"""Finds out, once for a provider, whether its nodes wait for the device and what that costs.
+
+Other programs can only add to a time. So every figure here is the least of many, which they cannot
+push across a threshold.
+"""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from onnxprof.graph.builder import layered_model
+from onnxprof.runtime.session_config import SessionConfig
+from onnxprof.runtime.timers import overhead
+from onnxprof.runtime.timers.node_times import WAITING_COVERAGE
+from onnxprof.runtime.timers.trace_reader import read_trace
+from onnxprof.runtime.workers.calls import CallingWorker
+from onnxprof.runtime.workers.process import Interpreter, WorkerError
+
+# Fewer calls are made where they would take longer than this, as on a simulated device.
+CALLS, CALLS_MS = 30, 1500
+# Enough work that, on any card, launching it takes a small part of the time.
+LAYERS, BATCH = 8, 64
+
+
+@dataclass(frozen=True)
+class Blocking:
+    waits: bool
+    launch_us: float = 0.0
+
+
+def check_blocking(interpreter: Interpreter, config: SessionConfig, scratch: Path) -> Blocking:
+    """`config` gives the provider and its options. Its model is not used."""
+    provider, folder = config.provider, Path(tempfile.mkdtemp(dir=scratch))
+    bound = bool(provider.device_memory)
+    work = overhead.written(folder, *layered_model({"": LAYERS}, BATCH if provider.nvidia else 1))
+
+    def least_ms(
+        worker: CallingWorker, files: overhead.ProbeFiles, trace: str | None = None
+    ) -> float:
+        worker.ask("load", config=replace(config, model=files.model).message(), trace=trace)
+        worker.ask("feed", inputs=[str(files.inputs)])
+        if bound:
+            worker.ask("bind")
+        worker.warm_up(1, bound=bound)
+        return min(worker.run(min(CALLS, math.ceil(CALLS_MS / worker.call_ms)), bound=bound).ms)
+
+    try:
+        with CallingWorker(interpreter, provider.blocking_env) as worker:
+            least_ms(worker, work, str(folder / "trace"))
+            trace = read_trace(Path(worker.ask("end_profiling")[0]))
+            quickest = int(np.argmin(trace.run_us))
+            waits = bool(trace.busy_us[quickest] >= WAITING_COVERAGE * trace.run_us[quickest])
+            # A compiled partition launches an unknown number of kernels.
+            if not waits or not provider.blocking_env or provider.compiles:
+                return Blocking(waits)
+            waiting_ms = least_ms(worker, overhead.write_probe(scratch))
+        with CallingWorker(interpreter) as worker:
+            queued_ms = least_ms(worker, overhead.write_probe(scratch))
+    except WorkerError:
+        return Blocking(False)
+    return Blocking(True, max(waiting_ms - queued_ms, 0) * 1e3 / (2 * overhead.CHAIN_NODES))

@@ -1,0 +1,210 @@
+"""Kernel times from clock nodes, which cost far less than the runtime's profiler.
+
+One traced call gives the kernels, their shapes and the optimised graph. A clock is then put after
+each kernel of that graph, and the result is run with optimisation off.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from onnxprof.errors import InputError
+from onnxprof.graph import clock_nodes
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.results.case import AXES
+from onnxprof.results.recording import Clocking, Measurement
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.timers.optimized_graph import match_kernels, read_optimised
+from onnxprof.runtime.timers.trace import Averages, Floats, Traced, Tracing, extreme_samples
+from onnxprof.runtime.timers.trace_reader import read_trace
+from onnxprof.runtime.workers.calls import CallingWorker
+from onnxprof.runtime.workers.process import WorkerError
+
+# A turn has at least this many calls, if they fit into it.
+LEAST_CALLS = 8
+# If the clocks take more than this share of a call, their cost is measured where they stand.
+MUTING_SHARE = 0.02
+# This stands in for a clock's cost until the first turn has measured it.
+USUAL_CLOCK_MS = 0.0007
+
+
+class Clocks:
+    """Times one case's kernels. `start` raises `WorkerError` where clocks cannot be used."""
+
+    env: Mapping[str, str] = MappingProxyType({})
+    on_device = False
+
+    def __init__(self, plan: Plan, restarts: bool) -> None:
+        """With `restarts`, the clocked model is kept for the workers of later restarts."""
+        self._plan, self._restarts = plan, restarts
+        self._folder = Path(tempfile.mkdtemp(dir=plan.host.context.scratch))
+        self._kernels: list[Traced] = []
+        self._turns: list[Clocking] = []
+        self._us: list[Any] = []
+        self._counts: list[Any] = []
+        self._lost, self._muting = 0, False
+
+    def start(self, worker: CallingWorker) -> None:
+        if "PARALLEL" in self._plan.config.session_options.get("execution_mode", ""):
+            raise WorkerError("they cannot time kernels that run side by side")
+        self._worker = worker
+        worker.ask("feed", **self._plan.feed())
+        try:
+            if not self._kernels:
+                self._build()
+        except (WorkerError, OSError):
+            # On a full disk, the method that takes over needs the room.
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+        try:
+            self._reload_ms = worker.ask("load_clocked", config=self._config())
+        except WorkerError as error:
+            if error.fatal or error.out_of_memory:
+                raise
+            # The runtime's own words would call the model invalid, and it is the copy that is.
+            raise WorkerError(
+                "the runtime refused onnxprof's copy with clocks, as it does where a kernel's "
+                "output is a sequence or a map. That is no fault of your model"
+            ) from error
+        order = [number for number in worker.ask("clock_order") if number in self._kernel_after]
+        if [self._kernel_after[number] for number in order] != self._ending_order:
+            raise WorkerError("with clocks, the runtime ran its kernels in another order")
+        # The second call allocates too: the runtime plans its memory from the first.
+        self._one_turn(0, 1, muting=False)
+        if not self._restarts:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        ticks = len(order) + clock_nodes.CHAIN_CLOCKS
+        self._muting = self._muting or ticks * USUAL_CLOCK_MS > MUTING_SHARE * worker.call_ms
+
+    def _config(self) -> dict[str, Any]:
+        config = self._plan.config
+        unoptimised = next(axis for axis in AXES if axis.name == "opt").session_options("none")
+        options = {k: v for k, v in config.session_options.items() if "external_init" not in k}
+        return replace(
+            config,
+            model=self._folder / "clocked.onnx",
+            session_options={**options, **unoptimised},
+            data_folder=None,
+        ).message()
+
+    def _build(self) -> None:
+        saved, worker = self._folder / "optimised.onnx", self._worker
+        request: dict[str, Any] = {"trace": str(self._folder / "trace"), "graph": str(saved)}
+        apart = self._plan.weights_apart
+        worker.ask("load", config=self._plan.config.message(), **request, weights_apart=apart)
+        worker.run(1)
+        try:
+            trace = read_trace(Path(worker.ask("end_profiling")[0]))
+            proto, self._graph = read_optimised(saved)
+        except InputError as error:
+            raise WorkerError(str(error)) from error
+        if not trace.kernels or trace.truncated:
+            raise WorkerError("one call could not be traced")
+        node_of = self._number(trace.kernels, self._graph)
+        self._ending_order = list(dict.fromkeys(trace.event_kernel.tolist()))
+        clock_nodes.add_clocks(proto, [node_of[kernel] for kernel in self._ending_order])
+        saved.unlink()
+        (self._folder / "clocked.onnx").write_bytes(proto.SerializeToString())
+        self._kernels = trace.kernels
+
+    def _number(self, kernels: list[Traced], graph: Graph) -> dict[int, int]:
+        """Work out which kernel each clock's time belongs to. Returns each kernel's node."""
+        nodes = match_kernels(kernels, graph)
+        if None in nodes:
+            raise WorkerError("a kernel that ran is not in the graph that the runtime saved")
+        kernel_of = {node: index for index, node in enumerate(nodes)}
+        self._clocks = clock_nodes.clock_after(len(graph.nodes))
+        self._kernel_after: dict[int, int] = {}
+        # The clocks that are no kernel's own keep an index past the last kernel.
+        self._billed = np.full(self._clocks, len(kernels))
+        for index, node in enumerate(graph.nodes):
+            if node in kernel_of:
+                self._kernel_after[clock_nodes.clock_after(index)] = kernel_of[node]
+            # A branch that the traced call did not take counts as its owner's time.
+            owner: Node | None = node
+            while owner and owner not in kernel_of:
+                owner = owner.owner
+            numbers = [clock_nodes.clock_after(index), clock_nodes.clock_inside(index)]
+            self._billed[numbers] = kernel_of.get(owner, len(kernels))
+        return {kernel_of[node]: i for i, node in enumerate(graph.nodes) if node in kernel_of}
+
+    def _one_turn(self, lead_in: int, calls: int, muting: bool) -> Any:
+        worker, count = self._worker, lead_in + calls * (1 + muting)
+        request = {"lead_in": lead_in, "calls": calls, "clocks": self._clocks, "muting": muting}
+        readings, spent_s = worker.ask("run_clocked", worker.wait_s(count), **request)
+        worker.inference_s += spent_s
+        return readings
+
+    def turn(self, number: int, restart: int, calls: int, lead_in: bool = True) -> None:
+        first = 0
+        if lead_in:
+            calls = min(max(calls, LEAST_CALLS), self._worker.calls_per_turn())
+            first = self._worker.lead_in(calls)
+        muting = self._muting and calls > 1
+        readings = self._one_turn(first, calls // 2 if muting else calls, muting)
+        if readings is None:
+            self._lost += 1
+            return
+        us, counts = np.array(readings["us"]), np.array(readings["counts"])
+        clock_us = cost_of_a_clock(readings)
+        all_clocks_us = us[clock_nodes.CHAIN] / clock_nodes.CHAIN_CLOCKS * counts.sum()
+        self._muting = bool(all_clocks_us > MUTING_SHARE * us.sum())
+        call_us = us[clock_nodes.START] + us[clock_nodes.RETURN] - clock_us
+        self._turns.append(Clocking(number, round(clock_us, 4), round(float(call_us), 3), restart))
+        self._us.append(np.bincount(self._billed, us, len(self._kernels) + 1)[:-1])
+        self._counts.append(counts)
+
+    @property
+    def clean_turns(self) -> int:
+        return len(self._turns)
+
+    def finish(
+        self, measurement: Measurement, wait_s: float | None
+    ) -> tuple[Measurement, Tracing | None]:
+        if not self._turns and not self._lost:
+            return measurement, None
+        width = len(self._kernels)
+        counts = np.mean(self._counts, axis=0) if self._counts else np.zeros(self._clocks)
+        calls = np.zeros(width) if self._counts else np.ones(width)
+        for number, kernel in self._kernel_after.items():
+            calls[kernel] += counts[number]
+        others = np.maximum(np.bincount(self._billed, counts, width + 1)[:-1] - calls, 0)
+        averages = Averages(np.reshape(self._us, (-1, width)), calls, others)
+        extremes = extreme_samples(measurement)
+        finished = structs.replace(
+            measurement,
+            timing="host",
+            reload_ms=round(self._reload_ms, 3),
+            clockings=list(self._turns),
+            disturbed_turns=self._lost,
+            extremes=extremes,
+        )
+        extremes_us = self._times_of(extremes, wait_s) if extremes else None
+        return finished, Tracing(self._kernels, averages, self._graph, extremes_us=extremes_us)
+
+    def _times_of(self, samples: tuple[int, int], wait_s: float | None) -> Floats | None:
+        if not (readings := self._worker.ask("clocks_of_samples", wait_s, samples=samples)):
+            return None
+        clock_us = np.median([turn.clock_us for turn in self._turns])
+        corrected_us = [np.array(us) - np.array(counts) * clock_us for us, counts in readings]
+        width = len(self._kernels)
+        return np.array([np.bincount(self._billed, us, width + 1)[:-1] for us in corrected_us])
+
+
+def cost_of_a_clock(turn: dict[str, Any]) -> float:
+    """In microseconds. It is the runtime's dispatching of the node plus the call into Python."""
+    in_chain_us = float(turn["us"][clock_nodes.CHAIN] / clock_nodes.CHAIN_CLOCKS)
+    if "muting_saves_us" not in turn:
+        return in_chain_us
+    # Between real kernels the call into Python is slower than in the chain, as caches are colder.
+    not_muted = (clock_nodes.RETURN, clock_nodes.FIRST_MARK, clock_nodes.LAST_MARK)
+    python_us = turn["muting_saves_us"] / (sum(turn["counts"]) - len(not_muted))
+    dispatch_us = (turn["between_marks_us"] - in_chain_us) / clock_nodes.CHAIN_CLOCKS
+    return float(python_us + max(dispatch_us, 0))

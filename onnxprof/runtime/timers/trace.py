@@ -1,0 +1,146 @@
+"""A trace once it has been read: its kernels, and the time that each spent in each run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxprof.graph.graph import Graph
+from onnxprof.results.recording import Measurement
+
+# An integer tensor this small is a shape or part of one.
+MAX_SHAPE_ELEMENTS = 8
+
+Tensors = list[tuple[str, list[int]]]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A kernel as the trace knows it."""
+
+    name: str
+    op_type: str
+    provider: str
+    inputs: Tensors
+    outputs: Tensors
+    # The index of the If, Loop, Scan or compiled partition that ran it.
+    parent: int | None = None
+    implementation: str = ""
+    from_device: bool = False
+    device_kernels: Sequence[str] = ()
+
+    @property
+    def shape_arithmetic(self) -> bool:
+        return bool(self.outputs) and all(
+            kind in ("int64", "int32", "bool")
+            and len(shape) <= 1
+            and sum(shape) <= MAX_SHAPE_ELEMENTS
+            for kind, shape in self.outputs
+        )
+
+    @property
+    def compiled(self) -> bool:
+        """The runtime names a partition after the provider that compiled it."""
+        return bool(self.provider) and self.name.startswith(self.provider)
+
+
+@dataclass(frozen=True)
+class Averages:
+    """Per inference call. Arrays of times have a row for each turn and a column for each kernel."""
+
+    self_us: Floats
+    calls: Floats
+    nested_calls: Floats
+    # In a trace: the usual time between two nodes, and the mean time between two nodes of a body.
+    gap_us: Floats = field(default_factory=lambda: np.zeros(0))
+    body_gap_us: Floats = field(default_factory=lambda: np.zeros(0))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The complete runs of a trace. The event columns are in the order that events ended."""
+
+    kernels: list[Traced]
+    run_us: Floats
+    # From each run's first kernel starting to its last one ending.
+    busy_us: Floats
+    truncated: bool
+    event_kernel: Ints
+    event_run: Ints
+    event_self_us: Floats
+    event_children: Ints
+    event_gap_us: Floats
+    # When each run and each event started, and each event's length with its bodies.
+    run_start_us: Floats
+    event_start_us: Floats
+    event_whole_us: Floats
+    # Runs whose kernels had the same shapes have the same number here.
+    run_shapes: Ints
+    # The kernels as they were in particular runs, where those were asked for.
+    in_run: dict[int, list[Traced]]
+
+    def average(
+        self, turns: Sequence[Sequence[int]], trimmed: bool = True, weights: Sequence[float] = (1,)
+    ) -> Averages:
+        """Average each turn over its middle half of runs, which the median latency describes.
+
+        A median for each kernel would not do: durations are whole microseconds. Where the runs go
+        round many samples, `weights` has one for each, and no run is left out.
+        """
+        turn_of_run = np.full(len(self.run_us), -1)
+        for number, runs in enumerate(turns):
+            by_time = sorted(runs, key=self.run_us.__getitem__)
+            ends = (len(runs) + 1) // 4 if trimmed and len(weights) == 1 else 0
+            turn_of_run[by_time[ends : len(runs) - ends]] = number
+        of_run = np.resize(np.array(weights, float), len(self.run_us))
+        run_counts = np.bincount(
+            turn_of_run[turn_of_run >= 0], of_run[turn_of_run >= 0], len(turns)
+        )
+        used = turn_of_run[self.event_run] >= 0
+        turn, kernel = turn_of_run[self.event_run[used]], self.event_kernel[used]
+        width, weight = len(self.kernels), of_run[self.event_run[used]]
+        self_us = self.event_self_us[used] * weight
+        totals = np.bincount(turn * width + kernel, self_us, len(turns) * width)
+        children = self.event_children[used] * weight
+        gaps = self.event_gap_us[used]
+        gaps_by_turn = [gaps[(turn == index) & (gaps >= 0)] for index in range(len(turns))]
+        in_body = np.array([each.parent is not None for each in self.kernels])[kernel] & (gaps >= 0)
+        body_gaps = np.bincount(turn[in_body], gaps[in_body], len(turns))
+        return Averages(
+            self_us=totals.reshape(len(turns), width) / run_counts[:, None],
+            calls=np.bincount(kernel, weight, width) / run_counts.sum(),
+            nested_calls=np.bincount(kernel, children, width) / run_counts.sum(),
+            gap_us=np.array([_middle_mean(each) for each in gaps_by_turn]),
+            body_gap_us=body_gaps / np.maximum(np.bincount(turn[in_body], None, len(turns)), 1),
+        )
+
+
+def _middle_mean(values: Floats) -> float:
+    ends = len(values) // 10
+    return float(np.sort(values)[ends : len(values) - ends].mean()) if len(values) else 0.0
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """The kernels of a case, and their times from either method."""
+
+    kernels: list[Traced]
+    averages: Averages
+    # The optimised graph, if the runtime could save it, and each provider's groups of nodes.
+    graph: Graph | None = None
+    partitions: list[tuple[str, list[str]]] | None = None
+    # With many samples: a row of kernel times for the quickest one, and a row for the slowest.
+    extremes_us: Floats | None = None
+
+    def with_turns(self, self_us: Floats) -> Tracing:
+        return replace(self, averages=replace(self.averages, self_us=self_us))
+
+
+def extreme_samples(measurement: Measurement) -> tuple[int, int] | None:
+    times_ms = measurement.samples_ms()
+    return (int(np.argmin(times_ms)), int(np.argmax(times_ms))) if times_ms else None

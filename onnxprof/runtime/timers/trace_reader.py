@@ -1,0 +1,241 @@
+"""Reads a trace: finds each event's run and owner, and turns durations into self times."""
+
+from __future__ import annotations
+
+import zlib
+from array import array
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxprof.runtime.timers.trace import Floats, Ints, Trace, Traced
+from onnxprof.runtime.timers.trace_events import SUFFIX, Event, read_events
+
+# The runtime drops events past this count.
+EVENT_CAP = 1_000_000
+
+
+@dataclass
+class _Columns:
+    """Collects events. Each node event is a row; `keys` holds what its rows have in common."""
+
+    keys: list[Traced] = field(default_factory=list)
+    key_of: dict[tuple[str, str | int, str], int] = field(default_factory=dict)
+    key: array[int] = field(default_factory=lambda: array("q"))
+    start: array[float] = field(default_factory=lambda: array("d"))
+    duration: array[float] = field(default_factory=lambda: array("d"))
+    parent: dict[int, int] = field(default_factory=dict)
+    run_us: list[float] = field(default_factory=list)
+    run_start_us: list[float] = field(default_factory=list)
+    run_rows: list[array[int]] = field(default_factory=list)
+    # For each thread, the rows that no run or enclosing node has claimed yet.
+    pending: dict[int | str, array[int]] = field(default_factory=dict)
+    after_body: set[int | str] = field(default_factory=set)
+    after_graph: array[int] = field(default_factory=lambda: array("q"))
+    run_threads: set[int | str] = field(default_factory=set)
+    device_us: dict[int, float] = field(default_factory=dict)
+    compiled_rows: dict[str, list[int]] = field(default_factory=dict)
+    last_node: int = -1
+    shape_hash: array[int] = field(default_factory=lambda: array("q"))
+    # The rows for which `described` gets the event's own shapes.
+    wanted: Container[int] = ()
+    described: dict[int, Traced] = field(default_factory=dict)
+
+    def _append(self, event: Event, identity: tuple[str, str | int, str]) -> int:
+        if (key := self.key_of.get(identity)) is None:
+            key = self.key_of[identity] = len(self.keys)
+            self.keys.append(_describe(event))
+        if len(self.key) in self.wanted:
+            self.described[len(self.key)] = _describe(event)
+        self.shape_hash.append(zlib.crc32(event.args.input_type_shape))
+        self.key.append(key)
+        self.start.append(event.ts)
+        self.duration.append(event.dur)
+        return len(self.key) - 1
+
+    def add_node(self, event: Event) -> None:
+        arguments = event.args
+        row = self.last_node = self._append(
+            event, (event.name, arguments.node_index, arguments.op_name)
+        )
+        if (pending := self.pending.get(event.tid)) is None:
+            pending = self.pending[event.tid] = array("q")
+        # A node that ends straight after a graph was executed is the owner of that body.
+        if event.tid in self.after_body:
+            self.after_body.remove(event.tid)
+            self.after_graph.append(row)
+            while pending and self.start[pending[-1]] >= event.ts:
+                self.parent[pending.pop()] = row
+        pending.append(row)
+        if event.name.startswith(arguments.provider):
+            self.compiled_rows.setdefault(event.name, []).append(row)
+
+    def add_device_kernel(self, event: Event) -> None:
+        if rows := self.compiled_rows.get(event.args.parent_ort_event_name):
+            # A compiled partition's own kernels, written after all the runs.
+            earlier = bisect_right(rows, event.ts, key=self.start.__getitem__)
+            row = self._append(event, (event.name, "", event.args.ov_node_type))
+            self.parent[row] = rows[max(earlier - 1, 0)]
+        elif event.args.parent_name and self.last_node >= 0:
+            # CUDA kernels come directly after the node that launched them.
+            self.device_us[self.last_node] = self.device_us.get(self.last_node, 0) + event.dur
+
+    def end_run(self, event: Event) -> None:
+        self.run_threads.add(event.tid)
+        self.after_body.discard(event.tid)
+        rows = array("q")
+        # A thread that never starts a run belongs to the parallel executor, so it counts too.
+        for thread in [t for t in self.pending if t == event.tid or t not in self.run_threads]:
+            rows.extend(self.pending.pop(thread))
+        self.run_us.append(event.dur)
+        self.run_start_us.append(event.ts)
+        self.run_rows.append(rows)
+
+
+def _describe(event: Event) -> Traced:
+    arguments = event.args
+    inputs, outputs = (
+        [item for tensor in msgspec.json.decode(raw) for item in tensor.items()]
+        for raw in (arguments.input_type_shape, arguments.output_type_shape)
+    )
+    return Traced(
+        name=event.name.removesuffix(SUFFIX).removeprefix("OV::"),
+        op_type=arguments.op_name or arguments.ov_node_type or "Kernel",
+        provider=arguments.provider,
+        inputs=inputs,
+        outputs=outputs,
+        implementation=arguments.ov_exec_type,
+        from_device=event.cat == "Kernel",
+    )
+
+
+def read_trace(path: Path, most_shapes: int = 0) -> Trace:
+    """If its runs have from two to `most_shapes` sets of shapes, the first of each is described."""
+    trace = (rows := _read(path, ())).trace()
+    firsts = np.unique(trace.run_shapes, return_index=True)[1]
+    if not 1 < len(firsts) <= most_shapes:
+        return trace
+    return _read(path, set(np.flatnonzero(np.isin(rows.run, firsts)).tolist())).trace()
+
+
+def _read(path: Path, wanted: Container[int]) -> _Rows:
+    columns = _Columns(wanted=wanted)
+    count, cut_off = 0, False
+    for count, event in enumerate(read_events(path), 1):  # noqa: B007
+        if event.cat == "Node":
+            if event.name.endswith(SUFFIX):
+                columns.add_node(event)
+        elif event.cat == "Kernel":
+            columns.add_device_kernel(event)
+        elif event.name == "SequentialExecutor::Execute":
+            columns.after_body.add(event.tid)
+        elif event.name == "model_run":
+            columns.end_run(event)
+        elif event.name == "profile_truncated":
+            cut_off = True
+    return _Rows(columns, truncated=cut_off or count >= EVENT_CAP)
+
+
+class _Rows:
+    """The events as arrays, with one entry for each row."""
+
+    def __init__(self, columns: _Columns, truncated: bool) -> None:
+        self.truncated = truncated
+        self.columns, self.kernels = columns, list(columns.keys)
+        self.kernel: Ints = np.array(columns.key, np.int64)
+        self.start, self.duration = np.array(columns.start), np.array(columns.duration)
+        self.self_us = self.duration.copy()
+        self.children = np.zeros(len(self.start), np.int64)
+        self.run = np.full(len(self.start), -1)
+        for index, rows in enumerate(columns.run_rows):
+            self.run[np.array(rows, np.int64)] = index
+
+    def trace(self) -> Trace:
+        gap_us = self._gaps_us()
+        self._nest()
+        self._use_device_times()
+        complete = self.run >= 0
+        kernels, position = self._in_starting_order(complete)
+        ends = self.start + self.duration
+        busy_us = [ends[r[-1]] - self.start[r[0]] if r else 0 for r in self.columns.run_rows]
+        # How often a body runs is no matter of shapes, so only the outermost kernels count.
+        outer = complete.copy()
+        outer[list(self.columns.parent)] = False
+        hashes = np.array(self.columns.shape_hash, np.float64)[outer]
+        in_run: dict[int, list[Traced]] = defaultdict(lambda: list(kernels))
+        for row, seen in self.columns.described.items():
+            run_kernels, at = in_run[int(self.run[row])], position[self.kernel[row]]
+            run_kernels[at] = replace(run_kernels[at], inputs=seen.inputs, outputs=seen.outputs)
+        return Trace(
+            kernels=kernels,
+            run_us=np.array(self.columns.run_us, np.float64),
+            busy_us=np.array(busy_us, np.float64),
+            truncated=self.truncated,
+            event_kernel=position[self.kernel[complete]],
+            event_run=self.run[complete],
+            event_self_us=np.maximum(self.self_us[complete], 0),
+            event_children=self.children[complete],
+            event_gap_us=gap_us[complete],
+            run_start_us=np.array(self.columns.run_start_us, np.float64),
+            event_start_us=self.start[complete],
+            event_whole_us=self.duration[complete],
+            run_shapes=np.bincount(self.run[outer], hashes, len(busy_us)).astype(np.int64),
+            in_run=dict(in_run),
+        )
+
+    def _gaps_us(self) -> Floats:
+        """The time since the node before, or -1 unless both are in the same run of one graph."""
+        start, run, parent = self.start, self.run, self.columns.parent
+        gap_us = np.concatenate([[-1.0], start[1:] - start[:-1] - self.duration[:-1]])[: len(start)]
+        owners = np.full(len(start), -1)
+        owners[list(parent)] = list(parent.values())
+        gap_us[1:][(run[1:] != run[:-1]) | (owners[1:] != owners[:-1])] = -1
+        gap_us[np.array(self.columns.after_graph, np.int64)] = -1
+        return gap_us
+
+    def _nest(self) -> None:
+        """Make a kernel of each node under each owner, and take its time out of the owner's."""
+        kernels, kernel, parent = self.kernels, self.kernel, self.columns.parent
+        nested: dict[tuple[int, int], int] = {}
+        # Owners end after their bodies, so going backwards meets each owner first.
+        for row in sorted(parent, key=lambda r: (kernels[kernel[r]].from_device, -r)):
+            owner = parent[row]
+            identity = (int(kernel[owner]), int(kernel[row]))
+            if identity not in nested:
+                nested[identity] = len(kernels)
+                inner, outer = kernels[identity[1]], kernels[identity[0]]
+                provider = inner.provider or outer.provider
+                kernels.append(replace(inner, parent=identity[0], provider=provider))
+            kernel[row], self.run[row] = nested[identity], self.run[owner]
+            self.self_us[owner] -= self.duration[row]
+            self.children[owner] += not kernels[kernel[row]].from_device
+
+    def _use_device_times(self) -> None:
+        """A node on the device that launched nothing, such as a Reshape, gets a time of 0."""
+        if not (device_us := self.columns.device_us):
+            return
+        on_device = {self.kernels[self.kernel[row]].provider for row in device_us}
+        self.kernels = [
+            replace(each, from_device=True) if each.provider in on_device else each
+            for each in self.kernels
+        ]
+        self.self_us[np.array([each.from_device for each in self.kernels])[self.kernel]] = 0
+        self.self_us[list(device_us)] = list(device_us.values())
+
+    def _in_starting_order(self, rows: NDArray[np.bool_]) -> tuple[list[Traced], Ints]:
+        """The rows' kernels, with an owner before its body, and each kernel's new index."""
+        by_start = self.kernel[rows][np.argsort(self.start[rows], kind="stable")]
+        used, first = np.unique(by_start, return_index=True)
+        order = used[np.argsort(first)]
+        position = np.zeros(len(self.kernels), np.int64)
+        position[order] = np.arange(len(order))
+        ordered = (self.kernels[index] for index in order)
+        return [
+            k if k.parent is None else replace(k, parent=int(position[k.parent])) for k in ordered
+        ], position

@@ -1,0 +1,85 @@
+"""A worker that makes a case's calls, and how many calls make a turn."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
+
+# Long enough to get past cold caches, short enough that neighbouring turns see the same machine.
+TURN_MS = 100.0
+# Quick calls need less time for a steady median: this many of them, or this long, is enough.
+ENOUGH_CALLS, SHORT_TURN_MS = 12, 15.0
+MAX_CALLS_PER_TURN = 200
+# A call longer than this is not measurably slowed by the caches that another case left behind.
+COLD_CACHE_MS = 100.0
+WARMUP_MS = 200.0
+IGNORE_LOAD = "ONNXPROF_IGNORE_LOAD"
+
+
+@dataclass(frozen=True)
+class Calls:
+    ms: list[float]
+    # The indices of the calls that waited for a core. None where that cannot be known.
+    disturbed: list[int] | None
+    # With many samples, each of `ms` is for a pass through all of them, and these are its calls.
+    samples_ms: list[list[float]]
+    # Where a call generates tokens, the time for each token in the median call.
+    steps_ms: list[float]
+    # The processor time of all threads, over the time of the calls.
+    cores: float
+    # The processor time of all threads in a mean call.
+    cpu_ms: float
+
+
+def rounded(times_ms: Iterable[float]) -> list[float]:
+    return [float(f"{ms:.6g}") for ms in times_ms]
+
+
+class CallingWorker(WorkerProcess):
+    def __init__(self, interpreter: Interpreter, env: Any = None, crowded: bool = False) -> None:
+        """With more threads than cores it is `crowded`: they wait even on an idle machine."""
+        super().__init__(interpreter, {**(env or {}), **({IGNORE_LOAD: "1"} if crowded else {})})
+        self.call_ms, self.calls_made, self.inference_s = TURN_MS, 0, 0.0
+
+    def wait_s(self, calls: int) -> float:
+        """The timeout is for one call. Many calls get that on top of the time they should take."""
+        return round(self._timeout_s + (calls - 1) * self.call_ms / 500, 1)
+
+    def run(self, calls: int, lead_in: int = 0, bound: bool = False) -> Calls:
+        """The first `lead_in` calls refill the caches, and are left out."""
+        reply = self.ask("run", self.wait_s(lead_in + calls), calls=lead_in + calls, bound=bound)
+        self.calls_made += lead_in + calls
+        self.inference_s += sum(reply["ms"]) / 1e3
+        disturbed = reply["disturbed"] and [i - lead_in for i in reply["disturbed"] if i >= lead_in]
+        passes = list(map(rounded, reply.get("samples_ms", [])[lead_in:]))
+        steps = sorted(reply.get("steps_ms", [])[lead_in:], key=sum) or [[]]
+        middle = rounded(steps[(len(steps) - 1) // 2])
+        return Calls(
+            rounded(reply["ms"][lead_in:]),
+            disturbed,
+            passes,
+            middle,
+            reply["cpu_ms"] / sum(reply["ms"]),
+            reply["cpu_ms"] / len(reply["ms"]),
+        )
+
+    def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
+        """Returns the first call's time, and learns a warm one's. None warms up for a set time."""
+        first = self.run(1, bound=bound)
+        times_ms = list(first.ms)
+        if calls is None:
+            # The second call allocates too: the runtime plans its memory from the first.
+            calls = min(max(math.ceil(WARMUP_MS / times_ms[0]), 1), 20)
+        if calls := int(min(calls, most)):
+            times_ms += self.run(calls, bound=bound).ms
+        self.call_ms = min(times_ms)
+        return (first.samples_ms or [first.ms])[0][0]
+
+    def calls_per_turn(self) -> int:
+        enough = max(ENOUGH_CALLS, round(SHORT_TURN_MS / self.call_ms))
+        return max(min(round(TURN_MS / self.call_ms), enough, MAX_CALLS_PER_TURN), 1)
+
+    def lead_in(self, calls: int) -> int:
+        return 0 if self.call_ms > COLD_CACHE_MS else 1 + min(calls, MAX_CALLS_PER_TURN) // 10

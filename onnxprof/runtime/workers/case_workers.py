@@ -1,0 +1,274 @@
+"""One case's two workers: one runs the model as it is, for latency, and one times its kernels."""
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import psutil
+from msgspec import structs
+
+from onnxprof.results.overload import is_overloaded
+from onnxprof.results.recording import Fault, Generation, Resident, Status
+from onnxprof.results.turn import LoadInterval, Turn
+from onnxprof.runtime.devices.nvidia import Gpu
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.timers.kernel_timer import KernelTiming
+from onnxprof.runtime.timers.node_times import device_finished
+from onnxprof.runtime.timers.trace import Tracing
+from onnxprof.runtime.workers.calls import CallingWorker, rounded
+from onnxprof.runtime.workers.process import WorkerError
+
+# Of the ceilings only the best turn counts. They have one in each of the first rounds, and then in
+# one round of every few.
+EVERY_ROUND, LATER_ROUNDS = 6, 4
+# Under load, a turn serves calls for this long, but no more than this many.
+LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS = 1.0, 5_000
+EXCLUSIVE = (
+    "The GPU is in exclusive mode, so its cases could not take turns, and kernels were timed after "
+    "the latency."
+)
+
+
+class CaseWorkers:
+    """Runs one case's turns. Any method may raise `WorkerError`. It can start again once closed."""
+
+    def __init__(
+        self, plan: Plan, traced: bool, warmup: int | None, restarts: bool = False
+    ) -> None:
+        self.plan, self.traced = plan, traced and plan.has_kernels
+        # What has been measured so far. The kernels are known once they have been collected.
+        self.measurement = plan.measurement
+        self.tracing: Tracing | None = None
+        self._warmup, self._restarts = warmup, restarts
+        self._open = contextlib.ExitStack()
+        self._workers: list[CallingWorker] = []
+        self._timer: CallingWorker | None = None
+        self._kernels: KernelTiming | None = None
+        self._bound, self._restart = False, 0
+        # Whether it stays loaded when its group has had its turns. Its owner must then close it.
+        self.stays_loaded = False
+        # The host and device memory of the timer, in MB, once it had loaded the model.
+        self.loaded_mb: tuple[float | None, float | None] = (None, None)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.plan.host.gpu_of(self.plan.config)
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether its GPU takes only one process at a time."""
+        return bool(self.gpu and self.gpu.exclusive)
+
+    def _record(self, **fields: Any) -> None:
+        self.measurement = structs.replace(self.measurement, **fields)
+
+    def _new_worker(self, env: Mapping[str, str]) -> CallingWorker:
+        host = self.plan.host
+        crowded = (self.plan.case.threads or 1) > host.machine.cores
+        self._workers.append(
+            self._open.enter_context(CallingWorker(host.interpreter, env, crowded))
+        )
+        return self._workers[-1]
+
+    def fail(self, error: WorkerError) -> None:
+        self.measurement = self.measurement.failed(str(error), error.fault)
+        self.close()
+
+    def start(self, group: int, alone: bool) -> None:
+        """`alone` says that no other case is running, so waiting would free no memory.
+
+        A case that has stayed loaded only forgets its earlier turns.
+        """
+        if self._workers:
+            self._record(group=group, turns=[], status=Status.PENDING)
+            return
+        self._provider = self.plan.config.provider
+        self._record(started_at=self.measurement.started_at or round(time.time(), 3))
+        if self.traced and self._kernels is None:
+            self._kernels = KernelTiming(self.plan, self._warmup, self._restarts, self._new_worker)
+        # Both start at once, and then wait for each other so that the load is timed alone.
+        self._timer = self._new_worker({}) if self.plan.needs_latency else None
+        kernels = None if self._timer and self.exclusive else self._kernels
+        if kernels:
+            kernels.spawn()
+        for worker in self._workers:
+            worker.ask("ready")
+        if self._timer:
+            with self._timer.awake():
+                self._start_timer(self._timer)
+        try:
+            if kernels:
+                kernels.start(self._timer.call_ms if self._timer else None)
+        except WorkerError as error:
+            # If only one session fits, the kernels are timed once the latency has been.
+            if not (error.out_of_memory and alone and self._timer):
+                raise
+            self._workers[-1].close()
+        if self.exclusive:
+            self._note(EXCLUSIVE)
+        self._record(group=group)
+
+    def _note(self, text: str) -> None:
+        if text not in self.measurement.notes:
+            self.measurement = self.measurement.noting(text)
+
+    def _start_timer(self, timer: CallingWorker) -> None:
+        gpu = self.gpu
+        free_mb = gpu.free_mb() if gpu else None
+        readings = [timer.ask("memory_mb")]
+        loaded = timer.ask("load", config=self.plan.config.message())
+        self._check_placement([name for name, _ in loaded["partitions"] or ()], "took")
+
+        def memory_mb() -> tuple[float | None, float | None]:
+            readings.append(timer.ask("memory_mb"))
+            on_host = max(peak or 0 for peak, _ in readings) or _peak_on_windows_mb(loaded["pid"])
+            return on_host, gpu.held_mb(loaded["pid"], free_mb) if gpu else None
+
+        self.loaded_mb = memory_mb()
+        timer.ask("feed", **self.plan.feed())
+        memory_mb()
+        first_run_ms, case = timer.warm_up(self._warmup), self.plan.case
+        if case.workers:
+            timer.ask(
+                "start_serving",
+                timer.wait_s(2 * case.workers),
+                rate=case.rate,
+                workers=case.workers,
+            )
+        peak_rss_mb, peak_device_mb = memory_mb()
+        (_, before), (loading, after), (_, fed), (calling, _) = readings
+        models = [
+            self.plan.runs,
+            *(self.plan.generation.companions.values() if self.plan.generation else ()),
+        ]
+        self._record(
+            first_run_ms=first_run_ms,
+            load_ms=loaded["load_ms"],
+            runtime=loaded["version"],
+            provider_options=loaded["provider_options"],
+            peak_rss_mb=peak_rss_mb,
+            peak_device_mb=peak_device_mb,
+            resident=before and Resident(before, loading, after, fed, calling),
+            weight_bytes=sum(model.weight_bytes for model in models),
+        )
+        if self.plan.generation:
+            self._record(generation=Generation(*timer.ask("with_generator", action="generated")))
+        elif self._provider.device_memory and not (self.plan.sample_files or case.workers):
+            self._bind(timer)
+
+    def _check_placement(self, providers: list[str], verb: str) -> None:
+        if providers and self._provider.full_name not in providers:
+            # Its times are the CPU's, and must not be shown under the provider's name.
+            self._record(turns=[])
+            reason = f"{self._provider.name} {verb} none of the model's nodes; all ran elsewhere"
+            raise WorkerError(reason, fault=Fault.NO_KERNEL)
+
+    def _bind(self, timer: CallingWorker) -> None:
+        try:
+            timer.ask("bind")
+            self._bound = device_finished(timer.ask("finish_check"))
+            why = "the device had not finished when a bound call returned"
+        except WorkerError as error:
+            if error.fatal:
+                raise
+            why = f"inputs and outputs could not be bound to the device ({error})"
+        if not self._bound:
+            self._note(f"No latency without copies on {self._provider.name}: {why}.")
+
+    @property
+    def call_ms(self) -> float:
+        """The time of a warm call, or pass. The case must have been started."""
+        assert self._timer
+        return self._timer.call_ms
+
+    def calls_per_turn(self) -> int:
+        return self._timer.calls_per_turn() if self._timer else 1
+
+    def time_turn(self, number: int, restart: int, start_s: float, calls: int) -> None:
+        turns, self._restart = self.measurement.turns, restart
+        if (timer := self._timer) and self.plan.case.workers:
+            interval = self._load_interval(timer, calls)
+            calls_ms = rounded(np.add(interval.waits_ms, interval.runs_ms))
+            turns = [*turns, Turn(number, start_s, calls_ms, restart, load_interval=interval)]
+        elif timer:
+            with timer.awake():
+                if self.plan.sample_files:
+                    timer.ask("refill_caches")
+                whole = timer.run(calls, timer.lead_in(calls))
+                bound_ms = timer.run(calls, timer.lead_in(calls), True).ms if self._bound else []
+                copies = tuple(timer.ask("copies_ms")) if self._bound else None
+            passes, (cpu_ms,) = whole.samples_ms, rounded([whole.cpu_ms])
+            calls_ms = rounded(np.dot(passes, self.plan.weights)) if passes else whole.ms
+            turn = Turn(
+                number, start_s, calls_ms, restart, bound_ms, whole.disturbed, copies, passes
+            )
+            turns = [*turns, structs.replace(turn, steps_ms=whole.steps_ms, cpu_ms=cpu_ms)]
+        self._record(status=Status.OK, turns=turns, ended_at=round(time.time(), 3))
+        self._check_overload(ended=False)
+
+    def _load_interval(self, timer: CallingWorker, calls: int) -> LoadInterval:
+        exactly, rate = self.plan.host.settings.runs, self.plan.case.rate
+        seconds, most = (None, calls) if exactly else (LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS)
+        # The gap between two calls is hardly ever this many times its mean.
+        wait_s = (
+            timer.wait_s(calls)
+            + LOAD_INTERVAL_S
+            + ((calls if exactly else 1) + 30) / (rate or math.inf)
+        )
+        with timer.awake():
+            served = timer.ask("serve", wait_s, seconds=seconds, most=most)
+            alone = timer.run(count := min(timer.calls_per_turn(), calls), timer.lead_in(count))
+        passes = alone.samples_ms
+        usual_ms = float(np.median(np.dot(passes, self.plan.weights) if passes else alone.ms))
+        return LoadInterval(
+            **served, back_to_back_ms=usual_ms, back_to_back_cpu_ms=usual_ms * alone.cores
+        )
+
+    def _check_overload(self, ended: bool) -> None:
+        if is_overloaded(self.measurement, ended):
+            self._record(turns=[], overload=self.measurement.load_intervals)
+
+    def kernel_turn(self, number: int, restart: int, calls: int) -> None:
+        if not self._kernels or not self._kernels.running:
+            return
+        if self.plan.needs_latency:
+            self._kernels.turn(number, restart, calls)
+        elif number < EVERY_ROUND or number % LATER_ROUNDS == 0:
+            self._kernels.turn(number, restart, 1, lead_in=False)
+
+    @property
+    def clean_kernel_turns(self) -> float:
+        """It is infinite if none are wanted in the rounds."""
+        running = self._kernels if self._kernels and self._kernels.running else None
+        return running.clean_turns if running else float("inf")
+
+    def collect(self, wait_s: float | None = None) -> None:
+        """Take the kernel times from the worker. `wait_s` is set after an interrupt."""
+        self._check_overload(ended=True)
+        self._record(cut_short=bool(wait_s))
+        if not (kernels := self._kernels):
+            return
+        if timer := self._timer:
+            timer.close()
+            if not kernels.running and not wait_s:
+                kernels.spawn()
+                kernels.start(timer.call_ms)
+                kernels.late_turns(self._restart)
+        if kernels.running:
+            measurement, tracing = kernels.finish(self.measurement, self._restart, wait_s)
+            self._check_placement([k.provider for k in tracing.kernels] if tracing else [], "ran")
+            self.measurement, self.tracing = measurement, tracing
+
+    def close(self) -> None:
+        spent_s = sum(worker.inference_s for worker in self._workers)
+        self._record(inference_s=self.measurement.inference_s + spent_s)
+        self._workers.clear()
+        self._open.close()
+
+
+def _peak_on_windows_mb(pid: int) -> float | None:
+    peak: int | None = getattr(psutil.Process(pid).memory_info(), "peak_wset", None)
+    return peak and peak / 1e6

@@ -1,0 +1,193 @@
+"""The parent's handle on one worker process."""
+
+import contextlib
+import json
+import math
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, Self
+
+from onnxprof.results.recording import Fault
+from onnxprof.runtime.deadline import OutOfTime, may_wait_s
+from onnxprof.system import Pausable
+
+WORKER_SCRIPT = Path(__file__).parent / "script" / "__main__.py"
+REASON_CHARS = 400
+SLICE_S = 0.5
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|^\S+ \S+ \[[EWF]:onnxruntime[^\]]*\] "
+    r"|\S*/\S+\.(?:cc|h|cu|cpp):\d+ "
+    r"(?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
+    r"|Load model from .*? failed:"
+    r"|Non-zero status code returned while running "
+)
+# The runtime reports every failure as text, so this is where text becomes a fault.
+_FAULTS = {
+    Fault.OUT_OF_MEMORY: r"std::bad_alloc|^MemoryError$|Failed to allocate memory for requested"
+    r"|Unable to allocate [\d.]+ \w*B|Available memory of \d+ is smaller|_STATUS_ALLOC_FAILED"
+    r"|CUDA failure 2:|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
+    Fault.NO_KERNEL: r"Could not find an implementation|not supported",
+    Fault.NO_DEVICE: r"offers no device",
+}
+
+
+def fault_in(message: str) -> Fault | None:
+    # A node's name is the user's text, and says nothing about the fault.
+    message = re.sub(r"Name:'.*?' Status", "", message)
+    return next((fault for fault, text in _FAULTS.items() if re.search(text, message)), None)
+
+
+class WorkerError(Exception):
+    """A request failed. `fatal` is set if the process crashed or hung, and is now gone."""
+
+    def __init__(self, reason: str, fatal: bool = False, fault: Fault | None = None) -> None:
+        self.fatal, self.fault = fatal, fault
+        self.out_of_memory = self.fault is Fault.OUT_OF_MEMORY
+        if self.out_of_memory and not fatal:
+            reason = f"out of memory; try a smaller --batch ({reason})"
+        super().__init__(reason)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """How to start workers."""
+
+    python: str = sys.executable
+    env: Mapping[str, str] = field(default_factory=dict)
+    timeout_s: float = 300.0
+
+
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **extra}
+
+
+def tidy(message: str) -> str:
+    """A runtime error on one line, without C++ signatures and source paths."""
+    text = " ".join(_NOISE.sub("", " ".join(_COLOUR.sub("", message).split())).split())
+    return text if len(text) <= REASON_CHARS else text[: REASON_CHARS - 1] + "…"
+
+
+def start_worker(python: str, env: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    # Its own process group keeps Ctrl-C from it, so it can still hand over its trace.
+    return subprocess.Popen(
+        [python, str(WORKER_SCRIPT), str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        env=child_environment(env),
+        process_group=0 if os.name == "posix" else None,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+
+
+class WorkerProcess:
+    """Sends requests, one at a time. The worker is paused between them, so it takes no CPU."""
+
+    def __init__(self, interpreter: Interpreter, env: Mapping[str, str] | None = None) -> None:
+        self._timeout_s = interpreter.timeout_s
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._requests = 0
+        self._awake = 0
+        variables = {**interpreter.env, **(env or {})}
+        self._process = start_worker(interpreter.python, variables, self._log)
+        self._pausable = Pausable(self._process)
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read_replies(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                # An interpreter's start-up hooks may print before the worker takes stdout over.
+                if line.startswith(b'{"id"') and line.endswith(b"\n"):
+                    self._replies.put(json.loads(line))
+        self._replies.put(None)
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """Keep the worker running across several requests."""
+        self._pausable.resume()
+        self._awake += 1
+        try:
+            yield
+        finally:
+            self._awake -= 1
+            if not self._awake:
+                self._pausable.pause()
+
+    def ask(self, method: str, wait_s: float | None = None, **arguments: Any) -> Any:
+        self._requests += 1
+        request = {"id": self._requests, "method": method, "arguments": arguments}
+        wait_s = wait_s or self._timeout_s
+        assert self._process.stdin
+        with self.awake():
+            with contextlib.suppress(OSError):
+                os.write(self._process.stdin.fileno(), json.dumps(request).encode() + b"\n")
+            try:
+                # An interrupt can leave the reply to an earlier request unread.
+                while (reply := self._next_reply(wait_s)) and reply["id"] < self._requests:
+                    pass
+                if reply:
+                    self._pausable.is_really(reply["pid"])
+            except queue.Empty:
+                self._pausable.kill()
+                reason = f"timed out after {wait_s:g} s; raise --timeout if it is only slow"
+                raise WorkerError(reason, fatal=True) from None
+            except OutOfTime:
+                self._pausable.kill()
+                raise
+        if reply is None:
+            self._replies.put(None)
+            raise self._cause_of_death()
+        if "error" in reply:
+            raise WorkerError(tidy(reply["error"]), fault=fault_in(reply["error"]))
+        return reply["result"]
+
+    def _next_reply(self, wait_s: float) -> dict[str, Any] | None:
+        """It waits in short slices, so that a suspension by Ctrl-Z costs one slice at most."""
+        for _ in range(math.ceil(wait_s / SLICE_S)):
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=may_wait_s(min(wait_s, SLICE_S)))
+        return self._replies.get_nowait()
+
+    def output(self) -> list[str]:
+        """The lines that the worker and its native libraries printed."""
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        return [text for line in lines if (text := tidy(line))]
+
+    def _cause_of_death(self) -> WorkerError:
+        self._pausable.resume()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        self._pausable.kill()
+        code = self._process.returncode
+        if code == -9:
+            reason = "the worker was killed (SIGKILL), by someone or for being out of memory"
+            return WorkerError(reason, fatal=True, fault=Fault.OUT_OF_MEMORY)
+        how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        return WorkerError(": ".join([f"the worker {how}", *self.output()[-1:]]), fatal=True)
+
+    def close(self) -> None:
+        self._pausable.kill()
+        assert self._process.stdin
+        self._process.stdin.close()
+        self._log.close()

@@ -1,0 +1,55 @@
+"""The inputs that a worker calls its session with: one set, or many that are called in turn."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from .arrays import load_arrays
+from .call_timer import time_ms, timed
+
+Call = Callable[[], Any]
+# A call longer than this is not measurably slowed by cold caches.
+COLD_CACHE_MS = 20.0
+
+
+class Feeds:
+    def __init__(self, files: list[str], weights: list[float]) -> None:
+        """The weights add up to 1."""
+        self.arrays, self.weights = [load_arrays(Path(file)) for file in files], weights
+        self._last_ms = float("inf")
+
+    def calls(self, run: Callable[[Any], Any]) -> list[Call]:
+        return [functools.partial(run, feed) for feed in self.arrays]
+
+    def timed(self, calls: list[Call], count: int) -> dict[str, Any]:
+        """As `timing.timed`. With many samples it times passes, and their calls in `samples_ms`."""
+        if len(calls) == 1:
+            return timed(calls[0], count)
+        passes: list[list[float]] = []
+        timings = timed(lambda: passes.append([time_ms(call) for call in calls]), count)
+        self._last_ms = passes[-1][-1]
+        return timings | {"samples_ms": passes}
+
+    def refill_caches(self, calls: list[Call]) -> None:
+        """Otherwise the first sample of a pass would always be the one that finds them cold."""
+        if self._last_ms < COLD_CACHE_MS:
+            calls[-1]()
+
+
+def survey(run: Callable[[Any], Any], files: list[str], seconds: float) -> dict[str, Any]:
+    """A rough time for each file in `ms`, until time runs out or one fails with an `error`."""
+    times_ms: list[float] = []
+    deadline = perf_counter() + seconds
+    for file in files:
+        call = functools.partial(run, load_arrays(Path(file)))
+        try:
+            first_ms = time_ms(call)
+            again = first_ms < COLD_CACHE_MS or not times_ms
+            times_ms.append(min(first_ms, time_ms(call)) if again else first_ms)
+        except Exception as error:
+            return {"ms": times_ms, "error": str(error)}
+        if perf_counter() > deadline and len(times_ms) > 1:
+            break
+    return {"ms": times_ms}

@@ -1,0 +1,103 @@
+"""Untimed runs, for checking a model and its inputs before any clock starts."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from onnxprof.runtime.deadline import OutOfTime
+from onnxprof.runtime.session_config import SessionConfig
+from onnxprof.runtime.timers.trace import Traced
+from onnxprof.runtime.timers.trace_reader import read_trace
+from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess, tidy
+from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
+
+
+class UntimedWorker:
+    """A worker that keeps the last session it loaded, and is started again after a crash."""
+
+    def __init__(self, interpreter: Interpreter, scratch: Path) -> None:
+        self._interpreter = interpreter
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._worker: WorkerProcess | None = None
+        self._loaded: SessionConfig | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, method: str, **arguments: Any) -> Any:
+        self._worker = self._worker or WorkerProcess(self._interpreter)
+        try:
+            return self._worker.ask(method, **arguments)
+        except WorkerError as error:
+            if error.fatal:
+                self.close()
+            raise
+        except OutOfTime:
+            self.close()
+            raise
+
+    def load(self, config: SessionConfig) -> None:
+        # A replayed call keeps the shapes of the first, so such a session is not used twice.
+        if config != self._loaded or config.replays:
+            self._loaded = None
+            self._ask("load", config=config.message())
+            self._loaded = config
+
+    def unload(self) -> None:
+        self._loaded = None
+
+    def _file(self, inputs: Mapping[str, Any] | Path) -> str:
+        if isinstance(inputs, Path):
+            return str(inputs)
+        save_arrays(path := self._folder / "inputs.npz", inputs)
+        return str(path)
+
+    def save_outputs(
+        self,
+        config: SessionConfig,
+        inputs: Mapping[str, Any] | Path,
+        path: Path,
+        without: Sequence[str] = (),
+    ) -> Path:
+        self.load(config)
+        self._ask("save_outputs", inputs=self._file(inputs), path=str(path), without=list(without))
+        return path
+
+    def outputs(self, config: SessionConfig, inputs: Mapping[str, Any] | Path) -> dict[str, Any]:
+        return load_arrays(self.save_outputs(config, inputs, self._folder / "outputs.npz"))
+
+    def generate(self, config: SessionConfig, action: str, **arguments: Any) -> None:
+        """`action` is a method of the worker's `Generating`."""
+        self.load(config)
+        self._ask("with_generator", action=action, **arguments)
+
+    def survey(
+        self, config: SessionConfig, files: list[Path], seconds: float
+    ) -> tuple[list[float], str]:
+        """A rough time in ms for each file, as far as it got, and the error if one stopped it."""
+        self.load(config)
+        wait_s = seconds + 2 * self._interpreter.timeout_s
+        reply = self._ask("survey", wait_s=wait_s, inputs=list(map(str, files)), seconds=seconds)
+        return reply["ms"], tidy(reply.get("error", ""))
+
+    def kernels(self, config: SessionConfig, *inputs: Mapping[str, Any] | Path) -> list[Traced]:
+        """What a profiled run on each of the inputs executes, with the shapes that it saw."""
+        self._loaded = None
+        self._ask("load", config=config.message(), trace=str(self._folder / "trace"))
+        for each in inputs:
+            self._ask("feed", inputs=[self._file(each)])
+            self._ask("run", calls=1)
+        path = Path(self._ask("end_profiling")[0])
+        try:
+            return read_trace(path).kernels
+        finally:
+            path.unlink()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._loaded = None

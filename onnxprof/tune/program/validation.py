@@ -1,0 +1,344 @@
+"""Proves the winners on the program itself: that its answers hold, and how long it takes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from onnxprof.bench.metrics.loss_bound import Losses
+from onnxprof.bench.number_format import drop_text, factor, roughly
+from onnxprof.bench.statistics import Estimate, mean_interval, verdict
+from onnxprof.errors import InputError
+from onnxprof.results.program import Program
+from onnxprof.results.program_validation import Difference, ProgramValidation
+from onnxprof.results.tune import OUT_OF_TIME, Change, Outcome, Trial
+from onnxprof.runtime.deadline import Deadline
+from onnxprof.runtime.output_error import ROUNDING
+from onnxprof.runtime.workers.process import WorkerError
+from onnxprof.text import counted
+from onnxprof.tune.acceptance import FIRST_RISK, risk_after
+from onnxprof.tune.limits import NO_DROP
+from onnxprof.tune.program.baseline_runs import RunDifference, UnchangedRuns
+from onnxprof.tune.program.effects import listed
+from onnxprof.tune.program.export import Swap
+from onnxprof.tune.program.models import MOST_MODELS, ProgramModel
+from onnxprof.tune.program.runner import Ran, Runner
+from onnxprof.tune.program.summary import busy_ratio, time_ratio
+from onnxprof.tune.program.written_files import summed
+from onnxprof.tune.verdicts import overrules_fix
+
+# No command is run more often than this.
+MOST_RUNS = 40
+# The winners are tried this many times. Before the last two, every lossy change is taken out.
+MOST_ATTEMPTS = 5
+# Once the time is up, this many more tries are made without any lossy change.
+LATE_ATTEMPTS = 1
+# A try needs this many runs to reach a verdict and end on an unchanged run.
+ATTEMPT_RUNS = 5
+NO_FORM = "no form of it was found with which the program's answers hold"
+# The pairs of runs that are timed: about this share of the budget, within these numbers.
+PAIRS_SHARE, LEAST_PAIRS, MOST_PAIRS = 0.2, 3, 8
+# No more pairs are taken after this many, once the ratio is known this closely.
+ENOUGH_PAIRS, CLOSE_ENOUGH = 4, 0.03
+# The runs get this share of the time at most, if one pair will do that.
+MOST_RUNS_SHARE = 0.65
+# A setting for the whole program must win each of so many pairs, and by this ratio on average.
+LEAST_TRIAL_PAIRS, TRIAL_PAIRS, TRIAL_RATIO = 2, 3, 0.95
+# With too few pairs for a tight interval, the time in the models must be under this ratio in each.
+EVERY_PAIR = 0.97
+# The threads of a model spin against other work if that takes this share of the model's time.
+OTHER_WORK = 0.1
+
+
+class Unrepeatable(Exception):
+    """A further run did other work than the first. The message says how."""
+
+
+def whole_program_options(program: Program, cores: int) -> Iterator[tuple[str, dict[str, str]]]:
+    """Options that pay through what else runs in the program, so that no replay can judge them."""
+    called = [stats for stats in program.sessions if stats.calls and stats.threads > 1]
+    if any(program.shares_cores(stats) for stats in called):
+        threads = max(cores // max(program.side_by_side, round(program.overlap), 2), 1)
+        if any(stats.threads > threads for stats in called):
+            yield f"threads={threads}", {"intra_op_num_threads": str(threads)}
+            return
+    if any(s.spins and (len(called) > 1 or s.between_ms > OTHER_WORK * s.total_ms) for s in called):
+        yield "no_spinning", {"session.intra_op.allow_spinning": "0"}
+
+
+def _worse(earlier: Difference | None, seen: Difference) -> Difference:
+    return max(earlier or seen, seen, key=lambda difference: (difference.share, difference.moved))
+
+
+@dataclass
+class ProgramValidator:
+    """It fills in the proof. Its methods raise `Unrepeatable`, after which nothing may be run."""
+
+    runner: Runner
+    models: Sequence[ProgramModel]
+    proof: ProgramValidation
+    deadline: Deadline
+    # The first run, which was recorded, and the settings to try on the whole program.
+    first: Ran
+    settings: list[tuple[str, dict[str, str]]]
+    # The most pairs to time, if the user gave a number.
+    pairs: int | None = None
+    # Whether the user named the fixes, which then stay unless they are shown to be slower.
+    forced: bool = False
+    # What has been shown to keep the answers. An interrupt before its gain is shown empties it.
+    held: list[Swap] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._unchanged, self._options = UnchangedRuns(self.first), dict[str, str]()
+        self._usual = self.first
+
+    @property
+    def _run_s(self) -> float:
+        return self._usual.seconds
+
+    def repeat(self) -> None:
+        """Run it unchanged once more, which shows its usual time and what varies by itself."""
+        self._usual = self._run([])
+        self.proof.usual_s, self.proof.busy_s = self._usual.seconds, self._usual.busy_s
+
+    @property
+    def sees_all_answers(self) -> bool:
+        """Whether the user has a check, or the answers are all in output that is compared."""
+        seen = self._compare(self._usual)
+        is_hidden = seen.uncompared or self._usual.effects.connections or self.runner.printed_more
+        return bool(self.proof.check or (seen.has_answers and not is_hidden))
+
+    def needed_s(self) -> float:
+        """The time to hold back from the searches. The runs with the winners are quicker."""
+        left_s, checked_s = self.deadline.left_s, self._run_s + self.first.check_s
+        wanted = PAIRS_SHARE * left_s / (2 * self._run_s)
+        fixed_s = checked_s
+        most = (MOST_RUNS_SHARE * left_s - fixed_s) / (2 * self._run_s)
+        pairs = max(min(max(wanted, LEAST_PAIRS), MOST_PAIRS, most), 1)
+        trials = min(len(self.settings) * TRIAL_PAIRS, max(most - pairs, 0), wanted)
+        return fixed_s + 2 * (int(pairs) + trials) * self._run_s
+
+    def _has_room(self, runs: int, pairs: int = 2) -> bool:
+        """For these runs, and then for so many timed pairs."""
+        runs += 2 * pairs
+        return self.runner.runs + runs < MOST_RUNS and runs * self._run_s < self.deadline.left_s
+
+    def _swaps(
+        self, options: dict[str, str], less: tuple[ProgramModel, Change] | None = None
+    ) -> list[Swap]:
+        swaps = (
+            model.swap(less[1] if less and less[0] is model else None).with_options(options)
+            for model in self.models
+            if model.can_swap
+        )
+        return [each for each in swaps if each.changes]
+
+    def _run(self, swaps: Sequence[Swap], checked: bool = True) -> Ran:
+        ran = self.runner.run(swaps, checked and bool(swaps))
+        if not swaps and (how := self._unchanged.add(ran)):
+            raise Unrepeatable(f"run again with its original models, {how}")
+        if swaps and (destroyed := self._unchanged.add_changed(ran)):
+            self.proof.lost_files = listed(destroyed)
+            raise Unrepeatable("with the winners, it removed files that it usually keeps")
+        return ran
+
+    def _compare(self, ran: Ran) -> RunDifference:
+        return self._unchanged.compare(ran, self._tolerance)
+
+    @property
+    def _is_lossy(self) -> bool:
+        return any(model.lossy_changes for model in self.models)
+
+    @property
+    def _tolerance(self) -> float:
+        proof = self.proof
+        return max((proof.max_error or 0) if proof.max_drop is None else proof.max_drop, ROUNDING)
+
+    def _why_broken(self, ran: Ran) -> str:
+        """A check stands in for the comparison of output, unless --max-drop limits that too."""
+        if refused := ran.effects.refused:
+            return (
+                f"the program tried to remove or overwrite {listed(refused)}, which was prevented"
+            )
+        if ran.failure or ran.check_failure:
+            return f"the program {ran.failure}" if ran.failure else f"--check {ran.check_failure}"
+        if self.proof.check and self.proof.max_drop is None:
+            return ""
+        # A line that an exact change alters shows that the program reads what it should not.
+        allowed = (self.proof.max_drop or 0) if self._is_lossy else 0
+        for seen, where in self._compare(ran).parts.items():
+            if seen.share > allowed + NO_DROP:
+                return f"{seen.changed:,} of the {counted(seen.lines, 'line')} {where} changed"
+            if seen.moved > self._tolerance:
+                return f"the numbers {where} moved by {drop_text(seen.moved)} on average"
+        return ""
+
+    def _why_unproven(self, ran: Ran, attempt: int) -> str:
+        """--max-drop also limits the share of lines that change, which needs a bound of its own."""
+        limit, risk = self.proof.max_drop, risk_after(attempt)
+        if limit is None or not self._is_lossy:
+            return ""
+        for seen, where in self._compare(ran).parts.items():
+            losses = Losses.of_count(seen.changed, seen.lines)
+            if (seen.has_answers or seen.changed) and (bound := losses.bound(risk)) > limit:
+                needed = losses.samples_needed(limit, FIRST_RISK)
+                return (
+                    f"it changed {seen.changed:,} of the {counted(seen.lines, 'line')} {where}, so "
+                    f"up to {drop_text(bound)} could change on other inputs, which is over "
+                    f"{drop_text(limit)}"
+                ) + (f". Proving the limit takes about {roughly(needed)} lines" if needed else "")
+        return ""
+
+    def prove(self) -> None:
+        """It ends on an unchanged run, so the files that the program writes are its usual ones."""
+        try:
+            self._prove()
+        except Unrepeatable as error:
+            self._drop_all(f"the program could not be validated: {error}", Outcome.INCONCLUSIVE)
+            raise
+        except KeyboardInterrupt:
+            if not (ratio := time_ratio(self.proof)) or not self._has_gained(ratio):
+                self._give_up_held()
+            raise
+        finally:
+            strays = self._unchanged.strays()
+            self.proof.stray_files = listed(sorted(strays)) if strays else ""
+
+    def _prove(self) -> None:
+        for attempt in range(MOST_ATTEMPTS):
+            late = attempt > LATE_ATTEMPTS and not self._has_room(0, 1)
+            if late or self.runner.runs + ATTEMPT_RUNS > MOST_RUNS:
+                self._drop_all(NO_FORM)
+                break
+            swaps = self._swaps(self._options)
+            ran = self._run(swaps) if swaps else None
+            if ran and self._why_broken(ran) and not ran.failure and not attempt:
+                # Two runs may not have shown all that varies by itself.
+                self._run([])
+            why = self._why_broken(ran) if ran else ""
+            if ran and ran.missed and not why:
+                for model in (each for each in self.models if each.name in ran.missed):
+                    model.drop("the program did not open it in the same way again", Outcome.FAILED)
+                    model.can_swap = False
+                continue
+            if ran and not why and (doubt := self._why_unproven(ran, attempt)):
+                for model in self.models:
+                    model.keep_exact_only(doubt, Outcome.NOT_PROVEN)
+                continue
+            if not why:
+                self.held = swaps
+                self._try_settings()
+                if not (why := self._time()):
+                    break
+            self._give_up_held()
+            self._blame(why, attempt)
+        else:
+            self._drop_all(NO_FORM)
+        if not self.runner.ended_unchanged:
+            self._run([])
+
+    def _give_up_held(self) -> None:
+        self.held, self._options, proof = [], {}, self.proof
+        proof.before_s, proof.after_s, proof.before_busy_s, proof.after_busy_s = [], [], [], []
+        proof.difference, proof.file_difference, proof.checked_by = None, None, []
+        proof.trials = [each for each in proof.trials if each.status is not Outcome.KEPT]
+
+    def _drop_all(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
+        self._give_up_held()
+        for model in (each for each in self.models if each.changes):
+            model.drop(reason, status)
+
+    def _blame(self, why: str, attempt: int) -> None:
+        """Take out the change without which the answers hold, or else the likeliest."""
+        ranked = [
+            (rank, model, change) for model in self.models for rank, change in model.suspects()
+        ]
+        ranked.sort(key=lambda each: -each[0])
+        # Changes that cannot move an output are only suspected once there are no others.
+        suspects = [(m, c) for rank, m, c in ranked if rank] or [(m, c) for _, m, c in ranked]
+        reason = f"with it, {why}"
+        is_last = attempt >= MOST_ATTEMPTS - 3 or not self._has_room(0, 1)
+        if is_last and self._is_lossy:
+            for model in self.models:
+                model.keep_exact_only(reason)
+            return
+        for suspect in suspects[:MOST_MODELS] if len(suspects) > 1 else ():
+            if not self._has_room(2, 1) or self.runner.runs >= MOST_RUNS / 2:
+                break
+            with contextlib.suppress(WorkerError, InputError):
+                if not self._why_broken(self._run(self._swaps({}, suspect))):
+                    suspects = [suspect]
+                    break
+        for model, change in suspects[:1]:
+            needed_s = (2 * LEAST_PAIRS + 1) * self._run_s + self.first.check_s
+            model.go_without(change, reason, self.deadline.less(needed_s))
+
+    def _try_settings(self) -> None:
+        while self.settings:
+            name, options = self.settings.pop(0)
+            swaps = self._swaps(self._options | options)
+            if [each.after for each in swaps] != [each.after for each in self.held]:
+                started, trial = self.deadline.clock(), self._trial(name, swaps)
+                seconds = round(self.deadline.clock() - started, 2) or None
+                self.proof.trials.append(replace(trial, seconds=seconds))
+                if trial.status is Outcome.KEPT:
+                    self.held, self._options = swaps, self._options | options
+
+    def _trial(self, name: str, swaps: list[Swap]) -> Trial:
+        """Its pairs choose the setting, so they are not among those that are reported."""
+        pairs: list[tuple[float, float]] = []
+        while len(pairs) < TRIAL_PAIRS and all(after < before for before, after in pairs):
+            if not self._has_room(2 if pairs else 2 * LEAST_TRIAL_PAIRS):
+                break
+            if why := self._why_broken(ran := self._run(swaps, checked=not pairs)):
+                return Trial(name, [], Outcome.FAILED, f"with it, {why}")
+            pairs.append((self._run(self.held, checked=False).seconds, ran.seconds))
+        if not pairs:
+            return Trial(name, [], Outcome.NOT_TRIED, OUT_OF_TIME)
+        ratios = [after / before for before, after in pairs]
+        ratio = mean_interval(ratios)
+        won = len(pairs) >= LEAST_TRIAL_PAIRS and max(ratios) < 1 and ratio.value < TRIAL_RATIO
+        status = Outcome.KEPT if won else Outcome.NO_GAIN
+        return Trial(name, [], status, "", ratio.value, ratio.low, ratio.high)
+
+    def _time(self) -> str:
+        """Time fresh runs with and without the winners. Returns why the answers broke, if so."""
+        proof = self.proof
+        while self.held and (not proof.before_s or self._wants_a_pair()):
+            after, before = self._run(self.held, checked=False), self._run([])
+            if why := self._why_broken(after):
+                return why
+            self._note_pair(before, after)
+        if (ratio := time_ratio(proof)) and not self._has_gained(ratio):
+            speed = factor(ratio.inverse())
+            self._drop_all(f"the program was {speed} as fast, which shows no gain", Outcome.NO_GAIN)
+        return ""
+
+    def _note_pair(self, before: Ran, after: Ran) -> None:
+        proof, seen = self.proof, self._compare(after)
+        proof.difference = _worse(proof.difference, seen.printed)
+        proof.file_difference = _worse(proof.file_difference, summed(seen.files))
+        proof.checked_by = ["check"] * bool(proof.check) + ["output"] * seen.has_answers
+        proof.before_s.append(before.seconds)
+        proof.after_s.append(after.seconds)
+        proof.before_busy_s.append(before.busy_s)
+        proof.after_busy_s.append(after.busy_s)
+
+    def _has_gained(self, whole: Estimate) -> bool:
+        """The time in the models is less noisy than the whole command's, so it counts too."""
+        proof = self.proof
+        if self.forced:
+            return not overrules_fix(whole, len(proof.before_s))
+        pairs = zip(proof.before_busy_s, proof.after_busy_s, strict=True)
+        in_every_pair = all(after < EVERY_PAIR * before for before, after in pairs)
+        in_models = in_every_pair or verdict(busy_ratio(proof)) == "faster"
+        return verdict(whole) == "faster" or (whole.value < 1 and in_models)
+
+    def _wants_a_pair(self) -> bool:
+        proof, count = self.proof, len(self.proof.before_s)
+        ratio = time_ratio(proof)
+        settled = ratio and count >= ENOUGH_PAIRS and ratio.width < CLOSE_ENOUGH
+        pair_s = max(proof.before_s) + max(proof.after_s)
+        fits = self.runner.runs + 2 < MOST_RUNS and pair_s < self.deadline.left_s
+        return fits and not settled and count < min(self.pairs or MOST_PAIRS, MOST_PAIRS)

@@ -1,0 +1,254 @@
+"""Every exact rewrite runs wherever the original does, and agrees with it to rounding.
+
+The test inputs are those that `tune` makes. `test_forms.py` holds each equal form to the same.
+"""
+
+import dataclasses
+from itertools import cycle, product
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+from msgspec.structs import replace
+
+from onnxprof.passes.base import Match, Safety
+from onnxprof.passes.layer_rewrites import FORMS
+from onnxprof.passes.registry import RULES
+from tests import graphs
+from tests.decoders import Decoder
+from tests.graphs import INT64, Net
+from tests.passes import test_cut_padding as padding
+from tests.passes import test_structures as structures
+from tests.passes.exactness import differences
+from tests.passes.fixing import MACHINE, fixed, normal
+from tests.passes.test_decoder_rewrites import feed_for
+from tests.passes.test_exact_rewrites import network, optimised
+from tests.running import need
+
+# For each rule, a function that yields models, each with a usual call and any further arguments.
+CASES = {}
+PICTURES = {"x": normal(2, 5, 8, 8)}
+
+
+def case(build):
+    CASES[build.__name__] = build
+    return build
+
+
+def with_free_sides(model):
+    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
+        dim.dim_param = name
+    return model
+
+
+@case
+def unread_outputs():
+    net = Net()
+    shared = net.dense(net.input("x", ["n", 4]), 4, 4)
+    model = net.model(net.add("Sin", shared), idle := net.dense(shared, 4, 4))
+    yield model, {"x": normal(2, 4)}, {"unread": [idle]}
+
+
+@case
+def weights_as_inputs():
+    model = with_free_sides(network(["norm", "Relu"], 8, 17))
+    for weight in model.graph.initializer:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, 1, weight.dims))
+    yield model, PICTURES
+
+
+@case
+def already_optimised():
+    need("avx" in MACHINE.instruction_sets, "an x86 processor")
+    for width in (20, 32):
+        model = network(["Relu", "depthwise", "residual", "pool", "gate", "Resize"], width, 17)
+        yield optimised(with_free_sides(model), "ALL", Path("all.onnx")), PICTURES
+
+
+@case
+def fused_convolutions():
+    model = with_free_sides(network(["Relu", "conv", "Sigmoid"], 8, 17))
+    yield optimised(model, "EXTENDED", Path("some.onnx")), PICTURES
+
+
+@case
+def weights_dequantised():
+    net = Net()
+    stored = net.constant(np.arange(-8, 8).reshape(4, 4), np.int8)
+    weight = net.add("DequantizeLinear", stored, net.constant(0.1, "f"))
+    net.add("Einsum", net.input("x", ["n", 4]), weight, equation="ij,jk->ik")
+    yield net.model(), {"x": normal(2, 4)}
+
+
+@case
+def einsum():
+    equations = "bsi,oi->bso bhqd,bhkd->bhqk bshd,hdo->bso bsi,ihd->bshd bij,bj->bi bmoi,bin->bmon"
+    for equation, opset, stored in product(equations.split(), (12, 18), (False, True)):
+        net, (left, right) = Net(), equation.split("->")[0].split(",")
+        feed = {"x": normal(*[3] * len(left))}
+        feed |= {} if stored else {"y": normal(*[3] * len(right), seed=1)}
+        x = net.input("x", list(left))
+        y = net.weight(*[3] * len(right)) if stored else net.input("y", list(right))
+        net.add("Einsum", x, y, equation=equation)
+        yield net.model(opset=opset), feed
+
+
+@case
+def stft():
+    for onesided in (0, 1):
+        net = Net()
+        signal = net.input("x", ["batch", "samples", 1])
+        net.add("STFT", signal, net.constant(4), net.weight(10), onesided=onesided)
+        yield net.model(), {"x": normal(2, 14, 1)}
+
+
+@case
+def batch_steps():
+    for step, kind in zip(structures.STEPS, cycle(["Scan", "Add", "Concat", "SequenceInsert"])):
+        yield structures.looped([step], kind), structures.calls()[0]
+
+
+@case
+def scan_outputs():
+    for kind in ("Concat", "SequenceInsert"):
+        model = structures.looped(structures.STEPS[:1], kind)
+        model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 2
+        yield model, structures.calls()[0]
+
+
+@case
+def merge_copies():
+    for step, (from_inputs, opset) in product(structures.STEPS, [(False, 17), (True, 13)]):
+        net, feed = Net(), structures.calls(4)[0]
+        x, y = net.input("x", [4, "rows", 6]), net.input("y", ["others", 6])
+        parts = [net.add("Gather", x, net.constant(at)) for at in range(4)]
+        if from_inputs:
+            parts = [net.input(f"x{at}", ["rows", 6]) for at in range(4)]
+            feed |= dict(zip(parts, feed["x"], strict=True))
+        ends = [net.add("Sin", step(net, part, y)) for part in parts]
+        tied = net.add("Concat", *parts, axis=1)
+        yield net.model(net.add("Concat", *ends, axis=1), tied, opset=opset), feed
+
+
+@case
+def denormals_as_zero():
+    model = graphs.mlp()
+    weight = normal(64, 64) * np.where(np.arange(64) % 2, 1, 1e-40).astype("f")
+    model.graph.initializer[0].raw_data = weight.tobytes()
+    yield model, {"x": normal(2, 64)}
+
+
+@case
+def scalar_arithmetic():
+    for size in (1, 3):
+        net = Net()
+        x = net.add("Sub", net.input("x", ["n", 5, "h", "w"]), net.constant([2], "f"))
+        x = net.conv(net.add("Div", x, net.constant([3], "f")), 5, 4, size=size)
+        raised = net.add("Add", x, net.constant([3], "f"))
+        x = net.add("Mul", x, net.add("Clip", raised, *(net.constant(v, "f") for v in (0, 6))))
+        net.add("Mul", net.conv(x, 4, 4), net.constant([-0.5], "f"))
+        yield net.model(), PICTURES
+
+
+@case
+def decoder_attention():
+    for rotary, call in ((True, (1, 1, 6)), (False, (2, 5, 0))):
+        net = Decoder(layers=2, size=8, rotary=rotary)
+        yield net.whole(), feed_for(net, *call)
+
+
+@case
+def transformer_fusions():
+    yield bert(), padding.batch(0) | {"token_type_ids": np.zeros((6, 12), int)}
+
+
+@case
+def unaligned_channels():
+    steps = ["norm", "Relu", "depthwise", "gate", "residual", "PRelu", "pool", "Concat"]
+    machine = replace(MACHINE, instruction_sets=["avx"])
+    yield with_free_sides(network(steps, 21, 17)), PICTURES, {"machine": machine}
+
+
+@case
+def repeated_work():
+    yield structures.with_a_table(), structures.USUAL, {"steady": ["prompt"]}
+
+
+@case
+def fixed_sizes():
+    yield structures.with_a_table(), structures.USUAL
+
+
+@case
+def rows_singly():
+    yield with_free_sides(network(["Relu"], 8, 17)), PICTURES
+    net = Net()
+    net.add("Add", net.input("x", ["n", "width"]), net.input("y", ["n", "width"]))
+    yield net.model(), {"x": normal(3, 4), "y": normal(3, 4, seed=1)}
+
+
+@case
+def cut_padding():
+    for opset in (11, 17):
+        yield padding.encoder(padding.POOLED, padding.TOKENS, opset=opset), padding.batch(0)
+    for names in (("query_length", "length"), ("length", "length"), (None, None)):
+        yield padding.scorer(*names), padding.batch(0) | {"query": normal(6, 12, 4)}
+
+
+@case
+def slow_load():
+    # Its own check needs a measured load.
+    always = dataclasses.replace(RULES["slow_load"], check=lambda _: Match([], anyway=True))
+    with mock.patch.dict(RULES, slow_load=always):
+        yield with_free_sides(network(["norm", "Relu"], 8, 17)), PICTURES
+
+
+def bert(width=16, heads=2):
+    """One layer of BERT, in the form that the runtime's offline optimiser recognises."""
+    net, dims = Net(), ["batch", "sequence"]
+    ids, mask, kinds = (
+        net.input(name, dims, INT64) for name in ("ids", "attention_mask", "token_type_ids")
+    )
+
+    def linear(x):
+        return net.add("Add", net.dense(x, width, width), net.weight(width))
+
+    def norm(x):
+        return net.add("LayerNormalization", x, net.weight(width), net.weight(width), epsilon=1e-5)
+
+    def split(x, order):
+        x = net.add("Reshape", linear(x), net.constant([0, 0, heads, width // heads]))
+        return net.add("Transpose", x, perm=order)
+
+    length = net.add("Gather", net.add("Shape", ids), net.constant(1))
+    end = net.add("Unsqueeze", length, net.constant([0]))
+    positions = net.constant(np.arange(32)[None])
+    positions = net.add("Slice", positions, net.constant([0]), end, *map(net.constant, ([1], [1])))
+    x = net.add("Gather", net.weight(50, width), ids)
+    x = net.add("Add", x, net.add("Gather", net.weight(2, width), kinds))
+    x = norm(net.add("Add", x, net.add("Gather", net.weight(32, width), positions)))
+    bias = net.add("Unsqueeze", net.add("Unsqueeze", mask, net.constant([1])), net.constant([2]))
+    bias = net.add("Sub", net.constant(1, "f"), net.add("Cast", bias, to=graphs.FLOAT))
+    scores = net.add("MatMul", split(x, [0, 2, 1, 3]), split(x, [0, 2, 3, 1]))
+    scores = net.add("Div", scores, net.constant((width / heads) ** 0.5, "f"))
+    scores = net.add("Add", scores, net.add("Mul", bias, net.constant(-1e4, "f")))
+    mixed = net.add("MatMul", net.add("Softmax", scores, axis=-1), split(x, [0, 2, 1, 3]))
+    mixed = net.add("Transpose", mixed, perm=[0, 2, 1, 3])
+    norm(net.add("Add", linear(net.add("Reshape", mixed, net.constant([0, 0, width]))), x))
+    return onnx.shape_inference.infer_shapes(net.model())
+
+
+def test_every_exact_rewrite_has_a_case():
+    exact = {key for key, rule in RULES.items() if rule.fix and rule.safety is Safety.EXACT}
+    assert exact - FORMS.keys() == CASES.keys()
+
+
+@pytest.mark.parametrize("key", CASES)
+def test_a_rewrite_agrees_with_the_original_at_any_size_and_scale(key):
+    cases = [
+        (model, fixed(key, model, [usual], **dict(*more)), usual)
+        for model, usual, *more in CASES[key]()
+    ]
+    assert not differences(cases, padding_counts=not RULES[key].cuts_padding)

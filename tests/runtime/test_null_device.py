@@ -1,0 +1,316 @@
+"""The CUDA path, on the stock provider and a device that computes nothing. See tests/null_gpu."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnxruntime.quantization import quantize_dynamic
+
+import onnxprof
+from onnxprof.runtime.devices.providers import provider_named
+from onnxprof.runtime.session_config import SessionConfig
+from tests import graphs
+from tests.running import command, need, text_of
+from tests.tune.test_swap import handed_over, ran
+
+BRIEFLY = ["--runs", "6", "--warmup", "1"]
+# The device's time for a convolution with a bias, and for a matrix product.
+CONV_MS, PRODUCT_MS = 0.21, 0.1
+
+
+@pytest.fixture(scope="module")
+def preload(tmp_path_factory):
+    runtime = Path(find_spec("onnxruntime").origin).parent
+    cuda = (runtime / "capi/libonnxruntime_providers_cuda.so").exists()
+    need(cuda and shutil.which("gcc") and find_spec("cupti"), "onnxruntime-gpu, CUPTI and gcc")
+    build = [Path(__file__).parents[1] / "null_gpu/build", sys.executable]
+    return subprocess.check_output([*build, tmp_path_factory.mktemp("null")], text=True).strip()
+
+
+@pytest.fixture
+def run(preload, tmp_path):
+    """Runs a command on the null device. Keyword arguments set its NULL_GPU_ variables."""
+
+    def run(*arguments, **device):
+        device["state"] = tempfile.mkdtemp(dir=tmp_path)
+        variables = {f"NULL_GPU_{name.upper()}": str(value) for name, value in device.items()}
+        found = command(*arguments, env=os.environ | variables | {"LD_PRELOAD": preload})
+        assert "Traceback" not in found.stderr, found.stderr
+        return found
+
+    return run
+
+
+@pytest.fixture
+def measured(run):
+    """The same, for a command that measures on CUDA. It returns the saved result."""
+
+    def measured(*arguments, status=0, provider=("cuda",), **device):
+        chosen = ["--provider", *provider] if provider else []
+        found = run(*arguments, *chosen, *BRIEFLY, "--out", "out", **device)
+        assert found.returncode == status, found.stdout + found.stderr
+        return onnxprof.load("out")
+
+    return measured
+
+
+@pytest.fixture
+def cnn(tmp_path):
+    return graphs.save(graphs.cnn(), tmp_path / "cnn.onnx")
+
+
+def convolutions(result):
+    kernels = result.kernels
+    return kernels[kernels["op_type"].str.endswith("Conv") & (kernels["provider"] == "cuda")]
+
+
+CHECK_OPTIONS = """
+import onnxruntime as ort, sys
+from pathlib import Path
+from onnxprof.runtime.devices.providers import PROVIDERS
+from onnxprof.runtime.session_config import config_for
+from onnxprof.results.case import Case
+from onnxprof.results.settings import Settings
+
+ort.preload_dlls()
+
+def outcome(provider, options):
+    binding = ort.capi._pybind_state
+    session = binding.InferenceSession(ort.SessionOptions(), sys.argv[1], True, False)
+    try:
+        session.initialize_session([provider.full_name], [options], set())
+    except Exception as error:
+        return str(error)
+    return session.get_providers()
+
+def refuses(provider, options):
+    return outcome(provider, options) != outcome(provider, {})
+
+for each in (x for x in PROVIDERS if x.full_name in ort.get_available_providers()):
+    cases = [Case("", each.name, precision=name) for name in ("fp32", *each.precisions)]
+    cases += [Case("", each.name, tweaks=((x.key, x.value),)) for x in each.tweaks]
+    sets = [dict(config_for(case, Path(), Settings(), ()).provider_options) for case in cases]
+    wrong = {"trt_fp16_enable": "1"} if each.compiles else {"cudnn_conv_algo_search": "NONE"}
+    print("checked", each.name, [x for x in sets if refuses(each, x)], refuses(each, wrong))
+"""
+
+
+def test_the_runtime_takes_every_providers_options(preload, cnn):
+    env = os.environ | {"LD_PRELOAD": preload, "NULL_GPU_STATE": tempfile.mkdtemp(dir=".")}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", CHECK_OPTIONS, cnn], env=env, text=True
+    )
+    lines = [line for line in printed.splitlines() if line.startswith("checked")]
+    assert lines == ["checked cpu [] False", "checked cuda [] True", "checked tensorrt [] True"]
+
+
+def test_many_samples_are_bound_so_that_no_copy_spoils_their_device_times(measured, cnn):
+    Path("samples").mkdir()
+    for rows in (1, 2, 3):
+        np.savez(f"samples/{rows}.npz", x=np.ones((rows, 3, 16, 16), "f"))
+    result = measured(cnn, "--inputs", "samples", copy_us=500)
+    assert list(result.cases["timing"]) == ["device"] and len(result.samples) == 3
+    assert list(convolutions(result)["time_ms"][:3]) == pytest.approx([CONV_MS] * 3, rel=0.05)
+
+
+def test_a_profile_has_device_times_copies_memory_and_ceilings(measured, cnn):
+    result = measured(cnn, "--batch", "1", "4", provider=(), launch_us=300)
+    cases = result.cases
+    assert list(cases["provider"]) == ["cpu", "cpu", "cuda", "cuda"]
+    assert list(cases["timing"][2:]) == ["device", "device"]
+    assert list(convolutions(result)["layers"].str[0][:3]) == [
+        "stem.conv",
+        "block.conv1",
+        "block.conv2",
+    ]
+    assert list(convolutions(result)["time_ms"]) == pytest.approx([CONV_MS] * 6, rel=0.001)
+    assert convolutions(result)["device_kernels"].iloc[0] == [
+        "cudnnBackendExecute",
+        "cudnnAddTensor",
+    ]
+    assert convolutions(result)["ceiling_share"].notna().all()
+    assert (cases[["copy_in_ms", "copy_out_ms", "idle_ms"]][2:] > 0).all(axis=None)
+    assert cases["peak_device_mb"][2] > 300
+    text = text_of(result)
+    assert all(part in text for part in ("copying in", "copying out", "It is bound by launches"))
+    assert "Ran on the CPU instead" not in text
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (1, "MULTIPLE_SUBSCRIBERS"),
+        pytest.param(2, "could be joined", marks=pytest.mark.slow),
+        pytest.param(3, "crashed", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_of_cupti_never_costs_a_case(measured, cnn, fault, reason):
+    result = measured(cnn, "--batch", "1", "2", cupti=fault)
+    assert list(result.cases["timing"]) == ["synchronised"] * 2
+    assert (convolutions(result)["raw_time_ms"] >= CONV_MS).all()
+    assert "blocking launches, as CUPTI failed" in text_of(result)
+    assert reason in text_of(result)
+
+
+def test_launches_that_do_not_block_are_not_passed_off_as_costs(measured, cnn):
+    result = measured(cnn, cupti=1, never_blocks=1)
+    assert list(result.cases["timing"]) == ["launch"]
+    assert result.kernels["time_ms"].isna().all()
+
+
+def test_compute_on_the_cpu_is_named_and_keeps_its_own_time(measured, tmp_path):
+    net = graphs.Net()
+    x = net.dense(net.input("x", ["batch", 8]), 8, 8)
+    shape = net.add("Concat", net.add("Shape", x, end=1), net.constant([1, 8]), axis=0)
+    net.dense(net.add("Reshape", net.add("Hardmax", x), shape), 8, 8)
+    result = measured(graphs.save(net.model(), tmp_path / "m.onnx"))
+    kernels = result.kernels.set_index("op_type")
+    assert {"MemcpyToHost", "MemcpyFromHost"} <= set(kernels.index)
+    assert (kernels["provider"]["Hardmax"], kernels["raw_time_ms"]["Hardmax"] > 0) == ("cpu", True)
+    assert list(kernels["time_ms"]["MatMul"]) == pytest.approx([PRODUCT_MS] * 2, rel=0.001)
+    assert "1 compute kernel (Hardmax)" in text_of(result)
+
+
+def test_int8_is_skipped_with_the_reason_and_fp16_is_measured(measured, cnn):
+    cases = measured(cnn, "--precision", "fp16", "int8", status=1).cases
+    assert list(cases["status"]) == ["ok", "skipped"]
+    assert "almost no int8 kernels" in cases["reason"][1]
+
+
+def test_a_file_in_int8_gets_the_cause_and_no_false_advice(measured):
+    quantize_dynamic(graphs.mlp(), "int8.onnx")
+    text = text_of(measured("int8.onnx"))
+    assert "The file is in int8, which does not suit cuda" in text
+    assert "eplace" not in text
+
+
+@pytest.mark.slow
+def test_running_out_of_device_memory_fails_one_case(measured, mlp_file):
+    cases = measured(mlp_file, "--batch", "1", "1500000", status=1, first_mb=700).cases
+    assert list(cases["status"]) == ["ok", "failed"]
+    assert cases["reason"][1].startswith("out of memory")
+
+
+@pytest.mark.slow
+def test_the_second_device_is_used_and_the_first_ones_memory_does_not_matter(measured, cnn):
+    result = measured(cnn, "--batch", "1", "64", "--provider-option", "device_id=1", first_mb=1)
+    assert (result.cases["peak_device_mb"] > 300).all()
+    assert {m.provider_options["device_id"] for m in result._recording.measurements} == {"1"}
+    assert "took turns only within" not in text_of(result)
+
+
+@pytest.mark.slow
+def test_a_card_in_exclusive_mode_holds_one_worker_at_a_time(measured, cnn):
+    result = measured(cnn, "--batch", "1", "2", exclusive=1)
+    assert list(convolutions(result)["time_ms"]) == pytest.approx([CONV_MS] * 6, rel=0.001)
+    assert convolutions(result)["ceiling_share"].notna().all()
+    assert "exclusive mode" in text_of(result)
+
+
+@pytest.mark.slow
+def test_a_comparison_finds_the_added_layer(measured, tmp_path):
+    a, b = (
+        graphs.save(graphs.mlp(list(names)), tmp_path / f"{names}.onnx") for names in ("x", "xy")
+    )
+    result = measured("compare", a, b)
+    change = result.changes.set_index(["level", "name"]).loc["layer", "y"]
+    assert change["change_ms"] == pytest.approx(PRODUCT_MS, rel=0.001)
+    assert change["noise_ms"] < change["change_ms"]
+
+
+def test_tune_tries_the_providers_options_and_hands_over_a_replayed_call(
+    run, measured, preload, cnn
+):
+    # Launching takes so long that only a CUDA graph can win.
+    result = measured("tune", cnn, "--goal", "latency", launch_us=2000)
+    cases = result.cases
+    tried = {tweak.partition("=")[0] for each in cases["tweaks"].dropna() for tweak in each.split()}
+    assert tried == {"enable_cuda_graph", "prefer_nhwc", "use_tf32", "cudnn_conv_algo_search"}
+    assert cases["output_error"].notna().all()
+    assert "enable_cuda_graph=1" in result.best["tweaks"]
+    call = (
+        "import numpy; feed = {'x': numpy.ones((1, 3, 16, 16), 'f')}; run(feed)\n"
+        "print([outputs[0].shape for outputs in (run(feed), session.run(None, feed))])"
+    )
+    variables = os.environ | {"LD_PRELOAD": preload, "NULL_GPU_STATE": tempfile.mkdtemp(dir=".")}
+    program = [sys.executable, "-c", f"{result.best['python']}\n{call}"]
+    assert "[(1, 10), (1, 10)]" in subprocess.check_output(program, env=variables, text=True)
+
+
+ON_THE_GPU = """
+ort.preload_dlls()
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+own = {"device_id": 1, "user_compute_stream": 4096, "use_tf32": 0}
+for providers, options in (([CUDA, CPU], [own, {}]), ([CPU], None), (None, None)):
+    s = ort.InferenceSession("mlp.onnx", None, providers, options)
+    live = s.get_provider_options().get(CUDA, {})
+    print(which(s), s.get_providers()[0][:4], *(live.get(x) for x in [*own, "prefer_nhwc"]))
+"""
+
+
+def test_best_py_keeps_a_programs_device_and_stream_and_leaves_the_cpu_alone(preload, monkeypatch):
+    tuned = SessionConfig(Path(), provider_named("cuda"), {"prefer_nhwc": "1", "device_id": "0"})
+    handed_over(ON_THE_GPU, after=tuned)
+    monkeypatch.setenv("LD_PRELOAD", preload)
+    monkeypatch.setenv("NULL_GPU_STATE", tempfile.mkdtemp(dir="."))
+    printed, errors = ran("out/best.py", "app.py")
+    assert printed[:6] == "winner CUDA 1 4096 0 1".split()
+    assert printed[6:8] + printed[12:14] == "original CPUE winner CUDA".split()
+    assert "the program asks for CPUExecutionProvider" in " ".join(errors)
+
+
+def test_ops_gives_no_time_for_a_wrong_result_and_times_the_model(measured, cnn):
+    result = measured("ops", cnn, "--match", "stem", status=1)
+    assert result.ops["reason"][0].startswith("wrong result")
+    assert result.cases["timing"][0] == "device"
+
+
+def doctor(run, *providers, **device):
+    found = run("doctor", "--provider", *providers, **device)
+    return found.returncode, " ".join(found.stdout.split())
+
+
+def test_doctor_checks_the_timing_and_prints_what_a_bug_report_needs(run):
+    _, text = doctor(run, "cuda", "tensorrt")
+    assert "cuda works" in text
+    assert ": device; the kernels account for" in text
+    assert "3 times the work reads 3.00 times" in text
+    assert all(part in text for part in ("Null device 0", "capability 8.6", "nvidia-cudnn"))
+    assert ("tensorrt-cu13<11" in text, "Install the driver" in text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("device", "said"),
+    [
+        ({"cuda": 12040}, "the driver is too old: it supports CUDA 12"),
+        ({"major": 6}, "is too old: it has compute capability 6.6"),
+        ({"cupti": 1, "never_blocks": 1}, "WRONG: no kernel times (launch)"),
+    ],
+)
+@pytest.mark.slow
+def test_doctor_names_what_is_wrong(run, device, said):
+    status, text = doctor(run, "cuda", **device)
+    assert (status, said in text) == (1, True), text
+
+
+@pytest.mark.slow
+def test_a_case_with_room_for_one_session_still_gets_its_kernels(measured, cnn):
+    result = measured(cnn, first_mb=500)
+    assert list(convolutions(result)["time_ms"]) == pytest.approx([CONV_MS] * 3, rel=0.001)
+
+
+def test_an_output_that_cannot_be_bound_costs_no_case(measured, tmp_path):
+    net = graphs.Net()
+    scores = net.dense(net.input("x", [1, 8]), 8, 2)
+    net.add("ZipMap", scores, domain="ai.onnx.ml", classlabels_int64s=[0, 1])
+    model = net.model()
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    model.graph.output[0].ClearField("type")
+    kernels = measured(graphs.save(model, tmp_path / "m.onnx")).kernels.set_index("op_type")
+    assert kernels["time_ms"]["MatMul"] == pytest.approx(PRODUCT_MS, rel=0.001)

@@ -1,0 +1,151 @@
+"""The stacks that the recorder samples, and what is made of them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pandas as pd
+
+import onnxprof
+from onnxprof.cli import main
+from onnxprof.profiler.diagnostics.findings import findings_table
+from onnxprof.profiler.program.functions import function_findings
+from onnxprof.report.flame_graph import flame_graph
+from onnxprof.results.program import STANDARD, Function, Program, Stack
+from tests import graphs
+from tests.passes.fixing import layers
+from tests.runtime.programs import program, recorded
+
+
+def test_functions_imports_and_models_are_told_apart():
+    Path("dozy.py").write_text("import time\ntime.sleep(0.4)\n")
+    graphs.save(graphs.mlp(width=512, rows=256), Path("wide.onnx"))
+    words = program("""
+import dozy, threading
+def prepare():
+    time.sleep(0.4)
+def infer(session, end):
+    while time.time() < end:
+        session.run(None, {"x": np.ones((256, 512), "f")})
+def idle():
+    time.sleep(60)
+threading.Thread(target=idle, daemon=True).start()
+prepare(), infer(opened("wide.onnx"), time.time() + 0.5)
+""")
+    assert main(["run", "--runs", "3", "--out", "out", "--", *words]) == 0
+    rows = pd.read_csv("out/functions.csv", index_col="function")
+    assert list(rows) == ["file", "line", "self_ms", "total_ms"] and "idle" not in rows.index
+    assert Path(rows["file"]["prepare"]).name == "app.py" and "import dozy" in rows.index
+    line = Path("app.py").read_text().splitlines()[int(rows["line"]["prepare"]) - 1]
+    assert line == "def prepare():" and "InferenceSession.run" not in rows.index
+    part = flame_graph(onnxprof.load("out")._tables)
+    for name in ("<module>", "infer", "wide", "first"):
+        part = next(each for each in part.parts if each.name == name)
+    assert part.kernel is not None and part.text in Path("out/report.html").read_text()
+
+
+def test_the_program_keeps_its_collector_its_files_and_its_switch_interval():
+    recorded("""
+import gc, threading
+from unittest import mock
+session, threads = opened(), set()
+class Cycle:
+    def __del__(self):
+        threads.add(threading.get_ident())
+end = time.time() + 0.6
+with mock.patch("builtins.open") as mocked:
+    while time.time() < end:
+        cycle = Cycle()
+        cycle.own = cycle
+assert threads == {threading.get_ident()} and not mocked.called and threading.active_count() == 1
+if hasattr(os, "fork"):
+    os.fork() or os._exit(sys.getswitchinterval() < 0.004 or not gc.isenabled())
+    assert os.wait()[1] == 0
+sys.setswitchinterval(0.5), time.sleep(0.1)
+assert sys.getswitchinterval() == 0.5
+""")
+
+
+FUNCTIONS = [
+    Function("<module>", "app.py", 1, ""),
+    Function("decode", "lib/boxes.py", 10, "detector"),
+    Function("amax", "numpy/core.py", 5, "numpy"),
+    Function("tiny", "app.py", 20, ""),
+    Function("loads", "json.py", 1, STANDARD),
+]
+
+
+def findings(*stacks):
+    whole = Program(
+        "", sum(each.ms for each in stacks), 0, 0, 1, [], functions=FUNCTIONS, stacks=list(stacks)
+    )
+    return [(each.cause, each.affected_ms, each.text) for each in function_findings(whole)]
+
+
+def test_time_is_charged_to_the_innermost_function_that_can_be_changed():
+    call = Stack([0, 1], [3, 11], 4000, "call", "model")
+    in_numpy, in_tiny = Stack([0, 1, 2], [3, 14, 6], 5000), Stack([0, 3, 4], [4, 21, 2], 400)
+    first, second = findings(
+        call, in_numpy, in_tiny, Stack([0], [4], 300), Stack([0], [1], 300, "import", "numpy")
+    )
+    assert first[:2] == ("python_function", 5000) and "in decode (lib/boxes.py)" in first[2]
+    assert "50% of the program. Line 14 takes 100% of that, mostly in amax" in first[2]
+    assert second[1] == 700 and "in <module>" in second[2]
+    assert findings(call, Stack([0], [1], 900, "import", "torch"))[0][:2] == ("imports", 900)
+
+
+def two_heads():
+    net = graphs.Net()
+    x = net.input("x", ["rows", 8])
+    idle = net.dense(net.dense(x, 8, 512, "idle"), 512, 512)
+    graphs.save(net.model(idle, read := net.add("Sin", x, name="read")), Path("heads.onnx"))
+    return idle, read
+
+
+def test_only_an_output_that_no_call_asks_for_is_unread():
+    idle, read = two_heads()
+    code = f"s = opened('heads.onnx')\nfor _ in range(999): s.run([{read!r}], feed())\n"
+    assert recorded(code).sessions[0].stats.unread_outputs == [idle]
+    for last in (f"s.run([{idle!r}], feed())", "s.run(None, feed())"):
+        assert recorded(code + last).sessions[0].stats.unread_outputs == []
+
+
+def test_a_winner_without_an_output_gives_way_when_that_is_asked_for():
+    idle, read = two_heads()
+    words = program(f"""
+s = opened("heads.onnx")
+print([each.name for each in s.get_outputs()] == [{idle!r}, {read!r}])
+for rows in range(1, 9):
+    print(s.run([s.get_outputs()[1].name], feed(rows, rows))[0].max())
+if sys.argv[1:]:
+    os.chdir("out")
+    print(s.run(None, feed())[0].shape)
+""")
+    result = onnxprof.tune(command=words, fix="unread_outputs", runs=2, out="out")
+    assert "idle" not in layers(onnx.load(Path("out", result.best["models"][0]["file"])))
+    plain, usual, more = (
+        subprocess.run([sys.executable, *each], capture_output=True, text=True, check=True)
+        for each in (["app.py", "all"], ["out/best.py", "app.py"], ["out/best.py", "app.py", "all"])
+    )
+    assert more.stdout == plain.stdout == usual.stdout + "(1, 512)\n" and usual.stderr == ""
+    assert "asks for an output that its winner lacks" in more.stderr
+
+
+def test_a_model_that_gets_one_input_again_beside_one_that_does_not_is_named():
+    graphs.save(graphs.mlp(width=512, rows=64), Path("wide.onnx"))
+    for varies, causes in ((1, ["repeated_calls"]), (0, [])):
+        with onnxprof.record(for_tuning=True) as recording:
+            exec(
+                Path(
+                    program(f"""
+encoder, decoder = opened("wide.onnx"), opened()
+for click in range(40):
+    encoder.run(None, {{"x": np.ones((64, 512), "f")}})
+    decoder.run(None, feed(1, click * {varies}))
+""")[1]
+                ).read_text(),
+                {},
+            )
+        found = findings_table(recording.profile(runs=1)._tables)["cause"]
+        assert [each for each in found if each == "repeated_calls"] == causes

@@ -1,0 +1,78 @@
+"""Suspension, a full disk, and what differs on other systems."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import onnxprof
+from onnxprof.inputs.sources.zoo import cache_path
+from onnxprof.profiler import peaks
+from onnxprof.report import command_run as run
+from onnxprof.runtime.devices import machine
+from onnxprof.runtime.workers.children import call_in_child
+
+BRIEF = {"provider": "cpu", "threads": 1, "runs": 2, "warmup": 0}
+SUSPENDED = """
+import os, signal
+from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
+with WorkerProcess(Interpreter()) as worker:
+    worker.ask("ready")
+    worker._pausable._signal = lambda name: print(worker._process.pid, flush=True)
+    worker.ask("ready", wait_s=2)
+"""
+
+
+def test_time_spent_suspended_does_not_count_against_the_timeout():
+    with subprocess.Popen([sys.executable, "-c", SUSPENDED], stdout=subprocess.PIPE) as parent:
+        worker = int(parent.stdout.readline())
+        for pause_s, process, how in (
+            (0.2, parent.pid, "STOP"),
+            (2.5, parent.pid, "CONT"),
+            (0.2, worker, "CONT"),
+        ):
+            time.sleep(pause_s)
+            os.kill(process, getattr(signal, f"SIG{how}"))
+        parent.communicate()
+    assert parent.returncode == 0
+
+
+def test_a_child_leaves_no_temporary_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    call_in_child("tempfile:mkdtemp", {})
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_room_for_the_ceilings_costs_only_them(mlp_file):
+    with mock.patch.object(peaks, "built_plan", side_effect=OSError(errno.ENOSPC, "No space")):
+        result = onnxprof.profile(mlp_file, **BRIEF)
+    assert result.cases["kernels_ms"][0] > 0 and "ceilings were not measured: No space" in repr(
+        result
+    )
+
+
+def test_a_file_that_cannot_be_removed_costs_nothing(mlp_file):
+    with mock.patch.object(run, "shutil", **{"rmtree.side_effect": PermissionError}):
+        onnxprof.profile(mlp_file, out="out", **BRIEF)
+    assert "interrupted" not in repr(onnxprof.load("out"))
+
+
+def test_instruction_sets_are_found_without_proc():
+    known = machine.describe_machine().instruction_sets
+    with mock.patch.object(machine, "_read", return_value=""):
+        found = machine.describe_machine().instruction_sets
+    assert {"avx2", "avx512_vnni", "asimd"} & {*known} <= {*found} and found
+
+
+def test_exports_go_to_the_users_cache_unless_there_is_a_models_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("ONNXPROF_MODELS")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert cache_path("resnet18", None).parent == tmp_path / "cache/onnxprof/models"
+    Path("models").mkdir()
+    assert cache_path("resnet18", None).parent == Path("models")
