@@ -7,7 +7,7 @@ import numpy as np
 from harness import check, run
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.tune.simulation import LIMIT, flips, garbled_lines, handed_over, rare_ruin
+from tests.tuner.simulation import LIMIT, flips, garbled_lines, handed_over, rare_ruin
 
 SEARCHES, CANDIDATES = 300, 4
 SAMPLES = (12, 100, 600, 1000, 2000)

@@ -27,14 +27,18 @@ import slow_work
 from fixes import speed_up
 from slow_work import CASES, PROGRAMS, saved
 
-from onnxprof.passes.registry import RULES
 from onnxprof.profiler.program.launcher import run_program
 
 APP = Path(__file__).with_name("apps") / "reported.py"
 LOSSY = ("boxes_beside_scores", "gru_stays_float", "voice_synthesis")
 BUDGET_S = 40
+from onnxprof.passes.registry import PASSES
+from onnxprof.profiler.diagnostic import ExperimentDiagnostic
+from onnxprof.profiler.findings import DIAGNOSTICS
+
 NEW = {"repeated_work", "unread_outputs", "loop", "copies", "python_function"}
-NEW |= {"repeated_calls", *(key for key, rule in RULES.items() if rule.experiment or rule.observe)}
+NEW |= {"repeated_calls", "mixed_ranges", *(key for key in PASSES if PASSES[key].screening)}
+NEW |= {key for key in DIAGNOSTICS if isinstance(DIAGNOSTICS[key], ExperimentDiagnostic)}
 
 
 def names(module):

@@ -12,6 +12,9 @@ import numpy as np
 from harness import SCRATCH, bare_session, check, exported, minilm, onnxprof_json, run
 from published import optimum_export, photographs, sentences, tokenised
 
+from onnxprof.profiler.diagnostic import Role
+from onnxprof.profiler.findings import DIAGNOSTICS
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.slow_models import written
 
@@ -77,11 +80,11 @@ def slow_models():
 
 
 def no_false_causes():
-    from onnxprof.passes.registry import RULES
 
     for model in (exported("resnet18"), minilm()):
         causes = [row["cause"] for row in onnxprof_json(model, "--budget", 8)["causes"]]
-        check(f"no cause in {model.name}", causes, not RULES.keys() & set(causes))
+        known = [x for x in causes if x not in DIAGNOSTICS or DIAGNOSTICS[x].role is Role.CAUSE]
+        check(f"no cause in {model.name}", causes, not known)
 
 
 def published():

@@ -14,7 +14,7 @@ from harness import (
 )
 from published import optimum_export, photographs, sentences, text_lines, text_pages, tokenised
 
-from onnxprof.passes.registry import RULES
+from onnxprof.tuner.fixes import FIXES, precision_of
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 # Each gives a model, and fills a folder with its samples.
@@ -65,7 +65,7 @@ def budgets():
 
 
 def _check_coverage(trials):
-    lowers = {key for key, rule in RULES.items() if rule.lowers_to}
+    lowers = {key for key, fix in FIXES.items() if precision_of(fix)}
     lowers |= {f"{key}_mixed" for key in lowers}
     untried = {row["fix"] for row in trials if row["reason"] == "--budget ran out"}
     precisions = {row["fix"] for row in trials if row["status"] != "not tried"} & lowers

@@ -13,9 +13,9 @@ from harness import COMMAND, MODELS, SCRATCH, check, run
 from published import apps, optimum_export, pages, pictures, recordings, sentences
 
 from onnxprof.results.storage import read_recording
-from onnxprof.tune.program.models import is_lossy
-from onnxprof.tune.program.printed_output import difference
-from onnxprof.tune.program.summary import time_ratio
+from onnxprof.tuner.program.models import is_lossy
+from onnxprof.tuner.program.printed_output import difference
+from onnxprof.tuner.program.summary import time_ratio
 
 LIMIT, BUDGET_S, EXACT_BUDGET_S, PAIRS = 0.01, 300, 100, 2
 APPS = Path(__file__).parent / "apps"
@@ -105,7 +105,7 @@ def _in_turns(name, folder):
 
 
 def _gain(name, folder, recording):
-    if not (ratio := time_ratio(recording.proof)) or not recording.proof.edits:
+    if not (ratio := time_ratio(recording.validation)) or not recording.validation.edits:
         return 1.0
     whole, work, seen = _in_turns(name, folder)
     figure = f"{1 / ratio.value:.2f} and {whole:.2f}; its work gains {work:.2f}"
@@ -122,7 +122,7 @@ def table():
     for name in os.environ.get("ONLY", " ".join(PROGRAMS)).split():
         folder, recording = _tuned(name, "--max-drop", LIMIT, "--budget", BUDGET_S)
         gain = exact = _gain(name, folder, recording)
-        if any(is_lossy(c) for each in recording.searches for c in each.search.winner):
+        if any(is_lossy(c) for each in recording.searches for c in each.result.winner):
             exact = _gain(name, *_tuned(name, "--budget", EXACT_BUDGET_S))
         gains[name] = gain
         print(f"====== {name}: {gain:.2f}, and {exact:.2f} from exact changes alone")

@@ -18,7 +18,7 @@ SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
         "onnxruntime.quantization",
-        "onnxprof.tune.experiments.child",
+        "onnxprof.tuner.experiments.child",
         "onnxprof.passes.child",
         __name__,
     ]

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 import psutil
@@ -17,7 +18,8 @@ from onnxprof.inputs.sources.model_files import resolve
 from onnxprof.profiler import peaks
 from onnxprof.report.result import wrap
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Source, Status, new_recording
+from onnxprof.results.measurement import Measurement, Status
+from onnxprof.results.recording import AnyRecording, ProfileRecording, Source
 from onnxprof.results.settings import make_settings
 from onnxprof.results.turn import Turn
 from onnxprof.runtime.context import Context
@@ -31,7 +33,7 @@ BRIEFLY = ["--runs", "4", "--warmup", "0", "--threads", "1"]
 def quick(model, **options):
     """A profile with a few runs and no ceilings, which is most of a small run's time."""
     settings = make_settings({"runs": 3, "warmup": 0, "threads": 1, "provider": "cpu"} | options)
-    recording = new_recording("profile", settings)
+    recording = ProfileRecording(settings=settings)
     with tempfile.TemporaryDirectory() as scratch:
         context = Context(Path(scratch))
         recording.sources = resolve([model], settings, context)
@@ -88,8 +90,8 @@ def disturbed(measurement, rounds):
 
 def recorded(*measurements, kind="profile", **fields):
     """The result of a run that measured these."""
-    recording = replace(new_recording(kind), sources=[Source("model", "")], **fields)
-    return wrap(replace(recording, measurements=list(measurements)))
+    (make,) = (x for x in get_args(AnyRecording) if x.__struct_config__.tag == kind)
+    return wrap(make(sources=[Source("model", "")], measurements=list(measurements), **fields))
 
 
 def text_of(result):

@@ -38,7 +38,7 @@ from onnxprof.report.kinds.tune import Tuning
 from onnxprof.report.kinds.tune_program import ProgramTuning
 from onnxprof.report.result import Profile, wrap
 from onnxprof.report.result_files import write_views
-from onnxprof.results.recording import Recording
+from onnxprof.results.recording import Recording, RunRecording
 from onnxprof.results.settings import FilePath, Options, make_settings
 from onnxprof.runtime.recorder.input_store import FOR_TUNING
 
@@ -216,7 +216,7 @@ def tune(
     return cast(Tuning, _perform(lambda run: tuning(run, *arguments), out, options))
 
 
-def _program(model: Any, command: Any) -> Sequence[str] | Block | Recording | None:
+def _program(model: Any, command: Any) -> Sequence[str] | Block | RunRecording | None:
     """None if `tune` was given a single model."""
     if command is not None and model is not None:
         raise InputError("Give a model or a command, not both.")
@@ -228,7 +228,7 @@ def _program(model: Any, command: Any) -> Sequence[str] | Block | Recording | No
         if model._ending is None:
             raise InputError("The recording is still going on. Call tune() after the block.")
         return Block(Path(model._folder.name), model._ending)
-    if isinstance(model, Profile) and model._recording.program:
+    if isinstance(model, Profile) and isinstance(model._recording, RunRecording):
         return model._recording
     return saved_program(Path(model)) if isinstance(model, str | os.PathLike) else None
 
@@ -236,8 +236,7 @@ def _program(model: Any, command: Any) -> Sequence[str] | Block | Recording | No
 def _tuned(result: Profile) -> ProgramTuning:
     if isinstance(result, ProgramTuning):
         return result
-    program = result._recording.program
-    assert program
+    program = result._tables.recording.program
     if program.stopped:
         raise KeyboardInterrupt
     raise InputError(f"The program failed with status {program.status}, so it was not tuned.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 
 SIMULATED_CALLS = 20_000
 

@@ -25,7 +25,7 @@ from onnxprof.inputs.dataset import Dataset, Split
 from onnxprof.inputs.sample_files import MAX_FILES
 from onnxprof.inputs.samples import Call, Samples, evenly
 from onnxprof.inputs.workload import Workload
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.results.score import Score
 from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context

@@ -3,11 +3,11 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxprof.results.recording import Measurement, Status
+from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.machine import available_bytes
@@ -47,8 +47,6 @@ class Schedule:
     strict: bool = False
     min_rounds: int = MIN_ROUNDS
     settled: Callable[[list[Measurement]], bool] | None = None
-    # Called after each round. It returns the cases that need no more turns.
-    retire: Callable[[list[Measurement]], list[Measurement]] = lambda _: []
     # With 2, each pair of neighbouring cases is kept in one group.
     together: int = 1
     restart: int = 0
@@ -67,7 +65,15 @@ def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedul
 
 
 def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) -> None:
-    """On an interrupt, what was measured is collected before the interrupt is raised again."""
+    """Measure the cases, interleaved, until the schedule says stop."""
+    for _ in measured_rounds(cases, schedule, context):
+        pass
+
+
+def measured_rounds(
+    cases: Sequence[CaseWorkers], schedule: Schedule, context: Context
+) -> Generator[None, None, None]:
+    """Yield after each round. What was measured is collected even after a close or an interrupt."""
     waiting = deque(cases)
     started = schedule.origin_s or context.clock()
     for number in itertools.count(schedule.first_group):
@@ -79,9 +85,13 @@ def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) 
             _start_group(waiting, group, number, schedule.together, context, len(cases))
             # The budget covers loading, warming up and calibrating too.
             share = (len(group) or 1) / len(cases)
-            take_turns(group, schedule, context, started, loading + schedule.budget_s * share)
+            due_s = loading + schedule.budget_s * share
+            yield from take_turns(group, schedule, context, started, due_s)
             context.progress("Reading traces", None)
             _collect(group, None)
+        except GeneratorExit:
+            _collect(group, None)
+            raise
         except KeyboardInterrupt:
             _collect(group, INTERRUPTED_WAIT_S)
             raise
@@ -169,8 +179,8 @@ def expected_mb(seen: list[tuple[int, float, float]], batch: int) -> float:
 
 def take_turns(
     group: list[CaseWorkers], schedule: Schedule, context: Context, origin_s: float, due_s: float
-) -> None:
-    """Run rounds, in which each case has one turn, until the schedule says stop."""
+) -> Iterator[None]:
+    """Give each case one turn a round, and yield after each, until the schedule says stop."""
     started = context.clock()
     rounds = MAX_ROUNDS
     if schedule.runs:
@@ -199,10 +209,9 @@ def take_turns(
             if number + 1 < MIN_ROUNDS:
                 continue
             return
-        retired = set(map(id, schedule.retire(running)))
-        active = [case for case in active if id(case.measurement) not in retired]
-        if len(retired) == len(running):
+        if not running:
             return
+        yield
         # The next round is not started unless it will end in time.
         next_end = context.clock() + (context.clock() - started) / (number + 1)
         late = next_end > due_s + _grace_s(schedule, number + 1)

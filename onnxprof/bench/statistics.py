@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.special import bdtr, stdtrit
 
-from onnxprof.results.recording import Measurement, enough_clean
+from onnxprof.results.measurement import Measurement, enough_clean
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -24,12 +24,14 @@ TAIL = 0.025
 P95_CALLS, P99_CALLS = 20, 100
 # A tail is not taken to be settled before this many calls.
 SETTLED_TAIL_CALLS = 1_000
-# Measuring stops once a ratio is known this closely.
-SETTLED_RATIO = 0.01
 # Two processes that run the same model differ by about this much, as their memory lies differently.
 SAME_WITHIN = 0.02
 # The least that a machine is taken to drift between two separate runs.
 DRIFT = 0.10
+# Two sessions in one process can differ by nearly this much, as their memory lies differently.
+SESSION_LUCK = 0.10
+# Fewer processes than this say little about their own luck, so DRIFT is allowed for it.
+FEW_PROCESSES = 5
 STRETCHES = 6
 # Two rounds that differ can give an interval whose ends are further apart than this factor.
 WIDEST = 10
@@ -110,7 +112,7 @@ def copies_ms(measurement: Measurement) -> list[float | None]:
 
 def idle_ms(measurement: Measurement) -> float | None:
     """The part of a call without copies in which the device had nothing to do."""
-    busy_us = [each.device_busy_us for each in measurement.probes if each.device_busy_us]
+    busy_us = [each.device_busy_us for each in measurement.overheads if each.device_busy_us]
     call_ms = latency_without_copies(measurement)
     if not busy_us or not call_ms or is_busy(measurement):
         return None
@@ -191,7 +193,7 @@ def trusted(measurement: Measurement) -> Measurement:
     return undisturbed(measurement) if is_busy(measurement) else measurement
 
 
-def took_turns(a: Measurement, b: Measurement) -> bool:
+def were_interleaved(a: Measurement, b: Measurement) -> bool:
     return (a.case.host, a.group) == (b.case.host, b.group)
 
 
@@ -204,7 +206,7 @@ def ratio(a: Measurement, b: Measurement) -> Estimate | None:
     if not first or not second:
         return None
     restarts: dict[int, list[float]] = defaultdict(list)
-    for key in first.keys() & second.keys() if took_turns(a, b) else ():
+    for key in first.keys() & second.keys() if were_interleaved(a, b) else ():
         restarts[key[0]].append(second[key] / first[key])
     if not enough_clean(sum(map(len, restarts.values())), min(len(first), len(second))):
         return _unpaired_ratio(list(first.values()), list(second.values()))
@@ -238,6 +240,30 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
     error = math.hypot(*(statistics.stdev(each) / math.sqrt(len(each)) for each in logs))
     factor = math.exp(float(stdtrit(sum(map(len, logs)) - 2, 1 - TAIL)) * error)
     return widened(Estimate(value, value / factor, value * factor), DRIFT)
+
+
+def narrower(first: Estimate | None, second: Estimate | None) -> Estimate | None:
+    return second if second and (not first or second.width < first.width) else first
+
+
+def one_process_ratio(a_ms: Sequence[float], b_ms: Sequence[float]) -> Estimate:
+    """Return B over A, from the rounds of two sessions that share a process."""
+    ratios = [max(b, 1e-4) / max(a, 1e-4) for a, b in zip(a_ms, b_ms, strict=True)]
+    return widened(median_interval(ratios), SESSION_LUCK)
+
+
+def command_ratio(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None:
+    """Return B over A, from pairs of whole runs. One pair gives no interval."""
+    ratios = [b / a for a, b in zip(a_s, b_s, strict=True) if a]
+    return mean_interval(ratios) if ratios and all(ratios) else None
+
+
+def command_ratio_to_decide(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None:
+    """Return the same. Where long runs leave few pairs, their range and DRIFT give the interval."""
+    if not (estimate := command_ratio(a_s, b_s)) or len(a_s) >= FEW_PROCESSES:
+        return estimate
+    ratios = [b / a for a, b in zip(a_s, b_s, strict=True) if a]
+    return narrower(estimate, widened(Estimate(estimate.value, min(ratios), max(ratios)), DRIFT))
 
 
 def per_sample_ratio(a: Measurement, b: Measurement) -> Estimate | None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from onnxprof.cli.console import GATE_TRIPPED, INTERRUPTED, say
+from onnxprof.cli.console import INTERRUPTED, OVER_LIMIT_STATUS, say
 from onnxprof.cli.options import OUTPUT, QUALITY, SHARE, Measuring, Output, one, quantity
 
 
@@ -28,17 +28,17 @@ def compare(
     allowed = quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
     most_error = quantity("--max-error", max_error, SHARE, "0.05")
     settings = measuring.settings()
-    from onnxprof.cli.output import perform, quality_gate
+    from onnxprof.cli.output import perform, quality_status
     from onnxprof.commands import compare as command
-    from onnxprof.profiler.comparison import SpeedCheck, speed_gate
+    from onnxprof.profiler.comparison import SpeedCheck, speed_check
 
     sides = [a] if b is None else [a, b]
     view, status = perform(
         lambda run: command.compare(run, sides, settings, None, most_error, allowed), output
     )
-    status = quality_gate(view, status)
-    gate, sentence = speed_gate(view.tables)
+    status = quality_status(view, status)
+    gate, sentence = speed_check(view.tables)
     if gate is not SpeedCheck.PASSED and status != INTERRUPTED:
         say(sentence)
-        return GATE_TRIPPED if gate is SpeedCheck.TRIPPED else status
+        return OVER_LIMIT_STATUS if gate is SpeedCheck.TRIPPED else status
     return status

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from onnxprof.text import printable
 
-INCOMPLETE, BAD_INPUT, GATE_TRIPPED, INTERRUPTED = 1, 2, 3, 130
+INCOMPLETE, BAD_INPUT, OVER_LIMIT_STATUS, INTERRUPTED = 1, 2, 3, 130
 # The bar is drawn between turns, never by a thread, and seldom enough not to count.
 REDRAW_S = 0.2
 # Where stderr is a log, a line this often shows that the run is alive.

@@ -7,11 +7,12 @@ import webbrowser
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import oslex
 from rich.console import Console
 
-from onnxprof.cli.console import GATE_TRIPPED, INCOMPLETE, INTERRUPTED, progress_bar, say
+from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, progress_bar, say
 from onnxprof.cli.options import Output
 from onnxprof.profiler.quality_summary import broken_limits
 from onnxprof.report import caffe2, data, markdown, terminal
@@ -21,7 +22,8 @@ from onnxprof.report.glance import at_a_glance
 from onnxprof.report.result_files import write_views
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import View, view_of
-from onnxprof.results.recording import Recording, Status
+from onnxprof.results.measurement import Status
+from onnxprof.results.recording import Recording, RunRecording
 from onnxprof.results.settings import pick
 from onnxprof.text import printable
 
@@ -35,7 +37,7 @@ def check(output: Output) -> tuple[str, tuple[str, ...]]:
 
 def perform(
     command: Callable[[Run], Recording], output: Output, started_s: float | None = None
-) -> tuple[View, int]:
+) -> tuple[View[Any], int]:
     """The result, and the exit status before any gate."""
     check(output)
     with progress_bar() as (progress, ask):
@@ -49,7 +51,7 @@ def perform(
         run.started_s = started_s or run.started_s
         recording = command(run)
     assert run.folder
-    if recording.kind == "run":
+    if type(recording) is RunRecording:
         # The program's own output may have ended in the middle of a line.
         print()
     present(view := view_of(recording, run.files), run.folder, output)
@@ -59,12 +61,12 @@ def perform(
     return view, 0 if all(m.status is Status.OK for m in recording.measurements) else INCOMPLETE
 
 
-def quality_gate(view: View, status: int) -> int:
+def quality_status(view: View, status: int) -> int:
     """The exit status, once `--max-drop` and `--max-error` have been applied."""
     broken = broken_limits(view.tables) if status != INTERRUPTED else {}
     for sentence in broken.values():
         say(sentence)
-    return GATE_TRIPPED if broken else status
+    return OVER_LIMIT_STATUS if broken else status
 
 
 def present(view: View, folder: Folder, output: Output, model: Path | None = None) -> None:

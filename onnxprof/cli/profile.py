@@ -25,10 +25,10 @@ def profile(
     Example: onnxprof resnet18 --batch 1 2 8 16
     """
     settings = measuring.settings()
-    from onnxprof.cli.output import perform, quality_gate
+    from onnxprof.cli.output import perform, quality_status
     from onnxprof.commands import profile as command
 
     view, status = perform(
         lambda run: command.profile(run, models, settings, None, cluster, each_host, resume), output
     )
-    return quality_gate(view, status)
+    return quality_status(view, status)

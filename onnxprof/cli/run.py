@@ -20,10 +20,9 @@ def run(
     settings = replaying.settings()
     from onnxprof.cli.output import perform
     from onnxprof.commands import run as recording
-    from onnxprof.results.recording import Status
+    from onnxprof.results.measurement import Status
 
     view, status = perform(lambda run: recording.run(run, command, settings), output)
-    assert view.recording.program
     failed = any(m.status is Status.FAILED for m in view.recording.measurements)
     if status == INTERRUPTED:
         return status

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from onnxprof.cli.console import GATE_TRIPPED, INCOMPLETE, INTERRUPTED
+from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS
 from onnxprof.cli.options import SHARE, Measuring, Names, Output, many, one, quantity
 from onnxprof.errors import InputError
 
 if TYPE_CHECKING:
-    from onnxprof.results.recording import Recording
+    from onnxprof.results.recording import RunRecording, TuneRecording
 
 GOAL = Group("Goal and limits", sort_key=-1)
 NARROWING = Group("What to try", sort_key=-0.5)
@@ -115,16 +115,17 @@ def tune(
     view, status = perform(
         lambda run: command.tune(run, model, settings, asked, None, resume, take), output, started_s
     )
-    search = view.recording.search
-    assert search
+    search: TuneRecording = view.recording
     if status == INTERRUPTED:
         return status
-    if search.best is None:
-        return INCOMPLETE if search.nearest_miss is None else GATE_TRIPPED
+    if search.result.best is None:
+        return INCOMPLETE if search.result.nearest_miss is None else OVER_LIMIT_STATUS
     # A setting that the search itself thought of was not asked for, so it may fail.
     settings, failed = view.recording.settings, (t for t in search.trials if t.status == "failed")
-    changes = [trial.change for trial in failed if trial.change]
-    wanted = any(each.rule in search.fixes or getattr(settings, each.slot, ()) for each in changes)
+    changes = [trial.change for trial in failed]
+    wanted = any(
+        each.fix in search.request.fixes or getattr(settings, each.slot, ()) for each in changes
+    )
     ran = {each.case.provider for each in view.recording.measurements if each.may_run}
     unusable = any(
         each.status == "failed" and each.case.provider not in ran and settings.provider
@@ -148,9 +149,11 @@ def _target(words: tuple[str, ...]) -> tuple[str | None, tuple[str, ...] | None]
     return (models[0], None) if models else (None, command if at < len(words) else None)
 
 
-def _program_status(recording: "Recording", status: int) -> int:
-    program, proof = recording.program, recording.proof
-    assert program
-    if status == INTERRUPTED or (program.stopped and not proof):
-        return INTERRUPTED
-    return 0 if proof and recording.searches and not proof.lost_files else INCOMPLETE
+def _program_status(recording: "RunRecording", status: int) -> int:
+    from onnxprof.results.recording import ProgramTuneRecording
+
+    if status == INTERRUPTED:
+        return status
+    if not isinstance(recording, ProgramTuneRecording):
+        return INTERRUPTED if recording.program.stopped else INCOMPLETE
+    return 0 if recording.searches and not recording.validation.lost_files else INCOMPLETE

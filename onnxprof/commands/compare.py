@@ -10,19 +10,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from onnxprof.bench import comparison
 from onnxprof.bench.metrics.playback import Playback, save_playback
 from onnxprof.bench.output_check import Check, repeatable
 from onnxprof.bench.planners import planner_for
 from onnxprof.bench.planners.base import Planner
 from onnxprof.bench.planners.feeder import Costs
-from onnxprof.bench.samplers import measure_pairs
+from onnxprof.bench.samplers import PRECISE, in_restarted_workers
 from onnxprof.bench.scheduler import schedule_for
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources.model_files import resolve_each
+from onnxprof.passes.jobs import convert
 from onnxprof.profiler.importers.files import is_saved_result
+from onnxprof.profiler.profile import profiling
 from onnxprof.report.command_run import Run
 from onnxprof.results.case import SETTING_AXES, USE_AXES, Case, Side
-from onnxprof.results.recording import Measurement, Recording, Status, new_recording
+from onnxprof.results.measurement import Measurement, Status
+from onnxprof.results.recording import CompareRecording, ProfileRecording, Recording
 from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings, flag_of
 from onnxprof.results.storage import PROFILE_FILE, read_recording
 from onnxprof.results.sweeps import varying
@@ -30,6 +34,7 @@ from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.providers import is_cpu, is_pytorch, pytorch_device
 from onnxprof.runtime.host import Host, working_host
 from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.workers.case_workers import CaseWorkers
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
 
@@ -55,8 +60,7 @@ def compare(
         raise InputError("Compare two models, or two saved results with no measuring options.")
     if max_error is not None and not 0 <= max_error < math.inf:
         raise InputError(f"--max-error must be 0 or more, not {max_error:g}.")
-    recording = new_recording("compare", settings)
-    recording.max_error, recording.fail_above = max_error, fail_above
+    recording = CompareRecording(settings=settings, max_error=max_error, fail_above=fail_above)
     with run.saving(recording, "compare", sides) as context:
         if any(saved):
             a, b = (s if isinstance(s, Recording) else read_recording(Path(s)) for s in sides)
@@ -67,7 +71,7 @@ def compare(
 
 
 def _compare_models(
-    run: Run, recording: Recording, models: Sequence[Any], examples: Any, context: Context
+    run: Run, recording: CompareRecording, models: Sequence[Any], examples: Any, context: Context
 ) -> None:
     settings = recording.settings
     hosts = _side_hosts(settings, _same_model(models[0], models[-1]), context)
@@ -80,8 +84,8 @@ def _compare_models(
     hosts[0].describe_in(recording)
     costs: Costs = {}
     with (
-        planner_for(sources[0], hosts[0], costs) as a,
-        planner_for(sources[-1], hosts[1], costs) as b,
+        planner_for(sources[0], hosts[0], convert, costs) as a,
+        planner_for(sources[-1], hosts[1], convert, costs) as b,
     ):
         first, second = _plans("A", a), _plans("B", b)
         matches = _match([plan.case for plan in first], [plan.case for plan in second])
@@ -92,9 +96,13 @@ def _compare_models(
         recording.note(playbacks[0].sentence)
     _store(recording, [plan.measurement for plan in plans])
     schedule = schedule_for(settings, DEFAULT_BUDGET_S)
+    cases = [CaseWorkers(plan, schedule.traced, schedule.warmup, restarts=True) for plan in plans]
+    with profiling(cases, context, recording.keeper(recording.measurements)) as saving:
+        pairs = list(zip(cases[::2], cases[1::2], strict=True))
+        comparison.compare(in_restarted_workers(pairs, schedule, saving), [PRECISE])
     recording.measurements = [
         m.skipped("the other side could not run") if m.status is Status.PENDING else m
-        for m in measure_pairs(plans, schedule, context, recording.keeper(recording.measurements))
+        for m in recording.measurements
     ]
     versions = [host.runtime.version for host in hosts]
     if versions[0] != versions[1]:
@@ -248,7 +256,7 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> tuple[list[Plan], Pl
     return [plans[0], plans[1].knowing(b)], playback
 
 
-def _store(recording: Recording, measurements: list[Measurement]) -> None:
+def _store(recording: CompareRecording, measurements: list[Measurement]) -> None:
     """The measurements are A and B of the first pair, then of the next."""
     recording.measurements = measurements
     recording.pairs = [(a, a + 1) for a in range(0, len(measurements), 2)]
@@ -259,10 +267,10 @@ def _store(recording: Recording, measurements: list[Measurement]) -> None:
             recording.note("A and B were given different inputs, so they did different work.")
 
 
-def _compare_saved(recording: Recording, a: Recording, b: Recording) -> None:
+def _compare_saved(recording: CompareRecording, a: Recording, b: Recording) -> None:
     """The two never took turns, so they are put in different groups."""
     for each in (a, b):
-        if each.kind != "profile":
+        if not isinstance(each, ProfileRecording):
             raise InputError(f"A saved {each.kind} result cannot be compared. Give two profiles.")
         if each.measured_by == "trace":
             raise InputError("A trace holds no true latency. Compare the models themselves.")
@@ -286,7 +294,9 @@ def _compare_saved(recording: Recording, a: Recording, b: Recording) -> None:
             )
 
 
-def _conditions(a: Recording, b: Recording, both: Recording) -> Iterator[tuple[str, str, str]]:
+def _conditions(
+    a: Recording, b: Recording, both: CompareRecording
+) -> Iterator[tuple[str, str, str]]:
     machines = [list(each.machines.values()) for each in (a, b)]
     yield "processor", some(m.cpu for m in machines[0]), some(m.cpu for m in machines[1])
     for field, what in (("cores", "cores"), ("gpus", "GPUs")):

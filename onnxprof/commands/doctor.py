@@ -7,10 +7,10 @@ from pathlib import Path
 from onnxprof.bench.scheduler import Schedule
 from onnxprof.bench.statistics import is_busy
 from onnxprof.graph.builder import layered_model
-from onnxprof.profiler.profile import measure_cases
+from onnxprof.profiler.profile import profile_cases
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.case import Case
-from onnxprof.results.recording import new_recording
+from onnxprof.results.recording import ProfileRecording
 from onnxprof.runtime.devices import nvidia
 from onnxprof.runtime.devices.providers import NOT_A_DEVICE, PROVIDERS, short_name
 from onnxprof.runtime.host import Host
@@ -43,8 +43,8 @@ def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
     case = Case("check", provider, BATCH, host.machine.cores, host=host.name)
     folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
     plan = built_plan(case, host, *layered_model(BLOCKS, BATCH), folder)
-    recording = new_recording("profile")
-    recording.measurements = (measurement,) = measure_cases([plan], Schedule(1, RUNS), host.context)
+    recording = ProfileRecording()
+    recording.measurements = (measurement,) = profile_cases([plan], Schedule(1, RUNS), host.context)
     tables = Tables(recording)
     if 0 not in tables.timed:
         why = measurement.reason or f"no kernel times ({measurement.timing or 'not traced'})"

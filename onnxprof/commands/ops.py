@@ -11,11 +11,13 @@ from onnxprof.bench.scheduler import MIN_ROUNDS, Schedule
 from onnxprof.bench.statistics import settled
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources.model_files import resolve_each
+from onnxprof.passes.jobs import convert
 from onnxprof.profiler.opbench import operator_plans, suites
 from onnxprof.profiler.opbench.shapes import ADD_DTYPES, DTYPES, PASSES, Entry
-from onnxprof.profiler.peaks import measure_with_ceilings
+from onnxprof.profiler.peaks import profile_with_peaks
 from onnxprof.report.command_run import Run, stem
-from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
+from onnxprof.results.measurement import Measurement, Status
+from onnxprof.results.recording import OpsRecording, Recording, Source
 from onnxprof.results.settings import Settings, pick, refuse_uses
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.host import Host, working_host
@@ -47,7 +49,7 @@ def ops(
     refuse_uses(settings, "onnxprof ops")
     if len(settings.opt) > 1:
         raise InputError("onnxprof ops takes one --opt level at a time.")
-    recording = new_recording("ops", settings)
+    recording = OpsRecording(settings=settings)
     with run.saving(recording, f"ops-{stem(target)}", [target]) as context:
         listed = suites.find(str(target)) if isinstance(target, str | os.PathLike) else []
         host = working_host(settings, context)
@@ -58,9 +60,9 @@ def ops(
             entries = [operator_plans.at_batch(entry, size) for entry in chosen for size in sizes]
         else:
             recording.sources = resolve_each([target], settings, context, examples)
-            with CallPlanner(recording.sources[0], host) as planner:
+            with CallPlanner(recording.sources[0], host, convert) as planner:
                 wholes = planner.plans()
-            entries = operator_plans.matching(operator_plans.lifted(wholes), match)
+            entries = operator_plans.matching(operator_plans.model_entries(wholes), match)
         recording.measurements = [plan.measurement for plan in wholes]
         pending: list[Pending] = []
         for entry in entries:
@@ -102,7 +104,7 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
             settled=settled,
             first_group=recording.next_group(),
         )
-        measure_with_ceilings(
+        profile_with_peaks(
             recording,
             [*wholes, *plans],
             schedule,

@@ -8,24 +8,25 @@ from msgspec.structs import replace
 
 from onnxprof.bench.cluster.dispatch import connect, sweep_cluster
 from onnxprof.bench.planners import planner_for
-from onnxprof.bench.scheduler import MIN_ROUNDS, schedule_for
+from onnxprof.bench.scheduler import schedule_for
 from onnxprof.bench.statistics import settled
 from onnxprof.errors import InputError, own_fault
 from onnxprof.inputs.sources.hashes import check_still_here, same_sources
 from onnxprof.inputs.sources.hub import is_hub
 from onnxprof.inputs.sources.model_files import expanded, resolve
-from onnxprof.profiler.peaks import measure_with_ceilings
+from onnxprof.passes.jobs import convert
+from onnxprof.profiler.peaks import profile_with_peaks
 from onnxprof.report.command_run import Run, stem
 from onnxprof.report.view import view_of
 from onnxprof.results import completeness
-from onnxprof.results.recording import Recording, Source, new_recording
+from onnxprof.results.recording import ProfileRecording, Source
 from onnxprof.results.settings import Settings
 from onnxprof.results.shareable import with_secrets
 from onnxprof.results.storage import read_recording
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.runtime.host import Host, working_host
-from onnxprof.tune.experiments.schedule import add_experiments
+from onnxprof.tuner.experiments.schedule import add_experiments
 
 DEFAULT_BUDGET_S = 25.0
 
@@ -38,8 +39,10 @@ def profile(
     cluster: Any = None,
     each_host: bool = False,
     resume: Path | None = None,
-) -> Recording:
-    recording = _resumed(resume, models, settings) if resume else new_recording("profile", settings)
+) -> ProfileRecording:
+    recording = (
+        _resumed(resume, models, settings) if resume else ProfileRecording(settings=settings)
+    )
     recording.each_host |= each_host
     if recording.each_host and cluster is None:
         raise InputError("--each-host needs --cluster ADDRESS.")
@@ -58,7 +61,7 @@ def profile(
     return recording
 
 
-def sweep_models(recording: Recording, host: Host) -> None:
+def sweep_models(recording: ProfileRecording, host: Host) -> None:
     """Measure whatever the recording lacks. Of several models, an unusable one fails alone."""
     refusals = []
     for source in recording.sources:
@@ -78,7 +81,7 @@ def sweep_models(recording: Recording, host: Host) -> None:
         raise refusals[0]
 
 
-def _check_shown(recording: Recording, source: Source) -> None:
+def _check_shown(recording: ProfileRecording, source: Source) -> None:
     """A model whose kernels cannot be analysed keeps its latency, and spares the other models."""
     cases = [m for m in recording.measurements if m.case.model == source.name]
     try:
@@ -90,12 +93,12 @@ def _check_shown(recording: Recording, source: Source) -> None:
         )
 
 
-def sweep_model(recording: Recording, source: Source, host: Host) -> None:
+def sweep_model(recording: ProfileRecording, source: Source, host: Host) -> None:
     settings = recording.settings
     host.describe_in(recording)
     complete = completeness.complete_cases(recording, source.name, host.name)
     done = {replace(m.case, host=host.name) for m in complete}
-    with planner_for(source, host) as planner:
+    with planner_for(source, host, convert) as planner:
         planner.rates_original = True
         plans = [plan for plan in planner.with_phases(planner.plans()) if plan.case not in done]
     completeness.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
@@ -103,12 +106,12 @@ def sweep_model(recording: Recording, source: Source, host: Host) -> None:
         settings, DEFAULT_BUDGET_S, settled=settled, first_group=recording.next_group()
     )
     keep = recording.keeper([plan.measurement for plan in plans])
-    measured = measure_with_ceilings(recording, plans, schedule, host.context, keep)
+    measured = profile_with_peaks(recording, plans, schedule, host.context, keep)
     add_experiments(recording, plans, measured)
 
 
 def _find_sources(
-    recording: Recording, models: Sequence[Any], examples: Any, context: Context
+    recording: ProfileRecording, models: Sequence[Any], examples: Any, context: Context
 ) -> None:
     saved = recording.sources
     current = resolve([s.given for s in saved] or models, recording.settings, context, examples)
@@ -117,18 +120,15 @@ def _find_sources(
     completeness.hold_places(recording)
 
 
-def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Recording:
+def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> ProfileRecording:
     recording = read_recording(folder)
     recording.settings = with_secrets(recording.settings, settings)
-    # Files of format version 1 do not mark the cases that an interrupt cut short.
-    least = min(recording.settings.runs or MIN_ROUNDS, MIN_ROUNDS) * recording.interrupted
-    last = recording.next_group() - 1
-    recording.measurements = [
-        replace(m, cut_short=True) if m.group == last and 0 < len(m.turns) < least else m
-        for m in recording.measurements
-    ]
     given = [source.given for source in recording.sources]
-    if recording.kind != "profile" or recording.measured_by != "onnxprof" or not all(given):
+    if (
+        not isinstance(recording, ProfileRecording)
+        or recording.measured_by != "onnxprof"
+        or not all(given)
+    ):
         raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
     files = [str(each) for model in models for each in expanded(model, recording.settings)]
     typed = [each if is_hub(each) else str(Path(each)) for each in files]

@@ -11,10 +11,10 @@ from msgspec import structs
 from onnxprof.report.command_run import Run
 from onnxprof.results.program import Program
 from onnxprof.results.program_validation import MODELS_FOLDER, Edit
-from onnxprof.results.recording import Recording
+from onnxprof.results.recording import ProgramTuneRecording
 from onnxprof.results.tune import Outcome
-from onnxprof.tune.program.export import HEADING, Swap, best_module, launch_line
-from onnxprof.tune.program.models import ProgramModel
+from onnxprof.tuner.program.export import HEADING, Swap, best_module, launch_line
+from onnxprof.tuner.program.models import ProgramModel
 
 _APPLY = "import best\nbest.apply()  # Before the program opens its models."
 
@@ -24,15 +24,15 @@ def winners(models: Sequence[ProgramModel]) -> list[Swap]:
 
 
 def hand_over(
-    run: Run, recording: Recording, models: Sequence[ProgramModel], swaps: list[Swap], scratch: Path
+    run: Run,
+    recording: ProgramTuneRecording,
+    models: Sequence[ProgramModel],
+    swaps: list[Swap],
+    scratch: Path,
 ) -> None:
     """Move the winners' files to their lasting places, and write best.py for them."""
-    program, proof, by_name = (
-        recording.program,
-        recording.proof,
-        {each.name: each for each in models},
-    )
-    assert program and proof
+    program, proof = recording.program, recording.validation
+    by_name = {model.name: model for model in models}
     if reason := next(filter(None, (swap.original.why_outdated() for swap in swaps)), ""):
         # The winners were timed together, so none of them stands without the others.
         swaps, proof.before_s, proof.after_s = [], [], []
@@ -54,29 +54,31 @@ def hand_over(
     hashes = (source.sha256 for source in recording.sources if source.sha256)
     proof.module = best_module(HEADING, lasting, hashes, scratch)
     _list_cases(recording, program, models, {each.model for each in proof.edits})
-    run.save(recording, now=True)
+    run.save(now=True)
     best = (run.folder.path if run.folder else Path()) / "best.py"
     proof.launch = launch_line(oslex.split(program.command), best) if program.command else _APPLY
 
 
 def _list_cases(
-    recording: Recording, program: Program, models: Sequence[ProgramModel], changed: set[str]
+    recording: ProgramTuneRecording,
+    program: Program,
+    models: Sequence[ProgramModel],
+    changed: set[str],
 ) -> None:
     """Each model's case as the program had it, and after all of those the winners."""
     for index, model in enumerate(models):
-        own, search = model.recording, model.recording.search
-        assert search
+        own = model.recording
         if model.changes and model.name not in changed:
             model.drop("it was not proved on the program", Outcome.INCONCLUSIVE)
         recording.searches += [own] if own.measurements else []
         recording.machines |= own.machines
-        if search.default is None:
+        if own.result.default is None:
             reason = model.left_alone or "its search did not end"
             recording.measurements[index] = recording.measurements[index].skipped(reason)
             continue
-        recording.measurements[index] = own.measurements[search.default]
+        recording.measurements[index] = own.measurements[own.result.default]
         program.sessions[index] = structs.replace(model.stats, replay=index)
-        if search.best is not None and model.changes:
-            recording.measurements.append(own.measurements[search.best])
+        if own.result.best is not None and model.changes:
+            recording.measurements.append(own.measurements[own.result.best])
         elif model.left_alone:
             recording.note(f"{model.name} is left as it is: {model.left_alone}.")

@@ -12,8 +12,9 @@ from onnxprof.bench.scheduler import schedule_for
 from onnxprof.bench.statistics import settled
 from onnxprof.errors import InputError, NoSessionError
 from onnxprof.inputs.sources.zoo import sha256
-from onnxprof.profiler.diagnostics.old_findings import LEAST_EFFECT
-from onnxprof.profiler.peaks import measure_with_ceilings
+from onnxprof.passes.jobs import convert
+from onnxprof.profiler.experiments import LEAST_EFFECT
+from onnxprof.profiler.peaks import profile_with_peaks
 from onnxprof.profiler.program.launcher import run_program
 from onnxprof.profiler.program.process import Ending, interrupts_put_off
 from onnxprof.profiler.program.sessions import (
@@ -25,14 +26,15 @@ from onnxprof.profiler.program.sessions import (
 from onnxprof.profiler.program.settings import overridden
 from onnxprof.report.command_run import Run
 from onnxprof.results.case import SETTING_AXES, Case
+from onnxprof.results.measurement import Measurement
 from onnxprof.results.program import KEPT_FOLDER, Program, SessionStats
-from onnxprof.results.recording import Measurement, Recording, new_recording
+from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import KEYED, Settings, flag_of, refuse_uses
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.machine import describe_machine, host_name
 from onnxprof.runtime.host import Host, working_host
 from onnxprof.runtime.plan import Plan
-from onnxprof.tune.experiments.schedule import add_experiments
+from onnxprof.tuner.experiments.schedule import add_experiments
 
 # For each model that is replayed.
 DEFAULT_BUDGET_S = 15.0
@@ -43,10 +45,10 @@ MANY_CALLS, BATCH = 32, 8
 BATCHED_CALL_MS = 100.0
 
 
-def run(run: Run, command: Sequence[str], settings: Settings) -> Recording:
+def run(run: Run, command: Sequence[str], settings: Settings) -> RunRecording:
     if not command:
         raise InputError("Give the program after --, as in onnxprof run -- python app.py.")
-    recording = new_recording("run", settings)
+    recording = RunRecording(settings=settings)
     with run.saving(recording, f"run-{script_name(command)}", []) as context:
         _check_before_starting(settings, context)
         folder = Path(tempfile.mkdtemp(dir=context.scratch))
@@ -67,20 +69,20 @@ def _check_before_starting(settings: Settings, context: Context) -> None:
             runtime.known_name(name)
 
 
-def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> Recording:
+def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRecording:
     """For a block of this process, which was recorded into the folder."""
     refuse_uses(settings, "A replay")
     for name in ("dim", "shape", "value", "inputs", "weights"):
         if getattr(settings, name):
             raise InputError(f"A replay runs the program's own inputs. Drop {flag_of(name)[2:]}.")
-    recording = new_recording("run", settings)
+    recording = RunRecording(settings=settings)
     with run.saving(recording, "run", []) as context:
         _report(run, recording, context, folder, "", ending)
     return recording
 
 
 def keep_record(
-    run: Run, recording: Recording, context: Context, folder: Path, command: str, ending: Ending
+    run: Run, recording: RunRecording, context: Context, folder: Path, command: str, ending: Ending
 ) -> Recorded:
     """Put what the recorder left in the folder into the recording, and save that at once."""
     with interrupts_put_off() as interrupted:
@@ -93,7 +95,7 @@ def keep_record(
 
 def _keep(
     run: Run,
-    recording: Recording,
+    recording: RunRecording,
     context: Context,
     folder: Path,
     recorded: Recorded,
@@ -122,15 +124,14 @@ def _keep(
         program.folder = str(run.folder.write(KEPT_FOLDER, kept).parent)
     elif kept.exists():
         run.files.append(kept)
-    run.save(recording, now=True)
+    run.save(now=True)
 
 
 def _report(
-    run: Run, recording: Recording, context: Context, folder: Path, command: str, ending: Ending
+    run: Run, recording: RunRecording, context: Context, folder: Path, command: str, ending: Ending
 ) -> None:
     recorded = keep_record(run, recording, context, folder, command, ending)
     program = recording.program
-    assert program
     for index, session in enumerate(recorded.sessions):
         reason = session.no_replay
         if index >= MOST_REPLAYED:
@@ -145,7 +146,11 @@ def _report(
 
 
 def _replay(
-    recording: Recording, program: Program, index: int, session: RecordedSession, context: Context
+    recording: RunRecording,
+    program: Program,
+    index: int,
+    session: RecordedSession,
+    context: Context,
 ) -> None:
     """The model's first case takes the place that was held for it, and any others come last."""
     stats, source = session.stats, session.source
@@ -154,7 +159,7 @@ def _replay(
     settings, notes = _with_inputs(overridden(recorded, recording.settings), session, context)
     host = working_host(settings, context)
     host.describe_in(recording)
-    with CallPlanner(source, host) as planner:
+    with CallPlanner(source, host, convert) as planner:
         plans = planner.plans()
         plans.sort(key=lambda plan: not _runs_as_recorded(plan, recorded, planner))
         batched = _batched(planner, stats, plans)
@@ -175,7 +180,7 @@ def _replay(
     group = recording.next_group()
     schedule = schedule_for(settings, DEFAULT_BUDGET_S, settled=settled, first_group=group)
     keep = recording.keeper(held)
-    measured = measure_with_ceilings(recording, noted_plans, schedule, context, keep)
+    measured = profile_with_peaks(recording, noted_plans, schedule, context, keep)
     if stats.total_ms >= LEAST_EFFECT * program.busy_ms:
         add_experiments(recording, noted_plans[:1], measured, program.sessions[index])
 

@@ -18,22 +18,23 @@ from onnxprof.inputs.decoder_io import generation_for
 from onnxprof.inputs.sources.hashes import same_sources
 from onnxprof.inputs.sources.model_files import keep_module, resolve_each
 from onnxprof.inputs.sources.zoo import is_export
+from onnxprof.passes.jobs import convert
 from onnxprof.passes.quantization.overflow import needs_wide_sums
 from onnxprof.redaction import is_secret
 from onnxprof.report.command_run import Run, stem
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Recording, Source, new_recording
+from onnxprof.results.recording import Source, TuneRecording
 from onnxprof.results.settings import Settings
-from onnxprof.results.tune import Search
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices.providers import CPU, TORCH, is_pytorch, provider_named, short_name
 from onnxprof.runtime.host import working_host
 from onnxprof.runtime.literals import BESIDE
 from onnxprof.runtime.session_config import config_for, fixes_threads
-from onnxprof.tune import pytorch
-from onnxprof.tune.candidate import TrialLog
-from onnxprof.tune.program.export import (
+from onnxprof.tuner import pytorch
+from onnxprof.tuner.model import Winner, tune_model
+from onnxprof.tuner.policy import POLICY
+from onnxprof.tuner.program.export import (
     Original,
     Swap,
     best_module,
@@ -41,11 +42,11 @@ from onnxprof.tune.program.export import (
     original_of,
     with_keyed_cache,
 )
-from onnxprof.tune.program.swap_checks import content_hash, usable_cores
-from onnxprof.tune.request import check_one_workload, search_for
-from onnxprof.tune.saved_search import resumed
-from onnxprof.tune.scope import check_patterns
-from onnxprof.tune.tuner import SURVEY_SHARE, Winner, tune_model
+from onnxprof.tuner.program.swap_checks import content_hash, usable_cores
+from onnxprof.tuner.request import check_one_workload, make_request
+from onnxprof.tuner.saved_search import resumed
+from onnxprof.tuner.scope import check_patterns
+from onnxprof.tuner.trial_log import TrialLog
 
 # A language model takes longer to convert, to check and to call.
 DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 420.0
@@ -63,8 +64,8 @@ def tune(
     examples: Any = None,
     resume: Path | None = None,
     take: int | None = None,
-) -> Recording:
-    """`asked` has the goal, the limits and what narrows the search, as `search_for` takes them."""
+) -> TuneRecording:
+    """Tune one model. `asked` has the arguments of `make_request`."""
     if take is not None and not resume:
         raise InputError("--take needs the search that made that trial. Give --resume FOLDER.")
     if resume:
@@ -76,18 +77,15 @@ def tune(
             "program after --."
         )
     else:
-        recording = new_recording("tune", settings)
-        recording.search = search_for(settings, **asked)
-    search = recording.search
-    assert search
+        recording = TuneRecording(settings=settings, request=make_request(settings, **asked))
     budget_s = settings.budget or (GENERATING_BUDGET_S if settings.generate else DEFAULT_BUDGET_S)
     # With a number of calls and no budget, everything is tried however long that takes.
     deadline = Deadline(
         math.inf if settings.runs and not settings.budget else run.started_s + budget_s
     )
-    history = TrialLog(search.trials, lambda: run.save(recording, now=True))
+    log = TrialLog(recording.log, lambda: run.save(now=True))
     with run.saving(recording, f"tune-{stem(model)}", [model], resume) as plain:
-        context = _showing_the_best(plain, history, deadline, budget_s)
+        context = _showing_the_best(plain, log, deadline, budget_s)
         with _watching_the_start(recording, context, deadline.less((1 - START_SHARE) * budget_s)):
             # Callers are only added at the end, to the setting that has won.
             others = tuple(name for name in settings.provider if not is_pytorch(name))
@@ -95,15 +93,17 @@ def tune(
             sources = resolve_each([model], settings, context, examples)
             recording.sources = same_sources(recording.sources, sources, settings)
             host.describe_in(recording)
-            with planner_for(sources[0], host, survey_s=SURVEY_SHARE * budget_s) as planner:
+            with planner_for(
+                sources[0], host, convert, survey_s=POLICY.survey_share * budget_s
+            ) as planner:
                 originals = _originals(planner, sources[0])
                 check_one_workload(planner)
-                check_patterns(planner.model.graph, search)
+                check_patterns(planner.model.graph, recording.request)
                 rivals = _pytorch_providers(recording, model, examples, deadline)
                 searching = deadline.less(min(_seconds_for(rivals), budget_s / 2))
-                winner = tune_model(recording, planner, history, searching, budget_s)
+                winner = tune_model(recording, planner, log, searching, budget_s)
         if winner:
-            _hand_over(run, search, winner, originals, fixes_threads(settings))
+            _hand_over(run, recording, winner, originals, fixes_threads(settings))
             if playback := save_playback(winner.scored, winner.plan.source, context.scratch):
                 run.files += playback.files
                 recording.note(playback.sentence)
@@ -118,7 +118,7 @@ def _seconds_for(rivals: list[str]) -> float:
 
 
 def _pytorch_providers(
-    recording: Recording, model: Any, examples: Any, deadline: Deadline
+    recording: TuneRecording, model: Any, examples: Any, deadline: Deadline
 ) -> list[str]:
     """Those that were asked for. Else plain PyTorch, if there is a module and time for it."""
     settings, source = recording.settings, recording.sources[0]
@@ -140,18 +140,20 @@ def _pytorch_providers(
 
 
 def _showing_the_best(
-    context: Context, history: TrialLog, deadline: Deadline, budget_s: float
+    context: Context, log: TrialLog, deadline: Deadline, budget_s: float
 ) -> Context:
     def progress(text: str, _: float | None) -> None:
-        if best := " + ".join(change.name for change in history.best):
-            text = f"{text}. Best so far: {history.speed_up:.2f}× with {best}"
+        if best := " + ".join(change.name for change in log.best):
+            text = f"{text}. Best so far: {log.speed_up:.2f}× with {best}"
         context.progress(text, min(max(1 - deadline.left_s / budget_s, 0), 1))
 
     return replace(context, progress=progress)
 
 
 @contextmanager
-def _watching_the_start(recording: Recording, context: Context, due: Deadline) -> Iterator[None]:
+def _watching_the_start(
+    recording: TuneRecording, context: Context, due: Deadline
+) -> Iterator[None]:
     """What a baseline costs is only known once it has run, so a long wait for that is announced."""
     known = recording.next_group()
 
@@ -187,20 +189,23 @@ def _originals(planner: Planner, source: Source) -> dict[str, Original]:
 
 
 def _hand_over(
-    run: Run, search: Search, winner: Winner, originals: Mapping[str, Original], fixed_threads: bool
+    run: Run,
+    recording: TuneRecording,
+    winner: Winner,
+    originals: Mapping[str, Original],
+    fixed_threads: bool,
 ) -> None:
     """Write the code for the config that was measured, with lasting paths for temporary ones."""
     for original in originals.values():
         if reason := original.why_outdated():
             raise InputError(f"{reason}, so there is no winner. Run onnxprof tune again.")
     plan, original = winner.plan, originals["session"]
-    search.changed_model = bool(winner.files)
     run.files += winner.files
     file, folder = ("best.onnx", winner.files[-1].parent) if winner.files else ("", Path())
     model = Path(f"{BESIDE}{file}") if file else original.file
     config = replace(plan.config, model=model, data_folder=None)
     cores, cpus = (0, 0) if fixed_threads else (usable_cores(), usable_cores(logical=True))
-    search.code, search.settings = config.code(cpus), config.as_data(cpus)
+    code = config.code(cpus)
 
     hashes = {function: opened.hashes for function, opened in originals.items()}
     hashes["session"] = file_hashes(file, folder) if file else original.hashes
@@ -208,7 +213,7 @@ def _hand_over(
     heading = with_keyed_cache(config, digests).module(cores)
     if workers := plan.case.workers:
         line = f"WORKERS = {workers}  # Call the one session from this many threads."
-        search.code, heading = f"{search.code}\n{line}", f"{heading}\n\n{line}\n"
+        code, heading = f"{code}\n{line}", f"{heading}\n\n{line}\n"
     wide_sums = needs_wide_sums(plan)
     secrets = [name for name, text in config.env.items() if is_secret(name, text)]
     checks = {
@@ -219,4 +224,7 @@ def _hand_over(
     threads = None if fixed_threads else plan.host.machine.cores
     plain = config_for(Case("", CPU.name, threads=threads, opt="all"), model, Settings(), ())
     swap = Swap(original, plain, config, file, wide_sums, fixed_threads=fixed_threads)
-    search.module = best_module(heading, [swap] if swap.changes else [], (), folder, checks)
+    module = best_module(heading, [swap] if swap.changes else [], (), folder, checks)
+    recording.conclude(
+        changed_model=bool(file), code=code, module=module, settings=config.as_data(cpus)
+    )

@@ -18,38 +18,35 @@ from onnxprof.errors import InputError
 from onnxprof.profiler.program.process import Ending, interrupts_put_off
 from onnxprof.report.command_run import Run
 from onnxprof.results.case import USE_AXES, Case
+from onnxprof.results.measurement import Measurement
 from onnxprof.results.program import KEPT_FOLDER
-from onnxprof.results.program_validation import NO_RERUN, ProgramValidation
-from onnxprof.results.recording import Measurement, Recording, new_recording
+from onnxprof.results.program_validation import ProgramValidation
+from onnxprof.results.recording import ProgramTuneRecording, RunRecording
 from onnxprof.results.settings import Settings, flag_of
 from onnxprof.results.shareable import with_secrets
 from onnxprof.results.storage import PROFILE_FILE, read_recording
-from onnxprof.results.tune import Outcome, Search
+from onnxprof.results.tune import Outcome, TuneRequest
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices.machine import describe_machine
-from onnxprof.tune.program.models import LEAST_S, ProgramModel, choose, search_each
-from onnxprof.tune.program.runner import MOST_PRINTED_BYTES, Ran, Runner
-from onnxprof.tune.program.validation import (
-    MOST_RUNS,
-    ProgramValidator,
-    Unrepeatable,
-    whole_program_options,
-)
-from onnxprof.tune.program.written_files import read_files
-from onnxprof.tune.request import search_for
-from onnxprof.tune.saved_search import as_asked, check_same_processor, reopened
+from onnxprof.tuner.policy import POLICY
+from onnxprof.tuner.program.models import ProgramModel, choose, search_each
+from onnxprof.tuner.program.runner import MOST_PRINTED_BYTES, Ran, Runner
+from onnxprof.tuner.program.validation import ProgramValidator, Unrepeatable, whole_program_options
+from onnxprof.tuner.program.written_files import read_files
+from onnxprof.tuner.request import make_request
+from onnxprof.tuner.saved_search import check_same_processor, reopen
 
 DEFAULT_BUDGET_S = 300.0
 # Copying the winners, and drawing and writing the result.
 CLOSING_S = 4.0
 # Taking longer than the budget by this share gets a note.
 OVERRUN = 0.1
-# Where changes may lose something, this share of the searches' time waits for one that breaks.
-SECOND_TRY_SHARE = 0.15
 _OF_ONE_MODEL = ("batch", "dim", "shape", "value", "inputs", "weights", "labels")
 _LIMITS = {"max_p95_ms": "--max-p95", "max_p99_ms": "--max-p99", "max_memory_mb": "--max-memory"}
 UNCHECKED = "the program was not run with it, so --check has not passed"
+# Why a program was not run with its winners, unless the user allowed that.
+NO_RERUN = "--rerun was not given"
 RECORDED_EARLIER = "the program was recorded earlier"
 ONLY_THE_FOLDER = (
     "--resume and --take work on a saved search, and run no program. Give them with nothing but "
@@ -65,15 +62,15 @@ class Block:
     ending: Ending
 
 
-def saved_program(path: Path, resuming: bool = False) -> Recording | None:
+def saved_program(path: Path, resuming: bool = False) -> RunRecording | None:
     """None if the path is no result folder, nor the file in one, or resumes a model's search."""
     file = path / PROFILE_FILE if path.is_dir() else path
     if file.name != PROFILE_FILE or not file.is_file():
         return None
     recording = read_recording(file)
-    if not recording.program and resuming:
-        return None
-    if not recording.program:
+    if not isinstance(recording, RunRecording):
+        if resuming:
+            return None
         raise InputError(
             f"{path} is a result without a program. Give the folder of onnxprof run, or go on "
             "with a search through --resume."
@@ -83,7 +80,7 @@ def saved_program(path: Path, resuming: bool = False) -> Recording | None:
     return recording
 
 
-def _search(settings: Settings, asked: Mapping[str, Any]) -> Search:
+def _request(settings: Settings, asked: Mapping[str, Any]) -> TuneRequest:
     flags = [
         flag_of(x) for x in (*_OF_ONE_MODEL, *(a.name for a in USE_AXES)) if getattr(settings, x)
     ]
@@ -91,57 +88,59 @@ def _search(settings: Settings, asked: Mapping[str, Any]) -> Search:
     flags += ["--goal capacity"] * (str(asked["goal"]).lower() == "capacity")
     if flags:
         raise InputError(f"A program is tuned for its time on its own calls. Drop {flags[0]}.")
-    return structs.replace(search_for(settings, **asked), goal="latency")
+    return structs.replace(make_request(settings, **asked), goal="latency")
 
 
 def tune_program(
     run: Run,
-    target: Sequence[str] | Block | Recording,
+    target: Sequence[str] | Block | RunRecording,
     settings: Settings,
     asked: Mapping[str, Any],
     check: str | None = None,
     rerun: bool = False,
-) -> Recording:
+) -> RunRecording:
     """A command is run once, unless `rerun`, a `check` or the user's answer allows more.
 
     The result is that of `run`, without replays, if the command fails or is stopped.
     """
-    search, recording = _search(settings, asked), new_recording("run", settings)
-    command = () if isinstance(target, Block | Recording) else target
+    request, recording = _request(settings, asked), RunRecording(settings=settings)
+    command = () if isinstance(target, Block | RunRecording) else target
     if check is not None and not (command and check.strip()):
         raise InputError("--check takes a command that tests a program, which must follow --.")
     if rerun and not command:
         raise InputError("--rerun runs a program again. Give that after --, or drop --rerun.")
-    if not command and not isinstance(target, Block | Recording):
+    if not command and not isinstance(target, Block | RunRecording):
         raise InputError("Give the program after --, as in onnxprof tune -- python app.py.")
-    proof = ProgramValidation(check or "", search.max_error, search.max_drop, RECORDED_EARLIER)
-    earlier = target.program if isinstance(target, Recording) else None
+    proof = ProgramValidation(check or "", request.max_error, request.max_drop, RECORDED_EARLIER)
+    earlier = target.program if isinstance(target, RunRecording) else None
     used = [Path(earlier.folder, KEPT_FOLDER)] if earlier else []
     with run.saving(
         recording, f"tune-{script_name(command) if command else 'program'}", used
     ) as context:
         results = [run.folder.path] if run.folder else []
         runner, first = Runner(command, proof.check, context, results), None
-        if isinstance(target, Recording):
+        if isinstance(target, RunRecording):
             _take_over(recording, target)
         elif isinstance(target, Block):
             keep_record(run, recording, context, target.folder, "", target.ending)
         elif not (first := _first_run(run, recording, runner, context)):
             return recording
-        recording.kind, recording.proof = "tune_program", proof
-        models, prover = _models(recording, search, context), None
+        run.recording = recording = ProgramTuneRecording(
+            **structs.asdict(recording), validation=proof
+        )
+        models, validator = _models(recording, request, context), None
         runner.left_alone = {source.sha256 for source in recording.sources if source.sha256}
         try:
             chosen = choose(models)
             if first and chosen and (rerun or check or _user_allows_reruns(run, first)):
-                prover = _prover(run, recording, runner, first, search, models)
+                validator = _validator(run, recording, runner, first, request, models)
             elif first:
-                proof.replayed_only = NO_RERUN
-            _tune(recording, chosen, prover, _deadline(run, settings), search, context)
+                proof.replayed_only, proof.needs_rerun = NO_RERUN, True
+            _tune(recording, chosen, validator, _deadline(run, settings), request, context)
         finally:
             with interrupts_put_off():
                 _note_runs(run, recording, runner)
-                swaps = prover.held if prover and not proof.replayed_only else winners(models)
+                swaps = validator.held if validator and not proof.replayed_only else winners(models)
                 hand_over(run, recording, models, swaps, context.scratch)
     return recording
 
@@ -149,14 +148,13 @@ def tune_program(
 def resume_program(
     run: Run,
     folder: Path,
-    saved: Recording,
+    saved: RunRecording,
     settings: Settings,
     asked: Mapping[str, Any],
     take: int | None,
-) -> Recording:
+) -> RunRecording:
     """Go on with a program's searches on its recorded calls. The program itself is not run."""
-    searches = {x.sources[0].name: x.search for x in saved.searches if x.search}
-    if not saved.proof or not searches:
+    if not isinstance(saved, ProgramTuneRecording) or not saved.searches:
         raise InputError(f"{folder} holds no search to resume. Run onnxprof tune {folder}.")
     before = with_secrets(saved.settings, settings)
     before = structs.replace(before, budget=settings.budget or before.budget)
@@ -168,26 +166,31 @@ def resume_program(
             "and --take, or start a new run."
         )
     check_same_processor(folder, saved)
-    searches = dict(zip(searches, reopened(list(searches.values()), take), strict=True))
+    searches = {search.sources[0].name: search for search in saved.searches}
+    winners_before = {name: search.result.winner for name, search in searches.items()}
+    reopen(saved.searches, take)
+    limits = saved.validation.check, saved.validation.max_error, saved.validation.max_drop
+    validation = ProgramValidation(*limits, "--resume does not run the program")
     # The saved result stays as it is until there is a whole new one.
-    recording, draft = new_recording("tune_program", before), new_recording("tune_program", before)
+    recording = ProgramTuneRecording(settings=before, validation=validation)
+    draft = RunRecording(settings=before)
     with run.saving(recording, "tune-program", [], folder) as context:
         _take_over(draft, saved)
-        models = _models(draft, as_asked(next(iter(searches.values()))), context)
+        models = _models(draft, structs.replace(saved.searches[0].request, taken=None), context)
         chosen = [model for model in choose(models) if model.name in searches]
         if lost := [model for model in models if model.name in searches and model not in chosen]:
             raise InputError(f"{lost[0].name} cannot be resumed: {lost[0].left_alone}.")
         for model in chosen:
             model.resume(searches[model.name])
         search_each(chosen, _deadline(run, before), ignores_padding=False)
-        winners_before = {x.sources[0].name: x.search.winner for x in saved.searches if x.search}
-        for model in chosen if saved.proof.check else ():
-            if not searches[model.name].taken and model.changes != winners_before[model.name]:
+        for model in chosen if saved.validation.check else ():
+            if (
+                not searches[model.name].request.taken
+                and model.changes != winners_before[model.name]
+            ):
                 model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
         with interrupts_put_off():
             _take_over(recording, saved)
-            limits = saved.proof.check, saved.proof.max_error, saved.proof.max_drop
-            recording.proof = ProgramValidation(*limits, "--resume does not run the program")
             hand_over(run, recording, models, winners(models), context.scratch)
     return recording
 
@@ -198,19 +201,20 @@ def _deadline(run: Run, settings: Settings) -> Deadline:
     return Deadline(run.started_s + (settings.budget or DEFAULT_BUDGET_S)).less(CLOSING_S)
 
 
-def _models(recording: Recording, search: Search, context: Context) -> list[ProgramModel]:
-    assert recording.program
+def _models(recording: RunRecording, request: TuneRequest, context: Context) -> list[ProgramModel]:
     return [
-        ProgramModel(recording.program, stats, source, recording.settings, search, context)
+        ProgramModel(recording.program, stats, source, recording.settings, request, context)
         for stats, source in zip(recording.program.sessions, recording.sources, strict=True)
     ]
 
 
-def _note_runs(run: Run, recording: Recording, runner: Runner) -> None:
-    assert recording.proof
+def _note_runs(run: Run, recording: ProgramTuneRecording, runner: Runner) -> None:
     settings = recording.settings
     overrun = -_deadline(run, settings).left_s / (settings.budget or DEFAULT_BUDGET_S)
-    recording.proof.runs, recording.proof.ended_early = runner.runs, not runner.ended_unchanged
+    recording.validation.runs, recording.validation.ended_early = (
+        runner.runs,
+        not runner.ended_unchanged,
+    )
     if runner.printed_more and runner.runs > 1:
         recording.note(
             f"Only the first {MOST_PRINTED_BYTES / 1e6:g} MB of its output were compared."
@@ -219,8 +223,7 @@ def _note_runs(run: Run, recording: Recording, runner: Runner) -> None:
         recording.note(f"This took {overrun:.0%} longer than --budget.")
 
 
-def _take_over(recording: Recording, earlier: Recording) -> None:
-    assert earlier.program
+def _take_over(recording: RunRecording, earlier: RunRecording) -> None:
     if not Path(earlier.program.folder, KEPT_FOLDER).is_dir():
         raise InputError(
             f"That result has no {KEPT_FOLDER} folder, which tuning needs. Record it again."
@@ -233,7 +236,7 @@ def _take_over(recording: Recording, earlier: Recording) -> None:
     recording.measurements = [Measurement(Case(stats.model)) for stats in sessions]
 
 
-def _first_run(run: Run, recording: Recording, runner: Runner, context: Context) -> Ran | None:
+def _first_run(run: Run, recording: RunRecording, runner: Runner, context: Context) -> Ran | None:
     """Record the program. None if it failed or was stopped."""
     if not shutil.which(runner.command[0]):
         raise InputError(
@@ -263,7 +266,7 @@ def _user_allows_reruns(run: Run, first: Ran) -> bool:
         f"{'This list may be incomplete' if effects else 'That run was not seen to touch anything'}"
         ", since what native code such as a database driver does cannot be seen.",
         "Further runs would time it with the faster models, and compare its output. That takes "
-        f"up to {MOST_RUNS} runs. Each repeats what the program does, and with the faster "
+        f"up to {POLICY.most_runs} runs. Each repeats what the program does, and with the faster "
         "models its answers can differ.",
         "Is it safe to run again (--rerun)?",
     ]
@@ -273,65 +276,63 @@ def _user_allows_reruns(run: Run, first: Ran) -> bool:
     return allowed
 
 
-def _prover(
+def _validator(
     run: Run,
-    recording: Recording,
+    recording: ProgramTuneRecording,
     runner: Runner,
     first: Ran,
-    search: Search,
+    request: TuneRequest,
     models: list[ProgramModel],
 ) -> ProgramValidator | None:
     """Run the program a second time. None if it then does other work than it did at first."""
-    program, proof, settings = recording.program, recording.proof, recording.settings
-    assert program and proof
-    pinned = settings.threads or settings.session_option or search.fixes
+    program, proof, settings = recording.program, recording.validation, recording.settings
+    pinned = settings.threads or settings.session_option or request.fixes
     options = [] if pinned else list(whole_program_options(program, describe_machine().cores))
     first, deadline = replace(first, files=read_files(first.effects)), _deadline(run, settings)
-    prover = ProgramValidator(
-        runner, models, proof, deadline, first, options, settings.runs, bool(search.fixes)
+    validator = ProgramValidator(
+        runner, models, proof, deadline, first, options, settings.runs, bool(request.fixes)
     )
     try:
         proof.replayed_only = ""
-        prover.repeat()
+        validator.repeat()
     except Unrepeatable as error:
         proof.replayed_only = str(error)
         recording.note(text := f"The runs were stopped after the second: {error}.")
         run.notice(text)
         return None
-    return prover
+    return validator
 
 
 def _tune(
-    recording: Recording,
+    recording: ProgramTuneRecording,
     chosen: list[ProgramModel],
-    prover: ProgramValidator | None,
+    validator: ProgramValidator | None,
     deadline: Deadline,
-    search: Search,
+    request: TuneRequest,
     context: Context,
 ) -> None:
-    proof = recording.proof
-    assert proof
-    if not prover:
+    proof = recording.validation
+    if not validator:
         search_each(chosen, deadline, ignores_padding=False)
         for model in chosen if proof.check else ():
             model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
         return
-    until = deadline.less(needed_s := prover.needed_s())
-    if until.left_s < LEAST_S / 2:
+    until = deadline.less(needed_s := validator.needed_s())
+    if until.left_s < POLICY.least_search_s / 2:
         # Without a search, the runs that have been made would be for nothing.
-        until = Deadline(deadline.clock() + LEAST_S)
-        over_s = LEAST_S + needed_s - deadline.left_s
-        prover.deadline = deadline.less(-over_s)
+        until = Deadline(deadline.clock() + POLICY.least_search_s)
+        over_s = POLICY.least_search_s + needed_s - deadline.left_s
+        validator.deadline = deadline.less(-over_s)
         text = (
             f"--budget is about {over_s:.0f} s too short for a search and the program's runs, so "
             "this takes longer."
         )
         context.notice(text)
         recording.note(text)
-    elif search.allows_loss and prover.sees_all_answers and math.isfinite(until.left_s):
-        until = until.less(SECOND_TRY_SHARE * until.left_s)
-    search_each(chosen, until, prover.sees_all_answers)
+    elif request.allows_loss and validator.sees_all_answers and math.isfinite(until.left_s):
+        until = until.less(POLICY.second_try_share * until.left_s)
+    search_each(chosen, until, validator.sees_all_answers)
     try:
-        prover.prove()
+        validator.prove()
     except Unrepeatable as error:
         recording.note(f"The runs were stopped: {error}.")

@@ -67,3 +67,6 @@ def layered_model(
             x = builder.node("Conv", x, weight, name=f"{name}.conv{index}", pads=[1] * 4)
     x = builder.node("MatMul", x, builder.constant(np.eye(side), np.float32))
     return builder.model({x: np.float32}), builder.inputs
+
+
+LEAST_OPSET = 11

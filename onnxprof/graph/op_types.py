@@ -27,10 +27,10 @@ _FAMILY = {op: family for family, ops in _FAMILIES.items() for op in ops.split()
 
 # The families whose multiply-adds are counted.
 HEAVY = _words("Conv ConvTranspose MatMul Attention Einsum LSTM GRU RNN")
-QUANTISING = _words("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
+QUANTIZING = _words("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
 COPIES = _words("MemcpyFromHost MemcpyToHost")
 REORDERS = _words("ReorderInput ReorderOutput Reorder")
-TYPE_CHANGES = QUANTISING | {"Cast", "Convert"}
+TYPE_CHANGES = QUANTIZING | {"Cast", "Convert"}
 # These return their input's memory under another shape, or read only its shape.
 VIEWS = _words("Reshape Flatten Squeeze Unsqueeze Identity Dropout Shape Size")
 # What the runtime, or its quantiser, adds between the user's layers.
@@ -77,5 +77,5 @@ def may_be_heavy(op: str) -> bool:
 
 def is_integer(op: str) -> bool:
     """Whether the operator's arithmetic is on 8-bit integers."""
-    dynamic = op.startswith("DynamicQuantize") and op not in QUANTISING
+    dynamic = op.startswith("DynamicQuantize") and op not in QUANTIZING
     return dynamic or bool(re.match(r"QLinear|QGemm|QAttention|(Conv|MatMul)Integer", op))

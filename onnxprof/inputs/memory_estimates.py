@@ -10,7 +10,7 @@ from onnxprof.graph.shapes import infer_shapes
 from onnxprof.runtime.devices.machine import available_bytes
 
 # The runtime's quantiser peaks at this many times the weights. Any other change holds them twice.
-QUANTISER_COPIES, OTHER_COPIES = 6, 2
+QUANTIZER_COPIES, OTHER_COPIES = 6, 2
 
 
 def call_bytes(model: Model, inputs: Mapping[str, list[int]]) -> int:
@@ -40,5 +40,5 @@ def why_no_call(needed_bytes: int) -> str | None:
 
 
 def why_no_conversion(model: Model, quantiser: bool) -> str | None:
-    needed = model.weight_bytes * (QUANTISER_COPIES if quantiser else OTHER_COPIES)
+    needed = model.weight_bytes * (QUANTIZER_COPIES if quantiser else OTHER_COPIES)
     return why_no_room(needed, "converting it", "convert it on a larger machine")

@@ -32,7 +32,7 @@ class OptionVariation:
     mask: str = ""
 
 
-def probes_for(
+def option_variations(
     samples: Sequence[Arrays], workload: Workload, graph: Graph
 ) -> Iterator[OptionVariation]:
     """`samples` are calls that stand for all the user's. Those of a default that is not fed too."""

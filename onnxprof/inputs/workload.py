@@ -11,7 +11,7 @@ from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.dimensions import Dimension
 from onnxprof.inputs.values import SAMPLE_RATE, Fill, generate
 from onnxprof.results.case import Phase
-from onnxprof.results.recording import Input
+from onnxprof.results.measurement import Input
 
 SEQUENCE_ITEMS = 3
 

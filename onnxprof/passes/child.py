@@ -14,9 +14,9 @@ from onnx import helper
 from onnxprof.bench.metrics.metric import unpadded
 from onnxprof.graph.graph import RANDOM, Node
 from onnxprof.graph.model import read_whole, save_whole
-from onnxprof.passes.base import Rule
+from onnxprof.passes.base import Pass, Quantizer
 from onnxprof.passes.editor import Editor, PassContext
-from onnxprof.passes.registry import RULES
+from onnxprof.passes.registry import PASSES
 from onnxprof.runtime.output_error import agreement, flatten
 from onnxprof.runtime.workers.script.arrays import load_arrays, storable
 
@@ -30,34 +30,32 @@ def _opened(
     key: str, source: dict[str, Any], layers: list[str], context: dict[str, Any]
 ) -> tuple[Editor, list[Node]]:
     editor = Editor(read_whole(**source), PassContext(Path(context.pop("folder")), **context))
-    return editor, prepared(RULES[key], editor, layers)
+    return editor, prepared(PASSES[key], editor, layers)
 
 
-def prepared(rule: Rule, editor: Editor, layers: list[str]) -> list[Node]:
-    """The layers, without any that the rule's preparation has merged into others."""
-    if rule.prepare:
-        rule.prepare(editor)
+def prepared(rewrite: Pass, editor: Editor, layers: list[str]) -> list[Node]:
+    """The layers, without any that the pass's preparation has merged into others."""
+    if rewrite.prepare:
+        rewrite.prepare(editor)
     by_name = {node.name: node for node in editor.graph.nodes}
     return [by_name[name] for name in layers if name in by_name]
 
 
-def apply_fix(key: str, **job: Any) -> None:
+def apply_pass(key: str, **job: Any) -> None:
     editor, nodes = _opened(key, **job)
-    change = RULES[key].fix
-    assert change
-    change(editor, nodes)
+    PASSES[key].apply(editor, nodes)
     save_whole(editor.finished(), editor.context.folder / FIXED)
 
 
-def _switchable(rule: Rule, editor: Editor, nodes: list[Node]) -> Any:
+def _switchable(rewrite: Pass, editor: Editor, nodes: list[Node]) -> Any:
     """A session in which an input tells for each layer whether it runs lowered."""
-    assert rule.lower_one
+    assert isinstance(rewrite, Quantizer) and rewrite.quantize_layer
     # A first, unused copy does any calibrating while the model is still as it was.
-    editor.take(nodes[0], rule.lower_one(editor, nodes[0]), "unused")
+    editor.take(nodes[0], rewrite.quantize_layer(editor, nodes[0]), "unused")
     for index, node in enumerate(nodes):
         branches = {}
         for name, build in (
-            ("then", rule.lower_one),
+            ("then", rewrite.quantize_layer),
             ("else", lambda e, n: e.add_like(n, *n.inputs)),
         ):
             output = helper.make_empty_tensor_value_info(f"{SWITCHES}_{name}_{index}")
@@ -78,7 +76,7 @@ def _switchable(rule: Rule, editor: Editor, nodes: list[Node]) -> Any:
 def find_errors(key: str, seconds: float, **job: Any) -> dict[str, float]:
     """The output error that each layer causes when it is lowered, on the samples that calibrate."""
     editor, nodes = _opened(key, **job)
-    session = _switchable(RULES[key], editor, nodes)
+    session = _switchable(PASSES[key], editor, nodes)
     names, started = [each.name for each in session.get_outputs()], time.monotonic()
 
     def outputs(feed: dict[str, Any], lowered: range) -> dict[str, Any]:

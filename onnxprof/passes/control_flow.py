@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxprof.graph.file import graphs
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.graph.op_types import QUANTISING, is_integer
+from onnxprof.graph.op_types import QUANTIZING, is_integer
 from onnxprof.passes.editor import Editor
 from onnxprof.runtime.output_error import ROUNDING, relative_error
 
@@ -41,7 +41,7 @@ def is_same_row(graph: Graph, alone: Any, in_batch: Any) -> bool:
 
     Only the shapes count for a model in a lower precision, whose rounding depends on the batch.
     """
-    quantised = any(is_integer(n.op) or n.op in {*QUANTISING, "MatMulNBits"} for n in graph.nodes)
+    quantised = any(is_integer(n.op) or n.op in {*QUANTIZING, "MatMulNBits"} for n in graph.nodes)
     is_coarse = quantised or any(kind == "float16" for kind, _ in graph.constants.values())
     same_shape = alone.shape == in_batch.shape
     return same_shape and (is_coarse or relative_error(alone, in_batch) <= ROUNDING)

@@ -9,7 +9,6 @@ from onnx import TensorProto
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.passes.editor import Editor
 
-LEAST_OPSET = 11
 # From this opset, a softmax is along one axis and no longer over all that follow it.
 SOFTMAX_OPSET = 13
 # From this one, GatherND takes a batch.

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.graph.op_types import family
-from onnxprof.results.recording import Kernel
+from onnxprof.results.measurement import Kernel
 
 LEAST_REPEATS = 3
 # A member is odd if it takes this many times the group's median, or this small a part of it, and

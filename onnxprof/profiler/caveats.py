@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
 from onnxprof.bench.number_format import number, percent
-from onnxprof.bench.statistics import busy_share, is_busy
+from onnxprof.bench.statistics import P99_CALLS, all_calls, busy_share, is_busy
 from onnxprof.graph.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.profiler.correction import shifted_share
-from onnxprof.profiler.diagnostics.load import load_caveats
 from onnxprof.profiler.roofline import is_beaten
 from onnxprof.profiler.tables import Tables, remainder_parts, title, uncounted
-from onnxprof.results.recording import Status
+from onnxprof.results.measurement import Status
 from onnxprof.runtime.devices.providers import is_cpu, provider_named
 from onnxprof.text import counted, some
 
@@ -52,7 +53,7 @@ def is_mismatched(tables: Tables, index: int) -> bool:
     measurement = tables.measurements[index]
     latency = tables.trusted[index] or tables.latencies[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
-    measured_here = measurement.probes or measurement.clockings
+    measured_here = measurement.overheads or measurement.clockings
     return bool(measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value)
 
 
@@ -136,7 +137,7 @@ def _what_ran(tables: Tables, index: int) -> Iterator[str]:
         yield f"Convolutions and matrix products ran as {implementations}."
     if case.precision == "fp16" and (wide := heavy[heavy["arithmetic"] == "fp32"]).size:
         yield f"fp16 was computed in fp32 in {len(wide)} of {counted(len(heavy), 'heavy kernel')}."
-    if is_beaten(tables.recording.ceilings, measurement):
+    if is_beaten(tables.recording.peaks, measurement):
         yield (
             "Some kernels computed faster than the measured ceiling. The machine's speed changed, "
             "or they do less arithmetic than is counted. Read shares of the ceiling as a guide."
@@ -155,6 +156,27 @@ def _mismatch(tables: Tables, index: int) -> str:
         f"The measured parts add up to {number(latency.value - unexplained_ms)} ms against {which} "
         f"latency of {number(latency.value)} ms. Trust the latency; read kernel times as a guide."
     )
+
+
+# The generator is late if one start in a hundred is late by this long, and by this share of the
+# p99.
+LATE_MS, LATE_SHARE = 1.0, 0.1
+
+
+def load_caveats(tables: Tables, index: int) -> Iterator[str]:
+    measurement = tables.measurements[index]
+    if not measurement.load_intervals or not (calls := all_calls(measurement)):
+        return
+    if len(calls) < P99_CALLS:
+        yield f"A p99 needs {P99_CALLS} calls, and fewer were made. Raise --budget."
+    late_ms = np.percentile(
+        [ms for each in measurement.load_intervals for ms in each.late_ms] or [0], 99
+    )
+    if late_ms > max(LATE_MS, LATE_SHARE * np.percentile(calls, 99)):
+        yield (
+            f"The load generator ran late: one call in a hundred started over {number(late_ms)} ms "
+            "after it was due, though a caller was free. That counts as waiting."
+        )
 
 
 def _totals(tables: Tables, index: int) -> Iterator[str]:
@@ -179,7 +201,7 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
             f"The machine's speed varied {number(factor, 2)}-fold, and not alike for all kernels: "
             f"{percent(moved)} of the time moves among them from its quick turns to its slow ones."
         )
-    measured_here = measurement.probes or measurement.clockings
+    measured_here = measurement.overheads or measurement.clockings
     if measurement.shapes_vary:
         yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."
     elif measured_here and (types := uncounted(measurement)):

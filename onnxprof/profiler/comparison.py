@@ -15,6 +15,7 @@ from onnxprof.profiler.noise import change_noise_ms
 from onnxprof.profiler.quality_summary import broken_limits, changed_cases
 from onnxprof.profiler.tables import Tables, score_figures, table, title
 from onnxprof.results import columns
+from onnxprof.results.recording import CompareRecording
 from onnxprof.results.sweeps import labels
 from onnxprof.runtime.devices.providers import is_pytorch
 
@@ -24,13 +25,13 @@ _CONVERTED = re.compile(r"_quant(_\w+)?$|_MatMul(_quant\w*)?$|_(in|out)put_cast_
 _WITH_MEMBERS = columns.CHANGES | {"members": None}
 
 
-def pair_labels(tables: Tables) -> list[str]:
+def pair_labels(tables: Tables[CompareRecording]) -> list[str]:
     return labels(
         [replace(tables.measurements[a].case, side="") for a, _ in tables.recording.pairs]
     )
 
 
-def pair_ratios(tables: Tables) -> list[Estimate | None]:
+def pair_ratios(tables: Tables[CompareRecording]) -> list[Estimate | None]:
     measurements, measured = tables.measurements, tables.measured.keys()
     pairs = tables.recording.pairs
     return [
@@ -38,7 +39,7 @@ def pair_ratios(tables: Tables) -> list[Estimate | None]:
     ]
 
 
-def comparison_table(tables: Tables) -> pd.DataFrame:
+def comparison_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
     first, second = (list(side) for side in zip(*tables.recording.pairs, strict=True))
     a, b, ratios = tables.cases.iloc[first], tables.cases.iloc[second], pair_ratios(tables)
     limited = (tables.recording.settings.max_drop, tables.recording.max_error) != (None, None)
@@ -64,7 +65,9 @@ def comparison_table(tables: Tables) -> pd.DataFrame:
     return table(pd.DataFrame(values), columns.COMPARISON)
 
 
-def _verdict(tables: Tables, pair: tuple[int, int], estimate: Estimate | None) -> str:
+def _verdict(
+    tables: Tables[CompareRecording], pair: tuple[int, int], estimate: Estimate | None
+) -> str:
     """A side that cannot hold the rate has no ratio, but is slower than one that can."""
     a, b = (tables.measurements[index] for index in pair)
     if a.overload and b.turns:
@@ -76,7 +79,7 @@ class SpeedCheck(Enum):
     PASSED, TRIPPED, UNDECIDED = range(3)
 
 
-def speed_gate(tables: Tables) -> tuple[SpeedCheck, str]:
+def speed_check(tables: Tables[CompareRecording]) -> tuple[SpeedCheck, str]:
     """What `--fail-above` makes of the comparison, with a sentence on it if it was given."""
     recording, pairs = tables.recording, comparison_table(tables)
     if (allowed := recording.fail_above) is None:
@@ -97,12 +100,12 @@ def speed_gate(tables: Tables) -> tuple[SpeedCheck, str]:
     )
 
 
-def changes_table(tables: Tables) -> pd.DataFrame:
+def changes_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
     pairs = range(len(tables.recording.pairs))
     return table([row for pair in pairs for row in _pair_rows(tables, pair)], columns.CHANGES)
 
 
-def pair_changes(tables: Tables, pair: int) -> pd.DataFrame:
+def pair_changes(tables: Tables[CompareRecording], pair: int) -> pd.DataFrame:
     """At each level, the largest change first. It is empty without kernel times on both sides."""
     return table(_pair_rows(tables, pair), _WITH_MEMBERS)
 
@@ -112,7 +115,7 @@ def changes_between(tables: Tables, a: int, b: int) -> pd.DataFrame:
     return table(_change_rows(tables, (a, b), ""), _WITH_MEMBERS)
 
 
-def _pair_rows(tables: Tables, pair: int) -> list[dict[str, Any]]:
+def _pair_rows(tables: Tables[CompareRecording], pair: int) -> list[dict[str, Any]]:
     return _change_rows(tables, tables.recording.pairs[pair], pair_labels(tables)[pair])
 
 

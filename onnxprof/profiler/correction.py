@@ -7,7 +7,7 @@ import numpy as np
 from onnxprof.bench.statistics import round_medians, undisturbed
 from onnxprof.graph.graph import LOOPS
 from onnxprof.graph.op_types import VIEWS
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.timers.overhead import LARGE_ITEMS, SMALL_ITEMS
 from onnxprof.runtime.timers.trace import Floats, Ints
@@ -65,7 +65,7 @@ def shifted_share(measurement: Measurement) -> tuple[float, float]:
 def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
     """The turns to take a mean of. Unlike medians, the kernels' means add up to their total."""
     turns = np.arange(len(totals))
-    if not measurement.probes and not measurement.clockings:
+    if not measurement.overheads and not measurement.clockings:
         # An imported trace has no latency to agree with.
         return turns
     rounds = round_medians(undisturbed(measurement))
@@ -91,7 +91,7 @@ def corrected_us(measurement: Measurement) -> Floats:
 
 
 def _cost_us(measurement: Measurement) -> Floats:
-    if measurement.probes:
+    if measurement.overheads:
         return _profiler_cost_us(measurement)
     clocks = [kernel.calls + kernel.nested_calls for kernel in measurement.kernels]
     unmeasured = [0.0] * len(measurement.kernels[0].turns_us)
@@ -102,7 +102,7 @@ def _profiler_cost_us(measurement: Measurement) -> Floats:
     small, large, gap, model_gap, body_gap = np.array(
         [
             (p.small_us, p.large_us, p.gap_us, p.model_gap_us, p.body_gap_us)
-            for p in measurement.probes
+            for p in measurement.overheads
         ]
     ).T
     # Real kernels push the profiler's code out of the caches. The gaps between nodes, in which
@@ -128,4 +128,4 @@ def _profiler_cost_us(measurement: Measurement) -> Floats:
         * (not is_cpu(kernel.provider) and kernel.op_type not in VIEWS | LOOPS | {"If"})
         for kernel in measurement.kernels
     ]
-    return cost + np.outer(launches, [each.launch_us for each in measurement.probes])
+    return cost + np.outer(launches, [each.launch_us for each in measurement.overheads])

@@ -3,18 +3,18 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from onnxprof.bench.number_format import number
-from onnxprof.bench.statistics import Estimate, median_interval
-from onnxprof.passes.base import Safety
-from onnxprof.passes.layer_rewrites import FORMS
-from onnxprof.passes.registry import RULES
-from onnxprof.profiler.diagnostics.old_findings import LEAST_EFFECT
+from onnxprof.bench.statistics import SESSION_LUCK, Estimate, one_process_ratio, verdict
 from onnxprof.results.experiment import Experiment
 from onnxprof.text import counted
 
-# Two sessions of one model can differ by nearly this much, as their memory lies differently.
-LEAST_GAIN = 1.1
+if TYPE_CHECKING:
+    from onnxprof.profiler.tables import Tables
+
+# A change whose measured effect is under this share of a call is not worth acting on.
+LEAST_EFFECT = 0.03
 # A change that is no exact fix explains a group's time only if it beats each by this factor.
 OVER_EXACT = 1.25
 # Threads that gain less than this are not being used.
@@ -27,14 +27,11 @@ _TRIED = {
 
 
 def ratio_of(experiment: Experiment) -> Estimate:
-    """After over before, from the rounds' own ratios."""
-    pairs = zip(experiment.before_ms, experiment.after_ms, strict=True)
-    return median_interval([max(after, 1e-4) / max(before, 1e-4) for before, after in pairs])
+    return one_process_ratio(experiment.before_ms, experiment.after_ms)
 
 
 def has_won(experiment: Experiment) -> bool:
-    ratio = ratio_of(experiment)
-    return ratio.value * LEAST_GAIN < 1 and (ratio.high or 1) < 1
+    return verdict(ratio_of(experiment)) == "faster"
 
 
 def is_promising(experiment: Experiment) -> bool:
@@ -51,45 +48,54 @@ def times_ms(experiment: Experiment) -> tuple[float, float]:
 def winners(
     experiments: Iterable[Experiment], won: Callable[[Experiment], bool] = has_won
 ) -> list[Experiment]:
-    """Every win on whole calls, and the best for each group of lifted layers."""
+    """Return every win on whole calls, and the best for each group of extracted layers."""
 
     def rank(experiment: Experiment) -> float:
-        rule = RULES[experiment.key]
-        exact = rule.fix and rule.safety is Safety.EXACT
-        return ratio_of(experiment).value * (1 if exact else OVER_EXACT)
+        return ratio_of(experiment).value * (1 if experiment.effect == "exact" else OVER_EXACT)
 
     groups = defaultdict(list)
-    for each in (x for x in experiments if x.key in RULES and won(x)):
-        groups[tuple(each.lifted) or each.key].append(each)
+    for experiment in filter(won, experiments):
+        groups[tuple(experiment.extracted) or experiment.key].append(experiment)
     return [min(group, key=rank) for group in groups.values()]
 
 
+def saved_ms(tables: "Tables", index: int, experiment: Experiment, latency_ms: float) -> float:
+    """Return the time that it saves in a call. Layers like the extracted ones save as much."""
+    gain = 1 - ratio_of(experiment).value
+    if not experiment.extracted:
+        return latency_ms * gain
+    before_ms, after_ms = times_ms(experiment)
+    group_ms, own_ms = (
+        tables.layers_ms(index, layers) for layers in (experiment.layers, experiment.extracted)
+    )
+    return min(min(before_ms - after_ms, own_ms * gain) * group_ms / (own_ms or 1), latency_ms)
+
+
 def measured_text(experiment: Experiment) -> str:
-    (before, after), count = map(number, times_ms(experiment)), len(experiment.lifted)
+    (before, after), count = map(number, times_ms(experiment)), len(experiment.extracted)
     subject = "A call takes" if experiment.calls == 1 else "On average, a call takes"
     if count:
-        subject = "Lifted out of the model, " + (
+        subject = "Extracted from the model, " + (
             f"{count} of them take"
             if count > 1
-            else f"{experiment.lifted[0]} takes"
+            else f"{experiment.extracted[0]} takes"
             if experiment.layers[1:]
             else "it takes"
         )
-    words = RULES[experiment.key].experiment.format(detail=experiment.detail)
-    return f"{subject} {after} ms {words}, not {before}."
+    return f"{subject} {after} ms {experiment.change}, not {before}."
 
 
 def in_vain_text(experiments: Sequence[Experiment], layer: str) -> str:
     """A sentence on what was tried on the layer without a gain. It is empty if nothing was."""
-    tried = {each.key: each for each in experiments if layer in each.lifted}
+    tried = {each.key: each for each in experiments if layer in each.extracted}
     # A change that was ahead without winning has not been shown to fail.
-    if any(ratio_of(each).value * LEAST_GAIN < 1 for each in tried.values()):
+    if any(ratio_of(each).value * (1 + SESSION_LUCK) < 1 for each in tried.values()):
         return ""
-    forms = len(tried.keys() & FORMS.keys())
+    rewrites = sum(bool(experiment.effect) for experiment in tried.values())
     changes = [words for key, words in _TRIED.items() if key in tried]
-    changes += [counted(forms, "equal form")] if forms else []
+    changes += [counted(rewrites, "rewrite")] if rewrites else []
     listed = " or ".join(filter(None, [", ".join(changes[:-1]), *changes[-1:]]))
     parts = [f"is no faster with {listed}"] if changes else []
     if "one_thread" in tried and (ratio_of(tried["one_thread"]).high or 9) < IDLE_THREADS:
         parts.append("gains nothing from more than one thread")
-    return f" Lifted out of the model, it {', and '.join(parts)}." if parts else ""
+    return f" Extracted from the model, it {', and '.join(parts)}." if parts else ""

@@ -16,7 +16,8 @@ from onnxprof.bench.statistics import Estimate
 from onnxprof.profiler.change_points import LEAST_RESULTS, ChangePoint, change_points
 from onnxprof.profiler.comparison import shared_names
 from onnxprof.profiler.tables import Tables
-from onnxprof.results.recording import Recording, Status
+from onnxprof.results.measurement import Status
+from onnxprof.results.recording import CompareRecording, Recording, TuneRecording
 from onnxprof.results.settings import KEYED
 from onnxprof.text import counted
 
@@ -222,15 +223,15 @@ def _points(
         if not has_failed and not tables.latencies[index]:
             continue
         words = [word for field, word in case.words().items() if field != "host"]
-        if recording.search:
+        if is_tuned := isinstance(recording, TuneRecording):
             # The winner of one search has other fixes and settings than that of the next.
-            words = [case.model, f"tuned for {recording.search.goal}"]
+            words = [case.model, f"tuned for {recording.request.goal}"]
         shapes = [f"{x.name} {'×'.join(map(str, x.shape))}" for x in measurement.inputs if x.shape]
         kernels = tables.kernels_of[index] if index in tables.timed else None
         yield (
             Key(
                 ", ".join(words),
-                ", ".join([*([] if recording.search else shapes), *options]),
+                ", ".join([*([] if is_tuned else shapes), *options]),
                 "" if ignore_host else case.host,
                 machine.cpu,
                 ", ".join([counted(machine.cores, "core"), *machine.gpus]),
@@ -259,9 +260,9 @@ def _points(
 def _followed(tables: Tables) -> list[int]:
     """The cases that stand for a result: a comparison's B, a search's winner, or else all."""
     recording = tables.recording
-    if recording.search:
-        return [] if recording.search.best is None else [recording.search.best]
-    if recording.pairs:
+    if isinstance(recording, TuneRecording):
+        return [] if recording.result.best is None else [recording.result.best]
+    if isinstance(recording, CompareRecording):
         # One that compares saved results holds copies of their cases.
         return [b for _, b in recording.pairs if recording.paired]
     return list(range(len(recording.measurements)))

@@ -1,7 +1,7 @@
 """What a case's memory is made of."""
 
 from onnxprof.bench.number_format import number
-from onnxprof.results.recording import Alive, Measurement
+from onnxprof.results.measurement import Alive, Measurement
 from onnxprof.text import counted
 
 # A tensor that is held while this many other kernels run is on a skip connection.

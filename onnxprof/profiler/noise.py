@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from onnxprof.bench.statistics import DRIFT, SAME_WITHIN, TAIL, took_turns
+from onnxprof.bench.statistics import DRIFT, SAME_WITHIN, TAIL, were_interleaved
 from onnxprof.profiler.correction import corrected_us
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 
 # With fewer restarts than this, their spread says too little, and that of the turns is used.
 LEAST_RESTARTS = 3
@@ -31,11 +31,11 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
     error: Any
     larger: Any = np.maximum(a.median(), b.median())
     changes = (b.groupby(level=0).median() - a.groupby(level=0).median()).dropna()
-    if took_turns(*pair) and len(changes) >= LEAST_RESTARTS:
+    if were_interleaved(*pair) and len(changes) >= LEAST_RESTARTS:
         error, freedom, allowance = changes.sem(), len(changes) - 1, SAME_WITHIN
     else:
         error, freedom = np.hypot(a.sem(), b.sem()), min(len(a), len(b)) - 1
-        allowance = ONE_PROCESS + (0 if took_turns(*pair) else DRIFT)
+        allowance = ONE_PROCESS + (0 if were_interleaved(*pair) else DRIFT)
     # With one turn there is no spread to go by, so only a change of half the time stands out.
     chance = stdtrit(freedom, 1 - TAIL / len(names)) * error if freedom else larger / 2
     noise = np.maximum(chance + allowance * larger, NEGLIGIBLE * larger.sum())
@@ -45,5 +45,5 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
 def _by_turn(measurement: Measurement, keys: list[str]) -> pd.DataFrame:
     """Milliseconds, with a column for each group, and a row for each turn under its restart."""
     times = pd.DataFrame(corrected_us(measurement) / 1e3).groupby(np.array(keys, object)).sum().T
-    restarts = [turn.restart for turn in measurement.clockings or measurement.probes]
+    restarts = [turn.restart for turn in measurement.clockings or measurement.overheads]
     return times.set_axis(restarts or [0] * len(times))

@@ -12,7 +12,7 @@ STREAM = "stream"
 STREAM_ELEMENTS = 12_000_000
 
 
-def ceiling_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def peak_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """A convolution can beat a plain matrix product, so there is one of each for each precision."""
     builder, random = GraphBuilder(), np.random.default_rng(0)
     stream = [builder.input(np.broadcast_to(np.float32(1), STREAM_ELEMENTS)) for _ in range(2)]
@@ -39,9 +39,7 @@ def ceiling_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, di
     return builder.model(outputs), builder.inputs
 
 
-def device_ceiling_model(
-    precisions: set[str], scale: int
-) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def device_peak_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """For a GPU. At scale 4 each kernel does over 200 GFLOP, or moves 768 MB.
 
     The large tensors are made on the device, from one row of each.

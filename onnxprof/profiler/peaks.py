@@ -10,11 +10,12 @@ from pathlib import Path
 from onnxprof.bench.scheduler import Schedule
 from onnxprof.graph.op_types import is_heavy
 from onnxprof.profiler.correction import corrected_us
-from onnxprof.profiler.peak_model import STREAM, ceiling_model, device_ceiling_model
-from onnxprof.profiler.profile import Keep, measure_cases
+from onnxprof.profiler.peak_model import STREAM, device_peak_model, peak_model
+from onnxprof.profiler.profile import Keep, profile_cases
 from onnxprof.profiler.roofline import arithmetic
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Peak, Recording
+from onnxprof.results.measurement import Measurement
+from onnxprof.results.recording import Peak, Recording
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.nvidia import Gpu
 from onnxprof.runtime.devices.providers import provider_named
@@ -25,25 +26,25 @@ MAX_SCALE = 16
 ROOMY_MB = 14_000
 
 
-def measure_with_ceilings(
+def profile_with_peaks(
     recording: Recording, plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep
 ) -> list[Measurement]:
     """As `measure_cases`, and add a ceiling for each provider and thread count."""
-    earlier, count = list(recording.ceilings), len(plans)
+    earlier, count = list(recording.peaks), len(plans)
 
     def keep_both(newest: list[Measurement]) -> None:
         keep(newest[:count])
         ceilings = (best_rates(each, schedule.first_group) for each in newest[count:])
-        recording.ceilings = [*earlier, *filter(None, ceilings)]
+        recording.peaks = [*earlier, *filter(None, ceilings)]
 
     with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
         try:
-            ceiling_plans = _plans(plans, Path(folder))
+            peak_plans = _plans(plans, Path(folder))
         except OSError as error:
-            ceiling_plans = []
+            peak_plans = []
             shutil.rmtree(folder)
             recording.note(f"The ceilings were not measured: {error.strerror}. Check TMPDIR.")
-        measured = measure_cases([*plans, *ceiling_plans], schedule, context, keep_both)
+        measured = profile_cases([*plans, *peak_plans], schedule, context, keep_both)
     for each in measured[count:]:
         if each.reason:
             recording.note(f"The ceilings were not measured: {each.reason}.")
@@ -65,10 +66,10 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
         case = Case("ceilings", name, 1, threads, host=host.name)
         if gpu := host.gpu_of(host.config(folder, case)) or provider_named(name).nvidia:
             roomy = isinstance(gpu, Gpu) and (gpu.free_mb() or 0) >= ROOMY_MB
-            built = device_ceiling_model(precisions, 4 if roomy else 1)
+            built = device_peak_model(precisions, 4 if roomy else 1)
         else:
             # The work must keep every core busy.
-            built = ceiling_model(precisions, min(threads or 1, MAX_SCALE))
+            built = peak_model(precisions, min(threads or 1, MAX_SCALE))
         plans.append(replace(built_plan(case, host, *built, folder), needs_latency=False))
     return plans
 

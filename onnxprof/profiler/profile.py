@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from onnxprof.bench.scheduler import Schedule, measure
 from onnxprof.errors import own_fault
-from onnxprof.passes.registry import with_causes
+from onnxprof.profiler.findings import with_causes
 from onnxprof.profiler.kernel_mapping.profile_kernels import KnownShapes, with_kernels
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.case_workers import CaseWorkers
@@ -17,19 +17,19 @@ from onnxprof.runtime.workers.case_workers import CaseWorkers
 Keep = Callable[[list[Measurement]], None]
 
 
-def measure_cases(
+def profile_cases(
     plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep = lambda _: None
 ) -> list[Measurement]:
     """A measurement for each plan. `keep` gets them after each round, and after an interrupt."""
     cases = [CaseWorkers(plan, schedule.traced, schedule.warmup) for plan in plans]
-    with keeping(cases, context, keep) as saving:
+    with profiling(cases, context, keep) as saving:
         measure([case for case in cases if case.measurement.may_run], schedule, saving)
     return [case.measurement for case in cases]
 
 
 @contextmanager
-def keeping(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[Context]:
-    """A context to measure the cases in. However the block ends, they then get their kernels."""
+def profiling(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[Context]:
+    """Give a context to measure the cases in. However the block ends, then map their kernels."""
 
     def keep_all() -> None:
         keep([case.measurement for case in cases])

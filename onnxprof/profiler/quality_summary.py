@@ -2,9 +2,10 @@
 
 from onnxprof.bench.number_format import drop_text, roughly, small
 from onnxprof.profiler.tables import Tables
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
+from onnxprof.results.recording import CompareRecording, Recording, TuneRecording, compared_pairs
 from onnxprof.results.score import RUINED, Score
-from onnxprof.results.tune import Outcome, Search
+from onnxprof.results.tune import Outcome
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted, rounded_down, some
 
@@ -61,7 +62,7 @@ def quality_sentences(
     return " ".join(filter(None, [text, score.doubt, too_few]))
 
 
-def validation_sentences(search: Search) -> list[str]:
+def validation_sentences(search: TuneRecording) -> list[str]:
     """Say what proved the limit of a lossy winner."""
     kept = [trial for trial in search.trials if trial.status is Outcome.KEPT]
     proofs = [
@@ -69,9 +70,9 @@ def validation_sentences(search: Search) -> list[str]:
         for trial in kept
         if trial.score
         and trial.drop_bound is not None
-        and set(trial.candidate) <= set(search.winner)
+        and set(trial.candidate) <= set(search.result.winner)
     ]
-    if not proofs or search.taken:
+    if not proofs or search.request.taken:
         return []
     score, bound = proofs[-1]
     return [
@@ -101,7 +102,7 @@ def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str
 def changed_cases(tables: Tables) -> list[int]:
     """The cases that ran, and whose outputs are held against another's."""
     recording = tables.recording
-    if recording.pairs:
+    if isinstance(recording, CompareRecording):
         ran = (b for a, b in recording.pairs if {a, b} <= tables.measured.keys())
         return [b for b in ran if recording.paired and _is_whole(tables.measurements[b])]
     return [i for i in tables.measured if tables.measurements[i].error_samples is not None]
@@ -112,9 +113,15 @@ def _is_whole(measurement: Measurement) -> bool:
     return not measurement.case.generate or measurement.case.phase == "generate"
 
 
+def _limits(recording: Recording) -> tuple[float | None, float | None]:
+    """Return --max-drop and --max-error."""
+    max_error = recording.max_error if isinstance(recording, CompareRecording) else None
+    return recording.settings.max_drop, max_error
+
+
 def broken_limits(tables: Tables) -> dict[int, str]:
     """A sentence for each case that is over a limit, or that cannot be held against it."""
-    max_drop, max_error = tables.recording.settings.max_drop, tables.recording.max_error
+    max_drop, max_error = _limits(tables.recording)
     broken = {}
     for index in changed_cases(tables) if (max_drop, max_error) != (None, None) else ():
         measurement, reasons = tables.measurements[index], []
@@ -136,13 +143,12 @@ def broken_limits(tables: Tables) -> dict[int, str]:
 
 
 def _name(tables: Tables, index: int) -> str:
-    return "B" if len(tables.recording.pairs) == 1 else tables.labels[index]
+    return "B" if len(compared_pairs(tables.recording)) == 1 else tables.labels[index]
 
 
 def quality_warnings(tables: Tables) -> list[str]:
     """The limits that are broken. Where none was set, outputs that are ruined."""
-    recording = tables.recording
-    if (recording.settings.max_drop, recording.max_error) != (None, None):
+    if _limits(tables.recording) != (None, None):
         return list(broken_limits(tables).values())
     warnings = []
     for index in changed_cases(tables):
@@ -167,7 +173,7 @@ def quality_lines(tables: Tables) -> list[str]:
         measurement = tables.measurements[index]
         score = measurement.score
         # PyTorch's outputs are the model's own, so their error tells all that is needed.
-        sides = next((x for x in tables.recording.pairs if index in x), [index])
+        sides = next((x for x in compared_pairs(tables.recording) if index in x), [index])
         if any(is_pytorch(tables.measurements[i].case.provider) for i in sides):
             continue
         if score and (measurement.output_error != 0 or score.against):

@@ -7,7 +7,8 @@ import pandas as pd
 
 from onnxprof.graph.model import PRECISIONS
 from onnxprof.graph.op_types import is_heavy, is_integer
-from onnxprof.results.recording import Kernel, Measurement, Peak
+from onnxprof.results.measurement import Kernel, Measurement
+from onnxprof.results.recording import Peak
 
 _IMPLEMENTATIONS = {"i8": "int8", "u8": "int8", "f16": "fp16", "bf16": "bf16"}
 # A rate this far over a ceiling is more than the noise of either.
@@ -23,7 +24,7 @@ def arithmetic(kernel: Kernel) -> str:
     return PRECISIONS.get(kernel.inputs[0][0] if kernel.inputs else "", "fp32")
 
 
-def ceiling_for(ceilings: list[Peak], measurement: Measurement) -> Peak | None:
+def peak_for(ceilings: list[Peak], measurement: Measurement) -> Peak | None:
     """The one that took turns with the case, or else the last one before it."""
     case = measurement.case
     wanted = (case.host, case.provider, case.threads)
@@ -47,7 +48,7 @@ def highest(ceilings: list[Peak]) -> list[Peak]:
 
 def is_beaten(ceilings: list[Peak], measurement: Measurement) -> bool:
     """Whether a convolution or a matrix product usually computed faster than its ceiling."""
-    ceiling = ceiling_for(ceilings, measurement)
+    ceiling = peak_for(ceilings, measurement)
     if not ceiling or measurement.timing == "launch" or not measurement.has_kernel_times:
         return False
     return any(

@@ -1,7 +1,8 @@
 """The tables that every view is made from. An unknown value is missing, never 0."""
 
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic
 
 import pandas as pd
 from msgspec.structs import asdict
@@ -19,15 +20,16 @@ from onnxprof.bench.statistics import (
     p99,
     trusted,
 )
-from onnxprof.graph.op_types import QUANTISING, may_be_heavy
+from onnxprof.graph.op_types import QUANTIZING, may_be_heavy
 from onnxprof.profiler.blocks import block_names
 from onnxprof.profiler.correction import KernelTimes, kernel_times
 from onnxprof.profiler.memory import memory_figures
-from onnxprof.profiler.roofline import add_rates, arithmetic, ceiling_for
+from onnxprof.profiler.roofline import add_rates, arithmetic, peak_for
 from onnxprof.profiler.tokens import first_token_ms, step_rows, tokens_per_s
 from onnxprof.results import columns
 from onnxprof.results.case import AXES, Case
-from onnxprof.results.recording import Kernel, Measurement, Recording, Status
+from onnxprof.results.measurement import Kernel, Measurement, Status
+from onnxprof.results.recording import Kind
 from onnxprof.results.score import Score
 from onnxprof.results.sweeps import identifiers, labels
 from onnxprof.runtime.devices.providers import CPU
@@ -72,10 +74,10 @@ def score_figures(score: Score | None) -> dict[str, Any]:
     }
 
 
-class Tables:
+class Tables(Generic[Kind]):
     """A recording's tables, each computed on first use. Case `i` is measurement `i`."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Kind) -> None:
         self.recording = recording
         self.measurements = recording.measurements
         cases = [measurement.case for measurement in self.measurements]
@@ -101,6 +103,15 @@ class Tables:
         """Each traced case's kernels, in the order that they ran."""
         return {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
 
+    def layers_ms(self, index: int, layers: Iterable[str]) -> float:
+        """Return the time of a case's kernels that compute any of these layers."""
+        kernels, names = self.kernels_of[index], set(layers)
+        return float(kernels["time_ms"][[not names.isdisjoint(x) for x in kernels["layers"]]].sum())
+
+    def where(self, index: int) -> str:
+        """Return the words that tell a case from the others, if there are any others."""
+        return self.labels[index] if len(self.ids) > 1 else ""
+
     @cached_property
     def _times(self) -> dict[int, KernelTimes]:
         return {i: kernel_times(m) for i, m in enumerate(self.measurements) if m.has_kernel_times}
@@ -118,7 +129,7 @@ class Tables:
             frame["time_ms"], frame["raw_time_ms"] = times.time_ms, times.raw_ms
             frame["spread_ms"], frame["resolved"] = times.spread_ms, times.resolved
             frame["share"] = frame["time_ms"] / (frame["time_ms"].sum() or float("nan"))
-        add_rates(frame, ceiling_for(self.recording.ceilings, measurement))
+        add_rates(frame, peak_for(self.recording.peaks, measurement))
         return frame
 
     @cached_property
@@ -184,7 +195,7 @@ class Tables:
             "method": "clocks"
             if measurement.clockings
             else "trace"
-            if measurement.probes
+            if measurement.overheads
             else None,
             "call_ms": None if kernels is None else self._times[index].call_ms,
             **dict(zip(("copy_in_ms", "copy_out_ms"), copies_ms(measurement), strict=True)),
@@ -282,7 +293,7 @@ def _ancestry(module: str) -> list[str]:
 
 def _kernel_row(kernel: Kernel) -> dict[str, Any]:
     moved = (kernel.read_bytes, kernel.written_bytes)
-    types = [op for op in kernel.layer_types if op not in QUANTISING] or kernel.layer_types
+    types = [op for op in kernel.layer_types if op not in QUANTIZING] or kernel.layer_types
     return {
         "kernel": kernel.name,
         "op_type": kernel.op_type,

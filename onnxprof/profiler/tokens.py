@@ -4,7 +4,7 @@ import statistics
 
 import numpy as np
 
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 
 
 def first_token_ms(measurement: Measurement) -> float | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import prod
 
 from onnxprof.graph.graph import Graph, Node, Tensor, tensor_bytes
-from onnxprof.results.recording import Kernel
+from onnxprof.results.measurement import Kernel
 
 
 @dataclass(frozen=True)

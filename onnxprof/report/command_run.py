@@ -1,6 +1,5 @@
 """One run of a command: where it saves as it goes, and what is left of it after an interrupt."""
 
-import functools
 import os
 import shutil
 import subprocess
@@ -44,6 +43,8 @@ class Run:
     # When the command began, from which a budget counts.
     started_s: float = field(default_factory=time.perf_counter)
     metric: Callable[[Any, Any, Any], Any] | None = None
+    # What is being saved. A command may replace it with one of another kind.
+    recording: Recording = field(default_factory=Recording)
     _due: float = 0.0
 
     @contextmanager
@@ -51,6 +52,7 @@ class Run:
         self, recording: Recording, name: str, models: Sequence[Any], resume: Path | None = None
     ) -> Iterator[Context]:
         """An interrupt ends the block quietly and marks the recording, if anything was measured."""
+        self.recording = recording
         recording.command = recording.command or self.typed
         recording.commit = recording.commit or _commit()
         if self.typed or self.out is not None or resume is not None:
@@ -63,32 +65,29 @@ class Run:
             recording.interrupted = True
             # Outputs can hold NaN and inf, which the results tell of in their own words.
             with np.errstate(all="ignore"):
-                save = functools.partial(self.save, recording)
-                yield Context(scratch, self.progress, self.notice, save, metric=self.metric)
-            recording.interrupted = False
+                yield Context(scratch, self.progress, self.notice, self.save, metric=self.metric)
+            self.recording.interrupted = False
         except BaseException as error:
-            measured = recording.program or any(
-                m.turns or m.overload for m in recording.measurements
-            )
-            if not (measured and isinstance(error, KeyboardInterrupt)):
+            if not (self.recording.has_results and isinstance(error, KeyboardInterrupt)):
                 self.scratch.cleanup()
                 if self.folder:
                     self.folder.release()
                 raise
-        self._write(recording)
-        _remove_all_but(scratch, [*self.files, *(Path(each.file) for each in recording.sources)])
+        self._write()
+        sources = (Path(source.file) for source in self.recording.sources)
+        _remove_all_but(scratch, [*self.files, *sources])
         if self.folder and self.folder.continued:
             self.folder.set_outdated_aside()
 
-    def save(self, recording: Recording, now: bool = False) -> None:
+    def save(self, now: bool = False) -> None:
         """Called after every round. Unless it must be `now`, it can be put off."""
         if (started := time.monotonic()) >= self._due or now:
-            self._write(recording)
+            self._write()
             self._due = time.monotonic() + SAVE_PAUSE * (time.monotonic() - started)
 
-    def _write(self, recording: Recording) -> None:
-        if self.folder and recording.measurements:
-            self.folder.write(PROFILE_FILE, encode(recording))
+    def _write(self) -> None:
+        if self.folder and self.recording.measurements:
+            self.folder.write(PROFILE_FILE, encode(self.recording))
 
 
 def _commit() -> str:

@@ -1,7 +1,6 @@
 """The table of what a case's experiments tried and measured."""
 
 from onnxprof.bench.number_format import interval, number
-from onnxprof.passes.registry import RULES
 from onnxprof.profiler.experiments import ratio_of, times_ms
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.summary import Table
@@ -17,17 +16,14 @@ def experiment_tables(tables: Tables) -> list[Table]:
 def _table(tables: Tables, index: int) -> Table:
     measurement = tables.measurements[index]
     rows = sorted(measurement.experiments, key=lambda each: ratio_of(each).value)
-    words = (
-        RULES[x.key].experiment.format(detail=x.detail) if x.key in RULES else x.key for x in rows
-    )
     columns = {
-        "<of": (some(each.lifted, 1) or "whole calls" for each in rows),
-        "<change": words,
+        "<of": (some(each.extracted, 1) or "whole calls" for each in rows),
+        "<change": (experiment.change for experiment in rows),
         "ms before": (number(times_ms(each)[0]) for each in rows),
         "ms after": (number(times_ms(each)[1]) for each in rows),
         "after / before": (interval(ratio_of(each)) for each in rows),
     }
     where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
     note = f"They took {measurement.experiments_s:g} s."
-    legend = "Layers were lifted out of the model. Both sides took turns in one process."
+    legend = "Layers were extracted from the model. Both sides were interleaved in one process."
     return Table.of(f"Experiments{where}", columns, note, legend=legend, most=MOST_ROWS)

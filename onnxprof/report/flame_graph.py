@@ -7,13 +7,14 @@ from onnxprof.profiler.program.functions import functions_of
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.icicle import LEAST_SHARE, Part, icicle
 from onnxprof.results.program import STANDARD, Function
+from onnxprof.results.recording import RunRecording
 from onnxprof.runtime.recorder.stack_sampler import CALL, LOAD
 
 
 def flame_graph(tables: Tables) -> Part | None:
     """None without sampled stacks."""
-    program = tables.recording.program
-    if not program or not program.stacks:
+    recording = tables.recording
+    if not isinstance(recording, RunRecording) or not (program := recording.program).stacks:
         return None
     parts: dict[tuple[Function, ...], Part] = {(): Part("the program", "")}
     replays = {stats.model: stats.replay for stats in program.sessions}

@@ -19,7 +19,7 @@ from onnxprof.errors import InputError
 from onnxprof.report.view import all_views
 from onnxprof.results.program import KEPT_FOLDER
 from onnxprof.results.program_validation import MODELS_FOLDER
-from onnxprof.results.recording import Recording
+from onnxprof.results.recording import ProgramTuneRecording, Recording, TuneRecording
 from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, encode, is_result_file, read_recording
 
@@ -207,10 +207,9 @@ def saved_files(recording: Recording, path: FilePath) -> list[Path]:
     """What a result cannot rebuild: the model that its code opens, and files for a person."""
     folder, notes = _folder_of(path).absolute(), " ".join(recording.notes)
     files = [folder / name for name in FILE_NAMES if name in notes and (folder / name).is_file()]
-    files += (
-        [folder / MODELS_FOLDER] if recording.proof and (folder / MODELS_FOLDER).is_dir() else []
-    )
-    changed = recording.search and recording.search.changed_model
+    if isinstance(recording, ProgramTuneRecording) and (folder / MODELS_FOLDER).is_dir():
+        files.append(folder / MODELS_FOLDER)
+    changed = isinstance(recording, TuneRecording) and recording.result.changed_model
     return files + (sorted(folder.glob("best.onnx*")) if changed else [])
 
 

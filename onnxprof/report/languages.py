@@ -99,17 +99,14 @@ class Language:
         else:
             lacking += settings["custom_ops"]
         if (name := settings["provider"]) != CPU.full_name:
-            # Results of early releases list a CUDA graph and a compile cache among the options.
-            provider = provider_named(name)
-            options = settings["provider_options"] | settings.get("io_binding_options", {})
-            if options.pop(provider.replay_option, "").lower() in ("1", "true"):
+            provider, options = provider_named(name), settings["provider_options"]
+            if settings["io_binding_options"]:
                 yield (
                     f"// It was measured with {provider.replay_option}, which gives wrong results "
                     "without I/O binding.\n// Turn that on only if you bind every input and output "
                     "to a fixed buffer on the device."
                 )
             if provider.cache_options:
-                options = {k: v for k, v in options.items() if k not in provider.cache_options("")}
                 yield "// If you add a compile cache, give it a new folder for each new model file."
             values = {key: self._value(text) for key, text in options.items()}
             if line := not settings["plugin"] and self.provider(name.removesuffix(SUFFIX), values):
@@ -278,5 +275,5 @@ LANGUAGES = {
 
 
 def snippets(settings: Mapping[str, Any]) -> dict[str, str]:
-    """By language. Results of early releases have no settings, and so get none."""
+    """Return the code by language. Without settings there is none."""
     return {name: each.code(settings) for name, each in LANGUAGES.items()} if settings else {}

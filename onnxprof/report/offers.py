@@ -5,9 +5,10 @@ from pathlib import Path
 
 from onnxprof.bench.number_format import number
 from onnxprof.redaction import shell_line, with_tilde
-from onnxprof.results.tune import Outcome, Search, Trial
-from onnxprof.tune.outcomes import outcomes
-from onnxprof.tune.pareto_front import fastest_unproven
+from onnxprof.results.recording import TuneRecording
+from onnxprof.results.tune import Outcome, Trial
+from onnxprof.tuner.outcomes import outcomes
+from onnxprof.tuner.pareto_front import fastest_unproven
 
 
 def take_command(folder: Path | None, trial: int | str) -> str:
@@ -18,7 +19,7 @@ def take_command(folder: Path | None, trial: int | str) -> str:
 
 
 def unproven_offer(
-    search: Search, folder: Path | None, model: str = "", earlier_trials: int = 0
+    search: TuneRecording, folder: Path | None, model: str = "", earlier_trials: int = 0
 ) -> Iterator[tuple[str, str]]:
     """A program numbers the trials of all its models in one series, after `earlier_trials`."""
     if point := fastest_unproven(search):
@@ -30,23 +31,23 @@ def unproven_offer(
         )
 
 
-def taken_sentence(search: Search) -> str:
+def taken_sentence(search: TuneRecording) -> str:
     """Say that the user chose the winner, and why the search had not."""
-    assert search.taken
-    trial = search.trials[search.taken - 1]
+    assert search.request.taken
+    trial = search.trials[search.request.taken - 1]
     refused = trial.status in (Outcome.NOT_PROVEN, Outcome.OVER_LIMIT)
     why = f" It is {trial.status.value}: {trial.reason}." if refused else ""
     return f"You chose this candidate with --take.{why}"
 
 
-def awaiting_consent(search: Search, model: str = "") -> Iterator[tuple[Trial, str]]:
+def awaiting_consent(search: TuneRecording, model: str = "") -> Iterator[tuple[Trial, str]]:
     """The changes that won their trial, but alter values that the user may read."""
     for trial in outcomes(search):
         if trial.status is Outcome.NOT_PROVEN and trial.faulty and trial.ratio:
             yield (
                 trial,
                 (
-                    f"Not proven: {trial.fix} made {model or 'the model'} "
+                    f"Not proven: {trial.name} made {model or 'the model'} "
                     f"{number(1 / trial.ratio)}× as fast in a short trial. It was left out because "
                     f"{trial.reason}."
                 ),

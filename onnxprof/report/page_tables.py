@@ -16,7 +16,7 @@ from onnxprof.report.kernel_tables import slowest_kernels
 from onnxprof.report.sample_tables import every_sample
 from onnxprof.report.summary import Table
 from onnxprof.results.columns import KERNELS, REAL
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.results.settings import KEYED, flag_of
 from onnxprof.text import counted
 
@@ -201,7 +201,7 @@ def environment(tables: Tables) -> Table:
         parts = [machine.system, machine.cpu, cores, memory_gb, *machine.gpus, *versions]
         rows.append([f"Host {host}", " · ".join(parts)])
         rows.append(["Instruction sets", " ".join(machine.instruction_sets)])
-    for ceiling in highest(recording.ceilings):
+    for ceiling in highest(recording.peaks):
         rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in ceiling.gflops_per_s.items()]
         where = f"{ceiling.provider}, {counted(ceiling.threads, 'thread')}" + (
             f", {ceiling.host}" if len(recording.machines) > 1 else ""

@@ -1,6 +1,7 @@
 """The charts on a result's `.plot`. `case` is a row number or a name from `.cases`."""
 
 from collections.abc import Collection
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -13,7 +14,7 @@ from onnxprof.results.sweeps import series
 
 
 class Plots:
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: Tables[Any]) -> None:
         self._tables = tables
 
     def _index(self, case: int | str | None, able: Collection[int], what: str) -> int:

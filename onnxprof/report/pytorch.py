@@ -14,9 +14,9 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import COLOURS, Chart, add_legend, new_chart
 from onnxprof.report.summary import Table
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
+from onnxprof.results.recording import TuneRecording, compared_pairs
 from onnxprof.results.sweeps import labels, series
-from onnxprof.results.tune import Search
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted, some
 
@@ -104,8 +104,8 @@ def rivals(tables: Tables) -> Iterator[Rivals]:
                 yield Rivals(tables, runtime, pytorch, words[pytorch])
 
 
-def gains_over_pytorch(search: Search) -> Iterator[str]:
-    for each in search.against_pytorch:
+def gains_over_pytorch(search: TuneRecording) -> Iterator[str]:
+    for each in search.result.against_pytorch:
         best, other = (Measurement(Case(""), turns=x) for x in (each.best_turns, each.turns))
         if (gain := ratio(best, other)) and (slower := latency(other)):
             yield (
@@ -116,7 +116,7 @@ def gains_over_pytorch(search: Search) -> Iterator[str]:
 
 def export_warning(tables: Tables) -> list[str]:
     """In a comparison, B has the error of the pair."""
-    pairs = tables.recording.pairs or [(index, index) for index in tables.measured]
+    pairs = compared_pairs(tables.recording) or [(index, index) for index in tables.measured]
     errors = [
         tables.measurements[b].output_error or 0
         for a, b in pairs

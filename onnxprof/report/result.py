@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.profiler.scaling import scaling_table
+from onnxprof.profiler.tables import Tables
 from onnxprof.report import page, terminal
 from onnxprof.report.folder import EXPORTS, folder_with
 from onnxprof.report.plots import Plots
@@ -29,7 +30,8 @@ class Profile:
     ) -> None:
         """`scratch` is the temporary folder that holds `files`. It lives as long as the result."""
         self._view, self._scratch = view_of(recording, files), scratch
-        self._recording, self._tables = recording, self._view.tables
+        self._recording = recording
+        self._tables: Tables[Any] = self._view.tables
 
     @property
     def _summary(self) -> Summary:

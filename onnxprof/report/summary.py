@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from onnxprof.profiler.diagnostics.old_findings import Finding
+from onnxprof.profiler.diagnostic import Finding
 from onnxprof.profiler.tables import Tables
-from onnxprof.results.recording import Status
+from onnxprof.results.measurement import Status
 from onnxprof.results.sweeps import varying
 from onnxprof.text import counted, some
 

@@ -11,7 +11,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from onnxprof.profiler.diagnostics.old_findings import Finding
+from onnxprof.profiler.diagnostic import Finding
 from onnxprof.report.summary import Summary, Table
 from onnxprof.text import printable
 

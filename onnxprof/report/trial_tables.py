@@ -16,6 +16,7 @@ def fix_rows(trials: list[Trial], model: str) -> list[dict[str, Any]]:
     return [
         asdict(each)
         | {
+            "fix": each.name,
             "status": each.status.value,
             "reason": each.reason or None,
             "model": model,
@@ -30,7 +31,7 @@ def trials_table(every: list[Trial], title: str) -> Table:
     trials = []
     for trial in sorted(every, key=lambda each: each.status is not Outcome.KEPT):
         if trial.status is Outcome.NOT_TRIED:
-            untried.setdefault(trial.reason, []).append(trial.fix)
+            untried.setdefault(trial.reason, []).append(trial.name)
         else:
             trials.append(trial)
     if not trials:
@@ -39,7 +40,7 @@ def trials_table(every: list[Trial], title: str) -> Table:
     ratios = (t.ratio and Estimate(t.ratio, t.ratio_low, t.ratio_high) for t in trials)
     metrics = some(each.score.metric for each in trials if each.score and each.output_error != 0)
     columns = {
-        "<fix": (each.fix for each in trials),
+        "<fix": (each.name for each in trials),
         "<status": (each.status.value for each in trials),
         "speed-up": (factor(each.inverse()) if each else "" for each in ratios),
         "error": (error_text(each.output_error, each.error_samples) for each in trials),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Generic, get_args
 
 import pandas as pd
 
@@ -20,15 +20,15 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.pytorch import export_warning
 from onnxprof.report.summary import Summary, Table, conditions, problems
-from onnxprof.results.recording import Kind, Recording
+from onnxprof.results.recording import AnyRecording, Kind, Recording
 from onnxprof.results.shareable import shareable
 from onnxprof.text import some
 
-Frames = dict[str, Callable[[Tables], pd.DataFrame]]
+Frames = dict[str, Callable[[Tables[Any]], pd.DataFrame]]
 _WARNINGS = (simulation_warning, export_warning, guess_warning)
 
 
-class View:
+class View(Generic[Kind]):
     # The CSV files by name, and the other files that a result of this kind can have.
     frames: ClassVar[Frames] = {
         name: attrgetter(name)
@@ -38,7 +38,7 @@ class View:
     charts_heading, code_heading = "Charts", "To reproduce it"
     checks = MODEL_CHECKS
 
-    def __init__(self, recording: Recording, files: Iterable[Path] = ()) -> None:
+    def __init__(self, recording: Kind, files: Iterable[Path] = ()) -> None:
         """`files` go into the result's folder as they are."""
         recording = shareable(recording)
         self.recording, self.tables, self.files = recording, Tables(recording), list(files)
@@ -94,12 +94,12 @@ class View:
         return next(iter(self.tables.timed or self.tables.measured), 0)
 
 
-def kind_module(kind: Kind) -> Any:
+def kind_module(kind: str) -> Any:
     return importlib.import_module(f"onnxprof.report.kinds.{kind}")
 
 
 def all_views() -> list[type[View]]:
-    return [kind_module(kind).VIEW for kind in get_args(Kind)]
+    return [kind_module(kind.__struct_config__.tag).VIEW for kind in get_args(AnyRecording)]
 
 
 def view_of(recording: Recording, files: Iterable[Path] = ()) -> View:

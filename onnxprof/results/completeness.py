@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Recording, Status
+from onnxprof.results.measurement import Measurement, Status
+from onnxprof.results.recording import ProfileRecording
 
 
 def is_complete(measurement: Measurement) -> bool:
@@ -14,7 +15,7 @@ def is_complete(measurement: Measurement) -> bool:
     )
 
 
-def cases_of(recording: Recording, model: str, host: str | None) -> list[Measurement]:
+def cases_of(recording: ProfileRecording, model: str, host: str | None) -> list[Measurement]:
     """One model's cases. The host matters only where each host runs every model."""
     return [
         m
@@ -23,16 +24,18 @@ def cases_of(recording: Recording, model: str, host: str | None) -> list[Measure
     ]
 
 
-def complete_cases(recording: Recording, model: str, host: str | None) -> list[Measurement]:
+def complete_cases(recording: ProfileRecording, model: str, host: str | None) -> list[Measurement]:
     return list(filter(is_complete, cases_of(recording, model, host)))
 
 
-def is_missing(recording: Recording, model: str, host: str | None = None) -> bool:
+def is_missing(recording: ProfileRecording, model: str, host: str | None = None) -> bool:
     cases = cases_of(recording, model, host)
     return not cases or not all(map(is_complete, cases))
 
 
-def put_cases(recording: Recording, model: str, host: str, new: Iterable[Measurement]) -> None:
+def put_cases(
+    recording: ProfileRecording, model: str, host: str, new: Iterable[Measurement]
+) -> None:
     """Replace what is incomplete of a model's cases, and keep the models in their given order."""
     stale = {id(m) for m in cases_of(recording, model, host) if not is_complete(m)}
     order = {source.name: position for position, source in enumerate(recording.sources)}
@@ -40,12 +43,12 @@ def put_cases(recording: Recording, model: str, host: str, new: Iterable[Measure
     recording.measurements = sorted([*kept, *new], key=lambda m: order[m.case.model])
 
 
-def hold_places(recording: Recording) -> None:
+def hold_places(recording: ProfileRecording) -> None:
     """Give each model a case from the start, so that a run that dies can still be resumed."""
     for source in recording.sources:
         if not any(m.case.model == source.name for m in recording.measurements):
             recording.measurements.append(Measurement(Case(source.name)))
 
 
-def fail_model(recording: Recording, model: str, host: str, reason: str) -> None:
+def fail_model(recording: ProfileRecording, model: str, host: str, reason: str) -> None:
     put_cases(recording, model, host, [Measurement(Case(model, host=host)).failed(reason)])

@@ -2,7 +2,7 @@
 
 import statistics
 
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 
 # A slow moment also builds a queue, so a run only ends early once calls have waited this long, and
 # as long as this many of them take to run.

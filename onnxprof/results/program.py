@@ -51,9 +51,8 @@ class SessionStats(Struct, frozen=True, omit_defaults=True):
     covered: float = 0.0
     # Whether a call takes what an earlier one returned.
     has_state: bool = False
-    # The program's interpreter if it is not onnxprof's, and in early releases the flags for `tune`.
+    # The program's interpreter if it is not onnxprof's.
     python: str = ""
-    tune_flags: str = ""
     # The indices of its replay in the measurements, and of the same samples in batches.
     replay: int | None = None
     batched: int | None = None
@@ -94,6 +93,8 @@ class Program(Struct, omit_defaults=True):
     wall_ms: float
     # The time in loads and calls. Within a process, calls that overlap count once.
     inside_ms: float
+    # The part of `wall_ms` in which any load or call was going on.
+    elapsed_ms: float
     recorder_ms: float
     # The most processes that were using the runtime at one time.
     side_by_side: int
@@ -103,15 +104,13 @@ class Program(Struct, omit_defaults=True):
     stopped: bool = False
     # The folder that holds KEPT_FOLDER.
     folder: str = ""
-    # The part of `wall_ms` in which any load or call was going on.
-    elapsed_ms: float | None = None
     # The sampled stacks of the processes that used the runtime.
     functions: list[Function] = []
     stacks: list[Stack] = []
 
     @property
     def busy_ms(self) -> float:
-        return min(self.inside_ms if self.elapsed_ms is None else self.elapsed_ms, self.wall_ms)
+        return min(self.elapsed_ms, self.wall_ms)
 
     @property
     def overlap(self) -> float:

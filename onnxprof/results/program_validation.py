@@ -5,8 +5,6 @@ from msgspec import Struct
 from onnxprof.results.tune import Trial
 
 MODELS_FOLDER = "best-models"
-# Why a program was not run with its winners, unless the user allowed that.
-NO_RERUN = "--rerun was not given"
 
 
 class Difference(Struct, frozen=True):
@@ -46,6 +44,8 @@ class ProgramValidation(Struct, omit_defaults=True):
     max_drop: float | None = None
     # Why the program was not run with the winners. Empty if it was, or if there are none.
     replayed_only: str = ""
+    # Whether that is because the user has not allowed it.
+    needs_rerun: bool = False
     runs: int = 0
     # Whether the last run was not a whole, unchanged one.
     ended_early: bool = False

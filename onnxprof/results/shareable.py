@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import oslex
 from msgspec import Struct
@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from onnxprof import redaction
 from onnxprof.errors import InputError
 from onnxprof.redaction import MASK, with_tilde
-from onnxprof.results.recording import Recording
+from onnxprof.results.recording import Recording, RunRecording
 from onnxprof.results.settings import KEYED, Settings, flag_of
-from onnxprof.results.tune import Search
+from onnxprof.results.tune import TuneResult
 
 # These fields hold only numbers, or names from the model: a layer can be called /root/Conv.
 _UNTOUCHED = set(
-    "kernels turns best_turns probes clockings overload folded layers excluded alive stacks "
+    "kernels turns best_turns overheads clockings overload folded layers excluded alive stacks "
     "experiments causes only_layers skip_layers name outputs steady_inputs unread_outputs".split()
 )
 # Generated code is written without secrets and without the home folder in the first place.
@@ -26,6 +26,9 @@ _CODE = {"code", "module"}
 _COMMANDS = ("command", "launch")
 # Only these can repeat a secret without its name. In any other text, a match would be chance.
 _MESSAGES = ("reason", "notes", "replayed_only")
+
+
+Saved = TypeVar("Saved", bound=Recording)
 
 
 def _rewritten(value: Any, change: Callable[[str, str, bool], str], name: str = "") -> Any:
@@ -41,7 +44,7 @@ def _rewritten(value: Any, change: Callable[[str, str, bool], str], name: str = 
         return type(value)(_rewritten(item, change, name) for item in value)
     if not isinstance(value, Struct):
         return value
-    skipped = _UNTOUCHED | _CODE | ({"settings"} if isinstance(value, Search) else set())
+    skipped = _UNTOUCHED | _CODE | ({"settings"} if isinstance(value, TuneResult) else set())
     fields = (field for field in value.__struct_fields__ if field not in skipped)
     return replace(value, **{x: _rewritten(getattr(value, x), change, x) for x in fields})
 
@@ -58,13 +61,14 @@ def _secrets(recording: Recording) -> Iterator[str]:
     for name in KEYED:
         options: dict[str, str] = getattr(recording.settings, name)
         yield from (text for key, text in options.items() if redaction.is_secret(key, text))
-    for command in (recording.command, recording.program.command if recording.program else ""):
+    program = recording.program.command if isinstance(recording, RunRecording) else ""
+    for command in (recording.command, program):
         words = _words(command)
         pairs = zip(words, redaction.masked_arguments(words), strict=True)
         yield from (word for word, masked in pairs if masked == MASK)
 
 
-def shareable(recording: Recording) -> Recording:
+def shareable(recording: Saved) -> Saved:
     """A copy that can be passed on to others."""
     secrets = [text for text in _secrets(recording) if len(text) >= redaction.DISTINCTIVE_LENGTH]
 
@@ -81,7 +85,7 @@ def shareable(recording: Recording) -> Recording:
             redaction.without_credentials(text, secrets) if name in _MESSAGES else text
         )
 
-    copy: Recording = _rewritten(recording, change)
+    copy: Saved = _rewritten(recording, change)
     return copy
 
 

@@ -1,12 +1,21 @@
 """Reading and writing `profile.json`."""
 
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import msgspec
 
 from onnxprof.errors import InputError
-from onnxprof.results.recording import FORMAT_VERSION, Recording
+from onnxprof.results.migrations import migrated
+from onnxprof.results.recording import (
+    FORMAT_VERSION,
+    AnyRecording,
+    CompareRecording,
+    ProgramTuneRecording,
+    Recording,
+    RunRecording,
+    TuneRecording,
+)
 from onnxprof.results.shareable import shareable, with_home
 
 PROFILE_FILE = "profile.json"
@@ -56,76 +65,35 @@ def read_recording(path: Path) -> Recording:
     return with_home(recording)
 
 
-def _from_version_1(document: dict[str, Any]) -> None:
-    """Version 1 kept three things in `variant`, and marked a pending case by its reason."""
-    for measurement in document.get("measurements", []):
-        case = measurement["case"]
-        words = case.pop("variant", "").split()
-        if document["kind"] == "compare" and words:
-            case["side"] = words.pop(0)
-        if words:
-            case["pass_" if "operator" in measurement else "phase"] = words[0]
-        measurement.setdefault("status", "skipped")
-        if measurement.get("reason") == "not measured: the run ended first":
-            measurement |= {"status": "pending", "reason": ""}
-
-
-def _from_version_2(document: dict[str, Any]) -> None:
-    """Version 2 saved, for each changed model, what had noticed when its outputs were spoiled."""
-    for search in document.get("searches", []):
-        search["format_version"] = 3
-    if not (proof := document.get("proof")):
-        return
-    witnesses = proof.pop("witnesses", {})
-    lines = (proof.get("difference") or {}).get("lines", 0)
-    used = {"check": bool(proof.get("check")), "output": lines > 0}
-    changed = [witnesses[x["model"]] for x in proof.get("edits", []) if x["model"] in witnesses]
-    # A program that printed over three lines, and failed on spoiled outputs, counted as checked.
-    changed = [["output"] if seen == ["failure"] and lines > 3 else seen for seen in changed]
-    if proof.get("edits") and not any(used.keys().isdisjoint(seen) for seen in changed):
-        proof["checked_by"] = [
-            x for x in used if any(x in seen for seen in changed) or (used[x] and not changed)
-        ]
-    words = {"output": "the printed output", "check": "--check", "failure": "a failed run"}
-    document.setdefault("notes", []).extend(
-        f"A run with deliberately wrong outputs of {model} was noticed by "
-        f"{' and '.join(words[name] for name in seen) or 'nothing'}."
-        for model, seen in witnesses.items()
-    )
-
-
-# Each rewrites a decoded file of its version as one of the next version.
-MIGRATIONS = {1: _from_version_1, 2: _from_version_2}
-
-
 def _decode(text: str, version: int) -> Recording:
     if version == FORMAT_VERSION:
-        return msgspec.json.decode(text, type=Recording)
-    document = msgspec.json.decode(text)
+        return cast(Recording, msgspec.json.decode(text, type=AnyRecording))
     try:
-        for step in range(version, FORMAT_VERSION):
-            MIGRATIONS[step](document)
-    except (KeyError, TypeError, AttributeError) as error:
+        document = migrated(msgspec.json.decode(text))
+    except (LookupError, TypeError, AttributeError) as error:
         raise msgspec.ValidationError(f"it does not follow format version {version}") from error
-    return msgspec.convert(document | {"format_version": FORMAT_VERSION}, Recording)
+    return cast(Recording, msgspec.convert(document, AnyRecording))
 
 
 def _check(recording: Recording) -> None:
     """Refuse what the types allow but no run produces."""
-    search = recording.search
-    indices = [index for pair in recording.pairs for index in pair]
-    indices += [search.default or 0, search.best or 0, search.nearest_miss or 0] if search else []
-    for session in recording.program.sessions if recording.program else ():
-        indices += [session.replay or 0, session.batched or 0]
-    for each in recording.searches:
-        _check(each)
-    kind, holds = recording.kind, (bool(recording.program), bool(recording.proof))
-    searched = all(each.search and each.sources for each in recording.searches)
-    if holds != (kind in ("run", "tune_program"), kind == "tune_program") or not searched:
-        raise msgspec.ValidationError("its kind does not match what it holds")
+    indices: list[int | None] = []
+    match recording:
+        case CompareRecording():
+            indices = [index for pair in recording.pairs for index in pair]
+        case TuneRecording(result=result):
+            indices = [result.default, result.best, result.nearest_miss]
+        case RunRecording(program=program):
+            indices = [
+                index for stats in program.sessions for index in (stats.replay, stats.batched)
+            ]
+    for search in recording.searches if isinstance(recording, ProgramTuneRecording) else ():
+        _check(search)
+    if isinstance(recording, TuneRecording | RunRecording) and not recording.sources:
+        raise msgspec.ValidationError("it names no model")
     if not recording.measurements:
         raise msgspec.ValidationError("it holds no cases")
-    if not all(0 <= index < len(recording.measurements) for index in indices):
+    if not all(0 <= (index or 0) < len(recording.measurements) for index in indices):
         raise msgspec.ValidationError("it refers to a case that it does not hold")
     for measurement in recording.measurements:
         if not all(turn.calls_ms and min(turn.calls_ms) > 0 for turn in measurement.turns):
@@ -140,7 +108,7 @@ def _check(recording: Recording) -> None:
         if not all(s.span_s > 0 and len(s.waits_ms) == len(s.runs_ms) > 0 for s in intervals):
             raise msgspec.ValidationError("a load interval has no calls, or no length")
         lengths = {len(kernel.turns_us) for kernel in measurement.kernels}
-        if lengths and (turns := measurement.probes or measurement.clockings):
+        if lengths and (turns := measurement.overheads or measurement.clockings):
             lengths.add(len(turns))
         if len(lengths) > 1 or (0 in lengths and not measurement.disturbed_turns):
             raise msgspec.ValidationError("its kernels disagree on the number of turns")

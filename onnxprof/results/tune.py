@@ -1,9 +1,11 @@
 """What `tune` was asked for, what it tried and what it chose, as that is saved."""
 
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from onnxprof.results.score import Score
 from onnxprof.results.turn import Turn
@@ -13,12 +15,13 @@ OUT_OF_TIME = "--budget ran out"
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
-    """One difference from the baseline: a rule's fix, or another value of a setting."""
+    """One difference from the baseline: a fix, or another value of a setting."""
 
     name: str
     # Changes with the same slot exclude each other. That of a setting is its field in `Case`.
     slot: str
-    rule: str = ""
+    # The key of its pass or session setting, if it is one.
+    fix: str = field(default="", name="rule")
     value: int | str | None = None
     provider_options: tuple[tuple[str, str], ...] = ()
     # Whether it is large enough to make other changes worth another trial.
@@ -29,7 +32,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_mixed(self) -> bool:
-        return bool(self.rule) and self.name != self.rule
+        return bool(self.fix) and self.name != self.fix
 
 
 # The baseline with some changes, which are in the order of their slots.
@@ -47,13 +50,13 @@ class Outcome(StrEnum):
     NOT_PROVEN = "not proven"
 
 
-class Trial(Struct, frozen=True, omit_defaults=True):
-    """One try of one change. Results of early releases have one for each fix, and no `change`."""
+class Trial(Struct, frozen=True, omit_defaults=True, tag=True):
+    """One try of one change."""
 
-    fix: str
-    layers: list[str]
+    change: Change
     status: Outcome
     reason: str = ""
+    layers: list[str] = []
     # The candidate's time over that of the best until then, and the ends of that ratio's interval.
     ratio: float | None = None
     ratio_low: float | None = None
@@ -63,10 +66,9 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     # The part of the error that is this change's own, and how long the trial took.
     added_error: float | None = None
     seconds: float | None = None
-    change: Change | None = None
     candidate: Candidate = ()
-    # Whether it was stopped for taking too long.
-    stopped: bool = False
+    # Whether the lack of time ended it, or kept it from starting.
+    out_of_time: bool = field(default=False, name="stopped")
     # The raw times of the best until then, and of the candidate.
     best_turns: list[Turn] = []
     turns: list[Turn] = []
@@ -80,6 +82,39 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     # Whether it failed a validation that it had enough samples to pass.
     refuted: bool = False
 
+    @property
+    def lacked_time(self) -> bool:
+        """Whether it never started, for lack of time."""
+        return self.status is Outcome.NOT_TRIED and self.out_of_time
+
+    @property
+    def name(self) -> str:
+        return self.change.name
+
+
+class Withdrawal(Struct, frozen=True, tag=True):
+    """The best candidate failed a later validation, so the one before it leads again."""
+
+    reason: str
+
+
+class Removal(Struct, frozen=True, tag=True):
+    """A change was taken out of a program's winner. One that it had beaten comes back."""
+
+    change: Change
+    status: Outcome
+    reason: str
+
+
+class Reopening(Struct, frozen=True, tag=True):
+    """The search went on after its end, so what it had left untried is open again."""
+
+    # Whether the candidates that only lacked samples are open again too.
+    retries_unproven: bool = False
+
+
+LogEntry = Trial | Withdrawal | Removal | Reopening
+
 
 class AgainstPyTorch(Struct, frozen=True):
     """The raw times of PyTorch and of the winner, which took turns."""
@@ -90,37 +125,33 @@ class AgainstPyTorch(Struct, frozen=True):
     best_turns: list[Turn]
 
 
-class Search(Struct, omit_defaults=True):
-    """What `tune` was asked for and what it chose. Cases are indices into the measurements."""
+def with_changes(candidate: Candidate, *changes: Change) -> Candidate:
+    by_slot = {each.slot: each for each in (*candidate, *changes)}
+    return tuple(by_slot[slot] for slot in sorted(by_slot))
+
+
+def without(candidate: Candidate, slot: str) -> Candidate:
+    return tuple(each for each in candidate if each.slot != slot)
+
+
+def in_slot(candidate: Candidate, slot: str) -> Change | None:
+    return next((each for each in candidate if each.slot == slot), None)
+
+
+class TuneRequest(Struct, frozen=True, omit_defaults=True):
+    """What a search is asked for: its goal, its limits, and what it may change."""
 
     goal: Literal["throughput", "latency", "capacity"]
     max_p95_ms: float | None = None
-    max_error: float | None = None
-    default: int | None = None
-    best: int | None = None
-    nearest_miss: int | None = None
-    # Whether the winner runs a converted or rebatched copy, saved as best.onnx.
-    changed_model: bool = False
-    # Whether other programs disturbed the search so much that it could not choose.
-    too_busy: bool = False
-    trials: list[Trial] = field(default_factory=list, name="attempts")
-    # The config that the winner was measured with: as a few lines, and as the text of best.py.
-    code: str = ""
-    module: str = ""
     max_p99_ms: float | None = None
     max_memory_mb: float | None = None
-    # The only rules to try, and patterns for the layers that may change.
+    max_error: float | None = None
+    max_drop: float | None = None
+    # The only fixes to try, and patterns for the layers that may change.
     fixes: tuple[str, ...] = ()
     only_layers: tuple[str, ...] = ()
     skip_layers: tuple[str, ...] = ()
-    winner: Candidate = ()
-    # Why the winner's gain was not confirmed. Empty if it was.
-    unconfirmed: str = ""
-    # What the gate found the winner to pass, and sentences on where it is no drop-in or unchecked.
-    passed: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    max_drop: float | None = None
-    # The number of the trial, from 1, whose candidate the user took in the place of the winner.
+    # The number of the trial, from 1, whose candidate the user takes instead of the winner.
     taken: int | None = None
     # The settings and session options that came from a program, and so may be changed.
     inherited: tuple[str, ...] = ()
@@ -128,11 +159,6 @@ class Search(Struct, omit_defaults=True):
     ignores_padding: bool = False
     # The outputs that a program never asked for, which its winner need not have.
     unread_outputs: tuple[str, ...] = ()
-    # The winner's config as plain data.
-    settings: dict[str, Any] = {}
-    against_pytorch: list[AgainstPyTorch] = []
-    # Whether the winner's error and drop come from a test set, which played no part in the choice.
-    tested: bool = False
 
     @property
     def limits_use(self) -> bool:
@@ -142,3 +168,78 @@ class Search(Struct, omit_defaults=True):
     @property
     def allows_loss(self) -> bool:
         return self.max_error is not None or self.max_drop is not None
+
+
+class TuneResult(Struct, frozen=True, omit_defaults=True):
+    """What a search chose. Its cases are indices into the measurements."""
+
+    default: int | None = None
+    best: int | None = None
+    nearest_miss: int | None = None
+    winner: Candidate = ()
+    # Whether other programs disturbed the search so much that it could not choose.
+    too_busy: bool = False
+    # Why the winner's gain was not confirmed, and whether there was no time to try that.
+    unconfirmed: str = ""
+    out_of_time: bool = False
+    # The validations that the winner passed, and sentences on where it is no drop-in or unchecked.
+    passed: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    # Whether the winner's error and loss come from a test set, which played no part in the choice.
+    tested: bool = False
+    against_pytorch: list[AgainstPyTorch] = []
+    # Whether the winner runs a converted or rebatched copy, saved as best.onnx.
+    changed_model: bool = False
+    # The winner's session config: as a few lines, as the text of best.py, and as plain data.
+    code: str = ""
+    module: str = ""
+    settings: dict[str, Any] = {}
+
+
+def standing_trials(log: Iterable[LogEntry]) -> list[Trial]:
+    """Return a log's trials as they stand after the entries that follow them."""
+    trials: list[Trial] = []
+    for entry in log:
+        kept = [index for index, trial in enumerate(trials) if trial.status is Outcome.KEPT]
+        match entry:
+            case Trial():
+                trials.append(entry)
+            case Withdrawal():
+                for last in kept[-1:]:
+                    trials[last] = replace(trials[last], status=Outcome.FAILED, reason=entry.reason)
+            case Removal():
+                trials = list(_after_removal(trials, entry))
+            case Reopening():
+                trials = [trial for trial in trials if not _is_reopened(trial, entry)]
+    return trials
+
+
+def _is_reopened(trial: Trial, reopening: Reopening) -> bool:
+    lacked_samples = trial.status is Outcome.NOT_PROVEN and not (trial.refuted or trial.taken_out)
+    return trial.status is Outcome.NOT_TRIED or (reopening.retries_unproven and lacked_samples)
+
+
+def _after_removal(trials: list[Trial], removal: Removal) -> Iterator[Trial]:
+    change, beaten = removal.change, list[Change]()
+    kept = [trial for trial in trials if trial.status is Outcome.KEPT]
+    if all(trial.change != change for trial in kept):
+        # It came with another change that needed it, and so has no trial of its own.
+        trials = [
+            *trials,
+            Trial(change, Outcome.KEPT, candidate=kept[-1].candidate if kept else ()),
+        ]
+    for trial in trials:
+        if trial.status is not Outcome.KEPT:
+            yield trial
+        elif trial.change == change:
+            # The user may still take one that only lacks proof.
+            faulty = removal.status is not Outcome.NOT_PROVEN
+            yield replace(
+                trial, status=removal.status, reason=removal.reason, faulty=faulty, taken_out=True
+            )
+        elif change in trial.candidate:
+            rest = without(trial.candidate, change.slot)
+            yield replace(trial, candidate=with_changes(rest, *beaten), drop_bound=None)
+        else:
+            beaten = [other for other in trial.candidate if other.slot == change.slot]
+            yield trial

@@ -15,7 +15,7 @@ from onnxprof.errors import InputError
 from onnxprof.graph.builder import layered_model
 from onnxprof.graph.model import Model
 from onnxprof.results.case import SETTING_AXES, Case
-from onnxprof.results.recording import Recording
+from onnxprof.results.recording import Recording, RunRecording
 from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices import nvidia
@@ -32,7 +32,7 @@ from onnxprof.runtime.devices.providers import (
 from onnxprof.runtime.devices.runtime import find_runtime, other_runtime, why_unusable
 from onnxprof.runtime.session_config import SessionConfig, config_for
 from onnxprof.runtime.timers.blocking_launches import Blocking, check_blocking
-from onnxprof.runtime.timers.overhead import write_probe, written
+from onnxprof.runtime.timers.overhead import write_overhead_model, written
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
 from onnxprof.runtime.workers.untimed import UntimedWorker
 
@@ -122,7 +122,7 @@ class Host:
         if self.settings.session_option or self.settings.custom_ops:
             with self.untimed_worker() as worker:
                 try:
-                    worker.load(self.config(write_probe(self.context.scratch).model))
+                    worker.load(self.config(write_overhead_model(self.context.scratch).model))
                 except WorkerError as error:
                     raise InputError(
                         f"The runtime refuses a --session-option or --custom-ops value: {error}. "
@@ -203,7 +203,7 @@ class Host:
         )
         if (
             not self.settings.python
-            and not recording.program
+            and not isinstance(recording, RunRecording)
             and (other := other_runtime(self.runtime))
         ):
             recording.note(other)

@@ -45,7 +45,7 @@ def in_snippet(text: str, option: str = "") -> str:
 
 
 def in_best_py(text: str, option: str = "") -> str:
-    """Write a value for best.py, which has the names in `tune/program/swap_checks.py`."""
+    """Write a value for best.py, which has the names in `tuner/program/swap_checks.py`."""
     if text.startswith(BESIDE):
         return f"str(HERE / {text.removeprefix(BESIDE)!r})"
     if text.startswith(CACHE):

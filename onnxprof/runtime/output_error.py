@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.output_parts import Parts
 from onnxprof.text import named, some
 

@@ -10,7 +10,7 @@ import onnx
 
 from onnxprof.graph.model import Model, open_model
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.session_config import GenerationSpec, SessionConfig
 from onnxprof.runtime.workers.script.arrays import save_arrays

@@ -28,7 +28,7 @@ from onnxprof.runtime.devices.providers import (
 from onnxprof.runtime.literals import Writer
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-DISABLED_OPTIMISERS = "optimization.disable_specified_optimizers"
+DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 _LIST_PARTITIONS = "session.record_ep_graph_assignment_info"
 # The fields of SessionOptions that hold text, even if it looks like a number.
 _TEXT_FIELDS = ("logid", "optimized_model_filepath", "profile_file_prefix")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from onnxprof.bench.scheduler import ENOUGH_ROUNDS, MIN_ROUNDS, SETTLED_ROUNDS, Schedule, take_turns
 from onnxprof.bench.statistics import latency, ratio, settled
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Status
+from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.turn import Turn
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.workers.process import WorkerError
@@ -29,7 +29,7 @@ class Machine:
         cases = [FakeWorkers(self, name, cost) for name, cost in costs_ms.items()]
         cases[0].dies_in = dies_in
         context = Context(Path(), clock=lambda: self.now_s)
-        take_turns(cases, Schedule(**schedule), context, 0.0, schedule["budget_s"])
+        list(take_turns(cases, Schedule(**schedule), context, 0.0, schedule["budget_s"]))
         return [case.measurement for case in cases]
 
 

@@ -3,8 +3,9 @@ from msgspec.structs import replace
 import onnxprof
 from onnxprof.profiler.peak_model import STREAM
 from onnxprof.profiler.peaks import best_rates
-from onnxprof.profiler.roofline import ceiling_for
-from onnxprof.results.recording import Kernel, Peak
+from onnxprof.profiler.roofline import peak_for
+from onnxprof.results.measurement import Kernel
+from onnxprof.results.recording import Peak
 from onnxprof.runtime.workers.case_workers import CaseWorkers
 from tests import graphs
 from tests.running import timed
@@ -24,7 +25,7 @@ def test_a_ceiling_is_the_best_turn_of_the_best_kernel():
 def test_a_case_is_held_against_the_ceiling_of_its_own_time():
     ceilings = [Peak("", "cpu", 1, {"fp32": rate}, 1, group) for group, rate in [(0, 5), (2, 9)]]
     cases = (timed([1], group=group, provider="cpu", threads=1) for group in range(4))
-    assert [ceiling_for(ceilings, case).gflops_per_s["fp32"] for case in cases] == [5, 5, 9, 9]
+    assert [peak_for(ceilings, case).gflops_per_s["fp32"] for case in cases] == [5, 5, 9, 9]
 
 
 def test_the_ceilings_take_turns_with_the_cases(monkeypatch):

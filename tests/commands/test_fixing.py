@@ -10,8 +10,8 @@ import pandas as pd
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.results.tune import Search
-from onnxprof.tune.limits import excess
+from onnxprof.results.tune import TuneRequest
+from onnxprof.tuner.limits import excess
 from tests import graphs
 from tests.passes.fixing import layers, normal
 from tests.running import text_of, timed
@@ -76,7 +76,7 @@ def test_the_layer_that_causes_the_error_is_found_and_kept_in_float():
 
 
 def test_an_unknown_error_is_not_taken_for_zero():
-    search = Search("latency", max_error=0.05)
+    search = TuneRequest("latency", max_error=0.05)
     assert excess(timed([1.0], provider="cpu"), search) == 0
     for case in ({"provider": "openvino"}, {"provider": "cpu", "fixes": ("einsum",)}):
         assert excess(unknown := timed([1.0], **case), search) > 1

@@ -16,8 +16,8 @@ from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.inputs.dataset import Dataset
 from onnxprof.results.tune import Outcome
-from onnxprof.tune import search
-from onnxprof.tune.verdicts import TrialOutcome
+from onnxprof.tuner import search
+from onnxprof.tuner.verdicts import TrialOutcome
 from tests import graphs
 from tests.passes.fixing import layers, normal, run
 from tests.running import quick, text_of
@@ -57,7 +57,7 @@ def _lossy_fixes_win():
         )
 
     with (
-        mock.patch.object(search, "judge", judge),
+        mock.patch.object(search, "judge_trial", judge),
         mock.patch.object(search, "verdict", return_value="faster"),
     ):
         yield

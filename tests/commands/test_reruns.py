@@ -16,10 +16,11 @@ from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.commands import tune_program
 from onnxprof.results.tune import Outcome
-from onnxprof.tune import search, tuner
-from onnxprof.tune.program import validation
-from onnxprof.tune.program.models import search_each
-from onnxprof.tune.verdicts import TrialOutcome
+from onnxprof.tuner import model as tuner
+from onnxprof.tuner import search
+from onnxprof.tuner.program import validation
+from onnxprof.tuner.program.models import search_each
+from onnxprof.tuner.verdicts import TrialOutcome
 from tests import graphs
 from tests.commands.test_tune_program import INT8, app, runs, statuses
 from tests.running import COMMAND, text_of
@@ -49,7 +50,7 @@ database.commit()
 def _every_change_wins():
     won = TrialOutcome(Outcome.KEPT, ratio=Estimate(0.5, 0.4, 0.6))
     with (
-        mock.patch.object(search, "judge", return_value=won),
+        mock.patch.object(search, "judge_trial", return_value=won),
         mock.patch.object(search, "verdict", return_value="faster"),
         mock.patch.object(validation.ProgramValidator, "_has_gained", return_value=True),
     ):
@@ -242,7 +243,7 @@ def test_padded_outputs_change_only_if_the_programs_answers_are_seen_to_hold(
             Outcome.KEPT if cuts else Outcome.NO_GAIN, ratio=Estimate(0.5, 0.4, 0.6)
         )
 
-    monkeypatch.setattr(search, "judge", judge)
+    monkeypatch.setattr(search, "judge_trial", judge)
     narrow = {"threads": 1, "opt": "all", "provider": "cpu", "runs": 1}
     result = onnxprof.tune(command=padded(code), **narrow, **options)
     assert statuses(result)["cut_padding"] == status and bool(result.best) == (status == "kept")

@@ -26,8 +26,8 @@ QUICKLY = ["run", "--runs", "6", "--warmup", "0", "--out", "out", "--"]
 def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it(monkeypatch):
     app = program("""
         # On a busy machine, one slow write would leave no time to keep the later shape.
-        from _onnxprof_recorder import counting, keeping
-        keeping.DEAR_S = keeping.EXTRA_S = counting.TIME_SHARE = 10
+        from _onnxprof_recorder import counters, input_store
+        input_store.DEAR_S = input_store.EXTRA_S = counters.TIME_SHARE = 10
         print(sys.stdin.read(), sys.argv[1:])
         s = opened(providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
         for rows in [2] * 30 + [64] * 10:

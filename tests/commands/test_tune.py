@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnxprof.report.result import wrap
 from onnxprof.results.storage import read_recording
 from onnxprof.results.turn import Turn
 from tests import graphs
-from tests.running import FIXTURES
+from tests.running import FIXTURES, text_of
 
 NARROW = {"provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
 
@@ -66,10 +67,11 @@ def test_the_winning_model_stays_with_its_result(capsys):
 def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
     recording = read_recording(FIXTURES / "format-1" / "tune.json")
     index = next(i for i, m in enumerate(recording.measurements) if m.case.precision == "int8")
-    recording.search.best, recording.search.max_error = recording.search.default, 1e-9
+    recording.conclude(best=recording.result.default)
+    recording.request = replace(recording.request, max_error=1e-9)
     turns = [Turn(0, 0.0, [1e-6])]
     recording.measurements[index] = replace(recording.measurements[index], turns=turns)
-    assert "over --max-error: cpu, int8" in wrap(recording).findings[-1]
+    assert re.search(r"int8, opt all, [\d .,–]+far over", text_of(wrap(recording)))
 
 
 def test_a_precision_whose_outputs_change_shape_cannot_win():

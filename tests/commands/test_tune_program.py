@@ -14,9 +14,10 @@ import pytest
 import onnxprof
 from onnxprof.cli import main
 from onnxprof.results.tune import Outcome
-from onnxprof.tune import search, verdicts
-from onnxprof.tune.program import models, validation
-from onnxprof.tune.verdicts import TrialOutcome
+from onnxprof.tuner import search, verdicts
+from onnxprof.tuner.policy import POLICY, Policy
+from onnxprof.tuner.program import models, validation
+from onnxprof.tuner.verdicts import TrialOutcome
 from tests import graphs
 from tests.running import COMMAND, command, text_of
 from tests.runtime.programs import program
@@ -150,7 +151,7 @@ def test_the_change_that_breaks_a_program_is_found_and_the_others_stay(fragile):
     assert "int8_smoothed was taken out of wide: with it," in text_of(result)
     (model,) = result.best["models"]
     assert (model["file"], model["settings"]) == ("", ["options.enable_mem_pattern = False"])
-    assert runs() <= validation.MOST_RUNS
+    assert runs() <= POLICY.most_runs
 
 
 def test_one_long_call_is_searched_in_smaller_batches(monkeypatch):
@@ -163,8 +164,8 @@ def test_one_long_call_is_searched_in_smaller_batches(monkeypatch):
 
 
 def test_a_loss_that_gains_too_little_is_not_handed_over(monkeypatch):
-    monkeypatch.setattr(models, "WORTH_A_LOSS", 0)
-    monkeypatch.setattr(search, "judge", lambda *_: TrialOutcome(Outcome.KEPT))
+    monkeypatch.setattr(models, "POLICY", Policy(worth_a_loss=0))
+    monkeypatch.setattr(search, "judge_trial", lambda *_: TrialOutcome(Outcome.KEPT))
     monkeypatch.setattr(search, "verdict", lambda _: "faster")
     options = {"precision": "int8", "int8_recipe": "dynamic", "max_error": 0.2, "runs": 2}
     result = onnxprof.tune(

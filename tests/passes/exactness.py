@@ -13,7 +13,7 @@ from onnxprof.passes.editor import open_session
 from onnxprof.runtime.output_error import flatten
 from onnxprof.runtime.workers.process import tidy
 from onnxprof.runtime.workers.script.arrays import storable
-from onnxprof.tune.rounding import typical_values, why_different
+from onnxprof.tuner.rounding import typical_values, why_different
 from tests.running import need
 
 

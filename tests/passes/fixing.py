@@ -8,12 +8,12 @@ import onnx
 
 from onnxprof.graph.file import graphs as scopes
 from onnxprof.graph.model import load_whole, open_model
-from onnxprof.passes.base import ModelContext
 from onnxprof.passes.child import prepared
 from onnxprof.passes.editor import Editor, PassContext, open_session
-from onnxprof.passes.registry import RULES
+from onnxprof.passes.registry import PASSES
+from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Input, Kernel, Measurement
+from onnxprof.results.measurement import Input, Kernel, Measurement
 from onnxprof.runtime.devices.machine import describe_machine
 from onnxprof.runtime.output_error import relative_error
 from onnxprof.runtime.workers.script.arrays import save_arrays
@@ -29,7 +29,7 @@ def normal(*shape, seed=0):
 def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
     """None if the fix sees nothing. Each layer is taken to have run as a kernel of its own."""
     with tempfile.TemporaryDirectory() as name:
-        folder, rule = Path(name), RULES[key]
+        folder, rewrite = Path(name), PASSES[key]
         model = open_model(graphs.save(proto, folder / "model.onnx"), "model", folder)
         inputs = [("float", [])]
         kernels = [
@@ -41,7 +41,7 @@ def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
         ]
         measurement = Measurement(Case("model", "cpu", opt="all"), kernels=kernels, **known)
         context = ModelContext(model, measurement, machine)
-        if not (match := rule.check(context)):
+        if not (match := rewrite.find(context)):
             return None
         files = [str(folder / f"{index}.npz") for index in range(len(samples))]
         for file, sample in zip(files, samples, strict=True):
@@ -60,7 +60,7 @@ def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
                 **more,
             ),
         )
-        rule.fix(editor, prepared(rule, editor, [node.name for node in match.nodes]))
+        rewrite.apply(editor, prepared(rewrite, editor, [node.name for node in match.nodes]))
         return editor.finished()
 
 

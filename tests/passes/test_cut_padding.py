@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import onnxprof
 from onnxprof.bench.statistics import Estimate
 from onnxprof.errors import NothingToFix
-from onnxprof.tune import verdicts
+from onnxprof.tuner import verdicts
 from tests import graphs
 from tests.passes.fixing import error, fixed, normal, run
 

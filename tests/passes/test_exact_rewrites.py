@@ -264,7 +264,7 @@ def test_saving_the_optimised_graph(tmp_path, width, depth):
     net.add("MatMul", net.input("x", ["batch", width]), table, name="mine")
     onnx.helper.set_model_props(model := net.model(), {"labels": "cat"})
     editor = Editor(onnx.ModelProto.FromString(model.SerializeToString()), PassContext(tmp_path))
-    slow_load.fix(editor, [])
+    slow_load.apply(editor, [])
     after = editor.finished()
     assert (layers(after), after.metadata_props) == ({"mine": "MatMul"}, model.metadata_props)
     assert error(model, after, {"x": normal(3, width)}) < ROUNDING

@@ -13,9 +13,10 @@ import onnx
 import pytest
 from msgspec.structs import replace
 
-from onnxprof.passes.base import Match, Safety
-from onnxprof.passes.layer_rewrites import FORMS
-from onnxprof.passes.registry import RULES
+from onnxprof.passes.base import Effect
+from onnxprof.passes.layer_rewrites.layer import LayerMatcher
+from onnxprof.passes.registry import PASSES
+from onnxprof.profiler.model_context import Match
 from tests import graphs
 from tests.decoders import Decoder
 from tests.graphs import INT64, Net
@@ -200,8 +201,8 @@ def cut_padding():
 @case
 def slow_load():
     # Its own check needs a measured load.
-    always = dataclasses.replace(RULES["slow_load"], check=lambda _: Match([], anyway=True))
-    with mock.patch.dict(RULES, slow_load=always):
+    always = dataclasses.replace(PASSES["slow_load"], find=lambda _: Match([], anyway=True))
+    with mock.patch.dict(PASSES, slow_load=always):
         yield with_free_sides(network(["norm", "Relu"], 8, 17)), PICTURES
 
 
@@ -241,8 +242,12 @@ def bert(width=16, heads=2):
 
 
 def test_every_exact_rewrite_has_a_case():
-    exact = {key for key, rule in RULES.items() if rule.fix and rule.safety is Safety.EXACT}
-    assert exact - FORMS.keys() == CASES.keys()
+    exact = {
+        key
+        for key, rule in PASSES.items()
+        if rule.effect.is_exact and not isinstance(rule.find, LayerMatcher)
+    }
+    assert exact == CASES.keys()
 
 
 @pytest.mark.parametrize("key", CASES)
@@ -251,4 +256,4 @@ def test_a_rewrite_agrees_with_the_original_at_any_size_and_scale(key):
         (model, fixed(key, model, [usual], **dict(*more)), usual)
         for model, usual, *more in CASES[key]()
     ]
-    assert not differences(cases, padding_counts=not RULES[key].cuts_padding)
+    assert not differences(cases, padding_counts=PASSES[key].effect is not Effect.EXACT_UNPADDED)

@@ -10,7 +10,8 @@ from onnx import helper
 
 from onnxprof.errors import NothingToFix
 from onnxprof.inputs.samples import evenly
-from onnxprof.passes.layer_rewrites import FORMS
+from onnxprof.passes.layer_rewrites.layer import LayerMatcher
+from onnxprof.passes.registry import PASSES
 from onnxprof.passes.writer import REDUCTIONS
 from tests import graphs
 from tests.passes.exactness import differences
@@ -261,12 +262,14 @@ BUILDERS = {
 }
 
 
-@pytest.mark.parametrize("key", FORMS)
+@pytest.mark.parametrize(
+    "key", [key for key in PASSES if isinstance(PASSES[key].find, LayerMatcher)]
+)
 def test_a_form_keeps_the_outputs_at_any_size_and_scale(key):
     written = defaultdict(list)
     for seed in range(300 if key in ("filter_by_axis", "resize_as_repeats") else 80):
         random = Random(seed)
-        op = random.choice(sorted(FORMS[key].ops & BUILDERS.keys()))
+        op = random.choice(sorted(PASSES[key].find.ops & BUILDERS.keys()))
         net = Drawn(random, random.choice([11, 13, 18]))
         result = BUILDERS[op](net, op)
         model = net.model(result, opset=net.opset, kinds=[net.inputs[0].type.tensor_type.elem_type])
@@ -281,7 +284,7 @@ def test_a_form_keeps_the_outputs_at_any_size_and_scale(key):
 
     assert sum(map(len, written.values())) >= 3
     cases = [case for of_op in written.values() for case in evenly(of_op, 10 // len(written) + 1)]
-    assert not FORMS[key].exact or not differences(cases)
+    assert not PASSES[key].effect.is_exact or not differences(cases)
 
 
 def test_a_chain_of_line_convolutions_keeps_its_height_between_them():

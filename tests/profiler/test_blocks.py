@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from onnxprof.profiler.blocks import block_names, by_block
-from onnxprof.results.recording import Kernel, Peak
+from onnxprof.results.measurement import Kernel
+from onnxprof.results.recording import Peak
 from tests.running import recorded, text_of, timed
 
 
@@ -63,7 +64,7 @@ def test_a_step_is_held_against_the_memory_bandwidth():
     step = replace(
         timed([10.0], phase="decode", precision="fp32", provider="cpu", threads=1), kernels=kernels
     )
-    text = " ".join(recorded(step, ceilings=[Peak("", "cpu", 1, {"fp32": 100}, 25)]).findings)
+    text = " ".join(recorded(step, peaks=[Peak("", "cpu", 1, {"fp32": 100}, 25)]).findings)
     # With a quarter of the bytes, 8 of the 10 ms would become 2.
     assert "160 MB of weights in 8.00 ms (80%). That is 20.0 GB/s, or 80% of the" in text
     assert "2.5× as fast" in text and "The head, head, takes 2.00 ms (20%)" in text

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 import onnxprof
 from onnxprof.bench.statistics import ratio
 from onnxprof.profiler.comparison import real_changes
-from onnxprof.results.recording import Clocking, Kernel
-from onnxprof.results.tune import Search
+from onnxprof.results.measurement import Clocking, Kernel
+from onnxprof.results.tune import TuneRequest
 from onnxprof.runtime.timers.clocks import cost_of_a_clock
-from onnxprof.tune.limits import cost_ratio, is_untold
+from onnxprof.tuner.limits import cost_ratio, is_untold
 from tests.running import disturbed, recorded, text_of, timed
 
 
@@ -98,7 +98,7 @@ def test_no_finding_rests_on_disturbed_calls():
 def test_a_hidden_case_is_not_compared():
     one, two = disturbed(timed([10] * 8, threads=1), []), timed([30] * 8, threads=2)
     hidden = disturbed(two, range(1, 8))
-    assert is_untold(hidden) and cost_ratio(one, hidden, Search("latency")) == (None, "")
+    assert is_untold(hidden) and cost_ratio(one, hidden, TuneRequest("latency")) == (None, "")
     assert ratio(one, hidden) is None
     compared = recorded(one, hidden, kind="compare", pairs=[(0, 1)])
     assert compared.comparison["verdict"][0] == "inconclusive"

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 from onnxprof.cli import main
-from onnxprof.passes.registry import RULES
-from onnxprof.profiler.diagnostics.findings import findings_table
+from onnxprof.profiler.diagnostic import Role
+from onnxprof.profiler.findings import DIAGNOSTICS, findings_table
+from onnxprof.tuner.fixes import FIXES
 from tests import graphs
 from tests.passes.fixing import MACHINE, run
 from tests.running import need, quick
@@ -30,7 +31,7 @@ def causes(model, **options):
 
 
 def known(rows):
-    return [cause for cause in rows["cause"] if cause in RULES]
+    return [cause for cause in rows["cause"] if DIAGNOSTICS[cause].role is Role.CAUSE]
 
 
 @pytest.mark.parametrize("name", KEYS)
@@ -73,7 +74,7 @@ def test_slicing_before_the_head_gives_the_last_logits(tmp_path):
     from onnxprof.passes.editor import Editor, PassContext
 
     editor, feed = Editor(onnx.load(path), PassContext()), dict(np.load(inputs))
-    all_logits.fix(editor, editor.graph.nodes[-1:])
+    all_logits.apply(editor, editor.graph.nodes[-1:])
     last, whole = run(editor.finished(), feed)[0], run(onnx.load(path), feed)[0]
     np.testing.assert_allclose(last, whole[:, -1:], atol=1e-3)
 
@@ -114,4 +115,4 @@ def test_attention_and_fp16_are_seen():
 def test_every_fix_is_documented():
     pages = (Path(__file__).parents[2] / f"docs/{name}.md" for name in ("causes", "experiments"))
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    assert [key for key in RULES if f"`{key}`" not in text] == []
+    assert [key for key in (*FIXES, *DIAGNOSTICS) if f"`{key}`" not in text] == []

@@ -1,8 +1,8 @@
-"""A fault in one rule's check costs only that rule's finding."""
+"""A fault in one diagnostic costs only its own finding."""
 
 from dataclasses import replace
 
-from onnxprof.passes.registry import RULES
+from onnxprof.profiler.findings import DIAGNOSTICS
 from tests import graphs
 from tests.running import quick, text_of
 
@@ -13,7 +13,7 @@ def test_a_failing_check_is_named_and_keeps_the_kernel_times_and_other_causes(mo
 
     model = graphs.cnn(channels=22)
     causes = quick(model)._recording.measurements[0].causes
-    monkeypatch.setitem(RULES, "einsum", replace(RULES["einsum"], check=failing))
+    monkeypatch.setitem(DIAGNOSTICS, "einsum", replace(DIAGNOSTICS["einsum"], find=failing))
     result = quick(model)
     assert result.cases["kernels_ms"][0] > 0
     assert causes and result._recording.measurements[0].causes == causes

@@ -4,7 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from onnxprof.report.result import wrap
-from onnxprof.results.recording import Kernel, Peak, ProfilerOverhead, Source, new_recording
+from onnxprof.results.measurement import Kernel, ProfilerOverhead
+from onnxprof.results.recording import Peak, ProfileRecording, Source
 from tests.running import timed
 
 SHAPES = {"inputs": [("float", [4])], "outputs": [("float", [4])]}
@@ -15,17 +16,17 @@ def kernel(name, op_type, time_us, origin="model", **more):
     return Kernel(name, op_type, [time_us] * 4, "cpu", origin, *layers, **SHAPES, **more)
 
 
-def result(*measurements, ceilings=()):
-    recording = new_recording("profile")
+def result(*measurements, peaks=()):
+    recording = ProfileRecording()
     recording.sources, recording.measurements = [Source("model", "")], list(measurements)
-    recording.ceilings = list(ceilings)
+    recording.peaks = list(ceilings)
     return wrap(recording)
 
 
 def traced(latency_ms, kernels, cost_us=0.0):
     measurement = timed([latency_ms] * 12, provider="cpu", threads=1)
     probes = [ProfilerOverhead(turn, cost_us, cost_us, 3, 3, 3) for turn in range(4)]
-    return replace(measurement, kernels=kernels, timing="host", probes=probes)
+    return replace(measurement, kernels=kernels, timing="host", overheads=probes)
 
 
 def test_the_profilers_cost_is_subtracted_and_nothing_is_rescaled():
@@ -43,7 +44,7 @@ def test_the_profilers_cost_grows_with_rank_and_with_cold_caches():
     kernels = [kernel("flat", "Abs", 100), replace(kernel("deep", "Add", 100), **wide)]
     # The chains cost 2 and 5 µs a node, and the model's gaps are 4 times as long as theirs.
     probes = [ProfilerOverhead(turn, 2, 5, 3, 12, 0) for turn in range(4)]
-    found = result(replace(traced(0.2, kernels), probes=probes))
+    found = result(replace(traced(0.2, kernels), overheads=probes))
     assert list(found.kernels["time_ms"]) == pytest.approx([0.092, 0.080])
 
 
@@ -51,7 +52,7 @@ def test_waiting_for_a_launch_is_only_subtracted_from_nodes_that_launch():
     kernels = [kernel("c", "Conv", 100), kernel("r", "Reshape", 100), kernel("h", "Hardmax", 100)]
     kernels[:2] = [replace(each, provider="cuda") for each in kernels[:2]]
     probes = [ProfilerOverhead(turn, 2, 2, 3, 3, 0, launch_us=8) for turn in range(4)]
-    found = result(replace(traced(0.3, kernels), probes=probes, timing="synchronised"))
+    found = result(replace(traced(0.3, kernels), overheads=probes, timing="synchronised"))
     assert list(found.kernels["time_ms"]) == pytest.approx([0.090, 0.098, 0.098])
 
 
@@ -68,7 +69,7 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
         kernel("copy", "Add", 250, flops=1000, **moved),
         kernel("odd", "Frob", 10),
     ]
-    found = result(traced(8.26, kernels), ceilings=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
+    found = result(traced(8.26, kernels), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
     rows = found.kernels
     assert list(rows["bound"][:2]) == ["compute", "memory"]
     assert list(rows["lost_ms"][:2]) == pytest.approx([7, 0.05])
@@ -80,7 +81,7 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
 def test_a_ceiling_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
     # 100 MFLOP take 1,000 µs at this ceiling.
     measurement = traced(1, [kernel("fast", "Conv", time_us, flops=100_000_000)])
-    found = result(measurement, ceilings=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
+    found = result(measurement, peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
     assert ("faster than the measured ceiling" in " ".join(repr(found).split())) == beaten
 
 
@@ -95,7 +96,7 @@ def test_a_ceiling_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten)
 )
 def test_a_layer_near_a_ceiling_is_told_which_and_gets_no_advice(flops, read_bytes, said):
     product = kernel("fc", "MatMul", 1000, flops=flops, read_bytes=read_bytes, written_bytes=0)
-    found = result(traced(1, [product]), ceilings=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
+    found = result(traced(1, [product]), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
     assert found.findings[0].endswith(f"{said} The slowest MatMul is fc.")
 
 

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 import onnxprof
 from onnxprof.bench.number_format import drop_text
 from onnxprof.cli import main
-from onnxprof.profiler.diagnostics.old_findings import Finding
+from onnxprof.profiler.diagnostic import Finding
 from onnxprof.report import terminal
 from onnxprof.report.result import wrap
 from onnxprof.report.summary import Summary
-from onnxprof.results.recording import Sample
+from onnxprof.results.measurement import Sample
 from onnxprof.results.score import Score
 from onnxprof.results.tune import Change, Outcome, Trial
 from onnxprof.results.turn import LoadInterval, Turn
@@ -82,7 +82,7 @@ def test_ratios_say_whether_they_are_times_or_speeds():
 def test_no_line_ends_inside_a_command_or_a_quoted_path(width):
     path = "'/my models/a very long folder name/with many spaces in it/model one.onnx'"
     command = f"onnxprof tune {path} --goal latency --max-error 0.05"
-    finding = Finding("dominant", 1, "It's slow.", command=command)
+    finding = Finding(1, "It's slow.", command=command)
     summary = Summary("m", "", findings=[finding], notes=[f"The model's at {path}, isn't it?"])
     lines = terminal.plain_text(summary, width).splitlines()
     assert command in map(str.strip, lines)
@@ -139,8 +139,8 @@ def test_a_drop_is_written_without_an_exponent(drop, text):
 def test_a_program_is_told_of_the_faster_change_that_lost_least(kept_ratio, said):
     def trial(name, status, ratio, after):
         change, score = Change(name, name), Score("top1", ("y",), 1.0, after, 100, 0.1, 1.0)
-        known = {"change": change, "candidate": (change,), "score": score}
-        return Trial(name, [], status, "it loses too much", ratio, **known)
+        known = {"candidate": (change,), "score": score}
+        return Trial(change, status, "it loses too much", ratio=ratio, **known)
 
     trials = [
         trial("near", Outcome.OVER_LIMIT, 0.5, 0.98),
@@ -149,7 +149,7 @@ def test_a_program_is_told_of_the_faster_change_that_lost_least(kept_ratio, said
     ]
     recording = onnxprof.load(FIXTURES / "format-2/tune_program.json")._recording
     first = recording.searches[0]
-    searches = [replace(first, search=replace(first.search, trials=trials))]
+    searches = [replace(first, log=trials)]
     text = text_of(wrap(replace(recording, searches=searches)))
     named = re.findall(r": (\w+ was \S+ as fast) in short trials, and was left out: it loses", text)
     assert " ".join(named) == said

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 import onnxprof
-from onnxprof.results.recording import Kernel
+from onnxprof.results.measurement import Kernel
 from tests.running import FIXTURES, recorded, timed
 
 ROWS = "#kernel-table tbody tr"

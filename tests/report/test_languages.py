@@ -13,11 +13,12 @@ import pytest
 import onnxprof
 from onnxprof.cli import main
 from onnxprof.report.languages import snippets
+from onnxprof.results.migrations import migrated
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
 from tests.passes.fixing import run
-from tests.running import need
+from tests.running import FIXTURES, need
 
 CONFIG = SessionConfig(
     Path('my "best" \\ modèl.onnx'),
@@ -62,8 +63,11 @@ def test_no_language_turns_on_a_cuda_graph_or_a_compile_cache(provider):
     options = {record.replay_option: "1", "device_id": "1"} | record.cache_paths("engines")
     settings = replace(CONFIG, provider=record, provider_options=options).as_data()
     assert settings["provider_options"] == {"device_id": "1"}
-    # Results of early releases have them among the other options.
-    for saved in (settings, settings | {"provider_options": options}):
+    # Some files of format version 2 have them among the other options.
+    document = json.loads((FIXTURES / "format-2/tune-limits.json").read_text())
+    document["search"]["settings"] = settings | {"provider_options": options}
+    del document["search"]["settings"]["io_binding_options"]
+    for saved in (settings, migrated(document)["result"]["settings"]):
         for code in snippets(saved).values():
             statements = " ".join(line for line in code.splitlines() if line[:2] != "//")
             assert "cuda_graph" not in statements and "engines" not in statements

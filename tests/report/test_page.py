@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 import onnxprof
-from onnxprof.results.recording import Kernel
-from onnxprof.results.tune import Outcome, Search, Trial
+from onnxprof.results.measurement import Kernel
+from onnxprof.results.tune import Change, Outcome, Trial, TuneRequest, TuneResult
 from tests import graphs
 from tests.decoders import Decoder
 from tests.running import FIXTURES, quick, recorded, timed
@@ -197,12 +197,25 @@ def test_a_failed_case_shows_its_reason_and_the_summary_needs_no_script(visit, r
 
 def test_a_search_with_no_winner_says_so_and_shows_what_became_of_each_fix(visit):
     trials = [
-        Trial("fp16", [], Outcome.FAILED, "no kernel for <Sin>"),
-        Trial("int8_static", [], Outcome.OVER_LIMIT, output_error=0.3, error_samples=9),
-        Trial("no_arena", [], Outcome.INCONCLUSIVE, ratio=0.9, ratio_low=0.5, ratio_high=1.6),
+        Trial(Change("fp16", "fp16"), Outcome.FAILED, "no kernel for <Sin>"),
+        Trial(
+            Change("int8_static", "int8_static"),
+            Outcome.OVER_LIMIT,
+            output_error=0.3,
+            error_samples=9,
+        ),
+        Trial(
+            Change("no_arena", "no_arena"),
+            Outcome.INCONCLUSIVE,
+            ratio=0.9,
+            ratio_low=0.5,
+            ratio_high=1.6,
+        ),
     ]
-    search = Search("latency", max_p95_ms=1, default=0, nearest_miss=0, trials=trials)
-    page = visit(recorded(timed([10.0] * 8), kind="tune", search=search))
+    request, result = TuneRequest("latency", max_p95_ms=1), TuneResult(0, nearest_miss=0)
+    page = visit(
+        recorded(timed([10.0] * 8), kind="tune", request=request, log=trials, result=result)
+    )
     headlines = page.locator(".headline").all_inner_texts()
     assert headlines[0] == "No setting meets the limits." and "--max-p95" in headlines[1]
     rows = page.locator(".listing", has_text="Fixes").locator("tbody tr").all_inner_texts()

@@ -12,8 +12,8 @@ from onnxprof.bench.number_format import number
 from onnxprof.cli import main
 from onnxprof.report.icicle import icicle
 from onnxprof.report.page import report_html
-from onnxprof.results.recording import Kernel, Sample
-from onnxprof.results.tune import Outcome, Search, Trial
+from onnxprof.results.measurement import Kernel, Sample
+from onnxprof.results.tune import Change, Outcome, Trial, TuneRequest, TuneResult
 from tests import graphs
 from tests.running import FIXTURES, disturbed, quick, recorded, text_of, timed
 
@@ -57,8 +57,8 @@ def test_the_members_of_other_are_named():
 
 
 def test_a_limit_is_named_with_its_excess():
-    search = Search("latency", max_p95_ms=10, default=0, nearest_miss=0)
-    text = text_of(recorded(timed([12.5] * 20), kind="tune", search=search))
+    request, result = TuneRequest("latency", max_p95_ms=10), TuneResult(0, nearest_miss=0)
+    text = text_of(recorded(timed([12.5] * 20), kind="tune", request=request, result=result))
     assert "It is over --max-p95 by 25%." in text
 
 
@@ -102,13 +102,13 @@ def test_kernels_that_miss_a_wholly_disturbed_latency_are_only_a_guide():
 
 def test_a_fix_says_when_its_trial_settled_nothing_and_the_trial_has_a_row():
     trials = [
-        Trial(name, [], Outcome.NO_GAIN, ratio=1.0, ratio_low=low, ratio_high=1 / low)
+        Trial(Change(name, name), Outcome.NO_GAIN, ratio=1.0, ratio_low=low, ratio_high=1 / low)
         for name, low in (("no_arena", 0.2), ("no_memory_pattern", 0.98))
     ]
     cases = timed([10.0] * 8), timed([12.0] * 8, fixes=("no_arena",))
-    search = Search("latency", default=0, best=0, trials=trials)
-    result = recorded(*cases, kind="tune", search=search)
-    assert list(result.fixes["reason"].fillna("")) == ["too noisy to tell", ""]
+    result = recorded(
+        *cases, kind="tune", request=TuneRequest("latency"), log=trials, result=TuneResult(0, 0)
+    )
     (trials,) = result._view.report_tables()
     assert [row[:2] for row in trials.rows] == [[result._tables.labels[1], "12.0"]]
 

@@ -14,7 +14,7 @@ import pytest
 import onnxprof
 from onnxprof.cli import main
 from onnxprof.results.tune import Outcome
-from onnxprof.tune import search, verdicts
+from onnxprof.tuner import search, verdicts
 from tests import graphs
 from tests.commands.test_tune_program import app
 from tests.passes.fixing import normal
@@ -108,7 +108,7 @@ def test_a_layer_that_is_named_like_the_home_folder_keeps_its_name(monkeypatch):
 @pytest.mark.parametrize("fix", [None, "repeated_work"])
 def test_an_inputs_values_are_stored_only_with_fix(fix, monkeypatch):
 
-    monkeypatch.setattr(search, "judge", lambda *_: verdicts.TrialOutcome(Outcome.KEPT))
+    monkeypatch.setattr(search, "judge_trial", lambda *_: verdicts.TrialOutcome(Outcome.KEPT))
     monkeypatch.setattr(search, "verdict", lambda _: "faster")
     net, private = graphs.Net(), normal(256, 256, seed=7)
     voice = net.add("Tanh", net.dense(net.input("voice", [256, 256]), 256, 256))

@@ -6,7 +6,8 @@ import pytest
 
 import onnxprof
 from onnxprof.errors import InputError
-from onnxprof.results.recording import FORMAT_VERSION, Recording, Status
+from onnxprof.results.measurement import Status
+from onnxprof.results.recording import FORMAT_VERSION, AnyRecording
 from onnxprof.results.storage import encode, read_recording
 from tests.running import FIXTURES
 
@@ -15,14 +16,28 @@ SAVED = sorted(FIXTURES.glob("format-*/*.json"))
 
 def holds(whole, part):
     if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+        # Nothing ever read tune_flags, and a field at its default is left out.
+        fields = (key for key in part if key != "tune_flags" and (part[key] or key in whole))
+        return all(key in whole and holds(whole[key], part[key]) for key in fields)
     if isinstance(part, list):
         return len(whole) == len(part) and all(map(holds, whole, part))
     return whole == part
 
 
+def as_version_3(document):
+    """Undo a migration, which shows that it lost nothing."""
+    empty = {"each_host": False, "pairs": [], "paired": True, "max_error": None, "fail_above": None}
+    document = empty | dict.fromkeys(["search", "program", "proof"]) | {"searches": []} | document
+    if "request" in document:
+        trials = [trial | {"fix": trial["change"]["name"]} for trial in document["log"]]
+        document["search"] = document["request"] | document["result"] | {"attempts": trials}
+    for trial in (document["proof"] or {}).get("trials", []):
+        trial["fix"] = trial["change"]["name"]
+    searches = list(map(as_version_3, document["searches"]))
+    return document | {"format_version": 3, "searches": searches}
+
+
 def as_version_1(document):
-    """Undo the migration, which shows that it lost nothing."""
     for measurement in document["measurements"]:
         case = measurement["case"]
         case["variant"] = " ".join(case[key] for key in ("side", "phase", "pass_") if key in case)
@@ -85,8 +100,9 @@ def test_every_format_version_has_fixtures_of_every_kind():
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_saved_result_opens_whole_and_every_view_is_rebuilt(path, tmp_path):
     saved, opened = json.loads(path.read_text()), json.loads(encode(read_recording(path)))
-    undo = {1: as_version_1, 2: as_version_2}.get(saved["format_version"], dict)
-    assert holds(undo(opened), saved)
+    for version, undo in ((3, as_version_3), (2, as_version_2), (1, as_version_1)):
+        opened = undo(opened) if saved["format_version"] <= version else opened
+    assert holds(opened, saved)
     result = onnxprof.load(path)
     assert result.cases["latency_ms"].max() > 0 or set(result.cases["status"]) == {"overloaded"}
     assert result.save(tmp_path / "out").read_text().lstrip().startswith("<!doctype html>")
@@ -94,7 +110,7 @@ def test_a_saved_result_opens_whole_and_every_view_is_rebuilt(path, tmp_path):
 
 def saved_fields():
     """A line for each kind of record, with the names that its fields have in the file."""
-    records = msgspec.json.schema(Recording)["$defs"]
+    records = msgspec.json.schema(AnyRecording)["$defs"]
     return [
         f"{k}: {' '.join(sorted(v['properties']))}" for k, v in records.items() if "properties" in v
     ]
@@ -119,7 +135,7 @@ def edited(change):
         (lambda: edited(lambda d: None)[:900], "damaged"),
         (lambda: edited(lambda d: d.update(measurements=[3])), "damaged"),
         (lambda: "", "damaged"),
-        (lambda: edited(lambda d: d.update(pairs=[[0, 50]])), "does not hold"),
+        (lambda: edited(lambda d: d.update(kind="compare", pairs=[[0, 50]])), "does not hold"),
         (lambda: edited(lambda d: d["measurements"][0]["probes"].pop()), "number of turns"),
         (lambda: '{"format_version":1,"x":' + "[" * 100_000, "damaged"),
     ],

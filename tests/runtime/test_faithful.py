@@ -215,7 +215,7 @@ def test_processes_side_by_side_take_the_time_of_the_busiest():
 def saved_with(**fields):
     recording = read_recording(FIXTURES / "format-2/run.json")
     recording.program.sessions = [replace(recording.program.sessions[0], **fields)]
-    recording.program.wall_ms = recording.program.inside_ms = 2700
+    recording.program.wall_ms = recording.program.inside_ms = recording.program.elapsed_ms = 2700
     return wrap(recording)
 
 

@@ -17,7 +17,7 @@ from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
 from tests.running import command, need, text_of
-from tests.tune.test_swap import handed_over, ran
+from tests.tuner.test_swap import handed_over, ran
 
 BRIEFLY = ["--runs", "6", "--warmup", "1"]
 # The device's time for a convolution with a bias, and for a matrix product.

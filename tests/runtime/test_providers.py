@@ -20,7 +20,7 @@ from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
 from tests.running import BRIEFLY, command, need, quick
-from tests.tune.test_swap import handed_over, ran
+from tests.tuner.test_swap import handed_over, ran
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 no_gpu = pytest.mark.skipif(bool(nvidia.gpu_names()), reason="needs a machine without a GPU")

@@ -140,8 +140,8 @@ def test_the_program_runs_as_it_would_have(monkeypatch, capfd):
     "fault",
     [
         "import shutil; shutil.rmtree(samples)",
-        "sys.modules['_onnxprof_recorder.counting'].Log = None",
-        "sys.modules['_onnxprof_recorder.counting'].Counter.called = None",
+        "sys.modules['_onnxprof_recorder.counters'].Log = None",
+        "sys.modules['_onnxprof_recorder.counters'].Counter.called = None",
         "sys.modules['_onnxprof_recorder.hooks'].describe = None",
     ],
 )

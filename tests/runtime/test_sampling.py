@@ -9,10 +9,12 @@ import pandas as pd
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.profiler.diagnostics.findings import findings_table
-from onnxprof.profiler.program.functions import function_findings
+from onnxprof.profiler.findings import diagnose, findings_table
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.flame_graph import flame_graph
 from onnxprof.results.program import STANDARD, Function, Program, Stack
+from onnxprof.results.recording import RunRecording
+from onnxprof.runtime.devices.machine import describe_machine
 from tests import graphs
 from tests.passes.fixing import layers
 from tests.runtime.programs import program, recorded
@@ -78,9 +80,20 @@ FUNCTIONS = [
 
 def findings(*stacks):
     whole = Program(
-        "", sum(each.ms for each in stacks), 0, 0, 1, [], functions=FUNCTIONS, stacks=list(stacks)
+        "",
+        sum(each.ms for each in stacks),
+        0,
+        0,
+        0,
+        1,
+        [],
+        functions=FUNCTIONS,
+        stacks=list(stacks),
     )
-    return [(each.cause, each.affected_ms, each.text) for each in function_findings(whole)]
+    return [
+        (each.cause, each.affected_ms, each.text)
+        for each in diagnose(Tables(RunRecording(program=whole, machines={"": describe_machine()})))
+    ]
 
 
 def test_time_is_charged_to_the_innermost_function_that_can_be_changed():

@@ -6,7 +6,7 @@ import pytest
 
 from onnxprof.bench import scheduler
 from onnxprof.errors import InputError
-from onnxprof.results.recording import Fault
+from onnxprof.results.measurement import Fault
 from onnxprof.runtime.devices import machine
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.devices.runtime import Runtime, diagnose, find_runtime

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from onnxprof.tune.program.export import HEADING, best_module
+from onnxprof.tuner.program.export import HEADING, best_module
 from tests.running import alive, need, wait_for
 from tests.systems.readme import ROOT, TOOLS, saved, succeeding, try_readme, write_program
 

@@ -21,7 +21,7 @@ from onnxprof.inputs.sources.decoders import related_files
 from onnxprof.inputs.sources.file_names import config_files
 from onnxprof.inputs.sources.model_files import example_inputs
 from onnxprof.results.completeness import complete_cases, fail_model, is_missing, put_cases
-from onnxprof.results.recording import Recording, Source
+from onnxprof.results.recording import ProfileRecording, Source
 from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.machine import host_name
@@ -67,7 +67,10 @@ def connect(cluster: Any) -> Iterator[Any]:
 
 
 def sweep_cluster(
-    recording: Recording, client: Any, context: Context, measure: Callable[[Recording, Host], None]
+    recording: ProfileRecording,
+    client: Any,
+    context: Context,
+    measure: Callable[[ProfileRecording, Host], None],
 ) -> None:
     """Each host calls `measure` on a recording of one model. It must be importable there."""
     dispatcher = _Dispatcher(recording, client, context, (measure.__module__, measure.__name__))
@@ -81,7 +84,7 @@ def sweep_cluster(
 
 class _Dispatcher:
     def __init__(
-        self, recording: Recording, client: Any, context: Context, function: tuple[str, str]
+        self, recording: ProfileRecording, client: Any, context: Context, function: tuple[str, str]
     ) -> None:
         self.function = function
         self.recording, self.client, self.context = recording, client, context
@@ -159,7 +162,7 @@ class _Dispatcher:
         part = replace(
             self.recording,
             sources=[source],
-            ceilings=[],
+            peaks=[],
             settings=settings,
             measurements=[replace(m, kernels=m.kernels[:1], turns=[]) for m in done],
         )
@@ -220,15 +223,15 @@ class _Dispatcher:
         except Exception as error:
             self._lost(sweep, host, str(error) or "its Dask worker was lost")
         else:
-            self._merge(msgspec.json.decode(reply, type=Recording), sweep.source, host)
+            self._merge(msgspec.json.decode(reply, type=ProfileRecording), sweep.source, host)
             self.context.save()
 
-    def _merge(self, part: Recording, source: Source, host: str) -> None:
+    def _merge(self, part: ProfileRecording, source: Source, host: str) -> None:
         recording, first_group = self.recording, self.recording.next_group()
         regrouped = [replace(m, group=first_group + m.group) for m in part.measurements]
         put_cases(recording, source.name, host, regrouped)
         recording.machines |= part.machines
-        recording.ceilings += [replace(c, group=first_group + c.group) for c in part.ceilings]
+        recording.peaks += [replace(c, group=first_group + c.group) for c in part.peaks]
         for note in part.notes:
             recording.note(note)
         for field in ("weights", "layers", "weight_bytes"):

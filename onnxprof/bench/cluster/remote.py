@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from filelock import FileLock
 
-from onnxprof.results.recording import Recording
+from onnxprof.results.recording import ProfileRecording
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.machine import host_name
 from onnxprof.runtime.host import working_host
@@ -88,7 +88,7 @@ def run_sweep(function: tuple[str, str], request: bytes) -> bytes:
 def sweep_file(path: str, function: tuple[str, str]) -> None:
     """Replace the recording in the file with one that holds only the newly measured cases."""
     measure = getattr(importlib.import_module(function[0]), function[1])
-    recording = msgspec.json.decode(Path(path).read_bytes(), type=Recording)
+    recording = msgspec.json.decode(Path(path).read_bytes(), type=ProfileRecording)
     earlier = list(recording.measurements)
     measure(recording, working_host(recording.settings, Context(Path(path).parent)))
     recording.measurements = [m for m in recording.measurements if not any(m is e for e in earlier)]

@@ -1,8 +1,8 @@
 """What every planner does: it opens a model, converts it, and finds the error of a copy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,17 +10,15 @@ from msgspec.structs import replace as with_fields
 
 from onnxprof.bench.output_check import Check, Checker, Judged, repeatable
 from onnxprof.errors import InputError
-from onnxprof.graph.model import open_model
+from onnxprof.graph.model import Model, open_model
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import why_no_conversion
 from onnxprof.inputs.samples import MAX_CALLS
 from onnxprof.inputs.sources import zoo
 from onnxprof.inputs.workload import Point
-from onnxprof.passes import jobs
-from onnxprof.passes.base import ModelContext
-from onnxprof.passes.jobs import Converted
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Source
+from onnxprof.results.measurement import Measurement
+from onnxprof.results.recording import Source
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.plan import Plan
@@ -30,6 +28,18 @@ GENERATED_ERROR = (
     "The output error is against fp32 on generated inputs, which is no accuracy test. Pass real "
     "data with --inputs."
 )
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: Model
+    # A sentence on how it was made.
+    note: str
+    calibrated: bool
+
+
+# Makes a copy of a plan's model for --precision, by a recipe. It may raise `WorkerError`.
+Converter = Callable[[Plan, str, Checker], Converted]
 
 
 class Planner(ABC):
@@ -46,9 +56,9 @@ class Planner(ABC):
     # The outputs that are left out of the error and the score.
     unread_outputs: tuple[str, ...] = ()
 
-    def __init__(self, source: Source, path: Path, host: Host) -> None:
+    def __init__(self, source: Source, path: Path, host: Host, convert: Converter) -> None:
         host.context.progress(f"Reading {source.name}", None)
-        self.host = host
+        self.host, self._convert = host, convert
         self.model = model = open_model(path, source.name, host.context.scratch)
         source.weights = model.metadata(zoo.WEIGHTS_KEY)
         source.layers, source.weight_bytes = len(model.graph.nodes), model.weight_bytes
@@ -131,8 +141,7 @@ class Planner(ABC):
             return plan.knowing(measurement.skipped(why))
         if key not in self._converted:
             try:
-                context = ModelContext(source, measurement, self.host.machine)
-                self._converted[key] = jobs.convert(context, recipe, self.checker(plan), self.host)
+                self._converted[key] = self._convert(plan, recipe, self.checker(plan))
             except (WorkerError, InputError) as error:
                 self._converted[key] = error
         if isinstance(converted := self._converted[key], Exception):

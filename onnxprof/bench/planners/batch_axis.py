@@ -21,7 +21,7 @@ PROBE_FACTOR = 7
 MAX_PASSES = 400
 # Relative error by precision. Batched kernels add in another order, and quantising amplifies that.
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2}
-QUANTISED_TOLERANCE = 5e-2
+QUANTIZED_TOLERANCE = 5e-2
 # Dynamic quantisation scales by the whole batch, so its samples do affect each other a little.
 # A sample must then be this much nearer to its own result than to another sample's.
 DYNAMIC_NEARNESS = 0.5
@@ -140,7 +140,7 @@ def why_not_batched(
         if ops & RANDOM:
             continue
         for index, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
-            allowed = TOLERANCE.get(model.precision, QUANTISED_TOLERANCE)
+            allowed = TOLERANCE.get(model.precision, QUANTIZED_TOLERANCE)
             if any(op.startswith("DynamicQuantize") for op in ops):
                 allowed = max(allowed, DYNAMIC_NEARNESS * relative_error(parts[index - 1], part))
             if (error := relative_error(piece, part)) > allowed:
@@ -164,7 +164,7 @@ def follows_samples(
     model: Model, before: Mapping[str, Any], after: Mapping[str, Any], order: list[int]
 ) -> bool:
     """Whether putting the samples in `order` put some output's rows in that order too."""
-    allowed = TOLERANCE.get(model.precision, QUANTISED_TOLERANCE)
+    allowed = TOLERANCE.get(model.precision, QUANTIZED_TOLERANCE)
     after = flatten(after)
     return any(node.op in RANDOM for node in model.graph.nodes) or any(
         relative_error(after[name], np.take(array, order, axis)) <= allowed

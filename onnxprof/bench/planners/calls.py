@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace as with_fields
 
 from onnxprof.bench.output_check import CallChecker, Checker, is_random, scorer_for, seeded
-from onnxprof.bench.planners.base import Planner
+from onnxprof.bench.planners.base import Converter, Planner
 from onnxprof.bench.planners.feeder import Costs, Feeder
 from onnxprof.bench.planners.input_resolution import Batching, Fitter, why_too_large
 from onnxprof.errors import InputError
@@ -25,7 +25,8 @@ from onnxprof.inputs.sources.modules import module_file
 from onnxprof.inputs.user_data import Reader
 from onnxprof.inputs.workload import Guess, Point, Workload
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Fault, Measurement, Source
+from onnxprof.results.measurement import Fault, Measurement
+from onnxprof.results.recording import Source
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.plan import Plan
@@ -50,10 +51,15 @@ class _Fitted:
 
 class CallPlanner(Planner):
     def __init__(
-        self, source: Source, host: Host, costs: Costs | None = None, survey_s: float | None = None
+        self,
+        source: Source,
+        host: Host,
+        convert: Converter,
+        costs: Costs | None = None,
+        survey_s: float | None = None,
     ) -> None:
         """`costs` and `survey_s` are as for `Feeder`."""
-        super().__init__(source, Path(source.file), host)
+        super().__init__(source, Path(source.file), host, convert)
         model, self._survey_s, self._costs = self.model, survey_s, {} if costs is None else costs
         path = host.settings.inputs or example_inputs(source)
         inputs = [*declared_inputs(model), *defaulted_inputs(model)]

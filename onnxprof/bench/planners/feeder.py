@@ -12,7 +12,7 @@ from msgspec.structs import replace as with_fields
 from onnxprof.errors import InputError
 from onnxprof.inputs.samples import LEAST_TIMED, MAX_CALLS, Call, Row, Samples, timed_weights
 from onnxprof.inputs.workload import Workload
-from onnxprof.results.recording import Sample
+from onnxprof.results.measurement import Sample
 from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.session_config import SessionConfig

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace as with_fields
 
 from onnxprof.bench.output_check import Check, Checker
-from onnxprof.bench.planners.base import Planner
+from onnxprof.bench.planners.base import Converter, Planner
 from onnxprof.bench.planners.input_resolution import Fitter, why_too_large
 from onnxprof.bench.token_check import MOST_PROMPTS, TokenChecker
 from onnxprof.errors import InputError
@@ -22,7 +22,8 @@ from onnxprof.inputs.prompts import Prompts
 from onnxprof.inputs.samples import evenly
 from onnxprof.inputs.workload import Point, Workload
 from onnxprof.results.case import Case, Phase
-from onnxprof.results.recording import Input, Measurement, Source
+from onnxprof.results.measurement import Input, Measurement
+from onnxprof.results.recording import Source
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.plan import Plan
@@ -36,8 +37,8 @@ OVER_THE_BUS = "The cache is copied to the device and back in every step, as ses
 
 
 class GenerationPlanner(Planner):
-    def __init__(self, source: Source, host: Host) -> None:
-        super().__init__(source, with_cache(Path(source.file)), host)
+    def __init__(self, source: Source, host: Host, convert: Converter) -> None:
+        super().__init__(source, with_cache(Path(source.file)), host, convert)
         self._generation = generation_for(self.model, host.context.scratch)
         self._prompts = Prompts(self.model, self._generation, host.settings, host.context.notice)
         self.inputs, self._has_data = self._prompts.inputs, bool(self._prompts.rows)

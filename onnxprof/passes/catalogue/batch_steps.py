@@ -1,22 +1,25 @@
 """A Loop or Scan whose steps do not depend on each other, and so can run as one."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
 
 from onnxprof.errors import NothingToFix
+from onnxprof.graph.builder import LEAST_OPSET
 from onnxprof.graph.file import bodies, graphs
 from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass, Screening
 from onnxprof.passes.batcher import Batcher, Value, can_batch, rank_of
 from onnxprof.passes.catalogue.scan_outputs import appended, collecting
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.layer_rewrites import FORMS
-from onnxprof.passes.writer import LEAST_OPSET, Unwritable, require
-from onnxprof.profiler.diagnostics.small_kernels import loop_steps
+from onnxprof.passes.layer_rewrites.layer import LayerMatcher
+from onnxprof.passes.layer_rewrites.matmul import broadcast_as_product
+from onnxprof.passes.writer import Unwritable, require
+from onnxprof.profiler.model_context import Match, ModelContext, loop_steps
 from onnxprof.text import some
 
 
@@ -58,7 +61,7 @@ def _independent(graph: Graph, proto: onnx.NodeProto, loop: Node) -> _Steps:
     return _Steps(body, states, nodes, outputs[len(states) :])
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     protos = {node.name: node for node in context.model.outline.graph.node}
     loops = []
     for loop in context.nodes("Loop", "Scan") if context.opset >= LEAST_OPSET else ():
@@ -145,12 +148,13 @@ def _collected(b: Batcher, collector: Node, start: str, part: Value) -> str:
 def _without_broadcasts(editor: Editor, earlier: set[str]) -> None:
     """A sum over two operands of which only one was stacked is a matrix product."""
     editor.reopen()
-    form = FORMS["broadcast_as_product"]
-    if nodes := [node for node in form.layers(editor.graph) if node.name not in earlier]:
-        form.apply(editor, nodes, editor.observe(form.needs(editor.graph, nodes)))
+    fitting = cast(LayerMatcher, broadcast_as_product.find).layers(editor.graph)
+    if nodes := [node for node in fitting if node.name not in earlier]:
+        with contextlib.suppress(NothingToFix):
+            broadcast_as_product.apply(editor, nodes)
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     earlier, batched = {node.name for scope in graphs(editor.proto.graph) for node in scope.node}, 0
     editor.forget_unsure_sizes()
     for loop in (node for node in nodes if not node.owner):
@@ -164,14 +168,12 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
     _without_broadcasts(editor, earlier)
 
 
-RULES = [
-    Rule(
+PASSES = [
+    Pass(
         "batch_steps",
-        check,
-        "The steps of {detail} run one after another, though none needs an earlier one",
-        "That gives the same outputs, and needs more memory.",
-        fix=fix,
+        find,
+        apply,
         all_or_none=True,
-        experiment="with all the steps batched into one",
+        screening=Screening("with all the steps batched into one"),
     )
 ]

@@ -2,37 +2,15 @@
 
 import numpy as np
 
-from onnxprof.graph.graph import Graph, Node
-from onnxprof.passes.base import Match, ModelContext, Rule, Safety
+from onnxprof.graph.graph import Node
+from onnxprof.passes.base import Effect, Pass
 from onnxprof.passes.editor import Editor
+from onnxprof.profiler.diagnostics.conv_integer import find, quantized_chain
 
 
-def _only_reader(graph: Graph, node: Node | None, op: str) -> Node | None:
-    readers = graph.consumers.get(node.outputs[0], []) if node else []
-    return readers[0] if len(readers) == 1 and readers[0].op == op else None
-
-
-def _chain(graph: Graph, node: Node) -> tuple[Node, Node, Node, str] | None:
-    """The nodes that quantise its input, cast its result and scale that, and its weights' scale."""
-    quantise, cast = graph.producer.get(node.inputs[0]), _only_reader(graph, node, "Cast")
-    scaling = _only_reader(graph, cast, "Mul")
-    if not (quantise and cast and scaling) or quantise.op != "DynamicQuantizeLinear":
-        return None
-    for scales in filter(None, map(graph.producer.get, scaling.inputs)):
-        if scales.op == "Mul" and graph.dynamic_inputs(scales) == [quantise.outputs[1]]:
-            constant = next(name for name in scales.inputs if name in graph.static)
-            return (quantise, cast, scaling, constant) if node.inputs[1] in graph.static else None
-    return None
-
-
-def check(context: ModelContext) -> Match:
-    chains = {n: chain for n in context.nodes("ConvInteger") if (chain := _chain(context.graph, n))}
-    return Match([*chains, *dict.fromkeys(node for chain in chains.values() for node in chain[:3])])
-
-
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     for node in nodes:
-        if node.op == "ConvInteger" and (chain := _chain(editor.graph, node)):
+        if node.op == "ConvInteger" and (chain := quantized_chain(editor.graph, node)):
             quantise, _, scaling, scale = chain
             weight = editor.value(node.inputs[1]).astype(np.float32)
             by_filter = [-1] + [1] * (weight.ndim - 1)
@@ -43,14 +21,4 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
             editor.replace(scaling, result, "Conv", named=node)
 
 
-RULES = [
-    Rule(
-        "conv_integer",
-        check,
-        "Dynamic quantisation made ConvInteger of {layers}, which quantises in every call and "
-        "has no well-tuned kernel",
-        "Compute the convolutions in float, or quantise them statically.",
-        Safety.LOSSY,
-        fix,
-    )
-]
+PASSES = [Pass("conv_integer", find, apply, Effect.LOSSY)]

@@ -15,11 +15,13 @@ import onnx
 from onnx import TensorProto, helper
 
 from onnxprof.errors import NothingToFix
+from onnxprof.graph.builder import LEAST_OPSET
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Effect, Pass, Screening
 from onnxprof.passes.control_flow import Nodes, dims_of, inputs_of, is_same_row, typed_part
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.writer import END, LEAST_OPSET
+from onnxprof.passes.writer import END
+from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import named
 
 # A further step costs about as much as this many tokens. With N steps, one part in N of the
@@ -55,7 +57,7 @@ def padded_share(name: str, calls: Sequence[Mapping[str, Any]]) -> float:
     return 1 - sum(int(lengths_of(mask).sum()) for mask in masks) / size if size else 0.0
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     proto = context.model.outline
     if not context.on_cpu or context.generation or not mask_of(proto) or context.graph.replaceable:
         return Match([])
@@ -144,7 +146,7 @@ def _schedule(add: Nodes, mask: str) -> tuple[str, str, str, str]:
     return steps, add("Gather", order, places), longest, back
 
 
-def fix(editor: Editor, _: list[Node]) -> None:
+def apply(editor: Editor, _: list[Node]) -> None:
     inputs, mask, graph = inputs_of(editor.proto), mask_of(editor.proto), editor.proto.graph
     if editor.opset < LEAST_OPSET:
         raise NothingToFix(f"it needs opset {LEAST_OPSET}")
@@ -192,14 +194,12 @@ def fix(editor: Editor, _: list[Node]) -> None:
     outer.become_model()
 
 
-RULES = [
-    Rule(
+PASSES = [
+    Pass(
         "cut_padding",
-        check,
-        "{detail} of the positions are padding, and the mask saves none of their work",
-        "Pad only to the longest row, or let tune cut the rows inside the model.",
-        fix=fix,
-        cuts_padding=True,
-        experiment="with each row cut to its mask",
+        find,
+        apply,
+        Effect.EXACT_UNPADDED,
+        screening=Screening("with each row cut to its mask"),
     )
 ]

@@ -6,50 +6,21 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from onnxprof.graph.graph import Graph, Node
-from onnxprof.inputs.declared import declared_in
+from onnxprof.graph.graph import Node
 from onnxprof.inputs.decoder_io import use_of
-from onnxprof.inputs.dimensions import is_cache
-from onnxprof.passes.attention import Attention, find_attention, rotation
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass
 from onnxprof.passes.control_flow import branch, copied, typed
 from onnxprof.passes.editor import MICROSOFT, Editor
+from onnxprof.profiler.attention_patterns import Attention, rotation
+from onnxprof.profiler.diagnostics.decoder_attention import (
+    attentions,
+    find,
+    layers_before,
+    rotations,
+)
 
 # It hides a position as minus infinity does, but a row of it gives no NaN.
 HIDDEN = np.float32(-1e30)
-
-
-def attentions(graph: Graph, model: onnx.ModelProto) -> list[Attention]:
-    inputs = declared_in(model, graph)
-    caches = {each.name: each for each in inputs if is_cache(each.name, each.dims or [])}
-    if not caches or not any(use_of(each.name) == "ids" for each in inputs):
-        return []
-    products = (n for n in graph.nodes if n.op == "MatMul" and len(graph.dynamic_inputs(n)) == 2)
-    return [attention for node in products if (attention := find_attention(graph, node, caches))]
-
-
-def _before(graph: Graph, name: str) -> list[Node]:
-    """The rotation of a query or a key, and the nodes that split it into heads."""
-    nodes, name = (rotation(graph, name) or ([], name))[:2]
-    swap = graph.producer.get(name)
-    if not swap or swap.op != "Transpose" or list(swap.attributes.get("perm", ())) != [0, 2, 1, 3]:
-        return nodes
-    split = graph.producer.get(swap.inputs[0])
-    return [*nodes, swap, *([split] if split and split.op == "Reshape" else [])]
-
-
-def _rotations(graph: Graph, attention: Attention) -> list[Node]:
-    """Return the nodes that prepare its queries, and its new keys and values."""
-    names = [attention.query, *(node.inputs[1] for node in attention.appends)]
-    return [node for name in names for node in _before(graph, name)]
-
-
-def check(context: ModelContext) -> Match:
-    matched = attentions(context.graph, context.model.outline) if context.on_cpu else []
-    nodes = [node for each in matched for node in each.nodes if node.op == "Softmax"]
-    for each in matched:
-        nodes += [*each.nodes, *_rotations(context.graph, each)]
-    return Match(list(dict.fromkeys(nodes)))
 
 
 class _Scope:
@@ -87,7 +58,7 @@ class _Scope:
     def flat(self, name: str, size: int) -> str:
         """With the axes batch, token and channel, as the fused kernels take it."""
         editor, turned = self.editor, rotation(self.editor.graph, name)
-        read = {node.op: node.inputs[0] for node in _before(editor.graph, name)}
+        read = {node.op: node.inputs[0] for node in layers_before(editor.graph, name)}
         if len(editor.context.types.get(read.get("Reshape", ""), ("", None))[1] or ()) == 3:
             x = read["Reshape"]
         else:
@@ -153,7 +124,7 @@ def _fuse(scope: _Scope, attention: Attention, guarded: bool) -> None:
         replaced = {
             *attention.nodes,
             *attention.query_scaling,
-            *_rotations(editor.graph, attention),
+            *rotations(editor.graph, attention),
         }
         names = [node.outputs[0] for node in (attention.last, *attention.appends)]
         layers = (node for node in editor.graph.nodes if node in replaced)
@@ -167,7 +138,7 @@ def _fuse(scope: _Scope, attention: Attention, guarded: bool) -> None:
     editor.replace(attention.last, result, "GroupQueryAttention If", softmax)
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     # A generation's usual call holds only the prompt. It makes no call that the kernel refuses, and
     # an If would keep it from updating the cache in place.
     fed = editor.observe([]) if editor.context.call else {}
@@ -193,13 +164,4 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
             _fuse(scope, attention, guarded=attention.appends[0].inputs[0] in fed)
 
 
-RULES = [
-    Rule(
-        "decoder_attention",
-        check,
-        "The decoder's attention is not fused around {layers}, so each step runs many small "
-        "kernels over the whole cache",
-        "GroupQueryAttention computes the same, and can update the cache in place.",
-        fix=fix,
-    )
-]
+PASSES = [Pass("decoder_attention", find, apply)]

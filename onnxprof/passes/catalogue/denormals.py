@@ -11,21 +11,22 @@ from onnxprof.errors import NothingToFix
 from onnxprof.graph.file import graphs
 from onnxprof.graph.graph import Node
 from onnxprof.graph.op_types import is_heavy
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass, Screening
 from onnxprof.passes.editor import Editor
+from onnxprof.profiler.model_context import Match, ModelContext
 
 # Floats are denormal below 1.2e-38, which a weight of this size reaches with a small activation.
 TINY = 1e-30
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     """Only the fix reads the weights' values, so every layer with float weights matches."""
     constants = context.graph.constants
     nodes = [node for node in context.graph.nodes if is_heavy(node.op) and context.on_cpu]
     return Match([n for n in nodes if any(constants.get(x, [""])[0] == "float" for x in n.inputs)])
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     scopes, changing = list(graphs(editor.proto.graph)), set(nodes)
     stored = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
     constants = (node for scope in scopes for node in scope.node if node.op_type == "Constant")
@@ -42,14 +43,12 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
         raise NothingToFix(f"no weight is under {TINY:g}")
 
 
-RULES = [
-    Rule(
+PASSES = [
+    Pass(
         "denormals_as_zero",
-        check,
-        "Weights so small that their products are denormal slow down {layers}",
-        "Zeros in their place give the same outputs.",
-        fix=fix,
-        experiment=f"with the weights under {TINY:g} set to 0",
-        lifted=True,
+        find,
+        apply,
+        gain=0.15,
+        screening=Screening(f"with the weights under {TINY:g} set to 0", on_layers=True),
     )
 ]

@@ -1,96 +1,12 @@
 """An Einsum that is a matrix product. The runtime transposes and repacks for it in every call."""
 
-import re
-from dataclasses import dataclass
-
 import numpy as np
 
-from onnxprof.graph.graph import Graph, Node
-from onnxprof.graph.shapes import Type
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.graph.graph import Node
+from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.writer import Writer
-
-# Stands for all the axes of an ellipsis, where their number is unknown.
-REST = "."
-
-
-@dataclass(frozen=True)
-class Product:
-    """Each string has one character for each axis."""
-
-    inputs: tuple[str, ...]
-    a: str
-    b: str
-    out: str
-    batch: str
-    rows: str
-    summed: str
-    columns: str
-    # For each input, whether an axis that it sums over may have a size of 1 in some call.
-    may_stretch: tuple[bool, ...]
-
-
-def _terms(node: Node, types: dict[str, Type]) -> list[str] | None:
-    """The labels of both inputs and of the output, with digits for the axes of an ellipsis."""
-    equation = re.sub(r"\s", "", node.attributes["equation"]).replace("...", REST)
-    left, arrow, out = equation.partition("->")
-    if len(terms := left.split(",")) != 2:
-        return None
-    if not arrow:
-        once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
-        out = REST * (REST in left) + "".join(once)
-    ranks = [types.get(name, ("", None))[1] for name in node.inputs]
-    if REST not in left or any(REST in t and r is None for t, r in zip(terms, ranks, strict=True)):
-        return [*terms, out]
-    counts = [
-        len(r or ()) - len(t) + 1 if REST in t else 0 for t, r in zip(terms, ranks, strict=True)
-    ]
-    digits = ["9876543210"[10 - count :] for count in (*counts, max(counts))]
-    return [
-        term.replace(REST, letters) for term, letters in zip([*terms, out], digits, strict=True)
-    ]
-
-
-def as_product(node: Node, graph: Graph, types: dict[str, Type]) -> Product | None:
-    if not (terms := _terms(node, types)) or any(len(set(term)) < len(term) for term in terms):
-        return None
-    (a, b, out), inputs = terms, node.inputs
-    # Only the second input of a MatMul is packed ahead of time.
-    if inputs[0] in graph.static:
-        a, b, inputs = b, a, inputs[::-1]
-    batch, rows, columns = (
-        "".join(label for label in out if (label in a, label in b) == where)
-        for where in ((True, True), (True, False), (False, True))
-    )
-    summed = "".join(label for label in a if label in b and label not in out)
-    if not summed.isalpha() or set(a + b) != set(out + summed):
-        return None
-    shapes = [types.get(name, ("", None))[1] or [] for name in inputs]
-    sizes = [dict(zip(t[::-1], s[::-1], strict=False)) for t, s in zip((a, b), shapes, strict=True)]
-    # Einsum stretches an axis of size 1 before it sums over it, which would be a copy in each call.
-    if any(min(pair := [s.get(label, -1) for s in sizes]) == 1 < max(pair) for label in summed):
-        return None
-    orders = [
-        (a, batch + rows + summed),
-        (b, batch + summed + columns),
-        (out, batch + rows + columns),
-    ]
-    # Axes that cannot be counted can be neither moved nor merged.
-    leading = all(given == wanted and given[0] == REST for given, wanted in orders if REST in given)
-    if not leading or (REST in b and REST not in a) or (REST in rows and batch):
-        return None
-    may_stretch = tuple(
-        any(own.get(x, -1) <= 1 and min(own.get(x, -1), other.get(x, -1)) < 0 for x in summed)
-        for own, other in (sizes, sizes[::-1])
-    )
-    return Product(inputs, a, b, out, batch, rows, summed, columns, may_stretch)
-
-
-def check(context: ModelContext) -> Match:
-    nodes = [node for node in context.nodes("Einsum") if not context.graph.is_static(node)]
-    nodes = [node for node in nodes if as_product(node, context.graph, context.types)]
-    return Match(nodes, nodes[0].attributes["equation"] if nodes else "")
+from onnxprof.profiler.diagnostics.einsum import Product, as_matmul, find
 
 
 def _ordered(editor: Editor, x: str, given: str, wanted: str) -> str:
@@ -129,9 +45,9 @@ def _stretched(editor: Editor, product: Product, a: str, b: str) -> tuple[str, s
     return left, right
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     for node in nodes:
-        p = as_product(node, editor.graph, editor.context.types)
+        p = as_matmul(node, editor.graph, editor.context.types)
         assert p
         a = _ordered(editor, p.inputs[0], p.a, p.batch + p.rows + p.summed)
         b = _ordered(editor, p.inputs[1], p.b, p.batch + p.summed + p.columns)
@@ -155,13 +71,4 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
         )
 
 
-RULES = [
-    Rule(
-        "einsum",
-        check,
-        "Einsum computes a plain matrix product ({detail}) in {layers}, and rearranges its inputs "
-        "in every call",
-        "A MatMul computes the same.",
-        fix=fix,
-    )
-]
+PASSES = [Pass("einsum", find, apply)]

@@ -7,21 +7,14 @@ from onnx import helper, numpy_helper
 from onnxprof.graph.file import graphs, tensors
 from onnxprof.graph.graph import Node
 from onnxprof.graph.names import rename_tensors
-from onnxprof.graph.op_types import is_heavy
-from onnxprof.passes.base import Match, ModelContext, Rule, Safety
+from onnxprof.passes.base import Effect, Pass
 from onnxprof.passes.editor import Editor
+from onnxprof.profiler.diagnostics.fp16_in_fp32 import find
 
 HALF, FULL = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 
 
-def check(context: ModelContext) -> Match:
-    if context.model.precision != "fp16":
-        return Match([])
-    heavy = [node for node in context.graph.nodes if is_heavy(node.op)]
-    return Match(context.ran_as(heavy, lambda k: [kind for kind, _ in k.inputs[:1]] == ["float"]))
-
-
-def fix(editor: Editor, _: list[Node]) -> None:
+def apply(editor: Editor, _: list[Node]) -> None:
     root = editor.proto.graph
     for tensor in tensors(editor.proto):
         if tensor.data_type == HALF:
@@ -51,16 +44,4 @@ def fix(editor: Editor, _: list[Node]) -> None:
         root.node.append(helper.make_node("Cast", [inner[name]], [name], to=HALF))
 
 
-RULES = [
-    Rule(
-        "fp16_in_fp32",
-        check,
-        "The file is in fp16, but this provider computes {layers} in fp32, with casts around",
-        "For this provider, export in fp32.",
-        Safety.LOSSY,
-        fix,
-        all_or_none=True,
-        affected_ms=lambda times: times.by_op_type.get("Cast", 0.0),
-        least_share=0,
-    )
-]
+PASSES = [Pass("fp16_in_fp32", find, apply, Effect.LOSSY, all_or_none=True)]

@@ -13,14 +13,17 @@ import numpy as np
 import onnx
 
 from onnxprof.errors import NothingToFix
+from onnxprof.graph.builder import LEAST_OPSET
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.shapes import Type
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass, Screening
 from onnxprof.passes.batcher import Batcher, Value, can_batch, data_inputs, rank_of
 from onnxprof.passes.control_flow import dims_of, inputs_of
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.linear_models import kind_of, standardise
-from onnxprof.passes.writer import LEAST_OPSET, Unwritable, require
+from onnxprof.passes.writer import Unwritable, require
+from onnxprof.profiler.diagnostic import WORTHWHILE
+from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import counted, some
 
 # With fewer, stacking the inputs and splitting the results costs what the merge saves.
@@ -93,7 +96,7 @@ def alike(
     return [nodes for nodes in groups.values() if len(nodes) >= LEAST_COPIES]
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     if not context.on_cpu or context.generation or context.opset < LEAST_OPSET:
         return Match([])
     graph = context.graph
@@ -204,7 +207,7 @@ def _groups(editor: Editor, chosen: set[str]) -> list[list[Node]]:
     return allowed()
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     editor.forget_unsure_sizes()
     groups = _groups(editor, {node.name for node in nodes})
     seen = editor.observe(x for each in groups for x in (*each[0].inputs, *each[0].outputs))
@@ -225,14 +228,12 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
     editor.open(editor.proto)
 
 
-RULES = [
-    Rule(
+PASSES = [
+    Pass(
         "merge_copies",
-        check,
-        "{detail} stand side by side, and each runs by itself",
-        "That gives the same outputs.",
-        fix=fix,
-        only_if_costly=True,
-        experiment="with the copies merged into one batched subgraph",
+        find,
+        apply,
+        least_share=WORTHWHILE,
+        screening=Screening("with the copies merged into one batched subgraph"),
     )
 ]

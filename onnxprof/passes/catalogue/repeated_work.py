@@ -4,16 +4,15 @@ Both fixes test that in each call, and fall back to the general form.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from onnxprof.errors import NothingToFix
 from onnxprof.graph.file import graphs
-from onnxprof.graph.graph import LOOPS, RANDOM, SMALL_ELEMENTS, Graph, Node
+from onnxprof.graph.graph import SMALL_ELEMENTS, Node
 from onnxprof.graph.shapes import forget_shapes
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Effect, Pass, Screening
 from onnxprof.passes.control_flow import (
     Nodes,
     branch,
@@ -25,8 +24,9 @@ from onnxprof.passes.control_flow import (
     typed_like,
 )
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.writer import LEAST_OPSET
-from onnxprof.text import counted, some
+from onnxprof.profiler.diagnostics.repeated_work import find, has_steady_sizes, repeated_layers
+from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.text import counted
 
 # A result that is larger than this is computed again, not stored.
 MOST_STORED_BYTES = 64_000_000
@@ -36,38 +36,9 @@ MOST_COPIED_BYTES = 200_000_000
 LEAST_SHAPE_LAYERS = 10
 
 
-def _repeated(graph: Graph, steady: Iterable[str], shapes_vary: bool) -> list[Node]:
-    known, nodes = {*steady}, []
-    for node in graph.nodes:
-        if node.owner or graph.is_static(node) or node.op in LOOPS | RANDOM | {"If"}:
-            continue
-        is_steady_size = node.op in ("Shape", "Size") and not shapes_vary
-        if is_steady_size or known.issuperset(graph.dynamic_inputs(node)):
-            known.update(node.outputs)
-            nodes.append(node)
-    return nodes
-
-
-def _applies(context: ModelContext) -> bool:
-    """A decoder's sizes change from step to step."""
-    decodes = context.generation or context.measurement.case.phase
-    return not decodes and context.opset >= LEAST_OPSET and not context.graph.replaceable
-
-
-def check(context: ModelContext) -> Match:
-    steady, graph = context.measurement.steady_inputs, context.graph
-    nodes = _repeated(graph, steady, context.shapes_vary) if _applies(context) else []
-    cheap = {name for k in context.measurement.kernels if k.shape_arithmetic for name in k.layers}
-    nodes = [n for n in nodes if n.name not in cheap and n.op not in ("Shape", "Size")]
-    read = [name for name in steady if any(name in node.inputs for node in nodes)]
-    return Match(
-        nodes, f"{some(read)}, which is the same in the samples compared" if read else "the sizes"
-    )
-
-
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     graph = editor.graph
-    repeated = _repeated(graph, editor.context.steady, editor.context.shapes_vary)
+    repeated = repeated_layers(graph, editor.context.steady, editor.context.shapes_vary)
     seen = editor.observe(x for n in repeated for x in n.outputs if x in graph.shape_only)
     # Arithmetic on shapes stays outside, so that only the sizes which matter are tested.
     inside: dict[Any, frozenset[str]] = {}
@@ -113,14 +84,16 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
     editor.open(editor.proto)
 
 
-def check_sizes(context: ModelContext) -> Match:
+def find_sizes(context: ModelContext) -> Match:
     inputs, graph = inputs_of(context.model.outline), context.graph
     free = any(isinstance(size, str) for value in inputs for size in dims_of(value))
     tensors = all(
         x.type.HasField("tensor_type") for x in (*inputs, *context.model.outline.graph.output)
     )
     usable = (
-        _applies(context) and context.on_cpu and context.model.weight_bytes <= MOST_COPIED_BYTES
+        has_steady_sizes(context)
+        and context.on_cpu
+        and context.model.weight_bytes <= MOST_COPIED_BYTES
     )
     nodes = [node for node in graph.nodes if node.outputs[0] in graph.shape_only]
     enough = (
@@ -129,7 +102,7 @@ def check_sizes(context: ModelContext) -> Match:
     return Match(nodes if enough else [], counted(len(nodes), "layer"))
 
 
-def fix_sizes(editor: Editor, _: list[Node]) -> None:
+def apply_sizes(editor: Editor, _: list[Node]) -> None:
     """Once its inputs have fixed shapes, the runtime folds the rest by itself."""
     graph, feed = editor.proto.graph, editor.observe([])
     shapes = {x.name: np.array(feed[x.name].shape, np.int64) for x in inputs_of(editor.proto)}
@@ -159,24 +132,13 @@ def fix_sizes(editor: Editor, _: list[Node]) -> None:
     outer.become_model()
 
 
-RULES = [
-    Rule(
-        "repeated_work",
-        check,
-        "Every call computes {layers} afresh, though that depends only on {detail}",
-        "Store the result, and compute it only for a call that differs.",
-        fix=fix,
-        only_if_costly=True,
-        least_share=0.03,
-    ),
-    Rule(
+PASSES = [
+    Pass("repeated_work", find, apply, Effect.EXACT_STORING_INPUTS, least_share=0.03),
+    Pass(
         "fixed_sizes",
-        check_sizes,
-        "The model's sizes are free, so {detail} work out the same shapes in every call",
-        "Export it with fixed sizes, or let tune add a branch for these.",
-        fix=fix_sizes,
-        only_if_costly=True,
+        find_sizes,
+        apply_sizes,
         least_share=0.03,
-        experiment="with the sizes fixed",
+        screening=Screening("with the sizes fixed"),
     ),
 ]

@@ -3,12 +3,14 @@
 from typing import Any
 
 from onnxprof.errors import NothingToFix
+from onnxprof.graph.builder import LEAST_OPSET
 from onnxprof.graph.graph import Node
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass, Screening
 from onnxprof.passes.control_flow import Nodes, dims_of, inputs_of, is_same_row, typed_part
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.layer_rewrites.layer import is_size
-from onnxprof.passes.writer import LEAST_OPSET, REDUCTIONS, UNKNOWN_RANK, Unwritable, axes_of
+from onnxprof.passes.writer import REDUCTIONS, UNKNOWN_RANK, Unwritable, axes_of
+from onnxprof.profiler.model_context import Match, ModelContext
 
 _ALONG_AN_AXIS = {"Softmax": -1, "LogSoftmax": -1, "TopK": -1, "ArgMax": 0, "ArgMin": 0}
 
@@ -31,7 +33,7 @@ def _mixes_rows(context: ModelContext, node: Node) -> bool:
         return True
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     """Match if no layer is known to mix the rows. The fix then tries a row by itself."""
     inputs, fed = inputs_of(context.model.outline), context.measurement.inputs
     firsts = {(*dims_of(value), 0)[0] for value in inputs}
@@ -56,7 +58,7 @@ def _require_independent_rows(editor: Editor, seen: dict[str, Any]) -> None:
                 raise NothingToFix("a row's outputs change when it is run by itself")
 
 
-def fix(editor: Editor, _: list[Node]) -> None:
+def apply(editor: Editor, _: list[Node]) -> None:
     graph, inputs = editor.proto.graph, inputs_of(editor.proto)
     seen = editor.observe(value.name for value in graph.output)
     if len({getattr(x, "shape", ())[:1] for x in seen.values()}) > 1:
@@ -84,13 +86,4 @@ def fix(editor: Editor, _: list[Node]) -> None:
     outer.become_model()
 
 
-RULES = [
-    Rule(
-        "rows_singly",
-        check,
-        "A batch of {detail} is slower than its rows are one by one, as when it outgrows the cache",
-        "Use a smaller batch, or let tune loop over the rows inside the model.",
-        fix=fix,
-        experiment="with one row at a time",
-    )
-]
+PASSES = [Pass("rows_singly", find, apply, screening=Screening("with one row at a time"))]

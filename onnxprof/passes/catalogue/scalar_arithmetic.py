@@ -6,10 +6,11 @@ from collections.abc import Container
 import numpy as np
 
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.quantization.converters import fold
 from onnxprof.passes.quantization.weights import has_float_weights
+from onnxprof.profiler.model_context import Match, ModelContext
 
 # A tensor, and what it is multiplied by and then has added.
 Affine = tuple[str, float, float]
@@ -82,7 +83,7 @@ def _after(graph: Graph, name: str, results: Container[str] = ()) -> list[Node]:
     return steps
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     graph, nodes = context.graph, []
     for node in (each for each in graph.nodes if _is_plain_convolution(graph, each)):
         (_, scale, _), steps = _affine(graph, node.inputs[0])
@@ -94,7 +95,7 @@ def check(context: ModelContext) -> Match:
     return Match(list(dict.fromkeys(nodes)) if context.nodes("Conv") else [])
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     graph, chosen, results = editor.graph, set(nodes), editor.results
     # For each hard swish, its result divided by the ceiling, and that ceiling.
     smaller: dict[str, tuple[str, float]] = {}
@@ -129,4 +130,4 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
             folded.add(last.outputs[0])
 
 
-RULES = [Rule("scalar_arithmetic", check, fix=fix, prepare=fold)]
+PASSES = [Pass("scalar_arithmetic", find, apply, gain=0.45, prepare=fold)]

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 import onnx
 from onnx import helper
 
+from onnxprof.graph.builder import LEAST_OPSET
 from onnxprof.graph.file import bodies
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.shapes import Type
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass, Screening
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.writer import LEAST_OPSET, Unwritable, Writer, require
+from onnxprof.passes.writer import Unwritable, Writer, require
+from onnxprof.profiler.diagnostic import WORTHWHILE
+from onnxprof.profiler.model_context import Match, ModelContext
 
 _APPENDING = ("Concat", "SequenceInsert")
 
@@ -68,7 +71,7 @@ def _appending(
             yield place, chain
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     protos = {node.name: node for node in context.model.outline.graph.node}
     loops = [x for x in context.nodes("Loop") if not x.owner and context.opset >= LEAST_OPSET]
     found = (_appending(context.graph, context.sure_types, protos[x.key], x) for x in loops)
@@ -76,7 +79,7 @@ def check(context: ModelContext) -> Match:
     return Match([*collectors, *dict.fromkeys(node.owner for node in collectors if node.owner)])
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     types, add = editor.context.sure_types, Writer(editor)
     for loop in (node for node in nodes if node.op == "Loop"):
         growing = dict(_appending(editor.graph, types, editor.protos[loop.name], loop))
@@ -101,15 +104,13 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
         editor.replace_each(loop, results, "Loop")
 
 
-RULES = [
-    Rule(
+PASSES = [
+    Pass(
         "scan_outputs",
-        check,
-        "A Loop copies all that it has collected in every step, in {layers}",
-        "That gives the same outputs.",
-        fix=fix,
+        find,
+        apply,
+        least_share=WORTHWHILE,
         all_or_none=True,
-        only_if_costly=True,
-        experiment="with the steps' results as the Loop's scan output",
+        screening=Screening("with the steps' results as the Loop's scan output"),
     )
 ]

@@ -11,11 +11,12 @@ from onnxprof.graph.graph import Node
 from onnxprof.graph.names import name_nodes
 from onnxprof.graph.signature import signature_of, with_signature
 from onnxprof.inputs.decoder_io import caches_of
-from onnxprof.passes.attention import cone
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass
 from onnxprof.passes.control_flow import Nodes, dims_of, inputs_of, rename
 from onnxprof.passes.editor import MICROSOFT, Editor
 from onnxprof.passes.writer import Writer
+from onnxprof.profiler.attention_patterns import cone
+from onnxprof.profiler.model_context import Match, ModelContext
 
 # The optimiser writes LayerNormalization, which is no valid operator before this opset.
 LAYER_NORM_OPSET = 17
@@ -23,7 +24,7 @@ LAYER_NORM_OPSET = 17
 MASK, POSITIONS = 4, 8
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     """A decoder's attention has a rule of its own."""
     graph = context.graph
     products = [node for node in context.nodes("MatMul") if len(graph.dynamic_inputs(node)) == 2]
@@ -96,7 +97,7 @@ def _broadcast_mask(add: Writer, node: Node) -> list[str]:
     return inputs
 
 
-def fix(editor: Editor, _: list[Node]) -> None:
+def apply(editor: Editor, _: list[Node]) -> None:
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
@@ -129,4 +130,4 @@ def fix(editor: Editor, _: list[Node]) -> None:
         editor.replace_each(node, [made] if isinstance(made, str) else made, node.op)
 
 
-RULES = [Rule("transformer_fusions", check, fix=fix, all_or_none=True)]
+PASSES = [Pass("transformer_fusions", find, apply, gain=0.15, all_or_none=True)]

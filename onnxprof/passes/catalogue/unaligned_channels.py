@@ -8,46 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.graph import Node
 from onnxprof.graph.op_types import ACTIVATIONS
-from onnxprof.passes.base import Match, ModelContext, Rule
+from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
-from onnxprof.text import some
+from onnxprof.profiler.diagnostics.unaligned_channels import (
+    ALIGNMENT,
+    block_size,
+    channel_counts,
+    find,
+)
 
-# The runtime pads a count to a whole block by itself, but only if it is a multiple of this.
-ALIGNMENT = 4
 _POOLS = frozenset("MaxPool AveragePool GlobalAveragePool GlobalMaxPool Identity".split())
 _JOINS = frozenset("Add Sub Mul Max Min Sum PRelu".split())
-
-
-def block_size(instruction_sets: list[str]) -> int:
-    return 16 if "avx512f" in instruction_sets else 8
-
-
-def _channels(graph: Graph, node: Node) -> tuple[int, int, bool] | None:
-    """A 2-D convolution's inputs and outputs, and whether it is depthwise. None if grouped."""
-    kind, shape = graph.constants.get(
-        graph.origin(node.inputs[1]) if node.op == "Conv" else "", ("", [])
-    )
-    if kind != "float" or len(shape) != 4 or len(graph.dynamic_inputs(node)) != 1:
-        return None
-    if (groups := node.attributes.get("group", 1)) == 1:
-        return shape[1], shape[0], False
-    return (groups, groups, True) if shape[:2] == [groups, 1] else None
-
-
-def _misses(channels: tuple[int, int, bool] | None, block: int) -> bool:
-    """A plain convolution of fewer channels than a block has a kernel of its own."""
-    return bool(channels and channels[0] % ALIGNMENT and (channels[2] or channels[0] > block))
-
-
-def check(context: ModelContext) -> Match:
-    if not context.on_x86 or context.measurement.case.opt != "all":
-        return Match([])
-    block = block_size(context.machine.instruction_sets)
-    channels = {node: _channels(context.graph, node) for node in context.nodes("Conv")}
-    counts = {node: sizes[0] for node, sizes in channels.items() if sizes and _misses(sizes, block)}
-    return Match(list(counts), some(map(str, counts.values())))
 
 
 class _Padder:
@@ -78,7 +51,7 @@ class _Padder:
         return np.pad(array, widths, constant_values=value)
 
     def visit(self, node: Node) -> None:
-        if channels := _channels(self._graph, node):
+        if channels := channel_counts(self._graph, node):
             self._convolution(node, *channels)
         elif node.outputs[0] in self._wanted and self._carries(node):
             self._carry(node)
@@ -125,19 +98,10 @@ class _Padder:
         self._editor.replace(node, result, node.op)
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     padder = _Padder(editor, nodes)
     for node in editor.graph.nodes:
         padder.visit(node)
 
 
-RULES = [
-    Rule(
-        "unaligned_channels",
-        check,
-        "Channel counts of {detail} miss the CPU's blocked layout in {layers}",
-        "Pad the channels with zeros to a whole block, which is more work in better kernels.",
-        fix=fix,
-        all_or_none=True,
-    )
-]
+PASSES = [Pass("unaligned_channels", find, apply, all_or_none=True)]

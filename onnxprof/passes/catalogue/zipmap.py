@@ -3,15 +3,12 @@
 import onnx
 
 from onnxprof.graph.graph import Node
-from onnxprof.passes.base import Match, ModelContext, Rule, Safety
+from onnxprof.passes.base import Effect, Pass
 from onnxprof.passes.editor import Editor
+from onnxprof.profiler.diagnostics.zipmap import find
 
 
-def check(context: ModelContext) -> Match:
-    return Match(context.nodes("ZipMap"))
-
-
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     for node in nodes:
         editor.replace(node, node.inputs[0], "Identity")
         for value in editor.proto.graph.output:
@@ -21,14 +18,4 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
                 )
 
 
-RULES = [
-    Rule(
-        "zipmap",
-        check,
-        "ZipMap builds a dict for each row in {layers}, mostly outside any kernel",
-        "Return the tensor of scores instead, as options={'zipmap': False} does in skl2onnx.",
-        Safety.UNSAFE,
-        fix,
-        affected_ms=lambda times: times.layers + max(times.outside, 0),
-    )
-]
+PASSES = [Pass("zipmap", find, apply, Effect.OTHER_OUTPUTS)]

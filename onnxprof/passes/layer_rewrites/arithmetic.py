@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import ELEMENTWISE
-from onnxprof.passes.layer_rewrites.layer import Layer, form
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite
 from onnxprof.passes.writer import END, REDUCTIONS, SOFTMAX_OPSET, require
 
 HIGHEST_POWER = 16
@@ -31,7 +31,7 @@ def _power(layer: Layer, x: str, exponent: float) -> str:
     return str(layer("Mul", square, x) if exponent % 2 else square)
 
 
-@form("Pow", "with products and square roots", lambda g, n: g.is_fixed(n.inputs[1]))
+@layer_rewrite("Pow", "with products and square roots", lambda g, n: g.is_fixed(n.inputs[1]))
 def power_as_products(layer: Layer) -> str:
     exponent = layer.weight(1)
     require(layer.dtype.kind == "f" and exponent.size == 1 and exponent.ndim <= layer.rank)
@@ -44,7 +44,7 @@ def _plain_sum(layer: Layer, op: str, axes: list[int], keep: int) -> str:
     return str(layer("Sqrt", total)) if op == "ReduceL2" else total
 
 
-@form(
+@layer_rewrite(
     "ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSumExp LpNormalization Softplus Mish LRN "
     "BatchNormalization",
     "in plain arithmetic",
@@ -99,7 +99,7 @@ def _is_top_one(graph: Graph, node: Node) -> bool:
     return np.array_equal(graph.small_values.get(node.inputs[-1], ()), [1])
 
 
-@form("TopK", "as ArgMax or ArgMin", _is_top_one)
+@layer_rewrite("TopK", "as ArgMax or ArgMin", _is_top_one)
 def top_one_as_argmax(layer: Layer) -> list[str]:
     require(layer.weight(1) is not None)
     axis = layer["axis", -1]
@@ -115,7 +115,7 @@ def _ranks_a_rising_function(graph: Graph, node: Node) -> bool:
     return bool(maker and maker.op in _RISING and graph.consumers[node.inputs[0]] == [node])
 
 
-@form(
+@layer_rewrite(
     "TopK ArgMax ArgMin",
     "before the function that keeps the order of the values",
     _ranks_a_rising_function,
@@ -184,7 +184,7 @@ def _has_no_floats(graph: Graph, node: Node) -> bool:
     return all(graph.constants.get(name, ("",))[0] != "float" for name in node.inputs)
 
 
-@form("MatMul", "in 64-bit floats, which hold its integers exactly", _has_no_floats)
+@layer_rewrite("MatMul", "in 64-bit floats, which hold its integers exactly", _has_no_floats)
 def integers_as_floats(layer: Layer) -> Any:
     require(layer.dtype.kind in "iu")
     test, exact = layer.test, min(np.iinfo(layer.dtype).max, 2**53)
@@ -194,7 +194,7 @@ def integers_as_floats(layer: Layer) -> Any:
     return _in_type(layer, TensorProto.DOUBLE)[0]
 
 
-@form(
+@layer_rewrite(
     (ELEMENTWISE - _COMPARING - {"Where", "Mod"})
     | REDUCTIONS
     | {"MatMul", "Gemm", "Einsum", "Softmax"},
@@ -205,3 +205,13 @@ def integers_as_floats(layer: Layer) -> Any:
 def fp64_as_fp32(layer: Layer) -> Any:
     require(layer.dtype == np.float64)
     return _in_type(layer, TensorProto.FLOAT)
+
+
+PASSES = [
+    power_as_products,
+    plain_arithmetic,
+    top_one_as_argmax,
+    rank_first,
+    integers_as_floats,
+    fp64_as_fp32,
+]

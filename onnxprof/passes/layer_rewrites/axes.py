@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from onnxprof.passes.layer_rewrites.layer import Layer, form
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite
 from onnxprof.passes.writer import REDUCTIONS, SOFTMAX_OPSET, require
 
 _DEFAULT_AXIS = {"Softmax": -1, "LogSoftmax": -1, "TopK": -1, "LpNormalization": -1}
@@ -37,17 +37,19 @@ def _with_axes_at(layer: Layer, last: bool) -> Any:
     return [layer.transpose(y, back) for y in ([made] if isinstance(made, str) else made)]
 
 
-@form(_ALONG_AXES, "with its axis moved to the end")
+@layer_rewrite(_ALONG_AXES, "with its axis moved to the end")
 def axis_last(layer: Layer) -> Any:
     return _with_axes_at(layer, last=True)
 
 
-@form(_ALONG_AXES, "with its axis moved to the front")
+@layer_rewrite(_ALONG_AXES, "with its axis moved to the front")
 def axis_first(layer: Layer) -> Any:
     return _with_axes_at(layer, last=False)
 
 
-@form("Softmax LogSoftmax", "in plain arithmetic, which runs across all its short rows at once")
+@layer_rewrite(
+    "Softmax LogSoftmax", "in plain arithmetic, which runs across all its short rows at once"
+)
 def softmax_across_rows(layer: Layer) -> str:
     rank, is_new = layer.rank, layer.editor.opset >= SOFTMAX_OPSET
     axis = layer["axis", -1 if is_new else 1] % rank
@@ -61,7 +63,7 @@ def softmax_across_rows(layer: Layer) -> str:
     return layer.move(y, rank, at, axis)
 
 
-@form(
+@layer_rewrite(
     "Transpose",
     "as steps that each move one axis",
     lambda _, n: len(n.attributes.get("perm", ())) > 3,
@@ -79,7 +81,7 @@ def transpose_in_steps(layer: Layer) -> str:
     return x
 
 
-@form("Add Sub Mul Div Min Max PRelu", "with its smaller operand repeated beforehand")
+@layer_rewrite("Add Sub Mul Div Min Max PRelu", "with its smaller operand repeated beforehand")
 def longer_runs(layer: Layer) -> str:
     require(len(layer.node.inputs) == 2)
     a, b = layer.node.inputs
@@ -89,3 +91,6 @@ def longer_runs(layer: Layer) -> str:
     require(math.prod(own) == own[-1] and shape[-2] > 1)
     repeated = layer("Expand", small, layer.sizes(large, -2))
     return str(layer.like(*(repeated if name == small else name for name in (a, b))))
+
+
+PASSES = [axis_last, axis_first, softmax_across_rows, transpose_in_steps, longer_runs]

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from onnxprof.graph.dependencies import entering
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import ELEMENTWISE, VIEWS
-from onnxprof.passes.layer_rewrites.layer import Layer, form, weight_shape
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, weight_shape
 from onnxprof.passes.writer import BATCHED_GATHER_OPSET, require
 
 _RESHAPING = VIEWS - {"Shape", "Size", "Dropout"}
@@ -63,7 +63,7 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
     return list(sources), places.astype(np.int64)
 
 
-@form(
+@layer_rewrite(
     MOVES,
     "as one Gather, or as nothing where the moves undo each other",
     _ends_moves,
@@ -98,7 +98,7 @@ def _is_nearest(_: Graph, node: Node) -> bool:
     return bool(node.attributes.get("mode", "nearest") == "nearest")
 
 
-@form("Resize", "as plain repetition by a whole factor", _is_nearest, at_usual_sizes=True)
+@layer_rewrite("Resize", "as plain repetition by a whole factor", _is_nearest, at_usual_sizes=True)
 def resize_as_repeats(layer: Layer) -> str:
     graph, x, y = layer.graph, layer.seen[layer.x], layer.seen[layer.node.outputs[0]]
     require(all(graph.is_fixed(n) or n in graph.shape_only for n in layer.node.inputs[1:] if n))
@@ -118,7 +118,7 @@ def _has_expanded_places(graph: Graph, node: Node) -> bool:
     return bool(maker and maker.op in ("Expand", "Tile"))
 
 
-@form(
+@layer_rewrite(
     "GatherElements",
     "for whole rows, without the expanded index",
     _has_expanded_places,
@@ -151,7 +151,9 @@ def _reads_one_hot(graph: Graph, node: Node) -> bool:
     return bool(maker and maker.op == "OneHot" and len(weight_shape(graph, node)) == 2)
 
 
-@form("MatMul", "as a Gather of rows, without the one-hot vectors", _reads_one_hot, ("OneHot",))
+@layer_rewrite(
+    "MatMul", "as a Gather of rows, without the one-hot vectors", _reads_one_hot, ("OneHot",)
+)
 def one_hot_as_gather(layer: Layer) -> str:
     hot, table = layer.graph.producer[layer.x], layer.weight(1)
     require(
@@ -177,7 +179,7 @@ def _cuts_a_result(graph: Graph, node: Node) -> bool:
     return bool(maker and maker.op in _BY_ROW and list(readers) == [node])
 
 
-@form(
+@layer_rewrite(
     "Slice Gather",
     "with the cut made first, so that nothing is computed only to be dropped",
     _cuts_a_result,
@@ -236,3 +238,6 @@ def cut_first(layer: Layer) -> str:
         for other in sizes[1:]:
             layer.only_if(layer.test("Equal", sizes[0], other))
     return layer.squeeze(y, axis) if node.op == "Gather" and not seen[layer.input(1)].ndim else y
+
+
+PASSES = [moves_as_one, resize_as_repeats, whole_rows, one_hot_as_gather, cut_first]

@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from onnxprof.errors import NothingToFix
+from onnxprof.graph.builder import LEAST_OPSET
 from onnxprof.graph.dependencies import entering
 from onnxprof.graph.graph import Graph, Node
+from onnxprof.passes.base import Effect, Pass, Screening
 from onnxprof.passes.control_flow import Nodes, branch, copied, typed
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.writer import Unwritable, Writer, axes_of, require
+from onnxprof.profiler.model_context import Match, ModelContext
 
 # A form takes in layers up to this far before its own.
 MOST_DEPTH = 12
@@ -89,69 +93,6 @@ class Layer(Writer):
         )
 
 
-@dataclass(frozen=True)
-class Form:
-    key: str
-    ops: frozenset[str]
-    # They follow "written", as in "written as a matrix product".
-    words: str
-    # Returns the layer's result, or a list of them. It may raise `Unwritable`.
-    write: Callable[[Layer], Any]
-    # A first test that needs no weights and no call.
-    fits: Callable[[Graph, Node], object]
-    # The operators that it also takes in, where they make the layer's input.
-    absorbs: frozenset[str]
-    exact: bool
-    # Whether it only holds at the sizes of a usual call. An If then keeps the layer for any other.
-    at_usual_sizes: bool
-    # Whether it only leaves work out, so that a search tries it without an experiment.
-    saves_work: bool
-
-    def layers(self, graph: Graph) -> list[Node]:
-        nodes = (n for n in graph.nodes if n.op in self.ops and not n.owner)
-        return [
-            n
-            for n in nodes
-            if not (graph.is_static(n) or is_size(graph, n)) and self.fits(graph, n)
-        ]
-
-    def region(self, graph: Graph, node: Node) -> list[Node]:
-        """The layers that it absorbs with this one, each after those that it reads."""
-        inside: dict[Node, None] = {}
-
-        def visit(reader: Node, depth: int) -> None:
-            for maker in map(graph.producer.get, graph.dynamic_inputs(reader)):
-                is_new = maker not in inside and depth < MOST_DEPTH
-                if maker and maker.op in self.absorbs and is_new and not is_size(graph, maker):
-                    visit(maker, depth + 1)
-            inside[reader] = None
-
-        visit(node, 0)
-        return list(inside)
-
-    def needs(self, graph: Graph, nodes: Iterable[Node]) -> list[str]:
-        """The tensors that it must have seen in a call."""
-        every = (each for node in nodes for each in self.region(graph, node))
-        return [name for node in every for name in (*node.inputs, *node.outputs) if name]
-
-    def apply(self, editor: Editor, nodes: list[Node], seen: Mapping[str, Any]) -> list[Node]:
-        """Returns the layers that it could write."""
-        editor.forget_unsure_sizes()
-        written = []
-        for node in nodes:
-            try:
-                require(isinstance(seen[node.inputs[0]], np.ndarray))
-                results = self.write(layer := Layer(editor, self.region(editor.graph, node), seen))
-                results = [results] if isinstance(results, str) else results
-                results = _guarded(layer, results, self.at_usual_sizes)
-            except Unwritable:
-                editor.added()
-                continue
-            editor.replace_each(node, results, f"{node.op} Conv MatMul")
-            written.append(node)
-        return written
-
-
 def is_size(graph: Graph, node: Node) -> bool:
     return node.outputs[0] in graph.shape_only
 
@@ -181,10 +122,47 @@ def _guarded(layer: Layer, results: list[str], at_usual_sizes: bool) -> list[str
     return names
 
 
-FORMS: dict[str, Form] = {}
+def weight_shape(graph: Graph, node: Node) -> list[int]:
+    """Of its second input. Empty unless that is stored in the file, in floats."""
+    kind, shape = graph.constants.get(graph.origin("".join(node.inputs[1:2])), ("", []))
+    return shape if kind == "float" else []
 
 
-def form(
+@dataclass(frozen=True)
+class LayerMatcher:
+    """Finds the layers that a rewrite fits, by a test that needs no weights and no call."""
+
+    ops: frozenset[str]
+    fits: Callable[[Graph, Node], object]
+    # The operators that the rewrite also takes in, where they make the layer's input.
+    absorbs: frozenset[str]
+
+    def __call__(self, context: ModelContext) -> Match:
+        if not context.on_cpu or context.opset < LEAST_OPSET or context.generation:
+            return Match([])
+        return Match(self.layers(context.graph))
+
+    def layers(self, graph: Graph) -> list[Node]:
+        nodes = (node for node in graph.nodes if node.op in self.ops and not node.owner)
+        nodes = (node for node in nodes if not (graph.is_static(node) or is_size(graph, node)))
+        return [node for node in nodes if self.fits(graph, node)]
+
+    def region(self, graph: Graph, node: Node) -> list[Node]:
+        """Return the layers that are absorbed with this one, each after those that it reads."""
+        inside: dict[Node, None] = {}
+
+        def visit(reader: Node, depth: int) -> None:
+            for maker in map(graph.producer.get, graph.dynamic_inputs(reader)):
+                is_new = maker not in inside and depth < MOST_DEPTH
+                if maker and maker.op in self.absorbs and is_new and not is_size(graph, maker):
+                    visit(maker, depth + 1)
+            inside[reader] = None
+
+        visit(node, 0)
+        return list(inside)
+
+
+def layer_rewrite(
     ops: str | frozenset[str],
     words: str,
     fits: Callable[[Graph, Node], object] = lambda *_: True,
@@ -192,21 +170,50 @@ def form(
     exact: bool = True,
     at_usual_sizes: bool = False,
     saves_work: bool = False,
-) -> Callable[[Callable[[Layer], Any]], Callable[[Layer], Any]]:
-    """Lists a function in the table. Its name becomes a key of `--fix`, so it must not change."""
+) -> Callable[[Callable[[Layer], Any]], Pass]:
+    """Make a pass from a function that returns a layer's results, or raises `Unwritable`.
 
-    def register(write: Callable[[Layer], Any]) -> Callable[[Layer], Any]:
-        types = frozenset(ops.split()) if isinstance(ops, str) else ops
-        key = write.__name__
-        FORMS[key] = Form(
-            key, types, words, write, fits, frozenset(absorbs), exact, at_usual_sizes, saves_work
+    The function's name becomes the pass's key. `words` follow "written", as in "as a MatMul".
+    A rewrite that only holds `at_usual_sizes` goes into an If, which keeps the layer for others.
+    One that `saves_work` is tried without having won an experiment.
+    """
+    types = frozenset(ops.split()) if isinstance(ops, str) else ops
+    find = LayerMatcher(types, fits, frozenset(absorbs))
+
+    def make(write: Callable[[Layer], Any]) -> Pass:
+        def apply(editor: Editor, nodes: list[Node]) -> None:
+            regions = [find.region(editor.graph, node) for node in nodes]
+            layers = (node for region in regions for node in region)
+            seen = editor.observe(x for node in layers for x in (*node.inputs, *node.outputs))
+            editor.forget_unsure_sizes()
+            if not sum(_rewrite(editor, region, seen, write, at_usual_sizes) for region in regions):
+                raise NothingToFix(f"no layer can be written {words}")
+
+        region = find.region if find.absorbs else None
+        screening = Screening(f"written {words}", True, not saves_work, region)
+        effect = Effect.EXACT if exact else Effect.LOSSY
+        return Pass(write.__name__, find, apply, effect, screening=screening)
+
+    return make
+
+
+def _rewrite(
+    editor: Editor,
+    region: list[Node],
+    seen: Mapping[str, Any],
+    write: Callable[[Layer], Any],
+    at_usual_sizes: bool,
+) -> bool:
+    """Replace the region's last layer, and return whether that was possible."""
+    node = region[-1]
+    try:
+        require(isinstance(seen[node.inputs[0]], np.ndarray))
+        results = write(layer := Layer(editor, region, seen))
+        results = _guarded(
+            layer, [results] if isinstance(results, str) else results, at_usual_sizes
         )
-        return write
-
-    return register
-
-
-def weight_shape(graph: Graph, node: Node) -> list[int]:
-    """Of its second input. Empty unless that is stored in the file, in floats."""
-    kind, shape = graph.constants.get(graph.origin("".join(node.inputs[1:2])), ("", []))
-    return shape if kind == "float" else []
+    except Unwritable:
+        editor.added()
+        return False
+    editor.replace_each(node, results, f"{node.op} Conv MatMul")
+    return True

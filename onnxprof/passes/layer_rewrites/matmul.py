@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.passes.layer_rewrites.layer import Layer, form, weight_shape
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, weight_shape
 from onnxprof.passes.layer_rewrites.windows import kernel_of
 from onnxprof.passes.writer import require
 
@@ -24,7 +24,7 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
     return set(kernel_of(graph, node)) == {1} and plain and not any(attributes.get("pads", ()))
 
 
-@form("Conv", "as a matrix product", _is_pointwise)
+@layer_rewrite("Conv", "as a matrix product", _is_pointwise)
 def convolution_as_product(layer: Layer) -> str:
     weight, bias = layer.weight(1), layer.weight(2)
     x = layer.move(layer.x, layer.rank, 1, -1)
@@ -32,7 +32,7 @@ def convolution_as_product(layer: Layer) -> str:
     return layer.move(y if bias is None else layer("Add", y, bias), layer.rank, -1, 1)
 
 
-@form("MatMul", "as a 1×1 convolution", lambda g, n: len(weight_shape(g, n)) == 2)
+@layer_rewrite("MatMul", "as a 1×1 convolution", lambda g, n: len(weight_shape(g, n)) == 2)
 def product_as_convolution(layer: Layer) -> str:
     weight = layer.weight(1)
     layer.only_if_not_empty()
@@ -41,7 +41,9 @@ def product_as_convolution(layer: Layer) -> str:
     return layer.reshape(y, layer.sizes(layer.x, 0, -1), weight.shape[1])
 
 
-@form("MatMul", "as a sum of elementwise products", lambda g, n: len(weight_shape(g, n)) != 2)
+@layer_rewrite(
+    "MatMul", "as a sum of elementwise products", lambda g, n: len(weight_shape(g, n)) != 2
+)
 def product_as_sum(layer: Layer) -> str:
     other = layer.input(1)
     require(min(layer.rank, layer.seen[other].ndim) > 1)
@@ -89,7 +91,7 @@ def _after_arithmetic(graph: Graph, node: Node) -> bool:
     return bool(maker and maker.op in ("Mul", "Sub", "Pow"))
 
 
-@form(
+@layer_rewrite(
     "ReduceSum ReduceSumSquare ReduceL2",
     "as a matrix product, without the broadcast before it",
     _after_arithmetic,
@@ -127,7 +129,7 @@ def _ones(layer: Layer, like: str) -> str:
     return str(layer("Expand", np.float64(1), layer("Shape", like)))
 
 
-@form("ReduceSum ReduceMean", "as a product with a row of ones")
+@layer_rewrite("ReduceSum ReduceMean", "as a product with a row of ones")
 def sum_as_product(layer: Layer) -> str:
     axes, x = layer.axes, layer.x
     require(layer.dtype == np.float32 and axes == list(range(axes[0], axes[-1] + 1)))
@@ -144,7 +146,7 @@ def sum_as_product(layer: Layer) -> str:
     return layer.reshape(y, before, *[1] * len(axes) * layer["keepdims", 1], after)
 
 
-@form("Resize", "as one matrix product for each axis")
+@layer_rewrite("Resize", "as one matrix product for each axis")
 def resize_as_products(layer: Layer) -> str:
     """Resizing the identity matrix gives the matrix that resizes anything."""
     x, y = layer.x, layer.node.outputs[0]
@@ -177,7 +179,7 @@ def resize_as_products(layer: Layer) -> str:
     return str(layer("Reshape", x, sizes)) if sizes else x
 
 
-@form("CumSum", "as a product with a triangle of ones", at_usual_sizes=True)
+@layer_rewrite("CumSum", "as a product with a triangle of ones", at_usual_sizes=True)
 def running_sum_as_product(layer: Layer) -> str:
     axis = layer.weight(1).item() % layer.rank
     require(layer.dtype == np.float32 and (size := layer.seen[layer.x].shape[axis]) <= SHORT_AXIS)
@@ -189,7 +191,7 @@ def running_sum_as_product(layer: Layer) -> str:
     return layer.move(y, layer.rank, -1, axis)
 
 
-@form("SVMRegressor", "with one matrix product for all its support vectors")
+@layer_rewrite("SVMRegressor", "with one matrix product for all its support vectors")
 def kernel_as_product(layer: Layer) -> str:
     count, kind = layer["n_supports", 0], layer["kernel_type", "LINEAR"]
     require(count and layer.rank == 2 and layer.dtype == np.float32 and not layer["one_class", 0])
@@ -212,7 +214,7 @@ def kernel_as_product(layer: Layer) -> str:
     return str(layer("Gemm", y, weights, layer.number(layer["rho", ()])))
 
 
-@form("DFT", "as a matrix product")
+@layer_rewrite("DFT", "as a matrix product")
 def transform_as_product(layer: Layer) -> Any:
     newer = layer.editor.opset >= 20
     given = layer.weight(2) if newer else layer["axis", 1]
@@ -229,3 +231,16 @@ def transform_as_product(layer: Layer) -> Any:
     x = layer.reshape(layer.move(layer.x, layer.rank, axis, -2), *leading, len(units))
     y = layer.reshape(layer("MatMul", x, matrix), *leading, spectra.shape[1], 2)
     return layer.move(y, layer.rank, -2, axis)
+
+
+PASSES = [
+    convolution_as_product,
+    product_as_convolution,
+    product_as_sum,
+    broadcast_as_product,
+    sum_as_product,
+    resize_as_products,
+    running_sum_as_product,
+    kernel_as_product,
+    transform_as_product,
+]

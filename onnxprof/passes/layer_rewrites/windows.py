@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import ELEMENTWISE
-from onnxprof.passes.layer_rewrites.layer import Layer, form, weight_shape
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, weight_shape
 from onnxprof.passes.writer import END, require
 
 POOLS = "MaxPool AveragePool"
@@ -71,7 +71,7 @@ def _with_height(layer: Layer, name: str) -> str | None:
     return str(twins[name])
 
 
-@form(
+@layer_rewrite(
     f"Conv ConvTranspose {POOLS}",
     "over two axes, with a height of 1",
     lambda g, n: len(kernel_of(g, n)) == 1 and "output_shape" not in n.attributes,
@@ -84,7 +84,7 @@ def line_as_plane(layer: Layer) -> str:
     return layer.squeeze(y, 2)
 
 
-@form(f"Conv {POOLS}", "over two axes at a time", lambda g, n: len(kernel_of(g, n)) == 3)
+@layer_rewrite(f"Conv {POOLS}", "over two axes at a time", lambda g, n: len(kernel_of(g, n)) == 3)
 def volume_as_planes(layer: Layer) -> str:
     _only_if_window_fits(layer, least_rows=1)
     if layer.node.op != "Conv":
@@ -112,7 +112,7 @@ def _is_large(graph: Graph, node: Node) -> bool:
     return len(kernel) > 1 and min(kernel) > 1 and math.prod(kernel) >= LARGE_WINDOW
 
 
-@form(POOLS, "as one pool for each axis", _is_large)
+@layer_rewrite(POOLS, "as one pool for each axis", _is_large)
 def pool_by_axis(layer: Layer) -> str:
     _only_if_window_fits(layer)
     x, axes = layer.x, range(layer.rank - 2)
@@ -121,7 +121,7 @@ def pool_by_axis(layer: Layer) -> str:
     return x
 
 
-@form(
+@layer_rewrite(
     "ConvTranspose",
     "as a convolution whose channels are then interleaved",
     lambda g, n: kernel_of(g, n) and "output_shape" not in n.attributes,
@@ -159,7 +159,9 @@ def _is_large_filter(graph: Graph, node: Node) -> bool:
     return len(shape) == 4 and shape[1] == 1 and _is_large(graph, node)
 
 
-@form("Conv", "as one filter for each axis, of which its weights are the product", _is_large_filter)
+@layer_rewrite(
+    "Conv", "as one filter for each axis, of which its weights are the product", _is_large_filter
+)
 def filter_by_axis(layer: Layer) -> str:
     weight = layer.weight(1)
     left, sizes, right = np.linalg.svd(weight.astype(np.float64))
@@ -180,7 +182,7 @@ def _has_thin_groups(graph: Graph, node: Node) -> bool:
     return bool(shape[1] % BLOCK or shape[0] // groups % BLOCK)
 
 
-@form("Conv", "with fewer and wider groups, filled up with zeros", _has_thin_groups)
+@layer_rewrite("Conv", "with fewer and wider groups, filled up with zeros", _has_thin_groups)
 def wider_groups(layer: Layer) -> str:
     weight, groups = layer.weight(1), layer["group", 1]
     outputs, inputs = len(weight) // groups, weight.shape[1]
@@ -192,3 +194,13 @@ def wider_groups(layer: Layer) -> str:
     wide[np.arange(len(weight)), np.arange(len(weight)) // outputs % merged] = weight
     wide = wide.reshape(len(weight), -1, *weight.shape[2:])
     return str(layer.like(layer.x, wide, group=groups // merged))
+
+
+PASSES = [
+    line_as_plane,
+    volume_as_planes,
+    pool_by_axis,
+    sub_pixel_convolution,
+    filter_by_axis,
+    wider_groups,
+]

@@ -76,7 +76,7 @@ def converted(
     else:
         # Given a path, the runtime's tools write and delete files beside it. They get a copy.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            _quantise(model, target := Path(scratch, "int8.onnx"), wide, excluded)
+            _quantize(model, target := Path(scratch, "int8.onnx"), wide, excluded)
             model = onnx.load(target)
         nodes = [node for scope in graphs(model.graph) for node in scope.node]
         taken = {node.name for node in nodes}
@@ -134,7 +134,7 @@ def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
     return folded
 
 
-def _quantise(model: Any, target: Path, wide: bool, excluded: set[str]) -> None:
+def _quantize(model: Any, target: Path, wide: bool, excluded: set[str]) -> None:
     from onnxruntime import quantization
 
     files = save_whole(_folded(model, target.parent), target.with_name("source.onnx"))

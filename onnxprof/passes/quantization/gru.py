@@ -7,9 +7,10 @@ import onnx
 from onnx import helper
 
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.passes.base import Match, ModelContext, Rule, Safety
+from onnxprof.passes.base import Effect, Pass, Screening
 from onnxprof.passes.editor import MICROSOFT, Editor
 from onnxprof.passes.quantization.converters import DYNAMIC_OPSET, has_wide_accumulators
+from onnxprof.profiler.model_context import Match, ModelContext
 
 # In a smaller state, each step's extra nodes cost more than its product saves.
 LEAST_STATE = 64
@@ -29,7 +30,7 @@ def _is_plain(graph: Graph, node: Node) -> bool:
     )
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     nodes = context.nodes("GRU") if context.on_cpu and context.opset >= DYNAMIC_OPSET else []
     return Match([node for node in nodes if _is_plain(context.graph, node)])
 
@@ -68,7 +69,7 @@ def _step(editor: Editor, node: Node, weight: Any, bias: Any) -> onnx.GraphProto
     return helper.make_graph(nodes, "step", inputs, outputs)
 
 
-def fix(editor: Editor, nodes: list[Node]) -> None:
+def apply(editor: Editor, nodes: list[Node]) -> None:
     for node in nodes:
         x, first, second, biases, _, start = (*node.inputs, "", "", "")[:6]
         inner, outer = editor.value(second), editor.value(first)
@@ -99,15 +100,12 @@ def fix(editor: Editor, nodes: list[Node]) -> None:
         editor.replace_each(node, [every, last], "Scan")
 
 
-RULES = [
-    Rule(
+PASSES = [
+    Pass(
         "int8_gru",
-        check,
-        "The GRU in {layers} computes in float, and none of the runtime's quantisers takes it",
-        "That changes the outputs a little.",
-        Safety.LOSSY,
-        fix,
-        experiment="as a Scan of int8 products",
-        lifted=True,
+        find,
+        apply,
+        Effect.LOSSY,
+        screening=Screening("as a Scan of int8 products", on_layers=True),
     )
 ]

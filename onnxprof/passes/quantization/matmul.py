@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.inputs.decoder_io import caches_of
-from onnxprof.passes.base import Match, ModelContext, Rule, Safety
+from onnxprof.passes.base import Quantizer
 from onnxprof.passes.editor import MICROSOFT, Editor
 from onnxprof.passes.quantization.calibration import calibrated
 from onnxprof.passes.quantization.converters import has_wide_accumulators, in_recent_opset
@@ -25,6 +25,7 @@ from onnxprof.passes.quantization.weights import (
     weight_shape,
     with_bias,
 )
+from onnxprof.profiler.model_context import Match, ModelContext
 
 # Each weight and each activation shares a scale with this many neighbours, by the weights' bits.
 BLOCKS = {8: 128, 4: 32}
@@ -40,7 +41,7 @@ END = np.iinfo(np.int64).max
 Product = Callable[[Editor, Node], str]
 
 
-def check(context: ModelContext) -> Match:
+def find(context: ModelContext) -> Match:
     nodes = context.nodes("MatMul", "Gemm") if context.on_cpu else []
     return Match([node for node in nodes if has_float_weights(context.graph, node)])
 
@@ -220,59 +221,51 @@ def in_blocks(bits: int, editor: Editor, node: Node, fine: bool = False) -> str:
     )
 
 
-def _lowering(key: str, precision: str, product: Product, main: str, **more: Any) -> Rule:
-    def fix(editor: Editor, nodes: list[Node]) -> None:
-        for node in nodes:
-            editor.replace(
-                node, product(editor, node), "MatMulIntegerToFloat" if node.op == "Conv" else main
-            )
-
-    return Rule(
-        key, more.pop("check", check), safety=Safety.LOSSY, fix=fix, lowers_to=precision, **more
-    )
+def _replace(quantize: Product, main: str, editor: Editor, nodes: list[Node]) -> None:
+    for node in nodes:
+        chief = "MatMulIntegerToFloat" if node.op == "Conv" else main
+        editor.replace(node, quantize(editor, node), chief)
 
 
-RULES = [
-    _lowering(
+def _suits(graph: Graph, node: Node) -> float:
+    """A 2-D convolution must change its layout to become a MatMul."""
+    return 0.4 if node.op == "Conv" and len(weight_shape(graph, node)) > 3 else 1
+
+
+_calibrated = partial(Quantizer, calibrates=True, prepare=in_recent_opset, suits=_suits)
+PASSES = [
+    _calibrated(
         "weights_8bit_fine",
-        "int8",
-        partial(in_blocks, 8, fine=True),
-        "MatMulNBits",
-        check=lambda context: check(context) if caches_of(context.model) else Match([]),
-        calibrates=True,
-        prepare=in_recent_opset,
+        lambda context: find(context) if caches_of(context.model) else Match([]),
+        partial(_replace, partial(in_blocks, 8, fine=True), "MatMulNBits"),
+        gain=0.5,
     ),
-    _lowering(
+    _calibrated(
         "int8_per_token",
-        "int8",
-        per_token,
-        "DynamicQuantizeMatMul",
-        check=lambda context: _with_convolutions(context, (3,)),
-        calibrates=True,
-        prepare=in_recent_opset,
-        lower_one=per_token,
+        lambda context: _with_convolutions(context, (3,)),
+        partial(_replace, per_token, "DynamicQuantizeMatMul"),
+        gain=0.5,
+        quantize_layer=per_token,
     ),
-    _lowering(
+    _calibrated(
         "int8_smoothed",
-        "int8",
-        per_call_or_token,
-        "MatMulInteger DynamicQuantizeMatMul",
-        check=lambda context: _with_convolutions(context, (3, 4)),
-        calibrates=True,
-        prepare=in_recent_opset,
-        lower_one=per_call_or_token,
+        lambda context: _with_convolutions(context, (3, 4)),
+        partial(_replace, per_call_or_token, "MatMulInteger DynamicQuantizeMatMul"),
+        gain=0.6,
+        quantize_layer=per_call_or_token,
     ),
-    _lowering(
+    Quantizer(
         "weights_8bit",
-        "int8",
-        partial(in_blocks, 8),
-        "MatMulNBits",
+        find,
+        partial(_replace, partial(in_blocks, 8), "MatMulNBits"),
+        finer=("weights_8bit_fine",),
     ),
-    _lowering(
+    Quantizer(
         "weights_4bit",
-        "int4",
-        partial(in_blocks, 4),
-        "MatMulNBits",
-        affected_ms=lambda times: times.layers / 2,
+        find,
+        partial(_replace, partial(in_blocks, 4), "MatMulNBits"),
+        gain=0.15,
+        precision="int4",
+        finer=("weights_8bit", "weights_8bit_fine"),
     ),
 ]

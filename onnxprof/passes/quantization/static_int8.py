@@ -42,7 +42,7 @@ COMPUTING = {"Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "AveragePool", "Glo
 MOVING = {"MaxPool", "Resize", "Split", "Slice"}
 
 
-def can_lower(graph: Graph) -> list[Node]:
+def can_quantize(graph: Graph) -> list[Node]:
     """Not the small layers after the last large ones, where values of different kinds are joined.
 
     Nor those in a body, whose tensors cannot be calibrated.
@@ -84,7 +84,7 @@ class Stored:
     range: Range
 
 
-class Quantiser:
+class StaticQuantizer:
     """If it is `fine`, the layers between convolutions stay in float, which allows for factors."""
 
     def __init__(self, editor: Editor, nodes: Iterable[Node], fine: bool) -> None:
@@ -98,7 +98,7 @@ class Quantiser:
             or (context.int8_recipe != "static-full" and not self._symmetric and not wide)
             else 127
         )
-        every = [n for n in can_lower(graph) if not graph.replaceable.intersection(n.inputs)]
+        every = [n for n in can_quantize(graph) if not graph.replaceable.intersection(n.inputs)]
         self.heavy = set(every) & set(nodes)
         self._light = set() if fine or self._symmetric else self._between(self.heavy)
         # Another choice of layers then finds all its tensors calibrated.
@@ -276,7 +276,7 @@ class Quantiser:
                 output = self._output_range(node)
                 self._finish(node, self._heavy(node, output), output)
             elif node in self._light:
-                self._lower_light(node)
+                self._quantize_elementwise(node)
 
     def _finish(self, node: Node, result: str, output: Range) -> None:
         if activation := self._activation(node):
@@ -284,7 +284,7 @@ class Quantiser:
             node, result = activation[0], node.outputs[0]
         self._editor.replace(node, self._store(node.outputs[0], result, output), node.op)
 
-    def _lower_light(self, node: Node) -> None:
+    def _quantize_elementwise(self, node: Node) -> None:
         editor, count = self._editor, len(node.inputs) if node.op in COMPUTING else 1
         stored = [self._stored[name, 0] for name in node.inputs[:count]]
         inputs = (self._linear("DequantizeLinear", each.name, each.range) for each in stored)
@@ -301,11 +301,11 @@ class Quantiser:
 
 
 def fix(fine: bool, editor: Editor, nodes: list[Node]) -> None:
-    Quantiser(editor, nodes, fine).lower()
+    StaticQuantizer(editor, nodes, fine).lower()
 
 
-def lower_one(fine: bool, editor: Editor, node: Node) -> str:
+def quantize_layer(fine: bool, editor: Editor, node: Node) -> str:
     if "quantiser" not in editor.shared:
-        editor.shared["quantiser"] = Quantiser(editor, editor.graph.nodes, fine)
-    quantiser: Quantiser = editor.shared["quantiser"]
+        editor.shared["quantiser"] = StaticQuantizer(editor, editor.graph.nodes, fine)
+    quantiser: StaticQuantizer = editor.shared["quantiser"]
     return quantiser.alone(node) if node in quantiser.heavy else editor.add_like(node, *node.inputs)

@@ -2,17 +2,18 @@
 
 from functools import partial
 
-from onnxprof.graph.graph import Node
+from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import family
-from onnxprof.passes.base import Match, ModelContext, Rule, Safety, Times
+from onnxprof.passes.base import Quantizer
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.quantization import static_int8
 from onnxprof.passes.quantization.converters import converted, fold, has_wide_accumulators
 from onnxprof.passes.quantization.weights import has_float_weights
+from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.runtime.devices.providers import provider_named
 
 
-def _in_fp32(context: ModelContext, *ops: str) -> list[Node]:
+def float_layers(context: ModelContext, *ops: str) -> list[Node]:
     nodes = context.nodes(*ops) if context.model.precision == "fp32" else []
     return [node for node in nodes if has_float_weights(context.graph, node, None)]
 
@@ -22,7 +23,9 @@ def _check_static(context: ModelContext) -> Match:
     provider = provider_named(context.measurement.case.provider)
     real = "int8" in provider.precisions and not context.generation
     return Match(
-        static_int8.can_lower(context.graph) if real and context.model.precision == "fp32" else []
+        static_int8.can_quantize(context.graph)
+        if real and context.model.precision == "fp32"
+        else []
     )
 
 
@@ -34,7 +37,9 @@ def _check_fine(context: ModelContext) -> Match:
 
 
 def _check_dynamic(context: ModelContext) -> Match:
-    return Match(_in_fp32(context, "MatMul", "Gemm", "LSTM", "Attention") if context.on_cpu else [])
+    return Match(
+        float_layers(context, "MatMul", "Gemm", "LSTM", "Attention") if context.on_cpu else []
+    )
 
 
 def _check_fp16(context: ModelContext) -> Match:
@@ -43,17 +48,7 @@ def _check_fp16(context: ModelContext) -> Match:
     # A provider that runs on the processor only gains if that computes in fp16.
     computes = provider.asynchronous or "asimdhp" in has or "avx512_fp16" in has
     real = "asimdhp" in has if context.on_cpu else "fp16" in provider.precisions and computes
-    return Match(_in_fp32(context, "Conv", "MatMul", "Gemm") if real else [])
-
-
-def _check_bf16(context: ModelContext) -> Match:
-    """The CPU provider has bf16 kernels for Arm alone, where the instruction set has this name."""
-    real = context.on_cpu and "bf16" in context.machine.instruction_sets
-    return Match(_in_fp32(context, "MatMul", "Gemm") if real else [])
-
-
-def _convolutions(times: Times) -> float:
-    return sum(ms for op, ms in times.by_op_type.items() if family(op) == "Conv")
+    return Match(float_layers(context, "Conv", "MatMul", "Gemm") if real else [])
 
 
 def _convert(recipe: str, editor: Editor, _: list[Node]) -> None:
@@ -62,32 +57,42 @@ def _convert(recipe: str, editor: Editor, _: list[Node]) -> None:
     editor.proto = converted(editor.proto, context.folder, recipe, wide, context.excluded)
 
 
-_lowering = partial(Rule, safety=Safety.LOSSY)
-RULES = [
+def _suits_static(graph: Graph, node: Node) -> float:
+    """On MatMuls, static ranges are seldom accurate enough."""
+    return 1 if family(node.op) == "Conv" else 0.3
+
+
+def _suits_dynamic(graph: Graph, node: Node) -> float:
+    """For MatMuls, onnxprof's own dynamic quantizers are as fast and more accurate."""
+    return 0.2 if node.op in ("MatMul", "Gemm") else 1
+
+
+PASSES = [
     *(
-        _lowering(
+        Quantizer(
             key,
-            check,
-            fix=partial(static_int8.fix, fine),
-            affected_ms=_convolutions,
-            lowers_to="int8",
-            calibrates=True,
+            find,
+            partial(static_int8.fix, fine),
+            gain=gain,
             prepare=fold,
-            lower_one=partial(static_int8.lower_one, fine),
+            calibrates=True,
+            copies_model=True,
+            quantize_layer=partial(static_int8.quantize_layer, fine),
             chains=True,
+            suits=_suits_static,
         )
-        for key, check, fine in (
-            ("int8_static", _check_static, False),
-            ("int8_static_fine", _check_fine, True),
+        for key, find, fine, gain in (
+            ("int8_static", _check_static, False, 0.6),
+            ("int8_static_fine", _check_fine, True, 0.45),
         )
     ),
-    _lowering("int8_dynamic", _check_dynamic, fix=partial(_convert, "dynamic"), lowers_to="int8"),
-    _lowering("fp16", _check_fp16, fix=partial(_convert, "fp16"), lowers_to="fp16"),
-    _lowering(
-        "bf16",
-        _check_bf16,
-        options={"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"},
-        all_or_none=True,
-        lowers_to="bf16",
+    Quantizer(
+        "int8_dynamic",
+        _check_dynamic,
+        partial(_convert, "dynamic"),
+        gain=0.55,
+        copies_model=True,
+        suits=_suits_dynamic,
     ),
+    Quantizer("fp16", _check_fp16, partial(_convert, "fp16"), precision="fp16"),
 ]

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 from onnxprof.bench.number_format import by_rounds, error_text, factor, interval, number
 from onnxprof.bench.statistics import is_busy, per_sample_ratio, ratio, verdict
-from onnxprof.profiler.diagnostics.old_findings import LEAST_EFFECT, Finding, where
+from onnxprof.profiler.diagnostic import Finding, ResultDiagnostic, Role
+from onnxprof.profiler.experiments import LEAST_EFFECT
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.case import SETTING_AXES
 from onnxprof.results.sweeps import labels, series
@@ -17,11 +19,6 @@ from onnxprof.text import counted
 NOISY_WIDTH = 0.05
 # Throughput within this factor of the best has levelled off.
 LEVEL = 1.1
-
-
-def sweep_findings(tables: Tables) -> list[Finding]:
-    settings = (each for axis in SETTING_AXES for each in _settings(tables, axis.name))
-    return [*_batching(tables), *_noise(tables), *settings]
 
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
@@ -53,15 +50,13 @@ def _batching(tables: Tables) -> Iterator[Finding]:
         if gain.value < LEVEL and (helps or (gain.high and gain.high < LEVEL)):
             lead = "Batching helps little" if helps else "Batching does not help"
             advice = f"Batch {batch[first]} has the least latency."
-            yield Finding("batching", affected_ms, f"{lead}: {evidence}. {advice}", (), best, name)
+            yield Finding(affected_ms, f"{lead}: {evidence}. {advice}", (), best, name)
         elif helps:
             enough = next(index for index in group if rates[index] * LEVEL >= rates[best])
             advice = f"It levels off at batch {batch[enough]}."
             if enough == group[-1]:
                 advice = "It has not levelled off, so try a larger --batch."
-            yield Finding(
-                "batching", affected_ms, f"Batching helps: {evidence}. {advice}", (), best, name
-            )
+            yield Finding(affected_ms, f"Batching helps: {evidence}. {advice}", (), best, name)
 
 
 def _settings(tables: Tables, field: str) -> Iterator[Finding]:
@@ -90,7 +85,7 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
         if error := tables.measurements[other].output_error:
             samples = tables.measurements[other].error_samples
             text += f" Its output error is {error_text(error, samples)}."
-        yield Finding(field, abs(latency_ms[first] - latency_ms[other]), text, (), other, name)
+        yield Finding(abs(latency_ms[first] - latency_ms[other]), text, (), other, name)
 
 
 def noisy_cases(tables: Tables) -> list[int]:
@@ -115,7 +110,7 @@ def _noise(tables: Tables) -> Iterator[Finding]:
         known = f"is known only to be {ends} ms" if ends else "has no useful interval"
         text = f"The timings are noisy{others}: after {rounds} the latency {known}."
         text += how_to_narrow(tables)
-        yield Finding("noise", math.nan, text, (), index, where(tables, index), descriptive=True)
+        yield Finding(math.nan, text, (), index, tables.where(index))
 
 
 def crossovers(tables: Tables) -> list[str]:
@@ -142,3 +137,10 @@ def crossovers(tables: Tables) -> list[str]:
                 behind = other_name if clear[0][0] == name else name
                 sentences.append(f"{clear[0][0]} is ahead of {behind} at batch {sizes}.")
     return sentences
+
+
+DIAGNOSTICS = [
+    ResultDiagnostic("batching", _batching),
+    ResultDiagnostic("noise", _noise, role=Role.DESCRIPTION),
+    *(ResultDiagnostic(axis.name, partial(_settings, field=axis.name)) for axis in SETTING_AXES),
+]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from onnxprof.errors import InputError
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Kernel, Measurement, Recording, Source, Status, new_recording
+from onnxprof.results.measurement import Kernel, Measurement, Status
+from onnxprof.results.recording import ProfileRecording, Recording, Source
 from onnxprof.results.turn import Turn
 from onnxprof.runtime.timers.trace_events import open_trace
 
@@ -46,7 +47,7 @@ def from_caffe2(path: Path) -> Recording:
             f"{path} is not a saved result, an ONNX Runtime trace or a Caffe2 benchmark log, in "
             "UTF-8 and either plain or gzipped. To profile a model, leave out 'report'."
         )
-    recording = new_recording("profile")
+    recording = ProfileRecording()
     recording.measured_by = "caffe2"
     for group, (batch, main_ms, kernels) in enumerate(runs):
         case, turns = Case(path.stem, batch=batch), [Turn(0, 0.0, [main_ms])]

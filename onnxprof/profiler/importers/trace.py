@@ -10,7 +10,8 @@ from onnxprof.errors import InputError
 from onnxprof.graph.model import open_model
 from onnxprof.profiler.kernel_mapping.kernels import Attributed, kernel_records, place_kernels
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Measurement, Recording, Source, Status, new_recording
+from onnxprof.results.measurement import Measurement, Status
+from onnxprof.results.recording import ProfileRecording, Recording, Source
 from onnxprof.runtime.devices.providers import is_cpu, short_name
 from onnxprof.runtime.timers.node_times import judge_timing
 from onnxprof.runtime.timers.trace import Floats, Ints, Trace, Traced, Tracing
@@ -33,7 +34,7 @@ def from_trace(path: Path, model: Path | None) -> Recording:
             f"{path} holds no complete inference run with node events. Call run() at least once "
             "before end_profiling()."
         )
-    recording = new_recording("profile")
+    recording = ProfileRecording()
     recording.measured_by = "trace"
     recording.sources = [Source(path.stem, str(path), str(model or ""))]
     groups = [

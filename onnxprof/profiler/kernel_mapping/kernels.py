@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from onnxprof.graph.graph import LOOPS, Graph, Node, Tensor
-from onnxprof.graph.op_types import QUANTISING, VIEWS, family, is_heavy
+from onnxprof.graph.op_types import QUANTIZING, VIEWS, family, is_heavy
 from onnxprof.profiler.costs import Cost, layer_cost
 from onnxprof.profiler.kernel_mapping.fusion import FusionStep
 from onnxprof.profiler.kernel_mapping.layer_mapping import Placement, attribute, folded_layers
 from onnxprof.profiler.traffic import Traffic, source_traffic, traced_traffic
-from onnxprof.results.recording import Kernel
+from onnxprof.results.measurement import Kernel
 from onnxprof.runtime.devices.providers import short_name
 from onnxprof.runtime.timers.optimized_graph import match_kernels
 from onnxprof.runtime.timers.trace import Traced, Tracing
@@ -128,7 +128,7 @@ def _with_layers(record: Kernel, placed: Placed) -> Kernel:
         return record
     # The layer that does the work goes first, and the kernel is known by it.
     main = next((n for n in layers if family(n.op) == family(record.op_type)), None)
-    main = main or next((n for n in layers if n.op not in QUANTISING), layers[0])
+    main = main or next((n for n in layers if n.op not in QUANTIZING), layers[0])
     ordered = [main, *(layer for layer in layers if layer is not main)]
     heavy = [layer for layer in layers if is_heavy(layer.op)]
     return replace(
@@ -167,7 +167,7 @@ def _with_work(record: Kernel, placement: Placement, shapes: Mapping[str, Tensor
     layers = [] if placement.continued else placement.layers
     if any(is_heavy(layer.op) for layer in layers):
         # These end up in the weights and the scales, and cost nothing at run time.
-        layers = [n for n in layers if n.op not in QUANTISING | {"BatchNormalization"}]
+        layers = [n for n in layers if n.op not in QUANTIZING | {"BatchNormalization"}]
     costs = [layer_cost(layer, shapes) for layer in layers] or [Cost(0, 0)]
     return replace(
         record,

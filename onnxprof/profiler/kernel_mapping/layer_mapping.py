@@ -18,7 +18,7 @@ from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import (
     CONVERSIONS,
     ELEMENTWISE,
-    QUANTISING,
+    QUANTIZING,
     REORDERS,
     family,
     is_heavy,
@@ -26,7 +26,7 @@ from onnxprof.graph.op_types import (
 )
 from onnxprof.profiler.kernel_mapping import rewrites
 from onnxprof.profiler.kernel_mapping.fusion import Fusion, FusionStep
-from onnxprof.results.recording import Origin
+from onnxprof.results.measurement import Origin
 
 CONTROL = ("If", "Loop", "Scan")
 # The runtime fuses these from several layers, and names them after none.
@@ -395,7 +395,7 @@ class _Placer:
             return step.op == layer.op and seed is None
         if is_heavy(layer.op):
             return (seed is None and kind == family(layer.op)) or kind in ("Attention", "Einsum")
-        if layer.op in QUANTISING or step.greedy:
+        if layer.op in QUANTIZING or step.greedy:
             return True
         if is_integer(step.op) and layer.op in ("Relu", "Clip"):
             return True

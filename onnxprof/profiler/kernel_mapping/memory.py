@@ -8,7 +8,7 @@ from onnxprof.graph.graph import Node, tensor_bytes
 from onnxprof.graph.liveness import Buffer, buffers_of, live_bytes
 from onnxprof.graph.op_types import ACTIVATIONS, CONVERSIONS
 from onnxprof.profiler.kernel_mapping.kernels import Attributed
-from onnxprof.results.recording import Alive, Measurement
+from onnxprof.results.measurement import Alive, Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.timers.trace import Tracing
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from onnxprof.graph.graph import Graph, Node, Tensor
 from onnxprof.graph.op_types import is_heavy
 from onnxprof.profiler.costs import layer_cost
-from onnxprof.results.recording import Kernel
+from onnxprof.results.measurement import Kernel
 from onnxprof.runtime.devices.providers import short_name
 from onnxprof.runtime.timers.trace import Tracing
 

@@ -12,7 +12,7 @@ from onnxprof.profiler.kernel_mapping.kernels import Attributed, kernel_records,
 from onnxprof.profiler.kernel_mapping.memory import with_memory
 from onnxprof.profiler.kernel_mapping.modules import module_kernels
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Kernel, Measurement
+from onnxprof.results.measurement import Kernel, Measurement
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.trace import Tracing
 from onnxprof.runtime.workers.process import WorkerError

@@ -25,7 +25,7 @@ ZERO_POINT = 128
 # Weights of 7 bits cannot saturate the 16-bit sums of processors without VNNI.
 WEIGHT_LIMIT = 64
 RELATIVE_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1, "fp16-mixed": 1e-1}
-_QUANTISED = {"int8": "QLinear{}", "int8-int32": "{}Integer"}
+_QUANTIZED = {"int8": "QLinear{}", "int8-int32": "{}Integer"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def why_unavailable(shape: Shape, pass_: str, dtype: str) -> str | None:
         return f"this operator has no {dtype} form"
     if pass_ != "forward" and (not isinstance(shape, Convolution) or shape.transposed):
         return "only convolutions have backward passes here"
-    if dtype in _QUANTISED and _real_pass(shape, pass_) == "backward-data":
+    if dtype in _QUANTIZED and _real_pass(shape, pass_) == "backward-data":
         return "the runtime has no quantised ConvTranspose"
     return None
 
@@ -105,7 +105,7 @@ def build(shape: Shape, pass_: str, dtype: str) -> Benchmark:
 def _operands(first: Sizes, second: Sizes, dtype: str) -> tuple[Array, Array]:
     """The values that are multiplied, with no zero point."""
     random = np.random.default_rng(0)
-    if dtype in _QUANTISED:
+    if dtype in _QUANTIZED:
         weights = random.integers(1 - WEIGHT_LIMIT, WEIGHT_LIMIT, second, np.int8)
         return random.integers(-128, 128, first, np.int8), weights
     kind = np.float32 if dtype == "fp32" else np.float16
@@ -119,7 +119,7 @@ def _stored(first: Array, second: Array, dtype: str) -> tuple[Array, Array]:
     def unsigned(array: Array) -> Array:
         return array.view(np.uint8) ^ np.uint8(ZERO_POINT)
 
-    if dtype not in _QUANTISED:
+    if dtype not in _QUANTIZED:
         return first, second
     # Older runtimes have ConvInteger only for two unsigned operands.
     return unsigned(first), second if dtype == "int8" else unsigned(second)
@@ -138,7 +138,7 @@ def _core(builder: GraphBuilder, dtype: str, step: float) -> Callable[..., str]:
             one, scale = (builder.constant(value, np.float32) for value in (1, step))
             zero, signed = builder.constant(ZERO_POINT, np.uint8), builder.constant(0, np.int8)
             operands = [first, one, zero, second, one, signed, scale, zero]
-        name = _QUANTISED.get(dtype, "{}").format(op)
+        name = _QUANTIZED.get(dtype, "{}").format(op)
         result = builder.node(name, *operands, name="operator", **attributes)
         if dtype == "fp16-mixed":
             return builder.node("Cast", result, to=onnx.TensorProto.FLOAT16)

@@ -16,7 +16,7 @@ from onnxprof.profiler.opbench import graphs
 from onnxprof.profiler.opbench.model_shapes import lift, suite_name
 from onnxprof.profiler.opbench.shapes import ADD_DTYPES, Addition, Entry
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Fault, Measurement, Operator
+from onnxprof.results.measurement import Fault, Measurement, Operator
 from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.plan import Plan, built_plan
@@ -45,7 +45,7 @@ def matching(entries: list[Entry], pattern: str | None) -> list[Entry]:
     return chosen
 
 
-def lifted(wholes: list[Plan]) -> list[Entry]:
+def model_entries(wholes: list[Plan]) -> list[Entry]:
     """The heavy layers of a model, once for each set of inputs that it runs on."""
     entries: list[Entry] = []
     for plan in {plan.inputs: plan for plan in wholes if plan.measurement.may_run}.values():
@@ -126,6 +126,6 @@ def unless_lacking(measurement: Measurement) -> Measurement:
     if measurement.operator and (elsewhere or measurement.fault is Fault.NO_KERNEL):
         reason = f"{provider} has no kernel for this operator in this type"
         return structs.replace(
-            measurement.skipped(reason), turns=[], kernels=[], probes=[], clockings=[]
+            measurement.skipped(reason), turns=[], kernels=[], overheads=[], clockings=[]
         )
     return measurement

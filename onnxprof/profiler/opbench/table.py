@@ -7,10 +7,10 @@ import pandas as pd
 from onnxprof.bench.statistics import is_busy
 from onnxprof.graph.op_types import COPIES, REORDERS, VIEWS, is_heavy
 from onnxprof.profiler.opbench.model_shapes import suite_name
-from onnxprof.profiler.roofline import ceiling_for
+from onnxprof.profiler.roofline import peak_for
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.results.columns import OPS
-from onnxprof.results.recording import Measurement, Operator
+from onnxprof.results.measurement import Measurement, Operator
 
 _LAYOUT = REORDERS | COPIES | {"Transpose", "Partition"}
 _SAME_SHAPE = ["suite", "name", "pass", "provider", "batch"]
@@ -54,7 +54,7 @@ def _row(tables: Tables, index: int, operator: Operator) -> dict[str, Any]:
         work / time_ms / 1e6 if work and time_ms else None
         for work in (operator.flops, operator.bytes)
     )
-    ceiling = ceiling_for(tables.recording.ceilings, measurement)
+    ceiling = peak_for(tables.recording.peaks, measurement)
     peak = ceiling and ceiling.gflops_per_s.get(str(arithmetic))
     return {
         "suite": operator.suite,

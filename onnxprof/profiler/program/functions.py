@@ -1,24 +1,14 @@
 """A program's time outside the runtime, by the Python functions in which it was sampled."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import pandas as pd
 
-from onnxprof.bench.number_format import duration, percent
-from onnxprof.profiler.diagnostics.old_findings import WORTHWHILE, Finding
-from onnxprof.profiler.program.tables import program_of
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.results import columns
-from onnxprof.results.program import STANDARD, Function, Program, Stack
-from onnxprof.runtime.recorder.stack_sampler import CALL, IMPORT, INTERVAL_S, LOAD, NEEDED
-from onnxprof.text import some
-
-MOST_FINDINGS = 3
-# A share that rests on fewer samples than this is mostly chance.
-LEAST_MS = 10 * INTERVAL_S * 1e3
-_Key = TypeVar("_Key", bound=Hashable)
+from onnxprof.results.program import Function, Program, Stack
+from onnxprof.results.recording import RunRecording
+from onnxprof.runtime.recorder.stack_sampler import CALL, IMPORT, LOAD
 
 
 def outside(program: Program) -> list[Stack]:
@@ -31,8 +21,8 @@ def functions_of(program: Program, stack: Stack) -> list[Function]:
     return [*(program.functions[index] for index in stack.functions), *imported]
 
 
-def functions_table(tables: Tables) -> pd.DataFrame:
-    program = program_of(tables)
+def functions_table(tables: Tables[RunRecording]) -> pd.DataFrame:
+    program = tables.recording.program
     self_ms, total_ms = defaultdict[Function, float](float), defaultdict[Function, float](float)
     for stack in outside(program):
         functions = functions_of(program, stack) or [Function("(others)", "", 0, "")]
@@ -45,85 +35,3 @@ def functions_table(tables: Tables) -> pd.DataFrame:
         for x in sorted(total_ms, key=lambda x: (-self_ms[x], -total_ms[x]))
     ]
     return table(rows, columns.FUNCTIONS)
-
-
-def _ms(stacks: Iterable[Stack]) -> float:
-    return sum(each.ms for each in stacks)
-
-
-def _by(stacks: Iterable[Stack], key: Callable[[Stack], _Key]) -> list[tuple[_Key, list[Stack]]]:
-    """The group with the most time comes first."""
-    groups = defaultdict(list)
-    for each in stacks:
-        groups[key(each)].append(each)
-    return sorted(groups.items(), key=lambda pair: -_ms(pair[1]))
-
-
-def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack]]]:
-    """Charges each stack to its innermost function that has enough time and could be changed.
-
-    Such a function is the user's own, or in a package that calls the runtime.
-    """
-    functions = program.functions
-    calling = {functions[x].package for s in program.stacks if s.work == CALL for x in s.functions}
-    changeable = {
-        index
-        for index, each in enumerate(functions)
-        if each.package in {"", *calling} - {STANDARD}
-        if each.name == "<module>" or not each.name.endswith(">")
-    }
-    stacks = [each for each in outside(program) if not each.work]
-    while stacks := [each for each in stacks if not changeable.isdisjoint(each.functions)]:
-        groups = _by(stacks, lambda s: next(x for x in reversed(s.functions) if x in changeable))
-        callers = {x for index, group in groups for s in group for x in s.functions if x != index}
-        # Functions that call each other have no innermost one.
-        for index, group in [pair for pair in groups if pair[0] not in callers] or groups:
-            changeable.remove(index)
-            if _ms(group) >= least_ms:
-                yield index, group
-                charged = set(map(id, group))
-                stacks = [each for each in stacks if id(each) not in charged]
-
-
-def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
-    """Words for the line that takes most of a function's time, and for what that line calls."""
-
-    def place(stack: Stack) -> int:
-        return len(stack.functions) - 1 - stack.functions[::-1].index(index)
-
-    def callee(stack: Stack) -> str:
-        names = (program.functions[x].name for x in stack.functions[place(stack) + 1 :])
-        return next((name for name in names if not name.endswith(">")), "")
-
-    line, at_line = _by(stacks, lambda each: each.lines[place(each)])[0]
-    name, inside = _by(at_line, callee)[0]
-    calls = f", mostly in {name}" if name and 2 * _ms(inside) > _ms(at_line) else ""
-    return f"Line {line} takes {percent(_ms(at_line) / _ms(stacks))} of that{calls}."
-
-
-def function_findings(program: Program) -> Iterator[Finding]:
-    # Where processes overlap, their times add up to more than the program's.
-    whole_ms = max(_ms(program.stacks), program.wall_ms)
-    least_ms, scale = max(WORTHWHILE * whole_ms, LEAST_MS), program.wall_ms / whole_ms
-    for index, stacks in sorted(_blamed(program, least_ms), key=lambda p: -_ms(p[1]))[
-        :MOST_FINDINGS
-    ]:
-        function, time_ms = program.functions[index], _ms(stacks)
-        yield Finding(
-            "python_function",
-            time_ms * scale,
-            f"Python spends {duration(time_ms)} in {function.name.rpartition('<locals>.')[2]} "
-            f"({function.file}), outside the runtime. That is {percent(time_ms / whole_ms)} of the "
-            f"program. {_hot_spot(program, index, stacks)}",
-        )
-    imports = [x for x in program.stacks if x.work == IMPORT and x.name not in NEEDED]
-    if (time_ms := _ms(imports)) >= least_ms:
-        packages = _by(imports, lambda each: each.name)
-        listed = some(f"{name} {duration(_ms(stacks))}" for name, stacks in packages if name)
-        yield Finding(
-            "imports",
-            time_ms * scale,
-            f"Imports beyond numpy and the runtime take {duration(time_ms)}, which is "
-            f"{percent(time_ms / whole_ms)} of the program: {listed}. That is paid once for each "
-            "start, however much work follows.",
-        )

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.bench.statistics import round_medians
-from onnxprof.profiler.roofline import ceiling_for
+from onnxprof.profiler.roofline import peak_for
 from onnxprof.profiler.tables import Tables, title
 from onnxprof.report.charts.canvas import (
     COLOURS,
@@ -82,7 +82,7 @@ def rated(tables: Tables, index: int) -> Any:
 
 
 def roofline(tables: Tables, index: int) -> Chart:
-    ceiling = ceiling_for(tables.recording.ceilings, tables.measurements[index])
+    ceiling = peak_for(tables.recording.peaks, tables.measurements[index])
     heading, kernels = (
         "Roofline" if ceiling else "Rate against arithmetic intensity",
         rated(tables, index),

@@ -17,15 +17,16 @@ from onnxprof.report.charts.canvas import (
     new_chart,
     style,
 )
+from onnxprof.results.recording import CompareRecording, TuneRecording
 from onnxprof.results.tune import Outcome, Trial
-from onnxprof.tune.limits import NO_DROP, excess, frontier, over_limits
-from onnxprof.tune.outcomes import outcomes
-from onnxprof.tune.pareto_front import front, points
+from onnxprof.tuner.limits import NO_DROP, excess, frontier, over_limits
+from onnxprof.tuner.outcomes import outcomes
+from onnxprof.tuner.pareto_front import front, points
 
 MOST_CHANGES = 10
 
 
-def ratios(tables: Tables) -> Chart:
+def ratios(tables: Tables[CompareRecording]) -> Chart:
     pairs = comparison_table(tables).dropna(subset="ratio")
     chart, axes = new_chart(
         "B's time over A's, with 95% intervals", "under 1, B is faster", rows=list(pairs["pair"])
@@ -45,7 +46,7 @@ def ratios(tables: Tables) -> Chart:
     return chart
 
 
-def changes(tables: Tables, level: str = "layer") -> Chart:
+def changes(tables: Tables[CompareRecording], level: str = "layer") -> Chart:
     """The changes that exceed their noise, for the first pair that has any at that level."""
     pairs = (pair_changes(tables, index) for index in range(len(tables.recording.pairs)))
     frames = [each[each["level"] == level] for each in pairs if not each.empty]
@@ -66,22 +67,23 @@ def changes(tables: Tables, level: str = "layer") -> Chart:
     return chart
 
 
-def frontier_chart(tables: Tables) -> Chart:
-    search = tables.recording.search
-    assert search
+def frontier_chart(tables: Tables[TuneRecording]) -> Chart:
+    search = tables.recording
     measured = {
         index: tables.measurements[index]
         for index in tables.measured
         if not tables.measured[index].workers
     }
-    over = [index for index, measurement in measured.items() if excess(measurement, search) > 1]
+    over = [
+        index for index, measurement in measured.items() if excess(measurement, search.request) > 1
+    ]
     ring = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
     marks: dict[str, tuple[list[Any], dict[str, Any]]] = {
         "frontier": (frontier(measured), {"color": GREY, "linestyle": "--", "linewidth": 1}),
         "within the limits": ([index for index in measured if index not in over], style(0)),
         "over a limit": (over, {"color": GREY, "marker": "x"}),
-        "default": ([search.default], ring | {"color": COLOURS[1], "marker": "s"}),
-        "best": ([search.best], ring | {"color": COLOURS[2]}),
+        "default": ([search.result.default], ring | {"color": COLOURS[1], "marker": "s"}),
+        "best": ([search.result.best], ring | {"color": COLOURS[2]}),
     }
     marks = {name: mark for name, mark in marks.items() if set(mark[0]) & measured.keys()}
     chart, axes = new_chart(
@@ -98,7 +100,7 @@ def frontier_chart(tables: Tables) -> Chart:
             f"{tables.labels[index]}: {number(row['latency_ms'])} ms, "
             f"{number(row['samples_per_s'])} samples/s"
         )
-        text = f"{text}, {over_limits(measurement, search)}".removesuffix(", ")
+        text = f"{text}, {over_limits(measurement, search.request)}".removesuffix(", ")
         chart.mark(row["latency_ms"], row["samples_per_s"], text, **case_leads(tables, index))
     chart.caption = "The frontier joins the settings that no other beats in both."
     log_axis(axes, "x")
@@ -107,14 +109,12 @@ def frontier_chart(tables: Tables) -> Chart:
     return chart
 
 
-def has_losses(tables: Tables) -> bool:
-    search = tables.recording.search
-    return bool(search and any(abs(point.drop) > NO_DROP for point in points(search)))
+def has_losses(tables: Tables[TuneRecording]) -> bool:
+    return any(abs(point.drop) > NO_DROP for point in points(tables.recording))
 
 
-def quality_chart(tables: Tables) -> Chart:
-    search = tables.recording.search
-    assert search
+def quality_chart(tables: Tables[TuneRecording]) -> Chart:
+    search = tables.recording
     every, best = points(search), front(search)
     own = tables.recording.settings.has_own_metric
     unit = 1 if own else 100
@@ -127,7 +127,7 @@ def quality_chart(tables: Tables) -> Chart:
         "not proven": (unproven, style(1)),
         "over a limit": (over, {"color": GREY, "marker": "x"}),
         "best": (
-            [x for x in every if x.trial.candidate == search.winner],
+            [x for x in every if x.trial.candidate == search.result.winner],
             ring | {"color": COLOURS[2]},
         ),
     }
@@ -135,8 +135,8 @@ def quality_chart(tables: Tables) -> Chart:
     lost = "quality that is lost" + ("" if own else ", in %")
     chart, axes = new_chart("Speed against quality", lost, "times as fast", list(marks))
     axes.axhline(1, color=GREY, linewidth=1)
-    if search.max_drop is not None:
-        axes.axvline(unit * search.max_drop, color=COLOURS[4], linestyle=":")
+    if search.request.max_drop is not None:
+        axes.axvline(unit * search.request.max_drop, color=COLOURS[4], linestyle=":")
     handles = []
     for shown, look in marks.values():
         drops, speeds = [unit * x.drop for x in shown], [x.speed for x in shown]
@@ -148,22 +148,21 @@ def quality_chart(tables: Tables) -> Chart:
     for point in every:
         text = f"Trial {point.number}, {point.words}: {number(point.speed)}×"
         text += f", loses {drop_text(point.drop, point.score)}"
-        chart.mark(unit * point.drop, point.speed, text, name=point.trial.fix)
+        chart.mark(unit * point.drop, point.speed, text, name=point.trial.name)
     axes.margins(0.12)
     chart.caption = "Each candidate that was timed. The front's numbers are for --take."
     add_legend(chart, handles, list(marks))
     return chart
 
 
-def timed_fixes(tables: Tables) -> list[Trial]:
-    search = tables.recording.search
-    return [each for each in outcomes(search) if each.ratio] if search else []
+def timed_fixes(tables: Tables[TuneRecording]) -> list[Trial]:
+    return [trial for trial in outcomes(tables.recording) if trial.ratio]
 
 
-def fixes(tables: Tables) -> Chart:
+def fixes(tables: Tables[TuneRecording]) -> Chart:
     trials = timed_fixes(tables)
     statuses = list(dict.fromkeys(each.status for each in trials))
-    names = [each.fix for each in trials]
+    names = [each.name for each in trials]
     chart, axes = new_chart(
         "Gain of each fix, with 95% intervals", "times as fast", legend=statuses, rows=names
     )
@@ -174,7 +173,7 @@ def fixes(tables: Tables) -> Chart:
         look = style(list(Outcome).index(each.status))
         axes.hlines(place, gain.low or gain.value, gain.high or gain.value, color=look["color"])
         (handles[each.status],) = axes.plot(gain.value, place, linestyle="", **look)
-        chart.mark(gain.value, place, f"{each.fix}: {factor(gain)}, {each.status}", name=each.fix)
+        chart.mark(gain.value, place, f"{each.name}: {factor(gain)}, {each.status}", name=each.name)
     log_axis(axes, "x")
     add_legend(chart, handles.values(), statuses)
     return chart

@@ -46,7 +46,7 @@ def rates(tables: Tables) -> Chart:
 
 def rooflines(tables: Tables) -> list[Chart]:
     charts, rows = [], timed(tables)
-    for ceiling in highest(tables.recording.ceilings):
+    for ceiling in highest(tables.recording.peaks):
         under_ceiling = rows[
             (rows["provider"] == ceiling.provider) & (rows["threads"] == ceiling.threads)
         ]

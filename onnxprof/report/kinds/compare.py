@@ -23,7 +23,7 @@ from onnxprof.profiler.comparison import (
     pair_changes,
     pair_ratios,
     real_changes,
-    speed_gate,
+    speed_check,
 )
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.tables import Tables
@@ -35,6 +35,7 @@ from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
+from onnxprof.results.recording import CompareRecording
 from onnxprof.results.sweeps import varying
 from onnxprof.text import counted, some
 
@@ -48,7 +49,7 @@ _VERDICTS = {
 }
 
 
-class ComparisonView(View):
+class ComparisonView(View[CompareRecording]):
     frames: ClassVar[Frames] = View.frames | {
         "comparison": comparison_table,
         "changes": changes_table,
@@ -104,7 +105,7 @@ class ComparisonView(View):
             summary.headlines.append(
                 f"The table has {counted(len(pairs) - MOST_PAIRS, 'more pair')}."
             )
-        summary.headlines += filter(None, [speed_gate(self.tables)[1]])
+        summary.headlines += filter(None, [speed_check(self.tables)[1]])
         summary.headlines[:0] = quality_warnings(self.tables)[:MOST_PAIRS]
         summary.headlines += quality_lines(self.tables)[:MOST_PAIRS]
         summary.overview += load_tables(self.tables, self.tables.measured)
@@ -150,7 +151,7 @@ class Comparison(Profile):
 VIEW, RESULT = ComparisonView, Comparison
 
 
-def _title(tables: Tables) -> str:
+def _title(tables: Tables[CompareRecording]) -> str:
     recording = tables.recording
     cases = [tables.measurements[index].case for index in recording.pairs[0]]
     shown = varying(cases) - {"variant"}

@@ -17,7 +17,7 @@ from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.text import counted, some
 
-ABOVE_CEILING = "Data that stays in cache can pass the ceiling, which is that of main memory."
+ABOVE_PEAK = "Data that stays in cache can pass the ceiling, which is that of main memory."
 
 
 class OperatorView(View):
@@ -112,7 +112,7 @@ def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
         rates["speed-up by threads"] = map(number, rows["thread_speedup"])
         rates["efficiency"] = map(percent, rows["thread_efficiency"])
     notes = ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
-    notes += [ABOVE_CEILING] * int((operators["ceiling_share"] > BEATEN).any())
+    notes += [ABOVE_PEAK] * int((operators["ceiling_share"] > BEATEN).any())
     summary.overview += _totals(rows)
     summary.overview.append(
         Table.of(

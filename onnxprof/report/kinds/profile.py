@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.caveats import separate_groups
-from onnxprof.profiler.diagnostics.findings import findings_table, profile_findings
 from onnxprof.profiler.diagnostics.sweeps import crossovers
+from onnxprof.profiler.findings import diagnose, findings_table
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.scaling import scaling_table, swept_axes
 from onnxprof.profiler.tables import Tables
@@ -61,7 +61,7 @@ class ProfileView(View):
 
     def describe(self, summary: Summary) -> None:
         tables = self.tables
-        summary.findings = profile_findings(tables)
+        summary.findings = diagnose(tables)
         # A command that is wrapped in a sentence cannot be copied, so the first is repeated.
         summary.code = next((each.command for each in summary.findings if each.command), "")
         summary.headlines = [

@@ -10,14 +10,10 @@ from matplotlib.figure import Figure
 from msgspec.structs import replace
 
 from onnxprof.bench.number_format import duration, number, percent
-from onnxprof.profiler.diagnostics.findings import experiment_notes, findings_table, run_findings
+from onnxprof.profiler.findings import diagnose, experiment_notes, findings_table
 from onnxprof.profiler.program.functions import functions_table
-from onnxprof.profiler.program.tables import (
-    mismatches,
-    program_of,
-    sessions_table,
-    tune_command,
-)
+from onnxprof.profiler.program.tables import mismatches, sessions_table
+from onnxprof.profiler.tune_command import program_tune_command
 from onnxprof.report.case_tables import latency_table
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
@@ -30,13 +26,14 @@ from onnxprof.report.sample_tables import sample_tables
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.program import KEPT_FOLDER, Program
+from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import FilePath
 from onnxprof.text import counted
 
 MOST_FUNCTIONS = 10
 
 
-class ProgramView(View):
+class ProgramView(View[RunRecording]):
     frames: ClassVar[Frames] = {
         "sessions": sessions_table,
         "findings": findings_table,
@@ -47,12 +44,12 @@ class ProgramView(View):
     code_heading = "To make it faster"
 
     def describe(self, summary: Summary) -> None:
-        tables, program = self.tables, program_of(self.tables)
+        tables, program = self.tables, self.recording.program
         summary.title = program.command or summary.title
         summary.warnings[:0] = [_failure(program)] if program.failed else []
         summary.headlines = [_headline(program)]
         replays = {stats.replay for stats in program.sessions}
-        summary.findings = run_findings(tables)
+        summary.findings = diagnose(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
             heading = "One call, replayed on the kept inputs"
@@ -64,10 +61,10 @@ class ProgramView(View):
         varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
         summary.details += sample_tables(tables, varied[0]) if varied else []
         summary.details += [*_function_tables(functions_table(tables)), *experiment_tables(tables)]
-        summary.code = tune_command(tables)
+        summary.code = program_tune_command(self.recording)
 
     def notes(self) -> Iterable[str]:
-        program = program_of(self.tables)
+        program = self.recording.program
         yield from mismatches(self.tables)
         yield from experiment_notes(self.tables)
         for stats in (each for each in program.sessions if each.failed):
@@ -75,13 +72,13 @@ class ProgramView(View):
         yield from kept_note(program)
 
     def charts(self) -> list[Chart]:
-        return [time_bars(program_of(self.tables))]
+        return [time_bars(self.recording.program)]
 
 
 class ProgramPlots(Plots):
     def sessions(self) -> Figure:
         """Where the program's time went."""
-        return time_bars(program_of(self._tables))
+        return time_bars(self._tables.recording.program)
 
 
 class ProgramProfile(Profile):
@@ -101,7 +98,7 @@ class ProgramProfile(Profile):
         if not self._view.files:
             return super().save(folder, export)
         # The saved commands must name the saved inputs, not the temporary ones.
-        program = replace(program_of(self._tables), folder=str(folder))
+        program = replace(self._tables.recording.program, folder=str(folder))
         moved = replace(self._recording, program=program)
         return Profile(moved, files=self._view.files).save(folder, export)
 

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import pandas as pd
 from matplotlib.figure import Figure
-from msgspec.structs import replace
 
 from onnxprof.bench.metrics import playback
 from onnxprof.bench.number_format import (
@@ -35,12 +34,11 @@ from onnxprof.report.summary import Summary, Table
 from onnxprof.report.trial_tables import fix_rows, trials_table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.columns import FIXES
-from onnxprof.results.tune import OUT_OF_TIME, Outcome, Search, Trial
+from onnxprof.results.recording import TuneRecording
+from onnxprof.results.tune import Outcome, Trial
 from onnxprof.runtime.literals import with_model_in
 from onnxprof.runtime.output_error import ROUNDING
-from onnxprof.runtime.session_config import config_for
-from onnxprof.tune.limits import (
-    cost_ms,
+from onnxprof.tuner.limits import (
     cost_ratio,
     excess,
     frontier,
@@ -48,8 +46,8 @@ from onnxprof.tune.limits import (
     over_limits,
     tail_ms,
 )
-from onnxprof.tune.outcomes import outcomes
-from onnxprof.tune.pareto_front import front, points
+from onnxprof.tuner.outcomes import outcomes
+from onnxprof.tuner.pareto_front import front
 
 # A change in the time to load is mentioned from this factor on.
 LOAD_CHANGE = 2
@@ -60,51 +58,58 @@ BACK_TO_BACK = (
 )
 
 
-def fixes_table(tables: Tables) -> pd.DataFrame:
+def fixes_table(tables: Tables[TuneRecording]) -> pd.DataFrame:
     recording = tables.recording
-    trials = outcomes(recording.search) if recording.search else []
+    trials = outcomes(recording)
     return table(fix_rows(trials, recording.sources[0].name), FIXES)
 
 
-class TuningView(View):
+class TuningView(View[TuneRecording]):
     frames: ClassVar[Frames] = View.frames | {"fixes": fixes_table}
     file_names = ("best.py", "best.json", "best.onnx", "best.onnx.data", *playback.FILE_NAMES)
 
     def describe(self, summary: Summary) -> None:
         tables = self.tables
-        search = tables.recording.search
-        assert search
-        limits = [f"p95 at most {search.max_p95_ms:g} ms"] if search.max_p95_ms else []
-        limits += [f"error at most {search.max_error:g}"] if search.max_error is not None else []
-        if search.max_drop is not None:
-            own = tables.recording.settings.has_own_metric
-            limits.append(
-                f"a drop of at most {f'{search.max_drop:g}' if own else drop_text(search.max_drop)}"
-            )
-        limits += [f"p99 at most {search.max_p99_ms:g} ms"] if search.max_p99_ms else []
-        limits += [f"at most {search.max_memory_mb:g} MB"] if search.max_memory_mb else []
-        summary.title += f": the {_GOALS[search.goal]}" + (
+        search = tables.recording
+        limits = (
+            [f"p95 at most {search.request.max_p95_ms:g} ms"] if search.request.max_p95_ms else []
+        )
+        limits += (
+            [f"error at most {search.request.max_error:g}"]
+            if search.request.max_error is not None
+            else []
+        )
+        if (drop := search.request.max_drop) is not None:
+            own = search.settings.has_own_metric
+            limits.append(f"a drop of at most {f'{drop:g}' if own else drop_text(drop)}")
+        limits += (
+            [f"p99 at most {search.request.max_p99_ms:g} ms"] if search.request.max_p99_ms else []
+        )
+        limits += (
+            [f"at most {search.request.max_memory_mb:g} MB"] if search.request.max_memory_mb else []
+        )
+        summary.title += f": the {_GOALS[search.request.goal]}" + (
             f" with {' and '.join(limits)}" if limits else ""
         )
-        if search.best is not None:
-            summary.headlines = [f"Best: {_figures(tables, search.best)}", _gain(tables)]
+        if search.result.best is not None:
+            summary.headlines = [f"Best: {_figures(tables, search.result.best)}", _gain(tables)]
             summary.headlines += gains_over_pytorch(search)
             summary.headlines += [BACK_TO_BACK] * (
-                search.goal == "throughput" and not tables.recording.settings.generate
+                search.request.goal == "throughput" and not tables.recording.settings.generate
             )
-            summary.headlines += _quality(tables, search) + _too_inexact(tables) + _checks(search)
+            summary.headlines += _quality(tables, search) + _checks(search)
             summary.offers = [*unproven_offer(search, self.folder), *self._consent_offers(search)]
             summary.code = snippet(tables)
-            if search.changed_model and self.folder:
+            if search.result.changed_model and self.folder:
                 summary.code = with_model_in(self.folder, summary.code)
-        elif search.too_busy:
+        elif search.result.too_busy:
             summary.headlines = [
                 "The best setting cannot be told: too few calls were undisturbed. Close other "
                 "programs, or raise --budget."
             ]
-        elif search.nearest_miss is not None:
-            over = over_limits(tables.measurements[search.nearest_miss], search)
-            miss = _figures(tables, search.nearest_miss)
+        elif search.result.nearest_miss is not None:
+            over = over_limits(tables.measurements[search.result.nearest_miss], search.request)
+            miss = _figures(tables, search.result.nearest_miss)
             summary.headlines = [
                 "No setting meets the limits.",
                 f"Nearest miss: {miss} It is {over}.",
@@ -115,15 +120,14 @@ class TuningView(View):
         summary.overview += _front(search, self.folder)
         _add_settings(summary, tables, search)
 
-    def _consent_offers(self, search: Search) -> Iterator[tuple[str, str]]:
+    def _consent_offers(self, search: TuneRecording) -> Iterator[tuple[str, str]]:
         command = self.recording.command
         for trial, text in awaiting_consent(search):
             start = command if command and "--resume" not in command else "onnxprof tune MODEL"
-            yield f"{text} If your code never reads them, run:", f"{start} --fix {trial.fix}"
+            yield f"{text} If your code never reads them, run:", f"{start} --fix {trial.name}"
 
     def report_tables(self) -> list[Table]:
-        search = self.recording.search
-        assert search
+        search = self.recording
         listed = _leading(self.tables, search)
         trials = [
             index
@@ -133,23 +137,22 @@ class TuningView(View):
         return [latency_table(self.tables, "Trials of fixes", trials)] if trials else []
 
     def texts(self) -> dict[str, str]:
-        search = self.recording.search
-        if not search or not search.module:
+        search = self.recording
+        if not search.result.module:
             return {}
-        has_model = not search.changed_model or any(x.name == "best.onnx" for x in self.files)
-        return {"best.py": search.module} if has_model else {}
+        has_model = not search.result.changed_model or any(
+            x.name == "best.onnx" for x in self.files
+        )
+        return {"best.py": search.result.module} if has_model else {}
 
     def documents(self) -> dict[str, Any]:
         if (best := self._best()) is None:
             return {"best": None}
-        code = {"python": snippet(self.tables), "settings": self._settings() or None}
+        code = {"python": snippet(self.tables), "settings": self.recording.result.settings or None}
         return {"best": records(self.tables.cases)[best] | code}
 
-    def _settings(self) -> dict[str, Any]:
-        return self.recording.search.settings if self.recording.search else {}
-
     def other_languages(self) -> dict[str, str]:
-        return {} if self._best() is None else snippets(self._settings())
+        return {} if self._best() is None else snippets(self.recording.result.settings)
 
     def charts(self) -> list[Chart]:
         ends = [index for index in self._ends() if index in tokens.generating(self.tables)]
@@ -161,17 +164,18 @@ class TuningView(View):
 
     def _ends(self) -> list[int]:
         """The default and the winner."""
-        search = self.recording.search
-        assert search
+        search = self.recording
         return [
-            index for index in dict.fromkeys([search.default, search.best]) if index is not None
+            index
+            for index in dict.fromkeys([search.result.default, search.result.best])
+            if index is not None
         ]
 
     def first_case(self) -> int:
         return super().first_case() if (best := self._best()) is None else best
 
     def _best(self) -> int | None:
-        return self.recording.search.best if self.recording.search else None
+        return self.recording.result.best
 
 
 class TuningPlots(Plots):
@@ -204,23 +208,23 @@ class Tuning(Profile):
 VIEW, RESULT = TuningView, Tuning
 
 
-def _quality(tables: Tables, search: Search) -> list[str]:
-    assert search.best is not None
-    best, lines = tables.measurements[search.best], []
-    if search.taken:
-        over = over_limits(best, search)
+def _quality(tables: Tables[TuneRecording], search: TuneRecording) -> list[str]:
+    assert search.result.best is not None
+    best, lines = tables.measurements[search.result.best], []
+    if search.request.taken:
+        over = over_limits(best, search.request)
         lines.append(taken_sentence(search) + (over and f" As built now, it is {over}."))
     lines += validation_sentences(search)
     is_exact = best.output_error is not None and best.output_error <= ROUNDING
     if best.score and (not is_exact or best.score.against in ("labels", "function")):
-        lines.append(quality_sentences(best, search.max_drop, search.tested))
+        lines.append(quality_sentences(best, search.request.max_drop, search.result.tested))
     return lines
 
 
-def _front(search: Search, folder: Path | None) -> list[Table]:
+def _front(search: TuneRecording, folder: Path | None) -> list[Table]:
     """Only where it offers a choice."""
     shown = front(search)
-    if all(point.trial.candidate == search.winner or not point.drop for point in shown):
+    if all(point.trial.candidate == search.result.winner or not point.drop for point in shown):
         return []
     columns = {
         "trial": (str(point.number) for point in shown),
@@ -235,32 +239,33 @@ def _front(search: Search, folder: Path | None) -> list[Table]:
     return [Table.of("Speed against quality", columns, note, legend=legend)]
 
 
-def _front_note(trial: Trial, search: Search) -> str:
-    if trial.candidate == search.winner:
+def _front_note(trial: Trial, search: TuneRecording) -> str:
+    if trial.candidate == search.result.winner:
         return "best"
     return "" if trial.status is Outcome.KEPT else trial.status.value
 
 
-def _checks(search: Search) -> list[str]:
-    passed = [f"Checked: {'; '.join(search.passed)}."] if search.passed else []
-    return [*passed, *search.warnings]
+def _checks(search: TuneRecording) -> list[str]:
+    passed = [f"Checked: {'; '.join(search.result.passed)}."] if search.result.passed else []
+    return [*passed, *search.result.warnings]
 
 
-def _leading(tables: Tables, search: Search) -> set[int]:
+def _leading(tables: Tables[TuneRecording], search: TuneRecording) -> set[int]:
     """The cases on the frontier, the default, and the best or the nearest miss."""
     on_frontier = frontier(
         {
             i: tables.measurements[i]
             for i, case in tables.measured.items()
-            if not case.workers and (not case.fixes or excess(tables.measurements[i], search) <= 1)
+            if not case.workers
+            and (not case.fixes or excess(tables.measurements[i], search.request) <= 1)
         }
     )
-    wanted = {*on_frontier, search.default, search.best, search.nearest_miss}
+    wanted = {*on_frontier, search.result.default, search.result.best, search.result.nearest_miss}
     return {index for index in tables.measured if index in wanted}
 
 
-def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
-    marked = {search.best: "best", search.nearest_miss: "nearest miss"}
+def _add_settings(summary: Summary, tables: Tables[TuneRecording], search: TuneRecording) -> None:
+    marked = {search.result.best: "best", search.result.nearest_miss: "nearest miss"}
     shown = _leading(tables, search)
     # The other cases that tried a fix are in a table that only the report has.
     plain = {i for i, case in tables.measured.items() if not case.fixes or i in shown}
@@ -270,9 +275,9 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     )
 
     def mark(index: int) -> str:
-        over = over_limits(tables.measurements[index], search)
+        over = over_limits(tables.measurements[index], search.request)
         over = "disturbed" if is_untold(tables.measurements[index]) else over
-        marks = [marked.get(index), over, "default" if index == search.default else ""]
+        marks = [marked.get(index), over, "default" if index == search.result.default else ""]
         return ", ".join(filter(None, marks))
 
     def listed(heading: str, indices: list[int]) -> list[Table]:
@@ -282,8 +287,8 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
     heading = "The latency-throughput frontier, and the default"
     summary.overview += listed(heading, [i for i in by_latency if i in shown])
     summary.details += listed("Other settings tried", [i for i in by_latency if i not in shown])
-    if not search.too_busy and not search.unconfirmed and len(tables.measured) > 1:
-        which = "best was" if search.goal == "capacity" else "best and the default were"
+    if not search.result.too_busy and not search.result.unconfirmed and len(tables.measured) > 1:
+        which = "best was" if search.request.goal == "capacity" else "best and the default were"
         advice = " Judge a fix by its speed-up, which was taken in turns." if search.trials else ""
         summary.notes.append(
             f"Only the {which} confirmed. The rest are short trials at other moments, when the "
@@ -291,7 +296,7 @@ def _add_settings(summary: Summary, tables: Tables, search: Search) -> None:
         )
 
 
-def _figures(tables: Tables, index: int) -> str:
+def _figures(tables: Tables[TuneRecording], index: int) -> str:
     measurement, estimate = (
         tables.measurements[index],
         tables.trusted[index] or tables.latencies[index],
@@ -310,7 +315,7 @@ def _figures(tables: Tables, index: int) -> str:
     rate = f", {number(batch * 1e3 / estimate.value)} samples/s" if batch else ""
     if measurement.case.rate:
         rate = f", p99 {number(p99(measurement))} ms" if p99(measurement) else ""
-    if tables.recording.search and tables.recording.search.max_memory_mb:
+    if tables.recording.request.max_memory_mb:
         error += f", peak {number(measurement.peak_rss_mb)} MB"
     if speed := tokens_per_s(measurement):
         rate = f", first token {number(first_token_ms(measurement))} ms, {number(speed)} tokens/s"
@@ -319,77 +324,60 @@ def _figures(tables: Tables, index: int) -> str:
     return f"{', '.join(words)}. {number(estimate.value)} ms, {tail}{rate}{error}."
 
 
-def _gain(tables: Tables) -> str:
-    search = tables.recording.search
-    assert search and search.best is not None and search.default is not None
-    if search.best == search.default and search.goal != "capacity":
+def _gain(tables: Tables[TuneRecording]) -> str:
+    search = tables.recording
+    assert search.result.best is not None and search.result.default is not None
+    if search.result.best == search.result.default and search.request.goal != "capacity":
         return "That is the default: no other setting was confirmed to be faster."
-    if search.goal == "capacity":
-        default = tables.measurements[search.default]
+    if search.request.goal == "capacity":
+        default = tables.measurements[search.result.default]
         tail = f"a p99 of {number(p99(default))} ms" if p99(default) else "too few calls for a p99"
         how = "is overloaded" if default.overload else f"has {tail}"
         return (
             f"It held {default.case.rate:,g} calls a second in two separate runs. At that rate, "
             f"the default with one caller {how}."
         )
-    default, best = (tables.measurements[index] for index in (search.default, search.best))
-    cost, basis = cost_ratio(default, best, search)
-    doubt = f"That is not confirmed: {search.unconfirmed}."
-    if search.unconfirmed == OUT_OF_TIME or (search.unconfirmed and cost is None):
+    default, best = (
+        tables.measurements[index] for index in (search.result.default, search.result.best)
+    )
+    cost, basis = cost_ratio(default, best, search.request)
+    doubt = f"That is not confirmed: {search.result.unconfirmed}."
+    if search.result.out_of_time or (search.result.unconfirmed and cost is None):
         # The trials chose it, so their figures flatter it.
         return (
             "It is kept because it won its short trials. Its gain over the default was not "
-            f"measured afresh: {search.unconfirmed}."
+            f"measured afresh: {search.result.unconfirmed}."
         )
     if cost is None:
         return "The default could not be measured."
     text = f"Measured afresh, in turns, it is {factor(cost.inverse())} as fast as the default."
-    if search.unconfirmed:
+    if search.result.unconfirmed:
         text = f"In turns, it is {factor(cost.inverse())} as fast as the default. {doubt}"
     if basis:
         text += f" The machine was busy, so that is from {basis}."
-    if search.goal == "latency":
-        ends = (tables.cases["latency_ms"][index] for index in (search.default, search.best))
+    if search.request.goal == "latency":
+        ends = (
+            tables.cases["latency_ms"][index]
+            for index in (search.result.default, search.result.best)
+        )
         text = f"{text} {by_rounds(cost.value, *ends)}".strip()
-    before, after = (tokens_per_s(tables.measurements[i]) for i in (search.default, search.best))
+    before, after = (
+        tokens_per_s(tables.measurements[i]) for i in (search.result.default, search.result.best)
+    )
     if before and after:
         text += f" It makes {number(after)} tokens a second against {number(before)}."
-    before, after = (tables.measurements[i].load_ms for i in (search.default, search.best))
+    before, after = (
+        tables.measurements[i].load_ms for i in (search.result.default, search.result.best)
+    )
     if before and after and not 1 / LOAD_CHANGE < after / before < LOAD_CHANGE:
         text += f" It loads in {number(after)} ms against {number(before)}."
     return text
 
 
-def _too_inexact(tables: Tables) -> list[str]:
-    """The fastest setting that only its error ruled out, for results that have no front."""
-    search = tables.recording.search
-    assert search and search.best is not None
-    if search.goal == "capacity" or points(search):
-        return []
-    lenient = replace(search, max_error=None)
-    costs = {
-        index: cost_ms(measurement, search)
-        for index, measurement in enumerate(tables.measurements)
-        if index == search.best or excess(measurement, lenient) <= 1 < excess(measurement, search)
-        if index == search.best or measurement.output_error is not None
-    }
-    if (fastest := min(costs, key=costs.__getitem__)) == search.best:
-        return []
-    advice = "" if tables.recording.settings.inputs else " Real data (--inputs) may err less."
-    return [f"Faster in a short trial, but over --max-error: {_figures(tables, fastest)}{advice}"]
-
-
-def snippet(tables: Tables) -> str:
+def snippet(tables: Tables[TuneRecording]) -> str:
     """Python that opens the winning session. `best.onnx` is in the result's folder."""
-    recording = tables.recording
-    search = recording.search
-    assert search and search.best is not None
-    case = tables.measurements[search.best].case
+    search = tables.recording
+    assert search.result.best is not None
+    case = tables.measurements[search.result.best].case
     batch = f"\nbatch = {case.batch}" if case.batch else ""
-    if search.code:
-        return search.code + batch
-    # Results of format version 1 hold no code.
-    path = Path("best.onnx" if search.changed_model else recording.sources[0].file)
-    machine = recording.machines.get(case.host)
-    config = config_for(case, path, recording.settings, machine.built_in if machine else ())
-    return config.code() + batch
+    return search.result.code + batch

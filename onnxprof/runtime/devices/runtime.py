@@ -13,7 +13,7 @@ import oslex
 
 from onnxprof.errors import InputError, choices
 from onnxprof.extras import require_runtime
-from onnxprof.results.recording import Fault
+from onnxprof.results.measurement import Fault
 from onnxprof.runtime.devices import nvidia
 from onnxprof.runtime.devices.providers import PROVIDERS, PYTORCH, short_name
 from onnxprof.runtime.session_config import SessionConfig

@@ -38,7 +38,7 @@ def check_blocking(interpreter: Interpreter, config: SessionConfig, scratch: Pat
     work = overhead.written(folder, *layered_model({"": LAYERS}, BATCH if provider.nvidia else 1))
 
     def least_ms(
-        worker: CallingWorker, files: overhead.ProbeFiles, trace: str | None = None
+        worker: CallingWorker, files: overhead.ModelFiles, trace: str | None = None
     ) -> float:
         worker.ask("load", config=replace(config, model=files.model).message(), trace=trace)
         worker.ask("feed", inputs=[str(files.inputs)])
@@ -56,9 +56,9 @@ def check_blocking(interpreter: Interpreter, config: SessionConfig, scratch: Pat
             # A compiled partition launches an unknown number of kernels.
             if not waits or not provider.blocking_env or provider.compiles:
                 return Blocking(waits)
-            waiting_ms = least_ms(worker, overhead.write_probe(scratch))
+            waiting_ms = least_ms(worker, overhead.write_overhead_model(scratch))
         with CallingWorker(interpreter) as worker:
-            queued_ms = least_ms(worker, overhead.write_probe(scratch))
+            queued_ms = least_ms(worker, overhead.write_overhead_model(scratch))
     except WorkerError:
         return Blocking(False)
     return Blocking(True, max(waiting_ms - queued_ms, 0) * 1e3 / (2 * overhead.CHAIN_NODES))

@@ -19,9 +19,9 @@ from onnxprof.errors import InputError
 from onnxprof.graph import clock_nodes
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.results.case import AXES
-from onnxprof.results.recording import Clocking, Measurement
+from onnxprof.results.measurement import Clocking, Measurement
 from onnxprof.runtime.plan import Plan
-from onnxprof.runtime.timers.optimized_graph import match_kernels, read_optimised
+from onnxprof.runtime.timers.optimized_graph import match_kernels, read_optimized
 from onnxprof.runtime.timers.trace import Averages, Floats, Traced, Tracing, extreme_samples
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
@@ -102,7 +102,7 @@ class Clocks:
         worker.run(1)
         try:
             trace = read_trace(Path(worker.ask("end_profiling")[0]))
-            proto, self._graph = read_optimised(saved)
+            proto, self._graph = read_optimized(saved)
         except InputError as error:
             raise WorkerError(str(error)) from error
         if not trace.kernels or trace.truncated:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import structs
 
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.clocks import Clocks
@@ -111,7 +111,7 @@ class KernelTiming:
         self.running = False
         if self._note:
             # What the failed method gave in earlier restarts cannot be mixed with the new times.
-            fresh = structs.replace(measurement, probes=[], clockings=[], disturbed_turns=0)
+            fresh = structs.replace(measurement, overheads=[], clockings=[], disturbed_turns=0)
             measurement, self._note = fresh.noting(self._note), ""
         try:
             return self._method.finish(measurement, wait_s)
@@ -119,7 +119,7 @@ class KernelTiming:
             if not self._method.on_device:
                 raise
             if wait_s:
-                return structs.replace(measurement, probes=[]), None
+                return structs.replace(measurement, overheads=[]), None
             self._restart(error)
         self.late_turns(restart)
         return self.finish(measurement, restart, wait_s)

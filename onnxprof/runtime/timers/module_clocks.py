@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from onnxprof.results.recording import Clocking, Measurement
+from onnxprof.results.measurement import Clocking, Measurement
 from onnxprof.runtime.devices.providers import CPU
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.trace import Averages, Traced, Tracing

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from onnxprof.results.recording import Timing
+from onnxprof.results.measurement import Timing
 from onnxprof.runtime.devices.providers import is_cpu, provider_named
 from onnxprof.runtime.timers.trace import Traced
 

@@ -11,7 +11,7 @@ from onnxprof.graph.names import name_tensors
 from onnxprof.runtime.timers.trace import Traced
 
 
-def read_optimised(path: Path) -> tuple[onnx.ModelProto, Graph]:
+def read_optimized(path: Path) -> tuple[onnx.ModelProto, Graph]:
     proto = read_model(path)
     name_tensors(proto.graph)
     sort_nodes(proto.graph)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnxprof.graph.builder import Array, GraphBuilder
-from onnxprof.results.recording import ProfilerOverhead
+from onnxprof.results.measurement import ProfilerOverhead
 from onnxprof.runtime.timers.trace import Averages, Trace
 from onnxprof.runtime.workers.script.arrays import save_arrays
 
@@ -22,20 +22,20 @@ SMALL_ITEMS, LARGE_ITEMS = 4, 15
 
 
 @dataclass(frozen=True)
-class ProbeFiles:
+class ModelFiles:
     model: Path
     inputs: Path
 
 
-def written(folder: Path, model: onnx.ModelProto, inputs: dict[str, Array]) -> ProbeFiles:
-    files = ProbeFiles(folder / "model.onnx", folder / "inputs.npz")
+def written(folder: Path, model: onnx.ModelProto, inputs: dict[str, Array]) -> ModelFiles:
+    files = ModelFiles(folder / "model.onnx", folder / "inputs.npz")
     folder.mkdir(exist_ok=True)
     onnx.save(model, files.model)
     save_arrays(files.inputs, inputs)
     return files
 
 
-def write_probe(scratch: Path) -> ProbeFiles:
+def write_overhead_model(scratch: Path) -> ModelFiles:
     builder = GraphBuilder()
     small, large = (builder.input(np.ones(shape, np.float32)) for shape in ([1], [1, 1, 1, 1]))
     first = large

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxprof.graph.graph import Graph
-from onnxprof.results.recording import Measurement
+from onnxprof.results.measurement import Measurement
 
 # An integer tensor this small is a shape or part of one.
 MAX_SHAPE_ELEMENTS = 8

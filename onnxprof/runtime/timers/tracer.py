@@ -15,13 +15,13 @@ from msgspec import structs
 
 from onnxprof.errors import InputError
 from onnxprof.graph.graph import LOOPS, Graph
-from onnxprof.results.recording import Measurement, Timing
+from onnxprof.results.measurement import Measurement, Timing
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers import overhead
 from onnxprof.runtime.timers.device_times import Records, join
 from onnxprof.runtime.timers.node_times import plain_timing
-from onnxprof.runtime.timers.optimized_graph import read_optimised
+from onnxprof.runtime.timers.optimized_graph import read_optimized
 from onnxprof.runtime.timers.trace import Trace, Traced, Tracing, extreme_samples
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
@@ -33,7 +33,7 @@ EVENT_BUDGET = 250_000
 TRACED_TURNS = 60
 # No traced event has been seen to take less than this. It bounds the events of a call with loops.
 FASTEST_EVENT_MS = 0.002
-PLAIN_PROBE_CALLS = 50
+PLAIN_OVERHEAD_CALLS = 50
 
 
 class Tracer:
@@ -65,9 +65,11 @@ class Tracer:
         worker.ask("feed", **plan.feed())
         self._bound = self._provider.nvidia and self._bind(folder)
         worker.warm_up(self._warmup, self._allowed // 8, self._bound)
-        self._load_probe(None)
-        self._probe_ms = statistics.median(worker.ask("run_probe", calls=PLAIN_PROBE_CALLS))
-        self._load_probe(folder / "probe")
+        self._load_overhead_model(None)
+        self._probe_ms = statistics.median(
+            worker.ask("run_overhead_model", calls=PLAIN_OVERHEAD_CALLS)
+        )
+        self._load_overhead_model(folder / "probe")
         # For each turn: its round, its restart, and its undisturbed runs.
         self._turns: list[tuple[int, int, list[int]]] = []
         self._all_runs: list[list[int]] = []
@@ -101,16 +103,16 @@ class Tracer:
                 raise
             return self._worker.ask("load", None, **request)
         with contextlib.suppress(InputError):
-            self._graph = read_optimised(saved)[1]
+            self._graph = read_optimized(saved)[1]
         shutil.rmtree(saved.parent, ignore_errors=True)
         return loaded
 
-    def _load_probe(self, trace: Path | None) -> None:
+    def _load_overhead_model(self, trace: Path | None) -> None:
         host, case = self._plan.host, structs.replace(self._plan.case, opt="none")
-        files = overhead.write_probe(host.context.scratch)
+        files = overhead.write_overhead_model(host.context.scratch)
         probe_config = host.config(files.model, structs.replace(case, provider=None))
         self._worker.ask(
-            "load_probe",
+            "load_overhead_model",
             config=probe_config.message(),
             inputs=str(files.inputs),
             trace=trace and str(trace),
@@ -124,7 +126,7 @@ class Tracer:
             return
         with worker.awake():
             timings = worker.run(calls, first - worker.calls_made, self._bound)
-            worker.ask("run_probe", calls=overhead.CALLS_PER_TURN)
+            worker.ask("run_overhead_model", calls=overhead.CALLS_PER_TURN)
         clean = [first + i for i in range(calls) if i not in (timings.disturbed or ())]
         self._turns.append((number, restart, self._runs_of(clean)))
         self._all_runs.append(self._runs_of(range(first, first + calls)))
@@ -199,7 +201,7 @@ class Tracer:
             measurement,
             timing=timing,
             extremes=extremes,
-            probes=[*measurement.probes, *probes],
+            overheads=[*measurement.overheads, *probes],
             disturbed_turns=measurement.disturbed_turns + len(held) - len(clean),
         ), self._earlier
 

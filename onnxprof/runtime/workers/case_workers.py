@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 from msgspec import structs
 
+from onnxprof.results.measurement import Fault, Generation, Resident, Status
 from onnxprof.results.overload import is_overloaded
-from onnxprof.results.recording import Fault, Generation, Resident, Status
 from onnxprof.results.turn import LoadInterval, Turn
 from onnxprof.runtime.devices.nvidia import Gpu
 from onnxprof.runtime.plan import Plan

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
-from onnxprof.results.recording import Fault
+from onnxprof.results.measurement import Fault
 from onnxprof.runtime.deadline import OutOfTime, may_wait_s
 from onnxprof.system import Pausable
 

@@ -26,7 +26,7 @@ from .call_timer import notices_load, time_ms  # noqa: E402
 from .feeds import Feeds, survey  # noqa: E402
 from .generation_requests import Generating  # noqa: E402
 from .load import Server  # noqa: E402
-from .session_pair import Races  # noqa: E402
+from .session_pair import SessionPair  # noqa: E402
 
 
 class Worker:
@@ -42,7 +42,8 @@ class Worker:
         self._bound: Any = None
         self._activity: Activity | None = None
         self._generating: Generating | None = None
-        self.race = Races().race
+        pair = SessionPair()
+        self.open_pair, self.time_pair = pair.open, pair.round_ms
 
     def describe(self) -> dict[str, Any]:
         # Only one worker of a run needs this slow import.
@@ -167,11 +168,13 @@ class Worker:
         assert self._activity
         self._activity.save(Path(path), self._backend.session.get_profiling_start_time_ns())
 
-    def load_probe(self, config: dict[str, Any], inputs: str, trace: str | None = None) -> None:
+    def load_overhead_model(
+        self, config: dict[str, Any], inputs: str, trace: str | None = None
+    ) -> None:
         self._probe = sessions.open_session(config, trace)
         self._probe_feed = load_arrays(Path(inputs))
 
-    def run_probe(self, calls: int) -> list[float]:
+    def run_overhead_model(self, calls: int) -> list[float]:
         call = functools.partial(self._probe.run, None, self._probe_feed)
         return [time_ms(call) for _ in range(calls)]
 

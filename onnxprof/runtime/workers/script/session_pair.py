@@ -15,11 +15,9 @@ from .call_timer import timed
 TURN_S, MOST_CALLS = 0.004, 200
 # A turn has three calls, of which the first refills the caches, if they take less than this.
 SHORT_S = 0.01
-# After each number of rounds, a race ends if every ratio is under the first or over the second.
-ENDS = {3: (0.6, 0.95), 6: (0.88, 0.9), 9: (0.95, 0.85), 12: (np.inf, 0)}
 
 
-class _Side:
+class _TimedSession:
     def __init__(self, session: Any, files: list[str]) -> None:
         self._session, self._feeds = session, [load_arrays(Path(file)) for file in files]
         started = perf_counter()
@@ -38,7 +36,7 @@ class _Side:
         return statistics.median(clean) if clean else None
 
 
-def _error(first: _Side, second: _Side, cut: bool) -> float:
+def _error(first: _TimedSession, second: _TimedSession, cut: bool) -> float:
     """The largest relative one. Where the second's rows are `cut`, outputs may be smaller."""
     errors = [0.0]
     for columns in zip(*(zip(*side.outputs) for side in (first, second))):  # noqa: B905
@@ -60,34 +58,24 @@ def _flat(output: Any) -> Any:
     )
 
 
-class Races:
-    """The first side's session stays open, as the next race usually has it too."""
+class SessionPair:
+    """A's session stays open, as the next comparison usually has it too."""
 
     def __init__(self) -> None:
         self._open: dict[str, Any] = {}
+        self._pair: list[_TimedSession] = []
 
-    def race(
-        self, sides: list[dict[str, Any]], seconds: float, limit: float | None, cut: bool
-    ) -> Any:
-        """Both sides' times in each round, unless their outputs differ by over `limit`."""
-        end = perf_counter() + seconds
-        keys = [json.dumps(side["config"]) for side in sides]
+    def open(self, sides: list[dict[str, Any]], limit: float | None, cut: bool) -> float | None:
+        """Return the seconds that a round takes, or None if the outputs differ by over `limit`."""
+        keys, self._pair = [json.dumps(side["config"]) for side in sides], []
         self._open = {key: session for key, session in self._open.items() if key in keys}
-        for key in keys:
+        for key, side in zip(keys, sides):  # noqa: B905
             self._open[key] = self._open.get(key) or sessions.open_session(json.loads(key))
-        pair = [_Side(self._open[key], side["inputs"]) for key, side in zip(keys, sides)]  # noqa: B905
-        rounds: list[list[float]] = []
-        if limit is not None and _error(pair[0], pair[1], cut) > limit:
-            return rounds
-        for number in range(1, 2 * max(ENDS)):
-            if perf_counter() + sum(side.pass_s for side in pair) > end:
-                break
-            way = 1 if number % 2 else -1
-            times = [side.turn_ms() for side in pair[::way]][::way]
-            if times[0] and times[1]:
-                rounds.append([times[0], times[1]])
-                ratios = [after / before for before, after in rounds]
-                low, high = ENDS.get(len(rounds), (0, np.inf))
-                if max(ratios) < low or min(ratios) > high:
-                    break
-        return rounds
+            self._pair.append(_TimedSession(self._open[key], side["inputs"]))
+        differs = limit is not None and _error(self._pair[0], self._pair[1], cut) > limit
+        return None if differs else sum(side.pass_s for side in self._pair)
+
+    def round_ms(self, b_first: bool) -> list[float | None]:
+        """Time one turn of A and one of B."""
+        way = -1 if b_first else 1
+        return [side.turn_ms() for side in self._pair[::way]][::way]

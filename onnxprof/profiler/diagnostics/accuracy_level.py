@@ -1,0 +1,23 @@
+"""MatMulNBits computes in float unless its `accuracy_level` allows int8."""
+
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+
+INT8 = 4
+
+
+def find(context: ModelContext) -> Match:
+    nodes = context.nodes("MatMulNBits") if context.on_cpu else []
+    return Match([node for node in nodes if node.attributes.get("accuracy_level") != INT8])
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "accuracy_level",
+        find,
+        "MatMulNBits lacks accuracy_level=4 in {layers}, so it computes in float",
+        "Set accuracy_level=4, which lets it compute in int8.",
+        fix="accuracy_level",
+        lossy=True,
+    )
+]

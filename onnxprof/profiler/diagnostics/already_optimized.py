@@ -1,0 +1,90 @@
+"""A file that the runtime saved after optimising it, with weights laid out for one processor.
+
+A processor with another block size reads them in the wrong order, and reports no error."""
+
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+
+from onnxprof.graph.file import graphs, tensors
+from onnxprof.graph.graph import Graph
+from onnxprof.graph.model import load_whole
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.diagnostics.unaligned_channels import block_size
+from onnxprof.profiler.model_context import Match, ModelContext
+
+BLOCKED = "com.microsoft.nchwc"
+BLOCKS = (8, 16)
+# Another block size is only believed if it makes the filters' lengths this much more varied.
+CLEARER = 1.1
+
+
+def blocked_tensors(graph: Graph, names: set[str]) -> set[str]:
+    blocked: set[str] = set()
+    for node in graph.nodes:
+        inside = node.name in names or blocked.intersection(node.inputs)
+        if inside and node.op not in ("ReorderOutput", "Shape"):
+            blocked.update(node.outputs)
+    return blocked
+
+
+def plain_weights(weight: Any, block: int, both: bool) -> Any:
+    """From blocks of outputs, and with `both` of inputs too, back to ONNX's own order."""
+    outputs, inputs, *size = weight.shape
+    inner = block if both and inputs > 1 else 1
+    blocks = weight.reshape(outputs // block, inputs // inner, *size, inner, block)
+    return blocks.transpose(0, 5, 1, 4, 2, 3).reshape(weight.shape)
+
+
+def file_block(filters: list[tuple[Any, bool]], native_block: int) -> int:
+    """The file does not say. Trained filters differ in length, and a wrong order evens that out."""
+
+    def evidence(block: int) -> tuple[int, float]:
+        if any(
+            len(w) % block or (both and w.shape[1] > 1 and w.shape[1] % block)
+            for w, both in filters
+        ):
+            return -1, 0
+        squares = [(plain_weights(w, block, both) ** 2).sum(axis=(1, 2, 3)) for w, both in filters]
+        # Only the right order keeps the filters of zeros that fill the last block apart.
+        padding = sum(int(np.argmax(each[::-1] > 0)) for each in squares)
+        # Random filters of n weights vary by 2/n, and that is no evidence.
+        spreads = [np.log(s[s > 0]).var() if s.any() else 0 for s in squares]
+        variety = sum(max(v, 8 / w[0].size) for v, (w, _) in zip(spreads, filters, strict=True))
+        return padding, variety * (CLEARER if block == native_block else 1)
+
+    return max(BLOCKS, key=evidence)
+
+
+def find(context: ModelContext) -> Match:
+    protos = (node for scope in graphs(context.model.outline.graph) for node in scope.node)
+    keys = {node.name for node in protos if node.domain == BLOCKED}
+    nodes = [node for node in context.graph.nodes if node.key in keys]
+    if not nodes:
+        return Match([])
+    blocked = blocked_tensors(context.graph, {node.name for node in nodes})
+    stored = {tensor.name: tensor for tensor in tensors(load_whole(context.model))}
+    convs = [node for node in nodes if node.op == "Conv"]
+    filters = [(numpy_helper.to_array(stored[n.inputs[1]]), n.inputs[0] in blocked) for n in convs]
+    native_block = block_size(context.machine.instruction_sets)
+    detail = "A processor with another vector width computes wrong outputs from it"
+    if (block := file_block(filters, native_block)) != native_block:
+        detail = (
+            f"Its weights look laid out in blocks of {block} channels, and this processor reads "
+            f"blocks of {native_block}, so its outputs here are probably wrong"
+        )
+    return Match(convs + [node for node in nodes if node.op != "Conv"], detail)
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "already_optimised",
+        find,
+        "The file was already optimised for one machine, in {layers}. {detail}. Nor can it be "
+        "quantised, or run on another provider",
+        "Start from the original file, or turn the layers back into standard ones.",
+        least_share=0,
+        fix="already_optimised",
+    )
+]

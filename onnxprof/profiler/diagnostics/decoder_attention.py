@@ -1,0 +1,56 @@
+"""A decoder's attention as plain operators, which copy the whole cache for every token."""
+
+import onnx
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.inputs.declared import declared_in
+from onnxprof.inputs.decoder_io import use_of
+from onnxprof.inputs.dimensions import is_cache
+from onnxprof.profiler.attention_patterns import Attention, find_attention, rotation
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+
+
+def attentions(graph: Graph, model: onnx.ModelProto) -> list[Attention]:
+    inputs = declared_in(model, graph)
+    caches = {each.name: each for each in inputs if is_cache(each.name, each.dims or [])}
+    if not caches or not any(use_of(each.name) == "ids" for each in inputs):
+        return []
+    products = (n for n in graph.nodes if n.op == "MatMul" and len(graph.dynamic_inputs(n)) == 2)
+    return [attention for node in products if (attention := find_attention(graph, node, caches))]
+
+
+def layers_before(graph: Graph, name: str) -> list[Node]:
+    """The rotation of a query or a key, and the nodes that split it into heads."""
+    nodes, name = (rotation(graph, name) or ([], name))[:2]
+    swap = graph.producer.get(name)
+    if not swap or swap.op != "Transpose" or list(swap.attributes.get("perm", ())) != [0, 2, 1, 3]:
+        return nodes
+    split = graph.producer.get(swap.inputs[0])
+    return [*nodes, swap, *([split] if split and split.op == "Reshape" else [])]
+
+
+def rotations(graph: Graph, attention: Attention) -> list[Node]:
+    """Return the nodes that prepare its queries, and its new keys and values."""
+    names = [attention.query, *(node.inputs[1] for node in attention.appends)]
+    return [node for name in names for node in layers_before(graph, name)]
+
+
+def find(context: ModelContext) -> Match:
+    matched = attentions(context.graph, context.model.outline) if context.on_cpu else []
+    nodes = [node for each in matched for node in each.nodes if node.op == "Softmax"]
+    for each in matched:
+        nodes += [*each.nodes, *rotations(context.graph, each)]
+    return Match(list(dict.fromkeys(nodes)))
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "decoder_attention",
+        find,
+        "The decoder's attention is not fused around {layers}, so each step runs many small "
+        "kernels over the whole cache",
+        "GroupQueryAttention computes the same, and can update the cache in place.",
+        fix="decoder_attention",
+    )
+]

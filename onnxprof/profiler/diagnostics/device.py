@@ -1,0 +1,66 @@
+"""What holds a GPU or another device back."""
+
+from onnxprof.bench.number_format import number
+from onnxprof.bench.statistics import is_busy
+from onnxprof.graph.op_types import COPIES
+from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, TimingDiagnostic
+from onnxprof.profiler.kernel_rows import cost_text, lacks_int8_kernels, slowest_layers, types_text
+from onnxprof.profiler.tables import Tables, remainder_parts
+from onnxprof.runtime.devices.providers import CPU, provider_named
+from onnxprof.text import counted
+
+# A device that is idle for more than this share of a call is not what limits it.
+LAUNCH_BOUND = 0.3
+
+
+def _fallback(tables: Tables, index: int) -> Finding | None:
+    kernels, measurement = tables.kernels_of[index], tables.measurements[index]
+    harmless = [kernel.shape_arithmetic for kernel in measurement.kernels]
+    on_cpu = kernels[(kernels["provider"] == CPU.name) & ~kernels.assign(x=harmless)["x"]]
+    moves = kernels[kernels["op_type"].isin(COPIES)]
+    if measurement.case.provider in (CPU.name, None) or on_cpu.empty:
+        return None
+    if lacks_int8_kernels(measurement.case):
+        return None
+    text = (
+        f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take "
+        f"{cost_text(on_cpu)}; "
+        f"copies between providers take {cost_text(moves)}. Replace the layers that "
+        f"{measurement.case.provider} lacks ({types_text(on_cpu)})."
+    )
+    return Finding(on_cpu["time_ms"].sum() + moves["time_ms"].sum(), text, slowest_layers(on_cpu))
+
+
+def _host_copies(tables: Tables, index: int) -> Finding | None:
+    row = tables.cases.iloc[index]
+    extra_ms = row["latency_ms"] - row["without_copies_ms"]
+    if not extra_ms >= WORTHWHILE * row["latency_ms"] or is_busy(tables.measurements[index]):
+        return None
+    text = (
+        f"Copying inputs and outputs takes {number(extra_ms)} ms of {number(row['latency_ms'])}. "
+        "Keep them on the device with I/O binding."
+    )
+    return Finding(extra_ms, text)
+
+
+def _launch_bound(tables: Tables, index: int) -> Finding | None:
+    row, case = tables.cases.iloc[index], tables.timed[index]
+    idle_ms = remainder_parts(tables, index).get("device idle", 0)
+    if not idle_ms > LAUNCH_BOUND * row["without_copies_ms"]:
+        return None
+    graphs = provider_named(case.provider).tweaks and not case.tweaks
+    advice = "Try a larger --batch" + (
+        ", or onnxprof tune, which tries CUDA graphs." if graphs else "."
+    )
+    text = (
+        f"It is bound by launches: the device is idle for {number(idle_ms)} ms of "
+        f"{number(row['without_copies_ms'])}, waiting for the host. {advice}"
+    )
+    return Finding(idle_ms, text)
+
+
+DIAGNOSTICS = [
+    TimingDiagnostic("fallback", _fallback),
+    TimingDiagnostic("host_copies", _host_copies),
+    TimingDiagnostic("launch_bound", _launch_bound),
+]

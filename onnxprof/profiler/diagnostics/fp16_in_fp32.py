@@ -1,0 +1,38 @@
+"""A provider without fp16 kernels casts to fp32 and back around them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from onnxprof.graph.op_types import is_heavy
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+
+if TYPE_CHECKING:
+    from onnxprof.profiler.tables import Tables
+
+
+def find(context: ModelContext) -> Match:
+    if context.model.precision != "fp16":
+        return Match([])
+    heavy = [node for node in context.graph.nodes if is_heavy(node.op)]
+    return Match(context.ran_as(heavy, lambda k: [kind for kind, _ in k.inputs[:1]] == ["float"]))
+
+
+def affected_ms(tables: "Tables", index: int, _: Sequence[str]) -> float:
+    """Return the time of the casts."""
+    kernels = tables.kernels_of[index]
+    return float(kernels["time_ms"][kernels["op_type"] == "Cast"].sum())
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "fp16_in_fp32",
+        find,
+        "The file is in fp16, but this provider computes {layers} in fp32, with casts around",
+        "For this provider, export in fp32.",
+        least_share=0,
+        affected_ms=affected_ms,
+        fix="fp16_in_fp32",
+        lossy=True,
+    )
+]

@@ -1,0 +1,70 @@
+"""A recurrent layer that was exported as many small nodes, in a Loop or unrolled."""
+
+from collections import Counter, defaultdict
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+
+_PRODUCTS = ("MatMul", "Gemm")
+_GATES = ("Sigmoid", "HardSigmoid", "Tanh")
+_MOVES = "Concat Identity Reshape Squeeze Unsqueeze Cast Transpose".split()
+# A loop that holds one of these is a search or a decoder, or has its recurrent operator already.
+_OTHERS = {"Softmax", "LogSoftmax", "ArgMax", "TopK", "Conv", "LSTM", "GRU", "RNN"}
+# One weight that is used this many times is a sign of an unrolled loop.
+UNROLLED = 16
+
+
+def _reads_state(graph: Graph, node: Node, inputs: set[str]) -> bool:
+    """A body's own inputs are the tensors that nothing produces."""
+    for name in graph.dynamic_inputs(node):
+        if (maker := graph.producer.get(name)) is None:
+            if name not in inputs:
+                return True
+        elif maker.op in _MOVES and _reads_state(graph, maker, inputs):
+            return True
+    return False
+
+
+def _operator(cell: list[Node], steps: int) -> str:
+    """Empty if the nodes are no recurrent cell."""
+    ops = Counter(node.op for node in cell)
+    if not ops["Tanh"] or ops.keys() & _OTHERS:
+        return ""
+    return "LSTM" if ops["Tanh"] >= 2 * steps else "GRU" if ops.keys() & _GATES[:2] else "RNN"
+
+
+def find(context: ModelContext) -> Match:
+    graph, inside = context.graph, defaultdict(list)
+    inputs = {value.name for value in context.model.outline.graph.input}
+    for node in graph.nodes:
+        inside[node.owner].append(node)
+    recurrent: dict[Node, str] = {}
+    for loop in context.nodes("Loop", "Scan"):
+        recurs = any(n.op in _PRODUCTS and _reads_state(graph, n, inputs) for n in inside[loop])
+        if recurs and (op := _operator(inside[loop], 1)):
+            recurrent |= dict.fromkeys([loop, *inside[loop]], op)
+    if recurrent:
+        return Match(list(recurrent), f"{next(iter(recurrent.values()))} is written as a Loop")
+    top = inside[None]
+    weights = {
+        place: graph.origin(node.inputs[1], "Transpose", "Cast")
+        for place, node in enumerate(top)
+        if node.op in _PRODUCTS and node.inputs[1] in graph.static
+    }
+    uses = Counter(weights.values())
+    places = [place for place, weight in weights.items() if uses[weight] >= UNROLLED]
+    cell = top[places[0] : places[-1] + 1] if places else []
+    op = _operator(cell, max(uses.values(), default=1) - 1)
+    return Match(cell if op else [], f"{op} is unrolled into a chain")
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "recurrent_loop",
+        find,
+        "A recurrent layer like {detail} of small nodes, in {layers}",
+        "Export it as ONNX's own LSTM, GRU or RNN operator, as torch.nn.LSTM is and LSTMCell is "
+        "not. Then test the two files with onnxprof compare.",
+    )
+]

@@ -1,0 +1,52 @@
+"""Work that is the same in every call, as it depends only on sizes or inputs that never change.
+
+Both fixes test that in each call, and fall back to the general form."""
+
+from collections.abc import Iterable
+
+from onnxprof.graph.builder import LEAST_OPSET
+from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.text import some
+
+
+def repeated_layers(graph: Graph, steady: Iterable[str], shapes_vary: bool) -> list[Node]:
+    known, nodes = {*steady}, []
+    for node in graph.nodes:
+        if node.owner or graph.is_static(node) or node.op in LOOPS | RANDOM | {"If"}:
+            continue
+        is_steady_size = node.op in ("Shape", "Size") and not shapes_vary
+        if is_steady_size or known.issuperset(graph.dynamic_inputs(node)):
+            known.update(node.outputs)
+            nodes.append(node)
+    return nodes
+
+
+def has_steady_sizes(context: ModelContext) -> bool:
+    """A decoder's sizes change from step to step."""
+    decodes = context.generation or context.measurement.case.phase
+    return not decodes and context.opset >= LEAST_OPSET and not context.graph.replaceable
+
+
+def find(context: ModelContext) -> Match:
+    steady, graph = context.measurement.steady_inputs, context.graph
+    nodes = repeated_layers(graph, steady, context.shapes_vary) if has_steady_sizes(context) else []
+    cheap = {name for k in context.measurement.kernels if k.shape_arithmetic for name in k.layers}
+    nodes = [n for n in nodes if n.name not in cheap and n.op not in ("Shape", "Size")]
+    read = [name for name in steady if any(name in node.inputs for node in nodes)]
+    return Match(
+        nodes, f"{some(read)}, which is the same in the samples compared" if read else "the sizes"
+    )
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "repeated_work",
+        find,
+        "Every call computes {layers} afresh, though that depends only on {detail}",
+        "Store the result, and compute it only for a call that differs.",
+        least_share=0.03,
+        fix="repeated_work",
+    )
+]

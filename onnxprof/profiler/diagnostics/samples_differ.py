@@ -1,0 +1,32 @@
+"""Latency that differs between the user's samples."""
+
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.diagnostic import Finding, Role, TimingDiagnostic
+from onnxprof.profiler.samples import contrast
+from onnxprof.profiler.tables import Tables
+
+
+def _samples_differ(tables: Tables, index: int) -> Finding | None:
+    if not (extremes := contrast(tables, index)):
+        return None
+    quick, slow = extremes.quickest, extremes.slowest
+    same = quick["shapes"] == slow["shapes"]
+    ends = [
+        f"{number(row['latency_ms'])} ms ({row['sample']}"
+        + (")" if same else f", {row['shapes']})")
+        for row in (quick, slow)
+    ]
+    text = f"Calls take from {ends[0]} to {ends[1]}" + (", at one shape." if same else ".")
+    if len(added := extremes.kernels.groupby("op_type")["added_ms"].sum()):
+        op_type = str(added.idxmax())
+        rows = extremes.kernels[extremes.kernels["op_type"] == op_type]
+        before, after = (number(rows[name].sum()) for name in ("quickest_ms", "slowest_ms"))
+        text += (
+            f" {op_type} grows from {before} to {after} ms, the most in {rows['layer'].iloc[0]}."
+        )
+    return Finding(
+        max(extremes.mean_ms - quick["latency_ms"], 0), text, list(extremes.kernels["layer"][:1])
+    )
+
+
+DIAGNOSTICS = [TimingDiagnostic("samples_differ", _samples_differ, role=Role.DESCRIPTION)]

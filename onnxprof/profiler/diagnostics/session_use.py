@@ -1,0 +1,172 @@
+"""How a program opens and calls its sessions."""
+
+from collections.abc import Callable, Iterator
+
+from onnxprof.bench.number_format import duration, factor, number, percent
+from onnxprof.bench.statistics import is_busy, per_sample_ratio, verdict
+from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, ResultDiagnostic, Role
+from onnxprof.profiler.experiments import LEAST_EFFECT
+from onnxprof.profiler.program.tables import MISMATCH, crowded_sessions, replayed_ms
+from onnxprof.profiler.tables import Tables
+from onnxprof.redaction import shell_line
+from onnxprof.results.program import FURTHER_MODELS, SessionStats
+from onnxprof.results.recording import RunRecording
+from onnxprof.runtime.devices.providers import provider_named
+from onnxprof.text import counted, some
+
+# A process that loads one model this many times is taken to rebuild its session.
+REBUILT = 3
+MANY_CALLS = 20
+# Fewer kept calls than this say nothing of how often inputs come again.
+LEAST_KEPT = 4
+
+
+def _rebuilt(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
+    if stats.loads >= REBUILT * stats.processes and stats.model != FURTHER_MODELS:
+        extra_ms = (
+            stats.load_ms * (1 - stats.processes / stats.loads) / tables.recording.program.overlap
+        )
+        yield Finding(
+            extra_ms,
+            f"Its session was built {stats.loads:,} times for {counted(stats.calls, 'call')}. The "
+            f"repeats took {duration(extra_ms)}, which is "
+            f"{percent(extra_ms / tables.recording.program.wall_ms)} of the program. "
+            "Build it once and keep it. Note that set_providers builds it again.",
+            case=stats.replay,
+            where=stats.model,
+        )
+
+
+def _doctor_flags(stats: SessionStats) -> str:
+    return shell_line(
+        ["--provider", stats.asked, *(["--python", stats.python] if stats.python else [])]
+    )
+
+
+def _fell_back(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
+    if stats.asked not in ("", stats.provider):
+        asked, got = (provider_named(name).spelling for name in (stats.asked, stats.provider))
+        yield Finding(
+            stats.total_ms / tables.recording.program.overlap,
+            f"The program asked for {asked}, but the session fell back to {got}, where its calls "
+            f"took {duration(stats.total_ms)}.",
+            command=f"onnxprof doctor {_doctor_flags(stats)}",
+            case=stats.replay,
+            where=stats.model,
+        )
+
+
+def _batch_of_one(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
+    if stats.replay not in tables.measured or stats.batched not in tables.measured:
+        return
+    one, many = tables.measurements[stats.replay], tables.measurements[stats.batched]
+    if (cost := per_sample_ratio(one, many)) is None:
+        return
+    if verdict(cost) != "faster" or (saved := 1 - cost.value) < WORTHWHILE:
+        return
+    saved_ms = saved * stats.total_ms / tables.recording.program.overlap
+    text = (
+        f"It was called {stats.calls - stats.failed:,} times at batch 1. In the replay, batch "
+        f"{many.case.batch} had {factor(cost.inverse())} the throughput, which would save "
+        f"{duration(saved_ms)} if the calls can be gathered."
+    )
+    yield Finding(saved_ms, text, (), stats.replay, stats.model)
+
+
+def _repeated_calls(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
+    """A program in which every model gets the same inputs again is taken to be a benchmark."""
+    program, kept, distinct = tables.recording.program, stats.kept_files, stats.distinct_files
+    others = [each.distinct_files for each in program.sessions if each is not stats]
+    if (
+        distinct
+        and kept >= max(2 * distinct, LEAST_KEPT)
+        and max(others, default=0) >= 2 * distinct
+    ):
+        repeated_ms = stats.total_ms * (1 - distinct / kept) / program.overlap
+        text = (
+            f"It is called again on inputs that it has had: {kept:,} kept calls have only "
+            f"{counted(distinct, 'different input')}. At that rate the repeats take "
+            f"{duration(repeated_ms)}. Keep each result for as long as its input stays."
+        )
+        yield Finding(repeated_ms, text, (), stats.replay, stats.model)
+
+
+def _lost_ms(tables: Tables[RunRecording], stats: SessionStats) -> float | None:
+    """How much longer its calls took than in the replay. None if the replay cannot tell that.
+
+    A first call is slow for a reason of its own, so those are left out.
+    """
+    again_ms = replayed_ms(tables, stats)
+    if not again_ms or is_busy(tables.measurements[stats.replay or 0]):
+        return None
+    first_ms = max(stats.first_ms - again_ms * stats.first_calls / stats.calls, 0)
+    return stats.total_ms - first_ms - again_ms
+
+
+def _changing_shapes(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
+    if stats.calls < MANY_CALLS or stats.new_shapes <= stats.calls / 2:
+        return
+    lost_ms = _lost_ms(tables, stats) or 0
+    if lost_ms <= MISMATCH * stats.total_ms or stats.covered < 1 - MISMATCH:
+        return
+    text = (
+        f"{stats.new_shapes:,} of its {stats.calls:,} calls had a new shape"
+        f"{', as its cache grows' if stats.has_state else ''}. The runtime plans its memory afresh "
+        f"for each. A call took {number(stats.total_ms / stats.calls)} ms, against "
+        f"{number((replayed_ms(tables, stats) or 0) / stats.calls)} ms in the replay, "
+        "where shapes repeat."
+    )
+    extra_ms = lost_ms / tables.recording.program.overlap
+    yield Finding(extra_ms, text, (), stats.replay, stats.model)
+
+
+def _competing(tables: Tables[RunRecording]) -> Iterator[Finding]:
+    program = tables.recording.program
+    both = [
+        (stats, ms)
+        for stats in crowded_sessions(tables)
+        if (ms := _lost_ms(tables, stats)) is not None
+    ]
+    total_ms, lost_ms = sum(stats.total_ms for stats, _ in both), sum(ms for _, ms in both)
+    alone_ms = sum(replayed_ms(tables, stats) or 0 for stats, _ in both)
+    if lost_ms <= max(MISMATCH * alone_ms, WORTHWHILE * program.inside_ms):
+        return
+    cores = counted(max(machine.cores for machine in tables.recording.machines.values()), "core")
+    threads = max(stats.threads for stats, _ in both)
+    models = some(stats.model for stats, _ in both)
+    if program.side_by_side > 1:
+        cause = f"{program.side_by_side} processes ran up to {threads} threads each on {cores}"
+        test = "share the cores out with intra_op_num_threads"
+    else:
+        cause = f"sessions with up to {threads} threads each took turns on {cores}"
+        test = "set the config entry session.intra_op.allow_spinning to 0 in each"
+    yield Finding(
+        lost_ms / program.overlap,
+        f"Thread pools compete: {cause}. The calls of {models} took "
+        f"{duration(total_ms)} in all, and {duration(alone_ms)} when each was replayed alone. "
+        f"To test that, {test} and record again.",
+    )
+
+
+def _of_sessions(
+    key: str,
+    explain: Callable[[Tables[RunRecording], SessionStats], Iterator[Finding]],
+    role: Role = Role.OBSERVATION,
+    least_share: float = LEAST_EFFECT,
+) -> ResultDiagnostic:
+    def findings(tables: Tables[RunRecording]) -> Iterator[Finding]:
+        program = tables.recording.program
+        every = (finding for stats in program.sessions for finding in explain(tables, stats))
+        return (found for found in every if found.affected_ms >= least_share * program.busy_ms)
+
+    return ResultDiagnostic(key, findings, of_program=True, role=role)
+
+
+DIAGNOSTICS = [
+    _of_sessions("rebuilt_session", _rebuilt),
+    _of_sessions("provider_fell_back", _fell_back, least_share=0),
+    _of_sessions("batch_of_one", _batch_of_one, Role.CAUSE),
+    _of_sessions("repeated_calls", _repeated_calls, Role.CAUSE),
+    _of_sessions("changing_shapes", _changing_shapes),
+    ResultDiagnostic("competing_pools", _competing, of_program=True),
+]

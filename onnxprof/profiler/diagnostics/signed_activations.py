@@ -1,0 +1,59 @@
+"""On x86 the runtime's integer kernels take unsigned activations.
+
+It converts signed ones itself, but not where a quantised tensor feeds more than one layer."""
+
+from onnxprof.graph.file import graphs
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.op_types import is_heavy, is_integer
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+
+# These move values without looking at them, or only at their order.
+_PASSING = frozenset("Reshape Transpose Flatten Squeeze Unsqueeze Identity MaxPool Slice".split())
+
+
+def _is_signed(graph: Graph, node: Node) -> bool:
+    zero = graph.producer.get(name := [*node.inputs, ""][2])
+    name = zero.inputs[0] if zero and zero.op == "Identity" else name
+    return graph.constants.get(name, ("", []))[0] == "int8"
+
+
+def _readers(graph: Graph, name: str, results: set[str]) -> list[Node] | None:
+    """The nodes that dequantise a tensor. None if anything else depends on its being signed."""
+    readers: list[Node] = []
+    for node in graph.consumers.get(name, ()):
+        if node.op in _PASSING and (later := _readers(graph, node.outputs[0], results)):
+            readers += later
+        elif node.op == "DequantizeLinear" and _is_signed(graph, node):
+            readers.append(node)
+        else:
+            return None
+    return None if name in results else readers
+
+
+def find(context: ModelContext) -> Match:
+    graph, pairs = context.graph, list[Node]()
+    results = {
+        value.name for scope in graphs(context.model.outline.graph) for value in scope.output
+    }
+    for node in context.nodes("QuantizeLinear") if context.on_x86 else ():
+        if _is_signed(graph, node) and not graph.is_static(node):
+            readers = _readers(graph, node.outputs[0], results)
+            pairs += [node, *readers] if readers else []
+    users = [user for node in pairs for user in graph.consumers.get(node.outputs[0], ())]
+    heavy = dict.fromkeys(user for user in users if is_heavy(user.op))
+    in_float = context.ran_as(heavy, lambda k: is_heavy(k.op_type) and not is_integer(k.op_type))
+    return Match(in_float and in_float + pairs)
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "signed_activations",
+        find,
+        "The activations are quantised as signed int8, so on x86 the runtime stays in float for "
+        "{layers}",
+        "Make the activations unsigned, as activation_type=QUInt8 does when quantising.",
+        fix="signed_activations",
+        lossy=True,
+    )
+]

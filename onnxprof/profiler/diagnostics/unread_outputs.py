@@ -1,0 +1,25 @@
+"""The runtime computes every output of a model, even one that the call does not ask for."""
+
+from onnxprof.graph.dependencies import feeding
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.text import some
+
+
+def find(context: ModelContext) -> Match:
+    model, unread = context.model, context.measurement.unread_outputs
+    read = [value.name for value in model.outline.graph.output if value.name not in unread]
+    idle = feeding(model, unread) - feeding(model, read, through_shapes=True) if unread else ()
+    return Match([node for node in context.graph.nodes if node.name in idle], some(unread))
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "unread_outputs",
+        find,
+        "The program never asks for {detail}, but the runtime still computes that, in {layers}",
+        "Take that output out of the model.",
+        least_share=0.03,
+        fix="unread_outputs",
+    )
+]

@@ -1,0 +1,33 @@
+"""ZipMap makes a dict for each row, and Python then converts each one outside any kernel."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.model_context import Match, ModelContext
+
+if TYPE_CHECKING:
+    from onnxprof.profiler.tables import Tables
+
+
+def find(context: ModelContext) -> Match:
+    return Match(context.nodes("ZipMap"))
+
+
+def affected_ms(tables: "Tables", index: int, layers: Sequence[str]) -> float:
+    """Return the layers' time, and all the time outside the kernels."""
+    latency = tables.trusted[index]
+    outside_ms = latency.value - tables.kernels_of[index]["time_ms"].sum() if latency else 0
+    return tables.layers_ms(index, layers) + max(outside_ms, 0)
+
+
+DIAGNOSTICS = [
+    GraphDiagnostic(
+        "zipmap",
+        find,
+        "ZipMap builds a dict for each row in {layers}, mostly outside any kernel",
+        "Return the tensor of scores instead, as options={'zipmap': False} does in skl2onnx.",
+        affected_ms=affected_ms,
+        fix="zipmap",
+    )
+]

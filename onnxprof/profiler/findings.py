@@ -1,0 +1,184 @@
+"""Runs every diagnostic on a result, and ranks what they find."""
+
+import importlib
+import math
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
+from msgspec import structs
+
+from onnxprof.errors import own_fault
+from onnxprof.profiler import diagnostics
+from onnxprof.profiler.diagnostic import (
+    CaseDiagnostic,
+    Diagnostic,
+    ExperimentDiagnostic,
+    Finding,
+    GraphDiagnostic,
+    ResultDiagnostic,
+    Role,
+)
+from onnxprof.profiler.experiments import (
+    measured_text,
+    winners,
+)
+from onnxprof.profiler.model_context import ModelContext
+from onnxprof.profiler.tables import Tables, table
+from onnxprof.profiler.tune_command import tune_command
+from onnxprof.results import columns
+from onnxprof.results.experiment import Experiment
+from onnxprof.results.measurement import Cause, Measurement
+from onnxprof.results.program import Program
+from onnxprof.results.recording import RunRecording
+from onnxprof.runtime.devices.providers import is_pytorch
+from onnxprof.runtime.plan import Plan
+
+# Findings that only describe fill the list up to this many.
+MOST_FINDINGS = 5
+DIAGNOSTICS: dict[str, Diagnostic] = {
+    diagnostic.key: diagnostic
+    for module in pkgutil.iter_modules(diagnostics.__path__, f"{diagnostics.__name__}.")
+    for diagnostic in importlib.import_module(module.name).DIAGNOSTICS
+}
+_Found = tuple[Diagnostic, Finding]
+
+
+def with_causes(plan: Plan) -> Measurement:
+    """Add what the graph diagnostics match to a plan's measurement, and name any that fails."""
+    context = ModelContext(plan.source, plan.measurement, plan.host.machine)
+    causes, notes = [], list(plan.measurement.notes)
+    for key, diagnostic in DIAGNOSTICS.items():
+        if not isinstance(diagnostic, GraphDiagnostic) or diagnostic.observe:
+            continue
+        try:
+            if match := diagnostic.find(context):
+                causes.append(Cause(key, [node.name for node in match.nodes], match.detail))
+        except Exception as error:
+            notes.append(
+                f"The check for {key} failed, so that cause of slowness may be missing from "
+                f"the findings: {own_fault(error)}."
+            )
+    return structs.replace(plan.measurement, causes=causes, notes=list(dict.fromkeys(notes)))
+
+
+def diagnose(tables: Tables) -> list[Finding]:
+    """Return a result's findings, the weightiest first.
+
+    Their times are for one call, or for the whole run of a recorded program.
+    """
+    program = tables.recording.program if isinstance(tables.recording, RunRecording) else None
+    found: list[_Found] = [
+        (diagnostic, finding)
+        for diagnostic in DIAGNOSTICS.values()
+        if isinstance(diagnostic, ResultDiagnostic) and diagnostic.of_program == bool(program)
+        for finding in diagnostic.explain(tables)
+    ]
+    if program:
+        found += _of_replays(tables, program)
+    else:
+        found[:0] = (pair for index in tables.measured for pair in _of_case(tables, index))
+    return [
+        replace(finding, cause=diagnostic.key) for diagnostic, finding in _ranked(found, tables)
+    ]
+
+
+def _faster_rewrite(experiment: Experiment) -> Diagnostic:
+    """Make the diagnostic for a pass that an experiment timed, and that has none of its own."""
+    lossy = experiment.effect == "lossy"
+    advice = "That rounds its outputs." if lossy else "That rewrite gives the same outputs."
+    cause = "There is a faster way to write {detail}, in {layers}"
+    return ExperimentDiagnostic(experiment.key, cause, advice, fix=experiment.key, lossy=lossy)
+
+
+def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
+    measurement, case = tables.measurements[index], tables.measured[index]
+    rewrites = {
+        tried.key: _faster_rewrite(tried) for tried in measurement.experiments if tried.effect
+    }
+    found = [
+        (diagnostic, finding)
+        for diagnostic in (rewrites | DIAGNOSTICS).values()
+        if isinstance(diagnostic, CaseDiagnostic) and not is_pytorch(case.provider)
+        for finding in diagnostic.findings(tables, index)
+    ]
+    keys = {diagnostic.key for diagnostic, _ in found}
+    found = [pair for pair in found if pair[0].hidden_by not in keys]
+    # What a cause with a pass of its own explains is not described again.
+    explained = {name for d, finding in found if d.fix == d.key for name in finding.layers}
+    # A pass that has a diagnostic only applies where that has matched.
+    inapplicable = DIAGNOSTICS.keys() - keys - {cause.key for cause in measurement.causes}
+    # A decoder's step is ranked by what it costs the whole generation.
+    steps = (case.generate or 2) - 1 if case.phase == "decode" else 1
+    for diagnostic, finding in found:
+        if diagnostic.role is Role.DESCRIPTION and explained.intersection(finding.layers[:1]):
+            continue
+        if diagnostic.fix and diagnostic.fix not in inapplicable:
+            finding = replace(finding, command=tune_command(tables, index, diagnostic.lossy))
+        finding = replace(finding, affected_ms=finding.affected_ms * steps)
+        yield diagnostic, replace(finding, case=index, where=tables.where(index))
+
+
+def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
+    """Yield the findings on each replayed model, scaled to the program's calls or loads."""
+    for session in program.sessions:
+        if session.replay not in tables.measured:
+            continue
+        for diagnostic, finding in _of_case(tables, session.replay):
+            per_load = diagnostic.calls_per_load if isinstance(diagnostic, GraphDiagnostic) else 0
+            count = session.loads * per_load if per_load else session.calls
+            affected_ms = finding.affected_ms * count / program.overlap
+            yield diagnostic, replace(finding, affected_ms=affected_ms, where=session.model)
+
+
+def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
+    """Keep the weightiest finding of each diagnostic and model. No description hides a cause."""
+
+    def model(finding: Finding) -> str:
+        if finding.case is None:
+            return finding.where or finding.text
+        return tables.measurements[finding.case].case.model
+
+    def weight(pair: _Found) -> tuple[bool, float, int]:
+        untimed = math.isnan(time_ms := pair[1].affected_ms)
+        return untimed, 0 if untimed else -time_ms, -(pair[1].case or 0)
+
+    firsts: dict[tuple[str, str], _Found] = {}
+    for diagnostic, finding in sorted(found, key=weight):
+        firsts.setdefault((diagnostic.key, model(finding)), (diagnostic, finding))
+    causes = [pair for pair in firsts.values() if pair[0].role is Role.CAUSE]
+    # A cause without a time hides nothing, and stands before the first description.
+    untimed = [pair for pair in causes if math.isnan(pair[1].affected_ms)]
+    waiting = {model(pair[1]) for pair in causes if pair not in untimed}
+    kept: list[_Found] = []
+    for diagnostic, finding in (pair for pair in firsts.values() if pair not in untimed):
+        if diagnostic.role is Role.CAUSE:
+            waiting.discard(model(finding))
+        is_crowded_out = model(finding) in waiting or len(kept) >= MOST_FINDINGS
+        if diagnostic.role is not Role.DESCRIPTION or not is_crowded_out:
+            kept.append((diagnostic, finding))
+    place = [*(pair[0].role for pair in kept), Role.DESCRIPTION].index(Role.DESCRIPTION)
+    return [*kept[:place], *untimed, *kept[place:]]
+
+
+def experiment_notes(tables: Tables) -> Iterator[str]:
+    """The gains that are no fault."""
+    for measurement in tables.measurements:
+        for each in (x for x in winners(measurement.experiments) if x.key == "more_threads"):
+            yield f"{measurement.case.model} leaves cores idle. {measured_text(each)}"
+
+
+def findings_table(tables: Tables) -> pd.DataFrame:
+    rows = [
+        {
+            "case": None if each.case is None else tables.ids[each.case],
+            "cause": each.cause,
+            "text": each.text,
+            "layers": list(each.layers),
+            "time_ms": each.affected_ms,
+            "command": each.command or None,
+        }
+        for each in diagnose(tables)
+    ]
+    return table(rows, columns.FINDINGS)

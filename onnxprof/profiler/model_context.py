@@ -1,0 +1,91 @@
+"""What a diagnostic or a pass sees of a model, and the layers that it matches there."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.model import Model
+from onnxprof.graph.shapes import Type, infer_types, sure_types
+from onnxprof.results.measurement import Kernel, Measurement
+from onnxprof.results.recording import Machine
+from onnxprof.runtime.devices.providers import is_cpu
+from onnxprof.runtime.session_config import GenerationSpec
+
+
+@dataclass(frozen=True)
+class ModelContext:
+    """A model, and what was measured of it or of the model that it was made from."""
+
+    model: Model
+    measurement: Measurement
+    machine: Machine
+    # Set in a search for the fastest way to generate.
+    generation: GenerationSpec | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self.model.graph
+
+    @property
+    def fed(self) -> set[str]:
+        """The inputs that the calls set."""
+        return {each.name for each in self.measurement.inputs}
+
+    def on(self, model: Model) -> "ModelContext":
+        return replace(self, model=model)
+
+    @cached_property
+    def types(self) -> dict[str, Type]:
+        return infer_types(self.model.outline)
+
+    @cached_property
+    def sure_types(self) -> dict[str, Type]:
+        return sure_types(self.model.outline)
+
+    @property
+    def shapes_vary(self) -> bool:
+        return len({sample.shapes for sample in self.measurement.samples}) > 1
+
+    @property
+    def opset(self) -> int:
+        imports = self.model.outline.opset_import
+        return max((each.version for each in imports if each.domain in ("", "ai.onnx")), default=0)
+
+    @property
+    def on_cpu(self) -> bool:
+        return is_cpu(self.measurement.case.provider)
+
+    @property
+    def on_x86(self) -> bool:
+        return self.on_cpu and "avx" in self.machine.instruction_sets
+
+    def nodes(self, *ops: str) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op in ops]
+
+    def ran_as(self, nodes: Iterable[Node], test: Callable[[Kernel], bool]) -> list[Node]:
+        """Those that are computed by a kernel which passes the test."""
+        names = {name for k in self.measurement.kernels if test(k) for name in k.layers}
+        return [node for node in nodes if node.name in names]
+
+
+@dataclass(frozen=True)
+class Match:
+    """The layers concerned, and words for `{detail}` in the rule's sentences."""
+
+    nodes: list[Node]
+    detail: str = ""
+    # Set for a cause that lies in no layer.
+    anyway: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.nodes) or self.anyway
+
+
+def in_body(kernel: Kernel, loop: str) -> bool:
+    return kernel.within in (loop, f"{loop} (body)")
+
+
+def loop_steps(kernels: Sequence[Kernel], loop: str) -> float:
+    """In one call. It is 0 if the body's kernels were not timed."""
+    return max((each.calls for each in kernels if in_body(each, loop)), default=0)

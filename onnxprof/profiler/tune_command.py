@@ -1,0 +1,59 @@
+"""Writes the `onnxprof tune` command with which a finding can be tested."""
+
+import oslex
+
+from onnxprof.profiler.tables import Tables
+from onnxprof.redaction import shell_line
+from onnxprof.results.measurement import Status
+from onnxprof.results.recording import RunRecording
+from onnxprof.results.settings import KEYED, flag_of
+
+
+def _for_case(tables: Tables, index: int) -> str:
+    """A search over this case's own workload. Empty for a model that has no file."""
+    measurement, settings = tables.measurements[index], tables.recording.settings
+    case = measurement.case
+    given = next((each.given for each in tables.recording.sources if each.name == case.model), "")
+    if not given or tables.recording.measured_by != "onnxprof":
+        return ""
+    words = ["onnxprof", "tune", f"./{given}" if given[0] == "-" else given, "--goal", "latency"]
+    values: dict[str, list[object]] = {
+        name: [getattr(case, name)]
+        for name in ("provider", "threads", "opt", "batch", "generate")
+        if getattr(settings, name) and getattr(case, name)
+    }
+    values["dim"] = [f"{name}={size}" for name, size in case.dims]
+    if case.phase and not case.generate:
+        # Only setting every length picks out one of a decoder's phases.
+        flags = (word for each in measurement.inputs for word in oslex.split(each.flags))
+        sizes = [word for word in flags if word.rpartition("=")[2].isdigit()]
+        values["dim"] = list(dict.fromkeys(sizes))
+    values["shape"] = [f"{k}={'x'.join(map(str, v))}" for k, v in settings.shape.items()]
+    values["value"] = [f"{k}={','.join(map(str, v))}" for k, v in settings.value.items()]
+    values |= {name: [f"{k}={v}" for k, v in getattr(settings, name).items()] for name in KEYED}
+    values |= {name: list(getattr(settings, name)) for name in ("custom_ops", "python")}
+    values |= {name: [v] for name in ("inputs", "weights") if (v := getattr(settings, name))}
+    words += [str(w) for name, texts in values.items() if texts for w in (flag_of(name), *texts)]
+    return shell_line(words)
+
+
+def program_tune_command(recording: RunRecording) -> str:
+    """Empty if no model could be tuned. A program that did not end by itself is not run again."""
+    program = recording.program
+    replays = zip(program.sessions, recording.measurements, strict=False)
+    if not any(
+        stats.kept_files and replay.status is not Status.FAILED for stats, replay in replays
+    ):
+        return ""
+    if program.command and not program.status and not program.stopped:
+        return f"onnxprof tune --max-drop 1% -- {program.command}"
+    folder = f"./{program.folder}" if program.folder.startswith("-") else program.folder
+    return shell_line(["onnxprof", "tune", folder]) + " --max-drop 1%"
+
+
+def tune_command(tables: Tables, index: int, lossy: bool) -> str:
+    """Return the command that tunes this case, or its program. It is empty if none can."""
+    if isinstance(tables.recording, RunRecording):
+        return program_tune_command(tables.recording)
+    command = _for_case(tables, index)
+    return f"{command} --max-error 0.05" if command and lossy else command

@@ -1,0 +1,301 @@
+"""Everything that was measured of one case, as it is saved."""
+
+import statistics
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Literal, Self
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from onnxprof.results.case import Case
+from onnxprof.results.experiment import Experiment
+from onnxprof.results.score import Score
+from onnxprof.results.turn import LoadInterval, Turn
+
+# Where most turns were disturbed, a figure needs at least this many that were not.
+LEAST_CLEAN_TURNS = 4
+Timing = Literal["host", "device", "synchronised", "launch"]
+Origin = Literal["model", "inserted", "unknown"]
+
+
+def enough_clean(clean: int, turns: int) -> bool:
+    return clean > 0 and clean >= min(LEAST_CLEAN_TURNS, turns / 2)
+
+
+class Status(StrEnum):
+    # A case is pending until its first turn, and stays so if the run ends before that.
+    PENDING = "pending"
+    OK = "ok"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Fault(StrEnum):
+    """The kinds of failure that onnxprof reacts to."""
+
+    OUT_OF_MEMORY = "out_of_memory"
+    NO_KERNEL = "no_kernel"
+    NO_DEVICE = "no_device"
+
+
+class ProfilerOverhead(Struct, frozen=True):
+    """What the profiler cost in one profiled turn, from a chain of trivial nodes."""
+
+    round: int
+    # What it added to the duration of a node with few dimensions, and of one with many.
+    small_us: float
+    large_us: float
+    # The time between two nodes: in the chain, in the model, and in the model's bodies.
+    gap_us: float
+    model_gap_us: float
+    body_gap_us: float
+    restart: int = field(default=0, name="block")
+    # With blocking launches, what waiting for the device adds to a launch.
+    launch_us: float = 0.0
+    # With times from the device, how long it worked in a call.
+    device_busy_us: float | None = None
+
+
+class Clocking(Struct, frozen=True):
+    """One undisturbed turn in which clock nodes timed the kernels."""
+
+    round: int
+    # What one clock cost, and the time that a call spent before and after its kernels.
+    clock_us: float
+    call_us: float
+    restart: int = field(default=0, name="block")
+
+
+class Kernel(Struct, frozen=True, omit_defaults=True):
+    """A node that the runtime executed. Counts and times are per inference call."""
+
+    name: str
+    op_type: str
+    # Uncorrected self time, one value for each undisturbed turn.
+    turns_us: list[float]
+    provider: str | None = None
+    origin: Origin = "unknown"
+    layers: list[str] = []
+    layer_types: list[str] = []
+    module: str = ""
+    # The If, Loop or Scan body, or the compiled partition, that it ran in.
+    within: str = ""
+    calls: float = 1.0
+    # In a trace, the calls of the nodes in its bodies. With clocks, the times that a body started.
+    nested_calls: float = 0.0
+    # Timed by the device or the provider, so free of the profiler's cost.
+    from_device: bool = False
+    implementation: str = ""
+    # What it launched on the device, the longest first.
+    device_kernels: list[str] = []
+    # Integer arithmetic on shapes, which every provider leaves on the CPU on purpose.
+    shape_arithmetic: bool = False
+    inputs: list[tuple[str, list[int]]] = []
+    outputs: list[tuple[str, list[int]]] = []
+    macs: int | None = None
+    flops: int | None = None
+    read_bytes: int | None = None
+    written_bytes: int | None = None
+    parameter_bytes: int | None = None
+    # Its time in the quickest sample and in the slowest, less the cost of any clocks.
+    extremes_us: tuple[float, float] | None = None
+    # The size of all the results that are alive while it runs.
+    live_bytes: int | None = None
+    weights: list[tuple[str, list[int]]] = []
+
+
+class Alive(Struct, frozen=True):
+    """A tensor that is alive at the peak."""
+
+    tensor: str
+    layer: str
+    bytes: int
+    # The layer that reads it last, and how many other layers' kernels run until then.
+    read_by: str
+    held_over: int
+
+
+class Resident(Struct, frozen=True):
+    """The measured memory of a worker, in MB, in the order that it was read."""
+
+    runtime_mb: float
+    loading_peak_mb: float
+    loaded_mb: float
+    fed_mb: float
+    calling_peak_mb: float
+
+
+class Input(Struct, frozen=True):
+    """One model input as it was fed, and where its shape and values came from."""
+
+    name: str
+    dtype: str
+    shape: list[int] | None
+    values: str
+    flags: str
+    # What was guessed about it that decides how much work is done.
+    guessed: tuple[str, ...] = ()
+
+
+class Sample(Struct, frozen=True):
+    """One call's worth of the user's data. Its values are never recorded."""
+
+    name: str
+    shapes: str
+    # The share of all calls that it stands for. It is 0 if another sample is timed in its place.
+    weight: float
+
+
+class Generation(Struct, frozen=True):
+    """What one call generated."""
+
+    # The tokens that the decoder starts from. After an encoder, that is only its start token.
+    prompt_tokens: int
+    # Those of the batch's first sequence.
+    tokens: list[int]
+    # The cache's size after the last token, and whether it was updated in place.
+    cache_mb: float
+    shared: bool
+
+
+class Cause(Struct, frozen=True, omit_defaults=True):
+    """What the fix with this key saw in a case."""
+
+    key: str
+    layers: list[str] = []
+    detail: str = ""
+
+
+class Operator(Struct, frozen=True, omit_defaults=True):
+    """What an operator benchmark computed."""
+
+    suite: str
+    name: str
+    pass_: str
+    dtype: str
+    flops: int | None = None
+    bytes: int | None = None
+    error: float | None = None
+    # The layers of the user's model that have this shape.
+    layers: list[str] = []
+
+
+class Measurement(Struct, frozen=True, omit_defaults=True):
+    """Everything measured for one case. It never changes: more turns make a new one."""
+
+    case: Case
+    status: Status = Status.PENDING
+    # Why it failed or was skipped. The reason is for people, and the fault is for code.
+    reason: str = ""
+    fault: Fault | None = None
+    notes: Sequence[str] = []
+    # Cases took turns with each other only if their host and group are the same.
+    group: int = 0
+    runtime: str = ""
+    provider_options: dict[str, str] = {}
+    inputs: Sequence[Input] = []
+    # When its first workers were started, and when its last turn ended, in seconds since 1970.
+    started_at: float | None = None
+    ended_at: float | None = None
+    turns: Sequence[Turn] = []
+    load_ms: float | None = None
+    # The time to load the graph that the runtime saved after optimising it.
+    reload_ms: float | None = None
+    first_run_ms: float | None = None
+    peak_rss_mb: float | None = None
+    peak_device_mb: float | None = None
+    # Time inside inference calls of the model, warm-up and profiled calls included.
+    inference_s: float = 0.0
+    timing: Timing | None = None
+    kernels: Sequence[Kernel] = []
+    # One of these two has an entry for each value in a kernel's `turns_us`, unless it is imported.
+    overheads: Sequence[ProfilerOverhead] = field(default_factory=list, name="probes")
+    clockings: Sequence[Clocking] = []
+    # The turns that gave no kernel times, because every call in them was disturbed.
+    disturbed_turns: int = 0
+    # The name and type of each layer that no kernel computes.
+    folded: Sequence[tuple[str, str]] = []
+    # The places among the timed samples of the two that a kernel's `extremes_us` are for.
+    extremes: tuple[int, int] | None = None
+    output_error: float | None = None
+    cosine: float | None = None
+    top1: float | None = None
+    # How many of the user's samples those three were measured on. With 0, inputs were generated.
+    error_samples: int | None = None
+    score: Score | None = None
+    # Words for an output that varies in the original and has become constant.
+    flattened: str = ""
+    # How many samples the user gave, and if they made more than one call, those calls.
+    given_samples: int | None = None
+    samples: Sequence[Sample] = []
+    causes: Sequence[Cause] = []
+    operator: Operator | None = None
+    generation: Generation | None = None
+    # If its rate could not be held, it has these in the place of turns.
+    overload: Sequence[LoadInterval] = []
+    weight_bytes: int | None = None
+    resident: Resident | None = None
+    alive: Sequence[Alive] = []
+    # Whether an interrupt ended its rounds.
+    cut_short: bool = False
+    # The inputs that were the same in every sample, and the outputs that a program never asked for.
+    steady_inputs: Sequence[str] = []
+    unread_outputs: Sequence[str] = []
+    # What was varied to find the causes of its time, and how long that took.
+    experiments: Sequence[Experiment] = []
+    experiments_s: float = 0.0
+
+    @property
+    def load_intervals(self) -> list[LoadInterval]:
+        return [*self.overload, *(turn.load_interval for turn in self.turns if turn.load_interval)]
+
+    @property
+    def runtime_name(self) -> str:
+        """With its version. Only ONNX Runtime's is saved as a bare number."""
+        return f"onnxruntime {self.runtime}" if self.runtime[:1].isdigit() else self.runtime
+
+    @property
+    def may_run(self) -> bool:
+        return self.status in (Status.PENDING, Status.OK)
+
+    @property
+    def timed_samples(self) -> list[Sample]:
+        return [sample for sample in self.samples if sample.weight]
+
+    @property
+    def shapes_vary(self) -> bool:
+        return len({sample.shapes for sample in self.timed_samples}) > 1
+
+    def samples_ms(self) -> list[float]:
+        """The median of each timed sample. Disturbed passes count only if there are no others."""
+        passes = [
+            (index in (turn.disturbed or ()), times)
+            for turn in self.turns
+            for index, times in enumerate(turn.samples_ms)
+        ]
+        chosen = [times for disturbed, times in passes if not disturbed] or [t for _, t in passes]
+        return [statistics.median(column) for column in zip(*chosen, strict=True)]
+
+    def failed(self, reason: str, fault: Fault | None = None) -> Self:
+        return replace(self, status=Status.FAILED, reason=reason, fault=fault)
+
+    def skipped(self, reason: str) -> Self:
+        return replace(self, status=Status.SKIPPED, reason=reason)
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=[*self.notes, *notes])
+
+    @property
+    def has_kernel_times(self) -> bool:
+        """False if so many turns were disturbed that the rest cannot be trusted."""
+        clean = len(self.kernels[0].turns_us) if self.kernels else 0
+        return enough_clean(clean, clean + self.disturbed_turns)
+
+    def shown_status(self) -> tuple[str, str]:
+        """The status and the reason as tables give them, in which a pending case is skipped."""
+        if self.status is Status.PENDING:
+            return Status.SKIPPED.value, "not measured: the run ended first"
+        if self.overload and self.status is Status.OK:
+            return "overloaded", "calls arrive faster than they are served"
+        return self.status.value, self.reason

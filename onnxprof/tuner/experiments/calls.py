@@ -1,0 +1,219 @@
+"""Experiments on whole calls, which give the model as it is other batches or other options."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxprof.bench.number_format import percent
+from onnxprof.inputs.option_variations import Arrays
+from onnxprof.inputs.samples import evenly
+from onnxprof.passes.catalogue.cut_padding import LEAST_PADDING, lengths_of, mask_of, padded_share
+from onnxprof.passes.registry import PASSES
+from onnxprof.profiler.model_context import ModelContext
+from onnxprof.results.case import LEVELS
+from onnxprof.results.experiment import Experiment
+from onnxprof.results.program import Program, SessionStats
+from onnxprof.runtime.output_error import ROUNDING
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.workers.script.arrays import save_arrays
+from onnxprof.text import counted, some
+from onnxprof.tuner.experiments.timer import ExperimentTimer, Side, described
+from onnxprof.tuner.fixes import DEFAULTS
+
+# One pass through an experiment's calls takes about this share of all the time.
+PASS_SHARE = 1 / 25
+MOST_ROWS = 256
+# This many calls are merged into one, if each takes less than the time after it.
+MERGED, SMALL_CALL_MS = 4, 20.0
+# A batch of calls that are quicker than this has not left the cache.
+LARGE_CALL_MS = 5.0
+# Only in a call that is quicker than this can waking the threads cost more than they give.
+SHORT_CALL_MS = 2.0
+# In real text, neighbouring tokens differ by more than this many amounts.
+LEAST_VARIETY = 3
+# In int8 with one scale for a call, a row's result depends this much on the others.
+BATCH_ERROR = 0.05
+
+
+def _rows(call: Arrays) -> list[Arrays]:
+    """Empty unless all its inputs have the same number of rows."""
+    counts = {np.shape(x)[:1] if isinstance(x, np.ndarray) else () for x in call.values()}
+    count = sum(counts.pop()) if len(counts) == 1 else 0
+    return [{name: x[at : at + 1] for name, x in call.items()} for at in range(count)]
+
+
+def _batch(rows: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def _trimmed_batch(rows: Sequence[Arrays], mask: str) -> Arrays:
+    """Batch the rows, with no more padding than the longest needs.
+
+    An input that does not have the mask's length is never cut, since the mask cannot cover it.
+    """
+    length, batch = max(lengths_of(row[mask])[0] for row in rows), {}
+    for name in rows[0]:
+        is_covered = all(row[name].shape[1] == row[mask].shape[1] for row in rows)
+        width = length if is_covered else max(row[name].shape[1] for row in rows)
+        parts = [row[name][:, :width] for row in rows]
+        pads = ([(0, (width - x.shape[1]) * (axis == 1)) for axis in range(x.ndim)] for x in parts)
+        batch[name] = np.concatenate(list(map(np.pad, parts, pads)))
+    return batch
+
+
+def _grows(tokens: Sequence[Any]) -> bool:
+    """Whether most of these are the start of another, as the text is while it is generated."""
+    if not all(isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.ndim for x in tokens):
+        return False
+    # Masks and positions are starts of each other in any program.
+    rows = {tuple(x.reshape(-1, x.shape[-1])[0].tolist()) for x in tokens if x.size}
+    rows = {row for row in rows if len(set(np.diff(row))) > LEAST_VARIETY}
+    starts = sum(any(row == other[: len(row)] != other for other in rows) for row in rows)
+    return starts >= max(len(rows) / 2, MERGED - 1)
+
+
+class CallExperiments:
+    def __init__(
+        self, plan: Plan, calls: list[Arrays], call_ms: float, timer: ExperimentTimer
+    ) -> None:
+        self._plan, self._timer, self._call_ms, self._all = plan, timer, call_ms, calls
+        self._fitting = max(int(PASS_SHARE * timer.deadline.left_s * 1e3 / call_ms), 1)
+        self._calls = evenly(calls, self._fitting)
+        self._mask, self._limit = mask_of(plan.runs.outline), ROUNDING
+        if plan.runs.precision != "fp32":
+            self._limit = BATCH_ERROR
+
+    def _side(self, calls: Sequence[Arrays], **options: str) -> Side:
+        folder, config = (
+            Path(tempfile.mkdtemp(dir=self._plan.host.context.scratch)),
+            self._plan.config,
+        )
+        files = [folder / f"{index}.npz" for index in range(len(calls))]
+        for file, call in zip(files, calls, strict=True):
+            save_arrays(file, call)
+        config = replace(config, session_options={**config.session_options, **options})
+        return Side(config.message(), files, config.session_options["intra_op_num_threads"] != "1")
+
+    def _regrouped(
+        self, calls: list[Arrays], others: list[Arrays], same: bool = True, **fields: Any
+    ) -> Experiment | None:
+        a, b, limit = self._side(calls), self._side(others), self._limit if same else None
+        return self._timer.run(a=a, b=b, limit=limit, calls=len(calls), **fields)
+
+    def _with_options(
+        self, key: str, change: str, options: dict[str, str], detail: str = ""
+    ) -> Experiment | None:
+        a, b = self._side(self._calls), self._side(self._calls, **options)
+        return self._timer.run(
+            key, change, a, b, self._limit, detail=detail, calls=len(self._calls)
+        )
+
+    def of_model(self, context: ModelContext) -> Iterator[Experiment | None]:
+        rows = [row for call in self._calls for row in _rows(call)]
+        share = padded_share(self._mask, self._all)
+        if (few := 0 < len(rows) <= MOST_ROWS) and share >= LEAST_PADDING:
+            cut = [_trimmed_batch([row], self._mask) for row in rows]
+            yield self._regrouped(
+                self._calls,
+                cut,
+                cut=True,
+                detail=percent(share),
+                **described(PASSES["cut_padding"]),
+            )
+        elif few and self._call_ms > LARGE_CALL_MS and PASSES["rows_singly"].find(context):
+            size = counted(len(rows) // len(self._calls), "row")
+            yield self._regrouped(
+                self._calls, rows, detail=size, **described(PASSES["rows_singly"])
+            )
+        if self._call_ms < SHORT_CALL_MS:
+            yield self._with_threads(1)
+
+    def _with_threads(self, count: int) -> Experiment | None:
+        if count == (threads := self._plan.case.threads or 1):
+            return None
+        change = f"with {counted(count, 'thread')} instead of {threads}"
+        key = "thread_count" if count < threads else "more_threads"
+        return self._with_options(key, change, {"intra_op_num_threads": str(count)})
+
+    def of_program(self, program: Program, stats: SessionStats) -> Iterator[Experiment | None]:
+        given, cores = self._plan.config.session_options, self._plan.host.machine.cores
+        defaults = {"graph_optimization_level": LEVELS["all"]}
+        defaults |= {key: text for options in DEFAULTS.values() for key, text in options.items()}
+        if changed := {k: v for k, v in defaults.items() if given.get(k, v) != v}:
+            yield self._with_options("session_options", "with the defaults", changed, some(changed))
+        yield self._last_position()
+        if not stats.has_state:
+            yield self._sorted() if self._mask else None
+            yield self._merged()
+        # A replay has the cores to itself, so it says nothing of a program that shares them.
+        if self._call_ms >= SHORT_CALL_MS and not program.shares_cores(stats):
+            yield self._with_threads(cores)
+
+    def _last_position(self) -> Experiment | None:
+        if not (
+            name := next((x for x in self._all[0] if _grows([c.get(x) for c in self._all])), "")
+        ):
+            return None
+
+        def last(call: Arrays) -> Arrays:
+            length = call[name].shape[-1]
+            return {
+                key: x[tuple(slice(-1 if size == length else 0, None) for size in x.shape)]
+                if isinstance(x, np.ndarray)
+                else x
+                for key, x in call.items()
+            }
+
+        calls = self._calls
+        return self._regrouped(
+            calls,
+            list(map(last, calls)),
+            False,
+            key="repeated_prefix",
+            change="with only the last position",
+            detail=name,
+        )
+
+    def _sorted(self) -> Experiment | None:
+        calls = evenly(self._all, max(self._fitting, MERGED))
+        rows = [row for call in calls for row in _rows(call)]
+        rows.sort(key=lambda row: lengths_of(row[self._mask])[0])
+        size, share = -(-len(rows) // len(calls)), padded_share(self._mask, self._all)
+        if size < 2 or len(calls) < 2 or share < LEAST_PADDING:
+            return None
+        groups = [rows[at : at + size] for at in range(0, len(rows), size)]
+        batches = [_trimmed_batch(group, self._mask) for group in groups]
+        # Where every batch is filled up to one length, sorting alone would change nothing.
+        if any(lengths_of(call[self._mask]).max() < call[self._mask].shape[1] for call in calls):
+            return None
+        return self._regrouped(
+            calls,
+            batches,
+            False,
+            key="unsorted_batches",
+            change="with the same rows sorted by length",
+            detail=percent(share),
+        )
+
+    def _merged(self) -> Experiment | None:
+        """Calls of one row are gathered in the replay itself."""
+        shapes = [
+            repr({k: getattr(x, "shape", None) for k, x in call.items()}) for call in self._all
+        ]
+        usual = max(shapes, key=shapes.count)
+        calls = [call for call, shape in zip(self._all, shapes, strict=True) if shape == usual]
+        rows = len(_rows(calls[0]))
+        if len(calls) < MERGED or rows < 2 or self._call_ms > SMALL_CALL_MS:
+            return None
+        calls = calls[:MERGED]
+        return self._regrouped(
+            calls,
+            [_batch(calls)],
+            key="small_batches",
+            change="with several calls' rows in one batch",
+            detail=counted(rows, "row"),
+        )

@@ -1,0 +1,178 @@
+"""The experiments that need a model's weights. They run in a child process, which can be stopped.
+
+Each result is added to a file at once, as a line of JSON.
+"""
+
+import contextlib
+import itertools
+import pkgutil
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+
+from onnxprof.graph.dependencies import entering
+from onnxprof.graph.model import read_whole
+from onnxprof.passes.base import Effect
+from onnxprof.passes.editor import Editor, PassContext
+from onnxprof.passes.registry import PASSES
+from onnxprof.results.experiment import Experiment
+from onnxprof.results.measurement import Cause
+from onnxprof.runtime.deadline import Deadline
+from onnxprof.runtime.output_error import ROUNDING
+from onnxprof.runtime.workers.process import Interpreter
+from onnxprof.runtime.workers.script.arrays import save_arrays
+from onnxprof.text import some
+from onnxprof.tuner.experiments.subgraph import Subgraph, extract, fresh, oddities, rounder
+from onnxprof.tuner.experiments.timer import ExperimentTimer, Side, described
+
+RESULTS = "experiments.jsonl"
+# A change that may lose something is only timed if its layers err by less than this.
+LOSSY_ERROR = 0.1
+# Once a fix has brought the time under this share, other things need not be varied.
+CURED = 0.6
+
+
+class ExperimentJob(msgspec.Struct):
+    source: dict[str, Any]
+    context: dict[str, Any]
+    interpreter: dict[str, Any]
+    # The session's config, and the same with one thread if it has more.
+    config: dict[str, Any]
+    single: dict[str, Any] | None
+    # When the time is up, in seconds since 1970.
+    ends_at: float
+    # Passes to try on the whole model, and diagnostics that look at values, with their matches.
+    whole: list[Cause]
+    observed: list[Cause]
+    # For each of those diagnostics, its function as MODULE:NAME. Importing them all takes too long.
+    observers: dict[str, str]
+    # Each has the fields of `Suspects`.
+    groups: list[dict[str, Any]]
+
+
+class ResultLine(msgspec.Struct, omit_defaults=True):
+    experiment: Experiment | None = None
+    cause: Cause | None = None
+
+
+class _Experimenter:
+    def __init__(self, job: ExperimentJob, timer: ExperimentTimer) -> None:
+        self._job, self._timer, self._numbers = job, timer, itertools.count()
+        self._context = replace(PassContext(**job.context), folder=Path(job.context["folder"]))
+        self._editor = Editor(read_whole(**job.source), self._context)
+        self._nodes = {node.name: node for node in self._editor.graph.nodes}
+        self._side = Side(job.config, [self._context.call], job.single is not None)
+
+    def _saved(self, model: onnx.ModelProto) -> Path:
+        path = self._context.folder / f"{next(self._numbers)}.onnx"
+        path.write_bytes(model.SerializeToString())
+        return path
+
+    def _side_of(self, subgraph: Subgraph) -> Side:
+        path = self._saved(subgraph.model())
+        save_arrays(inputs := path.with_suffix(".npz"), subgraph.feed)
+        return self._side.of(path).on([inputs])
+
+    def _fixed(
+        self, key: str, model: onnx.ModelProto, side: Side, names: list[str], /, **fields: Any
+    ) -> Experiment | None:
+        rewrite, copy = PASSES[key], onnx.ModelProto()
+        copy.CopyFrom(model)
+        editor = Editor(
+            copy,
+            replace(
+                self._context, call=str(side.inputs[0]), sure_types=dict(self._context.sure_types)
+            ),
+        )
+        try:
+            rewrite.apply(editor, [node for node in editor.graph.nodes if node.name in {*names}])
+        except Exception:
+            # The runtime's errors have no class of their own. Other fixes may still apply.
+            return None
+        limit = ROUNDING if rewrite.effect.is_exact else LOSSY_ERROR
+        changed = side.of(self._saved(editor.finished()))
+        cut = rewrite.effect is Effect.EXACT_UNPADDED
+        return self._timer.run(
+            a=side, b=changed, limit=limit, cut=cut, **described(rewrite), **fields
+        )
+
+    def lines(self) -> Iterator[ResultLine]:
+        job, graph = self._job, self._editor.graph
+        for cause in job.whole:
+            fields = {"layers": cause.layers, "detail": cause.detail}
+            yield ResultLine(
+                self._fixed(cause.key, self._editor.proto, self._side, cause.layers, **fields)
+            )
+        regions = [[self._nodes[name] for name in group["region"]] for group in job.groups]
+        watched = [
+            (cause.key, self._nodes[name]) for cause in job.observed for name in cause.layers
+        ]
+        names = [name for region in regions for name in entering(graph, region)]
+        seen = self._editor.observe([*names, *(x for _, node in watched for x in node.inputs)])
+        for key, node in watched:
+            observe = pkgutil.resolve_name(job.observers[key])
+            if detail := observe(node, seen):
+                yield ResultLine(cause=Cause(key, [node.name], detail))
+        # Every group has its fixes tried before any has its values varied.
+        unexplained = []
+        for group, region in zip(job.groups, regions, strict=True):
+            if self._timer.deadline.left_s <= 0:
+                return
+            if not all(isinstance(seen[name], np.ndarray) for name in entering(graph, region)):
+                continue
+            side = self._side_of(subgraph := extract(self._editor, region, seen))
+            fields = {
+                "extracted": group["extracted"],
+                "layers": group["layers"],
+                "detail": group["op"],
+            }
+            cured = False
+            for key, names in group["passes"].items():
+                yield ResultLine(tried := self._fixed(key, subgraph.model(), side, names, **fields))
+                cured |= bool(tried and sum(tried.after_ms) < CURED * sum(tried.before_ms))
+            unexplained += [(subgraph, side, fields)] if group["slow"] and not cured else []
+        for each in unexplained:
+            yield from map(ResultLine, self._varied(*each))
+
+    def _varied(
+        self, subgraph: Subgraph, side: Side, fields: dict[str, Any]
+    ) -> Iterator[Experiment | None]:
+        def run(key: str, change: str, other: Side, detail: str) -> Experiment | None:
+            return self._timer.run(
+                key, change, side, other, None, False, **fields | {"detail": detail}
+            )
+
+        op = fields["detail"]
+        for kind, arrays in (("weight", subgraph.weights()), ("input", subgraph.feed)):
+            if values := fresh(arrays):
+                yield run(
+                    f"{kind}_values",
+                    f"with fresh {kind}s of the same shape",
+                    self._side_of(subgraph.with_values(values)),
+                    op + oddities(arrays),
+                )
+        larger, sizes = rounder(subgraph)
+        if sizes:
+            words = some(f"{new:,} for {old:,}" for old, new in sizes.items())
+            yield run("awkward_sizes", f"with larger sizes ({words})", self._side_of(larger), words)
+        if single := self._job.single:
+            yield run(
+                "one_thread",
+                "on one thread",
+                Side(single, side.inputs, False).of(side.config["model"]),
+                op,
+            )
+
+
+def run(**given: Any) -> None:
+    job = msgspec.convert(given, ExperimentJob)
+    timer = ExperimentTimer(Interpreter(**job.interpreter), Deadline(job.ends_at, time.time))
+    with contextlib.closing(timer), Path(job.context["folder"], RESULTS).open("ab", 0) as file:
+        for line in _Experimenter(job, timer).lines():
+            file.write(msgspec.json.encode(line) + b"\n")

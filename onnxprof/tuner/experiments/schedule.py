@@ -1,0 +1,190 @@
+"""Decides which experiments a case gets, and runs them within their time."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pandas as pd
+from msgspec import structs
+
+from onnxprof.bench.statistics import is_busy
+from onnxprof.errors import InputError, own_fault
+from onnxprof.extras import require_runtime
+from onnxprof.graph.model import whereabouts
+from onnxprof.inputs.memory_estimates import why_no_conversion
+from onnxprof.inputs.option_variations import Arrays
+from onnxprof.inputs.samples import evenly
+from onnxprof.passes.jobs import pass_context
+from onnxprof.passes.registry import PASSES
+from onnxprof.profiler.diagnostic import WORTHWHILE, GraphDiagnostic
+from onnxprof.profiler.findings import DIAGNOSTICS, with_causes
+from onnxprof.profiler.model_context import ModelContext
+from onnxprof.profiler.tables import Tables
+from onnxprof.results.measurement import Cause, Measurement
+from onnxprof.results.program import SessionStats
+from onnxprof.results.recording import ProfileRecording, Recording, RunRecording
+from onnxprof.runtime.deadline import Deadline, OutOfTime
+from onnxprof.runtime.devices.providers import CPU
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.workers.children import call_in_child
+from onnxprof.runtime.workers.process import WorkerError
+from onnxprof.runtime.workers.script.arrays import load_arrays
+from onnxprof.tuner.experiments import child
+from onnxprof.tuner.experiments.calls import CallExperiments
+from onnxprof.tuner.experiments.suspects import suspects
+from onnxprof.tuner.experiments.timer import ExperimentTimer
+
+# A model's experiments may add this share to a budget that the user gave.
+SHARE = 0.2
+# Otherwise they get the time of this many calls, within these bounds.
+USUAL_CALLS, USUAL_S, MOST_S = 40, 5.0, 15.0
+MOST_CALLS = 32
+# With fewer samples than this, an input may be the same in all of them by chance.
+LEAST_STEADY = 3
+# A model with more weights than this would not be read in the time.
+MOST_WEIGHT_BYTES = 1_000_000_000
+# What is left for a child to write its last result.
+GRACE_S = 0.2
+
+
+def steady_inputs(calls: Sequence[Arrays]) -> list[str]:
+    """Those that are the same in every call, while another is not."""
+    steady = [
+        name
+        for name, first in calls[0].items()
+        if isinstance(first, np.ndarray)
+        and all(np.array_equal(first, x.get(name, ())) for x in calls)
+    ]
+    return steady if len(calls) >= LEAST_STEADY and len(steady) < len(calls[0]) else []
+
+
+def can_experiment(plan: Plan) -> bool:
+    """On a device, a lifted layer would mostly time its copies."""
+    measurement = plan.measurement
+    plain = plan.case.provider == CPU.name and plan.runs is plan.source and not plan.generation
+    return plain and measurement.has_kernel_times and not is_busy(measurement)
+
+
+def add_experiments(
+    recording: Recording,
+    plans: Sequence[Plan],
+    measured: Sequence[Measurement],
+    stats: SessionStats | None = None,
+) -> None:
+    """On the first case that can have them. `stats` are only given for a program's model."""
+    plan = next(filter(can_experiment, map(Plan.knowing, plans, measured)), None)
+    if not plan or ((settings := plan.host.settings).runs and not settings.budget):
+        return
+    keep = recording.keeper([plan.measurement])
+    plan.host.context.progress("Experimenting on what loses most", None)
+    try:
+        keep([_experimented(recording, plan, stats)])
+    except Exception as error:
+        keep([plan.measurement.noting(f"No experiments: {own_fault(error)}.")])
+
+
+def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) -> Measurement:
+    settings = plan.host.settings
+    started = time.perf_counter()
+    calls = list(map(load_arrays, evenly(list(plan.sample_files) or [plan.inputs], MOST_CALLS)))
+    plan = plan.knowing(structs.replace(plan.measurement, steady_inputs=steady_inputs(calls)))
+    plan = plan.knowing(with_causes(plan))
+    tables = Tables(structs.replace(recording, measurements=[plan.measurement]))
+    kernels = tables.kernels_of[0]
+    call_ms = tables.latencies[0].value if tables.latencies[0] else kernels["time_ms"].sum()
+    usual_s = min(max(USUAL_S, USUAL_CALLS * call_ms / 1e3), MOST_S)
+    deadline = Deadline(started + (SHARE * settings.budget if settings.budget else usual_s))
+    with contextlib.closing(ExperimentTimer(plan.host.interpreter, deadline)) as timer:
+        each = CallExperiments(plan, calls, call_ms, timer)
+        tried = (
+            list(each.of_program(recording.program, stats))
+            if isinstance(recording, RunRecording) and stats
+            else []
+        )
+        tried += each.of_model(ModelContext(plan.source, plan.measurement, plan.host.machine))
+    plan = plan.knowing(structs.replace(plan.measurement, experiments=list(filter(None, tried))))
+    done = _on_layers(plan, kernels, deadline, screening_only=False)
+    spent_s = round(time.perf_counter() - started, 1) if done.experiments else 0
+    return structs.replace(done, experiments_s=spent_s)
+
+
+def with_layer_experiments(plan: Plan, seconds: float) -> Measurement:
+    """For a search, which tries every other fix on the whole model itself."""
+    if not can_experiment(plan):
+        return plan.measurement
+    tables = Tables(ProfileRecording(measurements=[plan.measurement]))
+    return _on_layers(plan, tables.kernels_of[0], Deadline().within(seconds), screening_only=True)
+
+
+def _costly_matches(context: ModelContext, kernels: pd.DataFrame) -> Iterator[Cause]:
+    """Yield the matches of the passes that are screened on the whole model, if they matter."""
+    for key, rewrite in PASSES.items():
+        is_whole = rewrite.screening and not rewrite.screening.on_layers
+        if is_whole and (match := rewrite.find(context)).nodes:
+            names = {node.name for node in match.nodes}
+            share = kernels["share"][[not names.isdisjoint(x) for x in kernels["layers"]]].sum()
+            if share >= (rewrite.least_share or WORTHWHILE):
+                yield Cause(key, [node.name for node in match.nodes], match.detail)
+
+
+def _on_layers(
+    plan: Plan, kernels: pd.DataFrame, deadline: Deadline, screening_only: bool
+) -> Measurement:
+    measurement, host, model = plan.measurement, plan.host, plan.source
+    if model.weight_bytes > MOST_WEIGHT_BYTES or why_no_conversion(model, True):
+        return measurement
+    context = ModelContext(model, measurement, host.machine)
+    in_graph = {key: x for key, x in DIAGNOSTICS.items() if isinstance(x, GraphDiagnostic)}
+    explained = {
+        name
+        for cause in measurement.causes
+        if in_graph[cause.key].least_share <= WORTHWHILE
+        for name in cause.layers
+    }
+    groups = suspects(context, kernels, explained, screening_only)
+    whole = [] if screening_only else list(_costly_matches(context, kernels))
+    observed, observers = [], {}
+    for key, diagnostic in () if screening_only else in_graph.items():
+        if (observe := diagnostic.observe) and (nodes := diagnostic.find(context).nodes):
+            observed.append(Cause(key, [node.name for node in nodes]))
+            observers[key] = f"{observe.__module__}:{observe.__name__}"
+    if not (groups or whole or observed) or deadline.left_s <= 0:
+        return measurement
+    try:
+        require_runtime("Experimenting on layers")
+    except InputError as error:
+        return measurement.noting(str(error))
+    single = structs.replace(plan.case, threads=1)
+    with tempfile.TemporaryDirectory(
+        dir=host.context.scratch, ignore_cleanup_errors=True
+    ) as folder:
+        job = child.ExperimentJob(
+            whereabouts(model),
+            pass_context(context, host, Path(folder), plan.inputs),
+            asdict(host.interpreter),
+            plan.config.message(),
+            None if single == plan.case else host.config(model, single).message(),
+            time.time() + deadline.left_s - GRACE_S,
+            whole,
+            observed,
+            observers,
+            list(map(asdict, groups)),
+        )
+        try:
+            with contextlib.suppress(OutOfTime), deadline.enforced():
+                call_in_child(f"{child.__name__}:run", msgspec.to_builtins(job))
+        except WorkerError as error:
+            measurement = measurement.noting(f"The experiments on its layers ended early: {error}.")
+        results = Path(folder, child.RESULTS)
+        texts = results.read_bytes().split(b"\n")[:-1] if results.exists() else []
+    lines = [msgspec.json.decode(text, type=child.ResultLine) for text in texts]
+    return structs.replace(
+        measurement,
+        experiments=[*measurement.experiments, *filter(None, (x.experiment for x in lines))],
+        causes=[*measurement.causes, *filter(None, (x.cause for x in lines))],
+    )

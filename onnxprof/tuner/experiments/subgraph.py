@@ -1,0 +1,116 @@
+"""Makes a few layers into a model of their own, and varies its values and its sizes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxprof.graph.dependencies import entering
+from onnxprof.graph.graph import SMALL_ELEMENTS, Node
+from onnxprof.inputs.option_variations import Arrays
+from onnxprof.passes.editor import Editor
+
+# Sizes are rounded up to a multiple of this, or to a power of two if that is as near as the factor.
+ROUND, NEAR_POWER = 16, 1.35
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    # Without inputs, which are declared from the feed.
+    proto: onnx.ModelProto
+    feed: Arrays
+
+    def model(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        model.graph.input.extend(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in self.feed.items()
+        )
+        return model
+
+    def weights(self) -> Arrays:
+        """Those in floats that are more than a few settings."""
+        arrays = {each.name: numpy_helper.to_array(each) for each in self.proto.graph.initializer}
+        return {k: x for k, x in arrays.items() if x.dtype.kind == "f" and x.size > ROUND}
+
+    def with_values(self, values: Arrays) -> "Subgraph":
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        for tensor in (each for each in proto.graph.initializer if each.name in values):
+            tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))
+        return Subgraph(proto, {name: values.get(name, x) for name, x in self.feed.items()})
+
+
+def extract(editor: Editor, region: Sequence[Node], seen: Arrays) -> Subgraph:
+    """`seen` has the values of the tensors that enter the region."""
+    graph, inside = editor.graph, set(region)
+    waiting = [name for node in region for name in node.inputs if name in graph.static]
+    constants: dict[str, None] = {}
+    while waiting:
+        if maker := graph.producer.get(name := waiting.pop()):
+            waiting += filter(None, maker.inputs if maker not in inside else ())
+            inside.add(maker)
+        else:
+            constants[name] = None
+    results = editor.results
+    outputs = [
+        helper.make_empty_tensor_value_info(name)
+        for node in region
+        for name in filter(None, node.outputs)
+        if name in results or not inside.issuperset(graph.consumers[name])
+    ]
+    nodes = [editor.protos[node.name] for node in graph.nodes if node in inside]
+    weights = [numpy_helper.from_array(editor.stored_value(name), name) for name in constants]
+    # A size stays one that does not depend on values.
+    feed = {name: np.asarray(seen[name]) for name in entering(graph, region)}
+    sizes = [name for name in feed if name in graph.shape_only and feed[name].dtype.kind == "i"]
+    weights += [numpy_helper.from_array(feed.pop(name), name) for name in sizes]
+    proto = onnx.ModelProto(
+        graph=helper.make_graph(nodes, "subgraph", [], outputs, weights),
+        ir_version=max(editor.proto.ir_version, 4),
+        opset_import=editor.proto.opset_import,
+    )
+    return Subgraph(proto, feed)
+
+
+def fresh(arrays: Arrays) -> Arrays:
+    """Ordinary numbers in the place of the floats, positive where those were."""
+    random = np.random.default_rng(0)
+    return {
+        name: (random.uniform(0.1, 1, x.shape) * np.where(x < 0, -1, 1)).astype(x.dtype)
+        for name, x in arrays.items()
+        if x.dtype.kind == "f" and x.size > ROUND
+    }
+
+
+def oddities(arrays: Arrays) -> str:
+    """Words for what stands out in their floats, to follow an operator's name."""
+    floats = [abs(x) for x in arrays.values() if x.dtype.kind == "f" and x.size]
+    if not (size := sum(x.size for x in floats)):
+        return ""
+    tiny = sum(int(((x > 0) & (x < np.finfo(x.dtype).tiny)).sum()) for x in floats)
+    if tiny:
+        return f"; {100 * tiny / size:.2g}% of them are denormal"
+    largest = [np.nanmax(x) for x in floats if not np.isnan(x).all()]
+    return f"; the largest is {max(largest):.2g}" if largest else "; all of them are NaN"
+
+
+def _rounded(size: int) -> int:
+    power = 1 << (size - 1).bit_length()
+    return size if size < ROUND else power if power < NEAR_POWER * size else size + -size % ROUND
+
+
+def rounder(subgraph: Subgraph) -> tuple[Subgraph, Mapping[int, int]]:
+    """With its floats' sizes rounded up, and the sizes that changed. It may no longer run."""
+    arrays = subgraph.weights() | {k: x for k, x in subgraph.feed.items() if x.dtype.kind == "f"}
+    sizes = {n: _rounded(n) for x in arrays.values() if x.size > SMALL_ELEMENTS for n in x.shape}
+    sizes = {old: new for old, new in sizes.items() if old != new}
+    padded = {
+        name: np.pad(x, [(0, sizes.get(n, n) - n) for n in x.shape], "wrap")
+        for name, x in arrays.items()
+        if sizes.keys() & x.shape
+    }
+    return subgraph.with_values(padded), sizes

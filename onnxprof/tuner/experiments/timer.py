@@ -1,0 +1,97 @@
+"""Times the two sides of an experiment, in a worker that has the user's runtime."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from onnxprof.bench.comparison import compare
+from onnxprof.bench.samplers import from_times
+from onnxprof.bench.statistics import one_process_ratio
+from onnxprof.passes.base import Pass
+from onnxprof.results.experiment import Experiment
+from onnxprof.runtime.deadline import Deadline, OutOfTime
+from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
+from onnxprof.tuner.policy import POLICY
+
+# Without this, the idle session's threads would keep the cores from the one that is timed.
+_STOP_SPINNING = {"session.force_spinning_stop": "1"}
+
+
+@dataclass(frozen=True)
+class Side:
+    # A session config's message, and the calls of one pass.
+    config: dict[str, Any]
+    inputs: Sequence[Path | str]
+    # Whether it has a pool of threads.
+    pooled: bool
+
+    def of(self, model: Path) -> Self:
+        return replace(self, config=self.config | {"model": str(model)})
+
+    def on(self, inputs: Sequence[Path | str]) -> Self:
+        return replace(self, inputs=inputs)
+
+
+class ExperimentTimer:
+    def __init__(self, interpreter: Interpreter, deadline: Deadline) -> None:
+        self._interpreter, self.deadline = interpreter, deadline
+        self._worker: WorkerProcess | None = None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+    def run(
+        self,
+        key: str,
+        change: str,
+        a: Side,
+        b: Side,
+        limit: float | None,
+        cut: bool = False,
+        **fields: Any,
+    ) -> Experiment | None:
+        """Compare B with A. None if a side fails, their outputs differ, or there is no time.
+
+        The outputs may differ by `limit`, and B's may be smaller if its rows are `cut`.
+        """
+        if self.deadline.left_s <= 0:
+            return None
+        entries = _STOP_SPINNING if a.pooled and b.pooled and a.config != b.config else {}
+        sides = [
+            {"config": side.config | {"entries": entries}, "inputs": list(map(str, side.inputs))}
+            for side in (a, b)
+        ]
+        experiment = Experiment(key, change, [], [], **fields)
+        times = self._rounds(sides=sides, limit=limit, cut=cut)
+        sampler = from_times(times, one_process_ratio, experiment.before_ms, experiment.after_ms)
+        try:
+            with self.deadline.enforced():
+                ratio = compare(sampler, POLICY.experiment_stops, POLICY.experiment_rounds)
+        except (WorkerError, OutOfTime) as error:
+            if getattr(error, "fatal", True):
+                self.close()
+            return None
+        return experiment if ratio.rounds >= 2 else None
+
+    def _rounds(self, **request: Any) -> Iterator[tuple[float, float]]:
+        """Yield both sides' times in each undisturbed round."""
+        worker = self._worker = self._worker or WorkerProcess(self._interpreter)
+        worker.ask("ready")
+        until = self.deadline.within(POLICY.one_experiment_share * self.deadline.left_s)
+        round_s = worker.ask("open_pair", **request)
+        for number in range(2 * POLICY.experiment_rounds):
+            if round_s is None or round_s > until.left_s:
+                return
+            a_ms, b_ms = worker.ask("time_pair", b_first=bool(number % 2))
+            if a_ms and b_ms:
+                yield round(a_ms, 4), round(b_ms, 4)
+
+
+def described(rewrite: Pass) -> dict[str, Any]:
+    """Return the arguments of `ExperimentTimer.run` that describe a pass."""
+    assert rewrite.screening
+    effect = "exact" if rewrite.effect.is_exact else "lossy"
+    return {"key": rewrite.key, "change": rewrite.screening.change, "effect": effect}

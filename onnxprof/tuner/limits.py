@@ -1,0 +1,152 @@
+"""Judges the settings that `tune` tried against its goal and its limits."""
+
+import math
+
+from msgspec.structs import replace
+
+from onnxprof.bench.number_format import percent
+from onnxprof.bench.statistics import (
+    DRIFT,
+    FEW_PROCESSES,
+    Estimate,
+    all_calls,
+    is_busy,
+    latency,
+    narrower,
+    p95,
+    p99,
+    ratio,
+    trusted,
+    undisturbed,
+    verdict,
+    widened,
+)
+from onnxprof.results.measurement import Measurement, Status
+from onnxprof.results.tune import TuneRequest
+from onnxprof.runtime.devices.providers import CPU, is_cpu
+from onnxprof.runtime.output_error import ROUNDING
+
+# An accuracy loss up to this is rounding.
+NO_DROP = 1e-6
+# A limit of 0, or a figure that is unknown, gives a multiple that is not worth printing.
+FAR_OVER = 1e6
+
+
+def cost_ms(measurement: Measurement, request: TuneRequest) -> float:
+    """What the goal minimises: the time for a call, or for a sample."""
+    estimate = latency(undisturbed(measurement))
+    return estimate.value / _samples(measurement, request) if estimate else math.inf
+
+
+def _samples(measurement: Measurement, request: TuneRequest) -> int:
+    return measurement.case.batch or 1 if request.goal == "throughput" else 1
+
+
+def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Estimate | None, str]:
+    """B's cost over A's, and words for what that rests on if it is not their undisturbed calls.
+
+    Other programs slow many threads more than few, so only equal thread counts can be compared on
+    disturbed calls. With one thread, processor time leaves the disturbance out.
+    """
+    estimate, basis = ratio(a, b), ""
+    if 1 < len({turn.restart for turn in b.turns}) < FEW_PROCESSES:
+        # So few processes say little about their luck, so a fixed allowance is made for it.
+        pooled = ratio(*(_as_one_process(each) for each in (a, b)))
+        estimate = narrower(estimate, pooled and widened(pooled, DRIFT))
+    alike = (a.case.provider, a.case.threads) == (b.case.provider, b.case.threads)
+    if verdict(estimate) == "inconclusive" and (is_busy(a) or is_busy(b)) and alike:
+        if a.case.threads == 1 and is_cpu(a.case.provider) and all(t.cpu_ms for t in a.turns):
+            other, words = ratio(*(_as_clean(each, True) for each in (a, b))), "processor time"
+        else:
+            other, words = ratio(*(_as_clean(each, False) for each in (a, b))), "disturbed calls"
+            other = other and widened(other, DRIFT)
+        if narrower(estimate, other) is not estimate:
+            estimate, basis = other, words
+    return estimate and estimate.times(_samples(a, request) / _samples(b, request)), basis
+
+
+def _as_one_process(measurement: Measurement) -> Measurement:
+    turns = [
+        replace(t, restart=0, round=t.round * FEW_PROCESSES + t.restart) for t in measurement.turns
+    ]
+    return replace(measurement, turns=turns)
+
+
+def _as_clean(measurement: Measurement, by_processor: bool) -> Measurement:
+    turns = [
+        replace(turn, calls_ms=[turn.cpu_ms] if by_processor else turn.calls_ms, disturbed=None)
+        for turn in measurement.turns
+    ]
+    return replace(measurement, turns=turns)
+
+
+def tail_ms(measurement: Measurement) -> float:
+    """The 95th percentile. With too few calls for one, the slowest call stands in."""
+    calls = measurement if is_untold(measurement) else trusted(measurement)
+    return p95(calls) or max(all_calls(calls), default=math.inf)
+
+
+def excess(measurement: Measurement, request: TuneRequest) -> float:
+    """Its worst figure as a multiple of that figure's limit. At 1 or less it meets every limit."""
+    return max(excesses(measurement, request).values(), default=0.0)
+
+
+def excesses(measurement: Measurement, request: TuneRequest) -> dict[str, float]:
+    """Each limit's flag, with the figure as a multiple of that limit."""
+    if measurement.status is not Status.OK or measurement.overload:
+        return {"": math.inf}
+    error = measurement.output_error
+    if error is None:
+        # The user's own file on the CPU is what errors are measured against. A fix that leaves the
+        # file alone sets one session option instead.
+        case = measurement.case
+        unchanged = is_cpu(case.provider or CPU.name) and len(case.fixes) == len(case.options)
+        error = 0.0 if unchanged else math.inf
+    multiples = {}
+    if request.max_p95_ms:
+        multiples["--max-p95"] = tail_ms(measurement) / request.max_p95_ms
+    if request.max_p99_ms and measurement.case.rate:
+        slowest_ms = p99(measurement) or max(all_calls(measurement), default=math.inf)
+        multiples["--max-p99"] = slowest_ms / request.max_p99_ms
+    if request.max_error is not None:
+        multiples["--max-error"] = error / max(request.max_error, 1e-30)
+    if request.max_drop is not None:
+        drop = measurement.score.drop if measurement.score else 0 if error <= ROUNDING else math.inf
+        multiples["--max-drop"] = drop / (request.max_drop + NO_DROP)
+    if request.max_memory_mb:
+        multiples["--max-memory"] = (measurement.peak_rss_mb or math.inf) / request.max_memory_mb
+    return multiples
+
+
+def over_limits(measurement: Measurement, request: TuneRequest) -> str:
+    """Which limits it breaks, and by how much. Empty if it meets them all."""
+    return " and ".join(
+        f"over {flag} by {percent(factor - 1)}"
+        if factor < FAR_OVER
+        else f"far over {flag}"
+        if flag
+        else "not usable"
+        for flag, factor in excesses(measurement, request).items()
+        if factor > 1
+    )
+
+
+def is_untold(measurement: Measurement) -> bool:
+    """Whether it ran, but with too few undisturbed calls to be judged."""
+    ran = measurement.status is Status.OK and not measurement.overload
+    return ran and not undisturbed(measurement).turns
+
+
+def frontier(measurements: dict[int, Measurement]) -> list[int]:
+    """The cases that no other beats in both latency and throughput, the quickest first."""
+    points = sorted(
+        (estimate.value, (m.case.batch or 1) / estimate.value, index)
+        for index, m in measurements.items()
+        if (estimate := latency(trusted(m)))
+    )
+    kept, best_rate = [], 0.0
+    for _, rate, index in points:
+        if rate > best_rate:
+            kept.append(index)
+            best_rate = rate
+    return kept

@@ -1,0 +1,276 @@
+"""Compares what a program printed with what its unchanged runs did."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property, lru_cache
+from operator import attrgetter
+
+import numpy as np
+
+from onnxprof.results.program_validation import Difference
+from onnxprof.tuner.program.alignment import aligned
+
+# One number may move this many times as far as the numbers of its column may on average.
+SINGLE_MOVE = 10
+# A line with this many fractions is a vector, and they all make one column.
+VECTOR = 8
+# If this many numbers of a column differ between unchanged runs, and this share, all of them can.
+VARYING, VARYING_SHARE = 3, 0.2
+# A text holds answers if it is irregular this many times, or has so many different kinds of line.
+# A banner, a progress count or a list of file names does neither.
+IRREGULAR, KINDS_OF_LINE = 3, 12
+
+_TOKEN = re.compile(
+    r"(?P<clock>\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?)?|\d+:\d\d:\d\d(?:[.,]\d+)?)"
+    r"|(?P<number>(?<![\w.])[-+]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,2})?"
+    r"(?=(?:[mµun]?s|sec|it|x|fps|px|[kKMG]?B)?(?!\w)))|\w+|\S",
+)
+_UNIT = re.compile(r"\s*([mµun]?s|sec|secs|seconds|milliseconds|min|minutes)\b", re.I)
+_FILE_OR_DIGITS = re.compile(r"(?<!\S)\S*(?:/\S*|\.[A-Za-z]\w{1,4}\b)|[-+]?\d[\d.e+-]*")
+_WORD = re.compile(r"[^\W\d_eE]")
+_TIME_BEFORE = re.compile(
+    r"\b(?!start|begin|end)\w*(took|elapsed|latency|throughput|speed|time|duration|seconds|fps)"
+    r"(_\w+)?\W{0,4}$",
+    re.I,
+)
+_TIME_AFTER = re.compile(
+    rf"\s*(fps\b|\w*\s?(/|per )s(ec|econd)?\b)|{_UNIT.pattern}\s*(elapsed|per|/)", re.I
+)
+
+
+@dataclass(frozen=True)
+class _Line:
+    text: str
+
+    @cached_property
+    def tokens(self) -> list[re.Match[str]]:
+        return list(_TOKEN.finditer(self.text))
+
+    @cached_property
+    def form(self) -> str:
+        """Without its fractions and its times of day."""
+        return " ".join("#" if _is_fraction(t) or t["clock"] else t[0] for t in self.tokens)
+
+    def columns(self) -> Iterator[tuple[int, tuple[str, int]]]:
+        """Each number's place, with what stands around it and how many numbers come after it."""
+        places = [at for at, token in enumerate(self.tokens) if token.lastgroup]
+        kinds = [token.lastgroup or token[0] for token in self.tokens]
+        for later, at in enumerate(reversed(places)):
+            # A time is known by its unit, and any other number by the word before it.
+            words = (
+                []
+                if self._has_unit(at)
+                else list(filter(str.isidentifier, kinds[max(at - 4, 0) : at]))
+            )
+            yield at, (repr(words[-1:] + kinds[at : at + 2]), later)
+
+    @cached_property
+    def numbers(self) -> list[tuple[int, tuple[str, int], bool]]:
+        """Each one's place and column, and whether it reads as a time."""
+        has_words = bool(_WORD.search(self.text))
+        return [(at, key, has_words and self.reads_as_time(at)) for at, key in self.columns()]
+
+    def _has_unit(self, at: int) -> bool:
+        return bool(_UNIT.match(self.text, self.tokens[at].end()))
+
+    @cached_property
+    def fractions(self) -> dict[int, tuple[int, int]]:
+        """By its place, the column of each number, among the lines with as many of them."""
+        places = [at for at, token in enumerate(self.tokens) if _is_fraction(token)]
+        return {at: (len(places), n * (len(places) < VECTOR)) for n, at in enumerate(places)}
+
+    def reads_as_time(self, at: int) -> bool:
+        start, end = self.tokens[at].span()
+        before, after = self.text[max(start - 40, 0) : start], self.text[end : end + 30]
+        # Two times in one line are more often a start and an end.
+        near = range(max(at - 8, 0), min(at + 9, len(self.tokens)))
+        is_duration = [x for x in near if self.tokens[x]["number"] and self._has_unit(x)] == [at]
+        return bool(is_duration or _TIME_BEFORE.search(before) or _TIME_AFTER.match(after))
+
+
+def _is_fraction(token: re.Match[str]) -> bool:
+    return bool(token["number"] and re.search(r"\.\d|[eE]", token[0]))
+
+
+# Every run prints mostly the same lines, so each is only read once.
+_line = lru_cache(maxsize=40_000)(_Line)
+
+
+def _lines(text: str, in_order: bool) -> list[_Line]:
+    """A progress bar draws over its line, so only what was drawn last counts."""
+    drawn = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
+    lines = [_line(line) for line in drawn if line.strip()]
+    return lines if in_order else sorted(lines, key=lambda line: (line.form, line.text))
+
+
+def _paired(
+    first: list[_Line], second: list[_Line], matches: Callable[[int, _Line], bool]
+) -> list[_Line | None]:
+    """For each of the first lines, the one that stands in its place."""
+    places = aligned(len(first), len(second), lambda a, b: matches(a, second[b]))
+    return [None if place is None else second[place] for place in places]
+
+
+class _Reference:
+    """The first unchanged run, and what in it the others show to be no answer."""
+
+    def __init__(self, texts: Sequence[str], in_order: bool) -> None:
+        self.in_order = in_order
+        self.lines, *others = (_lines(text, in_order) for text in texts)
+        # How many lines a run can add by itself.
+        self.spare = 2 * max((abs(len(each) - len(self.lines)) for each in others), default=0)
+        # By a line's place, those of its tokens that vary. None stands for the whole line.
+        self.ignored: dict[int, set[int] | None] = defaultdict(set)
+        for other in others:
+            for index, twin in enumerate(self._twins(other)):
+                self._note(index, twin)
+        # A word that varies costs as much as a line, so that the fitter order has less of this.
+        self.varying = sum(
+            1000
+            if places is None or any(not self.lines[index].tokens[at].lastgroup for at in places)
+            else len(places)
+            for index, places in self.ignored.items()
+        )
+
+    def _twins(self, other: list[_Line]) -> Sequence[_Line | None]:
+        """Pair its lines with another unchanged run's, by their text unless most of them vary."""
+        if len(other) == len(self.lines):
+            return other
+        texts = {line.text for line in other}
+        by_text = 2 * sum(line.text in texts for line in self.lines) > len(self.lines)
+        key = attrgetter("text" if by_text else "form")
+        return _paired(self.lines, other, lambda at, twin: key(self.lines[at]) == key(twin))
+
+    @cached_property
+    def has_answers(self) -> bool:
+        """Whether the lines look like a program's results, and not only like its progress."""
+        irregular, previous = 0, ""
+        # For each kind of line, the numbers that it last held and the kind that followed it.
+        numbers: dict[str, list[float]] = {}
+        followers: dict[str, str] = {}
+        for index, line in enumerate(self.lines):
+            if (ignored := self.ignored[index]) is None:
+                continue
+            tokens = [token for at, token in enumerate(line.tokens) if at not in ignored]
+            text = line.text
+            for start, end in sorted((line.tokens[at].span() for at in ignored), reverse=True):
+                text = f"{text[:start]}0{text[end:]}"
+            kind = " ".join(_FILE_OR_DIGITS.sub("#", text).split())
+            values = [float(token[0]) for token in tokens if token["number"]]
+            irregular += any(map(float.__lt__, values, numbers.get(kind, ())))
+            irregular += followers.get(previous, kind) != kind
+            irregular += IRREGULAR * (sum(map(_is_fraction, tokens)) >= VECTOR)
+            numbers[kind], followers[previous], previous = values, kind, kind
+        return irregular >= IRREGULAR or len(numbers) >= KINDS_OF_LINE
+
+    def _note(self, index: int, twin: _Line | None) -> None:
+        line = self.lines[index]
+        if twin and twin.text == line.text:
+            return
+        if not twin or len(twin.tokens) != len(line.tokens):
+            self.ignored[index] = None
+        elif (places := self.ignored[index]) is not None:
+            pairs = enumerate(zip(line.tokens, twin.tokens, strict=True))
+            places.update(at for at, (a, b) in pairs if a[0] != b[0])
+
+    def ignore_times(self) -> None:
+        """Two times can be equal by chance, and a faster program is meant to change them."""
+        members, varied, timed = (Counter[tuple[str, int]]() for _ in range(3))
+        numbers = [
+            (places, *number)
+            for index, line in enumerate(self.lines)
+            if (places := self.ignored[index]) is not None
+            for number in line.numbers
+        ]
+        for places, at, column, is_time in numbers:
+            members[column] += 1
+            varied[column] += at in places
+            timed[column] += is_time
+        for places, at, column, is_time in numbers:
+            # Many times that never vary are answers, such as where in a recording speech begins.
+            lone_time = is_time and (timed[column] <= VARYING or varied[column])
+            if lone_time or varied[column] >= max(VARYING, VARYING_SHARE * members[column]):
+                places.add(at)
+
+
+def difference(unchanged: Sequence[str], text: str, tolerance: float) -> Difference:
+    """`tolerance` is how far the fractions of a column may move on average, for their size."""
+    return _difference(tuple(dict.fromkeys(unchanged)), text, tolerance)
+
+
+@lru_cache(maxsize=8)
+def _reference(unchanged: tuple[str, ...]) -> tuple[_Reference, dict[tuple[int, int], float]]:
+    reference = _Reference(unchanged, True)
+    if reference.varying:
+        reference = min(reference, _Reference(unchanged, False), key=lambda each: each.varying)
+    reference.ignore_times()
+    return reference, _sizes(reference)
+
+
+@lru_cache(maxsize=32)
+def _difference(unchanged: tuple[str, ...], text: str, tolerance: float) -> Difference:
+    reference, sizes = _reference(unchanged)
+    lines = _lines(text, reference.in_order)
+
+    def matches(index: int, twin: _Line) -> bool:
+        line, ignored = reference.lines[index], reference.ignored[index]
+        if ignored is None or twin.text == line.text:
+            return True
+        return _moves(line, twin, ignored, sizes, SINGLE_MOVE * tolerance) is not None
+
+    twins, compared, changed = _paired(reference.lines, lines, matches), 0, 0
+    moves: dict[tuple[int, int], list[float]] = defaultdict(list)
+    for index, (line, twin) in enumerate(zip(reference.lines, twins, strict=True)):
+        if (ignored := reference.ignored[index]) is None or len(ignored) == len(line.tokens):
+            continue
+        compared += 1
+        own = _moves(line, twin, ignored, sizes, SINGLE_MOVE * tolerance) if twin else None
+        changed += own is None
+        for column, move in own or ():
+            moves[column].append(move)
+    added = max(len(lines) - sum(twin is not None for twin in twins) - reference.spare, 0)
+    return Difference(
+        lines=compared + added,
+        changed=changed + added,
+        moved=max((float(np.mean(each)) for each in moves.values()), default=0.0),
+        ignored=sum(1 if places is None else len(places) for places in reference.ignored.values()),
+        has_answers=reference.has_answers,
+    )
+
+
+def _sizes(reference: _Reference) -> dict[tuple[int, int], float]:
+    """Nearly the largest of each column, so that a number near 0 may move as far as the others."""
+    values = defaultdict(list)
+    for index, line in enumerate(reference.lines):
+        for at, column in line.fractions.items():
+            if (ignored := reference.ignored[index]) is not None and at not in ignored:
+                values[column].append(abs(float(line.tokens[at][0])))
+    return {key: float(np.percentile(each, 90, method="lower")) for key, each in values.items()}
+
+
+def _moves(
+    line: _Line, twin: _Line, ignored: set[int], sizes: dict[tuple[int, int], float], most: float
+) -> list[tuple[tuple[int, int], float]] | None:
+    """How far each fraction moved, with its column. None if the line has changed."""
+    if len(twin.tokens) != len(line.tokens):
+        return None
+    columns, moves = line.fractions, []
+    if twin.text == line.text:
+        return [(column, 0.0) for at, column in columns.items() if at not in ignored]
+    for at, (a, b) in enumerate(zip(line.tokens, twin.tokens, strict=True)):
+        if at in ignored:
+            continue
+        if a["number"] and b["number"] and (_is_fraction(a) or _is_fraction(b)):
+            column, gap = columns.get(at, (0, 0)), abs(float(a[0]) - float(b[0]))
+            size = max(abs(float(a[0])), sizes.get(column, 0)) or 1
+            # The least difference can tip the last printed digit.
+            digit = 10.0 ** min(int(Decimal(each[0]).as_tuple().exponent) for each in (a, b))
+            if gap > most * size + 1.001 * digit:
+                return None
+            moves.append((column, gap / size))
+        elif a[0] != b[0] and not (a["number"] and b["number"] and Decimal(a[0]) == Decimal(b[0])):
+            return None
+    return moves

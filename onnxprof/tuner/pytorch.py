@@ -1,0 +1,66 @@
+"""Times a search's winner in turns with the PyTorch module that its model came from."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from onnxprof.bench.comparison import compare
+from onnxprof.bench.samplers import PRECISE, in_workers
+from onnxprof.bench.scheduler import Schedule
+from onnxprof.errors import InputError
+from onnxprof.inputs.sources.modules import module_file
+from onnxprof.results.measurement import Measurement
+from onnxprof.results.recording import TuneRecording
+from onnxprof.results.tune import OUT_OF_TIME, AgainstPyTorch
+from onnxprof.runtime.deadline import Deadline, OutOfTime
+from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.workers.case_workers import CaseWorkers
+
+# What a search leaves for this. PyTorch takes most of it to start, and compiling takes longer.
+SECONDS, COMPILING_SECONDS = 18.0, 75.0
+# The share of what is left then that goes on the turns, and the most that they need.
+TURNS_SHARE, TURNS_S = 0.75, 12.0
+
+
+def time_against_pytorch(
+    recording: TuneRecording, best: Plan, providers: Sequence[str], deadline: Deadline
+) -> None:
+    """PyTorch gets the winner's inputs and batch, and the threads that the baseline had."""
+    context, default = best.host.context, recording.measurements[recording.result.default or 0].case
+    case = structs.replace(best.case, workers=None, rate=None)
+    plain = structs.replace(default, batch=case.batch, workers=None, rate=None)
+    fresh = best.knowing(Measurement(case, samples=best.measurement.samples))
+    # That puts PyTorch on the winner's device.
+    host = copy.copy(best.host)
+    host.settings = structs.replace(host.settings, provider=(best.config.provider.name,))
+    try:
+        with deadline.enforced():
+            module = module_file(recording.sources[0], recording.settings.weights, context)
+            plans = [
+                replace(fresh, host=host, runs=best.source, module=module).knowing(
+                    structs.replace(fresh.measurement, case=structs.replace(plain, provider=name))
+                )
+                for name in providers
+            ]
+            seconds, settings = min(TURNS_SHARE * deadline.left_s, TURNS_S), recording.settings
+            schedule = Schedule(seconds, settings.runs, settings.warmup, traced=False, strict=True)
+            cases = [CaseWorkers(plan, False, settings.warmup) for plan in (fresh, *plans)]
+            pairs = [(rival, cases[0]) for rival in cases[1:]]
+            compare(in_workers(pairs, schedule, context), [PRECISE])
+    except (OutOfTime, InputError) as error:
+        why = OUT_OF_TIME if isinstance(error, OutOfTime) else str(error).rstrip(".")
+        recording.note(f"It was not timed against PyTorch: {why}.")
+        return
+    winner, *others = (workers.measurement for workers in cases)
+    timings = []
+    for name, each in zip(providers, others, strict=True):
+        if each.turns and winner.turns and each.group == winner.group:
+            timings.append(
+                AgainstPyTorch(name, plain.threads, list(each.turns), list(winner.turns))
+            )
+        else:
+            why = each.reason or winner.reason or "both do not fit into memory"
+            recording.note(f"It was not timed against {name}: {why.rstrip('.')}.")
+    recording.conclude(against_pytorch=timings)

@@ -1,0 +1,100 @@
+"""Checks what the user asks of a search, before anything is exported or run."""
+
+import math
+from typing import Any, cast
+
+from msgspec import structs
+
+from onnxprof.bench.planners.base import Planner
+from onnxprof.errors import InputError
+from onnxprof.extras import require_runtime
+from onnxprof.passes.base import Effect
+from onnxprof.results.settings import Settings, listed, pick
+from onnxprof.results.tune import TuneRequest
+from onnxprof.tuner.fixes import FIXES, SessionSetting, cuts_padding
+
+GOALS = ("throughput", "latency", "capacity")
+_HOW_FAR = "Say how far with --max-error or --max-drop."
+
+
+def make_request(
+    settings: Settings,
+    goal: str,
+    fix: Any = None,
+    only_layers: Any = None,
+    skip_layers: Any = None,
+    **limits: Any,
+) -> TuneRequest:
+    """`limits` have the names of the fields of `Search`."""
+    require_runtime("Besides any runtime that it measures, tune")
+    (chosen,) = pick("--goal", goal, GOALS)
+    request = TuneRequest(cast(Any, chosen), max_drop=settings.max_drop, **limits)
+    fixes = _fixes(fix or (), request)
+    request = structs.replace(
+        request,
+        fixes=fixes,
+        ignores_padding=cuts_padding(fixes),
+        only_layers=tuple(map(str, listed(only_layers or ()))),
+        skip_layers=tuple(map(str, listed(skip_layers or ()))),
+    )
+    for flag, limit, unit in (
+        ("--max-p95", request.max_p95_ms, "ms"),
+        ("--max-p99", request.max_p99_ms, "ms"),
+        ("--max-memory", request.max_memory_mb, "MB"),
+    ):
+        if limit is not None and not 0 < limit < math.inf:
+            kind = "time" if unit == "ms" else "size"
+            raise InputError(f"{flag} must be a {kind} above 0, not {limit:g} {unit}.")
+    if request.max_error is not None and not 0 <= request.max_error < math.inf:
+        raise InputError(f"--max-error must be 0 or more, not {request.max_error:g}.")
+    if settings.precision and not request.allows_loss:
+        raise InputError(f"Changing --precision changes the outputs. {_HOW_FAR}")
+    if (chosen == "capacity") != bool(request.max_p99_ms):
+        raise InputError(
+            "--goal capacity and --max-p99 go together. Give both, as in --max-p99 50ms."
+        )
+    if settings.rate or (settings.workers and chosen != "capacity"):
+        raise InputError(
+            "tune finds the rate itself. Use --goal capacity, which --workers narrows."
+        )
+    if settings.runs and chosen == "capacity":
+        raise InputError("A rate must hold for some time. Give --budget in the place of --runs.")
+    if settings.generate and chosen == "capacity":
+        raise InputError("--generate is timed by itself. Drop it, or choose another --goal.")
+    return request
+
+
+def _fixes(given: Any, request: TuneRequest) -> tuple[str, ...]:
+    """A mixed precision is made from the whole one, so its name stands for that."""
+    names = [
+        name.lower().removesuffix("_mixed")
+        for text in listed(given)
+        for name in str(text).replace(",", " ").split()
+    ]
+    keys = pick(
+        "--fix",
+        names,
+        [
+            key
+            for key, fix in FIXES.items()
+            if not (isinstance(fix, SessionSetting) and fix.restores)
+        ],
+    )
+    for key in keys:
+        if FIXES[key].effect is Effect.LOSSY and not request.allows_loss:
+            raise InputError(f"--fix {key} changes the outputs. {_HOW_FAR}")
+    return keys
+
+
+def check_one_workload(planner: Planner) -> None:
+    if len(planner.host.settings.generate) > 1:
+        raise InputError("tune needs one workload. Give --generate one number.")
+    if len(points := planner.points()) > 1:
+        lengths = [n for n, role in planner.inputs.roles.items() if role in ("past", "sequence")]
+        flags = " and ".join(f"--dim {name}=N" for name in lengths)
+        hint = (
+            f"--generate N, or {flags}"
+            if points[-1].phase == "decode"
+            else "one size for each --dim"
+        )
+        raise InputError(f"tune needs one workload, and this has {len(points)}. Give {hint}.")

@@ -1,0 +1,42 @@
+"""The search for the highest rate, against a made-up server."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from onnxprof.results.tune import TuneRequest
+from onnxprof.results.turn import LoadInterval, Turn
+from onnxprof.tuner.capacity import held_rate
+from onnxprof.tuner.policy import POLICY
+from tests.running import timed
+
+SEARCH = TuneRequest("capacity", max_p99_ms=50)
+
+
+def server(most, tried, slow_run=None):
+    """Its p99 grows as a queue's does, and reaches the limit at the rate `most`."""
+
+    def serve(rate, _):
+        tail_ms = 10 / max(1 - 0.8 * rate / most, 1e-3) * (2 if len(tried) == slow_run else 1)
+        tried.append((rate, tail_ms))
+        interval = LoadInterval([0.0] * 200, [5.0] * 200, 1, 1)
+        turns = [Turn(0, 0, [tail_ms] * 200, load_interval=interval)]
+        return replace(timed([], workers=1, rate=rate), turns=turns)
+
+    return serve
+
+
+@settings(max_examples=8)
+@given(st.sampled_from([100, 160, 400]), st.sampled_from([0.2, 0.6, 1.05]), st.integers(0, 6))
+def test_a_claimed_rate_had_room_to_spare_in_its_last_two_runs(most, start, slow_run):
+    rate = held_rate(server(most, tried := [], slow_run), start * most, SEARCH, print)
+    assert [run[0] for run in tried[-2:]] == [rate, rate]
+    assert max(tail_ms for _, tail_ms in tried[-2:]) <= POLICY.p99_headroom * 50
+    # Calls of 5 ms fill one worker at 200 a second, and at 143 on a machine that is 40% slower.
+    assert 0.45 * min(most, 143) < rate < 143
+
+
+def test_no_rate_is_claimed_if_none_has_room():
+    notes, search = [], TuneRequest("capacity", max_p99_ms=12)
+    assert held_rate(server(100, []), 20, search, notes.append) == 0
+    assert notes[0].startswith("No rate of calls met")

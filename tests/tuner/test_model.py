@@ -1,0 +1,135 @@
+"""What the user can ask of a search, with the real runtime."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import onnx
+import pandas as pd
+import pytest
+
+import onnxprof
+from onnxprof.cli import main
+from onnxprof.commands.tune import tune
+from onnxprof.report.command_run import Run
+from onnxprof.results.settings import Settings, make_settings
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.host import working_host
+from onnxprof.tuner.subject import ModelSubject
+from tests import graphs
+from tests.passes.fixing import layers
+from tests.running import FIXTURES
+from tests.slow_models import written
+
+BRIEFLY = {"goal": "latency", "threads": 1, "runs": 2, "warmup": 0}
+
+
+def test_an_interrupted_search_has_saved_its_trials_and_goes_on_from_them(mlp_file, capsys):
+    tried, check = [], ModelSubject.check
+
+    def interrupted(self, proposal):
+        tried.append(proposal.change.name)
+        if len(tried) == 3:
+            saved = json.loads(Path("out/profile.json").read_text())["log"]
+            assert [trial["change"]["name"] for trial in saved] == tried[:2]
+            assert any(trial.get("turns") and trial["best_turns"] for trial in saved)
+            raise KeyboardInterrupt
+        return check(self, proposal)
+
+    with mock.patch.object(ModelSubject, "check", interrupted):
+        with pytest.raises(KeyboardInterrupt):
+            onnxprof.tune(mlp_file, provider="cpu", out="out", **BRIEFLY)
+        assert len(onnxprof.load("out").fixes) == 2 and not Path("out/best.py").exists()
+        assert main(["tune", "--resume", "out", "--max-error", "0.1"]) == 2
+        assert main(["tune", "--resume", "out"]) == 0
+    assert tried[2] in tried[3:] and set(tried[:2]).isdisjoint(tried[3:])
+    assert Path("out/best.py").exists()
+    assert set(tried) < set(pd.read_csv("out/fixes.csv")["fix"])
+    graphs.save(graphs.mlp(width=8), mlp_file)
+    assert main(["tune", "--resume", "out"]) == 2
+    assert "have changed" in capsys.readouterr().err and Path("out/best.py").exists()
+
+
+def test_a_resumed_search_makes_its_winner_again(mlp_file):
+    onnxprof.tune(mlp_file, fix="weights_8bit", max_error=0.1, out="out", **BRIEFLY)
+    first = Path("out/best.onnx").read_bytes()
+    assert onnxprof.tune(resume="out").best["fixes"] == "weights_8bit"
+    assert Path("out/best.onnx").read_bytes() == first == Path("out/earlier/best.onnx").read_bytes()
+
+
+def test_a_budget_that_is_too_short_is_announced_before_anything_is_timed(mlp_file):
+    said = []
+    run = Run(progress=lambda text, _: said.append(text), notice=said.append)
+    recording = tune(run, mlp_file, make_settings({"budget": 0.1}), {"goal": "latency"})
+    announced = next(i for i, text in enumerate(said) if "too short to try anything" in text)
+    assert not any(text.startswith("Measuring") for text in said[:announced])
+    assert len(recording.measurements) == 1 and recording.result.best == 0
+
+
+def test_progress_names_the_best_so_far(mlp_file):
+    said = []
+    run, settings = Run(progress=lambda text, _: said.append(text)), make_settings({"runs": 1})
+    tune(run, mlp_file, settings, {"goal": "latency", "fix": "no_arena"})
+    assert "Best so far" in said[-1] and said[-1].endswith("with no_arena")
+
+
+@pytest.mark.parametrize(
+    ("patterns", "changed"),
+    [({"only_layers": "DEC*"}, ["dec.up", "dec.out"]), ({"skip_layers": ["dec"]}, ["enc.in"])],
+)
+@pytest.mark.parametrize("fix", ["weights_8bit", "int8_dynamic"])
+def test_only_the_layers_that_the_patterns_allow_are_changed(fix, patterns, changed):
+    names = ["enc.in", "dec.up", "dec.out"]
+    result = onnxprof.tune(
+        graphs.mlp(names), fix=fix, max_error=0.2, out="out", **patterns, **BRIEFLY
+    )
+    assert list(result.fixes["fix"]) == [fix] and result.fixes["layers"][0] == changed
+    after = layers(onnx.load("out/best.onnx"))
+    assert [name for name in names if after.get(name) != "MatMul"] == changed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("mlp.onnx --fix einsom", "Did you mean einsum"),
+        ("mlp.onnx --fix int8_static_mixed", "Say how far with --max-error"),
+        ("mlp.onnx --skip-layers frist", "matches no layer or module"),
+        ("", "Name a model"),
+        (f"--resume {FIXTURES}/format-1/tune.json --max-error 0.5", "start a new run"),
+        (f"--resume {FIXTURES}/format-1/profile.json", "cannot be resumed"),
+    ],
+)
+def test_mistakes_are_refused(flags, message, mlp_file, capsys):
+    assert main(["tune", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_named_fix_that_does_not_apply_says_so(mlp_file):
+    fixes = onnxprof.tune(mlp_file, fix="stft", **BRIEFLY).fixes
+    assert list(fixes.loc[0, ["fix", "status", "reason", "model"]]) == [
+        "stft",
+        "not tried",
+        "it applies to no layer",
+        "mlp",
+    ]
+
+
+def test_an_installed_provider_is_tried_and_a_fix_is_not_charged_with_its_rounding(tmp_path):
+    if "openvino" not in working_host(Settings(), Context(tmp_path)).all_working:
+        pytest.skip("OpenVINO's plugin needs an Intel processor")
+    path, _ = written("einsum", tmp_path)
+    assert "provider=openvino in fp32" in list(onnxprof.tune(graphs.mlp(), **BRIEFLY).fixes["fix"])
+    row = onnxprof.tune(path, provider="openvino", fix="einsum", **BRIEFLY).fixes.iloc[0]
+    assert row["status"] == "kept" and row["added_error"] < 1e-5
+
+
+def test_a_winner_that_needs_a_plugin_can_be_opened_twice_in_one_process(mlp_file, tmp_path):
+    if "openvino" not in working_host(Settings(), Context(tmp_path)).all_working:
+        pytest.skip("OpenVINO's plugin needs an Intel processor")
+    onnxprof.tune(mlp_file, provider="openvino", fix="einsum", out="out", **BRIEFLY)
+    code = "print(runpy.run_path('out/best.py')['session']().get_providers()[0])"
+    code = f"import runpy; {code}; {code}"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.split() == ["OpenVINOExecutionProvider"] * 2, done.stderr

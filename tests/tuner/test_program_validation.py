@@ -1,0 +1,156 @@
+"""The policy of the proof, on fake programs and an injected clock."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onnxprof.results.program_validation import ProgramValidation
+from onnxprof.results.tune import Change, Outcome
+from onnxprof.runtime.deadline import Deadline
+from onnxprof.runtime.session_config import SessionConfig
+from onnxprof.tuner.policy import POLICY
+from onnxprof.tuner.program.export import Original, Swap
+from onnxprof.tuner.program.runner import Ran
+from onnxprof.tuner.program.validation import ProgramValidator
+
+PLAIN = SessionConfig(Path())
+FIXES = ("int8_smoothed", "einsum", "cut_padding")
+NO_SPINNING = ("no_spinning", {"no_spinning": "1"})
+
+
+class Model:
+    """Each of its changes is a session option of that name."""
+
+    can_swap = True
+
+    def __init__(self, name, fixes):
+        self.name, self.changes = name, tuple(Change(fix, fix, fix) for fix in fixes)
+
+    def swap(self, less=None):
+        swap = Swap(Original(self.name, "", 0, "", {}, []), PLAIN, PLAIN)
+        return swap.with_options({each.name: "1" for each in self.changes if each != less})
+
+    def suspects(self):
+        return [(1, each) for each in self.changes]
+
+    def go_without(self, change, *_):
+        self.changes = tuple(each for each in self.changes if each != change)
+
+    @property
+    def lossy_changes(self):
+        return [change for change in self.changes if "int8" in change.name]
+
+    def keep_exact_only(self, reason, status=None):
+        for change in self.lossy_changes:
+            self.go_without(change)
+            self.refusal = status, reason
+
+    def drop(self, *_):
+        self.changes = ()
+
+
+class Program:
+    """It takes 10 s, times the factor of each change. The `breaking` ones alter its output."""
+
+    printed_more = False
+
+    def __init__(self, breaking=(), factors=None, lines=1, luck=()):
+        """`luck` has a further factor for each of the next runs."""
+        self.breaking, self.factors, self.lines = set(breaking), factors or {}, lines
+        self.runs, self.now, self.last, self.luck = 1, 0.0, (), iter(luck)
+
+    @property
+    def ended_unchanged(self):
+        return not self.last
+
+    def ran(self, seconds=10.0, wrong=False):
+        answers = "".join(f"{'dog' if wrong else 'cat'} {n * 7 % 5}\n" for n in range(self.lines))
+        return Ran(seconds, f"{answers}took {self.now} s", busy_s=seconds / 2)
+
+    def run(self, swaps=(), checked=False):
+        made = changes(swaps)
+        seconds, self.runs, self.last = 10.0 * next(self.luck, 1), self.runs + 1, swaps
+        for _, fix in made:
+            seconds *= self.factors.get(fix, 0.9)
+        self.now += seconds
+        return self.ran(seconds, made & self.breaking)
+
+
+def changes(swaps):
+    return {(each.original.name, fix) for each in swaps for fix in each.after.session_options}
+
+
+def proved(program, models, seconds=1e4, settings=(), **limits):
+    deadline = Deadline(seconds, lambda: program.now)
+    validator = ProgramValidator(
+        program, models, ProgramValidation(**limits), deadline, program.ran(), list(settings)
+    )
+    validator.repeat()
+    validator.prove()
+    return validator
+
+
+@given(
+    st.lists(st.sets(st.sampled_from(FIXES)), min_size=1, max_size=6),
+    st.integers(0, 900),
+    st.data(),
+)
+def test_no_change_that_breaks_the_answers_is_handed_over(fixes, seconds, data):
+    models = [Model(str(index), sorted(each)) for index, each in enumerate(fixes)]
+    every = sorted(changes(model.swap() for model in models))
+    program = Program(data.draw(st.sets(st.sampled_from(every))) if every else ())
+    validator = proved(program, models, seconds, [NO_SPINNING])
+    assert not changes(validator.held) & program.breaking
+    assert program.runs <= POLICY.most_runs and not program.last
+    assert bool(validator.held) == bool(validator.proof.after_s)
+    if not program.breaking:
+        assert changes(validator.held) >= set(every)
+        assert program.now <= max(seconds, 10 * 4)
+
+
+@pytest.mark.parametrize("culprit", [(name, fix) for name in "ab" for fix in FIXES[:2]])
+def test_only_the_change_that_did_it_is_taken_out(culprit):
+    models = [Model(name, FIXES[:2]) for name in "ab"]
+    every = changes(model.swap() for model in models)
+    assert changes(proved(Program([culprit]), models).held) == every - {culprit}
+
+
+@pytest.mark.parametrize("seconds", [0, 1e4])
+@pytest.mark.parametrize("factor", [1, 1.02, 1.05])
+def test_winners_that_show_no_gain_are_not_handed_over(seconds, factor):
+    assert not proved(Program(factors={"einsum": factor}), [Model("a", ["einsum"])], seconds).held
+
+
+def test_past_the_deadline_a_program_that_keeps_breaking_is_given_up():
+    models = [Model("a", FIXES)]
+    program = Program(changes([models[0].swap()]))
+    assert not proved(program, models, 0).held and program.runs <= 7
+
+
+@pytest.mark.parametrize(("lines", "kept"), [(100, False), (400, True)])
+def test_a_lossy_winner_needs_enough_unchanged_lines_to_bound_their_share(lines, kept):
+    model = Model("a", FIXES[:2])
+    held = changes(proved(Program(lines=lines), [model], max_drop=0.01).held)
+    assert (("a", "int8_smoothed") in held) == kept and ("a", "einsum") in held
+    assert kept or (
+        model.refusal[0] is Outcome.NOT_PROVEN and "about 330 lines" in model.refusal[1]
+    )
+
+
+@pytest.mark.parametrize("fixes", [[], ["einsum"]])
+@pytest.mark.parametrize(("factor", "kept"), [(0.8, True), (0.99, False), (1.1, False)])
+def test_a_setting_for_the_whole_program_must_win_clearly(fixes, factor, kept):
+    validator = proved(
+        Program(factors={"no_spinning": factor}), [Model("a", fixes)], settings=[NO_SPINNING]
+    )
+    assert (("a", "no_spinning") in changes(validator.held)) == kept
+
+
+def test_the_pairs_that_chose_a_setting_are_not_those_that_report_its_gain():
+    # After the second run come two pairs, in which the setting is lucky.
+    program = Program(factors={"no_spinning": 0.9}, luck=[1, *[0.5, 1] * 2])
+    proof = proved(program, [Model("a", [])], settings=[NO_SPINNING]).proof
+    assert proof.trials[0].ratio == pytest.approx(0.45)
+    assert set(proof.after_s) == {9} and set(proof.before_s) == {10}
