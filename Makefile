@@ -1,16 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many processes, each of which would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-arm test-slow quick lint
 
 run: .venv/installed
 	$(BIN)/onnxprof resnet18 --batch 1 2 8 16
 
-# The tests often wait for a child process, so four at a time keep two cores busy.
-# That crowding can change what a real measurement finds, so a test that fails runs once more, alone.
+# The tests often wait for a child process, so three at a time keep two cores busy.
 test: lint
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder -m 'not arm and not slow' \
-	  || { [ $$? = 1 ] && $(BIN)/pytest --last-failed -m 'not arm and not slow'; }
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m 'not arm and not slow'
 
 test-arm: .venv/installed-dev
 	$(BIN)/pytest -m arm
@@ -19,7 +19,7 @@ test-slow: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m slow
 
 quick: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist worksteal -m 'not extra and not slow' --few-reports
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not e2e and not extra and not slow'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

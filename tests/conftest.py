@@ -1,8 +1,5 @@
 import functools
-import inspect
 import os
-import re
-import sys
 from unittest import mock
 
 import pytest
@@ -11,10 +8,8 @@ from hypothesis import HealthCheck, settings
 import onnxprof
 from onnxprof.report import page
 from onnxprof.runtime import host
-from onnxprof.runtime.workers import children, process
 from onnxprof.runtime.workers.process import Interpreter
 from tests import graphs
-from tests.forking import Forked, ForkedCall
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -31,10 +26,6 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 EXTRA_FIXTURES = {"browser", "preload", "old_python", "webgpu", "intel_python", "node", "headers"}
 EXTRA_FILES = {"test_notebooks.py", "test_cluster.py", "test_export.py"}
 EXTRA_FILES |= {"test_windows.py", "test_arm.py", "test_slim.py", "test_qnn.py"}
-
-
-def pytest_addoption(parser):
-    parser.addoption("--few-reports", action="store_true", help="draw only reports that are read")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -56,14 +47,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(autouse=True)
-def _few_reports(request, monkeypatch):
-    """Drawing a report takes longer than most tests' own work. `make test` draws them all."""
-    if request.config.getoption("--few-reports"):
-        source = inspect.getsource(request.function)
-        is_read = re.search(r'html|"report"|\.save\(.*\)\.read_', source)
-        if not is_read and request.path.parent.name not in ("report", "results"):
-            monkeypatch.setattr(page, "report_html", lambda _: "")
+@pytest.fixture
+def no_report(monkeypatch):
+    """Leave report.html empty, for a test that saves a result and never reads the page."""
+    monkeypatch.setattr(page, "report_html", lambda _: "")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -82,32 +69,6 @@ def _this_runtime_is_asked_once():
     with mock.patch.object(
         host, "find_runtime", lambda i: own() if i == Interpreter() else find(i)
     ):
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def unforked_start():
-    """Has plain workers forked, and gives the product's own way to start one."""
-    usual = process.start_worker
-
-    def start(python, env, log):
-        if env or python != sys.executable or sys.platform != "linux":
-            return usual(python, env, log)
-        return Forked(str(process.WORKER_SCRIPT), process.child_environment({}), log)
-
-    with mock.patch.object(process, "start_worker", start):
-        yield usual
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _fixes_are_forked():
-    usual = children.start_child
-
-    def start(request, env, log):
-        fixes = sys.platform == "linux" and ".child:" in request.read_text()
-        return (ForkedCall if fixes else usual)(request, env, log)
-
-    with mock.patch.object(children, "start_child", start):
         yield
 
 

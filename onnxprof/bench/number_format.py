@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from onnxprof.bench.statistics import Estimate
 from onnxprof.results.score import Score
@@ -13,9 +12,14 @@ from onnxprof.text import rounded_down
 SAME_RATIO = 0.01
 
 
+def _is_missing(value: Any) -> bool:
+    """Test for None, NaN and pandas' NA without pandas, which a pass's process must not load."""
+    return str(value) in ("None", "nan", "<NA>")
+
+
 def number(value: Any, digits: int = 3) -> str:
     """To a few significant digits, without an exponent. An unknown value is empty."""
-    if pd.isna(value):
+    if _is_missing(value):
         return ""
     if not value or not math.isfinite(value):
         return f"{value:.0f}"
@@ -28,16 +32,18 @@ def duration(ms: float) -> str:
 
 
 def percent(share: Any) -> str:
-    return "" if pd.isna(share) else f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"
+    return "" if _is_missing(share) else f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"
 
 
 def agreement_text(share: Any) -> str:
     """It reads 100% only if it is."""
-    return "" if pd.isna(share) else "100%" if share >= 1 else f"{rounded_down(100 * share, 1)}%"
+    return (
+        "" if _is_missing(share) else "100%" if share >= 1 else f"{rounded_down(100 * share, 1)}%"
+    )
 
 
 def cosine_text(cosine: Any) -> str:
-    return "" if pd.isna(cosine) else rounded_down(cosine, 5)
+    return "" if _is_missing(cosine) else rounded_down(cosine, 5)
 
 
 def drop_text(drop: float, score: Score | None = None) -> str:
@@ -57,12 +63,12 @@ def roughly(count: int) -> str:
 
 
 def small(value: Any) -> str:
-    return "" if pd.isna(value) else f"{value:.2g}"
+    return "" if _is_missing(value) else f"{value:.2g}"
 
 
 def error_text(error: Any, samples: Any) -> str:
     """`samples` is how many of the user's it was measured on, if that is known."""
-    made_up = not pd.isna(error) and not pd.isna(samples) and samples == 0
+    made_up = not _is_missing(error) and not _is_missing(samples) and samples == 0
     return small(error) + (" (made-up inputs)" if made_up else "")
 
 

@@ -9,11 +9,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
-from scipy.special import bdtr, stdtrit
 
 from onnxprof.results.measurement import Measurement, enough_clean
 
@@ -66,14 +67,29 @@ class Estimate:
         return Estimate(1 / self.value, *(end and 1 / end for end in (self.high, self.low)))
 
 
+def student_t(degrees: int, tail: float) -> float:
+    """Return the value that Student's t exceeds with this probability."""
+    # This import would slow the start of every process that applies a pass.
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees, 1 - tail))
+
+
 def median_interval(values: Sequence[float]) -> Estimate:
     """From order statistics, which assume no distribution. Under six values, from Student's t."""
     ordered = sorted(values)
     middle = statistics.median(ordered)
-    outside = int(np.sum(bdtr(np.arange(len(ordered)), len(ordered), 0.5) <= TAIL))
+    outside = _outside(len(ordered))
     if outside:
         return Estimate(middle, ordered[outside - 1], ordered[-outside])
     return _around(middle, ordered)
+
+
+@cache
+def _outside(count: int) -> int:
+    """Return the rank from either end at which a median's interval lies, or 0 if it has none."""
+    ways = accumulate(math.comb(count, below) for below in range(count))
+    return sum(total / 2**count <= TAIL for total in ways)
 
 
 def mean_interval(values: Sequence[float]) -> Estimate:
@@ -85,7 +101,7 @@ def _around(centre: float, values: Sequence[float]) -> Estimate:
     if len(values) < 2:
         return Estimate(centre)
     error = statistics.stdev(map(math.log, values)) / math.sqrt(len(values))
-    factor = math.exp(float(stdtrit(len(values) - 1, 1 - TAIL)) * error)
+    factor = math.exp(student_t(len(values) - 1, TAIL) * error)
     return Estimate(centre, centre / factor, centre * factor)
 
 
@@ -238,7 +254,7 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
         for each in (first, second)
     ]
     error = math.hypot(*(statistics.stdev(each) / math.sqrt(len(each)) for each in logs))
-    factor = math.exp(float(stdtrit(sum(map(len, logs)) - 2, 1 - TAIL)) * error)
+    factor = math.exp(student_t(sum(map(len, logs)) - 2, TAIL) * error)
     return widened(Estimate(value, value / factor, value * factor), DRIFT)
 
 

@@ -10,9 +10,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
-
 from onnxprof.bench.number_format import drop_text, roughly, small
+from onnxprof.bench.statistics import student_t
 from onnxprof.inputs.dataset import samples_to_validate_on
 from onnxprof.inputs.sample_files import MAX_FILES
 from onnxprof.results.tune import Outcome, TuneRequest
@@ -79,7 +78,7 @@ def error_bound(error: float, call_errors: Sequence[float], risk: float) -> floa
     if len(squares) < 2 or not any(squares):
         return error
     spread = statistics.stdev(squares) / statistics.fmean(squares) / math.sqrt(len(squares))
-    return error * math.sqrt(1 + float(stdtrit(len(squares) - 1, 1 - risk)) * spread)
+    return error * math.sqrt(1 + student_t(len(squares) - 1, risk) * spread)
 
 
 def _why_error_unproven(quality: Quality, request: TuneRequest, risk: float) -> str:

@@ -19,7 +19,7 @@ def kernel(name, op_type, time_us, origin="model", **more):
 def result(*measurements, peaks=()):
     recording = ProfileRecording()
     recording.sources, recording.measurements = [Source("model", "")], list(measurements)
-    recording.peaks = list(ceilings)
+    recording.peaks = list(peaks)
     return wrap(recording)
 
 

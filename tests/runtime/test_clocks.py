@@ -88,9 +88,9 @@ def test_the_trace_stands_in_where_clocks_cannot_go_and_says_why():
     assert "as clock nodes failed" in text_of(result)
 
 
-@pytest.mark.parametrize("method", ["clockings", "probes"])
+@pytest.mark.parametrize("method", ["clockings", "overheads"])
 def test_a_comparison_times_kernels_in_every_block(method):
-    parallel = {"execution_mode": "ORT_PARALLEL"} if method == "probes" else {}
+    parallel = {"execution_mode": "ORT_PARALLEL"} if method == "overheads" else {}
     options = {"provider": "cpu", "threads": 1, "runs": 3, "session_option": parallel}
     result = onnxprof.compare(graphs.mlp(), opt=["none", "all"], **options)
     for measurement in result._recording.measurements:

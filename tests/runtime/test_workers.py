@@ -16,11 +16,6 @@ from tests import graphs
 from tests.running import quick, wait_for
 
 
-@pytest.fixture(autouse=True)
-def _workers_start_as_users_do(unforked_start, monkeypatch):
-    monkeypatch.setattr("onnxprof.runtime.workers.process.start_worker", unforked_start)
-
-
 def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     with WorkerProcess(Interpreter()) as worker:
