@@ -1,5 +1,6 @@
-"""What a changed model's quality means for its user: figures, sentences and limits."""
+"""Puts a changed model's quality into sentences, and checks it against the user's limits."""
 
+from onnxprof.bench.metrics.selection import metric_type
 from onnxprof.bench.number_format import drop_text, roughly, small
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.measurement import Measurement
@@ -11,18 +12,8 @@ from onnxprof.text import counted, rounded_down, some
 
 # Without a limit, the samples are held against this one.
 USUAL_LIMIT = 0.01
-# Scores that keep their order while they move by more than this may be no scores at all.
-FAR = 0.5
-_MEASURES = {
-    "accuracy": "accuracy",
-    "top1": "the same likeliest class",
-    "sequence": "symbols kept in the decoded sequence",
-    "embedding": "cosine and kept neighbours",
-    "boxes": "matched boxes",
-    "masks": "intersection over union",
-    "audio": "the spectrogram's variance that is kept",
-    "values": "1 less the relative error",
-}
+# If the quality is kept despite an output error above this, the metric may be the wrong one.
+LARGE_ERROR = 0.5
 
 
 def _figure(value: float, score: Score) -> str:
@@ -32,16 +23,16 @@ def _figure(value: float, score: Score) -> str:
 def quality_sentences(
     measurement: Measurement, limit: float | None, validated: bool = False
 ) -> str:
-    """The quality, its drop with the interval, and whether the samples can tell the limit.
+    """Describe a case's quality and accuracy loss, and say if more samples are needed to judge it.
 
     The limit of a `validated` model was shown to hold on other samples.
     """
     if not (score := measurement.score):
         return ""
-    words = _MEASURES.get(score.metric, score.metric)
-    measure = score.metric if words == score.metric else f"{score.metric} ({words})"
+    metric = metric_type(score.metric)
+    measure = f"{metric.name} ({metric.description})" if metric else score.metric
     measure += f" of {some(score.outputs)}" if score.against != "function" else ""
-    after, before = (_figure(each, score) for each in (score.after, score.before))
+    after, before = _figure(score.after, score), _figure(score.before, score)
     against = {
         "": "agreement with the original",
         "another run": f"against another run of the original, which itself gets {before}",
@@ -54,31 +45,23 @@ def quality_sentences(
         f"Quality by {measure}: {after} {against}{score.details and f' ({score.details})'}. "
         f"The drop is {drop_text(score.drop, score)} ({ends}) on {samples}."
     )
-    if score.metric == "top1" and (measurement.output_error or 0) > FAR and score.drop <= RUINED:
-        text += (
-            " The values themselves moved far. If they are no class scores, give --metric values."
-        )
+    is_odd = (measurement.output_error or 0) > LARGE_ERROR and score.drop <= RUINED
+    advice = metric.advice_on_large_error if metric and is_odd else ""
     too_few = "" if validated else _too_few(measurement, score, limit)
-    return " ".join(filter(None, [text, score.doubt, too_few]))
+    return " ".join(filter(None, [text, advice, score.doubt, too_few]))
 
 
 def validation_sentences(search: TuneRecording) -> list[str]:
-    """Say what proved the limit of a lossy winner."""
-    kept = [trial for trial in search.trials if trial.status is Outcome.KEPT]
-    proofs = [
-        (trial.score, trial.drop_bound)
-        for trial in kept
-        if trial.score
-        and trial.drop_bound is not None
-        and set(trial.candidate) <= set(search.result.winner)
-    ]
-    if not proofs or search.request.taken:
-        return []
-    score, bound = proofs[-1]
-    return [
-        f"The limit was proven on {counted(score.samples, 'validation sample')}: with 95% "
-        f"confidence, the drop is at most {drop_text(bound, score)} on data like yours."
-    ]
+    """Say on how many validation samples a lossy winner was shown to be within --max-drop."""
+    for trial in () if search.request.taken else reversed(search.trials):
+        in_winner = trial.status is Outcome.KEPT and {*trial.candidate} <= {*search.result.winner}
+        if in_winner and (score := trial.score) and trial.drop_bound is not None:
+            return [
+                f"The limit was proven on {counted(score.samples, 'validation sample')}: with 95% "
+                f"confidence, the drop is at most {drop_text(trial.drop_bound, score)} on data "
+                "like yours."
+            ]
+    return []
 
 
 def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str:
@@ -100,7 +83,7 @@ def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str
 
 
 def changed_cases(tables: Tables) -> list[int]:
-    """The cases that ran, and whose outputs are held against another's."""
+    """Return the indices of the cases that ran and had their outputs compared with another's."""
     recording = tables.recording
     if isinstance(recording, CompareRecording):
         ran = (b for a, b in recording.pairs if {a, b} <= tables.measured.keys())
@@ -109,7 +92,7 @@ def changed_cases(tables: Tables) -> list[int]:
 
 
 def _is_whole(measurement: Measurement) -> bool:
-    """A phase of a generation is covered by the check of the whole."""
+    """Tell whether a case is a whole call, and not one phase of a generation."""
     return not measurement.case.generate or measurement.case.phase == "generate"
 
 
@@ -120,7 +103,7 @@ def _limits(recording: Recording) -> tuple[float | None, float | None]:
 
 
 def broken_limits(tables: Tables) -> dict[int, str]:
-    """A sentence for each case that is over a limit, or that cannot be held against it."""
+    """Return a sentence for each case that fails --max-drop or --max-error, by its index."""
     max_drop, max_error = _limits(tables.recording)
     broken = {}
     for index in changed_cases(tables) if (max_drop, max_error) != (None, None) else ():
@@ -131,7 +114,7 @@ def broken_limits(tables: Tables) -> dict[int, str]:
         if max_drop is not None and not score:
             reasons.append("its quality could not be measured, so it does not pass --max-drop")
         elif max_drop is not None and score and score.drop > max_drop + 1e-12:
-            drop, limit = (drop_text(each, score) for each in (score.drop, max_drop))
+            drop, limit = drop_text(score.drop, score), drop_text(max_drop, score)
             reasons.append(f"it loses {drop} by {score.metric}, which is over --max-drop {limit}")
         if max_error is not None and error is None:
             reasons.append("its error could not be measured, so it does not pass --max-error")
@@ -147,7 +130,7 @@ def _name(tables: Tables, index: int) -> str:
 
 
 def quality_warnings(tables: Tables) -> list[str]:
-    """The limits that are broken. Where none was set, outputs that are ruined."""
+    """Return a warning for each case that breaks a limit or, without limits, that is ruined."""
     if _limits(tables.recording) != (None, None):
         return list(broken_limits(tables).values())
     warnings = []
@@ -167,13 +150,13 @@ def quality_warnings(tables: Tables) -> list[str]:
 
 
 def quality_lines(tables: Tables) -> list[str]:
-    """For a profile or a comparison. Cases with the same figures share a line."""
+    """Describe the quality of each changed case. Cases with the same figures share a line."""
     labels: dict[str, list[str]] = {}
     for index in changed_cases(tables):
         measurement = tables.measurements[index]
         score = measurement.score
         # PyTorch's outputs are the model's own, so their error tells all that is needed.
-        sides = next((x for x in compared_pairs(tables.recording) if index in x), [index])
+        sides = next((pair for pair in compared_pairs(tables.recording) if index in pair), [index])
         if any(is_pytorch(tables.measurements[i].case.provider) for i in sides):
             continue
         if score and (measurement.output_error != 0 or score.against):

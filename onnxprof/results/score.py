@@ -1,4 +1,4 @@
-"""A changed model's quality beside the original's, and how sure that difference is."""
+"""The saved quality of a changed model and of the original, with a confidence interval."""
 
 import math
 
@@ -12,7 +12,7 @@ RUINED = 0.1
 
 
 class Score(Struct, frozen=True, omit_defaults=True):
-    """In one metric, in which higher is better."""
+    """A model's quality before and after a change, by one metric in which higher is better."""
 
     metric: str
     outputs: tuple[str, ...]
@@ -42,11 +42,11 @@ class Score(Struct, frozen=True, omit_defaults=True):
 
     @property
     def likely_drop(self) -> float:
-        """What other samples may well lose."""
+        """Return a cautious estimate of the accuracy loss on other samples."""
         return max(self.drop + self.standard_error, self.predicted)
 
     def interval(self, samples: int | None = None) -> tuple[float, float]:
-        """Of the drop, after Wilson's interval. With `samples`, as it would be with that many."""
+        """Return a 95% Wilson interval for the accuracy loss, as if on `samples` if given."""
         count = samples or self.samples
         shift = Z**2 * self.step / (2 * count)
         reach = math.sqrt(Z**2 * self.deviation**2 / count + shift**2)
@@ -59,7 +59,7 @@ class Score(Struct, frozen=True, omit_defaults=True):
         return min(low, self.drop), max(high, self.drop)
 
     def samples_to_tell(self, limit: float) -> int | None:
-        """About how many would put the whole interval on one side of the limit, if any would."""
+        """Estimate how many samples would put the interval on one side of the limit, if any."""
         count = self.samples
         while count <= MOST_NEEDED:
             low, high = self.interval(count)

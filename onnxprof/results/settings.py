@@ -1,4 +1,4 @@
-"""What the user asked for, checked once for the command line and the library alike."""
+"""The user's options, which are checked here for both the command line and the library."""
 
 import math
 import os
@@ -13,7 +13,8 @@ from onnxprof.errors import InputError, choices
 from onnxprof.results.case import AXES, USE_AXES
 
 RECIPES = ("auto", "static", "static-full", "dynamic")
-METRICS = ("accuracy", "top1", "sequence", "embedding", "boxes", "masks", "audio", "values")
+# Each but accuracy is defined by the file of its name in bench/metrics/.
+METRICS = "accuracy top1 sequence embedding boxes masks audio values".split()
 MAX_RUNS = 1_000_000
 # Calls are spread over several turns, each of which must keep all the workers busy.
 RUNS_PER_WORKER = 60
@@ -58,7 +59,7 @@ class Options(TypedDict, total=False):
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
-    """Checked options. An empty sweep means "the default for this model and machine"."""
+    """The user's options once checked. An empty sweep stands for the default values."""
 
     batch: tuple[int, ...] = ()
     provider: tuple[str, ...] = ()
@@ -98,20 +99,20 @@ def flag_of(option: str) -> str:
 
 
 def refuse_uses(settings: Settings, command: str) -> None:
-    """For a command that decides by itself how models are called."""
+    """Refuse the options for load, generation and quality, for a command that takes none."""
     for name in (*(axis.name for axis in USE_AXES), "metric", "labels", "max_drop"):
         if getattr(settings, name) not in (None, ()):
             raise InputError(f"{command} does not take {flag_of(name)}. Drop it.")
 
 
 def listed(given: Any) -> list[Any]:
-    """One value or several, as a list of plain Python values."""
+    """Return one value or an iterable of values as a list of plain Python values."""
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-    return [_plain(item) for item in (given if several else [given])]
+    return [_plain(value) for value in (given if several else [given])]
 
 
 def pick(flag: str, given: Any, known: Iterable[str]) -> tuple[str, ...]:
-    """Names from a fixed set, in any letter case, without repeats."""
+    """Return the given names in lower case and without repeats. Refuse any that is not known."""
     names = tuple(dict.fromkeys(str(name).lower() for name in listed(given)))
     for name in names:
         if name not in known:
@@ -121,7 +122,7 @@ def pick(flag: str, given: Any, known: Iterable[str]) -> tuple[str, ...]:
 
 def make_settings(options: Options) -> Settings:
     """Check the options, so that a mistake is refused before anything is exported or run."""
-    given: dict[str, Any] = {key: _plain(item) for key, item in options.items() if item is not None}
+    given: dict[str, Any] = {key: _plain(v) for key, v in options.items() if v is not None}
     for key in given:
         if key not in Settings.__struct_fields__:
             raise InputError(f"{key} is not an option. {choices(key, Settings.__struct_fields__)}")
@@ -135,7 +136,7 @@ def make_settings(options: Options) -> Settings:
         if not isinstance(given[key], Mapping):
             raise InputError(f"{key} takes a dict, such as {key}={{'name': 1}}.")
         convert = listed if key in ("dim", "shape", "value") else str
-        given[key] = {name: convert(item) for name, item in given[key].items()}
+        given[key] = {name: convert(value) for name, value in given[key].items()}
     # Results write the home folder as ~, and their paths can be given back as they are.
     for key in given.keys() & {"inputs", "weights"}:
         given[key] = os.path.expanduser(given[key]) if isinstance(given[key], str) else given[key]  # noqa: PTH111
@@ -148,13 +149,15 @@ def make_settings(options: Options) -> Settings:
     _check_numbers(settings)
     if settings.generate and (settings.rate or settings.workers):
         raise InputError("--generate is timed by itself. Drop it, or drop --rate and --workers.")
-    if (workers := max(settings.workers, default=1)) > 1 and (settings.runs or MAX_RUNS) < (
-        least := RUNS_PER_WORKER * workers
-    ):
+    workers = max(settings.workers, default=1)
+    if workers > 1 and (settings.runs or MAX_RUNS) < (least := RUNS_PER_WORKER * workers):
         raise InputError(
             f"{workers} workers need --runs {least} or more to overlap. Or drop --runs."
         )
-    _check_paths(settings)
+    for key in ("inputs", "custom_ops"):
+        for path in listed(getattr(settings, key)):
+            if path is not None and not Path(path).exists():
+                raise InputError(f"{flag_of(key)} {path} does not exist. Check the path.")
     _check_quality(settings)
     return settings
 
@@ -184,10 +187,10 @@ def _check_quality(settings: Settings) -> None:
         raise InputError("--generate is judged by its next token. Drop --metric and --labels.")
 
 
-def _plain(item: Any) -> Any:
-    if isinstance(item, os.PathLike):
-        return os.fspath(item)
-    return item.tolist() if hasattr(item, "tolist") else item
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _check_numbers(settings: Settings) -> None:
@@ -206,10 +209,3 @@ def _check_numbers(settings: Settings) -> None:
     for flag, seconds in (("--budget", settings.budget), ("--timeout", settings.timeout)):
         if seconds is not None and not 0 < seconds < math.inf:
             raise InputError(f"{flag} must be a number of seconds above 0, not {seconds:g}.")
-
-
-def _check_paths(settings: Settings) -> None:
-    paths = [("--inputs", settings.inputs), *(("--custom-ops", p) for p in settings.custom_ops)]
-    for flag, path in paths:
-        if path is not None and not Path(path).exists():
-            raise InputError(f"{flag} {path} does not exist. Check the path.")

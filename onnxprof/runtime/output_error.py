@@ -1,4 +1,4 @@
-"""How far one set of a model's outputs is from another."""
+"""Measures how far two models' outputs are apart: relative error, cosine and top-1 agreement."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,18 +10,22 @@ from msgspec.structs import replace
 
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.output_parts import Parts
+from onnxprof.runtime.workers.script.difference import error_from_squares, finite_pair
+from onnxprof.runtime.workers.script.difference import relative_error as relative_error
 from onnxprof.text import named, some
 
 # An exact change may move the outputs this much, by adding in another order.
 ROUNDING = 1e-3
 ALL_BLANK = "on these inputs the original's outputs are all empty or NaN, so no check could fail"
-# Top-1 agreement means something for scores over classes, and nothing for features.
-_SCORES = "logits?|probs?|probabilit(y|ies)|scores?"
-_FEATURES = "embed(ding)?s?|hidden|features?|pool(er|ed)|states?|audio|wave(form)?|boxes"
+# Words in the names of outputs that hold class scores, and of those that hold something else.
+SCORE_NAMES = "logits?|probs?|probabilit(y|ies)|scores?|class(es)?|softmax"
+FEATURE_NAMES = (
+    "embed(ding)?s?|hidden|features?|pool(er|ed)|states?|box(es)?|coords?|landmarks?|keypoints?"
+)
 
 
 def flatten(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Outputs with each item of a sequence under a name of its own."""
+    """Return the outputs with each item of a sequence under a name of its own, such as `y[0]`."""
     return {
         f"{name}[{index}]" if isinstance(value, list) else name: item
         for name, value in outputs.items()
@@ -30,25 +34,18 @@ def flatten(outputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def holds_numbers(array: Any) -> bool:
-    """False for an output that is empty or all NaN, of which no error can be measured."""
+    """Tell whether an output has values to measure an error on, and is not empty or all NaN."""
     return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
 
 
-def relative_error(actual: Any, expected: Any) -> float:
-    """The L2 norm of the difference over that of `expected`. Equal non-finite values agree."""
-    if expected.dtype.kind in "OUS":
-        return float(np.mean(actual != expected)) if expected.size else 0.0
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    finite = np.isfinite(expected) & np.isfinite(actual)
-    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    difference = float(np.linalg.norm(actual[finite] - expected[finite]))
-    return difference and difference / max(float(np.linalg.norm(expected[finite])), 1e-30)
+def top_class(scores: Any) -> Any:
+    """Return the likeliest class of each row of scores, or -1 for a row that has a NaN."""
+    return np.where(np.isnan(scores).any(-1), -1, scores.argmax(-1))
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Each figure is that of the output where it is worst."""
+    """How well two models' outputs agree. Each figure is that of the output where it is worst."""
 
     error: float
     cosine: float | None
@@ -61,7 +58,7 @@ class Agreement:
 
 
 class _Sums:
-    """One output's differences over any number of calls."""
+    """Adds up one output's differences over any number of calls."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -79,19 +76,15 @@ class _Sums:
             self._wrong += float(np.sum(actual != expected))
             self._whole += expected.size
             return
-        actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-        finite = np.isfinite(expected) & np.isfinite(actual)
-        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-            self._wrong = math.inf
         if self._holds_scores(expected):
-            self._same_top.append(np.ravel(actual.argmax(-1) == expected.argmax(-1)))
-        actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
+            self._same_top.append(np.ravel(top_class(actual) == top_class(expected)))
+        actual, expected, agreed = finite_pair(actual, expected)
         wrong, whole = (actual - expected) ** 2, expected**2
-        self._wrong += float(np.sum(wrong))
+        self._wrong += float(np.sum(wrong)) if agreed else math.inf
         self._whole += float(np.sum(whole))
         self._parts.add(actual, expected, wrong, whole)
         if expected.ndim and expected.size > len(expected):
-            a, b = (each.reshape(len(each), -1) for each in (actual, expected))
+            a, b = actual.reshape(len(actual), -1), expected.reshape(len(expected), -1)
             lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
             equal = (a == b).all(axis=1).astype(float)
             self._cosines.append(np.divide((a * b).sum(axis=1), lengths, equal, where=lengths > 0))
@@ -99,22 +92,24 @@ class _Sums:
     def _holds_scores(self, array: Any) -> bool:
         if array.ndim < 2 or not array.size or array.shape[-1] < 2:
             return False
-        return named(self._name, _SCORES) or (array.ndim == 2 and not named(self._name, _FEATURES))
+        holds_other = named(self._name, f"{FEATURE_NAMES}|audio|wave(form)?")
+        return named(self._name, SCORE_NAMES) or (array.ndim == 2 and not holds_other)
 
     def result(self) -> Agreement:
-        share = self._wrong and self._wrong / max(self._whole, 1e-60)
         cosine, top1 = (
-            float(np.concatenate(each).mean()) if each else None
-            for each in (self._cosines, self._same_top)
+            float(np.concatenate(rows).mean()) if rows else None
+            for rows in (self._cosines, self._same_top)
         )
-        error = share if self._labels else max(math.sqrt(share), self._parts.error())
-        flattened = self._parts.flattened(self._name)
+        if self._labels:
+            error = self._wrong / max(self._whole, 1)
+        else:
+            error = max(error_from_squares(self._wrong, self._whole), self._parts.error())
         # JSON has no infinity, and an error that came back as null would pass for unknown.
-        return Agreement(min(error, 1e30), cosine, top1, flattened)
+        return Agreement(min(error, 1e30), cosine, top1, self._parts.flattened(self._name))
 
 
 def agreement(calls: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> Agreement | None:
-    """Over the actual and the expected outputs of each call. None if they differ in shape.
+    """Compare the actual and the expected outputs of some calls. None if they differ in shape.
 
     Outputs are matched by name, or else by position.
     """
@@ -123,25 +118,25 @@ def agreement(calls: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> A
         actual, expected = flatten(actual), flatten(expected)
         by_name = actual.keys() == expected.keys()
         values = [actual[name] for name in expected] if by_name else list(actual.values())
-        if list(map(_form, values)) != list(map(_form, expected.values())):
+        if _layout(values) != _layout(expected.values()):
             return None
         for value, (name, wanted) in zip(values, expected.items(), strict=True):
             sums.setdefault(name, _Sums(name)).add(value, wanted)
-    outputs = [each.result() for each in sums.values()]
-    error = max((each.error for each in outputs), default=0.0)
-    blank = tuple(name for name, each in sums.items() if each.blank)
+    outputs = [totals.result() for totals in sums.values()]
+    error = max((output.error for output in outputs), default=0.0)
+    blank = tuple(name for name, totals in sums.items() if totals.blank)
     return Agreement(
         error,
-        min((each.cosine for each in outputs if each.cosine is not None), default=None),
-        min((each.top1 for each in outputs if each.top1 is not None), default=None),
-        next((each.flattened for each in outputs if each.flattened), ""),
+        min((output.cosine for output in outputs if output.cosine is not None), default=None),
+        min((output.top1 for output in outputs if output.top1 is not None), default=None),
+        next((output.flattened for output in outputs if output.flattened), ""),
         blank,
         all_blank=len(blank) == len(sums) and not error,
     )
 
 
-def _form(array: Any) -> tuple[tuple[int, ...], bool]:
-    return array.shape, array.dtype.kind in "OUS"
+def _layout(arrays: Iterable[Any]) -> list[tuple[tuple[int, ...], bool]]:
+    return [(array.shape, array.dtype.kind in "OUS") for array in arrays]
 
 
 def with_agreement(measurement: Measurement, agreed: Agreement, samples: int) -> Measurement:

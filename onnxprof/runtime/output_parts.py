@@ -5,11 +5,12 @@ side by side whose values are far larger than those of the rest, as pixels are b
 probabilities, form one part, and the rest form another.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from onnxprof.runtime.workers.script.difference import error_from_squares
 
 # Two parts differ in size by at least this factor, with no slice in between.
 GAP = 10
@@ -25,7 +26,7 @@ VARIED = 0.05
 
 @dataclass(frozen=True)
 class _Slices:
-    """Totals over the calls, with an entry for each slice of one axis."""
+    """An output's sums of squares and its extremes so far, for each slice along one axis."""
 
     values: int
     wrong: Any
@@ -44,7 +45,7 @@ class _Slices:
         )
 
     def parts(self) -> list[Any]:
-        """The indices of the slices in each part."""
+        """Split the slices into one or two parts by their magnitude. Return each part's indices."""
         order = np.argsort(-self.whole)
         sizes = np.sqrt(self.whole[order])
         gaps = np.flatnonzero((sizes[:-1] >= GAP * sizes[1:]) & (sizes[1:] > 0))
@@ -57,14 +58,14 @@ class _Slices:
 
 
 class Parts:
-    """One output's slices, over any number of calls."""
+    """Tracks one output slice by slice, to find a part of it that is wrong or constant."""
 
     def __init__(self) -> None:
         # None as a key is the whole output. As a value, it marks an axis whose size varies.
         self._axes: dict[int | None, _Slices | None] = {}
 
     def add(self, actual: Any, expected: Any, wrong: Any, whole: Any) -> None:
-        """`wrong` holds the squares of the differences, and `whole` those of what was expected."""
+        """Add one call. `wrong` has the squared differences, and `whole` the squared reference."""
         # The first of several axes holds samples.
         axes = range(min(expected.ndim - 1, 1), expected.ndim) if expected.ndim else ()
         for axis in (None, *axes) if expected.size else ():
@@ -73,17 +74,17 @@ class Parts:
             if axis in self._axes and not (earlier and len(earlier.whole) == size):
                 self._axes[axis] = None
             elif size <= MOST_SLICES and (size > 1 or axis is None):
-                others = tuple(each for each in range(expected.ndim) if each != axis)
+                others = tuple(other for other in range(expected.ndim) if other != axis)
                 slices = _Slices(
                     expected.size // size,
                     np.ravel(wrong.sum(others)),
                     np.ravel(whole.sum(others)),
-                    np.array([np.ravel(each.min(others)) for each in (actual, expected)]),
-                    np.array([np.ravel(each.max(others)) for each in (actual, expected)]),
+                    np.array([np.ravel(array.min(others)) for array in (actual, expected)]),
+                    np.array([np.ravel(array.max(others)) for array in (actual, expected)]),
                 )
                 self._axes[axis] = earlier.plus(slices) if earlier else slices
 
-    def _judged(self) -> list[tuple[int | None, _Slices, Any]]:
+    def _parts(self) -> list[tuple[int | None, _Slices, Any]]:
         return [
             (axis, slices, part)
             for axis, slices in self._axes.items()
@@ -92,13 +93,13 @@ class Parts:
         ]
 
     def error(self) -> float:
-        """The relative error of the part where that is worst."""
-        sums = ((s.wrong[part].sum(), s.whole[part].sum()) for _, s, part in self._judged())
-        return max((math.sqrt(wrong / whole) for wrong, whole in sums if whole), default=0.0)
+        """Return the largest relative error of any part of the output."""
+        sums = ((s.wrong[part].sum(), s.whole[part].sum()) for _, s, part in self._parts())
+        return max((error_from_squares(wrong, whole) for wrong, whole in sums if whole), default=0)
 
     def flattened(self, name: str) -> str:
-        """Words for a slice that should vary and is constant. Empty if there is none."""
-        for axis, slices, part in self._judged():
+        """Describe a slice that varies in the original and is now constant. Empty if none is."""
+        for axis, slices, part in self._parts():
             lowest, highest = slices.lowest[:, part], slices.highest[:, part]
             actual, expected = highest - lowest
             varied = expected > VARIED * (highest[1].max() - lowest[1].min())

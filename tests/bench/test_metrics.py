@@ -1,15 +1,23 @@
 """Each metric is chosen from the outputs, passes a harmless change, and fails a spoiled model."""
 
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
+from onnxprof.bench import metrics
 from onnxprof.bench.metrics.classes import edit_distance
 from onnxprof.bench.metrics.scorer import Row, Scorer, paired_score, split_call
+from onnxprof.bench.metrics.selection import metric_type
 from onnxprof.bench.number_format import agreement_text, cosine_text
 from onnxprof.errors import InputError
+from onnxprof.profiler.quality_summary import quality_sentences
+from onnxprof.results.case import Case
+from onnxprof.results.measurement import Measurement
+from onnxprof.results.settings import METRICS, make_settings
 from onnxprof.runtime.output_error import relative_error
 from tests.passes.fixing import normal
 
@@ -180,13 +188,12 @@ def test_a_random_model_is_held_against_its_own_spread():
 
 
 @pytest.mark.parametrize(
-    "form", [lambda x: np.array([x]), lambda x: np.eye(10)[None, x], lambda x: np.array([[x]], "f")]
+    "encode", [lambda c: np.array([c]), lambda c: np.eye(10)[None, c], lambda c: np.float32([[c]])]
 )
-def test_with_labels_it_is_the_accuracy_before_and_after(form):
+def test_with_labels_it_is_the_accuracy_before_and_after(encode):
     def sample(seed):
-        return {
-            "y": form(classes(seed)["out"].argmin() if seed < 6 else classes(seed)["out"].argmax())
-        }
+        scores = classes(seed)["out"]
+        return {"y": encode(scores.argmin() if seed < 6 else scores.argmax())}
 
     worse = score(
         classes, changing("out", lambda x, seed: -x if seed > 26 else x), sample=sample, labels="y"
@@ -247,12 +254,12 @@ def flips(wrong, count):
 @pytest.mark.parametrize(("share", "count"), [(0.01, 50), (0.01, 500), (0.1, 30), (0.3, 200)])
 def test_the_interval_holds_the_true_drop(share, count):
     wrong = np.random.default_rng(0).binomial(count, share, 300)
-    ends = np.array([flips(each, count).interval() for each in wrong])
+    ends = np.array([flips(flipped, count).interval() for flipped in wrong])
     assert np.mean((ends[:, 0] <= share) & (share <= ends[:, 1])) > 0.9
     assert np.mean(ends[:, 1] - ends[:, 0]) < 6 * (share / count) ** 0.5 + 4 / count
 
 
-def test_no_loss_in_few_samples_does_not_rule_one_out():
+def test_no_loss_in_few_samples_does_not_exclude_one():
     needed = flips(0, 20).samples_to_tell(0.01)
     assert 380 < needed < 410
     assert flips(0, needed).interval()[1] <= 0.01 < flips(0, 350).interval()[1]
@@ -373,3 +380,46 @@ def test_a_decoders_cache_is_not_judged():
 
     assert score(step, noisy("present.0.key", 0.1)).drop == 0
     assert score(step, noisy("logits", 3)).drop > 0.2
+
+
+@pytest.mark.parametrize("name", [name for name in METRICS if name != "accuracy"])
+def test_each_metrics_file_says_what_it_measures_with_an_example(name):
+    text = " ".join(sys.modules[metric_type(name).__module__].__doc__.split())
+    assert text.startswith("Measures") and "For example" in text
+
+
+SIGNS = """
+from onnxprof.bench.metrics.metric import Metric
+
+class Signs(Metric):
+    name, description, rank = "signs", "the same signs", 0
+
+    def read(self, outputs, sample):
+        return outputs[self.output] > 0
+
+    def match(self, answer, truth):
+        return (answer == truth).mean(), truth.size
+"""
+
+
+def test_a_new_metric_takes_one_file_and_one_name(tmp_path, monkeypatch, request):
+    with pytest.raises(InputError, match="--metric signs is unknown"):
+        make_settings({"metric": "signs"})
+    (tmp_path / "signs.py").write_text(SIGNS)
+    monkeypatch.setattr(metrics, "__path__", [*metrics.__path__, str(tmp_path)])
+    METRICS.append("signs")
+    request.addfinalizer(METRICS.pop)
+    assert not make_settings({"metric": "signs"}).has_own_metric
+    flipped = changing("out", lambda x, _: -x)
+    lost = score(classes, flipped)
+    assert (lost.metric, lost.drop) == ("signs", 1)
+    assert score(classes, flipped, metric="signs") == lost
+    sentences = quality_sentences(Measurement(Case("model"), score=lost), None)
+    assert sentences.startswith("Quality by signs (the same signs) of out: 0.00%")
+
+
+@pytest.mark.parametrize(("error", "advised"), [(0.1, False), (3, True)])
+def test_scores_that_keep_their_order_but_move_far_get_advice(error, advised):
+    kept = score(classes, changing("out", lambda x, _: (1 + error) * x))
+    sentences = quality_sentences(Measurement(Case("model"), output_error=error, score=kept), None)
+    assert ("give --metric values" in sentences) == advised

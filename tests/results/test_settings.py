@@ -23,7 +23,10 @@ def test_values_are_taken_as_people_give_them():
         ({"opt": "extnded"}, "Did you mean extended"),
         ({"bacth": 1}, "Did you mean batch"),
         ({"dim": "n=1"}, "takes a dict"),
-        ({"inputs": "nowhere.npz"}, "does not exist"),
+        ({"inputs": "nowhere.npz"}, "--inputs nowhere.npz does not exist"),
+        ({"custom_ops": [".", "ops.so"]}, "--custom-ops ops.so does not exist"),
+        ({"metric": "boxs"}, "Did you mean boxes"),
+        ({"workers": 2, "runs": 5}, "2 workers need --runs 120"),
     ],
 )
 def test_mistakes_are_named(options, message):

@@ -1,11 +1,14 @@
 """How outputs are judged: by their parts, and only where a check could fail."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxprof.runtime.output_error import agreement, relative_error
+from onnxprof.runtime.workers.script import session_pair
 
 RANDOM = np.random.default_rng(0)
 
@@ -46,3 +49,39 @@ def test_an_output_without_numbers_is_no_check(blank):
     outputs = {"boxes": blank, "count": np.ones(1)}
     partly = agreement([(outputs, outputs)])
     assert (partly.blank, partly.all_blank) == (("boxes",), False)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([3, 4.5], [3, 4.0], 0.1),
+        ([3, 4.5, np.nan, np.inf], [3, 4, np.nan, np.inf], 0.1),
+        ([3, np.nan], [3, 1.0], np.inf),
+        ([0.0], [0.0], 0),
+        (["a", "b"], ["a", "c"], 0.5),
+    ],
+)
+def test_a_check_and_an_experiment_measure_the_same_error(actual, expected, error):
+    actual, expected = np.array(actual), np.array(expected)
+    assert relative_error(actual, expected) == pytest.approx(error)
+    assert agreed(actual, expected).error == pytest.approx(min(error, 1e30))
+    assert differ([[expected]], [[actual]], min(error, 1e30) - 1e-9)
+    assert not differ([[expected]], [[actual]], error + 1e-9)
+
+
+def differ(a_calls, b_calls, limit=0, cut=False):
+    a, b = SimpleNamespace(outputs=a_calls), SimpleNamespace(outputs=b_calls)
+    return session_pair._differ(a, b, limit, cut)
+
+
+def test_an_experiment_may_regroup_its_calls_and_shorten_only_rows_that_are_cut():
+    rows = np.arange(6.0).reshape(2, 3)
+    singly = [[row, [row, row[:0]], []] for row in rows]
+    assert not differ(singly, [[rows, list(rows), []]])
+    assert differ(singly, [[rows, list(rows[::-1]), []]])
+    assert differ([[rows]], [[rows[:, :2]]]) and not differ([[rows]], [[rows[:, :2]]], cut=True)
+
+
+def test_a_row_with_a_nan_has_no_top_class():
+    scores = np.array([[2.0, 1], [2, 1]])
+    assert agreed(np.array([[np.nan, 1], [2, 1]]), scores).top1 == 0.5

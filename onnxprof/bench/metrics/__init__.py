@@ -1,1 +1,5 @@
-"""Quality in the terms of a model's task, such as the same class or the same boxes."""
+"""Quality metrics, which judge a model by its task, such as finding the same class or boxes.
+
+To add one, write NAME.py here with a subclass of `Metric` whose `name` is NAME, and add NAME to
+`METRICS` in results/settings.py. The command line reads that list without importing numpy.
+"""

@@ -1,13 +1,16 @@
-"""The metric for sound: the distance between two spectrograms, once their timing is aligned."""
+"""Measures how much of a sound's spectrogram is kept, once the two sounds are aligned in time.
+
+The score is the share of the spectrogram's variance that is kept, times the ratio of the lengths.
+For example, a tone with another phase scores nearly 1, and one that lasts 3% longer about 0.97.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float
+from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, finite_floats, is_float
 from onnxprof.text import named
 
 WINDOW, HOP, BANDS = 512, 128, 40
@@ -21,7 +24,7 @@ SMOOTH = 0.6
 
 
 def spectrogram(wave: Any, hop: int) -> Any:
-    """In dB, with a row for each frame. Its bands widen with frequency, as hearing's do."""
+    """Return a sound's power in dB, by frame and by band. The bands widen with frequency."""
     wave = np.pad(wave, (0, max(WINDOW - len(wave), 0)))
     power = abs(np.fft.rfft(sliding_window_view(wave, WINDOW)[::hop] * np.hanning(WINDOW))) ** 2
     edges = np.unique((np.geomspace(16, WINDOW // 2 + 16, BANDS + 1)[:-1] - 15).astype(int))
@@ -29,7 +32,7 @@ def spectrogram(wave: Any, hop: int) -> Any:
 
 
 def warped_distance(actual: Any, expected: Any) -> float:
-    """The mean square along the best path on which `actual` is at most twice as fast."""
+    """Return two spectrograms' mean squared difference after dynamic time warping of up to 2×."""
     totals = np.full(len(actual), np.inf)
     totals[0] = 0
     squares = (actual**2).sum(1)
@@ -40,16 +43,13 @@ def warped_distance(actual: Any, expected: Any) -> float:
     return float(max(totals[-1], 0) / expected.size)
 
 
-@dataclass(frozen=True)
 class Audio(Metric):
-    """The share of the spectrogram's variance that is kept, times that of the length."""
-
-    name = "audio"
+    name, description, rank = "audio", "the spectrogram's variance that is kept", 2
     counts = False
 
     @classmethod
-    def of(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
-        wave = max((each.outputs[output] for each in examples), key=np.size)
+    def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
+        wave = max((example.outputs[output] for example in examples), key=np.size)
         if not is_float(wave) or wave.size < WINDOW or max(wave.shape) < wave.size / 2:
             return None
         if asked or named(output, "audio|wave?(form)?s?|speech"):
@@ -60,7 +60,7 @@ class Audio(Metric):
         return cls((output,)) if wave.size >= LEAST_SAMPLES and smooth and centred else None
 
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
-        return np.nan_to_num(outputs[self.outputs[0]].ravel().astype(float), posinf=0, neginf=0)
+        return finite_floats(outputs[self.output].ravel())
 
     def match(self, answer: Any, truth: Any) -> Match:
         shorter, longer = sorted((len(answer), len(truth)))
@@ -68,7 +68,8 @@ class Audio(Metric):
             return float(not longer), 1
         hop = max(HOP, longer // MOST_FRAMES)
         actual, expected = spectrogram(answer, hop), spectrogram(truth, hop)
-        actual, expected = (x.clip(expected.max() - FLOOR_DB) for x in (actual, expected))
+        silence_db = expected.max() - FLOOR_DB
+        actual, expected = actual.clip(silence_db), expected.clip(silence_db)
         if shorter == longer:
             distance = float(np.mean((actual - expected) ** 2))
         else:

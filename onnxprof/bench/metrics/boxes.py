@@ -1,4 +1,8 @@
-"""The metric for detectors: whether each box that either model is sure of is found by the other."""
+"""Measures the share of a detector's confident boxes that the original and the copy both find.
+
+For example, if the original finds three objects, and the changed model finds two of them and one
+other, the score is 2/4. Boxes, scores and classes may be in one output or in several.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,20 +10,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from onnxprof.bench.metrics.classes import SCORES
-from onnxprof.bench.metrics.metric import (
-    Arrays,
-    Example,
-    Match,
-    Metric,
-    are_probabilities,
-    is_float,
-    within_0_and_1,
-)
+from onnxprof.bench.metrics.classes import are_probabilities, within_0_and_1
+from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float
+from onnxprof.runtime.output_error import SCORE_NAMES
 from onnxprof.text import named
 
 # A box counts from the first score on, and its match may score less by the second.
-SURE, SLACK = 0.3, 0.15
+CONFIDENT, SLACK = 0.3, 0.15
 # Two boxes show the same thing from this intersection over union on.
 OVERLAP = 0.5
 MOST_BOXES = 3000
@@ -29,42 +26,40 @@ PIXELS = 4
 
 @dataclass(frozen=True)
 class Detections:
-    """The likeliest first. A box is its left, top, right and bottom."""
+    """The boxes found in one sample, likeliest first, each as left, top, right and bottom."""
 
     corners: Any
     scores: Any
     classes: Any
 
-    def like(self, other: "Detections", index: int) -> Any:
-        """Which of these show the same thing as one of the other's."""
+    def matching(self, other: "Detections", index: int) -> Any:
+        """Return a mask of the boxes that overlap box `index` of `other` and have its class."""
         box, boxes = other.corners[index], self.corners
         sides = np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])
         shared = sides.clip(0).prod(1)
         union = (boxes[:, 2:] - boxes[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared
         return (shared >= OVERLAP * union) & (self.classes == other.classes[index])
 
-    def sure(self) -> list[int]:
-        """After non-maximum suppression."""
-        kept, free = [], self.scores >= SURE
+    def confident(self) -> list[int]:
+        """Return the indices of the confident boxes that are left by non-maximum suppression."""
+        kept, free = [], self.scores >= CONFIDENT
         while free.any():
             kept.append(index := int(free.argmax()))
-            free &= ~self.like(self, index)
+            free &= ~self.matching(self, index)
             free[index] = False
         return kept
 
     def missing_from(self, other: "Detections") -> int:
         return sum(
-            not (other.like(self, index) & (other.scores >= self.scores[index] - SLACK)).any()
-            for index in self.sure()
+            not (other.scores[other.matching(self, index)] >= self.scores[index] - SLACK).any()
+            for index in self.confident()
         )
 
 
 @dataclass(frozen=True)
 class Boxes(Metric):
-    """Its outputs are one table of boxes with their scores, or boxes, scores and maybe classes."""
-
-    name = "boxes"
-    # Whether a joint table has a column for each box, and what follows the box in it.
+    name, description, rank = "boxes", "matched boxes", 1
+    # Whether a single output has a column for each box, and what follows the box in it.
     transposed: bool = False
     fields: Literal["scores", "score and class", "objectness and scores"] = "scores"
     centred: bool = False
@@ -72,47 +67,48 @@ class Boxes(Metric):
     background: int | None = None
 
     @classmethod
-    def of(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
-        outputs = max((each.outputs for each in examples), key=lambda each: each[output].size)
+    def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
+        outputs = max(examples, key=lambda example: example.outputs[output].size).outputs
         array = outputs[output]
         if not is_float(array) or array.ndim not in (2, 3) or not array.size:
             return None
-        metric = cls._apart(output, outputs, asked) or cls._joint(output, array, asked)
-        if not metric:
+        metric = cls._in_several_outputs(output, outputs, asked)
+        if not (metric := metric or cls._in_one_output(output, array, asked)):
             return None
         boxes = metric._table(outputs)[0]
         return replace(metric, centred=bool(np.mean(boxes[:, 2:] >= boxes[:, :2]) < 0.99))
 
     @classmethod
-    def _apart(cls, output: str, outputs: Arrays, asked: bool) -> Self | None:
+    def _in_several_outputs(cls, output: str, outputs: Arrays, asked: bool) -> Self | None:
         boxes = outputs[output]
-        unnamed = (asked or boxes.ndim == 3) and not named(output, SCORES)
+        unnamed = (asked or boxes.ndim == 3) and not named(output, SCORE_NAMES)
         if boxes.shape[-1] != 4 or not (unnamed or named(output, "b?box(es)?")):
             return None
         lead = boxes.shape[:-1]
-        others = [k for k, x in outputs.items() if k != output and x.shape[: len(lead)] == lead]
-        classes = [
-            k for k in others if named(k, "labels?|classes|ids?") or not is_float(outputs[k])
-        ]
-        classes = [name for name in classes if outputs[name].size == boxes[..., 0].size]
-        scores = [k for k in others if k not in classes and outputs[k].ndim <= boxes.ndim]
+        classes, scores = [], []
+        for name, array in outputs.items():
+            if name != output and array.shape[: len(lead)] == lead:
+                holds_classes = named(name, "labels?|classes|ids?") or not is_float(array)
+                if holds_classes and array.size == boxes[..., 0].size:
+                    classes.append(name)
+                elif array.ndim <= boxes.ndim:
+                    scores.append(name)
         if not scores:
             return None
         values = outputs[scores[0]].reshape(boxes[..., 0].size, -1)
         last, best = values.shape[1] - 1, values.argmax(1)
-        end = max((0, last), key=lambda each: np.mean(best == each))
+        end = max((0, last), key=lambda index: np.mean(best == index))
         is_raw = not within_0_and_1(values)
         # Most boxes show nothing, so a class that wins in most of them stands for that.
         wins = last > 0 and np.mean((best == end) & (values[:, end] > 0)) > 0.5
         background = end if wins and (is_raw or are_probabilities(values)) else None
-        return cls(
-            (output, scores[0], *classes[:1]),
-            activation="" if not is_raw else "sigmoid" if background is None else "softmax",
-            background=background,
-        )
+        metric = cls((output, scores[0], *classes[:1]), background=background)
+        if not is_raw:
+            return metric
+        return replace(metric, activation="sigmoid" if background is None else "softmax")
 
     @classmethod
-    def _joint(cls, output: str, array: Any, asked: bool) -> Self | None:
+    def _in_one_output(cls, output: str, array: Any, asked: bool) -> Self | None:
         for transposed in (False, True)[: array.ndim - 1]:
             rows = _rows(array, transposed)
             if rows.shape[1] < 5 or not (asked or abs(rows[:, :4]).max() > PIXELS):
@@ -123,15 +119,14 @@ class Boxes(Metric):
                 return cls((output,), transposed, "score and class")
             if within_0_and_1(rest):
                 # Beside an objectness, even a box that shows nothing has a likely class.
-                gated = (
-                    rest.shape[1] > 1
-                    and np.median(rest[:, 1:].max(1)) > 10 * np.median(rest[:, 0]) + SLACK / 3
-                )
-                return cls((output,), transposed, "objectness and scores" if gated else "scores")
+                likely = 10 * np.median(rest[:, 0]) + SLACK / 3
+                if rest.shape[1] > 1 and np.median(rest[:, 1:].max(1)) > likely:
+                    return cls((output,), transposed, "objectness and scores")
+                return cls((output,), transposed, "scores")
         return None
 
     def _table(self, outputs: Arrays) -> tuple[Any, Any, Any]:
-        """The boxes, a row of scores for each, and their classes if the model names them."""
+        """Return the boxes, a row of scores for each, and their classes if an output has them."""
         rows, *others = (outputs[name] for name in self.outputs)
         rows = _rows(rows, self.transposed)
         if others:
@@ -139,11 +134,8 @@ class Boxes(Metric):
             return rows, scores, others[1].ravel() if others[1:] else None
         if self.fields == "score and class":
             return rows[:, :4], rows[:, 4:5], rows[:, 5]
-        return (
-            rows[:, :4],
-            rows[:, 4:] if self.fields == "scores" else rows[:, 4:5] * rows[:, 5:],
-            None,
-        )
+        scores = rows[:, 4:] if self.fields == "scores" else rows[:, 4:5] * rows[:, 5:]
+        return rows[:, :4], scores, None
 
     def read(self, outputs: Arrays, sample: Arrays) -> Detections:
         boxes, scores, classes = self._table(outputs)
@@ -156,7 +148,7 @@ class Boxes(Metric):
             scores = np.delete(scores, self.background, 1)
         classes = scores.argmax(1) if classes is None else classes
         best = np.nan_to_num(scores.max(1))
-        kept = np.argsort(-best)[: min((best >= SURE - SLACK).sum(), MOST_BOXES)]
+        kept = np.argsort(-best)[: min((best >= CONFIDENT - SLACK).sum(), MOST_BOXES)]
         boxes = boxes[kept].astype(float)
         if self.centred:
             boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
@@ -164,11 +156,11 @@ class Boxes(Metric):
 
     def match(self, answer: Detections, truth: Detections) -> Match:
         lost, added = truth.missing_from(answer), answer.missing_from(truth)
-        count = len(truth.sure()) + added
+        count = len(truth.confident()) + added
         return 1 - (lost + added) / max(count, 1), count
 
     def could_fail(self, examples: Sequence[Example]) -> bool:
-        return any(self.read(each.outputs, each.sample).sure() for each in examples)
+        return any(self.read(example.outputs, example.sample).confident() for example in examples)
 
 
 def _rows(array: Any, transposed: bool) -> Any:

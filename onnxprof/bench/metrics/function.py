@@ -1,13 +1,13 @@
-"""The user's own function as a metric."""
+"""Loads the user's own function, and scores samples with it in place of a built-in metric."""
 
 import contextlib
 import functools
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric
 from onnxprof.errors import InputError, choices
 
 Function = Callable[[Any, Any, Any], Any]
-FORM = "FUNCTION(outputs, reference, sample) must return a number, and higher must be better"
+CONTRACT = "FUNCTION(outputs, reference, sample) must return a number, and higher must be better"
 
 
 class Outputs(dict[str, Any]):
@@ -29,14 +29,13 @@ class Outputs(dict[str, Any]):
 
 @contextlib.contextmanager
 def _users_code(what: str) -> Iterator[None]:
-    """Its prints must not end up in the JSON or the Markdown on standard output."""
+    """Report errors in the user's code as bad input, and keep its prints off standard output."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"--metric {what} raised {type(error).__name__}: {error}. {FORM}."
-        ) from error
+        raised = f"{type(error).__name__}: {error}"
+        raise InputError(f"--metric {what} raised {raised}. {CONTRACT}.") from error
 
 
 @functools.cache
@@ -50,12 +49,12 @@ def _globals_of(path: Path, changed_ns: int) -> dict[str, Any]:
 
 
 def load_function(text: str) -> Function:
-    """From `FILE.py:FUNCTION`."""
+    """Return the function that `FILE.py:FUNCTION` names. The file runs again if it has changed."""
     file, _, name = text.rpartition(":")
     if not (path := Path(file).absolute()).is_file():
         raise InputError(f"--metric {file} does not exist. Check the path.")
     defined = _globals_of(path, path.stat().st_mtime_ns)
-    functions: dict[str, Function] = {k: each for k, each in defined.items() if callable(each)}
+    functions: dict[str, Function] = {key: f for key, f in defined.items() if callable(f)}
     if name not in functions:
         raise InputError(f"{file} has no function {name}. {choices(name, functions)}")
     return functions[name]
@@ -66,13 +65,7 @@ class UsersMetric(Metric):
     function: Function
     text: str
 
-    name = "function"
-    counts = False
-
-    @classmethod
-    def of(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
-        """It is never chosen from the outputs."""
-        return None
+    name, counts = "function", False
 
     def read(self, outputs: Arrays, sample: Arrays) -> Example:
         return Example(outputs, sample)
@@ -80,15 +73,15 @@ class UsersMetric(Metric):
     def match(self, answer: Example, truth: Example) -> Match:
         # It gets copies, as it may change them.
         outputs, reference, sample = (
-            Outputs({name: value.copy() for name, value in each.items()})
-            for each in (answer.outputs, truth.outputs, truth.sample)
+            Outputs({name: value.copy() for name, value in arrays.items()})
+            for arrays in (answer.outputs, truth.outputs, truth.sample)
         )
         with _users_code(self.text):
             returned = self.function(outputs, reference, sample)
         numbers = np.asarray(returned)
         if numbers.dtype.kind not in "biuf" or not numbers.size or not np.isfinite(numbers).all():
             raise InputError(
-                f"--metric {self.text} returned {str(returned)[:40]}. {FORM}. It must be finite "
-                "also where the outputs are the reference."
+                f"--metric {self.text} returned {str(returned)[:40]}. {CONTRACT}. It must be "
+                "finite also where the outputs are the reference."
             )
         return float(numbers.mean()), 1

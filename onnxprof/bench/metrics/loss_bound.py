@@ -22,7 +22,7 @@ _SIZES = np.unique(np.geomspace(1, 100_000, 295).astype(int)).tolist()
 
 @dataclass(frozen=True)
 class Losses:
-    """What each sample lost, and how much of the whole it stands for, such as its symbols."""
+    """The quality that each sample lost, and the sample's weight, such as its count of symbols."""
 
     values: Any
     weights: Any
@@ -38,18 +38,15 @@ class Losses:
 
     @cached_property
     def _groups(self) -> tuple[Any, Any, Any]:
-        """The count, mean weight and mean weighted loss of each group of similar samples."""
+        """Group similar samples. Return each group's count, mean weight and mean weighted loss."""
         sizes = np.round(2 * np.log2(np.abs([self.values, self.weights]).clip(1e-9)))
         _, group = np.unique([np.sign(self.values), *sizes], axis=1, return_inverse=True)
         counts = np.bincount(group := group.ravel())
-        weights, losses = (
-            np.bincount(group, column) / counts
-            for column in (self.weights, self.weights * self.values)
-        )
-        return counts, weights, losses
+        weights = np.bincount(group, self.weights) / counts
+        return counts, weights, np.bincount(group, self.weights * self.values) / counts
 
     def bound(self, risk: float, samples: int | None = None) -> float:
-        """The true mean loss exceeds this with probability `risk`.
+        """Return the value that the true mean loss exceeds with probability `risk`.
 
         With `samples`, it is the bound that so many samples with these losses would give.
         """
@@ -62,7 +59,7 @@ class Losses:
         return float(np.quantile(means, 1 - risk))
 
     def samples_needed(self, limit: float, risk: float) -> int | None:
-        """About how many samples like these would bring the bound within the limit, if any."""
+        """Estimate how many such samples would bring the bound within the limit, if any would."""
         if (mean := np.average(self.values, weights=self.weights)) >= limit:
             return None
         # A gain on these samples is likely to be luck, so further ones are not expected to gain.
@@ -72,5 +69,5 @@ class Losses:
 
 
 def least_samples(limit: float, risk: float) -> float:
-    """How many samples it takes to bound a share by `limit`, even if none of them loses."""
+    """Return how many samples it takes to bound a loss by `limit`, even if none of them loses."""
     return math.log(risk) / math.log1p(-limit) if 0 < limit < 1 else 0 if limit else math.inf

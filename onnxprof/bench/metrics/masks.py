@@ -1,4 +1,7 @@
-"""The metric for segmentation: the intersection over the union of all but the background."""
+"""Measures a segmentation's intersection over union, for all classes but the background.
+
+For example, if two masks share 90 pixels and each has 5 more of its own, the score is 0.9.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxprof.bench.metrics.metric import (
-    Arrays,
-    Example,
-    Match,
-    Metric,
-    are_probabilities,
-    is_float,
-    within_0_and_1,
-)
+from onnxprof.bench.metrics.classes import are_probabilities, within_0_and_1
+from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float
 from onnxprof.errors import InputError
 from onnxprof.text import named
 
@@ -27,13 +23,13 @@ VOID = 255
 
 @dataclass(frozen=True)
 class Masks(Metric):
-    name = "masks"
+    name, description, rank = "masks", "intersection over union", 3
     counts = False
     # None where the channels are classes, of which the likeliest wins.
     threshold: float | None = None
 
     @classmethod
-    def of(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
+    def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
         first = examples[0].outputs[output]
         if first.ndim not in (3, 4, 5) or min(first.shape[-2:]) < LEAST_SIDE:
             return None
@@ -41,19 +37,16 @@ class Masks(Metric):
         if not is_float(first):
             return cls((output,), 0.5) if asked else None
         if first.ndim > 3 and first.shape[1] > 1:
-            return (
-                cls((output,))
-                if asked or are_probabilities(first, 1) or named(output, "logits")
-                else None
-            )
-        arrays = [each.outputs[output] for each in examples]
+            fits = asked or are_probabilities(first, 1) or named(output, "logits")
+            return cls((output,)) if fits else None
+        arrays = [example.outputs[output] for example in examples]
         if not all(map(within_0_and_1, arrays)):
             return cls((output,), 0) if asked else None
-        decided = np.mean([np.mean(abs(each - 0.5) < 0.3) for each in arrays]) <= UNDECIDED
+        decided = np.mean([np.mean(abs(array - 0.5) < 0.3) for array in arrays]) <= UNDECIDED
         return cls((output,), 0.5) if asked or (decided and first.ndim > 3) else None
 
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
-        if not is_float(array := outputs[self.outputs[0]]):
+        if not is_float(array := outputs[self.output]):
             return array
         return array.argmax(1) if self.threshold is None else array > self.threshold
 
@@ -71,9 +64,9 @@ class Masks(Metric):
                 "class for each of the output's pixels."
             )
         label = label.reshape(shape)
-        if self.threshold is not None and is_float(example.outputs[self.outputs[0]]):
+        if self.threshold is not None and is_float(example.outputs[self.output]):
             return label > 0
         return np.where(label == VOID, -1, label.astype(int))
 
     def could_fail(self, examples: Sequence[Example]) -> bool:
-        return any(np.ptp(self.read(x.outputs, x.sample).astype(int)) for x in examples)
+        return any(np.ptp(self.read(example.outputs, {}).astype(int)) for example in examples)

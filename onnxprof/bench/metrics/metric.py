@@ -1,4 +1,4 @@
-"""What a metric is: a way to read an answer from a model's outputs, and to match two answers."""
+"""The base class of the quality metrics, and the array helpers that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Match = tuple[float, float]
 
 @dataclass(frozen=True)
 class Example:
-    """What the original returned for a sample, and that sample's inputs and other arrays."""
+    """The original model's outputs for one sample, with that sample's inputs and other arrays."""
 
     outputs: Arrays
     sample: Arrays
@@ -26,38 +26,52 @@ class Example:
 
 @dataclass(frozen=True)
 class Metric(ABC):
+    """A way to read an answer from some of a model's outputs, and to score it against another."""
+
     outputs: tuple[str, ...]
 
+    # Its value of --metric, and the words with which results explain that value.
     name: ClassVar[str]
+    description: ClassVar[str]
+    # Without --metric, an output gets the metric of lowest rank that detects it.
+    rank: ClassVar[float]
+    # What results add if the quality is kept although the output error is large.
+    advice_on_large_error: ClassVar[str] = ""
     # Whether a weight counts whole things, such as symbols, that are either right or wrong.
     counts: ClassVar[bool] = True
-    # How many samples are matched together.
-    together: ClassVar[int] = 1
+    # How many samples `match_all` gets at once.
+    group_size: ClassVar[int] = 1
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
 
     @classmethod
-    @abstractmethod
-    def of(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
-        """If the output looks like its kind. If it was `asked` for, the right shape is enough."""
+    def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
+        """Return a metric for the output if it looks suitable. If `asked`, its shape is enough."""
+        return cls((output,))
 
     @abstractmethod
-    def read(self, outputs: Arrays, sample: Arrays) -> Any: ...
+    def read(self, outputs: Arrays, sample: Arrays) -> Any:
+        """Return the answer that one sample's outputs give, such as a class."""
 
     @abstractmethod
-    def match(self, answer: Any, truth: Any) -> Match: ...
+    def match(self, answer: Any, truth: Any) -> Match:
+        """Score an answer against the right one."""
 
     def match_all(self, answers: list[Any], truths: list[Any]) -> tuple[list[Match], str]:
-        """With words on any further figures."""
+        """Score a group of answers. Also return a phrase with any further figures to show."""
         return list(map(self.match, answers, truths)), ""
 
     def read_label(self, label: Any, example: Example) -> Any:
-        """The right answer, in the form that `read` gives."""
+        """Turn a sample's label into an answer. A metric that overrides this takes --labels."""
         raise InputError(
-            f"--labels cannot be held against {self.outputs[0]}, which is judged as {self.name}. "
+            f"--labels cannot be held against {self.output}, which is judged as {self.name}. "
             "Give your own measure with --metric FILE.py:FUNCTION."
         )
 
     def could_fail(self, examples: Sequence[Example]) -> bool:
-        """False if a model that ignores its inputs would give all these answers."""
+        """Tell whether the answers vary, so that a model that ignores its inputs would fail."""
         return True
 
 
@@ -65,16 +79,13 @@ def is_float(array: Any) -> bool:
     return bool(array.dtype.kind == "f")
 
 
-def within_0_and_1(array: Any) -> bool:
-    return bool(((array > -1e-4) & (array < 1 + 1e-4)).all())
-
-
-def are_probabilities(array: Any, axis: int = -1) -> bool:
-    return within_0_and_1(array) and bool(np.allclose(array.sum(axis, float), 1, atol=0.01))
+def finite_floats(array: Any) -> Any:
+    """Copy an array as float64, with 0 in place of NaN and infinity."""
+    return np.nan_to_num(np.asarray(array, float), posinf=0, neginf=0)
 
 
 def unpadded(array: Any, sample: Arrays) -> Any:
-    """True at each position of the array's first two axes that no mask has turned off."""
+    """Return a mask over the array's first two axes that is False where the sample is padding."""
     for name, mask in sample.items():
         is_mask = named(name, "mask") and getattr(mask, "shape", None) == array.shape[:2]
         if is_mask and np.isin(mask, (0, 1)).all():

@@ -10,13 +10,13 @@ import numpy as np
 
 from onnxprof.bench.metrics.audio import Audio
 from onnxprof.bench.metrics.masks import LEAST_SIDE, Masks
+from onnxprof.bench.metrics.metric import finite_floats
 from onnxprof.bench.metrics.scorer import Scored
 from onnxprof.graph.model import Model
 
 SIDES = ("before", "after")
 FILE_NAMES = tuple(f"{side}.{suffix}" for suffix in ("wav", "png") for side in SIDES)
 USUAL_RATE = 22_050
-_SENTENCE = "{} and {} hold {} for the sample that lost most{}."
 
 
 @dataclass(frozen=True)
@@ -26,54 +26,54 @@ class Playback:
 
 
 def save_playback(scored: Scored | None, model: Model, scratch: Path) -> Playback | None:
-    """None if no output is a sound or a picture."""
+    """Save the worst sample's sound or picture from both models. None if no output is either."""
     if not scored:
         return None
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    row = scored.worst
-    for name in (each for each in row.expected if each in row.actual):
-        metric = next((each for each in scored.metrics if name in each.outputs), None)
-        pair = [outputs[name] for outputs in (row.expected, row.actual)]
-        if isinstance(metric, Audio):
-            stated = model.metadata("sample_rate")
-            rate = int(stated) if stated.isdigit() and int(stated) else USUAL_RATE
-            files = _save_sounds(pair, rate, folder)
-            guess = "" if stated == str(rate) else f", at a guessed {rate:,} Hz"
-            return Playback(files, _SENTENCE.format(*(file.name for file in files), name, guess))
+    folder, row = Path(tempfile.mkdtemp(dir=scratch)), scored.worst
+    for name in (name for name in row.expected if name in row.actual):
+        metric = next((metric for metric in scored.metrics if name in metric.outputs), None)
+        pair, guess = [row.expected[name], row.actual[name]], ""
         if isinstance(metric, Masks):
             masks = (metric.read(outputs, row.sample) for outputs in (row.expected, row.actual))
             pair = [mask.reshape(-1, 1, *mask.shape[-2:]) for mask in masks]
-        pictures = list(map(_picture, pair))
-        if all(each is not None for each in pictures):
-            files = _save_pictures(pictures, folder)
-            return Playback(files, _SENTENCE.format(*(file.name for file in files), name, ""))
+        if isinstance(metric, Audio):
+            stated = model.metadata("sample_rate")
+            rate = int(stated) if stated.isdigit() and int(stated) else USUAL_RATE
+            guess = "" if stated == str(rate) else f", at a guessed {rate:,} Hz"
+            files = _save_sounds(pair, rate, folder)
+        elif not (files := _save_pictures(pair, folder)):
+            continue
+        both = " and ".join(file.name for file in files)
+        return Playback(files, f"{both} hold {name} for the sample that lost most{guess}.")
     return None
 
 
-def _save_sounds(sounds: list[Any], rate: int, folder: Path) -> list[Path]:
-    sounds = [np.nan_to_num(each.ravel(), posinf=0, neginf=0) for each in sounds]
+def _save_sounds(outputs: list[Any], rate: int, folder: Path) -> list[Path]:
+    sounds = [finite_floats(output.ravel()) for output in outputs]
     loudest = max(abs(sounds[0]).max(initial=0), 1e-9)
     files = [folder / f"{side}.wav" for side in SIDES]
     for file, sound in zip(files, sounds, strict=True):
+        frames = (0.9 * sound / loudest).clip(-1, 1) * 32767
         with wave.open(str(file), "wb") as writer:
             writer.setparams((1, 2, rate, 0, "NONE", ""))
-            writer.writeframes(
-                ((0.9 * sound / loudest).clip(-1, 1) * 32767).astype("<i2").tobytes()
-            )
+            writer.writeframes(frames.astype("<i2").tobytes())
     return files
 
 
 def _picture(array: Any) -> Any:
-    """With its channels last. None if it has neither one channel nor three."""
+    """Return a batch's first image with its channels last. None unless it has 1 or 3 channels."""
     if array.ndim != 4 or not array.size or array.dtype.kind not in "biuf":
         return None
     picture = array[0].transpose(1, 2, 0) if array.shape[1] in (1, 3) else array[0]
     fits = picture.shape[2] in (1, 3) and min(picture.shape[:2]) >= LEAST_SIDE
-    return np.nan_to_num(picture.astype(float), posinf=0, neginf=0) if fits else None
+    return finite_floats(picture) if fits else None
 
 
-def _save_pictures(pictures: list[Any], folder: Path) -> list[Path]:
-    """Both get the original's range, so that a change in brightness shows."""
+def _save_pictures(outputs: list[Any], folder: Path) -> list[Path]:
+    """Save two outputs as PNG files if both are images, in the first one's range of brightness."""
+    pictures = list(map(_picture, outputs))
+    if any(picture is None for picture in pictures):
+        return []
     from matplotlib.image import imsave
 
     lowest, span = pictures[0].min(), np.ptp(pictures[0]) or 1

@@ -1,4 +1,4 @@
-"""Scores a changed model beside the original, sample by sample."""
+"""Scores the quality of a changed model and of the original, sample by sample."""
 
 import itertools
 from collections import Counter
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from onnxprof.bench.metrics.classes import Top1, predicted_flips
+from onnxprof.bench.metrics import selection
 from onnxprof.bench.metrics.function import Function, UsersMetric
 from onnxprof.bench.metrics.loss_bound import Losses
 from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric
-from onnxprof.bench.metrics.selection import for_labels, having, metrics_for
+from onnxprof.bench.metrics.top1 import Top1, predicted_flips
 from onnxprof.results.score import RUINED, Score
 
 # The metrics are chosen from this many samples, or from as many as take this much memory.
@@ -36,16 +36,17 @@ class Row:
 
 
 def split_call(call: Row, size: int, places: Iterable[int]) -> Iterator[Row]:
-    """The samples at these places in a call of `size`. If its outputs have no batch, the call."""
+    """Yield the samples at these places in a batch, or the whole call if it has no batch axis."""
     outputs = (*call.actual.values(), *call.expected.values())
     if size == 1 or not all(size in array.shape or array.size == 1 for array in outputs):
         yield call
         return
 
     def at(arrays: Arrays, place: int) -> Arrays:
-        return {
-            name: np.take(x, [place], x.shape.index(size)) if size in getattr(x, "shape", ()) else x
-            for name, x in arrays.items()
+        return arrays | {
+            name: np.take(array, [place], array.shape.index(size))
+            for name, array in arrays.items()
+            if size in getattr(array, "shape", ())
         }
 
     for place in places:
@@ -56,21 +57,18 @@ def split_call(call: Row, size: int, places: Iterable[int]) -> Iterator[Row]:
 def paired_score(
     metric: str, outputs: tuple[str, ...], before: list[Match], after: list[Match], counts: bool
 ) -> tuple[Score, Losses] | None:
-    """None if no sample had anything to match. `counts` is as for `Metric`."""
-    (old, old_weights), (new, weights) = (
-        np.array(x, float).reshape(-1, 2).T for x in (before, after)
-    )
-    weights = (weights + old_weights) / 2
-    old, new, weights = (each[weights > 0] for each in (old, new, weights))
+    """Sum up each sample's match before and after a change. None if no sample has any weight."""
+    old, old_weights = np.array(before, float).reshape(-1, 2).T
+    new, new_weights = np.array(after, float).reshape(-1, 2).T
+    weights = (new_weights + old_weights) / 2
+    old, new, weights = (column[weights > 0] for column in (old, new, weights))
     if not weights.size:
         return None
     drop, shares = np.average(old - new, weights=weights), weights / weights.mean()
     deviation = np.std(shares * (old - new - drop), ddof=1) if weights.size > 1 else abs(drop)
     step = max(abs(shares * (old - new)).max(), counts / weights.mean())
-    means = (float(np.average(each, weights=weights)) for each in (old, new))
-    score = Score(
-        metric, outputs, next(means), next(means), weights.size, float(deviation), float(step)
-    )
+    mean_old, mean_new = (float(np.average(scores, weights=weights)) for scores in (old, new))
+    score = Score(metric, outputs, mean_old, mean_new, weights.size, float(deviation), float(step))
     return score, Losses(old - new, weights)
 
 
@@ -86,54 +84,58 @@ class Scored:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Without a metric's name or a function, each output gets the metric that it looks like."""
+    """Scores outputs by the user's metric, function or labels, or else by what they look like."""
 
     metric: str | None = None
     function: Function | None = None
     labels: str | None = None
 
     def score(self, rows: Callable[[], Iterator[Row]]) -> Scored | None:
-        """That of the output which lost most. `rows` is called more than once."""
+        """Return the score of the output that lost most. `rows` is called more than once."""
         if not (examples := _examples(rows())):
             return None
-        if self.function:
-            own = UsersMetric(tuple(examples[0].outputs), self.function, self.metric or "")
-            tallies = [_Tally(own, None)]
-        elif self.labels:
-            tallies = [_Tally(for_labels(examples, self.metric, self.labels), self.labels)]
-            tallies += [_Tally(each, None) for each in metrics_for(examples, None, False)]
-        else:
-            tallies = [_Tally(each, None) for each in metrics_for(examples, self.metric, False)]
+        tallies = self._tallies(examples)
         for number, row in enumerate(rows()):
             for tally in tallies:
                 tally.add(number, row)
-        scores = [(*scored, tally) for tally in tallies if (scored := tally.score(examples))]
-        if not scores:
+        results = {tally: result for tally in tallies if (result := tally.result(examples))}
+        if not (scores := {tally: score for tally, (score, _) in results.items()}):
             return None
-        if any(x.against == "another run" and x.before < LEAST_OWN for x, _, _ in scores):
+        if any(s.against == "another run" and s.before < LEAST_OWN for s in scores.values()):
             # Two runs are so far apart that nothing could do worse, so equal seeds are compared.
-            return self.score(lambda: (Row(x.actual, x.expected, x.sample) for x in rows()))
-        first = scores[0][0]
+            return self.score(lambda: (Row(r.actual, r.expected, r.sample) for r in rows()))
+        first = next(iter(scores.values()))
         if first.against == "labels" and not first.doubt:
             # The labels decide, unless an output that they say nothing of is ruined.
-            scores[1:] = [
-                x for x in scores[1:] if x[0].drop > RUINED and x[0].outputs != first.outputs
-            ]
-        score, _, tally = max(scores, key=lambda scored: scored[0].drop)
-        worst = next(itertools.islice(rows(), tally.worst(), None))
-        return Scored(
-            replace(score, doubt=score.doubt or first.doubt),
-            worst,
-            [x.metric for x in tallies],
-            [losses for _, losses, _ in scores],
-        )
+            scores = {
+                tally: score
+                for tally, score in scores.items()
+                if score is first or (score.drop > RUINED and score.outputs != first.outputs)
+            }
+        worst = max(scores, key=lambda tally: scores[tally].drop)
+        score = replace(scores[worst], doubt=scores[worst].doubt or first.doubt)
+        row = next(itertools.islice(rows(), worst.worst_row(), None))
+        losses = [results[tally][1] for tally in scores]
+        return Scored(score, row, [tally.metric for tally in tallies], losses)
+
+    def _tallies(self, examples: list[Example]) -> list["_Tally"]:
+        if self.function:
+            outputs = tuple(examples[0].outputs)
+            return [_Tally(UsersMetric(outputs, self.function, self.metric or ""))]
+        if self.labels:
+            labelled = selection.metric_for_labels(examples, self.metric, self.labels)
+            others = selection.automatic_metrics(examples)
+            return [_Tally(labelled, self.labels), *map(_Tally, others)]
+        if self.metric:
+            return list(map(_Tally, selection.requested_metrics(examples, self.metric)))
+        return list(map(_Tally, selection.automatic_metrics(examples)))
 
 
 def _examples(rows: Iterator[Row]) -> list[Example]:
     examples, room = [], EXAMPLE_BYTES
     for row in itertools.islice(rows, MOST_EXAMPLES):
         examples.append(Example(row.expected, row.sample))
-        if (room := room - sum(each.nbytes for each in row.expected.values())) < 0:
+        if (room := room - sum(array.nbytes for array in row.expected.values())) < 0:
             break
     return examples
 
@@ -143,9 +145,9 @@ def _has_nan(array: Any) -> bool:
 
 
 class _Tally:
-    """One metric's matches so far."""
+    """Collects one metric's matches of both models, sample by sample, and sums them up."""
 
-    def __init__(self, metric: Metric, labels: str | None) -> None:
+    def __init__(self, metric: Metric, labels: str | None = None) -> None:
         self.metric, self._labels = metric, labels
         self._against = "function" if isinstance(metric, UsersMetric) else labels and "labels"
         # The answers of the changed model, those of the original, and what both are held against.
@@ -158,7 +160,7 @@ class _Tally:
         self._margins: list[tuple[float, float]] = []
 
     def _answer(self, row: Row) -> Any:
-        """The changed model's. None if it cannot be read, or has a NaN where there was none."""
+        """Read the changed model's answer. None if it cannot be read, or has a new NaN."""
         metric = self.metric
         if isinstance(metric, UsersMetric):
             return metric.read(row.actual, row.sample)
@@ -182,14 +184,12 @@ class _Tally:
             truth = metric.read_label(row.sample[self._labels], Example(row.expected, row.sample))
             self._classes.update(truth.tolist() if isinstance(metric, Top1) else ())
         elif row.other:
-            truth, self._against = (
-                metric.read(row.other, row.sample),
-                self._against or "another run",
-            )
+            truth = metric.read(row.other, row.sample)
+            self._against = self._against or "another run"
         elif isinstance(metric, Top1) and answer is not None:
             self._margins += metric.margins(row.actual, row.expected)
         self._waiting.append((expected if answer is None else answer, expected, truth))
-        if len(self._waiting) == metric.together:
+        if len(self._waiting) == metric.group_size:
             self._match()
 
     def _match(self) -> None:
@@ -201,22 +201,21 @@ class _Tally:
             self._after += after
             self._waiting, self._details = [], self._details or details
 
-    def worst(self) -> int:
+    def worst_row(self) -> int:
         drops = [b - a for (b, _), (a, _) in zip(self._before, self._after, strict=True)]
         return self._numbers[int(np.argmax(drops))]
 
-    def score(self, examples: Sequence[Example]) -> tuple[Score, Losses] | None:
+    def result(self, examples: Sequence[Example]) -> tuple[Score, Losses] | None:
         self._match()
-        metric, examples = self.metric, having(examples, self.metric.outputs)
+        metric, examples = self.metric, selection.having(examples, self.metric.outputs)
         usual = max(float(np.mean([weight for _, weight in self._after] or 1)), 1e-30)
         for index in np.flatnonzero(self._unreadable):
             weight = max(self._after[index][1], usual)
             self._before[index], self._after[index] = (self._before[index][0], weight), (0, weight)
         name = metric.text if isinstance(metric, UsersMetric) else metric.name
         name = "accuracy" if self._labels and isinstance(metric, Top1) else name
-        if not (
-            paired := paired_score(name, metric.outputs, self._before, self._after, metric.counts)
-        ):
+        paired = paired_score(name, metric.outputs, self._before, self._after, metric.counts)
+        if not paired:
             return None
         score, losses = paired
         if isinstance(metric, UsersMetric):
@@ -224,11 +223,8 @@ class _Tally:
             best = max(abs(before) for before, _ in self._before)
             losses = Losses(losses.values, losses.weights, max(best, 2 * abs(losses.values).max()))
         doubt = "" if self._labels or metric.could_fail(examples) else CANNOT_FAIL
-        if len(self._classes) > 1 and score.before * self._classes.total() <= max(
-            self._classes.values()
-        ):
+        counts = self._classes.values()
+        if len(counts) > 1 and score.before * sum(counts) <= max(counts):
             doubt = AT_CHANCE
-        score = replace(score, predicted=predicted_flips(self._margins))
-        return replace(
-            score, against=self._against or "", details=self._details, doubt=doubt
-        ), losses
+        score = replace(score, against=self._against or "", details=self._details, doubt=doubt)
+        return replace(score, predicted=predicted_flips(self._margins)), losses

@@ -1,60 +1,65 @@
-"""Chooses a metric for each of a model's outputs, from their names, shapes and values."""
+"""Finds the metrics, and chooses one for each of a model's outputs by name, shape and values."""
 
+import importlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from onnxprof.bench.metrics.audio import Audio
-from onnxprof.bench.metrics.boxes import Boxes
-from onnxprof.bench.metrics.classes import DecodedSequence, Top1
-from onnxprof.bench.metrics.embeddings import Embedding
-from onnxprof.bench.metrics.masks import Masks
 from onnxprof.bench.metrics.metric import Example, Metric
 from onnxprof.bench.metrics.values import Values
 from onnxprof.errors import InputError
+from onnxprof.results.settings import METRICS
 from onnxprof.text import some
 
-# An output gets the first of these that it looks like.
-KINDS: tuple[type[Metric], ...] = (Boxes, Audio, Masks, Top1, DecodedSequence, Embedding, Values)
-WITH_LABELS = (Top1, DecodedSequence, Masks)
 # With fewer, a model can get all of them wrong by chance.
 LEAST_EXAMPLES = 20
 _CACHE = re.compile(r"^present(_key_values)?[._]\d", re.IGNORECASE)
 
 
+def metric_type(name: str) -> type[Metric] | None:
+    """Return the class in NAME.py. There is none for accuracy, which is top1 with labels."""
+    if name not in METRICS or name == "accuracy":
+        return None
+    defined: dict[str, type[Metric]] = vars(importlib.import_module(f"{__package__}.{name}"))
+    return next(kind for kind in defined.values() if getattr(kind, "name", None) == name)
+
+
 def having(examples: Sequence[Example], outputs: Sequence[str]) -> list[Example]:
-    return [each for each in examples if each.outputs.keys() >= set(outputs)]
+    return [example for example in examples if example.outputs.keys() >= set(outputs)]
 
 
-def _of_kinds(
-    kinds: Sequence[type[Metric]], examples: Sequence[Example], asked: bool
-) -> list[Metric]:
+def _detect(kinds: Iterable[type[Metric]], examples: list[Example], asked: bool) -> list[Metric]:
+    """Give each output the first of these kinds of metric that detects it."""
     # A sequence can have another number of items for each sample.
-    free = list(dict.fromkeys(name for each in examples for name in each.outputs))
+    free = list(dict.fromkeys(name for example in examples for name in example.outputs))
     # A decoder's cache is no answer. Any harm to it shows in the next step's scores.
     free = [name for name in free if not _CACHE.search(name)] or free
     metrics = []
     for kind in kinds:
         for name in tuple(free):
-            if name in free and (metric := kind.of(name, having(examples, (name,)), asked)):
+            if name in free and (metric := kind.detect(name, having(examples, (name,)), asked)):
                 metrics.append(metric)
-                free = [each for each in free if each not in metric.outputs]
+                free = [other for other in free if other not in metric.outputs]
     return metrics
 
 
-def metrics_for(examples: Sequence[Example], name: str | None, labelled: bool) -> list[Metric]:
-    """With a `name` or with labels, only the outputs that those fit are judged."""
-    if not name and not labelled:
-        return [
-            each
-            for metric in _of_kinds(KINDS, examples, False)
-            for each in (
-                [metric]
-                if metric.could_fail(having(examples, metric.outputs))
-                else [Values((x,)) for x in metric.outputs]
-            )
-        ]
-    kinds = WITH_LABELS if name in (None, "accuracy") else [k for k in KINDS if k.name == name]
-    metrics = _of_kinds(kinds, examples, False) or _of_kinds(kinds, examples, True)
+def automatic_metrics(examples: list[Example]) -> list[Metric]:
+    """Choose a metric for every output. One that no model could fail gives way to `Values`."""
+    kinds = sorted(filter(None, map(metric_type, METRICS)), key=lambda kind: kind.rank)
+    metrics: list[Metric] = []
+    for metric in _detect(kinds, examples, asked=False):
+        could_fail = metric.could_fail(having(examples, metric.outputs))
+        metrics += [metric] if could_fail else [Values((output,)) for output in metric.outputs]
+    return metrics
+
+
+def requested_metrics(examples: list[Example], name: str | None) -> list[Metric]:
+    """Return the named metric for each output that it fits, or else those that take labels."""
+    if named := metric_type(name or ""):
+        kinds = [named]
+    else:
+        every = filter(None, map(metric_type, METRICS))
+        kinds = [kind for kind in every if kind.read_label is not Metric.read_label]
+    metrics = _detect(kinds, examples, asked=False) or _detect(kinds, examples, asked=True)
     if not metrics:
         outputs = examples[0].outputs.items()
         shapes = some(f"{key} {'×'.join(map(str, array.shape))}" for key, array in outputs)
@@ -65,17 +70,15 @@ def metrics_for(examples: Sequence[Example], name: str | None, labelled: bool) -
     return metrics
 
 
-def for_labels(examples: Sequence[Example], name: str | None, labels: str) -> Metric:
-    """That of the output which the labels fit best."""
+def metric_for_labels(examples: list[Example], name: str | None, labels: str) -> Metric:
+    """Return the metric of the output whose answers agree best with the labels."""
     fits, refusals = {}, []
-    for metric in metrics_for(examples, name, labelled=True):
+    for metric in requested_metrics(examples, name):
         try:
-            matches = [
-                metric.match(
-                    metric.read(x.outputs, x.sample), metric.read_label(x.sample[labels], x)
-                )
-                for x in having(examples, metric.outputs)
-            ]
+            usable = having(examples, metric.outputs)
+            answers = [metric.read(example.outputs, example.sample) for example in usable]
+            truths = [metric.read_label(example.sample[labels], example) for example in usable]
+            matches = map(metric.match, answers, truths)
             fits[metric] = sum(score for score, weight in matches if weight)
         except InputError as error:
             refusals.append(error)

@@ -1,48 +1,32 @@
-"""The metric for outputs of no known kind, which is the strictest: 1 less the relative error."""
+"""Measures 1 less the relative error. It is the strictest metric, for outputs of no known kind.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+For example, [3, 4.5] in place of [3, 4] is off by 0.5 in a length of 5, and scores 0.9.
+"""
+
+import math
+from typing import Any
 
 import numpy as np
 
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float, unpadded
+from onnxprof.bench.metrics.metric import Arrays, Match, Metric, finite_floats, is_float, unpadded
 from onnxprof.runtime.output_error import agreement, holds_numbers
 
 
-@dataclass(frozen=True)
 class Values(Metric):
-    name = "values"
+    name, description, rank = "values", "1 less the relative error", math.inf
     counts = False
 
-    @classmethod
-    def of(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
-        return cls((output,))
-
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
-        array = outputs[self.outputs[0]]
-        return (
-            array[unpadded(array, sample)]
-            if array.ndim > 2 and _is_padded(array, sample)
-            else array
-        )
+        array = outputs[self.output]
+        kept = unpadded(array, sample)
+        return array[kept] if array.ndim > 2 and not kept.all() else array
 
     def match(self, answer: Any, truth: Any) -> Match:
-        """A sample weighs as much as its length or its difference, so one near 0 counts little."""
         agreed = agreement([({"": answer}, {"": truth})])
         score = max(1 - agreed.error, 0) if agreed else 0
         if not is_float(truth):
             return score, max(truth.size, score < 1)
-        length = float(np.linalg.norm(truth[np.isfinite(truth)].astype(float)))
-        if answer.shape == truth.shape:
-            length = max(
-                length,
-                float(
-                    np.linalg.norm(np.nan_to_num(answer - truth.astype(float), posinf=0, neginf=0))
-                ),
-            )
+        # A sample weighs as much as its length or its difference, so one near 0 counts little.
+        difference = answer - truth.astype(float) if answer.shape == truth.shape else 0
+        length = max(float(np.linalg.norm(finite_floats(array))) for array in (truth, difference))
         return score, max(length, 1e-30) if holds_numbers(truth) or score < 1 else 0
-
-
-def _is_padded(array: Any, sample: Arrays) -> bool:
-    return not unpadded(array, sample).all()

@@ -1,4 +1,4 @@
-"""Times two sessions, or two sets of inputs, in turns within this one process."""
+"""Times two sessions, or one session on two sets of inputs, interleaved in this one process."""
 
 import json
 import statistics
@@ -11,6 +11,7 @@ import numpy as np
 from . import sessions
 from .arrays import load_arrays, storable
 from .call_timer import timed
+from .difference import relative_error
 
 TURN_S, MOST_CALLS = 0.004, 200
 # A turn has three calls, of which the first refills the caches, if they take less than this.
@@ -28,7 +29,7 @@ class _TimedSession:
         return [self._session.run(None, feed) for feed in self._feeds]
 
     def turn_ms(self) -> float | None:
-        """None if other programs disturbed all its calls."""
+        """Return the median time of a few passes over the inputs. None if all were disturbed."""
         least = 3 if self.pass_s < SHORT_S else 1
         times = timed(self._pass, int(min(max(TURN_S / self.pass_s, least), MOST_CALLS)))
         self.pass_s = min(times["ms"]) / 1e3
@@ -36,43 +37,37 @@ class _TimedSession:
         return statistics.median(clean) if clean else None
 
 
-def _error(first: _TimedSession, second: _TimedSession, cut: bool) -> float:
-    """The largest relative one. Where the second's rows are `cut`, outputs may be smaller."""
-    errors = [0.0]
-    for columns in zip(*(zip(*side.outputs) for side in (first, second))):  # noqa: B905
-        a, b = (np.concatenate(list(map(_flat, column))) for column in columns)
-        if a.shape != b.shape:
-            errors.append(0 if cut else np.inf)
-        elif a.dtype.kind in "biuf":
-            a, b = (np.nan_to_num(x.astype(float), nan=1, posinf=2, neginf=3) for x in (a, b))
-            errors.append(float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1)))
-        else:
-            errors.append(float(np.mean(a != b)))
-    return max(errors)
+def _joined(values: Any) -> Any:
+    """Join the tensors and sequences that one output had in several calls into one vector."""
+    stored = map(storable, values)
+    parts = [_joined(value) if isinstance(value, list) else np.ravel(value) for value in stored]
+    return np.concatenate(parts or [[]])
 
 
-def _flat(output: Any) -> Any:
-    value = storable(output)
-    return (
-        np.concatenate([[], *map(np.ravel, value)]) if isinstance(value, list) else np.ravel(value)
+def _differ(a: _TimedSession, b: _TimedSession, limit: float, cut: bool) -> bool:
+    """Tell whether an output's error is over the limit. If B's rows are `cut`, sizes may differ."""
+    a_outputs, b_outputs = (map(_joined, zip(*side.outputs)) for side in (a, b))  # noqa: B905
+    return any(
+        relative_error(actual, expected) > limit if actual.shape == expected.shape else not cut
+        for expected, actual in zip(a_outputs, b_outputs)  # noqa: B905
     )
 
 
 class SessionPair:
-    """A's session stays open, as the next comparison usually has it too."""
+    """The two sides of an experiment. A session stays open if the next experiment needs it too."""
 
     def __init__(self) -> None:
         self._open: dict[str, Any] = {}
         self._pair: list[_TimedSession] = []
 
     def open(self, sides: list[dict[str, Any]], limit: float | None, cut: bool) -> float | None:
-        """Return the seconds that a round takes, or None if the outputs differ by over `limit`."""
+        """Load both sides. Return the seconds for a round, or None if their outputs differ."""
         keys, self._pair = [json.dumps(side["config"]) for side in sides], []
         self._open = {key: session for key, session in self._open.items() if key in keys}
         for key, side in zip(keys, sides):  # noqa: B905
             self._open[key] = self._open.get(key) or sessions.open_session(json.loads(key))
             self._pair.append(_TimedSession(self._open[key], side["inputs"]))
-        differs = limit is not None and _error(self._pair[0], self._pair[1], cut) > limit
+        differs = limit is not None and _differ(self._pair[0], self._pair[1], limit, cut)
         return None if differs else sum(side.pass_s for side in self._pair)
 
     def round_ms(self, b_first: bool) -> list[float | None]:
