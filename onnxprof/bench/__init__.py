@@ -1,1 +1,1 @@
-"""Makes cases ready to run, checks their outputs, and measures them in turns."""
+"""Makes cases ready to run, checks their outputs, and benchmarks them interleaved."""

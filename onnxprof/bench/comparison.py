@@ -1,12 +1,12 @@
 """The one A/B comparison: B's time over A's, from interleaved timings.
 
 A sampler times both sides round after round, and yields the ratio so far. `compare` draws from it
-until a stopping rule is met, and `statistics.verdict` judges the result. Each sampler's interval
-allows for the luck that its own rounds cannot reveal, so the same verdict holds for them all.
+until a `Stop` is met, and `statistics.verdict` judges the result. Each sampler's interval allows
+for the luck that its own rounds cannot reveal, so the same verdict holds for them all.
 """
 
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ from onnxprof.bench.statistics import Estimate
 
 @dataclass(frozen=True)
 class Ratio:
+    """B's time over A's, as far as the rounds up to now tell it."""
+
     # None while there are too few undisturbed calls.
     estimate: Estimate | None = None
     rounds: int = 0
@@ -27,7 +29,10 @@ Sampler = Generator[Ratio, None, None]
 
 @dataclass(frozen=True)
 class Stop:
-    """From `rounds` on, stop once the interval is all below or above a value, or is this narrow."""
+    """A condition that ends a comparison, once it has had this many `rounds`.
+
+    The ratio's whole interval must lie under `below`, lie over `above`, or be as narrow as `width`.
+    """
 
     rounds: int
     below: float = 0.0
@@ -41,11 +46,12 @@ class Stop:
         return is_clear or estimate.width <= self.width
 
 
-def compare(sampler: Sampler, stops: Iterable[Stop], most_rounds: float = math.inf) -> Ratio:
-    """Sample until a rule is met, `most_rounds` were undisturbed, or the sampler ends."""
-    ratio, rules = Ratio(), list(stops)
+def compare(sampler: Sampler, stops: Sequence[Stop], most_rounds: float = math.inf) -> Ratio:
+    """Sample until a `Stop` is met, `most_rounds` were undisturbed, or the sampler ends."""
+    ratio = Ratio()
     with closing(sampler):
         for ratio in sampler:
-            if ratio.rounds - ratio.disturbed >= most_rounds or any(x.is_met(ratio) for x in rules):
+            is_decided = any(stop.is_met(ratio) for stop in stops)
+            if is_decided or ratio.rounds - ratio.disturbed >= most_rounds:
                 break
     return ratio

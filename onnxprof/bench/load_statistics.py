@@ -1,4 +1,4 @@
-"""The figures of a case under load, and the rate that its calls' times should allow."""
+"""Computes the figures of a case under load, and simulates the highest rate that it can serve."""
 
 import heapq
 import statistics
@@ -16,14 +16,12 @@ def runs_ms(measurement: Measurement) -> list[float]:
 
 
 def load_figures(measurement: Measurement) -> dict[str, float | None]:
-    """Waiting and running are means, so that they add up to the mean latency."""
+    """Return the table columns for a case under load. Waiting and running add up to the mean."""
     if not (intervals := measurement.load_intervals):
         names = "served_per_s waiting_ms running_ms back_to_back_ms cpu_cores"
         return dict.fromkeys(names.split())
-    span_s, waits_ms = (
-        sum(s.span_s for s in intervals),
-        [ms for s in intervals for ms in s.waits_ms],
-    )
+    span_s = sum(interval.span_s for interval in intervals)
+    waits_ms = [ms for interval in intervals for ms in interval.waits_ms]
     return {
         "served_per_s": len(waits_ms) / span_s,
         "waiting_ms": None if measurement.overload else statistics.fmean(waits_ms),
@@ -34,7 +32,7 @@ def load_figures(measurement: Measurement) -> dict[str, float | None]:
 
 
 def simulated_p99(times_ms: Sequence[float], workers: int, rate: float) -> float:
-    """For calls that run as long as these did. Their order is kept, and so are slow stretches."""
+    """Simulate a queue of calls with these times, in this order, and return its p99 latency."""
     due = np.random.default_rng(0).exponential(1e3 / rate, SIMULATED_CALLS).cumsum()
     free, ends = [0.0] * workers, []
     for due_ms, run_ms in zip(due.tolist(), np.resize(times_ms, len(due)).tolist(), strict=True):
@@ -44,7 +42,7 @@ def simulated_p99(times_ms: Sequence[float], workers: int, rate: float) -> float
 
 
 def likely_rate(measurement: Measurement, max_p99_ms: float, slowdown: float = 1) -> float:
-    """The highest rate whose simulated p99 is within the limit, with calls slowed by a factor."""
+    """Return the highest rate whose simulated p99 is within the limit, with calls slowed down."""
     times_ms = [slowdown * ms for ms in runs_ms(measurement)]
     workers = measurement.case.workers or 1
     low, high = 0.0, workers * 1e3 / statistics.fmean(times_ms)

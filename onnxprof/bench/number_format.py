@@ -1,4 +1,4 @@
-"""Numbers as they are written in sentences and tables."""
+"""Formats numbers for sentences and tables."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def number(value: Any, digits: int = 3) -> str:
-    """To a few significant digits, without an exponent. An unknown value is empty."""
+    """Format a number to a few significant digits, without an exponent. None gives no text."""
     if _is_missing(value):
         return ""
     if not value or not math.isfinite(value):
@@ -36,10 +36,10 @@ def percent(share: Any) -> str:
 
 
 def agreement_text(share: Any) -> str:
-    """It reads 100% only if it is."""
-    return (
-        "" if _is_missing(share) else "100%" if share >= 1 else f"{rounded_down(100 * share, 1)}%"
-    )
+    """Format a share as a percentage that is rounded down, so that only 1 reads as 100%."""
+    if _is_missing(share):
+        return ""
+    return "100%" if share >= 1 else f"{rounded_down(100 * share, 1)}%"
 
 
 def cosine_text(cosine: Any) -> str:
@@ -47,7 +47,7 @@ def cosine_text(cosine: Any) -> str:
 
 
 def drop_text(drop: float, score: Score | None = None) -> str:
-    """In percent, unless it is in the units of the user's own function."""
+    """Format an accuracy loss in percent, or in the units of the user's own metric."""
     if score and score.against == "function":
         return f"{drop:.3g}"
     digits = 2 if abs(drop) < 0.01 else 3
@@ -67,7 +67,7 @@ def small(value: Any) -> str:
 
 
 def error_text(error: Any, samples: Any) -> str:
-    """`samples` is how many of the user's it was measured on, if that is known."""
+    """Format an output error, and mark it if it was measured on none of the user's samples."""
     made_up = not _is_missing(error) and not _is_missing(samples) and samples == 0
     return small(error) + (" (made-up inputs)" if made_up else "")
 
@@ -84,7 +84,7 @@ def factor(estimate: Estimate) -> str:
 
 
 def by_rounds(ratio: float | None, a_ms: float | None, b_ms: float | None) -> str:
-    """A sentence for a ratio of B over A that is not that of their two latencies. Else empty."""
+    """Return a note if the ratio of B over A differs from that of their medians, else no text."""
     if not (ratio and a_ms and b_ms and abs(ratio * a_ms / b_ms - 1) > SAME_RATIO):
         return ""
     return "The ratio is taken round by round, so it differs from that of the two median times."

@@ -7,15 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import onnx
 from msgspec import structs
 
 from onnxprof.bench.metrics.function import load_function
 from onnxprof.bench.metrics.loss_bound import Losses
-from onnxprof.bench.metrics.metric import without_padding
+from onnxprof.bench.metrics.metric import Arrays, is_float, without_padding
 from onnxprof.bench.metrics.scorer import Row, Scored, Scorer, split_call
 from onnxprof.errors import InputError
 from onnxprof.graph.file import graphs
@@ -46,11 +46,13 @@ MOST_PARTS = 256
 # A random model only repeats its numbers in a new session, so each of its checks costs a load.
 # Only a validation, which needs the evidence, makes more than this many.
 MOST_RANDOM_CHECKS = 16
+# The files with the results of one check: those of the changed model, and those of the original.
+Results = tuple[Path, Path]
 
 
 @dataclass(frozen=True)
 class Check:
-    """One call to compare outputs on."""
+    """One call on which the outputs of two models are compared."""
 
     name: str
     inputs: Path
@@ -64,6 +66,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Judged:
+    """The output error and the quality of a changed model, over some checks."""
+
     # None if the outputs differ in shape.
     agreed: Agreement | None
     score: Score | None
@@ -92,105 +96,96 @@ def scorer_for(settings: Settings, context: Context) -> Scorer:
     return Scorer(settings.metric, function, settings.labels)
 
 
+@dataclass(eq=False)
 class Checker(ABC):
-    """Its methods may raise `WorkerError`."""
+    """Runs changed models beside the original and compares them. It may raise `WorkerError`."""
 
-    def __init__(
-        self, original: SessionConfig, worker: UntimedWorker, scratch: Path, random: bool
-    ) -> None:
-        """If the model is `random`, configs must be for seeded copies of it."""
-        self._original, self._worker, self.random = original, worker, random
+    original: SessionConfig
+    worker: UntimedWorker
+    scratch: Path
+    # Whether the model has random layers. Every config must then be for a seeded copy.
+    random: bool
+
+    def __post_init__(self) -> None:
         # The provider that the original's outputs come from.
-        self.provider = original.provider.name
-        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self.provider = self.original.provider.name
+        self._folder = Path(tempfile.mkdtemp(dir=self.scratch))
         self._expected: dict[Path, Path] = {}
         # What a random model returned when it was called again.
         self._other: dict[Path, Path] = {}
 
     @abstractmethod
     def calibration(self, most: int) -> tuple[list[Path], str]:
-        """The inputs to calibrate on, and words for them. A lone sample is kept for the check."""
+        """Return the input files of the calibration set, and a phrase that describes them."""
 
     @abstractmethod
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
-        """Calls of that batch size, without the inputs that a `calibrated` model has seen."""
+        """Return up to `most` calls of a split, but none that a `calibrated` model has seen."""
 
     @abstractmethod
     def count(self, calibrated: bool, split: Split) -> int:
-        """How many of the user's samples a split holds."""
+        """Return how many of the user's samples a split holds."""
 
     @abstractmethod
     def saved(
-        self,
-        worker: UntimedWorker,
-        config: SessionConfig,
-        inputs: Path,
-        path: Path,
-        like: Path | None,
+        self, worker: UntimedWorker, config: SessionConfig, feed: Path, to: Path, like: Path | None
     ) -> Path:
-        """Run one check and save its results. `like` has the original's, if this is not it."""
+        """Run one check, and save its results `to` a file. `like` holds the original's results."""
 
     @abstractmethod
-    def judged(self, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]) -> Judged:
-        """From the actual and the expected results of each check."""
+    def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
+        """Compare the saved results of the checks, given as an actual and an expected file each."""
 
     def _run(self, config: SessionConfig, inputs: Path, name: str, like: Path | None) -> Path:
         if self.random:
-            self._worker.unload()
-        return self.saved(self._worker, config, inputs, self._folder / f"{name}.npz", like)
+            self.worker.unload()
+        return self.saved(self.worker, config, inputs, self._folder / f"{name}.npz", like)
 
     def expected(self, inputs: Path) -> Path:
-        """The file of the original's results."""
+        """Return the file with the original's results on these inputs, running it if need be."""
         if inputs not in self._expected:
             name = f"expected-{len(self._expected)}"
-            self._expected[inputs] = self._run(self._original, inputs, name, None)
+            self._expected[inputs] = self._run(self.original, inputs, name, None)
             if self.random:
                 path = self._folder / f"{name}-again.npz"
-                self._other[inputs] = self.saved(self._worker, self._original, inputs, path, None)
+                self._other[inputs] = self.saved(self.worker, self.original, inputs, path, None)
         return self._expected[inputs]
 
-    def results(self, config: SessionConfig, files: Iterable[Path]) -> list[tuple[Path, Path]]:
-        """The actual and the expected results for each. The former last until the next call."""
+    def results(self, config: SessionConfig, files: Iterable[Path]) -> list[Results]:
+        """Run a changed model on each input file. Return its result file with the original's."""
         known = len(self._expected)
         expected = [(inputs, self.expected(inputs)) for inputs in files]
         if len(self._expected) > known:
             # Some options, such as that for denormals, only reach the first session of a process.
-            self._worker.close()
+            self.worker.close()
+        # The next call overwrites these files.
         return [
             (self._run(config, inputs, f"actual-{index}", like), like)
             for index, (inputs, like) in enumerate(expected)
         ]
 
     def judge(self, config: SessionConfig | None, checks: Sequence[Check]) -> Judged:
-        """Without a config, the original is judged, which tells how well it meets the labels."""
+        """Run a changed model on the checks and judge it. Without a config, judge the original."""
         files = [check.inputs for check in checks]
         if config is None:
-            return self.judged(checks, [(each, each) for each in map(self.expected, files)])
+            return self.judged(checks, [(path, path) for path in map(self.expected, files)])
         return self.judged(checks, self.results(config, files))
 
 
+@dataclass(eq=False, kw_only=True)
 class CallChecker(Checker):
-    """Compares every output of single calls."""
+    """A checker that compares every output of single calls."""
 
-    def __init__(
-        self,
-        generated: Callable[[], Workload],
-        samples: Samples | None,
-        scorer: Scorer,
-        original: SessionConfig,
-        worker: UntimedWorker,
-        scratch: Path,
-        random: bool,
-        ignores_padding: bool,
-        unread: Sequence[str],
-    ) -> None:
-        super().__init__(original, worker, scratch, random)
-        self._ignores_padding, self._unread = ignores_padding, unread
-        self.workload, self._samples, self._scorer = generated, samples, scorer
+    # Gives the generated inputs, which are used where the user gave no samples.
+    workload: Callable[[], Workload]
+    samples: Samples | None
+    scorer: Scorer
+    ignores_padding: bool
+    unread_outputs: Sequence[str]
 
     @cached_property
     def _calls(self) -> list[Call]:
-        if not (samples := self._samples):
+        if not (samples := self.samples):
             return []
         fixed = self.workload().fixed_batch
         if samples.files >= LEAST_SPLIT_CALLS and not fixed:
@@ -216,16 +211,16 @@ class CallChecker(Checker):
         return path
 
     def calibration(self, most: int) -> tuple[list[Path], str]:
-        if self._samples and (calls := evenly(self._dataset.calibration, most)):
+        if self.samples and (calls := evenly(self._dataset.calibration, most)):
             count = sum(len(call.rows) for call in calls)
-            return list(map(self._samples.file, calls)), f"{count} of your samples"
+            return list(map(self.samples.file, calls)), f"{count} of your samples"
         batch, first = self.workload().fixed_batch or 1, max(SEEDS.values()) + 1
         seeds = range(first, first + min(GENERATED_CALIBRATION_CALLS, most))
         files = [self._generate(seed, batch) for seed in seeds]
         return files, f"{len(files) * batch} generated samples"
 
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
-        if not (samples := self._samples):
+        if not (samples := self.samples):
             size = batch or self.workload().default_batch
             return [Check("", self._generate(SEEDS[split], size), 0, size=size)]
         # One scale for a whole call makes a sample's error depend on the others in its batch.
@@ -240,45 +235,34 @@ class CallChecker(Checker):
             calls = [call for call in calls if not rows.isdisjoint(call.rows)]
         elif self.random:
             most = min(most, MOST_RANDOM_CHECKS)
-        return [
-            Check(
-                call.name,
-                samples.file(call),
-                len(call.rows),
-                call,
-                call.batch or len(call.rows),
-                tuple(at for at, row in enumerate(call.rows) if rows is None or row in rows),
-            )
-            for call in evenly(calls, most)
-        ]
+        checks = []
+        for call in evenly(calls, most):
+            places = tuple(at for at, row in enumerate(call.rows) if rows is None or row in rows)
+            size = call.batch or len(call.rows)
+            checks.append(Check(call.name, samples.file(call), len(call.rows), call, size, places))
+        return checks
 
     def _rows_of(self, calibrated: bool, split: Split) -> set[tuple[int, int]]:
-        parts = self._dataset.split(split, calibrated)
-        return {row for part in parts for row in part.rows}
+        return {row for call in self._dataset.split(split, calibrated) for row in call.rows}
 
     def _counted(self, rows: set[tuple[int, int]], split: Split) -> set[tuple[int, int]]:
-        """A sample that repeats an earlier one is no further evidence for a validation."""
-        if split != "validate" or not self._samples:
+        """Leave repeated samples out of a validation set, since they are no further evidence."""
+        if split != "validate" or not self.samples:
             return rows
-        return rows & self._samples.distinct_rows or {min(rows)}
+        return rows & self.samples.distinct_rows or {min(rows)}
 
     def count(self, calibrated: bool, split: Split) -> int:
         return len(self._counted(self._rows_of(calibrated, split), split))
 
     def saved(
-        self,
-        worker: UntimedWorker,
-        config: SessionConfig,
-        inputs: Path,
-        path: Path,
-        like: Path | None,
+        self, worker: UntimedWorker, config: SessionConfig, feed: Path, to: Path, like: Path | None
     ) -> Path:
-        return worker.save_outputs(config, inputs, path, self._unread)
+        return worker.save_outputs(config, feed, to, self.unread_outputs)
 
-    def judged(self, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]) -> Judged:
+    def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
         call_errors = []
 
-        def outputs() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        def outputs() -> Iterator[tuple[Arrays, Arrays]]:
             for check, pair in zip(checks, pairs, strict=True):
                 both = self.outputs(pair, check.inputs)
                 yield both
@@ -287,55 +271,51 @@ class CallChecker(Checker):
 
         agreed, samples = agreement(outputs()), sum(check.samples for check in checks)
         blank = not pairs or (agreed and agreed.all_blank)
-        if blank or not (scored := self._scored(self._scorer, checks, pairs)):
+        if blank or not (scored := self._scored(self.scorer, checks, pairs)):
             return Judged(agreed, None, samples, call_errors=call_errors)
         return Judged(agreed, scored.score, samples, scored, scored.losses, call_errors)
 
-    def outputs(
-        self, pair: tuple[Path, Path], inputs: Path
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """One call's actual and expected ones, with 0 at padded positions if those do not count."""
-        actual, expected = (flatten(load_arrays(path)) for path in pair)
-        if self._ignores_padding and (feed := load_arrays(inputs)):
+    def outputs(self, pair: Results, inputs: Path) -> tuple[Arrays, Arrays]:
+        """Load a call's actual and expected outputs, with 0 at any padding that is ignored."""
+        actual, expected = map(_load_flat, pair)
+        if self.ignores_padding and (feed := load_arrays(inputs)):
             return without_padding(actual, feed), without_padding(expected, feed)
         return actual, expected
 
-    def unlabelled_score(
-        self, files: Sequence[Path], pairs: Sequence[tuple[Path, Path]]
-    ) -> Score | None:
-        """For calls that are not the user's, by the metric that the outputs look like."""
-        checks = [Check("", file, 0) for file in files]
-        scored = self._scored(Scorer(), checks, pairs)
+    def unlabelled_score(self, files: Sequence[Path], pairs: Sequence[Results]) -> Score | None:
+        """Score calls that are not the user's samples, by the automatically chosen metrics."""
+        scored = self._scored(Scorer(), [Check("", file, 0) for file in files], pairs)
         return scored.score if scored else None
 
     def _scored(
-        self, scorer: Scorer, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]
+        self, scorer: Scorer, checks: Sequence[Check], pairs: Sequence[Results]
     ) -> Scored | None:
-        """None if the two do not even return the same kinds of arrays."""
+        """Score the checks' results. None if the two models return different kinds of arrays."""
         actual, expected = (
-            [(x.ndim, x.dtype.kind == "f") for x in flatten(load_arrays(path)).values()]
+            {(array.ndim, is_float(array)) for array in _load_flat(path).values()}
             for path in pairs[0]
         )
-        if set(actual) != set(expected):
+        if actual != expected:
             return None
-        calls = list(zip(checks, pairs, strict=True))
-        return scorer.score(
-            lambda: (row for each, pair in calls for row in self._rows(each, *pair))
-        )
+        return scorer.score(lambda: chain.from_iterable(map(self._rows, checks, pairs)))
 
-    def _rows(self, check: Check, actual_file: Path, expected_file: Path) -> Iterator[Row]:
-        actual, expected = (flatten(load_arrays(path)) for path in (actual_file, expected_file))
+    def _rows(self, check: Check, pair: Results) -> Iterator[Row]:
+        actual, expected = map(_load_flat, pair)
         if actual.keys() != expected.keys():
             same = actual.keys() & expected.keys() and len(actual) != len(expected)
             actual = actual if same else dict(zip(expected, actual.values(), strict=False))
-        other = flatten(load_arrays(path)) if (path := self._other.get(check.inputs)) else None
+        other = _load_flat(path) if (path := self._other.get(check.inputs)) else None
         places = range(check.size) if check.places is None else check.places
         whole = Row(actual, expected, load_arrays(check.inputs), other)
         for place, row in zip(places, split_call(whole, check.size, places), strict=False):
-            if check.call and self._samples:
+            if check.call and self.samples:
                 rows = check.call.rows if row is whole else [check.call.rows[place]]
-                row = replace(row, sample=row.sample | self._samples.extras(rows))
+                row = replace(row, sample=row.sample | self.samples.extras(rows))
             yield row
+
+
+def _load_flat(path: Path) -> Arrays:
+    return flatten(load_arrays(path))
 
 
 def is_random(model: Model) -> bool:
@@ -343,19 +323,16 @@ def is_random(model: Model) -> bool:
 
 
 def seeded(model: Model, scratch: Path) -> Model:
-    """A copy whose random layers give the same numbers as those of any other such copy."""
+    """Return a copy in which each random layer has a seed, which is the same in every copy."""
 
     def edit(proto: onnx.ModelProto) -> None:
-        nodes = (node for graph in graphs(proto.graph) for node in graph.node)
-        for node in (node for node in nodes if node.op_type in RANDOM):
-            if all(attribute.name != "seed" for attribute in node.attribute):
+        names = {node.key: node.name for node in model.graph.nodes}
+        for node in (node for graph in graphs(proto.graph) for node in graph.node):
+            if node.op_type in RANDOM and all(given.name != "seed" for given in node.attribute):
                 seed = float(zlib.crc32(names.get(node.name, node.name).encode()) % 2**24)
                 node.attribute.append(onnx.helper.make_attribute("seed", seed))
 
-    names = {node.key: node.name for node in model.graph.nodes}
-    if not is_random(model):
-        return model
-    return open_model(model.path, model.name, scratch, edit)
+    return open_model(model.path, model.name, scratch, edit) if is_random(model) else model
 
 
 def repeatable(plan: Plan) -> SessionConfig:

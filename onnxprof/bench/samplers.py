@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from onnxprof.bench.comparison import Ratio, Sampler, Stop
-from onnxprof.bench.scheduler import Schedule, measure, measured_rounds
+from onnxprof.bench.scheduler import Schedule, is_running, measure, measured_rounds
 from onnxprof.bench.statistics import Estimate, all_calls, ratio, undisturbed
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.context import Context
@@ -31,11 +31,7 @@ Estimator = Callable[[Measurement, Measurement], Estimate | None]
 
 
 def _running(pairs: Sequence[Pair]) -> list[Pair]:
-    return [
-        pair
-        for pair in pairs
-        if all(side.measurement.may_run and not side.measurement.overload for side in pair)
-    ]
+    return [pair for pair in pairs if all(map(is_running, pair))]
 
 
 def _widest(pairs: Sequence[Pair], estimator: Estimator) -> Estimate | None:
@@ -50,13 +46,15 @@ def in_workers(
     cases = list(dict.fromkeys(side for pair in pairs for side in pair))
     with closing(measured_rounds(cases, schedule, context)) as rounds:
         for _ in rounds:
+            if schedule.runs:
+                # Every case makes all the calls that were asked for, even if another has failed.
+                continue
             if not (running := _running(pairs)):
                 return
             sides = [side.measurement for pair in running for side in pair]
             count = min(len(side.turns) for side in sides)
             clean = min(len(undisturbed(side).turns) for side in sides)
-            if not schedule.runs:
-                yield Ratio(_widest(running, estimator), count, count - clean)
+            yield Ratio(_widest(running, estimator), count, count - clean)
 
 
 def in_restarted_workers(
@@ -66,7 +64,7 @@ def in_restarted_workers(
     least_calls: int = 0,
     planned: int = PLANNED_RESTARTS,
 ) -> Sampler:
-    """Do the same in new workers every few rounds, and yield after each restart."""
+    """Interleave the pairs in workers that restart every few rounds. Yield after each restart."""
     started = context.clock()
     restarts = min(schedule.runs, PRECISE.rounds) if schedule.runs else MOST_RESTARTS
     least_restarts = LEAST_RESTARTS if schedule.strict else WANTED_RESTARTS
@@ -92,7 +90,8 @@ def in_restarted_workers(
         )
         part_started = context.clock()
         measure(order, part, replace(context, progress=progress))
-        if not schedule.runs and all(len(all_calls(x.measurement)) >= least_calls for x in order):
+        calls = min(len(all_calls(side.measurement)) for side in order)
+        if not schedule.runs and calls >= least_calls:
             yield Ratio(_widest(running, ratio), restart + 1)
             # The workers are not restarted unless their rounds will end in time.
             is_late = 2 * context.clock() - part_started > started + schedule.budget_s
@@ -106,10 +105,7 @@ def from_times(
     a_times: list[float],
     b_times: list[float],
 ) -> Sampler:
-    """Add each pair of times to the two lists, and yield their ratio.
-
-    The times are those of two sessions in one process, or of two whole commands.
-    """
+    """Add each pair of times, of two sessions or two commands, to the lists. Yield their ratio."""
     for a_time, b_time in times:
         a_times.append(a_time)
         b_times.append(b_time)
@@ -123,15 +119,19 @@ class HeldWorker:
         self._held: CaseWorkers | None = None
 
     def load(self, plan: Plan, warmup: int | None) -> CaseWorkers:
-        """Start the worker for a plan. Raises `WorkerError`."""
+        """Start the worker for a plan, and keep it for the first comparison."""
         self.close()
-        with self.holding(plan, warmup) as held:
+        self._held = held = CaseWorkers(plan, False, warmup)
+        try:
             held.start(0, alone=True)
+        except BaseException:
+            self.close()
+            raise
         return held
 
     @contextmanager
     def holding(self, plan: Plan, warmup: int | None) -> Iterator[CaseWorkers]:
-        """Give the plan's workers, and keep them afterwards if there is room."""
+        """Lend the plan's workers to one comparison, and keep them loaded if memory allows."""
         held = self._held
         if not held or (held.plan.case, held.plan.feed()) != (plan.case, plan.feed()):
             self.close()

@@ -1,6 +1,5 @@
-"""The one measuring engine: cases take short turns, so that drift hits them all alike."""
+"""Benchmarks cases interleaved, in rounds of one short turn each, so that drift cancels out."""
 
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -27,7 +26,7 @@ OVERRUN = 4
 # A quick model's answer is as good as it gets after this many undisturbed rounds: what is left of
 # its interval is then the machine's drift. A budget that the user gave can buy more.
 ENOUGH_ROUNDS = 36
-# The most cases that take turns together, which bounds the processes and open files.
+# The most cases that are interleaved at once, which bounds the processes and open files.
 MAX_GROUP = 32
 # Another case starts only with this many times its expected memory free.
 HEADROOM = 1.5
@@ -36,7 +35,7 @@ INTERRUPTED_WAIT_S = 10.0
 
 @dataclass(frozen=True)
 class Schedule:
-    """When to stop: after `runs` calls of each case, or else once `settled` or out of budget."""
+    """How long to measure: for `runs` calls of each case, or until `settled` or out of budget."""
 
     budget_s: float
     runs: int | None = None
@@ -60,7 +59,8 @@ class Schedule:
 def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedule:
     budget_s, strict = settings.budget or default_s, settings.budget is not None
     # Callers only overlap within a turn.
-    fields["least_calls"] = CALLS_PER_WORKER * n if (n := max(settings.workers or [1])) > 1 else 1
+    workers = max(settings.workers, default=1)
+    fields["least_calls"] = CALLS_PER_WORKER * workers if workers > 1 else 1
     return Schedule(budget_s, settings.runs, settings.warmup, strict=strict, **fields)
 
 
@@ -73,20 +73,22 @@ def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) 
 def measured_rounds(
     cases: Sequence[CaseWorkers], schedule: Schedule, context: Context
 ) -> Generator[None, None, None]:
-    """Yield after each round. What was measured is collected even after a close or an interrupt."""
+    """Measure the cases in groups that fit into memory, and yield after each round.
+
+    If the caller stops early or is interrupted, the workers are still collected and closed.
+    """
     waiting = deque(cases)
-    started = schedule.origin_s or context.clock()
-    for number in itertools.count(schedule.first_group):
-        if not waiting:
-            return
+    started = context.clock() if schedule.origin_s is None else schedule.origin_s
+    numbers = itertools.count(schedule.first_group)
+    while waiting:
         group: list[CaseWorkers] = []
         loading = context.clock()
         try:
-            _start_group(waiting, group, number, schedule.together, context, len(cases))
+            _start_group(waiting, group, next(numbers), schedule.together, context, len(cases))
             # The budget covers loading, warming up and calibrating too.
             share = (len(group) or 1) / len(cases)
             due_s = loading + schedule.budget_s * share
-            yield from take_turns(group, schedule, context, started, due_s)
+            yield from _run_rounds(group, schedule, context, started, due_s)
             context.progress("Reading traces", None)
             _collect(group, None)
         except GeneratorExit:
@@ -101,19 +103,17 @@ def measured_rounds(
                     case.close()
 
 
-@contextlib.contextmanager
-def _costs_one_case(case: CaseWorkers) -> Iterator[None]:
-    try:
-        yield
-    except WorkerError as error:
-        case.fail(error)
+def is_running(case: CaseWorkers) -> bool:
+    return case.measurement.may_run and not case.measurement.overload
 
 
 def _collect(group: list[CaseWorkers], wait_s: float | None) -> None:
     for case in group:
         if case.measurement.status is Status.OK:
-            with _costs_one_case(case):
+            try:
                 case.collect(wait_s)
+            except WorkerError as error:
+                case.fail(error)
 
 
 def _start_group(
@@ -145,39 +145,40 @@ def _start_group(
 
 
 def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
-    """Guess a case's memory from that of the running ones."""
+    """Tell whether a case is likely to fit into memory beside the running ones."""
     batch, margin = case.plan.case.batch or 1, HEADROOM * (2 if case.traced else 1)
-
-    def seen(side: int, others: list[CaseWorkers]) -> list[tuple[int, float, float]]:
-        peaks = (
-            (c, (c.measurement.peak_rss_mb, c.measurement.peak_device_mb)[side]) for c in others
-        )
-        return [(c.plan.case.batch or 1, c.loaded_mb[side] or 0, mb) for c, mb in peaks if mb]
-
-    host_mb = max(expected_mb(seen(0, group), batch), case.plan.least_bytes / 1e6)
+    on_host, on_device = [], []
+    for other in group:
+        size, (host_mb, device_mb) = other.plan.case.batch or 1, other.loaded_mb
+        if peak_mb := other.measurement.peak_rss_mb:
+            on_host.append((size, host_mb or 0, peak_mb))
+        if peak_mb := other.measurement.peak_device_mb:
+            on_device.append((size, device_mb or 0, peak_mb))
     free_mb = case.gpu.free_mb() if case.gpu else None
-    on_device = free_mb is None or margin * expected_mb(seen(1, group), batch) <= free_mb
-    return on_device and margin * host_mb * 1e6 <= available_bytes()
+    if free_mb is not None and margin * expected_mb(on_device, batch) > free_mb:
+        return False
+    needed = max(expected_mb(on_host, batch) * 1e6, case.plan.least_bytes)
+    return margin * needed <= available_bytes()
 
 
 def expected_mb(seen: list[tuple[int, float, float]], batch: int) -> float:
-    """`seen` has each running case's batch, its memory once loaded, and its peak.
+    """Estimate a model's peak memory at a batch size, from the cases that are already running.
 
-    Only the part that grows with the batch is scaled. Two batch sizes show which part that is.
-    With one, it is taken to be all that was added after loading.
+    `seen` has each one's batch size, its memory once loaded, and its peak. Only the part that grows
+    with the batch is scaled. With one batch size seen, that is all that was added after loading.
     """
     if not seen:
         return 0.0
     largest, loaded_mb, peak_mb = max(seen)
     per_sample_mb = (peak_mb - loaded_mb) / largest
-    if smaller := [each for each in seen if each[0] < largest]:
+    if smaller := [case for case in seen if case[0] < largest]:
         other, _, other_mb = max(smaller)
         per_sample_mb = (peak_mb - other_mb) / (largest - other)
     highest_mb = max(peak for _, _, peak in seen)
     return highest_mb + max(per_sample_mb, 0) * max(batch - largest, 0)
 
 
-def take_turns(
+def _run_rounds(
     group: list[CaseWorkers], schedule: Schedule, context: Context, origin_s: float, due_s: float
 ) -> Iterator[None]:
     """Give each case one turn a round, and yield after each, until the schedule says stop."""
@@ -185,7 +186,7 @@ def take_turns(
     rounds = MAX_ROUNDS
     if schedule.runs:
         rounds = min(max(schedule.runs // schedule.least_calls, 1), FIXED_ROUNDS)
-    active = list(group)
+    active, restart = list(group), schedule.restart
     for number in range(rounds if group else 0):
         first = number % len(active)
         for case in active[first:] + active[:first]:
@@ -195,48 +196,33 @@ def take_turns(
             calls = case.calls_per_turn()
             if schedule.runs:
                 calls = schedule.runs // rounds + (number < schedule.runs % rounds)
-            with _costs_one_case(case):
-                _turn(case, number, schedule.restart, calls, lambda: context.clock() - origin_s)
+            try:
+                # Neither worker of a case should always be the one that goes first.
+                if number % 2:
+                    case.kernel_turn(number, restart, calls)
+                case.time_turn(number, restart, round(context.clock() - origin_s, 3), calls)
+                if not number % 2:
+                    case.kernel_turn(number, restart, calls)
+            except WorkerError as error:
+                case.fail(error)
         context.save()
-        active = [
-            case
-            for case in active
-            if case.measurement.status is Status.OK and not case.measurement.overload
-        ]
-        running = [case.measurement for case in active if case.plan.needs_latency]
-        if not running and active and not any(case.plan.needs_latency for case in group):
-            # The ceilings are alone in their group, so nothing else will end it.
-            if number + 1 < MIN_ROUNDS:
+        active = list(filter(is_running, active))
+        if not (timed := [case for case in active if case.plan.needs_latency]):
+            # The benchmarks of peak compute and bandwidth have no latency to settle.
+            only_peaks = active and not any(case.plan.needs_latency for case in group)
+            if only_peaks and number + 1 < MIN_ROUNDS:
                 continue
-            return
-        if not running:
             return
         yield
         # The next round is not started unless it will end in time.
         next_end = context.clock() + (context.clock() - started) / (number + 1)
-        late = next_end > due_s + _grace_s(schedule, number + 1)
-        if not schedule.runs and number and (late or _is_settled(active, schedule, number + 1)):
+        may_overrun = number + 1 < schedule.min_rounds and not schedule.strict
+        late = next_end > due_s + (schedule.budget_s * (OVERRUN - 1) if may_overrun else 0)
+        if not schedule.runs and number and (late or _is_settled(timed, schedule, number + 1)):
             return
 
 
-def _turn(
-    case: CaseWorkers, number: int, restart: int, calls: int, clock: Callable[[], float]
-) -> None:
-    # Neither worker of a case should always be the one that goes first.
-    if number % 2:
-        case.kernel_turn(number, restart, calls)
-    case.time_turn(number, restart, round(clock(), 3), calls)
-    if not number % 2:
-        case.kernel_turn(number, restart, calls)
-
-
-def _grace_s(schedule: Schedule, rounds: int) -> float:
-    short = rounds < schedule.min_rounds and not schedule.strict
-    return schedule.budget_s * (OVERRUN - 1) if short else 0.0
-
-
-def _is_settled(active: list[CaseWorkers], schedule: Schedule, rounds: int) -> bool:
-    cases = [case for case in active if case.plan.needs_latency]
+def _is_settled(cases: list[CaseWorkers], schedule: Schedule, rounds: int) -> bool:
     clean = min(
         min(case.clean_kernel_turns, sum(bool(turn.clean_ms) for turn in case.measurement.turns))
         for case in cases

@@ -1,4 +1,4 @@
-"""Latencies and ratios with 95% intervals.
+"""Computes latencies and ratios of times, with 95% confidence intervals.
 
 Calls within a turn are correlated, so intervals are built from rounds. Latency keeps its
 outliers and its disturbed calls. A ratio, on which verdicts rest, uses only undisturbed ones.
@@ -48,20 +48,19 @@ class Estimate:
 
     @property
     def width(self) -> float:
-        """The interval's wider side, as a fraction of the value."""
+        """Return the length of the interval's wider side, as a fraction of the value."""
         if self.low is None or self.high is None:
             return math.inf
         return max(self.high - self.value, self.value - self.low) / self.value
 
     @property
     def is_telling(self) -> bool:
-        """Whether it has an interval that says anything."""
+        """Tell whether there is an interval, and it is narrow enough to be worth showing."""
         return self.low is not None and self.high is not None and self.high <= WIDEST * self.low
 
     def times(self, factor: float) -> "Estimate":
-        return Estimate(
-            self.value * factor, *(end and end * factor for end in (self.low, self.high))
-        )
+        low, high = (end and end * factor for end in (self.low, self.high))
+        return Estimate(self.value * factor, low, high)
 
     def inverse(self) -> "Estimate":
         return Estimate(1 / self.value, *(end and 1 / end for end in (self.high, self.low)))
@@ -76,11 +75,10 @@ def student_t(degrees: int, tail: float) -> float:
 
 
 def median_interval(values: Sequence[float]) -> Estimate:
-    """From order statistics, which assume no distribution. Under six values, from Student's t."""
+    """Return the median with a distribution-free interval, or under six values Student's."""
     ordered = sorted(values)
     middle = statistics.median(ordered)
-    outside = _outside(len(ordered))
-    if outside:
+    if outside := _outside(len(ordered)):
         return Estimate(middle, ordered[outside - 1], ordered[-outside])
     return _around(middle, ordered)
 
@@ -93,7 +91,7 @@ def _outside(count: int) -> int:
 
 
 def mean_interval(values: Sequence[float]) -> Estimate:
-    """The geometric mean, with an interval from Student's t."""
+    """Return the geometric mean, with an interval from Student's t."""
     return _around(statistics.geometric_mean(values), values)
 
 
@@ -121,14 +119,14 @@ def latency_without_copies(measurement: Measurement) -> float | None:
 
 
 def copies_ms(measurement: Measurement) -> list[float | None]:
-    """The usual time to copy the inputs to the device, and to copy the outputs back."""
+    """Return the median times to copy the inputs to the device, and to copy the outputs back."""
     turns = [turn.copies_ms for turn in measurement.turns if turn.copies_ms]
-    return [statistics.median(each) for each in zip(*turns, strict=True)] or [None, None]
+    return [statistics.median(times) for times in zip(*turns, strict=True)] or [None, None]
 
 
 def idle_ms(measurement: Measurement) -> float | None:
-    """The part of a call without copies in which the device had nothing to do."""
-    busy_us = [each.device_busy_us for each in measurement.overheads if each.device_busy_us]
+    """Return the time in a call, copies apart, in which the device had nothing to do."""
+    busy_us = [turn.device_busy_us for turn in measurement.overheads if turn.device_busy_us]
     call_ms = latency_without_copies(measurement)
     if not busy_us or not call_ms or is_busy(measurement):
         return None
@@ -136,7 +134,7 @@ def idle_ms(measurement: Measurement) -> float | None:
 
 
 def all_calls(measurement: Measurement) -> list[float]:
-    """With many samples, they go round the timed ones."""
+    """Return the time of every timed call. With many samples, these cycle through the samples."""
     turns = measurement.turns
     return [ms for turn in turns for calls in turn.samples_ms or [turn.calls_ms] for ms in calls]
 
@@ -151,33 +149,29 @@ def p95(measurement: Measurement) -> float | None:
     if len(calls) < P95_CALLS:
         return None
     # Under load the samples are drawn by their weights already.
-    if not measurement.load_intervals and (
-        shares := [each.weight for each in measurement.timed_samples]
-    ):
-        weights = np.resize(shares, len(calls))
+    if measurement.timed_samples and not measurement.load_intervals:
+        weights = np.resize([sample.weight for sample in measurement.timed_samples], len(calls))
         return float(np.percentile(calls, 95, method="inverted_cdf", weights=weights))
     return float(np.percentile(calls, 95))
 
 
 def p99(measurement: Measurement) -> float | None:
-    """Only under load, where enough calls are made for it."""
+    """Return the 99th percentile of the latency under load. Other cases make too few calls."""
     calls = all_calls(measurement) if measurement.load_intervals else []
     return float(np.percentile(calls, 99)) if len(calls) >= P99_CALLS else None
 
 
 def settled(measurements: list[Measurement]) -> bool:
-    """An interval need not be tighter than the difference between two processes."""
-    if any(
-        each.load_intervals and len(all_calls(each)) < SETTLED_TAIL_CALLS for each in measurements
-    ):
+    """Tell whether every latency is known as closely as two processes would agree on it."""
+    if any(m.load_intervals and len(all_calls(m)) < SETTLED_TAIL_CALLS for m in measurements):
         return False
-    estimates = (latency(undisturbed(each)) for each in measurements)
-    return all(each is not None and each.width <= SAME_WITHIN for each in estimates)
+    estimates = map(latency, map(undisturbed, measurements))
+    return all(estimate and estimate.width <= SAME_WITHIN for estimate in estimates)
 
 
 def busy_share(*measurements: Measurement) -> float | None:
-    """The share of the measured time that was in disturbed calls, if the system tells."""
-    turns = [turn for each in measurements for turn in each.turns if turn.disturbed is not None]
+    """Return the share of the measured time that was in disturbed calls, if that is known."""
+    turns = [turn for m in measurements for turn in m.turns if turn.disturbed is not None]
     total_ms = sum(sum(turn.calls_ms) for turn in turns)
     return max(1 - sum(sum(turn.clean_ms) for turn in turns) / total_ms, 0) if turns else None
 
@@ -187,25 +181,20 @@ def is_busy(*measurements: Measurement) -> bool:
 
 
 def undisturbed(measurement: Measurement) -> Measurement:
-    """With only its undisturbed calls. If those are too few to go by, it has no turns at all."""
-    turns = [
-        replace(
-            turn,
-            calls_ms=turn.clean_ms,
-            samples_ms=[each for i, each in enumerate(turn.samples_ms) if i not in turn.disturbed],
-            disturbed=[],
-        )
-        if turn.disturbed
-        else turn
-        for turn in measurement.turns
-    ]
-    turns = [turn for turn in turns if turn.calls_ms]
+    """Return a copy with only the undisturbed calls, or with no turns if those are too few."""
+    turns = []
+    for turn in measurement.turns:
+        if turn.disturbed:
+            passes = [ms for index, ms in enumerate(turn.samples_ms) if index not in turn.disturbed]
+            turn = replace(turn, calls_ms=turn.clean_ms, samples_ms=passes, disturbed=[])
+        if turn.calls_ms:
+            turns.append(turn)
     enough = enough_clean(len(turns), len(measurement.turns))
     return replace(measurement, turns=turns if enough else [])
 
 
 def trusted(measurement: Measurement) -> Measurement:
-    """What a conclusion may rest on: all of it, or on a busy machine its undisturbed calls."""
+    """Return the measurement to judge a case by: on a busy machine, its undisturbed calls."""
     return undisturbed(measurement) if is_busy(measurement) else measurement
 
 
@@ -214,9 +203,9 @@ def were_interleaved(a: Measurement, b: Measurement) -> bool:
 
 
 def ratio(a: Measurement, b: Measurement) -> Estimate | None:
-    """B's latency over A's: from paired rounds if they took turns, otherwise allowing for drift.
+    """Return B's latency over A's, or None if either has too few undisturbed calls.
 
-    It is None if either has too few undisturbed calls.
+    Interleaved cases are compared round by round. For others, the interval allows for drift.
     """
     first, second = round_medians(undisturbed(a)), round_medians(undisturbed(b))
     if not first or not second:
@@ -226,12 +215,11 @@ def ratio(a: Measurement, b: Measurement) -> Estimate | None:
         restarts[key[0]].append(second[key] / first[key])
     if not enough_clean(sum(map(len, restarts.values())), min(len(first), len(second))):
         return _unpaired_ratio(list(first.values()), list(second.values()))
-    medians = [math.exp(statistics.median(map(math.log, each))) for each in restarts.values()]
+    medians = [math.exp(statistics.median(map(math.log, ratios))) for ratios in restarts.values()]
     if len(medians) > 1:
         # Each restart had new processes, so this interval also covers their luck.
         return mean_interval(medians)
-    within = median_interval(next(iter(restarts.values())))
-    return widened(within, SAME_WITHIN)
+    return widened(median_interval(*restarts.values()), SAME_WITHIN)
 
 
 def widened(estimate: Estimate, allowance: float) -> Estimate:
@@ -250,10 +238,10 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
         return Estimate(value)
     # Neighbouring rounds see the same machine, so the noise is judged from long stretches.
     logs = [
-        [math.log(np.median(part)) for part in np.array_split(each, min(len(each), STRETCHES))]
-        for each in (first, second)
+        [math.log(np.median(part)) for part in np.array_split(side, min(len(side), STRETCHES))]
+        for side in (first, second)
     ]
-    error = math.hypot(*(statistics.stdev(each) / math.sqrt(len(each)) for each in logs))
+    error = math.hypot(*(statistics.stdev(side) / math.sqrt(len(side)) for side in logs))
     factor = math.exp(student_t(sum(map(len, logs)) - 2, TAIL) * error)
     return widened(Estimate(value, value / factor, value * factor), DRIFT)
 
@@ -275,9 +263,10 @@ def command_ratio(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None
 
 
 def command_ratio_to_decide(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None:
-    """Return the same. Where long runs leave few pairs, their range and DRIFT give the interval."""
+    """Return B over A from pairs of whole runs, with an interval that few pairs can decide on."""
     if not (estimate := command_ratio(a_s, b_s)) or len(a_s) >= FEW_PROCESSES:
         return estimate
+    # Student's t is very wide for so few pairs, so their range and DRIFT may stand in for it.
     ratios = [b / a for a, b in zip(a_s, b_s, strict=True) if a]
     return narrower(estimate, widened(Estimate(estimate.value, min(ratios), max(ratios)), DRIFT))
 

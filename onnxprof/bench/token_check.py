@@ -5,16 +5,17 @@ Both are fed the same tokens: the user's text, and then what the original genera
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from scipy.special import softmax
 
 from onnxprof.bench.metrics.scorer import paired_score
-from onnxprof.bench.output_check import Check, Checker, Judged
+from onnxprof.bench.output_check import Check, Checker, Judged, Results
 from onnxprof.inputs.dataset import Dataset, Split
 from onnxprof.inputs.samples import evenly
-from onnxprof.runtime.output_error import Agreement
+from onnxprof.runtime.output_error import Agreement, top_class
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.script.arrays import load_arrays
 from onnxprof.runtime.workers.untimed import UntimedWorker
@@ -26,55 +27,50 @@ CHECKED_PROMPTS, MOST_PROMPTS = 32, 1024
 TEXT_POSITIONS, STEPS, STEPS_AFTER_ENCODER = 2000, 192, 640
 
 
+@dataclass(eq=False)
 class TokenChecker(Checker):
-    def __init__(
-        self,
-        prompts: list[Check],
-        decoder_feed: Callable[[Path], Path],
-        original: SessionConfig,
-        worker: UntimedWorker,
-        scratch: Path,
-    ) -> None:
-        """`decoder_feed` gives the decoder's own inputs for a prompt, to calibrate on."""
-        super().__init__(original, worker, scratch, random=False)
-        assert original.generation
-        self._prompts, self._decoder_feed = prompts, decoder_feed
-        steps = STEPS_AFTER_ENCODER if "encoder" in original.generation.companions else STEPS
-        self._steps = min(steps // min(len(prompts), CHECKED_PROMPTS), original.generation.tokens)
+    """A checker that compares a decoder's logits for the next token."""
+
+    prompts: list[Check]
+    # Gives the decoder's own inputs for a prompt, to calibrate on.
+    decoder_feed: Callable[[Path], Path]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        generation, count = self.original.generation, min(len(self.prompts), CHECKED_PROMPTS)
+        assert generation
+        steps = STEPS_AFTER_ENCODER if "encoder" in generation.companions else STEPS
+        self._steps = min(steps // count, generation.tokens)
         # How many positions of a prompt are judged. Made-up tokens are no text, so only what
         # follows them is. A validation on many prompts judges fewer of each.
-        usual = TEXT_POSITIONS // min(len(prompts), CHECKED_PROMPTS) if prompts[0].samples else 1
+        usual = TEXT_POSITIONS // count if self.prompts[0].samples else 1
         self._rows: dict[Path, int] = defaultdict(lambda: usual)
 
     def calibration(self, most: int) -> tuple[list[Path], str]:
-        if not (chosen := evenly(Dataset(self._prompts).calibration, min(most, CHECKED_PROMPTS))):
+        if not (chosen := evenly(Dataset(self.prompts).calibration, min(most, CHECKED_PROMPTS))):
             return [], "no prompt"
-        feeds = [self._decoder_feed(each.inputs) for each in chosen]
-        return feeds, f"{len(chosen)} of your prompts"
+        return [
+            self.decoder_feed(check.inputs) for check in chosen
+        ], f"{len(chosen)} of your prompts"
 
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
         most = most if split == "validate" else min(most, CHECKED_PROMPTS)
-        checks = evenly(Dataset(self._prompts).split(split, calibrated), most)
+        checks = evenly(Dataset(self.prompts).split(split, calibrated), most)
         for check in checks if len(checks) > CHECKED_PROMPTS else ():
             self._rows.setdefault(check.inputs, TEXT_POSITIONS // len(checks))
         return checks
 
     def count(self, calibrated: bool, split: Split) -> int:
-        return sum(check.samples for check in Dataset(self._prompts).split(split, calibrated))
+        return sum(check.samples for check in Dataset(self.prompts).split(split, calibrated))
 
     def saved(
-        self,
-        worker: UntimedWorker,
-        config: SessionConfig,
-        inputs: Path,
-        path: Path,
-        like: Path | None,
+        self, worker: UntimedWorker, config: SessionConfig, feed: Path, to: Path, like: Path | None
     ) -> Path:
-        files = {"inputs": str(inputs), "path": str(path), "like": like and str(like)}
-        worker.generate(config, "save_logits", steps=self._steps, rows=self._rows[inputs], **files)
-        return path
+        files = {"inputs": str(feed), "path": str(to), "like": like and str(like)}
+        worker.generate(config, "save_logits", steps=self._steps, rows=self._rows[feed], **files)
+        return to
 
-    def judged(self, checks: Sequence[Check], pairs: Sequence[tuple[Path, Path]]) -> Judged:
+    def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
         moved, same, samples = [], [], sum(check.samples for check in checks)
         for pair in pairs:
             actual, expected = (load_arrays(path)["logits"] for path in pair)
@@ -85,11 +81,11 @@ class TokenChecker(Checker):
             actual, expected = actual[-rows:], expected[-rows:]
             distances = abs(softmax(actual, axis=1) - softmax(expected, axis=1)).sum(axis=1) / 2
             moved.append(np.nan_to_num(distances, nan=1))
-            same.append(actual.argmax(1) == expected.argmax(1))
+            same.append(top_class(actual) == top_class(expected))
         if not same:
             return Judged(None, None, samples)
-        distance, top1 = (float(np.concatenate(each).mean()) for each in (moved, same))
-        after = [(float(each.mean()), float(len(each))) for each in same]
+        distance, top1 = (float(np.concatenate(rows).mean()) for rows in (moved, same))
+        after = [(float(prompt.mean()), float(len(prompt))) for prompt in same]
         before = [(1.0, positions) for _, positions in after]
         paired = paired_score("top1", ("logits",), before, after, counts=True)
         assert paired

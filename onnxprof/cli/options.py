@@ -1,4 +1,4 @@
-"""The options that mean the same on every command."""
+"""Declares and parses the command-line flags that several commands share."""
 
 import re
 from collections.abc import Iterable
@@ -43,9 +43,8 @@ class RuntimeOptions:
     python: Annotated[Names, many(RUNTIME, "Measure this interpreter's onnxruntime.")] = None
 
     def settings(self) -> Settings:
-        options: Any = {
-            key: _parse(key, given) for key, given in vars(self).items() if given is not None
-        }
+        given = {key: text for key, text in vars(self).items() if text is not None}
+        options: Any = {key: _parse(key, text) for key, text in given.items()}
         return make_settings(options)
 
 
@@ -114,44 +113,45 @@ class Output:
 
 
 def _parse(key: str, given: Any) -> Any:
+    """Turn the text of one flag into the value that `make_settings` takes."""
     flag = flag_of(key)
     if key == "max_drop":
         return quantity(flag, given, SHARE, "1%")
-    if key in _AXES and _AXES[key].numeric:
-        for text in given:
-            _warn_of_commas(flag, text, _AXES[key].fractions)
-    if key in _AXES and _AXES[key].fractions:
-        words = ",".join(given).replace(",", " ").split()
-        return [quantity(flag, word, {"": 1, "/s": 1}, "200") for word in words]
-    if key in _AXES and _AXES[key].numeric:
-        return _integers(flag, ",".join(given), "[, ]")
-    if key in _AXES:
-        return [name for text in given for name in text.replace(",", " ").split()]
-    if key not in ("dim", "shape", "value", *KEYED):
+    if key in ("dim", "shape", "value", *KEYED):
+        return _pairs(key, given)
+    if not (axis := _AXES.get(key)):
         return given
-    pairs: dict[str, Any] = {}
+    words = ",".join(given).replace(",", " ").split()
+    if not axis.numeric:
+        return words
+    for text in given:
+        _warn_of_commas(flag, text, axis.fractions)
+    if axis.fractions:
+        return [quantity(flag, word, {"": 1, "/s": 1}, "200") for word in words]
+    return _integers(flag, ",".join(given), "[, ]")
+
+
+def _pairs(key: str, given: list[str]) -> dict[str, Any]:
+    flag, pairs = flag_of(key), dict[str, Any]()
+    separator = {"dim": "[, ]", "shape": "[,xX× ]"}.get(key)
     for text in given:
         # For --dim and --shape a further = belongs to the name, and otherwise to the value.
-        name, equals, value = (
-            text.rpartition("=") if key in ("dim", "shape") else text.partition("=")
-        )
+        name, equals, value = text.rpartition("=") if separator else text.partition("=")
         if not name or not equals:
             raise InputError(f"{flag} takes NAME=VALUE, not {text}. Put models before the options.")
         if name in pairs:
             raise InputError(f"{flag} sets {name} twice. Give it once.")
         if key == "dim":
             _warn_of_commas(flag, value, fractions=False)
-        if key in ("dim", "shape"):
-            pairs[name] = _integers(
-                f"{flag} {name}", value.strip("[]()"), "[, ]" if key == "dim" else "[,xX× ]"
-            )
+        if separator:
+            pairs[name] = _integers(f"{flag} {name}", value.strip("[]()"), separator)
         else:
             pairs[name] = value.split(",") if key == "value" else value
     return pairs
 
 
 def _warn_of_commas(flag: str, text: str, fractions: bool) -> None:
-    """A comma parts two values, but people also write one inside a number."""
+    """Warn if a value such as 1,000 looks like one number, since it will be read as two."""
     inside = r"\d{1,3}(,\d{3})+|\d+,\d" if fractions else r"\d,\d{3}|\d+(,0\d\d)+"
     if re.fullmatch(inside, text):
         say(
@@ -171,7 +171,7 @@ def _integers(flag: str, text: str, separator: str) -> list[int]:
 
 
 def quantity(flag: str, text: str | None, units: dict[str, float], example: str) -> float | None:
-    """A number with one of the units, as a multiple of the base unit."""
+    """Parse a number with a unit, such as 5ms, and multiply it by that unit's factor."""
     if text is None:
         return None
     match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?)\s*(\D*)", text.strip().lower())

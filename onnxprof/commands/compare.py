@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from onnxprof.bench import comparison
 from onnxprof.bench.metrics.playback import Playback, save_playback
 from onnxprof.bench.output_check import Check, repeatable
 from onnxprof.bench.planners import planner_for
-from onnxprof.bench.planners.base import Planner
+from onnxprof.bench.planners.base import Planner, failed
 from onnxprof.bench.planners.feeder import Costs
 from onnxprof.bench.samplers import PRECISE, in_restarted_workers
 from onnxprof.bench.scheduler import schedule_for
@@ -54,7 +54,7 @@ def compare(
     max_error: float | None = None,
     fail_above: float | None = None,
 ) -> Recording:
-    """A side is a model, the path of a saved result, or a recording."""
+    """Run `onnxprof compare`. A side is a model, the path of a saved result, or a recording."""
     saved = list(map(_is_result, sides))
     if any(saved) and (saved != [True, True] or settings != Settings() or max_error is not None):
         raise InputError("Compare two models, or two saved results with no measuring options.")
@@ -110,7 +110,7 @@ def _compare_models(
 
 
 def _is_result(side: Any) -> bool:
-    """A folder that only shares a torchvision model's name is not one."""
+    """Tell whether a side is a saved result. A folder is one only if it has a profile in it."""
     if not isinstance(side, str | os.PathLike):
         return isinstance(side, Recording)
     path = Path(side)
@@ -118,47 +118,38 @@ def _is_result(side: Any) -> bool:
 
 
 def _same_model(a: Any, b: Any) -> bool:
-    paths = [Path(each).resolve() for each in (a, b) if isinstance(each, str | os.PathLike)]
+    paths = [Path(side).resolve() for side in (a, b) if isinstance(side, str | os.PathLike)]
     return a is b or (len(paths) == 2 and paths[0] == paths[1])
 
 
-def _split_settings(settings: Settings, one_model: bool) -> tuple[Settings, Settings]:
-    keyed = any(
-        k.lower().startswith(SIDE_PREFIXES) for name in KEYED for k in getattr(settings, name)
-    )
-    options = SIDE_OPTIONS if one_model and not keyed else ("python",)
-    differing = next((name for name in options if len(getattr(settings, name)) == 2), None)
-    sides = []
-    for position, prefix in enumerate(SIDE_PREFIXES):
-        changes: dict[str, Any] = {
-            name: _keys_for_side(getattr(settings, name), prefix) for name in KEYED
-        }
-        if differing:
-            changes[differing] = getattr(settings, differing)[position : position + 1]
-        sides.append(replace(settings, **changes))
-    return sides[0], sides[1]
-
-
-def _keys_for_side(options: dict[str, str], prefix: str) -> dict[str, str]:
-    shared = {
-        key: text for key, text in options.items() if not key.lower().startswith(SIDE_PREFIXES)
-    }
-    return shared | {
-        key[2:]: text for key, text in options.items() if key.lower().startswith(prefix)
-    }
-
-
 def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[Host, Host]:
-    """A host for each side. If their settings are the same, so is the host."""
-    a, b = _split_settings(settings, one_model)
+    """Return a host with each side's settings. If the settings are the same, so is the host."""
+    keys = (key.lower() for name in KEYED for key in getattr(settings, name))
+    has_side_keys = any(key.startswith(SIDE_PREFIXES) for key in keys)
+    options = SIDE_OPTIONS if one_model and not has_side_keys else ("python",)
+    differing = next((name for name in options if len(getattr(settings, name)) == 2), None)
+    a, b = (_side_settings(settings, side, differing) for side in (0, 1))
     if a.provider != b.provider:
         a, b = (_own_options(side, settings) for side in (a, b))
     first = working_host(a, context, pytorch=True)
     return first, first if a == b else working_host(b, context, pytorch=True)
 
 
+def _side_settings(settings: Settings, side: int, differing: str | None) -> Settings:
+    """Keep one side's value of the `differing` option, and the KEY=VALUE pairs meant for it."""
+    changes: dict[str, Any] = (
+        {differing: (getattr(settings, differing)[side],)} if differing else {}
+    )
+    for name in KEYED:
+        pairs = getattr(settings, name).items()
+        shared = {key: text for key, text in pairs if not key.lower().startswith(SIDE_PREFIXES)}
+        own = {key[2:]: text for key, text in pairs if key.lower().startswith(SIDE_PREFIXES[side])}
+        changes[name] = shared | own
+    return replace(settings, **changes)
+
+
 def _own_options(side: Settings, both: Settings) -> Settings:
-    """The CPU takes no provider options, and PyTorch only the other side's device."""
+    """Drop the provider options that a side cannot take. PyTorch gets the other side's device."""
     if is_pytorch(side.provider[0]):
         device = pytorch_device(both.provider, side.provider_option)
         return replace(side, provider_option={"device": device})
@@ -166,10 +157,8 @@ def _own_options(side: Settings, both: Settings) -> Settings:
 
 
 def _plans(side: Side, planner: Planner) -> list[Plan]:
-    return [
-        plan.knowing(_on_side(plan.measurement, side))
-        for plan in planner.with_phases(planner.plans(pass_s=PASS_S))
-    ]
+    plans = planner.with_phases(planner.plans(pass_s=PASS_S))
+    return [plan.knowing(_on_side(plan.measurement, side)) for plan in plans]
 
 
 def _on_side(measurement: Measurement, side: Side) -> Measurement:
@@ -177,7 +166,7 @@ def _on_side(measurement: Measurement, side: Side) -> Measurement:
 
 
 def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
-    """Cases pair up if they agree on the workload, and on whatever either side sweeps."""
+    """Pair the indices of cases that agree on the workload, and on what either side sweeps."""
     swept = (varying(first) | varying(second)) - {"variant"}
 
     def key(case: Case) -> object:
@@ -195,33 +184,20 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
 
 
 def _checked(plans: list[Plan], planners: list[Planner]) -> tuple[list[Plan], Playback | None]:
-    """Run both on the samples that calibrated neither. B's error becomes its distance from A."""
+    """Run A and B on the samples that calibrated neither, and give B its output error from A."""
     # A phase of a generation is covered by the check of the whole.
     if not all(p.measurement.may_run and (p.generation or not p.case.generate) for p in plans):
         return plans, None
-    checker = planners[0].checker(plans[0])
-    calibrated = any(each.is_calibrated(plan) for each, plan in zip(planners, plans, strict=True))
+    checker, scratch = planners[0].checker(plans[0]), plans[0].host.context.scratch
+    calibrated = planners[0].is_calibrated(plans[0]) or planners[1].is_calibrated(plans[1])
     checks: list[dict[str, Check]] = []
-    outputs: list[list[Path]] = []
-    with tempfile.TemporaryDirectory(
-        dir=plans[0].host.context.scratch, ignore_cleanup_errors=True
-    ) as folder:
+    saved: list[list[Path]] = [[], []]
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         try:
-            for side, planner in enumerate(planners):
-                usable = planner.checks(plans[side], calibrated)
-                # Generated inputs are compared as they are timed.
-                checks.append(
-                    {
-                        c.name: c
-                        if c.samples
-                        else dataclasses.replace(c, inputs=plans[side].inputs)
-                        for c in usable
-                    }
-                )
-                planner.close()
-            names = [name for name in checks[0] if name in checks[1]]
+            for side, plan in enumerate(plans):
+                checks.append(_checks_by_name(planners[side], plan, calibrated))
+            names, side = [name for name in checks[0] if name in checks[1]], 0
             if checker.random:
-                side = 0
                 for name in names:
                     checker.expected(checks[0][name].inputs)
                 planners[0].close()
@@ -229,50 +205,46 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> tuple[list[Plan], Pl
                 # The other side may need the device's memory, so only one worker runs at a time.
                 config = repeatable(plan)
                 with plan.host.untimed_worker() as worker:
-                    outputs.append(
-                        [
-                            checker.saved(
-                                worker,
-                                config,
-                                checks[side][name].inputs,
-                                Path(folder, f"{side}-{index}.npz"),
-                                outputs[0][index] if side else None,
-                            )
-                            for index, name in enumerate(names)
-                        ]
-                    )
+                    for index, name in enumerate(names):
+                        feed, path = checks[side][name].inputs, Path(folder, f"{side}-{index}.npz")
+                        like = saved[0][index] if side else None
+                        saved[side].append(checker.saved(worker, config, feed, path, like))
         except WorkerError as error:
-            plans[side] = plans[side].knowing(
-                plans[side].measurement.failed(str(error), error.fault)
-            )
+            plans[side] = failed(plans[side], str(error), error.fault)
             return plans, None
-        pairs = list(zip(outputs[1], outputs[0], strict=True))
-        judged = checker.judged([checks[0][name] for name in names], pairs)
+        results = list(zip(saved[1], saved[0], strict=True))
+        judged = checker.judged([checks[0][name] for name in names], results)
     b = replace(plans[1].measurement, output_error=None, cosine=None, top1=None, error_samples=None)
     b = judged.noted_in(b) if names else replace(b, score=None)
     if names and not judged.agreed:
         b = b.noting("Its outputs have other shapes than A's.")
-    playback = save_playback(judged.scored, plans[0].source, plans[0].host.context.scratch)
-    return [plans[0], plans[1].knowing(b)], playback
+    return [plans[0], plans[1].knowing(b)], save_playback(judged.scored, plans[0].source, scratch)
+
+
+def _checks_by_name(planner: Planner, plan: Plan, calibrated: bool) -> dict[str, Check]:
+    with planner:
+        checks = planner.checks(plan, calibrated)
+    # Generated inputs are compared as they are timed.
+    return {c.name: c if c.samples else dataclasses.replace(c, inputs=plan.inputs) for c in checks}
 
 
 def _store(recording: CompareRecording, measurements: list[Measurement]) -> None:
-    """The measurements are A and B of the first pair, then of the next."""
+    """Put the measurements into the recording as pairs. They must alternate between A and B."""
     recording.measurements = measurements
     recording.pairs = [(a, a + 1) for a in range(0, len(measurements), 2)]
     for pair in recording.pairs:
-        by_name = [sorted(measurements[i].inputs, key=lambda each: each.name) for i in pair]
-        fed = [[(each.dtype, each.shape, each.values) for each in side] for side in by_name]
+        by_name = [sorted(measurements[i].inputs, key=lambda given: given.name) for i in pair]
+        fed = [[(given.dtype, given.shape, given.values) for given in side] for side in by_name]
         if fed[0] and fed[1] and fed[0] != fed[1]:
             recording.note("A and B were given different inputs, so they did different work.")
 
 
 def _compare_saved(recording: CompareRecording, a: Recording, b: Recording) -> None:
-    """The two never took turns, so they are put in different groups."""
-    for each in (a, b):
-        if not isinstance(each, ProfileRecording):
-            raise InputError(f"A saved {each.kind} result cannot be compared. Give two profiles.")
-        if each.measured_by == "trace":
+    """Pair up the cases of two saved profiles, in two groups since they were not interleaved."""
+    for side in (a, b):
+        if not isinstance(side, ProfileRecording):
+            raise InputError(f"A saved {side.kind} result cannot be compared. Give two profiles.")
+        if side.measured_by == "trace":
             raise InputError("A trace holds no true latency. Compare the models themselves.")
     recording.paired = False
     recording.sources = a.sources + b.sources
@@ -287,28 +259,22 @@ def _compare_saved(recording: CompareRecording, a: Recording, b: Recording) -> N
     )
     if left := len(first) + len(second) - 2 * len(matches):
         recording.note(f"Cases that have no match on the other side, and are left out: {left}.")
-    for what, one, other in _conditions(a, b, recording):
-        if one != other:
-            recording.note(
-                f"They differ in {what}: {one or 'none'} for A, {other or 'none'} for B."
-            )
+    of_a = _conditions(a, recording.measurements[::2])
+    for what, of_b in _conditions(b, recording.measurements[1::2]).items():
+        if of_a[what] != of_b:
+            values = f"{of_a[what] or 'none'} for A, {of_b or 'none'} for B"
+            recording.note(f"They differ in {what}: {values}.")
 
 
-def _conditions(
-    a: Recording, b: Recording, both: CompareRecording
-) -> Iterator[tuple[str, str, str]]:
-    machines = [list(each.machines.values()) for each in (a, b)]
-    yield "processor", some(m.cpu for m in machines[0]), some(m.cpu for m in machines[1])
-    for field, what in (("cores", "cores"), ("gpus", "GPUs")):
-        one, other = (some(str(getattr(m, field)) for m in side) for side in machines)
-        yield what, one, other
-    sides = [[both.measurements[pair[side]] for pair in both.pairs] for side in (0, 1)]
+def _conditions(recording: Recording, measurements: list[Measurement]) -> dict[str, str]:
+    """Describe the machines and the settings with which one side was measured."""
+    conditions = {}
+    for what, field in (("processor", "cpu"), ("cores", "cores"), ("GPUs", "gpus")):
+        conditions[what] = some(str(getattr(m, field)) for m in recording.machines.values())
     for field in ("host", *(name for name in Case.__struct_fields__ if name in _AXES)):
-        one, other = (some(str(getattr(m.case, field)) for m in side) for side in sides)
-        yield field, one, other
-    yield "runtime", some(m.runtime_name for m in sides[0]), some(m.runtime_name for m in sides[1])
+        conditions[field] = some(str(getattr(m.case, field)) for m in measurements)
+    conditions["runtime"] = some(m.runtime_name for m in measurements)
     for name in KEYED:
-        one, other = (
-            some(f"{k}={v}" for k, v in getattr(r.settings, name).items()) for r in (a, b)
-        )
-        yield flag_of(name), one, other
+        options = getattr(recording.settings, name).items()
+        conditions[flag_of(name)] = some(f"{key}={text}" for key, text in options)
+    return conditions

@@ -18,28 +18,27 @@ from onnxprof.runtime.plan import built_plan
 
 # The known workload: two blocks of equal convolutions. The first layer also reads the input from
 # memory, so it belongs to neither. The batch is large enough that no card waits for launches.
-BLOCKS, BATCH, RUNS = {"first": 1, "light": 2, "heavy": 6}, 512, 40
+BLOCKS, BATCH, RUNS = {"first": 1, "small": 2, "large": 6}, 512, 40
 TOLERANCE = 0.25
 
 
 def check_providers(host: Host) -> dict[str, str | None]:
-    """For each provider, the cause and the fix, or None if it works."""
+    """Try each provider. Return why it does not work and how to fix that, or None if it works."""
     asked = [host.runtime.known_name(name) for name in host.settings.provider]
     is_x86 = host.machine.system.lower().endswith(("x86_64", "amd64"))
+    installed = host.runtime.packages
     usual = [
-        each.name
-        for each in PROVIDERS
-        if each.usual and (is_x86 or not each.x86_only or (each.nvidia and host.machine.gpus))
+        known.name
+        for known in PROVIDERS
+        if known.usual and (is_x86 or not known.x86_only or (known.nvidia and host.machine.gpus))
     ]
-    usual += [
-        x.name for x in PROVIDERS if (x.plugin or "").replace("_", "-") in host.runtime.packages
-    ]
+    usual += [p.name for p in PROVIDERS if (p.plugin or "").replace("_", "-") in installed]
     built_in = [short_name(name) for name in host.runtime.built_in if name != NOT_A_DEVICE]
     return {name: host.why_unusable(name) for name in dict.fromkeys(asked or usual + built_in)}
 
 
 def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
-    """Profile a known workload. Returns whether its kernel times are right, and the evidence."""
+    """Profile a known workload. Return whether its kernel times are right, and the evidence."""
     case = Case("check", provider, BATCH, host.machine.cores, host=host.name)
     folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
     plan = built_plan(case, host, *layered_model(BLOCKS, BATCH), folder)
@@ -57,8 +56,8 @@ def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
     ]
     ratios = [total]
     # A provider that compiles the graph has one kernel for both blocks.
-    if {"light", "heavy"} <= set(modules.index):
-        expected, seen = BLOCKS["heavy"] / BLOCKS["light"], modules["heavy"] / modules["light"]
+    if {"small", "large"} <= set(modules.index):
+        expected, seen = BLOCKS["large"] / BLOCKS["small"], modules["large"] / modules["small"]
         lines.append(f"a block with {expected:g} times the work reads {seen:.2f} times")
         ratios.append(seen / expected)
     if is_busy(measurement):
@@ -67,7 +66,7 @@ def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
 
 
 def gpu_details(host: Host, provider: str) -> dict[str, str]:
-    """What a bug report about an NVIDIA provider needs."""
+    """Return the facts that a bug report about an NVIDIA provider needs."""
     gpu = host.gpu_of(host.config(Path(), Case("", provider)))
     built = host.runtime.cuda_major
     details = {

@@ -1,4 +1,4 @@
-"""Profiles models, here or on a cluster. All the cases of one model take turns."""
+"""Profiles models, here or on a cluster. All the cases of one model are interleaved."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,9 +40,9 @@ def profile(
     each_host: bool = False,
     resume: Path | None = None,
 ) -> ProfileRecording:
-    recording = (
-        _resumed(resume, models, settings) if resume else ProfileRecording(settings=settings)
-    )
+    recording = ProfileRecording(settings=settings)
+    if resume:
+        recording = _resumed(resume, models, settings)
     recording.each_host |= each_host
     if recording.each_host and cluster is None:
         raise InputError("--each-host needs --cluster ADDRESS.")
@@ -62,7 +62,7 @@ def profile(
 
 
 def sweep_models(recording: ProfileRecording, host: Host) -> None:
-    """Measure whatever the recording lacks. Of several models, an unusable one fails alone."""
+    """Measure the cases that the recording lacks. One unusable model does not stop the others."""
     refusals = []
     for source in recording.sources:
         if completeness.is_missing(recording, source.name, host.name):
@@ -82,15 +82,14 @@ def sweep_models(recording: ProfileRecording, host: Host) -> None:
 
 
 def _check_shown(recording: ProfileRecording, source: Source) -> None:
-    """A model whose kernels cannot be analysed keeps its latency, and spares the other models."""
+    """Drop a model's kernel times if they break the summary, so the other models are shown."""
     cases = [m for m in recording.measurements if m.case.model == source.name]
     try:
         _ = view_of(replace(recording, sources=[source], measurements=cases)).summary
     except Exception as error:
         note = f"No kernel times: {own_fault(error)}."
-        recording.keeper(cases)(
-            [replace(m, kernels=[], causes=[], alive=[]).noting(note) for m in cases]
-        )
+        bare = [replace(m, kernels=[], causes=[], alive=[]).noting(note) for m in cases]
+        recording.keeper(cases)(bare)
 
 
 def sweep_model(recording: ProfileRecording, source: Source, host: Host) -> None:
@@ -101,11 +100,10 @@ def sweep_model(recording: ProfileRecording, source: Source, host: Host) -> None
     with planner_for(source, host, convert) as planner:
         planner.rates_original = True
         plans = [plan for plan in planner.with_phases(planner.plans()) if plan.case not in done]
-    completeness.put_cases(recording, source.name, host.name, [plan.measurement for plan in plans])
-    schedule = schedule_for(
-        settings, DEFAULT_BUDGET_S, settled=settled, first_group=recording.next_group()
-    )
-    keep = recording.keeper([plan.measurement for plan in plans])
+    planned = [plan.measurement for plan in plans]
+    completeness.put_cases(recording, source.name, host.name, planned)
+    group, keep = recording.next_group(), recording.keeper(planned)
+    schedule = schedule_for(settings, DEFAULT_BUDGET_S, settled=settled, first_group=group)
     measured = profile_with_peaks(recording, plans, schedule, host.context, keep)
     add_experiments(recording, plans, measured)
 
@@ -124,14 +122,11 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Profile
     recording = read_recording(folder)
     recording.settings = with_secrets(recording.settings, settings)
     given = [source.given for source in recording.sources]
-    if (
-        not isinstance(recording, ProfileRecording)
-        or recording.measured_by != "onnxprof"
-        or not all(given)
-    ):
+    is_ours = recording.measured_by == "onnxprof"
+    if not (isinstance(recording, ProfileRecording) and is_ours and all(given)):
         raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
-    files = [str(each) for model in models for each in expanded(model, recording.settings)]
-    typed = [each if is_hub(each) else str(Path(each)) for each in files]
+    files = [str(file) for model in models for file in expanded(model, recording.settings)]
+    typed = [file if is_hub(file) else str(Path(file)) for file in files]
     other_models = models and list(dict.fromkeys(typed)) != given
     if other_models or settings not in (Settings(), recording.settings):
         raise InputError(

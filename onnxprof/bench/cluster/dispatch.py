@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class _Sweep:
 
 @contextlib.contextmanager
 def connect(cluster: Any) -> Iterator[Any]:
-    """A client for an address. The user's own client is used as it is, and left open."""
+    """Connect to a Dask scheduler's address. A client of the user's own is used and left open."""
     if not isinstance(cluster, str):
         yield cluster
         return
@@ -72,8 +72,8 @@ def sweep_cluster(
     context: Context,
     measure: Callable[[ProfileRecording, Host], None],
 ) -> None:
-    """Each host calls `measure` on a recording of one model. It must be importable there."""
-    dispatcher = _Dispatcher(recording, client, context, (measure.__module__, measure.__name__))
+    """Measure each model on some host, by calling `measure` there. The hosts must import it."""
+    dispatcher = _Dispatcher(recording, client, context, f"{measure.__module__}:{measure.__name__}")
     try:
         dispatcher.run()
     finally:
@@ -82,19 +82,19 @@ def sweep_cluster(
             client.run(remote.remove_files, dispatcher.token, on_error="ignore")
 
 
+@dataclass
 class _Dispatcher:
-    def __init__(
-        self, recording: ProfileRecording, client: Any, context: Context, function: tuple[str, str]
-    ) -> None:
-        self.function = function
-        self.recording, self.client, self.context = recording, client, context
-        self.token = uuid.uuid4().hex
-        self.host_of: dict[str, str] = {}
-        self.running: dict[str, _Sweep] = {}
-        self.waiting: deque[_Sweep] = deque()
+    recording: ProfileRecording
+    client: Any
+    context: Context
+    function: str
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    host_of: dict[str, str] = field(default_factory=dict)
+    running: dict[str, _Sweep] = field(default_factory=dict)
+    waiting: deque[_Sweep] = field(default_factory=deque)
 
     def _workers(self) -> dict[str, str]:
-        """The host of each live worker."""
+        """Return the host name of each live Dask worker, by the worker's address."""
         try:
             live = list(self.client.nthreads())
         except Exception as error:
@@ -124,15 +124,10 @@ class _Dispatcher:
             raise InputError("The Dask scheduler needs onnxprof installed too.") from error
         if not (workers := self._wait_for_workers()):
             raise InputError("The cluster has no workers. Start some with dask worker ADDRESS.")
-        hosts: list[str | None] = (
-            [*sorted(set(workers.values()))] if recording.each_host else [None]
-        )
-        self.waiting.extend(
-            _Sweep(source, host)
-            for source in recording.sources
-            for host in hosts
-            if is_missing(recording, source.name, host)
-        )
+        for source in recording.sources:
+            for wanted in sorted(set(workers.values())) if recording.each_host else [None]:
+                if is_missing(recording, source.name, wanted):
+                    self.waiting.append(_Sweep(source, wanted))
         total = len(self.waiting)
         while self.waiting or self.running:
             workers = self._wait_for_workers()
@@ -159,13 +154,8 @@ class _Dispatcher:
         except OSError as error:
             return self._lost(sweep, host, f"its files could not be sent ({error})")
         done = complete_cases(self.recording, source.name, host)
-        part = replace(
-            self.recording,
-            sources=[source],
-            peaks=[],
-            settings=settings,
-            measurements=[replace(m, kernels=m.kernels[:1], turns=[]) for m in done],
-        )
+        part = replace(self.recording, sources=[source], peaks=[], settings=settings)
+        part.measurements = [replace(m, kernels=m.kernels[:1], turns=[]) for m in done]
         sweep.future = self.client.submit(
             remote.run_sweep, self.function, msgspec.json.encode(part), workers=[worker], pure=False
         )
@@ -173,19 +163,18 @@ class _Dispatcher:
         return None
 
     def _send_files(self, source: Source, worker: str) -> tuple[Source, Settings]:
-        """The source and the settings, with the paths that their files have on the worker."""
+        """Send a model's files. Return its source and settings with the paths on the worker."""
         settings, path = self.recording.settings, Path(source.file)
         folder = f"model{self.recording.sources.index(source)}"
-        for each in [path, *(related_files(path).values() if settings.generate else ())]:
-            for name, file in {each.name: each, **external_files(read_model(each), each)}.items():
+        for part in [path, *(related_files(path).values() if settings.generate else ())]:
+            for name, file in {part.name: part, **external_files(read_model(part), part)}.items():
                 self._send(file, f"{folder}/{name}", worker)
         for config in {file.name: file for file in config_files(path)}.values():
             self._send(config, f"{folder}/{config.name}", worker)
         model = self._send(path, f"{folder}/{path.name}", worker)
         if inputs := settings.inputs or example_inputs(source):
-            inputs = self._send(
-                Path(inputs), "inputs" if settings.inputs else f"{folder}.npz", worker
-            )
+            name = "inputs" if settings.inputs else f"{folder}.npz"
+            inputs = self._send(Path(inputs), name, worker)
         libraries = tuple(
             self._send(library, f"ops{index}/{library.name}", worker)
             for index, library in enumerate(map(Path, settings.custom_ops))
@@ -193,7 +182,7 @@ class _Dispatcher:
         return replace(source, file=model), replace(settings, inputs=inputs, custom_ops=libraries)
 
     def _send(self, path: Path, name: str, worker: str) -> str:
-        """Copy a file or a folder, unless the host has it already. Returns its path there."""
+        """Copy a file or a folder, unless the host has it already. Return its path there."""
 
         def ask(function: Any, *arguments: Any) -> Any:
             return self.client.run(function, self.token, name, *arguments, workers=[worker])[worker]
@@ -234,8 +223,8 @@ class _Dispatcher:
         recording.peaks += [replace(c, group=first_group + c.group) for c in part.peaks]
         for note in part.notes:
             recording.note(note)
-        for field in ("weights", "layers", "weight_bytes"):
-            setattr(source, field, getattr(part.sources[0], field))
+        for name in ("weights", "layers", "weight_bytes"):
+            setattr(source, name, getattr(part.sources[0], name))
 
     def _lost(self, sweep: _Sweep, host: str, reason: str) -> None:
         if sweep.host is None and sweep.attempts < ATTEMPTS:

@@ -1,7 +1,7 @@
-"""What runs on a Dask worker. The sweep itself runs in a child, free of Dask's settings."""
+"""The functions that run on a Dask worker. A sweep runs in a child, free of Dask's settings."""
 
 import contextlib
-import importlib
+import pkgutil
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from onnxprof.runtime.workers.process import child_environment
 
 
 def _store(token: str) -> Path:
-    """A run's files. All the workers of a host share them."""
+    """Return the folder for one run's files, which all the workers of a host share."""
     return Path(tempfile.gettempdir()) / f"onnxprof-{token}-{host_name()}"
 
 
@@ -42,7 +42,7 @@ def remove_files(token: str) -> None:
 
 
 def environment_without_dask() -> dict[str, str]:
-    """Dask's nanny sets thread counts and a malloc threshold, which change what is measured."""
+    """Return the environment without the thread counts and malloc threshold that Dask sets."""
     import dask.config
 
     added = {k: str(v) for k, v in dask.config.get("distributed.nanny.pre-spawn-environ").items()}
@@ -51,7 +51,7 @@ def environment_without_dask() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _without_sampling(worker: Any) -> Iterator[None]:
-    """A worker looks at its own threads every 10 ms, from its event loop and from a thread."""
+    """Pause the Dask worker's own profilers, which would interrupt a timed call every 10 ms."""
     from distributed import profile
 
     sampler = worker.periodic_callbacks.get("profile")
@@ -65,8 +65,8 @@ def _without_sampling(worker: Any) -> Iterator[None]:
                 worker.loop.add_callback(sampler.start)
 
 
-def run_sweep(function: tuple[str, str], request: bytes) -> bytes:
-    """Takes and returns an encoded recording, and raises `InputError` if the model is refused."""
+def run_sweep(function: str, request: bytes) -> bytes:
+    """Measure the model in an encoded recording, and return the new cases encoded likewise."""
     from distributed import get_worker
 
     worker = get_worker()
@@ -85,9 +85,9 @@ def run_sweep(function: tuple[str, str], request: bytes) -> bytes:
         return path.read_bytes()
 
 
-def sweep_file(path: str, function: tuple[str, str]) -> None:
-    """Replace the recording in the file with one that holds only the newly measured cases."""
-    measure = getattr(importlib.import_module(function[0]), function[1])
+def sweep_file(path: str, function: str) -> None:
+    """Measure the recording in a file, and replace it with one that has only the new cases."""
+    measure = pkgutil.resolve_name(function)
     recording = msgspec.json.decode(Path(path).read_bytes(), type=ProfileRecording)
     earlier = list(recording.measurements)
     measure(recording, working_host(recording.settings, Context(Path(path).parent)))

@@ -1,7 +1,7 @@
-"""What every planner does: it opens a model, converts it, and finds the error of a copy."""
+"""The base class of the planners, which opens a model, converts it, and checks a copy's error."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -17,7 +17,7 @@ from onnxprof.inputs.samples import MAX_CALLS
 from onnxprof.inputs.sources import zoo
 from onnxprof.inputs.workload import Point
 from onnxprof.results.case import Case
-from onnxprof.results.measurement import Measurement
+from onnxprof.results.measurement import Fault
 from onnxprof.results.recording import Source
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.host import Host
@@ -42,8 +42,16 @@ class Converted:
 Converter = Callable[[Plan, str, Checker], Converted]
 
 
+def skipped(plan: Plan, reason: str) -> Plan:
+    return plan.knowing(plan.measurement.skipped(reason))
+
+
+def failed(plan: Plan, reason: str, fault: Fault | None = None) -> Plan:
+    return plan.knowing(plan.measurement.failed(reason, fault))
+
+
 class Planner(ABC):
-    """It remembers what it has found out about the model, so `plans` is cheap to call again."""
+    """Makes the plans for one model. It caches its work, so `plans` is cheap to call again."""
 
     inputs: InputPlanner
     _has_data: bool
@@ -64,7 +72,6 @@ class Planner(ABC):
         source.layers, source.weight_bytes = len(model.graph.nodes), model.weight_bytes
         self.worker = host.untimed_worker()
         self._converted: dict[tuple[Path, str], Converted | WorkerError | InputError] = {}
-        self._calibrated: set[Path] = set()
         # By the model that ran, and whatever in the case can change its outputs.
         self._errors: dict[tuple[Path, Case], Judged] = {}
 
@@ -75,44 +82,53 @@ class Planner(ABC):
         self.close()
 
     def close(self) -> None:
-        """Free its worker, which starts again if it is needed."""
+        """Stop the planner's untimed worker, which starts again if it is needed."""
         self.worker.close()
 
-    @abstractmethod
     def plans(
         self,
         batches: Iterable[int] = (),
         precisions: Iterable[str] = (),
         pass_s: float | None = None,
     ) -> list[Plan]:
-        """One for every case of the sweep, even if it cannot run. `pass_s` is as for `Feeder`."""
+        """Return a plan for every case, even if it cannot run. `Feeder.fed` explains `pass_s`."""
+        precisions = tuple(precisions) or self.host.settings.precision or (self.model.precision,)
+        plans = list(self._plans(tuple(batches) or self.inputs.batches(), precisions, pass_s))
+        self.close()
+        return plans
 
     @abstractmethod
+    def _plans(
+        self, batches: tuple[int, ...], precisions: tuple[str, ...], pass_s: float | None
+    ) -> Iterator[Plan]: ...
+
     def points(self) -> list[Point]:
-        """The sizes that are swept, and the phases that are run."""
+        """Return each combination of input sizes and phase that is swept."""
+        return self.inputs.points()
 
     @abstractmethod
     def checker(self, plan: Plan) -> Checker:
-        """For a plan that can run."""
+        """Return the checker that compares outputs with the original's, for a plan that can run."""
 
     def phases(self, plan: Plan) -> list[Plan]:
-        """The single calls in which the kernels of a plan with a loop are timed."""
+        """Return plans for the single calls in which the kernels of a generation are timed."""
         return []
 
     def with_phases(self, plans: list[Plan]) -> list[Plan]:
-        every = [each for plan in plans for each in (plan, *self.phases(plan))]
+        every = [part for plan in plans for part in (plan, *self.phases(plan))]
         self.close()
         return every
 
     def is_calibrated(self, plan: Plan) -> bool:
-        return plan.runs.path in self._calibrated
+        copies = (copy for copy in self._converted.values() if isinstance(copy, Converted))
+        return any(copy.calibrated and copy.model.path == plan.runs.path for copy in copies)
 
     def checks(self, plan: Plan, calibrated: bool) -> list[Check]:
-        """The calls on which the plan's outputs may be judged. Raises `WorkerError`."""
+        """Return the calls on which the plan's outputs may be judged, or raise `WorkerError`."""
         return self.checker(plan).checks(plan.case.batch, calibrated, "both", MAX_CALLS)
 
     def _judged(self, plan: Plan) -> Plan:
-        """With its output error, if it is a converted copy or PyTorch's module."""
+        """Add the output error and quality to a plan for a converted copy or a PyTorch module."""
         provider = provider_named(plan.case.provider)
         if provider.no_int8 and plan.runs.precision == "int8":
             note = f"The file is in int8, which does not suit {provider.name}: {provider.no_int8}."
@@ -121,51 +137,41 @@ class Planner(ABC):
         # Labels and the user's function also tell how good the original is.
         rated = self.rates_original and (self.labels or settings.has_own_metric)
         differs = plan.module or plan.runs is not plan.source
-        return plan.knowing(self._with_error(plan)) if rated or differs else plan
+        return self._with_error(plan) if rated or differs else plan
 
     def _converted_for(self, plan: Plan) -> Plan:
-        measurement, source, precision = plan.measurement, plan.source, plan.case.precision or ""
+        source, precision = plan.source, plan.case.precision or ""
         if source.precision != "fp32":
-            reason = f"the file is in {source.precision}; only fp32 can be converted"
-            return plan.knowing(measurement.skipped(reason))
+            return skipped(plan, f"the file is in {source.precision}; only fp32 can be converted")
         provider = provider_named(plan.case.provider)
         if provider.pytorch:
-            return plan.knowing(measurement.skipped("PyTorch only runs the module as it is"))
+            return skipped(plan, "PyTorch only runs the module as it is")
         if precision == "int8" and provider.no_int8:
-            return plan.knowing(
-                measurement.skipped(f"not in int8 on {provider.name}: {provider.no_int8}")
-            )
+            return skipped(plan, f"not in int8 on {provider.name}: {provider.no_int8}")
         int8_recipe = provider.int8_recipe or self.host.settings.int8_recipe
         key = (source.path, recipe := "fp16" if precision == "fp16" else int8_recipe)
-        if key not in self._converted and (why := why_no_conversion(source, precision == "int8")):
-            return plan.knowing(measurement.skipped(why))
         if key not in self._converted:
+            if why := why_no_conversion(source, precision == "int8"):
+                return skipped(plan, why)
             try:
                 self._converted[key] = self._convert(plan, recipe, self.checker(plan))
             except (WorkerError, InputError) as error:
                 self._converted[key] = error
         if isinstance(converted := self._converted[key], Exception):
-            return plan.knowing(
-                measurement.failed(f"converting to {precision} failed: {converted}")
-            )
+            return failed(plan, f"converting to {precision} failed: {converted}")
         model, note = converted.model, converted.note
-        self._calibrated |= {model.path} if converted.calibrated else set()
         if precision == "int8" and model.precision != "int8":
-            reason = "the int8 recipe found no layer to quantise; see --int8-recipe"
-            return plan.knowing(measurement.skipped(reason))
+            return skipped(plan, "the int8 recipe found no layer to quantise; see --int8-recipe")
         notes = [note] if self._has_data else [note, GENERATED_ERROR]
-        return replace(plan, measurement=measurement.noting(*notes), runs=model)
+        return replace(plan, measurement=plan.measurement.noting(*notes), runs=model)
 
-    def _with_error(self, plan: Plan) -> Measurement:
-        key = (
-            plan.runs.path,
-            with_fields(plan.case, threads=None, workers=None, rate=None),
-        )
+    def _with_error(self, plan: Plan) -> Plan:
+        key = plan.runs.path, with_fields(plan.case, threads=None, workers=None, rate=None)
         try:
             checks = self.checks(plan, self.is_calibrated(plan))
             if key not in self._errors:
                 self.host.context.progress(f"Checking the outputs of {self.model.name}", None)
                 self._errors[key] = self.checker(plan).judge(repeatable(plan), checks)
         except WorkerError as error:
-            return plan.measurement.failed(str(error), error.fault)
-        return self._errors[key].noted_in(plan.measurement)
+            return failed(plan, str(error), error.fault)
+        return plan.knowing(self._errors[key].noted_in(plan.measurement))

@@ -1,5 +1,6 @@
 """Frees the batch size of a model copy, and checks that a model treats its samples separately."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,32 +9,31 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxprof.graph.graph import RANDOM, Graph, Node
+from onnxprof.bench.output_check import is_random
+from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.model import Model
 from onnxprof.graph.names import Namer
 from onnxprof.graph.shapes import infer_shapes
 from onnxprof.inputs.workload import Workload
 from onnxprof.runtime.output_error import flatten, relative_error
 
-# A prime that is an unlikely size for anything else.
-PROBE_FACTOR = 7
+# Shapes are inferred at a batch this many times as large. It is an unlikely size for anything else.
+BATCH_FACTOR = 7
 # Each pass gets past at least one more Reshape in a row.
 MAX_PASSES = 400
-# Relative error by precision. Batched kernels add in another order, and quantising amplifies that.
+# Relative error by precision. Batched kernels add in another order, and quantizing amplifies that.
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2}
 QUANTIZED_TOLERANCE = 5e-2
-# Dynamic quantisation scales by the whole batch, so its samples do affect each other a little.
+# Dynamic quantization scales by the whole batch, so its samples do affect each other a little.
 # A sample must then be this much nearer to its own result than to another sample's.
 DYNAMIC_NEARNESS = 0.5
 
 
 def free_batch(model: Model, workload: Workload, batch: int) -> Callable[[onnx.ModelProto], None]:
-    """An edit that frees the batch axis of a model that works at `batch`."""
+    """Return an edit that makes the batch axis dynamic, for a model that runs at `batch`."""
     targets = _reshape_targets(model, workload, batch)
-    freed = onnx.ModelProto()
-    freed.CopyFrom(model.outline)
-    _set_targets(freed, model.graph, targets)
-    shapes = [infer_shapes(freed, workload.shapes(size)) for size in (batch, batch * PROBE_FACTOR)]
+    freed = _outline_with(model, targets)
+    shapes = [infer_shapes(freed, workload.shapes(size)) for size in (batch, batch * BATCH_FACTOR)]
 
     def edit(proto: onnx.ModelProto) -> None:
         del proto.graph.value_info[:]
@@ -43,24 +43,30 @@ def free_batch(model: Model, workload: Workload, batch: int) -> Callable[[onnx.M
             if (axis := workload.batch_axes.get(value.name)) is not None and dims:
                 dims[axis].dim_param = "batch"
         for value in proto.graph.output:
-            _free_output(value, batch, *(each.get(value.name, ("", []))[1] for each in shapes))
+            _free_output(value, batch, *(known.get(value.name, ("", []))[1] for known in shapes))
 
     return edit
 
 
 def _free_output(value: onnx.ValueInfoProto, batch: int, old: list[int], new: list[int]) -> None:
-    """`old` and `new` are its inferred shapes at two batches. A size not known to stay is freed."""
+    """Make an output's sizes dynamic, unless they are equal in its shapes at two batch sizes."""
     dims = value.type.tensor_type.shape.dim
     inferred = len(old) == len(new) == len(dims)
     for axis, dim in enumerate(dims):
-        if inferred and (old[axis], new[axis]) == (batch, batch * PROBE_FACTOR):
+        if inferred and (old[axis], new[axis]) == (batch, batch * BATCH_FACTOR):
             dim.dim_param = "batch"
         elif not inferred or old[axis] != new[axis]:
             dim.ClearField("dim_value")
 
 
+def _outline_with(model: Model, targets: Mapping[Node, list[int]]) -> onnx.ModelProto:
+    outline = copy.deepcopy(model.outline)
+    _set_targets(outline, model.graph, targets)
+    return outline
+
+
 def _set_targets(proto: onnx.ModelProto, graph: Graph, targets: Mapping[Node, list[int]]) -> None:
-    """Give each Reshape a constant of its own: the old one may be shared."""
+    """Give each Reshape its target shape in a new constant, since the old one may be shared."""
     namer = Namer({*graph.producer, *graph.constants}, "_")
     by_key = {node.key: target for node, target in targets.items()}
     for node in proto.graph.node:
@@ -86,12 +92,10 @@ def _reshape_targets(model: Model, workload: Workload, batch: int) -> dict[Node,
     }
     targets: dict[Node, list[int]] = {}
     for _ in range(MAX_PASSES):
-        copy = onnx.ModelProto()
-        copy.CopyFrom(model.outline)
         # A Reshape that the batch has not reached yet keeps its old result, so that no wrong
         # shape is inferred from it.
-        _set_targets(copy, model.graph, waiting | targets)
-        after = infer_shapes(copy, workload.shapes(batch * PROBE_FACTOR))
+        outline = _outline_with(model, waiting | targets)
+        after = infer_shapes(outline, workload.shapes(batch * BATCH_FACTOR))
         reached = [n for n in waiting if after.get(n.inputs[0]) not in (None, before[n.inputs[0]])]
         if not reached:
             break
@@ -112,7 +116,7 @@ def _with_free_axis(old: list[int], new: list[int], target: list[int]) -> list[i
 
 
 def take(arrays: Mapping[str, Any], axes: Mapping[str, int], samples: list[int]) -> dict[str, Any]:
-    """The given samples of each input."""
+    """Return the given samples of each input, taken along its batch axis."""
 
     def part(name: str, value: Any) -> Any:
         if isinstance(value, list):
@@ -125,8 +129,8 @@ def take(arrays: Mapping[str, Any], axes: Mapping[str, int], samples: list[int])
 def why_not_batched(
     model: Model, together: Mapping[str, Any], apart: list[dict[str, Any]]
 ) -> str | None:
-    """Compare the outputs for a whole batch with those for each of its equal parts."""
-    ops = {node.op for node in model.graph.nodes}
+    """Say how the outputs for a batch differ from those for its equal parts, if they do."""
+    is_dynamic = any(node.op.startswith("DynamicQuantize") for node in model.graph.nodes)
     together, apart = flatten(together), [flatten(part) for part in apart]
     if any(part.keys() != together.keys() for part in apart):
         return "it returns a different number of outputs"
@@ -137,11 +141,11 @@ def why_not_batched(
         if pieces is None:
             return f"{name} has the shape {list(whole.shape)}, not {len(parts)} times one part's"
         batched |= pieces[0] is not whole
-        if ops & RANDOM:
+        if is_random(model):
             continue
         for index, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
             allowed = TOLERANCE.get(model.precision, QUANTIZED_TOLERANCE)
-            if any(op.startswith("DynamicQuantize") for op in ops):
+            if is_dynamic:
                 allowed = max(allowed, DYNAMIC_NEARNESS * relative_error(parts[index - 1], part))
             if (error := relative_error(piece, part)) > allowed:
                 return f"its samples affect each other: {name} is off by {error:.1%} in a batch"
@@ -163,10 +167,10 @@ def _split(whole: Any, parts: list[Any]) -> list[Any] | None:
 def follows_samples(
     model: Model, before: Mapping[str, Any], after: Mapping[str, Any], order: list[int]
 ) -> bool:
-    """Whether putting the samples in `order` put some output's rows in that order too."""
+    """Tell whether putting the samples in `order` put some output's rows in that order too."""
     allowed = TOLERANCE.get(model.precision, QUANTIZED_TOLERANCE)
     after = flatten(after)
-    return any(node.op in RANDOM for node in model.graph.nodes) or any(
+    return is_random(model) or any(
         relative_error(after[name], np.take(array, order, axis)) <= allowed
         for name, array in flatten(before).items()
         for axis, size in enumerate(array.shape)

@@ -3,7 +3,7 @@
 import random
 import statistics
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,42 +29,31 @@ ALIKE = 1.6
 Costs = dict[Row, float]
 
 
+@dataclass
 class Feeder:
-    def __init__(
-        self,
-        workload: Workload,
-        samples: Samples | None,
-        worker: UntimedWorker,
-        costs: Costs,
-        survey_s: float | None,
-    ) -> None:
-        """Feeders that share `costs` time the same samples.
-
-        A search sets `survey_s`, the time for running each sample once. It has many cases to
-        time, so it may let a single sample stand for them all.
-        """
-        self._searching = survey_s is not None
-        self._survey_s = survey_s
-        self._workload, self._samples, self._worker, self._costs = workload, samples, worker, costs
-        self._generated: dict[int, Path] = {}
+    workload: Workload
+    samples: Samples | None
+    worker: UntimedWorker
+    # Feeders that share these costs time the same samples.
+    costs: Costs
+    # The time for running each sample once. Only a search sets it. A search has many cases to
+    # time, so it may also let a single sample stand for them all.
+    survey_s: float | None
+    _generated: dict[int, Path] = field(default_factory=dict)
 
     def fed(self, plan: Plan, original: SessionConfig, pass_s: float) -> Plan:
-        """`pass_s` is about how long one pass through the timed samples may take.
+        """Return the plan with as many timed samples as one pass of about `pass_s` can run.
 
         In a search, 0 asks for the one sample that is most typical of the time.
         """
-        workload, samples = self._workload, self._samples
+        workload, samples = self.workload, self.samples
         if samples is None:
             batch = plan.case.batch or workload.default_batch
             if batch not in self._generated:
                 path = Path(tempfile.mkdtemp(dir=plan.host.context.scratch)) / "inputs.npz"
                 save_arrays(self._generated.setdefault(batch, path), workload.arrays(batch))
-            return replace(
-                plan,
-                inputs=self._generated[batch],
-                input_shapes=workload.shapes(batch),
-                least_bytes=plan.runs.weight_bytes + workload.size_bytes(batch),
-            )
+            plan = replace(plan, inputs=self._generated[batch], input_shapes=workload.shapes(batch))
+            return replace(plan, least_bytes=plan.runs.weight_bytes + workload.size_bytes(batch))
         timed = calls = samples.calls(plan.case.batch)
         measurement = with_fields(plan.measurement, given_samples=samples.count)
         if len(calls) > 1:
@@ -86,34 +75,34 @@ class Feeder:
     def _surveyed(
         self, samples: Samples, calls: list[Call], original: SessionConfig, plan: Plan
     ) -> list[Call]:
-        """The calls whose cost is known. The first time, each is run to find that out."""
-        if not self._costs:
+        """Return the calls whose rough time is known. The first time, run them to find it."""
+        if not self.costs:
             plan.host.context.progress(f"Running each of {samples.count:,} samples", None)
             # If time runs out, those that ran are a fair draw.
             order = random.Random(0).sample(calls, len(calls))
-            seconds = self._survey_s or max(SURVEY_S, plan.host.settings.budget or 0)
-            times_ms, error = self._worker.survey(original, list(map(samples.file, order)), seconds)
+            seconds = self.survey_s or max(SURVEY_S, plan.host.settings.budget or 0)
+            times_ms, error = self.worker.survey(original, list(map(samples.file, order)), seconds)
             if error:
                 raise InputError(
                     f"{plan.source.name} does not run on the sample {order[len(times_ms)].name}. "
                     f"Correct it or take it out. The runtime says: {error}"
                 )
             for call, time_ms in zip(order, times_ms, strict=False):
-                self._costs |= dict.fromkeys(call.rows, time_ms / (call.batch or len(call.rows)))
-        return [call for call in calls if self._costs.keys() & call.rows] or calls
+                self.costs |= dict.fromkeys(call.rows, time_ms / (call.batch or len(call.rows)))
+        return [call for call in calls if self.costs.keys() & call.rows] or calls
 
     def _weights(
         self, samples: Samples, calls: list[Call], pass_s: float, every: bool
     ) -> list[float]:
         costs = []
         for call in calls:
-            known = [self._costs[row] for row in call.rows if row in self._costs]
+            known = [self.costs[row] for row in call.rows if row in self.costs]
             costs.append(statistics.fmean(known or [1.0]) * (call.batch or len(call.rows)))
         in_time = len(calls) if every else int(pass_s * 1e3 / statistics.fmean(costs))
         in_memory = int(MEMORY_SHARE * available_bytes() / max(1, *map(samples.size_bytes, calls)))
         most = max(min(in_time, in_memory), LEAST_TIMED)
         weights = [call.weight for call in calls]
-        if self._searching and in_time < LEAST_TIMED:
+        if self.survey_s is not None and in_time < LEAST_TIMED:
             low, high = np.percentile(costs, [10, 90])
             alike = len({str(samples.shapes(call)) for call in calls}) == 1 and high < ALIKE * low
             if alike or not pass_s:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import replace as with_fields
 
 from onnxprof.bench.output_check import Check, Checker
-from onnxprof.bench.planners.base import Converter, Planner
-from onnxprof.bench.planners.input_resolution import Fitter, why_too_large
+from onnxprof.bench.planners.base import Converter, Planner, failed, skipped
+from onnxprof.bench.planners.input_resolution import InputResolver, why_too_large
 from onnxprof.bench.token_check import MOST_PROMPTS, TokenChecker
 from onnxprof.errors import InputError
 from onnxprof.graph.model import Model
@@ -42,7 +42,7 @@ class GenerationPlanner(Planner):
         self._generation = generation_for(self.model, host.context.scratch)
         self._prompts = Prompts(self.model, self._generation, host.settings, host.context.notice)
         self.inputs, self._has_data = self._prompts.inputs, bool(self._prompts.rows)
-        self._fitter = Fitter(self._prompts.front, self.inputs, host, self.worker)
+        self._resolver = InputResolver(self._prompts.front, self.inputs, host, self.worker)
         folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
         self._files = (folder / f"{number}.npz" for number in itertools.count())
         # Each of these runs the model or writes a file, so its result is kept.
@@ -56,7 +56,7 @@ class GenerationPlanner(Planner):
 
     def _find_workload(self, point: Point) -> Workload:
         self.host.context.progress(f"Trying {self.model.name}", None)
-        return self._prompts.prompt_of(self._fitter.workload(point))
+        return self._prompts.prompt_of(self._resolver.workload(point))
 
     def _saved(self, arrays: dict[str, Any]) -> Path:
         save_arrays(path := next(self._files), arrays)
@@ -67,59 +67,41 @@ class GenerationPlanner(Planner):
 
     def _original(self, tokens: int) -> SessionConfig:
         generation = replace(self._generation.sharing(False), tokens=tokens)
-        return replace(self._fitter.config(self.model), generation=generation)
+        return replace(self._resolver.config(self.model), generation=generation)
 
     def _save_feeds(self, prompt: Path, *steps: int) -> list[Path]:
         paths = [(step, str(next(self._files))) for step in steps]
         self.worker.generate(self._original(0), "save_feeds", inputs=str(prompt), paths=paths)
         return [Path(path) for _, path in paths]
 
-    def plans(
-        self,
-        batches: Iterable[int] = (),
-        precisions: Iterable[str] = (),
-        pass_s: float | None = None,
-    ) -> list[Plan]:
-        settings, asked = self.host.settings, tuple(batches) or self.inputs.batches()
-        precisions = tuple(precisions) or settings.precision or (self.model.precision,)
-        whole, plans = Case(self.model.name, phase="generate"), []
-        for point, tokens, precision in itertools.product(
-            self.points(), settings.generate, precisions
-        ):
+    def _plans(
+        self, batches: tuple[int, ...], precisions: tuple[str, ...], pass_s: float | None
+    ) -> Iterator[Plan]:
+        whole, lengths = Case(self.model.name, phase="generate"), self.host.settings.generate
+        for point, tokens, precision in itertools.product(self.points(), lengths, precisions):
             partial = with_fields(whole, precision=precision, dims=point.dims, generate=tokens)
-            for case in self.host.sweep(partial):
-                plans += [self._plan(with_fields(case, batch=size), point) for size in asked or [1]]
-        self.close()
-        return plans
+            for case, batch in itertools.product(self.host.sweep(partial), batches or [1]):
+                yield self._plan(with_fields(case, batch=batch), point)
 
     def _plan(self, case: Case, point: Point) -> Plan:
         assert case.provider and case.generate and case.batch
         generation = replace(self._generation, tokens=case.generate)
         plan = Plan(Measurement(case), self.host, self.model, self.model, generation=generation)
         if unusable := self.host.providers[case.provider]:
-            return plan.knowing(plan.measurement.failed(unusable))
+            return failed(plan, unusable)
         try:
             workload = self._workload(point)
         except (WorkerError, InputError) as error:
             if isinstance(error, InputError) and len(self.points()) == 1:
                 raise
-            return plan.knowing(plan.measurement.failed(str(error)))
-        measurement = Measurement(
-            case,
-            notes=self._notes(case),
-            inputs=workload.describe(case.batch),
-            given_samples=len(self._prompts.rows) or None,
-        )
-        if reason := why_too_large(workload, case.batch) or self._why_too_long(
-            workload, case.generate
-        ):
-            return plan.knowing(measurement.skipped(reason))
-        plan = replace(
-            plan,
-            measurement=measurement,
-            inputs=self._prompt(point, case.batch),
-            least_bytes=sum(m.weight_bytes for m in (self.model, *generation.companions.values())),
-        )
+            return failed(plan, str(error))
+        known = Measurement(case, notes=self._notes(case), inputs=workload.describe(case.batch))
+        plan = plan.knowing(with_fields(known, given_samples=len(self._prompts.rows) or None))
+        reason = why_too_large(workload, case.batch) or self._why_too_long(workload, case.generate)
+        if reason:
+            return skipped(plan, reason)
+        weight_bytes = sum(m.weight_bytes for m in (self.model, *generation.companions.values()))
+        plan = replace(plan, inputs=self._prompt(point, case.batch), least_bytes=weight_bytes)
         if case.precision != self.model.precision:
             plan = self._converted_for(plan)
         return self._judged(plan) if plan.measurement.may_run else plan
@@ -139,9 +121,8 @@ class GenerationPlanner(Planner):
         tables = (table_rows(self.model.graph, x) for x, (use, _) in inputs if use == "positions")
         start = 1 if "encoder" in self._generation.companions else workload.feeds[0].sizes[-1]
         if (most := next(tables, None)) and (needed := start + tokens - 1) > most:
-            return (
-                f"it needs {needed:,} positions and has {most:,}; shorten the prompt or --generate"
-            )
+            advice = "shorten the prompt or --generate"
+            return f"it needs {needed:,} positions and has {most:,}; {advice}"
         return None
 
     def checker(self, plan: Plan) -> Checker:
@@ -156,16 +137,13 @@ class GenerationPlanner(Planner):
             for number, row in enumerate(evenly(list(distinct.values()), MOST_PROMPTS))
         ] or [Check("", self._prompt(point, 1), 0)]
         step = int("first" in self._generation.companions)
+        original, scratch = self._original(tokens), self.host.context.scratch
         return TokenChecker(
-            prompts,
-            lambda prompt: self._feeds(prompt, step)[0],
-            self._original(tokens),
-            self.worker,
-            self.host.context.scratch,
+            original, self.worker, scratch, False, prompts, lambda file: self._feeds(file, step)[0]
         )
 
     def phases(self, plan: Plan) -> list[Plan]:
-        """With the inputs that they get in a real generation. A step is timed half way through."""
+        """Return plans for the encoder, the prefill and the middle step, with their real inputs."""
         if not plan.measurement.may_run or not plan.generation:
             return []
         self.host.context.progress(f"Generating with {self.model.name}", None)
@@ -180,7 +158,7 @@ class GenerationPlanner(Planner):
         if "encoder" in others:
             plans.insert(0, self._phase(plan, "encode", plan.inputs, others["encoder"]))
         # The other models are never converted, so the case of their own precision times them.
-        return [each for each in plans if plan.runs is plan.source or each.runs is plan.runs]
+        return [phase for phase in plans if plan.runs is plan.source or phase.runs is plan.runs]
 
     def _phase(self, plan: Plan, phase: Phase, inputs: Path, model: Model | None) -> Plan:
         assert plan.generation

@@ -1,4 +1,4 @@
-"""Finds, by untimed runs, inputs that a model accepts and a form of it that takes a batch."""
+"""Finds, by untimed runs, inputs that a model accepts and a copy of it that takes a batch."""
 
 import re
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ _LOAD_FAULTS = (
 
 @dataclass(frozen=True)
 class Batching:
-    """The model to run at other batch sizes, and the reason if none passed the check."""
+    """The model to run at other batch sizes, if there is one, and why the batch check failed."""
 
     model: Model | None
     reason: str = ""
@@ -69,47 +69,50 @@ def why_too_large(workload: Workload, batch: int) -> str | None:
     )
 
 
-class Fitter:
-    """A crash or a hang raises `WorkerError`, and a model that cannot be used `InputError`."""
+@dataclass
+class InputResolver:
+    """Runs a model on guessed inputs until some work, and checks how it handles a batch.
 
-    def __init__(
-        self, model: Model, planner: InputPlanner, host: Host, worker: UntimedWorker
-    ) -> None:
-        self._model, self._planner, self._host, self._worker = model, planner, host, worker
-        self.provider = CPU.name
+    A crash or a hang raises `WorkerError`, and a model that cannot be used `InputError`.
+    """
+
+    model: Model
+    planner: InputPlanner
+    host: Host
+    worker: UntimedWorker
+    provider: str = CPU.name
 
     def config(self, model: Model, opt: str | None = None) -> SessionConfig:
-        return self._host.config(model, Case(model.name, self.provider, opt=opt))
+        return self.host.config(model, Case(model.name, self.provider, opt=opt))
 
     def _load(self) -> None:
-        """On the CPU, unless only another provider has the model's operators."""
+        """Load the model on the CPU, or else on the first provider that has its operators."""
         errors = []
-        for provider in dict.fromkeys([self.provider, *self._host.working]):
+        for provider in dict.fromkeys([self.provider, *self.host.working]):
             self.provider = provider
             try:
-                return self._worker.load(self.config(self._model))
+                return self.worker.load(self.config(self.model))
             except WorkerError as error:
                 if error.fatal or error.out_of_memory:
                     raise
                 errors.append(str(error))
         self.provider = CPU.name
         faults = (advice for pattern, advice in _LOAD_FAULTS if re.search(pattern, errors[0]))
-        advice = next(faults, "Export it again").format(version=self._host.runtime.version)
-        raise InputError(
-            f"The runtime cannot load {self._model.name}. {advice}. It says: {errors[0]}"
-        )
+        advice = next(faults, "Export it again").format(version=self.host.runtime.version)
+        name = self.model.name
+        raise InputError(f"The runtime cannot load {name}. {advice}. It says: {errors[0]}")
 
     def workload(self, point: Point) -> Workload:
         failures = []
-        for guess, workload in self._planner.candidates(point):
+        for guess, workload in self.planner.candidates(point):
             if workload.given_samples > 1 and not workload.fixed_batch:
-                workload = self._walked(workload)
-            needed = call_bytes(self._model, workload.shapes(workload.default_batch))
+                workload = self._singly_if_large(workload)
+            needed = call_bytes(self.model, workload.shapes(workload.default_batch))
             if reason := why_too_large(workload, workload.default_batch) or why_no_call(needed):
-                raise InputError(f"{self._model.name} cannot run: {reason}.")
+                raise InputError(f"{self.model.name} cannot run: {reason}.")
             self._load()
             try:
-                self._try(workload)
+                self._outputs(workload.arrays(workload.fixed_batch or workload.default_batch))
                 return self._with_whole_frames(point, guess, workload)
             except WorkerError as error:
                 if error.fatal or error.out_of_memory:
@@ -117,40 +120,37 @@ class Fitter:
                 failures.append((workload, error))
         workload, cause = failures[0]
         tried = "; ".join(
-            f"{each.name} {each.shape}, {each.values} (set with {each.flags})"
-            for each in workload.describe(workload.default_batch)
+            f"{fed.name} {fed.shape}, {fed.values} (set with {fed.flags})"
+            for fed in workload.describe(workload.default_batch)
         )
         others = " nor on other likely ones" if len(failures) > 1 else ""
         raise InputError(
-            f"{self._model.name} does not run on these inputs{others}: {tried}. "
+            f"{self.model.name} does not run on these inputs{others}: {tried}. "
             f"The runtime says: {cause}"
         )
 
-    def _walked(self, workload: Workload) -> Workload:
-        """If the user's samples are too many for one call, they are run one at a time."""
+    def _singly_if_large(self, workload: Workload) -> Workload:
+        """Make the default batch 1 if the user's samples are too many for one call."""
         # A recorded program has made that very call.
-        if (folder := self._host.settings.inputs) and Path(folder, COUNTS_FILE).is_file():
+        if (folder := self.host.settings.inputs) and Path(folder, COUNTS_FILE).is_file():
             return workload
         self._load()
         try:
-            kernels = self._worker.kernels(self.config(self._model), workload.arrays(1))
+            kernels = self.worker.kernels(self.config(self.model), workload.arrays(1))
         except (WorkerError, InputError):
             return workload
         count = workload.given_samples
-        size = count * sum(tensor_bytes(each) for kernel in kernels for each in kernel.outputs)
+        size = count * sum(tensor_bytes(output) for kernel in kernels for output in kernel.outputs)
         if size <= MAX_CALL_BYTES and not why_too_large(workload, count):
             return workload
         note = (
             f"The file's {count:,} samples are too many for one call, so they were run one at a "
             "time. Give --batch to run more at once."
         )
-        return replace(
-            workload, default_batch=1, warnings=[] if self._planner.batches() else [note]
-        )
+        return replace(workload, default_batch=1, warnings=[] if self.planner.batches() else [note])
 
-    def _try(self, workload: Workload) -> dict[str, Any]:
-        arrays = workload.arrays(workload.fixed_batch or workload.default_batch)
-        return self._worker.outputs(self.config(self._model), arrays)
+    def _outputs(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        return self.worker.outputs(self.config(self.model), arrays)
 
     def _with_whole_frames(self, point: Point, guess: Guess, workload: Workload) -> Workload:
         """Lengthen a guessed signal until the first convolution's last window is full."""
@@ -160,37 +160,34 @@ class Fitter:
             for axis, size in zip(feed.axes, feed.sizes, strict=True)
             if axis.role == "samples"
         ]
-        convs = {node.key: node for node in self._model.graph.nodes if node.op == "Conv"}
+        convs = {node.key: node for node in self.model.graph.nodes if node.op == "Conv"}
         if not lengths or not convs:
             return workload
-        config = self.config(self._model, "none")
-        kernels = self._worker.kernels(config, workload.arrays(workload.default_batch))
+        config = self.config(self.model, "none")
+        kernels = self.worker.kernels(config, workload.arrays(workload.default_batch))
         first = next((kernel for kernel in kernels if kernel.name in convs), None)
         if first is None or len(first.inputs) < 2 or len(first.inputs[0][1]) != 3:
             return workload
         attributes = convs[first.name].attributes
         span = first.inputs[0][1][-1] + sum(attributes.get("pads", [])) - first.inputs[1][1][-1]
         missing = -span % attributes.get("strides", [1])[0]
-        longer = self._planner.workload(point, replace(guess, samples=lengths[0] + missing))
+        longer = self.planner.workload(point, replace(guess, samples=lengths[0] + missing))
         try:
-            self._try(longer)
+            self._outputs(longer.arrays(longer.fixed_batch or longer.default_batch))
         except WorkerError:
             return workload
         return longer
 
     def first_axis_is_batch(self, workload: Workload) -> bool:
-        """Whether a fixed axis holds samples. If it does, reordering it reorders the results."""
+        """Tell whether a fixed axis holds samples, by seeing if the outputs follow its order."""
         batch = workload.fixed_batch or 1
         arrays = workload.arrays(batch, distinct=True)
         order = [*range(1, batch), 0]
-        before, after = (
-            self._worker.outputs(self.config(self._model), each)
-            for each in (arrays, take(arrays, workload.batch_axes, order))
-        )
-        return follows_samples(self._model, before, after, order)
+        before, after = map(self._outputs, (arrays, take(arrays, workload.batch_axes, order)))
+        return follows_samples(self.model, before, after, order)
 
     def batching(self, workload: Workload) -> Batching:
-        """Check a batch against its samples run apart, on a rewritten copy if need be."""
+        """Find a model whose outputs for a batch equal those for its samples run one by one."""
         if not workload.batch_axes:
             return Batching(None, "none of its inputs has a batch axis")
         part = workload.fixed_batch or 1
@@ -200,33 +197,26 @@ class Fitter:
         samples = (list(range(i * part, (i + 1) * part)) for i in range(PARTS))
         reasons, declared = [], None
         try:
-            config = self.config(self._model)
-            apart = [
-                self._worker.outputs(config, take(arrays, workload.batch_axes, s)) for s in samples
-            ]
+            apart = [self._outputs(take(arrays, workload.batch_axes, rows)) for rows in samples]
         except WorkerError as error:
             return Batching(None, f"its samples could not be run apart to check a batch ({error})")
-        for model in self._forms(workload, part):
+        for model in self._models_to_try(workload, part):
             try:
-                together = self._worker.outputs(self.config(model), arrays)
+                together = self.worker.outputs(self.config(model), arrays)
             except WorkerError as error:
                 reasons.append(f"it fails on a batch, even when rewritten ({error})")
                 continue
             if (reason := why_not_batched(model, together, apart)) is None:
                 return Batching(model)
             reasons.insert(0, reason)
-            if model is self._model and self._declares_batch(workload):
+            # Unless batches were asked for, rows of data may be one sample, as in a point cloud.
+            if model is self.model and (self.planner.batches() or workload.default_batch == 1):
                 declared = Batching(model, reason)
         # The length of an output can depend on values, so the file's own word is taken.
         return declared or Batching(None, reasons[0])
 
-    def _declares_batch(self, workload: Workload) -> bool:
-        """Unless batches were asked for, rows of data may be one sample, as in a point cloud."""
-        return bool(self._planner.batches()) or workload.default_batch == 1
-
-    def _forms(self, workload: Workload, batch: int) -> Iterator[Model]:
-        model = self._model
+    def _models_to_try(self, workload: Workload, batch: int) -> Iterator[Model]:
         if not workload.fixed_batch:
-            yield model
-        edit = free_batch(model, workload, batch)
-        yield open_model(model.source, model.name, self._host.context.scratch, edit)
+            yield self.model
+        edit = free_batch(self.model, workload, batch)
+        yield open_model(self.model.source, self.model.name, self.host.context.scratch, edit)
