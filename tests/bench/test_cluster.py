@@ -16,10 +16,12 @@ import pytest
 from distributed import Client
 
 import onnxprof
+from onnxprof.cli import main
 from onnxprof.results.storage import read_recording
 from tests import graphs
 from tests.running import BRIEFLY, COMMAND, alive, command, wait_for
 
+pytestmark = [pytest.mark.e2e, pytest.mark.usefixtures("no_report")]
 OPTIONS = {"provider": "cpu", "threads": 1, "runs": 3, "warmup": 0}
 
 
@@ -57,9 +59,9 @@ class Cluster:
 
 def kill(process):
     with contextlib.suppress(psutil.NoSuchProcess):
-        for each in [process, *process.children(recursive=True)]:
+        for member in [process, *process.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
+                member.kill()
     process.wait()
 
 
@@ -83,15 +85,14 @@ def models(tmp_path):
     """Relative paths, which mean nothing in a worker's folder."""
     names = [f"m{index}.onnx" for index in range(3)]
     for index, name in enumerate(names):
-        onnx.save(
-            graphs.mlp(width=32 + index), name, save_as_external_data=True, location=f"w{index}"
-        )
+        model = graphs.mlp([f"dense{layer}" for layer in range(index + 1)], width=32)
+        onnx.save(model, name, save_as_external_data=True, location=f"w{index}")
     return names
 
 
-def start(*arguments):
+def start(*arguments, program=COMMAND):
     arguments = [*arguments, "--provider", "cpu", *BRIEFLY, "--out", "out"]
-    return psutil.Popen([*COMMAND, *arguments], stdout=subprocess.DEVNULL)
+    return psutil.Popen([*program, *arguments], stdout=subprocess.DEVNULL)
 
 
 def finished():
@@ -99,19 +100,15 @@ def finished():
         return [m for m in read_recording(Path("out")).measurements if m.kernels]
 
 
-def test_files_that_are_not_sent_with_the_samples_are_named(cluster, models):
-    cluster.add_workers("one")
+def test_tables_are_as_in_a_local_run_and_a_hosts_jobs_never_overlap(cluster, models):
+    cluster.add_workers("one", "one")
     Path("data").mkdir()
     np.save("data/a.npy", np.ones((1, 32), "f"))
     Path("data/notes.txt").touch()
-    result = onnxprof.profile(models[0], cluster=cluster.client, inputs="data", **OPTIONS)
-    assert "Skipped 1 file in data" in repr(result)
-
-
-def test_tables_are_as_in_a_local_run_and_a_hosts_jobs_never_overlap(cluster, models):
-    cluster.add_workers("one", "one")
-    remote = onnxprof.profile(models[:2], cluster=cluster.client, batch=[1, 2], **OPTIONS)
-    local = onnxprof.profile(models[:2], batch=[1, 2], **OPTIONS)
+    options = OPTIONS | {"batch": [1, 2], "inputs": "data"}
+    remote = onnxprof.profile(models[:2], cluster=cluster.client, **options)
+    local = onnxprof.profile(models[:2], **options)
+    assert "Skipped 1 file in data" in repr(remote)
     for name in ("cases", "kernels", "op_types", "modules"):
         ours, theirs = getattr(remote, name), getattr(local, name)
         assert (list(ours), list(ours["case"])) == (list(theirs), list(theirs["case"]))
@@ -153,24 +150,45 @@ def test_each_host_runs_every_model_and_a_lost_host_is_marked(cluster, models):
     ]
 
 
+# The command line, but it never gets past the first model, and so is killed at a known point.
+STALLING = """
+import time
+from onnxprof.cli import main
+from onnxprof.commands import profile
+
+def sweep_model(recording, source, host, real=profile.sweep_model):
+    while source.name != "m0":
+        host.context.save()
+        time.sleep(0.05)
+    real(recording, source, host)
+
+profile.sweep_model = sweep_model
+main()
+"""
+
+
 @pytest.mark.parametrize("where", [pytest.param("cluster", marks=pytest.mark.slow), "locally"])
 def test_resume_measures_only_what_a_killed_run_left(where, request, models):
-    options = []
     if where == "cluster":
         cluster = request.getfixturevalue("cluster")
         cluster.add_workers("one")
         options = ["--cluster", cluster.address]
-    run = start(*models, *options)
-    wait_for(finished, "a first result")
-    run.kill()
-    run.wait()
+        run = start(*models, *options)
+    else:
+        options, models = [], models[:2]
+        run = start(*models, program=[sys.executable, "-c", STALLING])
+    try:
+        wait_for(finished, "a first result")
+    finally:
+        run.kill()
+        run.wait()
     before = finished()
-    assert len(before) < 3
-    assert command("--resume", "out", *options).returncode == 0
+    assert len(before) < len(models)
+    assert main(["--resume", "out", *options]) == 0
     after = finished()
-    assert [m.case.model for m in after] == ["m0", "m1", "m2"]
+    assert [f"{m.case.model}.onnx" for m in after] == models
     assert after[: len(before)] == before
-    assert len(onnxprof.load("out").cases) == 3
+    assert len(onnxprof.load("out").cases) == len(models)
 
 
 @pytest.mark.slow

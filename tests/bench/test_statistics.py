@@ -46,7 +46,7 @@ def test_separate_runs_must_differ_by_more_than_drift():
 
 def test_verdicts():
     ends = [(0.99, 1.01), (0.9, 0.97), (1.03, 1.2), (0.9, 1.1), (None, None)]
-    found = [verdict(Estimate(1, *each)) for each in ends]
+    found = [verdict(Estimate(1, low, high)) for low, high in ends]
     assert found == ["same", "faster", "slower", "inconclusive", "inconclusive"]
 
 

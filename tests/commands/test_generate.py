@@ -1,4 +1,4 @@
-"""`--generate`, on each form of decoder and in each command."""
+"""`--generate`, on each kind of decoder and in each command."""
 
 import json
 import runpy
@@ -15,8 +15,9 @@ from tests import graphs
 from tests.decoders import Decoder, translated, translator, without_cache
 from tests.running import quick, text_of
 
+pytestmark = pytest.mark.usefixtures("no_report")
 PROMPT = [5, 9, 31, 2, 17]
-BRIEF = {"provider": "cpu", "threads": 1, "runs": 2, "warmup": 0}
+BRIEF = {"provider": "cpu", "threads": 1, "runs": 1, "warmup": 0}
 
 
 def prompt_file():
@@ -26,6 +27,7 @@ def prompt_file():
     return "prompts.npz"
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_decoder_generates_what_it_would_without_its_cache(fused):
     model = graphs.save(Decoder(fused=fused).whole(), Path("tiny/model.onnx"))
@@ -49,6 +51,7 @@ def test_a_decoder_generates_what_it_would_without_its_cache(fused):
     assert "tokens/s" in text_of(onnxprof.load(result.save("out").parent))
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("merged", [False, True])
 def test_an_encoder_with_its_decoder(merged, tmp_path):
     folder = translator(tmp_path / "translator", merged)
@@ -59,17 +62,13 @@ def test_an_encoder_with_its_decoder(merged, tmp_path):
     assert {*result.cases["status"]} == {"ok"} and {*result.cases["model"]} == {"translator"}
 
 
+@pytest.mark.e2e
 def test_it_sweeps_the_prompt_and_the_count():
     result = quick(
         Decoder(layers=1).whole(), generate=[1, 3], dim={"sequence_length": [2, 7]}, runs=1
     )
     whole = result.cases.dropna(subset="cache_mb")
-    assert list(zip(whole["prompt_tokens"], whole["generate"], strict=True)) == [
-        (2, 1),
-        (2, 3),
-        (7, 1),
-        (7, 3),
-    ]
+    assert whole[["prompt_tokens", "generate"]].values.tolist() == [[2, 1], [2, 3], [7, 1], [7, 3]]
     assert list(whole["tokens_per_s"].isna()) == [True, False, True, False]
 
 
@@ -112,6 +111,7 @@ def test_the_error_is_the_worse_of_the_distance_and_the_disagreement():
     assert judged([[0.5, 0.3, 0.2]], [[0.5, 0.5]]) is None
 
 
+@pytest.mark.e2e
 def test_compare_feeds_both_sides_the_same_tokens():
     model = Decoder(layers=1).whole()
     result = onnxprof.compare(
@@ -123,15 +123,16 @@ def test_compare_feeds_both_sides_the_same_tokens():
     assert 0 < b["output_error"] < 0.2 and b["top1_agreement"] >= 1 - b["output_error"]
 
 
+@pytest.mark.e2e
 def test_tune_tries_the_decoders_fixes_and_best_py_generates():
     model = graphs.save(Decoder().whole(), Path("tiny.onnx"))
-    result = onnxprof.tune(
-        model, generate=8, inputs=prompt_file(), out="out", **BRIEF | {"runs": 12}
-    )
+    # With --runs, the budget only has to be one that never runs out.
+    options = BRIEF | {"runs": 2, "budget": 600}
+    result = onnxprof.tune(model, generate=8, inputs=prompt_file(), out="out", **options)
     fixes = result.fixes.set_index("fix")
     assert fixes.loc["decoder_attention", "output_error"] < 1e-4
     assert fixes.loc["weights_8bit", "reason"] == "needs --max-error or --max-drop"
     tokens = runpy.run_path("out/best.py")["generator"]().generate({"input_ids": [PROMPT]}, 8)
     assert tokens.tolist() == [without_cache(model, PROMPT, 8)]
-    shared = onnxprof.tune(Decoder(layers=1, fused=True).whole(), generate=4, **BRIEF).fixes
+    shared = onnxprof.tune(Decoder(layers=1, fused=True).whole(), generate=4, **options).fixes
     assert shared.set_index("fix").loc["shared_cache", "output_error"] < 1e-4
