@@ -1,7 +1,8 @@
 """Defines `Diagnostic`, which says what is slow and why, and the `Finding` that it reports.
 
-There is one subclass for each source of evidence: the model's graph, an experiment, one case's
-timings, and a whole result.
+Choose a class by the evidence: `GraphDiagnostic` for a pattern in the model, `TimingDiagnostic` for
+one case's times, `ExperimentDiagnostic` for a change that was timed, and `ResultDiagnostic` for a
+whole sweep or program.
 """
 
 import math
@@ -26,22 +27,25 @@ WORTHWHILE = 0.05
 
 
 class Role(Enum):
+    """What kind of statement a diagnostic makes, which decides where its findings stand."""
+
     # Why the time is lost.
     CAUSE = auto()
     # A fact about how the model is run, which the user can act on.
     OBSERVATION = auto()
-    # Only where the time goes. It never stands above a cause.
+    # Only where the time goes. It never stands above its model's first cause.
     DESCRIPTION = auto()
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A diagnostic's sentence, with the time and the layers that it concerns."""
+    """One thing that a diagnostic reports: its text, and the time and layers that it concerns."""
 
+    # Findings are ranked by this. It is NaN for one that concerns no time.
     affected_ms: float
     text: str
     layers: Sequence[str] = ()
-    # The case that it is about, and the words for that case or its series if there are others.
+    # The index of the case that it is about, and a label for that case if there are others.
     case: int | None = None
     where: str = ""
     # The command that tests the remedy.
@@ -51,12 +55,13 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Diagnostic(ABC):
+class Diagnostic:
     # The `cause` in findings.csv. It is published, so it must not change.
     key: str
     _: KW_ONLY
     role: Role = Role.CAUSE
-    # The pass or the setting with which `tune` removes the cause, and whether that is lossy.
+    # The --fix key or the flag that removes the cause, and whether that changes the outputs.
+    # With a fix, a finding ends in the `onnxprof tune` command that tests it.
     fix: str = ""
     lossy: bool = False
     # The key of a diagnostic whose finding makes this one's misleading.
@@ -64,14 +69,12 @@ class Diagnostic(ABC):
 
 
 @dataclass(frozen=True)
-class CaseDiagnostic(Diagnostic):
+class CaseDiagnostic(Diagnostic, ABC):
+    """A diagnostic that is run on each case. Only these use `fix` and `hidden_by`."""
+
     @abstractmethod
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
-        """Yield its findings for one case. Their times are for one call."""
-
-
-def _layers_ms(tables: "Tables", index: int, layers: Sequence[str]) -> float:
-    return tables.layers_ms(index, layers)
+        """Yield the findings on one case. Their times are for one call."""
 
 
 @dataclass(frozen=True)
@@ -79,26 +82,29 @@ class GraphDiagnostic(CaseDiagnostic):
     """Finds a pattern in the model's graph. The match is saved, as results hold no model."""
 
     find: Callable[[ModelContext], Match]
-    # The finding's two sentences. The first may hold {layers} and the match's {detail}.
-    cause: str
+    # The finding's two sentences. The first has no full stop, and may hold {layers} and {detail}.
+    message: str
     advice: str
     # It is a finding only if it affects this share of a call.
     least_share: float = WORTHWHILE
-    # Returns the affected time, from the case and the matched layers.
-    affected_ms: Callable[["Tables", int, Sequence[str]], float] = _layers_ms
+    # Returns the affected time in a case, where that is not just the matched layers' time.
+    affected_ms: Callable[["Tables", int, Sequence[str]], float] | None = None
     # If it slows the load, that time is spread over this many calls.
     calls_per_load: int = 0
-    # For a cause in values: returns the detail if a layer's inputs show the cause, or else "".
+    # For a cause in values: returns the detail if a matched layer's inputs show it, or else "".
+    # It must be a top-level function, because a child process imports it by name.
     observe: Callable[[Node, Mapping[str, Any]], str] | None = None
 
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
         latency = tables.trusted[index]
-        for match in (
-            saved for saved in tables.measurements[index].causes if saved.key == self.key
-        ):
+        for match in tables.measurements[index].causes:
+            if match.key != self.key:
+                continue
             affected_ms, cost = math.nan, ""
             if index in tables.timed and latency and not self.observe:
-                affected_ms = self.affected_ms(tables, index, match.layers)
+                affected_ms = tables.layers_ms(index, match.layers)
+                if self.affected_ms:
+                    affected_ms = self.affected_ms(tables, index, match.layers)
                 # The kernels are timed in another process, so their sum can exceed the latency.
                 share = affected_ms / max(latency.value, tables.kernels_of[index]["time_ms"].sum())
                 if share < self.least_share:
@@ -106,17 +112,18 @@ class GraphDiagnostic(CaseDiagnostic):
                 if not self.calls_per_load:
                     cost = f" At stake: {number(affected_ms)} ms ({percent(share)})."
             elif self.least_share > WORTHWHILE:
+                # A pattern that is usually harmless is only reported with a time to show for it.
                 continue
-            cause = self.cause.format(layers=some(match.layers, 2), detail=match.detail)
-            yield Finding(affected_ms, f"{cause}.{cost} {self.advice}", match.layers)
+            message = self.message.format(layers=some(match.layers, 2), detail=match.detail)
+            yield Finding(affected_ms, f"{message}.{cost} {self.advice}", match.layers)
 
 
 @dataclass(frozen=True)
 class ExperimentDiagnostic(CaseDiagnostic):
-    """Reports the experiments with its key that were faster than the unchanged model."""
+    """Reports the experiments of the same key that were faster than the unchanged model."""
 
-    # The finding's first and last sentences. The first may hold {layers} and {detail}.
-    cause: str
+    # The finding's first and last sentences, as in a `GraphDiagnostic`.
+    message: str
     advice: str
 
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
@@ -131,13 +138,13 @@ class ExperimentDiagnostic(CaseDiagnostic):
         if (total_ms := sum(ms for ms, _ in wins)) >= LEAST_EFFECT * latency.value:
             names = (name for _, won in wins for name in (*won.extracted, *won.layers))
             layers, best = list(dict.fromkeys(names)), wins[0][1]
-            cause = self.cause.format(layers=some(layers, 2), detail=best.detail)
-            yield Finding(total_ms, f"{cause}. {measured_text(best)} {self.advice}", layers)
+            message = self.message.format(layers=some(layers, 2), detail=best.detail)
+            yield Finding(total_ms, f"{message}. {measured_text(best)} {self.advice}", layers)
 
 
 @dataclass(frozen=True)
 class TimingDiagnostic(CaseDiagnostic):
-    """Reads one case's measurements from the tables."""
+    """Examines one case: `explain` gets the tables and the case's index in them."""
 
     explain: Callable[["Tables", int], Finding | None]
     needs_kernel_times: bool = True
@@ -152,7 +159,7 @@ class TimingDiagnostic(CaseDiagnostic):
 
 @dataclass(frozen=True)
 class ResultDiagnostic(Diagnostic):
-    """Reads a whole result: the cases of a sweep, or a recorded program."""
+    """Examines a whole result: a sweep's cases, or with `of_program` a recorded program."""
 
     explain: Callable[["Tables[Any]"], Iterable[Finding]]
     of_program: bool = False

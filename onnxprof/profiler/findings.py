@@ -20,10 +20,7 @@ from onnxprof.profiler.diagnostic import (
     ResultDiagnostic,
     Role,
 )
-from onnxprof.profiler.experiments import (
-    measured_text,
-    winners,
-)
+from onnxprof.profiler.experiments import measured_text, winners
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.profiler.tune_command import tune_command
@@ -37,16 +34,24 @@ from onnxprof.runtime.plan import Plan
 
 # Findings that only describe fill the list up to this many.
 MOST_FINDINGS = 5
-DIAGNOSTICS: dict[str, Diagnostic] = {
-    diagnostic.key: diagnostic
-    for module in pkgutil.iter_modules(diagnostics.__path__, f"{diagnostics.__name__}.")
-    for diagnostic in importlib.import_module(module.name).DIAGNOSTICS
-}
 _Found = tuple[Diagnostic, Finding]
 
 
+def load_diagnostics() -> dict[str, Diagnostic]:
+    """Import every file in `diagnostics/`, and return their diagnostics by key."""
+    by_key: dict[str, Diagnostic] = {}
+    for module in pkgutil.iter_modules(diagnostics.__path__, f"{diagnostics.__name__}."):
+        for diagnostic in importlib.import_module(module.name).DIAGNOSTICS:
+            if by_key.setdefault(diagnostic.key, diagnostic) is not diagnostic:
+                raise ValueError(f"{module.name} reuses the key {diagnostic.key}.")
+    return by_key
+
+
+DIAGNOSTICS = load_diagnostics()
+
+
 def with_causes(plan: Plan) -> Measurement:
-    """Add what the graph diagnostics match to a plan's measurement, and name any that fails."""
+    """Return a plan's measurement with what the graph diagnostics match, and notes on failures."""
     context = ModelContext(plan.source, plan.measurement, plan.host.machine)
     causes, notes = [], list(plan.measurement.notes)
     for key, diagnostic in DIAGNOSTICS.items():
@@ -64,43 +69,40 @@ def with_causes(plan: Plan) -> Measurement:
 
 
 def diagnose(tables: Tables) -> list[Finding]:
-    """Return a result's findings, the weightiest first.
-
-    Their times are for one call, or for the whole run of a recorded program.
-    """
+    """Return a result's findings, ranked by their time in one call or in a program's whole run."""
     program = tables.recording.program if isinstance(tables.recording, RunRecording) else None
-    found: list[_Found] = [
+    found = [
         (diagnostic, finding)
         for diagnostic in DIAGNOSTICS.values()
         if isinstance(diagnostic, ResultDiagnostic) and diagnostic.of_program == bool(program)
         for finding in diagnostic.explain(tables)
     ]
     if program:
-        found += _of_replays(tables, program)
+        ranked = _ranked([*found, *_of_replays(tables, program)], tables)
     else:
-        found[:0] = (pair for index in tables.measured for pair in _of_case(tables, index))
-    return [
-        replace(finding, cause=diagnostic.key) for diagnostic, finding in _ranked(found, tables)
-    ]
+        of_cases = (pair for index in tables.measured for pair in _of_case(tables, index))
+        ranked = _ranked([*of_cases, *found], tables)
+    return [replace(finding, cause=diagnostic.key) for diagnostic, finding in ranked]
 
 
 def _faster_rewrite(experiment: Experiment) -> Diagnostic:
     """Make the diagnostic for a pass that an experiment timed, and that has none of its own."""
     lossy = experiment.effect == "lossy"
     advice = "That rounds its outputs." if lossy else "That rewrite gives the same outputs."
-    cause = "There is a faster way to write {detail}, in {layers}"
-    return ExperimentDiagnostic(experiment.key, cause, advice, fix=experiment.key, lossy=lossy)
+    message = "There is a faster way to write {detail}, in {layers}"
+    return ExperimentDiagnostic(experiment.key, message, advice, fix=experiment.key, lossy=lossy)
 
 
 def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
+    """Yield the findings on one case, each with its label and the command that tests its fix."""
     measurement, case = tables.measurements[index], tables.measured[index]
-    rewrites = {
-        tried.key: _faster_rewrite(tried) for tried in measurement.experiments if tried.effect
-    }
+    if is_pytorch(case.provider):
+        return
+    rewrites = {e.key: _faster_rewrite(e) for e in measurement.experiments if e.effect}
     found = [
         (diagnostic, finding)
         for diagnostic in (rewrites | DIAGNOSTICS).values()
-        if isinstance(diagnostic, CaseDiagnostic) and not is_pytorch(case.provider)
+        if isinstance(diagnostic, CaseDiagnostic)
         for finding in diagnostic.findings(tables, index)
     ]
     keys = {diagnostic.key for diagnostic, _ in found}
@@ -133,52 +135,54 @@ def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
 
 
 def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
-    """Keep the weightiest finding of each diagnostic and model. No description hides a cause."""
+    """Sort findings by their time, and keep the first of each diagnostic for each model."""
 
     def model(finding: Finding) -> str:
         if finding.case is None:
             return finding.where or finding.text
         return tables.measurements[finding.case].case.model
 
-    def weight(pair: _Found) -> tuple[bool, float, int]:
-        untimed = math.isnan(time_ms := pair[1].affected_ms)
-        return untimed, 0 if untimed else -time_ms, -(pair[1].case or 0)
+    def rank(pair: _Found) -> tuple[float, int]:
+        time_ms = pair[1].affected_ms
+        return math.inf if math.isnan(time_ms) else -time_ms, -(pair[1].case or 0)
 
     firsts: dict[tuple[str, str], _Found] = {}
-    for diagnostic, finding in sorted(found, key=weight):
+    for diagnostic, finding in sorted(found, key=rank):
         firsts.setdefault((diagnostic.key, model(finding)), (diagnostic, finding))
-    causes = [pair for pair in firsts.values() if pair[0].role is Role.CAUSE]
-    # A cause without a time hides nothing, and stands before the first description.
-    untimed = [pair for pair in causes if math.isnan(pair[1].affected_ms)]
-    waiting = {model(pair[1]) for pair in causes if pair not in untimed}
-    kept: list[_Found] = []
-    for diagnostic, finding in (pair for pair in firsts.values() if pair not in untimed):
+    causes = [finding for diagnostic, finding in firsts.values() if diagnostic.role is Role.CAUSE]
+    # The models whose first cause is still to come. No description may stand above that.
+    waiting = {model(finding) for finding in causes if not math.isnan(finding.affected_ms)}
+    kept, untimed = list[_Found](), list[_Found]()
+    for diagnostic, finding in firsts.values():
+        is_crowded_out = model(finding) in waiting or len(kept) >= MOST_FINDINGS
         if diagnostic.role is Role.CAUSE:
             waiting.discard(model(finding))
-        is_crowded_out = model(finding) in waiting or len(kept) >= MOST_FINDINGS
-        if diagnostic.role is not Role.DESCRIPTION or not is_crowded_out:
+            (untimed if math.isnan(finding.affected_ms) else kept).append((diagnostic, finding))
+        elif diagnostic.role is Role.OBSERVATION or not is_crowded_out:
             kept.append((diagnostic, finding))
-    place = [*(pair[0].role for pair in kept), Role.DESCRIPTION].index(Role.DESCRIPTION)
+    # A cause without a time hides nothing, and stands before the first description.
+    place = [*(diagnostic.role for diagnostic, _ in kept), Role.DESCRIPTION].index(Role.DESCRIPTION)
     return [*kept[:place], *untimed, *kept[place:]]
 
 
 def experiment_notes(tables: Tables) -> Iterator[str]:
-    """The gains that are no fault."""
+    """Yield a note on each model that was faster with more threads, which is no fault."""
     for measurement in tables.measurements:
-        for each in (x for x in winners(measurement.experiments) if x.key == "more_threads"):
-            yield f"{measurement.case.model} leaves cores idle. {measured_text(each)}"
+        for win in winners(measurement.experiments):
+            if win.key == "more_threads":
+                yield f"{measurement.case.model} leaves cores idle. {measured_text(win)}"
 
 
 def findings_table(tables: Tables) -> pd.DataFrame:
     rows = [
         {
-            "case": None if each.case is None else tables.ids[each.case],
-            "cause": each.cause,
-            "text": each.text,
-            "layers": list(each.layers),
-            "time_ms": each.affected_ms,
-            "command": each.command or None,
+            "case": None if finding.case is None else tables.ids[finding.case],
+            "cause": finding.cause,
+            "text": finding.text,
+            "layers": list(finding.layers),
+            "time_ms": finding.affected_ms,
+            "command": finding.command or None,
         }
-        for each in diagnose(tables)
+        for finding in diagnose(tables)
     ]
     return table(rows, columns.FINDINGS)

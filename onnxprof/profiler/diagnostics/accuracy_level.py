@@ -1,8 +1,14 @@
-"""MatMulNBits computes in float unless its `accuracy_level` allows int8."""
+"""MatMulNBits layers that compute in float.
+
+Finds: MatMulNBits on the CPU without `accuracy_level=4`, from 5% of a call.
+Why it is slow: Only that level lets the kernel compute in int8.
+Example: A 4-bit language model that was quantized with the default accuracy level.
+"""
 
 from onnxprof.profiler.diagnostic import GraphDiagnostic
 from onnxprof.profiler.model_context import Match, ModelContext
 
+# The accuracy level that allows int8 arithmetic.
 INT8 = 4
 
 

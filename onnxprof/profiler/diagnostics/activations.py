@@ -1,4 +1,9 @@
-"""Activations that take far more memory than the weights."""
+"""Activations that take far more memory than the weights.
+
+Finds: A peak of 100 MB or more that is 4 times the weights, and any skip connection in it.
+Why it is slow: Tensors this large do not fit in the cache, and they limit the batch size.
+Example: A U-Net on a large image, which holds its first feature map until its last layer.
+"""
 
 import math
 
@@ -19,7 +24,7 @@ def _activations(tables: Tables, index: int) -> Finding | None:
         f"Its activations take {number(row['activations_mb'])} MB, beside "
         f"{number(row['weights_mb'])} MB of weights. {peak_text(measurement)}"
     )
-    return Finding(math.nan, text, [each.layer for each in measurement.alive])
+    return Finding(math.nan, text, [tensor.layer for tensor in measurement.alive])
 
 
 DIAGNOSTICS = [TimingDiagnostic("activations", _activations)]

@@ -1,4 +1,9 @@
-"""A language model's head scores every position, and generation reads only the last."""
+"""A language model's head that scores every position.
+
+Finds: A last MatMul that gives 1,000 or more logits for each position, from 5% of a call.
+Why it is slow: Generation reads only the logits of the last position.
+Example: A causal language model that was exported without `logits_to_keep=1`.
+"""
 
 import math
 
@@ -9,7 +14,8 @@ from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.results.measurement import Kernel
 from onnxprof.text import named
 
-LEAST_WORDS = 1000
+# A narrower last layer is more likely to be a classifier.
+LEAST_VOCABULARY = 1000
 # A head may be padded to a round size.
 PADDING = 256
 # No other layer widens its input this much.
@@ -27,17 +33,13 @@ def find(context: ModelContext) -> Match:
         # A model that is fed embeddings has no table to tell its vocabulary by.
         hidden = min((shape[-1] for _, shape in kernel.inputs[:1] if shape), default=width)
         is_head = width > WIDER * hidden if embedded else words <= width <= words + PADDING
-        return is_head and width >= LEAST_WORDS and math.prod(leading) > batch
+        return is_head and width >= LEAST_VOCABULARY and math.prod(leading) > batch
 
     last = {(n.owner, n.body): n for n in graph.nodes if family(n.op) == "MatMul"}
     nodes = context.ran_as(last.values(), scores_many)
     names = {node.name for node in nodes}
-    widths = [
-        k.outputs[0][1][-1]
-        for k in context.measurement.kernels
-        if names & {*k.layers} and scores_many(k)
-    ]
-    return Match(nodes, f"{max(widths, default=0):,}")
+    heads = (k for k in context.measurement.kernels if names & {*k.layers} and scores_many(k))
+    return Match(nodes, f"{max((head.outputs[0][1][-1] for head in heads), default=0):,}")
 
 
 DIAGNOSTICS = [

@@ -1,6 +1,10 @@
-"""A file that the runtime saved after optimising it, with weights laid out for one processor.
+"""A file that ONNX Runtime saved after optimizing it for one processor.
 
-A processor with another block size reads them in the wrong order, and reports no error."""
+Finds: Layers in a processor's blocked (NCHWc) layout. They are always reported, because a processor
+with another vector width computes wrong outputs from them without an error.
+Why it is slow: Such layers cannot be quantized, or run on another provider.
+Example: A ResNet saved through `optimized_model_filepath` at the highest optimization level.
+"""
 
 from typing import Any
 
@@ -15,12 +19,14 @@ from onnxprof.profiler.diagnostics.unaligned_channels import block_size
 from onnxprof.profiler.model_context import Match, ModelContext
 
 BLOCKED = "com.microsoft.nchwc"
+# The channels in a block, with AVX and with AVX-512.
 BLOCKS = (8, 16)
 # Another block size is only believed if it makes the filters' lengths this much more varied.
 CLEARER = 1.1
 
 
 def blocked_tensors(graph: Graph, names: set[str]) -> set[str]:
+    """Return the tensors in the blocked layout, given the names of the blocked layers."""
     blocked: set[str] = set()
     for node in graph.nodes:
         inside = node.name in names or blocked.intersection(node.inputs)
@@ -30,7 +36,7 @@ def blocked_tensors(graph: Graph, names: set[str]) -> set[str]:
 
 
 def plain_weights(weight: Any, block: int, both: bool) -> Any:
-    """From blocks of outputs, and with `both` of inputs too, back to ONNX's own order."""
+    """Reorder weights from blocks of outputs, and with `both` of inputs too, to ONNX's order."""
     outputs, inputs, *size = weight.shape
     inner = block if both and inputs > 1 else 1
     blocks = weight.reshape(outputs // block, inputs // inner, *size, inner, block)
@@ -38,7 +44,10 @@ def plain_weights(weight: Any, block: int, both: bool) -> Any:
 
 
 def file_block(filters: list[tuple[Any, bool]], native_block: int) -> int:
-    """The file does not say. Trained filters differ in length, and a wrong order evens that out."""
+    """Guess the block size that the filters were saved with, since the file does not say.
+
+    Trained filters differ in length, and reading them in the wrong order evens that out.
+    """
 
     def evidence(block: int) -> tuple[int, float]:
         if any(
@@ -48,7 +57,7 @@ def file_block(filters: list[tuple[Any, bool]], native_block: int) -> int:
             return -1, 0
         squares = [(plain_weights(w, block, both) ** 2).sum(axis=(1, 2, 3)) for w, both in filters]
         # Only the right order keeps the filters of zeros that fill the last block apart.
-        padding = sum(int(np.argmax(each[::-1] > 0)) for each in squares)
+        padding = sum(int(np.argmax(lengths[::-1] > 0)) for lengths in squares)
         # Random filters of n weights vary by 2/n, and that is no evidence.
         spreads = [np.log(s[s > 0]).var() if s.any() else 0 for s in squares]
         variety = sum(max(v, 8 / w[0].size) for v, (w, _) in zip(spreads, filters, strict=True))

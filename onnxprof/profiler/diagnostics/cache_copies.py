@@ -1,4 +1,9 @@
-"""A key-value cache that is copied in every step, and the shared buffer that spares the copy."""
+"""A key-value cache that is copied in every step.
+
+Finds: Concat and other layers that only move a decoder's cache, from 2% of a step.
+Why it is slow: Each new token copies all the earlier keys and values, so steps grow slower.
+Example: A Llama export that appends to `past_key_values` with Concat.
+"""
 
 from onnxprof.inputs.declared import uses
 from onnxprof.inputs.decoder_io import caches_of
@@ -9,9 +14,8 @@ _MOVES = frozenset({"Concat", "Unsqueeze", "Expand", "Reshape", "Transpose", "Ti
 
 
 def find(context: ModelContext) -> Match:
-    readers = (
-        x for cache in caches_of(context.model) for x in uses(context.graph, cache.name, _MOVES)
-    )
+    caches = caches_of(context.model)
+    readers = (use for cache in caches for use in uses(context.graph, cache.name, _MOVES))
     nodes = (node for node, position in readers if node.op in _MOVES and position == 0)
     return Match(context.ran_as(nodes, lambda kernel: kernel.op_type in _MOVES))
 

@@ -1,4 +1,9 @@
-"""Dynamic quantisation turns convolutions into ConvInteger, which has no well-tuned kernel."""
+"""Convolutions that dynamic quantization turned into ConvInteger.
+
+Finds: ConvInteger with the layers that quantize and rescale around it, from 5% of a call.
+Why it is slow: Its input is quantized in every call, and it has no well-tuned kernel.
+Example: A ResNet that went through `quantize_dynamic`.
+"""
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
@@ -11,24 +16,21 @@ def _only_reader(graph: Graph, node: Node | None, op: str) -> Node | None:
 
 
 def quantized_chain(graph: Graph, node: Node) -> tuple[Node, Node, Node, str] | None:
-    """The nodes that quantise its input, cast its result and scale that, and its weights' scale."""
-    quantise, cast = graph.producer.get(node.inputs[0]), _only_reader(graph, node, "Cast")
+    """Return a ConvInteger's quantize, Cast and Mul nodes and its weights' scale, or None."""
+    quantize, cast = graph.producer.get(node.inputs[0]), _only_reader(graph, node, "Cast")
     scaling = _only_reader(graph, cast, "Mul")
-    if not (quantise and cast and scaling) or quantise.op != "DynamicQuantizeLinear":
+    if not (quantize and cast and scaling) or quantize.op != "DynamicQuantizeLinear":
         return None
     for scales in filter(None, map(graph.producer.get, scaling.inputs)):
-        if scales.op == "Mul" and graph.dynamic_inputs(scales) == [quantise.outputs[1]]:
+        if scales.op == "Mul" and graph.dynamic_inputs(scales) == [quantize.outputs[1]]:
             constant = next(name for name in scales.inputs if name in graph.static)
-            return (quantise, cast, scaling, constant) if node.inputs[1] in graph.static else None
+            return (quantize, cast, scaling, constant) if node.inputs[1] in graph.static else None
     return None
 
 
 def find(context: ModelContext) -> Match:
-    chains = {
-        n: chain
-        for n in context.nodes("ConvInteger")
-        if (chain := quantized_chain(context.graph, n))
-    }
+    pairs = ((conv, quantized_chain(context.graph, conv)) for conv in context.nodes("ConvInteger"))
+    chains = {conv: chain for conv, chain in pairs if chain}
     return Match([*chains, *dict.fromkeys(node for chain in chains.values() for node in chain[:3])])
 
 

@@ -1,4 +1,9 @@
-"""Layout and type conversions."""
+"""Time that goes on converting layouts and types.
+
+Finds: Casts, quantize and dequantize kernels, and inserted reorders, from 5% of a call.
+Why it is slow: Each conversion is a pass over a whole tensor that computes nothing.
+Example: A small CNN in which the layout changes before and after every convolution.
+"""
 
 from onnxprof.graph.op_types import COPIES, TYPE_CHANGES
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagnostic
@@ -14,8 +19,7 @@ from onnxprof.profiler.tables import Tables
 
 def _conversions(tables: Tables, index: int) -> Finding | None:
     kernels, case = tables.kernels_of[index], tables.timed[index]
-    kinds = kernels["op_type"]
-    rows = kernels[(kernels["origin"] == "inserted") | kinds.isin(TYPE_CHANGES)]
+    rows = kernels[(kernels["origin"] == "inserted") | kernels["op_type"].isin(TYPE_CHANGES)]
     rows = rows[~rows["op_type"].isin(COPIES | {"Partition"})]
     if rows["share"].sum() < WORTHWHILE:
         return None

@@ -1,4 +1,9 @@
-"""A decoder's attention as plain operators, which copy the whole cache for every token."""
+"""A decoder's attention that is written as plain operators.
+
+Finds: Unfused causal attention over a key-value cache, on the CPU in fp32, from 5% of a step.
+Why it is slow: Attention and its rotary embedding run as many small kernels over the whole cache.
+Example: A Llama or Qwen model as `torch.onnx.export` writes it.
+"""
 
 import onnx
 
@@ -12,16 +17,17 @@ from onnxprof.profiler.model_context import Match, ModelContext
 
 
 def attentions(graph: Graph, model: onnx.ModelProto) -> list[Attention]:
+    """Return the attention layers that GroupQueryAttention could replace."""
     inputs = declared_in(model, graph)
-    caches = {each.name: each for each in inputs if is_cache(each.name, each.dims or [])}
-    if not caches or not any(use_of(each.name) == "ids" for each in inputs):
+    caches = {value.name: value for value in inputs if is_cache(value.name, value.dims or [])}
+    if not caches or not any(use_of(value.name) == "ids" for value in inputs):
         return []
-    products = (n for n in graph.nodes if n.op == "MatMul" and len(graph.dynamic_inputs(n)) == 2)
-    return [attention for node in products if (attention := find_attention(graph, node, caches))]
+    matmuls = (n for n in graph.nodes if n.op == "MatMul" and len(graph.dynamic_inputs(n)) == 2)
+    return [attention for node in matmuls if (attention := find_attention(graph, node, caches))]
 
 
 def layers_before(graph: Graph, name: str) -> list[Node]:
-    """The rotation of a query or a key, and the nodes that split it into heads."""
+    """Return the nodes that rotate a query or a key, and those that split it into heads."""
     nodes, name = (rotation(graph, name) or ([], name))[:2]
     swap = graph.producer.get(name)
     if not swap or swap.op != "Transpose" or list(swap.attributes.get("perm", ())) != [0, 2, 1, 3]:
@@ -31,16 +37,16 @@ def layers_before(graph: Graph, name: str) -> list[Node]:
 
 
 def rotations(graph: Graph, attention: Attention) -> list[Node]:
-    """Return the nodes that prepare its queries, and its new keys and values."""
+    """Return the nodes that prepare an attention's queries, and its new keys and values."""
     names = [attention.query, *(node.inputs[1] for node in attention.appends)]
     return [node for name in names for node in layers_before(graph, name)]
 
 
 def find(context: ModelContext) -> Match:
     matched = attentions(context.graph, context.model.outline) if context.on_cpu else []
-    nodes = [node for each in matched for node in each.nodes if node.op == "Softmax"]
-    for each in matched:
-        nodes += [*each.nodes, *rotations(context.graph, each)]
+    nodes = [node for attention in matched for node in attention.nodes if node.op == "Softmax"]
+    for attention in matched:
+        nodes += [*attention.nodes, *rotations(context.graph, attention)]
     return Match(list(dict.fromkeys(nodes)))
 
 

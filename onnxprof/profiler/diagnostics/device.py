@@ -1,4 +1,10 @@
-"""What holds a GPU or another device back."""
+"""What holds a GPU or another device back.
+
+Finds: `fallback` reports layers that ran on the CPU instead. `host_copies` reports copying inputs
+and outputs, from 5% of a call. `launch_bound` reports a device that is idle for 30% of a call.
+Why it is slow: The device waits while the host computes, copies or launches kernels.
+Example: A small model at batch 1 on CUDA, or one with an operator that the provider lacks.
+"""
 
 from onnxprof.bench.number_format import number
 from onnxprof.bench.statistics import is_busy
@@ -14,19 +20,16 @@ LAUNCH_BOUND = 0.3
 
 
 def _fallback(tables: Tables, index: int) -> Finding | None:
-    kernels, measurement = tables.kernels_of[index], tables.measurements[index]
-    harmless = [kernel.shape_arithmetic for kernel in measurement.kernels]
-    on_cpu = kernels[(kernels["provider"] == CPU.name) & ~kernels.assign(x=harmless)["x"]]
+    kernels, case = tables.kernels_of[index], tables.timed[index]
+    computing = kernels[[not k.shape_arithmetic for k in tables.measurements[index].kernels]]
+    on_cpu = computing[computing["provider"] == CPU.name]
+    if case.provider in (CPU.name, None) or on_cpu.empty or lacks_int8_kernels(case):
+        return None
     moves = kernels[kernels["op_type"].isin(COPIES)]
-    if measurement.case.provider in (CPU.name, None) or on_cpu.empty:
-        return None
-    if lacks_int8_kernels(measurement.case):
-        return None
     text = (
         f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take "
-        f"{cost_text(on_cpu)}; "
-        f"copies between providers take {cost_text(moves)}. Replace the layers that "
-        f"{measurement.case.provider} lacks ({types_text(on_cpu)})."
+        f"{cost_text(on_cpu)}; copies between providers take {cost_text(moves)}. Replace the "
+        f"layers that {case.provider} lacks ({types_text(on_cpu)})."
     )
     return Finding(on_cpu["time_ms"].sum() + moves["time_ms"].sum(), text, slowest_layers(on_cpu))
 
@@ -48,13 +51,11 @@ def _launch_bound(tables: Tables, index: int) -> Finding | None:
     idle_ms = remainder_parts(tables, index).get("device idle", 0)
     if not idle_ms > LAUNCH_BOUND * row["without_copies_ms"]:
         return None
-    graphs = provider_named(case.provider).tweaks and not case.tweaks
-    advice = "Try a larger --batch" + (
-        ", or onnxprof tune, which tries CUDA graphs." if graphs else "."
-    )
+    may_try_graphs = provider_named(case.provider).tweaks and not case.tweaks
+    other = ", or onnxprof tune, which tries CUDA graphs" if may_try_graphs else ""
     text = (
         f"It is bound by launches: the device is idle for {number(idle_ms)} ms of "
-        f"{number(row['without_copies_ms'])}, waiting for the host. {advice}"
+        f"{number(row['without_copies_ms'])}, waiting for the host. Try a larger --batch{other}."
     )
     return Finding(idle_ms, text)
 

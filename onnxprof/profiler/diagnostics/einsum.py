@@ -1,4 +1,9 @@
-"""An Einsum that is a matrix product. The runtime transposes and repacks for it in every call."""
+"""An Einsum that computes a plain MatMul.
+
+Finds: Einsum with two inputs and no diagonal or sum over one input, from 5% of a call.
+Why it is slow: The runtime transposes and repacks the inputs in every call.
+Example: A projection that is written as `torch.einsum("bsi,oi->bso", x, weight)`.
+"""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +19,7 @@ REST = "."
 
 @dataclass(frozen=True)
 class Product:
-    """Each string has one character for each axis."""
+    """An Einsum read as a MatMul of `a` and `b`. Each string has one label for each axis."""
 
     inputs: tuple[str, ...]
     a: str
@@ -29,7 +34,7 @@ class Product:
 
 
 def _terms(node: Node, types: dict[str, Type]) -> list[str] | None:
-    """The labels of both inputs and of the output, with digits for the axes of an ellipsis."""
+    """Return the labels of both inputs and of the output, with digits for an ellipsis' axes."""
     equation = re.sub(r"\s", "", node.attributes["equation"]).replace("...", REST)
     left, arrow, out = equation.partition("->")
     if len(terms := left.split(",")) != 2:
@@ -40,16 +45,14 @@ def _terms(node: Node, types: dict[str, Type]) -> list[str] | None:
     ranks = [types.get(name, ("", None))[1] for name in node.inputs]
     if REST not in left or any(REST in t and r is None for t, r in zip(terms, ranks, strict=True)):
         return [*terms, out]
-    counts = [
-        len(r or ()) - len(t) + 1 if REST in t else 0 for t, r in zip(terms, ranks, strict=True)
-    ]
+    pairs = zip(terms, ranks, strict=True)
+    counts = [len(shape or ()) - len(term) + 1 if REST in term else 0 for term, shape in pairs]
     digits = ["9876543210"[10 - count :] for count in (*counts, max(counts))]
-    return [
-        term.replace(REST, letters) for term, letters in zip([*terms, out], digits, strict=True)
-    ]
+    return [term.replace(REST, axes) for term, axes in zip([*terms, out], digits, strict=True)]
 
 
 def as_matmul(node: Node, graph: Graph, types: dict[str, Type]) -> Product | None:
+    """Return an Einsum as a MatMul, or None if it is not one."""
     if not (terms := _terms(node, types)) or any(len(set(term)) < len(term) for term in terms):
         return None
     (a, b, out), inputs = terms, node.inputs
@@ -68,11 +71,8 @@ def as_matmul(node: Node, graph: Graph, types: dict[str, Type]) -> Product | Non
     # Einsum stretches an axis of size 1 before it sums over it, which would be a copy in each call.
     if any(min(pair := [s.get(label, -1) for s in sizes]) == 1 < max(pair) for label in summed):
         return None
-    orders = [
-        (a, batch + rows + summed),
-        (b, batch + summed + columns),
-        (out, batch + rows + columns),
-    ]
+    wanted_orders = batch + rows + summed, batch + summed + columns, batch + rows + columns
+    orders = zip((a, b, out), wanted_orders, strict=True)
     # Axes that cannot be counted can be neither moved nor merged.
     leading = all(given == wanted and given[0] == REST for given, wanted in orders if REST in given)
     if not leading or (REST in b and REST not in a) or (REST in rows and batch):

@@ -1,4 +1,10 @@
-"""A provider without fp16 kernels casts to fp32 and back around them."""
+"""An fp16 model that the provider computes in fp32.
+
+Finds: Convolutions and MatMuls that ran in fp32. They are always reported, with the time of the
+casts.
+Why it is slow: The provider has no fp16 kernels for them, so it casts to fp32 and back.
+Example: A model that was converted to fp16 for a GPU, and is run on an x86 CPU.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

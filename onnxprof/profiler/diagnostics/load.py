@@ -1,4 +1,11 @@
-"""What a case under load shows: the cost of pauses, an idle pool, and a late load generator."""
+"""The cost of pauses between calls, under a low `--rate`.
+
+Finds: `pauses` reports calls that take 15% longer after a pause than back to back. `idle_pool`
+reports a thread pool that uses over 0.1 cores between calls. Both need callers that are busy for
+under 30% of their time.
+Why it is slow: In a pause the caches go cold and the threads sleep, or else spin and waste CPU.
+Example: A server with four threads that gets five requests a second.
+"""
 
 import math
 import statistics
@@ -11,8 +18,8 @@ from onnxprof.results.overload import utilisation
 
 # A rate is low while callers work for less than this share of their time.
 LOW = 0.3
-PAUSE_FACTOR = 1.15
-IDLE_CORES = 0.1
+# A smaller slowdown, or fewer wasted cores, is not worth acting on.
+PAUSE_FACTOR, IDLE_CORES = 1.15, 0.1
 
 
 def _after_pause_ms(tables: Tables, index: int) -> float:
@@ -38,10 +45,8 @@ def _pauses(tables: Tables, index: int) -> Finding | None:
 
 def _idle_pool(tables: Tables, index: int) -> Finding | None:
     measurement, row = tables.measurements[index], tables.cases.iloc[index]
-    if (
-        math.isnan(usual_ms := _after_pause_ms(tables, index))
-        or (measurement.case.threads or 1) < 2
-    ):
+    usual_ms = _after_pause_ms(tables, index)
+    if math.isnan(usual_ms) or (measurement.case.threads or 1) < 2:
         return None
     cpu_ms = statistics.median(part.back_to_back_cpu_ms for part in measurement.load_intervals)
     working = row["served_per_s"] * cpu_ms * max(usual_ms / row["back_to_back_ms"], 1) / 1e3

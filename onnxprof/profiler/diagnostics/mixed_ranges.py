@@ -1,6 +1,9 @@
-"""An output that joins large numbers with small ones, such as boxes in pixels with their scores.
+"""An output that joins large values with small ones.
 
-The usual quantisers give a tensor one range, which rounds all the small numbers to one value.
+Finds: A final Concat in an fp32 model, of which one part would keep under 2 of the 255 steps of
+int8.
+Why it is slow: The model must stay in float, as the usual int8 rounds all the small values alike.
+Example: A YOLO detector whose output holds boxes in pixels and scores from 0 to 1.
 """
 
 from collections.abc import Mapping
@@ -13,6 +16,7 @@ from onnxprof.graph.op_types import VIEWS, is_heavy
 from onnxprof.profiler.diagnostic import GraphDiagnostic
 from onnxprof.profiler.model_context import Match, ModelContext
 
+# The steps in an 8-bit range.
 LEVELS = 255
 # A part is ruined if it is left with fewer steps than this, and would have had many.
 RUINED = 2
@@ -22,22 +26,20 @@ def find(context: ModelContext) -> Match:
     graph = context.graph
     if context.model.precision != "fp32" or not any(is_heavy(node.op) for node in graph.nodes):
         return Match([])
-    names = (graph.origin(x.name, "Transpose", *VIEWS) for x in context.model.outline.graph.output)
+    outputs = context.model.outline.graph.output
+    names = (graph.origin(output.name, "Transpose", *VIEWS) for output in outputs)
     joins = (graph.producer.get(name) for name in names if not context.measurement.case.phase)
     return Match([node for node in joins if node and node.op == "Concat" and not node.owner])
 
 
 def ranges(node: Node, seen: Mapping[str, Any]) -> str:
-    """Words for the range of a join and that of its part which 8 bits would ruin. Else empty."""
+    """Describe a Concat's range and that of the part which int8 would ruin, or return ""."""
     parts = [seen[name] for name in node.inputs if seen[name].dtype.kind == "f" and seen[name].size]
-    if not parts or not all(np.isfinite(each).all() for each in parts):
+    if not parts or not all(np.isfinite(part).all() for part in parts):
         return ""
-    low, high = min(each.min() for each in parts), max(each.max() for each in parts)
-    ruined = [
-        x
-        for x in parts
-        if np.ptp(x) < RUINED * (high - low) / LEVELS and len(np.unique(x)) > LEVELS
-    ]
+    low, high = min(part.min() for part in parts), max(part.max() for part in parts)
+    narrow = RUINED * (high - low) / LEVELS
+    ruined = [part for part in parts if np.ptp(part) < narrow and np.unique(part).size > LEVELS]
     if not ruined:
         return ""
     return (

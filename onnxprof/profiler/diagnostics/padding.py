@@ -1,4 +1,11 @@
-"""Padded positions, which cost as much as real ones."""
+"""Padded positions in batches of sequences.
+
+Finds: `cut_padding` reports calls in which 10% of the positions or more are padding.
+`unsorted_batches` reports a program whose rows need less padding when sorted by length, unless its
+model has a state. Each needs an experiment that saves 3% of a call.
+Why it is slow: A mask only hides the padded positions. They cost as much as real ones.
+Example: A BERT model whose tokenizer is called with `padding="max_length"`.
+"""
 
 from onnxprof.profiler.diagnostic import ExperimentDiagnostic
 

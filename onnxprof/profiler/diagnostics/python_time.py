@@ -1,4 +1,11 @@
-"""A program's time in its own Python functions and in imports."""
+"""A program's time in its own Python functions and in imports.
+
+Finds: `python_function` reports the three slowest functions outside the runtime, with their slowest
+lines. `imports` reports imports other than numpy and the runtime. Each is reported from 5% of the
+program.
+Why it is slow: A faster model does not shorten this time.
+Example: A script that imports torch to resize images, or runs non-maximum suppression in a loop.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -13,26 +20,27 @@ from onnxprof.results.recording import RunRecording
 from onnxprof.runtime.recorder.stack_sampler import CALL, IMPORT, INTERVAL_S, NEEDED
 from onnxprof.text import some
 
-MOST_FINDINGS = 3
+# More functions than this would crowd out the findings on the models.
+MOST_FUNCTIONS = 3
 # A share that rests on fewer samples than this is mostly chance.
 LEAST_MS = 10 * INTERVAL_S * 1e3
 _Key = TypeVar("_Key", bound=Hashable)
 
 
 def _ms(stacks: Iterable[Stack]) -> float:
-    return sum(each.ms for each in stacks)
+    return sum(stack.ms for stack in stacks)
 
 
 def _by(stacks: Iterable[Stack], key: Callable[[Stack], _Key]) -> list[tuple[_Key, list[Stack]]]:
-    """The group with the most time comes first."""
+    """Group the stacks by a key, and put the group with the most time first."""
     groups = defaultdict(list)
-    for each in stacks:
-        groups[key(each)].append(each)
+    for stack in stacks:
+        groups[key(stack)].append(stack)
     return sorted(groups.items(), key=lambda pair: -_ms(pair[1]))
 
 
 def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack]]]:
-    """Charges each stack to its innermost function that has enough time and could be changed.
+    """Charge each stack to its innermost function that has enough time and could be changed.
 
     Such a function is the user's own, or in a package that calls the runtime.
     """
@@ -40,12 +48,12 @@ def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack
     calling = {functions[x].package for s in program.stacks if s.work == CALL for x in s.functions}
     changeable = {
         index
-        for index, each in enumerate(functions)
-        if each.package in {"", *calling} - {STANDARD}
-        if each.name == "<module>" or not each.name.endswith(">")
+        for index, function in enumerate(functions)
+        if function.package in {"", *calling} - {STANDARD}
+        if function.name == "<module>" or not function.name.endswith(">")
     }
-    stacks = [each for each in outside(program) if not each.work]
-    while stacks := [each for each in stacks if not changeable.isdisjoint(each.functions)]:
+    stacks = [stack for stack in outside(program) if not stack.work]
+    while stacks := [stack for stack in stacks if not changeable.isdisjoint(stack.functions)]:
         groups = _by(stacks, lambda s: next(x for x in reversed(s.functions) if x in changeable))
         callers = {x for index, group in groups for s in group for x in s.functions if x != index}
         # Functions that call each other have no innermost one.
@@ -54,11 +62,11 @@ def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack
             if _ms(group) >= least_ms:
                 yield index, group
                 charged = set(map(id, group))
-                stacks = [each for each in stacks if id(each) not in charged]
+                stacks = [stack for stack in stacks if id(stack) not in charged]
 
 
 def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
-    """Words for the line that takes most of a function's time, and for what that line calls."""
+    """Describe the line that takes most of a function's time, and what that line calls."""
 
     def place(stack: Stack) -> int:
         return len(stack.functions) - 1 - stack.functions[::-1].index(index)
@@ -67,7 +75,7 @@ def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
         names = (program.functions[x].name for x in stack.functions[place(stack) + 1 :])
         return next((name for name in names if not name.endswith(">")), "")
 
-    line, at_line = _by(stacks, lambda each: each.lines[place(each)])[0]
+    line, at_line = _by(stacks, lambda stack: stack.lines[place(stack)])[0]
     name, inside = _by(at_line, callee)[0]
     calls = f", mostly in {name}" if name and 2 * _ms(inside) > _ms(at_line) else ""
     return f"Line {line} takes {percent(_ms(at_line) / _ms(stacks))} of that{calls}."
@@ -81,9 +89,8 @@ def _totals_ms(program: Program) -> tuple[float, float]:
 
 def _functions(tables: Tables[RunRecording]) -> Iterator[Finding]:
     whole_ms, least_ms = _totals_ms(program := tables.recording.program)
-    for index, stacks in sorted(_blamed(program, least_ms), key=lambda p: -_ms(p[1]))[
-        :MOST_FINDINGS
-    ]:
+    slowest = sorted(_blamed(program, least_ms), key=lambda pair: -_ms(pair[1]))
+    for index, stacks in slowest[:MOST_FUNCTIONS]:
         function, time_ms = program.functions[index], _ms(stacks)
         yield Finding(
             time_ms * (program.wall_ms / whole_ms),
@@ -95,9 +102,9 @@ def _functions(tables: Tables[RunRecording]) -> Iterator[Finding]:
 
 def _imports(tables: Tables[RunRecording]) -> Iterator[Finding]:
     whole_ms, least_ms = _totals_ms(program := tables.recording.program)
-    imports = [x for x in program.stacks if x.work == IMPORT and x.name not in NEEDED]
+    imports = [s for s in program.stacks if s.work == IMPORT and s.name not in NEEDED]
     if (time_ms := _ms(imports)) >= least_ms:
-        packages = _by(imports, lambda each: each.name)
+        packages = _by(imports, lambda stack: stack.name)
         listed = some(f"{name} {duration(_ms(stacks))}" for name, stacks in packages if name)
         yield Finding(
             time_ms * (program.wall_ms / whole_ms),

@@ -1,4 +1,9 @@
-"""A recurrent layer that was exported as many small nodes, in a Loop or unrolled."""
+"""A recurrent layer that was exported as many small nodes.
+
+Finds: An LSTM, GRU or RNN cell in a Loop, or unrolled 16 times or more, from 5% of a call.
+Why it is slow: Every step dispatches a dozen tiny kernels, where the fused operator needs one call.
+Example: A PyTorch model that calls `nn.LSTMCell` in a Python loop.
+"""
 
 from collections import Counter, defaultdict
 
@@ -6,7 +11,7 @@ from onnxprof.graph.graph import Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
 from onnxprof.profiler.model_context import Match, ModelContext
 
-_PRODUCTS = ("MatMul", "Gemm")
+_MATMULS = ("MatMul", "Gemm")
 _GATES = ("Sigmoid", "HardSigmoid", "Tanh")
 _MOVES = "Concat Identity Reshape Squeeze Unsqueeze Cast Transpose".split()
 # A loop that holds one of these is a search or a decoder, or has its recurrent operator already.
@@ -16,7 +21,7 @@ UNROLLED = 16
 
 
 def _reads_state(graph: Graph, node: Node, inputs: set[str]) -> bool:
-    """A body's own inputs are the tensors that nothing produces."""
+    """Return whether a node reads an input of its loop's body, which no node produces."""
     for name in graph.dynamic_inputs(node):
         if (maker := graph.producer.get(name)) is None:
             if name not in inputs:
@@ -27,7 +32,7 @@ def _reads_state(graph: Graph, node: Node, inputs: set[str]) -> bool:
 
 
 def _operator(cell: list[Node], steps: int) -> str:
-    """Empty if the nodes are no recurrent cell."""
+    """Return the recurrent operator that these nodes amount to, or "" if there is none."""
     ops = Counter(node.op for node in cell)
     if not ops["Tanh"] or ops.keys() & _OTHERS:
         return ""
@@ -41,7 +46,7 @@ def find(context: ModelContext) -> Match:
         inside[node.owner].append(node)
     recurrent: dict[Node, str] = {}
     for loop in context.nodes("Loop", "Scan"):
-        recurs = any(n.op in _PRODUCTS and _reads_state(graph, n, inputs) for n in inside[loop])
+        recurs = any(n.op in _MATMULS and _reads_state(graph, n, inputs) for n in inside[loop])
         if recurs and (op := _operator(inside[loop], 1)):
             recurrent |= dict.fromkeys([loop, *inside[loop]], op)
     if recurrent:
@@ -50,7 +55,7 @@ def find(context: ModelContext) -> Match:
     weights = {
         place: graph.origin(node.inputs[1], "Transpose", "Cast")
         for place, node in enumerate(top)
-        if node.op in _PRODUCTS and node.inputs[1] in graph.static
+        if node.op in _MATMULS and node.inputs[1] in graph.static
     }
     uses = Counter(weights.values())
     places = [place for place, weight in weights.items() if uses[weight] >= UNROLLED]

@@ -1,6 +1,10 @@
-"""Work that is the same in every call, as it depends only on sizes or inputs that never change.
+"""Layers that compute the same result in every call.
 
-Both fixes test that in each call, and fall back to the general form."""
+Finds: Layers that depend only on sizes or on inputs that never change, from 3% of a call. An input
+counts if it is the same in 3 to 32 samples while another differs. Decoders are left out.
+Why it is slow: The runtime folds only constants, so it computes these layers in every call.
+Example: A CLIP model that encodes the same prompts again for every image.
+"""
 
 from collections.abc import Iterable
 
@@ -12,6 +16,7 @@ from onnxprof.text import some
 
 
 def repeated_layers(graph: Graph, steady: Iterable[str], shapes_vary: bool) -> list[Node]:
+    """Return the layers that depend only on the `steady` inputs, or on sizes that never vary."""
     known, nodes = {*steady}, []
     for node in graph.nodes:
         if node.owner or graph.is_static(node) or node.op in LOOPS | RANDOM | {"If"}:
@@ -24,7 +29,7 @@ def repeated_layers(graph: Graph, steady: Iterable[str], shapes_vary: bool) -> l
 
 
 def has_steady_sizes(context: ModelContext) -> bool:
-    """A decoder's sizes change from step to step."""
+    """Return whether results can be stored for given sizes. A decoder's change in each step."""
     decodes = context.generation or context.measurement.case.phase
     return not decodes and context.opset >= LEAST_OPSET and not context.graph.replaceable
 
@@ -35,9 +40,8 @@ def find(context: ModelContext) -> Match:
     cheap = {name for k in context.measurement.kernels if k.shape_arithmetic for name in k.layers}
     nodes = [n for n in nodes if n.name not in cheap and n.op not in ("Shape", "Size")]
     read = [name for name in steady if any(name in node.inputs for node in nodes)]
-    return Match(
-        nodes, f"{some(read)}, which is the same in the samples compared" if read else "the sizes"
-    )
+    source = f"{some(read)}, which is the same in the samples compared" if read else "the sizes"
+    return Match(nodes, source)
 
 
 DIAGNOSTICS = [

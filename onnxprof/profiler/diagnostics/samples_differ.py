@@ -1,4 +1,9 @@
-"""Latency that differs between the user's samples."""
+"""Latency that differs between the user's samples.
+
+Finds: A sample that steadily takes 1.25 times as long as another, and the operator that grows most.
+Why it is slow: The work depends on the shape or on the values of the input.
+Example: A detector whose NonMaxSuppression takes longer on a crowded picture.
+"""
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.diagnostic import Finding, Role, TimingDiagnostic
@@ -21,12 +26,10 @@ def _samples_differ(tables: Tables, index: int) -> Finding | None:
         op_type = str(added.idxmax())
         rows = extremes.kernels[extremes.kernels["op_type"] == op_type]
         before, after = (number(rows[name].sum()) for name in ("quickest_ms", "slowest_ms"))
-        text += (
-            f" {op_type} grows from {before} to {after} ms, the most in {rows['layer'].iloc[0]}."
-        )
-    return Finding(
-        max(extremes.mean_ms - quick["latency_ms"], 0), text, list(extremes.kernels["layer"][:1])
-    )
+        worst = rows["layer"].iloc[0]
+        text += f" {op_type} grows from {before} to {after} ms, the most in {worst}."
+    added_ms = max(extremes.mean_ms - quick["latency_ms"], 0)
+    return Finding(added_ms, text, list(extremes.kernels["layer"][:1]))
 
 
 DIAGNOSTICS = [TimingDiagnostic("samples_differ", _samples_differ, role=Role.DESCRIPTION)]

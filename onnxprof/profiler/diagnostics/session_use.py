@@ -1,6 +1,17 @@
-"""How a program opens and calls its sessions."""
+"""How a program opens and calls its sessions.
+
+Finds: `rebuilt_session` reports a model that one process loads three times or more, and
+`provider_fell_back` a session that lacks the provider it asked for. `batch_of_one` reports calls
+that would gain 5% from batching, and `repeated_calls` inputs that come again. `changing_shapes`
+reports calls that new shapes slow down, and `competing_pools` sessions that are slower together
+than alone. Most are reported from 3% of the program.
+Why it is slow: The program pays many times for what it needs once, or its sessions share too few
+cores.
+Example: A `predict` function that creates an `InferenceSession` each time that it is called.
+"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from onnxprof.bench.number_format import duration, factor, number, percent
 from onnxprof.bench.statistics import is_busy, per_sample_ratio, verdict
@@ -16,43 +27,33 @@ from onnxprof.text import counted, some
 
 # A process that loads one model this many times is taken to rebuild its session.
 REBUILT = 3
+# In fewer calls than this, most shapes are new in any program.
 MANY_CALLS = 20
 # Fewer kept calls than this say nothing of how often inputs come again.
 LEAST_KEPT = 4
 
 
 def _rebuilt(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
+    program = tables.recording.program
     if stats.loads >= REBUILT * stats.processes and stats.model != FURTHER_MODELS:
-        extra_ms = (
-            stats.load_ms * (1 - stats.processes / stats.loads) / tables.recording.program.overlap
-        )
+        extra_ms = stats.load_ms * (1 - stats.processes / stats.loads) / program.overlap
         yield Finding(
             extra_ms,
             f"Its session was built {stats.loads:,} times for {counted(stats.calls, 'call')}. The "
-            f"repeats took {duration(extra_ms)}, which is "
-            f"{percent(extra_ms / tables.recording.program.wall_ms)} of the program. "
-            "Build it once and keep it. Note that set_providers builds it again.",
-            case=stats.replay,
-            where=stats.model,
+            f"repeats took {duration(extra_ms)}, which is {percent(extra_ms / program.wall_ms)} of "
+            "the program. Build it once and keep it. Note that set_providers builds it again.",
         )
-
-
-def _doctor_flags(stats: SessionStats) -> str:
-    return shell_line(
-        ["--provider", stats.asked, *(["--python", stats.python] if stats.python else [])]
-    )
 
 
 def _fell_back(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
     if stats.asked not in ("", stats.provider):
         asked, got = (provider_named(name).spelling for name in (stats.asked, stats.provider))
+        python = ["--python", stats.python] if stats.python else []
         yield Finding(
             stats.total_ms / tables.recording.program.overlap,
             f"The program asked for {asked}, but the session fell back to {got}, where its calls "
             f"took {duration(stats.total_ms)}.",
-            command=f"onnxprof doctor {_doctor_flags(stats)}",
-            case=stats.replay,
-            where=stats.model,
+            command=shell_line(["onnxprof", "doctor", "--provider", stats.asked, *python]),
         )
 
 
@@ -60,41 +61,36 @@ def _batch_of_one(tables: Tables[RunRecording], stats: SessionStats) -> Iterator
     if stats.replay not in tables.measured or stats.batched not in tables.measured:
         return
     one, many = tables.measurements[stats.replay], tables.measurements[stats.batched]
-    if (cost := per_sample_ratio(one, many)) is None:
-        return
-    if verdict(cost) != "faster" or (saved := 1 - cost.value) < WORTHWHILE:
-        return
-    saved_ms = saved * stats.total_ms / tables.recording.program.overlap
-    text = (
-        f"It was called {stats.calls - stats.failed:,} times at batch 1. In the replay, batch "
-        f"{many.case.batch} had {factor(cost.inverse())} the throughput, which would save "
-        f"{duration(saved_ms)} if the calls can be gathered."
-    )
-    yield Finding(saved_ms, text, (), stats.replay, stats.model)
+    cost = per_sample_ratio(one, many)
+    if cost and verdict(cost) == "faster" and (saved := 1 - cost.value) >= WORTHWHILE:
+        saved_ms = saved * stats.total_ms / tables.recording.program.overlap
+        yield Finding(
+            saved_ms,
+            f"It was called {stats.calls - stats.failed:,} times at batch 1. In the replay, batch "
+            f"{many.case.batch} had {factor(cost.inverse())} the throughput, which would save "
+            f"{duration(saved_ms)} if the calls can be gathered.",
+        )
 
 
 def _repeated_calls(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
-    """A program in which every model gets the same inputs again is taken to be a benchmark."""
     program, kept, distinct = tables.recording.program, stats.kept_files, stats.distinct_files
-    others = [each.distinct_files for each in program.sessions if each is not stats]
-    if (
-        distinct
-        and kept >= max(2 * distinct, LEAST_KEPT)
-        and max(others, default=0) >= 2 * distinct
-    ):
+    # A program in which every model gets the same inputs again is taken to be a benchmark.
+    others = (other.distinct_files for other in program.sessions if other is not stats)
+    others_vary = max(others, default=0) >= 2 * distinct
+    if distinct and kept >= max(2 * distinct, LEAST_KEPT) and others_vary:
         repeated_ms = stats.total_ms * (1 - distinct / kept) / program.overlap
-        text = (
+        yield Finding(
+            repeated_ms,
             f"It is called again on inputs that it has had: {kept:,} kept calls have only "
             f"{counted(distinct, 'different input')}. At that rate the repeats take "
-            f"{duration(repeated_ms)}. Keep each result for as long as its input stays."
+            f"{duration(repeated_ms)}. Keep each result for as long as its input stays.",
         )
-        yield Finding(repeated_ms, text, (), stats.replay, stats.model)
 
 
 def _lost_ms(tables: Tables[RunRecording], stats: SessionStats) -> float | None:
-    """How much longer its calls took than in the replay. None if the replay cannot tell that.
+    """Return how much longer a session's calls took than in the replay, if that is known.
 
-    A first call is slow for a reason of its own, so those are left out.
+    First calls are left out, because they are slow for a reason of their own.
     """
     again_ms = replayed_ms(tables, stats)
     if not again_ms or is_busy(tables.measurements[stats.replay or 0]):
@@ -116,24 +112,20 @@ def _changing_shapes(tables: Tables[RunRecording], stats: SessionStats) -> Itera
         f"{number((replayed_ms(tables, stats) or 0) / stats.calls)} ms in the replay, "
         "where shapes repeat."
     )
-    extra_ms = lost_ms / tables.recording.program.overlap
-    yield Finding(extra_ms, text, (), stats.replay, stats.model)
+    yield Finding(lost_ms / tables.recording.program.overlap, text)
 
 
 def _competing(tables: Tables[RunRecording]) -> Iterator[Finding]:
     program = tables.recording.program
-    both = [
-        (stats, ms)
-        for stats in crowded_sessions(tables)
-        if (ms := _lost_ms(tables, stats)) is not None
-    ]
-    total_ms, lost_ms = sum(stats.total_ms for stats, _ in both), sum(ms for _, ms in both)
-    alone_ms = sum(replayed_ms(tables, stats) or 0 for stats, _ in both)
+    losses = ((stats, _lost_ms(tables, stats)) for stats in crowded_sessions(tables))
+    crowded = [(stats, ms) for stats, ms in losses if ms is not None]
+    total_ms, lost_ms = sum(stats.total_ms for stats, _ in crowded), sum(ms for _, ms in crowded)
+    alone_ms = sum(replayed_ms(tables, stats) or 0 for stats, _ in crowded)
     if lost_ms <= max(MISMATCH * alone_ms, WORTHWHILE * program.inside_ms):
         return
     cores = counted(max(machine.cores for machine in tables.recording.machines.values()), "core")
-    threads = max(stats.threads for stats, _ in both)
-    models = some(stats.model for stats, _ in both)
+    threads = max(stats.threads for stats, _ in crowded)
+    models = some(stats.model for stats, _ in crowded)
     if program.side_by_side > 1:
         cause = f"{program.side_by_side} processes ran up to {threads} threads each on {cores}"
         test = "share the cores out with intra_op_num_threads"
@@ -154,10 +146,13 @@ def _of_sessions(
     role: Role = Role.OBSERVATION,
     least_share: float = LEAST_EFFECT,
 ) -> ResultDiagnostic:
+    """Make a diagnostic that examines each of a program's sessions in turn."""
+
     def findings(tables: Tables[RunRecording]) -> Iterator[Finding]:
-        program = tables.recording.program
-        every = (finding for stats in program.sessions for finding in explain(tables, stats))
-        return (found for found in every if found.affected_ms >= least_share * program.busy_ms)
+        for stats in tables.recording.program.sessions:
+            for finding in explain(tables, stats):
+                if finding.affected_ms >= least_share * tables.recording.program.busy_ms:
+                    yield replace(finding, case=stats.replay, where=stats.model)
 
     return ResultDiagnostic(key, findings, of_program=True, role=role)
 

@@ -1,6 +1,10 @@
-"""On x86 the runtime's integer kernels take unsigned activations.
+"""Signed int8 activations that leave layers in float on x86.
 
-It converts signed ones itself, but not where a quantised tensor feeds more than one layer."""
+Finds: Quantized convolutions and MatMuls that ran in float, from 5% of a call.
+Why it is slow: The x86 integer kernels take unsigned activations. The runtime converts signed ones,
+but not where a tensor feeds two layers.
+Example: A ResNet that went through `quantize_static` with `activation_type=QInt8`.
+"""
 
 from onnxprof.graph.file import graphs
 from onnxprof.graph.graph import Graph, Node
@@ -19,7 +23,7 @@ def _is_signed(graph: Graph, node: Node) -> bool:
 
 
 def _readers(graph: Graph, name: str, results: set[str]) -> list[Node] | None:
-    """The nodes that dequantise a tensor. None if anything else depends on its being signed."""
+    """Return the nodes that dequantize a tensor, or None if anything else needs it signed."""
     readers: list[Node] = []
     for node in graph.consumers.get(name, ()):
         if node.op in _PASSING and (later := _readers(graph, node.outputs[0], results)):
@@ -33,9 +37,8 @@ def _readers(graph: Graph, name: str, results: set[str]) -> list[Node] | None:
 
 def find(context: ModelContext) -> Match:
     graph, pairs = context.graph, list[Node]()
-    results = {
-        value.name for scope in graphs(context.model.outline.graph) for value in scope.output
-    }
+    scopes = graphs(context.model.outline.graph)
+    results = {value.name for scope in scopes for value in scope.output}
     for node in context.nodes("QuantizeLinear") if context.on_x86 else ():
         if _is_signed(graph, node) and not graph.is_static(node):
             readers = _readers(graph, node.outputs[0], results)

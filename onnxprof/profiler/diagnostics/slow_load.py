@@ -1,4 +1,10 @@
-"""A load that goes mostly on optimising the graph, which need only be done once."""
+"""A load that goes mostly on optimizing the graph.
+
+Finds: Optimization that takes over half of the load, 30 ms, and as long as 300 calls. It is ranked
+as if each load served 1,000 calls.
+Why it is slow: Every new session folds the same constants and fuses the same layers again.
+Example: A model that computes its weights from other constants, in a script that makes a few calls.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -10,7 +16,6 @@ from onnxprof.profiler.model_context import Match, ModelContext
 if TYPE_CHECKING:
     from onnxprof.profiler.tables import Tables
 
-
 # It counts if saving would spare half of the load, this long, and as long as this many calls.
 LEAST_MS, LEAST_CALLS = 30.0, 300
 # To rank a load among the causes of a call's time, it is spread over this many calls.
@@ -19,17 +24,16 @@ CALLS_PER_LOAD = 1000
 
 def find(context: ModelContext) -> Match:
     measurement = context.measurement
-    if not (measurement.load_ms and measurement.reload_ms and measurement.turns):
+    load_ms, reload_ms = measurement.load_ms, measurement.reload_ms
+    if not (load_ms and reload_ms and measurement.turns):
         return Match([])
     call_ms = min(min(turn.calls_ms) for turn in measurement.turns)
-    if measurement.load_ms - measurement.reload_ms < max(
-        LEAST_MS, LEAST_CALLS * call_ms, measurement.reload_ms
-    ):
+    if load_ms - reload_ms < max(LEAST_MS, LEAST_CALLS * call_ms, reload_ms):
         return Match([])
     folded = [node for node in context.graph.nodes if context.graph.is_static(node)]
     detail = (
-        f"{measurement.load_ms:,.0f} ms, as long as {measurement.load_ms / call_ms:,.0f} calls. "
-        f"The graph that the runtime has optimised loads in {measurement.reload_ms:,.0f} ms"
+        f"{load_ms:,.0f} ms, as long as {load_ms / call_ms:,.0f} calls. The graph that the runtime "
+        f"has optimised loads in {reload_ms:,.0f} ms"
     )
     return Match(sorted(folded, key=lambda node: not is_heavy(node.op)), detail, anyway=True)
 

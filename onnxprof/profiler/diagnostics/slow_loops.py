@@ -1,4 +1,10 @@
-"""A Loop that does more work than its steps need."""
+"""A Loop that does more work than its steps need.
+
+Finds: `batch_steps` reports a Loop or Scan whose steps do not need each other. `scan_outputs`
+reports a Loop that appends to a list. Each needs an experiment that saves 3% of a call.
+Why it is slow: Small steps cannot use large kernels, and appending copies all the earlier results.
+Example: A scripted `for` loop over frames that collects its results with `torch.cat`.
+"""
 
 from onnxprof.profiler.diagnostic import ExperimentDiagnostic
 

@@ -1,4 +1,12 @@
-"""The operator type that takes most of the time, and the one that is furthest under the peak."""
+"""The operator type that takes the most time, and the one furthest under the peak.
+
+Finds: `dominant` reports an operator type that takes over half of a call. `under_ceiling` reports
+kernels that reach under 40% of the peak compute or bandwidth, and so lose 5% of a call. Neither is
+listed above a known cause.
+Why it is slow: Near the peak, only less work helps. Far under it, the kernel suits its shapes
+badly.
+Example: Conv dominates a ResNet, and the depthwise convolutions of a MobileNet are under the peak.
+"""
 
 from typing import Any
 
@@ -17,8 +25,8 @@ from onnxprof.profiler.tables import Tables, title
 from onnxprof.profiler.tune_command import tune_command
 from onnxprof.text import counted
 
-UNDER_PEAK = 0.4
-NEAR_PEAK = 0.6
+# A kernel under the first share of the peak is slow. From the second, little can be gained.
+UNDER_PEAK, NEAR_PEAK = 0.4, 0.6
 
 
 def _under_peak(tables: Tables, index: int) -> Finding | None:
@@ -55,7 +63,7 @@ def _dominant(tables: Tables, index: int) -> Finding | None:
     if rows["lost_ms"].notna().all():
         reached = 1 - rows["lost_ms"].sum() / rows["time_ms"].sum()
         if reached >= NEAR_PEAK:
-            # A kernel that beats its ceiling loses nothing, so `reached` stops at 1.
+            # A kernel that beats the peak loses nothing, so `reached` stops at 1.
             height = f"{percent(reached)} of" if reached < 1 else "or above"
             bound = "memory" if is_mostly(rows, rows["bound"] == "memory") else "compute"
             text += f", and runs at {height} the measured {bound} ceiling"

@@ -1,8 +1,13 @@
-"""Charges the time of many small kernels to the loop or the repeated subgraph that they make up."""
+"""Many small kernels, and the loop or the repeated subgraph that they make up.
+
+Finds: `loop` reports a loop of 8 steps or more, and `copies` 16 or more copies of a subgraph, from
+25% of a call. `tiny_kernels` reports 50 or more other kernel calls of under 10 µs, from 10%.
+`merge_copies` reports 4 or more copies side by side, if batching them saves 3% in an experiment.
+Why it is slow: Dispatching such a kernel costs about as much as its arithmetic.
+Example: A model that applies a small network to each of 30 frequency bands separately.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -19,40 +24,37 @@ from onnxprof.profiler.diagnostic import (
 from onnxprof.profiler.kernel_rows import TINY_MS, cost_text, is_mostly, slowest_layers, types_text
 from onnxprof.profiler.model_context import in_body, loop_steps
 from onnxprof.profiler.tables import Tables
-from onnxprof.results.measurement import Kernel
 from onnxprof.text import counted, some
 
 # A loop with fewer steps, or a subgraph with fewer copies, is not what makes kernels many.
 LEAST_STEPS, LEAST_COPIES = 8, 16
+# A loop or a repeated subgraph is a finding from this share, if most of that is in kernels
+# which take less than this.
+STRUCTURE_SHARE, STEP_MS = 0.25, 0.015
+# Any model has a few tiny kernels.
+MANY_KERNELS = 50
+# The description of a loop or a repeated subgraph, and its rows in the table of kernels.
+_Structure = tuple[str, pd.DataFrame]
 
 
-@dataclass(frozen=True)
-class Structure:
-    words: str
-    kernels: pd.DataFrame
-
-
-def largest_loop(kernels: Sequence[Kernel], rows: pd.DataFrame) -> Structure | None:
-    """`rows` is the table of the same kernels."""
+def _slowest_loop(tables: Tables, index: int) -> _Structure | None:
+    kernels, rows = tables.measurements[index].kernels, tables.kernels_of[index]
     loops = []
-    for kernel in (k for k in kernels if k.op_type in ("Loop", "Scan")):
-        name = [*kernel.layers, kernel.name][0]
-        body = [in_body(each, name) for each in kernels]
+    for loop in (kernel for kernel in kernels if kernel.op_type in ("Loop", "Scan")):
+        name = [*loop.layers, loop.name][0]
+        body = [in_body(kernel, name) for kernel in kernels]
         if (steps := loop_steps(kernels, name)) >= LEAST_STEPS:
             words = (
-                f"The {kernel.op_type} {name} runs {steps:,.0f} steps of "
+                f"The {loop.op_type} {name} runs {steps:,.0f} steps of "
                 f"{counted(sum(body), 'kernel')} ({some(rows['op_type'][body])})"
             )
-            loops.append(
-                Structure(
-                    words, rows[[x or k is kernel for x, k in zip(body, kernels, strict=True)]]
-                )
-            )
-    return max(loops, key=lambda each: each.kernels["time_ms"].sum(), default=None)
+            loops.append((words, rows[[in_body(k, name) or k is loop for k in kernels]]))
+    return max(loops, key=lambda structure: structure[1]["time_ms"].sum(), default=None)
 
 
-def copies(kernels: Sequence[Kernel], rows: pd.DataFrame) -> Structure | None:
-    """Kernels of one type and shape come once, or a few times, in each copy of a subgraph."""
+def _repeated_subgraph(tables: Tables, index: int) -> _Structure | None:
+    """Find copies of a subgraph by their kernels, whose types and shapes recur in each copy."""
+    kernels = tables.measurements[index].kernels
     kinds: list[Any] = [(k.op_type, repr(k.outputs)) if not k.within else None for k in kernels]
     counts = {kind: n for kind, n in Counter(kinds).items() if kind and n >= LEAST_COPIES}
 
@@ -64,50 +66,44 @@ def copies(kernels: Sequence[Kernel], rows: pd.DataFrame) -> Structure | None:
     if not counts:
         return None
     count = max(sorted(counts.values()), key=lambda n: sum(map(counts.__getitem__, repeated(n))))
-    each = repeated(count)
+    per_copy = repeated(count)
     words = (
-        f"The model runs {counted(sum(each.values()), 'kernel')} of the same types and shapes "
-        f"({some(op for op, _ in each)}) {count:,} times over, as copies of a subgraph do"
+        f"The model runs {counted(sum(per_copy.values()), 'kernel')} of the same types and shapes "
+        f"({some(op for op, _ in per_copy)}) {count:,} times over, as copies of a subgraph do"
     )
-    return Structure(words, rows[[kind in each for kind in kinds]])
+    return words, tables.kernels_of[index][[kind in per_copy for kind in kinds]]
 
 
-MANY_KERNELS = 50
-# A loop or a repeated subgraph is a finding from this share, if most of that is in kernels
-# which take less than this.
-STRUCTURE_SHARE, STEP_MS = 0.25, 0.015
-
-
-def _of_structure(structure: Structure | None) -> Finding | None:
-    """Where its kernels are large, they are the cause of its time, and it is not."""
-    if not structure or (rows := structure.kernels)["share"].sum() < STRUCTURE_SHARE:
+def _of_structure(structure: _Structure | None) -> Finding | None:
+    """Report a structure, unless its kernels are large enough to explain its time themselves."""
+    if not structure:
         return None
+    words, rows = structure
     # A loop's own time is what it spends between its steps.
-    if not is_mostly(
-        rows, (rows["time_ms"] < STEP_MS * rows["calls"]) | rows["op_type"].isin(LOOPS)
-    ):
+    small = (rows["time_ms"] < STEP_MS * rows["calls"]) | rows["op_type"].isin(LOOPS)
+    if rows["share"].sum() < STRUCTURE_SHARE or not is_mostly(rows, small):
         return None
-    each_us = number(1e3 * rows["time_ms"].sum() / rows["calls"].sum(), 2)
-    text = f"{structure.words}. That takes {cost_text(rows)}, or {each_us} µs a kernel."
+    kernel_us = number(1e3 * rows["time_ms"].sum() / rows["calls"].sum(), 2)
+    text = f"{words}. That takes {cost_text(rows)}, or {kernel_us} µs a kernel."
     return Finding(rows["time_ms"].sum(), text, slowest_layers(rows))
 
 
 def _loop(tables: Tables, index: int) -> Finding | None:
-    return _of_structure(largest_loop(tables.measurements[index].kernels, tables.kernels_of[index]))
+    return _of_structure(_slowest_loop(tables, index))
 
 
 def _copies(tables: Tables, index: int) -> Finding | None:
-    return _of_structure(copies(tables.measurements[index].kernels, tables.kernels_of[index]))
+    return _of_structure(_repeated_subgraph(tables, index))
 
 
 def _tiny_kernels(tables: Tables, index: int) -> Finding | None:
-    """Those that no loop or repeated subgraph accounts for."""
+    """Report the tiny kernels that no loop or repeated subgraph accounts for."""
     kernels = tables.kernels_of[index]
-    records = tables.measurements[index].kernels
     rows = kernels[kernels["time_ms"] < TINY_MS * kernels["calls"]]
-    for structure in filter(None, (largest_loop(records, kernels), copies(records, kernels))):
-        if structure.kernels["share"].sum() >= STRUCTURE_SHARE:
-            rows = rows.drop(structure.kernels.index, errors="ignore")
+    structures = _slowest_loop(tables, index), _repeated_subgraph(tables, index)
+    for _, inside in filter(None, structures):
+        if inside["share"].sum() >= STRUCTURE_SHARE:
+            rows = rows.drop(inside.index, errors="ignore")
     calls = round(rows["calls"].sum())
     if calls < MANY_KERNELS or rows["share"].sum() < 2 * WORTHWHILE:
         return None

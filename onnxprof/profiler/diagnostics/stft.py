@@ -1,4 +1,10 @@
-"""The runtime's STFT transforms one frame at a time, with no well-tuned kernel."""
+"""An STFT layer, which a convolution computes faster.
+
+Finds: STFT of a real signal, with a constant window of up to 4,096 samples, from 5% of a call.
+Why it is slow: It transforms one frame at a time, and is slowest at a length that is no power of
+two.
+Example: Whisper's log-mel front end, with frames of 400 samples.
+"""
 
 import numpy as np
 
@@ -16,8 +22,8 @@ def _is_real(node: Node, context: ModelContext) -> bool:
     return kind == "float" and bool(real or node.attributes.get("onesided", 1))
 
 
-def _length(graph: Graph, node: Node) -> int:
-    """Of a frame. It is 0 where it is computed."""
+def _frame_length(graph: Graph, node: Node) -> int:
+    """Return the length of an STFT's frames, or 0 if the model computes it."""
     window, length = [*node.inputs, "", ""][2:4]
     if window in graph.constants:
         return graph.constants[window][1][0]
@@ -27,14 +33,10 @@ def _length(graph: Graph, node: Node) -> int:
 
 
 def find(context: ModelContext) -> Match:
-    nodes = [n for n in context.nodes("STFT") if context.graph.dynamic_inputs(n) == [n.inputs[0]]]
-    return Match(
-        [
-            node
-            for node in nodes
-            if _is_real(node, context) and _length(context.graph, node) <= MAX_LENGTH
-        ]
-    )
+    graph = context.graph
+    nodes = [n for n in context.nodes("STFT") if graph.dynamic_inputs(n) == [n.inputs[0]]]
+    real = [node for node in nodes if _is_real(node, context)]
+    return Match([node for node in real if _frame_length(graph, node) <= MAX_LENGTH])
 
 
 DIAGNOSTICS = [

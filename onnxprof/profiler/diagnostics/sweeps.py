@@ -1,9 +1,17 @@
-"""The findings that only a comparison of cases shows."""
+"""What a sweep over a setting shows.
+
+Finds: `batching` reports how throughput grows with the batch size, and where it levels off.
+`provider`, `precision`, `threads` and `opt` report the fastest alternative to the first value, from
+a difference of 3%. `noise` reports a latency whose interval reaches over 5% from it.
+Why it is slow: The best setting depends on the model and the machine, so a default can be far from
+it.
+Example: `onnxprof resnet18 --batch 1 2 8 --threads 1 2`
+"""
 
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import combinations, pairwise, product
 
 from onnxprof.bench.number_format import by_rounds, error_text, factor, interval, number
 from onnxprof.bench.statistics import is_busy, per_sample_ratio, ratio, verdict
@@ -21,26 +29,23 @@ NOISY_WIDTH = 0.05
 LEVEL = 1.1
 
 
-def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, list[int]]]:
-    groups = series({i: c for i, c in tables.measured.items() if tables.trusted[i]}, field)
+def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, dict[int, float]]]:
+    """Yield each series of cases that differ only in this field: its name, and their latencies."""
+    trusted_ms = {i: latency.value for i in tables.measured if (latency := tables.trusted[i])}
     names = labels(list(tables.measured.values()), without=field)
     name_of = dict(zip(tables.measured, names, strict=True))
-    return ((name_of[group[0]], group) for group in groups)
-
-
-def _trusted_ms(tables: Tables, index: int) -> float:
-    estimate = tables.trusted[index]
-    assert estimate
-    return estimate.value
+    for group in series({index: tables.measured[index] for index in trusted_ms}, field):
+        yield name_of[group[0]], {index: trusted_ms[index] for index in group}
 
 
 def _batching(tables: Tables) -> Iterator[Finding]:
-    for name, group in _named_series(tables, "batch"):
-        if tables.measured[group[0]].workers:
+    for name, latency_ms in _named_series(tables, "batch"):
+        first, *larger = latency_ms
+        if tables.measured[first].workers:
             continue
         batch = tables.cases["batch"]
-        rates = {index: batch[index] * 1e3 / _trusted_ms(tables, index) for index in group}
-        first, best = group[0], max(group[1:], key=lambda index: rates[index])
+        rates = {index: batch[index] * 1e3 / ms for index, ms in latency_ms.items()}
+        best = max(larger, key=rates.__getitem__)
         cost = per_sample_ratio(tables.measurements[first], tables.measurements[best])
         if cost is None:
             continue
@@ -52,33 +57,29 @@ def _batching(tables: Tables) -> Iterator[Finding]:
             advice = f"Batch {batch[first]} has the least latency."
             yield Finding(affected_ms, f"{lead}: {evidence}. {advice}", (), best, name)
         elif helps:
-            enough = next(index for index in group if rates[index] * LEVEL >= rates[best])
+            enough = next(index for index in rates if rates[index] * LEVEL >= rates[best])
             advice = f"It levels off at batch {batch[enough]}."
-            if enough == group[-1]:
+            if enough == larger[-1]:
                 advice = "It has not levelled off, so try a larger --batch."
             yield Finding(affected_ms, f"Batching helps: {evidence}. {advice}", (), best, name)
 
 
 def _settings(tables: Tables, field: str) -> Iterator[Finding]:
-    """The fastest alternative to the first value of a swept setting."""
-    for name, group in _named_series(tables, field):
-        latency_ms = {index: _trusted_ms(tables, index) for index in group}
-        first, other = group[0], min(group[1:], key=lambda index: latency_ms[index])
+    """Report the fastest alternative to the first value of a swept setting."""
+    for name, latency_ms in _named_series(tables, field):
+        # The headlines already set PyTorch against the runtime.
+        if field == "provider" and any(is_pytorch(tables.measured[i].provider) for i in latency_ms):
+            continue
+        first, *others = latency_ms
+        other = min(others, key=latency_ms.__getitem__)
         cost = ratio(tables.measurements[first], tables.measurements[other])
-        if (
-            not cost
-            # The headlines set PyTorch against the runtime.
-            or (field == "provider" and any(is_pytorch(tables.measured[i].provider) for i in group))
-            or verdict(cost) not in ("faster", "slower")
-            or abs(cost.value - 1) < LEAST_EFFECT
-        ):
+        is_clear = verdict(cost) in ("faster", "slower")
+        if not cost or not is_clear or abs(cost.value - 1) < LEAST_EFFECT:
             continue
         before, after = (tables.measured[index].words()[field] for index in (first, other))
-        change = (
-            f"{factor(cost.inverse())} as fast" if cost.value < 1 else f"{factor(cost)} as slow"
-        )
+        gain = f"{factor(cost.inverse())} as fast" if cost.value < 1 else f"{factor(cost)} as slow"
         text = (
-            f"With {after} it is {change} as with {before}: {number(latency_ms[other])} ms against "
+            f"With {after} it is {gain} as with {before}: {number(latency_ms[other])} ms against "
             f"{number(latency_ms[first])}."
         )
         text = f"{text} {by_rounds(cost.value, latency_ms[first], latency_ms[other])}".strip()
@@ -89,14 +90,14 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
 
 
 def noisy_cases(tables: Tables) -> list[int]:
-    """The cases whose latencies have wide intervals, the widest first."""
+    """Return the cases whose latencies have wide intervals, the widest first."""
     repeated = (i for i in tables.measured if len(tables.measurements[i].turns) > 1)
-    widths = {i: each.width for i in repeated if (each := tables.latencies[i])}
+    widths = {i: latency.width for i in repeated if (latency := tables.latencies[i])}
     return sorted((i for i in widths if widths[i] > NOISY_WIDTH), key=lambda i: -widths[i])
 
 
 def how_to_narrow(tables: Tables) -> str:
-    """A sentence to append. Another program's measurements cannot be made longer from here."""
+    """Return a sentence on how to narrow an interval, or "" for an imported result."""
     flag = "--runs" if tables.recording.settings.runs else "--budget"
     return f" Raise {flag} to narrow that." * (tables.recording.measured_by == "onnxprof")
 
@@ -114,28 +115,25 @@ def _noise(tables: Tables) -> Iterator[Finding]:
 
 
 def crossovers(tables: Tables) -> list[str]:
-    """Where one provider overtakes another as the batch grows. Only clear leads count."""
+    """Describe where one provider overtakes another as the batch grows. Only clear leads count."""
     sentences = []
-    curves = list(_named_series(tables, "batch"))
-    for position, (name, first) in enumerate(curves):
-        for other_name, second in curves[position + 1 :]:
-            leaders = []
-            for a in first:
-                for b in second:
-                    if series({a: tables.measured[a], b: tables.measured[b]}, "provider"):
-                        outcome = verdict(ratio(tables.measurements[a], tables.measurements[b]))
-                        leader = {"slower": name, "faster": other_name}.get(outcome)
-                        leaders.append((leader, tables.measured[a].batch))
-            clear = [each for each in leaders if each[0]]
-            changes = [(x, y) for x, y in pairwise(clear) if x[0] != y[0]]
-            sentences += [
-                f"{now} overtakes {was} at batch {batch}; at batch {before} it is still behind."
-                for (was, before), (now, batch) in changes
-            ]
-            if clear and not changes:
-                sizes = ", ".join(str(batch) for _, batch in clear)
-                behind = other_name if clear[0][0] == name else name
-                sentences.append(f"{clear[0][0]} is ahead of {behind} at batch {sizes}.")
+    for (name, first), (other_name, second) in combinations(_named_series(tables, "batch"), 2):
+        leads = []
+        for a, b in product(first, second):
+            if series({a: tables.measured[a], b: tables.measured[b]}, "provider"):
+                outcome = verdict(ratio(tables.measurements[a], tables.measurements[b]))
+                if leader := {"slower": name, "faster": other_name}.get(outcome):
+                    leads.append((leader, tables.measured[a].batch))
+        changes = [
+            f"{now} overtakes {was} at batch {batch}; at batch {before} it is still behind."
+            for (was, before), (now, batch) in pairwise(leads)
+            if now != was
+        ]
+        sentences += changes
+        if leads and not changes:
+            sizes = ", ".join(str(batch) for _, batch in leads)
+            behind = other_name if leads[0][0] == name else name
+            sentences.append(f"{leads[0][0]} is ahead of {behind} at batch {sizes}.")
     return sentences
 
 

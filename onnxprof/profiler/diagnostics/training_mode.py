@@ -1,4 +1,9 @@
-"""A model that was exported for training. That is slow, and its outputs are almost surely wrong."""
+"""A model that was exported in training mode.
+
+Finds: BatchNormalization or Dropout that behaves as in training. It is always reported.
+Why it is slow: These layers cannot be folded away, and they almost surely make the outputs wrong.
+Example: A PyTorch model that was exported without calling `model.eval()`.
+"""
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
@@ -9,9 +14,8 @@ from onnxprof.text import some
 def _trains(graph: Graph, node: Node) -> bool:
     if node.op == "Dropout":
         ratio, training = [*node.inputs, "", ""][1:3]
-        return bool(graph.small_values.get(training, False)) and bool(
-            graph.small_values.get(ratio, 1)
-        )
+        values = graph.small_values
+        return bool(values.get(training, False)) and bool(values.get(ratio, 1))
     # Before opset 14, asking for the statistics is what turns it on.
     return bool(node.attributes.get("training_mode", any(node.outputs[1:])))
 

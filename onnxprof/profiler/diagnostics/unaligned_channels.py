@@ -1,7 +1,9 @@
-"""Channel counts that the CPU's blocked layout does not take, as pruning often leaves them.
+"""Channel counts that miss the CPU's blocked layout.
 
-The fix pads them. What the added channels hold does not matter as long as it is finite, since
-every convolution that reads them has zero weights there, and anything else gets them sliced off."""
+Finds: 2-D convolutions on x86 whose channel count is no multiple of 4, from 5% of a call.
+Why it is slow: The fast kernels work on blocks of 8 or 16 channels, and these layers miss them.
+Example: A pruned MobileNet with 57 channels in a layer.
+"""
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
@@ -17,10 +19,9 @@ def block_size(instruction_sets: list[str]) -> int:
 
 
 def channel_counts(graph: Graph, node: Node) -> tuple[int, int, bool] | None:
-    """A 2-D convolution's inputs and outputs, and whether it is depthwise. None if grouped."""
-    kind, shape = graph.constants.get(
-        graph.origin(node.inputs[1]) if node.op == "Conv" else "", ("", [])
-    )
+    """Return a 2-D Conv's input and output channels and whether it is depthwise, or None."""
+    weight = graph.origin(node.inputs[1]) if node.op == "Conv" else ""
+    kind, shape = graph.constants.get(weight, ("", []))
     if kind != "float" or len(shape) != 4 or len(graph.dynamic_inputs(node)) != 1:
         return None
     if (groups := node.attributes.get("group", 1)) == 1:
@@ -29,7 +30,7 @@ def channel_counts(graph: Graph, node: Node) -> tuple[int, int, bool] | None:
 
 
 def _misses(channels: tuple[int, int, bool] | None, block: int) -> bool:
-    """A plain convolution of fewer channels than a block has a kernel of its own."""
+    """Return whether a Conv misses the layout. One narrower than a block has its own kernel."""
     return bool(channels and channels[0] % ALIGNMENT and (channels[2] or channels[0] > block))
 
 

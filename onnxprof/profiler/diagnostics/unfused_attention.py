@@ -1,4 +1,9 @@
-"""Attention that runs as separate kernels, which write out a score for every pair of positions."""
+"""Attention that runs as separate kernels.
+
+Finds: A Softmax between two MatMuls of activations that was not fused, from 33% of a call.
+Why it is slow: A score for every pair of positions is written to memory and read again.
+Example: A transformer encoder with hand-written attention, on 2,048 tokens.
+"""
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
@@ -6,20 +11,21 @@ from onnxprof.profiler.diagnostics import decoder_attention
 from onnxprof.profiler.model_context import Match, ModelContext
 
 _BETWEEN = frozenset("Add Mul Div Where Cast Identity Dropout Reshape Slice".split())
+# Scaling, masking and dropout put no more than this many nodes between a Softmax and a MatMul.
 MOST_STEPS = 5
 
 
 def _path(graph: Graph, node: Node, forwards: bool, steps: int = MOST_STEPS) -> list[Node]:
-    """The nodes from this one to the nearest product of two activations. Empty if there is none."""
+    """Return the nodes from this one to the nearest MatMul of two activations, if there is one."""
     if forwards:
         neighbours = graph.consumers.get(node.outputs[0], [])
     else:
         neighbours = list(filter(None, map(graph.producer.get, graph.dynamic_inputs(node))))
-    for each in neighbours:
-        if each.op == "MatMul" and len(graph.dynamic_inputs(each)) == 2:
-            return [each]
-        if steps and each.op in _BETWEEN and (rest := _path(graph, each, forwards, steps - 1)):
-            return [each, *rest]
+    for other in neighbours:
+        if other.op == "MatMul" and len(graph.dynamic_inputs(other)) == 2:
+            return [other]
+        if steps and other.op in _BETWEEN and (rest := _path(graph, other, forwards, steps - 1)):
+            return [other, *rest]
     return []
 
 

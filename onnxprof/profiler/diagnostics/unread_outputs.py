@@ -1,4 +1,9 @@
-"""The runtime computes every output of a model, even one that the call does not ask for."""
+"""Outputs that a program never asks for.
+
+Finds: Layers that only feed outputs which a recorded program's calls leave out, from 3% of a call.
+Why it is slow: The runtime computes every output of a model, whichever ones a call names.
+Example: A script that asks a segmentation model for `out`, and never for `aux`.
+"""
 
 from onnxprof.graph.dependencies import feeding
 from onnxprof.profiler.diagnostic import GraphDiagnostic

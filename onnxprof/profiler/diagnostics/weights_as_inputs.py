@@ -1,4 +1,9 @@
-"""Weights that are also inputs can change in any call, so the runtime cannot prepare them."""
+"""Weights that are also listed as inputs.
+
+Finds: Layers whose weights a call could replace, though none does, from 5% of a call.
+Why it is slow: The runtime cannot fold, fuse or repack a weight that may change in any call.
+Example: A model that was exported with `keep_initializers_as_inputs=True`.
+"""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +19,7 @@ SETTING_ELEMENTS = 4
 
 
 def listed_weights(model: onnx.ModelProto, fed: Iterable[str]) -> set[str]:
-    """One that the user's calls set is a real input, whatever its size."""
+    """Return the weights that are listed as inputs, except those that the calls do feed."""
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
     names = sizes.keys() & {value.name for value in model.graph.input} - set(fed)
     if model.ir_version < 4 or max((sizes[name] for name in names), default=0) <= SETTING_ELEMENTS:

@@ -1,4 +1,10 @@
-"""Weights that are stored as integers, and turned back into floats in every call."""
+"""Integer weights that are turned back into floats in every call.
+
+Finds: `weights_dequantised` reports DequantizeLinear on the weights of float layers, from 2% of a
+call.
+Why it is slow: Every call converts the weights, and their layers cannot pack them ahead of time.
+Example: A model whose weights alone were quantized, to make its file smaller.
+"""
 
 from onnxprof.graph.graph import Graph
 from onnxprof.profiler.diagnostic import GraphDiagnostic
@@ -6,9 +12,9 @@ from onnxprof.profiler.model_context import Match, ModelContext
 
 
 def _meets_integers(graph: Graph, name: str) -> bool:
-    """Whether a layer that uses the weight has a quantised activation, and so can be fused."""
+    """Return whether a layer that uses a weight has a quantized activation, and so can be fused."""
     for node in graph.consumers.get(name, ()):
-        makers = (graph.producer.get(each) for each in graph.dynamic_inputs(node))
+        makers = (graph.producer.get(operand) for operand in graph.dynamic_inputs(node))
         if any(maker and maker.op == "DequantizeLinear" for maker in makers):
             return True
         if graph.is_static(node) and _meets_integers(graph, node.outputs[0]):

@@ -1,4 +1,9 @@
-"""ZipMap makes a dict for each row, and Python then converts each one outside any kernel."""
+"""A classifier that returns a dict for each row.
+
+Finds: ZipMap, if it and the time outside the kernels take 5% of a call.
+Why it is slow: The runtime builds a map for each row, and Python then converts each one to a dict.
+Example: A scikit-learn classifier that was converted with skl2onnx's defaults.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
