@@ -1,4 +1,4 @@
-"""Benchmarks single operators, from a suite or lifted out of a model."""
+"""Benchmarks single operators, from a suite or extracted from a model."""
 
 import os
 import tempfile
@@ -66,54 +66,48 @@ def ops(
         recording.measurements = [plan.measurement for plan in wholes]
         pending: list[Pending] = []
         for entry in entries:
-            recording.measurements += (
-                entry_cases := list(operator_plans.cases(entry, passes, dtypes, host))
-            )
+            entry_cases = list(operator_plans.cases(entry, passes, dtypes, host))
+            recording.measurements += entry_cases
             pending.append((entry, [m for m in entry_cases if m.may_run]))
         _explain(recording, context)
-        # A model's layers take turns with the model. A suite's are too large to be held together.
-        for together in [pending] if wholes else [[each] for each in pending]:
+        # A model's layers are interleaved with the model. A suite's are too large to load together.
+        for together in [pending] if wholes else [[alone] for alone in pending]:
             _measure(recording, wholes, together, host)
     return recording
 
 
 def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], host: Host) -> None:
+    """Check and time a group of entries, interleaved with the whole models that they came from."""
     settings, context, everything = recording.settings, host.context, recording.measurements
-    keep = recording.keeper(
-        [p.measurement for p in wholes] + [m for _, entry_cases in together for m in entry_cases]
-    )
+    cases = [measurement for _, entry_cases in together for measurement in entry_cases]
+    keep = recording.keeper([plan.measurement for plan in wholes] + cases)
+
+    def keep_supported(measured: list[Measurement]) -> None:
+        keep(list(map(operator_plans.unless_lacking, measured)))
+
     if not wholes:
         done = sum(m.status is not Status.PENDING for m in everything) / len(everything)
         text = f"Measuring {together[0][0].name}"
         context = replace(context, progress=lambda *_: host.context.progress(text, done))
     with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
         with host.untimed_worker() as worker:
-            plans = [
-                plan
-                for entry, entry_cases in together
-                for plan in operator_plans.checked_plans(
-                    entry, entry_cases, host, worker, Path(folder)
-                )
-            ]
-        each_s = settings.budget / len(everything) if settings.budget else CASE_BUDGET_S
+            plans: list[Plan] = []
+            for pending in together:
+                plans += operator_plans.checked_plans(*pending, host, worker, Path(folder))
+        case_s = settings.budget / len(everything) if settings.budget else CASE_BUDGET_S
         schedule = Schedule(
-            each_s * sum(plan.measurement.may_run for plan in plans) or CASE_BUDGET_S,
+            case_s * sum(plan.measurement.may_run for plan in plans) or CASE_BUDGET_S,
             settings.runs,
             settings.warmup,
             strict=settings.budget is not None,
             settled=settled,
             first_group=recording.next_group(),
         )
-        profile_with_peaks(
-            recording,
-            [*wholes, *plans],
-            schedule,
-            context,
-            lambda measured: keep(list(map(operator_plans.unless_lacking, measured))),
-        )
+        profile_with_peaks(recording, [*wholes, *plans], schedule, context, keep_supported)
 
 
 def _explain(recording: Recording, context: Context) -> None:
+    """Note which operators are composed of others, and warn if the run will be long."""
     settings = recording.settings
     operators = [(m, m.operator) for m in recording.measurements if m.operator and m.may_run]
     if any(operator.pass_ != "forward" for _, operator in operators):

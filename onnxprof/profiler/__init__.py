@@ -1,1 +1,1 @@
-"""What the samples mean. Pure functions."""
+"""Turns measurements into tables of kernels and layers, and into findings on what is slow."""

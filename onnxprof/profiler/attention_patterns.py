@@ -1,4 +1,4 @@
-"""Recognises a decoder's attention where it is written as plain operators around a cache."""
+"""Recognizes a decoder's attention where it is written as plain operators around a cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,19 +19,22 @@ HEAD_MULTIPLE = 8
 
 
 class Unlike(Exception):
-    """The nodes are not what was looked for."""
+    """Raised when the nodes do not match the attention pattern."""
 
 
 @dataclass
 class Attention:
-    """Queries and new keys and values have the axes batch, head, token and channel."""
+    """One attention layer of a decoder, filled in while its nodes are matched.
+
+    Queries and new keys and values have the axes batch, head, token and channel.
+    """
 
     graph: Graph
-    # The product with the values, and everything that the fused kernel replaces.
+    # The MatMul with the values, and everything that the fused kernel replaces.
     last: Node
     nodes: list[Node] = field(default_factory=list)
     query: str = ""
-    # The nodes between the queries and their product with the keys.
+    # The nodes between the queries and their MatMul with the keys.
     query_scaling: list[Node] = field(default_factory=list)
     bias: str = ""
     scale: float = 1.0
@@ -46,13 +49,14 @@ class Attention:
     size: int = 0
 
     def take(self, name: str, op: str) -> Node:
+        """Add the node that makes a tensor to the match. It must be of this type."""
         if (node := self.maker(name)).op != op:
             raise Unlike
         self.nodes.append(node)
         return node
 
     def maker(self, name: str) -> Node:
-        """Past the nodes that change nothing."""
+        """Return the node that makes a tensor, looking past the nodes that change nothing."""
         while (node := self.graph.producer.get(name)) and _is_plain_copy(node):
             self.nodes.append(node)
             name = node.inputs[0]
@@ -61,6 +65,7 @@ class Attention:
         return node
 
     def unscaled(self, name: str) -> str:
+        """Return a tensor as it was before any scalar factors, and record those factors."""
         while (node := self.maker(name)).op in ("Mul", "Div"):
             places = (1, 0) if node.op == "Mul" else (1,)
             at = next((at for at in places if _is_number(self.graph, node.inputs[at])), None)
@@ -81,7 +86,7 @@ def _is_plain_copy(node: Node) -> bool:
 
 
 def cone(graph: Graph, name: str) -> Iterator[Node]:
-    """The nodes whose values go into a tensor. Reading a shape ends the search."""
+    """Yield the nodes whose values go into a tensor. Reading a shape ends the search."""
     waiting, seen = [name], set()
     while waiting:
         if (node := graph.producer.get(waiting.pop())) and node not in seen:
@@ -100,6 +105,7 @@ def _is_number(graph: Graph, name: str) -> bool:
 
 
 def find_attention(graph: Graph, last: Node, caches: dict[str, Declared]) -> Attention | None:
+    """Match the attention that ends in this MatMul with the values, or return None."""
     attention = Attention(graph, last, [last])
     try:
         keys = _scores(attention, _probabilities(attention))
@@ -125,33 +131,27 @@ def _probabilities(attention: Attention) -> Node:
 
 
 def _scores(attention: Attention, softmax: Node) -> str:
-    """Returns the product's keys."""
-    add = attention.take(softmax.inputs[0], "Add")
-    masks = [
-        name for name in add.inputs if all(n.op != "MatMul" for n in cone(attention.graph, name))
-    ]
-    if len(masks) != 1 or not any(node.op in _CAUSAL for node in cone(attention.graph, masks[0])):
+    """Match the mask and the MatMul of queries and keys before a Softmax. Return the keys."""
+    graph, add = attention.graph, attention.take(softmax.inputs[0], "Add")
+    masks = [name for name in add.inputs if all(n.op != "MatMul" for n in cone(graph, name))]
+    if len(masks) != 1 or not any(node.op in _CAUSAL for node in cone(graph, masks[0])):
         raise Unlike
     # The fused kernel is always causal. A mask that the tokens or their marks decide may not be.
-    graph = attention.graph
     read = {name for node in cone(graph, masks[0]) if node.op != "Shape" for name in node.inputs}
-    inputs = (
-        name for name in read if name and name not in graph.producer and name not in graph.static
-    )
+    inputs = (name for name in read - graph.static if name and name not in graph.producer)
     if any(use_of(name) not in _MASK_INPUTS for name in inputs):
         raise Unlike
-    attention.bias = masks[0]
-    product = attention.take(
-        attention.unscaled(add.inputs[1 - add.inputs.index(masks[0])]), "MatMul"
-    )
+    attention.bias, scores = masks[0], add.inputs[1 - add.inputs.index(masks[0])]
+    matmul = attention.take(attention.unscaled(scores), "MatMul")
     before = len(attention.nodes)
-    attention.query = attention.unscaled(product.inputs[0])
+    attention.query = attention.unscaled(matmul.inputs[0])
     # Whatever else reads the queries can go on doing so.
     attention.query_scaling, attention.nodes = attention.nodes[before:], attention.nodes[:before]
-    return attention.unscaled(product.inputs[1])
+    return attention.unscaled(matmul.inputs[1])
 
 
 def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, Declared]) -> None:
+    """Match the path from a cache input to the keys or values that attention reads."""
     if transposed:
         node = attention.take(name, "Transpose")
         if list(node.attributes.get("perm", ())) != [0, 1, 3, 2]:
@@ -173,11 +173,8 @@ def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, 
     if not isinstance(heads, int) or not isinstance(size, int) or past.dtype != "float32":
         raise Unlike
     total = _width(attention) // size if repeated else heads
-    if attention.appends and (total, heads, size) != (
-        attention.heads,
-        attention.cache_heads,
-        attention.size,
-    ):
+    of_keys = attention.heads, attention.cache_heads, attention.size
+    if attention.appends and (total, heads, size) != of_keys:
         raise Unlike
     attention.copies[append.outputs[0]] = (False, False)
     attention.appends.append(append)
@@ -185,12 +182,11 @@ def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, 
 
 
 def _width(attention: Attention) -> int:
-    """All the heads together, as the projection that follows takes them."""
+    """Return the size of all the heads together, from the projection that follows."""
     node, graph = attention.last, attention.graph
     while readers := [n for n in graph.consumers.get(node.outputs[0], ()) if n.op != "Shape"]:
-        if width := readers[0].attributes.get("K") or forced_sizes(graph, node.outputs[0])[1].get(
-            -1
-        ):
+        _, sizes = forced_sizes(graph, node.outputs[0])
+        if width := readers[0].attributes.get("K") or sizes.get(-1):
             return int(width)
         if (node := readers[0]).op == "MatMulInteger" and node.inputs[1] in graph.constants:
             return graph.constants[node.inputs[1]][1][0]
@@ -200,35 +196,32 @@ def _width(attention: Attention) -> int:
 
 
 def _check(attention: Attention) -> None:
-    """Nothing else may need what is replaced, except for a shape that can be worked out."""
+    """Refuse heads that the fused kernel cannot take, and values that are needed elsewhere."""
     inside = set(attention.nodes)
     for name in (name for node in inside - {attention.last} for name in node.outputs):
         for reader in set(attention.graph.consumers.get(name, ())) - inside:
             if reader.op != "Shape" or name not in attention.copies:
                 raise Unlike
-    if (
-        attention.size % HEAD_MULTIPLE
-        or not attention.heads
-        or attention.heads % attention.cache_heads
-    ):
+    heads = attention.heads
+    if attention.size % HEAD_MULTIPLE or not heads or heads % attention.cache_heads:
         raise Unlike
 
 
 def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None:
-    """For x * cos + rotate_half(x) * sin: its nodes, x, cos and sin."""
+    """Match `x * cos + rotate_half(x) * sin`, and return its nodes, x, cos and sin."""
 
     def made(name: str, op: str) -> Node | None:
         return node if (node := graph.producer.get(name)) and node.op == op else None
 
     def is_table(name: str, op: str) -> bool:
-        """Both halves of a head must have the same angles, and all heads too."""
+        """Return whether both halves of a head have the same angles, and all heads too."""
         angles = (node.inputs[0] for node in cone(graph, name) if node.op == op)
-        joins = [made(graph.origin(each, "Cast"), "Concat") for each in angles]
-        halves = all(each and each.inputs == each.inputs[:1] * 2 for each in joins)
+        joins = [made(graph.origin(angle, "Cast"), "Concat") for angle in angles]
+        halves = all(join and join.inputs == join.inputs[:1] * 2 for join in joins)
         return bool(made(name, "Unsqueeze") and joins) and halves
 
     add = made(name, "Add")
-    straight, turned = (made(each, "Mul") for each in add.inputs) if add else (None, None)
+    straight, turned = (made(term, "Mul") for term in add.inputs) if add else (None, None)
     joined = made(turned.inputs[0], "Concat") if turned else None
     if not (add and straight and turned and joined and len(joined.inputs) == 2):
         return None

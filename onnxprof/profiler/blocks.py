@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -18,15 +19,20 @@ _NUMBER = re.compile(r"([A-Za-z]*[./_\[]|[A-Za-z]+)\d+")
 
 
 def _patterns(name: str) -> Iterator[tuple[str, bool]]:
-    """The name with one of its numbers starred, and whether that number ends the name."""
+    """Yield the name with each of its numbers starred, and whether that number ends the name."""
     for match in _NUMBER.finditer(name):
         # Some exporters write a block's name twice.
         starred = re.sub(rf"{re.escape(match[0])}(?!\d)", f"{match[1]}*", name)
         yield starred, match.end() == len(name)
 
 
+def titles(kernels: pd.DataFrame) -> "pd.Series[str]":
+    """Return the name that each kernel is known by: its main layer's, or else its own."""
+    return kernels["layers"].str[0].where(kernels["layers"].str.len() > 0, kernels["kernel"])
+
+
 def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
-    """For each kernel, the name of its group, or None if it has none."""
+    """Return the name of each kernel's group of repeats, or None for a kernel that has none."""
     names = [(kernel.layers or [kernel.name])[0] for kernel in kernels]
     shapes = [str((kernel.outputs, kernel.parameter_bytes)) for kernel in kernels]
     groups: dict[tuple[str, str, str], list[int]] = defaultdict(list)
@@ -47,7 +53,7 @@ def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
 
 
 def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
-    """For each kernel that stands out from its group, its time over the group's median."""
+    """Return the time over its group's median of each kernel that stands out from its group."""
     times_ms = kernels["time_ms"]
     usual_ms = times_ms.groupby(kernels["block"].fillna("")).transform("median")
     least_ms = (ODD_SPREADS * kernels["spread_ms"]).fillna(0).clip(lower=ODD_SHARE * times_ms.sum())
@@ -58,9 +64,12 @@ def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
 
 
 def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
-    """A row for each group and each other kernel, slowest first. `odd` lists layers and ratios."""
+    """Return a row for each group of repeats and each other kernel, the slowest first.
+
+    The column `odd` lists the layers that stand out from their group, with their ratios.
+    """
     grouped, blocks = kernels["block"].notna(), kernels["block"].astype(object)
-    names: Any = kernels["layers"].str[0].where(kernels["layers"].str.len() > 0, kernels["kernel"])
+    names: Any = titles(kernels)
     odd: dict[Any, list[tuple[str, float]]] = defaultdict(list)
     index: Any
     for index, ratio in odd_ones(kernels).sort_values(ascending=False).items():
@@ -70,7 +79,7 @@ def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
     frame = groups[["name", "pattern", "place"]].first()
     frame = frame.join(groups[["time_ms", "spread_ms", "share", "flops"]].sum(min_count=1))
     frame["repeats"], frame["resolved"] = groups.size(), groups["resolved"].any()
-    frame["members"] = groups["layers"].agg(lambda each: [x for layers in each for x in layers])
+    frame["members"] = groups["layers"].agg(lambda lists: list(chain(*lists)))
     frame["first"] = names[frame["place"]].to_numpy()
     frame["odd"] = pd.Series([odd.get(key, []) for key in frame.index], frame.index)
     known_ms = frame["time_ms"].where(frame["resolved"] & (frame["time_ms"] > 0))

@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a number."""
+"""Writes the warnings and notes that a reader needs before trusting a figure."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -15,18 +15,21 @@ from onnxprof.results.measurement import Status
 from onnxprof.runtime.devices.providers import is_cpu, provider_named
 from onnxprof.text import counted, some
 
-# Kernel times that miss the latency by more than this are said to.
+# A note is given if the kernel times miss the latency by more than this share.
 MISMATCH = 0.15
+# A smaller share of the time in kernels whose layers are unknown changes no conclusion.
 UNPLACED = 0.01
 # A note says when turns differ by this factor, and this share of the time moves with that.
 OTHER_SPEED, SHIFTED = 1.2, 0.08
+# The load generator is late if 1% of its calls start late by this long and this share of the p99.
+LATE_MS, LATE_SHARE = 1.0, 0.1
 
-
+# Yields the notes on one case.
 Check = Callable[[Tables, int], Iterator[str]]
 
 
 def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> list[str]:
-    """The recording's notes, then the `general` ones, then those on single cases, each once."""
+    """Return the recording's notes, then the `general` ones, then those on single cases."""
     cases_of: dict[str, list[int]] = defaultdict(list)
     for index in range(len(tables.measurements)):
         for text in case_caveats(tables, index, checks):
@@ -41,7 +44,7 @@ def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> 
 
 
 def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[str]:
-    """A skipped case has none. They would tell how it ran, beside the reason why it did not."""
+    """Return the notes on one case. A skipped case has none, as it did not run."""
     if (measurement := tables.measurements[index]).shown_status()[0] == Status.SKIPPED:
         return []
     caveats = (text for check in checks for text in check(tables, index))
@@ -49,7 +52,7 @@ def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[st
 
 
 def is_mismatched(tables: Tables, index: int) -> bool:
-    """Whether a case's kernels are too far from its latency to be trusted."""
+    """Return whether a case's kernel times are too far from its latency to be trusted."""
     measurement = tables.measurements[index]
     latency = tables.trusted[index] or tables.latencies[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
@@ -58,8 +61,8 @@ def is_mismatched(tables: Tables, index: int) -> bool:
 
 
 def busy_warning(tables: Tables) -> list[str]:
-    """What a reader of a busy run must be told before anything else."""
-    busy = [each for each in tables.measurements if is_busy(each)]
+    """Return the warning that other programs disturbed the run, if they did."""
+    busy = [m for m in tables.measurements if is_busy(m)]
     if not busy:
         return []
     cases = "" if len(busy) == len(tables.measured) else f" in {counted(len(busy), 'case')}"
@@ -71,14 +74,15 @@ def busy_warning(tables: Tables) -> list[str]:
 
 
 def simulation_warning(tables: Tables) -> list[str]:
-    names = some(name for each in tables.recording.machines.values() for name in each.simulated)
+    machines = tables.recording.machines.values()
+    names = some(name for machine in machines for name in machine.simulated)
     why = "found no device and simulated one on the CPU. Its times say nothing of a device's."
     return [f"{names} {why}"] if names else []
 
 
 def guess_warning(tables: Tables) -> list[str]:
-    """True timings of the wrong work are no use, so this comes before any figure."""
-    guessed = [text for m in tables.measurements for each in m.inputs for text in each.guessed]
+    """Return the warning that the work depends on inputs which were guessed, if it does."""
+    guessed = [text for m in tables.measurements for fed in m.inputs for text in fed.guessed]
     if not guessed:
         return []
     return [
@@ -88,6 +92,7 @@ def guess_warning(tables: Tables) -> list[str]:
 
 
 def separate_groups(tables: Tables) -> Iterator[str]:
+    """Yield a note for each model whose cases were not all interleaved with each other."""
     groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for index, case in tables.measured.items():
         groups[case.model, case.host][tables.measurements[index].group].append(tables.labels[index])
@@ -158,20 +163,14 @@ def _mismatch(tables: Tables, index: int) -> str:
     )
 
 
-# The generator is late if one start in a hundred is late by this long, and by this share of the
-# p99.
-LATE_MS, LATE_SHARE = 1.0, 0.1
-
-
-def load_caveats(tables: Tables, index: int) -> Iterator[str]:
+def _under_load(tables: Tables, index: int) -> Iterator[str]:
     measurement = tables.measurements[index]
     if not measurement.load_intervals or not (calls := all_calls(measurement)):
         return
     if len(calls) < P99_CALLS:
         yield f"A p99 needs {P99_CALLS} calls, and fewer were made. Raise --budget."
-    late_ms = np.percentile(
-        [ms for each in measurement.load_intervals for ms in each.late_ms] or [0], 99
-    )
+    delays_ms = [ms for interval in measurement.load_intervals for ms in interval.late_ms]
+    late_ms = np.percentile(delays_ms or [0], 99)
     if late_ms > max(LATE_MS, LATE_SHARE * np.percentile(calls, 99)):
         yield (
             f"The load generator ran late: one call in a hundred started over {number(late_ms)} ms "
@@ -182,12 +181,8 @@ def load_caveats(tables: Tables, index: int) -> Iterator[str]:
 def _totals(tables: Tables, index: int) -> Iterator[str]:
     if index not in tables.timed:
         return
-    measurement, case, kernels = (
-        tables.measurements[index],
-        tables.timed[index],
-        tables.kernels_of[index],
-    )
-    row = tables.cases.iloc[index]
+    measurement, case = tables.measurements[index], tables.timed[index]
+    kernels, row = tables.kernels_of[index], tables.cases.iloc[index]
     if case.precision in ("int8", "fp16"):
         converting = kernels["share"][kernels["op_type"].isin(TYPE_CHANGES)].sum()
         integer = f"{percent(row['integer_share'])} of kernel time is in integer kernels, and "
@@ -215,5 +210,5 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
 
 
 # The checks for any case, and those for the case of a whole model.
-CHECKS: tuple[Check, ...] = (_threads, _what_ran, load_caveats)
+CHECKS: tuple[Check, ...] = (_threads, _what_ran, _under_load)
 MODEL_CHECKS = (*CHECKS, _totals)

@@ -19,7 +19,7 @@ _NEIGHBOURS = 0.954
 
 @dataclass(frozen=True)
 class ChangePoint:
-    """The results from `start` up to `at` are on one level, and those up to `end` on another."""
+    """A change at result `at`, from a level that began at `start` to one that ends at `end`."""
 
     start: int
     at: int
@@ -30,11 +30,11 @@ class ChangePoint:
         return min(self.at - self.start, self.end - self.at) >= LEAST_RESULTS
 
     def is_recent(self, values: Any) -> bool:
-        """Whether it leads to the last level, which later results may yet establish."""
+        """Return whether this leads to the last level, which later results may yet establish."""
         return self.end == len(values) and self.at - self.start >= LEAST_RESULTS
 
     def levels(self, values: Any) -> tuple[Any, Any]:
-        """The medians before and after, of a series or of each column of a table."""
+        """Return the medians before and after, of a series or of each column of a table."""
         parts = values[self.start : self.at], values[self.at : self.end]
         return np.median(parts[0], axis=0), np.median(parts[1], axis=0)
 
@@ -47,11 +47,11 @@ class ChangePoint:
         return deviation(values) * max(DEVIATIONS, ERRORS * error)
 
     def clearness(self, values: Any, least: float = 1e-9) -> float:
-        """Above 1, the change exceeds both its noise and `least`."""
+        """Return the change over the larger of its noise and `least`. Above 1, it is real."""
         return float(abs(self.change(values)) / max(self.noise(values), least))
 
     def placed_by(self, values: Any) -> "ChangePoint":
-        """Moved to where the most of these values side with their level."""
+        """Return this change, moved to where the most of these values side with their level."""
         before, after = self.levels(values)
         inside = values[self.start : self.end - 1]
         misfit = np.cumsum(abs(inside - before) - abs(inside - after))
@@ -59,20 +59,20 @@ class ChangePoint:
 
 
 def deviation(values: Any) -> Any:
-    """From the distances between neighbours, which a few steps and outliers hardly move."""
+    """Estimate the standard deviation from neighbours, which steps and outliers hardly move."""
     return np.median(np.abs(np.diff(values, axis=0)), axis=0) / _NEIGHBOURS
 
 
 def change_points(values: Any, least: float) -> list[ChangePoint]:
-    """The changes that exceed both their noise and `least`, in their order."""
+    """Return the changes of level that exceed both their noise and `least`, in order."""
     if len(values) <= LEAST_RESULTS:
         return []
     smooth = median_filter(values, 2 * LEAST_RESULTS - 1, mode="nearest")
     cuts = _partition(smooth, max(deviation(values) * DEVIATIONS, least / 2) ** 2)
     while points := [ChangePoint(*cuts[i : i + 3]) for i in range(len(cuts) - 2)]:
         clearness = [
-            each.clearness(values, least) * (each.is_established or each.is_recent(values))
-            for each in points
+            point.clearness(values, least) * (point.is_established or point.is_recent(values))
+            for point in points
         ]
         if min(clearness) > 1:
             break
@@ -84,7 +84,7 @@ def change_points(values: Any, least: float) -> list[ChangePoint]:
 
 
 def _partition(values: Any, penalty: float) -> list[int]:
-    """The ends of the levels that fit with the least squared error, at a penalty for each."""
+    """Return the ends of the levels with the least squared error, at a penalty for each."""
     sums = np.concatenate([[0], np.cumsum(values - values[0])])
     costs, starts = np.zeros(len(values) + 1), [0]
     for end in range(1, len(values) + 1):

@@ -1,9 +1,11 @@
-"""B against A: the ratio of their times, and the operators and layers that explain it."""
+"""Compares B with A: the ratio of their times, and the operators and layers that explain it."""
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from enum import Enum
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -19,16 +21,15 @@ from onnxprof.results.recording import CompareRecording
 from onnxprof.results.sweeps import labels
 from onnxprof.runtime.devices.providers import is_pytorch
 
-# What the runtime's quantiser and fp16 converter append to the name of a layer that they replace.
+# What the runtime's quantizer and fp16 converter append to the name of a layer that they replace.
 _CONVERTED = re.compile(r"_quant(_\w+)?$|_MatMul(_quant\w*)?$|_(in|out)put_cast_?\d+$")
 # For the report, each row also lists the layers that are counted in it.
 _WITH_MEMBERS = columns.CHANGES | {"members": None}
 
 
 def pair_labels(tables: Tables[CompareRecording]) -> list[str]:
-    return labels(
-        [replace(tables.measurements[a].case, side="") for a, _ in tables.recording.pairs]
-    )
+    cases = (tables.measurements[a].case for a, _ in tables.recording.pairs)
+    return labels([replace(case, side="") for case in cases])
 
 
 def pair_ratios(tables: Tables[CompareRecording]) -> list[Estimate | None]:
@@ -46,13 +47,10 @@ def comparison_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
     broken, checked = broken_limits(tables), changed_cases(tables)
     values = {
         "batch": a["batch"].array,
-        "ratio": [each and each.value for each in ratios],
-        "ratio_low": [each and each.low for each in ratios],
-        "ratio_high": [each and each.high for each in ratios],
-        "verdict": [
-            _verdict(tables, pair, each)
-            for pair, each in zip(tables.recording.pairs, ratios, strict=True)
-        ],
+        "ratio": [estimate and estimate.value for estimate in ratios],
+        "ratio_low": [estimate and estimate.low for estimate in ratios],
+        "ratio_high": [estimate and estimate.high for estimate in ratios],
+        "verdict": list(map(partial(_verdict, tables), tables.recording.pairs, ratios)),
         "pair": pair_labels(tables),
         **{"a": a["case"].array, "a_ms": a["latency_ms"].array},
         **{"b": b["case"].array, "b_ms": b["latency_ms"].array},
@@ -65,10 +63,8 @@ def comparison_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
     return table(pd.DataFrame(values), columns.COMPARISON)
 
 
-def _verdict(
-    tables: Tables[CompareRecording], pair: tuple[int, int], estimate: Estimate | None
-) -> str:
-    """A side that cannot hold the rate has no ratio, but is slower than one that can."""
+def _verdict(tables: Tables, pair: tuple[int, int], estimate: Estimate | None) -> str:
+    """Return whether B is faster or slower. An overloaded side has no ratio, but is the slower."""
     a, b = (tables.measurements[index] for index in pair)
     if a.overload and b.turns:
         return "faster"
@@ -80,7 +76,7 @@ class SpeedCheck(Enum):
 
 
 def speed_check(tables: Tables[CompareRecording]) -> tuple[SpeedCheck, str]:
-    """What `--fail-above` makes of the comparison, with a sentence on it if it was given."""
+    """Return the outcome of `--fail-above` and a sentence on it, which is "" without the flag."""
     recording, pairs = tables.recording, comparison_table(tables)
     if (allowed := recording.fail_above) is None:
         return SpeedCheck.PASSED, ""
@@ -106,12 +102,15 @@ def changes_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
 
 
 def pair_changes(tables: Tables[CompareRecording], pair: int) -> pd.DataFrame:
-    """At each level, the largest change first. It is empty without kernel times on both sides."""
+    """Return how the time of each operator family and each layer changed, the largest first.
+
+    The table is empty unless both cases of the pair have kernel times.
+    """
     return table(_pair_rows(tables, pair), _WITH_MEMBERS)
 
 
 def changes_between(tables: Tables, a: int, b: int) -> pd.DataFrame:
-    """The same for any two cases."""
+    """Return how the time of each operator family and each layer differs between two cases."""
     return table(_change_rows(tables, (a, b), ""), _WITH_MEMBERS)
 
 
@@ -137,35 +136,35 @@ def _change_rows(tables: Tables, cases: tuple[int, int], name: str) -> list[dict
 
 
 def shared_names(sides: list[list[Any]]) -> list[list[str]]:
-    """For each kernel of each side, the name under which it can be compared with the others'."""
+    """Return the name under which each kernel of each side is compared with the other sides."""
     layer_of = _shared_layers([kernel for side in sides for kernel in side])
     return [[layer_of[_keys(kernel)[0]] for kernel in side] for side in sides]
 
 
 def _as_modules(sides: list[list[Any]], names: list[list[str]]) -> list[list[str]]:
-    """Each name becomes the module of its slowest kernel, as PyTorch tells no finer parts."""
-    named = [each for pair in zip(sides, names, strict=True) for each in zip(*pair, strict=True)]
+    """Replace each name with the module of its slowest kernel, as PyTorch times only modules."""
+    named = zip(chain(*sides), chain(*names), strict=True)
     module_of = {
         name: kernel.module if isinstance(kernel.module, str) else name
-        for kernel, name in sorted(named, key=lambda each: each[0].time_ms)
+        for kernel, name in sorted(named, key=lambda pair: pair[0].time_ms)
     }
     both = set.intersection(*({module_of[name] for name in side} for side in names))
 
     def shared(module: str) -> str:
-        """PyTorch's time for a part that it never called is in the module around that."""
+        """Return the nearest module around this one that both sides have times for."""
         above = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
-        return next((each for each in above if each in both), module)
+        return next((outer for outer in above if outer in both), module)
 
     return [[shared(module_of[name]) for name in side] for side in names]
 
 
 def real_changes(changes: pd.DataFrame) -> pd.DataFrame:
-    """The changes that exceed their noise."""
+    """Return the changes that exceed their noise."""
     return changes[changes["change_ms"].abs() > changes["noise_ms"]]
 
 
 def _family(kernel: Any) -> str:
-    """A provider's own names for its kernels, such as Eltwise, give way to the layer's type."""
+    """Return a kernel's operator family. A provider's own name, such as Eltwise, is not used."""
     renamed = kernel.layer_types and not pd.isna(kernel.implementation)
     return family(kernel.layer_types[0] if renamed else kernel.op_type)
 
@@ -177,7 +176,7 @@ def _keys(kernel: Any) -> list[str]:
 
 
 def _shared_layers(kernels: list[Any]) -> dict[str, str]:
-    """Layers that either side fuses can only be compared together, under one of their names."""
+    """Map each layer to one name that it shares with all the layers fused with it on any side."""
     # Importing this takes a noticeable time, and only comparisons need it.
     from scipy.cluster.hierarchy import DisjointSet
 
@@ -193,22 +192,22 @@ def _shared_layers(kernels: list[Any]) -> dict[str, str]:
 
 
 def _changes(sides: list[list[Any]], keys: list[list[str]]) -> list[dict[str, Any]]:
-    times: dict[str, list[dict[str, float]]] = defaultdict(lambda: [{}, {}])
+    # For each name and each side, the time of each operator type.
+    times: dict[str, Any] = defaultdict(lambda: [Counter(), Counter()])
     members: dict[str, list[str]] = defaultdict(list)
     for side, (kernels, names) in enumerate(zip(sides, keys, strict=True)):
         for kernel, name in zip(kernels, names, strict=True):
             members[name] += kernel.layers
-            by_type = times[name][side]
-            by_type[kernel.op_type] = by_type.get(kernel.op_type, 0) + kernel.time_ms
-    rows: list[dict[str, Any]] = [
+            times[name][side][kernel.op_type] += kernel.time_ms
+    rows = [
         {
             "name": name,
-            "a_ms": sum(a.values()),
-            "b_ms": sum(b.values()),
-            "change_ms": sum(b.values()) - sum(a.values()),
+            "a_ms": a.total(),
+            "b_ms": b.total(),
+            "change_ms": b.total() - a.total(),
             "members": list(dict.fromkeys(members[name])),
-            "a_op_types": sorted(a, key=a.__getitem__, reverse=True),
-            "b_op_types": sorted(b, key=b.__getitem__, reverse=True),
+            "a_op_types": [op for op, _ in a.most_common()],
+            "b_op_types": [op for op, _ in b.most_common()],
         }
         for name, (a, b) in times.items()
     ]

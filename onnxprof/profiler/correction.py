@@ -1,12 +1,12 @@
-"""Takes the cost of measuring out of kernel times. Nothing is ever scaled to add up."""
+"""Subtracts the cost of measuring from kernel times. The times are never scaled to add up."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
 from onnxprof.bench.statistics import round_medians, undisturbed
-from onnxprof.graph.graph import LOOPS
-from onnxprof.graph.op_types import VIEWS
+from onnxprof.profiler.costs import NO_WORK
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.timers.overhead import LARGE_ITEMS, SMALL_ITEMS
@@ -23,7 +23,7 @@ MANY_TURNS = 12
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """One value for each kernel, per inference call."""
+    """A case's kernel times in one call. Each array has a value for each kernel."""
 
     time_ms: Floats
     raw_ms: Floats
@@ -38,32 +38,33 @@ def kernel_times(measurement: Measurement) -> KernelTimes:
     corrected, cost = corrected_us(measurement) / 1e3, _cost_us(measurement) / 1e3
     turns, middle = corrected.shape[1], _typical_turns(measurement, corrected.sum(axis=0))
     time_ms = np.maximum(corrected[:, middle].mean(axis=1), 0)
-    lower, upper = np.percentile(corrected, [25, 75], axis=1)
-    calls_us = np.array([each.call_us for each in measurement.clockings])
+    low, high = np.percentile(corrected, [25, 75], axis=1)
+    calls_us = np.array([turn.call_us for turn in measurement.clockings])
     return KernelTimes(
         time_ms=time_ms,
         raw_ms=(corrected + cost)[:, middle].mean(axis=1),
-        spread_ms=(upper - lower) / 2 if turns > 1 else np.full(len(cost), np.nan),
+        spread_ms=(high - low) / 2 if turns > 1 else np.full(len(cost), np.nan),
         resolved=time_ms >= RESOLUTION * cost[:, middle].mean(axis=1),
         call_ms=float(calls_us[middle].mean()) / 1e3 if len(calls_us) else None,
     )
 
 
 def shifted_share(measurement: Measurement) -> tuple[float, float]:
-    """The slowest third of the turns over the quickest, and the time that moves between kernels.
+    """Compare the slowest third of a case's turns with the quickest third.
 
-    A neighbour on the same core or cache slows arithmetic and memory by different factors.
+    Return the ratio of their times, and the share of time that moves between kernels. A neighbour
+    on the same core or cache slows arithmetic and memory by different factors.
     """
     times = np.maximum(corrected_us(measurement), 0)
     order, third = np.argsort(times.sum(axis=0)), times.shape[1] // 3
-    quick, slow = (times[:, each].sum(axis=1) for each in (order[:third], order[::-1][:third]))
+    quick, slow = (times[:, turns].sum(axis=1) for turns in (order[:third], order[::-1][:third]))
     if not quick.sum():
         return 1, 0
     return slow.sum() / quick.sum(), abs(slow / slow.sum() - quick / quick.sum()).sum() / 2
 
 
 def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
-    """The turns to take a mean of. Unlike medians, the kernels' means add up to their total."""
+    """Return the turns to average. Unlike medians, the kernels' means add up to their total."""
     turns = np.arange(len(totals))
     if not measurement.overheads and not measurement.clockings:
         # An imported trace has no latency to agree with.
@@ -73,16 +74,15 @@ def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
         # A machine's speed can jump between levels. The latency is that of one level, so the
         # kernels are taken from the rounds in which the machine was nearest to it.
         usual_ms = np.median(list(rounds.values()))
-        round_ms = [
-            rounds.get((each.restart, each.round), np.inf) for each in measurement.clockings
-        ]
+        keys = ((turn.restart, turn.round) for turn in measurement.clockings)
+        round_ms = [rounds.get(key, np.inf) for key in keys]
         turns = np.argsort(abs(np.log(round_ms / usual_ms)), kind="stable")[: len(turns) // 2]
     ends = (len(turns) + 1) // 4
     return turns[np.argsort(totals[turns], kind="stable")][ends : len(turns) - ends]
 
 
 def corrected_us(measurement: Measurement) -> Floats:
-    """A row for each kernel and a column for each turn."""
+    """Return the kernel times less the cost of measuring, as an array of kernels by turns."""
     times: Floats = np.array([kernel.turns_us for kernel in measurement.kernels], float)
     if measurement.clockings:
         usual = np.median(times, axis=1, keepdims=True)
@@ -95,37 +95,24 @@ def _cost_us(measurement: Measurement) -> Floats:
         return _profiler_cost_us(measurement)
     clocks = [kernel.calls + kernel.nested_calls for kernel in measurement.kernels]
     unmeasured = [0.0] * len(measurement.kernels[0].turns_us)
-    return np.outer(clocks, [each.clock_us for each in measurement.clockings] or unmeasured)
+    return np.outer(clocks, [turn.clock_us for turn in measurement.clockings] or unmeasured)
 
 
 def _profiler_cost_us(measurement: Measurement) -> Floats:
-    small, large, gap, model_gap, body_gap = np.array(
-        [
-            (p.small_us, p.large_us, p.gap_us, p.model_gap_us, p.body_gap_us)
-            for p in measurement.overheads
-        ]
-    ).T
+    """Return what the runtime's profiler added to each kernel in each turn."""
+    fields = attrgetter("small_us", "large_us", "gap_us", "model_gap_us", "body_gap_us")
+    small, large, gap, model_gap, body_gap = np.array(list(map(fields, measurement.overheads))).T
     # Real kernels push the profiler's code out of the caches. The gaps between nodes, in which
     # only the profiler runs, show how much slower that makes it than in the chain.
     cold = np.maximum(model_gap / np.maximum(gap, 1e-3), 1)
-    items, calls, nested = np.array(
-        [
-            (
-                sum(1 + len(shape) for _, shape in (*kernel.inputs, *kernel.outputs)),
-                0 if kernel.from_device else kernel.calls,
-                kernel.nested_calls,
-            )
-            for kernel in measurement.kernels
-        ]
-    ).T
+    kernels = measurement.kernels
+    items = np.array([sum(1 + len(shape) for _, shape in k.inputs + k.outputs) for k in kernels])
+    calls = np.array([0 if kernel.from_device else kernel.calls for kernel in kernels])
+    nested = [kernel.nested_calls for kernel in kernels]
     slope = np.maximum(large - small, 0) / (LARGE_ITEMS - SMALL_ITEMS)
-    each = np.maximum(small + np.outer(items - SMALL_ITEMS, slope), 0)
+    per_call = np.maximum(small + np.outer(items - SMALL_ITEMS, slope), 0)
     # Recording a body's node happens outside that node, but inside its owner.
-    cost: Floats = calls[:, None] * each * cold + np.outer(nested, np.maximum(body_gap, gap))
+    cost: Floats = calls[:, None] * per_call * cold + np.outer(nested, np.maximum(body_gap, gap))
     # Views and control flow launch nothing. Any other node on the device launches at least once.
-    launches = [
-        kernel.calls
-        * (not is_cpu(kernel.provider) and kernel.op_type not in VIEWS | LOOPS | {"If"})
-        for kernel in measurement.kernels
-    ]
-    return cost + np.outer(launches, [each.launch_us for each in measurement.overheads])
+    launches = [k.calls * (not is_cpu(k.provider) and k.op_type not in NO_WORK) for k in kernels]
+    return cost + np.outer(launches, [turn.launch_us for turn in measurement.overheads])

@@ -1,6 +1,7 @@
-"""Multiply-adds and FLOPs of a layer, from its shapes. An operator without a rule is unknown.
+"""Counts a layer's multiply-adds and FLOPs from its shapes.
 
-A multiply-add is two FLOPs. Any other arithmetic on one element, `exp` included, is one.
+A multiply-add is two FLOPs. Any other arithmetic on one element, `exp` included, is one. The cost
+of an operator that is not listed here is unknown.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,6 +12,9 @@ from typing import Any
 from onnxprof.graph.graph import LOOPS, Node, Tensor
 from onnxprof.graph.op_types import COPIES, ELEMENTWISE, REORDERS, VIEWS, family, is_heavy
 
+# Views and control flow move no data, and launch nothing on a device.
+NO_WORK = VIEWS | LOOPS | {"If"}
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -19,8 +23,8 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class _Layer:
-    """Raises KeyError for a shape that is not known."""
+class _ShapedNode:
+    """A node with the shapes of its tensors. Asking for an unknown shape raises KeyError."""
 
     node: Node
     shapes: Mapping[str, Tensor]
@@ -42,25 +46,24 @@ class _Layer:
         return Cost(macs, 2 * macs + added)
 
 
-def _conv(layer: _Layer) -> Cost:
-    weight, bias = {"QLinearConv": (3, 8), "ConvInteger": (1, None), "DeformConv": (1, 3)}.get(
-        layer.node.op, (1, 2)
-    )
+def _conv(layer: _ShapedNode) -> Cost:
+    positions = {"QLinearConv": (3, 8), "ConvInteger": (1, None), "DeformConv": (1, 3)}
+    weight, bias = positions.get(layer.node.op, (1, 2))
     # The weight is [outputs, inputs / groups, *kernel].
     return layer.cost(prod(layer.output()) * prod(layer.input(weight)[1:]), bias)
 
 
-def _conv_transpose(layer: _Layer) -> Cost:
+def _conv_transpose(layer: _ShapedNode) -> Cost:
     # Each input element is spread over [outputs / groups, *kernel].
     return layer.cost(prod(layer.input()) * prod(layer.input(1)[1:]), 2)
 
 
-# The input that holds the bias, for the matrix products that can have one.
+# The input that holds the bias, for the MatMul operators that can have one.
 _BIAS = {"Gemm": 2, "FusedGemm": 2, "GemmFastGelu": 2, "GemmFloat8": 2, "QGemm": 6}
 _BIAS |= {"DynamicQuantizeMatMul": 4, "MatMulNBits": 5, "MatMulIntegerToFloat": 6}
 
 
-def _matmul(layer: _Layer) -> Cost:
+def _matmul(layer: _ShapedNode) -> Cost:
     left = layer.input()
     if layer.attribute("transBatchA"):
         # The first axis is moved to stand after the batch axes, and only then is transA applied.
@@ -69,8 +72,8 @@ def _matmul(layer: _Layer) -> Cost:
     return layer.cost(prod(layer.output()) * inner, _BIAS.get(layer.node.op))
 
 
-def _einsum(layer: _Layer) -> Cost:
-    """Contracted pairwise from the left, as the runtime does."""
+def _einsum(layer: _ShapedNode) -> Cost:
+    """Count an Einsum whose inputs are contracted in pairs from the left, as the runtime does."""
     left, arrow, result = layer.attribute("equation").replace(" ", "").partition("->")
     sizes: dict[str, int] = {}
     operands: list[set[str]] = []
@@ -94,11 +97,11 @@ def _einsum(layer: _Layer) -> Cost:
     return layer.cost(macs)
 
 
-def _attention(layer: _Layer) -> Cost:
-    """Scores, then their product with the values. A causal mask is not taken to save any work."""
+def _attention(layer: _ShapedNode) -> Cost:
+    """Count the scores and their MatMul with the values. A causal mask saves no work."""
     query, op = layer.input(), layer.node.op
     if "num_heads" in layer.node.attributes and op in ("Attention", "QAttention"):
-        # The runtime's own form includes the projections, and keeps its cache as one tensor.
+        # The runtime's own operator includes the projections, and keeps its cache as one tensor.
         projected = layer.input(1)[1]
         widths = layer.attribute("qkv_hidden_sizes") or [projected // 3] * 3
         past = 4 if op == "Attention" else 8
@@ -112,7 +115,7 @@ def _attention(layer: _Layer) -> Cost:
     return layer.cost(keys * (queried + prod(layer.output())))
 
 
-def _recurrent(layer: _Layer) -> Cost:
+def _recurrent(layer: _ShapedNode) -> Cost:
     steps = prod(layer.input()[:2])
     weights, recurrence = layer.input(1), layer.input(2)
     gates = weights[0] * (weights[2] if layer.node.op == "DynamicQuantizeLSTM" else weights[1])
@@ -121,24 +124,23 @@ def _recurrent(layer: _Layer) -> Cost:
     return Cost(macs, 2 * macs + 2 * steps * gates)
 
 
-def _pool(layer: _Layer) -> Cost:
+def _pool(layer: _ShapedNode) -> Cost:
     return Cost(0, prod(layer.output()) * prod(layer.attribute("kernel_shape")))
 
 
-def _resize(layer: _Layer) -> Cost:
-    taps = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4}[
-        layer.attribute("mode", "nearest")
-    ]
+def _resize(layer: _ShapedNode) -> Cost:
+    mode = layer.attribute("mode", "nearest")
+    taps = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4}[mode]
     axes = sum(a != b for a, b in zip(layer.input(), layer.output(), strict=True))
     return Cost(0, 2 * taps**axes * prod(layer.output()) if axes else 0)
 
 
-def _elementwise(layer: _Layer) -> Cost:
+def _elementwise(layer: _ShapedNode) -> Cost:
     operations = len(layer.node.inputs) - 1 if layer.node.op in ("Sum", "Min", "Max") else 1
     return Cost(0, operations * prod(layer.output()))
 
 
-def _per_input(flops: int) -> Callable[[_Layer], Cost]:
+def _per_input(flops: int) -> Callable[[_ShapedNode], Cost]:
     return lambda layer: Cost(0, flops * prod(layer.input()))
 
 
@@ -150,7 +152,7 @@ _REDUCTIONS = (
     "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceLogSum ArgMax ArgMin "
     "CumSum GlobalAveragePool GlobalMaxPool"
 )
-_RULES: dict[str, Callable[[_Layer], Cost]] = {
+_COSTS: dict[str, Callable[[_ShapedNode], Cost]] = {
     **dict.fromkeys([*_MOVES.split(), *VIEWS, *COPIES, *REORDERS, *LOOPS], lambda _: Cost(0, 0)),
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_REDUCTIONS.split(), _per_input(1)),
@@ -180,14 +182,24 @@ _RULES: dict[str, Callable[[_Layer], Cost]] = {
 }
 
 
-def has_rule(op: str) -> bool:
-    return family(op) in _RULES
+def has_cost(op: str) -> bool:
+    return family(op) in _COSTS
 
 
 def layer_cost(node: Node, shapes: Mapping[str, Tensor]) -> Cost:
-    if not has_rule(node.op):
+    if not has_cost(node.op):
         return Cost()
     try:
-        return _RULES[family(node.op)](_Layer(node, shapes))
+        return _COSTS[family(node.op)](_ShapedNode(node, shapes))
     except (KeyError, IndexError, ValueError):
         return Cost(None if is_heavy(node.op) else 0, None)
+
+
+def total_cost(layers: list[Node], shapes: Mapping[str, Tensor], calls: float = 1) -> Cost:
+    """Add up the layers' costs over this many calls. A total is None if any of its parts is."""
+
+    def total(counts: list[int | None]) -> int | None:
+        return None if None in counts else round(sum(filter(None, counts)) * calls)
+
+    costs = [layer_cost(layer, shapes) for layer in layers]
+    return Cost(total([cost.macs for cost in costs]), total([cost.flops for cost in costs]))

@@ -1,4 +1,4 @@
-"""What a case's experiments show: which changes won, and words for what each measured."""
+"""Reads a case's experiments: which changes won, and what each one measured."""
 
 import statistics
 from collections import defaultdict
@@ -35,12 +35,12 @@ def has_won(experiment: Experiment) -> bool:
 
 
 def is_promising(experiment: Experiment) -> bool:
-    """A search asks less than a finding does, since its own trial follows."""
+    """Return whether a change is worth a trial in `tune`, which asks less than a finding does."""
     return ratio_of(experiment).value < 1 - LEAST_EFFECT
 
 
 def times_ms(experiment: Experiment) -> tuple[float, float]:
-    """Before and after, for one call."""
+    """Return the median time of one call before an experiment's change, and after it."""
     before, after = experiment.before_ms, experiment.after_ms
     return statistics.median(before) / experiment.calls, statistics.median(after) / experiment.calls
 
@@ -60,7 +60,7 @@ def winners(
 
 
 def saved_ms(tables: "Tables", index: int, experiment: Experiment, latency_ms: float) -> float:
-    """Return the time that it saves in a call. Layers like the extracted ones save as much."""
+    """Return the time that a change saves in a call, counting the layers like those it timed."""
     gain = 1 - ratio_of(experiment).value
     if not experiment.extracted:
         return latency_ms * gain
@@ -72,24 +72,22 @@ def saved_ms(tables: "Tables", index: int, experiment: Experiment, latency_ms: f
 
 
 def measured_text(experiment: Experiment) -> str:
-    (before, after), count = map(number, times_ms(experiment)), len(experiment.extracted)
+    """Return a sentence that gives the time with an experiment's change and without it."""
+    (before, after), extracted = map(number, times_ms(experiment)), experiment.extracted
     subject = "A call takes" if experiment.calls == 1 else "On average, a call takes"
-    if count:
-        subject = "Extracted from the model, " + (
-            f"{count} of them take"
-            if count > 1
-            else f"{experiment.extracted[0]} takes"
-            if experiment.layers[1:]
-            else "it takes"
-        )
+    if len(extracted) > 1:
+        subject = f"Extracted from the model, {len(extracted)} of them take"
+    elif extracted:
+        name = extracted[0] if experiment.layers[1:] else "it"
+        subject = f"Extracted from the model, {name} takes"
     return f"{subject} {after} ms {experiment.change}, not {before}."
 
 
 def in_vain_text(experiments: Sequence[Experiment], layer: str) -> str:
-    """A sentence on what was tried on the layer without a gain. It is empty if nothing was."""
-    tried = {each.key: each for each in experiments if layer in each.extracted}
+    """Return a sentence on the changes that did not speed up a layer, or "" if none was tried."""
+    tried = {e.key: e for e in experiments if layer in e.extracted}
     # A change that was ahead without winning has not been shown to fail.
-    if any(ratio_of(each).value * (1 + SESSION_LUCK) < 1 for each in tried.values()):
+    if any(ratio_of(e).value * (1 + SESSION_LUCK) < 1 for e in tried.values()):
         return ""
     rewrites = sum(bool(experiment.effect) for experiment in tried.values())
     changes = [words for key, words in _TRIED.items() if key in tried]

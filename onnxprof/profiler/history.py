@@ -1,5 +1,6 @@
-"""Saved results over time: a series for each case on each machine, and the steps in it."""
+"""Follows saved results over time: a series for each case on each machine, and its steps."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -57,8 +58,8 @@ class HistoryPoint:
 
 
 @dataclass(frozen=True)
-class Key:
-    """What the results of one series have in common."""
+class SeriesKey:
+    """The case, the conditions and the machine that the results of one series share."""
 
     case: str
     # The inputs' shapes, and the options that are no axis.
@@ -71,6 +72,8 @@ class Key:
 
 @dataclass(frozen=True)
 class HistoryStep:
+    """A change in a series' latency, quality or memory from one level to another."""
+
     measure: str
     # The last result on the old level, and the first on the new one.
     previous: HistoryPoint
@@ -87,103 +90,105 @@ class HistoryStep:
 
     @property
     def is_the_machines(self) -> bool:
-        old, new = ((each.model_sha256, each.runtime) for each in (self.previous, self.point))
+        old, new = ((point.model_sha256, point.runtime) for point in (self.previous, self.point))
         return self.all_alike and not self.layers and old == new
 
 
 class Series:
-    def __init__(self, key: Key, points: Iterable[HistoryPoint]) -> None:
-        self.key, self.points = key, sorted(points, key=lambda each: (each.created, each.result))
+    """The results of one case on one machine, the oldest first."""
+
+    def __init__(self, key: SeriesKey, points: Iterable[HistoryPoint]) -> None:
+        self.key, self.points = key, sorted(points, key=lambda point: (point.created, point.result))
 
     def having(self, measure: str) -> list[HistoryPoint]:
-        """Quality counts only in the newest metric, since another is on another scale."""
-        points = [each for each in self.points if getattr(each, measure) is not None]
-        return [x for x in points if measure != "quality" or x.metric == points[-1].metric]
+        """Return the points that have this measure. Quality counts only in the newest metric."""
+        points = [point for point in self.points if getattr(point, measure) is not None]
+        return [p for p in points if measure != "quality" or p.metric == points[-1].metric]
 
     @cached_property
     def _changes(self) -> list[HistoryStep]:
         steps = []
         for measure, least in LEAST_STEPS.items():
             points = self.having(measure)
-            values = np.array([getattr(each, measure) for each in points])
+            values = np.array([getattr(point, measure) for point in points])
             found = change_points(values if measure == "quality" else np.log(values), least)
             if measure == "latency_ms":
                 steps += _latency_steps(points, values, found)
             else:
-                steps += [_step(measure, points, values, each) for each in found]
+                steps += [_step(measure, points, values, change) for change in found]
         return steps
 
     @cached_property
     def drifts(self) -> list[HistoryStep]:
-        """Changes in the machine's own speed, unless they all go one way and nothing else moves."""
-        changes = [each for each in self._changes if each.measure == "latency_ms"]
-        drifts = [each for each in changes if each.is_the_machines]
-        one_way = len({each.after > each.before for each in drifts}) == 1
+        """The changes in the machine's own speed, which are not counted as steps.
+
+        They do count if they all go one way and nothing else moves.
+        """
+        changes = [step for step in self._changes if step.measure == "latency_ms"]
+        drifts = [step for step in changes if step.is_the_machines]
+        one_way = len({step.after > step.before for step in drifts}) == 1
         return [] if one_way and len(drifts) == len(changes) else drifts
 
     @property
     def alternates(self) -> bool:
-        """Whether its results go back and forth between model files, as two models' would."""
-        runs = [digest for digest, _ in groupby(each.model_sha256 for each in self.points)]
+        """Whether the results go back and forth between model files, as two models' would."""
+        runs = [digest for digest, _ in groupby(point.model_sha256 for point in self.points)]
         return len(runs) > len(set(runs)) + 1
 
     @cached_property
     def steps(self) -> list[HistoryStep]:
-        return [each for each in self._changes if each not in self.drifts]
+        return [step for step in self._changes if step not in self.drifts]
 
 
-def _step(
-    measure: str, points: list[HistoryPoint], values: Any, at: ChangePoint, **more: Any
-) -> HistoryStep:
-    before, after = map(float, at.levels(values))
-    previous, point = points[at.at - 1], points[at.at]
-    return HistoryStep(measure, previous, point, before, after, at.is_established, **more)
+def _step(measure: str, points: list[HistoryPoint], values: Any, cut: ChangePoint) -> HistoryStep:
+    before, after = map(float, cut.levels(values))
+    previous, point = points[cut.at - 1], points[cut.at]
+    return HistoryStep(measure, previous, point, before, after, cut.is_established)
 
 
 def _latency_steps(
     points: list[HistoryPoint], values: Any, found: list[ChangePoint]
 ) -> list[HistoryStep]:
-    """A machine's speed moves all layers alike, so a layer's step shows best against the others."""
-    if not any(each.kernels for each in points):
-        return [_step("latency_ms", points, values, each) for each in found]
+    """Return the steps in latency, each with the layers that it lies in.
+
+    A machine's speed moves all layers alike, so a layer's step shows best against the others.
+    """
+    if not any(point.kernels for point in points):
+        return [_step("latency_ms", points, values, cut) for cut in found]
     times = _layer_times(points)
     speeds = _speeds(times.to_numpy())
     steady = times.to_numpy() / speeds[:, None]
     totals = np.log(steady.sum(axis=1))
     among_layers = [
-        each.placed_by(steady[:, np.abs(each.change(steady)).argmax()])
-        for each in change_points(totals, LEAST_STEPS["latency_ms"])
-        if each.is_established and each.change(totals) * each.change(values) > 0
+        cut.placed_by(steady[:, np.abs(cut.change(steady)).argmax()])
+        for cut in change_points(totals, LEAST_STEPS["latency_ms"])
+        if cut.is_established and cut.change(totals) * cut.change(values) > 0
     ]
-    clearest = [(each.clearness(totals), each) for each in among_layers]
-    clearest += [(each.clearness(np.log(values)), each) for each in found]
+    clearest = [(cut.clearness(totals), cut) for cut in among_layers]
+    clearest += [(cut.clearness(np.log(values)), cut) for cut in found]
     kept: list[ChangePoint] = []
-    for _, each in sorted(clearest, key=lambda pair: -pair[0]):
-        if all(abs(each.at - other.at) >= LEAST_RESULTS for other in kept):
-            kept.append(each)
+    for _, cut in sorted(clearest, key=lambda pair: -pair[0]):
+        if all(abs(cut.at - other.at) >= LEAST_RESULTS for other in kept):
+            kept.append(cut)
     steps = []
-    for each in sorted(kept, key=lambda each: each.at):
-        change_ms, changes = each.change(values), pd.Series(each.change(steady), times.columns)
-        named = changes[(changes.abs() > each.noise(steady)) & (changes / change_ms > NAMED_SHARE)]
-        shows = each.clearness(totals, LEAST_STEPS["latency_ms"]) > 1
-        steps.append(
-            _step(
-                "latency_ms",
-                points,
-                values,
-                each,
-                layers=named.sort_values(key=abs, ascending=False).to_dict(),
-                all_alike=each.change(np.log(speeds)) / each.change(np.log(values)) > ALIKE_SHARE,
-                against_layers=float(np.expm1(each.change(totals))) if shows else None,
-            )
+    for cut in sorted(kept, key=lambda cut: cut.at):
+        change_ms, changes = cut.change(values), pd.Series(cut.change(steady), times.columns)
+        named = changes[(changes.abs() > cut.noise(steady)) & (changes / change_ms > NAMED_SHARE)]
+        shows = cut.clearness(totals, LEAST_STEPS["latency_ms"]) > 1
+        step = dataclasses.replace(
+            _step("latency_ms", points, values, cut),
+            layers=named.sort_values(key=abs, ascending=False).to_dict(),
+            all_alike=cut.change(np.log(speeds)) / cut.change(np.log(values)) > ALIKE_SHARE,
+            against_layers=float(np.expm1(cut.change(totals))) if shows else None,
         )
+        steps.append(step)
     return steps
 
 
 def _layer_times(points: list[HistoryPoint]) -> pd.DataFrame:
-    """A row for each result. One without kernel times is taken to be like the one before it."""
+    """Return each layer's time in each result. One without times copies the result before it."""
     rows: list[dict[str, float]] = []
-    for point, names in zip(points, shared_names([x.kernels for x in points]), strict=True):
+    for point, names in zip(points, shared_names([p.kernels for p in points]), strict=True):
         rows.append(defaultdict(float))
         for kernel, name in zip(point.kernels, names, strict=True):
             rows[-1][name] += kernel.time_ms
@@ -192,7 +197,7 @@ def _layer_times(points: list[HistoryPoint]) -> pd.DataFrame:
 
 
 def _speeds(times: Any) -> Any:
-    """For each result, how long its typical layer took, over that layer's usual time."""
+    """Return how long each result's typical layer took, over that layer's usual time."""
     usual = np.median(times, axis=0)
     sizeable = (usual > SIZEABLE_SHARE * usual.sum()) & (times > 0).all(axis=0)
     if sizeable.sum() < LEAST_LAYERS:
@@ -201,16 +206,16 @@ def _speeds(times: Any) -> Any:
 
 
 def all_series(results: Iterable[tuple[str, Recording]], ignore_host: bool) -> list[Series]:
-    points: dict[Key, list[HistoryPoint]] = defaultdict(list)
+    points: dict[SeriesKey, list[HistoryPoint]] = defaultdict(list)
     for name, recording in results:
         for key, point in _points(name, recording, ignore_host):
             points[key].append(point)
-    return [Series(key, each) for key, each in points.items()]
+    return [Series(key, own) for key, own in points.items()]
 
 
 def _points(
     result: str, recording: Recording, ignore_host: bool
-) -> Iterator[tuple[Key, HistoryPoint]]:
+) -> Iterator[tuple[SeriesKey, HistoryPoint]]:
     tables, settings = Tables(recording), recording.settings
     hashes = {source.name: source.sha256 for source in recording.sources}
     options = [f"{k}={v}" for name in KEYED for k, v in sorted(getattr(settings, name).items())]
@@ -227,38 +232,35 @@ def _points(
             # The winner of one search has other fixes and settings than that of the next.
             words = [case.model, f"tuned for {recording.request.goal}"]
         shapes = [f"{x.name} {'×'.join(map(str, x.shape))}" for x in measurement.inputs if x.shape]
-        kernels = tables.kernels_of[index] if index in tables.timed else None
-        yield (
-            Key(
-                ", ".join(words),
-                ", ".join([*([] if is_tuned else shapes), *options]),
-                "" if ignore_host else case.host,
-                machine.cpu,
-                ", ".join([counted(machine.cores, "core"), *machine.gpus]),
-            ),
-            HistoryPoint(
-                result,
-                datetime.fromisoformat(recording.created).astimezone(),
-                recording.commit,
-                measurement.runtime_name,
-                hashes.get(case.model, ""),
-                None if has_failed else tables.trusted[index],
-                score.metric if score else "",
-                score.after if score else None,
-                score.drop if score else None,
-                None if has_failed else measurement.peak_rss_mb or None,
-                []
-                if kernels is None or not kernels["time_ms"].sum()
-                else list(
-                    kernels[["kernel", "op_type", "origin", "layers", "time_ms"]].itertuples()
-                ),
-                (measurement.reason or "it failed") * has_failed,
-            ),
+        kernels = []
+        if index in tables.timed and (rows := tables.kernels_of[index])["time_ms"].sum():
+            kernels = list(rows[["kernel", "op_type", "origin", "layers", "time_ms"]].itertuples())
+        key = SeriesKey(
+            ", ".join(words),
+            ", ".join([*([] if is_tuned else shapes), *options]),
+            "" if ignore_host else case.host,
+            machine.cpu,
+            ", ".join([counted(machine.cores, "core"), *machine.gpus]),
         )
+        point = HistoryPoint(
+            result,
+            datetime.fromisoformat(recording.created).astimezone(),
+            recording.commit,
+            measurement.runtime_name,
+            hashes.get(case.model, ""),
+            None if has_failed else tables.trusted[index],
+            score.metric if score else "",
+            score.after if score else None,
+            score.drop if score else None,
+            None if has_failed else measurement.peak_rss_mb or None,
+            kernels,
+            (measurement.reason or "it failed") * has_failed,
+        )
+        yield key, point
 
 
 def _followed(tables: Tables) -> list[int]:
-    """The cases that stand for a result: a comparison's B, a search's winner, or else all."""
+    """Return the cases that stand for a result: a comparison's B, a search's winner, or all."""
     recording = tables.recording
     if isinstance(recording, TuneRecording):
         return [] if recording.result.best is None else [recording.result.best]

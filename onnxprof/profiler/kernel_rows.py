@@ -25,10 +25,10 @@ def types_text(rows: Any) -> str:
 
 
 def is_mostly(rows: Any, chosen: Any) -> bool:
-    """Whether the chosen rows take over half of these rows' time."""
+    """Return whether the chosen rows take over half of these rows' time."""
     return bool(rows["time_ms"][chosen].sum() > rows["time_ms"].sum() / 2)
 
 
 def lacks_int8_kernels(case: Case) -> bool:
-    """A note then says to use another precision, which makes advice on single layers pointless."""
+    """Return whether an int8 case ran without int8 kernels, so that layer advice is pointless."""
     return case.precision == "int8" and bool(provider_named(case.provider).no_int8)

@@ -1,7 +1,7 @@
-"""What a case's memory is made of."""
+"""Describes a case's memory: its weights, its activations, and where those peak."""
 
 from onnxprof.bench.number_format import number
-from onnxprof.results.measurement import Alive, Measurement
+from onnxprof.results.measurement import Measurement
 from onnxprof.text import counted
 
 # A tensor that is held while this many other kernels run is on a skip connection.
@@ -21,29 +21,18 @@ def memory_figures(measurement: Measurement) -> dict[str, float | None]:
     }
 
 
-def peak_layer(measurement: Measurement) -> str:
-    kernel = max(measurement.kernels, key=lambda each: each.live_bytes or 0)
-    return (kernel.layers or [kernel.name])[0]
-
-
-def skip_connections(measurement: Measurement) -> list[Alive]:
-    least = WORTH_NAMING * sum(each.bytes for each in measurement.alive)
-    held = (each for each in measurement.alive if each.held_over >= SKIPPED_KERNELS)
-    return [each for each in held if each.read_by and each.bytes >= least]
-
-
 def peak_text(measurement: Measurement) -> str:
-    """Empty if the activations are unknown."""
+    """Return sentences on where the activations peak, or "" if they are unknown."""
     if not measurement.alive:
         return ""
-    text = (
-        f"Activations peak at {peak_layer(measurement)}, with "
-        f"{counted(len(measurement.alive), 'tensor')} alive."
-    )
-    for each in skip_connections(measurement)[:1]:
-        text += (
-            f" A skip connection holds {each.tensor} ({number(each.bytes / 1e6)} MB) from "
-            f"{each.layer} "
-            f"until {each.read_by}."
-        )
+    peak = max(measurement.kernels, key=lambda kernel: kernel.live_bytes or 0)
+    layer, alive = (peak.layers or [peak.name])[0], measurement.alive
+    text = f"Activations peak at {layer}, with {counted(len(alive), 'tensor')} alive."
+    least_bytes = WORTH_NAMING * sum(tensor.bytes for tensor in alive)
+    for held in alive:
+        if held.held_over >= SKIPPED_KERNELS and held.read_by and held.bytes >= least_bytes:
+            return (
+                f"{text} A skip connection holds {held.tensor} ({number(held.bytes / 1e6)} MB) "
+                f"from {held.layer} until {held.read_by}."
+            )
     return text

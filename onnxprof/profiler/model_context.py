@@ -1,4 +1,4 @@
-"""What a diagnostic or a pass sees of a model, and the layers that it matches there."""
+"""Defines what a diagnostic or a pass sees of a model, and the `Match` that it returns."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -29,8 +29,8 @@ class ModelContext:
 
     @property
     def fed(self) -> set[str]:
-        """The inputs that the calls set."""
-        return {each.name for each in self.measurement.inputs}
+        """The names of the inputs that the calls set."""
+        return {value.name for value in self.measurement.inputs}
 
     def on(self, model: Model) -> "ModelContext":
         return replace(self, model=model)
@@ -50,7 +50,7 @@ class ModelContext:
     @property
     def opset(self) -> int:
         imports = self.model.outline.opset_import
-        return max((each.version for each in imports if each.domain in ("", "ai.onnx")), default=0)
+        return max((used.version for used in imports if used.domain in ("", "ai.onnx")), default=0)
 
     @property
     def on_cpu(self) -> bool:
@@ -64,14 +64,14 @@ class ModelContext:
         return [node for node in self.graph.nodes if node.op in ops]
 
     def ran_as(self, nodes: Iterable[Node], test: Callable[[Kernel], bool]) -> list[Node]:
-        """Those that are computed by a kernel which passes the test."""
+        """Return those of the nodes that were computed by a kernel which passes the test."""
         names = {name for k in self.measurement.kernels if test(k) for name in k.layers}
         return [node for node in nodes if node.name in names]
 
 
 @dataclass(frozen=True)
 class Match:
-    """The layers concerned, and words for `{detail}` in the rule's sentences."""
+    """The layers that a diagnostic or a pass matched, and the `{detail}` for its message."""
 
     nodes: list[Node]
     detail: str = ""
@@ -87,5 +87,5 @@ def in_body(kernel: Kernel, loop: str) -> bool:
 
 
 def loop_steps(kernels: Sequence[Kernel], loop: str) -> float:
-    """In one call. It is 0 if the body's kernels were not timed."""
-    return max((each.calls for each in kernels if in_body(each, loop)), default=0)
+    """Return the steps that a loop runs in one call, or 0 if its body was not timed."""
+    return max((kernel.calls for kernel in kernels if in_body(kernel, loop)), default=0)

@@ -1,4 +1,4 @@
-"""How far a layer's time can differ between two cases when nothing about it has changed."""
+"""Estimates how far a layer's time can differ between two cases by chance alone."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ NEGLIGIBLE = 0.002
 
 
 def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str, float]:
-    """`keys` puts each side's kernels into groups. The result has the noise of each group.
+    """Return the noise of each group of kernels, where `keys` names each side's kernels' groups.
 
     It is wide enough that, 19 times in 20, no unchanged group at all will exceed its own.
     """
@@ -43,7 +43,7 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
 
 
 def _by_turn(measurement: Measurement, keys: list[str]) -> pd.DataFrame:
-    """Milliseconds, with a column for each group, and a row for each turn under its restart."""
+    """Return each group's time in ms, with a row for each turn, indexed by its restart."""
     times = pd.DataFrame(corrected_us(measurement) / 1e3).groupby(np.array(keys, object)).sum().T
     restarts = [turn.restart for turn in measurement.clockings or measurement.overheads]
     return times.set_axis(restarts or [0] * len(times))

@@ -1,4 +1,4 @@
-"""Measures the roofline's ceilings in turns with the cases that are held against them."""
+"""Measures peak compute and peak bandwidth, interleaved with the cases of a profile."""
 
 import shutil
 import tempfile
@@ -6,11 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
 
 from onnxprof.bench.scheduler import Schedule
+from onnxprof.graph.builder import Array, GraphBuilder
 from onnxprof.graph.op_types import is_heavy
 from onnxprof.profiler.correction import corrected_us
-from onnxprof.profiler.peak_model import STREAM, device_peak_model, peak_model
 from onnxprof.profiler.profile import Keep, profile_cases
 from onnxprof.profiler.roofline import arithmetic
 from onnxprof.results.case import Case
@@ -21,6 +25,11 @@ from onnxprof.runtime.devices.nvidia import Gpu
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.plan import Plan, built_plan
 
+# The name of the Add that measures the bandwidth.
+STREAM = "stream"
+# Three tensors of 48 MB, which is more than a core's share of any cache.
+STREAM_ELEMENTS = 12_000_000
+# The work grows with the threads, but no further than for this many.
 MAX_SCALE = 16
 # A card with this much free memory is taken to be a large one, which needs more work to fill it.
 ROOMY_MB = 14_000
@@ -29,13 +38,13 @@ ROOMY_MB = 14_000
 def profile_with_peaks(
     recording: Recording, plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep
 ) -> list[Measurement]:
-    """As `measure_cases`, and add a ceiling for each provider and thread count."""
+    """Measure the plans, and add a peak to the recording for each provider and thread count."""
     earlier, count = list(recording.peaks), len(plans)
 
     def keep_both(newest: list[Measurement]) -> None:
         keep(newest[:count])
-        ceilings = (best_rates(each, schedule.first_group) for each in newest[count:])
-        recording.peaks = [*earlier, *filter(None, ceilings)]
+        peaks = (best_rates(m, schedule.first_group) for m in newest[count:])
+        recording.peaks = [*earlier, *filter(None, peaks)]
 
     with tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True) as folder:
         try:
@@ -45,9 +54,8 @@ def profile_with_peaks(
             shutil.rmtree(folder)
             recording.note(f"The ceilings were not measured: {error.strerror}. Check TMPDIR.")
         measured = profile_cases([*plans, *peak_plans], schedule, context, keep_both)
-    for each in measured[count:]:
-        if each.reason:
-            recording.note(f"The ceilings were not measured: {each.reason}.")
+    for reason in filter(None, (m.reason for m in measured[count:])):
+        recording.note(f"The ceilings were not measured: {reason}.")
     return measured[:count]
 
 
@@ -55,7 +63,7 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
     needed: dict[tuple[str | None, int | None], set[str]] = defaultdict(set)
     for plan in cases:
         provider = provider_named(plan.case.provider)
-        # Without kernel times there is nothing to hold against a ceiling.
+        # Without kernel times there is nothing to compare with a peak.
         timed = not provider.asynchronous or (provider.blocking_env and not provider.compiles)
         if plan.measurement.may_run and timed and not provider.pytorch:
             precisions = {plan.runs.precision, (plan.case.precision or "")[:4]}
@@ -66,26 +74,22 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
         case = Case("ceilings", name, 1, threads, host=host.name)
         if gpu := host.gpu_of(host.config(folder, case)) or provider_named(name).nvidia:
             roomy = isinstance(gpu, Gpu) and (gpu.free_mb() or 0) >= ROOMY_MB
-            built = device_peak_model(precisions, 4 if roomy else 1)
+            built = _gpu_model(precisions, 4 if roomy else 1)
         else:
             # The work must keep every core busy.
-            built = peak_model(precisions, min(threads or 1, MAX_SCALE))
+            built = _cpu_model(precisions, min(threads or 1, MAX_SCALE))
         plans.append(replace(built_plan(case, host, *built, folder), needs_latency=False))
     return plans
 
 
 def best_rates(measurement: Measurement, group: int) -> Peak | None:
-    """From each kernel's quickest turn. None if the ceilings' model got no kernel times."""
-    if (
-        measurement.timing == "launch"
-        or not measurement.kernels
-        or not measurement.kernels[0].turns_us
-    ):
+    """Return the peak from each kernel's quickest turn, or None if there are no kernel times."""
+    case, kernels = measurement.case, measurement.kernels
+    if measurement.timing == "launch" or not kernels or not kernels[0].turns_us:
         return None
-    case, gflops, gb_per_s = measurement.case, dict[str, float](), 0.0
-    for kernel, best_us in zip(
-        measurement.kernels, corrected_us(measurement).min(axis=1).tolist(), strict=True
-    ):
+    gflops, gb_per_s = dict[str, float](), 0.0
+    quickest_us = corrected_us(measurement).min(axis=1).tolist()
+    for kernel, best_us in zip(kernels, quickest_us, strict=True):
         if kernel.provider != case.provider or best_us <= 0:
             continue
         if is_heavy(kernel.op_type) and kernel.flops:
@@ -97,3 +101,51 @@ def best_rates(measurement: Measurement, group: int) -> Peak | None:
     if not gflops or not gb_per_s:
         return None
     return Peak(case.host, case.provider or "", case.threads or 1, gflops, gb_per_s, group)
+
+
+def _cpu_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Build a large Add, and a Conv and a MatMul in each precision, as either may be the faster."""
+    builder, random = GraphBuilder(), np.random.default_rng(0)
+    stream = [builder.input(np.broadcast_to(np.float32(1), STREAM_ELEMENTS)) for _ in range(2)]
+    outputs: dict[str, Any] = {builder.node("Add", *stream, name=STREAM): np.float32}
+    work = {
+        "Conv": ((scale, 128, 42, 42), (128, 128, 3, 3)),
+        "MatMul": ((512 * scale, 768), (768, 768)),
+    }
+    for op, shapes in work.items():
+        data, weights = (random.random(shape, np.float32) for shape in shapes)
+        for dtype in [np.float32] + ([np.float16] if "fp16" in precisions else []):
+            operands = builder.input(data.astype(dtype)), builder.constant(weights / 64, dtype)
+            outputs[builder.node(op, *operands)] = dtype
+        if "int8" in precisions:
+            unsigned = builder.constant(0.01, np.float32), builder.constant(128, np.uint8)
+            signed = unsigned[0], builder.constant(0, np.int8)
+            left = builder.input((data * 255).astype(np.uint8))
+            right = builder.constant(weights * 63, np.int8)
+            result = builder.node(f"QLinear{op}", left, *unsigned, right, *signed, *unsigned)
+            outputs[result] = np.uint8
+    return builder.model(outputs), builder.inputs
+
+
+def _gpu_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Build the peak model for a GPU. At scale 4 a kernel does over 200 GFLOP, or moves 768 MB.
+
+    The large tensors are made on the device, from one row of each.
+    """
+    builder, random = GraphBuilder(), np.random.default_rng(0)
+
+    def large(shape: tuple[int, ...], dtype: Any) -> str:
+        row = builder.input(random.random((1, *shape[1:])).astype(dtype))
+        return builder.node("Expand", row, builder.constant(shape, np.int64))
+
+    stream = [large((4096 * scale, 4096), np.float32) for _ in range(2)]
+    outputs: dict[str, Any] = {builder.node("Add", *stream, name=STREAM): np.float32}
+    work = {
+        "Conv": ((16 * scale, 256, 58, 58), (256, 256, 3, 3)),
+        "MatMul": ((8192 * scale, 2048), (2048, 2048)),
+    }
+    for op, (data, weights) in work.items():
+        for dtype in [np.float32] + ([np.float16] if "fp16" in precisions else []):
+            operands = large(data, dtype), builder.constant(random.random(weights) / 1024, dtype)
+            outputs[builder.node(op, *operands)] = dtype
+    return builder.model(outputs), builder.inputs

@@ -1,4 +1,4 @@
-"""Measures cases in turns, and ties what ran to the layers of the user's model."""
+"""Measures cases interleaved, and maps the kernels that ran to the layers of the user's model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ Keep = Callable[[list[Measurement]], None]
 def profile_cases(
     plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep = lambda _: None
 ) -> list[Measurement]:
-    """A measurement for each plan. `keep` gets them after each round, and after an interrupt."""
+    """Measure each plan. `keep` gets the measurements after each round, and after an interrupt."""
     cases = [CaseWorkers(plan, schedule.traced, schedule.warmup) for plan in plans]
     with profiling(cases, context, keep) as saving:
         measure([case for case in cases if case.measurement.may_run], schedule, saving)
@@ -29,7 +29,7 @@ def profile_cases(
 
 @contextmanager
 def profiling(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[Context]:
-    """Give a context to measure the cases in. However the block ends, then map their kernels."""
+    """Yield a context to measure the cases in, and map their kernels however the block ends."""
 
     def keep_all() -> None:
         keep([case.measurement for case in cases])
@@ -51,7 +51,6 @@ def profiling(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterato
                     joined = with_kernels(plan, case.tracing, shapes)
                     case.measurement = joined if plan.module else with_causes(plan.knowing(joined))
                 except Exception as error:
-                    case.measurement = plan.measurement.noting(
-                        f"No kernel times: {own_fault(error)}."
-                    )
+                    note = f"No kernel times: {own_fault(error)}."
+                    case.measurement = plan.measurement.noting(note)
                 keep_all()

@@ -1,4 +1,4 @@
-"""How latency varies between the user's samples, and which kernels make the difference."""
+"""Finds how latency varies between the user's samples, and which kernels make the difference."""
 
 from dataclasses import dataclass
 
@@ -30,9 +30,9 @@ def timed_samples(tables: Tables, index: int) -> pd.DataFrame:
 
 
 def contrast(tables: Tables, index: int) -> Contrast | None:
-    """None unless the samples really differ. Among many equal ones, some are slowest by chance."""
+    """Return the quickest and the slowest sample, or None if they differ only by chance."""
     measurement, rows = tables.measurements[index], timed_samples(tables, index)
-    passes = np.array([each for turn in undisturbed(measurement).turns for each in turn.samples_ms])
+    passes = np.array([ms for turn in undisturbed(measurement).turns for ms in turn.samples_ms])
     if len(passes) < LEAST_PASSES:
         return None
     times_ms = rows["latency_ms"].to_numpy()
@@ -56,7 +56,7 @@ def contrast(tables: Tables, index: int) -> Contrast | None:
 
 
 def by_shape(rows: pd.DataFrame) -> pd.DataFrame:
-    """For each shape: its `samples`, their `share` of the calls, and their times. Slowest last."""
+    """Return each input shape's count of samples, share of the calls and times, slowest last."""
     groups = rows.assign(spent=rows["latency_ms"] * rows["share"]).groupby("shapes")
     frame = groups.agg(
         samples=("sample", "size"),
@@ -65,6 +65,5 @@ def by_shape(rows: pd.DataFrame) -> pd.DataFrame:
         least_ms=("latency_ms", "min"),
         most_ms=("latency_ms", "max"),
     )
-    return (
-        frame.assign(mean_ms=frame["spent"] / frame["share"]).sort_values("mean_ms").reset_index()
-    )
+    frame["mean_ms"] = frame["spent"] / frame["share"]
+    return frame.sort_values("mean_ms").reset_index()

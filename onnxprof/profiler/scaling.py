@@ -1,8 +1,9 @@
-"""How time grows with the batch, or with another dimension: a fixed cost plus a cost per unit."""
+"""Fits how time grows with the batch or another dimension: a fixed cost plus a cost per unit."""
 
 import numpy as np
 import pandas as pd
 
+from onnxprof.profiler.blocks import titles
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.results.columns import SCALING
 from onnxprof.results.sweeps import labels, series, varying
@@ -17,13 +18,13 @@ TELLING_MS = 0.01
 
 
 def swept_axes(tables: Tables) -> list[str]:
-    """The sizes that the cases sweep: the batch first, then named dimensions."""
+    """Return the sizes that the cases sweep: the batch first, then named dimensions."""
     fields = sorted(f for f in varying(tables.measured.values()) if f.startswith(("batch", "dim ")))
     return [field for field in fields if series(tables.measured, field)]
 
 
 def fit(sizes: Floats, times_ms: Floats) -> tuple[Floats, Floats]:
-    """Least squares on relative errors, with neither term below 0. One fit for each row."""
+    """Fit a fixed cost and a cost per unit to each row, by least squares on relative errors."""
     # Importing this takes a noticeable time, and only sweeps of a size need it.
     from scipy.optimize import nnls
 
@@ -50,15 +51,16 @@ def scaling_table(tables: Tables) -> pd.DataFrame:
 
 
 def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
-    """A column of times for each case. A row is left out unless every case has it."""
-    trusted_ms = [
-        estimate and estimate.value for estimate in map(tables.trusted.__getitem__, group)
-    ]
-    latency = pd.DataFrame([trusted_ms], ["latency"], group, float)
+    """Return the times of the model, its operator types and its kernels, with a column per case.
+
+    A row is left out unless every case has it.
+    """
+    estimates = (tables.trusted[index] for index in group)
+    latency = pd.DataFrame([[e and e.value for e in estimates]], ["latency"], group, float)
     levels = {"model": latency.dropna()}
     if all(index in tables.timed for index in group):
         frames = [tables.kernels_of[index] for index in group]
-        names = [f["layers"].str[0].where(f["layers"].str.len() > 0, f["kernel"]) for f in frames]
+        names = list(map(titles, frames))
         for level, keys in (("op_type", [f["op_type"] for f in frames]), ("kernel", names)):
             columns = [f["time_ms"].groupby(k).sum() for f, k in zip(frames, keys, strict=True)]
             times = pd.concat(columns, axis=1, keys=group).dropna()
@@ -74,6 +76,6 @@ def _fitted(sizes: Floats, times: pd.DataFrame) -> pd.DataFrame:
         logs = np.log(np.maximum(values[:, sizes > 0], FLOOR_MS))
         exponent = np.polyfit(np.log(sizes[sizes > 0]), logs.T, 1)[0]
     exponent[values.min(axis=1) < TELLING_MS] = np.nan
-    growth = [next((word for top, word in _GROWTH if each < top), None) for each in exponent]
+    growth = [next((word for top, word in _GROWTH if power < top), None) for power in exponent]
     columns = {"fixed_ms": fixed, "per_unit_ms": per_unit, "exponent": exponent, "growth": growth}
     return pd.DataFrame({"name": times.index, **columns})

@@ -1,4 +1,4 @@
-"""The tables that every view is made from. An unknown value is missing, never 0."""
+"""Builds the tables that every view is made from. An unknown value is missing, never 0."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -46,14 +46,14 @@ MAX_MODULE_DEPTH = 16
 
 
 def table(rows: pd.DataFrame | list[dict[str, Any]], spec: columns.Columns) -> pd.DataFrame:
-    """The rows with exactly the columns of `spec`, in its order and its types."""
+    """Return the rows as a frame with exactly the columns of `spec`, in its order and types."""
     frame = pd.DataFrame(rows, columns=list(spec), dtype=object) if isinstance(rows, list) else rows
     types = {name: kind for name, kind in spec.items() if kind}
     return frame[list(spec)].astype(types).infer_objects()
 
 
 def title(kernel: Any) -> str:
-    """What a kernel is known by: its main layer, or else its own name."""
+    """Return the name that a row of the kernel table is known by: its main layer's, or its own."""
     return str(kernel.layers[0] if kernel.layers else kernel.kernel)
 
 
@@ -100,7 +100,7 @@ class Tables(Generic[Kind]):
 
     @cached_property
     def kernels_of(self) -> dict[int, pd.DataFrame]:
-        """Each traced case's kernels, in the order that they ran."""
+        """The table of each traced case's kernels, in the order that they ran."""
         return {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
 
     def layers_ms(self, index: int, layers: Iterable[str]) -> float:
@@ -147,15 +147,10 @@ class Tables(Generic[Kind]):
         load = load_figures(measurement)
         calls_per_s = load["served_per_s"] or (estimate and 1e3 / estimate.value)
         status, reason = measurement.shown_status()
-        kernels = self.kernels_of.get(index) if _has_costs(measurement) else None
-        total = None if kernels is None else kernels["time_ms"].sum()
-
-        def share(column: str, *values: Any) -> float | None:
-            if kernels is None:
-                return None
-            return float(kernels["share"][kernels[column].isin(values)].sum())
-
+        timer = "clocks" if measurement.clockings else "trace" if measurement.overheads else None
         return {
+            # Some columns are a field of the same name. `table` drops the other fields.
+            **asdict(measurement),
             "case": self.ids[index],
             "model": case.model,
             **{axis.name: getattr(case, axis.name) for axis in AXES},
@@ -167,45 +162,24 @@ class Tables(Generic[Kind]):
             "mean_ms": mean_ms(measurement),
             "p95_ms": p95(measurement),
             "samples_per_s": calls_per_s and case.batch and case.batch * calls_per_s,
-            "load_ms": measurement.load_ms,
-            "first_run_ms": measurement.first_run_ms,
-            "peak_rss_mb": measurement.peak_rss_mb,
-            "kernels_ms": total,
-            "raw_kernels_ms": None if kernels is None else kernels["raw_time_ms"].sum(),
             "macs": total_macs(measurement),
-            "timing": measurement.timing,
-            "output_error": measurement.output_error,
             "host": case.host or None,
             "variant": case.variant or None,
             "dims": " ".join(f"{name}={size}" for name, size in case.dims) or None,
-            "remainder_ms": estimate.value - total if estimate and total is not None else None,
             "without_copies_ms": latency_without_copies(measurement),
-            "peak_device_mb": measurement.peak_device_mb,
-            "integer_share": share("arithmetic", "int8"),
-            "inserted_share": share("origin", "inserted"),
-            "unknown_share": share("origin", "unknown"),
-            "costed_share": None
-            if kernels is None
-            else kernels["share"][kernels["flops"].notna()].sum(),
             "rounds": len(measurement.turns) or None,
             "calls": len(calls) or None,
             "inference_s": measurement.inference_s or None,
             "runtime": measurement.runtime or None,
             "busy_share": busy_share(measurement),
-            "method": "clocks"
-            if measurement.clockings
-            else "trace"
-            if measurement.overheads
-            else None,
-            "call_ms": None if kernels is None else self._times[index].call_ms,
+            "method": timer,
+            **self._kernel_figures(index),
             **dict(zip(("copy_in_ms", "copy_out_ms"), copies_ms(measurement), strict=True)),
             "idle_ms": idle_ms(measurement),
             "tweaks": case.words().get("tweaks"),
             "fixes": case.words().get("fixes"),
             "samples": measurement.given_samples,
-            "cosine": measurement.cosine,
             "top1_agreement": measurement.top1,
-            "error_samples": measurement.error_samples,
             **score_figures(measurement.score),
             "p99_ms": p99(measurement),
             **load,
@@ -216,8 +190,25 @@ class Tables(Generic[Kind]):
             "prompt_tokens": measurement.generation and measurement.generation.prompt_tokens,
         }
 
+    def _kernel_figures(self, index: int) -> dict[str, Any]:
+        """Return the columns of a case's row that come from its kernel times, if it has any."""
+        if not _has_costs(self.measurements[index]):
+            return {}
+        kernels, estimate = self.kernels_of[index], self.latencies[index]
+        total_ms, shares = kernels["time_ms"].sum(), kernels["share"]
+        return {
+            "kernels_ms": total_ms,
+            "raw_kernels_ms": kernels["raw_time_ms"].sum(),
+            "remainder_ms": estimate and estimate.value - total_ms,
+            "integer_share": shares[kernels["arithmetic"] == "int8"].sum(),
+            "inserted_share": shares[kernels["origin"] == "inserted"].sum(),
+            "unknown_share": shares[kernels["origin"] == "unknown"].sum(),
+            "costed_share": shares[kernels["flops"].notna()].sum(),
+            "call_ms": self._times[index].call_ms,
+        }
+
     def _totals(self, key: str) -> pd.DataFrame:
-        """By case, and then slowest first. With only launch times, in the order that they ran."""
+        """Add up each case's kernels by a column, the slowest first."""
         groups = self.kernels.groupby(["case", key], sort=False)
         frame = groups[["time_ms", "share"]].sum(min_count=1)
         frame.insert(0, "count", groups.size())
@@ -240,12 +231,10 @@ class Tables(Generic[Kind]):
 
     @cached_property
     def modules(self) -> pd.DataFrame:
-        """A module's time includes its children's. The rows at depth 1 add up to the whole."""
-        kernels = self.kernels
-        module_names = kernels["module"].where(
-            kernels["module"].notna(), kernels["origin"].map(_NO_MODULE)
-        )
-        groups = kernels.assign(module=module_names).groupby(["case", "module"], sort=False)
+        """The time of each module with its children. The rows at depth 1 add up to the whole."""
+        kernels, own = self.kernels, self.kernels["module"]
+        names = own.where(own.notna(), kernels["origin"].map(_NO_MODULE))
+        groups = kernels.assign(module=names).groupby(["case", "module"], sort=False)
         frame = groups[["time_ms", "share"]].sum(min_count=1).reset_index()
         frame["module"] = frame["module"].map(_ancestry)
         frame = frame.explode("module").groupby(["case", "module"], sort=False).sum(min_count=1)
@@ -273,13 +262,13 @@ class Tables(Generic[Kind]):
     @cached_property
     def steps(self) -> pd.DataFrame:
         cases = zip(self.ids, self.measurements, strict=True)
-        rows = [{"case": name, **row} for name, each in cases for row in step_rows(each)]
+        rows = [{"case": name, **row} for name, m in cases for row in step_rows(m)]
         return table(rows, columns.STEPS)
 
     @cached_property
     def tensors(self) -> pd.DataFrame:
         cases = zip(self.ids, self.measurements, strict=True)
-        rows = [{"case": name, **asdict(each)} for name, m in cases for each in m.alive]
+        rows = [{"case": name, **asdict(tensor)} for name, m in cases for tensor in m.alive]
         return table(rows, columns.TENSORS)
 
     def rows(self, frame: pd.DataFrame, index: int) -> pd.DataFrame:
@@ -295,31 +284,19 @@ def _kernel_row(kernel: Kernel) -> dict[str, Any]:
     moved = (kernel.read_bytes, kernel.written_bytes)
     types = [op for op in kernel.layer_types if op not in QUANTIZING] or kernel.layer_types
     return {
+        # Most columns are a field of the same name. `table` drops the other fields.
+        **asdict(kernel),
+        **{name: getattr(kernel, name) or None for name in ("module", "implementation", "within")},
         "kernel": kernel.name,
-        "op_type": kernel.op_type,
-        "layers": kernel.layers,
-        "layer_types": kernel.layer_types,
-        "module": kernel.module or None,
-        "origin": kernel.origin,
-        "provider": kernel.provider,
-        "calls": kernel.calls,
-        "macs": kernel.macs,
-        "flops": kernel.flops,
         "bytes": None if None in moved else sum(filter(None, moved)),
-        "read_bytes": kernel.read_bytes,
-        "written_bytes": kernel.written_bytes,
-        "parameter_bytes": kernel.parameter_bytes,
         "arithmetic": arithmetic(kernel),
-        "implementation": kernel.implementation or None,
-        "within": kernel.within or None,
-        "device_kernels": kernel.device_kernels,
         "live_mb": None if kernel.live_bytes is None else kernel.live_bytes / 1e6,
         "pattern": " + ".join(dict.fromkeys(types)) or f"{kernel.op_type} ({kernel.origin})",
     }
 
 
 def uncounted(measurement: Measurement) -> list[str]:
-    """The operator types that may hold multiply-adds which were not counted."""
+    """Return the operator types that may hold multiply-adds which were not counted."""
     return [
         op
         for kernel in measurement.kernels
@@ -335,7 +312,7 @@ def total_macs(measurement: Measurement) -> int | None:
 
 
 def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
-    """The latency less the kernels' sum, split into what was measured apart and what is left."""
+    """Split the latency outside the kernels into the parts that were measured and the rest."""
     row, trusted_latency = tables.cases.iloc[index], tables.trusted[index]
     if pd.isna(row["remainder_ms"]):
         return {}
@@ -349,6 +326,5 @@ def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
         parts["device idle"] = max(parts["device idle"] - on_cpu_ms, 0)
     if trusted_latency and trusted_latency != tables.latencies[index]:
         parts["other programs"] = row["latency_ms"] - trusted_latency.value
-    return parts | {
-        "unexplained" if parts else "remainder": row["remainder_ms"] - sum(parts.values())
-    }
+    rest = "unexplained" if parts else "remainder"
+    return parts | {rest: row["remainder_ms"] - sum(parts.values())}

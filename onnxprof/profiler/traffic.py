@@ -1,4 +1,4 @@
-"""The bytes that a kernel reads and writes in one call of it."""
+"""Counts the bytes that one call of a kernel reads and writes."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ def _times_output(factor: int) -> _Part:
 
 
 def _row_for_each_token(table: list[int], output: list[int]) -> int:
-    """The output is [batch, tokens, width] or [batch, heads, tokens, width]."""
+    """Count one row of a table for each token of a [batch, (heads,) tokens, width] output."""
     return output[0] * output[-2] * table[-1] if len(output) > 2 and table else prod(table)
 
 
@@ -42,7 +42,7 @@ _PARTS: dict[str, dict[int, _Part]] = {
     "ArrayFeatureExtractor": {0: _SELECTS},
     "EmbedLayerNormalization": dict.fromkeys((2, 3, 4), _SELECTS),
     "QEmbedLayerNormalization": dict.fromkeys((2, 3, 4), _SELECTS),
-    # ONNX's own form has its tables at 1 and 2, and the runtime's form has them at 2 and 3.
+    # ONNX's own operator has its tables at 1 and 2, and the runtime's has them at 2 and 3.
     "RotaryEmbedding": dict.fromkeys((1, 2, 3), _row_for_each_token),
     "GroupQueryAttention": dict.fromkeys((7, 8), _row_for_each_token),
     # An output is made from at most 4 by 4 inputs.
@@ -61,7 +61,10 @@ def _read_bytes(node: Node, position: int | None, tensor: Tensor, output: Tensor
 
 
 def traced_traffic(record: Kernel, node: Node, graph: Graph) -> Traffic:
-    """Weights are taken from the graph, as the trace omits those that a kernel has repacked."""
+    """Count a kernel's bytes from its traced shapes and its node in the optimized graph.
+
+    Weights are taken from the graph, as the trace omits those that a kernel has repacked.
+    """
     named = [(position, name) for position, name in enumerate(node.inputs) if name]
     weights = [(at, graph.constants[name]) for at, name in named if name in graph.constants]
     positions: list[int | None] = [at for at, name in named if name not in graph.constants]
@@ -74,7 +77,7 @@ def traced_traffic(record: Kernel, node: Node, graph: Graph) -> Traffic:
         else:
             activations.insert(0, tensor)
     if len(positions) != len(activations):
-        # The trace also omits what is not a tensor, and then positions cannot be told.
+        # The trace also omits what is not a tensor, and then the positions are unknown.
         positions = [None] * len(activations)
     inputs = [*weights, *zip(positions, activations, strict=True)]
     output = record.outputs[0] if record.outputs else None
@@ -88,7 +91,7 @@ def traced_traffic(record: Kernel, node: Node, graph: Graph) -> Traffic:
 def source_traffic(
     layers: list[Node], graph: Graph, shapes: Mapping[str, Tensor]
 ) -> Traffic | None:
-    """For a kernel that is only known by its layers. What passes between them is not counted."""
+    """Count a kernel's bytes from its layers alone, leaving out what passes between them."""
     made = {name for layer in layers for name in layer.outputs if name}
     used = {name for layer in layers for name in layer.inputs if name}
     if not layers or not all(name in shapes for name in made ^ used):

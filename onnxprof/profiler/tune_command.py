@@ -10,10 +10,10 @@ from onnxprof.results.settings import KEYED, flag_of
 
 
 def _for_case(tables: Tables, index: int) -> str:
-    """A search over this case's own workload. Empty for a model that has no file."""
+    """Return the command that tunes a case's own workload, or "" if its model has no file."""
     measurement, settings = tables.measurements[index], tables.recording.settings
     case = measurement.case
-    given = next((each.given for each in tables.recording.sources if each.name == case.model), "")
+    given = next((s.given for s in tables.recording.sources if s.name == case.model), "")
     if not given or tables.recording.measured_by != "onnxprof":
         return ""
     words = ["onnxprof", "tune", f"./{given}" if given[0] == "-" else given, "--goal", "latency"]
@@ -25,7 +25,7 @@ def _for_case(tables: Tables, index: int) -> str:
     values["dim"] = [f"{name}={size}" for name, size in case.dims]
     if case.phase and not case.generate:
         # Only setting every length picks out one of a decoder's phases.
-        flags = (word for each in measurement.inputs for word in oslex.split(each.flags))
+        flags = (word for fed in measurement.inputs for word in oslex.split(fed.flags))
         sizes = [word for word in flags if word.rpartition("=")[2].isdigit()]
         values["dim"] = list(dict.fromkeys(sizes))
     values["shape"] = [f"{k}={'x'.join(map(str, v))}" for k, v in settings.shape.items()]
@@ -38,13 +38,12 @@ def _for_case(tables: Tables, index: int) -> str:
 
 
 def program_tune_command(recording: RunRecording) -> str:
-    """Empty if no model could be tuned. A program that did not end by itself is not run again."""
+    """Return the command that tunes a recorded program, or "" if none of its models can be."""
     program = recording.program
     replays = zip(program.sessions, recording.measurements, strict=False)
-    if not any(
-        stats.kept_files and replay.status is not Status.FAILED for stats, replay in replays
-    ):
+    if not any(stats.kept_files and m.status is not Status.FAILED for stats, m in replays):
         return ""
+    # A program that did not end by itself is not run again.
     if program.command and not program.status and not program.stopped:
         return f"onnxprof tune --max-drop 1% -- {program.command}"
     folder = f"./{program.folder}" if program.folder.startswith("-") else program.folder

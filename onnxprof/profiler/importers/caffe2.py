@@ -47,13 +47,11 @@ def from_caffe2(path: Path) -> Recording:
             f"{path} is not a saved result, an ONNX Runtime trace or a Caffe2 benchmark log, in "
             "UTF-8 and either plain or gzipped. To profile a model, leave out 'report'."
         )
-    recording = ProfileRecording()
-    recording.measured_by = "caffe2"
+    recording = ProfileRecording(measured_by="caffe2", sources=[Source(path.stem, str(path))])
     for group, (batch, main_ms, kernels) in enumerate(runs):
         case, turns = Case(path.stem, batch=batch), [Turn(0, 0.0, [main_ms])]
         recording.measurements.append(
             Measurement(case, Status.OK, group=group, turns=turns, timing="host", kernels=kernels)
         )
-    recording.sources = [Source(path.stem, str(path))]
     recording.note("From a Caffe2 log, which gives one mean for each figure and so no intervals.")
     return recording

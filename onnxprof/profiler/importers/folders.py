@@ -14,7 +14,7 @@ MAX_RESULTS = 5_000
 
 
 def saved_results(folder: Path, problems: list[str]) -> Iterator[tuple[str, Recording]]:
-    """Each once, with its path in the folder. What cannot be read is added to `problems`."""
+    """Yield each result under a folder once, with its path. Add unreadable ones to `problems`."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give one that holds saved results.")
     paths = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() == ".json"]
@@ -44,10 +44,10 @@ def saved_results(folder: Path, problems: list[str]) -> Iterator[tuple[str, Reco
 
 
 def _may_be_result(path: Path) -> bool:
-    """Whether a JSON file is a result, or may have been one before it was emptied or locked."""
+    """Return whether a JSON file is a result, or may have been before it was emptied or locked."""
     try:
-        return not path.is_dir() and (
-            path.name == PROFILE_FILE or not path.stat().st_size or is_result_file(path)
-        )
+        if path.is_dir():
+            return False
+        return path.name == PROFILE_FILE or not path.stat().st_size or is_result_file(path)
     except OSError:
         return True

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxprof.errors import InputError
 from onnxprof.graph.model import open_model
-from onnxprof.profiler.kernel_mapping.kernels import Attributed, kernel_records, place_kernels
+from onnxprof.profiler.kernel_mapping.kernels import KernelMapping, kernel_records, place_kernels
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import ProfileRecording, Recording, Source
@@ -22,8 +22,7 @@ from onnxprof.text import counted
 STRETCHES = 12
 # Leading runs this much slower than the median are still warming up.
 WARM = 1.25
-# Runs at up to this many sets of shapes are separate cases. With more, as a decoder has, they are
-# one.
+# Runs at up to this many sets of shapes are separate cases. More, as in a decoder, make one case.
 MOST_SHAPES = 8
 
 
@@ -34,15 +33,13 @@ def from_trace(path: Path, model: Path | None) -> Recording:
             f"{path} holds no complete inference run with node events. Call run() at least once "
             "before end_profiling()."
         )
-    recording = ProfileRecording()
-    recording.measured_by = "trace"
+    recording = ProfileRecording(measured_by="trace")
     recording.sources = [Source(path.stem, str(path), str(model or ""))]
-    groups = [
-        np.flatnonzero(trace.run_shapes == trace.run_shapes[run]) for run in sorted(trace.in_run)
-    ]
+    run_shapes = trace.run_shapes
+    groups = [np.flatnonzero(run_shapes == run_shapes[run]) for run in sorted(trace.in_run)]
     groups = groups or [np.arange(len(trace.run_us))]
     recording.measurements = [_measured(trace, runs, path, model) for runs in groups]
-    if not trace.in_run and (shapes := len(set(trace.run_shapes))) > 1:
+    if not trace.in_run and (shapes := len(set(run_shapes))) > 1:
         recording.note(
             f"Its runs have {shapes:,} different sets of shapes. Times are means over all of them, "
             "and the shapes that are shown are the first run's."
@@ -54,16 +51,16 @@ def from_trace(path: Path, model: Path | None) -> Recording:
     return recording
 
 
-def _attributed(tracing: Tracing, path: Path, model: Path) -> Attributed:
+def _mapped(tracing: Tracing, path: Path, model: Path) -> KernelMapping:
     with tempfile.TemporaryDirectory() as scratch:
         graph = open_model(model, model.stem, Path(scratch)).graph
-    attributed = place_kernels(graph, tracing)
-    if not any(placed.placement.layers for placed in attributed.placed):
+    mapping = place_kernels(graph, tracing)
+    if not any(placed.layers for placed in mapping.placed):
         raise InputError(
             f"No kernel of {path} is named after a layer of {model}. Give the model that was "
             "traced, or leave out --model."
         )
-    return attributed
+    return mapping
 
 
 def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> Measurement:
@@ -72,7 +69,7 @@ def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> 
     kernels = trace.in_run.get(case_runs[0], trace.kernels)
     tracing = Tracing(kernels, trace.average(runs.reshape(count, -1).tolist(), trimmed=False))
     providers = [short_name(kernel.provider) for kernel in kernels if kernel.provider]
-    busy_us, run_us = (float(np.median(each[runs])) for each in (trace.busy_us, trace.run_us))
+    busy_us, run_us = (float(np.median(us[runs])) for us in (trace.busy_us, trace.run_us))
     left_out = f"{warm_up} left out as warm-up" if warm_up else "which includes warm-up"
     note = (
         f"From a trace of {counted(len(case_runs), 'run')}, {left_out}. Kernel times are means "
@@ -83,26 +80,26 @@ def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> 
         Case(path.stem, min(providers, key=is_cpu, default=None), **_sizes(trace, kernels)),
         Status.OK,
         notes=[note],
-        kernels=kernel_records(tracing, _attributed(tracing, path, model) if model else None, {}),
+        kernels=kernel_records(tracing, _mapped(tracing, path, model) if model else None, {}),
         timing=judge_timing(kernels, busy_us, run_us, blocking=False),
     )
 
 
 def _sizes(trace: Trace, kernels: list[Traced]) -> dict[str, Any]:
-    """The fields of a case that tell it from the others, by the first tensor that differs."""
+    """Return a case's batch and dimensions, from the first tensor that differs between cases."""
     for index, kernel in enumerate(kernels if trace.in_run else ()):
-        others = [each[index].inputs for each in trace.in_run.values()]
+        others = [traced[index].inputs for traced in trace.in_run.values()]
         for at, (_, shape) in enumerate(kernel.inputs):
-            shapes = [each[at][1] if at < len(each) else [] for each in others]
-            if axes := [
-                a for a in range(len(shape)) if any(s[a : a + 1] != [shape[a]] for s in shapes)
-            ]:
+            shapes = [inputs[at][1] if at < len(inputs) else [] for inputs in others]
+            axes = [a for a, n in enumerate(shape) if any(s[a : a + 1] != [n] for s in shapes)]
+            if axes:
                 dims = tuple((f"axis {axis}", shape[axis]) for axis in axes if axis)
                 return {"batch": shape[0] or None if axes[0] == 0 else None, "dims": dims}
     return {}
 
 
 def _warm_up(runs_us: Floats) -> int:
+    """Return how many of a trace's first runs were still warming up."""
     first = min(1, len(runs_us) - 1)
     usual_us = np.median(runs_us[first:])
     while first < len(runs_us) // 2 and runs_us[first] > WARM * usual_us:

@@ -1,4 +1,4 @@
-"""Which of the layers that follow its main one a kernel can have taken in."""
+"""Models which of the layers after its main one a kernel can have fused."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,7 +10,7 @@ from onnxprof.profiler.kernel_mapping.rewrites import INTO_WEIGHTS, NO_OPS
 
 @dataclass(frozen=True, eq=False)
 class FusionStep:
-    """A kernel to place. Without the optimised graph, only its name and type are known."""
+    """A kernel to map to layers. Without the optimized graph, only its name and type are known."""
 
     name: str
     op: str
@@ -23,7 +23,7 @@ class FusionStep:
 
 @dataclass(frozen=True)
 class Fusion:
-    """What a kernel can still take in. The runtime fuses in the order of these fields."""
+    """The kinds of layer that a kernel can still fuse. The runtime fuses them in this order."""
 
     # A scale or a shift that goes into its weights, then a sum, then one activation.
     takes_scale: bool
@@ -35,30 +35,27 @@ class Fusion:
 
     @classmethod
     def of(cls, step: FusionStep, in_blocked_layout: bool, last_op: str) -> Self:
-        """`last_op` is the type of the last layer that the kernel is already known to hold."""
+        """Return what a kernel can fuse after `last_op`, the last layer that it surely holds."""
         kind, node, greedy = family(step.op), step.node, step.greedy
-        # Without the optimised graph, a convolution is assumed to have fused all that it can.
+        # Without the optimized graph, a convolution is assumed to have fused all that it can.
         unseen_conv = node is None and kind == "Conv"
-        takes_sum = greedy or unseen_conv
-        if node:
-            takes_sum = (
-                step.op.endswith("Conv") and not is_integer(step.op) and len(node.inputs) > 3
-            )
+        is_float_conv = step.op.endswith("Conv") and not is_integer(step.op)
+        takes_sum = is_float_conv and len(node.inputs) > 3 if node else greedy or unseen_conv
         weighted = kind in ("Conv", "ConvTranspose", "MatMul") or greedy
         evidence = bool(node or greedy or unseen_conv or "MatMulAddFusion" in step.name)
         unfinished = greedy or last_op not in ACTIVATIONS
+        activated = bool(node and node.attributes.get("activation"))
         return cls(
             # In a blocked layout, the kernel's name already tells what went into the weights.
             takes_scale=weighted and evidence and not in_blocked_layout and step.op != "MatMul",
             takes_sum=takes_sum and unfinished,
-            takes_activation=greedy
-            or bool(unfinished and node and node.attributes.get("activation")),
+            takes_activation=greedy or (unfinished and activated),
             takes_clamp=is_integer(step.op) or (unseen_conv and unfinished),
             greedy=greedy,
         )
 
     def after(self, op: str, others_ready: list[bool]) -> Self | None:
-        """What is left after taking in the next layer, or None if that layer cannot be taken.
+        """Return what can still be fused after the next layer, or None if that one cannot be.
 
         `others_ready` says, for each other input of that layer, whether it has been computed.
         """

@@ -1,16 +1,18 @@
-"""Joins a trace, the runtime's optimised graph and the user's graph into kernel records."""
+"""Joins a trace, the runtime's optimized graph and the user's graph into kernel records."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from msgspec.structs import replace
 
-from onnxprof.graph.graph import LOOPS, Graph, Node, Tensor
-from onnxprof.graph.op_types import QUANTIZING, VIEWS, family, is_heavy
-from onnxprof.profiler.costs import Cost, layer_cost
+from onnxprof.graph.graph import Graph, Node, Tensor
+from onnxprof.graph.op_types import QUANTIZING, family, is_heavy
+from onnxprof.profiler.costs import NO_WORK, total_cost
 from onnxprof.profiler.kernel_mapping.fusion import FusionStep
-from onnxprof.profiler.kernel_mapping.layer_mapping import Placement, attribute, folded_layers
+from onnxprof.profiler.kernel_mapping.layer_mapping import Placement, place_steps
 from onnxprof.profiler.traffic import Traffic, source_traffic, traced_traffic
 from onnxprof.results.measurement import Kernel
 from onnxprof.runtime.devices.providers import short_name
@@ -19,42 +21,43 @@ from onnxprof.runtime.timers.trace import Traced, Tracing
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A traced kernel's node in the optimised graph, if that is known, and its layers."""
+class KernelMapping:
+    """The layers of every traced kernel, with the graphs that they were found in."""
 
-    node: Node | None
-    placement: Placement
-
-
-@dataclass(frozen=True)
-class Attributed:
     source: Graph
-    optimised: Graph | None
-    placed: list[Placed]
+    optimized: Graph | None
+    placed: list[Placement]
+    # The layers that no kernel computes: constants, no-ops and repeats.
     folded: list[Node]
 
 
-def place_kernels(source: Graph, tracing: Tracing) -> Attributed:
-    if optimised := tracing.graph:
-        steps = {node: FusionStep(node.key, node.op, node) for node in optimised.nodes}
-        placements = attribute(source, list(steps.values()), optimised)
+def place_kernels(source: Graph, tracing: Tracing) -> KernelMapping:
+    if optimized := tracing.graph:
+        steps = {node: FusionStep(node.key, node.op, node) for node in optimized.nodes}
+        placements = place_steps(source, list(steps.values()), optimized)
         placed = [
-            Placed(node, placements[steps[node]] if node else Placement("unknown"))
-            for node in match_kernels(tracing.kernels, optimised)
+            dataclasses.replace(placements[steps[node]], node=node)
+            if node
+            else Placement("unknown")
+            for node in match_kernels(tracing.kernels, optimized)
         ]
     else:
         by_name = _steps_by_name(source, tracing)
-        placements = attribute(source, [step for step in by_name if step], None)
-        placed = [Placed(None, placements[s] if s else Placement("inserted")) for s in by_name]
+        placements = place_steps(source, [step for step in by_name if step], None)
+        placed = [placements[step] if step else Placement("inserted") for step in by_name]
     # A layer that was not placed may be inside a kernel that was not either.
     certain = all(placement.origin != "unknown" for placement in placements.values())
-    certain &= bool(optimised) or not any(node.owner for node in source.nodes)
-    folded = folded_layers(source, placements) if certain else []
-    return Attributed(source, optimised, placed, folded)
+    certain &= bool(optimized) or not any(node.owner for node in source.nodes)
+    computed = {layer for placement in placements.values() for layer in placement.layers}
+    folded = [layer for layer in source.nodes if certain and layer not in computed]
+    return KernelMapping(source, optimized, placed, folded)
 
 
 def _steps_by_name(source: Graph, tracing: Tracing) -> list[FusionStep | None]:
-    """A partition whose kernels are in the trace too gets None, as they take all its layers."""
+    """Describe each kernel by its name, for a trace that has no optimized graph.
+
+    A partition whose own kernels are in the trace gets None, as they take all its layers.
+    """
     opened = {kernel.parent for kernel in tracing.kernels}
     compiled = [kernel for kernel in tracing.kernels if kernel.compiled]
     steps: list[FusionStep | None] = []
@@ -83,8 +86,9 @@ def _partition_number(kernel: Traced) -> int:
 
 
 def kernel_records(
-    tracing: Tracing, attributed: Attributed | None, shapes: Mapping[str, Tensor]
+    tracing: Tracing, mapping: KernelMapping | None, shapes: Mapping[str, Tensor]
 ) -> list[Kernel]:
+    """Return a record of each kernel that ran, with its layers and its work if it was mapped."""
     averages = tracing.averages
     times_us = averages.self_us.round(3).T.tolist()
     kept: dict[int, Kernel] = {}
@@ -111,19 +115,19 @@ def kernel_records(
         if tracing.extremes_us is not None:
             quickest, slowest = tracing.extremes_us[:, index].clip(0).round(3).tolist()
             record = replace(record, extremes_us=(quickest, slowest))
-        if attributed:
-            placed = attributed.placed[index]
-            record = _with_work(_with_layers(record, placed), placed.placement, shapes)
-            record = _with_traffic(record, placed, attributed, shapes)
-            record = replace(record, weights=_weights(placed.placement.layers, attributed.source))
+        if mapping:
+            placed = mapping.placed[index]
+            record = _with_work(_with_layers(record, placed), placed, shapes)
+            record = _with_traffic(record, placed, mapping, shapes)
+            record = replace(record, weights=_weights(placed.layers, mapping.source))
         kept[index] = record
     return list(kept.values())
 
 
-def _with_layers(record: Kernel, placed: Placed) -> Kernel:
-    layers = placed.placement.layers
+def _with_layers(record: Kernel, placed: Placement) -> Kernel:
+    layers = placed.layers
     body = f" ({placed.node.body})" if placed.node and placed.node.body else ""
-    record = replace(record, origin=placed.placement.origin, within=record.within + body)
+    record = replace(record, origin=placed.origin, within=record.within + body)
     if not layers:
         return record
     # The layer that does the work goes first, and the kernel is known by it.
@@ -131,34 +135,25 @@ def _with_layers(record: Kernel, placed: Placed) -> Kernel:
     main = main or next((n for n in layers if n.op not in QUANTIZING), layers[0])
     ordered = [main, *(layer for layer in layers if layer is not main)]
     heavy = [layer for layer in layers if is_heavy(layer.op)]
+    levels = zip(*(layer.module.split(".") for layer in heavy or [main]), strict=False)
+    common = takewhile(lambda names: len(set(names)) == 1, levels)
     return replace(
         record,
         name=main.name if record.name == main.key else record.name,
         layers=[layer.name for layer in ordered],
         layer_types=[layer.op for layer in ordered],
-        module=_common_module([layer.module for layer in heavy or [main]]),
+        module=".".join(names[0] for names in common),
     )
 
 
 def _weights(layers: list[Node], graph: Graph) -> list[Tensor]:
-    """As the user's file has them. Single numbers, axes and shapes are no weights."""
+    """Return the layers' weights in the user's file, leaving out scalars, axes and shapes."""
     made = {name for layer in layers for name in layer.outputs}
     read = (name for layer in layers for name in layer.inputs if name not in made)
-    names = dict.fromkeys(
-        graph.origin(name, "Transpose", "Cast", "DequantizeLinear") for name in read
-    )
+    through = "Transpose", "Cast", "DequantizeLinear"
+    names = dict.fromkeys(graph.origin(name, *through) for name in read)
     tensors = (graph.constants[name] for name in names if name in graph.constants)
     return [(kind, shape) for kind, shape in tensors if kind != "int64" and math.prod(shape) > 1]
-
-
-def _common_module(modules: list[str]) -> str:
-    levels = zip(*(module.split(".") for module in modules), strict=False)
-    shared = []
-    for names in levels:
-        if len(set(names)) > 1:
-            break
-        shared.append(names[0])
-    return ".".join(shared)
 
 
 def _with_work(record: Kernel, placement: Placement, shapes: Mapping[str, Tensor]) -> Kernel:
@@ -168,35 +163,24 @@ def _with_work(record: Kernel, placement: Placement, shapes: Mapping[str, Tensor
     if any(is_heavy(layer.op) for layer in layers):
         # These end up in the weights and the scales, and cost nothing at run time.
         layers = [n for n in layers if n.op not in QUANTIZING | {"BatchNormalization"}]
-    costs = [layer_cost(layer, shapes) for layer in layers] or [Cost(0, 0)]
-    return replace(
-        record,
-        macs=_total([cost.macs for cost in costs], record.calls),
-        flops=_total([cost.flops for cost in costs], record.calls),
-    )
+    cost = total_cost(layers, shapes, record.calls)
+    return replace(record, macs=cost.macs, flops=cost.flops)
 
 
 def _with_traffic(
-    record: Kernel, placed: Placed, attributed: Attributed, shapes: Mapping[str, Tensor]
+    record: Kernel, placed: Placement, mapping: KernelMapping, shapes: Mapping[str, Tensor]
 ) -> Kernel:
     traffic: Traffic | None
-    if placed.node and attributed.optimised:
-        traffic = traced_traffic(record, placed.node, attributed.optimised)
+    if placed.node and mapping.optimized:
+        traffic = traced_traffic(record, placed.node, mapping.optimized)
     else:
-        traffic = source_traffic(placed.placement.layers, attributed.source, shapes)
+        traffic = source_traffic(placed.layers, mapping.source, shapes)
     if traffic is None:
         return record
-    calls = 0 if record.op_type in VIEWS | LOOPS | {"If"} else record.calls
+    calls = 0 if record.op_type in NO_WORK else record.calls
     return replace(
         record,
         read_bytes=round(traffic.read * calls),
         written_bytes=round(traffic.written * calls),
         parameter_bytes=traffic.parameters,
     )
-
-
-def _total(values: list[int | None], calls: float) -> int | None:
-    known = [value for value in values if value is not None]
-    if len(known) < len(values):
-        return None
-    return sum(known) * int(calls) if calls.is_integer() else round(sum(known) * calls)

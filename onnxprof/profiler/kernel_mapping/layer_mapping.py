@@ -3,7 +3,7 @@
 The runtime keeps no record of this, so it is rebuilt from three kinds of evidence:
 
 - A *seed* is a layer that a kernel is named after.
-- An *anchor* is a tensor whose name survived optimisation.
+- An *anchor* is a tensor whose name survived optimization.
 - An *alias* is the source tensor that a renamed one stands for, carried through conversions.
 
 A kernel covers the layers met on the way back from its outputs to tensors that other kernels made.
@@ -11,7 +11,6 @@ What cannot be placed is `unknown`. It is never guessed.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from onnxprof.graph.graph import Graph, Node
@@ -30,30 +29,34 @@ from onnxprof.results.measurement import Origin
 
 CONTROL = ("If", "Loop", "Scan")
 # The runtime fuses these from several layers, and names them after none.
-GATED = ("Gelu", "QuickGelu")
+GELUS = ("Gelu", "QuickGelu")
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The layers of the user's model that one kernel computes, and where the kernel came from."""
+
     origin: Origin
     layers: list[Node] = field(default_factory=list)
     # A further kernel of a layer that the runtime expanded into several.
     continued: bool = False
+    # The kernel's node in the optimized graph, if that is known.
+    node: Node | None = None
 
 
-def attribute(
-    source: Graph, steps: list[FusionStep], optimised: Graph | None
+def place_steps(
+    source: Graph, steps: list[FusionStep], optimized: Graph | None
 ) -> dict[FusionStep, Placement]:
-    """Place steps, which are given in an order that they can run in."""
-    placer = _Placer(source, steps, optimised)
+    """Find the layers of each kernel. The kernels must be in an order that they can run in."""
+    placer = _Placer(source, steps, optimized)
     placements = {step: placer.place(step) for step in steps}
-    if optimised:
-        _adopt_parts(placements, optimised)
+    if optimized:
+        _adopt_parts(placements, optimized)
     return placements
 
 
-def _adopt_parts(placements: dict[FusionStep, Placement], optimised: Graph) -> None:
-    """Some parts of an expanded layer never read its input, such as those that make a constant.
+def _adopt_parts(placements: dict[FusionStep, Placement], optimized: Graph) -> None:
+    """Place the parts of an expanded layer that never read its input, such as a constant's.
 
     Each belongs to the same layer as the part that reads its result, or whose body it is in.
     """
@@ -65,52 +68,41 @@ def _adopt_parts(placements: dict[FusionStep, Placement], optimised: Graph) -> N
             continue
         neighbours = [placements[step_of[step.node.owner]]] if step.node.owner else []
         while waiting:
-            for reader in optimised.consumers.get(waiting.pop(), ()):
+            for reader in optimized.consumers.get(waiting.pop(), ()):
                 neighbours.append(placement := placements[step_of[reader]])
                 waiting += reader.outputs if placement.origin == "inserted" else ()
-        expanded = (
-            layer for each in neighbours for layer in each.layers if layer.op not in CONTROL
-        )
-        if layer := next(expanded, None):
+        layers = (layer for neighbour in neighbours for layer in neighbour.layers)
+        if layer := next((layer for layer in layers if layer.op not in CONTROL), None):
             placements[step] = Placement("model", [layer], continued=True)
 
 
-def _expansion(names: Iterable[str]) -> tuple[str, ...] | None:
-    """The type and the number of the expanded layer that the first such tensor is inside."""
-    match = next(filter(None, map(rewrites.EXPANDED.match, names)), None)
-    return match.groups("") if match else None
-
-
 class _Placer:
-    def __init__(self, source: Graph, steps: list[FusionStep], optimised: Graph | None) -> None:
+    """Assigns layers to kernels one kernel at a time, and remembers which layers are taken."""
+
+    def __init__(self, source: Graph, steps: list[FusionStep], optimized: Graph | None) -> None:
         self.source = source
-        self.optimised = optimised
+        self.optimized = optimized
         self.by_key = {node.key: node for node in source.nodes}
         self.position = {node: index for index, node in enumerate(source.nodes)}
         self.same = rewrites.value_numbers(source)
         self.readers: dict[str, list[Node]] = defaultdict(list)
-        for name, nodes in source.consumers.items():
-            self.readers[self.value(name)] += nodes
+        for name, readers in source.consumers.items():
+            self.readers[self.value(name)] += readers
         self.seeds: dict[FusionStep, Node] = {}
         self.seeded: set[Node] = set()
         self.named_ends: dict[FusionStep, str] = {}
         self._find_seeds(steps)
         self.conversions = {step.node for step in steps if step.node and self._converts(step)}
         # Anchors, by the kernel that writes them.
-        self.anchors = {
-            name: step.node
-            for step in steps
-            if step.node
-            for name in step.node.outputs
-            if name in source.producer
-        }
+        nodes = [step.node for step in steps if step.node]
+        self.anchors = {name: n for n in nodes for name in n.outputs if name in source.producer}
         self.made = {self.value(name) for name in self.anchors}
         # The layer of each expansion, where the part that writes its output still shows that.
         self.expansions = {
             expansion: layer
-            for step in steps
-            if step.node and (layer := source.producer.get(step.node.outputs[0]))
-            if (expansion := _expansion(step.node.inputs)) and expansion[0] == layer.op
+            for node in nodes
+            if (layer := source.producer.get(node.outputs[0]))
+            if (expansion := rewrites.expansion(node.inputs)) and expansion[0] == layer.op
         }
         self.alias: dict[str, str] = {}
         self.inside: dict[str, Node] = {}
@@ -121,7 +113,8 @@ class _Placer:
         return self.same.get(tensor, tensor)
 
     def _find_seeds(self, steps: list[FusionStep]) -> None:
-        """Exact names go first: a kernel that the runtime adds may be named like a layer."""
+        """Find the layer that each kernel is named after, trying exact names first."""
+        # A kernel that the runtime adds may be named like a layer.
         for exact in (True, False):
             for step in steps:
                 for name in step.members:
@@ -151,7 +144,7 @@ class _Placer:
         return layer if blocked[2] else self._back_to(layer, step)
 
     def _back_to(self, layer: Node | None, step: FusionStep) -> Node | None:
-        """The nearest layer of the step's kind, back through what was fused after it."""
+        """Walk back over fused layers to the nearest layer of the kernel's own operator family."""
         while layer and family(layer.op) != family(step.op):
             if is_heavy(layer.op) or not (inputs := self.source.dynamic_inputs(layer)):
                 return None
@@ -166,15 +159,14 @@ class _Placer:
         return step.op not in CONVERSIONS
 
     def _converts(self, step: FusionStep) -> bool:
-        """Whether the step only changes layout, type or place, and is not in the user's file."""
+        """Return whether a kernel was inserted only to change a layout, a type or a device."""
         if step.op not in CONVERSIONS or step in self.seeds or self._expanded_op(step):
             return False
         written = step.node and self.source.producer.get(step.node.outputs[0])
         return not written or written.op != step.op or written in self.seeded
 
     def _expanded_op(self, step: FusionStep) -> str | None:
-        names = (*step.node.inputs, *step.node.outputs) if step.node else ()
-        expansion = _expansion(names)
+        expansion = rewrites.expansion(step.node.inputs + step.node.outputs if step.node else ())
         return expansion[0] if expansion and step not in self.seeds else None
 
     def place(self, step: FusionStep) -> Placement:
@@ -195,33 +187,32 @@ class _Placer:
         seed = self.seeds.get(step) or (None if ends else self._reader(inputs, family(step.op)))
         if seed and not ends:
             ends = [self._extend(step, seed), *seed.outputs[1:]]
-        if not ends and inputs and family(step.op) in GATED:
-            ends = self._gated_end(inputs[0])
+        if not ends and inputs and family(step.op) in GELUS:
+            ends = self._gelu_end(inputs[0])
         if step.node:
             self.alias |= dict(zip(step.node.outputs, ends, strict=False))
-        layers = self._claim(step, seed, ends)
-        if layers:
+        if layers := self._claim(step, seed, ends):
             return Placement("model", layers)
-        # The runtime duplicates nodes, such as a dequantisation with two readers.
+        # The runtime duplicates nodes, such as a dequantization with two readers.
         copy = step.op in CONVERSIONS | REORDERS or "/duplicated" in step.name
         return Placement("inserted" if copy else "unknown")
 
     def _input_aliases(self, step: FusionStep) -> list[str]:
-        if not step.node or not self.optimised:
+        if not step.node or not self.optimized:
             return []
-        names = self.optimised.dynamic_inputs(step.node)
+        names = self.optimized.dynamic_inputs(step.node)
         return [self.alias.get(name, name.removeprefix(rewrites.WIDENED)) for name in names]
 
     def _anchored_ends(self, step: FusionStep) -> list[str]:
-        """The step's outputs as source tensors, if they are anchors or are converted to anchors."""
-        if not step.node or not self.optimised:
+        """Return the anchors that a kernel writes, either directly or through conversions."""
+        if not step.node or not self.optimized:
             return []
         names = (name.removeprefix(rewrites.WIDENED) for name in step.node.outputs)
         if ends := [name for name in names if name in self.source.producer]:
             return ends
         waiting = [step.node.outputs[0]]
         while waiting:
-            for reader in self.optimised.consumers.get(waiting.pop(), ()):
+            for reader in self.optimized.consumers.get(waiting.pop(), ()):
                 if reader in self.conversions:
                     name = reader.outputs[0].removeprefix(rewrites.WIDENED)
                     if name in self.source.producer:
@@ -233,22 +224,20 @@ class _Placer:
         return layer not in self.owned and layer not in self.seeded
 
     def _reader(self, inputs: list[str], kind: str) -> Node | None:
-        """The one unplaced layer of this kind that reads the step's first input."""
-        readers = self.readers.get(self.value(inputs[0]), []) if inputs else []
+        """Return the one unplaced layer of this family that reads the first of these tensors."""
+        readers = self.readers[self.value(inputs[0])] if inputs else []
         candidates = [node for node in readers if family(node.op) == kind and self._free(node)]
         values = {self.value(node.outputs[0]) for node in candidates}
         return candidates[0] if len(values) == 1 else None
 
     def _place_part(self, step: FusionStep, op: str, inputs: list[str]) -> Placement | None:
-        """One of the kernels that a layer without a kernel of its own was expanded into."""
+        """Place one of the kernels that a layer without a kernel of its own was expanded into."""
         assert step.node
         started = [self.inside[name] for name in step.node.inputs if name in self.inside]
-        if known := self.expansions.get(_expansion((*step.node.outputs, *step.node.inputs)) or ()):
+        if known := self.expansions.get(rewrites.expansion(step.node.outputs + step.node.inputs)):
             started = [known]
         readers = (self._reader([name], op) for name in inputs)
-        opened = (
-            n for name in inputs for n in self.readers.get(self.value(name), ()) if n.op == op
-        )
+        opened = (n for name in inputs for n in self.readers[self.value(name)] if n.op == op)
         layer = started[0] if started else next(filter(None, readers), None) or next(opened, None)
         if layer is None:
             return None
@@ -262,7 +251,7 @@ class _Placer:
         return Placement("model", [layer], continued)
 
     def _place_blocked_part(self, step: FusionStep, inputs: list[str]) -> Placement | None:
-        """A part of an expanded activation that runs in a blocked layout."""
+        """Place a part of an expanded activation that runs in a blocked layout."""
         node = step.node
         if not node or step in self.seeds or not node.outputs[0].startswith("reorder"):
             return None
@@ -289,14 +278,14 @@ class _Placer:
         return Placement("model" if layers else "unknown", layers)
 
     def _extend(self, step: FusionStep, seed: Node) -> str:
-        """The tensor that a step ends on, found by going forward over the layers that it fused."""
+        """Return the tensor that a kernel ends on, by walking over the layers that it fused."""
         end = self.named_ends.get(step, seed.outputs[0])
         fusion: Fusion | None = Fusion.of(
             step, in_blocked_layout=step in self.named_ends, last_op=self.source.producer[end].op
         )
         while fusion and (readers := self._free_readers(end, step)):
             if len(readers) > 1:
-                return (self._gate(end, readers) if fusion.takes_activation else None) or end
+                return self._activation_end(end, readers) if fusion.takes_activation else end
             (layer,) = readers
             others = [name for name in self.source.dynamic_inputs(layer) if name != end]
             if fusion := fusion.after(layer.op, [self._is_made(name) for name in others]):
@@ -304,7 +293,7 @@ class _Placer:
         return end
 
     def _free_readers(self, tensor: str, step: FusionStep) -> list[Node]:
-        """The layers that read the tensor's values, or none if any belongs to another kernel."""
+        """Return the layers that read a tensor's values, or none if another kernel has any."""
         readers = [n for n in self.source.consumers.get(tensor, ()) if n.op != "Shape"]
         free = all(self._free(n) and not self._anchored_elsewhere(n, step) for n in readers)
         return readers if free else []
@@ -314,36 +303,35 @@ class _Placer:
         return writer is not None and writer is not step.node and writer not in self.conversions
 
     def _is_made(self, tensor: str) -> bool:
-        """Whether an earlier kernel computed it, or it is an input."""
+        """Return whether a tensor is an input, or was computed by an earlier kernel."""
         while (layer := self.source.producer.get(tensor)) and layer not in self.owned:
             if layer.op not in (*rewrites.NO_OPS, "DequantizeLinear"):
                 return False
             tensor = layer.inputs[0]
         return True
 
-    def _gate(self, tensor: str, readers: list[Node]) -> str | None:
-        """The result of `x * f(x)`, which is how HardSwish, SiLU and Gelu are often written."""
-        known, last = {tensor}, None
-        waiting = list(readers)
+    def _activation_end(self, tensor: str, readers: list[Node]) -> str:
+        """Return the result of `x * f(x)`, as in SiLU or Gelu, or x if its readers do more."""
+        known, last, waiting = {tensor}, tensor, set(readers)
         while waiting:
             layer = min(waiting, key=self.position.__getitem__)
-            waiting = [other for other in waiting if other is not layer]
+            waiting.remove(layer)
             fusable = layer.op in ELEMENTWISE and self._free(layer)
             if not fusable or not known.issuperset(self.source.dynamic_inputs(layer)):
-                return None
+                return tensor
             last = layer.outputs[0]
             known.add(last)
             if waiting:
-                waiting += self.source.consumers.get(last, ())
+                waiting.update(self.source.consumers.get(last, ()))
         return last
 
-    def _gated_end(self, tensor: str) -> list[str]:
-        """Where `x * f(x)` ends for a kernel that computes just that, whatever else reads `x`."""
+    def _gelu_end(self, tensor: str) -> list[str]:
+        """Return the result of `x * f(x)` for a kernel that computes it, whatever else reads x."""
         known, curved = {tensor}, set[str]()
-        waiting = list(self.source.consumers.get(tensor, ()))
+        waiting = set(self.source.consumers.get(tensor, ()))
         while waiting:
             layer = min(waiting, key=self.position.__getitem__)
-            waiting = [other for other in waiting if other is not layer]
+            waiting.remove(layer)
             inputs, end = set(self.source.dynamic_inputs(layer)), layer.outputs[0]
             if layer.op not in ELEMENTWISE or not self._free(layer) or not known >= inputs:
                 continue
@@ -354,15 +342,15 @@ class _Placer:
                 return [last[0].outputs[0] if last else end]
             known.add(end)
             curved |= {end} if inputs & curved or layer.op in ("Erf", "Tanh", "Sigmoid") else set()
-            waiting += readers
+            waiting.update(readers)
         return []
 
     def _halves(self, layer: Node) -> bool:
         values = (self.source.small_values.get(name) for name in layer.inputs)
-        return any(each is not None and each.size == 1 and each.item() == 0.5 for each in values)
+        return any(v is not None and v.size == 1 and v.item() == 0.5 for v in values)
 
-    def _claim(self, step: FusionStep, seed: Node | None, ends: Iterable[str]) -> list[Node]:
-        ends = list(ends)
+    def _claim(self, step: FusionStep, seed: Node | None, ends: list[str]) -> list[Node]:
+        """Give a kernel the layers on the way back from its ends to what other kernels made."""
         writers = [self.source.producer[name] for name in ends if name in self.source.producer]
         waiting = [*writers, *([seed] if seed else [])]
         layers = []
@@ -376,20 +364,19 @@ class _Placer:
             elif layer in self.passed or is_heavy(layer.op):
                 continue
             self.passed.add(layer)
+            # A no-op's result counts as equal to its input, but the walk must still go through it.
+            same = self.value(layer.outputs[0]) if layer.op in rewrites.NO_OPS else None
             waiting += [
                 self.source.producer[name]
                 for name in self.source.dynamic_inputs(layer)
                 if name in self.source.producer and name not in self.source.shape_only
-                if self.value(name) not in self.made or self.value(name) == self._no_op_value(layer)
+                if self.value(name) not in self.made or self.value(name) == same
             ]
         self.made.update(self.value(name) for name in ends)
         return sorted(layers, key=self.position.__getitem__)
 
-    def _no_op_value(self, layer: Node) -> str | None:
-        """A no-op's result counts as equal to its input. The walk back must still go through it."""
-        return self.value(layer.outputs[0]) if layer.op in rewrites.NO_OPS else None
-
     def _takes(self, step: FusionStep, seed: Node | None, layer: Node) -> bool:
+        """Return whether a kernel can have computed a layer that lies on its way back."""
         kind = family(step.op)
         if layer.op in rewrites.NO_OPS:
             return step.op == layer.op and seed is None
@@ -402,14 +389,7 @@ class _Placer:
         same_kind = seed is not None and (step.op == seed.op or is_heavy(step.op))
         if seed and same_kind and kind != "Attention":
             before = is_heavy(seed.op) and self.position[layer] < self.position[seed]
-            return layer.op in rewrites.ABSORBS.get(kind, ()) and (
-                not before or layer.op in rewrites.INTO_INPUTS
-            )
+            fits_place = not before or layer.op in rewrites.INTO_INPUTS
+            return fits_place and layer.op in rewrites.ABSORBS.get(kind, ())
         # Without the graph there is no telling where a fused kernel starts.
         return step.node is not None
-
-
-def folded_layers(source: Graph, placements: Mapping[FusionStep, Placement]) -> list[Node]:
-    """The layers that no kernel computes: constants, no-ops and repeats."""
-    placed = {layer for placement in placements.values() for layer in placement.layers}
-    return [layer for layer in source.nodes if layer not in placed]

@@ -1,13 +1,14 @@
-"""The results that are alive during each kernel, from the order and the shapes that ran."""
+"""Finds the tensors that are alive during each kernel, from the order and the shapes that ran."""
 
 from collections.abc import Collection
+from itertools import compress
 
 from msgspec.structs import replace
 
 from onnxprof.graph.graph import Node, tensor_bytes
 from onnxprof.graph.liveness import Buffer, buffers_of, live_bytes
 from onnxprof.graph.op_types import ACTIVATIONS, CONVERSIONS
-from onnxprof.profiler.kernel_mapping.kernels import Attributed
+from onnxprof.profiler.kernel_mapping.kernels import KernelMapping
 from onnxprof.results.measurement import Alive, Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.timers.trace import Tracing
@@ -19,77 +20,60 @@ _WITH_SCRATCH = ("BiasGelu", "FastGelu")
 
 
 def with_memory(
-    measurement: Measurement, tracing: Tracing, attributed: Attributed, results: Collection[str]
+    measurement: Measurement, tracing: Tracing, mapping: KernelMapping, results: Collection[str]
 ) -> Measurement:
-    """It stays unknown unless every kernel was found in the optimised graph."""
-    ran = [index for index, calls in enumerate(tracing.averages.calls) if calls]
-    nodes = {node: place for place, i in enumerate(ran) if (node := attributed.placed[i].node)}
-    if not nodes or len(nodes) < len(ran):
+    """Add each kernel's live bytes to a measurement, and the tensors that are alive at the peak.
+
+    They stay unknown unless every kernel was found in the optimized graph.
+    """
+    ran = list(compress(mapping.placed, tracing.averages.calls))
+    placement_of = {placement.node: placement for placement in ran if placement.node}
+    if not mapping.optimized or not ran or len(placement_of) < len(ran):
         return measurement
-    kernels, order = measurement.kernels, _bodies_first(list(nodes))
+    kernel_of = dict(zip(placement_of, measurement.kernels, strict=True))
+    order, producer = _bodies_first(list(kernel_of)), mapping.optimized.producer
     sizes = {
         name: tensor_bytes(tensor)
-        for node, place in nodes.items()
-        for name, tensor in zip(filter(None, node.outputs), kernels[place].outputs, strict=False)
+        for node, kernel in kernel_of.items()
+        for name, tensor in zip(filter(None, node.outputs), kernel.outputs, strict=False)
     }
     in_place = {node: _IN_PLACE[node.op] for node in order if node.op in _IN_PLACE}
     buffers = buffers_of(order, sizes, results, in_place)
     buffers += [
         Buffer("(scratch)", sizes.get(node.outputs[0], 0), place, place)
         for place, node in enumerate(order)
-        if node.op in _WITH_SCRATCH
-        and any(node.inputs[1:])
-        and is_cpu(kernels[nodes[node]].provider)
+        if node.op in _WITH_SCRATCH and any(node.inputs[1:]) and is_cpu(kernel_of[node].provider)
     ]
     live = live_bytes(buffers, len(order))
     live_of, peak = dict(zip(order, live, strict=True)), live.index(max(live))
 
     def layers_behind(node: Node) -> list[Node]:
-        """A kernel that only converts stands for the layer whose result it converts."""
-        assert attributed.optimised
-        while not (layers := attributed.placed[ran[nodes[node]]].placement.layers):
-            if (maker := attributed.optimised.producer.get([*node.inputs, ""][0])) not in nodes:
-                break
-            assert maker
-            node = maker
-        return layers
+        """Return a kernel's layers, or for a conversion those whose result it converts."""
+        maker = producer.get([*node.inputs, ""][0])
+        if not placement_of[node].layers and maker and maker in placement_of:
+            return layers_behind(maker)
+        return placement_of[node].layers
 
     def title(node: Node) -> str:
-        return (
-            kernels[nodes[node]].layers
-            or [each.name for each in layers_behind(node)]
-            or [node.name]
-        )[0]
+        return [*kernel_of[node].layers, *(n.name for n in layers_behind(node)), node.name][0]
 
     alive = []
-    for each in (each for each in buffers if each.first <= peak <= each.last and each.size):
-        maker, end = order[each.first], max(each.readers, default=each.first)
-        layers, known = (
-            layers_behind(maker),
-            each.tensor in attributed.source.producer or each.tensor not in sizes,
-        )
-        between = order[each.first + 1 : end]
-        held_over = sum(
-            node.op not in CONVERSIONS and not kernels[nodes[node]].shape_arithmetic
-            for node in between
-        )
-        name = each.tensor if known or not layers else layers[-1].outputs[0]
-        alive.append(
-            Alive(
-                name, title(maker), each.size, title(order[end]) if each.readers else "", held_over
-            )
-        )
-    return replace(
-        measurement,
-        kernels=[
-            replace(kernels[place], live_bytes=live_of[node]) for node, place in nodes.items()
-        ],
-        alive=sorted(alive, key=lambda each: -each.bytes),
-    )
+    for buffer in (b for b in buffers if b.first <= peak <= b.last and b.size):
+        maker, end = order[buffer.first], max(buffer.readers, default=buffer.first)
+        name, layers = buffer.tensor, layers_behind(maker)
+        # A tensor that the runtime renamed is shown under its name in the user's model.
+        if layers and name in sizes and name not in mapping.source.producer:
+            name = layers[-1].outputs[0]
+        between = (node for node in order[buffer.first + 1 : end] if node.op not in CONVERSIONS)
+        held_over = sum(not kernel_of[node].shape_arithmetic for node in between)
+        reader = title(order[end]) if buffer.readers else ""
+        alive.append(Alive(name, title(maker), buffer.size, reader, held_over))
+    kernels = [replace(kernel, live_bytes=live_of[node]) for node, kernel in kernel_of.items()]
+    return replace(measurement, kernels=kernels, alive=sorted(alive, key=lambda a: -a.bytes))
 
 
 def _bodies_first(started: list[Node]) -> list[Node]:
-    """From the order in which nodes started to that in which they ended."""
+    """Reorder nodes from the order in which they started to that in which they ended."""
     ended: list[Node] = []
     running: list[Node] = []
     for node in started:

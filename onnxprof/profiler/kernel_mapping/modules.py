@@ -1,4 +1,4 @@
-"""Ties the stretches of time in PyTorch's modules to the layers that were exported from them."""
+"""Maps the stretches of time in PyTorch's modules to the layers that were exported from them."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 
 from onnxprof.graph.graph import Graph, Node, Tensor
 from onnxprof.graph.op_types import is_heavy
-from onnxprof.profiler.costs import layer_cost
+from onnxprof.profiler.costs import Cost, total_cost
 from onnxprof.results.measurement import Kernel
 from onnxprof.runtime.devices.providers import short_name
 from onnxprof.runtime.timers.trace import Tracing
 
 
 def layers_of_stretches(modules: Sequence[str], graph: Graph) -> dict[int, list[Node]]:
-    """`modules` has the owner of each stretch. The export lists its layers in the same order.
+    """Return the layers of each stretch, given the stretches' modules in the order that they ran.
 
-    A layer whose own module was never called belongs to the nearest one around it that was.
+    The export lists its layers in the same order. A layer whose own module was never called belongs
+    to the nearest one around it that was.
     """
     places: dict[str, list[int]] = defaultdict(list)
     for place, module in enumerate(modules):
@@ -27,17 +28,16 @@ def layers_of_stretches(modules: Sequence[str], graph: Graph) -> dict[int, list[
             module = node.module
             while module not in places:
                 module = module.rpartition(".")[0]
-            later = places[module][
-                min(bisect_left(places[module], reached), len(places[module]) - 1)
-            ]
+            own = places[module]
+            later = own[min(bisect_left(own, reached), len(own) - 1)]
             layers[later].append(node)
             reached = max(reached, later)
     return dict(layers)
 
 
 def module_kernels(tracing: Tracing, graph: Graph, shapes: Mapping[str, Tensor]) -> list[Kernel]:
-    """A kernel for each stretch that has layers, which also gets its module's idle stretches."""
-    modules = [each.name for each in tracing.kernels]
+    """Make a kernel of each stretch that has layers, and add its module's other stretches."""
+    modules = [stretch.name for stretch in tracing.kernels]
     layers = layers_of_stretches(modules, graph)
     latest = {module: place for place, module in reversed(list(enumerate(modules)))}
     latest |= {modules[place]: place for place in sorted(layers, reverse=True)}
@@ -50,7 +50,7 @@ def module_kernels(tracing: Tracing, graph: Graph, shapes: Mapping[str, Tensor])
         traced = tracing.kernels[place]
         nodes = sorted(layers.get(place, []), key=lambda node: not is_heavy(node.op))
         types = {node.op for node in nodes if is_heavy(node.op)} or {node.op for node in nodes}
-        costs = [layer_cost(node, shapes) for node in nodes]
+        cost = total_cost(nodes, shapes) if shapes else Cost()
         # A module that never called its parts goes by its own name, not by one of theirs.
         whole = [traced] * any(is_heavy(x.op) and x.module != traced.name for x in nodes)
         kernels.append(
@@ -64,12 +64,8 @@ def module_kernels(tracing: Tracing, graph: Graph, shapes: Mapping[str, Tensor])
                 layer_types=[x.op_type for x in whole] + [node.op for node in nodes],
                 module=traced.name,
                 nested_calls=len(stretches) - 1,
-                macs=_total([cost.macs for cost in costs]) if shapes else None,
-                flops=_total([cost.flops for cost in costs]) if shapes else None,
+                macs=cost.macs,
+                flops=cost.flops,
             )
         )
     return kernels
-
-
-def _total(counts: list[int | None]) -> int | None:
-    return None if None in counts else sum(filter(None, counts))

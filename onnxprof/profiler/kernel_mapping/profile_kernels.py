@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from onnxprof.errors import InputError
 from onnxprof.graph.graph import Node, Tensor
 from onnxprof.graph.shapes import infer_shapes
-from onnxprof.profiler.costs import has_rule, layer_cost
-from onnxprof.profiler.kernel_mapping.kernels import Attributed, kernel_records, place_kernels
+from onnxprof.profiler.costs import has_cost, layer_cost
+from onnxprof.profiler.kernel_mapping.kernels import KernelMapping, kernel_records, place_kernels
 from onnxprof.profiler.kernel_mapping.memory import with_memory
 from onnxprof.profiler.kernel_mapping.modules import module_kernels
 from onnxprof.results.case import Case
@@ -26,16 +26,16 @@ def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measuremen
     if plan.module:
         shapes = _shapes(plan, plan.source.graph.nodes, known)
         return replace(plan.measurement, kernels=module_kernels(tracing, plan.source.graph, shapes))
-    attributed = place_kernels(plan.source.graph, tracing)
-    layers = [layer for each in attributed.placed for layer in each.placement.layers]
-    kernels = kernel_records(tracing, attributed, _shapes(plan, layers, known))
+    mapping = place_kernels(plan.source.graph, tracing)
+    layers = [layer for placed in mapping.placed for layer in placed.layers]
+    kernels = kernel_records(tracing, mapping, _shapes(plan, layers, known))
     joined = replace(
-        plan.measurement.noting(*_branches(attributed)),
+        plan.measurement.noting(*_branches(mapping)),
         kernels=list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels,
-        folded=[(layer.name, layer.op) for layer in attributed.folded],
+        folded=[(layer.name, layer.op) for layer in mapping.folded],
     )
     results = {value.name for value in plan.runs.outline.graph.output}
-    return joined if joined.shapes_vary else with_memory(joined, tracing, attributed, results)
+    return joined if joined.shapes_vary else with_memory(joined, tracing, mapping, results)
 
 
 def _shapes(plan: Plan, layers: list[Node], known: KnownShapes) -> dict[str, Tensor]:
@@ -52,33 +52,33 @@ def _without_work(kernel: Kernel) -> Kernel:
 
 
 def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
-    """Inferred, and where that leaves gaps, read from an unoptimised run on the same inputs."""
+    """Return the shapes of a model's tensors, from shape inference.
+
+    If that leaves these layers' costs unknown, shapes are read from an unoptimized run too.
+    """
     shapes = infer_shapes(plan.source.outline, plan.input_shapes)
-    if not any(has_rule(n.op) and layer_cost(n, shapes).flops is None for n in layers):
+    if not any(has_cost(n.op) and layer_cost(n, shapes).flops is None for n in layers):
         return shapes
+    unoptimized = Case("", opt="none")
     with plan.host.untimed_worker() as worker:
         try:
-            kernels = worker.kernels(
-                plan.host.config(plan.source, Case("", opt="none")), plan.inputs
-            )
+            kernels = worker.kernels(plan.host.config(plan.source, unoptimized), plan.inputs)
         except (WorkerError, InputError):
             return shapes
-    nodes = {node.key: node for node in plan.source.graph.nodes}
+    outputs_of = {node.key: node.outputs for node in plan.source.graph.nodes}
     seen: dict[str, Tensor] = {}
     for kernel in kernels:
-        names = (
-            [name for name in nodes[kernel.name].outputs if name] if kernel.name in nodes else []
-        )
+        names = list(filter(None, outputs_of.get(kernel.name, ())))
         if len(names) == len(kernel.outputs):
             seen |= zip(names, kernel.outputs, strict=True)
     return infer_shapes(plan.source.outline, plan.input_shapes, seen)
 
 
-def _branches(attributed: Attributed) -> list[str]:
-    """Which branch each outermost If took."""
+def _branches(mapping: KernelMapping) -> list[str]:
+    """Return a note on the branch that each outermost If took, where it only took one."""
     taken: dict[str, set[str]] = {}
-    for placed in attributed.placed:
-        for layer in placed.placement.layers:
+    for placed in mapping.placed:
+        for layer in placed.layers:
             while layer.owner and layer.owner.owner:
                 layer = layer.owner
             if layer.owner and layer.owner.op == "If":

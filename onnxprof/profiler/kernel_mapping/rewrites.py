@@ -1,11 +1,12 @@
-"""How the runtime renames, fuses and merges layers."""
+"""Lists the ways in which ONNX Runtime renames, fuses and merges layers."""
 
 import re
+from collections.abc import Iterable
 
 from onnxprof.graph.graph import Graph
 from onnxprof.graph.op_types import ELEMENTWISE
 
-# What the runtime, its quantiser and OpenVINO add to a layer's name.
+# What the runtime, its quantizer and OpenVINO add to a layer's name.
 DECORATIONS = re.compile(
     r"_token_\d+$|/\w*(Fusion|Transformer|Elimination)\w*/?$|^fused |_quant$|/WithoutBiases$"
     r"|/duplicated$|_MatMul$|^_?if_(then|else)_branch_|_new_reshape$|/sink_port_0$|_fused$"
@@ -21,7 +22,7 @@ FIRST_PARTS = {"HardSigmoid": "HardSwish", "Sigmoid": "Swish", "QuickGelu": "Swi
 LAST_PARTS = ("Mul", "QuickGelu")
 NO_OPS = ("Identity", "Dropout")
 INTO_WEIGHTS = frozenset({"BatchNormalization", "Add", "Mul", "Div"})
-# Of what comes before it, a convolution or a matrix product can take in only these.
+# Of what comes before it, a convolution or a MatMul can take in only these.
 INTO_INPUTS = frozenset({"Pad", "Transpose", "Cast", "Mul", "Div"})
 # What a kernel can take in while it stays the same kind of operator as its seed.
 ABSORBS = {
@@ -39,8 +40,14 @@ ABSORBS = {
 }
 
 
+def expansion(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the type and number of the first expanded layer that one of these tensors is in."""
+    match = next(filter(None, map(EXPANDED.match, names)), None)
+    return match.groups("") if match else ()
+
+
 def value_numbers(graph: Graph) -> dict[str, str]:
-    """One name for tensors that are sure to be equal, since the runtime computes them once."""
+    """Give one name to tensors that are sure to be equal, since the runtime computes them once."""
     same: dict[str, str] = {}
     first: dict[object, str] = {}
     for name, value in graph.small_values.items():

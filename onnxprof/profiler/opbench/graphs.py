@@ -1,4 +1,4 @@
-"""Builds the graph for a shape, pass and type, with what its result must be."""
+"""Builds the graph that benchmarks one shape, pass and type, and its expected result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,10 +26,13 @@ ZERO_POINT = 128
 WEIGHT_LIMIT = 64
 RELATIVE_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1, "fp16-mixed": 1e-1}
 _QUANTIZED = {"int8": "QLinear{}", "int8-int32": "{}Integer"}
+_RESULT_TYPES = {"fp32": np.float32, "int8": np.uint8, "int8-int32": np.int32}
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """One operator's model and inputs, with the expected output at a sample of positions."""
+
     model: onnx.ModelProto
     inputs: dict[str, Array]
     # Both operands and the result.
@@ -79,7 +82,7 @@ def build(shape: Shape, pass_: str, dtype: str) -> Benchmark:
     first, second = _operands(sizes[0], sizes[1], dtype)
     positions = reference.sample_positions(sizes[2])
     if isinstance(shape, MatMulShape):
-        expected = reference.product_at(shape, first, second, positions)
+        expected = reference.matmul_at(shape, first, second, positions)
     else:
         expected = reference.convolution_at(shape, pass_, first, second, positions)
     builder = GraphBuilder()
@@ -91,9 +94,7 @@ def build(shape: Shape, pass_: str, dtype: str) -> Benchmark:
         result = core("MatMul", *names)
     else:
         result = _convolution(builder, core, shape, pass_, *names)
-    result_type = {"fp32": np.float32, "int8": np.uint8, "int8-int32": np.int32}.get(
-        dtype, np.float16
-    )
+    result_type = _RESULT_TYPES.get(dtype, np.float16)
     if dtype == "int8":
         expected = np.clip(np.rint(expected / np.float32(step)) + ZERO_POINT, 0, 255)
     size = sum(array.nbytes for array in stored) + prod(sizes[2]) * np.dtype(result_type).itemsize
@@ -103,16 +104,14 @@ def build(shape: Shape, pass_: str, dtype: str) -> Benchmark:
 
 
 def _operands(first: Sizes, second: Sizes, dtype: str) -> tuple[Array, Array]:
-    """The values that are multiplied, with no zero point."""
+    """Return random values for the two operands, without any zero point."""
     random = np.random.default_rng(0)
     if dtype in _QUANTIZED:
         weights = random.integers(1 - WEIGHT_LIMIT, WEIGHT_LIMIT, second, np.int8)
         return random.integers(-128, 128, first, np.int8), weights
     kind = np.float32 if dtype == "fp32" else np.float16
-    data, weights = (
-        (random.random(size, np.float32) - 0.5).astype(kind) for size in (first, second)
-    )
-    return data, weights
+    data, weights = (random.random(size, np.float32) - 0.5 for size in (first, second))
+    return data.astype(kind), weights.astype(kind)
 
 
 def _stored(first: Array, second: Array, dtype: str) -> tuple[Array, Array]:
@@ -126,7 +125,7 @@ def _stored(first: Array, second: Array, dtype: str) -> tuple[Array, Array]:
 
 
 def _core(builder: GraphBuilder, dtype: str, step: float) -> Callable[..., str]:
-    """Adds the operator itself, in the form that the type calls for."""
+    """Return a function that adds the operator itself, in the variant that the type calls for."""
 
     def add(op: str, first: str, second: str, **attributes: Any) -> str:
         operands = [first, second]
@@ -175,7 +174,7 @@ def _convolution(
         data = builder.node("Reshape", data, joined)
     gradient = builder.node("Transpose", second, perm=swap)
     result = core("Conv", data, gradient, strides=shape.dilation, dilations=shape.stride, **shared)
-    crop = (builder.constant(each, np.int64) for each in ([0] * axes, shape.kernel, swap[2:]))
+    crop = (builder.constant(values, np.int64) for values in ([0] * axes, shape.kernel, swap[2:]))
     return builder.node("Transpose", builder.node("Slice", result, *crop), perm=swap)
 
 
@@ -198,14 +197,13 @@ def _addition(shape: Addition, dtype: str) -> Benchmark:
         shifted = builder.node("Add", builder.node("Round", steps), zero)
         result = builder.node("Cast", shifted, to=onnx.TensorProto.INT32)
     else:
-        form = scale, builder.constant(ADD_ZERO, kind)
-        operands = (first, *form, second, *form, *form)
+        quantization = scale, builder.constant(ADD_ZERO, kind)
+        operands = (first, *quantization, second, *quantization, *quantization)
         result = builder.node("QLinearAdd", *operands, name="operator", domain="com.microsoft")
     if dtype != "fp32":
         real_sum = sum((value - ADD_ZERO) * ADD_SCALE for value in values)
         limits = np.iinfo(kind)
         expected = np.clip(np.rint(real_sum / ADD_SCALE) + ADD_ZERO, limits.min, limits.max)
     model, tolerance = builder.model({result: kind}), RELATIVE_TOLERANCE.get(dtype, 1.0)
-    return Benchmark(
-        model, builder.inputs, 3 * arrays[0].nbytes, shape.output, positions, expected, tolerance
-    )
+    size = 3 * arrays[0].nbytes
+    return Benchmark(model, builder.inputs, size, shape.output, positions, expected, tolerance)

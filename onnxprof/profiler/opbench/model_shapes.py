@@ -1,10 +1,10 @@
-"""Reads the shapes of a model's convolutions and matrix products."""
+"""Reads the shapes of a model's convolutions and MatMuls."""
 
 from collections.abc import Mapping
 from math import prod
 
 from onnxprof.graph.graph import Graph, Node, Tensor
-from onnxprof.profiler.opbench.shapes import Convolution, Entry, MatMulShape, Shape
+from onnxprof.profiler.opbench.shapes import Convolution, Entry, MatMulShape, Shape, Sizes
 from onnxprof.results.case import Case
 
 # The input that holds each operator's second operand.
@@ -17,10 +17,10 @@ def suite_name(case: Case) -> str:
     return " ".join(filter(None, words))
 
 
-def lift(
+def extract_entries(
     name: str, graph: Graph, layers: list[Node], shapes: Mapping[str, Tensor], batch: int
 ) -> list[Entry]:
-    """One entry for each distinct shape, named after the first layer that has it."""
+    """Return an entry for each distinct shape, named after the first layer that has it."""
     entries: dict[object, Entry] = {}
     for layer in layers:
         shape = _shape(graph, layer, shapes, batch)
@@ -54,23 +54,16 @@ def _shape(graph: Graph, layer: Node, shapes: Mapping[str, Tensor], batch: int) 
     return MatMulShape(batch, left, right, names[1] in graph.static)
 
 
-def _convolution(
-    layer: Node, data: tuple[int, ...], weight: tuple[int, ...], result: tuple[int, ...]
-) -> Convolution | None:
+def _convolution(layer: Node, data: Sizes, weight: Sizes, result: Sizes) -> Convolution | None:
     transposed = layer.op == "ConvTranspose"
     data, result = (result, data) if transposed else (data, result)
     axes, attributes = len(data) - 2, layer.attributes
-    stride, dilation = (
-        tuple(attributes.get(name, [1] * axes)) for name in ("strides", "dilations")
-    )
+    stride = tuple(attributes.get("strides", [1] * axes))
+    dilation = tuple(attributes.get("dilations", [1] * axes))
     pads = tuple(attributes.get("pads", [0] * 2 * axes))
     if (mode := attributes.get("auto_pad", "")).startswith("SAME"):
-        totals = [
-            max((out - 1) * s + d * (k - 1) + 1 - size, 0)
-            for out, s, d, k, size in zip(
-                result[2:], stride, dilation, weight[2:], data[2:], strict=True
-            )
-        ]
+        per_axis = zip(result[2:], stride, dilation, weight[2:], data[2:], strict=True)
+        totals = [max((out - 1) * s + d * (k - 1) + 1 - size, 0) for out, s, d, k, size in per_axis]
         less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
         pads = (*less, *more) if mode == "SAME_UPPER" else (*more, *less)
     steps = stride, pads, dilation, attributes.get("group", 1)

@@ -1,10 +1,10 @@
 """Makes the cases of an operator benchmark, and checks each one's result before it is timed."""
 
-import fnmatch
 import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from msgspec import structs
@@ -13,7 +13,7 @@ from onnxprof.errors import InputError, choices
 from onnxprof.graph.op_types import is_heavy
 from onnxprof.profiler.kernel_mapping.profile_kernels import tensor_shapes
 from onnxprof.profiler.opbench import graphs
-from onnxprof.profiler.opbench.model_shapes import lift, suite_name
+from onnxprof.profiler.opbench.model_shapes import extract_entries, suite_name
 from onnxprof.profiler.opbench.shapes import ADD_DTYPES, Addition, Entry
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Fault, Measurement, Operator
@@ -28,25 +28,22 @@ BYTES_PER_ELEMENT = 16
 
 
 def at_batch(entry: Entry, batch: int) -> Entry:
-    return (
-        replace(entry, shape=replace(entry.shape, batch=batch)) if batch and entry.shape else entry
-    )
+    if not batch or not entry.shape:
+        return entry
+    return replace(entry, shape=replace(entry.shape, batch=batch))
 
 
 def matching(entries: list[Entry], pattern: str | None) -> list[Entry]:
     glob = f"*{pattern or ''}*".lower()
-    chosen = [
-        e for e in entries if any(fnmatch.fnmatchcase(n.lower(), glob) for n in (e.name, *e.layers))
-    ]
+    chosen = [e for e in entries if any(fnmatchcase(n.lower(), glob) for n in (e.name, *e.layers))]
     if not chosen:
-        raise InputError(
-            f"--match {pattern} fits no shape. {choices(pattern or '', [e.name for e in entries])}"
-        )
+        hint = choices(pattern or "", [entry.name for entry in entries])
+        raise InputError(f"--match {pattern} fits no shape. {hint}")
     return chosen
 
 
 def model_entries(wholes: list[Plan]) -> list[Entry]:
-    """The heavy layers of a model, once for each set of inputs that it runs on."""
+    """Return a model's convolutions and MatMuls, once for each set of inputs that it runs on."""
     entries: list[Entry] = []
     for plan in {plan.inputs: plan for plan in wholes if plan.measurement.may_run}.values():
         graph = plan.source.graph
@@ -54,7 +51,7 @@ def model_entries(wholes: list[Plan]) -> list[Entry]:
         shapes = tensor_shapes(plan, layers)
         # A layer of a branch that is not taken has no shapes.
         ran = [layer for layer in layers if not layer.owner or layer.outputs[0] in shapes]
-        entries += lift(suite_name(plan.case), graph, ran, shapes, plan.case.batch or 1)
+        entries += extract_entries(suite_name(plan.case), graph, ran, shapes, plan.case.batch or 1)
     if not entries:
         reason = next((p.measurement.reason for p in wholes if not p.measurement.may_run), None)
         raise InputError(reason or "The model has no convolution or matrix product to time alone.")
@@ -64,7 +61,7 @@ def model_entries(wholes: list[Plan]) -> list[Entry]:
 def cases(
     entry: Entry, passes: Sequence[str], dtypes: Sequence[str], host: Host
 ) -> Iterator[Measurement]:
-    """Each case of the entry: pending, or with the reason why it cannot run."""
+    """Yield each case of an entry, either pending or with the reason why it cannot run."""
     shape = entry.shape
     dtypes = dtypes or (ADD_DTYPES if isinstance(shape, Addition) else [entry.dtype])
     batch, flops = (entry.batch or shape.batch, shape.flops) if shape else (entry.batch, None)
@@ -92,16 +89,15 @@ def _why_skipped(entry: Entry, pass_: str, dtype: str) -> str | None:
 def checked_plans(
     entry: Entry, pending: list[Measurement], host: Host, worker: UntimedWorker, scratch: Path
 ) -> Iterator[Plan]:
-    """A plan for each measurement. One whose result is wrong has failed, and gets no time."""
-    for (pass_, dtype), same in itertools.groupby(
-        pending, lambda m: (m.case.pass_, m.case.precision)
-    ):
+    """Yield a plan for each measurement. One whose result is wrong is marked as failed."""
+    by_graph = itertools.groupby(pending, lambda m: (m.case.pass_, m.case.precision))
+    for (pass_, dtype), same in by_graph:
         assert entry.shape and dtype
         built = graphs.build(entry.shape, pass_, dtype)
         folder = Path(tempfile.mkdtemp(dir=scratch))
         shared = built_plan(Case(entry.name), host, built.model, built.inputs, folder)
-        for each in same:
-            plan = replace(shared, measurement=each, least_bytes=2 * built.bytes)
+        for measurement in same:
+            plan = replace(shared, measurement=measurement, least_bytes=2 * built.bytes)
             yield plan.knowing(_checked(plan, built, worker))
 
 
@@ -120,12 +116,11 @@ def _checked(plan: Plan, built: graphs.Benchmark, worker: UntimedWorker) -> Meas
 
 
 def unless_lacking(measurement: Measurement) -> Measurement:
-    """A time must not carry a provider's name if the CPU did the work for it."""
+    """Mark a case as skipped if its provider lacks the kernel, so that no CPU time is shown."""
     provider = measurement.case.provider
     elsewhere = any("operator" in k.layers and k.provider != provider for k in measurement.kernels)
     if measurement.operator and (elsewhere or measurement.fault is Fault.NO_KERNEL):
         reason = f"{provider} has no kernel for this operator in this type"
-        return structs.replace(
-            measurement.skipped(reason), turns=[], kernels=[], overheads=[], clockings=[]
-        )
+        untimed = structs.replace(measurement, turns=[], kernels=[], overheads=[], clockings=[])
+        return untimed.skipped(reason)
     return measurement

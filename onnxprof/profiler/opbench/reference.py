@@ -1,4 +1,4 @@
-"""Single elements of each operator's result, in float64 and straight from the definition."""
+"""Computes single elements of an operator's result, in float64 and from its definition."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ SAMPLES = 400
 
 
 def sample_positions(shape: Sizes) -> list[Sizes]:
-    """Random positions. Half are on the edges, where padding and cropping go wrong."""
+    """Return random positions in a shape. Half are on the edges, where padding goes wrong."""
     random = np.random.default_rng(0)
     anywhere = random.integers(0, shape, (SAMPLES // 2, len(shape)))
     ends = random.integers(0, 2, anywhere.shape) * (np.array(shape) - 1)
@@ -18,7 +18,7 @@ def sample_positions(shape: Sizes) -> list[Sizes]:
 
 
 def _taps(shape: Convolution) -> list[Array]:
-    """For each axis, every (output, kernel, input) index that the convolution joins."""
+    """Return, for each axis, every (output, kernel, input) index that a convolution joins."""
     taps = []
     for axis, size in enumerate(shape.size):
         out, tap = np.indices((shape.output[2 + axis], shape.kernel[axis])).reshape(2, -1)
@@ -30,7 +30,10 @@ def _taps(shape: Convolution) -> list[Array]:
 def convolution_at(
     shape: Convolution, pass_: str, first: Array, second: Array, positions: list[Sizes]
 ) -> Array:
-    """The operands are input and weight, gradient and weight, or input and gradient."""
+    """Compute one pass of a convolution at these positions.
+
+    By pass, the operands are input and weight, gradient and weight, or input and gradient.
+    """
     taps = _taps(shape)
     inputs, outputs = shape.in_channels // shape.groups, shape.out_channels // shape.groups
     # Which index the position fixes, and which ones the two operands are read at.
@@ -51,7 +54,7 @@ def convolution_at(
     return np.array(values)
 
 
-def product_at(shape: MatMulShape, first: Array, second: Array, positions: list[Sizes]) -> Array:
+def matmul_at(shape: MatMulShape, first: Array, second: Array, positions: list[Sizes]) -> Array:
     left, right = (np.broadcast_to(x, (*shape.output[:-2], *x.shape[-2:])) for x in (first, second))
     rows = (
         left[tuple(outer)][i].astype(np.float64) @ right[tuple(outer)][:, j]

@@ -31,9 +31,8 @@ class Convolution:
     def slack(self) -> Sizes:
         """For each axis, the padded input's length beyond the first window."""
         padded = np.add(self.size, np.reshape(self.pads, (2, -1)).sum(axis=0))
-        return tuple(
-            (padded - np.multiply(self.dilation, np.subtract(self.kernel, 1)) - 1).tolist()
-        )
+        window = np.multiply(self.dilation, np.subtract(self.kernel, 1)) + 1
+        return tuple((padded - window).tolist())
 
     @property
     def input(self) -> Sizes:
@@ -57,14 +56,10 @@ class Convolution:
         return prod(self.input) + prod(self.weight) + prod(self.output)
 
     def __str__(self) -> str:
-        sizes = {
-            "input": self.input,
-            "weight": self.weight,
-            "stride": self.stride,
-            "pads": self.pads,
-        }
+        sizes = {"input": self.input, "weight": self.weight}
+        sizes |= {"stride": self.stride, "pads": self.pads}
         sizes |= {"dilation": self.dilation} if max(self.dilation) > 1 else {}
-        return ", ".join(f"{name} {'x'.join(map(str, each))}" for name, each in sizes.items())
+        return ", ".join(f"{name} {'x'.join(map(str, size))}" for name, size in sizes.items())
 
 
 @dataclass(frozen=True)
@@ -77,11 +72,8 @@ class MatMulShape:
 
     @property
     def output(self) -> Sizes:
-        return (
-            *np.broadcast_shapes(self.left[:-2], self.right[:-2]),
-            self.left[-2],
-            self.right[-1],
-        )
+        leading = np.broadcast_shapes(self.left[:-2], self.right[:-2])
+        return (*leading, self.left[-2], self.right[-1])
 
     @property
     def flops(self) -> int:
@@ -118,13 +110,13 @@ Shape = Convolution | MatMulShape | Addition
 
 @dataclass(frozen=True)
 class Entry:
-    """A named shape. A layer that cannot be lifted out of its model has no shape."""
+    """A named shape to benchmark. A layer that cannot be extracted from its model has none."""
 
     suite: str
     name: str
     shape: Shape | None
     layers: list[str] = field(default_factory=list)
-    # The batch of the model that it was lifted from.
+    # The batch of the model that it was extracted from.
     batch: int | None = None
     # The type to run it in when none is asked for.
     dtype: str = "fp32"

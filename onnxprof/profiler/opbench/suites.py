@@ -14,15 +14,8 @@ from onnxprof.profiler.opbench.shapes import Addition, Convolution, Entry, Sizes
 
 MAX_TABLE_BYTES = 1_000_000
 REQUIRED = ("in_channels", "out_channels", "size", "kernel")
-DEFAULTS = {
-    "suite": "",
-    "name": "",
-    "batch": "1",
-    "stride": "1",
-    "pad": "0",
-    "dilation": "1",
-    "groups": "1",
-}
+DEFAULTS = {"suite": "", "name": "", "batch": "1"}
+DEFAULTS |= {"stride": "1", "pad": "0", "dilation": "1", "groups": "1"}
 ORIGINS = {
     "conv-resnet50": "ResNet-50's convolutions, from MegEngine's CUDA benchmarks",
     "conv-inception": "Inception's convolutions, from TensorFlow's Eigen benchmarks",
@@ -40,7 +33,7 @@ def built_in() -> dict[str, list[Entry]]:
 
 
 def find(target: str) -> list[Entry]:
-    """A suite's or a table's shapes. Empty if the target is neither, and so may be a model."""
+    """Return a suite's or a table's shapes, or none if the target is neither and may be a model."""
     path, name = Path(target), target.lower().replace("_", "-")
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return read_table(path)
@@ -73,22 +66,20 @@ def read_table(path: Path) -> list[Entry]:
             if any(cells[len(header) :]) or len(cells) < len(header) - (not header[-1]):
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
             row = DEFAULTS | {key: cell for key, cell in zip(header, cells, strict=False) if cell}
-            entry = Entry(
-                row["suite"] or path.stem, row["name"] or f"shape{len(entries) + 1}", _shape(row)
-            )
+            name = row["name"] or f"shape{len(entries) + 1}"
+            entry = Entry(row["suite"] or path.stem, name, _shape(row))
             if entries.setdefault((entry.suite, entry.name), entry) is not entry:
                 raise ValueError(f"the name {entry.name} is already used")
         except ValueError as error:
-            raise InputError(
-                f"{path}, line {number}: {error}. Correct or remove that row."
-            ) from error
+            message = f"{path}, line {number}: {error}. Correct or remove that row."
+            raise InputError(message) from error
     if not entries:
         raise InputError(f"{path} has a header but no shapes. Add a row for each convolution.")
     return list(entries.values())
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, the separator that it uses, and its columns."""
+    """Return the header's line number, the separator that it uses, and its columns."""
     for number, line in enumerate(lines, 1):
         for separator in ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -104,12 +95,11 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _sizes(row: dict[str, str], column: str, count: int | None, least: int = 1) -> Sizes:
-    """Whole numbers joined by x. One number stands for every axis."""
+    """Parse a cell of whole numbers joined by x. One number stands for every axis."""
     parts = re.split(r"\s*[x×*]\s*", row.get(column, "").lower())
     if not all(re.fullmatch(r"[0-9]{1,9}([.,]00?)?", part) for part in parts):
-        raise ValueError(
-            f"{column} is {row.get(column) or 'empty'}, which is not a whole number or a size"
-        )
+        cell = row.get(column) or "empty"
+        raise ValueError(f"{column} is {cell}, which is not a whole number or a size")
     sizes = tuple(int(re.split("[.,]", part)[0]) for part in parts)
     if min(sizes) < least or (count and len(sizes) not in (1, count)):
         wanted = "one number" + (f" or {count}" if count and count > 1 else "")
@@ -132,9 +122,8 @@ def _shape(row: dict[str, str]) -> Convolution:
     )
     kernel, stride, dilation = (_sizes(row, c, len(size)) for c in ("kernel", "stride", "dilation"))
     pads = _sizes(row, "pad", len(size), least=0) * 2
-    shape = Convolution(
-        batch, in_channels, out_channels, size, kernel, stride, pads, dilation, groups
-    )
+    geometry = size, kernel, stride, pads, dilation
+    shape = Convolution(batch, in_channels, out_channels, *geometry, groups)
     if in_channels % groups or out_channels % groups:
         raise ValueError(f"{groups} groups do not divide both channel counts")
     if min(shape.slack) < 0:

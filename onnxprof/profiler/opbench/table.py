@@ -1,8 +1,9 @@
-"""The table of an operator benchmark."""
+"""Builds the table of results of an operator benchmark."""
 
 from typing import Any
 
 import pandas as pd
+from msgspec.structs import asdict
 
 from onnxprof.bench.statistics import is_busy
 from onnxprof.graph.op_types import COPIES, REORDERS, VIEWS, is_heavy
@@ -14,6 +15,9 @@ from onnxprof.results.measurement import Measurement, Operator
 
 _LAYOUT = REORDERS | COPIES | {"Transpose", "Partition"}
 _SAME_SHAPE = ["suite", "name", "pass", "provider", "batch"]
+# The columns that are the same as in the table of cases.
+_FROM_CASE = ["case", "provider", "threads", "batch", "status", "reason"]
+_FROM_CASE += ["latency_ms", "latency_low_ms", "latency_high_ms"]
 
 
 def operator_table(tables: Tables) -> pd.DataFrame:
@@ -54,35 +58,22 @@ def _row(tables: Tables, index: int, operator: Operator) -> dict[str, Any]:
         work / time_ms / 1e6 if work and time_ms else None
         for work in (operator.flops, operator.bytes)
     )
-    ceiling = peak_for(tables.recording.peaks, measurement)
-    peak = ceiling and ceiling.gflops_per_s.get(str(arithmetic))
+    peak, peak_share = peak_for(tables.recording.peaks, measurement), None
+    if peak and gflops and gb and (peak_gflops := peak.gflops_per_s.get(str(arithmetic))):
+        peak_share = max(gflops / peak_gflops, gb / peak.gb_per_s)
     return {
-        "suite": operator.suite,
-        "name": operator.name,
+        **asdict(operator),
+        **{name: whole[name] for name in _FROM_CASE},
         "pass": operator.pass_,
-        "dtype": operator.dtype,
-        "provider": case.provider,
-        "threads": case.threads,
-        "batch": case.batch,
-        "status": whole["status"],
         "time_ms": time_ms,
-        "flops": operator.flops,
+        "layout_ms": layout_ms,
         "gflops_per_s": gflops,
         "gb_per_s": gb,
-        "error": operator.error,
-        "reason": measurement.shown_status()[1] or None,
-        "layout_ms": layout_ms,
-        **{name: whole[name] for name in ("latency_ms", "latency_low_ms", "latency_high_ms")},
-        "bytes": operator.bytes,
-        "ceiling_share": max(gflops / peak, gb / ceiling.gb_per_s)
-        if ceiling and peak and gflops and gb
-        else None,
+        "ceiling_share": peak_share,
         "arithmetic": arithmetic,
         "kernels": _kernel_names(measurement),
         "layout": _layout(measurement),
         "oversubscribed": bool(machine and case.threads and case.threads > machine.cores),
-        "layers": operator.layers,
-        "case": tables.ids[index],
     }
 
 
@@ -97,7 +88,7 @@ def _kernel_names(measurement: Measurement) -> list[str]:
 
 
 def _layout(measurement: Measurement) -> str | None:
-    """What the conversions that the runtime inserted say about the layout in between."""
+    """Return the layout that the operator ran in, judging by the conversions around it."""
     inserted = {kernel.op_type for kernel in measurement.kernels if kernel.origin == "inserted"}
     if not measurement.kernels or any(k.op_type == "Partition" for k in measurement.kernels):
         return None
@@ -107,47 +98,37 @@ def _layout(measurement: Measurement) -> str | None:
 
 
 def accounted(tables: Tables) -> list[dict[str, Any]]:
-    """For a model's lifted layers: their time alone, against their time in the model."""
+    """Return the time of a model's extracted layers alone and in the model, for each case."""
     operators = operator_table(tables)
+    forward = operators[(operators["pass"] == "forward") & operators["time_ms"].notna()]
     sums = []
     for index, case in tables.timed.items():
-        if tables.measurements[index].operator is None:
-            rows = operators[
-                (operators["provider"] == case.provider)
-                & (operators["threads"] == case.threads)
-                & (operators["batch"] == case.batch)
-                & (operators["dtype"].str.removesuffix("-int32") == case.precision)
-                & (operators["pass"] == "forward")
-                & operators["time_ms"].notna()
-            ].drop_duplicates(["suite", "name"])
-            rows = rows[rows["suite"] == suite_name(case)]
-            lifted = {layer for layers in rows["layers"] for layer in layers}
-            kernels = tables.kernels_of[index]
-            in_place = kernels["time_ms"][~kernels["layers"].map(lifted.isdisjoint)].sum()
-            runs = zip(kernels["layers"], kernels["calls"], strict=True)
-            calls = {layer: count for layers, count in runs for layer in layers}
-            repeats = [sum(calls.get(layer, 0) for layer in layers) for layers in rows["layers"]]
-            alone = rows["time_ms"].mul(repeats).sum()
-            if lifted:
-                sums.append(
-                    {"case": case, "layers": len(lifted), "alone": alone, "in_place": in_place}
-                )
+        if (measurement := tables.measurements[index]).operator:
+            continue
+        rows = forward[
+            (forward["suite"] == suite_name(case))
+            & (forward["provider"] == case.provider)
+            & (forward["threads"] == case.threads)
+            & (forward["batch"] == case.batch)
+            & (forward["dtype"].str.removesuffix("-int32") == case.precision)
+        ].drop_duplicates("name")
+        extracted = {layer for layers in rows["layers"] for layer in layers}
+        if not extracted:
+            continue
+        calls = {name: k.calls for k in measurement.kernels for name in k.layers}
+        repeats = [sum(calls.get(layer, 0) for layer in layers) for layers in rows["layers"]]
+        alone, in_place = rows["time_ms"].mul(repeats).sum(), tables.layers_ms(index, extracted)
+        sums.append({"case": case, "layers": len(extracted), "alone": alone, "in_place": in_place})
     return sums
 
 
 def row_labels(operators: Any, without: str = "") -> list[str]:
-    """Each row's name, with whatever else tells the rows apart."""
-    forms = {
-        "suite": "{}",
-        "pass": "{}",
-        "dtype": "{}",
-        "provider": "{}",
-        "batch": "batch {}",
-        "threads": "{}t",
-    }
-    shown = [name for name in forms if name != without and operators[name].nunique() > 1]
+    """Return each row's name, with whatever else tells the rows apart."""
+    formats = dict.fromkeys(["suite", "pass", "dtype", "provider"], "{}")
+    formats |= {"batch": "batch {}", "threads": "{}t"}
+    shown = [name for name in formats if name != without and operators[name].nunique() > 1]
     return [
-        " ".join([row["name"], *(forms[name].format(row[name]) for name in shown)])
+        " ".join([row["name"], *(formats[name].format(row[name]) for name in shown)])
         + ("*" if row["oversubscribed"] and without != "threads" else "")
         for row in operators.to_dict("records")
     ]
