@@ -2,6 +2,7 @@
 
 import tempfile
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -20,13 +21,14 @@ STEPS = {
     "empty": lambda net, x: net.add(
         "Slice", net.add("Reshape", x, net.constant([-1])), *[net.constant([0])] * 2
     ),
-    "product": lambda net, x: net.dense(net.add("Reshape", x, net.constant([-1, 1])), 1, 3),
+    "matmul": lambda net, x: net.dense(net.add("Reshape", x, net.constant([-1, 1])), 1, 3),
     "sequence": lambda net, x: net.add(
         "SequenceAt", net.add("SequenceConstruct", x), net.constant(0)
     ),
 }
 
 
+@pytest.mark.e2e
 @settings(max_examples=4)
 @given(
     st.lists(st.sampled_from(list(STEPS)), max_size=4),

@@ -38,6 +38,7 @@ def saved(day, speed=1.0, added=0.0, version=1, edit=lambda document: None):
     return slowest["layers"][0]
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("noise", [0.01, 0.08])
 def test_one_step_is_marked_with_its_layer_through_both_formats(noise, capsys):
     speeds = np.random.default_rng(1).lognormal(0, noise, 31)
@@ -61,16 +62,14 @@ def test_one_step_is_marked_with_its_layer_through_both_formats(noise, capsys):
 def test_a_step_of_ten_deviations_is_found_where_it_is_and_noise_has_none(seed, at, size):
     values = np.random.default_rng(seed).normal(0, 0.01, 30)
     values[at - 3] += 0.4
-    assert not [each for each in change_points(values, 0.04) if each.is_established]
+    assert not [point for point in change_points(values, 0.04) if point.is_established]
     values[at:] += size
-    assert [x.at for x in change_points(values, 0.04) if x.is_established] == [at]
+    assert [point.at for point in change_points(values, 0.04) if point.is_established] == [at]
 
 
 def test_a_step_and_its_revert_are_two_steps():
-    assert [each.at for each in change_points(np.repeat([0, 0.1, 0], [12, 4, 12]), 0.04)] == [
-        12,
-        16,
-    ]
+    values = np.repeat([0, 0.1, 0], [12, 4, 12])
+    assert [point.at for point in change_points(values, 0.04)] == [12, 16]
 
 
 def test_a_machine_that_is_slow_for_a_while_has_no_step():
@@ -144,7 +143,8 @@ def test_machines_are_never_joined(differs):
     assert steps == (differs == "host")
 
 
-def test_every_kind_is_read_once_and_damage_is_named(capsys):
+@pytest.mark.e2e
+def test_every_kind_is_read_once_and_damage_is_named(capsys, request):
     shutil.copytree(FIXTURES, "results")
     shutil.copy("results/format-2/profile.json", "results/copy.JSON")
     Path("results/cut.json").write_bytes(Path("results/copy.JSON").read_bytes()[:500])
@@ -152,6 +152,8 @@ def test_every_kind_is_read_once_and_damage_is_named(capsys):
         assert main("history results --out results/out --format json".split()) == 1
         out, errors = capsys.readouterr()
         assert "cut.json is damaged" in errors
+        # Drawing the page once is enough.
+        request.getfixturevalue("no_report")
     results = {row["result"] for row in json.loads(out)["cases"]}
     assert {"copy.JSON", "format-1/tune.json", "format-2/compare.json"} <= results
     assert "format-2/profile.json" not in results
@@ -171,7 +173,8 @@ def test_bad_folders_are_refused(capsys):
         assert message in capsys.readouterr().err
 
 
-def test_a_result_notes_its_commit(mlp_file):
+@pytest.mark.e2e
+def test_a_result_notes_its_commit(mlp_file, no_report):
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-qm", "first", "--allow-empty"], check=True)

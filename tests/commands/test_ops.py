@@ -7,6 +7,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import onnxprof
 from onnxprof.cli import main
+from onnxprof.profiler import peaks
 from onnxprof.profiler.opbench import graphs as operator_graphs
 from onnxprof.profiler.opbench.table import accounted
 from onnxprof.runtime.devices.machine import usable_cores
@@ -16,11 +17,17 @@ BRIEFLY = {"provider": "cpu", "runs": 3, "warmup": 0}
 
 
 @pytest.fixture
+def no_peaks(monkeypatch):
+    monkeypatch.setattr(peaks, "_plans", lambda *_: [])
+
+
+@pytest.fixture
 def table():
     Path("mine.csv").write_text("name;in_channels;out_channels;size;kernel\nsmall;32;32;34x34;3\n")
     return "mine.csv"
 
 
+@pytest.mark.e2e
 def test_passes_and_types_from_the_command_line(table):
     options = "--pass forward backward-data --dtype fp32 int8 --batch 2 --threads 1 --runs 3"
     assert main(["ops", table, *options.split(), "--provider", "cpu", "--out", "out"]) == 1
@@ -37,7 +44,8 @@ def test_passes_and_types_from_the_command_line(table):
     assert timed["ceiling_share"].notna().all()
 
 
-def test_a_wrong_graph_fails_and_gets_no_speed(table, monkeypatch):
+@pytest.mark.e2e
+def test_a_wrong_graph_fails_and_gets_no_speed(table, monkeypatch, no_peaks):
     build = operator_graphs.build
 
     def flipped(shape, pass_, dtype):
@@ -51,14 +59,16 @@ def test_a_wrong_graph_fails_and_gets_no_speed(table, monkeypatch):
     assert pd.isna(row.gflops_per_s)
 
 
-def test_more_threads_than_cores_are_marked(table):
+@pytest.mark.e2e
+def test_more_threads_than_cores_are_marked(table, no_peaks):
     result = onnxprof.benchmark_ops(table, threads=[1, usable_cores() + 1], **BRIEFLY)
     assert list(result.ops["oversubscribed"]) == [False, True]
     assert result.ops["thread_speedup"][0] == 1
     assert "more threads than cores" in str(result.plot.threads().legends[0].texts)
 
 
-def test_a_models_distinct_layers_are_lifted_out():
+@pytest.mark.e2e
+def test_a_models_distinct_layers_are_extracted():
     result = onnxprof.benchmark_ops(graphs.cnn(), threads=1, **BRIEFLY)
     rows = result.ops
     assert list(rows["layers"]) == [["stem.conv"], ["block.conv1", "block.conv2"], ["fc"]]
@@ -74,13 +84,15 @@ def test_the_suites_are_listed(capsys):
     assert "Did you mean conv-resnet50" in capsys.readouterr().err
 
 
-def test_a_layer_in_a_loop_counts_for_each_of_its_calls():
+@pytest.mark.e2e
+def test_a_layer_in_a_loop_counts_for_each_of_its_calls(no_peaks):
     result = onnxprof.benchmark_ops(graphs.looping(turns=50, width=256), threads=1, **BRIEFLY)
     (sums,) = accounted(result._tables)
     assert sums["alone"] == pytest.approx(50 * result.ops["time_ms"][0])
 
 
-def test_quantised_layers_are_timed_in_their_own_type():
+@pytest.mark.e2e
+def test_quantized_layers_are_timed_in_their_own_type(no_peaks):
     quantize_dynamic(graphs.mlp(), "dynamic.onnx")
     result = onnxprof.benchmark_ops("dynamic.onnx", threads=1, **BRIEFLY)
     assert list(result.ops["dtype"]) == ["int8-int32"]

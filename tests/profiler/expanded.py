@@ -37,7 +37,7 @@ OPERATORS = {
 
 
 def around(names, kind=np.float32):
-    """Each operator after a product, after itself, between convolutions and beside another."""
+    """Put each operator after a MatMul, after itself, between convolutions and beside another."""
     net = Net()
     x = net.input("x", [1, CHANNELS, SIZE, SIZE])
     for name in names:

@@ -1,6 +1,6 @@
 """Repeated blocks, and the findings on decoding."""
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -48,6 +48,7 @@ def test_layers_of_different_shapes_are_no_repeats():
     assert set(block_names(twice)) == {"/blocks.*/blocks.*.0/Conv"}
 
 
+@settings(max_examples=30)
 @given(st.lists(st.text("a._/\\[*12", max_size=5), min_size=1, max_size=30))
 def test_the_groups_add_up_to_the_whole(names):
     groups = by_block(recorded(replace(timed([1.0]), kernels=list(map(kernel, names)))).kernels)

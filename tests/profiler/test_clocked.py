@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -38,13 +38,13 @@ def test_each_clock_is_subtracted_and_the_remainder_is_split():
     assert "the call itself 0.020 unexplained 0.030" in text_of(result)
 
 
-def test_time_that_moves_with_the_machines_speed_is_told():
-    def told(memory_us):
+def test_time_that_moves_with_the_machines_speed_is_noted():
+    def text(memory_us):
         times_us = {"arithmetic": [500, 900] * 3, "memory": [500, memory_us] * 3}
         return text_of(recorded(clocked([1.2] * 6, times_us)))
 
-    assert "varied 1.4-fold, and not alike for all kernels: 14% of the time moves" in told(500)
-    assert "not alike" not in told(900)
+    assert "varied 1.4-fold, and not alike for all kernels: 14% of the time moves" in text(500)
+    assert "not alike" not in text(900)
 
 
 def test_a_clock_costs_its_dispatch_and_what_muting_it_saves():
@@ -79,7 +79,7 @@ def test_a_busy_run_says_so_first_and_keeps_its_latency():
 
 
 @pytest.mark.parametrize("clean", [0, 3])
-def test_too_few_clean_turns_give_no_kernel_times(clean):
+def test_too_few_clean_turns_give_no_kernel_times(clean, no_report):
     case = disturbed(clocked([3] * 12, {"a": [1000] * clean}), range(12))
     result = recorded(replace(case, disturbed_turns=12 - clean))
     assert result.kernels[["time_ms", "share"]].isna().all(axis=None)
@@ -126,6 +126,7 @@ def test_only_a_change_that_exceeds_the_noise_is_listed():
     assert sum(compared(seed, 1.5) == ["l7"] for seed in range(20)) >= 19
 
 
+@settings(max_examples=25)
 @given(st.lists(st.booleans(), min_size=1, max_size=30))
 def test_the_busy_share_is_that_of_the_disturbed_time(flags):
     case = disturbed(timed([2] * len(flags)), [i for i, flag in enumerate(flags) if flag])

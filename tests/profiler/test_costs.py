@@ -42,15 +42,15 @@ def test_flops():
     # Two for each multiply-add, and one for each bias.
     assert cost("Gemm", [[2, 3], [3, 4], [4]], [2, 4]) == Cost(24, 48 + 8)
     # QGemm's third input is a zero point, and its seventh is the bias.
-    quantised = [[2, 3], [], [], [3, 4], [], []]
-    assert cost("QGemm", quantised, [2, 4]) == Cost(24, 48)
-    assert cost("QGemm", [*quantised, [4]], [2, 4]) == Cost(24, 48 + 8)
+    quantized = [[2, 3], [], [], [3, 4], [], []]
+    assert cost("QGemm", quantized, [2, 4]) == Cost(24, 48)
+    assert cost("QGemm", [*quantized, [4]], [2, 4]) == Cost(24, 48 + 8)
     assert cost("MaxPool", [[1, 1, 4, 4]], [1, 1, 2, 2], kernel_shape=[2, 2]) == Cost(0, 16)
     assert cost("Add", [[3, 1], [4]], [3, 4]) == Cost(0, 12)
     assert cost("ReduceSum", [[3, 4]], [3]) == Cost(0, 12)
     assert cost("Transpose", [[3, 4]], [4, 3]) == Cost(0, 0)
 
 
-def test_what_has_no_rule_or_no_shape_is_unknown_and_not_free():
+def test_what_has_no_known_cost_or_no_shape_is_unknown_and_not_free():
     assert cost("Frobnicate", [[3]], [3]) == Cost(None, None)
     assert layer_cost(Node("n", "n", "Conv", ("x", "w"), ("y",), {}), {}) == Cost(None, None)

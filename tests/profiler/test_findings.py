@@ -3,10 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from onnxprof.report.result import wrap
 from onnxprof.results.measurement import Kernel, ProfilerOverhead
-from onnxprof.results.recording import Peak, ProfileRecording, Source
-from tests.running import timed
+from onnxprof.results.recording import Peak
+from tests.running import recorded, timed
 
 SHAPES = {"inputs": [("float", [4])], "outputs": [("float", [4])]}
 
@@ -16,22 +15,15 @@ def kernel(name, op_type, time_us, origin="model", **more):
     return Kernel(name, op_type, [time_us] * 4, "cpu", origin, *layers, **SHAPES, **more)
 
 
-def result(*measurements, peaks=()):
-    recording = ProfileRecording()
-    recording.sources, recording.measurements = [Source("model", "")], list(measurements)
-    recording.peaks = list(peaks)
-    return wrap(recording)
-
-
 def traced(latency_ms, kernels, cost_us=0.0):
     measurement = timed([latency_ms] * 12, provider="cpu", threads=1)
-    probes = [ProfilerOverhead(turn, cost_us, cost_us, 3, 3, 3) for turn in range(4)]
-    return replace(measurement, kernels=kernels, timing="host", overheads=probes)
+    overheads = [ProfilerOverhead(turn, cost_us, cost_us, 3, 3, 3) for turn in range(4)]
+    return replace(measurement, kernels=kernels, timing="host", overheads=overheads)
 
 
 def test_the_profilers_cost_is_subtracted_and_nothing_is_rescaled():
     kernels = [kernel("big", "MatMul", 1005), kernel("tiny", "Abs", 5.5), kernel("x", "Abs", 4)]
-    found = result(traced(2.0, kernels, cost_us=5))
+    found = recorded(traced(2.0, kernels, cost_us=5))
     assert list(found.kernels["time_ms"]) == pytest.approx([1, 0.0005, 0])
     assert list(found.kernels["raw_time_ms"]) == pytest.approx([1.005, 0.0055, 0.004])
     assert list(found.kernels["resolved"]) == [True, False, False]
@@ -43,23 +35,23 @@ def test_the_profilers_cost_grows_with_rank_and_with_cold_caches():
     wide = {"inputs": [("float", [1] * 4)] * 2, "outputs": [("float", [1] * 4)]}
     kernels = [kernel("flat", "Abs", 100), replace(kernel("deep", "Add", 100), **wide)]
     # The chains cost 2 and 5 µs a node, and the model's gaps are 4 times as long as theirs.
-    probes = [ProfilerOverhead(turn, 2, 5, 3, 12, 0) for turn in range(4)]
-    found = result(replace(traced(0.2, kernels), overheads=probes))
+    overheads = [ProfilerOverhead(turn, 2, 5, 3, 12, 0) for turn in range(4)]
+    found = recorded(replace(traced(0.2, kernels), overheads=overheads))
     assert list(found.kernels["time_ms"]) == pytest.approx([0.092, 0.080])
 
 
 def test_waiting_for_a_launch_is_only_subtracted_from_nodes_that_launch():
     kernels = [kernel("c", "Conv", 100), kernel("r", "Reshape", 100), kernel("h", "Hardmax", 100)]
-    kernels[:2] = [replace(each, provider="cuda") for each in kernels[:2]]
-    probes = [ProfilerOverhead(turn, 2, 2, 3, 3, 0, launch_us=8) for turn in range(4)]
-    found = result(replace(traced(0.3, kernels), overheads=probes, timing="synchronised"))
+    kernels[:2] = [replace(launched, provider="cuda") for launched in kernels[:2]]
+    overheads = [ProfilerOverhead(turn, 2, 2, 3, 3, 0, launch_us=8) for turn in range(4)]
+    found = recorded(replace(traced(0.3, kernels), overheads=overheads, timing="synchronised"))
     assert list(found.kernels["time_ms"]) == pytest.approx([0.090, 0.098, 0.098])
 
 
 def test_a_loop_pays_for_recording_its_body():
     kernels = [kernel("loop", "Loop", 45, nested_calls=10), kernel("step", "Abs", 150, calls=10)]
     # 45 - 5 - 10 x 3, and 150 - 10 x 5.
-    assert list(result(traced(0.11, kernels, 5)).kernels["time_ms"]) == pytest.approx([0.01, 0.1])
+    assert list(recorded(traced(0.11, kernels, 5)).kernels["time_ms"]) == pytest.approx([0.01, 0.1])
 
 
 def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
@@ -69,7 +61,7 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
         kernel("copy", "Add", 250, flops=1000, **moved),
         kernel("odd", "Frob", 10),
     ]
-    found = result(traced(8.26, kernels), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
+    found = recorded(traced(8.26, kernels), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
     rows = found.kernels
     assert list(rows["bound"][:2]) == ["compute", "memory"]
     assert list(rows["lost_ms"][:2]) == pytest.approx([7, 0.05])
@@ -78,32 +70,32 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
 
 
 @pytest.mark.parametrize(("time_us", "beaten"), [(950, False), (800, True)])
-def test_a_ceiling_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
-    # 100 MFLOP take 1,000 µs at this ceiling.
+def test_a_peak_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
+    # 100 MFLOP take 1,000 µs at this peak.
     measurement = traced(1, [kernel("fast", "Conv", time_us, flops=100_000_000)])
-    found = result(measurement, peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
+    found = recorded(measurement, peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
     assert ("faster than the measured ceiling" in " ".join(repr(found).split())) == beaten
 
 
 @pytest.mark.parametrize(
     ("flops", "read_bytes", "said"),
     [
-        # In 1 ms, the ceilings allow 100 MFLOP and 10 MB.
+        # In 1 ms, the peaks allow 100 MFLOP and 10 MB.
         (90_000_000, 1000, "and runs at 90% of the measured compute ceiling."),
         (1000, 9_000_000, "and runs at 90% of the measured memory ceiling."),
         (1000, 20_000_000, "and runs at or above the measured memory ceiling."),
     ],
 )
-def test_a_layer_near_a_ceiling_is_told_which_and_gets_no_advice(flops, read_bytes, said):
-    product = kernel("fc", "MatMul", 1000, flops=flops, read_bytes=read_bytes, written_bytes=0)
-    found = result(traced(1, [product]), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
+def test_a_layer_near_a_peak_is_told_which_and_gets_no_advice(flops, read_bytes, said):
+    matmul = kernel("fc", "MatMul", 1000, flops=flops, read_bytes=read_bytes, written_bytes=0)
+    found = recorded(traced(1, [matmul]), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
     assert found.findings[0].endswith(f"{said} The slowest MatMul is fc.")
 
 
-def test_findings_are_ranked_by_the_time_at_stake():
+def test_findings_are_ranked_by_the_affected_time():
     kernels = [kernel(f"k{i}", "Abs", 5) for i in range(100)]
     kernels += [kernel("r", "ReorderInput", 900, "inserted"), kernel("c", "Conv", 800)]
-    conversions, tiny = result(traced(2.2, kernels)).findings
+    conversions, tiny = recorded(traced(2.2, kernels)).findings
     assert "(ReorderInput) cost 0.900 ms (41%)" in conversions
     assert tiny.startswith("100 kernel calls")
 
@@ -118,17 +110,17 @@ def test_findings_are_ranked_by_the_time_at_stake():
 )
 def test_batching(latencies, expected):
     cases = [timed([ms] * 12, batch) for ms, batch in zip(latencies, (1, 4, 16), strict=True)]
-    (finding,) = result(*cases).findings
+    (finding,) = recorded(*cases).findings
     assert expected in finding
 
 
 def test_noise_is_the_only_finding_when_it_hides_the_rest():
-    (finding,) = result(timed([5, 20] * 6), timed([40, 10] * 6, batch=2)).findings
+    (finding,) = recorded(timed([5, 20] * 6), timed([40, 10] * 6, batch=2)).findings
     assert finding.startswith("batch 1: The timings are noisy, as in 1 other case")
 
 
 def test_the_noisiest_case_is_named():
-    (finding,) = result(timed([9, 11] * 6), timed([40, 10] * 6, batch=2)).findings
+    (finding,) = recorded(timed([9, 11] * 6), timed([40, 10] * 6, batch=2)).findings
     assert finding.startswith("batch 2:") and "only to be 10.0–40.0 ms" in finding
 
 
@@ -139,7 +131,7 @@ def test_the_batch_at_which_one_provider_overtakes_another():
         for provider, own in times.items()
         for ms, batch in zip(own, (1, 4, 16), strict=True)
     ]
-    found = result(*cases)
+    found = recorded(*cases)
     assert found.findings[0].startswith("cuda overtakes cpu at batch 16")
     assert [text.get_text().strip() for text in found.plot.latency().legends[0].texts][:2] == list(
         times

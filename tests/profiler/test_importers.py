@@ -6,11 +6,14 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 import pytest
+from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.errors import InputError
 from onnxprof.report.caffe2 import caffe2_text
 from tests import graphs
+from tests.profiler.in_process import measured
+from tests.running import recorded
 
 PUBLISHED_LOG = Path(__file__).parents[3] / "shared" / "data" / "caffe2_resnet18.log"
 LOG = """Batch Size=1
@@ -78,8 +81,14 @@ def test_the_published_logs_own_totals_are_recomputed():
     assert fits["fixed_ms"]["Transpose"] == pytest.approx(3.9, abs=0.15)
 
 
-def test_caffe2_output_reads_back(swept):
-    result = onnxprof.load(swept)
+def test_caffe2_output_reads_back():
+    cases = {
+        batch: measured(graphs.cnn(batch), call_us=lambda _, us=37.5 * batch: us)
+        for batch in (1, 2, 8)
+    }
+    result = recorded(
+        *(replace(m, case=replace(m.case, batch=batch)) for batch, m in cases.items())
+    )
     text = caffe2_text(result._tables)
     again = load_text(text)
     assert list(again.op_types["time_ms"]) == pytest.approx(list(result.op_types["time_ms"]), 1e-4)

@@ -8,13 +8,10 @@ from onnxprof.graph.op_types import family, is_heavy
 from tests import graphs
 from tests.graphs import Net
 from tests.profiler import expanded
+from tests.profiler.in_process import mapped, measured, ones
 from tests.running import quick, text_of
 
 OPTS = ["none", "basic", "extended", "all"]
-
-
-def by_case(result):
-    return [kernels for _, kernels in result.kernels.groupby("case", sort=False)]
 
 
 def check_heavy_layers(model, kernels):
@@ -30,19 +27,27 @@ def check_heavy_layers(model, kernels):
 
 
 @pytest.mark.parametrize("build", [graphs.cnn, graphs.encoder])
-@pytest.mark.parametrize(
-    "options", [{"opt": OPTS}, {"precision": ["fp32", "int8", "fp16"]}], ids=["opt", "precision"]
-)
-def test_layers_and_their_work_are_found_however_the_graph_is_rewritten(build, options):
-    result = quick(build(), **options)
-    assert set(result.cases["status"]) == {"ok"}
-    assert result.cases["macs"].nunique(dropna=False) == 1
-    for kernels in by_case(result):
+def test_layers_and_their_work_are_found_at_every_optimization_level(build):
+    results = [mapped(build(), ones(build(), 4), opt=opt) for opt in OPTS]
+    (macs,) = {result.cases["macs"][0] for result in results}
+    assert macs > 0
+    for result in results:
+        check_heavy_layers(build(), result.kernels)
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("build", [graphs.cnn, graphs.encoder])
+def test_layers_and_their_work_are_found_in_every_precision(build):
+    result = quick(build(), precision=["fp32", "int8", "fp16"])
+    assert list(result.cases["status"]) == ["ok"] * 3
+    (macs,) = set(result.cases["macs"])
+    assert macs > 0
+    for _, kernels in result.kernels.groupby("case"):
         check_heavy_layers(build(), kernels)
 
 
 def test_a_residual_block_is_fused_as_the_runtime_does_it():
-    result = quick(graphs.cnn())
+    result = mapped(graphs.cnn())
     layers = {names[0]: names for names in result.kernels["layers"] if names}
     assert layers["block.conv1"] == ["block.conv1", "block.bn1", "block.relu1"]
     assert layers["block.conv2"] == ["block.conv2", "block.bn2", "block.add", "block.relu2"]
@@ -57,21 +62,21 @@ def test_a_gelu_between_convolutions_keeps_its_own_parts(half_first):
     net = Net()
     half, one, root = (net.constant(value, np.float32) for value in (0.5, 1, 2**0.5))
     x = net.conv(net.input("x", [1, 16, 16, 16]), 16, 16, "first")
-    gate = net.add("Erf", net.add("Div", x, root, name="g.div"), name="g.erf")
-    gate = net.add("Add", gate, one, name="g.add")
-    factors = [("g.half", half), ("g.mul", gate)]
+    curve = net.add("Erf", net.add("Div", x, root, name="g.div"), name="g.erf")
+    curve = net.add("Add", curve, one, name="g.add")
+    factors = [("g.half", half), ("g.mul", curve)]
     y = x
     for name, factor in factors if half_first else factors[::-1]:
         y = net.add("Mul", y, factor, name=name)
     net.conv(net.add("Add", net.conv(y, 16, 16, "second"), x, name="skip"), 16, 16, "last")
-    kernels = quick(net.model(opset=11)).kernels
+    kernels = mapped(net.model(opset=11)).kernels
     (parts,) = kernels["layers"][kernels["op_type"] == "Gelu"]
     assert set(parts) == {"g.div", "g.erf", "g.add", "g.half", "g.mul"}
     assert ["second", "skip"] in list(kernels["layers"])
 
 
-def test_fused_normalisation_and_gelu_list_their_parts():
-    kernels = quick(graphs.encoder()).kernels
+def test_fused_normalization_and_gelu_list_their_parts():
+    kernels = mapped(graphs.encoder(), ones(graphs.encoder(), 4)).kernels
     parts = {family(kernel.op_type): set(kernel.layers) for kernel in kernels.itertuples()}
     assert {"norm.mean", "norm.shift"} <= parts["LayerNormalization"]
     assert "ff.erf" in parts["Gelu"]
@@ -80,7 +85,7 @@ def test_fused_normalisation_and_gelu_list_their_parts():
 def test_an_expanded_operator_keeps_its_name():
     net = Net()
     net.add("Mish", net.dense(net.input("x", [2, 8]), 8, 8), name="smooth")
-    kernels = quick(net.model(opset=18), opt="none").kernels
+    kernels = mapped(net.model(opset=18), opt="none").kernels
     assert list(kernels["layers"][1:]) == [["smooth"]] * 3
 
 
@@ -90,21 +95,26 @@ def test_folded_layers_are_listed():
     net.add(
         "Sin", net.add("Identity", net.add("MatMul", net.input("x", [2, 4]), weight), name="same")
     )
-    folded = quick(net.model())._recording.measurements[0].folded
+    folded = measured(net.model()).folded
     assert folded == [("turn", "Transpose"), ("same", "Identity")]
 
 
-def test_one_heavy_layer_among_light_ones_is_found_by_name():
+def test_one_large_layer_among_small_ones_is_found_by_name():
     net = Net()
     x = net.input("x", [1, 16, 48, 48])
     for index in range(12):
         x = net.conv(x, 16, 16, f"conv{index}", size=15 if index == 7 else 1)
         x = net.add("Relu", x)
-    kernels = quick(net.model(), runs=12).kernels
+
+    def call_us(traced):
+        return 900 if traced.name.startswith(("conv7", "relu15")) else 10
+
+    kernels = mapped(net.model(), call_us=call_us).kernels
     assert kernels["layers"][kernels["time_ms"].idxmax()][0] == "conv7"
     assert kernels["layers"][kernels["macs"].idxmax()][0] == "conv7"
 
 
+@pytest.mark.e2e
 def test_a_loops_body_has_call_counts():
     kernels = quick(graphs.looping(turns=5)).kernels
     (step,) = kernels[kernels["op_type"] == "MatMul"].itertuples()
@@ -113,7 +123,7 @@ def test_a_loops_body_has_call_counts():
 
 
 def test_bytes_count_weights_that_the_trace_leaves_out():
-    kernel = quick(graphs.mlp(), batch=2).kernels.iloc[0]
+    kernel = mapped(graphs.mlp(rows=2)).kernels.iloc[0]
     assert kernel["parameter_bytes"] == 64 * 64 * 4
     assert (kernel["read_bytes"], kernel["written_bytes"]) == ((64 + 2) * 64 * 4, 2 * 64 * 4)
 
@@ -123,7 +133,8 @@ def test_every_part_of_an_expanded_operator_is_placed(kind):
     names = [name for name in expanded.OPERATORS if name not in ("Mish", "CastLike")]
     if kind == np.float16:
         names.remove("Celu")
-    for kernels in by_case(quick(expanded.around(names, kind), opt=["none", "all"])):
+    for opt in ("none", "all"):
+        kernels = mapped(expanded.around(names, kind), opt=opt).kernels
         assert "unknown" not in set(kernels["origin"])
         wanted = {
             f"{name}.{place}" for name in names for place in ("dense", "conv", "left", "right")
@@ -136,7 +147,7 @@ def read_bytes(build):
     build(net)
     model = net.model(net.nodes[-1].output[0], opset=23)
     model.opset_import.add(domain="com.microsoft", version=1)
-    return quick(model, opt="none").kernels["read_bytes"].iloc[-1]
+    return mapped(model, opt="none").kernels["read_bytes"].iloc[-1]
 
 
 def test_a_kernel_that_reads_a_part_is_billed_for_that_part():
@@ -169,7 +180,7 @@ def test_multiply_adds_are_unknown_if_an_operator_may_hide_some(op, macs):
     net.add(op, net.dense(net.input("x", [1, 8]), 8, 8), **more)
     model = net.model()
     model.opset_import.add(domain="ai.onnx.ml", version=3)
-    result = quick(model)
+    result = mapped(model)
     assert result.cases["macs"].fillna(0)[0] == (macs or 0)
     assert ("cannot be counted for LinearRegressor" in text_of(result)) == (macs is None)
 
@@ -178,6 +189,7 @@ def test_expanded_layers_that_share_an_input_keep_their_own_parts():
     net = Net()
     x, size = net.input("x", [8, 8]), net.input("size", [2], graphs.INT64)
     crops = [net.add("CenterCropPad", net.add(op, x), size, name=op) for op in ("Sin", "Cos")]
-    kernels = quick(net.model(*crops, opset=18), opt="none", value={"size": 4}).kernels
+    feed = {"x": np.ones((8, 8), np.float32), "size": np.array([4, 4])}
+    kernels = mapped(net.model(*crops, opset=18), feed, opt="none").kernels
     slices = kernels["layers"][kernels["op_type"] == "Slice"]
     assert sorted(slices) == [["Cos"], ["Sin"]]

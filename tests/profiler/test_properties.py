@@ -42,6 +42,7 @@ def networks(draw):
     return net.model(*(name for name in tensors[1:] if name not in used))
 
 
+@pytest.mark.e2e
 @settings(max_examples=15)
 @given(model=networks(), opt=st.sampled_from(["none", "basic", "extended", "all", "all"]))
 def test_layers_count_once_tables_agree_and_a_saved_result_loads_back(model, opt, tmp_path):
