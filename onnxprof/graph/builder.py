@@ -1,72 +1,249 @@
-"""Builds small ONNX graphs."""
+"""Builds ONNX graphs: whole models, the bodies of If and Loop, and replacements for layers."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+
+from onnxprof.graph.graph import Node
+from onnxprof.graph.names import Namer
 
 Array = np.ndarray[Any, Any]
-# Every supported runtime loads these.
+# Every supported runtime loads models of these versions.
 OPSET, IR_VERSION = 19, 9
+# The oldest opset in which all the builder's helpers work.
+LEAST_OPSET = 11
+# From this opset, a 0 in the shape of a Reshape can mean a size of 0.
+ALLOW_ZERO_OPSET = 14
+# The opset from which each of these takes its axes or its pads as an input, not as an attribute.
+_INPUTS_FROM = {"Slice": 10, "Pad": 11, "Unsqueeze": 13, "Squeeze": 13, "ReduceSum": 13}
+_OTHER_REDUCTIONS_FROM = 18
+# As the end of a slice, this is the end of any axis.
+END = 2**62
+
+
+def typed(name: str, dtype: Any, shape: Any = None) -> ValueInfoProto:
+    """Declare a graph's input or output with a numpy type."""
+    element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element_type, shape)
 
 
 class GraphBuilder:
-    """Each node has one output, which is named after it."""
+    """Collects the nodes and constants of one graph. Its methods take and return tensor names.
 
-    def __init__(self) -> None:
+    A builder with a `parent` makes a part of the parent's model, such as a branch, and never
+    repeats a name of that model. `builder("Relu", x)` is short for `builder.add("Relu", x)`.
+    """
+
+    def __init__(self, parent: GraphBuilder | None = None) -> None:
+        self.opset: int = parent.opset if parent else OPSET
+        # The nodes that the model had already, by name.
+        self.protos: dict[str, onnx.NodeProto] = parent.protos if parent else {}
+        self._names: Namer = parent._names if parent else Namer(set(), "_")
         self.inputs: dict[str, Array] = {}
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: MutableSequence[TensorProto] = []
+
+    def new_name(self, stem: str) -> str:
+        return self._names.new(f"fixed_{stem}")
 
     def input(self, array: Array) -> str:
+        """Add an input with the array's type and shape. `inputs` keeps the array as its feed."""
         name = f"input{len(self.inputs)}"
         self.inputs[name] = array
         return name
 
     def constant(self, value: Any, dtype: Any = None) -> str:
-        name = f"constant{len(self._constants)}"
-        self._constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
+        name = self.new_name("constant")
+        self.initializers.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
-    def node(
-        self, op: str, *inputs: str, name: str = "", domain: str = "", **attributes: Any
-    ) -> str:
-        name = name or f"{op.lower()}{len(self._nodes)}"
-        self._nodes.append(
-            helper.make_node(op, inputs, [f"{name}_out"], name, None, domain, **attributes)
-        )
-        return f"{name}_out"
+    def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node with one output. Each input is a name, an array, or int64 values."""
+        return self.add_multi(op, *inputs, outputs=1, **attributes)[0]
+
+    __call__ = add
+
+    def add_multi(
+        self, op: str, *inputs: Any, outputs: int | Sequence[str], **attributes: Any
+    ) -> list[str]:
+        """Add a node with several outputs, given their number or their names."""
+        values = (np.array(x, np.int64) if isinstance(x, int | list) else x for x in inputs)
+        names = [x if isinstance(x, str) else self.constant(x) for x in values]
+        if isinstance(outputs, int):
+            outputs = [self.new_name(op) for _ in range(outputs)]
+        self.nodes.append(helper.make_node(op, names, outputs, **attributes))
+        return list(outputs)
+
+    def node(self, op: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+        """Add a node that has a name from the start, and name its one output after it."""
+        name = name or f"{op.lower()}{len(self.nodes)}"
+        return self.add_multi(op, *inputs, outputs=[f"{name}_out"], name=name, **attributes)[0]
+
+    def add_like(self, node: Node, *inputs: Any, op: str = "", **changes: Any) -> str:
+        """Add a copy of a layer with other inputs. An attribute changed to None is left out."""
+        old = self.protos[node.name]
+        output = self.add(op or node.op, *inputs, domain="" if op else old.domain, **changes)
+        self.nodes[-1].attribute.extend(kept for kept in old.attribute if kept.name not in changes)
+        return output
+
+    def add_like_multi(self, node: Node, *inputs: Any, **changes: Any) -> list[str]:
+        """Add a copy of a layer as `add_like` does, but with as many outputs as the layer has."""
+        self.add_like(node, *inputs, **changes)
+        self.nodes[-1].output.extend(self.new_name(node.op) for _ in node.outputs[1:])
+        return list(self.nodes[-1].output)
+
+    def add_in_opset(self, op: str, x: str, **attributes: Any) -> str:
+        """Add a node whose lists of numbers are attributes in old opsets and inputs in new ones."""
+        if self.opset < _INPUTS_FROM.get(op, _OTHER_REDUCTIONS_FROM):
+            return self.add(op, x, **attributes)
+        lists = [name for name, value in attributes.items() if isinstance(value, list)]
+        inputs = [attributes.pop(name) for name in lists]
+        return self.add(op, x, *inputs, **attributes)
+
+    def include(self, other: GraphBuilder) -> None:
+        """Add all the nodes and constants of another builder."""
+        self.nodes += other.nodes
+        self.initializers.extend(other.initializers)
+
+    def pop_nodes(self, stem: str = "fixed") -> list[onnx.NodeProto]:
+        """Remove and return the nodes. Those without a name get one that starts with `stem`."""
+        nodes, self.nodes = self.nodes, []
+        for node in nodes:
+            node.name = node.name or self._names.new(f"{stem}_{node.op_type}")
+        return nodes
+
+    def body(
+        self,
+        outputs: Iterable[ValueInfoProto],
+        stem: str = "fixed",
+        inputs: Sequence[ValueInfoProto] = (),
+    ) -> onnx.GraphProto:
+        """Return the graph as the body of an If, Loop or Scan. `stem` is for naming its nodes."""
+        results = list(outputs)
+        return helper.make_graph(self.pop_nodes(stem), "body", inputs, results, self.initializers)
 
     def model(self, outputs: dict[str, Any]) -> onnx.ModelProto:
-        """`outputs` gives each result's numpy type."""
-
-        def value(name: str, dtype: Any, shape: Any = None) -> onnx.ValueInfoProto:
-            element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-            return helper.make_tensor_value_info(name, element_type, shape)
-
-        inputs = [value(name, array.dtype, array.shape) for name, array in self.inputs.items()]
-        results = [value(name, dtype) for name, dtype in outputs.items()]
-        graph = helper.make_graph(self._nodes, "operator", inputs, results, self._constants)
-        domains = {"": OPSET} | {node.domain: 1 for node in self._nodes if node.domain}
+        """Return the graph as a model. `outputs` gives each output's numpy type."""
+        inputs = [typed(name, array.dtype, array.shape) for name, array in self.inputs.items()]
+        results = [typed(name, dtype) for name, dtype in outputs.items()]
+        graph = helper.make_graph(self.nodes, "operator", inputs, results, self.initializers)
+        domains = {"": self.opset} | {node.domain: 1 for node in self.nodes if node.domain}
         opsets = [helper.make_opsetid(domain, version) for domain, version in domains.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+
+    def cast(self, x: str, dtype: Any) -> str:
+        return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def unsqueeze(self, x: str, *axes: int) -> str:
+        return self.add_in_opset("Unsqueeze", x, axes=list(axes)) if axes else x
+
+    def squeeze(self, x: str, *axes: int) -> str:
+        return self.add_in_opset("Squeeze", x, axes=list(axes)) if axes else x
+
+    def reduce(self, op: str, x: str, axes: Sequence[int], keep: int = 0) -> str:
+        return self.add_in_opset(op, x, axes=list(axes), keepdims=keep)
+
+    def slice(self, x: str, axis: int, start: int, end: int = END, step: int = 1) -> str:
+        return self("Slice", x, [start], [end], [axis], [step])
+
+    def transpose(self, x: str, order: Sequence[int]) -> str:
+        return x if list(order) == sorted(order) else self("Transpose", x, perm=list(order))
+
+    def move(self, x: str, rank: int, axis: int, to: int) -> str:
+        """Move one axis of a tensor to another position, as `np.moveaxis` does."""
+        order = [other for other in range(rank) if other != axis % rank]
+        order.insert(to % rank, axis % rank)
+        return self.transpose(x, order)
+
+    def sizes(self, x: str, start: int, end: int = END) -> str:
+        """Compute `x.shape[start:end]`."""
+        return self.slice(self("Shape", x), 0, start, end)
+
+    def product_of_sizes(self, x: str, start: int, end: int = END) -> str:
+        """Compute `[prod(x.shape[start:end])]`."""
+        return self.reduce("ReduceProd", self.sizes(x, start, end), [0], 1)
+
+    def shape(self, *parts: int | str) -> str:
+        """Join numbers and parts of other shapes into one shape."""
+        if all(isinstance(part, int) for part in parts):
+            return self.constant(parts, np.int64)
+        return self("Concat", *(x if isinstance(x, str) else [x] for x in parts), axis=0)
+
+    def reshape(self, x: str, *parts: int | str) -> str:
+        return self("Reshape", x, self.shape(*parts))
+
+    def reshape_exactly(self, x: str, *parts: int | str) -> str:
+        """Reshape to sizes that are all given, of which any may be 0 in some call.
+
+        A plain Reshape takes a 0 for the input's size, and cannot work out a -1 beside one.
+        """
+        shape = self.shape(*parts)
+        if self.opset >= ALLOW_ZERO_OPSET:
+            return self("Reshape", x, shape, allowzero=1)
+        # The first 0 becomes -1, and any other becomes 1 until it is expanded.
+        zeros = self.cast(self("Equal", shape, [0]), np.int64)
+        is_first = self("Equal", self("Mul", self("CumSum", zeros, 0), zeros), [1])
+        stand_in = self("Where", is_first, [-1], self("Add", shape, zeros))
+        return self("Expand", self("Reshape", x, stand_in), shape)
+
+    def merge_axes(self, x: str, axis: int) -> str:
+        """Reshape a tensor so that `axis` and the next axis become one."""
+        before, after = self.sizes(x, 0, axis), self.sizes(x, axis + 2)
+        return self.reshape_exactly(x, before, self.product_of_sizes(x, axis, axis + 2), after)
+
+    def minimum(self, a: Any, b: Any) -> str:
+        """Compute Min, which itself takes no integers before opset 12."""
+        return self("Where", self("Less", a, b), a, b)
+
+    def maximum(self, a: Any, b: Any) -> str:
+        return self("Where", self("Less", a, b), b, a)
+
+    def all_true(self, *tests: str) -> str:
+        """Compute one boolean that says whether these tensors hold nothing but true."""
+        failed = (self.reshape(self.cast(self("Not", test), np.int32), -1) for test in tests)
+        # Older runtimes refuse to sum an empty tensor.
+        counts = self("Concat", np.zeros(1, np.int32), *failed, axis=0)
+        return self("Not", self.cast(self("ReduceSum", counts, keepdims=0), bool))
+
+    def all_equal(self, expected: Mapping[str, Any]) -> str:
+        """Compute one boolean that says whether each tensor has its array's shape and values."""
+        tests = []
+        for name, value in expected.items():
+            shape = np.array(value.shape, np.int64)
+            for actual, wanted in ((self("Shape", name), shape), (name, value)):
+                # Equal would broadcast or fail on another size, so it is brought to this one.
+                flat = self.constant(wanted.ravel())
+                filled = self("Concat", self.reshape(actual, -1), flat, axis=0)
+                tests.append(self("Equal", self.slice(filled, 0, 0, wanted.size), flat))
+        return self.all_true(*tests)
+
+    def if_else(self, condition: str, then: Branch, otherwise: Branch) -> list[str]:
+        """Add an If. Each function adds the nodes of one branch, and returns its results."""
+        bodies = {}
+        for name, build in (("then_branch", then), ("else_branch", otherwise)):
+            branch = GraphBuilder(self)
+            results = [branch("Identity", result) for result in build(branch)]
+            bodies[name] = branch.body(map(helper.make_empty_tensor_value_info, results))
+        return self.add_multi("If", condition, outputs=len(results), **bodies)
+
+
+Branch = Callable[[GraphBuilder], Iterable[str]]
 
 
 def layered_model(
     blocks: dict[str, int], batch: int, side: int = 32
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Blocks of equal convolutions, by name and count, and then a matrix product."""
+    """Return a model of named blocks of equal convolutions and then a MatMul, with its feed."""
     builder, random, channels = GraphBuilder(), np.random.default_rng(0), 2 * side
     x = builder.input(random.random((batch, channels, side, side), np.float32))
     for name, count in blocks.items():
         for index in range(count):
-            weight = builder.constant(
-                random.normal(0, 0.04, (channels, channels, 3, 3)), np.float32
-            )
+            weight = builder.constant(random.normal(0, 0.04, (channels, channels, 3, 3)), "f")
             x = builder.node("Conv", x, weight, name=f"{name}.conv{index}", pads=[1] * 4)
     x = builder.node("MatMul", x, builder.constant(np.eye(side), np.float32))
     return builder.model({x: np.float32}), builder.inputs
-
-
-LEAST_OPSET = 11

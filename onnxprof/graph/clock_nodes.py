@@ -1,4 +1,4 @@
-"""Puts a clock node after every node of an optimised graph, inside bodies too."""
+"""Puts a clock node after every node of an optimized graph, inside bodies too."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,17 +17,17 @@ CHAIN_CLOCKS = 16
 
 
 def clock_after(node: int) -> int:
-    """For the node of that index in `Graph.nodes`."""
+    """Return the number of the clock that follows the node with this index in `Graph.nodes`."""
     return FIRST_NODE + 2 * node
 
 
 def clock_inside(node: int) -> int:
-    """The clock at the start of each of that node's bodies."""
+    """Return the number of the clock at the start of each body of the node with this index."""
     return FIRST_NODE + 2 * node + 1
 
 
 def add_clocks(model: onnx.ModelProto, order: Sequence[int]) -> None:
-    """`order` has the indices of the nodes that ran, in the order that they are to run in again."""
+    """Add the clocks to a model, so that its nodes run in `order`, a list of their indices."""
     if model.ir_version < 4:
         # These versions list every weight as an input, which later ones take to be replaceable.
         drop_inputs(model, {tensor.name for tensor in model.graph.initializer})
@@ -36,30 +36,25 @@ def add_clocks(model: onnx.ModelProto, order: Sequence[int]) -> None:
     index = {id(node): position for position, node in enumerate(held)}
     turn_of = {node: turn for turn, node in enumerate(order)}
     chain = [("Mark", FIRST_MARK), *[("Clock", CHAIN)] * CHAIN_CLOCKS, ("Mark", LAST_MARK)]
-    scopes = [(model.graph, START, chain)] + [
-        (body, clock_inside(index[id(node)]), []) for node in held for _, body in bodies(node)
-    ]
+    scopes = [(model.graph, START, chain)]
+    scopes += [(g, clock_inside(at), []) for at, node in enumerate(held) for _, g in bodies(node)]
     for position, (graph, first, last) in enumerate(scopes):
         # The runtime removes a node that has neither inputs nor outputs.
         anything = f"{DOMAIN}.clock{position}"
         graph.initializer.append(numpy_helper.from_array(np.zeros(1, np.float32), anything))
         clocks = [("Clock", first, anything)]
         in_scope = [index[id(node)] for node in graph.node if id(node) in index]
-        clocks += [
-            ("Clock", clock_after(each), next(filter(None, held[each].output)))
-            for each in sorted(in_scope, key=lambda each: turn_of.get(each, len(order)))
-        ]
+        for at in sorted(in_scope, key=lambda at: turn_of.get(at, len(order))):
+            clocks.append(("Clock", clock_after(at), next(filter(None, held[at].output))))
         clocks += [(op, number, anything) for op, number in last]
         # The runtime starts from the nodes that nothing reads, the last one first, and runs what
         # each of them needs. So reversed clocks make it run a node, its clock, the next node...
-        graph.node.extend(
-            helper.make_node(op, [tensor], [], domain=DOMAIN, number=number)
-            for op, number, tensor in reversed(clocks)
-        )
+        for op, number, tensor in reversed(clocks):
+            graph.node.append(helper.make_node(op, [tensor], [], domain=DOMAIN, number=number))
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """In the order of `Graph.nodes`."""
+    """Yield a graph's nodes in the order of `Graph.nodes`."""
     for node in graph.node:
         if node.output and node.op_type != "Constant":
             for _, body in bodies(node):

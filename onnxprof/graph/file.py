@@ -34,6 +34,7 @@ _IMPOSTORS = (
 
 
 def read_model(path: Path) -> onnx.ModelProto:
+    """Read an ONNX file without its external data, or raise an `InputError` that says why not."""
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -63,28 +64,35 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def bodies(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
+    """Yield each subgraph of an If, Loop or Scan, with the name of its attribute."""
     for attribute in node.attribute:
         if attribute.type == onnx.AttributeProto.GRAPH:
             yield attribute.name, attribute.g
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph, then every If, Loop and Scan body inside it."""
+    """Yield the graph, and then every If, Loop and Scan body inside it."""
     yield graph
     for node in graph.node:
         for _, body in bodies(node):
             yield from graphs(body)
 
 
+def all_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Return the nodes of a graph and of all the bodies inside it."""
+    return [node for scope in graphs(graph) for node in scope.node]
+
+
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Yield every tensor that the model stores, as an initializer or as an attribute."""
     for graph in graphs(model.graph):
         yield from graph.initializer
         for node in graph.node:
-            yield from (each.t for each in node.attribute if each.HasField("t"))
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
 
 def external_sizes(model: onnx.ModelProto, path: Path) -> dict[str, int]:
-    """Each external data location that the model names, and the bytes that it must have."""
+    """Return each external data location that the model names, with the bytes that it needs."""
     needed: dict[str, int] = {}
     for tensor in tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -106,7 +114,7 @@ def is_lfs_pointer(file: Path) -> bool:
 
 
 def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
-    """Each external data location that the model names, and the file that it is."""
+    """Return the file for each external data location, after checking that it is complete."""
     needed = external_sizes(model, path)
     for location, size in needed.items():
         file = path.parent / location
@@ -126,6 +134,7 @@ def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
 
 
 def relocate(model: onnx.ModelProto, locations: dict[str, str]) -> None:
+    """Point the model's external data from each old location to the new one."""
     for tensor in tensors(model):
         for item in tensor.external_data:
             if item.key == "location":
@@ -133,7 +142,7 @@ def relocate(model: onnx.ModelProto, locations: dict[str, str]) -> None:
 
 
 def load_external(model: onnx.ModelProto, folder: Path) -> None:
-    """onnx's own loader refuses hard links, which caches and `cp -l` make."""
+    """Read the external data into the model. onnx's own loader would refuse hard links."""
     for tensor in tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             entry = onnx.external_data_helper.ExternalDataInfo(tensor)
@@ -145,21 +154,18 @@ def load_external(model: onnx.ModelProto, folder: Path) -> None:
 
 
 def densify(model: onnx.ModelProto, path: Path) -> bool:
-    """Write out sparse initializers, as the runtime does when it loads. Says if there were any."""
-    sparse_weights = [
-        (graph, each) for graph in graphs(model.graph) for each in graph.sparse_initializer
-    ]
-    for graph, sparse in sparse_weights:
-        values, places = (
-            onnx.numpy_helper.to_array(t, str(path.parent)) for t in (sparse.values, sparse.indices)
-        )
-        if math.prod(sparse.dims) * values.itemsize > MAX_MODEL_BYTES:
-            raise InputError(f"{sparse.values.name} in {path} is over 2 GiB when dense. Split it.")
-        dense = np.zeros(sparse.dims, values.dtype)
-        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = (
-            values
-        )
-        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    for graph, _ in sparse_weights:
+    """Make sparse initializers dense, as the runtime does, and return whether there were any."""
+    scopes = [graph for graph in graphs(model.graph) if graph.sparse_initializer]
+    for graph in scopes:
+        for sparse in graph.sparse_initializer:
+            name = sparse.values.name
+            values = onnx.numpy_helper.to_array(sparse.values, str(path.parent))
+            places = onnx.numpy_helper.to_array(sparse.indices, str(path.parent))
+            if math.prod(sparse.dims) * values.itemsize > MAX_MODEL_BYTES:
+                raise InputError(f"{name} in {path} is over 2 GiB when dense. Split it.")
+            dense = np.zeros(sparse.dims, values.dtype)
+            flat = places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)
+            dense.flat[flat] = values
+            graph.initializer.append(onnx.numpy_helper.from_array(dense, name))
         del graph.sparse_initializer[:]
-    return bool(sparse_weights)
+    return bool(scopes)

@@ -1,6 +1,6 @@
 """Inlines a model's local functions, naming each layer `call/inner`.
 
-The runtime inlines them too, at every optimisation level, but under names of its own.
+The runtime inlines them too, at every optimization level, but under names of its own.
 """
 
 import onnx

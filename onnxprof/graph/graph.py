@@ -39,6 +39,8 @@ def tensor_bytes(tensor: Tensor) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """A layer of a model, with the names of its tensors and its attributes as Python values."""
+
     # `key` is its name for the runtime, and `name` the one that the user knows.
     key: str
     name: str
@@ -51,9 +53,15 @@ class Node:
     owner: Node | None = None
     body: str = ""
 
+    def input(self, index: int) -> str:
+        """Return the name of an optional input, or "" if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
 
 @dataclass
 class Graph:
+    """A model's nodes, with tables that say what is known about each tensor."""
+
     # A body's nodes stand before their owner.
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Tensor] = field(default_factory=dict)
@@ -64,20 +72,21 @@ class Graph:
     static: set[str] = field(default_factory=set)
     # Tensors that depend on other tensors' shapes, but not on their values.
     shape_only: set[str] = field(default_factory=set)
-
-    # Those among the static ones that a caller can change, as they come from a listed initializer.
+    # The static tensors that a caller can change, as they come from an initializer in the inputs.
     replaceable: set[str] = field(default_factory=set)
 
     def is_fixed(self, name: str) -> bool:
+        """Return whether a tensor is the same in every call, and no caller can change it."""
         return name in self.static and name not in self.replaceable
 
     def origin(self, name: str, *through: str) -> str:
-        """The tensor that this one was made from by Identity, or by any of those operators."""
+        """Follow a tensor back through Identity and the given operators, and return its source."""
         while (maker := self.producer.get(name)) and maker.op in ("Identity", *through):
             name = maker.inputs[0]
         return name
 
     def is_static(self, node: Node) -> bool:
+        """Return whether a layer is computed from constants alone."""
         return node.outputs[0] in self.static
 
     def dynamic_inputs(self, node: Node) -> list[str]:
@@ -104,12 +113,13 @@ def sort_nodes(root: onnx.GraphProto) -> None:
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
-    inner = [n for _, body in bodies(node) for each in body.node for n in _reads(each)]
+    """Return the tensors that a node reads, including those that its bodies read."""
+    inner = [n for _, body in bodies(node) for child in body.node for n in _reads(child)]
     return [*node.input, *inner]
 
 
 def read_graph(model: onnx.ModelProto, shown: dict[str, str] | None = None) -> Graph:
-    """Tensor names must be unique across bodies, and nodes sorted."""
+    """Return a model's `Graph`. Its nodes must be sorted, and its tensor names unique."""
     graph, root = Graph(), model.graph
     if model.ir_version >= 4:
         graph.replaceable = {t.name for t in root.initializer} & {v.name for v in root.input}
@@ -125,24 +135,15 @@ def _add_scope(
     for proto in scope.node:
         if not proto.output:
             continue
-        attributes = {each.name: _attribute(each) for each in proto.attribute}
+        attributes = {given.name: _attribute(given) for given in proto.attribute}
         if proto.op_type == "Constant" and proto.attribute:
             value = proto.attribute[0]
             tensor = value.t if value.HasField("t") else _as_tensor(attributes[value.name])
             _add_constant(graph, proto.output[0], tensor)
             continue
         name = shown.get(proto.name, proto.name)
-        node = Node(
-            key=proto.name,
-            name=name,
-            op=proto.op_type,
-            inputs=tuple(proto.input),
-            outputs=tuple(proto.output),
-            attributes=attributes,
-            module=module_of(proto, name),
-            owner=owner,
-            body=body,
-        )
+        ends, module = (tuple(proto.input), tuple(proto.output)), module_of(proto, name)
+        node = Node(proto.name, name, proto.op_type, *ends, attributes, module, owner, body)
         inner = list(bodies(proto))
         for attribute, subgraph in inner:
             _add_scope(graph, subgraph, shown, node, attribute)
@@ -195,13 +196,13 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 
 def scopes_of(node: onnx.NodeProto) -> list[str] | None:
-    """PyTorch's record of a node: its enclosing modules from the root, then its own name."""
+    """Return PyTorch's record of a node: its modules from the root down, then its own name."""
     text = next((item.value for item in node.metadata_props if item.key == SCOPES_KEY), None)
     return None if text is None else re.findall(r"'([^']*)'", text)
 
 
 def module_of(node: onnx.NodeProto, name: str) -> str:
-    """The dotted path of the module that a layer belongs to, or "" at the top level."""
+    """Return the dotted path of the module that a layer belongs to, or "" at the top level."""
     if scopes := scopes_of(node):
         # Nodes that the exporter adds itself have a placeholder for a root.
         return scopes[-2] if len(scopes) > 1 and scopes[0] == "" else ""

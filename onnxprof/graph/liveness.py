@@ -1,4 +1,4 @@
-"""Which results are in memory while each node of a graph runs."""
+"""Works out which tensors are in memory while each node of a graph runs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _ALIASES = frozenset("Reshape Flatten Squeeze Unsqueeze Identity Dropout".split(
 
 @dataclass
 class Buffer:
-    """Places count the nodes in the order that they run."""
+    """The memory of one tensor. `first`, `last` and `readers` are positions in the run order."""
 
     tensor: str
     size: int
@@ -28,9 +28,9 @@ def buffers_of(
     results: Collection[str],
     in_place: Mapping[Node, int],
 ) -> list[Buffer]:
-    """A body's nodes stand before their owner.
+    """Return the buffers that these nodes use when they run in this order.
 
-    `in_place` has the input that a node may overwrite.
+    A body's nodes stand before their owner. `in_place` has the input that a node may overwrite.
     """
     place, buffers = {node: index for index, node in enumerate(nodes)}, dict[str, Buffer]()
     for index, node in enumerate(nodes):
@@ -46,11 +46,10 @@ def buffers_of(
             if node.op in _ALIASES and not position and name not in results:
                 buffers |= {name: buffers[node.inputs[0]]} if node.inputs[0] in buffers else {}
             elif name in sizes:
-                buffers[name] = Buffer(
-                    name, sizes[name], index, len(nodes) if name in results else index
-                )
+                last = len(nodes) if name in results else index
+                buffers[name] = Buffer(name, sizes[name], index, last)
     for node, position in in_place.items():
-        old = buffers.get([*node.inputs, *[""] * position][position])
+        old = buffers.get(node.input(position))
         new = buffers.get(node.outputs[0])
         if old and new and old is not new and (old.last, old.size) == (place[node], new.size):
             old.last -= 1
@@ -58,7 +57,7 @@ def buffers_of(
 
 
 def live_bytes(buffers: list[Buffer], count: int) -> list[int]:
-    """For each of that many places."""
+    """Return the bytes that are in use while each of `count` nodes runs."""
     changes = np.zeros(count + 2)
     for buffer in buffers:
         changes[buffer.first] += buffer.size

@@ -1,5 +1,6 @@
-"""A model that is ready for workers to load. The user's file is only ever read."""
+"""Opens a model so that workers can load it. The user's file is only ever read."""
 
+import copy
 import os
 import tempfile
 from collections import Counter
@@ -10,15 +11,7 @@ from typing import Any
 
 import onnx
 
-from onnxprof.graph.file import (
-    densify,
-    external_files,
-    graphs,
-    load_external,
-    read_model,
-    relocate,
-    tensors,
-)
+from onnxprof.graph import file as onnx_file
 from onnxprof.graph.functions import inline_functions
 from onnxprof.graph.graph import Graph, is_small, read_graph, sort_nodes, tensor_bytes, type_name
 from onnxprof.graph.names import name_nodes, name_tensors
@@ -32,6 +25,8 @@ INTEGER_OPS = frozenset(
 
 @dataclass(frozen=True)
 class Model:
+    """A model file that workers can load, with its graph but without its weights' values."""
+
     name: str
     # The file that it was opened from, and the one that workers load: the same, or a named copy.
     source: Path
@@ -49,7 +44,7 @@ class Model:
 
     @property
     def precision(self) -> str:
-        """The precision that the file is in, by its operators and then by its weights."""
+        """Return the file's precision, judged by its operators and then by its weights."""
         ops = {node.op for node in self.graph.nodes}
         if ops & INTEGER_OPS:
             return "int8"
@@ -65,7 +60,7 @@ class Model:
 
     @property
     def loads_as_given(self) -> bool:
-        """The runtime refuses repeated layer names, and external data behind a link."""
+        """Return whether the user's own file loads: no repeated layer names, no linked data."""
         names = [node.name for node in self.graph.nodes if node.key != node.name]
         linked = any(file.is_symlink() for file in self.external.values())
         return not linked and not any("#" in name for name in names)
@@ -77,11 +72,11 @@ class Model:
 def open_model(
     path: Path, name: str, scratch: Path, edit: Callable[[onnx.ModelProto], None] | None = None
 ) -> Model:
-    """Read a file. `edit` changes a copy, after its layers have their names."""
-    original = read_model(path)
+    """Open a model file. `edit` changes a copy, after its layers have their names."""
+    original = onnx_file.read_model(path)
     proto = inline_functions(original)
-    external = external_files(proto, path)
-    sparse = densify(proto, path)
+    external = onnx_file.external_files(proto, path)
+    sparse = onnx_file.densify(proto, path)
     shown = name_nodes(proto.graph)
     renamed = name_tensors(proto.graph)
     if edit:
@@ -97,14 +92,12 @@ def open_model(
 
 
 def without_weights(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy in which large tensors have no values."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
-    return _emptied(copy)
+    """Return a copy of a model in which the large tensors have no values."""
+    return _emptied(copy.deepcopy(proto))
 
 
 def _emptied(proto: onnx.ModelProto) -> onnx.ModelProto:
-    for tensor in tensors(proto):
+    for tensor in onnx_file.tensors(proto):
         if not is_small(tensor):
             for values in ("raw_data", "float_data", "double_data", "int32_data", "int64_data"):
                 tensor.ClearField(values)
@@ -115,14 +108,14 @@ def _emptied(proto: onnx.ModelProto) -> onnx.ModelProto:
 def _write_copy(
     proto: onnx.ModelProto, external: dict[str, Path], scratch: Path
 ) -> tuple[Path, Path | None]:
-    """The copy shares the original's external data, which can be many gigabytes."""
+    """Save a copy that shares the original's external data, and return its path and data folder."""
     path = Path(tempfile.mkdtemp(dir=scratch)) / "model.onnx"
     data_folder = None
     if external:
         real = {location: file.resolve() for location, file in external.items()}
         data_folder = Path(os.path.commonpath([file.parent for file in real.values()]))
         moved = {old: file.relative_to(data_folder).as_posix() for old, file in real.items()}
-        relocate(proto, moved)
+        onnx_file.relocate(proto, moved)
         # New runtimes are told the folder and refuse links. Old ones follow links, and only those.
         for location in set(moved.values()) if os.name == "posix" else ():
             (path.parent / location).parent.mkdir(parents=True, exist_ok=True)
@@ -132,12 +125,12 @@ def _write_copy(
 
 
 def load_whole(model: Model) -> onnx.ModelProto:
-    """The file that workers load, with all its weights in memory and the user's layer names."""
+    """Load the file that workers load, with all its weights and with the user's layer names."""
     return read_whole(**whereabouts(model))
 
 
 def whereabouts(model: Model) -> dict[str, Any]:
-    """The arguments of `read_whole`, in a form that can be sent to another process."""
+    """Return the arguments of `read_whole` for a model, which can be sent to another process."""
     return {
         "path": str(model.path),
         "data_folder": str(model.data_folder or model.path.parent),
@@ -146,15 +139,15 @@ def whereabouts(model: Model) -> dict[str, Any]:
 
 
 def read_whole(path: str, data_folder: str, names: dict[str, str]) -> onnx.ModelProto:
-    proto = read_model(Path(path))
-    load_external(proto, Path(data_folder))
-    for node in (node for graph in graphs(proto.graph) for node in graph.node):
+    proto = onnx_file.read_model(Path(path))
+    onnx_file.load_external(proto, Path(data_folder))
+    for node in onnx_file.all_nodes(proto.graph):
         node.name = names.get(node.name, node.name)
     return proto
 
 
 def drop_inputs(model: onnx.ModelProto, names: set[str]) -> None:
-    """For initializers. Before IR version 4, all of them had to be listed as inputs."""
+    """Take initializers off the inputs. Before IR version 4, all of them had to be listed there."""
     inputs = [value for value in model.graph.input if value.name not in names]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
@@ -163,7 +156,7 @@ def drop_inputs(model: onnx.ModelProto, names: set[str]) -> None:
 
 def save_whole(proto: onnx.ModelProto, path: Path) -> list[Path]:
     """Save a model, with its weights in `PATH.data` if one file cannot hold them."""
-    weight_bytes = sum(len(tensor.raw_data) for tensor in tensors(proto))
+    weight_bytes = sum(len(tensor.raw_data) for tensor in onnx_file.tensors(proto))
     data = path.with_name(path.name + ".data")
     large = weight_bytes > 1.9e9
     onnx.save(proto, path, format="protobuf", save_as_external_data=large, location=data.name)

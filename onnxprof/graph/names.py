@@ -1,4 +1,4 @@
-"""Makes every node and tensor of a model copy recognisable in a trace, and changes nothing else.
+"""Makes every node and tensor of a model copy recognizable in a trace, and changes nothing else.
 
 The runtime refuses duplicate node names, invents names for unnamed nodes, and up to 1.30 writes
 quotes into its JSON unescaped. Sibling bodies may reuse names, which would make them ambiguous.
@@ -8,7 +8,7 @@ import re
 
 import onnx
 
-from onnxprof.graph.file import bodies, graphs
+from onnxprof.graph.file import all_nodes, bodies, graphs
 
 _UNSAFE = re.compile(r'["\\\x00-\x1f]')
 
@@ -31,11 +31,11 @@ class Namer:
 
 
 def name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
-    """Rename the nodes that need it. Returns the name to show for each new name.
+    """Rename the nodes that need it, and return the name to show for each new name.
 
     An unnamed layer is shown under the name of its first output, and a repeat as `name#2`.
     """
-    nodes = [node for each in graphs(graph) for node in each.node]
+    nodes = all_nodes(graph)
     shown_names = Namer({node.name for node in nodes}, "#")
     keys = Namer({node.name for node in nodes}, "_")
     shown: dict[str, str] = {}
@@ -54,8 +54,8 @@ def name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
 
 
 def name_tensors(graph: onnx.GraphProto) -> bool:
-    """Make tensor names unique across bodies, and safe. The model's own interface is kept."""
-    everything = {name for each in graphs(graph) for name in _defined(each)}
+    """Make internal tensor names unique and safe, and return whether any of them changed."""
+    everything = {name for scope in graphs(graph) for name in _defined(scope)}
     namer = Namer(everything, "_")
     interface = {value.name for value in (*graph.input, *graph.output)}
     seen: set[str] = set()
@@ -81,13 +81,13 @@ def name_tensors(graph: onnx.GraphProto) -> bool:
 
 
 def _defined(graph: onnx.GraphProto) -> list[str]:
-    names = [value.name for value in graph.input] + [each.name for each in graph.initializer]
+    names = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
     names += [name for node in graph.node for name in node.output if name]
     return list(dict.fromkeys(names))
 
 
 def rename_tensors(graph: onnx.GraphProto, renamed: dict[str, str]) -> None:
-    """Rename within one graph, leaving its bodies alone."""
+    """Rename tensors within one graph, leaving its bodies alone."""
     for value in (*graph.input, *graph.output, *graph.value_info):
         value.name = renamed.get(value.name, value.name)
     for tensor in graph.initializer:

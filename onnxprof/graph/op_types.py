@@ -1,4 +1,4 @@
-"""What kinds of operator there are."""
+"""Sorts operators into families, such as convolutions, conversions and elementwise operators."""
 
 import re
 
@@ -33,7 +33,7 @@ REORDERS = _words("ReorderInput ReorderOutput Reorder")
 TYPE_CHANGES = QUANTIZING | {"Cast", "Convert"}
 # These return their input's memory under another shape, or read only its shape.
 VIEWS = _words("Reshape Flatten Squeeze Unsqueeze Identity Dropout Shape Size")
-# What the runtime, or its quantiser, adds between the user's layers.
+# What the runtime, or its quantizer, adds between the user's layers.
 CONVERSIONS = COPIES | REORDERS | TYPE_CHANGES | _words("Transpose Reshape Squeeze Unsqueeze")
 ACTIVATIONS = _words(
     "Relu Clip LeakyRelu PRelu Sigmoid HardSigmoid HardSwish Tanh Elu Selu Celu Softplus Softsign "
@@ -45,37 +45,41 @@ ELEMENTWISE = ACTIVATIONS | _words(
     "GreaterOrEqual And Or Xor Not Where IsNaN IsInf Shrink BitShift BitwiseAnd BitwiseOr "
     "BitwiseXor BitwiseNot BiasGelu"
 )
-# The operators outside the ONNX standard that are known to hold no convolution or matrix product.
-_LIGHT = (
-    ELEMENTWISE
-    | CONVERSIONS
-    | _words(
-        "EmbedLayerNormalization QEmbedLayerNormalization SimplifiedLayerNormalization "
-        "SkipSimplifiedLayerNormalization GroupNorm SkipGroupNorm BiasSoftmax BiasDropout BiasAdd "
-        "BiasSplitGelu GatherBlockQuantized Tokenizer MurmurHash3 ExpandDims ArrayFeatureExtractor "
-        "Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer LabelEncoder "
-        "Normalizer OneHotEncoder Scaler TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor "
-        "ZipMap"
-    )
+# The operators outside the ONNX standard that are known to hold no convolution or MatMul.
+_NOT_HEAVY = (ELEMENTWISE | CONVERSIONS) | _words(
+    "EmbedLayerNormalization QEmbedLayerNormalization SimplifiedLayerNormalization "
+    "SkipSimplifiedLayerNormalization GroupNorm SkipGroupNorm BiasSoftmax BiasDropout BiasAdd "
+    "BiasSplitGelu GatherBlockQuantized Tokenizer MurmurHash3 ExpandDims ArrayFeatureExtractor "
+    "Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer LabelEncoder "
+    "Normalizer OneHotEncoder Scaler TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor "
+    "ZipMap"
 )
+REDUCTIONS = frozenset(
+    f"Reduce{kind}" for kind in "Sum Mean Max Min Prod L1 L2 SumSquare LogSum LogSumExp".split()
+)
+# From this opset, a softmax is along one axis and no longer over all that follow it.
+SOFTMAX_OPSET = 13
+# From this opset, GatherND takes a batch.
+BATCHED_GATHER_OPSET = 12
 
 
 def family(op: str) -> str:
-    """One name for an operator and its fused, quantised and other-layout forms."""
+    """Return the one name that an operator shares with its fused, quantized and NHWC variants."""
     plain = re.sub("^(QLinear|Nhwc)", "", op)
     return _FAMILY.get(op) or _FAMILY.get(plain, plain)
 
 
 def is_heavy(op: str) -> bool:
+    """Return whether an operator is a convolution or a MatMul, or is built from those."""
     return family(op) in HEAVY
 
 
 def may_be_heavy(op: str) -> bool:
-    """Any operator that onnxprof does not know may hold convolutions or matrix products."""
-    return is_heavy(op) or not (family(op) in _LIGHT or onnx.defs.has(family(op)))
+    """Return whether an operator is heavy, or is unknown and so could be."""
+    return is_heavy(op) or not (family(op) in _NOT_HEAVY or onnx.defs.has(family(op)))
 
 
 def is_integer(op: str) -> bool:
-    """Whether the operator's arithmetic is on 8-bit integers."""
+    """Return whether an operator's arithmetic is on 8-bit integers."""
     dynamic = op.startswith("DynamicQuantize") and op not in QUANTIZING
     return dynamic or bool(re.match(r"QLinear|QGemm|QAttention|(Conv|MatMul)Integer", op))

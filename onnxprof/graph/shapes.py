@@ -1,7 +1,8 @@
-"""The shape of every tensor, given the shapes of the inputs."""
+"""Infers the types and shapes of a model's tensors."""
 
 import contextlib
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 
 import onnx
 from onnx import helper, shape_inference
@@ -13,15 +14,18 @@ from onnxprof.graph.graph import Tensor, type_name
 Type = tuple[str, list[int] | None]
 
 
+def shape_of(types: Mapping[str, Type], name: str) -> list[int] | None:
+    """Return a tensor's shape, in which -1 is a free size, or None if its rank is unknown."""
+    return types[name][1] if name in types else None
+
+
 def infer_shapes(
     outline: onnx.ModelProto,
     inputs: Mapping[str, list[int]],
     seen: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    """Fully known shapes only. `seen` are shapes from a real run, which carry inference further."""
-    model = onnx.ModelProto()
-    model.CopyFrom(outline)
-    seen = seen or {}
+    """Return the shapes that are fully known for these inputs, helped by any `seen` in a run."""
+    model, seen = copy.deepcopy(outline), seen or {}
     for value in model.graph.input:
         if value.name in inputs and value.type.HasField("tensor_type"):
             element_type = value.type.tensor_type.elem_type
@@ -29,24 +33,17 @@ def infer_shapes(
     for graph in graphs(model.graph):
         forget_shapes(graph)
         results = {value.name for value in graph.output}
-        graph.value_info.extend(
-            helper.make_tensor_value_info(
-                name, getattr(onnx.TensorProto, seen[name][0].upper(), 0), seen[name][1]
-            )
-            for node in graph.node
-            for name in node.output
-            if name in seen and name not in results
-        )
+        for name in (name for node in graph.node for name in node.output):
+            if name in seen and name not in results:
+                kind = getattr(onnx.TensorProto, seen[name][0].upper(), 0)
+                graph.value_info.append(helper.make_tensor_value_info(name, kind, seen[name][1]))
     with contextlib.suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
         model = shape_inference.infer_shapes(model, data_prop=True)
-    shapes: dict[str, Tensor] = {}
-    for graph in graphs(model.graph):
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            tensor = value.type.tensor_type
-            sizes = _sizes(tensor)
-            if tensor.HasField("shape") and min(sizes, default=0) >= 0:
-                shapes[value.name] = (type_name(tensor.elem_type), sizes)
-        shapes |= {t.name: (type_name(t.data_type), list(t.dims)) for t in graph.initializer}
+    shapes = {
+        name: (kind, shape)
+        for name, (kind, shape) in _declared(model)
+        if shape is not None and min(shape, default=0) >= 0
+    }
     return shapes | dict(seen)
 
 
@@ -59,29 +56,28 @@ def forget_shapes(graph: onnx.GraphProto) -> None:
 
 
 def infer_types(outline: onnx.ModelProto) -> dict[str, Type]:
-    """What holds for any inputs. A tensor of which nothing is known is left out."""
+    """Return the types and shapes that hold for any inputs. Unknown tensors are left out."""
     with contextlib.suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
         outline = shape_inference.infer_shapes(outline)
-    types: dict[str, Type] = {}
-    for graph in graphs(outline.graph):
+    return dict(_declared(outline))
+
+
+def _declared(model: onnx.ModelProto) -> Iterator[tuple[str, Type]]:
+    """Yield the name, type and shape of every tensor for which the model declares a type."""
+    for graph in graphs(model.graph):
         for value in (*graph.input, *graph.value_info, *graph.output):
             if (tensor := value.type.tensor_type).elem_type:
-                known = tensor.HasField("shape")
-                types[value.name] = (type_name(tensor.elem_type), _sizes(tensor) if known else None)
-        types |= {t.name: (type_name(t.data_type), list(t.dims)) for t in graph.initializer}
-    return types
+                sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
+                shape = sizes if tensor.HasField("shape") else None
+                yield value.name, (type_name(tensor.elem_type), shape)
+        yield from ((t.name, (type_name(t.data_type), list(t.dims))) for t in graph.initializer)
 
 
 def sure_types(outline: onnx.ModelProto) -> dict[str, Type]:
-    """The same without the exporter's sizes, which are stale where an input was freed later."""
-    model = onnx.ModelProto()
-    model.CopyFrom(outline)
+    """Infer types without the exporter's sizes, which are stale if an input was freed later."""
+    model = copy.deepcopy(outline)
     for graph in graphs(model.graph):
         for value in (*graph.value_info, *graph.output):
             for dim in value.type.tensor_type.shape.dim:
                 dim.Clear()
     return infer_types(model)
-
-
-def _sizes(tensor: onnx.TypeProto.Tensor) -> list[int]:
-    return [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]

@@ -1,4 +1,4 @@
-"""What a model shows to the code that uses it, which the runtime's converters do not all keep."""
+"""Compares and restores a model's inputs, outputs and metadata, which converters can change."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _FIELDS = ("doc_string", "domain", "model_version", "producer_name", "producer_v
 
 
 def signature_of(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy of its inputs, outputs and metadata."""
+    """Return a model that holds only a copy of this one's inputs, outputs and metadata."""
     graph = model.graph
     outline = onnx.GraphProto(
         name=graph.name, doc_string=graph.doc_string, input=graph.input, output=graph.output
@@ -20,44 +20,35 @@ def signature_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def difference(original: onnx.ModelProto, copy: onnx.ModelProto, dropped: set[str]) -> str:
-    """Words for how the copy's signature differs, leaving out the `dropped` names. Else empty."""
+    """Say how a copy's signature differs, apart from the `dropped` names, or return ""."""
     for kind in ("input", "output"):
         before, after = (
-            [(v.name, v.type) for v in getattr(each.graph, kind) if v.name not in dropped]
-            for each in (original, copy)
+            [(v.name, v.type) for v in getattr(model.graph, kind) if v.name not in dropped]
+            for model in (original, copy)
         )
         if before != after:
-            names = [
-                name
-                for name, type_ in before + after
-                if (name, type_) not in before or (name, type_) not in after
-            ]
+            names = [pair[0] for pair in before + after if pair not in before or pair not in after]
             return f"changes the {kind} {names[0]}" if names else f"reorders the {kind}s"
-    before_props, after_props = (
-        {p.key: p.value for p in m.metadata_props} for m in (original, copy)
-    )
+    old, new = ({p.key: p.value for p in model.metadata_props} for model in (original, copy))
     same = all(getattr(original, name) == getattr(copy, name) for name in _FIELDS)
-    return "" if same and before_props == after_props else "changes the metadata"
+    return "" if same and old == new else "changes the metadata"
 
 
 def missing_outputs(
     original: onnx.ModelProto, copy: onnx.ModelProto
 ) -> tuple[tuple[Any, ...], ...]:
-    """The place, name, type and shape of each that the copy lacks, as a session gives them."""
-    kept = {value.name for value in copy.graph.output}
-    return tuple(
-        (
-            place,
-            value.name,
-            f"tensor({type_name(value.type.tensor_type.elem_type)})",
-            [each.dim_value or each.dim_param or None for each in value.type.tensor_type.shape.dim],
-        )
-        for place, value in enumerate(original.graph.output)
-        if value.name not in kept
-    )
+    """Return the index, name, type and shape of each output that the copy lacks."""
+    kept, missing = {value.name for value in copy.graph.output}, []
+    for index, value in enumerate(original.graph.output):
+        if value.name not in kept:
+            tensor = value.type.tensor_type
+            shape = [dim.dim_value or dim.dim_param or None for dim in tensor.shape.dim]
+            missing.append((index, value.name, f"tensor({type_name(tensor.elem_type)})", shape))
+    return tuple(missing)
 
 
 def with_signature(model: onnx.ModelProto, outside: onnx.ModelProto) -> onnx.ModelProto:
+    """Give a model the signature that `signature_of` has saved, and return the model."""
     for name in ("metadata_props", *_FIELDS):
         model.ClearField(name)
     del model.graph.input[:], model.graph.output[:]

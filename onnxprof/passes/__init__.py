@@ -1,1 +1,1 @@
-"""Causes of slowness: how to check for each, what to say about it, and how to fix it."""
+"""Graph rewrites and quantization: a model goes in, and a changed model comes out."""

@@ -8,13 +8,16 @@ from onnxprof.graph.graph import Graph, Node
 from onnxprof.passes.editor import Editor
 from onnxprof.profiler.model_context import Match, ModelContext
 
+# With this for a rank, axes that count from the end stay apart from the others.
+UNKNOWN_RANK = 2**16
+
 
 class Effect(Enum):
     """What a change does to the model's outputs, which decides the consent that it needs."""
 
-    # They stay the same, but for rounding.
+    # The outputs stay the same, but for rounding.
     EXACT = auto()
-    # They do so at unpadded positions. The match's detail says if padded ones are returned too.
+    # They stay the same at unpadded positions. The match's detail says if others are returned.
     EXACT_UNPADDED = auto()
     # They stay the same, but the file may come to hold the values of an input.
     EXACT_STORING_INPUTS = auto()
@@ -30,7 +33,7 @@ class Effect(Enum):
 
 @dataclass(frozen=True)
 class Screening:
-    """Has a profile time the pass in a quick experiment, and report it if it wins."""
+    """Asks a profile to time a pass in a quick experiment, and to report the pass if it wins."""
 
     # Completes "a call takes 3 ms ...", as in "written as a MatMul".
     change: str
@@ -44,6 +47,8 @@ class Screening:
 
 @dataclass(frozen=True)
 class Pass:
+    """A rewrite of a model, with the test that finds its layers and its effect on the outputs."""
+
     # The value of --fix. It is published, so it must not change.
     key: str
     # Returns the layers that meet its preconditions. It sees the graph, but no large weights.
@@ -60,13 +65,13 @@ class Pass:
     # Whether it shortens the load rather than the call.
     for_load: bool = False
     screening: Screening | None = None
-    # Brings the model into the form that `apply` starts from. Its layers keep their names.
+    # Brings the model into the state that `apply` starts from. Its layers keep their names.
     prepare: Callable[[Editor], None] | None = None
 
 
 @dataclass(frozen=True)
 class Quantizer(Pass):
-    """A pass to a lower precision. A model gets at most one of them."""
+    """A pass that converts a model to fewer bits. A model gets at most one of them."""
 
     effect: Effect = Effect.LOSSY
     gain: float = 0.3
@@ -75,7 +80,7 @@ class Quantizer(Pass):
     calibrates: bool = False
     # Whether it holds several copies of the model in memory.
     copies_model: bool = False
-    # Adds one layer in quantized form. With it, sensitive layers can be found and left in float.
+    # Adds a quantized copy of one layer. With it, sensitive layers can be found and left in float.
     quantize_layer: Callable[[Editor, Node], str] | None = None
     # Whether its layers hand integers to each other, so that a float layer costs conversions.
     chains: bool = False
@@ -83,3 +88,23 @@ class Quantizer(Pass):
     suits: Callable[[Graph, Node], float] = lambda graph, node: 1.0
     # The keys of more accurate quantizers. It is not tried once one of those has erred too much.
     finer: tuple[str, ...] = ()
+
+
+class CannotRewrite(Exception):
+    """A layer cannot be rewritten in the way that was being tried."""
+
+
+def require(condition: object) -> None:
+    """Raise `CannotRewrite` unless the condition holds."""
+    if not condition:
+        raise CannotRewrite
+
+
+def axes_of(graph: Graph, node: Node, rank: int) -> list[int]:
+    """Return a layer's axes from its attribute or constant input, sorted and counted from 0."""
+    axes = node.attributes.get("axes")
+    if axes is None and node.input(1):
+        require(graph.is_fixed(name := graph.origin(node.inputs[1])) and name in graph.small_values)
+        axes = graph.small_values[name].ravel().tolist()
+    require(rank and (axes or not node.attributes.get("noop_with_empty_axes")))
+    return sorted(axis % rank for axis in axes or range(rank))

@@ -1,4 +1,4 @@
-"""Writes a layer so that one node computes many independent steps of it.
+"""Rewrites a layer so that one node computes many independent steps of it.
 
 The tensors of all the steps are stacked along a new first axis.
 """
@@ -8,70 +8,62 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
+from onnxprof.graph.builder import GraphBuilder
 from onnxprof.graph.graph import Node
-from onnxprof.graph.op_types import ELEMENTWISE
+from onnxprof.graph.op_types import BATCHED_GATHER_OPSET, ELEMENTWISE, REDUCTIONS, SOFTMAX_OPSET
+from onnxprof.passes.base import UNKNOWN_RANK, CannotRewrite, axes_of, require
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.writer import (
-    BATCHED_GATHER_OPSET,
-    REDUCTIONS,
-    SOFTMAX_OPSET,
-    UNKNOWN_RANK,
-    Unwritable,
-    Writer,
-    axes_of,
-    require,
-)
 
 
 @dataclass(frozen=True)
 class Value:
+    """A tensor that each of the steps has its own copy of, or that all of them share."""
+
     name: str
-    # Its rank in one step.
+    # The rank in one step.
     rank: int = 0
     # If it is not stacked, it is the same in every step.
     stacked: bool = False
 
 
-class Batcher(Writer):
+class Batcher(GraphBuilder):
+    """A builder of batched layers. `count` is the number of steps, or a shape that holds it."""
+
     def __init__(self, editor: Editor, count: int | str) -> None:
-        """`count` is the number of steps, or the name of a shape that holds it."""
         super().__init__(editor)
-        self.count = count
+        self.graph, self.count = editor.graph, count
 
     def step(self, node: Node, inputs: Sequence[Value], ranks: Sequence[int]) -> list[Value]:
-        """`ranks` are those of the layer's outputs in one step. Raises `Unwritable`."""
-        stacked = any(each.stacked for each in inputs)
+        """Add a batched layer, or raise `CannotRewrite`. `ranks` are its outputs' in one step."""
+        stacked = any(value.stacked for value in inputs)
         if not stacked:
-            made = self.like(node, *(each.name for each in inputs))
+            made: Any = self.add_like_multi(node, *_names(inputs))
         elif node.op == "Shape":
             require(not node.attributes)
             made, stacked = self.sizes(inputs[0].name, 1), False
         else:
             require(node.op in _WRITERS)
-            require(not any(each.stacked for each in inputs[data_inputs(node) :]))
+            require(not any(value.stacked for value in inputs[data_inputs(node) :]))
             made = _WRITERS[node.op](self, node, *inputs)
         names = [made] if isinstance(made, str) else made
         return [Value(name, rank, stacked) for name, rank in zip(names, ranks, strict=True)]
 
-    def like(self, node: Node, *inputs: Any, **changes: Any) -> Any:
-        return self.editor.add_like(node, *inputs, outputs=len(node.outputs), **changes)
-
     def stack(self, x: Value) -> str:
-        """With a part for each step, even if it is the same in all."""
+        """Return a tensor with a part for each step, even if all the steps share the value."""
         if x.stacked:
             return x.name
-        return str(self("Expand", x.name, self.joined(self.count, *[1] * x.rank)))
+        return self("Expand", x.name, self.shape(self.count, *[1] * x.rank))
 
     def aligned(self, x: Value, rank: int) -> str:
-        """So that it broadcasts against other steps' tensors of that rank."""
+        """Unsqueeze a stacked value, so that it broadcasts against stacked values of this rank."""
         return self.unsqueeze(x.name, *range(1, 1 + rank - x.rank)) if x.stacked else x.name
 
 
 _Writer = Callable[..., Any]
+# For each operator, the function that adds its batched version.
 _WRITERS: dict[str, _Writer] = {}
-# How many of an operator's first inputs may differ between the steps.
+# How many of an operator's first inputs may differ between the steps. None stands for all.
 _DATA_INPUTS: dict[str, int | None] = {}
 
 
@@ -80,11 +72,13 @@ def can_batch(node: Node) -> bool:
 
 
 def data_inputs(node: Node) -> int:
-    """The inputs after this many say how it works, and must be the same in every step."""
+    """Return how many of a layer's first inputs may differ between steps. The rest are settings."""
     return _DATA_INPUTS.get(node.op, 1) or len(node.inputs)
 
 
 def _writes(*ops: str, data: int | None = 1) -> Callable[[_Writer], _Writer]:
+    """Register a function that batches these operators, whose first `data` inputs may vary."""
+
     def register(write: _Writer) -> _Writer:
         _WRITERS.update(dict.fromkeys(ops, write))
         _DATA_INPUTS.update(dict.fromkeys(ops, data))
@@ -94,14 +88,14 @@ def _writes(*ops: str, data: int | None = 1) -> Callable[[_Writer], _Writer]:
 
 
 def _names(values: Sequence[Value]) -> list[str]:
-    return [each.name for each in values]
+    return [value.name for value in values]
 
 
 @_writes(*ELEMENTWISE - {"Clip", "PRelu", "BiasGelu", "FastGelu"}, data=None)
 @_writes("Clip", "PRelu", "Cast", "Identity", "Trilu")
 def _elementwise(b: Batcher, node: Node, *inputs: Value) -> Any:
-    rank = max(each.rank for each in inputs)
-    return b.like(node, *(b.aligned(each, rank) for each in inputs))
+    rank = max(value.rank for value in inputs)
+    return b.add_like(node, *(b.aligned(value, rank) for value in inputs))
 
 
 _DEFAULT_AXIS = dict.fromkeys(("ArgMax", "ArgMin", "Split"), 0)
@@ -109,14 +103,15 @@ _DEFAULT_AXIS = dict.fromkeys(("ArgMax", "ArgMin", "Split"), 0)
 
 @_writes(*_DEFAULT_AXIS, "Softmax", "LogSoftmax", "TopK", "LpNormalization", "LayerNormalization")
 def _along_an_axis(b: Batcher, node: Node, x: Value, *rest: Value) -> Any:
-    old_softmax = "Softmax" in node.op and b.editor.opset < SOFTMAX_OPSET
+    old_softmax = "Softmax" in node.op and b.opset < SOFTMAX_OPSET
     axis = node.attributes.get("axis", _DEFAULT_AXIS.get(node.op, 1 if old_softmax else -1))
-    return b.like(node, x.name, *_names(rest), axis=axis % x.rank + 1)
+    return b.add_like_multi(node, x.name, *_names(rest), axis=axis % x.rank + 1)
 
 
 @_writes("Concat", data=None)
 def _concat(b: Batcher, node: Node, *inputs: Value) -> Any:
-    return b.like(node, *map(b.stack, inputs), axis=node.attributes["axis"] % inputs[0].rank + 1)
+    axis = node.attributes["axis"] % inputs[0].rank
+    return b.add_like(node, *map(b.stack, inputs), axis=axis + 1)
 
 
 @_writes(*REDUCTIONS)
@@ -143,7 +138,7 @@ def _transpose(b: Batcher, node: Node, x: Value) -> Any:
 
 @_writes("Reshape")
 def _reshape(b: Batcher, node: Node, x: Value, shape: Value) -> Any:
-    return b.like(node, x.name, b.joined(b.count, shape.name))
+    return b.add_like(node, x.name, b.shape(b.count, shape.name))
 
 
 @_writes("Flatten")
@@ -153,25 +148,22 @@ def _flatten(b: Batcher, node: Node, x: Value) -> Any:
 
 
 def _shifted(b: Batcher, axes: str) -> str:
-    """Axes that count from the end stay as they are."""
-    return str(b("Where", b("Less", axes, 0), axes, b("Add", axes, 1)))
+    """Add 1 to a tensor of axes, except to those that count from the end."""
+    return b("Where", b("Less", axes, 0), axes, b("Add", axes, 1))
 
 
 @_writes("Slice")
 def _slice(b: Batcher, node: Node, x: Value, starts: Value, ends: Value, *rest: Value) -> Any:
     axes, steps = (*_names(rest), "", "")[:2]
     axes = axes or b("Range", 0, b("Size", starts.name), 1)
-    wide = (
-        name and b("Cast", name, to=TensorProto.INT64)
-        for name in (starts.name, ends.name, axes, steps)
-    )
+    wide = (name and b.cast(name, np.int64) for name in (starts.name, ends.name, axes, steps))
     first, last, axes, steps = wide
-    return b.like(node, x.name, first, last, _shifted(b, axes), steps)
+    return b.add_like(node, x.name, first, last, _shifted(b, axes), steps)
 
 
 @_writes("CumSum")
 def _running_sum(b: Batcher, node: Node, x: Value, axis: Value) -> Any:
-    return b.like(node, x.name, _shifted(b, b("Cast", axis.name, to=TensorProto.INT64)))
+    return b.add_like(node, x.name, _shifted(b, b.cast(axis.name, np.int64)))
 
 
 @_writes("Gather", "ArrayFeatureExtractor", data=2)
@@ -184,17 +176,12 @@ def _gather(b: Batcher, node: Node, x: Value, places: Value) -> Any:
         return b("Gather", x.name, places.name, axis=axis + 1)
     if not x.stacked:
         return b.move(b("Gather", x.name, places.name, axis=axis), x.rank + places.rank, axis, 0)
-    require(axis == 0 and b.editor.opset >= BATCHED_GATHER_OPSET)
-    return b(
-        "GatherND",
-        x.name,
-        b("Cast", b.unsqueeze(places.name, -1), to=TensorProto.INT64),
-        batch_dims=1,
-    )
+    require(axis == 0 and b.opset >= BATCHED_GATHER_OPSET)
+    return b("GatherND", x.name, b.cast(b.unsqueeze(places.name, -1), np.int64), batch_dims=1)
 
 
 @_writes("MatMul", data=2)
-def _product(b: Batcher, _: Node, x: Value, y: Value) -> Any:
+def _matmul(b: Batcher, _: Node, x: Value, y: Value) -> Any:
     if not y.stacked and y.rank <= 2:
         return b("MatMul", x.name, y.name)
     if not x.stacked and y.rank <= 2:
@@ -208,20 +195,20 @@ def _product(b: Batcher, _: Node, x: Value, y: Value) -> Any:
     right = Value(b.unsqueeze(y.name, -1), 2, y.stacked) if y.rank == 1 else y
     rank = max(left.rank, right.rank)
     made = b("MatMul", b.aligned(left, rank), b.aligned(right, rank))
-    return b.squeeze(made, *(axis for axis, each in ((-2, x), (-1, y)) if each.rank == 1))
+    return b.squeeze(made, *(axis for axis, value in ((-2, x), (-1, y)) if value.rank == 1))
 
 
 @_writes("Gemm", data=3)
-def _general_product(b: Batcher, node: Node, x: Value, y: Value, *bias: Value) -> Any:
+def _gemm(b: Batcher, node: Node, x: Value, y: Value, *bias: Value) -> Any:
     require(node.attributes.get("alpha", 1) == node.attributes.get("beta", 1) == 1)
     require(x.stacked or y.stacked)
     left, right = (
-        Value(b.move(each.name, 2 + each.stacked, -1, -2), 2, each.stacked)
+        Value(b.move(value.name, 2 + value.stacked, -1, -2), 2, value.stacked)
         if node.attributes.get(flag)
-        else each
-        for each, flag in ((x, "transA"), (y, "transB"))
+        else value
+        for value, flag in ((x, "transA"), (y, "transB"))
     )
-    made = _product(b, node, left, right)
+    made = _matmul(b, node, left, right)
     return b("Add", made, b.aligned(bias[0], 2)) if bias and bias[0].name else made
 
 
@@ -229,17 +216,18 @@ def _general_product(b: Batcher, node: Node, x: Value, y: Value, *bias: Value) -
     *"ConvTranspose MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization".split(),
     *"InstanceNormalization LRN DepthToSpace SpaceToDepth".split(),
 )
-def _for_each_sample(b: Batcher, node: Node, x: Value, *rest: Value) -> Any:
+def _per_sample(b: Batcher, node: Node, x: Value, *rest: Value) -> Any:
+    """Batch a layer that treats each sample alone, by merging the steps into its batch axis."""
     require(len(node.outputs) == 1)
-    made = b.like(node, b.merge_axes(x.name, 0), *_names(rest))
+    made = b.add_like(node, b.merge_axes(x.name, 0), *_names(rest))
     return b.reshape_exactly(made, b.sizes(x.name, 0, 2), b.sizes(made, 1))
 
 
 @_writes("Conv", data=3)
 def _convolve(b: Batcher, node: Node, x: Value, *weights: Value) -> Any:
-    weights = tuple(each for each in weights if each.name)
-    if not any(each.stacked for each in weights):
-        return _for_each_sample(b, node, x, *weights)
+    weights = tuple(weight for weight in weights if weight.name)
+    if not any(weight.stacked for weight in weights):
+        return _per_sample(b, node, x, *weights)
     groups, source = node.attributes.get("group", 1), x.name
     if x.stacked or groups > 1:
         # Each step becomes a group of the channels.
@@ -247,12 +235,13 @@ def _convolve(b: Batcher, node: Node, x: Value, *weights: Value) -> Any:
         groups *= b.count
         source = b.merge_axes(b.move(b.stack(x), x.rank + 1, 0, 1), 1)
     stacks = [b.stack(weight) for weight in weights]
-    made = b.like(node, source, *(b.merge_axes(stack, 0) for stack in stacks), group=groups)
+    made = b.add_like(node, source, *(b.merge_axes(stack, 0) for stack in stacks), group=groups)
     made = b.reshape_exactly(made, b.sizes(made, 0, 1), b.sizes(stacks[0], 0, 2), b.sizes(made, 2))
     return b.move(made, x.rank + 1, 1, 0)
 
 
 def rank_of(value: Any) -> int:
+    """Return an array's rank, or raise `CannotRewrite` for a sequence or a map."""
     if not isinstance(value, np.ndarray):
-        raise Unwritable
+        raise CannotRewrite
     return value.ndim

@@ -1,4 +1,4 @@
-"""The two jobs that run in a child process: fixing a copy, and finding the layers that err."""
+"""The two jobs that run in a child process: applying a pass, and finding each layer's error."""
 
 import heapq
 import math
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import helper
 
 from onnxprof.bench.metrics.metric import unpadded
+from onnxprof.graph.builder import typed
 from onnxprof.graph.graph import RANDOM, Node
 from onnxprof.graph.model import read_whole, save_whole
 from onnxprof.passes.base import Pass, Quantizer
@@ -22,7 +22,7 @@ from onnxprof.runtime.workers.script.arrays import load_arrays, storable
 
 # A copy has the winner's name from the start, since its file of external data is named after it.
 FIXED = "best.onnx"
-SWITCHES = "onnxprof_lowered"
+SWITCHES = "onnxprof_quantized"
 MOST_SAMPLES = 16
 
 
@@ -34,7 +34,7 @@ def _opened(
 
 
 def prepared(rewrite: Pass, editor: Editor, layers: list[str]) -> list[Node]:
-    """The layers, without any that the pass's preparation has merged into others."""
+    """Run a pass's preparation, and return the named layers that it has not merged into others."""
     if rewrite.prepare:
         rewrite.prepare(editor)
     by_name = {node.name: node for node in editor.graph.nodes}
@@ -42,69 +42,70 @@ def prepared(rewrite: Pass, editor: Editor, layers: list[str]) -> list[Node]:
 
 
 def apply_pass(key: str, **job: Any) -> None:
+    """Apply a pass to a copy of a model, and save the copy in the job's folder."""
     editor, nodes = _opened(key, **job)
     PASSES[key].apply(editor, nodes)
     save_whole(editor.finished(), editor.context.folder / FIXED)
 
 
+def _unchanged(editor: Editor, node: Node) -> str:
+    return editor.add_like(node, *node.inputs)
+
+
 def _switchable(rewrite: Pass, editor: Editor, nodes: list[Node]) -> Any:
-    """A session in which an input tells for each layer whether it runs lowered."""
+    """Open a session with an extra input that says for each layer whether it runs quantized."""
     assert isinstance(rewrite, Quantizer) and rewrite.quantize_layer
     # A first, unused copy does any calibrating while the model is still as it was.
     editor.take(nodes[0], rewrite.quantize_layer(editor, nodes[0]), "unused")
     for index, node in enumerate(nodes):
         branches = {}
-        for name, build in (
-            ("then", rewrite.quantize_layer),
-            ("else", lambda e, n: e.add_like(n, *n.inputs)),
-        ):
+        for name, build in (("then", rewrite.quantize_layer), ("else", _unchanged)):
             output = helper.make_empty_tensor_value_info(f"{SWITCHES}_{name}_{index}")
             body = editor.take(node, build(editor, node), output.name)
             branches[f"{name}_branch"] = helper.make_graph(body, name, [], [output])
         switch = editor.add("Gather", SWITCHES, np.int64(index))
-        editor.replace(node, editor.add("If", switch, **branches))  # type: ignore[arg-type]
+        editor.replace(node, editor.add("If", switch, **branches))
     # Noise that differs from call to call would drown every layer's error.
-    for node in (each for each in editor.graph.nodes if each.op in RANDOM):
-        steady = {"scale": 0.0} if "Normal" in node.op else {"low": 0.5, "high": 0.5}
-        if node.op.startswith("Random"):
-            editor.replace(node, editor.add_like(node, *node.inputs, **steady))  # type: ignore[arg-type]
-    switches = helper.make_tensor_value_info(SWITCHES, onnx.TensorProto.BOOL, [len(nodes)])
-    editor.proto.graph.input.append(switches)
+    for node in editor.graph.nodes:
+        if node.op in RANDOM and node.op.startswith("Random"):
+            steady: Any = {"scale": 0.0} if "Normal" in node.op else {"low": 0.5, "high": 0.5}
+            editor.replace(node, editor.add_like(node, *node.inputs, **steady))
+    editor.proto.graph.input.append(typed(SWITCHES, bool, [len(nodes)]))
     return editor.session()
 
 
 def find_errors(key: str, seconds: float, **job: Any) -> dict[str, float]:
-    """The output error that each layer causes when it is lowered, on the samples that calibrate."""
+    """Return the output error that quantizing each layer causes, on the calibration set."""
     editor, nodes = _opened(key, **job)
     session = _switchable(PASSES[key], editor, nodes)
-    names, started = [each.name for each in session.get_outputs()], time.monotonic()
+    names, started = [output.name for output in session.get_outputs()], time.monotonic()
 
-    def outputs(feed: dict[str, Any], lowered: range) -> dict[str, Any]:
-        arrays = session.run(None, feed | {SWITCHES: np.isin(range(len(nodes)), lowered)})
+    def outputs(feed: dict[str, Any], quantized: range) -> dict[str, Any]:
+        arrays = session.run(None, feed | {SWITCHES: np.isin(range(len(nodes)), quantized)})
         results = flatten(dict(zip(names, map(storable, arrays), strict=True)))
         masks = {name: unpadded(x, feed) for name, x in results.items() if x.ndim > 2}
         return results | {k: results[k][mask] for k, mask in masks.items() if not mask.all()}
 
     # As many samples are used as leave time to try every layer, and the smallest go first.
     calls = []
-    for file in sorted(map(Path, editor.context.samples), key=lambda each: each.stat().st_size):
+    for file in sorted(map(Path, editor.context.samples), key=lambda path: path.stat().st_size):
         calls.append((feed := load_arrays(file), outputs(feed, range(0))))
         pass_s = (time.monotonic() - started) * (len(calls) + 1) / len(calls)
         if len(calls) == MOST_SAMPLES or pass_s * len(nodes) > seconds:
             break
 
-    def error(lowered: range) -> float:
-        agreed = agreement((outputs(feed, lowered), expected) for feed, expected in calls)
+    def error(quantized: range) -> float:
+        agreed = agreement((outputs(feed, quantized), expected) for feed, expected in calls)
         return min(agreed.error, 1) if agreed else 1
 
     errors = by_halving(len(nodes), error, lambda: time.monotonic() > started + seconds)
-    return {node.name: each for node, each in zip(nodes, errors, strict=True)}
+    return dict(zip((node.name for node in nodes), errors, strict=True))
 
 
 def by_halving(
     count: int, error: Callable[[range], float], stop: Callable[[], bool]
 ) -> list[float]:
-    """Each layer's error, from trying runs of layers. The run that errs most is halved next.
+    """Estimate each layer's error by trying runs of layers, and halving the worst run next.
 
     So whenever it must stop, the worst layers have been told apart. Those of a run that was not
     halved share its error equally.

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper
 
-from onnxprof.graph.file import graphs
+from onnxprof.graph.builder import GraphBuilder, typed
+from onnxprof.graph.file import all_nodes, graphs
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import QUANTIZING, is_integer
 from onnxprof.passes.editor import Editor
@@ -15,10 +16,12 @@ from onnxprof.runtime.output_error import ROUNDING, relative_error
 
 
 def dims_of(value: onnx.ValueInfoProto) -> list[int | str]:
-    return [each.dim_value or each.dim_param for each in value.type.tensor_type.shape.dim]
+    """Return the declared size or name of each axis, or "" for an axis that has neither."""
+    return [dim.dim_value or dim.dim_param for dim in value.type.tensor_type.shape.dim]
 
 
 def inputs_of(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Return the model's inputs, leaving out the weights that are listed among them."""
     weights = {tensor.name for tensor in proto.graph.initializer}
     return [value for value in proto.graph.input if value.name not in weights]
 
@@ -27,163 +30,105 @@ def typed_like(name: str, value: onnx.ValueInfoProto, dims: Any = None) -> onnx.
     return helper.make_tensor_value_info(name, value.type.tensor_type.elem_type, dims)
 
 
-def typed_part(name: str, value: onnx.ValueInfoProto, axes: int) -> onnx.ValueInfoProto:
-    """Describe a part of an input that is cut along its first axes.
-
-    Some fusions need to know which inputs have the same sizes, so those keep a name in common.
-    """
-    dims = [f"part_of_{x}" if x and at < axes else x or None for at, x in enumerate(dims_of(value))]
-    return typed_like(name, value, dims)
-
-
 def is_same_row(graph: Graph, alone: Any, in_batch: Any) -> bool:
-    """Compare a row's output when it is run by itself with that in its batch.
+    """Return whether a row gives the same output by itself as in its batch.
 
-    Only the shapes count for a model in a lower precision, whose rounding depends on the batch.
+    Only the shapes count for a quantized or fp16 model, whose rounding depends on the batch.
     """
-    quantised = any(is_integer(n.op) or n.op in {*QUANTIZING, "MatMulNBits"} for n in graph.nodes)
-    is_coarse = quantised or any(kind == "float16" for kind, _ in graph.constants.values())
+    quantized = any(is_integer(n.op) or n.op in {*QUANTIZING, "MatMulNBits"} for n in graph.nodes)
+    is_coarse = quantized or any(kind == "float16" for kind, _ in graph.constants.values())
     same_shape = alone.shape == in_batch.shape
     return same_shape and (is_coarse or relative_error(alone, in_batch) <= ROUNDING)
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Rename tensors in a graph and its bodies, but not in its own lists of inputs and outputs."""
     for scope in graphs(graph):
         for node in scope.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
+        outputs = () if scope is graph else scope.output
         value: Any
-        for value in (
-            *scope.initializer,
-            *scope.value_info,
-            *(scope.output if scope is not graph else ()),
-        ):
+        for value in (*scope.initializer, *scope.value_info, *outputs):
             value.name = names.get(value.name, value.name)
 
 
-def typed(name: str, like: Any) -> onnx.ValueInfoProto:
-    """With the type of that array."""
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), None)
-
-
-def branch(
-    nodes: Iterable[onnx.NodeProto], results: Iterable[onnx.ValueInfoProto]
-) -> onnx.GraphProto:
-    return helper.make_graph(list(nodes), "branch", [], list(results))
-
-
 def copied(editor: Editor, layers: Iterable[Node], results: Mapping[str, Any]) -> onnx.GraphProto:
-    """A branch that computes these layers under new names. Each result comes with a usual value."""
-    body = branch((editor.protos[layer.name] for layer in layers), [])
-    names = {x: editor.new_name("general") for node in body.node for x in node.output if x}
-    rename(body, names)
-    for node in body.node:
-        node.name = editor.new_name(node.name)
-    body.output.extend(typed(names[name], like) for name, like in results.items())
+    """Return a branch that computes these layers under new names. `results` has numpy types."""
+    body = helper.make_graph([editor.protos[layer.name] for layer in layers], "body", [], [])
+    names = rename_copy(editor, body)
+    body.output.extend(typed(names[name], dtype) for name, dtype in results.items())
     return body
 
 
-class Nodes:
-    """The nodes of one graph. An input that is not a name becomes a constant of integers."""
+def rename_copy(editor: Editor, body: onnx.GraphProto) -> dict[str, str]:
+    """Give new names to the nodes and tensors of a copied graph, and return those of tensors."""
+    old = [tensor.name for scope in graphs(body) for tensor in scope.initializer]
+    old += [name for node in body.node for name in node.output if name]
+    rename(body, names := {name: editor.new_name("general") for name in old})
+    for node in all_nodes(body):
+        node.name = editor.new_name(node.name)
+    return names
 
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
-        self.nodes: list[onnx.NodeProto] = []
 
-    def __call__(self, op: str, *inputs: Any, outputs: Any = 1, **attributes: Any) -> Any:
-        """`outputs` is their number, or their names."""
-        names = [x if isinstance(x, str) else self.constant(np.array(x, np.int64)) for x in inputs]
-        made = outputs
-        if isinstance(outputs, int):
-            made = [self._editor.new_name(op) for _ in range(outputs)]
-        name = self._editor.new_name(f"{op}_node")
-        self.nodes.append(helper.make_node(op, names, made, name, **attributes))
-        return made[0] if outputs == 1 else made
+def inline_model(editor: Editor, body: GraphBuilder, inputs: Mapping[str, str]) -> list[str]:
+    """Add the whole model to a body, with these tensors for its inputs, and return its outputs."""
+    graph = editor.proto.graph
+    # An output can also be an input or a weight.
+    names = {value.name: editor.new_name("result") for value in graph.output} | dict(inputs)
+    rename(graph, names)
+    body.nodes += graph.node
+    body.initializers.extend(graph.initializer)
+    return [body("Identity", names[value.name]) for value in graph.output]
 
-    def constant(self, value: Any) -> str:
-        return str(self("Constant", value=numpy_helper.from_array(value)))
 
-    def least(self, a: Any, b: Any) -> Any:
-        """Min takes no integers before opset 12."""
-        return self("Where", self("Less", a, b), a, b)
+def replace_model(editor: Editor, builder: GraphBuilder) -> None:
+    """Make a builder's nodes and constants the whole model, which keeps its inputs and outputs."""
+    graph = editor.proto.graph
+    del graph.node[:], graph.initializer[:], graph.value_info[:]
+    extend_model(editor, builder)
 
-    def most(self, a: Any, b: Any) -> Any:
-        return self("Where", self("Less", a, b), b, a)
 
-    def all_equal(self, expected: Mapping[str, Any]) -> str:
-        """Whether each of these tensors has that shape and those values."""
-        tests = []
-        for name, value in expected.items():
-            for actual, wanted in (
-                (self("Shape", name), np.array(value.shape, np.int64)),
-                (name, value),
-            ):
-                # Equal would broadcast or fail on another size, so it is brought to this one.
-                flat = self.constant(wanted.ravel())
-                filled = self("Concat", self("Reshape", actual, [-1]), flat, axis=0)
-                tests.append(self("Equal", self("Slice", filled, [0], [wanted.size]), flat))
-        return self.all_true(*tests)
+def extend_model(editor: Editor, builder: GraphBuilder) -> None:
+    """Add a builder's nodes and constants to the model, and reopen the model in the editor."""
+    editor.include(builder)
+    editor.proto.graph.node.extend(editor.pop_nodes())
+    editor.open(editor.proto)
 
-    def all_true(self, *tests: str) -> str:
-        """Return one boolean that says whether these tensors hold nothing but true."""
-        failed = (self("Cast", self("Not", test), to=TensorProto.INT32) for test in tests)
-        # Older runtimes refuse to sum an empty tensor.
-        zero = self.constant(np.zeros(1, np.int32))
-        counts = self("Concat", zero, *(self("Reshape", x, [-1]) for x in failed), axis=0)
-        return str(
-            self("Not", self("Cast", self("ReduceSum", counts, keepdims=0), to=TensorProto.BOOL))
-        )
 
-    def sizes(self, x: str, count: int) -> str:
-        """Return the sizes of a tensor's first axes."""
-        return str(self("Slice", self("Shape", x), [0], [count]))
+def run_in_parts(
+    editor: Editor,
+    outer: GraphBuilder,
+    splits: str,
+    steps: str,
+    axes: Mapping[str, int],
+    cut: Callable[[GraphBuilder, str], list[str]],
+    join: Callable[[GraphBuilder, str], str],
+    pad: Callable[[GraphBuilder, str, list[str]], list[str]] = lambda _, step, results: results,
+) -> None:
+    """Put the model in a Loop that runs one part of a call in each of its `steps`.
 
-    def either(
-        self,
-        condition: str,
-        then: Callable[["Nodes"], Iterable[str]],
-        otherwise: Callable[["Nodes"], Iterable[str]],
-    ) -> list[str]:
-        """Add an If. Each function adds the nodes of one branch, and returns its results."""
-        bodies = {}
-        for name, build in (("then_branch", then), ("else_branch", otherwise)):
-            inner = Nodes(self._editor)
-            results = [inner("Identity", result) for result in build(inner)]
-            bodies[name] = branch(inner.nodes, map(helper.make_empty_tensor_value_info, results))
-        outputs = [self._editor.new_name("If") for _ in results]
-        self("If", condition, outputs=outputs, **bodies)
-        return outputs
-
-    def take_model(self, inputs: Mapping[str, str]) -> list[str]:
-        """Add the model's layers, with these tensors for its inputs. Returns its results."""
-        graph = self._editor.proto.graph
-        results = {value.name: self._editor.new_name("result") for value in graph.output}
-        # An output can also be an input or a weight.
-        rename(graph, {**results, **inputs})
-        self.nodes += graph.node
-        return [self("Identity", {**results, **inputs}[value.name]) for value in graph.output]
-
-    def loop(
-        self, steps: str, counter: str, inner: "Nodes", results: list[str], known: Any
-    ) -> list[str]:
-        """Run `inner` with the model's weights. Return each result with its steps stacked."""
-        graph, going = self._editor.proto.graph, self._editor.new_name("going")
-        state = [
-            helper.make_tensor_value_info(name, kind, [])
-            for name, kind in ((counter, TensorProto.INT64), (going, TensorProto.BOOL))
-        ]
-        outputs = [helper.make_tensor_value_info(inner("Identity", going), TensorProto.BOOL, [])]
-        outputs += map(typed_like, results, graph.output)
-        body = helper.make_graph(
-            inner.nodes, "rows", state, outputs, graph.initializer, value_info=known
-        )
-        stacks = [self._editor.new_name("steps") for _ in results]
-        self("Loop", self("Reshape", steps, []), "", outputs=stacks, body=body)
-        return stacks
-
-    def become_model(self) -> None:
-        graph = self._editor.proto.graph
-        for field in (graph.node, graph.initializer, graph.value_info):
-            del field[:]
-        graph.node.extend(self.nodes)
-        self._editor.open(self._editor.proto)
+    `cut` makes a step's inputs, each of which is cut along as many axes as `axes` says. `pad` gives
+    a step's outputs the same shapes as the others, and `join` makes one output of the stacked ones.
+    A call in which `splits` is false runs whole. `outer` has computed `splits` and `steps`.
+    """
+    graph, inputs, inner = editor.proto.graph, inputs_of(editor.proto), GraphBuilder(editor)
+    step, going = editor.new_name("step"), editor.new_name("going")
+    parts = inner.if_else(splits, lambda branch: cut(branch, step), lambda _: axes)
+    results = pad(inner, step, inline_model(editor, inner, dict(zip(axes, parts, strict=True))))
+    outputs = [typed(inner("Identity", going), bool, []), *map(typed_like, results, graph.output)]
+    body = inner.body(outputs, inputs=[typed(step, np.int64, []), typed(going, bool, [])])
+    for part, value in zip(parts, inputs, strict=True):
+        # Some fusions need to know which inputs have the same sizes, so those share a name.
+        dims, count = dims_of(value), axes[value.name]
+        dims = [f"part_of_{dim}" if dim else "" for dim in dims[:count]] + dims[count:]
+        body.value_info.append(typed_like(part, value, [dim or None for dim in dims]))
+    stacks = outer.add_multi("Loop", outer.reshape(steps), "", outputs=len(results), body=body)
+    results = outer.if_else(
+        splits,
+        lambda branch: [join(branch, stack) for stack in stacks],
+        lambda branch: [branch("Gather", stack, 0) for stack in stacks],
+    )
+    for value, result in zip(graph.output, results, strict=True):
+        outer.add_multi("Identity", result, outputs=[value.name])
+    replace_model(editor, outer)

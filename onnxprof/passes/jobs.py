@@ -28,7 +28,7 @@ from onnxprof.runtime.workers.children import call_in_child
 
 
 def pass_context(context: ModelContext, host: Host, folder: Path, call: Path) -> dict[str, Any]:
-    """The fields of a `FixContext`, in a form that can be sent to a child."""
+    """Return the fields of a `PassContext` as plain values, to send to a child process."""
     measurement = context.measurement
     provider = provider_named(measurement.case.provider)
     return {
@@ -60,6 +60,7 @@ class PassJob:
     call: Path = Path()
 
     def fixed(self) -> Model:
+        """Apply the pass in a child process, and open the changed copy."""
         model = self.context.model
         copies = isinstance(self.rewrite, Quantizer) and self.rewrite.copies_model
         if reason := why_no_conversion(model, copies):
@@ -70,14 +71,14 @@ class PassJob:
         return open_model(folder / child.FIXED, model.name, folder)
 
     def layer_errors(self, seconds: float) -> dict[str, float]:
-        """The output error that each layer causes by itself, on the samples for calibrating."""
+        """Return the output error that quantizing each layer causes, on the calibration set."""
         self.host.context.progress(f"Finding the layers in which {self.rewrite.key} errs", None)
         with tempfile.TemporaryDirectory(dir=self.host.context.scratch) as folder:
             errors = self._in_child("find_errors", Path(folder), seconds=seconds)
         return {node.name: errors.get(node.name, 0.0) for node in self.nodes}
 
     def _cache(self) -> Path:
-        """Fixes that start from the same model and samples share what they calibrate."""
+        """Return the folder in which passes with the same model and samples share calibration."""
         key = repr((self.context.model.path, self.samples, self.rewrite.prepare))
         folder = self.host.context.scratch / f"cache-{hashlib.sha256(key.encode()).hexdigest()}"
         folder.mkdir(exist_ok=True)
@@ -85,17 +86,11 @@ class PassJob:
 
     def _in_child(self, function: str, folder: Path, **more: Any) -> Any:
         require_runtime("Changing a model")
-        own = {
-            "samples": list(map(str, self.samples)),
-            "excluded": sorted(self.excluded),
-            "cache": str(self._cache()),
-        }
-        job = {
-            "key": self.rewrite.key,
-            "source": whereabouts(self.context.model),
-            "layers": [node.name for node in self.nodes],
-            "context": pass_context(self.context, self.host, folder, self.call) | own,
-        }
+        context = pass_context(self.context, self.host, folder, self.call)
+        context |= {"samples": list(map(str, self.samples)), "cache": str(self._cache())}
+        context["excluded"] = sorted(self.excluded)
+        source, layers = whereabouts(self.context.model), [node.name for node in self.nodes]
+        job = {"key": self.rewrite.key, "source": source, "layers": layers, "context": context}
         timeout_s = self.host.settings.timeout * max(len(self.samples), 1)
         return call_in_child(f"{child.__name__}:{function}", job | more, timeout_s=timeout_s)
 

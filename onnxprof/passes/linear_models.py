@@ -7,14 +7,13 @@ from onnx import TensorProto
 
 from onnxprof.graph.graph import Node
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.writer import Writer
 
 _WEIGHTS = ("coefficients", "intercepts", "offset", "scale")
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 
 
 def kind_of(node: Node) -> Hashable | None:
-    """Its attributes without its weights' values. None if it cannot be written so."""
+    """Return a key that is equal for linear layers that differ only in weights, or else None."""
     given, transform = node.attributes, node.attributes.get("post_transform", "NONE")
     usable = {
         "Scaler": "offset" in given and "scale" in given,
@@ -28,9 +27,9 @@ def kind_of(node: Node) -> Hashable | None:
     return repr(sorted((k, len(v) if k in _WEIGHTS else v) for k, v in given.items()))
 
 
-def standardise(editor: Editor, node: Node) -> None:
-    """For a layer whose input has rows and columns."""
-    add = Writer(editor)
+def standardize(editor: Editor, node: Node) -> None:
+    """Replace a Scaler or a linear model, whose input must be 2-D, with standard operators."""
+    add = editor.add
     given = {k: np.array(v, np.float32) for k, v in node.attributes.items() if k in _WEIGHTS}
     x = add("Cast", node.inputs[0], to=TensorProto.FLOAT)
     if node.op == "Scaler":
@@ -41,8 +40,7 @@ def standardise(editor: Editor, node: Node) -> None:
     if node.op == "LinearRegressor":
         editor.replace(node, y)
         return
-    labels = add(
-        "Gather", node.attributes["classlabels_ints"], add("ArgMax", y, axis=1, keepdims=0)
-    )
+    best = add("ArgMax", y, axis=1, keepdims=0)
+    labels = add("Gather", node.attributes["classlabels_ints"], best)
     scores = add(_TRANSFORMS[node.attributes.get("post_transform", "NONE")], y)
-    editor.replace_each(node, [labels, scores])
+    editor.replace_multi(node, [labels, scores])

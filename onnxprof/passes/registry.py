@@ -4,6 +4,7 @@ import importlib
 
 from onnxprof.passes.base import Pass
 
+# To add a pass, add its module here. The module lists its passes in `PASSES`.
 _MODULES = """
     catalogue.unread_outputs catalogue.weights_as_inputs catalogue.already_optimized
     catalogue.fp16_in_fp32 catalogue.weights_dequantized catalogue.conv_integer catalogue.einsum
@@ -24,9 +25,8 @@ PASSES: dict[str, Pass] = {
 }
 # Other passes can only change weights that are constant.
 BEFORE_ALL = ("weights_as_inputs",)
-# These bring a model into the plain float form that the quantizers start from.
-BEFORE_QUANTIZING = (
-    *BEFORE_ALL,
-    *"already_optimised fused_convolutions fp16_in_fp32 weights_dequantised".split(),
-    *"conv_integer einsum scalar_arithmetic".split(),
+# These bring a model into the plain float state that the quantizers start from.
+BEFORE_QUANTIZING = BEFORE_ALL + tuple(
+    "already_optimised fused_convolutions fp16_in_fp32 weights_dequantised conv_integer einsum "
+    "scalar_arithmetic".split()
 )

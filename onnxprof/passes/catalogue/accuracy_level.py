@@ -1,4 +1,9 @@
-"""MatMulNBits computes in float unless its `accuracy_level` allows int8."""
+"""Let MatMulNBits compute in int8, which changes the outputs a little.
+
+Finds: MatMulNBits layers whose `accuracy_level` does not allow int8.
+Why it is slow: They compute in float.
+Example: MatMulNBits -> MatMulNBits with `accuracy_level=4`.
+"""
 
 from onnxprof.graph.graph import Node
 from onnxprof.passes.base import Effect, Pass

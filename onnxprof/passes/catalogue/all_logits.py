@@ -1,7 +1,11 @@
-"""A language model's head scores every position, and generation reads only the last."""
+"""Score only the last position of a language model's input.
 
-import numpy as np
+Finds: A head that scores every position, though generation reads only the last.
+Why it is slow: The head is a large MatMul, and most of its results are dropped.
+Example: MatMul -> Slice, MatMul. The output's shape changes, so `tune` only measures the gain.
+"""
 
+from onnxprof.graph.builder import END
 from onnxprof.graph.file import graphs
 from onnxprof.graph.graph import Node
 from onnxprof.graph.shapes import forget_shapes
@@ -12,8 +16,7 @@ from onnxprof.profiler.diagnostics.all_logits import find
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
     for node in nodes:
-        ends = [np.iinfo(np.int64).max]
-        last = editor.add_in_opset("Slice", node.inputs[0], starts=[-1], ends=ends, axes=[-2])
+        last = editor.add_in_opset("Slice", node.inputs[0], starts=[-1], ends=[END], axes=[-2])
         editor.replace(node, editor.add_like(node, last, *node.inputs[1:]), node.op)
     for scope in graphs(editor.proto.graph):
         forget_shapes(scope)

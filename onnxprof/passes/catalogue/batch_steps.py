@@ -1,4 +1,10 @@
-"""A Loop or Scan whose steps do not depend on each other, and so can run as one."""
+"""Run all the steps of a Loop or Scan at once.
+
+Finds: A Loop or Scan whose steps do not depend on each other.
+Why it is slow: Every step launches its own small kernels. One batched step takes more memory.
+Example: Loop(Gather, MatMul, Tanh) -> Gather, MatMul, Tanh, each with an axis for the steps.
+Leaves alone: A loop that can end early, or is inside another.
+"""
 
 import contextlib
 from dataclasses import dataclass
@@ -10,22 +16,21 @@ import onnx
 
 from onnxprof.errors import NothingToFix
 from onnxprof.graph.builder import LEAST_OPSET
-from onnxprof.graph.file import bodies, graphs
+from onnxprof.graph.file import bodies
 from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node
-from onnxprof.passes.base import Pass, Screening
+from onnxprof.passes.base import CannotRewrite, Pass, Screening, require
 from onnxprof.passes.batcher import Batcher, Value, can_batch, rank_of
 from onnxprof.passes.catalogue.scan_outputs import appended, collecting
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.layer_rewrites.layer import LayerMatcher
 from onnxprof.passes.layer_rewrites.matmul import broadcast_as_product
-from onnxprof.passes.writer import Unwritable, require
 from onnxprof.profiler.model_context import Match, ModelContext, loop_steps
 from onnxprof.text import some
 
 
 @dataclass(frozen=True)
-class _Steps:
-    """A loop's body. Tensors are named as they are inside it."""
+class _LoopBody:
+    """The body of a loop whose steps are independent. Tensors are named as they are inside it."""
 
     body: onnx.GraphProto
     # For each state: its name, its first value, and the layer that adds to it if it changes.
@@ -34,10 +39,10 @@ class _Steps:
     results: list[str]
 
 
-def _independent(graph: Graph, proto: onnx.NodeProto, loop: Node) -> _Steps:
-    """Raises `Unwritable` if a step needs an earlier one, or the loop can end early."""
+def _independent(graph: Graph, proto: onnx.NodeProto, loop: Node) -> _LoopBody:
+    """Describe a loop's body. Raise `CannotRewrite` if its steps are chained or can end early."""
     ((_, body),) = bodies(proto)
-    inputs, outputs = ([each.name for each in side] for side in (body.input, body.output))
+    inputs, outputs = ([value.name for value in side] for side in (body.input, body.output))
     firsts = loop.inputs[: len(loop.inputs) - loop.attributes.get("num_scan_inputs", 0)]
     if loop.op == "Loop":
         require(loop.inputs[0])
@@ -52,13 +57,13 @@ def _independent(graph: Graph, proto: onnx.NodeProto, loop: Node) -> _Steps:
             collector, *copies = collecting(graph, name, following, outputs)
             nodes = [node for node in nodes if node not in (collector, *copies)]
         states.append((name, first, collector))
-    varying = {each.name for each in body.input} - {*inputs[: len(states)]}
+    varying = {value.name for value in body.input} - {*inputs[: len(states)]}
     for node in nodes:
         require(node.op not in LOOPS | RANDOM | {"If"})
         if not varying.isdisjoint(node.inputs):
             require(can_batch(node))
             varying.update(node.outputs)
-    return _Steps(body, states, nodes, outputs[len(states) :])
+    return _LoopBody(body, states, nodes, outputs[len(states) :])
 
 
 def find(context: ModelContext) -> Match:
@@ -68,7 +73,7 @@ def find(context: ModelContext) -> Match:
         try:
             require(not loop.owner)
             _independent(context.graph, protos[loop.key], loop)
-        except Unwritable:
+        except CannotRewrite:
             continue
         loops.append(loop)
     nodes = [node for node in context.graph.nodes if node in loops or node.owner in loops]
@@ -80,8 +85,8 @@ def _with_steps(context: ModelContext, loop: Node) -> str:
     return f"the {loop.op} {loop.name}" + (f" ({steps:,.0f} in a call)" if steps else "")
 
 
-def _ranks(editor: Editor, steps: _Steps, first: dict[str, Any]) -> dict[str, int]:
-    """Of every tensor in the body, from running its first step."""
+def _ranks(editor: Editor, steps: _LoopBody, first: dict[str, Any]) -> dict[str, int]:
+    """Return the rank of every tensor in a loop's body, by running its first step."""
     made = [name for node in steps.nodes for name in node.outputs if name]
     read = {name for node in steps.nodes for name in node.inputs if name} | {*steps.results}
     read |= {name for _, _, collector in steps.states if collector for name in collector.inputs}
@@ -93,8 +98,9 @@ def _ranks(editor: Editor, steps: _Steps, first: dict[str, Any]) -> dict[str, in
 
 
 def _batch(editor: Editor, loop: Node) -> None:
+    """Replace one Loop or Scan with nodes that compute all its steps at once."""
     steps = _independent(editor.graph, editor.protos[loop.name], loop)
-    seen, names = editor.observe(loop.inputs), [each.name for each in steps.body.input]
+    seen, names = editor.observe(loop.inputs), [declared.name for declared in steps.body.input]
     first = {name: seen[start] for name, start, _ in steps.states}
     scanned = list(zip(names, loop.inputs, strict=False))[len(steps.states) :]
     axes = loop.attributes.get("scan_input_axes", [0] * len(scanned))
@@ -102,13 +108,11 @@ def _batch(editor: Editor, loop: Node) -> None:
         require(not any(loop.attributes.get(f"scan_{side}_directions", ())))
     if loop.op == "Loop":
         counter, going = steps.body.input[:2]
-        for each, initial in ((counter, np.int64(0)), (going, np.True_)):
-            first[each.name] = np.full([1] * len(each.type.tensor_type.shape.dim), initial)
+        for state, initial in ((counter, np.int64(0)), (going, np.True_)):
+            first[state.name] = np.full([1] * len(state.type.tensor_type.shape.dim), initial)
     else:
-        first |= {
-            name: np.asarray(seen[x].take(0, axis))
-            for (name, x), axis in zip(scanned, axes, strict=True)
-        }
+        for (name, x), axis in zip(scanned, axes, strict=True):
+            first[name] = np.asarray(seen[x].take(0, axis))
     ranks, b = _ranks(editor, steps, first), Batcher(editor, 0)
     values = {name: Value(start, ranks.get(name, 0)) for name, start, _ in steps.states}
     if loop.op == "Loop":
@@ -128,7 +132,7 @@ def _batch(editor: Editor, loop: Node) -> None:
 
     for node in steps.nodes:
         made = b.step(node, list(map(value, node.inputs)), [ranks.get(x, 0) for x in node.outputs])
-        values |= {name: each for name, each in zip(node.outputs, made, strict=True) if name}
+        values |= {name: new for name, new in zip(node.outputs, made, strict=True) if name}
     results = []
     for name, start, collector in steps.states:
         part = collector and value(next(x for x in collector.inputs if x != name))
@@ -136,17 +140,19 @@ def _batch(editor: Editor, loop: Node) -> None:
     places = loop.attributes.get("scan_output_axes", [0] * len(steps.results))
     for result, axis in zip(map(value, steps.results), places, strict=True):
         results.append(b.move(b.stack(result), result.rank + 1, 0, axis))
-    editor.replace_each(loop, results)
+    editor.include(b)
+    editor.replace_multi(loop, results)
 
 
 def _collected(b: Batcher, collector: Node, start: str, part: Value) -> str:
+    """Add the nodes that sum or append all the steps' parts to a state's first value."""
     if collector.op == "Add":
-        return str(b("Add", start, b.reduce("ReduceSum", b.stack(part), [0])))
-    return appended(b, collector, start, b.stack(part), part.rank)
+        return b("Add", start, b.reduce("ReduceSum", b.stack(part), [0]))
+    return appended(b, b.graph, collector, start, b.stack(part), part.rank)
 
 
 def _without_broadcasts(editor: Editor, earlier: set[str]) -> None:
-    """A sum over two operands of which only one was stacked is a matrix product."""
+    """Write as MatMuls any sums over a broadcast that the batching has just created."""
     editor.reopen()
     fitting = cast(LayerMatcher, broadcast_as_product.find).layers(editor.graph)
     if nodes := [node for node in fitting if node.name not in earlier]:
@@ -155,25 +161,16 @@ def _without_broadcasts(editor: Editor, earlier: set[str]) -> None:
 
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
-    earlier, batched = {node.name for scope in graphs(editor.proto.graph) for node in scope.node}, 0
+    earlier, batched = set(editor.protos), 0
     editor.forget_unsure_sizes()
     for loop in (node for node in nodes if not node.owner):
-        try:
+        with contextlib.suppress(CannotRewrite):
             _batch(editor, loop)
             batched += 1
-        except Unwritable:
-            editor.added()
     if not batched:
         raise NothingToFix("its steps differ in more than their values")
     _without_broadcasts(editor, earlier)
 
 
-PASSES = [
-    Pass(
-        "batch_steps",
-        find,
-        apply,
-        all_or_none=True,
-        screening=Screening("with all the steps batched into one"),
-    )
-]
+_SCREENING = Screening("with all the steps batched into one")
+PASSES = [Pass("batch_steps", find, apply, all_or_none=True, screening=_SCREENING)]

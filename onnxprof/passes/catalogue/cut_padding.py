@@ -1,8 +1,13 @@
-"""A batch is padded to its longest row, and the model computes every padded position.
+"""Cut the rows of a padded batch down to their lengths.
 
-The fix puts the whole model in a Loop. That sorts the rows by length, and runs a few at a time, cut
-to the longest among them. Only the inputs that the mask covers are cut. A call that is empty, or
-whose inputs do not have the mask's sizes, runs whole in one step.
+Finds: A model with a padding mask, whose samples are at least 10% padding.
+Why it is slow: A batch is padded to its longest row, and every position is computed.
+Example: model -> Loop(Gather, Slice, model, Pad), which runs rows of like length together. Outputs
+    at padded positions become 0, so a model that returns any needs `--rerun` with comparable
+    output, `--check` or `--fix`.
+Leaves alone: Models with over 8 inputs, with an input that has no rows and positions, or whose
+    outputs depend on the padding or on other rows. Only the inputs that a trial call shows the mask
+    to cover are cut. A call that is empty, or that broadcasts an input, runs whole.
 """
 
 import contextlib
@@ -12,15 +17,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.builder import LEAST_OPSET
+from onnxprof.graph.builder import END, LEAST_OPSET, GraphBuilder
 from onnxprof.graph.graph import Graph, Node
+from onnxprof.graph.shapes import shape_of
 from onnxprof.passes.base import Effect, Pass, Screening
-from onnxprof.passes.control_flow import Nodes, dims_of, inputs_of, is_same_row, typed_part
+from onnxprof.passes.control_flow import dims_of, inputs_of, is_same_row, run_in_parts
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.writer import END
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import named
 
@@ -39,19 +44,20 @@ UNREAD = "it returns 0 at padded positions, and nothing has shown that those are
 
 
 def mask_of(proto: onnx.ModelProto) -> str:
-    """Empty unless every input has rows and positions of a free number, and one is their mask."""
+    """Return the padding mask's name, or "" unless all inputs have free rows and positions."""
     inputs = inputs_of(proto)
     masks = [x for x in inputs if named(x.name, "mask") and not named(x.name, "pad|padding")]
-    free = all([type(each) for each in dims_of(x)[:2]] == [str, str] for x in inputs)
+    free = all([type(dim) for dim in dims_of(x)[:2]] == [str, str] for x in inputs)
     return str(masks[0].name) if free and len(masks) == 1 and len(dims_of(masks[0])) == 2 else ""
 
 
 def lengths_of(mask: Any) -> Any:
-    """For each row, the positions up to the last that it keeps. One that keeps none has all."""
+    """Return each row's length up to its last unmasked position. An all-masked row counts whole."""
     return mask.shape[1] - (mask[:, ::-1] != 0).argmax(1)
 
 
 def padded_share(name: str, calls: Sequence[Mapping[str, Any]]) -> float:
+    """Return the share of the positions in these calls that the named mask marks as padding."""
     masks = [call[name] for call in calls if name in call and call[name].size]
     size = sum(mask.size for mask in masks)
     return 1 - sum(int(lengths_of(mask).sum()) for mask in masks) / size if size else 0.0
@@ -61,7 +67,7 @@ def find(context: ModelContext) -> Match:
     proto = context.model.outline
     if not context.on_cpu or context.generation or not mask_of(proto) or context.graph.replaceable:
         return Match([])
-    shapes = [context.types.get(value.name, ("", None))[1] or [] for value in proto.graph.output]
+    shapes = [shape_of(context.types, value.name) or [] for value in proto.graph.output]
     pooled = all(len(dims) <= 2 and dims[1] >= 0 for dims in shapes if dims[1:])
     return Match([], "" if pooled and all(shapes) else UNREAD, anyway=True)
 
@@ -119,7 +125,7 @@ def _covered(editor: Editor, mask: str) -> tuple[list[str], list[int]]:
     raise NothingToFix("a row's outputs change when it is run by itself without its padding")
 
 
-def _schedule(add: Nodes, mask: str) -> tuple[str, str, str, str]:
+def _schedule(add: GraphBuilder, mask: str) -> tuple[str, str, str, str]:
     """Add the nodes that sort a mask's rows by length, and share them out among the steps.
 
     Return the number of steps, each step's rows, each step's length, and for each row of the call
@@ -127,79 +133,57 @@ def _schedule(add: Nodes, mask: str) -> tuple[str, str, str, str]:
     """
     rows, width = (add("Gather", add("Shape", mask), [axis]) for axis in (0, 1))
     # A row whose mask keeps nothing is run whole.
-    backwards = add("Slice", add("Cast", mask, to=TensorProto.INT32), [-1], [-END], [1], [-1])
+    backwards = add.slice(add.cast(mask, np.int32), 1, -1, -END, -1)
     lengths = add("Sub", width, add("ArgMax", backwards, axis=1, keepdims=0))
-    lengths, order = add("TopK", lengths, rows, outputs=2)
+    lengths, order = add.add_multi("TopK", lengths, rows, outputs=2)
     tokens = add("ReduceSum", lengths)
     padding = add("Sub", add("Mul", rows, add("Gather", lengths, [0])), tokens)
-    root = add("Sqrt", add("Cast", add("Div", padding, [STEP_TOKENS]), to=TensorProto.FLOAT))
-    wanted = add.most(add("Cast", root, to=TensorProto.INT64), add("Div", tokens, [MOST_TOKENS]))
+    root = add("Sqrt", add.cast(add("Div", padding, [STEP_TOKENS]), np.float32))
+    wanted = add.maximum(add.cast(root, np.int64), add("Div", tokens, [MOST_TOKENS]))
     last = add("Sub", rows, [1])
-    step = add("Add", add("Div", last, add.most(wanted, [1])), [1])
+    step = add("Add", add("Div", last, add.maximum(wanted, [1])), [1])
     steps = add("Add", add("Div", last, step), [1])
     # The last step is filled up with the shortest row.
     places = add("Range", 0, add("Reshape", add("Mul", steps, step), []), 1)
-    places = add("Reshape", add.least(places, last), add("Concat", steps, step, axis=0))
+    places = add("Reshape", add.minimum(places, last), add("Concat", steps, step, axis=0))
     longest = add("Gather", lengths, add("Gather", places, [0], axis=1))
-    back = add("Reshape", add("TopK", order, rows, outputs=2, largest=0)[1], [-1, 1])
+    back = add("Reshape", add.add_multi("TopK", order, rows, outputs=2, largest=0)[1], [-1, 1])
     back = add("Concat", add("Div", back, step), add("Mod", back, step), axis=1)
     return steps, add("Gather", order, places), longest, back
 
 
 def apply(editor: Editor, _: list[Node]) -> None:
-    inputs, mask, graph = inputs_of(editor.proto), mask_of(editor.proto), editor.proto.graph
+    inputs, mask = inputs_of(editor.proto), mask_of(editor.proto)
     if editor.opset < LEAST_OPSET:
         raise NothingToFix(f"it needs opset {LEAST_OPSET}")
     if len(inputs) > MOST_INPUTS:
         raise NothingToFix(f"it takes a model with at most {MOST_INPUTS} inputs")
     covered, ranks = _covered(editor, mask)
-    outer, inner, names = Nodes(editor), Nodes(editor), [value.name for value in inputs]
-    axes = {name: 2 if name in covered else 1 for name in names}
-    splits = outer.all_true(
-        outer("Less", [0], outer("Shape", mask)),
-        *(outer("Equal", outer.sizes(x, axes[x]), outer.sizes(mask, axes[x])) for x in names),
-    )
+    outer = GraphBuilder(editor)
+    axes = {value.name: 2 if value.name in covered else 1 for value in inputs}
+    agree = (outer("Equal", outer.sizes(x, 0, n), outer.sizes(mask, 0, n)) for x, n in axes.items())
+    splits = outer.all_true(outer("Less", [0], outer("Shape", mask)), *agree)
     # A mask of one position gives one step, to whose results no padding is added.
-    (kept,) = outer.either(
-        splits,
-        lambda add: [add("Cast", mask, to=TensorProto.BOOL)],
-        lambda add: [add.constant(np.ones((1, 1), bool))],
+    (kept,) = outer.if_else(
+        splits, lambda add: [add.cast(mask, bool)], lambda add: [add.constant([[True]])]
     )
     steps, rows, lengths, back = _schedule(outer, kept)
 
-    step = editor.new_name("step")
-    chosen, length = inner("Gather", rows, step), inner("Gather", lengths, step)
-
-    def cut(add: Nodes) -> list[str]:
-        parts = {name: add("Gather", name, chosen) for name in names}
+    def cut(add: GraphBuilder, step: str) -> list[str]:
+        chosen, length = add("Gather", rows, step), add("Gather", lengths, step)
+        parts = {name: add("Gather", name, chosen) for name in axes}
         parts |= {name: add("Slice", parts[name], [0], length, [1]) for name in covered}
         return list(parts.values())
 
-    parts = inner.either(splits, cut, lambda _: names)
-    known = [typed_part(part, x, axes[x.name]) for part, x in zip(parts, inputs, strict=True)]
-    results = inner.take_model(dict(zip(names, parts, strict=True)))
-    padding = inner("Sub", outer("Gather", outer("Shape", kept), [1]), length)
-    for place, rank in enumerate(ranks):
-        if rank:
-            pads = inner("Concat", [0] * (rank + 1), padding, [0] * (rank - 2), axis=0)
-            results[place] = inner("Pad", results[place], pads)
-    stacks = outer.loop(steps, step, inner, results, known)
-    results = outer.either(
-        splits,
-        lambda add: [add("GatherND", stack, back) for stack in stacks],
-        lambda add: [add("Gather", stack, 0) for stack in stacks],
-    )
-    for value, result in zip(graph.output, results, strict=True):
-        outer("Identity", result, outputs=[value.name])
-    outer.become_model()
+    def pad(add: GraphBuilder, step: str, results: list[str]) -> list[str]:
+        padding = add("Sub", outer.sizes(kept, 1), add("Gather", lengths, step))
+        return [
+            add("Pad", y, add.shape(*[0] * (rank + 1), padding, *[0] * (rank - 2))) if rank else y
+            for y, rank in zip(results, ranks, strict=True)
+        ]
+
+    run_in_parts(editor, outer, splits, steps, axes, cut, lambda b, y: b("GatherND", y, back), pad)
 
 
-PASSES = [
-    Pass(
-        "cut_padding",
-        find,
-        apply,
-        Effect.EXACT_UNPADDED,
-        screening=Screening("with each row cut to its mask"),
-    )
-]
+_SCREENING = Screening("with each row cut to its mask")
+PASSES = [Pass("cut_padding", find, apply, Effect.EXACT_UNPADDED, screening=_SCREENING)]

@@ -1,7 +1,9 @@
-"""Weights so small that their products are denormal, which some processors compute very slowly.
+"""Set tiny weights to zero in the file.
 
-The runtime has an option that flushes denormals, but it only works in a process's first session,
-and it changes the arithmetic of the program around it. Zeros in the file have neither fault.
+Finds: Float weights under 1e-30. A profile reports them only if an experiment shows the gain.
+Why it is slow: Multiplying by them gives denormal numbers, which many Intel processors compute very
+    slowly.
+Example: Conv with a weight of 1e-35 -> Conv with 0 in its place.
 """
 
 import numpy as np
@@ -16,11 +18,13 @@ from onnxprof.passes.editor import Editor
 from onnxprof.profiler.model_context import Match, ModelContext
 
 # Floats are denormal below 1.2e-38, which a weight of this size reaches with a small activation.
+# The runtime's option that flushes denormals only works in a process's first session, and changes
+# the arithmetic of the program around it. Zeros in the file have neither fault.
 TINY = 1e-30
 
 
 def find(context: ModelContext) -> Match:
-    """Only the fix reads the weights' values, so every layer with float weights matches."""
+    """Match every heavy layer with float weights, since only `apply` can read their values."""
     constants = context.graph.constants
     nodes = [node for node in context.graph.nodes if is_heavy(node.op) and context.on_cpu]
     return Match([n for n in nodes if any(constants.get(x, [""])[0] == "float" for x in n.inputs)])
@@ -43,12 +47,5 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
         raise NothingToFix(f"no weight is under {TINY:g}")
 
 
-PASSES = [
-    Pass(
-        "denormals_as_zero",
-        find,
-        apply,
-        gain=0.15,
-        screening=Screening(f"with the weights under {TINY:g} set to 0", on_layers=True),
-    )
-]
+_SCREENING = Screening(f"with the weights under {TINY:g} set to 0", on_layers=True)
+PASSES = [Pass("denormals_as_zero", find, apply, gain=0.15, screening=_SCREENING)]

@@ -1,26 +1,30 @@
-"""An Einsum that is a matrix product. The runtime transposes and repacks for it in every call."""
+"""Write an Einsum as a MatMul.
 
-import numpy as np
+Finds: An Einsum of two inputs that is a matrix multiplication.
+Why it is slow: The runtime transposes and repacks the inputs of an Einsum in every call.
+Example: Einsum("bsi,oi->bso") -> MatMul, with the weight transposed once in the file.
+Leaves alone: Diagonals, sums over one input, and three or more inputs.
+"""
 
+from onnxprof.graph.builder import END
 from onnxprof.graph.graph import Node
 from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.writer import Writer
 from onnxprof.profiler.diagnostics.einsum import Product, as_matmul, find
 
 
 def _ordered(editor: Editor, x: str, given: str, wanted: str) -> str:
-    return x if given == wanted else editor.add("Transpose", x, perm=list(map(given.index, wanted)))
+    """Transpose a tensor whose axes have the `given` labels into the `wanted` order."""
+    return editor.transpose(x, [given.index(label) for label in wanted])
 
 
 def _sizes(editor: Editor, x: str, start: int, end: int) -> str:
-    """Of the axes from `start` to `end`, both counted back from the last. 0 starts at the first."""
-    starts, ends = [-start], [-end or np.iinfo(np.int64).max]
-    return editor.add_in_opset("Slice", editor.add("Shape", x), starts=starts, ends=ends)
+    """Compute `x.shape[-start:-end]`, where a 0 leaves that side open."""
+    return editor.sizes(x, -start, -end or END)
 
 
 def _merged(editor: Editor, x: str, *groups: str) -> str:
-    """With each group of its last axes made one."""
+    """Reshape a tensor so that each group of labels among its last axes becomes one axis."""
     if all(len(group) == 1 for group in groups):
         return x
     left = sum(map(len, groups))
@@ -29,7 +33,7 @@ def _merged(editor: Editor, x: str, *groups: str) -> str:
         sizes = _sizes(editor, x, left, left - len(group)) if group else None
         parts.append(editor.add("ReduceProd", sizes) if sizes else editor.constant([1]))
         left -= len(group)
-    return Writer(editor).reshape_exactly(x, *parts)
+    return editor.reshape_exactly(x, *parts)
 
 
 def _stretched(editor: Editor, product: Product, a: str, b: str) -> tuple[str, str]:
@@ -38,10 +42,7 @@ def _stretched(editor: Editor, product: Product, a: str, b: str) -> tuple[str, s
     if product.may_stretch[0]:
         left = editor.add("Expand", a, _sizes(editor, b, summed + columns, columns))
     if product.may_stretch[1]:
-        ones = np.ones(columns, np.int64)
-        right = editor.add(
-            "Expand", b, editor.add("Concat", _sizes(editor, a, summed, 0), ones, axis=0)
-        )
+        right = editor.add("Expand", b, editor.shape(_sizes(editor, a, summed, 0), *[1] * columns))
     return left, right
 
 
@@ -57,18 +58,16 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
         right = _merged(editor, b, p.summed, p.columns)
         column_sizes = [_sizes(editor, b, len(p.columns), 0)] if p.columns else []
         if editor.graph.is_fixed(p.inputs[1]) and not p.may_stretch[1]:
-            right, *column_sizes = (
-                editor.constant(editor.value(x)) for x in (right, *column_sizes)
-            )
+            right = editor.constant(editor.value(right))
+            column_sizes = [editor.constant(editor.value(x)) for x in column_sizes]
         result = editor.add("MatMul", left, right)
         if len(p.columns) != 1 or (p.batch and len(p.rows) != 1):
             parts = [_sizes(editor, result, 0, 2 if p.batch else 1)]
             if p.batch:
                 parts.append(_sizes(editor, a, len(p.rows + p.summed), len(p.summed)))
-            result = Writer(editor).reshape_exactly(result, *parts, *column_sizes)
-        editor.replace(
-            node, _ordered(editor, result, p.batch + p.rows + p.columns, p.out), "MatMul"
-        )
+            result = editor.reshape_exactly(result, *parts, *column_sizes)
+        result = _ordered(editor, result, p.batch + p.rows + p.columns, p.out)
+        editor.replace(node, result, "MatMul")
 
 
 PASSES = [Pass("einsum", find, apply)]

@@ -1,4 +1,9 @@
-"""A provider without fp16 kernels casts to fp32 and back around them."""
+"""Convert an fp16 model to fp32, which changes the outputs a little.
+
+Finds: An fp16 model on a provider that has no fp16 kernels for it.
+Why it is slow: The provider casts to fp32 and back around the kernels.
+Example: Cast, MatMul, Cast -> MatMul. The model's inputs and outputs keep their types.
+"""
 
 import numpy as np
 import onnx
@@ -29,7 +34,7 @@ def apply(editor: Editor, _: list[Node]) -> None:
     for position, scope in enumerate(graphs(root)):
         del scope.value_info[:]
         rename_tensors(scope, inner)
-        for attribute in (each for node in scope.node for each in node.attribute):
+        for attribute in (field for node in scope.node for field in node.attribute):
             if attribute.name in ("to", "dtype") and attribute.i == HALF:
                 attribute.i = FULL
         for value in (*scope.input, *scope.output):

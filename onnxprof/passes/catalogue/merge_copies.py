@@ -1,7 +1,10 @@
-"""Copies of one subgraph that stand side by side, as for each column or each head.
+"""Run the copies of a subgraph that stand side by side as one batched subgraph.
 
-Layers are alike if they do the same to inputs that are alike. Such layers have the same shapes in
-every call, and none reads another, so one node can compute them all.
+Finds: Four or more copies of a subgraph, such as one for each column or each head.
+Why it is slow: Every copy launches its own small kernels.
+Example: 8 × (MatMul, Tanh) -> Concat, MatMul, Tanh, Split.
+Leaves alone: Copies whose shapes only happen to agree, or whose inputs can differ in size under one
+    name.
 """
 
 import contextlib
@@ -15,13 +18,12 @@ import onnx
 from onnxprof.errors import NothingToFix
 from onnxprof.graph.builder import LEAST_OPSET
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.graph.shapes import Type
-from onnxprof.passes.base import Pass, Screening
+from onnxprof.graph.shapes import Type, shape_of
+from onnxprof.passes.base import CannotRewrite, Pass, Screening, require
 from onnxprof.passes.batcher import Batcher, Value, can_batch, data_inputs, rank_of
 from onnxprof.passes.control_flow import dims_of, inputs_of
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.linear_models import kind_of, standardise
-from onnxprof.passes.writer import Unwritable, require
+from onnxprof.passes.linear_models import kind_of, standardize
 from onnxprof.profiler.diagnostic import WORTHWHILE
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import counted, some
@@ -31,20 +33,20 @@ LEAST_COPIES = 4
 
 
 def _cut(graph: Graph, node: Node, types: Mapping[str, Type]) -> tuple[int, range] | None:
-    """The axis and the positions of a Slice, if they are the same in every call."""
+    """Return the axis and the positions of a Slice, if they are the same in every call."""
     given = [graph.small_values.get(graph.origin(name)) for name in node.inputs[1:]]
-    if node.op != "Slice" or any(each is None or each.size != 1 for each in given) or not given:
+    if node.op != "Slice" or any(value is None or value.size != 1 for value in given) or not given:
         return None
-    start, end, *rest = (int(np.ravel(each or 0)[0]) for each in given)
+    start, end, *rest = (int(np.ravel(value or 0)[0]) for value in given)
     axis, step = (*rest, *(0, 1)[len(rest) :])
-    shape = types.get(node.inputs[0], ("", None))[1]
+    shape = shape_of(types, node.inputs[0])
     if not shape or shape[axis] < 0:
         return None
     return axis % len(shape), range(shape[axis])[start:end:step]
 
 
 def _is_even_split(graph: Graph, node: Node) -> bool:
-    """Its parts are then alike, unless they are sizes."""
+    """Return whether a layer splits data, and not a shape, into parts of equal size."""
     if node.op != "Split" or node.outputs[0] in graph.shape_only:
         return False
     sizes = node.attributes.get("split", graph.small_values.get(node.inputs[-1], ()))
@@ -54,9 +56,10 @@ def _is_even_split(graph: Graph, node: Node) -> bool:
 def alike(
     graph: Graph, proto: onnx.ModelProto, types: Mapping[str, Type], untied: Iterable[str] = ()
 ) -> list[list[Node]]:
-    """Return the groups of layers that are alike. None reads a later group.
+    """Return the groups of layers that do the same to inputs that are alike, in run order.
 
-    The `untied` inputs are like no other, whatever their sizes are named.
+    Such layers have the same shapes in every call, and none reads another, so one node can compute
+    them all. The `untied` inputs are like no other, whatever their sizes are named.
     """
     numbers: dict[Hashable, int] = {}
     # Sizes without a name may differ between two inputs.
@@ -81,9 +84,8 @@ def alike(
     groups: dict[int, list[Node]] = defaultdict(list)
     for node in (n for n in graph.nodes if not n.owner and not graph.is_static(n)):
         # What is computed from shapes is only alike if it is equal.
-        data = (
-            0 if node.outputs[0] in graph.shape_only and node.op != "Shape" else data_inputs(node)
-        )
+        on_shapes = node.outputs[0] in graph.shape_only and node.op != "Shape"
+        data = 0 if on_shapes else data_inputs(node)
         inputs = [key(name, place >= data) for place, name in enumerate(node.inputs)]
         if (cut := _cut(graph, node, types)) and data:
             inputs[1:] = [cut[0], len(cut[1])]
@@ -105,22 +107,22 @@ def find(context: ModelContext) -> Match:
     if not groups:
         return Match([])
     copies = Counter(map(len, groups)).most_common(1)[0][0]
-    ops = [nodes[0].op for nodes in groups if not len(nodes) % copies]
-    size = counted(
-        sum(len(nodes) // copies for nodes in groups if not len(nodes) % copies), "layer"
-    )
-    return Match(
-        [node for nodes in groups for node in nodes], f"{copies:,} copies of {size} ({some(ops)})"
-    )
+    repeats = [nodes for nodes in groups if not len(nodes) % copies]
+    size = counted(sum(map(len, repeats)) // copies, "layer")
+    detail = f"{copies:,} copies of {size} ({some([nodes[0].op for nodes in repeats])})"
+    return Match([node for nodes in groups for node in nodes], detail)
 
 
 class _Merger:
+    """Adds one batched layer to the editor for each group of layers that are alike."""
+
     def __init__(self, editor: Editor, seen: Mapping[str, Any]) -> None:
         self._editor, self._graph, self._seen = editor, editor.graph, seen
         # For a tensor of a merged layer: the value of all its copies, its place, and their number.
         self._merged: dict[str, tuple[Value, int, int]] = {}
 
     def _stacked(self, b: Batcher, names: Sequence[str]) -> Value:
+        """Return the value that stands for the same input of every layer in a group."""
         if not names[0]:
             return Value("")
         first, rank = names[0], rank_of(self._seen[names[0]])
@@ -131,8 +133,8 @@ class _Merger:
             same = (arrays == arrays[:1]).all()
             return Value(first, rank) if same else Value(self._editor.constant(arrays), rank, True)
         sources = [self._merged.get(name) for name in names]
-        if all(sources) and len({each[0] for each in sources if each}) == 1:
-            places = [each[1] for each in sources if each]
+        if all(sources) and len({source[0] for source in sources if source}) == 1:
+            places = [source[1] for source in sources if source]
             value, _, count = self._merged[first]
             in_order = places == list(range(count))
             return value if in_order else Value(b("Gather", value.name, places), rank, True)
@@ -153,20 +155,21 @@ class _Merger:
             made = b.step(gather, [self._stacked(b, columns[0]), places], ranks)
         else:
             made = b.step(first, [self._stacked(b, names) for names in columns], ranks)
-        require(all(each.stacked for each in made) and all(all(n.outputs) for n in nodes))
+        require(all(result.stacked for result in made) and all(all(n.outputs) for n in nodes))
         for value, names in zip(made, zip(*(n.outputs for n in nodes), strict=True), strict=True):
             self._merged |= {name: (value, at, len(names)) for at, name in enumerate(names)}
             self._unstack(b, value, names)
+        self._editor.include(b)
 
     def _unstack(self, b: Batcher, value: Value, names: Sequence[str]) -> None:
-        """These nodes are dropped again where only merged layers read the tensors."""
+        """Split a merged value into the old tensors. Unread Splits are dropped later."""
         if not value.rank:
             for place, name in enumerate(names):
-                b("Gather", value.name, np.int64(place), outputs=[name])
+                b.add_multi("Gather", value.name, place, outputs=[name])
             return
         flat = b.merge_axes(value.name, 0)
         count = {"num_outputs": len(names)} if self._editor.opset >= 18 else {}
-        b("Split", flat, outputs=list(names), **count)
+        b.add_multi("Split", flat, outputs=names, **count)
 
 
 def _untied(editor: Editor) -> set[str]:
@@ -192,17 +195,19 @@ def _untied(editor: Editor) -> set[str]:
 
 
 def _groups(editor: Editor, chosen: set[str]) -> list[list[Node]]:
+    """Return the groups among the chosen layers, after standardizing any linear models."""
     left_alone = {node.name for node in editor.graph.nodes} - chosen
     untied = _untied(editor)
 
     def allowed() -> list[list[Node]]:
         groups = alike(editor.graph, editor.proto, editor.context.sure_types, untied)
-        return [each for each in groups if left_alone.isdisjoint(node.name for node in each)]
+        return [group for group in groups if left_alone.isdisjoint(node.name for node in group)]
 
-    if linear := [each for each in allowed() if not can_batch(each[0])]:
-        seen = editor.observe(each[0].inputs[0] for each in linear)
-        for node in (x for each in linear if seen[each[0].inputs[0]].ndim == 2 for x in each):
-            standardise(editor, node)
+    if linear := [group for group in allowed() if not can_batch(group[0])]:
+        seen = editor.observe(group[0].inputs[0] for group in linear)
+        for group in linear:
+            for node in group if seen[group[0].inputs[0]].ndim == 2 else ():
+                standardize(editor, node)
         editor.reopen()
     return allowed()
 
@@ -210,16 +215,13 @@ def _groups(editor: Editor, chosen: set[str]) -> list[list[Node]]:
 def apply(editor: Editor, nodes: list[Node]) -> None:
     editor.forget_unsure_sizes()
     groups = _groups(editor, {node.name for node in nodes})
-    seen = editor.observe(x for each in groups for x in (*each[0].inputs, *each[0].outputs))
+    seen = editor.observe(x for group in groups for x in (*group[0].inputs, *group[0].outputs))
     merger, added, gone = _Merger(editor, seen), [], set()
     for group in groups:
-        try:
+        with contextlib.suppress(CannotRewrite):
             merger.merge(group)
-        except Unwritable:
-            editor.added()
-            continue
-        added += editor.added(group[0].name)
-        gone |= {node.name for node in group}
+            added += editor.pop_nodes(group[0].name)
+            gone |= {node.name for node in group}
     if not gone:
         raise NothingToFix("the copies differ in more than their values")
     kept = [node for node in editor.proto.graph.node if node.name not in gone]
@@ -228,12 +230,5 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
     editor.open(editor.proto)
 
 
-PASSES = [
-    Pass(
-        "merge_copies",
-        find,
-        apply,
-        least_share=WORTHWHILE,
-        screening=Screening("with the copies merged into one batched subgraph"),
-    )
-]
+_SCREENING = Screening("with the copies merged into one batched subgraph")
+PASSES = [Pass("merge_copies", find, apply, least_share=WORTHWHILE, screening=_SCREENING)]

@@ -1,28 +1,28 @@
-"""Work that is the same in every call, as it depends only on sizes or inputs that never change.
+"""Store the results that are the same in every call, and skip the work behind them.
 
-Both fixes test that in each call, and fall back to the general form.
+Finds: From 3% of a call, `repeated_work` finds layers that depend only on sizes or inputs that
+    never change. Such an input must be the same in 3 to 32 samples while another differs.
+    `fixed_sizes` finds arithmetic on shapes, in a model whose samples all have the same sizes.
+Why it is slow: The runtime cannot fold these layers, since another call might differ.
+Example: For `repeated_work`, Shape, Resize -> If(stored result, else Resize). For `fixed_sizes`,
+    model -> If(model with the samples' sizes, else model), which doubles the file.
+Leaves alone: Decoders. `repeated_work` leaves results over 64 MB, and stores an input's values in
+    the file only with `--fix repeated_work`. `fixed_sizes` leaves models over 200 MB.
 """
 
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from onnx import helper, numpy_helper
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.file import graphs
+from onnxprof.graph.builder import GraphBuilder, typed
 from onnxprof.graph.graph import SMALL_ELEMENTS, Node
 from onnxprof.graph.shapes import forget_shapes
+from onnxprof.passes import control_flow
 from onnxprof.passes.base import Effect, Pass, Screening
-from onnxprof.passes.control_flow import (
-    Nodes,
-    branch,
-    copied,
-    dims_of,
-    inputs_of,
-    rename,
-    typed,
-    typed_like,
-)
+from onnxprof.passes.control_flow import copied, dims_of, inline_model, inputs_of, typed_like
 from onnxprof.passes.editor import Editor
 from onnxprof.profiler.diagnostics.repeated_work import find, has_steady_sizes, repeated_layers
 from onnxprof.profiler.model_context import Match, ModelContext
@@ -54,7 +54,7 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
             if name in results or not inside.keys() >= {*graph.consumers[name]}:
                 groups[roots_of].append(name)
     seen = editor.observe(x for roots_of, names in groups.items() for x in (*roots_of, *names))
-    added, stored, allowed = [], dict[str, str](), set(nodes)
+    added, stored, allowed = GraphBuilder(editor), dict[str, str](), set(nodes)
     for roots_of, names in groups.items():
         values = [seen[name] for name in (*roots_of, *names)]
         plain = all(isinstance(x, np.ndarray) and x.dtype.kind in "bif" for x in values)
@@ -62,83 +62,54 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
             continue
         if allowed.isdisjoint(graph.producer[name] for name in names):
             continue
-        test, known = Nodes(editor), Nodes(editor)
         layers = (node for node in inside if inside[node] <= roots_of)
-        general = copied(editor, layers, {name: seen[name] for name in names})
-        outputs = [typed(known.constant(seen[name]), seen[name]) for name in names]
-        same = test.all_equal({name: seen[name] for name in sorted(roots_of)})
-        test(
-            "If",
-            same,
-            outputs=names,
-            then_branch=branch(known.nodes, outputs),
-            else_branch=general,
-        )
-        added += test.nodes
+        general = copied(editor, layers, {name: seen[name].dtype for name in names})
+        body = GraphBuilder(editor)
+        constants = (body("Constant", value=numpy_helper.from_array(seen[x])) for x in names)
+        known = body.body(map(typed, constants, (seen[name].dtype for name in names)))
+        same = added.all_equal({name: seen[name] for name in sorted(roots_of)})
+        added.add_multi("If", same, outputs=names, then_branch=known, else_branch=general)
         stored |= {name: editor.new_name("unread") for name in names}
-    if not added:
+    if not stored:
         raise NothingToFix("what it repeats is too small to matter, or too large to store")
-    for each in editor.proto.graph.node:
-        each.output[:] = [stored.get(name, name) for name in each.output]
-    editor.proto.graph.node.extend(added)
-    editor.open(editor.proto)
+    for proto in editor.proto.graph.node:
+        proto.output[:] = [stored.get(name, name) for name in proto.output]
+    control_flow.extend_model(editor, added)
 
 
 def find_sizes(context: ModelContext) -> Match:
-    inputs, graph = inputs_of(context.model.outline), context.graph
+    """Match the layers that compute with shapes, if every sample has the same sizes."""
+    outline, graph = context.model.outline, context.graph
+    inputs = inputs_of(outline)
     free = any(isinstance(size, str) for value in inputs for size in dims_of(value))
-    tensors = all(
-        x.type.HasField("tensor_type") for x in (*inputs, *context.model.outline.graph.output)
-    )
-    usable = (
-        has_steady_sizes(context)
-        and context.on_cpu
-        and context.model.weight_bytes <= MOST_COPIED_BYTES
-    )
+    tensors = all(x.type.HasField("tensor_type") for x in (*inputs, *outline.graph.output))
+    steady = has_steady_sizes(context) and not context.shapes_vary
+    usable = context.on_cpu and context.model.weight_bytes <= MOST_COPIED_BYTES and free and tensors
     nodes = [node for node in graph.nodes if node.outputs[0] in graph.shape_only]
-    enough = (
-        usable and not context.shapes_vary and free and tensors and len(nodes) >= LEAST_SHAPE_LAYERS
-    )
+    enough = steady and usable and len(nodes) >= LEAST_SHAPE_LAYERS
     return Match(nodes if enough else [], counted(len(nodes), "layer"))
 
 
 def apply_sizes(editor: Editor, _: list[Node]) -> None:
-    """Once its inputs have fixed shapes, the runtime folds the rest by itself."""
+    """Add a copy of the graph whose inputs have fixed shapes. The runtime then folds the rest."""
     graph, feed = editor.proto.graph, editor.observe([])
     shapes = {x.name: np.array(feed[x.name].shape, np.int64) for x in inputs_of(editor.proto)}
-    general = branch(graph.node, [])
-    general.initializer.extend(graph.initializer)
-    names = [x.name for scope in graphs(general) for x in scope.initializer]
-    names += [x for node in general.node for x in node.output if x]
-    own = {name: editor.new_name("general") for name in names}
-    rename(general, own)
-    for node in (node for scope in graphs(general) for node in scope.node):
-        node.name = editor.new_name(node.name)
-    last, inner, outer = Nodes(editor), Nodes(editor), Nodes(editor)
-    general.output.extend(
-        typed_like(last("Identity", own.get(x.name, x.name)), x) for x in graph.output
-    )
-    general.node.extend(last.nodes)
-    results = inner.take_model(
-        {name: inner("Reshape", name, shape) for name, shape in shapes.items()}
-    )
-    special = branch(inner.nodes, map(typed_like, results, graph.output))
-    special.initializer.extend(graph.initializer)
-    forget_shapes(special)
+    ends, inner, outer = GraphBuilder(editor), GraphBuilder(editor), GraphBuilder(editor)
+    general = helper.make_graph(graph.node, "body", [], [], graph.initializer)
+    own = control_flow.rename_copy(editor, general)
+    for value in graph.output:
+        general.output.append(typed_like(ends("Identity", own.get(value.name, value.name)), value))
+    general.node.extend(ends.pop_nodes())
+    results = inline_model(editor, inner, {x: inner("Reshape", x, shapes[x]) for x in shapes})
+    forget_shapes(special := inner.body(map(typed_like, results, graph.output)))
     same = outer.all_equal({outer("Shape", name): shape for name, shape in shapes.items()})
-    outer(
-        "If", same, outputs=[x.name for x in graph.output], then_branch=special, else_branch=general
-    )
-    outer.become_model()
+    outputs = [value.name for value in graph.output]
+    outer.add_multi("If", same, outputs=outputs, then_branch=special, else_branch=general)
+    control_flow.replace_model(editor, outer)
 
 
+_SCREENING = Screening("with the sizes fixed")
 PASSES = [
     Pass("repeated_work", find, apply, Effect.EXACT_STORING_INPUTS, least_share=0.03),
-    Pass(
-        "fixed_sizes",
-        find_sizes,
-        apply_sizes,
-        least_share=0.03,
-        screening=Screening("with the sizes fixed"),
-    ),
+    Pass("fixed_sizes", find_sizes, apply_sizes, least_share=0.03, screening=_SCREENING),
 ]

@@ -1,44 +1,49 @@
-"""A batch whose activations leave the cache, while those of one row would stay in it."""
+"""Run the rows of a batch one by one.
+
+Finds: A batch of several rows. A profile reports it only if an experiment shows the gain.
+Why it is slow: The batch's activations leave the processor's cache, where one row's would fit.
+Example: model -> Loop(Gather, model).
+Leaves alone: Models that reduce over their first axis, or in which a row depends on the others. A
+    call that is empty, or that broadcasts a row, runs whole.
+"""
 
 from typing import Any
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.builder import LEAST_OPSET
+from onnxprof.graph.builder import LEAST_OPSET, GraphBuilder
 from onnxprof.graph.graph import Node
-from onnxprof.passes.base import Pass, Screening
-from onnxprof.passes.control_flow import Nodes, dims_of, inputs_of, is_same_row, typed_part
+from onnxprof.graph.op_types import REDUCTIONS
+from onnxprof.graph.shapes import shape_of
+from onnxprof.passes.base import UNKNOWN_RANK, CannotRewrite, Pass, Screening, axes_of
+from onnxprof.passes.control_flow import dims_of, inputs_of, is_same_row, run_in_parts
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.layer_rewrites.layer import is_size
-from onnxprof.passes.writer import REDUCTIONS, UNKNOWN_RANK, Unwritable, axes_of
 from onnxprof.profiler.model_context import Match, ModelContext
 
 _ALONG_AN_AXIS = {"Softmax": -1, "LogSoftmax": -1, "TopK": -1, "ArgMax": 0, "ArgMin": 0}
 
 
 def _mixes_rows(context: ModelContext, node: Node) -> bool:
-    """Such a layer can leave the samples' rows alone, and still mix those of another call."""
+    """Return whether a layer may work across rows, even if it does not on the samples."""
     graph = context.graph
-    if (
-        node.op not in {*REDUCTIONS, *_ALONG_AN_AXIS}
-        or graph.is_static(node)
-        or is_size(graph, node)
-    ):
+    if node.op not in REDUCTIONS and node.op not in _ALONG_AN_AXIS:
         return False
-    rank = len(context.types.get(node.inputs[0], ("", None))[1] or ()) or UNKNOWN_RANK
+    if graph.is_static(node) or node.outputs[0] in graph.shape_only:
+        return False
+    rank = len(shape_of(context.types, node.inputs[0]) or ()) or UNKNOWN_RANK
     if node.op in _ALONG_AN_AXIS:
         return not node.attributes.get("axis", _ALONG_AN_AXIS[node.op]) % rank
     try:
         return 0 in axes_of(graph, node, rank)
-    except Unwritable:
+    except CannotRewrite:
         return True
 
 
 def find(context: ModelContext) -> Match:
-    """Match if no layer is known to mix the rows. The fix then tries a row by itself."""
+    """Match if no layer is known to mix the rows. `apply` then tries a row by itself."""
     inputs, fed = inputs_of(context.model.outline), context.measurement.inputs
     firsts = {(*dims_of(value), 0)[0] for value in inputs}
     shared = len(firsts) == 1 and isinstance(name := firsts.pop(), str) and (name or not inputs[1:])
-    rows = min((each.shape[0] if each.shape else 0 for each in fed), default=0)
+    rows = min((given.shape[0] if given.shape else 0 for given in fed), default=0)
     usable = context.on_cpu and context.opset >= LEAST_OPSET and not context.graph.replaceable
     if not (usable and shared and rows > 1) or context.generation:
         return Match([])
@@ -64,26 +69,16 @@ def apply(editor: Editor, _: list[Node]) -> None:
     if len({getattr(x, "shape", ())[:1] for x in seen.values()}) > 1:
         raise NothingToFix("an output does not have a part for each row")
     _require_independent_rows(editor, seen)
-    outer, inner, row = Nodes(editor), Nodes(editor), editor.new_name("row")
-    names = [value.name for value in inputs]
-    rows, *others = (outer.sizes(name, 1) for name in names)
+    outer, axes = GraphBuilder(editor), {value.name: 1 for value in inputs}
+    rows, *others = (outer.sizes(name, 0, 1) for name in axes)
     # An empty batch, or one against which a single row is broadcast, runs whole in one step.
     splits = outer.all_true(outer("Less", [0], rows), *(outer("Equal", rows, x) for x in others))
-    place = inner("Reshape", row, [1])
-    parts = inner.either(
-        splits, lambda add: [add("Gather", x, place) for x in names], lambda _: names
-    )
-    known = [typed_part(part, value, 1) for part, value in zip(parts, inputs, strict=True)]
-    results = inner.take_model(dict(zip(names, parts, strict=True)))
-    stacks = outer.loop(outer("Where", splits, rows, [1]), row, inner, results, known)
-    results = outer.either(
-        splits,
-        lambda add: [add("Gather", stack, 0, axis=1) for stack in stacks],
-        lambda add: [add("Gather", stack, 0) for stack in stacks],
-    )
-    for value, result in zip(graph.output, results, strict=True):
-        outer("Identity", result, outputs=[value.name])
-    outer.become_model()
+
+    def cut(add: GraphBuilder, row: str) -> list[str]:
+        return [add("Gather", name, add.reshape(row, 1)) for name in axes]
+
+    steps = outer("Where", splits, rows, [1])
+    run_in_parts(editor, outer, splits, steps, axes, cut, lambda b, y: b("Gather", y, 0, axis=1))
 
 
 PASSES = [Pass("rows_singly", find, apply, screening=Screening("with one row at a time"))]

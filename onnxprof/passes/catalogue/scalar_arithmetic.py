@@ -1,4 +1,10 @@
-"""Arithmetic with single numbers around convolutions. Each step is a pass over a tensor."""
+"""Fold arithmetic with single numbers into the convolution beside it.
+
+Finds: Add, Sub, Mul or Div with a scalar next to a convolution, and a hard swish written with Clip.
+Why it is slow: Each step reads and writes the whole tensor, and breaks the blocked layout.
+Example: Conv, Mul, Add -> Conv. Add, Clip, Mul -> HardSigmoid, Mul.
+Leaves alone: A shift before a padded convolution.
+"""
 
 import math
 from collections.abc import Container
@@ -24,7 +30,7 @@ def _scalar(graph: Graph, name: str) -> float | None:
 
 
 def _affine(graph: Graph, name: str, stop: Container[str] = ()) -> tuple[Affine, list[Node]]:
-    """What the tensor was made from by such steps alone, and those steps."""
+    """Follow a tensor back through scalar arithmetic, and return the result and the layers."""
     scale, shift, steps = 1.0, 0.0, []
     while name not in stop and (node := graph.producer.get(name)) and node.op in _STEPS:
         x, other = node.inputs
@@ -42,23 +48,17 @@ def _affine(graph: Graph, name: str, stop: Container[str] = ()) -> tuple[Affine,
     return (name, scale, shift), steps
 
 
-def _hard_swish(graph: Graph, node: Node) -> tuple[Affine, float] | None:
-    """For x times a Clip of x from 0: what is clipped, and the ceiling."""
+def _hard_swish(graph: Graph, node: Node) -> tuple[str, float, float] | None:
+    """Match a layer that computes `x * Clip(x + shift, 0, high)`, and return x, shift and high."""
     for x, other in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
         clip = graph.producer.get(other)
         if clip and clip.op == "Clip" and len(clip.inputs) == 3:
             low, high = (_scalar(graph, name) for name in clip.inputs[1:])
-            step = graph.producer.get(clip.inputs[0])
-            if (
-                low == 0
-                and high
-                and 0 < high < math.inf
-                and step
-                and step.op == "Add"
-                and x in step.inputs
-            ):
-                shift = _scalar(graph, step.inputs[step.inputs[0] == x])
-                return None if shift is None else ((x, 1, shift), high)
+            add = graph.producer.get(clip.inputs[0])
+            is_bounded = low == 0 and 0 < (high or 0) < math.inf
+            if is_bounded and high and add and add.op == "Add" and x in add.inputs:
+                shift = _scalar(graph, add.inputs[1] if add.inputs[0] == x else add.inputs[0])
+                return None if shift is None else (x, shift, high)
     return None
 
 
@@ -72,7 +72,7 @@ def _is_padded(node: Node) -> bool:
 
 
 def _after(graph: Graph, name: str, results: Container[str] = ()) -> list[Node]:
-    """The steps with constants that follow a tensor, for as long as nothing else reads between."""
+    """Return the chain of layers with constants that follows a tensor, up to any second reader."""
     steps = []
     while len(readers := graph.consumers.get(name, [])) == 1 and name not in results:
         step = readers[0]
@@ -85,7 +85,7 @@ def _after(graph: Graph, name: str, results: Container[str] = ()) -> list[Node]:
 
 def find(context: ModelContext) -> Match:
     graph, nodes = context.graph, []
-    for node in (each for each in graph.nodes if _is_plain_convolution(graph, each)):
+    for node in (node for node in graph.nodes if _is_plain_convolution(graph, node)):
         (_, scale, _), steps = _affine(graph, node.inputs[0])
         steps = steps if scale != 1 or not _is_padded(node) else []
         following = _after(graph, node.outputs[0])
@@ -97,23 +97,22 @@ def find(context: ModelContext) -> Match:
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
     graph, chosen, results = editor.graph, set(nodes), editor.results
-    # For each hard swish, its result divided by the ceiling, and that ceiling.
+    # For each hard swish, its result divided by the Clip's upper bound, and that bound.
     smaller: dict[str, tuple[str, float]] = {}
     folded: set[str] = set()
-    for node in (each for each in graph.nodes if each in chosen):
+    for node in (node for node in graph.nodes if node in chosen):
         if swish := _hard_swish(graph, node):
-            (x, _, shift), ceiling = swish
-            gate = editor.add("HardSigmoid", x, alpha=1 / ceiling, beta=shift / ceiling)
-            smaller[node.outputs[0]] = (made := editor.add("Mul", x, gate)), ceiling
-            editor.replace(node, editor.add("Mul", made, np.float32(ceiling)), "Mul")
+            x, shift, high = swish
+            sigmoid = editor.add("HardSigmoid", x, alpha=1 / high, beta=shift / high)
+            smaller[node.outputs[0]] = (made := editor.add("Mul", x, sigmoid)), high
+            editor.replace(node, editor.add("Mul", made, np.float32(high)), "Mul")
         elif node.op == "Conv":
             (x, scale, shift), steps = _affine(graph, node.inputs[0], folded)
-            x, scale, shift = (
-                (x, scale, shift) if chosen.issuperset(steps) else (node.inputs[0], 1, 0)
-            )
-            x, ceiling = smaller.get(x, (x, 1))
-            weight, scale = editor.value(node.inputs[1]), scale * ceiling
-            bias = editor.value(node.inputs[2]) if any(node.inputs[2:]) else np.zeros(len(weight))
+            if not chosen.issuperset(steps):
+                x, scale, shift = node.inputs[0], 1, 0
+            x, high = smaller.get(x, (x, 1))
+            weight, scale = editor.value(node.inputs[1]), scale * high
+            bias = editor.value(node.inputs[2]) if node.input(2) else np.zeros(len(weight))
             # The padding is 0 after the shift, so the shift must then stay.
             if shift and _is_padded(node):
                 x = editor.add("Add", x, np.float32(shift / scale))

@@ -1,6 +1,8 @@
-"""On x86 the runtime's integer kernels take unsigned activations.
+"""Make int8 activations unsigned, which can change the outputs a little.
 
-It converts signed ones itself, but not where a quantised tensor feeds more than one layer.
+Finds: On x86, a signed int8 tensor that feeds more than one layer.
+Why it is slow: The integer kernels take unsigned activations, so those layers run in float.
+Example: QuantizeLinear to int8 -> QuantizeLinear to uint8, with the zero point raised by 128.
 """
 
 import numpy as np

@@ -1,4 +1,10 @@
-"""A load that goes mostly on optimising the graph, which need only be done once."""
+"""Save the graph as the runtime has optimized it, so that it loads sooner.
+
+Finds: Optimizing that takes over half of the load, 30 ms, and as long as 300 calls.
+Why it is slow: The runtime folds constants and fuses layers again in every load.
+Example: MatMul and Tanh of constants -> their stored result.
+Leaves alone: The layouts that suit only one processor, which each load still chooses.
+"""
 
 import onnx
 
@@ -8,28 +14,18 @@ from onnxprof.graph.signature import signature_of, with_signature
 from onnxprof.passes.base import Pass
 from onnxprof.passes.catalogue.transformer_fusions import LAYER_NORM_OPSET
 from onnxprof.passes.editor import Editor, open_session
-from onnxprof.profiler.diagnostics.slow_load import (
-    find,
-)
+from onnxprof.profiler.diagnostics.slow_load import find
 
 
 def apply(editor: Editor, _: list[Node]) -> None:
-    """The highest level is left for each load, as its layouts suit one processor only."""
-    import onnxruntime as ort
-
+    """Replace the model with its optimized graph, short of the level that sets CPU layouts."""
     # In an older opset, the extended level would write a LayerNormalization that is not valid.
-    normalises = editor.opset < LAYER_NORM_OPSET and "ReduceMean" in {
-        n.op for n in editor.graph.nodes
-    }
-    level = (
-        "ORT_ENABLE_EXTENDED" if editor.context.on_cpu and not normalises else "ORT_ENABLE_BASIC"
-    )
-    outside, saved = signature_of(editor.proto), editor.context.folder / "saved.onnx"
-    open_session(
-        save_whole(editor.proto, editor.context.folder / "unsaved.onnx")[-1],
-        graph_optimization_level=getattr(ort.GraphOptimizationLevel, level),
-        optimized_model_filepath=str(saved),
-    )
+    ops, folder = {node.op for node in editor.graph.nodes}, editor.context.folder
+    normalizes = editor.opset < LAYER_NORM_OPSET and "ReduceMean" in ops
+    level = "ENABLE_EXTENDED" if editor.context.on_cpu and not normalizes else "ENABLE_BASIC"
+    outside, saved = signature_of(editor.proto), folder / "saved.onnx"
+    source = save_whole(editor.proto, folder / "unsaved.onnx")[-1]
+    open_session(source, level=level, optimized_model_filepath=str(saved))
     editor.proto = with_signature(onnx.load(saved), outside)
 
 

@@ -1,4 +1,10 @@
-"""The runtime's STFT transforms one frame at a time, with no well-tuned kernel."""
+"""Write an STFT as a strided convolution.
+
+Finds: An STFT of a real signal with a constant window.
+Why it is slow: The runtime transforms one frame at a time, with no well-tuned kernel.
+Example: STFT -> Conv, Transpose, Reshape.
+Leaves alone: Complex signals, a window that is an input, and frames longer than 4,096.
+"""
 
 import numpy as np
 
@@ -19,7 +25,7 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
         angles = -2 * np.pi / size * (np.outer(np.arange(bins), np.arange(size)) % size)
         filters = (np.stack([np.cos(angles), np.sin(angles)], 1) * window).reshape(-1, 1, size)
         # The signal may lack its last axis of size 1. A -1 would fail on an empty batch.
-        signal = editor.add_in_opset("Unsqueeze", editor.add("Flatten", node.inputs[0]), axes=[1])
+        signal = editor.unsqueeze(editor.add("Flatten", node.inputs[0]), 1)
         spectrum = editor.add("Conv", signal, filters.astype(np.float32), strides=[step.item()])
         frames = editor.add("Transpose", spectrum, perm=[0, 2, 1])
         editor.replace(node, editor.add("Reshape", frames, [0, 0, bins, 2]), "Conv")

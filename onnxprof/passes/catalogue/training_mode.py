@@ -1,4 +1,9 @@
-"""A model that was exported for training. That is slow, and its outputs are almost surely wrong."""
+"""Make BatchNormalization and Dropout behave as in inference.
+
+Finds: Such layers in training mode, as an export without `model.eval()` leaves them.
+Why it is slow: They compute batch statistics or random masks, and cannot be folded away.
+Example: Dropout -> Identity. The outputs change, so `tune` only measures the gain.
+"""
 
 from onnxprof.graph.graph import Node
 from onnxprof.passes.base import Effect, Pass
@@ -7,10 +12,9 @@ from onnxprof.profiler.diagnostics.training_mode import find
 
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
+    read = editor.results | editor.graph.consumers.keys()
     for node in nodes:
-        if any(
-            name in editor.graph.consumers or name in editor.results for name in node.outputs[1:]
-        ):
+        if not read.isdisjoint(node.outputs[1:]):
             continue
         if node.op == "Dropout":
             editor.replace(node, node.inputs[0], "Identity")

@@ -1,4 +1,10 @@
-"""The runtime's offline optimiser for transformers, which fuses more than a session does."""
+"""Run ONNX Runtime's offline optimizer for transformers, and raise the opset to 17.
+
+Finds: A model with attention, that is, with a Softmax and a MatMul of two computed tensors.
+Why it is slow: A session fuses less of a transformer than the offline optimizer does.
+Example: MatMul, Div, Add, Softmax, MatMul -> MultiHeadAttention.
+Leaves alone: Models with a key-value cache, for which there is `decoder_attention`.
+"""
 
 from collections.abc import Sequence
 
@@ -6,36 +12,36 @@ import numpy as np
 import onnx
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.file import graphs
+from onnxprof.graph.builder import GraphBuilder
+from onnxprof.graph.file import all_nodes
 from onnxprof.graph.graph import Node
 from onnxprof.graph.names import name_nodes
 from onnxprof.graph.signature import signature_of, with_signature
 from onnxprof.inputs.decoder_io import caches_of
 from onnxprof.passes.base import Pass
-from onnxprof.passes.control_flow import Nodes, dims_of, inputs_of, rename
+from onnxprof.passes.control_flow import dims_of, extend_model, inputs_of, rename
 from onnxprof.passes.editor import MICROSOFT, Editor
-from onnxprof.passes.writer import Writer
 from onnxprof.profiler.attention_patterns import cone
 from onnxprof.profiler.model_context import Match, ModelContext
 
-# The optimiser writes LayerNormalization, which is no valid operator before this opset.
+# The optimizer writes LayerNormalization, which is no valid operator before this opset.
 LAYER_NORM_OPSET = 17
 # Which inputs are MultiHeadAttention's mask, and EmbedLayerNormalization's positions.
 MASK, POSITIONS = 4, 8
 
 
 def find(context: ModelContext) -> Match:
-    """A decoder's attention has a rule of its own."""
+    """Match a transformer's layers, unless it is a decoder, whose attention has its own pass."""
     graph = context.graph
-    products = [node for node in context.nodes("MatMul") if len(graph.dynamic_inputs(node)) == 2]
-    if not products or not context.nodes("Softmax") or caches_of(context.model):
+    matmuls = [node for node in context.nodes("MatMul") if len(graph.dynamic_inputs(node)) == 2]
+    if not matmuls or not context.nodes("Softmax") or caches_of(context.model):
         return Match([])
     norms = context.nodes("Softmax", "LayerNormalization", "ReduceMean", "Erf", "Gelu")
-    return Match(products + norms)
+    return Match(matmuls + norms)
 
 
 def _fused(model: onnx.ModelProto) -> int:
-    return sum(node.domain == MICROSOFT for scope in graphs(model.graph) for node in scope.node)
+    return sum(node.domain == MICROSOFT for node in all_nodes(model.graph))
 
 
 def _allow_empty_softmax(editor: Editor) -> None:
@@ -67,30 +73,29 @@ def _broadcast_rows(editor: Editor) -> None:
         inputs = [x for x in _sources(editor, node.inputs) if dims_of(x)[:1] == [batch]]
         if isinstance(batch, int) or len(inputs) < 2:
             continue
-        add = Nodes(editor)
-        rows = add.constant(np.zeros(1, np.int64))
+        add = GraphBuilder(editor)
+        rows = add.shape(0)
         for value in inputs:
-            rows = add("Expand", rows, add.sizes(value.name, 1))
+            rows = add("Expand", rows, add.sizes(value.name, 0, 1))
         whole = {}
         for value in inputs:
             shape = add("Concat", add("Shape", rows), [1] * len(dims_of(value)[1:]), axis=0)
             whole[value.name] = add("Expand", value.name, shape)
         rename(editor.proto.graph, whole)
-        editor.proto.graph.node.extend(add.nodes)
-        editor.open(editor.proto)
+        extend_model(editor, add)
 
 
-def _broadcast_tokens(add: Writer, node: Node) -> list[str]:
+def _broadcast_tokens(add: GraphBuilder, node: Node) -> list[str]:
     """Give the ids, their segments and their positions one shape, which the fused kernel needs."""
     ids, segments, *rest = (*node.inputs, *[""] * (POSITIONS + 1 - len(node.inputs)))
     if not (positions := rest.pop()):
         length = add("Gather", add("Shape", ids), 1)
-        positions = add("Cast", add("Range", 0, length, 1), to=onnx.TensorProto.INT32)
+        positions = add.cast(add("Range", 0, length, 1), np.int32)
     shape = add("Shape", segments := add("Expand", segments, add("Shape", ids)))
     return [add("Expand", ids, shape), segments, *rest, add("Expand", positions, shape)]
 
 
-def _broadcast_mask(add: Writer, node: Node) -> list[str]:
+def _broadcast_mask(add: GraphBuilder, node: Node) -> list[str]:
     """Give the mask a value for each key, which the fused kernel needs."""
     inputs = list(node.inputs)
     inputs[MASK] = add("Expand", inputs[MASK], add.sizes(inputs[1], 0, 2))
@@ -106,28 +111,25 @@ def apply(editor: Editor, _: list[Node]) -> None:
         model = onnx.version_converter.convert_version(model, LAYER_NORM_OPSET)
         model.ir_version = max(model.ir_version, 8)
     options = FusionOptions("bert")
-    # The projections then stay matrix products, which every lower precision can take.
+    # The projections then stay MatMuls, which every quantizer can take.
     options.use_multi_head_attention = True
     # Its default reads a mask as a length, which is wrong for padding on the left.
     options.use_raw_attention_mask(True)
     model = optimize_by_fusion(model, "bert", optimization_options=options).model
     if _fused(model) == before:
         raise NothingToFix("the optimiser found nothing to fuse")
-    if MICROSOFT not in {each.domain for each in model.opset_import}:
-        model.opset_import.add(domain=MICROSOFT, version=1)
     name_nodes(model.graph)
     editor.open(with_signature(model, signature))
     _allow_empty_softmax(editor)
     _broadcast_rows(editor)
     for node in editor.graph.nodes:
         if node.op == "EmbedLayerNormalization" and node.inputs[1]:
-            inputs = _broadcast_tokens(Writer(editor), node)
+            inputs = _broadcast_tokens(editor, node)
         elif _has_padding_mask(editor, node):
-            inputs = _broadcast_mask(Writer(editor), node)
+            inputs = _broadcast_mask(editor, node)
         else:
             continue
-        made = editor.add_like(node, *inputs, outputs=len(node.outputs))
-        editor.replace_each(node, [made] if isinstance(made, str) else made, node.op)
+        editor.replace_multi(node, editor.add_like_multi(node, *inputs), node.op)
 
 
 PASSES = [Pass("transformer_fusions", find, apply, gain=0.15, all_or_none=True)]

@@ -1,7 +1,9 @@
-"""Channel counts that the CPU's blocked layout does not take, as pruning often leaves them.
+"""Pad the channels of convolutions with zeros, to a whole block of the CPU's layout.
 
-The fix pads them. What the added channels hold does not matter as long as it is finite, since
-every convolution that reads them has zero weights there, and anything else gets them sliced off.
+Finds: On x86, a channel count that is no multiple of 4, as pruning often leaves.
+Why it is slow: The fast kernels for the blocked layout do not take such a convolution.
+Example: Conv, Relu, Conv with 57 channels between them -> the same with 64.
+Leaves alone: Grouped convolutions, and 1-D or 3-D ones.
 """
 
 from typing import Any
@@ -12,21 +14,22 @@ from onnxprof.graph.graph import Node
 from onnxprof.graph.op_types import ACTIVATIONS
 from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
-from onnxprof.profiler.diagnostics.unaligned_channels import (
-    ALIGNMENT,
-    block_size,
-    channel_counts,
-    find,
-)
+from onnxprof.profiler.diagnostics import unaligned_channels as diagnostic
 
 _POOLS = frozenset("MaxPool AveragePool GlobalAveragePool GlobalMaxPool Identity".split())
 _JOINS = frozenset("Add Sub Mul Max Min Sum PRelu".split())
 
 
 class _Padder:
+    """Pads convolutions, and carries the added channels through the layers between them.
+
+    Those channels may hold any finite values, since every convolution that reads them has zero
+    weights there, and any other layer gets them sliced off.
+    """
+
     def __init__(self, editor: Editor, targets: list[Node]) -> None:
         self._editor, self._graph, self._targets = editor, editor.graph, set(targets)
-        self._block = block_size(editor.context.instruction_sets)
+        self._block = diagnostic.block_size(editor.context.instruction_sets)
         # For a tensor that has a padded twin: the twin, and its own count of channels.
         self._twins: dict[str, tuple[str, int]] = {}
         # The tensors whose channels reach a convolution that is to be padded.
@@ -36,7 +39,7 @@ class _Padder:
                 self._wanted.update(self._graph.dynamic_inputs(node))
 
     def _carries(self, node: Node) -> bool:
-        """Whether each channel of its one result comes from the same channel of its inputs."""
+        """Return whether each output channel of a layer comes from the same input channel."""
         if node.op == "ReduceMean":
             given: Any = self._graph.small_values.get(node.inputs[-1], [])
             axes = [axis % 4 for axis in node.attributes.get("axes", given)]
@@ -51,14 +54,14 @@ class _Padder:
         return np.pad(array, widths, constant_values=value)
 
     def visit(self, node: Node) -> None:
-        if channels := channel_counts(self._graph, node):
+        if channels := diagnostic.channel_counts(self._graph, node):
             self._convolution(node, *channels)
         elif node.outputs[0] in self._wanted and self._carries(node):
             self._carry(node)
 
     def _convolution(self, node: Node, inputs: int, outputs: int, depthwise: bool) -> None:
         editor, x, reads = self._editor, node.inputs[0], node in self._targets
-        wanted = node.outputs[0] in self._wanted and outputs % ALIGNMENT > 0
+        wanted = node.outputs[0] in self._wanted and outputs % diagnostic.ALIGNMENT > 0
         if not reads and (depthwise or not wanted):
             return
         writes, more = depthwise or wanted, -inputs % self._block
@@ -68,7 +71,7 @@ class _Padder:
             x = editor.add_in_opset("Pad", x, pads=[0, 0, 0, 0, 0, more, 0, 0])
         axes = [0] * writes + [1] * (reads and not depthwise)
         weight, *bias = (editor.value(name) for name in node.inputs[1:] if name)
-        arrays = [self._padded(weight, *axes), *(self._padded(each, *axes) for each in bias)]
+        arrays = [self._padded(weight, *axes), *(self._padded(array, *axes) for array in bias)]
         result = editor.add_like(node, x, *arrays, group=inputs + more if depthwise else 1)
         self._finish(node, result, outputs if writes else None)
 
@@ -91,7 +94,7 @@ class _Padder:
         self._finish(node, self._editor.add_like(node, *inputs), count)
 
     def _finish(self, node: Node, result: str, count: int | None) -> None:
-        """The slice is dropped again if nothing reads it."""
+        """Replace a layer, and slice its result to `count` channels for any unpadded readers."""
         if count:
             self._twins[node.outputs[0]] = result, count
             result = self._editor.add_in_opset("Slice", result, starts=[0], ends=[count], axes=[1])
@@ -104,4 +107,4 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
         padder.visit(node)
 
 
-PASSES = [Pass("unaligned_channels", find, apply, all_or_none=True)]
+PASSES = [Pass("unaligned_channels", diagnostic.find, apply, all_or_none=True)]

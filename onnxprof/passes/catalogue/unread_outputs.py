@@ -1,4 +1,11 @@
-"""The runtime computes every output of a model, even one that the call does not ask for."""
+"""Remove the outputs that a program never asks for, and the layers that only they need.
+
+Finds: Outputs that a recorded program leaves out when it names the ones that it wants.
+Why it is slow: The runtime computes every output of a model in every call.
+Example: Outputs `logits`, `attentions` -> `logits`. If a later call asks for a removed output,
+    `best.py` opens the original model.
+Leaves alone: A program that asks for all the outputs and ignores some.
+"""
 
 from onnxprof.graph.graph import Node
 from onnxprof.passes.base import Pass

@@ -1,4 +1,11 @@
-"""Weights that are also inputs can change in any call, so the runtime cannot prepare them."""
+"""Take weights off the model's list of inputs.
+
+Finds: Weights that are also listed as inputs.
+Why it is slow: Any call could change them, so the runtime cannot fold or repack them.
+Example: Conv whose weight is an input -> Conv whose weight is a constant.
+Leaves alone: An input that a sample feeds, and a setting of up to 4 numbers, unless every weight is
+    listed.
+"""
 
 from onnxprof.graph.graph import Node
 from onnxprof.graph.model import drop_inputs

@@ -1,4 +1,10 @@
-"""Weights that are stored as integers, and turned back into floats in every call."""
+"""Store as floats the weights that every call converts from integers.
+
+Finds: Integer weights that are dequantized for a layer that runs in float.
+Why it is slow: The runtime converts them again in every call.
+Example: DequantizeLinear, MatMul -> MatMul.
+Leaves alone: The weights of layers whose activations are quantized.
+"""
 
 from onnxprof.graph.graph import Node
 from onnxprof.passes.base import Pass

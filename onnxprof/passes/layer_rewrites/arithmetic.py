@@ -1,14 +1,18 @@
-"""Forms that compute the same numbers with plainer operators, or in another type."""
+"""Compute a layer with plainer operators, or in another type.
+
+Finds: Powers, norms, rankings, some activations, and layers in integers or in 64-bit floats.
+Why it is slow: Their kernels are often less well tuned than those of plain float arithmetic.
+Example: Pow(x, 3) -> Mul, Mul.
+"""
 
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.graph.op_types import ELEMENTWISE
-from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite
-from onnxprof.passes.writer import END, REDUCTIONS, SOFTMAX_OPSET, require
+from onnxprof.graph.op_types import ELEMENTWISE, REDUCTIONS, SOFTMAX_OPSET
+from onnxprof.passes.base import require
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in
 
 HIGHEST_POWER = 16
 # From here on, Mish returns its input.
@@ -16,12 +20,15 @@ SATURATED = 20
 # The runtime approximates a Sigmoid to within this, so nearer values can change places.
 SIGMOID_ERROR = 5e-7
 _COMPARING = frozenset("Equal Less Greater LessOrEqual GreaterOrEqual IsNaN IsInf".split())
+_ROUNDING = (ELEMENTWISE - _COMPARING - {"Where", "Mod"}) | REDUCTIONS
+_ROUNDING |= {"MatMul", "Gemm", "Einsum", "Softmax"}
 
 
 def _power(layer: Layer, x: str, exponent: float) -> str:
+    """Compute a power whose exponent is a multiple of 1/4 with Mul, Sqrt and Reciprocal."""
     require(exponent and abs(exponent) <= HIGHEST_POWER and not 4 * exponent % 1)
     if exponent < 0:
-        return str(layer("Reciprocal", _power(layer, x, -exponent)))
+        return layer("Reciprocal", _power(layer, x, -exponent))
     if exponent % 1:
         return _power(layer, layer("Sqrt", x), 2 * exponent)
     if exponent == 1:
@@ -33,6 +40,7 @@ def _power(layer: Layer, x: str, exponent: float) -> str:
 
 @layer_rewrite("Pow", "with products and square roots", lambda g, n: g.is_fixed(n.inputs[1]))
 def power_as_products(layer: Layer) -> str:
+    """Write a small constant power as multiplications. Pow(x, 1.5) -> Sqrt, Mul, Mul."""
     exponent = layer.weight(1)
     require(layer.dtype.kind == "f" and exponent.size == 1 and exponent.ndim <= layer.rank)
     return _power(layer, layer.x, float(exponent.item()))
@@ -41,7 +49,7 @@ def power_as_products(layer: Layer) -> str:
 def _plain_sum(layer: Layer, op: str, axes: list[int], keep: int) -> str:
     x = layer("Abs", layer.x) if op == "ReduceL1" else layer("Mul", layer.x, layer.x)
     total = layer.reduce("ReduceSum", x, axes, keep)
-    return str(layer("Sqrt", total)) if op == "ReduceL2" else total
+    return layer("Sqrt", total) if op == "ReduceL2" else total
 
 
 @layer_rewrite(
@@ -51,7 +59,11 @@ def _plain_sum(layer: Layer, op: str, axes: list[int], keep: int) -> str:
     lambda _, node: len(node.outputs) == 1,
 )
 def plain_arithmetic(layer: Layer) -> Any:
-    op, x, number = layer.node.op, layer.x, layer.number
+    """Write norms, Softplus, Mish, LRN and a lone BatchNormalization with plain operators.
+
+    ReduceL2 -> Mul, ReduceSum, Sqrt.
+    """
+    op, x, number = layer.op, layer.x, layer.number
     require(layer.dtype == np.float32)
     if op == "ReduceLogSumExp":
         # The largest is kept finite, so that a row of -inf or one with inf comes out right.
@@ -82,10 +94,9 @@ def plain_arithmetic(layer: Layer) -> Any:
         window = {"kernel_shape": [size, 1], "pads": [(size - 1) // 2, 0, size // 2, 0]}
         squares = layer.reshape(layer("Mul", x, x), 0, 1, layer.sizes(x, 1, 2), -1)
         means = layer("AveragePool", squares, count_include_pad=1, **window)
-        means = layer(
-            "Mul", layer("Reshape", means, layer("Shape", x)), number(layer["alpha", 1e-4])
-        )
-        base = layer("Add", means, number(layer["bias", 1]))
+        means = layer("Reshape", means, layer("Shape", x))
+        scaled = layer("Mul", means, number(layer["alpha", 1e-4]))
+        base = layer("Add", scaled, number(layer["bias", 1]))
         return layer("Div", x, _power(layer, base, layer["beta", 0.75]))
     require(not layer["training_mode", 0] and layer.rank > 1)
     scale, shift, mean, variance = (
@@ -101,6 +112,7 @@ def _is_top_one(graph: Graph, node: Node) -> bool:
 
 @layer_rewrite("TopK", "as ArgMax or ArgMin", _is_top_one)
 def top_one_as_argmax(layer: Layer) -> list[str]:
+    """Find the single best value without sorting. TopK with k=1 -> ArgMax, GatherElements."""
     require(layer.weight(1) is not None)
     axis = layer["axis", -1]
     places = layer("ArgMax" if layer["largest", 1] else "ArgMin", layer.x, axis=axis)
@@ -123,21 +135,25 @@ def _ranks_a_rising_function(graph: Graph, node: Node) -> bool:
     saves_work=True,
 )
 def rank_first(layer: Layer) -> Any:
-    maker, op = layer.graph.producer[layer.x], layer.node.op
+    """Rank values before a function that keeps their order. Sigmoid, TopK -> TopK, Sigmoid.
+
+    A call in which a Sigmoid rounds the best scores to one value, or a Sqrt gets a negative number,
+    runs the original. A Softmax goes only before ArgMax, where near ties may then change places.
+    """
+    maker, op = layer.graph.producer[layer.x], layer.op
     # In 16 bits, these functions round many different values to one.
-    require(layer.dtype in (np.float32, np.float64) and all(layer.node.outputs))
+    require(layer.dtype in (np.float32, np.float64) and all(layer.original.outputs))
     if "Softmax" in maker.op:
         # Its small results can all be 0, and so lose their order. Its largest never saturates.
-        require(op == "ArgMax" and layer.editor.opset >= SOFTMAX_OPSET)
+        require(op == "ArgMax" and layer.opset >= SOFTMAX_OPSET)
         require(not (maker.attributes.get("axis", -1) - layer["axis", 0]) % layer.rank)
     elif maker.op == "Sigmoid":
         return _rank_unless_saturated(layer, maker.inputs[0])
     else:
         # The root of a negative number is NaN, which has no place in the order.
         lowest = layer.test("ReduceMin", maker.inputs[0], keepdims=0)
-        zero = layer.test.constant(layer.number(0))
-        layer.only_if(layer.test("Not", layer.test("Less", lowest, zero)))
-    made = layer.like(maker.inputs[0])
+        layer.only_if(layer.test("Not", layer.test("Less", lowest, layer.number(0))))
+    made = layer.like_multi(maker.inputs[0])
     return [layer(maker.op, made[0]), made[1]] if op == "TopK" else made
 
 
@@ -147,19 +163,19 @@ def _rank_unless_saturated(layer: Layer, logits: str) -> Any:
     A Sigmoid rounds all large logits to 1, and the layer then picks the first of them. So one more
     than is wanted is ranked, and a call with a tie among those gets the layer itself.
     """
-    test, op = layer.test, layer.node.op
+    test, op = layer.test, layer.op
     is_top_k = op == "TopK"
     require(layer["sorted", 1])
     axis = layer["axis", -1 if is_top_k else 0] % layer.rank
     largest = layer["largest", 1] if is_top_k else int(op == "ArgMax")
-    wanted = test("Reshape", layer.input(1) if is_top_k else [1], [1])
-    count = test.least(test("Add", wanted, [1]), test("Gather", test("Shape", logits), [axis]))
-    best, places = test("TopK", logits, count, outputs=2, axis=axis, largest=largest)
+    wanted = test("Reshape", layer.operand(1) if is_top_k else [1], [1])
+    count = test.minimum(test("Add", wanted, [1]), test("Gather", test("Shape", logits), [axis]))
+    best, places = test.add_multi("TopK", logits, count, outputs=2, axis=axis, largest=largest)
     scores = test("Sigmoid", best)
-    pairs = test("Slice", scores, [0], [-1], [axis]), test("Slice", scores, [1], [END], [axis])
+    pairs = test.slice(scores, axis, 0, -1), test.slice(scores, axis, 1)
     gaps = test("Sub", *(pairs if largest else pairs[::-1]))
-    last_gap = test("Slice", gaps, [-1], [END], [axis])
-    zero, margin = (test.constant(layer.number(gap)) for gap in (0, SIGMOID_ERROR))
+    last_gap = test.slice(gaps, axis, -1)
+    zero, margin = layer.number(0), layer.number(SIGMOID_ERROR)
     layer.only_if(test.all_true(test("Less", zero, gaps), test("Less", margin, last_gap)))
     scores, places = (layer("Slice", x, [0], wanted, [axis]) for x in (scores, places))
     if is_top_k:
@@ -167,17 +183,15 @@ def _rank_unless_saturated(layer: Layer, logits: str) -> Any:
     return places if layer["keepdims", 1] else layer.squeeze(places, axis)
 
 
-def _in_type(layer: Layer, kind: int) -> Any:
-    own = helper.np_dtype_to_tensor_dtype(layer.dtype)
+def _in_type(layer: Layer, dtype: Any) -> list[str]:
+    """Add a copy of the layer that computes in another type, between Casts."""
 
-    def cast(name: str, to: int, when: bool) -> str:
-        return str(layer("Cast", name, to=to)) if when else name
+    def cast(x: str, original: str, to: Any) -> str:
+        return layer.cast(x, to) if original and layer.seen[original].dtype == layer.dtype else x
 
-    seen, node = layer.seen, layer.node
-    inputs = [cast(x, kind, bool(x) and seen[x].dtype == layer.dtype) for x in node.inputs]
-    made = layer.like(*inputs)
-    pairs = zip([made] if isinstance(made, str) else made, node.outputs, strict=True)
-    return [cast(y, own, bool(name) and seen[name].dtype == layer.dtype) for y, name in pairs]
+    made = layer.like_multi(*(cast(x, x, dtype) for x in layer.original.inputs))
+    pairs = zip(made, layer.original.outputs, strict=True)
+    return [cast(y, name, layer.dtype) for y, name in pairs]
 
 
 def _has_no_floats(graph: Graph, node: Node) -> bool:
@@ -186,32 +200,23 @@ def _has_no_floats(graph: Graph, node: Node) -> bool:
 
 @layer_rewrite("MatMul", "in 64-bit floats, which hold its integers exactly", _has_no_floats)
 def integers_as_floats(layer: Layer) -> Any:
+    """Compute an integer MatMul in 64-bit floats. MatMul -> Cast, MatMul, Cast."""
     require(layer.dtype.kind in "iu")
     test, exact = layer.test, min(np.iinfo(layer.dtype).max, 2**53)
-    a, b = (test("Abs", test("Cast", x, to=TensorProto.DOUBLE)) for x in layer.node.inputs)
+    a, b = (test("Abs", test.cast(x, np.float64)) for x in layer.original.inputs)
     most = test("Mul", test("ReduceMax", a, keepdims=0), test("ReduceSum", b, keepdims=0))
-    layer.only_if(test("Less", most, test.constant(np.array(exact, np.float64))))
-    return _in_type(layer, TensorProto.DOUBLE)[0]
+    layer.only_if(test("Less", most, np.array(exact, np.float64)))
+    return _in_type(layer, np.float64)[0]
 
 
-@layer_rewrite(
-    (ELEMENTWISE - _COMPARING - {"Where", "Mod"})
-    | REDUCTIONS
-    | {"MatMul", "Gemm", "Einsum", "Softmax"},
-    "in 32-bit floats, not in 64-bit ones",
-    _has_no_floats,
-    exact=False,
-)
+@layer_rewrite(_ROUNDING, "in 32-bit floats, not in 64-bit ones", _has_no_floats, exact=False)
 def fp64_as_fp32(layer: Layer) -> Any:
+    """Compute a 64-bit layer in 32 bits. Exp -> Cast, Exp, Cast.
+
+    This rounds, so it needs `--max-error` or `--max-drop`.
+    """
     require(layer.dtype == np.float64)
-    return _in_type(layer, TensorProto.FLOAT)
+    return _in_type(layer, np.float32)
 
 
-PASSES = [
-    power_as_products,
-    plain_arithmetic,
-    top_one_as_argmax,
-    rank_first,
-    integers_as_floats,
-    fp64_as_fp32,
-]
+PASSES = passes_in(globals())

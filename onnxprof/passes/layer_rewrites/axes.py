@@ -1,10 +1,16 @@
-"""Forms with another layout. Many kernels are only quick along one axis, or in long runs."""
+"""Compute a layer in another layout.
+
+Finds: Reductions, rankings, softmaxes, Transposes, and broadcasts over a short axis.
+Why it is slow: Many kernels are only fast along one axis, or on long runs of values.
+Example: ReduceMax over axis 1 -> Transpose, ReduceMax over the last axis.
+"""
 
 import math
 from typing import Any
 
-from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite
-from onnxprof.passes.writer import REDUCTIONS, SOFTMAX_OPSET, require
+from onnxprof.graph.op_types import REDUCTIONS, SOFTMAX_OPSET
+from onnxprof.passes.base import require
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in
 
 _DEFAULT_AXIS = {"Softmax": -1, "LogSoftmax": -1, "TopK": -1, "LpNormalization": -1}
 _DEFAULT_AXIS |= {"ArgMax": 0, "ArgMin": 0}
@@ -14,8 +20,9 @@ SHORT_RUN = 16
 
 
 def _with_axes_at(layer: Layer, last: bool) -> Any:
-    op, rank = layer.node.op, layer.rank
-    require(rank > 1 and ("Softmax" not in op or layer.editor.opset >= SOFTMAX_OPSET))
+    """Add a copy of the layer that works along the last axes or the first, between Transposes."""
+    op, rank = layer.op, layer.rank
+    require(rank > 1 and ("Softmax" not in op or layer.opset >= SOFTMAX_OPSET))
     if op in REDUCTIONS:
         axes = layer.axes
     else:
@@ -25,25 +32,25 @@ def _with_axes_at(layer: Layer, last: bool) -> Any:
     order = [*rest, *axes] if last else [*axes, *rest]
     require(order != sorted(order))
     x, places = layer.transpose(layer.x, order), [order.index(axis) for axis in axes]
-    if op in REDUCTIONS or op.startswith("Arg"):
-        y = (
-            layer.reduce(op, x, places)
-            if op in REDUCTIONS
-            else layer.like(x, axis=places[0], keepdims=0)
-        )
-        return layer.unsqueeze(y, *axes) if layer["keepdims", 1] else y
-    made = layer.like(x, places[0]) if op == "CumSum" else layer.like(x, axis=places[0])
-    back = [order.index(axis) for axis in range(rank)]
-    return [layer.transpose(y, back) for y in ([made] if isinstance(made, str) else made)]
+    if op in REDUCTIONS:
+        y = layer.reduce(op, x, places)
+    elif op.startswith("Arg"):
+        y = layer.like(x, axis=places[0], keepdims=0)
+    else:
+        made = [layer.like(x, places[0])] if op == "CumSum" else layer.like_multi(x, axis=places[0])
+        return [layer.transpose(y, [order.index(axis) for axis in range(rank)]) for y in made]
+    return layer.unsqueeze(y, *axes) if layer["keepdims", 1] else y
 
 
 @layer_rewrite(_ALONG_AXES, "with its axis moved to the end")
 def axis_last(layer: Layer) -> Any:
+    """Reduce, rank or normalize along the last axis. Softmax -> Transpose, Softmax, Transpose."""
     return _with_axes_at(layer, last=True)
 
 
 @layer_rewrite(_ALONG_AXES, "with its axis moved to the front")
 def axis_first(layer: Layer) -> Any:
+    """Reduce, rank or normalize along the first axis. ArgMax -> Transpose, ArgMax."""
     return _with_axes_at(layer, last=False)
 
 
@@ -51,14 +58,15 @@ def axis_first(layer: Layer) -> Any:
     "Softmax LogSoftmax", "in plain arithmetic, which runs across all its short rows at once"
 )
 def softmax_across_rows(layer: Layer) -> str:
-    rank, is_new = layer.rank, layer.editor.opset >= SOFTMAX_OPSET
+    """Compute many short softmaxes at once. Softmax -> ReduceMax, Sub, Exp, ReduceSum, Div."""
+    rank, is_new = layer.rank, layer.opset >= SOFTMAX_OPSET
     axis = layer["axis", -1 if is_new else 1] % rank
     require(layer.dtype.kind == "f" and rank > 1 and (is_new or axis == rank - 1))
     at = min(axis, rank - 2)
     x = layer.move(layer.x, rank, axis, at)
     x = layer("Sub", x, layer.reduce("ReduceMax", x, [at], 1))
     total = layer.reduce("ReduceSum", grown := layer("Exp", x), [at], 1)
-    is_log = layer.node.op == "LogSoftmax"
+    is_log = layer.op == "LogSoftmax"
     y = layer("Sub", x, layer("Log", total)) if is_log else layer("Div", grown, total)
     return layer.move(y, rank, at, axis)
 
@@ -69,6 +77,7 @@ def softmax_across_rows(layer: Layer) -> str:
     lambda _, n: len(n.attributes.get("perm", ())) > 3,
 )
 def transpose_in_steps(layer: Layer) -> str:
+    """Move one axis at a time. Transpose of four or more axes -> Transpose, Transpose."""
     wanted, x = list(layer["perm", ()]), layer.x
     now, steps = list(range(layer.rank)), 0
     for place in reversed(range(layer.rank)):
@@ -83,14 +92,15 @@ def transpose_in_steps(layer: Layer) -> str:
 
 @layer_rewrite("Add Sub Mul Div Min Max PRelu", "with its smaller operand repeated beforehand")
 def longer_runs(layer: Layer) -> str:
-    require(len(layer.node.inputs) == 2)
-    a, b = layer.node.inputs
+    """Repeat a short operand, so that it is broadcast in longer runs. Add -> Expand, Add."""
+    require(len(layer.original.inputs) == 2)
+    a, b = layer.original.inputs
     small, large = sorted((a, b), key=lambda name: layer.seen[name].size)
     shape, own = layer.seen[large].shape, layer.seen[small].shape
     require(len(shape) > 1 and shape[-1] <= SHORT_RUN and own[-1:] == shape[-1:] != (1,))
     require(math.prod(own) == own[-1] and shape[-2] > 1)
     repeated = layer("Expand", small, layer.sizes(large, -2))
-    return str(layer.like(*(repeated if name == small else name for name in (a, b))))
+    return layer.like(*(repeated if name == small else name for name in (a, b)))
 
 
-PASSES = [axis_last, axis_first, softmax_across_rows, transpose_in_steps, longer_runs]
+PASSES = passes_in(globals())

@@ -1,25 +1,26 @@
-"""Forms of the layers that only move values about, or pick some of them."""
+"""Simplify the layers that only move values, or pick some of them.
+
+Finds: Chains of such layers, lookups written the long way, and cuts that drop most of a result.
+Why it is slow: Each layer copies its whole tensor, or computes values that are then dropped.
+Example: Transpose, Slice, Concat -> Gather.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from onnxprof.graph.dependencies import entering
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.graph.op_types import ELEMENTWISE, VIEWS
-from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, weight_shape
-from onnxprof.passes.writer import BATCHED_GATHER_OPSET, require
+from onnxprof.graph.op_types import BATCHED_GATHER_OPSET, ELEMENTWISE, VIEWS
+from onnxprof.passes.base import require
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in, weight_shape
 
 _RESHAPING = VIEWS - {"Shape", "Size", "Dropout"}
 # Each operator with the inputs whose values it moves. Concat moves them all.
-_MOVED: dict[str, tuple[int, ...]] = dict.fromkeys(
-    [*_RESHAPING, "Transpose", "Slice", "Split", "Expand", "Tile"], (0,)
-)
-_MOVED |= dict.fromkeys(["Gather", "GatherND", "GatherElements", "Pad"], (0,))
-_MOVED |= dict.fromkeys(["DepthToSpace", "SpaceToDepth"], (0,))
-_MOVED |= dict.fromkeys(["ScatterND", "ScatterElements"], (0, 2))
+_MOVED: dict[str, tuple[int, ...]] = dict.fromkeys(["ScatterND", "ScatterElements"], (0, 2))
+_MOVED |= dict.fromkeys([*_RESHAPING, "Transpose", "Slice", "Split", "Expand", "Tile", "Pad"], (0,))
+_MOVED |= dict.fromkeys("Gather GatherND GatherElements DepthToSpace SpaceToDepth".split(), (0,))
 MOVES = frozenset({*_MOVED, "Concat"})
 # Floats count exactly up to here.
 MOST_VALUES = 2**24
@@ -28,17 +29,18 @@ MOST_PLACES = 2**21
 
 
 def _ends_moves(graph: Graph, node: Node) -> bool:
+    """Return whether a layer ends a chain that moves values, and does not just reshape."""
     readers = graph.consumers.get(node.outputs[0], ())
-    is_last = not readers or any(each.op not in MOVES | {"Shape"} for each in readers)
+    is_last = not readers or any(reader.op not in MOVES | {"Shape"} for reader in readers)
     maker = graph.producer.get(node.inputs[0])
     works = node.op not in _RESHAPING or bool(maker and maker.op in MOVES)
     return is_last and works and len(node.outputs) == 1
 
 
 def _origins(layer: Layer) -> tuple[list[str], Any]:
-    """The tensors whose values it moves, and for each result its place among all those values.
+    """Return the tensors whose values a chain moves, and each result's index among those values.
 
-    That is found by moving the places themselves.
+    The indices are found by running the chain on the indices themselves.
     """
     graph, seen, sources = layer.graph, layer.seen, {}
     outside = entering(graph, layer.region)
@@ -49,7 +51,7 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
                 require(not name or graph.is_fixed(name) or name in graph.shape_only)
             elif name in outside or name in graph.static:
                 sources[name] = seen[name]
-    starts = np.cumsum([0, *(each.size for each in sources.values())])
+    starts = np.cumsum([0, *(source.size for source in sources.values())])
     require(starts[-1] < MOST_VALUES and all(x.dtype == np.float32 for x in sources.values()))
     # They are negative, so that the zeros of a Pad cannot be taken for one.
     marks = {
@@ -57,20 +59,18 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
         for start, (name, x) in zip(starts, sources.items(), strict=False)
     }
     read = {name: seen[name] for node in layer.region for name in node.inputs if name}
-    places = -layer.editor.run(layer.region, {**read, **marks})[layer.node.outputs[0]] - 1
-    filled = any(node.op == "Pad" and any(node.inputs[2:3]) for node in layer.region)
+    places = -layer.editor.run(layer.region, {**read, **marks})[layer.original.outputs[0]] - 1
+    filled = any(node.op == "Pad" and node.input(2) for node in layer.region)
     require(places.size and places.min() >= 0 and not filled)
     return list(sources), places.astype(np.int64)
 
 
 @layer_rewrite(
-    MOVES,
-    "as one Gather, or as nothing where the moves undo each other",
-    _ends_moves,
-    MOVES,
-    at_usual_sizes=True,
+    MOVES, "as one Gather, or as nothing where the moves undo each other", _ends_moves, MOVES
 )
 def moves_as_one(layer: Layer) -> str:
+    """Write a chain that only moves values as one Gather, or as nothing. Tile, Slice -> Gather."""
+    layer.only_at_usual_sizes()
     sources, places = _origins(layer)
     shape, places, start, kept = places.shape, places.ravel(), 0, list[str]()
     for name in sources:
@@ -83,14 +83,12 @@ def moves_as_one(layer: Layer) -> str:
     values = layer("Concat", *flat, axis=0) if flat[1:] else flat[0]
     # The longest runs that stay together are moved whole.
     breaks = np.flatnonzero(np.diff(places) != 1) + 1
-    run = math.gcd(
-        start, len(places), int(places[0]), int(np.gcd.reduce([*breaks, *places[breaks]] or [0]))
-    )
+    common = int(np.gcd.reduce([*breaks, *places[breaks]] or [0]))
+    run = math.gcd(start, len(places), int(places[0]), common)
     if run < start or len(places) != start:
         require(len(places) // run <= MOST_PLACES)
-        values = layer(
-            "Gather", layer.reshape(values, -1, run), (places[::run] // run).astype(np.int32)
-        )
+        runs = (places[::run] // run).astype(np.int32)
+        values = layer("Gather", layer.reshape(values, -1, run), runs)
     return layer.reshape(values, *shape)
 
 
@@ -98,19 +96,21 @@ def _is_nearest(_: Graph, node: Node) -> bool:
     return bool(node.attributes.get("mode", "nearest") == "nearest")
 
 
-@layer_rewrite("Resize", "as plain repetition by a whole factor", _is_nearest, at_usual_sizes=True)
+@layer_rewrite("Resize", "as plain repetition by a whole factor", _is_nearest)
 def resize_as_repeats(layer: Layer) -> str:
-    graph, x, y = layer.graph, layer.seen[layer.x], layer.seen[layer.node.outputs[0]]
-    require(all(graph.is_fixed(n) or n in graph.shape_only for n in layer.node.inputs[1:] if n))
+    """Write a nearest Resize by whole factors in its plainest mode. Resize -> asymmetric Resize."""
+    layer.only_at_usual_sizes()
+    graph, x, y = layer.graph, layer.seen[layer.x], layer.seen[layer.original.outputs[0]]
+    require(all(graph.is_fixed(n) or n in graph.shape_only for n in layer.original.inputs[1:] if n))
     require(x.size and x.size < MOST_VALUES and x.dtype == np.float32)
     marks = np.arange(x.size, dtype=np.float32).reshape(x.shape)
-    made = layer.editor.run(layer.region, {**layer.seen, layer.x: marks})[layer.node.outputs[0]]
+    made = layer.editor.run(layer.region, {**layer.seen, layer.x: marks})[layer.original.outputs[0]]
     factors = np.floor_divide(y.shape, x.shape)
     for axis, factor in enumerate(factors):
         marks = marks.repeat(factor, axis)
     require(np.array_equal(made, marks))
     how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return str(layer("Resize", layer.x, np.zeros(0, np.float32), factors.astype(np.float32), **how))
+    return layer("Resize", layer.x, np.zeros(0, np.float32), factors.astype(np.float32), **how)
 
 
 def _has_expanded_places(graph: Graph, node: Node) -> bool:
@@ -123,27 +123,23 @@ def _has_expanded_places(graph: Graph, node: Node) -> bool:
     "for whole rows, without the expanded index",
     _has_expanded_places,
     ("Expand", "Tile"),
-    at_usual_sizes=True,
 )
 def whole_rows(layer: Layer) -> str:
-    """ScatterElements has no such form: on several threads, ScatterND loses repeated updates."""
-    graph, seen, expand = layer.graph, layer.seen, layer.graph.producer[layer.input(1)]
-    require(expand in layer.region and layer.editor.opset >= BATCHED_GATHER_OPSET)
+    """Gather whole rows without an expanded index. Expand, GatherElements -> GatherND."""
+    # ScatterElements has no such rewrite: on several threads, ScatterND loses repeated updates.
+    layer.only_at_usual_sizes()
+    graph, seen, expand = layer.graph, layer.seen, layer.graph.producer[layer.operand(1)]
+    require(expand in layer.region and layer.opset >= BATCHED_GATHER_OPSET)
     require(graph.is_fixed(expand.inputs[1]) or expand.inputs[1] in graph.shape_only)
-    axis, data, wide = (
-        layer["axis", 0] % layer.rank,
-        seen[layer.x].shape,
-        seen[layer.input(1)].shape,
-    )
+    axis = layer["axis", 0] % layer.rank
+    data, wide = seen[layer.x].shape, seen[layer.operand(1)].shape
     own = ((1,) * layer.rank + seen[expand.inputs[0]].shape)[-layer.rank :]
     require(set(own[axis + 1 :]) == {1} and data[axis + 1 :] == wide[axis + 1 :])
     require(data[:axis] == wide[:axis] and own[axis] == wide[axis])
     require(all(size in (1, full) for size, full in zip(own, wide, strict=True)))
-    places = layer.reshape(
-        layer("Cast", expand.inputs[0], to=TensorProto.INT64), *own[: axis + 1], 1
-    )
+    places = layer.reshape(layer.cast(expand.inputs[0], np.int64), *own[: axis + 1], 1)
     places = layer("Expand", places, [*wide[: axis + 1], 1])
-    return str(layer("GatherND", layer.x, places, batch_dims=axis))
+    return layer("GatherND", layer.x, places, batch_dims=axis)
 
 
 def _reads_one_hot(graph: Graph, node: Node) -> bool:
@@ -155,19 +151,16 @@ def _reads_one_hot(graph: Graph, node: Node) -> bool:
     "MatMul", "as a Gather of rows, without the one-hot vectors", _reads_one_hot, ("OneHot",)
 )
 def one_hot_as_gather(layer: Layer) -> str:
+    """Look rows up, and do not multiply by one-hot vectors. OneHot, MatMul -> Gather."""
     hot, table = layer.graph.producer[layer.x], layer.weight(1)
-    require(
-        hot.attributes.get("axis", -1) in (-1, layer.rank - 1)
-        and layer.graph.is_fixed(hot.inputs[2])
-    )
+    require(hot.attributes.get("axis", -1) in (-1, layer.rank - 1))
+    require(layer.graph.is_fixed(hot.inputs[2]))
     require(layer.editor.value(hot.inputs[2]).tolist() == [0, 1])
     # An index that is out of range gives zeros. Here it gets a row of them after the table.
-    size, places = np.int64(len(table)), layer("Cast", hot.inputs[0], to=TensorProto.INT64)
+    size, places = np.int64(len(table)), layer.cast(hot.inputs[0], np.int64)
     places = layer("Where", layer("Less", places, 0), layer("Add", places, size), places)
     outside = layer("Or", layer("Less", places, 0), layer("Greater", places, size))
-    return str(
-        layer("Gather", np.pad(table, [(0, 1), (0, 0)]), layer("Where", outside, size, places))
-    )
+    return layer("Gather", np.pad(table, [(0, 1), (0, 0)]), layer("Where", outside, size, places))
 
 
 _BY_ROW = ELEMENTWISE | {"MatMul", "LayerNormalization", "ReduceMean"}
@@ -175,7 +168,7 @@ _BY_ROW = ELEMENTWISE | {"MatMul", "LayerNormalization", "ReduceMean"}
 
 def _cuts_a_result(graph: Graph, node: Node) -> bool:
     maker = graph.producer.get(node.inputs[0])
-    readers = (each for each in graph.consumers[node.inputs[0]] if each.op != "Shape")
+    readers = (reader for reader in graph.consumers[node.inputs[0]] if reader.op != "Shape")
     return bool(maker and maker.op in _BY_ROW and list(readers) == [node])
 
 
@@ -186,20 +179,21 @@ def _cuts_a_result(graph: Graph, node: Node) -> bool:
     _BY_ROW,
 )
 def cut_first(layer: Layer) -> str:
-    node, seen, graph = layer.node, layer.seen, layer.graph
+    """Slice or Gather before the layers whose results it drops. Relu, Slice -> Slice, Relu."""
+    node, seen, graph = layer.original, layer.seen, layer.graph
     if node.op == "Slice":
-        require(layer.input(3) and layer.weight(3).size == 1)
+        require(layer.operand(3) and layer.weight(3).size == 1)
         axis = layer.weight(3).item() % layer.rank - layer.rank
     else:
-        require(seen[layer.input(1)].ndim <= 1)
+        require(seen[layer.operand(1)].ndim <= 1)
         axis = layer["axis", 0] % layer.rank - layer.rank
     size, cuts, whole = seen[layer.x].shape[axis], dict[str, str](), list[str]()
     require(2 * seen[node.outputs[0]].size <= seen[layer.x].size)
 
     def picked(name: str) -> str:
         if node.op == "Gather":
-            return str(layer("Gather", name, layer.reshape(layer.input(1), -1), axis=axis))
-        return str(layer.like(name, *node.inputs[1:3], layer.weight(3) * 0 + axis))
+            return layer("Gather", name, layer.reshape(layer.operand(1), -1), axis=axis)
+        return layer.like(name, *node.inputs[1:3], layer.weight(3) * 0 + axis)
 
     def cut(name: str) -> str:
         if not name or seen[name].ndim < -axis or layer.declared(name)[axis] == 1:
@@ -208,12 +202,12 @@ def cut_first(layer: Layer) -> str:
         if name not in cuts:
             maker = graph.producer.get(name)
             inputs = cut_inputs(maker) if maker and maker in layer.region else None
-            cuts[name] = layer.editor.add_like(maker, *inputs) if maker and inputs else picked(name)
+            cuts[name] = layer.add_like(maker, *inputs) if maker and inputs else picked(name)
             whole.extend([] if inputs else [name])
         return cuts[name]
 
     def cut_inputs(maker: Node) -> list[str] | None:
-        """None if its result along the axis does not come from the same places of its inputs."""
+        """Cut a layer's inputs, or return None if the layer mixes positions along the axis."""
         first, *rest = maker.inputs
         if maker.op in ELEMENTWISE:
             return list(map(cut, maker.inputs))
@@ -221,14 +215,10 @@ def cut_first(layer: Layer) -> str:
             return [first, picked(rest[0])] if axis == -1 else [cut(first), *rest]
         given = maker.attributes.get("axes", [maker.attributes.get("axis", -1)])
         on_last = maker.op != "MatMul" and list(given) in ([-1], [seen[first].ndim - 1])
-        plain = maker.op == "LayerNormalization" or (
-            "axes" in maker.attributes and maker.attributes.get("keepdims", 1)
-        )
-        return (
-            [cut(first), *rest]
-            if on_last and plain and axis < -1 and not maker.outputs[1:]
-            else None
-        )
+        keeps_axis = "axes" in maker.attributes and maker.attributes.get("keepdims", 1)
+        plain = maker.op == "LayerNormalization" or keeps_axis
+        by_row = on_last and plain and axis < -1 and not maker.outputs[1:]
+        return [cut(first), *rest] if by_row else None
 
     y = cut(layer.x)
     require(len(cuts) > 1 or graph.producer[layer.x].op == "MatMul")
@@ -237,7 +227,7 @@ def cut_first(layer: Layer) -> str:
         sizes = [layer.test("Gather", layer.test("Shape", name), axis) for name in whole]
         for other in sizes[1:]:
             layer.only_if(layer.test("Equal", sizes[0], other))
-    return layer.squeeze(y, axis) if node.op == "Gather" and not seen[layer.input(1)].ndim else y
+    return layer.squeeze(y, axis) if node.op == "Gather" and not seen[layer.operand(1)].ndim else y
 
 
-PASSES = [moves_as_one, resize_as_repeats, whole_rows, one_hot_as_gather, cut_first]
+PASSES = passes_in(globals())

@@ -1,20 +1,24 @@
-"""Forms that turn a layer into a matrix product, and a matrix product into something else."""
+"""Write a layer as a MatMul, or a MatMul as something else.
+
+Finds: Layers that are linear in their input, and MatMuls of unusual shapes.
+Why it is slow: MatMul has the runtime's best-tuned kernel, but not for every shape.
+Example: Conv with a 1×1 kernel -> Transpose, MatMul, Transpose.
+"""
 
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, weight_shape
+from onnxprof.passes.base import require
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in, weight_shape
 from onnxprof.passes.layer_rewrites.windows import kernel_of
-from onnxprof.passes.writer import require
 
 # A matrix for a transform grows with the square of its length.
 LONGEST = 4096
-# A running sum over more than this would be too much work as a product.
+# A running sum over more than this would be too much work as a MatMul.
 SHORT_AXIS = 1024
-# A product that sums over more than this is never better off without its own kernel.
+# A MatMul that sums over more than this is never better off without its own kernel.
 SHORT_SUM = 16
 
 
@@ -26,6 +30,7 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
 
 @layer_rewrite("Conv", "as a matrix product", _is_pointwise)
 def convolution_as_product(layer: Layer) -> str:
+    """Write a 1×1 convolution as a MatMul. Conv -> Transpose, MatMul, Transpose."""
     weight, bias = layer.weight(1), layer.weight(2)
     x = layer.move(layer.x, layer.rank, 1, -1)
     y = layer("MatMul", x, weight.reshape(weight.shape[:2]).T)
@@ -34,6 +39,7 @@ def convolution_as_product(layer: Layer) -> str:
 
 @layer_rewrite("MatMul", "as a 1×1 convolution", lambda g, n: len(weight_shape(g, n)) == 2)
 def product_as_convolution(layer: Layer) -> str:
+    """Write a MatMul with a constant weight as a 1×1 convolution. MatMul -> Transpose, Conv."""
     weight = layer.weight(1)
     layer.only_if_not_empty()
     x = layer.move(layer.reshape(layer.x, 1, -1, 1, len(weight)), 4, -1, 1)
@@ -45,7 +51,8 @@ def product_as_convolution(layer: Layer) -> str:
     "MatMul", "as a sum of elementwise products", lambda g, n: len(weight_shape(g, n)) != 2
 )
 def product_as_sum(layer: Layer) -> str:
-    other = layer.input(1)
+    """Write a tiny MatMul of two computed tensors elementwise. MatMul -> Mul, ReduceSum."""
+    other = layer.operand(1)
     require(min(layer.rank, layer.seen[other].ndim) > 1)
     require(layer.seen[layer.x].shape[-1] <= SHORT_SUM)
     products = layer("Mul", layer.unsqueeze(layer.x, -1), layer.unsqueeze(other, -3))
@@ -53,9 +60,9 @@ def product_as_sum(layer: Layer) -> str:
 
 
 def _outer(layer: Layer, a: str, b: str) -> tuple[list[str], list[int]]:
-    """For two operands that a sum over their last axis broadcasts against each other.
+    """Arrange two operands, which are broadcast and summed over their last axis, as matrices.
 
-    Returns them as the matrices to multiply, and the order that restores their product's axes.
+    Return the matrices to multiply, and the order that restores the axes of their product.
     """
     rank = layer.rank
     require(layer.axes == [rank - 1] and rank > 2 and layer.dtype.kind == "f")
@@ -68,17 +75,13 @@ def _outer(layer: Layer, a: str, b: str) -> tuple[list[str], list[int]]:
     require(rows and columns)
     rest = [axis for axis in range(rank - 1) if axis not in (rows[-1], columns[-1])]
     orders = [*rest, columns[-1], rows[-1], rank - 1], [*rest, rows[-1], rank - 1, columns[-1]]
-    matrices = [
-        layer.squeeze(
-            layer.transpose(layer.unsqueeze(x, *range(rank - layer.seen[x].ndim)), order), len(rest)
-        )
-        for x, order in zip((a, b), orders, strict=True)
-    ]
+    full = (layer.unsqueeze(x, *range(rank - layer.seen[x].ndim)) for x in (a, b))
+    matrices = [layer.squeeze(x, len(rest)) for x in map(layer.transpose, full, orders)]
     return matrices, np.argsort([*rest, rows[-1], columns[-1]]).tolist()
 
 
 def _squared(layer: Layer, node: Node | None) -> Node | None:
-    """The layer whose result this one squares."""
+    """Return the layer whose result this one squares, or None if it is no square."""
     if not node or node.op not in ("Mul", "Pow"):
         return None
     power = layer.graph.small_values.get(node.inputs[1], np.zeros(()))
@@ -98,39 +101,39 @@ def _after_arithmetic(graph: Graph, node: Node) -> bool:
     absorbs=("Mul", "Sub", "Pow"),
 )
 def broadcast_as_product(layer: Layer) -> str:
+    """Compute pairwise distances or dot products without broadcasting. Sub, ReduceL2 -> MatMul."""
     maker = layer.graph.producer[layer.x]
-    difference = _squared(layer, maker) if layer.node.op == "ReduceSum" else maker
+    difference = _squared(layer, maker) if layer.op == "ReduceSum" else maker
     if difference and difference.op == "Sub":
         require(layer.dtype == np.float32)
         matrices, order = _outer(layer, *difference.inputs)
         # Near points lose their digits to the subtraction, so it is done with twice as many.
-        a, b = (layer("Cast", x, to=TensorProto.DOUBLE) for x in matrices)
-        rows, columns = (
-            layer.reduce("ReduceSumSquare", x, [axis], 1) for x, axis in ((a, -1), (b, -2))
-        )
+        a, b = (layer.cast(x, np.float64) for x in matrices)
+        rows = layer.reduce("ReduceSumSquare", a, [-1], 1)
+        columns = layer.reduce("ReduceSumSquare", b, [-2], 1)
         # The squares are raised by more than the sum can lose, so that it is never below 0.
-        terms = layer("Cast", layer.sizes(a, -1), to=TensorProto.DOUBLE)
+        terms = layer.cast(layer.sizes(a, -1), np.float64)
         margin = layer("Add", layer("Mul", terms, 4 * np.finfo(np.float64).eps), np.float64(1))
         rows, columns = (layer("Mul", x, margin) for x in (rows, columns))
         a = layer("Concat", a, rows, _ones(layer, rows), axis=-1)
-        b = layer(
-            "Concat", layer("Mul", b, np.float64(-2)), _ones(layer, columns), columns, axis=-2
-        )
-        y = layer("Cast", layer("MatMul", a, b), to=helper.np_dtype_to_tensor_dtype(layer.dtype))
+        b = layer("Mul", b, np.float64(-2))
+        b = layer("Concat", b, _ones(layer, columns), columns, axis=-2)
+        y = layer.cast(layer("MatMul", a, b), layer.dtype)
     else:
-        require(maker.op == "Mul" and layer.node.op == "ReduceSum")
+        require(maker.op == "Mul" and layer.op == "ReduceSum")
         matrices, order = _outer(layer, *maker.inputs)
         y = layer("MatMul", *matrices)
-    y = layer.transpose(layer("Sqrt", y) if layer.node.op == "ReduceL2" else y, order)
+    y = layer.transpose(layer("Sqrt", y) if layer.op == "ReduceL2" else y, order)
     return layer.unsqueeze(y, -1) if layer["keepdims", 1] else y
 
 
 def _ones(layer: Layer, like: str) -> str:
-    return str(layer("Expand", np.float64(1), layer("Shape", like)))
+    return layer("Expand", np.float64(1), layer("Shape", like))
 
 
 @layer_rewrite("ReduceSum ReduceMean", "as a product with a row of ones")
 def sum_as_product(layer: Layer) -> str:
+    """Write a sum or a mean as a MatMul with a row of ones. ReduceMean -> MatMul, Div."""
     axes, x = layer.axes, layer.x
     require(layer.dtype == np.float32 and axes == list(range(axes[0], axes[-1] + 1)))
     layer.only_if_not_empty()
@@ -141,34 +144,36 @@ def sum_as_product(layer: Layer) -> str:
         y = layer("MatMul", layer.reshape(x, -1, count), layer.unsqueeze(ones, 1))
     else:
         y = layer("MatMul", layer.unsqueeze(ones, 0), layer.reshape(x, before, count, -1))
-    if layer.node.op == "ReduceMean":
-        y = layer("Div", y, layer("Cast", count, to=TensorProto.FLOAT))
+    if layer.op == "ReduceMean":
+        y = layer("Div", y, layer.cast(count, np.float32))
     return layer.reshape(y, before, *[1] * len(axes) * layer["keepdims", 1], after)
 
 
 @layer_rewrite("Resize", "as one matrix product for each axis")
 def resize_as_products(layer: Layer) -> str:
-    """Resizing the identity matrix gives the matrix that resizes anything."""
-    x, y = layer.x, layer.node.outputs[0]
+    """Resize each axis with a matrix. Resize -> MatMul, MatMul."""
+    x, y = layer.x, layer.original.outputs[0]
     before, after = layer.seen[x].shape, layer.seen[y].shape
     require(layer.dtype == np.float32 and layer.rank > 2 and before[:2] == after[:2])
     require(max(before[2:] + after[2:]) <= LONGEST and layer["axes", None] is None)
     require(layer["coordinate_transformation_mode", ""] != "tf_crop_and_resize")
     require(layer["keep_aspect_ratio_policy", "stretch"] == "stretch")
-    sizes = layer.input(3)
+    sizes = layer.operand(3)
     require(sizes or layer.weight(2)[:2].tolist() == [1, 1])
     layer.only_if_finite()
     # A scale under 1 can leave nothing of a short axis.
     scales = np.ones(layer.rank) if sizes else layer.weight(2)
     layer.only_if_at_least(np.ceil(1 / scales).astype(int).tolist())
+    # Resizing the identity matrix gives the matrix that resizes anything.
     for axis in range(2, layer.rank):
         size = layer.sizes(layer.x, axis, axis + 1)
-        eye = layer("EyeLike", layer("ConstantOfShape", layer.joined(size, size)))
+        eye = layer("EyeLike", layer("ConstantOfShape", layer.shape(size, size)))
+        how: list[Any]
         if sizes:
-            how = [layer.input(2), layer.joined(size, layer.slice(sizes, 0, axis, axis + 1))]
+            how = [layer.operand(2), layer.shape(size, layer.slice(sizes, 0, axis, axis + 1))]
         else:
             how = [np.array([1, layer.weight(2)[axis]], np.float32)]
-        matrix = layer.like(eye, layer.input(1), *how)
+        matrix = layer.like(eye, layer.operand(1), *how)
         if axis == layer.rank - 1:
             x = layer("MatMul", x, matrix)
         else:
@@ -176,23 +181,25 @@ def resize_as_products(layer: Layer) -> str:
             flat = layer("MatMul", layer("Transpose", matrix), flat)
             x = layer.reshape(flat, *[0] * (axis + 1), layer.sizes(x, axis + 1))
     # This fails if another call also resizes the first two axes.
-    return str(layer("Reshape", x, sizes)) if sizes else x
+    return layer("Reshape", x, sizes) if sizes else x
 
 
-@layer_rewrite("CumSum", "as a product with a triangle of ones", at_usual_sizes=True)
+@layer_rewrite("CumSum", "as a product with a triangle of ones")
 def running_sum_as_product(layer: Layer) -> str:
+    """Write a running sum over a short axis with a triangle of ones. CumSum -> MatMul."""
+    layer.only_at_usual_sizes()
     axis = layer.weight(1).item() % layer.rank
     require(layer.dtype == np.float32 and (size := layer.seen[layer.x].shape[axis]) <= SHORT_AXIS)
     layer.only_if_finite()
     ones = np.triu(np.ones((size, size), np.float32), layer["exclusive", 0])
-    y = layer(
-        "MatMul", layer.move(layer.x, layer.rank, axis, -1), ones.T if layer["reverse", 0] else ones
-    )
+    x = layer.move(layer.x, layer.rank, axis, -1)
+    y = layer("MatMul", x, ones.T if layer["reverse", 0] else ones)
     return layer.move(y, layer.rank, -1, axis)
 
 
 @layer_rewrite("SVMRegressor", "with one matrix product for all its support vectors")
 def kernel_as_product(layer: Layer) -> str:
+    """Compute all support vectors at once. SVMRegressor -> Gemm, Exp, Gemm."""
     count, kind = layer["n_supports", 0], layer["kernel_type", "LINEAR"]
     require(count and layer.rank == 2 and layer.dtype == np.float32 and not layer["one_class", 0])
     require(layer["post_transform", "NONE"] == "NONE")
@@ -202,21 +209,21 @@ def kernel_as_product(layer: Layer) -> str:
         # Distances lose fewer digits when they are taken from the middle.
         x, support = layer("Sub", layer.x, support.mean(0)), support - support.mean(0)
         y = layer("Gemm", x, 2 * gamma * support.T, -gamma * (support**2).sum(1))
-        y = layer(
-            "Exp", layer("Sub", y, layer("Mul", layer.reduce("ReduceSumSquare", x, [1], 1), gamma))
-        )
+        squares = layer.reduce("ReduceSumSquare", x, [1], 1)
+        y = layer("Exp", layer("Sub", y, layer("Mul", squares, gamma)))
     elif kind == "LINEAR":
         y = layer("MatMul", layer.x, support.T)
     else:
         y = layer("Gemm", layer.x, gamma * support.T, np.full(count, shift))
         y = layer("Tanh", y) if kind == "SIGMOID" else layer("Pow", y, degree)
     weights = layer.number(layer["coefficients", ()]).reshape(count, 1)
-    return str(layer("Gemm", y, weights, layer.number(layer["rho", ()])))
+    return layer("Gemm", y, weights, layer.number(layer["rho", ()]))
 
 
 @layer_rewrite("DFT", "as a matrix product")
 def transform_as_product(layer: Layer) -> Any:
-    newer = layer.editor.opset >= 20
+    """Write a Fourier transform of a fixed length with a matrix. DFT -> MatMul."""
+    newer = layer.opset >= 20
     given = layer.weight(2) if newer else layer["axis", 1]
     axis = int(-2 if given is None else given) % layer.rank
     length, parts = (layer.declared(layer.x)[at] for at in (axis, -1))
@@ -233,14 +240,4 @@ def transform_as_product(layer: Layer) -> Any:
     return layer.move(y, layer.rank, -2, axis)
 
 
-PASSES = [
-    convolution_as_product,
-    product_as_convolution,
-    product_as_sum,
-    broadcast_as_product,
-    sum_as_product,
-    resize_as_products,
-    running_sum_as_product,
-    kernel_as_product,
-    transform_as_product,
-]
+PASSES = passes_in(globals())

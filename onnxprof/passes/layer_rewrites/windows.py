@@ -1,14 +1,21 @@
-"""Forms of convolutions and pools. The runtime's best kernels are for those over two axes."""
+"""Write a convolution or a pool as others that have faster kernels.
+
+Finds: Convolutions and pools that are 1-D, 3-D, transposed, large, or in thin groups.
+Why it is slow: The runtime's best kernels are for small 2-D windows and whole blocks of channels.
+Example: 1-D Conv -> Unsqueeze, 2-D Conv, Squeeze.
+Leaves alone: Layers with computed weights, automatic padding or a second output.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from onnxprof.graph.builder import END
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import ELEMENTWISE
-from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, weight_shape
-from onnxprof.passes.writer import END, require
+from onnxprof.passes.base import require
+from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in, weight_shape
 
 POOLS = "MaxPool AveragePool"
 # The widest block of channels in the runtime's blocked layout.
@@ -20,7 +27,7 @@ RANK_ONE = 1e-6
 
 
 def kernel_of(graph: Graph, node: Node) -> list[int]:
-    """Empty for a layer with computed weights, computed pads or a second output."""
+    """Return a window's shape, or [] for computed weights, computed pads or a second output."""
     if node.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or node.outputs[1:]:
         return []
     is_pool = node.op in POOLS.split()
@@ -28,7 +35,7 @@ def kernel_of(graph: Graph, node: Node) -> list[int]:
 
 
 def _window(layer: Layer, *axes: int | None) -> dict[str, Any]:
-    """The attributes of its window along these axes, in which None is an axis that it skips."""
+    """Return the attributes of a layer's window along these axes. None is an axis of size 1."""
     count = layer.rank - 2
     pads = layer["pads", [0] * 2 * count]
 
@@ -36,7 +43,7 @@ def _window(layer: Layer, *axes: int | None) -> dict[str, Any]:
         return values and [neutral if axis is None else values[axis] for axis in axes]
 
     return {
-        "kernel_shape": along(kernel_of(layer.graph, layer.node), 1),
+        "kernel_shape": along(kernel_of(layer.graph, layer.original), 1),
         "pads": along(pads[:count], 0) + along(pads[count:], 0),
         "auto_pad": None,
         "strides": along(layer["strides", None], 1),
@@ -47,14 +54,14 @@ def _window(layer: Layer, *axes: int | None) -> dict[str, Any]:
 
 def _only_if_window_fits(layer: Layer, least_rows: int = 0) -> None:
     """Keep the layer itself for a call in which a spatial axis, or its result, would be empty."""
-    kernel, count = np.array(kernel_of(layer.graph, layer.node)), layer.rank - 2
+    kernel, count = np.array(kernel_of(layer.graph, layer.original)), layer.rank - 2
     pads = np.reshape(layer["pads", [0] * 2 * count], (2, count)).sum(0)
     least = np.maximum((kernel - 1) * layer["dilations", 1] + 1 - pads, 1)
     layer.only_if_at_least([least_rows, 0, *least.tolist()])
 
 
 def _with_height(layer: Layer, name: str) -> str | None:
-    """The tensor with a height of 1, if that follows elementwise from one that has it already."""
+    """Return a 1-D tensor with a height of 1, if elementwise layers make it from such tensors."""
     twins, graph = layer.editor.shared, layer.graph
     maker = graph.producer.get(name)
     if name in twins or not maker or maker.op not in ELEMENTWISE | {"BatchNormalization"}:
@@ -67,7 +74,7 @@ def _with_height(layer: Layer, name: str) -> str | None:
     for x in maker.inputs if maker.op != "BatchNormalization" else ():
         if x and x not in inputs and layer.editor.value(x).ndim > 1:
             inputs[x] = layer.unsqueeze(x, -2)
-    twins[name] = layer.editor.add_like(maker, *(inputs.get(x, x) for x in maker.inputs))
+    twins[name] = layer.add_like(maker, *(inputs.get(x, x) for x in maker.inputs))
     return str(twins[name])
 
 
@@ -77,23 +84,25 @@ def _with_height(layer: Layer, name: str) -> str | None:
     lambda g, n: len(kernel_of(g, n)) == 1 and "output_shape" not in n.attributes,
 )
 def line_as_plane(layer: Layer) -> str:
-    weights = [layer.weight(1)[:, :, None]] if layer.input(1) else []
+    """Give a 1-D convolution or pool a height of 1. Conv -> Unsqueeze, 2-D Conv, Squeeze."""
+    weights = [layer.weight(1)[:, :, None]] if layer.operand(1) else []
     x = _with_height(layer, layer.x) or layer.unsqueeze(layer.x, 2)
     y = layer.like(x, *weights, **_window(layer, None, 0))
-    layer.editor.shared |= {layer.x: x, layer.node.outputs[0]: y}
+    layer.editor.shared |= {layer.x: x, layer.original.outputs[0]: y}
     return layer.squeeze(y, 2)
 
 
 @layer_rewrite(f"Conv {POOLS}", "over two axes at a time", lambda g, n: len(kernel_of(g, n)) == 3)
 def volume_as_planes(layer: Layer) -> str:
+    """Write a 3-D convolution or pool with 2-D ones. 3×3×3 Conv -> three 3×3 Convs, Add."""
     _only_if_window_fits(layer, least_rows=1)
-    if layer.node.op != "Conv":
+    if layer.op != "Conv":
         x = layer.reshape(layer.x, 0, -1, layer.sizes(layer.x, 3))
         y = layer.like(x, **_window(layer, 1, 2))
         x = layer.reshape(y, layer.sizes(layer.x, 0, 3), -1)
         deep = layer.like(x, **_window(layer, 0, None))
         return layer.reshape(deep, 0, 0, 0, layer.sizes(y, 2))
-    weight, bias, pads = layer.weight(1), layer.input(2), layer["pads", [0] * 6]
+    weight, bias, pads = layer.weight(1), layer.operand(2), layer["pads", [0] * 6]
     x, taps, gap = layer.move(layer.x, 5, 2, 1), weight.shape[2], layer["dilations", [1]][0]
     if pads[0] or pads[3]:
         x = layer("Pad", x, [0, pads[0], 0, 0, 0, 0, pads[3], 0, 0, 0])
@@ -114,10 +123,11 @@ def _is_large(graph: Graph, node: Node) -> bool:
 
 @layer_rewrite(POOLS, "as one pool for each axis", _is_large)
 def pool_by_axis(layer: Layer) -> str:
+    """Write a large pool as one for each axis. 9×9 MaxPool -> 9×1 MaxPool, 1×9 MaxPool."""
     _only_if_window_fits(layer)
     x, axes = layer.x, range(layer.rank - 2)
     for axis in axes:
-        x = layer.like(x, **_window(layer, *(axis if each == axis else None for each in axes)))
+        x = layer.like(x, **_window(layer, *(axis if other == axis else None for other in axes)))
     return x
 
 
@@ -127,6 +137,7 @@ def pool_by_axis(layer: Layer) -> str:
     lambda g, n: kernel_of(g, n) and "output_shape" not in n.attributes,
 )
 def sub_pixel_convolution(layer: Layer) -> str:
+    """Convolve, and then interleave the channels. ConvTranspose -> Conv, Reshape, Transpose."""
     weight, bias, groups = layer.weight(1), layer.weight(2), layer["group", 1]
     count, kernel = layer.rank - 2, weight.shape[2:]
     strides, pads = layer["strides", [1] * count], layer["pads", [0] * 2 * count]
@@ -136,7 +147,7 @@ def sub_pixel_convolution(layer: Layer) -> str:
     require(max(layer["dilations", [1]]) == 1 and after.min() >= 0)
     layer.only_if_not_empty()
     # The axes become: group, input, output, and a tap and a phase for each spatial axis.
-    weight = np.pad(weight, [(0, 0), (0, 0), *((0, each) for each in spare)])
+    weight = np.pad(weight, [(0, 0), (0, 0), *((0, size) for size in spare)])
     inputs, outputs = len(weight) // groups, weight.shape[1]
     weight = weight.reshape(groups, inputs, outputs, *np.ravel([taps, strides], "F"))
     tap_axes = range(3, 3 + 2 * count, 2)
@@ -150,8 +161,8 @@ def sub_pixel_convolution(layer: Layer) -> str:
     y = layer.reshape(y, 0, 0, layer("Mul", sizes, strides))
     if not any(pads[:count]) and not after.any():
         return y
-    ends = [-int(each) or END for each in after]
-    return str(layer("Slice", y, pads[:count], ends, list(range(2, layer.rank))))
+    ends = [-int(size) or END for size in after]
+    return layer("Slice", y, pads[:count], ends, list(range(2, layer.rank)))
 
 
 def _is_large_filter(graph: Graph, node: Node) -> bool:
@@ -163,16 +174,15 @@ def _is_large_filter(graph: Graph, node: Node) -> bool:
     "Conv", "as one filter for each axis, of which its weights are the product", _is_large_filter
 )
 def filter_by_axis(layer: Layer) -> str:
+    """Write a separable filter, such as a blur, by axis. 9×9 Conv -> 9×1 Conv, 1×9 Conv."""
     weight = layer.weight(1)
     left, sizes, right = np.linalg.svd(weight.astype(np.float64))
     require((sizes[..., 1] <= RANK_ONE * sizes[..., 0]).all())
     _only_if_window_fits(layer)
-    down, across = (
-        layer.number(left[..., :1] * sizes[..., :1, None]),
-        layer.number(right[..., :1, :]),
-    )
+    down = layer.number(left[..., :1] * sizes[..., :1, None])
+    across = layer.number(right[..., :1, :])
     x = layer.like(layer.x, down, "", **_window(layer, 0, None))
-    return str(layer.like(x, across, group=len(weight), **_window(layer, None, 1)))
+    return layer.like(x, across, group=len(weight), **_window(layer, None, 1))
 
 
 def _has_thin_groups(graph: Graph, node: Node) -> bool:
@@ -184,23 +194,18 @@ def _has_thin_groups(graph: Graph, node: Node) -> bool:
 
 @layer_rewrite("Conv", "with fewer and wider groups, filled up with zeros", _has_thin_groups)
 def wider_groups(layer: Layer) -> str:
+    """Merge groups until they fill the CPU's blocks. Conv with 32 groups -> Conv with 8.
+
+    A NaN in one group then reaches the others.
+    """
     weight, groups = layer.weight(1), layer["group", 1]
     outputs, inputs = len(weight) // groups, weight.shape[1]
-    whole = (
-        n for n in range(2, groups) if not groups % n + n * inputs % BLOCK + n * outputs % BLOCK
-    )
-    merged = next(whole, groups)
+    divisors = (n for n in range(2, groups) if not groups % n)
+    merged = next((n for n in divisors if n * inputs % BLOCK == n * outputs % BLOCK == 0), groups)
     wide = np.zeros((len(weight), merged, *weight.shape[1:]), weight.dtype)
     wide[np.arange(len(weight)), np.arange(len(weight)) // outputs % merged] = weight
     wide = wide.reshape(len(weight), -1, *weight.shape[2:])
-    return str(layer.like(layer.x, wide, group=groups // merged))
+    return layer.like(layer.x, wide, group=groups // merged)
 
 
-PASSES = [
-    line_as_plane,
-    volume_as_planes,
-    pool_by_axis,
-    sub_pixel_convolution,
-    filter_by_axis,
-    wider_groups,
-]
+PASSES = passes_in(globals())

@@ -1,4 +1,4 @@
-"""Runs a model on the samples that calibrate, and keeps what its tensors held."""
+"""Runs a model on the calibration set, and keeps statistics of its tensors."""
 
 import pickle
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ Key = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Seen:
-    """Each array has a column for each channel."""
+class TensorStats:
+    """What a tensor held on the calibration set. Each array has a column for each channel."""
 
     # With a row for each call.
     lowest: Any
@@ -29,13 +29,18 @@ class Seen:
     values: Any
     positions: float
 
+    @property
+    def magnitudes(self) -> Any:
+        """Return the largest absolute value of each channel in each call."""
+        return np.maximum(self.highest, -self.lowest)
 
-def calibrated(editor: Editor, keys: Iterable[Key]) -> dict[Key, Seen]:
-    """It only runs the model for tensors that no earlier fix has asked about."""
+
+def calibrated(editor: Editor, keys: Iterable[Key]) -> dict[Key, TensorStats]:
+    """Return statistics of at least these tensors. Those of earlier passes come from a cache."""
     file = Path(editor.context.cache, "seen.pickle") if editor.context.cache else None
     if "seen" not in editor.shared:
         editor.shared["seen"] = pickle.loads(file.read_bytes()) if file and file.exists() else {}
-    seen: dict[Key, Seen] = editor.shared["seen"]
+    seen: dict[Key, TensorStats] = editor.shared["seen"]
     if editor.context.samples and (missing := sorted(set(keys) - seen.keys())):
         seen |= _observed(editor, missing)
         if file:
@@ -44,17 +49,15 @@ def calibrated(editor: Editor, keys: Iterable[Key]) -> dict[Key, Seen]:
     return seen
 
 
-def _observed(editor: Editor, keys: list[Key]) -> dict[Key, Seen]:
-    """The runtime reduces each tensor as soon as it is made, so they are never all in memory."""
+def _observed(editor: Editor, keys: list[Key]) -> dict[Key, TensorStats]:
+    """Run the samples, and reduce each tensor as it is made so that not all are in memory."""
     samples, random = editor.context.samples, np.random.default_rng(0)
     picks = editor.constant(random.integers(0, 2**40, max(POSITIONS // len(samples), 8)))
     outputs = []
     for name, width in keys:
         x = editor.add("Reshape", name, [-1, width] if width else [0, 0, -1])
         axes = [0] if width else [0, 2]
-        outputs += [
-            editor.add_in_opset(f"Reduce{op}", x, axes=axes) for op in ("Min", "Max", "Mean")
-        ]
+        outputs += [editor.reduce(f"Reduce{op}", x, axes, 1) for op in ("Min", "Max", "Mean")]
         shape = editor.add("Shape", x)
         places = editor.add("Mod", picks, editor.add("Gather", shape, np.int64(axes[-1])))
         outputs += [editor.add("Gather", x, places, axis=axes[-1]), shape]
@@ -70,9 +73,9 @@ def _observed(editor: Editor, keys: list[Key]) -> dict[Key, Seen]:
             kept.append((*(x.reshape(1, -1) for x in reduced), values, [shape.prod() / shape[1]]))
     seen = {}
     for key, kept in zip(keys, calls, strict=True):
-        lowest, highest, means, values, counts = (
-            np.nan_to_num(np.concatenate(each), posinf=0, neginf=0)
-            for each in zip(*kept, strict=True)
-        )
-        seen[key] = Seen(lowest, highest, np.average(means, 0, counts), values, counts.mean())
+        joined = (np.concatenate(parts) for parts in zip(*kept, strict=True))
+        finite = (np.nan_to_num(x, posinf=0, neginf=0) for x in joined)
+        lowest, highest, means, values, counts = finite
+        mean = np.average(means, 0, counts)
+        seen[key] = TensorStats(lowest, highest, mean, values, counts.mean())
     return seen

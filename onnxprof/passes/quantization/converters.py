@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx
 
-from onnxprof.graph.file import graphs
+from onnxprof.graph.file import all_nodes, graphs
 from onnxprof.graph.graph import Graph, read_graph, sort_nodes
 from onnxprof.graph.model import save_whole, without_weights
 from onnxprof.graph.signature import signature_of, with_signature
@@ -19,9 +19,9 @@ from onnxprof.passes.editor import Editor, open_session
 
 # With these, 8-bit products are summed in 32 bits. Without, x86 sums pairs in 16 and can saturate.
 WIDE_ACCUMULATORS = ("avx512_vnni", "avx_vnni", "amx_int8", "asimd")
-# Per-channel scales need it.
+# Per-channel scales need this opset.
 PER_CHANNEL_OPSET = 13
-# DynamicQuantizeLinear needs it.
+# DynamicQuantizeLinear needs this opset.
 DYNAMIC_OPSET = 11
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 RECIPE_NOTES = {
@@ -33,7 +33,7 @@ RECIPE_NOTES = {
 
 
 def choose_recipe(graph: Graph, instruction_sets: list[str]) -> str:
-    """Static suits convolutional networks, and dynamic suits transformers and recurrent ones."""
+    """Choose static int8 for a convolutional network, and dynamic int8 for any other model."""
     ops = [node.op for node in graph.nodes]
     if ops.count("Conv") < max(sum(ops.count(op) for op in ("MatMul", "Gemm", "LSTM")), 1):
         return "dynamic"
@@ -41,23 +41,18 @@ def choose_recipe(graph: Graph, instruction_sets: list[str]) -> str:
 
 
 def has_wide_accumulators(instruction_sets: list[str]) -> bool:
+    """Return whether the processor sums 8-bit products in 32 bits, and so cannot saturate."""
     return any(name in WIDE_ACCUMULATORS for name in instruction_sets)
 
 
 def converted(
-    model: onnx.ModelProto,
-    folder: Path,
-    recipe: str,
-    wide: bool,
-    excluded: Iterable[str] = (),
+    model: onnx.ModelProto, folder: Path, recipe: str, wide: bool, excluded: Iterable[str] = ()
 ) -> onnx.ModelProto:
-    """The result has the model's inputs, outputs and metadata. `excluded` layers stay in float."""
+    """Convert a model to fp16 or dynamic int8 but for `excluded` layers, and keep its signature."""
     graph = read_graph(without_weights(model))
     # The tools would take an input's default for a weight, and freeze it.
-    excluded = {
-        *excluded,
-        *(n.name for n in graph.nodes if graph.replaceable.intersection(n.inputs)),
-    }
+    settable = {node.name for node in graph.nodes if graph.replaceable.intersection(node.inputs)}
+    excluded = {*excluded, *settable}
     outside = signature_of(model)
     if recipe == "fp16":
         from onnxruntime.transformers.float16 import convert_float_to_float16
@@ -78,7 +73,7 @@ def converted(
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             _quantize(model, target := Path(scratch, "int8.onnx"), wide, excluded)
             model = onnx.load(target)
-        nodes = [node for scope in graphs(model.graph) for node in scope.node]
+        nodes = all_nodes(model.graph)
         taken = {node.name for node in nodes}
         for node in nodes:
             if (name := node.name.removesuffix("_quant")) not in taken:
@@ -87,48 +82,41 @@ def converted(
 
 
 def in_recent_opset(editor: Editor) -> None:
-    """A convolution also takes in the BatchNorm after it, which it could not do once lowered."""
-    if editor.opset < DYNAMIC_OPSET or any(
-        n.op == "BatchNormalization" for n in editor.graph.nodes
-    ):
+    """Fold a model if its opset is too old to quantize, or if it has BatchNorms to merge."""
+    ops = {node.op for node in editor.graph.nodes}
+    if editor.opset < DYNAMIC_OPSET or "BatchNormalization" in ops:
         fold(editor)
 
 
 def fold(editor: Editor) -> None:
-    editor.open(
-        with_signature(_folded(editor.proto, editor.context.folder), signature_of(editor.proto))
-    )
+    """Raise the model's opset for per-channel scales, and fold its constants and BatchNorms."""
+    folded = _folded(editor.proto, editor.context.folder)
+    editor.open(with_signature(folded, signature_of(editor.proto)))
 
 
 def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
-    """In an opset with per-channel scales, and with constants and BatchNorm folded.
+    """Return a model in an opset with per-channel scales, with constants and BatchNorms folded.
 
-    BatchNorm would otherwise stay between integer convolutions as a float island. The quantiser's
+    BatchNorm would otherwise stay between integer convolutions as a float island. The quantizer's
     own preprocessing is not used, as runtimes 1.24 to 1.30 throw its folding away.
     """
-    import onnxruntime as ort
-
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
     if 0 < opset < PER_CHANNEL_OPSET:
         model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
         model.ir_version = max(model.ir_version, 7)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         files, saved = save_whole(model, Path(folder, "copy.onnx")), Path(folder, "folded.onnx")
-        open_session(
-            files[-1],
-            # This one renames layers, which could then not be excluded.
-            ["MatMulAddFusion"],
-            {_WEIGHTS_FILE: "folded.data"} if len(files) > 1 else {},
-            graph_optimization_level=ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
-            optimized_model_filepath=str(saved),
-        )
+        entries = {_WEIGHTS_FILE: "folded.data"} if len(files) > 1 else {}
+        # This fusion renames layers, which could then not be excluded.
+        off = ["MatMulAddFusion"]
+        open_session(files[-1], off, entries, "ENABLE_BASIC", optimized_model_filepath=str(saved))
         folded = onnx.load(saved)
     # The runtime leaves the nodes that it makes unnamed, and only names can be excluded.
-    for index, node in enumerate(node for scope in graphs(folded.graph) for node in scope.node):
+    for index, node in enumerate(all_nodes(folded.graph)):
         node.name = node.name or f"{node.op_type}_unnamed_{index}"
     # It also lists every domain that it knows.
-    used = {"", *(node.domain for scope in graphs(folded.graph) for node in scope.node)}
-    imports = [each for each in folded.opset_import if each.domain in used]
+    used = {"", *(node.domain for node in all_nodes(folded.graph))}
+    imports = [opset for opset in folded.opset_import if opset.domain in used]
     del folded.opset_import[:]
     folded.opset_import.extend(imports)
     return folded

@@ -1,22 +1,29 @@
-"""A GRU in float, which none of the runtime's quantisers takes. A Scan of int8 products does."""
+"""Run a GRU in int8, which changes the outputs a little.
+
+Finds: A float GRU. A profile reports it only if an experiment shows the gain.
+Why it is slow: The runtime's quantizers leave a GRU in float.
+Example: GRU -> DynamicQuantizeMatMul, Scan(DynamicQuantizeMatMul, Sigmoid, Tanh).
+Leaves alone: A GRU with sequence lengths, or with a state of fewer than 64 values.
+"""
 
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
+from onnxprof.graph.builder import GraphBuilder, typed
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.passes.base import Effect, Pass, Screening
 from onnxprof.passes.editor import MICROSOFT, Editor
 from onnxprof.passes.quantization.converters import DYNAMIC_OPSET, has_wide_accumulators
 from onnxprof.profiler.model_context import Match, ModelContext
 
-# In a smaller state, each step's extra nodes cost more than its product saves.
+# In a smaller state, each step's extra nodes cost more than its MatMul saves.
 LEAST_STATE = 64
 
 
 def _is_plain(graph: Graph, node: Node) -> bool:
+    """Return whether a GRU is large enough, and has float weights and no unusual options."""
     weights, lengths = node.inputs[1:4], node.inputs[4:5]
     attributes = node.attributes
     usual = set(attributes.get("activations", ())[::2]) <= {b"Sigmoid"}
@@ -35,77 +42,56 @@ def find(context: ModelContext) -> Match:
     return Match([node for node in nodes if _is_plain(context.graph, node)])
 
 
-def _product(editor: Editor, x: str, weight: Any, bias: Any) -> str:
-    top = 127 if has_wide_accumulators(editor.context.instruction_sets) else 63
+def _matmul(add: GraphBuilder, top: int, x: str, weight: Any, bias: Any) -> str:
+    """Compute `x @ weight.T + bias` in int8, with weights of up to `top`."""
     scales = np.maximum(abs(weight).max(1), 1e-30) / np.float32(top)
     integers = np.round(weight.T / scales).astype(np.int8)
-    return str(editor.add("DynamicQuantizeMatMul", x, integers, scales, "", bias, domain=MICROSOFT))
+    return add("DynamicQuantizeMatMul", x, integers, scales, "", bias, domain=MICROSOFT)
 
 
-def _step(editor: Editor, node: Node, weight: Any, bias: Any) -> onnx.GraphProto:
-    """From the state and the input's products. The gates are update, reset and new."""
-    size, add = weight.shape[1], editor.add
-    state, fresh = editor.new_name("state"), editor.new_name("input")
+def _step(add: GraphBuilder, top: int, node: Node, weight: Any, bias: Any) -> onnx.GraphProto:
+    """Build the Scan's body, which takes the state and the input's share of the three gates."""
+    size, state, fresh = weight.shape[1], add.new_name("state"), add.new_name("input")
 
     def gates(x: str, first: int, end: int) -> str:
-        return str(add("Slice", x, [first * size], [end * size], [1]))
+        return add.slice(x, 1, first * size, end * size)
 
     reset_last = node.attributes.get("linear_before_reset")
     rows = slice(3 * size if reset_last else 2 * size)
-    old = _product(editor, state, weight[rows], bias[rows])
+    old = _matmul(add, top, state, weight[rows], bias[rows])
     both = add("Sigmoid", add("Add", gates(fresh, 0, 2), gates(old, 0, 2)))
     update, reset = gates(both, 0, 1), gates(both, 1, 2)
     if reset_last:
         kept = add("Mul", reset, gates(old, 2, 3))
     else:
-        kept = _product(editor, add("Mul", reset, state), weight[2 * size :], bias[2 * size :])
+        kept = _matmul(add, top, add("Mul", reset, state), weight[2 * size :], bias[2 * size :])
     new = add("Tanh", add("Add", gates(fresh, 2, 3), kept))
     following = add("Add", new, add("Mul", update, add("Sub", state, new)))
-    nodes = editor.take(node, add("Identity", following), copy := editor.new_name("result"))
-    inputs, outputs = (
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
-        for names in ((state, fresh), (following, copy))
-    )
-    return helper.make_graph(nodes, "step", inputs, outputs)
+    outputs = [typed(name, np.float32) for name in (following, add("Identity", following))]
+    return add.body(outputs, node.name, [typed(name, np.float32) for name in (state, fresh)])
 
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
+    top = 127 if has_wide_accumulators(editor.context.instruction_sets) else 63
     for node in nodes:
-        x, first, second, biases, _, start = (*node.inputs, "", "", "")[:6]
-        inner, outer = editor.value(second), editor.value(first)
-        size = inner.shape[2]
+        x, biases, start = node.inputs[0], node.input(3), node.input(5)
+        outer, inner = map(editor.value, node.inputs[1:3])
+        size, scans = inner.shape[2], []
         bias = editor.value(biases) if biases else np.zeros((len(inner), 6 * size), np.float32)
-        steps = [_step(editor, node, w, b[3 * size :]) for w, b in zip(inner, bias, strict=True)]
-        scans = []
-        for way, step in enumerate(steps):
+        for way in range(len(inner)):
             if start:
-                state = editor.add("Gather", start, np.int64(way))
+                state = editor.add("Gather", start, way)
             else:
-                batch = editor.add("Gather", editor.add("Shape", x), [1])
-                state = editor.add("ConstantOfShape", editor.add("Concat", batch, [size], axis=0))
+                state = editor.add("ConstantOfShape", editor.shape(editor.sizes(x, 1, 2), size))
             back = [int(way or node.attributes.get("direction") == "reverse")]
-            fresh = _product(editor, x, outer[way], bias[way, : 3 * size])
-            ways: Any = {"scan_input_directions": back, "scan_output_directions": back}
-            scans.append(
-                editor.add("Scan", state, fresh, outputs=2, body=step, num_scan_inputs=1, **ways)
-            )
-        last, every = (
-            editor.add(
-                "Concat",
-                *(editor.add_in_opset("Unsqueeze", y, axes=[axis]) for y in parts),
-                axis=axis,
-            )
-            for axis, parts in enumerate(zip(*scans, strict=True))
-        )
-        editor.replace_each(node, [every, last], "Scan")
+            fresh = _matmul(editor, top, x, outer[way], bias[way, : 3 * size])
+            step = _step(GraphBuilder(editor), top, node, inner[way], bias[way, 3 * size :])
+            how = {"scan_input_directions": back, "scan_output_directions": back, "body": step}
+            scans += [editor.add_multi("Scan", state, fresh, outputs=2, num_scan_inputs=1, **how)]
+        last = editor.add("Concat", *(editor.unsqueeze(y, 0) for y, _ in scans), axis=0)
+        every = editor.add("Concat", *(editor.unsqueeze(y, 1) for _, y in scans), axis=1)
+        editor.replace_multi(node, [every, last], "Scan")
 
 
-PASSES = [
-    Pass(
-        "int8_gru",
-        find,
-        apply,
-        Effect.LOSSY,
-        screening=Screening("as a Scan of int8 products", on_layers=True),
-    )
-]
+_SCREENING = Screening("as a Scan of int8 products", on_layers=True)
+PASSES = [Pass("int8_gru", find, apply, Effect.LOSSY, screening=_SCREENING)]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxprof.graph.file import graphs, read_model
+from onnxprof.graph.file import all_nodes, graphs, read_model
 from onnxprof.passes.quantization.converters import has_wide_accumulators
 from onnxprof.runtime.plan import Plan
 
@@ -20,29 +20,29 @@ from onnxprof.runtime.plan import Plan
 LARGEST_PAIR = 128
 _CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
 # These sum over the second last axis of their weights, or with `transB` over the last.
-_PRODUCTS = frozenset(
+_MATMULS = frozenset(
     "MatMul Gemm QGemm MatMulInteger QLinearMatMul MatMulIntegerToFloat DynamicQuantizeMatMul "
     "DynamicQuantizeLSTM QAttention".split()
 )
 
 
 def needs_wide_sums(plan: Plan) -> bool:
-    """Whether a winner would compute other results without VNNI than it was validated with."""
+    """Return whether a winner's validated results would change on a processor without VNNI."""
     config = plan.config
-    quantised = any(fix.startswith(("int8_", "signed_activations")) for fix in plan.case.fixes)
+    quantized = any(fix.startswith(("int8_", "signed_activations")) for fix in plan.case.fixes)
     # On a processor without VNNI, any overflow was part of what was validated.
     unseen = has_wide_accumulators(plan.host.machine.instruction_sets)
     on_cpu = config.provider.on_cpu(config.provider_options)
-    return quantised and unseen and on_cpu and can_overflow(plan.runs.source)
+    return quantized and unseen and on_cpu and can_overflow(plan.runs.source)
 
 
 @functools.lru_cache(maxsize=64)
 def can_overflow(path: Path) -> bool:
-    """Whether any pair of the model's int8 weights can saturate a 16-bit sum."""
-    scopes = list(graphs(read_model(path).graph))
-    weights = {tensor.name: tensor for scope in scopes for tensor in scope.initializer}
+    """Return whether any pair of the model's int8 weights can saturate a 16-bit sum."""
+    graph = read_model(path).graph
+    weights = {tensor.name: tensor for scope in graphs(graph) for tensor in scope.initializer}
     readers: dict[str, list[onnx.NodeProto]] = {}
-    for node in (node for scope in scopes for node in scope.node):
+    for node in all_nodes(graph):
         if node.op_type == "Constant":
             weights[node.output[0]] = node.attribute[0].t
         for name in node.input:
@@ -58,7 +58,7 @@ def can_overflow(path: Path) -> bool:
                 # Depthwise kernels widen to 16 bits first. Others take the channels last.
                 if values.shape[:2] != (attributes.get("group", 1), 1) or len(values) == 1:
                     yield np.moveaxis(values, 1, -1).reshape(len(values), -1)
-            elif node.op_type in _PRODUCTS:
+            elif node.op_type in _MATMULS:
                 yield values if attributes.get("transB") else values.swapaxes(-1, -2)
             elif node.op_type != "Gather":
                 # Any two of them could end up side by side.

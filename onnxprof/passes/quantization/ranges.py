@@ -1,12 +1,14 @@
-"""The arithmetic of 8 bits: a tensor's range, its channels' factors, and rounded weights."""
+"""Chooses a tensor's 8-bit range and its channels' factors, and rounds weights."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxprof.passes.quantization.calibration import Seen
+from onnxprof.graph.graph import Graph
+from onnxprof.passes.quantization.calibration import TensorStats
 
 # The shares of a tensor's whole range among which the one with the least error is chosen.
 CLIPS = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
@@ -16,11 +18,17 @@ STRENGTHS = (0.5, 0.75, 1)
 WORTH_A_PASS = 2
 # A bias is stored in 32 bits, in steps of the input's scale times the weights'.
 MOST_BIAS_STEPS = 2**30
+# An activation is evaluated at this many points, to find where it stops responding.
+POINTS = 4001
+# A result is flat where it moves by less than this share of its range.
+FLAT = 1e-3
+# Importing scipy's erf would add 0.2 s to the start of every pass.
+erf = np.vectorize(math.erf)
 
 
 @dataclass(frozen=True)
 class Range:
-    """A value is its integer less `zero`, times `scale`, times its channel's factor if any."""
+    """How a tensor is quantized: value = (integer - zero) * scale * the channel's factor if any."""
 
     scale: float
     zero: int
@@ -29,30 +37,32 @@ class Range:
 
 @dataclass(frozen=True)
 class Weights:
-    """With the axes group, output channel, input channel and position in the kernel."""
+    """A layer's weights, with the axes group, output channel, input channel and kernel position."""
 
     values: Any
     # The largest integer that stands for a weight.
     top: int
 
     def times(self, factors: Any) -> Any:
+        """Return the weights with each input channel multiplied by its factor, if there are any."""
         if factors is None:
             return self.values
         return self.values * factors.reshape(len(self.values), 1, -1, 1).astype(np.float32)
 
 
-def within(seen: Seen, low: float, high: float) -> Seen:
+def within(seen: TensorStats, low: float, high: float) -> TensorStats:
+    """Return a tensor's statistics as they would be if it were clipped to this range."""
     clipped = {k: getattr(seen, k).clip(low, high) for k in ("lowest", "highest", "values")}
     return replace(seen, **clipped)
 
 
 def _floored(values: Any) -> Any:
-    """A channel that was quiet in a few samples may not be so in others."""
+    """Raise the smallest values, as a channel may only be quiet in these samples."""
     return np.maximum(values, max(np.median(values) / 2, values.max() / 1e3, 1e-12))
 
 
-def factors_for(seen: Seen, readers: Sequence[Weights], free: bool) -> Any:
-    """What to divide each channel by so that rounding costs least. None if that gains too little.
+def factors_for(seen: TensorStats, readers: Sequence[Weights], free: bool) -> Any:
+    """Return the divisor for each channel that makes rounding cost least, or None for no gain.
 
     The `readers` take the factors into their weights, which are then harder to round, so the range
     is shared between the two as in SmoothQuant (Xiao and others, 2022).
@@ -61,16 +71,16 @@ def factors_for(seen: Seen, readers: Sequence[Weights], free: bool) -> Any:
     reach, power = _floored(np.maximum(high, -low)), (seen.values.astype(float) ** 2).mean(0)
     options = [np.ones_like(reach), reach]
     if readers:
-        widest = _floored(np.max([abs(each.values).max((1, 3)).ravel() for each in readers], 0))
+        widest = _floored(np.max([abs(reader.values).max((1, 3)).ravel() for reader in readers], 0))
         options[1:] = (reach**strength / widest ** (1 - strength) for strength in STRENGTHS)
-    energies = [(each.values**2).sum((1, 3)).ravel() for each in readers]
+    energies = [(reader.values**2).sum((1, 3)).ravel() for reader in readers]
 
     def noise(factors: Any) -> float:
         step = ((high / factors).max() - (low / factors).min()) / 255
         total = 0.0 if readers else step**2 * (factors**2).sum()
-        for each, energy in zip(readers, energies, strict=True):
-            steps = abs(each.times(factors)).max((2, 3)) / each.top
-            inputs = (power / factors**2).reshape(len(steps), -1).sum(1) * each.values.shape[3]
+        for reader, energy in zip(readers, energies, strict=True):
+            steps = abs(reader.times(factors)).max((2, 3)) / reader.top
+            inputs = (power / factors**2).reshape(len(steps), -1).sum(1) * reader.values.shape[3]
             both = step**2 * energy @ factors**2 + (steps**2).sum(1) @ inputs
             total += both / max(energy @ power, 1e-30)
         return float(total)
@@ -82,8 +92,8 @@ def factors_for(seen: Seen, readers: Sequence[Weights], free: bool) -> Any:
     return (best / np.median(best)).astype(np.float32)
 
 
-def least_error_range(seen: Seen, factors: Any = None, ceiling: float = np.inf) -> Range:
-    """No channel's values reach past the `ceiling`, so rounding can stand in for a Clip."""
+def least_error_range(seen: TensorStats, factors: Any = None, limit: float = np.inf) -> Range:
+    """Return the range with the least error. It stays under `limit`, so it can replace a Clip."""
     divisors = 1 if factors is None else factors
     lowest, highest, values = (x / divisors for x in (seen.lowest, seen.highest, seen.values))
     low, high = min(float(lowest.min()), 0), max(float(highest.max()), 0)
@@ -97,14 +107,14 @@ def least_error_range(seen: Seen, factors: Any = None, ceiling: float = np.inf) 
         return float(rounding + usual + sum(extremes) / seen.positions)
 
     clip = min(CLIPS, key=error)
-    scale = (high - low) * clip / 255 or min(1 / 255, ceiling / 255)
+    scale = (high - low) * clip / 255 or min(1 / 255, limit / 255)
     if factors is not None:
-        factors = np.minimum(factors, ceiling / (255 * scale)).astype(np.float32)
+        factors = np.minimum(factors, limit / (255 * scale)).astype(np.float32)
     return Range(scale, round(-low * clip / scale), factors)
 
 
 def rounded(weights: Any, finest: Any, bias: Any, mean: Any, step: float) -> tuple[Any, Any, Any]:
-    """The integers, a scale for each output channel, and the corrected bias.
+    """Round weights to int8, and return them with each output channel's scale and a new bias.
 
     Rounded weights shift an output's mean, which the input's `mean` tells and the bias takes back
     (Nagel and others, 2019). `finest` has the least scales, and `step` is the input's.
@@ -115,3 +125,53 @@ def rounded(weights: Any, finest: Any, bias: Any, mean: Any, step: float) -> tup
     errors = (integers * scales[..., None, None] - weights).sum(3)
     shift = np.einsum("goi,gi->go", errors, mean.reshape(len(weights), -1))
     return integers.astype(np.int8), scales.ravel(), (bias - shift.ravel()).astype(np.float32)
+
+
+def _hard_sigmoid(x: Any, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    return (alpha * x + beta).clip(0, 1)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Tanh": np.tanh,
+    "Erf": erf,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Relu": lambda x: x.clip(0),
+    "Clip": lambda x, low=None, high=None: x.clip(low, high),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
+    "Gelu": lambda x, approximate="": x * (1 + erf(x / 2**0.5)) / 2,
+}
+
+
+def responsive_range(
+    graph: Graph, name: str, low: float, high: float, results: Collection[str]
+) -> tuple[float, float]:
+    """Return the part of a tensor's range in which the layers that read it tell values apart.
+
+    Readers are followed for as long as they are elementwise. A small probability among the model's
+    `results` can still matter, so the range is then left whole.
+    """
+    grid = np.linspace(low, high, POINTS)
+    known: dict[str, Any] = {name: grid}
+    followed, waiting = set(), list(graph.consumers.get(name, ()))
+    for node in waiting:
+        others = {x: graph.small_values.get(x, grid) for x in node.inputs if x and x not in known}
+        scalars = {x: value.item() for x, value in others.items() if value.size == 1}
+        if node.op in _FUNCTIONS and node not in followed and len(scalars) == len(others):
+            inputs = (known.get(x, scalars.get(x)) for x in node.inputs)
+            with np.errstate(all="ignore"):
+                known[node.outputs[0]] = _FUNCTIONS[node.op](*inputs, **node.attributes)
+            followed.add(node)
+            waiting += graph.consumers.get(node.outputs[0], ())
+    ends = [y for x, y in known.items() if not followed.issuperset(graph.consumers.get(x, ()))]
+    if not ends or known.keys() & set(results) or not np.isfinite(ends).all():
+        return low, high
+    first, last = (
+        min(int(np.argmax(abs(y[::way] - y[::way][0]) > FLAT * np.ptp(y))) for y in ends)
+        for way in (1, -1)
+    )
+    return float(grid[max(first - 1, 0)]), float(grid[-max(last, 1)])

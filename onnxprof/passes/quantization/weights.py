@@ -1,4 +1,4 @@
-"""Reads the weights of a convolution or a matrix product in one form."""
+"""Reads the weights of convolutions and MatMuls in one common layout."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ def weight_shape(graph: Graph, node: Node) -> list[int]:
 
 
 def has_float_weights(graph: Graph, node: Node, rank: int | None = 2) -> bool:
-    """With a `rank`, they must also be enough to gain from fewer bits."""
+    """Return whether a layer has float weights. With a `rank`, they must also be large."""
     kind, shape = graph.constants.get(graph.origin(node.inputs[1], "Transpose"), ("", []))
     if kind != "float" or rank not in (None, len(shape)) or node.attributes.get("transA"):
         return False
@@ -26,7 +26,7 @@ def has_float_weights(graph: Graph, node: Node, rank: int | None = 2) -> bool:
 
 
 def grouped(editor: Editor, node: Node) -> Any:
-    """With the axes group, output channel, input channel and position in the kernel."""
+    """Return weights with the axes group, output channel, input channel and kernel position."""
     weight = editor.value(node.inputs[1])
     if node.op == "Conv":
         groups = node.attributes.get("group", 1)
@@ -37,10 +37,10 @@ def grouped(editor: Editor, node: Node) -> Any:
 
 
 def paired_steps(weights: Any) -> Any:
-    """For `grouped` weights, the finest scale for each output channel that cannot saturate.
+    """Return the finest scale for each output channel of `grouped` weights that cannot saturate.
 
-    Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits. So it is
-    the sum of each such pair of weights that must fit in 8 bits, and not twice the largest.
+    Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits. So it is the
+    sum of each such pair of weights that must fit in 8 bits, and not twice the largest.
     """
     widest = abs(weights).max((2, 3))
     if weights.shape[2] % 2:
@@ -50,6 +50,7 @@ def paired_steps(weights: Any) -> Any:
 
 
 def input_key(editor: Editor, node: Node) -> Key:
+    """Return the key under which a layer's input is calibrated."""
     if node.op == "Conv":
         return node.inputs[0], 0
     stored = editor.graph.constants.get(node.inputs[1])
@@ -58,9 +59,9 @@ def input_key(editor: Editor, node: Node) -> Key:
 
 
 def with_bias(editor: Editor, node: Node, result: str) -> str:
-    """For a result with its channels last."""
-    if len(node.inputs) < 3 or not (bias := node.inputs[2]):
+    """Add a layer's bias, if it has one, to a result that has its channels last."""
+    if not (bias := node.input(2)):
         return result
     if (beta := node.attributes.get("beta", 1)) != 1:
         bias = editor.add("Mul", bias, np.float32(beta))
-    return str(editor.add("Add", result, bias))
+    return editor.add("Add", result, bias)

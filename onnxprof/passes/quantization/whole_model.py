@@ -1,5 +1,20 @@
-"""A float model, and the lower precisions for the whole of it."""
+"""Convert a whole fp32 model to int8 or fp16.
 
+Finds: `int8_static` takes convolutions, MatMuls and the elementwise layers between them, with
+    ranges from your samples. `int8_static_fine` leaves the elementwise layers in float, so that
+    every channel can have a factor of its own. `int8_dynamic` is the runtime's dynamic quantizer,
+    for MatMul, LSTM and Attention. `fp16` is for providers and Arm processors that compute in it,
+    though it has not run on real Arm hardware.
+Why it is slow: Floats take more memory than integers or fp16, and have slower kernels.
+Example: Conv, Relu -> DequantizeLinear, Conv, QuantizeLinear, which runs as one integer kernel. The
+    static passes calibrate once, and share that. Each range is the one with the least error, and
+    ends where the next activation stops responding. Channels of unequal size get factors that fold
+    into the weights, and each bias is corrected for its rounded weights.
+Leaves alone: The static passes leave masks, settings, the small layers at the end and the bodies of
+    an If in float, and are not tried with `--generate`.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 from onnxprof.graph.graph import Graph, Node
@@ -14,35 +29,32 @@ from onnxprof.runtime.devices.providers import provider_named
 
 
 def float_layers(context: ModelContext, *ops: str) -> list[Node]:
+    """Return the layers of these types that have float weights, if the model is in fp32."""
     nodes = context.nodes(*ops) if context.model.precision == "fp32" else []
     return [node for node in nodes if has_float_weights(context.graph, node, None)]
 
 
-def _check_static(context: ModelContext) -> Match:
-    """A decoder's tensors vary too much."""
+def _find_static(context: ModelContext) -> Match:
+    """Match the layers for static int8, except in a decoder, whose tensors vary too much."""
     provider = provider_named(context.measurement.case.provider)
     real = "int8" in provider.precisions and not context.generation
-    return Match(
-        static_int8.can_quantize(context.graph)
-        if real and context.model.precision == "fp32"
-        else []
-    )
+    usable = real and context.model.precision == "fp32"
+    return Match(static_int8.can_quantize(context.graph) if usable else [])
 
 
-def _check_fine(context: ModelContext) -> Match:
-    """Without convolutions, or in the symmetric form, it is the same as the plain one."""
-    match, provider = _check_static(context), provider_named(context.measurement.case.provider)
+def _find_fine(context: ModelContext) -> Match:
+    """Match as `_find_static` does, but only where `int8_static_fine` would give another model."""
+    match, provider = _find_static(context), provider_named(context.measurement.case.provider)
     differs = not provider.int8_recipe and any(node.op == "Conv" for node in match.nodes)
     return match if differs else Match([])
 
 
-def _check_dynamic(context: ModelContext) -> Match:
-    return Match(
-        float_layers(context, "MatMul", "Gemm", "LSTM", "Attention") if context.on_cpu else []
-    )
+def _find_dynamic(context: ModelContext) -> Match:
+    nodes = float_layers(context, "MatMul", "Gemm", "LSTM", "Attention")
+    return Match(nodes if context.on_cpu else [])
 
 
-def _check_fp16(context: ModelContext) -> Match:
+def _find_fp16(context: ModelContext) -> Match:
     provider = provider_named(context.measurement.case.provider)
     has = context.machine.instruction_sets
     # A provider that runs on the processor only gains if that computes in fp16.
@@ -58,41 +70,25 @@ def _convert(recipe: str, editor: Editor, _: list[Node]) -> None:
 
 
 def _suits_static(graph: Graph, node: Node) -> float:
-    """On MatMuls, static ranges are seldom accurate enough."""
+    """Return the share of the gain to expect. On MatMuls, static ranges are seldom accurate."""
     return 1 if family(node.op) == "Conv" else 0.3
 
 
 def _suits_dynamic(graph: Graph, node: Node) -> float:
-    """For MatMuls, onnxprof's own dynamic quantizers are as fast and more accurate."""
+    """Return the share of the gain to expect. For MatMuls, `int8_smoothed` is more accurate."""
     return 0.2 if node.op in ("MatMul", "Gemm") else 1
 
 
+def _static(key: str, find: Callable[[ModelContext], Match], fine: bool, gain: float) -> Quantizer:
+    apply, single = partial(static_int8.apply, fine), partial(static_int8.quantize_layer, fine)
+    return _calibrated(key, find, apply, gain=gain, quantize_layer=single, suits=_suits_static)
+
+
+_calibrated = partial(Quantizer, prepare=fold, calibrates=True, copies_model=True, chains=True)
+_dynamic = partial(Quantizer, copies_model=True, suits=_suits_dynamic)
 PASSES = [
-    *(
-        Quantizer(
-            key,
-            find,
-            partial(static_int8.fix, fine),
-            gain=gain,
-            prepare=fold,
-            calibrates=True,
-            copies_model=True,
-            quantize_layer=partial(static_int8.quantize_layer, fine),
-            chains=True,
-            suits=_suits_static,
-        )
-        for key, find, fine, gain in (
-            ("int8_static", _check_static, False, 0.6),
-            ("int8_static_fine", _check_fine, True, 0.45),
-        )
-    ),
-    Quantizer(
-        "int8_dynamic",
-        _check_dynamic,
-        partial(_convert, "dynamic"),
-        gain=0.55,
-        copies_model=True,
-        suits=_suits_dynamic,
-    ),
-    Quantizer("fp16", _check_fp16, partial(_convert, "fp16"), precision="fp16"),
+    _static("int8_static", _find_static, fine=False, gain=0.6),
+    _static("int8_static_fine", _find_fine, fine=True, gain=0.45),
+    _dynamic("int8_dynamic", _find_dynamic, partial(_convert, "dynamic"), gain=0.55),
+    Quantizer("fp16", _find_fp16, partial(_convert, "fp16"), precision="fp16"),
 ]
