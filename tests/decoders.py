@@ -13,7 +13,7 @@ WORDS = 50
 
 
 class Decoder(Net):
-    """With `crossed` it reads an encoder's result, from its states or else from the cache."""
+    """A decoder with a cache. With `crossed` it also reads an encoder's states, or their cache."""
 
     def __init__(self, heads=4, cache_heads=2, size=16, layers=3, **form):
         super().__init__()
@@ -96,8 +96,8 @@ class Decoder(Net):
         )
         new = k, self.heads_of(x, self.cache_heads, f"{name}.v_proj")
         keys, values = (
-            self.repeated(self.named(self.add("Concat", past, each, axis=-2), present))
-            for past, each, present in zip(pasts, new, self.presents[-2:], strict=True)
+            self.repeated(self.named(self.add("Concat", past, part, axis=-2), present))
+            for past, part, present in zip(pasts, new, self.presents[-2:], strict=True)
         )
         every = self.add("Range", self.constant(0), self.length(keys, 2), one)
         behind = self.add("Sub", self.add("Unsqueeze", places, self.constant([1])), every)
@@ -128,7 +128,7 @@ class Decoder(Net):
             self.add("ReduceSum", self.mask, self.constant([1]), keepdims=0),
             self.constant(1),
         )
-        lengths = [self.add("Cast", each, to=6) for each in (last, self.length(self.mask, 1))]
+        lengths = [self.add("Cast", size, to=6) for size in (last, self.length(self.mask, 1))]
         sizes = {"num_heads": self.heads, "kv_num_heads": self.cache_heads}
         result = self.add(
             "GroupQueryAttention", packed, "", "", *pasts, *lengths, domain="com.microsoft", **sizes
@@ -143,7 +143,7 @@ class Decoder(Net):
 
 
 def without_cache(model, ids, count):
-    """Greedy tokens, from running the whole text again for each."""
+    """Return greedy tokens, by running the whole text again for each."""
     session, ids = open_session(model), np.array([ids])
     shapes = {x.name: x.shape for x in session.get_inputs()[2:]}
     empty = {name: np.zeros([1, s[1], 0, 16], "f") for name, s in shapes.items()}
@@ -154,7 +154,7 @@ def without_cache(model, ids, count):
 
 
 def _translating(cached, prefix=""):
-    """Its next token depends on all its earlier ones, and on the encoder's result."""
+    """Build a decoder whose next token depends on all earlier ones and on the encoder's result."""
     net, parts = Net(prefix), ("decoder", "encoder")
     table, head = net.weight(WORDS, 64), net.weight(64, WORDS)
     own = net.add(
@@ -170,7 +170,7 @@ def _translating(cached, prefix=""):
         other = net.add(
             "Sin", net.input("encoder_hidden_states", ["batch_size", "encoder_sequence_length", 64])
         )
-    x = net.add("Add", *(net.add("ReduceSum", each, net.constant([1])) for each in (own, other)))
+    x = net.add("Add", *(net.add("ReduceSum", part, net.constant([1])) for part in (own, other)))
     results = [net.add("MatMul", net.add("Sin", x), head, name=f"{prefix}head"), own, other]
     # A merged decoder's later calls return nothing useful for the encoder's part.
     results[2] = net.constant(np.zeros((0, 1, 64)), "f") if cached else other
@@ -183,7 +183,7 @@ def _translating(cached, prefix=""):
 
 
 def translator(folder, merged, start=3):
-    """An encoder with its decoder in one folder."""
+    """Save an encoder and its decoder in one folder."""
     net = Net()
     net.add(
         "Gather",

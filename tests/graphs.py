@@ -9,7 +9,7 @@ FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
 
 
 class Net:
-    """Adding a node returns its output's name."""
+    """A builder of tiny test models, in which adding a node returns its output's name."""
 
     def __init__(self, prefix=""):
         self.nodes, self.inputs, self.weights = [], [], []
@@ -67,7 +67,7 @@ def save(model, path):
 
 
 def cnn(batch="batch", size=16, channels=16):
-    """A stem, a residual block and a classifier."""
+    """Return a network of a stem, a residual block and a classifier."""
     net = Net()
     x = net.conv(net.input("x", [batch, 3, size, size]), 3, channels, "stem.conv")
     x = net.add("Relu", net.norm(x, channels, "stem.bn"), name="stem.relu")
@@ -90,7 +90,7 @@ def mlp(names=("first", "second"), width=64, rows="batch"):
 
 
 def encoder(width=32):
-    """An embedding, then attention and a feed-forward layer, as PyTorch writes them."""
+    """Return an embedding, attention and a feed-forward layer, as PyTorch writes them."""
     net = Net()
     ids = net.input("input_ids", ["batch", "sequence"], INT64)
     mask = net.add("Cast", net.input("attention_mask", ["batch", "sequence"], INT64), to=FLOAT)
@@ -115,7 +115,7 @@ def encoder(width=32):
 
 
 def decoder(width=8):
-    """Attends to its new tokens and to a cache."""
+    """Return a model that attends to its new tokens and to a cache."""
     net = Net()
     ids = net.input("input_ids", ["batch", "sequence_length"], INT64)
     past = net.input("past_key_values.0.key", ["batch", "past_sequence_length", width])
@@ -159,7 +159,7 @@ def chain(count, op="Sin", shape=(4,)):
 
 
 def greedy_for_memory():
-    """Asks for terabytes at any batch above 1."""
+    """Return a model that asks for terabytes at any batch above 1."""
     net = Net()
     x = net.input("x", ["batch", 4])
     extra = net.add("Sub", net.add("Shape", x, end=1), net.constant([1]))

@@ -438,7 +438,7 @@ def size_in_metadata():
 
 
 def written(name, folder, cured=False):
-    """The paths of the model and of its inputs."""
+    """Save the named model and its inputs, and return their paths."""
     build = CASES[name]
     model, feed = build(cured) if build.__code__.co_argcount else build()
     (path := folder / f"{name}{'-cured' * cured}.onnx").write_bytes(model.SerializeToString())

@@ -48,6 +48,7 @@ def with_external_data(model, folder):
     return folder / "model.onnx"
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("names", [("first", "second"), ("", "")])
 def test_external_data_in_a_read_only_folder_with_an_odd_name_is_left_alone(names, tmp_path):
     path = with_external_data(graphs.mlp(names), tmp_path / "mes modèles")
@@ -59,6 +60,7 @@ def test_external_data_in_a_read_only_folder_with_an_odd_name_is_left_alone(name
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
 
 
+@pytest.mark.e2e
 def test_external_data_may_be_a_link_as_in_a_hubs_cache(tmp_path):
     path = with_external_data(graphs.mlp(), tmp_path / "snapshot")
     (path.parent / "weights.bin").rename(tmp_path / "blob")
@@ -68,20 +70,23 @@ def test_external_data_may_be_a_link_as_in_a_hubs_cache(tmp_path):
     assert quick(path).cases["status"][0] == "ok"
 
 
+@pytest.mark.e2e
 def test_repeated_empty_and_hostile_names_each_get_their_own_row():
     result = quick(graphs.mlp(["same", "same", "", *graphs.HOSTILE_NAMES]))
     assert layers(result) >= {"same", "same#2", "matmul4_out", *graphs.HOSTILE_NAMES}
 
 
+@pytest.mark.e2e
 def test_an_old_model_with_weights_listed_as_inputs():
     model = graphs.mlp()
     model.ir_version, model.opset_import[0].version = 3, 7
     model.graph.input.extend(
         helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in model.graph.initializer
     )
-    assert [each.name for each in quick(model)._recording.measurements[0].inputs] == ["x"]
+    assert [given.name for given in quick(model)._recording.measurements[0].inputs] == ["x"]
 
 
+@pytest.mark.e2e
 def test_a_model_with_no_default_opset():
     net = graphs.Net()
     net.add("Scaler", net.input("x", ["n", 2]), domain="ai.onnx.ml", scale=[2.0], offset=[0.0])
@@ -92,6 +97,7 @@ def test_a_model_with_no_default_opset():
     assert kernels["flops"].isna().all()
 
 
+@pytest.mark.e2e
 def test_local_functions_are_named_after_their_call():
     inner = [
         helper.make_node("MatMul", ["a", "b"], ["c"], "product"),

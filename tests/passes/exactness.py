@@ -9,12 +9,27 @@ import warnings
 from onnxprof.bench.metrics.metric import without_padding
 from onnxprof.graph.graph import read_graph
 from onnxprof.inputs.variations import Variations
+from onnxprof.passes.base import Effect
 from onnxprof.passes.editor import open_session
+from onnxprof.passes.registry import PASSES
 from onnxprof.runtime.output_error import flatten
 from onnxprof.runtime.workers.process import tidy
 from onnxprof.runtime.workers.script.arrays import storable
 from onnxprof.tuner.rounding import typical_values, why_different
+from tests.passes.fixing import fixed
 from tests.running import need
+
+
+def assert_exact(key, cases):
+    """Check that a pass keeps the outputs of these models at any size and scale.
+
+    Each case is a model, a usual call, and optionally a dict of further arguments for `fixed`.
+    """
+    rewritten = [
+        (model, fixed(key, model, [usual], **dict(*more)), usual) for model, usual, *more in cases
+    ]
+    assert rewritten and all(after for _, after, _ in rewritten), f"{key} missed a case"
+    assert not differences(rewritten, PASSES[key].effect is not Effect.EXACT_UNPADDED)
 
 
 def differences(cases, padding_counts=True):

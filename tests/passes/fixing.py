@@ -1,4 +1,4 @@
-"""Applies one fix in this process, and runs models."""
+"""Applies one pass in this process, and runs models."""
 
 import tempfile
 from pathlib import Path
@@ -27,7 +27,10 @@ def normal(*shape, seed=0):
 
 
 def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
-    """None if the fix sees nothing. Each layer is taken to have run as a kernel of its own."""
+    """Return the model after a pass, which must change it, or None if the pass finds nothing.
+
+    Each layer is taken to have run as a kernel of its own.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder, rewrite = Path(name), PASSES[key]
         model = open_model(graphs.save(proto, folder / "model.onnx"), "model", folder)
@@ -61,15 +64,19 @@ def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
             ),
         )
         rewrite.apply(editor, prepared(rewrite, editor, [node.name for node in match.nodes]))
-        return editor.finished()
+        assert editor.finished().graph != load_whole(model).graph, f"{key} changed nothing"
+        return editor.proto
 
 
 def run(model, feed):
     return open_session(model, intra_op_num_threads=1).run(None, feed)
 
 
-def error(before, after, feed):
-    pairs = list(zip(run(after, feed), run(before, feed), strict=True))
+def error(before, after, *feeds):
+    """Return the largest relative error of any output, whose shapes and types must agree."""
+    sessions = [open_session(model, intra_op_num_threads=1) for model in (after, before)]
+    results = ([y for feed in feeds for y in session.run(None, feed)] for session in sessions)
+    pairs = list(zip(*results, strict=True))
     assert [(a.shape, a.dtype) for a, _ in pairs] == [(b.shape, b.dtype) for _, b in pairs]
     return max(relative_error(*pair) for pair in pairs)
 
@@ -79,7 +86,7 @@ def layers(model):
 
 
 def in_a_branch(model):
-    """The same model, with all its layers inside an If."""
+    """Return the same model with all its layers inside an If."""
     result = onnx.ModelProto()
     result.CopyFrom(model)
     names = [value.name for value in model.graph.output]

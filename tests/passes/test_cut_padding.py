@@ -11,6 +11,7 @@ from onnxprof.bench.statistics import Estimate
 from onnxprof.errors import NothingToFix
 from onnxprof.tuner import verdicts
 from tests import graphs
+from tests.passes.exactness import assert_exact
 from tests.passes.fixing import error, fixed, normal, run
 
 ENCODER = """
@@ -53,8 +54,15 @@ def test_any_mask_gives_the_same_outputs_where_it_is_on(rows, length, opset, hol
     np.testing.assert_allclose(tokens[on], expected[1][on], atol=1e-5)
 
 
+def test_positions_past_the_longest_row_are_not_computed():
+    model, feed = encoder(TOKENS), batch(0)
+    feed["attention_mask"][:, 8:] = 0
+    assert run(model, feed)[0][:, 8:].all()
+    assert not run(fixed("cut_padding", model), feed)[0][:, 8:].any()
+
+
 def scorer(query_length, length):
-    """Scores a query against a masked document. The mask does not cover the query."""
+    """Return a model that scores a query against a document. Its mask covers only the latter."""
     net = graphs.Net()
     query = net.input("query", ["rows", query_length, 4])
     words = net.add("Gather", net.weight(9, 4), net.input("ids", ["rows", length], graphs.INT64))
@@ -73,10 +81,17 @@ def test_an_input_that_the_mask_does_not_cover_is_not_cut(names, query_length):
     assert error(model, fixed("cut_padding", model, [feed]), feed) < 1e-5
 
 
-def test_a_quantised_model_is_cut_though_its_rounding_depends_on_the_batch():
+def test_the_outputs_agree_at_any_size_and_scale():
+    cases = [(encoder(POOLED, TOKENS, opset=opset), batch(0)) for opset in (11, 17)]
+    for names in (("query_length", "length"), ("length", "length"), (None, None)):
+        cases.append((scorer(*names), batch(0) | {"query": normal(6, 12, 4)}))
+    assert_exact("cut_padding", cases)
+
+
+def test_a_quantized_model_is_cut_though_its_rounding_depends_on_the_batch():
     model, feed = scorer("query_length", "length"), batch(0) | {"query": normal(6, 5, 4)}
-    quantised = fixed("int8_dynamic", model)
-    assert error(quantised, fixed("cut_padding", quantised), feed) < 0.1
+    quantized = fixed("int8_dynamic", model)
+    assert error(quantized, fixed("cut_padding", quantized), feed) < 0.1
 
 
 def test_a_model_that_reads_the_padded_positions_is_left_alone():
@@ -98,6 +113,8 @@ def test_a_model_without_a_mask_is_left_alone():
     assert fixed("cut_padding", graphs.mlp(rows="rows")) is None
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(
     ("output", "asked", "tried"),
     [

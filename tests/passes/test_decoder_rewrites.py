@@ -1,4 +1,4 @@
-"""The rewrites for decoders, over generated shapes and forms."""
+"""The rewrites for decoders, over generated shapes and variants."""
 
 import tempfile
 from pathlib import Path
@@ -60,10 +60,10 @@ def test_a_caller_that_feeds_the_cache_may_add_several_tokens_to_a_batch(nested)
 
 
 @pytest.mark.parametrize(
-    "form", [{"causal": False}, {"capped": True}, {"size": 12}, {"fused": True}]
+    "variant", [{"causal": False}, {"capped": True}, {"size": 12}, {"fused": True}]
 )
-def test_attention_that_the_fused_kernel_cannot_compute_is_left_alone(form):
-    assert fixed("decoder_attention", Decoder(**form).whole()) is None
+def test_attention_that_the_fused_kernel_cannot_compute_is_left_alone(variant):
+    assert fixed("decoder_attention", Decoder(**variant).whole()) is None
 
 
 @settings(max_examples=8)

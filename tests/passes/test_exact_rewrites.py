@@ -2,14 +2,14 @@
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from onnxprof.passes.catalogue import already_optimized, slow_load
+from onnxprof.passes.catalogue import slow_load
 from onnxprof.passes.editor import Editor, PassContext, open_session
+from onnxprof.profiler.diagnostics.already_optimized import file_block
 from tests.graphs import Net, cnn
 from tests.passes.fixing import MACHINE, error, fixed, in_a_branch, layers, normal
 from tests.running import need
@@ -60,7 +60,7 @@ def test_einsum(data):
 @pytest.mark.parametrize(
     "equation", ["ii,ij->j", "ij,jk->k", "ij,ij->ij", "ij,kl->ijkl", "ij->ji", "ij,jk,kl->il"]
 )
-def test_an_einsum_that_is_no_plain_product_is_left_alone(equation):
+def test_an_einsum_that_is_no_matmul_is_left_alone(equation):
     net = Net()
     net.add("Einsum", *[net.input("x", [3, 3])] * (equation.count(",") + 1), equation=equation)
     assert fixed("einsum", net.model()) is None
@@ -69,17 +69,17 @@ def test_an_einsum_that_is_no_plain_product_is_left_alone(equation):
 @FEW
 @given(st.integers(2, 70), st.integers(1, 40), st.integers(0, 1), st.integers(1, 2), st.data())
 def test_stft(length, step, onesided, batch, data):
-    net, form = Net(), data.draw(st.sampled_from(["window", "length", "both", "computed"]))
+    net, variant = Net(), data.draw(st.sampled_from(["window", "length", "both", "computed"]))
     size = net.constant(length)
-    window = "" if form == "length" else net.weight(length)
-    window = net.add("HammingWindow", size) if form == "computed" else window
+    window = "" if variant == "length" else net.weight(length)
+    window = net.add("HammingWindow", size) if variant == "computed" else window
     signal = net.input("x", ["batch", "samples", 1])
     net.add(
         "STFT",
         signal,
         net.constant(step),
         window,
-        "" if form == "window" else size,
+        "" if variant == "window" else size,
         onesided=onesided,
     )
     model = maybe_nested(data, net.model())
@@ -124,7 +124,7 @@ def test_weights_dequantised(kind, axis, transposed, data):
     assert error(model, after, {"x": normal(2, shape[transposed])}) < ROUNDING
 
 
-def test_the_weights_of_a_layer_that_can_run_in_int8_stay_quantised():
+def test_the_weights_of_a_layer_that_can_run_in_int8_stay_quantized():
     net = Net()
     scale, zero = net.constant(0.1, "f"), net.constant(0, np.uint8)
     x = net.add(
@@ -159,7 +159,7 @@ STEPS += ["grouped", "Resize", "output"]
 
 
 def network(steps, width, opset):
-    """Convolutions of `width` channels, with anything between them."""
+    """Return convolutions of `width` channels, with anything between them."""
     net, outputs = Net(), []
     x = net.conv(net.input("x", ["batch", 5, 8, 8]), 5, width, size=1)
     for step in steps:
@@ -220,43 +220,44 @@ def test_padded_channels_are_carried_through_a_block_without_copies():
     assert sorted(layers(after).values()) == sorted(layers(model).values())
 
 
-def optimised(model, level, path):
-    level = getattr(ort.GraphOptimizationLevel, f"ORT_ENABLE_{level}")
-    open_session(model, graph_optimization_level=level, optimized_model_filepath=str(path))
+def optimized(model, level, path):
+    open_session(model, level=f"ENABLE_{level}", optimized_model_filepath=str(path))
     return onnx.load(path)
 
 
 @FEW
 @given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from([16, 20, 24, 32, 40]))
-def test_a_file_that_was_already_optimised(tmp_path, steps, width):
+def test_a_file_that_was_already_optimized(tmp_path, steps, width):
     need("avx" in MACHINE.instruction_sets, "an x86 processor")
     model, feed = network(["Relu", *steps], width, 17), {"x": normal(2, 5, 8, 8)}
     assert fixed("already_optimised", model) is None
-    after = fixed("already_optimised", optimised(model, "ALL", tmp_path / "all.onnx"))
+    after = fixed("already_optimised", optimized(model, "ALL", tmp_path / "all.onnx"))
     assert not [node for node in after.graph.node if "nchwc" in node.domain]
     assert error(model, after, feed) < ROUNDING
-    if after := fixed("fused_convolutions", optimised(model, "EXTENDED", tmp_path / "some.onnx")):
-        assert "FusedConv" not in layers(after).values()
-        assert error(model, after, feed) < ROUNDING
+    after = fixed("fused_convolutions", fused := optimized(model, "EXTENDED", tmp_path / "f.onnx"))
+    assert "FusedConv" in {*layers(fused).values()} - {*layers(after).values()}
+    assert error(model, after, feed) < ROUNDING
 
 
 @given(st.sampled_from([8, 16]), st.sampled_from([8, 16]), st.integers(0, 99))
-def test_the_block_size_of_trained_filters_is_told_and_that_of_random_ones_is_not(block, own, seed):
+def test_the_block_size_of_trained_filters_is_found_and_that_of_random_ones_is_not(
+    block, own, seed
+):
     def stored(weight):
         blocks = weight.reshape(64 // block, block, 32 // block, block, 3, 3)
         return blocks.transpose(0, 2, 4, 5, 3, 1).reshape(weight.shape), True
 
     weights = normal(4, 64, 32, 3, 3, seed=seed)
-    assert already_optimized.file_block(list(map(stored, weights)), own) == own
+    assert file_block(list(map(stored, weights)), own) == own
     trained = weights * np.exp(normal(4, 64, 1, 1, 1, seed=seed + 1))
-    assert already_optimized.file_block(list(map(stored, trained)), own) == block
+    assert file_block(list(map(stored, trained)), own) == block
     weights[0, 60:] = 0
-    assert already_optimized.file_block([stored(weights[0])], own) == block
+    assert file_block([stored(weights[0])], own) == block
 
 
 @settings(max_examples=10)
 @given(st.integers(2, 30), st.integers(1, 4))
-def test_saving_the_optimised_graph(tmp_path, width, depth):
+def test_saving_the_optimized_graph(tmp_path, width, depth):
     net = Net()
     table = net.weight(width, width)
     for _ in range(depth):
@@ -271,7 +272,7 @@ def test_saving_the_optimised_graph(tmp_path, width, depth):
 
 
 @pytest.mark.parametrize(("op", "opset"), [("Upsample", 9), ("Resize", 10)])
-def test_an_optimised_file_of_an_old_opset(op, opset, tmp_path):
+def test_an_optimized_file_of_an_old_opset(op, opset, tmp_path):
     need("avx" in MACHINE.instruction_sets, "an x86 processor")
     net = Net()
     x = net.add(
@@ -279,7 +280,8 @@ def test_an_optimised_file_of_an_old_opset(op, opset, tmp_path):
     )
     net.conv(x, 32, 21)
     model = net.model(opset=opset)
-    after = fixed("already_optimised", optimised(model, "ALL", tmp_path / "all.onnx"))
+    after = fixed("already_optimised", optimized(model, "ALL", tmp_path / "all.onnx"))
+    assert not [node for node in after.graph.node if "nchwc" in node.domain]
     assert error(model, after, {"x": normal(1, 32, 4, 4)}) < ROUNDING
 
 
@@ -306,6 +308,7 @@ def test_a_shared_weight_is_padded_too():
     after = fixed(
         "unaligned_channels", net.model(), machine=replace(MACHINE, instruction_sets=["avx"])
     )
+    assert 64 in {size for weight in after.graph.initializer for size in weight.dims}
     assert error(net.model(), after, {"x": normal(1, 57, 8, 8)}) < ROUNDING
 
 
@@ -317,7 +320,7 @@ def test_a_shared_weight_is_padded_too():
 def test_scalar_arithmetic(steps, data):
     net = Net()
     x, seen = net.conv(net.input("x", [1, 4, 6, 6]), 4, 4, "first"), []
-    for step in [*steps, "Mul", "3"]:
+    for step in steps:
         if step == "swish":
             raised = net.add("Add", x, net.constant([3], "f"))
             x = net.add("Mul", x, net.add("Clip", raised, *(net.constant(v, "f") for v in (0, 6))))
@@ -329,10 +332,13 @@ def test_scalar_arithmetic(steps, data):
                 step, *[x, number][:: -1 if step != "Div" and data.draw(st.booleans()) else 1]
             )
         seen.append(x)
-    model = net.model(x, *data.draw(st.sets(st.sampled_from(seen[:-1]), max_size=1)))
-    after = fixed("scalar_arithmetic", model)
-    assert after is None or error(model, after, {"x": normal(1, 4, 6, 6)}) < 1e-4
-    assert after is None or "Clip" not in layers(after).values()
+    # No other steps can cancel a factor of 3, so there is always something to fold.
+    scaled = net.add("Mul", x, net.constant([3], "f"), name="scale")
+    returned = data.draw(st.sets(st.sampled_from([*seen, scaled]), max_size=1))
+    after = fixed("scalar_arithmetic", model := net.model(net.conv(scaled, 4, 4), *returned))
+    assert error(model, after, {"x": normal(1, 4, 6, 6)}) < 1e-4
+    assert "Clip" not in layers(after).values()
+    assert "scale" not in layers(after) or scaled in returned
 
 
 def test_scalar_arithmetic_folds_into_the_convolutions_on_both_sides():

@@ -1,9 +1,12 @@
 """Every exact rewrite runs wherever the original does, and agrees with it to rounding.
 
-The test inputs are those that `tune` makes. `test_forms.py` holds each equal form to the same.
+The test inputs are those that `tune` makes. A new exact pass needs no edit here: it calls
+`assert_exact` in a test file of its own, as `test_cut_padding.py` does. `test_layer_rewrites.py`
+checks the layer rewrites.
 """
 
 import dataclasses
+import re
 from itertools import cycle, product
 from pathlib import Path
 from unittest import mock
@@ -13,7 +16,6 @@ import onnx
 import pytest
 from msgspec.structs import replace
 
-from onnxprof.passes.base import Effect
 from onnxprof.passes.layer_rewrites.layer import LayerMatcher
 from onnxprof.passes.registry import PASSES
 from onnxprof.profiler.model_context import Match
@@ -22,13 +24,13 @@ from tests.decoders import Decoder
 from tests.graphs import INT64, Net
 from tests.passes import test_cut_padding as padding
 from tests.passes import test_structures as structures
-from tests.passes.exactness import differences
-from tests.passes.fixing import MACHINE, fixed, normal
+from tests.passes.exactness import assert_exact
+from tests.passes.fixing import MACHINE, normal
 from tests.passes.test_decoder_rewrites import feed_for
-from tests.passes.test_exact_rewrites import network, optimised
+from tests.passes.test_exact_rewrites import network, optimized
 from tests.running import need
 
-# For each rule, a function that yields models, each with a usual call and any further arguments.
+# For each pass, a function that yields models, each with a usual call and any further arguments.
 CASES = {}
 PICTURES = {"x": normal(2, 5, 8, 8)}
 
@@ -65,13 +67,13 @@ def already_optimised():
     need("avx" in MACHINE.instruction_sets, "an x86 processor")
     for width in (20, 32):
         model = network(["Relu", "depthwise", "residual", "pool", "gate", "Resize"], width, 17)
-        yield optimised(with_free_sides(model), "ALL", Path("all.onnx")), PICTURES
+        yield optimized(with_free_sides(model), "ALL", Path("all.onnx")), PICTURES
 
 
 @case
 def fused_convolutions():
     model = with_free_sides(network(["Relu", "conv", "Sigmoid"], 8, 17))
-    yield optimised(model, "EXTENDED", Path("some.onnx")), PICTURES
+    yield optimized(model, "EXTENDED", Path("some.onnx")), PICTURES
 
 
 @case
@@ -191,14 +193,6 @@ def rows_singly():
 
 
 @case
-def cut_padding():
-    for opset in (11, 17):
-        yield padding.encoder(padding.POOLED, padding.TOKENS, opset=opset), padding.batch(0)
-    for names in (("query_length", "length"), ("length", "length"), (None, None)):
-        yield padding.scorer(*names), padding.batch(0) | {"query": normal(6, 12, 4)}
-
-
-@case
 def slow_load():
     # Its own check needs a measured load.
     always = dataclasses.replace(PASSES["slow_load"], find=lambda _: Match([], anyway=True))
@@ -207,7 +201,7 @@ def slow_load():
 
 
 def bert(width=16, heads=2):
-    """One layer of BERT, in the form that the runtime's offline optimiser recognises."""
+    """Return one layer of BERT, written so that the runtime's offline optimizer fuses it."""
     net, dims = Net(), ["batch", "sequence"]
     ids, mask, kinds = (
         net.input(name, dims, INT64) for name in ("ids", "attention_mask", "token_type_ids")
@@ -241,19 +235,15 @@ def bert(width=16, heads=2):
     return onnx.shape_inference.infer_shapes(net.model())
 
 
-def test_every_exact_rewrite_has_a_case():
-    exact = {
-        key
-        for key, rule in PASSES.items()
-        if rule.effect.is_exact and not isinstance(rule.find, LayerMatcher)
-    }
-    assert exact == CASES.keys()
+def test_every_exact_pass_is_checked():
+    tests = "".join(file.read_text("utf-8") for file in Path(__file__).parent.glob("test_*.py"))
+    for key, rewrite in PASSES.items():
+        if rewrite.effect.is_exact and not isinstance(rewrite.find, LayerMatcher):
+            call = f'assert_exact("{key}", '
+            advice = f"add tests/passes/test_{key}.py, with {call}[(model, feed)])"
+            assert key in CASES or re.search(rf'assert_exact\(\s*"{key}"', tests), advice
 
 
 @pytest.mark.parametrize("key", CASES)
 def test_a_rewrite_agrees_with_the_original_at_any_size_and_scale(key):
-    cases = [
-        (model, fixed(key, model, [usual], **dict(*more)), usual)
-        for model, usual, *more in CASES[key]()
-    ]
-    assert not differences(cases, padding_counts=PASSES[key].effect is not Effect.EXACT_UNPADDED)
+    assert_exact(key, CASES[key]())

@@ -1,5 +1,6 @@
-"""The int8 forms that onnxprof writes itself: static, convolutions as products, and GRU."""
+"""The int8 quantizers that onnxprof writes itself: static, convolutions as MatMuls, and GRU."""
 
+import math
 from unittest import mock
 
 import numpy as np
@@ -9,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxprof.graph.graph import read_graph
+from onnxprof.graph.model import open_model, whereabouts
+from onnxprof.passes.child import find_errors
 from onnxprof.passes.editor import Editor, PassContext, open_session
 from onnxprof.passes.quantization import calibration, static_int8
-from onnxprof.passes.quantization.calibration import Seen
-from onnxprof.passes.quantization.ranges import least_error_range, rounded
-from onnxprof.passes.quantization.saturation import responsive_range
+from onnxprof.passes.quantization.calibration import TensorStats
+from onnxprof.passes.quantization.ranges import least_error_range, responsive_range, rounded
 from onnxprof.runtime.workers.script.arrays import save_arrays
 from tests import graphs
 from tests.graphs import Net
@@ -27,8 +29,8 @@ def feeds(*shape, count=9):
 
 
 def kernels(model, folder):
-    open_session(model, optimized_model_filepath=str(folder / "optimised.onnx"))
-    return [node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node]
+    open_session(model, optimized_model_filepath=str(folder / "optimized.onnx"))
+    return [node.op_type for node in onnx.load(folder / "optimized.onnx").graph.node]
 
 
 def between(net, x, kind):
@@ -72,7 +74,7 @@ def test_static_int8_runs_on_integers_and_keeps_the_outputs(tmp_path, key, kinds
 
 
 def uneven():
-    """Its channels differ a hundredfold, and the next layer makes up for that."""
+    """Return two convolutions, between which the channels differ a hundredfold."""
     net, sizes = Net(), np.geomspace(0.1, 10, 32).astype("f")
     first = net.constant(normal(32, 8, 3, 3) * sizes[:, None, None, None] / 8, "f")
     x = net.add("Relu", net.add("Conv", net.input("x", [1, 8, 12, 12]), first))
@@ -101,7 +103,9 @@ def test_the_bias_takes_back_the_shift_that_rounded_weights_cause():
 def test_a_range_leaves_out_an_extreme_only_if_it_is_rare():
     def top(positions):
         values = abs(normal(500, 1))
-        seen = Seen(np.zeros((1, 1)), np.full((1, 1), 50.0), values.mean(0), values, positions)
+        seen = TensorStats(
+            np.zeros((1, 1)), np.full((1, 1), 50.0), values.mean(0), values, positions
+        )
         return least_error_range(seen).scale * 255
 
     assert top(500) == pytest.approx(50) and top(1e7) < 25
@@ -109,7 +113,14 @@ def test_a_range_leaves_out_an_extreme_only_if_it_is_rare():
 
 @pytest.mark.parametrize(
     ("kind", "low", "high"),
-    [("HardSwish", -3, 20), ("Clip", 0, 1.5), ("Tanh", -3.5, 3.5), ("LeakyRelu", -20, 20)],
+    [
+        ("Sigmoid", -6.9, 6.9),
+        ("Gelu", -2.3, 20),
+        ("HardSwish", -3, 20),
+        ("Clip", 0, 1.5),
+        ("Tanh", -3.5, 3.5),
+        ("LeakyRelu", -20, 20),
+    ],
 )
 def test_a_range_ends_where_the_activation_stops_responding(kind, low, high):
     net = Net()
@@ -119,19 +130,21 @@ def test_a_range_ends_where_the_activation_stops_responding(kind, low, high):
     assert responsive_range(graph, "x", -20, 20, ["x"]) == (-20, 20)
 
 
-def test_a_second_fix_does_not_calibrate_again(tmp_path):
+def test_a_second_pass_does_not_calibrate_again(tmp_path):
     save_arrays(tmp_path / "sample.npz", feeds(1, 8, 12, 12)[0])
     context = PassContext(tmp_path, samples=[str(tmp_path / "sample.npz")], cache=str(tmp_path))
     with mock.patch.object(calibration, "_observed", wraps=calibration._observed) as observed:
         for fine, count in ((False, 1), (True, 2)):
             editor = Editor(uneven(), context)
-            static_int8.fix(fine, editor, [n for n in editor.graph.nodes if n.op == "Conv"][:count])
+            static_int8.apply(
+                fine, editor, [n for n in editor.graph.nodes if n.op == "Conv"][:count]
+            )
     assert observed.call_count == 1
 
 
 @settings(max_examples=40)
 @given(st.integers(1, 2), st.integers(1, 3), st.booleans(), st.data())
-def test_a_convolution_as_a_product(rank, stride, biased, data):
+def test_a_convolution_as_a_matmul(rank, stride, biased, data):
     size = data.draw(st.integers(1, 4)) if rank == 1 else 1
     pads = data.draw(st.lists(st.integers(0, 2), min_size=2 * rank, max_size=2 * rank))
     net, shape = Net(), [2, 32, *[11] * rank]
@@ -145,7 +158,7 @@ def test_a_convolution_as_a_product(rank, stride, biased, data):
     assert 0 < error(model, after, feeds(*shape)[0]) < 0.04
 
 
-def test_other_convolutions_are_no_products():
+def test_other_convolutions_are_no_matmuls():
     assert fixed("int8_smoothed", graphs.cnn(channels=64)) is None
 
 
@@ -178,3 +191,17 @@ def test_a_gru_with_lengths_is_left_alone():
     lengths = net.input("lengths", [1], onnx.TensorProto.INT32)
     net.add("GRU", net.input("x", [5, 1, 64]), *weights, "", lengths, hidden_size=64)
     assert fixed("int8_gru", net.model()) is None
+
+
+@pytest.mark.parametrize("key", ["int8_static", "int8_smoothed"])
+def test_the_layer_whose_quantization_errs_most_is_found(key, tmp_path):
+    net = Net()
+    x = net.input("x", [8, 64])
+    quiet = net.add("Mul", net.add("Tanh", net.dense(x, 64, 64, "quiet")), net.constant(1e-3, "f"))
+    net.add("Add", quiet, net.dense(x, 64, 64, "loud"))
+    model = open_model(graphs.save(net.model(), tmp_path / "m.onnx"), "m", tmp_path)
+    save_arrays(sample := tmp_path / "sample.npz", feeds(8, 64)[0])
+    context = {"folder": str(tmp_path), "samples": [str(sample)]}
+    job = {"source": whereabouts(model), "layers": ["quiet", "loud"], "context": context}
+    errors = find_errors(key, math.inf, **job)
+    assert 0 < 100 * errors["quiet"] < errors["loud"] < 0.1

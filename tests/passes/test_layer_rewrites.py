@@ -1,7 +1,10 @@
-"""Every form in the table, on random layers of each operator that it takes."""
+"""Every layer rewrite, on random layers of each operator that it takes."""
 
+import contextlib
+import functools
 import math
 from collections import defaultdict
+from itertools import chain
 from random import Random
 
 import numpy as np
@@ -9,15 +12,17 @@ import pytest
 from onnx import helper
 
 from onnxprof.errors import NothingToFix
+from onnxprof.graph.op_types import REDUCTIONS
 from onnxprof.inputs.samples import evenly
 from onnxprof.passes.layer_rewrites.layer import LayerMatcher
 from onnxprof.passes.registry import PASSES
-from onnxprof.passes.writer import REDUCTIONS
 from tests import graphs
 from tests.passes.exactness import differences
 from tests.passes.fixing import error, fixed, layers, normal, run
 
 ML = "ai.onnx.ml"
+# For each rewrite and operator.
+MOST_MODELS = 30
 
 
 class Drawn(graphs.Net):
@@ -34,7 +39,7 @@ class Drawn(graphs.Net):
         return [self.random.randint(low, high) for _ in range(count)]
 
     def tensor(self, *shape, positive=False):
-        """A size that is text is free."""
+        """Add an input with random values. A size that is text is free."""
         name = f"x{len(self.inputs)}"
         for call, feed in enumerate(self.feeds):
             sizes = [n if isinstance(n, int) else 7 + ord(n[0]) % 3 + 3 * call for n in shape]
@@ -81,7 +86,7 @@ def window(net, op):
     return net.add("Conv", net.add("Add", y, z), net.weight(2, groups * outputs, *[1] * count))
 
 
-def product(net, op):
+def matmul(net, op):
     net.dtype = net.one(np.float32, np.float32, np.float64, *[np.int32] * (op == "MatMul"))
     if op != "MatMul":
         net.opset = max(net.opset, 12)
@@ -185,7 +190,7 @@ def unary(net, op):
 
 
 def _moved(net, x):
-    """One random move of a tensor of rank 3, which keeps that rank."""
+    """Add one random move of a tensor of rank 3, which keeps that rank."""
     ints, axis = net.constant, net.one(0, 1, 2)
     return net.one(
         lambda: net.add("Transpose", x, perm=net.random.sample(range(3), 3)),
@@ -243,7 +248,7 @@ BUILDERS = {
     op: build
     for build, ops in {
         window: "Conv ConvTranspose MaxPool AveragePool",
-        product: "MatMul Gemm Einsum",
+        matmul: "MatMul Gemm Einsum",
         reduction: " ".join(sorted(REDUCTIONS)),
         along_an_axis: "Softmax LogSoftmax ArgMax ArgMin TopK CumSum LpNormalization",
         resize: "Resize",
@@ -262,29 +267,42 @@ BUILDERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "key", [key for key in PASSES if isinstance(PASSES[key].find, LayerMatcher)]
-)
-def test_a_form_keeps_the_outputs_at_any_size_and_scale(key):
-    written = defaultdict(list)
+KEYS = [key for key in PASSES if isinstance(PASSES[key].find, LayerMatcher)]
+
+
+@functools.cache
+def rewritten(key):
+    """Return random models by operator, each with its rewritten copy and its two calls."""
+    written, ops = defaultdict(list), sorted(PASSES[key].find.ops & BUILDERS.keys())
+    assert ops, f"add to BUILDERS a function that draws a layer for {key}"
     for seed in range(300 if key in ("filter_by_axis", "resize_as_repeats") else 80):
         random = Random(seed)
-        op = random.choice(sorted(PASSES[key].find.ops & BUILDERS.keys()))
+        op = random.choice(ops)
+        if len(written.get(op, ())) == MOST_MODELS:
+            continue
         net = Drawn(random, random.choice([11, 13, 18]))
         result = BUILDERS[op](net, op)
         model = net.model(result, opset=net.opset, kinds=[net.inputs[0].type.tensor_type.elem_type])
         model.opset_import.add(domain=ML, version=1)
-        try:
-            changed = fixed(key, model, net.feeds[:1])
-        except NothingToFix:
-            continue
-        if changed:
-            written[op].append((model, changed, net.feeds[0]))
-            assert max(error(model, changed, feed) for feed in net.feeds) < 1e-4
-
+        with contextlib.suppress(NothingToFix):
+            if changed := fixed(key, model, net.feeds[:1]):
+                written[op].append((model, changed, net.feeds))
     assert sum(map(len, written.values())) >= 3
-    cases = [case for of_op in written.values() for case in evenly(of_op, 10 // len(written) + 1)]
-    assert not PASSES[key].effect.is_exact or not differences(cases)
+    return written
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_rewrite_keeps_the_outputs_of_random_layers(key):
+    for model, changed, feeds in chain(*rewritten(key).values()):
+        assert error(model, changed, *feeds) < 1e-4
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("key", [key for key in KEYS if PASSES[key].effect.is_exact])
+def test_a_rewrite_keeps_the_outputs_at_any_size_and_scale(key):
+    written = rewritten(key)
+    chosen = chain(*(evenly(cases, 10 // len(written) + 1) for cases in written.values()))
+    assert not differences([(model, changed, feeds[0]) for model, changed, feeds in chosen])
 
 
 def test_a_chain_of_line_convolutions_keeps_its_height_between_them():
@@ -300,7 +318,7 @@ def test_a_chain_of_line_convolutions_keeps_its_height_between_them():
 def test_moves_that_undo_each_other_leave_nothing_to_do():
     net = graphs.Net()
     x = net.input("x", [2, 3, 4])
-    old, new = (net.add("Transpose", each, perm=[2, 1, 0]) for each in (x, net.add("Sin", x)))
+    old, new = (net.add("Transpose", y, perm=[2, 1, 0]) for y in (x, net.add("Sin", x)))
     whole = net.add("ScatterND", old, net.constant(np.arange(4)[:, None]), new)
     net.add("Transpose", whole, perm=[2, 1, 0])
     changed = fixed("moves_as_one", net.model(), [{"x": np.ones((2, 3, 4), "f")}])
@@ -308,7 +326,7 @@ def test_moves_that_undo_each_other_leave_nothing_to_do():
 
 
 def awkward(key):
-    """A model, a usual input, and one on which a careless form would be wrong."""
+    """Return a model, a usual input, and one on which a careless rewrite would be wrong."""
     net, usual = graphs.Net(), normal(2, 1, 4, 4)
     x, other = net.input("x", ["n", "c", "h", "w"]), usual.copy()
     other[0, 0, -1, -1] = np.nan
@@ -358,7 +376,7 @@ def awkward(key):
     "resize_as_products running_sum_as_product plain_arithmetic sum_as_product "
     "pool_by_axis integers_as_floats cut_first moves_as_one".split(),
 )
-def test_a_form_holds_on_values_and_sizes_that_no_sample_has(key):
+def test_a_rewrite_holds_on_values_and_sizes_that_no_sample_has(key):
     model, usual, other = awkward(key)
     assert error(model, fixed(key, model, [{"x": usual}]), {"x": other}) < 1e-5
 

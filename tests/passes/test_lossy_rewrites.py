@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
+from onnxprof.graph.file import all_nodes
 from onnxprof.passes.quantization.converters import has_wide_accumulators
 from onnxprof.passes.quantization.weights import paired_steps
 from tests import graphs
@@ -19,11 +20,11 @@ FEW = settings(max_examples=30)
 X86 = replace(MACHINE, instruction_sets=["avx"])
 
 
-def product(data, rows, columns):
-    net, form = Net(), data.draw(st.sampled_from(["MatMul", "transposed", "Gemm"]))
-    shape = [3, rows] if form == "Gemm" else [2, 3, rows][data.draw(st.integers(0, 2)) :]
+def matmul(data, rows, columns):
+    net, variant = Net(), data.draw(st.sampled_from(["MatMul", "transposed", "Gemm"]))
+    shape = [3, rows] if variant == "Gemm" else [2, 3, rows][data.draw(st.integers(0, 2)) :]
     x = net.input("x", shape)
-    if form == "Gemm":
+    if variant == "Gemm":
         flipped, bias = (
             data.draw(st.integers(0, 1)),
             [net.weight(columns)] * data.draw(st.integers(0, 1)),
@@ -33,7 +34,7 @@ def product(data, rows, columns):
     else:
         weight = (
             net.add("Transpose", net.weight(columns, rows))
-            if form == "transposed"
+            if variant == "transposed"
             else net.weight(rows, columns)
         )
         net.add("MatMul", x, weight, name="mine")
@@ -52,8 +53,8 @@ def product(data, rows, columns):
 )
 @FEW
 @given(st.integers(32, 200), st.integers(32, 70), st.data())
-def test_products_in_fewer_bits(key, op, most, rows, columns, data):
-    model, shape = product(data, rows, columns)
+def test_matmuls_in_fewer_bits(key, op, most, rows, columns, data):
+    model, shape = matmul(data, rows, columns)
     after = fixed(key, model, [{"x": normal(*shape, seed=1)}])
     assert layers(after)["mine"] == op and not {"MatMul", "Gemm"} & {*layers(after).values()}
     assert 0 < error(model, after, {"x": normal(*shape)}) < most
@@ -61,7 +62,7 @@ def test_products_in_fewer_bits(key, op, most, rows, columns, data):
 
 
 @pytest.mark.parametrize("key", ["int8_per_token", "weights_8bit"])
-def test_products_without_a_large_float_weight_are_left_alone(key):
+def test_matmuls_without_a_large_float_weight_are_left_alone(key):
     net = Net()
     x = net.input("x", [40, 40])
     net.add("MatMul", x, x), net.add("MatMul", net.weight(40, 40), x), net.dense(x, 40, 2)
@@ -89,7 +90,7 @@ def test_only_a_layer_with_a_loud_token_gets_a_scale_for_each(loud, op):
     scale = np.where(np.arange(32) < 1, loud, 1)[:, None].astype("f")
     samples = [{"x": normal(32, 128, seed=seed) * scale} for seed in range(4)]
     after = fixed("int8_smoothed", net.model(), samples[1:])
-    actual, expected = (run(each, samples[0])[0][1:] for each in (after, net.model()))
+    actual, expected = (run(model, samples[0])[0][1:] for model in (after, net.model()))
     assert op in layers(after).values()
     assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)
 
@@ -116,15 +117,16 @@ def test_dynamic_int8_reaches_into_a_branch_and_keeps_the_names():
 @FEW
 @given(st.sampled_from([0, 1, 2, 3, 4]), st.integers(32, 100), st.data())
 def test_accuracy_level(level, rows, data):
-    model, shape = product(data, rows, 32)
+    model, shape = matmul(data, rows, 32)
     model = fixed("weights_4bit", model)
-    bodies = [each.g for node in model.graph.node for each in node.attribute if each.HasField("g")]
-    for node in (node for scope in (model.graph, *bodies) for node in scope.node):
-        for attribute in (each for each in node.attribute if each.name == "accuracy_level"):
+    for attribute in (attribute for node in all_nodes(model.graph) for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
             attribute.i = level
     after = fixed("accuracy_level", model)
     assert (after is None) == (level == 4)
-    assert after is None or error(model, after, {"x": normal(*shape)}) < 0.02
+    if level != 4:
+        assert fixed("accuracy_level", after) is None
+        assert error(model, after, {"x": normal(*shape)}) < 0.02
 
 
 @FEW
@@ -175,7 +177,7 @@ def test_a_conv_integer_whose_integers_are_wanted_is_left_alone():
 @FEW
 @given(st.integers(32, 64), st.booleans(), st.data())
 def test_fp16_in_fp32(rows, keep_types, data):
-    model, shape = product(data, rows, 32)
+    model, shape = matmul(data, rows, 32)
     assert fixed("fp16_in_fp32", model) is None
     model = convert_float_to_float16(model, keep_io_types=keep_types)
     after = fixed("fp16_in_fp32", model)
@@ -204,7 +206,7 @@ def test_without_zipmap_the_same_scores_come_as_a_tensor(rows, classes):
 
 @FEW
 @given(st.integers(1, 5), st.booleans(), st.booleans())
-def test_out_of_training_mode_a_model_is_its_own_inference_form(width, norm, dropout):
+def test_out_of_training_mode_a_model_computes_as_in_inference(width, norm, dropout):
     def built(norm, dropout):
         net = Net()
         x = net.norm(net.input("x", [2, width, 3, 3]), width)
@@ -215,5 +217,7 @@ def test_out_of_training_mode_a_model_is_its_own_inference_form(width, norm, dro
         return net.model()
 
     after = fixed("training_mode", built(norm, dropout))
-    assert (after is None) == (not norm and not dropout)
-    assert after is None or error(built(False, False), after, {"x": normal(2, width, 3, 3)}) < 1e-5
+    if norm or dropout:
+        assert error(built(False, False), after, {"x": normal(2, width, 3, 3)}) < 1e-5
+    else:
+        assert after is None

@@ -16,7 +16,7 @@ import onnxprof
 from onnxprof.passes.quantization.overflow import can_overflow
 from onnxprof.runtime import host
 from tests import graphs
-from tests.passes.fixing import MACHINE, normal
+from tests.passes.fixing import MACHINE, layers, normal
 from tests.running import need
 
 WITH_VNNI = structs.replace(MACHINE, instruction_sets=["avx2", "avx512_vnni"])
@@ -75,6 +75,8 @@ def test_the_runtime_overflows_on_those_weights_without_vnni():
     assert printed.split() == [str(overflows) for *_, overflows in LAYERS]
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(("recipe", "needs_vnni"), [("static", False), ("static-full", True)])
 def test_only_full_range_weights_are_refused_without_vnni(recipe, needs_vnni, monkeypatch):
     monkeypatch.setattr(host, "describe_machine", lambda: WITH_VNNI)
@@ -82,6 +84,7 @@ def test_only_full_range_weights_are_refused_without_vnni(recipe, needs_vnni, mo
     options = {"fix": "int8_static", "max_error": 1, "int8_recipe": recipe, "inputs": "samples.npz"}
     onnxprof.tune(graphs.cnn(), goal="latency", threads=1, runs=2, warmup=0, out="out", **options)
     best = runpy.run_path("out/best.py")["apply"].__globals__
+    assert "QuantizeLinear" in layers(onnx.load("out/best.onnx")).values()
     assert best["WINNERS"][0]["needs_wide_sums"] == needs_vnni
     best["_saturates"] = lambda: True
     if needs_vnni:

@@ -1,4 +1,4 @@
-"""The fixes that batch a loop's steps, merge copies, and specialise a model to its calls."""
+"""The passes that batch a loop's steps, merge copies, and specialize a model to its calls."""
 
 import json
 from random import Random
@@ -89,7 +89,7 @@ def looped(steps, kind, recurs=False):
         node = helper.make_node(
             "Scan",
             [start, x],
-            ["last", "each"],
+            ["last", "stacked"],
             "loop",
             body=graph,
             num_scan_inputs=1,
@@ -101,11 +101,15 @@ def looped(steps, kind, recurs=False):
         count = net.add("Gather", net.add("Shape", x), net.constant(0))
         graph = helper.make_graph(body.nodes, "b", inputs, outputs, body.weights)
         node = helper.make_node(
-            "Loop", [count, net.constant(True, bool), start], ["last", "each"], "loop", body=graph
+            "Loop",
+            [count, net.constant(True, bool), start],
+            ["last", "stacked"],
+            "loop",
+            body=graph,
         )
     net.nodes.append(node)
     last = net.add("ConcatFromSequence", "last", axis=0) if kind == "SequenceInsert" else "last"
-    return net.model(last, "each")
+    return net.model(last, "stacked")
 
 
 @settings(max_examples=60)
@@ -113,7 +117,7 @@ def looped(steps, kind, recurs=False):
 def test_independent_steps_run_as_one_for_any_number_of_them(steps, kind):
     changed = fixed("batch_steps", model := looped(steps, kind), calls()[:1])
     assert not {"Loop", "Scan"} & {*layers(changed).values()}
-    assert max(error(model, changed, feed) for feed in calls() + calls(1)) < 1e-4
+    assert error(model, changed, *calls() + calls(1)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["Scan", "Add"])
@@ -129,7 +133,7 @@ def test_what_a_loop_appends_becomes_its_scan_output(kind):
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 2
     changed = fixed("scan_outputs", model, feeds[:1])
     assert not any(name.startswith("body/") and op == kind for name, op in layers(changed).items())
-    assert max(error(model, changed, feed) for feed in feeds) < 1e-6
+    assert error(model, changed, *feeds) < 1e-6
 
 
 def test_a_loop_that_can_end_early_is_left_alone():
@@ -162,14 +166,15 @@ def test_copies_of_a_subgraph_are_merged(steps, source, seed):
             parts = [
                 net.add("Slice", x, net.constant([at]), net.constant([at + 1])) for at in order
             ]
-        parts = [net.add("Squeeze", each, net.constant([0])) for each in parts]
-    ends = [net.add("Sin", chain(net, steps, each, y)) for each in parts]
+        parts = [net.add("Squeeze", part, net.constant([0])) for part in parts]
+    # A Sin would turn the rounding of large values into large errors.
+    ends = [net.add("Atan", chain(net, steps, part, y)) for part in parts]
     # Inputs are only alike if the model refuses other sizes for one of them, as this Concat does.
     tied = [net.add("Concat", *parts, axis=1)] * (source == "inputs")
     model = net.model(net.add("Concat", *ends, axis=1), ends[2], *tied)
     changed = fixed("merge_copies", model, feeds[:1])
-    assert list(layers(changed).values()).count("Sin") == 1
-    assert max(error(model, changed, feed) for feed in feeds) < 1e-4
+    assert list(layers(changed).values()).count("Atan") == 1
+    assert error(model, changed, *feeds) < 1e-4
 
 
 def test_linear_models_that_differ_in_their_attributes_are_merged():
@@ -244,11 +249,11 @@ def with_a_table():
 
 
 def ran(model, feed):
-    """The types of the kernels that a call runs."""
+    """Return the types of the kernels that a call runs."""
     session = open_session(model, enable_profiling=True)
     session.run(None, feed)
     with open(session.end_profiling()) as trace:  # noqa: PTH123
-        return {each["args"].get("op_name") for each in json.load(trace)}
+        return {event["args"].get("op_name") for event in json.load(trace)}
 
 
 USUAL = {"x": normal(1, 4, 9, 8), "prompt": normal(3, 4)}
@@ -261,16 +266,16 @@ OTHERS = [
 ]
 
 
-def test_repeated_work_is_stored_and_any_other_call_gets_the_general_form():
+def test_repeated_work_is_stored_and_any_other_call_runs_the_original():
     changed = fixed("repeated_work", model := with_a_table(), [USUAL], steady=["prompt"])
-    assert max(error(model, changed, feed) for feed in (USUAL, *OTHERS)) < 1e-6
+    assert error(model, changed, USUAL, *OTHERS) < 1e-6
     slow = [ran(changed, feed) & {"Resize", "Sin"} for feed in (USUAL, *OTHERS[:3])]
     assert slow == [set(), set(), {"Resize"}, {"Sin"}]
 
 
-def test_fixed_sizes_are_a_branch_beside_the_general_form():
+def test_fixed_sizes_are_a_branch_beside_the_original():
     changed = fixed("fixed_sizes", model := with_a_table(), [USUAL])
-    assert max(error(model, changed, feed) for feed in (USUAL, *OTHERS)) < 1e-6
+    assert error(model, changed, USUAL, *OTHERS) < 1e-6
     assert "Resize" in ran(changed, OTHERS[1]) - ran(changed, USUAL)
 
 
