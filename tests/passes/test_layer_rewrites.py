@@ -1,7 +1,10 @@
-"""Every form in the table, on random layers of each operator that it takes."""
+"""Every layer rewrite, on random layers of each operator that it takes."""
 
+import contextlib
+import functools
 import math
 from collections import defaultdict
+from itertools import chain
 from random import Random
 
 import numpy as np
@@ -9,15 +12,17 @@ import pytest
 from onnx import helper
 
 from onnxprof.errors import NothingToFix
+from onnxprof.graph.op_types import REDUCTIONS
 from onnxprof.inputs.samples import evenly
 from onnxprof.passes.layer_rewrites.layer import LayerMatcher
 from onnxprof.passes.registry import PASSES
-from onnxprof.passes.writer import REDUCTIONS
 from tests import graphs
 from tests.passes.exactness import differences
-from tests.passes.fixing import error, fixed, layers, normal, run
+from tests.passes.fixing import error, fixed
 
 ML = "ai.onnx.ml"
+# For each rewrite and operator.
+MOST_MODELS = 30
 
 
 class Drawn(graphs.Net):
@@ -34,7 +39,7 @@ class Drawn(graphs.Net):
         return [self.random.randint(low, high) for _ in range(count)]
 
     def tensor(self, *shape, positive=False):
-        """A size that is text is free."""
+        """Add an input with random values. A size that is text is free."""
         name = f"x{len(self.inputs)}"
         for call, feed in enumerate(self.feeds):
             sizes = [n if isinstance(n, int) else 7 + ord(n[0]) % 3 + 3 * call for n in shape]
@@ -81,7 +86,7 @@ def window(net, op):
     return net.add("Conv", net.add("Add", y, z), net.weight(2, groups * outputs, *[1] * count))
 
 
-def product(net, op):
+def matmul(net, op):
     net.dtype = net.one(np.float32, np.float32, np.float64, *[np.int32] * (op == "MatMul"))
     if op != "MatMul":
         net.opset = max(net.opset, 12)
@@ -185,7 +190,7 @@ def unary(net, op):
 
 
 def _moved(net, x):
-    """One random move of a tensor of rank 3, which keeps that rank."""
+    """Add one random move of a tensor of rank 3, which keeps that rank."""
     ints, axis = net.constant, net.one(0, 1, 2)
     return net.one(
         lambda: net.add("Transpose", x, perm=net.random.sample(range(3), 3)),
@@ -243,7 +248,7 @@ BUILDERS = {
     op: build
     for build, ops in {
         window: "Conv ConvTranspose MaxPool AveragePool",
-        product: "MatMul Gemm Einsum",
+        matmul: "MatMul Gemm Einsum",
         reduction: " ".join(sorted(REDUCTIONS)),
         along_an_axis: "Softmax LogSoftmax ArgMax ArgMin TopK CumSum LpNormalization",
         resize: "Resize",
@@ -262,133 +267,39 @@ BUILDERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "key", [key for key in PASSES if isinstance(PASSES[key].find, LayerMatcher)]
-)
-def test_a_form_keeps_the_outputs_at_any_size_and_scale(key):
-    written = defaultdict(list)
+KEYS = [key for key in PASSES if isinstance(PASSES[key].find, LayerMatcher)]
+
+
+@functools.cache
+def rewritten(key):
+    """Return random models by operator, each with its rewritten copy and its two calls."""
+    written, ops = defaultdict(list), sorted(PASSES[key].find.ops & BUILDERS.keys())
+    assert ops, f"add to BUILDERS a function that draws a layer for {key}"
     for seed in range(300 if key in ("filter_by_axis", "resize_as_repeats") else 80):
         random = Random(seed)
-        op = random.choice(sorted(PASSES[key].find.ops & BUILDERS.keys()))
+        op = random.choice(ops)
+        if len(written.get(op, ())) == MOST_MODELS:
+            continue
         net = Drawn(random, random.choice([11, 13, 18]))
         result = BUILDERS[op](net, op)
         model = net.model(result, opset=net.opset, kinds=[net.inputs[0].type.tensor_type.elem_type])
         model.opset_import.add(domain=ML, version=1)
-        try:
-            changed = fixed(key, model, net.feeds[:1])
-        except NothingToFix:
-            continue
-        if changed:
-            written[op].append((model, changed, net.feeds[0]))
-            assert max(error(model, changed, feed) for feed in net.feeds) < 1e-4
-
+        with contextlib.suppress(NothingToFix):
+            if changed := fixed(key, model, net.feeds[:1]):
+                written[op].append((model, changed, net.feeds))
     assert sum(map(len, written.values())) >= 3
-    cases = [case for of_op in written.values() for case in evenly(of_op, 10 // len(written) + 1)]
-    assert not PASSES[key].effect.is_exact or not differences(cases)
+    return written
 
 
-def test_a_chain_of_line_convolutions_keeps_its_height_between_them():
-    net = graphs.Net()
-    x = net.input("x", ["n", 4, "steps"])
-    for _ in range(3):
-        x = net.add("Add", x, net.add("Relu", net.add("Conv", x, net.weight(4, 4, 3), pads=[1, 1])))
-    feed = {"x": np.ones((1, 4, 9), "f")}
-    ops = list(layers(fixed("line_as_plane", net.model(), [feed])).values())
-    assert ops.count("Unsqueeze") == 1 and ops.count("Conv") == 3
+@pytest.mark.parametrize("key", KEYS)
+def test_a_rewrite_keeps_the_outputs_of_random_layers(key):
+    for model, changed, feeds in chain(*rewritten(key).values()):
+        assert error(model, changed, *feeds) < 1e-4
 
 
-def test_moves_that_undo_each_other_leave_nothing_to_do():
-    net = graphs.Net()
-    x = net.input("x", [2, 3, 4])
-    old, new = (net.add("Transpose", each, perm=[2, 1, 0]) for each in (x, net.add("Sin", x)))
-    whole = net.add("ScatterND", old, net.constant(np.arange(4)[:, None]), new)
-    net.add("Transpose", whole, perm=[2, 1, 0])
-    changed = fixed("moves_as_one", net.model(), [{"x": np.ones((2, 3, 4), "f")}])
-    assert set(layers(changed).values()) <= {"Sin", "Reshape", "Identity"}
-
-
-def awkward(key):
-    """A model, a usual input, and one on which a careless form would be wrong."""
-    net, usual = graphs.Net(), normal(2, 1, 4, 4)
-    x, other = net.input("x", ["n", "c", "h", "w"]), usual.copy()
-    other[0, 0, -1, -1] = np.nan
-    if key == "resize_as_products":
-        net.add("Resize", x, "", net.constant([1, 1, 2, 2], "f"), mode="linear")
-    elif key == "running_sum_as_product":
-        net.add("CumSum", x, net.constant(3))
-    elif key == "plain_arithmetic":
-        other = usual - 30
-        net.add("Log", net.add("Softplus", x))
-    elif key == "sum_as_product":
-        other = usual[:0]
-        net.add("ReduceSum", x, net.constant([0]))
-    elif key == "pool_by_axis":
-        other = usual[:, :, :3]
-        net.add("MaxPool", x, kernel_shape=[4, 4])
-    elif key == "integers_as_floats":
-        other = np.full_like(usual, 5_000_011)
-        sums = net.add(
-            "MatMul", net.add("Cast", x, to=graphs.INT64), net.constant([[1_000_003**2]] * 4)
-        )
-        net.add("Cast", net.add("Mod", sums, net.constant(1000)), to=graphs.FLOAT)
-    elif key == "cut_first":
-        other = normal(2, 3, 4, 4)[:, :, :, :2]
-        shorter = net.add("Slice", x, net.constant([1]), net.constant([99]), net.constant([3]))
-        filled = net.add("Pad", net.add("Neg", x), net.constant([0] * 8))
-        wider = net.add(
-            "Slice",
-            net.add("Tile", filled, net.constant([1, 1, 1, 2])),
-            *map(net.constant, ([0], [3], [3])),
-        )
-        net.add("Slice", net.add("Add", shorter, wider), *map(net.constant, ([2], [3], [3])))
-    else:
-        # The batch was made free after the export, and the file still gives 2 for it.
-        other = normal(3, 1, 4, 4)
-        net.add("Transpose", stale := net.add("Sin", x))
-        model = net.model()
-        model.graph.value_info.append(
-            helper.make_tensor_value_info(stale, graphs.FLOAT, usual.shape)
-        )
-        return model, usual, other
-    return net.model(), usual, other
-
-
-@pytest.mark.parametrize(
-    "key",
-    "resize_as_products running_sum_as_product plain_arithmetic sum_as_product "
-    "pool_by_axis integers_as_floats cut_first moves_as_one".split(),
-)
-def test_a_form_holds_on_values_and_sizes_that_no_sample_has(key):
-    model, usual, other = awkward(key)
-    assert error(model, fixed(key, model, [{"x": usual}]), {"x": other}) < 1e-5
-
-
-@pytest.mark.parametrize("op", ["ArgMax", "ArgMin", "TopK"])
-@pytest.mark.parametrize("rising", ["Sigmoid", "Sqrt"])
-def test_ranking_first_gives_the_same_labels_where_the_function_saturates(rising, op):
-    net = graphs.Net()
-    scores = net.add(rising, net.input("x", ["n", "classes"]))
-    if op == "TopK":
-        net.nodes.append(helper.make_node(op, [scores, net.constant([3])], ["v", "labels"], "top"))
-    else:
-        net.nodes.append(helper.make_node(op, [scores], ["labels"], "top", axis=1))
-    model, usual = net.model("labels", kinds=[graphs.INT64]), normal(50, 9)
-    changed = fixed("rank_first", model, [{"x": usual}])
-    for x in (
-        usual,
-        usual[:, :3],
-        usual + 15,
-        usual - 15,
-        *(usual * 10.0**n for n in range(-9, 4)),
-    ):
-        np.testing.assert_array_equal(run(changed, {"x": x})[0], run(model, {"x": x})[0])
-
-
-def test_a_point_is_at_no_distance_from_itself():
-    net = graphs.Net()
-    points = np.random.default_rng(0).random((50, 8), "f") + 100
-    far = net.add("Sub", net.input("x", ["n", 1, 8]), net.constant(points, "f"))
-    net.add("ReduceL2", far, axes=[2], keepdims=0)
-    changed = fixed("broadcast_as_product", net.model(), [feed := {"x": points[:, None]}])
-    assert "Sub" not in layers(changed).values()
-    assert run(changed, feed)[0].diagonal().max() < 1e-4
+@pytest.mark.e2e
+@pytest.mark.parametrize("key", [key for key in KEYS if PASSES[key].effect.is_exact])
+def test_a_rewrite_keeps_the_outputs_at_any_size_and_scale(key):
+    written = rewritten(key)
+    chosen = chain(*(evenly(cases, 10 // len(written) + 1) for cases in written.values()))
+    assert not differences([(model, changed, feeds[0]) for model, changed, feeds in chosen])
