@@ -14,9 +14,12 @@ from onnxprof.results.settings import Settings
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import config_for
 
+# Up to version 3, this reason was the only sign that the time had run out.
+_OUT_OF_TIME = "--budget ran out"
+
 
 def _from_version_1(document: dict[str, Any]) -> None:
-    """Version 1 kept three things in `variant`, and marked a pending case by its reason."""
+    """Split each case's `variant` into three fields, and mark pending and cut-short cases."""
     for measurement in document.get("measurements", []):
         case = measurement["case"]
         words = case.pop("variant", "").split()
@@ -28,28 +31,28 @@ def _from_version_1(document: dict[str, Any]) -> None:
         if measurement.get("reason") == "not measured: the run ended first":
             measurement |= {"status": "pending", "reason": ""}
     if document.get("interrupted"):
-        # It did not mark the cases that an interrupt had cut short of six rounds.
-        timed = [case for case in document["measurements"] if case.get("turns")]
-        last = max((case.get("group", 0) for case in timed), default=0)
+        # Version 1 did not mark the cases that an interrupt had cut short of six rounds.
+        timed = [entry for entry in document["measurements"] if entry.get("turns")]
+        last = max((entry.get("group", 0) for entry in timed), default=0)
         rounds = min(document.get("settings", {}).get("runs") or 6, 6)
-        for case in timed:
-            case["cut_short"] = case.get("group", 0) == last and len(case["turns"]) < rounds
+        for entry in timed:
+            entry["cut_short"] = entry.get("group", 0) == last and len(entry["turns"]) < rounds
 
 
 def _from_version_2(document: dict[str, Any]) -> None:
-    """Version 2 saved, for each changed model, what had noticed when its outputs were spoiled."""
+    """Turn `witnesses`, the checks that noticed spoiled outputs, into `checked_by` and notes."""
     if not (proof := document.get("proof")):
         return
     witnesses = proof.pop("witnesses", {})
     lines = (proof.get("difference") or {}).get("lines", 0)
     used = {"check": bool(proof.get("check")), "output": lines > 0}
-    changed = [witnesses[x["model"]] for x in proof.get("edits", []) if x["model"] in witnesses]
+    edits = proof.get("edits", [])
+    changed = [witnesses[edit["model"]] for edit in edits if edit["model"] in witnesses]
     # A program that printed over three lines, and failed on spoiled outputs, counted as checked.
     changed = [["output"] if seen == ["failure"] and lines > 3 else seen for seen in changed]
-    if proof.get("edits") and not any(used.keys().isdisjoint(seen) for seen in changed):
-        proof["checked_by"] = [
-            x for x in used if any(x in seen for seen in changed) or (used[x] and not changed)
-        ]
+    if edits and not any(used.keys().isdisjoint(seen) for seen in changed):
+        noticed = set().union(*changed)
+        proof["checked_by"] = [way for way in used if (way in noticed if changed else used[way])]
     words = {"output": "the printed output", "check": "--check", "failure": "a failed run"}
     document.setdefault("notes", []).extend(
         f"A run with deliberately wrong outputs of {model} was noticed by "
@@ -119,82 +122,82 @@ _CHANGES = {
         "small_batches": "with several calls' rows in one batch",
     },
 }
-_PRECISIONS = (
-    "int8_static",
-    "int8_dynamic",
-    "int8_per_token",
-    "int8_smoothed",
-    "weights_8bit",
-    "weights_4bit",
-)
+# The fixes that changed the precision when a search still tried each fix only once.
+_PRECISIONS = "fp16 bf16 int8_static int8_dynamic int8_per_token".split()
+_PRECISIONS += "weights_8bit weights_8bit_fine weights_4bit".split()
 
 
-def _from_version_3(document: dict[str, Any], has_code: bool = True) -> None:
-    """Version 3 had one `search` for the request, the trials and the result."""
-    for search in document.get("searches", []):
-        _from_version_3(search, has_code=False)
-        search["format_version"] = 4
-    for measurement in document["measurements"]:
-        for experiment in measurement.get("experiments", []):
-            key, detail = experiment["key"], experiment.get("detail", "")
-            effect = next((effect for effect in _CHANGES if key in _CHANGES[effect]), "")
-            change = _CHANGES[effect].get(key, key).format(detail=detail)
-            experiment |= {"effect": effect, "change": change}
+def _from_version_3(document: dict[str, Any]) -> None:
+    """Split `search` into a request, a log and a result, and fill in what is now required."""
+    search = document.get("search") or {}
+    # The searches for a program's models have no code of their own, so this is not done for them.
+    if search.get("best") is not None and not search.get("code"):
+        search["code"] = _missing_code(document, search)
+    for recording in (document, *document.get("searches", [])):
+        recording["format_version"] = 4
+        for measurement in recording["measurements"]:
+            for experiment in measurement.get("experiments", []):
+                _describe_experiment(experiment)
+        if recording.get("search"):
+            _split_search(recording)
     if program := document.get("program"):
         if program.get("elapsed_ms") is None:
             program["elapsed_ms"] = program["inside_ms"]
-        for use in program["uses"]:
+        for use in (use for use in program["uses"] if not use.get("config")):
             # At first only these parts of a session's config were saved.
-            config = {
-                name: [use[name]] for name in ("provider", "threads", "python") if use.get(name)
-            }
-            use["config"] = use.get("config") or (config if use.get("kept_files") else None)
+            use["config"] = {k: [use[k]] for k in ("provider", "threads", "python") if use.get(k)}
     if proof := document.get("proof"):
         proof["needs_rerun"] = proof.get("replayed_only") == "--rerun was not given"
         proof["trials"] = [_log_entry(trial) for trial in proof.get("trials", [])]
-    if search := document.get("search"):
-        if has_code and search.get("best") is not None and not search.get("code"):
-            search["code"] = _missing_code(document, search)
-        _split_search(document, search)
+
+
+def _describe_experiment(experiment: dict[str, Any]) -> None:
+    key = experiment["key"]
+    effect = next((effect for effect in _CHANGES if key in _CHANGES[effect]), "")
+    change = _CHANGES[effect].get(key, key).replace("{detail}", experiment.get("detail", ""))
+    experiment |= {"effect": effect, "change": change}
 
 
 def _log_entry(trial: dict[str, Any]) -> dict[str, Any]:
+    """Convert a trial. One on a whole program had no `change`, but only a name."""
     change = trial.get("change") or {"name": trial["fix"], "slot": trial["fix"]}
-    stopped = trial.get("stopped") or trial.get("reason") == "--budget ran out"
+    stopped = trial.get("stopped") or trial.get("reason") == _OUT_OF_TIME
     return trial | {"type": "Trial", "change": change, "stopped": stopped}
 
 
-def _split_search(document: dict[str, Any], search: dict[str, Any]) -> None:
+def _split_search(recording: dict[str, Any]) -> None:
+    search = recording.pop("search")
     trials = search.get("attempts", [])
     # At first a search tried each fix once, and saved neither its change nor its candidate.
     best: dict[str, Any] = {}
     for trial in (trial for trial in trials if not trial.get("change")):
         key = trial["fix"].removesuffix("_mixed")
-        slot = "precision" if key in (*_PRECISIONS, "fp16") else key
+        slot = "precision" if key in _PRECISIONS else key
         excluded = trial["layers"] if key != trial["fix"] else []
         trial["change"] = {"name": trial["fix"], "slot": slot, "rule": key, "excluded": excluded}
         changes = dict(sorted((best | {slot: trial["change"]}).items()))
         trial["candidate"] = list(changes.values())
         if trial["status"] == "kept":
             best, search["winner"] = changes, trial["candidate"]
+        # There was no status yet for a trial whose interval left room for a gain of 6%.
         is_open = trial["status"] == "no gain" and trial.get("ratio") and not trial.get("reason")
         if is_open and (trial.get("ratio_low") or 0) * 1.06 < 1:
             trial["reason"] = "too noisy to tell"
-    search["out_of_time"] = search.get("unconfirmed") == "--budget ran out"
+    search["out_of_time"] = search.get("unconfirmed") == _OUT_OF_TIME
     if settings := search.get("settings"):
         # At first a CUDA graph and a compile cache were listed among the provider's options.
         provider, options = provider_named(settings["provider"]), settings["provider_options"]
-        replay = {key: options.pop(key) for key in options.keys() & {provider.replay_option}}
-        replay = {key: text for key, text in replay.items() if text.lower() in ("1", "true")}
-        settings["io_binding_options"] = replay | settings.get("io_binding_options", {})
+        binding = settings.setdefault("io_binding_options", {})
+        if (replay := options.pop(provider.replay_option, "")).lower() in ("1", "true"):
+            binding.setdefault(provider.replay_option, replay)
         for key in provider.cache_options("") if provider.cache_options else ():
             options.pop(key, None)
-    # Each of the two takes its own fields, and ignores the rest.
-    document |= {"request": search, "result": search, "log": list(map(_log_entry, trials))}
+    # The request and the result each take their own fields, and ignore the rest.
+    recording |= {"request": search, "result": search, "log": list(map(_log_entry, trials))}
 
 
 def _missing_code(document: dict[str, Any], search: dict[str, Any]) -> str:
-    """Write the code that opens the winner, which version 1 did not save."""
+    """Return the code that opens the winner, which the earliest results did not save."""
     case = msgspec.convert(document["measurements"][search["best"]]["case"], Case)
     path = "best.onnx" if search.get("changed_model") else document["sources"][0].get("file", "")
     built_in = document.get("machines", {}).get(case.host, {}).get("built_in", ())
@@ -203,7 +206,7 @@ def _missing_code(document: dict[str, Any], search: dict[str, Any]) -> str:
 
 
 def migrated(document: dict[str, Any]) -> dict[str, Any]:
-    """Bring a decoded file up to the current version."""
+    """Return a decoded `profile.json` in the current format. The argument is changed too."""
     steps = {1: _from_version_1, 2: _from_version_2, 3: _from_version_3}
     for version in range(document["format_version"], FORMAT_VERSION):
         steps[version](document)

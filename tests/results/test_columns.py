@@ -9,7 +9,9 @@ from onnxprof.results.sweeps import series
 
 def test_every_column_is_documented():
     text = (Path(__file__).parents[2] / "docs/format.md").read_text(encoding="utf-8")
-    tables = [each for name, each in vars(columns).items() if name.isupper() and type(each) is dict]
+    tables = [
+        table for name, table in vars(columns).items() if name.isupper() and type(table) is dict
+    ]
     assert len(tables) >= 9
     assert {name for table in tables for name in table} <= set(re.findall(r"`(\w+)`", text))
 

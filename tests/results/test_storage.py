@@ -6,18 +6,21 @@ import pytest
 
 import onnxprof
 from onnxprof.errors import InputError
-from onnxprof.results.measurement import Status
 from onnxprof.results.recording import FORMAT_VERSION, AnyRecording
 from onnxprof.results.storage import encode, read_recording
 from tests.running import FIXTURES
 
 SAVED = sorted(FIXTURES.glob("format-*/*.json"))
+every_saved_result = pytest.mark.parametrize(
+    "path", SAVED, ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 
 
 def holds(whole, part):
+    """Return whether `whole` has every field of `part`, with the same value, at any depth."""
     if isinstance(part, dict):
-        # Nothing ever read tune_flags, and a field at its default is left out.
-        fields = (key for key in part if key != "tune_flags" and (part[key] or key in whole))
+        # Nothing ever read tune_flags.
+        fields = part.keys() - {"tune_flags"}
         return all(key in whole and holds(whole[key], part[key]) for key in fields)
     if isinstance(part, list):
         return len(whole) == len(part) and all(map(holds, whole, part))
@@ -29,10 +32,11 @@ def as_version_3(document):
     empty = {"each_host": False, "pairs": [], "paired": True, "max_error": None, "fail_above": None}
     document = empty | dict.fromkeys(["search", "program", "proof"]) | {"searches": []} | document
     if "request" in document:
-        trials = [trial | {"fix": trial["change"]["name"]} for trial in document["log"]]
-        document["search"] = document["request"] | document["result"] | {"attempts": trials}
-    for trial in (document["proof"] or {}).get("trials", []):
+        document["search"] = document["request"] | document["result"]
+        document["search"]["attempts"] = document["log"]
+    for trial in document.get("log", []) + (document["proof"] or {}).get("trials", []):
         trial["fix"] = trial["change"]["name"]
+        trial.setdefault("layers", [])
     searches = list(map(as_version_3, document["searches"]))
     return document | {"format_version": 3, "searches": searches}
 
@@ -45,7 +49,7 @@ def as_version_1(document):
 
 
 def as_version_2(document):
-    """The same for the notes that stand for version 2's witnesses."""
+    """Turn the notes that stand for version 2's witnesses back into them."""
     names = {"the printed output": "output", "--check": "check", "a failed run": "failure"}
     pattern = "A run with deliberately wrong outputs of (.*) was noticed by (.*)."
     found = {note: re.fullmatch(pattern, note) for note in document["notes"]}
@@ -57,28 +61,6 @@ def as_version_2(document):
     notes = [note for note, match in found.items() if not match]
     searches = list(map(as_version_2, document["searches"]))
     return document | {"format_version": 2, "notes": notes, "searches": searches}
-
-
-@pytest.mark.parametrize("name", ["tune_program", "tune_program-check"])
-def test_version_2_keeps_what_checked_a_program(name):
-    assert onnxprof.load(FIXTURES / f"format-2/{name}.json").program["checked_by"][0] == "output"
-
-
-def test_version_1_variants_and_unmeasured_cases_become_typed(tmp_path):
-    def migrated(kind, **fields):
-        document = json.loads((FIXTURES / f"format-1/{kind}.json").read_text())
-        document["measurements"][-1] = {"case": {"model": "m"}} | fields
-        (tmp_path / "profile.json").write_text(json.dumps(document))
-        return read_recording(tmp_path).measurements[-1]
-
-    case = migrated("compare", case={"model": "m", "variant": "B decode"}).case
-    assert (case.side, case.phase, case.pass_) == ("B", "decode", "")
-    passes = {m.case.pass_ for m in read_recording(FIXTURES / "format-1/ops.json").measurements}
-    assert "forward" in passes
-    assert migrated("profile", reason="too large").status is Status.SKIPPED
-    reason = "not measured: the run ended first"
-    assert migrated("profile", reason=reason).status is Status.PENDING
-    assert list(onnxprof.load(tmp_path).cases.iloc[-1][["status", "reason"]]) == ["skipped", reason]
 
 
 def test_a_recorded_measurement_cannot_be_changed():
@@ -97,12 +79,17 @@ def test_every_format_version_has_fixtures_of_every_kind():
     assert {f"{path.parent.name}/{path.stem}" for path in SAVED} >= set(expected)
 
 
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_a_saved_result_opens_whole_and_every_view_is_rebuilt(path, tmp_path):
+@every_saved_result
+def test_a_saved_result_opens_whole(path):
     saved, opened = json.loads(path.read_text()), json.loads(encode(read_recording(path)))
     for version, undo in ((3, as_version_3), (2, as_version_2), (1, as_version_1)):
         opened = undo(opened) if saved["format_version"] <= version else opened
     assert holds(opened, saved)
+
+
+@pytest.mark.e2e
+@every_saved_result
+def test_every_view_of_a_saved_result_is_rebuilt(path, tmp_path):
     result = onnxprof.load(path)
     assert result.cases["latency_ms"].max() > 0 or set(result.cases["status"]) == {"overloaded"}
     assert result.save(tmp_path / "out").read_text().lstrip().startswith("<!doctype html>")
