@@ -15,7 +15,7 @@ __all__ = ["Profile", "benchmark_ops", "compare", "history", "load", "profile", 
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that `onnxprof --help` does not wait for pandas."""
+    """Import the API on first use, so that `onnxprof --help` does not wait for pandas."""
     if name not in __all__:
         raise AttributeError(f"module 'onnxprof' has no attribute {name!r}")
     return getattr(importlib.import_module("onnxprof.api.functions"), name)

@@ -1,4 +1,4 @@
-"""The error that users see."""
+"""The errors that users see, and sentences for their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ LISTED_NAMES = 12
 
 
 class InputError(ValueError):
-    """Bad arguments or an unusable file. The message names the cause and the fix."""
+    """The user gave bad arguments or an unusable file. The message names the cause and the fix."""
 
 
 class NoSessionError(InputError):
@@ -21,11 +21,11 @@ class NoSessionError(InputError):
 
 
 class NothingToFix(InputError):
-    """A fix looked at a model's weights or patterns, and found none to change."""
+    """A pass found nothing in a model's weights or graph that it could change."""
 
 
 def choices(given: str, known: Iterable[str]) -> str:
-    """A sentence that offers the names nearest to a mistyped one, then the real ones."""
+    """Return a sentence that suggests the names nearest to a mistyped one, and lists the rest."""
     names = list(known)
     if not names:
         return "There are none."
@@ -36,5 +36,5 @@ def choices(given: str, known: Iterable[str]) -> str:
 
 
 def own_fault(error: Exception) -> str:
-    """For an error that onnxprof did not foresee, where going on saves other results."""
+    """Describe an unexpected error in onnxprof itself, for a run that goes on despite it."""
     return f"onnxprof met a fault of its own ({type(error).__name__}: {error})"

@@ -1,4 +1,4 @@
-"""What the slim distribution leaves out, and the command that adds it."""
+"""Checks for the packages that the slim distribution leaves out."""
 
 import sys
 from importlib.metadata import distributions
@@ -22,7 +22,10 @@ def require_runtime(purpose: str, otherwise: str = "") -> None:
 
 
 def require_extra(extra: str, purpose: str, otherwise: str = "") -> None:
-    """`otherwise` is a sentence on how to do without it."""
+    """Raise an error with the install command if a package of an extra is missing.
+
+    `purpose` says what needs the extra, and `otherwise` is a sentence on how to do without it.
+    """
     if not (missing := [name for name in EXTRAS[extra] if not find_spec(name)]):
         return
     wanted = [f"{SLIM}[{extra}]"] if any(distributions(name=SLIM)) else missing

@@ -51,21 +51,19 @@ _ASSIGNMENT = re.compile(rf"""(?<![\w.-])([\w.-]+)(=|["']?: *)(?=({_QUOTED}|[^\s
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a variable or an option holds a credential, judged by its name and its value."""
+    """Return whether a variable or an option holds a credential, by its name and its value."""
     return _is_secret_name(name, value) or masked(value) != value
 
 
 def _is_secret_name(name: str, value: str) -> bool:
     if value.lower() in ("", "true", "false") or named(name, _ABOUT_A_SECRET):
         return False
-    is_likely = named(name.rstrip("0123456789"), _LIKELY_WORDS) and not _PLAIN_VALUE.fullmatch(
-        value
-    )
-    return is_likely or named(name, _SECRET_WORDS)
+    is_likely = named(name.rstrip("0123456789"), _LIKELY_WORDS)
+    return (is_likely and not _PLAIN_VALUE.fullmatch(value)) or named(name, _SECRET_WORDS)
 
 
 def _environment_secrets() -> list[str]:
-    """A shell has often put these into a command, where nothing else marks them as secret."""
+    """Return the values of secret environment variables, which a shell may put in a command."""
     return [
         value
         for name, value in os.environ.items()
@@ -75,7 +73,7 @@ def _environment_secrets() -> list[str]:
 
 
 def without_credentials(text: str, secrets: Iterable[str] = ()) -> str:
-    """Mask the given secrets, and credentials that are known by their form, in any text."""
+    """Mask the given secrets in any text, and also credentials that have a known pattern."""
     for secret in sorted(secrets, key=len, reverse=True):
         # A password such as "postgres" can also be part of a path.
         is_word = len(secret) < 2 * DISTINCTIVE_LENGTH

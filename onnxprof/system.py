@@ -25,63 +25,55 @@ _ARM_FEATURES = {
     "bf16": ("BF16", 68),
 }
 _PROCESSOR_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
-# Of Windows: a job's limits, the place of their flags, and the flag that ends its processes.
+# A Windows job's limits: their class, size and flags' offset, and the flag that ends processes.
 _LIMITS_CLASS, _LIMITS_BYTES, _FLAGS_AT, _KILL_ON_CLOSE = 9, 144, 16, 0x2000
 _MAY_ASSIGN = 0x0101
 
 
 def sysctl(name: str) -> str:
-    """One of macOS's values. It is empty elsewhere, or if there is none of that name."""
+    """Return a macOS sysctl value, or "" on another system or for an unknown name."""
     if platform.system() != "Darwin":
         return ""
-    asked = subprocess.run(
-        ["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False
-    )
-    return asked.stdout.strip()
+    command = ["/usr/sbin/sysctl", "-n", name]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
 def processor_name() -> str:
-    """For a system without /proc."""
+    """Return the processor's name, on a system that has no /proc."""
     if sys.platform == "win32":
         import winreg
 
-        with (
-            contextlib.suppress(OSError),
-            winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _PROCESSOR_KEY) as key,
-        ):
+        root = winreg.HKEY_LOCAL_MACHINE
+        with contextlib.suppress(OSError), winreg.OpenKey(root, _PROCESSOR_KEY) as key:
             return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
     return sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
 
 
 def arm_features() -> list[str]:
-    """For a system without /proc."""
+    """Return the processor's Arm extensions as Linux spells them, on a system without /proc."""
     if sys.platform == "win32":
         is_present = ctypes.CDLL("kernel32").IsProcessorFeaturePresent
         return [flag for flag, (_, number) in _ARM_FEATURES.items() if is_present(number)]
-    return [
-        x for x, (name, _) in _ARM_FEATURES.items() if sysctl(f"hw.optional.arm.FEAT_{name}") == "1"
-    ]
+    keys = {flag: f"hw.optional.arm.FEAT_{name}" for flag, (name, _) in _ARM_FEATURES.items()}
+    return [flag for flag, key in keys.items() if sysctl(key) == "1"]
 
 
 def as_a_shell_finds(command: Sequence[str]) -> list[str]:
-    """Windows would first look beside the running Python, and not in the active environment."""
+    """Resolve a command's program on the PATH, since Windows would look beside Python first."""
     found = shutil.which(command[0]) if sys.platform == "win32" else None
     return [found or command[0], *command[1:]]
 
 
 @functools.cache
 def _job() -> Any:
-    """On Windows, a job whose processes end with this one, even if they are paused."""
+    """Create a Windows job whose processes end with this one, even if they are paused."""
     kernel = ctypes.CDLL("kernel32")
     kernel.CreateJobObjectW.restype = ctypes.c_void_p
-    job, limits = (
-        ctypes.c_void_p(kernel.CreateJobObjectW(None, None)),
-        ctypes.create_string_buffer(_LIMITS_BYTES),
-    )
+    job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+    limits = ctypes.create_string_buffer(_LIMITS_BYTES)
     ctypes.c_uint32.from_buffer(limits, _FLAGS_AT).value = _KILL_ON_CLOSE
-    return (
-        job if kernel.SetInformationJobObject(job, _LIMITS_CLASS, limits, _LIMITS_BYTES) else None
-    )
+    is_set = kernel.SetInformationJobObject(job, _LIMITS_CLASS, limits, _LIMITS_BYTES)
+    return job if is_set else None
 
 
 def _ends_with_this_process(pid: int) -> bool:
@@ -95,14 +87,14 @@ def _ends_with_this_process(pid: int) -> bool:
 
 
 class Pausable:
-    """A child that leads a process group of its own."""
+    """A child process, in its own process group, that can be paused, resumed and killed."""
 
     def __init__(self, child: "subprocess.Popen[bytes]") -> None:
         self._child, self._is_known, self._paused = child, False, False
         self._inner: psutil.Process | None = None
 
     def is_really(self, pid: int) -> None:
-        """On Windows, an environment's python.exe only starts the process that does the work."""
+        """Note the pid that does the work, since a Windows venv's python.exe only launches it."""
         if sys.platform == "win32" and not self._is_known:
             self._is_known = True
             with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Names and counts as text."""
+"""Formats names and counts as text, and matches the words in names."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """Control characters could move the cursor or retitle the window."""
+    """Escape control characters, which could move a terminal's cursor or retitle its window."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -15,7 +15,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def rounded_down(value: float, decimals: int) -> str:
-    """For an agreement, which must not read as perfect unless it is."""
+    """Format a number rounded down, so that an agreement of 0.9999 never reads as 1.00."""
     scale = 10**decimals
     # A share such as 0.29 is stored as a little less, and must not lose a digit by that.
     nearest = round(value * scale)
@@ -24,12 +24,13 @@ def rounded_down(value: float, decimals: int) -> str:
 
 
 def some(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
+    """Join the first `most` distinct names, and count the rest, as in `a, b, c and 2 more`."""
     unique = list(dict.fromkeys(names))
     more = f" and {len(unique) - most:,} more" if len(unique) > most else ""
     return separator.join(unique[:most]) + more
 
 
 def named(name: str, pattern: str) -> bool:
-    """Whether the pattern matches whole words of a name, once that is put in snake case."""
+    """Return whether a regular expression matches whole words of a name, put in snake case."""
     snake = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\s.\-/:]", "_", name).lower()
     return bool(re.search(rf"(?<![a-z])(?:{pattern})(?![a-z])", snake))

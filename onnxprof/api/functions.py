@@ -24,7 +24,6 @@ from onnxprof.commands.tune_program import (
     tune_program,
 )
 from onnxprof.errors import InputError
-from onnxprof.inputs.sources.model_files import as_list
 from onnxprof.profiler.importers.files import open_any
 from onnxprof.profiler.program.launcher import recording_here
 from onnxprof.profiler.program.process import Ending
@@ -81,19 +80,21 @@ def profile(
         **options: The command line's options, such as `batch=[1, 8]`. See docs/python.md.
     """
     settings, folder = make_settings(options), None if resume is None else Path(resume)
-    arguments = as_list(model), settings, example_inputs, cluster, each_host, folder
+    # A module can be iterable itself, so only a list or a tuple means several models.
+    models = list(model) if isinstance(model, list | tuple) else [model]
+    arguments = models, settings, example_inputs, cluster, each_host, folder
     return _perform(lambda run: profiling(run, *arguments), out, options)
 
 
 class Recorder:
-    """What `record` gives. The recorded inputs are removed when this object is."""
+    """The sessions and inputs that `record` captured. The inputs are removed with this object."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="onnxprof-", ignore_cleanup_errors=True)
         self._ending: Ending | None = None
 
     def profile(self, *, out: FilePath | None = None, **options: Unpack[Options]) -> ProgramProfile:
-        """Replay what was recorded.
+        """Profile the recorded models by replaying their recorded calls.
 
         Args:
             out: A folder to save to.
@@ -107,10 +108,10 @@ class Recorder:
 
 @contextlib.contextmanager
 def record(*, for_tuning: bool = False) -> Iterator[Recorder]:
-    """Record every session that the block uses. Afterwards, `.profile()` or `tune` takes it.
+    """Record every session that a `with` block uses, for `.profile()` or `tune` afterwards.
 
     Args:
-        for_tuning: Keep the inputs of every call, up to the size limits, though that slows it.
+        for_tuning: Keep the inputs of every call, up to the size limits, though that is slower.
     """
     recorder = Recorder()
     with recording_here(Path(recorder._folder.name), FOR_TUNING if for_tuning else "") as ending:
@@ -175,7 +176,7 @@ def tune(
     out: FilePath | None = None,
     **options: Unpack[Options],
 ) -> Tuning | ProgramTuning:
-    """Find the best fixes, batch, threads, provider, optimisation level and precision.
+    """Find the best fixes, batch, threads, provider, optimization level and precision.
 
     Args:
         model: As in `profile`. Or a recorded program: what `record` gave, its result or its folder.
@@ -199,31 +200,34 @@ def tune(
     asked: dict[str, Any] = {"goal": goal, "max_p95_ms": max_p95_ms, "max_error": max_error}
     asked |= {"max_p99_ms": max_p99_ms, "max_memory_mb": max_memory_mb, "fix": fix}
     asked |= {"only_layers": only_layers, "skip_layers": skip_layers}
-    folder = None if resume is None else Path(resume)
+    settings, folder = make_settings(options), None if resume is None else Path(resume)
     program = None if resume and command is None else _program(model, command)
-    if program is not None or check is not None or rerun:
-        if resume or take is not None:
-            raise InputError(ONLY_THE_FOLDER)
-        settings, target = make_settings(options), () if program is None else program
-        result = _perform(
-            lambda run: tune_program(run, target, settings, asked, check, rerun), out, options
-        )
-        return _tuned(result)
-    if folder and (saved := saved_program(folder, resuming=True)):
-        resuming = folder, saved, make_settings(options), asked, take
-        return _tuned(_perform(lambda run: resume_program(run, *resuming), out, options))
-    arguments = model, make_settings(options), asked, example_inputs, folder, take
-    return cast(Tuning, _perform(lambda run: tuning(run, *arguments), out, options))
+
+    def search(run: Run) -> Recording:
+        if program is not None or check is not None or rerun:
+            if resume or take is not None:
+                raise InputError(ONLY_THE_FOLDER)
+            return tune_program(run, program or (), settings, asked, check, rerun)
+        if folder and (saved := saved_program(folder, resuming=True)):
+            return resume_program(run, folder, saved, settings, asked, take)
+        return tuning(run, model, settings, asked, example_inputs, folder, take)
+
+    if isinstance(result := _perform(search, out, options), Tuning | ProgramTuning):
+        return result
+    ended = result._tables.recording.program
+    if ended.stopped:
+        raise KeyboardInterrupt
+    raise InputError(f"The program failed with status {ended.status}, so it was not tuned.")
 
 
 def _program(model: Any, command: Any) -> Sequence[str] | Block | RunRecording | None:
-    """None if `tune` was given a single model."""
+    """Return the program that `tune` was given, or None if it was given a single model."""
     if command is not None and model is not None:
         raise InputError("Give a model or a command, not both.")
     if isinstance(command, str):
         return oslex.split(command)
     if isinstance(words := model if command is None else command, list | tuple):
-        return [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in words]
+        return [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in words]
     if isinstance(model, Recorder):
         if model._ending is None:
             raise InputError("The recording is still going on. Call tune() after the block.")
@@ -231,15 +235,6 @@ def _program(model: Any, command: Any) -> Sequence[str] | Block | RunRecording |
     if isinstance(model, Profile) and isinstance(model._recording, RunRecording):
         return model._recording
     return saved_program(Path(model)) if isinstance(model, str | os.PathLike) else None
-
-
-def _tuned(result: Profile) -> ProgramTuning:
-    if isinstance(result, ProgramTuning):
-        return result
-    program = result._tables.recording.program
-    if program.stopped:
-        raise KeyboardInterrupt
-    raise InputError(f"The program failed with status {program.status}, so it was not tuned.")
 
 
 def history(folder: FilePath, *, ignore_host: bool = False) -> History:
@@ -265,7 +260,7 @@ def benchmark_ops(
     """Time single operators, each after checking its result.
 
     Args:
-        target: A suite's name, a CSV file of shapes, or a model whose heavy layers to lift out.
+        target: A suite's name, a CSV file of shapes, or a model whose heavy layers to extract.
         passes: "forward", "backward-data", "backward-filter", or several.
         dtype: One or more types, as for `--dtype`.
         match: Only the shapes whose name holds this text. `*` and `?` are wildcards.

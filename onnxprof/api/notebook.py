@@ -1,4 +1,4 @@
-"""A progress bar for Jupyter. Anywhere else, the library prints nothing."""
+"""Shows a progress bar in Jupyter. Anywhere else, the library prints nothing."""
 
 import contextlib
 import html

@@ -12,7 +12,8 @@ from pathlib import Path
 from cyclopts import App, CycloptsError, Parameter
 
 from onnxprof._version import __version__
-from onnxprof.cli import compare, doctor, history, ops, profile, report, run, tune
+from onnxprof.cli import doctor, tune
+from onnxprof.cli.commands import compare, history, ops, profile, report, run
 from onnxprof.cli.console import BAD_INPUT, INCOMPLETE, INTERRUPTED, say
 from onnxprof.cli.streams import forgiving_streams
 from onnxprof.errors import InputError, NoSessionError
@@ -32,9 +33,8 @@ def _app() -> App:
         result_action="return_value",
         suppress_keyboard_interrupt=False,
     )
-    app.default(profile.profile)
-    commands = run.run, report.report, compare.compare, tune.tune, history.history, ops.ops
-    for command in (*commands, doctor.doctor):
+    app.default(profile)
+    for command in (run, report, compare, tune.tune, history, ops, doctor.doctor):
         app.command(command)
     return app
 

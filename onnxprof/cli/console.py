@@ -1,4 +1,4 @@
-"""Progress and warnings on stderr, and the exit statuses."""
+"""Shows progress, warnings and questions on stderr, and names the exit statuses."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ def say(text: str) -> None:
 
 
 def _has_a_user() -> bool:
-    """A job in the background would be stopped by reading from its terminal."""
+    """Return whether this is a terminal's foreground job, which alone may read an answer."""
     if not (os.isatty(0) and os.isatty(2)):
         return False
     with contextlib.suppress(OSError):
@@ -47,34 +47,29 @@ def _is_yes(question: str) -> bool:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[tuple[Callable[[str, float | None], None], Callable[[str], bool]]]:
-    """Gives a function that shows progress, and one that clears the bar to ask a question."""
+    """Yield a function that shows progress, and one that clears the bar to ask a question."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    bar = Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+    is_log = not console.is_terminal
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=is_log)
     task, due, stage = bar.add_task("Starting", total=1), 0.0, ""
 
     def update(text: str, fraction: float | None) -> None:
         nonlocal due, stage
         text = printable(text)
-        if time.monotonic() < due and (text.split()[0] == stage or not console.is_terminal):
+        if time.monotonic() < due and (text.split()[0] == stage or is_log):
             return
-        due = time.monotonic() + (REDRAW_S if console.is_terminal else LOG_S)
+        due = time.monotonic() + (LOG_S if is_log else REDRAW_S)
         stage = text.split()[0]
-        if console.is_terminal:
-            # Not before it is needed, since a recorded program has the terminal first.
+        if is_log:
+            say(text)
+        else:
+            # The bar only starts now, since a recorded program has the terminal first.
             bar.start()
             bar.update(task, description=text, completed=min(fraction or 0, 0.999), refresh=True)
-        else:
-            say(text)
 
     def ask(question: str) -> bool:
         if not _has_a_user():
@@ -85,5 +80,5 @@ def progress_bar() -> Iterator[tuple[Callable[[str, float | None], None], Callab
     try:
         yield update, ask
     finally:
-        if console.is_terminal:
+        if not is_log:
             bar.stop()

@@ -1,4 +1,4 @@
-"""`onnxprof doctor`"""
+"""The `doctor` command, which checks the runtime and its providers."""
 
 import tempfile
 import textwrap
@@ -22,9 +22,7 @@ def doctor(*, runtime: RuntimeOptions = RuntimeOptions()) -> int:
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as (progress, _):
         host = Host(settings, Context(Path(scratch), progress))
         problems = check_providers(host)
-        simulated = [
-            name for name, problem in problems.items() if not problem and host.simulates(name)
-        ]
+        simulated = [name for name in problems if not problems[name] and host.simulates(name)]
         gpus = [name for name in problems if settings.provider and provider_named(name).nvidia]
         details = gpu_details(host, gpus[0]) if gpus else {}
         checks = [check_timing(host, name) for name in gpus if not problems[name]]
@@ -34,16 +32,15 @@ def doctor(*, runtime: RuntimeOptions = RuntimeOptions()) -> int:
         "runtime": f"onnxruntime {installed.version} ({packages}), Python {installed.python}",
         "processor": f"{machine.cpu}; usable cores: {machine.cores}; {extensions}",
         "NVIDIA": ", ".join(machine.gpus) or "no GPU found",
-        **({"clash": f"{installed.clash()}."} if installed.clash() else {}),
-        **(
-            {"active": other} if not settings.python and (other := other_runtime(installed)) else {}
-        ),
-        **{name: problem or "works" for name, problem in problems.items()},
-        **dict.fromkeys(simulated, "works as a simulation on the CPU: there is no such device"),
     }
-    timings = [
-        ("timing", f"{'right' if ok else 'WRONG'}: {'; '.join(text)}") for ok, text in checks
-    ]
+    if clash := installed.clash():
+        lines["clash"] = f"{clash}."
+    if not settings.python and (other := other_runtime(installed)):
+        lines["active"] = other
+    lines |= {name: problem or "works" for name, problem in problems.items()}
+    lines |= dict.fromkeys(simulated, "works as a simulation on the CPU: there is no such device")
+    verdicts = {True: "right", False: "WRONG"}
+    timings = [("timing", f"{verdicts[ok]}: {'; '.join(text)}") for ok, text in checks]
     for name, text in [*lines.items(), *timings, *details.items()]:
         indents: Any = {"initial_indent": f"{name:11}", "subsequent_indent": " " * 11}
         print(textwrap.fill(printable(text), 100, **indents, break_on_hyphens=False))

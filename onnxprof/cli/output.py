@@ -1,4 +1,4 @@
-"""What the commands share: run it, save the views, print the result, pick the status."""
+"""Runs a command, saves and prints its result, and picks the exit status."""
 
 import functools
 import shutil
@@ -23,7 +23,7 @@ from onnxprof.report.result_files import write_views
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import View, view_of
 from onnxprof.results.measurement import Status
-from onnxprof.results.recording import Recording, RunRecording
+from onnxprof.results.recording import ProgramTuneRecording, Recording, RunRecording, TuneRecording
 from onnxprof.results.settings import pick
 from onnxprof.text import printable
 
@@ -31,23 +31,19 @@ FORMATS = ("table", "caffe2", "json", "markdown")
 
 
 def check(output: Output) -> tuple[str, tuple[str, ...]]:
-    (form,) = pick("--format", output.format, FORMATS)
-    return form, pick("--export", output.export or (), EXPORTS)
+    """Return the output format and the exports that were asked for, and refuse unknown ones."""
+    (style,) = pick("--format", output.format, FORMATS)
+    return style, pick("--export", output.export or (), EXPORTS)
 
 
 def perform(
     command: Callable[[Run], Recording], output: Output, started_s: float | None = None
 ) -> tuple[View[Any], int]:
-    """The result, and the exit status before any gate."""
+    """Run a command and show its result. Return that, and the exit status before any limit."""
     check(output)
+    typed = oslex.join(["onnxprof", *sys.argv[1:]])
     with progress_bar() as (progress, ask):
-        run = Run(
-            output.out,
-            progress,
-            functools.cache(say),
-            ask,
-            typed=oslex.join(["onnxprof", *sys.argv[1:]]),
-        )
+        run = Run(output.out, progress, functools.cache(say), ask, typed=typed)
         run.started_s = started_s or run.started_s
         recording = command(run)
     assert run.folder
@@ -62,22 +58,39 @@ def perform(
 
 
 def quality_status(view: View, status: int) -> int:
-    """The exit status, once `--max-drop` and `--max-error` have been applied."""
+    """Print any broken `--max-drop` or `--max-error` limit, and return the new exit status."""
     broken = broken_limits(view.tables) if status != INTERRUPTED else {}
     for sentence in broken.values():
         say(sentence)
     return OVER_LIMIT_STATUS if broken else status
 
 
+def tune_status(recording: TuneRecording | RunRecording) -> int:
+    """Return the exit status of a `tune` that was not interrupted."""
+    if isinstance(recording, ProgramTuneRecording):
+        return 0 if recording.searches and not recording.validation.lost_files else INCOMPLETE
+    if isinstance(recording, RunRecording):
+        return INTERRUPTED if recording.program.stopped else INCOMPLETE
+    if recording.result.best is None:
+        return INCOMPLETE if recording.result.nearest_miss is None else OVER_LIMIT_STATUS
+    # A setting that the search itself thought of was not asked for, so it may fail.
+    settings, fixes = recording.settings, recording.request.fixes
+    failed = [trial.change for trial in recording.trials if trial.status == "failed"]
+    wanted = any(change.fix in fixes or getattr(settings, change.slot, ()) for change in failed)
+    ran = {m.case.provider for m in recording.measurements if m.may_run}
+    unusable = {m.case.provider for m in recording.measurements if m.status == "failed"} - ran
+    return INCOMPLETE if wanted or (unusable and settings.provider) else 0
+
+
 def present(view: View, folder: Folder, output: Output, model: Path | None = None) -> None:
-    form, exports = check(output)
+    style, exports = check(output)
     report = write_views(view, folder, exports, model)
     summary, text = view.summary, None
-    if form == "json":
+    if style == "json":
         text = data.json_text(view, str(folder.path))
-    elif form == "markdown":
+    elif style == "markdown":
         text = markdown.markdown(summary)
-    elif form == "caffe2":
+    elif style == "caffe2":
         text = caffe2.caffe2_text(view.tables)
         summary = replace(summary, problems=[*summary.problems, *summary.warnings, *summary.notes])
     elif not output.verbose:
@@ -92,18 +105,17 @@ def _width() -> int:
 def show(
     summary: Summary, text: str | None, report: Path, exports: dict[str, str], opens: bool
 ) -> None:
-    """Print the summary, or else `text` in its place, and then where the files are."""
+    """Print the summary, or `text` instead if it is given, and then where the files are."""
     written = [f"For {name.title()}: {report.with_name(file)}" for name, file in exports.items()]
     written.append(f"Report: {report}")
     if text is None:
+        width = _width()
         if sys.stdout.isatty():
-            Console(width=_width(), highlight=False).print(
-                terminal.draw(summary, _width()), crop=False
-            )
+            Console(width=width, highlight=False).print(terminal.draw(summary, width), crop=False)
             if summary.code:
                 print(f"\n{summary.code}")
         else:
-            print(terminal.plain_text(summary, _width()))
+            print(terminal.plain_text(summary, width))
         print("", *map(printable, written), sep="\n")
     else:
         print(text)

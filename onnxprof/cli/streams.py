@@ -1,4 +1,4 @@
-"""Output streams that cannot end a run: a reader may leave, and may not take Unicode."""
+"""Wraps stdout and stderr so that a closed pipe or a narrow encoding cannot end a run."""
 
 import codecs
 import contextlib

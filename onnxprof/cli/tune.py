@@ -1,23 +1,19 @@
-"""`onnxprof tune MODEL`, and `onnxprof tune -- COMMAND...`"""
+"""The `tune` command, for a model or for a program after `--`."""
 
 import shutil
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS
+from onnxprof.cli.console import INTERRUPTED
 from onnxprof.cli.options import SHARE, Measuring, Names, Output, many, one, quantity
 from onnxprof.errors import InputError
-
-if TYPE_CHECKING:
-    from onnxprof.results.recording import RunRecording, TuneRecording
 
 GOAL = Group("Goal and limits", sort_key=-1)
 NARROWING = Group("What to try", sort_key=-0.5)
 MILLISECONDS = {"": 1.0, "ms": 1.0, "s": 1e3, "us": 1e-3, "µs": 1e-3}
-
 MEGABYTES = {"": 1.0, "kb": 1e-3, "m": 1.0, "mb": 1.0, "g": 1e3, "gb": 1e3}
 MEGABYTES |= {"mi": 1.048576, "mib": 1.048576, "gi": 1073.741824, "gib": 1073.741824}
 
@@ -52,8 +48,7 @@ def tune(
         one(GOAL, "A command that tests the program; status 0 is good. Implies --rerun."),
     ] = None,
     rerun: Annotated[
-        bool,
-        one(GOAL, "Allow the program to be run again, to time it and compare its output."),
+        bool, one(GOAL, "Allow the program to be run again, to time it and compare its output.")
     ] = False,
     fix: Annotated[
         Names, many(NARROWING, "Try only these fixes, and keep them unless slower.")
@@ -88,54 +83,28 @@ def tune(
         "max_memory_mb": quantity("--max-memory", max_memory, MEGABYTES, "500MB"),
     }
     settings = measuring.settings()
-    from onnxprof.cli.output import perform
+    from onnxprof.cli.output import perform, tune_status
     from onnxprof.commands import tune as command
-    from onnxprof.commands.tune_program import (
-        ONLY_THE_FOLDER,
-        resume_program,
-        saved_program,
-        tune_program,
-    )
+    from onnxprof.commands import tune_program as programs
+    from onnxprof.report.command_run import Run
+    from onnxprof.results.recording import Recording
 
-    target = saved_program(Path(model)) if model and not resume else program
-    if target is not None or check is not None or rerun:
-        if resume or take is not None:
-            raise InputError(ONLY_THE_FOLDER)
-        view, status = perform(
-            lambda run: tune_program(run, target or (), settings, asked, check, rerun),
-            output,
-            started_s,
-        )
-        return _program_status(view.recording, status)
-    if resume and (saved := saved_program(resume, resuming=True)):
-        view, status = perform(
-            lambda run: resume_program(run, resume, saved, settings, asked, take), output, started_s
-        )
-        return _program_status(view.recording, status)
-    view, status = perform(
-        lambda run: command.tune(run, model, settings, asked, None, resume, take), output, started_s
-    )
-    search: TuneRecording = view.recording
-    if status == INTERRUPTED:
-        return status
-    if search.result.best is None:
-        return INCOMPLETE if search.result.nearest_miss is None else OVER_LIMIT_STATUS
-    # A setting that the search itself thought of was not asked for, so it may fail.
-    settings, failed = view.recording.settings, (t for t in search.trials if t.status == "failed")
-    changes = [trial.change for trial in failed]
-    wanted = any(
-        each.fix in search.request.fixes or getattr(settings, each.slot, ()) for each in changes
-    )
-    ran = {each.case.provider for each in view.recording.measurements if each.may_run}
-    unusable = any(
-        each.status == "failed" and each.case.provider not in ran and settings.provider
-        for each in view.recording.measurements
-    )
-    return INCOMPLETE if wanted or unusable else 0
+    def search(run: Run) -> Recording:
+        target = programs.saved_program(Path(model)) if model and not resume else program
+        if target is not None or check is not None or rerun:
+            if resume or take is not None:
+                raise InputError(programs.ONLY_THE_FOLDER)
+            return programs.tune_program(run, target or (), settings, asked, check, rerun)
+        if resume and (saved := programs.saved_program(resume, resuming=True)):
+            return programs.resume_program(run, resume, saved, settings, asked, take)
+        return command.tune(run, model, settings, asked, None, resume, take)
+
+    view, status = perform(search, output, started_s)
+    return status if status == INTERRUPTED else tune_status(view.recording)
 
 
 def _target(words: tuple[str, ...]) -> tuple[str | None, tuple[str, ...] | None]:
-    """The model, or the command."""
+    """Return the model and the program that `tune` was given. At least one of them is None."""
     at = words.index("--") if "--" in words else len(words)
     models, command = words[:at], words[at + 1 :]
     # A lone word after -- can also be a model, such as one whose name starts with a dash.
@@ -147,13 +116,3 @@ def _target(words: tuple[str, ...]) -> tuple[str | None, tuple[str, ...] | None]
             "tune takes one model, or a program after --, as in onnxprof tune -- python app.py."
         )
     return (models[0], None) if models else (None, command if at < len(words) else None)
-
-
-def _program_status(recording: "RunRecording", status: int) -> int:
-    from onnxprof.results.recording import ProgramTuneRecording
-
-    if status == INTERRUPTED:
-        return status
-    if not isinstance(recording, ProgramTuneRecording):
-        return INTERRUPTED if recording.program.stopped else INCOMPLETE
-    return 0 if recording.searches and not recording.validation.lost_files else INCOMPLETE

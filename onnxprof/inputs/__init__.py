@@ -1,1 +1,1 @@
-"""Turns a model and the settings into cases that can run: inputs, batches and precisions."""
+"""Finds a model's file and makes its inputs, from the user's samples or from guesses."""

@@ -1,4 +1,4 @@
-"""Reads numpy's and ONNX's files of arrays, and gives an array its input's type."""
+"""Reads NumPy and ONNX tensor files, and converts their arrays to the model's input types."""
 
 import contextlib
 import re
@@ -20,36 +20,27 @@ from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.file_types import is_supported, unsupported_file
 
 _SEQUENCE_ITEM = re.compile(r"(.*)\[\d+\]")
-_DAMAGE = (OSError, ValueError, EOFError, TypeError, KeyError, NotImplementedError)
-OBJECTS = (
-    "holds Python objects, which are never loaded. Save text as array.astype(str), and arrays of "
-    "different shapes in a file each"
-)
+_DAMAGE = (OSError, ValueError, EOFError, TypeError, KeyError, NotImplementedError, DecodeError)
+_NUMPY_FILE = "an .npz or .npy file. Copy it again, or save it with numpy.savez(path, NAME=array)"
 
 
 @contextlib.contextmanager
-def reading(path: Path, form: str) -> Iterator[None]:
-    """Turn a failure to read a file into a message. `form` says what it should have been."""
+def reading(path: Path, expected: str) -> Iterator[None]:
+    """Turn a failure to read a file into an `InputError` that names the `expected` format."""
     if is_lfs_pointer(path):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull.")
     try:
         yield
     except InputError:
         raise
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error, DecodeError) as error:
+    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         if not is_supported(path):
             raise InputError(unsupported_file(path)) from error
-        raise InputError(f"{path} is damaged, or is not {form}.") from error
-
-
-def _numpy(path: Path) -> Any:
-    return reading(
-        path, "an .npz or .npy file. Copy it again, or save it with numpy.savez(path, NAME=array)"
-    )
+        raise InputError(f"{path} is damaged, or is not {expected}.") from error
 
 
 def _unless_objects(load: Callable[[], Any]) -> Any:
-    """None for an array that only pickle could read."""
+    """Return what `load` loads, or None for an object array, which only pickle could read."""
     try:
         return load()
     except ValueError as error:
@@ -59,10 +50,10 @@ def _unless_objects(load: Callable[[], Any]) -> Any:
 
 
 def has_one_array(path: Path) -> bool:
-    """Whether it holds a single array, without a name that numpy gave it a key for."""
+    """Return whether a file holds a single array, and not arrays under names of their own."""
     if path.suffix.lower() in (".npy", ".pb"):
         return True
-    with _numpy(path):
+    with reading(path, _NUMPY_FILE):
         if not zipfile.is_zipfile(path):
             return True
         with zipfile.ZipFile(path) as archive:
@@ -70,12 +61,13 @@ def has_one_array(path: Path) -> bool:
 
 
 def read_archive(path: Path, inputs: list[Declared]) -> dict[str, Any]:
-    """By input name where a key is one, in any letter case. Keyless arrays are taken in order."""
-    known = {f"arr_{index}": each.name for index, each in enumerate(inputs)}
-    known |= {each.name.lower(): each.name for each in inputs} | {x.name: x.name for x in inputs}
-    sequences = {each.name for each in inputs if each.sequence}
+    """Read an .npz file's arrays, matching keys to inputs in any letter case, or else by order."""
+    names = [declared.name for declared in inputs]
+    known = {f"arr_{index}": name for index, name in enumerate(names)}
+    known |= {name.lower(): name for name in names} | {name: name for name in names}
+    sequences = {declared.name for declared in inputs if declared.sequence}
     data: dict[str, Any] = {}
-    with _numpy(path), np.load(path, allow_pickle=False) as arrays:
+    with reading(path, _NUMPY_FILE), np.load(path, allow_pickle=False) as arrays:
         for key in arrays:
             array = _unless_objects(lambda key=key: arrays[key])  # type: ignore[misc]
             name = known.get(key) or known.get(key.lower(), key)
@@ -87,7 +79,7 @@ def read_archive(path: Path, inputs: list[Declared]) -> dict[str, Any]:
 
 
 def own_name(path: Path) -> str:
-    """What an ONNX file of a tensor, a sequence or an optional value calls it."""
+    """Return the name that an ONNX .pb file gives its value, or "" if the file gives none."""
     for message in (onnx.TensorProto, onnx.SequenceProto) if path.suffix.lower() == ".pb" else ():
         with contextlib.suppress(DecodeError):
             if isinstance(name := message.FromString(path.read_bytes()).name, str) and name:
@@ -96,9 +88,9 @@ def own_name(path: Path) -> str:
 
 
 def read_array(path: Path, declared: Declared | None) -> Any:
-    """None for Python objects, and for an optional value that is absent."""
+    """Read a file's one array. Return None for Python objects or an absent optional value."""
     if path.suffix.lower() != ".pb":
-        with _numpy(path), path.open("rb") as file:
+        with reading(path, _NUMPY_FILE), path.open("rb") as file:
             loaded = _unless_objects(lambda: np.load(file, allow_pickle=False))
             is_archive = isinstance(loaded, np.lib.npyio.NpzFile)
             return _unless_objects(lambda: loaded["arr_0"]) if is_archive else loaded
@@ -108,7 +100,7 @@ def read_array(path: Path, declared: Declared | None) -> Any:
             if declared and declared.sequence:
                 return numpy_helper.to_list(onnx.SequenceProto.FromString(content))
             return numpy_helper.to_array(onnx.TensorProto.FromString(content))
-        except (*_DAMAGE, DecodeError):
+        except _DAMAGE:
             if not (declared and declared.optional):
                 raise
         optional = onnx.OptionalProto.FromString(content)
@@ -116,14 +108,17 @@ def read_array(path: Path, declared: Declared | None) -> Any:
         return numpy_helper.to_optional(optional) if is_there else None
 
 
-def converted(array: Any, each: Declared, path: Path) -> Any:
-    """numpy's defaults, float64 and int64, are rarely what a model declares."""
+def converted(array: Any, declared: Declared, path: Path) -> Any:
+    """Return an array in its input's dtype, or refuse it if its values do not fit that dtype."""
 
     def refusal(problem: str) -> InputError:
-        return InputError(f"{each.name} in {path} {problem}.")
+        return InputError(f"{declared.name} in {path} {problem}.")
 
     if not isinstance(array, np.ndarray):
-        raise refusal(OBJECTS)
+        raise refusal(
+            "holds Python objects, which are never loaded. Save text as array.astype(str), and "
+            "arrays of different shapes in a file each"
+        )
     if array.dtype.names:
         raise refusal(
             f"is a structured array, with the fields {', '.join(array.dtype.names)}. Save each "
@@ -133,23 +128,23 @@ def converted(array: Any, each: Declared, path: Path) -> Any:
         array = array.astype(np.float32)
     if array.dtype.kind == "V":
         raise refusal("is raw bytes, which is how numpy saves bfloat16. Save it as float32")
-    if each.dtype.kind == "O" and array.dtype.kind in "OUS":
+    if declared.dtype.kind == "O" and array.dtype.kind in "OUS":
         try:
             return np.frompyfunc(_text, 1, 1)(array.reshape(-1)).reshape(array.shape)
         except UnicodeDecodeError:
             raise refusal("holds bytes that are not UTF-8. Decode them first") from None
-    if each.dtype.kind != "O" and array.dtype.kind in "fiub":
+    if declared.dtype.kind != "O" and array.dtype.kind in "fiub":
         with np.errstate(all="ignore"):
-            result = array.astype(each.dtype, copy=False)
+            result = array.astype(declared.dtype, copy=False)
         overflows = (np.isinf(result) & np.isfinite(array)).any()
-        if not overflows if each.dtype.kind == "f" else np.array_equal(result, array):
+        if not overflows if declared.dtype.kind == "f" else np.array_equal(result, array):
             return result
         if overflows:
             raise refusal(
                 f"has values up to {np.abs(array[np.isfinite(array)]).max():g}, too large for the "
-                f"model's {each.dtype}. Scale them as the model expects, or clip them"
+                f"model's {declared.dtype}. Scale them as the model expects, or clip them"
             )
-    wanted = "str" if each.dtype.kind == "O" else each.dtype
+    wanted = "str" if declared.dtype.kind == "O" else declared.dtype
     raise refusal(
         f"is {array.dtype}, and its values do not fit the model's {wanted}. Save it as {wanted}"
     )

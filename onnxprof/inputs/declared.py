@@ -1,4 +1,4 @@
-"""What a model's file says about its inputs, and what its graph gives away about them."""
+"""Reads a model's declared inputs, and infers their sizes and meaning from the graph."""
 
 import contextlib
 from collections import deque
@@ -13,7 +13,7 @@ from onnxprof.errors import InputError
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.model import Model
 
-# Operators that hand their first input's values on, and those that also keep its axes.
+# Operators whose result keeps their first input's axes, and operators that keep its values.
 _KEEP_AXES = frozenset({"Cast", "Identity", "Dropout", "QuantizeLinear", "DequantizeLinear"})
 _KEEP_AXES |= {"Add", "Sub", "Mul", "Div", "Clip", "Relu", "BatchNormalization", "Pad"}
 _KEEP_VALUES = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
@@ -31,24 +31,24 @@ MAX_STEPS = 64
 class Declared:
     name: str
     dtype: np.dtype[Any]
-    # A size, a name, or None for each axis. None altogether if even the rank is not declared.
+    # A size, a name, or None for each axis. The list is None if even the rank is not declared.
     dims: list[int | str | None] | None
     sequence: bool = False
     optional: bool = False
 
 
 def declared_inputs(model: Model) -> list[Declared]:
-    """The inputs that must be fed. Weights that are also listed as inputs are not."""
+    """Return the inputs that must be fed, which leaves out weights that are listed as inputs."""
     return declared_in(model.outline, model.graph)
 
 
 def defaulted_inputs(model: Model) -> list[Declared]:
-    """The inputs that have a default in the file, which a caller may still feed."""
-    values = [value for value in model.outline.graph.input if value.name in model.graph.replaceable]
+    """Return the inputs that have a default in the file, which a caller may still feed."""
     inputs = []
-    for value in values:
-        with contextlib.suppress(InputError):
-            inputs.append(replace(_declared(value), optional=True))
+    for value in model.outline.graph.input:
+        if value.name in model.graph.replaceable:
+            with contextlib.suppress(InputError):
+                inputs.append(replace(_declared(value), optional=True))
     return inputs
 
 
@@ -82,7 +82,7 @@ def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def uses(graph: Graph, name: str, through: frozenset[str]) -> Iterator[tuple[Node, int]]:
-    """The nodes that read a tensor, and at which input, looking through some operators."""
+    """Yield each node that reads a tensor, with the input's index, following `through` ops."""
     waiting, seen = deque([name]), {name}
     while waiting and len(seen) < MAX_STEPS:
         tensor = waiting.popleft()
@@ -105,7 +105,7 @@ def _weight_shape(graph: Graph, name: str) -> list[int] | None:
 
 
 def _width(graph: Graph, node: Node | None) -> int | None:
-    """Of the nearest matrix product's result, looking back from this node."""
+    """Return the output width of the nearest MatMul before a node."""
     for _ in range(MAX_STEPS):
         if not node or not (names := graph.dynamic_inputs(node)):
             break
@@ -115,13 +115,10 @@ def _width(graph: Graph, node: Node | None) -> int | None:
 
 
 def forced_sizes(graph: Graph, name: str) -> tuple[int | None, dict[int, int]]:
-    """The rank, and the sizes by axis, that the first weights to meet an input require of it."""
+    """Return the rank, and the sizes by axis, that the first weights on an input's path require."""
     for node, position in uses(graph, name, _KEEP_AXES):
-        if (
-            node.op == "GroupQueryAttention"
-            and position in (3, 4)
-            and (width := _width(graph, node))
-        ):
+        is_cache = node.op == "GroupQueryAttention" and position in (3, 4)
+        if is_cache and (width := _width(graph, node)):
             heads, shared = (node.attributes[key] for key in ("num_heads", "kv_num_heads"))
             # Without an input for the keys, the first holds the queries, keys and values.
             return 4, {3: width // (heads if node.inputs[1] else heads + 2 * shared)}
@@ -140,7 +137,7 @@ def forced_sizes(graph: Graph, name: str) -> tuple[int | None, dict[int, int]]:
 
 
 def recurrent_batch_axis(graph: Graph, name: str) -> int | None:
-    """ONNX's recurrent layers take time first and the batch second, as do their states."""
+    """Return the batch axis of an input that feeds an LSTM, GRU or RNN, or None for any other."""
     for node, position in uses(graph, name, _KEEP_AXES):
         if node.op in ("LSTM", "GRU", "RNN") and position in (0, 5, 6):
             return 0 if node.attributes.get("layout") else 1
@@ -148,25 +145,21 @@ def recurrent_batch_axis(graph: Graph, name: str) -> int | None:
 
 
 def table_rows(graph: Graph, name: str) -> int | None:
-    """The size of the smallest table that an integer input indexes."""
-    rows = [
-        table[node.attributes.get("axis", node.attributes.get("gather_axis", 0))]
-        for node, position in uses(graph, name, _KEEP_VALUES)
-        if node.op in ("Gather", "GatherBlockQuantized") and position == 1
-        if (table := _weight_shape(graph, node.inputs[0]))
-    ]
-    # A fused embedding takes word ids and segment ids, and their tables third and fifth.
-    rows += [
-        table[0]
-        for node, position in uses(graph, name, _KEEP_VALUES)
-        if node.op == "EmbedLayerNormalization" and position < 2
-        if (table := _weight_shape(graph, node.inputs[2 + 2 * position]))
-    ]
+    """Return the number of rows in the smallest embedding table that an integer input indexes."""
+    rows = []
+    for node, position in uses(graph, name, _KEEP_VALUES):
+        if node.op in ("Gather", "GatherBlockQuantized") and position == 1:
+            axis = node.attributes.get("axis", node.attributes.get("gather_axis", 0))
+            if table := _weight_shape(graph, node.inputs[0]):
+                rows.append(table[axis])
+        elif node.op == "EmbedLayerNormalization" and position < 2:
+            # A fused embedding takes word ids and segment ids, and their tables third and fifth.
+            rows += (_weight_shape(graph, node.inputs[2 + 2 * position]) or [])[:1]
     return min(rows, default=None)
 
 
 def compared_with(graph: Graph, name: str) -> Any:
-    """The constant that an input is first tested against for equality, if any."""
+    """Return the first constant that an input is tested against with Equal, or None."""
     for node, position in uses(graph, name, _KEEP_VALUES):
         other = graph.small_values.get(node.inputs[1 - position]) if node.op == "Equal" else None
         if other is not None and other.size == 1:
@@ -175,20 +168,19 @@ def compared_with(graph: Graph, name: str) -> Any:
 
 
 def feeds_scales(graph: Graph, name: str) -> bool:
-    """Whether an input is the factor by which a Resize scales, rather than the size to reach."""
+    """Return whether an input gives a Resize its scales, as opposed to its target sizes."""
     return any(node.op == "Resize" and at == 2 for node, at in uses(graph, name, _KEEP_VALUES))
 
 
 def steering_inputs(graph: Graph, names: list[str]) -> dict[str, str]:
-    """The inputs whose values decide how much work is done, each with an operator it steers."""
+    """Map each input whose values decide the amount of work to an operator that it controls."""
     depends = {name: frozenset([name]) for name in names}
     steering: dict[str, str] = {}
     for node in graph.nodes:
         for position in _STEERING.get(node.op, ()):
-            for name in (
-                depends.get(node.inputs[position], ()) if position < len(node.inputs) else ()
-            ):
-                steering.setdefault(name, node.op)
+            if position < len(node.inputs):
+                for name in depends.get(node.inputs[position], ()):
+                    steering.setdefault(name, node.op)
         if node.op not in ("Shape", "Size"):
             sources = frozenset().union(*(depends.get(name, ()) for name in node.inputs))
             depends |= dict.fromkeys(filter(None, node.outputs), sources)

@@ -1,4 +1,4 @@
-"""Works out what each input and output of a decoder is for, or says what it lacks to generate."""
+"""Works out what each input and output of a decoder is for, so that it can generate tokens."""
 
 import re
 from pathlib import Path
@@ -36,16 +36,20 @@ def use_of(name: str) -> str:
 
 
 def caches_of(model: Model) -> list[Declared]:
-    return [each for each in declared_inputs(model) if is_cache(each.name, each.dims or [])]
+    return [
+        declared
+        for declared in declared_inputs(model)
+        if is_cache(declared.name, declared.dims or [])
+    ]
 
 
 def with_cache(path: Path) -> Path:
-    """Of a pair of plain decoders, the one that takes the cache."""
+    """Return the decoder-with-past file beside a plain decoder, or `path` if there is none."""
     return related_files(path).get("cached", path)
 
 
 def generation_for(model: Model, scratch: Path) -> GenerationSpec:
-    """Its count of tokens is still to be set."""
+    """Work out how to run a decoder in a loop. The caller still has to set the token count."""
     inputs, cache, companions = {"decoder": _inputs(model)}, _cache(model), {}
     uses = {use for use, _ in inputs["decoder"].values()}
     crossed = not all(grows for *_, grows in cache.values())
@@ -62,19 +66,19 @@ def generation_for(model: Model, scratch: Path) -> GenerationSpec:
     }
     if crossed or "states" in uses:
         encoder = companions["encoder"] = _companion(model, "encoder", scratch)
-        masks = (each.name for each in declared_inputs(encoder) if named(each.name, "masks?"))
+        names = (declared.name for declared in declared_inputs(encoder))
         start = config.get("decoder_start_token_id")
         wiring |= {
             "states": encoder.outline.graph.output[0].name,
-            "encoder_mask": next(masks, None),
+            "encoder_mask": next((name for name in names if named(name, "masks?")), None),
             "start": start if isinstance(start, int) else 0,
         }
     return GenerationSpec(wiring | {"cache": cache}, 0, companions)
 
 
 def can_share(model: Model) -> bool:
-    """Whether only GroupQueryAttention reads the cache, which can update it in place."""
-    readers = [model.graph.consumers.get(each.name, []) for each in caches_of(model)]
+    """Return whether only GroupQueryAttention reads the cache, so it can be updated in place."""
+    readers = [model.graph.consumers.get(cache.name, []) for cache in caches_of(model)]
     return bool(readers) and all(
         len(nodes) == 1 and nodes[0].op == "GroupQueryAttention" and not nodes[0].owner
         for nodes in readers
@@ -93,11 +97,11 @@ def _companion(model: Model, role: str, scratch: Path) -> Model:
 
 
 def _inputs(model: Model) -> dict[str, list[str]]:
-    """The use and the type of each input but the cache."""
-    caches = {each.name for each in caches_of(model)}
-    plain = [each for each in declared_inputs(model) if each.name not in caches]
-    inputs = {each.name: [use_of(each.name), each.dtype.name] for each in plain}
-    if not any(use_of(each.name) == "ids" and each.dtype.kind in "iu" for each in plain):
+    """Return the use and the dtype of each input of a decoder, other than its key-value cache."""
+    caches = caches_of(model)
+    plain = [declared for declared in declared_inputs(model) if declared not in caches]
+    inputs = {declared.name: [use_of(declared.name), declared.dtype.name] for declared in plain}
+    if not any(use == "ids" and "int" in dtype for use, dtype in inputs.values()):
         why = f"it takes no token ids, only {some(inputs, 4)}"
         raise _cannot(model, why, "Give a decoder that has input_ids")
     if unknown := [name for name, (use, _) in inputs.items() if not use]:
@@ -107,6 +111,7 @@ def _inputs(model: Model) -> dict[str, list[str]]:
 
 
 def _cache(model: Model) -> dict[str, list[Any]]:
+    """Map each cache input to its renewing output, its shape, its dtype and whether it grows."""
     if not (caches := caches_of(model)):
         fix = "Give an encoder's whole folder, export a decoder with a task that ends in -with-past"
         raise _cannot(model, "it takes no key-value cache", fix)
@@ -114,18 +119,18 @@ def _cache(model: Model) -> dict[str, list[Any]]:
     outputs = [value.name for value in model.outline.graph.output]
     renewing = [name for name in outputs if named(name, "present|new|cache|past")]
     cache = {}
-    for place, each in enumerate(caches):
-        grows = not named(each.name, "encoder|cross")
-        names = [re.sub(old, "present", each.name) for old in ("past_key_values", "past")]
+    for place, past in enumerate(caches):
+        grows = not named(past.name, "encoder|cross")
+        names = [re.sub(old, "present", past.name) for old in ("past_key_values", "past")]
         in_order = renewing[place : place + 1] if len(renewing) == len(caches) else []
         present = next((name for name in [*names, *in_order] if name in outputs), None)
         if not present and grows:
-            raise _cannot(model, f"no output renews {each.name}", "Export it with its new cache")
-        shape = [a.size or ("batch" if a.role == "batch" else "length") for a in axes[each.name]]
+            raise _cannot(model, f"no output renews {past.name}", "Export it with its new cache")
+        shape = [a.size or ("batch" if a.role == "batch" else "length") for a in axes[past.name]]
         if shape.count("length") != 1:
-            why = f"{each.name} has the shape {each.dims}, which does not say which axis grows"
+            why = f"{past.name} has the shape {past.dims}, which does not say which axis grows"
             raise _cannot(model, why, "Export it with a fixed number and size of heads")
-        cache[each.name] = [present or names[0], shape, each.dtype.name, grows]
+        cache[past.name] = [present or names[0], shape, past.dtype.name, grows]
     return cache
 
 

@@ -40,35 +40,42 @@ class Dimension:
 def assign_dimensions(
     inputs: list[Declared], graph: Graph, ranks: dict[str, int], trust_names: bool, batched: bool
 ) -> dict[str, list[Dimension]]:
-    """`ranks` are known from the user. Without `trust_names`, equal names may differ in size."""
-    dims = {each.name: _dims(each, graph, ranks, trust_names) for each in inputs}
+    """Give each axis of each input a role. `ranks` are those of the user's data or shapes.
+
+    Without `trust_names`, axes with the same name may differ in size.
+    """
+    dims = {declared.name: _dims(declared, graph, ranks, trust_names) for declared in inputs}
     batch_axes = _batch_axes(dims, graph) if batched else {}
-    cached = any(is_cache(name, dims[name]) for name in dims)
+    has_cache = any(is_cache(name, dims[name]) for name in dims)
     axes = {}
-    for each in inputs:
-        shape = dims[each.name]
-        forced = {
-            axis % len(shape): n for axis, n in forced_sizes(graph, each.name)[1].items() if shape
-        }
-        axes[each.name] = [
-            Dimension(
-                "batch", *((dim or "batch", None) if not isinstance(dim, int) else ("batch", dim))
-            )
-            if batch_axes.get(each.name) == index
-            else _dimension(each, shape, index, forced.get(index), cached)
+    for declared in inputs:
+        name, shape = declared.name, dims[declared.name]
+        forced = {axis % len(shape): n for axis, n in forced_sizes(graph, name)[1].items() if shape}
+        axes[name] = [
+            _batch_dimension(dim)
+            if index == batch_axes.get(name)
+            else _dimension(declared, shape, index, forced.get(index), has_cache)
             for index, dim in enumerate(shape)
         ]
     return axes
 
 
-def _dims(each: Declared, graph: Graph, ranks: dict[str, int], trust_names: bool) -> _Dims:
-    if each.dims is None:
-        return [None] * ranks.get(each.name, forced_sizes(graph, each.name)[0] or 2)
+def _batch_dimension(dim: int | str | None) -> Dimension:
+    if isinstance(dim, int):
+        return Dimension("batch", "batch", dim)
+    return Dimension("batch", dim or "batch")
+
+
+def _dims(declared: Declared, graph: Graph, ranks: dict[str, int], trust_names: bool) -> _Dims:
+    if declared.dims is None:
+        return [None] * ranks.get(declared.name, forced_sizes(graph, declared.name)[0] or 2)
     # Some exporters give every free axis one name, the batch included.
-    first = each.dims[0] if each.dims and each.dims.count(each.dims[0]) > 1 else None
+    first = (
+        declared.dims[0] if declared.dims and declared.dims.count(declared.dims[0]) > 1 else None
+    )
     return [
         None if isinstance(dim, str) and (dim == first or not trust_names) else dim
-        for dim in each.dims
+        for dim in declared.dims
     ]
 
 
@@ -81,7 +88,8 @@ def _batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
     def may_be_batch(dim: int | str | None) -> bool:
         if not isinstance(dim, str):
             return dim is None
-        return not named(dim, _SEQUENCE) and not any(named(dim, p) for _, p in _ROLE_BY_NAME)
+        other_roles = (_SEQUENCE, *(pattern for _, pattern in _ROLE_BY_NAME))
+        return not labels and not any(named(dim, pattern) for pattern in other_roles)
 
     axes = {
         name: index
@@ -99,16 +107,14 @@ def _batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
             expected = 1
         if shared := [index for index, dim in enumerate(shape) if dim in labels]:
             axes[name] = shared[0]
-        elif (
-            expected < len(shape) and may_be_batch(dim := shape[expected]) and not (dim and labels)
-        ):
+        elif expected < len(shape) and may_be_batch(shape[expected]):
             axes[name] = expected
-            labels |= {dim} - {None}
+            labels |= {shape[expected]} - {None}
     return axes or _fixed_batch_axes(dims, graph)
 
 
 def _fixed_batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
-    """A fixed axis counts as the batch if all inputs with two or more axes agree on its size."""
+    """Take a fixed axis for the batch, if all inputs of rank 2 or more agree on its size."""
     axes = {
         name: recurrent_batch_axis(graph, name) or 0
         for name, shape in dims.items()
@@ -120,31 +126,29 @@ def _fixed_batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
 
 
 def _dimension(
-    each: Declared, dims: _Dims, index: int, forced: int | None, cached: bool
+    declared: Declared, dims: _Dims, index: int, forced: int | None, has_cache: bool
 ) -> Dimension:
-    """`forced` is the size that the weights require. `cached` is whether the model has a cache."""
+    """Give a role to an axis other than the batch. `forced` is the size that weights require."""
     dim = dims[index]
-    if isinstance(dim, int):
-        return Dimension("fixed", size=dim)
-    if forced is not None:
-        return Dimension("fixed", size=forced)
+    if isinstance(dim, int) or forced is not None:
+        return Dimension("fixed", size=dim if isinstance(dim, int) else forced)
     role = next((role for role, pattern in _ROLE_BY_NAME if named(dim or "", pattern)), None)
-    if cached and "encoder" not in f"{each.name} {dim}".lower():
-        if is_cache(each.name, dims):
+    if has_cache and "encoder" not in f"{declared.name} {dim}".lower():
+        if is_cache(declared.name, dims):
             role = "past"
-        elif named(each.name, "masks?") and index == len(dims) - 1:
+        elif named(declared.name, "masks?") and index == len(dims) - 1:
             # A decoder's mask covers the cache too, even where it is named like the new tokens.
             return Dimension("total", dim if role == "total" and dim else "total")
     elif role in ("past", "total"):
         role = "sequence"
-    role, label = (role, role) if role else _by_position(each, dims, index, dim or "")
+    role, label = (role, role) if role else _by_position(declared, dims, index, dim or "")
     return Dimension(role, dim or label)
 
 
-def _by_position(each: Declared, dims: _Dims, index: int, name: str) -> tuple[Role, str]:
-    """The role of a free dimension whose name does not settle it, and a label for it."""
+def _by_position(declared: Declared, dims: _Dims, index: int, name: str) -> tuple[Role, str]:
+    """Return the role and the label of a free dimension whose name does not settle its role."""
     signal = len(dims) == 2 or (len(dims) == 3 and dims[1] == 1)
-    real = each.dtype.kind == "f" and not named(each.name, "masks?")
+    real = declared.dtype.kind == "f" and not named(declared.name, "masks?")
     if signal and real and index == len(dims) - 1:
         return "samples", "samples"
     if named(name, _SEQUENCE):
@@ -152,13 +156,13 @@ def _by_position(each: Declared, dims: _Dims, index: int, name: str) -> tuple[Ro
     if len(dims) >= 4:
         return _in_picture(dims, index)
     free = [i for i, size in enumerate(dims) if not isinstance(size, int)]
-    if len(dims) == 3 and dims[0] == 3 and len(free) == 2 and each.dtype.kind != "i":
+    if len(dims) == 3 and dims[0] == 3 and len(free) == 2 and declared.dtype.kind != "i":
         return "image", ("height", "width")[free.index(index)]
     return "sequence", "sequence"
 
 
 def _in_picture(dims: _Dims, index: int) -> tuple[Role, str]:
-    """For a batch of images or volumes, whose channels come either second or last."""
+    """Return the role and label of an axis of images or volumes, with channels second or last."""
     channels_last = dims[-1] in (1, 3, 4)
     spatial = index - (1 if channels_last else 2)
     if spatial < 0:

@@ -1,4 +1,4 @@
-"""Tells by its suffix whether a file can hold samples, and names the types of data that cannot."""
+"""The file types that can hold samples, and messages for the types that onnxprof cannot read."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ PICTURES = (
     *".tif .tiff .gif .ppm .pgm .pbm .pnm .tga .pcx .qoi .avif .heic .heif".split(),
 )
 SUPPORTED = (*NUMPY, *TENSORS, *PICTURES)
-FORMS = "--inputs takes an .npz file, or a folder of .npz, .npy or .pb files or of pictures."
+ACCEPTED = "--inputs takes an .npz file, or a folder of .npz, .npy or .pb files or of pictures."
 RECORD = (
     "To record the inputs that your program makes from such data, use onnxprof run -- python "
     "app.py."
@@ -46,17 +46,19 @@ def is_supported(path: Path) -> bool:
 
 
 def unsupported_type(path: Path) -> str:
-    """The name of a well-known type of data that onnxprof does not read, or else nothing."""
+    """Return the name of a well-known file type that onnxprof does not read, or "" otherwise."""
     return _TYPES.get(path.suffix.lower(), "")
 
 
 def advice(type_name: str) -> str:
-    """What to do with data of a type that onnxprof does not read."""
-    return f"Unpack such files first. {FORMS}" if type_name == _ARCHIVE else f"{FORMS} {RECORD}"
+    """Return advice on what to do with data of a type that onnxprof does not read."""
+    return (
+        f"Unpack such files first. {ACCEPTED}" if type_name == _ARCHIVE else f"{ACCEPTED} {RECORD}"
+    )
 
 
 def unsupported_file(path: Path) -> str:
-    """The message for a file that may be sound, but is of a type that onnxprof does not read."""
+    """Return the error message for a file of a type that onnxprof does not read."""
     if not (name := unsupported_type(path)):
         return f"{path} is not in a format that onnxprof reads. {advice(name)}"
     article = "an" if name[0] in "aAEHX" else "a"

@@ -1,12 +1,16 @@
-"""The input sizes that a model's metadata, or the config files beside it, give away."""
+"""Reads input sizes from a model's metadata, and from the config files beside the model."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onnxprof.graph.model import Model
+from onnxprof.inputs.dimensions import Role
 from onnxprof.inputs.sources.file_names import read_configs
+from onnxprof.inputs.workload import Guess
+from onnxprof.text import named
 
 # No guess is taken from a value outside these, such as a tokenizer's stand-in for "no limit".
 SIZES = range(1, 1_000_000)
@@ -18,45 +22,44 @@ _LONGEST = "max_seq_length max_position_embeddings n_positions".split()
 _RATE = "sampling_rate sample_rate".split()
 
 
-@dataclass(frozen=True)
-class Hints:
-    # Every whole number by its key, for a dimension that has the same name.
-    numbers: dict[str, int] = field(default_factory=dict)
-    image: tuple[int, int] | None = None
-    channels: int | None = None
-    # The lengths that an encoder's input or result may have.
-    encoder: tuple[int, ...] = ()
-    longest: int | None = None
-    sample_rate: int | None = None
+def stated_guesses(model: Model, roles: Mapping[str, Role]) -> list[Guess]:
+    """Return guesses that use the sizes which the model's files state, the likeliest first.
 
-
-def hints_for(model: Model) -> Hints:
+    `roles` has the role of each free dimension, by its label.
+    """
     values = read_configs(Path(model.source))
-    values |= {item.key.lower(): item.value for item in model.outline.metadata_props}
+    values |= {entry.key.lower(): entry.value for entry in model.outline.metadata_props}
     sizes = {key: parsed for key, value in values.items() if (parsed := _sizes(value))}
     numbers = {key: parsed[0] for key, parsed in sizes.items() if len(parsed) == 1}
 
-    def first(keys: list[str]) -> int | None:
-        return next((numbers[key] for key in keys if key in numbers), None)
+    def first(keys: list[str], default: int) -> int:
+        return next((numbers[key] for key in keys if key in numbers), default)
 
     # What is left of [1, 3, 640, 640] or [640, 640, 3] is the height and the width.
-    images = (sides for key in _IMAGE if (sides := [n for n in sizes.get(key, []) if n > 4]))
-    return Hints(
-        numbers,
-        next(((sides[0], sides[-1]) for sides in images if len(sides) <= 2), None),
-        first(_CHANNELS),
-        tuple(numbers[key] for key in _ENCODER if key in numbers),
-        first(_LONGEST),
-        first(_RATE),
+    images = ([size for size in sizes.get(key, []) if size > 4] for key in _IMAGE)
+    image = next((sides for sides in images if len(sides) in (1, 2)), [])
+    stated = {name: size for name, size in numbers.items() if name in roles}
+    for label, role in roles.items():
+        if role == "image" and image:
+            stated[label] = image[-1 if named(label, "width|w") else 0]
+        elif role == "channels" and (channels := first(_CHANNELS, 0)):
+            stated[label] = channels
+    guess = Guess(
+        sequence=min(Guess.sequence, first(_LONGEST, Guess.sequence)),
+        size_value=image[0] if image else Guess.size_value,
+        sample_rate=first(_RATE, Guess.sample_rate),
     )
+    # A config may give the length of an encoder's input or of its result, so each is tried.
+    encoders = [label for label in roles if named(label, "encoder")]
+    lengths = [dict.fromkeys(encoders, numbers[key]) for key in _ENCODER if key in numbers]
+    return [replace(guess, stated=tuple((stated | length).items())) for length in [*lengths, {}]]
 
 
 def _sizes(value: Any) -> list[int]:
-    """From 640, "640.0", "640x480", [640, 480] or {"height": 640, "width": 480}."""
+    """Parse sizes such as 640, "640.0", "640x480", [640, 480] or {"height": 64, "width": 48}."""
     if isinstance(value, dict):
-        value = [value[key] for key in ("height", "width") if key in value] or value.get(
-            "shortest_edge"
-        )
+        sides = [value[key] for key in ("height", "width") if key in value]
+        value = sides or value.get("shortest_edge")
     text = re.sub(r"(?<=\d)\.0*(?!\d)|['\"]", "", str(value).lower())
     if not re.fullmatch(r"[\d\s,x×\[\]()]{1,40}", text):
         return []

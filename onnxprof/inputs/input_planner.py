@@ -1,4 +1,4 @@
-"""Makes a model's workloads from its graph, the user's flags and the user's data."""
+"""Plans a model's workloads from its graph, the user's flags and the user's data."""
 
 import copy
 import itertools
@@ -13,8 +13,8 @@ from onnxprof.errors import InputError, choices
 from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import Declared, declared_inputs, defaulted_inputs, steering_inputs
 from onnxprof.inputs.dimensions import STATE_INPUT, Dimension, assign_dimensions
-from onnxprof.inputs.hints import hints_for
-from onnxprof.inputs.values import SAMPLE_RATE, Choices, Facts, given_fill, guess_fill
+from onnxprof.inputs.hints import stated_guesses
+from onnxprof.inputs.values import Facts, given_fill, guess_fill
 from onnxprof.inputs.workload import Feed, Guess, Point, Workload
 from onnxprof.results.settings import Settings
 from onnxprof.text import named
@@ -35,13 +35,14 @@ GUESSES = (
 
 
 class InputPlanner:
+    """Works out the shapes and values of a model's inputs. `data` is one sample, or empty."""
+
     def __init__(self, model: Model, settings: Settings, data: dict[str, Any]) -> None:
         self._graph = model.graph
         self._settings = settings
-        self._hints = hints_for(model)
         self._defaulted = defaulted_inputs(model)
         self._declared = declared_inputs(model)
-        names = [each.name for each in (*self._declared, *self._defaulted)]
+        names = [declared.name for declared in (*self._declared, *self._defaulted)]
         for flag, given in (("--shape", settings.shape), ("--value", settings.value)):
             for name in given:
                 if name not in names:
@@ -49,7 +50,7 @@ class InputPlanner:
                 if name in data:
                     raise InputError(f"{name} is set by both {flag} and --inputs. Drop one.")
         self._take(data)
-        names = [each.name for each in self._inputs]
+        names = [declared.name for declared in self._inputs]
         self._steering = steering_inputs(model.graph, names)
         self._streaming = any(named(name, STATE_INPUT) for name in names)
         self.roles = {
@@ -58,6 +59,7 @@ class InputPlanner:
             for axis in reversed(axes)
             if axis.size is None
         }
+        self._stated = stated_guesses(model, self.roles)
         for name in settings.dim:
             if self.roles.get(name, "total") == "total":
                 free = [label for label, role in self.roles.items() if role != "total"]
@@ -73,50 +75,32 @@ class InputPlanner:
             self._shapes[name] = list(np.shape(value[0] if isinstance(value, list) else value))
 
     def with_data(self, data: dict[str, Any]) -> "InputPlanner":
-        """For another sample of the same inputs."""
+        """Return a planner for another of the user's samples of the same inputs."""
         other = copy.copy(self)
         other._take(data)
         return other
 
     def without_data(self) -> "InputPlanner":
-        """For generated values in the shapes of the user's."""
+        """Return a planner that generates values in the shapes of the user's data."""
         other = copy.copy(self)
         other._data = {}
         return other
 
     @property
     def has_state(self) -> bool:
-        """Whether a call takes what an earlier one returned."""
+        """Return whether a call takes a state or a cache that an earlier call returned."""
         return self._streaming or "past" in self.roles.values()
-
-    def _stated_guesses(self) -> list[Guess]:
-        """What the model's metadata and config files suggest, the likeliest first."""
-        hints = self._hints
-        stated = {name: size for name, size in hints.numbers.items() if name in self.roles}
-        for label, role in self.roles.items():
-            if role == "image" and hints.image:
-                stated[label] = hints.image[named(label, "width|w")]
-            elif role == "channels" and hints.channels:
-                stated[label] = hints.channels
-        guess = Guess(
-            sequence=min(Guess.sequence, hints.longest or Guess.sequence),
-            size_value=hints.image[0] if hints.image else Guess.size_value,
-            sample_rate=hints.sample_rate or SAMPLE_RATE,
-        )
-        encoders = [label for label in self.roles if named(label, "encoder")]
-        lengths = [dict.fromkeys(encoders, size) for size in hints.encoder]
-        return [replace(guess, stated=tuple((stated | each).items())) for each in [*lengths, {}]]
 
     def _axes(self, guess: Guess) -> dict[str, list[Dimension]]:
         ranks = {name: len(shape) for name, shape in self._shapes.items()}
         return assign_dimensions(self._inputs, self._graph, ranks, guess.trust_names, guess.batched)
 
     def batches(self) -> tuple[int, ...]:
-        """The batch sizes asked for, by `--batch` or by the batch axis's own name."""
-        named = [sizes for name, sizes in self._settings.dim.items() if self.roles[name] == "batch"]
-        if named and (self._settings.batch or 0 in named[0]):
+        """Return the batch sizes asked for, by `--batch` or by `--dim` on the batch axis."""
+        dims = [sizes for name, sizes in self._settings.dim.items() if self.roles[name] == "batch"]
+        if dims and (self._settings.batch or 0 in dims[0]):
             raise InputError("--dim names the batch axis. Give the sizes with --batch instead.")
-        return named[0] if named else self._settings.batch
+        return dims[0] if dims else self._settings.batch
 
     def points(self) -> list[Point]:
         swept = {n: sizes for n, sizes in self._settings.dim.items() if self.roles[n] != "batch"}
@@ -124,9 +108,8 @@ class InputPlanner:
         set_roles = {self.roles[name] for name in swept}
         axes = self._axes(Guess())
         given_roles = {axis.role for name in self._shapes for axis in axes[name]}
-        if "past" not in self.roles.values() or "past" in given_roles:
-            return [Point(dims) for dims in grid]
-        if {"past", "sequence"} <= set_roles:
+        has_own_cache = "past" in given_roles or {"past", "sequence"} <= set_roles
+        if has_own_cache or "past" not in self.roles.values():
             return [Point(dims) for dims in grid]
         decode = [Point(dims, "decode") for dims in grid]
         if "sequence" not in {self.roles[label] for label in self.roles if "encoder" not in label}:
@@ -138,7 +121,7 @@ class InputPlanner:
         return list(dict.fromkeys(prefill)) + ([] if "sequence" in given_roles else decode)
 
     def candidates(self, point: Point) -> Iterator[tuple[Guess, Workload]]:
-        """Plausible workloads, the likeliest first."""
+        """Yield plausible workloads with the guess behind each, the likeliest first."""
         seen = []
         axes = self._axes(Guess())
         batches = {
@@ -147,7 +130,7 @@ class InputPlanner:
             for axis, size in zip(axes[name], self._shapes[name], strict=False)
             if axis.role == "batch"
         }
-        for guess in [*self._stated_guesses(), *GUESSES]:
+        for guess in [*self._stated, *GUESSES]:
             # Data whose first axes disagree in length has no batch.
             guess = replace(guess, batched=False) if len(batches - {1}) > 1 else guess
             if guess.trust_names or not point.dims:
@@ -158,40 +141,37 @@ class InputPlanner:
 
     def workload(self, point: Point, guess: Guess) -> Workload:
         if guess.samples is None:
-            guess = replace(
-                guess, samples=STREAMING_SAMPLES if self._streaming else guess.sample_rate
-            )
+            samples = STREAMING_SAMPLES if self._streaming else guess.sample_rate
+            guess = replace(guess, samples=samples)
         axes = self._axes(guess)
         sizes = self._label_sizes(axes, point, guess)
-        all_axes = [axis for input_sizes in axes.values() for axis in input_sizes]
+        all_axes = list(itertools.chain(*axes.values()))
         lengths = [sizes[a.label] for a in all_axes if a.role in ("sequence", "samples")]
         past = next((sizes[axis.label] for axis in all_axes if axis.role == "past"), 0)
         # With nothing free, a length most likely refers to the first input's second axis.
-        lengths += [
-            input_sizes[1].size or 1 for input_sizes in axes.values() if len(input_sizes) > 1
-        ]
+        lengths += [input_axes[1].size or 1 for input_axes in axes.values() if len(input_axes) > 1]
         feeds, known = [], self._set_sizes(axes, point, guess)
-        for each in self._inputs:
-            input_sizes = self._sizes(each, axes[each.name], sizes, point)
+        for declared in self._inputs:
+            name = declared.name
+            input_sizes = self._sizes(declared, axes[name], sizes, point)
             fill = None
             guessed = [
                 f"{axis.label}={size}"
-                for axis, size in zip(axes[each.name], input_sizes, strict=True)
+                for axis, size in zip(axes[name], input_sizes, strict=True)
                 if axis.role not in ("fixed", "batch", "total") and axis.label not in known
             ]
-            if each.name in self._settings.value:
-                fill = given_fill(each, self._settings.value[each.name], input_sizes)
-            elif each.name not in self._data:
-                op = self._steering.get(each.name, "")
+            if name in self._settings.value:
+                fill = given_fill(declared, self._settings.value[name], input_sizes)
+            elif name not in self._data:
+                op = self._steering.get(name, "")
                 facts = Facts(math.prod(input_sizes), lengths[0] if lengths else 1, past, op)
-                open_ = Choices(guess.unknown_integer, guess.size_value, guess.sample_rate)
-                fill = guess_fill(each, self._graph, facts, open_)
+                fill = guess_fill(declared, self._graph, facts, guess)
                 if fill.kind == "words":
-                    guessed.append(f"the text of {each.name}")
+                    guessed.append(f"the text of {name}")
                 elif op:
-                    guessed.append(f"the values of {each.name} (read by {op})")
-            data = self._data.get(each.name)
-            feeds.append(Feed(each, axes[each.name], input_sizes, fill, data, tuple(guessed)))
+                    guessed.append(f"the values of {name} (read by {op})")
+            data = self._data.get(name)
+            feeds.append(Feed(declared, axes[name], input_sizes, fill, data, tuple(guessed)))
         fixed = next((axis.size for axis in all_axes if axis.role == "batch" and axis.size), None)
         given = [
             self._shapes[feed.declared.name][feed.batch_axis]
@@ -207,7 +187,7 @@ class InputPlanner:
     def _set_sizes(
         self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
     ) -> dict[str, int]:
-        """The sizes that are no guess: the user's, and then those that come with the model."""
+        """Return the sizes, by label, that the user gave or else that the model's files state."""
         sizes = dict(point.dims)
         for name, shape in self._shapes.items():
             for axis, size in zip(axes[name], shape, strict=False):
@@ -217,12 +197,11 @@ class InputPlanner:
     def _label_sizes(
         self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
     ) -> dict[str, int]:
-        """The user's sizes, which other inputs with the same labels follow, then the guesses."""
+        """Return a size for each dimension label: the one that was set, or else a guess."""
         sizes = self._set_sizes(axes, point, guess)
-        free = [axis for input_axes in axes.values() for axis in input_axes if axis.size is None]
-        tokens = [
-            a.label for a in free if a.role == "sequence" and "encoder" not in a.label.lower()
-        ]
+        free = [axis for axis in itertools.chain(*axes.values()) if axis.size is None]
+        sequences = (axis.label for axis in free if axis.role == "sequence")
+        tokens = [label for label in sequences if "encoder" not in label.lower()]
         for axis in free:
             if axis.role not in ("batch", "past", "total"):
                 sizes.setdefault(axis.label, getattr(guess, axis.role))
@@ -238,24 +217,26 @@ class InputPlanner:
         return {axis.label: total for axis in free if axis.role == "total"} | sizes
 
     def _sizes(
-        self, each: Declared, axes: list[Dimension], sizes: dict[str, int], point: Point
+        self, declared: Declared, axes: list[Dimension], sizes: dict[str, int], point: Point
     ) -> list[int]:
         chosen = [
             1 if axis.role == "batch" else sizes[axis.label] if axis.size is None else axis.size
             for axis in axes
         ]
-        if (given := self._shapes.get(each.name)) is None:
+        if (given := self._shapes.get(declared.name)) is None:
             return chosen
         swept = dict(point.dims)
-        settled = [axis.role == "fixed" or axis.label in swept for axis in axes]
-        if len(given) != len(chosen) or any(
-            fixed and a != b for fixed, a, b in zip(settled, given, chosen, strict=True)
+        # Each axis has the size that it must have, or its label if it may have any size.
+        expected = [
+            size if axis.role == "fixed" or axis.label in swept else axis.label
+            for axis, size in zip(axes, chosen, strict=True)
+        ]
+        if len(given) != len(expected) or any(
+            isinstance(needed, int) and size != needed
+            for size, needed in zip(given, expected, strict=True)
         ):
-            expected = [
-                size if f else a.label for a, size, f in zip(axes, chosen, settled, strict=True)
-            ]
             raise InputError(
-                f"{each.name} was given the shape {given}, but the model"
+                f"{declared.name} was given the shape {given}, but the model"
                 f"{' and --dim need' if swept else ' needs'} [{', '.join(map(str, expected))}]. "
                 "Change the shape to match."
             )

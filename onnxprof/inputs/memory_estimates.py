@@ -1,4 +1,4 @@
-"""Estimates the memory that a case or a conversion needs, before any of it is taken."""
+"""Estimates the memory that a call or a conversion needs, before any of it is allocated."""
 
 from collections.abc import Mapping
 
@@ -9,12 +9,12 @@ from onnxprof.graph.op_types import ELEMENTWISE, TYPE_CHANGES
 from onnxprof.graph.shapes import infer_shapes
 from onnxprof.runtime.devices.machine import available_bytes
 
-# The runtime's quantiser peaks at this many times the weights. Any other change holds them twice.
+# The runtime's quantizer peaks at this many times the weights. Any other change holds them twice.
 QUANTIZER_COPIES, OTHER_COPIES = 6, 2
 
 
 def call_bytes(model: Model, inputs: Mapping[str, list[int]]) -> int:
-    """Weights and activations. It leans low: what could fuse, or has no known shape, is free."""
+    """Estimate a call's weights and activations, without tensors that may fuse or lack a shape."""
     graph, shapes = model.graph, infer_shapes(model.outline, inputs)
     nodes = [node for node in graph.nodes if not node.owner and not graph.is_static(node)]
     fusing = ELEMENTWISE | TYPE_CHANGES | {"BatchNormalization", "Softmax"}
@@ -24,7 +24,7 @@ def call_bytes(model: Model, inputs: Mapping[str, list[int]]) -> int:
     return model.weight_bytes + max(live_bytes(buffers, len(nodes)), default=0)
 
 
-def why_no_room(needed_bytes: int, what: str, advice: str) -> str | None:
+def _why_no_room(needed_bytes: int, what: str, advice: str) -> str | None:
     if needed_bytes <= (available := available_bytes()):
         return None
     return (
@@ -34,11 +34,10 @@ def why_no_room(needed_bytes: int, what: str, advice: str) -> str | None:
 
 
 def why_no_call(needed_bytes: int) -> str | None:
-    return why_no_room(
-        needed_bytes, "its weights and activations", "use a smaller --batch or --dim"
-    )
+    advice = "use a smaller --batch or --dim"
+    return _why_no_room(needed_bytes, "its weights and activations", advice)
 
 
-def why_no_conversion(model: Model, quantiser: bool) -> str | None:
-    needed = model.weight_bytes * (QUANTIZER_COPIES if quantiser else OTHER_COPIES)
-    return why_no_room(needed, "converting it", "convert it on a larger machine")
+def why_no_conversion(model: Model, quantizes: bool) -> str | None:
+    needed = model.weight_bytes * (QUANTIZER_COPIES if quantizes else OTHER_COPIES)
+    return _why_no_room(needed, "converting it", "convert it on a larger machine")

@@ -1,7 +1,7 @@
-"""Makes probes: calls that vary what the user's samples did not.
+"""Makes test inputs that vary what is constant in the user's samples.
 
-A changed model can be right on every sample and still ignore a mask that was always full, or clip
-a setting that always had one value.
+A changed model can be right on every sample and still ignore a mask that was always full, or clip a
+setting that always had one value.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,20 +25,20 @@ SMALLER = "smaller inputs"
 
 @dataclass(frozen=True)
 class OptionVariation:
-    # What it varies, in words that follow "with".
+    # What is varied, in words that follow "with".
     name: str
     vary: Callable[[Arrays], Arrays]
-    # The mask whose second half it turns off. Outputs at those positions mean nothing.
+    # The mask whose second half is turned off. Outputs at those positions mean nothing.
     mask: str = ""
 
 
 def option_variations(
     samples: Sequence[Arrays], workload: Workload, graph: Graph
 ) -> Iterator[OptionVariation]:
-    """`samples` are calls that stand for all the user's. Those of a default that is not fed too."""
+    """Yield ways to vary the values and the sizes that are the same in all the `samples`."""
     for name, first in samples[0].items():
         if isinstance(first, np.ndarray) and first.size and first.dtype.kind in "biuf":
-            arrays = [each[name] for each in samples if name in each]
+            arrays = [sample[name] for sample in samples if name in sample]
             yield from _of_input(name, arrays, workload.batch_axes.get(name), graph)
     if axes := _steady_axes(samples, workload):
         yield OptionVariation(SMALLER, partial(_cropped, axes))
@@ -50,7 +50,7 @@ def _of_input(
     first = arrays[0]
     value = first.flat[0]
     row = first if batch_axis is None else np.take(first, [0], batch_axis)
-    uniform = all((each == value).all() for each in arrays)
+    uniform = all((array == value).all() for array in arrays)
 
     def setting(words: str, change: Callable[[Any], Any], mask: str = "") -> OptionVariation:
         def vary(feed: Arrays) -> Arrays:
@@ -65,7 +65,7 @@ def _of_input(
     elif uniform and value == 0 and row.size > SETTING_VALUES:
         noise = np.random.default_rng(0).standard_normal
         yield setting("not 0", lambda array: noise(array.shape) / 2)
-    elif uniform or (row.size <= SETTING_VALUES and all(_repeats(each, row) for each in arrays)):
+    elif uniform or (row.size <= SETTING_VALUES and all(_repeats(array, row) for array in arrays)):
         if first.dtype.kind == "f":
             yield setting("doubled" if row.any() else "at 1", lambda x: 2 * x + (not x.any()))
             if row.any():
@@ -79,10 +79,10 @@ def _of_input(
 
 
 def _repeats(array: Any, row: Any) -> bool:
-    same_form = array.ndim == row.ndim and all(
+    broadcasts = array.ndim == row.ndim and all(
         size in (1, other) for size, other in zip(row.shape, array.shape, strict=True)
     )
-    return bool(same_form and (array == row).all())
+    return bool(broadcasts and (array == row).all())
 
 
 def _half_flipped(array: Any) -> Any:
@@ -95,9 +95,9 @@ def kept_positions(length: int) -> int:
 
 
 def _steady_axes(samples: Sequence[Arrays], workload: Workload) -> list[tuple[str, int]]:
-    """The inputs' longer free axes, if each has one size in all the samples.
+    """Return the inputs' longer free axes, if every free axis has one size in all the samples.
 
-    A short one, such as the height of a line of text, may be as small as the model can take.
+    A short axis, such as the height of a line of text, may be as small as the model can take.
     """
     axes = [
         (feed.declared.name, index)
@@ -105,11 +105,9 @@ def _steady_axes(samples: Sequence[Arrays], workload: Workload) -> list[tuple[st
         for index, axis in enumerate(feed.axes)
         if axis.role not in ("fixed", "batch", "channels") and not feed.declared.sequence
     ]
-    sizes = [{each[name].shape[index] for each in samples if name in each} for name, index in axes]
-    steady = all(len(each) == 1 for each in sizes) and any(max(each) > 1 for each in sizes)
-    if not steady:
+    sizes = [{call[name].shape[index] for call in samples if name in call} for name, index in axes]
+    if any(len(seen) != 1 for seen in sizes) or (longest := max(map(max, sizes), default=0)) <= 1:
         return []
-    longest = max(map(max, sizes))
     return [axis for axis, (size,) in zip(axes, sizes, strict=True) if 2 * size > longest]
 
 

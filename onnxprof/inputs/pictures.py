@@ -1,4 +1,4 @@
-"""Turns a folder of pictures into a model's input, in the way that the model's makers state."""
+"""Preprocesses pictures into a model's input, as its config or torchvision prescribes."""
 
 import json
 import re
@@ -17,8 +17,6 @@ from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.sources import zoo
 from onnxprof.inputs.sources.file_names import config_files, read_configs
 from onnxprof.results.recording import Source
-from onnxprof.runtime.workers.children import call_in_child
-from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
 
 CONFIG = "preprocessor_config.json"
@@ -48,7 +46,7 @@ _NUMBERS = {
 _NEED_PLUGINS = (".heic", ".heif", ".jxl", ".avif")
 
 
-class Preparation(msgspec.Struct, frozen=True):
+class Preprocessing(msgspec.Struct, frozen=True):
     # The shorter side, or the height and the width.
     resize: tuple[int, ...]
     crop: tuple[int, ...]
@@ -57,27 +55,20 @@ class Preparation(msgspec.Struct, frozen=True):
     scale: float
     mean: list[float] | float
     std: list[float] | float
-    # Who states it, and the names of the model's classes, in their order.
+    # Where these steps are stated, and the names of the model's classes, in their order.
     origin: str
     classes: list[str]
     # torchvision rounds a crop's margin to the nearest, and Hugging Face down.
     rounds: bool = False
 
 
-def preparation_for(source: Source, weights: str | None) -> Preparation:
+def preparation_for(source: Source, weights: str | None) -> Preprocessing:
     if zoo.is_export(source.given, Path(source.file)):
-        arguments = {"name": zoo.spelt(source.given), "weights": weights}
-        try:
-            stated = call_in_child(
-                "onnxprof.inputs.sources.torchvision_model:preparation", arguments
-            )
-        except WorkerError as error:
-            raise InputError(
-                f"torchvision could not be asked how to prepare pictures: {error}."
-            ) from error
-        return msgspec.convert(stated, Preparation)
-    path = Path(source.given and source.file)
-    if not (files := [each for each in config_files(path) if source.given and each.name == CONFIG]):
+        failure = "torchvision could not be asked how to prepare pictures"
+        stated = zoo.call_torchvision("preprocessing", source.given, weights, failure)
+        return msgspec.convert(stated, Preprocessing)
+    path = Path(source.file)
+    if not (files := [file for file in config_files(path) if source.given and file.name == CONFIG]):
         raise InputError(
             f"--inputs holds pictures, but {source.name} has no {CONFIG} beside it to say how to "
             f"prepare them. {RECORD}"
@@ -115,7 +106,7 @@ def _check_numbers(config: dict[str, Any]) -> None:
             raise ValueError(f"its {key} has {numbers.size} values, and must have 1 or 3")
 
 
-def _from_config(config: dict[str, Any], classes: list[str]) -> Preparation:
+def _from_config(config: dict[str, Any], classes: list[str]) -> Preprocessing:
     config = {key: value for key, value in config.items() if value is not None}
     if others := [key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)]:
         raise ValueError(f"it sets {some(others)}")
@@ -132,30 +123,30 @@ def _from_config(config: dict[str, Any], classes: list[str]) -> Preparation:
     if len(resize) == 1 and "crop_pct" in config:
         crop = resize * 2
         resize = (int(resize[0] / config["crop_pct"]),) if resize[0] < _SQUEEZED_FROM else crop
-    normalised = config.get("do_normalize", True)
+    normalized = config.get("do_normalize", True)
     values = {
         "resize": resize,
         "crop": crop,
         "resample": Image.Resampling(config.get("resample", Image.Resampling.BILINEAR)).value,
         "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1,
-        "mean": config["image_mean"] if normalised else 0,
-        "std": config["image_std"] if normalised else 1,
+        "mean": config["image_mean"] if normalized else 0,
+        "std": config["image_std"] if normalized else 1,
     }
-    return msgspec.convert(values | {"origin": CONFIG, "classes": classes}, Preparation)
+    return msgspec.convert(values | {"origin": CONFIG, "classes": classes}, Preprocessing)
 
 
 def picture_input(inputs: list[Declared]) -> Declared:
-    fitting = [x for x in inputs if x.dtype.kind == "f" and len(x.dims or ()) == 4]
-    fitting = [x for x in fitting if x.dims and 1 not in (x.dims[1], x.dims[3])]
-    if len(fitting) != 1:
+    images = [x for x in inputs if x.dtype.kind == "f" and len(x.dims or ()) == 4]
+    images = [image for image in images if image.dims and 1 not in (image.dims[1], image.dims[3])]
+    if len(images) != 1:
         raise InputError(
             f"--inputs holds pictures, but the model has no one input for colour pictures. {RECORD}"
         )
-    return fitting[0]
+    return images[0]
 
 
-def read_picture(path: Path, how: Preparation, declared: Declared) -> Any:
-    """As a batch of one, with its channels where the input has them."""
+def read_picture(path: Path, how: Preprocessing, declared: Declared) -> Any:
+    """Read and preprocess a picture as a batch of one, with channels where the input has them."""
     with reading(path, "a picture that Pillow reads. Copy it again, or take it out"):
         try:
             with Image.open(path) as opened:
@@ -179,7 +170,7 @@ def read_picture(path: Path, how: Preparation, declared: Declared) -> Any:
     if how.crop:
         height, width = how.crop
         margins = (picture.width - width) / 2, (picture.height - height) / 2
-        left, top = (round(each) if how.rounds else int(each // 1) for each in margins)
+        left, top = (round(margin) if how.rounds else int(margin // 1) for margin in margins)
         picture = picture.crop((left, top, left + width, top + height))
     values = (np.asarray(picture) * how.scale - np.array(how.mean)) / np.array(how.std)
     dims = declared.dims or []
@@ -188,7 +179,7 @@ def read_picture(path: Path, how: Preparation, declared: Declared) -> Any:
 
 
 def classes_of(folders: list[str], classes: list[str], asked: bool) -> dict[str, int]:
-    """The class that each subfolder stands for. Unless `asked`, only its name can show that."""
+    """Map subfolders to class indices. Unless labels were `asked` for, only class names count."""
 
     def plain(name: str) -> str:
         return " ".join(re.findall(r"[^\W_]+", name.lower()))

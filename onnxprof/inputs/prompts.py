@@ -1,4 +1,4 @@
-"""The prompts that a decoder generates from: the user's rows, or a made-up one."""
+"""The prompts that a decoder generates from: rows of the user's data, or a generated prompt."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,23 +26,21 @@ class Prompts:
         settings: Settings,
         notice: Callable[[str], None],
     ) -> None:
+        companions, ids = generation.companions, generation.wiring["ids"]
         # The model that reads the prompt.
-        self.front = (
-            generation.companions.get("encoder") or generation.companions.get("first") or decoder
-        )
-        declared = declared_inputs(self.front)
-        whole = "encoder" in generation.companions
-        self._names = [each.name for each in declared] if whole else [generation.wiring["ids"]]
-        reader = Reader(declared, notice=notice)
+        self.front = companions.get("encoder") or companions.get("first") or decoder
+        inputs = declared_inputs(self.front)
+        self._names = [declared.name for declared in inputs] if "encoder" in companions else [ids]
+        reader = Reader(inputs, notice=notice)
         data = reader.read(Path(settings.inputs)) if settings.inputs else []
         self.notes = reader.notes
-        self.rows, words = [], table_rows(self.front.graph, ids := generation.wiring["ids"])
-        for each in data:
-            for number, row in enumerate(_rows(each.arrays, declared)):
+        self.rows, words = [], table_rows(self.front.graph, ids)
+        for sample in data:
+            for number, row in enumerate(_rows(sample.arrays, inputs)):
                 if words and ids in row and ((row[ids] < 0) | (row[ids] >= words)).any():
                     raise InputError(
-                        f"Row {number} of {each.name} has a token outside the model's {words:,}. "
-                        "Make the prompts with the model's own tokeniser."
+                        f"Row {number} of {sample.name} has a token outside the model's "
+                        f"{words:,}. Make the prompts with the model's own tokeniser."
                     )
                 self.rows.append({key: row[key] for key in self._names if key in row})
         if any(not row or not all(array.size for array in row.values()) for row in self.rows):
@@ -57,18 +55,17 @@ class Prompts:
         return [point for point in self.inputs.points() if point.phase != "decode"]
 
     def prompt_of(self, workload: Workload) -> Workload:
-        """Without the inputs that generation fills in at each step."""
-        return replace(
-            workload, feeds=[f for f in workload.feeds if f.declared.name in self._names]
-        )
+        """Return a workload without the inputs that the generation loop fills in at each step."""
+        feeds = [feed for feed in workload.feeds if feed.declared.name in self._names]
+        return replace(workload, feeds=feeds)
 
     def arrays(self, row: dict[str, Any], point: Point, guess: Guess) -> dict[str, Any]:
         return self.prompt_of(self.inputs.with_data(row).workload(point, guess)).arrays(1)
 
 
-def _rows(arrays: dict[str, Any], declared: list[Declared]) -> list[dict[str, Any]]:
-    """Each with a batch of one, and without the positions that its mask leaves out."""
-    ranks = {each.name: len(each.dims or ()) for each in declared}
+def _rows(arrays: dict[str, Any], inputs: list[Declared]) -> list[dict[str, Any]]:
+    """Split a file's arrays into batches of one, without the positions that are masked out."""
+    ranks = {declared.name: len(declared.dims or ()) for declared in inputs}
     arrays = {name: a[None] if np.ndim(a) == ranks[name] - 1 else a for name, a in arrays.items()}
     arrays = {name: array for name, array in arrays.items() if np.ndim(array) > 1}
     mask = next((a for name, a in arrays.items() if named(name, "masks?")), np.zeros(0))

@@ -22,7 +22,7 @@ MAX_ENTRIES = 20 * MAX_FILES
 MOST_COMPANIONS = 4
 # A note names skipped files of up to this many suffixes.
 MOST_SUFFIXES = 12
-_FORMS = {"NumPy arrays": NUMPY, "ONNX tensors": TENSORS, "pictures": PICTURES}
+_FORMATS = {"NumPy arrays": NUMPY, "ONNX tensors": TENSORS, "pictures": PICTURES}
 _TEST_INPUT = re.compile(r"input_\d+\.pb", re.IGNORECASE)
 # Beside its test inputs, ONNX's model zoo has their outputs, and a copy of both for NumPy.
 _TEST_COMPANION = re.compile(r"output_\d+\.pb|test_data_\d+\.npz", re.IGNORECASE)
@@ -30,14 +30,14 @@ _TEST_COMPANION = re.compile(r"output_\d+\.pb|test_data_\d+\.npz", re.IGNORECASE
 
 @dataclass(frozen=True)
 class Listing:
-    """A folder's files: those that the samples are read from, all of one form, and the others."""
+    """A folder's files: the sample files, which are all of one format, and the other files."""
 
     samples: list[Path]
     others: list[Path]
 
 
 def list_files(path: Path) -> Listing:
-    """List a file or a folder of samples, or refuse it if the samples cannot be picked out."""
+    """List a file or a folder of samples. Refuse a folder whose samples cannot be picked out."""
     if not path.is_dir():
         if unsupported_type(path):
             raise InputError(file_types.unsupported_file(path))
@@ -51,7 +51,7 @@ def list_files(path: Path) -> Listing:
         files = [file for file in files if is_supported(file) or unsupported_type(file)]
         files = [file for file in files if file.name != COUNTS_FILE]
     else:
-        samples = _of_one_form(path, visible)
+        samples = _of_one_format(path, visible)
         _check_not_outnumbered(path, samples, visible)
     if not samples:
         found = f", only {some(_names(path, files))}" if files else ""
@@ -61,17 +61,17 @@ def list_files(path: Path) -> Listing:
 
 
 def input_files(path: Path) -> list[Path]:
-    """The files that reading the samples depends on."""
+    """Return every file that reading the samples at `path` depends on."""
     return list_files(path).samples + [path / COUNTS_FILE] * (path / COUNTS_FILE).is_file()
 
 
 def skipped_note(root: Path, files: list[Path]) -> str:
-    """Name the skipped files suffix by suffix, so that many of one type cannot hide another."""
+    """Return a note on skipped files, by suffix, so that many of one type cannot hide another."""
     by_suffix = defaultdict(list)
     for file in files:
         by_suffix["hidden" if _is_hidden(file) else file.suffix.lower()].append(file)
     parts = []
-    for suffix, alike in sorted(by_suffix.items(), key=lambda item: -len(item[1])):
+    for suffix, alike in sorted(by_suffix.items(), key=lambda pair: -len(pair[1])):
         names = list(_names(root, alike))
         more = counted(len(names) - 3, f"more {suffix} file" if suffix else "more file")
         parts.append(", ".join(names[:3]) + f" and {more}" * (len(names) > 3))
@@ -102,7 +102,7 @@ def _with_suffix(files: list[Path], suffixes: Iterable[str]) -> list[Path]:
 
 
 def _natural_order(path: Path) -> list[str]:
-    """A sort key that puts 2 before 10."""
+    """Return a sort key under which a file named 2 comes before one named 10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
@@ -120,26 +120,28 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _walk(path, seen)
 
 
-def _of_one_form(root: Path, files: list[Path]) -> list[Path]:
-    """The arrays, the tensors or the pictures, whichever the folder holds."""
+def _of_one_format(root: Path, files: list[Path]) -> list[Path]:
+    """Return a folder's arrays, tensors or pictures. Refuse a folder that mixes these formats."""
     if any(_TEST_INPUT.fullmatch(file.name) for file in files):
         files = [file for file in files if not _TEST_COMPANION.fullmatch(file.name)]
-    forms = {
-        name: found for name, suffixes in _FORMS.items() if (found := _with_suffix(files, suffixes))
+    formats = {
+        name: found
+        for name, suffixes in _FORMATS.items()
+        if (found := _with_suffix(files, suffixes))
     }
     # A labels.npy beside pictures is no second set of samples.
-    forms = {
+    formats = {
         name: found
-        for name, found in forms.items()
+        for name, found in formats.items()
         if any(file.stem.lower() not in ANSWERS for file in found)
-    } or forms
-    if len(forms) > 1:
-        held = " and ".join(f"{name} ({some(_names(root, forms[name]), 2)})" for name in forms)
+    } or formats
+    if len(formats) > 1:
+        held = " and ".join(f"{name} ({some(_names(root, formats[name]), 2)})" for name in formats)
         raise InputError(
             f"--inputs {root} holds {held}, so it is unclear which are the samples. Move the files "
             "that are not samples out of it, or give the file or subfolder that holds the samples."
         )
-    return next(iter(forms.values()), [])
+    return next(iter(formats.values()), [])
 
 
 def _check_not_outnumbered(root: Path, samples: list[Path], files: list[Path]) -> None:

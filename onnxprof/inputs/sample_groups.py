@@ -25,7 +25,7 @@ MOST_KINDS = 4
 
 
 @dataclass(frozen=True)
-class Loose:
+class ArrayFile:
     """A file that holds one array."""
 
     path: Path
@@ -37,7 +37,7 @@ class Loose:
 Group = dict[str, Path]
 # What is left of a file's path without its array's name. A sample's files have the same.
 Key = tuple[str, ...]
-# A file of labels or outputs, after its array's name and its key.
+# A file of labels or expected outputs: its array's name, its key and its path.
 Answer = tuple[str, Key, Path]
 
 
@@ -46,39 +46,38 @@ def _words(text: str) -> list[str]:
 
 
 def _role(parts: Key, names: Sequence[str], folders: Set[Key]) -> tuple[str, Key]:
-    """The name that a file or else one of `folders` above it bears, and the rest of its path."""
+    """Return which of `names` a file or one of its `folders` bears, and the rest of the path."""
     for at in reversed(range(len(parts))):
         words, is_file = _words(parts[at]), at == len(parts) - 1
+        if not is_file and parts[: at + 1] not in folders:
+            continue
         for name in sorted(names, key=lambda name: (name != parts[at], -len(name))):
             size = len(wanted := _words(name))
             # A name that is a bare number is in too many files' names by chance.
             may_be_part = is_file and not name.isdecimal()
             fits = size if may_be_part else size == len(words)
             for start in range(len(words) - size + 1) if fits else ():
-                if words[start : start + size] == wanted and (
-                    is_file or parts[: at + 1] in folders
-                ):
+                if words[start : start + size] == wanted:
                     rest = "_".join(words[:start] + words[start + size :])
                     return name, (*parts[:at], rest, *parts[at + 1 :])
     return "", parts
 
 
 def _not_classes(folders: Set[Key]) -> set[Key]:
-    """A folder `mask` beside `no_mask`, or `y` among many, holds a class and not the answers."""
-    names = defaultdict(list)
+    """Return the folders that may hold answers: not `mask` beside `no_mask`, or `y` among many."""
+    siblings = defaultdict(list)
     for folder in folders:
-        names[folder[:-1]].append(folder[-1].lower())
-    return {
-        folder
-        for folder in folders
-        if len(beside := names[folder[:-1]]) <= MOST_KINDS
-        and not any(x != folder[-1].lower() and x.endswith(folder[-1].lower()) for x in beside)
-    }
+        siblings[folder[:-1]].append(folder[-1].lower())
+
+    def is_class(name: str, beside: list[str]) -> bool:
+        return len(beside) > MOST_KINDS or any(other.endswith(name) for other in {*beside} - {name})
+
+    return {folder for folder in folders if not is_class(folder[-1].lower(), siblings[folder[:-1]])}
 
 
 def grouped(
     root: Path,
-    files: list[Loose],
+    files: list[ArrayFile],
     inputs: list[Declared],
     outputs: Sequence[str],
     labels: str | None,
@@ -110,12 +109,12 @@ def _needed(inputs: list[Declared]) -> list[Declared]:
 
 def _inputs_and_answers(
     root: Path,
-    files: list[Loose],
+    files: list[ArrayFile],
     inputs: list[Declared],
     others: Sequence[str],
     archives: list[Path],
 ) -> tuple[dict[Key, Group], list[Answer]]:
-    """Sort the files by their names. `others` names the arrays that are no input."""
+    """Sort files by name into samples and answers. `others` names the arrays that are no input."""
     names = [declared.name for declared in inputs]
     needed = [declared.name for declared in _needed(inputs)]
     groups: dict[Key, Group] = defaultdict(dict)
@@ -172,8 +171,8 @@ def _series(path: Path) -> str:
     return re.sub(r"\d+", "", path.stem.lower())
 
 
-def _input_of(file: Loose, parts: Key, inputs: list[str], folders: Set[Key]) -> tuple[str, Key]:
-    """The input that a file holds, if that is known, and its sample."""
+def _input_of(file: ArrayFile, parts: Key, inputs: list[str], folders: Set[Key]) -> tuple[str, Key]:
+    """Return the input that a file holds, or "" if that is unknown, and the key of its sample."""
     name, key = _role(parts, inputs, folders)
     numbered = _NUMBERED.fullmatch(parts[-1])
     if numbered and len(inputs) > 1 and (not name or file.path.suffix.lower() == ".pb"):
@@ -184,7 +183,7 @@ def _input_of(file: Loose, parts: Key, inputs: list[str], folders: Set[Key]) -> 
 
 
 def _attach(answers: list[Answer], groups: dict[Key, Group]) -> None:
-    """Add each answer to the one sample that has its words, or else its numbers, if any does."""
+    """Add each label or output file to the one sample with the same words, or else numbers."""
 
     def marks(key: Key) -> tuple[Key, Key]:
         words = tuple(word for word in _words(" ".join(key)) if word not in _SAMPLES)
@@ -207,7 +206,7 @@ def _class_name(
     declared: Declared,
     labels: str | None,
 ) -> str:
-    """Find a name such as `target` that was taken for the answers', but is that of a class.
+    """Find a name such as `target` that was taken to mark answers, but really names a class.
 
     Files that could be inputs are a class if none of them is the counterpart of a sample. If some
     are, they could be either, and the folder is refused.
@@ -243,16 +242,16 @@ def _class_name(
 
 
 def _are_alike(first: Path, second: Path, declared: Declared) -> bool:
-    """Whether two files' arrays agree in their kind, their rank and the axes that a model fixes."""
-    one, other = (np.asarray(read_array(path, None)) for path in (first, second))
-    axes = zip(one.shape[::-1], other.shape[::-1], (declared.dims or [])[::-1], strict=False)
-    return (one.dtype.kind, one.ndim) == (other.dtype.kind, other.ndim) and all(
+    """Return whether two files' arrays agree in kind, rank and the axes that the model fixes."""
+    array, other = (np.asarray(read_array(path, None)) for path in (first, second))
+    axes = zip(array.shape[::-1], other.shape[::-1], (declared.dims or [])[::-1], strict=False)
+    return (array.dtype.kind, array.ndim) == (other.dtype.kind, other.ndim) and all(
         size == other_size for size, other_size, dim in axes if isinstance(dim, int)
     )
 
 
 def _any_counterpart(files: list[list[str]], samples: list[list[str]], name: str) -> bool:
-    """Whether any file has a sample's numbers or, if it has none, no word that the samples lack."""
+    """Return whether any file has a sample's numbers or, lacking numbers, only samples' words."""
 
     def numbers(words: list[str]) -> tuple[int, ...]:
         return tuple(int(word) for word in words if word.isdecimal())

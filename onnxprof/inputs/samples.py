@@ -22,26 +22,25 @@ from onnxprof.text import some
 MAX_CALLS = 2_000
 # However slow the model is, this many calls are timed: the two extremes, and four between them.
 LEAST_TIMED = 6
-MOST_SHAPES_NAMED = 3
 # A file's place among the files, and a sample's place along that file's batch axis.
 Row = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Given:
-    """One file of the user's, with whatever inputs it leaves out generated to match."""
+    """One of the user's files, with generated values for any inputs that it leaves out."""
 
     name: str
     workload: Workload
     calls: float
-    # Its arrays that are no input, such as labels.
+    # The arrays in the file that are no input, such as labels.
     extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Call:
     name: str
-    # The samples in it. They are repeated if they are fewer than `batch`.
+    # The samples in the call. They are repeated if they are fewer than `batch`.
     rows: tuple[Row, ...]
     # None for a whole file, exactly as it was given.
     batch: int | None
@@ -51,7 +50,7 @@ class Call:
 class Samples:
     def __init__(self, given: list[Given], scratch: Path) -> None:
         self._given = given
-        self._counts = [each.workload.given_samples for each in given]
+        self._counts = [file.workload.given_samples for file in given]
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._files: dict[tuple[tuple[Row, ...], int | None], Path] = {}
 
@@ -70,31 +69,29 @@ class Samples:
     def calls(
         self, batch: int | None, only: Set[Row] | None = None, most: int = MAX_CALLS
     ) -> list[Call]:
-        """Every sample once, or `only` some, in at `most` so many calls.
+        """Return up to `most` calls that run each sample once, or `only` some of the samples.
 
         Only samples of one shape share a call, as nothing is padded.
         """
         files = [
-            Call(each.name, tuple((file, row) for row in range(count)), None, each.calls)
-            for file, (each, count) in enumerate(zip(self._given, self._counts, strict=True))
+            Call(given.name, tuple((file, row) for row in range(count)), None, given.calls)
+            for file, (given, count) in enumerate(zip(self._given, self._counts, strict=True))
         ]
         rows = [row for file in files for row in file.rows if only is None or row in only]
         whole = [file for file in files if only is None or only >= set(file.rows)]
         as_given = set(self._counts) == {batch} and len(rows) == len(whole) * self._counts[0]
         if batch is None or as_given or not self._given[0].workload.batch_axes:
             return evenly(whole, most)
-        kinds = [_kind(each.workload) for each in self._given]
+        keys = [_batching_key(given.workload) for given in self._given]
         alike: dict[object, list[Row]] = defaultdict(list)
         for row in rows:
-            alike[kinds[row[0]]].append(row)
-        parts = [
-            each[at : at + batch] for each in alike.values() for at in range(0, len(each), batch)
-        ]
+            alike[keys[row[0]]].append(row)
+        parts = [same[i : i + batch] for same in alike.values() for i in range(0, len(same), batch)]
         return [self._batch(part, batch) for part in evenly(sorted(parts), most)]
 
     @cached_property
     def distinct_rows(self) -> set[Row]:
-        """The first sample with each set of input values. A repeat adds no evidence."""
+        """Return the first sample with each set of input values, as a repeat adds no evidence."""
         firsts: dict[bytes, Row] = {}
         for file, (given, count) in enumerate(zip(self._given, self._counts, strict=True)):
             feeds = [feed for feed in given.workload.feeds if not feed.fill]
@@ -128,24 +125,20 @@ class Samples:
         return self._workload(call).size_bytes(call.batch or len(call.rows))
 
     def shape_texts(self, calls: list[Call]) -> list[str]:
-        """For each call, the shapes in which the calls differ, or all of them if they do not."""
+        """Describe each call by the shapes in which the calls differ, or by all if none differ."""
         shapes = [self.shapes(call) for call in calls]
+        # Inputs whose shapes always agree, such as ids and their mask, are named once.
         by_sizes: dict[object, str] = {}
         for name in shapes[0]:
-            # Inputs whose shapes always agree, such as ids and their mask, are named once.
-            by_sizes.setdefault(tuple(tuple(each.get(name, ())) for each in shapes), name)
+            by_sizes.setdefault(tuple(tuple(call.get(name, ())) for call in shapes), name)
         names = list(by_sizes.values())
-        names = [
-            name for name in names if any(s.get(name) != shapes[0][name] for s in shapes)
-        ] or names
-        return [
-            "; ".join(
-                f"{name} {'×'.join(map(str, each[name])) or 'scalar'}"
-                for name in names
-                if name in each
-            )
-            for each in shapes
-        ]
+        varying = [name for name in names if any(s.get(name) != shapes[0][name] for s in shapes)]
+
+        def text(name: str, shape: list[int]) -> str:
+            return f"{name} {'×'.join(map(str, shape)) or 'scalar'}"
+
+        shown = varying or names
+        return ["; ".join(text(n, call[n]) for n in shown if n in call) for call in shapes]
 
     def arrays(self, call: Call) -> dict[str, Any]:
         workload = self._workload(call)
@@ -161,7 +154,7 @@ class Samples:
         return arrays
 
     def extras(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """These samples' part of the arrays that are no input, with a batch axis."""
+        """Return the labels and other non-input arrays of some samples, stacked into a batch."""
         parts: dict[str, list[Any]] = defaultdict(list)
         for file, row in rows:
             count = self._counts[file]
@@ -171,11 +164,11 @@ class Samples:
         return {k: np.stack(v) for k, v in parts.items() if len({x.shape for x in v}) == 1}
 
     def check_labels(self, name: str) -> None:
-        for each, count in zip(self._given, self._counts, strict=True):
-            shape = np.shape(each.extras[name])
+        for file, count in zip(self._given, self._counts, strict=True):
+            shape = np.shape(file.extras[name])
             if count > 1 and shape and shape[0] != count:
                 raise InputError(
-                    f"{each.name} has {count:,} samples, but {shape[0]:,} rows in {name}. Give a "
+                    f"{file.name} has {count:,} samples, but {shape[0]:,} rows in {name}. Give a "
                     "label for each sample."
                 )
 
@@ -194,42 +187,40 @@ def _stacked(parts: list[tuple[Any, int]], axis: int) -> Any:
     return np.concatenate(rows, axis)
 
 
-def _kind(workload: Workload) -> object:
-    """Samples can share a call if their shapes agree, and so do their inputs without a batch."""
-    kind: list[object] = []
+def _batching_key(workload: Workload) -> object:
+    """Return what samples must share to be batched: their shapes, and any unbatched values."""
+    key: list[object] = []
     for feed in workload.feeds:
-        items = [] if feed.fill else feed.data if feed.declared.sequence else [feed.data]
-        whole = feed.batch_axis is None
-        kind += [
-            tuple(feed.sizes),
-            *(tuple(item.ravel().tolist()) if whole else 0 for item in items),
-        ]
-    return tuple(kind)
+        arrays = [] if feed.fill else feed.data if feed.declared.sequence else [feed.data]
+        key.append(tuple(feed.sizes))
+        key += [tuple(array.ravel().tolist()) if feed.batch_axis is None else 0 for array in arrays]
+    return tuple(key)
 
 
 def evenly(items: list[Any], most: int) -> list[Any]:
-    return (
-        [items[index * len(items) // most] for index in range(most)] if len(items) > most else items
-    )
+    """Return up to `most` of the items, evenly spaced."""
+    count = min(len(items), most)
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def timed_weights(weights: Sequence[float], costs: Sequence[float], most: int) -> list[float]:
-    """The share of all calls that each stands for, if at most `most` of them are timed.
+    """Choose up to `most` calls to time, and return the share of all calls that each stands for.
 
-    The cheapest and the dearest stand for themselves. The others are put in bands of similar cost,
-    and from each band the call nearest to its mean cost stands for it.
+    The cheapest and the costliest stand for themselves. The others are put in bands of similar
+    cost, and the call nearest to a band's mean cost stands for that band. An untimed call's share
+    is 0.
     """
     shares, cost = np.array(weights) / math.fsum(weights), np.array(costs)
     if len(shares) <= most:
         return list(map(float, shares))
     order = np.argsort(cost, kind="stable")
     middle = order[1:-1]
-    # Bands get an equal part of the calls and of the time, so that a dear tail is not lumped in.
+    # Bands get an equal part of the calls and of the time, so that a costly tail is not lumped in.
     spent = shares[middle] * cost[middle]
     sizes = shares[middle] / shares[middle].sum() + spent / (spent.sum() or 1)
     band = ((np.cumsum(sizes) - sizes / 2) / sizes.sum() * (most - 2)).astype(int)
     timed = np.zeros(len(shares))
-    for members in [order[:1], order[-1:], *(middle[band == each] for each in np.unique(band))]:
+    for members in [order[:1], order[-1:], *(middle[band == number] for number in np.unique(band))]:
         mean = np.average(cost[members], weights=shares[members])
         timed[members[np.argmin(abs(cost[members] - mean))]] = shares[members].sum()
     return list(map(float, timed))

@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 
 from onnxprof.errors import InputError, choices
-from onnxprof.inputs import array_files, pictures
-from onnxprof.inputs.array_files import converted
+from onnxprof.inputs import pictures
+from onnxprof.inputs.array_files import converted, has_one_array, own_name, read_archive, read_array
 from onnxprof.inputs.declared import Declared
-from onnxprof.inputs.file_types import FORMS, PICTURES
+from onnxprof.inputs.file_types import ACCEPTED, PICTURES
 from onnxprof.inputs.sample_files import COUNTS_FILE, MAX_FILES, list_files, skipped_note, too_many
-from onnxprof.inputs.sample_groups import Loose, grouped
+from onnxprof.inputs.sample_groups import ArrayFile, grouped
 from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.text import named, some
 
@@ -28,8 +28,8 @@ _Read = tuple[Path, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Data:
-    """One file or test set: arrays, or lists of arrays, by input name and in the input's type."""
+class UserSample:
+    """The arrays of one file or test set, by input name and converted to the inputs' dtypes."""
 
     name: str
     arrays: dict[str, Any]
@@ -44,8 +44,8 @@ class Reader:
     # The array that every sample must have, in any letter case.
     labels: str | None = None
     outputs: Sequence[str] = ()
-    # It is only asked if there are pictures.
-    preparation: Callable[[], pictures.Preparation] | None = None
+    # Gives the preprocessing for pictures. It is only called if there are any.
+    preparation: Callable[[], pictures.Preprocessing] | None = None
     # Whether arrays that are neither inputs nor labels are used, as by the user's own metric.
     uses_extras: bool = False
     # Shows a note at once. A result's short form may leave notes out, and skipped files must show.
@@ -54,13 +54,30 @@ class Reader:
     notes: list[str] = field(default_factory=list)
     _used: set[Path] = field(default_factory=set, init=False)
 
-    def read(self, path: Path) -> list[Data]:
-        """Read the samples, and name every file that is not used for one."""
+    def read(self, path: Path) -> list[UserSample]:
+        """Read the samples in a file or a folder, and note every file that is skipped."""
         listing = list_files(path)
         root, files = path if path.is_dir() else path.parent, listing.samples
-        form = self._pictures if files[0].suffix.lower() in PICTURES else self._arrays
-        if not (samples := _samples(path, form(root, files), self)):
-            raise InputError(f"--inputs {path} holds no inputs. {FORMS}")
+        read_files = self._pictures if files[0].suffix.lower() in PICTURES else self._arrays
+        counts, samples = _counts(path / COUNTS_FILE), list[UserSample]()
+        optional = {declared.name for declared in self.inputs if declared.optional}
+        room = MEMORY_SHARE * available_bytes()
+        for entry, data in read_files(root, files):
+            arrays, extras = _inputs_and_extras(entry, data, self.inputs, self.labels)
+            name = entry.relative_to(root).as_posix() if entry != path else entry.name
+            samples.append(UserSample(name, arrays, counts.get(name, 1.0), extras))
+            if (arrays.keys() ^ samples[0].arrays.keys()) - optional:
+                raise InputError(
+                    f"{entry} holds {', '.join(arrays)}, but {samples[0].name} holds "
+                    f"{', '.join(samples[0].arrays)}. Give every sample the same inputs."
+                )
+            room -= sum(getattr(array, "nbytes", 0) for array in (arrays | extras).values())
+            if room < 0:
+                raise InputError(
+                    f"--inputs {path} takes over half the free memory. Give fewer samples."
+                )
+        if not samples:
+            raise InputError(f"--inputs {path} holds no inputs. {ACCEPTED}")
         if skipped := [file for file in (*files, *listing.others) if file not in self._used]:
             self.notes.append(note := skipped_note(root, skipped))
             self.notice(note)
@@ -69,32 +86,29 @@ class Reader:
     def _arrays(self, root: Path, files: list[Path]) -> Iterator[_Read]:
         if len(files) > MAX_FILES * (len(self.inputs) + len(self.outputs) + 1):
             raise too_many(root)
-        loose = [Loose(x, array_files.own_name(x)) for x in files if array_files.has_one_array(x)]
-        single = {each.path for each in loose}
-        archives = [each for each in files if each not in single]
-        groups = grouped(root, loose, self.inputs, self.outputs, self.labels, archives)
+        is_single = {file: has_one_array(file) for file in files}
+        singles = [ArrayFile(file, own_name(file)) for file in files if is_single[file]]
+        archives = [file for file in files if not is_single[file]]
+        groups = grouped(root, singles, self.inputs, self.outputs, self.labels, archives)
         if len(archives) + len(groups) > MAX_FILES:
             raise too_many(root)
         self._used.update(archives)
-        yield from ((each, array_files.read_archive(each, self.inputs)) for each in archives)
-        declared = {each.name: each for each in self.inputs}
-        folders = [next(iter(group.values())).parent for group in groups]
-        is_by_folder = len(set(folders)) == len(groups) and root not in folders
-        for group, folder in zip(groups, folders, strict=True):
-            arrays = {k: array_files.read_array(file, declared.get(k)) for k, file in group.items()}
-            absent = {k for k in group if arrays[k] is None and group[k].suffix.lower() == ".pb"}
-            self._used.update(
-                file
-                for name, file in group.items()
-                if name in declared
-                or name.lower() == (self.labels or "").lower()
-                or self.uses_extras
-            )
-            first = next(iter(group.values()))
-            yield (
-                folder if is_by_folder else first,
-                {k: arrays[k] for k in group if k not in absent},
-            )
+        yield from ((file, read_archive(file, self.inputs)) for file in archives)
+        inputs = {declared.name: declared for declared in self.inputs}
+        firsts = [next(iter(group.values())) for group in groups]
+        folders = {file.parent for file in firsts}
+        is_by_folder = len(folders) == len(groups) and root not in folders
+        for group, first in zip(groups, firsts, strict=True):
+            arrays = {}
+            for name, file in group.items():
+                array = read_array(file, inputs.get(name))
+                # In a .pb file, None is an optional value that is absent.
+                if array is not None or file.suffix.lower() != ".pb":
+                    arrays[name] = array
+                is_labels = name.lower() == (self.labels or "").lower()
+                if name in inputs or is_labels or self.uses_extras:
+                    self._used.add(file)
+            yield first.parent if is_by_folder else first, arrays
 
     def _pictures(self, root: Path, files: list[Path]) -> Iterator[_Read]:
         if not self.preparation:
@@ -119,26 +133,6 @@ class Reader:
             yield file, {declared.name: pictures.read_picture(file, how, declared), **label}
 
 
-def _samples(path: Path, entries: Iterator[_Read], reader: Reader) -> list[Data]:
-    counts, samples, inputs = _counts(path / COUNTS_FILE), list[Data](), reader.inputs
-    room = MEMORY_SHARE * available_bytes()
-    for entry, data in entries:
-        arrays, extras = _sorted_out(entry, data, inputs, reader.labels)
-        name = entry.name if entry == path else entry.relative_to(path).as_posix()
-        samples.append(Data(name, arrays, counts.get(name, 1.0), extras))
-        if (arrays.keys() ^ samples[0].arrays.keys()) - {x.name for x in inputs if x.optional}:
-            raise InputError(
-                f"{entry} holds {', '.join(arrays)}, but {samples[0].name} holds "
-                f"{', '.join(samples[0].arrays)}. Give every sample the same inputs."
-            )
-        room -= sum(getattr(array, "nbytes", 0) for array in (arrays | extras).values())
-        if room < 0:
-            raise InputError(
-                f"--inputs {path} takes over half the free memory. Give fewer samples."
-            )
-    return samples
-
-
 def _counts(path: Path) -> dict[str, float]:
     if not path.is_file():
         return {}
@@ -149,13 +143,13 @@ def _counts(path: Path) -> dict[str, float]:
         raise InputError(f"{path} is damaged ({error}). Delete it, or record again.") from error
 
 
-def _sorted_out(
+def _inputs_and_extras(
     path: Path, data: dict[str, Any], inputs: list[Declared], labels: str | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs in their own types, and the other arrays."""
-    by_name = {each.name: each for each in inputs}
+    """Split a sample's arrays into the inputs, converted to their dtypes, and the other arrays."""
+    by_name = {declared.name: declared for declared in inputs}
     if not data:
-        raise InputError(f"--inputs {path} holds no inputs. {FORMS}")
+        raise InputError(f"--inputs {path} holds no inputs. {ACCEPTED}")
     missing = [name for name in by_name if name not in data]
     extras = {name: value for name, value in data.items() if name not in by_name}
     for name in extras:
@@ -166,22 +160,20 @@ def _sorted_out(
             raise InputError(
                 f"{path} holds {name}, which is not an input. {choices(name, by_name)}"
             )
-    return {
-        name: [converted(item, by_name[name], path) for item in value]
+    arrays = {
+        name: [converted(array, by_name[name], path) for array in value]
         if by_name[name].sequence
         else _with_batch(converted(value, by_name[name], path), by_name[name])
         for name, value in data.items()
         if name in by_name
-    }, _with_labels(extras, labels, path) if labels else extras
+    }
+    return arrays, _with_labels(extras, labels, path) if labels else extras
 
 
 def _with_labels(extras: dict[str, Any], labels: str, path: Path) -> dict[str, Any]:
-    name = (
-        labels
-        if labels in extras
-        else next((k for k in extras if k.lower() == labels.lower()), None)
-    )
-    if name is None:
+    """Find the labels among the extra arrays in any letter case, and rename them to `labels`."""
+    matches = (key for key in extras if key.lower() == labels.lower())
+    if (name := labels if labels in extras else next(matches, None)) is None:
         raise InputError(
             f"{path} holds no array {labels} beside the inputs. {choices(labels, extras)}"
         )
@@ -190,9 +182,9 @@ def _with_labels(extras: dict[str, Any], labels: str, path: Path) -> dict[str, A
     return {labels if key == name else key: value for key, value in extras.items()}
 
 
-def _with_batch(array: Any, each: Declared) -> Any:
-    """One sample is often saved without its batch axis."""
-    dims = each.dims or []
+def _with_batch(array: Any, declared: Declared) -> Any:
+    """Add the batch axis to an array that was saved without it, as single samples often are."""
+    dims = declared.dims or []
     if array.ndim != len(dims) - 1:
         return array
     places = [at for at, dim in enumerate(dims) if isinstance(dim, str) and named(dim, "batch")]

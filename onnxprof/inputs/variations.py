@@ -40,13 +40,13 @@ _CHOOSING = ("If", "NonZero", "Unique", "Compress", "NonMaxSuppression", "Slice"
 
 @dataclass(frozen=True)
 class Variation:
-    # What it varies, in words that follow "with".
+    # What is varied, in words that follow "with".
     name: str
     feed: Arrays
 
 
 class Variations:
-    """The test inputs that a model accepts, made from one `usual` call.
+    """Makes test inputs from one `usual` call, and keeps those that the model accepts.
 
     `runs` calls the model, and returns whether it gave outputs.
     """
@@ -56,7 +56,7 @@ class Variations:
     ) -> None:
         self._graph, self._usual, self._runs = graph, usual, runs
         inputs = [x for x in declared_in(model, graph) if isinstance(usual.get(x.name), np.ndarray)]
-        ranks = {x.name: usual[x.name].ndim for x in inputs}
+        ranks = {declared.name: usual[declared.name].ndim for declared in inputs}
         self._free: dict[Axis, Dimension] = {
             (name, index): dimension
             for name, dimensions in assign_dimensions(inputs, graph, ranks, True, True).items()
@@ -90,7 +90,7 @@ class Variations:
         return None
 
     def of_sizes(self, feed: Arrays) -> Iterator[Variation]:
-        """Vary the free dimensions of a call."""
+        """Yield accepted copies of a call in which its free dimensions have other sizes."""
         sizes, tried = self._sizes(feed), list[Sizes]()
         # The groups that took another size, other than a 1 that may have been broadcast.
         resizable = set[tuple[Axis, ...]]()
@@ -109,12 +109,12 @@ class Variations:
                     yield variation
 
     def of_values(self, feed: Arrays) -> Iterator[Variation]:
-        """Vary the scale of a call's values, in all its inputs together and in each by itself."""
-        names = [name for name, x in feed.items() if _has_scale(name, x)]
+        """Yield accepted copies of a call with its values scaled, in all inputs and in each."""
+        names = [name for name, array in feed.items() if _has_scale(name, array)]
         nodes = [replace(n, op="Identity") if n.op in _CHOOSING else n for n in self._graph.nodes]
         sizing = steering_inputs(replace(self._graph, nodes=nodes), names)
         for scale in SCALES:
-            safe = [x for x in names if scale < 1 or x not in sizing]
+            safe = [name for name in names if scale < 1 or name not in sizing]
             singly = [(name,) for name in evenly(safe, MOST_AXES // len(SCALES))]
             for group in filter(None, dict.fromkeys([tuple(safe), *singly])):
                 scaled = feed | {name: _scaled(feed[name], scale) for name in group}
@@ -126,7 +126,7 @@ class Variations:
         return {(name, index): feed[name].shape[index] for name, index in self._free}
 
     def _groups(self, sizes: Sizes, resizable: set[tuple[Axis, ...]]) -> Iterator[tuple[Axis, ...]]:
-        """Yield each axis, and then those with a name or a size in common, as names can mislead.
+        """Yield each free axis alone, and then the groups of axes that share a name or a size.
 
         The caller fills `resizable` as it goes, which tells the tied axes from the rest.
         """
@@ -193,7 +193,7 @@ def _mask_like(name: str, mask: Any, padded: bool) -> Any:
 
 
 def _has_scale(name: str, array: Any) -> bool:
-    """Floats, pixels and sound have one. Wider integers are ids or lengths."""
+    """Return whether an input holds floats, pixels or sound, and not ids, lengths or a mask."""
     if not isinstance(array, np.ndarray) or named(name, "mask"):
         return False
     is_signal = array.dtype.kind == "f" or (array.dtype.kind in "iu" and array.itemsize <= 2)

@@ -1,24 +1,32 @@
-"""A workload: everything about a model's inputs but the batch size."""
+"""A workload describes a model's inputs but for the batch size, and makes arrays for them."""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import oslex
 
 from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.dimensions import Dimension
-from onnxprof.inputs.values import SAMPLE_RATE, Fill, generate
 from onnxprof.results.case import Phase
 from onnxprof.results.measurement import Input
 
 SEQUENCE_ITEMS = 3
+Array = np.ndarray[Any, Any]
+WORDS = ("the", "quick", "model", "runs", "on", "Monday", "and", "every", "layer", "counts")
+
+
+@dataclass(frozen=True)
+class Fill:
+    kind: Literal["normal", "below", "positions", "words", "constant", "state"]
+    description: str
+    values: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
 class Guess:
-    """Sizes by role, and the other choices, for whatever the file and the user leave open."""
+    """Sizes by role, and other choices, for whatever the model and the user leave open."""
 
     sequence: int = 128
     image: int = 224
@@ -30,14 +38,14 @@ class Guess:
     batched: bool = True
     # For an input whose values are the size of a result. None treats it like any other.
     size_value: int | None = 640
-    sample_rate: int = SAMPLE_RATE
+    sample_rate: int = 16_000
     # The sizes that the model's metadata or config files give, by the dimension's label.
     stated: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
 class Point:
-    """One point of a `--dim` sweep, and for a decoder one of its two phases."""
+    """One point of a `--dim` sweep. For a decoder, it also says whether to prefill or decode."""
 
     dims: tuple[tuple[str, int], ...] = ()
     phase: Phase = ""
@@ -45,13 +53,15 @@ class Point:
 
 @dataclass(frozen=True)
 class Feed:
+    """One input's sizes and its values: a `fill` to generate, or else the user's `data`."""
+
     declared: Declared
     axes: list[Dimension]
     # The batch axis holds the size for one sample.
     sizes: list[int]
     fill: Fill | None
     data: Any = None
-    # As in `Input`.
+    # What was guessed about the input that decides how much work is done.
     guessed: tuple[str, ...] = ()
 
     @property
@@ -60,6 +70,13 @@ class Feed:
 
     def shape(self, batch: int) -> list[int]:
         return [batch if i == self.batch_axis else size for i, size in enumerate(self.sizes)]
+
+    def describe(self, batch: int) -> Input:
+        name, dtype = self.declared.name, self.declared.dtype
+        kind = "string" if dtype.kind == "O" else dtype.name
+        kind = f"sequence of {kind}" if self.declared.sequence else kind
+        values = self.fill.description if self.fill else "your data"
+        return Input(name, kind, self.shape(batch), values, _flags(self), self.guessed)
 
 
 @dataclass(frozen=True)
@@ -77,24 +94,18 @@ class Workload:
 
     @property
     def given_samples(self) -> int:
-        """How many samples the user's own data holds. 0 if all inputs are generated."""
+        """Return how many samples the user's data holds, which is 0 if all inputs are generated."""
         given = [feed for feed in self.feeds if feed.fill is None]
         arrays = [(f.data[0] if f.declared.sequence else f.data, f.batch_axis) for f in given]
         return max((1 if axis is None else array.shape[axis] for array, axis in arrays), default=0)
 
     def without_batch(self) -> "Workload":
-        """The same inputs, with what was taken for a fixed batch axis as an ordinary one."""
+        """Return the same workload with its batch axis turned into an ordinary fixed axis."""
         batch = self.fixed_batch or self.default_batch
-        feeds = [
-            replace(
-                feed,
-                axes=[
-                    Dimension("fixed", size=batch) if a.role == "batch" else a for a in feed.axes
-                ],
-                sizes=feed.shape(batch),
-            )
-            for feed in self.feeds
-        ]
+        fixed, feeds = Dimension("fixed", size=batch), []
+        for feed in self.feeds:
+            axes = [fixed if axis.role == "batch" else axis for axis in feed.axes]
+            feeds.append(replace(feed, axes=axes, sizes=feed.shape(batch)))
         return Workload(feeds, warnings=self.warnings, guess=self.guess)
 
     def shapes(self, batch: int) -> dict[str, list[int]]:
@@ -104,41 +115,30 @@ class Workload:
         return sum(math.prod(f.shape(batch)) * f.declared.dtype.itemsize for f in self.feeds)
 
     def arrays(self, batch: int, seed: int = 0, distinct: bool = False) -> dict[str, Any]:
-        """The same values every time. Each `seed` gives other ones, or the user's next samples."""
+        """Make the arrays for one call. Each `seed` gives other values, or the user's next rows."""
         arrays: dict[str, Any] = {}
         # By name, so that two models get the same values in whatever order they declare them.
         names = sorted(feed.declared.name for feed in self.feeds)
         for feed in self.feeds:
-            each = feed.declared
-            random = np.random.default_rng([seed, names.index(each.name)])
+            declared = feed.declared
+            random = np.random.default_rng([seed, names.index(declared.name)])
             if feed.fill:
                 items = [
-                    generate(feed.fill, each.dtype, feed.shape(batch), random, distinct)
-                    for _ in range(SEQUENCE_ITEMS if each.sequence else 1)
+                    _generate(feed.fill, declared.dtype, feed.shape(batch), random, distinct)
+                    for _ in range(SEQUENCE_ITEMS if declared.sequence else 1)
                 ]
             else:
-                given = feed.data if each.sequence else [feed.data]
-                items = [_resample(item, feed.batch_axis, batch, seed, distinct) for item in given]
-            arrays[each.name] = items if each.sequence else items[0]
+                given = feed.data if declared.sequence else [feed.data]
+                items = [_resample(part, feed.batch_axis, batch, seed, distinct) for part in given]
+            arrays[declared.name] = items if declared.sequence else items[0]
         return arrays
 
     def describe(self, batch: int) -> list[Input]:
-        return [
-            Input(
-                name=feed.declared.name,
-                dtype=("sequence of " if feed.declared.sequence else "")
-                + ("string" if feed.declared.dtype.kind == "O" else feed.declared.dtype.name),
-                shape=feed.shape(batch),
-                values=feed.fill.description if feed.fill else "your data",
-                flags=_flags(feed),
-                guessed=feed.guessed,
-            )
-            for feed in self.feeds
-        ]
+        return [feed.describe(batch) for feed in self.feeds]
 
 
 def _resample(array: Any, axis: int | None, batch: int, seed: int, distinct: bool) -> Any:
-    """The user's samples, repeated if there are too few."""
+    """Take a batch from the user's samples, and repeat them if there are too few."""
     if axis is None:
         return array
     count = array.shape[axis]
@@ -159,3 +159,31 @@ def _flags(feed: Feed) -> str:
     if feed.fill.kind == "constant":
         flags[f"--value {oslex.quote(feed.declared.name + '=V')}"] = None
     return " ".join(flags) or "--inputs FILE.npz (its size is fixed)"
+
+
+def arranged(values: tuple[Any, ...], dtype: np.dtype[Any], shape: list[int]) -> Array:
+    """Return the values as an array, shaped like the trailing axes of `shape` that they fill."""
+    array = np.array(values, dtype)
+    fitting = (shape[i:] for i in range(len(shape), -1, -1) if np.prod(shape[i:]) == array.size)
+    return array.reshape(next(fitting, [-1]))
+
+
+def _generate(
+    fill: Fill, dtype: np.dtype[Any], shape: list[int], random: np.random.Generator, distinct: bool
+) -> Array:
+    """Generate an input's values. With `distinct`, samples differ wherever they validly can."""
+    array: Array
+    if fill.kind == "normal" or (fill.kind == "state" and distinct):
+        array = np.asarray(random.standard_normal(shape, np.float32))
+        array *= fill.values[0] if fill.values else 1
+    elif fill.kind == "state":
+        array = np.zeros(shape, dtype)
+    elif fill.kind == "below":
+        array = random.integers(0, fill.values[0], shape, dtype)
+    elif fill.kind == "words":
+        array = random.choice(WORDS, shape)
+    elif fill.kind == "positions" and shape:
+        array = np.broadcast_to(fill.values[0] + np.arange(shape[-1]), shape)
+    else:
+        array = np.broadcast_to(arranged(fill.values, dtype, shape), shape)
+    return np.asarray(array, dtype, order="C")

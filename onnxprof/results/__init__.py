@@ -1,1 +1,1 @@
-"""What was measured, as raw samples, and the file that holds them."""
+"""The schema of `profile.json`, which holds raw measurements, and its reading and writing."""

@@ -14,7 +14,7 @@ Side = Literal["", "A", "B"]
 
 @dataclass(frozen=True)
 class Axis:
-    """One row gives an axis its flag, its checks, its label, its column and its effect."""
+    """A setting that a sweep can vary, with its flag, its checks, its label and its effect."""
 
     # Also the name of its field in `Case` and in `Settings`.
     name: str
@@ -103,7 +103,7 @@ USE_AXES = tuple(axis for axis in AXES if axis.kind == "use")
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
-    """What was run. A field is None where an imported log or trace does not say."""
+    """The settings of one measured run. A field is None if an imported log or trace omits it."""
 
     model: str
     provider: str | None = None
@@ -129,11 +129,11 @@ class Case(Struct, frozen=True, omit_defaults=True):
 
     @property
     def variant(self) -> str:
-        """The side, the phase and the pass, which share one column and one place in a label."""
+        """Return the side, the phase and the pass as one text, since they share a column."""
         return " ".join(filter(None, [self.side, self.phase, self.pass_]))
 
     def values(self) -> dict[str, Any]:
-        """Each field that is set, in the order of a label. A dimension is under `dim NAME`."""
+        """Return the fields that are set, in a label's order. A dimension is under `dim NAME`."""
         values = {
             "model": self.model,
             "variant": (self.side, self.phase, self.pass_) if self.variant else None,
@@ -148,7 +148,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
         return {field: value for field, value in values.items() if value not in (None, "")}
 
     def words(self) -> dict[str, str]:
-        """The same fields as people read them."""
+        """Return each field that is set as it is written in a label, such as `batch 8`."""
         words = {"model": self.model, "variant": self.variant, "host": f"on {self.host}"}
         words |= {f"dim {name}": f"{name}={size}" for name, size in self.dims}
         words["tweaks"] = " ".join(f"{key}={value}" for key, value in self.tweaks)
@@ -160,6 +160,6 @@ class Case(Struct, frozen=True, omit_defaults=True):
         }
 
     def size(self, field: str) -> int | None:
-        """The case's position along a field that holds a number."""
+        """Return a field's value if that is a whole number, and None otherwise."""
         value = self.values().get(field)
         return value if isinstance(value, int) else None

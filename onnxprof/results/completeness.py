@@ -1,4 +1,4 @@
-"""Which of a profile's cases are still to be measured, and where new ones go."""
+"""Finds the cases that a profile has still to measure, and adds new ones in their places."""
 
 from collections.abc import Iterable
 
@@ -16,11 +16,12 @@ def is_complete(measurement: Measurement) -> bool:
 
 
 def cases_of(recording: ProfileRecording, model: str, host: str | None) -> list[Measurement]:
-    """One model's cases. The host matters only where each host runs every model."""
+    """Return one model's measurements. `host` matters only if each host runs every model."""
     return [
-        m
-        for m in recording.measurements
-        if m.case.model == model and (not recording.each_host or m.case.host in (host, ""))
+        measurement
+        for measurement in recording.measurements
+        if measurement.case.model == model
+        and (not recording.each_host or measurement.case.host in (host, ""))
     ]
 
 
@@ -36,7 +37,7 @@ def is_missing(recording: ProfileRecording, model: str, host: str | None = None)
 def put_cases(
     recording: ProfileRecording, model: str, host: str, new: Iterable[Measurement]
 ) -> None:
-    """Replace what is incomplete of a model's cases, and keep the models in their given order."""
+    """Replace a model's incomplete measurements with `new` ones, and keep the models in order."""
     stale = {id(m) for m in cases_of(recording, model, host) if not is_complete(m)}
     order = {source.name: position for position, source in enumerate(recording.sources)}
     kept = [m for m in recording.measurements if id(m) not in stale]

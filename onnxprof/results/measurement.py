@@ -20,6 +20,7 @@ Origin = Literal["model", "inserted", "unknown"]
 
 
 def enough_clean(clean: int, turns: int) -> bool:
+    """Return whether `clean` undisturbed turns, out of `turns`, are enough to trust a figure."""
     return clean > 0 and clean >= min(LEAST_CLEAN_TURNS, turns / 2)
 
 
@@ -32,7 +33,7 @@ class Status(StrEnum):
 
 
 class Fault(StrEnum):
-    """The kinds of failure that onnxprof reacts to."""
+    """The kinds of failure that onnxprof handles in a special way."""
 
     OUT_OF_MEMORY = "out_of_memory"
     NO_KERNEL = "no_kernel"
@@ -40,10 +41,10 @@ class Fault(StrEnum):
 
 
 class ProfilerOverhead(Struct, frozen=True):
-    """What the profiler cost in one profiled turn, from a chain of trivial nodes."""
+    """The runtime profiler's overhead in one turn, measured on a chain of trivial nodes."""
 
     round: int
-    # What it added to the duration of a node with few dimensions, and of one with many.
+    # What the profiler added to the duration of a node with few dimensions, and of one with many.
     small_us: float
     large_us: float
     # The time between two nodes: in the chain, in the model, and in the model's bodies.
@@ -58,7 +59,7 @@ class ProfilerOverhead(Struct, frozen=True):
 
 
 class Clocking(Struct, frozen=True):
-    """One undisturbed turn in which clock nodes timed the kernels."""
+    """The overheads in one undisturbed turn in which clock nodes timed the kernels."""
 
     round: int
     # What one clock cost, and the time that a call spent before and after its kernels.
@@ -87,7 +88,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     # Timed by the device or the provider, so free of the profiler's cost.
     from_device: bool = False
     implementation: str = ""
-    # What it launched on the device, the longest first.
+    # The kernels that it launched on the device, the longest first.
     device_kernels: list[str] = []
     # Integer arithmetic on shapes, which every provider leaves on the CPU on purpose.
     shape_arithmetic: bool = False
@@ -106,7 +107,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
 
 
 class Alive(Struct, frozen=True):
-    """A tensor that is alive at the peak."""
+    """A tensor that is held in memory when a call's memory use peaks."""
 
     tensor: str
     layer: str
@@ -117,7 +118,7 @@ class Alive(Struct, frozen=True):
 
 
 class Resident(Struct, frozen=True):
-    """The measured memory of a worker, in MB, in the order that it was read."""
+    """A worker's resident memory in MB, read at each stage from its start to its calls."""
 
     runtime_mb: float
     loading_peak_mb: float
@@ -139,7 +140,7 @@ class Input(Struct, frozen=True):
 
 
 class Sample(Struct, frozen=True):
-    """One call's worth of the user's data. Its values are never recorded."""
+    """The name and shapes of one call made from the user's data. Its values are never saved."""
 
     name: str
     shapes: str
@@ -148,7 +149,7 @@ class Sample(Struct, frozen=True):
 
 
 class Generation(Struct, frozen=True):
-    """What one call generated."""
+    """The tokens that a decoder generated in one call, and the size of its key-value cache."""
 
     # The tokens that the decoder starts from. After an encoder, that is only its start token.
     prompt_tokens: int
@@ -160,7 +161,7 @@ class Generation(Struct, frozen=True):
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):
-    """What the fix with this key saw in a case."""
+    """A cause of slowness that was found in a case, and the layers that it affects."""
 
     key: str
     layers: list[str] = []
@@ -168,7 +169,7 @@ class Cause(Struct, frozen=True, omit_defaults=True):
 
 
 class Operator(Struct, frozen=True, omit_defaults=True):
-    """What an operator benchmark computed."""
+    """The operator that an operator benchmark ran, and the work that it did."""
 
     suite: str
     name: str
@@ -182,15 +183,15 @@ class Operator(Struct, frozen=True, omit_defaults=True):
 
 
 class Measurement(Struct, frozen=True, omit_defaults=True):
-    """Everything measured for one case. It never changes: more turns make a new one."""
+    """Everything measured for one case. It is immutable, so more turns make a new one."""
 
     case: Case
     status: Status = Status.PENDING
-    # Why it failed or was skipped. The reason is for people, and the fault is for code.
+    # Why the case failed or was skipped. The reason is for people, and the fault is for code.
     reason: str = ""
     fault: Fault | None = None
     notes: Sequence[str] = []
-    # Cases took turns with each other only if their host and group are the same.
+    # Cases were interleaved with each other only if their host and group are the same.
     group: int = 0
     runtime: str = ""
     provider_options: dict[str, str] = {}
@@ -200,7 +201,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     ended_at: float | None = None
     turns: Sequence[Turn] = []
     load_ms: float | None = None
-    # The time to load the graph that the runtime saved after optimising it.
+    # The time to load the graph that the runtime saved after optimizing it.
     reload_ms: float | None = None
     first_run_ms: float | None = None
     peak_rss_mb: float | None = None
@@ -221,7 +222,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     output_error: float | None = None
     cosine: float | None = None
     top1: float | None = None
-    # How many of the user's samples those three were measured on. With 0, inputs were generated.
+    # How many of the user's samples the three errors above cover. With 0, inputs were generated.
     error_samples: int | None = None
     score: Score | None = None
     # Words for an output that varies in the original and has become constant.
@@ -232,7 +233,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     causes: Sequence[Cause] = []
     operator: Operator | None = None
     generation: Generation | None = None
-    # If its rate could not be held, it has these in the place of turns.
+    # A case that could not keep up with its rate has these instead of turns.
     overload: Sequence[LoadInterval] = []
     weight_bytes: int | None = None
     resident: Resident | None = None
@@ -252,7 +253,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
 
     @property
     def runtime_name(self) -> str:
-        """With its version. Only ONNX Runtime's is saved as a bare number."""
+        """Return the runtime's name and version. ONNX Runtime's is saved as a bare number."""
         return f"onnxruntime {self.runtime}" if self.runtime[:1].isdigit() else self.runtime
 
     @property
@@ -268,7 +269,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
         return len({sample.shapes for sample in self.timed_samples}) > 1
 
     def samples_ms(self) -> list[float]:
-        """The median of each timed sample. Disturbed passes count only if there are no others."""
+        """Return each timed sample's median time, from the undisturbed passes if there are any."""
         passes = [
             (index in (turn.disturbed or ()), times)
             for turn in self.turns
@@ -288,12 +289,12 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_kernel_times(self) -> bool:
-        """False if so many turns were disturbed that the rest cannot be trusted."""
+        """Return whether kernels were timed in enough undisturbed turns to be trusted."""
         clean = len(self.kernels[0].turns_us) if self.kernels else 0
         return enough_clean(clean, clean + self.disturbed_turns)
 
     def shown_status(self) -> tuple[str, str]:
-        """The status and the reason as tables give them, in which a pending case is skipped."""
+        """Return the status and the reason for tables, which show a pending case as skipped."""
         if self.status is Status.PENDING:
             return Status.SKIPPED.value, "not measured: the run ended first"
         if self.overload and self.status is Status.OK:

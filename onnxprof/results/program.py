@@ -1,4 +1,4 @@
-"""What `onnxprof run` recorded of a program. The values of its inputs are never in here."""
+"""What `onnxprof run` recorded of a program. The values of its inputs are never saved here."""
 
 from msgspec import Struct, field
 
@@ -14,7 +14,7 @@ OVERLAPPING = 0.25
 
 
 class SessionStats(Struct, frozen=True, omit_defaults=True):
-    """What a program's sessions did, summed over all those with one model and set of options."""
+    """The loads and calls of a program's sessions that share one model and set of options."""
 
     model: str
     provider: str
@@ -58,12 +58,12 @@ class SessionStats(Struct, frozen=True, omit_defaults=True):
     batched: int | None = None
     # Whether the user's options made the replay differ from the program's own settings.
     overridden: bool = False
-    # Its config, as the settings that open an equal session, and the line that first opened it.
+    # The settings that open an equal session, and the program's line that first opened one.
     config: Settings | None = None
     opened_at: str = ""
     # The outputs that none of its calls asked for.
     unread_outputs: list[str] = []
-    # How many different ones there are among its kept samples.
+    # How many of the kept samples differ from each other.
     distinct_files: int = 0
 
 
@@ -76,13 +76,13 @@ class Function(Struct, frozen=True, array_like=True):
 
 
 class Stack(Struct, frozen=True, omit_defaults=True):
-    """A place where the program was found, and the time that its samples stand for."""
+    """A sampled Python call stack of the program, and the time that was spent in it."""
 
     # The indices of its functions, the outermost first, and the line that each was at.
     functions: list[int]
     lines: list[int]
     ms: float
-    # What it ends in, if that is not Python code: an import, a call or a load.
+    # What the stack ends in, if that is not Python code: an import, a call or a load.
     work: str = ""
     # The package that was imported, or the model that was called.
     name: str = ""
@@ -99,7 +99,7 @@ class Program(Struct, omit_defaults=True):
     # The most processes that were using the runtime at one time.
     side_by_side: int
     sessions: list[SessionStats] = field(name="uses")
-    # Its exit status. Below 0, the signal that killed it.
+    # The exit status. Below 0, the signal that killed it.
     status: int = 0
     stopped: bool = False
     # The folder that holds KEPT_FOLDER.
@@ -114,12 +114,12 @@ class Program(Struct, omit_defaults=True):
 
     @property
     def overlap(self) -> float:
-        """How many loads and calls ran at once, on average. A saving in them is worth that less."""
-        summed_ms = sum(each.total_ms + each.load_ms for each in self.sessions)
+        """Return how many loads and calls ran at once on average, which dilutes a saving."""
+        summed_ms = sum(stats.total_ms + stats.load_ms for stats in self.sessions)
         return max(summed_ms / self.busy_ms, 1) if self.busy_ms else 1
 
     def shares_cores(self, stats: SessionStats) -> bool:
-        """Whether a model's calls ran beside others, which its replay does not show."""
+        """Return whether a model's calls ran beside other calls, which its replay does not show."""
         return self.side_by_side > 1 or stats.overlapped > OVERLAPPING * stats.calls
 
     @property

@@ -1,4 +1,4 @@
-"""What `tune` did to a whole program, as that is saved. It never holds the program's output."""
+"""The saved result of validating a tuned program. It never holds the program's output."""
 
 from msgspec import Struct
 
@@ -8,7 +8,7 @@ MODELS_FOLDER = "best-models"
 
 
 class Difference(Struct, frozen=True):
-    """Between what a run printed or wrote, and what the unchanged runs did."""
+    """How what a tuned run printed or wrote differs from the output of the unchanged runs."""
 
     # The lines that could be compared, and those of them that changed. A row of an array counts as
     # a line, and so does a whole file that is no text.
@@ -27,7 +27,7 @@ class Difference(Struct, frozen=True):
 
 
 class Edit(Struct, frozen=True):
-    """What best.py does to one model."""
+    """The change that best.py makes to one of a program's models."""
 
     model: str
     # The original's path, if it has a lasting one, and the line that opens it.
@@ -44,7 +44,7 @@ class ProgramValidation(Struct, omit_defaults=True):
     max_drop: float | None = None
     # Why the program was not run with the winners. Empty if it was, or if there are none.
     replayed_only: str = ""
-    # Whether that is because the user has not allowed it.
+    # Whether it was not run because the user had not allowed a rerun.
     needs_rerun: bool = False
     runs: int = 0
     # Whether the last run was not a whole, unchanged one.
@@ -58,7 +58,7 @@ class ProgramValidation(Struct, omit_defaults=True):
     # The same pairs' times in loads and calls.
     before_busy_s: list[float] = []
     after_busy_s: list[float] = []
-    # For what it prints and for its files, each of the run with the winners that differed most.
+    # In the printed output and in the files, each from the tuned run that differed most.
     difference: Difference | None = None
     file_difference: Difference | None = None
     # What showed that the program's answers hold: "check", "output", both, or neither.
@@ -66,7 +66,7 @@ class ProgramValidation(Struct, omit_defaults=True):
     # Words for the files that runs with the winners removed, and for those that only they wrote.
     lost_files: str = ""
     stray_files: str = ""
-    # Of the settings that only the whole program can judge.
+    # The trials of settings that can only be judged on the whole program.
     trials: list[Trial] = []
     edits: list[Edit] = []
     # The text of best.py, and the line that runs the program with it.

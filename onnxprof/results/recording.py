@@ -23,7 +23,7 @@ FORMAT_VERSION = 4
 
 
 class Peak(Struct, frozen=True):
-    """The best rates that a provider reached on one host with one thread count."""
+    """The peak compute and peak bandwidth of a provider, on one host with one thread count."""
 
     host: str
     provider: str
@@ -31,12 +31,12 @@ class Peak(Struct, frozen=True):
     # By the arithmetic's precision: fp32, fp16, int8.
     gflops_per_s: dict[str, float]
     gb_per_s: float
-    # It took turns with this group, and holds for later ones until there is another.
+    # The peak was interleaved with this group, and holds for later ones until there is another.
     group: int = 0
 
 
 class Machine(Struct, frozen=True, omit_defaults=True):
-    """A host that ran workers."""
+    """The hardware and software of a host that ran workers."""
 
     system: str
     cpu: str
@@ -54,7 +54,7 @@ class Machine(Struct, frozen=True, omit_defaults=True):
 
 
 class Source(Struct, omit_defaults=True):
-    """A model, log or trace as the user named it."""
+    """A model, log or trace that the user named, and the file that it resolved to."""
 
     name: str
     given: str
@@ -73,7 +73,7 @@ def _now() -> str:
 
 
 class Recording(Struct, kw_only=True, tag_field="kind"):
-    """One run of onnxprof. Each kind is shown by the module of its tag's name in report/kinds."""
+    """The raw results of one run of onnxprof. `report/kinds/TAG.py` shows each subclass."""
 
     format_version: int = FORMAT_VERSION
     onnxprof: str = __version__
@@ -104,7 +104,7 @@ class Recording(Struct, kw_only=True, tag_field="kind"):
             self.notes.append(text)
 
     def keeper(self, held: Sequence[Measurement]) -> Callable[[Sequence[Measurement]], None]:
-        """A function that puts newer measurements in the places that `held` have now."""
+        """Return a function that replaces the `held` measurements with newer versions of them."""
         position = {id(measurement): index for index, measurement in enumerate(self.measurements)}
         places = [position[id(measurement)] for measurement in held]
 
@@ -146,7 +146,7 @@ class TuneRecording(Recording, kw_only=True, tag="tune"):
         return standing_trials(self.log)
 
     def conclude(self, **fields: Any) -> None:
-        """Replace the result with one that has these fields too."""
+        """Set some fields of the search's result."""
         self.result = replace(self.result, **fields)
 
 

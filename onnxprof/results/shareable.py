@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import oslex
 from msgspec import Struct
@@ -26,13 +26,11 @@ _CODE = {"code", "module"}
 _COMMANDS = ("command", "launch")
 # Only these can repeat a secret without its name. In any other text, a match would be chance.
 _MESSAGES = ("reason", "notes", "replayed_only")
-
-
 Saved = TypeVar("Saved", bound=Recording)
 
 
 def _rewritten(value: Any, change: Callable[[str, str, bool], str], name: str = "") -> Any:
-    """Copy it with each text changed. `change` also gets its name, and whether that is a key."""
+    """Copy a value with each string replaced by `change(field or key, string, is it a key)`."""
     if isinstance(value, str):
         return change(name, value, False) if type(value) is str else value
     if isinstance(value, dict):
@@ -45,8 +43,8 @@ def _rewritten(value: Any, change: Callable[[str, str, bool], str], name: str = 
     if not isinstance(value, Struct):
         return value
     skipped = _UNTOUCHED | _CODE | ({"settings"} if isinstance(value, TuneResult) else set())
-    fields = (field for field in value.__struct_fields__ if field not in skipped)
-    return replace(value, **{x: _rewritten(getattr(value, x), change, x) for x in fields})
+    fields = {key: getattr(value, key) for key in value.__struct_fields__ if key not in skipped}
+    return replace(value, **{key: _rewritten(item, change, key) for key, item in fields.items()})
 
 
 def _words(command: str) -> list[str]:
@@ -57,7 +55,7 @@ def _words(command: str) -> list[str]:
 
 
 def _secrets(recording: Recording) -> Iterator[str]:
-    """The credentials that the user gave, which an error message may repeat anywhere."""
+    """Yield the credentials that the user gave, which an error message may repeat anywhere."""
     for name in KEYED:
         options: dict[str, str] = getattr(recording.settings, name)
         yield from (text for key, text in options.items() if redaction.is_secret(key, text))
@@ -69,7 +67,7 @@ def _secrets(recording: Recording) -> Iterator[str]:
 
 
 def shareable(recording: Saved) -> Saved:
-    """A copy that can be passed on to others."""
+    """Return a copy of a recording with credentials masked and the home folder written as `~`."""
     secrets = [text for text in _secrets(recording) if len(text) >= redaction.DISTINCTIVE_LENGTH]
 
     def change(name: str, text: str, is_key: bool) -> str:
@@ -81,16 +79,15 @@ def shareable(recording: Saved) -> Saved:
             return text if clean == words else redaction.shell_line(clean)
         elif name == "check" or "://" in text:
             text = redaction.masked(text)
-        return with_tilde(
-            redaction.without_credentials(text, secrets) if name in _MESSAGES else text
-        )
+        if name in _MESSAGES:
+            text = redaction.without_credentials(text, secrets)
+        return with_tilde(text)
 
-    copy: Saved = _rewritten(recording, change)
-    return copy
+    return cast(Saved, _rewritten(recording, change))
 
 
 def with_home(recording: Recording) -> Recording:
-    """A copy of a saved recording whose paths can be opened."""
+    """Return a copy of a saved recording with `~` expanded, so that its paths can be opened."""
 
     def change(name: str, text: str, is_key: bool) -> str:
         if name in _COMMANDS and not is_key:
@@ -98,8 +95,7 @@ def with_home(recording: Recording) -> Recording:
         home = str(Path.home())
         return home if text == "~" else redaction.LEADING_TILDE.sub(lambda _: home, text)
 
-    copy: Recording = _rewritten(recording, change)
-    return copy
+    return cast(Recording, _rewritten(recording, change))
 
 
 def with_secrets(saved: Settings, given: Settings) -> Settings:
@@ -110,13 +106,9 @@ def with_secrets(saved: Settings, given: Settings) -> Settings:
         filled[name] = dict(getattr(saved, name))
         for key in (key for key, text in getattr(saved, name).items() if MASK in text):
             if key not in known:
-                how = (
-                    f"Set {key} in the environment"
-                    if name == "env"
-                    else "Give all the options again"
-                )
-                raise InputError(
-                    f"{flag_of(name)} {key} is a secret, so its value was not saved. {how}."
-                )
+                problem = f"{flag_of(name)} {key} is a secret, so its value was not saved"
+                if name == "env":
+                    raise InputError(f"{problem}. Set {key} in the environment.")
+                raise InputError(f"{problem}. Give all the options again.")
             filled[name][key] = known[key]
     return replace(saved, **filled)

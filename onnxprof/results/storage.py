@@ -1,4 +1,4 @@
-"""Reading and writing `profile.json`."""
+"""Reads and writes `profile.json`."""
 
 from pathlib import Path
 from typing import cast
@@ -28,11 +28,12 @@ class _Header(msgspec.Struct):
 
 
 def encode(recording: Recording) -> bytes:
+    """Return a recording as JSON, without credentials or the home folder."""
     return msgspec.json.encode(shareable(recording))
 
 
 def is_result_file(path: Path) -> bool:
-    """By its first bytes, so it may still be damaged."""
+    """Return whether a file starts like a saved result. The rest of it may still be damaged."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -76,7 +77,7 @@ def _decode(text: str, version: int) -> Recording:
 
 
 def _check(recording: Recording) -> None:
-    """Refuse what the types allow but no run produces."""
+    """Refuse a recording that has the right types but that no run could have produced."""
     indices: list[int | None] = []
     match recording:
         case CompareRecording():
@@ -84,9 +85,7 @@ def _check(recording: Recording) -> None:
         case TuneRecording(result=result):
             indices = [result.default, result.best, result.nearest_miss]
         case RunRecording(program=program):
-            indices = [
-                index for stats in program.sessions for index in (stats.replay, stats.batched)
-            ]
+            indices = [i for stats in program.sessions for i in (stats.replay, stats.batched)]
     for search in recording.searches if isinstance(recording, ProgramTuneRecording) else ():
         _check(search)
     if isinstance(recording, TuneRecording | RunRecording) and not recording.sources:

@@ -1,4 +1,4 @@
-"""How the cases of a sweep differ, and the names that tell them apart."""
+"""Finds how the cases of a sweep differ, and makes names that tell them apart."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,14 +7,14 @@ from onnxprof.results.case import Case
 
 
 def varying(cases: Iterable[Case]) -> set[str]:
-    """The fields in which the cases differ."""
+    """Return the fields in which the cases differ."""
     values = [case.values() for case in cases]
-    fields = {field for each in values for field in each}
-    return {field for field in fields if len({each.get(field) for each in values}) > 1}
+    fields = set[str]().union(*values)
+    return {field for field in fields if len({of_case.get(field) for of_case in values}) > 1}
 
 
 def series(cases: Mapping[int, Case], field: str) -> list[list[int]]:
-    """The keys of the cases that differ in `field` alone, for each set of two or more."""
+    """Return the indices of each group of two or more cases that differ only in `field`."""
     groups: dict[frozenset[object], list[int]] = defaultdict(list)
     for index, case in cases.items():
         values = case.values()
@@ -25,7 +25,7 @@ def series(cases: Mapping[int, Case], field: str) -> list[list[int]]:
 
 
 def identifiers(cases: list[Case]) -> list[str]:
-    """A full, unique name for each case, which is the same in every run."""
+    """Return a full, unique name for each case, which is the same in every run."""
     hosts = len({case.host for case in cases}) > 1
     counts: Counter[str] = Counter()
     names = []
@@ -37,7 +37,7 @@ def identifiers(cases: list[Case]) -> list[str]:
 
 
 def label_words(cases: list[Case], without: str = "") -> list[list[str]]:
-    """For each case, the words that tell it from the others."""
+    """Return, for each case, the words that tell it from the others, leaving out one field."""
     shown = varying(cases) - {without}
     # If each model ran on one host, naming the model already names the host.
     if len({(case.model, case.host) for case in cases}) == len({case.model for case in cases}):
@@ -52,5 +52,5 @@ def label_words(cases: list[Case], without: str = "") -> list[list[str]]:
 
 
 def labels(cases: list[Case], without: str = "") -> list[str]:
-    """A short name for each case. It is for display only, since two cases can share one."""
+    """Return a short name for each case. It is for display only, since two cases can share one."""
     return [", ".join(words) for words in label_words(cases, without)]

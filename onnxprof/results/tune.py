@@ -1,4 +1,4 @@
-"""What `tune` was asked for, what it tried and what it chose, as that is saved."""
+"""The saved request, trial log and result of `tune`."""
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
@@ -26,7 +26,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     provider_options: tuple[tuple[str, str], ...] = ()
     # Whether it is large enough to make other changes worth another trial.
     alters_picture: bool = False
-    # A mixed precision keeps this share of the whole one's error, by leaving these layers in float.
+    # Mixed precision keeps this share of full quantization's error, by leaving layers in float.
     error_share: float = 1.0
     excluded: tuple[str, ...] = ()
 
@@ -51,7 +51,7 @@ class Outcome(StrEnum):
 
 
 class Trial(Struct, frozen=True, omit_defaults=True, tag=True):
-    """One try of one change."""
+    """One attempt at one change: its candidate, its error, its times and its outcome."""
 
     change: Change
     status: Outcome
@@ -73,18 +73,18 @@ class Trial(Struct, frozen=True, omit_defaults=True, tag=True):
     best_turns: list[Turn] = []
     turns: list[Turn] = []
     score: Score | None = None
-    # Whether something else than its error or its drop rules it out.
+    # Whether it was rejected for a reason other than its error or its accuracy loss.
     faulty: bool = False
     # Whether its change was part of a program's winner, and was taken out again.
     taken_out: bool = False
-    # The upper confidence bound on its drop, if it is lossy and was validated.
+    # The upper confidence bound on its accuracy loss, if it is lossy and was validated.
     drop_bound: float | None = None
     # Whether it failed a validation that it had enough samples to pass.
     refuted: bool = False
 
     @property
     def lacked_time(self) -> bool:
-        """Whether it never started, for lack of time."""
+        """Return whether the trial never started because the budget ran out."""
         return self.status is Outcome.NOT_TRIED and self.out_of_time
 
     @property
@@ -93,13 +93,13 @@ class Trial(Struct, frozen=True, omit_defaults=True, tag=True):
 
 
 class Withdrawal(Struct, frozen=True, tag=True):
-    """The best candidate failed a later validation, so the one before it leads again."""
+    """A log entry: the best candidate failed a later validation, so the one before leads again."""
 
     reason: str
 
 
 class Removal(Struct, frozen=True, tag=True):
-    """A change was taken out of a program's winner. One that it had beaten comes back."""
+    """A log entry: a change left a program's winner, and any change that it had beaten returns."""
 
     change: Change
     status: Outcome
@@ -107,7 +107,7 @@ class Removal(Struct, frozen=True, tag=True):
 
 
 class Reopening(Struct, frozen=True, tag=True):
-    """The search went on after its end, so what it had left untried is open again."""
+    """A log entry: the search was continued, so the changes left untried are open again."""
 
     # Whether the candidates that only lacked samples are open again too.
     retries_unproven: bool = False
@@ -117,7 +117,7 @@ LogEntry = Trial | Withdrawal | Removal | Reopening
 
 
 class AgainstPyTorch(Struct, frozen=True):
-    """The raw times of PyTorch and of the winner, which took turns."""
+    """The raw times of an interleaved benchmark of PyTorch against the winner."""
 
     provider: str
     threads: int | None
@@ -126,16 +126,17 @@ class AgainstPyTorch(Struct, frozen=True):
 
 
 def with_changes(candidate: Candidate, *changes: Change) -> Candidate:
-    by_slot = {each.slot: each for each in (*candidate, *changes)}
+    """Return a candidate with changes added. Each replaces any change in the same slot."""
+    by_slot = {change.slot: change for change in (*candidate, *changes)}
     return tuple(by_slot[slot] for slot in sorted(by_slot))
 
 
 def without(candidate: Candidate, slot: str) -> Candidate:
-    return tuple(each for each in candidate if each.slot != slot)
+    return tuple(change for change in candidate if change.slot != slot)
 
 
 def in_slot(candidate: Candidate, slot: str) -> Change | None:
-    return next((each for each in candidate if each.slot == slot), None)
+    return next((change for change in candidate if change.slot == slot), None)
 
 
 class TuneRequest(Struct, frozen=True, omit_defaults=True):
@@ -162,7 +163,7 @@ class TuneRequest(Struct, frozen=True, omit_defaults=True):
 
     @property
     def limits_use(self) -> bool:
-        """Whether it has a limit that only a measurement can show to hold."""
+        """Return whether latency or memory is limited, which only a measurement can check."""
         return bool(self.max_p95_ms or self.max_p99_ms or self.max_memory_mb)
 
     @property
@@ -224,15 +225,13 @@ def _after_removal(trials: list[Trial], removal: Removal) -> Iterator[Trial]:
     kept = [trial for trial in trials if trial.status is Outcome.KEPT]
     if all(trial.change != change for trial in kept):
         # It came with another change that needed it, and so has no trial of its own.
-        trials = [
-            *trials,
-            Trial(change, Outcome.KEPT, candidate=kept[-1].candidate if kept else ()),
-        ]
+        best = kept[-1].candidate if kept else ()
+        trials = [*trials, Trial(change, Outcome.KEPT, candidate=best)]
     for trial in trials:
         if trial.status is not Outcome.KEPT:
             yield trial
         elif trial.change == change:
-            # The user may still take one that only lacks proof.
+            # The user may still take one that only lacks enough samples.
             faulty = removal.status is not Outcome.NOT_PROVEN
             yield replace(
                 trial, status=removal.status, reason=removal.reason, faulty=faulty, taken_out=True

@@ -1,10 +1,10 @@
-"""The raw times of one turn, as they are saved."""
+"""The saved raw times of one turn, which is a short run of one case's calls."""
 
 from msgspec import Struct, field
 
 
 class LoadInterval(Struct, frozen=True, omit_defaults=True):
-    """A stretch of serving under load. The next one goes on with the queue that it left."""
+    """One interval of serving calls under load. The next interval continues with its queue."""
 
     # For each call: the time from when it was due until it started, and the time that it ran.
     waits_ms: list[float]

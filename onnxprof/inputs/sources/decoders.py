@@ -1,4 +1,4 @@
-"""Which file of a language model's export is its decoder, and which others that needs."""
+"""Finds the decoder among a language model's files, and the files that go with it."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ _DECODER = re.compile(r"decoder(_with_past)?(_model)?(_merged)?", re.IGNORECASE)
 
 
 def decoders_among(files: Sequence[str]) -> list[str]:
-    """The files that can run every step but the first. Without one of that name, all of them."""
+    """Return the decoder files that can run every step after the first, or else all the files."""
     for word in ("decoder.*merged", "with_past", "decoder"):
         if matching := [file for file in files if re.search(word, PurePath(file).name, re.I)]:
             plain = min(matching, key=len)
@@ -19,7 +19,7 @@ def decoders_among(files: Sequence[str]) -> list[str]:
 
 
 def related_names(name: str) -> dict[str, list[str]]:
-    """For each role, the names that a file beside this decoder may have, the likeliest first."""
+    """Return the names that a decoder's companion files may have, by role, the likeliest first."""
     if not (match := _DECODER.search(name)):
         return {}
     start, end, model = name[: match.start()], name[match.end() :], match[2] or ""

@@ -1,4 +1,4 @@
-"""What a model's file is called, and which files belong to it."""
+"""Names a model after its file, and reads the config files that belong to it."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ _PLAIN = ("model", "onnx", "")
 
 
 def name_of(path: Path) -> str:
-    """A file called model.onnx is named after its folder, or its repository in a hub's cache."""
+    """Return a model's name: its file's stem, or for model.onnx its folder or hub repository."""
     if path.stem.lower() != "model":
         return path.stem
     folders = [folder.name for folder in path.absolute().parents]
@@ -28,15 +28,15 @@ def name_of(path: Path) -> str:
 
 
 def config_files(path: Path) -> list[Path]:
-    """Those beside the model. Hubs keep models in `onnx/`, and their configs one level up."""
+    """Return the config files beside a model, and one level up if it is in an `onnx/` folder."""
     folder = path.absolute().parent
     folders = [folder.parent, folder] if folder.name == "onnx" else [folder]
-    candidates = [each / name for each in folders for name in CONFIG_FILES]
+    candidates = [parent / name for parent in folders for name in CONFIG_FILES]
     return [file for file in [*candidates, Path(f"{path}.json")] if file.is_file()]
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
-    inner = (_flat(each) for each in config.values() if isinstance(each, dict))
+    inner = (_flat(section) for section in config.values() if isinstance(section, dict))
     return {key.lower(): value for part in [*inner, config] for key, value in part.items()}
 
 
@@ -53,10 +53,7 @@ def _number(text: str) -> int | float:
 
 
 def read_configs(path: Path) -> dict[str, Any]:
-    """The settings in a model's config files by key, however deep they stand.
-
-    A file that cannot be read gives none, since they only serve as guesses.
-    """
+    """Return the settings in a model's readable config files by key, however deeply nested."""
     return {k: v for file in config_files(path) for k, v in (_read_config(file) or {}).items()}
 
 
@@ -69,9 +66,9 @@ def unreadable_configs(path: Path) -> list[str]:
 
 
 def onnx_files(folder: Path) -> list[Path]:
-    """A folder's models, or if it has none itself, those of the folders in it."""
+    """Return the .onnx files in a folder or, if it has none, those in its subfolders."""
     for pattern in ("*", "*/*"):
-        files = (each for each in sorted(folder.glob(pattern)) if each.suffix.lower() == ".onnx")
-        if models := [each for each in files if each.is_file() and not each.name.startswith(".")]:
+        files = (file for file in sorted(folder.glob(pattern)) if file.suffix.lower() == ".onnx")
+        if models := [file for file in files if file.is_file() and not file.name.startswith(".")]:
             return models
     return []

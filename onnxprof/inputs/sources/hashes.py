@@ -1,4 +1,4 @@
-"""Makes sure that a resumed run has the very models and data that it began with."""
+"""Checks that a resumed run has the same models and data that it began with."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def check_still_here(recording: Recording) -> None:
 
 
 def same_sources(saved: list[Source], current: list[Source], settings: Settings) -> list[Source]:
-    """The current ones with the hashes of their data, which must be those of any saved ones."""
+    """Return the `current` sources with data hashes. Refuse any that differ from the `saved`."""
     for source in current:
         path = Path(source.file)
         files = list(external_files(read_model(path), path).values())

@@ -25,7 +25,7 @@ def is_hub(model: object) -> bool:
 
 
 def _parts(address: str) -> tuple[str, str | None, str]:
-    """The repository, its revision if one is given, and the path in it."""
+    """Split a hub address into its repository, its revision if it has one, and the path inside."""
     # The revision of a pull request is the only one that has slashes as it is written.
     text = re.sub(r"@refs/(pr|convert)/", r"@refs%2F\1%2F", address[len(PREFIX) :])
     parts = text.strip("/").split("/")
@@ -42,7 +42,8 @@ def _address(repository: str, revision: str | None, file: str) -> str:
 
 
 @contextlib.contextmanager
-def _asking(address: str) -> Iterator[None]:
+def _hub_request(address: str) -> Iterator[None]:
+    """Hide the hub client's progress bars, and turn its errors into an `InputError`."""
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,
@@ -69,7 +70,7 @@ def _asking(address: str) -> Iterator[None]:
 
 
 def _listed(repository: str, revision: str | None) -> list[str]:
-    """Its files, or if the hub cannot be asked, those of them that are in the cache."""
+    """List a repository's files, or only the cached ones if the hub cannot be reached."""
     from huggingface_hub import constants, list_repo_files, scan_cache_dir
 
     try:
@@ -78,11 +79,11 @@ def _listed(repository: str, revision: str | None) -> list[str]:
         wanted, cached = revision or "main", []
         with contextlib.suppress(Exception):
             cached = [
-                file.file_path.relative_to(each.snapshot_path).as_posix()
+                file.file_path.relative_to(snapshot.snapshot_path).as_posix()
                 for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos
-                for each in repo.revisions
-                if repo.repo_id == repository and wanted in (each.commit_hash, *each.refs)
-                for file in each.files
+                for snapshot in repo.revisions
+                if repo.repo_id == repository and wanted in (snapshot.commit_hash, *snapshot.refs)
+                for file in snapshot.files
             ]
         if not any(name.lower().endswith(".onnx") for name in cached):
             raise
@@ -90,11 +91,11 @@ def _listed(repository: str, revision: str | None) -> list[str]:
 
 
 def hub_files(address: str) -> list[str]:
-    """An address for each model under this one. Quantised copies of another are left out."""
+    """Return the address of each model under a hub address, leaving out quantized copies."""
     repository, revision, inside = _parts(address)
     if inside.lower().endswith(".onnx"):
         return [address]
-    with _asking(address):
+    with _hub_request(address):
         models = [name for name in _listed(repository, revision) if name.lower().endswith(".onnx")]
     if not models:
         raise InputError(f"{address} has no .onnx file. Export it, or name an ONNX repository.")
@@ -105,13 +106,13 @@ def hub_files(address: str) -> list[str]:
 
 
 def download(address: str, whole: bool = False) -> Path:
-    """The model's file, with its data and configs. A `whole` decoder also gets its encoder."""
+    """Download a model with its data and configs. `whole` adds a decoder's companion models."""
     repository, revision, file = _parts(address)
     from huggingface_hub import hf_hub_download
 
     folder = posixpath.dirname(file)
     fetch = functools.partial(hf_hub_download, repository, revision=revision)
-    with _asking(address):
+    with _hub_request(address):
         path = Path(fetch(file))
         for location in external_sizes(read_model(path), path):
             fetch(posixpath.normpath(posixpath.join(folder, location)))
@@ -123,6 +124,6 @@ def download(address: str, whole: bool = False) -> Path:
     beside = {folder, posixpath.dirname(folder)}
     for name in [f"{file}.json", *(posixpath.join(f, n) for f in beside for n in CONFIG_FILES)]:
         # Most repositories have only some of them.
-        with contextlib.suppress(InputError), _asking(address):
+        with contextlib.suppress(InputError), _hub_request(address):
             fetch(name)
     return path

@@ -28,7 +28,6 @@ from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.runtime.output_error import relative_error
 from onnxprof.runtime.session_config import SessionConfig
-from onnxprof.runtime.workers.children import call_in_child
 from onnxprof.runtime.workers.process import Interpreter, WorkerError
 from onnxprof.runtime.workers.untimed import UntimedWorker
 from onnxprof.text import some
@@ -39,10 +38,10 @@ EXPORT_TOLERANCE = 1e-3
 def resolve(
     models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
 ) -> list[Source]:
-    """Files are checked before anything is exported, so that a mistake is refused at once."""
+    """Return an ONNX file for each model. Mistakes are refused before anything is exported."""
     if not models:
         raise InputError("Name a model: a torchvision name such as resnet18, or an .onnx file.")
-    models = [each for model in models for each in expanded(model, settings)]
+    models = [file for model in models for file in expanded(model, settings)]
     for model in models:
         if isinstance(model, str | os.PathLike) and not _is_name(model) and not is_hub(model):
             path = Path(model)
@@ -52,7 +51,7 @@ def resolve(
             external_files(read_model(path), path)
     files = [m for m in models if isinstance(m, str | os.PathLike | onnx.ModelProto)]
     for provider in filter(is_pytorch, settings.provider):
-        if others := [each for each in files if not _is_name(each)]:
+        if others := [file for file in files if not _is_name(file)]:
             which = "an ONNX model" if isinstance(others[0], onnx.ModelProto) else others[0]
             raise InputError(
                 f"--provider {provider} runs a PyTorch module, and {which} has none. Give a "
@@ -68,7 +67,7 @@ def resolve(
 def resolve_each(
     models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
 ) -> list[Source]:
-    """For a command that needs exactly one model from each that it was given."""
+    """Return an ONNX file for each model, and refuse a folder or repository that holds several."""
     expansions = [expanded(model, settings) for model in models]
     for model, files in zip(models, expansions, strict=True):
         if len(files) > 1:
@@ -77,7 +76,7 @@ def resolve_each(
 
 
 def expanded(model: Any, settings: Settings) -> list[Any]:
-    """A folder or a repository stands for the models in it, or when generating for its decoder."""
+    """Expand a folder or a repository into its models, or with `--generate` into its decoder."""
     if is_hub(model):
         files = hub_files(model)
     elif isinstance(model, str | os.PathLike) and Path(model).is_dir():
@@ -112,7 +111,7 @@ def _resolve(model: Any, settings: Settings, context: Context, examples: Any) ->
 
 
 def _with_distinct_names(sources: list[Source]) -> list[Source]:
-    """Different files of one name, such as two model.onnx, are told apart by their paths."""
+    """Name sources by their paths where different files, such as two model.onnx, share a name."""
     files = Counter(name for name, _ in {(source.name, source.file) for source in sources})
     return [
         replace(source, name=source.given or f"{source.name}#{position}")
@@ -147,7 +146,7 @@ def _save_object(model: Any, examples: Any, path: Path, context: Context) -> str
 
 
 def keep_module(module: Any, examples: Any, export: Path) -> None:
-    """Save it beside its export, where `modules.module_file` finds it."""
+    """Save a PyTorch module beside its export, where `modules.module_file` finds it."""
     from onnxprof.inputs.sources.torch_export import save_module
 
     keywords = examples if isinstance(examples, Mapping) else {}
@@ -155,7 +154,7 @@ def keep_module(module: Any, examples: Any, export: Path) -> None:
 
 
 def example_inputs(source: Source) -> str | None:
-    """The inputs that a module was exported with."""
+    """Return the file of inputs that a module was exported with, or None for any other source."""
     path = Path(source.file).with_name(zoo.CHECK_INPUTS)
     return str(path) if not source.given and path.exists() else None
 
@@ -173,10 +172,8 @@ def _cached_export(name: str, weights: str | None, context: Context) -> Path:
         ):
             if not path.is_file():
                 made = Path(folder) / path.name
-                arguments = {"name": name, "weights": weights, "path": str(made)}
-                call_in_child(
-                    "onnxprof.inputs.sources.torchvision_model:export_torchvision", arguments
-                )
+                failure = f"{name} could not be exported"
+                zoo.call_torchvision("export_torchvision", name, weights, failure, path=str(made))
                 _check_export(made, context)
                 # The model goes last: its presence is what marks the export as complete.
                 for file in sorted(made.parent.glob(f"{made.name}*"), reverse=True):
@@ -186,8 +183,6 @@ def _cached_export(name: str, weights: str | None, context: Context) -> Path:
             f"Cannot write the export to {path.parent}: {error.strerror}. "
             "Set ONNXPROF_MODELS to another folder."
         ) from error
-    except WorkerError as error:
-        raise InputError(f"{name} could not be exported: {error}.") from error
     return path
 
 
@@ -197,25 +192,16 @@ def _check_export(path: Path, context: Context) -> None:
         list(np.load(path.with_name(file)).values())
         for file in (zoo.CHECK_INPUTS, zoo.CHECK_OUTPUTS)
     )
-    with UntimedWorker(Interpreter(), context.scratch) as worker:
-        try:
-            outputs = worker.outputs(
-                SessionConfig(path.absolute(), session_options={"intra_op_num_threads": "1"}),
-                dict(zip(names, inputs, strict=False)),
-            )
-        except WorkerError as error:
-            raise InputError(f"The runtime cannot run the exported model: {error}.") from error
+    config = SessionConfig(path.absolute(), session_options={"intra_op_num_threads": "1"})
+    try:
+        with UntimedWorker(Interpreter(), context.scratch) as worker:
+            outputs = worker.outputs(config, dict(zip(names, inputs, strict=False)))
+    except WorkerError as error:
+        raise InputError(f"The runtime cannot run the exported model: {error}.") from error
     for actual, wanted in zip(outputs.values(), expected, strict=False):
-        difference = (
-            relative_error(actual, wanted) if actual.shape == wanted.shape else float("inf")
-        )
+        difference = relative_error(actual, wanted) if actual.shape == wanted.shape else np.inf
         if difference > EXPORT_TOLERANCE:
             raise InputError(
                 f"The exported model's output differs from PyTorch's by {difference:.2g}, so it is "
                 "not measured. Export it yourself and pass the .onnx file."
             )
-
-
-def as_list(models: Any) -> list[Any]:
-    """A module can be iterable itself, so only a list or a tuple means several models."""
-    return list(models) if isinstance(models, list | tuple) else [models]

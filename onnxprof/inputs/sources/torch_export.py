@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnxscript.optimizer
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnxprof.errors import InputError
 from onnxprof.graph.file import read_model
@@ -27,7 +28,7 @@ OPSET = 20
 
 @contextlib.contextmanager
 def _quietly_in_eval_mode(module: Any) -> Iterator[None]:
-    modes = {each: each.training for each in module.modules()}
+    modes = {submodule: submodule.training for submodule in module.modules()}
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
@@ -37,14 +38,14 @@ def _quietly_in_eval_mode(module: Any) -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
-        for each, training in modes.items():
-            each.training = training
+        for submodule, training in modes.items():
+            submodule.training = training
 
 
 def export_module(
     module: Any, given: Sequence[Any] | Mapping[str, Any], path: Path, weights: str
 ) -> None:
-    """Write the model, with a dynamic first axis, and the arrays to check it against."""
+    """Export a module with a dynamic first axis, and save arrays to check the export against."""
     keywords: dict[str, Any] = {}
     if isinstance(given, Mapping):
         keywords = _in_signature_order(module, given)
@@ -56,11 +57,9 @@ def export_module(
     with _quietly_in_eval_mode(module):
         try:
             # A module can change its inputs in place.
-            copies = torch.utils._pytree.tree_map_only(
-                torch.Tensor, torch.clone, (positional, keywords)
-            )
-            expected = torch.utils._pytree.tree_leaves(module(*copies[0], **copies[1]))
-            # The default optimiser folds BatchNorm away, and names the convolution after it.
+            args, kwargs = tree_map_only(torch.Tensor, torch.clone, (positional, keywords))
+            expected = tree_leaves(module(*args, **kwargs))
+            # The default optimizer folds BatchNorm away, and names the convolution after it.
             program = torch.onnx.export(
                 module,
                 tuple(map(_doubled, positional)),
@@ -92,7 +91,7 @@ def export_module(
 
 
 def save_module(module: Any, given: Mapping[str, Any], export: Path, path: Path) -> None:
-    """Write the module for a worker. `given` has its example's keywords, if it takes those."""
+    """Pickle a module for a worker. `given` has its example inputs if they are keywords."""
     keywords = _in_signature_order(module, given)
     flags = {name: x for name, x in keywords.items() if not isinstance(x, torch.Tensor)}
     graph = read_model(export).graph
@@ -115,7 +114,7 @@ def save_module(module: Any, given: Mapping[str, Any], export: Path, path: Path)
 
 
 def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The exported inputs then have this order. Flags, such as `use_cache`, stay as they are."""
+    """Order keyword inputs as `forward` takes them. Arrays become tensors, and flags stay."""
     order = [name for name in inspect.signature(module.forward).parameters if name in given]
     return {
         name: torch.as_tensor(given[name]) if np.ndim(given[name]) else given[name]
@@ -123,17 +122,17 @@ def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]
     }
 
 
-def _doubled(x: Any) -> Any:
-    """The exporter takes a size of 1 for a constant."""
-    return torch.cat([x, x]) if np.ndim(x) and len(x) == 1 else x
+def _doubled(example: Any) -> Any:
+    """Repeat an example that has a batch of 1, which the exporter would take for a constant."""
+    return torch.cat([example, example]) if np.ndim(example) and len(example) == 1 else example
 
 
-def _free_batch(x: Any) -> Any:
-    return {0: torch.export.Dim.AUTO} if np.ndim(x) else None
+def _free_batch(example: Any) -> Any:
+    return {0: torch.export.Dim.AUTO} if np.ndim(example) else None
 
 
 def _name_after_modules(graph: onnx.GraphProto, leaves: set[str]) -> None:
-    """A leaf module's one node gets the module's name, and any other node `module.operation`."""
+    """Name a leaf module's only node after the module, and any other node `module.operation`."""
     layers = [node for node in graph.node if node.op_type != "Constant"]
     types: dict[str, set[str]] = {}
     for node in layers:

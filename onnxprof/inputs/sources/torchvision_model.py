@@ -27,8 +27,8 @@ def save_torchvision(name: str, weights: str | None, export: str, path: str) -> 
     save_module(_built(name, weights)[0], {}, Path(export), Path(path))
 
 
-def preparation(name: str, weights: str | None) -> dict[str, Any]:
-    """How its weights' makers prepare a picture, as the fields of `pictures.Preparation`."""
+def preprocessing(name: str, weights: str | None) -> dict[str, Any]:
+    """Return the preprocessing that a model's weights expect, as `Preprocessing`'s fields."""
     published = torchvision.models.get_model_weights(name)
     stated = published.__members__.get((weights or "").rpartition(".")[2].upper())
     chosen = stated or next(iter(published))
@@ -48,7 +48,7 @@ def preparation(name: str, weights: str | None) -> dict[str, Any]:
 
 
 def _built(name: str, weights: str | None) -> tuple[Any, int, str]:
-    """The module, the side of its pictures, and words for its weights. It is the same each time."""
+    """Build a model reproducibly. Return it, its image size, and a description of its weights."""
     known = torchvision.models.list_models(module=torchvision.models)
     if name not in known:
         raise InputError(
@@ -84,7 +84,10 @@ def _downloaded(name: str, weights: Any) -> Any:
 
 
 def _make_realistic(module: Any, size: int) -> None:
-    """Fresh weights give outputs from 1e-14 to 1e7, and the runtime drops all-zero biases."""
+    """Give a randomly initialized module nonzero biases and real BatchNorm statistics.
+
+    Fresh weights give outputs from 1e-14 to 1e7, and the runtime drops all-zero biases.
+    """
     norms = [m for m in module.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
     with torch.no_grad():
         for parameter in module.parameters():
@@ -108,7 +111,7 @@ def _read_state(path: Path) -> dict[str, Any]:
             state = torch.load(path, map_location="cpu", weights_only=True)
         # Training scripts wrap the state in a checkpoint, and DataParallel prefixes its keys.
         inner = (state[k] for k in ("state_dict", "model", "model_state_dict") if k in state)
-        state = next((each for each in inner if isinstance(each, Mapping)), state)
+        state = next((part for part in inner if isinstance(part, Mapping)), state)
         return {key.removeprefix("module."): value.detach() for key, value in state.items()}
     except Exception as error:
         raise InputError(

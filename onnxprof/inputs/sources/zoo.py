@@ -1,15 +1,18 @@
-"""Where exported torchvision models are cached. Nothing here imports torch."""
+"""Torchvision model names, and the cache of their exports. Nothing here imports torch."""
 
 import hashlib
 import os
 import re
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
 from onnxprof.errors import InputError
 from onnxprof.extras import require_extra
+from onnxprof.runtime.workers.children import call_in_child
+from onnxprof.runtime.workers.process import WorkerError
 
 # Raise this when `torch_export.py` would write a different model.
 EXPORT_RECIPE = 1
@@ -22,17 +25,17 @@ MODULE_FILE = "module.pt"
 
 
 def is_model_name(text: str) -> bool:
-    """Whether the text can only be a torchvision name, as opposed to a path."""
+    """Return whether the text can only be a torchvision name, as opposed to a path."""
     return bool(re.fullmatch(r"[\w-]+", text)) and not Path(text).is_file()
 
 
 def spelt(name: str) -> str:
-    """As torchvision spells it."""
+    """Return a model's name as torchvision spells it."""
     return name.lower().replace("-", "_")
 
 
 def is_export(given: str, path: Path) -> bool:
-    """Whether the user named a torchvision model, which was then exported to `path`."""
+    """Return whether the user named a torchvision model, which was then exported to `path`."""
     return bool(re.fullmatch(r"[\w-]+", given)) and path.name != given
 
 
@@ -42,7 +45,7 @@ def sha256(path: Path) -> str:
 
 
 def cache_path(name: str, weights: str | None) -> Path:
-    """The export's file, named after everything that affects it."""
+    """Return where a model's export is cached. The name hashes all that affects the export."""
     purpose = f"{name} is not a file, and exporting a torchvision model"
     require_extra("torch", purpose, "Give the path of an .onnx file, if you meant one.")
     versions = [version(package) for package in EXPORTERS]
@@ -54,3 +57,17 @@ def cache_path(name: str, weights: str | None) -> Path:
     key = hashlib.sha256(repr((EXPORT_RECIPE, versions, weights_key)).encode()).hexdigest()
     usual = "models" if Path("models").is_dir() else user_cache_path("onnxprof") / "models"
     return Path(os.environ.get("ONNXPROF_MODELS", usual)) / f"{name}-{key[:12]}.onnx"
+
+
+def call_torchvision(
+    function: str, name: str, weights: str | None, failure: str, **paths: str
+) -> Any:
+    """Call a function of `torchvision_model.py` in a child process, which imports torch.
+
+    `failure` starts the error message if the child fails.
+    """
+    arguments = {"name": spelt(name), "weights": weights, **paths}
+    try:
+        return call_in_child(f"{__package__}.torchvision_model:{function}", arguments)
+    except WorkerError as error:
+        raise InputError(f"{failure}: {error}.") from error

@@ -1,0 +1,215 @@
+"""The flags and the help of every command but `tune` and `doctor`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, say
+from onnxprof.cli.options import (
+    INPUTS,
+    OUTPUT,
+    QUALITY,
+    SHARE,
+    Measuring,
+    Names,
+    Output,
+    Replaying,
+    many,
+    one,
+    quantity,
+)
+from onnxprof.errors import InputError
+from onnxprof.results.measurement import Status
+from onnxprof.results.settings import pick
+from onnxprof.text import printable
+
+MANY = Group("Many models and machines", sort_key=9)
+OPERATORS = Group("Operators", sort_key=-1)
+
+
+def profile(
+    *models: Annotated[
+        str, Parameter(help="torchvision names, .onnx files, folders, hf://OWNER/NAME[/FILE].")
+    ],
+    measuring: Measuring = Measuring(),
+    output: Output = Output(),
+    cluster: Annotated[str | None, one(MANY, "A Dask scheduler's address to measure on.")] = None,
+    each_host: Annotated[bool, one(MANY, "Run every model on every host.")] = False,
+    resume: Annotated[Path | None, one(MANY, "Measure what this result folder lacks.")] = None,
+) -> int:
+    """Measure how fast a model is, and where its time goes.
+
+    Example: onnxprof resnet18 --batch 1 2 8 16
+    """
+    settings = measuring.settings()
+    from onnxprof.cli.output import perform, quality_status
+    from onnxprof.commands import profile as command
+
+    view, status = perform(
+        lambda run: command.profile(run, models, settings, None, cluster, each_host, resume), output
+    )
+    return quality_status(view, status)
+
+
+def run(
+    *command: Annotated[str, Parameter(help="The program and its arguments, after --.")],
+    replaying: Replaying = Replaying(),
+    output: Output = Output(),
+) -> int:
+    """Profile the models that a Python program runs, on its own inputs.
+
+    Example: onnxprof run -- python app.py
+    """
+    settings = replaying.settings()
+    from onnxprof.cli.output import perform
+    from onnxprof.commands import run as recording
+
+    view, status = perform(lambda run: recording.run(run, command, settings), output)
+    failed = any(m.status is Status.FAILED for m in view.recording.measurements)
+    if status == INTERRUPTED:
+        return status
+    return INCOMPLETE if failed or view.recording.program.failed else 0
+
+
+def report(
+    path: Annotated[Path, Parameter(help="A result folder, a profile.json, a trace or a log.")],
+    /,
+    *,
+    model: Annotated[
+        Path | None, one(INPUTS, "The ONNX file, to name a trace's layers or to annotate.")
+    ] = None,
+    output: Output = Output(),
+) -> int:
+    """Show a saved result, an ONNX Runtime trace or a Caffe2 log."""
+    from onnxprof.cli.output import check, present
+    from onnxprof.profiler.importers.files import open_any
+    from onnxprof.report.folder import folder_with, saved_files
+    from onnxprof.report.view import view_of
+
+    check(output)
+    recording = open_any(path, model)
+    view = view_of(recording, saved_files(recording, path))
+    present(view, folder_with(recording, output.out, path.stem), output, model)
+    return 0
+
+
+def compare(
+    a: Annotated[str, Parameter(help="A model, or a saved result.")],
+    b: Annotated[
+        str | None, Parameter(help="Another. Leave it out to compare two values of an option.")
+    ] = None,
+    /,
+    *,
+    fail_above: Annotated[
+        str | None, one(OUTPUT, "Exit 3 if B is surely slower by more than this, as in 5%.")
+    ] = None,
+    max_error: Annotated[
+        str | None, one(QUALITY, "Exit 3 if B's outputs differ by more than this, as in 0.05.")
+    ] = None,
+    measuring: Measuring = Measuring(),
+    output: Output = Output(),
+) -> int:
+    """Say whether B is faster than A, and why."""
+    allowed = quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
+    most_error = quantity("--max-error", max_error, SHARE, "0.05")
+    settings = measuring.settings()
+    from onnxprof.cli.output import perform, quality_status
+    from onnxprof.commands import compare as command
+    from onnxprof.profiler.comparison import SpeedCheck, speed_check
+
+    sides = [a] if b is None else [a, b]
+    view, status = perform(
+        lambda run: command.compare(run, sides, settings, None, most_error, allowed), output
+    )
+    status = quality_status(view, status)
+    speed, sentence = speed_check(view.tables)
+    if speed is not SpeedCheck.PASSED and status != INTERRUPTED:
+        say(sentence)
+        return OVER_LIMIT_STATUS if speed is SpeedCheck.TRIPPED else status
+    return status
+
+
+def history(
+    folder: Annotated[Path, Parameter(help="A folder that holds saved results, at any depth.")],
+    /,
+    *,
+    ignore_host: Annotated[
+        bool, one(INPUTS, "Take hosts with the same processor, cores and GPUs for one machine.")
+    ] = False,
+    out: Annotated[
+        Path | None, one(OUTPUT, "The folder to write to. Default: a new one under reports/.")
+    ] = None,
+    format: Annotated[str, one(OUTPUT, "table (default), json, markdown.")] = "table",
+    export: Annotated[
+        Names, many(OUTPUT, "benchmark also writes the JSON for github-action-benchmark.")
+    ] = None,
+    open: Annotated[bool, one(OUTPUT, "Open the report in a browser.")] = False,
+) -> int:
+    """Plot saved results over time, and mark the steps in them."""
+    from onnxprof.cli.output import show
+    from onnxprof.report import data, markdown
+    from onnxprof.report.history import EXPORTS, History
+
+    (style,) = pick("--format", format, ("table", "json", "markdown"))
+    exports = pick("--export", export or (), EXPORTS)
+    result = History(folder, ignore_host)
+    report, summary = result._write(out, exports), result._summary
+    text = markdown.markdown(summary) if style == "markdown" else None
+    if style == "json":
+        document = {"kind": "history", "folder": str(report.parent), "findings": result.findings}
+        text = json.dumps(document | {"notes": summary.notes, "cases": data.records(result.cases)})
+    show(summary, text, report, {name: EXPORTS[name] for name in exports}, open)
+    return INCOMPLETE if summary.problems else 0
+
+
+def ops(
+    target: Annotated[
+        str | None, Parameter(help="A suite, a model, or a CSV file of shapes.")
+    ] = None,
+    /,
+    *,
+    passes: Annotated[
+        Names, many(OPERATORS, "forward (default), backward-data, backward-filter.", name="--pass")
+    ] = None,
+    dtype: Annotated[
+        Names,
+        many(
+            OPERATORS,
+            "fp32 (default), fp16, fp16-mixed, int8, int8-int32; for adding uint8, int32.",
+        ),
+    ] = None,
+    match: Annotated[str | None, one(OPERATORS, "Only shapes whose name holds this text.")] = None,
+    show_suites: Annotated[
+        bool, one(OPERATORS, "List the suites, or one suite's shapes.", name="--list")
+    ] = False,
+    measuring: Measuring = Measuring(),
+    output: Output = Output(),
+) -> int:
+    """Time single operators, from a suite or from your model."""
+    settings = measuring.settings()
+    if show_suites:
+        return _list_suites(target)
+    if target is None:
+        raise InputError(
+            "Name a suite, a model or a CSV file. onnxprof ops --list shows the suites."
+        )
+    from onnxprof.cli.output import perform
+    from onnxprof.commands import ops as command
+
+    return perform(lambda run: command.ops(run, target, settings, passes, dtype, match), output)[1]
+
+
+def _list_suites(target: str | None) -> int:
+    from onnxprof.profiler.opbench import suites
+
+    if target is None:
+        for name, entries in suites.built_in().items():
+            print(f"{name:15} {len(entries):3}  {suites.ORIGINS[name]}")
+        return 0
+    if not (entries := suites.find(target)):
+        raise InputError(f"--list takes a suite or a CSV file, and {target} is neither.")
+    for entry in entries:
+        print(printable(f"{entry.suite}  {entry.name:24} {entry.shape}"))
+    return 0
