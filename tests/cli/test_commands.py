@@ -9,8 +9,13 @@ import pandas as pd
 import pytest
 
 from onnxprof.cli import main
+from onnxprof.cli.output import tune_status
+from onnxprof.results.recording import TuneRecording
+from onnxprof.results.settings import Settings
+from onnxprof.results.tune import Change, Outcome, Trial, TuneRequest, TuneResult
 from tests import graphs
-from tests.running import BRIEFLY, command
+from tests.inputs.shortcuts import no_peaks  # noqa: F401
+from tests.running import BRIEFLY, command, timed
 
 COLUMNS = {
     "cases": "case model provider batch threads precision opt status reason latency_ms "
@@ -23,6 +28,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.e2e
 def test_a_run_prints_a_summary_and_saves_everything_under_reports(mlp_file):
     found = command(mlp_file, "--batch", "1,2", "--provider", "cpu", *BRIEFLY)
     (folder,) = Path("reports").iterdir()
@@ -37,6 +43,7 @@ def test_a_run_prints_a_summary_and_saves_everything_under_reports(mlp_file):
     assert cases[["p95_ms", "output_error"]].isna().all(axis=None)
 
 
+@pytest.mark.e2e
 def test_every_view_is_rebuilt_from_the_saved_file_alone(swept, capsys):
     Path("copy.json").write_bytes((swept / "profile.json").read_bytes())
     assert main(["report", "copy.json", "--out", "again", "--format", "JSON"]) == 0
@@ -45,6 +52,8 @@ def test_every_view_is_rebuilt_from_the_saved_file_alone(swept, capsys):
         assert Path("again", file.name).read_bytes() == file.read_bytes(), file.name
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report", "no_peaks")
 def test_one_bad_model_among_several_costs_only_itself(mlp_file, capsys):
     Path("odd.onnx").write_bytes(mlp_file.read_bytes().replace(b"Sin", b"Xyz"))
     assert main(["odd.onnx", "mlp.onnx", "--provider", "cpu", *BRIEFLY, "--format", "json"]) == 1
@@ -91,8 +100,9 @@ def test_help_imports_nothing_heavy():
     assert (found.returncode, "--batch" in found.stdout) == (0, True)
 
 
-@pytest.mark.parametrize("changed", ["weights", "data.npz"])
-def test_resume_refuses_changed_weights_and_inputs(changed, capsys):
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report", "no_peaks")
+def test_resume_refuses_changed_weights_and_inputs(capsys):
     onnx.save(graphs.mlp(), "model.onnx", save_as_external_data=True, location="weights")
     np.savez("data.npz", x=np.ones((1, 64)))
     options = ["--inputs", "data.npz", "--provider", "cpu", *BRIEFLY, "--export", "perfetto"]
@@ -100,6 +110,30 @@ def test_resume_refuses_changed_weights_and_inputs(changed, capsys):
     assert "For Perfetto: out/perfetto.json" in capsys.readouterr().out
     assert main(["--resume", "out"]) == 0
     assert Path("out/earlier/perfetto.json").exists()
-    Path(changed).write_bytes(Path(changed).read_bytes()[:-1] + b"?")
-    assert main(["--resume", "out"]) == 2
-    assert "have changed" in capsys.readouterr().err
+    for path in map(Path, ["weights", "data.npz"]):
+        content = path.read_bytes()
+        path.write_bytes(content[:-1] + b"?")
+        assert main(["--resume", "out"]) == 2
+        assert "have changed" in capsys.readouterr().err
+        path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("result", "failed", "status"),
+    [
+        (TuneResult(best=0), Change("threads=2", "threads"), 0),
+        (TuneResult(best=0), Change("batch=8", "batch"), 1),
+        (TuneResult(best=0), Change("no_arena", "no_arena", "no_arena"), 1),
+        (TuneResult(nearest_miss=0), Change("threads=2", "threads"), 3),
+        (TuneResult(), Change("threads=2", "threads"), 1),
+    ],
+)
+def test_tune_fails_only_without_a_winner_or_if_a_requested_change_failed(result, failed, status):
+    recording = TuneRecording(
+        settings=Settings(batch=(1, 8)),
+        measurements=[timed([1])],
+        request=TuneRequest("latency", fixes=("no_arena",)),
+        log=[Trial(failed, Outcome.FAILED)],
+        result=result,
+    )
+    assert tune_status(recording) == status

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import onnxruntime as ort
@@ -14,7 +15,8 @@ import pytest
 from onnxprof.cli import main
 from onnxprof.report import history
 from tests import graphs
-from tests.running import BRIEFLY, COMMAND, FIXTURES, command
+from tests.inputs.shortcuts import no_peaks  # noqa: F401
+from tests.running import BRIEFLY, COMMAND, FIXTURES
 from tests.runtime.programs import program
 
 
@@ -35,6 +37,7 @@ def test_a_number_that_may_be_misread_is_warned_of(words, warning, capsys):
     assert warning in errors and ("warning" in errors) == bool(warning)
 
 
+@pytest.mark.e2e
 @pytest.mark.skipif(sys.platform != "linux", reason="ulimit -v")
 def test_under_a_memory_cap_a_huge_batch_costs_only_itself(tmp_path):
     model = graphs.save(graphs.mlp(width=8), tmp_path / "m.onnx")
@@ -46,16 +49,23 @@ def test_under_a_memory_cap_a_huge_batch_costs_only_itself(tmp_path):
     assert cases["latency_ms"][0] > 0 and "memory" in cases["reason"][1]
 
 
-def test_outputs_that_overflow_raise_no_warning_of_numpys(tmp_path):
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_peaks")
+def test_outputs_that_overflow_raise_no_warning_of_numpys(tmp_path, capfd):
     net = graphs.Net()
     large = net.add("Mul", net.dense(net.input("x", ["batch", 8]), 8, 8), net.constant(1e3, "f"))
     model = graphs.save(
         net.model(net.add("Exp", large), net.add("Log", large)), tmp_path / "m.onnx"
     )
-    done = command(model, "--precision", "fp32", "fp16", "int8", "--batch", 2, *BRIEFLY)
-    assert "Report:" in done.stdout and "Warning" not in done.stderr
+    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as raised:
+        main([str(model), "--precision", "fp32", "fp16", "int8", "--batch", "2", *BRIEFLY])
+    assert not [warning for warning in raised if warning.category is RuntimeWarning]
+    printed = capfd.readouterr()
+    assert "Report:" in printed.out and "Warning" not in printed.err
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report", "no_peaks")
 def test_a_program_with_an_ort_file_is_not_told_to_tune_it(capsys):
     app = program("opened('mlp.ort').run(None, feed())")
     options = ort.SessionOptions()
@@ -81,6 +91,7 @@ def test_a_full_disk_is_one_short_line_however_many_files_it_stopped(capsys, mon
     assert len(errors) < 200 and "No space left" in errors and "Free some space" in errors
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_tilde_is_the_home_folder_in_onnxprofs_own_arguments_only(tmp_path, monkeypatch):
     home = tmp_path / "home"
     shutil.copytree(FIXTURES / "format-1", home / "saved")
@@ -93,6 +104,8 @@ def test_a_tilde_is_the_home_folder_in_onnxprofs_own_arguments_only(tmp_path, mo
     assert Path("argument").read_text() == "~/data"
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report", "no_peaks")
 def test_a_runtime_warning_from_the_users_metric_is_shown(mlp_file):
     Path("metric.py").write_text(
         "import warnings\n"

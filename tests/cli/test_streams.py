@@ -15,28 +15,31 @@ from onnxprof.report.summary import Summary, Table
 from onnxprof.report.terminal import plain_text
 from tests.running import COMMAND, FIXTURES, command, recorded, timed
 
+pytestmark = pytest.mark.usefixtures("no_report")
 SAVED = FIXTURES / "format-1/profile.json"
 
 
 def saved_pair(factor, noise=(1, 1.2, 0.9, 1.1, 0.8, 1.0, 1.3)):
     for name, scale in (("a", 1), ("b", factor)):
-        recorded(timed([10 * scale * each for each in noise * 6])).save(name)
+        recorded(timed([10 * scale * share for share in noise * 6])).save(name)
     return ["compare", "a", "b", "--fail-above", "5%", "--out", "out"]
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("ending", ["2>&1 | true", ">&- 2>&-"])
 def test_a_reader_that_leaves_changes_neither_the_result_nor_the_status(ending):
     line = f'set -o pipefail; "$@" {ending}'
     assert subprocess.run(["bash", "-c", line, "-", *COMMAND, *saved_pair(3)]).returncode == 3
-    assert Path("out/report.html").exists()
+    assert "</html>" in Path("out/report.html").read_text()
 
 
-def test_saved_results_trip_the_gate_or_say_that_they_could_not(capsys):
+def test_saved_results_trip_the_limit_or_say_that_they_could_not(capsys):
     assert main(saved_pair(1.25)) == 3
     assert main(saved_pair(1.1)) == 0
     assert re.search(r"could not have tripped unless B took 1\.1\d times", capsys.readouterr().err)
 
 
+@pytest.mark.e2e
 def test_output_need_not_be_unicode():
     done = command("report", SAVED, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0 and re.search(r"\d-\d", done.stdout) and "\\u" not in done.stdout
@@ -48,7 +51,7 @@ def test_output_need_not_be_unicode():
     st.text("ab ", max_size=90),
 )
 def test_no_number_is_cropped_or_broken(width, numbers, name):
-    cells = [f"{each:,}.5" for each in numbers]
+    cells = [f"{number:,}.5" for number in numbers]
     table = Table("t", ["<case", *["a long heading"] * len(cells), "<why"], [[name, *cells, name]])
     text = plain_text(Summary("", "", overview=[table]), width)
     assert re.findall(r"[\d,.]+", text) == cells and max(map(len, text.splitlines())) <= width

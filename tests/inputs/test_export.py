@@ -1,11 +1,15 @@
 import subprocess
 import sys
+from pkgutil import resolve_name
+from unittest import mock
 
 import pytest
 
 import onnxprof
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources import zoo
+from onnxprof.runtime.workers.process import WorkerError
+from tests.inputs.shortcuts import no_peaks, sources_of  # noqa: F401
 from tests.running import quick
 
 
@@ -15,6 +19,7 @@ def resnet18():
     return result, [result.kernels[result.kernels["case"] == case] for case in result.cases["case"]]
 
 
+@pytest.mark.e2e
 def test_the_export_keeps_every_layer(resnet18):
     result, (plain, _) = resnet18
     counts = plain["op_type"].value_counts()
@@ -23,6 +28,7 @@ def test_the_export_keeps_every_layer(resnet18):
     assert "weights: random" in " ".join(repr(result).split())
 
 
+@pytest.mark.e2e
 def test_fused_kernels_have_their_modules_names(resnet18):
     _, (_, fused) = resnet18
     (kernel,) = fused[fused["layers"].str[0] == "layer4.1.conv1"].itertuples()
@@ -31,19 +37,29 @@ def test_fused_kernels_have_their_modules_names(resnet18):
     assert "unknown" not in set(fused["origin"])
 
 
+@pytest.mark.e2e
 @pytest.mark.usefixtures("resnet18")
 def test_a_cached_run_does_not_import_torch():
     code = (
-        "import sys, onnxprof; onnxprof.profile('ResNet18', runs=1, warmup=0);"
+        "import sys, onnxprof;"
+        "onnxprof.profile('ResNet18', runs=1, warmup=0, threads=1);"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_a_mistyped_name_gets_the_nearest_and_leaves_nothing(export_cache):
+def test_a_mistyped_name_gets_the_nearest_and_leaves_nothing(export_cache, monkeypatch):
+    # This process imports torch anyway, which is most of a child's time.
+    monkeypatch.setattr(zoo, "call_in_child", lambda name, given: resolve_name(name)(**given))
     with pytest.raises(InputError, match="Did you mean resnet18"):
-        quick("resnett18")
-    assert not list(export_cache.glob("*resnett18*"))
+        sources_of("resnett18")
+    assert not list(export_cache.rglob("*resnett18*"))
+
+
+def test_a_child_that_crashes_is_reported_with_its_model(monkeypatch):
+    monkeypatch.setattr(zoo, "call_in_child", mock.Mock(side_effect=WorkerError("it crashed")))
+    with pytest.raises(InputError, match=r"^vgg11 could not be exported: it crashed\.$"):
+        sources_of("VGG11")
 
 
 def test_the_cache_is_keyed_on_the_weights_content(tmp_path):
@@ -75,6 +91,8 @@ def test_local_weights_are_loaded_and_pickled_objects_are_not(tmp_path):
         _with_state("resnet18", tmp_path / "tuned.pth")
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_peaks")
 def test_a_module_is_profiled_under_its_own_names_and_left_as_it_was():
     import torch
 

@@ -7,6 +7,7 @@ import pytest
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources.hub import hub_files
 from tests import graphs
+from tests.inputs.shortcuts import sources_of
 from tests.running import quick
 
 
@@ -37,7 +38,8 @@ def test_a_revision_is_passed_on_and_the_bars_are_left_as_they_were(hub, revisio
     from huggingface_hub.utils import are_progress_bars_disabled
 
     before = are_progress_bars_disabled()
-    assert quick(f"hf://owner/tiny@{revision}").cases["status"][0] == "ok"
+    (source,) = sources_of(f"hf://owner/tiny@{revision}")
+    assert Path(source.file).is_file()
     assert set(hub) == {revision}
     assert are_progress_bars_disabled() == before
 
@@ -59,6 +61,12 @@ def test_a_cached_repository_is_listed_offline(monkeypatch):
 
 def test_a_repository_gives_its_plain_model_with_its_external_data():
     assert hub_files("hf://owner/tiny") == ["hf://owner/tiny/onnx/model.onnx"]
+    (source,) = sources_of("hf://owner/tiny")
+    assert (source.name, Path(source.file).with_name("data").is_file()) == ("tiny", True)
+
+
+@pytest.mark.e2e
+def test_a_model_whose_files_are_links_into_the_cache_runs():
     cases = quick("hf://owner/tiny").cases
     assert (cases["model"][0], cases["status"][0]) == ("tiny", "ok")
 
@@ -74,4 +82,4 @@ def test_a_repository_gives_its_plain_model_with_its_external_data():
 )
 def test_a_wrong_address_gets_its_cause(address, message):
     with pytest.raises(InputError, match=message):
-        quick(address)
+        sources_of(address)

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnxruntime.datasets
@@ -7,22 +5,16 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxprof.errors import InputError
-from onnxprof.graph.model import open_model
-from onnxprof.inputs.declared import declared_inputs
-from onnxprof.inputs.input_planner import InputPlanner
-from onnxprof.inputs.user_data import Reader
 from onnxprof.inputs.workload import Guess
-from onnxprof.results.settings import make_settings
 from tests import graphs
 from tests.graphs import INT64, Net
+from tests.inputs.shortcuts import planner_of
 from tests.running import quick
 
 
 def planned(model, batch=2, data=None, **options):
     """The arrays that each point of the sweep would be fed."""
-    opened = open_model(graphs.save(model, Path("model.onnx")), "model", Path())
-    given = Reader(declared_inputs(opened)).read(Path(data))[0].arrays if data else {}
-    planner = InputPlanner(opened, make_settings(options), given)
+    planner = planner_of(model, data, **options)
     return [planner.workload(point, Guess()).arrays(batch) for point in planner.points()]
 
 
@@ -72,6 +64,10 @@ def test_a_decoder_has_a_prefill_and_a_decode_case():
     prefill, decode = (list(shapes(arrays).values()) for arrays in planned(graphs.decoder()))
     assert prefill == [(2, 128), (2, 0, 8), (2, 128)]
     assert decode == [(2, 1), (2, 128, 8), (2, 129)]
+
+
+@pytest.mark.e2e
+def test_both_phases_of_a_decoder_are_run():
     cases = quick(graphs.decoder()).cases
     assert dict(zip(cases["variant"], cases["macs"], strict=True)) == {
         "prefill": 128 * 128 * 8,
@@ -88,6 +84,7 @@ def test_flags_override_the_guesses():
     )
 
 
+@pytest.mark.e2e
 def test_a_dimension_can_be_swept():
     result = quick(graphs.encoder(), dim={"sequence": [4, 8]})
     assert list(result.cases["dims"]) == ["sequence=4", "sequence=8"]
@@ -126,6 +123,7 @@ def test_data_that_would_be_changed_or_unpickled_is_refused():
             planned(taking(["batch", 1], kind=INT64), data=data)
 
 
+@pytest.mark.e2e
 def test_every_kind_of_input_and_output_runs():
     net = Net()
     tensor = helper.make_tensor_type_proto(TensorProto.FLOAT, [2])
@@ -144,12 +142,14 @@ def test_every_kind_of_input_and_output_runs():
     assert quick(model).cases["status"][0] == "ok"
 
 
+@pytest.mark.e2e
 def test_another_guess_is_tried_when_the_first_fails():
     net = Net()
     net.dense(net.add("Flatten", net.input("x", ["n", 1, "h", "w"])), 28 * 28, 10)
     assert quick(net.model())._recording.measurements[0].inputs[0].shape == [1, 1, 28, 28]
 
 
+@pytest.mark.e2e
 def test_the_branch_that_ran_is_shown_and_a_value_changes_it():
     guessed, given = quick(graphs.branching()), quick(graphs.branching(), value={"sr": 8000})
     assert ["wide"] in list(guessed.kernels["layers"])
@@ -159,6 +159,7 @@ def test_the_branch_that_ran_is_shown_and_a_value_changes_it():
     assert "guessed" not in repr(given)
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("name", ["logreg_iris.onnx", "mul_1.onnx", "sigmoid.onnx"])
 def test_the_runtimes_own_examples_need_no_flags(name):
     assert quick(onnxruntime.datasets.get_example(name)).cases["status"][0] == "ok"

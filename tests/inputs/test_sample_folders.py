@@ -15,8 +15,8 @@ from PIL import Image
 from onnxprof.errors import InputError
 from onnxprof.graph.model import open_model
 from onnxprof.inputs.declared import Declared
-from onnxprof.inputs.hints import hints_for
-from onnxprof.inputs.pictures import Preparation, _from_config, classes_of, read_picture
+from onnxprof.inputs.hints import stated_guesses
+from onnxprof.inputs.pictures import Preprocessing, _from_config, classes_of, read_picture
 from onnxprof.inputs.user_data import Reader
 from onnxprof.report.case_tables import input_line
 from tests import graphs
@@ -79,7 +79,7 @@ def test_a_layout_is_read_as_it_was_meant(inputs, files, samples):
     reader = Reader(declared(inputs))
     data = reader.read(lay_out(files))
     assert [[x.arrays[name][0] for name in inputs if name in x.arrays] for x in data] == samples
-    assert len({each.name for each in data}) == len(data)
+    assert len({sample.name for sample in data}) == len(data)
 
 
 @pytest.mark.parametrize(
@@ -113,13 +113,13 @@ def test_a_file_beside_a_named_input_is_not_guessed_at(files):
 )
 def test_labels_are_matched_by_their_words(files):
     data = Reader(declared(ONE), labels="labels").read(lay_out(files))
-    assert [each.extras["labels"][0] for each in data] == [2, 3]
+    assert [sample.extras["labels"][0] for sample in data] == [2, 3]
 
 
 def test_labels_find_their_samples_and_strays_are_named():
     reader = Reader(declared(ONE), labels="label")
     data = reader.read(lay_out("img_1.npy img_2.npy label_2.npy label_1.npy output_9.npy"))
-    assert [each.extras["label"][0] for each in data] == [3, 2]
+    assert [sample.extras["label"][0] for sample in data] == [3, 2]
     assert reader.notes == [
         "Skipped 1 file in data that onnxprof does not take for model inputs: output_9.npy."
     ]
@@ -130,7 +130,7 @@ def test_links_are_followed_once():
     lay_out("b/1.npy")
     Path("data/linked").symlink_to(Path("elsewhere").absolute())
     Path("data/b/loop").symlink_to("..")
-    names = [each.name for each in Reader(declared(ONE)).read(Path("data"))]
+    names = [sample.name for sample in Reader(declared(ONE)).read(Path("data"))]
     assert names == ["b", "linked/a"]
 
 
@@ -173,6 +173,7 @@ def test_utf8_bytes_are_text_and_a_bfloat16_tensor_is_numbers():
     assert Reader(declared(ONE)).read(Path("a.pb"))[0].arrays["x"].tolist() == [1.5]
 
 
+@pytest.mark.e2e
 def test_a_generated_mask_is_not_called_the_users():
     np.save("input_ids.npy", np.ones((1, 5), int))
     tables = quick(graphs.encoder(), inputs="input_ids.npy")._tables
@@ -190,9 +191,12 @@ def test_a_generated_mask_is_not_called_the_users():
 )
 def test_a_size_in_a_config_counts_however_it_is_written(mlp_file, tmp_path, text):
     Path("config.json").write_text(text, encoding="utf-8")
-    assert hints_for(open_model(mlp_file, "mlp", tmp_path)).image == (384, 384)
+    roles = {"height": "image", "width": "image"}
+    (guess,) = stated_guesses(open_model(mlp_file, "mlp", tmp_path), roles)
+    assert dict(guess.stated) == {"height": 384, "width": 384}
 
 
+@pytest.mark.e2e
 def test_a_config_that_cannot_be_read_is_named(mlp_file):
     Path("config.json").write_text('{"image_size": 384,}')
     assert "config.json is not a JSON object" in text_of(quick(mlp_file))
@@ -208,6 +212,7 @@ def pictures(*names):
 CONFIG = {"size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_normalize": True}
 
 
+@pytest.mark.e2e
 def test_pictures_are_prepared_by_the_config_and_labelled_by_their_folders():
     model = graphs.save(graphs.cnn(), Path("net/model.onnx"))
     pictures("Class_3/a.PNG", "Class_3/b.jpg", "seven/a.webp")
@@ -228,14 +233,14 @@ def test_pictures_are_prepared_as_torchvision_does():
     import msgspec
     import torchvision
 
-    from onnxprof.inputs.sources.torchvision_model import preparation
+    from onnxprof.inputs.sources.torchvision_model import preprocessing
 
     pictures("a.png")
-    path, each = Path("pictures/a.png"), Declared("x", np.dtype("f4"), [1, 3, None, None])
+    path, image = Path("pictures/a.png"), Declared("x", np.dtype("f4"), [1, 3, None, None])
     for name, weights in (("resnet50", "DEFAULT"), ("efficientnet_b1", "IMAGENET1K_V1")):
-        how = msgspec.convert(preparation(name, weights), Preparation)
+        how = msgspec.convert(preprocessing(name, weights), Preprocessing)
         steps = torchvision.models.get_model_weights(name)[weights].transforms()
-        assert read_picture(path, how, each)[0] == pytest.approx(
+        assert read_picture(path, how, image)[0] == pytest.approx(
             steps(Image.open(path)).numpy(), abs=1e-5
         )
 

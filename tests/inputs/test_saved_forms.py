@@ -1,4 +1,4 @@
-"""Models and data in the forms that people really save them in."""
+"""Models and data in the formats that people really save them in."""
 
 import os
 import pickle
@@ -14,16 +14,15 @@ from onnx import helper, numpy_helper
 import onnxprof
 from onnxprof.passes.quantization.converters import converted
 from tests import graphs
+from tests.inputs.shortcuts import first_guess, no_peaks  # noqa: F401
 from tests.passes.fixing import normal
 from tests.running import quick, text_of
 
 BRIEF = {"provider": "cpu", "threads": 1, "runs": 2, "warmup": 0}
 
 
-def fed(result):
-    return {
-        each.name: (each.shape, each.values) for each in result._recording.measurements[0].inputs
-    }
+def fed(inputs):
+    return {given.name: (given.shape, given.values) for given in inputs}
 
 
 def with_data_beside(model):
@@ -31,6 +30,7 @@ def with_data_beside(model):
     return "m.onnx"
 
 
+@pytest.mark.e2e
 def test_hard_linked_data_is_converted_and_a_pointer_is_named():
     path = with_data_beside(graphs.mlp())
     os.link("m.data", "other")
@@ -49,9 +49,10 @@ def test_a_zip_archive_is_named(mlp_file):
         onnxprof.load("a.zip")
 
 
+@pytest.mark.e2e
 def test_a_sparse_initializer_is_a_weight():
     net = graphs.Net()
-    net.add("MatMul", net.input("x", ["batch", 4]), "w", name="product")
+    net.add("MatMul", net.input("x", ["batch", 4]), "w", name="dense")
     parts = (
         numpy_helper.from_array(np.ones(2, "f"), "w"),
         numpy_helper.from_array(np.array([[0, 1], [3, 2]])),
@@ -62,6 +63,7 @@ def test_a_sparse_initializer_is_a_weight():
     assert quick(model).cases[["macs", "weights_mb"]].values.tolist() == [[12, 48e-6]]
 
 
+@pytest.mark.e2e
 def test_a_float64_model_is_labelled_so():
     net = graphs.Net()
     net.add("MatMul", net.input("x", [1, 8], 11), net.constant(np.eye(8), "d"))
@@ -69,14 +71,17 @@ def test_a_float64_model_is_labelled_so():
     assert (result.cases["precision"][0], result.kernels["arithmetic"][0]) == ("fp64", "fp64")
 
 
+@pytest.mark.e2e
 def test_labels_a_missing_batch_axis_and_a_lone_tensor():
     np.savez("one.npz", X=normal(64), labels=np.array([{"cat": 1}]))
     result = quick(graphs.mlp(), inputs="one.npz")
-    assert fed(result) == {"x": ([1, 64], "your data")} and "left out: labels" in text_of(result)
+    inputs = fed(result._recording.measurements[0].inputs)
+    assert inputs == {"x": ([1, 64], "your data")} and "left out: labels" in text_of(result)
     onnx.save_tensor(numpy_helper.from_array(normal(1, 64)), "sample.pb")
-    assert fed(quick(graphs.mlp(), inputs="sample.pb")) == fed(result)
+    assert fed(first_guess(graphs.mlp(), "sample.pb")) == inputs
 
 
+@pytest.mark.e2e
 def test_a_test_set_may_leave_out_an_optional_input():
     net = graphs.Net()
     kind = helper.make_optional_type_proto(helper.make_tensor_type_proto(graphs.FLOAT, [1, 4]))
@@ -94,9 +99,11 @@ def test_a_test_set_may_leave_out_an_optional_input():
         for place, message in enumerate(messages):
             (folder / f"input_{place}.pb").write_bytes(message.SerializeToString())
     result = quick(net.model(), inputs="data")
-    assert list(fed(result)) == ["x"] and result.samples["latency_ms"].count() == 3
+    assert list(fed(result._recording.measurements[0].inputs)) == ["x"]
+    assert result.samples["latency_ms"].count() == 3
 
 
+@pytest.mark.e2e
 def test_an_input_named_file_is_calibrated():
     net = graphs.Net()
     net.conv(net.input("file", ["batch", 3, 8, 8]), 3, 8)
@@ -116,27 +123,30 @@ def test_fp16_conversion_never_serialises_the_weights(tmp_path):
         mock.patch("onnxruntime.transformers.float16.infer_shapes", limited),
     ):
         after = converted(graphs.mlp(), tmp_path, "fp16", True, [])
-    assert {each.data_type for each in after.graph.initializer} == {onnx.TensorProto.FLOAT16}
+    assert {weight.data_type for weight in after.graph.initializer} == {onnx.TensorProto.FLOAT16}
 
 
+@pytest.mark.e2e
 def test_a_free_batch_is_run_when_the_outputs_length_depends_on_values():
     net = graphs.Net()
     length = net.add("ReduceMax", net.add("Abs", x := net.input("x", ["batch", 4])), keepdims=0)
     length = net.add("Cast", net.add("Mul", length, net.constant([100], "f")), to=graphs.INT64)
     net.add("Tile", x, net.add("Concat", net.constant([1]), length, axis=0))
     result = quick(net.model(), batch=[1, 2])
-    assert list(result.cases["status"]) == ["ok", "ok"] and "declares a free batch" in text_of(
-        result
-    )
+    assert list(result.cases["status"]) == ["ok", "ok"]
+    assert "declares a free batch" in text_of(result)
 
 
-def test_an_unpickled_search_is_saved_with_its_model(tmp_path):
-    result = onnxprof.tune(graphs.mlp(), goal="latency", opt="all", **BRIEF)
+@pytest.mark.e2e
+def test_an_unpickled_search_is_saved_with_its_model(no_report):
+    result = onnxprof.tune(graphs.mlp(), goal="latency", opt="all", fix="no_arena", **BRIEF)
     content = pickle.dumps(result)
     result._scratch.cleanup()
     assert onnx.load(pickle.loads(content).save("out").with_name("best.onnx")).graph.node
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_peaks")
 def test_no_model_costs_another_its_result(mlp_file):
     net = graphs.Net()
     net.input("x", [1])

@@ -13,11 +13,12 @@ from PIL import Image
 from onnxprof.cli import main
 from onnxprof.errors import InputError
 from onnxprof.inputs.declared import Declared
-from onnxprof.inputs.pictures import Preparation
+from onnxprof.inputs.pictures import Preprocessing
 from onnxprof.inputs.user_data import Reader
 from onnxprof.report import glance
 from tests import graphs
 from tests.decoders import Decoder
+from tests.inputs.shortcuts import no_peaks  # noqa: F401
 from tests.running import BRIEFLY
 
 IMAGE = Declared("pixels", np.dtype("f4"), ["batch", 3, 4, 4])
@@ -46,7 +47,7 @@ def folder_of(names, shape=(1, 3, 4, 4), dtype="f4"):
 
 def read(path, **options):
     """The samples' names, and the note on skipped files."""
-    preparation = Preparation((4, 4), (), 2, 1.0, 0.0, 1.0, "a test", [])
+    preparation = Preprocessing((4, 4), (), 2, 1.0, 0.0, 1.0, "a test", [])
     reader = Reader([IMAGE], preparation=lambda: preparation, **options)
     names = [sample.name for sample in reader.read(path)]
     return names, "".join(note for note in reader.notes if note.startswith("Skipped"))
@@ -169,6 +170,8 @@ def test_a_kept_models_files_are_neither_samples_nor_skipped():
     assert names == ["1.npz", "2.npz"] and note.endswith(": a.jpg.")
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report", "no_peaks")
 @pytest.mark.parametrize("generates", [False, True])
 def test_skipped_files_are_named_even_where_no_note_fits(generates, capsys, monkeypatch):
     monkeypatch.setattr(glance, "MOST_LINES", 0)
