@@ -1,1 +1,1 @@
-"""How to run it: workers, turns, providers, traces and the machine."""
+"""Runs models: sessions, providers, worker processes, kernel timers and the program recorder."""

@@ -1,4 +1,4 @@
-"""A moment after which no worker or child process is waited for."""
+"""Deadlines, after which no worker or child process is waited for."""
 
 import math
 import time
@@ -10,7 +10,7 @@ from typing import Self
 
 
 class OutOfTime(Exception):
-    """A wait reached the deadline. Unlike `WorkerError`, it says nothing against what ran."""
+    """Raised when a wait reaches the deadline. Unlike `WorkerError`, it is not a failure."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Deadline:
         return replace(self, at_s=self.at_s - seconds)
 
     def within(self, seconds: float) -> Self:
-        """This deadline, or the moment that many seconds from now if that comes first."""
+        """Return the earlier of this deadline and the moment that many seconds from now."""
         return replace(self, at_s=min(self.at_s, self.clock() + seconds))
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Inside the block, a wait that reaches the deadline raises `OutOfTime`."""
+        """Make any wait inside the block raise `OutOfTime` when it reaches this deadline."""
         token = _ENFORCED.set(self)
         try:
             yield
@@ -43,7 +43,7 @@ _ENFORCED: ContextVar[Deadline] = ContextVar("deadline")
 
 
 def may_wait_s(wanted_s: float) -> float:
-    """As much of a wait as the deadline in force allows. Raises `OutOfTime` once it has passed."""
+    """Shorten a wait to fit the enforced deadline. Raise `OutOfTime` if that has passed."""
     if (left_s := _ENFORCED.get(Deadline()).left_s) <= 0:
         raise OutOfTime
     return min(wanted_s, left_s)

@@ -1,4 +1,4 @@
-"""This machine as a place to measure: its runtime, and the providers that really work on it."""
+"""The local machine as a place to measure: its runtime, and the providers that work on it."""
 
 import contextlib
 import hashlib
@@ -32,17 +32,17 @@ from onnxprof.runtime.devices.providers import (
 from onnxprof.runtime.devices.runtime import find_runtime, other_runtime, why_unusable
 from onnxprof.runtime.session_config import SessionConfig, config_for
 from onnxprof.runtime.timers.blocking_launches import Blocking, check_blocking
-from onnxprof.runtime.timers.overhead import write_overhead_model, written
+from onnxprof.runtime.timers.overhead import save_model, write_overhead_model
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
 from onnxprof.runtime.workers.untimed import UntimedWorker
 
 UNNOTICED = "This system does not tell which calls other programs disturbed, so close those."
-# There, the load is looked at once, for this long.
+# On such a system, the processor load is sampled once, for this long.
 LOOK_S = 0.3
 
 
 def working_host(settings: Settings, context: Context, pytorch: bool = False) -> "Host":
-    """Refuses options and providers that cannot work, before anything is exported for them."""
+    """Return this machine's `Host`. Raise `InputError` if no requested provider works on it."""
     host = Host(settings, context, pytorch)
     if not host.working:
         raise InputError(" ".join(filter(None, host.providers.values())))
@@ -50,8 +50,9 @@ def working_host(settings: Settings, context: Context, pytorch: bool = False) ->
 
 
 class Host:
+    """This machine under one set of settings. `pytorch` allows PyTorch as a provider."""
+
     def __init__(self, settings: Settings, context: Context, pytorch: bool = False) -> None:
-        """`pytorch` says whether the command can measure PyTorch."""
         for name in filter(is_pytorch, settings.provider):
             if not pytorch:
                 raise InputError(
@@ -75,25 +76,26 @@ class Host:
 
     @cached_property
     def providers(self) -> dict[str, str | None]:
-        """Each provider to measure, with the reason if it cannot be."""
+        """Map each provider to measure to the reason why it cannot run, or to None if it can."""
         asked = [self.runtime.known_name(name) for name in self.settings.provider]
         self._check_options()
-        reasons = {x: None if is_cpu(x) or is_pytorch(x) else self.why_unusable(x) for x in asked}
-        reasons = reasons or dict.fromkeys(self._default_providers())
+        reasons: dict[str, str | None] = dict.fromkeys(asked or self._default_providers())
+        for name in asked:
+            if not is_cpu(name) and not is_pytorch(name):
+                reasons[name] = self.why_unusable(name)
         if self.settings.provider_option and all(map(is_cpu, reasons)):
             raise InputError("The CPU takes no --provider-option. Name another --provider.")
         return reasons
 
     def _default_providers(self) -> list[str]:
         names = [CPU.name]
-        for each in PROVIDERS:
-            if each.by_default and each.nvidia and nvidia.gpu_names():
-                if self.why_unusable(each.name):
-                    self.context.notice(
-                        f"There is a GPU, but {each.spelling} does not work. Run onnxprof doctor."
-                    )
+        for provider in PROVIDERS:
+            if provider.by_default and provider.nvidia and nvidia.gpu_names():
+                if self.why_unusable(provider.name):
+                    problem = f"There is a GPU, but {provider.spelling} does not work."
+                    self.context.notice(f"{problem} Run onnxprof doctor.")
                 else:
-                    names.append(each.name)
+                    names.append(provider.name)
         return names
 
     @property
@@ -102,16 +104,20 @@ class Host:
 
     @cached_property
     def all_working(self) -> list[str]:
-        """Every provider that the runtime or a plugin has, and that works here."""
+        """The names of all built-in and plugin providers that work here, requested or not."""
         names = [short_name(name) for name in self.runtime.built_in if name != NOT_A_DEVICE]
-        plugins = {each.plugin.replace("_", "-"): each.name for each in PROVIDERS if each.plugin}
-        names += [name for package, name in plugins.items() if package in self.runtime.packages]
-        names = [name for name in names if self.machine.gpus or not provider_named(name).nvidia]
-        works = (x for x in dict.fromkeys(names) if x in self.working or not self.why_unusable(x))
-        return [name for name in works if name in self.working or not self.simulates(name)]
+        for provider in PROVIDERS:
+            if provider.plugin and provider.plugin.replace("_", "-") in self.runtime.packages:
+                names.append(provider.name)
+        return [
+            name
+            for name in dict.fromkeys(names)
+            if self.machine.gpus or not provider_named(name).nvidia
+            if name in self.working or not (self.why_unusable(name) or self.simulates(name))
+        ]
 
     def simulates(self, provider: str) -> bool:
-        """Whether a provider for a device has found none, and imitates one on the CPU."""
+        """Return whether the provider found no device, and so simulates one on the CPU."""
         config = self.config(Path(), Case("", provider))
         if not (config.provider.may_simulate and config.provider.plugin):
             return False
@@ -130,10 +136,11 @@ class Host:
                     ) from error
 
     def why_unusable(self, provider: str) -> str | None:
+        """Try the provider on a tiny model. Return the cause and the fix, or None if it works."""
         self.context.progress(f"Trying {provider}", None)
-        # cuDNN and cuBLAS are only loaded when a convolution and a matrix product need them.
-        # They are small, since a simulated device takes a minute for one of ordinary size.
-        files = written(self.context.scratch / "check", *layered_model({"": 1}, 1, side=4))
+        # cuDNN and cuBLAS are only loaded when a Conv and a MatMul need them. The layers are
+        # small, since a simulated device takes a minute for one of ordinary size.
+        files = save_model(self.context.scratch / "check", *layered_model({"": 1}, 1, side=4))
         try:
             config = self.config(files.model, Case("", provider, threads=1))
         except (ValueError, AttributeError) as error:
@@ -142,7 +149,7 @@ class Host:
         return why_unusable(self.runtime, config, files.inputs, self.gpu_of(config), given)
 
     def gpu_of(self, config: SessionConfig) -> nvidia.Gpu | None:
-        """The NVIDIA GPU that the config's session runs on, if it does and the driver tells."""
+        """Return the NVIDIA GPU that the session runs on, or None if there is no known one."""
         if not config.provider.nvidia or not self.machine.gpus:
             return None
         if config.device_id not in self._gpus:
@@ -153,7 +160,7 @@ class Host:
         return self._gpus[config.device_id]
 
     def blocking(self, provider: str) -> Blocking:
-        """Whether the provider's node times are costs. It is found out on first use."""
+        """Return whether the provider's nodes wait for the device. The first call measures it."""
         if provider not in self._blocking:
             config = self.config(Path(), Case("", provider, opt="none")).without_replay()
             able = config.provider.blocking_env or not config.provider.asynchronous
@@ -162,7 +169,7 @@ class Host:
         return self._blocking[provider]
 
     def sweep(self, case: Case) -> list[Case]:
-        """The case under each combination of the swept settings that it leaves open."""
+        """Expand the case into one case for each combination of the settings it leaves open."""
         defaults = {"threads": (self.machine.cores,)}
         values = {
             axis.name: getattr(self.settings, axis.name) or defaults.get(axis.name, [axis.default])
@@ -175,7 +182,7 @@ class Host:
         ]
 
     def config(self, model: Model | Path, case: Case | None = None) -> SessionConfig:
-        """Without a case, or where the case does not say, it is the CPU with all its cores."""
+        """Build the session config for a model and a case. The default is the CPU on all cores."""
         case = case or Case("")
         case = structs.replace(case, threads=case.threads or self.machine.cores)
         path = model if isinstance(model, Path) else model.path
@@ -183,11 +190,11 @@ class Host:
         key = hashlib.sha256(repr((path, structs.replace(case, side=""))).encode()).hexdigest()
         cache = str(self.context.scratch / f"cache-{key[:16]}")
         config = config_for(case, path, self.settings, self.runtime.built_in, cache)
-        # In a cache of the user's, a changed copy would get what was compiled for other weights.
+        # In the user's own cache, a rewritten model would get what was compiled for other weights.
         is_copy = path.is_relative_to(self.context.scratch)
         return replace(
             config.with_cache(cache) if is_copy else config,
-            custom_ops=tuple(str(Path(each).absolute()) for each in self.settings.custom_ops),
+            custom_ops=tuple(str(Path(library).absolute()) for library in self.settings.custom_ops),
             data_folder=None if isinstance(model, Path) else model.data_folder,
         )
 
@@ -195,21 +202,18 @@ class Host:
         return UntimedWorker(self.interpreter, self.context.scratch)
 
     def describe_in(self, recording: Recording) -> None:
+        """Add this machine's description, and any caveats about it, to the recording."""
         recording.machines[self.name] = structs.replace(
             self.machine,
             versions=self.machine.versions | {"python": self.runtime.python},
             built_in=self.runtime.built_in,
             simulated=[name for name in self.working if self.simulates(name)],
         )
-        if (
-            not self.settings.python
-            and not isinstance(recording, RunRecording)
-            and (other := other_runtime(self.runtime))
-        ):
-            recording.note(other)
-        if not self.runtime.notices_load and not any(UNNOTICED in x for x in recording.notes):
-            recording.note(
-                f"{UNNOTICED} As it began, the machine was {psutil.cpu_percent(LOOK_S):.0f}% busy."
-            )
+        chose_python = self.settings.python or isinstance(recording, RunRecording)
+        if not chose_python and (warning := other_runtime(self.runtime)):
+            recording.note(warning)
+        if not self.runtime.notices_load and not any(UNNOTICED in note for note in recording.notes):
+            percent = psutil.cpu_percent(LOOK_S)
+            recording.note(f"{UNNOTICED} As it began, the machine was {percent:.0f}% busy.")
         if clash := self.runtime.clash():
             recording.note(f"{clash}.")

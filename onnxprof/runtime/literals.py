@@ -7,8 +7,7 @@ from pathlib import Path
 
 from onnxprof.redaction import is_secret, with_tilde
 
-# A path that starts with the first is beside the code that names it. With the second, it is a
-# compile cache, which best.py makes.
+# Prefixes for paths: a file beside the generated code, and a compile cache that best.py creates.
 BESIDE, CACHE = "<here>", "<cache>"
 # Writes a value as Python. The second argument is its option's name, or empty for a path.
 Writer = Callable[[str, str], str]
@@ -24,12 +23,12 @@ def _is_secret_option(text: str, option: str) -> bool:
 
 
 def exact(text: str, option: str = "") -> str:
-    """Write the real value, for code that only onnxprof's own processes run."""
+    """Write the real value as a literal, for code that only onnxprof's own processes run."""
     return repr(text)
 
 
 def in_snippet(text: str, option: str = "") -> str:
-    """Write a value for code that needs only `os`, and runs in the result's folder."""
+    """Write a value for a snippet, which imports only `os` and runs in the result's folder."""
     if _is_secret_option(text, option):
         return f"os.environ[{variable_for(option)!r}]"
     if with_tilde(text) == text:
@@ -45,7 +44,7 @@ def in_snippet(text: str, option: str = "") -> str:
 
 
 def in_best_py(text: str, option: str = "") -> str:
-    """Write a value for best.py, which has the names in `tuner/program/swap_checks.py`."""
+    """Write a value for best.py, which defines the helpers in `tuner/program/swap_checks.py`."""
     if text.startswith(BESIDE):
         return f"str(HERE / {text.removeprefix(BESIDE)!r})"
     if text.startswith(CACHE):
@@ -67,7 +66,7 @@ def dictionary(options: Mapping[str, str], write: Writer) -> str:
 
 
 def with_imports(snippet: str) -> str:
-    """Import `os` at the start of a snippet that uses it."""
+    """Add `import os` to the start of a snippet if the snippet needs it."""
     needs_os = re.search(r"\bos\.(path|environ|cpu_count)\b", snippet)
     return f"import os\n{snippet}" if needs_os and not snippet.startswith("import os") else snippet
 

@@ -1,4 +1,4 @@
-"""A plan is a case together with everything that is needed to run it."""
+"""Plans, each of which is a case together with its model and its inputs, ready to run."""
 
 import sys
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.session_config import GenerationSpec, SessionConfig
-from onnxprof.runtime.workers.script.arrays import save_arrays
+from onnxprof.runtime.timers.overhead import save_model
 
 MAX_INLINE_BYTES = 500_000_000
 
@@ -30,7 +30,7 @@ class Plan:
     input_shapes: Mapping[str, list[int]] = field(default_factory=dict)
     # A lower bound for the memory that one session takes.
     least_bytes: int = 0
-    # False for the ceilings, of which only the kernels count.
+    # False when measuring peak compute and bandwidth, which need only kernel times.
     needs_latency: bool = True
     # With many samples, a file for each timed one. `inputs` is then the first of them.
     sample_files: tuple[Path, ...] = ()
@@ -52,30 +52,25 @@ class Plan:
             return replace(config, pytorch={**config.provider_options, **files, **threads})
         if not config.provider.needs_fixed_sizes or self.measurement.shapes_vary or self.generation:
             return config
-        return config.with_sizes(
-            {
-                dim.dim_param: size
-                for value in self.runs.outline.graph.input
-                for dim, size in zip(
-                    value.type.tensor_type.shape.dim,
-                    self.input_shapes.get(value.name, ()),
-                    strict=False,
-                )
-                if dim.dim_param
-            }
-        )
+        sizes = {}
+        for value in self.runs.outline.graph.input:
+            dims, shape = value.type.tensor_type.shape.dim, self.input_shapes.get(value.name, ())
+            for dim, size in zip(dims, shape, strict=False):
+                if dim.dim_param:
+                    sizes[dim.dim_param] = size
+        return config.with_sizes(sizes)
 
     @property
     def has_kernels(self) -> bool:
-        """Those of a generation are timed in a case for each phase. A compiled module has none."""
+        """Whether kernels can be timed. They cannot for a whole generation or `torch.compile`."""
         return not self.generation and not (self.module and self.config.provider.compiles)
 
     @property
     def weights_apart(self) -> bool:
-        """Whether a copy of the model keeps its weights in a file of their own.
+        """Whether a copy of the model should store its weights as external data.
 
-        Such weights are mapped into memory rather than read, which can change a kernel's speed.
-        So a copy does as the original does, unless it could outgrow the limit of one file.
+        External weights are memory-mapped, which can change a kernel's speed. So a copy follows the
+        original, unless it could outgrow protobuf's size limit.
         """
         return bool(self.runs.external) or self.runs.weight_bytes > MAX_INLINE_BYTES
 
@@ -84,7 +79,7 @@ class Plan:
         return [sample.weight for sample in self.measurement.timed_samples] or [1.0]
 
     def feed(self) -> dict[str, Any]:
-        """The arguments of a worker's `feed`."""
+        """Return the arguments of the `feed` request, which gives a worker the plan's inputs."""
         files = self.sample_files or [self.inputs]
         return {"inputs": list(map(str, files)), "weights": self.weights}
 
@@ -95,9 +90,8 @@ class Plan:
 def built_plan(
     case: Case, host: Host, proto: onnx.ModelProto, inputs: Mapping[str, Any], folder: Path
 ) -> Plan:
-    """For a model that onnxprof has built itself. Its files go into the folder."""
-    (folder / "model.onnx").write_bytes(proto.SerializeToString())
-    save_arrays(folder / "inputs.npz", inputs)
-    model = open_model(folder / "model.onnx", case.model, folder)
+    """Save a model that onnxprof built, with its inputs, in the folder, and return its plan."""
+    files = save_model(folder, proto, inputs)
+    model = open_model(files.model, case.model, folder)
     shapes = {name: list(array.shape) for name, array in inputs.items()}
-    return Plan(Measurement(case), host, model, model, folder / "inputs.npz", shapes)
+    return Plan(Measurement(case), host, model, model, files.inputs, shapes)

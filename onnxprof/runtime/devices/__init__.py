@@ -1,1 +1,1 @@
-"""The machine, its runtime and the providers."""
+"""Descriptions of the machine, its GPUs, its onnxruntime and the execution providers."""

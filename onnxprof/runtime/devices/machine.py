@@ -1,8 +1,7 @@
-"""This machine: its processor, and the cores and memory that this process may really use."""
+"""Describes this machine's processor, and the cores and memory that this process may use."""
 
 import contextlib
 import importlib
-import math
 import os
 import platform
 import re
@@ -23,8 +22,6 @@ _INSTRUCTION_SETS = re.compile(
     r"sse4_2|avx|avx2|fma|f16c|avx_vnni\w*|avx512(f|bw|vl|_vnni|_bf16|_fp16)|amx_\w+"
     r"|asimd|asimddp|asimdhp|i8mm|bf16|sve2?|sme2?"
 )
-
-
 _NUMPY_NAMES = {"sse42": "sse4_2", "fma3": "fma"}
 _NUMPY_NAMES |= {f"avx512{name}": f"avx512_{name}" for name in ("vnni", "bf16", "fp16")}
 ARM = "0x41"
@@ -49,7 +46,7 @@ def _numbers(*names: str) -> list[int]:
 
 
 def usable_cores() -> int:
-    """Physical cores within this process's affinity and quota, which the runtime ignores."""
+    """Count the physical cores within this process's affinity and quota. The runtime does not."""
     # One thread on an efficiency core would hold all the others back.
     cores = int(sysctl("hw.perflevel0.physicalcpu") or 0)
     cores = cores or psutil.cpu_count(logical=False) or os.cpu_count() or 1
@@ -58,12 +55,12 @@ def usable_cores() -> int:
         cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         if len(quota := _numbers(*files)) == 2:
-            cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
+            cores = min(cores, max(1, quota[0] // quota[1]))
     return cores
 
 
 def available_bytes() -> int:
-    """Memory that can still be used, within a container's limit if there is one."""
+    """Return the memory that is still free, within any container limit or `ulimit -v`."""
     available = psutil.virtual_memory().available
     for limit_file, stat_file, used in (
         ("memory.max", "memory.stat", "anon"),
@@ -73,7 +70,6 @@ def available_bytes() -> int:
         if taken and (limit := _numbers(limit_file)):
             available = min(available, limit[0] - int(taken[1]))
     if sys.platform == "linux":
-        # That is what ulimit -v sets.
         cap, _ = (process := psutil.Process()).rlimit(psutil.RLIMIT_AS)
         if cap != psutil.RLIM_INFINITY:
             available = min(available, cap - process.memory_info().vms)
@@ -81,14 +77,14 @@ def available_bytes() -> int:
 
 
 def _numpy_flags() -> list[str]:
-    """For systems without /proc, in Linux's spelling."""
+    """Return the instruction sets that numpy detects, in Linux's spelling."""
     features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     names = (name.lower() for name, present in features.items() if present)
     return [_NUMPY_NAMES.get(name, name) for name in names]
 
 
 def _arm_name(cpu: dict[str, str]) -> str:
-    """Linux gives only numbers for the core, and on some boards their name."""
+    """Name an Arm processor from /proc/cpuinfo, which gives only numbers for the core."""
     if not (maker := cpu.get("CPU implementer")):
         return ""
     part = cpu.get("CPU part", "")

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says about its GPUs. Without a driver there are none."""
+"""Asks NVIDIA's driver about its GPUs. Without a driver, no GPUs are found."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ def _handles() -> list[Any]:
 
 
 def _ask(function: Any, *arguments: Any) -> Any:
-    """None where the driver does not tell. An integrated GPU reports no memory, for one."""
+    """Call an NVML function, or return None if it fails, as memory does on an integrated GPU."""
     with contextlib.suppress(pynvml.NVMLError):
         return function(*arguments)
     return None
@@ -41,14 +41,12 @@ class Gpu:
 
     @property
     def capability(self) -> tuple[int, int] | None:
-        version: tuple[int, int] | None = _ask(
-            pynvml.nvmlDeviceGetCudaComputeCapability, self.handle
-        )
-        return version
+        version = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, self.handle)
+        return (version[0], version[1]) if version else None
 
     @property
     def exclusive(self) -> bool:
-        """Whether only one process at a time may use it."""
+        """Whether only one process at a time may use the GPU."""
         mode = _ask(pynvml.nvmlDeviceGetComputeMode, self.handle)
         return bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
@@ -57,42 +55,39 @@ class Gpu:
         return float(memory.free) / 1e6 if memory else None
 
     def held_mb(self, pid: int, free_before_mb: float | None) -> float | None:
-        """What a worker holds. The runtime's arena never shrinks, so that is also its peak.
+        """Return the GPU memory that a process holds, which is its peak, as arenas never shrink.
 
         In a container the driver knows processes by other ids, so the fall in free memory is used.
         """
         running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle) or []
-        process_mb: float = (
-            sum(each.usedGpuMemory or 0 for each in running if each.pid == pid) / 1e6
-        )
-        return process_mb or max((free_before_mb or 0) - (self.free_mb() or 0), 0) or None
+        held: int = sum(process.usedGpuMemory or 0 for process in running if process.pid == pid)
+        return held / 1e6 or max((free_before_mb or 0) - (self.free_mb() or 0), 0) or None
 
 
 def find_gpu(uuid: str | None) -> Gpu | None:
-    """CUDA and the driver number GPUs differently, so a GPU is looked up by its UUID."""
+    """Look a GPU up by its UUID, since CUDA and the driver number GPUs differently."""
     if not _handles():
         return None
-    handle = uuid and _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)
-    return Gpu(handle) if handle else Gpu(_handles()[0]) if len(_handles()) == 1 else None
+    if uuid and (handle := _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)):
+        return Gpu(handle)
+    return Gpu(_handles()[0]) if len(_handles()) == 1 else None
 
 
 def driver_cuda() -> int | None:
-    """The newest major version of CUDA that the driver supports."""
+    """Return the newest major version of CUDA that the driver supports."""
     version = _ask(pynvml.nvmlSystemGetCudaDriverVersion) if _handles() else None
     return version // 1000 if version else None
 
 
 def why_too_old(gpu: Gpu | None, cuda: int | None) -> str | None:
-    """`cuda` is the major version of CUDA that the runtime was built for."""
+    """Explain why the GPU or its driver is too old for this major CUDA version, if either is."""
     if cuda is None or cuda not in NEEDS:
         return None
     driver, oldest = NEEDS[cuda]
-    instead = (
-        'install "onnxruntime-gpu<1.27", which is built for CUDA 12, and pass it with --python'
-    )
-    otherwise = f", or {instead}" if cuda > 12 else ""
+    instead = 'install "onnxruntime-gpu<1.27", which is built for CUDA 12'
+    otherwise = f", or {instead}, and pass it with --python" if cuda > 12 else ""
     if gpu and gpu.capability and gpu.capability < oldest:
-        has, needs = (".".join(map(str, each)) for each in (gpu.capability, oldest))
+        has, needs = (".".join(map(str, version)) for version in (gpu.capability, oldest))
         return (
             f"{gpu.name} is too old: it has compute capability {has}, and CUDA {cuda} needs "
             f"{needs}. Use a newer card{otherwise}"

@@ -15,20 +15,19 @@ class Tweak:
 
     key: str
     value: str
-    # The operator family that a model must have for it to matter. Empty for any model.
+    # The operator family that a model must have for the option to matter. Empty for any model.
     needs: str = ""
 
 
 @dataclass(frozen=True)
 class Provider:
-    """The defaults describe a provider that onnxprof knows nothing about."""
+    """What onnxprof knows about an execution provider. The defaults fit an unknown one."""
 
     # The runtime's spelling without the suffix, and other names that people type.
     spelling: str
     aliases: tuple[str, ...] = ()
-    # Whether `doctor` reports on it even when it is not installed.
+    # Whether `doctor` reports on it even when it is not installed, and whether only on x86.
     usual: bool = False
-    # Whether that is only so on x86.
     x86_only: bool = False
     # Whether it is measured without being asked for, on a machine where it works.
     by_default: bool = False
@@ -40,7 +39,7 @@ class Provider:
     # The options that it needs for each precision, and those that `tune` tries.
     precision_options: Mapping[str, Options] = field(default_factory=dict)
     tweaks: tuple[Tweak, ...] = ()
-    # The options that stop it from choosing a lower precision by itself.
+    # The options that stop it from choosing a reduced precision by itself.
     exact_options: Options = field(default_factory=dict)
     # The option that makes it record a call's launches once and then replay them.
     replay_option: str = ""
@@ -93,7 +92,7 @@ class Provider:
         return self.spelling + SUFFIX
 
     def cache_paths(self, folder: str) -> dict[str, str]:
-        """Return only those of its cache options that name the folder."""
+        """Return the compile cache options whose value is the folder."""
         options = self.cache_options(folder) if self.cache_options else {}
         return {key: text for key, text in options.items() if text == folder}
 
@@ -148,10 +147,7 @@ PROVIDERS = (
         precisions=("fp16", "int8"),
         no_int8="",
         int8_recipe="symmetric",
-        precision_options={
-            "fp16": {"trt_fp16_enable": "True"},
-            "int8": {"trt_int8_enable": "True"},
-        },
+        precision_options={name: {f"trt_{name}_enable": "True"} for name in ("fp16", "int8")},
         tweaks=(),
         replay_option="trt_cuda_graph_enable",
         cache_options=lambda folder: {
@@ -228,7 +224,8 @@ PYTORCH = (
     TORCH,
     Provider("Torch-Compile", ("torch_compile", "torch.compile"), pytorch=True, compiles=True),
 )
-_BY_NAME = {name: each for each in (*PROVIDERS, *PYTORCH) for name in (each.name, *each.aliases)}
+_ALL = (*PROVIDERS, *PYTORCH)
+_BY_NAME = {name: provider for provider in _ALL for name in (provider.name, *provider.aliases)}
 # Every build lists this one, but it only forwards requests to a web service.
 NOT_A_DEVICE = "Azure" + SUFFIX
 
@@ -239,15 +236,13 @@ def short_name(name: str) -> str:
 
 
 def provider_named(name: str | None, built_in: Iterable[str] = ()) -> Provider:
-    """The record for any spelling. A provider in `built_in` is used from there, not as a plugin."""
+    """Look a provider up by any spelling. One that is in `built_in` needs no plugin."""
     short = short_name(name or CPU.name)
     provider = _BY_NAME.get(short) or Provider(short.capitalize())
-    spelling = next((each for each in built_in if short_name(each) == short), None)
-    return (
-        replace(provider, spelling=spelling.removesuffix(SUFFIX), plugin=None)
-        if spelling
-        else provider
-    )
+    spelling = next((known for known in built_in if short_name(known) == short), None)
+    if spelling:
+        return replace(provider, spelling=spelling.removesuffix(SUFFIX), plugin=None)
+    return provider
 
 
 def is_pytorch(name: str | None) -> bool:
@@ -255,13 +250,12 @@ def is_pytorch(name: str | None) -> bool:
 
 
 def pytorch_device(providers: Iterable[str], options: Options) -> str:
-    """PyTorch runs on the GPU if it is measured beside a provider that does."""
+    """Return the device for PyTorch: the GPU if it is compared with an NVIDIA provider."""
     on_gpu = any(provider_named(name).nvidia for name in providers)
-    return options.get(
-        "device", f"{_CUDA.name}:{options.get('device_id', 0)}" if on_gpu else CPU.name
-    )
+    default = f"{_CUDA.name}:{options.get('device_id', 0)}" if on_gpu else CPU.name
+    return options.get("device", default)
 
 
 def is_cpu(name: str | None) -> bool:
-    """Whether it is the runtime's own CPU provider, which runs whatever the others cannot."""
+    """Return whether the name is that of the runtime's own CPU provider."""
     return name is not None and short_name(name) == CPU.name

@@ -1,4 +1,4 @@
-"""The onnxruntime that an interpreter imports, and whether a provider really works in it."""
+"""Finds the onnxruntime that an interpreter imports, and checks that a provider works in it."""
 
 import os
 import re
@@ -21,6 +21,7 @@ from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerPro
 
 OLDEST_RUNTIME = (1, 20)
 QNN_PLUGIN_FROM = 2
+_MISSING_LIBRARY = re.compile(r'(lib[\w.+-]+): cannot open shared object|"(\w+\.dll)" which is')
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,15 @@ class Runtime:
     notices_load: bool = True
 
     def known_name(self, provider: str) -> str:
-        """The short name of a provider that the user typed."""
+        """Return the short name of a provider that the user typed, or raise `InputError`."""
         names = [*map(short_name, self.built_in + self.known_providers)]
-        names = list(dict.fromkeys(names + [each.name for each in (*PROVIDERS, *PYTORCH)]))
+        names = list(dict.fromkeys(names + [known.name for known in (*PROVIDERS, *PYTORCH)]))
         if short_name(provider) not in names:
             raise InputError(f"--provider {provider} is unknown. {choices(provider, names)}")
         return short_name(provider)
 
     def clash(self) -> str | None:
+        """Return a warning if several onnxruntime builds are installed over each other."""
         if len(builds := _builds(self.packages)) < 2:
             return None
         return (
@@ -57,21 +59,18 @@ class Runtime:
 
 
 def other_runtime(runtime: Runtime) -> str | None:
-    """A sentence, if the active environment's runtime is not the one that is measured."""
+    """Return a warning if the active environment has another onnxruntime than the measured one."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     if not active or Path(active).resolve() == Path(sys.prefix).resolve():
         return None
     folders = [*Path(active).glob("lib/python*/site-packages"), Path(active, "Lib/site-packages")]
-    installed = {
-        x.name.lower().replace("_", "-"): x.version
-        for x in distributions(path=list(map(str, folders)))
-        if x.name
-    }
+    packages = [package for package in distributions(path=list(map(str, folders))) if package.name]
+    installed = {package.name.lower().replace("_", "-"): package.version for package in packages}
     theirs = [(name, installed[name]) for name in _builds(installed)]
     if not theirs or theirs == [(name, runtime.version) for name in _builds(runtime.packages)]:
         return None
-    places = (Path(active, each) for each in ("bin/python", "Scripts/python.exe", "python.exe"))
-    python = next((each for each in places if each.exists()), Path(active, "bin/python"))
+    places = (Path(active, name) for name in ("bin/python", "Scripts/python.exe", "python.exe"))
+    python = next(filter(Path.exists, places), Path(active, "bin/python"))
     return (
         f"This measures onnxprof's own onnxruntime {runtime.version}, but the active environment "
         f"has {' '.join(theirs[0])}. To measure that, add --python {oslex.quote(str(python))}"
@@ -79,7 +78,7 @@ def other_runtime(runtime: Runtime) -> str | None:
 
 
 def _builds(packages: Mapping[str, str]) -> list[str]:
-    """The packages that hold a runtime. From its version 2, QNN's is only a plugin."""
+    """Return the packages that contain a whole runtime. From its version 2, QNN's is a plugin."""
     return [
         name
         for name, version in packages.items()
@@ -109,7 +108,7 @@ def find_runtime(interpreter: Interpreter) -> Runtime:
 def why_unusable(
     runtime: Runtime, config: SessionConfig, inputs: Path, gpu: nvidia.Gpu | None, given: bool
 ) -> str | None:
-    """Run a tiny model on the provider. None if it works, otherwise the cause and the fix."""
+    """Run a tiny model on the provider. Return the cause and the fix, or None if it works."""
     provider = config.provider
     with WorkerProcess(runtime.interpreter) as worker:
         try:
@@ -130,14 +129,12 @@ def why_unusable(
 def diagnose(
     config: SessionConfig, error: WorkerError, output: list[str], given: bool = False
 ) -> str:
-    """The cause of a provider's failure, which the runtime often only prints.
+    """Find the cause of a provider's failure in its error and in what the runtime printed.
 
     `given` says whether the user gave any provider options.
     """
     printed = " ".join([*output, str(error)])
-    library = re.search(
-        r"(lib[\w.+-]+): cannot open shared object|\"(\w+\.dll)\" which is", printed
-    )
+    library = _MISSING_LIBRARY.search(printed)
     missing = library and (library[1] or library[2])
     if config.provider.nvidia and not nvidia.gpu_names():
         detail = f" ({missing} is missing)" if missing else ""

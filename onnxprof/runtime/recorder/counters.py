@@ -31,7 +31,7 @@ _SHAPE = attrgetter("shape")
 
 
 class SessionCounters:
-    """Counts for all the sessions with one config, which is a model with its options."""
+    """The counters shared by all sessions that have the same model and options."""
 
     def __init__(self, log: Log, config: dict[str, Any]) -> None:
         self._log, self.place = log, log.add(SESSION, **config)
@@ -42,16 +42,15 @@ class SessionCounters:
         self._asked: set[tuple[str, ...]] = set()
 
     def note_asked(self, session: Any, names: tuple[str, ...]) -> None:
-        """Without names, a call gets all the outputs, and further calls need no note."""
+        """Log the outputs that a call did not ask for. No names means that it gets them all."""
         if names not in self._asked and () not in self._asked:
             self._asked.add(names)
-            unread = [
-                each.name for each in session.get_outputs() if names and each.name not in names
-            ]
+            outputs = session.get_outputs() if names else []
+            unread = [output.name for output in outputs if output.name not in names]
             self._log.add((), config=self.place, unread=unread)
 
     def class_of(self, names: Any, shapes: Any = ()) -> ShapeClass:
-        """In the place of names, FAILED and UNREAD give the classes that are only counted."""
+        """Return the class of these input shapes. `names` may also be FAILED or UNREAD."""
         sizes = tuple(
             tuple(n and round(STEPS * math.log2(n)) + 1 for n in shape) for shape in shapes
         )
@@ -92,14 +91,15 @@ class Counter:
             return self._by_config[key]
 
     def _worked(self, start: float, end: float, before_s: float) -> None:
-        """Time in which several calls run counts once. `before_s` was the count at `start`."""
+        """Add a span to the time inside the runtime, which was `before_s` at `start`.
+
+        Time during which several calls run counts once.
+        """
         counters = self.counters
         added_s = max(end - max(start, counters[LAST_AT]), 0)
         counters[INSIDE] = max(counters[INSIDE] + added_s, before_s + end - start)
-        counters[FIRST_AT], counters[LAST_AT] = (
-            counters[FIRST_AT] or start,
-            max(end, counters[LAST_AT]),
-        )
+        counters[FIRST_AT] = counters[FIRST_AT] or start
+        counters[LAST_AT] = max(end, counters[LAST_AT])
 
     def loaded(self, stats: SessionCounters, start: float, end: float, before_s: float) -> None:
         with self._lock:
@@ -111,7 +111,7 @@ class Counter:
     def called(
         self, session: Session, feed: Any, start: float, end: float, before_s: float
     ) -> None:
-        """`feed` is None if the call failed."""
+        """Count a call, and offer its inputs to be kept. `feed` is None if the call failed."""
         seconds, counters, stats = end - start, self.counters, session.stats
         with self._lock:
             try:
@@ -137,7 +137,7 @@ class Counter:
             counters[RECORDER] += perf_counter() - end
 
     def _place_in_time(self, session: Session, start: float, end: float, before_s: float) -> bool:
-        """Returns whether no other call was near this one."""
+        """Count the call's gap or overlap with others. Return whether no other call was near."""
         counters, place, last_at = self.counters, session.stats.place, self.counters[LAST_AT]
         if session is not self._last:
             self._other_at = last_at if self._last and self._last.alive else -math.inf
@@ -155,7 +155,7 @@ class Counter:
         return not crowded and last_at <= start
 
     def is_due(self, session: Session, feed: Any) -> bool:
-        """Whether the inputs of the call that is about to be made may be kept."""
+        """Return whether the inputs of the call that is about to be made may be kept."""
         with self._lock:
             shape_class = self._class_of(session.stats, feed)
             return self.counters[shape_class.place] + 1 >= shape_class.due
@@ -178,8 +178,9 @@ class Counter:
 
 
 class Session:
+    """The recorder's state for one live session, which is `fresh` until its first call."""
+
     def __init__(self, stats: SessionCounters, fresh: bool) -> None:
-        """It is `fresh` until its first call."""
         self.stats, self.fresh, self.alive = stats, fresh, True
         # For a streak: the calls left in it, its class, their limit, and when the last one ended.
         self.left, self.place, self.limit_s, self.ended_at = 0, 0, 0.0, 0.0

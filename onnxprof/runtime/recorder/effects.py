@@ -33,7 +33,7 @@ def _absolute(path: Any) -> str:
 
 
 def _effects(event: str, args: Any) -> list[tuple[str, str, int]]:
-    """Each effect's kind and name, and for a file that is appended to, its size until now."""
+    """Return an audit event's effects: the kind, the name, and a file's size before an append."""
     first = args[0]
     if event.startswith("socket."):
         address = args[1]
@@ -62,7 +62,7 @@ def _effects(event: str, args: Any) -> list[tuple[str, str, int]]:
 
 
 def _older_file(event: str, args: Any, since_ns: int) -> str:
-    """The file from before that time which this event would remove or overwrite, if any."""
+    """Return the file older than `since_ns` that this event would remove or overwrite, if any."""
     targets = []
     if event == "os.remove":
         targets = [(args[0], args[1])]
@@ -80,7 +80,7 @@ def _older_file(event: str, args: Any, since_ns: int) -> str:
 
 
 def watch(folder: str) -> None:
-    """Start noting effects, if the folder asks for that."""
+    """Install the audit hook that notes side effects, if the folder has the file `effects`."""
     log, seen, since_ns = os.path.join(folder, EFFECTS), set(), 0
     with contextlib.suppress(OSError), open(os.path.join(folder, GUARD)) as guard:
         since_ns = int(guard.read())

@@ -24,10 +24,7 @@ from .values import Pointer, addresses, apart_from
 _UNREPLAYED = (
     "add_initializer add_external_initializers add_external_initializers_from_files_in_memory"
 ).split()
-_FREE_DIMENSIONS = (
-    "add_free_dimension_override_by_name",
-    "add_free_dimension_override_by_denotation",
-)
+_FREE_DIMENSIONS = [f"add_free_dimension_override_by_{key}" for key in ("name", "denotation")]
 ADOPTED = "config entries that were set before the recording began"
 # This config entry does what the argument `disabled_optimizers` does.
 _DISABLED = "optimization.disable_specified_optimizers"
@@ -35,10 +32,11 @@ _ON_THE_HOST = {"CPUExecutionProvider", "AzureExecutionProvider"}
 
 
 class Hooks:
+    """The wrappers around one process's sessions. `runtime` is the module that defines them."""
+
     def __init__(
         self, runtime: Any, folder: str, started_at: float, sampler: Sampler | None
     ) -> None:
-        """`runtime` is the module that defines InferenceSession."""
         self._runtime, self._folder, self._started_at = runtime, Path(folder), started_at
         self._undo: list[tuple[Any, str, Any]] = []
         # By the id of the program's session, since a subclass need not be hashable.
@@ -53,7 +51,7 @@ class Hooks:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """A forked child needs files and locks of its own."""
+        """Forget all counters and locks, as a forked child must, since it needs its own."""
         self._counter: Any = None
         # A stand-in until there is a session, so that a program without one writes no files.
         self._counters: Any = [0.0] * len(PROCESS)
@@ -71,7 +69,7 @@ class Hooks:
         self.start_afresh()
 
     def _work_in(self, name: str, thread: int) -> tuple[str, Any] | None:
-        """For one of the wrappers below. A session is known by its log and its place."""
+        """Tell the stack sampler whether the wrapper `name` is loading or calling, and what."""
         if name == "load":
             return LOAD, ""
         if name not in ("run", "call"):
@@ -94,20 +92,18 @@ class Hooks:
             if self._sampler:
                 self._sampler.start()
             self._counters, key = self._counter.counters, id(session)
-            self._sessions[key] = Session(
-                self._counter.counters_for(self._configs[id(session)]), fresh
-            )
+            self._sessions[key] = Session(self._counter.counters_for(self._configs[key]), fresh)
             return self._sessions[key]
 
     def _wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-        defining = next((each for each in owner.__mro__ if name in vars(each)), None)
+        defining = next((base for base in owner.__mro__ if name in vars(base)), None)
         if defining:
             original = getattr(defining, name)
             self._undo.append((defining, name, vars(defining)[name]))
             setattr(defining, name, functools.wraps(original)(make(original)))
 
     def _after(self, owner: Any, name: str, note: Callable[..., None]) -> None:
-        """`note` gets the method's arguments once it has returned."""
+        """Wrap a method so that `note` is called with the same arguments after it returns."""
 
         def make(original: Any) -> Any:
             def method(*args: Any, **kwargs: Any) -> Any:
@@ -150,11 +146,8 @@ class Hooks:
             shape: Any,
             buffer_ptr: int,
         ) -> None:
-            by_value(
-                instance,
-                name,
-                Pointer(tuple(shape), element_type, buffer_ptr, device_type == "cpu"),
-            )
+            pointer = Pointer(tuple(shape), element_type, buffer_ptr, device_type == "cpu")
+            by_value(instance, name, pointer)
 
         def output_by_value(instance: Any, name: str, ortvalue: Any) -> None:
             self._written.setdefault(instance, {})[name] = addresses(ortvalue)
@@ -176,9 +169,7 @@ class Hooks:
         self._after(binding, "bind_cpu_input", by_value)
         self._after(binding, "bind_ortvalue_input", by_value)
         self._after(binding, "bind_input", by_address)
-        self._after(
-            binding, "clear_binding_inputs", lambda instance: self._bound.get(instance, {}).clear()
-        )
+        self._after(binding, "clear_binding_inputs", lambda key: self._bound.get(key, {}).clear())
 
     def _wrap_options(self, options: Any) -> None:
         def add(instance: Any, kind: str, key: str, value: Any = "") -> None:
@@ -200,9 +191,7 @@ class Hooks:
         self._after(options, "add_session_config_entry", lambda o, k, v: add(o, "entries", k, v))
         self._after(options, "register_custom_ops_library", library)
         for name in _UNREPLAYED:
-            self._after(
-                options, name, lambda instance, *_, name=name: add(instance, "unreplayed", name)
-            )
+            self._after(options, name, lambda o, *_, name=name: add(o, "unreplayed", name))
 
     def _bound_feed(self, session: Any, iobinding: Any, *_: Any, **__: Any) -> Any:
         feed = self._bound.get(iobinding)
@@ -236,9 +225,8 @@ class Hooks:
             weakref.finalize(session, self._forget, id(session)).atexit = False
         # The program may have changed its options since it opened an adopted session.
         options = session._sess_options if adopted else options
-        self._configs[id(session)] = describe(
-            session, options, self._folder, asked, added, defaults
-        )
+        config = describe(session, options, self._folder, asked, added, defaults)
+        self._configs[id(session)] = config
 
     def _loading(self, original: Any) -> Any:
         signature = inspect.signature(original)
@@ -266,7 +254,7 @@ class Hooks:
     def _count(
         self, session: Any, feed: Any, bound: bool, *times: float, asked: Any = None
     ) -> None:
-        """`feed` may be a function that returns it. `times` are as for `Counter.called`.
+        """Count one call. `times` are as for `Counter.called`, and `feed` may be a function.
 
         `asked` has the names of the outputs, unless the call may get them all.
         """
@@ -289,7 +277,7 @@ class Hooks:
             self._fault(error)
 
     def _running(self, original: Any) -> Any:
-        """The model has just pushed this code out of the caches, so every step in it is slow."""
+        """Wrap `session.run`. The wrapper does little, as it always finds the caches cold."""
 
         def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
             counters, self._called[get_ident()] = self._counters, id(session)
@@ -322,7 +310,7 @@ class Hooks:
         return run
 
     def _calling(self, feed_of: Callable[..., Any], outputs_of: Any, original: Any) -> Any:
-        """`outputs_of` gives the buffers that a call writes to, if the caller provides those."""
+        """Wrap another run method. `feed_of` finds its inputs, and `outputs_of` its buffers."""
         bound = outputs_of is not None
 
         def call(session: Any, *args: Any, **kwargs: Any) -> Any:
@@ -362,7 +350,7 @@ class Hooks:
         return call
 
 
-# Each of these takes the arguments of one of a session's methods, and returns its inputs by name.
+# These two take the arguments of one of a session's methods, and return its inputs by name.
 def _ort_values(
     session: Any, output_names: Any, input_dict_ort_values: Any, *_: Any, **__: Any
 ) -> Any:
@@ -373,15 +361,9 @@ def _vector(session: Any, run_options: Any, feed_names: Any, feeds: Any, *_: Any
     return {name: feeds[index] for index, name in enumerate(feed_names)}
 
 
-def _fetches(
-    run_options: Any,
-    feed_names: Any,
-    feeds: Any,
-    fetch_names: Any,
-    fetches: Any,
-    *_: Any,
-    **__: Any,
-) -> list[range]:
+def _fetches(*args: Any, **kwargs: Any) -> list[range]:
+    """Return the output buffers among the arguments of `run_with_ortvaluevector`."""
+    fetches = kwargs["fetches"] if "fetches" in kwargs else args[4]
     return [addresses(fetches[index]) for index in range(len(fetches))]
 
 

@@ -34,18 +34,18 @@ RECOUNT_BYTES, RECOUNT_FILES = 16_000_000, 64
 
 @dataclass
 class ShapeClass:
-    """The calls whose shapes are all within about a fifth of each other's."""
+    """A group of calls whose input sizes are all within about a fifth of each other."""
 
-    # Where its counters are.
+    # The index of its counters in the log.
     place: int
-    # It is next offered a call when it has had this many. Failed calls are never offered.
+    # The call count at which inputs are next offered to be kept. Infinite for failed calls.
     due: float
     # The size of each kept file.
     files: dict[Path, int] = field(default_factory=dict)
 
 
 class Keeper:
-    """Keeps a first sample of each class of one config, and then a random few of each."""
+    """Keeps the inputs of one config's calls: the first of each shape class, then a random few."""
 
     wants_all, _file_factor, _byte_factor = False, 1, 1
 
@@ -58,18 +58,17 @@ class Keeper:
         self._uncounted, self._full = math.inf, False
 
     def offer(self, shape_class: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
-        """`allowed_s` is the time that may have been spent on this config's samples by now."""
+        """Keep this call's inputs, unless that would bring the time spent above `allowed_s`."""
         calls = self._log.counters[shape_class.place]
         # As in reservoir sampling, the chance that a call is kept falls as the calls mount up.
         shape_class.due = calls + self._random.expovariate(self._room() / calls)
-        model_s = sum(self._log.counters[each.place + 1] for each in self.classes)
+        model_s = sum(self._log.counters[group.place + 1] for group in self.classes)
         allowed_s = min(allowed_s, MODEL_SHARE * model_s + EXTRA_S)
         # Most of the time is held back for shapes that are yet to come.
-        if self._written and self._spent_s + self._last_s > allowed_s / (
-            4 if shape_class.files else 1
-        ):
+        allowed_s /= 4 if shape_class.files else 1
+        if self._written and self._spent_s + self._last_s > allowed_s:
             return
-        all_calls = sum(self._log.counters[each.place] for each in self.classes)
+        all_calls = sum(self._log.counters[group.place] for group in self.classes)
         if all_calls < self._not_before:
             return
         start = perf_counter()
@@ -119,9 +118,9 @@ class Keeper:
         path.unlink()
 
     def _trim(self) -> None:
-        """The class with the most files loses one, or else the class that took the least time."""
+        """Drop files until the rest fit: from the class with the most, or else the least time."""
         while True:
-            sizes = [size for each in self.classes for size in each.files.values()]
+            sizes = [size for group in self.classes for size in group.files.values()]
             fits = sum(sizes) <= MAX_BYTES * self._byte_factor
             if len(sizes) < 2 or (fits and len(sizes) <= MAX_FILES * self._file_factor):
                 return
@@ -136,12 +135,11 @@ class TuningKeeper(Keeper):
     wants_all, _file_factor, _byte_factor = True, TUNING_FILES, TUNING_BYTES
 
     def offer(self, shape_class: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
-        calls = sum(self._log.counters[each.place] for each in self.classes)
+        calls = sum(self._log.counters[group.place] for group in self.classes)
         if not self.wants_all:
-            chance = max(sum(len(each.files) for each in self.classes), 1) / calls
-            shape_class.due = self._log.counters[shape_class.place] + self._random.expovariate(
-                chance
-            )
+            chance = max(sum(len(group.files) for group in self.classes), 1) / calls
+            skipped = self._random.expovariate(chance)
+            shape_class.due = self._log.counters[shape_class.place] + skipped
         self._keep(shape_class, feed, int(calls))
 
     def _room(self) -> int:
@@ -154,13 +152,13 @@ class NoKeeper(Keeper):
 
 
 def keeper_for(log: Log, sequences: list[str]) -> Keeper:
-    kinds = {FOR_TUNING: TuningKeeper, KEEP_NONE: NoKeeper}
-    kind = next((each for mark, each in kinds.items() if (log.folder / mark).exists()), Keeper)
-    return kind(log, sequences)
+    if (log.folder / FOR_TUNING).exists():
+        return TuningKeeper(log, sequences)
+    return (NoKeeper if (log.folder / KEEP_NONE).exists() else Keeper)(log, sequences)
 
 
 def _size(path: Path) -> int:
-    """Another process may just have removed it."""
+    """Return a file's size, or 0 if another process has just removed it."""
     try:
         return path.stat().st_size
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""One process's files. They are always up to date, so even a killed program leaves a full record.
+"""The files that one process records into. They are always current, so a kill loses nothing.
 
 `NAME.counters` is an array of doubles that is mapped into memory. `NAME.events` has a JSON object
 on each line, which says what a run of those counters is about.
@@ -40,13 +40,13 @@ class Log:
         # A launcher can delete its environment when the program ends. These may outlast that.
         base = str(Path(getattr(sys, "_base_executable", sys.executable)).resolve())
         modules = filter(None, map(sys.modules.get, ("onnxruntime", "numpy")))
-        packages = [str(Path(str(each.__file__)).resolve().parents[1]) for each in modules]
+        packages = [str(Path(str(module.__file__)).resolve().parents[1]) for module in modules]
         # Counters hold readings of a clock that has no fixed zero.
         zero = time.time() - time.perf_counter()
         self.add(PROCESS, python=sys.executable, base=base, packages=packages, env=env, zero=zero)
 
     def add(self, counters: tuple[str, ...], **facts: Any) -> int:
-        """Set counters aside, and return the place of the first."""
+        """Append an event, reserve counters with these names, and return the first one's index."""
         place, self._used = self._used, self._used + len(counters)
         with (self.folder / f"{self.name}.events").open("a") as file:
             file.write(json.dumps({"place": place, "counters": counters, **facts}) + "\n")

@@ -1,4 +1,4 @@
-"""Says what a session runs, so that an equal one can be opened later."""
+"""Describes a program's session, so that onnxprof can open an equal one later."""
 
 from __future__ import annotations
 
@@ -27,16 +27,12 @@ _ADDRESSES = re.compile(r"compute_stream|external_(alloc|free|empty)")
 
 
 def describe(
-    session: Any,
-    options: Any,
-    folder: Path,
-    asked: tuple[Any, Any],
-    extras: dict[str, Any],
-    defaults: Any,
+    session: Any, options: Any, folder: Path, asked: Any, extras: dict[str, Any], defaults: Any
 ) -> dict[str, Any]:
-    """`asked` is the program's `providers` and `provider_options`.
+    """Describe a session's model, providers and options as plain data.
 
-    `extras` has what was put into its `options` by their methods, which cannot be read back.
+    `asked` is the program's `providers` and `provider_options`. `extras` has what the methods of
+    `options` added, which cannot be read back.
     """
     fields = {key: getattr(options or defaults, key, None) for key in _FIELDS}
     changed: dict[str, Any] = {k: v for k, v in fields.items() if v != getattr(defaults, k, None)}
@@ -52,13 +48,13 @@ def describe(
         },
         "options": {k: v.name if hasattr(v, "name") else str(int(v)) for k, v in changed.items()},
         "opened_at": _caller(),
-        "sequences": [each.name for each in session.get_inputs() if "seq(" in each.type],
+        "sequences": [value.name for value in session.get_inputs() if "seq(" in value.type],
         **extras,
     }
 
 
 def _caller() -> str:
-    """The first line on the stack that is neither the recorder's nor the runtime's."""
+    """Return the file and line of the innermost frame outside the recorder and the runtime."""
     frame = sys._getframe()
     inner = (f"{__package__}.", "onnxruntime.")
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(inner):
@@ -69,13 +65,16 @@ def _caller() -> str:
 def _providers(providers: Any, options: Any) -> dict[str, Any]:
     names = [providers] if isinstance(providers, str) else list(providers or ())
     options_of = {}
-    for index, each in enumerate(names):
-        name, given = (each, options[index] if options else {}) if isinstance(each, str) else each
+    for index, entry in enumerate(names):
+        name, given = (
+            (entry, options[index] if options else {}) if isinstance(entry, str) else entry
+        )
         options_of[name] = given or {}
     return options_of
 
 
 def _model(session: Any, copies: Path) -> dict[str, Any]:
+    """Describe where the model is, and copy it if it will not outlast the program."""
     if (copies.parent / KEEP_NONE).exists():
         # This run is only timed, and a copy would add to its time.
         return {}
@@ -90,22 +89,22 @@ def _model(session: Any, copies: Path) -> dict[str, Any]:
     if status.st_size < 2**31 and any(map(_TEMPORARY.match, path.parts)):
         data = path.read_bytes()
         # A model's external data is in files beside it, whose names it holds.
-        beside = [each for each in path.parent.iterdir() if each != path and each.is_file()]
+        beside = [file for file in path.parent.iterdir() if file != path and file.is_file()]
         named = [f for f in beside if _field(f.name) in data] if b"location\x12" in data else []
         return {"copy": _copied(data, named, copies), "temporary": str(path)}
     return {"path": str(path), "stamp": [status.st_size, status.st_mtime_ns]}
 
 
 def _field(name: str) -> bytes:
-    """As protobuf writes the key and the value that name a file of external data."""
+    """Encode a file's name as protobuf does in a model's reference to external data."""
     return b"location\x12" + bytes([len(os.fsencode(name)) % 256]) + os.fsencode(name)
 
 
 def _copied(data: bytes, external: list[Path], copies: Path) -> str:
-    """The name of a folder that holds the model. Equal models share one."""
+    """Copy a model, if there is room, and return its folder's name. Equal models share a folder."""
     size = len(data) + sum(file.stat().st_size for file in external)
     folder = copies / f"{size}-{zlib.crc32(data):08x}"
-    room = MAX_COPIED_BYTES - sum(int(each.name.split("-")[0]) for each in copies.iterdir())
+    room = MAX_COPIED_BYTES - sum(int(copy.name.split("-")[0]) for copy in copies.iterdir())
     if size <= room and not folder.exists():
         # If it cannot be copied, its calls are still counted.
         with contextlib.suppress(OSError):

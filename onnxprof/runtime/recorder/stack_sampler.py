@@ -53,14 +53,14 @@ class Sampler:
             os.register_at_fork(after_in_child=self._restore)
 
     def _restore(self) -> None:
-        """Undo what a sample that was under way has set."""
+        """Restore the switch interval and the garbage collector, which a sample changes."""
         self._set_switch(self._usual_switch_s)
         if self._paused_gc:
             self._paused_gc = False
             gc.enable()
 
     def start(self) -> None:
-        """It does nothing if it runs already. A forked child must start it again."""
+        """Start the sampling thread unless it runs already. A forked child must call this again."""
         if self._pid != os.getpid():
             self._pid, self._on, self._lock = os.getpid(), True, _thread.allocate_lock()
             self._numbers: dict[Any, int] = {}
@@ -80,7 +80,7 @@ class Sampler:
                 self._write()
 
     def _set_switch(self, seconds: float) -> None:
-        """Not once the program has set its own."""
+        """Set Python's thread switch interval, unless the program has set one itself."""
         if sys.getswitchinterval() == self._switch_s != seconds:
             sys.setswitchinterval(seconds)
             self._switch_s = sys.getswitchinterval()
@@ -118,7 +118,7 @@ class Sampler:
             self._restore()
 
     def _sample(self, seconds: float) -> bool:
-        """Shares the seconds among the working threads. Returns whether there is only one."""
+        """Share the seconds among the working threads. Return whether the program has just one."""
         frames = _places()
         threads = self._working(frames, seconds) if len(frames) > 1 else list(frames)
         for thread in threads:
@@ -133,14 +133,15 @@ class Sampler:
         return len(frames) == 1
 
     def _working(self, frames: dict[int, Any], seconds: float) -> list[int]:
-        """If all are waiting, the time is the main thread's."""
+        """Return the threads that worked since the last sample, or else the main thread."""
         before, now = self._progress, _progress(frames)
         self._progress = now
-        working = [x for x in now if abs(now[x] - before.get(x, now[x])) > WORKING * seconds]
+        least = WORKING * seconds
+        working = [ident for ident, at in now.items() if abs(at - before.get(ident, at)) > least]
         return working or [self._main if self._main in frames else min(frames)]
 
     def _stack(self, thread: int, frames: list[Any]) -> Any:
-        """Its frames from the outermost, the kind of work that it ends in, and what that is for."""
+        """Return a thread's frames, outermost first, its kind of work, and the model or package."""
         places: list[Any] = []
         imported, package, installed = -1, "", False
         for code, line, names in reversed(frames):
@@ -172,7 +173,7 @@ class Sampler:
 
 
 def _places() -> dict[int, Any]:
-    """Each other thread's code, line and globals, from the innermost frame out.
+    """Return each other thread's code, line and globals, from the innermost frame out.
 
     A frame that is held keeps its variables alive. So they are read at once, by loops in C that the
     program cannot interrupt.
@@ -188,13 +189,13 @@ def _places() -> dict[int, Any]:
 
 
 def _progress(frames: dict[int, Any]) -> dict[int, float]:
-    """Each thread's processor time. Without such a clock, a number that changes as it moves."""
+    """Return each thread's processor time or, without that, a number that changes as it moves."""
     if sys.platform == "linux":
         # The kernel numbers a thread's clock after its id. Python's own way to that number would
         # read freed memory if the thread had just ended.
         threads = list(getattr(sys.modules.get("threading"), "_active", {}).values())
-        natives = {each.ident: getattr(each, "native_id", None) for each in threads}
-        return {x: _processor_s(natives[x]) for x in frames if natives.get(x)}
+        natives = {thread.ident: getattr(thread, "native_id", None) for thread in threads}
+        return {ident: _processor_s(natives[ident]) for ident in frames if natives.get(ident)}
     return {
         thread: _clock() if "onnxruntime" in code.co_filename else hash((code.co_name, line))
         for thread, ((code, line, _), *_) in frames.items()
@@ -209,7 +210,7 @@ def _processor_s(native_id: Any) -> float:
 
 
 def started(folder: str) -> Sampler | None:
-    """None unless the folder asks for samples."""
+    """Start and return a sampler if the folder has the file `sample`, and otherwise return None."""
     if not os.path.exists(os.path.join(folder, SAMPLE)):
         return None
     (sampler := Sampler(folder)).start()

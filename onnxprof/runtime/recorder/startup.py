@@ -24,15 +24,15 @@ def leave_mark(folder: str, name: str, text: str = "") -> None:
 
 
 def _module(folder: str, name: str) -> Any:
-    """One of the recorder's, whose package is not on the program's path."""
+    """Import one of the recorder's modules, whose package is not on the program's path."""
     if PACKAGE not in sys.modules:
         sys.modules[PACKAGE] = package = type(sys)(PACKAGE)
         package.__path__ = [os.path.join(folder, PACKAGE)]
     return getattr(__import__(f"{PACKAGE}.{name}"), name)
 
 
-class Watcher:
-    """An import finder that only adds a step after the runtime's own module has run."""
+class RuntimeImportHook:
+    """An import finder that installs the recorder's hooks once onnxruntime has been imported."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._sampler = folder, None
@@ -48,8 +48,8 @@ class Watcher:
         if name != SESSIONS:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        finders = [each for each in later if hasattr(each, "find_spec")]
-        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finders = [finder.find_spec for finder in later if hasattr(finder, "find_spec")]
+        spec: Any = next(filter(None, (find(name, path, target) for find in finders)), None)
         with contextlib.suppress(AttributeError):
             execute = spec.loader.exec_module
 
@@ -70,7 +70,7 @@ class Watcher:
 
 
 def _mark_changes_of_user(folder: str) -> None:
-    """Afterwards the process may no longer write to the folder, not even to say so."""
+    """Leave a mark before the process changes its user, after which it may be unable to write."""
 
     def marking(change: Any) -> Any:
         def change_user(*users: int) -> Any:
@@ -86,8 +86,8 @@ def _mark_changes_of_user(folder: str) -> None:
 
 
 def _import_hidden_sitecustomize(folder: str) -> None:
-    """This module hides any other `sitecustomize`, so it imports that one itself."""
-    sys.path[:] = [each for each in sys.path if each != folder]
+    """Import the program's own `sitecustomize`, which this module would otherwise hide."""
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
     this = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
@@ -104,5 +104,5 @@ if __name__ == "sitecustomize":
     _STARTED_AT, _FOLDER = time.perf_counter(), os.path.dirname(__file__)
     leave_mark(_FOLDER, STARTED)
     _mark_changes_of_user(_FOLDER)
-    sys.meta_path.insert(0, Watcher(_FOLDER))
+    sys.meta_path.insert(0, RuntimeImportHook(_FOLDER))
     _import_hidden_sitecustomize(_FOLDER)

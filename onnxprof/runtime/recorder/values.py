@@ -1,4 +1,4 @@
-"""The forms in which a program gives inputs, and the file that holds one call's.
+"""Converts a program's inputs to arrays, and writes one call's inputs to a sample file.
 
 A sample's file has a line of JSON that describes each array, and then the arrays' bytes. Writing
 that takes a fraction of the time that an `.npz` would, and it is the program's time.
@@ -42,7 +42,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def addresses(value: Any) -> range:
-    """Those that a tensor's buffer takes up, as if each element had 8 bytes. Empty if unknown."""
+    """Return the address range of a tensor's buffer, at 8 bytes an element. Empty if unknown."""
     if isinstance(value, np.ndarray):
         start = value.ctypes.data
     elif isinstance(value, Pointer):
@@ -55,11 +55,11 @@ def addresses(value: Any) -> range:
 
 
 def apart_from(feed: Any, outputs: list[range]) -> dict[str, Any]:
-    """The inputs, with a copy of each that the call may write over."""
+    """Return the feed with a copy of each input whose memory overlaps one of the outputs."""
     apart = dict(feed)
     for name, value in feed.items():
         own = addresses(value)
-        shared = any(own.start < each.stop and each.start < own.stop for each in outputs)
+        shared = any(own.start < output.stop and output.start < own.stop for output in outputs)
         if shared and getattr(value, "readable", True):
             apart[name] = _array(value).copy()
     return apart
@@ -78,7 +78,7 @@ def _array(value: Any) -> Any:
 
 
 def arrays_of(feed: Any, sequences: list[str]) -> dict[str, Any]:
-    """Item I of a sequence is named `NAME[I]`."""
+    """Convert a feed to numpy arrays by name. Item I of a sequence is named `NAME[I]`."""
     arrays = {}
     for name, value in feed.items():
         if name in sequences and value is not None:
@@ -89,14 +89,14 @@ def arrays_of(feed: Any, sequences: list[str]) -> dict[str, Any]:
 
 
 def checksum(feed: Any) -> int:
-    """Tells most calls with other inputs apart. Inputs that cannot be read count as 0."""
+    """Return a quick checksum of some of a feed's values, or 0 if they cannot be read."""
     try:
         arrays = arrays_of(feed, [])
     except (AttributeError, TypeError, ValueError):
         return 0
     # An odd step does not stay in one column of an array whose width is a power of 2.
-    parts = (x.flat[:: x.size // CHECKSUM_VALUES | 1].tobytes() for x in arrays.values())
-    return sum(map(zlib.crc32, parts))
+    parts = (array.flat[:: array.size // CHECKSUM_VALUES | 1] for array in arrays.values())
+    return sum(zlib.crc32(part.tobytes()) for part in parts)
 
 
 def write_sample(path: Path, arrays: dict[str, Any]) -> None:
@@ -108,7 +108,7 @@ def write_sample(path: Path, arrays: dict[str, Any]) -> None:
 
 
 def read_sample(path: Path) -> dict[str, Any]:
-    """Raises `ValueError` if the program died while it was being written."""
+    """Read a sample file. Raise `ValueError` if the program died while it was being written."""
     with path.open("rb") as file:
         return {
             name: np.fromfile(file, dtype, math.prod(shape)).reshape(shape)

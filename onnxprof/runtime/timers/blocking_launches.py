@@ -15,6 +15,7 @@ from onnxprof.graph.builder import layered_model
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.timers import overhead
 from onnxprof.runtime.timers.node_times import WAITING_COVERAGE
+from onnxprof.runtime.timers.overhead import ModelFiles
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import Interpreter, WorkerError
@@ -32,14 +33,14 @@ class Blocking:
 
 
 def check_blocking(interpreter: Interpreter, config: SessionConfig, scratch: Path) -> Blocking:
-    """`config` gives the provider and its options. Its model is not used."""
+    """Measure whether the nodes of the config's provider wait for the device, on test models."""
     provider, folder = config.provider, Path(tempfile.mkdtemp(dir=scratch))
     bound = bool(provider.device_memory)
-    work = overhead.written(folder, *layered_model({"": LAYERS}, BATCH if provider.nvidia else 1))
+    work = overhead.save_model(
+        folder, *layered_model({"": LAYERS}, BATCH if provider.nvidia else 1)
+    )
 
-    def least_ms(
-        worker: CallingWorker, files: overhead.ModelFiles, trace: str | None = None
-    ) -> float:
+    def least_ms(worker: CallingWorker, files: ModelFiles, trace: str | None = None) -> float:
         worker.ask("load", config=replace(config, model=files.model).message(), trace=trace)
         worker.ask("feed", inputs=[str(files.inputs)])
         if bound:

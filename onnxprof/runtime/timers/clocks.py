@@ -1,7 +1,7 @@
-"""Kernel times from clock nodes, which cost far less than the runtime's profiler.
+"""Times kernels with clocks, which note the time and cost far less than the runtime's profiler.
 
-One traced call gives the kernels, their shapes and the optimised graph. A clock is then put after
-each kernel of that graph, and the result is run with optimisation off.
+For ONNX Runtime, one traced call gives the kernels, their shapes and the optimized graph. A clock
+node is then put after each kernel of that graph, and the result is run with optimization off.
 """
 
 import shutil
@@ -20,6 +20,7 @@ from onnxprof.graph import clock_nodes
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.results.case import AXES
 from onnxprof.results.measurement import Clocking, Measurement
+from onnxprof.runtime.devices.providers import CPU
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.optimized_graph import match_kernels, read_optimized
 from onnxprof.runtime.timers.trace import Averages, Floats, Traced, Tracing, extreme_samples
@@ -33,23 +34,58 @@ LEAST_CALLS = 8
 MUTING_SHARE = 0.02
 # This stands in for a clock's cost until the first turn has measured it.
 USUAL_CLOCK_MS = 0.0007
+# In PyTorch, clocks are numbered as they run. The first two time what is outside the module.
+FIRST_STRETCH = 2
+Finished = tuple[Measurement, Tracing | None]
 
 
-class Clocks:
-    """Times one case's kernels. `start` raises `WorkerError` where clocks cannot be used."""
+class ClockTimer:
+    """Collects one case's kernel times, turn by turn, from a worker whose model has clocks."""
 
     env: Mapping[str, str] = MappingProxyType({})
     on_device = False
+    _worker: CallingWorker
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._clocks, self._disturbed_turns = plan, 0, 0
+        self._kernels: list[Traced] = []
+        # For each undisturbed turn: the cost of its clocks, and the time of each kernel.
+        self._turns: list[Clocking] = []
+        self._times_us: list[Any] = []
+
+    @property
+    def clean_turns(self) -> int:
+        return len(self._turns)
+
+    def _read_clocks(self, lead_in: int, calls: int, muting: bool = False) -> Any:
+        """Run one turn, and return its clock readings, or None if every call was disturbed."""
+        worker, count = self._worker, lead_in + calls * (1 + muting)
+        request = {"lead_in": lead_in, "count": calls, "clocks": self._clocks, "muting": muting}
+        readings, spent_s = worker.ask("clocks.turn", worker.wait_s(count), **request)
+        worker.inference_s += spent_s
+        return readings
+
+    def finish(self, measurement: Measurement, wait_s: float | None) -> Finished:
+        if not self._turns and not self._disturbed_turns:
+            return measurement, None
+        turns = {"clockings": list(self._turns), "disturbed_turns": self._disturbed_turns}
+        times_us = np.reshape(self._times_us, (-1, len(self._kernels)))
+        return self._results(structs.replace(measurement, **turns), times_us, wait_s)
+
+    def _results(self, measured: Measurement, times_us: Floats, wait_s: float | None) -> Finished:
+        raise NotImplementedError
+
+
+class NodeClocks(ClockTimer):
+    """Times ONNX Runtime's CPU kernels. `start` raises `WorkerError` if clocks cannot be used."""
 
     def __init__(self, plan: Plan, restarts: bool) -> None:
-        """With `restarts`, the clocked model is kept for the workers of later restarts."""
-        self._plan, self._restarts = plan, restarts
+        """With `restarts`, keep the model with clocks on disk for the workers of later restarts."""
+        super().__init__(plan)
+        self._restarts, self._muting = restarts, False
         self._folder = Path(tempfile.mkdtemp(dir=plan.host.context.scratch))
-        self._kernels: list[Traced] = []
-        self._turns: list[Clocking] = []
-        self._us: list[Any] = []
+        # For each undisturbed turn, how often each clock ran in a call.
         self._counts: list[Any] = []
-        self._lost, self._muting = 0, False
 
     def start(self, worker: CallingWorker) -> None:
         if "PARALLEL" in self._plan.config.session_options.get("execution_mode", ""):
@@ -64,20 +100,20 @@ class Clocks:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
         try:
-            self._reload_ms = worker.ask("load_clocked", config=self._config())
+            self._reload_ms = worker.ask("load", config=self._config(), clocks=True)["load_ms"]
         except WorkerError as error:
-            if error.fatal or error.out_of_memory:
+            if not error.recoverable:
                 raise
             # The runtime's own words would call the model invalid, and it is the copy that is.
             raise WorkerError(
                 "the runtime refused onnxprof's copy with clocks, as it does where a kernel's "
                 "output is a sequence or a map. That is no fault of your model"
             ) from error
-        order = [number for number in worker.ask("clock_order") if number in self._kernel_after]
+        order = [number for number in worker.ask("clocks.order") if number in self._kernel_after]
         if [self._kernel_after[number] for number in order] != self._ending_order:
             raise WorkerError("with clocks, the runtime ran its kernels in another order")
         # The second call allocates too: the runtime plans its memory from the first.
-        self._one_turn(0, 1, muting=False)
+        self._read_clocks(0, 1)
         if not self._restarts:
             shutil.rmtree(self._folder, ignore_errors=True)
         ticks = len(order) + clock_nodes.CHAIN_CLOCKS
@@ -85,17 +121,14 @@ class Clocks:
 
     def _config(self) -> dict[str, Any]:
         config = self._plan.config
-        unoptimised = next(axis for axis in AXES if axis.name == "opt").session_options("none")
+        unoptimized = next(axis for axis in AXES if axis.name == "opt").session_options("none")
         options = {k: v for k, v in config.session_options.items() if "external_init" not in k}
-        return replace(
-            config,
-            model=self._folder / "clocked.onnx",
-            session_options={**options, **unoptimised},
-            data_folder=None,
-        ).message()
+        config = replace(config, model=self._folder / "clocked.onnx", data_folder=None)
+        return replace(config, session_options={**options, **unoptimized}).message()
 
     def _build(self) -> None:
-        saved, worker = self._folder / "optimised.onnx", self._worker
+        """Trace one call, and save the optimized graph with a clock after each kernel."""
+        saved, worker = self._folder / "optimized.onnx", self._worker
         request: dict[str, Any] = {"trace": str(self._folder / "trace"), "graph": str(saved)}
         apart = self._plan.weights_apart
         worker.ask("load", config=self._plan.config.message(), **request, weights_apart=apart)
@@ -115,7 +148,7 @@ class Clocks:
         self._kernels = trace.kernels
 
     def _number(self, kernels: list[Traced], graph: Graph) -> dict[int, int]:
-        """Work out which kernel each clock's time belongs to. Returns each kernel's node."""
+        """Assign each clock's time to a kernel. Return the index of each kernel's graph node."""
         nodes = match_kernels(kernels, graph)
         if None in nodes:
             raise WorkerError("a kernel that ran is not in the graph that the runtime saved")
@@ -135,22 +168,15 @@ class Clocks:
             self._billed[numbers] = kernel_of.get(owner, len(kernels))
         return {kernel_of[node]: i for i, node in enumerate(graph.nodes) if node in kernel_of}
 
-    def _one_turn(self, lead_in: int, calls: int, muting: bool) -> Any:
-        worker, count = self._worker, lead_in + calls * (1 + muting)
-        request = {"lead_in": lead_in, "calls": calls, "clocks": self._clocks, "muting": muting}
-        readings, spent_s = worker.ask("run_clocked", worker.wait_s(count), **request)
-        worker.inference_s += spent_s
-        return readings
-
     def turn(self, number: int, restart: int, calls: int, lead_in: bool = True) -> None:
         first = 0
         if lead_in:
             calls = min(max(calls, LEAST_CALLS), self._worker.calls_per_turn())
             first = self._worker.lead_in(calls)
         muting = self._muting and calls > 1
-        readings = self._one_turn(first, calls // 2 if muting else calls, muting)
+        readings = self._read_clocks(first, calls // 2 if muting else calls, muting)
         if readings is None:
-            self._lost += 1
+            self._disturbed_turns += 1
             return
         us, counts = np.array(readings["us"]), np.array(readings["counts"])
         clock_us = cost_of_a_clock(readings)
@@ -158,48 +184,77 @@ class Clocks:
         self._muting = bool(all_clocks_us > MUTING_SHARE * us.sum())
         call_us = us[clock_nodes.START] + us[clock_nodes.RETURN] - clock_us
         self._turns.append(Clocking(number, round(clock_us, 4), round(float(call_us), 3), restart))
-        self._us.append(np.bincount(self._billed, us, len(self._kernels) + 1)[:-1])
+        self._times_us.append(self._by_kernel(us))
         self._counts.append(counts)
 
-    @property
-    def clean_turns(self) -> int:
-        return len(self._turns)
-
-    def finish(
-        self, measurement: Measurement, wait_s: float | None
-    ) -> tuple[Measurement, Tracing | None]:
-        if not self._turns and not self._lost:
-            return measurement, None
+    def _results(self, measured: Measurement, times_us: Floats, wait_s: float | None) -> Finished:
         width = len(self._kernels)
         counts = np.mean(self._counts, axis=0) if self._counts else np.zeros(self._clocks)
         calls = np.zeros(width) if self._counts else np.ones(width)
         for number, kernel in self._kernel_after.items():
             calls[kernel] += counts[number]
-        others = np.maximum(np.bincount(self._billed, counts, width + 1)[:-1] - calls, 0)
-        averages = Averages(np.reshape(self._us, (-1, width)), calls, others)
-        extremes = extreme_samples(measurement)
-        finished = structs.replace(
-            measurement,
-            timing="host",
-            reload_ms=round(self._reload_ms, 3),
-            clockings=list(self._turns),
-            disturbed_turns=self._lost,
-            extremes=extremes,
-        )
+        others = np.maximum(self._by_kernel(counts) - calls, 0)
+        averages, extremes = Averages(times_us, calls, others), extreme_samples(measured)
+        reload_ms = round(self._reload_ms, 3)
+        finished = structs.replace(measured, timing="host", reload_ms=reload_ms, extremes=extremes)
         extremes_us = self._times_of(extremes, wait_s) if extremes else None
         return finished, Tracing(self._kernels, averages, self._graph, extremes_us=extremes_us)
 
     def _times_of(self, samples: tuple[int, int], wait_s: float | None) -> Floats | None:
-        if not (readings := self._worker.ask("clocks_of_samples", wait_s, samples=samples)):
+        """Return each kernel's corrected time for each of the two samples."""
+        if not (readings := self._worker.ask("clocks.of_samples", wait_s, samples=samples)):
             return None
         clock_us = np.median([turn.clock_us for turn in self._turns])
         corrected_us = [np.array(us) - np.array(counts) * clock_us for us, counts in readings]
-        width = len(self._kernels)
-        return np.array([np.bincount(self._billed, us, width + 1)[:-1] for us in corrected_us])
+        return np.array([self._by_kernel(us) for us in corrected_us])
+
+    def _by_kernel(self, by_clock: Any) -> Any:
+        """Add up a figure for each clock into a figure for each kernel."""
+        return np.bincount(self._billed, by_clock, len(self._kernels) + 1)[:-1]
+
+
+class ModuleClocks(ClockTimer):
+    """Times a PyTorch module's parts, by a clock at the start and the end of each `forward`.
+
+    Each stretch between two clocks counts as a kernel of the innermost running module.
+    """
+
+    def start(self, worker: CallingWorker) -> None:
+        self._worker, config = worker, self._plan.config
+        worker.ask("feed", **self._plan.feed())
+        worker.ask("load", config=config.message(), clocks=True)
+        trace = worker.ask("backend.trace")
+        self._clock_us, self._kernels = round(trace["clock_us"], 4), []
+        running: list[tuple[str, str]] = []
+        for entered in trace["entered"][:-1]:
+            running = [*running, entered] if entered else running[:-1]
+            self._kernels.append(Traced(*running[-1], config.provider.full_name, [], []))
+        self._clocks = FIRST_STRETCH + len(self._kernels)
+        self._read_clocks(0, 1)
+
+    def _read_clocks(self, lead_in: int, calls: int, muting: bool = False) -> Any:
+        readings = super()._read_clocks(lead_in, calls, muting)
+        if readings and not np.allclose(readings["counts"], 1):
+            raise WorkerError("the module calls other parts for other inputs, unlike its export")
+        return readings
+
+    def turn(self, number: int, restart: int, calls: int, lead_in: bool = True) -> None:
+        if not (readings := self._read_clocks(self._worker.lead_in(calls) * lead_in, calls)):
+            self._disturbed_turns += 1
+            return
+        call_us = round(sum(readings["us"][:FIRST_STRETCH]) - self._clock_us, 3)
+        self._turns.append(Clocking(number, self._clock_us, call_us, restart))
+        self._times_us.append(readings["us"][FIRST_STRETCH:])
+
+    def _results(self, measured: Measurement, times_us: Floats, wait_s: float | None) -> Finished:
+        averages = Averages(times_us, np.ones(len(self._kernels)), np.zeros(len(self._kernels)))
+        on_cpu = self._plan.config.provider_options["device"] == CPU.name
+        finished = structs.replace(measured, timing="host" if on_cpu else "synchronised")
+        return finished, Tracing(self._kernels, averages)
 
 
 def cost_of_a_clock(turn: dict[str, Any]) -> float:
-    """In microseconds. It is the runtime's dispatching of the node plus the call into Python."""
+    """Return one clock's cost in µs: the runtime's dispatch plus the call into Python."""
     in_chain_us = float(turn["us"][clock_nodes.CHAIN] / clock_nodes.CHAIN_CLOCKS)
     if "muting_saves_us" not in turn:
         return in_chain_us

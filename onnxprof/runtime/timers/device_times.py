@@ -6,7 +6,9 @@ its node was running on the host. When the work itself ran does not matter.
 
 import statistics
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,7 +27,7 @@ ROUNDING_US = 2.0
 
 
 class Records(msgspec.Struct):
-    """Times are nanoseconds on CUPTI's clock."""
+    """What CUPTI recorded in a worker. All times are nanoseconds on CUPTI's clock."""
 
     # The id and the start of each call into CUDA.
     calls: list[tuple[int, int]]
@@ -35,25 +37,22 @@ class Records(msgspec.Struct):
     clocks: list[tuple[int, int]]
 
 
-@dataclass(frozen=True)
-class DeviceTimes:
-    # The trace, with the device's time in place of the host's for each node on the device.
-    trace: Trace
-    # For each run whose records are whole, the time during which any stream was working.
-    busy_us: dict[int, float]
+def join(
+    trace: Trace, records: Records, runs: list[int], samples: int = 1
+) -> tuple[Trace, dict[int, float]]:
+    """Return the trace with device times in it, and the device's busy time in each complete run.
 
-
-def join(trace: Trace, records: Records, runs: list[int], samples: int = 1) -> DeviceTimes:
-    """The runs go round the samples. Raises `WorkerError` if the records do not fit them."""
+    The runs rotate through the samples. Raise `WorkerError` if the records do not fit the runs.
+    """
     # CUPTI leaves the times at 0 where it could not take them.
-    work = [each for each in records.work if 0 < each[1] <= each[2]]
+    work = [piece for piece in records.work if 0 < piece[1] <= piece[2]]
     if not work or not records.clocks:
         raise WorkerError("CUPTI recorded no work on the device")
+    call_ids, starts_ns, ends_ns, streams, names = zip(*work, strict=True)
     called = dict(reversed(records.calls))
-    start_us = _on_trace_clock([each[1] for each in work], records)
-    end_us = _on_trace_clock([each[2] for each in work], records)
-    launch_us = _on_trace_clock([called.get(each[0], each[1]) for each in work], records)
-    event = np.where([each[0] in called for each in work], _innermost(trace, launch_us), -1)
+    start_us, end_us = _on_trace_clock(starts_ns, records), _on_trace_clock(ends_ns, records)
+    launch_us = _on_trace_clock(map(called.get, call_ids, starts_ns), records)
+    event = np.where([call in called for call in call_ids], _innermost(trace, launch_us), -1)
     run = _containing(trace.run_start_us, trace.run_us, launch_us)
     took_us, wanted = end_us - start_us, np.isin(run, runs)
     if (joined := took_us[wanted & (event >= 0)].sum()) <= JOINED * took_us[wanted].sum():
@@ -65,25 +64,22 @@ def join(trace: Trace, records: Records, runs: list[int], samples: int = 1) -> D
         pieces[int(run[index])].append(index)
     # Every run of a sample does the same work, so one with fewer records has lost some.
     counts: dict[int, list[int]] = defaultdict(list)
-    for each in runs:
-        counts[each % samples].append(len(pieces[each]))
-    usual = {sample: max(statistics.median_high(each), 1) for sample, each in counts.items()}
-    whole = [each for each in runs if len(pieces[each]) >= usual[each % samples]]
-    streams = np.array([each[3] for each in work])
-    for each in whole:
-        in_run = pieces[each]
-        longest = max(
-            took_us[in_run][streams[in_run] == stream].sum() for stream in set(streams[in_run])
-        )
-        if longest > OVERRUN * trace.run_us[each] + ROUNDING_US:
+    for number in runs:
+        counts[number % samples].append(len(pieces[number]))
+    usual = {sample: max(statistics.median_high(seen), 1) for sample, seen in counts.items()}
+    busy_us, stream_of = {}, np.array(streams)
+    for number in runs:
+        if len(in_run := pieces[number]) < usual[number % samples]:
+            continue
+        used = stream_of[in_run]
+        longest_us = max(took_us[in_run][used == stream].sum() for stream in set(used))
+        if longest_us > OVERRUN * trace.run_us[number] + ROUNDING_US:
             raise WorkerError("CUPTI's times add up to more than the run took")
-    return DeviceTimes(
-        _with_device_times(trace, event, took_us, [each[4] for each in work], wanted),
-        {each: _covered_us(start_us[pieces[each]], end_us[pieces[each]]) for each in whole},
-    )
+        busy_us[number] = _covered_us(start_us[in_run], end_us[in_run])
+    return _with_device_times(trace, event, took_us, names, wanted), busy_us
 
 
-def _on_trace_clock(times_ns: list[int], records: Records) -> Floats:
+def _on_trace_clock(times_ns: Iterable[Any], records: Records) -> Floats:
     # These are too large for floats to hold exactly, so the first reading is subtracted first.
     origin = records.clocks[0][0]
     on_cupti, on_trace = np.array([(ns - origin, wall) for ns, wall in records.clocks], float).T
@@ -93,14 +89,14 @@ def _on_trace_clock(times_ns: list[int], records: Records) -> Floats:
 
 
 def _containing(starts_us: Floats, lengths_us: Floats, times_us: Floats) -> Ints:
-    """For each time, the span that holds it, or -1. The spans are in order and do not overlap."""
+    """Return the index of the span that holds each time, or -1. Spans are sorted and disjoint."""
     index = np.searchsorted(starts_us, times_us, side="right") - 1
     inside = (index >= 0) & (times_us <= (starts_us + lengths_us)[index] + ROUNDING_US)
     return np.where(inside, index, -1)
 
 
 def _innermost(trace: Trace, times_us: Floats) -> Ints:
-    """For each time, the event that was running. A node in a body wins over its owner."""
+    """Return the event that was running at each time. A node in a body wins over its owner."""
     depths: list[int] = []
     for kernel in trace.kernels:
         depths.append(0 if kernel.parent is None else depths[kernel.parent] + 1)
@@ -114,6 +110,7 @@ def _innermost(trace: Trace, times_us: Floats) -> Ints:
 
 
 def _covered_us(starts_us: Floats, ends_us: Floats) -> float:
+    """Return the total time during which at least one of the spans was running."""
     order = np.argsort(starts_us)
     reached = np.maximum.accumulate(ends_us[order])
     idle = np.maximum(starts_us[order][1:] - reached[:-1], 0).sum()
@@ -121,19 +118,16 @@ def _covered_us(starts_us: Floats, ends_us: Floats) -> float:
 
 
 def _with_device_times(
-    trace: Trace, event: Ints, took_us: Floats, names: list[str], wanted: NDArray[np.bool_]
+    trace: Trace, event: Ints, took_us: Floats, names: Sequence[str], wanted: NDArray[np.bool_]
 ) -> Trace:
     spent: dict[int, Counter[str]] = defaultdict(Counter)
     for index in np.flatnonzero(wanted & (event >= 0)).tolist():
         spent[int(trace.event_kernel[event[index]])][names[index]] += round(took_us[index] * 1e3)
-    kernels = [
-        kernel
-        if is_cpu(kernel.provider)
-        else replace(
-            kernel, from_device=True, device_kernels=[n for n, _ in spent[i].most_common()]
-        )
-        for i, kernel in enumerate(trace.kernels)
-    ]
+    kernels = list(trace.kernels)
+    for index, kernel in enumerate(kernels):
+        if not is_cpu(kernel.provider):
+            launched = [name for name, _ in spent[index].most_common()]
+            kernels[index] = replace(kernel, from_device=True, device_kernels=launched)
     device_us = np.bincount(event[event >= 0], took_us[event >= 0], len(trace.event_kernel))
     on_device = np.array([kernel.from_device for kernel in kernels])[trace.event_kernel]
     self_us = np.where(on_device, device_us, trace.event_self_us)

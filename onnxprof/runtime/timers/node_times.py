@@ -14,18 +14,22 @@ UNFINISHED_SHARE = 0.1
 
 
 def plain_timing(kernels: list[Traced]) -> Timing | None:
-    """What the node times mean, where the trace alone tells."""
+    """Return "device" or "host" if the kernels alone show what their times mean, or else None."""
     if any(kernel.from_device for kernel in kernels):
         return "device"
-    return "host" if all(is_cpu(k.provider) for k in kernels if k.provider) else None
+    return "host" if all(is_cpu(kernel.provider) for kernel in kernels if kernel.provider) else None
 
 
 def judge_timing(kernels: list[Traced], busy_us: float, run_us: float, blocking: bool) -> Timing:
-    """For an imported trace. Its node times count if nodes can wait, and they do fill the run."""
-    may_wait = blocking or not any(provider_named(k.provider).asynchronous for k in kernels)
-    waits = may_wait and busy_us >= WAITING_COVERAGE * run_us
+    """Decide what the node times of an imported trace mean.
+
+    On a device they are real costs only if the nodes can wait for it, and they fill the run.
+    """
+    asynchronous = any(provider_named(kernel.provider).asynchronous for kernel in kernels)
+    waits = (blocking or not asynchronous) and busy_us >= WAITING_COVERAGE * run_us
     return plain_timing(kernels) or ("synchronised" if waits else "launch")
 
 
 def device_finished(check: Mapping[str, float]) -> bool:
+    """Return whether the device had finished when a bound call returned. See `finish_check`."""
     return check["first_read_ms"] - check["second_read_ms"] <= UNFINISHED_SHARE * check["call_ms"]

@@ -1,4 +1,4 @@
-"""The graph that the runtime saves after optimising a model, and its kernels in a trace."""
+"""Reads the optimized graph that the runtime saves, and finds a trace's kernels in it."""
 
 from collections import defaultdict, deque
 from pathlib import Path
@@ -42,8 +42,7 @@ def match_kernels(kernels: list[Traced], graph: Graph) -> list[Node | None]:
         for index in indices:
             kernel = kernels[index]
             unnamed = kernel.name.removeprefix(f"{kernel.op_type}_").isdigit()
-            candidates = waiting[kernel.op_type, kernel.name] or (
-                unnamed and waiting[kernel.op_type, ""]
-            )
+            named = waiting[kernel.op_type, kernel.name]
+            candidates = waiting[kernel.op_type, ""] if unnamed and not named else named
             matched[index] = candidates.popleft() if candidates else None
     return matched

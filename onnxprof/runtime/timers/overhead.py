@@ -4,15 +4,15 @@ The profiler formats every input and output shape inside a node's duration. So t
 chains: one with few dimensions to format, and one with many.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from onnxprof.graph.builder import Array, GraphBuilder
-from onnxprof.results.measurement import ProfilerOverhead
-from onnxprof.runtime.timers.trace import Averages, Trace
+from onnxprof.runtime.timers.trace import Trace
 from onnxprof.runtime.workers.script.arrays import save_arrays
 
 CHAIN_NODES = 32
@@ -21,16 +21,15 @@ CALLS_PER_TURN = 8
 SMALL_ITEMS, LARGE_ITEMS = 4, 15
 
 
-@dataclass(frozen=True)
-class ModelFiles:
+class ModelFiles(NamedTuple):
     model: Path
     inputs: Path
 
 
-def written(folder: Path, model: onnx.ModelProto, inputs: dict[str, Array]) -> ModelFiles:
+def save_model(folder: Path, model: onnx.ModelProto, inputs: Mapping[str, Array]) -> ModelFiles:
     files = ModelFiles(folder / "model.onnx", folder / "inputs.npz")
     folder.mkdir(exist_ok=True)
-    onnx.save(model, files.model)
+    files.model.write_bytes(model.SerializeToString())
     save_arrays(files.inputs, inputs)
     return files
 
@@ -42,38 +41,16 @@ def write_overhead_model(scratch: Path) -> ModelFiles:
     for _ in range(CHAIN_NODES):
         small, large = builder.node("Abs", small), builder.node("Sub", large, first)
     model = builder.model(dict.fromkeys([small, large], np.float32))
-    return written(scratch / "probe", model, builder.inputs)
+    return save_model(scratch / "overhead", model, builder.inputs)
 
 
-def calibrate(
-    trace: Trace, plain_ms: float, wanted: dict[int, tuple[int, int]], model: Averages
-) -> list[ProfilerOverhead]:
-    """The profiler's cost in each turn: a profiled node's duration less its unprofiled time.
+def calibrate(trace: Trace, plain_ms: float, turn: int) -> dict[str, float]:
+    """Return what the profiler cost in one turn of the chains, as fields of `ProfilerOverhead`.
 
-    `wanted` has the round and the restart of each turn to calibrate, by its position in the trace.
+    The cost is a node's profiled duration less its share of `plain_ms`, an unprofiled call's time.
     """
-    if not wanted:
-        return []
-    turns = [range(i * CALLS_PER_TURN, (i + 1) * CALLS_PER_TURN) for i in wanted]
-    chain = trace.average(turns)
-    true_us = plain_ms * 1e3 / (2 * CHAIN_NODES)
-    small = np.array([kernel.op_type == "Abs" for kernel in trace.kernels])
-    return [
-        ProfilerOverhead(
-            round=number,
-            restart=restart,
-            small_us=round(max(float(row[small].mean()) - true_us, 0.0), 3),
-            large_us=round(max(float(row[~small].mean()) - true_us, 0.0), 3),
-            gap_us=round(float(gap_us), 3),
-            model_gap_us=round(float(model_gap_us), 3),
-            body_gap_us=round(float(body_gap_us), 3),
-        )
-        for (number, restart), row, gap_us, model_gap_us, body_gap_us in zip(
-            wanted.values(),
-            chain.self_us,
-            chain.gap_us,
-            model.gap_us,
-            model.body_gap_us,
-            strict=True,
-        )
-    ]
+    chains = trace.average([range(turn * CALLS_PER_TURN, (turn + 1) * CALLS_PER_TURN)])
+    added_us = chains.self_us[0] - plain_ms * 1e3 / (2 * CHAIN_NODES)
+    is_small = np.array([kernel.op_type == "Abs" for kernel in trace.kernels])
+    small_us, large_us = (max(added_us[nodes].mean(), 0.0) for nodes in (is_small, ~is_small))
+    return {"small_us": small_us, "large_us": large_us, "gap_us": chains.gap_us[0]}

@@ -1,9 +1,7 @@
-"""A trace once it has been read: its kernels, and the time that each spent in each run."""
-
-from __future__ import annotations
+"""The contents of a runtime trace: its kernels, and the time that each took in each run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +19,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Traced:
-    """A kernel as the trace knows it."""
+    """One kernel of a trace, with the types and shapes of its inputs and outputs."""
 
     name: str
     op_type: str
@@ -45,13 +43,13 @@ class Traced:
 
     @property
     def compiled(self) -> bool:
-        """The runtime names a partition after the provider that compiled it."""
+        """Whether this is a compiled partition, which the runtime names after its provider."""
         return bool(self.provider) and self.name.startswith(self.provider)
 
 
 @dataclass(frozen=True)
 class Averages:
-    """Per inference call. Arrays of times have a row for each turn and a column for each kernel."""
+    """Kernel figures per inference call. Times have a row per turn and a column per kernel."""
 
     self_us: Floats
     calls: Floats
@@ -63,7 +61,7 @@ class Averages:
 
 @dataclass(frozen=True)
 class Trace:
-    """The complete runs of a trace. The event columns are in the order that events ended."""
+    """The complete runs of a trace. The `event_` arrays are in the order in which events ended."""
 
     kernels: list[Traced]
     run_us: Floats
@@ -97,25 +95,25 @@ class Trace:
             by_time = sorted(runs, key=self.run_us.__getitem__)
             ends = (len(runs) + 1) // 4 if trimmed and len(weights) == 1 else 0
             turn_of_run[by_time[ends : len(runs) - ends]] = number
-        of_run = np.resize(np.array(weights, float), len(self.run_us))
-        run_counts = np.bincount(
-            turn_of_run[turn_of_run >= 0], of_run[turn_of_run >= 0], len(turns)
-        )
-        used = turn_of_run[self.event_run] >= 0
+        run_weight = np.resize(np.array(weights, float), len(self.run_us))
+        counted = turn_of_run >= 0
+        run_counts = np.bincount(turn_of_run[counted], run_weight[counted], len(turns))
+        used = counted[self.event_run]
         turn, kernel = turn_of_run[self.event_run[used]], self.event_kernel[used]
-        width, weight = len(self.kernels), of_run[self.event_run[used]]
+        width, weight = len(self.kernels), run_weight[self.event_run[used]]
         self_us = self.event_self_us[used] * weight
         totals = np.bincount(turn * width + kernel, self_us, len(turns) * width)
         children = self.event_children[used] * weight
         gaps = self.event_gap_us[used]
         gaps_by_turn = [gaps[(turn == index) & (gaps >= 0)] for index in range(len(turns))]
-        in_body = np.array([each.parent is not None for each in self.kernels])[kernel] & (gaps >= 0)
+        has_owner = np.array([traced.parent is not None for traced in self.kernels])
+        in_body = has_owner[kernel] & (gaps >= 0)
         body_gaps = np.bincount(turn[in_body], gaps[in_body], len(turns))
         return Averages(
             self_us=totals.reshape(len(turns), width) / run_counts[:, None],
             calls=np.bincount(kernel, weight, width) / run_counts.sum(),
             nested_calls=np.bincount(kernel, children, width) / run_counts.sum(),
-            gap_us=np.array([_middle_mean(each) for each in gaps_by_turn]),
+            gap_us=np.array(list(map(_middle_mean, gaps_by_turn))),
             body_gap_us=body_gaps / np.maximum(np.bincount(turn[in_body], None, len(turns)), 1),
         )
 
@@ -127,20 +125,18 @@ def _middle_mean(values: Floats) -> float:
 
 @dataclass(frozen=True)
 class Tracing:
-    """The kernels of a case, and their times from either method."""
+    """The kernels of a case and their times, whether from clocks or from a trace."""
 
     kernels: list[Traced]
     averages: Averages
-    # The optimised graph, if the runtime could save it, and each provider's groups of nodes.
+    # The optimized graph, if the runtime could save it, and each provider's groups of nodes.
     graph: Graph | None = None
     partitions: list[tuple[str, list[str]]] | None = None
     # With many samples: a row of kernel times for the quickest one, and a row for the slowest.
     extremes_us: Floats | None = None
 
-    def with_turns(self, self_us: Floats) -> Tracing:
-        return replace(self, averages=replace(self.averages, self_us=self_us))
-
 
 def extreme_samples(measurement: Measurement) -> tuple[int, int] | None:
+    """Return the indices of the quickest and the slowest sample, if the case has many."""
     times_ms = measurement.samples_ms()
     return (int(np.argmin(times_ms)), int(np.argmax(times_ms))) if times_ms else None

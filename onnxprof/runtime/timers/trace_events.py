@@ -40,7 +40,7 @@ class Event(msgspec.Struct, gc=False):
 
 
 class _Wrapped(msgspec.Struct):
-    """As Chrome and Perfetto save a trace."""
+    """A trace in the layout in which Chrome and Perfetto save it."""
 
     events: list[Event] = msgspec.field(name="traceEvents")
 
@@ -51,6 +51,7 @@ def open_trace(path: Path) -> io.BufferedReader | gzip.GzipFile:
 
 
 def read_events(path: Path) -> Iterator[Event]:
+    """Yield the events of a trace. A file that is cut off ends in a `profile_truncated` event."""
     try:
         yield from _events(path)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -61,10 +62,8 @@ def _events(path: Path) -> Iterator[Event]:
     decode = msgspec.json.Decoder(Event).decode
     with open_trace(path) as file:
         opening, first = file.readline(64), file.readline(MAX_LINE_BYTES).strip()
-        if not (
-            opening.rstrip().removeprefix(codecs.BOM_UTF8) == b"["
-            and first.rstrip(b",").endswith(b"}")
-        ):
+        opens_list = opening.rstrip().removeprefix(codecs.BOM_UTF8) == b"["
+        if not (opens_list and first.rstrip(b",").endswith(b"}")):
             yield from _reformatted_events(path)
             return
         file.seek(len(opening))
@@ -89,9 +88,8 @@ def _reformatted_events(path: Path) -> list[Event]:
             "Give the file as ONNX Runtime wrote it."
         )
     try:
-        document: Any = msgspec.json.decode(
-            content.decode("utf-8-sig"), type=list[Event] | _Wrapped
-        )
+        text = content.decode("utf-8-sig")
+        document: Any = msgspec.json.decode(text, type=list[Event] | _Wrapped)
         return document.events if isinstance(document, _Wrapped) else list(document)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not an ONNX Runtime trace: {error}.") from error

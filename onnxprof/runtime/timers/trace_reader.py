@@ -22,8 +22,11 @@ EVENT_CAP = 1_000_000
 
 
 @dataclass
-class _Columns:
-    """Collects events. Each node event is a row; `keys` holds what its rows have in common."""
+class _EventCollector:
+    """Collects a trace's events as they are read. Each node event is one row of the arrays.
+
+    `keys` has the distinct kernels, and `key` has each row's index among them.
+    """
 
     keys: list[Traced] = field(default_factory=list)
     key_of: dict[tuple[str, str | int, str], int] = field(default_factory=dict)
@@ -46,6 +49,22 @@ class _Columns:
     # The rows for which `described` gets the event's own shapes.
     wanted: Container[int] = ()
     described: dict[int, Traced] = field(default_factory=dict)
+    truncated: bool = False
+
+    def read(self, path: Path) -> _EventArrays:
+        for count, event in enumerate(read_events(path), 1):
+            if event.cat == "Node":
+                if event.name.endswith(SUFFIX):
+                    self._add_node(event)
+            elif event.cat == "Kernel":
+                self._add_device_kernel(event)
+            elif event.name == "SequentialExecutor::Execute":
+                self.after_body.add(event.tid)
+            elif event.name == "model_run":
+                self._end_run(event)
+            if count == EVENT_CAP or event.name == "profile_truncated":
+                self.truncated = True
+        return _EventArrays(self)
 
     def _append(self, event: Event, identity: tuple[str, str | int, str]) -> int:
         if (key := self.key_of.get(identity)) is None:
@@ -59,11 +78,10 @@ class _Columns:
         self.duration.append(event.dur)
         return len(self.key) - 1
 
-    def add_node(self, event: Event) -> None:
+    def _add_node(self, event: Event) -> None:
         arguments = event.args
-        row = self.last_node = self._append(
-            event, (event.name, arguments.node_index, arguments.op_name)
-        )
+        identity = event.name, arguments.node_index, arguments.op_name
+        row = self.last_node = self._append(event, identity)
         if (pending := self.pending.get(event.tid)) is None:
             pending = self.pending[event.tid] = array("q")
         # A node that ends straight after a graph was executed is the owner of that body.
@@ -76,7 +94,7 @@ class _Columns:
         if event.name.startswith(arguments.provider):
             self.compiled_rows.setdefault(event.name, []).append(row)
 
-    def add_device_kernel(self, event: Event) -> None:
+    def _add_device_kernel(self, event: Event) -> None:
         if rows := self.compiled_rows.get(event.args.parent_ort_event_name):
             # A compiled partition's own kernels, written after all the runs.
             earlier = bisect_right(rows, event.ts, key=self.start.__getitem__)
@@ -86,7 +104,7 @@ class _Columns:
             # CUDA kernels come directly after the node that launched them.
             self.device_us[self.last_node] = self.device_us.get(self.last_node, 0) + event.dur
 
-    def end_run(self, event: Event) -> None:
+    def _end_run(self, event: Event) -> None:
         self.run_threads.add(event.tid)
         self.after_body.discard(event.tid)
         rows = array("q")
@@ -116,37 +134,22 @@ def _describe(event: Event) -> Traced:
 
 
 def read_trace(path: Path, most_shapes: int = 0) -> Trace:
-    """If its runs have from two to `most_shapes` sets of shapes, the first of each is described."""
-    trace = (rows := _read(path, ())).trace()
+    """Read an ONNX Runtime trace file.
+
+    If its runs have from two to `most_shapes` sets of shapes, `in_run` has the first run of each.
+    """
+    trace = (rows := _EventCollector().read(path)).trace()
     firsts = np.unique(trace.run_shapes, return_index=True)[1]
     if not 1 < len(firsts) <= most_shapes:
         return trace
-    return _read(path, set(np.flatnonzero(np.isin(rows.run, firsts)).tolist())).trace()
+    wanted = set(np.flatnonzero(np.isin(rows.run, firsts)).tolist())
+    return _EventCollector(wanted=wanted).read(path).trace()
 
 
-def _read(path: Path, wanted: Container[int]) -> _Rows:
-    columns = _Columns(wanted=wanted)
-    count, cut_off = 0, False
-    for count, event in enumerate(read_events(path), 1):  # noqa: B007
-        if event.cat == "Node":
-            if event.name.endswith(SUFFIX):
-                columns.add_node(event)
-        elif event.cat == "Kernel":
-            columns.add_device_kernel(event)
-        elif event.name == "SequentialExecutor::Execute":
-            columns.after_body.add(event.tid)
-        elif event.name == "model_run":
-            columns.end_run(event)
-        elif event.name == "profile_truncated":
-            cut_off = True
-    return _Rows(columns, truncated=cut_off or count >= EVENT_CAP)
+class _EventArrays:
+    """The collected events as numpy arrays, from which `trace` works out nesting and self times."""
 
-
-class _Rows:
-    """The events as arrays, with one entry for each row."""
-
-    def __init__(self, columns: _Columns, truncated: bool) -> None:
-        self.truncated = truncated
+    def __init__(self, columns: _EventCollector) -> None:
         self.columns, self.kernels = columns, list(columns.keys)
         self.kernel: Ints = np.array(columns.key, np.int64)
         self.start, self.duration = np.array(columns.start), np.array(columns.duration)
@@ -176,7 +179,7 @@ class _Rows:
             kernels=kernels,
             run_us=np.array(self.columns.run_us, np.float64),
             busy_us=np.array(busy_us, np.float64),
-            truncated=self.truncated,
+            truncated=self.columns.truncated,
             event_kernel=position[self.kernel[complete]],
             event_run=self.run[complete],
             event_self_us=np.maximum(self.self_us[complete], 0),
@@ -190,7 +193,7 @@ class _Rows:
         )
 
     def _gaps_us(self) -> Floats:
-        """The time since the node before, or -1 unless both are in the same run of one graph."""
+        """Return each node's gap after the one before, or -1 if that was in another run or body."""
         start, run, parent = self.start, self.run, self.columns.parent
         gap_us = np.concatenate([[-1.0], start[1:] - start[:-1] - self.duration[:-1]])[: len(start)]
         owners = np.full(len(start), -1)
@@ -217,25 +220,26 @@ class _Rows:
             self.children[owner] += not kernels[kernel[row]].from_device
 
     def _use_device_times(self) -> None:
-        """A node on the device that launched nothing, such as a Reshape, gets a time of 0."""
+        """Replace host times with device times. A node that launched nothing gets a time of 0."""
         if not (device_us := self.columns.device_us):
             return
         on_device = {self.kernels[self.kernel[row]].provider for row in device_us}
         self.kernels = [
-            replace(each, from_device=True) if each.provider in on_device else each
-            for each in self.kernels
+            replace(kernel, from_device=True) if kernel.provider in on_device else kernel
+            for kernel in self.kernels
         ]
-        self.self_us[np.array([each.from_device for each in self.kernels])[self.kernel]] = 0
+        self.self_us[np.array([kernel.from_device for kernel in self.kernels])[self.kernel]] = 0
         self.self_us[list(device_us)] = list(device_us.values())
 
     def _in_starting_order(self, rows: NDArray[np.bool_]) -> tuple[list[Traced], Ints]:
-        """The rows' kernels, with an owner before its body, and each kernel's new index."""
+        """Return the rows' kernels in the order that they started, and each kernel's new index."""
         by_start = self.kernel[rows][np.argsort(self.start[rows], kind="stable")]
         used, first = np.unique(by_start, return_index=True)
         order = used[np.argsort(first)]
         position = np.zeros(len(self.kernels), np.int64)
         position[order] = np.arange(len(order))
-        ordered = (self.kernels[index] for index in order)
-        return [
-            k if k.parent is None else replace(k, parent=int(position[k.parent])) for k in ordered
-        ], position
+        ordered = [self.kernels[index] for index in order]
+        for index, kernel in enumerate(ordered):
+            if kernel.parent is not None:
+                ordered[index] = replace(kernel, parent=int(position[kernel.parent]))
+        return ordered, position

@@ -1,4 +1,4 @@
-"""Kernel times from the runtime's profiler, for wherever clock nodes cannot go."""
+"""Times kernels with the runtime's profiler, wherever clock nodes cannot be used."""
 
 import contextlib
 import shutil
@@ -6,8 +6,9 @@ import statistics
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,14 +16,14 @@ from msgspec import structs
 
 from onnxprof.errors import InputError
 from onnxprof.graph.graph import LOOPS, Graph
-from onnxprof.results.measurement import Measurement, Timing
+from onnxprof.results.measurement import Measurement, ProfilerOverhead
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers import overhead
 from onnxprof.runtime.timers.device_times import Records, join
 from onnxprof.runtime.timers.node_times import plain_timing
 from onnxprof.runtime.timers.optimized_graph import read_optimized
-from onnxprof.runtime.timers.trace import Trace, Traced, Tracing, extreme_samples
+from onnxprof.runtime.timers.trace import Floats, Trace, Traced, Tracing, extreme_samples
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
@@ -34,13 +35,24 @@ TRACED_TURNS = 60
 # No traced event has been seen to take less than this. It bounds the events of a call with loops.
 FASTEST_EVENT_MS = 0.002
 PLAIN_OVERHEAD_CALLS = 50
+TRUNCATED = "No kernel times: its runs write more events than the runtime's profiler can hold."
+
+
+class _TracedTurn(NamedTuple):
+    # The turn's place among this worker's turns, its round and its restart.
+    position: int
+    round: int
+    restart: int
+    # The trace's runs that count, which are the undisturbed ones, and all of the turn's runs.
+    runs: list[int]
+    all_runs: list[int]
 
 
 class Tracer:
-    """Times one case's kernels. Any method may raise `WorkerError`."""
+    """Times one case's kernels from a trace. Any method may raise `WorkerError`."""
 
     def __init__(self, plan: Plan, warmup: int | None, on_device: bool) -> None:
-        """With `on_device`, the times come from CUPTI. Otherwise launches are made to block."""
+        """Take device times from CUPTI if `on_device`, and otherwise make the launches block."""
         self._plan, self._warmup, self._provider = plan, warmup, plan.config.provider
         self.on_device = on_device
         self.env = {} if on_device else self._provider.blocking_env
@@ -66,21 +78,18 @@ class Tracer:
         self._bound = self._provider.nvidia and self._bind(folder)
         worker.warm_up(self._warmup, self._allowed // 8, self._bound)
         self._load_overhead_model(None)
-        self._probe_ms = statistics.median(
-            worker.ask("run_overhead_model", calls=PLAIN_OVERHEAD_CALLS)
-        )
-        self._load_overhead_model(folder / "probe")
-        # For each turn: its round, its restart, and its undisturbed runs.
-        self._turns: list[tuple[int, int, list[int]]] = []
-        self._all_runs: list[list[int]] = []
+        plain_ms = worker.ask("run_overhead_model", calls=PLAIN_OVERHEAD_CALLS)
+        self._plain_overhead_ms = statistics.median(plain_ms)
+        self._load_overhead_model(str(folder / "overhead"))
+        self._turns: list[_TracedTurn] = []
 
     def _bind(self, folder: Path) -> bool:
-        """With inputs and outputs on the device, a run holds nothing but its nodes."""
+        """Try to bind inputs and outputs to the device, so that a traced run has no copies."""
         try:
             self._worker.ask("bind")
             self._worker.run(1, bound=True)
         except WorkerError as error:
-            if error.fatal or error.out_of_memory:
+            if not error.recoverable:
                 raise
             # The trace is to hold only runs that were counted, so it starts again.
             self._load(folder)
@@ -88,35 +97,29 @@ class Tracer:
         return True
 
     def _load(self, folder: Path) -> Any:
+        """Load the model with profiling on, and read its optimized graph if that can be saved."""
         # A replayed call has no nodes to trace, and runs the same kernels as any other.
-        request = {
-            "config": self._plan.config.without_replay().message(),
-            "trace": str(folder / "trace"),
-        }
+        config = self._plan.config.without_replay().message()
+        load = partial(self._worker.ask, "load", config=config, trace=str(folder / "trace"))
         if self._provider.compiles or self._graph:
-            return self._worker.ask("load", None, **request)
+            return load()
         (saved := folder / "graph" / "kernels.onnx").parent.mkdir()
         try:
-            loaded = self._worker.ask("load", None, **request, graph=str(saved), weights_apart=True)
+            loaded = load(graph=str(saved), weights_apart=True)
         except WorkerError as error:
-            if error.fatal or error.out_of_memory:
+            if not error.recoverable:
                 raise
-            return self._worker.ask("load", None, **request)
+            return load()
         with contextlib.suppress(InputError):
             self._graph = read_optimized(saved)[1]
         shutil.rmtree(saved.parent, ignore_errors=True)
         return loaded
 
-    def _load_overhead_model(self, trace: Path | None) -> None:
-        host, case = self._plan.host, structs.replace(self._plan.case, opt="none")
-        files = overhead.write_overhead_model(host.context.scratch)
-        probe_config = host.config(files.model, structs.replace(case, provider=None))
-        self._worker.ask(
-            "load_overhead_model",
-            config=probe_config.message(),
-            inputs=str(files.inputs),
-            trace=trace and str(trace),
-        )
+    def _load_overhead_model(self, trace: str | None) -> None:
+        host, case = self._plan.host, structs.replace(self._plan.case, opt="none", provider=None)
+        model, inputs = overhead.write_overhead_model(host.context.scratch)
+        config = host.config(model, case).message()
+        self._worker.ask("load_overhead_model", config=config, inputs=str(inputs), trace=trace)
 
     def turn(self, number: int, restart: int, calls: int, lead_in: bool = True) -> None:
         worker = self._worker
@@ -128,17 +131,17 @@ class Tracer:
             timings = worker.run(calls, first - worker.calls_made, self._bound)
             worker.ask("run_overhead_model", calls=overhead.CALLS_PER_TURN)
         clean = [first + i for i in range(calls) if i not in (timings.disturbed or ())]
-        self._turns.append((number, restart, self._runs_of(clean)))
-        self._all_runs.append(self._runs_of(range(first, first + calls)))
+        runs, all_runs = self._runs_of(clean), self._runs_of(range(first, first + calls))
+        self._turns.append(_TracedTurn(len(self._turns), number, restart, runs, all_runs))
 
     def _runs_of(self, passes: Iterable[int]) -> list[int]:
-        """The trace has a run for each sample of a pass."""
+        """Return the trace's runs for these passes. A pass has one run for each sample."""
         samples = len(self._plan.weights)
-        return [each * samples + sample for each in passes for sample in range(samples)]
+        return [number * samples + sample for number in passes for sample in range(samples)]
 
     @property
     def clean_turns(self) -> int:
-        return sum(bool(runs) or self.on_device for _, _, runs in self._turns)
+        return sum(bool(turn.runs) or self.on_device for turn in self._turns)
 
     def finish(
         self, measurement: Measurement, wait_s: float | None
@@ -146,66 +149,61 @@ class Tracer:
         """End profiling, and add this restart's turns to those of earlier ones."""
         if not self._turns:
             return measurement, self._earlier
-        trace, chain = self._read(wait_s)
-        timed = self._turns
+        (trace, chains), turns, weights = self._read(wait_s), self._turns, self._plan.weights
         if self.on_device and not any(map(_computes_on_cpu, trace.kernels)):
             # A busy host delays launches, but does not change how long the device works on each.
-            timed = [(*t[:2], t[2] or runs) for t, runs in zip(timed, self._all_runs, strict=True)]
+            turns = [turn._replace(runs=turn.runs or turn.all_runs) for turn in turns]
         # A trace that was cut off lacks its last runs.
-        held = [turn for turn in timed if max(turn[2], default=0) < len(trace.run_us)]
-        if not held or not trace.kernels:
-            note = (
-                "No kernel times: its runs write more events than the runtime's profiler can hold."
-            )
-            return measurement.noting(*[note] * trace.truncated), self._earlier
+        turns = [turn for turn in turns if max(turn.runs, default=0) < len(trace.run_us)]
+        if not turns or not trace.kernels:
+            return measurement.noting(*[TRUNCATED] * trace.truncated), self._earlier
         busy_us: dict[int, float] = {}
-        if self.on_device and any(turn[2] for turn in held):
-            wanted = [run for turn in held for run in turn[2]]
-            joined = join(trace, self._read_records(), wanted, len(self._plan.weights))
-            trace, busy_us = joined.trace, joined.busy_us
-            held = [(*turn[:2], [run for run in turn[2] if run in busy_us]) for turn in held]
-        clean = {position: turn for position, turn in enumerate(held) if turn[2]}
+        if self.on_device and (wanted := [run for turn in turns for run in turn.runs]):
+            records = msgspec.json.decode(self._records.read_bytes(), type=Records)
+            self._records.unlink()
+            trace, busy_us = join(trace, records, wanted, len(weights))
+            turns = [turn._replace(runs=[r for r in turn.runs if r in busy_us]) for turn in turns]
+        clean = [turn for turn in turns if turn.runs]
         # With no clean turn there are no times, but any run still shows which kernels ran.
-        runs = [turn[2] for turn in clean.values()] or [[len(trace.run_us) - 1]]
-        averages, extremes = trace.average(runs, True, self._plan.weights), None
-        tracing = Tracing(trace.kernels, averages, self._graph, self._partitions)
-        if clean and (extremes := extreme_samples(measurement)):
-            count = len(self._plan.weights)
-            of_each = [
-                [r for turn_runs in runs for r in turn_runs if r % count == each]
-                for each in extremes
-            ]
-            if all(of_each) and extremes[0] != extremes[1]:
-                tracing = replace(tracing, extremes_us=trace.average(of_each).self_us)
+        runs = [turn.runs for turn in clean] or [[len(trace.run_us) - 1]]
+        averages = trace.average(runs, True, weights)
         times_us = averages.self_us[: len(clean)]
         if earlier := self._earlier:
             if [k.op_type for k in earlier.kernels] != [k.op_type for k in trace.kernels]:
                 return measurement, earlier
             times_us = np.vstack([earlier.averages.self_us, times_us])
-        self._earlier = tracing.with_turns(times_us)
-        turns = {position: turn[:2] for position, turn in clean.items()}
-        timing, launch_us = self._timing(trace)
-        probes = [
-            structs.replace(
-                each,
-                launch_us=round(launch_us, 3),
-                device_busy_us=round(statistics.median(busy_us[r] for r in turn_runs), 3)
-                if busy_us
-                else None,
-            )
-            for each, turn_runs in zip(
-                overhead.calibrate(chain, self._probe_ms, turns, averages), runs, strict=False
-            )
-        ]
-        return structs.replace(
-            measurement,
-            timing=timing,
-            extremes=extremes,
-            overheads=[*measurement.overheads, *probes],
-            disturbed_turns=measurement.disturbed_turns + len(held) - len(clean),
-        ), self._earlier
+        extremes = extreme_samples(measurement) if clean else None
+        extremes_us = self._times_of(extremes, trace, clean) if extremes else None
+        so_far = replace(averages, self_us=times_us)
+        self._earlier = Tracing(trace.kernels, so_far, self._graph, self._partitions, extremes_us)
+        timing, launch_us = plain_timing(trace.kernels), 0.0
+        if not timing:
+            blocking = self._plan.host.blocking(self._provider.name)
+            timing, launch_us = "synchronised" if blocking.waits else "launch", blocking.launch_us
+        overheads = list(measurement.overheads)
+        for row, turn in enumerate(clean):
+            costs = overhead.calibrate(chains, self._plain_overhead_ms, turn.position)
+            costs.update(model_gap_us=averages.gap_us[row], body_gap_us=averages.body_gap_us[row])
+            costs.update(launch_us=launch_us)
+            if busy_us:
+                costs.update(device_busy_us=statistics.median(busy_us[run] for run in turn.runs))
+            fields: dict[str, Any] = {name: round(float(us), 3) for name, us in costs.items()}
+            overheads.append(ProfilerOverhead(turn.round, restart=turn.restart, **fields))
+        disturbed = measurement.disturbed_turns + len(turns) - len(clean)
+        fields = {"timing": timing, "extremes": extremes, "overheads": overheads}
+        return structs.replace(measurement, **fields, disturbed_turns=disturbed), self._earlier
+
+    def _times_of(
+        self, samples: tuple[int, int], trace: Trace, turns: list[_TracedTurn]
+    ) -> Floats | None:
+        """Return each kernel's time for each of two different samples, if both have clean runs."""
+        count, runs = len(self._plan.weights), [run for turn in turns for run in turn.runs]
+        by_sample = [[run for run in runs if run % count == sample] for sample in samples]
+        usable = all(by_sample) and samples[0] != samples[1]
+        return trace.average(by_sample).self_us if usable else None
 
     def _read(self, wait_s: float | None) -> list[Trace]:
+        """Stop the worker, and return the traces of the model and of the overhead model."""
         if self.on_device:
             self._worker.ask("save_activity", wait_s, path=str(self._records))
         paths = [Path(path) for path in self._worker.ask("end_profiling", wait_s)]
@@ -217,18 +215,6 @@ class Tracer:
         finally:
             for path in paths:
                 path.unlink()
-
-    def _read_records(self) -> Records:
-        records = msgspec.json.decode(self._records.read_bytes(), type=Records)
-        self._records.unlink()
-        return records
-
-    def _timing(self, trace: Trace) -> tuple[Timing, float]:
-        """What the node times mean, and what waiting adds to each launch."""
-        if timing := plain_timing(trace.kernels):
-            return timing, 0.0
-        blocking = self._plan.host.blocking(self._provider.name)
-        return "synchronised" if blocking.waits else "launch", blocking.launch_us
 
 
 def _computes_on_cpu(kernel: Traced) -> bool:

@@ -1,1 +1,1 @@
-"""Child processes, and the parent's handles on them."""
+"""Worker and child processes, and the classes through which the parent controls them."""

@@ -1,9 +1,11 @@
-"""A worker that makes a case's calls, and how many calls make a turn."""
+"""A worker that times a case's calls, and the choice of how many calls make a turn."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
 
@@ -19,7 +21,7 @@ IGNORE_LOAD = "ONNXPROF_IGNORE_LOAD"
 
 
 @dataclass(frozen=True)
-class Calls:
+class TimedCalls:
     ms: list[float]
     # The indices of the calls that waited for a core. None where that cannot be known.
     disturbed: list[int] | None
@@ -27,10 +29,13 @@ class Calls:
     samples_ms: list[list[float]]
     # Where a call generates tokens, the time for each token in the median call.
     steps_ms: list[float]
-    # The processor time of all threads, over the time of the calls.
+    # The processor time of all threads: divided by the elapsed time, and for a mean call.
     cores: float
-    # The processor time of all threads in a mean call.
     cpu_ms: float
+
+    def weighted_ms(self, weights: list[float]) -> list[float]:
+        """Return each call's time or, with many samples, the weighted mean call of each pass."""
+        return rounded(np.dot(self.samples_ms, weights)) if self.samples_ms else self.ms
 
 
 def rounded(times_ms: Iterable[float]) -> list[float]:
@@ -38,17 +43,19 @@ def rounded(times_ms: Iterable[float]) -> list[float]:
 
 
 class CallingWorker(WorkerProcess):
+    """A worker that times calls, and learns from its warm-up how many calls fit into a turn."""
+
     def __init__(self, interpreter: Interpreter, env: Any = None, crowded: bool = False) -> None:
-        """With more threads than cores it is `crowded`: they wait even on an idle machine."""
+        """Start the worker. If `crowded` (more threads than cores), no call counts as disturbed."""
         super().__init__(interpreter, {**(env or {}), **({IGNORE_LOAD: "1"} if crowded else {})})
         self.call_ms, self.calls_made, self.inference_s = TURN_MS, 0, 0.0
 
     def wait_s(self, calls: int) -> float:
-        """The timeout is for one call. Many calls get that on top of the time they should take."""
+        """Return the timeout for many calls: that of one, plus twice the usual time of the rest."""
         return round(self._timeout_s + (calls - 1) * self.call_ms / 500, 1)
 
-    def run(self, calls: int, lead_in: int = 0, bound: bool = False) -> Calls:
-        """The first `lead_in` calls refill the caches, and are left out."""
+    def run(self, calls: int, lead_in: int = 0, bound: bool = False) -> TimedCalls:
+        """Time `calls` calls, after `lead_in` more that refill the caches and are left out."""
         reply = self.ask("run", self.wait_s(lead_in + calls), calls=lead_in + calls, bound=bound)
         self.calls_made += lead_in + calls
         self.inference_s += sum(reply["ms"]) / 1e3
@@ -56,17 +63,11 @@ class CallingWorker(WorkerProcess):
         passes = list(map(rounded, reply.get("samples_ms", [])[lead_in:]))
         steps = sorted(reply.get("steps_ms", [])[lead_in:], key=sum) or [[]]
         middle = rounded(steps[(len(steps) - 1) // 2])
-        return Calls(
-            rounded(reply["ms"][lead_in:]),
-            disturbed,
-            passes,
-            middle,
-            reply["cpu_ms"] / sum(reply["ms"]),
-            reply["cpu_ms"] / len(reply["ms"]),
-        )
+        cores, cpu_ms = reply["cpu_ms"] / sum(reply["ms"]), reply["cpu_ms"] / len(reply["ms"])
+        return TimedCalls(rounded(reply["ms"][lead_in:]), disturbed, passes, middle, cores, cpu_ms)
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
-        """Returns the first call's time, and learns a warm one's. None warms up for a set time."""
+        """Warm up, and return the first call's time. With no count, warm up for a set time."""
         first = self.run(1, bound=bound)
         times_ms = list(first.ms)
         if calls is None:
@@ -82,4 +83,5 @@ class CallingWorker(WorkerProcess):
         return max(min(round(TURN_MS / self.call_ms), enough, MAX_CALLS_PER_TURN), 1)
 
     def lead_in(self, calls: int) -> int:
+        """Return how many untimed calls should refill the caches before a turn of `calls`."""
         return 0 if self.call_ms > COLD_CACHE_MS else 1 + min(calls, MAX_CALLS_PER_TURN) // 10

@@ -1,6 +1,5 @@
-"""One case's two workers: one runs the model as it is, for latency, and one times its kernels."""
+"""The two workers of a case: one times whole calls, and the other times the kernels."""
 
-import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -15,14 +14,14 @@ from onnxprof.results.overload import is_overloaded
 from onnxprof.results.turn import LoadInterval, Turn
 from onnxprof.runtime.devices.nvidia import Gpu
 from onnxprof.runtime.plan import Plan
-from onnxprof.runtime.timers.kernel_timer import KernelTiming
+from onnxprof.runtime.timers.kernel_timer import KernelTimer
 from onnxprof.runtime.timers.node_times import device_finished
 from onnxprof.runtime.timers.trace import Tracing
 from onnxprof.runtime.workers.calls import CallingWorker, rounded
 from onnxprof.runtime.workers.process import WorkerError
 
-# Of the ceilings only the best turn counts. They have one in each of the first rounds, and then in
-# one round of every few.
+# A peak measurement uses only its best turn. It gets a turn in each of the first rounds, and then
+# in one round of every few.
 EVERY_ROUND, LATER_ROUNDS = 6, 4
 # Under load, a turn serves calls for this long, but no more than this many.
 LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS = 1.0, 5_000
@@ -33,7 +32,7 @@ EXCLUSIVE = (
 
 
 class CaseWorkers:
-    """Runs one case's turns. Any method may raise `WorkerError`. It can start again once closed."""
+    """The workers that run one case's turns. Any method may raise `WorkerError`."""
 
     def __init__(
         self, plan: Plan, traced: bool, warmup: int | None, restarts: bool = False
@@ -43,12 +42,11 @@ class CaseWorkers:
         self.measurement = plan.measurement
         self.tracing: Tracing | None = None
         self._warmup, self._restarts = warmup, restarts
-        self._open = contextlib.ExitStack()
         self._workers: list[CallingWorker] = []
         self._timer: CallingWorker | None = None
-        self._kernels: KernelTiming | None = None
+        self._kernels: KernelTimer | None = None
         self._bound, self._restart = False, 0
-        # Whether it stays loaded when its group has had its turns. Its owner must then close it.
+        # Whether the workers stay loaded after their group's turns, until the caller closes them.
         self.stays_loaded = False
         # The host and device memory of the timer, in MB, once it had loaded the model.
         self.loaded_mb: tuple[float | None, float | None] = (None, None)
@@ -59,7 +57,7 @@ class CaseWorkers:
 
     @property
     def exclusive(self) -> bool:
-        """Whether its GPU takes only one process at a time."""
+        """Whether the case runs on a GPU that takes only one process at a time."""
         return bool(self.gpu and self.gpu.exclusive)
 
     def _record(self, **fields: Any) -> None:
@@ -68,9 +66,7 @@ class CaseWorkers:
     def _new_worker(self, env: Mapping[str, str]) -> CallingWorker:
         host = self.plan.host
         crowded = (self.plan.case.threads or 1) > host.machine.cores
-        self._workers.append(
-            self._open.enter_context(CallingWorker(host.interpreter, env, crowded))
-        )
+        self._workers.append(CallingWorker(host.interpreter, env, crowded))
         return self._workers[-1]
 
     def fail(self, error: WorkerError) -> None:
@@ -78,9 +74,9 @@ class CaseWorkers:
         self.close()
 
     def start(self, group: int, alone: bool) -> None:
-        """`alone` says that no other case is running, so waiting would free no memory.
+        """Start the workers, or only forget the earlier turns if the workers are still loaded.
 
-        A case that has stayed loaded only forgets its earlier turns.
+        `alone` says that no other case is running, so waiting would free no memory.
         """
         if self._workers:
             self._record(group=group, turns=[], status=Status.PENDING)
@@ -88,7 +84,7 @@ class CaseWorkers:
         self._provider = self.plan.config.provider
         self._record(started_at=self.measurement.started_at or round(time.time(), 3))
         if self.traced and self._kernels is None:
-            self._kernels = KernelTiming(self.plan, self._warmup, self._restarts, self._new_worker)
+            self._kernels = KernelTimer(self.plan, self._warmup, self._restarts, self._new_worker)
         # Both start at once, and then wait for each other so that the load is timed alone.
         self._timer = self._new_worker({}) if self.plan.needs_latency else None
         kernels = None if self._timer and self.exclusive else self._kernels
@@ -132,18 +128,11 @@ class CaseWorkers:
         memory_mb()
         first_run_ms, case = timer.warm_up(self._warmup), self.plan.case
         if case.workers:
-            timer.ask(
-                "start_serving",
-                timer.wait_s(2 * case.workers),
-                rate=case.rate,
-                workers=case.workers,
-            )
+            wait_s = timer.wait_s(2 * case.workers)
+            timer.ask("start_serving", wait_s, rate=case.rate, workers=case.workers)
         peak_rss_mb, peak_device_mb = memory_mb()
         (_, before), (loading, after), (_, fed), (calling, _) = readings
-        models = [
-            self.plan.runs,
-            *(self.plan.generation.companions.values() if self.plan.generation else ()),
-        ]
+        companions = self.plan.generation.companions.values() if self.plan.generation else ()
         self._record(
             first_run_ms=first_run_ms,
             load_ms=loaded["load_ms"],
@@ -152,24 +141,26 @@ class CaseWorkers:
             peak_rss_mb=peak_rss_mb,
             peak_device_mb=peak_device_mb,
             resident=before and Resident(before, loading, after, fed, calling),
-            weight_bytes=sum(model.weight_bytes for model in models),
+            weight_bytes=sum(model.weight_bytes for model in (self.plan.runs, *companions)),
         )
         if self.plan.generation:
-            self._record(generation=Generation(*timer.ask("with_generator", action="generated")))
+            self._record(generation=Generation(*timer.ask("generation.last_call")))
         elif self._provider.device_memory and not (self.plan.sample_files or case.workers):
             self._bind(timer)
 
     def _check_placement(self, providers: list[str], verb: str) -> None:
+        """Fail the case if none of its nodes went to the provider that was asked for."""
         if providers and self._provider.full_name not in providers:
-            # Its times are the CPU's, and must not be shown under the provider's name.
+            # The times are the CPU's, and must not be shown under the provider's name.
             self._record(turns=[])
             reason = f"{self._provider.name} {verb} none of the model's nodes; all ran elsewhere"
             raise WorkerError(reason, fault=Fault.NO_KERNEL)
 
     def _bind(self, timer: CallingWorker) -> None:
+        """Bind inputs and outputs to the device, so that calls can be timed without copies."""
         try:
             timer.ask("bind")
-            self._bound = device_finished(timer.ask("finish_check"))
+            self._bound = device_finished(timer.ask("binding.finish_check"))
             why = "the device had not finished when a bound call returned"
         except WorkerError as error:
             if error.fatal:
@@ -180,7 +171,7 @@ class CaseWorkers:
 
     @property
     def call_ms(self) -> float:
-        """The time of a warm call, or pass. The case must have been started."""
+        """The time of a warm call, or of a pass over all samples. The case must have started."""
         assert self._timer
         return self._timer.call_ms
 
@@ -188,6 +179,7 @@ class CaseWorkers:
         return self._timer.calls_per_turn() if self._timer else 1
 
     def time_turn(self, number: int, restart: int, start_s: float, calls: int) -> None:
+        """Time one turn of whole calls, and add it to the measurement."""
         turns, self._restart = self.measurement.turns, restart
         if (timer := self._timer) and self.plan.case.workers:
             interval = self._load_interval(timer, calls)
@@ -199,30 +191,24 @@ class CaseWorkers:
                     timer.ask("refill_caches")
                 whole = timer.run(calls, timer.lead_in(calls))
                 bound_ms = timer.run(calls, timer.lead_in(calls), True).ms if self._bound else []
-                copies = tuple(timer.ask("copies_ms")) if self._bound else None
-            passes, (cpu_ms,) = whole.samples_ms, rounded([whole.cpu_ms])
-            calls_ms = rounded(np.dot(passes, self.plan.weights)) if passes else whole.ms
-            turn = Turn(
-                number, start_s, calls_ms, restart, bound_ms, whole.disturbed, copies, passes
-            )
-            turns = [*turns, structs.replace(turn, steps_ms=whole.steps_ms, cpu_ms=cpu_ms)]
+                copies = tuple(timer.ask("binding.copies_ms")) if self._bound else None
+            calls_ms, (cpu_ms,) = whole.weighted_ms(self.plan.weights), rounded([whole.cpu_ms])
+            turn = Turn(number, start_s, calls_ms, restart, bound_ms, whole.disturbed, copies)
+            parts = {"samples_ms": whole.samples_ms, "steps_ms": whole.steps_ms}
+            turns = [*turns, structs.replace(turn, **parts, cpu_ms=cpu_ms)]
         self._record(status=Status.OK, turns=turns, ended_at=round(time.time(), 3))
         self._check_overload(ended=False)
 
     def _load_interval(self, timer: CallingWorker, calls: int) -> LoadInterval:
         exactly, rate = self.plan.host.settings.runs, self.plan.case.rate
         seconds, most = (None, calls) if exactly else (LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS)
-        # The gap between two calls is hardly ever this many times its mean.
-        wait_s = (
-            timer.wait_s(calls)
-            + LOAD_INTERVAL_S
-            + ((calls if exactly else 1) + 30) / (rate or math.inf)
-        )
+        # The gap between two calls is hardly ever 30 times its mean.
+        gaps_s = ((calls if exactly else 1) + 30) / (rate or math.inf)
+        wait_s = timer.wait_s(calls) + LOAD_INTERVAL_S + gaps_s
         with timer.awake():
-            served = timer.ask("serve", wait_s, seconds=seconds, most=most)
+            served = timer.ask("server.serve", wait_s, seconds=seconds, most=most)
             alone = timer.run(count := min(timer.calls_per_turn(), calls), timer.lead_in(count))
-        passes = alone.samples_ms
-        usual_ms = float(np.median(np.dot(passes, self.plan.weights) if passes else alone.ms))
+        usual_ms = float(np.median(alone.weighted_ms(self.plan.weights)))
         return LoadInterval(
             **served, back_to_back_ms=usual_ms, back_to_back_cpu_ms=usual_ms * alone.cores
         )
@@ -241,12 +227,12 @@ class CaseWorkers:
 
     @property
     def clean_kernel_turns(self) -> float:
-        """It is infinite if none are wanted in the rounds."""
-        running = self._kernels if self._kernels and self._kernels.running else None
-        return running.clean_turns if running else float("inf")
+        """The number of undisturbed kernel turns so far, or infinity if none are needed."""
+        kernels = self._kernels
+        return kernels.method.clean_turns if kernels and kernels.running else math.inf
 
     def collect(self, wait_s: float | None = None) -> None:
-        """Take the kernel times from the worker. `wait_s` is set after an interrupt."""
+        """Fetch the kernel times from the worker. `wait_s` limits the wait after an interrupt."""
         self._check_overload(ended=True)
         self._record(cut_short=bool(wait_s))
         if not (kernels := self._kernels):
@@ -259,14 +245,15 @@ class CaseWorkers:
                 kernels.late_turns(self._restart)
         if kernels.running:
             measurement, tracing = kernels.finish(self.measurement, self._restart, wait_s)
-            self._check_placement([k.provider for k in tracing.kernels] if tracing else [], "ran")
+            traced = tracing.kernels if tracing else []
+            self._check_placement([kernel.provider for kernel in traced], "ran")
             self.measurement, self.tracing = measurement, tracing
 
     def close(self) -> None:
         spent_s = sum(worker.inference_s for worker in self._workers)
         self._record(inference_s=self.measurement.inference_s + spent_s)
-        self._workers.clear()
-        self._open.close()
+        while self._workers:
+            self._workers.pop().close()
 
 
 def _peak_on_windows_mb(pid: int) -> float | None:

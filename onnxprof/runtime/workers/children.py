@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from onnxprof import errors
 from onnxprof.runtime.deadline import may_wait_s
@@ -20,12 +20,6 @@ from onnxprof.runtime.workers.script.lifetime import die_with_parent
 POLL_S = 0.2
 
 
-def start_child(request: Path, env: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
-    # -P: a script named like a library in the user's folder must not be imported.
-    command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(request)]
-    return subprocess.Popen(command, stdout=log, stderr=log, env=env)
-
-
 def call_in_child(
     function: str,
     arguments: Mapping[str, Any],
@@ -33,9 +27,9 @@ def call_in_child(
     abandoned: Callable[[], bool] = lambda: False,
     timeout_s: float = float("inf"),
 ) -> Any:
-    """Returns what the function does, which must fit into JSON. `function` is `module:name`.
+    """Call the function `module:name` in a new process and return its result, which must be JSON.
 
-    Any error of the function's but `InputError` becomes a `WorkerError`.
+    An `InputError` in the child is raised again here. Any other failure becomes a `WorkerError`.
     """
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -46,7 +40,9 @@ def call_in_child(
         # The runtime's tools leave their temporary files behind when they are killed.
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)
         environment = {**(child_environment({}) if env is None else env), **temporary}
-        with start_child(request, environment, log) as child:
+        # -P: a script named like a library in the user's folder must not be imported.
+        command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(request)]
+        with subprocess.Popen(command, stdout=log, stderr=log, env=environment) as child:
             try:
                 # Counting the polls leaves out any time for which this process was suspended.
                 for polls in itertools.count():
@@ -77,9 +73,8 @@ def _serve(parent: str, request: str) -> None:
         reply = getattr(importlib.import_module(module), name)(**arguments)
         Path(request).with_name("reply").write_text(json.dumps(reply))
     except errors.InputError as error:
-        Path(request).with_name("refusal").write_text(
-            json.dumps([type(error).__name__, str(error)])
-        )
+        refusal = [type(error).__name__, str(error)]
+        Path(request).with_name("refusal").write_text(json.dumps(refusal))
 
 
 if __name__ == "__main__":

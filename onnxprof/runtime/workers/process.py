@@ -1,4 +1,4 @@
-"""The parent's handle on one worker process."""
+"""Starts a worker process, sends it requests, and turns its failures into `WorkerError`."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from onnxprof.results.measurement import Fault
 from onnxprof.runtime.deadline import OutOfTime, may_wait_s
@@ -50,7 +50,7 @@ def fault_in(message: str) -> Fault | None:
 
 
 class WorkerError(Exception):
-    """A request failed. `fatal` is set if the process crashed or hung, and is now gone."""
+    """Raised when a request to a worker fails. It is `fatal` if the process crashed or hung."""
 
     def __init__(self, reason: str, fatal: bool = False, fault: Fault | None = None) -> None:
         self.fatal, self.fault = fatal, fault
@@ -59,10 +59,15 @@ class WorkerError(Exception):
             reason = f"out of memory; try a smaller --batch ({reason})"
         super().__init__(reason)
 
+    @property
+    def recoverable(self) -> bool:
+        """Whether the worker is still alive and has the memory to try something else."""
+        return not (self.fatal or self.out_of_memory)
+
 
 @dataclass(frozen=True)
 class Interpreter:
-    """How to start workers."""
+    """The Python, the environment variables and the timeout with which workers are started."""
 
     python: str = sys.executable
     env: Mapping[str, str] = field(default_factory=dict)
@@ -74,35 +79,29 @@ def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 def tidy(message: str) -> str:
-    """A runtime error on one line, without C++ signatures and source paths."""
+    """Shorten a runtime error to one line, without C++ signatures and source paths."""
     text = " ".join(_NOISE.sub("", " ".join(_COLOUR.sub("", message).split())).split())
     return text if len(text) <= REASON_CHARS else text[: REASON_CHARS - 1] + "…"
 
 
-def start_worker(python: str, env: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
-    # Its own process group keeps Ctrl-C from it, so it can still hand over its trace.
-    return subprocess.Popen(
-        [python, str(WORKER_SCRIPT), str(os.getpid())],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=log,
-        env=child_environment(env),
-        process_group=0 if os.name == "posix" else None,
-        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-    )
-
-
 class WorkerProcess:
-    """Sends requests, one at a time. The worker is paused between them, so it takes no CPU."""
+    """A worker process that takes one request at a time, and is paused between requests."""
 
     def __init__(self, interpreter: Interpreter, env: Mapping[str, str] | None = None) -> None:
         self._timeout_s = interpreter.timeout_s
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        self._requests = 0
-        self._awake = 0
-        variables = {**interpreter.env, **(env or {})}
-        self._process = start_worker(interpreter.python, variables, self._log)
+        self._requests = self._awake = 0
+        # In its own process group, the worker survives Ctrl-C and can still hand over its trace.
+        self._process = subprocess.Popen(
+            [interpreter.python, str(WORKER_SCRIPT), str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=child_environment({**interpreter.env, **(env or {})}),
+            process_group=0 if os.name == "posix" else None,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
         self._pausable = Pausable(self._process)
         threading.Thread(target=self._read_replies, daemon=True).start()
 
@@ -134,6 +133,7 @@ class WorkerProcess:
                 self._pausable.pause()
 
     def ask(self, method: str, wait_s: float | None = None, **arguments: Any) -> Any:
+        """Call a method of `script.serve.Worker` in the process, and return its result."""
         self._requests += 1
         request = {"id": self._requests, "method": method, "arguments": arguments}
         wait_s = wait_s or self._timeout_s
@@ -162,14 +162,14 @@ class WorkerProcess:
         return reply["result"]
 
     def _next_reply(self, wait_s: float) -> dict[str, Any] | None:
-        """It waits in short slices, so that a suspension by Ctrl-Z costs one slice at most."""
+        """Wait for a reply in short slices, so that time suspended by Ctrl-Z hardly counts."""
         for _ in range(math.ceil(wait_s / SLICE_S)):
             with contextlib.suppress(queue.Empty):
                 return self._replies.get(timeout=may_wait_s(min(wait_s, SLICE_S)))
         return self._replies.get_nowait()
 
     def output(self) -> list[str]:
-        """The lines that the worker and its native libraries printed."""
+        """Return the lines that the worker and its native libraries printed."""
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
         return [text for line in lines if (text := tidy(line))]

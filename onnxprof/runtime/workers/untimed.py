@@ -1,4 +1,4 @@
-"""Untimed runs, for checking a model and its inputs before any clock starts."""
+"""A worker for untimed runs, which check a model and its inputs before any benchmark."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,9 @@ from onnxprof.runtime.timers.trace import Traced
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess, tidy
 from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
+
+# Arrays by input name, or the file that holds them.
+Inputs = Mapping[str, Any] | Path
 
 
 class UntimedWorker:
@@ -32,12 +35,9 @@ class UntimedWorker:
         self._worker = self._worker or WorkerProcess(self._interpreter)
         try:
             return self._worker.ask(method, **arguments)
-        except WorkerError as error:
-            if error.fatal:
+        except (WorkerError, OutOfTime) as error:
+            if isinstance(error, OutOfTime) or error.fatal:
                 self.close()
-            raise
-        except OutOfTime:
-            self.close()
             raise
 
     def load(self, config: SessionConfig) -> None:
@@ -50,46 +50,42 @@ class UntimedWorker:
     def unload(self) -> None:
         self._loaded = None
 
-    def _file(self, inputs: Mapping[str, Any] | Path) -> str:
+    def _file(self, inputs: Inputs) -> str:
         if isinstance(inputs, Path):
             return str(inputs)
         save_arrays(path := self._folder / "inputs.npz", inputs)
         return str(path)
 
     def save_outputs(
-        self,
-        config: SessionConfig,
-        inputs: Mapping[str, Any] | Path,
-        path: Path,
-        without: Sequence[str] = (),
+        self, config: SessionConfig, inputs: Inputs, path: Path, without: Sequence[str] = ()
     ) -> Path:
         self.load(config)
         self._ask("save_outputs", inputs=self._file(inputs), path=str(path), without=list(without))
         return path
 
-    def outputs(self, config: SessionConfig, inputs: Mapping[str, Any] | Path) -> dict[str, Any]:
+    def outputs(self, config: SessionConfig, inputs: Inputs) -> dict[str, Any]:
         return load_arrays(self.save_outputs(config, inputs, self._folder / "outputs.npz"))
 
     def generate(self, config: SessionConfig, action: str, **arguments: Any) -> None:
-        """`action` is a method of the worker's `Generating`."""
+        """Load a decoder, and call the method `action` of the worker's `GenerationRunner`."""
         self.load(config)
-        self._ask("with_generator", action=action, **arguments)
+        self._ask(f"generation.{action}", **arguments)
 
     def survey(
         self, config: SessionConfig, files: list[Path], seconds: float
     ) -> tuple[list[float], str]:
-        """A rough time in ms for each file, as far as it got, and the error if one stopped it."""
+        """Return rough times in ms for the input files that fit in `seconds`, and any error."""
         self.load(config)
         wait_s = seconds + 2 * self._interpreter.timeout_s
         reply = self._ask("survey", wait_s=wait_s, inputs=list(map(str, files)), seconds=seconds)
         return reply["ms"], tidy(reply.get("error", ""))
 
-    def kernels(self, config: SessionConfig, *inputs: Mapping[str, Any] | Path) -> list[Traced]:
-        """What a profiled run on each of the inputs executes, with the shapes that it saw."""
+    def kernels(self, config: SessionConfig, *inputs: Inputs) -> list[Traced]:
+        """Profile one run on each set of inputs, and return the kernels with their shapes."""
         self._loaded = None
         self._ask("load", config=config.message(), trace=str(self._folder / "trace"))
-        for each in inputs:
-            self._ask("feed", inputs=[self._file(each)])
+        for feed in inputs:
+            self._ask("feed", inputs=[self._file(feed)])
             self._ask("run", calls=1)
         path = Path(self._ask("end_profiling")[0])
         try:

@@ -1,4 +1,4 @@
-"""Run as a script: loads this folder as a package, whether or not onnxprof is installed."""
+"""Starts a worker. It loads this folder as a package, whether or not onnxprof is installed."""
 
 import importlib
 import sys

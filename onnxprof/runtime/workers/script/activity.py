@@ -11,8 +11,8 @@ BUFFER_BYTES = 8 << 20
 OFFSET_READINGS = 20
 
 
-class Activity:
-    """Once it is made, every launch and every piece of device work in this process is recorded."""
+class CuptiActivity:
+    """A recorder of every CUDA launch and all device work in this process, from its creation on."""
 
     def __init__(self) -> None:
         from importlib import metadata
@@ -20,9 +20,9 @@ class Activity:
         # The bindings only find CUPTI if it is on the library path or has been loaded already.
         for package in ("nvidia-cuda-cupti", "nvidia-cuda-cupti-cu12"):
             with contextlib.suppress(metadata.PackageNotFoundError):
-                files = metadata.files(package) or []
-                for file in (each for each in files if each.name.startswith("libcupti.so")):
-                    ctypes.CDLL(str(file.locate()), ctypes.RTLD_GLOBAL)
+                for file in metadata.files(package) or []:
+                    if file.name.startswith("libcupti.so"):
+                        ctypes.CDLL(str(file.locate()), ctypes.RTLD_GLOBAL)
                 break
         from cupti import cupti
 
@@ -37,15 +37,16 @@ class Activity:
             cupti.activity_enable(kind)
 
     def _take(self, records: list[Any]) -> None:
-        for each in records:
-            if each.kind in self._launching:
-                self._calls.append((each.correlation_id, each.start))
+        for record in records:
+            if record.kind in self._launching:
+                self._calls.append((record.correlation_id, record.start))
             else:
-                name = self._unnamed.get(each.kind) or each.name
-                self._work.append((each.correlation_id, each.start, each.end, each.stream_id, name))
+                name = self._unnamed.get(record.kind) or record.name
+                span = record.start, record.end
+                self._work.append((record.correlation_id, *span, record.stream_id, name))
 
     def flush(self) -> None:
-        """Call it before the process is paused. It also reads both clocks, as they can drift."""
+        """Collect the pending records, as needed before a pause, and note the clocks' drift."""
         readings = []
         for _ in range(OFFSET_READINGS):
             before, cupti_ns, after = time.time_ns(), self._cupti.get_timestamp(), time.time_ns()
@@ -54,7 +55,7 @@ class Activity:
         self._cupti.activity_flush_all(1)
 
     def save(self, path: Path, trace_start_ns: int) -> None:
-        """In the format of `measure.timing.device_times.Records`."""
+        """Write the records as JSON, in the format of `timers.device_times.Records`."""
         self.flush()
         clocks = [(cupti_ns, wall - trace_start_ns) for cupti_ns, wall in self._offsets]
         path.write_text(json.dumps({"calls": self._calls, "work": self._work, "clocks": clocks}))

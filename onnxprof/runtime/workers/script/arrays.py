@@ -1,4 +1,4 @@
-"""A model's inputs and outputs as `.npz` files, the form in which they cross between processes.
+"""Saves and loads inputs and outputs as `.npz` files, to pass them between processes.
 
 A tensor is stored under `tensor NAME`, and item I of a sequence under `I NAME`. A long vector that
 repeats one number is stored as that number, under `LENGTHx NAME`.
@@ -40,7 +40,7 @@ def load_arrays(path: Path) -> dict[str, Any]:
 
 
 def storable(value: Any) -> Any:
-    """An array without objects, a list of those, or None."""
+    """Convert an input or output to what `.npz` can hold: an array, a list of arrays, or None."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         # A sequence of maps, as classifiers return, is a table with a row for each sample.
         return np.asarray([list(row.values()) for row in value])

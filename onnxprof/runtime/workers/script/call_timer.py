@@ -26,7 +26,10 @@ Reading = list[tuple[float, float]]
 
 
 def timed(call: Callable[[], object], count: int) -> dict[str, Any]:
-    """Each call's time in `ms`, and the indices of the `disturbed` ones, or None if unknown."""
+    """Time each of `count` calls. Return their `ms`, and the indices of the `disturbed` ones.
+
+    A call is disturbed if one of its threads waited for a core. `disturbed` is None if unknown.
+    """
     times_ms, clock = [], time.perf_counter
     with contextlib.ExitStack() as files:
         read = _reader(files)
@@ -46,14 +49,15 @@ def timed(call: Callable[[], object], count: int) -> dict[str, Any]:
     if not readings[0]:
         return {"ms": times_ms, "disturbed": None}
     stretches = disturbed_stretches(ends, readings)
-    return {
-        "ms": times_ms,
-        "disturbed": [i for s in stretches for i in range(made[s], made[s + 1])],
-    }
+    disturbed = [index for at in stretches for index in range(made[at], made[at + 1])]
+    return {"ms": times_ms, "disturbed": disturbed}
 
 
 def disturbed_stretches(ends: list[float], readings: list[Reading]) -> list[int]:
-    """Stretch I lies between `ends` I and I + 1. There is one more reading after the last end."""
+    """Return the indices of the stretches of calls in which a working thread waited for a core.
+
+    Stretch I lies between `ends` I and I + 1. There is one more reading after the last end.
+    """
     spent, lengths = np.diff(readings, axis=0), np.diff(ends)
     working = spent.sum(axis=(0, 2)) >= WORKING * lengths.sum()
     # The first thread is the one that makes the calls, so its waits lie inside a single stretch.
@@ -73,7 +77,7 @@ def _preemptions() -> int:
 
 @functools.cache
 def _counts_only_preemptions() -> bool:
-    """Some systems count every sleep as one too, and would always look busy."""
+    """Return whether the preemption counter is usable. Some systems count every sleep too."""
     counts = []
     for _ in range(TEST_SLEEPS):
         before = _preemptions()
@@ -83,7 +87,7 @@ def _counts_only_preemptions() -> bool:
 
 
 def _thread_files() -> list[Path]:
-    """This thread's comes first. There are none where the scheduler keeps no figures."""
+    """Return each thread's scheduler statistics file, with the main thread's first, if any."""
     paths = sorted(TASKS.glob("*/schedstat"), key=lambda p: p.parent.name != str(os.getpid()))
     with contextlib.suppress(OSError, IndexError):
         return paths if int(paths[0].read_text().split()[0]) else []
@@ -95,16 +99,15 @@ def notices_load() -> bool:
 
 
 def _reader(files: contextlib.ExitStack) -> Callable[[], Reading]:
+    """Return a function that takes a `Reading`, which is empty where waits cannot be seen."""
     if os.environ.get("ONNXPROF_IGNORE_LOAD") or sys.platform == "win32":
         return list
     opened = []
     for path in _thread_files():
         with contextlib.suppress(OSError):
             opened.append(files.enter_context(path.open("rb", buffering=0)).fileno())
-    if not opened:
-        return (
-            (lambda: [(0, _preemptions() * PREEMPTION_S)]) if _counts_only_preemptions() else list
-        )
+    if not opened and _counts_only_preemptions():
+        return lambda: [(0, _preemptions() * PREEMPTION_S)]
     latest = dict.fromkeys(opened, (0.0, 0.0))
 
     def read() -> Reading:

@@ -1,4 +1,4 @@
-"""The clock operator, which notes the time and its own number. Nothing has to be compiled.
+"""A custom operator that notes the time and its own number, and needs no compiler.
 
 It is a table of ctypes callbacks, registered through the C library that the runtime's wheel ships.
 """
@@ -34,14 +34,14 @@ def _call(api: int, position: int, *arguments: Any) -> None:
 
 
 def _create_kernel(operator: int, api: int, info: int) -> int:
-    """The runtime hands this value back to `_tick`, so the number serves as the kernel."""
+    """Return the clock's number as its kernel handle, which the runtime hands back to `_tick`."""
     number = ctypes.c_int64()
     _call(api, _INT_ATTRIBUTE, _POINTER(info), b"number", ctypes.byref(number))
     return number.value
 
 
-class Operator:
-    """An OrtCustomOp with one input of any type and no output."""
+class ClockOperator:
+    """An `OrtCustomOp` that notes the time. It has one input of any type and no output."""
 
     def __init__(self, name: bytes) -> None:
         self._name = ctypes.create_string_buffer(name)
@@ -60,19 +60,19 @@ class Operator:
             zero,  # Its input is required.
             zero,
         ]
-        addresses = [ctypes.cast(each, _POINTER).value for each in self._callbacks]
+        addresses = [ctypes.cast(callback, _POINTER).value for callback in self._callbacks]
         self.table = (_POINTER * 64)(_OPERATOR_VERSION, *addresses)
         # Any native function that does nothing with its arguments will do as silence.
         silence = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, _POINTER).value
         self._computes = {False: self.table[_COMPUTE], True: silence}
 
     def mute(self, muted: bool) -> None:
-        """The runtime still runs a muted clock, but without entering Python."""
+        """Mute or unmute the operator. A muted clock still runs, but does not enter Python."""
         self.table[_COMPUTE] = self._computes[muted]
 
 
 # A Mark is a Clock that is never muted.
-CLOCK, MARK = Operator(b"Clock"), Operator(b"Mark")
+CLOCK, MARK = ClockOperator(b"Clock"), ClockOperator(b"Mark")
 
 
 @functools.cache

@@ -19,7 +19,7 @@ Call = Callable[[], object]
 
 
 def one_call(call: Call, muted: bool = False) -> Any:
-    """Pairs of a time in nanoseconds and a clock's number. Its start and its return are 0."""
+    """Make a call, and return pairs of a time in ns and a clock's number. Start and end are 0."""
     CLOCK.mute(muted)
     stamps[:] = time.perf_counter_ns(), 0
     call()
@@ -32,18 +32,23 @@ def one_pass(calls: list[Call], muted: bool = False) -> list[Any]:
     return [one_call(call, muted) for call in calls]
 
 
-class Turns:
-    """A pass calls each sample once, and its figures are means under `weights`."""
+class ClockedCalls:
+    """Times the kernels over passes that call each sample once. Figures are weighted means."""
 
     def __init__(self, calls: list[Call], weights: list[float]) -> None:
         self._calls, self._weights = calls, weights
         # For each clean turn of many samples: each sample's time before each clock, and its counts.
         self._by_sample: list[Any] = []
 
+    def order(self) -> list[int]:
+        """Make one pass, and return the clocks' numbers in the order in which they first ran."""
+        calls = one_pass(self._calls)
+        return list(dict.fromkeys(number for call in calls for number in call[1::2]))
+
     def turn(
         self, lead_in: int, count: int, clocks: int, muting: bool
     ) -> tuple[dict[str, Any] | None, float]:
-        """What a typical undisturbed pass took, or None if there was none, and all the seconds.
+        """Run `count` passes. Return a typical undisturbed one, or None, and the seconds spent.
 
         With `muting`, every second pass has its clocks muted, which shows what they cost.
         """
@@ -66,13 +71,13 @@ class Turns:
         return result, time.perf_counter() - started
 
     def of_samples(self, samples: list[int]) -> Any:
-        """For each of these samples, the usual time before each clock, and how often each ran."""
+        """Return, for each sample, the median time before each clock and how often each ran."""
         if not self._by_sample:
             return None
-        return np.median([each[samples] for each in self._by_sample], axis=0).tolist()
+        return np.median([turn[samples] for turn in self._by_sample], axis=0).tolist()
 
     def _retried(self, pass_s: float) -> list[Any]:
-        """A call that starts just as the scheduler hands over the core has the best chance."""
+        """Try single passes for an undisturbed one, each just after the core is handed over."""
         clean: list[Any] = []
         last_start = time.perf_counter() + RETRY_S - 2 * pass_s
         while time.perf_counter() < last_start and len(clean) < RETRY_CALLS:
@@ -85,12 +90,11 @@ class Turns:
         return float(np.dot([call[-2] - call[0] for call in calls], self._weights)) / 1e3
 
     def _typical(self, passes: list[Any], clocks: int) -> dict[str, Any]:
-        """The middle half is what the median latency describes, and a mean of it stays additive."""
+        """Average the middle half of the passes. Unlike medians, these means add up to a call."""
         ends = (len(passes) + 1) // 4
         typical = sorted(passes, key=self._total_us)[ends : len(passes) - ends]
-        by_sample = np.array([_sums(calls, clocks) for calls in zip(*typical, strict=True)]) / len(
-            typical
-        )
+        sums = [_sums(calls, clocks) for calls in zip(*typical, strict=True)]
+        by_sample = np.array(sums) / len(typical)
         if len(by_sample) > 1:
             self._by_sample = [*self._by_sample[1 - KEPT_TURNS :], by_sample.astype(np.float32)]
         us, counts = np.tensordot(self._weights, by_sample, 1)
@@ -98,6 +102,6 @@ class Turns:
 
 
 def _sums(calls: Any, clocks: int) -> Any:
-    numbers = np.concatenate([each[3::2] for each in calls])
-    gaps_ns = np.concatenate([np.diff(each[::2]) for each in calls])
+    numbers = np.concatenate([call[3::2] for call in calls])
+    gaps_ns = np.concatenate([np.diff(call[::2]) for call in calls])
     return np.bincount(numbers, gaps_ns, clocks) / 1e3, np.bincount(numbers, None, clocks)

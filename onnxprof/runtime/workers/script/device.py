@@ -1,4 +1,4 @@
-"""A session's inputs and outputs, bound to its device."""
+"""Calls a session with its inputs and outputs bound to the device, and identifies the GPU."""
 
 import ctypes
 import statistics
@@ -11,17 +11,16 @@ from .call_timer import time_ms
 CHECKS = 5
 
 
-class Bound:
-    def __init__(
-        self, session: Any, feed: dict[str, Any], device: str, device_id: int, replayed: Any
-    ) -> None:
-        """`replayed` is the binding of a session that replays its calls, and takes no other."""
-        self._session, self._feed = session, feed
-        self._binding, self._spare = replayed or session.io_binding(), session.io_binding()
-        if not replayed:
+class BoundCall:
+    def __init__(self, backend: Any, feed: dict[str, Any], config: dict[str, Any]) -> None:
+        """Bind the feed and the outputs to the device. A CUDA graph keeps the binding it has."""
+        self._session, self._feed = backend.session, feed
+        self._binding = backend.replayed or self._session.io_binding()
+        self._spare = self._session.io_binding()
+        if not backend.replayed:
             self._copy_in(self._binding)
-            for output in session.get_outputs():
-                self._binding.bind_output(output.name, device, device_id)
+            for name in backend.output_names:
+                self._binding.bind_output(name, config["device"], config["device_id"])
 
     def _copy_in(self, binding: Any) -> None:
         for name, array in self._feed.items():
@@ -33,7 +32,7 @@ class Bound:
         self._binding.synchronize_outputs()
 
     def finish_check(self) -> dict[str, float]:
-        """Work that a call has left unfinished shows up in the first read of its outputs."""
+        """Time a call and two reads of its outputs. Unfinished work slows the first read."""
         read = self._binding.copy_outputs_to_cpu
         rounds = [[time_ms(step) for step in (self.call, read, read)] for _ in range(CHECKS)]
         # Other programs can only add time, so the least of each is the one to go by.
@@ -41,13 +40,13 @@ class Bound:
         return dict(zip(("call_ms", "first_read_ms", "second_read_ms"), least, strict=True))
 
     def copies_ms(self) -> list[float]:
-        """The time to copy the inputs to the device, and the time to copy the outputs back."""
+        """Time the copy of the inputs to the device, and the copy of the outputs back."""
         steps = (lambda: self._copy_in(self._spare), self._binding.copy_outputs_to_cpu)
         return [statistics.median(time_ms(step) for _ in range(CHECKS)) for step in steps]
 
 
 def gpu_uuid(device_id: int) -> str | None:
-    """The GPU that CUDA gives this number. Asking the driver creates no context on it."""
+    """Return the UUID of the GPU with this CUDA device id, without creating a context on it."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         device, uuid_bytes = ctypes.c_int(), ctypes.create_string_buffer(16)

@@ -1,4 +1,4 @@
-"""The inputs that a worker calls its session with: one set, or many that are called in turn."""
+"""The inputs that a worker calls its session with: one sample, or many in rotation."""
 
 import functools
 from collections.abc import Callable
@@ -15,8 +15,9 @@ COLD_CACHE_MS = 20.0
 
 
 class Feeds:
+    """The loaded inputs of each sample, and the samples' weights, which add up to 1."""
+
     def __init__(self, files: list[str], weights: list[float]) -> None:
-        """The weights add up to 1."""
         self.arrays, self.weights = [load_arrays(Path(file)) for file in files], weights
         self._last_ms = float("inf")
 
@@ -24,7 +25,7 @@ class Feeds:
         return [functools.partial(run, feed) for feed in self.arrays]
 
     def timed(self, calls: list[Call], count: int) -> dict[str, Any]:
-        """As `timing.timed`. With many samples it times passes, and their calls in `samples_ms`."""
+        """Time `count` passes over the samples. With several, `samples_ms` has each call's time."""
         if len(calls) == 1:
             return timed(calls[0], count)
         passes: list[list[float]] = []
@@ -33,13 +34,13 @@ class Feeds:
         return timings | {"samples_ms": passes}
 
     def refill_caches(self, calls: list[Call]) -> None:
-        """Otherwise the first sample of a pass would always be the one that finds them cold."""
+        """Make one untimed call, so that the first sample does not always find the caches cold."""
         if self._last_ms < COLD_CACHE_MS:
             calls[-1]()
 
 
 def survey(run: Callable[[Any], Any], files: list[str], seconds: float) -> dict[str, Any]:
-    """A rough time for each file in `ms`, until time runs out or one fails with an `error`."""
+    """Time each input file roughly, until the time runs out or a call fails with an `error`."""
     times_ms: list[float] = []
     deadline = perf_counter() + seconds
     for file in files:

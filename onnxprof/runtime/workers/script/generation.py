@@ -16,21 +16,21 @@ class Step(NamedTuple):
 
 
 class Generator:
-    """`sessions` has the `decoder`. It may have an `encoder`, and a decoder for the `first` token.
+    """Generates tokens greedily from a `decoder` session, and an optional `encoder` and `first`.
 
-    `wiring` says what each input and output is for. For each part of the cache it has the output
-    that renews it, its shape, its type, and whether it grows.
+    `first` is a decoder for the first token. `wiring` says what each input and output is for. For
+    each part of the cache it has the output that renews it, its shape, its type, and if it grows.
     """
 
     def __init__(self, sessions: dict[str, Any], wiring: dict[str, Any]) -> None:
         self.sessions, self.wiring = sessions, wiring
 
     def generate(self, prompt: dict[str, Any], count: int) -> Any:
-        """Exactly `count` tokens for each row of the prompt, which must not be padded."""
+        """Generate exactly `count` tokens for each row of the prompt, which must not be padded."""
         return np.stack([step.tokens for step in self.steps(prompt, count)], axis=1)
 
     def steps(self, prompt: dict[str, Any], count: int, forced: Any = None) -> Iterator[Step]:
-        """With `forced`, the decoder goes on from those tokens, and not from its own choices."""
+        """Yield each decoding step. With `forced`, feed those tokens back instead of the best."""
         wiring, past = self.wiring, 0
         ids, values = self._start(prompt)
         batch, length = len(ids), ids.shape[1] + count - 1
@@ -64,7 +64,7 @@ class Generator:
 
 
 class _Cache:
-    """Each call returns a longer cache. The part that holds the encoder's result stays as it is."""
+    """A key-value cache that each call replaces with a longer one, except the encoder's part."""
 
     def __init__(self, wiring: dict[str, Any], batch: int, length: int) -> None:
         self._wiring, sizes = wiring, {"batch": batch, "length": length}
@@ -83,17 +83,15 @@ class _Cache:
 
 
 class _InPlace(_Cache):
-    """One buffer is both the cache that is read and the one that is written."""
+    """A key-value cache in one fixed buffer, which the decoder both reads and writes."""
 
     def call(self, session: Any, feed: dict[str, Any], takes_cache: bool, first: bool) -> Any:
         if first:
-            self._binding = session.io_binding()
+            self._binding, device = session.io_binding(), self._wiring["device"]
             # The first output that is bound is the first that comes back.
             self._binding.bind_output(self._wiring["logits"])
             for name, (output, *_) in self._wiring["cache"].items():
-                buffer = ort.OrtValue.ortvalue_from_numpy(
-                    self.values[name], *self._wiring["device"]
-                )
+                buffer = ort.OrtValue.ortvalue_from_numpy(self.values[name], *device)
                 self._binding.bind_ortvalue_input(name, buffer)
                 self._binding.bind_ortvalue_output(output, buffer)
         for name, array in feed.items():

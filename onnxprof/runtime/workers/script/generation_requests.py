@@ -1,4 +1,4 @@
-"""What a worker does with a generator: time its steps, and save what they take and give."""
+"""A worker's requests for a decoder: timing its steps, and saving their inputs and logits."""
 
 from pathlib import Path
 from time import perf_counter
@@ -11,11 +11,10 @@ from .arrays import load_arrays, save_arrays
 from .generation import Generator
 
 
-class Generating:
+class GenerationRunner:
     def __init__(self, decoder: Any, generation: dict[str, Any]) -> None:
-        others = {
-            role: sessions.open_session(each) for role, each in generation["companions"].items()
-        }
+        companions = generation["companions"].items()
+        others = {role: sessions.open_session(config) for role, config in companions}
         self._generator = Generator({"decoder": decoder} | others, generation["wiring"])
         self._count, self._wiring = generation["tokens"], generation["wiring"]
         # For each call since they were last taken, the time for each token.
@@ -28,23 +27,26 @@ class Generating:
             tokens.append(step.tokens[0])
         self.steps_ms.append((np.diff(stamps) * 1e3).tolist())
         start = 1 if "encoder" in self._generator.sessions else prompt[self._wiring["ids"]].shape[1]
-        self._last = start, tokens, sum(each.nbytes for each in step.cache.values())
+        self._last = start, tokens, sum(part.nbytes for part in step.cache.values())
         return [tokens]
 
-    def generated(self) -> list[Any]:
-        """Of the last call, in the order of the fields of `Generation`."""
+    def last_call(self) -> list[Any]:
+        """Describe the last generation, with values in the order of the fields of `Generation`."""
         start, tokens, size = self._last
         return [start, list(map(int, tokens)), size / 1e6, self._wiring["shared"]]
 
     def save_feeds(self, inputs: str, paths: list[tuple[int, str]]) -> None:
-        """What the decoder is given at each of those steps."""
+        """Generate from the prompt, and save the decoder's inputs at each (step, path) pair."""
         wanted, prompt = dict(paths), load_arrays(Path(inputs))
         for index, step in enumerate(self._generator.steps(prompt, max(wanted) + 1)):
             if index in wanted:
                 save_arrays(Path(wanted[index]), step.feed)
 
     def save_logits(self, inputs: str, path: str, steps: int, rows: int, like: str | None) -> None:
-        """Those of the prompt's last `rows` positions and of each step. `like` has the tokens."""
+        """Save the tokens and logits of each step, and of the prompt's last `rows` positions.
+
+        `like` is such a file from another model, whose tokens this model is then fed.
+        """
         other = load_arrays(Path(like)) if like else {}
         tokens, logits = [], []
         for step in self._generator.steps(load_arrays(Path(inputs)), steps, other.get("tokens")):

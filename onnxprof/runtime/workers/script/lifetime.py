@@ -29,7 +29,7 @@ def die_with_parent(parent: int) -> None:
 
 
 def _wait_on_windows(parent: int) -> None:
-    """There a process keeps its parent's id after that has died."""
+    """Exit when the parent does. Polling cannot work, as Windows keeps a dead parent's id."""
     kernel = ctypes.CDLL("kernel32")
     kernel.OpenProcess.restype = ctypes.c_void_p
     if handle := kernel.OpenProcess(SYNCHRONIZE, False, parent):

@@ -14,7 +14,7 @@ from typing import Any
 
 
 class Server:
-    """Its time stands still between load intervals, so each finds the queue that the last left."""
+    """A load generator. Its clock stops between intervals, so the queue carries over."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Server:
         sleep: Callable[[float], None] = time.sleep,
         seed: int | None = None,
     ) -> None:
-        """Without a rate, a call is due whenever a caller is free."""
+        """Set up `workers` callers. Without a `rate`, a call is due whenever a caller is free."""
         self._calls, self._weights, self._rate, self._workers = calls, weights, rate, workers
         self._clock, self._sleep, self._random = clock, sleep, random.Random(seed)
         self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(workers)
@@ -62,7 +62,7 @@ class Server:
                 served[index] = max(start_s - due_s, 0) * 1e3, ran_s * 1e3, due_s > free_s
 
         others = [self._pool.submit(caller) for _ in range(self._workers - 1)]
-        stops_s = [caller(), *(each.result() for each in others)]
+        stops_s = [caller(), *(future.result() for future in others)]
         span_s = max(stops_s) - self._now_s
         # A caller that stopped early could have gone on, so time goes back to then, or to the end.
         self._now_s = max(min(stops_s), min(max(stops_s), end_s))

@@ -1,4 +1,4 @@
-"""The memory that this process holds, in MB. It is None where the system does not tell."""
+"""Reads this process's memory use in MB. A figure is None where the system does not report it."""
 
 import contextlib
 import sys
@@ -21,7 +21,7 @@ def peak_mb() -> float | None:
 
 
 def restart_peak() -> float | None:
-    """Returns what the process holds now, from which the peak then counts again."""
+    """Reset the peak to the memory that the process holds now, and return that amount."""
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
         return _status_mb("VmRSS:")

@@ -18,6 +18,8 @@ COST_CALLS = 200
 
 
 class PyTorchBackend:
+    """A loaded PyTorch module, with the same interface as `sessions.RuntimeBackend`."""
+
     def __init__(self, config: dict[str, Any], clocks: bool) -> None:
         sys.path += [folder for folder in config["sys_path"] if folder not in sys.path]
         torch.set_num_threads(config["threads"])
@@ -34,7 +36,6 @@ class PyTorchBackend:
         self._module, self._flags = saved["module"].eval(), saved["flags"]
         self._keywords, self._inputs = saved["keywords"], saved["inputs"]
         self.output_names: list[str] = saved["outputs"]
-        self.call: Callable[[dict[str, Any]], list[Any]] = self._call
         load_ms = (perf_counter() - start) * 1e3
         self._example = Path(config["example"])
         # Whether the module changes its inputs, which the first call finds out.
@@ -43,9 +44,9 @@ class PyTorchBackend:
             load_ms += self._compile(Path(config["compile_cache"]))
         self._entered: list[tuple[str, str] | None] | None = None
         if clocks:
-            for name, each in self._module.named_modules():
+            for name, module in self._module.named_modules():
                 # Hooks would cost more, and some modules take a slower path if they have any.
-                each.forward = self._clocked(each.forward, (name, type(each).__name__))
+                module.forward = self._clocked(module.forward, (name, type(module).__name__))
         self.facts = {
             "load_ms": load_ms,
             "version": f"PyTorch {torch.__version__}",
@@ -53,31 +54,34 @@ class PyTorchBackend:
             "partitions": None,
         }
 
-    def _call(self, feed: dict[str, Any]) -> list[Any]:
+    def call(self, feed: dict[str, Any]) -> list[Any]:
         with torch.inference_mode():
             # A module that works in place would otherwise get other values each time.
             given = [torch.from_numpy(feed[name]) for name in self._inputs]
-            tensors = [each.to(self._device, copy=self._in_place is not False) for each in given]
+            copy = self._in_place is not False
+            tensors = [tensor.to(self._device, copy=copy) for tensor in given]
             named = dict(zip(self._keywords, tensors, strict=False))
             result = self._module(*tensors[len(named) :], **named, **self._flags)
             if self._in_place is None:
-                self._in_place = not all(map(torch.equal, given, (x.cpu() for x in tensors)))
+                self._in_place = not all(map(torch.equal, given, map(torch.Tensor.cpu, tensors)))
             leaves = torch.utils._pytree.tree_leaves(result)
             # Reading the outputs back also waits for the device.
-            return [each.cpu().numpy() for each in leaves if isinstance(each, torch.Tensor)]
+            return [leaf.cpu().numpy() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     def _compile(self, cache: Path) -> float:
-        """Returns the time of the first compilation. A later worker finds its work in the cache."""
+        """Compile the module. Return the time in ms that this took before the cache was warm."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
         start = perf_counter()
         self._module = torch.compile(self._module)
-        self._call(load_arrays(self._example))
+        self.call(load_arrays(self._example))
         if not (first := cache / "compile_ms").exists():
             cache.mkdir(exist_ok=True)
             first.write_text(str((perf_counter() - start) * 1e3))
         return float(first.read_text())
 
     def _clocked(self, forward: Any, module: tuple[str, str]) -> Any:
+        """Wrap a module's `forward` so that it notes the time as it starts and as it ends."""
+
         def clock(entered: tuple[str, str] | None) -> None:
             if self._wait:
                 self._wait()
@@ -94,9 +98,9 @@ class PyTorchBackend:
         return clocked
 
     def trace(self) -> Any:
-        """For each clock, the name and class of the module that it enters, or None as one ends."""
+        """Return a clock's cost, and the module that each clock enters, or None as one ends."""
         self._entered = []
-        self._call(load_arrays(self._example))
+        self.call(load_arrays(self._example))
         entered, self._entered = self._entered, None
         return {"entered": entered, "clock_us": self._clock_us()}
 

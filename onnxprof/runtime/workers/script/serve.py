@@ -1,4 +1,4 @@
-"""Answers the parent's requests, one JSON object a line."""
+"""The worker's main loop, which answers the parent's requests, one JSON object a line."""
 
 import functools
 import gc
@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
@@ -18,34 +19,36 @@ os.dup2(2, 1)
 
 import onnxruntime as ort  # noqa: E402
 
-from . import clocked, device, memory, sessions  # noqa: E402
-from .activity import Activity  # noqa: E402
+from . import memory, sessions  # noqa: E402
+from .activity import CuptiActivity  # noqa: E402
 from .arrays import load_arrays, save_arrays  # noqa: E402
-from .backends import load_backend  # noqa: E402
 from .call_timer import notices_load, time_ms  # noqa: E402
+from .clocked import ClockedCalls  # noqa: E402
+from .device import BoundCall, gpu_uuid  # noqa: E402
 from .feeds import Feeds, survey  # noqa: E402
-from .generation_requests import Generating  # noqa: E402
+from .generation_requests import GenerationRunner  # noqa: E402
 from .load import Server  # noqa: E402
 from .session_pair import SessionPair  # noqa: E402
 
 
 class Worker:
-    """Each public method is a request."""
+    """The state of a worker. A request names a public method, or a path such as `clocks.turn`."""
 
     def __init__(self) -> None:
-        # Binding and generating also use the session that the runtime's backend holds.
-        self._backend: Any = None
-        self._probe: Any = None
-        self._probe_feed: dict[str, Any] = {}
+        self.backend: Any = None
+        self._overhead_session: Any = None
         self._feeds = Feeds([], [])
-        self._config: dict[str, Any] = {}
+        # A bound call for each sample, and the first of them.
         self._bound: Any = None
-        self._activity: Activity | None = None
-        self._generating: Generating | None = None
+        self.binding: BoundCall | None = None
+        self._activity: CuptiActivity | None = None
+        self.generation: GenerationRunner | None = None
+        self.gpu_uuid = gpu_uuid
         pair = SessionPair()
         self.open_pair, self.time_pair = pair.open, pair.round_ms
 
     def describe(self) -> dict[str, Any]:
+        """Describe this interpreter and its runtime, with the fields of `Runtime`."""
         # Only one worker of a run needs this slow import.
         from importlib.metadata import distributions
 
@@ -54,6 +57,7 @@ class Worker:
             m["Name"].lower().replace("_", "-"): m["Version"] for m in installed if m["Name"]
         }
         for_gpus = ("nvidia-cud", "nvidia-cublas", "cupti", "tensorrt-")
+        nvidia = (f"{name} {packages[name]}" for name in packages if name.startswith(for_gpus))
         cuda = str(getattr(ort, "cuda_version", None) or "").partition(".")[0]
         return {
             "python": platform.python_version(),
@@ -63,59 +67,43 @@ class Worker:
             "packages": {n: v for n, v in sorted(packages.items()) if n.startswith("onnxruntime")},
             "notices_load": notices_load(),
             "cuda_major": int(cuda) if cuda.isdecimal() else None,
-            "nvidia_packages": sorted(
-                f"{n} {v}" for n, v in packages.items() if n.startswith(for_gpus)
-            ),
+            "nvidia_packages": sorted(nvidia),
         }
 
     def has_module(self, name: str) -> bool:
         return importlib.util.find_spec(name) is not None
 
     def plugin_devices(self, config: dict[str, Any]) -> list[str]:
-        """The kinds of hardware that the config's provider has found, such as CPU or NPU."""
+        """Return the kinds of hardware that the config's provider has found, such as CPU or NPU."""
         sessions.load_libraries(config["libraries"])
         return [d.device.type.name for d in ort.get_ep_devices() if d.ep_name == config["provider"]]
 
-    def load(self, config: dict[str, Any], **profiling: Any) -> dict[str, Any]:
-        """`profiling` is as for `sessions.open_session`."""
-        self._backend = self._bound = self._generating = None
-        self._backend, self._config = load_backend(config, **profiling), config
-        facts: dict[str, Any] = self._backend.facts | {"pid": os.getpid()}
+    def load(self, config: dict[str, Any], clocks: bool = False, **tracing: Any) -> dict[str, Any]:
+        """Load a model and return facts about the load. With `clocks`, call `feed` first."""
+        self.backend = self.binding = self._bound = self.generation = self.clocks = None
+        if config["pytorch"]:
+            from .pytorch import PyTorchBackend
+
+            self.backend = PyTorchBackend(config["pytorch"], clocks)
+        else:
+            self.backend = sessions.RuntimeBackend(config, clocks, **tracing)
+        self._config = config
+        self.clocks = ClockedCalls(self._calls(), self._feeds.weights) if clocks else None
+        facts: dict[str, Any] = self.backend.facts | {"pid": os.getpid()}
         if config["generation"]:
             start = perf_counter()
-            self._generating = Generating(self._backend.session, config["generation"])
+            self.generation = GenerationRunner(self.backend.session, config["generation"])
             facts["load_ms"] += (perf_counter() - start) * 1e3
         return facts
 
-    def load_clocked(self, config: dict[str, Any]) -> float:
-        """Returns the time that it took, in ms."""
-        self._backend = None
-        self._backend = load_backend(config, clocks=True)
-        self._clocked = clocked.Turns(self._calls(), self._feeds.weights)
-        return float(self._backend.facts["load_ms"])
-
-    def trace(self) -> Any:
-        return self._backend.trace()
-
-    def clock_order(self) -> list[int]:
-        """The clocks of one pass, each where it first ran."""
-        calls = clocked.one_pass(self._calls())
-        return list(dict.fromkeys(number for call in calls for number in call[1::2]))
-
-    def run_clocked(self, lead_in: int, calls: int, clocks: int, muting: bool) -> Any:
-        return self._clocked.turn(lead_in, calls, clocks, muting)
-
-    def clocks_of_samples(self, samples: list[int]) -> Any:
-        return self._clocked.of_samples(samples)
-
     def _runner(self) -> Callable[[Any], Any]:
-        return self._generating.run if self._generating else self._backend.call
+        return self.generation.run if self.generation else self.backend.call
 
     def _calls(self) -> list[Callable[[], Any]]:
         return self._feeds.calls(self._runner())
 
     def ready(self) -> None:
-        """Answers once the imports are done."""
+        """Do nothing. The reply tells the parent that the worker's imports are done."""
 
     def feed(self, inputs: list[str], weights: list[float] | None = None) -> None:
         self._feeds = Feeds(inputs, weights or [1.0])
@@ -125,7 +113,7 @@ class Worker:
 
     def save_outputs(self, inputs: str, path: str, without: list[str]) -> None:
         results = self._runner()(load_arrays(Path(inputs)))
-        pairs = zip(self._backend.output_names, results, strict=True)
+        pairs = zip(self.backend.output_names, results, strict=True)
         save_arrays(Path(path), {name: value for name, value in pairs if name not in without})
 
     def refill_caches(self) -> None:
@@ -133,67 +121,50 @@ class Worker:
 
     def run(self, calls: int, bound: bool = False) -> dict[str, Any]:
         """Time inference calls: whole ones, or with inputs and outputs left on the device."""
+        functions = [binding.call for binding in self._bound] if bound else self._calls()
         cpu_s = process_time()
-        timings = self._feeds.timed(
-            [each.call for each in self._bound] if bound else self._calls(), calls
-        )
+        timings = self._feeds.timed(functions, calls)
         timings["cpu_ms"] = (process_time() - cpu_s) * 1e3
         if self._activity:
             self._activity.flush()
-        if self._generating:
-            timings["steps_ms"], self._generating.steps_ms = self._generating.steps_ms, []
+        if self.generation:
+            timings["steps_ms"], self.generation.steps_ms = self.generation.steps_ms, []
         return timings
 
-    def with_generator(self, action: str, **arguments: Any) -> Any:
-        return getattr(self._generating, action)(**arguments)
-
     def bind(self) -> None:
-        place = self._config["device"], self._config["device_id"]
-        session, replayed, feeds = self._backend.session, self._backend.replayed, self._feeds.arrays
-        self._bound = [device.Bound(session, x, *place, replayed) for x in feeds]
-
-    def finish_check(self) -> Any:
-        return self._bound[0].finish_check()
-
-    def copies_ms(self) -> Any:
-        return self._bound[0].copies_ms()
-
-    def gpu_uuid(self, device_id: int) -> str | None:
-        return device.gpu_uuid(device_id)
+        self._bound = [BoundCall(self.backend, feed, self._config) for feed in self._feeds.arrays]
+        self.binding = self._bound[0]
 
     def record_activity(self) -> None:
-        self._activity = Activity()
+        self._activity = CuptiActivity()
 
     def save_activity(self, path: str) -> None:
         assert self._activity
-        self._activity.save(Path(path), self._backend.session.get_profiling_start_time_ns())
+        self._activity.save(Path(path), self.backend.session.get_profiling_start_time_ns())
 
-    def load_overhead_model(
-        self, config: dict[str, Any], inputs: str, trace: str | None = None
-    ) -> None:
-        self._probe = sessions.open_session(config, trace)
-        self._probe_feed = load_arrays(Path(inputs))
+    def load_overhead_model(self, config: dict[str, Any], inputs: str, trace: str | None) -> None:
+        self._overhead_session = sessions.open_session(config, trace)
+        self._overhead_feed = load_arrays(Path(inputs))
 
     def run_overhead_model(self, calls: int) -> list[float]:
-        call = functools.partial(self._probe.run, None, self._probe_feed)
+        call = functools.partial(self._overhead_session.run, None, self._overhead_feed)
         return [time_ms(call) for _ in range(calls)]
 
     def end_profiling(self) -> list[str]:
-        return [self.trace(), *([self._probe.end_profiling()] if self._probe else [])]
+        """Return the path of the model's trace, and that of the overhead model's if it has one."""
+        paths, overhead = [self.backend.trace()], self._overhead_session
+        return [*paths, overhead.end_profiling()] if overhead else paths
 
     def memory_mb(self) -> list[float | None]:
-        """The peak since this was last asked, and what is held now."""
+        """Return the peak memory since the last such request, and the memory held now."""
         return [memory.peak_mb(), memory.restart_peak()]
 
     def start_serving(self, rate: float | None, workers: int) -> None:
         if self._config["calling"] and workers > 1:
             raise RuntimeError("a session that replays its launches takes only one of --workers")
-        self._server = Server(self._calls(), self._feeds.weights, rate, workers)
+        self.server = Server(self._calls(), self._feeds.weights, rate, workers)
         # Each caller's first calls allocate memory of their own.
         Server(self._calls(), self._feeds.weights, None, workers).serve(None, 2 * workers)
-
-    def serve(self, seconds: float | None, most: int) -> dict[str, Any]:
-        return self._server.serve(seconds, most)
 
 
 def serve() -> None:
@@ -204,7 +175,7 @@ def serve() -> None:
         request = json.loads(line)
         reply = {"id": request["id"], "pid": os.getpid()}
         try:
-            reply["result"] = getattr(worker, request["method"])(**request["arguments"])
+            reply["result"] = attrgetter(request["method"])(worker)(**request["arguments"])
         except Exception as error:
             reply["error"] = str(error) or type(error).__name__
         REPLIES.write(json.dumps(reply) + "\n")

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import onnxruntime as ort
 
+from . import clock_op
+
 
 @functools.cache
 def load_libraries(code: str) -> None:
-    """Once in a process: registering a plugin again is an error."""
+    """Run the code that loads a provider's libraries, once: a plugin cannot register twice."""
     exec(code, {"ort": ort})
 
 
@@ -19,9 +21,9 @@ def open_session(
     trace: str | None = None,
     graph: str | None = None,
     weights_apart: bool = False,
-    prepare: Callable[[Any], None] = lambda options: None,
+    clocks: bool = False,
 ) -> Any:
-    """With `trace` the session is profiled, and with `graph` it saves its optimised graph there."""
+    """Open a session. The paths `trace` and `graph` get its profile and its optimized graph."""
     load_libraries(config["libraries"])
     names: dict[str, Any] = {"ort": ort}
     exec(config["options"], names)
@@ -38,7 +40,8 @@ def open_session(
     if graph and weights_apart:
         key = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(key, "weights")
-    prepare(options)
+    if clocks:
+        clock_op.register(options)
     session = ort.InferenceSession(
         config["model"], options, names["providers"], enable_fallback=False
     )
@@ -50,10 +53,39 @@ def open_session(
 
 
 def partitions(session: Any) -> list[tuple[str, list[str]]] | None:
-    """Each provider's groups of node names, where the runtime can tell (from 1.24)."""
+    """Return each provider's groups of node names, or None on runtimes before 1.24."""
     with contextlib.suppress(Exception):
         return [
             (part.ep_name, [node.name for node in part.get_nodes()])
             for part in session.get_provider_graph_assignment_info()
         ]
     return None
+
+
+class RuntimeBackend:
+    """A model loaded in ONNX Runtime. `PyTorchBackend` has the same interface.
+
+    `call` takes arrays by input name and returns a list of arrays, with any copies to and from a
+    device. With `clocks`, each call notes the times between its kernels in `clock_op.stamps`.
+    """
+
+    def __init__(self, config: dict[str, Any], clocks: bool, **profiling: Any) -> None:
+        load_libraries(config["libraries"])
+        start = perf_counter()
+        self.session = session = open_session(config, clocks=clocks, **profiling)
+        self.facts = {
+            "load_ms": (perf_counter() - start) * 1e3,
+            "version": ort.__version__,
+            "provider_options": session.get_provider_options().get(config["provider"], {}),
+            "partitions": partitions(session),
+        }
+        self.output_names = [output.name for output in session.get_outputs()]
+        names: dict[str, Any] = {"ort": ort, "session": session}
+        exec(config["calling"], names)
+        # A session that replays its calls has the config's own way to call it, and a binding.
+        self.replayed = names.get("binding")
+        self.call = names.get("run") or functools.partial(session.run, None)
+
+    def trace(self) -> Any:
+        """End profiling, and return the path of the profiler's file."""
+        return self.session.end_profiling()
