@@ -1,10 +1,15 @@
 """PyTorch as a provider. Each of its workers takes seconds to start, so these share their runs."""
 
+from pathlib import Path
+
 import pytest
 
 import onnxprof
 from onnxprof.cli import main
+from onnxprof.runtime.timers.clocks import FIRST_STRETCH, ClockTimer, ModuleClocks
+from onnxprof.runtime.workers.process import WorkerProcess
 from tests.running import text_of
+from tests.runtime.injection import inject_latency, skip_peaks
 
 pytestmark = pytest.mark.extra
 BRIEFLY = {"threads": 1, "runs": 12, "warmup": 1}
@@ -34,7 +39,33 @@ def planted():
     return Net(), torch.randn(2, 128, 64)
 
 
-def test_a_planted_cost_has_its_modules_name_on_both_sides():
+@pytest.fixture
+def planted_times(monkeypatch):
+    """Every clock reads 10 µs, except for 5 ms in the wide layer of `costly`."""
+    read_clocks = ClockTimer._read_clocks
+
+    def planted_readings(timer, *arguments):
+        readings = read_clocks(timer, *arguments)
+        if isinstance(timer, ModuleClocks):
+            timer._clock_us = 1
+            # The stretches are: Net, five in `twice`, Net, `costly` itself, and then its `up`.
+            wide = [FIRST_STRETCH + 8]
+        else:
+            outputs = {n: timer._kernels[at].outputs for n, at in timer._kernel_after.items()}
+            wide = [number for number, [(_, shape)] in outputs.items() if 4096 in shape]
+        us = [
+            5000 if number in wide else 10 * count
+            for number, count in enumerate(readings["counts"])
+        ]
+        return {"us": us, "counts": readings["counts"]}
+
+    monkeypatch.setattr(ClockTimer, "_read_clocks", planted_readings)
+
+
+@pytest.mark.e2e
+def test_a_planted_cost_has_its_modules_name_on_both_sides(planted_times, monkeypatch):
+    inject_latency(monkeypatch, lambda config: 20)
+    skip_peaks(monkeypatch)
     module, example = planted()
     options = {"provider": ["cpu", "torch"], "batch": 3, **BRIEFLY}
     result = onnxprof.profile(module, example_inputs=example, out="out", **options)
@@ -77,13 +108,24 @@ def test_tune_states_its_gain_over_pytorch():
 
 
 @pytest.mark.slow
-def test_compiling_counts_as_loading():
+def test_compiling_counts_as_loading(monkeypatch):
+    ask = WorkerProcess.ask
+
+    def after_an_hour_of_compiling(worker, method, wait_s=None, **arguments):
+        """The first worker leaves its compile time in the cache, and all workers report that."""
+        pytorch = arguments["config"]["pytorch"] if method == "load" else None
+        if pytorch and pytorch["compile_cache"]:
+            Path(pytorch["compile_cache"]).mkdir(exist_ok=True)
+            Path(pytorch["compile_cache"], "compile_ms").write_text("3600000")
+        return ask(worker, method, wait_s, **arguments)
+
+    monkeypatch.setattr(WorkerProcess, "ask", after_an_hour_of_compiling)
     module, example = planted()
     providers = ["torch", "torch-compile"]
     result = onnxprof.profile(module, example_inputs=example, provider=providers, **BRIEFLY)
     plain, compiled = result.cases.itertuples()
     assert compiled.status == "ok" and compiled.output_error < 1e-5
-    assert compiled.load_ms > plain.load_ms
+    assert compiled.load_ms > 3_600_000 > plain.load_ms
     assert "Its load time is that of compiling" in text_of(result)
 
 

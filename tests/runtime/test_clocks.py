@@ -1,19 +1,26 @@
-import subprocess
-import sys
+import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 
 import onnxprof
-from onnxprof.runtime.timers.clocks import Clocks
-from onnxprof.runtime.workers.script import call_timer
+from onnxprof.results.case import Case
+from onnxprof.results.settings import Settings
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.host import Host
+from onnxprof.runtime.plan import built_plan
+from onnxprof.runtime.timers.clocks import NodeClocks
+from onnxprof.runtime.timers.trace_reader import read_trace
+from onnxprof.runtime.workers.calls import CallingWorker
+from onnxprof.runtime.workers.script import call_timer, clocked
 from onnxprof.runtime.workers.script.call_timer import disturbed_stretches
 from tests import graphs
 from tests.graphs import Net
-from tests.running import need, quick, text_of
+from tests.running import quick, text_of
+from tests.runtime.injection import edit_replies, model_bytes, skip_peaks
 
 
 def scanning(steps=6):
@@ -46,6 +53,7 @@ def old_version():
     return model
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("build", "calls"),
     [
@@ -63,21 +71,38 @@ def test_clocks_reach_every_kernel(build, calls):
     assert (result.kernels["raw_time_ms"] > 0).all()
 
 
-@pytest.mark.parametrize("position", [0, 1, 2])
-def test_a_heavy_branch_is_billed_to_its_own_kernel(position):
-    net = Net()
-    sizes = [1024 if index == position else 2 for index in range(3)]
-    ends = [net.dense(net.input(f"x{i}", [n, n]), n, n, f"p{i}") for i, n in enumerate(sizes)]
-    result = quick(net.model(*ends), runs=6)
-    assert result.cases["method"][0] == "clocks"
-    assert result.kernels.set_index("kernel")["share"][f"p{position}"] > 0.9
+def test_each_of_several_independent_branches_is_billed_its_own_time(tmp_path):
+    net, names = Net(), ["p0", "p1", "p2"]
+    ends = [net.dense(net.input(f"x{name}", [2, 2]), 2, 2, name) for name in names]
+    inputs = {f"x{name}": np.ones((2, 2), "f") for name in names}
+    host = Host(Settings(), Context(tmp_path))
+    plan = built_plan(Case("m", "cpu", threads=1), host, net.model(*ends), inputs, tmp_path)
+    timer = NodeClocks(plan, restarts=True)
+    with CallingWorker(host.interpreter) as worker:
+        timer.start(worker)
+        # The runtime's own trace of the model with clocks shows which node each clock follows.
+        worker.ask("load", config=timer._config(), clocks=True, trace=str(tmp_path / "trace"))
+        order = worker.ask("clocks.order")
+        ran = read_trace(Path(worker.ask("end_profiling")[0])).kernels
+    clocks = [index for index, kernel in enumerate(ran) if kernel.op_type in ("Clock", "Mark")]
+    clock_after = {ran[at - 1].name: n for at, n in zip(clocks, order[1:], strict=False) if at}
+    planted_us = dict(zip(names, [100, 20_000, 300], strict=True))
+    us = np.zeros(timer._clocks)
+    us[[clock_after[name] for name in names]] = list(planted_us.values())
+    timer._read_clocks = lambda *_: {"us": us, "counts": np.ones(len(us))}
+    timer.turn(0, 0, 1)
+    _, tracing = timer.finish(plan.measurement, None)
+    billed = zip(tracing.kernels, tracing.averages.self_us[0], strict=True)
+    assert {kernel.name: time_us for kernel, time_us in billed if time_us} == planted_us
 
 
+@pytest.mark.e2e
 def test_external_weights_are_clocked_too(tmp_path):
     onnx.save(graphs.cnn(), tmp_path / "m.onnx", save_as_external_data=True, location="w")
     assert quick(tmp_path / "m.onnx").cases["method"][0] == "clocks"
 
 
+@pytest.mark.e2e
 def test_the_trace_stands_in_where_clocks_cannot_go_and_says_why():
     net = Net()
     rows = net.add("SplitToSequence", net.input("x", [4, 8]))
@@ -88,10 +113,12 @@ def test_the_trace_stands_in_where_clocks_cannot_go_and_says_why():
     assert "as clock nodes failed" in text_of(result)
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("method", ["clockings", "overheads"])
 def test_a_comparison_times_kernels_in_every_block(method):
-    parallel = {"execution_mode": "ORT_PARALLEL"} if method == "overheads" else {}
-    options = {"provider": "cpu", "threads": 1, "runs": 3, "session_option": parallel}
+    parallel = {"execution_mode": "ORT_PARALLEL", "inter_op_num_threads": "1"}
+    options = {"provider": "cpu", "threads": 1, "runs": 3, "warmup": 0}
+    options["session_option"] = parallel if method == "overheads" else {}
     result = onnxprof.compare(graphs.mlp(), opt=["none", "all"], **options)
     for measurement in result._recording.measurements:
         assert [turn.restart for turn in getattr(measurement, method)] == [0, 1, 2]
@@ -123,42 +150,73 @@ def test_a_thread_that_takes_no_part_disturbs_nothing():
     assert disturbed_stretches(*readings([(0, 0.3), *[(0, 0)] * 9], running=(1, 0))) == []
 
 
-@pytest.fixture
-def one_busy_core(monkeypatch):
-    """This process, and so its workers, share a core with a program that never sleeps."""
-    me = psutil.Process()
-    need(hasattr(me, "cpu_affinity"), "processor affinity")
+@pytest.mark.parametrize(("waited_ms", "disturbed"), [(0, []), (5, [1])])
+def test_a_wait_in_the_schedulers_figures_marks_its_call(waited_ms, disturbed, monkeypatch):
     monkeypatch.delenv("ONNXPROF_IGNORE_LOAD")
-    cores = me.cpu_affinity()
-    me.cpu_affinity(cores[:1])
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
-        yield
-        neighbour.kill()
-    me.cpu_affinity(cores)
+    (figures := Path("tasks", str(os.getpid()), "schedstat")).parent.mkdir(parents=True)
+    figures.write_text("1 0 0")
+    monkeypatch.setattr(call_timer, "TASKS", Path("tasks"))
+    made = []
+    fake_time = mock.Mock(perf_counter=lambda: len(made) * 0.01)
+    monkeypatch.setattr(call_timer, "time", fake_time)
+
+    def call():
+        made.append(None)
+        figures.write_text(f"{len(made) * 10**7} {waited_ms * 10**6 * (len(made) > 1)} 0")
+
+    assert call_timer.timed(call, 3) == {"ms": pytest.approx([10] * 3), "disturbed": disturbed}
 
 
-@pytest.mark.usefixtures("one_busy_core")
-def test_long_calls_beside_a_busy_program_give_no_layer_and_are_ranked_by_processor_time():
-    model = graphs.mlp(width=1024, rows=1024)
-    result = quick(model, runs=4)
-    assert result.cases["busy_share"][0] > 0.9
+def test_without_the_schedulers_figures_preemptions_are_counted(monkeypatch, tmp_path):
+    monkeypatch.delenv("ONNXPROF_IGNORE_LOAD")
+    made = []
+    monkeypatch.setattr(call_timer, "TASKS", tmp_path)
+    monkeypatch.setattr(call_timer, "time", mock.Mock(perf_counter=lambda: len(made) * 0.003))
+    monkeypatch.setattr(call_timer, "_counts_only_preemptions", lambda: True)
+    monkeypatch.setattr(call_timer, "_preemptions", lambda: int(len(made) > 2))
+    assert call_timer.timed(lambda: made.append(None), 4)["disturbed"] == [2]
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_turn_whose_calls_were_all_disturbed_gives_no_readings(busy, monkeypatch):
+    def timed(call, count):
+        for _ in range(count):
+            call()
+        return {"ms": [1000] * count, "disturbed": list(range(count * busy))}
+
+    monkeypatch.setattr(clocked, "timed", timed)
+    readings, _ = clocked.ClockedCalls([list], [1.0]).turn(0, 4, 1, muting=False)
+    assert (readings is None) == busy
+
+
+@pytest.mark.e2e
+def test_disturbed_calls_give_no_layer_and_are_ranked_by_processor_time(monkeypatch):
+    def beside_a_busy_program(method, reply, config):
+        if method == "run":
+            count = len(reply["ms"])
+            # Every call takes as long as any other, but 8-bit weights halve its processor time.
+            cpu_ms = 100 if model_bytes(config) > 0.9 * model.ByteSize() else 50
+            reply.update(ms=[300] * count, disturbed=list(range(count)), cpu_ms=cpu_ms * count)
+        return [None, 0] if method == "clocks.turn" else reply
+
+    edit_replies(monkeypatch, beside_a_busy_program)
+    skip_peaks(monkeypatch)
+    result = quick(model := graphs.mlp(width=256), runs=4)
+    assert result.cases["busy_share"][0] == 1
     assert result.findings[0].startswith("The machine was busy")
-    assert result.kernels["time_ms"].isna().all()
-    tuned = onnxprof.tune(model, goal="latency", fix="weights_8bit", max_error=1, runs=4, warmup=0)
+    assert len(result.kernels) and result.kernels["time_ms"].isna().all()
+    options = {"provider": "cpu", "threads": 1, "runs": 4, "warmup": 0}
+    tuned = onnxprof.tune(model, goal="latency", fix="weights_8bit", max_error=1, **options)
     assert tuned.best and tuned.findings[0].startswith("The machine was busy")
-    assert tuned.fixes["ratio"][0] > 0
+    assert tuned.fixes["ratio"][0] == pytest.approx(0.5)
     assert "disturbed" in tuned.save("out").read_text()
 
 
-@pytest.mark.usefixtures("one_busy_core")
-def test_without_the_schedulers_figures_preemptions_are_counted(monkeypatch, tmp_path):
-    monkeypatch.setattr(call_timer, "TASKS", tmp_path)
-    monkeypatch.setattr(call_timer, "PREEMPTION_S", 1.0)
-    assert call_timer.timed(lambda: sum(range(10**7)), 1)["disturbed"] == [0]
-
-
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 def test_an_interrupt_before_the_first_kernel_turn_leaves_a_file_that_opens(monkeypatch):
-    monkeypatch.setattr(Clocks, "turn", mock.Mock(side_effect=KeyboardInterrupt))
+    skip_peaks(monkeypatch)
+    monkeypatch.setattr(NodeClocks, "turn", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         onnxprof.profile(graphs.mlp(), provider="cpu", runs=2, out="out")
     assert onnxprof.load("out").cases["latency_ms"][0] > 0

@@ -18,6 +18,7 @@ def after_a_few_looks():
     return Deadline(3, itertools.count().__next__)
 
 
+@pytest.mark.e2e
 def test_a_call_that_never_ends_is_stopped_and_the_worker_starts_again(tmp_path, mlp_file):
     endless = SessionConfig(graphs.save(graphs.looping(turns=2**60), tmp_path / "endless.onnx"))
     feed = {"x": np.ones((4, 64), "f")}
@@ -25,9 +26,8 @@ def test_a_call_that_never_ends_is_stopped_and_the_worker_starts_again(tmp_path,
         worker.load(endless)
         with pytest.raises(OutOfTime), after_a_few_looks().enforced():
             worker.outputs(endless, feed)
-        assert [x.shape for x in worker.outputs(SessionConfig(mlp_file), feed).values()] == [
-            (4, 64)
-        ]
+        (output,) = worker.outputs(SessionConfig(mlp_file), feed).values()
+        assert output.shape == (4, 64)
 
 
 def test_a_child_that_never_ends_is_killed():

@@ -12,8 +12,8 @@ from onnxprof.runtime.workers.process import WorkerError
 
 RUNS, RUN_US = range(3), 1000
 # Each node's start and length on the host. It launches its work 2 µs in, and that runs much later.
-NODES = {"conv": (10, 20), "view": (40, 5), "product": (50, 20)}
-WORK = [("conv", "fprop", 100, 400), ("conv", "bias", 400, 420), ("product", "gemm", 500, 700)]
+NODES = {"conv": (10, 20), "view": (40, 5), "matmul": (50, 20)}
+WORK = [("conv", "fprop", 100, 400), ("conv", "bias", 400, 420), ("matmul", "gemm", 500, 700)]
 
 
 def trace_in(folder):
@@ -45,8 +45,8 @@ def records(work=WORK, offset_ns=10**18, rate=1.0, streams=(7, 7, 7)):
     return found
 
 
-def times_us(joined):
-    return list(joined.trace.average([sorted(joined.busy_us)]).self_us[0])
+def times_us(trace, busy_us):
+    return list(trace.average([sorted(busy_us)]).self_us[0])
 
 
 @given(offset_ns=st.integers(10**7, 2 * 10**18), rate=st.floats(0.99, 1.01), order=st.randoms())
@@ -55,27 +55,24 @@ def test_work_goes_to_the_node_that_launched_it_whatever_the_clock(
 ):
     found = records(offset_ns=offset_ns, rate=rate)
     order.shuffle(found.work)
-    joined = join(trace_in(tmp_path), found, list(RUNS))
-    assert times_us(joined) == pytest.approx([320, 0, 200], abs=0.01)
-    assert [list(k.device_kernels) for k in joined.trace.kernels] == [
-        ["fprop", "bias"],
-        [],
-        ["gemm"],
-    ]
-    assert list(joined.busy_us.values()) == pytest.approx([520] * 3, abs=0.01)
+    trace, busy_us = join(trace_in(tmp_path), found, list(RUNS))
+    assert times_us(trace, busy_us) == pytest.approx([320, 0, 200], abs=0.01)
+    launched = [list(kernel.device_kernels) for kernel in trace.kernels]
+    assert launched == [["fprop", "bias"], [], ["gemm"]]
+    assert list(busy_us.values()) == pytest.approx([520] * 3, abs=0.01)
 
 
 def test_a_sample_with_fewer_records_than_the_others_has_lost_none(tmp_path):
     found = records()
     del found.work[1]
-    assert list(join(trace_in(tmp_path), found, list(RUNS)).busy_us) == [1, 2]
-    assert list(join(trace_in(tmp_path), found, list(RUNS), samples=3).busy_us) == [0, 1, 2]
+    assert list(join(trace_in(tmp_path), found, list(RUNS))[1]) == [1, 2]
+    assert list(join(trace_in(tmp_path), found, list(RUNS), samples=3)[1]) == [0, 1, 2]
 
 
 def test_streams_that_overlap_may_add_up_to_more_than_the_run(tmp_path):
-    work = [("conv", "fprop", 100, 900), ("product", "gemm", 200, 950)]
-    joined = join(trace_in(tmp_path), records(work, streams=(7, 13)), list(RUNS))
-    assert (times_us(joined), joined.busy_us[0]) == ([800, 0, 750], 850)
+    work = [("conv", "fprop", 100, 900), ("matmul", "gemm", 200, 950)]
+    trace, busy_us = join(trace_in(tmp_path), records(work, streams=(7, 13)), list(RUNS))
+    assert (times_us(trace, busy_us), busy_us[0]) == ([800, 0, 750], 850)
     with pytest.raises(WorkerError, match="more than the run took"):
         join(trace_in(tmp_path), records(work, streams=(7, 7)), list(RUNS))
 
@@ -84,8 +81,8 @@ def test_streams_that_overlap_may_add_up_to_more_than_the_run(tmp_path):
 def test_a_run_that_lost_a_record_is_left_out(lost, tmp_path):
     found = records()
     found.work[3:4] = lost
-    joined = join(trace_in(tmp_path), found, list(RUNS))
-    assert (sorted(joined.busy_us), times_us(joined)) == ([0, 2], [320, 0, 200])
+    trace, busy_us = join(trace_in(tmp_path), found, list(RUNS))
+    assert (sorted(busy_us), times_us(trace, busy_us)) == ([0, 2], [320, 0, 200])
 
 
 def test_records_that_do_not_fit_the_trace_are_refused(tmp_path):

@@ -28,8 +28,10 @@ from onnxprof.runtime.recorder.values import read_sample
 from onnxprof.runtime.session_config import config_for
 from tests import graphs
 from tests.running import COMMAND, FIXTURES, alive, need, text_of, wait_for
+from tests.runtime.injection import skip_peaks
 from tests.runtime.programs import program, recorded
 
+pytestmark = pytest.mark.usefixtures("no_report")
 QUICKLY = ["run", "--runs", "2", "--warmup", "0", "--out", "out", "--"]
 FIELDS = {
     "intra_op_num_threads": "3",
@@ -44,7 +46,9 @@ FIELDS = {
 }
 
 
-def test_every_option_comes_back_from_the_saved_result():
+@pytest.mark.e2e
+def test_every_option_comes_back_from_the_saved_result(monkeypatch):
+    skip_peaks(monkeypatch)
     sets = "; ".join(f"options.{name} = {value}" for name, value in FIELDS.items())
     app = program(f"""
         options = ort.SessionOptions(); {sets}
@@ -71,7 +75,7 @@ def test_every_option_comes_back_from_the_saved_result():
     assert names["options"].get_session_config_entry("session.disable_prepacking") == "1"
     assert names["session"].get_inputs()[0].shape == [4, 8]
     assert "add_free_dimension_override_by_denotation('DATA_BATCH', 2)" in config.code()
-    assert {"MatMul", "Add"} <= {each.op_type for each in recording.measurements[0].kernels}
+    assert {"MatMul", "Add"} <= {kernel.op_type for kernel in recording.measurements[0].kernels}
 
 
 @pytest.mark.extra
@@ -109,19 +113,21 @@ def test_an_input_that_the_call_writes_over_is_kept_as_it_was(providers):
     assert (read_sample(session.calls[0].files[0])["x"] == 7).all()
 
 
+@pytest.mark.e2e
 def test_for_tuning_every_call_is_kept():
     (folder := Path("record").absolute()).mkdir()
     run_program(
         program("s = opened(); [s.run(None, feed(1, n)) for n in range(600)]"), folder, FOR_TUNING
     )
     read_recorded(folder, Path("kept"))
-    assert sorted(np.load(each)["x"][0, 0] for each in Path("kept").glob("*/*.npz")) == list(
-        range(600)
-    )
+    values = [np.load(file)["x"][0, 0] for file in Path("kept").glob("*/*.npz")]
+    assert sorted(values) == list(range(600))
 
 
+@pytest.mark.e2e
 @pytest.mark.extra
-def test_a_python_that_is_deleted_afterwards_is_replaced_by_the_one_behind_it():
+def test_a_python_that_is_deleted_afterwards_is_replaced_by_the_one_behind_it(monkeypatch):
+    skip_peaks(monkeypatch)
     program("opened().run(None, feed())")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
     (next(Path("env").glob("lib/*/site-packages")) / "more.pth").write_text(
@@ -135,6 +141,7 @@ def test_the_program_is_in_onnxprofs_process_group_and_may_leave_it():
     recorded(f"assert os.getpgrp() == {os.getpgrp()}; os.setsid(); opened()")
 
 
+@pytest.mark.e2e
 def test_a_program_started_in_the_background_reads_the_terminal_after_fg():
     program("opened().run(None, feed()); open('waiting', 'w'); open('read', 'w').write(input())")
     line = f"set -m; {' '.join([*COMMAND, *QUICKLY])} {sys.executable} app.py &"
@@ -148,18 +155,23 @@ def test_a_program_started_in_the_background_reads_the_terminal_after_fg():
             lambda: Path("read").exists() and Path("read").read_text() == "typed", "input()", 60
         )
     finally:
-        for each in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
-            each.kill()
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            process.kill()
         os.waitpid(pid, 0), os.close(terminal)
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR1])
 def test_a_signal_to_the_group_reaches_the_program_once(number):
     app = program("""
         import signal
-        signal.signal(signal.SIGUSR1, lambda *_: print("signal", flush=True))
-        opened(), time.sleep(0.5), print(os.getpid(), flush=True)
-        time.sleep(1), print("end", flush=True), time.sleep(100)
+        signals = []
+        signal.signal(signal.SIGUSR1, lambda *_: signals.append(os.write(1, b"signal\\n")))
+        opened(), time.sleep(0.2), print(os.getpid(), flush=True)
+        while not signals:
+            time.sleep(0.01)
+        # This leaves time for a forwarded copy of the signal to arrive.
+        time.sleep(0.3), print("end", flush=True), time.sleep(100)
     """)
     with subprocess.Popen(
         [*COMMAND, *QUICKLY, *app], stdout=subprocess.PIPE, text=True, process_group=0
@@ -169,26 +181,38 @@ def test_a_signal_to_the_group_reaches_the_program_once(number):
         if number == signal.SIGUSR1:
             assert [run.stdout.readline() for _ in range(2)] == ["signal\n", "end\n"]
             os.killpg(run.pid, signal.SIGKILL)
-        wait_for(lambda: not alive(process), "the program's end", 20)
+        wait_for(lambda: not alive(process), "the program's end", 60)
 
 
+# `until` gives a shell command that lasts until onnxprof has left that mark, or for a minute.
+UNTIL_NOTICED = """
+import subprocess
+def until(mark):
+    path = os.path.join(os.environ["PYTHONPATH"].split(os.pathsep)[0], mark)
+    return f"for n in $(seq 600); do [ -e {path} ] && break; sleep 0.1; done"
+"""
+
+
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
-        ("os.fork() or (os.setsid(), time.sleep(3), os._exit(0))", "daemon's fork"),
+        ("os.fork() or (os.setsid(), os.system(until('outlived')), os._exit(0))", "daemon's fork"),
         ("import contextlib\nwith contextlib.suppress(OSError): os.setuid(54321)", "another user"),
         (
-            "os.system(f'PYTHONPATH=. {sys.executable} -c \"import time; time.sleep(1)\"')",
+            "run = ['-c', f'import os; os.system({until(\"other-path\")!r})']\n"
+            "subprocess.run([sys.executable, *run], env=os.environ | {'PYTHONPATH': '.'})",
             "another PYTHONPATH",
         ),
         ("import multiprocessing as m; m.get_context('spawn').Lock(); os.system('sleep 0.3')", ""),
     ],
 )
 def test_calls_that_can_go_unrecorded_get_a_note_with_the_cause(code, cause):
-    notes = recorded(f"opened().run(None, feed())\n{code}").notes
+    notes = recorded(f"{UNTIL_NOTICED}\nopened().run(None, feed())\n{code}").notes
     assert [cause in note for note in notes] == [True] * bool(cause)
 
 
+@pytest.mark.e2e
 def test_a_second_interrupt_while_the_inputs_are_saved_loses_no_count():
     app, save = (
         program("s = opened(); [s.run(None, feed(2**n)) for n in range(6)]"),

@@ -55,7 +55,7 @@ def test_waiting_is_that_of_one_server_with_a_constant_service_time(rate):
 
 def test_a_stall_shows_in_every_call_that_it_delays_across_intervals():
     calm, stalled = (
-        np.concatenate([each.waits_ms for each in served(50, 20, cost)])[:800]
+        np.concatenate([interval.waits_ms for interval in served(50, 20, cost)])[:800]
         for cost in (lambda _: 0.01, lambda number: 2.01 if number == 100 else 0.01)
     )
     delayed = np.flatnonzero(stalled > calm + 1e-3)
@@ -72,7 +72,7 @@ def test_only_a_rate_that_cannot_be_held_is_overloaded():
     assert is_overloaded(barely, ended=True) and not is_overloaded(barely, ended=False)
 
 
-def test_pauses_an_idle_pool_and_a_late_generator_are_told():
+def test_pauses_an_idle_pool_and_a_late_generator_are_reported():
     intervals = [
         replace(s, cpu_s=s.span_s) for s in served(5, 30, lambda _: 0.02, oversleep_s=0.005)
     ]

@@ -13,15 +13,18 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import onnxprof
+from onnxprof.cli import main
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
 from tests.running import command, need, text_of
+from tests.runtime.injection import check_providers_once, inject_latency, skip_peaks
 from tests.tuner.test_swap import handed_over, ran
 
+pytestmark = pytest.mark.e2e
 BRIEFLY = ["--runs", "6", "--warmup", "1"]
-# The device's time for a convolution with a bias, and for a matrix product.
-CONV_MS, PRODUCT_MS = 0.21, 0.1
+# The device's time for a convolution with a bias, and for a MatMul.
+CONV_MS, MATMUL_MS = 0.21, 0.1
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +64,27 @@ def measured(run):
 
 
 @pytest.fixture
+def measured_here(preload, monkeypatch, no_report, tmp_path):
+    """Like `measured`, but far quicker: the command runs in this process, and measures no peaks.
+
+    Only its workers get the null device, so the driver's name, memory and mode are unknown to it.
+    """
+    check_providers_once(monkeypatch, "null GPU")
+    skip_peaks(monkeypatch)
+
+    def measured_here(*arguments, status=0, **device):
+        monkeypatch.setenv("LD_PRELOAD", preload)
+        for name, value in (device | {"state": tempfile.mkdtemp(dir=tmp_path)}).items():
+            monkeypatch.setenv(f"NULL_GPU_{name.upper()}", str(value))
+        assert (
+            main([*map(str, arguments), "--provider", "cuda", *BRIEFLY, "--out", "out"]) == status
+        )
+        return onnxprof.load("out")
+
+    return measured_here
+
+
+@pytest.fixture
 def cnn(tmp_path):
     return graphs.save(graphs.cnn(), tmp_path / "cnn.onnx")
 
@@ -92,12 +116,13 @@ def outcome(provider, options):
 def refuses(provider, options):
     return outcome(provider, options) != outcome(provider, {})
 
-for each in (x for x in PROVIDERS if x.full_name in ort.get_available_providers()):
-    cases = [Case("", each.name, precision=name) for name in ("fp32", *each.precisions)]
-    cases += [Case("", each.name, tweaks=((x.key, x.value),)) for x in each.tweaks]
+for provider in (x for x in PROVIDERS if x.full_name in ort.get_available_providers()):
+    cases = [Case("", provider.name, precision=name) for name in ("fp32", *provider.precisions)]
+    cases += [Case("", provider.name, tweaks=((x.key, x.value),)) for x in provider.tweaks]
     sets = [dict(config_for(case, Path(), Settings(), ()).provider_options) for case in cases]
-    wrong = {"trt_fp16_enable": "1"} if each.compiles else {"cudnn_conv_algo_search": "NONE"}
-    print("checked", each.name, [x for x in sets if refuses(each, x)], refuses(each, wrong))
+    wrong = {"trt_fp16_enable": "1"} if provider.compiles else {"cudnn_conv_algo_search": "NONE"}
+    refused = [options for options in sets if refuses(provider, options)]
+    print("checked", provider.name, refused, refuses(provider, wrong))
 """
 
 
@@ -110,16 +135,16 @@ def test_the_runtime_takes_every_providers_options(preload, cnn):
     assert lines == ["checked cpu [] False", "checked cuda [] True", "checked tensorrt [] True"]
 
 
-def test_many_samples_are_bound_so_that_no_copy_spoils_their_device_times(measured, cnn):
+def test_many_samples_are_bound_so_that_no_copy_spoils_their_device_times(measured_here, cnn):
     Path("samples").mkdir()
     for rows in (1, 2, 3):
         np.savez(f"samples/{rows}.npz", x=np.ones((rows, 3, 16, 16), "f"))
-    result = measured(cnn, "--inputs", "samples", copy_us=500)
+    result = measured_here(cnn, "--inputs", "samples", copy_us=500)
     assert list(result.cases["timing"]) == ["device"] and len(result.samples) == 3
     assert list(convolutions(result)["time_ms"][:3]) == pytest.approx([CONV_MS] * 3, rel=0.05)
 
 
-def test_a_profile_has_device_times_copies_memory_and_ceilings(measured, cnn):
+def test_a_profile_has_device_times_copies_memory_and_peaks(measured, cnn):
     result = measured(cnn, "--batch", "1", "4", provider=(), launch_us=300)
     cases = result.cases
     assert list(cases["provider"]) == ["cpu", "cpu", "cuda", "cuda"]
@@ -150,42 +175,42 @@ def test_a_profile_has_device_times_copies_memory_and_ceilings(measured, cnn):
         pytest.param(3, "crashed", marks=pytest.mark.slow),
     ],
 )
-def test_a_failure_of_cupti_never_costs_a_case(measured, cnn, fault, reason):
-    result = measured(cnn, "--batch", "1", "2", cupti=fault)
+def test_a_failure_of_cupti_never_costs_a_case(measured_here, cnn, fault, reason):
+    result = measured_here(cnn, "--batch", "1", "2", cupti=fault)
     assert list(result.cases["timing"]) == ["synchronised"] * 2
     assert (convolutions(result)["raw_time_ms"] >= CONV_MS).all()
     assert "blocking launches, as CUPTI failed" in text_of(result)
     assert reason in text_of(result)
 
 
-def test_launches_that_do_not_block_are_not_passed_off_as_costs(measured, cnn):
-    result = measured(cnn, cupti=1, never_blocks=1)
+def test_launches_that_do_not_block_are_not_passed_off_as_costs(measured_here, cnn):
+    result = measured_here(cnn, cupti=1, never_blocks=1)
     assert list(result.cases["timing"]) == ["launch"]
     assert result.kernels["time_ms"].isna().all()
 
 
-def test_compute_on_the_cpu_is_named_and_keeps_its_own_time(measured, tmp_path):
+def test_compute_on_the_cpu_is_named_and_keeps_its_own_time(measured_here, tmp_path):
     net = graphs.Net()
     x = net.dense(net.input("x", ["batch", 8]), 8, 8)
     shape = net.add("Concat", net.add("Shape", x, end=1), net.constant([1, 8]), axis=0)
     net.dense(net.add("Reshape", net.add("Hardmax", x), shape), 8, 8)
-    result = measured(graphs.save(net.model(), tmp_path / "m.onnx"))
+    result = measured_here(graphs.save(net.model(), tmp_path / "m.onnx"))
     kernels = result.kernels.set_index("op_type")
     assert {"MemcpyToHost", "MemcpyFromHost"} <= set(kernels.index)
     assert (kernels["provider"]["Hardmax"], kernels["raw_time_ms"]["Hardmax"] > 0) == ("cpu", True)
-    assert list(kernels["time_ms"]["MatMul"]) == pytest.approx([PRODUCT_MS] * 2, rel=0.001)
+    assert list(kernels["time_ms"]["MatMul"]) == pytest.approx([MATMUL_MS] * 2, rel=0.001)
     assert "1 compute kernel (Hardmax)" in text_of(result)
 
 
-def test_int8_is_skipped_with_the_reason_and_fp16_is_measured(measured, cnn):
-    cases = measured(cnn, "--precision", "fp16", "int8", status=1).cases
+def test_int8_is_skipped_with_the_reason_and_fp16_is_measured(measured_here, cnn):
+    cases = measured_here(cnn, "--precision", "fp16", "int8", status=1).cases
     assert list(cases["status"]) == ["ok", "skipped"]
     assert "almost no int8 kernels" in cases["reason"][1]
 
 
-def test_a_file_in_int8_gets_the_cause_and_no_false_advice(measured):
+def test_a_file_in_int8_gets_the_cause_and_no_false_advice(measured_here):
     quantize_dynamic(graphs.mlp(), "int8.onnx")
-    text = text_of(measured("int8.onnx"))
+    text = text_of(measured_here("int8.onnx"))
     assert "The file is in int8, which does not suit cuda" in text
     assert "eplace" not in text
 
@@ -214,33 +239,35 @@ def test_a_card_in_exclusive_mode_holds_one_worker_at_a_time(measured, cnn):
 
 
 @pytest.mark.slow
-def test_a_comparison_finds_the_added_layer(measured, tmp_path):
+def test_a_comparison_finds_the_added_layer(measured_here, tmp_path):
     a, b = (
         graphs.save(graphs.mlp(list(names)), tmp_path / f"{names}.onnx") for names in ("x", "xy")
     )
-    result = measured("compare", a, b)
+    result = measured_here("compare", a, b)
     change = result.changes.set_index(["level", "name"]).loc["layer", "y"]
-    assert change["change_ms"] == pytest.approx(PRODUCT_MS, rel=0.001)
+    assert change["change_ms"] == pytest.approx(MATMUL_MS, rel=0.001)
     assert change["noise_ms"] < change["change_ms"]
 
 
 def test_tune_tries_the_providers_options_and_hands_over_a_replayed_call(
-    run, measured, preload, cnn
+    measured_here, monkeypatch, cnn
 ):
-    # Launching takes so long that only a CUDA graph can win.
-    result = measured("tune", cnn, "--goal", "latency", launch_us=2000)
+    # Only a session that replays a CUDA graph has its own code for calling.
+    inject_latency(monkeypatch, lambda config: 1 if config["calling"] else 10)
+    result = measured_here("tune", cnn, "--goal", "latency")
     cases = result.cases
-    tried = {tweak.partition("=")[0] for each in cases["tweaks"].dropna() for tweak in each.split()}
+    tried = {tweak.partition("=")[0] for tweak in " ".join(cases["tweaks"].dropna()).split()}
     assert tried == {"enable_cuda_graph", "prefer_nhwc", "use_tf32", "cudnn_conv_algo_search"}
     assert cases["output_error"].notna().all()
     assert "enable_cuda_graph=1" in result.best["tweaks"]
+    live = [measurement.provider_options for measurement in result._recording.measurements]
+    assert {options.get("enable_cuda_graph") for options in live} >= {"0", "1"}
     call = (
         "import numpy; feed = {'x': numpy.ones((1, 3, 16, 16), 'f')}; run(feed)\n"
         "print([outputs[0].shape for outputs in (run(feed), session.run(None, feed))])"
     )
-    variables = os.environ | {"LD_PRELOAD": preload, "NULL_GPU_STATE": tempfile.mkdtemp(dir=".")}
     program = [sys.executable, "-c", f"{result.best['python']}\n{call}"]
-    assert "[(1, 10), (1, 10)]" in subprocess.check_output(program, env=variables, text=True)
+    assert "[(1, 10), (1, 10)]" in subprocess.check_output(program, text=True)
 
 
 ON_THE_GPU = """
@@ -265,8 +292,8 @@ def test_best_py_keeps_a_programs_device_and_stream_and_leaves_the_cpu_alone(pre
     assert "the program asks for CPUExecutionProvider" in " ".join(errors)
 
 
-def test_ops_gives_no_time_for_a_wrong_result_and_times_the_model(measured, cnn):
-    result = measured("ops", cnn, "--match", "stem", status=1)
+def test_ops_gives_no_time_for_a_wrong_result_and_times_the_model(measured_here, cnn):
+    result = measured_here("ops", cnn, "--match", "stem", status=1)
     assert result.ops["reason"][0].startswith("wrong result")
     assert result.cases["timing"][0] == "device"
 
@@ -305,12 +332,12 @@ def test_a_case_with_room_for_one_session_still_gets_its_kernels(measured, cnn):
     assert list(convolutions(result)["time_ms"]) == pytest.approx([CONV_MS] * 3, rel=0.001)
 
 
-def test_an_output_that_cannot_be_bound_costs_no_case(measured, tmp_path):
+def test_an_output_that_cannot_be_bound_costs_no_case(measured_here, tmp_path):
     net = graphs.Net()
     scores = net.dense(net.input("x", [1, 8]), 8, 2)
     net.add("ZipMap", scores, domain="ai.onnx.ml", classlabels_int64s=[0, 1])
     model = net.model()
     model.opset_import.add(domain="ai.onnx.ml", version=1)
     model.graph.output[0].ClearField("type")
-    kernels = measured(graphs.save(model, tmp_path / "m.onnx")).kernels.set_index("op_type")
-    assert kernels["time_ms"]["MatMul"] == pytest.approx(PRODUCT_MS, rel=0.001)
+    kernels = measured_here(graphs.save(model, tmp_path / "m.onnx")).kernels.set_index("op_type")
+    assert kernels["time_ms"]["MatMul"] == pytest.approx(MATMUL_MS, rel=0.001)

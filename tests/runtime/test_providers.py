@@ -13,16 +13,19 @@ import onnx
 import pytest
 
 import onnxprof
+from onnxprof.cli import main
 from onnxprof.errors import InputError
 from onnxprof.runtime.devices import nvidia
 from onnxprof.runtime.devices.machine import describe_machine
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
-from tests.running import BRIEFLY, command, need, quick
+from tests.running import BRIEFLY, need, quick
+from tests.runtime.injection import check_providers_once, skip_peaks
 from tests.tuner.test_swap import handed_over, ran
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
+pytestmark = pytest.mark.e2e
 no_gpu = pytest.mark.skipif(bool(nvidia.gpu_names()), reason="needs a machine without a GPU")
 
 
@@ -33,13 +36,14 @@ def old_python(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     python = str(folder / "bin/python")
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps"]
-    installed = subprocess.run([*pip, "numpy", "onnxruntime==1.20.1"], check=False)
+    installed = subprocess.run([*pip, "--no-compile", "numpy", "onnxruntime==1.20.1"], check=False)
     need(installed.returncode == 0, "onnxruntime 1.20.1")
     return python
 
 
 @pytest.fixture
-def webgpu():
+def webgpu(monkeypatch):
+    check_providers_once(monkeypatch, "software GPU")
     need(find_spec("onnxruntime_ep_webgpu") and SWIFTSHADER.exists(), "WebGPU and Chromium")
     env = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1", "VK_ICD_FILENAMES": str(SWIFTSHADER)}
     return {"provider": "WebGpuExecutionProvider", "env": env}
@@ -55,6 +59,14 @@ def intel_python(tmp_path):
     script.write_text(f'#!/bin/sh\nexec {qemu} -cpu Haswell {shlex.quote(sys.executable)} "$@"\n')
     script.chmod(0o755)
     return str(script)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, no_report):
+    """Runs a command in this process, and returns its status and what it printed."""
+    check_providers_once(monkeypatch, "no GPU")
+    skip_peaks(monkeypatch)
+    return lambda *arguments: (main(list(map(str, arguments))), capsys.readouterr())
 
 
 WITH_A_PLUGIN = """
@@ -87,22 +99,24 @@ def test_best_py_with_a_plugin(before, after, expected, webgpu, monkeypatch):
 
 @no_gpu
 @pytest.mark.parametrize("wheel", ["installed", "cpu"])
-def test_cuda_without_a_gpu_never_gives_a_number(wheel, mlp_file, old_python):
+def test_cuda_without_a_gpu_never_gives_a_number(wheel, old_python, run, mlp_file):
     python = ["--python", old_python] if wheel == "cpu" else []
-    alone = command(mlp_file, "--provider", "CUDA", *python)
-    assert (alone.returncode, alone.stdout) == (2, "")
-    assert "no NVIDIA driver" in alone.stderr or "with onnxruntime-gpu" in alone.stderr
-    both = command(mlp_file, "--provider", "cpu", "cuda", "--format", "json", *BRIEFLY, *python)
-    cpu, cuda = json.loads(both.stdout)["cases"]
-    assert (both.returncode, cpu["status"]) == (1, "ok")
+    status, printed = run(mlp_file, "--provider", "CUDA", *python)
+    assert (status, printed.out) == (2, "")
+    assert "no NVIDIA driver" in printed.err or "with onnxruntime-gpu" in printed.err
+    status, printed = run(
+        mlp_file, "--provider", "cpu", "cuda", "--format", "json", *BRIEFLY, *python
+    )
+    cpu, cuda = json.loads(printed.out)["cases"]
+    assert (status, cpu["status"]) == (1, "ok")
     assert (cuda["provider"], cuda["status"], cuda["latency_ms"]) == ("cuda", "failed", None)
 
 
 @no_gpu
-def test_doctor_says_what_works_and_why_the_rest_does_not():
-    found = command("doctor")
-    lines = dict(line.split(maxsplit=1) for line in found.stdout.splitlines() if line[0] != " ")
-    assert (found.returncode, lines["cpu"]) == (0, "works")
+def test_doctor_says_what_works_and_why_the_rest_does_not(run):
+    status, printed = run("doctor")
+    lines = dict(line.split(maxsplit=1) for line in printed.out.splitlines() if line[0] != " ")
+    assert (status, lines["cpu"]) == (0, "works")
     assert lines["cuda"].startswith(("cuda does not work here", "cuda is not in"))
 
 
@@ -156,7 +170,7 @@ def test_a_provider_that_runs_nothing_gets_no_number(webgpu):
     assert (case.status, "none of the model's nodes" in case.reason) == ("failed", True)
 
 
-def test_lifted_layers_have_costs_on_a_device_with_only_launch_times(webgpu):
+def test_extracted_layers_have_costs_on_a_device_with_only_launch_times(webgpu):
     rows = onnxprof.benchmark_ops(graphs.mlp(), runs=2, warmup=0, **webgpu).ops
     assert set(rows["status"]) == {"ok"}
     assert (rows["time_ms"] > 0).all()

@@ -19,12 +19,15 @@ from tests.runtime.programs import recorded
 def test_every_way_to_call_is_counted_and_its_values_are_kept():
     record = recorded("""
         import threading
+        # Inputs are kept within a share of the elapsed time, so that limit is removed.
+        from _onnxprof_recorder import counters, input_store
+        input_store.DEAR_S = input_store.EXTRA_S = counters.TIME_SHARE = 1e9
         s = opened(threads=2)
         value = lambda n: ort.OrtValue.ortvalue_from_numpy(feed(2**n, n)["x"])
-        name, pause = s.get_outputs()[0].name, lambda: time.sleep(0.4)
-        s.run(None, feed(1, 0)); pause()
-        s.run(input_feed={"x": value(1)}, output_names=None); pause()
-        s.run_with_ort_values(None, {"x": value(2)}); pause()
+        name = s.get_outputs()[0].name
+        s.run(None, feed(1, 0))
+        s.run(input_feed={"x": value(1)}, output_names=None)
+        s.run_with_ort_values(None, {"x": value(2)})
         held = feed(16, 4)["x"]
         for bind in (
             lambda b: b.bind_cpu_input("x", feed(8, 3)["x"]),
@@ -33,8 +36,8 @@ def test_every_way_to_call_is_counted_and_its_values_are_kept():
         ):
             bind(binding := s.io_binding())
             binding.bind_output(name)
-            s.run_with_iobinding(binding); pause()
-        s.run(None, {"x": feed(64, 6)["x"].tolist()}); pause()
+            s.run_with_iobinding(binding)
+        s.run(None, {"x": feed(64, 6)["x"].tolist()})
         done, last = threading.Event(), feed(128, 7)
         s.run_async([name], last, lambda *_: done.set(), None)
         done.wait()
@@ -42,8 +45,8 @@ def test_every_way_to_call_is_counted_and_its_values_are_kept():
     (session,) = record.sessions
     assert (record.fault, session.stats.loads, session.stats.bound) == ("", 1, 3)
     assert [(c.shapes, c.count) for c in session.calls] == [({"x": [2**n, 8]}, 1) for n in range(8)]
-    kept = [read_sample(file)["x"] for each in session.calls for file in each.files]
-    assert len(kept) >= 4
+    kept = [read_sample(file)["x"] for calls in session.calls for file in calls.files]
+    assert len(kept) == 8
     assert all((x == np.log2(len(x))).all() for x in kept)
 
 
@@ -56,6 +59,7 @@ def test_a_sessions_config_entries_are_recorded():
     assert not record.sessions[0].stats.spins
 
 
+@pytest.mark.e2e
 def test_threads_forks_and_other_pythons_are_seen_even_if_they_are_killed():
     record = recorded(
         """
@@ -95,6 +99,7 @@ def test_models_that_do_not_outlast_the_program_are_copied_once():
         assert file.read_bytes() == Path("mlp.onnx").read_bytes()
 
 
+@pytest.mark.e2e
 def test_models_that_differ_in_one_byte_stay_apart_and_external_data_is_copied():
     record = recorded("""
         import dataclasses, onnx, tempfile
@@ -195,7 +200,7 @@ def test_time_in_overlapping_calls_counts_once(tmp_path_factory, spans):
 
 def test_kept_inputs_are_bounded_and_stand_for_every_call(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(input_store, "MAX_BYTES", 50_000)
-    monkeypatch.setattr(input_store, "DEAR_S", 10)
+    monkeypatch.setattr(input_store, "perf_counter", lambda: 0.0)
     counter, session, folder = new_counter(tmp_path_factory)
     sizes = np.random.default_rng(0).integers(1, 2000, 5000)
     for at, size in enumerate(sizes, 1):

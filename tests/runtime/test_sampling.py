@@ -1,11 +1,14 @@
 """The stacks that the recorder samples, and what is made of them."""
 
+import itertools
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import onnx
 import pandas as pd
+import pytest
 
 import onnxprof
 from onnxprof.cli import main
@@ -15,11 +18,14 @@ from onnxprof.report.flame_graph import flame_graph
 from onnxprof.results.program import STANDARD, Function, Program, Stack
 from onnxprof.results.recording import RunRecording
 from onnxprof.runtime.devices.machine import describe_machine
+from onnxprof.runtime.recorder import counters, hooks
 from tests import graphs
 from tests.passes.fixing import layers
+from tests.runtime.injection import inject_latency, model_bytes, skip_peaks
 from tests.runtime.programs import program, recorded
 
 
+@pytest.mark.e2e
 def test_functions_imports_and_models_are_told_apart():
     Path("dozy.py").write_text("import time\ntime.sleep(0.4)\n")
     graphs.save(graphs.mlp(width=512, rows=256), Path("wide.onnx"))
@@ -43,10 +49,11 @@ prepare(), infer(opened("wide.onnx"), time.time() + 0.5)
     assert line == "def prepare():" and "InferenceSession.run" not in rows.index
     part = flame_graph(onnxprof.load("out")._tables)
     for name in ("<module>", "infer", "wide", "first"):
-        part = next(each for each in part.parts if each.name == name)
+        part = next(inner for inner in part.parts if inner.name == name)
     assert part.kernel is not None and part.text in Path("out/report.html").read_text()
 
 
+@pytest.mark.e2e
 def test_the_program_keeps_its_collector_its_files_and_its_switch_interval():
     recorded("""
 import gc, threading
@@ -79,21 +86,10 @@ FUNCTIONS = [
 
 
 def findings(*stacks):
-    whole = Program(
-        "",
-        sum(each.ms for each in stacks),
-        0,
-        0,
-        0,
-        1,
-        [],
-        functions=FUNCTIONS,
-        stacks=list(stacks),
-    )
-    return [
-        (each.cause, each.affected_ms, each.text)
-        for each in diagnose(Tables(RunRecording(program=whole, machines={"": describe_machine()})))
-    ]
+    wall_ms = sum(stack.ms for stack in stacks)
+    whole = Program("", wall_ms, 0, 0, 0, 1, [], functions=FUNCTIONS, stacks=list(stacks))
+    tables = Tables(RunRecording(program=whole, machines={"": describe_machine()}))
+    return [(finding.cause, finding.affected_ms, finding.text) for finding in diagnose(tables)]
 
 
 def test_time_is_charged_to_the_innermost_function_that_can_be_changed():
@@ -116,6 +112,7 @@ def two_heads():
     return idle, read
 
 
+@pytest.mark.e2e
 def test_only_an_output_that_no_call_asks_for_is_unread():
     idle, read = two_heads()
     code = f"s = opened('heads.onnx')\nfor _ in range(999): s.run([{read!r}], feed())\n"
@@ -124,11 +121,13 @@ def test_only_an_output_that_no_call_asks_for_is_unread():
         assert recorded(code + last).sessions[0].stats.unread_outputs == []
 
 
-def test_a_winner_without_an_output_gives_way_when_that_is_asked_for():
+@pytest.mark.e2e
+def test_a_winner_without_an_output_gives_way_when_that_is_asked_for(monkeypatch, no_report):
+    inject_latency(monkeypatch, lambda config: 1 + model_bytes(config) / 1e5)
     idle, read = two_heads()
     words = program(f"""
 s = opened("heads.onnx")
-print([each.name for each in s.get_outputs()] == [{idle!r}, {read!r}])
+print([output.name for output in s.get_outputs()] == [{idle!r}, {read!r}])
 for rows in range(1, 9):
     print(s.run([s.get_outputs()[1].name], feed(rows, rows))[0].max())
 if sys.argv[1:]:
@@ -138,27 +137,33 @@ if sys.argv[1:]:
     result = onnxprof.tune(command=words, fix="unread_outputs", runs=2, out="out")
     assert "idle" not in layers(onnx.load(Path("out", result.best["models"][0]["file"])))
     plain, usual, more = (
-        subprocess.run([sys.executable, *each], capture_output=True, text=True, check=True)
-        for each in (["app.py", "all"], ["out/best.py", "app.py"], ["out/best.py", "app.py", "all"])
+        subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True)
+        for words in (
+            ["app.py", "all"],
+            ["out/best.py", "app.py"],
+            ["out/best.py", "app.py", "all"],
+        )
     )
     assert more.stdout == plain.stdout == usual.stdout + "(1, 512)\n" and usual.stderr == ""
     assert "asks for an output that its winner lacks" in more.stderr
 
 
-def test_a_model_that_gets_one_input_again_beside_one_that_does_not_is_named():
-    graphs.save(graphs.mlp(width=512, rows=64), Path("wide.onnx"))
-    for varies, causes in ((1, ["repeated_calls"]), (0, [])):
-        with onnxprof.record(for_tuning=True) as recording:
-            exec(
-                Path(
-                    program(f"""
-encoder, decoder = opened("wide.onnx"), opened()
-for click in range(40):
-    encoder.run(None, {{"x": np.ones((64, 512), "f")}})
-    decoder.run(None, feed(1, click * {varies}))
-""")[1]
-                ).read_text(),
-                {},
-            )
-        found = findings_table(recording.profile(runs=1)._tables)["cause"]
-        assert [each for each in found if each == "repeated_calls"] == causes
+@pytest.mark.e2e
+@pytest.mark.parametrize(("varies", "named"), [(1, 1), (0, 0)])
+def test_a_model_with_a_repeated_input_beside_one_without_is_named(varies, named, monkeypatch):
+    # By the recorder's clock, every load and every call takes 100 s.
+    clock = itertools.count(time.perf_counter(), 100).__next__
+    for module in (hooks, counters):
+        monkeypatch.setattr(module, "perf_counter", clock)
+    skip_peaks(monkeypatch)
+    graphs.save(graphs.mlp(width=16, rows=4), Path("wide.onnx"))
+    _, app = program(f"""
+        encoder, decoder = opened("wide.onnx"), opened()
+        for click in range(40):
+            encoder.run(None, {{"x": np.ones((4, 16), "f")}})
+            decoder.run(None, feed(1, click * {varies}))
+    """)
+    with onnxprof.record(for_tuning=True) as recording:
+        exec(Path(app).read_text(), {})
+    causes = list(findings_table(recording.profile(runs=1)._tables)["cause"])
+    assert causes.count("repeated_calls") == named

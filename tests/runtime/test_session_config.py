@@ -60,6 +60,7 @@ def test_a_value_of_the_wrong_type_is_refused(option, mlp_file):
         opened(mlp_file, session_option=option)
 
 
+@pytest.mark.e2e
 def test_an_option_that_a_provider_cannot_take_costs_only_that_provider():
     options = {"provider": ["cpu", "openvino"], "provider_option": {"load_config": "cfg.json"}}
     cases = quick(graphs.mlp(), **options).cases
@@ -74,7 +75,7 @@ def test_a_provider_that_the_build_has_is_not_loaded_as_a_plugin():
 
 
 def test_no_other_file_names_a_provider():
-    names = {name for each in PROVIDERS for name in (each.name, each.full_name)}
+    names = {name for provider in PROVIDERS for name in (provider.name, provider.full_name)}
     found = {
         path.name
         for path in Path(onnxprof.__file__).parent.rglob("*.py")

@@ -1,14 +1,13 @@
 """Suspension, a full disk, and what differs on other systems."""
 
 import errno
-import os
-import signal
-import subprocess
-import sys
+import queue
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
+
+import pytest
 
 import onnxprof
 from onnxprof.inputs.sources.zoo import cache_path
@@ -16,30 +15,30 @@ from onnxprof.profiler import peaks
 from onnxprof.report import command_run as run
 from onnxprof.runtime.devices import machine
 from onnxprof.runtime.workers.children import call_in_child
+from onnxprof.runtime.workers.process import SLICE_S, Interpreter, WorkerProcess
+from tests.runtime.injection import skip_peaks
 
 BRIEF = {"provider": "cpu", "threads": 1, "runs": 2, "warmup": 0}
-SUSPENDED = """
-import os, signal
-from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
-with WorkerProcess(Interpreter()) as worker:
-    worker.ask("ready")
-    worker._pausable._signal = lambda name: print(worker._process.pid, flush=True)
-    worker.ask("ready", wait_s=2)
-"""
 
 
-def test_time_spent_suspended_does_not_count_against_the_timeout():
-    with subprocess.Popen([sys.executable, "-c", SUSPENDED], stdout=subprocess.PIPE) as parent:
-        worker = int(parent.stdout.readline())
-        for pause_s, process, how in (
-            (0.2, parent.pid, "STOP"),
-            (2.5, parent.pid, "CONT"),
-            (0.2, worker, "CONT"),
-        ):
-            time.sleep(pause_s)
-            os.kill(process, getattr(signal, f"SIG{how}"))
-        parent.communicate()
-    assert parent.returncode == 0
+def test_time_spent_suspended_does_not_count_against_the_timeout(monkeypatch):
+    with WorkerProcess(Interpreter()) as worker, monkeypatch.context() as clocks:
+        worker.ask("ready")
+        replies, waits_s = worker._replies, []
+
+        def get(timeout):
+            """The first wait ends empty-handed, an hour later by every clock."""
+            waits_s.append(timeout)
+            if len(waits_s) > 1:
+                return replies.get()
+            for name in ("monotonic", "perf_counter", "time"):
+                later = mock.Mock(return_value=getattr(time, name)() + 3600)
+                clocks.setattr(time, name, later)
+            raise queue.Empty
+
+        worker._replies = mock.Mock(get=get, put=replies.put)
+        worker.ask("ready", wait_s=2)
+    assert waits_s == [SLICE_S] * 2
 
 
 def test_a_child_leaves_no_temporary_files(tmp_path, monkeypatch):
@@ -49,15 +48,17 @@ def test_a_child_leaves_no_temporary_files(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_no_room_for_the_ceilings_costs_only_them(mlp_file):
+@pytest.mark.e2e
+def test_no_room_for_measuring_the_peaks_costs_only_them(mlp_file):
     with mock.patch.object(peaks, "built_plan", side_effect=OSError(errno.ENOSPC, "No space")):
         result = onnxprof.profile(mlp_file, **BRIEF)
-    assert result.cases["kernels_ms"][0] > 0 and "ceilings were not measured: No space" in repr(
-        result
-    )
+    assert result.cases["kernels_ms"][0] > 0
+    assert "ceilings were not measured: No space" in repr(result)
 
 
-def test_a_file_that_cannot_be_removed_costs_nothing(mlp_file):
+@pytest.mark.e2e
+def test_a_file_that_cannot_be_removed_costs_nothing(mlp_file, monkeypatch, no_report):
+    skip_peaks(monkeypatch)
     with mock.patch.object(run, "shutil", **{"rmtree.side_effect": PermissionError}):
         onnxprof.profile(mlp_file, out="out", **BRIEF)
     assert "interrupted" not in repr(onnxprof.load("out"))

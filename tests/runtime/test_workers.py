@@ -35,11 +35,23 @@ def test_a_crash_is_named(mlp_file):
     assert caught.value.fatal
 
 
-def test_a_hang_fails_the_case():
-    (case,) = quick(graphs.looping(turns=10**12), timeout=4).cases.itertuples()
-    assert (case.status, "--timeout" in case.reason) == ("failed", True)
+@pytest.mark.e2e
+def test_a_hang_fails_the_case(monkeypatch):
+    ask, timeouts = WorkerProcess.ask, []
+
+    def impatient(worker, method, wait_s=None, **arguments):
+        """Give up on a call of the model at once, and leave starting and loading their time."""
+        if method in ("run", "save_outputs", "survey"):
+            timeouts.append(wait_s or worker._timeout_s)
+            wait_s = 0.1
+        return ask(worker, method, wait_s, **arguments)
+
+    monkeypatch.setattr(WorkerProcess, "ask", impatient)
+    (case,) = quick(graphs.looping(turns=10**12), timeout=77).cases.itertuples()
+    assert (case.status, "--timeout" in case.reason, timeouts[0]) == ("failed", True, 77)
 
 
+@pytest.mark.e2e
 def test_running_out_of_memory_costs_one_case():
     cases = quick(graphs.greedy_for_memory(), batch=[1, 8, 10**12]).cases
     assert list(cases["status"]) == ["ok", "failed", "skipped"]
@@ -48,6 +60,7 @@ def test_running_out_of_memory_costs_one_case():
     assert cases["latency_ms"][1:].isna().all()
 
 
+@pytest.mark.e2e
 def test_cases_that_do_not_fit_together_run_in_groups_and_say_so(monkeypatch):
     monkeypatch.setattr(scheduler, "available_bytes", lambda: 0)
     result = quick(graphs.mlp(), batch=[1, 2])
@@ -55,6 +68,7 @@ def test_cases_that_do_not_fit_together_run_in_groups_and_say_so(monkeypatch):
     assert "batch 1 | batch 2" in " ".join(repr(result).split())
 
 
+@pytest.mark.e2e
 def test_session_options_reach_the_runtime_and_wrong_ones_are_refused():
     options = {"optimization.disable_specified_optimizers": "NchwcTransformer;ConvActivationFusion"}
     assert "Relu" in set(
@@ -80,14 +94,8 @@ def test_causes_are_read_from_what_the_runtime_prints(mlp_file):
     assert diagnose(
         config, WorkerError(""), ["libtbb.so.12: cannot open shared object"]
     ).startswith("libtbb.so.12")
-    both = Runtime(
-        Interpreter(),
-        "3.11",
-        "1.32.0",
-        [],
-        [],
-        {"onnxruntime": "1.32.0", "onnxruntime-gpu": "1.32.0"},
-    )
+    packages = {"onnxruntime": "1.32.0", "onnxruntime-gpu": "1.32.0"}
+    both = Runtime(Interpreter(), "3.11", "1.32.0", [], [], packages)
     assert "pip uninstall onnxruntime onnxruntime-gpu" in both.clash()
     noisy = "[ONNXRuntimeError] : 1 : FAIL : /src/model.cc:18 onnxruntime::Load(int) \x1b[1mbad"
     assert tidy(noisy) == "bad"
