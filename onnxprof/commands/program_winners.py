@@ -1,4 +1,4 @@
-"""Hands over the winners of a program's models."""
+"""Saves the winners of a program's models: their files, best.py and their measurements."""
 
 import shutil
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ import oslex
 from msgspec import structs
 
 from onnxprof.report.command_run import Run
-from onnxprof.results.program import Program
 from onnxprof.results.program_validation import MODELS_FOLDER, Edit
 from onnxprof.results.recording import ProgramTuneRecording
 from onnxprof.results.tune import Outcome
@@ -19,26 +18,26 @@ from onnxprof.tuner.program.models import ProgramModel
 _APPLY = "import best\nbest.apply()  # Before the program opens its models."
 
 
-def winners(models: Sequence[ProgramModel]) -> list[Swap]:
-    return [swap for each in models if each.changes and (swap := each.swap()).changes]
-
-
-def hand_over(
+def save_winners(
     run: Run,
     recording: ProgramTuneRecording,
     models: Sequence[ProgramModel],
-    swaps: list[Swap],
     scratch: Path,
+    swaps: list[Swap] | None = None,
 ) -> None:
-    """Move the winners' files to their lasting places, and write best.py for them."""
-    program, proof = recording.program, recording.validation
-    by_name = {model.name: model for model in models}
+    """Move the winners' files into the result, and write best.py for them.
+
+    `swaps` has those that were validated on the program. Without it, all winners are saved.
+    """
+    command, validation = recording.program.command, recording.validation
+    if swaps is None:
+        swaps = [swap for model in models if model.changes and (swap := model.swap()).changes]
     if reason := next(filter(None, (swap.original.why_outdated() for swap in swaps)), ""):
         # The winners were timed together, so none of them stands without the others.
-        swaps, proof.before_s, proof.after_s = [], [], []
+        swaps, validation.before_s, validation.after_s = [], [], []
         for model in (model for model in models if model.changes):
             model.drop(reason, Outcome.FAILED)
-    lasting = []
+    by_name, lasting = {model.name: model for model in models}, []
     for swap in swaps:
         model = by_name[swap.original.name]
         folder = Path(MODELS_FOLDER, model.stats.kept)
@@ -47,38 +46,33 @@ def hand_over(
             shutil.move(file, scratch / folder)
         file_name = swap.file and (folder / Path(swap.file).name).as_posix()
         lasting.append(replace(swap, file=file_name))
-        proof.edits.append(
-            Edit(model.name, swap.original.path, model.stats.opened_at, file_name, swap.edits())
-        )
+        edit = Edit(model.name, swap.original.path, model.stats.opened_at, file_name, swap.edits())
+        validation.edits.append(edit)
     run.files += [scratch / MODELS_FOLDER] if (scratch / MODELS_FOLDER).exists() else []
     hashes = (source.sha256 for source in recording.sources if source.sha256)
-    proof.module = best_module(HEADING, lasting, hashes, scratch)
-    _list_cases(recording, program, models, {each.model for each in proof.edits})
+    validation.module = best_module(HEADING, lasting, hashes, scratch)
+    _add_searches(recording, models)
     run.save(now=True)
     best = (run.folder.path if run.folder else Path()) / "best.py"
-    proof.launch = launch_line(oslex.split(program.command), best) if program.command else _APPLY
+    validation.launch = launch_line(oslex.split(command), best) if command else _APPLY
 
 
-def _list_cases(
-    recording: ProgramTuneRecording,
-    program: Program,
-    models: Sequence[ProgramModel],
-    changed: set[str],
-) -> None:
-    """Each model's case as the program had it, and after all of those the winners."""
+def _add_searches(recording: ProgramTuneRecording, models: Sequence[ProgramModel]) -> None:
+    """Add each model's search and baseline to the recording. The winners' cases come last."""
+    edited = {edit.model for edit in recording.validation.edits}
     for index, model in enumerate(models):
-        own = model.recording
-        if model.changes and model.name not in changed:
+        search = model.recording
+        if model.changes and model.name not in edited:
             model.drop("it was not proved on the program", Outcome.INCONCLUSIVE)
-        recording.searches += [own] if own.measurements else []
-        recording.machines |= own.machines
-        if own.result.default is None:
+        recording.searches += [search] if search.measurements else []
+        recording.machines |= search.machines
+        if search.result.default is None:
             reason = model.left_alone or "its search did not end"
             recording.measurements[index] = recording.measurements[index].skipped(reason)
             continue
-        recording.measurements[index] = own.measurements[own.result.default]
-        program.sessions[index] = structs.replace(model.stats, replay=index)
-        if own.result.best is not None and model.changes:
-            recording.measurements.append(own.measurements[own.result.best])
+        recording.measurements[index] = search.measurements[search.result.default]
+        recording.program.sessions[index] = structs.replace(model.stats, replay=index)
+        if search.result.best is not None and model.changes:
+            recording.measurements.append(search.measurements[search.result.best])
         elif model.left_alone:
             recording.note(f"{model.name} is left as it is: {model.left_alone}.")

@@ -1,4 +1,4 @@
-"""Records a program's sessions, and then replays the inputs that it gave them."""
+"""The `run` command: records a program's sessions, and replays the inputs that it gave them."""
 
 import tempfile
 from collections.abc import Sequence
@@ -18,16 +18,15 @@ from onnxprof.profiler.peaks import profile_with_peaks
 from onnxprof.profiler.program.launcher import run_program
 from onnxprof.profiler.program.process import Ending, interrupts_put_off
 from onnxprof.profiler.program.sessions import (
-    Recorded,
     RecordedSession,
+    overridden,
     read_recorded,
     why_no_session,
 )
-from onnxprof.profiler.program.settings import overridden
 from onnxprof.report.command_run import Run
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.measurement import Measurement
-from onnxprof.results.program import KEPT_FOLDER, Program, SessionStats
+from onnxprof.results.program import KEPT_FOLDER, SessionStats
 from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import KEYED, Settings, flag_of, refuse_uses
 from onnxprof.runtime.context import Context
@@ -36,7 +35,7 @@ from onnxprof.runtime.host import Host, working_host
 from onnxprof.runtime.plan import Plan
 from onnxprof.tuner.experiments.schedule import add_experiments
 
-# For each model that is replayed.
+# The time for the replay of each model.
 DEFAULT_BUDGET_S = 15.0
 MOST_REPLAYED = 8
 # With this many calls at batch 1, the same samples are also tried in batches of BATCH.
@@ -50,10 +49,15 @@ def run(run: Run, command: Sequence[str], settings: Settings) -> RunRecording:
         raise InputError("Give the program after --, as in onnxprof run -- python app.py.")
     recording = RunRecording(settings=settings)
     with run.saving(recording, f"run-{script_name(command)}", []) as context:
-        _check_before_starting(settings, context)
+        # Only the names are checked. Whether a provider works depends on the program's environment.
+        if settings.provider or settings.python:
+            runtime = Host(settings, context).runtime
+            for name in settings.provider:
+                runtime.known_name(name)
         folder = Path(tempfile.mkdtemp(dir=context.scratch))
         ending = run_program(command, folder)
-        _report(run, recording, context, folder, oslex.join(command), ending)
+        sessions = keep_record(run, recording, context, folder, oslex.join(command), ending)
+        _replay_all(recording, sessions, context)
     return recording
 
 
@@ -61,78 +65,52 @@ def script_name(command: Sequence[str]) -> str:
     return Path(next((word for word in command[1:] if not word.startswith("-")), command[0])).stem
 
 
-def _check_before_starting(settings: Settings, context: Context) -> None:
-    """Whether a provider works can only be told in the program's own environment."""
-    if settings.provider or settings.python:
-        runtime = Host(settings, context).runtime
-        for name in settings.provider:
-            runtime.known_name(name)
-
-
 def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRecording:
-    """For a block of this process, which was recorded into the folder."""
+    """Replay the calls that `onnxprof.record()` has recorded into the folder."""
     refuse_uses(settings, "A replay")
     for name in ("dim", "shape", "value", "inputs", "weights"):
         if getattr(settings, name):
             raise InputError(f"A replay runs the program's own inputs. Drop {flag_of(name)[2:]}.")
     recording = RunRecording(settings=settings)
     with run.saving(recording, "run", []) as context:
-        _report(run, recording, context, folder, "", ending)
+        _replay_all(recording, keep_record(run, recording, context, folder, "", ending), context)
     return recording
 
 
 def keep_record(
     run: Run, recording: RunRecording, context: Context, folder: Path, command: str, ending: Ending
-) -> Recorded:
-    """Put what the recorder left in the folder into the recording, and save that at once."""
-    with interrupts_put_off() as interrupted:
-        recorded = read_recorded(
-            folder, context.scratch / KEPT_FOLDER, context.progress, interrupted
-        )
-        _keep(run, recording, context, folder, recorded, command, ending)
-    return recorded
-
-
-def _keep(
-    run: Run,
-    recording: RunRecording,
-    context: Context,
-    folder: Path,
-    recorded: Recorded,
-    command: str,
-    ending: Ending,
-) -> None:
-    if not recorded.sessions:
-        failed = bool(ending.status) and not ending.stopped
-        how = f"failed with status {ending.status} and " if failed else ""
-        raise NoSessionError(
-            f"The program {how}opened no session. {why_no_session(folder)}", failed
-        )
-    if recorded.fault:
-        recording.note(f"The recorder met a fault, so counts may be too low: {recorded.fault}.")
-    for note in recorded.notes:
-        recording.note(note)
-    program = recorded.program(command, ending)
-    recording.sources += [session.source for session in recorded.sessions]
-    recording.machines[host_name()] = describe_machine()
-    recording.measurements = [Measurement(Case(stats.model)) for stats in program.sessions]
-    recording.program, program.folder = program, str(context.scratch)
-    for source in (each for each in recording.sources if each.file):
-        source.sha256 = sha256(Path(source.file))
+) -> list[RecordedSession]:
+    """Read the recorder's folder into the recording, and save it. An interrupt waits for that."""
     kept = context.scratch / KEPT_FOLDER
-    if run.folder and kept.exists():
-        program.folder = str(run.folder.write(KEPT_FOLDER, kept).parent)
-    elif kept.exists():
-        run.files.append(kept)
-    run.save(now=True)
+    with interrupts_put_off() as interrupted:
+        recorded = read_recorded(folder, kept, context.progress, interrupted)
+        recording.program = program = recorded.program
+        program.command, program.wall_ms = command, ending.seconds * 1e3
+        program.status, program.stopped = ending.status, ending.stopped
+        if not recorded.sessions:
+            how = f"failed with status {ending.status} and " if program.failed else ""
+            why = why_no_session(folder)
+            raise NoSessionError(f"The program {how}opened no session. {why}", program.failed)
+        if recorded.fault:
+            recording.note(f"The recorder met a fault, so counts may be too low: {recorded.fault}.")
+        for note in recorded.notes:
+            recording.note(note)
+        recording.machines[host_name()] = describe_machine()
+        recording.measurements = [Measurement(Case(stats.model)) for stats in program.sessions]
+        recording.sources = [session.source for session in recorded.sessions]
+        for source in recording.sources:
+            source.sha256 = sha256(Path(source.file)) if source.file else ""
+        program.folder = str(context.scratch)
+        if run.folder and kept.exists():
+            program.folder = str(run.folder.write(KEPT_FOLDER, kept).parent)
+        elif kept.exists():
+            run.files.append(kept)
+        run.save(now=True)
+    return recorded.sessions
 
 
-def _report(
-    run: Run, recording: RunRecording, context: Context, folder: Path, command: str, ending: Ending
-) -> None:
-    recorded = keep_record(run, recording, context, folder, command, ending)
-    program = recording.program
-    for index, session in enumerate(recorded.sessions):
+def _replay_all(recording: RunRecording, sessions: list[RecordedSession], context: Context) -> None:
+    for index, session in enumerate(sessions):
         reason = session.no_replay
         if index >= MOST_REPLAYED:
             reason = reason or f"only the {MOST_REPLAYED} models that took longest are replayed"
@@ -140,26 +118,21 @@ def _report(
             recording.measurements[index] = recording.measurements[index].skipped(reason)
             continue
         try:
-            _replay(recording, program, index, session, context)
+            _replay(recording, index, session, context)
         except InputError as error:
             recording.measurements[index] = recording.measurements[index].failed(str(error))
 
 
 def _replay(
-    recording: RunRecording,
-    program: Program,
-    index: int,
-    session: RecordedSession,
-    context: Context,
+    recording: RunRecording, index: int, session: RecordedSession, context: Context
 ) -> None:
-    """The model's first case takes the place that was held for it, and any others come last."""
-    stats, source = session.stats, session.source
-    recorded = stats.config
+    """Profile one model on its kept inputs. Its first case goes to `index`, and any others last."""
+    program, stats, recorded = recording.program, session.stats, session.stats.config
     assert recorded
     settings, notes = _with_inputs(overridden(recorded, recording.settings), session, context)
     host = working_host(settings, context)
     host.describe_in(recording)
-    with CallPlanner(source, host, convert) as planner:
+    with CallPlanner(session.source, host, convert) as planner:
         plans = planner.plans()
         plans.sort(key=lambda plan: not _runs_as_recorded(plan, recorded, planner))
         batched = _batched(planner, stats, plans)
@@ -188,10 +161,13 @@ def _replay(
 def _with_inputs(
     settings: Settings, session: RecordedSession, context: Context
 ) -> tuple[Settings, list[str]]:
-    """Without kept values, the shapes that took the most time get generated ones."""
+    """Point the settings at the kept inputs, or else at the shapes that took the most time.
+
+    Also return the notes for the replay's measurements.
+    """
     if session.stats.kept_files:
         return replace(settings, inputs=str(context.scratch / KEPT_FOLDER / session.stats.kept)), []
-    longest = max(session.calls, key=lambda each: (each.shapes is not None, each.total_s))
+    longest = max(session.calls, key=lambda calls: (calls.shapes is not None, calls.total_s))
     if longest.shapes is None:
         raise InputError("No call that the recorder could read was a success.")
     note = f"Its inputs' values could not be kept ({longest.unkept}), so the replay made some up."
@@ -211,7 +187,7 @@ def _runs_as_recorded(plan: Plan, recorded: Settings, planner: CallPlanner) -> b
 
 
 def _batched(planner: CallPlanner, stats: SessionStats, plans: list[Plan]) -> list[Plan]:
-    """Calls that feed each other cannot share a batch."""
+    """Plan a replay in larger batches, if there were many short, independent calls at batch 1."""
     single = len(plans) == 1 and plans[0].case.batch == 1 and plans[0].measurement.may_run
     quick = stats.calls >= MANY_CALLS and stats.total_ms / stats.calls <= BATCHED_CALL_MS
     pinned = any("free_dimension" in key for key in planner.host.settings.session_option)

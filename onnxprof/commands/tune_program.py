@@ -1,4 +1,4 @@
-"""Tunes every model of a program, proves the winners on the program, and hands them over."""
+"""The `tune` command for a program: tunes its models, validates the winners, and saves them."""
 
 import math
 import shutil
@@ -12,7 +12,7 @@ from typing import Any
 import oslex
 from msgspec import structs
 
-from onnxprof.commands.program_winners import hand_over, winners
+from onnxprof.commands.program_winners import save_winners
 from onnxprof.commands.run import keep_record, script_name
 from onnxprof.errors import InputError
 from onnxprof.profiler.program.process import Ending, interrupts_put_off
@@ -30,8 +30,8 @@ from onnxprof.runtime.context import Context
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices.machine import describe_machine
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.program.models import ProgramModel, choose, search_each
-from onnxprof.tuner.program.runner import MOST_PRINTED_BYTES, Ran, Runner
+from onnxprof.tuner.program.models import ProgramModel, choose, search_models
+from onnxprof.tuner.program.runner import MOST_PRINTED_BYTES, ProgramRun, Runner
 from onnxprof.tuner.program.validation import ProgramValidator, Unrepeatable, whole_program_options
 from onnxprof.tuner.program.written_files import read_files
 from onnxprof.tuner.request import make_request
@@ -42,7 +42,8 @@ DEFAULT_BUDGET_S = 300.0
 CLOSING_S = 4.0
 # Taking longer than the budget by this share gets a note.
 OVERRUN = 0.1
-_OF_ONE_MODEL = ("batch", "dim", "shape", "value", "inputs", "weights", "labels")
+_OF_ONE_MODEL = ["batch", "dim", "shape", "value", "inputs", "weights", "labels"]
+_OF_ONE_MODEL += [axis.name for axis in USE_AXES]
 _LIMITS = {"max_p95_ms": "--max-p95", "max_p99_ms": "--max-p99", "max_memory_mb": "--max-memory"}
 UNCHECKED = "the program was not run with it, so --check has not passed"
 # Why a program was not run with its winners, unless the user allowed that.
@@ -56,14 +57,17 @@ ONLY_THE_FOLDER = (
 
 @dataclass(frozen=True)
 class Block:
-    """A part of this process that `record` has recorded into the folder."""
+    """A `with onnxprof.record()` block that has ended, and the folder it was recorded into."""
 
     folder: Path
     ending: Ending
 
 
 def saved_program(path: Path, resuming: bool = False) -> RunRecording | None:
-    """None if the path is no result folder, nor the file in one, or resumes a model's search."""
+    """Read the recorded program at a path. Return None if the path is not a saved result.
+
+    A result without a program is an error, except when `resuming`.
+    """
     file = path / PROFILE_FILE if path.is_dir() else path
     if file.name != PROFILE_FILE or not file.is_file():
         return None
@@ -81,9 +85,8 @@ def saved_program(path: Path, resuming: bool = False) -> RunRecording | None:
 
 
 def _request(settings: Settings, asked: Mapping[str, Any]) -> TuneRequest:
-    flags = [
-        flag_of(x) for x in (*_OF_ONE_MODEL, *(a.name for a in USE_AXES)) if getattr(settings, x)
-    ]
+    """Build the request for a program's searches, and refuse the flags of a single model."""
+    flags = [flag_of(name) for name in _OF_ONE_MODEL if getattr(settings, name)]
     flags += [flag for name, flag in _LIMITS.items() if asked.get(name) is not None]
     flags += ["--goal capacity"] * (str(asked["goal"]).lower() == "capacity")
     if flags:
@@ -99,49 +102,52 @@ def tune_program(
     check: str | None = None,
     rerun: bool = False,
 ) -> RunRecording:
-    """A command is run once, unless `rerun`, a `check` or the user's answer allows more.
+    """Tune the models of a command, of a recorded block, or of a saved recording.
 
-    The result is that of `run`, without replays, if the command fails or is stopped.
+    A command is run once, unless `rerun`, a `check` or the user's answer allows more. If it fails
+    or is stopped, the result is that of `run`, without replays.
     """
     request, recording = _request(settings, asked), RunRecording(settings=settings)
-    command = () if isinstance(target, Block | RunRecording) else target
+    command = target if isinstance(target, Sequence) else ()
     if check is not None and not (command and check.strip()):
         raise InputError("--check takes a command that tests a program, which must follow --.")
     if rerun and not command:
         raise InputError("--rerun runs a program again. Give that after --, or drop --rerun.")
-    if not command and not isinstance(target, Block | RunRecording):
+    if not target:
         raise InputError("Give the program after --, as in onnxprof tune -- python app.py.")
-    proof = ProgramValidation(check or "", request.max_error, request.max_drop, RECORDED_EARLIER)
-    earlier = target.program if isinstance(target, RunRecording) else None
-    used = [Path(earlier.folder, KEPT_FOLDER)] if earlier else []
-    with run.saving(
-        recording, f"tune-{script_name(command) if command else 'program'}", used
-    ) as context:
+    used = [Path(target.program.folder, KEPT_FOLDER)] if isinstance(target, RunRecording) else []
+    name = script_name(command) if command else "program"
+    with run.saving(recording, f"tune-{name}", used) as context:
         results = [run.folder.path] if run.folder else []
-        runner, first = Runner(command, proof.check, context, results), None
+        runner, first = Runner(command, check or "", context, results), None
         if isinstance(target, RunRecording):
             _take_over(recording, target)
         elif isinstance(target, Block):
             keep_record(run, recording, context, target.folder, "", target.ending)
         elif not (first := _first_run(run, recording, runner, context)):
             return recording
-        run.recording = recording = ProgramTuneRecording(
-            **structs.asdict(recording), validation=proof
-        )
-        models, validator = _models(recording, request, context), None
+        limits = check or "", request.max_error, request.max_drop
+        validation = ProgramValidation(*limits, replayed_only=RECORDED_EARLIER)
+        recording = ProgramTuneRecording(**structs.asdict(recording), validation=validation)
+        run.recording, models, validator = recording, _models(recording, request, context), None
         runner.left_alone = {source.sha256 for source in recording.sources if source.sha256}
         try:
             chosen = choose(models)
             if first and chosen and (rerun or check or _user_allows_reruns(run, first)):
-                validator = _validator(run, recording, runner, first, request, models)
+                validator = _start_reruns(run, recording, runner, first, models)
             elif first:
-                proof.replayed_only, proof.needs_rerun = NO_RERUN, True
-            _tune(recording, chosen, validator, _deadline(run, settings), request, context)
+                validation.replayed_only, validation.needs_rerun = NO_RERUN, True
+            if validator:
+                _search_and_validate(run, recording, chosen, validator)
+            else:
+                search_models(chosen, _deadline(run, settings))
+                for model in chosen if check else ():
+                    model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
         finally:
             with interrupts_put_off():
                 _note_runs(run, recording, runner)
-                swaps = validator.held if validator and not proof.replayed_only else winners(models)
-                hand_over(run, recording, models, swaps, context.scratch)
+                swaps = validator.accepted if validator else None
+                save_winners(run, recording, models, context.scratch, swaps)
     return recording
 
 
@@ -153,7 +159,7 @@ def resume_program(
     asked: Mapping[str, Any],
     take: int | None,
 ) -> RunRecording:
-    """Go on with a program's searches on its recorded calls. The program itself is not run."""
+    """Resume a program's saved searches on its recorded calls. The program itself is not run."""
     if not isinstance(saved, ProgramTuneRecording) or not saved.searches:
         raise InputError(f"{folder} holds no search to resume. Run onnxprof tune {folder}.")
     before = with_secrets(saved.settings, settings)
@@ -182,16 +188,13 @@ def resume_program(
             raise InputError(f"{lost[0].name} cannot be resumed: {lost[0].left_alone}.")
         for model in chosen:
             model.resume(searches[model.name])
-        search_each(chosen, _deadline(run, before), ignores_padding=False)
+        search_models(chosen, _deadline(run, before))
         for model in chosen if saved.validation.check else ():
-            if (
-                not searches[model.name].request.taken
-                and model.changes != winners_before[model.name]
-            ):
+            if not model.recording.request.taken and model.changes != winners_before[model.name]:
                 model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
         with interrupts_put_off():
             _take_over(recording, saved)
-            hand_over(run, recording, models, winners(models), context.scratch)
+            save_winners(run, recording, models, context.scratch)
     return recording
 
 
@@ -202,42 +205,39 @@ def _deadline(run: Run, settings: Settings) -> Deadline:
 
 
 def _models(recording: RunRecording, request: TuneRequest, context: Context) -> list[ProgramModel]:
-    return [
-        ProgramModel(recording.program, stats, source, recording.settings, request, context)
-        for stats, source in zip(recording.program.sessions, recording.sources, strict=True)
-    ]
+    indices = range(len(recording.program.sessions))
+    return [ProgramModel(recording, index, request, context) for index in indices]
 
 
 def _note_runs(run: Run, recording: ProgramTuneRecording, runner: Runner) -> None:
-    settings = recording.settings
+    """Record how the program's runs ended, and note any unread output or overrun budget."""
+    settings, validation = recording.settings, recording.validation
     overrun = -_deadline(run, settings).left_s / (settings.budget or DEFAULT_BUDGET_S)
-    recording.validation.runs, recording.validation.ended_early = (
-        runner.runs,
-        not runner.ended_unchanged,
-    )
+    validation.runs, validation.ended_early = runner.runs, not runner.ended_unchanged
     if runner.printed_more and runner.runs > 1:
-        recording.note(
-            f"Only the first {MOST_PRINTED_BYTES / 1e6:g} MB of its output were compared."
-        )
+        megabytes = MOST_PRINTED_BYTES / 1e6
+        recording.note(f"Only the first {megabytes:g} MB of its output were compared.")
     if overrun > OVERRUN:
         recording.note(f"This took {overrun:.0%} longer than --budget.")
 
 
 def _take_over(recording: RunRecording, earlier: RunRecording) -> None:
+    """Copy the program and the models of an earlier recording, without its measurements."""
     if not Path(earlier.program.folder, KEPT_FOLDER).is_dir():
         raise InputError(
             f"That result has no {KEPT_FOLDER} folder, which tuning needs. Record it again."
         )
-    sessions = [
-        structs.replace(each, replay=None, batched=None) for each in earlier.program.sessions
-    ]
-    recording.program = structs.replace(earlier.program, sessions=sessions)
+    program = earlier.program
+    sessions = [structs.replace(stats, replay=None, batched=None) for stats in program.sessions]
+    recording.program = structs.replace(program, sessions=sessions)
     recording.sources = list(map(structs.replace, earlier.sources))
     recording.measurements = [Measurement(Case(stats.model)) for stats in sessions]
 
 
-def _first_run(run: Run, recording: RunRecording, runner: Runner, context: Context) -> Ran | None:
-    """Record the program. None if it failed or was stopped."""
+def _first_run(
+    run: Run, recording: RunRecording, runner: Runner, context: Context
+) -> ProgramRun | None:
+    """Run the program once to record it, and check it. Return None if it failed or was stopped."""
     if not shutil.which(runner.command[0]):
         raise InputError(
             f"Cannot start {oslex.quote(runner.command[0])}: it is no program. Give the whole "
@@ -248,7 +248,7 @@ def _first_run(run: Run, recording: RunRecording, runner: Runner, context: Conte
     keep_record(run, recording, context, folder, oslex.join(runner.command), ending)
     if ending.status or ending.stopped:
         reason = f"the program {'was stopped' if ending.stopped else 'failed'}"
-        recording.measurements = [each.skipped(reason) for each in recording.measurements]
+        recording.measurements = [pending.skipped(reason) for pending in recording.measurements]
         return None
     if (first := runner.checked(first)).check_failure:
         said = f" ({first.last_error})" if first.last_error else ""
@@ -258,8 +258,8 @@ def _first_run(run: Run, recording: RunRecording, runner: Runner, context: Conte
     return first
 
 
-def _user_allows_reruns(run: Run, first: Ran) -> bool:
-    """Ask, if there is someone to ask. The wait for an answer is not taken from the budget."""
+def _user_allows_reruns(run: Run, first: ProgramRun) -> bool:
+    """Ask the user whether the program may be run again. The wait does not use up the budget."""
     effects = [f"  - {line}" for line in first.effects.lines()]
     lines = [
         *(["That run of the program:", *effects] if effects else []),
@@ -276,48 +276,39 @@ def _user_allows_reruns(run: Run, first: Ran) -> bool:
     return allowed
 
 
-def _validator(
+def _start_reruns(
     run: Run,
     recording: ProgramTuneRecording,
     runner: Runner,
-    first: Ran,
-    request: TuneRequest,
+    first: ProgramRun,
     models: list[ProgramModel],
 ) -> ProgramValidator | None:
-    """Run the program a second time. None if it then does other work than it did at first."""
-    program, proof, settings = recording.program, recording.validation, recording.settings
-    pinned = settings.threads or settings.session_option or request.fixes
+    """Run the program a second time, and return a validator unless it then did other work."""
+    program, validation, settings = recording.program, recording.validation, recording.settings
+    forced = bool(models[0].recording.request.fixes)
+    pinned = settings.threads or settings.session_option or forced
     options = [] if pinned else list(whole_program_options(program, describe_machine().cores))
     first, deadline = replace(first, files=read_files(first.effects)), _deadline(run, settings)
     validator = ProgramValidator(
-        runner, models, proof, deadline, first, options, settings.runs, bool(request.fixes)
+        runner, models, validation, deadline, first, options, settings.runs, forced
     )
+    validation.replayed_only = ""
     try:
-        proof.replayed_only = ""
         validator.repeat()
     except Unrepeatable as error:
-        proof.replayed_only = str(error)
+        validation.replayed_only = str(error)
         recording.note(text := f"The runs were stopped after the second: {error}.")
         run.notice(text)
         return None
     return validator
 
 
-def _tune(
-    recording: ProgramTuneRecording,
-    chosen: list[ProgramModel],
-    validator: ProgramValidator | None,
-    deadline: Deadline,
-    request: TuneRequest,
-    context: Context,
+def _search_and_validate(
+    run: Run, recording: RunRecording, chosen: list[ProgramModel], validator: ProgramValidator
 ) -> None:
-    proof = recording.validation
-    if not validator:
-        search_each(chosen, deadline, ignores_padding=False)
-        for model in chosen if proof.check else ():
-            model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
-        return
-    until = deadline.less(needed_s := validator.needed_s())
+    """Search the models in the time that the program's runs leave, and validate the winners."""
+    deadline, needed_s = validator.deadline, validator.needed_s()
+    until, sees_all_answers = deadline.less(needed_s), validator.sees_all_answers()
     if until.left_s < POLICY.least_search_s / 2:
         # Without a search, the runs that have been made would be for nothing.
         until = Deadline(deadline.clock() + POLICY.least_search_s)
@@ -327,12 +318,12 @@ def _tune(
             f"--budget is about {over_s:.0f} s too short for a search and the program's runs, so "
             "this takes longer."
         )
-        context.notice(text)
+        run.notice(text)
         recording.note(text)
-    elif request.allows_loss and validator.sees_all_answers and math.isfinite(until.left_s):
+    elif chosen[0].recording.request.allows_loss and sees_all_answers and until.left_s < math.inf:
         until = until.less(POLICY.second_try_share * until.left_s)
-    search_each(chosen, until, validator.sees_all_answers)
+    search_models(chosen, until, ignores_padding=sees_all_answers)
     try:
-        validator.prove()
+        validator.validate()
     except Unrepeatable as error:
         recording.note(f"The runs were stopped: {error}.")

@@ -1,10 +1,9 @@
-"""Parses the recorder's logs, and gathers what the processes counted for each session config."""
+"""Parses the recorder's logs, and groups their counts by config: a model with its options."""
 
 import json
 import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from onnxprof.runtime.recorder.input_store import SAMPLES
 # One line of a log, with its counters' values under `counts`.
 Event = dict[str, Any]
 
-# What `recorder.describing` writes of a config, and the value of each part that it leaves out.
-# It leaves out all of them for the configs past its limit.
+# The parts of a config, with the value that each has if the recorder's `session_description` leaves
+# it out. All are left out once a process has more configs than the recorder's limit.
 _CONFIG_DEFAULTS: Event = {
     "path": "",
     "stamp": [],
@@ -36,56 +35,60 @@ _CONFIG_DEFAULTS: Event = {
 
 
 @dataclass
-class Calls:
-    """One process's calls with about the same shapes. `shapes` is None if those are unknown."""
+class RecordedCalls:
+    """The calls that one process made to one model with about the same input shapes."""
 
+    # None if the recorder could not read them.
     shapes: dict[str, list[int]] | None
     count: int
     total_s: float
     files: list[Path]
-    # Why its inputs were not kept.
+    # Why no inputs of these calls were kept.
     unkept: str = ""
     failed: bool = False
 
 
 def read_logs(folder: Path) -> dict[str, list[Event]]:
-    """Each process's events, by the name of its log. The first is about the process itself."""
+    """Return each process's events by log name. The first event describes the process itself."""
     logs = {log.stem: _events(log) for log in sorted(folder.glob("*.events"))}
     return {name: events for name, events in logs.items() if events}
 
 
 def _events(log: Path) -> list[Event]:
-    """A last line without an end was cut off."""
     values = np.fromfile(log.with_suffix(".counters")).tolist()
+    # A last line without a newline was cut off when its process died.
     events = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
-    return [
-        each | {"counts": dict(zip(each["counters"], values[each["place"] :], strict=False))}
-        for each in events
-    ]
+    for event in events:
+        event["counts"] = dict(zip(event["counters"], values[event["place"] :], strict=False))
+    return events
 
 
 def total(events: list[Event], counter: str) -> float:
     return float(sum(event["counts"][counter] for event in events))
 
 
+def _span(process: Event) -> tuple[float, float]:
+    """Return the times at which a process first and last used the runtime."""
+    zero, counts = process["zero"], process["counts"]
+    return zero + counts["first_at"], zero + counts["last_at"]
+
+
 def most_side_by_side(processes: list[Event]) -> int:
-    """The most processes that were using the runtime at one time."""
-    changes: Counter[float] = Counter()
-    for process in processes:
-        changes[process["zero"] + process["counts"]["first_at"]] += 1
-        changes[process["zero"] + process["counts"]["last_at"]] -= 1
+    """Return the largest number of processes that were using the runtime at one time."""
+    changes = Counter(start for start, _ in map(_span, processes))
+    changes.subtract(end for _, end in map(_span, processes))
     return int(np.cumsum([0, *(changes[at] for at in sorted(changes))]).max())
 
 
 def elapsed_s(processes: list[Event]) -> float:
-    """How much of the program's own time went on the runtime, however many processes were in it.
+    """Return the wall time during which any process was loading or calling a model.
 
     Each process is taken to spread its time evenly between its first use and its last.
     """
     spans = [
-        (each["zero"] + first, each["zero"] + last, each["counts"]["inside_s"] / (last - first))
-        for each in processes
-        if (last := each["counts"]["last_at"]) > (first := each["counts"]["first_at"])
+        (*span, process["counts"]["inside_s"] / (span[1] - span[0]))
+        for process, span in zip(processes, map(_span, processes), strict=True)
+        if span[1] > span[0]
     ]
     moments = np.unique([span[:2] for span in spans])
     shares = np.zeros(max(len(moments) - 1, 0))
@@ -95,40 +98,46 @@ def elapsed_s(processes: list[Event]) -> float:
     return float(shares @ np.diff(moments))
 
 
-def by_config(logs: dict[str, list[Event]], folder: Path) -> list[tuple[list[Event], list[Calls]]]:
-    """For each config, its opening in each process, and its calls in all of them.
+def by_config(
+    logs: dict[str, list[Event]], folder: Path
+) -> list[tuple[list[Event], list[RecordedCalls]]]:
+    """Return the openings and the calls of each config, the most time-consuming config first.
 
-    An opening is the event that holds the config, with its process's `log`, `python` and `env`
-    added, and the outputs that each kind of call left `unread`.
-    The config that took the most time comes first.
+    An opening is the event in which one process describes the config. It also gets that process's
+    `log`, `python` and `env`, and the outputs that each kind of call left `unread`.
     """
     files = _sample_files(folder)
     openings: dict[str, list[Event]] = defaultdict(list)
-    classes: dict[str, list[Calls]] = defaultdict(list)
+    calls: dict[str, list[RecordedCalls]] = defaultdict(list)
     for name, (process, *events) in logs.items():
         shared = _interpreter(process, _without_recorder(process["env"], folder))
+        unkept = {event["unkept"]: event["why"] for event in events if "unkept" in event}
         key_at: dict[int, str] = {}
         for event in events:
-            if event["counts"] and "shapes" not in event:
-                notes = [x for x in events if "unread" in x and x["config"] == event["place"]]
-                own = {"log": name, "unread": [each["unread"] for each in notes]}
+            place, counts = event["place"], event["counts"]
+            if counts and "shapes" not in event:
+                notes = (note for note in events if "unread" in note and note["config"] == place)
+                own = {"log": name, "unread": [note["unread"] for note in notes]}
                 opening = _CONFIG_DEFAULTS | event | shared | own
-                key_at[event["place"]] = key = _identity(opening)
+                key_at[place] = key = _identity(opening)
                 openings[key].append(opening)
-        for config_place, calls in _calls(events, files[name]):
-            classes[key_at[config_place]].append(calls)
+            elif "shapes" in event and counts["calls"]:
+                count, kept = int(counts["calls"]), files[name][place]
+                group = RecordedCalls(event["shapes"], count, counts["total_s"], kept)
+                group.unkept, group.failed = unkept.get(place, ""), event["failed"]
+                calls[key_at[event["config"]]].append(group)
 
     def time_s(key: str) -> float:
-        return sum(each.total_s for each in classes[key]) + total(openings[key], "load_s")
+        return sum(group.total_s for group in calls[key]) + total(openings[key], "load_s")
 
-    return [(openings[key], classes[key]) for key in sorted(openings, key=time_s, reverse=True)]
+    return [(openings[key], calls[key]) for key in sorted(openings, key=time_s, reverse=True)]
 
 
 def _interpreter(process: Event, env: dict[str, str]) -> Event:
-    """If the process's own is gone, its runtime may still be there for the Python behind it."""
+    """Choose the Python for a replay: the process's own, else its base Python, else this one."""
     if os.path.lexists(process["python"]):
         return {"python": process["python"], "env": env, "gone": False}
-    if all(Path(each).exists() for each in (process["base"], *process["packages"])):
+    if all(Path(path).exists() for path in (process["base"], *process["packages"])):
         paths = filter(None, [*dict.fromkeys(process["packages"]), env.get("PYTHONPATH")])
         env = env | {"PYTHONPATH": os.pathsep.join(paths)}
         return {"python": process["base"], "env": env, "gone": False}
@@ -136,24 +145,13 @@ def _interpreter(process: Event, env: dict[str, str]) -> Event:
 
 
 def _identity(opening: Event) -> str:
-    """Equal models in temporary files count as one, whatever those files were called."""
+    """Return a key that is equal for equal configs, whatever their temporary files were called."""
     parts = [opening[name] for name in _CONFIG_DEFAULTS if name not in ("temporary", "opened_at")]
     return json.dumps([opening["python"], *parts])
 
 
-def _calls(events: list[Event], files: dict[int, list[Path]]) -> Iterator[tuple[int, Calls]]:
-    """One process's classes of calls, each after the place of its config's counters."""
-    unkept = {each["unkept"]: each["why"] for each in events if "unkept" in each}
-    for event in events:
-        place, counts = event["place"], event["counts"]
-        if "shapes" in event and counts["calls"]:
-            calls = Calls(event["shapes"], int(counts["calls"]), counts["total_s"], files[place])
-            calls.unkept, calls.failed = unkept.get(place, ""), event["failed"]
-            yield event["config"], calls
-
-
 def _sample_files(folder: Path) -> dict[str, dict[int, list[Path]]]:
-    """By the name of their log, and then by the place of their class. The earliest comes first."""
+    """List the kept input files in call order, by log name and then by group of calls."""
     files: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for file in sorted((folder / SAMPLES).iterdir(), key=lambda f: int(f.name.split("_")[2])):
         log, place, _ = file.name.split("_")
@@ -162,7 +160,7 @@ def _sample_files(folder: Path) -> dict[str, dict[int, list[Path]]]:
 
 
 def _without_recorder(env: dict[str, str], folder: Path) -> dict[str, str]:
-    """The environment as it was before the recorder's folder was put on PYTHONPATH."""
-    paths = [each for each in env.get("PYTHONPATH", "").split(os.pathsep) if each != str(folder)]
+    """Return the environment as it was before the recorder's folder was put on PYTHONPATH."""
+    paths = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path != str(folder)]
     others = {key: text for key, text in env.items() if key != "PYTHONPATH"}
     return others | {"PYTHONPATH": os.pathsep.join(paths)} if any(paths) else others

@@ -1,4 +1,4 @@
-"""A program's time outside the runtime, by the Python functions in which it was sampled."""
+"""Attributes a program's time outside the runtime to the Python functions that were sampled."""
 
 from collections import defaultdict
 
@@ -12,11 +12,12 @@ from onnxprof.runtime.recorder.stack_sampler import CALL, IMPORT, LOAD
 
 
 def outside(program: Program) -> list[Stack]:
-    return [each for each in program.stacks if each.work not in (CALL, LOAD)]
+    """Return the sampled stacks in which the program was not loading or calling a model."""
+    return [stack for stack in program.stacks if stack.work not in (CALL, LOAD)]
 
 
 def functions_of(program: Program, stack: Stack) -> list[Function]:
-    """An import stands for all that runs inside it, as a function without a file."""
+    """Return a stack's functions, outermost first. A whole import counts as one function."""
     imported = [Function(f"import {stack.name}".strip(), "", 0, "")] if stack.work == IMPORT else []
     return [*(program.functions[index] for index in stack.functions), *imported]
 
@@ -27,11 +28,11 @@ def functions_table(tables: Tables[RunRecording]) -> pd.DataFrame:
     for stack in outside(program):
         functions = functions_of(program, stack) or [Function("(others)", "", 0, "")]
         self_ms[functions[-1]] += stack.ms
-        for each in dict.fromkeys(functions):
-            total_ms[each] += stack.ms
+        for function in dict.fromkeys(functions):
+            total_ms[function] += stack.ms
     rows = [
-        {"function": x.name, "file": x.file or None, "line": x.line or None}
-        | {"self_ms": self_ms[x], "total_ms": total_ms[x]}
-        for x in sorted(total_ms, key=lambda x: (-self_ms[x], -total_ms[x]))
+        {"function": function.name, "file": function.file or None, "line": function.line or None}
+        | {"self_ms": self_ms[function], "total_ms": total_ms[function]}
+        for function in sorted(total_ms, key=lambda key: (-self_ms[key], -total_ms[key]))
     ]
     return table(rows, columns.FUNCTIONS)

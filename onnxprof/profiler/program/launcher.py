@@ -1,4 +1,4 @@
-"""Starts a program, or a block of this one, with the recorder in it."""
+"""Starts the recorder, either in a user's command or in a `with` block of this process."""
 
 import contextlib
 import importlib
@@ -12,25 +12,21 @@ from typing import Any
 
 from onnxprof.errors import InputError
 from onnxprof.profiler.program.process import Ending, run_command, with_site
-from onnxprof.profiler.program.unrecorded import looking_out
-from onnxprof.runtime.recorder import (
-    hooks,
-    input_store,
-    session_description,
-    stack_sampler,
-    startup,
-)
+from onnxprof.profiler.program.unrecorded import watching_processes
+from onnxprof.runtime.recorder import hooks, stack_sampler, startup
+from onnxprof.runtime.recorder.input_store import SAMPLES
+from onnxprof.runtime.recorder.session_description import MODELS
 
 # The hooks in this process, while it records itself.
 _RECORDING: list[hooks.Hooks] = []
 
 
 def _prepare(folder: Path, keep: str) -> None:
-    """Put the recorder into the folder. `keep` is empty, or one of the marks in `keeping`."""
+    """Copy the recorder into the folder. `keep` is empty, or a mode from `input_store`."""
     source = Path(startup.__file__)
     shutil.copytree(source.parent, folder / startup.PACKAGE)
     shutil.copy(source, folder / "sitecustomize.py")
-    for name in (input_store.SAMPLES, session_description.MODELS):
+    for name in (SAMPLES, MODELS):
         (folder / name).mkdir()
     # The runs that tune a program are timed as a whole, so they are not sampled.
     startup.leave_mark(str(folder), keep or stack_sampler.SAMPLE)
@@ -39,15 +35,15 @@ def _prepare(folder: Path, keep: str) -> None:
 def run_program(
     command: Sequence[str], folder: Path, keep: str = "", site: str = "", **more: Any
 ) -> Ending:
-    """`site` holds a further `sitecustomize` to run. `more` is as for `run_command`."""
+    """Run a command and record it into the folder. `site` may hold another `sitecustomize`."""
     _prepare(folder, keep)
     sites = os.pathsep.join(filter(None, [str(folder), site]))
-    return run_command(command, sites, beside=partial(looking_out, folder), **more)
+    return run_command(command, sites, monitor=partial(watching_processes, folder), **more)
 
 
 @contextlib.contextmanager
 def recording_here(folder: Path, keep: str = "") -> Iterator[Ending]:
-    """Records this process and those that it starts. The ending is filled in afterwards."""
+    """Record this process and its children. The yielded `Ending` gets its time on exit."""
     runtime = importlib.import_module(startup.SESSIONS)
     if _RECORDING:
         raise InputError("A recording is already going on. End it before you start another.")
@@ -57,9 +53,8 @@ def recording_here(folder: Path, keep: str = "") -> Iterator[Ending]:
     for mark in (startup.STARTED, startup.IMPORTED):
         startup.leave_mark(str(folder), mark)
     started = time.perf_counter()
-    _RECORDING.append(
-        hooks.install(runtime, str(folder), started, stack_sampler.started(str(folder)))
-    )
+    sampler = stack_sampler.started(str(folder))
+    _RECORDING.append(hooks.install(runtime, str(folder), started, sampler))
     try:
         yield ending
     finally:

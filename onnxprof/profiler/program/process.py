@@ -17,13 +17,17 @@ from onnxprof.errors import InputError
 from onnxprof.system import as_a_shell_finds
 
 _PASSED_ON = "INT QUIT TERM HUP USR1 USR2".split()
-_STOPPING = [getattr(signal, f"SIG{x}") for x in _PASSED_ON[:4] if hasattr(signal, f"SIG{x}")]
-# A signal for the whole group has ended the witness by this time.
+# The numbers of those that this system has, and of the ones among them that ask a program to stop.
+_SIGNALS = [number for number in signal.Signals if number.name.removeprefix("SIG") in _PASSED_ON]
+_STOPPING = [number for number in _SIGNALS if not number.name.startswith("SIGUSR")]
+# A signal that was sent to the whole process group ends the witness within this time.
 WITNESS_S = 0.1
 
 
 @dataclass
 class Ending:
+    """How long a command ran, and how it ended."""
+
     seconds: float = 0.0
     # Below 0, the signal that killed it.
     status: int = 0
@@ -33,22 +37,19 @@ class Ending:
 
 
 @contextlib.contextmanager
-def handling(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Only the main thread can have handlers. Under nohup, SIGHUP stays ignored."""
+def handling(numbers: Sequence[signal.Signals], handler: Callable[..., None]) -> Iterator[None]:
+    """Handle these signals during the block, if this is the main thread."""
     with contextlib.ExitStack() as earlier:
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
-            is_nohup = (
-                signal.Signals(number).name == "SIGHUP"
-                and signal.getsignal(number) == signal.SIG_IGN
-            )
-            if not is_nohup:
+            # Under nohup, SIGHUP is ignored and must stay so.
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
                 earlier.callback(signal.signal, number, signal.signal(number, handler))
         yield
 
 
 @contextlib.contextmanager
 def interrupts_put_off() -> Iterator[Callable[[], bool]]:
-    """The block can ask whether one has come. It is raised once the block has ended."""
+    """Delay any interrupt until the block ends. Yield a function that says if one has come."""
     received: list[int] = []
     with handling(_STOPPING, lambda number, _: received.append(number)):
         yield lambda: bool(received)
@@ -58,7 +59,7 @@ def interrupts_put_off() -> Iterator[Callable[[], bool]]:
 
 @contextlib.contextmanager
 def in_a_thread(work: Callable[[threading.Event], None]) -> Iterator[None]:
-    """`work` runs beside the block, and must return soon after its event is set."""
+    """Run `work` in a thread during the block. It must return soon after its event is set."""
     ended = threading.Event()
     (thread := threading.Thread(target=work, args=[ended], daemon=True)).start()
     try:
@@ -69,7 +70,7 @@ def in_a_thread(work: Callable[[threading.Event], None]) -> Iterator[None]:
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
-    """The process and all its descendants. Empty if it has gone."""
+    """Return a process and all its descendants, or nothing if it has ended."""
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(pid)
         return [parent, *parent.children(recursive=True)]
@@ -77,7 +78,7 @@ def process_tree(pid: int) -> list[psutil.Process]:
 
 
 class _Witness:
-    """An idle process in this group. If a signal reached it too, the program has had it already."""
+    """An idle process in our group. A signal that reaches it has also reached the program."""
 
     def __init__(self) -> None:
         script = f"trap exit {' '.join(_PASSED_ON)}; read line"
@@ -95,6 +96,7 @@ class _Witness:
 
 @contextlib.contextmanager
 def _passing_signals_to(process: "subprocess.Popen[bytes]", ending: Ending) -> Iterator[None]:
+    """Forward this process's signals to the program, unless the program has had them too."""
     witnesses: list[_Witness] = []
 
     def pass_on(number: int, _: object) -> None:
@@ -108,33 +110,32 @@ def _passing_signals_to(process: "subprocess.Popen[bytes]", ending: Ending) -> I
             if not had_it:
                 process.send_signal(number)
 
-    numbers = [getattr(signal, f"SIG{x}") for x in _PASSED_ON if hasattr(signal, f"SIG{x}")]
-    with handling(numbers, pass_on):
+    with handling(_SIGNALS, pass_on):
         witnesses += [_Witness()] if os.name == "posix" else []
         try:
             yield
         finally:
-            for each in witnesses:
-                each.close()
+            for witness in witnesses:
+                witness.close()
 
 
 def _kill(pid: int, ending: Ending) -> None:
     ending.timed_out = True
-    for each in process_tree(pid):
+    for process in process_tree(pid):
         with contextlib.suppress(psutil.Error):
-            each.kill()
+            process.kill()
 
 
 def run_command(
     command: Sequence[str] | str,
     site: str,
     timeout_s: float | None = None,
-    beside: Callable[[int], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    monitor: Callable[[int], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     **streams: Any,
 ) -> Ending:
-    """Text is run by the shell. Each Python in it runs the `sitecustomize` in the folder `site`.
+    """Run a command, in a shell if it is a string, with the folder `site` on its PYTHONPATH.
 
-    `beside` gets the process's id, and lasts while it runs.
+    `monitor` takes the process's id, and gives a context that is held while the command runs.
     """
     ending, env = Ending(), os.environ | ({"PYTHONPATH": with_site(site)} if site else {})
     started, shell = time.perf_counter(), isinstance(command, str)
@@ -147,7 +148,7 @@ def run_command(
             "after --, as in -- python app.py."
         ) from error
     timer = threading.Timer(timeout_s or threading.TIMEOUT_MAX, _kill, [process.pid, ending])
-    with _passing_signals_to(process, ending), beside(process.pid):
+    with _passing_signals_to(process, ending), monitor(process.pid):
         timer.start()
         try:
             ending.status = process.wait()
@@ -158,4 +159,5 @@ def run_command(
 
 
 def with_site(folder: str) -> str:
+    """Return this process's PYTHONPATH with the folder in front."""
     return os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))

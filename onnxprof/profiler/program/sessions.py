@@ -1,5 +1,6 @@
-"""Reads a program's record: how each of its sessions was opened, and what it did."""
+"""Reads the recorder's folder: how a program opened each session, and what the session did."""
 
+import os
 import re
 import shutil
 import sys
@@ -7,122 +8,109 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+from msgspec.structs import replace
+
 from onnxprof.graph.names import Namer
 from onnxprof.inputs.sources.file_names import name_of
-from onnxprof.profiler.program.events import (
-    Calls,
-    Event,
-    by_config,
-    elapsed_s,
-    most_side_by_side,
-    read_logs,
-    total,
-)
-from onnxprof.profiler.program.kept_inputs import Kept, save_kept
-from onnxprof.profiler.program.process import Ending
-from onnxprof.profiler.program.settings import program_settings
+from onnxprof.profiler.program import events
+from onnxprof.profiler.program.events import Event, RecordedCalls, total
+from onnxprof.profiler.program.kept_inputs import KeptInputs, save_kept
 from onnxprof.profiler.program.stacks import read_stacks
 from onnxprof.profiler.program.unrecorded import unrecorded_notes
-from onnxprof.results.program import (
-    FURTHER_MODELS,
-    KEPT_MODEL,
-    Function,
-    Program,
-    SessionStats,
-    Stack,
-)
+from onnxprof.results.case import LEVELS
+from onnxprof.results.program import FURTHER_MODELS, KEPT_MODEL, Program, SessionStats
 from onnxprof.results.recording import Source
-from onnxprof.runtime.devices.providers import CPU, NOT_A_DEVICE, provider_named, short_name
+from onnxprof.results.settings import KEYED, Settings
+from onnxprof.runtime.context import Progress
+from onnxprof.runtime.devices.providers import CPU, NOT_A_DEVICE, is_cpu, provider_named, short_name
 from onnxprof.runtime.recorder import startup
 from onnxprof.runtime.recorder.input_store import FOR_TUNING
 from onnxprof.runtime.recorder.session_description import MODELS
 from onnxprof.runtime.session_config import SessionConfig
 
+# Options with these prefixes make a session write files, which a replay must not overwrite.
+_WRITING = ("enable_profiling", "session.optimized_model", "ep.context_", "session.save_")
+
 
 @dataclass(frozen=True)
 class RecordedSession:
-    """All the sessions with one config, over all processes."""
+    """All the sessions that a program's processes opened with one model and one set of options."""
 
     # Its `model` is the file to replay, and means nothing if `source` has no file.
     config: SessionConfig
     stats: SessionStats
-    calls: list[Calls]
+    calls: list[RecordedCalls]
     source: Source
-    # Why it cannot be replayed, if it cannot.
+    # Why the model cannot be replayed. Empty if it can.
     no_replay: str
 
 
 @dataclass(frozen=True)
-class Recorded:
-    # The one that took the most time comes first.
+class RecordedProgram:
+    # Its command, wall time and exit status are left for the caller to fill in.
+    program: Program
+    # The most time-consuming comes first.
     sessions: list[RecordedSession]
-    inside_s: float
-    elapsed_s: float
-    recorder_s: float
-    # The most processes that were using the runtime at one time.
-    side_by_side: int
+    # An error inside the recorder, if there was one.
     fault: str
     # What the user should know of how the sessions were recorded.
     notes: list[str]
-    functions: list[Function]
-    stacks: list[Stack]
-
-    def program(self, command: str, ending: Ending) -> Program:
-        return Program(
-            command=command,
-            wall_ms=ending.seconds * 1e3,
-            inside_ms=self.inside_s * 1e3,
-            elapsed_ms=self.elapsed_s * 1e3,
-            recorder_ms=self.recorder_s * 1e3,
-            side_by_side=self.side_by_side,
-            sessions=[session.stats for session in self.sessions],
-            status=ending.status,
-            stopped=ending.stopped,
-            functions=self.functions,
-            stacks=self.stacks,
-        )
 
 
 def read_recorded(
     folder: Path,
     kept: Path,
-    progress: Callable[[str, float | None], None] = lambda *_: None,
+    progress: Progress = lambda *_: None,
     hurry: Callable[[], bool] = lambda: False,
-) -> Recorded:
+) -> RecordedProgram:
     """Read the recorder's folder, and save each session's kept inputs in a folder within `kept`."""
-    logs = read_logs(folder)
-    configs = by_config(logs, folder)
+    logs = events.read_logs(folder)
+    configs = events.by_config(logs, folder)
     if configs:
         progress("Saving the kept inputs", None)
     paths = {openings[0]["path"] for openings, _ in configs}
     names, folders = Namer(set(), "#"), Namer(set(), "-")
     sessions, notes, models = [], unrecorded_notes(folder), dict[tuple[str, int], str]()
     for openings, calls in configs:
-        name = names.new(_name(openings[0], paths))
+        first = openings[0]
+        name = names.new(_name(first, paths))
         target = kept / folders.new(re.sub(r"[^\w.-]+|^[.-]", "_", name.lower())[:60])
         inputs = save_kept(calls, target, (folder / FOR_TUNING).exists(), hurry)
-        sessions.append(session := _session(name, openings, calls, folder / MODELS, inputs))
-        models |= {(each["log"], each["place"]): name for each in openings}
-        if openings[0]["gone"]:
+        file, why_no_file = _model_file(first, folder / MODELS, target)
+        config = _config(first, file or Path())
+        stats = _stats(name, config, openings, calls, inputs)
+        source = Source(name, first["path"] or first["temporary"], str(file or ""))
+        no_replay = why_no_file if stats.calls else "the program never called it"
+        sessions.append(RecordedSession(config, stats, calls, source, no_replay))
+        models |= {(opening["log"], opening["place"]): name for opening in openings}
+        if first["gone"]:
             notes.append(
                 f"The Python that ran {name} was removed with its runtime when the program ended, "
                 "so onnxprof's own runtime stands in for it."
             )
-        if openings[0]["relative"] and (file := session.source.file):
+        if first["relative"] and file:
             notes.append(
                 f"{name} was opened by a relative path before the recording began. It is taken to "
                 f"be {file}, which is wrong if the working folder had changed."
             )
-    processes = [events[0] for events in logs.values()]
-    inside_s, recorder_s = total(processes, "inside_s"), total(processes, "recorder_s")
+    processes = [log[0] for log in logs.values()]
+    program = Program(
+        command="",
+        wall_ms=0.0,
+        inside_ms=total(processes, "inside_s") * 1e3,
+        elapsed_ms=events.elapsed_s(processes) * 1e3,
+        recorder_ms=total(processes, "recorder_s") * 1e3,
+        side_by_side=events.most_side_by_side(processes),
+        sessions=[session.stats for session in sessions],
+    )
+    program.functions, program.stacks = read_stacks(folder, logs, models)
     fault = path.read_text() if (path := folder / startup.FAULT).exists() else ""
-    times_s = inside_s, elapsed_s(processes), recorder_s
-    sampled = read_stacks(folder, logs, models)
-    return Recorded(sessions, *times_s, most_side_by_side(processes), fault, notes, *sampled)
+    return RecordedProgram(program, sessions, fault, notes)
 
 
 def _name(opening: Event, paths: set[str]) -> str:
-    """Different files of one name are told apart by their folders."""
+    """Name a model after its file, and add the folder if another file has the same name."""
     if path := opening["path"] or opening["temporary"]:
         name = name_of(Path(path))
         clashes = any(name_of(Path(other)) == name for other in paths - {path, ""})
@@ -130,21 +118,11 @@ def _name(opening: Event, paths: set[str]) -> str:
     return "from bytes" if opening["copy"] else FURTHER_MODELS
 
 
-def _session(
-    name: str, openings: list[Event], calls: list[Calls], copies: Path, kept: Kept
-) -> RecordedSession:
-    """Saves its model beside its kept inputs, if that had no lasting file."""
-    opening = openings[0]
-    file, why_no_file = _model_file(opening, copies, kept.folder)
-    config = _config(opening, file or Path())
-    stats = _stats(name, config, openings, calls, kept)
-    source = Source(name, opening["path"] or opening["temporary"], str(file or ""))
-    no_replay = why_no_file if stats.calls else "the program never called it"
-    return RecordedSession(config, stats, calls, source, no_replay)
-
-
 def _model_file(opening: Event, copies: Path, target: Path) -> tuple[Path | None, str]:
-    """The file to replay, or else why there is none."""
+    """Return the model file to replay, or else the reason why there is none.
+
+    A model that had no lasting file is copied to `target`, beside its kept inputs.
+    """
     if opening["copy"] and (copies / opening["copy"]).exists():
         shutil.copytree(copies / opening["copy"], target, dirs_exist_ok=True)
         return target / KEPT_MODEL, ""
@@ -174,14 +152,18 @@ def _config(opening: Event, model: Path) -> SessionConfig:
 
 
 def _stats(
-    name: str, config: SessionConfig, openings: list[Event], calls: list[Calls], kept: Kept
+    name: str,
+    config: SessionConfig,
+    openings: list[Event],
+    calls: list[RecordedCalls],
+    kept: KeptInputs,
 ) -> SessionStats:
     opening = openings[0]
     same_python = Path(opening["python"]).parent == Path(sys.executable).parent
     python = "" if same_python else opening["python"]
-    settings = program_settings(config, python)
-    failed = [each for each in calls if each.failed]
-    unread = [names for each in openings for names in each["unread"]]
+    settings = _settings(config, python)
+    failed = [group for group in calls if group.failed]
+    unread = [names for opened in openings for names in opened["unread"]] or [[]]
     whole = ("loads", "first_calls", "new_shapes", "overlapped", "crowded", "bound")
     return SessionStats(
         model=name,
@@ -190,10 +172,10 @@ def _stats(
         threads=settings.threads[0],
         spins=settings.session_option.get("session.intra_op.allow_spinning") != "0",
         processes=len(openings),
-        calls=sum(each.count for each in calls),
-        total_ms=sum(each.total_s for each in calls) * 1e3,
-        failed=sum(each.count for each in failed),
-        failed_ms=sum(each.total_s for each in failed) * 1e3,
+        calls=sum(group.count for group in calls),
+        total_ms=sum(group.total_s for group in calls) * 1e3,
+        failed=sum(group.count for group in failed),
+        failed_ms=sum(group.total_s for group in failed) * 1e3,
         load_ms=total(openings, "load_s") * 1e3,
         first_ms=total(openings, "first_s") * 1e3,
         between_ms=total(openings, "between_s") * 1e3,
@@ -206,13 +188,13 @@ def _stats(
         python=python,
         config=settings,
         opened_at=opening["opened_at"],
-        unread_outputs=[x for x in (unread or [[]])[0] if all(x in each for each in unread)],
+        unread_outputs=[output for output in unread[0] if all(output in names for names in unread)],
         **{key: int(total(openings, key)) for key in whole},  # type: ignore[arg-type]
     )
 
 
 def why_no_session(folder: Path) -> str:
-    """What the marks that the recorder left say about a program that opened no session."""
+    """Explain why no session was recorded, from the marker files that the recorder left."""
     if (fault := folder / startup.FAULT).exists():
         return f"The recorder could not work in it: {fault.read_text()}."
     if causes := unrecorded_notes(folder):
@@ -238,3 +220,33 @@ def why_no_session(folder: Path) -> str:
         "onnxprof.record() inside the program. For a program in another language, have the runtime "
         "write a trace, and give that to onnxprof report; docs/other-languages.md has the steps."
     )
+
+
+def _settings(config: SessionConfig, python: str) -> Settings:
+    """Return the settings that open a session as the program did. `python` is empty for ours."""
+    options, provider = dict(config.session_options), short_name(config.provider.name)
+    # Left to itself, the runtime takes every physical core, whatever this process may use.
+    threads = int(options.pop("intra_op_num_threads", 0)) or psutil.cpu_count(logical=False) or 1
+    level = options.get("graph_optimization_level", LEVELS["all"])
+    opt = [name for name, spelling in LEVELS.items() if spelling == level]
+    dropped = (*_WRITING, *["graph_optimization_level"] * len(opt))
+    return Settings(
+        provider=(provider,),
+        threads=(threads,),
+        opt=tuple(opt),
+        session_option={key: text for key, text in options.items() if not key.startswith(dropped)},
+        provider_option={} if is_cpu(provider) else dict(config.provider_options),
+        env={key: text for key, text in config.env.items() if os.environ.get(key) != text},
+        custom_ops=config.custom_ops,
+        python=(python,) if python else (),
+    )
+
+
+def overridden(recorded: Settings, asked: Settings) -> Settings:
+    """Return a program's recorded settings, with those that the user gave laid over them."""
+    changes = {
+        name: getattr(recorded, name) | value if name in KEYED else value
+        for name in Settings.__struct_fields__
+        if (value := getattr(asked, name)) != getattr(Settings(), name)
+    }
+    return replace(recorded, **changes)

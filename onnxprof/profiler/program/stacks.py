@@ -1,14 +1,14 @@
 """Reads the stacks that the recorder sampled."""
 
 import ast
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
 from onnxprof.results.program import STANDARD, Function, Stack
 
-# Past this many, the lightest are saved without their functions.
+# Past this many stacks, those with the least time are saved without their functions.
 MOST_STACKS = 3_000
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -23,31 +23,32 @@ def _package(file: str, standard: str) -> str:
 def read_stacks(
     folder: Path, logs: Iterable[str], models: Mapping[tuple[str, int], str]
 ) -> tuple[list[Function], list[Stack]]:
-    """Of the processes with these logs. `models` has the name for each log and place in it."""
-    seconds: dict[Any, float] = Counter()  # type: ignore[assignment]
+    """Read the stacks of the processes with these logs. `models` names each log's configs."""
+    seconds: dict[Any, float] = defaultdict(float)
     packages: dict[str, str] = {}
     pids = {log.partition("-")[0] for log in logs}
-    for path in sorted(each for pid in pids for each in folder.glob(f"{pid}-*.stacks")):
+    for path in sorted(path for pid in pids for path in folder.glob(f"{pid}-*.stacks")):
         known: list[Any] = []
-        # A last line without an end was cut off.
+        # A last line without a newline was cut off when its process died.
         for line in path.read_text().split("\n")[:-1]:
             new, counts, standard = ast.literal_eval(line)
-            known += [(places, work, models.get(name, name)) for places, work, name in new]
-            packages |= {x[1]: _package(x[1], standard) for places, _, _ in new for x in places}
-            for number, each_s in counts.items():
-                seconds[known[number]] += each_s
-    for stack in sorted(seconds, key=lambda each: -seconds[each])[MOST_STACKS:]:
+            known += [(frames, work, models.get(name, name)) for frames, work, name in new]
+            files = (frame[1] for frames, _, _ in new for frame in frames)
+            packages |= {file: _package(file, standard) for file in files}
+            for number, stack_s in counts.items():
+                seconds[known[number]] += stack_s
+    for stack in sorted(seconds, key=lambda stack: -seconds[stack])[MOST_STACKS:]:
         lost_s = seconds.pop(stack)
         seconds[(), *stack[1:]] += lost_s
     numbers: dict[tuple[str, str, int], int] = {}
     stacks = [
         Stack(
-            [numbers.setdefault(place[:3], len(numbers)) for place in places],
-            [place[3] for place in places],
-            round(each_s * 1e3, 2),
+            [numbers.setdefault(frame[:3], len(numbers)) for frame in frames],
+            [frame[3] for frame in frames],
+            round(stack_s * 1e3, 2),
             work,
             name if isinstance(name, str) else "",
         )
-        for (places, work, name), each_s in seconds.items()
+        for (frames, work, name), stack_s in seconds.items()
     ]
-    return [Function(*each, packages[each[1]]) for each in numbers], stacks
+    return [Function(name, file, line, packages[file]) for name, file, line in numbers], stacks

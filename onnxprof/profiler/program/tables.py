@@ -1,4 +1,4 @@
-"""Where a recorded program's time went, and what only a program shows."""
+"""Builds the table of a program's sessions, and explains why a replay's time can differ."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from onnxprof.bench.number_format import duration, number, percent
 from onnxprof.bench.statistics import DRIFT, is_busy, round_medians
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.results import columns
-from onnxprof.results.program import KEPT_FOLDER, Program, SessionStats
+from onnxprof.results.program import KEPT_FOLDER, SessionStats
 from onnxprof.results.recording import RunRecording
 from onnxprof.text import some
 
@@ -24,23 +24,21 @@ UNEXPLAINED = (
 
 
 def replayed_ms(tables: Tables[RunRecording], stats: SessionStats) -> float | None:
+    """Return the time that all of a model's calls would take at the speed of its replay."""
     estimate = tables.latencies[stats.replay] if stats.replay in tables.measured else None
     # Calls that failed are not replayed, so their own time stands for them.
     return estimate.value * (stats.calls - stats.failed) + stats.failed_ms if estimate else None
 
 
-def kept_folder(program: Program, stats: SessionStats) -> Path:
-    return Path(program.folder, KEPT_FOLDER, stats.kept)
-
-
 def sessions_table(tables: Tables[RunRecording]) -> pd.DataFrame:
     program = tables.recording.program
+    kept = Path(program.folder, KEPT_FOLDER)
     rows = [
         {name: getattr(stats, name) for name in columns.SESSIONS if hasattr(stats, name)}
         | {
             "share": stats.total_ms / program.wall_ms,
             "replayed_ms": replayed_ms(tables, stats),
-            "inputs": str(kept_folder(program, stats)) if stats.kept_files else None,
+            "inputs": str(kept / stats.kept) if stats.kept_files else None,
         }
         for stats in program.sessions
     ]
@@ -48,7 +46,7 @@ def sessions_table(tables: Tables[RunRecording]) -> pd.DataFrame:
 
 
 def crowded_sessions(tables: Tables[RunRecording]) -> list[SessionStats]:
-    """The sessions whose threads want more cores than there are, all at one time."""
+    """Return the sessions whose thread pools together need more cores than there are."""
     program = tables.recording.program
     cores = max(machine.cores for machine in tables.recording.machines.values())
     called = [stats for stats in program.sessions if stats.calls]
@@ -57,19 +55,14 @@ def crowded_sessions(tables: Tables[RunRecording]) -> list[SessionStats]:
         return [stats for stats in called if stats.threads > 1] if wanted > cores else []
     if not any(stats.spins and stats.threads > 1 for stats in called):
         return [stats for stats in called if stats.threads > cores]
-    crowded = [
-        stats for stats in called if stats.crowded > OFTEN * stats.calls or stats.threads > cores
-    ]
     # The calling thread is one of each pool's threads.
-    return (
-        crowded
-        if sum((stats.threads - 1) * min(stats.loads or 1, 2) for stats in called) >= cores
-        else []
-    )
+    if sum((stats.threads - 1) * min(stats.loads or 1, 2) for stats in called) < cores:
+        return []
+    return [s for s in called if s.crowded > OFTEN * s.calls or s.threads > cores]
 
 
 def _differences(tables: Tables[RunRecording], stats: SessionStats, gap_ms: float) -> Iterator[str]:
-    """How the program's calls differed from the replay's, in ways that can change their time."""
+    """Yield each difference between the program's calls and the replay's that affects time."""
     assert stats.replay is not None
     measurement, program = tables.measurements[stats.replay], tables.recording.program
     if is_busy(measurement):
@@ -110,6 +103,7 @@ def _differences(tables: Tables[RunRecording], stats: SessionStats, gap_ms: floa
 
 
 def mismatches(tables: Tables[RunRecording]) -> Iterator[str]:
+    """Yield an explanation for each model whose replay was much faster or slower."""
     for stats in tables.recording.program.sessions:
         again_ms = replayed_ms(tables, stats)
         if again_ms is None or abs(again_ms - stats.total_ms) <= MISMATCH * stats.total_ms:

@@ -21,9 +21,9 @@ _CAUSES = {
     OUTLIVED: "A process was still running when the command ended, as after a daemon's fork, so "
     "its later calls are missing. Keep the program in the foreground.",
 }
-# The processes are looked at this often, unless that takes over this share of the time.
+# The processes are polled this often, unless that takes over this share of the time.
 LOOK_S, LOOK_SHARE = 0.05, 0.01
-# While no new one appears, a pause may be this share of that time, up to the longest.
+# A pause may be this share of the time since a new process appeared, up to the longest.
 PAUSE_SHARE, LONGEST_S = 0.05, 1.0
 # Helpers, such as those of multiprocessing, end within this time of their program.
 LINGER_S = 0.5
@@ -34,18 +34,18 @@ def unrecorded_notes(folder: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def looking_out(folder: Path, pid: int) -> Iterator[None]:
-    """For as long as the process runs. What is seen is marked in the recorder's folder."""
+def watching_processes(folder: Path, pid: int) -> Iterator[None]:
+    """Poll a program's processes, and note in the folder if any escapes the recorder."""
     seen = Counter[tuple[int, str]]()
 
     def look(ended: threading.Event) -> None:
         pause_s, since = LOOK_S, time.monotonic()
         while not ended.wait(pause_s):
             started, known = time.thread_time(), len(seen)
-            for each in process_tree(pid):
-                seen[each.pid, mark := _why_hidden(each, folder)] += 1
+            for process in process_tree(pid):
+                seen[process.pid, mark := _why_hidden(process, folder)] += 1
                 # A process that is just being replaced by another has no environment.
-                if mark and seen[each.pid, mark] == 2:
+                if mark and seen[process.pid, mark] == 2:
                     leave_mark(str(folder), mark)
             # A new process is looked at again soon.
             since = time.monotonic() if len(seen) > known else since
@@ -54,9 +54,9 @@ def looking_out(folder: Path, pid: int) -> Iterator[None]:
 
     with in_a_thread(look):
         yield
-    if left := [each for each in psutil.process_iter() if _is_recorded(each, folder)]:
+    if left := [process for process in psutil.process_iter() if _is_recorded(process, folder)]:
         psutil.wait_procs(left, LINGER_S)
-        if any(_is_recorded(each, folder) for each in left):
+        if any(_is_recorded(process, folder) for process in left):
             leave_mark(str(folder), OUTLIVED)
 
 
@@ -67,6 +67,7 @@ def _is_recorded(process: psutil.Process, folder: Path) -> bool:
 
 
 def _why_hidden(process: psutil.Process, folder: Path) -> str:
+    """Return the key in `_CAUSES` that explains why a process is not recorded, if any."""
     with contextlib.suppress(psutil.Error, OSError):
         if process.username() != psutil.Process().username():
             return OTHER_USER

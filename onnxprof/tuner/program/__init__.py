@@ -1,1 +1,1 @@
-"""Runs a user's program with the recorder in it, and reads what the recorder wrote."""
+"""Tunes a program's models, validates the winners on the program itself, and writes best.py."""

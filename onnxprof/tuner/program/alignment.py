@@ -9,14 +9,17 @@ from collections.abc import Callable
 
 # After this many comparisons beyond one for each line, the rest are paired in order.
 MOST_COMPARISONS = 300_000
-# Lines that are paired from here on: a place in each text, how many, and the pairs before them.
+# A run of paired lines: its start in each text, its length, and the run before it.
 _Pairs = tuple[int, int, int, "_Pairs | None"]
 
 
 def aligned(first: int, second: int, match: Callable[[int, int], bool]) -> list[int | None]:
-    """For each of the `first` lines, the place of its partner among the `second`, if it has one."""
+    """Align two texts of `first` and `second` lines, where `match` compares two lines by index.
+
+    For each line of the first text, return the index of its partner in the second, or None.
+    """
     room = MOST_COMPARISONS + first + second
-    # By the second place less the first: how far the first text has been read, and the pairs made.
+    # For each diagonal (second index less first): how far the first text is read, and the pairs.
     reached: dict[int, tuple[int, _Pairs | None]] = {}
     starts: dict[int, tuple[int, _Pairs | None]] = {0: (0, None)}
     while True:
@@ -31,11 +34,8 @@ def aligned(first: int, second: int, match: Callable[[int, int], bool]) -> list[
         starts = {}
         for shift, (end, pairs) in reached.items():
             substituted = (shift, end + 1, (end, end + shift, 1, pairs))
-            for new, start, made in (
-                substituted,
-                (shift - 1, end + 1, pairs),
-                (shift + 1, end, pairs),
-            ):
+            deleted, inserted = (shift - 1, end + 1, pairs), (shift + 1, end, pairs)
+            for new, start, made in (substituted, deleted, inserted):
                 known = max(starts.get(new, (-1,))[0], reached.get(new, (-1,))[0])
                 if known < start <= first and start + new <= second:
                     starts[new] = start, made

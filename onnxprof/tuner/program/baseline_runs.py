@@ -1,4 +1,4 @@
-"""Holds a run of a program against its unchanged runs: the work that it does, and its answers."""
+"""Compares a run of a program with its unchanged runs: the work that it does, and its answers."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,26 +6,26 @@ from pathlib import Path
 from onnxprof.results.program_validation import Difference
 from onnxprof.text import counted
 from onnxprof.tuner.program.printed_output import difference
-from onnxprof.tuner.program.runner import Ran
-from onnxprof.tuner.program.written_files import File, file_differences, partners
+from onnxprof.tuner.program.runner import ProgramRun
+from onnxprof.tuner.program.written_files import WrittenFile, file_differences, partners
 
-# The files of this many unchanged runs are held, which shows what in them varies by itself.
+# The files of this many unchanged runs are kept, to show what in them varies from run to run.
 HELD_RUNS = 3
 
 
 @dataclass(frozen=True)
 class RunDifference:
     printed: Difference
-    # One for each type of file, and the number of files that differ from run to run by themselves.
+    # One for each type of file.
     files: list[Difference]
+    # The number of files that cannot be compared, as they differ even between unchanged runs.
     uncompared: int
 
     @property
     def parts(self) -> dict[Difference, str]:
-        """Each difference, with words for where its lines are."""
-        return dict.fromkeys(self.files, "in the program's files") | {
-            self.printed: "that the program prints"
-        }
+        """Map each difference to a phrase that says which output it is in."""
+        in_files = dict.fromkeys(self.files, "in the program's files")
+        return in_files | {self.printed: "that the program prints"}
 
     @property
     def has_answers(self) -> bool:
@@ -33,49 +33,51 @@ class RunDifference:
 
 
 class UnchangedRuns:
-    def __init__(self, first: Ran) -> None:
+    """What a program printed and wrote in the runs with its original models."""
+
+    def __init__(self, first: ProgramRun) -> None:
         self._first, self._printed = first, [first.printed]
-        self._files: list[list[File]] = [list(first.files)]
+        self._files: list[list[WrittenFile]] = [list(first.files)]
         # What any run has written is the program's own to remove.
         self._written = set(first.effects.written)
         # What only a run with the winners has written.
-        self._unusual: dict[Path, None] = {}
+        self._unusual: set[Path] = set()
 
     def strays(self) -> list[Path]:
-        """The files that runs with the winners have left under names that no other run uses."""
-        return [path for path in self._unusual if path.exists()]
+        """Return the files that runs with the winners left under names that no other run uses."""
+        return sorted(path for path in self._unusual if path.exists())
 
-    def add_changed(self, ran: Ran) -> list[Path]:
-        """Take in a run with the winners. Returns the files that it destroyed."""
-        self._unusual |= dict.fromkeys(ran.effects.written.keys() - self._written)
-        return self._destroyed(ran)
+    def add_changed(self, run: ProgramRun) -> list[Path]:
+        """Add a run with the winners, and return the files that it destroyed."""
+        self._unusual |= run.effects.written.keys() - self._written
+        return self._destroyed(run)
 
-    def _destroyed(self, ran: Ran) -> list[Path]:
-        """The files that a further run removed, and that no run had written."""
+    def _destroyed(self, run: ProgramRun) -> list[Path]:
+        """Note what a run wrote, and return the files that it removed but no run had written."""
         made = {folder for path in self._written for folder in (path, *path.parents)}
-        self._written |= set(ran.effects.written)
-        return [path for path in ran.effects.removed if path not in made]
+        self._written |= set(run.effects.written)
+        return [path for path in run.effects.removed if path not in made]
 
-    def add(self, ran: Ran) -> str:
-        """Take in an unchanged run. Returns how its work differed from the first's, if it did."""
+    def add(self, run: ProgramRun) -> str:
+        """Add an unchanged run, and say how its work differed from the first run's, if it did."""
         first = self._first
-        self._printed.append(ran.printed)
-        self._files = [*self._files, list(ran.files)][-HELD_RUNS:]
-        if ran.failure:
-            return f"it {ran.failure}"
-        if ran.calls != first.calls:
-            return f"it made {counted(ran.calls, 'call')} to its models instead of {first.calls:,}"
-        if ran.checksum != first.checksum:
+        self._printed.append(run.printed)
+        self._files = [*self._files, list(run.files)][-HELD_RUNS:]
+        if run.failure:
+            return f"it {run.failure}"
+        if run.calls != first.calls:
+            return f"it made {counted(run.calls, 'call')} to its models instead of {first.calls:,}"
+        if run.checksum != first.checksum:
             return "it gave its models other inputs than the first time"
-        if destroyed := self._destroyed(ran):
+        if destroyed := self._destroyed(run):
             return f"it removed {counted(len(destroyed), 'more file')}"
-        if len(ran.files) > len(first.files):
-            return f"it wrote {counted(len(ran.files), 'file')} instead of {len(first.files):,}"
-        pairs = zip(ran.files, partners(ran.files, first.files), strict=True)
+        if len(run.files) > len(first.files):
+            return f"it wrote {counted(len(run.files), 'file')} instead of {len(first.files):,}"
+        pairs = zip(run.files, partners(run.files, first.files), strict=True)
         if any(earlier and file.rows != earlier.rows for file, earlier in pairs):
             return "it changed the number of rows in a database"
         return ""
 
-    def compare(self, ran: Ran, tolerance: float) -> RunDifference:
-        printed = difference(self._printed, ran.printed, tolerance)
-        return RunDifference(printed, *file_differences(self._files, ran.files, tolerance))
+    def compare(self, run: ProgramRun, tolerance: float) -> RunDifference:
+        printed = difference(self._printed, run.printed, tolerance)
+        return RunDifference(printed, *file_differences(self._files, run.files, tolerance))

@@ -1,4 +1,4 @@
-"""What a run of a program did outside its own processes, as far as that can be seen.
+"""Finds the side effects of a program's run: files, databases, connections and other programs.
 
 The recorder's audit hook sees what Python code does. Libraries such as OpenCV write from native
 code, so the working folder and the folders in the command are also scanned for changes.
@@ -14,38 +14,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxprof.redaction import with_tilde
-from onnxprof.runtime.recorder.effects import (
-    CONNECTION,
-    DATABASE,
-    EFFECTS,
-    KINDS,
-    PROGRAM,
-    REFUSED,
-    REMOVED,
-    WRITTEN,
-)
+from onnxprof.runtime.recorder import effects as audit
 from onnxprof.text import counted, some
+from onnxprof.tuner.program.swap_launcher import is_python
 
 # A scan ends after this many files and folders, the nearest first.
 MOST_SCANNED = 20_000
 _UNSCANNED = ("__pycache__", "site-packages", "node_modules")
+# SQLite keeps files with these endings beside a database.
+_JOURNAL_ENDS = ("wal", "shm", "journal")
 _MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Effects:
-    # The files that it wrote and left, each with the size that it had if it was appended to.
+    # The files that the run wrote and left, each with the size that it had if it was appended to.
     written: dict[Path, int] = field(default_factory=dict)
-    # What is gone, and was not written by the same run.
+    # The files that are gone, apart from those that the same run had written.
     removed: Sequence[Path] = ()
     databases: Sequence[Path] = ()
     connections: Sequence[str] = ()
     programs: Sequence[str] = ()
-    # The files that it was kept from removing or overwriting.
+    # The files that the run was kept from removing or overwriting.
     refused: Sequence[Path] = ()
 
     def lines(self) -> list[str]:
-        """A line for each kind of effect that it had."""
+        """Describe the effects for the user, with one line for each kind."""
         kinds: list[tuple[str, str, Iterable[Path | str]]] = [
             ("wrote", "file", [path for path in self.written if path not in self.databases]),
             ("removed or moved", "file", self.removed),
@@ -69,10 +63,11 @@ def _shown(thing: Path | str) -> str:
     return with_tilde(str(Path(thing).relative_to(Path.cwd()) if is_here else thing))
 
 
-class Watch:
-    """Made just before a run. `own` are onnxprof's folders, whose files are not the program's."""
+class EffectWatcher:
+    """Collects the side effects of one run. It must be created just before the run starts."""
 
     def __init__(self, command: Sequence[str], own: Sequence[Path]) -> None:
+        """List the files that exist now, except those in `own`, which are onnxprof's folders."""
         words = (word.rpartition("=")[2] for word in command[1:])
         self._roots = [Path(word).absolute() for word in (".", *words) if word]
         self._own = [folder.absolute() for folder in own]
@@ -108,16 +103,14 @@ class Watch:
         return False
 
     def effects(self, folder: Path) -> Effects:
-        """Call this once the run has ended. `folder` is its recorder's."""
-        noted: dict[str, dict[str, int]] = {kind: {} for kind in KINDS}
-        for line in (folder / EFFECTS).read_text(encoding="ascii").split("\n")[:-1]:
+        """Return the effects of the finished run, whose recorder wrote to `folder`."""
+        noted: dict[str, dict[str, int]] = {kind: {} for kind in audit.KINDS}
+        for line in (folder / audit.EFFECTS).read_text(encoding="ascii").split("\n")[:-1]:
             kind, name, size = ast.literal_eval(line)
             noted[kind].setdefault(name, size)
-        opened = {Path(name): size for name, size in noted[WRITTEN].items()}
-        databases = list(map(Path, noted[DATABASE]))
-        journals = {
-            Path(f"{path}-{end}") for path in databases for end in ("wal", "shm", "journal")
-        }
+        opened = {Path(name): size for name, size in noted[audit.WRITTEN].items()}
+        databases = list(map(Path, noted[audit.DATABASE]))
+        journals = {Path(f"{path}-{end}") for path in databases for end in _JOURNAL_ENDS}
         written = {
             path: opened.get(path, 0)
             for path in (*opened, *databases, *self._scan())
@@ -125,13 +118,13 @@ class Watch:
             if self._has_changed(path)
             or (path in databases and self._has_changed(Path(f"{path}-wal")))
         }
-        gone = dict.fromkeys([*map(Path, noted[REMOVED]), *self._before])
+        gone = dict.fromkeys([*map(Path, noted[audit.REMOVED]), *self._before])
         removed = [
             path
             for path in gone
             if path not in opened and path not in journals and not os.path.lexists(path)
             if self._is_programs(path)
         ]
-        programs = [name for name in noted[PROGRAM] if not name.lower().startswith("python")]
-        refused = list(map(Path, noted[REFUSED]))
-        return Effects(written, removed, databases, list(noted[CONNECTION]), programs, refused)
+        programs = [name for name in noted[audit.PROGRAM] if not is_python(name)]
+        refused, connections = list(map(Path, noted[audit.REFUSED])), list(noted[audit.CONNECTION])
+        return Effects(written, removed, databases, connections, programs, refused)

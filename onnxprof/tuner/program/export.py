@@ -1,4 +1,4 @@
-"""Writes best.py, which makes a program open the winners."""
+"""Writes best.py, which makes a program open the tuned models (winners) instead of its own."""
 
 import ast
 import hashlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onnx import TensorProto, helper
+from onnx.parser import parse_model
 
 from onnxprof.graph.file import external_files, read_model
 from onnxprof.redaction import masked, shell_line, with_tilde
@@ -33,17 +33,21 @@ _SHARED_PART = (
 )
 # These provider options choose the device, so they never replace a program's own.
 _DEVICE_OPTIONS = ("device_id", "device_type")
+# The model that `swap_checks.tiny_session` opens.
+_INT8_MATMUL = """<ir_version: 7, opset_import: ["" : 13]>
+g (uint8[32, 32] a, int8[32, 32] b) => (int32[32, 32] y) { y = MatMulInteger(a, b) }"""
 
 
 @dataclass(frozen=True)
 class Original:
-    """What a model is known by. It is made before the search, so that a change can be noticed."""
+    """The hashes and names by which best.py recognizes a model, taken before the search."""
 
     name: str
-    # Empty if it came from bytes or from a temporary file.
+    # Empty if the model came from bytes or from a temporary file.
     path: str
     size: int
     sha256: str
+    # The hashes of its external data by file name, and the names of its inputs and outputs.
     external: dict[str, str]
     names: list[list[str]]
     # The file that is searched, which can be a copy.
@@ -51,12 +55,12 @@ class Original:
 
     @property
     def hashes(self) -> dict[str, str]:
-        """Map the paths of its file and its external data to their hashes."""
+        """Map the paths of the model's file and of its external data to their hashes."""
         external = {str(self.file.parent / name): digest for name, digest in self.external.items()}
         return {str(self.file): self.sha256, **external}
 
     def why_outdated(self) -> str:
-        """Say which of its files has changed since it was hashed. Empty if none has."""
+        """Say which of the model's files has changed since it was hashed. Empty if none has."""
         changed = (path for path, digest in self.hashes.items() if content_hash(path) != digest)
         return next((f"{path} changed while it was being tuned" for path in changed), "")
 
@@ -64,10 +68,8 @@ class Original:
 def original_of(name: str, path: Path, lasting: bool, digest: str) -> Original:
     proto = read_model(path)
     weights = {tensor.name for tensor in proto.graph.initializer}
-    names = [
-        [x.name for x in side if x.name not in weights]
-        for side in (proto.graph.input, proto.graph.output)
-    ]
+    sides = proto.graph.input, proto.graph.output
+    names = [[value.name for value in side if value.name not in weights] for side in sides]
     external = {name: content_hash(file) for name, file in external_files(proto, path).items()}
     place = str(path.absolute()) if lasting else ""
     return Original(name, place, path.stat().st_size, digest, external, names, path.absolute())
@@ -75,13 +77,14 @@ def original_of(name: str, path: Path, lasting: bool, digest: str) -> Original:
 
 @dataclass(frozen=True)
 class Swap:
-    """One model, how the program opens it, and how it is to be opened."""
+    """A model with two session configs: the program's own, and the tuned one that replaces it."""
 
     original: Original
     before: SessionConfig
     after: SessionConfig
-    # Relative to best.py, or absolute. Empty if only settings change.
+    # The winner's file, relative to best.py or absolute. Empty if only settings change.
     file: str = ""
+    # Whether the file's int8 weights overflow on a processor without VNNI.
     needs_wide_sums: bool = False
     # The outputs that the file lacks, as `missing_outputs` gives them.
     lacks: tuple[tuple[Any, ...], ...] = ()
@@ -97,7 +100,7 @@ class Swap:
         return self.after.provider.full_name != self.before.provider.full_name
 
     def edits(self) -> list[str]:
-        """Write its changes to the session for someone who makes them by hand."""
+        """Return the changes to the session as lines of code, for making them by hand."""
         options, provider_options = self.tuned_options()
         lines = [set_option(key, text, literals.in_snippet) for key, text in options.items()]
         if THREADS in options and not self.fixed_threads:
@@ -113,36 +116,21 @@ class Swap:
         return lines
 
     def tuned_options(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Return the session options and the provider options that it changes.
+        """Return the session options and the provider options that differ from the program's.
 
         A program that calls `session.run` cannot replay recorded launches, so that is left out.
         """
         after, before = self.after.without_replay().without_cache(), self.before
         own = {} if self.changes_provider else before.provider_options
+        tunable = {k: v for k, v in after.provider_options.items() if k not in _DEVICE_OPTIONS}
         return (
             {k: v for k, v in after.session_options.items() if before.session_options.get(k) != v},
-            {
-                key: text
-                for key, text in after.provider_options.items()
-                if own.get(key) != text and key not in _DEVICE_OPTIONS
-            },
+            {k: v for k, v in tunable.items() if own.get(k) != v},
         )
 
     def with_options(self, options: dict[str, str]) -> "Swap":
         after = replace(self.after, session_options={**self.after.session_options, **options})
         return replace(self, after=after)
-
-
-def _product() -> bytes:
-    a, b, y = (
-        helper.make_tensor_value_info(name, kind, [32, 32])
-        for name, kind in zip(
-            "aby", (TensorProto.UINT8, TensorProto.INT8, TensorProto.INT32), strict=True
-        )
-    )
-    graph = helper.make_graph([helper.make_node("MatMulInteger", "ab", "y")], "g", [a, b], [y])
-    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
-    return bytes(model.SerializeToString())
 
 
 def _source(module: ModuleType) -> str:
@@ -190,12 +178,10 @@ def _tuning_lines(winner: Swap, write: Writer) -> list[str]:
 
 
 def _tuning_function(name: str, winner: Swap, write: Writer) -> str:
-    """Write the function that changes a session's options, and returns what its provider gets."""
-    after, lines = winner.after, _tuning_lines(winner, write)
+    """Write the function of best.py that sets session options and returns provider options."""
+    before, after, lines = winner.before, winner.after, _tuning_lines(winner, write)
     if not winner.fixed_threads:
-        plain = replace(
-            winner, before=winner.before.without_threads(), after=after.without_threads()
-        )
+        plain = replace(winner, before=before.without_threads(), after=after.without_threads())
         test = f"if usable_cores() == {usable_cores()}:"
         lines = branched(test, lines, _tuning_lines(plain, write))
     if winner.changes_provider:
@@ -228,8 +214,9 @@ def best_module(
     folder: Path | None,
     checks: Mapping[str, Any] | None = None,
 ) -> str:
-    """Write best.py. `heading` is Python that comes first, and `left_alone` has hashes of models.
+    """Return the text of best.py, which starts with `heading`.
 
+    `left_alone` has the hashes of the program's models, for which best.py gives no warning.
     The winners' files are in `folder` as they will be beside best.py. Without one, the code is for
     a validation run, so it has the real secrets and paths. `checks` has the arguments of
     `swap_checks.checked` for each function in the heading.
@@ -261,20 +248,20 @@ def best_module(
         entries.append(f"    {{\n{rows}        'tune': _tune_{number},\n    }},\n")
     data = [f"WINNERS = [\n{''.join(entries)}]", f"LEFT_ALONE = {sorted(set(left_alone))!r}"]
     data += [f"CHECKS = {_python(checks, write)}"] if checks else []
+    data += [f"_INT8_MATMUL = {parse_model(_INT8_MATMUL).SerializeToString()!r}"]
     parts = [heading.rstrip(), _source(swap_launcher), f"{_SHARED_PART}\n{_source(swap_checks)}"]
     parts += [_source(swap_providers), _source(swap), *functions]
-    parts += ["\n".join([*data, f"_PRODUCT = {_product()!r}"])]
-    return "\n\n\n".join([*parts, 'if __name__ == "__main__":\n    main()\n'])
+    return "\n\n\n".join([*parts, "\n".join(data), 'if __name__ == "__main__":\n    main()\n'])
 
 
 def write_site(swaps: Sequence[Swap], left_alone: Iterable[str], site: Path) -> None:
-    """With this folder on PYTHONPATH, a program runs as it would under best.py."""
+    """Fill the folder `site` so that, on PYTHONPATH, it swaps the winners in as best.py does."""
     (best := site / "swaps.txt").write_text(best_module(HEADING, swaps, left_alone, None), "utf-8")
     swap.write_site(best, site)
 
 
 def launch_line(command: Sequence[str], best: Path) -> str:
-    """Put best.py into the user's command, whose secrets must be masked already."""
+    """Return the command line that runs a program under best.py. Mask its secrets first."""
     path = f"./{best}" if str(best).startswith("-") else with_tilde(str(best))
     if not is_python(command[0]):
         return shell_line(["python", path, "--", *command])

@@ -1,4 +1,4 @@
-"""The search for each of a program's models, and how they share its time."""
+"""Runs a search for each of a program's models, and divides the budget between them."""
 
 import json
 import math
@@ -22,10 +22,10 @@ from onnxprof.inputs.sources.zoo import sha256
 from onnxprof.passes.base import Effect
 from onnxprof.passes.jobs import convert
 from onnxprof.passes.quantization.overflow import needs_wide_sums
-from onnxprof.profiler.program.settings import overridden
+from onnxprof.profiler.program.sessions import overridden
 from onnxprof.results.case import Case
-from onnxprof.results.program import KEPT_FOLDER, KEPT_MODEL, Program, SessionStats
-from onnxprof.results.recording import Source, TuneRecording
+from onnxprof.results.program import KEPT_FOLDER, KEPT_MODEL
+from onnxprof.results.recording import RunRecording, TuneRecording
 from onnxprof.results.settings import Settings
 from onnxprof.results.tune import Candidate, Change, Outcome, Removal, TuneRequest, without
 from onnxprof.runtime.context import Context
@@ -45,7 +45,7 @@ from onnxprof.tuner.request import check_one_workload
 from onnxprof.tuner.scope import check_patterns
 from onnxprof.tuner.trial_log import TrialLog, bearing
 
-# A search that has time for fewer calls than the first splits them, to have time for the second.
+# If the budget holds fewer than LEAST_CALLS calls, their batches are split so that SPLIT_CALLS fit.
 LEAST_CALLS, SPLIT_CALLS = 80, 600
 # A winner may lengthen the program's loads by what it saves in calls, and by this much.
 LOAD_NOISE_MS = 50.0
@@ -57,16 +57,13 @@ def is_lossy(change: Change) -> bool:
 
 
 class ProgramModel:
+    """One model of a recorded program, with its search and the winner of that search."""
+
     def __init__(
-        self,
-        program: Program,
-        stats: SessionStats,
-        source: Source,
-        asked: Settings,
-        request: TuneRequest,
-        context: Context,
+        self, recorded: RunRecording, index: int, request: TuneRequest, context: Context
     ) -> None:
-        """`asked` and `request` hold what the user asked of the whole program."""
+        program, source, asked = recorded.program, recorded.sources[index], recorded.settings
+        stats = program.sessions[index]
         self.name, self.stats, self.calls_ms = stats.model, stats, stats.total_ms
         self._context = replace(
             context,
@@ -87,7 +84,7 @@ class ProgramModel:
         self._log = TrialLog(self.recording.log, context.save)
         self._winner: Winner | None = None
         self._fixed_threads = fixes_threads(asked)
-        # Why it is left as it is, if that is not for lack of a faster form.
+        # Why the model is left as it is, unless it merely has no faster candidate.
         self.left_alone = self._why_unfit()
         self.can_swap = not self.left_alone
 
@@ -100,35 +97,33 @@ class ProgramModel:
         if source.sha256 not in ("", digest := sha256(Path(source.file))):
             return f"{source.file} has changed since the program ran"
         source.sha256 = digest
-        if weights := [each for each in stats.unreplayed if each != ADOPTED]:
+        if weights := [method for method in stats.unreplayed if method != ADOPTED]:
             return f"the program gives it weights through {some(weights)}"
         if not stats.kept_files:
             return "none of its inputs could be kept"
         try:
-            self._original = original_of(
-                stats.model, Path(source.file), not stats.kept_model, digest
-            )
+            self._original = original_of(self.name, Path(source.file), not stats.kept_model, digest)
         except InputError as error:
             return str(error).rstrip(".")
         return ""
 
     @property
     def identity(self) -> str:
-        """Two models that keep their weights apart can differ in nothing else."""
+        """Return a key that is equal only for models with equal files and external data."""
         return repr((self.source.sha256, self._original.external))
 
     def absorb(self, other: "ProgramModel") -> None:
-        """best.py swaps every session of a model, so its winner must hold on the other's calls."""
+        """Add the calls of another session of the same model, since best.py swaps both alike."""
         pool, counts = Path(tempfile.mkdtemp(dir=self._context.scratch)), dict[str, float]()
-        for index, each in enumerate((self, other)):
-            folder = Path(str(each.recording.settings.inputs))
+        for index, model in enumerate((self, other)):
+            folder = Path(str(model.recording.settings.inputs))
             shutil.copytree(folder, pool / str(index), ignore=shutil.ignore_patterns(KEPT_MODEL))
             own = json.loads((folder / COUNTS_FILE).read_text())
             counts |= {f"{index}/{name}": count for name, count in own.items()}
         (pool / COUNTS_FILE).write_text(json.dumps(counts))
         self.recording.settings = structs.replace(self.recording.settings, inputs=str(pool))
         self.calls_ms += other.calls_ms
-        unread = (x for x in self._request.unread_outputs if x in other.stats.unread_outputs)
+        unread = (out for out in self._request.unread_outputs if out in other.stats.unread_outputs)
         self._amend(unread_outputs=tuple(unread))
         other.left_alone = f"it shares the winner of {self.name}, the same model"
         other.can_swap = False
@@ -143,12 +138,9 @@ class ProgramModel:
     def resume(self, saved: TuneRecording) -> None:
         """Go on from a reopened search, with its log and the trial that the user takes."""
         self.recording.log = list(saved.log)
-        self._log, request = TrialLog(self.recording.log, self._context.save), saved.request
-        self._amend(
-            taken=request.taken,
-            max_error=request.max_error,
-            ignores_padding=request.ignores_padding,
-        )
+        self._log = TrialLog(self.recording.log, self._context.save)
+        self._amend(taken=saved.request.taken, max_error=saved.request.max_error)
+        self._amend(ignores_padding=saved.request.ignores_padding)
 
     def search(self, deadline: Deadline, ignores_padding: bool) -> None:
         recording, budget_s = self.recording, deadline.left_s
@@ -156,13 +148,12 @@ class ProgramModel:
         if math.isfinite(budget_s):
             recording.settings = structs.replace(recording.settings, budget=max(budget_s, 1))
         budget_s = recording.settings.budget or 6 * POLICY.least_search_s
+        survey_s = POLICY.survey_share * budget_s
         self._split_long_calls(budget_s)
         try:
             host = working_host(recording.settings, self._context)
             host.describe_in(recording)
-            with planner_for(
-                self.source, host, convert, survey_s=POLICY.survey_share * budget_s
-            ) as planner:
+            with planner_for(self.source, host, convert, survey_s=survey_s) as planner:
                 check_one_workload(planner)
                 check_patterns(planner.model.graph, self._request)
                 self._winner = tune_model(recording, planner, self._log, deadline, budget_s)
@@ -171,17 +162,17 @@ class ProgramModel:
                 raise
             self.left_alone, self.can_swap = str(error).rstrip("."), False
         if not self._winner and not self.left_alone:
-            reasons = (each.reason for each in recording.measurements if each.reason)
+            reasons = (measured.reason for measured in recording.measurements if measured.reason)
             self.left_alone = next(reasons, "other programs disturbed its search too much")
         self._weigh()
 
     def _split_long_calls(self, budget_s: float) -> None:
-        """A program can put all its work into one batch, which leaves no time for any trial."""
+        """Search on smaller batches if the program's calls are too long for the budget."""
         settings, call_s = self.recording.settings, self.stats.total_ms / self.stats.calls / 1e3
         if call_s * LEAST_CALLS < budget_s:
             return
         with np.load(max(Path(str(settings.inputs)).rglob("*.npz"), key=os.path.getsize)) as call:
-            rows = max((len(each) for each in call.values() if each.ndim), default=1)
+            rows = max((len(array) for array in call.values() if array.ndim), default=1)
         if (batch := max(int(rows * budget_s / call_s / SPLIT_CALLS), 1)) < rows:
             self.recording.settings = structs.replace(settings, batch=(batch,))
             self.recording.note(
@@ -190,27 +181,20 @@ class ProgramModel:
             )
 
     def _weigh(self) -> None:
-        """A winner must be worth its loads, and any risk to answers that no run has shown."""
-        if (
-            not (winner := self._winner)
-            or not self.changes
-            or self._request.fixes
-            or self._request.taken
-        ):
+        """Drop a winner that loads too slowly, and lossy changes that gain too little."""
+        if not self._winner or not self.changes or self._request.fixes or self._request.taken:
             return
-        before, after = (winner.subject.latest(each) for each in ((), self.changes))
+        before, after = map(self._winner.subject.latest, ((), self.changes))
         ratio, _ = cost_ratio(before, after, self._request)
         added_ms = self.stats.loads * ((after.load_ms or 0) - (before.load_ms or 0))
         if ratio and added_ms > max(1 - ratio.value, 0) * self.stats.total_ms + LOAD_NOISE_MS:
-            self.drop(
-                f"its winner takes {duration(added_ms)} more to load, which the calls do not save",
-                Outcome.NO_GAIN,
-            )
+            why = f"its winner takes {duration(added_ms)} more to load, which the calls do not save"
+            self.drop(why, Outcome.NO_GAIN)
         elif ratio and ratio.value > POLICY.worth_a_loss:
             self.keep_exact_only("it gains too little to risk the answers", Outcome.NO_GAIN)
 
     def drop(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
-        """The program is to open it as it always did."""
+        """Give up the winner, so that the program keeps the original model and its settings."""
         for change in self.changes:
             self._log.add(Removal(change, status, reason))
         self.recording.conclude(best=self.recording.result.default, winner=())
@@ -222,62 +206,52 @@ class ProgramModel:
 
     @property
     def lossy_changes(self) -> list[Change]:
-        """A provider is lossy only if it was seen to move the outputs."""
+        """List the winner's lossy changes. A provider counts only if it moved the outputs."""
         moves = self._winner and self._winner.subject.inspector.is_lossy(self.changes)
         return [change for change in self.changes if moves and is_lossy(change)]
 
     @property
     def files(self) -> list[Path]:
-        return (
-            self._winner.files
-            if self._winner and self._winner.plan.runs is not self._winner.plan.source
-            else []
-        )
+        return self._winner.files if self._winner else []
 
-    def swap(self, less: Change | None = None) -> Swap:
-        """With `less`, the winner without that change, which can raise as the builder does."""
+    def swap(self, omitted: Change | None = None) -> Swap:
+        """Describe the winner for best.py. Leaving out a change needs a build, which can raise."""
         own = self._own
         case = Case(self.name, own.provider[0], threads=own.threads[0], opt=(*own.opt, "all")[0])
-        built_in = [x for each in self.recording.machines.values() for x in each.built_in]
+        built_in = [name for host in self.recording.machines.values() for name in host.built_in]
         if not (winner := self._winner):
             before = config_for(case, Path(), own, built_in)
             return Swap(self._original, before, before)
-        plan = (
-            winner.subject.builder.plan(without(self.changes, less.slot)) if less else winner.plan
-        )
+        builder = winner.subject.builder
+        plan = builder.plan(without(self.changes, omitted.slot)) if omitted else winner.plan
         case = structs.replace(case, precision=plan.source.precision)
         before = config_for(case, Path(), own, built_in)
         file = "" if plan.runs is plan.source else str(plan.runs.source)
         lacks = missing_outputs(plan.source.outline, plan.runs.outline)
-        wide_sums = needs_wide_sums(plan)
-        return Swap(
-            self._original, before, plan.config, file, wide_sums, lacks, self._fixed_threads
-        )
+        swap = Swap(self._original, before, plan.config, file, needs_wide_sums(plan), lacks)
+        return replace(swap, fixed_threads=self._fixed_threads)
 
     def suspects(self) -> list[tuple[float, Change]]:
-        """Its changes, each after a measure of how likely it is to move a program's answers."""
+        """Pair each of the winner's changes with how likely it is to alter a program's answers."""
         added = {trial.change: trial.added_error or 0 for trial in self._log.kept}
-        moving, padding = bearing(self.changes), self.padding_change
+        moving, padding = bearing(self.changes), None
+        # Altering the padded outputs is suspect, unless the user asked for it.
+        if self._winner and not self._request.fixes:
+            padding = zeroes_padding(self._winner.subject.builder, self.changes)
         return [
             ((c in moving) + (c == padding or is_lossy(c)) + min(added.get(c, 0), 1), c)
             for c in self.changes
         ]
 
-    @property
-    def padding_change(self) -> Change | None:
-        """The one that alters padded outputs, unless the user asked for that."""
-        winner = None if self._request.fixes else self._winner
-        return zeroes_padding(winner.subject.builder, self.changes) if winner else None
-
     def keep_exact_only(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
-        """Take out every lossy change, also those that come back in the place of another."""
+        """Remove every lossy change from the winner, and any that then takes its place."""
         while self.lossy_changes:
             self.go_without(self.lossy_changes[0], reason, Deadline().within(0), status)
 
     def go_without(
         self, change: Change, reason: str, deadline: Deadline, status: Outcome = Outcome.OVER_LIMIT
     ) -> None:
-        """Take the change out of its winner, and search on until the deadline."""
+        """Remove a change from the winner, and resume the search until the deadline."""
         assert self._winner
         subject, limit = self._winner.subject, self._request.max_error or math.inf
         error = self._log.kept[-1].output_error if self._log.kept else None
@@ -291,17 +265,15 @@ class ProgramModel:
 
 
 def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:
-    """Those that are worth a search. Each of the others is told why it is not."""
-    all_ms, firsts = sum(each.calls_ms for each in models), dict[str, ProgramModel]()
-    for model in (each for each in models if each.can_swap):
-        if (first := firsts.setdefault(model.identity, model)) is not model:
+    """Return the models that are worth a search, and set `left_alone` on the others."""
+    all_ms, firsts = sum(model.calls_ms for model in models), dict[str, ProgramModel]()
+    for model in models:
+        if model.can_swap and (first := firsts.setdefault(model.identity, model)) is not model:
             first.absorb(model)
-    chosen: list[ProgramModel] = []
+    chosen, least_share = list[ProgramModel](), POLICY.least_model_share
     for model in firsts.values():
-        if model.calls_ms < POLICY.least_model_share * all_ms:
-            model.left_alone = (
-                f"its calls take under {POLICY.least_model_share:.0%} of those of all models"
-            )
+        if model.calls_ms < least_share * all_ms:
+            model.left_alone = f"its calls take under {least_share:.0%} of those of all models"
         elif len(chosen) == POLICY.most_models:
             model.left_alone = f"only the {POLICY.most_models} models that took longest are tuned"
         else:
@@ -309,23 +281,17 @@ def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:
     return chosen
 
 
-def search_each(models: Sequence[ProgramModel], deadline: Deadline, ignores_padding: bool) -> None:
-    """Each gets time in proportion to its calls'. What one leaves goes to the larger ones."""
-    waiting = sorted(models, key=lambda each: each.calls_ms)
+def search_models(
+    models: Sequence[ProgramModel], deadline: Deadline, ignores_padding: bool = False
+) -> None:
+    """Search each model in proportion to its calls' time. Spare time goes to the slower ones."""
+    waiting, least_s = sorted(models, key=lambda model: model.calls_ms), POLICY.least_search_s
     while waiting:
-        left_s, model = deadline.left_s, waiting[0]
-        share = model.calls_ms / sum(each.calls_ms for each in waiting)
-        if (
-            len(waiting) > 1
-            and left_s < POLICY.least_search_s * len(waiting)
-            and share < 1 / len(waiting) / 2
-        ):
+        left_s, even_share = deadline.left_s, 1 / len(waiting)
+        share = waiting[0].calls_ms / sum(model.calls_ms for model in waiting)
+        model = waiting.pop(0)
+        if even_share * left_s < least_s and share < even_share / 2:
             model.left_alone = "--budget leaves too little time for it"
         else:
-            model.search(
-                deadline.within(
-                    max(share * left_s, min(POLICY.least_search_s, left_s / len(waiting)))
-                ),
-                ignores_padding,
-            )
-        waiting.pop(0)
+            seconds = max(share * left_s, min(least_s, even_share * left_s))
+            model.search(deadline.within(seconds), ignores_padding)

@@ -1,8 +1,12 @@
-"""Compares what a program printed with what its unchanged runs did."""
+"""Compares the text that a program printed with that of its unchanged runs.
+
+Words and integers must be equal, and fractions (numbers with a decimal point) may move within a
+tolerance. Times, and whatever varies between unchanged runs, are ignored.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, lru_cache
@@ -40,9 +44,12 @@ _TIME_AFTER = re.compile(
     rf"\s*(fps\b|\w*\s?(/|per )s(ec|econd)?\b)|{_UNIT.pattern}\s*(elapsed|per|/)", re.I
 )
 
+# A fraction's column, and how far the fraction moved relative to that column's size.
+_Move = tuple[tuple[int, int], float]
+
 
 @dataclass(frozen=True)
-class _Line:
+class _PrintedLine:
     text: str
 
     @cached_property
@@ -50,35 +57,32 @@ class _Line:
         return list(_TOKEN.finditer(self.text))
 
     @cached_property
-    def form(self) -> str:
-        """Without its fractions and its times of day."""
+    def pattern(self) -> str:
+        """Return the line with # in the place of each fraction, date and time of day."""
         return " ".join("#" if _is_fraction(t) or t["clock"] else t[0] for t in self.tokens)
-
-    def columns(self) -> Iterator[tuple[int, tuple[str, int]]]:
-        """Each number's place, with what stands around it and how many numbers come after it."""
-        places = [at for at, token in enumerate(self.tokens) if token.lastgroup]
-        kinds = [token.lastgroup or token[0] for token in self.tokens]
-        for later, at in enumerate(reversed(places)):
-            # A time is known by its unit, and any other number by the word before it.
-            words = (
-                []
-                if self._has_unit(at)
-                else list(filter(str.isidentifier, kinds[max(at - 4, 0) : at]))
-            )
-            yield at, (repr(words[-1:] + kinds[at : at + 2]), later)
 
     @cached_property
     def numbers(self) -> list[tuple[int, tuple[str, int], bool]]:
-        """Each one's place and column, and whether it reads as a time."""
-        has_words = bool(_WORD.search(self.text))
-        return [(at, key, has_words and self.reads_as_time(at)) for at, key in self.columns()]
+        """List each number's token index and column, and whether it reads as a time.
+
+        A column is known by what stands around the number, and by how many numbers follow it.
+        """
+        places = [at for at, token in enumerate(self.tokens) if token.lastgroup]
+        kinds = [token.lastgroup or token[0] for token in self.tokens]
+        has_words, numbers = bool(_WORD.search(self.text)), []
+        for later, at in enumerate(reversed(places)):
+            # A time is known by its unit, and any other number by the word before it.
+            before = [] if self._has_unit(at) else kinds[max(at - 4, 0) : at]
+            around = list(filter(str.isidentifier, before))[-1:] + kinds[at : at + 2]
+            numbers.append((at, (repr(around), later), has_words and self.reads_as_time(at)))
+        return numbers
 
     def _has_unit(self, at: int) -> bool:
         return bool(_UNIT.match(self.text, self.tokens[at].end()))
 
     @cached_property
     def fractions(self) -> dict[int, tuple[int, int]]:
-        """By its place, the column of each number, among the lines with as many of them."""
+        """Map each fraction's token index to its column among the lines with as many fractions."""
         places = [at for at, token in enumerate(self.tokens) if _is_fraction(token)]
         return {at: (len(places), n * (len(places) < VECTOR)) for n, at in enumerate(places)}
 
@@ -87,7 +91,7 @@ class _Line:
         before, after = self.text[max(start - 40, 0) : start], self.text[end : end + 30]
         # Two times in one line are more often a start and an end.
         near = range(max(at - 8, 0), min(at + 9, len(self.tokens)))
-        is_duration = [x for x in near if self.tokens[x]["number"] and self._has_unit(x)] == [at]
+        is_duration = [i for i in near if self.tokens[i]["number"] and self._has_unit(i)] == [at]
         return bool(is_duration or _TIME_BEFORE.search(before) or _TIME_AFTER.match(after))
 
 
@@ -96,38 +100,30 @@ def _is_fraction(token: re.Match[str]) -> bool:
 
 
 # Every run prints mostly the same lines, so each is only read once.
-_line = lru_cache(maxsize=40_000)(_Line)
+_line = lru_cache(maxsize=40_000)(_PrintedLine)
 
 
-def _lines(text: str, in_order: bool) -> list[_Line]:
-    """A progress bar draws over its line, so only what was drawn last counts."""
+def _lines(text: str, in_order: bool) -> list[_PrintedLine]:
+    """Split a text into lines. Of a line that a progress bar redraws, the last state counts."""
     drawn = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     lines = [_line(line) for line in drawn if line.strip()]
-    return lines if in_order else sorted(lines, key=lambda line: (line.form, line.text))
+    return lines if in_order else sorted(lines, key=lambda line: (line.pattern, line.text))
 
 
-def _paired(
-    first: list[_Line], second: list[_Line], matches: Callable[[int, _Line], bool]
-) -> list[_Line | None]:
-    """For each of the first lines, the one that stands in its place."""
-    places = aligned(len(first), len(second), lambda a, b: matches(a, second[b]))
-    return [None if place is None else second[place] for place in places]
-
-
-class _Reference:
-    """The first unchanged run, and what in it the others show to be no answer."""
+class _UnchangedText:
+    """The lines of the first unchanged run, with the varying tokens and times to ignore in them."""
 
     def __init__(self, texts: Sequence[str], in_order: bool) -> None:
         self.in_order = in_order
         self.lines, *others = (_lines(text, in_order) for text in texts)
         # How many lines a run can add by itself.
-        self.spare = 2 * max((abs(len(each) - len(self.lines)) for each in others), default=0)
-        # By a line's place, those of its tokens that vary. None stands for the whole line.
+        self.spare = 2 * max((abs(len(other) - len(self.lines)) for other in others), default=0)
+        # For each line's index, the indices of its tokens that vary. None stands for all of them.
         self.ignored: dict[int, set[int] | None] = defaultdict(set)
         for other in others:
             for index, twin in enumerate(self._twins(other)):
                 self._note(index, twin)
-        # A word that varies costs as much as a line, so that the fitter order has less of this.
+        # How much varies, by which `_reference` picks an order. A word counts like a whole line.
         self.varying = sum(
             1000
             if places is None or any(not self.lines[index].tokens[at].lastgroup for at in places)
@@ -135,18 +131,25 @@ class _Reference:
             for index, places in self.ignored.items()
         )
 
-    def _twins(self, other: list[_Line]) -> Sequence[_Line | None]:
-        """Pair its lines with another unchanged run's, by their text unless most of them vary."""
+    def _twins(self, other: list[_PrintedLine]) -> Sequence[_PrintedLine | None]:
+        """Pair the lines with another unchanged run's, by their text unless most of them vary."""
         if len(other) == len(self.lines):
             return other
         texts = {line.text for line in other}
         by_text = 2 * sum(line.text in texts for line in self.lines) > len(self.lines)
-        key = attrgetter("text" if by_text else "form")
-        return _paired(self.lines, other, lambda at, twin: key(self.lines[at]) == key(twin))
+        key = attrgetter("text" if by_text else "pattern")
+        return self.paired(other, lambda at, twin: key(self.lines[at]) == key(twin))
+
+    def paired(
+        self, other: list[_PrintedLine], matches: Callable[[int, _PrintedLine], bool]
+    ) -> list[_PrintedLine | None]:
+        """Return, for each line, the line of `other` that is aligned with it: its twin."""
+        places = aligned(len(self.lines), len(other), lambda a, b: matches(a, other[b]))
+        return [None if place is None else other[place] for place in places]
 
     @cached_property
     def has_answers(self) -> bool:
-        """Whether the lines look like a program's results, and not only like its progress."""
+        """Return whether the lines look like a program's results, and not just its progress."""
         irregular, previous = 0, ""
         # For each kind of line, the numbers that it last held and the kind that followed it.
         numbers: dict[str, list[float]] = {}
@@ -166,7 +169,41 @@ class _Reference:
             numbers[kind], followers[previous], previous = values, kind, kind
         return irregular >= IRREGULAR or len(numbers) >= KINDS_OF_LINE
 
-    def _note(self, index: int, twin: _Line | None) -> None:
+    @cached_property
+    def sizes(self) -> dict[tuple[int, int], float]:
+        """Return each column's 90th percentile, so that a value near 0 may move like the others."""
+        values = defaultdict(list)
+        for index, line in enumerate(self.lines):
+            for at, column in line.fractions.items():
+                if (ignored := self.ignored[index]) is not None and at not in ignored:
+                    values[column].append(abs(float(line.tokens[at][0])))
+        return {key: float(np.percentile(values[key], 90, method="lower")) for key in values}
+
+    def moves(self, index: int, twin: _PrintedLine, most: float) -> list[_Move] | None:
+        """Return how far each fraction of a line moved in its twin, or None if the line changed."""
+        line, ignored = self.lines[index], self.ignored[index] or set()
+        if twin.text == line.text:
+            return [(column, 0.0) for at, column in line.fractions.items() if at not in ignored]
+        if len(twin.tokens) != len(line.tokens):
+            return None
+        columns, moves = line.fractions, []
+        for at, (a, b) in enumerate(zip(line.tokens, twin.tokens, strict=True)):
+            if at in ignored:
+                continue
+            are_numbers = a["number"] and b["number"]
+            if are_numbers and (_is_fraction(a) or _is_fraction(b)):
+                column, gap = columns.get(at, (0, 0)), abs(float(a[0]) - float(b[0]))
+                size = max(abs(float(a[0])), self.sizes.get(column, 0)) or 1
+                # The least difference can tip the last printed digit.
+                digit = 10.0 ** min(int(Decimal(n).as_tuple().exponent) for n in (a[0], b[0]))
+                if gap > most * size + 1.001 * digit:
+                    return None
+                moves.append((column, gap / size))
+            elif a[0] != b[0] and not (are_numbers and Decimal(a[0]) == Decimal(b[0])):
+                return None
+        return moves
+
+    def _note(self, index: int, twin: _PrintedLine | None) -> None:
         line = self.lines[index]
         if twin and twin.text == line.text:
             return
@@ -177,7 +214,8 @@ class _Reference:
             places.update(at for at, (a, b) in pairs if a[0] != b[0])
 
     def ignore_times(self) -> None:
-        """Two times can be equal by chance, and a faster program is meant to change them."""
+        """Also ignore the numbers that read as times, even if they were equal in every run."""
+        # Two times can be equal by chance, and a faster program is meant to change them.
         members, varied, timed = (Counter[tuple[str, int]]() for _ in range(3))
         numbers = [
             (places, *number)
@@ -196,38 +234,36 @@ class _Reference:
                 places.add(at)
 
 
-def difference(unchanged: Sequence[str], text: str, tolerance: float) -> Difference:
-    """`tolerance` is how far the fractions of a column may move on average, for their size."""
-    return _difference(tuple(dict.fromkeys(unchanged)), text, tolerance)
-
-
 @lru_cache(maxsize=8)
-def _reference(unchanged: tuple[str, ...]) -> tuple[_Reference, dict[tuple[int, int], float]]:
-    reference = _Reference(unchanged, True)
+def _reference(unchanged: tuple[str, ...]) -> _UnchangedText:
+    """Read the unchanged texts in order, or sorted if their order varies from run to run."""
+    reference = _UnchangedText(unchanged, True)
     if reference.varying:
-        reference = min(reference, _Reference(unchanged, False), key=lambda each: each.varying)
+        reference = min(reference, _UnchangedText(unchanged, False), key=attrgetter("varying"))
     reference.ignore_times()
-    return reference, _sizes(reference)
+    return reference
 
 
-@lru_cache(maxsize=32)
-def _difference(unchanged: tuple[str, ...], text: str, tolerance: float) -> Difference:
-    reference, sizes = _reference(unchanged)
-    lines = _lines(text, reference.in_order)
+def difference(unchanged: Sequence[str], text: str, tolerance: float) -> Difference:
+    """Compare a text with the texts of a program's unchanged runs, line by line.
 
-    def matches(index: int, twin: _Line) -> bool:
-        line, ignored = reference.lines[index], reference.ignored[index]
-        if ignored is None or twin.text == line.text:
+    `tolerance` is how far the fractions of a column may move on average, relative to their size.
+    """
+    reference = _reference(tuple(dict.fromkeys(unchanged)))
+    lines, most_move = _lines(text, reference.in_order), SINGLE_MOVE * tolerance
+
+    def matches(index: int, twin: _PrintedLine) -> bool:
+        if reference.ignored[index] is None or twin.text == reference.lines[index].text:
             return True
-        return _moves(line, twin, ignored, sizes, SINGLE_MOVE * tolerance) is not None
+        return reference.moves(index, twin, most_move) is not None
 
-    twins, compared, changed = _paired(reference.lines, lines, matches), 0, 0
+    twins, compared, changed = reference.paired(lines, matches), 0, 0
     moves: dict[tuple[int, int], list[float]] = defaultdict(list)
     for index, (line, twin) in enumerate(zip(reference.lines, twins, strict=True)):
         if (ignored := reference.ignored[index]) is None or len(ignored) == len(line.tokens):
             continue
         compared += 1
-        own = _moves(line, twin, ignored, sizes, SINGLE_MOVE * tolerance) if twin else None
+        own = reference.moves(index, twin, most_move) if twin else None
         changed += own is None
         for column, move in own or ():
             moves[column].append(move)
@@ -235,42 +271,7 @@ def _difference(unchanged: tuple[str, ...], text: str, tolerance: float) -> Diff
     return Difference(
         lines=compared + added,
         changed=changed + added,
-        moved=max((float(np.mean(each)) for each in moves.values()), default=0.0),
+        moved=max((float(np.mean(column)) for column in moves.values()), default=0.0),
         ignored=sum(1 if places is None else len(places) for places in reference.ignored.values()),
         has_answers=reference.has_answers,
     )
-
-
-def _sizes(reference: _Reference) -> dict[tuple[int, int], float]:
-    """Nearly the largest of each column, so that a number near 0 may move as far as the others."""
-    values = defaultdict(list)
-    for index, line in enumerate(reference.lines):
-        for at, column in line.fractions.items():
-            if (ignored := reference.ignored[index]) is not None and at not in ignored:
-                values[column].append(abs(float(line.tokens[at][0])))
-    return {key: float(np.percentile(each, 90, method="lower")) for key, each in values.items()}
-
-
-def _moves(
-    line: _Line, twin: _Line, ignored: set[int], sizes: dict[tuple[int, int], float], most: float
-) -> list[tuple[tuple[int, int], float]] | None:
-    """How far each fraction moved, with its column. None if the line has changed."""
-    if len(twin.tokens) != len(line.tokens):
-        return None
-    columns, moves = line.fractions, []
-    if twin.text == line.text:
-        return [(column, 0.0) for at, column in columns.items() if at not in ignored]
-    for at, (a, b) in enumerate(zip(line.tokens, twin.tokens, strict=True)):
-        if at in ignored:
-            continue
-        if a["number"] and b["number"] and (_is_fraction(a) or _is_fraction(b)):
-            column, gap = columns.get(at, (0, 0)), abs(float(a[0]) - float(b[0]))
-            size = max(abs(float(a[0])), sizes.get(column, 0)) or 1
-            # The least difference can tip the last printed digit.
-            digit = 10.0 ** min(int(Decimal(each[0]).as_tuple().exponent) for each in (a, b))
-            if gap > most * size + 1.001 * digit:
-                return None
-            moves.append((column, gap / size))
-        elif a[0] != b[0] and not (a["number"] and b["number"] and Decimal(a[0]) == Decimal(b[0])):
-            return None
-    return moves

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from onnxprof.profiler.program.events import elapsed_s, read_logs, total
 from onnxprof.profiler.program.launcher import run_program
@@ -19,21 +19,23 @@ from onnxprof.profiler.program.process import Ending, in_a_thread, run_command
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.recorder.effects import EFFECTS, GUARD
 from onnxprof.runtime.recorder.input_store import FOR_TUNING, KEEP_NONE
-from onnxprof.tuner.program.effects import Effects, Watch
+from onnxprof.tuner.program.effects import Effects, EffectWatcher
 from onnxprof.tuner.program.export import Swap, write_site
-from onnxprof.tuner.program.written_files import File, read_files
+from onnxprof.tuner.program.written_files import WrittenFile, read_files
 
 # Only this much of what a program prints is compared.
 MOST_PRINTED_BYTES = 1_000_000
 SHOW_S = 0.1
-# A later run is ended once it has taken this many times as long as the first, and these seconds.
+# A rerun is killed once it has taken this many times as long as the first run, plus these seconds.
 PATIENCE, PATIENCE_S = 3, 10.0
 # A test suite's first run can be much quicker than one that fails.
 CHECK_PATIENCE_S = 60.0
 
 
 @dataclass(frozen=True)
-class Ran:
+class ProgramRun:
+    """What one run of a program took, printed and wrote."""
+
     seconds: float
     printed: str = ""
     # Its time in loads and calls, the number of its calls, and a checksum of all their inputs.
@@ -41,7 +43,7 @@ class Ran:
     calls: int = 0
     checksum: int = 0
     effects: Effects = field(default_factory=Effects)
-    files: Sequence[File] = ()
+    files: Sequence[WrittenFile] = ()
     # Words for how the program failed, and for how the user's check did. Empty if it did not.
     failure: str = ""
     check_failure: str = ""
@@ -59,45 +61,47 @@ def _failure(ending: Ending) -> str:
 
 
 class Runner:
-    """Its methods raise `KeyboardInterrupt` if the user ends a run after the first."""
+    """Runs a command repeatedly on the same stdin. Stopping a rerun raises `KeyboardInterrupt`."""
 
     def __init__(
         self, command: Sequence[str], check: str, context: Context, results: Sequence[Path]
     ) -> None:
-        """The `results` folders are onnxprof's, so what changes in them is not the program's."""
+        """Prepare to run a command and its --check. Files in `results` are onnxprof's own."""
         self.command, self._check, self._context = command, check, context
         self._own = [context.scratch, *results]
-        self._folder = Path(tempfile.mkdtemp(dir=context.scratch))
-        self._input, self._printed, self._errors = (self._folder / x for x in ("in", "out", "err"))
+        self._folder = folder = Path(tempfile.mkdtemp(dir=context.scratch))
+        self._input, self._printed, self._errors = folder / "in", folder / "out", folder / "err"
         self._input.touch()
         # Where this command's own input began, if that is a file.
         self._input_at: int | None = None
         self._limits_s: dict[str, float] = {}
         self._started_ns = time.time_ns()
-        self.runs, self.left_alone = 0, set[str]()
+        self.runs = 0
+        # The hashes of all the program's models, as `best_module` takes them.
+        self.left_alone: set[str] = set()
         # Whether the last run was a whole, unchanged one, and whether any printed too much.
         self.ended_unchanged, self.printed_more = True, False
 
-    def record(self, folder: Path) -> tuple[Ending, Ran]:
-        """The first run, which the user sees, and whose inputs are kept. Its files are not read."""
+    def record(self, folder: Path) -> tuple[Ending, ProgramRun]:
+        """Make the first run, which shows its output and keeps its inputs. `files` stays empty."""
         with (
             self._first_input() as stdin,
             self._printed.open("wb") as stdout,
             in_a_thread(self._show),
         ):
-            ending, ran = self._watched(folder, FOR_TUNING, stdin=stdin, stdout=stdout)
+            ending, run = self._watched(folder, FOR_TUNING, stdin=stdin, stdout=stdout)
         self._limits_s["program"] = PATIENCE * ending.seconds + PATIENCE_S
-        return ending, ran
+        return ending, run
 
-    def _watched(self, folder: Path, keep: str, **more: Any) -> tuple[Ending, Ran]:
-        """Every run has the recorder in it, so that its small cost is the same with the winners."""
+    def _watched(self, folder: Path, keep: str, **more: Any) -> tuple[Ending, ProgramRun]:
+        """Run the program under the recorder. Every run has it, so that its cost cancels out."""
         self.runs += 1
         (folder / EFFECTS).touch()
-        watch = Watch(self.command, self._own)
+        watch = EffectWatcher(self.command, self._own)
         ending = run_program(self.command, folder, keep, **more)
         logs = read_logs(folder).values()
         processes = [events[0] for events in logs]
-        return ending, Ran(
+        return ending, ProgramRun(
             ending.seconds,
             self._text(),
             busy_s=min(elapsed_s(processes), ending.seconds),
@@ -108,7 +112,7 @@ class Runner:
         )
 
     def _show(self, ended: threading.Event) -> None:
-        """What it prints is copied to stderr as it comes, since it may ask or say why it fails."""
+        """Copy the program's output to stderr as it comes, since it may hold prompts or errors."""
         with contextlib.suppress(OSError), self._printed.open("rb") as file:
             last = False
             while not last:
@@ -118,7 +122,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _first_input(self) -> Iterator[int | None]:
-        """What comes through a pipe is also kept, so that every run reads the same."""
+        """Yield the first run's stdin. A pipe's data is also saved, for the later runs to read."""
         mode = 0
         with contextlib.suppress(OSError):
             mode = os.fstat(0).st_mode
@@ -154,8 +158,8 @@ class Runner:
         text = self._errors.read_bytes()[-2000:].decode(errors="replace")
         return text.strip().rpartition("\n")[2][:200]
 
-    def run(self, swaps: Sequence[Swap] = (), checked: bool = False) -> Ran:
-        """Run it again, with these winners swapped in. `checked` runs the user's check after it."""
+    def run(self, swaps: Sequence[Swap] = (), checked: bool = False) -> ProgramRun:
+        """Run the program again with these winners, and then the user's check if `checked`."""
         folder, site = Path(tempfile.mkdtemp(dir=self._folder)), ""
         if swaps:
             write_site(swaps, self.left_alone, Path(site := tempfile.mkdtemp(dir=self._folder)))
@@ -169,26 +173,26 @@ class Runner:
             self._printed.open("wb") as out,
             self._errors.open("wb") as errors,
         ):
-            stdin: IO[Any] | None = kept
             if self._input_at is not None:
-                stdin, _ = None, os.lseek(0, self._input_at, os.SEEK_SET)
+                os.lseek(0, self._input_at, os.SEEK_SET)
+            stdin = kept if self._input_at is None else None
             streams = {"stdin": stdin, "stdout": out, "stderr": errors}
             limit_s = self._limits_s["program"]
-            ending, ran = self._watched(folder, KEEP_NONE, site=site, timeout_s=limit_s, **streams)
+            ending, run = self._watched(folder, KEEP_NONE, site=site, timeout_s=limit_s, **streams)
         if ending.stopped:
             raise KeyboardInterrupt
         self.ended_unchanged = not swaps and not ending.status
-        missed = (x for n, x in enumerate(swaps) if not Path(site, f"swapped-{n}").exists())
-        names = tuple(swap.original.name for swap in missed)
-        ran = replace(ran, files=read_files(ran.effects), missed=names)
-        if ran.failure and (said := self._last_error()):
-            self._context.notice(f"Run {what}, the program {ran.failure}: {said}")
-        return self.checked(ran, site) if checked and not ran.failure else ran
+        marks = {swap.original.name: Path(site, f"swapped-{n}") for n, swap in enumerate(swaps)}
+        missed = tuple(name for name, mark in marks.items() if not mark.exists())
+        run = replace(run, files=read_files(run.effects), missed=missed)
+        if run.failure and (said := self._last_error()):
+            self._context.notice(f"Run {what}, the program {run.failure}: {said}")
+        return self.checked(run, site) if checked and not run.failure else run
 
-    def checked(self, ran: Ran, site: str = "") -> Ran:
-        """The check reads what the last run printed. Any Python in it gets that run's models."""
+    def checked(self, run: ProgramRun, site: str = "") -> ProgramRun:
+        """Run --check on the last run's output, with the winners in `site`, and add its result."""
         if not self._check:
-            return ran
+            return run
         self._context.progress("Checking with --check", None)
         with self._printed.open("rb") as stdin, self._errors.open("wb") as out:
             streams: dict[str, Any] = {"stdin": stdin, "stdout": out, "stderr": subprocess.STDOUT}
@@ -197,4 +201,4 @@ class Runner:
             raise KeyboardInterrupt
         self._limits_s.setdefault("check", PATIENCE * ending.seconds + CHECK_PATIENCE_S)
         failure, seconds = _failure(ending), ending.seconds
-        return replace(ran, check_failure=failure, check_s=seconds, last_error=self._last_error())
+        return replace(run, check_failure=failure, check_s=seconds, last_error=self._last_error())

@@ -1,6 +1,5 @@
-"""Opens winners in the place of originals. It is copied into best.py."""
+"""Patches InferenceSession to open each winner instead of its original. Copied into best.py."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -9,14 +8,20 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from onnxprof.tuner.program.swap_checks import _PRODUCT, HERE, check_usable, content_hash
+from onnxprof.tuner.program.swap_checks import (
+    _INT8_MATMUL,
+    HERE,
+    check_usable,
+    content_hash,
+    temporary_folder,
+)
 from onnxprof.tuner.program.swap_providers import (
     check_plugin_displaces_nothing,
     merged_options,
     ordered_providers,
 )
 
-# Each tuned model, and the hashes of the program's other models. They are filled in at the end.
+# Each tuned model, and the hashes of the program's other models. The end of best.py sets them.
 WINNERS: Any = []
 LEFT_ALONE: Any = []
 
@@ -31,25 +36,22 @@ _OTHER_WEIGHTS = (
     "add_external_initializers_from_files_in_memory",
 )
 _CALLING = ("run", "run_async", "run_with_ort_values", "run_with_ortvaluevector", "io_binding")
+# For each SessionOptions, the calls that the program made of _REPEATED and _OTHER_WEIGHTS.
 _calls: Any = weakref.WeakKeyDictionary()
 _marks: Any = set()
 _site = ""
 
 
 def apply() -> str:
-    """From now on, this process and its children open the winners in the place of the originals.
+    """Make this process and its children open the winners in the place of the originals.
 
     Return the temporary folder that this puts on PYTHONPATH, or "" if it made none.
     """
-    import shutil
-    import tempfile
-
     if str(Path(__file__).resolve()) in getattr(sys, "_onnxprof_applied", ()):
         return ""
-    site, owner = "", os.getpid()
+    site = ""
     try:
-        folder = tempfile.mkdtemp(prefix="best-")
-        atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
+        folder = temporary_folder()
         write_site(Path(__file__).resolve(), Path(folder))
         site = folder
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [site, os.getenv("PYTHONPATH")]))
@@ -60,7 +62,7 @@ def apply() -> str:
 
 
 def write_site(best: Path, site: Path) -> None:
-    """With the folder `site` on its PYTHONPATH, a Python swaps the winners in from its start."""
+    """Write a sitecustomize.py into `site` that swaps the winners in as soon as Python starts."""
     source = best.read_text(encoding="utf-8")
     lines = [f"__file__ = {str(best)!r}", source[source.index("\n# Swapping the winners in.") :]]
     lines += [f"_start({str(site)!r})", "_import_hidden_sitecustomize()\n"]
@@ -68,7 +70,7 @@ def write_site(best: Path, site: Path) -> None:
 
 
 def _import_hidden_sitecustomize() -> None:
-    sys.path[:] = [each for each in sys.path if each != _site]
+    sys.path[:] = [folder for folder in sys.path if folder != _site]
     this = sys.modules.pop("sitecustomize")
     with contextlib.suppress(ModuleNotFoundError):
         __import__("sitecustomize")
@@ -82,15 +84,15 @@ def _start(site: str) -> None:
     if _SESSIONS in sys.modules:
         _install(sys.modules[_SESSIONS])
     else:
-        sys.meta_path.insert(0, _Watcher())
+        sys.meta_path.insert(0, _RuntimeImportFinder())
 
 
-class _Watcher:
-    """Waits for the program to import the runtime, so that it still decides when and how."""
+class _RuntimeImportFinder:
+    """An import hook that patches onnxruntime when the program itself imports it."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :] if name == _SESSIONS else []
-        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        specs = (hook.find_spec(name, path, target) for hook in later if hasattr(hook, "find_spec"))
         spec: Any = next(filter(None, specs), None)
         if spec:
             execute = spec.loader.exec_module
@@ -105,6 +107,7 @@ class _Watcher:
 
 
 def _install(runtime: Any) -> None:
+    """Patch the runtime so that a session of an original model opens its winner instead."""
     if not hasattr(runtime.InferenceSession, "_create_inference_session"):
         sys.stderr.write("best.py: the originals are used, as it does not know this runtime.\n")
         return
@@ -126,7 +129,7 @@ def _install(runtime: Any) -> None:
     ) -> None:
         given = {"providers": providers, "provider_options": provider_options}
         given["disabled_optimizers"] = disabled_optimizers
-        winner = next((each for each in WINNERS if _is_original(session, each)), None)
+        winner = next((entry for entry in WINNERS if _is_original(session, entry)), None)
         own = session._sess_options
         # set_providers opens a session again, perhaps without its winner.
         for name in ("_swapped", "_lacking"):
@@ -136,7 +139,9 @@ def _install(runtime: Any) -> None:
                 _open(create, session, winner, given)
                 if winner["lacks"]:
                     model = _lasting(session, winner)
-                    _stand_in(session, winner, functools.partial(reopen, model, own, given))
+                    _list_missing_outputs(
+                        session, winner, functools.partial(reopen, model, own, given)
+                    )
                 _is_first(f"swapped-{WINNERS.index(winner)}")
                 return
         except Exception as error:
@@ -148,7 +153,7 @@ def _install(runtime: Any) -> None:
             _warn(winner, "it is not the model that was tuned. Tune it again")
 
     runtime.InferenceSession._create_inference_session = create_winner
-    for name in _CALLING if any(each["lacks"] for each in WINNERS) else ():
+    for name in _CALLING if any(winner["lacks"] for winner in WINNERS) else ():
         if method := getattr(runtime.InferenceSession, name, None):
             setattr(runtime.InferenceSession, name, _with_all_outputs(method))
     for name in (*_REPEATED, *_OTHER_WEIGHTS):
@@ -176,17 +181,19 @@ def _is_original(session: Any, winner: Any) -> bool:
 
 
 def _changed(session: Any) -> Any:
-    """The winner for which an unknown model stands, as its path or its signature shows."""
+    """Return the winner whose original has the path or the signature of this unknown model."""
     source, sides = _source(session), (session.get_inputs(), session.get_outputs())
     path = "" if isinstance(source, bytes) else str(Path(source).absolute())
-    names = [[each.name for each in side] for side in sides]
-    alike = [each for each in WINNERS if names == each["names"] or path == each["original"] != ""]
-    is_winner = any(each["file"] and path == str(HERE / each["file"]) for each in WINNERS)
+    names = [[value.name for value in side] for side in sides]
+    alike = [
+        entry for entry in WINNERS if names == entry["names"] or path == entry["original"] != ""
+    ]
+    is_winner = any(entry["file"] and path == str(HERE / entry["file"]) for entry in WINNERS)
     return alike[0] if alike and not is_winner and content_hash(source) not in LEFT_ALONE else None
 
 
 def _open(create: Any, session: Any, winner: Any, given: Any) -> None:
-    """Open the winner. The program's options, and its idea of the model's path, do not change."""
+    """Open the winner in a session, without changing the options or path that the program gave."""
     ort = sys.modules["onnxruntime"]
     check_usable(winner["hashes"], winner["needs_wide_sums"])
     model, own = (session._model_path, session._model_bytes), session._sess_options
@@ -197,7 +204,7 @@ def _open(create: Any, session: Any, winner: Any, given: Any) -> None:
             session._model_path, session._model_bytes = str(HERE / winner["file"]), None
         session._sess_options = options
         create(session, **given)
-        provider = next(x for x in session.get_providers() if x != "AzureExecutionProvider")
+        provider = next(ep for ep in session.get_providers() if ep != "AzureExecutionProvider")
         if provider != winner["provider"]["name"]:
             raise RuntimeError(f"it was tuned for {winner['provider']['name']}, not {provider}")
         # This tells `onnxprof run` what really runs.
@@ -249,17 +256,16 @@ def _added_providers(own: Any) -> Any:
 
 
 def _lasting(session: Any, winner: Any) -> Any:
-    """The original's path and bytes, for opening it after its folder or its file has gone."""
+    """Return a path or bytes that still open the original after a chdir or a clean-up."""
     if isinstance(source := _source(session), bytes):
         return None, source
-    is_temporary = not winner["original"] and not winner["external"]
-    return (
-        (None, Path(source).read_bytes()) if is_temporary else (str(Path(source).absolute()), None)
-    )
+    if winner["original"] or winner["external"]:
+        return str(Path(source).absolute()), None
+    return None, Path(source).read_bytes()
 
 
-def _stand_in(session: Any, winner: Any, open_original: Any) -> None:
-    """A winner can lack outputs that the program never asked for. It still lists them."""
+def _list_missing_outputs(session: Any, winner: Any, open_original: Any) -> None:
+    """Make a session list the unread outputs that its winner lacks, as the original does."""
     import types
 
     outputs = list(session._outputs_meta)
@@ -270,7 +276,7 @@ def _stand_in(session: Any, winner: Any, open_original: Any) -> None:
 
 
 def _with_all_outputs(method: Any) -> Any:
-    """A call that may need an output which the winner lacks brings the original back."""
+    """Wrap a session's method so that it reopens the original if it may need a missing output."""
 
     @functools.wraps(method)
     def call(session: Any, *args: Any, **kwargs: Any) -> Any:
@@ -278,7 +284,7 @@ def _with_all_outputs(method: Any) -> Any:
             winner, open_original = lacking
             names: Any = args[0] if args else kwargs.get("output_names")
             is_run = method.__name__ == "run" and isinstance(names, (list, tuple)) and names
-            if not is_run or any(each[1] in names for each in winner["lacks"]):
+            if not is_run or any(output[1] in names for output in winner["lacks"]):
                 open_original(session)
                 session._lacking = None
                 _warn(winner, "the program now asks for an output that its winner lacks")
@@ -288,7 +294,7 @@ def _with_all_outputs(method: Any) -> Any:
 
 
 def _copied(ort: Any, own: Any) -> Any:
-    """Options cannot be copied, but a session makes a copy of those that it is given."""
+    """Copy the program's SessionOptions, which is only possible by giving them to a session."""
     if own is None:
         return ort.SessionOptions()
     calls = _calls.get(own, [])
@@ -296,7 +302,9 @@ def _copied(ort: Any, own: Any) -> Any:
         raise RuntimeError("the program saves the model that it opens")
     if any(name in _OTHER_WEIGHTS for name, _, _ in calls):
         raise RuntimeError("the program gives it other weights")
-    options = ort.capi._pybind_state.InferenceSession(own, _PRODUCT, False, False).session_options
+    options = ort.capi._pybind_state.InferenceSession(
+        own, _INT8_MATMUL, False, False
+    ).session_options
     for name, args, kwargs in calls:
         if name not in _ADDING_PROVIDERS:
             getattr(options, name)(*args, **kwargs)
@@ -304,7 +312,7 @@ def _copied(ort: Any, own: Any) -> Any:
 
 
 def _is_first(name: str) -> bool:
-    """True only once for each name, over all the program's processes."""
+    """Return True the first time that any process of the program passes this name."""
     first = name not in _marks
     _marks.add(name)
     if first and _site:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-# A model that multiplies two matrices of 8-bit integers. It is filled in at the end.
-_PRODUCT = b""
+# A model that multiplies two matrices of 8-bit integers. The end of best.py sets it.
+_INT8_MATMUL = b""
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,7 +52,10 @@ def check_usable(hashes: Any, needs_wide_sums: bool) -> None:
 
 @contextlib.contextmanager
 def checked(hashes: Any, needs_wide_sums: bool, secret_variables: Any) -> Any:
-    """Check before a session is opened. If it then fails, name the secrets that are not set."""
+    """Check the files and the processor, then run the block that opens a session.
+
+    If the block fails, name the secret environment variables that are not set.
+    """
     check_usable(hashes, needs_wide_sums)
     try:
         yield
@@ -65,24 +68,24 @@ def checked(hashes: Any, needs_wide_sums: bool, secret_variables: Any) -> Any:
         raise
 
 
-def probe_session(provider: str, options: Any) -> Any:
+def tiny_session(provider: str, options: Any) -> Any:
     """Open a tiny model below the runtime's Python layer, where nothing records or swaps it."""
     import onnxruntime as ort
 
     settings = ort.SessionOptions()
     settings.intra_op_num_threads = 1
-    session = ort.capi._pybind_state.InferenceSession(settings, _PRODUCT, False, False)
+    session = ort.capi._pybind_state.InferenceSession(settings, _INT8_MATMUL, False, False)
     session.initialize_session([provider], [options], set())
     return session
 
 
 @functools.lru_cache(maxsize=1)
 def _saturates() -> bool:
-    """Whether this processor adds pairs of 8-bit products in only 16 bits."""
+    """Return whether this processor's int8 MatMul overflows, as it does on AVX2 without VNNI."""
     import numpy as np
 
     feed = {"a": np.full((32, 32), 255, np.uint8), "b": np.full((32, 32), 127, np.int8)}
-    (sums,) = probe_session("CPUExecutionProvider", {}).run(["y"], feed, None)
+    (sums,) = tiny_session("CPUExecutionProvider", {}).run(["y"], feed, None)
     return bool((sums != 32 * 255 * 127).any())
 
 
@@ -124,12 +127,17 @@ def secret(variable: str, option: str) -> str:
 @functools.lru_cache(maxsize=256)
 def cache_folder(name: str) -> str:
     """Make a folder for what a provider compiles: beside this file, or else a temporary one."""
-    import shutil
-    import tempfile
-
     with contextlib.suppress(OSError):
         (HERE / name).mkdir(exist_ok=True)
         return str(HERE / name)
+    return temporary_folder()
+
+
+def temporary_folder() -> str:
+    """Make a folder that is removed when this process ends, but not when a fork of it does."""
+    import shutil
+    import tempfile
+
     folder, owner = tempfile.mkdtemp(prefix="best-"), os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
     return folder

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxprof.tuner.program.swap import apply
 
-# It outlives the process that starts it, and removes a folder once another process has ended.
+# This script detaches itself, waits for a process to end, and then removes a folder.
 _CLEANER = """
 import os, shutil, signal, sys, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -94,7 +94,7 @@ def _prepare_site() -> bool:
 
 
 def _become(command: Any) -> None:
-    """Replace this process with the command, which so gets its id, its streams and its signals."""
+    """Replace this process with the command, which inherits its id, streams and signals."""
     import shutil
     import signal
     import subprocess

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from onnxprof.tuner.program.swap_checks import probe_session
+from onnxprof.tuner.program.swap_checks import tiny_session
 
 _CPU = "CPUExecutionProvider"
 # A provider that takes another's place gets these options from it.
@@ -53,5 +53,5 @@ def merged_options(own: Any, tuned: Any) -> Any:
 def check_plugin_displaces_nothing(ort: Any, providers: Any, plugin: str) -> None:
     """Raise an error if another provider would start. The runtime cannot list it with a plugin."""
     for name in providers.keys() & set(ort.get_available_providers()) - {_CPU, plugin}:
-        if name in probe_session(name, providers[name]).get_providers():
+        if name in tiny_session(name, providers[name]).get_providers():
             raise RuntimeError(f"it was tuned for {plugin}, and the program asks for {name}")

@@ -28,10 +28,10 @@ MOST_TEXT_BYTES, MOST_ARRAY_BYTES = 4_000_000, 200_000_000
 
 
 @dataclass(frozen=True)
-class File:
+class WrittenFile:
     path: Path
     digest: str
-    # What it holds, if that can be read. Each array has a row for each item, such as a sample.
+    # The content, if it can be read. Each array has a row for each item, such as a sample.
     text: str | None = field(default=None, compare=False)
     arrays: Sequence[Any] = field(default=(), compare=False)
     # For a database, how many rows it has.
@@ -39,7 +39,7 @@ class File:
 
 
 def _dump(path: Path) -> list[str]:
-    """Opening a database can write beside it, so a copy is read."""
+    """Dump a SQLite database as SQL. A copy is read, since opening it can write beside it."""
     with tempfile.TemporaryDirectory() as folder:
         for part in filter(Path.exists, (path, Path(f"{path}-wal"))):
             shutil.copy(part, folder)
@@ -48,14 +48,12 @@ def _dump(path: Path) -> list[str]:
 
 
 def _arrays(path: Path) -> list[Any]:
-    """The numbers in a numpy file, a WAV file or a picture."""
+    """Read a numpy file, a WAV file or a picture as two-dimensional arrays."""
     if path.suffix.lower() in (".npy", ".npz"):
         with path.open("rb") as file:
             loaded = np.load(file)
             arrays = [loaded] if isinstance(loaded, np.ndarray) else list(loaded.values())
-        return [
-            array.reshape(len(array) if array.ndim else 1, -1) for array in arrays if array.size
-        ]
+        return [array.reshape(len(array), -1) for array in map(np.atleast_1d, arrays) if array.size]
     if path.suffix.lower() == ".wav":
         with wave.open(str(path)) as sound:
             frames = sound.readframes(sound.getnframes())
@@ -64,14 +62,14 @@ def _arrays(path: Path) -> list[Any]:
         return [np.asarray(picture, "f").reshape(1, -1)]
 
 
-def read_files(effects: Effects) -> list[File]:
-    """Of a file that was appended to, only the new part counts."""
+def read_files(effects: Effects) -> list[WrittenFile]:
+    """Read the files that a run wrote. Of one that was appended to, only the new part counts."""
     files, text_room, array_room = [], MOST_TEXT_BYTES, MOST_ARRAY_BYTES
     for path, start in effects.written.items():
         try:
             with path.open("rb") as stream:
                 stream.seek(start)
-                file = File(path, hashlib.file_digest(stream, "sha256").hexdigest())
+                file = WrittenFile(path, hashlib.file_digest(stream, "sha256").hexdigest())
                 size = stream.tell() - start
                 stream.seek(start)
                 data = stream.read() if size <= text_room else b"\0"
@@ -92,10 +90,12 @@ def read_files(effects: Effects) -> list[File]:
     return files
 
 
-def partners(files: Sequence[File], others: Sequence[File]) -> list[File | None]:
-    """Each file's partner in another run. Those whose names differ by run are paired in order."""
+def partners(
+    files: Sequence[WrittenFile], others: Sequence[WrittenFile]
+) -> list[WrittenFile | None]:
+    """Find each file's counterpart in another run: by path, or else by suffix and in order."""
     by_path, paths = {other.path: other for other in others}, {file.path for file in files}
-    spare: dict[str, list[File]] = defaultdict(list)
+    spare: dict[str, list[WrittenFile]] = defaultdict(list)
     for other in reversed(others):
         spare[other.path.suffix] += [other] * (other.path not in paths)
     return [
@@ -104,37 +104,35 @@ def partners(files: Sequence[File], others: Sequence[File]) -> list[File | None]
     ]
 
 
-def _is_named_alike(file: File, usual: Sequence[File]) -> bool:
-    """A path can be an answer, as in sorted/cat/1.jpg, so only what always varies in it may."""
+def _is_named_alike(file: WrittenFile, usual: Sequence[WrittenFile]) -> bool:
+    """Return whether a file's path differs from the usual ones only in parts that always vary.
+
+    A path can be an answer, as in sorted/cat/1.jpg.
+    """
     parts = itertools.zip_longest(file.path.parts, *(other.path.parts for other in usual))
     return all(part in others or len(set(others)) > 1 for part, *others in parts)
 
 
-def _same_arrays(file: File, other: File) -> bool:
-    pairs = zip(file.arrays, other.arrays, strict=False)
-    return len(file.arrays) == len(other.arrays) and all(
-        a.tobytes() == b.tobytes() for a, b in pairs
-    )
-
-
-def _can_compare(file: File, versions: Sequence[File]) -> bool:
-    """Not if it differs between unchanged runs in a way that cannot be left out."""
+def _can_compare(file: WrittenFile, versions: Sequence[WrittenFile]) -> bool:
+    """Return whether a file is steady enough between unchanged runs to be compared."""
+    if file.arrays:
+        content = [array.tobytes() for array in file.arrays]
+        return all(content == [array.tobytes() for array in other.arrays] for other in versions)
     if file.text is None:
-        return all(
-            _same_arrays(file, version) if file.arrays else file.digest == version.digest
-            for version in versions
-        )
+        return all(file.digest == version.digest for version in versions)
     # Something that the audit hook cannot see may be appending to it.
     texts = sorted({file.text, *(version.text or "" for version in versions)}, key=len)
     return len(texts) == 1 or not texts[0] or not texts[-1].startswith(texts[0])
 
 
-def _binary_difference(file: File, other: File | None, tolerance: float) -> Difference:
+def _binary_difference(
+    file: WrittenFile, other: WrittenFile | None, tolerance: float
+) -> Difference:
     items = sum(map(len, file.arrays)) or 1
     if other and other.digest == file.digest:
         return Difference(items, 0, 0.0, 0, has_answers=True)
-    forms = [[(x.shape, x.dtype) for x in version.arrays] for version in (file, other) if version]
-    if not other or not file.arrays or forms[0] != forms[1]:
+    layouts = [[(a.shape, a.dtype) for a in version.arrays] for version in (file, other) if version]
+    if not other or not file.arrays or layouts[0] != layouts[1]:
         return Difference(items, items, 0.0, 0, has_answers=True)
     changed, moved = 0, 0.0
     for before, after in zip(file.arrays, other.arrays, strict=True):
@@ -162,9 +160,9 @@ def summed(parts: Sequence[Difference]) -> Difference:
 
 
 def file_differences(
-    unchanged: Sequence[Sequence[File]], files: Sequence[File], tolerance: float
+    unchanged: Sequence[Sequence[WrittenFile]], files: Sequence[WrittenFile], tolerance: float
 ) -> tuple[list[Difference], int]:
-    """A difference for each type of file, and the number of files that cannot be compared.
+    """Return a difference for each type of file, and the number of files that were skipped.
 
     Types are judged apart, so that a long log cannot hide a change in a short table of results.
     The first run may also have filled caches, so the files are those of the last unchanged run.
