@@ -1,11 +1,13 @@
 """What `tune -- COMMAND` may do to a program's data."""
 
+import math
 import os
 import pty
 import re
 import socket
 import sqlite3
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,16 +17,27 @@ import onnxprof
 from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.commands import tune_program
+from onnxprof.results.program_validation import Edit, ProgramValidation
 from onnxprof.results.tune import Outcome
+from onnxprof.runtime.context import Context
+from onnxprof.runtime.deadline import Deadline
 from onnxprof.tuner import model as tuner
 from onnxprof.tuner import search
-from onnxprof.tuner.program import validation
-from onnxprof.tuner.program.models import search_each
+from onnxprof.tuner.program import models, validation
+from onnxprof.tuner.program.export import original_of
+from onnxprof.tuner.program.models import search_models
+from onnxprof.tuner.program.runner import Runner
+from onnxprof.tuner.program.summary import answer_sentences
+from onnxprof.tuner.program.swap_checks import content_hash
+from onnxprof.tuner.program.written_files import read_files
 from onnxprof.tuner.verdicts import TrialOutcome
 from tests import graphs
-from tests.commands.test_tune_program import INT8, app, runs, statuses
-from tests.running import COMMAND, text_of
+from tests.commands.test_tune_program import INT8, app, runs, statuses, try_only
+from tests.running import COMMAND, recorded, text_of
 from tests.runtime.programs import program
+from tests.tuner.test_program_validation import Model
+
+pytestmark = [pytest.mark.e2e, pytest.mark.usefixtures("no_report")]
 
 # It deletes the photos that its model calls junk, so it is safe to run twice.
 CLEANER = """
@@ -53,6 +66,7 @@ def _every_change_wins():
         mock.patch.object(search, "judge_trial", return_value=won),
         mock.patch.object(search, "verdict", return_value="faster"),
         mock.patch.object(validation.ProgramValidator, "_has_gained", return_value=True),
+        mock.patch.object(models, "LOAD_NOISE_MS", math.inf),
     ):
         yield
 
@@ -69,9 +83,31 @@ def test_by_default_a_program_runs_once_and_does_what_it_does_alone():
     subprocess.run(words, check=True)
     usual = left()
     photos()
-    result = onnxprof.tune(command=words, **INT8)
+    result = onnxprof.tune(command=words, fix="no_arena", runs=1)
     assert left() == usual and 0 < len(usual) < 24 and runs() == 2
     assert result.best and result.program["checked_by"][0] == "replayed calls"
+
+
+def validator_for(code, check="", **limits):
+    """Record a program, and return a validator for a stand-in winner, which needs no search."""
+    (folder := Path("scratch/first").absolute()).mkdir(parents=True)
+    runner = Runner(app(code), check, Context(folder.parent), [])
+    _, first = runner.record(folder)
+    first = replace(first, files=read_files(first.effects))
+    original = original_of("wide", Path("wide.onnx"), True, content_hash("wide.onnx"))
+    model, found = Model("wide", ["fake.int8"], original), ProgramValidation(check, **limits)
+    return validation.ProgramValidator(runner, [model], found, Deadline(), first, [], pairs=1)
+
+
+def refusal_of(code, **options):
+    """Return why a program's winner is refused."""
+    validator = validator_for(code, **options)
+    validator.repeat()
+    validator.validate()
+    assert not validator.accepted and validator.runner.ended_unchanged
+    status, reason = validator.models[0].refusal
+    assert status is Outcome.OVER_LIMIT
+    return reason
 
 
 @pytest.mark.parametrize(
@@ -79,30 +115,28 @@ def test_by_default_a_program_runs_once_and_does_what_it_does_alone():
     [
         ("open('once', 'x'); answers()", "it failed with status 1"),
         ("os.path.exists('y.npy') or np.save('y.npy', answers())", "it made 0 calls"),
-        (f"QUEUE = True{WORKER}", "it gave its models other inputs"),
         (f"QUEUE = False{WORKER}", "it changed the number of rows in a database"),
         ("answers(); os.remove('photos/' + os.listdir('photos')[0])", "it removed 1 more file"),
     ],
-    ids=["fails", "caches", "queue", "database", "removes"],
+    ids=["fails", "caches", "database", "removes"],
 )
-def test_a_program_that_does_other_work_is_not_run_a_third_time(code, said):
+def test_a_second_run_that_does_other_work_is_noticed(code, said):
     photos()
-    assert said in text_of(onnxprof.tune(command=app(code), rerun=True, **INT8))
-    assert runs() == 2
+    with pytest.raises(validation.Unrepeatable, match=said):
+        validator_for(code).repeat()
 
 
-def test_without_its_check_a_lossy_winner_is_not_handed_over():
-    result = onnxprof.tune(command=app(f"QUEUE = True{WORKER}"), check="true", **INT8)
+def test_a_program_that_does_other_work_gets_no_third_run_and_no_unchecked_loss():
+    result = onnxprof.tune(command=app(f"QUEUE = True{WORKER}"), check="true", **INT8 | {"runs": 1})
+    assert "it gave its models other inputs" in text_of(result) and runs() == 2
     assert statuses(result)["int8_smoothed"] == "not proven" and result.best is None
     assert sqlite3.connect("jobs.db").execute("select count(*) from done").fetchone() == (16,)
 
 
-# With int8 its answer moves, and it then does what ACTION says.
+# The code after this knows whether its session has the winner.
 SENSITIVE = """
-answer = answers().sum()
-os.path.exists("usual.npy") or np.save("usual.npy", answer)
-if answer != np.load("usual.npy"):
-    ACTION
+y = answers(session := opened("wide.onnx"))
+swapped = hasattr(session, "_swapped")
 """
 
 
@@ -118,30 +152,47 @@ if answer != np.load("usual.npy"):
 def test_a_run_with_the_winners_cannot_destroy_a_file_that_the_program_usually_keeps(action):
     left = photos()
     Path("photos/3").write_text("precious")
-    result = onnxprof.tune(command=app(SENSITIVE.replace("ACTION", action)), check="true", **INT8)
+    assert "which was prevented" in refusal_of(f"{SENSITIVE}if swapped: {action}", check="true")
     assert len(left()) == 24 and Path("photos/3").read_text() == "precious"
-    assert result.best is None and "which was prevented" in text_of(result)
 
 
-def test_a_file_that_native_code_removes_with_the_winners_is_named_and_fails_the_command(capsys):
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("assert not swapped", "the program failed with status 1"),
+        ("np.savetxt('labels.csv', y.argmax(1) + swapped, '%d')", "96 of the 96 lines in the"),
+        ("open('dog.txt' if swapped else 'cat.txt', 'w').write('photo')", "files changed"),
+    ],
+    ids=["failure", "content", "name"],
+)
+def test_a_winner_that_fails_the_program_or_alters_its_files_is_refused(code, said):
+    assert said in refusal_of(SENSITIVE + code, max_drop=0.3)
+
+
+def test_a_program_that_prints_only_its_progress_validates_nothing():
+    code = "answers(); [print(f'read {n}.jpg, {n} of 20') for n in range(20)]"
+    validator = validator_for(code, max_drop=0.01)
+    validator.repeat()
+    validator.validate()
+    assert validator.accepted and not validator.sees_all_answers()
+    validator.validation.edits = [Edit("wide", "", "", "", [])]
+    result = recorded(kind="tune_program", validation=validator.validation)
+    assert result.program["checked_by"][0] == "nothing"
+    assert "nothing that looks like its answers" in next(answer_sentences(validator.validation))
+
+
+def test_files_that_the_winners_lose_or_leave_are_named_and_a_loss_fails_the_command(capsys):
     photos()
-    words = app(SENSITIVE.replace("ACTION", "os.system('rm photos/3')"))
-    flags = "--fix int8_smoothed --max-drop 50% --metric values --runs 2 --rerun".split()
-    assert main(["tune", *flags, "--", *words]) == 1 and runs() == 3
-    assert "removed 1 file (photos/3)" in " ".join(capsys.readouterr().out.split())
-
-
-def test_an_answer_in_a_files_name_is_compared_and_the_stray_file_is_named():
-    code = SENSITIVE.replace("ACTION", "name = 'dog'") + "open(f'{name}.txt', 'w').write('photo')"
-    result = onnxprof.tune(
-        command=app(f"name = 'cat'{code}"), rerun=True, **INT8 | {"max_drop": 0.3}
-    )
-    assert result.best is None and "left 1 file (dog.txt)" in text_of(result)
+    words = app(f"{SENSITIVE}swapped and os.system('rm photos/3; echo photo > dog.txt')")
+    assert main(["tune", *"--fix no_arena --runs 1 --rerun --out out --".split(), *words]) == 1
+    text = " ".join(capsys.readouterr().out.split())
+    assert "removed 1 file (photos/3)" in text and "left 1 file (dog.txt)" in text
+    assert runs() == 3 and onnxprof.load("out").best is None
 
 
 def test_a_resumed_search_does_not_hand_over_a_loss_that_the_check_never_saw():
     with mock.patch.object(tuner, "explore"):
-        onnxprof.tune(command=app("answers()"), check="true", out="out", **INT8)
+        onnxprof.tune(command=app("answers()"), check="true", out="out", **INT8 | {"runs": 1})
     before, result = runs(), onnxprof.tune(resume="out")
     assert result.best is None and "--check has not passed" in text_of(result) and runs() == before
 
@@ -186,7 +237,7 @@ os.system("echo native > native.txt")
         assert effect in shown
 
 
-def test_an_unproven_winner_of_a_program_can_be_taken_without_running_it(capsys):
+def test_an_unvalidated_winner_of_a_program_can_be_taken_without_running_it(capsys):
     flags = "--fix int8_smoothed --max-drop 1% --metric embedding --runs 2 --out out".split()
     assert main(["tune", *flags, "--", *app("answers()")]) == 0
     assert onnxprof.load("out").best is None
@@ -201,11 +252,11 @@ def test_an_unproven_winner_of_a_program_can_be_taken_without_running_it(capsys)
 
 def test_a_model_that_changes_during_the_search_gets_no_winner(monkeypatch):
     def search_and_retrain(*arguments, **named):
-        search_each(*arguments, **named)
+        search_models(*arguments, **named)
         graphs.save(graphs.mlp(width=256, rows="n"), Path("wide.onnx"))
 
-    monkeypatch.setattr(tune_program, "search_each", search_and_retrain)
-    result = onnxprof.tune(command=app("answers()"), **INT8)
+    monkeypatch.setattr(tune_program, "search_models", search_and_retrain)
+    result = onnxprof.tune(command=app("answers()"), fix="no_arena", runs=1)
     assert result.best is None and "changed while it was being tuned" in text_of(result)
 
 
@@ -237,13 +288,7 @@ for x in np.random.default_rng(0).standard_normal((8, 4, 40, 16)).astype("f"):
 def test_padded_outputs_change_only_if_the_programs_answers_are_seen_to_hold(
     code, options, status, command, monkeypatch
 ):
-    def judge(best, candidate, *_):
-        cuts = candidate.case.fixes == ("cut_padding",)
-        return TrialOutcome(
-            Outcome.KEPT if cuts else Outcome.NO_GAIN, ratio=Estimate(0.5, 0.4, 0.6)
-        )
-
-    monkeypatch.setattr(search, "judge_trial", judge)
+    try_only("cut_padding", monkeypatch)
     narrow = {"threads": 1, "opt": "all", "provider": "cpu", "runs": 1}
     result = onnxprof.tune(command=padded(code), **narrow, **options)
     assert statuses(result)["cut_padding"] == status and bool(result.best) == (status == "kept")

@@ -13,17 +13,39 @@ import pytest
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
+from onnxprof.profiler import peaks
+from onnxprof.profiler.program.process import interrupts_put_off
 from onnxprof.report.result import wrap
 from onnxprof.results.storage import read_recording
 from tests.running import COMMAND, FIXTURES, command, disturbed, text_of
 from tests.runtime.programs import program
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 QUICKLY = ["run", "--runs", "6", "--warmup", "0", "--out", "out", "--"]
 
 
-def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it(monkeypatch):
+def with_fixed_times(recording):
+    """Give every recorded load and call, and every replayed call of any batch size, 1 ms."""
+    recording.measurements = [
+        replace(case, turns=[replace(t, calls_ms=[1.0] * len(t.calls_ms)) for t in case.turns])
+        for case in recording.measurements
+    ]
+    program = recording.program
+    program.sessions = [
+        replace(stats, total_ms=stats.calls, load_ms=stats.loads, first_ms=stats.first_calls)
+        for stats in program.sessions
+    ]
+    program.wall_ms = program.inside_ms = program.elapsed_ms = sum(
+        stats.total_ms + stats.load_ms for stats in program.sessions
+    )
+    program.stacks = []
+    return wrap(recording)
+
+
+@pytest.mark.e2e
+def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it():
     app = program("""
         # On a busy machine, one slow write would leave no time to keep the later shape.
         from _onnxprof_recorder import counters, input_store
@@ -31,7 +53,7 @@ def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it(m
         print(sys.stdin.read(), sys.argv[1:])
         s = opened(providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
         for rows in [2] * 30 + [64] * 10:
-            s.run(None, feed(rows, 0.123456)), time.sleep(0.02)
+            s.run(None, feed(rows, 0.123456))
         for _ in range(40):
             opened(open("mlp.onnx", "rb").read()).run(None, feed())
     """)
@@ -46,22 +68,20 @@ def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it(m
         "mlp": [40, 1],
         "from bytes": [40, 40],
     }
-    # On a busy machine, the batched replay may be too noisy for a verdict.
-    monkeypatch.setattr(
-        "onnxprof.profiler.program.tables.per_sample_ratio", lambda *_: Estimate(0.5, 0.4, 0.6)
-    )
     result = onnxprof.load("out")
     samples = result.samples[result.samples["case"].str.startswith("mlp")]
     shares = samples.groupby("shapes")["share"].sum().to_dict()
     assert shares == pytest.approx({"x 2×8": 0.75, "x 64×8": 0.25})
-    text = text_of(result)
-    for said in ("built 40 times", "fell back to CPU", "40 times at batch 1", "out/kept-inputs."):
+    text = text_of(with_fixed_times(read_recording(Path("out"))))
+    for said in ("built 40 times", "fell back to CPU", "40 times at batch 1", "batch 8 had 8.0"):
         assert said in text
+    assert "out/kept-inputs." in text_of(result)
     assert not [f for f in Path("out").glob("*.*") if "0.123456" in f.read_text()]
     (line,) = [line for line in done.stdout.splitlines() if line.startswith("onnxprof tune")]
     assert shlex.split(line)[2:] == ["--max-drop", "1%", "--", *app, "--out", "a b"]
 
 
+@pytest.mark.e2e
 def test_a_failed_program_gets_its_report_and_a_changed_model_is_not_replayed(capsys):
     app = program("opened().run(None, feed()); open('mlp.onnx', 'w').close(); sys.exit(7)")
     assert main([*QUICKLY, *app]) == 1
@@ -70,6 +90,7 @@ def test_a_failed_program_gets_its_report_and_a_changed_model_is_not_replayed(ca
     assert onnxprof.load("out").sessions["calls"].tolist() == [1]
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_server_and_the_report_still_comes(number):
     app = program("""
@@ -110,12 +131,11 @@ def test_a_mistyped_option_is_refused_before_the_program_starts():
     assert not Path("started").exists()
 
 
-def test_a_block_is_recorded_and_the_runtime_is_left_as_it_was():
-    app, run, before = (
-        program("opened().run(None, feed(4))"),
-        ort.InferenceSession.run,
-        dict(os.environ),
-    )
+@pytest.mark.e2e
+def test_a_block_is_recorded_and_the_runtime_is_left_as_it_was(monkeypatch):
+    monkeypatch.setattr(peaks, "_plans", lambda *_: [])
+    app = program("opened().run(None, feed(4))")
+    run, before = ort.InferenceSession.run, dict(os.environ)
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     earlier = ort.InferenceSession("mlp.onnx", options, ["CPUExecutionProvider"])
@@ -176,3 +196,13 @@ def test_what_only_a_program_shows_is_said_only_if_it_holds(fields, said):
     assert said not in changed()
     if "slower" in fields:
         assert said not in changed(**fields | {"slower": 1.1})
+
+
+def test_under_nohup_a_hangup_stays_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with interrupts_put_off() as interrupted:
+            signal.raise_signal(signal.SIGHUP)
+            assert not interrupted() and signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    finally:
+        signal.signal(signal.SIGHUP, before)

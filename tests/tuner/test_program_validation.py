@@ -1,6 +1,8 @@
-"""The policy of the proof, on fake programs and an injected clock."""
+"""How winners are validated on a program, with fake programs and an injected clock."""
 
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -11,8 +13,9 @@ from onnxprof.results.tune import Change, Outcome
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.tuner.policy import POLICY
+from onnxprof.tuner.program import baseline_runs
 from onnxprof.tuner.program.export import Original, Swap
-from onnxprof.tuner.program.runner import Ran
+from onnxprof.tuner.program.runner import ProgramRun
 from onnxprof.tuner.program.validation import ProgramValidator
 
 PLAIN = SessionConfig(Path())
@@ -25,30 +28,31 @@ class Model:
 
     can_swap = True
 
-    def __init__(self, name, fixes):
+    def __init__(self, name, fixes, original=None):
         self.name, self.changes = name, tuple(Change(fix, fix, fix) for fix in fixes)
+        self.original = original or Original(name, "", 0, "", {}, [])
 
-    def swap(self, less=None):
-        swap = Swap(Original(self.name, "", 0, "", {}, []), PLAIN, PLAIN)
-        return swap.with_options({each.name: "1" for each in self.changes if each != less})
+    def swap(self, omitted=None):
+        swap = Swap(self.original, PLAIN, PLAIN)
+        return swap.with_options({change.name: "1" for change in self.changes if change != omitted})
 
     def suspects(self):
-        return [(1, each) for each in self.changes]
+        return [(1, change) for change in self.changes]
 
-    def go_without(self, change, *_):
-        self.changes = tuple(each for each in self.changes if each != change)
+    def go_without(self, change, reason, _deadline=None, status=Outcome.OVER_LIMIT):
+        self.changes = tuple(other for other in self.changes if other != change)
+        self.refusal = status, reason
 
     @property
     def lossy_changes(self):
         return [change for change in self.changes if "int8" in change.name]
 
-    def keep_exact_only(self, reason, status=None):
+    def keep_exact_only(self, reason, status=Outcome.OVER_LIMIT):
         for change in self.lossy_changes:
-            self.go_without(change)
-            self.refusal = status, reason
+            self.go_without(change, reason, status=status)
 
-    def drop(self, *_):
-        self.changes = ()
+    def drop(self, reason, status):
+        self.changes, self.refusal = (), (status, reason)
 
 
 class Program:
@@ -67,7 +71,7 @@ class Program:
 
     def ran(self, seconds=10.0, wrong=False):
         answers = "".join(f"{'dog' if wrong else 'cat'} {n * 7 % 5}\n" for n in range(self.lines))
-        return Ran(seconds, f"{answers}took {self.now} s", busy_s=seconds / 2)
+        return ProgramRun(seconds, f"{answers}took {self.now} s", busy_s=seconds / 2)
 
     def run(self, swaps=(), checked=False):
         made = changes(swaps)
@@ -79,16 +83,16 @@ class Program:
 
 
 def changes(swaps):
-    return {(each.original.name, fix) for each in swaps for fix in each.after.session_options}
+    return {(swap.original.name, fix) for swap in swaps for fix in swap.after.session_options}
 
 
-def proved(program, models, seconds=1e4, settings=(), **limits):
+def validated(program, models, seconds=1e4, settings=(), **limits):
     deadline = Deadline(seconds, lambda: program.now)
     validator = ProgramValidator(
         program, models, ProgramValidation(**limits), deadline, program.ran(), list(settings)
     )
     validator.repeat()
-    validator.prove()
+    validator.validate()
     return validator
 
 
@@ -98,15 +102,15 @@ def proved(program, models, seconds=1e4, settings=(), **limits):
     st.data(),
 )
 def test_no_change_that_breaks_the_answers_is_handed_over(fixes, seconds, data):
-    models = [Model(str(index), sorted(each)) for index, each in enumerate(fixes)]
+    models = [Model(str(index), sorted(names)) for index, names in enumerate(fixes)]
     every = sorted(changes(model.swap() for model in models))
     program = Program(data.draw(st.sets(st.sampled_from(every))) if every else ())
-    validator = proved(program, models, seconds, [NO_SPINNING])
-    assert not changes(validator.held) & program.breaking
+    validator = validated(program, models, seconds, [NO_SPINNING])
+    assert not changes(validator.accepted) & program.breaking
     assert program.runs <= POLICY.most_runs and not program.last
-    assert bool(validator.held) == bool(validator.proof.after_s)
+    assert bool(validator.accepted) == bool(validator.validation.after_s)
     if not program.breaking:
-        assert changes(validator.held) >= set(every)
+        assert changes(validator.accepted) >= set(every)
         assert program.now <= max(seconds, 10 * 4)
 
 
@@ -114,26 +118,28 @@ def test_no_change_that_breaks_the_answers_is_handed_over(fixes, seconds, data):
 def test_only_the_change_that_did_it_is_taken_out(culprit):
     models = [Model(name, FIXES[:2]) for name in "ab"]
     every = changes(model.swap() for model in models)
-    assert changes(proved(Program([culprit]), models).held) == every - {culprit}
+    assert changes(validated(Program([culprit]), models).accepted) == every - {culprit}
 
 
 @pytest.mark.parametrize("seconds", [0, 1e4])
 @pytest.mark.parametrize("factor", [1, 1.02, 1.05])
 def test_winners_that_show_no_gain_are_not_handed_over(seconds, factor):
-    assert not proved(Program(factors={"einsum": factor}), [Model("a", ["einsum"])], seconds).held
+    model = Model("a", ["einsum"])
+    assert not validated(Program(factors={"einsum": factor}), [model], seconds).accepted
+    assert model.refusal[0] is Outcome.NO_GAIN
 
 
 def test_past_the_deadline_a_program_that_keeps_breaking_is_given_up():
     models = [Model("a", FIXES)]
     program = Program(changes([models[0].swap()]))
-    assert not proved(program, models, 0).held and program.runs <= 7
+    assert not validated(program, models, 0).accepted and program.runs <= 7
 
 
 @pytest.mark.parametrize(("lines", "kept"), [(100, False), (400, True)])
 def test_a_lossy_winner_needs_enough_unchanged_lines_to_bound_their_share(lines, kept):
     model = Model("a", FIXES[:2])
-    held = changes(proved(Program(lines=lines), [model], max_drop=0.01).held)
-    assert (("a", "int8_smoothed") in held) == kept and ("a", "einsum") in held
+    accepted = changes(validated(Program(lines=lines), [model], max_drop=0.01).accepted)
+    assert (("a", "int8_smoothed") in accepted) == kept and ("a", "einsum") in accepted
     assert kept or (
         model.refusal[0] is Outcome.NOT_PROVEN and "about 330 lines" in model.refusal[1]
     )
@@ -142,15 +148,58 @@ def test_a_lossy_winner_needs_enough_unchanged_lines_to_bound_their_share(lines,
 @pytest.mark.parametrize("fixes", [[], ["einsum"]])
 @pytest.mark.parametrize(("factor", "kept"), [(0.8, True), (0.99, False), (1.1, False)])
 def test_a_setting_for_the_whole_program_must_win_clearly(fixes, factor, kept):
-    validator = proved(
+    validator = validated(
         Program(factors={"no_spinning": factor}), [Model("a", fixes)], settings=[NO_SPINNING]
     )
-    assert (("a", "no_spinning") in changes(validator.held)) == kept
+    assert (("a", "no_spinning") in changes(validator.accepted)) == kept
 
 
 def test_the_pairs_that_chose_a_setting_are_not_those_that_report_its_gain():
     # After the second run come two pairs, in which the setting is lucky.
     program = Program(factors={"no_spinning": 0.9}, luck=[1, *[0.5, 1] * 2])
-    proof = proved(program, [Model("a", [])], settings=[NO_SPINNING]).proof
-    assert proof.trials[0].ratio == pytest.approx(0.45)
-    assert set(proof.after_s) == {9} and set(proof.before_s) == {10}
+    validation = validated(program, [Model("a", [])], settings=[NO_SPINNING]).validation
+    assert validation.trials[0].ratio == pytest.approx(0.45)
+    assert set(validation.after_s) == {9} and set(validation.before_s) == {10}
+
+
+def test_timing_stops_once_the_ratio_is_known_and_goes_on_while_it_is_not():
+    steady = validated(Program(), [Model("a", ["einsum"])]).validation
+    noisy = validated(Program(luck=[1, 1, *[0.5, 1, 0.8, 1] * 4]), [Model("a", ["einsum"])])
+    assert len(steady.after_s) == POLICY.program_stop.rounds
+    assert len(noisy.validation.after_s) == POLICY.most_pairs
+
+
+def test_each_run_with_the_winners_is_compared_once():
+    with mock.patch.object(baseline_runs, "difference", wraps=baseline_runs.difference) as compared:
+        found = validated(Program(), [Model("a", FIXES)], max_drop=0.99).validation
+    assert found.after_s and compared.call_count == 1 + len(found.after_s)
+
+
+class Altered(Program):
+    """Its runs with the winners have these fields."""
+
+    def __init__(self, **fields):
+        super().__init__()
+        self.fields = fields
+
+    def run(self, swaps=(), checked=False):
+        return replace(super().run(swaps), **self.fields if swaps else {})
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "reason"),
+    [
+        ({"missed": ("a",)}, Outcome.FAILED, "did not open it in the same way"),
+        ({"check_failure": "failed"}, Outcome.OVER_LIMIT, "with it, --check failed"),
+    ],
+)
+def test_a_winner_that_was_not_opened_or_fails_the_check_is_dropped(fields, status, reason):
+    model = Model("a", ["einsum"])
+    assert not validated(Altered(**fields), [model], check="test").accepted
+    assert model.refusal[0] is status and reason in model.refusal[1]
+
+
+@pytest.mark.parametrize(("limits", "kept"), [({}, True), ({"max_drop": 0.01}, False)])
+def test_a_check_replaces_the_comparison_unless_max_drop_limits_that(limits, kept):
+    program, models = Program([("a", "einsum")]), [Model("a", ["einsum"])]
+    assert bool(validated(program, models, check="test", **limits).accepted) == kept

@@ -26,6 +26,8 @@ from tests import graphs
 from tests.passes.fixing import MACHINE
 from tests.runtime.programs import program
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 # The stand-in for a winner has a description, which shows which model ran.
 WHICH = "which = lambda s: 'winner' if s.get_modelmeta().description else 'original'\n"
 
@@ -48,6 +50,7 @@ def ran(*words):
     return done.stdout.split(), done.stderr.splitlines()
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     "words",
     [
@@ -98,6 +101,7 @@ print(live.enable_cpu_mem_arena, live.get_session_config_entry("a.b"), s.get_inp
 BRIEFLY = {"goal": "latency", "fix": "no_memory_pattern", "runs": 2, "warmup": 0, "out": "out"}
 
 
+@pytest.mark.e2e
 def test_the_winner_of_a_single_model_is_swapped_in_too():
     program("print(opened().get_session_options().enable_mem_pattern)")
     onnxprof.tune("mlp.onnx", **BRIEFLY)
@@ -118,6 +122,7 @@ def save_with_external_weights(model, path):
     onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("file", ["mlp.onnx", "weights"])
 def test_no_winner_is_handed_over_if_the_model_changed_during_the_search(file, monkeypatch):
     save_with_external_weights(graphs.mlp(), "mlp.onnx")
@@ -128,6 +133,7 @@ def test_no_winner_is_handed_over_if_the_model_changed_during_the_search(file, m
     assert not Path("out/best.py").exists()
 
 
+@pytest.mark.e2e
 def test_session_refuses_a_changed_original_and_names_a_missing_secret(monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     monkeypatch.delenv("MY_TOKEN", raising=False)
@@ -147,6 +153,7 @@ def test_session_refuses_a_changed_original_and_names_a_missing_secret(monkeypat
         session()
 
 
+@pytest.mark.e2e
 def test_session_refuses_a_changed_winner():
     onnxprof.tune(graphs.mlp(), threads=1, **BRIEFLY)
     graphs.save(graphs.mlp(["other"]), Path("out/best.onnx"))
@@ -154,6 +161,7 @@ def test_session_refuses_a_changed_winner():
         loaded_best()["session"]()
 
 
+@pytest.mark.e2e
 def test_a_secret_option_is_real_in_validation_and_comes_from_the_environment_afterwards(
     monkeypatch,
 ):
@@ -180,6 +188,7 @@ def pretend_to_have(cores, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.e2e
 @pytest.mark.parametrize("threads", [None, 1])
 def test_session_keeps_a_thread_count_on_another_machine_only_if_the_user_fixed_it(
     threads, mlp_file, monkeypatch
@@ -269,6 +278,7 @@ sys.argv[1:] or subprocess.run([sys.executable, "app.py", "child"])
 """
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("damage", "said"),
     [
@@ -286,6 +296,7 @@ def test_a_changed_model_or_a_winner_that_cannot_run_gets_the_original_and_one_w
     assert printed == ["original"] * 4 and said in warning
 
 
+@pytest.mark.e2e
 def test_full_range_int8_is_only_used_where_its_sums_do_not_overflow():
     handed_over(TWICE, needs_wide_sums=True)
     printed, warnings = ran("out/best.py", "app.py")
@@ -295,7 +306,7 @@ def test_full_range_int8_is_only_used_where_its_sums_do_not_overflow():
     assert (printed, len(warnings)) == ((["original"] * 4, 1) if narrow else (["winner"] * 4, 0))
 
 
-def test_a_winner_is_never_saved_as_the_programs_optimised_model():
+def test_a_winner_is_never_saved_as_the_programs_optimized_model_file():
     handed_over("""
 options = ort.SessionOptions()
 options.optimized_model_filepath, options.log_severity_level = "saved.onnx", 3

@@ -72,6 +72,7 @@ def test_a_safe_path_from_the_environment_is_kept(best, monkeypatch):
     assert outcome(best, "src/app.py") == outcome("src/app.py")
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     "words",
     [["-I", "out/best.py", "app.py"], ["out/best.py", "--", sys.executable, "-E", "app.py"]],
@@ -81,6 +82,7 @@ def test_a_python_that_ignores_pythonpath_gets_the_winners_too(words):
     assert ran(*words) == (["winner"], [])
 
 
+@pytest.mark.e2e
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT", "SIGKILL"])
 @pytest.mark.parametrize("way", [[], ["--", sys.executable]])
