@@ -1,4 +1,4 @@
-"""Searches for the best form of a model within the user's limits, and hands it over."""
+"""The `tune` command for one model, which runs the search and writes best.py for its winner."""
 
 import math
 import threading
@@ -27,7 +27,7 @@ from onnxprof.results.recording import Source, TuneRecording
 from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.deadline import Deadline
-from onnxprof.runtime.devices.providers import CPU, TORCH, is_pytorch, provider_named, short_name
+from onnxprof.runtime.devices.providers import CPU, TORCH, is_pytorch, short_name
 from onnxprof.runtime.host import working_host
 from onnxprof.runtime.literals import BESIDE
 from onnxprof.runtime.session_config import config_for, fixes_threads
@@ -52,6 +52,7 @@ from onnxprof.tuner.trial_log import TrialLog
 DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 420.0
 # The share of the budget after which a slow start is announced.
 START_SHARE = 0.33
+SLOW_START = "The model is slow to start, so the baseline alone may overrun --budget."
 # Unless it is asked for, PyTorch is only timed if the budget holds this many times what that takes.
 PYTORCH_ROOM = 2.5
 
@@ -65,7 +66,7 @@ def tune(
     resume: Path | None = None,
     take: int | None = None,
 ) -> TuneRecording:
-    """Tune one model. `asked` has the arguments of `make_request`."""
+    """Tune one model and add the winner's files to the run. `asked` is for `make_request`."""
     if take is not None and not resume:
         raise InputError("--take needs the search that made that trial. Give --resume FOLDER.")
     if resume:
@@ -80,9 +81,8 @@ def tune(
         recording = TuneRecording(settings=settings, request=make_request(settings, **asked))
     budget_s = settings.budget or (GENERATING_BUDGET_S if settings.generate else DEFAULT_BUDGET_S)
     # With a number of calls and no budget, everything is tried however long that takes.
-    deadline = Deadline(
-        math.inf if settings.runs and not settings.budget else run.started_s + budget_s
-    )
+    is_unlimited = settings.runs and not settings.budget
+    deadline = Deadline(math.inf if is_unlimited else run.started_s + budget_s)
     log = TrialLog(recording.log, lambda: run.save(now=True))
     with run.saving(recording, f"tune-{stem(model)}", [model], resume) as plain:
         context = _showing_the_best(plain, log, deadline, budget_s)
@@ -93,14 +93,13 @@ def tune(
             sources = resolve_each([model], settings, context, examples)
             recording.sources = same_sources(recording.sources, sources, settings)
             host.describe_in(recording)
-            with planner_for(
-                sources[0], host, convert, survey_s=POLICY.survey_share * budget_s
-            ) as planner:
+            survey_s = POLICY.survey_share * budget_s
+            with planner_for(sources[0], host, convert, survey_s=survey_s) as planner:
                 originals = _originals(planner, sources[0])
                 check_one_workload(planner)
                 check_patterns(planner.model.graph, recording.request)
                 rivals = _pytorch_providers(recording, model, examples, deadline)
-                searching = deadline.less(min(_seconds_for(rivals), budget_s / 2))
+                searching = deadline.less(min(pytorch.seconds_for(rivals), budget_s / 2))
                 winner = tune_model(recording, planner, log, searching, budget_s)
         if winner:
             _hand_over(run, recording, winner, originals, fixes_threads(settings))
@@ -112,15 +111,10 @@ def tune(
     return recording
 
 
-def _seconds_for(rivals: list[str]) -> float:
-    compiles = (provider_named(name).compiles for name in rivals)
-    return sum(pytorch.COMPILING_SECONDS if each else pytorch.SECONDS for each in compiles)
-
-
 def _pytorch_providers(
     recording: TuneRecording, model: Any, examples: Any, deadline: Deadline
 ) -> list[str]:
-    """Those that were asked for. Else plain PyTorch, if there is a module and time for it."""
+    """Return the PyTorch providers that were asked for, or plain PyTorch if there is time."""
     settings, source = recording.settings, recording.sources[0]
     if asked := [short_name(name) for name in settings.provider if is_pytorch(name)]:
         return asked
@@ -142,6 +136,8 @@ def _pytorch_providers(
 def _showing_the_best(
     context: Context, log: TrialLog, deadline: Deadline, budget_s: float
 ) -> Context:
+    """Return a context whose progress messages also name the best candidate so far."""
+
     def progress(text: str, _: float | None) -> None:
         if best := " + ".join(change.name for change in log.best):
             text = f"{text}. Best so far: {log.speed_up:.2f}× with {best}"
@@ -154,14 +150,12 @@ def _showing_the_best(
 def _watching_the_start(
     recording: TuneRecording, context: Context, due: Deadline
 ) -> Iterator[None]:
-    """What a baseline costs is only known once it has run, so a long wait for that is announced."""
+    """Warn the user from a timer thread if the baseline has not been measured by `due`."""
     known = recording.next_group()
 
     def warn() -> None:
         if recording.next_group() == known and not recording.notes:
-            context.notice(
-                "The model is slow to start, so the baseline alone may overrun --budget."
-            )
+            context.notice(SLOW_START)
 
     timer = threading.Timer(min(max(due.left_s, 0), threading.TIMEOUT_MAX), warn)
     timer.start()
@@ -172,20 +166,15 @@ def _watching_the_start(
 
 
 def _originals(planner: Planner, source: Source) -> dict[str, Original]:
-    """Hash the model and a generation's other models, by the function of best.py that opens it."""
+    """Hash each model that best.py opens, and return them by the name of their function."""
     models = {"session": planner.model}
     if planner.host.settings.generate:
         models |= generation_for(planner.model, planner.host.context.scratch).companions
-    known = {Path(source.file): source.sha256}
-    return {
-        function: original_of(
-            model.name,
-            model.source,
-            bool(source.given),
-            known.get(model.source) or content_hash(model.source),
-        )
-        for function, model in models.items()
-    }
+    known, originals = {Path(source.file): source.sha256}, {}
+    for function, model in models.items():
+        digest = known.get(model.source) or content_hash(model.source)
+        originals[function] = original_of(model.name, model.source, bool(source.given), digest)
+    return originals
 
 
 def _hand_over(
@@ -195,7 +184,7 @@ def _hand_over(
     originals: Mapping[str, Original],
     fixed_threads: bool,
 ) -> None:
-    """Write the code for the config that was measured, with lasting paths for temporary ones."""
+    """Add the winner's files, and best.py with the measured session config, to the result."""
     for original in originals.values():
         if reason := original.why_outdated():
             raise InputError(f"{reason}, so there is no winner. Run onnxprof tune again.")

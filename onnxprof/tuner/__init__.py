@@ -1,1 +1,1 @@
-"""The search behind `tune`: one loop of trials under one deadline."""
+"""The tuner, which searches for the fastest way to run a model within the user's limits."""

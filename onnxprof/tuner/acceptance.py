@@ -1,8 +1,7 @@
-"""Accepts a lossy candidate only if a confidence bound on its loss is within the user's limit.
+"""Accepts or refuses a candidate's outputs, by the user's limits on error and accuracy loss.
 
-A search validates several candidates on the same samples, which gives a bad one several chances.
-So the 5% that the whole search may be wrong is shared out: each candidate that fails leaves a
-smaller part for the next.
+A lossy candidate needs a confidence bound within the limit. Several are validated on the same
+samples, so they share the 5% risk of a false pass: each failure leaves less of it for the next.
 """
 
 import math
@@ -10,28 +9,116 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxprof.bench.number_format import drop_text, roughly, small
+from onnxprof.bench.metrics.loss_bound import Losses
+from onnxprof.bench.number_format import drop_text, error_text, roughly, small
 from onnxprof.bench.statistics import student_t
 from onnxprof.inputs.dataset import samples_to_validate_on
 from onnxprof.inputs.sample_files import MAX_FILES
-from onnxprof.results.tune import Outcome, TuneRequest
+from onnxprof.results.score import Score
+from onnxprof.results.tune import Candidate, Outcome, TuneRequest
+from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.text import counted
+from onnxprof.tuner.limits import NO_DROP
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.verdicts import Quality, why_too_inexact
+
+# The outcomes of a trial whose outputs ruled it out.
+REFUSED = (Outcome.OVER_LIMIT, Outcome.NOT_PROVEN)
+# With only --max-drop, a test input may err by this much. Its few calls give no accuracy loss.
+VARIATION_ERROR = 0.1
+# From one call to another, the same rounding gives errors that differ by up to this factor.
+ERROR_SPREAD = 2
 
 
 @dataclass(frozen=True)
-class Refusal:
-    status: Outcome
-    reason: str
+class VariationError:
+    """A candidate's output error on one variation of the samples, such as a shorter mask."""
+
+    name: str
+    error: float
+    # The error on the unvaried samples, and how many times that error is to be expected here.
+    usual: float
+    noise: float = 1.0
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The measurements of a candidate's outputs. An error of None was not measured."""
+
+    # With the layers of a mixed precision filled in.
+    candidate: Candidate
+    error: float | None = None
+    samples: int | None = None
+    added_error: float | None = None
+    # The error of its exact fixes alone, on the provider that the original's outputs come from.
+    exact_error: float = 0.0
+    # The error that the user accepts by asking for its provider.
+    provider_error: float = 0.0
+    variations: Sequence[VariationError] = ()
+    # What rules it out whatever its error is.
+    fault: str = ""
+    score: Score | None = None
+    # Whether the samples were the selection set, and not the validation set.
+    chooses: bool = False
+    # Whether it may lose quality by design, so that its loss needs a confidence bound.
+    lossy: bool = False
+    losses: Sequence[Losses] = ()
+    call_errors: Sequence[float] = ()
+    # How many different samples were judged, whether or not they had an answer.
+    distinct: int = 0
+    # How many validation samples there are, and whether --budget leaves time for only some.
+    available: int = 0
+    cut_short: bool = False
+    # Whether those are too few to prove --max-drop, even if none of them loses anything.
+    too_few: bool = False
+
+
+def error_limit(quality: Quality, request: TuneRequest) -> float:
+    if request.max_error is not None:
+        return request.max_error
+    if request.max_drop is not None:
+        return VARIATION_ERROR
+    return ROUNDING + ERROR_SPREAD * quality.provider_error
+
+
+def why_too_inexact(quality: Quality, request: TuneRequest) -> str:
+    """Say which limit a candidate's measured outputs break, or return "" if they break none."""
+    limit = error_limit(quality, request)
+    if fault := why_unfit(quality, request):
+        return fault
+    is_limited = request.max_error is not None or request.max_drop is None
+    if is_limited and (quality.error or 0) > limit:
+        advice = "" if request.allows_loss else "; allow that with --max-drop or --max-error"
+        return f"{error_text(quality.error, quality.samples)} is over {limit:.2g}{advice}"
+    if (max_drop := request.max_drop) is None:
+        return ""
+    if not (score := quality.score):
+        return "no sample could tell its quality" if (quality.error or 0) > ROUNDING else ""
+    drop, most = (drop_text(x, score) for x in (score.drop, max_drop))
+    return f"its drop of {drop} is over {most}" if score.drop > max_drop + NO_DROP else ""
+
+
+def why_unfit(quality: Quality, request: TuneRequest) -> str:
+    """Say what rules a candidate out however much loss the user accepts, or return ""."""
+    limit = error_limit(quality, request)
+    if quality.fault:
+        return quality.fault
+    if quality.exact_error > min(ROUNDING, limit):
+        error = error_text(quality.exact_error, quality.samples)
+        return f"it should keep the outputs, but moves them by {error}"
+    for varied in quality.variations:
+        expected = ERROR_SPREAD * varied.noise * max(varied.usual, quality.error or 0)
+        if varied.error > max(limit, expected):
+            how = f"errs by {small(varied.error)}" if math.isfinite(varied.error) else "fails"
+            return f"with {varied.name}, which no sample has, it {how}"
+    return ""
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Whether a candidate's outputs are acceptable."""
-
-    refusal: Refusal | None = None
-    # The upper confidence bound on its drop, if it is lossy and was validated.
+    # One of `REFUSED` and the reason for it, unless the candidate's outputs are acceptable.
+    refusal: Outcome | None = None
+    reason: str = ""
+    # The upper confidence bound on its accuracy loss, if it is lossy and was validated.
     drop_bound: float | None = None
     # Whether it failed a validation that it had enough samples to pass.
     refuted: bool = False
@@ -42,26 +129,26 @@ def risk_after(failures: int) -> float:
 
 
 def decide(quality: Quality, request: TuneRequest, risk: float) -> Decision:
-    """Judge a candidate's outputs on the selection set or on the validation set."""
-    is_test = quality.lossy and not quality.chooses and not quality.too_few
+    """Accept or refuse a candidate's outputs. `risk` is the allowed chance of a false pass."""
+    could_pass = quality.lossy and not quality.chooses and not quality.too_few
     if reason := why_too_inexact(quality, request):
-        return Decision(Refusal(Outcome.OVER_LIMIT, reason), refuted=is_test)
+        return Decision(Outcome.OVER_LIMIT, reason, refuted=could_pass)
     if not quality.lossy:
         return Decision()
     bound = None
     if quality.chooses:
         reason = _why_unpromising(quality, request)
-    elif (
-        not (reason := _why_error_unproven(quality, request, risk)) and request.max_drop is not None
-    ):
-        bound = max((losses.bound(risk) for losses in quality.losses), default=None)
-        reason = _why_drop_unproven(quality, request.max_drop, bound)
-    refusal = Refusal(Outcome.NOT_PROVEN, reason) if reason else None
-    return Decision(refusal, bound, refuted=is_test and bool(reason))
+    else:
+        reason = _why_error_unproven(quality, request, risk)
+        if not reason and request.max_drop is not None:
+            bound = max((losses.bound(risk) for losses in quality.losses), default=None)
+            reason = _why_drop_unproven(quality, request.max_drop, bound)
+    refusal = Outcome.NOT_PROVEN if reason else None
+    return Decision(refusal, reason, bound, refuted=could_pass and bool(reason))
 
 
 def _why_unpromising(quality: Quality, request: TuneRequest) -> str:
-    """A candidate that is likely to fail is not validated, which would make later tests harder."""
+    """Say why validation would likely fail, which would make it stricter for later candidates."""
     score, limit = quality.score, request.max_drop
     if not score or limit is None or quality.too_few or score.likely_drop <= limit:
         return ""
@@ -73,7 +160,7 @@ def _why_unpromising(quality: Quality, request: TuneRequest) -> str:
 
 
 def error_bound(error: float, call_errors: Sequence[float], risk: float) -> float:
-    """From Student's t on the calls' squared errors. A single call has no spread to allow for."""
+    """Return an upper confidence bound on the error, by Student's t on the squared errors."""
     squares = [call_error**2 for call_error in call_errors]
     if len(squares) < 2 or not any(squares):
         return error
@@ -121,7 +208,7 @@ def _what_would_prove(quality: Quality, limit: float) -> str:
 
 
 def _samples_sentence(quality: Quality, validating: int | None) -> str:
-    """Say what the user can do to validate on so many samples."""
+    """Say what the user can do to have `validating` samples in the validation set."""
     if validating is None or (total := samples_to_validate_on(validating)) > MAX_FILES:
         return "No practical number of samples would prove the limit"
     if quality.cut_short and validating <= quality.available:

@@ -1,4 +1,4 @@
-"""Where the baseline's time goes, which tells the search what each fix could gain."""
+"""Profiles the baseline, so that the search can tell what each fix could gain."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,63 +13,61 @@ from onnxprof.profiler.profile import profile_cases
 from onnxprof.results.experiment import Experiment
 from onnxprof.results.measurement import Kernel, Measurement
 from onnxprof.runtime.plan import Plan
+from onnxprof.tuner.costs import PROFILED_CALLS
 from onnxprof.tuner.fixes import Fix
 
-CALLS, MOST_CALLS, IN_TURNS_S = 3, 60, 0.5
+# Two profiles that are compared take about this many seconds each, with at most this many calls.
+COMPARED_S, MOST_CALLS = 0.5, 60
 # What any layers are taken to cost, as a share of a call, if nothing is known.
 UNKNOWN_SHARE = 0.5
 
 
 class BaselineProfile:
+    """Each layer's share of a call, from its kernel times or else from its FLOPs."""
+
     def __init__(self, measurement: Measurement) -> None:
-        """Without true kernel times, arithmetic stands in for them."""
         self.measurement, kernels = measurement, measurement.kernels
         costs = [float(kernel.flops or 0) for kernel in kernels]
-        # In the order in which they ran. It is empty without true times.
+        # The kernels in the order in which they ran. It is empty if they were not timed.
         self.times_ms: list[tuple[Kernel, float]] = []
         if measurement.has_kernel_times and measurement.timing != "launch":
             costs = kernel_times(measurement).time_ms.tolist()
             self.times_ms = list(zip(kernels, costs, strict=True))
-        self._shares = [
-            (k, cost / sum(costs)) for k, cost in zip(kernels, costs, strict=True) if cost
-        ]
-
-    @property
-    def is_known(self) -> bool:
-        return bool(self._shares)
+        total, self.is_known = sum(costs), any(costs)
+        self._shares = [(k, cost / total) for k, cost in zip(kernels, costs, strict=True) if cost]
 
     def share(self, layers: Iterable[str]) -> float:
-        """Of a call's time."""
+        """Return the share of a call's time that these layers take."""
         names = set(layers)
         shares = (share for kernel, share in self._shares if not names.isdisjoint(kernel.layers))
         return sum(shares) if self._shares else UNKNOWN_SHARE
 
     def _wins(self, fix: Fix) -> list[Experiment]:
-        """Return its promising experiments. An exact pass need not beat a lossy one."""
+        """Return a fix's promising experiments. An exact pass need not beat a lossy one."""
         effect = "exact" if fix.effect.is_exact else "lossy"
         rivals = (tried for tried in self.measurement.experiments if tried.effect == effect)
-        return [each for each in winners(rivals, is_promising) if each.key == fix.key]
+        return [win for win in winners(rivals, is_promising) if win.key == fix.key]
 
     def won(self, fix: Fix) -> set[str]:
-        """The layers for which an experiment showed its fix to be the best."""
-        return {name for each in self._wins(fix) for name in each.layers}
+        """Name the layers on which a fix did better in experiments than any other."""
+        return {name for win in self._wins(fix) for name in win.layers}
 
     def measured_gain(self, fix: Fix) -> float:
-        """The share of a call that it would save, by its experiments."""
-        return sum(self.share(x.layers) * (1 - ratio_of(x).value) for x in self._wins(fix))
+        """Return the share of a call that a fix would save, according to its experiments."""
+        return sum(self.share(win.layers) * (1 - ratio_of(win).value) for win in self._wins(fix))
 
 
 def profile_baseline(planner: Planner, baseline: Plan, timed: Measurement) -> BaselineProfile:
-    """`timed` is the baseline's measurement, which has its latency and its time to load."""
-    (traced,) = _traced(planner, [baseline], CALLS)
+    """Time the baseline's kernels. Its latency and load time are taken from `timed`."""
+    (traced,) = _traced(planner, [baseline], PROFILED_CALLS)
     return BaselineProfile(structs.replace(traced, turns=timed.turns, load_ms=timed.load_ms))
 
 
 def profile_interleaved(
     planner: Planner, plans: list[Plan], call_s: float
 ) -> list[BaselineProfile]:
-    """The difference of two times needs more calls than a share does, where those are cheap."""
-    calls = int(min(max(IN_TURNS_S / call_s, CALLS), MOST_CALLS))
+    """Time the kernels of several plans, interleaved, with enough calls to compare them."""
+    calls = int(min(max(COMPARED_S / call_s, PROFILED_CALLS), MOST_CALLS))
     return list(map(BaselineProfile, _traced(planner, plans, calls)))
 
 

@@ -6,7 +6,7 @@ limit of the user's loosens that, since those are for the lossy changes.
 
 import tempfile
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 import onnx
@@ -27,6 +27,7 @@ from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
 from onnxprof.text import counted
+from onnxprof.tuner.acceptance import VariationError
 from onnxprof.tuner.candidate_builder import CandidateBuilder
 from onnxprof.tuner.fixes import passes_of, with_effect
 from onnxprof.tuner.rounding import typical_values, why_different
@@ -36,118 +37,104 @@ from onnxprof.tuner.rounding import typical_values, why_different
 HANG_S, HANG_CALLS = 10.0, 20
 
 
-@dataclass(frozen=True)
-class Validation:
-    """What rules the rewrites out, or else what they passed and what went unchecked."""
+@dataclass
+class ValidationReport:
+    """What rules a candidate out, what it passed, and where it is no drop-in or went unchecked."""
 
     fault: str = ""
-    passed: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    passed: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    variations: list[VariationError] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class _Call:
-    """A test input that the original has run."""
-
+class _TestInput:
     name: str
     inputs: Path
+    # The original's outputs.
     expected: Path
 
 
 @dataclass
-class _Reference:
-    """The original, and the test inputs that it accepts."""
+class _OriginalRuns:
+    """The original model's session, and the test inputs that it has run."""
 
     config: SessionConfig
     free_axes: int = 0
-    sized: list[_Call] = field(default_factory=list)
+    sized: list[_TestInput] = field(default_factory=list)
     # By whether they have the usual sizes.
-    scaled: dict[bool, list[_Call]] = field(default_factory=dict)
+    scaled: dict[bool, list[_TestInput]] = field(default_factory=dict)
 
 
 class ExactnessCheck:
-    """Its methods raise `WorkerError` and `InputError` as the builder's do."""
+    """Runs exact rewrites beside the original. It may raise `WorkerError` or `InputError`."""
 
     def __init__(self, builder: CandidateBuilder, folder: Path) -> None:
         self._builder, self._worker = builder, builder.planner.worker
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         # Both are by the model's file, so candidates that differ in other ways share the work.
-        self._references: dict[Path, _Reference] = {}
-        self._validations: dict[Path, Validation] = {}
+        self._originals: dict[Path, _OriginalRuns] = {}
+        self._reports: dict[Path, ValidationReport] = {}
 
-    def validate(self, candidate: Candidate, provider: str) -> Validation:
-        """Compare its exact rewrites with the original, with both on that provider."""
+    def validate(self, candidate: Candidate, provider: str) -> ValidationReport:
+        """Compare a candidate's exact rewrites with the original, with both on one provider."""
         exact = [change for rewrite, change in passes_of(candidate) if rewrite.effect.is_exact]
         settings = (change for change in candidate if change.slot in ("batch", "provider"))
         plan = self._builder.plan((*settings, *exact))
         if plan.runs is plan.source:
-            return Validation()
-        if plan.runs.path not in self._validations:
+            return ValidationReport()
+        if plan.runs.path not in self._reports:
             cuts_padding = bool(with_effect(exact, Effect.EXACT_UNPADDED))
-            self._validations[plan.runs.path] = self._validate(plan, provider, cuts_padding)
-        return self._validations[plan.runs.path]
+            self._reports[plan.runs.path] = self._validate(plan, provider, cuts_padding)
+        return self._reports[plan.runs.path]
 
-    def _validate(self, plan: Plan, provider: str, cuts_padding: bool) -> Validation:
-        unchecked = "Its exact rewrites were not checked at other sizes or scales"
+    def _validate(self, plan: Plan, provider: str, cuts_padding: bool) -> ValidationReport:
+        unchecked = "Its exact rewrites were not checked at other sizes or scales, because"
         if any(node.op in ("Bernoulli", "Multinomial") for node in plan.source.graph.nodes):
-            return Validation(warnings=(f"{unchecked}, because the model draws random samples.",))
-        if plan.source.path not in self._references:
-            self._references[plan.source.path] = _Reference(
-                self._config(plan, plan.source, provider)
-            )
-        reference = self._references[plan.source.path]
-        if not (calls := self._calls(plan, reference)):
-            return Validation(warnings=(f"{unchecked}, because the original ran no test input.",))
-        config = self._config(plan, plan.runs, provider)
-        if fault := self._first_fault(calls, config, reference.config, cuts_padding):
-            return Validation(fault)
-        passed = (
-            f"its exact rewrites match the original on {counted(len(calls), 'test input')} of "
-            "other sizes or scales"
-        )
+            return ValidationReport(warnings=[f"{unchecked} the model draws random samples."])
+        if plan.source.path not in self._originals:
+            self._originals[plan.source.path] = _OriginalRuns(_config(plan, plan.source, provider))
+        original = self._originals[plan.source.path]
+        if not (tests := self._test_inputs(plan, original)):
+            return ValidationReport(warnings=[f"{unchecked} the original ran no test input."])
+        config = _config(plan, plan.runs, provider)
+        if fault := self._first_fault(tests, config, original.config, cuts_padding):
+            return ValidationReport(fault)
+        count = counted(len(tests), "test input")
+        passed = f"its exact rewrites match the original on {count} of other sizes or scales"
         partly = (
-            f"Only {MOST_AXES} of the inputs' {reference.free_axes} free dimensions were varied "
+            f"Only {MOST_AXES} of the inputs' {original.free_axes} free dimensions were varied "
             "one at a time. The others were varied in groups."
         )
-        return Validation("", (passed,), (partly,) * (reference.free_axes > MOST_AXES))
+        return ValidationReport("", [passed], [partly] if original.free_axes > MOST_AXES else [])
 
-    def _config(self, plan: Plan, model: Model, provider: str) -> SessionConfig:
-        if any(node.op in RANDOM for node in model.graph.nodes):
-            model = open_model(model.path, model.name, plan.host.context.scratch, _without_noise)
-        case = structs.replace(plan.case, provider=provider, tweaks=(), fixes=())
-        return plan.host.config(model, case)
-
-    def _calls(self, plan: Plan, reference: _Reference) -> list[_Call]:
+    def _test_inputs(self, plan: Plan, original: _OriginalRuns) -> list[_TestInput]:
         """Return the test inputs, and have the original run any that it has not run yet."""
+        accepted: list[_TestInput] = []
+
+        def keep_if_accepted(variation: Variation) -> bool:
+            if (outputs := self._original(original.config, variation.feed)) is None:
+                return False
+            folder = Path(tempfile.mkdtemp(dir=self._folder))
+            save_arrays(inputs := folder / "in.npz", variation.feed)
+            save_arrays(expected := folder / "out.npz", outputs)
+            accepted.append(_TestInput(variation.name, inputs, expected))
+            return True
+
         # A rewrite that only holds at the usual sizes is in an If, which small inputs would miss.
         is_usual = _branches(plan.runs) > _branches(plan.source)
-        if is_usual not in reference.scaled:
-            accepted: list[_Call] = []
-            runs = partial(self._keep_if_accepted, reference.config, accepted)
+        if is_usual not in original.scaled:
             usual = load_arrays(plan.inputs)
-            variations = Variations(plan.source.outline, plan.source.graph, usual, runs)
-            if not reference.sized:
+            variations = Variations(plan.source.outline, plan.source.graph, usual, keep_if_accepted)
+            if not original.sized:
                 if not (small := variations.small()):
                     return []
                 list(variations.of_sizes(small.feed))
-                reference.sized, reference.free_axes = accepted.copy(), variations.free_axes
+                original.sized, original.free_axes = accepted.copy(), variations.free_axes
                 accepted.clear()
-            list(
-                variations.of_values(usual if is_usual else load_arrays(reference.sized[0].inputs))
-            )
-            reference.scaled[is_usual] = accepted
-        return reference.sized + reference.scaled[is_usual]
-
-    def _keep_if_accepted(
-        self, original: SessionConfig, accepted: list[_Call], variation: Variation
-    ) -> bool:
-        if (outputs := self._original(original, variation.feed)) is None:
-            return False
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        accepted.append(call := _Call(variation.name, folder / "in.npz", folder / "out.npz"))
-        save_arrays(call.inputs, variation.feed)
-        save_arrays(call.expected, outputs)
-        return True
+            list(variations.of_values(usual if is_usual else load_arrays(original.sized[0].inputs)))
+            original.scaled[is_usual] = accepted
+        return original.sized + original.scaled[is_usual]
 
     def _run(self, config: SessionConfig, inputs: Arrays | Path) -> Arrays:
         path, unread = self._folder / "outputs.npz", self._builder.request.unread_outputs
@@ -166,29 +153,38 @@ class ExactnessCheck:
             return None
 
     def _first_fault(
-        self, calls: list[_Call], config: SessionConfig, original: SessionConfig, cuts_padding: bool
+        self, tests: list[_TestInput], config: SessionConfig, original: SessionConfig, cut: bool
     ) -> str:
+        """Say where the rewrites first differ from the original. With `cut`, padding may differ."""
+
         def compared(outputs: Arrays, feed: Arrays) -> Arrays:
-            return without_padding(flatten(outputs), feed) if cuts_padding else outputs
+            return without_padding(flatten(outputs), feed) if cut else outputs
 
         def again(feed: Arrays) -> Arrays | None:
             outputs = self._original(original, feed)
             return outputs and compared(outputs, feed)
 
-        typical = typical_values(load_arrays(calls[0].expected))
-        for call in calls:
+        typical = typical_values(load_arrays(tests[0].expected))
+        for test in tests:
             self._worker.load(config)
-            feed = load_arrays(call.inputs)
+            feed = load_arrays(test.inputs)
             try:
-                actual = compared(self._run(config, call.inputs), feed)
+                actual = compared(self._run(config, test.inputs), feed)
             except WorkerError as error:
                 reason = f"it fails where the original runs: {error}"
             else:
-                expected = compared(load_arrays(call.expected), feed)
+                expected = compared(load_arrays(test.expected), feed)
                 reason = why_different(actual, expected, typical, feed, again)
             if reason:
-                return f"it is not exact on a test input with {call.name}: {reason}"
+                return f"it is not exact on a test input with {test.name}: {reason}"
         return ""
+
+
+def _config(plan: Plan, model: Model, provider: str) -> SessionConfig:
+    if any(node.op in RANDOM for node in model.graph.nodes):
+        model = open_model(model.path, model.name, plan.host.context.scratch, _without_noise)
+    case = structs.replace(plan.case, provider=provider, tweaks=(), fixes=())
+    return plan.host.config(model, case)
 
 
 def _branches(model: Model) -> int:
@@ -196,13 +192,11 @@ def _branches(model: Model) -> int:
 
 
 def _without_noise(model: onnx.ModelProto) -> None:
-    """Have the random layers return constants. With a seed, each call would need a new session."""
+    """Make the random layers return constants. With a seed, each call would need a new session."""
     for node in (node for graph in graphs(model.graph) for node in graph.node):
         if node.op_type in RANDOM:
             is_normal = "Normal" in node.op_type
             values = {"mean": 0.5, "scale": 1e-30} if is_normal else {"low": 0.5, "high": 0.5}
             kept = [attribute for attribute in node.attribute if attribute.name not in values]
             del node.attribute[:]
-            node.attribute.extend(
-                [*kept, *(onnx.helper.make_attribute(*x) for x in values.items())]
-            )
+            node.attribute.extend([*kept, *starmap(onnx.helper.make_attribute, values.items())])

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from onnxprof.errors import InputError, own_fault
 from onnxprof.inputs.decoder_io import can_share
 from onnxprof.passes.base import Effect, Pass, Quantizer
 from onnxprof.passes.quantization.whole_model import float_layers
 from onnxprof.passes.registry import PASSES
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.results.tune import Candidate, Change
+from onnxprof.runtime.deadline import OutOfTime
 from onnxprof.runtime.session_config import DISABLED_OPTIMIZERS
 
 
@@ -26,8 +28,6 @@ class SessionSetting:
     precision: str = ""
     # Whether it makes a generation update its key-value cache in place.
     shares_cache: bool = False
-    # Whether its options are the runtime's defaults, and so only undo what a program has set.
-    restores: bool = False
 
 
 Fix = Pass | SessionSetting
@@ -41,10 +41,15 @@ def _on_cpu(context: ModelContext) -> Match:
     return Match([], anyway=context.on_cpu)
 
 
+def _has_gelu(context: ModelContext) -> Match:
+    return Match(context.nodes("Erf", "Gelu", "BiasGelu"))
+
+
 def _with_a_pool(context: ModelContext) -> Match:
     return Match([], anyway=context.on_cpu and (context.measurement.case.threads or 1) > 1)
 
 
+# The runtime's default options. They are only tried to undo what a program has set.
 DEFAULTS = {
     "arena": {"enable_cpu_mem_arena": "1"},
     "memory_pattern": {"enable_mem_pattern": "1"},
@@ -56,43 +61,44 @@ DEFAULTS = {
 }
 
 
-def _has_gelu(context: ModelContext) -> Match:
-    return Match(context.nodes("Erf", "Gelu", "BiasGelu"))
-
-
 def _can_share_cache(context: ModelContext) -> Match:
     unshared = context.generation and not context.generation.wiring["shared"]
     return Match([], anyway=bool(unshared and can_share(context.model)))
 
 
 def _has_bf16(context: ModelContext) -> Match:
-    """The CPU provider has bf16 kernels for Arm alone, where the instruction set has this name."""
+    """Match float MatMul and Gemm layers on an Arm CPU with bf16, which alone has the kernels."""
     real = context.on_cpu and "bf16" in context.machine.instruction_sets
     return Match(float_layers(context, "MatMul", "Gemm") if real else [])
 
 
+_BF16 = {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"}
+_FAST_GELU = {"optimization.enable_gelu_approximation": "1"}
 SETTINGS = [
     SessionSetting("shared_cache", _can_share_cache, {}, gain=0.3, shares_cache=True),
-    SessionSetting(
-        "bf16",
-        _has_bf16,
-        {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"},
-        Effect.LOSSY,
-        gain=0.3,
-        precision="bf16",
-    ),
-    *(SessionSetting(key, _always, x, gain=0.08, restores=True) for key, x in DEFAULTS.items()),
+    SessionSetting("bf16", _has_bf16, _BF16, Effect.LOSSY, gain=0.3, precision="bf16"),
+    *(SessionSetting(key, _always, options, gain=0.08) for key, options in DEFAULTS.items()),
     SessionSetting("no_memory_pattern", _always, {"enable_mem_pattern": "0"}, gain=0),
     SessionSetting("no_arena", _on_cpu, {"enable_cpu_mem_arena": "0"}, gain=0),
     SessionSetting("no_spinning", _with_a_pool, {"session.intra_op.allow_spinning": "0"}, gain=0),
-    SessionSetting(
-        "gelu_approximation",
-        _has_gelu,
-        {"optimization.enable_gelu_approximation": "1"},
-        Effect.LOSSY,
-    ),
+    SessionSetting("gelu_approximation", _has_gelu, _FAST_GELU, Effect.LOSSY),
 ]
 FIXES: dict[str, Fix] = {**PASSES, **{setting.key: setting for setting in SETTINGS}}
+_ORDER = {key: place for place, key in enumerate(FIXES)}
+
+
+class MatcherError(InputError):
+    """A fix's `find` raised an exception. That costs only the trials of that fix."""
+
+
+def find_match(fix: Fix, context: ModelContext) -> Match:
+    """Return the layers that a fix applies to. Raise `MatcherError` if its matcher fails."""
+    try:
+        return fix.find(context)
+    except OutOfTime:
+        raise
+    except Exception as error:
+        raise MatcherError(f"the check for {fix.key} failed: {own_fault(error)}") from error
 
 
 def precision_of(fix: Fix) -> str:
@@ -108,26 +114,23 @@ def cuts_padding(keys: Iterable[str]) -> bool:
     return any(key and FIXES[key].effect is Effect.EXACT_UNPADDED for key in keys)
 
 
+def shortens_load(candidate: Candidate) -> bool:
+    return any(change.fix in PASSES and PASSES[change.fix].for_load for change in candidate)
+
+
 def needs_screening(fix: Fix) -> bool:
-    """Return whether it is only applied to the layers on which it won an experiment."""
+    """Return whether a pass is only applied to the layers on which it won an experiment."""
     return isinstance(fix, Pass) and bool(fix.screening and fix.screening.required)
-
-
-_ORDER = list(FIXES)
 
 
 def fixes_of(candidate: Candidate) -> list[tuple[Fix, Change]]:
     """Return a candidate's fixes with their changes, in the order in which they are applied."""
-    changes = sorted((x for x in candidate if x.fix), key=lambda change: _ORDER.index(change.fix))
-    return [(FIXES[change.fix], change) for change in changes]
+    fixes = [(FIXES[change.fix], change) for change in candidate if change.fix]
+    return sorted(fixes, key=lambda pair: _ORDER[pair[0].key])
 
 
 def passes_of(candidate: Candidate) -> list[tuple[Pass, Change]]:
     return [(fix, change) for fix, change in fixes_of(candidate) if isinstance(fix, Pass)]
-
-
-def settings_of(candidate: Candidate) -> list[SessionSetting]:
-    return [fix for fix, _ in fixes_of(candidate) if isinstance(fix, SessionSetting)]
 
 
 def with_effect(candidate: Iterable[Change], effect: Effect) -> list[Change]:
@@ -136,7 +139,4 @@ def with_effect(candidate: Iterable[Change], effect: Effect) -> list[Change]:
 
 def applied_before(candidate: Candidate, fix: Fix) -> Candidate:
     """Return the candidate without this fix, and without those that are applied after it."""
-    place = _ORDER.index(fix.key)
-    return tuple(
-        change for change in candidate if not change.fix or _ORDER.index(change.fix) < place
-    )
+    return tuple(change for change in candidate if _ORDER.get(change.fix, -1) < _ORDER[fix.key])

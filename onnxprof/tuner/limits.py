@@ -1,4 +1,4 @@
-"""Judges the settings that `tune` tried against its goal and its limits."""
+"""Compares measurements by a search's goal, and checks them against its limits."""
 
 import math
 
@@ -32,18 +32,8 @@ NO_DROP = 1e-6
 FAR_OVER = 1e6
 
 
-def cost_ms(measurement: Measurement, request: TuneRequest) -> float:
-    """What the goal minimises: the time for a call, or for a sample."""
-    estimate = latency(undisturbed(measurement))
-    return estimate.value / _samples(measurement, request) if estimate else math.inf
-
-
-def _samples(measurement: Measurement, request: TuneRequest) -> int:
-    return measurement.case.batch or 1 if request.goal == "throughput" else 1
-
-
 def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Estimate | None, str]:
-    """B's cost over A's, and words for what that rests on if it is not their undisturbed calls.
+    """Return B's time for a call or sample over A's, and what it rests on if not undisturbed calls.
 
     Other programs slow many threads more than few, so only equal thread counts can be compared on
     disturbed calls. With one thread, processor time leaves the disturbance out.
@@ -51,25 +41,24 @@ def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Es
     estimate, basis = ratio(a, b), ""
     if 1 < len({turn.restart for turn in b.turns}) < FEW_PROCESSES:
         # So few processes say little about their luck, so a fixed allowance is made for it.
-        pooled = ratio(*(_as_one_process(each) for each in (a, b)))
+        pooled = ratio(_as_one_process(a), _as_one_process(b))
         estimate = narrower(estimate, pooled and widened(pooled, DRIFT))
     alike = (a.case.provider, a.case.threads) == (b.case.provider, b.case.threads)
     if verdict(estimate) == "inconclusive" and (is_busy(a) or is_busy(b)) and alike:
         if a.case.threads == 1 and is_cpu(a.case.provider) and all(t.cpu_ms for t in a.turns):
-            other, words = ratio(*(_as_clean(each, True) for each in (a, b))), "processor time"
+            other, words = ratio(_as_clean(a, True), _as_clean(b, True)), "processor time"
         else:
-            other, words = ratio(*(_as_clean(each, False) for each in (a, b))), "disturbed calls"
+            other, words = ratio(_as_clean(a, False), _as_clean(b, False)), "disturbed calls"
             other = other and widened(other, DRIFT)
         if narrower(estimate, other) is not estimate:
             estimate, basis = other, words
-    return estimate and estimate.times(_samples(a, request) / _samples(b, request)), basis
+    per_sample = (a.case.batch or 1) / (b.case.batch or 1) if request.goal == "throughput" else 1.0
+    return estimate and estimate.times(per_sample), basis
 
 
-def _as_one_process(measurement: Measurement) -> Measurement:
-    turns = [
-        replace(t, restart=0, round=t.round * FEW_PROCESSES + t.restart) for t in measurement.turns
-    ]
-    return replace(measurement, turns=turns)
+def _as_one_process(timed: Measurement) -> Measurement:
+    turns = [replace(t, restart=0, round=t.round * FEW_PROCESSES + t.restart) for t in timed.turns]
+    return replace(timed, turns=turns)
 
 
 def _as_clean(measurement: Measurement, by_processor: bool) -> Measurement:
@@ -81,18 +70,18 @@ def _as_clean(measurement: Measurement, by_processor: bool) -> Measurement:
 
 
 def tail_ms(measurement: Measurement) -> float:
-    """The 95th percentile. With too few calls for one, the slowest call stands in."""
+    """Return the p95 latency, or the slowest call if there are too few for that."""
     calls = measurement if is_untold(measurement) else trusted(measurement)
     return p95(calls) or max(all_calls(calls), default=math.inf)
 
 
 def excess(measurement: Measurement, request: TuneRequest) -> float:
-    """Its worst figure as a multiple of that figure's limit. At 1 or less it meets every limit."""
+    """Return a measurement's worst figure as a multiple of its limit. Up to 1 meets all limits."""
     return max(excesses(measurement, request).values(), default=0.0)
 
 
 def excesses(measurement: Measurement, request: TuneRequest) -> dict[str, float]:
-    """Each limit's flag, with the figure as a multiple of that limit."""
+    """Return each limited figure as a multiple of its limit, by the flag that sets the limit."""
     if measurement.status is not Status.OK or measurement.overload:
         return {"": math.inf}
     error = measurement.output_error
@@ -119,26 +108,24 @@ def excesses(measurement: Measurement, request: TuneRequest) -> dict[str, float]
 
 
 def over_limits(measurement: Measurement, request: TuneRequest) -> str:
-    """Which limits it breaks, and by how much. Empty if it meets them all."""
-    return " and ".join(
-        f"over {flag} by {percent(factor - 1)}"
-        if factor < FAR_OVER
-        else f"far over {flag}"
-        if flag
-        else "not usable"
-        for flag, factor in excesses(measurement, request).items()
-        if factor > 1
-    )
+    """Say which limits a measurement breaks and by how much, or return "" if it meets them all."""
+    texts = []
+    for flag, factor in excesses(measurement, request).items():
+        if factor >= FAR_OVER:
+            texts.append(f"far over {flag}" if flag else "not usable")
+        elif factor > 1:
+            texts.append(f"over {flag} by {percent(factor - 1)}")
+    return " and ".join(texts)
 
 
 def is_untold(measurement: Measurement) -> bool:
-    """Whether it ran, but with too few undisturbed calls to be judged."""
+    """Return whether a case ran, but with too few undisturbed calls to be judged."""
     ran = measurement.status is Status.OK and not measurement.overload
     return ran and not undisturbed(measurement).turns
 
 
 def frontier(measurements: dict[int, Measurement]) -> list[int]:
-    """The cases that no other beats in both latency and throughput, the quickest first."""
+    """Return the keys of the Pareto front of latency and throughput, the quickest first."""
     points = sorted(
         (estimate.value, (m.case.batch or 1) / estimate.value, index)
         for index, m in measurements.items()

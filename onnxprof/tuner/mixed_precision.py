@@ -1,4 +1,4 @@
-"""Chooses the layers to leave in float, so that a lower precision is fastest within the limit."""
+"""Chooses the layers to leave in float, so that a quantized model is fastest within the limit."""
 
 import itertools
 import math
@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from onnxprof.errors import NothingToFix
 from onnxprof.graph.graph import Graph, tensor_bytes
 from onnxprof.graph.op_types import QUANTIZING, is_heavy
+from onnxprof.results.tune import Trial, TuneRequest
 from onnxprof.tuner.baseline_profile import BaselineProfile
 from onnxprof.tuner.policy import POLICY
 
-# Between a lowered layer and one in float, a tensor changes its type and, twice, its layout.
+# Between a quantized layer and one in float, a tensor changes its type and, twice, its layout.
 CONVERSIONS = 3
+# The steps of the binary search for the price of an error.
 HALVINGS = 30
 # What a fix appends to a layer's name for the nodes that it adds around it.
 _ADDED = re.compile(r"_[A-Z][A-Za-z]+(_\d+)?$")
@@ -24,16 +24,16 @@ _ADDED = re.compile(r"_[A-Z][A-Za-z]+(_\d+)?$")
 
 @dataclass(frozen=True)
 class Savings:
-    """In any unit of time, and for the layers in their order."""
+    """The time that quantizing each layer saves, in any unit, with the layers in graph order."""
 
     saved: Mapping[str, float]
-    # What is lost if only one of a layer and the next is lowered.
+    # What is lost if only one of a layer and the next is quantized.
     border: Mapping[str, float] = field(default_factory=dict)
 
-    def of(self, lowered: Collection[str]) -> float:
+    def of(self, quantized: Collection[str]) -> float:
         pairs = itertools.pairwise(self.saved)
-        lost = sum(self.border.get(a, 0) for a, b in pairs if (a in lowered) != (b in lowered))
-        return sum(self.saved[layer] for layer in lowered) - lost
+        lost = sum(self.border.get(a, 0) for a, b in pairs if (a in quantized) != (b in quantized))
+        return sum(self.saved[layer] for layer in quantized) - lost
 
 
 def measured_savings(
@@ -43,42 +43,42 @@ def measured_savings(
     after: BaselineProfile,
     chains: bool,
 ) -> Savings:
-    """From kernel times in float and wholly lowered. A layer is charged with what follows it."""
+    """Compare kernel times before and after quantizing. Small kernels join the layer before."""
     owners: dict[str, str] = {}
     owner = ""
     for node in graph.nodes:
         owner = node.name if is_heavy(node.op) else owner
         owners[node.name] = owner
     saved, sizes = Counter[str](), dict[str, int]()
-    for sign, diagnosis in ((1, before), (-1, after)):
+    for sign, profile in ((1, before), (-1, after)):
         owner = next(iter(layers))
-        for kernel, ms in diagnosis.times_ms:
-            names = [x if x in owners else _ADDED.sub("", x) for x in kernel.layers]
+        for kernel, ms in profile.times_ms:
+            names = [name if name in owners else _ADDED.sub("", name) for name in kernel.layers]
             known = [name for name in names if name in owners]
             owner = owners[known[0]] if known else owner
             saved[owner] += sign * ms  # type: ignore[assignment]
             if sign > 0 and is_heavy(kernel.op_type) and kernel.outputs:
                 sizes[owner] = tensor_bytes(kernel.outputs[0])
-    passes = [
+    conversions = [
         (ms, max(map(tensor_bytes, (*kernel.inputs, *kernel.outputs)), default=0))
         for kernel, ms in after.times_ms
         if kernel.op_type in QUANTIZING and chains
     ]
-    rate = sum(ms for ms, _ in passes) / max(sum(size for _, size in passes), 1)
+    rate = sum(ms for ms, _ in conversions) / max(sum(size for _, size in conversions), 1)
     border = {layer: CONVERSIONS * rate * sizes.get(layer, 0) for layer in layers}
     return Savings({layer: saved[layer] for layer in layers}, border)
 
 
 def _best_at(price: float, squares: Mapping[str, float], savings: Savings) -> set[str]:
-    """The layers to lower if a unit of squared error costs this much time."""
-    # The best value so far and its layers, if the last layer is in float and if it is lowered.
+    """Return the best layers to quantize if a unit of squared error costs `price` in time."""
+    # The best value so far and its layers, if the last layer is in float and if it is quantized.
     ends: list[tuple[float, tuple[str, ...]]] = [(0, ()), (0, ())]
     border = 0.0
     for layer, saved in savings.saved.items():
-        plain, lowered = (
+        plain, quantized = (
             max(ends[now], (ends[not now][0] - border, ends[not now][1])) for now in (0, 1)
         )
-        ends = [plain, (lowered[0] + saved - price * squares[layer], (*lowered[1], layer))]
+        ends = [plain, (quantized[0] + saved - price * squares[layer], (*quantized[1], layer))]
         border = savings.border.get(layer, 0)
     return set(max(ends)[1])
 
@@ -86,10 +86,10 @@ def _best_at(price: float, squares: Mapping[str, float], savings: Savings) -> se
 def to_exclude(
     errors: Mapping[str, float], savings: Savings, error_share: float
 ) -> tuple[str, ...]:
-    """The layers that are slower once lowered, and those that err most for the time they save.
+    """Return the layers to leave in float so that only `error_share` of the error remains.
 
-    Only this share of the error is left. Rounding errors are nearly independent, so it is their
-    squares that add up.
+    Those are the layers that are slower once quantized, and those that err most for the time they
+    save. Rounding errors are nearly independent, so it is their squares that add up.
     """
     squares = {layer: errors.get(layer, 0) ** 2 for layer in savings.saved}
     room = error_share**2 * math.fsum(squares.values())
@@ -97,24 +97,45 @@ def to_exclude(
     def fits(layers: Collection[str]) -> bool:
         return math.fsum(squares[layer] for layer in layers) <= room
 
-    lowered = free = _best_at(0, squares, savings)
+    quantized = free = _best_at(0, squares, savings)
     if not fits(free):
-        lowered, (low, high) = set(), (-30.0, 60.0)
+        quantized, (low, high) = set(), (-30.0, 60.0)
         for _ in range(HALVINGS):
             middle = (low + high) / 2
-            if fits(layers := _best_at(np.exp(middle), squares, savings)):
-                lowered, high = layers, middle
+            if fits(layers := _best_at(math.exp(middle), squares, savings)):
+                quantized, high = layers, middle
             else:
                 low = middle
         # Layers that err alike all leave at one price, so some of them may still fit.
-        for layer in sorted(
-            free - lowered, key=lambda x: (squares[x] / max(savings.saved[x], 1e-9), x)
-        ):
-            if fits(more := lowered | {layer}) and savings.of(more) > savings.of(lowered):
-                lowered = more
-    if len(lowered) == len(squares):
+        prices = {layer: squares[layer] / max(savings.saved[layer], 1e-9) for layer in free}
+        for layer in sorted(free - quantized, key=lambda layer: (prices[layer], layer)):
+            if fits(more := quantized | {layer}) and savings.of(more) > savings.of(quantized):
+                quantized = more
+    if len(quantized) == len(squares):
         raise NothingToFix("no layer is faster in float")
-    if savings.of(lowered) <= POLICY.least_mixture_share * savings.of(free):
+    if savings.of(quantized) <= POLICY.least_mixture_share * savings.of(free):
         why = "within the limit" if free else "with a gain"
         raise NothingToFix(f"too few layers could be lowered {why}")
-    return tuple(layer for layer in squares if layer not in lowered)
+    return tuple(layer for layer in squares if layer not in quantized)
+
+
+def next_error_share(miss: Trial, request: TuneRequest) -> float:
+    """Return the `error_share` for the mixture after a refused trial, or 0 if none would help."""
+    factors = []
+    if request.max_error is not None and (miss.output_error or 0) > request.max_error:
+        # The layers' own errors only rank them. Each mixture's error corrects their scale.
+        factors.append(POLICY.mixture_margin * request.max_error / (miss.output_error or 1))
+    drop = miss.score.likely_drop if miss.score else 0
+    if miss.drop_bound is not None and not miss.refuted:
+        # It had too few samples to be proven, and so would any mixture.
+        return 0
+    if miss.refuted:
+        factors.append(POLICY.mixture_steps[1])
+        drop = max(drop, miss.drop_bound or 0)
+    if request.max_drop is not None and drop > request.max_drop:
+        factor = (POLICY.mixture_margin * request.max_drop / drop) ** (1 / POLICY.loss_power)
+        # A count from few samples is mostly chance, so a prediction is the better guide.
+        if miss.score and miss.score.predicted:
+            factor = POLICY.mixture_margin * request.max_drop / miss.score.predicted
+        factors.append(min(max(factor, POLICY.mixture_steps[0]), POLICY.mixture_steps[1]))
+    return miss.change.error_share * min(factors, default=0)

@@ -1,17 +1,15 @@
-"""Tunes one model: measures its baseline, searches, and confirms the winner."""
+"""Tunes one model: measures its baseline, searches, and writes the result."""
 
 import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from msgspec import structs
 
 from onnxprof.bench.metrics.scorer import Scored
 from onnxprof.bench.number_format import number, percent, small
-from onnxprof.bench.output_check import is_random
 from onnxprof.bench.planners.base import Planner
 from onnxprof.bench.planners.generation import ONLY_THE_DECODER
 from onnxprof.bench.samplers import HeldWorker
@@ -20,6 +18,7 @@ from onnxprof.passes.base import Effect
 from onnxprof.profiler.experiments import LEAST_EFFECT
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import Case
+from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import (
     OUT_OF_TIME,
@@ -36,22 +35,20 @@ from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
 from onnxprof.tuner import capacity
-from onnxprof.tuner.acceptance import decide, risk_after
-from onnxprof.tuner.baseline_profile import CALLS, BaselineProfile, profile_baseline
+from onnxprof.tuner.acceptance import decide, error_limit, why_unfit
+from onnxprof.tuner.baseline_profile import BaselineProfile, profile_baseline
 from onnxprof.tuner.candidate_builder import CandidateBuilder
-from onnxprof.tuner.costs import COPY_BYTES_PER_S, Costs
+from onnxprof.tuner.costs import COPY_BYTES_PER_S, StepCosts
 from onnxprof.tuner.experiments.schedule import steady_inputs, with_layer_experiments
-from onnxprof.tuner.fixes import FIXES, Fix, needs_screening, with_effect
+from onnxprof.tuner.fixes import FIXES, Fix, MatcherError, find_match, needs_screening, with_effect
 from onnxprof.tuner.limits import excess, is_untold
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.proposers import Proposers
-from onnxprof.tuner.quantizer_proposals import precisions, timings
 from onnxprof.tuner.search import conclude, explore
-from onnxprof.tuner.subject import PASS_S, ModelSubject
+from onnxprof.tuner.subject import ModelSubject
 from onnxprof.tuner.trial_log import TrialLog, bearing
-from onnxprof.tuner.verdicts import error_limit, why_unfit
 
-# Drawing and writing the result, and leaving.
+# The seconds that are held back to draw and write the result, and to exit.
 CLOSING_S = 2.0
 
 
@@ -68,30 +65,28 @@ class Winner:
 def tune_model(
     recording: TuneRecording, planner: Planner, log: TrialLog, deadline: Deadline, budget_s: float
 ) -> Winner | None:
-    """Search, and fill in the recording's result. Returns None if nothing meets the limits."""
+    """Run a search and fill in the recording's result. Return None if nothing meets the limits."""
     request = recording.request
     planner.ignores_padding = request.ignores_padding
     planner.unread_outputs = request.unread_outputs
     with contextlib.closing(HeldWorker()) as held:
-        if not (builder := _baseline(recording, log, planner, held, budget_s)):
+        if not (builder := _load_baseline(recording, log, planner, held, budget_s)):
             return None
-        subject = ModelSubject(builder, held, recording)
+        subject = ModelSubject(builder, held)
         deadline = deadline.less(CLOSING_S + planner.model.weight_bytes / COPY_BYTES_PER_S / 4)
         deadline = deadline.less(subject.cost_to_test_s())
         serving_s = capacity.least_s(builder.costs) if request.goal == "capacity" else 0
-        fits = _announce(subject, deadline, serving_s)
-        _start(subject)
+        fits = _fits_budget(subject, deadline, serving_s)
+        _check_and_time_baseline(subject)
         if not subject.latest(()).may_run:
             return None
-        # The other half of the time goes on finding the rate.
-        until = deadline.less(max(serving_s, budget_s / 2)) if serving_s else deadline
+        until = deadline.less(max(serving_s, POLICY.capacity_share * budget_s) if serving_s else 0)
         until = until if fits else until.within(0)
         # A saved candidate is made from the same profile as when it was first tried.
         _profile_baseline(subject, until)
         if request.taken:
             return _take(subject, request.taken, deadline)
-        _validate_again(subject, "when the search was resumed")
-        _try_changes(subject, until)
+        _try_changes(subject, until, "when the search was resumed")
         if serving_s:
             held.close()
             return _serve(subject, deadline, fits)
@@ -100,54 +95,34 @@ def tune_model(
 
 def search_on(subject: ModelSubject, deadline: Deadline) -> Winner | None:
     """Go on with a search whose log or request has changed since it was concluded."""
-    subject.builder.request = subject.recording.request
     subject.recording.result = TuneResult(subject.recording.result.default)
     subject.log.add(Reopening())
     # What is left of the winner must show its own gain, however late it is.
     deadline = deadline.less(min(deadline.left_s - subject.cost_to_confirm_s(), 0))
     with contextlib.closing(subject):
-        _validate_again(subject, "when it was checked again")
-        _try_changes(subject, deadline)
+        _try_changes(subject, deadline, "when it was checked again")
         return _concluded(subject, deadline)
 
 
-def _concluded(subject: ModelSubject, deadline: Deadline) -> Winner | None:
-    conclusion = conclude(subject, subject.log, subject.builder.request, deadline)
-    best, trials = conclusion.winner, subject.log.trials
-    noisy = any(trial.status is Outcome.INCONCLUSIVE and not trial.out_of_time for trial in trials)
-    too_busy = not best and is_untold(subject.latest(())) and (noisy or best is None)
-    subject.recording.conclude(
-        too_busy=too_busy, unconfirmed=conclusion.unconfirmed, out_of_time=conclusion.out_of_time
-    )
-    plan = None if best is None or too_busy else subject.plan(best)
-    return _decided(subject, subject.builder.baseline.case, best or (), plan)
-
-
-def _baseline(
+def _load_baseline(
     recording: TuneRecording, log: TrialLog, planner: Planner, held: HeldWorker, budget_s: float
 ) -> CandidateBuilder | None:
-    """The first of the user's cases that runs, at the smallest batch if several were asked for."""
+    """Load the first of the user's cases that runs, at the smallest batch, as the baseline."""
     settings, request, context = recording.settings, recording.request, planner.host.context
     # One typical sample is enough to compare calls of one size, but not for their tail.
     typical = request.goal != "throughput" and not request.max_p95_ms and not settings.runs
-    pass_s = 0 if typical else PASS_S
+    pass_s = 0 if typical else POLICY.pass_s
     plans = planner.plans(sorted(planner.inputs.batches())[:1], [planner.model.precision], pass_s)
     firsts = {plan.case.provider: plan for plan in reversed(plans)}
-    builder, known = None, {each.case for each in recording.measurements}
+    builder, known = None, {measurement.case for measurement in recording.measurements}
     for plan in reversed(firsts.values()):
         measurement = plan.measurement
         if measurement.may_run and not builder:
             context.progress(f"Loading {plan.source.name}", None)
             try:
                 loaded = held.load(plan, settings.warmup)
-                timed_s, load_s = loaded.call_ms / 1e3, (loaded.measurement.load_ms or 0) / 1e3
-                call_s = timed_s / len(plan.weights)
-                costs = Costs(budget_s, plan.source, load_s, call_s, timed_s, context.clock)
-                costs.limits_drop, costs.reloads = (
-                    request.max_drop is not None,
-                    is_random(plan.source),
-                )
-                builder = CandidateBuilder(planner, plan, request, log, costs, pass_s)
+                costs = StepCosts(loaded, budget_s, limits_loss=request.max_drop is not None)
+                builder = CandidateBuilder(planner, plan, recording, log, costs, pass_s)
             except WorkerError as error:
                 measurement = measurement.failed(str(error), error.fault)
         if not measurement.may_run and measurement.case not in known:
@@ -157,9 +132,9 @@ def _baseline(
     return builder
 
 
-def _announce(subject: ModelSubject, deadline: Deadline, serving_s: float) -> bool:
-    """Whether the baseline and a confirmation fit. If they do not, the user is told at once."""
-    costs = subject.builder.costs
+def _fits_budget(subject: ModelSubject, deadline: Deadline, serving_s: float) -> bool:
+    """Return whether the baseline and a confirmation fit, and tell the user at once if not."""
+    costs = subject.costs
     needed_s = POLICY.least_rounds * costs.turn_s() + (serving_s or subject.restart_s())
     if needed_s <= deadline.left_s:
         return True
@@ -169,13 +144,12 @@ def _announce(subject: ModelSubject, deadline: Deadline, serving_s: float) -> bo
         f"starting, the baseline and a confirmation take {number(whole_s)} s. Only the baseline is "
         "measured."
     )
-    subject.builder.planner.host.context.notice(text)
+    subject.context.notice(text)
     subject.recording.note(text)
     return False
 
 
-def _start(subject: ModelSubject) -> None:
-    """Time the baseline."""
+def _check_and_time_baseline(subject: ModelSubject) -> None:
     settings = subject.builder.planner.host.settings
     with contextlib.closing(subject.builder.planner):
         # A metric or labels that do not fit are then refused at once.
@@ -185,98 +159,61 @@ def _start(subject: ModelSubject) -> None:
         with contextlib.suppress(WorkerError, InputError):
             subject.inspector.quality((), "choose")
     subject.time_baseline()
-    subject.builder.planner.host.context.save()
-
-
-def _validate_again(subject: ModelSubject, when: str) -> None:
-    log = subject.log
-    while log.best:
-        try:
-            risk = risk_after(log.failures_before(log.best))
-            refusal = decide(subject.validate(log.best), subject.builder.request, risk).refusal
-            reason = refusal.reason if refusal else ""
-        except (WorkerError, InputError) as error:
-            reason = str(error)
-        if not reason:
-            return
-        log.add(Withdrawal(f"{when}, {reason}"))
-
-
-def _take(subject: ModelSubject, number: int, deadline: Deadline) -> Winner | None:
-    """Build an earlier trial's candidate again, validate it, and time it against the baseline."""
-    candidate = subject.log.trials[number - 1].candidate
-    try:
-        reason = why_unfit(subject.validate(candidate), subject.builder.request)
-    except WorkerError as error:
-        reason = str(error)
-    if reason:
-        raise InputError(f"Trial {number} cannot be handed over: {reason}. Take another.")
-    with deadline.enforced():
-        fresh = subject.confirm(candidate, deadline.left_s) if deadline.left_s > 0 else None
-    if not fresh:
-        raise InputError(f"Trial {number} could not be timed: {OUT_OF_TIME}. Raise it.")
-    return _decided(subject, subject.builder.baseline.case, candidate, subject.plan(candidate))
+    subject.context.save()
 
 
 def _profile_baseline(subject: ModelSubject, until: Deadline) -> None:
-    builder, costs, recording = subject.builder, subject.builder.costs, subject.recording
+    """Time the baseline's kernels and screen passes on its costliest layers, if there is time."""
+    builder, costs, settings = subject.builder, subject.costs, subject.recording.settings
     within = until.less(subject.cost_to_confirm_s()).within(POLICY.profile_share * costs.budget_s)
-    if recording.settings.runs and not recording.settings.budget:
+    if settings.runs and not settings.budget:
         within = until
-    if 2 * costs.open_s + (CALLS + 2) * costs.pass_s < within.left_s:
-        builder.planner.host.context.progress("Finding where the time goes", None)
-        with contextlib.suppress(OutOfTime), within.enforced():
-            builder.profile = profile_baseline(
-                builder.planner, builder.baseline, subject.latest(())
-            )
-        _experiment(
-            builder, recording, min(POLICY.screening_share * costs.budget_s, until.left_s / 4)
-        )
-
-
-def _experiment(builder: CandidateBuilder, recording: TuneRecording, seconds: float) -> None:
-    plan, named = builder.baseline.knowing(builder.profile.measurement), builder.request.fixes
+    if costs.profile_s >= within.left_s:
+        return
+    subject.context.progress("Finding where the time goes", None)
+    with contextlib.suppress(OutOfTime), within.enforced():
+        builder.profile = profile_baseline(builder.planner, builder.baseline, subject.latest(()))
+    seconds = min(POLICY.screening_share * costs.budget_s, until.left_s / 4)
+    plan, named = builder.baseline.knowing(builder.profile.measurement), subject.request.fixes
     if not plan.generation:
         steady = steady_inputs(builder.calls)
+        with_steady = structs.replace(plan.measurement, steady_inputs=steady)
         for fix in (fix for fix in FIXES.values() if fix.effect is Effect.EXACT_STORING_INPUTS):
             if fix.key in named:
-                plan = plan.knowing(structs.replace(plan.measurement, steady_inputs=steady))
+                plan = plan.knowing(with_steady)
             elif steady:
-                _offer_to_store(builder, recording, fix, steady)
+                # A matcher that fails is reported in the row of its own trial.
+                with contextlib.suppress(MatcherError):
+                    _offer_to_store(builder, fix, with_steady)
     if not named or any(needs_screening(FIXES[key]) for key in named):
         builder.planner.close()
-        plan.host.context.progress("Trying rewrites of the costliest layers", None)
+        subject.context.progress("Trying rewrites of the costliest layers", None)
         plan = plan.knowing(with_layer_experiments(plan, seconds))
     builder.profile = BaselineProfile(plan.measurement)
 
 
-def _offer_to_store(
-    builder: CandidateBuilder, recording: TuneRecording, fix: Fix, steady: list[str]
-) -> None:
-    """An input can be private, so only --fix puts its values into a file that is handed over."""
-    plan = builder.baseline
-    without, given = (
-        fix.find(ModelContext(plan.source, measurement, plan.host.machine)).nodes
-        for measurement in (
-            builder.profile.measurement,
-            structs.replace(builder.profile.measurement, steady_inputs=steady),
-        )
+def _offer_to_store(builder: CandidateBuilder, fix: Fix, with_steady: Measurement) -> None:
+    """Suggest a pass that stores a constant input. Inputs can be private, so it needs --fix."""
+    plan, profile = builder.baseline, builder.profile
+    before, after = (
+        find_match(fix, ModelContext(plan.source, measurement, plan.host.machine)).nodes
+        for measurement in (profile.measurement, with_steady)
     )
-    layers = {node.name for node in given} - {node.name for node in without}
-    if builder.profile.is_known and (share := builder.profile.share(layers)) >= LEAST_EFFECT:
-        recording.note(
-            f"{percent(share)} of a call's time depends only on the input {some(steady)}, which is "
-            f"the same in all your samples. --fix {fix.key} computes that part once, but stores "
-            "the input's values in the model's file."
+    share = profile.share({node.name for node in after} - {node.name for node in before})
+    if profile.is_known and share >= LEAST_EFFECT:
+        builder.recording.note(
+            f"{percent(share)} of a call's time depends only on the input "
+            f"{some(with_steady.steady_inputs)}, which is the same in all your samples. --fix "
+            f"{fix.key} computes that part once, but stores the input's values in the model's file."
         )
 
 
-def _try_changes(subject: ModelSubject, until: Deadline) -> None:
+def _try_changes(subject: ModelSubject, until: Deadline, when: str) -> None:
+    """Withdraw earlier winners that fail validation now, giving `when` as reason, and explore."""
     builder, log, recording = subject.builder, subject.log, subject.recording
-    propose = Proposers(builder, builder.request, recording.settings)
-    proposers = [propose.session_settings, propose.providers, propose.provider_options]
-    proposers += [propose.batches, propose.fixes, partial(precisions, propose), timings]
-    explore(subject, proposers, log, builder.request, until, repeats=not recording.settings.runs)
+    while log.best and (reason := _why_invalid(subject, log.best)):
+        log.add(Withdrawal(f"{when}, {reason}"))
+    explore(subject, Proposers(builder).all(), until, repeats=not recording.settings.runs)
     untried = [trial.change for trial in log.trials if trial.lacked_time]
     batches = (int(change.value or 0) for change in untried if change.slot == "batch")
     if larger := [size for size in batches if size > (builder.case(log.best).batch or 1)]:
@@ -288,37 +225,63 @@ def _try_changes(subject: ModelSubject, until: Deadline) -> None:
         )
 
 
-def zeroes_padding(builder: CandidateBuilder, candidate: Candidate) -> Change | None:
-    """Its change that alters the outputs at padded positions, if it has one."""
-    cutting = with_effect(candidate, Effect.EXACT_UNPADDED)
-    return next((x for x in cutting if builder.match((), FIXES[x.fix]).detail), None)
+def _why_invalid(subject: ModelSubject, best: Candidate) -> str:
+    try:
+        return decide(subject.validate(best), subject.request, subject.log.risk(best)).reason
+    except (WorkerError, InputError) as error:
+        return str(error)
+
+
+def _take(subject: ModelSubject, number: int, deadline: Deadline) -> Winner | None:
+    """Build an earlier trial's candidate again, validate it, and time it against the baseline."""
+    candidate = subject.log.trials[number - 1].candidate
+    try:
+        reason = why_unfit(subject.validate(candidate), subject.request)
+    except WorkerError as error:
+        reason = str(error)
+    if reason:
+        raise InputError(f"Trial {number} cannot be handed over: {reason}. Take another.")
+    with deadline.enforced():
+        if deadline.left_s <= 0 or not subject.confirm(candidate, deadline.left_s):
+            raise InputError(f"Trial {number} could not be timed: {OUT_OF_TIME}. Raise it.")
+    return _write_result(subject, candidate, subject.plan(candidate))
+
+
+def _concluded(subject: ModelSubject, deadline: Deadline) -> Winner | None:
+    """Confirm the best candidate, and write the result."""
+    conclusion = conclude(subject, deadline)
+    best, trials = conclusion.winner, subject.log.trials
+    noisy = any(trial.status is Outcome.INCONCLUSIVE and not trial.out_of_time for trial in trials)
+    too_busy = not best and is_untold(subject.latest(())) and (noisy or best is None)
+    subject.recording.conclude(
+        too_busy=too_busy, unconfirmed=conclusion.unconfirmed, out_of_time=conclusion.out_of_time
+    )
+    plan = None if best is None or too_busy else subject.plan(best)
+    return _write_result(subject, best or (), plan)
 
 
 def _serve(subject: ModelSubject, deadline: Deadline, fits: bool) -> Winner | None:
-    best, recording = subject.log.best, subject.recording
-    default, plan = subject.builder.baseline.case, None
-    if excess(subject.latest(best), recording.request) <= 1:
-        # An overrun has been announced if the time does not fit.
-        usual = Deadline(deadline.clock() + capacity.least_s(subject.builder.costs), deadline.clock)
+    """Find the highest rate that the best candidate can serve, and write the result."""
+    best, default, plan = subject.log.best, None, None
+    if excess(subject.latest(best), subject.request) <= 1:
+        # If the time does not fit, the overrun has been announced.
+        least = Deadline(deadline.clock() + capacity.least_s(subject.costs), deadline.clock)
         try:
             with (deadline if fits else Deadline()).enforced():
-                default, plan = capacity.capacity(
-                    subject, best, recording, deadline if fits else usual
-                )
+                default, plan = capacity.capacity(subject, best, deadline if fits else least)
         except OutOfTime:
-            recording.note(f"No rate was confirmed: {OUT_OF_TIME}.")
-    return _decided(subject, default, best, plan)
+            subject.recording.note(f"No rate was confirmed: {OUT_OF_TIME}.")
+    return _write_result(subject, best, plan, default)
 
 
-def _decided(
-    subject: ModelSubject, default: Case, best: Candidate, plan: Plan | None
+def _write_result(
+    subject: ModelSubject, best: Candidate, plan: Plan | None, default: Case | None = None
 ) -> Winner | None:
-    """Write the result. Without a plan there is no winner."""
+    """Fill in the recording's result, and return the winner. Without a plan there is none."""
     recording = subject.recording
     cases = [measurement.case for measurement in recording.measurements]
-    recording.conclude(
-        default=cases.index(default if default in cases else subject.builder.baseline.case)
-    )
+    default = default if default and default in cases else subject.builder.baseline.case
+    recording.conclude(default=cases.index(default))
     if plan is None:
         misses = [excess(measurement, recording.request) for measurement in recording.measurements]
         over = [index for index, miss in enumerate(misses) if 1 < miss < math.inf]
@@ -333,24 +296,29 @@ def _decided(
         recording.measurements[index] = judged.noted_in(recording.measurements[index])
     elif subject.inspector.needs_check(best):
         judged = subject.inspector.judged(best, "validate")
-    moved = judged and (not judged.agreed or judged.agreed.error > ROUNDING)
-    return Winner(
-        plan, subject.validator.files(plan), judged.scored if judged and moved else None, subject
-    )
+    differs = judged and (not judged.agreed or judged.agreed.error > ROUNDING)
+    scored = judged.scored if judged and differs else None
+    return Winner(plan, subject.validator.files(plan), scored, subject)
 
 
 def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], list[str]]:
-    """Return what the winner passed, and warnings on what it did not."""
-    if not (report := subject.findings.get(bearing(best))):
+    """Return the validations that the winner passed, and warnings about the others."""
+    if not (report := subject.reports.get(bearing(best))):
         return [], []
-    request = subject.builder.request
+    request = subject.request
     limit = error_limit(subject.inspector.quality(best, "validate"), request)
-    errors = {f"{varied.name} ({small(varied.error)})": varied.error for varied in report.probes}
+    errors = {f"{tried.name} ({small(tried.error)})": tried.error for tried in report.variations}
     within = [name for name, error in errors.items() if error <= limit or request.max_error is None]
     passed = [f"its error holds with {', '.join(within)}"] if within else []
     over = (name for name in errors if name not in within)
     warnings = [f"Its error is over the limit with {name}, which no sample has." for name in over]
     return report.passed + passed, report.warnings + warnings
+
+
+def zeroes_padding(builder: CandidateBuilder, candidate: Candidate) -> Change | None:
+    """Return the change of a candidate that alters the outputs at padded positions, if any."""
+    cutting = with_effect(candidate, Effect.EXACT_UNPADDED)
+    return next((change for change in cutting if builder.match((), FIXES[change.fix]).detail), None)
 
 
 def _caveats(builder: CandidateBuilder, best: Candidate, plan: Plan) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What became of each change that a search tried, from all its trials."""
+"""Sums up a search's trials as one row for each change."""
 
 from msgspec.structs import replace
 
@@ -7,26 +7,17 @@ from onnxprof.results.tune import Outcome, Trial
 
 
 def outcomes(search: TuneRecording) -> list[Trial]:
-    """One trial for each change: the one that made it a part of the winner, or else its last."""
-    kept = [trial for trial in search.trials if trial.status is Outcome.KEPT]
+    """Return one trial for each change: the one that put it into the winner, or else its last."""
+    trials, taken, winner = search.trials, search.request.taken, search.result.winner
+    kept = [trial for trial in trials if trial.status is Outcome.KEPT]
     # A search that was interrupted has no winner yet.
-    winner = (
-        search.result.winner
-        if search.result.default is not None or not kept
-        else kept[-1].candidate
-    )
+    if search.result.default is None and kept:
+        winner = kept[-1].candidate
     rows: dict[str, Trial] = {}
-    taken = (
-        search.trials[search.request.taken - 1 : search.request.taken]
-        if search.request.taken
-        else []
-    )
-    for trial in (*search.trials, *taken):
-        earlier = rows.get(trial.name)
-        settled = earlier and earlier.status is not Outcome.INCONCLUSIVE and trial.out_of_time
-        if not (
-            settled or (earlier and earlier.status is Outcome.KEPT and earlier.change in winner)
-        ):
+    for trial in (*trials, *(trials[taken - 1 : taken] if taken else ())):
+        earlier = rows.setdefault(trial.name, trial)
+        is_settled = earlier.status is not Outcome.INCONCLUSIVE and trial.out_of_time
+        if not (is_settled or (earlier.status is Outcome.KEPT and earlier.change in winner)):
             rows[trial.name] = trial
     for name, trial in rows.items():
         if trial.status is Outcome.KEPT and trial.change not in winner:
@@ -34,28 +25,19 @@ def outcomes(search: TuneRecording) -> list[Trial]:
     for change in winner:
         row = rows.get(change.name) or Trial(change, Outcome.KEPT)
         if row.status is not Outcome.KEPT or change.name not in rows:
-            needing = next(
-                (trial.name for trial in kept if change in trial.candidate), "the winner"
-            )
-            reason = "--take asked for it" if search.request.taken else f"{needing} needs it"
+            needing = next((t.name for t in kept if change in t.candidate), "the winner")
+            reason = "--take asked for it" if taken else f"{needing} needs it"
             rows[change.name] = replace(row, status=Outcome.KEPT, reason=reason)
-    spent = {name: [t.seconds or 0 for t in search.trials if t.name == name] for name in rows}
+    spent = {name: [t.seconds or 0 for t in trials if t.name == name] for name in rows}
     return [replace(row, seconds=round(sum(spent[name]), 2) or None) for name, row in rows.items()]
 
 
 def _overtaken(trial: Trial, later: list[Trial], search: TuneRecording) -> Trial:
-    """For a change that won its trial and is not in the winner."""
-    if rival := next((each for each in later if trial.change not in each.candidate), None):
+    """Give a trial that won the reason why its change is not in the winner after all."""
+    if rival := next((other for other in later if trial.change not in other.candidate), None):
         ratio, low, high = (x and 1 / x for x in (rival.ratio, rival.ratio_high, rival.ratio_low))
-        reason = f"it led until {rival.name} beat it"
-        return replace(
-            trial,
-            status=Outcome.NO_GAIN,
-            reason=reason,
-            ratio=ratio,
-            ratio_low=low,
-            ratio_high=high,
-        )
+        trial = replace(trial, ratio=ratio, ratio_low=low, ratio_high=high)
+        return replace(trial, status=Outcome.NO_GAIN, reason=f"it led until {rival.name} beat it")
     if search.request.taken:
         return replace(trial, status=Outcome.NO_GAIN, reason="it won, but --take asked for another")
     if search.result.best is None and not search.result.too_busy:

@@ -1,9 +1,7 @@
-"""Measures a candidate's output error, and tells what part of that each change adds."""
+"""Measures a candidate's output error and accuracy loss, and the error that each change adds."""
 
 import functools
 from dataclasses import replace
-
-from msgspec import structs
 
 from onnxprof.bench.metrics.loss_bound import least_samples
 from onnxprof.bench.output_check import Judged, repeatable
@@ -14,11 +12,11 @@ from onnxprof.results.score import Score
 from onnxprof.results.tune import Candidate, Change, in_slot, without
 from onnxprof.runtime.output_error import ALL_BLANK, ROUNDING, Agreement
 from onnxprof.runtime.plan import Plan
-from onnxprof.tuner.candidate_builder import CandidateBuilder
+from onnxprof.tuner.acceptance import Quality
+from onnxprof.tuner.candidate_builder import CandidateBuilder, with_case
 from onnxprof.tuner.fixes import FIXES, calibrates, fixes_of, with_effect
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.trial_log import bearing
-from onnxprof.tuner.verdicts import Quality
 
 # The error that is accepted of a provider which is used without being asked for, as CUDA's TF32 is.
 DEFAULT_PROVIDER_ERROR = 0.01
@@ -34,95 +32,87 @@ def _is_calibrated(candidate: Candidate) -> bool:
 
 
 class OutputInspector:
-    """Its methods raise `WorkerError` and `InputError` as the builder's do."""
+    """Compares candidates' outputs with the original's. It may raise as the builder does."""
 
     def __init__(self, builder: CandidateBuilder) -> None:
         self._builder = builder
         # By the candidate, the split and the provider.
-        self._agreed: dict[tuple[Candidate, Split, str], Judged] = {}
+        self._judged: dict[tuple[Candidate, Split, str], Judged] = {}
         checker = builder.planner.checker(builder.baseline)
-        self.reference, self._count = checker.provider, functools.cache(checker.count)
+        self._reference, self._count = checker.provider, functools.cache(checker.count)
 
     def needs_check(self, candidate: Candidate) -> bool:
-        """Not if it runs the very file and provider that the original's outputs come from."""
+        """Return whether a candidate's outputs can differ from the original's at all."""
         changes = without(bearing(candidate), "batch")
-        return bool(changes) or self._builder.case(candidate).provider != self.reference
+        return bool(changes) or self._builder.case(candidate).provider != self._reference
 
-    def is_checked(self, candidate: Candidate, split: Split) -> bool:
-        return not self.needs_check(candidate) or (bearing(candidate), split, "") in self._agreed
+    def _known(self, candidate: Candidate, split: Split, provider: str = "") -> Judged | None:
+        return self._judged.get((bearing(candidate), split, provider))
+
+    def is_validated(self, candidate: Candidate) -> bool:
+        return not self.needs_check(candidate) or self._known(candidate, "validate") is not None
 
     def is_lossy(self, candidate: Candidate) -> bool:
-        """Another provider is lossy once it has been seen to move the outputs beyond rounding."""
+        """Return whether a candidate has a lossy fix, or a provider that may be lossy."""
         if with_effect(candidate, Effect.LOSSY):
             return True
-        seen = self._agreed.get((bearing(candidate), "choose", ""))
+        seen = self._known(candidate, "choose")
         is_exact = seen and seen.agreed and seen.agreed.error <= ROUNDING
         moved = in_slot(candidate, "provider") and self.needs_check(candidate) and not is_exact
         return bool(moved and self._builder.request.allows_loss)
 
     def _validation_samples(self, candidate: Candidate) -> tuple[int, int]:
-        """How many there are, and for how many of those the budget has time."""
+        """Return the size of the validation set, and how much of it the budget has time for."""
         builder = self._builder
         available = self._count(_is_calibrated(candidate), "validate")
-        affordable = builder.costs.bound_calls * (builder.baseline.case.batch or self._rows_a_call)
-        return available, min(available, affordable)
-
-    @property
-    def _rows_a_call(self) -> int:
-        measurement = self._builder.baseline.measurement
-        return max((measurement.given_samples or 1) // max(len(measurement.samples), 1), 1)
+        baseline = builder.baseline.measurement
+        rows = max((baseline.given_samples or 1) // max(len(baseline.samples), 1), 1)
+        return available, min(available, builder.costs.bound_calls * (baseline.case.batch or rows))
 
     def _has_too_few(self, candidate: Candidate, validated: Score | None = None) -> bool:
-        """Whether its validation samples cannot prove --max-drop, even if none loses anything.
-
-        The range of the user's own metric is unknown, so no count rules that out.
-        """
-        builder, limit = self._builder, self._builder.request.max_drop
-        if limit is None:
+        """Return whether the validation set is too small to show --max-drop even for no loss."""
+        if (limit := self._builder.request.max_drop) is None:
             return False
-        least = (
-            1
-            if builder.planner.host.settings.has_own_metric
-            else least_samples(limit, POLICY.first_risk)
-        )
+        # The range of the user's own metric is unknown, so no count is too few for that.
+        has_own_metric = self._builder.planner.host.settings.has_own_metric
+        least = 1 if has_own_metric else least_samples(limit, POLICY.first_risk)
         return (validated.samples if validated else self._validation_samples(candidate)[1]) < least
 
     def calls(self, candidate: Candidate, split: Split) -> int:
-        """The most calls to check it on. The number never depends on how earlier ones turn out."""
-        costs, proves = self._builder.costs, self._builder.request.max_drop is not None
-        if split == "validate" and proves and self.is_lossy(candidate):
+        """Return the most calls to check a candidate on. It never depends on their results."""
+        costs, limits_loss = self._builder.costs, self._builder.request.max_drop is not None
+        if split == "validate" and limits_loss and self.is_lossy(candidate):
             return costs.validation_calls if self._has_too_few(candidate) else costs.bound_calls
         return costs.selection_calls if split == "choose" else costs.validation_calls
 
     def judged(self, candidate: Candidate, split: Split, provider: str = "") -> Judged:
-        if (key := (bearing(candidate), split, provider)) not in self._agreed:
+        if (key := (bearing(candidate), split, provider)) not in self._judged:
             builder = self._builder
             plan = builder.plan(candidate)
             if provider:
-                case = structs.replace(plan.case, provider=provider, tweaks=())
-                plan = plan.knowing(structs.replace(plan.measurement, case=case))
+                plan = with_case(plan, plan.case, provider=provider, tweaks=())
             plan.host.context.progress("Checking the outputs", None)
             most = self.calls(candidate, split)
             most = max(round(most * (builder.baseline.case.batch or 1) / (plan.case.batch or 1)), 1)
             checker = builder.planner.checker(plan)
             checks = checker.checks(plan.case.batch, _is_calibrated(candidate), split, most)
             config = repeatable(plan) if self.needs_check(candidate) else None
-            self._agreed[key] = checker.judge(config, checks)
-        return self._agreed[key]
+            self._judged[key] = checker.judge(config, checks)
+        return self._judged[key]
 
     def _exact_error(self, candidate: Candidate) -> float:
-        """On the reference provider, so that no fix is charged with another provider's rounding."""
+        """Return the error of the exact fixes alone, on the provider of the original's outputs."""
         if not any(map(_is_exact, bearing(candidate))):
             return 0.0
         exact = tuple(c for c in candidate if _is_exact(c) or c.slot in ("batch", "provider"))
-        elsewhere = self._builder.case(candidate).provider != self.reference
-        agreed = self.judged(exact, "choose", self.reference if elsewhere else "").agreed
+        elsewhere = self._builder.case(candidate).provider != self._reference
+        agreed = self.judged(exact, "choose", self._reference if elsewhere else "").agreed
         return agreed.error if agreed else float("inf")
 
     def _of_provider(self, candidate: Candidate) -> Agreement | None:
-        """How the unchanged file agrees on the candidate's provider, if the user chose that."""
+        """Compare the unchanged model on a candidate's provider, if the user chose that one."""
         host, name = self._builder.planner.host, self._builder.case(candidate).provider
-        if name == self.reference or name not in host.providers:
+        if name == self._reference or name not in host.providers:
             return None
         plain = tuple(c for c in candidate if c.slot == "provider")
         agreed = self.judged(plain, "choose").agreed
@@ -131,7 +121,7 @@ class OutputInspector:
         return agreed
 
     def quality(self, candidate: Candidate, split: Split, change: Change | None = None) -> Quality:
-        """With the error that `change` adds, if one is given."""
+        """Measure a candidate's outputs on a set of samples, and the error that `change` adds."""
         if not self.needs_check(candidate):
             return Quality(candidate)
         judged, request = self.judged(candidate, split), self._builder.request
@@ -165,19 +155,14 @@ class OutputInspector:
             return quality
         rest = without(candidate, change.slot)
         if _is_exact(change):
-            known = self._agreed.keys() & {
-                (bearing(rest), "choose", x) for x in ("", self.reference)
-            }
+            known = self._known(rest, "choose") or self._known(rest, "choose", self._reference)
             added = exact_error - (self._exact_error(rest) if known else 0)
         else:
-            earlier = self._agreed.get((bearing(rest), "choose", ""), Judged(None, None, 0)).agreed
-            added = agreed.error - (earlier.error if earlier else exact_error)
+            known = self._known(rest, "choose")
+            added = agreed.error - (known.agreed.error if known and known.agreed else exact_error)
         return replace(quality, added_error=max(added, 0))
 
     def with_error(self, plan: Plan, candidate: Candidate) -> Plan:
-        """With the figures from the validation set, or else from the selection set."""
-        splits: tuple[Split, ...] = ("validate", "choose")
-        for split in splits:
-            if judged := self._agreed.get((bearing(candidate), split, "")):
-                return plan.knowing(judged.noted_in(plan.measurement))
-        return plan
+        """Add to a plan its error on the validation set, or else on the selection set."""
+        judged = self._known(candidate, "validate") or self._known(candidate, "choose")
+        return plan.knowing(judged.noted_in(plan.measurement)) if judged else plan

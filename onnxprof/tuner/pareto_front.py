@@ -1,4 +1,4 @@
-"""The speed and the quality of each candidate that a search timed, and the best among them."""
+"""The Pareto front of speed and accuracy loss among a search's timed candidates."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class ParetoPoint:
     # Its trial's place in the search, from 1.
     number: int
     trial: Trial
-    # Over the baseline, as the product of short trials.
+    # Its speed-up over the baseline, from the ratios of the trials.
     speed: float
     score: Score | None
 
@@ -26,16 +26,14 @@ class ParetoPoint:
 
 
 def points(search: TuneRecording) -> list[ParetoPoint]:
-    """The last timing of each candidate that could be handed over.
-
-    A change that cannot move the outputs has no score, and gets that of the best that it raced.
-    """
+    """Return the last timing of each candidate that could be handed over."""
     by_candidate: dict[object, ParetoPoint] = {}
     speed, score = 1.0, None
     for number, trial in enumerate(search.trials, 1):
         unfit = trial.faulty or trial.status is Outcome.FAILED
         unfit = unfit or (trial.status is Outcome.OVER_LIMIT and not trial.score)
         if trial.ratio and not unfit:
+            # A change that cannot affect the outputs has no score, and gets that of the best.
             point = ParetoPoint(number, trial, speed / trial.ratio, trial.score or score)
             by_candidate[trial.candidate] = point
             if trial.status is Outcome.KEPT:
@@ -44,30 +42,27 @@ def points(search: TuneRecording) -> list[ParetoPoint]:
 
 
 def nearest_over_limit(search: TuneRecording) -> ParetoPoint | None:
-    """Of those that were faster than the winner and lost too much, the one that lost least."""
+    """Return the candidate that lost least among those that were faster but lost too much."""
     shown = front(search)
     kept = [point.speed for point in shown if point.trial.status is Outcome.KEPT]
     return next((point for point in shown if point.speed > max(kept, default=1)), None)
 
 
 def fastest_unproven(search: TuneRecording) -> ParetoPoint | None:
-    """The candidate that only lacked proof, if it was faster than the winner."""
+    """Return the fastest candidate that beat the winner and only lacked validation samples."""
     timed = points(search)
     winner = [point.speed for point in timed if point.trial.candidate == search.result.winner]
-    unproven = [
-        point
-        for point in timed
-        if point.trial.status is Outcome.NOT_PROVEN and point.speed > max(winner, default=1)
-    ]
+    faster = (point for point in timed if point.speed > max(winner, default=1))
+    unproven = (point for point in faster if point.trial.status is Outcome.NOT_PROVEN)
     return max(unproven, key=lambda point: point.speed, default=None)
 
 
 def front(search: TuneRecording) -> list[ParetoPoint]:
-    """Those that no other beats in both, nor the baseline. The one that loses least is first."""
+    """Return the candidates that nothing beats in both speed and loss, the least loss first."""
     kept, fastest = [], 1.0
-    # One that did not win is no faster than the best that it raced, for all that is known.
+    # As far as is known, a candidate that did not win is no faster than the best at the time.
     shown = (Outcome.KEPT, Outcome.OVER_LIMIT, Outcome.NOT_PROVEN)
-    for point in sorted(points(search), key=lambda each: (round(each.drop, 5), -each.speed)):
+    for point in sorted(points(search), key=lambda point: (round(point.drop, 5), -point.speed)):
         if point.speed > fastest and point.trial.status in shown:
             kept.append(point)
             fastest = point.speed

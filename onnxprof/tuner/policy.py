@@ -31,13 +31,19 @@ class Policy:
     # For confirming the winner, and the most that is held back to restart its workers.
     confirmation_share: float = 0.12
     most_confirmation_share: float = 0.2
+    # A confirmation may take this many times as long as was held back for it.
+    confirmation_overrun: float = 1.5
+    # With many samples, one pass through the timed ones takes this share of a confirmation.
+    pass_share: float = 0.02
+    # Where a trial must cover quick samples and slow ones, a pass through them takes this long.
+    pass_s: float = 0.15
     # A trial is stopped once it has taken this many times its estimate, and this share of the time.
     overrun_factor: int = 3
     overrun_share: float = 0.4
 
     # --- The order of trials. Each gain is a guess at the share of a call that a change saves.
 
-    # Of most options; of fewer threads on a short call; of another provider or a larger batch.
+    # The gain of most options; of fewer threads on a short call; of a provider or a larger batch.
     least_gain: float = 0.03
     small_gain: float = 0.08
     large_gain: float = 0.3
@@ -47,13 +53,15 @@ class Policy:
     miss_discount: float = 0.5
     # A change that is not expected to catch up with the best counts for this share of its gain.
     behind_discount: float = 0.1
-    # One that should wait until the end counts for this share.
+    # A change that should wait until the end counts for this share.
     last_discount: float = 0.01
     # A trial that noise left open is made this many times in all.
     most_attempts: int = 3
     # No other change will turn one that was this many times slower into a gain.
     hopeless_ratio: float = 1.5
     largest_batch: int = 256
+    # Fewer threads seldom help a call that takes longer than this for each core.
+    short_call_s: float = 0.005
 
     # --- Judging a trial
 
@@ -65,6 +73,9 @@ class Policy:
     least_rounds: int = 3
     verdict_rounds: int = 6
     most_rounds: int = 14
+    # A confirmation aims for this many restarts, and gains little from more than the second number.
+    planned_restarts: int = 5
+    most_restarts: int = 10
     # A pass for the load is kept if it shortens that by this factor.
     load_gain: float = 1.5
     # The p95 of a short trial can be over its limit by this factor through noise alone.
@@ -82,6 +93,8 @@ class Policy:
     most_mixtures: int = 3
     # The least and the most of one mixture's error that the next one keeps.
     mixture_steps: tuple[float, float] = (0.25, 0.8)
+    # An accuracy loss grows with about this power of the error.
+    loss_power: float = 1.5
     # With less than this share of the whole saving left, a mixture is not built.
     least_mixture_share: float = 0.15
 
@@ -94,6 +107,8 @@ class Policy:
 
     # --- Capacity
 
+    # The share of the budget for finding the rate.
+    capacity_share: float = 0.5
     # The shares of the time that is left for a short try of a rate, and for a confirmation.
     rate_try_share: float = 0.13
     rate_confirmation_share: float = 0.3

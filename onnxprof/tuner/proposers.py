@@ -1,25 +1,27 @@
-"""Proposes changes to the best so far: settings, providers, batch sizes and the rules' fixes.
+"""Proposes changes to the best candidate: settings, providers, batch sizes, passes and quantizers.
 
-Each proposal carries a guess at the share of a call that it saves. The guesses only order the
-trials.
+Each proposal has a guess at the share of a call that it saves, which only orders the trials.
 """
 
+import contextlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
+from onnxprof.bench.metrics.loss_bound import least_samples
 from onnxprof.errors import InputError
 from onnxprof.graph.op_types import family
-from onnxprof.passes.base import Effect, Pass
+from onnxprof.passes.base import Effect, Pass, Quantizer
 from onnxprof.passes.catalogue.cut_padding import LEAST_PADDING
-from onnxprof.passes.registry import BEFORE_ALL
-from onnxprof.results.settings import Settings
+from onnxprof.passes.registry import BEFORE_ALL, BEFORE_QUANTIZING
 from onnxprof.results.tune import (
     Candidate,
     Change,
     Outcome,
-    TuneRequest,
     in_slot,
     with_changes,
     without,
@@ -27,13 +29,13 @@ from onnxprof.results.tune import (
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import counted
+from onnxprof.tuner.acceptance import REFUSED
 from onnxprof.tuner.candidate_builder import CandidateBuilder
-from onnxprof.tuner.fixes import FIXES, Fix, SessionSetting, precision_of
+from onnxprof.tuner.fixes import DEFAULTS, FIXES, Fix, MatcherError, SessionSetting, precision_of
+from onnxprof.tuner.mixed_precision import next_error_share
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.trial_log import Proposal, TrialLog
+from onnxprof.tuner.trial_log import Proposal, Proposer
 
-# Fewer threads seldom help a call that takes longer than this for each core.
-SHORT_CALL_S = 0.005
 UNSAFE = "it changes what the model returns"
 
 
@@ -47,61 +49,51 @@ def thread_counts(cores: int) -> list[int]:
 
 def fix_change(fix: Fix) -> Change:
     slot = "precision" if precision_of(fix) else fix.key
-    return Change(
-        fix.key, slot, fix.key, alters_picture=isinstance(fix, Pass) or slot == "precision"
-    )
+    is_large = isinstance(fix, Pass) or slot == "precision"
+    return Change(fix.key, slot, fix.key, alters_picture=is_large)
 
 
 def _is_all_or_none(fix: Fix) -> bool:
     return isinstance(fix, SessionSetting) or fix.all_or_none
 
 
-def _on_top(best: Candidate, change: Change, gain: float) -> Proposal:
-    return Proposal(change, with_changes(best, change), gain)
-
-
-@dataclass(frozen=True)
 class Proposers:
-    """What the user asked for is always proposed. With `--fix`, no other setting is."""
+    """Proposes what the user asked for and, unless --fix was given, whatever else applies."""
 
-    builder: CandidateBuilder
-    request: TuneRequest
-    settings: Settings
+    def __init__(self, builder: CandidateBuilder) -> None:
+        self._builder, self._log, self._request = builder, builder.log, builder.request
+        self._settings, self._host = builder.recording.settings, builder.planner.host
+        self._graph = builder.baseline.source.graph
+        self._families = {family(node.op) for node in self._graph.nodes}
+
+    def all(self) -> list[Proposer]:
+        """Return one function for each kind of change. Of equal proposals, the earlier wins."""
+        settings: list[Proposer] = [self._threads_and_level, self._providers, self._tweaks]
+        return [*settings, self._batches, self._fixes, self._precisions, self._timings]
 
     def _asked(self, name: str) -> Sequence[Any]:
-        """The values that the user gave for a setting. A program's own are only a start."""
-        return () if name in self.request.inherited else getattr(self.settings, name)
+        """Return the values that the user gave for a setting. A program's own do not count."""
+        return () if name in self._request.inherited else getattr(self._settings, name)
 
-    def _is_open(self, fix: Fix) -> bool:
-        """Whether it would change its session options, and none of those is the user's."""
-        if isinstance(fix, Pass):
-            return True
-        given, inherited = self.settings.session_option, self.request.inherited
-        if shared := fix.options.keys() & given.keys():
-            return all(key in inherited and given[key] != fix.options[key] for key in shared)
-        return not fix.restores
+    def _unless_known(self, change: Change, gain: float) -> Iterator[Proposal]:
+        """Propose a change, unless it gives a case that is the best or has been beaten."""
+        candidate = with_changes(self._log.best, change)
+        if self._builder.case(candidate) not in map(self._builder.case, self._log.bests):
+            yield Proposal(change, candidate, gain)
 
-    def _unless_known(self, log: TrialLog, change: Change, gain: float) -> Iterator[Proposal]:
-        """Not if that gives the best itself, or a case that has been beaten already."""
-        proposal, bests = _on_top(log.best, change, gain), (t.candidate for t in log.kept)
-        if self.builder.case(proposal.candidate) not in map(self.builder.case, [(), *bests]):
-            yield proposal
-
-    def session_settings(self, log: TrialLog) -> Iterator[Proposal]:
-        case, cores = self.builder.case(log.best), self.builder.planner.host.machine.cores
+    def _threads_and_level(self) -> Iterator[Proposal]:
+        builder, cores = self._builder, self._host.machine.cores
+        start, provider = builder.baseline.case, builder.case(self._log.best).provider
         # Threads and the CPU's layouts mean little on a GPU.
-        free = not (self.request.fixes or provider_named(case.provider).asynchronous)
-        convolves = any(family(n.op) == "Conv" for n in self.builder.baseline.source.graph.nodes)
-        is_short = self.builder.costs.call_s < SHORT_CALL_S * cores
+        free = not (self._request.fixes or provider_named(provider).asynchronous)
+        is_short = builder.costs.call_s < POLICY.short_call_s * cores
+        threads_gain = POLICY.small_gain if is_short else POLICY.least_gain / 2
+        # The last level only changes the layout of convolutions.
+        levels = ["all", "extended"] if "Conv" in self._families else ["all"]
         usual: dict[str, tuple[Sequence[int | str], float]] = {
-            "threads": (
-                thread_counts(cores),
-                POLICY.small_gain if is_short else POLICY.least_gain / 2,
-            ),
-            # The last level only changes the layout of convolutions.
-            "opt": (["all", "extended"] if convolves else ["all"], POLICY.least_gain),
+            "threads": (thread_counts(cores), threads_gain),
+            "opt": (levels, POLICY.least_gain),
         }
-        start = self.builder.baseline.case
         # What a program has held back is likely to be worth much.
         held_back = {
             ("threads", cores): (start.threads or cores) < cores,
@@ -112,86 +104,88 @@ class Proposers:
             for value in asked or (values if free else ()):
                 large = not asked and held_back.get((slot, value), False)
                 guess = 1 if asked or large else gain
-                yield from self._unless_known(log, setting(slot, value, large), guess)
+                yield from self._unless_known(setting(slot, value, large), guess)
 
-    def providers(self, log: TrialLog) -> Iterator[Proposal]:
-        builder, request, asked = self.builder, self.request, self._asked("provider")
-        host, current = builder.planner.host, builder.case(log.best).provider
+    def _providers(self) -> Iterator[Proposal]:
+        request, host, best = self._request, self._host, self._log.best
+        asked = self._asked("provider")
+        known = (self._builder.case(best).provider, self._builder.baseline.case.provider)
         # Other fixes were made for the CPU's kernels.
-        base = tuple(each for each in log.best if each.slot in ("batch", *BEFORE_ALL))
-        for name in host.working if asked else () if request.fixes else host.all_working:
-            provider = provider_named(name)
-            gain = 1 if asked else 1 if provider.asynchronous else POLICY.large_gain
-            plain = setting("provider", name, alters_picture=True)
+        base = tuple(change for change in best if change.slot in ("batch", *BEFORE_ALL))
+        may_round = request.allows_loss and not (request.only_layers or request.skip_layers)
+        # On a processor without 16-bit arithmetic, a provider computes in fp32 anyway.
+        features = host.machine.instruction_sets
+        has_16_bits = any(name.endswith(("bf16", "fp16", "asimdhp")) for name in features)
+        names = host.working if asked else () if request.fixes else host.all_working
+        for name in (name for name in names if name not in known):
+            provider, plain = provider_named(name), setting("provider", name, alters_picture=True)
+            gain = 1 if asked or provider.asynchronous else POLICY.large_gain
             options = tuple(provider.exact_options.items())
-            exact = Change(f"{plain.name} in fp32", "provider", "", name, options, True)
-            rounds = request.allows_loss and not (request.only_layers or request.skip_layers)
-            changes = [plain] if asked or rounds or not options else []
-            # On a processor without 16-bit arithmetic, the two are the same.
-            narrow = any(
-                x.endswith(("bf16", "fp16", "asimdhp")) for x in host.machine.instruction_sets
-            )
-            if options and not self.settings.provider_option:
-                changes += [exact] if narrow or not changes or asked else []
-            if name not in (current, builder.baseline.case.provider):
-                yield from (_on_top(base, each, gain / (1 + i)) for i, each in enumerate(changes))
+            changes = [plain] if asked or may_round or not options else []
+            needs_exact = has_16_bits or asked or not changes
+            if options and needs_exact and not self._settings.provider_option:
+                changes.append(Change(f"{plain.name} in fp32", "provider", "", name, options, True))
+            for place, change in enumerate(changes, 1):
+                yield Proposal(change, with_changes(base, change), gain / place)
 
-    def provider_options(self, log: TrialLog) -> Iterator[Proposal]:
-        builder = self.builder
-        provider = provider_named(builder.case(log.best).provider)
-        families = {"", *(family(node.op) for node in builder.baseline.source.graph.nodes)}
-        for tweak in provider.tweaks if not self.request.fixes else ():
-            change = Change(
-                f"{tweak.key}={tweak.value}", tweak.key, "", None, ((tweak.key, tweak.value),)
-            )
-            taken = tweak.key in self.settings.provider_option or change in log.best
-            if tweak.needs in families and not taken:
-                candidate = with_changes(log.best, change)
-                replays = tweak.key == provider.replay_option and builder.shapes_vary
+    def _tweaks(self) -> Iterator[Proposal]:
+        """Propose the provider options that may speed up the best candidate's provider."""
+        best = self._log.best
+        provider = provider_named(self._builder.case(best).provider)
+        for tweak in provider.tweaks if not self._request.fixes else ():
+            option = (tweak.key, tweak.value)
+            change = Change(f"{tweak.key}={tweak.value}", tweak.key, provider_options=(option,))
+            is_set = tweak.key in self._settings.provider_option or change in best
+            if tweak.needs in {"", *self._families} and not is_set:
+                replays = tweak.key == provider.replay_option and self._builder.shapes_vary
                 refusal = "it needs the same shapes in every call" if replays else ""
-                yield Proposal(change, candidate, POLICY.small_gain, refusal=refusal)
+                yield Proposal(change, with_changes(best, change), POLICY.small_gain, [], refusal)
 
-    def batches(self, log: TrialLog) -> Iterator[Proposal]:
-        builder = self.builder
-        batch, asked = builder.case(log.best).batch, builder.planner.inputs.batches()
-        if self.request.goal != "throughput" or batch is None:
+    def _batches(self) -> Iterator[Proposal]:
+        batch = self._builder.case(self._log.best).batch
+        if self._request.goal != "throughput" or batch is None:
             return
-        gains = dict.fromkeys(asked, POLICY.large_gain)
+        gains = dict.fromkeys(self._builder.planner.inputs.batches(), POLICY.large_gain)
         # Sequences that are generated together must start together, so that is only done if asked.
-        if not (asked or self.request.fixes or self.settings.generate):
+        if not (gains or self._request.fixes or self._settings.generate):
             gains = {batch // 4: POLICY.least_gain, batch // 2: POLICY.least_gain}
-            gains |= {batch * 2: POLICY.large_gain / 4, batch * 4: POLICY.large_gain}
-            gains = {
-                size: gain
-                for size, gain in gains.items()
-                if size <= max(POLICY.largest_batch, batch)
-            }
+            larger = {batch * 2: POLICY.large_gain / 4, batch * 4: POLICY.large_gain}
+            gains |= {size: gain for size, gain in larger.items() if size <= POLICY.largest_batch}
         for size, gain in gains.items():
             if size:
-                yield from self._unless_known(log, setting("batch", size, True), gain)
+                yield from self._unless_known(setting("batch", size, True), gain)
 
-    def fixes(self, log: TrialLog) -> Iterator[Proposal]:
-        """One that does not apply on the best's provider is tried on the one that it overtook."""
+    def _fixes(self) -> Iterator[Proposal]:
+        """Propose each fix that keeps the precision, on the fastest provider where it applies."""
         for fix in FIXES.values():
-            if not precision_of(fix) and not in_slot(log.best, fix.key):
+            if not precision_of(fix) and not in_slot(self._log.best, fix.key):
                 first = BEFORE_ALL if isinstance(fix, Pass) and fix.key not in BEFORE_ALL else ()
-                bases = (each for each in log.leaders if not in_slot(each, fix.key))
-                proposals = (self.of_fix(fix, base, first, log) for base in bases)
+                bases = (base for base in self._log.leaders if not in_slot(base, fix.key))
+                proposals = (self._of_fix(fix, base, first) for base in bases)
                 yield from itertools.islice(filter(None, proposals), 1)
 
-    def of_fix(
-        self, fix: Fix, base: Candidate, first: tuple[str, ...], log: TrialLog
-    ) -> Proposal | None:
-        """None if it does not apply. `first` are the fixes that open the way for it."""
-        builder, request, change = self.builder, self.request, fix_change(fix)
+    def _is_open(self, fix: Fix) -> bool:
+        """Return whether a fix would change anything, without overriding the user's options."""
+        if isinstance(fix, Pass):
+            return True
+        given, inherited = self._settings.session_option, self._request.inherited
+        if shared := fix.options.keys() & given.keys():
+            return all(key in inherited and given[key] != fix.options[key] for key in shared)
+        return fix.key not in DEFAULTS
+
+    def _of_fix(self, fix: Fix, base: Candidate, first: tuple[str, ...]) -> Proposal | None:
+        """Propose a fix on top of `base` and the passes in `first`, unless it does not apply."""
+        builder, request, change = self._builder, self._request, fix_change(fix)
         named = fix.key in request.fixes
         if (request.fixes and not named) or not self._is_open(fix):
             return None
         allowed = fix.effect is not Effect.LOSSY or request.allows_loss
         base = without(base, change.slot)
         try:
-            base = self._prepared(base, first if allowed else (), log)
+            base = self._prepared(base, first if allowed else ())
             match = builder.match(base, fix)
+        except MatcherError as error:
+            return Proposal(change, base, 0, refusal=str(error))
         except (WorkerError, InputError) as error:
             return Proposal(change, base, 0, refusal=f"a fix that it needs failed: {error}")
         if not match:
@@ -206,21 +200,99 @@ class Proposers:
         if isinstance(fix, Pass) and share < fix.least_share and not named:
             return None
         gain = max(builder.profile.measured_gain(fix) or share * fix.gain, POLICY.least_gain)
-        consent = ""
+        consent = unsafe = ""
         if fix.effect is Effect.EXACT_UNPADDED:
             if (gain := builder.padded_share) < LEAST_PADDING and not named:
                 return None
             consent = "" if request.ignores_padding else match.detail
-        unsafe = UNSAFE if fix.effect is Effect.OTHER_OUTPUTS else ""
-        candidate = with_changes(base, change)
-        gain = POLICY.least_gain if unsafe else gain
-        return Proposal(change, candidate, gain, layers, refusal, unsafe, consent)
+        elif fix.effect is Effect.OTHER_OUTPUTS:
+            gain, unsafe = POLICY.least_gain, UNSAFE
+        return Proposal(change, with_changes(base, change), gain, layers, refusal, unsafe, consent)
 
-    def _prepared(self, base: Candidate, keys: tuple[str, ...], log: TrialLog) -> Candidate:
+    def _prepared(self, base: Candidate, keys: tuple[str, ...]) -> Candidate:
+        """Add to a candidate those of the passes that apply to it and have not failed."""
         for fix in (FIXES[key] for key in keys):
-            trials = log.of(change := fix_change(fix), base)
-            spoils = any(each.status in (Outcome.OVER_LIMIT, Outcome.FAILED) for each in trials)
-            if not spoils and (match := self.builder.match(base, fix)):
-                left_alone = any(map(self.builder.scope.why_left_alone, match.nodes))
-                base = base if _is_all_or_none(fix) and left_alone else with_changes(base, change)
+            trials = self._log.trials_of(change := fix_change(fix), base)
+            has_failed = any(t.status in (Outcome.OVER_LIMIT, Outcome.FAILED) for t in trials)
+            with contextlib.suppress(MatcherError):
+                if not has_failed and (match := self._builder.match(base, fix)):
+                    left_alone = any(map(self._builder.scope.why_left_alone, match.nodes))
+                    if not (_is_all_or_none(fix) and left_alone):
+                        base = with_changes(base, change)
         return base
+
+    def _precisions(self) -> Iterator[Proposal]:
+        # A provider that leads in float can trail one that has better integer kernels.
+        for base, fix in itertools.product(self._log.leaders, FIXES.values()):
+            if self._is_asked_for(fix) and (whole := self._of_fix(fix, base, BEFORE_QUANTIZING)):
+                yield from self._whole_or_mixed(fix, whole, in_slot(base, "precision"))
+
+    def _is_asked_for(self, fix: Fix) -> bool:
+        """Return whether a fix changes the precision as --precision and --int8-recipe allow."""
+        precision, recipe = precision_of(fix), self._settings.int8_recipe.removesuffix("-full")
+        if precision == "int8" and recipe != "auto" and fix.key != f"{precision}_{recipe}":
+            return False
+        return bool(precision) and precision in (self._settings.precision or [precision])
+
+    def _quantizing_gain(self, fix: Fix, layers: list[str]) -> float:
+        names, by_suitability = set(layers), defaultdict(list)
+        for node in (node for node in self._graph.nodes if node.name in names):
+            suits = fix.suits(self._graph, node) if isinstance(fix, Quantizer) else 1
+            by_suitability[suits].append(node.name)
+        profile = self._builder.profile
+        share = sum(suits * profile.share(group) for suits, group in by_suitability.items())
+        gain = fix.gain * max(share, POLICY.least_gain)
+        gain *= POLICY.repeat_discount if in_slot(self._log.best, "precision") else 1
+        return gain * (POLICY.last_discount if self._lacks_samples() else 1)
+
+    def _lacks_samples(self) -> bool:
+        """Return whether a quantizer's trial showed that there are too few samples to validate."""
+        limit = self._request.max_drop
+        tried = [t for t in self._log.trials if t.score and t.change.slot == "precision"]
+        if limit is None or not tried or self._settings.has_own_metric:
+            return False
+        given = self._builder.baseline.measurement.given_samples or 0
+        unproven = any(t.status is Outcome.NOT_PROVEN and t.drop_bound is not None for t in tried)
+        return unproven or given < least_samples(limit, POLICY.first_risk)
+
+    def _whole_or_mixed(self, fix: Fix, whole: Proposal, kept: Change | None) -> Iterator[Proposal]:
+        """Propose a quantizer for all its layers first, and later with some left in float."""
+        gain, refusal = self._quantizing_gain(fix, whole.layers), whole.refusal
+        refused = {trial.change: trial for trial in self._log.trials if trial.status in REFUSED}
+        misses = [trial for change, trial in refused.items() if change.fix == fix.key]
+        if not refusal and fix.key not in self._request.fixes:
+            keys = fix.finer if isinstance(fix, Quantizer) else ()
+            if finer := [change.name for change in refused if change.name in keys]:
+                refusal = f"{finer[0]}, which is more accurate, was already refused"
+            elif self._builder.profile.share(whole.layers) < POLICY.least_gain:
+                refusal = f"its layers take under {POLICY.least_gain:.0%} of a call"
+
+        def mixture(error_share: float, gain: float) -> Proposal:
+            change = structs.replace(whole.change, name=f"{fix.key}_mixed", error_share=error_share)
+            return Proposal(change, with_changes(whole.candidate, change), gain, refusal=refusal)
+
+        is_kept = kept and kept.fix == fix.key
+        # The same file errs as much on another provider.
+        if not misses and not is_kept:
+            missed = {change.fix for change in refused if change.slot == "precision"}
+            yield replace(whole, gain=gain * POLICY.miss_discount ** len(missed), refusal=refusal)
+        if not (isinstance(fix, Quantizer) and fix.quantize_layer):
+            return
+        if 0 < len(misses) <= POLICY.most_mixtures and not is_kept:
+            if error_share := next_error_share(misses[-1], self._request):
+                yield mixture(error_share, gain * error_share**0.25)
+        elif not misses:
+            # It is within the limits, but some convolutions may be faster in float.
+            was_timed = any(t.ratio for t in self._log.trials_of(whole.change, whole.candidate))
+            convolutions = {node.name for node in self._graph.nodes if node.op == "Conv"}
+            if was_timed and convolutions.intersection(whole.layers):
+                yield mixture(1, gain * (1 if is_kept else POLICY.repeat_discount))
+
+    def _timings(self) -> Iterator[Proposal]:
+        """Propose timing candidates that only their quality ruled out, for the Pareto front."""
+        gain = POLICY.least_gain
+        for trial in self._log.trials:
+            is_open = trial.status in REFUSED and not (trial.faulty or trial.ratio)
+            if is_open and trial.score and trial.score.drop < POLICY.most_timed_loss:
+                change = structs.replace(trial.change, excluded=())
+                yield Proposal(change, trial.candidate, gain, trial.layers, only_timed=trial)

@@ -1,4 +1,4 @@
-"""Times a search's winner in turns with the PyTorch module that its model came from."""
+"""Benchmarks a search's winner against the PyTorch module that its model was exported from."""
 
 import copy
 from collections.abc import Sequence
@@ -15,19 +15,25 @@ from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import OUT_OF_TIME, AgainstPyTorch
 from onnxprof.runtime.deadline import Deadline, OutOfTime
+from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.case_workers import CaseWorkers
+from onnxprof.tuner.candidate_builder import with_case
 
-# What a search leaves for this. PyTorch takes most of it to start, and compiling takes longer.
+# The seconds that a search leaves for this. PyTorch takes most of them to start or compile.
 SECONDS, COMPILING_SECONDS = 18.0, 75.0
-# The share of what is left then that goes on the turns, and the most that they need.
-TURNS_SHARE, TURNS_S = 0.75, 12.0
+# The share of the remaining time for the benchmark itself, and the most seconds that it needs.
+TIMING_SHARE, TIMING_S = 0.75, 12.0
+
+
+def seconds_for(providers: Sequence[str]) -> float:
+    return sum(COMPILING_SECONDS if provider_named(p).compiles else SECONDS for p in providers)
 
 
 def time_against_pytorch(
     recording: TuneRecording, best: Plan, providers: Sequence[str], deadline: Deadline
 ) -> None:
-    """PyTorch gets the winner's inputs and batch, and the threads that the baseline had."""
+    """Time PyTorch beside the winner, with the winner's inputs and the baseline's threads."""
     context, default = best.host.context, recording.measurements[recording.result.default or 0].case
     case = structs.replace(best.case, workers=None, rate=None)
     plain = structs.replace(default, batch=case.batch, workers=None, rate=None)
@@ -38,13 +44,9 @@ def time_against_pytorch(
     try:
         with deadline.enforced():
             module = module_file(recording.sources[0], recording.settings.weights, context)
-            plans = [
-                replace(fresh, host=host, runs=best.source, module=module).knowing(
-                    structs.replace(fresh.measurement, case=structs.replace(plain, provider=name))
-                )
-                for name in providers
-            ]
-            seconds, settings = min(TURNS_SHARE * deadline.left_s, TURNS_S), recording.settings
+            torch_plan = replace(fresh, host=host, runs=best.source, module=module)
+            plans = [with_case(torch_plan, plain, provider=name) for name in providers]
+            seconds, settings = min(TIMING_SHARE * deadline.left_s, TIMING_S), recording.settings
             schedule = Schedule(seconds, settings.runs, settings.warmup, traced=False, strict=True)
             cases = [CaseWorkers(plan, False, settings.warmup) for plan in (fresh, *plans)]
             pairs = [(rival, cases[0]) for rival in cases[1:]]
@@ -55,12 +57,10 @@ def time_against_pytorch(
         return
     winner, *others = (workers.measurement for workers in cases)
     timings = []
-    for name, each in zip(providers, others, strict=True):
-        if each.turns and winner.turns and each.group == winner.group:
-            timings.append(
-                AgainstPyTorch(name, plain.threads, list(each.turns), list(winner.turns))
-            )
+    for name, other in zip(providers, others, strict=True):
+        if other.turns and winner.turns and other.group == winner.group:
+            timings.append(AgainstPyTorch(name, plain.threads, [*other.turns], [*winner.turns]))
         else:
-            why = each.reason or winner.reason or "both do not fit into memory"
+            why = other.reason or winner.reason or "both do not fit into memory"
             recording.note(f"It was not timed against {name}: {why.rstrip('.')}.")
     recording.conclude(against_pytorch=timings)

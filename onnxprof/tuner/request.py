@@ -11,7 +11,7 @@ from onnxprof.extras import require_runtime
 from onnxprof.passes.base import Effect
 from onnxprof.results.settings import Settings, listed, pick
 from onnxprof.results.tune import TuneRequest
-from onnxprof.tuner.fixes import FIXES, SessionSetting, cuts_padding
+from onnxprof.tuner.fixes import DEFAULTS, FIXES, cuts_padding
 
 GOALS = ("throughput", "latency", "capacity")
 _HOW_FAR = "Say how far with --max-error or --max-drop."
@@ -25,7 +25,7 @@ def make_request(
     skip_layers: Any = None,
     **limits: Any,
 ) -> TuneRequest:
-    """`limits` have the names of the fields of `Search`."""
+    """Check the user's options and return the request. `limits` are fields of `TuneRequest`."""
     require_runtime("Besides any runtime that it measures, tune")
     (chosen,) = pick("--goal", goal, GOALS)
     request = TuneRequest(cast(Any, chosen), max_drop=settings.max_drop, **limits)
@@ -37,13 +37,12 @@ def make_request(
         only_layers=tuple(map(str, listed(only_layers or ()))),
         skip_layers=tuple(map(str, listed(skip_layers or ()))),
     )
-    for flag, limit, unit in (
-        ("--max-p95", request.max_p95_ms, "ms"),
-        ("--max-p99", request.max_p99_ms, "ms"),
-        ("--max-memory", request.max_memory_mb, "MB"),
+    for flag, limit, kind, unit in (
+        ("--max-p95", request.max_p95_ms, "time", "ms"),
+        ("--max-p99", request.max_p99_ms, "time", "ms"),
+        ("--max-memory", request.max_memory_mb, "size", "MB"),
     ):
         if limit is not None and not 0 < limit < math.inf:
-            kind = "time" if unit == "ms" else "size"
             raise InputError(f"{flag} must be a {kind} above 0, not {limit:g} {unit}.")
     if request.max_error is not None and not 0 <= request.max_error < math.inf:
         raise InputError(f"--max-error must be 0 or more, not {request.max_error:g}.")
@@ -65,21 +64,10 @@ def make_request(
 
 
 def _fixes(given: Any, request: TuneRequest) -> tuple[str, ...]:
-    """A mixed precision is made from the whole one, so its name stands for that."""
-    names = [
-        name.lower().removesuffix("_mixed")
-        for text in listed(given)
-        for name in str(text).replace(",", " ").split()
-    ]
-    keys = pick(
-        "--fix",
-        names,
-        [
-            key
-            for key, fix in FIXES.items()
-            if not (isinstance(fix, SessionSetting) and fix.restores)
-        ],
-    )
+    """Return the keys that --fix names. The name of a mixed precision stands for its quantizer."""
+    words = " ".join(map(str, listed(given))).replace(",", " ").lower().split()
+    known = [key for key in FIXES if key not in DEFAULTS]
+    keys = pick("--fix", [word.removesuffix("_mixed") for word in words], known)
     for key in keys:
         if FIXES[key].effect is Effect.LOSSY and not request.allows_loss:
             raise InputError(f"--fix {key} changes the outputs. {_HOW_FAR}")
@@ -92,9 +80,6 @@ def check_one_workload(planner: Planner) -> None:
     if len(points := planner.points()) > 1:
         lengths = [n for n, role in planner.inputs.roles.items() if role in ("past", "sequence")]
         flags = " and ".join(f"--dim {name}=N" for name in lengths)
-        hint = (
-            f"--generate N, or {flags}"
-            if points[-1].phase == "decode"
-            else "one size for each --dim"
-        )
+        decodes = points[-1].phase == "decode"
+        hint = f"--generate N, or {flags}" if decodes else "one size for each --dim"
         raise InputError(f"tune needs one workload, and this has {len(points)}. Give {hint}.")

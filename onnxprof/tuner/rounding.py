@@ -87,7 +87,7 @@ def _error(actual: Any, expected: Any, negligible: float) -> float:
 
 
 def _jittered(feed: Arrays, seed: int) -> Arrays:
-    """Move each float in its last digits."""
+    """Return a copy of the inputs in which each float is moved in its last digits."""
     random, moved = np.random.default_rng(seed), {}
     for name, array in feed.items():
         is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f"

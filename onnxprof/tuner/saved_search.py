@@ -22,22 +22,18 @@ from onnxprof.tuner.request import make_request
 def resumed(
     folder: Path, model: Any, settings: Settings, asked: Mapping[str, Any], take: int | None
 ) -> TuneRecording:
-    """With its trials, but without its conclusion. Only the budget may be another."""
+    """Read a saved search and reopen it. Of its options, only the budget may change."""
     recording = read_recording(folder)
     if not isinstance(recording, TuneRecording) or not recording.sources[0].given:
         raise InputError(f"{folder} cannot be resumed: only a search over a name or a file can.")
     recording.settings = with_secrets(recording.settings, settings)
-    request = replace(recording.request, taken=None)
     before = replace(recording.settings, budget=settings.budget)
     same_model = model is None or Path(str(model)) == Path(recording.sources[0].given)
     plain = Settings(budget=settings.budget)
     # A function from Python is not saved, so it is passed again.
     same_options = settings in (plain, replace(plain, metric=before.metric), before)
-    if not (
-        same_model
-        and same_options
-        and make_request(settings, **asked) in (TuneRequest("throughput"), request)
-    ):
+    requests = (TuneRequest("throughput"), replace(recording.request, taken=None))
+    if not (same_model and same_options and make_request(settings, **asked) in requests):
         raise InputError(
             f"{folder} was started with another model or other options. Give --resume with "
             "nothing but --budget, or start a new run."
@@ -51,12 +47,12 @@ def resumed(
 
 def check_same_processor(folder: Path, recording: Recording) -> None:
     here = describe_machine()
-    if any((x.cpu, x.cores) != (here.cpu, here.cores) for x in recording.machines.values()):
+    if any((m.cpu, m.cores) != (here.cpu, here.cores) for m in recording.machines.values()):
         raise InputError(f"{folder} was measured on another processor. Start a new run.")
 
 
 def reopen(searches: Sequence[TuneRecording], take: int | None) -> None:
-    """Drop the searches' results so that they can go on. `take` counts all their trials."""
+    """Drop the searches' results so that they can go on. `take` numbers a trial across them all."""
     numbers, earlier = list[int](), 0
     for search in searches:
         own = [earlier + point.number for point in points(search)]

@@ -1,6 +1,7 @@
-"""Which layers a search may change: those that the user allows, and that the samples exercise."""
+"""Decides which layers a search may change: those that the user allows and the samples run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from onnxprof.errors import InputError, choices
@@ -10,7 +11,7 @@ from onnxprof.text import some
 
 
 def _matches(node: Node, patterns: Iterable[str]) -> bool:
-    """By its name, its module, or any module above that, in any letter case."""
+    """Return whether a pattern matches a layer's name or any module above it, in any case."""
     parts = node.module.split(".")
     names = [node.name, *(".".join(parts[: end + 1]) for end in range(len(parts)))]
     return any(
@@ -32,35 +33,29 @@ def check_patterns(graph: Graph, request: TuneRequest) -> None:
 
 
 def never_run(graph: Graph, kernels: Iterable[str]) -> set[str]:
-    """The layers in the bodies that ran none of these kernels, which are named as their layers."""
+    """Name the layers in the subgraphs that ran none of these kernels."""
     keys = set(kernels)
     ran = {(node.owner, node.body) for node in graph.nodes if node.key in keys}
     return {node.name for node in graph.nodes if node.owner and (node.owner, node.body) not in ran}
 
 
+@dataclass(frozen=True)
 class LayerScope:
-    def __init__(
-        self, request: TuneRequest, unrun: set[str], unchecked: set[str], blank: Sequence[str]
-    ) -> None:
-        """`unchecked` are the layers that feed the `blank` outputs, which never held a number."""
-        self._request, self._unrun, self._unchecked, self.blank = request, unrun, unchecked, blank
+    request: TuneRequest
+    # The layers in branches that no sample takes.
+    unrun: Collection[str] = ()
+    # The outputs that never held a number, and the layers that feed them.
+    blank: Sequence[str] = ()
+    unchecked: Collection[str] = ()
 
     def why_left_alone(self, node: Node) -> str:
-        """Empty if it may change."""
-        request = self._request
-        if request.only_layers and not _matches(node, request.only_layers):
+        """Say why a layer must not be changed, or return "" if it may be."""
+        if self.request.only_layers and not _matches(node, self.request.only_layers):
             return "--only-layers leaves out"
-        if _matches(node, request.skip_layers):
+        if _matches(node, self.request.skip_layers):
             return "--skip-layers leaves out"
-        if node.name in self._unrun:
+        if node.name in self.unrun:
             return "no sample runs"
-        if node.name in self._unchecked:
+        if node.name in self.unchecked:
             return f"{some(self.blank)} is empty or NaN for every sample, so nothing could check"
         return ""
-
-    def excluded(self, graph: Graph) -> set[str]:
-        return {node.name for node in graph.nodes if self.why_left_alone(node)}
-
-    @property
-    def unrun(self) -> int:
-        return len(self._unrun)

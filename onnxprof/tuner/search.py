@@ -1,147 +1,94 @@
-"""The search: try what promises the most gain for its time, for as long as the deadline allows."""
+"""The search loop, which runs the most promising trials that fit and then confirms the winner."""
 
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from onnxprof.bench.statistics import verdict
 from onnxprof.errors import InputError, NothingToFix
-from onnxprof.passes.registry import PASSES
-from onnxprof.results.measurement import Measurement, Status
-from onnxprof.results.tune import OUT_OF_TIME, Candidate, Outcome, Trial, TuneRequest, in_slot
+from onnxprof.results.measurement import Status
+from onnxprof.results.tune import OUT_OF_TIME, Candidate, Outcome, Trial, in_slot
 from onnxprof.runtime.deadline import Deadline, OutOfTime
 from onnxprof.runtime.workers.process import WorkerError
-from onnxprof.tuner.acceptance import Refusal, decide, risk_after
+from onnxprof.tuner.acceptance import Quality, decide, why_unfit
+from onnxprof.tuner.fixes import shortens_load
 from onnxprof.tuner.limits import cost_ratio, excess
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.trial_log import Proposal, Proposer, TrialLog
-from onnxprof.tuner.verdicts import (
-    Quality,
-    TrialOutcome,
-    judge_trial,
-    loads_sooner,
-    overrules_fix,
-    why_unfit,
-)
+from onnxprof.tuner.subject import ModelSubject
+from onnxprof.tuner.trial_log import Proposal, Proposer
+from onnxprof.tuner.verdicts import judge_trial, loads_sooner, overrules_fix
 
 # A proposal, after its expected gain and its estimated seconds.
 Option = tuple[float, float, Proposal]
-
-
-class Subject(Protocol):
-    """What is being tuned. A wait in any method raises `OutOfTime` at the deadline in force.
-
-    `check`, `gate` and `race` raise `WorkerError` or `InputError` if a candidate cannot be made.
-    """
-
-    def cost_s(self, proposal: Proposal) -> float:
-        """An estimate for its whole trial."""
-
-    def cost_to_confirm_s(self) -> float: ...
-
-    def check(self, proposal: Proposal) -> Quality:
-        """Build it, and judge its outputs on the samples that choose."""
-
-    def benchmark(
-        self, best: Candidate, candidate: Candidate, effort: int, fresh: bool
-    ) -> tuple[Measurement, Measurement]:
-        """Time the two in turns. With `fresh`, neither is in a process that has raced before."""
-
-    def validate(self, candidate: Candidate) -> Quality:
-        """Judge it as it would be shipped, on the validation set and on probes."""
-
-    def confirm(self, best: Candidate, seconds: float) -> tuple[Measurement, Measurement] | None:
-        """Time the baseline and the best afresh. None if the time ran out too soon."""
-
-    def latest(self, candidate: Candidate) -> Measurement:
-        """Its newest measurement."""
 
 
 @dataclass(frozen=True)
 class Conclusion:
     # None if nothing meets the limits.
     winner: Candidate | None
+    # Why the winner's gain was not confirmed, and whether there was no time to try.
     unconfirmed: str = ""
     out_of_time: bool = False
 
 
 def explore(
-    subject: Subject,
-    proposers: Sequence[Proposer],
-    log: TrialLog,
-    request: TuneRequest,
-    deadline: Deadline,
-    repeats: bool = True,
+    subject: ModelSubject, proposers: Sequence[Proposer], deadline: Deadline, repeats: bool = True
 ) -> None:
-    """Add trials to the history, and then list what was left untried."""
-    most_s = POLICY.overrun_share * deadline.left_s
+    """Run and log trials while any is worthwhile and fits, then log those that were not tried."""
+    log, most_s = subject.log, POLICY.overrun_share * deadline.left_s
     while True:
         until = deadline.less(subject.cost_to_confirm_s())
-        proposals = _proposals(proposers, log, until)
+        proposals: list[Proposal] = []
+        for proposer in proposers:
+            with contextlib.suppress(OutOfTime), until.enforced():
+                proposals.extend(proposer())
         options = [
-            (gain, cost_s, each)
-            for each in proposals
-            if not each.refusal and (gain := log.expected_gain(each, repeats))
-            if (cost_s := _cost_s(subject, each, log)) < until.left_s
+            (gain, cost_s, proposal)
+            for proposal in proposals
+            if not proposal.refusal and (gain := log.expected_gain(proposal, repeats))
+            if (cost_s := _cost_s(subject, proposal)) < until.left_s
         ]
         if not options:
             break
         _, cost_s, proposal = _next(options, until.left_s)
         within = until.within(max(POLICY.overrun_factor * cost_s, most_s))
-        log.add(_trial(subject, proposal, log, request, within))
+        log.add(_run_trial(subject, proposal, within))
     tried = {trial.name for trial in log.trials}
-    for each in {p.change.name: p for p in proposals if p.change.name not in tried}.values():
-        reason = each.refusal or OUT_OF_TIME
-        log.add(
-            Trial(each.change, Outcome.NOT_TRIED, reason, each.layers, out_of_time=not each.refusal)
-        )
+    for name, proposal in {proposal.change.name: proposal for proposal in proposals}.items():
+        if name not in tried:
+            reason = proposal.refusal or OUT_OF_TIME
+            trial = Trial(proposal.change, Outcome.NOT_TRIED, reason, proposal.layers)
+            log.add(replace(trial, out_of_time=not proposal.refusal))
 
 
 def _next(options: list[Option], left_s: float) -> Option:
-    """The most gain for its time, among those that leave time for the largest gain."""
+    """Pick the most gain per second among the options that leave time for the largest gain."""
     largest = max(options, key=lambda option: option[0])
-    first = (each for each in options if each is largest or each[1] + largest[1] < left_s)
-    return max(first, key=lambda option: option[0] / option[1])
+    fitting = (option for option in options if option is largest or option[1] + largest[1] < left_s)
+    return max(fitting, key=lambda option: option[0] / option[1])
 
 
-def _proposals(proposers: Sequence[Proposer], log: TrialLog, until: Deadline) -> list[Proposal]:
-    proposals: list[Proposal] = []
-    for proposer in proposers:
-        with contextlib.suppress(OutOfTime), until.enforced():
-            proposals.extend(proposer(log))
-    return proposals
+def _cost_s(subject: ModelSubject, proposal: Proposal) -> float:
+    """Estimate a trial's seconds, as at least twice those of an attempt that ran out of time."""
+    stopped = (trial for trial in subject.log.attempts(proposal) if trial.out_of_time)
+    return max(subject.cost_s(proposal), *(2 * (trial.seconds or 0) for trial in stopped), 1e-3)
 
 
-def _cost_s(subject: Subject, proposal: Proposal, log: TrialLog) -> float:
-    stopped_s = (trial.seconds or 0 for trial in log.attempts(proposal) if trial.out_of_time)
-    return max(subject.cost_s(proposal), 2 * max(stopped_s, default=0), 1e-3)
-
-
-def _trial(
-    subject: Subject, proposal: Proposal, log: TrialLog, request: TuneRequest, deadline: Deadline
-) -> Trial:
-    """Build the candidate, check it, race it against the best, and gate it if it wins."""
-    change, started = proposal.change, deadline.clock()
-    trial = Trial(change, Outcome.FAILED, layers=proposal.layers, candidate=proposal.candidate)
+def _run_trial(subject: ModelSubject, proposal: Proposal, deadline: Deadline) -> Trial:
+    """Build and check a candidate, benchmark it against the best, and validate it if it wins."""
+    started = deadline.clock()
+    trial = Trial(proposal.change, Outcome.INCONCLUSIVE, "", proposal.layers)
+    trial = replace(proposal.only_timed or trial, candidate=proposal.candidate, refuted=False)
     try:
         with deadline.enforced():
-            refusal = None
-            if proposal.only_timed:
-                trial = replace(proposal.only_timed, refuted=False)
-            else:
-                trial, refusal = _decided(trial, subject.check(proposal), log, request)
-            if not refusal:
-                attempts = (earlier.status for earlier in log.attempts(proposal))
-                effort = 1 + list(attempts).count(Outcome.INCONCLUSIVE)
-                trial = _benchmarked(subject, trial, log, _limits(proposal, request), effort)
-                refusal = None if trial.status is Outcome.FAILED else _withheld(proposal, trial)
-            if not refusal and trial.status is Outcome.KEPT:
-                trial, refusal = _decided(trial, subject.validate(trial.candidate), log, request)
-            if refusal:
-                trial = replace(trial, status=refusal.status, reason=refusal.reason)
+            if not proposal.only_timed:
+                trial = _with_quality(subject, trial, subject.check(proposal))
+            if proposal.only_timed or trial.status is Outcome.INCONCLUSIVE:
+                trial = _withheld(proposal, _benchmarked(subject, proposal, trial))
+            if trial.status is Outcome.KEPT:
+                trial = _with_quality(subject, trial, subject.validate(trial.candidate))
     except OutOfTime:
         reason = "it was stopped for lack of time"
         trial = replace(trial, status=Outcome.INCONCLUSIVE, reason=reason, out_of_time=True)
@@ -155,90 +102,76 @@ def _trial(
     return replace(trial, seconds=round(deadline.clock() - started, 2))
 
 
-def _limits(proposal: Proposal, request: TuneRequest) -> TuneRequest:
-    """A candidate whose outputs are not judged cannot be over a limit on them."""
-    return replace(request, max_drop=None, max_error=None) if proposal.needs_consent else request
-
-
-def _withheld(proposal: Proposal, timed: Trial) -> Refusal | None:
-    """Why a candidate that was timed only to show its gain is not kept."""
-    if proposal.unsafe:
-        return Refusal(Outcome.OVER_LIMIT, proposal.unsafe)
-    if proposal.needs_consent and timed.status is Outcome.KEPT:
-        return Refusal(Outcome.NOT_PROVEN, proposal.needs_consent)
-    earlier = proposal.only_timed
-    return Refusal(earlier.status, earlier.reason) if earlier else None
-
-
-def _decided(
-    trial: Trial, quality: Quality, log: TrialLog, request: TuneRequest
-) -> tuple[Trial, Refusal | None]:
-    """The trial with what was found out about its outputs, and why those rule it out."""
-    decision = decide(quality, request, risk_after(log.failures_before(quality.candidate)))
+def _with_quality(subject: ModelSubject, trial: Trial, quality: Quality) -> Trial:
+    """Record a candidate's output quality in its trial, and refuse the trial if that is too low."""
+    decision = decide(quality, subject.request, subject.log.risk(quality.candidate))
     change = in_slot(quality.candidate, trial.change.slot) or trial.change
-    trial = replace(
+    return replace(
         trial,
+        status=decision.refusal or trial.status,
+        reason=decision.reason or trial.reason,
         change=change,
         candidate=quality.candidate,
         layers=list(change.excluded) or trial.layers,
         output_error=quality.error,
         error_samples=quality.samples,
         score=quality.score,
-        faulty=bool(why_unfit(quality, request)),
+        faulty=bool(why_unfit(quality, subject.request)),
         added_error=trial.added_error if quality.added_error is None else quality.added_error,
         drop_bound=decision.drop_bound,
         refuted=decision.refuted,
     )
-    return trial, decision.refusal
 
 
-def _for_load(candidate: Candidate) -> bool:
-    return any(change.fix in PASSES and PASSES[change.fix].for_load for change in candidate)
-
-
-def _benchmarked(
-    subject: Subject, trial: Trial, log: TrialLog, request: TuneRequest, effort: int
-) -> Trial:
-    best = log.best
+def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Trial:
+    """Benchmark a trial's candidate against the best. A slight gain must win a second time."""
+    best, request, for_load = subject.log.best, subject.request, shortens_load((trial.change,))
+    if proposal.needs_consent:
+        # A candidate whose outputs are not judged cannot be over a limit on them.
+        request = replace(request, max_drop=None, max_error=None)
     # Of two fixes that exclude each other, the second must earn its place.
     forced = trial.change.fix in request.fixes and not in_slot(best, trial.change.slot)
-    outcome = TrialOutcome(Outcome.INCONCLUSIVE)
+    effort = 1 + sum(past.status is Outcome.INCONCLUSIVE for past in subject.log.attempts(proposal))
+    best_turns, turns = list(trial.best_turns), list(trial.turns)
     for restart in range(2):
         before, after = subject.benchmark(best, trial.candidate, effort, fresh=bool(restart))
-        first, outcome = (
-            outcome,
-            judge_trial(before, after, request, _for_load((trial.change,)), forced),
-        )
-        trial = replace(
-            trial,
-            best_turns=[*trial.best_turns, *(replace(t, restart=restart) for t in before.turns)],
-            turns=[*trial.turns, *(replace(t, restart=restart) for t in after.turns)],
-        )
-        if not outcome.slight:
+        best_turns += (replace(turn, restart=restart) for turn in before.turns)
+        turns += (replace(turn, restart=restart) for turn in after.turns)
+        if not (outcome := judge_trial(before, after, request, for_load, forced)).slight:
             break
     reason = outcome.reason
-    if first.slight and outcome.status is not Outcome.KEPT:
+    if restart and outcome.status is not Outcome.KEPT:
         reason = "a slight gain did not hold in new processes"
     if ratio := outcome.ratio:
         trial = replace(trial, ratio=ratio.value, ratio_low=ratio.low, ratio_high=ratio.high)
-    return replace(trial, status=outcome.status, reason=reason)
+    return replace(trial, status=outcome.status, reason=reason, best_turns=best_turns, turns=turns)
 
 
-def conclude(
-    subject: Subject, log: TrialLog, request: TuneRequest, deadline: Deadline
-) -> Conclusion:
-    """Measure the best afresh against the baseline. If it then breaks a limit, try the one before.
+def _withheld(proposal: Proposal, timed: Trial) -> Trial:
+    """Refuse a trial whose candidate was only timed to show its gain. Return any other as it is."""
+    if timed.status is Outcome.FAILED:
+        return timed
+    if proposal.unsafe:
+        return replace(timed, status=Outcome.OVER_LIMIT, reason=proposal.unsafe)
+    if proposal.needs_consent and timed.status is Outcome.KEPT:
+        return replace(timed, status=Outcome.NOT_PROVEN, reason=proposal.needs_consent)
+    earlier = proposal.only_timed
+    return replace(timed, status=earlier.status, reason=earlier.reason) if earlier else timed
 
-    Every candidate that was kept has passed the gate.
+
+def conclude(subject: ModelSubject, deadline: Deadline) -> Conclusion:
+    """Choose the winner by timing the best candidate against the baseline in new workers.
+
+    If it then breaks a limit, the previous best is tried. Every kept candidate has been validated.
     """
-    bests = [trial.candidate for trial in reversed(log.kept)]
-    for best in dict.fromkeys([*bests, ()]):
+    log, request = subject.log, subject.request
+    for best in dict.fromkeys(log.bests):
         # A limit on time can trip only now, so some time is held back for the next candidate.
         seconds = deadline.left_s / (2 if request.max_p95_ms and best else 1)
         with deadline.enforced():
             fresh = subject.confirm(best, seconds) if seconds > 0 else None
         baseline, winner = fresh or (subject.latest(()), subject.latest(best))
-        # What a program's proof has left of a winner may never have been timed by itself.
+        # What a program's validation has left of a winner may never have been timed by itself.
         is_untimed = best and winner.status is Status.PENDING and not request.limits_use
         if excess(winner, request) > 1 and not is_untimed:
             continue
@@ -252,7 +185,7 @@ def conclude(
         ratio, _ = cost_ratio(baseline, winner, request)
         if (speed := verdict(ratio)) == "faster" or excess(baseline, request) > 1:
             return Conclusion(best)
-        if _for_load(best) and loads_sooner(baseline, winner, ratio):
+        if shortens_load(best) and loads_sooner(baseline, winner, ratio):
             return Conclusion(best)
         if forced and not overrules_fix(ratio, len(winner.turns)):
             return Conclusion(best, "no gain was established")

@@ -1,4 +1,4 @@
-"""The append-only log of a search's trials, and what it says about the proposals to try next."""
+"""The append-only log of a search's trials, and the proposals that it ranks."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,23 +17,26 @@ from onnxprof.results.tune import (
     standing_trials,
     without,
 )
+from onnxprof.tuner.acceptance import REFUSED, risk_after
 from onnxprof.tuner.fixes import FIXES
 from onnxprof.tuner.policy import POLICY
 
 
 def bearing(candidate: Candidate) -> Candidate:
-    """The candidate without the changes that cannot move an output."""
+    """Return the changes of a candidate that can affect the model's outputs."""
 
-    def moves(change: Change) -> bool:
+    def affects_outputs(change: Change) -> bool:
         if not (fix := FIXES.get(change.fix)):
             return change.slot != "threads"
         return isinstance(fix, Pass) or not fix.options or not fix.effect.is_exact
 
-    return tuple(filter(moves, candidate))
+    return tuple(filter(affects_outputs, candidate))
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A change that the search could try next, and the candidate that it would give."""
+
     change: Change
     candidate: Candidate
     # The share of the best's time that it is expected to save.
@@ -48,15 +51,18 @@ class Proposal:
     only_timed: Trial | None = None
 
 
-def _picture(change: Change, candidate: Candidate) -> set[str]:
-    """The other changes that are large enough to alter what this one gains."""
-    large = (each for each in without(candidate, change.slot) if each.alters_picture)
-    return {each.name for each in large}
+Proposer = Callable[[], Iterable[Proposal]]
+
+
+def _large_changes(candidate: Candidate, beside: Change) -> set[str]:
+    """Name the other changes of a candidate that are large enough to alter what one gains."""
+    return {other.name for other in without(candidate, beside.slot) if other.alters_picture}
 
 
 class TrialLog:
+    """Appends to a recording's list of entries, and calls `save` after each one."""
+
     def __init__(self, entries: list[LogEntry], save: Callable[[], None] = lambda: None) -> None:
-        """Entries are added to the list, and `save` is called after each."""
         self._entries, self._save = entries, save
         self.trials = standing_trials(entries)
 
@@ -70,34 +76,41 @@ class TrialLog:
         return [trial for trial in self.trials if trial.status is Outcome.KEPT]
 
     @property
-    def best(self) -> Candidate:
-        return self.kept[-1].candidate if self.kept else ()
+    def bests(self) -> list[Candidate]:
+        """Every candidate that has been the best, from the present one back to the baseline."""
+        return [*(trial.candidate for trial in reversed(self.kept)), ()]
 
-    def failures_before(self, candidate: Candidate) -> int:
-        """How many validations had failed before these outputs were accepted, or have so far."""
+    @property
+    def best(self) -> Candidate:
+        return self.bests[0]
+
+    @property
+    def leaders(self) -> list[Candidate]:
+        """The best candidate on each provider that has ever led, the present best first."""
+        by_provider: dict[Change | None, Candidate] = {}
+        for best in self.bests:
+            by_provider.setdefault(in_slot(best, "provider"), best)
+        return list(by_provider.values())
+
+    @property
+    def speed_up(self) -> float:
+        """The best candidate's speed-up over the baseline, from the ratios of the kept trials."""
+        return 1 / math.prod(trial.ratio or 1 for trial in self.kept)
+
+    def risk(self, candidate: Candidate) -> float:
+        """Return the chance of a false pass that a candidate's validation is allowed.
+
+        It shrinks with each validation that failed before the candidate's outputs were accepted.
+        """
         failures = 0
         for trial in self.trials:
             if trial.status is Outcome.KEPT and bearing(trial.candidate) == bearing(candidate):
                 break
             failures += trial.refuted
-        return failures
+        return risk_after(failures)
 
-    @property
-    def leaders(self) -> list[Candidate]:
-        """The best on each provider that has led, the present one first."""
-        bests = [*(trial.candidate for trial in reversed(self.kept)), ()]
-        providers = [in_slot(each, "provider") for each in bests]
-        return [
-            each for index, each in enumerate(bests) if providers.index(providers[index]) == index
-        ]
-
-    @property
-    def speed_up(self) -> float:
-        """Of the best over the baseline, as the product of short trials."""
-        return 1 / math.prod(trial.ratio or 1 for trial in self.kept)
-
-    def lag(self, candidate: Candidate) -> float:
-        """How many times slower than the best the leader on the candidate's provider is."""
+    def _lag(self, candidate: Candidate) -> float:
+        """Return how many times slower than the best the leader on a candidate's provider is."""
         provider, lag = in_slot(candidate, "provider"), 1.0
         for trial in reversed(self.kept):
             if in_slot(trial.candidate, "provider") == provider:
@@ -105,8 +118,8 @@ class TrialLog:
             lag /= trial.ratio or 1
         return lag
 
-    def of(self, change: Change, candidate: Candidate) -> list[Trial]:
-        """The trials of a change, on the candidate's provider unless it sets the provider."""
+    def trials_of(self, change: Change, candidate: Candidate) -> list[Trial]:
+        """Return a change's trials on the candidate's provider, or all if it sets the provider."""
         provider = in_slot(without(candidate, change.slot), "provider")
         return [
             trial
@@ -116,36 +129,30 @@ class TrialLog:
         ]
 
     def attempts(self, proposal: Proposal) -> list[Trial]:
-        """The trials that a new one of this proposal would repeat."""
-        change = proposal.change
-        picture = _picture(change, proposal.candidate)
-        trials = self.of(change, proposal.candidate)
-        return [trial for trial in trials if _picture(change, trial.candidate) == picture]
+        """Return the earlier trials of a proposal's change beside the same large changes."""
+        change, others = proposal.change, _large_changes(proposal.candidate, proposal.change)
+        trials = self.trials_of(change, proposal.candidate)
+        return [trial for trial in trials if _large_changes(trial.candidate, change) == others]
 
     def expected_gain(self, proposal: Proposal, repeats: bool) -> float:
-        """0 if it is not worth another trial. Without `repeats`, each change gets only one."""
-        gain = proposal.gain
+        """Discount a proposal's gain by its earlier trials, to 0 if it is not worth another."""
+        gain, earlier = proposal.gain, self.trials_of(proposal.change, proposal.candidate)
         if proposal.only_timed:
-            return gain if len(self.of(proposal.change, proposal.candidate)) == 1 else 0
+            return gain if len(earlier) == 1 else 0
         if proposal.change.slot != "provider":
             # On a provider that was overtaken, a change must first make up for that.
-            gain = max(1 - (1 - gain) * self.lag(proposal.candidate), gain * POLICY.behind_discount)
-        if not (earlier := self.of(proposal.change, proposal.candidate)):
+            net_gain = 1 - (1 - gain) * self._lag(proposal.candidate)
+            gain = max(net_gain, gain * POLICY.behind_discount)
+        if not earlier:
             return gain
         attempts, last = self.attempts(proposal), earlier[-1]
-        if not repeats or len(attempts) >= POLICY.most_attempts:
-            return 0
-        if attempts and attempts[-1].status is not Outcome.INCONCLUSIVE:
+        is_settled = attempts and attempts[-1].status is not Outcome.INCONCLUSIVE
+        if not repeats or is_settled or len(attempts) >= POLICY.most_attempts:
             return 0
         if last.status is Outcome.INCONCLUSIVE:
             if not last.ratio:
                 return gain * POLICY.repeat_discount
-            return max(1 - last.ratio, POLICY.last_discount) * (
-                1 if last.ratio * POLICY.luck < 1 else POLICY.last_discount
-            )
-        refused = last.status in (Outcome.OVER_LIMIT, Outcome.NOT_PROVEN)
-        timed = not refused and last.ratio and last.ratio < POLICY.hopeless_ratio
-        return gain * POLICY.repeat_discount if timed else 0
-
-
-Proposer = Callable[[TrialLog], Iterable[Proposal]]
+            discount = 1 if last.ratio * POLICY.luck < 1 else POLICY.last_discount
+            return max(1 - last.ratio, POLICY.last_discount) * discount
+        has_hope = last.status not in REFUSED and last.ratio and last.ratio < POLICY.hopeless_ratio
+        return gain * POLICY.repeat_discount if has_hope else 0

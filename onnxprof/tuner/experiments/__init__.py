@@ -1,1 +1,1 @@
-"""Finds out why a kernel or a call is slow, by varying one thing and timing both in turns."""
+"""Finds out why a kernel or a call is slow, by varying one thing and timing both versions."""

@@ -1,5 +1,6 @@
-"""Experiments on whole calls, which give the model as it is other batches or other options."""
+"""Experiments on whole calls, which run the unchanged model with other batches or options."""
 
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +28,7 @@ from onnxprof.tuner.fixes import DEFAULTS
 # One pass through an experiment's calls takes about this share of all the time.
 PASS_SHARE = 1 / 25
 MOST_ROWS = 256
-# This many calls are merged into one, if each takes less than the time after it.
+# This many calls are merged into one, provided that a call takes less than this many ms.
 MERGED, SMALL_CALL_MS = 4, 20.0
 # A batch of calls that are quicker than this has not left the cache.
 LARGE_CALL_MS = 5.0
@@ -40,14 +41,10 @@ BATCH_ERROR = 0.05
 
 
 def _rows(call: Arrays) -> list[Arrays]:
-    """Empty unless all its inputs have the same number of rows."""
+    """Split a call into calls of one row. Return none if its inputs differ in their row counts."""
     counts = {np.shape(x)[:1] if isinstance(x, np.ndarray) else () for x in call.values()}
     count = sum(counts.pop()) if len(counts) == 1 else 0
     return [{name: x[at : at + 1] for name, x in call.items()} for at in range(count)]
-
-
-def _batch(rows: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 
 def _trimmed_batch(rows: Sequence[Arrays], mask: str) -> Arrays:
@@ -66,7 +63,7 @@ def _trimmed_batch(rows: Sequence[Arrays], mask: str) -> Arrays:
 
 
 def _grows(tokens: Sequence[Any]) -> bool:
-    """Whether most of these are the start of another, as the text is while it is generated."""
+    """Return whether most of these token arrays are a prefix of another, as in text generation."""
     if not all(isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.ndim for x in tokens):
         return False
     # Masks and positions are starts of each other in any program.
@@ -83,52 +80,41 @@ class CallExperiments:
         self._plan, self._timer, self._call_ms, self._all = plan, timer, call_ms, calls
         self._fitting = max(int(PASS_SHARE * timer.deadline.left_s * 1e3 / call_ms), 1)
         self._calls = evenly(calls, self._fitting)
-        self._mask, self._limit = mask_of(plan.runs.outline), ROUNDING
-        if plan.runs.precision != "fp32":
-            self._limit = BATCH_ERROR
+        self._mask = mask_of(plan.runs.outline)
+        self._padding = padded_share(self._mask, calls)
+        self._limit = ROUNDING if plan.runs.precision == "fp32" else BATCH_ERROR
 
     def _side(self, calls: Sequence[Arrays], **options: str) -> Side:
-        folder, config = (
-            Path(tempfile.mkdtemp(dir=self._plan.host.context.scratch)),
-            self._plan.config,
-        )
+        folder = Path(tempfile.mkdtemp(dir=self._plan.host.context.scratch))
         files = [folder / f"{index}.npz" for index in range(len(calls))]
         for file, call in zip(files, calls, strict=True):
             save_arrays(file, call)
-        config = replace(config, session_options={**config.session_options, **options})
-        return Side(config.message(), files, config.session_options["intra_op_num_threads"] != "1")
+        options = {**self._plan.config.session_options, **options}
+        config = replace(self._plan.config, session_options=options)
+        return Side(config.message(), files, options["intra_op_num_threads"] != "1")
 
     def _regrouped(
         self, calls: list[Arrays], others: list[Arrays], same: bool = True, **fields: Any
     ) -> Experiment | None:
+        """Time some calls against others for the same job, whose outputs may have to match."""
         a, b, limit = self._side(calls), self._side(others), self._limit if same else None
-        return self._timer.run(a=a, b=b, limit=limit, calls=len(calls), **fields)
+        return self._timer.run(a, b, limit, calls=len(calls), **fields)
 
-    def _with_options(
-        self, key: str, change: str, options: dict[str, str], detail: str = ""
-    ) -> Experiment | None:
+    def _with_options(self, options: dict[str, str], **fields: Any) -> Experiment | None:
         a, b = self._side(self._calls), self._side(self._calls, **options)
-        return self._timer.run(
-            key, change, a, b, self._limit, detail=detail, calls=len(self._calls)
-        )
+        return self._timer.run(a, b, self._limit, calls=len(self._calls), **fields)
 
     def of_model(self, context: ModelContext) -> Iterator[Experiment | None]:
+        """Try the calls without their padding or one row at a time, and on one thread."""
         rows = [row for call in self._calls for row in _rows(call)]
-        share = padded_share(self._mask, self._all)
-        if (few := 0 < len(rows) <= MOST_ROWS) and share >= LEAST_PADDING:
+        is_few = 0 < len(rows) <= MOST_ROWS
+        if is_few and self._padding >= LEAST_PADDING:
             cut = [_trimmed_batch([row], self._mask) for row in rows]
-            yield self._regrouped(
-                self._calls,
-                cut,
-                cut=True,
-                detail=percent(share),
-                **described(PASSES["cut_padding"]),
-            )
-        elif few and self._call_ms > LARGE_CALL_MS and PASSES["rows_singly"].find(context):
+            fields = described(PASSES["cut_padding"], percent(self._padding))
+            yield self._regrouped(self._calls, cut, cut=True, **fields)
+        elif is_few and self._call_ms > LARGE_CALL_MS and PASSES["rows_singly"].find(context):
             size = counted(len(rows) // len(self._calls), "row")
-            yield self._regrouped(
-                self._calls, rows, detail=size, **described(PASSES["rows_singly"])
-            )
+            yield self._regrouped(self._calls, rows, **described(PASSES["rows_singly"], size))
         if self._call_ms < SHORT_CALL_MS:
             yield self._with_threads(1)
 
@@ -137,14 +123,16 @@ class CallExperiments:
             return None
         change = f"with {counted(count, 'thread')} instead of {threads}"
         key = "thread_count" if count < threads else "more_threads"
-        return self._with_options(key, change, {"intra_op_num_threads": str(count)})
+        return self._with_options({"intra_op_num_threads": str(count)}, key=key, change=change)
 
     def of_program(self, program: Program, stats: SessionStats) -> Iterator[Experiment | None]:
+        """Try what a program could do differently: its options, its batching and its threads."""
         given, cores = self._plan.config.session_options, self._plan.host.machine.cores
         defaults = {"graph_optimization_level": LEVELS["all"]}
         defaults |= {key: text for options in DEFAULTS.values() for key, text in options.items()}
         if changed := {k: v for k, v in defaults.items() if given.get(k, v) != v}:
-            yield self._with_options("session_options", "with the defaults", changed, some(changed))
+            fields = {"key": "session_options", "change": "with the defaults"}
+            yield self._with_options(changed, detail=some(changed), **fields)
         yield self._last_position()
         if not stats.has_state:
             yield self._sorted() if self._mask else None
@@ -154,9 +142,8 @@ class CallExperiments:
             yield self._with_threads(cores)
 
     def _last_position(self) -> Experiment | None:
-        if not (
-            name := next((x for x in self._all[0] if _grows([c.get(x) for c in self._all])), "")
-        ):
+        growing = (name for name in self._all[0] if _grows([call.get(name) for call in self._all]))
+        if not (name := next(growing, "")):
             return None
 
         def last(call: Arrays) -> Arrays:
@@ -168,52 +155,33 @@ class CallExperiments:
                 for key, x in call.items()
             }
 
-        calls = self._calls
-        return self._regrouped(
-            calls,
-            list(map(last, calls)),
-            False,
-            key="repeated_prefix",
-            change="with only the last position",
-            detail=name,
-        )
+        fields = {"key": "repeated_prefix", "change": "with only the last position", "detail": name}
+        return self._regrouped(self._calls, list(map(last, self._calls)), False, **fields)
 
     def _sorted(self) -> Experiment | None:
         calls = evenly(self._all, max(self._fitting, MERGED))
         rows = [row for call in calls for row in _rows(call)]
         rows.sort(key=lambda row: lengths_of(row[self._mask])[0])
-        size, share = -(-len(rows) // len(calls)), padded_share(self._mask, self._all)
-        if size < 2 or len(calls) < 2 or share < LEAST_PADDING:
+        size = math.ceil(len(rows) / len(calls))
+        if size < 2 or len(calls) < 2 or self._padding < LEAST_PADDING:
             return None
         groups = [rows[at : at + size] for at in range(0, len(rows), size)]
         batches = [_trimmed_batch(group, self._mask) for group in groups]
         # Where every batch is filled up to one length, sorting alone would change nothing.
         if any(lengths_of(call[self._mask]).max() < call[self._mask].shape[1] for call in calls):
             return None
-        return self._regrouped(
-            calls,
-            batches,
-            False,
-            key="unsorted_batches",
-            change="with the same rows sorted by length",
-            detail=percent(share),
-        )
+        fields = {"key": "unsorted_batches", "change": "with the same rows sorted by length"}
+        return self._regrouped(calls, batches, False, detail=percent(self._padding), **fields)
 
     def _merged(self) -> Experiment | None:
-        """Calls of one row are gathered in the replay itself."""
-        shapes = [
-            repr({k: getattr(x, "shape", None) for k, x in call.items()}) for call in self._all
-        ]
+        """Try several small batches as one. The replay already gathers calls of a single row."""
+        shapes = [{k: getattr(x, "shape", None) for k, x in call.items()} for call in self._all]
         usual = max(shapes, key=shapes.count)
         calls = [call for call, shape in zip(self._all, shapes, strict=True) if shape == usual]
         rows = len(_rows(calls[0]))
         if len(calls) < MERGED or rows < 2 or self._call_ms > SMALL_CALL_MS:
             return None
-        calls = calls[:MERGED]
-        return self._regrouped(
-            calls,
-            [_batch(calls)],
-            key="small_batches",
-            change="with several calls' rows in one batch",
-            detail=counted(rows, "row"),
-        )
+        calls, change = calls[:MERGED], "with several calls' rows in one batch"
+        batch = {name: np.concatenate([call[name] for call in calls]) for name in calls[0]}
+        size = counted(rows, "row")
+        return self._regrouped(calls, [batch], key="small_batches", change=change, detail=size)

@@ -1,14 +1,11 @@
-"""The experiments that need a model's weights. They run in a child process, which can be stopped.
-
-Each result is added to a file at once, as a line of JSON.
-"""
+"""Runs the experiments that need a model's weights, in a child process that can be stopped."""
 
 import contextlib
 import itertools
 import pkgutil
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +35,21 @@ LOSSY_ERROR = 0.1
 CURED = 0.6
 
 
+@dataclass(frozen=True)
+class Suspects:
+    """A group of similar costly kernels, of which a few are extracted and experimented on."""
+
+    op: str
+    # The main layer of each kernel in the group, and of those among them that are extracted.
+    layers: list[str]
+    extracted: list[str]
+    # Every layer of the extracted model.
+    region: list[str]
+    # The passes to try on it with their layers, and whether it may be far under its peak.
+    passes: dict[str, list[str]]
+    slow: bool
+
+
 class ExperimentJob(msgspec.Struct):
     source: dict[str, Any]
     context: dict[str, Any]
@@ -52,8 +64,7 @@ class ExperimentJob(msgspec.Struct):
     observed: list[Cause]
     # For each of those diagnostics, its function as MODULE:NAME. Importing them all takes too long.
     observers: dict[str, str]
-    # Each has the fields of `Suspects`.
-    groups: list[dict[str, Any]]
+    groups: list[Suspects]
 
 
 class ResultLine(msgspec.Struct, omit_defaults=True):
@@ -77,21 +88,19 @@ class _Experimenter:
     def _side_of(self, subgraph: Subgraph) -> Side:
         path = self._saved(subgraph.model())
         save_arrays(inputs := path.with_suffix(".npz"), subgraph.feed)
-        return self._side.of(path).on([inputs])
+        return replace(self._side.of(path), inputs=[inputs])
 
     def _fixed(
-        self, key: str, model: onnx.ModelProto, side: Side, names: list[str], /, **fields: Any
+        self, match: Cause, model: onnx.ModelProto, side: Side, **fields: Any
     ) -> Experiment | None:
-        rewrite, copy = PASSES[key], onnx.ModelProto()
+        """Apply a pass to its matched layers in a copy, and time that copy against `side`."""
+        rewrite, copy = PASSES[match.key], onnx.ModelProto()
         copy.CopyFrom(model)
-        editor = Editor(
-            copy,
-            replace(
-                self._context, call=str(side.inputs[0]), sure_types=dict(self._context.sure_types)
-            ),
-        )
+        call, sure_types = str(side.inputs[0]), dict(self._context.sure_types)
+        editor = Editor(copy, replace(self._context, call=call, sure_types=sure_types))
+        names = set(match.layers)
         try:
-            rewrite.apply(editor, [node for node in editor.graph.nodes if node.name in {*names}])
+            rewrite.apply(editor, [node for node in editor.graph.nodes if node.name in names])
         except Exception:
             # The runtime's errors have no class of their own. Other fixes may still apply.
             return None
@@ -99,20 +108,15 @@ class _Experimenter:
         changed = side.of(self._saved(editor.finished()))
         cut = rewrite.effect is Effect.EXACT_UNPADDED
         return self._timer.run(
-            a=side, b=changed, limit=limit, cut=cut, **described(rewrite), **fields
+            side, changed, limit, cut, **described(rewrite, match.detail), **fields
         )
 
     def lines(self) -> Iterator[ResultLine]:
-        job, graph = self._job, self._editor.graph
+        job, graph, proto = self._job, self._editor.graph, self._editor.proto
         for cause in job.whole:
-            fields = {"layers": cause.layers, "detail": cause.detail}
-            yield ResultLine(
-                self._fixed(cause.key, self._editor.proto, self._side, cause.layers, **fields)
-            )
-        regions = [[self._nodes[name] for name in group["region"]] for group in job.groups]
-        watched = [
-            (cause.key, self._nodes[name]) for cause in job.observed for name in cause.layers
-        ]
+            yield ResultLine(self._fixed(cause, proto, self._side, layers=cause.layers))
+        regions = [[self._nodes[name] for name in group.region] for group in job.groups]
+        watched = [(cause.key, self._nodes[x]) for cause in job.observed for x in cause.layers]
         names = [name for region in regions for name in entering(graph, region)]
         seen = self._editor.observe([*names, *(x for _, node in watched for x in node.inputs)])
         for key, node in watched:
@@ -127,50 +131,37 @@ class _Experimenter:
             if not all(isinstance(seen[name], np.ndarray) for name in entering(graph, region)):
                 continue
             side = self._side_of(subgraph := extract(self._editor, region, seen))
-            fields = {
-                "extracted": group["extracted"],
-                "layers": group["layers"],
-                "detail": group["op"],
-            }
+            fields = {"extracted": group.extracted, "layers": group.layers}
             cured = False
-            for key, names in group["passes"].items():
-                yield ResultLine(tried := self._fixed(key, subgraph.model(), side, names, **fields))
+            for match in (Cause(key, names, group.op) for key, names in group.passes.items()):
+                yield ResultLine(tried := self._fixed(match, subgraph.model(), side, **fields))
                 cured |= bool(tried and sum(tried.after_ms) < CURED * sum(tried.before_ms))
-            unexplained += [(subgraph, side, fields)] if group["slow"] and not cured else []
-        for each in unexplained:
-            yield from map(ResultLine, self._varied(*each))
+            unexplained += [(subgraph, side, group.op, fields)] if group.slow and not cured else []
+        for subgraph, side, op, fields in unexplained:
+            for other, words in self._variants(subgraph, side, op):
+                yield ResultLine(self._timer.run(side, other, None, False, **fields, **words))
 
-    def _varied(
-        self, subgraph: Subgraph, side: Side, fields: dict[str, Any]
-    ) -> Iterator[Experiment | None]:
-        def run(key: str, change: str, other: Side, detail: str) -> Experiment | None:
-            return self._timer.run(
-                key, change, side, other, None, False, **fields | {"detail": detail}
-            )
+    def _variants(self, subgraph: Subgraph, side: Side, op: str) -> Iterator[tuple[Side, Any]]:
+        """Yield a subgraph with other values, sizes or threads, and words for each experiment."""
 
-        op = fields["detail"]
+        def words(key: str, change: str, detail: str) -> dict[str, str]:
+            return {"key": key, "change": change, "detail": detail}
+
         for kind, arrays in (("weight", subgraph.weights()), ("input", subgraph.feed)):
             if values := fresh(arrays):
-                yield run(
-                    f"{kind}_values",
-                    f"with fresh {kind}s of the same shape",
-                    self._side_of(subgraph.with_values(values)),
-                    op + oddities(arrays),
-                )
+                other = self._side_of(subgraph.with_values(values))
+                change = f"with fresh {kind}s of the same shape"
+                yield other, words(f"{kind}_values", change, op + oddities(arrays))
         larger, sizes = rounder(subgraph)
-        if sizes:
-            words = some(f"{new:,} for {old:,}" for old, new in sizes.items())
-            yield run("awkward_sizes", f"with larger sizes ({words})", self._side_of(larger), words)
+        if text := some(f"{new:,} for {old:,}" for old, new in sizes.items()):
+            yield self._side_of(larger), words("awkward_sizes", f"with larger sizes ({text})", text)
         if single := self._job.single:
-            yield run(
-                "one_thread",
-                "on one thread",
-                Side(single, side.inputs, False).of(side.config["model"]),
-                op,
-            )
+            other = Side(single, side.inputs, False).of(side.config["model"])
+            yield other, words("one_thread", "on one thread", op)
 
 
 def run(**given: Any) -> None:
+    """Run an `ExperimentJob`, and add each result to a file at once, as a line of JSON."""
     job = msgspec.convert(given, ExperimentJob)
     timer = ExperimentTimer(Interpreter(**job.interpreter), Deadline(job.ends_at, time.time))
     with contextlib.closing(timer), Path(job.context["folder"], RESULTS).open("ab", 0) as file:

@@ -25,6 +25,7 @@ from onnxprof.profiler.diagnostic import WORTHWHILE, GraphDiagnostic
 from onnxprof.profiler.findings import DIAGNOSTICS, with_causes
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.profiler.tables import Tables
+from onnxprof.results.experiment import Experiment
 from onnxprof.results.measurement import Cause, Measurement
 from onnxprof.results.program import SessionStats
 from onnxprof.results.recording import ProfileRecording, Recording, RunRecording
@@ -53,18 +54,18 @@ GRACE_S = 0.2
 
 
 def steady_inputs(calls: Sequence[Arrays]) -> list[str]:
-    """Those that are the same in every call, while another is not."""
+    """Name the inputs that are the same in every call, provided that another one varies."""
     steady = [
         name
         for name, first in calls[0].items()
         if isinstance(first, np.ndarray)
-        and all(np.array_equal(first, x.get(name, ())) for x in calls)
+        and all(np.array_equal(first, call.get(name, ())) for call in calls)
     ]
     return steady if len(calls) >= LEAST_STEADY and len(steady) < len(calls[0]) else []
 
 
 def can_experiment(plan: Plan) -> bool:
-    """On a device, a lifted layer would mostly time its copies."""
+    """Return whether a case can have experiments. On a GPU, they would mostly time copies."""
     measurement = plan.measurement
     plain = plan.case.provider == CPU.name and plan.runs is plan.source and not plan.generation
     return plain and measurement.has_kernel_times and not is_busy(measurement)
@@ -76,7 +77,7 @@ def add_experiments(
     measured: Sequence[Measurement],
     stats: SessionStats | None = None,
 ) -> None:
-    """On the first case that can have them. `stats` are only given for a program's model."""
+    """Add experiments to the first case that can have them. Only a program's model has `stats`."""
     plan = next(filter(can_experiment, map(Plan.knowing, plans, measured)), None)
     if not plan or ((settings := plan.host.settings).runs and not settings.budget):
         return
@@ -89,8 +90,7 @@ def add_experiments(
 
 
 def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) -> Measurement:
-    settings = plan.host.settings
-    started = time.perf_counter()
+    settings, started = plan.host.settings, time.perf_counter()
     calls = list(map(load_arrays, evenly(list(plan.sample_files) or [plan.inputs], MOST_CALLS)))
     plan = plan.knowing(structs.replace(plan.measurement, steady_inputs=steady_inputs(calls)))
     plan = plan.knowing(with_causes(plan))
@@ -100,13 +100,10 @@ def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) 
     usual_s = min(max(USUAL_S, USUAL_CALLS * call_ms / 1e3), MOST_S)
     deadline = Deadline(started + (SHARE * settings.budget if settings.budget else usual_s))
     with contextlib.closing(ExperimentTimer(plan.host.interpreter, deadline)) as timer:
-        each = CallExperiments(plan, calls, call_ms, timer)
-        tried = (
-            list(each.of_program(recording.program, stats))
-            if isinstance(recording, RunRecording) and stats
-            else []
-        )
-        tried += each.of_model(ModelContext(plan.source, plan.measurement, plan.host.machine))
+        on_calls, tried = CallExperiments(plan, calls, call_ms, timer), list[Experiment | None]()
+        if isinstance(recording, RunRecording) and stats:
+            tried += on_calls.of_program(recording.program, stats)
+        tried += on_calls.of_model(ModelContext(plan.source, plan.measurement, plan.host.machine))
     plan = plan.knowing(structs.replace(plan.measurement, experiments=list(filter(None, tried))))
     done = _on_layers(plan, kernels, deadline, screening_only=False)
     spent_s = round(time.perf_counter() - started, 1) if done.experiments else 0
@@ -114,7 +111,7 @@ def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) 
 
 
 def with_layer_experiments(plan: Plan, seconds: float) -> Measurement:
-    """For a search, which tries every other fix on the whole model itself."""
+    """Screen the passes that a search only applies to the layers on which they win."""
     if not can_experiment(plan):
         return plan.measurement
     tables = Tables(ProfileRecording(measurements=[plan.measurement]))
@@ -135,17 +132,14 @@ def _costly_matches(context: ModelContext, kernels: pd.DataFrame) -> Iterator[Ca
 def _on_layers(
     plan: Plan, kernels: pd.DataFrame, deadline: Deadline, screening_only: bool
 ) -> Measurement:
+    """Run the experiments that change the model in a child process, and add their results."""
     measurement, host, model = plan.measurement, plan.host, plan.source
     if model.weight_bytes > MOST_WEIGHT_BYTES or why_no_conversion(model, True):
         return measurement
     context = ModelContext(model, measurement, host.machine)
     in_graph = {key: x for key, x in DIAGNOSTICS.items() if isinstance(x, GraphDiagnostic)}
-    explained = {
-        name
-        for cause in measurement.causes
-        if in_graph[cause.key].least_share <= WORTHWHILE
-        for name in cause.layers
-    }
+    known = (cause for cause in measurement.causes if in_graph[cause.key].least_share <= WORTHWHILE)
+    explained = {name for cause in known for name in cause.layers}
     groups = suspects(context, kernels, explained, screening_only)
     whole = [] if screening_only else list(_costly_matches(context, kernels))
     observed, observers = [], {}
@@ -159,10 +153,8 @@ def _on_layers(
         require_runtime("Experimenting on layers")
     except InputError as error:
         return measurement.noting(str(error))
-    single = structs.replace(plan.case, threads=1)
-    with tempfile.TemporaryDirectory(
-        dir=host.context.scratch, ignore_cleanup_errors=True
-    ) as folder:
+    single, scratch = structs.replace(plan.case, threads=1), host.context.scratch
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         job = child.ExperimentJob(
             whereabouts(model),
             pass_context(context, host, Path(folder), plan.inputs),
@@ -173,7 +165,7 @@ def _on_layers(
             whole,
             observed,
             observers,
-            list(map(asdict, groups)),
+            groups,
         )
         try:
             with contextlib.suppress(OutOfTime), deadline.enforced():
@@ -183,8 +175,6 @@ def _on_layers(
         results = Path(folder, child.RESULTS)
         texts = results.read_bytes().split(b"\n")[:-1] if results.exists() else []
     lines = [msgspec.json.decode(text, type=child.ResultLine) for text in texts]
-    return structs.replace(
-        measurement,
-        experiments=[*measurement.experiments, *filter(None, (x.experiment for x in lines))],
-        causes=[*measurement.causes, *filter(None, (x.cause for x in lines))],
-    )
+    experiments = [*measurement.experiments, *(x.experiment for x in lines if x.experiment)]
+    causes = [*measurement.causes, *(x.cause for x in lines if x.cause)]
+    return structs.replace(measurement, experiments=experiments, causes=causes)

@@ -1,4 +1,4 @@
-"""Makes a few layers into a model of their own, and varies its values and its sizes."""
+"""Extracts a few layers into a model of their own, and varies its values and its sizes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ ROUND, NEAR_POWER = 16, 1.35
 
 @dataclass(frozen=True)
 class Subgraph:
-    # Without inputs, which are declared from the feed.
+    # The model without its inputs, which `model` declares from the feed.
     proto: onnx.ModelProto
     feed: Arrays
 
@@ -32,20 +32,20 @@ class Subgraph:
         return model
 
     def weights(self) -> Arrays:
-        """Those in floats that are more than a few settings."""
-        arrays = {each.name: numpy_helper.to_array(each) for each in self.proto.graph.initializer}
+        """Return the float initializers, except the tiny ones that hold settings."""
+        arrays = {init.name: numpy_helper.to_array(init) for init in self.proto.graph.initializer}
         return {k: x for k, x in arrays.items() if x.dtype.kind == "f" and x.size > ROUND}
 
     def with_values(self, values: Arrays) -> "Subgraph":
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
-        for tensor in (each for each in proto.graph.initializer if each.name in values):
+        for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in values):
             tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))
         return Subgraph(proto, {name: values.get(name, x) for name, x in self.feed.items()})
 
 
 def extract(editor: Editor, region: Sequence[Node], seen: Arrays) -> Subgraph:
-    """`seen` has the values of the tensors that enter the region."""
+    """Extract a region with its constants. `seen` has the values of the tensors that enter it."""
     graph, inside = editor.graph, set(region)
     waiting = [name for node in region for name in node.inputs if name in graph.static]
     constants: dict[str, None] = {}
@@ -77,7 +77,7 @@ def extract(editor: Editor, region: Sequence[Node], seen: Arrays) -> Subgraph:
 
 
 def fresh(arrays: Arrays) -> Arrays:
-    """Ordinary numbers in the place of the floats, positive where those were."""
+    """Return ordinary random numbers for each float array, with the same signs."""
     random = np.random.default_rng(0)
     return {
         name: (random.uniform(0.1, 1, x.shape) * np.where(x < 0, -1, 1)).astype(x.dtype)
@@ -87,7 +87,7 @@ def fresh(arrays: Arrays) -> Arrays:
 
 
 def oddities(arrays: Arrays) -> str:
-    """Words for what stands out in their floats, to follow an operator's name."""
+    """Describe the denormal or extreme floats in some arrays, in words to follow an op's name."""
     floats = [abs(x) for x in arrays.values() if x.dtype.kind == "f" and x.size]
     if not (size := sum(x.size for x in floats)):
         return ""
@@ -104,7 +104,7 @@ def _rounded(size: int) -> int:
 
 
 def rounder(subgraph: Subgraph) -> tuple[Subgraph, Mapping[int, int]]:
-    """With its floats' sizes rounded up, and the sizes that changed. It may no longer run."""
+    """Pad a subgraph to rounder sizes, and map old sizes to new. The result may not run."""
     arrays = subgraph.weights() | {k: x for k, x in subgraph.feed.items() if x.dtype.kind == "f"}
     sizes = {n: _rounded(n) for x in arrays.values() if x.size > SMALL_ELEMENTS for n in x.shape}
     sizes = {old: new for old, new in sizes.items() if old != new}

@@ -1,15 +1,16 @@
-"""Chooses the kernels that are worth lifting out of a model, in groups of like ones."""
+"""Chooses the kernels that are worth extracting from a model, in groups of similar ones."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from onnxprof.graph.graph import LOOPS, Graph, Node
 from onnxprof.graph.op_types import ELEMENTWISE, is_heavy
-from onnxprof.passes.base import Effect
+from onnxprof.passes.base import Effect, Screening
 from onnxprof.passes.layer_rewrites.layer import weight_shape
 from onnxprof.passes.registry import PASSES
 from onnxprof.profiler.diagnostic import WORTHWHILE
@@ -17,32 +18,21 @@ from onnxprof.profiler.diagnostics.slowest_operators import UNDER_PEAK
 from onnxprof.profiler.kernel_rows import TINY_MS
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.text import some
-from onnxprof.tuner.fixes import needs_screening
+from onnxprof.tuner.experiments.child import Suspects
+from onnxprof.tuner.fixes import MatcherError, find_match, needs_screening
 
 MOST_GROUPS = 8
+# Regions that cost this many times less than the worst are not in its group.
 UNLIKE = 20
 # Of a group, neighbours of the worst are extracted until they take this long, or are this many.
 EXTRACTED_MS, MOST_EXTRACTED = 15.0, 12
 # A group that takes less than this would be lost in the cost of a call.
 LEAST_MS = 0.05
-# A kernel under this share of its ceiling has another cause than its merely slow neighbours.
+# A kernel under this share of its peak has another cause than its merely slow neighbours.
 FAR_UNDER = 0.1
-# Without a ceiling, a convolution or a product is taken to lose this share of its time.
+# Without a known peak, a Conv or a MatMul is taken to lose this share of its time.
 HEAVY_LOSS = 0.3
 _SHAPING = ("axis", "axes", "strides", "kernel_shape", "mode", "perm")
-
-
-@dataclass(frozen=True)
-class Suspects:
-    op: str
-    # The main layer of each kernel in the group, and of those among them that are extracted.
-    layers: list[str]
-    extracted: list[str]
-    # Every layer of the extracted model.
-    region: list[str]
-    # The passes to try on it with their layers, and whether it may be far under its ceiling.
-    passes: dict[str, list[str]]
-    slow: bool
 
 
 def _kind(graph: Graph, node: Node, row: Any, rank: int) -> Hashable:
@@ -54,22 +44,32 @@ def _kind(graph: Graph, node: Node, row: Any, rank: int) -> Hashable:
 
 
 def _between(graph: Graph, region: set[Node]) -> set[Node]:
-    """The elementwise layers that lead from one of these to another."""
+    """Return the elementwise layers that lead from one layer of a region to another."""
     after, between = set(region), set[Node]()
-    light = [node for node in graph.nodes if node.op in ELEMENTWISE and node not in region]
-    for node in light:
+    elementwise = [node for node in graph.nodes if node.op in ELEMENTWISE and node not in region]
+    for node in elementwise:
         after |= {node} if not after.isdisjoint(map(graph.producer.get, node.inputs)) else set()
-    for node in reversed(light):
+    for node in reversed(elementwise):
         readers = graph.consumers.get(node.outputs[0], ())
-        if node in after and any(each in region or each in between for each in readers):
+        if node in after and any(reader in region or reader in between for reader in readers):
             between.add(node)
     return between
+
+
+def _screened(context: ModelContext, in_search: bool) -> Iterator[tuple[str, Screening, set[Node]]]:
+    """Yield each pass that is screened on extracted layers, with the layers that it matches."""
+    # A search reports a failed matcher in the row of that pass, and goes on without it.
+    ignored = (MatcherError,) if in_search else ()
+    for key, rewrite in PASSES.items():
+        if rewrite.screening and rewrite.screening.on_layers:
+            with contextlib.suppress(*ignored):
+                yield key, rewrite.screening, set(find_match(rewrite, context).nodes)
 
 
 def suspects(
     context: ModelContext, kernels: pd.DataFrame, explained: set[str], screening_only: bool
 ) -> list[Suspects]:
-    """Those that lose most come first. The `explained` layers have a known cause already."""
+    """Return the groups that lose most time first, without the layers that are `explained`."""
     graph = context.graph
     nodes = {n.name: n for n in graph.nodes if not n.owner and n.name not in explained}
     every: list[Any] = list(kernels.itertuples())
@@ -78,22 +78,18 @@ def suspects(
         for row, kernel in zip(every, context.measurement.kernels, strict=True)
         if row.layers and all(name in nodes for name in row.layers)
     ]
-    screened = {
-        key: (screening, set(rewrite.find(context).nodes))
-        for key, rewrite in PASSES.items()
-        if (screening := rewrite.screening) and screening.on_layers
-    }
-    matched = {key: found for key, (screening, found) in screened.items() if not screening.region}
+    screened = list(_screened(context, screening_only))
+    matched = {key: found for key, screening, found in screened if not screening.region}
     least_ms = max(WORTHWHILE * kernels["time_ms"].sum(), LEAST_MS)
     kinds, chosen = defaultdict(list), list[tuple[float, Suspects]]()
     for row, kernel in rows:
         if row.time_ms >= TINY_MS / 2 and (node := nodes[row.layers[0]]).op not in LOOPS | {"If"}:
             rank = len(kernel.inputs[0][1]) if kernel.inputs else 0
             kinds[_kind(graph, node, row, rank)].append(row)
-    for group in (each for each in kinds.values() if _time_ms(each) >= least_ms):
-        chosen += _of_kind(graph, nodes, group, matched)
+    for alike in kinds.values():
+        chosen += _of_kind(graph, nodes, alike, matched) if _time_ms(alike) >= least_ms else ()
     row_of = {name: row for row, _ in rows for name in row.layers}
-    for key, (screening, ends) in screened.items():
+    for key, screening, ends in screened:
         if screening.region:
             regions = [screening.region(graph, node) for node in nodes.values() if node in ends]
             chosen += _of_regions(graph, key, regions, row_of, least_ms)
@@ -114,55 +110,41 @@ def _in_order(graph: Graph, region: set[Node]) -> list[str]:
 def _of_kind(
     graph: Graph, nodes: dict[str, Node], rows: list[Any], matched: dict[str, set[Node]]
 ) -> Iterator[tuple[float, Suspects]]:
-    """Kernels that are near their ceiling are only extracted if another form may beat that."""
+    """Yield similar kernels as a group with its lost time, if it is slow or a pass may help."""
     extracted = _around_the_worst(rows)
-    layers, main = ([row.layers[0] for row in each] for each in (rows, extracted))
-    passes = {
-        key: names
-        for key, fit in matched.items()
-        if (names := [x for x in main if nodes[x] in fit])
-    }
+    layers, main = [row.layers[0] for row in rows], [row.layers[0] for row in extracted]
+    passes = {key: [name for name in main if nodes[name] in fit] for key, fit in matched.items()}
+    passes = {key: names for key, names in passes.items() if names}
     slow = not any(row.ceiling_share >= UNDER_PEAK for row in rows)
-    if slow or any(
-        needs_screening(PASSES[key]) or PASSES[key].effect is Effect.LOSSY for key in passes
-    ):
+    rewrites = (PASSES[key] for key in passes)
+    if slow or any(needs_screening(fix) or fix.effect is Effect.LOSSY for fix in rewrites):
         region = {nodes[name] for row in extracted for name in row.layers}
         names = _in_order(graph, region | _between(graph, region))
-        yield (
-            sum(map(_lost_ms, rows)),
-            Suspects(nodes[main[0]].op, layers, main, names, passes, slow),
-        )
+        group = Suspects(nodes[main[0]].op, layers, main, names, passes, slow)
+        yield sum(map(_lost_ms, rows)), group
 
 
 def _of_regions(
     graph: Graph, key: str, regions: list[list[Node]], row_of: dict[str, Any], least_ms: float
 ) -> Iterator[tuple[float, Suspects]]:
-    """For a form that takes in other layers. Each region ends in the one that it replaces."""
+    """Yield the group for a pass that replaces several layers. Each region ends in its match."""
 
-    def rows_of(*some: list[Node]) -> list[Any]:
-        rows = {row.Index: row for each in some for n in each if (row := row_of.get(n.name))}
+    def rows_of(*parts: list[Node]) -> list[Any]:
+        rows = {row.Index: row for part in parts for n in part if (row := row_of.get(n.name))}
         return sorted(rows.values(), key=lambda row: -row.time_ms)
 
     regions.sort(key=lambda region: -_time_ms(rows_of(region)))
-    # Regions that cost far less than the worst are unlike it.
     regions = [x for x in regions if _time_ms(rows_of(x)) * UNLIKE >= _time_ms(rows_of(regions[0]))]
     if _time_ms(rows := rows_of(*regions)) < least_ms:
         return
-    count = 1
-    while (
-        count < min(len(regions), MOST_EXTRACTED)
-        and _time_ms(rows_of(*regions[: count + 1])) <= EXTRACTED_MS
-    ):
-        count += 1
+    count = _count_to_extract(len(regions), lambda count: rows_of(*regions[:count]))
     ends, extracted = [region[-1].name for region in regions], rows_of(*regions[:count])
     layers = list(dict.fromkeys([*(row.layers[0] for row in rows), *ends]))
     names = _in_order(graph, {node for region in regions[:count] for node in region})
     ends = [name for name in names if name in ends]
     ops = some(op for row in extracted for op in row.layer_types[:1])
-    yield (
-        _time_ms(rows),
-        Suspects(ops, layers, [row.layers[0] for row in extracted], names, {key: ends}, False),
-    )
+    main = [row.layers[0] for row in extracted]
+    yield _time_ms(rows), Suspects(ops, layers, main, names, {key: ends}, False)
 
 
 def _time_ms(rows: Iterable[Any]) -> float:
@@ -175,11 +157,13 @@ def _lost_ms(row: Any) -> float:
 
 
 def _around_the_worst(rows: list[Any]) -> list[Any]:
-    """Neighbours are extracted together, since a form can gain by what it saves between them."""
+    """Return the slowest kernel and its neighbours, as a rewrite can save work between them."""
     worst = max(range(len(rows)), key=lambda at: rows[at].time_ms)
-    nearest, count = sorted(range(len(rows)), key=lambda at: abs(at - worst)), 1
-    while count < min(len(rows), MOST_EXTRACTED):
-        if _time_ms(rows[at] for at in nearest[: count + 1]) > EXTRACTED_MS:
-            break
-        count += 1
-    return [rows[at] for at in nearest[:count]]
+    nearest = [rows[at] for at in sorted(range(len(rows)), key=lambda at: abs(at - worst))]
+    return nearest[: _count_to_extract(len(rows), lambda count: nearest[:count])]
+
+
+def _count_to_extract(available: int, rows_of_first: Callable[[int], list[Any]]) -> int:
+    """Return how many kernels or regions fit within the limits on an extracted model."""
+    counts = range(2, min(available, MOST_EXTRACTED) + 1)
+    return max((n for n in counts if _time_ms(rows_of_first(n)) <= EXTRACTED_MS), default=1)

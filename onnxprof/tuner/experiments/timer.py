@@ -20,17 +20,15 @@ _STOP_SPINNING = {"session.force_spinning_stop": "1"}
 
 @dataclass(frozen=True)
 class Side:
-    # A session config's message, and the calls of one pass.
+    """One side of an experiment: a session config's message, and the calls of one timed pass."""
+
     config: dict[str, Any]
     inputs: Sequence[Path | str]
-    # Whether it has a pool of threads.
-    pooled: bool
+    # Whether the session has a pool of threads.
+    has_pool: bool
 
     def of(self, model: Path) -> Self:
         return replace(self, config=self.config | {"model": str(model)})
-
-    def on(self, inputs: Sequence[Path | str]) -> Self:
-        return replace(self, inputs=inputs)
 
 
 class ExperimentTimer:
@@ -44,27 +42,20 @@ class ExperimentTimer:
         self._worker = None
 
     def run(
-        self,
-        key: str,
-        change: str,
-        a: Side,
-        b: Side,
-        limit: float | None,
-        cut: bool = False,
-        **fields: Any,
+        self, a: Side, b: Side, limit: float | None, cut: bool = False, **fields: Any
     ) -> Experiment | None:
-        """Compare B with A. None if a side fails, their outputs differ, or there is no time.
+        """Time B against A, or return None if a side fails, outputs differ, or time runs out.
 
-        The outputs may differ by `limit`, and B's may be smaller if its rows are `cut`.
+        The outputs may differ by `limit`, and B's may be smaller if its padding is `cut`.
         """
         if self.deadline.left_s <= 0:
             return None
-        entries = _STOP_SPINNING if a.pooled and b.pooled and a.config != b.config else {}
+        entries = _STOP_SPINNING if a.has_pool and b.has_pool and a.config != b.config else {}
         sides = [
             {"config": side.config | {"entries": entries}, "inputs": list(map(str, side.inputs))}
             for side in (a, b)
         ]
-        experiment = Experiment(key, change, [], [], **fields)
+        experiment = Experiment(before_ms=[], after_ms=[], **fields)
         times = self._rounds(sides=sides, limit=limit, cut=cut)
         sampler = from_times(times, one_process_ratio, experiment.before_ms, experiment.after_ms)
         try:
@@ -90,8 +81,8 @@ class ExperimentTimer:
                 yield round(a_ms, 4), round(b_ms, 4)
 
 
-def described(rewrite: Pass) -> dict[str, Any]:
-    """Return the arguments of `ExperimentTimer.run` that describe a pass."""
+def described(rewrite: Pass, detail: str) -> dict[str, Any]:
+    """Return the fields of an `Experiment` that describe a pass."""
     assert rewrite.screening
-    effect = "exact" if rewrite.effect.is_exact else "lossy"
-    return {"key": rewrite.key, "change": rewrite.screening.change, "effect": effect}
+    change, effect = rewrite.screening.change, "exact" if rewrite.effect.is_exact else "lossy"
+    return {"key": rewrite.key, "change": change, "effect": effect, "detail": detail}
