@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pandas as pd
+import pytest
 from msgspec.structs import replace
 
 import onnxprof
@@ -16,15 +17,19 @@ from tests import graphs
 from tests.passes.fixing import layers, normal
 from tests.running import text_of, timed
 from tests.slow_models import written
+from tests.tuner.timing import faster_with, without_benchmarks
 
-NARROW = {"goal": "latency", "provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
+pytestmark = pytest.mark.usefixtures("no_report")
+NARROW = {"goal": "latency", "provider": "cpu", "threads": 1, "opt": "all", "runs": 2}
 
 
-def test_the_cure_is_kept_and_best_py_opens_it_from_anywhere(tmp_path):
+@pytest.mark.e2e
+@without_benchmarks(faster_with("stft"), profiled=True)
+def test_the_faster_rewrite_is_kept_and_best_py_opens_it_from_anywhere(tmp_path):
     path, inputs = written("stft", tmp_path)
     onnx.helper.set_model_props(model := onnx.load(path), {"rate": "16000"})
     graphs.save(model, path)
-    result = onnxprof.tune(path.name, out="out", env={"MINE": "it's"}, **NARROW | {"runs": 10})
+    result = onnxprof.tune(path.name, out="out", env={"MINE": "it's"}, **NARROW)
     fixes = pd.read_csv("out/fixes.csv", index_col="fix")
     assert list(fixes)[:7] == "layers status reason ratio ratio_low ratio_high output_error".split()
     assert fixes.loc["stft", "status"] == "kept" and fixes.loc["stft", "output_error"] < 1e-3
@@ -43,8 +48,10 @@ def test_the_cure_is_kept_and_best_py_opens_it_from_anywhere(tmp_path):
     assert onnxprof.load("out").save("again").with_name("best.py").is_file()
 
 
+@pytest.mark.e2e
+@without_benchmarks(faster_with("all_logits"), profiled=True)
 def test_what_changes_the_outputs_is_listed_and_never_kept_unasked(tmp_path):
-    result = onnxprof.tune(written("all_logits", tmp_path)[0], out="out", **NARROW | {"runs": 8})
+    result = onnxprof.tune(written("all_logits", tmp_path)[0], out="out", **NARROW)
     fixes = result.fixes.set_index("fix")
     assert fixes.loc["all_logits", "status"] == "over the error limit"
     assert fixes.loc["all_logits", "ratio"] > 0
@@ -56,6 +63,8 @@ def test_what_changes_the_outputs_is_listed_and_never_kept_unasked(tmp_path):
     assert repr(str(tmp_path / "all_logits.onnx")) in Path("out/best.py").read_text()
 
 
+@pytest.mark.e2e
+@without_benchmarks(faster_with())
 def test_the_layer_that_causes_the_error_is_found_and_kept_in_float():
     net = graphs.Net()
     x = net.input("x", ["batch", 16, 128])
@@ -65,7 +74,8 @@ def test_the_layer_that_causes_the_error_is_found_and_kept_in_float():
     large = net.add("MatMul", net.add("Add", x, offset), weight, name="touchy")
     net.add("Sum", *results, net.add("Sub", large, net.add("MatMul", offset, weight)))
     np.savez("data.npz", x=normal(12, 16, 128))
-    result = onnxprof.tune(net.model(), inputs="data.npz", max_error=0.03, **NARROW | {"runs": 4})
+    asked = {"fix": ["int8_per_token", "int8_smoothed"], "max_error": 0.03, "inputs": "data.npz"}
+    result = onnxprof.tune(net.model(), **asked, **NARROW)
     fixes = result.fixes.set_index("fix")
     assert fixes.loc["int8_per_token", "status"] == "over the error limit"
     for name in ("int8_per_token_mixed", "int8_smoothed_mixed"):
@@ -83,10 +93,14 @@ def test_an_unknown_error_is_not_taken_for_zero():
         assert excess(replace(unknown, output_error=0.01), search) < 1
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 def test_a_random_model_is_checked_on_the_same_random_numbers():
     net = graphs.Net()
     x = net.add("Einsum", net.input("x", ["batch", 64]), net.weight(64, 64), equation="bi,oi->bo")
     net.add("Add", x, net.add("RandomNormalLike", x, name="", scale=9.0))
     np.savez("data.npz", x=normal(3, 64))
-    fixes = onnxprof.tune(net.model(), inputs="data.npz", **NARROW | {"runs": 2}).fixes
-    assert fixes.set_index("fix").loc[["einsum", "no_arena"], "output_error"].max() < 1e-5
+    fixes = onnxprof.tune(
+        net.model(), inputs="data.npz", fix=["einsum", "no_arena"], **NARROW
+    ).fixes
+    assert list(fixes["status"]) == ["kept"] * 2 and fixes["output_error"].max() < 1e-5

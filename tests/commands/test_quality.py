@@ -3,7 +3,6 @@
 import re
 import wave
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -12,25 +11,22 @@ import pytest
 from matplotlib.image import imread
 
 import onnxprof
-from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.inputs.dataset import Dataset
-from onnxprof.results.tune import Outcome
-from onnxprof.tuner import search
-from onnxprof.tuner.verdicts import TrialOutcome
 from tests import graphs
 from tests.passes.fixing import layers, normal, run
 from tests.running import quick, text_of
+from tests.tuner.timing import without_benchmarks
 
-BRIEFLY = {"runs": 2, "warmup": 0, "threads": 1, "provider": "cpu"}
-FLAGS = "--runs 2 --warmup 0 --threads 1 --provider cpu --out out".split()
+BRIEFLY = {"runs": 1, "warmup": 0, "threads": 1, "provider": "cpu"}
+FLAGS = "--runs 1 --warmup 0 --threads 1 --provider cpu --out out".split()
 CENTRES = normal(20, 64)
 
 
 def classifier(scale=1.0, shift=0):
     net = graphs.Net()
     weight = net.constant(scale * np.roll(CENTRES, shift, 0).T, "f")
-    net.add("MatMul", net.input("x", ["batch", 64]), weight, name="product")
+    net.add("MatMul", net.input("x", ["batch", 64]), weight, name="matmul")
     return net.model()
 
 
@@ -48,22 +44,13 @@ def labelled():
     return lambda model, some=...: np.mean((run(model, {"x": rows})[0].argmax(1) == labels)[some])
 
 
-@pytest.fixture
-def _lossy_fixes_win():
-    def judge(best, candidate, *_):
-        return TrialOutcome(
-            Outcome.KEPT,
-            ratio=Estimate(0.5 if "4bit" in str(candidate.case.fixes) else 0.8, 0.4, 0.9),
-        )
-
-    with (
-        mock.patch.object(search, "judge_trial", judge),
-        mock.patch.object(search, "verdict", return_value="faster"),
-    ):
-        yield
+def coarser_is_faster(case):
+    return 5 if "weights_4bit" in case.fixes else 8 if case.fixes else 10
 
 
-def test_compare_gates_on_the_accuracy(labelled, capsys):
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
+def test_compare_enforces_a_limit_on_the_accuracy(labelled, capsys):
     flags = ["--inputs", "data.npz", "--labels", "labels", "--max-drop", "1%", *FLAGS]
     assert main(["compare", "a.onnx", "ruined.onnx", *flags]) == 3
     assert "over --max-drop 1%" in capsys.readouterr().err
@@ -77,6 +64,8 @@ def test_compare_gates_on_the_accuracy(labelled, capsys):
     assert main(["compare", "a.onnx", "louder.onnx", *flags, "--max-error", "0.05"]) == 3
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 def test_without_a_limit_compare_still_warns_of_ruined_outputs(labelled):
     ruined, louder = (
         onnxprof.compare("a.onnx", f"{b}.onnx", inputs="data.npz", **BRIEFLY)
@@ -86,6 +75,8 @@ def test_without_a_limit_compare_still_warns_of_ruined_outputs(labelled):
     assert "WARNING" not in text_of(louder) and "name it with --labels" in text_of(louder)
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 def test_a_precision_is_rated_beside_the_original(labelled):
     cases = quick("a.onnx", inputs="data.npz", precision=["fp32", "int8"], max_drop=0.5).cases
     assert list(cases["metric"].fillna("")) == ["", "top1"] and 0.9 < cases["quality"][1] <= 1
@@ -93,7 +84,9 @@ def test_a_precision_is_rated_beside_the_original(labelled):
     assert main(["a.onnx", *flags, "--max-drop", "0.01%"]) == 3
 
 
-@pytest.mark.usefixtures("_lossy_fixes_win")
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
+@without_benchmarks(coarser_is_faster)
 def test_tune_reports_the_accuracy_on_rows_that_neither_calibrated_nor_chose(labelled):
     asked = {"inputs": "data.npz", "labels": "Labels", "max_drop": 0.05, "goal": "latency"}
     result = onnxprof.tune("a.onnx", fix="int8_static", out="out", **asked, **BRIEFLY)
@@ -105,8 +98,9 @@ def test_tune_reports_the_accuracy_on_rows_that_neither_calibrated_nor_chose(lab
     assert "Quality by accuracy" in text_of(result)
 
 
-@pytest.mark.usefixtures("_lossy_fixes_win")
-def test_any_point_of_the_front_can_be_taken(labelled, capsys):
+@pytest.mark.e2e
+@without_benchmarks(coarser_is_faster)
+def test_any_point_of_the_pareto_front_can_be_taken(labelled, capsys):
     Path("mine.py").write_text(
         "def closeness(outputs, reference, sample):\n"
         "    print('chatter')\n"
@@ -140,8 +134,10 @@ def voice():
     return model
 
 
-@pytest.mark.usefixtures("_lossy_fixes_win")
-def test_a_random_voice_of_any_length_is_quantised_and_can_be_heard():
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
+@without_benchmarks(coarser_is_faster)
+def test_a_random_voice_of_any_length_is_quantized_and_can_be_heard():
     Path("data").mkdir()
     for seed in range(32):
         np.savez(f"data/{seed}.npz", x=normal(1, 64, seed=seed))
@@ -159,6 +155,8 @@ def test_a_random_voice_of_any_length_is_quantised_and_can_be_heard():
     )
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 def test_a_picture_is_saved_before_and_after():
     def painter(brightness):
         net = graphs.Net()
@@ -171,12 +169,16 @@ def test_a_picture_is_saved_before_and_after():
     assert before.shape == (20, 30, 3) and abs(after - before / 2).max() < 0.01
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 def test_too_few_samples_are_told_how_many_would_do(labelled):
     np.savez("few.npz", x=CENTRES)
     result = onnxprof.compare("a.onnx", "louder.onnx", inputs="few.npz", max_drop=0.01, **BRIEFLY)
     assert re.search(r"too few to tell 1%; about (390|400|410) would", text_of(result))
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 def test_a_function_can_be_passed_from_python(labelled):
     def right(outputs, _, sample):
         return outputs[0].argmax(1) == sample["Labels"]

@@ -1,3 +1,5 @@
+"""`tune` for one model, from its options to the files that it hands over."""
+
 import json
 import re
 from pathlib import Path
@@ -11,19 +13,76 @@ from onnxprof.cli import main
 from onnxprof.errors import InputError
 from onnxprof.report.result import wrap
 from onnxprof.results.storage import read_recording
+from onnxprof.results.tune import Outcome
 from onnxprof.results.turn import Turn
+from onnxprof.tuner.policy import POLICY
 from tests import graphs
 from tests.running import FIXTURES, text_of
+from tests.tuner.timing import faster_with, injected_times, without_benchmarks
 
-NARROW = {"provider": "cpu", "threads": 1, "opt": "all", "runs": 24}
+pytestmark = pytest.mark.usefixtures("no_report")
+PINNED = {"provider": "cpu", "threads": 1, "opt": "all"}
+NARROW = PINNED | {"runs": 6}
 
 
+@pytest.fixture(scope="module")
+def default_search(tmp_path_factory):
+    """Search under the default budget, with a clear gain and a loss that is noisy at first."""
+    folder, noisy = tmp_path_factory.mktemp("default"), []
+
+    def noise(workers, turn):
+        if not noisy and "no_memory_pattern" in workers.plan.case.fixes:
+            noisy.append(workers)
+        # At first its times straddle those of the best so far.
+        return (0.3, 0.8)[turn.round % 2] if workers in noisy else 1
+
+    model = graphs.save(graphs.mlp(), folder / "mlp.onnx")
+    with injected_times(faster_with("no_arena"), noise) as turns:
+        result = onnxprof.tune(model, goal="latency", out=folder / "out", **PINNED)
+    return result, read_recording(folder / "out"), folder / "out", turns
+
+
+@pytest.mark.e2e
+def test_by_default_the_faster_candidate_is_handed_over(default_search):
+    result, recording, out, _ = default_search
+    assert result.best["fixes"] == "no_arena" and not recording.result.unconfirmed
+    assert "enable_cpu_mem_arena = False" in (out / "best.py").read_text()
+    assert not any(trial.out_of_time for trial in recording.trials)
+
+
+@pytest.mark.e2e
+def test_by_default_a_trial_stops_once_it_is_clear(default_search):
+    (trial,) = (trial for trial in default_search[1].trials if trial.name == "no_arena")
+    assert (trial.status, trial.ratio) == (Outcome.KEPT, pytest.approx(0.5))
+    assert len(trial.turns) == len(trial.best_turns) == POLICY.least_rounds
+
+
+@pytest.mark.e2e
+def test_by_default_an_inconclusive_trial_is_repeated(default_search):
+    first, second = (t for t in default_search[1].trials if t.name == "no_memory_pattern")
+    assert (first.status, len(first.turns)) == (Outcome.INCONCLUSIVE, POLICY.most_rounds)
+    assert (second.status, second.ratio) == (Outcome.NO_GAIN, pytest.approx(2))
+
+
+@pytest.mark.e2e
+def test_by_default_the_winner_is_confirmed_in_new_workers(default_search):
+    _, recording, _, turns = default_search
+    final = [recording.measurements[i] for i in (recording.result.default, recording.result.best)]
+    count = sum(len(measurement.turns) for measurement in final)
+    confirming, searching = set(turns[-count:]), set(turns[:-count])
+    assert len(confirming) == 2 and confirming.isdisjoint(searching)
+    for measurement in final:
+        assert len({turn.restart for turn in measurement.turns}) >= 2
+
+
+@pytest.mark.e2e
 def test_the_winner_is_saved_with_code_that_runs_it(monkeypatch):
-    # One sample of this is nearly all overhead, so a batch wins on any machine.
-    result = onnxprof.tune(graphs.mlp(width=8, rows=1), batch=[1, 256], out="out", **NARROW)
+    # A call takes as long at any batch size.
+    with without_benchmarks(faster_with()):
+        result = onnxprof.tune(graphs.mlp(width=8, rows=1), batch=[1, 256], out="out", **NARROW)
     assert json.loads(Path("out/best.json").read_text()) == result.best
     assert (result.best["batch"], set(result.cases["precision"])) == (256, {"fp32"})
-    assert "as fast as the default" in result.findings[1]
+    assert re.search(r"256× .*as fast as the default", result.findings[1])
     monkeypatch.chdir("out")
     names = {}
     exec(result.best["python"], names)
@@ -31,19 +90,25 @@ def test_the_winner_is_saved_with_code_that_runs_it(monkeypatch):
     assert output.shape == (256, 8)
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 def test_a_precision_over_the_error_limit_is_tried_and_cannot_win():
-    result = onnxprof.tune(graphs.mlp(), goal="latency", max_error=1e-6, **NARROW)
+    result = onnxprof.tune(graphs.mlp(), fix="int8_dynamic", max_error=1e-6, **NARROW)
+    assert list(result.fixes["status"]) == ["over the error limit"]
     assert set(result.cases["precision"]) == {"fp32", "int8"}
     assert result.best["precision"] == "fp32"
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 def test_limits_that_nothing_meets_exit_3_with_the_nearest_miss(mlp_file, capsys):
-    options = "--max-p95 0.001us --provider cpu --threads 1 --runs 6 --out out"
+    options = "--max-p95 0.001us --provider cpu --threads 1 --runs 6 --fix no_arena --out out"
     assert main(["tune", str(mlp_file), *options.split()]) == 3
     assert "Nearest miss: cpu" in capsys.readouterr().out
     assert not Path("out/best.json").exists()
 
 
+@pytest.mark.e2e
 def test_a_search_needs_one_workload_and_leave_to_change_precision():
     with pytest.raises(InputError, match="--max-error"):
         onnxprof.tune(graphs.mlp(), precision="int8")
@@ -51,6 +116,8 @@ def test_a_search_needs_one_workload_and_leave_to_change_precision():
         onnxprof.tune(graphs.decoder())
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 def test_the_winning_model_stays_with_its_result(capsys):
     onnxprof.tune(
         graphs.mlp(width=8, rows=1), batch=[1, 2, 4, 8, 16], budget=0.01, out="out", **NARROW
@@ -74,10 +141,13 @@ def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
     assert re.search(r"int8, opt all, [\d .,–]+far over", text_of(wrap(recording)))
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 def test_a_precision_whose_outputs_change_shape_cannot_win():
     net = graphs.Net()
     x = net.dense(net.input("x", [1, 512]), 512, 512)
     net.add("NonZero", net.add("Relu", net.add("Sin", net.add("Mul", x, net.constant(1e4, "f")))))
-    result = onnxprof.tune(net.model(kinds=[graphs.INT64]), goal="latency", max_error=9, **NARROW)
+    model = net.model(kinds=[graphs.INT64])
+    result = onnxprof.tune(model, goal="latency", fix="int8_dynamic", max_error=9, **NARROW)
     assert "other shapes" in result.fixes.set_index("fix").loc["int8_dynamic", "reason"]
     assert result.best["precision"] == "fp32"

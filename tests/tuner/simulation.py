@@ -1,13 +1,31 @@
-"""Whole searches on candidates whose true loss is known, with the real policy and splits."""
+"""Simulates whole searches, with the real policy, on candidates whose true effects are known."""
+
+from dataclasses import dataclass
+from random import Random
 
 import numpy as np
 
 from onnxprof.bench.metrics.loss_bound import least_samples
 from onnxprof.bench.metrics.scorer import paired_score
 from onnxprof.inputs.dataset import Dataset
+from onnxprof.results.case import Case
+from onnxprof.results.measurement import Measurement, Status
+from onnxprof.results.recording import TuneRecording
+from onnxprof.results.score import Score
+from onnxprof.results.tune import (
+    Change,
+    TuneRequest,
+    TuneResult,
+    with_changes,
+)
+from onnxprof.results.turn import Turn
+from onnxprof.runtime.deadline import Deadline, OutOfTime, may_wait_s
+from onnxprof.runtime.workers.process import WorkerError
+from onnxprof.tuner.acceptance import Quality, VariationError
+from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.verdicts import Quality
-from tests.tuner.test_search import Effect, Pretender
+from onnxprof.tuner.search import conclude, explore
+from onnxprof.tuner.trial_log import Proposal, TrialLog
 
 LIMIT = 0.01
 
@@ -29,12 +47,126 @@ def rare_ruin(random, loss, count):
     return np.where(ruined, 1, random.uniform(0.001, 0.003, count)), np.ones(count)
 
 
-class Lossy(Pretender):
+@dataclass(frozen=True)
+class TrueEffect:
+    """What a change really does, and what the search is told to expect of it."""
+
+    time: float = 0.5
+    error: float = 0.0
+    # What only validation finds: more error on the validation set, and that on a test input.
+    unseen_error: float = 0.0
+    variation_error: float = 0.0
+    memory_mb: float = 0.0
+    seconds: float = 1.0
+    estimate_s: float = 1.0
+    gain: float = 0.5
+    crashes: bool = False
+    slot: str = ""
+
+
+def losing(drop):
+    return Score("top1", ("out",), 1, 1 - drop, 9, 0, 1)
+
+
+class SimulatedSubject:
+    """Stands in for a `ModelSubject`, with known effects and a clock of its own."""
+
+    def __init__(self, effects, noise=0.0, busy_benchmarks=(), threads=2):
+        self.effects, self.noise = effects, noise
+        self.busy_benchmarks, self.threads = busy_benchmarks, threads
+        self.now_s, self.benchmarks, self.order, self._latest = 0.0, 0, [], {}
+        self._random = Random(0)
+
+    def propose(self):
+        for name, effect in self.effects.items():
+            if (change := Change(name, effect.slot or name, name)) not in self.log.best:
+                yield Proposal(change, with_changes(self.log.best, change), effect.gain)
+
+    def _wait(self, seconds):
+        """As a wait for a worker, which ends at the deadline."""
+        allowed_s = may_wait_s(seconds)
+        self.now_s += allowed_s
+        if allowed_s < seconds:
+            raise OutOfTime
+
+    def total(self, candidate, field):
+        return sum(getattr(self.effects[change.name], field) for change in candidate)
+
+    def _timed(self, candidate):
+        ms, busy = 10.0, self.benchmarks in self.busy_benchmarks
+        for change in candidate:
+            ms *= self.effects[change.name].time
+        turns = [
+            Turn(
+                i,
+                0,
+                [ms * self._random.lognormvariate(0, 0.5 if busy else self.noise)],
+                0,
+                [],
+                [0] * busy,
+                cpu_ms=ms,
+            )
+            for i in range(8)
+        ]
+        case = Case("model", "cpu", threads=self.threads)
+        peak_mb = 100 + self.total(candidate, "memory_mb")
+        self._latest[candidate] = Measurement(
+            case, Status.OK, turns=turns, peak_rss_mb=peak_mb, group=self.benchmarks
+        )
+        return self._latest[candidate]
+
+    def cost_s(self, proposal):
+        return self.effects[proposal.change.name].estimate_s
+
+    def cost_to_confirm_s(self):
+        return 2.0
+
+    def check(self, proposal):
+        self.order.append(proposal.change.name)
+        self._wait((effect := self.effects[proposal.change.name]).seconds)
+        if effect.crashes:
+            raise WorkerError("it crashed")
+        error = self.total(proposal.candidate, "error")
+        return Quality(proposal.candidate, error, 9, score=losing(error / 2), chooses=True)
+
+    def benchmark(self, best, rival, effort, fresh):
+        self._wait(0.5)
+        self.benchmarks += 1
+        return self._timed(best), self._timed(rival)
+
+    def validate(self, candidate):
+        self._wait(0.5)
+        error = self.total(candidate, "error") + self.total(candidate, "unseen_error")
+        varied = VariationError("a mask", self.total(candidate, "variation_error"), 0)
+        return Quality(candidate, error, 9, variations=[varied], score=losing(error / 2))
+
+    def confirm(self, best, seconds):
+        try:
+            return self.benchmark((), best, 1, True)
+        except OutOfTime:
+            return None
+
+    def latest(self, candidate):
+        return self._latest.get(candidate) or self._timed(candidate)
+
+    def search(self, budget_s=60, trials=(), **limits):
+        request, entries = TuneRequest("latency", **limits), list(trials)
+        log, deadline = TrialLog(entries), Deadline(self.now_s + budget_s, lambda: self.now_s)
+        self.log, self.request = log, request
+        explore(self, [self.propose], deadline)
+        self.conclusion = conclude(self, deadline)
+        result = TuneResult(0, winner=self.conclusion.winner or ())
+        search = TuneRecording(request=request, log=entries, result=result)
+        self.trials, self.rows = log.trials, {row.name: row for row in outcomes(search)}
+        return [change.name for change in result.winner]
+
+
+class LossySubject(SimulatedSubject):
     """The more that a candidate loses, the faster it is, so the search is drawn to the worst."""
 
     def __init__(self, losses, samples, draw, random):
         effects = {
-            f"int8_{place}": Effect(0.7 ** (place + 1), gain=random.random(), slot="precision")
+            f"int8_{place}": TrueEffect(0.7 ** (place + 1), gain=random.random(), slot="precision")
             for place in range(len(losses))
         }
         super().__init__(effects)
@@ -68,5 +200,5 @@ class Lossy(Pretender):
 
 def handed_over(losses, samples, draw, random):
     """The true loss of one search's winner, which is 0 for the original."""
-    subject = Lossy(losses, samples, draw, random)
+    subject = LossySubject(losses, samples, draw, random)
     return sum(subject.losses[name] for name in subject.search(max_drop=LIMIT))

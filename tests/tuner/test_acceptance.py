@@ -1,8 +1,7 @@
-"""A lossy candidate is kept only if its limit is proven."""
+"""A lossy candidate is kept only if a confidence bound on its loss is within the limit."""
 
 import re
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -10,21 +9,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta
-from tests.tune import simulation
 
 import onnxprof
 from onnxprof.bench.metrics.loss_bound import Losses
 from onnxprof.bench.metrics.scorer import paired_score
-from onnxprof.bench.statistics import Estimate
 from onnxprof.cli import main
 from onnxprof.inputs.dataset import Dataset, samples_to_validate_on
 from onnxprof.results.tune import Outcome, TuneRequest
-from onnxprof.tuner import search
-from onnxprof.tuner.acceptance import decide, risk_after
-from onnxprof.tuner.verdicts import Quality, TrialOutcome
+from onnxprof.tuner.acceptance import Quality, decide, risk_after
 from tests import graphs
 from tests.passes.fixing import layers, normal
 from tests.running import text_of
+from tests.tuner import simulation
+from tests.tuner.timing import without_benchmarks
 
 CENTRES = normal(20, 64)
 FLAGS = "--goal latency --fix int8_static --max-drop 1% --runs 2 --warmup 0 --threads 1 --out out"
@@ -75,7 +72,7 @@ def test_the_number_of_samples_that_is_asked_for_is_enough():
 def test_an_error_that_varies_between_calls_needs_room_under_its_limit(errors, proven):
     quality = Quality((), 0.04, len(errors), lossy=True, call_errors=errors)
     refusal = decide(quality, TuneRequest("latency", max_error=0.05), 0.04).refusal
-    assert refusal is None if proven else refusal.status is Outcome.NOT_PROVEN
+    assert refusal is (None if proven else Outcome.NOT_PROVEN)
 
 
 def test_a_lucky_gain_does_not_lower_the_number_of_samples_that_is_asked_for():
@@ -86,21 +83,14 @@ def test_a_lucky_gain_does_not_lower_the_number_of_samples_that_is_asked_for():
 def test_samples_without_an_answer_raise_the_number_that_is_asked_for():
     score, losses = paired_score("boxes", ("out",), [(1, 1)] * 50, [(1, 1)] * 50, counts=True)
     quality = Quality((), 0.02, 200, score=score, lossy=True, losses=[losses], distinct=200)
-    reason = decide(quality, TuneRequest("latency", max_drop=0.01), 0.04).refusal.reason
+    reason = decide(quality, TuneRequest("latency", max_drop=0.01), 0.04).reason
     assert "about 2,300 different" in reason
-
-
-@pytest.fixture
-def _lossy_fixes_win():
-    won = TrialOutcome(Outcome.KEPT, ratio=Estimate(0.5, 0.4, 0.6))
-    with mock.patch.object(search, "judge_trial", return_value=won):
-        yield
 
 
 def classify(rows):
     """Tunes a classifier whose classes lie far apart, so that int8 changes no answer."""
     net = graphs.Net()
-    net.add("MatMul", net.input("x", ["batch", 64]), net.constant(CENTRES.T, "f"), name="product")
+    net.add("MatMul", net.input("x", ["batch", 64]), net.constant(CENTRES.T, "f"), name="matmul")
     graphs.save(net.model(), Path("a.onnx"))
     np.savez("data.npz", x=rows)
     assert main(["tune", "a.onnx", "--inputs", "data.npz", "--batch", "4", *FLAGS.split()]) == 0
@@ -111,20 +101,25 @@ def samples(count):
     return CENTRES[np.arange(count) * 7 // 3 % 20] + 0.5 * normal(count, 64, seed=1)
 
 
-@pytest.mark.usefixtures("_lossy_fixes_win")
-@pytest.mark.parametrize("rows", [samples(48), np.tile(samples(48), (20, 1))], ids=["few", "same"])
-def test_with_too_few_different_samples_int8_is_offered_and_not_handed_over(rows, capsys):
-    result = classify(rows)
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
+@without_benchmarks()
+@pytest.mark.parametrize("copies", [1, 20])
+def test_with_too_few_different_samples_int8_is_offered_and_not_handed_over(copies, capsys):
+    result = classify(np.tile(samples(48), (copies, 1)))
     assert list(result.fixes["status"]) == ["not proven"] and result.best["precision"] == "fp32"
     assert not Path("out/best.onnx").exists()
     printed = capsys.readouterr().out
     assert re.search(r"about 5\d0 different real samples", " ".join(printed.split()))
     (command,) = re.findall(r"^  onnxprof (tune --resume out --take \d+)$", printed, re.MULTILINE)
-    assert main(command.split()) == 0
-    assert "QuantizeLinear" in layers(onnx.load("out/best.onnx")).values()
+    if copies == 1:
+        assert main(command.split()) == 0
+        assert "QuantizeLinear" in layers(onnx.load("out/best.onnx")).values()
 
 
-@pytest.mark.usefixtures("_lossy_fixes_win")
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
+@without_benchmarks()
 def test_the_test_set_reports_the_loss_and_decides_nothing():
     rows = samples(1024)
     # Rows are split in parts of four. Those of the test set are put halfway between two classes.

@@ -1,16 +1,35 @@
 """The search for the highest rate, against a made-up server."""
 
+from unittest import mock
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from onnxprof.bench.load_statistics import likely_rate
 from onnxprof.results.tune import TuneRequest
 from onnxprof.results.turn import LoadInterval, Turn
+from onnxprof.tuner import capacity
 from onnxprof.tuner.capacity import held_rate
 from onnxprof.tuner.policy import POLICY
 from tests.running import timed
 
 SEARCH = TuneRequest("capacity", max_p99_ms=50)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _each_queue_is_simulated_once():
+    """The server's calls always run for 5 ms, so only the limit and the slowdown matter."""
+    rates = {}
+
+    def once(served, *limits):
+        if limits not in rates:
+            rates[limits] = likely_rate(served, *limits)
+        return rates[limits]
+
+    with mock.patch.object(capacity, "likely_rate", once):
+        yield
 
 
 def server(most, tried, slow_run=None):
@@ -26,7 +45,7 @@ def server(most, tried, slow_run=None):
     return serve
 
 
-@settings(max_examples=8)
+@settings(max_examples=30)
 @given(st.sampled_from([100, 160, 400]), st.sampled_from([0.2, 0.6, 1.05]), st.integers(0, 6))
 def test_a_claimed_rate_had_room_to_spare_in_its_last_two_runs(most, start, slow_run):
     rate = held_rate(server(most, tried := [], slow_run), start * most, SEARCH, print)

@@ -15,15 +15,16 @@ from tests import graphs
 from tests.passes.fixing import normal
 from tests.passes.test_cut_padding import batch, scorer
 from tests.running import need, text_of
-from tests.tuner.test_validation import _every_race_is_won, edited, tuned  # noqa: F401
+from tests.tuner.test_validation import edited, tuned
 
+pytestmark = pytest.mark.usefixtures("no_report")
 ROWS = [{"x": normal(4, 8, seed=seed)} for seed in range(4)]
-# Any exact fix that matches a product will do, since the tests supply the changed model.
+# Any exact fix that matches a MatMul will do, since the tests supply the changed model.
 FIX = "denormals_as_zero"
 
 
 def classifier(before=None, saturating=True):
-    """`before` adds nodes between the input and the product."""
+    """`before` adds nodes between the input and the MatMul."""
     net = graphs.Net()
     x = net.input("x", ["batch", 8])
     logits = net.dense(before(net, x) if before else x, 8, 8)
@@ -35,6 +36,7 @@ def replaced_by(model):
     return edited(lambda proto: proto.CopyFrom(model))
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("rewritten", "reason"),
     [
@@ -58,6 +60,7 @@ def test_a_rewrite_that_is_only_right_on_the_samples_is_refused_whatever_error_i
     assert row["output_error"] == 0 and reason in row["reason"] and best == original
 
 
+@pytest.mark.e2e
 def test_a_rewrite_that_ties_two_lengths_is_refused_though_they_have_one_name_and_one_size():
     original = scorer("length", "length")
 
@@ -77,6 +80,7 @@ def test_a_rewrite_that_ties_two_lengths_is_refused_though_they_have_one_name_an
     assert "with a size of 12 for axis 1 of query: its output" in row["reason"]
 
 
+@pytest.mark.e2e
 def test_a_sound_rewrite_is_kept_though_the_original_crashes_on_a_test_input():
     need(hasattr(signal, "SIGKILL"), "signals")
     net, save_outputs, crashes = graphs.Net(), UntimedWorker.save_outputs, []

@@ -1,7 +1,9 @@
 """Experiments on the real runtime. Which side was quicker is set by the tests, never measured."""
 
 import shlex
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
@@ -9,25 +11,46 @@ import pytest
 from msgspec.structs import replace
 
 import onnxprof
-from onnxprof.profiler.experiments import has_won, in_vain_text, winners
+from onnxprof.commands import run as run_command
+from onnxprof.profiler.experiments import in_vain_text, winners
 from onnxprof.profiler.findings import findings_table
+from onnxprof.profiler.tables import Tables
 from onnxprof.report.result import wrap
 from onnxprof.results.experiment import Experiment
-from onnxprof.tuner import model as tuner
-from onnxprof.tuner.experiments.subgraph import oddities
+from onnxprof.tuner.experiments import child, schedule
+from onnxprof.tuner.experiments.timer import ExperimentTimer
 from tests import graphs
 from tests.passes.fixing import normal
 from tests.passes.test_cut_padding import POOLED, batch, encoder, scorer
 from tests.passes.test_structures import STEPS, looped
 from tests.running import quick, text_of
 from tests.runtime.programs import program
+from tests.tuner.timing import faster_with, injected_times, without_benchmarks
 
 # The calls are counted, and the experiments end long before their share of this.
 AMPLY = {"runs": 6, "budget": 600}
 
 
+@contextmanager
+def timed_here(ratio=1.0):
+    """Run the experiments in this process, with calls of 1 ms and this ratio for each change."""
+    rounds = ExperimentTimer._rounds
+
+    def injected(timer, **request):
+        return ((1.0, ratio) for _ in rounds(timer, **request))
+
+    with (
+        mock.patch.object(schedule, "call_in_child", lambda _, job: child.run(**job)),
+        mock.patch.object(ExperimentTimer, "_rounds", injected),
+        # However small a share of a program's time its calls took, they get experiments.
+        mock.patch.object(run_command, "LEAST_EFFECT", 0),
+        injected_times(lambda _: 1.0),
+    ):
+        yield
+
+
 def tried(result):
-    return {each.key: each for each in result._recording.measurements[0].experiments}
+    return {found.key: found for found in result._recording.measurements[0].experiments}
 
 
 def timed_as(experiment, ratio, rounds=6):
@@ -37,21 +60,29 @@ def timed_as(experiment, ratio, rounds=6):
 def as_if(result, **ratios):
     """Its findings by cause, had those experiments given these ratios and all others no gain."""
     first, *rest = result._recording.measurements
-    experiments = [timed_as(each, ratios.get(each.key, 1)) for each in first.experiments]
+    experiments = [timed_as(found, ratios.get(found.key, 1)) for found in first.experiments]
     recording = replace(
         result._recording, measurements=[replace(first, experiments=experiments), *rest]
     )
-    return findings_table(wrap(recording)._tables).set_index("cause")
+    return findings_table(wrap(with_kernel_times(recording))._tables).set_index("cause")
 
 
-def with_tiny_kernels(result):
-    """As if each call of a kernel had taken 2 µs. On a busy machine, a few take far longer."""
-    first, *rest = result._recording.measurements
-    turns = len(first.kernels[0].turns_us)
-    kernels = [replace(each, turns_us=[2 * each.calls] * turns) for each in first.kernels]
-    clockings = [replace(each, clock_us=0.0) for each in first.clockings]
+def with_kernel_times(recording):
+    """Have each call of a Conv or MaxPool take 900 µs, and that of any other kernel 2 µs."""
+    first, *rest = recording.measurements
+    turns, slow_us = len(first.kernels[0].turns_us), {"Conv": 900, "MaxPool": 900}
+    kernels = [
+        replace(kernel, turns_us=[slow_us.get(kernel.op_type, 2) * kernel.calls] * turns)
+        for kernel in first.kernels
+    ]
+    clockings = [replace(clocking, clock_us=0.0) for clocking in first.clockings]
     first = replace(first, kernels=kernels, clockings=clockings)
-    return wrap(replace(result._recording, measurements=[first, *rest]))
+    return replace(recording, measurements=[first, *rest])
+
+
+@pytest.fixture(autouse=True)
+def _experiments_follow_the_injected_kernel_times(monkeypatch):
+    monkeypatch.setattr(schedule, "Tables", lambda recording: Tables(with_kernel_times(recording)))
 
 
 def pooling():
@@ -61,7 +92,9 @@ def pooling():
     return graphs.save(net.model(), Path("pool.onnx"))
 
 
-def test_a_costly_kernel_is_lifted_and_varied_and_only_a_gain_is_a_finding():
+@pytest.mark.e2e
+@injected_times(lambda _: 1.0)
+def test_a_costly_kernel_is_extracted_and_varied_and_only_a_gain_is_a_finding():
     result = quick(pooling(), threads=2, **AMPLY)
     on_pool = {
         x.key for x in result._recording.measurements[0].experiments if x.extracted == ["pool"]
@@ -77,27 +110,23 @@ def test_a_costly_kernel_is_lifted_and_varied_and_only_a_gain_is_a_finding():
     assert tried(onnxprof.load("out")) == tried(result)
 
 
+@pytest.mark.e2e
 def test_counted_calls_without_a_budget_get_no_experiments():
     assert not tried(quick(pooling()))
 
 
-def test_a_kernel_that_no_form_fits_has_its_values_sizes_and_threads_varied():
+@pytest.mark.e2e
+@timed_here()
+def test_a_kernel_that_no_rewrite_cures_has_its_values_sizes_and_threads_varied():
     net = graphs.Net()
     weight = np.where(abs(values := normal(20, 20, 3, 3)) < 1, 1e-39, values)
-    net.add("Conv", net.input("x", [1, 20, 100, 100]), net.constant(weight, "f"), name="conv")
+    net.add("Conv", net.input("x", [1, 20, 50, 50]), net.constant(weight, "f"), name="conv")
     result = quick(net.model(), threads=2, **AMPLY)
-    assert "denormals_as_zero" in tried(result)
-    # Where zeros cure it, as on many Intel processors, nothing more is varied.
-    if not has_won(tried(result)["denormals_as_zero"]):
-        assert {"input_values", "awkward_sizes", "one_thread"} < tried(result).keys()
-        assert "of them are denormal" in tried(result)["weight_values"].detail
-        assert "32 for 20" in tried(result)["awkward_sizes"].detail
+    assert {"denormals_as_zero", "input_values", "one_thread"} < tried(result).keys()
+    assert "of them are denormal" in tried(result)["weight_values"].detail
+    assert "32 for 20" in tried(result)["awkward_sizes"].detail
     causes = as_if(result, denormals_as_zero=0.1, weight_values=0.09).index
     assert causes[0] == "denormals_as_zero" and "weight_values" not in causes
-
-
-def test_the_share_of_denormals_is_counted():
-    assert oddities({"w": np.array([0, 1e-40, 1, 2], "f")}) == "; 25% of them are denormal"
 
 
 def test_noise_is_no_win_and_no_failure():
@@ -108,36 +137,46 @@ def test_noise_is_no_win_and_no_failure():
     assert in_vain_text([same], "b") == ""
 
 
+@pytest.mark.e2e
+@timed_here()
 def test_a_loop_is_one_finding_with_its_steps():
     np.savez("data.npz", x=normal(300, 2, 6), y=normal(2, 6))
     model = graphs.save(looped(STEPS[:1], "Scan"), Path("m.onnx"))
-    result = with_tiny_kernels(quick(model, inputs="data.npz", **AMPLY))
+    result = quick(model, inputs="data.npz", **AMPLY)
     described, cured = as_if(result), as_if(result, batch_steps=0.1)
     assert "runs 300 steps" in described["text"]["loop"] and "tiny_kernels" not in described.index
     assert "(300 in a call)" in cured["text"]["batch_steps"] and "loop" not in cured.index
 
 
+@pytest.mark.e2e
+@timed_here()
 def test_copies_of_a_subgraph_are_one_finding():
     net = graphs.Net()
     x = net.input("x", [1, 8])
     net.add("Concat", *(net.add("Sin", net.dense(x, 8, 8)) for _ in range(100)), axis=1)
-    result = with_tiny_kernels(quick(net.model(), **AMPLY))
+    result = quick(net.model(), **AMPLY)
     assert "100 times over" in as_if(result)["text"]["copies"]
     assert "100 copies of 2 layers (MatMul, Sin)" in as_if(result, merge_copies=0.2)["text"].iloc[0]
 
 
+@pytest.mark.e2e
+@timed_here()
 def test_padding_is_named_with_its_share():
     np.savez("data.npz", **(call := batch(0)))
     result = quick(encoder(POOLED), inputs="data.npz", batch=len(call["attention_mask"]), **AMPLY)
     assert "of the positions are padding" in as_if(result, cut_padding=0.5)["text"].iloc[0]
 
 
+@pytest.mark.e2e
+@timed_here()
 def test_padding_is_named_beside_an_input_that_the_mask_does_not_cover():
     np.savez("data.npz", **batch(0), query=normal(6, 20, 4))
     result = quick(scorer("query_length", "length"), inputs="data.npz", batch=6, **AMPLY)
     assert "of the positions are padding" in as_if(result, cut_padding=0.5)["text"].iloc[0]
 
 
+@pytest.mark.e2e
+@timed_here()
 def test_an_output_that_joins_pixels_and_scores_is_named():
     net = graphs.Net()
     x = net.dense(net.input("x", [64, 16]), 16, 16)
@@ -147,18 +186,15 @@ def test_an_output_that_joins_pixels_and_scores_is_named():
     assert "One 8-bit range" not in text_of(quick(net.model(), **AMPLY))
 
 
-def test_tune_tries_a_form_where_its_experiment_won(monkeypatch):
-    measure, ratios = tuner.with_layer_experiments, iter([0.2, 1.0])
-
-    def with_layer_experiments(*arguments):
-        measured, ratio = measure(*arguments), next(ratios)
-        return replace(measured, experiments=[timed_as(x, ratio) for x in measured.experiments])
-
-    monkeypatch.setattr(tuner, "with_layer_experiments", with_layer_experiments)
+@pytest.mark.e2e
+@pytest.mark.parametrize("ratio", [0.2, 1.0])
+def test_tune_tries_a_rewrite_only_where_its_experiment_won(ratio):
     narrow = {"goal": "latency", "runs": 2, "threads": 1, "provider": "cpu", "opt": "all"}
-    row = onnxprof.tune(pooling(), **narrow).fixes.set_index("fix").loc["pool_by_axis"]
-    assert row["layers"] == ["pool"] and row["output_error"] == 0
-    assert "pool_by_axis" not in list(onnxprof.tune(pooling(), **narrow).fixes["fix"])
+    with timed_here(ratio), without_benchmarks(faster_with(), profiled=True):
+        rows = onnxprof.tune(pooling(), **narrow).fixes.set_index("fix")
+    assert ("pool_by_axis" in rows.index) == (ratio < 1)
+    if ratio < 1:
+        assert list(rows.loc["pool_by_axis", ["layers", "output_error"]]) == [["pool"], 0]
 
 
 def recorded(code, **options):
@@ -169,19 +205,23 @@ def recorded(code, **options):
     return recording.profile(**AMPLY | options)
 
 
+@pytest.mark.e2e
+@timed_here()
 def test_a_program_is_told_of_its_options_and_its_batches():
     result = recorded("""
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena, options.intra_op_num_threads = False, 1
         session = ort.InferenceSession("mlp.onnx", options)
-        for value in range(400):
-            session.run(None, feed(2, value)), time.sleep(0.002)
+        for value in range(40):
+            session.run(None, feed(2, value))
     """)
     assert tried(result)["session_options"].detail == "enable_cpu_mem_arena"
     assert tried(result)["small_batches"].calls == 4
     assert "Use a larger batch" in as_if(result, small_batches=0.5)["text"]["small_batches"]
 
 
+@pytest.mark.e2e
+@timed_here()
 @pytest.mark.parametrize("grows", [True, False])
 def test_unsorted_batches_and_growing_prefixes_are_tried_on_the_recorded_calls(grows):
     graphs.save(encoder(POOLED), Path("encoder.onnx"))

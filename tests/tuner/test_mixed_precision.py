@@ -14,18 +14,18 @@ LAYERS = st.lists(st.tuples(st.floats(0, 1), st.floats(-2, 9), st.floats(0, 2)),
 
 
 @given(LAYERS, st.floats(0.01, 1))
-def test_the_layers_that_are_left_lowered_fit_the_error_and_save_time(layers, share):
+def test_the_layers_that_are_quantized_fit_the_error_and_save_time(layers, share):
     errors, saved, border = (
-        {str(index): x for index, x in enumerate(each)} for each in zip(*layers, strict=True)
+        {str(index): x for index, x in enumerate(column)} for column in zip(*layers, strict=True)
     )
     savings = Savings(saved, border)
     try:
-        lowered = errors.keys() - to_exclude(errors, savings, share)
+        quantized = errors.keys() - to_exclude(errors, savings, share)
     except NothingToFix:
         reject()
     room = share**2 * sum(error**2 for error in errors.values())
-    assert sum(errors[layer] ** 2 for layer in lowered) <= room + 1e-12
-    assert savings.of(lowered) > 0
+    assert sum(errors[layer] ** 2 for layer in quantized) <= room + 1e-12
+    assert savings.of(quantized) > 0
 
 
 def test_the_layer_that_errs_most_for_its_saving_goes_first():
@@ -41,7 +41,7 @@ def test_an_island_that_saves_less_than_its_conversions_stays_in_float():
 
 
 @given(st.integers(1, 100), st.data())
-def test_the_worst_layer_is_told_apart_long_before_all_are_tried(count, data):
+def test_the_worst_layer_is_found_long_before_all_are_tried(count, data):
     true, tries = [0.001] * count, []
     true[worst := data.draw(st.integers(0, count - 1))] = 0.5
 

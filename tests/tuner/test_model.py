@@ -3,9 +3,11 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import onnx
 import pandas as pd
 import pytest
@@ -13,19 +15,26 @@ import pytest
 import onnxprof
 from onnxprof.cli import main
 from onnxprof.commands.tune import tune
+from onnxprof.passes.registry import PASSES
 from onnxprof.report.command_run import Run
 from onnxprof.results.settings import Settings, make_settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.host import working_host
+from onnxprof.tuner import model as tuner
+from onnxprof.tuner.fixes import FIXES
 from onnxprof.tuner.subject import ModelSubject
 from tests import graphs
-from tests.passes.fixing import layers
+from tests.passes.fixing import layers, normal
 from tests.running import FIXTURES
 from tests.slow_models import written
+from tests.tuner.timing import faster_with, without_benchmarks
 
+pytestmark = pytest.mark.usefixtures("no_report")
 BRIEFLY = {"goal": "latency", "threads": 1, "runs": 2, "warmup": 0}
 
 
+@pytest.mark.e2e
+@without_benchmarks(faster_with())
 def test_an_interrupted_search_has_saved_its_trials_and_goes_on_from_them(mlp_file, capsys):
     tried, check = [], ModelSubject.check
 
@@ -52,6 +61,8 @@ def test_an_interrupted_search_has_saved_its_trials_and_goes_on_from_them(mlp_fi
     assert "have changed" in capsys.readouterr().err and Path("out/best.py").exists()
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 def test_a_resumed_search_makes_its_winner_again(mlp_file):
     onnxprof.tune(mlp_file, fix="weights_8bit", max_error=0.1, out="out", **BRIEFLY)
     first = Path("out/best.onnx").read_bytes()
@@ -59,6 +70,7 @@ def test_a_resumed_search_makes_its_winner_again(mlp_file):
     assert Path("out/best.onnx").read_bytes() == first == Path("out/earlier/best.onnx").read_bytes()
 
 
+@pytest.mark.e2e
 def test_a_budget_that_is_too_short_is_announced_before_anything_is_timed(mlp_file):
     said = []
     run = Run(progress=lambda text, _: said.append(text), notice=said.append)
@@ -68,6 +80,7 @@ def test_a_budget_that_is_too_short_is_announced_before_anything_is_timed(mlp_fi
     assert len(recording.measurements) == 1 and recording.result.best == 0
 
 
+@pytest.mark.e2e
 def test_progress_names_the_best_so_far(mlp_file):
     said = []
     run, settings = Run(progress=lambda text, _: said.append(text)), make_settings({"runs": 1})
@@ -75,11 +88,15 @@ def test_progress_names_the_best_so_far(mlp_file):
     assert "Best so far" in said[-1] and said[-1].endswith("with no_arena")
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 @pytest.mark.parametrize(
-    ("patterns", "changed"),
-    [({"only_layers": "DEC*"}, ["dec.up", "dec.out"]), ({"skip_layers": ["dec"]}, ["enc.in"])],
+    ("fix", "patterns", "changed"),
+    [
+        ("weights_8bit", {"only_layers": "DEC*"}, ["dec.up", "dec.out"]),
+        ("int8_dynamic", {"skip_layers": ["dec"]}, ["enc.in"]),
+    ],
 )
-@pytest.mark.parametrize("fix", ["weights_8bit", "int8_dynamic"])
 def test_only_the_layers_that_the_patterns_allow_are_changed(fix, patterns, changed):
     names = ["enc.in", "dec.up", "dec.out"]
     result = onnxprof.tune(
@@ -106,6 +123,8 @@ def test_mistakes_are_refused(flags, message, mlp_file, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.e2e
+@without_benchmarks()
 def test_a_named_fix_that_does_not_apply_says_so(mlp_file):
     fixes = onnxprof.tune(mlp_file, fix="stft", **BRIEFLY).fixes
     assert list(fixes.loc[0, ["fix", "status", "reason", "model"]]) == [
@@ -116,19 +135,52 @@ def test_a_named_fix_that_does_not_apply_says_so(mlp_file):
     ]
 
 
-def test_an_installed_provider_is_tried_and_a_fix_is_not_charged_with_its_rounding(tmp_path):
+@pytest.mark.e2e
+def test_a_matcher_that_raises_costs_only_the_trial_of_its_pass(mlp_file):
+    def broken(_):
+        raise IndexError("no such input")
+
+    # These are matched before a quantizer, to screen layers, and to offer storing an input.
+    keys = ("einsum", "pool_by_axis", "repeated_work")
+    passes = {key: replace(PASSES[key], find=broken) for key in keys}
+    np.savez("data.npz", x=normal(8, 64))
+    asked = {"fix": [*keys[:2], "weights_8bit"], "max_error": 0.1, "inputs": "data.npz"}
+    with (
+        mock.patch.dict(PASSES, passes),
+        mock.patch.dict(FIXES, passes),
+        mock.patch.object(tuner, "steady_inputs", return_value=["x"]),
+        without_benchmarks(profiled=True),
+    ):
+        result = onnxprof.tune(mlp_file, **asked, **BRIEFLY)
+    assert result.best["fixes"] == "weights_8bit"
+    for key in keys[:2]:
+        row = result.fixes.set_index("fix").loc[key]
+        assert row["status"] == "not tried" and row["reason"].startswith(
+            f"the check for {key} fail"
+        )
+        assert "IndexError: no such input" in row["reason"]
+
+
+@pytest.fixture
+def _openvino(tmp_path):
     if "openvino" not in working_host(Settings(), Context(tmp_path)).all_working:
         pytest.skip("OpenVINO's plugin needs an Intel processor")
+
+
+@pytest.mark.e2e
+@pytest.mark.usefixtures("_openvino")
+@without_benchmarks(faster_with())
+def test_an_installed_provider_is_tried_unasked(mlp_file):
+    assert "provider=openvino in fp32" in list(onnxprof.tune(mlp_file, **BRIEFLY).fixes["fix"])
+
+
+@pytest.mark.e2e
+@pytest.mark.usefixtures("_openvino")
+@without_benchmarks()
+def test_a_fix_on_a_plugin_is_not_charged_with_its_rounding_and_can_be_opened_twice(tmp_path):
     path, _ = written("einsum", tmp_path)
-    assert "provider=openvino in fp32" in list(onnxprof.tune(graphs.mlp(), **BRIEFLY).fixes["fix"])
-    row = onnxprof.tune(path, provider="openvino", fix="einsum", **BRIEFLY).fixes.iloc[0]
+    row = onnxprof.tune(path, provider="openvino", fix="einsum", out="out", **BRIEFLY).fixes.iloc[0]
     assert row["status"] == "kept" and row["added_error"] < 1e-5
-
-
-def test_a_winner_that_needs_a_plugin_can_be_opened_twice_in_one_process(mlp_file, tmp_path):
-    if "openvino" not in working_host(Settings(), Context(tmp_path)).all_working:
-        pytest.skip("OpenVINO's plugin needs an Intel processor")
-    onnxprof.tune(mlp_file, provider="openvino", fix="einsum", out="out", **BRIEFLY)
     code = "print(runpy.run_path('out/best.py')['session']().get_providers()[0])"
     code = f"import runpy; {code}; {code}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

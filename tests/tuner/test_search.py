@@ -1,7 +1,7 @@
-"""The search's policy, on an injected clock and a subject that only pretends."""
+"""The search's policy, on an injected clock and a simulated subject."""
 
+import copy
 import random
-from dataclasses import dataclass
 
 import pytest
 from hypothesis import given, settings
@@ -9,151 +9,30 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from onnxprof.bench.statistics import Estimate
-from onnxprof.results.case import Case
-from onnxprof.results.measurement import Measurement, Status
-from onnxprof.results.recording import TuneRecording
-from onnxprof.results.score import Score
 from onnxprof.results.tune import (
     Change,
     Outcome,
+    Removal,
+    Reopening,
     Trial,
     TuneRequest,
-    TuneResult,
+    Withdrawal,
     in_slot,
+    standing_trials,
     with_changes,
 )
-from onnxprof.results.turn import Turn
-from onnxprof.runtime.deadline import Deadline, OutOfTime, may_wait_s
-from onnxprof.runtime.workers.process import WorkerError
-from onnxprof.tuner.outcomes import outcomes
-from onnxprof.tuner.search import conclude, explore
 from onnxprof.tuner.trial_log import Proposal, TrialLog
-from onnxprof.tuner.verdicts import Quality, VariationError, judge_trial, overrules_fix
+from onnxprof.tuner.verdicts import judge_trial, overrules_fix
 from tests.running import timed
-
-
-@dataclass(frozen=True)
-class Effect:
-    """What a change really does, and what the search is told to expect of it."""
-
-    time: float = 0.5
-    error: float = 0.0
-    # What only the gate finds: more error on the validation set, and that of a probe.
-    unseen_error: float = 0.0
-    probe_error: float = 0.0
-    memory_mb: float = 0.0
-    seconds: float = 1.0
-    estimate_s: float = 1.0
-    gain: float = 0.5
-    crashes: bool = False
-    slot: str = ""
-
-
-def losing(drop):
-    return Score("top1", ("out",), 1, 1 - drop, 9, 0, 1)
-
-
-class Pretender:
-    def __init__(self, effects, noise=0.0, busy_races=(), threads=2):
-        self.effects, self.noise, self.busy_races, self.threads = (
-            effects,
-            noise,
-            busy_races,
-            threads,
-        )
-        self.now_s, self.races, self.order, self._latest = 0.0, 0, [], {}
-        self._random = random.Random(0)
-
-    def propose(self, history):
-        for name, effect in self.effects.items():
-            if (change := Change(name, effect.slot or name, name)) not in history.best:
-                yield Proposal(change, with_changes(history.best, change), effect.gain)
-
-    def _wait(self, seconds):
-        """As a wait for a worker, which ends at the deadline."""
-        allowed_s = may_wait_s(seconds)
-        self.now_s += allowed_s
-        if allowed_s < seconds:
-            raise OutOfTime
-
-    def total(self, candidate, field):
-        return sum(getattr(self.effects[change.name], field) for change in candidate)
-
-    def _timed(self, candidate):
-        ms, busy = 10.0, self.races in self.busy_races
-        for change in candidate:
-            ms *= self.effects[change.name].time
-        turns = [
-            Turn(
-                i,
-                0,
-                [ms * self._random.lognormvariate(0, 0.5 if busy else self.noise)],
-                0,
-                [],
-                [0] * busy,
-                cpu_ms=ms,
-            )
-            for i in range(8)
-        ]
-        case = Case("model", "cpu", threads=self.threads)
-        peak_mb = 100 + self.total(candidate, "memory_mb")
-        self._latest[candidate] = Measurement(
-            case, Status.OK, turns=turns, peak_rss_mb=peak_mb, group=self.races
-        )
-        return self._latest[candidate]
-
-    def cost_s(self, proposal):
-        return self.effects[proposal.change.name].estimate_s
-
-    def cost_to_confirm_s(self):
-        return 2.0
-
-    def check(self, proposal):
-        self.order.append(proposal.change.name)
-        self._wait((effect := self.effects[proposal.change.name]).seconds)
-        if effect.crashes:
-            raise WorkerError("it crashed")
-        error = self.total(proposal.candidate, "error")
-        return Quality(proposal.candidate, error, 9, score=losing(error / 2), chooses=True)
-
-    def benchmark(self, best, rival, effort, fresh):
-        self._wait(0.5)
-        self.races += 1
-        return self._timed(best), self._timed(rival)
-
-    def validate(self, candidate):
-        self._wait(0.5)
-        error = self.total(candidate, "error") + self.total(candidate, "unseen_error")
-        probe = VariationError("a mask", self.total(candidate, "probe_error"), 0)
-        return Quality(candidate, error, 9, probes=(probe,), score=losing(error / 2))
-
-    def confirm(self, best, seconds):
-        try:
-            return self.benchmark((), best, 1, True)
-        except OutOfTime:
-            return None
-
-    def latest(self, candidate):
-        return self._latest.get(candidate) or self._timed(candidate)
-
-    def search(self, budget_s=60, trials=(), **limits):
-        request, entries = TuneRequest("latency", **limits), list(trials)
-        log, deadline = TrialLog(entries), Deadline(self.now_s + budget_s, lambda: self.now_s)
-        explore(self, [self.propose], log, request, deadline)
-        self.conclusion = conclude(self, log, request, deadline)
-        result = TuneResult(0, winner=self.conclusion.winner or ())
-        search = TuneRecording(request=request, log=entries, result=result)
-        self.trials, self.rows = log.trials, {row.name: row for row in outcomes(search)}
-        return [change.name for change in result.winner]
-
+from tests.tuner.simulation import SimulatedSubject, TrueEffect
 
 ERRORS = st.sampled_from([0, 0, 0.02, 0.04, 0.3])
 EFFECTS = st.builds(
-    Effect,
+    TrueEffect,
     time=st.floats(0.2, 2),
     error=ERRORS,
     unseen_error=ERRORS,
-    probe_error=ERRORS,
+    variation_error=ERRORS,
     memory_mb=st.floats(-10, 60),
     seconds=st.floats(0, 200) | st.floats(0, 3),
     estimate_s=st.floats(0, 20),
@@ -174,9 +53,11 @@ EFFECTS = st.builds(
     st.sets(st.integers(1, 12)),
 )
 def test_it_never_passes_its_deadline_or_returns_a_winner_over_its_limits(
-    effects, budget_s, max_error, max_memory_mb, max_p95_ms, noise, busy_races
+    effects, budget_s, max_error, max_memory_mb, max_p95_ms, noise, busy_benchmarks
 ):
-    subject = Pretender({f"fix{i}": each for i, each in enumerate(effects)}, noise, busy_races)
+    subject = SimulatedSubject(
+        {f"fix{i}": effect for i, effect in enumerate(effects)}, noise, busy_benchmarks
+    )
     subject.search(
         budget_s, max_error=max_error, max_memory_mb=max_memory_mb, max_p95_ms=max_p95_ms
     )
@@ -187,7 +68,7 @@ def test_it_never_passes_its_deadline_or_returns_a_winner_over_its_limits(
     if (winner := subject.conclusion.winner) is not None:
         error = subject.total(winner, "error") + subject.total(winner, "unseen_error")
         assert error <= (1e-3 if max_error is None else max_error)
-        assert subject.total(winner, "probe_error") <= max(max_error or 0, 2 * error)
+        assert subject.total(winner, "variation_error") <= max(max_error or 0, 2 * error)
         assert 100 + subject.total(winner, "memory_mb") <= (max_memory_mb or 1e9)
         slowest_ms = max(turn.calls_ms[0] for turn in subject.latest(winner).turns)
         assert slowest_ms <= (max_p95_ms or 1e9)
@@ -197,7 +78,7 @@ def test_it_never_passes_its_deadline_or_returns_a_winner_over_its_limits(
 def test_a_winner_is_within_the_drop_and_within_the_error_if_both_are_set(
     effects, max_drop, max_error
 ):
-    subject = Pretender({f"fix{i}": each for i, each in enumerate(effects)})
+    subject = SimulatedSubject({f"fix{i}": effect for i, effect in enumerate(effects)})
     subject.search(max_drop=max_drop, max_error=max_error)
     winner = subject.conclusion.winner
     error = subject.total(winner, "error") + subject.total(winner, "unseen_error")
@@ -205,8 +86,12 @@ def test_a_winner_is_within_the_drop_and_within_the_error_if_both_are_set(
 
 
 def test_the_most_gain_for_its_time_goes_first_and_gains_multiply():
-    subject = Pretender(
-        {"dear": Effect(estimate_s=9), "cheap": Effect(gain=0.1), "idle": Effect(1, gain=0.01)}
+    subject = SimulatedSubject(
+        {
+            "dear": TrueEffect(estimate_s=9),
+            "cheap": TrueEffect(gain=0.1),
+            "idle": TrueEffect(1, gain=0.01),
+        }
     )
     assert subject.search() == ["cheap", "dear"]
     assert subject.order == ["cheap", "dear", "idle"]
@@ -214,20 +99,20 @@ def test_the_most_gain_for_its_time_goes_first_and_gains_multiply():
 
 
 def test_a_step_that_runs_away_is_stopped_and_leaves_time_for_the_rest():
-    subject = Pretender({"runaway": Effect(seconds=101, gain=1), "good": Effect()})
+    subject = SimulatedSubject({"runaway": TrueEffect(seconds=101, gain=1), "good": TrueEffect()})
     assert subject.search() == ["good"]
     assert subject.rows["runaway"].status is Outcome.INCONCLUSIVE
 
 
 def test_what_does_not_fit_is_not_started_and_what_errs_is_not_timed():
-    subject = Pretender({"long": Effect(estimate_s=59), "wrong": Effect(error=0.2)})
+    subject = SimulatedSubject({"long": TrueEffect(estimate_s=59), "wrong": TrueEffect(error=0.2)})
     assert subject.search(max_error=0.1) == []
     assert (subject.order, subject.rows["long"].reason) == (["wrong"], "--budget ran out")
     assert (subject.rows["wrong"].status, subject.rows["wrong"].turns) == (Outcome.OVER_LIMIT, [])
 
 
 def test_noise_costs_one_trial_which_is_made_again():
-    subject = Pretender({"modest": Effect(0.8)}, busy_races={1})
+    subject = SimulatedSubject({"modest": TrueEffect(0.8)}, busy_benchmarks={1})
     assert subject.search() == ["modest"]
     assert [trial.status for trial in subject.trials] == [Outcome.INCONCLUSIVE, Outcome.KEPT]
     assert all(len(trial.turns) == len(trial.best_turns) == 8 for trial in subject.trials)
@@ -235,23 +120,25 @@ def test_noise_costs_one_trial_which_is_made_again():
 
 def test_a_machine_that_is_always_busy_still_gives_a_clear_winner():
     always = range(100)
-    subject = Pretender({"clear": Effect(0.1), "modest": Effect(0.8)}, busy_races=always)
+    subject = SimulatedSubject(
+        {"clear": TrueEffect(0.1), "modest": TrueEffect(0.8)}, busy_benchmarks=always
+    )
     assert subject.search() == ["clear"]
     assert subject.rows["modest"].status is Outcome.INCONCLUSIVE
-    alone = Pretender({"modest": Effect(0.8)}, busy_races=always, threads=1)
+    alone = SimulatedSubject({"modest": TrueEffect(0.8)}, busy_benchmarks=always, threads=1)
     assert alone.search() == ["modest"] and "processor time" in alone.rows["modest"].reason
 
 
 def test_a_winner_whose_confirmation_was_disturbed_is_handed_over_as_unconfirmed():
-    subject = Pretender({"modest": Effect(0.7)}, busy_races={2})
+    subject = SimulatedSubject({"modest": TrueEffect(0.7)}, busy_benchmarks={2})
     assert subject.search() == ["modest"]
     assert subject.conclusion.unconfirmed == "the machine was too noisy"
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_slight_gain_that_the_confirmation_does_not_show_is_not_handed_over(seed):
-    subject = Pretender({"slight": Effect(0.92)})
-    fresh = Pretender({"slight": Effect(0.99)}, noise=0.1)
+    subject = SimulatedSubject({"slight": TrueEffect(0.92)})
+    fresh = SimulatedSubject({"slight": TrueEffect(0.99)}, noise=0.1)
     fresh._random.seed(seed)
     subject.confirm = lambda best, _: fresh.benchmark((), best, 1, True)
     assert subject.search() == []
@@ -265,14 +152,14 @@ def test_a_quicker_load_does_not_excuse_slower_calls():
 
 
 def test_a_slight_gain_must_win_twice():
-    subject = Pretender({"slight": Effect(0.92)})
+    subject = SimulatedSubject({"slight": TrueEffect(0.92)})
     assert subject.search() == ["slight"]
     assert {turn.restart for turn in subject.trials[0].turns} == {0, 1}
 
 
 def test_a_faster_change_takes_the_slot_of_a_slower_one():
-    slow, quick = Effect(0.7, gain=0.9, slot="precision"), Effect(0.35, slot="precision")
-    subject = Pretender({"slow": slow, "quick": quick})
+    slow, quick = TrueEffect(0.7, gain=0.9, slot="precision"), TrueEffect(0.35, slot="precision")
+    subject = SimulatedSubject({"slow": slow, "quick": quick})
     assert subject.search() == ["quick"]
     row = subject.rows["slow"]
     assert (row.status, round(row.ratio, 6), row.reason) == (
@@ -283,8 +170,8 @@ def test_a_faster_change_takes_the_slot_of_a_slower_one():
 
 
 def test_a_named_fix_is_kept_without_a_verdict_but_not_if_it_is_slower():
-    effects = {"idle": Effect(1), "harmful": Effect(2)}
-    subject = Pretender(effects)
+    effects = {"idle": TrueEffect(1), "harmful": TrueEffect(2)}
+    subject = SimulatedSubject(effects)
     assert subject.search(fixes=tuple(effects)) == ["idle"]
     assert subject.conclusion.unconfirmed == "no gain was established"
 
@@ -296,8 +183,12 @@ def test_two_rounds_or_a_processes_luck_do_not_overrule_a_named_fix():
 
 
 def test_a_resumed_search_repeats_no_settled_trial():
-    effects = {"first": Effect(gain=0.9), "idle": Effect(1, gain=0.8), "last": Effect(estimate_s=9)}
-    before, after = Pretender(effects), Pretender(effects)
+    effects = {
+        "first": TrueEffect(gain=0.9),
+        "idle": TrueEffect(1, gain=0.8),
+        "last": TrueEffect(estimate_s=9),
+    }
+    before, after = SimulatedSubject(effects), SimulatedSubject(effects)
     assert before.search(10) == ["first"]
     settled = [trial for trial in before.trials if trial.status is not Outcome.NOT_TRIED]
     assert (after.search(trials=settled), after.order) == (["first", "last"], ["last"])
@@ -306,31 +197,105 @@ def test_a_resumed_search_repeats_no_settled_trial():
 def test_a_change_is_tried_again_after_a_winner_alters_the_picture():
     small, large = Change("small", "small"), Change("large", "large", alters_picture=True)
 
-    def propose(history):
+    def propose():
         for change, gain in ((small, 0.9), (large, 0.5)):
-            if not in_slot(history.best, change.slot):
-                yield Proposal(change, with_changes(history.best, change), gain)
+            if not in_slot(subject.log.best, change.slot):
+                yield Proposal(change, with_changes(subject.log.best, change), gain)
 
-    subject = Pretender({"small": Effect(1), "large": Effect()})
+    subject = SimulatedSubject({"small": TrueEffect(1), "large": TrueEffect()})
     subject.propose = propose
     subject.search()
     assert subject.order == ["small", "large", "small"]
 
 
 def test_a_small_gain_does_not_take_the_time_that_a_large_one_needs():
-    small = Effect(time=1, gain=0.1, estimate_s=2, seconds=2)
-    large = Effect(gain=0.5, estimate_s=17, seconds=15)
-    assert Pretender({"small": small, "large": large}).search(budget_s=20) == ["large"]
-    roomy = Pretender({"small": small, "large": large})
+    small = TrueEffect(time=1, gain=0.1, estimate_s=2, seconds=2)
+    large = TrueEffect(gain=0.5, estimate_s=17, seconds=15)
+    assert SimulatedSubject({"small": small, "large": large}).search(budget_s=20) == ["large"]
+    roomy = SimulatedSubject({"small": small, "large": large})
     roomy.search(budget_s=60)
     assert roomy.order[:2] == ["small", "large"]
 
 
 def test_a_change_on_an_overtaken_provider_must_first_catch_up():
     other, fix = Change("other", "provider"), Change("fix", "fix", "fix")
-    history = TrialLog(
-        [Trial(Change("other", "other"), Outcome.KEPT, ratio=0.8, candidate=(other,))]
-    )
+    log = TrialLog([Trial(Change("other", "other"), Outcome.KEPT, ratio=0.8, candidate=(other,))])
     on_best, behind = (Proposal(fix, with_changes(base, fix), 0.5) for base in ((other,), ()))
-    assert history.expected_gain(on_best, True) == 0.5
-    assert history.expected_gain(behind, True) == 1 - 0.5 / 0.8
+    assert log.expected_gain(on_best, True) == 0.5
+    assert log.expected_gain(behind, True) == 1 - 0.5 / 0.8
+
+
+def kept(change, *others):
+    return Trial(change, Outcome.KEPT, ratio=0.5, candidate=with_changes(others, change))
+
+
+EXACT = Change("exact", "exact")
+FINE, COARSE = Change("fine", "precision"), Change("coarse", "precision")
+
+
+def standing(*entries):
+    return [(trial.name, trial.status, trial.candidate) for trial in standing_trials(entries)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_log_only_grows_and_saves_after_each_entry(seed):
+    choices = [kept(FINE), kept(EXACT, FINE), kept(COARSE, EXACT), Withdrawal("wrong")]
+    choices += [Trial(EXACT, Outcome.NOT_TRIED), Trial(FINE, Outcome.NOT_PROVEN), Reopening(True)]
+    choices += [Removal(change, Outcome.OVER_LIMIT, "broke it") for change in (COARSE, EXACT)]
+    added, entries, saved = random.Random(seed).choices(choices, k=25), [], []
+    pristine = copy.deepcopy(added)
+    log = TrialLog(entries, lambda: saved.append(copy.deepcopy(entries)))
+    for entry in added:
+        log.add(entry)
+        assert log.trials == TrialLog(saved[-1]).trials
+    assert saved == [pristine[:count] for count in range(1, 26)]
+    assert log.trials != [entry for entry in added if isinstance(entry, Trial)]
+
+
+def test_each_withdrawal_fails_the_best_and_the_one_before_leads_again():
+    log = TrialLog([kept(FINE), kept(EXACT, FINE), Trial(COARSE, Outcome.NO_GAIN)])
+    log.add(Withdrawal("wrong"))
+    assert [(trial.status, trial.reason) for trial in log.trials] == [
+        (Outcome.KEPT, ""),
+        (Outcome.FAILED, "wrong"),
+        (Outcome.NO_GAIN, ""),
+    ]
+    assert (log.best, log.speed_up) == ((FINE,), 2)
+    for _ in range(2):
+        log.add(Withdrawal("wrong too"))
+        assert (log.best, len(log.trials)) == ((), 3)
+
+
+@pytest.mark.parametrize(
+    ("status", "faulty"), [(Outcome.OVER_LIMIT, True), (Outcome.NOT_PROVEN, False)]
+)
+def test_a_removal_brings_back_the_change_that_had_been_beaten(status, faulty):
+    entries = [kept(FINE), kept(COARSE), kept(EXACT, COARSE), Removal(COARSE, status, "broke it")]
+    assert standing(*entries) == [
+        ("fine", Outcome.KEPT, (FINE,)),
+        ("coarse", status, (COARSE,)),
+        ("exact", Outcome.KEPT, (EXACT, FINE)),
+    ]
+    removed = standing_trials(entries)[1]
+    assert (removed.reason, removed.taken_out, removed.faulty) == ("broke it", True, faulty)
+
+
+def test_a_removed_change_that_came_with_another_gets_a_trial_of_its_own():
+    assert standing(kept(FINE, EXACT), Removal(EXACT, Outcome.FAILED, "broke it")) == [
+        ("fine", Outcome.KEPT, (FINE,)),
+        ("exact", Outcome.FAILED, (EXACT, FINE)),
+    ]
+
+
+def test_a_reopening_forgets_only_what_was_untried_or_lacked_samples():
+    unproven, untried = Trial(FINE, Outcome.NOT_PROVEN), Trial(COARSE, Outcome.NOT_TRIED)
+    settled = [kept(EXACT), replace(unproven, refuted=True), replace(unproven, taken_out=True)]
+    entries = [*settled, unproven, untried]
+    assert standing_trials([*entries, Reopening()]) == [*settled, unproven]
+    assert standing_trials([*entries, Reopening(retries_unproven=True)]) == settled
+    assert standing_trials([Reopening(retries_unproven=True), *entries]) == entries
+
+
+def test_a_failed_validation_makes_only_later_ones_stricter():
+    log = TrialLog([kept(FINE), Trial(COARSE, Outcome.NOT_PROVEN, refuted=True)])
+    assert (log.risk((FINE,)), log.risk((COARSE,))) == (0.04, 0.005)

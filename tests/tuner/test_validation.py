@@ -1,4 +1,4 @@
-"""Models that were once handed back as good, and what the gate does with them."""
+"""Validation refuses a candidate that cannot take the original's place."""
 
 from pathlib import Path
 from unittest import mock
@@ -11,28 +11,19 @@ from onnx import helper
 import onnxprof
 from onnxprof.graph.model import open_model
 from onnxprof.passes.jobs import PassJob
-from onnxprof.results.tune import Outcome
 from onnxprof.runtime.output_error import relative_error
-from onnxprof.tuner import search
-from onnxprof.tuner.verdicts import TrialOutcome
 from tests import graphs
 from tests.decoders import Decoder
 from tests.passes.fixing import error, fixed, layers, normal, run
 from tests.running import quick, text_of
+from tests.tuner.timing import without_benchmarks
+
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
-@pytest.fixture(autouse=True)
-def _every_race_is_won():
-    """Whatever is refused here is then refused for its outputs, on any machine."""
-    with (
-        mock.patch.object(search, "judge_trial", return_value=TrialOutcome(Outcome.KEPT)),
-        mock.patch.object(search, "verdict", return_value="faster"),
-    ):
-        yield
-
-
+@without_benchmarks()
 def tuned(model, fix, samples=(), **options):
-    """The fix's row, the model that was handed over, and the result."""
+    """Tune with one fix, which wins its benchmark. Return its row, best.onnx and the result."""
     for index, sample in enumerate(samples):
         Path("data").mkdir(exist_ok=True)
         np.savez(f"data/{index}.npz", **sample)
@@ -54,6 +45,7 @@ def detector():
     return net.model()
 
 
+@pytest.mark.e2e
 def test_a_detectors_scores_survive_static_int8():
     samples = [{"images": normal(1, 3, 16, 16, seed=seed)} for seed in range(9)]
     row, best, _ = tuned(detector(), "int8_static", samples[:8], max_error=0.1)
@@ -80,11 +72,12 @@ def with_shapes(model):
     return onnx.shape_inference.infer_shapes(model)
 
 
+@pytest.mark.e2e
 def test_a_dead_detector_is_refused_however_much_error_is_allowed():
     def kill(model):
-        for each in model.graph.initializer:
-            if each.raw_data == np.float32(3).tobytes():
-                each.raw_data = np.float32(1e4).tobytes()
+        for weight in model.graph.initializer:
+            if weight.raw_data == np.float32(3).tobytes():
+                weight.raw_data = np.float32(1e4).tobytes()
 
     with edited(kill):
         row, best, _ = tuned(detector(), "int8_static", max_error=9)
@@ -92,6 +85,7 @@ def test_a_dead_detector_is_refused_however_much_error_is_allowed():
     assert run(best, {"images": normal(1, 3, 16, 16)})[0][:, 4:].max() > 0.1
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
@@ -122,10 +116,11 @@ def with_an_outlier():
     rows = normal(32, 64)
     rows[5] *= 60
     net = graphs.Net()
-    net.add("Tanh", net.dense(net.input("x", ["batch", 64]), 64, 64, "product"))
+    net.add("Tanh", net.dense(net.input("x", ["batch", 64]), 64, 64, "matmul"))
     return net.model(), rows
 
 
+@pytest.mark.e2e
 def test_the_error_is_that_of_the_batch_as_it_is_called():
     model, rows = with_an_outlier()
     whole = error(model, fixed("int8_dynamic", model), {"x": rows})
@@ -163,16 +158,17 @@ def test_static_int8_leaves_the_mask_in_float():
     np.testing.assert_array_equal(first, second)
 
 
-def test_a_mask_that_no_sample_used_is_probed():
+@pytest.mark.e2e
+def test_a_mask_that_no_sample_used_is_varied():
     row, _, result = tuned(masked(), "weights_8bit", UNPADDED, max_error=0.1)
     assert row["status"] == "kept" and "holds with attention_mask half 0" in text_of(result)
 
 
+@pytest.mark.e2e
 def test_a_copy_that_ignores_the_mask_is_refused():
     def unmask(model):
-        (size,) = (
-            each for each in model.graph.initializer if each.raw_data == np.float32(1e4).tobytes()
-        )
+        large = np.float32(1e4).tobytes()
+        (size,) = (weight for weight in model.graph.initializer if weight.raw_data == large)
         size.raw_data = np.float32(0).tobytes()
 
     with edited(unmask):
@@ -190,6 +186,7 @@ def with_strength(default=None):
     return net.model()
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("default", [None, 0.5])
 def test_static_int8_that_clips_a_setting_is_refused(default):
     setting = {} if default else {"strength": np.float32(0.5)}
@@ -200,6 +197,7 @@ def test_static_int8_that_clips_a_setting_is_refused(default):
     assert default or "with strength doubled" in row["reason"]
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("listed", [False, True])
 def test_an_input_with_a_default_that_the_samples_set_stays_an_input(listed):
     model = with_strength(default=1)
@@ -213,6 +211,7 @@ def test_an_input_with_a_default_that_the_samples_set_stays_an_input(listed):
     assert "left out" not in text_of(result)
 
 
+@pytest.mark.e2e
 def test_a_branch_that_no_sample_takes_is_left_alone():
     net, branches = graphs.Net(), {}
     x = net.input("x", ["batch", 64])
@@ -235,6 +234,7 @@ def test_attention_among_marked_tokens_is_not_fused():
     assert fixed("decoder_attention", Decoder(marked=True).whole()) is None
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("last", ["Sqrt", "NonZero"])
 def test_outputs_that_are_all_nan_or_empty_pass_no_check(last):
     net = graphs.Net()
@@ -250,6 +250,7 @@ def test_outputs_that_are_all_nan_or_empty_pass_no_check(last):
     assert converted.cases["output_error"].isna().all() and "not checked" in text_of(converted)
 
 
+@pytest.mark.e2e
 def test_denormal_weights_are_zeroed_in_the_file_and_no_option_is_set():
     model = graphs.mlp()
     weight = normal(64, 64) * np.where(np.arange(64) % 2, 1, 1e-40).astype("f")
@@ -261,6 +262,7 @@ def test_denormal_weights_are_zeroed_in_the_file_and_no_option_is_set():
     assert tuned(graphs.mlp(), "denormals_as_zero")[0]["reason"] == "no weight is under 1e-30"
 
 
+@pytest.mark.e2e
 def test_a_freed_batch_passes_the_checker():
     model = with_shapes(graphs.cnn(batch=1))
     _, best, result = tuned(model, "stft", goal="throughput", batch=[1, 4])
@@ -270,7 +272,7 @@ def test_a_freed_batch_passes_the_checker():
     assert "but for a free batch size" in text_of(result)
 
 
-def test_batch_normalization_is_folded_without_the_quantisers_own_preprocessing():
+def test_batch_normalization_is_folded_without_the_quantizers_own_preprocessing():
     with mock.patch("onnxruntime.quantization.quant_pre_process", side_effect=AssertionError):
         after = fixed("int8_static", graphs.cnn(), [{"x": normal(1, 3, 16, 16)}])
     assert "BatchNormalization" not in layers(after).values()
