@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start many processes, each of which would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-arm test-slow quick lint
+.PHONY: docs run test test-arm test-slow quick lint
 
 run: .venv/installed
 	$(BIN)/onnxprof resnet18 --batch 1 2 8 16
@@ -20,6 +20,9 @@ test-slow: .venv/installed-dev
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not e2e and not extra and not slow'
+
+docs: .venv/installed-dev
+	$(BIN)/python docs/write_reference.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
