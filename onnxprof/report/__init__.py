@@ -1,1 +1,1 @@
-"""Views of a recording. Nothing here measures."""
+"""Shows a recording as text, tables, charts and files. Nothing here measures."""

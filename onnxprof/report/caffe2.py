@@ -1,4 +1,4 @@
-"""The text that Caffe2's `net_simple` benchmark printed, without the log's prefixes."""
+"""Prints a result in the format of Caffe2's `net_simple` benchmark, without the log prefixes."""
 
 from collections.abc import Iterator
 from typing import Any

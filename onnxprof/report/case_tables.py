@@ -1,35 +1,30 @@
-"""Tables of cases that several kinds of result show."""
+"""Tables that several kinds of result show: latency, generation, inputs and experiments."""
 
 from collections.abc import Iterable
 
-from onnxprof.bench.number_format import (
-    agreement_text,
-    cosine_text,
-    drop_text,
-    error_text,
-    interval,
-    number,
-)
+from onnxprof.bench import number_format
+from onnxprof.bench.number_format import drop_text, error_text, interval, number
 from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.diagnostics.sweeps import how_to_narrow, noisy_cases
+from onnxprof.profiler.experiments import ratio_of, times_ms
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.summary import Table
+from onnxprof.report.summary import Table, titled
 from onnxprof.results.score import Score
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import some
 
-MOST_INPUTS = 8
+MOST_INPUTS, MOST_EXPERIMENTS = 8, 8
 # A generation's first and last steps are each given as the median of this many.
 END_STEPS = 5
 # With this many rounds or fewer, their number is what makes an interval wide.
 FEW_ROUNDS = 3
 
 
-def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
+def _latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
     rows = tables.cases.iloc[indices]
     # PyTorch's outputs are the model's own, so their error tells all that is needed.
     changed = ~rows["provider"].map(lambda name: isinstance(name, str) and is_pytorch(name))
-    scores = [tables.measurements[index].score for index in indices]
+    scores = [tables.measurements[index].score if changed[index] else None for index in indices]
     return {
         "<case": (tables.labels[index] for index in indices),
         "ms": map(number, rows["latency_ms"]),
@@ -40,9 +35,9 @@ def latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[st
         "peak MB": map(number, rows["peak_rss_mb"]),
         "no copies ms": map(number, rows["without_copies_ms"]),
         "error": map(error_text, rows["output_error"], rows["error_samples"]),
-        "cosine": map(cosine_text, rows["cosine"].where(changed)),
-        "top-1": map(agreement_text, rows["top1_agreement"].where(changed)),
-        "drop": (drop_cell(x) * shown for x, shown in zip(scores, changed, strict=True)),
+        "cosine": map(number_format.cosine_text, rows["cosine"].where(changed)),
+        "top-1": map(number_format.agreement_text, rows["top1_agreement"].where(changed)),
+        "drop": map(drop_cell, scores),
         "<status": (_status(tables, index) for index in indices),
     }
 
@@ -69,7 +64,7 @@ def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterab
     note = ""
     if rounds and min(rounds) <= FEW_ROUNDS:
         note = f"Only {min(rounds)} rounds give a wide interval, or none.{how_to_narrow(tables)}"
-    columns = latency_columns(tables, indices) | more
+    columns = _latency_columns(tables, indices) | more
     return Table.of(title, columns, note, legend=f"{legend} {error_legend(tables)}".strip())
 
 
@@ -88,45 +83,68 @@ def error_legend(tables: Tables) -> str:
     )
 
 
+def _shape_text(shape: Iterable[int] | None) -> str:
+    return "×".join(map(str, shape or ())) or "scalar"
+
+
 def input_line(tables: Tables, index: int) -> str:
+    """Return one sentence on the shapes of a case's inputs, and on where their values came from."""
     inputs = tables.measurements[index].inputs
-    shapes = some((f"{x.name} {'×'.join(map(str, x.shape or ())) or 'scalar'}" for x in inputs), 3)
-    flags = next((each.flags for each in inputs if each.flags.startswith("--dim")), "--inputs")
-    made_up = [each.name for each in inputs if each.values != "your data"]
+    shapes = some(f"{feed.name} {_shape_text(feed.shape)}" for feed in inputs)
+    flags = next((feed.flags for feed in inputs if feed.flags.startswith("--dim")), "--inputs")
+    made_up = [feed.name for feed in inputs if feed.values != "your data"]
     if len(made_up) == len(inputs):
         return f"Inputs: {shapes}, made up. Change them with {flags}."
-    return (
-        f"Inputs: {shapes}, from your data" + f", but {some(made_up)} made up" * bool(made_up) + "."
-    )
+    exceptions = f", but {some(made_up)} made up" if made_up else ""
+    return f"Inputs: {shapes}, from your data{exceptions}."
 
 
-def generation_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
+def generation_table(tables: Tables, indices: Iterable[int]) -> Table:
     indices = [i for i in indices if tables.measurements[i].generation and i in tables.measured]
     rows = tables.cases.iloc[indices]
     later = [tables.rows(tables.steps, index)["latency_ms"][1:] for index in indices]
+    ends = [(steps, min(END_STEPS, len(steps) // 2)) for steps in later]
     columns = {
         "<case": (tables.labels[index] for index in indices),
         "prompt": (f"{count:,}" for count in rows["prompt_tokens"]),
         "first token ms": map(number, rows["first_token_ms"]),
         "tokens/s": map(number, rows["tokens_per_s"]),
-        "first steps ms": (
-            number(each.head(min(END_STEPS, len(each) // 2)).median()) for each in later
-        ),
-        "last steps ms": (
-            number(each.tail(min(END_STEPS, len(each) // 2)).median()) for each in later
-        ),
+        "first steps ms": (number(steps.head(count).median()) for steps, count in ends),
+        "last steps ms": (number(steps.tail(count).median()) for steps, count in ends),
         "cache MB": map(number, rows["cache_mb"]),
     }
     note = "Tokens a second are those after the first, over the whole batch."
-    return [Table.of("Generation", columns, legend=note)] if indices else []
+    return Table.of("Generation", columns, legend=note)
 
 
 def input_table(tables: Tables, index: int) -> Table:
-    inputs, rows = tables.measurements[index].inputs, []
-    for each in inputs:
-        shape = "×".join(map(str, each.shape or ())) or "scalar"
-        rows.append([each.name, each.dtype, shape, each.values, each.flags])
-    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
-    note = "These are the first sample's shapes." * tables.measurements[index].shapes_vary
+    measurement, title = tables.measurements[index], titled("Inputs", tables, index)
+    rows = [
+        [feed.name, feed.dtype, _shape_text(feed.shape), feed.values, feed.flags]
+        for feed in measurement.inputs
+    ]
+    note = "These are the first sample's shapes." * measurement.shapes_vary
     headings = ["<input", "<type", "<shape", "<values", "<change with"]
-    return Table(f"Inputs{where}", headings, rows, note, per_case=True, most=MOST_INPUTS)
+    return Table(title, headings, rows, note, per_case=True, most=MOST_INPUTS)
+
+
+def experiment_tables(tables: Tables) -> list[Table]:
+    """Return a table of the what-if experiments for each case that ran any."""
+    return [
+        _experiment_table(tables, i) for i, m in enumerate(tables.measurements) if m.experiments
+    ]
+
+
+def _experiment_table(tables: Tables, index: int) -> Table:
+    measurement, title = tables.measurements[index], titled("Experiments", tables, index)
+    experiments = sorted(measurement.experiments, key=lambda experiment: ratio_of(experiment).value)
+    columns = {
+        "<of": (some(experiment.extracted, 1) or "whole calls" for experiment in experiments),
+        "<change": (experiment.change for experiment in experiments),
+        "ms before": (number(before) for before, _ in map(times_ms, experiments)),
+        "ms after": (number(after) for _, after in map(times_ms, experiments)),
+        "after / before": map(interval, map(ratio_of, experiments)),
+    }
+    note = f"They took {measurement.experiments_s:g} s."
+    legend = "Layers were extracted from the model. Both sides were interleaved in one process."
+    return Table.of(title, columns, note, legend=legend, most=MOST_EXPERIMENTS)

@@ -1,4 +1,4 @@
-"""One run of a command: where it saves as it goes, and what is left of it after an interrupt."""
+"""The state of one running command: where it saves, and what it leaves after an interrupt."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ SCRATCH = "onnxprof-"
 
 @dataclass
 class Run:
-    """The caller of a command makes one, and finds `folder` and `files` in it afterwards."""
+    """A command's link to its caller, who creates it and afterwards reads `folder` and `files`."""
 
     out: FilePath | None = None
     progress: Progress = lambda text, fraction: None
@@ -51,7 +51,10 @@ class Run:
     def saving(
         self, recording: Recording, name: str, models: Sequence[Any], resume: Path | None = None
     ) -> Iterator[Context]:
-        """An interrupt ends the block quietly and marks the recording, if anything was measured."""
+        """Yield the context to measure in, and save the recording when the block ends.
+
+        If anything was measured, Ctrl-C ends the block quietly and marks the recording.
+        """
         self.recording = recording
         recording.command = recording.command or self.typed
         recording.commit = recording.commit or _commit()
@@ -63,7 +66,7 @@ class Run:
         try:
             # A copy that is saved before the end is all that a killed run leaves behind.
             recording.interrupted = True
-            # Outputs can hold NaN and inf, which the results tell of in their own words.
+            # Outputs can hold NaN and inf, which the results report without numpy's warnings.
             with np.errstate(all="ignore"):
                 yield Context(scratch, self.progress, self.notice, self.save, metric=self.metric)
             self.recording.interrupted = False
@@ -80,7 +83,7 @@ class Run:
             self.folder.set_outdated_aside()
 
     def save(self, now: bool = False) -> None:
-        """Called after every round. Unless it must be `now`, it can be put off."""
+        """Save the recording so far. Unless `now` is set, do nothing soon after the last save."""
         if (started := time.monotonic()) >= self._due or now:
             self._write()
             self._due = time.monotonic() + SAVE_PAUSE * (time.monotonic() - started)
@@ -91,7 +94,7 @@ class Run:
 
 
 def _commit() -> str:
-    """The one that is checked out in the working folder, if there is one."""
+    """Return the git commit that is checked out in the working folder, or an empty string."""
     if not shutil.which("git"):
         return ""
     command = ["git", "rev-parse", "--short=12", "--verify", "--quiet", "HEAD"]
@@ -99,18 +102,18 @@ def _commit() -> str:
 
 
 def is_scratch(file: Path) -> bool:
-    """Whether it is in a run's temporary folder, and so goes when that does."""
+    """Return whether a file is in a run's temporary folder, and so will be deleted with it."""
     temporary = Path(tempfile.gettempdir())
-    return any(x.parent == temporary and x.name.startswith(SCRATCH) for x in file.parents)
+    return any(up.parent == temporary and up.name.startswith(SCRATCH) for up in file.parents)
 
 
 def stem(model: Any) -> str:
-    """What a new result folder is named after."""
+    """Return the model's name, for naming a new result folder."""
     return name_of(Path(model)) if isinstance(model, str | os.PathLike) else "model"
 
 
 def _remove_all_but(scratch: Path, needed: list[Path]) -> None:
-    """A result can live long after its run, so it keeps only what it may be asked to save."""
+    """Empty the temporary folder, except for the files that the result may still have to save."""
     for path in scratch.iterdir():
         if not any(file.is_relative_to(path) for file in needed):
             # Windows refuses to remove a file that something still has open.

@@ -1,4 +1,4 @@
-"""A result as CSV files and as JSON."""
+"""Writes a result's tables as CSV text, and the whole result as JSON."""
 
 import json
 from typing import Any
@@ -32,15 +32,14 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def json_text(view: View, folder: str | None) -> str:
-    document = {
+    document: dict[str, Any] = {
         "kind": view.recording.kind,
         "folder": folder,
         "findings": view.summary.headlines + view.summary.finding_texts(),
         "notes": view.summary.warnings + view.summary.notes,
-        **{
-            JSON_KEYS.get(name, name): records(frame(view.tables))
-            for name, frame in view.frames.items()
-        },
-        **view.documents(),
     }
+    for name, frame in view.frames.items():
+        document[JSON_KEYS.get(name, name)] = records(frame(view.tables))
+    if "best.json" in view.file_names:
+        document["best"] = view.deliverable().data
     return json.dumps(document)

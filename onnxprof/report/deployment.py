@@ -1,60 +1,69 @@
-"""The tables on load and on memory."""
+"""Tables and sentences on latency under load and on memory use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import pandas as pd
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.memory import peak_text
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.summary import Table
-from onnxprof.results.sweeps import labels, series
+from onnxprof.report.summary import Table, labels_without, prefixed, titled
+from onnxprof.results.sweeps import series
 
-LOAD_NOTE = (
-    "Percentiles count from when a call was due. Waiting and running are means, and CPU is "
-    "in cores. "
-    "An overloaded rate has no percentile, as its queue grows without end."
+LOAD_LEGEND = (
+    "Percentiles count from when a call was due. Waiting and running are means, and CPU is in "
+    "cores. An overloaded rate has no percentile, as its queue grows without end."
 )
 DIFFERENCE = (
     "The difference is what the graph does not show, such as repacked weights, the kernels' "
-    "scratch "
-    "space and the arena's spare room."
+    "scratch space and the arena's spare room."
+)
+UNKNOWN_ACTIVATIONS = (
+    "The activations cannot be told from the graph without one fixed set of kernels and shapes."
 )
 
 
-def load_tables(tables: Tables, indices: Iterable[int]) -> list[Table]:
-    indices = [index for index in indices if tables.measurements[index].load_intervals]
+def load_table(tables: Tables) -> Table:
+    indices = [index for index in tables.measured if tables.measurements[index].load_intervals]
     rows = tables.cases.iloc[indices]
     names = {"served/s": "served_per_s", "p50 ms": "latency_ms", "p95": "p95_ms", "p99": "p99_ms"}
     names |= {"waiting": "waiting_ms", "running": "running_ms"}
     columns = {
         "<case": (tables.labels[index] for index in indices),
         **{heading: map(number, rows[name]) for heading, name in names.items()},
-        "CPU": (number(each, 2) for each in rows["cpu_cores"]),
+        "CPU": (number(cores, 2) for cores in rows["cpu_cores"]),
         "<status": rows["status"].replace("ok", ""),
     }
-    return [Table.of("Under load", columns, legend=LOAD_NOTE)] if indices else []
+    return Table.of("Under load", columns, legend=LOAD_LEGEND)
 
 
-def rates_held(tables: Tables) -> Iterator[str]:
-    """For each setting, the highest rate that was served and the lowest that was not."""
-    paced = {index: case for index, case in tables.measured.items() if case.rate}
-    names = dict(zip(paced, labels(list(paced.values()), without="rate"), strict=True))
-    for name in dict.fromkeys(names.values()):
-        rows = tables.cases.iloc[[i for i in paced if names[i] == name]].sort_values("rate")
-        held, over = (rows[rows["status"] == each] for each in ("ok", "overloaded"))
+def rate_series(tables: Tables) -> dict[str, pd.DataFrame]:
+    """Group the cases that ran at a set rate by their other settings, the lowest rate first."""
+    names = labels_without({i: case for i, case in tables.measured.items() if case.rate}, "rate")
+    groups = tables.cases.iloc[list(names)].groupby(pd.Series(names), sort=False)
+    return {str(name): rows.sort_values("rate") for name, rows in groups}
+
+
+def rate_sentences(tables: Tables) -> Iterator[str]:
+    """Say, for each setting, the highest rate that was served and the lowest that was not."""
+    for name, rows in rate_series(tables).items():
+        held, over = (rows[rows["status"] == status] for status in ("ok", "overloaded"))
         text = "No rate held"
         for row in held[-1:].to_dict("records"):
             tail = f", with a p99 of {p99} ms" if (p99 := number(row["p99_ms"])) else ""
             text = f"The highest rate that held is {row['rate']:,g} calls a second{tail}"
         text += f". At {over['rate'].iloc[0]:,g} it is overloaded." if len(over) else "."
-        yield f"{name}: " * bool(name) + text
+        yield prefixed(name, text)
 
 
-def memory_tables(tables: Tables, index: int) -> list[Table]:
+def memory_table(tables: Tables, index: int) -> Table:
     measurement, row = tables.measurements[index], tables.cases.iloc[index]
+    title, headings = (
+        titled("Memory, in MB", tables, index),
+        ["<part", "from the graph", "measured"],
+    )
     if not (held := measurement.resident):
-        return []
+        return Table(title, headings, [])
     loaded, calling = held.loaded_mb - held.runtime_mb, held.calling_peak_mb - held.fed_mb
     known = row["weights_mb"] + row["activations_mb"]
     parts = [
@@ -67,37 +76,27 @@ def memory_tables(tables: Tables, index: int) -> list[Table]:
         ("spike at load", None, row["load_spike_mb"]),
         ("peak", None, row["peak_rss_mb"]),
     ]
-    rows = [
-        [name, *("" if pd.isna(mb) else f"{mb:,.1f}" for mb in sizes)] for name, *sizes in parts
-    ]
+    rows = [[name, *("" if pd.isna(mb) else f"{mb:,.1f}" for mb in mbs)] for name, *mbs in parts]
     notes = [peak_text(measurement), _growth(tables, index), DIFFERENCE]
-    if pd.isna(known):
-        notes = [
-            "The activations cannot be told from the graph without one fixed set of kernels "
-            "and shapes."
-        ]
-    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
-    headings, note = ["<part", "from the graph", "measured"], " ".join(filter(None, notes))
-    return [
-        Table(
-            f"Memory, in MB{where}", headings, [r for r in rows if any(r[1:])], note, per_case=True
-        )
-    ]
+    note = UNKNOWN_ACTIVATIONS if pd.isna(known) else " ".join(filter(None, notes))
+    return Table(title, headings, [cells for cells in rows if any(cells[1:])], note, per_case=True)
 
 
 def _growth(tables: Tables, index: int) -> str:
+    """Say how a case's activations grow with the batch size, if that was swept."""
     for group in (group for group in series(tables.measured, "batch") if index in group):
         if len(rows := tables.cases.iloc[group].dropna(subset="activations_mb")) > 1:
             first, last = rows.iloc[0], rows.iloc[-1]
-            each_mb = (last["activations_mb"] - first["activations_mb"]) / (
-                last["batch"] - first["batch"]
-            )
-            return f"They grow by {number(each_mb)} MB for each sample."
+            added_mb, samples = (last[name] - first[name] for name in ("activations_mb", "batch"))
+            return f"They grow by {number(added_mb / samples)} MB for each sample."
     return ""
 
 
-def largest(tables: Tables) -> list[int]:
-    """The case with the highest peak, of those whose activations are known if there are any."""
+def largest_case(tables: Tables) -> list[int]:
+    """Return the case with the highest peak memory, in a list that is empty if none is known.
+
+    A case whose activation sizes are known is preferred.
+    """
     rows = tables.cases.dropna(subset="runtime_mb")
     known = rows.dropna(subset="activations_mb")
     return list((known if len(known) else rows)["peak_rss_mb"].nlargest(1).index)
@@ -108,6 +107,5 @@ def memory_line(tables: Tables, index: int) -> str:
     sizes = {"runtime": "runtime_mb", "weights": "weights_mb", "activations": "activations_mb"}
     parts = {name: row[column] for name, column in sizes.items() if pd.notna(row[column])}
     parts["the rest"] = row["peak_rss_mb"] - sum(parts.values())
-    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
     listed = ", ".join(f"{name} {size:,.0f}" for name, size in parts.items())
-    return f"Memory{where}: {row['peak_rss_mb']:,.0f} MB at the peak: {listed}."
+    return f"{titled('Memory', tables, index)}: {row['peak_rss_mb']:,.0f} MB at the peak: {listed}."

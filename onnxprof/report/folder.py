@@ -1,4 +1,4 @@
-"""A result folder, in which no file is ever lost or left half written."""
+"""The folder that a result is saved in, where no file is ever lost or left half written."""
 
 import functools
 import itertools
@@ -7,8 +7,8 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from onnxprof.bench.metrics.playback import FILE_NAMES
 from onnxprof.errors import InputError
-from onnxprof.report.view import all_views
+from onnxprof.report.view import all_views, kind_module
 from onnxprof.results.program import KEPT_FOLDER
 from onnxprof.results.program_validation import MODELS_FOLDER
 from onnxprof.results.recording import ProgramTuneRecording, Recording, TuneRecording
@@ -31,32 +31,17 @@ EXPORT_FILES = (*EXPORTS.values(), f"{EXPORTS['netron']}.data")
 
 @functools.cache
 def _result_names() -> list[str]:
-    """Every file that a result of any kind can have."""
-    tables = (name for view in all_views() for name in view.frames)
-    other_files = (name for view in all_views() for name in view.file_names)
-    names = [
-        PROFILE_FILE,
-        "report.html",
-        *(f"{name}.csv" for name in tables),
-        *other_files,
-        *EXPORT_FILES,
-    ]
-    return list(dict.fromkeys(names))
+    """Return the name of every file that a result of any kind can have."""
+    tables = (f"{name}.csv" for view in all_views() for name in view.frames)
+    return list(dict.fromkeys([PROFILE_FILE, "report.html", *tables, *_extra_names()]))
 
 
-@contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` only once it is completely written."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _extra_names() -> list[str]:
+    return [*(name for view in all_views() for name in view.file_names), *EXPORT_FILES]
 
 
 class Folder:
-    """Where one result goes. It is locked until `release`, and not left behind if it stays empty.
+    """The folder of one result. It is locked until `release`, and removed if it stays empty.
 
     An earlier result in the same folder is moved to a subfolder at the first write. With `update`,
     the folder's own result is being continued or redrawn, and its files are replaced in place.
@@ -69,13 +54,13 @@ class Folder:
         self.continued = self._opened = update
         self._check()
         self._held = ExitStack()
-        # A command releases it. This is for one that ends in an error first.
+        # Also unlocks the folder if a command fails before it calls this.
         self.release = weakref.finalize(self, self._held.close)
         if not self._fresh:
             self._lock()
 
     def _lock(self) -> None:
-        """Two runs in one folder would each move the other's result aside, or overwrite it."""
+        """Create and lock the folder, so that two runs cannot overwrite each other's results."""
         for folder in reversed([p for p in (self.path, *self.path.parents) if not p.exists()]):
             folder.mkdir(exist_ok=True)
             self._held.callback(_quietly, folder.rmdir)
@@ -123,9 +108,8 @@ class Folder:
                 file.rename(kept / file.name)
 
     def set_outdated_aside(self) -> None:
-        """After a resumed run. Exports are only rebuilt on request, and a winner may be another."""
-        outdated = (*EXPORT_FILES, *(name for view in all_views() for name in view.file_names))
-        names = set(outdated) - {KEPT_FOLDER}
+        """Move the exports and the old winner's files to a subfolder, after a resumed run."""
+        names = set(_extra_names()) - {KEPT_FOLDER}
         self._set_aside([file for file in self.result_files() if file.name in names])
 
     def write(self, name: str, content: bytes | str | Path) -> Path:
@@ -136,25 +120,29 @@ class Folder:
             return self._write(name, content)
         except OSError as error:
             # A copy's error names its source, and a write's its temporary name.
-            raise OSError(
-                error.errno, error.strerror or str(error), str(self.path / name)
-            ) from error
+            reason = error.strerror or str(error)
+            raise OSError(error.errno, reason, str(self.path / name)) from error
 
     def _write(self, name: str, content: bytes | str | Path) -> Path:
+        target = self.path / name
         if isinstance(content, Path) and content.is_dir():
-            if content.resolve() == (self.path / name).resolve():
+            if content.resolve() == target.resolve():
                 return content
             # shutil.copytree would go on after an error, and leave files half written.
-            (self.path / name).mkdir(exist_ok=True)
+            target.mkdir(exist_ok=True)
             for child in sorted(content.iterdir()):
                 self._write(f"{name}/{child.name}", child)
-            return self.path / name
-        with atomically(self.path / name) as partial:
+            return target
+        # A file only gets its name once it is complete.
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        try:
             if isinstance(content, Path):
                 shutil.copyfile(content, partial)
             else:
                 partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        return self.path / name
+            return partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _quietly(remove: Callable[[], None]) -> None:
@@ -178,12 +166,12 @@ def _make_new(wanted: Path) -> Path:
 def folder_for(
     name: str, out: FilePath | None, models: Iterable[object], resume: FilePath | None = None
 ) -> Folder:
-    """For a run. A resumed one goes on in its own folder, unless it is sent elsewhere."""
+    """Return the folder for a run. A resumed run keeps its own, unless `out` names another."""
     if resume is not None and (out is None or Path(out).resolve() == _folder_of(resume).resolve()):
         return Folder(_folder_of(resume), name, update=True)
     folder = Folder(None if out is None else Path(out), name)
     taken = [file.resolve() for file in folder.result_files() if file.suffix in (".onnx", "")]
-    for model in (Path(each) for each in models if isinstance(each, str | os.PathLike)):
+    for model in (Path(given) for given in models if isinstance(given, str | os.PathLike)):
         if any(map(model.resolve().is_relative_to, taken)):
             folder.release()
             raise InputError(
@@ -194,7 +182,7 @@ def folder_for(
 
 
 def folder_with(recording: Recording, out: FilePath | None, name: str) -> Folder:
-    """A folder that holds the recording: the one that did already, or one that it is saved to."""
+    """Return a folder that holds the recording, saving it there unless it already is."""
     with suppress(InputError, OSError):
         if out is not None and encode(read_recording(Path(out))) == encode(recording):
             return Folder(Path(out), name, update=True)
@@ -204,9 +192,11 @@ def folder_with(recording: Recording, out: FilePath | None, name: str) -> Folder
 
 
 def saved_files(recording: Recording, path: FilePath) -> list[Path]:
-    """What a result cannot rebuild: the model that its code opens, and files for a person."""
-    folder, notes = _folder_of(path).absolute(), " ".join(recording.notes)
-    files = [folder / name for name in FILE_NAMES if name in notes and (folder / name).is_file()]
+    """Return the files beside a saved result that cannot be rebuilt from it, like best.onnx."""
+    folder, own_names = _folder_of(path).absolute(), kind_module(recording.kind).VIEW.file_names
+    files = [
+        folder / name for name in FILE_NAMES if name in own_names and (folder / name).is_file()
+    ]
     if isinstance(recording, ProgramTuneRecording) and (folder / MODELS_FOLDER).is_dir():
         files.append(folder / MODELS_FOLDER)
     changed = isinstance(recording, TuneRecording) and recording.result.changed_model

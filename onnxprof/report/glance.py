@@ -1,4 +1,4 @@
-"""The short form of a summary, which the terminal shows unless --verbose is given."""
+"""Shortens a summary to what the terminal shows without --verbose."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from onnxprof.report.summary import Summary, Table
 from onnxprof.report.terminal import plain_text
 from onnxprof.text import counted
 
-# For up to this many cases, with the report's path that follows it.
+# The most lines to print for up to this many cases. The report's path comes after them.
 MOST_LINES, CASES = 58, 8
 # In a narrower terminal than this, the text gets longer and loses nothing more.
 NARROWEST = 80
@@ -15,20 +15,19 @@ _LEVELS = ((3, 6, 5), (3, 3, 5), (2, 3, 5), (2, 2, 4), (2, 1, 3), (1, 1, 3), (1,
 
 
 def at_a_glance(summary: Summary, width: int) -> Summary:
+    """Shorten a summary until it fits on about one screen."""
     rows = sum(len(table.rows) for table in summary.overview)
-    forms = (_shortened(summary, *level) for level in _LEVELS)
     room = MOST_LINES + max(rows - CASES, 0)
-    fitting = (
-        each for each in forms if len(plain_text(each, max(width, NARROWEST)).splitlines()) <= room
-    )
-    return next(fitting, None) or _shortened(summary, *_LEVELS[-1])
+    for level in _LEVELS:
+        short = _shortened(summary, *level)
+        if len(plain_text(short, max(width, NARROWEST)).splitlines()) <= room:
+            break
+    return short
 
 
 def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summary:
     def bare(table: Table) -> Table:
-        return replace(
-            table, legend="", rows=table.rows[:rows] if table.most else table.rows, most=None
-        )
+        return replace(table, legend="", rows=table.rows[: rows if table.most else None], most=None)
 
     left = {"finding": len(summary.findings) - findings, "note": len(summary.notes) - notes}
     more = [counted(count, f"more {noun}") for noun, count in left.items() if count > 0]
@@ -37,7 +36,7 @@ def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summar
     return replace(
         summary,
         # The next command stands at the end, where it can be copied.
-        findings=[replace(each, command="") for each in summary.findings[:findings]],
+        findings=[replace(finding, command="") for finding in summary.findings[:findings]],
         overview=[replace(table, legend="") for table in summary.overview],
         details=list(map(bare, summary.glance)),
         notes=summary.notes[:notes],

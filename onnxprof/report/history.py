@@ -1,4 +1,4 @@
-"""What `history` shows and writes."""
+"""The result of `onnxprof history`: its summary, its table and its files."""
 
 import json
 from collections import Counter
@@ -13,7 +13,7 @@ import pandas as pd
 from onnxprof.bench.number_format import interval, number
 from onnxprof.errors import InputError
 from onnxprof.profiler.change_points import LEAST_RESULTS
-from onnxprof.profiler.history import LEAST_STEPS, HistoryStep, Series, all_series
+from onnxprof.profiler.history import LEAST_STEPS, HistoryPoint, HistoryStep, Series, all_series
 from onnxprof.profiler.importers.folders import saved_results
 from onnxprof.profiler.tables import table
 from onnxprof.report import data, page, terminal
@@ -29,6 +29,8 @@ MOST_CHARTED, MOST_ROWS = 24, 20
 
 
 class HistoryFolder(Folder):
+    """The output folder of a history, which is recognized by its history.csv."""
+
     def _holds_result(self) -> bool:
         table_file, heading = self.path / TABLE_FILE, ",".join(list(columns.HISTORY)[:5])
         return table_file.is_file() and table_file.read_bytes().startswith(heading.encode())
@@ -39,39 +41,37 @@ class HistoryFolder(Folder):
 
 
 class History:
-    """Saved results over time. It displays itself."""
+    """Saved results over time, with the step changes in them. It prints as a summary."""
 
     def __init__(self, folder: Path, ignore_host: bool) -> None:
         self._folder, self._problems = folder, list[str]()
         self._series = all_series(saved_results(folder, self._problems), ignore_host)
+        self._points = [point for series in self._series for point in series.points]
         if not self._series:
             why = self._problems[0] if self._problems else "Traces and logs name no machine."
             raise InputError(f"No result in {folder} has a latency to follow. {why}")
 
     @property
     def cases(self) -> pd.DataFrame:
-        """A row for each case of each result, with any step that it begins."""
+        """A table of each case of each result, and any step change that starts there."""
         rows = []
         for series in self._series:
             for point in series.points:
-                steps = [x for x in series.steps if x.point is point and x.is_established]
-                rows.append(
-                    asdict(series.key)
-                    | vars(point)
-                    | {
-                        "created": point.created.isoformat(),
-                        "latency_ms": point.latency_ms,
-                        "latency_low_ms": point.latency and point.latency.low,
-                        "latency_high_ms": point.latency and point.latency.high,
-                        "step": " ".join(step.measure for step in steps) or None,
-                        "layers": [name for step in steps for name in step.layers],
-                    }
-                )
+                steps = _steps_at(series, point)
+                derived = {
+                    "created": point.created.isoformat(),
+                    "latency_ms": point.latency_ms,
+                    "latency_low_ms": point.latency and point.latency.low,
+                    "latency_high_ms": point.latency and point.latency.high,
+                    "step": " ".join(step.measure for step in steps) or None,
+                    "layers": [name for step in steps for name in step.layers],
+                }
+                rows.append(asdict(series.key) | vars(point) | derived)
         return table(rows, columns.HISTORY)
 
     @property
     def findings(self) -> list[str]:
-        """A sentence on each step, the newest first."""
+        """A sentence on each step change, the newest first."""
         return list(self._summary.headlines)
 
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
@@ -84,23 +84,20 @@ class History:
             folder.write(TABLE_FILE, data.csv_text(self.cases))
             for name in formats:
                 folder.write(EXPORTS[name], json.dumps(list(self._benchmarks()), indent=2))
-            sections = [
-                (
-                    name,
-                    [over_time(each, x, name) for x in LEAST_STEPS if each.having(x)]
-                    if position < MOST_CHARTED
-                    else [],
-                    _results_table(each, name),
-                )
-                for position, (each, name) in enumerate(self._named)
-            ]
+            sections = []
+            for position, (series, name) in enumerate(self._named):
+                measures = filter(series.having, LEAST_STEPS) if position < MOST_CHARTED else ()
+                charts = [over_time(series, measure, name) for measure in measures]
+                sections.append((name, charts, _results_table(series, name)))
             return folder.write("report.html", page.history_html(self._summary, sections))
         finally:
             folder.release()
 
     def _benchmarks(self) -> Iterator[dict[str, Any]]:
-        """For github-action-benchmark, which keeps its own past: the newest commit's figures."""
-        newest = max((each.points[-1] for each in self._series), key=lambda point: point.created)
+        """Yield the newest commit's figures, in the format of github-action-benchmark."""
+        newest = max(
+            (series.points[-1] for series in self._series), key=lambda point: point.created
+        )
         for series in self._series:
             key, point = series.key, series.points[-1]
             if point.commit != newest.commit:
@@ -120,27 +117,32 @@ class History:
 
     @cached_property
     def _named(self) -> list[tuple[Series, str]]:
-        """Those with steps first. Each is named by its case, and what tells it from its like."""
+        """Each series with a name that tells it from the others. Those with steps come first."""
         named = []
-        for series in sorted(self._series, key=lambda each: not each.steps):
-            like = [asdict(each.key) for each in self._series if each.key.case == series.key.case]
-            words = [v for k, v in asdict(series.key).items() if any(x[k] != v for x in like)]
+        for series in sorted(self._series, key=lambda series: not series.steps):
+            alike = [
+                asdict(other.key) for other in self._series if other.key.case == series.key.case
+            ]
+            own = asdict(series.key)
+            words = [own[field] for field in own if any(key[field] != own[field] for key in alike)]
             named.append((series, ", ".join(filter(None, [series.key.case, *words]))))
         return named
 
     @cached_property
     def _summary(self) -> Summary:
-        points = sorted((x for each in self._series for x in each.points), key=lambda x: x.created)
+        points = sorted(self._points, key=lambda point: point.created)
         results = counted(len({point.result for point in points}), "result")
-        steps = [(step, name) for each, name in self._named for step in each.steps]
-        steps.sort(key=lambda each: each[0].point.created, reverse=True)
-        enough = any(len(each.having("latency_ms")) >= 2 * LEAST_RESULTS for each in self._series)
+        steps = [(step, name) for series, name in self._named for step in series.steps]
+        steps.sort(key=lambda pair: pair[0].point.created, reverse=True)
+        enough = any(
+            len(series.having("latency_ms")) >= 2 * LEAST_RESULTS for series in self._series
+        )
         none = f"No step is beyond the noise with {LEAST_RESULTS} results on each side."
         none = none if enough else "There are too few results for a step."
         failed = [
-            f"{name}: the newest result, {each.points[-1].result}, failed: {why.rstrip('.')}."
-            for each, name in self._named
-            if (why := each.points[-1].failure)
+            f"{name}: the newest result, {series.points[-1].result}, failed: {why.rstrip('.')}."
+            for series, name in self._named
+            if (why := series.points[-1].failure)
         ]
         return Summary(
             f"History of {self._folder.resolve().name}",
@@ -152,43 +154,44 @@ class History:
         )
 
     def _overview(self) -> Table:
-        series, names = zip(*self._named, strict=True)
-        timed = [[x.latency_ms for x in each.having("latency_ms")] or [None] for each in series]
+        every, names = zip(*self._named, strict=True)
+        timed = [series.having("latency_ms") for series in every]
         cells = {
             "<case": names,
-            "<processor": (each.key.processor for each in series),
-            "results": (str(len(each.points)) for each in series),
-            "first ms": (number(each[0]) for each in timed),
-            "last ms": (number(each[-1]) for each in timed),
-            "steps": (str(sum(x.is_established for x in each.steps)) for each in series),
+            "<processor": (series.key.processor for series in every),
+            "results": (str(len(series.points)) for series in every),
+            "first ms": (number(points[0].latency_ms) if points else "" for points in timed),
+            "last ms": (number(points[-1].latency_ms) if points else "" for points in timed),
+            "steps": (str(sum(step.is_established for step in series.steps)) for series in every),
         }
         return Table.of("Each case on each machine", cells, most=MOST_ROWS)
 
     def _notes(self) -> Iterator[str]:
-        if short := [name for each, name in self._named if len(each.points) < 2 * LEAST_RESULTS]:
+        if short := [
+            name for series, name in self._named if len(series.points) < 2 * LEAST_RESULTS
+        ]:
             yield (
                 f"A step needs {LEAST_RESULTS} results on each side, which these do not have yet: "
                 f"{some(short, 2, '; ')}."
             )
-        if max(Counter(replace(each.key, host="") for each in self._series).values()) > 1:
+        if max(Counter(replace(series.key, host="") for series in self._series).values()) > 1:
             yield (
                 "Some results are kept apart only by their host's name. If those hosts are "
                 "interchangeable, as CI runners are, add --ignore-host."
             )
         for series, name in self._named:
-            if drifts := [
-                f"{x.after / x.before - 1:+.0%} at {x.point.result}" for x in series.drifts
-            ]:
+            drifts = [f"{d.after / d.before - 1:+.0%} at {d.point.result}" for d in series.drifts]
+            if drifts:
                 yield (
                     f"{name}: all layers moved alike with the same model and runtime, so these are "
                     f"taken for the machine's doing and are not marked: {some(drifts)}."
                 )
-        if mixed := [name for each, name in self._named if each.alternates]:
+        if mixed := [name for series, name in self._named if series.alternates]:
             yield (
                 f"The model's file goes back and forth in {some(mixed, 2, '; ')}. If those are "
                 "two models, give them different names."
             )
-        points = [point for each in self._series for point in each.points]
+        points = self._points
         if failed := [point.result for point in points if point.failure]:
             yield f"A case failed in {some(failed)}."
         if busy := [point.result for point in points if not point.latency and not point.failure]:
@@ -215,9 +218,8 @@ def _sentence(step: HistoryStep) -> str:
     if not step.is_established:
         return f"{text} It is only marked as a step once {LEAST_RESULTS} results show it."
     if step.against_layers and abs(1 + step.against_layers - step.after / step.before) > 0.02:
-        text += (
-            f" With the machine's own changes of speed taken out, it is {step.against_layers:+.0%}."
-        )
+        change = f"{step.against_layers:+.0%}"
+        text += f" With the machine's own changes of speed taken out, it is {change}."
     if step.layers:
         layers = (f"{name} ({'+' * (ms > 0)}{number(ms)} ms)" for name, ms in step.layers.items())
         text += f" It is in {some(layers)}."
@@ -228,9 +230,13 @@ def _sentence(step: HistoryStep) -> str:
     return text + " The model's file changed." * (point.model_sha256 != previous.model_sha256)
 
 
+def _steps_at(series: Series, point: HistoryPoint) -> list[HistoryStep]:
+    return [step for step in series.steps if step.point is point and step.is_established]
+
+
 def _results_table(series: Series, name: str) -> Table:
     points = series.points[::-1]
-    steps = [step for step in series.steps if step.is_established]
+    steps = [_steps_at(series, point) for point in points]
     cells = {
         "<result": (point.result for point in points),
         "<measured": map(when, points),
@@ -240,9 +246,6 @@ def _results_table(series: Series, name: str) -> Table:
         "95% interval": (interval(point.latency) for point in points),
         "quality": (number(point.quality, 4) for point in points),
         "peak MB": (number(point.peak_rss_mb) for point in points),
-        "<step": (
-            ", ".join(TITLES[step.measure].lower() for step in steps if step.point is point)
-            for point in points
-        ),
+        "<step": (", ".join(TITLES[step.measure].lower() for step in begun) for begun in steps),
     }
     return Table.of(f"Results of {name}", cells)

@@ -10,12 +10,12 @@ from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.blocks import by_block
 from onnxprof.profiler.caveats import is_mismatched
 from onnxprof.profiler.tables import Tables, remainder_parts
-from onnxprof.report.summary import Table
+from onnxprof.report.summary import Table, titled
 from onnxprof.results.sweeps import label_words, labels
 from onnxprof.text import some
 
 MOST_COLUMNS, MOST_TYPES, MOST_KERNELS = 6, 8, 8
-# The short form has room for this many types.
+# Without --verbose, the terminal has room for this many types.
 GLANCE_TYPES = 4
 _REMAINDER = {
     "the call itself": "The call itself is the time before and after its kernels.",
@@ -34,13 +34,11 @@ KERNEL_LEGEND = (
 
 
 def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
-    table = op_type_table(tables, group, GLANCE_TYPES)
-    rows = [row for row in table.rows if row[0] not in _REMAINDER]
-    table = replace(table, legend="")
+    table = replace(op_type_table(tables, group, brief=True), legend="")
     if len(group) <= MOST_COLUMNS:
-        return replace(table, rows=rows)
+        return table
     # So many labels do not fit side by side, so each case gets a row.
-    types, *times = zip(*rows, strict=True)
+    types, *times = zip(*table.rows, strict=True)
     turned = [
         [label, *(cell.partition(" ")[0] for cell in cells)]
         for label, cells in zip(table.headings[1:], times, strict=True)
@@ -48,9 +46,16 @@ def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
     return replace(table, headings=["<case", *types], rows=turned)
 
 
-def op_type_table(tables: Tables, group: list[int], most: int = MOST_TYPES) -> Table:
-    columns = [tables.rows(tables.op_types, index).set_index("op_type") for index in group]
-    times = pd.concat([column["time_ms"] for column in columns], axis=1, keys=group)
+def type_times(tables: Tables, group: list[int]) -> pd.DataFrame:
+    """Return times in ms, with a row for each operator type and a column for each case."""
+    columns = [tables.rows(tables.op_types, i).set_index("op_type")["time_ms"] for i in group]
+    return pd.concat(columns, axis=1, keys=group)
+
+
+def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Table:
+    """Tabulate time by operator type. A `brief` table has fewer types, and no remainder rows."""
+    most = GLANCE_TYPES if brief else MOST_TYPES
+    times = type_times(tables, group)
     totals = times.sum()
     times = times.loc[(times / totals).max(axis=1).sort_values(ascending=False).index]
     others = list(map(str, times.index[most:])) if len(times) > most + 1 else []
@@ -64,9 +69,8 @@ def op_type_table(tables: Tables, group: list[int], most: int = MOST_TYPES) -> T
 
     rows = [[str(name), *map(cell, row, group)] for name, row in times.iterrows()]
     remainder = pd.DataFrame([remainder_parts(tables, index) for index in group])
-    rows += [
-        [str(name), *(number(ms, 2) + " " * 6 for ms in remainder[name])] for name in remainder
-    ]
+    for name in [] if brief else remainder:
+        rows.append([str(name), *(number(ms, 2) + " " * 6 for ms in remainder[name])])
     cases = [tables.timed[index] for index in group]
     case_columns = labels(cases) if len(group) > 1 else ["ms"]
     in_heading = label_words(cases)[0] if len(group) > 1 else []
@@ -92,23 +96,23 @@ def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Tab
         "share": (percent(row.share) for row in rows),
         "GFLOP/s": (number(row.gflops_per_s or None) for row in rows),
     }
-    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
     notes = ["~ marks a time too short to resolve."] * (not all(row.resolved for row in rows))
     if odd := [f"{name} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
         notes.append(f"The odd ones out, against the usual time in their group: {some(odd)}.")
+    title, members = titled("Slowest kernels", tables, index), [row.members for row in rows]
     return Table.of(
-        f"Slowest kernels{where}",
+        title,
         columns,
         " ".join(notes),
+        per_case=True,
         legend=KERNEL_LEGEND,
         most=most,
-        per_case=True,
-        members=[row.members for row in rows],
+        members=members,
     )
 
 
 def _group_name(row: Any) -> str:
-    """A star at the end only stands for a counter, which tells a reader nothing."""
+    """Name a row of repeated layers. A pattern that only hides a counter is not shown."""
     if row.repeats == 1:
         return str(row.name)
     if re.search(r"\*$| #\d+$", row.name):

@@ -1,4 +1,4 @@
-"""The code that opens a winner in other languages than Python, from its settings as data."""
+"""Generates the code that opens a tuned session in C++, C#, Java and JavaScript."""
 
 import json
 import re
@@ -17,34 +17,35 @@ _HOME = re.compile(r"(?<![\w.~/\\-])~(?![\w.-])")
 
 
 def _text(value: str) -> str:
-    """A string literal, which all four languages write as JSON does."""
+    """Return a string literal, which all four languages write as JSON does."""
     return json.dumps(value, ensure_ascii=False)
 
 
-def _number(form: str) -> _Line:
-    return lambda text: form.format(int(text))
+def _number(template: str) -> _Line:
+    return lambda text: template.format(int(text))
 
 
-def _flag(form: str, on: str = "true", off: str = "false") -> _Line:
-    return lambda text: form.format(on if text.lower() in ("1", "true") else off)
+def _flag(template: str, on: str = "true", off: str = "false") -> _Line:
+    return lambda text: template.format(on if text.lower() in ("1", "true") else off)
 
 
-def _choice(form: str, names: tuple[str, ...], own: str = "") -> _Line:
-    """`own` has the language's words for the runtime's names, if they differ."""
-    return lambda text: form.format((own.split() or names)[names.index(text)])
+def _choice(template: str, names: tuple[str, ...], own: str = "") -> _Line:
+    """Return a line writer for an enum. `own` has the language's spellings of `names`, if any."""
+    return lambda text: template.format((own.split() or names)[names.index(text)])
 
 
 @dataclass(frozen=True)
 class Language:
+    """The code templates for one programming language."""
+
     start: str
-    # The line for each field of the session's options that it has.
+    # For each field of SessionOptions that the language has, a function that writes its line.
     fields: Mapping[str, _Line]
     # The lines for a config entry, a fixed size and a library of operators. Empty if it has none.
     entry: str
     size: str
     library: str
-    # From a provider's short name and its options, whose values are code. It gives None for one
-    # that it cannot add.
+    # Writes the code that adds a provider, from its short name and options. None if it cannot.
     provider: Callable[[str, dict[str, str]], str | None]
     end: str
     # Expressions: the number of logical CPUs, the home folder, and an environment variable, for
@@ -52,7 +53,7 @@ class Language:
     cpus: str
     home: str
     variable: str
-    # Forms for a text that is worked out at run time, and for a path that is and that is not.
+    # Templates for a string computed at run time, a path computed at run time, and a fixed path.
     computed: str = "{}"
     computed_path: str = "{}"
     literal_path: str = "{}"
@@ -62,7 +63,7 @@ class Language:
         return "\n".join([self.start, *self._lines(settings), opening])
 
     def _expression(self, text: str) -> str:
-        """Write code that works out a secret or a home path. It is empty for any other text."""
+        """Return code that computes a secret or a home path at run time, or "" for other text."""
         if secret := _SECRET.fullmatch(text):
             message = f"Set the environment variable {secret[1]}."
             return self.variable.format(name=_text(secret[1]), message=_text(message))
@@ -113,21 +114,24 @@ class Language:
                 yield line
             else:
                 lacking.append(f"{name} with {options}")
-        yield from (
-            f"// It was measured with {_text(setting)}, which this does not set."
-            for setting in lacking
-        )
+        for setting in lacking:
+            yield f"// It was measured with {_text(setting)}, which this does not set."
         for name, text in settings["env"].items():
             yield f"// Run it with {_text(f'{name}={text}')} in the environment."
 
 
-def _pairs(form: str, options: dict[str, str], separator: str = ", ") -> str:
-    return separator.join(form.format(_text(key), value) for key, value in options.items())
+def _pairs(template: str, options: dict[str, str], separator: str = ", ") -> str:
+    return separator.join(template.format(_text(key), value) for key, value in options.items())
 
 
 # These two have structures of their own for their options. The others are added by name.
 _CPP_OPTIONS = {"CUDA": "CUDA", "Tensorrt": "TensorRT"}
 _BY_NAME = {"CoreML": "CoreML", "QNN": "QNN", "Xnnpack": "XNNPACK", "OpenVINO": "OpenVINO"}
+
+
+def _by_name(name: str, given: str) -> str | None:
+    known = _BY_NAME.get(name)
+    return known and f'options.AppendExecutionProvider("{known}", {given});'
 
 
 def _cpp_provider(name: str, options: dict[str, str]) -> str | None:
@@ -137,11 +141,7 @@ def _cpp_provider(name: str, options: dict[str, str]) -> str | None:
             f"Ort::{kind}ProviderOptions provider;\nprovider.Update({given});\n"
             f"options.AppendExecutionProvider_{kind}_V2(*provider);"
         )
-    return (
-        f'options.AppendExecutionProvider("{_BY_NAME[name]}", {given});'
-        if name in _BY_NAME
-        else None
-    )
+    return _by_name(name, given)
 
 
 def _csharp_provider(name: str, options: dict[str, str]) -> str | None:
@@ -151,11 +151,7 @@ def _csharp_provider(name: str, options: dict[str, str]) -> str | None:
             f"using var provider = new Ort{kind}ProviderOptions();\n"
             f"provider.UpdateOptions({given});\noptions.AppendExecutionProvider_{name}(provider);"
         )
-    return (
-        f'options.AppendExecutionProvider("{_BY_NAME[name]}", {given});'
-        if name in _BY_NAME
-        else None
-    )
+    return _by_name(name, given)
 
 
 def _java_provider(name: str, options: dict[str, str]) -> str | None:
@@ -167,7 +163,7 @@ def _java_provider(name: str, options: dict[str, str]) -> str | None:
 
 
 def _javascript_provider(name: str, options: dict[str, str]) -> str | None:
-    """Its providers take few options, under names of their own."""
+    """Add a provider in JavaScript, but only without options, whose names differ there."""
     return None if options else f'options.executionProviders = [{_text(name.lower())}, "cpu"];'
 
 
@@ -275,5 +271,5 @@ LANGUAGES = {
 
 
 def snippets(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return the code by language. Without settings there is none."""
-    return {name: each.code(settings) for name, each in LANGUAGES.items()} if settings else {}
+    """Return the code that opens a session with these settings, by language."""
+    return {name: writer.code(settings) for name, writer in LANGUAGES.items()} if settings else {}

@@ -1,4 +1,4 @@
-"""A summary for a pull-request comment."""
+"""Draws a summary as Markdown, for a pull-request comment."""
 
 import re
 
@@ -7,7 +7,7 @@ from onnxprof.text import printable
 
 
 def _escaped(text: str) -> str:
-    """Entities, since a backslash does not stop a mention or an emoji."""
+    """Escape Markdown with HTML entities, since a backslash does not stop a mention or an emoji."""
     special = r"[\\`*\[\]<>|#&~$@]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=\S)"
     return re.sub(special, lambda match: f"&#{ord(match[0])};", printable(text.strip()))
 

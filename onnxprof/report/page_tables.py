@@ -1,4 +1,4 @@
-"""The data behind the report's sections on one case, and on the environment."""
+"""The data for the report's sections on the selected case and on the environment."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +9,9 @@ from onnxprof.bench.number_format import error_text, interval, number, percent
 from onnxprof.profiler.roofline import highest
 from onnxprof.profiler.tables import Tables, remainder_parts, title
 from onnxprof.report.case_tables import input_table
-from onnxprof.report.charts.canvas import OTHER, type_styles
-from onnxprof.report.deployment import memory_tables
-from onnxprof.report.icicle import small_in
+from onnxprof.report.charts.styles import OTHER, type_colour, type_styles
+from onnxprof.report.deployment import memory_table
+from onnxprof.report.icicle import small_kernel_modules
 from onnxprof.report.kernel_tables import slowest_kernels
 from onnxprof.report.sample_tables import every_sample
 from onnxprof.report.summary import Table
@@ -23,6 +23,7 @@ from onnxprof.text import counted
 MOST_BARS = 12
 MOST_FOLDED = 40
 _TIMING = {
+    "clocks": "timed by clock nodes",
     "host": "the CPU's own work",
     "device": "the provider's kernel events",
     "synchronised": "each launch waited for the device",
@@ -49,7 +50,7 @@ def _bar(name: str, time_ms: Any, share: Any, colour: str = "") -> Bar:
 
 
 def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
-    """A label, a figure, and a line under it."""
+    """Return a case's key figures, each as a label, a value and a line of detail."""
     row, measurement = tables.cases.iloc[index], tables.measurements[index]
 
     def unit(column: str, text: str, scale: float = 1) -> str:
@@ -59,26 +60,18 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
     costed = percent(row["costed_share"])
     large = pd.notna(row["macs"]) and row["macs"] >= 1e6
     macs = unit("macs", "{} G", 1e9) if large else unit("macs", "{}")
+    timing = _TIMING.get("clocks" if measurement.clockings else measurement.timing or "", "")
+    error_basis = "of the next token" if measurement.generation else "relative to the original"
     all_facts = [
         ("Latency", unit("latency_ms", "{} ms"), ends and f"95% interval {ends}"),
         ("Throughput", unit("samples_per_s", "{}/s"), "samples"),
         ("95th percentile", unit("p95_ms", "{} ms"), f"of {row['calls']} calls"),
         ("Without copies", unit("without_copies_ms", "{} ms"), "bound to the device"),
-        (
-            "Kernels",
-            unit("kernels_ms", "{} ms"),
-            "timed by clock nodes"
-            if measurement.clockings
-            else _TIMING.get(measurement.timing or "", ""),
-        ),
+        ("Kernels", unit("kernels_ms", "{} ms"), timing),
         ("Multiply-adds", macs, costed and f"FLOPs known for {costed} of the time"),
         ("Load", unit("load_ms", "{} ms"), unit("first_run_ms", "first run {} ms")),
         ("Peak memory", unit("peak_rss_mb", "{} MB"), unit("peak_device_mb", "device {} MB")),
-        (
-            "Output error",
-            error_text(row["output_error"], row["error_samples"]),
-            "of the next token" if measurement.generation else "relative to the original",
-        ),
+        ("Output error", error_text(row["output_error"], row["error_samples"]), error_basis),
         ("First token", unit("first_token_ms", "{} ms"), unit("tokens_per_s", "then {} tokens/s")),
         ("99th percentile", unit("p99_ms", "{} ms"), unit("served_per_s", "at {} calls/s")),
     ]
@@ -86,40 +79,31 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
 
 
 def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
+    """Return a case's titled lists of bars: time by operator type, and by fused pattern."""
     if index not in tables.timed:
         return []
     styles = type_styles(tables)
-    lists = []
-    for heading, table, key in (
-        ("Time per operator type", tables.op_types, "op_type"),
-        ("Time per fused pattern", tables.patterns, "pattern"),
-    ):
-        rows = tables.rows(table, index)
-        looks = styles if key == "op_type" else {}
-        bars = []
+
+    def bars(frame: pd.DataFrame, key: str) -> list[Bar]:
+        rows, shown = tables.rows(frame, index), []
         for row in rows.to_dict("records"):
-            colour = looks.get(row[key], looks[OTHER])["color"] if looks else ""
-            bars.append(
-                _bar(
-                    f"{row[key]} ({row['count']})",
-                    row["time_ms"],
-                    row["share"],
-                    colour,
-                )
-            )
+            colour = type_colour(styles, row[key]) if key == "op_type" else ""
+            shown.append(_bar(f"{row[key]} ({row['count']})", row["time_ms"], row["share"], colour))
         if len(rest := rows[MOST_BARS:]):
             time_ms, share = rest["time_ms"].sum(), rest["share"].sum()
-            more = _bar(f"{len(rest)} more", time_ms, share, styles[OTHER]["color"])
-            more.children, bars = bars[MOST_BARS:], [*bars[:MOST_BARS], more]
-        if key == "op_type":
-            bars += [_bar(name, ms, None) for name, ms in remainder_parts(tables, index).items()]
-        lists.append((heading, bars))
-    return lists
+            more = _bar(f"{len(rest)} more", time_ms, share, type_colour(styles, OTHER))
+            more.children, shown = shown[MOST_BARS:], [*shown[:MOST_BARS], more]
+        return shown
+
+    remainder = [_bar(name, ms, None) for name, ms in remainder_parts(tables, index).items()]
+    return [
+        ("Time per operator type", bars(tables.op_types, "op_type") + remainder),
+        ("Time per fused pattern", bars(tables.patterns, "pattern")),
+    ]
 
 
 def case_tables(tables: Tables, index: int) -> list[Table]:
-    measurement, timed = tables.measurements[index], index in tables.timed
-    steps, tensors = (tables.rows(each, index) for each in (tables.steps, tables.tensors))
+    steps, tensors = tables.rows(tables.steps, index), tables.rows(tables.tensors, index)
     generated = {
         "<step": (f"token {step}" for step in steps["step"]),
         "ms": map(number, steps["latency_ms"]),
@@ -133,40 +117,36 @@ def case_tables(tables: Tables, index: int) -> list[Table]:
         "<last read by": tensors["read_by"],
     }
     candidates = [
-        slowest_kernels(tables, index, MOST_BARS) if timed else None,
+        slowest_kernels(tables, index, MOST_BARS) if index in tables.timed else None,
         every_sample(tables, index),
         Table.of("Generated tokens", generated),
-        *memory_tables(tables, index),
+        memory_table(tables, index),
         Table.of("Alive at the peak", alive),
-        memory(tables, index),
-        input_table(tables, index) if measurement.inputs else None,
+        _traffic_table(tables.kernels_of[index]) if index in tables.kernels_of else None,
+        input_table(tables, index),
     ]
-    return [each for each in candidates if each and each.rows]
+    return [table for table in candidates if table and table.rows]
 
 
-def memory(tables: Tables, index: int) -> Table | None:
-    if index not in tables.kernels_of:
-        return None
-    kernels = tables.kernels_of[index]
+def _traffic_table(kernels: pd.DataFrame) -> Table:
     moved = ("read_bytes", "written_bytes", "parameter_bytes")
-    kernels = kernels[kernels["bytes"] > 0].nlargest(6, "bytes")
     rows = [
         [title(kernel), *(number(getattr(kernel, name) / 1e6) for name in moved)]
-        for kernel in kernels.itertuples()
+        for kernel in kernels[kernels["bytes"] > 0].nlargest(6, "bytes").itertuples()
     ]
     headings = ["<layer", "read", "written", "parameters"]
-    return (
-        Table("The kernels with the most memory traffic, in MB", headings, rows) if rows else None
-    )
+    return Table("The kernels with the most memory traffic, in MB", headings, rows)
 
 
 def folded(measurement: Measurement) -> str:
+    """List the layers for which no kernel ran."""
     names = [f"{name} ({op_type})" for name, op_type in measurement.folded[:MOST_FOLDED]]
     more = len(measurement.folded) - len(names)
     return ", ".join(names) + (f", and {more:,} more in profile.json" if more else "")
 
 
 def kernel_columns(tables: Tables, index: int) -> dict[str, list[Any]]:
+    """Return a case's kernels column by column, for the page's script to sort and filter."""
     if index not in tables.kernels_of:
         return {}
     frame, kernels = tables.kernels_of[index], tables.measurements[index].kernels
@@ -177,7 +157,7 @@ def kernel_columns(tables: Tables, index: int) -> dict[str, list[Any]]:
         elif name not in _NOT_IN_PAGE:
             columns[name] = frame[name].astype(object).where(frame[name].notna(), None).tolist()
     return columns | {
-        "small_in": small_in(tables, index),
+        "small_in": small_kernel_modules(tables, index),
         "weights": [k.weights for k in kernels],
         "inputs": [k.inputs for k in kernels],
         "outputs": [k.outputs for k in kernels],
@@ -201,17 +181,13 @@ def environment(tables: Tables) -> Table:
         parts = [machine.system, machine.cpu, cores, memory_gb, *machine.gpus, *versions]
         rows.append([f"Host {host}", " · ".join(parts)])
         rows.append(["Instruction sets", " ".join(machine.instruction_sets)])
-    for ceiling in highest(recording.peaks):
-        rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in ceiling.gflops_per_s.items()]
-        where = f"{ceiling.provider}, {counted(ceiling.threads, 'thread')}" + (
-            f", {ceiling.host}" if len(recording.machines) > 1 else ""
-        )
-        rows.append(
-            [f"Ceilings: {where}", " · ".join([*rates, f"{number(ceiling.gb_per_s)} GB/s"])]
-        )
+    for peak in highest(recording.peaks):
+        rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in peak.gflops_per_s.items()]
+        where = f"{peak.provider}, {counted(peak.threads, 'thread')}"
+        where += f", {peak.host}" if len(recording.machines) > 1 else ""
+        rows.append([f"Ceilings: {where}", " · ".join([*rates, f"{number(peak.gb_per_s)} GB/s"])])
     options = {f"{m.case.provider} options": m.provider_options for m in tables.measurements}
     options |= {flag_of(name): getattr(recording.settings, name) for name in KEYED}
-    rows += [
-        [name, " ".join(f"{k}={v}" for k, v in pairs.items())] for name, pairs in options.items()
-    ]
+    for name, pairs in options.items():
+        rows.append([name, " ".join(f"{key}={value}" for key, value in pairs.items())])
     return Table("Environment", ["<what", "<details"], [row for row in rows if row[1]])

@@ -1,6 +1,6 @@
-"""The charts on a result's `.plot`. `case` is a row number or a name from `.cases`."""
+"""The charts that a result offers as its `.plot`."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -8,78 +8,79 @@ from matplotlib.figure import Figure
 from onnxprof.errors import InputError, choices
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts import case as one_case
-from onnxprof.report.charts import deployment, sweep, tokens
-from onnxprof.report.charts.samples import spread
-from onnxprof.results.sweeps import series
+from onnxprof.report.charts import sweep
+from onnxprof.report.summary import has_latency
+
+# A row number of `.cases`, or a name from it. None stands for the first case that has the data.
+CaseKey = int | str | None
+
+
+def required(chart: Figure | None, what: str) -> Figure:
+    """Return the chart, or if there is none, raise an error that says `what` data is missing."""
+    if chart is None:
+        raise InputError(f"There are no {what} to chart for that case. See .cases for why.")
+    return chart
 
 
 class Plots:
+    """Draws a result's charts. A `case` is a row number or a name from `.cases`."""
+
     def __init__(self, tables: Tables[Any]) -> None:
         self._tables = tables
 
-    def _index(self, case: int | str | None, able: Collection[int], what: str) -> int:
+    def _of_case(self, draw: Callable[..., Figure | None], case: CaseKey, what: str) -> Figure:
         ids = self._tables.ids
-        if case is not None and case not in (*ids, *range(len(ids))):
+        indices = [index for index, name in enumerate(ids) if case in (None, index, name)]
+        if case is not None and not indices:
             raise InputError(f"There is no case {case}. {choices(str(case), ids)}")
-        index = ids.index(case) if isinstance(case, str) else case
-        index = next(iter(able), None) if index is None else index
-        if index is None or index not in able:
-            raise InputError(f"There are no {what} to chart for that case. See .cases for why.")
-        return index
+        charts = (draw(self._tables, index) for index in indices)
+        return required(next(filter(None, charts), None), what)
 
     def _across_cases(self, column: str, title: str, unit: str) -> Figure:
         tables = self._tables
-        self._index(None, [i for i in tables.measured if tables.latencies[i]], "latencies")
         if axes := sweep.curve_axes(tables):
             return sweep.curves(tables, axes[0], throughput=column == "samples_per_s")
-        return sweep.by_case(tables, column, title, unit)
+        chart = sweep.by_case(tables, column, title, unit) if has_latency(tables) else None
+        return required(chart, "latencies")
 
     def latency(self) -> Figure:
-        """Against the swept size, or else case by case."""
+        """Plot the latency against the swept size, or else case by case."""
         return self._across_cases("latency_ms", "Latency, with 95% intervals", "ms per call")
 
     def throughput(self) -> Figure:
-        """Against the swept size, or else case by case."""
+        """Plot the throughput against the swept size, or else case by case."""
         return self._across_cases("samples_per_s", "Throughput", "samples per second")
 
-    def op_types(self, case: int | str | None = None) -> Figure:
-        """Time per operator type: against the swept size, or for one case."""
-        tables = self._tables
-        swept = [(a, g) for a in sweep.curve_axes(tables) for g in series(tables.timed, a)]
-        if case is None and swept:
-            return sweep.op_type_curves(tables, *swept[0])
-        return one_case.op_type_bars(tables, self._index(case, tables.timed, "kernel times"))
+    def op_types(self, case: CaseKey = None) -> Figure:
+        """Plot the time per operator type, against the swept size or for one case."""
+        if case is None and (swept := sweep.timed_series(self._tables)):
+            return sweep.op_type_curves(self._tables, *swept[0])
+        return self._of_case(one_case.op_type_bars, case, "kernel times")
 
-    def layers(self, case: int | str | None = None) -> Figure:
-        """Each kernel's time, in execution order."""
-        return one_case.layers(self._tables, self._index(case, self._tables.timed, "kernel times"))
+    def layers(self, case: CaseKey = None) -> Figure:
+        """Plot each kernel's time, in execution order."""
+        return self._of_case(one_case.kernel_times, case, "kernel times")
 
-    def roofline(self, case: int | str | None = None) -> Figure:
-        """Each kernel's rate against the measured ceilings."""
-        able = [index for index in self._tables.timed if len(one_case.rated(self._tables, index))]
-        return one_case.roofline(self._tables, self._index(case, able, "rates"))
+    def roofline(self, case: CaseKey = None) -> Figure:
+        """Plot each kernel's rate against the machine's peak compute and peak bandwidth."""
+        return self._of_case(one_case.roofline, case, "rates")
 
-    def samples(self, case: int | str | None = None) -> Figure:
-        """The latency of each of your samples."""
-        able = [index for index, m in enumerate(self._tables.measurements) if m.samples_ms()]
-        return spread(self._tables, self._index(case, able, "samples"))
+    def samples(self, case: CaseKey = None) -> Figure:
+        """Plot the latency of each of your samples."""
+        return self._of_case(one_case.sample_latencies, case, "samples")
 
     def steps(self) -> Figure:
-        """The time for each generated token, against the length of its context."""
-        self._index(None, indices := tokens.generating(self._tables), "generated tokens")
-        return tokens.steps(self._tables, indices)
+        """Plot the time for each generated token against the length of its context."""
+        return required(sweep.token_steps(self._tables, self._tables.measured), "generated tokens")
 
     def load(self) -> Figure:
-        """Latency against the rate of calls."""
-        self._index(None, deployment.paced(self._tables), "rates")
-        return deployment.latency_by_rate(self._tables)
+        """Plot the latency against the rate at which calls arrive."""
+        return required(sweep.latency_by_rate(self._tables), "rates")
 
-    def memory(self, case: int | str | None = None) -> Figure:
-        """The size of the activations that are alive during each kernel."""
-        index = self._index(case, deployment.with_live(self._tables), "activations")
-        return deployment.live_memory(self._tables, index)
+    def memory(self, case: CaseKey = None) -> Figure:
+        """Plot the size of the activations that are alive during each kernel."""
+        return self._of_case(one_case.live_memory, case, "activations")
 
-    def timeline(self, case: int | str | None = None) -> Figure:
-        """The calls' latencies as the run went on."""
-        able = [index for index, m in enumerate(self._tables.measurements) if m.turns]
-        return one_case.timeline(self._tables, self._index(case, able, "latencies"))
+    def timeline(self, case: CaseKey = None) -> Figure:
+        """Plot the latency of the calls over the course of the run."""
+        return self._of_case(one_case.timeline, case, "latencies")

@@ -1,4 +1,4 @@
-"""PyTorch beside the runtime: which is faster, and in which modules."""
+"""Compares PyTorch with ONNX Runtime: which is faster, and in which modules."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from onnxprof.bench.statistics import latency, ratio, verdict
 from onnxprof.inputs.sources.model_files import EXPORT_TOLERANCE
 from onnxprof.profiler.comparison import changes_between, real_changes
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.charts.canvas import COLOURS, Chart, add_legend, new_chart
-from onnxprof.report.summary import Table
+from onnxprof.report.charts.canvas import Chart, new_chart
+from onnxprof.report.charts.styles import COLOURS
+from onnxprof.report.summary import Table, labels_without, prefixed
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording, compared_pairs
-from onnxprof.results.sweeps import labels, series
+from onnxprof.results.sweeps import series
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted, some
 
@@ -24,13 +25,13 @@ MOST_ROWS, MOST_BARS = 8, 12
 
 
 @dataclass(frozen=True)
-class Rivals:
-    """Two cases that differ only in that the second ran in PyTorch."""
+class PyTorchPair:
+    """Two cases with the same settings, one run in ONNX Runtime and one in PyTorch."""
 
     tables: Tables
     runtime: int
     pytorch: int
-    # Words for what they share, where other cases differ in that.
+    # The settings that tell this pair from other pairs.
     where: str
 
     @property
@@ -39,7 +40,7 @@ class Rivals:
 
     @cached_property
     def modules(self) -> pd.DataFrame:
-        """The largest difference first. It is empty unless both have kernel times."""
+        """The time of each module on both sides, the largest difference first. It may be empty."""
         changes = changes_between(self.tables, self.runtime, self.pytorch)
         return changes[changes["level"] == "layer"]
 
@@ -56,7 +57,7 @@ class Rivals:
         for name, sign in ((runtime, 1), (pytorch, -1)):
             for row in real[sign * real["change_ms"] > 0][:1].to_dict("records"):
                 text += f" {name} gains most in {row['name']} ({number(abs(row['change_ms']))} ms)."
-        return f"{self.where}: " * bool(self.where) + text
+        return prefixed(self.where, text)
 
     def table(self) -> Table:
         rows, (runtime, pytorch) = self.modules, self.names
@@ -77,9 +78,8 @@ class Rivals:
             "under the slowest one's name. A side is only called faster beyond the noise."
         )
         title = f"Time per module, {runtime} and {pytorch}" + f" ({self.where})" * bool(self.where)
-        return Table.of(
-            title, columns, legend=legend, most=MOST_ROWS, members=list(rows["members"])
-        )
+        members = list(rows["members"])
+        return Table.of(title, columns, legend=legend, most=MOST_ROWS, members=members)
 
     def chart(self) -> Chart:
         rows = self.modules[:MOST_BARS]
@@ -90,32 +90,33 @@ class Rivals:
             places = [place + 0.4 * side - 0.2 for place in range(len(rows))]
             bars.append(axes.barh(places, rows[times], height=0.38, color=COLOURS[side]))
             for place, module, ms in zip(places, rows["name"], rows[times], strict=True):
-                chart.bar(ms, place, f"{module} on {name}: {number(ms)} ms", 0.38, name=module)
-        add_legend(chart, bars, self.names)
+                chart.mark_bar(ms, place, f"{module} on {name}: {number(ms)} ms", 0.38, name=module)
+        chart.add_legend(bars)
         return chart
 
 
-def rivals(tables: Tables) -> Iterator[Rivals]:
+def pytorch_pairs(tables: Tables) -> Iterator[PyTorchPair]:
     cases = tables.measured
-    words = dict(zip(cases, labels(list(cases.values()), without="provider"), strict=True))
+    words = labels_without(cases, "provider")
     for group in series(cases, "provider"):
         for pytorch in (index for index in group if is_pytorch(cases[index].provider)):
             for runtime in (index for index in group if not is_pytorch(cases[index].provider)):
-                yield Rivals(tables, runtime, pytorch, words[pytorch])
+                yield PyTorchPair(tables, runtime, pytorch, words[pytorch])
 
 
 def gains_over_pytorch(search: TuneRecording) -> Iterator[str]:
-    for each in search.result.against_pytorch:
-        best, other = (Measurement(Case(""), turns=x) for x in (each.best_turns, each.turns))
+    for timing in search.result.against_pytorch:
+        best = Measurement(Case(""), turns=timing.best_turns)
+        other = Measurement(Case(""), turns=timing.turns)
         if (gain := ratio(best, other)) and (slower := latency(other)):
             yield (
-                f"In turns, it is {factor(gain)} as fast as PyTorch ({each.provider}), which takes "
-                f"{number(slower.value)} ms with {counted(each.threads or 1, 'thread')}."
+                f"In turns, it is {factor(gain)} as fast as PyTorch ({timing.provider}), which "
+                f"takes {number(slower.value)} ms with {counted(timing.threads or 1, 'thread')}."
             )
 
 
 def export_warning(tables: Tables) -> list[str]:
-    """In a comparison, B has the error of the pair."""
+    """Warn if PyTorch's outputs differ from the ONNX model's. A pair's error is saved on B."""
     pairs = compared_pairs(tables.recording) or [(index, index) for index in tables.measured]
     errors = [
         tables.measurements[b].output_error or 0

@@ -1,4 +1,4 @@
-"""What the library returns: a result's tables, charts and files."""
+"""The result object that the Python API returns, with its tables, charts and `save`."""
 
 import tempfile
 from collections.abc import Iterable
@@ -21,14 +21,14 @@ from onnxprof.results.storage import PROFILE_FILE, encode, read_recording
 
 
 class Profile:
-    """A measured result. It displays itself, and its tables are described in docs/format.md."""
+    """A measured result, which prints as a summary. docs/format.md describes its tables."""
 
     _plots: type[Plots] = Plots
 
     def __init__(
         self, recording: Recording, scratch: Any = None, files: Iterable[Path] = ()
     ) -> None:
-        """`scratch` is the temporary folder that holds `files`. It lives as long as the result."""
+        """Wrap a recording. `scratch` is the temporary folder of `files`, kept alive here."""
         self._view, self._scratch = view_of(recording, files), scratch
         self._recording = recording
         self._tables: Tables[Any] = self._view.tables
@@ -39,57 +39,57 @@ class Profile:
 
     @property
     def cases(self) -> pd.DataFrame:
-        """Latency, throughput and memory, with a row for each case."""
+        """A table of latency, throughput and memory, with a row for each case."""
         return self._tables.cases.copy()
 
     @property
     def kernels(self) -> pd.DataFrame:
-        """Each kernel's time, layers and cost, in the order that they ran."""
+        """A table of each kernel's time, layers and cost, in execution order."""
         return self._tables.kernels.copy()
 
     @property
     def op_types(self) -> pd.DataFrame:
-        """Time per operator type."""
+        """A table of the time per operator type."""
         return self._tables.op_types.copy()
 
     @property
     def modules(self) -> pd.DataFrame:
-        """Time per module, at every depth."""
+        """A table of the time per module, at every depth."""
         return self._tables.modules.copy()
 
     @property
     def patterns(self) -> pd.DataFrame:
-        """Time per combination of fused layer types."""
+        """A table of the time per combination of fused operator types."""
         return self._tables.patterns.copy()
 
     @property
     def samples(self) -> pd.DataFrame:
-        """The latency of each of your samples, where they made more than one call."""
+        """A table of the latency of each of your samples. It is empty with only one."""
         return self._tables.samples.copy()
 
     @property
     def steps(self) -> pd.DataFrame:
-        """Each generated token, with its time and the length of its context."""
+        """A table of the generated tokens, with each one's time and context length."""
         return self._tables.steps.copy()
 
     @property
     def tensors(self) -> pd.DataFrame:
-        """The tensors that are alive where each case's activations peak."""
+        """A table of the tensors that are alive when each case's activation memory peaks."""
         return self._tables.tensors.copy()
 
     @property
     def scaling(self) -> pd.DataFrame:
-        """The fixed cost and the cost per unit of the model, each type and each kernel."""
+        """A table of times fitted as a fixed cost plus a cost per unit of the swept size."""
         return scaling_table(self._tables)
 
     @property
     def findings(self) -> list[str]:
-        """What the measurements say, the weightiest first."""
+        """The conclusions from the measurements as sentences, the most important first."""
         return self._summary.headlines + self._summary.finding_texts()
 
     @property
     def plot(self) -> Any:
-        """Charts, as matplotlib figures."""
+        """An object whose methods draw this result's charts as matplotlib figures."""
         return self._plots(self._tables)
 
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
@@ -98,12 +98,12 @@ class Profile:
         return write_views(self._view, folder_with(self._recording, folder, ""), formats)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The temporary files do not outlive this process, so a pickle holds their contents."""
+        """Pickle the result with the contents of its temporary files, which would not last."""
         files = {
-            each.relative_to(top.parent).parts: each.read_bytes()
+            path.relative_to(top.parent).parts: path.read_bytes()
             for top in self._view.files
-            for each in [top, *top.rglob("*")]
-            if each.is_file()
+            for path in [top, *top.rglob("*")]
+            if path.is_file()
         }
         return _unpickled, (encode(self._recording), files)
 
@@ -115,6 +115,7 @@ class Profile:
 
 
 def wrap(recording: Recording, scratch: Any = None, files: Iterable[Path] = ()) -> Profile:
+    """Return the result object of the right class for a recording."""
     result: Profile = kind_module(recording.kind).RESULT(recording, scratch, files)
     return result
 

@@ -1,15 +1,21 @@
-"""Writes a result's tables, report and exports into its folder."""
+"""Writes a result's tables, its report, and its exports for Perfetto and Netron."""
 
 import json
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from onnxprof.bench.number_format import number, percent
 from onnxprof.errors import InputError
+from onnxprof.graph.file import graphs
+from onnxprof.graph.model import load_whole, open_model, save_whole
 from onnxprof.inputs.sources.zoo import sha256
-from onnxprof.report import data, exports, page
+from onnxprof.profiler.tables import Tables, title
+from onnxprof.report import data, page
 from onnxprof.report.command_run import is_scratch
 from onnxprof.report.folder import EXPORTS, Folder
 from onnxprof.report.view import View
@@ -19,18 +25,30 @@ from onnxprof.text import some
 def write_views(
     view: View, folder: Folder, formats: Iterable[str], model: Path | None = None
 ) -> Path:
-    """Everything but `profile.json`, and then release the folder. Returns the report's path."""
+    """Write every file but `profile.json`, release the folder, and return the report's path."""
     try:
         # These come first, since they alone cannot be drawn again from the recording.
         _save_files(view, folder)
         view.place_in(folder.path)
-        return _write(view, folder, formats, model)
+        for name, frame in view.frames.items():
+            folder.write(f"{name}.csv", data.csv_text(frame(view.tables)))
+        best = view.deliverable()
+        if best.data:
+            folder.write("best.json", json.dumps(best.data, indent=2))
+        if best.module:
+            folder.write("best.py", best.module)
+        report = folder.write("report.html", page.report_html(view))
+        if "perfetto" in formats:
+            folder.write(EXPORTS["perfetto"], _perfetto_trace(view.tables))
+        if "netron" in formats:
+            _annotate(view, folder, model)
+        return report
     finally:
         folder.release()
 
 
 def _save_files(view: View, folder: Folder) -> None:
-    """If the folder has no room, those that are only temporary are moved to one that lasts."""
+    """Copy the view's files into the folder. If that fails, save temporary ones elsewhere."""
     try:
         for file in view.files:
             folder.write(file.name, file)
@@ -40,40 +58,73 @@ def _save_files(view: View, folder: Folder) -> None:
         kept = Path(tempfile.mkdtemp(prefix="kept-by-onnxprof-"))
         view.files = [Path(shutil.move(file, kept / file.name)) for file in view.files]
         with suppress(OSError):
-            for name, text in view.texts().items():
-                (kept / name).write_text(text, encoding="utf-8")
-        names = some((each.name for each in sorted(kept.iterdir())), 4)
+            if module := view.deliverable().module:
+                (kept / "best.py").write_text(module, encoding="utf-8")
+        names = some((file.name for file in sorted(kept.iterdir())), 4)
         raise OSError(
             error.errno, f"{error.strerror}. Instead, {kept} holds {names}", error.filename
         ) from error
 
 
-def _write(view: View, folder: Folder, formats: Iterable[str], model: Path | None) -> Path:
-    for name, frame in view.frames.items():
-        folder.write(f"{name}.csv", data.csv_text(frame(view.tables)))
-    for name, document in view.documents().items():
-        if document is not None:
-            folder.write(f"{name}.json", json.dumps(document, indent=2))
-    for name, text in view.texts().items():
-        folder.write(name, text)
-    report = folder.write("report.html", page.report_html(view))
-    if "perfetto" in formats:
-        folder.write(EXPORTS["perfetto"], exports.perfetto_trace(view.tables))
-    if "netron" in formats:
-        _annotate(view, folder, model)
-    return report
-
-
 def _annotate(view: View, folder: Folder, model: Path | None) -> None:
-    """Annotate the given model, or else the first one that was measured."""
+    """Write the Netron export of the given model, or else of the first that was measured."""
     sources = view.recording.sources
     path = model or Path(sources[0].file).expanduser()
     hashes = ("", sha256(path)) if path.is_file() else ()
-    if (source := next((each for each in sources if each.sha256 in hashes), None)) is None:
+    source = next((source for source in sources if source.sha256 in hashes), None)
+    if source is None:
         raise InputError(
             f"Annotating needs the ONNX file that was measured, and {path} is not it. "
             "Name it with onnxprof report FOLDER --export netron --model FILE."
         )
     with tempfile.TemporaryDirectory() as scratch:
-        for file in exports.write_annotated(view.tables, path, source.name, Path(scratch)):
+        for file in _write_annotated(view.tables, path, source.name, Path(scratch)):
             folder.write(file.name, file)
+
+
+def _perfetto_trace(tables: Tables) -> str:
+    """Return a trace of one typical call for each case, with its kernels laid end to end."""
+    events: list[dict[str, Any]] = []
+    for index in tables.timed:
+        track = {"pid": index + 1, "tid": 1}
+        name = {"name": tables.ids[index]}
+        events.append({"ph": "M", "name": "process_name", **track, "args": name})
+        kernels = tables.kernels_of[index]
+        shown = data.records(
+            kernels[["kernel", "layers", "pattern", "module", "calls", "gflops_per_s"]]
+        )
+        start_ns = 0
+        kernel: Any
+        for kernel, arguments in zip(kernels.itertuples(), shown, strict=True):
+            # Whole nanoseconds: Perfetto drops a slice that rounding makes overlap the last one.
+            length_ns = round(kernel.time_ms * 1e6)
+            event = {"ph": "X", "name": title(kernel), "cat": kernel.op_type, **track}
+            events.append(event | {"ts": start_ns / 1e3, "dur": length_ns / 1e3, "args": arguments})
+            start_ns += length_ns + 1
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
+def _write_annotated(tables: Tables, source: Path, name: str, scratch: Path) -> list[Path]:
+    """Write a copy of the model in which each node's description gives its time in each case."""
+    notes: dict[str, dict[str, str]] = defaultdict(dict)
+    for index in (i for i, case in tables.timed.items() if case.model == name):
+        label, kernels = tables.labels[index], tables.kernels_of[index]
+        for layers in kernels["layers"]:
+            for layer in layers[1:]:
+                notes[layer][label] = f"fused into {layers[0]}"
+        # Kernels that the runtime inserted have no layer, and so fall out of the groups.
+        totals = kernels.groupby(kernels["layers"].str[0])[["time_ms", "share"]].sum(min_count=1)
+        for layer, time_ms, share in totals.itertuples():
+            notes[layer][label] = f"{number(time_ms)} ms ({percent(share)})"
+        for layer, _ in tables.measurements[index].folded:
+            notes[layer][label] = "did not run"
+    model = open_model(source, name, scratch)
+    names = {node.key: node.name for node in model.graph.nodes}
+    proto = load_whole(model)
+    for node in (node for graph in graphs(proto.graph) for node in graph.node):
+        node.name = names.get(node.name, node.name)
+        if times := notes.get(node.name):
+            node.doc_string = "\n".join(f"{label}: {text}" for label, text in times.items())
+            for label, text in times.items():
+                node.metadata_props.add(key=f"onnxprof {label}", value=text)
+    return save_whole(proto, scratch / EXPORTS["netron"])

@@ -1,10 +1,10 @@
-"""The tables on a case that ran many samples."""
+"""Tables on a case that ran many of the user's samples."""
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.inputs.samples import evenly
 from onnxprof.profiler.samples import DIFFERENT, by_shape, contrast, timed_samples
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.summary import Table
+from onnxprof.report.summary import Table, titled
 
 MOST_SHAPES = 8
 MOST_SLOWEST = 5
@@ -37,7 +37,6 @@ def why_none_is_slowest(tables: Tables, index: int) -> str:
 def sample_tables(tables: Tables, index: int) -> list[Table]:
     if (rows := timed_samples(tables, index)).empty:
         return []
-    where = f" ({tables.labels[index]})" if len(tables.ids) > 1 else ""
     details = []
     if len(shapes := by_shape(rows)) > 1:
         places = [*evenly(list(range(len(shapes) - 1)), MOST_SHAPES - 1), len(shapes) - 1]
@@ -49,7 +48,7 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
             "ms": map(number, shown["mean_ms"]),
         }
         note = f"These are {len(shown)} of {len(shapes)} shapes." * (len(shown) < len(shapes))
-        details.append(Table.of(f"Latency by shape{where}", columns, note))
+        details.append(Table.of(titled("Latency by shape", tables, index), columns, note))
     ranked = rows.sort_values("latency_ms", ascending=False)
     shown = ranked.iloc[[*range(min(MOST_SLOWEST, len(ranked) - 1)), -1]]
     columns = {
@@ -65,15 +64,17 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
     )
     # Among samples of one shape, some are the slowest by chance alone.
     if (differing := contrast(tables, index)) or len(shapes) > 1:
-        details.append(Table.of(f"The slowest samples, and the quickest{where}", columns, note))
+        title = titled("The slowest samples, and the quickest", tables, index)
+        details.append(Table.of(title, columns, note))
     if differing and len(kernels := differing.kernels):
         kernels = kernels[kernels["added_ms"] >= WORTH_LISTING * kernels["added_ms"].sum()]
-        if len(kernels := kernels[:MOST_LAYERS]):
-            columns = {
-                "<layer": kernels["layer"],
-                "<type": kernels["op_type"],
-                "quickest ms": map(number, kernels["quickest_ms"]),
-                "slowest ms": map(number, kernels["slowest_ms"]),
-            }
-            details.append(Table.of(f"Where the slowest sample loses its time{where}", columns))
+        kernels = kernels[:MOST_LAYERS]
+        columns = {
+            "<layer": kernels["layer"],
+            "<type": kernels["op_type"],
+            "quickest ms": map(number, kernels["quickest_ms"]),
+            "slowest ms": map(number, kernels["slowest_ms"]),
+        }
+        title = titled("Where the slowest sample loses its time", tables, index)
+        details.append(Table.of(title, columns))
     return details

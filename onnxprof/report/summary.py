@@ -1,4 +1,4 @@
-"""What a result says, as plain text and tables. The terminal, Markdown and HTML all draw it."""
+"""The text and tables of a result, which the terminal, Markdown and HTML all draw."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,25 +6,28 @@ from typing import Any, Self
 
 from onnxprof.profiler.diagnostic import Finding
 from onnxprof.profiler.tables import Tables
+from onnxprof.results.case import Case
 from onnxprof.results.measurement import Status
-from onnxprof.results.sweeps import varying
+from onnxprof.results.sweeps import labels, varying
 from onnxprof.text import counted, some
 
 
 @dataclass(frozen=True)
 class Table:
+    """A titled table of text cells. One that has no rows is not shown."""
+
     title: str
     # A heading that starts with < marks a column of text. The others hold numbers.
     headings: list[str]
     rows: list[list[str]]
     note: str = ""
-    # The report leaves it out, since it shows the same for whichever case is selected.
+    # Whether the report shows it under the selected case, and so not among the details.
     per_case: bool = False
-    # What its terms mean. Unlike the note, the short form for the terminal leaves this out.
+    # Explains the columns. Unlike the note, the terminal only shows this with --verbose.
     legend: str = ""
     # The report shows every row, and the other formats this many.
     most: int | None = None
-    # For each row, the names of further layers that it stands for, by which it can be found.
+    # For each row, the other layers that it covers. The report's filter matches these too.
     members: Sequence[Sequence[str]] = ()
 
     def shortened(self) -> Self:
@@ -34,54 +37,75 @@ class Table:
         return replace(self, rows=self.rows[: self.most], note=note, most=None)
 
     def columns(self) -> list[tuple[str, bool]]:
+        """Return each heading, with whether its column holds text rather than numbers."""
         return [(heading.removeprefix("<"), heading.startswith("<")) for heading in self.headings]
 
     @classmethod
     def of(
         cls, title: str, columns: Mapping[str, Iterable[str]], note: str = "", **more: Any
     ) -> Self:
-        """From the cells under each heading. A column with only empty cells is left out."""
-        used = {name: cells for name, each in columns.items() if any(cells := list(each))}
-        return cls(
-            title, list(used), list(map(list, zip(*used.values(), strict=True))), note, **more
-        )
+        """Build a table from the cells under each heading, leaving out columns that are empty."""
+        used = {name: cells for name, column in columns.items() if any(cells := list(column))}
+        rows = [list(row) for row in zip(*used.values(), strict=True)]
+        return cls(title, list(used), rows, note, **more)
 
 
 @dataclass
 class Summary:
     title: str
     conditions: str
-    # What makes the figures mislead. It is shown before any of them.
+    # Reasons to distrust the figures, which are shown before them.
     warnings: list[str] = field(default_factory=list)
     headlines: list[str] = field(default_factory=list)
-    # Faster candidates that were not handed over, each as a sentence and the command that gets it.
+    # Faster candidates that `tune` passed over: a sentence, and the command that takes one.
     offers: list[tuple[str, str]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     # The answer, and then the tables that back it up.
     overview: list[Table] = field(default_factory=list)
     details: list[Table] = field(default_factory=list)
-    # What the report also shows on its first screen.
+    # Further tables that the report shows on its first screen.
     leading: list[Table] = field(default_factory=list)
-    # What stands for the details in the short form: a few small tables, and single lines.
+    # Without --verbose, the terminal shows these tables and lines in place of the details.
     glance: list[Table] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     code: str = ""
-    # Only the short form has one.
+    # The closing lines, which only `at_a_glance` sets.
     footer: list[str] = field(default_factory=list)
 
     def finding_texts(self) -> list[str]:
-        return [f"{text} {command}" for text, command in self.offers] + [
-            f"{each.where}: " * bool(each.where)
-            + each.text
-            + f" To test: {each.command}" * bool(each.command)
-            for each in self.findings
-        ]
+        """Return each offer and each finding as one line, which ends in its command."""
+        offers = [f"{text} {command}" for text, command in self.offers]
+        return offers + [" ".join(finding_parts(finding)) for finding in self.findings]
+
+
+def finding_parts(finding: Finding) -> list[str]:
+    """Return a finding's text, followed by the command that tests it if there is one."""
+    text = prefixed(finding.where, finding.text)
+    return [f"{text} To test:", finding.command] if finding.command else [text]
+
+
+def prefixed(label: str, text: str) -> str:
+    return f"{label}: {text}" if label else text
+
+
+def titled(title: str, tables: Tables, index: int) -> str:
+    """Add a case's label to a title, in brackets, if the result has more than one case."""
+    return f"{title} ({tables.labels[index]})" if len(tables.ids) > 1 else title
+
+
+def labels_without(cases: Mapping[int, Case], setting: str) -> dict[int, str]:
+    """Label each case by what sets it apart from the others, ignoring one setting."""
+    return dict(zip(cases, labels(list(cases.values()), without=setting), strict=True))
+
+
+def has_latency(tables: Tables) -> bool:
+    return any(tables.latencies[index] for index in tables.measured)
 
 
 def conditions(tables: Tables) -> str:
-    """What all the cases have in common."""
+    """Return one line on what all the cases share: settings, runtime, machine and weights."""
     recording = tables.recording
     cases = list(tables.measured.values()) or [m.case for m in tables.measurements]
     hidden = varying(cases) | {"model", "host"}
@@ -96,13 +120,13 @@ def conditions(tables: Tables) -> str:
 
 
 def problems(tables: Tables) -> list[str]:
-    """The cases that failed or were skipped, with one line for each reason."""
+    """Return a line for each reason why cases failed or were skipped."""
     names: dict[tuple[str, str], list[str]] = {}
     for label, measurement in zip(tables.labels, tables.measurements, strict=True):
         # What became of a fix is in the table of fixes.
         if measurement.status is not Status.OK and not measurement.case.fixes:
             names.setdefault(measurement.shown_status(), []).append(label)
     return [
-        f"{status.capitalize()} ({some(labels, 3, '; ')}): {reason.rstrip('.')}."
-        for (status, reason), labels in names.items()
+        f"{status.capitalize()} ({some(cases, 3, '; ')}): {reason.rstrip('.')}."
+        for (status, reason), cases in names.items()
     ]

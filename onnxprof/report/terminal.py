@@ -1,9 +1,10 @@
-"""A summary for the terminal. Users' names go in as `Text`, so they are never read as markup."""
+"""Draws a summary in the terminal. Users' names are `Text`, so rich never reads them as markup."""
 
 import io
 import re
 import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 from rich import box
 from rich.cells import cell_len
@@ -11,8 +12,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from onnxprof.profiler.diagnostic import Finding
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import Summary, Table, finding_parts
 from onnxprof.text import printable
 
 WIDTH = 100
@@ -27,10 +27,10 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _wrapped(text: str, width: int, style: str = "", bullet: str = "") -> list[RenderableType]:
-    """No line ends inside a word or between quotes, where a copied path would break."""
+    """Wrap text, but never inside a word or between quotes, where a copied path would break."""
     held = _QUOTED.sub(lambda quoted: quoted[0].replace(" ", "\0"), printable(text))
-    indents = {"initial_indent": bullet, "subsequent_indent": " " * len(bullet)}
-    lines = textwrap.wrap(held, width, **indents, break_long_words=False, break_on_hyphens=False)  # type: ignore[arg-type]
+    indents: dict[str, Any] = {"initial_indent": bullet, "subsequent_indent": " " * len(bullet)}
+    lines = textwrap.wrap(held, width, **indents, break_long_words=False, break_on_hyphens=False)
     return [_unbroken(line.replace("\0", " "), style) for line in lines]
 
 
@@ -39,32 +39,22 @@ def _unbroken(text: str, style: str = "") -> Text:
 
 
 def _list(heading: str, items: list[list[RenderableType]]) -> list[RenderableType]:
-    return ["", Text(heading, "bold"), *(line for each in items for line in each)] if items else []
-
-
-def _finding(finding: Finding, width: int) -> list[RenderableType]:
-    """Its command has a line to itself, however long."""
-    text = f"{finding.where}: " * bool(finding.where) + finding.text
-    lines = _wrapped(text + " To test:" * bool(finding.command), width, bullet=BULLET)
-    return lines + ([_unbroken(f"   {finding.command}")] if finding.command else [])
+    return ["", Text(heading, "bold"), *(line for item in items for line in item)] if items else []
 
 
 def _least_width(table: Table, position: int) -> int:
-    """Names may wrap. Numbers never do."""
+    """Return the narrowest width for a column. Text may wrap, but numbers never do."""
     heading, is_text = table.columns()[position]
     widest = max((cell_len(row[position]) for row in table.rows), default=0)
-    return max(
-        min(widest, LEAST_TEXT) if is_text else widest,
-        *(min(len(word), LEAST_TEXT) for word in heading.split()),
-        1,
-    )
+    words = (min(len(word), LEAST_TEXT) for word in heading.split())
+    return max(min(widest, LEAST_TEXT) if is_text else widest, *words, 1)
 
 
 def _parts(table: Table, width: int) -> Iterator[list[int]]:
-    """The columns of tables that each fit the width. Each repeats the first, which names a row."""
+    """Split a table's columns into groups that fit the width. Each repeats the first column."""
     part = [0]
     for position in range(1, len(table.headings)):
-        needed = sum(_least_width(table, each) + GAP for each in (*part, position))
+        needed = sum(_least_width(table, column) + GAP for column in (*part, position))
         if needed > width and len(part) > 1:
             yield part
             part = [0]
@@ -73,7 +63,7 @@ def _parts(table: Table, width: int) -> Iterator[list[int]]:
 
 
 def _grid(table: Table, positions: list[int], width: int) -> Grid:
-    """Every width is set here, as rich would make room by cropping any column."""
+    """Build a rich table of these columns, with explicit widths so that rich crops nothing."""
     widths = {position: _least_width(table, position) for position in positions}
     spare = width - sum(widths.values()) - GAP * len(positions)
     wanted = {
@@ -81,31 +71,24 @@ def _grid(table: Table, positions: list[int], width: int) -> Grid:
         for p in positions
     }
     for left, position in enumerate(sorted(positions, key=lambda p: wanted[p] - widths[p])):
-        widths[position] += (
-            more := min(wanted[position] - widths[position], spare // (len(positions) - left))
-        )
+        more = min(wanted[position] - widths[position], spare // (len(positions) - left))
+        widths[position] += more
         spare -= more
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim", padding=(0, 0, 0, 1))
-    for position, column_width in widths.items():
+    for position, size in widths.items():
         heading, is_text = table.columns()[position]
-        grid.add_column(
-            _text(heading),
-            justify="left" if is_text else "right",
-            overflow="fold",
-            width=max(column_width, 1),
-        )
+        justify: Any = "left" if is_text else "right"
+        grid.add_column(_text(heading), justify=justify, overflow="fold", width=max(size, 1))
     for row in table.rows:
         # rich would drop the trailing spaces that line a column up.
         cells = (row[position] for position in positions)
-        grid.add_row(
-            *(Text(c.replace(" ", "\xa0")) if c.endswith(" ") else _text(c) for c in cells)
-        )
+        grid.add_row(*(Text(c.replace(" ", "\xa0")) if c[-1:] == " " else _text(c) for c in cells))
     return grid
 
 
-def draw_table(table: Table, width: int) -> list[RenderableType]:
+def _table(table: Table, width: int) -> list[RenderableType]:
     table = table.shortened()
-    grids = [each for part in _parts(table, width) for each in ("", _grid(table, part, width))][1:]
+    grids = [line for part in _parts(table, width) for line in ("", _grid(table, part, width))][1:]
     under = [_text(f" {text}", "dim")] if (text := f"{table.note} {table.legend}".strip()) else []
     return ["", _text(table.title, "bold"), *grids, *under]
 
@@ -113,22 +96,30 @@ def draw_table(table: Table, width: int) -> list[RenderableType]:
 def draw(summary: Summary, width: int) -> Group:
     parts: list[RenderableType] = [_text(summary.title, "bold"), _text(summary.conditions, "dim")]
     for texts, style in ((summary.warnings, "yellow"), (summary.headlines, "bold")):
-        parts += ["", *(x for text in texts for x in _wrapped(text, width, style))] * bool(texts)
+        parts += ["", *(line for text in texts for line in _wrapped(text, width, style))] * bool(
+            texts
+        )
     for text, command in summary.offers:
         parts += ["", *_wrapped(text, width), _unbroken(f"  {command}")]
-    parts += _list("Findings", [_finding(each, width) for each in summary.findings])
+    findings = [
+        # A command has a line to itself, however long, so that it can be copied.
+        _wrapped(text, width, bullet=BULLET) + [_unbroken(f"   {command}") for command in commands]
+        for text, *commands in map(finding_parts, summary.findings)
+    ]
+    parts += _list("Findings", findings)
     for table in [*summary.overview, *summary.details]:
-        parts += draw_table(table, width)
-    parts += _list("Not measured", [_wrapped(x, width, "red", BULLET) for x in summary.problems])
-    parts += _list("Notes", [_wrapped(x, width, bullet=BULLET) for x in summary.notes])
+        parts += _table(table, width)
+    parts += _list(
+        "Not measured", [_wrapped(line, width, "red", BULLET) for line in summary.problems]
+    )
+    parts += _list("Notes", [_wrapped(line, width, bullet=BULLET) for line in summary.notes])
     footer = [line for text in summary.footer for line in _wrapped(text, width)]
     return Group(*parts, *(["", *footer] if footer else ()))
 
 
 def plain_text(summary: Summary, width: int = WIDTH) -> str:
     buffer = io.StringIO()
-    Console(file=buffer, width=width, color_system=None, force_jupyter=False).print(
-        draw(summary, width), crop=False
-    )
+    console = Console(file=buffer, width=width, color_system=None, force_jupyter=False)
+    console.print(draw(summary, width), crop=False)
     lines = [line.rstrip() for line in buffer.getvalue().replace("\xa0", " ").splitlines()]
     return "\n".join(lines + (["", summary.code] if summary.code else []))

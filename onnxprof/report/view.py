@@ -1,7 +1,8 @@
-"""A view decides what is shown of a recording. Each kind of result has a subclass of it."""
+"""The base class of views, and the look-up of the view for each kind of result."""
 
 import importlib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -9,13 +10,7 @@ from typing import Any, ClassVar, Generic, get_args
 
 import pandas as pd
 
-from onnxprof.profiler.caveats import (
-    MODEL_CHECKS,
-    busy_warning,
-    caveats,
-    guess_warning,
-    simulation_warning,
-)
+from onnxprof.profiler import caveats
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.pytorch import export_warning
@@ -25,10 +20,25 @@ from onnxprof.results.shareable import shareable
 from onnxprof.text import some
 
 Frames = dict[str, Callable[[Tables[Any]], pd.DataFrame]]
-_WARNINGS = (simulation_warning, export_warning, guess_warning)
+_WARNINGS = (caveats.simulation_warning, export_warning, caveats.guess_warning)
+
+
+@dataclass(frozen=True)
+class Deliverable:
+    """What a tuning run hands to the user. All of it is empty if there is no winner."""
+
+    # The contents of best.json and of best.py.
+    data: dict[str, Any] | None = None
+    module: str = ""
+    # The winner's case, on which the report opens.
+    case: int | None = None
+    # The code that opens the winner in languages other than Python, by language.
+    snippets: dict[str, str] = field(default_factory=dict)
 
 
 class View(Generic[Kind]):
+    """Decides what is shown of a recording. Each kind of result has a subclass."""
+
     # The CSV files by name, and the other files that a result of this kind can have.
     frames: ClassVar[Frames] = {
         name: attrgetter(name)
@@ -36,62 +46,53 @@ class View(Generic[Kind]):
     }
     file_names: ClassVar[tuple[str, ...]] = ()
     charts_heading, code_heading = "Charts", "To reproduce it"
-    checks = MODEL_CHECKS
+    checks = caveats.MODEL_CHECKS
 
     def __init__(self, recording: Kind, files: Iterable[Path] = ()) -> None:
-        """`files` go into the result's folder as they are."""
         recording = shareable(recording)
-        self.recording, self.tables, self.files = recording, Tables(recording), list(files)
+        self.recording, self.tables = recording, Tables(recording)
+        # These are copied into the result's folder as they are.
+        self.files = list(files)
         self.folder: Path | None = None
 
     def place_in(self, folder: Path) -> None:
-        """From now on, its code opens the files in that folder."""
+        """Record the folder that the result is saved in, which the summary's code refers to."""
         self.folder = folder
         vars(self).pop("summary", None)
 
     @cached_property
     def summary(self) -> Summary:
-        summary = Summary(
-            some((source.name for source in self.recording.sources), 4),
-            conditions(self.tables),
-            warnings=[x for warning in _WARNINGS for x in warning(self.tables)],
-            problems=problems(self.tables),
-            notes=caveats(self.tables, self.notes(), self.checks),
-        )
-        self.describe(summary)
-        summary.headlines[:0] = busy_warning(self.tables)
+        summary = self.summarize()
+        summary.headlines[:0] = caveats.busy_warning(self.tables)
+        summary.overview = [table for table in summary.overview if table.rows]
+        summary.details = [table for table in summary.details if table.rows]
         return summary
 
-    def describe(self, summary: Summary) -> None:
-        """Add the headlines, findings and tables."""
+    def start_summary(self, notes: Iterable[str] = ()) -> Summary:
+        """Return a summary with the parts that all kinds share, and these extra notes."""
+        return Summary(
+            some((source.name for source in self.recording.sources), 4),
+            conditions(self.tables),
+            warnings=[text for warnings in _WARNINGS for text in warnings(self.tables)],
+            problems=problems(self.tables),
+            notes=caveats.caveats(self.tables, notes, self.checks),
+        )
+
+    def summarize(self) -> Summary:
+        """Return `start_summary()` with this kind's headlines, findings and tables added."""
         raise NotImplementedError
 
-    def notes(self) -> Iterable[str]:
-        return ()
-
-    def documents(self) -> dict[str, Any]:
-        """Values for `--format json`. Each one that is not None is also saved as NAME.json."""
-        return {}
-
-    def texts(self) -> dict[str, str]:
-        """Further files, by their names."""
-        return {}
-
-    def other_languages(self) -> dict[str, str]:
-        """The summary's code in further languages, which only the report shows."""
-        return {}
-
-    def charts(self) -> list[Chart]:
-        """The report's charts across the cases. It is only called if some case has a latency."""
-        return []
+    def charts(self) -> Iterable[Chart | None]:
+        """Return the report's charts across the cases. Only called if some case has a latency."""
+        raise NotImplementedError
 
     def report_tables(self) -> list[Table]:
-        """Tables that are too long for the terminal."""
+        """Return the tables that only the report shows, as they are too long for the terminal."""
         return []
 
-    def first_case(self) -> int:
-        """The case that the report opens on."""
-        return next(iter(self.tables.timed or self.tables.measured), 0)
+    def deliverable(self) -> Deliverable:
+        """Return the winner's data and code. Only the kinds that tune have one."""
+        return Deliverable()
 
 
 def kind_module(kind: str) -> Any:

@@ -25,11 +25,11 @@ function livenMarks(kernelKey) {
     if (!mark) return;
     mark.classList.add("told");
     // The browser's own tips, which serve without a script, would cover this one.
-    for (const each of mark.dataset.text ? [] : mark.closest(".marks").querySelectorAll(".mark")) {
-      each.dataset.text = each.getAttribute("title") ?? each.textContent;
-      each.setAttribute("aria-label", each.dataset.text);
-      each.removeAttribute("title");
-      each.querySelector("title")?.remove();
+    for (const sibling of mark.dataset.text ? [] : mark.closest(".marks").querySelectorAll(".mark")) {
+      sibling.dataset.text = sibling.getAttribute("title") ?? sibling.textContent;
+      sibling.setAttribute("aria-label", sibling.dataset.text);
+      sibling.removeAttribute("title");
+      sibling.querySelector("title")?.remove();
     }
     tip.textContent = mark.dataset.text;
     const box = mark.getBoundingClientRect();
@@ -41,7 +41,7 @@ function livenMarks(kernelKey) {
   function follow({ dataset: to }) {
     if (to.still !== undefined) return;
     const changes = to.case === undefined ? {} : { case: to.case };
-    const inKernels = [to.kernel, to.types, to.module].some((each) => each !== undefined);
+    const inKernels = [to.kernel, to.types, to.module].some((key) => key !== undefined);
     if (inKernels) Object.assign(changes, { find: "", module: to.module ?? "", types: to.types ?? "", small: to.small ?? "" });
     // A filter could hide the row that it leads to.
     for (const key of state.keys()) if (key.startsWith("find ")) changes[key] = "";

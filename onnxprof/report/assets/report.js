@@ -44,7 +44,7 @@
   for (const [name, starts] of [["beforeprint", true], ["afterprint", false]]) {
     addEventListener(name, () => {
       if (starts) closed = [...document.querySelectorAll("details:not([open])")];
-      for (const each of closed) each.open = starts;
+      for (const details of closed) details.open = starts;
       printing = starts;
       state.changed();
     });

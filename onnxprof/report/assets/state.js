@@ -61,7 +61,7 @@ const ariaSort = (sort, key) => (sort === key ? "ascending" : sort === `-${key}`
 
 // Unknown values go last, whichever way the column is sorted. Padding puts layer 9 before layer 10.
 function inOrder(rows, value, descends) {
-  const padded = (each) => (typeof each === "string" ? each.toLowerCase().replace(/\d+/g, (n) => n.padStart(12, "0")) : each);
+  const padded = (value) => (typeof value === "string" ? value.toLowerCase().replace(/\d+/g, (n) => n.padStart(12, "0")) : value);
   const compare = ([a], [b]) => (a === null || b === null ? (a === null) - (b === null) : ((a > b) - (a < b)) * (descends ? -1 : 1));
   return rows.map((row) => [padded(value(row)), row]).sort(compare).map(([, row]) => row);
 }
@@ -76,7 +76,7 @@ function matching(rows, text, textOf) {
     return new RegExp(before + body + after, "iu");
   }
   const words = text.split(/\s+/).filter(Boolean);
-  const having = (patterns) => rows.filter((row) => patterns.every((each) => each.test(textOf(row))));
+  const having = (patterns) => rows.filter((row) => patterns.every((pattern) => pattern.test(textOf(row))));
   if (!words.length) return rows;
   const whole = having([pattern(words)]);
   // A number belongs to the word beside it, so the two are never looked for apart.

@@ -10,7 +10,7 @@ function withMembers(title, members, find) {
 }
 
 function elsewhere(find) {
-  const titles = [...finders.values()].filter((each) => each.block.isConnected && each.found(find).length).map((each) => each.title);
+  const titles = [...finders.values()].filter((finder) => finder.block.isConnected && finder.found(find).length).map((finder) => finder.title);
   return titles.length ? ` It is in: ${titles.slice(0, 3).join("; ")}.` : "";
 }
 

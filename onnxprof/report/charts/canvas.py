@@ -1,4 +1,4 @@
-"""The look that all charts share. Margins are fixed, since automatic layout is slow."""
+"""The figure, axes and labels that all charts share. Margins are fixed, as auto-layout is slow."""
 
 import io
 import math
@@ -12,13 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from onnxprof.profiler.tables import Tables
+from onnxprof.report.charts.styles import GREY
 from onnxprof.text import printable
 
-# After Okabe and Ito's palette, for colour blindness, and readable on white and on near-black.
-COLOURS = ("#2a85c7", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#a39a1e")
-GREY = "#8a8f98"
-MARKERS = "osD^vPX<>"
-OTHER = "other"
 WIDTH_IN, PLOT_IN, ROW_IN = 4.8, 2.3, 0.2
 FONT_PT = 9
 # A generous width for one character at that size.
@@ -27,38 +23,55 @@ LABEL_CHARACTERS = 52
 ROW_CHARACTERS = 26
 # A logarithmic axis spans at least this factor, so that it has ticks and noise stays small.
 NARROWEST = 2
+_LEGEND_STYLE: dict[str, Any] = {
+    "loc": "lower left",
+    "frameon": False,
+    "fontsize": FONT_PT,
+    "borderaxespad": 0.1,
+    "handletextpad": 0.5,
+    "columnspacing": 1.0,
+    "labelspacing": 0.45,
+}
 
 
 @dataclass(frozen=True)
 class Mark:
-    """A point or a box that the report makes live. A point's two corners are the same."""
+    """A point or a box of a chart, with a tooltip and a link. A point has two equal corners."""
 
     corners: tuple[tuple[float, float], tuple[float, float]]
     text: str
-    # Its row: a `case`, a `kernel` by its position, kernels to `find`, or a table's row by `name`.
-    leads: Mapping[str, Any]
+    # What a click selects: a `case`, a `kernel` by position, operator `types`, or a row by `name`.
+    link: Mapping[str, Any]
 
 
 class Chart(Figure):
-    """A figure that shows itself in a notebook without a pyplot backend."""
+    """A figure that lists its marks for the report, and shows in a notebook without pyplot."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, legend_labels: Sequence[str] = (), **options: Any) -> None:
         super().__init__(**options)
         self.marks: list[Mark] = []
-        # What the report says under it.
-        self.caption = ""
+        self.caption, self._legend_labels = "", legend_labels
 
-    def mark(self, x: Any, y: Any, text: str, **leads: Any) -> None:
-        self.box((x, y), (x, y), text, **leads)
+    def mark(self, x: Any, y: Any, text: str, **link: Any) -> None:
+        self.mark_box((x, y), (x, y), text, **link)
 
-    def bar(self, length: Any, place: float, text: str, height: float = 0.6, **leads: Any) -> None:
-        """As `barh` draws one."""
-        self.box((0, place - height / 2), (length, place + height / 2), text, **leads)
+    def mark_bar(self, length: Any, y: float, text: str, height: float = 0.6, **link: Any) -> None:
+        """Add a mark that covers a bar drawn by `barh`."""
+        self.mark_box((0, y - height / 2), (length, y + height / 2), text, **link)
 
-    def box(self, one: tuple[Any, Any], other: tuple[Any, Any], text: str, **leads: Any) -> None:
-        if not any(map(pd.isna, (*one, *other))):
-            corners = (float(one[0]), float(one[1])), (float(other[0]), float(other[1]))
-            self.marks.append(Mark(corners, text, leads))
+    def mark_box(
+        self, start: tuple[Any, Any], end: tuple[Any, Any], text: str, **link: Any
+    ) -> None:
+        if not any(map(pd.isna, (*start, *end))):
+            corners = (float(start[0]), float(start[1])), (float(end[0]), float(end[1]))
+            self.marks.append(Mark(corners, text, link))
+
+    def add_legend(self, handles: Iterable[Any]) -> None:
+        """Draw the legend, with one handle for each label that was given to `new_chart`."""
+        if labels := self._legend_labels:
+            # A label that starts with an underscore would be left out.
+            texts = [f" {label}" for label in fitted(labels)]
+            self.legend(list(handles), texts, ncols=_legend_columns(labels), **_LEGEND_STYLE)
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
@@ -66,8 +79,13 @@ class Chart(Figure):
         return buffer.getvalue()
 
 
+def case_link(tables: Tables, index: Any) -> dict[str, Any]:
+    """Return the link of a mark that selects a case, and that case's row in a table."""
+    return {"case": index, "name": tables.labels[index]}
+
+
 def fitted(labels: Sequence[str], most: int = LABEL_CHARACTERS, lines: int = 1) -> list[str]:
-    """Long labels lose their middle, at whichever place leaves the most of them distinct."""
+    """Shorten long labels with an ellipsis, placed where it keeps the most of them distinct."""
     texts = [printable(label) for label in labels]
     heads = sorted(range(most), key=lambda head: abs(head - most // 3))
     cuts = (
@@ -86,57 +104,23 @@ def shorten(text: str, most: int = LABEL_CHARACTERS) -> str:
     return fitted([text], most)[0]
 
 
-def style(position: int) -> dict[str, Any]:
-    """No two series differ by colour alone."""
-    return {
-        "color": COLOURS[position % len(COLOURS)],
-        "marker": MARKERS[position % len(MARKERS)],
-        "markersize": 4.5,
-    }
-
-
-def other_types(tables: Tables, types: Iterable[str]) -> str:
-    """A sentence on those that have no look of their own."""
-    others = sorted(set(types) - type_styles(tables).keys())
-    return f"Other is {', '.join(others)}." if others else ""
-
-
-def case_leads(tables: Tables, index: Any) -> dict[str, Any]:
-    return {"case": index, "name": tables.labels[index]}
-
-
-def type_styles(tables: Tables) -> dict[str, dict[str, Any]]:
-    """One look for each of the weightiest operator types, the same in every chart."""
-    shares = tables.op_types.dropna().groupby("op_type")["share"].sum().nlargest(len(COLOURS))
-    styles = {str(name): style(position) for position, name in enumerate(shares.index)}
-    return styles | {OTHER: {"color": GREY, "marker": ".", "markersize": 4.5}}
-
-
 def new_chart(
     title: str, x: str, y: str = "", legend: Sequence[str] = (), rows: Sequence[str] = ()
 ) -> tuple[Chart, Axes]:
-    """`legend` reserves room for those labels. `rows` makes it a chart of labelled rows."""
+    """Return an empty chart with room for its legend. `rows` are labels down the y axis."""
     row_labels = fitted(rows, 2 * ROW_CHARACTERS, lines=2)
     row_in = ROW_IN * (1.8 if any("\n" in label for label in row_labels) else 1.2)
     plot_in = max(len(rows), 2) * row_in if rows else PLOT_IN
     longest = min(max(map(len, row_labels), default=0), ROW_CHARACTERS)
     left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
-    below_in = (
-        0.55 + ROW_IN * math.ceil(len(legend) / _legend_columns(legend)) + (0.1 if legend else 0)
-    )
+    legend_rows = math.ceil(len(legend) / _legend_columns(legend))
+    below_in = 0.55 + ROW_IN * legend_rows + (0.1 if legend else 0)
     height_in = below_in + plot_in + 0.35
-    chart = Chart(figsize=(WIDTH_IN, height_in))
-    axes = chart.add_axes(
-        (
-            left_in / WIDTH_IN,
-            below_in / height_in,
-            1 - (left_in + 0.25) / WIDTH_IN,
-            plot_in / height_in,
-        )
-    )
-    chart.suptitle(
-        shorten(title), x=0.01, y=1 - 0.05 / height_in, ha="left", size=FONT_PT + 1, weight="bold"
-    )
+    chart = Chart(legend, figsize=(WIDTH_IN, height_in))
+    left, width = left_in / WIDTH_IN, 1 - (left_in + 0.25) / WIDTH_IN
+    axes = chart.add_axes((left, below_in / height_in, width, plot_in / height_in))
+    top = 1 - 0.05 / height_in
+    chart.suptitle(shorten(title), x=0.01, y=top, ha="left", size=FONT_PT + 1, weight="bold")
     axes.set_xlabel(shorten(x, 40), size=FONT_PT)
     axes.set_ylabel(shorten(y, 32), size=FONT_PT)
     axes.tick_params(labelsize=FONT_PT, length=0)
@@ -166,27 +150,8 @@ def _legend_columns(labels: Sequence[str]) -> int:
     return max(int(WIDTH_IN / widest_in), 1)
 
 
-def add_legend(chart: Chart, handles: Iterable[Any], labels: Sequence[str]) -> None:
-    if labels:
-        # A label that starts with an underscore would be left out.
-        texts = [f" {label}" for label in fitted(labels)]
-        columns = _legend_columns(labels)
-        chart.legend(
-            list(handles),
-            texts,
-            loc="lower left",
-            ncols=columns,
-            frameon=False,
-            fontsize=FONT_PT,
-            borderaxespad=0.1,
-            handletextpad=0.5,
-            columnspacing=1.0,
-            labelspacing=0.45,
-        )
-
-
 def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
-    """Call it after plotting. `ticks` are thinned where their labels would touch."""
+    """Make the "x" or "y" axis logarithmic, after plotting. Crowded `ticks` are thinned out."""
     getattr(axes, f"set_{which}scale")("log")
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()

@@ -1,4 +1,4 @@
-"""Charts of one case."""
+"""The charts of one case: its kernels, its memory, its samples and its calls."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -8,134 +8,145 @@ import numpy as np
 from onnxprof.bench.number_format import number, percent
 from onnxprof.bench.statistics import round_medians
 from onnxprof.profiler.roofline import peak_for
+from onnxprof.profiler.samples import timed_samples
 from onnxprof.profiler.tables import Tables, title
-from onnxprof.report.charts.canvas import (
-    COLOURS,
-    GREY,
-    OTHER,
-    Chart,
-    add_legend,
-    case_leads,
-    log_axis,
-    new_chart,
-    other_types,
-    type_styles,
-)
+from onnxprof.report.charts import styles
+from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart
+from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style
 from onnxprof.results.recording import Peak
 
-# More marks than this cannot be told apart. The slowest kernels are the ones kept.
+# More marks than this would overlap. The slowest kernels are the ones kept.
 MOST_MARKS = 250
+# A series of a chart: its name in the legend, its style, and its rows.
+Group = tuple[str, Style, Any]
 
 
-def _by_type(tables: Tables, kernels: Any) -> list[tuple[str, dict[str, Any], Any]]:
-    styles = type_styles(tables)
-    kernels = kernels.nlargest(MOST_MARKS, "time_ms")
-    kinds = kernels["op_type"].where(kernels["op_type"].isin(styles), OTHER)
-    return [
-        (name, look, kernels[kinds == name])
-        for name, look in styles.items()
-        if (kinds == name).any()
-    ]
+def _by_type(tables: Tables, kernels: Any) -> list[Group]:
+    looks, kernels = styles.type_styles(tables), kernels.nlargest(MOST_MARKS, "time_ms")
+    types = kernels["op_type"].where(kernels["op_type"].isin(looks), OTHER)
+    return [(name, looks[name], kernels[types == name]) for name in looks if name in set(types)]
 
 
-def _about(kernel: Any) -> str:
-    return (
-        f"{title(kernel)} ({kernel.op_type}): {number(kernel.time_ms)} ms, {percent(kernel.share)}"
-    )
+def _kernel_mark(kernel: Any) -> tuple[str, dict[str, Any]]:
+    time = f"{number(kernel.time_ms)} ms, {percent(kernel.share)}"
+    return f"{title(kernel)} ({kernel.op_type}): {time}", {"kernel": kernel.Index}
 
 
-def op_type_bars(tables: Tables, index: int) -> Chart:
-    rows, styles = tables.rows(tables.op_types, index), type_styles(tables)
+def op_type_bars(tables: Tables, index: int) -> Chart | None:
+    if index not in tables.timed:
+        return None
+    rows, looks = tables.rows(tables.op_types, index), styles.type_styles(tables)
     chart, axes = new_chart("Time per operator type", "ms per call", rows=list(rows["op_type"]))
-    colours = [styles.get(name, styles[OTHER])["color"] for name in rows["op_type"]]
+    colours = [styles.type_colour(looks, name) for name in rows["op_type"]]
     axes.barh(range(len(rows)), rows["time_ms"], height=0.6, color=colours)
     return chart
 
 
-def layers(tables: Tables, index: int) -> Chart:
+def kernel_times(tables: Tables, index: int) -> Chart | None:
+    if index not in tables.timed:
+        return None
     kernels = tables.kernels_of[index]
     groups = _by_type(tables, kernels)
-    names = [name for name, _, _ in groups]
-    slowest = f" (slowest {MOST_MARKS})" if len(kernels) > MOST_MARKS else ""
-    chart, axes = new_chart(
-        f"Kernels in execution order{slowest}", "position", "ms per call", names
-    )
+    heading = "Kernels in execution order" + _truncation(kernels)
+    chart, axes = new_chart(heading, "position", "ms per call", [name for name, _, _ in groups])
     handles = []
     for _, look, rows in groups:
         axes.vlines(rows.index + 1, 0, rows["time_ms"], color=look["color"], linewidth=1.2)
-        smaller: dict[str, Any] = look | {"markersize": 3.5}
+        smaller: Style = look | {"markersize": 3.5}
         handles += axes.plot(rows.index + 1, rows["time_ms"], linestyle="", **smaller)
     for row in kernels.nlargest(MOST_MARKS, "time_ms").sort_index().itertuples():
-        chart.mark(cast(int, row.Index) + 1, row.time_ms, _about(row), kernel=row.Index)
-    chart.caption = other_types(tables, kernels["op_type"])
+        text, link = _kernel_mark(row)
+        chart.mark(cast(int, row.Index) + 1, row.time_ms, text, **link)
+    chart.caption = styles.other_types(tables, kernels["op_type"])
     axes.set_xlim(-0.01 * len(kernels), 1.01 * len(kernels) + 1)
     axes.set_ylim(bottom=0)
     axes.locator_params(axis="x", integer=True)
-    add_legend(chart, handles, names)
+    chart.add_legend(handles)
     return chart
 
 
-def rated(tables: Tables, index: int) -> Any:
-    """The kernels that have a place on a roofline."""
+def _truncation(kernels: Any) -> str:
+    return f" (slowest {MOST_MARKS})" if len(kernels) > MOST_MARKS else ""
+
+
+def roofline(tables: Tables, index: int) -> Chart | None:
+    if index not in tables.timed:
+        return None
     kernels = tables.kernels_of[index]
-    return kernels[(kernels["gflops_per_s"] > 0) & (kernels["gb_per_s"] > 0)]
-
-
-def roofline(tables: Tables, index: int) -> Chart:
-    ceiling = peak_for(tables.recording.peaks, tables.measurements[index])
-    heading, kernels = (
-        "Roofline" if ceiling else "Rate against arithmetic intensity",
-        rated(tables, index),
-    )
-    heading += f" (slowest {MOST_MARKS})" * (len(kernels) > MOST_MARKS)
-    chart = draw_roofline(
-        heading,
-        _by_type(tables, kernels),
-        ceiling,
-        lambda row: (_about(row), {"kernel": row.Index}),
-    )
-    chart.caption = f"{chart.caption} {other_types(tables, kernels['op_type'])}".strip()
+    kernels = kernels[(kernels["gflops_per_s"] > 0) & (kernels["gb_per_s"] > 0)]
+    if kernels.empty:
+        return None
+    peak = peak_for(tables.recording.peaks, tables.measurements[index])
+    heading = ("Roofline" if peak else "Rate against arithmetic intensity") + _truncation(kernels)
+    chart = draw_roofline(heading, _by_type(tables, kernels), peak, _kernel_mark)
+    chart.caption = f"{chart.caption} {styles.other_types(tables, kernels['op_type'])}".strip()
     return chart
 
 
 def draw_roofline(
-    heading: str,
-    groups: list[tuple[str, dict[str, Any], Any]],
-    ceiling: Peak | None,
-    about: Callable[[Any], tuple[str, dict[str, Any]]],
+    heading: str, groups: list[Group], peak: Peak | None, mark_of: Callable[[Any], tuple[str, Any]]
 ) -> Chart:
-    """`about` gives a row's words, and what its mark leads to."""
-    peaks = dict(sorted(ceiling.gflops_per_s.items())) if ceiling else {}
-    names = [name for name, _, _ in groups] + [f"{precision} ceiling" for precision in peaks]
+    """Plot rows by arithmetic intensity and rate. `mark_of` gives a row's tooltip and link."""
+    peak_rates = dict(sorted(peak.gflops_per_s.items())) if peak else {}
+    names = [name for name, _, _ in groups] + [f"{precision} ceiling" for precision in peak_rates]
     chart, axes = new_chart(heading, "FLOPs per byte", "GFLOP/s", names)
-    handles: list[Any] = []
+    handles = []
     for _, look, rows in groups:
         intensity = rows["gflops_per_s"] / rows["gb_per_s"]
         handles += axes.plot(intensity, rows["gflops_per_s"], linestyle="", alpha=0.85, **look)
         for row, x in zip(rows.itertuples(), intensity, strict=True):
-            text, leads = about(row)
-            chart.mark(x, row.gflops_per_s, f"{text}, {number(row.gflops_per_s)} GFLOP/s", **leads)
-    if ceiling:
+            text, link = mark_of(row)
+            chart.mark(x, row.gflops_per_s, f"{text}, {number(row.gflops_per_s)} GFLOP/s", **link)
+    if peak:
         chart.caption = (
             "A ceiling is the best rate that was measured here. Under its slope a kernel is held "
             "back by memory, and under its flat part by arithmetic."
         )
-    low, high = axes.dataLim.intervalx
-    for dashes, peak in zip(("-", "--", ":"), peaks.values(), strict=False):
-        assert ceiling
-        ridge = peak / ceiling.gb_per_s
-        x = np.array([min(low, ridge) / 2, ridge, max(high, ridge) * 2])
-        handles += axes.plot(
-            x, np.minimum(x * ceiling.gb_per_s, peak), color=GREY, linestyle=dashes, zorder=1
-        )
+        low, high = axes.dataLim.intervalx
+        for dashes, rate in zip(("-", "--", ":"), peak_rates.values(), strict=False):
+            ridge = rate / peak.gb_per_s
+            x = np.array([min(low, ridge) / 2, ridge, max(high, ridge) * 2])
+            roof = np.minimum(x * peak.gb_per_s, rate)
+            handles += axes.plot(x, roof, color=GREY, linestyle=dashes, zorder=1)
     log_axis(axes, "x")
     log_axis(axes, "y")
-    add_legend(chart, handles, names)
+    chart.add_legend(handles)
     return chart
 
 
-def timeline(tables: Tables, index: int) -> Chart:
-    measurement = tables.measurements[index]
+def live_memory(tables: Tables, index: int) -> Chart | None:
+    if not tables.measurements[index].alive:
+        return None
+    kernels = tables.kernels_of[index]
+    chart, axes = new_chart("Activations across the call", "kernel, in execution order", "MB alive")
+    axes.stairs(kernels["live_mb"], np.arange(len(kernels) + 1) + 0.5, fill=True, color=COLOURS[0])
+    for row in kernels.nlargest(MOST_MARKS, "live_mb").sort_index().itertuples():
+        text = f"{title(row)}: {number(row.live_mb)} MB alive"
+        chart.mark(cast(int, row.Index) + 1, row.live_mb, text, kernel=row.Index)
+    chart.caption = "Activations are the results that layers hand to each other."
+    axes.locator_params(axis="x", integer=True)
+    return chart
+
+
+def sample_latencies(tables: Tables, index: int) -> Chart | None:
+    """Draw each sample as a step as wide as its share of the calls. The area is the mean."""
+    if not tables.measurements[index].samples_ms():
+        return None
+    rows = timed_samples(tables, index).sort_values("latency_ms")
+    chart, axes = new_chart("Latency by sample, the quickest first", "% of calls", "ms per call")
+    edges = 100 * np.concatenate([[0], rows["share"].cumsum()])
+    axes.stairs(rows["latency_ms"], edges, fill=True, color=COLOURS[0])
+    for row, left, right in zip(rows.to_dict("records"), edges, edges[1:], strict=False):
+        text = f"{row['sample']} ({row['shapes']}): {number(row['latency_ms'])} ms"
+        chart.mark_box((left, 0), (right, row["latency_ms"]), text, name=row["sample"])
+    axes.set_xlim(0, 100)
+    return chart
+
+
+def timeline(tables: Tables, index: int) -> Chart | None:
+    measurement, link = tables.measurements[index], case_link(tables, index)
+    if not measurement.turns:
+        return None
     starts = [t.start_s + (np.cumsum(t.calls_ms) - t.calls_ms) / 1e3 for t in measurement.turns]
     at, calls = np.concatenate(starts), np.concatenate([t.calls_ms for t in measurement.turns])
     # Evenly by rank, so that the fastest and the slowest call are always among those shown.
@@ -146,22 +157,12 @@ def timeline(tables: Tables, index: int) -> Chart:
     medians = list(round_medians(measurement).values())
     handles += axes.plot([turn.start_s for turn in measurement.turns], medians, color=COLOURS[1])
     for turn, median in zip(measurement.turns, medians, strict=True):
-        chart.mark(
-            turn.start_s,
-            median,
-            f"A round's median: {number(median)} ms",
-            **case_leads(tables, index),
-        )
-    for each in np.sort(shown):
-        chart.mark(
-            at[each],
-            calls[each],
-            f"Call {each + 1}: {number(calls[each])} ms",
-            **case_leads(tables, index),
-        )
+        chart.mark(turn.start_s, median, f"A round's median: {number(median)} ms", **link)
+    for call in np.sort(shown):
+        chart.mark(at[call], calls[call], f"Call {call + 1}: {number(calls[call])} ms", **link)
     chart.caption = "In a round, each case has one short turn."
     if len(shown) < len(calls):
         chart.caption += f" {len(shown)} of {len(calls):,} calls are drawn, with the slowest."
     axes.set_ylim(0, calls.max() * 1.1)
-    add_legend(chart, handles, names)
+    chart.add_legend(handles)
     return chart

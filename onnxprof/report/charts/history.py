@@ -1,8 +1,9 @@
-"""One measure of one case over time."""
+"""The chart of one case's latency, quality or memory over a series of saved results."""
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.history import HistoryPoint, Series
-from onnxprof.report.charts.canvas import COLOURS, Chart, add_legend, new_chart, shorten, style
+from onnxprof.report.charts.canvas import Chart, new_chart, shorten
+from onnxprof.report.charts.styles import COLOURS, style
 
 UNITS = {"latency_ms": "ms", "quality": "", "peak_rss_mb": "MB"}
 TITLES = {"latency_ms": "Latency", "quality": "Quality", "peak_rss_mb": "Peak memory"}
@@ -18,7 +19,7 @@ def when(point: HistoryPoint) -> str:
 
 
 def over_time(series: Series, measure: str, name: str) -> Chart:
-    """Results are evenly spaced, since they come in bursts."""
+    """Plot one measure of a series. Results come in bursts, so they are spaced evenly."""
     points = series.having(measure)
     values = [getattr(point, measure) for point in points]
     steps = [step for step in series.steps if step.measure == measure and step.is_established]
@@ -26,8 +27,9 @@ def over_time(series: Series, measure: str, name: str) -> Chart:
     unit = UNITS[measure] or points[-1].metric
     chart, axes = new_chart(f"{TITLES[measure]}: {name}", "results, oldest first", unit, legend)
     axes.plot(values, linewidth=1, **style(0))
-    lines = [axes.axvline(points.index(x.point) - 0.5, color=COLOURS[4], ls="--") for x in steps]
-    add_legend(chart, lines[:1], legend)
+    edges = [points.index(step.point) - 0.5 for step in steps]
+    lines = [axes.axvline(edge, color=COLOURS[4], ls="--") for edge in edges]
+    chart.add_legend(lines[:1])
     if measure != "quality":
         axes.set_ylim(0, 1.1 * max(values))
     ticks = range(0, len(points), -(-len(points) // MOST_TICKS))

@@ -1,4 +1,4 @@
-"""Charts for an operator benchmark."""
+"""The charts of an operator benchmark."""
 
 from typing import Any
 
@@ -6,92 +6,81 @@ from onnxprof.bench.number_format import number
 from onnxprof.profiler.opbench.table import operator_table, row_labels
 from onnxprof.profiler.roofline import highest
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.charts.canvas import GREY, Chart, add_legend, log_axis, new_chart, style
+from onnxprof.report.charts.canvas import Chart, log_axis, new_chart
 from onnxprof.report.charts.case import draw_roofline
+from onnxprof.report.charts.styles import GREY, style
 from onnxprof.text import counted
 
 
-def timed(tables: Tables) -> Any:
+def timed_operators(tables: Tables) -> Any:
+    """Return the rows of the operator table that have a rate, each with a `label`."""
     operators = operator_table(tables)
-    operators["label"] = row_labels(operators)
-    return operators[operators["gflops_per_s"].notna()]
+    return operators.assign(label=row_labels(operators)).dropna(subset="gflops_per_s")
 
 
-def rates(tables: Tables) -> Chart:
-    """A row for each shape, and a mark for each way in which it ran."""
-    rows = timed(tables)
-    adding = (rows["suite"] == "add-quantized").all()
-    column, unit = ("gb_per_s", "GB/s") if adding else ("gflops_per_s", "GFLOP/s")
+def achieved_rates(tables: Tables) -> Chart | None:
+    """Draw a row for each operator shape, with a point for each setting that it ran in."""
+    if (rows := timed_operators(tables)).empty:
+        return None
+    is_memory_bound = (rows["suite"] == "add-quantized").all()
+    column, unit = ("gb_per_s", "GB/s") if is_memory_bound else ("gflops_per_s", "GFLOP/s")
     ways = [label.strip() or rows["dtype"].iloc[0] for label in row_labels(rows.assign(name=""))]
     rows = rows.assign(way=ways)
     if rows["name"].nunique() == 1:
         rows = rows.assign(name=ways, way=rows["name"])
-    names = list(dict.fromkeys(rows["name"]))
-    legend = list(dict.fromkeys(rows["way"]))
+    names, legend = list(rows["name"].unique()), list(rows["way"].unique())
     chart, axes = new_chart("Achieved rate", unit, legend=legend, rows=names)
     handles = []
-    for position, way in enumerate(legend):
-        of_way = rows[(rows["way"] == way) & rows["name"].isin(names)]
-        handles += axes.plot(
-            of_way[column], of_way["name"].map(names.index), linestyle="", **style(position)
-        )
+    for position, (_, group) in enumerate(rows.groupby("way", sort=False)):
+        places = group["name"].map(names.index)
+        handles += axes.plot(group[column], places, linestyle="", **style(position))
     for row in rows.to_dict("records"):
         text = f"{row['label']}: {number(row[column])} {unit}"
         chart.mark(row[column], names.index(row["name"]), text, name=row["label"])
     axes.grid(axis="y", color=GREY, alpha=0.15, linewidth=0.6)
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
-    add_legend(chart, handles, legend)
+    chart.add_legend(handles)
     return chart
 
 
 def rooflines(tables: Tables) -> list[Chart]:
-    charts, rows = [], timed(tables)
-    for ceiling in highest(tables.recording.peaks):
-        under_ceiling = rows[
-            (rows["provider"] == ceiling.provider) & (rows["threads"] == ceiling.threads)
-        ]
-        kinds = under_ceiling.groupby(["pass", "dtype"], sort=False)
-        groups = [
-            (" ".join(key), style(position), each) for position, (key, each) in enumerate(kinds)
-        ]
-        if groups:
-            title = f"Roofline: {ceiling.provider}, {counted(ceiling.threads, 'thread')}"
-            charts.append(
-                draw_roofline(title, groups, ceiling, lambda row: (row.label, {"name": row.label}))
-            )
+    """Draw one roofline of all the operators for each provider and thread count."""
+    charts, operators = [], timed_operators(tables)
+    for peak in highest(tables.recording.peaks):
+        is_alike = (operators["provider"] == peak.provider) & (operators["threads"] == peak.threads)
+        kinds = operators[is_alike].groupby(["pass", "dtype"], sort=False)
+        if groups := [(" ".join(key), style(i), rows) for i, (key, rows) in enumerate(kinds)]:
+            title = f"Roofline: {peak.provider}, {counted(peak.threads, 'thread')}"
+            chart = draw_roofline(title, groups, peak, lambda row: (row.label, {"name": row.label}))
+            charts.append(chart)
     return charts
 
 
-def threads(tables: Tables, efficiency: bool = False) -> Chart:
-    rows = timed(tables)
-    rows = rows.assign(curve=row_labels(rows, without="threads")).sort_values(
-        "threads", kind="stable"
-    )
-    names = list(dict.fromkeys(rows["curve"]))
-    counts = sorted(set(rows["threads"]))
-    crowded = rows["threads"][rows["oversubscribed"]]
-    legend = [*names, "perfect", *(["more threads than cores"] if len(crowded) else [])]
-    column, title = (
-        ("thread_efficiency", "Efficiency") if efficiency else ("thread_speedup", "Speed-up")
-    )
+def thread_scaling(tables: Tables, efficiency: bool = False) -> Chart | None:
+    if (rows := timed_operators(tables)).empty:
+        return None
+    rows = rows.assign(curve=row_labels(rows, without="threads"))
+    rows = rows.sort_values("threads", kind="stable")
+    counts, crowded = sorted(set(rows["threads"])), rows["threads"][rows["oversubscribed"]]
+    legend = [*rows["curve"].unique(), "perfect"]
+    legend += ["more threads than cores"] if len(crowded) else []
+    column = "thread_efficiency" if efficiency else "thread_speedup"
+    title = "Efficiency" if efficiency else "Speed-up"
     against = f"against {counted(counts[0], 'thread')}"
     chart, axes = new_chart(f"{title} with threads", "threads", against, legend)
     handles: list[Any] = []
-    for position, name in enumerate(names):
-        curve = rows[rows["curve"] == name]
-        handles += axes.plot(
-            curve["threads"].astype(float), curve[column], linewidth=1.2, **style(position)
-        )
+    for position, (_, curve) in enumerate(rows.groupby("curve", sort=False)):
+        threads = curve["threads"].astype(float)
+        handles += axes.plot(threads, curve[column], linewidth=1.2, **style(position))
     for row in rows.to_dict("records"):
         text = f"{row['label']}: {title.lower()} {number(row[column])}"
         chart.mark(row["threads"], row[column], text, name=row["label"])
     perfect = [1 if efficiency else count / counts[0] for count in counts]
     handles += axes.plot(counts, perfect, color=GREY, linestyle="--", linewidth=0.9)
     if len(crowded):
-        handles.append(
-            axes.axvspan(crowded.min() / 1.2, counts[-1] * 1.2, color=GREY, alpha=0.15, linewidth=0)
-        )
+        left, right = crowded.min() / 1.2, counts[-1] * 1.2
+        handles.append(axes.axvspan(left, right, color=GREY, alpha=0.15, linewidth=0))
     log_axis(axes, "x", counts)
     axes.set_ylim(0, max(axes.get_ylim()[1], 1.1))
-    add_legend(chart, handles, legend)
+    chart.add_legend(handles)
     return chart

@@ -1,4 +1,4 @@
-"""A chart as markup for the report, with a shape over each mark that tells what it is."""
+"""Turns a chart into SVG for the report, with a tooltip over each of its marks."""
 
 import html
 import io
@@ -18,7 +18,7 @@ MARK_PT = 5
 
 
 def inline_svg(chart: Chart, prefix: str) -> str:
-    """Markup for a page: ids that no other chart has, and text that takes the page's colour."""
+    """Return a chart as inline SVG. `prefix` keeps its ids apart from those of other charts."""
     buffer = io.StringIO()
     settings: Any = {"svg.fonttype": "none", "svg.hashsalt": prefix}
     with mpl.rc_context(settings), warnings.catch_warnings():
@@ -39,7 +39,7 @@ def inline_svg(chart: Chart, prefix: str) -> str:
 
 
 def _shapes(chart: Chart) -> Iterator[str]:
-    """The chart must have been drawn, which settles its axes."""
+    """Yield an invisible rectangle for each mark. Draw the chart first, to settle its axes."""
     scale, height = POINTS_PER_INCH / chart.dpi, chart.get_figheight() * POINTS_PER_INCH
     for number, mark in enumerate(chart.marks):
         corners = chart.axes[0].transData.transform(mark.corners) * scale
@@ -48,10 +48,10 @@ def _shapes(chart: Chart) -> Iterator[str]:
         # Each reaches a little past what is drawn. The page's script takes that off again.
         (left, _), (_, top) = corners.min(axis=0) - MARK_PT, corners.max(axis=0) + MARK_PT
         across, down = abs(corners[1] - corners[0]) + 2 * MARK_PT
-        leads = "".join(f' data-{k}="{html.escape(str(v))}"' for k, v in mark.leads.items())
+        link = "".join(f' data-{k}="{html.escape(str(v))}"' for k, v in mark.link.items())
         # The arrow keys reach the others, so that a chart is one stop for the Tab key.
         yield (
             f'<rect class="mark" tabindex="{-bool(number)}" x="{left:.2f}" '
-            f'y="{height - top:.2f}" width="{across:.2f}" height="{down:.2f}"{leads}>'
+            f'y="{height - top:.2f}" width="{across:.2f}" height="{down:.2f}"{link}>'
             f"<title>{html.escape(printable(mark.text))}</title></rect>"
         )

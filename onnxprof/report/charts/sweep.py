@@ -1,35 +1,33 @@
-"""Charts across the cases of a profile."""
+"""Charts that set several cases side by side."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.scaling import swept_axes
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.charts.canvas import (
-    COLOURS,
-    GREY,
-    OTHER,
-    Chart,
-    add_legend,
-    case_leads,
-    log_axis,
-    new_chart,
-    other_types,
-    style,
-    type_styles,
-)
+from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart
+from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, other_types, style, type_styles
+from onnxprof.report.deployment import rate_series
+from onnxprof.report.kernel_tables import type_times
+from onnxprof.report.summary import labels_without
 from onnxprof.results.sweeps import labels, series
 
-# An axis ends this factor beyond its values. A wider interval runs off it, and flattens no curve.
+# An axis ends at most this factor beyond its values, so that a wide interval flattens no curve.
 MOST_ROOM = 2
 
 
 def curve_axes(tables: Tables) -> list[str]:
+    """Return the swept settings, such as the batch size, against which latency can be plotted."""
     timed = {i: case for i, case in tables.measured.items() if tables.latencies[i]}
     return [axis for axis in [*swept_axes(tables), "threads"] if series(timed, axis)]
+
+
+def timed_series(tables: Tables) -> list[tuple[str, list[int]]]:
+    """Return each swept setting with each group of profiled cases that differ in it alone."""
+    return [(axis, group) for axis in curve_axes(tables) for group in series(tables.timed, axis)]
 
 
 def _size_axis(axes: Any, sizes: list[int]) -> None:
@@ -42,17 +40,15 @@ def _axis_name(axis: str) -> str:
 
 
 def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
-    """Latency or throughput against a swept size, with intervals and the line of linear scaling."""
+    """Plot latency or throughput against a swept size, with a dashed line for linear scaling."""
     groups = series(tables.measured, axis)
     names = labels([tables.measured[group[0]] for group in groups], without=axis)
     ideal = "perfect speed-up" if axis == "threads" else f"time in proportion to {_axis_name(axis)}"
     legend = [name or tables.measured[g[0]].model for name, g in zip(names, groups, strict=True)]
     unit = "samples per second" if throughput else "ms per call"
-    chart, axes = new_chart(
-        "Throughput" if throughput else "Latency", _axis_name(axis), unit, [*legend, ideal]
-    )
-    handles: list[Any] = []
-    guides: list[Any] = []
+    heading = "Throughput" if throughput else "Latency"
+    chart, axes = new_chart(heading, _axis_name(axis), unit, [*legend, ideal])
+    handles, guides = [], []
     for position, group in enumerate(groups):
         rows = tables.cases.iloc[group]
         sizes = np.array([tables.measured[index].size(axis) for index in group], float)
@@ -65,51 +61,37 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
         handles += axes.plot(sizes, lines[0], linewidth=1.5, **style(position))
         for index, size, value in zip(group, sizes, lines[0], strict=True):
             text = f"{tables.labels[index]}: {number(value)} {unit}"
-            chart.mark(size, value, text, **case_leads(tables, index))
-        axes.fill_between(
-            sizes, lines[1], lines[2], color=style(position)["color"], alpha=0.2, linewidth=0
-        )
+            chart.mark(size, value, text, **case_link(tables, index))
+        colour = style(position)["color"]
+        axes.fill_between(sizes, lines[1], lines[2], color=colour, alpha=0.2, linewidth=0)
         guides += axes.plot(sizes, lines[3], color=GREY, linestyle="--", linewidth=0.9, zorder=1)
-    _size_axis(
-        axes, [tables.measured[index].size(axis) or 0 for group in groups for index in group]
-    )
+    _size_axis(axes, [tables.measured[i].size(axis) or 0 for group in groups for i in group])
     drawn = np.concatenate([line.get_ydata() for line in [*handles, *guides]])
     bottom = max(axes.dataLim.ymin, np.nanmin(drawn) / MOST_ROOM)
     top = min(axes.dataLim.ymax, np.nanmax(drawn) * MOST_ROOM)
     axes.set_ylim(0 if throughput else bottom / 1.1, top * 1.1)
     if not throughput:
         log_axis(axes, "y")
-    add_legend(chart, [*handles, guides[0]], [*legend, ideal])
+    chart.add_legend([*handles, guides[0]])
     return chart
 
 
 def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     styles = type_styles(tables)
-    columns = [
-        tables.rows(tables.op_types, index).set_index("op_type")["time_ms"] for index in group
-    ]
-    times = pd.concat(columns, axis=1, keys=group)
+    times = type_times(tables, group)
     caption = other_types(tables, times.index)
     others = ", ".join(name for name in times.index if name not in styles)
     times = times.groupby(lambda name: name if name in styles else OTHER).sum(min_count=1)
     times = times.loc[[name for name in styles if name in times.index]]
-    where = labels(list(tables.measured.values()), without=axis)[
-        list(tables.measured).index(group[0])
-    ]
-    legend = list(map(str, times.index))
-    chart, axes = new_chart(
-        "Time per operator type" + (f": {where}" if where else ""),
-        _axis_name(axis),
-        "ms per call",
-        legend,
-    )
+    where, legend = labels_without(tables.measured, axis)[group[0]], list(map(str, times.index))
+    heading = "Time per operator type" + (f": {where}" if where else "")
+    chart, axes = new_chart(heading, _axis_name(axis), "ms per call", legend)
     sizes = [tables.measured[index].size(axis) or 0 for index in group]
     # Under a microsecond is below what a trace resolves.
     shown = times.where(times >= 1e-3)
-    handles = [
-        axes.plot(sizes, shown.loc[name], linewidth=1.5, **styles[name])[0] for name in legend
-    ]
+    handles = []
     for name in legend:
+        handles += axes.plot(sizes, shown.loc[name], linewidth=1.5, **styles[name])
         for index, size, ms in zip(group, sizes, shown.loc[name], strict=True):
             text = f"{name}, {tables.labels[index]}: {number(ms)} ms"
             chart.mark(size, ms, text, case=index, types=others if name == OTHER else name)
@@ -117,25 +99,71 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     _size_axis(axes, sizes)
     if shown.notna().any(axis=None):
         log_axis(axes, "y")
-    add_legend(chart, handles, legend)
+    chart.add_legend(handles)
     return chart
 
 
 def by_case(tables: Tables, column: str, title: str, unit: str) -> Chart:
-    """A bar for each case."""
+    """Draw one column of the cases table, with a bar for each case."""
     rows = tables.cases.iloc[list(tables.measured)].dropna(subset=column)
     chart, axes = new_chart(title, unit, rows=[tables.labels[index] for index in rows.index])
     axes.barh(range(len(rows)), rows[column], height=0.6, color=COLOURS[0])
     for place, (index, value) in enumerate(zip(rows.index, rows[column], strict=True)):
         text = f"{tables.labels[index]}: {number(value)} {unit}"
-        chart.bar(value, place, text, **case_leads(tables, index))
+        chart.mark_bar(value, place, text, **case_link(tables, index))
     if column == "latency_ms":
-        axes.hlines(
-            range(len(rows)),
-            rows["latency_low_ms"],
-            rows["latency_high_ms"],
-            color=COLOURS[1],
-            linewidth=2,
-        )
+        lows, highs = rows["latency_low_ms"], rows["latency_high_ms"]
+        axes.hlines(range(len(rows)), lows, highs, color=COLOURS[1], linewidth=2)
         axes.set_xlim(0, min(axes.get_xlim()[1], rows[column].max() * MOST_ROOM))
+    return chart
+
+
+def latency_by_rate(tables: Tables) -> Chart | None:
+    paced = {index: case for index, case in tables.measured.items() if case.rate}
+    if not paced:
+        return None
+    groups = rate_series(tables)
+    lines = {"p99": ("p99_ms", "-"), "p50": ("latency_ms", ":")}
+    overloaded = [case.rate or 1 for i, case in paced.items() if tables.measurements[i].overload]
+    legend = [f"{name} {line}".strip() for name in groups for line in lines]
+    legend += ["overloaded"] if overloaded else []
+    heading = "Latency against rate"
+    chart, axes = new_chart(heading, "calls offered a second", "ms from when due", legend)
+    handles = []
+    for position, rows in enumerate(groups.values()):
+        for percentile, (column, dashes) in lines.items():
+            handles += axes.plot(rows["rate"], rows[column], linestyle=dashes, **style(position))
+            for index, ms in zip(rows.index, rows[column], strict=True):
+                text = f"{tables.labels[index]}: {percentile} {number(ms)} ms"
+                chart.mark(rows["rate"][index], ms, text, **case_link(tables, index))
+    handles += [axes.axvline(rate, color=GREY, linestyle="--") for rate in overloaded][:1]
+    rates = [case.rate or 1 for case in paced.values()]
+    axes.set_xlim(min(rates) / 1.2, max(rates) * 1.2)
+    log_axis(axes, "x")
+    if len(overloaded) < len(paced):
+        log_axis(axes, "y")
+    chart.add_legend(handles)
+    return chart
+
+
+def token_steps(tables: Tables, indices: Iterable[int]) -> Chart | None:
+    """Draw the time of each generated token after the first, with a curve for each case."""
+    steps = {i: tables.rows(tables.steps, i)[1:] for i in indices if i in tables.measured}
+    steps = {index: rows for index, rows in steps.items() if len(rows)}
+    if not steps:
+        return None
+    heading, legend = "Time for each token after the first", [tables.labels[i] for i in steps]
+    chart, axes = new_chart(heading, "tokens in the context", "ms per step", legend)
+    handles = []
+    for position, (index, rows) in enumerate(steps.items()):
+        stride, contexts = max(len(rows) // 12, 1), rows["context"].astype(float)
+        look: dict[str, Any] = style(position) | {"markevery": stride, "linewidth": 1.2}
+        handles += axes.plot(contexts, rows["latency_ms"], **look)
+        for row in rows[::stride].to_dict("records"):
+            name, ms = f"token {row['step']}", row["latency_ms"]
+            text = f"{tables.labels[index]}, {name}: {number(ms)} ms"
+            chart.mark(row["context"], ms, text, case=index, name=name)
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+    axes.locator_params(axis="x", integer=True)
+    chart.add_legend(handles)
     return chart

@@ -1,37 +1,24 @@
-"""A comparison: B's time over A's, and the layers that explain it."""
+"""The view of a comparison: B's time over A's, and the layers that explain the difference."""
 
-from functools import partial
+from collections.abc import Iterator
 from typing import ClassVar
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from onnxprof.bench import number_format
 from onnxprof.bench.metrics import playback
-from onnxprof.bench.number_format import (
-    agreement_text,
-    by_rounds,
-    cosine_text,
-    error_text,
-    factor,
-    interval,
-    number,
-)
-from onnxprof.bench.statistics import verdict
-from onnxprof.profiler.comparison import (
-    changes_table,
-    comparison_table,
-    pair_changes,
-    pair_ratios,
-    real_changes,
-    speed_check,
-)
+from onnxprof.bench.number_format import by_rounds, error_text, factor, interval, number
+from onnxprof.bench.statistics import Verdict, verdict
+from onnxprof.profiler import comparison
+from onnxprof.profiler.comparison import changes_table, comparison_table, pair_changes, real_changes
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.case_tables import error_legend, generation_tables
-from onnxprof.report.charts import decisions, tokens
+from onnxprof.report.case_tables import error_legend, generation_table
+from onnxprof.report.charts import decisions, sweep
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.deployment import load_tables
-from onnxprof.report.plots import Plots
+from onnxprof.report.deployment import load_table
+from onnxprof.report.plots import Plots, required
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
@@ -41,6 +28,7 @@ from onnxprof.text import counted, some
 
 MOST_CHANGES = 6
 MOST_PAIRS = 4
+_LEVEL_NAMES = {"family": "operator family", "layer": "layer"}
 _VERDICTS = {
     "faster": "B is faster",
     "slower": "B is slower",
@@ -56,82 +44,53 @@ class ComparisonView(View[CompareRecording]):
     }
     file_names = playback.FILE_NAMES
 
-    def describe(self, summary: Summary) -> None:
-        summary.title, pairs = _title(self.tables), comparison_table(self.tables)
-        ratios = pair_ratios(self.tables)
-        for index, estimate in enumerate(ratios[:MOST_PAIRS]):
-            where = f"{pairs['pair'][index]}: " if len(pairs) > 1 else ""
+    def summarize(self) -> Summary:
+        tables, summary = self.tables, self.start_summary()
+        summary.title, names = _title(tables), comparison_table(tables)["pair"]
+        summary.headlines = quality_warnings(tables)[:MOST_PAIRS]
+        for index, estimate in enumerate(comparison.pair_ratios(tables)[:MOST_PAIRS]):
+            where = f"{names[index]}: " if len(names) > 1 else ""
             sides = zip("AB", self.recording.pairs[index], strict=True)
-            if over := [side for side, i in sides if self.tables.measurements[i].overload]:
+            if over := [side for side, i in sides if tables.measurements[i].overload]:
                 summary.headlines.append(f"{where}{' and '.join(over)} cannot hold this rate.")
-            elif not estimate and set(self.recording.pairs[index]) <= self.tables.measured.keys():
+            elif estimate:
+                changes, outcome = pair_changes(tables, index), verdict(estimate)
+                text = f"{where}{_VERDICTS[outcome]}: B takes {factor(estimate)} A's time."
+                summary.headlines.append(text + _cause(changes, outcome))
+                real = real_changes(changes)
+                summary.details += [
+                    _changes(real, level, where) for level in real["level"].unique()
+                ]
+            elif set(self.recording.pairs[index]) <= tables.measured.keys():
                 summary.headlines.append(
                     f"{where}Which is faster cannot be told: too few calls were undisturbed. "
                     "Close other programs, or raise --budget."
                 )
-            elif estimate:
-                changes, outcome = pair_changes(self.tables, index), verdict(estimate)
-                beyond_noise = real_changes(changes)
-                text = f"{where}{_VERDICTS[outcome]}: B takes {factor(estimate)} A's time."
-                summary.headlines.append(text + _cause(changes, outcome))
-                summary.details += [
-                    _changes(beyond_noise, level, where) for level in beyond_noise["level"].unique()
-                ]
-        second = self.tables.cases.iloc[[b for _, b in self.recording.pairs]]
-        second = (
-            second if self.recording.paired else second.assign(cosine=None, top1_agreement=None)
-        )
-        columns = {
-            "<case": pairs["pair"],
-            "A ms": map(number, pairs["a_ms"]),
-            "B ms": map(number, pairs["b_ms"]),
-            "B's time / A's": map(number, pairs["ratio"]),
-            "95% interval": map(interval, ratios),
-            "outputs differ by": map(error_text, pairs["output_error"], pairs["error_samples"]),
-            "cosine": map(cosine_text, second["cosine"]),
-            "top-1": map(agreement_text, second["top1_agreement"]),
-            "<verdict": pairs["verdict"],
-        }
-        summary.overview.append(
-            Table.of(
-                "Latency",
-                columns,
-                max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"])),
-                legend=error_legend(self.tables),
-            )
-        )
+        if (more := len(names) - MOST_PAIRS) > 0:
+            summary.headlines.append(f"The table has {counted(more, 'more pair')}.")
+        summary.headlines += filter(None, [comparison.speed_check(tables)[1]])
+        summary.headlines += quality_lines(tables)[:MOST_PAIRS]
+        summary.overview = [_ratio_table(tables), load_table(tables)]
+        summary.overview.append(generation_table(tables, tables.measured))
         summary.glance = summary.details[:2]
-        if len(pairs) > MOST_PAIRS:
-            summary.headlines.append(
-                f"The table has {counted(len(pairs) - MOST_PAIRS, 'more pair')}."
-            )
-        summary.headlines += filter(None, [speed_check(self.tables)[1]])
-        summary.headlines[:0] = quality_warnings(self.tables)[:MOST_PAIRS]
-        summary.headlines += quality_lines(self.tables)[:MOST_PAIRS]
-        summary.overview += load_tables(self.tables, self.tables.measured)
-        summary.overview += generation_tables(self.tables, self.tables.measured)
+        return summary
 
     def report_tables(self) -> list[Table]:
-        return [
-            _changes(each, "layer", f"All layers, {each['pair'][0]}: ")
-            for each in map(partial(pair_changes, self.tables), range(len(self.recording.pairs)))
-            if len(each)
-        ]
+        pairs = (pair_changes(self.tables, index) for index in range(len(self.recording.pairs)))
+        known = [rows for rows in pairs if len(rows)]
+        return [_changes(rows, "layer", f"All layers, {rows['pair'][0]}: ") for rows in known]
 
-    def charts(self) -> list[Chart]:
-        tables = self.tables
-        charts = [decisions.ratios(tables)] if any(pair_ratios(tables)) else []
-        if generating := tokens.generating(tables):
-            charts.append(tokens.steps(tables, generating))
-        levels = dict.fromkeys(real_changes(changes_table(tables))["level"])
-        return charts + [decisions.changes(tables, level) for level in levels]
+    def charts(self) -> Iterator[Chart | None]:
+        yield decisions.ratios(self.tables)
+        yield sweep.token_steps(self.tables, self.tables.measured)
+        for level in real_changes(changes_table(self.tables))["level"].unique():
+            yield decisions.changes(self.tables, level)
 
 
 class ComparisonPlots(Plots):
     def changes(self) -> Figure:
-        """The layers that changed most."""
-        self._index(None, range(len(changes_table(self._tables))), "kernel times")
-        return decisions.changes(self._tables)
+        """Plot the layers whose time changed most from A to B."""
+        return required(decisions.changes(self._tables), "kernel times")
 
 
 class Comparison(Profile):
@@ -139,16 +98,36 @@ class Comparison(Profile):
 
     @property
     def comparison(self) -> pd.DataFrame:
-        """B's time over A's, with its interval and a verdict."""
+        """A table of B's time over A's, with its confidence interval and a verdict."""
         return comparison_table(self._tables)
 
     @property
     def changes(self) -> pd.DataFrame:
-        """The change in each operator family and each layer."""
+        """A table of the change in time of each operator family and each layer."""
         return changes_table(self._tables)
 
 
 VIEW, RESULT = ComparisonView, Comparison
+
+
+def _ratio_table(tables: Tables[CompareRecording]) -> Table:
+    pairs, b_cases = comparison_table(tables), [b for _, b in tables.recording.pairs]
+    second = tables.cases.iloc[b_cases]
+    if not tables.recording.paired:
+        second = second.assign(cosine=None, top1_agreement=None)
+    columns = {
+        "<case": pairs["pair"],
+        "A ms": map(number, pairs["a_ms"]),
+        "B ms": map(number, pairs["b_ms"]),
+        "B's time / A's": map(number, pairs["ratio"]),
+        "95% interval": map(interval, comparison.pair_ratios(tables)),
+        "outputs differ by": map(error_text, pairs["output_error"], pairs["error_samples"]),
+        "cosine": map(number_format.cosine_text, second["cosine"]),
+        "top-1": map(number_format.agreement_text, second["top1_agreement"]),
+        "<verdict": pairs["verdict"],
+    }
+    note = max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))
+    return Table.of("Latency", columns, note, legend=error_legend(tables))
 
 
 def _title(tables: Tables[CompareRecording]) -> str:
@@ -162,14 +141,15 @@ def _title(tables: Tables[CompareRecording]) -> str:
         words = [word for name, word in case.words().items() if name in shown | {"model"}]
         words[0] = some(tables.measurements[pair[position]].case.model for pair in recording.pairs)
         words += [
-            f"{k[2:]}={text}" for k, text in keyed.items() if k.lower().startswith(f"{side}:")
+            f"{key[2:]}={text}" for key, text in keyed.items() if key[:2].lower() == f"{side}:"
         ]
         words += [settings.python[position]] if len(settings.python) == 2 else []
         names.append(f"{side.upper()}: {', '.join(words)}")
     return " against ".join(names)
 
 
-def _cause(changes: pd.DataFrame, verdict: str) -> str:
+def _cause(changes: pd.DataFrame, verdict: Verdict) -> str:
+    """Say which operator family and which layer changed most in the direction of the verdict."""
     if changes.empty or verdict not in ("faster", "slower"):
         return ""
     real = real_changes(changes).sort_values("change_ms", ascending=verdict == "faster")
@@ -179,12 +159,10 @@ def _cause(changes: pd.DataFrame, verdict: str) -> str:
         a, b = kind["a_op_types"], kind["b_op_types"]
         became = f", which runs as {b[0]} in B" if a and b and a[0] != b[0] else ""
         parts.append(f"in {kind['name']}{became} ({_signed(kind['change_ms'])} ms)")
+    lead = "The largest change beyond the noise is" + ("" if parts else ",")
     for layer in real[real["level"] == "layer"][:1].to_dict("records"):
         parts.append(f"among layers, {layer['name']} ({_signed(layer['change_ms'])} ms)")
-    if not parts:
-        return " No layer's change exceeds its noise."
-    lead = "The largest change beyond the noise is" + "," * (not parts[0].startswith("in "))
-    return f" {lead} {'; '.join(parts)}."
+    return f" {lead} {'; '.join(parts)}." if parts else " No layer's change exceeds its noise."
 
 
 def _signed(value: float) -> str:
@@ -192,6 +170,7 @@ def _signed(value: float) -> str:
 
 
 def _changes(changes: pd.DataFrame, level: str, where: str) -> Table:
+    changes, name = changes[changes["level"] == level], _LEVEL_NAMES[level]
     rows = [
         [
             row["name"],
@@ -200,14 +179,9 @@ def _changes(changes: pd.DataFrame, level: str, where: str) -> Table:
             number(row["noise_ms"], 2),
             " → ".join(dict.fromkeys(some(row[f"{side}_op_types"], 2) or "none" for side in "ab")),
         ]
-        for row in changes[changes["level"] == level].to_dict("records")
+        for row in changes.to_dict("records")
     ]
-    name = "operator family" if level == "family" else "layer"
-    return Table(
-        f"{where}Change by {name}",
-        [f"<{name}", "A ms", "B ms", "change", "noise", "<kernels"],
-        rows,
-        legend="A change is only established if it exceeds its noise.",
-        most=MOST_CHANGES,
-        members=list(changes[changes["level"] == level]["members"]),
-    )
+    title, members = f"{where}Change by {name}", list(changes["members"])
+    headings = [f"<{name}", "A ms", "B ms", "change", "noise", "<kernels"]
+    legend = "A change is only established if it exceeds its noise."
+    return Table(title, headings, rows, legend=legend, most=MOST_CHANGES, members=members)

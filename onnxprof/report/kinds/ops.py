@@ -1,5 +1,6 @@
-"""An operator benchmark: each operator's rate, and what ran for it."""
+"""The view of an operator benchmark: each operator's rate, and the kernels that ran it."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 import pandas as pd
@@ -11,7 +12,7 @@ from onnxprof.profiler.opbench.table import accounted, operator_table, row_label
 from onnxprof.profiler.roofline import BEATEN
 from onnxprof.report.charts import rates as rate_charts
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.plots import Plots
+from onnxprof.report.plots import CaseKey, Plots, required
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
@@ -24,40 +25,37 @@ class OperatorView(View):
     frames: ClassVar[Frames] = View.frames | {"ops": operator_table}
     checks = CHECKS
 
-    def describe(self, summary: Summary) -> None:
-        tables = self.tables
-        for each in accounted(tables):
-            case = each["case"]
+    def summarize(self) -> Summary:
+        tables, summary = self.tables, self.start_summary()
+        for total in accounted(tables):
+            case = total["case"]
             where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
             summary.headlines.append(
-                f"Timed alone, {counted(each['layers'], 'layer')}: {number(each['alone'])} ms. "
-                f"In the model: {number(each['in_place'])} ms ({where})."
+                f"Timed alone, {counted(total['layers'], 'layer')}: {number(total['alone'])} ms. "
+                f"In the model: {number(total['in_place'])} ms ({where})."
             )
         _add_tables(summary, operator_table(tables))
+        return summary
 
-    def charts(self) -> list[Chart]:
-        tables = self.tables
-        if (rows := rate_charts.timed(tables)).empty:
-            return []
-        charts = [rate_charts.rates(tables), *rate_charts.rooflines(tables)]
-        if rows["threads"].nunique() > 1:
-            charts += [rate_charts.threads(tables), rate_charts.threads(tables, efficiency=True)]
-        return charts
+    def charts(self) -> Iterator[Chart | None]:
+        yield rate_charts.achieved_rates(self.tables)
+        yield from rate_charts.rooflines(self.tables)
+        if rate_charts.timed_operators(self.tables)["threads"].nunique() > 1:
+            yield rate_charts.thread_scaling(self.tables)
+            yield rate_charts.thread_scaling(self.tables, efficiency=True)
 
 
 class OperatorPlots(Plots):
     def rates(self) -> Figure:
-        """Each operator's achieved rate."""
-        self._index(None, range(len(rate_charts.timed(self._tables))), "rates")
-        return rate_charts.rates(self._tables)
+        """Plot each operator's achieved rate."""
+        return required(rate_charts.achieved_rates(self._tables), "rates")
 
     def threads(self) -> Figure:
-        """Speed-up against the thread count."""
-        self._index(None, range(len(rate_charts.timed(self._tables))), "rates")
-        return rate_charts.threads(self._tables)
+        """Plot the speed-up against the thread count."""
+        return required(rate_charts.thread_scaling(self._tables), "rates")
 
-    def roofline(self, case: int | str | None = None) -> Figure:
-        """All the operators against the ceilings, or one case's kernels."""
+    def roofline(self, case: CaseKey = None) -> Figure:
+        """Plot all the operators on one roofline, or the kernels of one case."""
         together = rate_charts.rooflines(self._tables) if case is None else []
         return together[0] if together else super().roofline(case)
 
@@ -67,7 +65,7 @@ class OperatorBenchmark(Profile):
 
     @property
     def ops(self) -> pd.DataFrame:
-        """Each operator's time, rates and error."""
+        """A table of each operator's time, rates and error."""
         return operator_table(self._tables)
 
 
@@ -75,13 +73,11 @@ VIEW, RESULT = OperatorView, OperatorBenchmark
 
 
 def _totals(rows: pd.DataFrame) -> list[Table]:
-    """A shape that several of a model's layers have counts once for each."""
+    """Tabulate the total time for each data type. A shape counts once for each layer with it."""
     keys = ["dtype", "pass", "provider", "threads", "batch"]
     counts = rows["layers"].map(lambda layers: len(layers) or 1)
-    groups = rows.assign(total_ms=rows["time_ms"] * counts, count=counts).groupby(
-        keys, sort=False, dropna=False
-    )
-    totals = groups[["total_ms", "count"]].sum().reset_index()
+    rows = rows.assign(total_ms=rows["time_ms"] * counts, count=counts)
+    totals = rows.groupby(keys, sort=False, dropna=False)[["total_ms", "count"]].sum().reset_index()
     if len(totals) == len(rows):
         return []
     columns = {
@@ -113,17 +109,11 @@ def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
         rates["efficiency"] = map(percent, rows["thread_efficiency"])
     notes = ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
     notes += [ABOVE_PEAK] * int((operators["ceiling_share"] > BEATEN).any())
-    summary.overview += _totals(rows)
-    summary.overview.append(
-        Table.of(
-            "The operator alone",
-            rates,
-            " ".join(notes),
-            legend="Ceiling is the share of the best rate that was measured on this machine.",
-            members=list(rows["layers"]),
-        )
-    )
-    computed = (f" in {each}" if isinstance(each, str) else "" for each in rows["arithmetic"])
+    legend = "Ceiling is the share of the best rate that was measured on this machine."
+    members = list(rows["layers"])
+    alone = Table.of("The operator alone", rates, " ".join(notes), legend=legend, members=members)
+    summary.overview = [*_totals(rows), alone]
+    computed = (f" in {dtype}" if isinstance(dtype, str) else "" for dtype in rows["arithmetic"])
     kernels = {
         "<operator": rows["label"],
         "<kernels": map(str.__add__, map(some, rows["kernels"]), computed),
@@ -131,4 +121,4 @@ def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
         "layout ms": map(number, rows["layout_ms"]),
         "whole call ms": map(number, rows["latency_ms"]),
     }
-    summary.details.append(Table.of("What ran", kernels, members=list(rows["layers"])))
+    summary.details.append(Table.of("What ran", kernels, members=members))

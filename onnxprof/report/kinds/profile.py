@@ -1,7 +1,7 @@
-"""A profile: how fast each case is, and where its time goes."""
+"""The view of a profile: how fast each case is, and where its time goes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
@@ -12,24 +12,11 @@ from onnxprof.profiler.findings import diagnose, findings_table
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.scaling import scaling_table, swept_axes
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.case_tables import (
-    generation_tables,
-    input_line,
-    input_table,
-    latency_table,
-)
-from onnxprof.report.charts import deployment, sweep, tokens
+from onnxprof.report import case_tables, deployment, kernel_tables
+from onnxprof.report.charts import sweep
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.deployment import largest, load_tables, memory_line, memory_tables, rates_held
-from onnxprof.report.experiment_tables import experiment_tables
-from onnxprof.report.kernel_tables import (
-    MOST_COLUMNS,
-    MOST_TYPES,
-    op_type_table,
-    slowest_kernels,
-    types_at_a_glance,
-)
-from onnxprof.report.pytorch import Rivals, rivals
+from onnxprof.report.kernel_tables import MOST_COLUMNS, MOST_TYPES, op_type_table, slowest_kernels
+from onnxprof.report.pytorch import PyTorchPair, pytorch_pairs
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables, why_none_is_slowest
 from onnxprof.report.summary import Summary, Table
@@ -38,8 +25,8 @@ from onnxprof.results.sweeps import series
 from onnxprof.text import some
 
 MOST_GROWTH = 500
-MOST_CHARTED_CASES = 32
-# The short form has room for this many cases side by side.
+MOST_CHARTED_SERIES = 32
+# Without --verbose, the terminal has room for this many cases side by side.
 GLANCE_COLUMNS = 8
 # The details have at most this many tables of each sort.
 MOST_TABLES = 4
@@ -52,98 +39,93 @@ class ProfileView(View):
     charts_heading, code_heading = "Across the cases", "The next command"
 
     @cached_property
-    def _rivals(self) -> list[Rivals]:
-        return list(rivals(self.tables))
+    def _pytorch_pairs(self) -> list[PyTorchPair]:
+        return list(pytorch_pairs(self.tables))
 
     @property
-    def _by_module(self) -> list[Rivals]:
-        return [each for each in self._rivals if len(each.modules)][:MOST_TABLES]
+    def _pairs_with_modules(self) -> list[PyTorchPair]:
+        return [pair for pair in self._pytorch_pairs if len(pair.modules)][:MOST_TABLES]
 
-    def describe(self, summary: Summary) -> None:
-        tables = self.tables
+    def summarize(self) -> Summary:
+        tables, summary = self.tables, self.start_summary(separate_groups(self.tables))
         summary.findings = diagnose(tables)
         # A command that is wrapped in a sentence cannot be copied, so the first is repeated.
-        summary.code = next((each.command for each in summary.findings if each.command), "")
+        summary.code = next((found.command for found in summary.findings if found.command), "")
+        against_pytorch = [pair.sentence() for pair in self._pytorch_pairs[:MOST_TABLES]]
         summary.headlines = [
             *quality_warnings(tables)[:MOST_TABLES],
-            *(
-                [x for each in self._rivals[:MOST_TABLES] if (x := each.sentence())]
-                or crossovers(tables)
-            ),
-            *list(rates_held(tables))[:MOST_TABLES],
+            *(list(filter(None, against_pytorch)) or crossovers(tables)),
+            *list(deployment.rate_sentences(tables))[:MOST_TABLES],
             *quality_lines(tables)[:MOST_TABLES],
         ]
         if len(self.recording.sources) > 1:
-            summary.overview.append(_models(tables))
-        summary.overview += generation_tables(tables, tables.measured)
-        summary.overview += (loads := load_tables(tables, tables.measured))
-        if any(tables.latencies) and not loads:
-            summary.overview.append(latency_table(tables, "Latency", list(range(len(tables.ids)))))
-        groups = case_groups(tables)[:MOST_TABLES]
-        summary.details += [each.table() for each in self._by_module]
-        summary.details += [op_type_table(tables, group) for group in groups]
-        firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
-        summary.details += [slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]]
-        summary.details += [each for i in largest(tables) for each in memory_tables(tables, i)]
-        sampled = [index for index in tables.measured if tables.measurements[index].samples]
-        summary.details += sample_tables(tables, sampled[0]) if sampled else []
-        summary.notes += filter(None, (why_none_is_slowest(tables, i) for i in sampled[:1]))
-        summary.details += experiment_tables(tables)[:MOST_TABLES]
-        summary.details += growth_tables(tables, "op_type")[:1] + input_tables(tables)[:MOST_TABLES]
-
+            summary.overview.append(_models_table(tables))
+        load = deployment.load_table(tables)
+        summary.overview += [case_tables.generation_table(tables, tables.measured), load]
+        if any(tables.latencies) and not load.rows:
+            every_case = list(range(len(tables.ids)))
+            summary.overview.append(case_tables.latency_table(tables, "Latency", every_case))
+        self._add_details(summary)
         self._add_glance(summary)
+        return summary
+
+    def _add_details(self, summary: Summary) -> None:
+        tables, groups = self.tables, _case_groups(self.tables)[:MOST_TABLES]
+        firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
+        sampled = [index for index in tables.measured if tables.measurements[index].samples][:1]
+        summary.details = [
+            *(pair.table() for pair in self._pairs_with_modules),
+            *(op_type_table(tables, group) for group in groups),
+            *(slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]),
+            *(deployment.memory_table(tables, index) for index in deployment.largest_case(tables)),
+            *(table for index in sampled for table in sample_tables(tables, index)),
+            *case_tables.experiment_tables(tables)[:MOST_TABLES],
+            *_growth_tables(tables, "op_type")[:1],
+            *_input_tables(tables)[:MOST_TABLES],
+        ]
+        summary.notes += filter(None, (why_none_is_slowest(tables, index) for index in sampled))
 
     def _add_glance(self, summary: Summary) -> None:
         tables, timed = self.tables, list(self.tables.timed)
         if timed:
-            first = next((each.case for each in summary.findings if each.case in timed), timed[0])
+            of_findings = (i for finding in summary.findings for i in timed if i == finding.case)
+            summary.leading = [kernel_tables.types_at_a_glance(tables, timed[:GLANCE_COLUMNS])]
             summary.glance = [
-                types_at_a_glance(tables, timed[:GLANCE_COLUMNS]),
-                slowest_kernels(tables, timed[0] if first is None else first),
+                *summary.leading,
+                slowest_kernels(tables, next(of_findings, timed[0])),
             ]
-            summary.leading = summary.glance[:1]
-        if self._by_module:
-            summary.glance[1] = self._by_module[0].table()
-        summary.lines = [memory_line(tables, index) for index in largest(tables)]
-        summary.lines += [
-            input_line(tables, i) for i in tables.measured if tables.measurements[i].inputs
-        ][:1]
-
-    def notes(self) -> Iterable[str]:
-        return separate_groups(self.tables)
+        if self._pairs_with_modules:
+            summary.glance[1] = self._pairs_with_modules[0].table()
+        summary.lines = [deployment.memory_line(tables, i) for i in deployment.largest_case(tables)]
+        with_inputs = [index for index in tables.measured if tables.measurements[index].inputs]
+        summary.lines += [case_tables.input_line(tables, index) for index in with_inputs[:1]]
 
     def report_tables(self) -> list[Table]:
         tables = self.tables
-        types = [op_type_table(tables, group) for group in case_groups(tables)[MOST_TABLES:]]
-        growth = growth_tables(tables, "op_type")[1:] + growth_tables(tables, "kernel")
-        return [each for each in types if not each.per_case] + growth
+        types = [op_type_table(tables, group) for group in _case_groups(tables)[MOST_TABLES:]]
+        growth = _growth_tables(tables, "op_type")[1:] + _growth_tables(tables, "kernel")
+        return [table for table in types if not table.per_case] + growth
 
-    def charts(self) -> list[Chart]:
+    def charts(self) -> Iterator[Chart | None]:
         tables, axes = self.tables, sweep.curve_axes(self.tables)
-        charts = (
-            [tokens.steps(tables, generating)] if (generating := tokens.generating(tables)) else []
-        )
-        charts += [each.chart() for each in self._by_module]
-        charts += [deployment.latency_by_rate(tables)] if deployment.paced(tables) else []
-        charts += [sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True)]
-        groups = [(axis, group) for axis in axes for group in series(tables.timed, axis)]
-        charts += [sweep.op_type_curves(tables, *each) for each in groups[:MOST_CHARTED_CASES]]
+        yield sweep.token_steps(tables, tables.measured)
+        yield from (pair.chart() for pair in self._pairs_with_modules)
+        yield sweep.latency_by_rate(tables)
+        yield from (sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True))
+        for axis, group in sweep.timed_series(tables)[:MOST_CHARTED_SERIES]:
+            yield sweep.op_type_curves(tables, axis, group)
         if not axes and len(tables.measured) > 1:
-            heading = "Latency, with 95% intervals"
-            charts.append(sweep.by_case(tables, "latency_ms", heading, "ms per call"))
-        rows = tables.cases.iloc[list(tables.measured)]
-        return charts + [
-            sweep.by_case(tables, column, heading, "MB")
-            for column, heading in _MEMORY.items()
-            if rows[column].notna().sum() > 1
-        ]
+            yield sweep.by_case(tables, "latency_ms", "Latency, with 95% intervals", "ms per call")
+        for column, heading in _MEMORY.items():
+            if tables.cases[column].iloc[list(tables.measured)].count() > 1:
+                yield sweep.by_case(tables, column, heading, "MB")
 
 
 VIEW, RESULT = ProfileView, Profile
 
 
-def case_groups(tables: Tables) -> list[list[int]]:
-    """Cases with kernel times that belong side by side: a sweep's, or else one model's."""
+def _case_groups(tables: Tables) -> list[list[int]]:
+    """Group the cases with kernel times for showing side by side: by sweep, or else by model."""
     axes = swept_axes(tables)
     groups = series(tables.timed, axes[0]) if axes else []
     rest: dict[str, list[int]] = defaultdict(list)
@@ -156,7 +138,7 @@ def case_groups(tables: Tables) -> list[list[int]]:
     ]
 
 
-def _models(tables: Tables) -> Table:
+def _models_table(tables: Tables) -> Table:
     groups = [rows for _, rows in tables.cases.groupby(["model", "host"], sort=False, dropna=False)]
     good = [rows[rows["status"] == "ok"] for rows in groups]
     hosts, types = len(tables.recording.machines) > 1, tables.op_types.dropna()
@@ -173,35 +155,29 @@ def _models(tables: Tables) -> Table:
     return Table.of("Models", columns)
 
 
-def growth_tables(tables: Tables, level: str) -> list[Table]:
+def _growth_tables(tables: Tables, level: str) -> list[Table]:
+    """Tabulate how the time of each operator type, or of each kernel, grows with a swept size."""
     scaling, growth = scaling_table(tables), []
-    each, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
+    noun, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
     for (name, axis), group in scaling.groupby(["series", "axis"], sort=False):
         fits, unit = group[:MOST_GROWTH], "sample" if axis == "batch" else "unit"
         columns = {
-            f"<{each}": fits["name"],
+            f"<{noun}": fits["name"],
             "fixed ms": map(number, fits["fixed_ms"]),
             f"ms per {unit}": map(number, fits["per_unit_ms"]),
             "<growth": fits["growth"].fillna(""),
         }
         note = f"All {len(group):,} rows are in scaling.csv." * (len(group) > MOST_GROWTH)
         legend = f"Each time is fitted as a fixed cost plus a cost for each {unit}."
-        growth.append(
-            Table.of(
-                f"Growth with {axis}, by {each} ({name})",
-                columns,
-                note,
-                legend=legend,
-                most=MOST_TYPES,
-            )
-        )
+        title = f"Growth with {axis}, by {noun} ({name})"
+        growth.append(Table.of(title, columns, note, legend=legend, most=MOST_TYPES))
     return growth
 
 
-def input_tables(tables: Tables) -> list[Table]:
-    """For the first case of each model and phase."""
+def _input_tables(tables: Tables) -> list[Table]:
+    """Return a table of inputs for the first case of each model and generation phase."""
     firsts: dict[tuple[str, str], int] = {}
     for index, measurement in enumerate(tables.measurements):
         if measurement.inputs and (measurement.generation or not measurement.case.generate):
             firsts.setdefault((measurement.case.model, measurement.case.phase), index)
-    return [input_table(tables, index) for index in firsts.values()]
+    return [case_tables.input_table(tables, index) for index in firsts.values()]

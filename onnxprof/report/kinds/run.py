@@ -1,4 +1,4 @@
-"""A recorded program: where its time went, and then each model as it was replayed."""
+"""The view of a recorded program: where its time went, and a profile of each model's replay."""
 
 import signal
 from collections.abc import Iterable, Iterator
@@ -14,10 +14,9 @@ from onnxprof.profiler.findings import diagnose, experiment_notes, findings_tabl
 from onnxprof.profiler.program.functions import functions_table
 from onnxprof.profiler.program.tables import mismatches, sessions_table
 from onnxprof.profiler.tune_command import program_tune_command
-from onnxprof.report.case_tables import latency_table
+from onnxprof.report.case_tables import experiment_tables, latency_table
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
-from onnxprof.report.experiment_tables import experiment_tables
 from onnxprof.report.kernel_tables import op_type_table, slowest_kernels, types_at_a_glance
 from onnxprof.report.kinds.profile import MOST_TABLES
 from onnxprof.report.plots import Plots
@@ -40,34 +39,36 @@ class ProgramView(View[RunRecording]):
         "functions": functions_table,
     } | View.frames
     file_names = (KEPT_FOLDER,)
-    charts_heading = "The program"
-    code_heading = "To make it faster"
+    charts_heading, code_heading = "The program", "To make it faster"
 
-    def describe(self, summary: Summary) -> None:
+    def summarize(self) -> Summary:
         tables, program = self.tables, self.recording.program
+        summary = self.start_summary(self._notes())
         summary.title = program.command or summary.title
         summary.warnings[:0] = [_failure(program)] if program.failed else []
         summary.headlines = [_headline(program)]
-        replays = {stats.replay for stats in program.sessions}
         summary.findings = diagnose(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
             heading = "One call, replayed on the kept inputs"
             summary.overview.append(latency_table(tables, heading, list(tables.measured)))
-        for index in [index for index in tables.timed if index in replays][:MOST_TABLES]:
+        replayed = {stats.replay for stats in program.sessions}
+        replays = [index for index in tables.timed if index in replayed]
+        for index in replays[:MOST_TABLES]:
             summary.details += [op_type_table(tables, [index]), slowest_kernels(tables, index)]
-        for index in [index for index in tables.timed if index in replays][:1]:
+        for index in replays[:1]:
             summary.glance = [types_at_a_glance(tables, [index]), slowest_kernels(tables, index)]
         varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
         summary.details += sample_tables(tables, varied[0]) if varied else []
-        summary.details += [*_function_tables(functions_table(tables)), *experiment_tables(tables)]
+        summary.details += [_function_table(functions_table(tables)), *experiment_tables(tables)]
         summary.code = program_tune_command(self.recording)
+        return summary
 
-    def notes(self) -> Iterable[str]:
+    def _notes(self) -> Iterator[str]:
         program = self.recording.program
         yield from mismatches(self.tables)
         yield from experiment_notes(self.tables)
-        for stats in (each for each in program.sessions if each.failed):
+        for stats in (stats for stats in program.sessions if stats.failed):
             yield f"{stats.failed:,} of the {stats.calls:,} calls of {stats.model} raised an error."
         yield from kept_note(program)
 
@@ -77,7 +78,7 @@ class ProgramView(View[RunRecording]):
 
 class ProgramPlots(Plots):
     def sessions(self) -> Figure:
-        """Where the program's time went."""
+        """Plot the program's time in each model, and outside the runtime."""
         return time_bars(self._tables.recording.program)
 
 
@@ -86,12 +87,12 @@ class ProgramProfile(Profile):
 
     @property
     def sessions(self) -> pd.DataFrame:
-        """Each model's loads, calls and time in the program."""
+        """A table of each model's loads, calls and time in the program."""
         return sessions_table(self._tables)
 
     @property
     def functions(self) -> pd.DataFrame:
-        """The sampled time of each Python function, outside the runtime."""
+        """A table of the sampled time of each Python function, outside the runtime."""
         return functions_table(self._tables)
 
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
@@ -107,6 +108,7 @@ VIEW, RESULT = ProgramView, ProgramProfile
 
 
 def kept_note(program: Program) -> Iterator[str]:
+    """Yield a privacy note if the result keeps any of the program's real inputs."""
     if files := sum(stats.kept_files for stats in program.sessions):
         yield (
             f"The inputs of {counted(files, 'call')} are kept in "
@@ -136,7 +138,7 @@ def _headline(program: Program) -> str:
     )
 
 
-def _function_tables(rows: pd.DataFrame) -> list[Table]:
+def _function_table(rows: pd.DataFrame) -> Table:
     rows = rows[rows["self_ms"] > 0][:MOST_FUNCTIONS]
     places = zip(rows["file"].fillna(""), rows["line"], strict=True)
     columns = {
@@ -146,20 +148,19 @@ def _function_tables(rows: pd.DataFrame) -> list[Table]:
         "<defined at": (file and f"{Path(file).name}:{line}" for file, line in places),
     }
     legend = "It is sampled 20 to 100 times a second. All rows are in functions.csv."
-    return [Table.of("Time outside the runtime", columns, legend=legend)] if len(rows) else []
+    return Table.of("Time outside the runtime", columns, legend=legend)
 
 
 def _time_table(rows: pd.DataFrame, program: Program) -> Table:
-    shown, outside = rows, outside_ms(program)
-    least = "at least " if program.side_by_side > 1 else ""
+    outside, least = outside_ms(program), "at least " if program.side_by_side > 1 else ""
     columns = {
-        "<model": [*shown["model"], "outside the runtime"],
-        "calls": [*(f"{count:,}" for count in shown["calls"]), ""],
-        "ms": [*map(number, shown["total_ms"]), least + number(outside)],
-        "share": [*map(percent, shown["share"]), percent(outside / program.wall_ms)],
-        "loads": [*(f"{count:,}" for count in shown["loads"]), ""],
-        "load ms": [*map(number, shown["load_ms"]), ""],
-        "replayed ms": [*map(number, shown["replayed_ms"]), ""],
+        "<model": [*rows["model"], "outside the runtime"],
+        "calls": [*(f"{count:,}" for count in rows["calls"]), ""],
+        "ms": [*map(number, rows["total_ms"]), least + number(outside)],
+        "share": [*map(percent, rows["share"]), percent(outside / program.wall_ms)],
+        "loads": [*(f"{count:,}" for count in rows["loads"]), ""],
+        "load ms": [*map(number, rows["load_ms"]), ""],
+        "replayed ms": [*map(number, rows["replayed_ms"]), ""],
     }
     notes = [f"At least {duration(program.recorder_ms)} of the time outside was the recorder's."]
     if least or any(stats.overlapped for stats in program.sessions):

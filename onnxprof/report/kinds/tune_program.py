@@ -1,6 +1,6 @@
-"""A tuned program: its time before and after, whether its answers held, and what was changed."""
+"""The view of a tuned program: its time before and after, its output check, and the changes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -11,157 +11,129 @@ from onnxprof.profiler.program.tables import sessions_table
 from onnxprof.profiler.quality_summary import validation_sentences
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.redaction import MASK
+from onnxprof.report import trials
 from onnxprof.report.case_tables import drop_cell
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import time_bars
 from onnxprof.report.kinds.run import ProgramPlots, kept_note
-from onnxprof.report.offers import awaiting_consent, taken_sentence, unproven_offer
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
-from onnxprof.report.trial_tables import fix_rows, trials_table
-from onnxprof.report.view import Frames, View
+from onnxprof.report.view import Deliverable, Frames, View
 from onnxprof.results.columns import FIXES
 from onnxprof.results.program import KEPT_FOLDER
 from onnxprof.results.program_validation import MODELS_FOLDER, ProgramValidation
 from onnxprof.results.recording import ProgramTuneRecording, TuneRecording
-from onnxprof.results.tune import Outcome
+from onnxprof.results.tune import Outcome, Trial
 from onnxprof.text import some
 from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.pareto_front import fastest_unproven, nearest_over_limit
-from onnxprof.tuner.program.summary import (
-    answer_sentences,
-    program_table,
-    replayed_ratio,
-    time_sentences,
-)
+from onnxprof.tuner.program import summary as results
 
-WHOLE = "the whole program"
+
+def _searches(recording: ProgramTuneRecording) -> dict[str, TuneRecording]:
+    return {search.sources[0].name: search for search in recording.searches}
+
+
+def _trials(recording: ProgramTuneRecording) -> dict[str, list[Trial]]:
+    """Return the trials on each model by its name, and then those on the whole program."""
+    by_model = {name: outcomes(search) for name, search in _searches(recording).items()}
+    return by_model | {"the whole program": recording.validation.trials}
 
 
 def fixes_table(tables: Tables[ProgramTuneRecording]) -> pd.DataFrame:
-    recording = tables.recording
-    rows = [
-        row for each in recording.searches for row in fix_rows(outcomes(each), each.sources[0].name)
-    ]
-    return table(rows + fix_rows(recording.validation.trials, WHOLE), FIXES)
+    named = _trials(tables.recording).items()
+    return table([row for name, tried in named for row in trials.fix_rows(tried, name)], FIXES)
 
 
 class ProgramTuningView(View[ProgramTuneRecording]):
     frames: ClassVar[Frames] = {
-        "program": program_table,
+        "program": results.program_table,
         "fixes": fixes_table,
         "sessions": sessions_table,
     } | View.frames
     file_names = ("best.py", "best.json", MODELS_FOLDER, KEPT_FOLDER)
     charts_heading, code_heading = "The program before", "To run it faster"
 
-    def describe(self, summary: Summary) -> None:
-        recording, proof = self.recording, self.recording.validation
-        summary.title = self.recording.program.command or summary.title
-        if proof.lost_files:
-            summary.warnings.append(
-                f"WARNING: run with the faster models, the program removed {proof.lost_files} that "
-                "it usually keeps. Restore what is missing from a backup."
-            )
-        if proof.stray_files:
-            summary.warnings.append(
-                f"Runs with the faster models left {proof.stray_files} that the unchanged program "
-                "does not write. Delete what you do not need."
-            )
-        if proof.ended_early:
-            summary.warnings.append(
-                "The runs did not end with a whole, unchanged one, so the program's files may "
-                "differ from its usual ones. Run it once yourself to write them again."
-            )
-        summary.headlines = [*time_sentences(recording), *answer_sentences(proof)]
-        summary.headlines += [
-            f"{each.sources[0].name}: {warning}"
-            for each in recording.searches
-            if each.result.winner
-            for warning in (*_doubts(each), *each.result.warnings)
+    def summarize(self) -> Summary:
+        recording, validation = self.recording, self.recording.validation
+        summary = self.start_summary(self._notes())
+        summary.title = recording.program.command or summary.title
+        summary.warnings += _file_warnings(validation)
+        summary.headlines = [
+            *results.time_sentences(recording),
+            *results.answer_sentences(validation),
         ]
-        summary.headlines += [
-            f"{each.sources[0].name}: {text}"
-            for each in recording.searches
-            for text in validation_sentences(each)
-        ]
+        for sentences in (_winner_doubts, validation_sentences):
+            for name, search in _searches(recording).items():
+                summary.headlines += [f"{name}: {text}" for text in sentences(search)]
         summary.offers = list(self._offers())
-        summary.overview += [_models(self.tables), *([_edits(proof)] if proof.edits else [])]
-        summary.details += [
-            trials_table(outcomes(each), f"Tried on {each.sources[0].name}")
-            for each in recording.searches
-            if each.trials
-        ]
-        if proof.trials:
-            summary.details.append(trials_table(proof.trials, f"Tried on {WHOLE}"))
-        summary.code = proof.launch if proof.edits else ""
-
-    def _rerun_command(self, flags: str) -> str:
-        """The user's command again, with these flags for what nothing has validated yet."""
-        typed, program = self.recording.command, self.recording.program.command or "COMMAND"
-        head = typed.partition(" -- ")[0] if " -- " in typed else "onnxprof tune"
-        return f"{head} {flags} -- {program}"
+        summary.overview = [_models_table(recording), _edits_table(validation)]
+        for name, tried in _trials(recording).items():
+            summary.details.append(trials.trials_table(tried, f"Tried on {name}"))
+        summary.code = validation.launch if validation.edits else ""
+        return summary
 
     def _offers(self) -> Iterator[tuple[str, str]]:
-        earlier_trials, proof = 0, self.recording.validation
-        for search in self.recording.searches:
-            name = search.sources[0].name
-            yield from unproven_offer(search, self.folder, name, earlier_trials)
+        recording, validation, earlier_trials = self.recording, self.recording.validation, 0
+        own_part, separator, _ = recording.command.partition(" -- ")
+        typed = own_part if separator else "onnxprof tune"
+        for name, search in _searches(recording).items():
+            yield from trials.unproven_offer(search, self.folder, name, earlier_trials)
             earlier_trials += len(search.trials)
-            for trial, text in awaiting_consent(search, name):
-                if proof.needs_rerun:
+            for fix, text in trials.awaiting_consent(search, name):
+                if validation.needs_rerun:
                     how = "If the program is safe to run many times, this validates it:"
-                    yield f"{text} {how}", self._rerun_command("--rerun")
-                elif proof.replayed_only:
-                    how = "If your code never reads them, run:"
-                    yield f"{text} {how}", self._rerun_command(f"--fix {trial.name}")
+                    flags = "--rerun"
+                elif validation.replayed_only:
+                    how, flags = "If your code never reads them, run:", f"--fix {fix}"
                 else:
                     how = "The program's output cannot show that, but a test of your own can:"
-                    yield f"{text} {how}", self._rerun_command("--check TEST_COMMAND")
+                    flags = "--check TEST_COMMAND"
+                program = recording.program.command or "COMMAND"
+                yield f"{text} {how}", f"{typed} {flags} -- {program}"
 
-    def notes(self) -> Iterable[str]:
-        proof = self.recording.validation
-        for each in self.recording.searches:
-            name, trials = each.sources[0].name, each.trials
-            taken_out = [trial for trial in trials if trial.taken_out]
-            for trial in (x for x in taken_out if x.status is not Outcome.NOT_PROVEN):
-                # A model that lost all its changes at once has one note for them.
-                if not any(name in note and trial.reason in note for note in self.recording.notes):
-                    yield f"{trial.name} was taken out of {name}: {trial.reason}."
-            near = nearest_over_limit(each) if not taken_out else None
-            if near and near.trial.status is Outcome.OVER_LIMIT:
-                yield (
-                    f"{name}: {near.words} was {number(near.speed)}× as fast in short trials, "
-                    f"and was left out: {near.trial.reason}."
-                )
-            if untried := [trial.name for trial in trials if trial.lacked_time]:
-                yield f"{name}: --budget ran out before {some(untried)} could be tried."
-            yield from (f"{name}: {note}" for note in each.notes)
-            stats = next(x for x in self.recording.program.sessions if x.model == name)
-            if fastest_unproven(each) and stats.kept_files < stats.calls:
-                yield (
-                    f"{name}: there was room to keep only {stats.kept_files:,} of its "
-                    f"{stats.calls:,} calls. For more, run onnxprof tune MODEL --inputs FOLDER."
-                )
-        if proof.edits and MASK in proof.launch:
+    def _notes(self) -> Iterator[str]:
+        validation = self.recording.validation
+        for name, search in _searches(self.recording).items():
+            yield from self._model_notes(name, search)
+        if validation.edits and MASK in validation.launch:
             yield f"Secrets are not saved. Replace {MASK} in the commands with your own value."
-        if proof.needs_rerun:
+        if validation.needs_rerun:
             yield (
                 "The program was run once. If it is safe to run many times, --rerun also times it "
                 "with the changes, and compares what it prints and writes."
             )
-        if proof.max_drop is None and proof.max_error is None:
+        if validation.max_drop is None and validation.max_error is None:
             yield "Only changes that keep the outputs were tried. --max-drop 1% also allows int8."
         yield from kept_note(self.recording.program)
 
-    def texts(self) -> dict[str, str]:
-        module = self.recording.validation.module
-        return {"best.py": module} if module else {}
+    def _model_notes(self, name: str, search: TuneRecording) -> Iterator[str]:
+        taken_out = [trial for trial in search.trials if trial.taken_out]
+        for trial in taken_out:
+            # A model that lost all its changes at once already has one note for them.
+            is_noted = any(name in note and trial.reason in note for note in self.recording.notes)
+            if trial.status is not Outcome.NOT_PROVEN and not is_noted:
+                yield f"{trial.name} was taken out of {name}: {trial.reason}."
+        near = None if taken_out else nearest_over_limit(search)
+        if near and near.trial.status is Outcome.OVER_LIMIT:
+            yield (
+                f"{name}: {near.words} was {number(near.speed)}× as fast in short trials, "
+                f"and was left out: {near.trial.reason}."
+            )
+        if untried := [trial.name for trial in search.trials if trial.lacked_time]:
+            yield f"{name}: --budget ran out before {some(untried)} could be tried."
+        yield from (f"{name}: {note}" for note in search.notes)
+        stats = next(stats for stats in self.recording.program.sessions if stats.model == name)
+        if fastest_unproven(search) and stats.kept_files < stats.calls:
+            yield (
+                f"{name}: there was room to keep only {stats.kept_files:,} of its "
+                f"{stats.calls:,} calls. For more, run onnxprof tune MODEL --inputs FOLDER."
+            )
 
-    def documents(self) -> dict[str, Any]:
-        proof = self.recording.validation
-        best = {"models": to_builtins(proof.edits), "python": proof.launch}
-        return {"best": best if proof.edits else None}
+    def deliverable(self) -> Deliverable:
+        validation = self.recording.validation
+        data = {"models": to_builtins(validation.edits), "python": validation.launch}
+        return Deliverable(data if validation.edits else None, validation.module)
 
     def charts(self) -> list[Chart]:
         return [time_bars(self.recording.program)]
@@ -172,78 +144,87 @@ class ProgramTuning(Profile):
 
     @property
     def program(self) -> pd.DataFrame:
-        """One row: the whole command's time before and after, and what checked its answers."""
-        return program_table(self._tables)
+        """A one-row table of the command's time before and after, and its output check."""
+        return results.program_table(self._tables)
 
     @property
     def fixes(self) -> pd.DataFrame:
-        """Each change that was tried on each model, and what became of it."""
+        """A table of the changes that were tried on each model, with their outcomes."""
         return fixes_table(self._tables)
 
     @property
     def sessions(self) -> pd.DataFrame:
-        """Each model's loads, calls and time in the unchanged program."""
+        """A table of each model's loads, calls and time in the unchanged program."""
         return sessions_table(self._tables)
 
     @property
     def best(self) -> dict[str, Any] | None:
         """The files and settings that best.py changes. None if it changes nothing."""
-        best: dict[str, Any] | None = self._view.documents()["best"]
-        return best
+        return self._view.deliverable().data
 
 
 VIEW, RESULT = ProgramTuningView, ProgramTuning
 
 
-def _doubts(search: TuneRecording) -> Iterator[str]:
-    """What has not been shown of one model's winner."""
-    if search.request.taken:
-        yield taken_sentence(search)
-    if (why := search.result.unconfirmed) and not search.request.fixes:
-        yield f"It won its short trials, but its gain is not confirmed: {why}."
+def _file_warnings(validation: ProgramValidation) -> Iterator[str]:
+    """Warn of what the validation runs did to the program's own files."""
+    if validation.lost_files:
+        yield (
+            f"WARNING: run with the faster models, the program removed {validation.lost_files} "
+            "that it usually keeps. Restore what is missing from a backup."
+        )
+    if validation.stray_files:
+        yield (
+            f"Runs with the faster models left {validation.stray_files} that the unchanged program "
+            "does not write. Delete what you do not need."
+        )
+    if validation.ended_early:
+        yield (
+            "The runs did not end with a whole, unchanged one, so the program's files may "
+            "differ from its usual ones. Run it once yourself to write them again."
+        )
 
 
-def _models(tables: Tables[ProgramTuneRecording]) -> Table:
-    program, proof = tables.recording.program, tables.recording.validation
-    searches = {each.sources[0].name: each for each in tables.recording.searches}
-    everywhere = [trial.name for trial in proof.trials if trial.status is Outcome.KEPT]
-    edited = {each.model for each in proof.edits}
-    shown = [s for s in program.sessions if s.model in {*searches, *edited}] or program.sessions[:1]
-    rows = [_cells(searches.get(s.model), everywhere * (s.model in edited)) for s in shown]
-    columns = {
-        "<model": [stats.model for stats in shown],
-        "calls": [f"{stats.calls:,}" for stats in shown],
-        "ms": [number(stats.total_ms) for stats in shown],
-        **{
-            name: [row.get(name, "") for row in rows]
-            for name in ("<changes", "speed-up", "drop", "<metric")
-        },
-    }
+def _winner_doubts(search: TuneRecording) -> Iterator[str]:
+    """Yield a sentence for each thing that was not confirmed about one model's winner."""
+    if search.result.winner:
+        yield from filter(None, [trials.taken_sentence(search)])
+        if (why := search.result.unconfirmed) and not search.request.fixes:
+            yield f"It won its short trials, but its gain is not confirmed: {why}."
+        yield from search.result.warnings
+
+
+def _models_table(recording: ProgramTuneRecording) -> Table:
+    sessions, validation = recording.program.sessions, recording.validation
+    searches, edited = _searches(recording), {edit.model for edit in validation.edits}
+    program_wide = [trial.name for trial in validation.trials if trial.status is Outcome.KEPT]
+    rows = []
+    for stats in [stats for stats in sessions if stats.model in {*searches, *edited}] or sessions[
+        :1
+    ]:
+        changes, figures = program_wide if stats.model in edited else [], ["", "", ""]
+        search = searches.get(stats.model)
+        if search and search.result.winner and search.result.best is not None:
+            changes = [*(change.name for change in search.result.winner), *changes]
+            ratio, score = (
+                results.replayed_ratio(search),
+                search.measurements[search.result.best].score,
+            )
+            speed_up = factor(ratio.inverse()) if ratio else "not confirmed"
+            figures = [speed_up, drop_cell(score), score.metric if score else ""]
+        listed = " + ".join(dict.fromkeys(changes)) or "none"
+        rows.append([stats.model, f"{stats.calls:,}", number(stats.total_ms), listed, *figures])
+    headings = ("<model", "calls", "ms", "<changes", "speed-up", "drop", "<metric")
+    columns = {heading: [row[i] for row in rows] for i, heading in enumerate(headings)}
     legend = "The time is that of the recorded calls. Speed and drop are from their replay."
     return Table.of("Its models", columns, legend=legend)
 
 
-def _cells(search: TuneRecording | None, everywhere: list[str]) -> dict[str, str]:
-    if not search or search.result.best is None or not search.result.winner:
-        return {"<changes": " + ".join(everywhere) or "none"}
-    ratio, best = replayed_ratio(search), search.measurements[search.result.best]
-    return {
-        "<changes": " + ".join(
-            dict.fromkeys([*(each.name for each in search.result.winner), *everywhere])
-        ),
-        "speed-up": factor(ratio.inverse()) if ratio else "not confirmed",
-        "drop": drop_cell(best.score),
-        "<metric": best.score.metric if best.score else "",
-    }
-
-
-def _edits(proof: ProgramValidation) -> Table:
+def _edits_table(validation: ProgramValidation) -> Table:
     rows = []
-    for each in proof.edits:
-        steps = [f"Open {each.file} for {each.original or 'it'}"] if each.file else []
-        steps += [
-            *each.settings,
-            *([f"It is opened at {each.opened_at}"] if each.opened_at else []),
-        ]
-        rows += [["" if index else each.model, step] for index, step in enumerate(steps)]
+    for edit in validation.edits:
+        steps = [f"Open {edit.file} for {edit.original or 'it'}"] if edit.file else []
+        steps += edit.settings
+        steps += [f"It is opened at {edit.opened_at}"] if edit.opened_at else []
+        rows += [["" if index else edit.model, step] for index, step in enumerate(steps)]
     return Table("To change your code instead", ["<model", "<change"], rows)
