@@ -2,14 +2,18 @@
 
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.systems.readme import ROOT, TOOLS, succeeding
 
-pytestmark = pytest.mark.extra
+pytestmark = [pytest.mark.extra, pytest.mark.e2e]
+# Enough to validate an accuracy loss of at most 20%.
+SAMPLES = 100
 
 
 def commands(*guides):
@@ -22,28 +26,62 @@ def commands(*guides):
 
 
 def follow(lines):
-    """In one shell, which stops at the first that fails. Returns what they printed."""
-    shutil.copytree(ROOT / "examples", "examples", dirs_exist_ok=True)
+    """Run the lines in one shell, which stops at the first failure, and return their output."""
     github = {"GITHUB_SHA": "0f", "GITHUB_STEP_SUMMARY": "summary.md"}
     printed = succeeding("bash", "-ec", "\n".join(lines), env=os.environ | TOOLS | github)
-    assert "A's time" in Path("stripes/summary.md").read_text(encoding="utf-8")
-    assert Path("stripes/trend/benchmark.json").is_file()
     return " ".join(printed.split())
 
 
-def briefly(line):
-    """With few calls and one fix. A gate gets too few restarts to trip by chance."""
+def abridged(line):
+    """Give a command few calls, one fix, and an accuracy limit that few samples can validate.
+
+    With so few calls, --fail-above never has the evidence to fail by chance.
+    """
     more = "--runs 2 --warmup 0 --threads 1 " + "--fix int8_static " * ("onnxprof tune" in line)
-    line = re.sub(r"--budget \d+ ", "", line)
+    line = re.sub(r"--budget \d+ ", "", line).replace("--max-drop 1%", "--max-drop 20%")
     return re.sub(r"^onnxprof (run|tune|compare) .*?(?=--)", rf"\g<0>{more}", line)
 
 
-def test_the_guides_commands_work():
-    _, setup, *others = commands("program", "model", "ci")
-    fewer = "import numpy as np; np.savez('samples.npz', **{k: v[:700] for k, v in np.load('samples.npz').items()})"  # noqa: E501
-    text = follow([setup, f'python -c "{fewer}"', *map(briefly, others)])
-    for said in ("in the runtime", "Quality by accuracy", "picture 39:", "History of results"):
-        assert said in text
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """The folder that the first guide sets up, with fewer and smaller pictures."""
+    folder = tmp_path_factory.mktemp("guides")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    script = folder / "examples/stripes.py"
+    script.write_text(script.read_text().replace("CHANNELS = 48,", "CHANNELS = 16,"))
+    _install, setup, *_ = commands("program")
+    follow([f"cd {shlex.quote(str(folder))}", setup])
+    with np.load(path := folder / "stripes/samples.npz") as samples:
+        fewer = {name: values[:SAMPLES] for name, values in samples.items()}
+    np.savez(path, **fewer)
+    return path.parent
+
+
+def follow_abridged(example, lines):
+    shutil.copytree(example, ".", dirs_exist_ok=True)
+    return follow(map(abridged, lines))
+
+
+def check_ci_files(folder):
+    assert "A's time" in (folder / "summary.md").read_text(encoding="utf-8")
+    assert (folder / "trend/benchmark.json").is_file()
+
+
+def test_the_program_guide(example):
+    text = follow_abridged(example, commands("program")[2:])
+    assert "in the runtime" in text and f"Of the {SAMPLES} lines that it prints" in text
+    assert f"picture {SAMPLES - 1}:" in text.rpartition("Report:")[2]
+    assert list(Path("faster/best-models").rglob("best.onnx"))
+
+
+def test_the_model_guide(example):
+    text = follow_abridged(example, commands("model"))
+    assert "The limit was proven" in text and "B: Quality by accuracy" in text
+
+
+def test_the_ci_guide(example):
+    assert "History of results" in follow_abridged(example, commands("ci"))
+    check_ci_files(Path())
 
 
 @pytest.mark.slow
@@ -51,3 +89,4 @@ def test_the_guides_work_unabridged_from_a_fresh_install():
     succeeding("git", "clone", "--quiet", ROOT, ".")
     text = follow(commands("program", "model", "ci"))
     assert "lines that it prints" in text and "Quality by accuracy" in text
+    check_ci_files(Path("stripes"))

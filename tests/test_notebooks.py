@@ -18,7 +18,7 @@ if isinstance(OPTIONS.get("batch"), list):
 
 
 def shown(notebook):
-    """For each code cell, the kinds of thing that it ends by showing."""
+    """Return, for each code cell, the MIME types of the value that it displays."""
     return [
         {kind for out in cell.outputs if out.output_type == "execute_result" for kind in out.data}
         for cell in notebook.cells
@@ -28,7 +28,7 @@ def shown(notebook):
 
 @pytest.mark.parametrize(
     "path",
-    [NOTEBOOKS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in NOTEBOOKS[1:])],
+    [NOTEBOOKS[0], *(pytest.param(path, marks=pytest.mark.slow) for path in NOTEBOOKS[1:])],
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs_and_shows_what_was_committed(path):

@@ -51,7 +51,7 @@ def test_operators_have_a_total_for_each_type():
 
 
 def with_samples(passes, shapes):
-    turns = [Turn(i, i, [np.mean(each)], samples_ms=[each]) for i, each in enumerate(passes)]
+    turns = [Turn(i, i, [np.mean(times)], samples_ms=[times]) for i, times in enumerate(passes)]
     samples = [Sample(f"s{place}", shape, 0.5) for place, shape in enumerate(shapes)]
     return text_of(recorded(replace(timed([]), turns=turns, samples=samples)))
 
@@ -89,6 +89,7 @@ def test_no_line_ends_inside_a_command_or_a_quoted_path(width):
     assert sum(path in line for line in lines) == 2
 
 
+@pytest.mark.e2e
 def test_the_printed_code_runs_from_any_folder(mlp_file, capsys, monkeypatch):
     assert main(["tune", str(mlp_file), *TUNE.split(), "--out", "a b"]) == 0
     (code,) = re.findall(r"^import onnxruntime.*?(?=^Report)", capsys.readouterr().out, re.M | re.S)
@@ -98,6 +99,8 @@ def test_the_printed_code_runs_from_any_folder(mlp_file, capsys, monkeypatch):
     assert names["session"].get_inputs()[0].name == "x"
 
 
+@pytest.mark.e2e
+@pytest.mark.usefixtures("no_report")
 def test_a_full_disk_loses_no_winner_and_leaves_no_code_without_it(mlp_file, capsys, monkeypatch):
     copy = shutil.copyfile
 
@@ -117,6 +120,7 @@ def test_a_full_disk_loses_no_winner_and_leaves_no_code_without_it(mlp_file, cap
     assert not Path("out/best.py").exists()
 
 
+@pytest.mark.e2e
 def test_a_zipmap_model_is_not_called_invalid():
     net = graphs.Net()
     scores = net.add("Softmax", net.input("x", ["batch", 2]))

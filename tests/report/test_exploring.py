@@ -135,7 +135,7 @@ def test_a_print_shows_its_filter_repeats_headings_and_has_no_blank_page(visit, 
     page = visit(crowded)
     page.locator(".listing input").first.fill("batch 8")
     page.fill("#search", "block")
-    pages = [each.extract_text() for each in pypdf.PdfReader(io.BytesIO(page.pdf())).pages]
+    pages = [sheet.extract_text() for sheet in pypdf.PdfReader(io.BytesIO(page.pdf())).pages]
     assert "Only the 1 of 3 rows that match" in " ".join(pages[0].split())
     assert min(len(text) for text in pages[:-1]) > 200
     of_kernels = [text for text in pages if text.count("Conv") > 30]

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from onnxprof.errors import InputError
-from onnxprof.report.folder import Folder
+from onnxprof.report.folder import Folder, saved_files
+from onnxprof.results.recording import CompareRecording, ProfileRecording
 
 RESULT = '{"format_version":1}'
 
@@ -70,3 +71,9 @@ def test_a_full_disk_stops_the_copy_of_a_folder_with_no_file_half_written(monkey
     folder.release()
     assert (raised.value.errno, raised.value.strerror) == (errno.ENOSPC, "No space left on device")
     assert contents(Path("out")) == {"kept/model/1.npz": "whole"}
+
+
+def test_only_a_kind_that_writes_audio_takes_it_along_from_its_folder(tmp_path):
+    (tmp_path / "before.wav").write_text("")
+    assert saved_files(CompareRecording(), tmp_path) == [tmp_path / "before.wav"]
+    assert saved_files(ProfileRecording(), tmp_path) == []

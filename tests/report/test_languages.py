@@ -35,6 +35,7 @@ CONFIG = SessionConfig(
 ).with_sizes({"rows": 3})
 
 
+@pytest.mark.e2e
 def test_a_result_has_its_winners_settings_as_data_and_as_code(mlp_file):
     result = onnxprof.tune(mlp_file, goal="latency", fix="no_arena", threads=1, runs=2, out="out")
     settings = json.loads(Path("out/best.json").read_text())["settings"]

@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
@@ -11,10 +10,11 @@ import onnxprof
 from onnxprof.results.measurement import Kernel
 from onnxprof.results.tune import Change, Outcome, Trial, TuneRequest, TuneResult
 from tests import graphs
-from tests.decoders import Decoder
-from tests.running import FIXTURES, quick, recorded, timed
+from tests.report import built
+from tests.running import FIXTURES, recorded, timed
 
-KINDS = ["profile", "compare", "tune", "ops", "run", "generation", "load", "samples"]
+KINDS = ["profile", "compare", "tune", "ops", "run", "profile-load", "profile-overload"]
+BUILT = {"generation": built.generation, "samples": built.with_samples}
 ROWS = "#kernel-table tbody tr"
 # Pairs of labels in one chart that touch, and labels that leave their chart.
 CLASHES = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
@@ -35,13 +35,7 @@ OVERFULL = "all => all.filter((e) => e.scrollWidth > e.clientWidth + 1).map((e) 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
-    for length in (2, 9, 30):
-        np.savez(folder / f"{length}.npz", input_ids=np.ones((1, length), int))
-    results = {kind: saved(kind) for kind in KINDS[:5]} | {
-        "samples": quick(graphs.encoder(), inputs=folder),
-        "generation": quick(Decoder().whole(), generate=30, dim={"sequence_length": 4}),
-        "load": quick(graphs.cnn(size=64), rate=[500, 1e6], runs=100),
-    }
+    results = {kind: saved(kind) for kind in KINDS} | {kind: BUILT[kind]() for kind in BUILT}
     return {kind: result.save(folder / kind) for kind, result in results.items()}
 
 
@@ -75,7 +69,7 @@ def test_case_filter_sort_and_open_row_live_in_the_url(visit, reports, width):
     expect(page.locator(".opened")).to_have_count(0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *BUILT])
 def test_every_kind_fits_and_its_marks_lead_to_rows(kind, visit, reports, width):
     page = visit(reports[kind], width)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -179,7 +173,7 @@ def test_copying_printing_and_focus(visit, reports, width):
 
 def test_long_names_neither_cover_nor_push_out_the_figures(visit):
     names = [f"/backbone/{'a_long_module_name/' * 5}MatMul_{index}" for index in "abc"]
-    page = visit(quick(graphs.mlp(names, 256), batch=[1, 2]))
+    page = visit(recorded(*(built.with_layers(names, 100.0 * n, batch=n) for n in (1, 2))))
     assert page.locator(".scroll, td").evaluate_all(OVERFULL) == []
     page.set_viewport_size({"width": 390, "height": 700})
     assert page.locator("html, td").evaluate_all(OVERFULL) == []
@@ -228,8 +222,9 @@ def test_a_search_with_no_winner_says_so_and_shows_what_became_of_each_fix(visit
 
 
 def test_names_stay_text_in_the_page_and_its_charts(visit):
-    a, b = (quick(graphs.mlp(graphs.HOSTILE_NAMES, width), runs=20) for width in (64, 1024))
-    page = visit(onnxprof.compare(a, b))
+    a = built.with_layers(graphs.HOSTILE_NAMES, 100.0, side="A")
+    b = built.with_layers(graphs.HOSTILE_NAMES, 900.0, side="B")
+    page = visit(recorded(a, b, kind="compare", pairs=[(0, 1)]))
     page.select_option("#case", "1")
     assert set(graphs.HOSTILE_NAMES) <= set(column(page, 2))
     assert set(graphs.HOSTILE_NAMES) <= set(page.locator("svg text").all_text_contents())

@@ -12,14 +12,15 @@ from onnxprof.report.result import wrap
 from onnxprof.results.recording import Source
 from onnxprof.results.storage import read_recording
 from tests import graphs
-from tests.running import FIXTURES, quick
+from tests.report import built
+from tests.running import FIXTURES, quick, recorded
 
 NAMES = [*graphs.HOSTILE_NAMES, "\x1b[2Jwipe"]
 
 
 @pytest.fixture(scope="module")
 def hostile():
-    return quick(graphs.mlp(NAMES, width=512), batch=16, runs=8)
+    return recorded(built.with_layers(NAMES))
 
 
 def test_names_stay_text_in_the_terminal(hostile):
@@ -34,8 +35,9 @@ def test_names_stay_text_in_markdown_and_notebooks(hostile):
         assert "<b>" not in text
 
 
-def test_names_stay_text_in_csv_files(hostile):
-    hostile.save("out")
+@pytest.mark.e2e
+def test_names_stay_text_from_the_model_to_the_csv_files(no_report):
+    quick(graphs.mlp(NAMES)).save("out")
     kernels = pd.read_csv("out/kernels.csv")
     assert [json.loads(cell)[0] for cell in kernels["layers"][::2]] == NAMES
     assert "'=1+1" in set(kernels["kernel"])
@@ -47,7 +49,8 @@ def test_the_summary_fits_100_columns(kind):
     assert 60 < max(map(len, lines)) <= 100
 
 
-def test_perfetto_gets_the_users_names_and_the_corrected_times(swept):
+@pytest.mark.e2e
+def test_perfetto_gets_the_users_names_and_the_corrected_times(swept, no_report):
     result = onnxprof.load(swept)
     result.save("out", export="perfetto")
     events = json.loads(Path("out/perfetto.json").read_text())["traceEvents"]
@@ -57,7 +60,8 @@ def test_perfetto_gets_the_users_names_and_the_corrected_times(swept):
     assert durations == pytest.approx(list(result.kernels["time_ms"] * 1e3), abs=1e-3)
 
 
-def test_netron_gets_an_annotated_copy(swept, mlp_file, capsys):
+@pytest.mark.e2e
+def test_netron_gets_an_annotated_copy(swept, mlp_file, capsys, no_report):
     assert main(["report", str(swept), "--export", "netron", "--out", "out"]) == 0
     notes = {node.name: node.doc_string for node in onnx.load("out/annotated.onnx").graph.node}
     assert notes["block.conv1"].count(" ms (") == 3
@@ -68,7 +72,7 @@ def test_netron_gets_an_annotated_copy(swept, mlp_file, capsys):
 
 @pytest.mark.filterwarnings("error")
 def test_equal_kernels_still_get_an_axis():
-    low, high = quick(graphs.chain(3, shape=(512, 512))).plot.roofline().axes[0].get_xlim()
+    low, high = recorded(built.with_layers("abc")).plot.roofline().axes[0].get_xlim()
     assert high > 1.9 * low
 
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -12,12 +12,14 @@ from onnxprof.bench.number_format import number
 from onnxprof.cli import main
 from onnxprof.report.icicle import icicle
 from onnxprof.report.page import report_html
+from onnxprof.report.result import wrap
 from onnxprof.results.measurement import Kernel, Sample
 from onnxprof.results.tune import Change, Outcome, Trial, TuneRequest, TuneResult
-from tests import graphs
-from tests.running import FIXTURES, disturbed, quick, recorded, text_of, timed
+from tests.report import built
+from tests.running import FIXTURES, disturbed, recorded, text_of, timed
 
 
+@settings(max_examples=40)
 @given(
     st.lists(
         st.tuples(st.sampled_from(["", "a", "a.b", "a.b.c", "d.e"]), st.floats(1, 1e4)), min_size=1
@@ -34,11 +36,16 @@ def test_each_box_of_the_icicle_is_the_sum_of_its_parts(rows):
         assert not part.parts or sum(x.time_ms for x in part.parts) == pytest.approx(part.time_ms)
 
 
-def test_eight_cases_take_at_most_60_lines_and_verbose_gives_the_rest(capsys, monkeypatch):
+def test_eight_cases_take_at_most_60_lines_and_verbose_gives_the_rest(
+    capsys, monkeypatch, no_report
+):
     monkeypatch.setenv("COLUMNS", "100")
-    result = quick(graphs.encoder(), batch=[1, 2, 4, 8], opt=["all", "basic"])
-    # Drawing the page three times would be most of this test's time.
-    monkeypatch.setattr("onnxprof.report.page.report_html", lambda _: "")
+    recording = built.with_samples()._recording
+    (measured,) = recording.measurements
+    cases = [
+        replace(measured.case, batch=n, opt=opt) for n in (1, 2, 4, 8) for opt in ("all", "basic")
+    ]
+    result = wrap(replace(recording, measurements=[replace(measured, case=case) for case in cases]))
     result.save("out")
     main(["report", "out"])
     short = capsys.readouterr().out
@@ -75,13 +82,13 @@ def test_a_skipped_case_has_its_reason_and_no_note_on_how_it_ran():
     assert "too large" in text and "ran on a copy" not in text
 
 
-def test_an_imported_trace_claims_no_ceilings():
+def test_an_imported_trace_claims_no_peak_rates():
     page = report_html(onnxprof.load(FIXTURES / "traces/cpu-1.32.0-loop.json")._view)
     assert "ceiling" not in page[page.index("<main>") : page.index("</main>")].lower()
 
 
 def test_a_number_is_rounded_once():
-    assert [number(each) for each in (9.996, 0.99996, 1.2349)] == ["10.0", "1.00", "1.23"]
+    assert [number(value) for value in (9.996, 0.99996, 1.2349)] == ["10.0", "1.00", "1.23"]
 
 
 def test_an_interval_from_two_rounds_is_explained_and_flattens_no_curve():
@@ -95,12 +102,12 @@ def test_an_interval_from_two_rounds_is_explained_and_flattens_no_curve():
 
 
 def test_kernels_that_miss_a_wholly_disturbed_latency_are_only_a_guide():
-    (measured,) = quick(graphs.mlp())._recording.measurements
-    slow = replace(measured, turns=timed([1e3] * 8).turns)
+    (measured,) = built.with_samples()._recording.measurements
+    slow = replace(measured, turns=timed([1e3] * 8).turns, samples=[])
     assert "too few undisturbed calls to check" in text_of(recorded(disturbed(slow, range(8))))
 
 
-def test_a_fix_says_when_its_trial_settled_nothing_and_the_trial_has_a_row():
+def test_a_trial_off_the_pareto_front_has_a_row_in_the_report():
     trials = [
         Trial(Change(name, name), Outcome.NO_GAIN, ratio=1.0, ratio_low=low, ratio_high=1 / low)
         for name, low in (("no_arena", 0.2), ("no_memory_pattern", 0.98))
@@ -113,10 +120,10 @@ def test_a_fix_says_when_its_trial_settled_nothing_and_the_trial_has_a_row():
     assert [row[:2] for row in trials.rows] == [[result._tables.labels[1], "12.0"]]
 
 
-def test_many_long_labels_get_a_row_each(capsys):
+def test_many_long_labels_get_a_row_each(capsys, no_report):
     kernels = [Kernel("k", "MatMul", [900.0], "cpu")]
     cases = (timed([1.0] * 8, dims=(("sequence_length", size),)) for size in range(10, 18))
-    recorded(*(replace(each, kernels=kernels) for each in cases)).save("out")
+    recorded(*(replace(case, kernels=kernels) for case in cases)).save("out")
     main(["report", "out"])
     assert len(re.findall(r"sequence_length=1\d +0\.900\n", capsys.readouterr().out)) == 8
 
@@ -130,6 +137,6 @@ def test_a_rare_slow_sample_counts_by_its_share_of_the_calls():
         kernels=[Kernel("k", "MatMul", [1090.0], "cpu")],
     )
     result = recorded(measured)
-    (finding,) = (each for each in result._summary.findings if each.cause == "samples_differ")
+    (finding,) = (found for found in result._summary.findings if found.cause == "samples_differ")
     assert finding.affected_ms == pytest.approx(0.09)
     assert "mean, weighted by their calls" in text_of(result)

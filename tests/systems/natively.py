@@ -12,5 +12,5 @@ def test_the_readmes_commands_work_in_the_shell(tmp_path):
             line, shell=True, cwd=tmp_path, env=os.environ | TOOLS, text=True
         )
 
-    (measurement,) = try_readme(tmp_path, shell, "--runs 2")["measurements"]
+    (measurement,) = try_readme(tmp_path, shell)["measurements"]
     assert measurement["kernels"][0]["layers"] == ["pool"]

@@ -50,16 +50,16 @@ def saved(folder, pattern):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def try_readme(folder, shell, more=""):
-    """`shell` runs one line in the folder. `more` is options that make the commands end sooner."""
+def try_readme(folder, shell):
+    """Run the README's commands with few calls and one fix. `shell` runs a line in the folder."""
     lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
     assert {PROFILE, RUN, TUNE, BEST} <= set(lines)
     write_program(folder)
-    assert "MaxPool" in shell(f"{PROFILE} {more}".strip())
-    printed = shell(RUN.replace(" -- ", f" {more} -- ") if more else RUN)
+    assert "MaxPool" in shell(f"{PROFILE} --runs 2")
+    printed = shell(RUN.replace(" -- ", " --runs 2 -- "))
     assert "onnxprof tune --max-drop 1% -- python app.py" in printed
     assert saved(folder, "reports/run-*")["program"]["uses"][0]["calls"] == 40
-    shell(TUNE.replace(" -- ", f" {more} --fix pool_by_axis -- ") if more else TUNE)
-    assert saved(folder, "faster")["searches"][0]["search"]["attempts"]
+    shell(TUNE.replace(" -- ", " --runs 2 --fix pool_by_axis -- "))
+    assert saved(folder, "faster")["searches"][0]["log"]
     assert shell(BEST).split() == shell("python app.py").split() != []
     return saved(folder, f"reports/{folder.name}-*")

@@ -18,7 +18,7 @@ def shell(tmp_path_factory):
 
 
 def test_the_readmes_commands_work(shell, tmp_path):
-    (machine,) = try_readme(tmp_path, shell, "--runs 2")["machines"].values()
+    (machine,) = try_readme(tmp_path, shell)["machines"].values()
     assert machine["cpu"] == "Arm Cortex-A76 (Raspberry Pi 5 Model B Rev 1.0)"
     assert "asimddp" in machine["instruction_sets"]
 

@@ -26,11 +26,11 @@ def test_free_sizes_are_fixed_for_it_and_its_times_are_called_simulated(python):
     }
     assert "qnn found no device and simulated one on the CPU" in text_of(result)
     assert "uninstall" not in text_of(result)
-    assert "simulated" in onnxprof.load(result.save("out").parent).save("again").read_text()
+    assert "simulated one" in onnxprof.load(result.save("out").parent).save("again").read_text()
 
 
 def test_doctor_says_so_and_tune_does_not_try_it_unasked(python, mlp_file):
     said = command("doctor", "--python", python).stdout
     assert "qnn        works as a simulation" in said and "uninstall" not in said
     result = onnxprof.tune(mlp_file, python=python, goal="latency", runs=1, threads=1)
-    assert not any("qnn" in fix for fix in result.fixes["fix"])
+    assert result.best and not any("qnn" in fix for fix in result.fixes["fix"])

@@ -39,12 +39,12 @@ def test_both_distributions_ask_for_the_same_versions():
     full, slim = (
         tomllib.loads((x / "pyproject.toml").read_text())["project"] for x in (ROOT, SLIM)
     )
-    extras = [each for names in slim["optional-dependencies"].values() for each in names]
+    extras = [name for names in slim["optional-dependencies"].values() for name in names]
     only_full = {x.partition(";")[0] for x in full["dependencies"]} ^ {
         *slim["dependencies"],
         *extras,
     }
-    assert {re.match(r"[\w-]+", each)[0] for each in only_full} == {
+    assert {re.match(r"[\w-]+", requirement)[0] for requirement in only_full} == {
         "cupti-python",
         "onnxruntime-gpu",
     }
@@ -65,7 +65,7 @@ def test_it_tunes_a_program_in_another_environment_and_leaves_that_unchanged(whe
     before, path = files(theirs), f"{theirs}/bin:{tool}/bin:{os.environ['PATH']}"
     assert sum(files(tool).values()) < 450e6
     env = os.environ | {"PATH": path, "VIRTUAL_ENV": str(theirs)}
-    profile = try_readme(tmp_path, lambda line: succeeding("sh", "-c", line, env=env), "--runs 2")
+    profile = try_readme(tmp_path, lambda line: succeeding("sh", "-c", line, env=env))
     assert (
         f"has onnxruntime 1.20.1. To measure that, add --python {theirs}/bin/python"
         in profile["notes"][0]

@@ -45,7 +45,7 @@ def test_the_readmes_commands_work_in_cmd(work, pasted):
     profile = try_readme(work, pasted)
     assert "does not tell which calls other programs disturbed" in " ".join(profile["notes"])
     kernels = profile["measurements"][0]["kernels"]
-    assert [each["layers"] for each in kernels if each["op_type"] == "MaxPool"] == [["pool"]]
+    assert [kernel["layers"] for kernel in kernels if kernel["op_type"] == "MaxPool"] == [["pool"]]
 
 
 @pytest.mark.slow
@@ -103,8 +103,10 @@ def test_workers_are_paused_and_not_waited_for_and_end_with_their_parent(wine, w
     ) as parent:
         assert parent.stdout.readline().strip() == "asked"
         everything = psutil.process_iter(["cmdline", "cwd"])
-        here = [each for each in everything if each.info["cwd"] == str(work)]
-        workers = [each for each in here if "__main__.py" in " ".join(each.info["cmdline"])]
+        here = [process for process in everything if process.info["cwd"] == str(work)]
+        workers = [
+            process for process in here if "__main__.py" in " ".join(process.info["cmdline"])
+        ]
         parent.communicate("\n")
     assert workers
     wait_for(lambda: not any(map(alive, workers)), "the worker to end")
