@@ -26,14 +26,13 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 EXTRA_FIXTURES = {"browser", "preload", "old_python", "webgpu", "intel_python", "node", "headers"}
 EXTRA_FILES = {"test_notebooks.py", "test_cluster.py", "test_export.py"}
 EXTRA_FILES |= {"test_windows.py", "test_arm.py", "test_slim.py", "test_qnn.py"}
+SLOWEST_FILES = {"test_windows.py", "test_guides.py", "test_null_device.py", "test_tune_program.py"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     # These few take longest, and would otherwise be left to run alone at the end.
-    items.sort(
-        key=lambda item: (item.path.name != "test_windows.py", item.path.parent.name != "systems")
-    )
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
     for item in items:
         if EXTRA_FIXTURES.intersection(item.fixturenames) or item.path.name in EXTRA_FILES:
             item.add_marker("extra")

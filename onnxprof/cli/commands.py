@@ -16,9 +16,9 @@ from onnxprof.cli.options import (
     Names,
     Output,
     Replaying,
-    many,
-    one,
+    list_flag,
     quantity,
+    single_flag,
 )
 from onnxprof.errors import InputError
 from onnxprof.results.measurement import Status
@@ -35,9 +35,13 @@ def profile(
     ],
     measuring: Measuring = Measuring(),
     output: Output = Output(),
-    cluster: Annotated[str | None, one(MANY, "A Dask scheduler's address to measure on.")] = None,
-    each_host: Annotated[bool, one(MANY, "Run every model on every host.")] = False,
-    resume: Annotated[Path | None, one(MANY, "Measure what this result folder lacks.")] = None,
+    cluster: Annotated[
+        str | None, single_flag(MANY, "A Dask scheduler's address to measure on.")
+    ] = None,
+    each_host: Annotated[bool, single_flag(MANY, "Run every model on every host.")] = False,
+    resume: Annotated[
+        Path | None, single_flag(MANY, "Measure what this result folder lacks.")
+    ] = None,
 ) -> int:
     """Measure how fast a model is, and where its time goes.
 
@@ -78,7 +82,7 @@ def report(
     /,
     *,
     model: Annotated[
-        Path | None, one(INPUTS, "The ONNX file, to name a trace's layers or to annotate.")
+        Path | None, single_flag(INPUTS, "The ONNX file, to name a trace's layers or to annotate.")
     ] = None,
     output: Output = Output(),
 ) -> int:
@@ -103,10 +107,11 @@ def compare(
     /,
     *,
     fail_above: Annotated[
-        str | None, one(OUTPUT, "Exit 3 if B is surely slower by more than this, as in 5%.")
+        str | None, single_flag(OUTPUT, "Exit 3 if B is surely slower by more than this, as in 5%.")
     ] = None,
     max_error: Annotated[
-        str | None, one(QUALITY, "Exit 3 if B's outputs differ by more than this, as in 0.05.")
+        str | None,
+        single_flag(QUALITY, "Exit 3 if B's outputs differ by more than this, as in 0.05."),
     ] = None,
     measuring: Measuring = Measuring(),
     output: Output = Output(),
@@ -136,16 +141,18 @@ def history(
     /,
     *,
     ignore_host: Annotated[
-        bool, one(INPUTS, "Take hosts with the same processor, cores and GPUs for one machine.")
+        bool,
+        single_flag(INPUTS, "Take hosts with the same processor, cores and GPUs for one machine."),
     ] = False,
     out: Annotated[
-        Path | None, one(OUTPUT, "The folder to write to. Default: a new one under reports/.")
+        Path | None,
+        single_flag(OUTPUT, "The folder to write to. Default: a new one under reports/."),
     ] = None,
-    format: Annotated[str, one(OUTPUT, "table (default), json, markdown.")] = "table",
+    format: Annotated[str, single_flag(OUTPUT, "table (default), json, markdown.")] = "table",
     export: Annotated[
-        Names, many(OUTPUT, "benchmark also writes the JSON for github-action-benchmark.")
+        Names, list_flag(OUTPUT, "benchmark also writes the JSON for github-action-benchmark.")
     ] = None,
-    open: Annotated[bool, one(OUTPUT, "Open the report in a browser.")] = False,
+    open: Annotated[bool, single_flag(OUTPUT, "Open the report in a browser.")] = False,
 ) -> int:
     """Plot saved results over time, and mark the steps in them."""
     from onnxprof.cli.output import show
@@ -171,18 +178,21 @@ def ops(
     /,
     *,
     passes: Annotated[
-        Names, many(OPERATORS, "forward (default), backward-data, backward-filter.", name="--pass")
+        Names,
+        list_flag(OPERATORS, "forward (default), backward-data, backward-filter.", name="--pass"),
     ] = None,
     dtype: Annotated[
         Names,
-        many(
+        list_flag(
             OPERATORS,
             "fp32 (default), fp16, fp16-mixed, int8, int8-int32; for adding uint8, int32.",
         ),
     ] = None,
-    match: Annotated[str | None, one(OPERATORS, "Only shapes whose name holds this text.")] = None,
+    match: Annotated[
+        str | None, single_flag(OPERATORS, "Only shapes whose name holds this text.")
+    ] = None,
     show_suites: Annotated[
-        bool, one(OPERATORS, "List the suites, or one suite's shapes.", name="--list")
+        bool, single_flag(OPERATORS, "List the suites, or one suite's shapes.", name="--list")
     ] = False,
     measuring: Measuring = Measuring(),
     output: Output = Output(),

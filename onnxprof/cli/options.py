@@ -20,11 +20,11 @@ SWEEP, INPUTS, QUALITY, MEASURING, RUNTIME, OUTPUT = (
 SHARE = {"": 1.0, "%": 0.01}
 
 
-def one(group: Group, text: str, **more: Any) -> Parameter:
+def single_flag(group: Group, text: str, **more: Any) -> Parameter:
     return Parameter(group=group, help=text, **more)
 
 
-def many(group: Group, text: str, **more: Any) -> Parameter:
+def list_flag(group: Group, text: str, **more: Any) -> Parameter:
     return Parameter(group=group, help=text, consume_multiple=1, json_list=False, **more)
 
 
@@ -35,12 +35,12 @@ _AXES = {axis.name: axis for axis in AXES}
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class RuntimeOptions:
-    provider: Annotated[Names, many(SWEEP, _AXES["provider"].help)] = None
+    provider: Annotated[Names, list_flag(SWEEP, _AXES["provider"].help)] = None
     provider_option: Annotated[
-        Names, many(RUNTIME, "KEY=VALUE for providers other than the CPU.")
+        Names, list_flag(RUNTIME, "KEY=VALUE for providers other than the CPU.")
     ] = None
-    env: Annotated[Names, many(RUNTIME, "KEY=VALUE in the workers' environment.")] = None
-    python: Annotated[Names, many(RUNTIME, "Measure this interpreter's onnxruntime.")] = None
+    env: Annotated[Names, list_flag(RUNTIME, "KEY=VALUE in the workers' environment.")] = None
+    python: Annotated[Names, list_flag(RUNTIME, "Measure this interpreter's onnxruntime.")] = None
 
     def settings(self) -> Settings:
         given = {key: text for key, text in vars(self).items() if text is not None}
@@ -49,7 +49,7 @@ class RuntimeOptions:
 
 
 def _with_flags(base: type, axes: Iterable[Axis]) -> type:
-    fields = [(axis.name, Annotated[Names, many(SWEEP, axis.help)], None) for axis in axes]
+    fields = [(axis.name, Annotated[Names, list_flag(SWEEP, axis.help)], None) for axis in axes]
     return make_dataclass("_Swept", fields, bases=(base,), frozen=True, kw_only=True)
 
 
@@ -57,46 +57,53 @@ def _with_flags(base: type, axes: Iterable[Axis]) -> type:
 @dataclass(frozen=True, kw_only=True)
 class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in USE_AXES))):  # type: ignore[misc]
     runs: Annotated[
-        int | None, one(MEASURING, "Timed calls for each case. Default: until it is settled.")
+        int | None,
+        single_flag(MEASURING, "Timed calls for each case. Default: until it is settled."),
     ] = None
-    warmup: Annotated[int | None, one(MEASURING, "Untimed calls after the first.")] = None
+    warmup: Annotated[int | None, single_flag(MEASURING, "Untimed calls after the first.")] = None
     budget: Annotated[
         float | None,
-        one(MEASURING, "Seconds to measure for. Default: 25; run 15; compare 20; tune 120."),
+        single_flag(
+            MEASURING, "Seconds to measure for. Default: 25; run 15; compare 20; tune 120."
+        ),
     ] = None
     timeout: Annotated[
-        float | None, one(MEASURING, "Seconds to wait for one load or call. Default: 300.")
+        float | None, single_flag(MEASURING, "Seconds to wait for one load or call. Default: 300.")
     ] = None
     session_option: Annotated[
-        Names, many(RUNTIME, "KEY=VALUE: a config entry or a SessionOptions field.")
+        Names, list_flag(RUNTIME, "KEY=VALUE: a config entry or a SessionOptions field.")
     ] = None
-    custom_ops: Annotated[Names, many(RUNTIME, "Libraries of custom operators.")] = None
+    custom_ops: Annotated[Names, list_flag(RUNTIME, "Libraries of custom operators.")] = None
     int8_recipe: Annotated[
-        str | None, one(RUNTIME, "auto (default), static, static-full, dynamic.")
+        str | None, single_flag(RUNTIME, "auto (default), static, static-full, dynamic.")
     ] = None
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Measuring(_with_flags(Replaying, USE_AXES)):  # type: ignore[misc]
-    dim: Annotated[Names, many(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")] = None
-    shape: Annotated[Names, many(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
-    value: Annotated[Names, many(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
+    dim: Annotated[
+        Names, list_flag(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")
+    ] = None
+    shape: Annotated[Names, list_flag(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
+    value: Annotated[Names, list_flag(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
     inputs: Annotated[
-        str | None, one(INPUTS, "Your own data: an .npz, or a folder of samples.")
+        str | None, single_flag(INPUTS, "Your own data: an .npz, or a folder of samples.")
     ] = None
     weights: Annotated[
-        str | None, one(INPUTS, "For a torchvision name: a weights name or a state dict.")
+        str | None, single_flag(INPUTS, "For a torchvision name: a weights name or a state dict.")
     ] = None
     max_drop: Annotated[
-        str | None, one(QUALITY, "How much quality a changed model may lose, as in 1%.")
+        str | None, single_flag(QUALITY, "How much quality a changed model may lose, as in 1%.")
     ] = None
     metric: Annotated[
         str | None,
-        one(QUALITY, f"{', '.join(METRICS)}, or FILE.py:FUNCTION. Default: by the outputs."),
+        single_flag(
+            QUALITY, f"{', '.join(METRICS)}, or FILE.py:FUNCTION. Default: by the outputs."
+        ),
     ] = None
     labels: Annotated[
-        str | None, one(QUALITY, "The array in your samples that holds the right answers.")
+        str | None, single_flag(QUALITY, "The array in your samples that holds the right answers.")
     ] = None
 
 
@@ -104,12 +111,14 @@ class Measuring(_with_flags(Replaying, USE_AXES)):  # type: ignore[misc]
 @dataclass(frozen=True, kw_only=True)
 class Output:
     out: Annotated[
-        Path | None, one(OUTPUT, "The result folder. Default: a new one under reports/.")
+        Path | None, single_flag(OUTPUT, "The result folder. Default: a new one under reports/.")
     ] = None
-    format: Annotated[str, one(OUTPUT, "table (default), caffe2, json, markdown.")] = "table"
-    export: Annotated[Names, many(OUTPUT, "Also write files for perfetto or netron.")] = None
-    verbose: Annotated[bool, one(OUTPUT, "Print every table, finding and note.")] = False
-    open: Annotated[bool, one(OUTPUT, "Open the report in a browser.")] = False
+    format: Annotated[str, single_flag(OUTPUT, "table (default), caffe2, json, markdown.")] = (
+        "table"
+    )
+    export: Annotated[Names, list_flag(OUTPUT, "Also write files for perfetto or netron.")] = None
+    verbose: Annotated[bool, single_flag(OUTPUT, "Print every table, finding and note.")] = False
+    open: Annotated[bool, single_flag(OUTPUT, "Open the report in a browser.")] = False
 
 
 def _parse(key: str, given: Any) -> Any:

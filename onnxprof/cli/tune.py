@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 from onnxprof.cli.console import INTERRUPTED
-from onnxprof.cli.options import SHARE, Measuring, Names, Output, many, one, quantity
+from onnxprof.cli.options import SHARE, Measuring, Names, Output, list_flag, quantity, single_flag
 from onnxprof.errors import InputError
 
 GOAL = Group("Goal and limits", sort_key=-1)
@@ -29,39 +29,47 @@ def tune(
     ],
     goal: Annotated[
         str,
-        one(GOAL, "throughput (default), latency, or capacity: the highest rate within --max-p99."),
+        single_flag(
+            GOAL, "throughput (default), latency, or capacity: the highest rate within --max-p99."
+        ),
     ] = "throughput",
     max_p95: Annotated[
-        str | None, one(GOAL, "The limit on a call's 95th percentile, as in 50ms.")
+        str | None, single_flag(GOAL, "The limit on a call's 95th percentile, as in 50ms.")
     ] = None,
     max_error: Annotated[
-        str | None, one(GOAL, "The limit on output error, as in 0.05. Lets precision change.")
+        str | None,
+        single_flag(GOAL, "The limit on output error, as in 0.05. Lets precision change."),
     ] = None,
     max_p99: Annotated[
-        str | None, one(GOAL, "For --goal capacity, the limit on the 99th percentile, as in 50ms.")
+        str | None,
+        single_flag(GOAL, "For --goal capacity, the limit on the 99th percentile, as in 50ms."),
     ] = None,
     max_memory: Annotated[
-        str | None, one(GOAL, "The limit on the process's peak memory, as in 500MB.")
+        str | None, single_flag(GOAL, "The limit on the process's peak memory, as in 500MB.")
     ] = None,
     check: Annotated[
         str | None,
-        one(GOAL, "A command that tests the program; status 0 is good. Implies --rerun."),
+        single_flag(GOAL, "A command that tests the program; status 0 is good. Implies --rerun."),
     ] = None,
     rerun: Annotated[
-        bool, one(GOAL, "Allow the program to be run again, to time it and compare its output.")
+        bool,
+        single_flag(GOAL, "Allow the program to be run again, to time it and compare its output."),
     ] = False,
     fix: Annotated[
-        Names, many(NARROWING, "Try only these fixes, and keep them unless slower.")
+        Names, list_flag(NARROWING, "Try only these fixes, and keep them unless slower.")
     ] = None,
     only_layers: Annotated[
-        Names, many(NARROWING, "Patterns for the only layers or modules that may change.")
+        Names, list_flag(NARROWING, "Patterns for the only layers or modules that may change.")
     ] = None,
     skip_layers: Annotated[
-        Names, many(NARROWING, "Patterns for layers or modules that must not change.")
+        Names, list_flag(NARROWING, "Patterns for layers or modules that must not change.")
     ] = None,
-    resume: Annotated[Path | None, one(NARROWING, "Go on with the search in this folder.")] = None,
+    resume: Annotated[
+        Path | None, single_flag(NARROWING, "Go on with the search in this folder.")
+    ] = None,
     take: Annotated[
-        int | None, one(NARROWING, "With --resume, hand over this trial, whatever it loses.")
+        int | None,
+        single_flag(NARROWING, "With --resume, hand over this trial, whatever it loses."),
     ] = None,
     measuring: Measuring = Measuring(),
     output: Output = Output(),

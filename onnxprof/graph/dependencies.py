@@ -7,14 +7,14 @@ from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.model import Model
 
 
-def entering(graph: Graph, region: Sequence[Node]) -> list[str]:
+def region_inputs(graph: Graph, region: Sequence[Node]) -> list[str]:
     """Return the tensors that these layers read from other layers, leaving out constants."""
     made = {name for node in region for name in node.outputs}
     read = (name for node in region for name in graph.dynamic_inputs(node))
     return [name for name in dict.fromkeys(read) if name not in made]
 
 
-def feeding(model: Model, outputs: Sequence[str], through_shapes: bool = False) -> set[str]:
+def upstream_layers(model: Model, outputs: Sequence[str], through_shapes: bool = False) -> set[str]:
     """Return the names of the layers whose values, or also whose shapes, go into these outputs."""
     inner: dict[str, list[str]] = {}
     for node in all_nodes(model.outline.graph):

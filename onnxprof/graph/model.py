@@ -126,10 +126,10 @@ def _write_copy(
 
 def load_whole(model: Model) -> onnx.ModelProto:
     """Load the file that workers load, with all its weights and with the user's layer names."""
-    return read_whole(**whereabouts(model))
+    return read_whole(**load_arguments(model))
 
 
-def whereabouts(model: Model) -> dict[str, Any]:
+def load_arguments(model: Model) -> dict[str, Any]:
     """Return the arguments of `read_whole` for a model, which can be sent to another process."""
     return {
         "path": str(model.path),

@@ -12,7 +12,8 @@ from onnxprof.graph.file import all_nodes, graphs
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import QUANTIZING, is_integer
 from onnxprof.passes.editor import Editor
-from onnxprof.runtime.output_error import ROUNDING, relative_error
+from onnxprof.runtime.output_error import ROUNDING
+from onnxprof.runtime.workers.script.difference import relative_error
 
 
 def dims_of(value: onnx.ValueInfoProto) -> list[int | str]:

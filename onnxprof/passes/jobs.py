@@ -12,7 +12,7 @@ from onnxprof.bench.planners.base import Converted
 from onnxprof.errors import InputError
 from onnxprof.extras import require_runtime
 from onnxprof.graph.graph import Node
-from onnxprof.graph.model import Model, open_model, whereabouts
+from onnxprof.graph.model import Model, load_arguments, open_model
 from onnxprof.inputs.dataset import MAX_CALIBRATION_CALLS
 from onnxprof.inputs.memory_estimates import why_no_conversion
 from onnxprof.passes import child
@@ -89,7 +89,7 @@ class PassJob:
         context = pass_context(self.context, self.host, folder, self.call)
         context |= {"samples": list(map(str, self.samples)), "cache": str(self._cache())}
         context["excluded"] = sorted(self.excluded)
-        source, layers = whereabouts(self.context.model), [node.name for node in self.nodes]
+        source, layers = load_arguments(self.context.model), [node.name for node in self.nodes]
         job = {"key": self.rewrite.key, "source": source, "layers": layers, "context": context}
         timeout_s = self.host.settings.timeout * max(len(self.samples), 1)
         return call_in_child(f"{child.__name__}:{function}", job | more, timeout_s=timeout_s)

@@ -83,7 +83,7 @@ def measured_text(experiment: Experiment) -> str:
     return f"{subject} {after} ms {experiment.change}, not {before}."
 
 
-def in_vain_text(experiments: Sequence[Experiment], layer: str) -> str:
+def no_gain_text(experiments: Sequence[Experiment], layer: str) -> str:
     """Return a sentence on the changes that did not speed up a layer, or "" if none was tried."""
     tried = {e.key: e for e in experiments if layer in e.extracted}
     # A change that was ahead without winning has not been shown to fail.

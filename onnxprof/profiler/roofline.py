@@ -33,7 +33,7 @@ def peak_for(peaks: list[Peak], measurement: Measurement) -> Peak | None:
     return max(earlier, key=lambda peak: peak.group, default=None)
 
 
-def highest(peaks: list[Peak]) -> list[Peak]:
+def best_peaks(peaks: list[Peak]) -> list[Peak]:
     """Return the best rates of all the peaks, for each host, provider and thread count."""
     best: dict[tuple[str, str, int], Peak] = {}
     for peak in peaks:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.bench.number_format import error_text, interval, number, percent
-from onnxprof.profiler.roofline import highest
+from onnxprof.profiler.roofline import best_peaks
 from onnxprof.profiler.tables import Tables, remainder_parts, title
 from onnxprof.report.case_tables import input_table
 from onnxprof.report.charts.styles import OTHER, type_colour, type_styles
@@ -181,7 +181,7 @@ def environment(tables: Tables) -> Table:
         parts = [machine.system, machine.cpu, cores, memory_gb, *machine.gpus, *versions]
         rows.append([f"Host {host}", " · ".join(parts)])
         rows.append(["Instruction sets", " ".join(machine.instruction_sets)])
-    for peak in highest(recording.peaks):
+    for peak in best_peaks(recording.peaks):
         rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in peak.gflops_per_s.items()]
         where = f"{peak.provider}, {counted(peak.threads, 'thread')}"
         where += f", {peak.host}" if len(recording.machines) > 1 else ""

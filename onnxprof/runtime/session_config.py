@@ -12,8 +12,6 @@ from onnxprof.results.settings import Settings
 from onnxprof.runtime import literals, session_code
 from onnxprof.runtime.devices import providers
 from onnxprof.runtime.devices.providers import CPU, THREADS, Provider
-from onnxprof.runtime.session_code import branched as branched
-from onnxprof.runtime.session_code import set_option as set_option
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 _BY_NAME = "add_free_dimension_override_by_name"

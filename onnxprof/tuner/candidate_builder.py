@@ -10,7 +10,7 @@ from msgspec import structs
 
 from onnxprof.bench.planners.base import Planner
 from onnxprof.errors import InputError
-from onnxprof.graph.dependencies import feeding
+from onnxprof.graph.dependencies import upstream_layers
 from onnxprof.graph.model import Model
 from onnxprof.inputs.decoder_io import can_share
 from onnxprof.passes.base import Pass, Quantizer
@@ -251,4 +251,4 @@ class CandidateBuilder:
             unrun = never_run(graph, (kernel.name for kernel in kernels))
         worker.close()
         blank = [name for name, numbers in held.items() if not numbers]
-        return LayerScope(self.request, unrun, blank, feeding(plan.source, blank))
+        return LayerScope(self.request, unrun, blank, upstream_layers(plan.source, blank))

@@ -71,7 +71,7 @@ def _as_clean(measurement: Measurement, by_processor: bool) -> Measurement:
 
 def tail_ms(measurement: Measurement) -> float:
     """Return the p95 latency, or the slowest call if there are too few for that."""
-    calls = measurement if is_untold(measurement) else trusted(measurement)
+    calls = measurement if lacks_clean_calls(measurement) else trusted(measurement)
     return p95(calls) or max(all_calls(calls), default=math.inf)
 
 
@@ -118,13 +118,13 @@ def over_limits(measurement: Measurement, request: TuneRequest) -> str:
     return " and ".join(texts)
 
 
-def is_untold(measurement: Measurement) -> bool:
+def lacks_clean_calls(measurement: Measurement) -> bool:
     """Return whether a case ran, but with too few undisturbed calls to be judged."""
     ran = measurement.status is Status.OK and not measurement.overload
     return ran and not undisturbed(measurement).turns
 
 
-def frontier(measurements: dict[int, Measurement]) -> list[int]:
+def latency_front(measurements: dict[int, Measurement]) -> list[int]:
     """Return the keys of the Pareto front of latency and throughput, the quickest first."""
     points = sorted(
         (estimate.value, (m.case.batch or 1) / estimate.value, index)

@@ -41,12 +41,12 @@ from onnxprof.tuner.candidate_builder import CandidateBuilder
 from onnxprof.tuner.costs import COPY_BYTES_PER_S, StepCosts
 from onnxprof.tuner.experiments.schedule import steady_inputs, with_layer_experiments
 from onnxprof.tuner.fixes import FIXES, Fix, MatcherError, find_match, needs_screening, with_effect
-from onnxprof.tuner.limits import excess, is_untold
+from onnxprof.tuner.limits import excess, lacks_clean_calls
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.proposers import Proposers
 from onnxprof.tuner.search import conclude, explore
 from onnxprof.tuner.subject import ModelSubject
-from onnxprof.tuner.trial_log import TrialLog, bearing
+from onnxprof.tuner.trial_log import TrialLog, output_changes
 
 # The seconds that are held back to draw and write the result, and to exit.
 CLOSING_S = 2.0
@@ -252,7 +252,7 @@ def _concluded(subject: ModelSubject, deadline: Deadline) -> Winner | None:
     conclusion = conclude(subject, deadline)
     best, trials = conclusion.winner, subject.log.trials
     noisy = any(trial.status is Outcome.INCONCLUSIVE and not trial.out_of_time for trial in trials)
-    too_busy = not best and is_untold(subject.latest(())) and (noisy or best is None)
+    too_busy = not best and lacks_clean_calls(subject.latest(())) and (noisy or best is None)
     subject.recording.conclude(
         too_busy=too_busy, unconfirmed=conclusion.unconfirmed, out_of_time=conclusion.out_of_time
     )
@@ -303,7 +303,7 @@ def _write_result(
 
 def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], list[str]]:
     """Return the validations that the winner passed, and warnings about the others."""
-    if not (report := subject.reports.get(bearing(best))):
+    if not (report := subject.reports.get(output_changes(best))):
         return [], []
     request = subject.request
     limit = error_limit(subject.inspector.quality(best, "validate"), request)

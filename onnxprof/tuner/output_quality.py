@@ -16,7 +16,7 @@ from onnxprof.tuner.acceptance import Quality
 from onnxprof.tuner.candidate_builder import CandidateBuilder, with_case
 from onnxprof.tuner.fixes import FIXES, calibrates, fixes_of, with_effect
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.trial_log import bearing
+from onnxprof.tuner.trial_log import output_changes
 
 # The error that is accepted of a provider which is used without being asked for, as CUDA's TF32 is.
 DEFAULT_PROVIDER_ERROR = 0.01
@@ -43,11 +43,11 @@ class OutputInspector:
 
     def needs_check(self, candidate: Candidate) -> bool:
         """Return whether a candidate's outputs can differ from the original's at all."""
-        changes = without(bearing(candidate), "batch")
+        changes = without(output_changes(candidate), "batch")
         return bool(changes) or self._builder.case(candidate).provider != self._reference
 
     def _known(self, candidate: Candidate, split: Split, provider: str = "") -> Judged | None:
-        return self._judged.get((bearing(candidate), split, provider))
+        return self._judged.get((output_changes(candidate), split, provider))
 
     def is_validated(self, candidate: Candidate) -> bool:
         return not self.needs_check(candidate) or self._known(candidate, "validate") is not None
@@ -86,7 +86,7 @@ class OutputInspector:
         return costs.selection_calls if split == "choose" else costs.validation_calls
 
     def judged(self, candidate: Candidate, split: Split, provider: str = "") -> Judged:
-        if (key := (bearing(candidate), split, provider)) not in self._judged:
+        if (key := (output_changes(candidate), split, provider)) not in self._judged:
             builder = self._builder
             plan = builder.plan(candidate)
             if provider:
@@ -102,7 +102,7 @@ class OutputInspector:
 
     def _exact_error(self, candidate: Candidate) -> float:
         """Return the error of the exact fixes alone, on the provider of the original's outputs."""
-        if not any(map(_is_exact, bearing(candidate))):
+        if not any(map(_is_exact, output_changes(candidate))):
             return 0.0
         exact = tuple(c for c in candidate if _is_exact(c) or c.slot in ("batch", "provider"))
         elsewhere = self._builder.case(candidate).provider != self._reference
@@ -151,7 +151,7 @@ class OutputInspector:
         provider = self._of_provider(candidate) or Agreement(0, None, None)
         fault = "" if provider.flattened else agreed.flattened
         quality = replace(quality, error=agreed.error, provider_error=provider.error, fault=fault)
-        if change is None or not bearing((change,)):
+        if change is None or not output_changes((change,)):
             return quality
         rest = without(candidate, change.slot)
         if _is_exact(change):

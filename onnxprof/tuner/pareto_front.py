@@ -43,7 +43,7 @@ def points(search: TuneRecording) -> list[ParetoPoint]:
 
 def nearest_over_limit(search: TuneRecording) -> ParetoPoint | None:
     """Return the candidate that lost least among those that were faster but lost too much."""
-    shown = front(search)
+    shown = pareto_front(search)
     kept = [point.speed for point in shown if point.trial.status is Outcome.KEPT]
     return next((point for point in shown if point.speed > max(kept, default=1)), None)
 
@@ -57,7 +57,7 @@ def fastest_unproven(search: TuneRecording) -> ParetoPoint | None:
     return max(unproven, key=lambda point: point.speed, default=None)
 
 
-def front(search: TuneRecording) -> list[ParetoPoint]:
+def pareto_front(search: TuneRecording) -> list[ParetoPoint]:
     """Return the candidates that nothing beats in both speed and loss, the least loss first."""
     kept, fastest = [], 1.0
     # As far as is known, a candidate that did not win is no faster than the best at the time.

@@ -29,7 +29,7 @@ from onnxprof.tuner.fixes import FIXES, with_effect
 from onnxprof.tuner.limits import cost_ratio
 from onnxprof.tuner.output_quality import OutputInspector
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.trial_log import Proposal, bearing
+from onnxprof.tuner.trial_log import Proposal, output_changes
 from onnxprof.tuner.validation import Validator
 
 # A validation usually tries about this many variations of the samples.
@@ -189,7 +189,7 @@ class ModelSubject:
         with contextlib.closing(self.builder.planner):
             quality = self.inspector.quality(candidate, "validate")
             if not why_refused(quality, self.request):
-                if (key := bearing(candidate)) not in self.reports:
+                if (key := output_changes(candidate)) not in self.reports:
                     plan, may_differ = self.plan(candidate), self.inspector.needs_check(candidate)
                     self.reports[key] = self.validator.examine(candidate, plan, may_differ)
                 report = self.reports[key]

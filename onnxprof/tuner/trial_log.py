@@ -22,7 +22,7 @@ from onnxprof.tuner.fixes import FIXES
 from onnxprof.tuner.policy import POLICY
 
 
-def bearing(candidate: Candidate) -> Candidate:
+def output_changes(candidate: Candidate) -> Candidate:
     """Return the changes of a candidate that can affect the model's outputs."""
 
     def affects_outputs(change: Change) -> bool:
@@ -104,7 +104,9 @@ class TrialLog:
         """
         failures = 0
         for trial in self.trials:
-            if trial.status is Outcome.KEPT and bearing(trial.candidate) == bearing(candidate):
+            if trial.status is Outcome.KEPT and output_changes(trial.candidate) == output_changes(
+                candidate
+            ):
                 break
             failures += trial.refuted
         return risk_after(failures)

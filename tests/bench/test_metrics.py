@@ -18,7 +18,7 @@ from onnxprof.profiler.quality_summary import quality_sentences
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.settings import METRICS, make_settings
-from onnxprof.runtime.output_error import relative_error
+from onnxprof.runtime.workers.script.difference import relative_error
 from tests.passes.fixing import normal
 
 MASK = {"attention_mask": np.array([[1] * 6 + [0] * 4])}

@@ -9,7 +9,7 @@ import onnxprof
 from onnxprof.cli import main
 from onnxprof.profiler import peaks
 from onnxprof.profiler.opbench import graphs as operator_graphs
-from onnxprof.profiler.opbench.table import accounted
+from onnxprof.profiler.opbench.table import extracted_times
 from onnxprof.runtime.devices.machine import usable_cores
 from tests import graphs
 
@@ -87,7 +87,7 @@ def test_the_suites_are_listed(capsys):
 @pytest.mark.e2e
 def test_a_layer_in_a_loop_counts_for_each_of_its_calls(no_peaks):
     result = onnxprof.benchmark_ops(graphs.looping(turns=50, width=256), threads=1, **BRIEFLY)
-    (sums,) = accounted(result._tables)
+    (sums,) = extracted_times(result._tables)
     assert sums["alone"] == pytest.approx(50 * result.ops["time_ms"][0])
 
 

@@ -15,8 +15,8 @@ from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Input, Kernel, Measurement
 from onnxprof.runtime.devices.machine import describe_machine
-from onnxprof.runtime.output_error import relative_error
 from onnxprof.runtime.workers.script.arrays import save_arrays
+from onnxprof.runtime.workers.script.difference import relative_error
 from tests import graphs
 
 MACHINE = describe_machine()

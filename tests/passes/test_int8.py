@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxprof.graph.graph import read_graph
-from onnxprof.graph.model import open_model, whereabouts
+from onnxprof.graph.model import load_arguments, open_model
 from onnxprof.passes.child import find_errors
 from onnxprof.passes.editor import Editor, PassContext, open_session
 from onnxprof.passes.quantization import calibration, static_int8
@@ -202,6 +202,6 @@ def test_the_layer_whose_quantization_errs_most_is_found(key, tmp_path):
     model = open_model(graphs.save(net.model(), tmp_path / "m.onnx"), "m", tmp_path)
     save_arrays(sample := tmp_path / "sample.npz", feeds(8, 64)[0])
     context = {"folder": str(tmp_path), "samples": [str(sample)]}
-    job = {"source": whereabouts(model), "layers": ["quiet", "loud"], "context": context}
+    job = {"source": load_arguments(model), "layers": ["quiet", "loud"], "context": context}
     errors = find_errors(key, math.inf, **job)
     assert 0 < 100 * errors["quiet"] < errors["loud"] < 0.1

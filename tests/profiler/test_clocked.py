@@ -12,7 +12,7 @@ from onnxprof.profiler.comparison import real_changes
 from onnxprof.results.measurement import Clocking, Kernel
 from onnxprof.results.tune import TuneRequest
 from onnxprof.runtime.timers.clocks import cost_of_a_clock
-from onnxprof.tuner.limits import cost_ratio, is_untold
+from onnxprof.tuner.limits import cost_ratio, lacks_clean_calls
 from tests.running import disturbed, recorded, text_of, timed
 
 
@@ -98,7 +98,10 @@ def test_no_finding_rests_on_disturbed_calls():
 def test_a_hidden_case_is_not_compared():
     one, two = disturbed(timed([10] * 8, threads=1), []), timed([30] * 8, threads=2)
     hidden = disturbed(two, range(1, 8))
-    assert is_untold(hidden) and cost_ratio(one, hidden, TuneRequest("latency")) == (None, "")
+    assert lacks_clean_calls(hidden) and cost_ratio(one, hidden, TuneRequest("latency")) == (
+        None,
+        "",
+    )
     assert ratio(one, hidden) is None
     compared = recorded(one, hidden, kind="compare", pairs=[(0, 1)])
     assert compared.comparison["verdict"][0] == "inconclusive"
@@ -106,7 +109,7 @@ def test_a_hidden_case_is_not_compared():
 
 
 def test_one_disturbed_turn_of_three_does_not_hide_a_case():
-    assert not is_untold(disturbed(timed([10] * 3), [1]))
+    assert not lacks_clean_calls(disturbed(timed([10] * 3), [1]))
 
 
 def compared(seed, planted):

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxprof.runtime.output_error import agreement, relative_error
+from onnxprof.runtime.output_error import agreement
 from onnxprof.runtime.workers.script import session_pair
+from onnxprof.runtime.workers.script.difference import relative_error
 
 RANDOM = np.random.default_rng(0)
 

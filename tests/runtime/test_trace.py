@@ -5,7 +5,7 @@ import pytest
 
 from onnxprof.errors import InputError
 from onnxprof.runtime.timers.node_times import device_finished, judge_timing
-from onnxprof.runtime.timers.trace import Traced
+from onnxprof.runtime.timers.trace import TracedKernel
 from onnxprof.runtime.timers.trace_reader import read_trace
 from tests.running import FIXTURES
 
@@ -109,7 +109,7 @@ def test_a_reformatted_trace_reads_the_same(tmp_path):
     ],
 )
 def test_node_times_count_only_if_they_fill_the_run(provider, busy_us, blocking, expected):
-    kernels = [Traced("a", "Conv", f"{provider}ExecutionProvider", [], [])]
+    kernels = [TracedKernel("a", "Conv", f"{provider}ExecutionProvider", [], [])]
     assert judge_timing(kernels, busy_us, 100, blocking) == expected
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.commands import run as run_command
-from onnxprof.profiler.experiments import in_vain_text, winners
+from onnxprof.profiler.experiments import no_gain_text, winners
 from onnxprof.profiler.findings import findings_table
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.result import wrap
@@ -132,9 +132,9 @@ def test_a_kernel_that_no_rewrite_cures_has_its_values_sizes_and_threads_varied(
 def test_noise_is_no_win_and_no_failure():
     noisy = Experiment("axis_last", "", [1.0] * 3, [0.3, 0.8, 1.4], "exact", ["a"], ["a", "b"])
     same = timed_as(replace(noisy, key="input_values", effect=""), 1)
-    assert winners([noisy, same]) == [] and in_vain_text([noisy, same], "a") == ""
-    assert "no faster with fresh inputs" in in_vain_text([same], "a")
-    assert in_vain_text([same], "b") == ""
+    assert winners([noisy, same]) == [] and no_gain_text([noisy, same], "a") == ""
+    assert "no faster with fresh inputs" in no_gain_text([same], "a")
+    assert no_gain_text([same], "b") == ""
 
 
 @pytest.mark.e2e

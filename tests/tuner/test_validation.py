@@ -11,7 +11,7 @@ from onnx import helper
 import onnxprof
 from onnxprof.graph.model import open_model
 from onnxprof.passes.jobs import PassJob
-from onnxprof.runtime.output_error import relative_error
+from onnxprof.runtime.workers.script.difference import relative_error
 from tests import graphs
 from tests.decoders import Decoder
 from tests.passes.fixing import error, fixed, layers, normal, run

@@ -15,7 +15,8 @@ from onnxprof.graph.model import Model
 from onnxprof.graph.names import Namer
 from onnxprof.graph.shapes import infer_shapes
 from onnxprof.inputs.workload import Workload
-from onnxprof.runtime.output_error import flatten, relative_error
+from onnxprof.runtime.output_error import flatten
+from onnxprof.runtime.workers.script.difference import relative_error
 
 # Shapes are inferred at a batch this many times as large. It is an unlikely size for anything else.
 BATCH_FACTOR = 7

@@ -26,9 +26,9 @@ from onnxprof.results.recording import Source
 from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.providers import is_pytorch
-from onnxprof.runtime.output_error import relative_error
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import Interpreter, WorkerError
+from onnxprof.runtime.workers.script.difference import relative_error
 from onnxprof.runtime.workers.untimed import UntimedWorker
 from onnxprof.text import some
 

@@ -10,7 +10,7 @@ from onnxprof.graph.builder import END
 from onnxprof.graph.graph import Node
 from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
-from onnxprof.profiler.diagnostics.einsum import Product, as_matmul, find
+from onnxprof.profiler.diagnostics.einsum import EinsumMatMul, as_matmul, find
 
 
 def _ordered(editor: Editor, x: str, given: str, wanted: str) -> str:
@@ -36,7 +36,7 @@ def _merged(editor: Editor, x: str, *groups: str) -> str:
     return editor.reshape_exactly(x, *parts)
 
 
-def _stretched(editor: Editor, product: Product, a: str, b: str) -> tuple[str, str]:
+def _stretched(editor: Editor, product: EinsumMatMul, a: str, b: str) -> tuple[str, str]:
     """Broadcast the axes that are summed over, as Einsum does and MatMul does not."""
     summed, columns, (left, right) = len(product.summed), len(product.columns), (a, b)
     if product.may_stretch[0]:

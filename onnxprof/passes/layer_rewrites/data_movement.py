@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxprof.graph.dependencies import entering
+from onnxprof.graph.dependencies import region_inputs
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import BATCHED_GATHER_OPSET, ELEMENTWISE, VIEWS
 from onnxprof.passes.base import require
@@ -43,7 +43,7 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
     The indices are found by running the chain on the indices themselves.
     """
     graph, seen, sources = layer.graph, layer.seen, {}
-    outside = entering(graph, layer.region)
+    outside = region_inputs(graph, layer.region)
     for node in layer.region:
         require(node.attributes.get("reduction", "none") == "none")
         for place, name in enumerate(node.inputs):

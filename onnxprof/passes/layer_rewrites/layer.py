@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxprof.errors import NothingToFix
 from onnxprof.graph.builder import LEAST_OPSET, GraphBuilder, typed
-from onnxprof.graph.dependencies import entering
+from onnxprof.graph.dependencies import region_inputs
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.shapes import shape_of
 from onnxprof.passes.base import CannotRewrite, Effect, Pass, Screening, axes_of, require
@@ -97,7 +97,7 @@ class Layer(GraphBuilder):
 
     def only_at_usual_sizes(self) -> None:
         """Keep the original layer for a call whose sizes differ from those of the usual call."""
-        for name in entering(self.graph, self.region):
+        for name in region_inputs(self.graph, self.region):
             if name in self.graph.shape_only:
                 self.expected[name] = self.seen[name]
             elif -1 in self.declared(name):

@@ -18,7 +18,7 @@ REST = "."
 
 
 @dataclass(frozen=True)
-class Product:
+class EinsumMatMul:
     """An Einsum read as a MatMul of `a` and `b`. Each string has one label for each axis."""
 
     inputs: tuple[str, ...]
@@ -51,7 +51,7 @@ def _terms(node: Node, types: dict[str, Type]) -> list[str] | None:
     return [term.replace(REST, axes) for term, axes in zip([*terms, out], digits, strict=True)]
 
 
-def as_matmul(node: Node, graph: Graph, types: dict[str, Type]) -> Product | None:
+def as_matmul(node: Node, graph: Graph, types: dict[str, Type]) -> EinsumMatMul | None:
     """Return an Einsum as a MatMul, or None if it is not one."""
     if not (terms := _terms(node, types)) or any(len(set(term)) < len(term) for term in terms):
         return None
@@ -81,7 +81,7 @@ def as_matmul(node: Node, graph: Graph, types: dict[str, Type]) -> Product | Non
         any(own.get(x, -1) <= 1 and min(own.get(x, -1), other.get(x, -1)) < 0 for x in summed)
         for own, other in (sizes, sizes[::-1])
     )
-    return Product(inputs, a, b, out, batch, rows, summed, columns, may_stretch)
+    return EinsumMatMul(inputs, a, b, out, batch, rows, summed, columns, may_stretch)
 
 
 def find(context: ModelContext) -> Match:

@@ -13,7 +13,7 @@ from typing import Any
 from onnxprof.bench.number_format import number, percent
 from onnxprof.graph.op_types import is_heavy, is_integer
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagnostic
-from onnxprof.profiler.experiments import in_vain_text
+from onnxprof.profiler.experiments import no_gain_text
 from onnxprof.profiler.kernel_rows import (
     TINY_MS,
     cost_text,
@@ -46,7 +46,7 @@ def _under_peak(tables: Tables, index: int) -> Finding | None:
         f"{worst.bound} ceiling.{others} loses {number(lost_ms)} ms against that ceiling."
     )
     layers = slowest_layers(rows)
-    text += in_vain_text(tables.measurements[index].experiments, layers[0])
+    text += no_gain_text(tables.measurements[index].experiments, layers[0])
     return Finding(lost_ms, text, layers)
 
 
@@ -70,7 +70,7 @@ def _dominant(tables: Tables, index: int) -> Finding | None:
     text += f". The slowest {op_type} is {title(slowest)}{tie}."
     layers, other = slowest_layers(rows), _under_peak(tables, index)
     if not other or other.layers[0] != layers[0]:
-        text += in_vain_text(tables.measurements[index].experiments, layers[0])
+        text += no_gain_text(tables.measurements[index].experiments, layers[0])
     is_float = tables.measured[index].precision == "fp32" and not is_integer(op_type)
     command = tune_command(tables, index, lossy=True) if is_float and is_heavy(op_type) else ""
     return Finding(rows["time_ms"].sum(), text, layers, command=command)

@@ -5,7 +5,7 @@ Why it is slow: The runtime computes every output of a model, whichever ones a c
 Example: A script that asks a segmentation model for `out`, and never for `aux`.
 """
 
-from onnxprof.graph.dependencies import feeding
+from onnxprof.graph.dependencies import upstream_layers
 from onnxprof.profiler.diagnostic import GraphDiagnostic
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import some
@@ -14,7 +14,11 @@ from onnxprof.text import some
 def find(context: ModelContext) -> Match:
     model, unread = context.model, context.measurement.unread_outputs
     read = [value.name for value in model.outline.graph.output if value.name not in unread]
-    idle = feeding(model, unread) - feeding(model, read, through_shapes=True) if unread else ()
+    idle = (
+        upstream_layers(model, unread) - upstream_layers(model, read, through_shapes=True)
+        if unread
+        else ()
+    )
     return Match([node for node in context.graph.nodes if node.name in idle], some(unread))
 
 

@@ -14,7 +14,7 @@ from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import ProfileRecording, Recording, Source
 from onnxprof.runtime.devices.providers import is_cpu, short_name
 from onnxprof.runtime.timers.node_times import judge_timing
-from onnxprof.runtime.timers.trace import Floats, Ints, Trace, Traced, Tracing
+from onnxprof.runtime.timers.trace import Floats, Ints, Trace, TracedKernel, Tracing
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.text import counted
 
@@ -85,7 +85,7 @@ def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> 
     )
 
 
-def _sizes(trace: Trace, kernels: list[Traced]) -> dict[str, Any]:
+def _sizes(trace: Trace, kernels: list[TracedKernel]) -> dict[str, Any]:
     """Return a case's batch and dimensions, from the first tensor that differs between cases."""
     for index, kernel in enumerate(kernels if trace.in_run else ()):
         others = [traced[index].inputs for traced in trace.in_run.values()]

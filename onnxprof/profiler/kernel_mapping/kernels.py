@@ -17,7 +17,7 @@ from onnxprof.profiler.traffic import Traffic, source_traffic, traced_traffic
 from onnxprof.results.measurement import Kernel
 from onnxprof.runtime.devices.providers import short_name
 from onnxprof.runtime.timers.optimized_graph import match_kernels
-from onnxprof.runtime.timers.trace import Traced, Tracing
+from onnxprof.runtime.timers.trace import TracedKernel, Tracing
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _steps_by_name(source: Graph, tracing: Tracing) -> list[FusionStep | None]:
     return steps
 
 
-def _partition_number(kernel: Traced) -> int:
+def _partition_number(kernel: TracedKernel) -> int:
     digits = kernel.name.rpartition("_")[2]
     return int(digits) if digits.isdigit() else 0
 

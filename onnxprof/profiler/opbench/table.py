@@ -97,7 +97,7 @@ def _layout(measurement: Measurement) -> str | None:
     return "channels last" if "Transpose" in inserted else "plain"
 
 
-def accounted(tables: Tables) -> list[dict[str, Any]]:
+def extracted_times(tables: Tables) -> list[dict[str, Any]]:
     """Return the time of a model's extracted layers alone and in the model, for each case."""
     operators = operator_table(tables)
     forward = operators[(operators["pass"] == "forward") & operators["time_ms"].notna()]

@@ -12,9 +12,9 @@ from onnxprof.report.charts.styles import COLOURS, GREY, Style, style
 from onnxprof.report.trials import speed_up
 from onnxprof.results.recording import CompareRecording, TuneRecording
 from onnxprof.results.tune import Outcome
-from onnxprof.tuner.limits import NO_DROP, excess, frontier, over_limits
+from onnxprof.tuner.limits import NO_DROP, excess, latency_front, over_limits
 from onnxprof.tuner.outcomes import outcomes
-from onnxprof.tuner.pareto_front import front, points
+from onnxprof.tuner.pareto_front import pareto_front, points
 
 MOST_CHANGES = 10
 _FRONT: Style = {"color": GREY, "linestyle": "--", "linewidth": 1}
@@ -67,7 +67,7 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
     }
     over = [index for index in measured if excess(measured[index], request) > 1]
     groups: dict[str, tuple[list[Any], Style]] = {
-        "frontier": (frontier(measured), _FRONT),
+        "frontier": (latency_front(measured), _FRONT),
         "within the limits": ([index for index in measured if index not in over], style(0)),
         "over a limit": (over, _OVER_LIMIT),
         "default": ([result.default], _DEFAULT),
@@ -91,14 +91,14 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
 
 
 def speed_against_quality(search: TuneRecording) -> Chart | None:
-    timed, pareto_front = points(search), front(search)
+    timed, on_front = points(search), pareto_front(search)
     if not any(abs(point.drop) > NO_DROP for point in timed):
         return None
     over = [point for point in timed if point.trial.status is Outcome.OVER_LIMIT]
     unproven = [point for point in timed if point.trial.status is Outcome.NOT_PROVEN]
     winner = [point for point in timed if point.trial.candidate == search.result.winner]
     groups = {
-        "front": (pareto_front, _FRONT),
+        "front": (on_front, _FRONT),
         "within the limits": ([point for point in timed if point not in over + unproven], style(0)),
         "not proven": (unproven, style(1)),
         "over a limit": (over, _OVER_LIMIT),
@@ -115,7 +115,7 @@ def speed_against_quality(search: TuneRecording) -> Chart | None:
     for group, look in groups.values():
         losses, speeds = [scale * point.drop for point in group], [point.speed for point in group]
         handles.append(_plot(axes, losses, speeds, look))
-    for point in pareto_front:
+    for point in on_front:
         place = (scale * point.drop, point.speed)
         axes.annotate(str(point.number), place, (7, 5), textcoords="offset points", size=FONT_PT)
     for point in timed:

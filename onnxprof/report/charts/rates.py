@@ -4,7 +4,7 @@ from typing import Any
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.opbench.table import operator_table, row_labels
-from onnxprof.profiler.roofline import highest
+from onnxprof.profiler.roofline import best_peaks
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, log_axis, new_chart
 from onnxprof.report.charts.case import draw_roofline
@@ -46,7 +46,7 @@ def achieved_rates(tables: Tables) -> Chart | None:
 def rooflines(tables: Tables) -> list[Chart]:
     """Draw one roofline of all the operators for each provider and thread count."""
     charts, operators = [], timed_operators(tables)
-    for peak in highest(tables.recording.peaks):
+    for peak in best_peaks(tables.recording.peaks):
         is_alike = (operators["provider"] == peak.provider) & (operators["threads"] == peak.threads)
         kinds = operators[is_alike].groupby(["pass", "dtype"], sort=False)
         if groups := [(" ".join(key), style(i), rows) for i, (key, rows) in enumerate(kinds)]:

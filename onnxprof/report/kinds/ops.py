@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.caveats import CHECKS
-from onnxprof.profiler.opbench.table import accounted, operator_table, row_labels
+from onnxprof.profiler.opbench.table import extracted_times, operator_table, row_labels
 from onnxprof.profiler.roofline import BEATEN
 from onnxprof.report.charts import rates as rate_charts
 from onnxprof.report.charts.canvas import Chart
@@ -27,7 +27,7 @@ class OperatorView(View):
 
     def summarize(self) -> Summary:
         tables, summary = self.tables, self.start_summary()
-        for total in accounted(tables):
+        for total in extracted_times(tables):
             case = total["case"]
             where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
             summary.headlines.append(

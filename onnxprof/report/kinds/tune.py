@@ -31,9 +31,16 @@ from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome, Trial
 from onnxprof.runtime.literals import with_model_in
 from onnxprof.runtime.output_error import ROUNDING
-from onnxprof.tuner.limits import cost_ratio, excess, frontier, is_untold, over_limits, tail_ms
+from onnxprof.tuner.limits import (
+    cost_ratio,
+    excess,
+    lacks_clean_calls,
+    latency_front,
+    over_limits,
+    tail_ms,
+)
 from onnxprof.tuner.outcomes import outcomes
-from onnxprof.tuner.pareto_front import front
+from onnxprof.tuner.pareto_front import pareto_front
 
 # A change in the time to load is mentioned from this factor on.
 LOAD_CHANGE = 2
@@ -90,7 +97,7 @@ class TuningView(View[TuneRecording]):
 
     def _front_table(self) -> Iterator[Table]:
         """Yield the Pareto front of speed and accuracy, if it has a lossy candidate to choose."""
-        points, winner = front(self.recording), self.recording.result.winner
+        points, winner = pareto_front(self.recording), self.recording.result.winner
 
         def note(trial: Trial) -> str:
             if trial.candidate == winner:
@@ -213,7 +220,7 @@ def _leading_cases(tables: Tables[TuneRecording]) -> set[int | None]:
         for i, case in tables.measured.items()
         if not case.workers and (not case.fixes or excess(tables.measurements[i], request) <= 1)
     }
-    return {*frontier(eligible), result.default, result.best, result.nearest_miss}
+    return {*latency_front(eligible), result.default, result.best, result.nearest_miss}
 
 
 def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
@@ -224,7 +231,11 @@ def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
 
     def note(index: int) -> str:
         measurement = tables.measurements[index]
-        over = "disturbed" if is_untold(measurement) else over_limits(measurement, search.request)
+        over = (
+            "disturbed"
+            if lacks_clean_calls(measurement)
+            else over_limits(measurement, search.request)
+        )
         words = [roles.get(index), over, "default" if index == result.default else ""]
         return ", ".join(filter(None, words))
 
@@ -250,7 +261,7 @@ def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
 def _figures(tables: Tables[TuneRecording], index: int) -> str:
     """Describe a case's settings, latency, throughput and error in one line."""
     measurement = tables.measurements[index]
-    measurement = measurement if is_untold(measurement) else trusted(measurement)
+    measurement = measurement if lacks_clean_calls(measurement) else trusted(measurement)
     case, estimate = measurement.case, tables.trusted[index] or tables.latencies[index]
     assert estimate
     hidden = ("model", "host", "variant")

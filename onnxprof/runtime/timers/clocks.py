@@ -23,7 +23,7 @@ from onnxprof.results.measurement import Clocking, Measurement
 from onnxprof.runtime.devices.providers import CPU
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.optimized_graph import match_kernels, read_optimized
-from onnxprof.runtime.timers.trace import Averages, Floats, Traced, Tracing, extreme_samples
+from onnxprof.runtime.timers.trace import Averages, Floats, TracedKernel, Tracing, extreme_samples
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
@@ -48,7 +48,7 @@ class ClockTimer:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._clocks, self._disturbed_turns = plan, 0, 0
-        self._kernels: list[Traced] = []
+        self._kernels: list[TracedKernel] = []
         # For each undisturbed turn: the cost of its clocks, and the time of each kernel.
         self._turns: list[Clocking] = []
         self._times_us: list[Any] = []
@@ -147,7 +147,7 @@ class NodeClocks(ClockTimer):
         (self._folder / "clocked.onnx").write_bytes(proto.SerializeToString())
         self._kernels = trace.kernels
 
-    def _number(self, kernels: list[Traced], graph: Graph) -> dict[int, int]:
+    def _number(self, kernels: list[TracedKernel], graph: Graph) -> dict[int, int]:
         """Assign each clock's time to a kernel. Return the index of each kernel's graph node."""
         nodes = match_kernels(kernels, graph)
         if None in nodes:
@@ -228,7 +228,7 @@ class ModuleClocks(ClockTimer):
         running: list[tuple[str, str]] = []
         for entered in trace["entered"][:-1]:
             running = [*running, entered] if entered else running[:-1]
-            self._kernels.append(Traced(*running[-1], config.provider.full_name, [], []))
+            self._kernels.append(TracedKernel(*running[-1], config.provider.full_name, [], []))
         self._clocks = FIRST_STRETCH + len(self._kernels)
         self._read_clocks(0, 1)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from onnxprof.results.measurement import Timing
 from onnxprof.runtime.devices.providers import is_cpu, provider_named
-from onnxprof.runtime.timers.trace import Traced
+from onnxprof.runtime.timers.trace import TracedKernel
 
 # Nodes that each wait for the device fill the run, but for the copies at its ends. Launches
 # covered a third of a public CUDA run, and under 1% on WebGPU.
@@ -13,14 +13,16 @@ WAITING_COVERAGE = 0.7
 UNFINISHED_SHARE = 0.1
 
 
-def plain_timing(kernels: list[Traced]) -> Timing | None:
+def plain_timing(kernels: list[TracedKernel]) -> Timing | None:
     """Return "device" or "host" if the kernels alone show what their times mean, or else None."""
     if any(kernel.from_device for kernel in kernels):
         return "device"
     return "host" if all(is_cpu(kernel.provider) for kernel in kernels if kernel.provider) else None
 
 
-def judge_timing(kernels: list[Traced], busy_us: float, run_us: float, blocking: bool) -> Timing:
+def judge_timing(
+    kernels: list[TracedKernel], busy_us: float, run_us: float, blocking: bool
+) -> Timing:
     """Decide what the node times of an imported trace mean.
 
     On a device they are real costs only if the nodes can wait for it, and they fill the run.

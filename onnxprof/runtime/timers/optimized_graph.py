@@ -8,7 +8,7 @@ import onnx
 from onnxprof.graph.file import read_model
 from onnxprof.graph.graph import Graph, Node, read_graph, sort_nodes
 from onnxprof.graph.names import name_tensors
-from onnxprof.runtime.timers.trace import Traced
+from onnxprof.runtime.timers.trace import TracedKernel
 
 
 def read_optimized(path: Path) -> tuple[onnx.ModelProto, Graph]:
@@ -18,7 +18,7 @@ def read_optimized(path: Path) -> tuple[onnx.ModelProto, Graph]:
     return proto, read_graph(proto)
 
 
-def match_kernels(kernels: list[Traced], graph: Graph) -> list[Node | None]:
+def match_kernels(kernels: list[TracedKernel], graph: Graph) -> list[Node | None]:
     """Find each traced kernel in the saved graph: by name, and unnamed ones by their order."""
     bodies: dict[Node | None, dict[str, list[Node]]] = defaultdict(lambda: defaultdict(list))
     for node in graph.nodes:

@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedKernel:
     """One kernel of a trace, with the types and shapes of its inputs and outputs."""
 
     name: str
@@ -63,7 +63,7 @@ class Averages:
 class Trace:
     """The complete runs of a trace. The `event_` arrays are in the order in which events ended."""
 
-    kernels: list[Traced]
+    kernels: list[TracedKernel]
     run_us: Floats
     # From each run's first kernel starting to its last one ending.
     busy_us: Floats
@@ -80,7 +80,7 @@ class Trace:
     # Runs whose kernels had the same shapes have the same number here.
     run_shapes: Ints
     # The kernels as they were in particular runs, where those were asked for.
-    in_run: dict[int, list[Traced]]
+    in_run: dict[int, list[TracedKernel]]
 
     def average(
         self, turns: Sequence[Sequence[int]], trimmed: bool = True, weights: Sequence[float] = (1,)
@@ -127,7 +127,7 @@ def _middle_mean(values: Floats) -> float:
 class Tracing:
     """The kernels of a case and their times, whether from clocks or from a trace."""
 
-    kernels: list[Traced]
+    kernels: list[TracedKernel]
     averages: Averages
     # The optimized graph, if the runtime could save it, and each provider's groups of nodes.
     graph: Graph | None = None

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxprof.runtime.timers.trace import Floats, Ints, Trace, Traced
+from onnxprof.runtime.timers.trace import Floats, Ints, Trace, TracedKernel
 from onnxprof.runtime.timers.trace_events import SUFFIX, Event, read_events
 
 # The runtime drops events past this count.
@@ -28,7 +28,7 @@ class _EventCollector:
     `keys` has the distinct kernels, and `key` has each row's index among them.
     """
 
-    keys: list[Traced] = field(default_factory=list)
+    keys: list[TracedKernel] = field(default_factory=list)
     key_of: dict[tuple[str, str | int, str], int] = field(default_factory=dict)
     key: array[int] = field(default_factory=lambda: array("q"))
     start: array[float] = field(default_factory=lambda: array("d"))
@@ -48,7 +48,7 @@ class _EventCollector:
     shape_hash: array[int] = field(default_factory=lambda: array("q"))
     # The rows for which `described` gets the event's own shapes.
     wanted: Container[int] = ()
-    described: dict[int, Traced] = field(default_factory=dict)
+    described: dict[int, TracedKernel] = field(default_factory=dict)
     truncated: bool = False
 
     def read(self, path: Path) -> _EventArrays:
@@ -116,13 +116,13 @@ class _EventCollector:
         self.run_rows.append(rows)
 
 
-def _describe(event: Event) -> Traced:
+def _describe(event: Event) -> TracedKernel:
     arguments = event.args
     inputs, outputs = (
         [item for tensor in msgspec.json.decode(raw) for item in tensor.items()]
         for raw in (arguments.input_type_shape, arguments.output_type_shape)
     )
-    return Traced(
+    return TracedKernel(
         name=event.name.removesuffix(SUFFIX).removeprefix("OV::"),
         op_type=arguments.op_name or arguments.ov_node_type or "Kernel",
         provider=arguments.provider,
@@ -171,7 +171,7 @@ class _EventArrays:
         outer = complete.copy()
         outer[list(self.columns.parent)] = False
         hashes = np.array(self.columns.shape_hash, np.float64)[outer]
-        in_run: dict[int, list[Traced]] = defaultdict(lambda: list(kernels))
+        in_run: dict[int, list[TracedKernel]] = defaultdict(lambda: list(kernels))
         for row, seen in self.columns.described.items():
             run_kernels, at = in_run[int(self.run[row])], position[self.kernel[row]]
             run_kernels[at] = replace(run_kernels[at], inputs=seen.inputs, outputs=seen.outputs)
@@ -231,7 +231,7 @@ class _EventArrays:
         self.self_us[np.array([kernel.from_device for kernel in self.kernels])[self.kernel]] = 0
         self.self_us[list(device_us)] = list(device_us.values())
 
-    def _in_starting_order(self, rows: NDArray[np.bool_]) -> tuple[list[Traced], Ints]:
+    def _in_starting_order(self, rows: NDArray[np.bool_]) -> tuple[list[TracedKernel], Ints]:
         """Return the rows' kernels in the order that they started, and each kernel's new index."""
         by_start = self.kernel[rows][np.argsort(self.start[rows], kind="stable")]
         used, first = np.unique(by_start, return_index=True)

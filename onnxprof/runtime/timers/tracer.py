@@ -23,7 +23,7 @@ from onnxprof.runtime.timers import overhead
 from onnxprof.runtime.timers.device_times import Records, join
 from onnxprof.runtime.timers.node_times import plain_timing
 from onnxprof.runtime.timers.optimized_graph import read_optimized
-from onnxprof.runtime.timers.trace import Floats, Trace, Traced, Tracing, extreme_samples
+from onnxprof.runtime.timers.trace import Floats, Trace, TracedKernel, Tracing, extreme_samples
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
@@ -217,5 +217,5 @@ class Tracer:
                 path.unlink()
 
 
-def _computes_on_cpu(kernel: Traced) -> bool:
+def _computes_on_cpu(kernel: TracedKernel) -> bool:
     return is_cpu(kernel.provider) and not kernel.shape_arithmetic

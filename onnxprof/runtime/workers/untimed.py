@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from onnxprof.runtime.deadline import OutOfTime
 from onnxprof.runtime.session_config import SessionConfig
-from onnxprof.runtime.timers.trace import Traced
+from onnxprof.runtime.timers.trace import TracedKernel
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess, tidy
 from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
@@ -80,7 +80,7 @@ class UntimedWorker:
         reply = self._ask("survey", wait_s=wait_s, inputs=list(map(str, files)), seconds=seconds)
         return reply["ms"], tidy(reply.get("error", ""))
 
-    def kernels(self, config: SessionConfig, *inputs: Inputs) -> list[Traced]:
+    def kernels(self, config: SessionConfig, *inputs: Inputs) -> list[TracedKernel]:
         """Profile one run on each set of inputs, and return the kernels with their shapes."""
         self._loaded = None
         self._ask("load", config=config.message(), trace=str(self._folder / "trace"))

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import onnx
 
-from onnxprof.graph.dependencies import entering
+from onnxprof.graph.dependencies import region_inputs
 from onnxprof.graph.model import read_whole
 from onnxprof.passes.base import Effect
 from onnxprof.passes.editor import Editor, PassContext
@@ -117,7 +117,7 @@ class _Experimenter:
             yield ResultLine(self._fixed(cause, proto, self._side, layers=cause.layers))
         regions = [[self._nodes[name] for name in group.region] for group in job.groups]
         watched = [(cause.key, self._nodes[x]) for cause in job.observed for x in cause.layers]
-        names = [name for region in regions for name in entering(graph, region)]
+        names = [name for region in regions for name in region_inputs(graph, region)]
         seen = self._editor.observe([*names, *(x for _, node in watched for x in node.inputs)])
         for key, node in watched:
             observe = pkgutil.resolve_name(job.observers[key])
@@ -128,7 +128,7 @@ class _Experimenter:
         for group, region in zip(job.groups, regions, strict=True):
             if self._timer.deadline.left_s <= 0:
                 return
-            if not all(isinstance(seen[name], np.ndarray) for name in entering(graph, region)):
+            if not all(isinstance(seen[name], np.ndarray) for name in region_inputs(graph, region)):
                 continue
             side = self._side_of(subgraph := extract(self._editor, region, seen))
             fields = {"extracted": group.extracted, "layers": group.layers}

@@ -15,7 +15,7 @@ from msgspec import structs
 from onnxprof.bench.statistics import is_busy
 from onnxprof.errors import InputError, own_fault
 from onnxprof.extras import require_runtime
-from onnxprof.graph.model import whereabouts
+from onnxprof.graph.model import load_arguments
 from onnxprof.inputs.memory_estimates import why_no_conversion
 from onnxprof.inputs.option_variations import Arrays
 from onnxprof.inputs.samples import evenly
@@ -156,7 +156,7 @@ def _on_layers(
     single, scratch = structs.replace(plan.case, threads=1), host.context.scratch
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         job = child.ExperimentJob(
-            whereabouts(model),
+            load_arguments(model),
             pass_context(context, host, Path(folder), plan.inputs),
             asdict(host.interpreter),
             plan.config.message(),

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxprof.graph.dependencies import entering
+from onnxprof.graph.dependencies import region_inputs
 from onnxprof.graph.graph import SMALL_ELEMENTS, Node
 from onnxprof.inputs.option_variations import Arrays
 from onnxprof.passes.editor import Editor
@@ -65,7 +65,7 @@ def extract(editor: Editor, region: Sequence[Node], seen: Arrays) -> Subgraph:
     nodes = [editor.protos[node.name] for node in graph.nodes if node in inside]
     weights = [numpy_helper.from_array(editor.stored_value(name), name) for name in constants]
     # A size stays one that does not depend on values.
-    feed = {name: np.asarray(seen[name]) for name in entering(graph, region)}
+    feed = {name: np.asarray(seen[name]) for name in region_inputs(graph, region)}
     sizes = [name for name in feed if name in graph.shape_only and feed[name].dtype.kind == "i"]
     weights += [numpy_helper.from_array(feed.pop(name), name) for name in sizes]
     proto = onnx.ModelProto(

@@ -16,7 +16,8 @@ from onnxprof.redaction import masked, shell_line, with_tilde
 from onnxprof.runtime import literals
 from onnxprof.runtime.devices.providers import THREADS
 from onnxprof.runtime.literals import Writer
-from onnxprof.runtime.session_config import DISABLED_OPTIMIZERS, SessionConfig, branched, set_option
+from onnxprof.runtime.session_code import branched, set_option
+from onnxprof.runtime.session_config import DISABLED_OPTIMIZERS, SessionConfig
 from onnxprof.tuner.program import swap, swap_checks, swap_launcher, swap_providers
 from onnxprof.tuner.program.swap_checks import content_hash, usable_cores
 from onnxprof.tuner.program.swap_launcher import is_python, split_flags

@@ -43,7 +43,7 @@ from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.program.export import Swap, original_of
 from onnxprof.tuner.request import check_one_workload
 from onnxprof.tuner.scope import check_patterns
-from onnxprof.tuner.trial_log import TrialLog, bearing
+from onnxprof.tuner.trial_log import TrialLog, output_changes
 
 # If the budget holds fewer than LEAST_CALLS calls, their batches are split so that SPLIT_CALLS fit.
 LEAST_CALLS, SPLIT_CALLS = 80, 600
@@ -234,7 +234,7 @@ class ProgramModel:
     def suspects(self) -> list[tuple[float, Change]]:
         """Pair each of the winner's changes with how likely it is to alter a program's answers."""
         added = {trial.change: trial.added_error or 0 for trial in self._log.kept}
-        moving, padding = bearing(self.changes), None
+        moving, padding = output_changes(self.changes), None
         # Altering the padded outputs is suspect, unless the user asked for it.
         if self._winner and not self._request.fixes:
             padding = zeroes_padding(self._winner.subject.builder, self.changes)

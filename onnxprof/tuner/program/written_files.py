@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from onnxprof.results.program_validation import Difference
-from onnxprof.runtime.output_error import relative_error
+from onnxprof.runtime.workers.script.difference import relative_error
 from onnxprof.tuner.program import printed_output
 from onnxprof.tuner.program.effects import Effects
 
