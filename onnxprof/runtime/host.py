@@ -20,15 +20,7 @@ from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices import nvidia
 from onnxprof.runtime.devices.machine import describe_machine, host_name
-from onnxprof.runtime.devices.providers import (
-    CPU,
-    NOT_A_DEVICE,
-    PROVIDERS,
-    is_cpu,
-    is_pytorch,
-    provider_named,
-    short_name,
-)
+from onnxprof.runtime.devices.providers import CPU, PROVIDERS, is_cpu, is_pytorch, provider_named
 from onnxprof.runtime.devices.runtime import find_runtime, other_runtime, why_unusable
 from onnxprof.runtime.session_config import SessionConfig, config_for
 from onnxprof.runtime.timers.blocking_launches import Blocking, check_blocking
@@ -105,13 +97,9 @@ class Host:
     @cached_property
     def all_working(self) -> list[str]:
         """The names of all built-in and plugin providers that work here, requested or not."""
-        names = [short_name(name) for name in self.runtime.built_in if name != NOT_A_DEVICE]
-        for provider in PROVIDERS:
-            if provider.plugin and provider.plugin.replace("_", "-") in self.runtime.packages:
-                names.append(provider.name)
         return [
             name
-            for name in dict.fromkeys(names)
+            for name in self.runtime.installed_providers()
             if self.machine.gpus or not provider_named(name).nvidia
             if name in self.working or not (self.why_unusable(name) or self.simulates(name))
         ]

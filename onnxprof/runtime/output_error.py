@@ -10,10 +10,7 @@ from msgspec.structs import replace
 
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.output_parts import Parts
-from onnxprof.runtime.workers.script.difference import (
-    error_from_squares,
-    finite_pair,
-)
+from onnxprof.runtime.workers.script.difference import error_from_squares, finite_pair
 from onnxprof.text import named, some
 
 # An exact change may move the outputs this much, by adding in another order.

@@ -15,7 +15,7 @@ from onnxprof.errors import InputError, choices
 from onnxprof.extras import require_runtime
 from onnxprof.results.measurement import Fault
 from onnxprof.runtime.devices import nvidia
-from onnxprof.runtime.devices.providers import PROVIDERS, PYTORCH, short_name
+from onnxprof.runtime.devices.providers import NOT_A_DEVICE, PROVIDERS, PYTORCH, short_name
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
 
@@ -47,6 +47,12 @@ class Runtime:
         if short_name(provider) not in names:
             raise InputError(f"--provider {provider} is unknown. {choices(provider, names)}")
         return short_name(provider)
+
+    def installed_providers(self) -> list[str]:
+        """Return the short names of the built-in providers, and of the installed plugins."""
+        names = [short_name(name) for name in self.built_in if name != NOT_A_DEVICE]
+        names += [p.name for p in PROVIDERS if (p.plugin or "").replace("_", "-") in self.packages]
+        return list(dict.fromkeys(names))
 
     def clash(self) -> str | None:
         """Return a warning if several onnxruntime builds are installed over each other."""

@@ -64,13 +64,11 @@ def _caller() -> str:
 
 def _providers(providers: Any, options: Any) -> dict[str, Any]:
     names = [providers] if isinstance(providers, str) else list(providers or ())
-    options_of = {}
-    for index, entry in enumerate(names):
-        name, given = (
-            (entry, options[index] if options else {}) if isinstance(entry, str) else entry
-        )
-        options_of[name] = given or {}
-    return options_of
+    pairs = (
+        (entry, options[index] if options else {}) if isinstance(entry, str) else entry
+        for index, entry in enumerate(names)
+    )
+    return {name: given or {} for name, given in pairs}
 
 
 def _model(session: Any, copies: Path) -> dict[str, Any]:

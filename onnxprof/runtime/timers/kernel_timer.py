@@ -10,8 +10,7 @@ from msgspec import structs
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
-from onnxprof.runtime.timers.clocks import ModuleClocks, NodeClocks
-from onnxprof.runtime.timers.trace import Tracing
+from onnxprof.runtime.timers.clocks import Finished, ModuleClocks, NodeClocks
 from onnxprof.runtime.timers.tracer import Tracer
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
@@ -93,9 +92,7 @@ class KernelTimer:
         for number in range(LATE_TURNS):
             self.turn(number, restart, self._worker.calls_per_turn())
 
-    def finish(
-        self, measurement: Measurement, restart: int, wait_s: float | None
-    ) -> tuple[Measurement, Tracing | None]:
+    def finish(self, measurement: Measurement, restart: int, wait_s: float | None) -> Finished:
         """Return the updated measurement and the kernel times.
 
         `wait_s` is set after an interrupt, when there is no time to measure again.

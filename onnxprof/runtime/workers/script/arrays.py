@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 
-def save_arrays(path: Path, values: Mapping[str, Any]) -> None:
+def save_arrays(path: Path | str, values: Mapping[str, Any]) -> None:
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value := storable(value), list):
@@ -23,7 +23,7 @@ def save_arrays(path: Path, values: Mapping[str, Any]) -> None:
     np.savez(path, **flat)
 
 
-def load_arrays(path: Path) -> dict[str, Any]:
+def load_arrays(path: Path | str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     with np.load(path) as file:
         for key in file.files:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -18,7 +17,7 @@ class Feeds:
     """The loaded inputs of each sample, and the samples' weights, which add up to 1."""
 
     def __init__(self, files: list[str], weights: list[float]) -> None:
-        self.arrays, self.weights = [load_arrays(Path(file)) for file in files], weights
+        self.arrays, self.weights = [load_arrays(file) for file in files], weights
         self._last_ms = float("inf")
 
     def calls(self, run: Callable[[Any], Any]) -> list[Call]:
@@ -44,7 +43,7 @@ def survey(run: Callable[[Any], Any], files: list[str], seconds: float) -> dict[
     times_ms: list[float] = []
     deadline = perf_counter() + seconds
     for file in files:
-        call = functools.partial(run, load_arrays(Path(file)))
+        call = functools.partial(run, load_arrays(file))
         try:
             first_ms = time_ms(call)
             again = first_ms < COLD_CACHE_MS or not times_ms

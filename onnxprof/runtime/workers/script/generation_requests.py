@@ -1,6 +1,5 @@
 """A worker's requests for a decoder: timing its steps, and saving their inputs and logits."""
 
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -37,23 +36,23 @@ class GenerationRunner:
 
     def save_feeds(self, inputs: str, paths: list[tuple[int, str]]) -> None:
         """Generate from the prompt, and save the decoder's inputs at each (step, path) pair."""
-        wanted, prompt = dict(paths), load_arrays(Path(inputs))
+        wanted, prompt = dict(paths), load_arrays(inputs)
         for index, step in enumerate(self._generator.steps(prompt, max(wanted) + 1)):
             if index in wanted:
-                save_arrays(Path(wanted[index]), step.feed)
+                save_arrays(wanted[index], step.feed)
 
     def save_logits(self, inputs: str, path: str, steps: int, rows: int, like: str | None) -> None:
         """Save the tokens and logits of each step, and of the prompt's last `rows` positions.
 
         `like` is such a file from another model, whose tokens this model is then fed.
         """
-        other = load_arrays(Path(like)) if like else {}
+        other = load_arrays(like) if like else {}
         tokens, logits = [], []
-        for step in self._generator.steps(load_arrays(Path(inputs)), steps, other.get("tokens")):
+        for step in self._generator.steps(load_arrays(inputs), steps, other.get("tokens")):
             words = step.logits.shape[-1]
             logits.append(step.logits[0].reshape(-1, words)[-rows:].astype(np.float32))
             tokens.append(step.tokens)
             # Another vocabulary's tokens mean nothing to this model.
             if other and words != other["logits"].shape[-1]:
                 break
-        save_arrays(Path(path), {"tokens": np.stack(tokens, 1), "logits": np.concatenate(logits)})
+        save_arrays(path, {"tokens": np.stack(tokens, 1), "logits": np.concatenate(logits)})

@@ -11,18 +11,16 @@ def _status_mb(key: str) -> float | None:
     return None
 
 
-def peak_mb() -> float | None:
+def peak_and_held_mb() -> list[float | None]:
+    """Return the peak memory since the last call, and the memory held now."""
     if sys.platform == "darwin":
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        return [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, None]
     # On Linux, getrusage's peak would start from the parent's.
-    return _status_mb("VmHWM:")
-
-
-def restart_peak() -> float | None:
-    """Reset the peak to the memory that the process holds now, and return that amount."""
+    peak_mb = _status_mb("VmHWM:")
     with contextlib.suppress(OSError):
+        # This resets the peak to the memory that the process holds now.
         Path("/proc/self/clear_refs").write_text("5")
-        return _status_mb("VmRSS:")
-    return None
+        return [peak_mb, _status_mb("VmRSS:")]
+    return [peak_mb, None]

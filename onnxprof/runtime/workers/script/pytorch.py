@@ -37,7 +37,7 @@ class PyTorchBackend:
         self._keywords, self._inputs = saved["keywords"], saved["inputs"]
         self.output_names: list[str] = saved["outputs"]
         load_ms = (perf_counter() - start) * 1e3
-        self._example = Path(config["example"])
+        self._example = config["example"]
         # Whether the module changes its inputs, which the first call finds out.
         self._in_place: bool | None = None
         if config["compile_cache"]:

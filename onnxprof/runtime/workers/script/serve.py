@@ -43,7 +43,7 @@ class Worker:
         self.binding: BoundCall | None = None
         self._activity: CuptiActivity | None = None
         self.generation: GenerationRunner | None = None
-        self.gpu_uuid = gpu_uuid
+        self.gpu_uuid, self.memory_mb = gpu_uuid, memory.peak_and_held_mb
         pair = SessionPair()
         self.open_pair, self.time_pair = pair.open, pair.round_ms
 
@@ -112,9 +112,9 @@ class Worker:
         return survey(self._runner(), inputs, seconds)
 
     def save_outputs(self, inputs: str, path: str, without: list[str]) -> None:
-        results = self._runner()(load_arrays(Path(inputs)))
+        results = self._runner()(load_arrays(inputs))
         pairs = zip(self.backend.output_names, results, strict=True)
-        save_arrays(Path(path), {name: value for name, value in pairs if name not in without})
+        save_arrays(path, {name: value for name, value in pairs if name not in without})
 
     def refill_caches(self) -> None:
         self._feeds.refill_caches(self._calls())
@@ -144,7 +144,7 @@ class Worker:
 
     def load_overhead_model(self, config: dict[str, Any], inputs: str, trace: str | None) -> None:
         self._overhead_session = sessions.open_session(config, trace)
-        self._overhead_feed = load_arrays(Path(inputs))
+        self._overhead_feed = load_arrays(inputs)
 
     def run_overhead_model(self, calls: int) -> list[float]:
         call = functools.partial(self._overhead_session.run, None, self._overhead_feed)
@@ -152,12 +152,8 @@ class Worker:
 
     def end_profiling(self) -> list[str]:
         """Return the path of the model's trace, and that of the overhead model's if it has one."""
-        paths, overhead = [self.backend.trace()], self._overhead_session
-        return [*paths, overhead.end_profiling()] if overhead else paths
-
-    def memory_mb(self) -> list[float | None]:
-        """Return the peak memory since the last such request, and the memory held now."""
-        return [memory.peak_mb(), memory.restart_peak()]
+        profiled = (self.backend.session, self._overhead_session)
+        return [session.end_profiling() for session in profiled if session]
 
     def start_serving(self, rate: float | None, workers: int) -> None:
         if self._config["calling"] and workers > 1:

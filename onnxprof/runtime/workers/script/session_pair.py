@@ -2,7 +2,6 @@
 
 import json
 import statistics
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -20,7 +19,7 @@ SHORT_S = 0.01
 
 class _TimedSession:
     def __init__(self, session: Any, files: list[str]) -> None:
-        self._session, self._feeds = session, [load_arrays(Path(file)) for file in files]
+        self._session, self._feeds = session, [load_arrays(file) for file in files]
         started = perf_counter()
         self.outputs = self._pass()
         self.pass_s = perf_counter() - started

@@ -85,7 +85,3 @@ class RuntimeBackend:
         # A session that replays its calls has the config's own way to call it, and a binding.
         self.replayed = names.get("binding")
         self.call = names.get("run") or functools.partial(session.run, None)
-
-    def trace(self) -> Any:
-        """End profiling, and return the path of the profiler's file."""
-        return self.session.end_profiling()
