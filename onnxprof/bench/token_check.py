@@ -49,9 +49,8 @@ class TokenChecker(Checker):
     def calibration(self, most: int) -> tuple[list[Path], str]:
         if not (chosen := evenly(Dataset(self.prompts).calibration, min(most, CHECKED_PROMPTS))):
             return [], "no prompt"
-        return [
-            self.decoder_feed(check.inputs) for check in chosen
-        ], f"{len(chosen)} of your prompts"
+        files = [self.decoder_feed(check.inputs) for check in chosen]
+        return files, f"{len(chosen)} of your prompts"
 
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
         most = most if split == "validate" else min(most, CHECKED_PROMPTS)

@@ -8,8 +8,7 @@ from onnxprof.errors import InputError
 from onnxprof.graph.model import Model, open_model
 from onnxprof.inputs.declared import Declared, declared_inputs
 from onnxprof.inputs.dimensions import assign_dimensions, is_cache
-from onnxprof.inputs.sources.decoders import related_files
-from onnxprof.inputs.sources.file_names import read_configs
+from onnxprof.inputs.sources.file_names import read_configs, related_files
 from onnxprof.runtime.session_config import GenerationSpec
 from onnxprof.text import named, some
 
@@ -41,11 +40,6 @@ def caches_of(model: Model) -> list[Declared]:
         for declared in declared_inputs(model)
         if is_cache(declared.name, declared.dims or [])
     ]
-
-
-def with_cache(path: Path) -> Path:
-    """Return the decoder-with-past file beside a plain decoder, or `path` if there is none."""
-    return related_files(path).get("cached", path)
 
 
 def generation_for(model: Model, scratch: Path) -> GenerationSpec:

@@ -70,13 +70,9 @@ def _dims(declared: Declared, graph: Graph, ranks: dict[str, int], trust_names: 
     if declared.dims is None:
         return [None] * ranks.get(declared.name, forced_sizes(graph, declared.name)[0] or 2)
     # Some exporters give every free axis one name, the batch included.
-    first = (
-        declared.dims[0] if declared.dims and declared.dims.count(declared.dims[0]) > 1 else None
-    )
-    return [
-        None if isinstance(dim, str) and (dim == first or not trust_names) else dim
-        for dim in declared.dims
-    ]
+    repeated = [dim for dim in declared.dims[:1] if dim in declared.dims[1:]]
+    trusted = [dim for dim in declared.dims if trust_names and dim not in repeated]
+    return [dim if isinstance(dim, int) or dim in trusted else None for dim in declared.dims]
 
 
 def is_cache(name: str, dims: _Dims) -> bool:

@@ -66,7 +66,7 @@ class InputPlanner:
                 raise InputError(f"--dim: {name} is not a free dimension. {choices(name, free)}")
 
     def _take(self, data: dict[str, Any]) -> None:
-        self._data, given = data, {*data, *self._settings.shape, *self._settings.value}
+        self.data, given = data, {*data, *self._settings.shape, *self._settings.value}
         # An optional input that the user's data leaves out is not made up.
         self._inputs = [x for x in self._declared if x.name in given or not (data and x.optional)]
         self._inputs += [x for x in self._defaulted if x.name in given]
@@ -83,7 +83,7 @@ class InputPlanner:
     def without_data(self) -> "InputPlanner":
         """Return a planner that generates values in the shapes of the user's data."""
         other = copy.copy(self)
-        other._data = {}
+        other.data = {}
         return other
 
     @property
@@ -120,13 +120,13 @@ class InputPlanner:
         ]
         return list(dict.fromkeys(prefill)) + ([] if "sequence" in given_roles else decode)
 
-    def candidates(self, point: Point) -> Iterator[tuple[Guess, Workload]]:
-        """Yield plausible workloads with the guess behind each, the likeliest first."""
+    def candidates(self, point: Point) -> Iterator[Workload]:
+        """Yield plausible workloads, the likeliest first."""
         seen = []
         axes = self._axes(Guess())
         batches = {
             size
-            for name in self._data
+            for name in self.data
             for axis, size in zip(axes[name], self._shapes[name], strict=False)
             if axis.role == "batch"
         }
@@ -137,20 +137,21 @@ class InputPlanner:
                 workload = self.workload(point, guess)
                 if (described := workload.describe(workload.default_batch)) not in seen:
                     seen.append(described)
-                    yield guess, workload
+                    yield workload
 
     def workload(self, point: Point, guess: Guess) -> Workload:
         if guess.samples is None:
             samples = STREAMING_SAMPLES if self._streaming else guess.sample_rate
             guess = replace(guess, samples=samples)
         axes = self._axes(guess)
-        sizes = self._label_sizes(axes, point, guess)
         all_axes = list(itertools.chain(*axes.values()))
+        known = self._set_sizes(axes, point, guess)
+        sizes = _label_sizes(all_axes, known, point, guess)
         lengths = [sizes[a.label] for a in all_axes if a.role in ("sequence", "samples")]
         past = next((sizes[axis.label] for axis in all_axes if axis.role == "past"), 0)
         # With nothing free, a length most likely refers to the first input's second axis.
         lengths += [input_axes[1].size or 1 for input_axes in axes.values() if len(input_axes) > 1]
-        feeds, known = [], self._set_sizes(axes, point, guess)
+        feeds = []
         for declared in self._inputs:
             name = declared.name
             input_sizes = self._sizes(declared, axes[name], sizes, point)
@@ -162,7 +163,7 @@ class InputPlanner:
             ]
             if name in self._settings.value:
                 fill = given_fill(declared, self._settings.value[name], input_sizes)
-            elif name not in self._data:
+            elif name not in self.data:
                 op = self._steering.get(name, "")
                 facts = Facts(math.prod(input_sizes), lengths[0] if lengths else 1, past, op)
                 fill = guess_fill(declared, self._graph, facts, guess)
@@ -170,7 +171,7 @@ class InputPlanner:
                     guessed.append(f"the text of {name}")
                 elif op:
                     guessed.append(f"the values of {name} (read by {op})")
-            data = self._data.get(name)
+            data = self.data.get(name)
             feeds.append(Feed(declared, axes[name], input_sizes, fill, data, tuple(guessed)))
         fixed = next((axis.size for axis in all_axes if axis.role == "batch" and axis.size), None)
         given = [
@@ -181,7 +182,7 @@ class InputPlanner:
         if 0 in given:
             raise InputError("An input was given with a batch of 0. Give at least one sample.")
         # A file with a fixed batch takes the user's samples that many at a time.
-        default = fixed if fixed and self._data else next(iter(given), fixed or 1)
+        default = fixed if fixed and self.data else next(iter(given), fixed or 1)
         return Workload(feeds, default, fixed, guess=guess)
 
     def _set_sizes(
@@ -193,28 +194,6 @@ class InputPlanner:
             for axis, size in zip(axes[name], shape, strict=False):
                 sizes.setdefault(axis.label, size)
         return dict(guess.stated) | sizes
-
-    def _label_sizes(
-        self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
-    ) -> dict[str, int]:
-        """Return a size for each dimension label: the one that was set, or else a guess."""
-        sizes = self._set_sizes(axes, point, guess)
-        free = [axis for axis in itertools.chain(*axes.values()) if axis.size is None]
-        sequences = (axis.label for axis in free if axis.role == "sequence")
-        tokens = [label for label in sequences if "encoder" not in label.lower()]
-        for axis in free:
-            if axis.role not in ("batch", "past", "total"):
-                sizes.setdefault(axis.label, getattr(guess, axis.role))
-        # Decoding adds one token to a cache that holds the prompt.
-        prompt = sizes[tokens[0]] if tokens else guess.sequence
-        if point.phase == "decode":
-            sizes |= dict.fromkeys(tokens, 1)
-        past = 0
-        for axis in free:
-            if axis.role == "past":
-                past = sizes.setdefault(axis.label, prompt if point.phase == "decode" else 0)
-        total = past + (sizes[tokens[0]] if tokens else 1)
-        return {axis.label: total for axis in free if axis.role == "total"} | sizes
 
     def _sizes(
         self, declared: Declared, axes: list[Dimension], sizes: dict[str, int], point: Point
@@ -241,3 +220,26 @@ class InputPlanner:
                 "Change the shape to match."
             )
         return [1 if axis.role == "batch" else n for axis, n in zip(axes, given, strict=True)]
+
+
+def _label_sizes(
+    axes: list[Dimension], known: dict[str, int], point: Point, guess: Guess
+) -> dict[str, int]:
+    """Return a size for each dimension label: the one that was set, or else a guess."""
+    sizes = dict(known)
+    free = [axis for axis in axes if axis.size is None]
+    sequences = (axis.label for axis in free if axis.role == "sequence")
+    tokens = [label for label in sequences if "encoder" not in label.lower()]
+    for axis in free:
+        if axis.role not in ("batch", "past", "total"):
+            sizes.setdefault(axis.label, getattr(guess, axis.role))
+    # Decoding adds one token to a cache that holds the prompt.
+    prompt = sizes[tokens[0]] if tokens else guess.sequence
+    if point.phase == "decode":
+        sizes |= dict.fromkeys(tokens, 1)
+    past = 0
+    for axis in free:
+        if axis.role == "past":
+            past = sizes.setdefault(axis.label, prompt if point.phase == "decode" else 0)
+    total = past + (sizes[tokens[0]] if tokens else 1)
+    return {axis.label: total for axis in free if axis.role == "total"} | sizes

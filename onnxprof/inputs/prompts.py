@@ -1,6 +1,5 @@
 """The prompts that a decoder generates from: rows of the user's data, or a generated prompt."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,25 +12,19 @@ from onnxprof.inputs.declared import Declared, declared_inputs, table_rows
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.user_data import Reader
 from onnxprof.inputs.workload import Guess, Point, Workload
-from onnxprof.results.settings import Settings
+from onnxprof.runtime.host import Host
 from onnxprof.runtime.session_config import GenerationSpec
 from onnxprof.text import named
 
 
 class Prompts:
-    def __init__(
-        self,
-        decoder: Model,
-        generation: GenerationSpec,
-        settings: Settings,
-        notice: Callable[[str], None],
-    ) -> None:
-        companions, ids = generation.companions, generation.wiring["ids"]
+    def __init__(self, decoder: Model, generation: GenerationSpec, host: Host) -> None:
+        companions, ids, settings = generation.companions, generation.wiring["ids"], host.settings
         # The model that reads the prompt.
         self.front = companions.get("encoder") or companions.get("first") or decoder
         inputs = declared_inputs(self.front)
         self._names = [declared.name for declared in inputs] if "encoder" in companions else [ids]
-        reader = Reader(inputs, notice=notice)
+        reader = Reader(inputs, notice=host.context.notice)
         data = reader.read(Path(settings.inputs)) if settings.inputs else []
         self.notes = reader.notes
         self.rows, words = [], table_rows(self.front.graph, ids)
@@ -50,9 +43,6 @@ class Prompts:
         for name in settings.dim:
             if self.inputs.roles[name] == "past":
                 raise InputError(f"--generate starts with an empty cache. Drop --dim {name}.")
-
-    def points(self) -> list[Point]:
-        return [point for point in self.inputs.points() if point.phase != "decode"]
 
     def prompt_of(self, workload: Workload) -> Workload:
         """Return a workload without the inputs that the generation loop fills in at each step."""

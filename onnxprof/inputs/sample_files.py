@@ -4,7 +4,6 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from onnxprof.errors import InputError
@@ -28,20 +27,15 @@ _TEST_INPUT = re.compile(r"input_\d+\.pb", re.IGNORECASE)
 _TEST_COMPANION = re.compile(r"output_\d+\.pb|test_data_\d+\.npz", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Listing:
-    """A folder's files: the sample files, which are all of one format, and the other files."""
+def list_files(path: Path) -> tuple[list[Path], list[Path]]:
+    """Return the sample files at `path`, all of one format, and the other files.
 
-    samples: list[Path]
-    others: list[Path]
-
-
-def list_files(path: Path) -> Listing:
-    """List a file or a folder of samples. Refuse a folder whose samples cannot be picked out."""
+    A folder whose samples cannot be picked out is refused.
+    """
     if not path.is_dir():
         if unsupported_type(path):
             raise InputError(file_types.unsupported_file(path))
-        return Listing([path], [])
+        return [path], []
     files = list(itertools.islice(_walk(path, set()), MAX_ENTRIES))
     if len(files) == MAX_ENTRIES:
         raise too_many(path)
@@ -57,12 +51,13 @@ def list_files(path: Path) -> Listing:
         found = f", only {some(_names(path, files))}" if files else ""
         raise InputError(f"--inputs {path} holds no inputs{found}. {file_types.advice('')}")
     chosen = set(samples)
-    return Listing(samples, [file for file in files if file not in chosen])
+    return samples, [file for file in files if file not in chosen]
 
 
 def input_files(path: Path) -> list[Path]:
     """Return every file that reading the samples at `path` depends on."""
-    return list_files(path).samples + [path / COUNTS_FILE] * (path / COUNTS_FILE).is_file()
+    samples, _ = list_files(path)
+    return samples + [path / COUNTS_FILE] * (path / COUNTS_FILE).is_file()
 
 
 def skipped_note(root: Path, files: list[Path]) -> str:

@@ -37,6 +37,7 @@ class ArrayFile:
 Group = dict[str, Path]
 # What is left of a file's path without its array's name. A sample's files have the same.
 Key = tuple[str, ...]
+Groups = dict[Key, Group]
 # A file of labels or expected outputs: its array's name, its key and its path.
 Answer = tuple[str, Key, Path]
 
@@ -113,11 +114,11 @@ def _inputs_and_answers(
     inputs: list[Declared],
     others: Sequence[str],
     archives: list[Path],
-) -> tuple[dict[Key, Group], list[Answer]]:
+) -> tuple[Groups, list[Answer]]:
     """Sort files by name into samples and answers. `others` names the arrays that are no input."""
     names = [declared.name for declared in inputs]
     needed = [declared.name for declared in _needed(inputs)]
-    groups: dict[Key, Group] = defaultdict(dict)
+    groups: Groups = defaultdict(dict)
     answers: list[Answer] = []
     nameless = []
     known = set(map(_series, archives))
@@ -182,7 +183,7 @@ def _input_of(file: ArrayFile, parts: Key, inputs: list[str], folders: Set[Key])
     return file.own_name if file.own_name in inputs else name, key
 
 
-def _attach(answers: list[Answer], groups: dict[Key, Group]) -> None:
+def _attach(answers: list[Answer], groups: Groups) -> None:
     """Add each label or output file to the one sample with the same words, or else numbers."""
 
     def marks(key: Key) -> tuple[Key, Key]:
@@ -200,11 +201,7 @@ def _attach(answers: list[Answer], groups: dict[Key, Group]) -> None:
 
 
 def _class_name(
-    root: Path,
-    groups: dict[Key, Group],
-    answers: list[Answer],
-    declared: Declared,
-    labels: str | None,
+    root: Path, groups: Groups, answers: list[Answer], declared: Declared, labels: str | None
 ) -> str:
     """Find a name such as `target` that was taken to mark answers, but really names a class.
 

@@ -27,13 +27,13 @@ Row = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Given:
-    """One of the user's files, with generated values for any inputs that it leaves out."""
+class UserSample:
+    """The arrays of one file or test set, by input name and converted to the inputs' dtypes."""
 
     name: str
-    workload: Workload
-    calls: float
-    # The arrays in the file that are no input, such as labels.
+    arrays: dict[str, Any]
+    calls: float = 1.0
+    # The arrays that are no input, such as labels. One that only pickle could read is None.
     extras: dict[str, Any] = field(default_factory=dict)
 
 
@@ -48,23 +48,15 @@ class Call:
 
 
 class Samples:
-    def __init__(self, given: list[Given], scratch: Path) -> None:
-        self._given = given
-        self._counts = [file.workload.given_samples for file in given]
+    """The user's files, each with a workload that generates any inputs that it leaves out."""
+
+    def __init__(self, given: list[UserSample], workloads: list[Workload], scratch: Path) -> None:
+        self._given, self._workloads = given, workloads
+        self._counts = [workload.given_samples for workload in workloads]
+        self.count, self.files = sum(self._counts), len(given)
+        self.batches_differ = len(set(self._counts)) > 1
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._files: dict[tuple[tuple[Row, ...], int | None], Path] = {}
-
-    @property
-    def count(self) -> int:
-        return sum(self._counts)
-
-    @property
-    def files(self) -> int:
-        return len(self._given)
-
-    @property
-    def batches_differ(self) -> bool:
-        return len(set(self._counts)) > 1
 
     def calls(
         self, batch: int | None, only: Set[Row] | None = None, most: int = MAX_CALLS
@@ -80,9 +72,9 @@ class Samples:
         rows = [row for file in files for row in file.rows if only is None or row in only]
         whole = [file for file in files if only is None or only >= set(file.rows)]
         as_given = set(self._counts) == {batch} and len(rows) == len(whole) * self._counts[0]
-        if batch is None or as_given or not self._given[0].workload.batch_axes:
+        if batch is None or as_given or not self._workloads[0].batch_axes:
             return evenly(whole, most)
-        keys = [_batching_key(given.workload) for given in self._given]
+        keys = list(map(_batching_key, self._workloads))
         alike: dict[object, list[Row]] = defaultdict(list)
         for row in rows:
             alike[keys[row[0]]].append(row)
@@ -93,9 +85,9 @@ class Samples:
     def distinct_rows(self) -> set[Row]:
         """Return the first sample with each set of input values, as a repeat adds no evidence."""
         firsts: dict[bytes, Row] = {}
-        for file, (given, count) in enumerate(zip(self._given, self._counts, strict=True)):
-            feeds = [feed for feed in given.workload.feeds if not feed.fill]
-            for row in range(count):
+        for file, workload in enumerate(self._workloads):
+            feeds = [feed for feed in workload.feeds if not feed.fill]
+            for row in range(self._counts[file]):
                 digest = hashlib.blake2b()
                 for feed in feeds:
                     axis = feed.batch_axis
@@ -116,7 +108,7 @@ class Samples:
         return Call(some(names), tuple(rows), batch, weight)
 
     def _workload(self, call: Call) -> Workload:
-        return self._given[call.rows[0][0]].workload
+        return self._workloads[call.rows[0][0]]
 
     def shapes(self, call: Call) -> dict[str, list[int]]:
         return self._workload(call).shapes(call.batch or len(call.rows))
@@ -149,7 +141,7 @@ class Samples:
         arrays = workload.arrays(call.batch)
         for position, feed in enumerate(workload.feeds):
             if not feed.fill and feed.batch_axis is not None:
-                parts = [(self._given[file].workload.feeds[position].data, at) for file, at in rows]
+                parts = [(self._workloads[file].feeds[position].data, at) for file, at in rows]
                 arrays[feed.declared.name] = _stacked(parts, feed.batch_axis)
         return arrays
 

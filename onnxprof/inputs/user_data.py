@@ -16,6 +16,7 @@ from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.file_types import ACCEPTED, PICTURES
 from onnxprof.inputs.sample_files import COUNTS_FILE, MAX_FILES, list_files, skipped_note, too_many
 from onnxprof.inputs.sample_groups import ArrayFile, grouped
+from onnxprof.inputs.samples import UserSample
 from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.text import named, some
 
@@ -25,17 +26,6 @@ MEMORY_SHARE = 0.5
 SUBFOLDERS = "subfolders"
 # A sample's file or folder, and its arrays by name.
 _Read = tuple[Path, dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class UserSample:
-    """The arrays of one file or test set, by input name and converted to the inputs' dtypes."""
-
-    name: str
-    arrays: dict[str, Any]
-    calls: float = 1.0
-    # The arrays that are no input, such as labels. One that only pickle could read is None.
-    extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -56,8 +46,8 @@ class Reader:
 
     def read(self, path: Path) -> list[UserSample]:
         """Read the samples in a file or a folder, and note every file that is skipped."""
-        listing = list_files(path)
-        root, files = path if path.is_dir() else path.parent, listing.samples
+        files, others = list_files(path)
+        root = path if path.is_dir() else path.parent
         read_files = self._pictures if files[0].suffix.lower() in PICTURES else self._arrays
         counts, samples = _counts(path / COUNTS_FILE), list[UserSample]()
         optional = {declared.name for declared in self.inputs if declared.optional}
@@ -78,7 +68,7 @@ class Reader:
                 )
         if not samples:
             raise InputError(f"--inputs {path} holds no inputs. {ACCEPTED}")
-        if skipped := [file for file in (*files, *listing.others) if file not in self._used]:
+        if skipped := [file for file in (*files, *others) if file not in self._used]:
             self.notes.append(note := skipped_note(root, skipped))
             self.notice(note)
         return samples

@@ -1,6 +1,7 @@
 """Decides which values to fill each generated input with."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,10 +39,7 @@ class Facts:
 
 def guess_fill(declared: Declared, graph: Graph, facts: Facts, guess: Guess) -> Fill:
     name, kind, past = declared.name, declared.dtype.kind, facts.past
-
-    def called(pattern: str) -> bool:
-        return named(name, pattern)
-
+    called = partial(named, name)
     if kind == "O":
         return Fill("words", "words")
     sized = facts.steers == "Resize" or (facts.steers and called("sizes?|shapes?|height|width|hw"))

@@ -9,7 +9,7 @@ import pytest
 
 import onnxprof
 from onnxprof.bench.token_check import TokenChecker
-from onnxprof.inputs.sources.decoders import decoders_among
+from onnxprof.inputs.sources.file_names import decoders_among
 from onnxprof.runtime.workers.script.arrays import save_arrays
 from tests import graphs
 from tests.decoders import Decoder, translated, translator, without_cache

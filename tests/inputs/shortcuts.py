@@ -43,5 +43,5 @@ def planner_of(model, data=None, **options):
 
 def first_guess(model, data=None):
     """Describe the inputs that would be tried first."""
-    _, workload = next(planner_of(model, data).candidates(Point()))
+    workload = next(planner_of(model, data).candidates(Point()))
     return workload.describe(workload.default_batch)

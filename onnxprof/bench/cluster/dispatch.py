@@ -17,8 +17,7 @@ from onnxprof.bench.cluster import remote
 from onnxprof.errors import InputError
 from onnxprof.graph.file import external_files, read_model
 from onnxprof.inputs.sample_files import input_files, list_files, skipped_note
-from onnxprof.inputs.sources.decoders import related_files
-from onnxprof.inputs.sources.file_names import config_files
+from onnxprof.inputs.sources.file_names import config_files, related_files
 from onnxprof.inputs.sources.model_files import example_inputs
 from onnxprof.results.completeness import complete_cases, fail_model, is_missing, put_cases
 from onnxprof.results.recording import ProfileRecording, Source
@@ -189,7 +188,8 @@ class _Dispatcher:
 
         there, size = ask(remote.look_up)
         if path.is_dir():
-            if skipped := list_files(path).others:
+            _, skipped = list_files(path)
+            if skipped:
                 self.recording.note(note := skipped_note(path, skipped))
                 self.context.notice(note)
             for child in input_files(path):

@@ -54,15 +54,11 @@ def _without_sampling(worker: Any) -> Iterator[None]:
     """Pause the Dask worker's own profilers, which would interrupt a timed call every 10 ms."""
     from distributed import profile
 
-    sampler = worker.periodic_callbacks.get("profile")
-    with profile.lock:
-        try:
-            if sampler:
-                worker.loop.add_callback(sampler.stop)
-            yield
-        finally:
-            if sampler:
-                worker.loop.add_callback(sampler.start)
+    with profile.lock, contextlib.ExitStack() as afterwards:
+        if sampler := worker.periodic_callbacks.get("profile"):
+            afterwards.callback(worker.loop.add_callback, sampler.start)
+            worker.loop.add_callback(sampler.stop)
+        yield
 
 
 def run_sweep(function: str, request: bytes) -> bytes:

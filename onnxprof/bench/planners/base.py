@@ -54,7 +54,6 @@ class Planner(ABC):
     """Makes the plans for one model. It caches its work, so `plans` is cheap to call again."""
 
     inputs: InputPlanner
-    _has_data: bool
     # The array in the user's samples that holds the right answers.
     labels: str | None = None
     # A command that judges its plans' outputs by itself leaves this off.
@@ -162,7 +161,7 @@ class Planner(ABC):
         model, note = converted.model, converted.note
         if precision == "int8" and model.precision != "int8":
             return skipped(plan, "the int8 recipe found no layer to quantise; see --int8-recipe")
-        notes = [note] if self._has_data else [note, GENERATED_ERROR]
+        notes = [note] if self.inputs.data else [note, GENERATED_ERROR]
         return replace(plan, measurement=plan.measurement.noting(*notes), runs=model)
 
     def _with_error(self, plan: Plan) -> Plan:

@@ -16,7 +16,7 @@ from onnxprof.inputs.declared import declared_inputs, defaulted_inputs
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import call_bytes, why_no_call
 from onnxprof.inputs.pictures import preparation_for
-from onnxprof.inputs.samples import Given, Samples
+from onnxprof.inputs.samples import Samples
 from onnxprof.inputs.sources import zoo
 from onnxprof.inputs.sources.file_names import unreadable_configs
 from onnxprof.inputs.sources.model_files import example_inputs
@@ -70,7 +70,7 @@ class CallPlanner(Planner):
             notice=host.context.notice,
         )
         self._data = data = reader.read(Path(path)) if path else []
-        self.labels, self._has_data = reader.labels, bool(data)
+        self.labels = reader.labels
         self.inputs = InputPlanner(model, settings, data[0].arrays if data else {})
         # A torchvision export was already checked against PyTorch, on a batch.
         self._checked = zoo.is_export(source.given, model.source) and not (settings.shape or data)
@@ -104,15 +104,14 @@ class CallPlanner(Planner):
         return workload
 
     def _samples(self, point: Point, workload: Workload) -> Samples:
-        given = [Given(data.name, workload, data.calls, data.extras) for data in self._data[:1]]
+        workloads = [workload]
         for data in self._data[1:]:
             try:
-                sized = _workload_like(workload, self.inputs.with_data(data.arrays), point)
+                workloads += [_workload_like(workload, self.inputs.with_data(data.arrays), point)]
             except InputError as error:
                 raise InputError(f"In the sample {data.name}: {error}") from error
-            given.append(Given(data.name, sized, data.calls, data.extras))
-        samples = Samples(given, self.host.context.scratch)
-        if samples and self.labels:
+        samples = Samples(self._data, workloads, self.host.context.scratch)
+        if self.labels:
             samples.check_labels(self.labels)
         return samples
 

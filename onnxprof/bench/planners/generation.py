@@ -17,9 +17,10 @@ from onnxprof.bench.token_check import MOST_PROMPTS, TokenChecker
 from onnxprof.errors import InputError
 from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import table_rows
-from onnxprof.inputs.decoder_io import generation_for, with_cache
+from onnxprof.inputs.decoder_io import generation_for
 from onnxprof.inputs.prompts import Prompts
 from onnxprof.inputs.samples import evenly
+from onnxprof.inputs.sources.file_names import related_files
 from onnxprof.inputs.workload import Point, Workload
 from onnxprof.results.case import Case, Phase
 from onnxprof.results.measurement import Input, Measurement
@@ -38,10 +39,12 @@ OVER_THE_BUS = "The cache is copied to the device and back in every step, as ses
 
 class GenerationPlanner(Planner):
     def __init__(self, source: Source, host: Host, convert: Converter) -> None:
-        super().__init__(source, with_cache(Path(source.file)), host, convert)
+        # A plain decoder gives way to the decoder-with-past file beside it.
+        path = Path(source.file)
+        super().__init__(source, related_files(path).get("cached", path), host, convert)
         self._generation = generation_for(self.model, host.context.scratch)
-        self._prompts = Prompts(self.model, self._generation, host.settings, host.context.notice)
-        self.inputs, self._has_data = self._prompts.inputs, bool(self._prompts.rows)
+        self._prompts = Prompts(self.model, self._generation, host)
+        self.inputs = self._prompts.inputs
         self._resolver = InputResolver(self._prompts.front, self.inputs, host, self.worker)
         folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
         self._files = (folder / f"{number}.npz" for number in itertools.count())
@@ -52,7 +55,7 @@ class GenerationPlanner(Planner):
         self._checker = functools.cache(self._new_checker)
 
     def points(self) -> list[Point]:
-        return self._prompts.points()
+        return [point for point in self.inputs.points() if point.phase != "decode"]
 
     def _find_workload(self, point: Point) -> Workload:
         self.host.context.progress(f"Trying {self.model.name}", None)

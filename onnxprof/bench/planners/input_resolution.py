@@ -13,7 +13,7 @@ from onnxprof.graph.model import Model, open_model
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import call_bytes, why_no_call
 from onnxprof.inputs.sample_files import COUNTS_FILE
-from onnxprof.inputs.workload import Guess, Point, Workload
+from onnxprof.inputs.workload import Point, Workload
 from onnxprof.results.case import Case
 from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.runtime.devices.providers import CPU
@@ -93,7 +93,7 @@ class InputResolver:
             try:
                 return self.worker.load(self.config(self.model))
             except WorkerError as error:
-                if error.fatal or error.out_of_memory:
+                if not error.recoverable:
                     raise
                 errors.append(str(error))
         self.provider = CPU.name
@@ -104,7 +104,7 @@ class InputResolver:
 
     def workload(self, point: Point) -> Workload:
         failures = []
-        for guess, workload in self.planner.candidates(point):
+        for workload in self.planner.candidates(point):
             if workload.given_samples > 1 and not workload.fixed_batch:
                 workload = self._singly_if_large(workload)
             needed = call_bytes(self.model, workload.shapes(workload.default_batch))
@@ -113,9 +113,9 @@ class InputResolver:
             self._load()
             try:
                 self._outputs(workload.arrays(workload.fixed_batch or workload.default_batch))
-                return self._with_whole_frames(point, guess, workload)
+                return self._with_whole_frames(point, workload)
             except WorkerError as error:
-                if error.fatal or error.out_of_memory:
+                if not error.recoverable:
                     raise
                 failures.append((workload, error))
         workload, cause = failures[0]
@@ -152,7 +152,7 @@ class InputResolver:
     def _outputs(self, arrays: dict[str, Any]) -> dict[str, Any]:
         return self.worker.outputs(self.config(self.model), arrays)
 
-    def _with_whole_frames(self, point: Point, guess: Guess, workload: Workload) -> Workload:
+    def _with_whole_frames(self, point: Point, workload: Workload) -> Workload:
         """Lengthen a guessed signal until the first convolution's last window is full."""
         lengths = [
             size
@@ -171,7 +171,7 @@ class InputResolver:
         attributes = convs[first.name].attributes
         span = first.inputs[0][1][-1] + sum(attributes.get("pads", [])) - first.inputs[1][1][-1]
         missing = -span % attributes.get("strides", [1])[0]
-        longer = self.planner.workload(point, replace(guess, samples=lengths[0] + missing))
+        longer = self.planner.workload(point, replace(workload.guess, samples=lengths[0] + missing))
         try:
             self._outputs(longer.arrays(longer.fixed_batch or longer.default_batch))
         except WorkerError:

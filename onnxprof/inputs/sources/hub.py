@@ -12,8 +12,7 @@ from urllib.parse import unquote
 from onnxprof.errors import InputError, choices
 from onnxprof.extras import require_extra
 from onnxprof.graph.file import external_sizes, read_model
-from onnxprof.inputs.sources.decoders import related_names
-from onnxprof.inputs.sources.file_names import CONFIG_FILES
+from onnxprof.inputs.sources.file_names import CONFIG_FILES, related_names
 
 PREFIX = "hf://"
 # A repository often holds the same model in many precisions, and for many processors.

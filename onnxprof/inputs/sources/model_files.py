@@ -19,8 +19,7 @@ from onnxprof.extras import require_extra
 from onnxprof.graph.file import external_files, read_model
 from onnxprof.graph.model import save_whole
 from onnxprof.inputs.sources import zoo
-from onnxprof.inputs.sources.decoders import decoders_among
-from onnxprof.inputs.sources.file_names import name_of, onnx_files
+from onnxprof.inputs.sources.file_names import decoders_among, name_of, onnx_files
 from onnxprof.inputs.sources.hub import download, hub_files, is_hub
 from onnxprof.results.recording import Source
 from onnxprof.results.settings import Settings
