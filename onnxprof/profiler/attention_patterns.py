@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from onnx import TensorProto
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.inputs.declared import Declared, forced_sizes
 from onnxprof.inputs.decoder_io import use_of
+from onnxprof.profiler.model_context import made_by
 
 # A mask is taken to be causal if it is made by comparing positions.
 _CAUSAL = {"Trilu", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
@@ -20,6 +22,11 @@ HEAD_MULTIPLE = 8
 
 class Unlike(Exception):
     """Raised when the nodes do not match the attention pattern."""
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise Unlike
 
 
 @dataclass
@@ -50,8 +57,8 @@ class Attention:
 
     def take(self, name: str, op: str) -> Node:
         """Add the node that makes a tensor to the match. It must be of this type."""
-        if (node := self.maker(name)).op != op:
-            raise Unlike
+        node = self.maker(name)
+        _expect(node.op == op)
         self.nodes.append(node)
         return node
 
@@ -125,8 +132,7 @@ def _probabilities(attention: Attention) -> Node:
         attention.take(guard.inputs[0], "IsNaN")
         name = guard.inputs[2]
     softmax = attention.take(name, "Softmax")
-    if softmax.attributes.get("axis", -1) not in (-1, 3):
-        raise Unlike
+    _expect(softmax.attributes.get("axis", -1) in (-1, 3))
     return softmax
 
 
@@ -134,13 +140,11 @@ def _scores(attention: Attention, softmax: Node) -> str:
     """Match the mask and the MatMul of queries and keys before a Softmax. Return the keys."""
     graph, add = attention.graph, attention.take(softmax.inputs[0], "Add")
     masks = [name for name in add.inputs if all(n.op != "MatMul" for n in cone(graph, name))]
-    if len(masks) != 1 or not any(node.op in _CAUSAL for node in cone(graph, masks[0])):
-        raise Unlike
+    _expect(len(masks) == 1 and any(node.op in _CAUSAL for node in cone(graph, masks[0])))
     # The fused kernel is always causal. A mask that the tokens or their marks decide may not be.
     read = {name for node in cone(graph, masks[0]) if node.op != "Shape" for name in node.inputs}
     inputs = (name for name in read - graph.static if name and name not in graph.producer)
-    if any(use_of(name) not in _MASK_INPUTS for name in inputs):
-        raise Unlike
+    _expect(all(use_of(name) in _MASK_INPUTS for name in inputs))
     attention.bias, scores = masks[0], add.inputs[1 - add.inputs.index(masks[0])]
     matmul = attention.take(attention.unscaled(scores), "MatMul")
     before = len(attention.nodes)
@@ -154,16 +158,14 @@ def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, 
     """Match the path from a cache input to the keys or values that attention reads."""
     if transposed:
         node = attention.take(name, "Transpose")
-        if list(node.attributes.get("perm", ())) != [0, 1, 3, 2]:
-            raise Unlike
+        _expect(list(node.attributes.get("perm", ())) == [0, 1, 3, 2])
         attention.copies[node.outputs[0]], name = (True, True), node.inputs[0]
     if repeated := attention.maker(name).op == "Reshape":
         node = attention.take(name, "Reshape")
         attention.copies[node.outputs[0]] = (True, False)
         node = attention.take(attention.take(node.inputs[0], "Expand").inputs[0], "Unsqueeze")
         axes = node.attributes.get("axes") or attention.graph.small_values.get(node.inputs[-1], ())
-        if list(axes) != [2]:
-            raise Unlike
+        _expect(list(axes) == [2])
         name = node.inputs[0]
     append = attention.take(name, "Concat")
     past = caches.get(append.inputs[0])
@@ -174,8 +176,7 @@ def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, 
         raise Unlike
     total = _width(attention) // size if repeated else heads
     of_keys = attention.heads, attention.cache_heads, attention.size
-    if attention.appends and (total, heads, size) != of_keys:
-        raise Unlike
+    _expect(not attention.appends or (total, heads, size) == of_keys)
     attention.copies[append.outputs[0]] = (False, False)
     attention.appends.append(append)
     attention.heads, attention.cache_heads, attention.size = total, heads, size
@@ -200,18 +201,14 @@ def _check(attention: Attention) -> None:
     inside = set(attention.nodes)
     for name in (name for node in inside - {attention.last} for name in node.outputs):
         for reader in set(attention.graph.consumers.get(name, ())) - inside:
-            if reader.op != "Shape" or name not in attention.copies:
-                raise Unlike
-    heads = attention.heads
-    if attention.size % HEAD_MULTIPLE or not heads or heads % attention.cache_heads:
-        raise Unlike
+            _expect(reader.op == "Shape" and name in attention.copies)
+    _expect(attention.size % HEAD_MULTIPLE == 0)
+    _expect(attention.heads and attention.heads % attention.cache_heads == 0)
 
 
 def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None:
     """Match `x * cos + rotate_half(x) * sin`, and return its nodes, x, cos and sin."""
-
-    def made(name: str, op: str) -> Node | None:
-        return node if (node := graph.producer.get(name)) and node.op == op else None
+    made = partial(made_by, graph)
 
     def is_table(name: str, op: str) -> bool:
         """Return whether both halves of a head have the same angles, and all heads too."""
@@ -230,7 +227,7 @@ def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None
     (x, cos), sin = straight.inputs, turned.inputs[1]
     if not (negated and lower and upper and lower.inputs[0] == upper.inputs[0] == x):
         return None
-    starts, steps = (graph.small_values.get([*lower.inputs, *[""] * 4][at]) for at in (1, 4))
+    starts, steps = (graph.small_values.get(lower.input(at)) for at in (1, 4))
     if starts != 0 or steps not in (None, 1) or not (is_table(cos, "Cos") and is_table(sin, "Sin")):
         return None
     return [add, straight, turned, joined, negated, lower, upper], x, cos, sin

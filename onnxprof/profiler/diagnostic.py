@@ -6,7 +6,6 @@ whole sweep or program.
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
@@ -69,16 +68,7 @@ class Diagnostic:
 
 
 @dataclass(frozen=True)
-class CaseDiagnostic(Diagnostic, ABC):
-    """A diagnostic that is run on each case. Only these use `fix` and `hidden_by`."""
-
-    @abstractmethod
-    def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
-        """Yield the findings on one case. Their times are for one call."""
-
-
-@dataclass(frozen=True)
-class GraphDiagnostic(CaseDiagnostic):
+class GraphDiagnostic(Diagnostic):
     """Finds a pattern in the model's graph. The match is saved, as results hold no model."""
 
     find: Callable[[ModelContext], Match]
@@ -119,7 +109,7 @@ class GraphDiagnostic(CaseDiagnostic):
 
 
 @dataclass(frozen=True)
-class ExperimentDiagnostic(CaseDiagnostic):
+class ExperimentDiagnostic(Diagnostic):
     """Reports the experiments of the same key that were faster than the unchanged model."""
 
     # The finding's first and last sentences, as in a `GraphDiagnostic`.
@@ -143,7 +133,7 @@ class ExperimentDiagnostic(CaseDiagnostic):
 
 
 @dataclass(frozen=True)
-class TimingDiagnostic(CaseDiagnostic):
+class TimingDiagnostic(Diagnostic):
     """Examines one case: `explain` gets the tables and the case's index in them."""
 
     explain: Callable[["Tables", int], Finding | None]
@@ -155,6 +145,10 @@ class TimingDiagnostic(CaseDiagnostic):
         is_timed = index in tables.timed or not self.needs_kernel_times
         if is_timed and (finding := self.explain(tables, index)):
             yield finding
+
+
+# These are run on each case, and their times are for one call. Only they use `fix` and `hidden_by`.
+CaseDiagnostic = GraphDiagnostic | ExperimentDiagnostic | TimingDiagnostic
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,12 @@ class Match:
         return bool(self.nodes) or self.anyway
 
 
+def made_by(graph: Graph, name: str, *ops: str) -> Node | None:
+    """Return the layer that makes a tensor, if it is of one of these types."""
+    maker = graph.producer.get(name)
+    return maker if maker and maker.op in ops else None
+
+
 def in_body(kernel: Kernel, loop: str) -> bool:
     return kernel.within in (loop, f"{loop} (body)")
 

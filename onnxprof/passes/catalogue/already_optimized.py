@@ -71,9 +71,7 @@ def _unblocked(editor: Editor, node: Node, block: int) -> str:
 
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
-    blocked = diagnostic.blocked_tensors(editor.graph, {node.name for node in nodes})
-    convs = [node for node in nodes if node.op == "Conv"]
-    filters = {node: (editor.value(node.inputs[1]), node.inputs[0] in blocked) for node in convs}
+    filters = diagnostic.blocked_filters(editor.graph, nodes, editor.value)
     own_block = block_size(editor.context.instruction_sets)
     block = diagnostic.file_block(list(filters.values()), own_block)
     for node in nodes:

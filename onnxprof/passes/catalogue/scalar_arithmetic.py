@@ -16,7 +16,7 @@ from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.quantization.converters import fold
 from onnxprof.passes.quantization.weights import has_float_weights
-from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.profiler.model_context import Match, ModelContext, made_by
 
 # A tensor, and what it is multiplied by and then has added.
 Affine = tuple[str, float, float]
@@ -51,12 +51,11 @@ def _affine(graph: Graph, name: str, stop: Container[str] = ()) -> tuple[Affine,
 def _hard_swish(graph: Graph, node: Node) -> tuple[str, float, float] | None:
     """Match a layer that computes `x * Clip(x + shift, 0, high)`, and return x, shift and high."""
     for x, other in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
-        clip = graph.producer.get(other)
-        if clip and clip.op == "Clip" and len(clip.inputs) == 3:
+        if (clip := made_by(graph, other, "Clip")) and len(clip.inputs) == 3:
             low, high = (_scalar(graph, name) for name in clip.inputs[1:])
-            add = graph.producer.get(clip.inputs[0])
+            add = made_by(graph, clip.inputs[0], "Add")
             is_bounded = low == 0 and 0 < (high or 0) < math.inf
-            if is_bounded and high and add and add.op == "Add" and x in add.inputs:
+            if is_bounded and high and add and x in add.inputs:
                 shift = _scalar(graph, add.inputs[1] if add.inputs[0] == x else add.inputs[0])
                 return None if shift is None else (x, shift, high)
     return None

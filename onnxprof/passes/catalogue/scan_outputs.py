@@ -19,7 +19,7 @@ from onnxprof.graph.shapes import Type
 from onnxprof.passes.base import CannotRewrite, Pass, Screening, require
 from onnxprof.passes.editor import Editor
 from onnxprof.profiler.diagnostic import WORTHWHILE
-from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.profiler.model_context import Match, ModelContext, made_by
 
 _APPENDING = ("Concat", "SequenceInsert")
 
@@ -51,12 +51,8 @@ def appended(
         axis = collector.attributes["axis"] % rank
         joined = add.merge_axes(add.move(parts, rank + 1, 0, axis), axis)
         return add("Concat", start, joined, axis=axis)
-    require(_is_empty(graph, start))
+    require(made_by(graph, start, "SequenceEmpty"))
     return add("SplitToSequence", parts, keepdims=0)
-
-
-def _is_empty(graph: Graph, sequence: str) -> bool:
-    return sequence in graph.producer and graph.producer[sequence].op == "SequenceEmpty"
 
 
 def _appending(
@@ -74,8 +70,8 @@ def _appending(
         readers = graph.consumers[loop.outputs[place]]
         is_stacked = bool(readers) and all(node.attributes.get("new_axis") for node in readers)
         even = kind and ((shape is not None and -1 not in shape) or is_stacked)
-        starts_empty = chain[0].op == "SequenceInsert" and _is_empty(graph, loop.inputs[2 + place])
-        if even and (chain[0].op == "Concat" or starts_empty):
+        starts_empty = made_by(graph, loop.inputs[2 + place], "SequenceEmpty")
+        if even and (chain[0].op == "Concat" or (chain[0].op == "SequenceInsert" and starts_empty)):
             yield place, chain
 
 

@@ -15,6 +15,7 @@ from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import BATCHED_GATHER_OPSET, ELEMENTWISE, VIEWS
 from onnxprof.passes.base import require
 from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in, weight_shape
+from onnxprof.profiler.model_context import made_by
 
 _RESHAPING = VIEWS - {"Shape", "Size", "Dropout"}
 # Each operator with the inputs whose values it moves. Concat moves them all.
@@ -32,8 +33,7 @@ def _ends_moves(graph: Graph, node: Node) -> bool:
     """Return whether a layer ends a chain that moves values, and does not just reshape."""
     readers = graph.consumers.get(node.outputs[0], ())
     is_last = not readers or any(reader.op not in MOVES | {"Shape"} for reader in readers)
-    maker = graph.producer.get(node.inputs[0])
-    works = node.op not in _RESHAPING or bool(maker and maker.op in MOVES)
+    works = node.op not in _RESHAPING or bool(made_by(graph, node.inputs[0], *MOVES))
     return is_last and works and len(node.outputs) == 1
 
 
@@ -113,15 +113,10 @@ def resize_as_repeats(layer: Layer) -> str:
     return layer("Resize", layer.x, np.zeros(0, np.float32), factors.astype(np.float32), **how)
 
 
-def _has_expanded_places(graph: Graph, node: Node) -> bool:
-    maker = graph.producer.get(node.inputs[1])
-    return bool(maker and maker.op in ("Expand", "Tile"))
-
-
 @layer_rewrite(
     "GatherElements",
     "for whole rows, without the expanded index",
-    _has_expanded_places,
+    lambda g, n: made_by(g, n.inputs[1], "Expand", "Tile"),
     ("Expand", "Tile"),
 )
 def whole_rows(layer: Layer) -> str:
@@ -142,13 +137,11 @@ def whole_rows(layer: Layer) -> str:
     return layer("GatherND", layer.x, places, batch_dims=axis)
 
 
-def _reads_one_hot(graph: Graph, node: Node) -> bool:
-    maker = graph.producer.get(node.inputs[0])
-    return bool(maker and maker.op == "OneHot" and len(weight_shape(graph, node)) == 2)
-
-
 @layer_rewrite(
-    "MatMul", "as a Gather of rows, without the one-hot vectors", _reads_one_hot, ("OneHot",)
+    "MatMul",
+    "as a Gather of rows, without the one-hot vectors",
+    lambda g, n: made_by(g, n.inputs[0], "OneHot") and len(weight_shape(g, n)) == 2,
+    ("OneHot",),
 )
 def one_hot_as_gather(layer: Layer) -> str:
     """Look rows up, and do not multiply by one-hot vectors. OneHot, MatMul -> Gather."""
@@ -167,9 +160,8 @@ _BY_ROW = ELEMENTWISE | {"MatMul", "LayerNormalization", "ReduceMean"}
 
 
 def _cuts_a_result(graph: Graph, node: Node) -> bool:
-    maker = graph.producer.get(node.inputs[0])
     readers = (reader for reader in graph.consumers[node.inputs[0]] if reader.op != "Shape")
-    return bool(maker and maker.op in _BY_ROW and list(readers) == [node])
+    return bool(made_by(graph, node.inputs[0], *_BY_ROW)) and list(readers) == [node]
 
 
 @layer_rewrite(

@@ -1,5 +1,6 @@
 """Defines `layer_rewrite`, which makes a pass of a function that rewrites one `Layer`."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -103,9 +104,10 @@ class Layer(GraphBuilder):
             elif -1 in self.declared(name):
                 self.expected[self.test("Shape", name)] = np.array(self.seen[name].shape, np.int64)
 
-    def commit(self, results: list[str]) -> None:
+    def commit(self, made: str | list[str]) -> None:
         """Put the new nodes in the layer's place, inside an If unless they hold for every call."""
         editor, node = self.editor, self.original
+        results = [made] if isinstance(made, str) else made
         if self.expected:
             dtypes = {name: self.seen[name].dtype for name in node.outputs}
             outputs = map(typed, [self("Identity", x) for x in results], dtypes.values())
@@ -185,7 +187,14 @@ def layer_rewrite(
             layers = (node for region in regions for node in region)
             seen = editor.observe(x for node in layers for x in (*node.inputs, *node.outputs))
             editor.forget_unsure_sizes()
-            if not sum(_rewrite(editor, region, seen, write) for region in regions):
+            rewritten = 0
+            for region in regions:
+                with contextlib.suppress(CannotRewrite):
+                    require(isinstance(seen[region[-1].inputs[0]], np.ndarray))
+                    layer = Layer(editor, region, seen)
+                    layer.commit(write(layer))
+                    rewritten += 1
+            if not rewritten:
                 raise NothingToFix(f"no layer can be written {words}")
 
         apply.__doc__ = write.__doc__
@@ -195,19 +204,6 @@ def layer_rewrite(
         return Pass(write.__name__, find, apply, effect, screening=screening)
 
     return make
-
-
-def _rewrite(
-    editor: Editor, region: list[Node], seen: Mapping[str, Any], write: Callable[[Layer], Any]
-) -> bool:
-    """Replace the region's last layer, and return whether that was possible."""
-    try:
-        require(isinstance(seen[region[-1].inputs[0]], np.ndarray))
-        results = write(layer := Layer(editor, region, seen))
-    except CannotRewrite:
-        return False
-    layer.commit([results] if isinstance(results, str) else results)
-    return True
 
 
 def passes_in(module: Mapping[str, Any]) -> list[Pass]:

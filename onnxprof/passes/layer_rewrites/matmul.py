@@ -13,6 +13,7 @@ from onnxprof.graph.graph import Graph, Node
 from onnxprof.passes.base import require
 from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in, weight_shape
 from onnxprof.passes.layer_rewrites.windows import kernel_of
+from onnxprof.profiler.model_context import made_by
 
 # A matrix for a transform grows with the square of its length.
 LONGEST = 4096
@@ -89,15 +90,10 @@ def _squared(layer: Layer, node: Node | None) -> Node | None:
     return layer.graph.producer.get(node.inputs[0]) if is_square else None
 
 
-def _after_arithmetic(graph: Graph, node: Node) -> bool:
-    maker = graph.producer.get(node.inputs[0])
-    return bool(maker and maker.op in ("Mul", "Sub", "Pow"))
-
-
 @layer_rewrite(
     "ReduceSum ReduceSumSquare ReduceL2",
     "as a matrix product, without the broadcast before it",
-    _after_arithmetic,
+    lambda g, n: made_by(g, n.inputs[0], "Mul", "Sub", "Pow"),
     absorbs=("Mul", "Sub", "Pow"),
 )
 def broadcast_as_product(layer: Layer) -> str:

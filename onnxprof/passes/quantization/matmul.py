@@ -43,11 +43,6 @@ LEAST_WIDTH = 32
 UNEVEN = 3.0
 
 
-def find(context: ModelContext) -> Match:
-    nodes = context.nodes("MatMul", "Gemm") if context.on_cpu else []
-    return Match([node for node in nodes if has_float_weights(context.graph, node)])
-
-
 def _is_matmul(graph: Graph, node: Node, ranks: tuple[int, ...]) -> bool:
     """Return whether a layer is a float MatMul, or a convolution that can be written as one."""
     if node.op != "Conv":
@@ -61,22 +56,19 @@ def _is_matmul(graph: Graph, node: Node, ranks: tuple[int, ...]) -> bool:
     return plain and wide and (len(kernel) == 1 or math.prod(kernel) == 1)
 
 
-def _with_convolutions(ranks: tuple[int, ...], context: ModelContext) -> Match:
+def find(context: ModelContext, ranks: tuple[int, ...] = ()) -> Match:
+    """Match the float MatMuls, and the convolutions whose weights have one of these ranks."""
     nodes = context.graph.nodes if context.on_cpu else []
     return Match([node for node in nodes if _is_matmul(context.graph, node, ranks)])
-
-
-def _weight(editor: Editor, node: Node) -> Any:
-    """Return a layer's weight with a row for each input channel at each position in the kernel."""
-    weight = weights.grouped(editor, node)[0]
-    return weight.transpose(2, 1, 0).reshape(-1, len(weight))
 
 
 def _once(editor: Editor, node: Node, key: Any, make: Callable[[Any], list[Any]]) -> list[Any]:
     """Return a weight's shape and the constants made from it, once for all its layers."""
     key = (key, node.inputs[1], node.attributes.get("transB"), node.attributes.get("alpha"))
     if key not in editor.shared:
-        weight = _weight(editor, node)
+        weight = weights.grouped(editor, node)[0]
+        # It gets a row for each input channel at each position in the kernel.
+        weight = weight.transpose(2, 1, 0).reshape(-1, len(weight))
         editor.shared[key] = [*weight.shape, *map(editor.constant, make(weight))]
     return list(editor.shared[key])
 
@@ -92,9 +84,8 @@ def _factors(editor: Editor, node: Node) -> Any:
             fixed = not layer.owner and not editor.graph.replaceable.intersection(layer.inputs)
             if fixed and _is_matmul(editor.graph, layer, (3, 4)):
                 key = input_key(editor, layer)
-                widest[key] = np.maximum(
-                    widest[key], abs(weights.grouped(editor, layer)).max((0, 1, 3))
-                )
+                by_channel = abs(weights.grouped(editor, layer)).max((0, 1, 3))
+                widest[key] = np.maximum(widest[key], by_channel)
         seen = calibrated(editor, widest)
         highest = {key: seen[key].magnitudes.max(0) for key in widest if key in seen}
         editor.shared["smoothing"] = {
@@ -125,9 +116,8 @@ def _in_8_bits(editor: Editor, node: Node, factors: Any) -> list[str]:
     def quantized(weight: Any) -> list[Any]:
         weight = weight if factors is None else weight * np.resize(factors, len(weight))[:, None]
         wide = has_wide_accumulators(editor.context.instruction_sets)
-        scales = (
-            abs(weight).max(0) / 127 if wide else weights.paired_steps(weight.T[None, ..., None])[0]
-        )
+        grouped = weight.T[None, ..., None]
+        scales = abs(weight).max(0) / 127 if wide else weights.paired_steps(grouped)[0]
         scales = np.maximum(scales, np.float32(1e-32))
         return [np.round(weight / scales).astype(np.int8), scales]
 
@@ -235,8 +225,8 @@ def _suits(graph: Graph, node: Node) -> float:
 
 def _dynamic(key: str, ranks: tuple[int, ...], quantize: Any, gain: float) -> Quantizer:
     """Make a quantizer for MatMuls, and for convolutions whose weights have one of these ranks."""
-    find, apply = partial(_with_convolutions, ranks), partial(_apply, quantize)
-    return _calibrated(key, find, apply, gain=gain, quantize_layer=quantize)
+    matcher, apply = partial(find, ranks=ranks), partial(_apply, quantize)
+    return _calibrated(key, matcher, apply, gain=gain, quantize_layer=quantize)
 
 
 _calibrated = partial(Quantizer, calibrates=True, prepare=in_recent_opset, suits=_suits)

@@ -15,19 +15,11 @@ import numpy as np
 from onnxprof.graph.graph import LOOPS, Graph, Node
 from onnxprof.graph.op_types import is_heavy
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.quantization import ranges
+from onnxprof.passes.quantization import ranges, weights
 from onnxprof.passes.quantization.calibration import Key, TensorStats, calibrated
 from onnxprof.passes.quantization.converters import has_wide_accumulators
 from onnxprof.passes.quantization.ranges import Range, Weights, factors_for
-from onnxprof.passes.quantization.weights import (
-    LEAST_WEIGHTS,
-    grouped,
-    has_float_weights,
-    input_key,
-    paired_steps,
-    weight_shape,
-    with_bias,
-)
+from onnxprof.passes.quantization.weights import has_float_weights, input_key, weight_shape
 
 # The runtime has integer kernels for these. The first give their results a range of their own, and
 # the second only move values.
@@ -43,7 +35,7 @@ def can_quantize(graph: Graph) -> list[Node]:
     joined, and the layers in a body, whose tensors cannot be calibrated.
     """
     sizes = {node: _largest_constant(graph, node) for node in graph.nodes if is_heavy(node.op)}
-    large = min(LEAST_WEIGHTS, max(sizes.values(), default=0))
+    large = min(weights.LEAST_WEIGHTS, max(sizes.values(), default=0))
     trunk: set[Node] = set()
     for node in reversed(graph.nodes):
         readers = (reader for name in node.outputs for reader in graph.consumers.get(name, ()))
@@ -130,7 +122,7 @@ class StaticQuantizer:
         return reaching - heavy
 
     def _weights(self, node: Node) -> Weights:
-        values = grouped(self._editor, node)
+        values = weights.grouped(self._editor, node)
         # Depthwise kernels widen to 16 bits first, so they cannot saturate.
         return Weights(values, 127 if values.shape[1:3] == (1, 1) else self._top)
 
@@ -190,30 +182,30 @@ class StaticQuantizer:
 
     def _heavy(self, node: Node, output: Range | None) -> str:
         """Add a convolution or a MatMul with int8 weights, and return its result in float."""
-        editor, key, weights = self._editor, input_key(self._editor, node), self._weights(node)
-        x, values, mean = self._integers(key), weights.values, self._seen[key].mean
+        editor, key, original = self._editor, input_key(self._editor, node), self._weights(node)
+        x, values, mean = self._integers(key), original.values, self._seen[key].mean
         has_bias = node.op == "Conv" and node.input(2)
         bias = editor.value(node.inputs[2]) if has_bias else np.zeros(math.prod(values.shape[:2]))
         if x.range.factors is not None:
-            values, mean = weights.times(x.range.factors), mean / x.range.factors
+            values, mean = original.times(x.range.factors), mean / x.range.factors
         if output and output.factors is not None:
             values = values / output.factors.reshape(*values.shape[:2], 1, 1)
             bias = bias / output.factors
-        paired = weights.top < 127 and editor.context.on_cpu
-        finest = paired_steps(values) if paired else abs(values).max((2, 3)) / weights.top
+        paired = original.top < 127 and editor.context.on_cpu
+        finest = weights.paired_steps(values) if paired else abs(values).max((2, 3)) / original.top
         integers, scales, bias = ranges.rounded(values, finest, bias, mean, x.range.scale)
         steps = np.float32(x.range.scale) * scales
         if node.op != "Conv" and not self._symmetric:
             zero = np.uint8(x.range.zero)
             sums = editor.add("MatMulInteger", x.name, integers[0, :, :, 0].T, zero)
             result = editor.add("Mul", editor.cast(sums, np.float32), steps)
-            return with_bias(editor, node, editor.add("Add", result, bias))
+            return weights.with_bias(editor, node, editor.add("Add", result, bias))
         data = self._linear("DequantizeLinear", x.name, x.range)
         zeros = np.zeros_like(scales, np.int8)
         if node.op != "Conv":
             weight = editor.add("DequantizeLinear", integers[0, :, :, 0].T, scales, zeros, axis=1)
             result = editor.add("MatMul", data, weight)
-            return with_bias(editor, node, editor.add("Add", result, bias))
+            return weights.with_bias(editor, node, editor.add("Add", result, bias))
         integers = integers.reshape(editor.value(node.inputs[1]).shape)
         weight = editor.add("DequantizeLinear", integers, scales, zeros, axis=0)
         if not self._symmetric:

@@ -6,13 +6,14 @@ Why it is slow: Such layers cannot be quantized, or run on another provider.
 Example: A ResNet saved through `optimized_model_filepath` at the highest optimization level.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from onnx import numpy_helper
 
-from onnxprof.graph.file import graphs, tensors
-from onnxprof.graph.graph import Graph
+from onnxprof.graph.file import all_nodes, tensors
+from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.model import load_whole
 from onnxprof.profiler.diagnostic import GraphDiagnostic
 from onnxprof.profiler.diagnostics.unaligned_channels import block_size
@@ -25,14 +26,16 @@ BLOCKS = (8, 16)
 CLEARER = 1.1
 
 
-def blocked_tensors(graph: Graph, names: set[str]) -> set[str]:
-    """Return the tensors in the blocked layout, given the names of the blocked layers."""
-    blocked: set[str] = set()
+def blocked_filters(
+    graph: Graph, nodes: list[Node], value: Callable[[str], Any]
+) -> dict[Node, tuple[Any, bool]]:
+    """Return the weights of each blocked Conv, and whether its input is blocked too."""
+    inside, blocked = set(nodes), set[str]()
     for node in graph.nodes:
-        inside = node.name in names or blocked.intersection(node.inputs)
-        if inside and node.op not in ("ReorderOutput", "Shape"):
+        is_blocked = node in inside or blocked.intersection(node.inputs)
+        if is_blocked and node.op not in ("ReorderOutput", "Shape"):
             blocked.update(node.outputs)
-    return blocked
+    return {n: (value(n.inputs[1]), n.inputs[0] in blocked) for n in nodes if n.op == "Conv"}
 
 
 def plain_weights(weight: Any, block: int, both: bool) -> Any:
@@ -67,23 +70,20 @@ def file_block(filters: list[tuple[Any, bool]], native_block: int) -> int:
 
 
 def find(context: ModelContext) -> Match:
-    protos = (node for scope in graphs(context.model.outline.graph) for node in scope.node)
-    keys = {node.name for node in protos if node.domain == BLOCKED}
+    keys = {node.name for node in all_nodes(context.model.outline.graph) if node.domain == BLOCKED}
     nodes = [node for node in context.graph.nodes if node.key in keys]
     if not nodes:
         return Match([])
-    blocked = blocked_tensors(context.graph, {node.name for node in nodes})
     stored = {tensor.name: tensor for tensor in tensors(load_whole(context.model))}
-    convs = [node for node in nodes if node.op == "Conv"]
-    filters = [(numpy_helper.to_array(stored[n.inputs[1]]), n.inputs[0] in blocked) for n in convs]
+    filters = blocked_filters(context.graph, nodes, lambda x: numpy_helper.to_array(stored[x]))
     native_block = block_size(context.machine.instruction_sets)
     detail = "A processor with another vector width computes wrong outputs from it"
-    if (block := file_block(filters, native_block)) != native_block:
+    if (block := file_block(list(filters.values()), native_block)) != native_block:
         detail = (
             f"Its weights look laid out in blocks of {block} channels, and this processor reads "
             f"blocks of {native_block}, so its outputs here are probably wrong"
         )
-    return Match(convs + [node for node in nodes if node.op != "Conv"], detail)
+    return Match([*filters, *(node for node in nodes if node.op != "Conv")], detail)
 
 
 DIAGNOSTICS = [

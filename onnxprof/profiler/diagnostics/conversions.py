@@ -6,14 +6,8 @@ Example: A small CNN in which the layout changes before and after every convolut
 """
 
 from onnxprof.graph.op_types import COPIES, TYPE_CHANGES
+from onnxprof.profiler import kernel_rows
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagnostic
-from onnxprof.profiler.kernel_rows import (
-    cost_text,
-    is_mostly,
-    lacks_int8_kernels,
-    slowest_layers,
-    types_text,
-)
 from onnxprof.profiler.tables import Tables
 
 
@@ -23,10 +17,12 @@ def _conversions(tables: Tables, index: int) -> Finding | None:
     rows = rows[~rows["op_type"].isin(COPIES | {"Partition"})]
     if rows["share"].sum() < WORTHWHILE:
         return None
-    text = f"Layout and type conversions ({types_text(rows)}) cost {cost_text(rows)}."
-    if lacks_int8_kernels(case) and is_mostly(rows, rows["op_type"].isin(TYPE_CHANGES)):
+    types, cost = kernel_rows.types_text(rows), kernel_rows.cost_text(rows)
+    text = f"Layout and type conversions ({types}) cost {cost}."
+    changes_type = rows["op_type"].isin(TYPE_CHANGES)
+    if kernel_rows.lacks_int8_kernels(case) and kernel_rows.is_mostly(rows, changes_type):
         text += " This provider computes the layers between them in float."
-    return Finding(rows["time_ms"].sum(), text, slowest_layers(rows))
+    return Finding(rows["time_ms"].sum(), text, kernel_rows.slowest_layers(rows))
 
 
 DIAGNOSTICS = [TimingDiagnostic("conversions", _conversions, role=Role.DESCRIPTION)]

@@ -13,7 +13,7 @@ from onnxprof.inputs.decoder_io import use_of
 from onnxprof.inputs.dimensions import is_cache
 from onnxprof.profiler.attention_patterns import Attention, find_attention, rotation
 from onnxprof.profiler.diagnostic import GraphDiagnostic
-from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.profiler.model_context import Match, ModelContext, made_by
 
 
 def attentions(graph: Graph, model: onnx.ModelProto) -> list[Attention]:
@@ -29,11 +29,11 @@ def attentions(graph: Graph, model: onnx.ModelProto) -> list[Attention]:
 def layers_before(graph: Graph, name: str) -> list[Node]:
     """Return the nodes that rotate a query or a key, and those that split it into heads."""
     nodes, name = (rotation(graph, name) or ([], name))[:2]
-    swap = graph.producer.get(name)
-    if not swap or swap.op != "Transpose" or list(swap.attributes.get("perm", ())) != [0, 2, 1, 3]:
+    swap = made_by(graph, name, "Transpose")
+    if not swap or list(swap.attributes.get("perm", ())) != [0, 2, 1, 3]:
         return nodes
-    split = graph.producer.get(swap.inputs[0])
-    return [*nodes, swap, *([split] if split and split.op == "Reshape" else [])]
+    split = made_by(graph, swap.inputs[0], "Reshape")
+    return [*nodes, swap, split] if split else [*nodes, swap]
 
 
 def rotations(graph: Graph, attention: Attention) -> list[Node]:

@@ -14,7 +14,7 @@ import numpy as np
 from onnxprof.graph.graph import Node
 from onnxprof.graph.op_types import VIEWS, is_heavy
 from onnxprof.profiler.diagnostic import GraphDiagnostic
-from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.profiler.model_context import Match, ModelContext, made_by
 
 # The steps in an 8-bit range.
 LEVELS = 255
@@ -28,8 +28,8 @@ def find(context: ModelContext) -> Match:
         return Match([])
     outputs = context.model.outline.graph.output
     names = (graph.origin(output.name, "Transpose", *VIEWS) for output in outputs)
-    joins = (graph.producer.get(name) for name in names if not context.measurement.case.phase)
-    return Match([node for node in joins if node and node.op == "Concat" and not node.owner])
+    joins = (made_by(graph, name, "Concat") for name in names if not context.measurement.case.phase)
+    return Match([node for node in joins if node and not node.owner])
 
 
 def ranges(node: Node, seen: Mapping[str, Any]) -> str:

@@ -10,16 +10,16 @@ from onnxprof.graph.file import graphs
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import is_heavy, is_integer
 from onnxprof.profiler.diagnostic import GraphDiagnostic
-from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.profiler.model_context import Match, ModelContext, made_by
 
 # These move values without looking at them, or only at their order.
 _PASSING = frozenset("Reshape Transpose Flatten Squeeze Unsqueeze Identity MaxPool Slice".split())
 
 
 def _is_signed(graph: Graph, node: Node) -> bool:
-    zero = graph.producer.get(name := [*node.inputs, ""][2])
-    name = zero.inputs[0] if zero and zero.op == "Identity" else name
-    return graph.constants.get(name, ("", []))[0] == "int8"
+    copy = made_by(graph, node.input(2), "Identity")
+    zero = copy.inputs[0] if copy else node.input(2)
+    return graph.constants.get(zero, ("", []))[0] == "int8"
 
 
 def _readers(graph: Graph, name: str, results: set[str]) -> list[Node] | None:

@@ -24,7 +24,7 @@ def _is_real(node: Node, context: ModelContext) -> bool:
 
 def _frame_length(graph: Graph, node: Node) -> int:
     """Return the length of an STFT's frames, or 0 if the model computes it."""
-    window, length = [*node.inputs, "", ""][2:4]
+    window, length = node.input(2), node.input(3)
     if window in graph.constants:
         return graph.constants[window][1][0]
     maker = graph.producer.get(window)

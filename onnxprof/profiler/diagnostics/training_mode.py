@@ -13,7 +13,7 @@ from onnxprof.text import some
 
 def _trains(graph: Graph, node: Node) -> bool:
     if node.op == "Dropout":
-        ratio, training = [*node.inputs, "", ""][1:3]
+        ratio, training = node.input(1), node.input(2)
         values = graph.small_values
         return bool(values.get(training, False)) and bool(values.get(ratio, 1))
     # Before opset 14, asking for the statistics is what turns it on.

@@ -13,12 +13,10 @@ from onnxprof.text import some
 
 def find(context: ModelContext) -> Match:
     model, unread = context.model, context.measurement.unread_outputs
+    if not unread:
+        return Match([])
     read = [value.name for value in model.outline.graph.output if value.name not in unread]
-    idle = (
-        upstream_layers(model, unread) - upstream_layers(model, read, through_shapes=True)
-        if unread
-        else ()
-    )
+    idle = upstream_layers(model, unread) - upstream_layers(model, read, through_shapes=True)
     return Match([node for node in context.graph.nodes if node.name in idle], some(unread))
 
 

@@ -8,14 +8,13 @@ Example: A model whose weights alone were quantized, to make its file smaller.
 
 from onnxprof.graph.graph import Graph
 from onnxprof.profiler.diagnostic import GraphDiagnostic
-from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.profiler.model_context import Match, ModelContext, made_by
 
 
 def _meets_integers(graph: Graph, name: str) -> bool:
     """Return whether a layer that uses a weight has a quantized activation, and so can be fused."""
     for node in graph.consumers.get(name, ()):
-        makers = (graph.producer.get(operand) for operand in graph.dynamic_inputs(node))
-        if any(maker and maker.op == "DequantizeLinear" for maker in makers):
+        if any(made_by(graph, x, "DequantizeLinear") for x in graph.dynamic_inputs(node)):
             return True
         if graph.is_static(node) and _meets_integers(graph, node.outputs[0]):
             return True
