@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -80,7 +79,7 @@ def change_points(values: Any, least: float) -> list[ChangePoint]:
     # Smoothing can shift a change that has an outlier beside it.
     for position in range(1, len(cuts) - 1):
         cuts[position] = ChangePoint(*cuts[position - 1 : position + 2]).placed_by(values).at
-    return [ChangePoint(start, at, end) for (start, at), (_, end) in pairwise(pairwise(cuts))]
+    return [ChangePoint(*cuts[i : i + 3]) for i in range(len(cuts) - 2)]
 
 
 def _partition(values: Any, penalty: float) -> list[int]:

@@ -97,8 +97,9 @@ def speed_check(tables: Tables[CompareRecording]) -> tuple[SpeedCheck, str]:
 
 
 def changes_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
-    pairs = range(len(tables.recording.pairs))
-    return table([row for pair in pairs for row in _pair_rows(tables, pair)], columns.CHANGES)
+    pairs = zip(tables.recording.pairs, pair_labels(tables), strict=True)
+    rows = [row for cases, name in pairs for row in _change_rows(tables, cases, name)]
+    return table(rows, columns.CHANGES)
 
 
 def pair_changes(tables: Tables[CompareRecording], pair: int) -> pd.DataFrame:
@@ -106,16 +107,12 @@ def pair_changes(tables: Tables[CompareRecording], pair: int) -> pd.DataFrame:
 
     The table is empty unless both cases of the pair have kernel times.
     """
-    return table(_pair_rows(tables, pair), _WITH_MEMBERS)
+    return changes_between(tables, *tables.recording.pairs[pair], pair_labels(tables)[pair])
 
 
-def changes_between(tables: Tables, a: int, b: int) -> pd.DataFrame:
+def changes_between(tables: Tables, a: int, b: int, name: str = "") -> pd.DataFrame:
     """Return how the time of each operator family and each layer differs between two cases."""
-    return table(_change_rows(tables, (a, b), ""), _WITH_MEMBERS)
-
-
-def _pair_rows(tables: Tables[CompareRecording], pair: int) -> list[dict[str, Any]]:
-    return _change_rows(tables, tables.recording.pairs[pair], pair_labels(tables)[pair])
+    return table(_change_rows(tables, (a, b), name), _WITH_MEMBERS)
 
 
 def _change_rows(tables: Tables, cases: tuple[int, int], name: str) -> list[dict[str, Any]]:

@@ -112,7 +112,7 @@ class Series:
             points = self.having(measure)
             values = np.array([getattr(point, measure) for point in points])
             found = change_points(values if measure == "quality" else np.log(values), least)
-            if measure == "latency_ms":
+            if measure == "latency_ms" and any(point.kernels for point in points):
                 steps += _latency_steps(points, values, found)
             else:
                 steps += [_step(measure, points, values, change) for change in found]
@@ -153,8 +153,6 @@ def _latency_steps(
 
     A machine's speed moves all layers alike, so a layer's step shows best against the others.
     """
-    if not any(point.kernels for point in points):
-        return [_step("latency_ms", points, values, cut) for cut in found]
     times = _layer_times(points)
     speeds = _speeds(times.to_numpy())
     steady = times.to_numpy() / speeds[:, None]

@@ -1,25 +1,14 @@
 """Builds the tables that every view is made from. An unknown value is missing, never 0."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, Generic
 
 import pandas as pd
 from msgspec.structs import asdict
 
+from onnxprof.bench import statistics
 from onnxprof.bench.load_statistics import load_figures
-from onnxprof.bench.statistics import (
-    all_calls,
-    busy_share,
-    copies_ms,
-    idle_ms,
-    latency,
-    latency_without_copies,
-    mean_ms,
-    p95,
-    p99,
-    trusted,
-)
 from onnxprof.graph.op_types import QUANTIZING, may_be_heavy
 from onnxprof.profiler.blocks import block_names
 from onnxprof.profiler.correction import KernelTimes, kernel_times
@@ -43,6 +32,7 @@ _REMAINDER = {
 _NO_MODULE = {"model": "(top level)", "inserted": "(inserted)", "unknown": "(unknown)"}
 # Deeper module paths are rolled up into their ancestor at this depth.
 MAX_MODULE_DEPTH = 16
+_Rows = Callable[[Measurement], Iterable[dict[str, Any]]]
 
 
 def table(rows: pd.DataFrame | list[dict[str, Any]], spec: columns.Columns) -> pd.DataFrame:
@@ -83,14 +73,14 @@ class Tables(Generic[Kind]):
         cases = [measurement.case for measurement in self.measurements]
         self.ids = identifiers(cases)
         self.labels = labels(cases)
-        self.latencies = [latency(measurement) for measurement in self.measurements]
+        self.latencies = [statistics.latency(measurement) for measurement in self.measurements]
         self.measured: dict[int, Case] = {
             index: m.case
             for index, m in enumerate(self.measurements)
             if m.status is Status.OK and (m.turns or m.kernels or m.overload)
         }
         # The latencies that a conclusion may rest on.
-        self.trusted = [latency(trusted(measurement)) for measurement in self.measurements]
+        self.trusted = [statistics.latency(statistics.trusted(m)) for m in self.measurements]
         # The cases that have kernel times which are costs, and not launch times.
         self.timed = {
             index: case
@@ -143,7 +133,8 @@ class Tables(Generic[Kind]):
 
     def _case_row(self, index: int) -> dict[str, Any]:
         measurement, estimate = self.measurements[index], self.latencies[index]
-        case, calls = measurement.case, all_calls(measurement)
+        case, calls = measurement.case, statistics.all_calls(measurement)
+        copy_in_ms, copy_out_ms = statistics.copies_ms(measurement)
         load = load_figures(measurement)
         calls_per_s = load["served_per_s"] or (estimate and 1e3 / estimate.value)
         status, reason = measurement.shown_status()
@@ -159,29 +150,30 @@ class Tables(Generic[Kind]):
             "latency_ms": estimate and estimate.value,
             "latency_low_ms": estimate and estimate.low,
             "latency_high_ms": estimate and estimate.high,
-            "mean_ms": mean_ms(measurement),
-            "p95_ms": p95(measurement),
+            "mean_ms": statistics.mean_ms(measurement),
+            "p95_ms": statistics.p95(measurement),
             "samples_per_s": calls_per_s and case.batch and case.batch * calls_per_s,
             "macs": total_macs(measurement),
             "host": case.host or None,
             "variant": case.variant or None,
             "dims": " ".join(f"{name}={size}" for name, size in case.dims) or None,
-            "without_copies_ms": latency_without_copies(measurement),
+            "without_copies_ms": statistics.latency_without_copies(measurement),
             "rounds": len(measurement.turns) or None,
             "calls": len(calls) or None,
             "inference_s": measurement.inference_s or None,
             "runtime": measurement.runtime or None,
-            "busy_share": busy_share(measurement),
+            "busy_share": statistics.busy_share(measurement),
             "method": timer,
             **self._kernel_figures(index),
-            **dict(zip(("copy_in_ms", "copy_out_ms"), copies_ms(measurement), strict=True)),
-            "idle_ms": idle_ms(measurement),
+            "copy_in_ms": copy_in_ms,
+            "copy_out_ms": copy_out_ms,
+            "idle_ms": statistics.idle_ms(measurement),
             "tweaks": case.words().get("tweaks"),
             "fixes": case.words().get("fixes"),
             "samples": measurement.given_samples,
             "top1_agreement": measurement.top1,
             **score_figures(measurement.score),
-            "p99_ms": p99(measurement),
+            "p99_ms": statistics.p99(measurement),
             **load,
             **memory_figures(measurement),
             "first_token_ms": first_token_ms(measurement),
@@ -242,37 +234,31 @@ class Tables(Generic[Kind]):
         frame["depth"] = [name.count(".") + 1 for name in frame["module"]]
         return table(self._slowest_first(frame), columns.MODULES)
 
+    def _of_each_case(self, rows_of: _Rows, spec: columns.Columns) -> pd.DataFrame:
+        cases = zip(self.ids, self.measurements, strict=True)
+        return table([{"case": name, **row} for name, m in cases for row in rows_of(m)], spec)
+
     @cached_property
     def samples(self) -> pd.DataFrame:
-        rows = []
-        for name, measurement in zip(self.ids, self.measurements, strict=True):
-            times_ms = iter(measurement.samples_ms())
-            rows += [
-                {
-                    "case": name,
-                    "sample": sample.name,
-                    "shapes": sample.shapes,
-                    "latency_ms": next(times_ms, None) if sample.weight else None,
-                    "share": sample.weight,
-                }
-                for sample in measurement.samples
-            ]
-        return table(rows, columns.SAMPLES)
+        return self._of_each_case(_sample_rows, columns.SAMPLES)
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        cases = zip(self.ids, self.measurements, strict=True)
-        rows = [{"case": name, **row} for name, m in cases for row in step_rows(m)]
-        return table(rows, columns.STEPS)
+        return self._of_each_case(step_rows, columns.STEPS)
 
     @cached_property
     def tensors(self) -> pd.DataFrame:
-        cases = zip(self.ids, self.measurements, strict=True)
-        rows = [{"case": name, **asdict(tensor)} for name, m in cases for tensor in m.alive]
-        return table(rows, columns.TENSORS)
+        return self._of_each_case(lambda m: map(asdict, m.alive), columns.TENSORS)
 
     def rows(self, frame: pd.DataFrame, index: int) -> pd.DataFrame:
         return frame[frame["case"] == self.ids[index]]
+
+
+def _sample_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
+    times_ms = iter(measurement.samples_ms())
+    for sample in measurement.samples:
+        row = {"sample": sample.name, "shapes": sample.shapes, "share": sample.weight}
+        yield row | {"latency_ms": next(times_ms, None) if sample.weight else None}
 
 
 def _ancestry(module: str) -> list[str]:

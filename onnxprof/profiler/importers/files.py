@@ -10,18 +10,14 @@ from onnxprof.errors import InputError
 from onnxprof.profiler.importers.caffe2 import from_caffe2
 from onnxprof.profiler.importers.trace import from_trace
 from onnxprof.results.recording import Recording
-from onnxprof.results.storage import SIGNATURE, read_recording
+from onnxprof.results.storage import PROFILE_FILE, SIGNATURE, is_result_file, read_recording
 from onnxprof.runtime.timers.trace_events import open_trace
 
 HEAD_BYTES = 65_536
 
 
 def is_saved_result(path: Path) -> bool:
-    if not path.is_file():
-        return path.is_dir()
-    with path.open("rb") as file:
-        head = file.read(256)
-    return SIGNATURE in head or path.name == "profile.json"
+    return path.is_dir() or is_result_file(path) or (path.is_file() and path.name == PROFILE_FILE)
 
 
 def open_any(path: Path, model: Path | None = None) -> Recording:

@@ -17,8 +17,7 @@ def saved_results(folder: Path, problems: list[str]) -> Iterator[tuple[str, Reco
     """Yield each result under a folder once, with its path. Add unreadable ones to `problems`."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give one that holds saved results.")
-    paths = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() == ".json"]
-    paths = list(filter(_may_be_result, paths))
+    paths = list(filter(_may_be_result, sorted(folder.rglob("*"))))
     if not paths:
         raise InputError(
             f"{folder} holds no saved result, at any depth. Make some with onnxprof MODEL "
@@ -44,9 +43,9 @@ def saved_results(folder: Path, problems: list[str]) -> Iterator[tuple[str, Reco
 
 
 def _may_be_result(path: Path) -> bool:
-    """Return whether a JSON file is a result, or may have been before it was emptied or locked."""
+    """Return whether a file is a result, or may have been before it was emptied or locked."""
     try:
-        if path.is_dir():
+        if path.suffix.lower() != ".json" or path.is_dir():
             return False
         return path.name == PROFILE_FILE or not path.stat().st_size or is_result_file(path)
     except OSError:

@@ -13,16 +13,9 @@ What cannot be placed is `unknown`. It is never guessed.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from onnxprof.graph import op_types
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.graph.op_types import (
-    CONVERSIONS,
-    ELEMENTWISE,
-    QUANTIZING,
-    REORDERS,
-    family,
-    is_heavy,
-    is_integer,
-)
+from onnxprof.graph.op_types import family, is_heavy, is_integer
 from onnxprof.profiler.kernel_mapping import rewrites
 from onnxprof.profiler.kernel_mapping.fusion import Fusion, FusionStep
 from onnxprof.results.measurement import Origin
@@ -117,8 +110,7 @@ class _Placer:
         # A kernel that the runtime adds may be named like a layer.
         for exact in (True, False):
             for step in steps:
-                for name in step.members:
-                    self.seeded.update(filter(None, [self._named(name)]))
+                self.seeded.update(filter(None, map(self._named, step.members)))
                 if step in self.seeds or step.members:
                     continue
                 layer = self.by_key.get(step.name) if exact else self._seed_from_name(step)
@@ -156,11 +148,11 @@ class _Placer:
             return True
         if is_heavy(layer.op):
             return is_heavy(step.op)
-        return step.op not in CONVERSIONS
+        return step.op not in op_types.CONVERSIONS
 
     def _converts(self, step: FusionStep) -> bool:
         """Return whether a kernel was inserted only to change a layout, a type or a device."""
-        if step.op not in CONVERSIONS or step in self.seeds or self._expanded_op(step):
+        if step.op not in op_types.CONVERSIONS or step in self.seeds or self._expanded_op(step):
             return False
         written = step.node and self.source.producer.get(step.node.outputs[0])
         return not written or written.op != step.op or written in self.seeded
@@ -194,7 +186,7 @@ class _Placer:
         if layers := self._claim(step, seed, ends):
             return Placement("model", layers)
         # The runtime duplicates nodes, such as a dequantization with two readers.
-        copy = step.op in CONVERSIONS | REORDERS or "/duplicated" in step.name
+        copy = step.op in op_types.CONVERSIONS or "/duplicated" in step.name
         return Placement("inserted" if copy else "unknown")
 
     def _input_aliases(self, step: FusionStep) -> list[str]:
@@ -268,7 +260,7 @@ class _Placer:
         return Placement("model", [layer], continued=bool(started))
 
     def _place_partition(self, step: FusionStep) -> Placement:
-        seeds = [layer for name in step.members if (layer := self._named(name))]
+        seeds = filter(None, map(self._named, step.members))
         greedy = FusionStep(step.name, step.op, greedy=True)
         layers = [
             layer
@@ -316,7 +308,7 @@ class _Placer:
         while waiting:
             layer = min(waiting, key=self.position.__getitem__)
             waiting.remove(layer)
-            fusable = layer.op in ELEMENTWISE and self._free(layer)
+            fusable = layer.op in op_types.ELEMENTWISE and self._free(layer)
             if not fusable or not known.issuperset(self.source.dynamic_inputs(layer)):
                 return tensor
             last = layer.outputs[0]
@@ -333,7 +325,7 @@ class _Placer:
             layer = min(waiting, key=self.position.__getitem__)
             waiting.remove(layer)
             inputs, end = set(self.source.dynamic_inputs(layer)), layer.outputs[0]
-            if layer.op not in ELEMENTWISE or not self._free(layer) or not known >= inputs:
+            if layer.op not in op_types.ELEMENTWISE or not self._free(layer) or not known >= inputs:
                 continue
             readers = self.source.consumers.get(end, ())
             if layer.op == "Mul" and inputs & curved and inputs - curved:
@@ -382,7 +374,7 @@ class _Placer:
             return step.op == layer.op and seed is None
         if is_heavy(layer.op):
             return (seed is None and kind == family(layer.op)) or kind in ("Attention", "Einsum")
-        if layer.op in QUANTIZING or step.greedy:
+        if layer.op in op_types.QUANTIZING or step.greedy:
             return True
         if is_integer(step.op) and layer.op in ("Relu", "Clip"):
             return True

@@ -9,16 +9,8 @@ import numpy as np
 import onnx
 
 from onnxprof.graph.builder import Array, GraphBuilder
-from onnxprof.profiler.opbench import reference
-from onnxprof.profiler.opbench.shapes import (
-    ADD_DTYPES,
-    DTYPES,
-    Addition,
-    Convolution,
-    MatMulShape,
-    Shape,
-    Sizes,
-)
+from onnxprof.profiler.opbench import reference, shapes
+from onnxprof.profiler.opbench.shapes import Addition, Convolution, MatMulShape, Shape, Sizes
 
 ADD_SCALE, ADD_ZERO = 0.1, 5
 ZERO_POINT = 128
@@ -27,6 +19,7 @@ WEIGHT_LIMIT = 64
 RELATIVE_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1, "fp16-mixed": 1e-1}
 _QUANTIZED = {"int8": "QLinear{}", "int8-int32": "{}Integer"}
 _RESULT_TYPES = {"fp32": np.float32, "int8": np.uint8, "int8-int32": np.int32}
+_Core = Callable[..., str]
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,7 @@ class Benchmark:
 
 
 def why_unavailable(shape: Shape, pass_: str, dtype: str) -> str | None:
-    if dtype not in (ADD_DTYPES if isinstance(shape, Addition) else DTYPES):
+    if dtype not in (shapes.ADD_DTYPES if isinstance(shape, Addition) else shapes.DTYPES):
         return f"this operator has no {dtype} form"
     if pass_ != "forward" and (not isinstance(shape, Convolution) or shape.transposed):
         return "only convolutions have backward passes here"
@@ -124,7 +117,7 @@ def _stored(first: Array, second: Array, dtype: str) -> tuple[Array, Array]:
     return unsigned(first), second if dtype == "int8" else unsigned(second)
 
 
-def _core(builder: GraphBuilder, dtype: str, step: float) -> Callable[..., str]:
+def _core(builder: GraphBuilder, dtype: str, step: float) -> _Core:
     """Return a function that adds the operator itself, in the variant that the type calls for."""
 
     def add(op: str, first: str, second: str, **attributes: Any) -> str:
@@ -147,12 +140,7 @@ def _core(builder: GraphBuilder, dtype: str, step: float) -> Callable[..., str]:
 
 
 def _convolution(
-    builder: GraphBuilder,
-    core: Callable[..., str],
-    shape: Convolution,
-    pass_: str,
-    first: str,
-    second: str,
+    builder: GraphBuilder, core: _Core, shape: Convolution, pass_: str, first: str, second: str
 ) -> str:
     shared = {"pads": shape.pads, "group": shape.groups}
     if pass_ == "forward":

@@ -85,16 +85,13 @@ def elapsed_s(processes: list[Event]) -> float:
 
     Each process is taken to spread its time evenly between its first use and its last.
     """
-    spans = [
-        (*span, process["counts"]["inside_s"] / (span[1] - span[0]))
-        for process, span in zip(processes, map(_span, processes), strict=True)
-        if span[1] > span[0]
-    ]
+    spans = [(*_span(process), process["counts"]["inside_s"]) for process in processes]
+    spans = [(start, end, inside_s) for start, end, inside_s in spans if end > start]
     moments = np.unique([span[:2] for span in spans])
     shares = np.zeros(max(len(moments) - 1, 0))
-    for start, end, share in spans:
+    for start, end, inside_s in spans:
         during = slice(*np.searchsorted(moments, [start, end]))
-        shares[during] = np.maximum(shares[during], share)
+        shares[during] = np.maximum(shares[during], inside_s / (end - start))
     return float(shares @ np.diff(moments))
 
 
