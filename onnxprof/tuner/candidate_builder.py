@@ -1,7 +1,7 @@
 """Turns a candidate into a plan that can run, by applying its passes to copies of the model."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from onnxprof.errors import InputError
 from onnxprof.graph.dependencies import upstream_layers
 from onnxprof.graph.model import Model
 from onnxprof.inputs.decoder_io import can_share
-from onnxprof.passes.base import Pass, Quantizer
+from onnxprof.passes.base import Effect, Pass, Quantizer
 from onnxprof.passes.catalogue.cut_padding import mask_of, padded_share
 from onnxprof.passes.jobs import PassJob
 from onnxprof.profiler.model_context import Match, ModelContext
@@ -37,6 +37,7 @@ from onnxprof.tuner.fixes import (
     needs_screening,
     passes_of,
     precision_of,
+    with_effect,
 )
 from onnxprof.tuner.mixed_precision import Savings, measured_savings, to_exclude
 from onnxprof.tuner.scope import LayerScope, never_run
@@ -52,25 +53,23 @@ def with_case(plan: Plan, case: Case, **fields: Any) -> Plan:
     return plan.knowing(structs.replace(plan.measurement, case=structs.replace(case, **fields)))
 
 
+@dataclass(eq=False)
 class CandidateBuilder:
     """Builds and caches the models and plans of candidates.
 
     Its methods raise `WorkerError` or `InputError` for a candidate that cannot be built.
     """
 
-    def __init__(
-        self,
-        planner: Planner,
-        baseline: Plan,
-        recording: TuneRecording,
-        log: TrialLog,
-        costs: StepCosts,
-        pass_s: float,
-    ) -> None:
-        self.planner, self.baseline, self.costs = planner, baseline, costs
-        self.recording, self.log, self._baseline_pass_s = recording, log, pass_s
-        self.profile = BaselineProfile(baseline.measurement)
-        self._plain = {(baseline.case.batch, pass_s): baseline}
+    planner: Planner
+    baseline: Plan
+    recording: TuneRecording
+    log: TrialLog
+    costs: StepCosts
+    baseline_pass_s: float
+
+    def __post_init__(self) -> None:
+        self.profile = BaselineProfile(self.baseline.measurement)
+        self._plain = {(self.baseline.case.batch, self.baseline_pass_s): self.baseline}
         # Each copy, by the file that it was made from and the change that made it.
         self._copies: dict[tuple[Path, str, tuple[str, ...]], Model | Exception] = {}
         self._matches: dict[tuple[Path, Case, str], Match] = {}
@@ -99,7 +98,7 @@ class CandidateBuilder:
         """Return the plan for the unchanged model at a candidate's batch size."""
         planner, change = self.planner, in_slot(candidate, "batch")
         batch = int(change.value or 1) if change else self.baseline.case.batch
-        if (key := (batch, self._baseline_pass_s if pass_s is None else pass_s)) not in self._plain:
+        if (key := (batch, self.baseline_pass_s if pass_s is None else pass_s)) not in self._plain:
             batches = [batch] if batch and (change or planner.inputs.batches()) else []
             plans = planner.plans(batches, [planner.model.precision], key[1])
             wanted = structs.replace(self.baseline.case, batch=batch)
@@ -140,7 +139,7 @@ class CandidateBuilder:
         """Return the passes that would still have to be applied to build a candidate."""
         changes = [change for _, change in passes_of(candidate)]
         batch = self.case(candidate).batch
-        model = self._plain.get((batch, self._baseline_pass_s), self.baseline).source
+        model = self._plain.get((batch, self.baseline_pass_s), self.baseline).source
         for index, change in enumerate(changes):
             copy = self._copies.get((model.path, change.fix, change.excluded))
             if copy is None or (change.is_mixed and not change.excluded):
@@ -183,6 +182,11 @@ class CandidateBuilder:
     def match(self, candidate: Candidate, fix: Fix) -> Match:
         """Return the layers that a fix would change if it were added to a candidate."""
         return self._match(candidate, self._model(applied_before(candidate, fix)), fix)
+
+    def zeroes_padding(self, candidate: Candidate) -> Change | None:
+        """Return the change of a candidate that alters the outputs at padded positions, if any."""
+        cutting = with_effect(candidate, Effect.EXACT_UNPADDED)
+        return next((c for c in cutting if self.match((), FIXES[c.fix]).detail), None)
 
     def resolved(self, candidate: Candidate) -> Candidate:
         """Choose the layers that a mixed precision leaves in float, and add them to its change."""

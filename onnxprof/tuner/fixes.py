@@ -24,6 +24,7 @@ class SessionSetting:
     options: Mapping[str, str]
     effect: Effect = Effect.EXACT
     gain: float = 0.15
+    all_or_none: bool = True
     # The precision that it makes the runtime compute in, if it changes that.
     precision: str = ""
     # Whether it makes a generation update its key-value cache in place.

@@ -4,23 +4,9 @@ import math
 
 from msgspec.structs import replace
 
+from onnxprof.bench import statistics
 from onnxprof.bench.number_format import percent
-from onnxprof.bench.statistics import (
-    DRIFT,
-    FEW_PROCESSES,
-    Estimate,
-    all_calls,
-    is_busy,
-    latency,
-    narrower,
-    p95,
-    p99,
-    ratio,
-    trusted,
-    undisturbed,
-    verdict,
-    widened,
-)
+from onnxprof.bench.statistics import DRIFT, FEW_PROCESSES, Estimate
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.tune import TuneRequest
 from onnxprof.runtime.devices.providers import CPU, is_cpu
@@ -38,20 +24,21 @@ def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Es
     Other programs slow many threads more than few, so only equal thread counts can be compared on
     disturbed calls. With one thread, processor time leaves the disturbance out.
     """
-    estimate, basis = ratio(a, b), ""
+    estimate, basis = statistics.ratio(a, b), ""
     if 1 < len({turn.restart for turn in b.turns}) < FEW_PROCESSES:
         # So few processes say little about their luck, so a fixed allowance is made for it.
-        pooled = ratio(_as_one_process(a), _as_one_process(b))
-        estimate = narrower(estimate, pooled and widened(pooled, DRIFT))
+        pooled = statistics.ratio(_as_one_process(a), _as_one_process(b))
+        estimate = statistics.narrower(estimate, pooled and statistics.widened(pooled, DRIFT))
     alike = (a.case.provider, a.case.threads) == (b.case.provider, b.case.threads)
-    if verdict(estimate) == "inconclusive" and (is_busy(a) or is_busy(b)) and alike:
-        if a.case.threads == 1 and is_cpu(a.case.provider) and all(t.cpu_ms for t in a.turns):
-            other, words = ratio(_as_clean(a, True), _as_clean(b, True)), "processor time"
-        else:
-            other, words = ratio(_as_clean(a, False), _as_clean(b, False)), "disturbed calls"
-            other = other and widened(other, DRIFT)
-        if narrower(estimate, other) is not estimate:
-            estimate, basis = other, words
+    is_open = statistics.verdict(estimate) == "inconclusive"
+    if is_open and (statistics.is_busy(a) or statistics.is_busy(b)) and alike:
+        one_thread = a.case.threads == 1 and is_cpu(a.case.provider)
+        by_processor = one_thread and all(turn.cpu_ms for turn in a.turns)
+        other = statistics.ratio(_as_clean(a, by_processor), _as_clean(b, by_processor))
+        if other and not by_processor:
+            other = statistics.widened(other, DRIFT)
+        if statistics.narrower(estimate, other) is not estimate:
+            estimate, basis = other, "processor time" if by_processor else "disturbed calls"
     per_sample = (a.case.batch or 1) / (b.case.batch or 1) if request.goal == "throughput" else 1.0
     return estimate and estimate.times(per_sample), basis
 
@@ -71,8 +58,8 @@ def _as_clean(measurement: Measurement, by_processor: bool) -> Measurement:
 
 def tail_ms(measurement: Measurement) -> float:
     """Return the p95 latency, or the slowest call if there are too few for that."""
-    calls = measurement if lacks_clean_calls(measurement) else trusted(measurement)
-    return p95(calls) or max(all_calls(calls), default=math.inf)
+    calls = measurement if lacks_clean_calls(measurement) else statistics.trusted(measurement)
+    return statistics.p95(calls) or max(statistics.all_calls(calls), default=math.inf)
 
 
 def excess(measurement: Measurement, request: TuneRequest) -> float:
@@ -95,7 +82,8 @@ def excesses(measurement: Measurement, request: TuneRequest) -> dict[str, float]
     if request.max_p95_ms:
         multiples["--max-p95"] = tail_ms(measurement) / request.max_p95_ms
     if request.max_p99_ms and measurement.case.rate:
-        slowest_ms = p99(measurement) or max(all_calls(measurement), default=math.inf)
+        calls_ms = statistics.all_calls(measurement)
+        slowest_ms = statistics.p99(measurement) or max(calls_ms, default=math.inf)
         multiples["--max-p99"] = slowest_ms / request.max_p99_ms
     if request.max_error is not None:
         multiples["--max-error"] = error / max(request.max_error, 1e-30)
@@ -121,7 +109,7 @@ def over_limits(measurement: Measurement, request: TuneRequest) -> str:
 def lacks_clean_calls(measurement: Measurement) -> bool:
     """Return whether a case ran, but with too few undisturbed calls to be judged."""
     ran = measurement.status is Status.OK and not measurement.overload
-    return ran and not undisturbed(measurement).turns
+    return ran and not statistics.undisturbed(measurement).turns
 
 
 def latency_front(measurements: dict[int, Measurement]) -> list[int]:
@@ -129,7 +117,7 @@ def latency_front(measurements: dict[int, Measurement]) -> list[int]:
     points = sorted(
         (estimate.value, (m.case.batch or 1) / estimate.value, index)
         for index, m in measurements.items()
-        if (estimate := latency(trusted(m)))
+        if (estimate := statistics.latency(statistics.trusted(m)))
     )
     kept, best_rate = [], 0.0
     for _, rate, index in points:

@@ -20,15 +20,7 @@ from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
-from onnxprof.results.tune import (
-    OUT_OF_TIME,
-    Candidate,
-    Change,
-    Outcome,
-    Reopening,
-    TuneResult,
-    Withdrawal,
-)
+from onnxprof.results.tune import OUT_OF_TIME, Candidate, Outcome, Reopening, TuneResult, Withdrawal
 from onnxprof.runtime.deadline import Deadline, OutOfTime
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.plan import Plan
@@ -315,15 +307,9 @@ def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], lis
     return report.passed + passed, report.warnings + warnings
 
 
-def zeroes_padding(builder: CandidateBuilder, candidate: Candidate) -> Change | None:
-    """Return the change of a candidate that alters the outputs at padded positions, if any."""
-    cutting = with_effect(candidate, Effect.EXACT_UNPADDED)
-    return next((change for change in cutting if builder.match((), FIXES[change.fix]).detail), None)
-
-
 def _caveats(builder: CandidateBuilder, best: Candidate, plan: Plan) -> Iterator[str]:
     """Yield a sentence for each way in which the winner is no drop-in replacement."""
-    if zeroes_padding(builder, best):
+    if builder.zeroes_padding(best):
         yield "Its outputs are 0 at the positions that the mask turns off."
     steady = builder.profile.measurement.steady_inputs
     if steady and with_effect(best, Effect.EXACT_STORING_INPUTS):

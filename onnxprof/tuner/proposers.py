@@ -18,20 +18,13 @@ from onnxprof.graph.op_types import family
 from onnxprof.passes.base import Effect, Pass, Quantizer
 from onnxprof.passes.catalogue.cut_padding import LEAST_PADDING
 from onnxprof.passes.registry import BEFORE_ALL, BEFORE_QUANTIZING
-from onnxprof.results.tune import (
-    Candidate,
-    Change,
-    Outcome,
-    in_slot,
-    with_changes,
-    without,
-)
+from onnxprof.results.tune import Candidate, Change, Outcome, in_slot, with_changes, without
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import counted
 from onnxprof.tuner.acceptance import REFUSED
 from onnxprof.tuner.candidate_builder import CandidateBuilder
-from onnxprof.tuner.fixes import DEFAULTS, FIXES, Fix, MatcherError, SessionSetting, precision_of
+from onnxprof.tuner.fixes import DEFAULTS, FIXES, Fix, MatcherError, precision_of
 from onnxprof.tuner.mixed_precision import next_error_share
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.trial_log import Proposal, Proposer
@@ -51,10 +44,6 @@ def fix_change(fix: Fix) -> Change:
     slot = "precision" if precision_of(fix) else fix.key
     is_large = isinstance(fix, Pass) or slot == "precision"
     return Change(fix.key, slot, fix.key, alters_picture=is_large)
-
-
-def _is_all_or_none(fix: Fix) -> bool:
-    return isinstance(fix, SessionSetting) or fix.all_or_none
 
 
 class Proposers:
@@ -193,7 +182,7 @@ class Proposers:
         reasons = {node.name: builder.scope.why_left_alone(node) for node in match.nodes}
         layers = [name for name, reason in reasons.items() if not reason]
         refusal = "" if allowed else "needs --max-error or --max-drop"
-        if len(layers) < len(reasons) and (_is_all_or_none(fix) or not layers):
+        if len(layers) < len(reasons) and (fix.all_or_none or not layers):
             which = counted(len(reasons) - len(layers), "layer")
             refusal = f"{max(reasons.values())} {which} that it would change"
         share = builder.profile.share(layers) if match.nodes or isinstance(fix, Pass) else 1
@@ -217,7 +206,7 @@ class Proposers:
             with contextlib.suppress(MatcherError):
                 if not has_failed and (match := self._builder.match(base, fix)):
                     left_alone = any(map(self._builder.scope.why_left_alone, match.nodes))
-                    if not (_is_all_or_none(fix) and left_alone):
+                    if not (fix.all_or_none and left_alone):
                         base = with_changes(base, change)
         return base
 

@@ -102,11 +102,9 @@ class TrialLog:
 
         It shrinks with each validation that failed before the candidate's outputs were accepted.
         """
-        failures = 0
+        failures, changes = 0, output_changes(candidate)
         for trial in self.trials:
-            if trial.status is Outcome.KEPT and output_changes(trial.candidate) == output_changes(
-                candidate
-            ):
+            if trial.status is Outcome.KEPT and output_changes(trial.candidate) == changes:
                 break
             failures += trial.refuted
         return risk_after(failures)

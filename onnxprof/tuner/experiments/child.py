@@ -5,6 +5,7 @@ import itertools
 import pkgutil
 import time
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ RESULTS = "experiments.jsonl"
 LOSSY_ERROR = 0.1
 # Once a fix has brought the time under this share, other things need not be varied.
 CURED = 0.6
+# A varied subgraph, and the key, change and detail of its experiment.
+_Variant = tuple[Side, str, str, str]
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,9 @@ class _Experimenter:
         self, match: Cause, model: onnx.ModelProto, side: Side, **fields: Any
     ) -> Experiment | None:
         """Apply a pass to its matched layers in a copy, and time that copy against `side`."""
-        rewrite, copy = PASSES[match.key], onnx.ModelProto()
-        copy.CopyFrom(model)
+        rewrite, names = PASSES[match.key], set(match.layers)
         call, sure_types = str(side.inputs[0]), dict(self._context.sure_types)
-        editor = Editor(copy, replace(self._context, call=call, sure_types=sure_types))
-        names = set(match.layers)
+        editor = Editor(deepcopy(model), replace(self._context, call=call, sure_types=sure_types))
         try:
             rewrite.apply(editor, [node for node in editor.graph.nodes if node.name in names])
         except Exception:
@@ -107,9 +108,8 @@ class _Experimenter:
         limit = ROUNDING if rewrite.effect.is_exact else LOSSY_ERROR
         changed = side.of(self._saved(editor.finished()))
         cut = rewrite.effect is Effect.EXACT_UNPADDED
-        return self._timer.run(
-            side, changed, limit, cut, **described(rewrite, match.detail), **fields
-        )
+        fields |= described(rewrite, match.detail)
+        return self._timer.run(side, changed, limit, cut, **fields)
 
     def lines(self) -> Iterator[ResultLine]:
         job, graph, proto = self._job, self._editor.graph, self._editor.proto
@@ -138,26 +138,23 @@ class _Experimenter:
                 cured |= bool(tried and sum(tried.after_ms) < CURED * sum(tried.before_ms))
             unexplained += [(subgraph, side, group.op, fields)] if group.slow and not cured else []
         for subgraph, side, op, fields in unexplained:
-            for other, words in self._variants(subgraph, side, op):
+            for other, key, change, detail in self._variants(subgraph, side, op):
+                words = {"key": key, "change": change, "detail": detail}
                 yield ResultLine(self._timer.run(side, other, None, False, **fields, **words))
 
-    def _variants(self, subgraph: Subgraph, side: Side, op: str) -> Iterator[tuple[Side, Any]]:
+    def _variants(self, subgraph: Subgraph, side: Side, op: str) -> Iterator[_Variant]:
         """Yield a subgraph with other values, sizes or threads, and words for each experiment."""
-
-        def words(key: str, change: str, detail: str) -> dict[str, str]:
-            return {"key": key, "change": change, "detail": detail}
-
         for kind, arrays in (("weight", subgraph.weights()), ("input", subgraph.feed)):
             if values := fresh(arrays):
                 other = self._side_of(subgraph.with_values(values))
                 change = f"with fresh {kind}s of the same shape"
-                yield other, words(f"{kind}_values", change, op + oddities(arrays))
+                yield other, f"{kind}_values", change, op + oddities(arrays)
         larger, sizes = rounder(subgraph)
         if text := some(f"{new:,} for {old:,}" for old, new in sizes.items()):
-            yield self._side_of(larger), words("awkward_sizes", f"with larger sizes ({text})", text)
+            yield self._side_of(larger), "awkward_sizes", f"with larger sizes ({text})", text
         if single := self._job.single:
             other = Side(single, side.inputs, False).of(side.config["model"])
-            yield other, words("one_thread", "on one thread", op)
+            yield other, "one_thread", "on one thread", op
 
 
 def run(**given: Any) -> None:

@@ -1,6 +1,7 @@
 """Extracts a few layers into a model of their own, and varies its values and its sizes."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,8 +24,7 @@ class Subgraph:
     feed: Arrays
 
     def model(self) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.proto)
+        model = deepcopy(self.proto)
         model.graph.input.extend(
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in self.feed.items()
@@ -37,8 +37,7 @@ class Subgraph:
         return {k: x for k, x in arrays.items() if x.dtype.kind == "f" and x.size > ROUND}
 
     def with_values(self, values: Arrays) -> "Subgraph":
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self.proto)
+        proto = deepcopy(self.proto)
         for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in values):
             tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))
         return Subgraph(proto, {name: values.get(name, x) for name, x in self.feed.items()})

@@ -38,7 +38,7 @@ from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
 from onnxprof.tuner.fixes import FIXES
 from onnxprof.tuner.limits import cost_ratio
-from onnxprof.tuner.model import Winner, search_on, tune_model, zeroes_padding
+from onnxprof.tuner.model import Winner, search_on, tune_model
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.program.export import Swap, original_of
 from onnxprof.tuner.request import check_one_workload
@@ -237,7 +237,7 @@ class ProgramModel:
         moving, padding = output_changes(self.changes), None
         # Altering the padded outputs is suspect, unless the user asked for it.
         if self._winner and not self._request.fixes:
-            padding = zeroes_padding(self._winner.subject.builder, self.changes)
+            padding = self._winner.subject.builder.zeroes_padding(self.changes)
         return [
             ((c in moving) + (c == padding or is_lossy(c)) + min(added.get(c, 0), 1), c)
             for c in self.changes

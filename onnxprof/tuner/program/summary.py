@@ -54,9 +54,7 @@ def program_table(tables: Tables[ProgramTuneRecording]) -> pd.DataFrame:
     elif not validation.edits and not tables.recording.interrupted:
         ratio = Estimate(1)
     differences = filter(None, (validation.difference, validation.file_difference))
-    checked_by = (
-        "replayed calls" if validation.replayed_only else " and ".join(validation.checked_by)
-    )
+    checked_by = ["replayed calls"] if validation.replayed_only else validation.checked_by
     row = {
         "before_s": before_s,
         "after_s": before_s * ratio.value if before_s and ratio else None,
@@ -64,7 +62,7 @@ def program_table(tables: Tables[ProgramTuneRecording]) -> pd.DataFrame:
         "ratio_low": ratio and ratio.low,
         "ratio_high": ratio and ratio.high,
         "quality_drop": max((seen.share for seen in differences if seen.lines), default=None),
-        "checked_by": checked_by or "nothing",
+        "checked_by": " and ".join(checked_by) or "nothing",
     }
     return table([row], columns.PROGRAM)
 
@@ -102,12 +100,9 @@ def time_sentences(recording: ProgramTuneRecording) -> Iterator[str]:
         )
     else:
         yield "The program was not timed with the winners."
-    if (
-        validation.usual_s
-        and validation.busy_s
-        and (share := validation.busy_s / validation.usual_s) < 1
-    ):
-        busy, whole = duration(validation.busy_s * 1e3), duration(validation.usual_s * 1e3)
+    busy_s, usual_s = validation.busy_s, validation.usual_s
+    if busy_s and usual_s and (share := busy_s / usual_s) < 1:
+        busy, whole = duration(busy_s * 1e3), duration(usual_s * 1e3)
         text = f"Unchanged, it spent {busy} of {whole} ({percent(share)}) "
         text += "loading and calling its models"
         # Fewer spinning threads also speed up the rest of a program, and noise can pass the limit.
@@ -140,15 +135,10 @@ def answer_sentences(validation: ProgramValidation) -> Iterator[str]:
     if not validation.edits or validation.replayed_only:
         return
     said = ["--check passes with the changes."] * bool(validation.check)
-    for seen, noun, where in (
-        (validation.difference, "line", "that it prints"),
-        (
-            validation.file_difference,
-            "item",
-            "that it writes to files (lines, rows or whole files)",
-        ),
-    ):
-        said += [_changes(seen, noun, where)] if seen and seen.lines else []
+    if (seen := validation.difference) and seen.lines:
+        said.append(_changes(seen, "line", "that it prints"))
+    if (seen := validation.file_difference) and seen.lines:
+        said.append(_changes(seen, "item", "that it writes to files (lines, rows or whole files)"))
     if not validation.checked_by:
         said.append(
             "Its output holds nothing that looks like its answers, so only each model's own "
