@@ -15,14 +15,8 @@ from onnxprof.commands.compare import compare as comparing
 from onnxprof.commands.ops import ops
 from onnxprof.commands.profile import profile as profiling
 from onnxprof.commands.run import replay
-from onnxprof.commands.tune import tune as tuning
-from onnxprof.commands.tune_program import (
-    ONLY_THE_FOLDER,
-    Block,
-    resume_program,
-    saved_program,
-    tune_program,
-)
+from onnxprof.commands.tune import tune_any
+from onnxprof.commands.tune_program import Block, Tunable
 from onnxprof.errors import InputError
 from onnxprof.profiler.importers.files import open_any
 from onnxprof.profiler.program.launcher import recording_here
@@ -202,17 +196,9 @@ def tune(
     asked |= {"only_layers": only_layers, "skip_layers": skip_layers}
     settings, folder = make_settings(options), None if resume is None else Path(resume)
     program = None if resume and command is None else _program(model, command)
-
-    def search(run: Run) -> Recording:
-        if program is not None or check is not None or rerun:
-            if resume or take is not None:
-                raise InputError(ONLY_THE_FOLDER)
-            return tune_program(run, program or (), settings, asked, check, rerun)
-        if folder and (saved := saved_program(folder, resuming=True)):
-            return resume_program(run, folder, saved, settings, asked, take)
-        return tuning(run, model, settings, asked, example_inputs, folder, take)
-
-    if isinstance(result := _perform(search, out, options), Tuning | ProgramTuning):
+    arguments = model, program, settings, asked, check, rerun, folder, take, example_inputs
+    result = _perform(lambda run: tune_any(run, *arguments), out, options)
+    if isinstance(result, Tuning | ProgramTuning):
         return result
     ended = result._tables.recording.program
     if ended.stopped:
@@ -220,8 +206,8 @@ def tune(
     raise InputError(f"The program failed with status {ended.status}, so it was not tuned.")
 
 
-def _program(model: Any, command: Any) -> Sequence[str] | Block | RunRecording | None:
-    """Return the program that `tune` was given, or None if it was given a single model."""
+def _program(model: Any, command: Any) -> Tunable | None:
+    """Return the program that `tune` was given, or None if it was given a model or a path."""
     if command is not None and model is not None:
         raise InputError("Give a model or a command, not both.")
     if isinstance(command, str):
@@ -234,7 +220,7 @@ def _program(model: Any, command: Any) -> Sequence[str] | Block | RunRecording |
         return Block(Path(model._folder.name), model._ending)
     if isinstance(model, Profile) and isinstance(model._recording, RunRecording):
         return model._recording
-    return saved_program(Path(model)) if isinstance(model, str | os.PathLike) else None
+    return None
 
 
 def history(folder: FilePath, *, ignore_host: bool = False) -> History:

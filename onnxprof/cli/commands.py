@@ -1,25 +1,16 @@
-"""The flags and the help of every command but `tune` and `doctor`."""
+"""The flags and the help of every command but `tune`."""
 
 import json
+import tempfile
+import textwrap
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, say
-from onnxprof.cli.options import (
-    INPUTS,
-    OUTPUT,
-    QUALITY,
-    SHARE,
-    Measuring,
-    Names,
-    Output,
-    Replaying,
-    list_flag,
-    quantity,
-    single_flag,
-)
+from onnxprof.cli import options
+from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, progress_bar, say
+from onnxprof.cli.options import INPUTS, OUTPUT, Measuring, Names, Output, list_flag, single_flag
 from onnxprof.errors import InputError
 from onnxprof.results.measurement import Status
 from onnxprof.results.settings import pick
@@ -59,7 +50,7 @@ def profile(
 
 def run(
     *command: Annotated[str, Parameter(help="The program and its arguments, after --.")],
-    replaying: Replaying = Replaying(),
+    replaying: options.Replaying = options.Replaying(),
     output: Output = Output(),
 ) -> int:
     """Profile the models that a Python program runs, on its own inputs.
@@ -111,14 +102,14 @@ def compare(
     ] = None,
     max_error: Annotated[
         str | None,
-        single_flag(QUALITY, "Exit 3 if B's outputs differ by more than this, as in 0.05."),
+        single_flag(options.QUALITY, "Exit 3 if B's outputs differ by more than this, as in 0.05."),
     ] = None,
     measuring: Measuring = Measuring(),
     output: Output = Output(),
 ) -> int:
     """Say whether B is faster than A, and why."""
-    allowed = quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
-    most_error = quantity("--max-error", max_error, SHARE, "0.05")
+    allowed = options.quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
+    most_error = options.quantity("--max-error", max_error, options.SHARE, "0.05")
     settings = measuring.settings()
     from onnxprof.cli.output import perform, quality_status
     from onnxprof.commands import compare as command
@@ -223,3 +214,42 @@ def _list_suites(target: str | None) -> int:
     for entry in entries:
         print(printable(f"{entry.suite}  {entry.name:24} {entry.shape}"))
     return 0
+
+
+def doctor(*, runtime: options.RuntimeOptions = options.RuntimeOptions()) -> int:
+    """Say which providers work here, and how to fix the others."""
+    settings = runtime.settings()
+    from onnxprof.commands.doctor import check_providers, check_timing, gpu_details
+    from onnxprof.runtime.context import Context
+    from onnxprof.runtime.devices.providers import provider_named
+    from onnxprof.runtime.devices.runtime import other_runtime
+    from onnxprof.runtime.host import Host
+
+    with tempfile.TemporaryDirectory() as scratch, progress_bar() as (progress, _):
+        host = Host(settings, Context(Path(scratch), progress))
+        problems = check_providers(host)
+        simulated = [name for name in problems if not problems[name] and host.simulates(name)]
+        gpus = [name for name in problems if settings.provider and provider_named(name).nvidia]
+        details = gpu_details(host, gpus[0]) if gpus else {}
+        checks = [check_timing(host, name) for name in gpus if not problems[name]]
+    machine, installed = host.machine, host.runtime
+    packages, extensions = ", ".join(installed.packages), " ".join(machine.instruction_sets)
+    lines = {
+        "runtime": f"onnxruntime {installed.version} ({packages}), Python {installed.python}",
+        "processor": f"{machine.cpu}; usable cores: {machine.cores}; {extensions}",
+        "NVIDIA": ", ".join(machine.gpus) or "no GPU found",
+    }
+    if clash := installed.clash():
+        lines["clash"] = f"{clash}."
+    if not settings.python and (other := other_runtime(installed)):
+        lines["active"] = other
+    lines |= {name: problem or "works" for name, problem in problems.items()}
+    lines |= dict.fromkeys(simulated, "works as a simulation on the CPU: there is no such device")
+    verdicts = {True: "right", False: "WRONG"}
+    timings = [("timing", f"{verdicts[ok]}: {'; '.join(text)}") for ok, text in checks]
+    for name, text in [*lines.items(), *timings, *details.items()]:
+        indents: Any = {"initial_indent": f"{name:11}", "subsequent_indent": " " * 11}
+        print(textwrap.fill(printable(text), 100, **indents, break_on_hyphens=False))
+    # Only a provider that was asked for, or else the CPU, has to work.
+    needed = list(problems.values())[: None if settings.provider else 1]
+    return INCOMPLETE if any(needed) or not all(ok for ok, _ in checks) else 0

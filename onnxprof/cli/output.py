@@ -18,7 +18,6 @@ from onnxprof.profiler.quality_summary import broken_limits
 from onnxprof.report import caffe2, data, markdown, terminal
 from onnxprof.report.command_run import Run
 from onnxprof.report.folder import EXPORTS, Folder
-from onnxprof.report.glance import at_a_glance
 from onnxprof.report.result_files import write_views
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import View, view_of
@@ -94,7 +93,7 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
         text = caffe2.caffe2_text(view.tables)
         summary = replace(summary, problems=[*summary.problems, *summary.warnings, *summary.notes])
     elif not output.verbose:
-        summary = at_a_glance(summary, _width())
+        summary = terminal.at_a_glance(summary, _width())
     show(summary, text, report, {name: EXPORTS[name] for name in exports}, output.open)
 
 

@@ -92,22 +92,10 @@ def tune(
     }
     settings = measuring.settings()
     from onnxprof.cli.output import perform, tune_status
-    from onnxprof.commands import tune as command
-    from onnxprof.commands import tune_program as programs
-    from onnxprof.report.command_run import Run
-    from onnxprof.results.recording import Recording
+    from onnxprof.commands.tune import tune_any
 
-    def search(run: Run) -> Recording:
-        target = programs.saved_program(Path(model)) if model and not resume else program
-        if target is not None or check is not None or rerun:
-            if resume or take is not None:
-                raise InputError(programs.ONLY_THE_FOLDER)
-            return programs.tune_program(run, target or (), settings, asked, check, rerun)
-        if resume and (saved := programs.saved_program(resume, resuming=True)):
-            return programs.resume_program(run, resume, saved, settings, asked, take)
-        return command.tune(run, model, settings, asked, None, resume, take)
-
-    view, status = perform(search, output, started_s)
+    arguments = model, program, settings, asked, check, rerun, resume, take
+    view, status = perform(lambda run: tune_any(run, *arguments), output, started_s)
     return status if status == INTERRUPTED else tune_status(view.recording)
 
 

@@ -137,9 +137,9 @@ def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[
 
 def _side_settings(settings: Settings, side: int, differing: str | None) -> Settings:
     """Keep one side's value of the `differing` option, and the KEY=VALUE pairs meant for it."""
-    changes: dict[str, Any] = (
-        {differing: (getattr(settings, differing)[side],)} if differing else {}
-    )
+    changes: dict[str, Any] = {}
+    if differing:
+        changes[differing] = (getattr(settings, differing)[side],)
     for name in KEYED:
         pairs = getattr(settings, name).items()
         shared = {key: text for key, text in pairs if not key.lower().startswith(SIDE_PREFIXES)}

@@ -1,6 +1,7 @@
-"""The `tune` command for one model, which runs the search and writes best.py for its winner."""
+"""The `tune` command: picks what to tune, and for one model runs the search and writes best.py."""
 
 import math
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from msgspec import structs
 from onnxprof.bench.metrics.playback import save_playback
 from onnxprof.bench.planners import planner_for
 from onnxprof.bench.planners.base import Planner
+from onnxprof.commands.tune_program import Tunable, resume_program, saved_program, tune_program
 from onnxprof.errors import InputError
 from onnxprof.inputs.decoder_io import generation_for
 from onnxprof.inputs.sources.hashes import same_sources
@@ -23,7 +25,7 @@ from onnxprof.passes.quantization.overflow import needs_wide_sums
 from onnxprof.redaction import is_secret
 from onnxprof.report.command_run import Run, stem
 from onnxprof.results.case import Case
-from onnxprof.results.recording import Source, TuneRecording
+from onnxprof.results.recording import Recording, Source, TuneRecording
 from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.deadline import Deadline
@@ -34,14 +36,7 @@ from onnxprof.runtime.session_config import config_for, fixes_threads
 from onnxprof.tuner import pytorch
 from onnxprof.tuner.model import Winner, tune_model
 from onnxprof.tuner.policy import POLICY
-from onnxprof.tuner.program.export import (
-    Original,
-    Swap,
-    best_module,
-    file_hashes,
-    original_of,
-    with_keyed_cache,
-)
+from onnxprof.tuner.program import export
 from onnxprof.tuner.program.swap_checks import content_hash, usable_cores
 from onnxprof.tuner.request import check_one_workload, make_request
 from onnxprof.tuner.saved_search import resumed
@@ -55,6 +50,33 @@ START_SHARE = 0.33
 SLOW_START = "The model is slow to start, so the baseline alone may overrun --budget."
 # Unless it is asked for, PyTorch is only timed if the budget holds this many times what that takes.
 PYTORCH_ROOM = 2.5
+
+
+def tune_any(
+    run: Run,
+    model: Any,
+    program: Tunable | None,
+    settings: Settings,
+    asked: Mapping[str, Any],
+    check: str | None,
+    rerun: bool,
+    resume: Path | None,
+    take: int | None,
+    examples: Any = None,
+) -> Recording:
+    """Tune a model or a program, or resume a search. `model` can be a recorded program's folder."""
+    if isinstance(model, str | os.PathLike) and model and not resume:
+        program = saved_program(Path(model))
+    if program is not None or check is not None or rerun:
+        if resume or take is not None:
+            raise InputError(
+                "--resume and --take work on a saved search, and run no program. Give them with "
+                "nothing but its folder, as in onnxprof tune --resume FOLDER --take 3."
+            )
+        return tune_program(run, program or (), settings, asked, check, rerun)
+    if resume and (saved := saved_program(resume, resuming=True)):
+        return resume_program(run, resume, saved, settings, asked, take)
+    return tune(run, model, settings, asked, examples, resume, take)
 
 
 def tune(
@@ -165,15 +187,15 @@ def _watching_the_start(
         timer.cancel()
 
 
-def _originals(planner: Planner, source: Source) -> dict[str, Original]:
+def _originals(planner: Planner, source: Source) -> dict[str, export.Original]:
     """Hash each model that best.py opens, and return them by the name of their function."""
     models = {"session": planner.model}
     if planner.host.settings.generate:
         models |= generation_for(planner.model, planner.host.context.scratch).companions
-    known, originals = {Path(source.file): source.sha256}, {}
+    known, is_given, originals = {Path(source.file): source.sha256}, bool(source.given), {}
     for function, model in models.items():
         digest = known.get(model.source) or content_hash(model.source)
-        originals[function] = original_of(model.name, model.source, bool(source.given), digest)
+        originals[function] = export.original_of(model.name, model.source, is_given, digest)
     return originals
 
 
@@ -181,7 +203,7 @@ def _hand_over(
     run: Run,
     recording: TuneRecording,
     winner: Winner,
-    originals: Mapping[str, Original],
+    originals: Mapping[str, export.Original],
     fixed_threads: bool,
 ) -> None:
     """Add the winner's files, and best.py with the measured session config, to the result."""
@@ -197,9 +219,9 @@ def _hand_over(
     code = config.code(cpus)
 
     hashes = {function: opened.hashes for function, opened in originals.items()}
-    hashes["session"] = file_hashes(file, folder) if file else original.hashes
+    hashes["session"] = export.file_hashes(file, folder) if file else original.hashes
     digests = (digest for files in hashes.values() for digest in files.values())
-    heading = with_keyed_cache(config, digests).module(cores)
+    heading = export.with_keyed_cache(config, digests).module(cores)
     if workers := plan.case.workers:
         line = f"WORKERS = {workers}  # Call the one session from this many threads."
         code, heading = f"{code}\n{line}", f"{heading}\n\n{line}\n"
@@ -212,8 +234,8 @@ def _hand_over(
     # A program is taken to open the model with the runtime's defaults.
     threads = None if fixed_threads else plan.host.machine.cores
     plain = config_for(Case("", CPU.name, threads=threads, opt="all"), model, Settings(), ())
-    swap = Swap(original, plain, config, file, wide_sums, fixed_threads=fixed_threads)
-    module = best_module(heading, [swap] if swap.changes else [], (), folder, checks)
+    swap = export.Swap(original, plain, config, file, wide_sums, fixed_threads=fixed_threads)
+    module = export.best_module(heading, [swap] if swap.changes else [], (), folder, checks)
     recording.conclude(
         changed_model=bool(file), code=code, module=module, settings=config.as_data(cpus)
     )

@@ -49,10 +49,6 @@ UNCHECKED = "the program was not run with it, so --check has not passed"
 # Why a program was not run with its winners, unless the user allowed that.
 NO_RERUN = "--rerun was not given"
 RECORDED_EARLIER = "the program was recorded earlier"
-ONLY_THE_FOLDER = (
-    "--resume and --take work on a saved search, and run no program. Give them with nothing but "
-    "its folder, as in onnxprof tune --resume FOLDER --take 3."
-)
 
 
 @dataclass(frozen=True)
@@ -61,6 +57,10 @@ class Block:
 
     folder: Path
     ending: Ending
+
+
+# A program to tune: its command, or what was recorded of it.
+Tunable = Sequence[str] | Block | RunRecording
 
 
 def saved_program(path: Path, resuming: bool = False) -> RunRecording | None:
@@ -96,7 +96,7 @@ def _request(settings: Settings, asked: Mapping[str, Any]) -> TuneRequest:
 
 def tune_program(
     run: Run,
-    target: Sequence[str] | Block | RunRecording,
+    target: Tunable,
     settings: Settings,
     asked: Mapping[str, Any],
     check: str | None = None,

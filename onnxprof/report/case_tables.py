@@ -130,9 +130,8 @@ def input_table(tables: Tables, index: int) -> Table:
 
 def experiment_tables(tables: Tables) -> list[Table]:
     """Return a table of the what-if experiments for each case that ran any."""
-    return [
-        _experiment_table(tables, i) for i, m in enumerate(tables.measurements) if m.experiments
-    ]
+    indices = [index for index, m in enumerate(tables.measurements) if m.experiments]
+    return [_experiment_table(tables, index) for index in indices]
 
 
 def _experiment_table(tables: Tables, index: int) -> Table:

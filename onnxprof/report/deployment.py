@@ -58,10 +58,8 @@ def rate_sentences(tables: Tables) -> Iterator[str]:
 
 def memory_table(tables: Tables, index: int) -> Table:
     measurement, row = tables.measurements[index], tables.cases.iloc[index]
-    title, headings = (
-        titled("Memory, in MB", tables, index),
-        ["<part", "from the graph", "measured"],
-    )
+    title = titled("Memory, in MB", tables, index)
+    headings = ["<part", "from the graph", "measured"]
     if not (held := measurement.resident):
         return Table(title, headings, [])
     loaded, calling = held.loaded_mb - held.runtime_mb, held.calling_peak_mb - held.fed_mb

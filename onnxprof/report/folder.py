@@ -152,15 +152,12 @@ def _quietly(remove: Callable[[], None]) -> None:
 
 def _make_new(wanted: Path) -> Path:
     """Create the folder, numbered if its name is taken, even by a run that starts this instant."""
-    path = wanted
-    for number in itertools.count(2):
-        try:
+    path, numbers = wanted, itertools.count(2)
+    while True:
+        with suppress(FileExistsError):
             path.mkdir(parents=True)
-        except FileExistsError:
-            path = wanted.with_name(f"{wanted.name}-{number}")
-        else:
-            break
-    return path
+            return path
+        path = wanted.with_name(f"{wanted.name}-{next(numbers)}")
 
 
 def folder_for(
@@ -194,9 +191,8 @@ def folder_with(recording: Recording, out: FilePath | None, name: str) -> Folder
 def saved_files(recording: Recording, path: FilePath) -> list[Path]:
     """Return the files beside a saved result that cannot be rebuilt from it, like best.onnx."""
     folder, own_names = _folder_of(path).absolute(), kind_module(recording.kind).VIEW.file_names
-    files = [
-        folder / name for name in FILE_NAMES if name in own_names and (folder / name).is_file()
-    ]
+    playback = (folder / name for name in FILE_NAMES if name in own_names)
+    files = [file for file in playback if file.is_file()]
     if isinstance(recording, ProgramTuneRecording) and (folder / MODELS_FOLDER).is_dir():
         files.append(folder / MODELS_FOLDER)
     changed = isinstance(recording, TuneRecording) and recording.result.changed_model

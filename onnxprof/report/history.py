@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -95,9 +96,7 @@ class History:
 
     def _benchmarks(self) -> Iterator[dict[str, Any]]:
         """Yield the newest commit's figures, in the format of github-action-benchmark."""
-        newest = max(
-            (series.points[-1] for series in self._series), key=lambda point: point.created
-        )
+        newest = max((series.points[-1] for series in self._series), key=attrgetter("created"))
         for series in self._series:
             key, point = series.key, series.points[-1]
             if point.commit != newest.commit:
@@ -118,11 +117,9 @@ class History:
     @cached_property
     def _named(self) -> list[tuple[Series, str]]:
         """Each series with a name that tells it from the others. Those with steps come first."""
-        named = []
+        named, keys = [], [asdict(series.key) for series in self._series]
         for series in sorted(self._series, key=lambda series: not series.steps):
-            alike = [
-                asdict(other.key) for other in self._series if other.key.case == series.key.case
-            ]
+            alike = [key for key in keys if key["case"] == series.key.case]
             own = asdict(series.key)
             words = [own[field] for field in own if any(key[field] != own[field] for key in alike)]
             named.append((series, ", ".join(filter(None, [series.key.case, *words]))))
@@ -130,15 +127,13 @@ class History:
 
     @cached_property
     def _summary(self) -> Summary:
-        points = sorted(self._points, key=lambda point: point.created)
+        points = sorted(self._points, key=attrgetter("created"))
         results = counted(len({point.result for point in points}), "result")
         steps = [(step, name) for series, name in self._named for step in series.steps]
         steps.sort(key=lambda pair: pair[0].point.created, reverse=True)
-        enough = any(
-            len(series.having("latency_ms")) >= 2 * LEAST_RESULTS for series in self._series
-        )
+        longest = max(len(series.having("latency_ms")) for series in self._series)
         none = f"No step is beyond the noise with {LEAST_RESULTS} results on each side."
-        none = none if enough else "There are too few results for a step."
+        none = none if longest >= 2 * LEAST_RESULTS else "There are too few results for a step."
         failed = [
             f"{name}: the newest result, {series.points[-1].result}, failed: {why.rstrip('.')}."
             for series, name in self._named
@@ -167,9 +162,8 @@ class History:
         return Table.of("Each case on each machine", cells, most=MOST_ROWS)
 
     def _notes(self) -> Iterator[str]:
-        if short := [
-            name for series, name in self._named if len(series.points) < 2 * LEAST_RESULTS
-        ]:
+        short = [name for series, name in self._named if len(series.points) < 2 * LEAST_RESULTS]
+        if short:
             yield (
                 f"A step needs {LEAST_RESULTS} results on each side, which these do not have yet: "
                 f"{some(short, 2, '; ')}."

@@ -100,15 +100,8 @@ def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Tab
     if odd := [f"{name} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
         notes.append(f"The odd ones out, against the usual time in their group: {some(odd)}.")
     title, members = titled("Slowest kernels", tables, index), [row.members for row in rows]
-    return Table.of(
-        title,
-        columns,
-        " ".join(notes),
-        per_case=True,
-        legend=KERNEL_LEGEND,
-        most=most,
-        members=members,
-    )
+    table = Table.of(title, columns, " ".join(notes), legend=KERNEL_LEGEND, members=members)
+    return replace(table, per_case=True, most=most)
 
 
 def _group_name(row: Any) -> str:

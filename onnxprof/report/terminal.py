@@ -4,6 +4,7 @@ import io
 import re
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -13,13 +14,19 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from onnxprof.report.summary import Summary, Table, finding_parts
-from onnxprof.text import printable
+from onnxprof.text import counted, printable
 
 WIDTH = 100
 # The room that a column of names needs, and that between two columns.
 LEAST_TEXT, GAP = 12, 2
 BULLET = " - "
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
+# The most lines to print for up to this many cases. The report's path comes after them.
+MOST_LINES, CASES = 58, 8
+# In a narrower terminal than this, the text gets longer and loses nothing more.
+NARROWEST = 80
+# The findings, notes and rows of layers to show. Each is tried until the text fits.
+_LEVELS = ((3, 6, 5), (3, 3, 5), (2, 3, 5), (2, 2, 4), (2, 1, 3), (1, 1, 3), (1, 0, 3), (1, 0, 1))
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -36,6 +43,11 @@ def _wrapped(text: str, width: int, style: str = "", bullet: str = "") -> list[R
 
 def _unbroken(text: str, style: str = "") -> Text:
     return Text(printable(text), style, no_wrap=True, overflow="ignore")
+
+
+def _paragraph(texts: list[str], width: int, style: str = "") -> list[RenderableType]:
+    lines = [line for text in texts for line in _wrapped(text, width, style)]
+    return ["", *lines] if texts else []
 
 
 def _list(heading: str, items: list[list[RenderableType]]) -> list[RenderableType]:
@@ -96,9 +108,7 @@ def _table(table: Table, width: int) -> list[RenderableType]:
 def draw(summary: Summary, width: int) -> Group:
     parts: list[RenderableType] = [_text(summary.title, "bold"), _text(summary.conditions, "dim")]
     for texts, style in ((summary.warnings, "yellow"), (summary.headlines, "bold")):
-        parts += ["", *(line for text in texts for line in _wrapped(text, width, style))] * bool(
-            texts
-        )
+        parts += _paragraph(texts, width, style)
     for text, command in summary.offers:
         parts += ["", *_wrapped(text, width), _unbroken(f"  {command}")]
     findings = [
@@ -109,12 +119,10 @@ def draw(summary: Summary, width: int) -> Group:
     parts += _list("Findings", findings)
     for table in [*summary.overview, *summary.details]:
         parts += _table(table, width)
-    parts += _list(
-        "Not measured", [_wrapped(line, width, "red", BULLET) for line in summary.problems]
-    )
+    problems = [_wrapped(line, width, "red", BULLET) for line in summary.problems]
+    parts += _list("Not measured", problems)
     parts += _list("Notes", [_wrapped(line, width, bullet=BULLET) for line in summary.notes])
-    footer = [line for text in summary.footer for line in _wrapped(text, width)]
-    return Group(*parts, *(["", *footer] if footer else ()))
+    return Group(*parts, *_paragraph(summary.footer, width))
 
 
 def plain_text(summary: Summary, width: int = WIDTH) -> str:
@@ -123,3 +131,33 @@ def plain_text(summary: Summary, width: int = WIDTH) -> str:
     console.print(draw(summary, width), crop=False)
     lines = [line.rstrip() for line in buffer.getvalue().replace("\xa0", " ").splitlines()]
     return "\n".join(lines + (["", summary.code] if summary.code else []))
+
+
+def at_a_glance(summary: Summary, width: int) -> Summary:
+    """Shorten a summary to what is shown without --verbose, which fits on about one screen."""
+    rows = sum(len(table.rows) for table in summary.overview)
+    room = MOST_LINES + max(rows - CASES, 0)
+    for level in _LEVELS:
+        short = _shortened(summary, *level)
+        if len(plain_text(short, max(width, NARROWEST)).splitlines()) <= room:
+            break
+    return short
+
+
+def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summary:
+    def bare(table: Table) -> Table:
+        return replace(table, legend="", rows=table.rows[: rows if table.most else None], most=None)
+
+    left = {"finding": len(summary.findings) - findings, "note": len(summary.notes) - notes}
+    more = [counted(count, f"more {noun}") for noun, count in left.items() if count > 0]
+    more += ["the full tables"] * bool(summary.details)
+    listed = " and ".join(filter(None, [", ".join(more[:-1]), *more[-1:]]))
+    return replace(
+        summary,
+        # The next command stands at the end, where it can be copied.
+        findings=[replace(finding, command="") for finding in summary.findings[:findings]],
+        overview=[replace(table, legend="") for table in summary.overview],
+        details=list(map(bare, summary.glance)),
+        notes=summary.notes[:notes],
+        footer=[*summary.lines, *[f"--verbose adds {listed}."] * bool(more)],
+    )

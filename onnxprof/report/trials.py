@@ -8,9 +8,11 @@ from msgspec.structs import asdict
 
 from onnxprof.bench.number_format import error_text, factor, number
 from onnxprof.bench.statistics import Estimate
+from onnxprof.profiler.tables import Tables
 from onnxprof.redaction import shell_line, with_tilde
 from onnxprof.report.case_tables import drop_cell
 from onnxprof.report.summary import Table
+from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome, Trial
 from onnxprof.text import some
@@ -21,6 +23,11 @@ from onnxprof.tuner.pareto_front import fastest_unproven
 def speed_up(trial: Trial) -> Estimate:
     """Return how many times as fast a trial's candidate was as the best until then."""
     return Estimate(trial.ratio or 1, trial.ratio_low, trial.ratio_high).inverse()
+
+
+def without_load(tables: Tables) -> dict[int, Measurement]:
+    """Return the measured cases whose calls ran back to back, by their index."""
+    return {i: tables.measurements[i] for i, case in tables.measured.items() if not case.workers}
 
 
 def fix_rows(trials: list[Trial], model: str) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from onnxprof.errors import InputError
 from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.pictures import Preprocessing
 from onnxprof.inputs.user_data import Reader
-from onnxprof.report import glance
+from onnxprof.report import terminal
 from tests import graphs
 from tests.decoders import Decoder
 from tests.inputs.shortcuts import no_peaks  # noqa: F401
@@ -174,7 +174,7 @@ def test_a_kept_models_files_are_neither_samples_nor_skipped():
 @pytest.mark.usefixtures("no_report", "no_peaks")
 @pytest.mark.parametrize("generates", [False, True])
 def test_skipped_files_are_named_even_where_no_note_fits(generates, capsys, monkeypatch):
-    monkeypatch.setattr(glance, "MOST_LINES", 0)
+    monkeypatch.setattr(terminal, "MOST_LINES", 0)
     model = graphs.save(Decoder(layers=1).whole() if generates else graphs.mlp(), Path("m.onnx"))
     folder = folder_of("a.npy notes.txt", *(((1, 5), "i8") if generates else ((1, 64), "f4")))
     words = [str(model), "--inputs", str(folder), "--provider", "cpu", *BRIEFLY, "--out", "out"]

@@ -9,7 +9,7 @@ from onnxprof.profiler.comparison import comparison_table, pair_changes, real_ch
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import FONT_PT, Chart, case_link, log_axis, new_chart
 from onnxprof.report.charts.styles import COLOURS, GREY, Style, style
-from onnxprof.report.trials import speed_up
+from onnxprof.report.trials import speed_up, without_load
 from onnxprof.results.recording import CompareRecording, TuneRecording
 from onnxprof.results.tune import Outcome
 from onnxprof.tuner.limits import NO_DROP, excess, latency_front, over_limits
@@ -62,9 +62,7 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
     if not tables.measured:
         return None
     request, result = tables.recording.request, tables.recording.result
-    measured = {
-        i: tables.measurements[i] for i, case in tables.measured.items() if not case.workers
-    }
+    measured = without_load(tables)
     over = [index for index in measured if excess(measured[index], request) > 1]
     groups: dict[str, tuple[list[Any], Style]] = {
         "frontier": (latency_front(measured), _FRONT),

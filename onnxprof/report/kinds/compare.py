@@ -58,9 +58,8 @@ class ComparisonView(View[CompareRecording]):
                 text = f"{where}{_VERDICTS[outcome]}: B takes {factor(estimate)} A's time."
                 summary.headlines.append(text + _cause(changes, outcome))
                 real = real_changes(changes)
-                summary.details += [
-                    _changes(real, level, where) for level in real["level"].unique()
-                ]
+                for level in real["level"].unique():
+                    summary.details.append(_changes(real, level, where))
             elif set(self.recording.pairs[index]) <= tables.measured.keys():
                 summary.headlines.append(
                     f"{where}Which is faster cannot be told: too few calls were undisturbed. "
@@ -140,9 +139,7 @@ def _title(tables: Tables[CompareRecording]) -> str:
     for position, (side, case) in enumerate(zip("ab", cases, strict=True)):
         words = [word for name, word in case.words().items() if name in shown | {"model"}]
         words[0] = some(tables.measurements[pair[position]].case.model for pair in recording.pairs)
-        words += [
-            f"{key[2:]}={text}" for key, text in keyed.items() if key[:2].lower() == f"{side}:"
-        ]
+        words += [f"{key[2:]}={keyed[key]}" for key in keyed if key[:2].lower() == f"{side}:"]
         words += [settings.python[position]] if len(settings.python) == 2 else []
         names.append(f"{side.upper()}: {', '.join(words)}")
     return " against ".join(names)

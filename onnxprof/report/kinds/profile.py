@@ -90,10 +90,8 @@ class ProfileView(View):
         if timed:
             of_findings = (i for finding in summary.findings for i in timed if i == finding.case)
             summary.leading = [kernel_tables.types_at_a_glance(tables, timed[:GLANCE_COLUMNS])]
-            summary.glance = [
-                *summary.leading,
-                slowest_kernels(tables, next(of_findings, timed[0])),
-            ]
+            slowest = slowest_kernels(tables, next(of_findings, timed[0]))
+            summary.glance = [*summary.leading, slowest]
         if self._pairs_with_modules:
             summary.glance[1] = self._pairs_with_modules[0].table()
         summary.lines = [deployment.memory_line(tables, i) for i in deployment.largest_case(tables)]

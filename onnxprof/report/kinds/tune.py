@@ -31,14 +31,7 @@ from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome, Trial
 from onnxprof.runtime.literals import with_model_in
 from onnxprof.runtime.output_error import ROUNDING
-from onnxprof.tuner.limits import (
-    cost_ratio,
-    excess,
-    lacks_clean_calls,
-    latency_front,
-    over_limits,
-    tail_ms,
-)
+from onnxprof.tuner import limits
 from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.pareto_front import pareto_front
 
@@ -62,8 +55,8 @@ class TuningView(View[TuneRecording]):
 
     def summarize(self) -> Summary:
         summary, tables, search = self.start_summary(), self.tables, self.recording
-        result, limits = search.result, " and ".join(_limits(search))
-        summary.title += f": the {_GOALS[search.request.goal]}" + (limits and f" with {limits}")
+        result, within = search.result, " and ".join(_limits(search))
+        summary.title += f": the {_GOALS[search.request.goal]}" + (within and f" with {within}")
         if result.best is not None and result.default is not None:
             summary.headlines = list(_winner_headlines(tables, result.default, result.best))
             summary.offers = list(self._offers())
@@ -76,7 +69,7 @@ class TuningView(View[TuneRecording]):
                 "programs, or raise --budget."
             ]
         elif result.nearest_miss is not None:
-            over = over_limits(tables.measurements[result.nearest_miss], search.request)
+            over = limits.over_limits(tables.measurements[result.nearest_miss], search.request)
             miss = f"Nearest miss: {_figures(tables, result.nearest_miss)} It is {over}."
             summary.headlines = ["No setting meets the limits.", miss]
         summary.overview = [
@@ -123,7 +116,7 @@ class TuningView(View[TuneRecording]):
 
     def report_tables(self) -> list[Table]:
         tables, listed = self.tables, _leading_cases(self.tables)
-        fixed = [i for i, case in tables.measured.items() if case.fixes and not case.workers]
+        fixed = [i for i, m in trials.without_load(tables).items() if m.case.fixes]
         return [latency_table(tables, "Trials of fixes", [i for i in fixed if i not in listed])]
 
     def deliverable(self) -> Deliverable:
@@ -201,7 +194,7 @@ def _winner_headlines(tables: Tables[TuneRecording], default: int, best: int) ->
     if request.goal == "throughput" and not search.settings.generate:
         yield BACK_TO_BACK
     if taken := trials.taken_sentence(search):
-        over = over_limits(winner, request)
+        over = limits.over_limits(winner, request)
         yield taken + (over and f" As built now, it is {over}.")
     yield from validation_sentences(search)
     is_exact = winner.output_error is not None and winner.output_error <= ROUNDING
@@ -215,12 +208,9 @@ def _winner_headlines(tables: Tables[TuneRecording], default: int, best: int) ->
 def _leading_cases(tables: Tables[TuneRecording]) -> set[int | None]:
     """Return the cases on the Pareto front, the default, and the best or the nearest miss."""
     request, result = tables.recording.request, tables.recording.result
-    eligible = {
-        i: tables.measurements[i]
-        for i, case in tables.measured.items()
-        if not case.workers and (not case.fixes or excess(tables.measurements[i], request) <= 1)
-    }
-    return {*latency_front(eligible), result.default, result.best, result.nearest_miss}
+    timed = trials.without_load(tables)
+    allowed = {i: m for i, m in timed.items() if not m.case.fixes or limits.excess(m, request) <= 1}
+    return {*limits.latency_front(allowed), result.default, result.best, result.nearest_miss}
 
 
 def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
@@ -231,19 +221,15 @@ def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
 
     def note(index: int) -> str:
         measurement = tables.measurements[index]
-        over = (
-            "disturbed"
-            if lacks_clean_calls(measurement)
-            else over_limits(measurement, search.request)
-        )
+        is_disturbed = limits.lacks_clean_calls(measurement)
+        over = "disturbed" if is_disturbed else limits.over_limits(measurement, search.request)
         words = [roles.get(index), over, "default" if index == result.default else ""]
         return ", ".join(filter(None, words))
 
     def listed(heading: str, indices: list[int]) -> Table:
         return latency_table(tables, heading, indices, **{"<note": map(note, indices)})
 
-    timed = [index for index, case in tables.measured.items() if not case.workers]
-    timed.sort(key=lambda index: tables.cases["latency_ms"][index])
+    timed = sorted(trials.without_load(tables), key=lambda index: tables.cases["latency_ms"][index])
     # The other cases that tried a fix are in a table that only the report has.
     others = [index for index in timed if index not in leading and not tables.measured[index].fixes]
     heading = "The latency-throughput frontier, and the default"
@@ -261,13 +247,13 @@ def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
 def _figures(tables: Tables[TuneRecording], index: int) -> str:
     """Describe a case's settings, latency, throughput and error in one line."""
     measurement = tables.measurements[index]
-    measurement = measurement if lacks_clean_calls(measurement) else trusted(measurement)
+    measurement = measurement if limits.lacks_clean_calls(measurement) else trusted(measurement)
     case, estimate = measurement.case, tables.trusted[index] or tables.latencies[index]
     assert estimate
     hidden = ("model", "host", "variant")
     settings = [word for name, word in case.words().items() if name not in hidden]
     tail = "p95" if p95(measurement) else "slowest call"
-    parts = [f"{number(estimate.value)} ms", f"{tail} {number(tail_ms(measurement))} ms"]
+    parts = [f"{number(estimate.value)} ms", f"{tail} {number(limits.tail_ms(measurement))} ms"]
     if speed := tokens_per_s(measurement):
         parts.append(f"first token {number(first_token_ms(measurement))} ms")
         parts.append(f"{number(speed)} tokens/s")
@@ -299,7 +285,7 @@ def _gain_sentence(tables: Tables[TuneRecording], default: int, best: int) -> st
         return "That is the default: no other setting was confirmed to be faster."
     request, result = tables.recording.request, tables.recording.result
     before, after = tables.measurements[default], tables.measurements[best]
-    cost, basis = cost_ratio(before, after, request)
+    cost, basis = limits.cost_ratio(before, after, request)
     if result.out_of_time or (result.unconfirmed and cost is None):
         # The trials chose it, so their figures flatter it.
         return (

@@ -198,18 +198,15 @@ def _models_table(recording: ProgramTuneRecording) -> Table:
     sessions, validation = recording.program.sessions, recording.validation
     searches, edited = _searches(recording), {edit.model for edit in validation.edits}
     program_wide = [trial.name for trial in validation.trials if trial.status is Outcome.KEPT]
+    tuned = [stats for stats in sessions if stats.model in {*searches, *edited}]
     rows = []
-    for stats in [stats for stats in sessions if stats.model in {*searches, *edited}] or sessions[
-        :1
-    ]:
+    for stats in tuned or sessions[:1]:
         changes, figures = program_wide if stats.model in edited else [], ["", "", ""]
         search = searches.get(stats.model)
         if search and search.result.winner and search.result.best is not None:
             changes = [*(change.name for change in search.result.winner), *changes]
-            ratio, score = (
-                results.replayed_ratio(search),
-                search.measurements[search.result.best].score,
-            )
+            ratio = results.replayed_ratio(search)
+            score = search.measurements[search.result.best].score
             speed_up = factor(ratio.inverse()) if ratio else "not confirmed"
             figures = [speed_up, drop_cell(score), score.metric if score else ""]
         listed = " + ".join(dict.fromkeys(changes)) or "none"
