@@ -86,17 +86,19 @@ class GraphDiagnostic(Diagnostic):
     observe: Callable[[Node, Mapping[str, Any]], str] | None = None
 
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
-        latency = tables.trusted[index]
+        latency_ms = latency.value if (latency := tables.trusted[index]) else 0
         for match in tables.measurements[index].causes:
             if match.key != self.key:
                 continue
             affected_ms, cost = math.nan, ""
-            if index in tables.timed and latency and not self.observe:
+            if index in tables.timed and not self.observe:
                 affected_ms = tables.layers_ms(index, match.layers)
                 if self.affected_ms:
                     affected_ms = self.affected_ms(tables, index, match.layers)
                 # The kernels are timed in another process, so their sum can exceed the latency.
-                share = affected_ms / max(latency.value, tables.kernels_of[index]["time_ms"].sum())
+                share = affected_ms / max(
+                    latency_ms, tables.kernels_of[index]["time_ms"].sum(), 1e-9
+                )
                 if share < self.least_share:
                     continue
                 if not self.calls_per_load:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from onnxprof.bench.number_format import number
 from onnxprof.bench.statistics import SESSION_LUCK, Estimate, one_process_ratio, verdict
-from onnxprof.results.experiment import Experiment
+from onnxprof.results.measurement import Experiment
 from onnxprof.text import counted
 
 if TYPE_CHECKING:

@@ -25,8 +25,7 @@ from onnxprof.profiler.model_context import ModelContext
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.profiler.tune_command import tune_command
 from onnxprof.results import columns
-from onnxprof.results.experiment import Experiment
-from onnxprof.results.measurement import Cause, Measurement
+from onnxprof.results.measurement import Cause, Experiment, Measurement
 from onnxprof.results.program import Program
 from onnxprof.results.recording import RunRecording
 from onnxprof.runtime.devices.providers import is_pytorch

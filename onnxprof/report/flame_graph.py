@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from onnxprof.bench.number_format import duration, percent
-from onnxprof.profiler.program.functions import functions_of
+from onnxprof.profiler.program.tables import functions_of
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.icicle import LEAST_SHARE, IcicleBox, icicle
 from onnxprof.results.program import STANDARD, Function

@@ -9,7 +9,6 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from onnxprof.results.case import Case
-from onnxprof.results.experiment import Experiment
 from onnxprof.results.score import Score
 from onnxprof.results.turn import LoadInterval, Turn
 
@@ -180,6 +179,28 @@ class Operator(Struct, frozen=True, omit_defaults=True):
     error: float | None = None
     # The layers of the user's model that have this shape.
     layers: list[str] = []
+
+
+class Experiment(Struct, frozen=True, omit_defaults=True):
+    """The times with and without one change, which was made to find out why a call is slow."""
+
+    # The key of a pass, or of a diagnostic.
+    key: str
+    # Words for the change, which complete "a call takes 3 ms ...".
+    change: str
+    # The time as it was and with the change, for each undisturbed round.
+    before_ms: list[float]
+    after_ms: list[float]
+    # Whether the pass keeps the outputs. It is empty if the change is no pass.
+    effect: Literal["", "exact", "lossy"] = ""
+    # The layers that were extracted from the model and timed. Without any, whole calls were timed.
+    extracted: list[str] = field(default_factory=list, name="lifted")
+    # The layers that the change applies to: the extracted ones, and others like them.
+    layers: list[str] = []
+    # Words for `{detail}` in the diagnostic's sentences.
+    detail: str = ""
+    # How many whole calls one time stands for.
+    calls: int = 1
 
 
 class Measurement(Struct, frozen=True, omit_defaults=True):

@@ -10,8 +10,7 @@ from onnxprof.bench.scheduler import Schedule
 from onnxprof.profiler.correction import kernel_times
 from onnxprof.profiler.experiments import is_promising, ratio_of, winners
 from onnxprof.profiler.profile import profile_cases
-from onnxprof.results.experiment import Experiment
-from onnxprof.results.measurement import Kernel, Measurement
+from onnxprof.results.measurement import Experiment, Kernel, Measurement
 from onnxprof.runtime.plan import Plan
 from onnxprof.tuner.costs import PROFILED_CALLS
 from onnxprof.tuner.fixes import Fix

@@ -10,7 +10,7 @@ from onnxprof.bench.comparison import compare
 from onnxprof.bench.samplers import PRECISE, in_workers
 from onnxprof.bench.scheduler import Schedule
 from onnxprof.errors import InputError
-from onnxprof.inputs.sources.modules import module_file
+from onnxprof.inputs.sources.model_files import module_file
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import OUT_OF_TIME, AgainstPyTorch

@@ -73,8 +73,8 @@ def try_only(fix, monkeypatch):
     explore = tuner.explore
 
     def narrowed(subject, proposers, *arguments, **named):
-        def propose(log):
-            return [p for proposer in proposers for p in proposer(log) if p.change.name == fix]
+        def propose():
+            return [p for proposer in proposers for p in proposer() if p.change.name == fix]
 
         explore(subject, [propose], *arguments, **named)
 

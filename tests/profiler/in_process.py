@@ -1,5 +1,6 @@
 """Maps and diagnoses a model's real kernels in this process, with times that the test chooses."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -68,7 +69,9 @@ def measured(proto, feed=None, opt="all", call_us=lambda traced: 100, **fields):
         save_arrays(folder / "inputs.npz", feed)
         host = working_host(make_settings({"provider": "cpu"}), Context(folder))
         plan = Plan(case, host, model, model, folder / "inputs.npz", shapes)
-        return with_causes(plan.knowing(with_kernels(plan, tracing.with_turns(times_us[None]), {})))
+        averages = dataclasses.replace(tracing.averages, self_us=times_us[None])
+        tracing = dataclasses.replace(tracing, averages=averages)
+        return with_causes(plan.knowing(with_kernels(plan, tracing, {})))
 
 
 def mapped(proto, feed=None, **options):

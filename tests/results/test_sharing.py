@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import onnxprof
 from onnxprof.cli import main
-from onnxprof.results.experiment import Experiment
+from onnxprof.results.measurement import Experiment
 from onnxprof.results.program import Program
 from onnxprof.results.program_validation import ProgramValidation
 from onnxprof.results.recording import ProgramTuneRecording, TuneRecording

@@ -4,8 +4,7 @@ from collections import Counter
 import pytest
 
 from onnxprof.errors import InputError
-from onnxprof.runtime.timers.node_times import device_finished, judge_timing
-from onnxprof.runtime.timers.trace import TracedKernel
+from onnxprof.runtime.timers.trace import TracedKernel, device_finished, judge_timing
 from onnxprof.runtime.timers.trace_reader import read_trace
 from tests.running import FIXTURES
 

@@ -16,7 +16,7 @@ from onnxprof.profiler.experiments import no_gain_text, winners
 from onnxprof.profiler.findings import findings_table
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.result import wrap
-from onnxprof.results.experiment import Experiment
+from onnxprof.results.measurement import Experiment
 from onnxprof.tuner.experiments import child, schedule
 from onnxprof.tuner.experiments.timer import ExperimentTimer
 from tests import graphs

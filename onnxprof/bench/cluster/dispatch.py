@@ -197,7 +197,7 @@ class _Dispatcher:
         elif size != path.stat().st_size:
             self.context.progress(f"Sending {path.name} to {self.host_of[worker]}", None)
             with path.open("rb") as file:
-                for offset in range(0, path.stat().st_size, CHUNK_BYTES):
+                for offset in range(0, path.stat().st_size or 1, CHUNK_BYTES):
                     ask(remote.write_chunk, offset, file.read(CHUNK_BYTES))
         return str(there)
 

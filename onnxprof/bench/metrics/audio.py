@@ -10,7 +10,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, finite_floats, is_float
+from onnxprof.bench.metrics.metric import (
+    Arrays,
+    Example,
+    Metric,
+    SampleScore,
+    finite_floats,
+    is_float,
+)
 from onnxprof.text import named
 
 WINDOW, HOP, BANDS = 512, 128, 40
@@ -62,7 +69,7 @@ class Audio(Metric):
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
         return finite_floats(outputs[self.output].ravel())
 
-    def match(self, answer: Any, truth: Any) -> Match:
+    def match(self, answer: Any, truth: Any) -> SampleScore:
         shorter, longer = sorted((len(answer), len(truth)))
         if 2 * shorter <= longer:
             return float(not longer), 1

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from onnxprof.bench.metrics.classes import are_probabilities, within_0_and_1
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float
+from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore, is_float
 from onnxprof.runtime.output_error import SCORE_NAMES
 from onnxprof.text import named
 
@@ -154,7 +154,7 @@ class Boxes(Metric):
             boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
         return Detections(boxes, best[kept], classes[kept])
 
-    def match(self, answer: Detections, truth: Detections) -> Match:
+    def match(self, answer: Detections, truth: Detections) -> SampleScore:
         lost, added = truth.missing_from(answer), answer.missing_from(truth)
         count = len(truth.confident()) + added
         return 1 - (lost + added) / max(count, 1), count

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxprof.bench.metrics.metric import Match
+from onnxprof.bench.metrics.metric import SampleScore
 from onnxprof.errors import InputError
 from onnxprof.runtime.output_error import FEATURE_NAMES, SCORE_NAMES
 from onnxprof.text import named
@@ -45,7 +45,7 @@ def as_classes(label: Any, classes: int | None) -> Any:
     return np.where(label < 0, NO_LABEL, indices) if classes else indices
 
 
-def match_classes(answer: Any, truth: Any) -> Match:
+def match_classes(answer: Any, truth: Any) -> SampleScore:
     """Return the share of the labelled positions that have the right class, and their number."""
     if answer.shape != truth.shape:
         return 0, truth.size

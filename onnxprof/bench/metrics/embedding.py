@@ -10,7 +10,14 @@ from typing import Any, Self
 import numpy as np
 
 from onnxprof.bench.metrics.classes import EMBEDDING_STEP
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, finite_floats, unpadded
+from onnxprof.bench.metrics.metric import (
+    Arrays,
+    Example,
+    Metric,
+    SampleScore,
+    finite_floats,
+    unpadded,
+)
 from onnxprof.text import named, rounded_down
 
 FEATURES = "embed(ding)?s?|embs?|hidden|features?|pool(er|ed)"
@@ -41,12 +48,12 @@ class Embedding(Metric):
         vector = finite_floats(_vector(outputs[self.output], sample))
         return vector / max(np.linalg.norm(vector), 1e-30)
 
-    def match(self, answer: Any, truth: Any) -> Match:
+    def match(self, answer: Any, truth: Any) -> SampleScore:
         if answer.shape != truth.shape:
             return 0, 1
         return 1 if np.array_equal(answer, truth) else float(np.clip(answer @ truth, 0, 1)), 1
 
-    def match_all(self, answers: list[Any], truths: list[Any]) -> tuple[list[Match], str]:
+    def match_all(self, answers: list[Any], truths: list[Any]) -> tuple[list[SampleScore], str]:
         cosines = np.array([score for score, _ in map(self.match, answers, truths)], float)
         details = f"mean cosine {rounded_down(cosines.mean(), 4)}"
         count = min(NEIGHBOURS, int(NEIGHBOUR_SHARE * len(truths)))

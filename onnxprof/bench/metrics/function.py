@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric
+from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore
 from onnxprof.errors import InputError, choices
 
 Function = Callable[[Any, Any, Any], Any]
@@ -70,7 +70,7 @@ class UsersMetric(Metric):
     def read(self, outputs: Arrays, sample: Arrays) -> Example:
         return Example(outputs, sample)
 
-    def match(self, answer: Example, truth: Example) -> Match:
+    def match(self, answer: Example, truth: Example) -> SampleScore:
         # It gets copies, as it may change them.
         outputs, reference, sample = (
             Outputs({name: value.copy() for name, value in arrays.items()})

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from onnxprof.bench.metrics.classes import are_probabilities, within_0_and_1
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float
+from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore, is_float
 from onnxprof.errors import InputError
 from onnxprof.text import named
 
@@ -50,7 +50,7 @@ class Masks(Metric):
             return array
         return array.argmax(1) if self.threshold is None else array > self.threshold
 
-    def match(self, answer: Any, truth: Any) -> Match:
+    def match(self, answer: Any, truth: Any) -> SampleScore:
         if answer.shape != truth.shape:
             return 0, truth.size
         union = ((answer != 0) | (truth != 0)) & (truth >= 0)

@@ -1,5 +1,6 @@
 """The base class of the quality metrics, and the array helpers that they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from onnxprof.text import named
 # One sample's arrays by name. Each keeps its batch axis.
 Arrays = dict[str, Any]
 # A score, which is 1 for the same answer, and how much of the whole it stands for.
-Match = tuple[float, float]
+SampleScore = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Metric(ABC):
     name: ClassVar[str]
     description: ClassVar[str]
     # Without --metric, an output gets the metric of lowest rank that detects it.
-    rank: ClassVar[float]
+    rank: ClassVar[float] = math.inf
     # What results add if the quality is kept although the output error is large.
     advice_on_large_error: ClassVar[str] = ""
     # Whether a weight counts whole things, such as symbols, that are either right or wrong.
@@ -48,18 +49,21 @@ class Metric(ABC):
 
     @classmethod
     def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
-        """Return a metric for the output if it looks suitable. If `asked`, its shape is enough."""
-        return cls((output,))
+        """Return a metric for the output if it looks suitable. If `asked`, its shape is enough.
+
+        Unless a metric overrides this, it is only used where --metric names it.
+        """
+        return cls((output,)) if asked else None
 
     @abstractmethod
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
         """Return the answer that one sample's outputs give, such as a class."""
 
     @abstractmethod
-    def match(self, answer: Any, truth: Any) -> Match:
+    def match(self, answer: Any, truth: Any) -> SampleScore:
         """Score an answer against the right one."""
 
-    def match_all(self, answers: list[Any], truths: list[Any]) -> tuple[list[Match], str]:
+    def match_all(self, answers: list[Any], truths: list[Any]) -> tuple[list[SampleScore], str]:
         """Score a group of answers. Also return a phrase with any further figures to show."""
         return list(map(self.match, answers, truths)), ""
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from onnxprof.bench.metrics import selection
 from onnxprof.bench.metrics.function import Function, UsersMetric
 from onnxprof.bench.metrics.loss_bound import Losses
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric
+from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore
 from onnxprof.bench.metrics.top1 import Top1, predicted_flips
 from onnxprof.results.score import RUINED, Score
 
@@ -55,7 +55,11 @@ def split_call(call: Row, size: int, places: Iterable[int]) -> Iterator[Row]:
 
 
 def paired_score(
-    metric: str, outputs: tuple[str, ...], before: list[Match], after: list[Match], counts: bool
+    metric: str,
+    outputs: tuple[str, ...],
+    before: list[SampleScore],
+    after: list[SampleScore],
+    counts: bool,
 ) -> tuple[Score, Losses] | None:
     """Sum up each sample's match before and after a change. None if no sample has any weight."""
     old, old_weights = np.array(before, float).reshape(-1, 2).T
@@ -152,8 +156,8 @@ class _Tally:
         self._against = "function" if isinstance(metric, UsersMetric) else labels and "labels"
         # The answers of the changed model, those of the original, and what both are held against.
         self._waiting: list[tuple[Any, Any, Any]] = []
-        self._before: list[Match] = []
-        self._after: list[Match] = []
+        self._before: list[SampleScore] = []
+        self._after: list[SampleScore] = []
         self._details, self._classes = "", Counter[Any]()
         self._numbers: list[int] = []
         self._unreadable: list[bool] = []

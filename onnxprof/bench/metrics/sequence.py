@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from onnxprof.bench.metrics.classes import are_scores, as_classes, edit_distance, match_classes
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float, unpadded
+from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore, is_float, unpadded
 from onnxprof.errors import InputError
 from onnxprof.runtime.output_error import top_class
 
@@ -47,7 +47,7 @@ class DecodedSequence(Metric):
         best = (best.T if self.steps_first else best).ravel()
         return best[(np.diff(best, prepend=-2) != 0) & (best != self.blank)]
 
-    def match(self, answer: Any, truth: Any) -> Match:
+    def match(self, answer: Any, truth: Any) -> SampleScore:
         if self.by_token:
             return match_classes(answer, truth)
         length = len(truth) or len(answer)

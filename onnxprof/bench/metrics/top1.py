@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxprof.bench.metrics import classes
 from onnxprof.bench.metrics.classes import are_probabilities, as_classes, within_0_and_1
-from onnxprof.bench.metrics.metric import Arrays, Example, Match, Metric, is_float
+from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore, is_float
 from onnxprof.errors import InputError
 from onnxprof.runtime.output_error import FEATURE_NAMES, SCORE_NAMES, top_class
 from onnxprof.text import named
@@ -57,7 +57,7 @@ class Top1(Metric):
         rows = _rows(array)
         return (rows[:, 0] > self.threshold).astype(int) if rows.shape[1] == 1 else top_class(rows)
 
-    def match(self, answer: Any, truth: Any) -> Match:
+    def match(self, answer: Any, truth: Any) -> SampleScore:
         return classes.match_classes(answer, truth)
 
     def read_label(self, label: Any, example: Example) -> Any:

@@ -3,25 +3,37 @@
 For example, [3, 4.5] in place of [3, 4] is off by 0.5 in a length of 5, and scores 0.9.
 """
 
-import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from onnxprof.bench.metrics.metric import Arrays, Match, Metric, finite_floats, is_float, unpadded
+from onnxprof.bench.metrics.metric import (
+    Arrays,
+    Example,
+    Metric,
+    SampleScore,
+    finite_floats,
+    is_float,
+    unpadded,
+)
 from onnxprof.runtime.output_error import agreement, holds_numbers
 
 
 class Values(Metric):
-    name, description, rank = "values", "1 less the relative error", math.inf
+    name, description = "values", "1 less the relative error"
     counts = False
+
+    @classmethod
+    def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self:
+        return cls((output,))
 
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
         array = outputs[self.output]
         kept = unpadded(array, sample)
         return array[kept] if array.ndim > 2 and not kept.all() else array
 
-    def match(self, answer: Any, truth: Any) -> Match:
+    def match(self, answer: Any, truth: Any) -> SampleScore:
         agreed = agreement([({"": answer}, {"": truth})])
         score = max(1 - agreed.error, 0) if agreed else 0
         if not is_float(truth):

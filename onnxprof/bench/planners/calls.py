@@ -19,8 +19,7 @@ from onnxprof.inputs.pictures import preparation_for
 from onnxprof.inputs.samples import Samples
 from onnxprof.inputs.sources import zoo
 from onnxprof.inputs.sources.file_names import unreadable_configs
-from onnxprof.inputs.sources.model_files import example_inputs
-from onnxprof.inputs.sources.modules import module_file
+from onnxprof.inputs.sources.model_files import example_inputs, module_file
 from onnxprof.inputs.user_data import Reader
 from onnxprof.inputs.workload import Guess, Point, Workload
 from onnxprof.results.case import Case

@@ -204,3 +204,15 @@ def _check_export(path: Path, context: Context) -> None:
                 f"The exported model's output differs from PyTorch's by {difference:.2g}, so it is "
                 "not measured. Export it yourself and pass the .onnx file."
             )
+
+
+def module_file(source: Source, weights: str | None, context: Context) -> Path:
+    """Return the pickle of a source's module. It is never cached, since loading it runs code."""
+    if not source.given:
+        return Path(source.file).with_name(zoo.MODULE_FILE)
+    if not (path := context.scratch / f"{source.sha256}.pt").exists():
+        context.progress(f"Building {source.name} in PyTorch", None)
+        failure = f"{source.name} could not be built in PyTorch"
+        paths = {"export": source.file, "path": str(path)}
+        zoo.call_torchvision("save_torchvision", source.given, weights, failure, **paths)
+    return path

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from onnxprof.bench.number_format import duration, percent
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, ResultDiagnostic
-from onnxprof.profiler.program.functions import outside
+from onnxprof.profiler.program.tables import outside
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.program import STANDARD, Program, Stack
 from onnxprof.results.recording import RunRecording

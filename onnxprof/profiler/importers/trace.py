@@ -13,8 +13,7 @@ from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import ProfileRecording, Recording, Source
 from onnxprof.runtime.devices.providers import is_cpu, short_name
-from onnxprof.runtime.timers.node_times import judge_timing
-from onnxprof.runtime.timers.trace import Floats, Ints, Trace, TracedKernel, Tracing
+from onnxprof.runtime.timers.trace import Floats, Ints, Trace, TracedKernel, Tracing, judge_timing
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.text import counted
 

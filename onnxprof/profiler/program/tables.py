@@ -1,5 +1,6 @@
 """Builds the table of a program's sessions, and explains why a replay's time can differ."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from onnxprof.bench.number_format import duration, number, percent
 from onnxprof.bench.statistics import DRIFT, is_busy, round_medians
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.results import columns
-from onnxprof.results.program import KEPT_FOLDER, SessionStats
+from onnxprof.results.program import KEPT_FOLDER, Function, Program, SessionStats, Stack
 from onnxprof.results.recording import RunRecording
+from onnxprof.runtime.recorder.stack_sampler import CALL, IMPORT, LOAD
 from onnxprof.text import some
 
 # A replay that is further than this from the recorded time needs an explanation.
@@ -114,3 +116,30 @@ def mismatches(tables: Tables[RunRecording]) -> Iterator[str]:
             f"{stats.model} took {duration(stats.total_ms)} in the program and "
             f"{duration(again_ms)} when replayed. {why}"
         )
+
+
+def outside(program: Program) -> list[Stack]:
+    """Return the sampled stacks in which the program was not loading or calling a model."""
+    return [stack for stack in program.stacks if stack.work not in (CALL, LOAD)]
+
+
+def functions_of(program: Program, stack: Stack) -> list[Function]:
+    """Return a stack's functions, outermost first. A whole import counts as one function."""
+    imported = [Function(f"import {stack.name}".strip(), "", 0, "")] if stack.work == IMPORT else []
+    return [*(program.functions[index] for index in stack.functions), *imported]
+
+
+def functions_table(tables: Tables[RunRecording]) -> pd.DataFrame:
+    program = tables.recording.program
+    self_ms, total_ms = defaultdict[Function, float](float), defaultdict[Function, float](float)
+    for stack in outside(program):
+        functions = functions_of(program, stack) or [Function("(others)", "", 0, "")]
+        self_ms[functions[-1]] += stack.ms
+        for function in dict.fromkeys(functions):
+            total_ms[function] += stack.ms
+    rows = [
+        {"function": function.name, "file": function.file or None, "line": function.line or None}
+        | {"self_ms": self_ms[function], "total_ms": total_ms[function]}
+        for function in sorted(total_ms, key=lambda key: (-self_ms[key], -total_ms[key]))
+    ]
+    return table(rows, columns.FUNCTIONS)

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from onnxprof.bench.number_format import duration, number, percent
 from onnxprof.profiler.findings import diagnose, experiment_notes, findings_table
-from onnxprof.profiler.program.functions import functions_table
-from onnxprof.profiler.program.tables import mismatches, sessions_table
+from onnxprof.profiler.program.tables import functions_table, mismatches, sessions_table
 from onnxprof.profiler.tune_command import program_tune_command
 from onnxprof.report.case_tables import experiment_tables, latency_table
 from onnxprof.report.charts.canvas import Chart

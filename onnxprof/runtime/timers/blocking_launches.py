@@ -14,8 +14,8 @@ import numpy as np
 from onnxprof.graph.builder import layered_model
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.timers import overhead
-from onnxprof.runtime.timers.node_times import WAITING_COVERAGE
 from onnxprof.runtime.timers.overhead import ModelFiles
+from onnxprof.runtime.timers.trace import WAITING_COVERAGE
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import Interpreter, WorkerError

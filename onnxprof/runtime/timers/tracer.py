@@ -21,9 +21,15 @@ from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers import overhead
 from onnxprof.runtime.timers.device_times import Records, join
-from onnxprof.runtime.timers.node_times import plain_timing
 from onnxprof.runtime.timers.optimized_graph import read_optimized
-from onnxprof.runtime.timers.trace import Floats, Trace, TracedKernel, Tracing, extreme_samples
+from onnxprof.runtime.timers.trace import (
+    Floats,
+    Trace,
+    TracedKernel,
+    Tracing,
+    extreme_samples,
+    plain_timing,
+)
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError

@@ -15,8 +15,7 @@ from onnxprof.results.turn import LoadInterval, Turn
 from onnxprof.runtime.devices.nvidia import Gpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.kernel_timer import KernelTimer
-from onnxprof.runtime.timers.node_times import device_finished
-from onnxprof.runtime.timers.trace import Tracing
+from onnxprof.runtime.timers.trace import Tracing, device_finished
 from onnxprof.runtime.workers.calls import CallingWorker, rounded
 from onnxprof.runtime.workers.process import WorkerError
 

@@ -16,7 +16,7 @@ from onnxprof.passes.catalogue.cut_padding import LEAST_PADDING, lengths_of, mas
 from onnxprof.passes.registry import PASSES
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import LEVELS
-from onnxprof.results.experiment import Experiment
+from onnxprof.results.measurement import Experiment
 from onnxprof.results.program import Program, SessionStats
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.plan import Plan

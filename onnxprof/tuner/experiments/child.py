@@ -19,8 +19,7 @@ from onnxprof.graph.model import read_whole
 from onnxprof.passes.base import Effect
 from onnxprof.passes.editor import Editor, PassContext
 from onnxprof.passes.registry import PASSES
-from onnxprof.results.experiment import Experiment
-from onnxprof.results.measurement import Cause
+from onnxprof.results.measurement import Cause, Experiment
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.workers.process import Interpreter

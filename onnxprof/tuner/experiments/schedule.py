@@ -25,8 +25,7 @@ from onnxprof.profiler.diagnostic import WORTHWHILE, GraphDiagnostic
 from onnxprof.profiler.findings import DIAGNOSTICS, with_causes
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.profiler.tables import Tables
-from onnxprof.results.experiment import Experiment
-from onnxprof.results.measurement import Cause, Measurement
+from onnxprof.results.measurement import Cause, Experiment, Measurement
 from onnxprof.results.program import SessionStats
 from onnxprof.results.recording import ProfileRecording, Recording, RunRecording
 from onnxprof.runtime.deadline import Deadline, OutOfTime

@@ -9,7 +9,7 @@ from onnxprof.bench.comparison import compare
 from onnxprof.bench.samplers import from_times
 from onnxprof.bench.statistics import one_process_ratio
 from onnxprof.passes.base import Pass
-from onnxprof.results.experiment import Experiment
+from onnxprof.results.measurement import Experiment
 from onnxprof.runtime.deadline import Deadline, OutOfTime
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
 from onnxprof.tuner.policy import POLICY
