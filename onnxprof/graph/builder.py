@@ -52,7 +52,7 @@ class GraphBuilder:
         return self._names.new(f"fixed_{stem}")
 
     def input(self, array: Array) -> str:
-        """Add an input with the array's type and shape. `inputs` keeps the array as its feed."""
+        """Add a graph input with the array's type and shape, and store it in `self.inputs`."""
         name = f"input{len(self.inputs)}"
         self.inputs[name] = array
         return name
@@ -80,7 +80,7 @@ class GraphBuilder:
         return list(outputs)
 
     def node(self, op: str, *inputs: str, name: str = "", **attributes: Any) -> str:
-        """Add a node that has a name from the start, and name its one output after it."""
+        """Add a named node, such as `relu0`, and return the name of its one output, `relu0_out`."""
         name = name or f"{op.lower()}{len(self.nodes)}"
         return self.add_multi(op, *inputs, outputs=[f"{name}_out"], name=name, **attributes)[0]
 
@@ -98,7 +98,7 @@ class GraphBuilder:
         return list(self.nodes[-1].output)
 
     def add_in_opset(self, op: str, x: str, **attributes: Any) -> str:
-        """Add a node whose lists of numbers are attributes in old opsets and inputs in new ones."""
+        """Add a node, passing lists such as `axes` as attributes or inputs, as the opset needs."""
         if self.opset < _INPUTS_FROM.get(op, _OTHER_REDUCTIONS_FROM):
             return self.add(op, x, **attributes)
         lists = [name for name, value in attributes.items() if isinstance(value, list)]
@@ -169,7 +169,7 @@ class GraphBuilder:
         return self.reduce("ReduceProd", self.sizes(x, start, end), [0], 1)
 
     def shape(self, *parts: int | str) -> str:
-        """Join numbers and parts of other shapes into one shape."""
+        """Build a shape tensor by concatenating integers and 1-D tensors of sizes."""
         if all(isinstance(part, int) for part in parts):
             return self.constant(parts, np.int64)
         return self("Concat", *(x if isinstance(x, str) else [x] for x in parts), axis=0)
@@ -178,10 +178,7 @@ class GraphBuilder:
         return self("Reshape", x, self.shape(*parts))
 
     def reshape_exactly(self, x: str, *parts: int | str) -> str:
-        """Reshape to sizes that are all given, of which any may be 0 in some call.
-
-        A plain Reshape takes a 0 for the input's size, and cannot work out a -1 beside one.
-        """
+        """Add a Reshape in which a size of 0 means an empty axis, not "copy the input's size"."""
         shape = self.shape(*parts)
         if self.opset >= ALLOW_ZERO_OPSET:
             return self("Reshape", x, shape, allowzero=1)
@@ -197,7 +194,7 @@ class GraphBuilder:
         return self.reshape_exactly(x, before, self.product_of_sizes(x, axis, axis + 2), after)
 
     def minimum(self, a: Any, b: Any) -> str:
-        """Compute Min, which itself takes no integers before opset 12."""
+        """Compute the elementwise minimum with Where, as Min takes no integers before opset 12."""
         return self("Where", self("Less", a, b), a, b)
 
     def maximum(self, a: Any, b: Any) -> str:
@@ -223,7 +220,7 @@ class GraphBuilder:
         return self.all_true(*tests)
 
     def if_else(self, condition: str, then: Branch, otherwise: Branch) -> list[str]:
-        """Add an If. Each function adds the nodes of one branch, and returns its results."""
+        """Add an If node. `then` and `otherwise` each build a branch and return its outputs."""
         bodies = {}
         for name, build in (("then_branch", then), ("else_branch", otherwise)):
             branch = GraphBuilder(self)
@@ -238,7 +235,7 @@ Branch = Callable[[GraphBuilder], Iterable[str]]
 def layered_model(
     blocks: dict[str, int], batch: int, side: int = 32
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Return a model of named blocks of equal convolutions and then a MatMul, with its feed."""
+    """Return a test model and its inputs. `blocks={"a": 2}` gives a.conv0, a.conv1 and a MatMul."""
     builder, random, channels = GraphBuilder(), np.random.default_rng(0), 2 * side
     x = builder.input(random.random((batch, channels, side, side), np.float32))
     for name, count in blocks.items():

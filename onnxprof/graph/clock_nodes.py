@@ -1,4 +1,4 @@
-"""Puts a clock node after every node of an optimized graph, inside bodies too."""
+"""Inserts a clock node, which records a timestamp, after every node of a graph or subgraph."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,17 +17,20 @@ CHAIN_CLOCKS = 16
 
 
 def clock_after(node: int) -> int:
-    """Return the number of the clock that follows the node with this index in `Graph.nodes`."""
+    """Return the id of the clock (timestamp) node that runs after `Graph.nodes[node]`."""
     return FIRST_NODE + 2 * node
 
 
 def clock_inside(node: int) -> int:
-    """Return the number of the clock at the start of each body of the node with this index."""
+    """Return the id of the clock (timestamp) node that starts a subgraph of `Graph.nodes[node]`."""
     return FIRST_NODE + 2 * node + 1
 
 
 def add_clocks(model: onnx.ModelProto, order: Sequence[int]) -> None:
-    """Add the clocks to a model, so that its nodes run in `order`, a list of their indices."""
+    """Add a clock (timestamp) node after each node, and make the nodes run in the given order.
+
+    `order` lists indices into `Graph.nodes`.
+    """
     if model.ir_version < 4:
         # These versions list every weight as an input, which later ones take to be replaceable.
         drop_inputs(model, {tensor.name for tensor in model.graph.initializer})

@@ -15,7 +15,10 @@ def region_inputs(graph: Graph, region: Sequence[Node]) -> list[str]:
 
 
 def upstream_layers(model: Model, outputs: Sequence[str], through_shapes: bool = False) -> set[str]:
-    """Return the names of the layers whose values, or also whose shapes, go into these outputs."""
+    """Return the names of the layers that these outputs depend on.
+
+    The search stops at a Shape node, unless `through_shapes` is set.
+    """
     inner: dict[str, list[str]] = {}
     for node in all_nodes(model.outline.graph):
         for _, body in bodies(node):

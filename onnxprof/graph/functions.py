@@ -27,7 +27,7 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     names: list[str] = []
 
     def walk(nodes: list[onnx.NodeProto], path: str, depth: int) -> None:
-        """List the full names in the order that the inliner lays the nodes out."""
+        """Append each node's full name, such as `call/inner`, to `names`, in inlining order."""
         if depth > MAX_NESTING or len(names) > MAX_INLINED_NODES:
             raise InputError(
                 f"The model's functions nest more than {MAX_NESTING} deep or expand to over "

@@ -1,4 +1,4 @@
-"""A model's structure without its weights: one flat, sorted list of nodes, bodies included."""
+"""A model's structure without its weights: one sorted list of all nodes, subgraphs included."""
 
 from __future__ import annotations
 
@@ -196,7 +196,7 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 
 def scopes_of(node: onnx.NodeProto) -> list[str] | None:
-    """Return PyTorch's record of a node: its modules from the root down, then its own name."""
+    """Return the module names that PyTorch's exporter stored on a node, then the node's name."""
     text = next((item.value for item in node.metadata_props if item.key == SCOPES_KEY), None)
     return None if text is None else re.findall(r"'([^']*)'", text)
 

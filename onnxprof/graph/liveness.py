@@ -13,7 +13,7 @@ _ALIASES = frozenset("Reshape Flatten Squeeze Unsqueeze Identity Dropout".split(
 
 @dataclass
 class Buffer:
-    """The memory of one tensor. `first`, `last` and `readers` are positions in the run order."""
+    """One tensor's memory. `first`, `last` and `readers` index the nodes that write and read it."""
 
     tensor: str
     size: int
@@ -28,9 +28,10 @@ def buffers_of(
     results: Collection[str],
     in_place: Mapping[Node, int],
 ) -> list[Buffer]:
-    """Return the buffers that these nodes use when they run in this order.
+    """Return the size and lifetime of each tensor's memory when the nodes run in this order.
 
-    A body's nodes stand before their owner. `in_place` has the input that a node may overwrite.
+    A subgraph's nodes must come before their If or Loop. `in_place` maps a node to the index of the
+    input that it may overwrite.
     """
     place, buffers = {node: index for index, node in enumerate(nodes)}, dict[str, Buffer]()
     for index, node in enumerate(nodes):

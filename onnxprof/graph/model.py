@@ -60,7 +60,10 @@ class Model:
 
     @property
     def loads_as_given(self) -> bool:
-        """Return whether the user's own file loads: no repeated layer names, no linked data."""
+        """Return whether the runtime can load the original file, and not only onnxprof's copy.
+
+        It cannot if layer names repeat, or if an external data file is a symlink.
+        """
         names = [node.name for node in self.graph.nodes if node.key != node.name]
         linked = any(file.is_symlink() for file in self.external.values())
         return not linked and not any("#" in name for name in names)
@@ -72,7 +75,7 @@ class Model:
 def open_model(
     path: Path, name: str, scratch: Path, edit: Callable[[onnx.ModelProto], None] | None = None
 ) -> Model:
-    """Open a model file. `edit` changes a copy, after its layers have their names."""
+    """Open a model file, naming any unnamed layers. `edit` is then applied to a temporary copy."""
     original = onnx_file.read_model(path)
     proto = inline_functions(original)
     external = onnx_file.external_files(proto, path)
@@ -125,7 +128,7 @@ def _write_copy(
 
 
 def load_whole(model: Model) -> onnx.ModelProto:
-    """Load the file that workers load, with all its weights and with the user's layer names."""
+    """Load a model as a `ModelProto` with all its weights and its original layer names."""
     return read_whole(**load_arguments(model))
 
 

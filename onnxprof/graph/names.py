@@ -1,7 +1,7 @@
-"""Makes every node and tensor of a model copy recognizable in a trace, and changes nothing else.
+"""Gives a model's nodes and tensors unique names that are safe in a profiler trace.
 
 The runtime refuses duplicate node names, invents names for unnamed nodes, and up to 1.30 writes
-quotes into its JSON unescaped. Sibling bodies may reuse names, which would make them ambiguous.
+quotes into its JSON unescaped. Sibling subgraphs may reuse names, which would make them ambiguous.
 """
 
 import re
@@ -31,9 +31,9 @@ class Namer:
 
 
 def name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
-    """Rename the nodes that need it, and return the name to show for each new name.
+    """Rename nodes whose names are missing, repeated or unsafe. Return {new name: display name}.
 
-    An unnamed layer is shown under the name of its first output, and a repeat as `name#2`.
+    An unnamed layer is displayed under the name of its first output, and a repeat as `name#2`.
     """
     nodes = all_nodes(graph)
     shown_names = Namer({node.name for node in nodes}, "#")

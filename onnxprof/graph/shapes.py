@@ -24,7 +24,10 @@ def infer_shapes(
     inputs: Mapping[str, list[int]],
     seen: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    """Return the shapes that are fully known for these inputs, helped by any `seen` in a run."""
+    """Infer tensor shapes from these input shapes, and return those that are fully known.
+
+    `seen` has shapes that were observed in a real run, which fill the gaps in inference.
+    """
     model, seen = copy.deepcopy(outline), seen or {}
     for value in model.graph.input:
         if value.name in inputs and value.type.HasField("tensor_type"):
@@ -48,7 +51,7 @@ def infer_shapes(
 
 
 def forget_shapes(graph: onnx.GraphProto) -> None:
-    """Drop the shapes that the exporter recorded for results, which hold for its inputs only."""
+    """Drop the stored shapes of intermediate tensors and outputs, which may not fit new inputs."""
     del graph.value_info[:]
     for value in graph.output:
         if value.type.HasField("tensor_type"):
@@ -74,7 +77,10 @@ def _declared(model: onnx.ModelProto) -> Iterator[tuple[str, Type]]:
 
 
 def sure_types(outline: onnx.ModelProto) -> dict[str, Type]:
-    """Infer types without the exporter's sizes, which are stale if an input was freed later."""
+    """Infer types and shapes, ignoring the sizes stored for intermediate tensors and outputs.
+
+    Those sizes are stale if an input's dimension was made dynamic after the export.
+    """
     model = copy.deepcopy(outline)
     for graph in graphs(model.graph):
         for value in (*graph.value_info, *graph.output):

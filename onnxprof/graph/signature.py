@@ -20,7 +20,10 @@ def signature_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def difference(original: onnx.ModelProto, copy: onnx.ModelProto, dropped: set[str]) -> str:
-    """Say how a copy's signature differs, apart from the `dropped` names, or return ""."""
+    """Describe how the copy's inputs, outputs or metadata differ from the original's, or return "".
+
+    The names in `dropped` are ignored.
+    """
     for kind in ("input", "output"):
         before, after = (
             [(v.name, v.type) for v in getattr(model.graph, kind) if v.name not in dropped]

@@ -1,4 +1,4 @@
-"""Deadlines, after which no worker or child process is waited for."""
+"""Deadlines that limit how long onnxprof waits for its worker and child processes."""
 
 import math
 import time

@@ -42,7 +42,10 @@ def working_host(settings: Settings, context: Context, pytorch: bool = False) ->
 
 
 class Host:
-    """This machine under one set of settings. `pytorch` allows PyTorch as a provider."""
+    """The local machine, with the onnxruntime and the providers that the settings select.
+
+    `pytorch` says whether the command accepts `--provider torch`.
+    """
 
     def __init__(self, settings: Settings, context: Context, pytorch: bool = False) -> None:
         for name in filter(is_pytorch, settings.provider):
@@ -68,7 +71,7 @@ class Host:
 
     @cached_property
     def providers(self) -> dict[str, str | None]:
-        """Map each provider to measure to the reason why it cannot run, or to None if it can."""
+        """Map each selected provider's name to None if it works, or else to the reason why not."""
         asked = [self.runtime.known_name(name) for name in self.settings.provider]
         self._check_options()
         reasons: dict[str, str | None] = dict.fromkeys(asked or self._default_providers())
@@ -148,7 +151,7 @@ class Host:
         return self._gpus[config.device_id]
 
     def blocking(self, provider: str) -> Blocking:
-        """Return whether the provider's nodes wait for the device. The first call measures it."""
+        """Return whether the provider waits for the device after each node. Measured only once."""
         if provider not in self._blocking:
             config = self.config(Path(), Case("", provider, opt="none")).without_replay()
             able = config.provider.blocking_env or not config.provider.asynchronous
@@ -157,7 +160,10 @@ class Host:
         return self._blocking[provider]
 
     def sweep(self, case: Case) -> list[Case]:
-        """Expand the case into one case for each combination of the settings it leaves open."""
+        """Return a benchmark case for each requested combination of provider, threads and so on.
+
+        A setting that `case` already has, other than the provider, is kept.
+        """
         defaults = {"threads": (self.machine.cores,)}
         values = {
             axis.name: getattr(self.settings, axis.name) or defaults.get(axis.name, [axis.default])

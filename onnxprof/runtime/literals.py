@@ -1,4 +1,4 @@
-"""Writes values into generated code. Code that people share gets no secret and no home folder."""
+"""Formats strings for generated code, keeping secrets and the home path out of shared code."""
 
 import os
 import re
@@ -23,12 +23,12 @@ def _is_secret_option(text: str, option: str) -> bool:
 
 
 def exact(text: str, option: str = "") -> str:
-    """Write the real value as a literal, for code that only onnxprof's own processes run."""
+    """Return `text` as a Python literal with nothing hidden, for code that only onnxprof runs."""
     return repr(text)
 
 
 def in_snippet(text: str, option: str = "") -> str:
-    """Write a value for a snippet, which imports only `os` and runs in the result's folder."""
+    """Return a Python expression for `text` that hides secrets and the home path by using `os`."""
     if _is_secret_option(text, option):
         return f"os.environ[{variable_for(option)!r}]"
     if with_tilde(text) == text:
@@ -44,7 +44,10 @@ def in_snippet(text: str, option: str = "") -> str:
 
 
 def in_best_py(text: str, option: str = "") -> str:
-    """Write a value for best.py, which defines the helpers in `tuner/program/swap_checks.py`."""
+    """Return a Python expression for `text` to go in best.py, the script that `tune` writes.
+
+    The expression may call the helpers that best.py gets from `tuner/program/swap_checks.py`.
+    """
     if text.startswith(BESIDE):
         return f"str(HERE / {text.removeprefix(BESIDE)!r})"
     if text.startswith(CACHE):
@@ -55,7 +58,7 @@ def in_best_py(text: str, option: str = "") -> str:
 
 
 def as_text(text: str, option: str = "") -> str:
-    """Write a value as data, with `~` for the home folder and `${VARIABLE}` for a secret."""
+    """Return `text` with `~` for the home folder, or `${VARIABLE}` if the option is a secret."""
     if _is_secret_option(text, option):
         return f"${{{variable_for(option)}}}"
     return with_tilde(text.removeprefix(BESIDE))
@@ -72,6 +75,6 @@ def with_imports(snippet: str) -> str:
 
 
 def with_model_in(folder: Path, snippet: str) -> str:
-    """Make a snippet that opens best.onnx work from any other folder."""
+    """Replace the relative path "best.onnx" in a code snippet with its full path in `folder`."""
     path = in_snippet(str(folder.absolute() / "best.onnx"))
     return with_imports(snippet.replace(repr("best.onnx"), path))

@@ -33,7 +33,7 @@ def flatten(outputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def holds_numbers(array: Any) -> bool:
-    """Tell whether an output has values to measure an error on, and is not empty or all NaN."""
+    """Return whether an array is not empty and, if it holds floats, has a finite value."""
     return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
 
 
@@ -44,7 +44,7 @@ def top_class(scores: Any) -> Any:
 
 @dataclass(frozen=True)
 class Agreement:
-    """How well two models' outputs agree. Each figure is that of the output where it is worst."""
+    """How well two models' outputs agree. Each metric is the worst over all the outputs."""
 
     error: float
     cosine: float | None
@@ -57,7 +57,7 @@ class Agreement:
 
 
 class _Sums:
-    """Adds up one output's differences over any number of calls."""
+    """Accumulates the error between one output's actual and expected values over many calls."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -108,7 +108,7 @@ class _Sums:
 
 
 def agreement(calls: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> Agreement | None:
-    """Compare the actual and the expected outputs of some calls. None if they differ in shape.
+    """Compare each call's (actual, expected) outputs. Return None if their shapes differ.
 
     Outputs are matched by name, or else by position.
     """

@@ -1,8 +1,8 @@
-"""Judges an output by its parts, since one norm over all of it only sees the largest numbers.
+"""Measures an output's error separately for its large and its small values.
 
-A slice is what an output holds at one index of one axis, such as a detector's row of widths. Slices
-side by side whose values are far larger than those of the rest, as pixels are beside
-probabilities, form one part, and the rest form another.
+A detector's output may hold pixel coordinates beside probabilities, and one norm over both would
+only see the coordinates. So the output is cut into slices, one for each index of an axis. Adjacent
+slices with far larger values form one part, and the other slices form a second part.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ VARIED = 0.05
 
 @dataclass(frozen=True)
 class _Slices:
-    """An output's sums of squares and its extremes so far, for each slice along one axis."""
+    """Running sums of squares, minima and maxima of a model output, for each index of one axis."""
 
     values: int
     wrong: Any
@@ -45,7 +45,7 @@ class _Slices:
         )
 
     def parts(self) -> list[Any]:
-        """Split the slices into one or two parts by their magnitude. Return each part's indices."""
+        """Return the axis's indices in two groups if some hold far larger values, else in one."""
         order = np.argsort(-self.whole)
         sizes = np.sqrt(self.whole[order])
         gaps = np.flatnonzero((sizes[:-1] >= GAP * sizes[1:]) & (sizes[1:] > 0))
@@ -58,14 +58,14 @@ class _Slices:
 
 
 class Parts:
-    """Tracks one output slice by slice, to find a part of it that is wrong or constant."""
+    """Finds errors in a model output that its largest values would hide, and constant slices."""
 
     def __init__(self) -> None:
         # None as a key is the whole output. As a value, it marks an axis whose size varies.
         self._axes: dict[int | None, _Slices | None] = {}
 
     def add(self, actual: Any, expected: Any, wrong: Any, whole: Any) -> None:
-        """Add one call. `wrong` has the squared differences, and `whole` the squared reference."""
+        """Add a call's output. `wrong` is `(actual - expected)**2` and `whole` is `expected**2`."""
         # The first of several axes holds samples.
         axes = range(min(expected.ndim - 1, 1), expected.ndim) if expected.ndim else ()
         for axis in (None, *axes) if expected.size else ():
@@ -93,12 +93,12 @@ class Parts:
         ]
 
     def error(self) -> float:
-        """Return the largest relative error of any part of the output."""
+        """Return the worst relative error, judging large and small output values separately."""
         sums = ((s.wrong[part].sum(), s.whole[part].sum()) for _, s, part in self._parts())
         return max((error_from_squares(wrong, whole) for wrong, whole in sums if whole), default=0)
 
     def flattened(self, name: str) -> str:
-        """Describe a slice that varies in the original and is now constant. Empty if none is."""
+        """Describe an output slice that should vary but is constant, or return "" if none is."""
         for axis, slices, part in self._parts():
             lowest, highest = slices.lowest[:, part], slices.highest[:, part]
             actual, expected = highest - lowest

@@ -1,4 +1,4 @@
-"""Plans, each of which is a case together with its model and its inputs, ready to run."""
+"""Defines `Plan`: a configuration to benchmark, with the model and input files that it needs."""
 
 import sys
 from collections.abc import Mapping
@@ -62,7 +62,7 @@ class Plan:
 
     @property
     def has_kernels(self) -> bool:
-        """Whether kernels can be timed. They cannot for a whole generation or `torch.compile`."""
+        """Whether per-kernel times can be measured: not for text generation or `torch.compile`."""
         return not self.generation and not (self.module and self.config.provider.compiles)
 
     @property
@@ -90,7 +90,7 @@ class Plan:
 def built_plan(
     case: Case, host: Host, proto: onnx.ModelProto, inputs: Mapping[str, Any], folder: Path
 ) -> Plan:
-    """Save a model that onnxprof built, with its inputs, in the folder, and return its plan."""
+    """Save a generated model and its inputs in the folder, and return a `Plan` to benchmark it."""
     files = save_model(folder, proto, inputs)
     model = open_model(files.model, case.model, folder)
     shapes = {name: list(array.shape) for name, array in inputs.items()}

@@ -107,7 +107,10 @@ def best_py_heading(config: SessionConfig, tuned_cores: int = 0) -> str:
 
 
 def worker_message(config: SessionConfig) -> dict[str, Any]:
-    """Return the code in parts, so that a worker can time the load and turn profiling on."""
+    """Return the message from which a worker process opens this config's session.
+
+    Its code comes in separate pieces, so that the worker can time the load and turn profiling on.
+    """
     elsewhere = not is_cpu(config.provider.name) and _LIST_PARTITIONS not in config.session_options
     generation = None
     if spec := config.generation:
@@ -132,7 +135,7 @@ def worker_message(config: SessionConfig) -> dict[str, Any]:
 
 
 def _program(config: SessionConfig, option_lines: list[str], write: Writer) -> list[str]:
-    """Put the imports before the lines that set the options, and open the session after them."""
+    """Return the lines of a program: imports, then `option_lines`, then opening the session."""
     opening = f"session = ort.InferenceSession({write(str(config.model), '')}, options, providers)"
     lines = ["import onnxruntime as ort", *library_lines(config), "", *option_lines, opening]
     return [*lines, _replay_code(config), _RUN_THROUGH_REPLAY] if config.replays else lines

@@ -19,7 +19,7 @@ _BY_NAME = "add_free_dimension_override_by_name"
 
 @dataclass(frozen=True)
 class GenerationSpec:
-    """The settings for generating tokens. `workers/script/generation.py` explains the wiring."""
+    """The settings for generating tokens with a decoder. See `workers/script/generation.py`."""
 
     wiring: Mapping[str, Any]
     tokens: int
@@ -76,7 +76,7 @@ class SessionConfig:
         return replace(self, provider_options=_without(self.provider_options, keys))
 
     def without_threads(self) -> "SessionConfig":
-        """Leave the thread count to the runtime, and to a provider that has its own pool."""
+        """Return a copy with no thread count, so the runtime and the provider choose their own."""
         return replace(
             self,
             session_options=_without(self.session_options, [THREADS]),
@@ -128,7 +128,7 @@ def _redacted(options: Mapping[str, str]) -> dict[str, str]:
 
 
 def fixes_threads(settings: Settings) -> bool:
-    """Return whether the user gave one thread count, which then holds on any machine."""
+    """Return whether the user asked for exactly one thread count, to be used on every machine."""
     return len(settings.threads) == 1 or THREADS in settings.session_option
 
 

@@ -46,7 +46,7 @@ def _numbers(*names: str) -> list[int]:
 
 
 def usable_cores() -> int:
-    """Count the physical cores within this process's affinity and quota. The runtime does not."""
+    """Count the physical cores that this process's CPU affinity and quota let it use."""
     # One thread on an efficiency core would hold all the others back.
     cores = int(sysctl("hw.perflevel0.physicalcpu") or 0)
     cores = cores or psutil.cpu_count(logical=False) or os.cpu_count() or 1

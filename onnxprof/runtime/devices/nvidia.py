@@ -20,7 +20,7 @@ def _handles() -> list[Any]:
 
 
 def _ask(function: Any, *arguments: Any) -> Any:
-    """Call an NVML function, or return None if it fails, as memory does on an integrated GPU."""
+    """Call an NVML function, or return None if it fails. Memory queries fail on integrated GPUs."""
     with contextlib.suppress(pynvml.NVMLError):
         return function(*arguments)
     return None
@@ -55,9 +55,9 @@ class Gpu:
         return float(memory.free) / 1e6 if memory else None
 
     def held_mb(self, pid: int, free_before_mb: float | None) -> float | None:
-        """Return the GPU memory that a process holds, which is its peak, as arenas never shrink.
+        """Return the GPU memory that a process holds. That is its peak too, as arenas never shrink.
 
-        In a container the driver knows processes by other ids, so the fall in free memory is used.
+        In a container the driver has other process ids, so the drop in free memory is used instead.
         """
         running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle) or []
         held: int = sum(process.usedGpuMemory or 0 for process in running if process.pid == pid)

@@ -1,4 +1,4 @@
-"""One record for each execution provider. No other file tests a provider's name."""
+"""What onnxprof knows about each execution provider. Provider-specific logic belongs here."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -92,7 +92,7 @@ class Provider:
         return self.spelling + SUFFIX
 
     def cache_paths(self, folder: str) -> dict[str, str]:
-        """Return the compile cache options whose value is the folder."""
+        """Return the provider options that point its compile cache at this folder."""
         options = self.cache_options(folder) if self.cache_options else {}
         return {key: text for key, text in options.items() if text == folder}
 
@@ -236,7 +236,10 @@ def short_name(name: str) -> str:
 
 
 def provider_named(name: str | None, built_in: Iterable[str] = ()) -> Provider:
-    """Look a provider up by any spelling. One that is in `built_in` needs no plugin."""
+    """Look up a provider by any spelling of its name, such as `trt` or `TensorrtExecutionProvider`.
+
+    If it is among the runtime's `built_in` providers, the result has no `plugin` to load.
+    """
     short = short_name(name or CPU.name)
     provider = _BY_NAME.get(short) or Provider(short.capitalize())
     spelling = next((known for known in built_in if short_name(known) == short), None)
@@ -250,7 +253,10 @@ def is_pytorch(name: str | None) -> bool:
 
 
 def pytorch_device(providers: Iterable[str], options: Options) -> str:
-    """Return the device for PyTorch: the GPU if it is compared with an NVIDIA provider."""
+    """Return the device to run PyTorch on: the CPU, or CUDA if any provider is NVIDIA's.
+
+    The option `device` overrides that choice.
+    """
     on_gpu = any(provider_named(name).nvidia for name in providers)
     default = f"{_CUDA.name}:{options.get('device_id', 0)}" if on_gpu else CPU.name
     return options.get("device", default)

@@ -84,7 +84,7 @@ def other_runtime(runtime: Runtime) -> str | None:
 
 
 def _builds(packages: Mapping[str, str]) -> list[str]:
-    """Return the packages that contain a whole runtime. From its version 2, QNN's is a plugin."""
+    """Return the names of the packages that are full onnxruntime builds, not plugins or add-ons."""
     return [
         name
         for name, version in packages.items()

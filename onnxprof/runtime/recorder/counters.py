@@ -1,4 +1,4 @@
-"""Counts one process's loads and calls. This runs around every call, so it does little."""
+"""Counts and times a process's session loads and inference calls, with little overhead."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class SessionCounters:
         self._asked: set[tuple[str, ...]] = set()
 
     def note_asked(self, session: Any, names: tuple[str, ...]) -> None:
-        """Log the outputs that a call did not ask for. No names means that it gets them all."""
+        """Log the model outputs that a call did not request. Empty `names` requests them all."""
         if names not in self._asked and () not in self._asked:
             self._asked.add(names)
             outputs = session.get_outputs() if names else []
@@ -50,7 +50,11 @@ class SessionCounters:
             self._log.add((), config=self.place, unread=unread)
 
     def class_of(self, names: Any, shapes: Any = ()) -> ShapeClass:
-        """Return the class of these input shapes. `names` may also be FAILED or UNREAD."""
+        """Return the `ShapeClass` that groups calls with roughly these input shapes.
+
+        `names` is the input names, or FAILED for a failed call, or UNREAD if the shapes are
+        unknown.
+        """
         sizes = tuple(
             tuple(n and round(STEPS * math.log2(n)) + 1 for n in shape) for shape in shapes
         )
@@ -91,9 +95,9 @@ class Counter:
             return self._by_config[key]
 
     def _worked(self, start: float, end: float, before_s: float) -> None:
-        """Add a span to the time inside the runtime, which was `before_s` at `start`.
+        """Add `start` to `end` to the total time spent in onnxruntime, counting overlaps once.
 
-        Time during which several calls run counts once.
+        `before_s` is what that total was at `start`.
         """
         counters = self.counters
         added_s = max(end - max(start, counters[LAST_AT]), 0)
@@ -111,7 +115,7 @@ class Counter:
     def called(
         self, session: Session, feed: Any, start: float, end: float, before_s: float
     ) -> None:
-        """Count a call, and offer its inputs to be kept. `feed` is None if the call failed."""
+        """Count an inference call, and perhaps save its inputs. `feed` is None if it failed."""
         seconds, counters, stats = end - start, self.counters, session.stats
         with self._lock:
             try:
@@ -137,7 +141,10 @@ class Counter:
             counters[RECORDER] += perf_counter() - end
 
     def _place_in_time(self, session: Session, start: float, end: float, before_s: float) -> bool:
-        """Count the call's gap or overlap with others. Return whether no other call was near."""
+        """Record the idle time before a call, or its overlap with another call.
+
+        Return True if it overlapped no call, and did not closely follow another session's call.
+        """
         counters, place, last_at = self.counters, session.stats.place, self.counters[LAST_AT]
         if session is not self._last:
             self._other_at = last_at if self._last and self._last.alive else -math.inf
@@ -155,7 +162,7 @@ class Counter:
         return not crowded and last_at <= start
 
     def is_due(self, session: Session, feed: Any) -> bool:
-        """Return whether the inputs of the call that is about to be made may be kept."""
+        """Return whether the next call is one whose inputs may be saved to disk as a sample."""
         with self._lock:
             shape_class = self._class_of(session.stats, feed)
             return self.counters[shape_class.place] + 1 >= shape_class.due

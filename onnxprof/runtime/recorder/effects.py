@@ -33,7 +33,7 @@ def _absolute(path: Any) -> str:
 
 
 def _effects(event: str, args: Any) -> list[tuple[str, str, int]]:
-    """Return an audit event's effects: the kind, the name, and a file's size before an append."""
+    """Return an audit event's side effects as (kind, target, file size before an append or 0)."""
     first = args[0]
     if event.startswith("socket."):
         address = args[1]

@@ -1,4 +1,4 @@
-"""Wraps the runtime's Python classes. Whatever fails in here, the program's own call is made."""
+"""Patches onnxruntime's Python classes to record calls. A recording error never stops a call."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ON_THE_HOST = {"CPUExecutionProvider", "AzureExecutionProvider"}
 
 
 class Hooks:
-    """The wrappers around one process's sessions. `runtime` is the module that defines them."""
+    """Wraps the session methods of the onnxruntime module `runtime`, to record loads and calls."""
 
     def __init__(
         self, runtime: Any, folder: str, started_at: float, sampler: Sampler | None
@@ -69,7 +69,10 @@ class Hooks:
         self.start_afresh()
 
     def _work_in(self, name: str, thread: int) -> tuple[str, Any] | None:
-        """Tell the stack sampler whether the wrapper `name` is loading or calling, and what."""
+        """Tell the stack sampler whether our wrapper function `name` is a model load or a call.
+
+        For a call, also identify the session that the thread is running.
+        """
         if name == "load":
             return LOAD, ""
         if name not in ("run", "call"):
@@ -254,9 +257,10 @@ class Hooks:
     def _count(
         self, session: Any, feed: Any, bound: bool, *times: float, asked: Any = None
     ) -> None:
-        """Count one call. `times` are as for `Counter.called`, and `feed` may be a function.
+        """Record one inference call. `feed` is its inputs, or a function that returns them.
 
-        `asked` has the names of the outputs, unless the call may get them all.
+        `times` are as for `Counter.called`. `asked` has the requested output names, or None for
+        all.
         """
         try:
             if not (tracked := self._sessions.get(id(session))):
@@ -277,7 +281,7 @@ class Hooks:
             self._fault(error)
 
     def _running(self, original: Any) -> Any:
-        """Wrap `session.run`. The wrapper does little, as it always finds the caches cold."""
+        """Wrap `session.run` to count and time its calls, with a fast path for repeated calls."""
 
         def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
             counters, self._called[get_ident()] = self._counters, id(session)
@@ -310,7 +314,10 @@ class Hooks:
         return run
 
     def _calling(self, feed_of: Callable[..., Any], outputs_of: Any, original: Any) -> Any:
-        """Wrap another run method. `feed_of` finds its inputs, and `outputs_of` its buffers."""
+        """Wrap a method such as `run_with_iobinding` to count and time its calls.
+
+        `feed_of` and `outputs_of` get the inputs and the output buffers from a call's arguments.
+        """
         bound = outputs_of is not None
 
         def call(session: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Decides which calls' inputs to keep, within limits of time and of size."""
+"""Chooses the inference calls whose inputs are saved to disk, within time and size limits."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class ShapeClass:
 
 
 class Keeper:
-    """Keeps the inputs of one config's calls: the first of each shape class, then a random few."""
+    """Saves a model's inputs to disk: the first call of each `ShapeClass`, then a random few."""
 
     wants_all, _file_factor, _byte_factor = False, 1, 1
 
@@ -58,7 +58,7 @@ class Keeper:
         self._uncounted, self._full = math.inf, False
 
     def offer(self, shape_class: ShapeClass, feed: Any, call_s: float, allowed_s: float) -> None:
-        """Keep this call's inputs, unless that would bring the time spent above `allowed_s`."""
+        """Save a call's inputs, unless the total time spent on saving would exceed `allowed_s`."""
         calls = self._log.counters[shape_class.place]
         # As in reservoir sampling, the chance that a call is kept falls as the calls mount up.
         shape_class.due = calls + self._random.expovariate(self._room() / calls)
@@ -118,7 +118,10 @@ class Keeper:
         path.unlink()
 
     def _trim(self) -> None:
-        """Drop files until the rest fit: from the class with the most, or else the least time."""
+        """Delete saved inputs until they fit the limits, from the `ShapeClass` with most files.
+
+        In a tie, the class whose calls took the least time loses a file.
+        """
         while True:
             sizes = [size for group in self.classes for size in group.files.values()]
             fits = sum(sizes) <= MAX_BYTES * self._byte_factor
@@ -130,7 +133,7 @@ class Keeper:
 
 
 class TuningKeeper(Keeper):
-    """Keeps every call until the limits are reached, however long that takes."""
+    """Saves every call's inputs, however slow that is, until the size limits force sampling."""
 
     wants_all, _file_factor, _byte_factor = True, TUNING_FILES, TUNING_BYTES
 

@@ -1,7 +1,7 @@
-"""The files that one process records into. They are always current, so a kill loses nothing.
+"""The two files that a recorded process writes. Both stay current, so a kill loses nothing.
 
-`NAME.counters` is an array of doubles that is mapped into memory. `NAME.events` has a JSON object
-on each line, which says what a run of those counters is about.
+`NAME.counters` is a memory-mapped array of doubles. `NAME.events` has a JSON object on each line,
+which says what a range of those counters measures.
 """
 
 from __future__ import annotations

@@ -72,7 +72,7 @@ def _providers(providers: Any, options: Any) -> dict[str, Any]:
 
 
 def _model(session: Any, copies: Path) -> dict[str, Any]:
-    """Describe where the model is, and copy it if it will not outlast the program."""
+    """Return a session's model path, or save a copy if the model is temporary or in memory."""
     if (copies.parent / KEEP_NONE).exists():
         # This run is only timed, and a copy would add to its time.
         return {}
@@ -94,7 +94,7 @@ def _model(session: Any, copies: Path) -> dict[str, Any]:
 
 
 def _field(name: str) -> bytes:
-    """Encode a file's name as protobuf does in a model's reference to external data."""
+    """Return the protobuf bytes by which a model would refer to this external data file."""
     return b"location\x12" + bytes([len(os.fsencode(name)) % 256]) + os.fsencode(name)
 
 

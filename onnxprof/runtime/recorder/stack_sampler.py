@@ -53,7 +53,7 @@ class Sampler:
             os.register_at_fork(after_in_child=self._restore)
 
     def _restore(self) -> None:
-        """Restore the switch interval and the garbage collector, which a sample changes."""
+        """Undo the sampler's changes to Python's thread switch interval and garbage collector."""
         self._set_switch(self._usual_switch_s)
         if self._paused_gc:
             self._paused_gc = False
@@ -118,7 +118,7 @@ class Sampler:
             self._restore()
 
     def _sample(self, seconds: float) -> bool:
-        """Share the seconds among the working threads. Return whether the program has just one."""
+        """Split `seconds` among the busy threads' stacks. Return whether only one thread exists."""
         frames = _places()
         threads = self._working(frames, seconds) if len(frames) > 1 else list(frames)
         for thread in threads:
@@ -141,7 +141,10 @@ class Sampler:
         return working or [self._main if self._main in frames else min(frames)]
 
     def _stack(self, thread: int, frames: list[Any]) -> Any:
-        """Return a thread's frames, outermost first, its kind of work, and the model or package."""
+        """Return a thread's stack, its activity (import, load, call or ""), and what that is for.
+
+        The stack is outermost first. The last item is the imported package or the called session.
+        """
         places: list[Any] = []
         imported, package, installed = -1, "", False
         for code, line, names in reversed(frames):
@@ -173,10 +176,10 @@ class Sampler:
 
 
 def _places() -> dict[int, Any]:
-    """Return each other thread's code, line and globals, from the innermost frame out.
+    """Return each other thread's stack as (code, line, globals) tuples, innermost frame first.
 
-    A frame that is held keeps its variables alive. So they are read at once, by loops in C that the
-    program cannot interrupt.
+    Holding a frame would keep its variables alive. So the frames are read at once, by loops in C
+    that the program cannot interrupt.
     """
     own = _thread.get_ident()
     return {
@@ -189,7 +192,7 @@ def _places() -> dict[int, Any]:
 
 
 def _progress(frames: dict[int, Any]) -> dict[int, float]:
-    """Return each thread's processor time or, without that, a number that changes as it moves."""
+    """Return a number for each thread that changes while it runs: on Linux, its CPU seconds."""
     if sys.platform == "linux":
         # The kernel numbers a thread's clock after its id. Python's own way to that number would
         # read freed memory if the thread had just ended.

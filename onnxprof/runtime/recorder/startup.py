@@ -70,7 +70,7 @@ class RuntimeImportHook:
 
 
 def _mark_changes_of_user(folder: str) -> None:
-    """Leave a mark before the process changes its user, after which it may be unable to write."""
+    """Wrap `os.setuid` and the like to write a marker file first, while the process still can."""
 
     def marking(change: Any) -> Any:
         def change_user(*users: int) -> Any:

@@ -1,7 +1,7 @@
 """Converts a program's inputs to arrays, and writes one call's inputs to a sample file.
 
-A sample's file has a line of JSON that describes each array, and then the arrays' bytes. Writing
-that takes a fraction of the time that an `.npz` would, and it is the program's time.
+The file has a line of JSON that describes each array, and then the arrays' bytes. That is much
+faster to write than an `.npz`, so it slows the recorded program less.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ CHECKSUM_VALUES = 512
 
 
 class Pointer(NamedTuple):
-    """An input that was bound by its address."""
+    """A tensor that was given to an `IOBinding` as a raw memory address."""
 
     shape: tuple[int, ...]
     element_type: Any
@@ -42,7 +42,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def addresses(value: Any) -> range:
-    """Return the address range of a tensor's buffer, at 8 bytes an element. Empty if unknown."""
+    """Return a tensor's address range, assuming 8 bytes per element, which is empty if unknown."""
     if isinstance(value, np.ndarray):
         start = value.ctypes.data
     elif isinstance(value, Pointer):

@@ -1,1 +1,1 @@
-"""The ways to time a model's kernels: clock nodes, traces and a device's own records."""
+"""Ways to time a model's kernels: inserted timestamp nodes, profiler traces and CUPTI."""

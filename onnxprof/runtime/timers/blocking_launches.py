@@ -1,7 +1,6 @@
-"""Finds out, once for a provider, whether its nodes wait for the device and what that costs.
+"""Measures whether a provider waits for the device after each node, and what waiting costs.
 
-Other programs can only add to a time. So every figure here is the least of many, which they cannot
-push across a threshold.
+Every time here is the minimum of many calls, as interference from other programs only adds time.
 """
 
 import math

@@ -1,7 +1,8 @@
-"""Times kernels with clocks, which note the time and cost far less than the runtime's profiler.
+"""Times kernels by recording timestamps between them, which costs far less than profiling.
 
 For ONNX Runtime, one traced call gives the kernels, their shapes and the optimized graph. A clock
-node is then put after each kernel of that graph, and the result is run with optimization off.
+node, which records a timestamp, is then put after each kernel of that graph, and the result is run
+with optimization off.
 """
 
 import shutil
@@ -40,7 +41,7 @@ Finished = tuple[Measurement, Tracing | None]
 
 
 class ClockTimer:
-    """Collects one case's kernel times, turn by turn, from a worker whose model has clocks."""
+    """Base class that collects kernel times from a worker whose model records timestamps."""
 
     env: Mapping[str, str] = MappingProxyType({})
     on_device = False
@@ -58,7 +59,10 @@ class ClockTimer:
         return len(self._turns)
 
     def _read_clocks(self, lead_in: int, calls: int, muting: bool = False) -> Any:
-        """Run one turn, and return its clock readings, or None if every call was disturbed."""
+        """Run the model `calls` times, and return the typical time between its timestamps.
+
+        Return None if other programs disturbed every call.
+        """
         worker, count = self._worker, lead_in + calls * (1 + muting)
         request = {"lead_in": lead_in, "count": calls, "clocks": self._clocks, "muting": muting}
         readings, spent_s = worker.ask("clocks.turn", worker.wait_s(count), **request)
@@ -77,10 +81,13 @@ class ClockTimer:
 
 
 class NodeClocks(ClockTimer):
-    """Times ONNX Runtime's CPU kernels. `start` raises `WorkerError` if clocks cannot be used."""
+    """Times ONNX Runtime's CPU kernels by inserting a clock (timestamp) node after each one.
+
+    `start` raises `WorkerError` if that is not possible for the model.
+    """
 
     def __init__(self, plan: Plan, restarts: bool) -> None:
-        """With `restarts`, keep the model with clocks on disk for the workers of later restarts."""
+        """Set up the timer. With `restarts`, keep the instrumented model for later workers."""
         super().__init__(plan)
         self._restarts, self._muting = restarts, False
         self._folder = Path(tempfile.mkdtemp(dir=plan.host.context.scratch))
@@ -127,7 +134,7 @@ class NodeClocks(ClockTimer):
         return replace(config, session_options={**options, **unoptimized}).message()
 
     def _build(self) -> None:
-        """Trace one call, and save the optimized graph with a clock after each kernel."""
+        """Profile one call, and save the optimized graph with a timestamp after each kernel."""
         saved, worker = self._folder / "optimized.onnx", self._worker
         request: dict[str, Any] = {"trace": str(self._folder / "trace"), "graph": str(saved)}
         apart = self._plan.weights_apart
@@ -148,7 +155,7 @@ class NodeClocks(ClockTimer):
         self._kernels = trace.kernels
 
     def _number(self, kernels: list[TracedKernel], graph: Graph) -> dict[int, int]:
-        """Assign each clock's time to a kernel. Return the index of each kernel's graph node."""
+        """Map each timestamp node to the kernel it times. Return {kernel index: node index}."""
         nodes = match_kernels(kernels, graph)
         if None in nodes:
             raise WorkerError("a kernel that ran is not in the graph that the runtime saved")
@@ -201,7 +208,7 @@ class NodeClocks(ClockTimer):
         return finished, Tracing(self._kernels, averages, self._graph, extremes_us=extremes_us)
 
     def _times_of(self, samples: tuple[int, int], wait_s: float | None) -> Floats | None:
-        """Return each kernel's corrected time for each of the two samples."""
+        """Return each kernel's µs on each of two input samples, less the timestamps' overhead."""
         if not (readings := self._worker.ask("clocks.of_samples", wait_s, samples=samples)):
             return None
         clock_us = np.median([turn.clock_us for turn in self._turns])
@@ -209,14 +216,14 @@ class NodeClocks(ClockTimer):
         return np.array([self._by_kernel(us) for us in corrected_us])
 
     def _by_kernel(self, by_clock: Any) -> Any:
-        """Add up a figure for each clock into a figure for each kernel."""
+        """Sum an array with a value per timestamp node into an array with a value per kernel."""
         return np.bincount(self._billed, by_clock, len(self._kernels) + 1)[:-1]
 
 
 class ModuleClocks(ClockTimer):
-    """Times a PyTorch module's parts, by a clock at the start and the end of each `forward`.
+    """Times a PyTorch module's submodules, by a timestamp at each `forward`'s start and end.
 
-    Each stretch between two clocks counts as a kernel of the innermost running module.
+    Each interval between two timestamps counts as a kernel of the innermost running module.
     """
 
     def start(self, worker: CallingWorker) -> None:
@@ -254,7 +261,7 @@ class ModuleClocks(ClockTimer):
 
 
 def cost_of_a_clock(turn: dict[str, Any]) -> float:
-    """Return one clock's cost in µs: the runtime's dispatch plus the call into Python."""
+    """Return the µs that one timestamp node adds: its dispatch plus a call into Python."""
     in_chain_us = float(turn["us"][clock_nodes.CHAIN] / clock_nodes.CHAIN_CLOCKS)
     if "muting_saves_us" not in turn:
         return in_chain_us

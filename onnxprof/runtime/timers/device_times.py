@@ -1,7 +1,7 @@
-"""Joins CUPTI's records of what the GPU did to the nodes of a trace.
+"""Attributes the GPU work that CUPTI recorded to the nodes of an ONNX Runtime trace.
 
-Each piece of device work carries the id of the call that launched it, and that call started while
-its node was running on the host. When the work itself ran does not matter.
+Each GPU kernel or copy carries the id of the CUDA call that launched it. It belongs to the node
+that was running on the host when that call started.
 """
 
 import statistics
@@ -40,9 +40,10 @@ class Records(msgspec.Struct):
 def join(
     trace: Trace, records: Records, runs: list[int], samples: int = 1
 ) -> tuple[Trace, dict[int, float]]:
-    """Return the trace with device times in it, and the device's busy time in each complete run.
+    """Return the trace with CUPTI's GPU times for its nodes, and the GPU's busy µs in each run.
 
-    The runs rotate through the samples. Raise `WorkerError` if the records do not fit the runs.
+    The runs cycle through `samples` different inputs. Runs with missing records get no busy time.
+    Raise `WorkerError` if the records do not match the runs.
     """
     # CUPTI leaves the times at 0 where it could not take them.
     work = [piece for piece in records.work if 0 < piece[1] <= piece[2]]
@@ -96,7 +97,7 @@ def _containing(starts_us: Floats, lengths_us: Floats, times_us: Floats) -> Ints
 
 
 def _innermost(trace: Trace, times_us: Floats) -> Ints:
-    """Return the event that was running at each time. A node in a body wins over its owner."""
+    """Return the index of the innermost trace event that was running at each time, or -1."""
     depths: list[int] = []
     for kernel in trace.kernels:
         depths.append(0 if kernel.parent is None else depths[kernel.parent] + 1)

@@ -1,6 +1,6 @@
-"""Times one case's kernels by the best method that works, and falls back if that one fails.
+"""Times a model's kernels by the best method for its provider, or else by the runtime's profiler.
 
-On the CPU the best is clock nodes, and on an NVIDIA GPU it is CUPTI. The trace is the fallback.
+The best method is inserted timestamp nodes on the CPU, and CUPTI on an NVIDIA GPU.
 """
 
 from collections.abc import Callable, Mapping
@@ -44,7 +44,7 @@ class KernelTimer:
         self.running = False
 
     def spawn(self) -> None:
-        """Start the worker process, which `start` then loads."""
+        """Start the worker process, without loading the model yet."""
         self._worker = self._new_worker(self.method.env)
 
     def start(self, call_ms: float | None) -> None:
@@ -88,7 +88,7 @@ class KernelTimer:
             self.method.turn(number, restart, calls, lead_in)
 
     def late_turns(self, restart: int) -> None:
-        """Time the kernels now, for a case whose kernels could not be timed in the rounds."""
+        """Time the kernels now, if that could not be interleaved with the latency benchmark."""
         for number in range(LATE_TURNS):
             self.turn(number, restart, self._worker.calls_per_turn())
 

@@ -45,9 +45,10 @@ def write_overhead_model(scratch: Path) -> ModelFiles:
 
 
 def calibrate(trace: Trace, plain_ms: float, turn: int) -> dict[str, float]:
-    """Return what the profiler cost in one turn of the chains, as fields of `ProfilerOverhead`.
+    """Return the µs that profiling adds to a node, as fields of `ProfilerOverhead`.
 
-    The cost is a node's profiled duration less its share of `plain_ms`, an unprofiled call's time.
+    `trace` is a profile of the calibration model, and `turn` selects one batch of its runs.
+    `plain_ms` is the time of one call of that model without profiling.
     """
     chains = trace.average([range(turn * CALLS_PER_TURN, (turn + 1) * CALLS_PER_TURN)])
     added_us = chains.self_us[0] - plain_ms * 1e3 / (2 * CHAIN_NODES)

@@ -50,7 +50,10 @@ class TracedKernel:
 
 @dataclass(frozen=True)
 class Averages:
-    """Kernel figures per inference call. Times have a row per turn and a column per kernel."""
+    """Each kernel's mean time and number of executions per inference call.
+
+    `self_us` has a column for each kernel, and a row for each turn (a batch of consecutive calls).
+    """
 
     self_us: Floats
     calls: Floats
@@ -86,10 +89,11 @@ class Trace:
     def average(
         self, turns: Sequence[Sequence[int]], trimmed: bool = True, weights: Sequence[float] = (1,)
     ) -> Averages:
-        """Average each turn over its middle half of runs, which the median latency describes.
+        """Return each kernel's mean time in each turn, which is a list of run indices.
 
-        A median for each kernel would not do: durations are whole microseconds. Where the runs go
-        round many samples, `weights` has one for each, and no run is left out.
+        If `trimmed`, a turn's fastest and slowest quarter of runs are left out. Medians would be
+        too coarse, as durations are whole microseconds. If the runs cycle through several input
+        samples, `weights` has a weight for each sample, and no run is left out.
         """
         turn_of_run = np.full(len(self.run_us), -1)
         for number, runs in enumerate(turns):
@@ -126,7 +130,7 @@ def _middle_mean(values: Floats) -> float:
 
 @dataclass(frozen=True)
 class Tracing:
-    """The kernels of a case and their times, whether from clocks or from a trace."""
+    """A model's kernels and their measured times, from timestamp nodes or a profiler trace."""
 
     kernels: list[TracedKernel]
     averages: Averages
@@ -138,7 +142,7 @@ class Tracing:
 
 
 def extreme_samples(measurement: Measurement) -> tuple[int, int] | None:
-    """Return the indices of the quickest and the slowest sample, if the case has many."""
+    """Return the indices of the fastest and slowest input sample, or None if there is just one."""
     times_ms = measurement.samples_ms()
     return (int(np.argmin(times_ms)), int(np.argmax(times_ms))) if times_ms else None
 
@@ -151,7 +155,7 @@ UNFINISHED_SHARE = 0.1
 
 
 def plain_timing(kernels: list[TracedKernel]) -> Timing | None:
-    """Return "device" or "host" if the kernels alone show what their times mean, or else None."""
+    """Return "device" if a kernel was timed on a device, "host" if all ran on the CPU, or None."""
     if any(kernel.from_device for kernel in kernels):
         return "device"
     return "host" if all(is_cpu(kernel.provider) for kernel in kernels if kernel.provider) else None
@@ -160,9 +164,10 @@ def plain_timing(kernels: list[TracedKernel]) -> Timing | None:
 def judge_timing(
     kernels: list[TracedKernel], busy_us: float, run_us: float, blocking: bool
 ) -> Timing:
-    """Decide what the node times of an imported trace mean.
+    """Classify an imported trace's node times as "host", "device", "synchronised" or "launch".
 
-    On a device they are real costs only if the nodes can wait for it, and they fill the run.
+    "synchronised" means that each node waited for the device, so that the nodes fill the run.
+    "launch" means that the times only cover queuing the work.
     """
     asynchronous = any(provider_named(kernel.provider).asynchronous for kernel in kernels)
     waits = (blocking or not asynchronous) and busy_us >= WAITING_COVERAGE * run_us
@@ -170,5 +175,8 @@ def judge_timing(
 
 
 def device_finished(check: Mapping[str, float]) -> bool:
-    """Return whether the device had finished when a bound call returned. See `finish_check`."""
+    """Return whether the device had finished its work when `run_with_iobinding` returned.
+
+    `check` has the times from `BoundCall.finish_check`.
+    """
     return check["first_read_ms"] - check["second_read_ms"] <= UNFINISHED_SHARE * check["call_ms"]

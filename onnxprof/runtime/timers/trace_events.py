@@ -40,7 +40,7 @@ class Event(msgspec.Struct, gc=False):
 
 
 class _Wrapped(msgspec.Struct):
-    """A trace in the layout in which Chrome and Perfetto save it."""
+    """A trace file of the form `{"traceEvents": [...]}`, as Chrome and Perfetto save it."""
 
     events: list[Event] = msgspec.field(name="traceEvents")
 

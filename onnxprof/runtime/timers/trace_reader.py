@@ -1,4 +1,4 @@
-"""Reads a trace: finds each event's run and owner, and turns durations into self times."""
+"""Reads an ONNX Runtime trace, and finds each event's run, parent node and self time."""
 
 from __future__ import annotations
 
@@ -136,7 +136,8 @@ def _describe(event: Event) -> TracedKernel:
 def read_trace(path: Path, most_shapes: int = 0) -> Trace:
     """Read an ONNX Runtime trace file.
 
-    If its runs have from two to `most_shapes` sets of shapes, `in_run` has the first run of each.
+    If the runs differ in tensor shapes, with at most `most_shapes` variants, `Trace.in_run` gets
+    the kernels and shapes of each variant's first run.
     """
     trace = (rows := _EventCollector().read(path)).trace()
     firsts = np.unique(trace.run_shapes, return_index=True)[1]
@@ -193,7 +194,7 @@ class _EventArrays:
         )
 
     def _gaps_us(self) -> Floats:
-        """Return each node's gap after the one before, or -1 if that was in another run or body."""
+        """Return the idle µs before each node event, or -1 at a run or subgraph boundary."""
         start, run, parent = self.start, self.run, self.columns.parent
         gap_us = np.concatenate([[-1.0], start[1:] - start[:-1] - self.duration[:-1]])[: len(start)]
         owners = np.full(len(start), -1)
@@ -203,7 +204,7 @@ class _EventArrays:
         return gap_us
 
     def _nest(self) -> None:
-        """Make a kernel of each node under each owner, and take its time out of the owner's."""
+        """Link each nested event to its parent node, and subtract its time from the parent's."""
         kernels, kernel, parent = self.kernels, self.kernel, self.columns.parent
         nested: dict[tuple[int, int], int] = {}
         # Owners end after their bodies, so going backwards meets each owner first.
@@ -232,7 +233,7 @@ class _EventArrays:
         self.self_us[list(device_us)] = list(device_us.values())
 
     def _in_starting_order(self, rows: NDArray[np.bool_]) -> tuple[list[TracedKernel], Ints]:
-        """Return the rows' kernels in the order that they started, and each kernel's new index."""
+        """Return the selected events' kernels by start time, and a map from old to new indices."""
         by_start = self.kernel[rows][np.argsort(self.start[rows], kind="stable")]
         used, first = np.unique(by_start, return_index=True)
         order = used[np.argsort(first)]

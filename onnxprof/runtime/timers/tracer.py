@@ -1,4 +1,4 @@
-"""Times kernels with the runtime's profiler, wherever clock nodes cannot be used."""
+"""Times kernels with ONNX Runtime's profiler, where timestamp nodes cannot be inserted."""
 
 import contextlib
 import shutil
@@ -141,7 +141,7 @@ class Tracer:
         self._turns.append(_TracedTurn(len(self._turns), number, restart, runs, all_runs))
 
     def _runs_of(self, passes: Iterable[int]) -> list[int]:
-        """Return the trace's runs for these passes. A pass has one run for each sample."""
+        """Return the indices of the runs in these passes. A pass runs each input sample once."""
         samples = len(self._plan.weights)
         return [number * samples + sample for number in passes for sample in range(samples)]
 
@@ -152,7 +152,7 @@ class Tracer:
     def finish(
         self, measurement: Measurement, wait_s: float | None
     ) -> tuple[Measurement, Tracing | None]:
-        """End profiling, and add this restart's turns to those of earlier ones."""
+        """End profiling, and return the measurement and the kernel times of all workers so far."""
         if not self._turns:
             return measurement, self._earlier
         (trace, chains), turns, weights = self._read(wait_s), self._turns, self._plan.weights
@@ -202,14 +202,14 @@ class Tracer:
     def _times_of(
         self, samples: tuple[int, int], trace: Trace, turns: list[_TracedTurn]
     ) -> Floats | None:
-        """Return each kernel's time for each of two different samples, if both have clean runs."""
+        """Return each kernel's µs on two input samples, or None if one has no undisturbed run."""
         count, runs = len(self._plan.weights), [run for turn in turns for run in turn.runs]
         by_sample = [[run for run in runs if run % count == sample] for sample in samples]
         usable = all(by_sample) and samples[0] != samples[1]
         return trace.average(by_sample).self_us if usable else None
 
     def _read(self, wait_s: float | None) -> list[Trace]:
-        """Stop the worker, and return the traces of the model and of the overhead model."""
+        """Stop the worker, and return the model's trace and the overhead calibration trace."""
         if self.on_device:
             self._worker.ask("save_activity", wait_s, path=str(self._records))
         paths = [Path(path) for path in self._worker.ask("end_profiling", wait_s)]

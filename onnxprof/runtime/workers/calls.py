@@ -1,4 +1,4 @@
-"""A worker that times a case's calls, and the choice of how many calls make a turn."""
+"""A worker that times inference calls in turns, which are short batches of consecutive calls."""
 
 import math
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ class TimedCalls:
     cpu_ms: float
 
     def weighted_ms(self, weights: list[float]) -> list[float]:
-        """Return each call's time or, with many samples, the weighted mean call of each pass."""
+        """Return each call's time or, with several input samples, each pass's weighted mean."""
         return rounded(np.dot(self.samples_ms, weights)) if self.samples_ms else self.ms
 
 
@@ -43,15 +43,18 @@ def rounded(times_ms: Iterable[float]) -> list[float]:
 
 
 class CallingWorker(WorkerProcess):
-    """A worker that times calls, and learns from its warm-up how many calls fit into a turn."""
+    """A worker that times inference calls, and learns from its warm-up how many to run in a row."""
 
     def __init__(self, interpreter: Interpreter, env: Any = None, crowded: bool = False) -> None:
-        """Start the worker. If `crowded` (more threads than cores), no call counts as disturbed."""
+        """Start the worker process.
+
+        `crowded` means more threads than cores, so waiting for a core is not taken as interference.
+        """
         super().__init__(interpreter, {**(env or {}), **({IGNORE_LOAD: "1"} if crowded else {})})
         self.call_ms, self.calls_made, self.inference_s = TURN_MS, 0, 0.0
 
     def wait_s(self, calls: int) -> float:
-        """Return the timeout for many calls: that of one, plus twice the usual time of the rest."""
+        """Return the timeout for `calls` calls: `--timeout`, plus twice each extra call's time."""
         return round(self._timeout_s + (calls - 1) * self.call_ms / 500, 1)
 
     def run(self, calls: int, lead_in: int = 0, bound: bool = False) -> TimedCalls:
@@ -67,7 +70,7 @@ class CallingWorker(WorkerProcess):
         return TimedCalls(rounded(reply["ms"][lead_in:]), disturbed, passes, middle, cores, cpu_ms)
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
-        """Warm up, and return the first call's time. With no count, warm up for a set time."""
+        """Make warm-up calls, and return the first one's ms. If `calls` is None, choose a count."""
         first = self.run(1, bound=bound)
         times_ms = list(first.ms)
         if calls is None:
@@ -83,5 +86,5 @@ class CallingWorker(WorkerProcess):
         return max(min(round(TURN_MS / self.call_ms), enough, MAX_CALLS_PER_TURN), 1)
 
     def lead_in(self, calls: int) -> int:
-        """Return how many untimed calls should refill the caches before a turn of `calls`."""
+        """Return how many untimed calls should warm the CPU caches before `calls` timed ones."""
         return 0 if self.call_ms > COLD_CACHE_MS else 1 + min(calls, MAX_CALLS_PER_TURN) // 10

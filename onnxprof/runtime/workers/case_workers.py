@@ -1,4 +1,4 @@
-"""The two workers of a case: one times whole calls, and the other times the kernels."""
+"""The two worker processes that benchmark a configuration: one for latency, one for kernels."""
 
 import math
 import time
@@ -31,7 +31,7 @@ EXCLUSIVE = (
 
 
 class CaseWorkers:
-    """The workers that run one case's turns. Any method may raise `WorkerError`."""
+    """The worker processes that benchmark one configuration. Methods may raise `WorkerError`."""
 
     def __init__(
         self, plan: Plan, traced: bool, warmup: int | None, restarts: bool = False
@@ -73,9 +73,10 @@ class CaseWorkers:
         self.close()
 
     def start(self, group: int, alone: bool) -> None:
-        """Start the workers, or only forget the earlier turns if the workers are still loaded.
+        """Start the workers and load the model. If they are running, only clear their timings.
 
-        `alone` says that no other case is running, so waiting would free no memory.
+        `alone` says that nothing else is being benchmarked. If two sessions then do not fit in
+        memory, the kernels are timed after the latency.
         """
         if self._workers:
             self._record(group=group, turns=[], status=Status.PENDING)
@@ -170,7 +171,7 @@ class CaseWorkers:
 
     @property
     def call_ms(self) -> float:
-        """The time of a warm call, or of a pass over all samples. The case must have started."""
+        """The time of one warmed-up call, or of one call per input sample. Needs `start` first."""
         assert self._timer
         return self._timer.call_ms
 
@@ -178,7 +179,7 @@ class CaseWorkers:
         return self._timer.calls_per_turn() if self._timer else 1
 
     def time_turn(self, number: int, restart: int, start_s: float, calls: int) -> None:
-        """Time one turn of whole calls, and add it to the measurement."""
+        """Time `calls` consecutive inference calls, and add them to the measurement as a `Turn`."""
         turns, self._restart = self.measurement.turns, restart
         if (timer := self._timer) and self.plan.case.workers:
             interval = self._load_interval(timer, calls)
@@ -226,7 +227,7 @@ class CaseWorkers:
 
     @property
     def clean_kernel_turns(self) -> float:
-        """The number of undisturbed kernel turns so far, or infinity if none are needed."""
+        """How many batches of kernel timings no other program disturbed. Infinite if not timing."""
         kernels = self._kernels
         return kernels.method.clean_turns if kernels and kernels.running else math.inf
 

@@ -74,7 +74,10 @@ class UntimedWorker:
     def survey(
         self, config: SessionConfig, files: list[Path], seconds: float
     ) -> tuple[list[float], str]:
-        """Return rough times in ms for the input files that fit in `seconds`, and any error."""
+        """Roughly time a call on each input file, for up to `seconds`.
+
+        Return the times in ms, and the error message if a call failed.
+        """
         self.load(config)
         wait_s = seconds + 2 * self._interpreter.timeout_s
         reply = self._ask("survey", wait_s=wait_s, inputs=list(map(str, files)), seconds=seconds)

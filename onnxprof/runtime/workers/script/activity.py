@@ -46,7 +46,7 @@ class CuptiActivity:
                 self._work.append((record.correlation_id, *span, record.stream_id, name))
 
     def flush(self) -> None:
-        """Collect the pending records, as needed before a pause, and note the clocks' drift."""
+        """Fetch CUPTI's buffered records, and note its clock's offset from the system clock."""
         readings = []
         for _ in range(OFFSET_READINGS):
             before, cupti_ns, after = time.time_ns(), self._cupti.get_timestamp(), time.time_ns()

@@ -54,9 +54,10 @@ def timed(call: Callable[[], object], count: int) -> dict[str, Any]:
 
 
 def disturbed_stretches(ends: list[float], readings: list[Reading]) -> list[int]:
-    """Return the indices of the stretches of calls in which a working thread waited for a core.
+    """Return the indices of the time intervals in which a busy thread had to wait for a core.
 
-    Stretch I lies between `ends` I and I + 1. There is one more reading after the last end.
+    Interval i runs from `ends[i]` to `ends[i + 1]`. `readings` has the threads' scheduler
+    statistics at each end, and once more after the last.
     """
     spent, lengths = np.diff(readings, axis=0), np.diff(ends)
     working = spent.sum(axis=(0, 2)) >= WORKING * lengths.sum()
@@ -99,7 +100,10 @@ def notices_load() -> bool:
 
 
 def _reader(files: contextlib.ExitStack) -> Callable[[], Reading]:
-    """Return a function that takes a `Reading`, which is empty where waits cannot be seen."""
+    """Return a function that reads each thread's seconds spent running and waiting for a core.
+
+    The function returns an empty list if the system does not report waits.
+    """
     if os.environ.get("ONNXPROF_IGNORE_LOAD") or sys.platform == "win32":
         return list
     opened = []

@@ -1,6 +1,7 @@
-"""A custom operator that notes the time and its own number, and needs no compiler.
+"""A custom ONNX Runtime operator that records a timestamp and its node's id.
 
-It is a table of ctypes callbacks, registered through the C library that the runtime's wheel ships.
+It needs no compiler: it is a table of ctypes callbacks, registered through the C library that the
+runtime's wheel ships.
 """
 
 import ctypes
@@ -34,7 +35,7 @@ def _call(api: int, position: int, *arguments: Any) -> None:
 
 
 def _create_kernel(operator: int, api: int, info: int) -> int:
-    """Return the clock's number as its kernel handle, which the runtime hands back to `_tick`."""
+    """Return the node's `number` attribute as the kernel handle, which `_tick` later receives."""
     number = ctypes.c_int64()
     _call(api, _INT_ATTRIBUTE, _POINTER(info), b"number", ctypes.byref(number))
     return number.value
@@ -67,7 +68,7 @@ class ClockOperator:
         self._computes = {False: self.table[_COMPUTE], True: silence}
 
     def mute(self, muted: bool) -> None:
-        """Mute or unmute the operator. A muted clock still runs, but does not enter Python."""
+        """Turn timestamps off or on. A muted operator still runs, but does not call into Python."""
         self.table[_COMPUTE] = self._computes[muted]
 
 
@@ -91,10 +92,10 @@ def _domain() -> tuple[int, Any]:
 
 
 def register(options: Any) -> None:
-    """Add the operators to Python's own SessionOptions, so that calls take the usual way in.
+    """Register the timestamp operators with a Python `SessionOptions`, through the C API.
 
-    Such an object starts with a pointer to the OrtSessionOptions that it wraps. Before anything is
-    written there, an entry that was set from Python must be found through that pointer.
+    The Python object starts with a pointer to the OrtSessionOptions that it wraps. To check that
+    pointer before writing through it, a config entry is set from Python and looked up from C.
     """
     api, domain = _domain()
     inner = _POINTER.from_address(id(options) + object.__basicsize__)

@@ -1,4 +1,4 @@
-"""Runs a session that has clock nodes, and adds up the time before each clock."""
+"""Runs a model that has clock (timestamp) nodes, and adds up the time between the timestamps."""
 
 import os
 import time
@@ -19,7 +19,10 @@ Call = Callable[[], object]
 
 
 def one_call(call: Call, muted: bool = False) -> Any:
-    """Make a call, and return pairs of a time in ns and a clock's number. Start and end are 0."""
+    """Make one call, and return its timestamps as a flat array: time in ns, clock node id, ...
+
+    The call's own start and end have the id 0.
+    """
     CLOCK.mute(muted)
     stamps[:] = time.perf_counter_ns(), 0
     call()
@@ -33,7 +36,7 @@ def one_pass(calls: list[Call], muted: bool = False) -> list[Any]:
 
 
 class ClockedCalls:
-    """Times the kernels over passes that call each sample once. Figures are weighted means."""
+    """Times kernels with timestamp nodes, as a weighted mean over the input samples."""
 
     def __init__(self, calls: list[Call], weights: list[float]) -> None:
         self._calls, self._weights = calls, weights
@@ -41,16 +44,17 @@ class ClockedCalls:
         self._by_sample: list[Any] = []
 
     def order(self) -> list[int]:
-        """Make one pass, and return the clocks' numbers in the order in which they first ran."""
+        """Run each input sample once, and return the timestamp nodes' ids in order of first use."""
         calls = one_pass(self._calls)
         return list(dict.fromkeys(number for call in calls for number in call[1::2]))
 
     def turn(
         self, lead_in: int, count: int, clocks: int, muting: bool
     ) -> tuple[dict[str, Any] | None, float]:
-        """Run `count` passes. Return a typical undisturbed one, or None, and the seconds spent.
+        """Run each input sample `count` times. Return the typical timings and the seconds spent.
 
-        With `muting`, every second pass has its clocks muted, which shows what they cost.
+        The timings are None if other programs disturbed every pass over the samples. With `muting`,
+        each pass is repeated with timestamps off, which shows what they cost.
         """
         started, step = time.perf_counter(), 2 if muting else 1
         for _ in range(lead_in):
@@ -71,13 +75,13 @@ class ClockedCalls:
         return result, time.perf_counter() - started
 
     def of_samples(self, samples: list[int]) -> Any:
-        """Return, for each sample, the median time before each clock and how often each ran."""
+        """Return each input sample's median µs before each timestamp node, and the run counts."""
         if not self._by_sample:
             return None
         return np.median([turn[samples] for turn in self._by_sample], axis=0).tolist()
 
     def _retried(self, pass_s: float) -> list[Any]:
-        """Try single passes for an undisturbed one, each just after the core is handed over."""
+        """Briefly rerun the input samples, and return the passes that nothing disturbed."""
         clean: list[Any] = []
         last_start = time.perf_counter() + RETRY_S - 2 * pass_s
         while time.perf_counter() < last_start and len(clean) < RETRY_CALLS:
@@ -90,7 +94,11 @@ class ClockedCalls:
         return float(np.dot([call[-2] - call[0] for call in calls], self._weights)) / 1e3
 
     def _typical(self, passes: list[Any], clocks: int) -> dict[str, Any]:
-        """Average the middle half of the passes. Unlike medians, these means add up to a call."""
+        """Return the mean µs before each timestamp node, and how often it runs in a call.
+
+        The fastest and slowest quarter of the passes are left out. Unlike medians, these means add
+        up to the time of a call.
+        """
         ends = (len(passes) + 1) // 4
         typical = sorted(passes, key=self._total_us)[ends : len(passes) - ends]
         sums = [_sums(calls, clocks) for calls in zip(*typical, strict=True)]

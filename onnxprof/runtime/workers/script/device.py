@@ -13,7 +13,7 @@ CHECKS = 5
 
 class BoundCall:
     def __init__(self, backend: Any, feed: dict[str, Any], config: dict[str, Any]) -> None:
-        """Bind the feed and the outputs to the device. A CUDA graph keeps the binding it has."""
+        """Bind the inputs and outputs to the device, or reuse the binding of a CUDA graph."""
         self._session, self._feed = backend.session, feed
         self._binding = backend.replayed or self._session.io_binding()
         self._spare = self._session.io_binding()
@@ -32,7 +32,7 @@ class BoundCall:
         self._binding.synchronize_outputs()
 
     def finish_check(self) -> dict[str, float]:
-        """Time a call and two reads of its outputs. Unfinished work slows the first read."""
+        """Time a call and two reads of its outputs. Unfinished GPU work slows the first read."""
         read = self._binding.copy_outputs_to_cpu
         rounds = [[time_ms(step) for step in (self.call, read, read)] for _ in range(CHECKS)]
         # Other programs can only add time, so the least of each is the one to go by.

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def finite_pair(actual: Any, expected: Any) -> tuple[Any, Any, bool]:
-    """Return both as float64, with 0 where either is not finite, and whether they agreed there."""
+    """Return both arrays as float64 with NaN and inf zeroed, and whether those entries matched."""
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     finite = np.isfinite(expected) & np.isfinite(actual)
     agreed = np.array_equal(actual[~finite], expected[~finite], equal_nan=True)
@@ -20,7 +20,7 @@ def error_from_squares(wrong: float, whole: float) -> float:
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    """Return the L2 norm of the difference over that of `expected`, or the share of wrong texts."""
+    """Return `norm(actual - expected) / norm(expected)`, or for strings the share that differ."""
     if expected.dtype.kind in "OUS":
         return float(np.mean(actual != expected)) if expected.size else 0.0
     actual, expected, agreed = finite_pair(actual, expected)

@@ -14,7 +14,7 @@ COLD_CACHE_MS = 20.0
 
 
 class Feeds:
-    """The loaded inputs of each sample, and the samples' weights, which add up to 1."""
+    """The input arrays of each sample, and each sample's share of the calls (`weights`)."""
 
     def __init__(self, files: list[str], weights: list[float]) -> None:
         self.arrays, self.weights = [load_arrays(file) for file in files], weights
@@ -24,7 +24,7 @@ class Feeds:
         return [functools.partial(run, feed) for feed in self.arrays]
 
     def timed(self, calls: list[Call], count: int) -> dict[str, Any]:
-        """Time `count` passes over the samples. With several, `samples_ms` has each call's time."""
+        """Time `count` passes, each of which calls the model once for each input sample."""
         if len(calls) == 1:
             return timed(calls[0], count)
         passes: list[list[float]] = []
@@ -39,7 +39,7 @@ class Feeds:
 
 
 def survey(run: Callable[[Any], Any], files: list[str], seconds: float) -> dict[str, Any]:
-    """Time each input file roughly, until the time runs out or a call fails with an `error`."""
+    """Roughly time a call on each input file, stopping after `seconds` or at the first error."""
     times_ms: list[float] = []
     deadline = perf_counter() + seconds
     for file in files:

@@ -16,10 +16,11 @@ class Step(NamedTuple):
 
 
 class Generator:
-    """Generates tokens greedily from a `decoder` session, and an optional `encoder` and `first`.
+    """Generates tokens greedily from the sessions `decoder` and, if given, `encoder` and `first`.
 
-    `first` is a decoder for the first token. `wiring` says what each input and output is for. For
-    each part of the cache it has the output that renews it, its shape, its type, and if it grows.
+    `first` is a separate decoder for the first token. `wiring` says what each input and output is
+    for. For each cache input it gives the output that updates it, its shape, its type, and whether
+    it grows.
     """
 
     def __init__(self, sessions: dict[str, Any], wiring: dict[str, Any]) -> None:
@@ -30,7 +31,7 @@ class Generator:
         return np.stack([step.tokens for step in self.steps(prompt, count)], axis=1)
 
     def steps(self, prompt: dict[str, Any], count: int, forced: Any = None) -> Iterator[Step]:
-        """Yield each decoding step. With `forced`, feed those tokens back instead of the best."""
+        """Yield each decoding step. `forced` has tokens to feed back instead of predictions."""
         wiring, past = self.wiring, 0
         ids, values = self._start(prompt)
         batch, length = len(ids), ids.shape[1] + count - 1

@@ -30,7 +30,7 @@ class GenerationRunner:
         return [tokens]
 
     def last_call(self) -> list[Any]:
-        """Describe the last generation, with values in the order of the fields of `Generation`."""
+        """Return the last generation's prompt length, tokens, cache MB and in-place cache flag."""
         start, tokens, size = self._last
         return [start, list(map(int, tokens)), size / 1e6, self._wiring["shared"]]
 

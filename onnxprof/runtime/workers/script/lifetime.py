@@ -1,4 +1,4 @@
-"""Keeps a child process from outliving, or taking down, its parent."""
+"""Makes a child process exit with its parent, and be the first killed if memory runs out."""
 
 import contextlib
 import ctypes

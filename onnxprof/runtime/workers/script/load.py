@@ -1,7 +1,7 @@
-"""Serves calls that arrive at random times, from one or more callers.
+"""A load generator that makes inference calls at random times, from one or more threads.
 
-When calls are due does not depend on how fast they are served, and each counts from when it was
-due. So a stall shows in every call that it delays.
+Arrival times do not depend on how fast calls are served, and a call's latency counts from its
+arrival. So a stall shows in every call that it delays.
 """
 
 import math
@@ -14,7 +14,7 @@ from typing import Any
 
 
 class Server:
-    """A load generator. Its clock stops between intervals, so the queue carries over."""
+    """A load generator. Its clock stops between calls of `serve`, so queued requests carry over."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Server:
         sleep: Callable[[float], None] = time.sleep,
         seed: int | None = None,
     ) -> None:
-        """Set up `workers` callers. Without a `rate`, a call is due whenever a caller is free."""
+        """Set up `workers` threads for `rate` calls per second, or back-to-back calls if None."""
         self._calls, self._weights, self._rate, self._workers = calls, weights, rate, workers
         self._clock, self._sleep, self._random = clock, sleep, random.Random(seed)
         self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(workers)

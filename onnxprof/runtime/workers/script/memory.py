@@ -12,7 +12,7 @@ def _status_mb(key: str) -> float | None:
 
 
 def peak_and_held_mb() -> list[float | None]:
-    """Return the peak memory since the last call, and the memory held now."""
+    """Return this process's peak memory since this function last ran, and its current memory."""
     if sys.platform == "darwin":
         import resource
 

@@ -69,7 +69,7 @@ class PyTorchBackend:
             return [leaf.cpu().numpy() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     def _compile(self, cache: Path) -> float:
-        """Compile the module. Return the time in ms that this took before the cache was warm."""
+        """Run `torch.compile`, and return the ms that compiling took when `cache` was empty."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
         start = perf_counter()
         self._module = torch.compile(self._module)
@@ -98,7 +98,10 @@ class PyTorchBackend:
         return clocked
 
     def trace(self) -> Any:
-        """Return a clock's cost, and the module that each clock enters, or None as one ends."""
+        """Run the module once, and return the order of its submodules and one timestamp's cost.
+
+        `entered` has (name, class) where a submodule starts, and None where one ends.
+        """
         self._entered = []
         self.call(load_arrays(self._example))
         entered, self._entered = self._entered, None

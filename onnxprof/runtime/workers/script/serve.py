@@ -32,7 +32,7 @@ from .session_pair import SessionPair  # noqa: E402
 
 
 class Worker:
-    """The state of a worker. A request names a public method, or a path such as `clocks.turn`."""
+    """Handles the parent's requests. Each names a method, such as `load` or `clocks.turn`."""
 
     def __init__(self) -> None:
         self.backend: Any = None
@@ -79,7 +79,10 @@ class Worker:
         return [d.device.type.name for d in ort.get_ep_devices() if d.ep_name == config["provider"]]
 
     def load(self, config: dict[str, Any], clocks: bool = False, **tracing: Any) -> dict[str, Any]:
-        """Load a model and return facts about the load. With `clocks`, call `feed` first."""
+        """Load a model, and return its load time, runtime version, provider options and partitions.
+
+        With `clocks`, kernels are timed by timestamps, and `feed` must have been called first.
+        """
         self.backend = self.binding = self._bound = self.generation = self.clocks = None
         if config["pytorch"]:
             from .pytorch import PyTorchBackend
@@ -120,7 +123,7 @@ class Worker:
         self._feeds.refill_caches(self._calls())
 
     def run(self, calls: int, bound: bool = False) -> dict[str, Any]:
-        """Time inference calls: whole ones, or with inputs and outputs left on the device."""
+        """Time inference calls. With `bound`, the inputs and outputs stay on the device."""
         functions = [binding.call for binding in self._bound] if bound else self._calls()
         cpu_s = process_time()
         timings = self._feeds.timed(functions, calls)
@@ -151,7 +154,7 @@ class Worker:
         return [time_ms(call) for _ in range(calls)]
 
     def end_profiling(self) -> list[str]:
-        """Return the path of the model's trace, and that of the overhead model's if it has one."""
+        """Stop profiling, and return the trace paths: the model's, then any calibration model's."""
         profiled = (self.backend.session, self._overhead_session)
         return [session.end_profiling() for session in profiled if session]
 

@@ -44,7 +44,10 @@ def _joined(values: Any) -> Any:
 
 
 def _differ(a: _TimedSession, b: _TimedSession, limit: float, cut: bool) -> bool:
-    """Tell whether an output's error is over the limit. If B's rows are `cut`, sizes may differ."""
+    """Return whether any output's relative error between A and B is over `limit`.
+
+    Outputs of different sizes also differ, unless `cut` says that B's inputs were shortened.
+    """
     a_outputs, b_outputs = (map(_joined, zip(*side.outputs)) for side in (a, b))  # noqa: B905
     return any(
         relative_error(actual, expected) > limit if actual.shape == expected.shape else not cut
@@ -53,14 +56,17 @@ def _differ(a: _TimedSession, b: _TimedSession, limit: float, cut: bool) -> bool
 
 
 class SessionPair:
-    """The two sides of an experiment. A session stays open if the next experiment needs it too."""
+    """The two sessions of an A/B timing. A session stays open if the next pair uses it too."""
 
     def __init__(self) -> None:
         self._open: dict[str, Any] = {}
         self._pair: list[_TimedSession] = []
 
     def open(self, sides: list[dict[str, Any]], limit: float | None, cut: bool) -> float | None:
-        """Load both sides. Return the seconds for a round, or None if their outputs differ."""
+        """Open sessions A and B, and run both once. Return the seconds that those runs took.
+
+        Return None if the relative error between their outputs is over `limit`.
+        """
         keys, self._pair = [json.dumps(side["config"]) for side in sides], []
         self._open = {key: session for key, session in self._open.items() if key in keys}
         for key, side in zip(keys, sides):  # noqa: B905
@@ -70,6 +76,6 @@ class SessionPair:
         return None if differs else sum(side.pass_s for side in self._pair)
 
     def round_ms(self, b_first: bool) -> list[float | None]:
-        """Time one turn of A and one of B."""
+        """Time a few runs of session A and of session B, and return each one's median ms."""
         way = -1 if b_first else 1
         return [side.turn_ms() for side in self._pair[::way]][::way]

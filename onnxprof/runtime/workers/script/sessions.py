@@ -23,7 +23,7 @@ def open_session(
     weights_apart: bool = False,
     clocks: bool = False,
 ) -> Any:
-    """Open a session. The paths `trace` and `graph` get its profile and its optimized graph."""
+    """Open a session, saving its profile at `trace` and its optimized graph at `graph` if given."""
     load_libraries(config["libraries"])
     names: dict[str, Any] = {"ort": ort}
     exec(config["options"], names)
@@ -53,7 +53,7 @@ def open_session(
 
 
 def partitions(session: Any) -> list[tuple[str, list[str]]] | None:
-    """Return each provider's groups of node names, or None on runtimes before 1.24."""
+    """Return (provider, node names) for each graph partition, or None on runtimes before 1.24."""
     with contextlib.suppress(Exception):
         return [
             (part.ep_name, [node.name for node in part.get_nodes()])
