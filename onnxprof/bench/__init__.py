@@ -1,1 +1,1 @@
-"""Makes cases ready to run, checks their outputs, and benchmarks them interleaved."""
+"""Prepares the benchmark cases, checks their outputs, and times them in alternation."""

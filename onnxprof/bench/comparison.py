@@ -1,8 +1,9 @@
-"""The one A/B comparison: B's time over A's, from interleaved timings.
+"""Compares the speed of two alternatives, A and B, as B's time divided by A's.
 
-A sampler times both sides round after round, and yields the ratio so far. `compare` draws from it
-until a `Stop` is met, and `statistics.verdict` judges the result. Each sampler's interval allows
-for the luck that its own rounds cannot reveal, so the same verdict holds for them all.
+A sampler is a generator that times A and B in alternation, and yields the ratio so far. `compare`
+reads it until a `Stop` condition is met, and `statistics.verdict` calls B faster, slower or the
+same. Each sampler's confidence interval also covers noise that more rounds would not average out,
+such as a process's memory layout, so one verdict rule serves all samplers.
 """
 
 import math
@@ -15,7 +16,7 @@ from onnxprof.bench.statistics import Estimate
 
 @dataclass(frozen=True)
 class Ratio:
-    """B's time over A's, as far as the rounds up to now tell it."""
+    """The estimate of B's time divided by A's, from the benchmark rounds run so far."""
 
     # None while there are too few undisturbed calls.
     estimate: Estimate | None = None
@@ -29,9 +30,10 @@ Sampler = Generator[Ratio, None, None]
 
 @dataclass(frozen=True)
 class Stop:
-    """A condition that ends a comparison, once it has had this many `rounds`.
+    """A condition for ending an A/B benchmark early, checked after at least `rounds` rounds.
 
-    The ratio's whole interval must lie under `below`, lie over `above`, or be as narrow as `width`.
+    It is met when the confidence interval of B's time divided by A's lies wholly under `below`,
+    lies wholly over `above`, or is as narrow as `width`.
     """
 
     rounds: int
@@ -47,7 +49,10 @@ class Stop:
 
 
 def compare(sampler: Sampler, stops: Sequence[Stop], most_rounds: float = math.inf) -> Ratio:
-    """Sample until a `Stop` is met, `most_rounds` were undisturbed, or the sampler ends."""
+    """Read A/B time ratios from `sampler` until a `Stop` is met, and return the last ratio.
+
+    It also stops after `most_rounds` rounds, not counting those that other programs disturbed.
+    """
     ratio = Ratio()
     with closing(sampler):
         for ratio in sampler:

@@ -1,4 +1,4 @@
-"""Computes the figures of a case under load, and simulates the highest rate that it can serve."""
+"""Summarizes a load test, and estimates how many requests per second a model can serve."""
 
 import heapq
 import statistics
@@ -16,7 +16,7 @@ def runs_ms(measurement: Measurement) -> list[float]:
 
 
 def load_figures(measurement: Measurement) -> dict[str, float | None]:
-    """Return the table columns for a case under load. Waiting and running add up to the mean."""
+    """Return a load test's table columns: throughput, queueing and run times, and CPU use."""
     if not (intervals := measurement.load_intervals):
         names = "served_per_s waiting_ms running_ms back_to_back_ms cpu_cores"
         return dict.fromkeys(names.split())
@@ -32,7 +32,10 @@ def load_figures(measurement: Measurement) -> dict[str, float | None]:
 
 
 def simulated_p99(times_ms: Sequence[float], workers: int, rate: float) -> float:
-    """Simulate a queue of calls with these times, in this order, and return its p99 latency."""
+    """Return the p99 latency in ms of a simulated queue that gets `rate` requests per second.
+
+    `times_ms` holds the time that each request takes to run, in order of arrival.
+    """
     due = np.random.default_rng(0).exponential(1e3 / rate, SIMULATED_CALLS).cumsum()
     free, ends = [0.0] * workers, []
     for due_ms, run_ms in zip(due.tolist(), np.resize(times_ms, len(due)).tolist(), strict=True):
@@ -42,7 +45,10 @@ def simulated_p99(times_ms: Sequence[float], workers: int, rate: float) -> float
 
 
 def likely_rate(measurement: Measurement, max_p99_ms: float, slowdown: float = 1) -> float:
-    """Return the highest rate whose simulated p99 is within the limit, with calls slowed down."""
+    """Return the most requests per second at which the simulated p99 latency is within the limit.
+
+    Each measured call time is first multiplied by `slowdown`.
+    """
     times_ms = [slowdown * ms for ms in runs_ms(measurement)]
     workers = measurement.case.workers or 1
     low, high = 0.0, workers * 1e3 / statistics.fmean(times_ms)

@@ -13,7 +13,10 @@ SAME_RATIO = 0.01
 
 
 def _is_missing(value: Any) -> bool:
-    """Test for None, NaN and pandas' NA without pandas, which a pass's process must not load."""
+    """Test for None, NaN or pandas' NA, without importing pandas.
+
+    The process that runs a graph pass must not load pandas.
+    """
     return str(value) in ("None", "nan", "<NA>")
 
 
@@ -57,7 +60,7 @@ def drop_text(drop: float, score: Score | None = None) -> str:
 
 
 def roughly(count: int) -> str:
-    """Round a count up to two digits."""
+    """Format a count, rounded up to two significant digits: 1234 gives "1,300"."""
     step = 10 ** max(len(str(count)) - 2, 0)
     return f"{math.ceil(count / step) * step:,}"
 
@@ -67,7 +70,7 @@ def small(value: Any) -> str:
 
 
 def error_text(error: Any, samples: Any) -> str:
-    """Format an output error, and mark it if it was measured on none of the user's samples."""
+    """Format an output error, with a mark if it was measured only on generated inputs."""
     made_up = not _is_missing(error) and not _is_missing(samples) and samples == 0
     return small(error) + (" (made-up inputs)" if made_up else "")
 
@@ -84,7 +87,10 @@ def factor(estimate: Estimate) -> str:
 
 
 def by_rounds(ratio: float | None, a_ms: float | None, b_ms: float | None) -> str:
-    """Return a note if the ratio of B over A differs from that of their medians, else no text."""
+    """Return a note for the reader if `ratio` visibly differs from `b_ms / a_ms`, or else "".
+
+    They can differ because the ratio is computed round by round, and the times are medians.
+    """
     if not (ratio and a_ms and b_ms and abs(ratio * a_ms / b_ms - 1) > SAME_RATIO):
         return ""
     return "The ratio is taken round by round, so it differs from that of the two median times."

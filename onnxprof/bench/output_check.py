@@ -52,7 +52,7 @@ Results = tuple[Path, Path]
 
 @dataclass(frozen=True)
 class Check:
-    """One call on which the outputs of two models are compared."""
+    """One set of inputs on which the outputs of two models are compared."""
 
     name: str
     inputs: Path
@@ -66,7 +66,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Judged:
-    """The output error and the quality of a changed model, over some checks."""
+    """A changed model's numerical error and quality score, relative to the original model."""
 
     # None if the outputs differ in shape.
     agreed: Agreement | None
@@ -120,7 +120,10 @@ class Checker(ABC):
 
     @abstractmethod
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
-        """Return up to `most` calls of a split, but none that a `calibrated` model has seen."""
+        """Return up to `most` sets of inputs from a data split, on which to compare outputs.
+
+        If the model was `calibrated`, its calibration samples are left out.
+        """
 
     @abstractmethod
     def count(self, calibrated: bool, split: Split) -> int:
@@ -130,11 +133,14 @@ class Checker(ABC):
     def saved(
         self, worker: UntimedWorker, config: SessionConfig, feed: Path, to: Path, like: Path | None
     ) -> Path:
-        """Run one check, and save its results `to` a file. `like` holds the original's results."""
+        """Run a model on the input file `feed`, and save its outputs in the file `to`.
+
+        `like` is the file of the original model's outputs for the same inputs, if there is one.
+        """
 
     @abstractmethod
     def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
-        """Compare the saved results of the checks, given as an actual and an expected file each."""
+        """Compute error and quality from `pairs` of output files: (changed, original)."""
 
     def _run(self, config: SessionConfig, inputs: Path, name: str, like: Path | None) -> Path:
         if self.random:
@@ -152,7 +158,7 @@ class Checker(ABC):
         return self._expected[inputs]
 
     def results(self, config: SessionConfig, files: Iterable[Path]) -> list[Results]:
-        """Run a changed model on each input file. Return its result file with the original's."""
+        """Run a changed model on input files. Return pairs of output files: (changed, original)."""
         known = len(self._expected)
         expected = [(inputs, self.expected(inputs)) for inputs in files]
         if len(self._expected) > known:
@@ -165,7 +171,10 @@ class Checker(ABC):
         ]
 
     def judge(self, config: SessionConfig | None, checks: Sequence[Check]) -> Judged:
-        """Run a changed model on the checks and judge it. Without a config, judge the original."""
+        """Run the model in `config` on the checks' inputs, and return its error and quality.
+
+        Without a config, the original model is scored.
+        """
         files = [check.inputs for check in checks]
         if config is None:
             return self.judged(checks, [(path, path) for path in map(self.expected, files)])
@@ -323,7 +332,7 @@ def is_random(model: Model) -> bool:
 
 
 def seeded(model: Model, scratch: Path) -> Model:
-    """Return a copy in which each random layer has a seed, which is the same in every copy."""
+    """Return a copy of the model with a fixed seed on each random operator, so that runs repeat."""
 
     def edit(proto: onnx.ModelProto) -> None:
         names = {node.key: node.name for node in model.graph.nodes}

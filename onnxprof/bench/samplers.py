@@ -1,4 +1,4 @@
-"""The samplers of an A/B comparison: in workers, and from any other source of paired times."""
+"""Generators that time two alternatives, A and B, and yield B's time over A's for `compare`."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,7 +42,10 @@ def _widest(pairs: Sequence[Pair], estimator: Estimator) -> Estimate | None:
 def in_workers(
     pairs: Sequence[Pair], schedule: Schedule, context: Context, estimator: Estimator = ratio
 ) -> Sampler:
-    """Interleave the pairs' workers, and yield the least certain ratio after each round."""
+    """Time (A, B) pairs of worker processes in alternation, and yield B/A after each round.
+
+    With several pairs, the ratio with the widest confidence interval is yielded.
+    """
     cases = list(dict.fromkeys(side for pair in pairs for side in pair))
     with closing(measured_rounds(cases, schedule, context)) as rounds:
         for _ in rounds:
@@ -64,7 +67,11 @@ def in_restarted_workers(
     least_calls: int = 0,
     planned: int = PLANNED_RESTARTS,
 ) -> Sampler:
-    """Interleave the pairs in workers that restart every few rounds. Yield after each restart."""
+    """Time (A, B) pairs of worker processes, restarting them every few rounds.
+
+    The ratio B/A is yielded once per restart. Restarts average out speed differences between
+    processes.
+    """
     started = context.clock()
     restarts = min(schedule.runs, PRECISE.rounds) if schedule.runs else MOST_RESTARTS
     least_restarts = LEAST_RESTARTS if schedule.strict else WANTED_RESTARTS
@@ -105,7 +112,7 @@ def from_times(
     a_times: list[float],
     b_times: list[float],
 ) -> Sampler:
-    """Add each pair of times, of two sessions or two commands, to the lists. Yield their ratio."""
+    """Append each (A, B) pair of times to `a_times` and `b_times`, and yield B/A so far."""
     for a_time, b_time in times:
         a_times.append(a_time)
         b_times.append(b_time)
@@ -113,7 +120,7 @@ def from_times(
 
 
 class HeldWorker:
-    """Keeps the worker of side A loaded from one comparison to the next."""
+    """Keeps the baseline's worker process loaded from one A/B comparison to the next."""
 
     def __init__(self) -> None:
         self._held: CaseWorkers | None = None

@@ -35,7 +35,7 @@ INTERRUPTED_WAIT_S = 10.0
 
 @dataclass(frozen=True)
 class Schedule:
-    """How long to measure: for `runs` calls of each case, or until `settled` or out of budget."""
+    """When a benchmark ends: after `runs` calls per case, or once precise enough or out of time."""
 
     budget_s: float
     runs: int | None = None
@@ -124,7 +124,7 @@ def _start_group(
     context: Context,
     total: int,
 ) -> None:
-    """Start cases for as long as they fit, one at a time so that each load is timed alone."""
+    """Load waiting cases while they fit into memory, one at a time so that each load is timed."""
     while waiting:
         position = total - len(waiting)
         may_split = bool(group) and position % together == 0
@@ -164,8 +164,9 @@ def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
 def expected_mb(seen: list[tuple[int, float, float]], batch: int) -> float:
     """Estimate a model's peak memory at a batch size, from the cases that are already running.
 
-    `seen` has each one's batch size, its memory once loaded, and its peak. Only the part that grows
-    with the batch is scaled. With one batch size seen, that is all that was added after loading.
+    `seen` has each running case's batch size, memory after loading, and peak memory. Only the
+    memory that grows with the batch is scaled. If just one batch size was seen, all memory
+    allocated after loading is assumed to grow.
     """
     if not seen:
         return 0.0
@@ -181,7 +182,7 @@ def expected_mb(seen: list[tuple[int, float, float]], batch: int) -> float:
 def _run_rounds(
     group: list[CaseWorkers], schedule: Schedule, context: Context, origin_s: float, due_s: float
 ) -> Iterator[None]:
-    """Give each case one turn a round, and yield after each, until the schedule says stop."""
+    """Time each case briefly in turn, and yield after each such round, until the schedule ends."""
     started = context.clock()
     rounds = MAX_ROUNDS
     if schedule.runs:

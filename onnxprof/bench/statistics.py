@@ -1,7 +1,8 @@
 """Computes latencies and ratios of times, with 95% confidence intervals.
 
-Calls within a turn are correlated, so intervals are built from rounds. Latency keeps its
-outliers and its disturbed calls. A ratio, on which verdicts rest, uses only undisturbed ones.
+A benchmark runs in rounds, in which each case makes a burst of calls (a turn). Calls within a turn
+are correlated, so intervals are built from rounds. A latency includes outliers and calls that other
+programs disturbed. A ratio between two cases uses only undisturbed calls.
 """
 
 import math
@@ -55,7 +56,7 @@ class Estimate:
 
     @property
     def is_telling(self) -> bool:
-        """Tell whether there is an interval, and it is narrow enough to be worth showing."""
+        """Tell whether the estimate has a confidence interval that is narrow enough to display."""
         return self.low is not None and self.high is not None and self.high <= WIDEST * self.low
 
     def times(self, factor: float) -> "Estimate":
@@ -67,7 +68,7 @@ class Estimate:
 
 
 def student_t(degrees: int, tail: float) -> float:
-    """Return the value that Student's t exceeds with this probability."""
+    """Return the critical value of Student's t distribution for an upper-tail probability."""
     # This import would slow the start of every process that applies a pass.
     from scipy.special import stdtrit
 
@@ -75,7 +76,10 @@ def student_t(degrees: int, tail: float) -> float:
 
 
 def median_interval(values: Sequence[float]) -> Estimate:
-    """Return the median with a distribution-free interval, or under six values Student's."""
+    """Return the median with a 95% confidence interval from order statistics.
+
+    Fewer than six values are too few for that, so Student's t is used.
+    """
     ordered = sorted(values)
     middle = statistics.median(ordered)
     if outside := _outside(len(ordered)):
@@ -85,7 +89,10 @@ def median_interval(values: Sequence[float]) -> Estimate:
 
 @cache
 def _outside(count: int) -> int:
-    """Return the rank from either end at which a median's interval lies, or 0 if it has none."""
+    """Return k such that the k-th smallest and k-th largest values bound the median at 95%.
+
+    Return 0 if `count` values are too few for such an interval.
+    """
     ways = accumulate(math.comb(count, below) for below in range(count))
     return sum(total / 2**count <= TAIL for total in ways)
 
@@ -125,7 +132,7 @@ def copies_ms(measurement: Measurement) -> list[float | None]:
 
 
 def idle_ms(measurement: Measurement) -> float | None:
-    """Return the time in a call, copies apart, in which the device had nothing to do."""
+    """Return how long the device is idle during a call, not counting host-device copies."""
     busy_us = [turn.device_busy_us for turn in measurement.overheads if turn.device_busy_us]
     call_ms = latency_without_copies(measurement)
     if not busy_us or not call_ms or is_busy(measurement):
@@ -134,7 +141,7 @@ def idle_ms(measurement: Measurement) -> float | None:
 
 
 def all_calls(measurement: Measurement) -> list[float]:
-    """Return the time of every timed call. With many samples, these cycle through the samples."""
+    """Return the duration of every timed call, in order, across all input samples."""
     turns = measurement.turns
     return [ms for turn in turns for calls in turn.samples_ms or [turn.calls_ms] for ms in calls]
 
@@ -156,13 +163,13 @@ def p95(measurement: Measurement) -> float | None:
 
 
 def p99(measurement: Measurement) -> float | None:
-    """Return the 99th percentile of the latency under load. Other cases make too few calls."""
+    """Return the p99 latency of a load test. Other benchmarks make too few calls, and give None."""
     calls = all_calls(measurement) if measurement.load_intervals else []
     return float(np.percentile(calls, 99)) if len(calls) >= P99_CALLS else None
 
 
 def settled(measurements: list[Measurement]) -> bool:
-    """Tell whether every latency is known as closely as two processes would agree on it."""
+    """Tell whether timing can stop: every latency's confidence interval is within `SAME_WITHIN`."""
     if any(m.load_intervals and len(all_calls(m)) < SETTLED_TAIL_CALLS for m in measurements):
         return False
     estimates = map(latency, map(undisturbed, measurements))
@@ -170,7 +177,7 @@ def settled(measurements: list[Measurement]) -> bool:
 
 
 def busy_share(*measurements: Measurement) -> float | None:
-    """Return the share of the measured time that was in disturbed calls, if that is known."""
+    """Return the share of the measured time in calls that other programs disturbed, if known."""
     turns = [turn for m in measurements for turn in m.turns if turn.disturbed is not None]
     total_ms = sum(sum(turn.calls_ms) for turn in turns)
     return max(1 - sum(sum(turn.clean_ms) for turn in turns) / total_ms, 0) if turns else None
@@ -181,7 +188,7 @@ def is_busy(*measurements: Measurement) -> bool:
 
 
 def undisturbed(measurement: Measurement) -> Measurement:
-    """Return a copy with only the undisturbed calls, or with no turns if those are too few."""
+    """Return a copy without the calls that other programs disturbed, or with none if few remain."""
     turns = []
     for turn in measurement.turns:
         if turn.disturbed:
@@ -194,7 +201,7 @@ def undisturbed(measurement: Measurement) -> Measurement:
 
 
 def trusted(measurement: Measurement) -> Measurement:
-    """Return the measurement to judge a case by: on a busy machine, its undisturbed calls."""
+    """Return the measurement. If other programs disturbed many of its calls, leave those out."""
     return undisturbed(measurement) if is_busy(measurement) else measurement
 
 
@@ -203,9 +210,10 @@ def were_interleaved(a: Measurement, b: Measurement) -> bool:
 
 
 def ratio(a: Measurement, b: Measurement) -> Estimate | None:
-    """Return B's latency over A's, or None if either has too few undisturbed calls.
+    """Return B's latency divided by A's, or None if other programs disturbed too many calls.
 
-    Interleaved cases are compared round by round. For others, the interval allows for drift.
+    Cases timed in alternation are compared round by round. For cases timed separately, the
+    confidence interval is widened for drift in the machine's speed.
     """
     first, second = round_medians(undisturbed(a)), round_medians(undisturbed(b))
     if not first or not second:
@@ -251,19 +259,22 @@ def narrower(first: Estimate | None, second: Estimate | None) -> Estimate | None
 
 
 def one_process_ratio(a_ms: Sequence[float], b_ms: Sequence[float]) -> Estimate:
-    """Return B over A, from the rounds of two sessions that share a process."""
+    """Return B's time divided by A's, for two sessions timed in alternation in one process."""
     ratios = [max(b, 1e-4) / max(a, 1e-4) for a, b in zip(a_ms, b_ms, strict=True)]
     return widened(median_interval(ratios), SESSION_LUCK)
 
 
 def command_ratio(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None:
-    """Return B over A, from pairs of whole runs. One pair gives no interval."""
+    """Return B's time divided by A's, from paired runs of two commands, in seconds.
+
+    A single pair gives no confidence interval.
+    """
     ratios = [b / a for a, b in zip(a_s, b_s, strict=True) if a]
     return mean_interval(ratios) if ratios and all(ratios) else None
 
 
 def command_ratio_to_decide(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None:
-    """Return B over A from pairs of whole runs, with an interval that few pairs can decide on."""
+    """Return `command_ratio`, with a narrower confidence interval if there are only a few runs."""
     if not (estimate := command_ratio(a_s, b_s)) or len(a_s) >= FEW_PROCESSES:
         return estimate
     # Student's t is very wide for so few pairs, so their range and DRIFT may stand in for it.

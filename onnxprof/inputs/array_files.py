@@ -79,7 +79,7 @@ def read_archive(path: Path, inputs: list[Declared]) -> dict[str, Any]:
 
 
 def own_name(path: Path) -> str:
-    """Return the name that an ONNX .pb file gives its value, or "" if the file gives none."""
+    """Return the tensor name stored in an ONNX .pb file, or "" if it has none."""
     for message in (onnx.TensorProto, onnx.SequenceProto) if path.suffix.lower() == ".pb" else ():
         with contextlib.suppress(DecodeError):
             if isinstance(name := message.FromString(path.read_bytes()).name, str) and name:

@@ -37,9 +37,10 @@ class Dataset(Generic[T]):
         return [self.items[index] for index in self._calibration_indices()]
 
     def split(self, name: Split, calibrated: bool) -> list[T]:
-        """Return one set's items. An uncalibrated model is validated on the calibration set too.
+        """Return the items of one split, such as "validate" or "test".
 
-        With very few items, the selection set is the validation set too, and there is no test set.
+        If the model was not `calibrated`, the calibration items join the validation set. With very
+        few items, the selection set doubles as the validation set, and the test set is empty.
         """
         indices, calibration = range(len(self.items)), set(self._calibration_indices())
         selection = set(evenly(list(indices[::4]), self._an_eighth(LEAST_SELECTION)))

@@ -82,7 +82,7 @@ def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def uses(graph: Graph, name: str, through: frozenset[str]) -> Iterator[tuple[Node, int]]:
-    """Yield each node that reads a tensor, with the input's index, following `through` ops."""
+    """Yield (node, input index) for each reader of a tensor, looking past the ops in `through`."""
     waiting, seen = deque([name]), {name}
     while waiting and len(seen) < MAX_STEPS:
         tensor = waiting.popleft()
@@ -115,7 +115,10 @@ def _width(graph: Graph, node: Node | None) -> int | None:
 
 
 def forced_sizes(graph: Graph, name: str) -> tuple[int | None, dict[int, int]]:
-    """Return the rank, and the sizes by axis, that the first weights on an input's path require."""
+    """Infer an input's rank and axis sizes from the weights of the first layer that reads it.
+
+    For example, a Conv with weights of shape [64, 3, 7, 7] gives (4, {1: 3}).
+    """
     for node, position in uses(graph, name, _KEEP_AXES):
         is_cache = node.op == "GroupQueryAttention" and position in (3, 4)
         if is_cache and (width := _width(graph, node)):

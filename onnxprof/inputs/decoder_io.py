@@ -91,7 +91,7 @@ def _companion(model: Model, role: str, scratch: Path) -> Model:
 
 
 def _inputs(model: Model) -> dict[str, list[str]]:
-    """Return the use and the dtype of each input of a decoder, other than its key-value cache."""
+    """Return the role and the dtype of each input of a decoder, other than its key-value cache."""
     caches = caches_of(model)
     plain = [declared for declared in declared_inputs(model) if declared not in caches]
     inputs = {declared.name: [use_of(declared.name), declared.dtype.name] for declared in plain}
@@ -105,7 +105,7 @@ def _inputs(model: Model) -> dict[str, list[str]]:
 
 
 def _cache(model: Model) -> dict[str, list[Any]]:
-    """Map each cache input to its renewing output, its shape, its dtype and whether it grows."""
+    """Map each KV cache input to [the output that updates it, shape, dtype, whether it grows]."""
     if not (caches := caches_of(model)):
         fix = "Give an encoder's whole folder, export a decoder with a task that ends in -with-past"
         raise _cannot(model, "it takes no key-value cache", fix)

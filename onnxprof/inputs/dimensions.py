@@ -40,9 +40,10 @@ class Dimension:
 def assign_dimensions(
     inputs: list[Declared], graph: Graph, ranks: dict[str, int], trust_names: bool, batched: bool
 ) -> dict[str, list[Dimension]]:
-    """Give each axis of each input a role. `ranks` are those of the user's data or shapes.
+    """Give each axis of each input a role, such as batch, sequence or channels.
 
-    Without `trust_names`, axes with the same name may differ in size.
+    `ranks` has the input ranks known from the user's data or shapes. Without `trust_names`, axes
+    with the same name may differ in size.
     """
     dims = {declared.name: _dims(declared, graph, ranks, trust_names) for declared in inputs}
     batch_axes = _batch_axes(dims, graph) if batched else {}
@@ -110,7 +111,7 @@ def _batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
 
 
 def _fixed_batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
-    """Take a fixed axis for the batch, if all inputs of rank 2 or more agree on its size."""
+    """Return each input's batch axis, if all inputs of rank 2 or more fix it at the same size."""
     axes = {
         name: recurrent_batch_axis(graph, name) or 0
         for name, shape in dims.items()
@@ -142,7 +143,7 @@ def _dimension(
 
 
 def _by_position(declared: Declared, dims: _Dims, index: int, name: str) -> tuple[Role, str]:
-    """Return the role and the label of a free dimension whose name does not settle its role."""
+    """Guess a dynamic axis's role and label, such as an image's height, from its position."""
     signal = len(dims) == 2 or (len(dims) == 3 and dims[1] == 1)
     real = declared.dtype.kind == "f" and not named(declared.name, "masks?")
     if signal and real and index == len(dims) - 1:
@@ -158,7 +159,7 @@ def _by_position(declared: Declared, dims: _Dims, index: int, name: str) -> tupl
 
 
 def _in_picture(dims: _Dims, index: int) -> tuple[Role, str]:
-    """Return the role and label of an axis of images or volumes, with channels second or last."""
+    """Return the role and label of an axis of a 2D or 3D image input, channels-first or -last."""
     channels_last = dims[-1] in (1, 3, 4)
     spatial = index - (1 if channels_last else 2)
     if spatial < 0:

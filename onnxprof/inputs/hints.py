@@ -23,9 +23,9 @@ _RATE = "sampling_rate sample_rate".split()
 
 
 def stated_guesses(model: Model, roles: Mapping[str, Role]) -> list[Guess]:
-    """Return guesses that use the sizes which the model's files state, the likeliest first.
+    """Return candidate input sizes from the model's metadata and config files, likeliest first.
 
-    `roles` has the role of each free dimension, by its label.
+    `roles` maps each dynamic axis's label to its role, such as "height" to "image".
     """
     values = read_configs(Path(model.source))
     values |= {entry.key.lower(): entry.value for entry in model.outline.metadata_props}

@@ -1,4 +1,4 @@
-"""Plans a model's workloads from its graph, the user's flags and the user's data."""
+"""Works out a model's input shapes and values from its graph, the user's flags and user data."""
 
 import copy
 import itertools
@@ -75,7 +75,7 @@ class InputPlanner:
             self._shapes[name] = list(np.shape(value[0] if isinstance(value, list) else value))
 
     def with_data(self, data: dict[str, Any]) -> "InputPlanner":
-        """Return a planner for another of the user's samples of the same inputs."""
+        """Return a copy of this planner that uses another sample, `data`, for the same inputs."""
         other = copy.copy(self)
         other._take(data)
         return other
@@ -121,7 +121,7 @@ class InputPlanner:
         return list(dict.fromkeys(prefill)) + ([] if "sequence" in given_roles else decode)
 
     def candidates(self, point: Point) -> Iterator[Workload]:
-        """Yield plausible workloads, the likeliest first."""
+        """Yield guesses at the model's input shapes and values, the likeliest to run first."""
         seen = []
         axes = self._axes(Guess())
         batches = {
@@ -188,7 +188,7 @@ class InputPlanner:
     def _set_sizes(
         self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
     ) -> dict[str, int]:
-        """Return the sizes, by label, that the user gave or else that the model's files state."""
+        """Return the dynamic axis sizes set by the user, or else by model metadata or configs."""
         sizes = dict(point.dims)
         for name, shape in self._shapes.items():
             for axis, size in zip(axes[name], shape, strict=False):

@@ -14,7 +14,10 @@ QUANTIZER_COPIES, OTHER_COPIES = 6, 2
 
 
 def call_bytes(model: Model, inputs: Mapping[str, list[int]]) -> int:
-    """Estimate a call's weights and activations, without tensors that may fuse or lack a shape."""
+    """Estimate the bytes of weights and activations that one inference call needs.
+
+    Tensors that the runtime may fuse away, or whose shape is unknown, are not counted.
+    """
     graph, shapes = model.graph, infer_shapes(model.outline, inputs)
     nodes = [node for node in graph.nodes if not node.owner and not graph.is_static(node)]
     fusing = ELEMENTWISE | TYPE_CHANGES | {"BatchNormalization", "Softmax"}

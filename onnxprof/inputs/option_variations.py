@@ -95,9 +95,10 @@ def kept_positions(length: int) -> int:
 
 
 def _steady_axes(samples: Sequence[Arrays], workload: Workload) -> list[tuple[str, int]]:
-    """Return the inputs' longer free axes, if every free axis has one size in all the samples.
+    """Return (input name, axis) for the long dynamic axes, if no dynamic axis varies in `samples`.
 
-    A short axis, such as the height of a line of text, may be as small as the model can take.
+    Axes of at most half the longest size are left out. Such an axis, like the height of a line of
+    text, may already be as small as the model accepts.
     """
     axes = [
         (feed.declared.name, index)

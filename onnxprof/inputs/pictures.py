@@ -91,7 +91,7 @@ def _sides(size: Any) -> tuple[int, ...]:
 
 
 def _check_numbers(config: dict[str, Any]) -> None:
-    """Refuse numbers that would make every picture NaN, constant or empty. JSON can hold NaN."""
+    """Reject preprocessing settings that would make every image NaN, constant or empty."""
     for key, switch in _NUMBERS.items():
         if key not in config or not config.get(switch, True):
             continue
@@ -179,7 +179,10 @@ def read_picture(path: Path, how: Preprocessing, declared: Declared) -> Any:
 
 
 def classes_of(folders: list[str], classes: list[str], asked: bool) -> dict[str, int]:
-    """Map subfolders to class indices. Unless labels were `asked` for, only class names count."""
+    """Map the names of image subfolders, such as "tabby", to the model's class indices.
+
+    If the user `asked` for labels, folders may also be numbers, or be numbered in sorted order.
+    """
 
     def plain(name: str) -> str:
         return " ".join(re.findall(r"[^\W_]+", name.lower()))

@@ -54,7 +54,7 @@ class Prompts:
 
 
 def _rows(arrays: dict[str, Any], inputs: list[Declared]) -> list[dict[str, Any]]:
-    """Split a file's arrays into batches of one, without the positions that are masked out."""
+    """Split a file's batch of prompts into single prompts, each without its padding."""
     ranks = {declared.name: len(declared.dims or ()) for declared in inputs}
     arrays = {name: a[None] if np.ndim(a) == ranks[name] - 1 else a for name, a in arrays.items()}
     arrays = {name: array for name, array in arrays.items() if np.ndim(array) > 1}

@@ -28,9 +28,9 @@ _TEST_COMPANION = re.compile(r"output_\d+\.pb|test_data_\d+\.npz", re.IGNORECASE
 
 
 def list_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """Return the sample files at `path`, all of one format, and the other files.
+    """Return the sample files at `path`, all of one format, and the files that are skipped.
 
-    A folder whose samples cannot be picked out is refused.
+    Raise `InputError` if it is unclear which of a folder's files are the samples.
     """
     if not path.is_dir():
         if unsupported_type(path):
@@ -61,7 +61,7 @@ def input_files(path: Path) -> list[Path]:
 
 
 def skipped_note(root: Path, files: list[Path]) -> str:
-    """Return a note on skipped files, by suffix, so that many of one type cannot hide another."""
+    """Return a message that lists the skipped files, grouped by file extension."""
     by_suffix = defaultdict(list)
     for file in files:
         by_suffix["hidden" if _is_hidden(file) else file.suffix.lower()].append(file)

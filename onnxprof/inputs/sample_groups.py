@@ -1,4 +1,4 @@
-"""Works out which files of single arrays make one sample, and which input each of them holds."""
+"""Groups files that hold one array each into samples, and matches each file to a model input."""
 
 import re
 from collections import defaultdict
@@ -47,7 +47,11 @@ def _words(text: str) -> list[str]:
 
 
 def _role(parts: Key, names: Sequence[str], folders: Set[Key]) -> tuple[str, Key]:
-    """Return which of `names` a file or one of its `folders` bears, and the rest of the path."""
+    """Find one of `names` in a file's path. Return that name, and the path's parts without it.
+
+    For example, ("cat_1_mask",) gives "mask" and ("cat_1",). The name of a parent folder counts
+    only if it is in `folders`.
+    """
     for at in reversed(range(len(parts))):
         words, is_file = _words(parts[at]), at == len(parts) - 1
         if not is_file and parts[: at + 1] not in folders:
@@ -65,7 +69,10 @@ def _role(parts: Key, names: Sequence[str], folders: Set[Key]) -> tuple[str, Key
 
 
 def _not_classes(folders: Set[Key]) -> set[Key]:
-    """Return the folders that may hold answers: not `mask` beside `no_mask`, or `y` among many."""
+    """Return the folders that may hold labels or expected outputs, and not one class's samples.
+
+    A folder is taken for a class if it has many siblings, or one like `no_mask` beside `mask`.
+    """
     siblings = defaultdict(list)
     for folder in folders:
         siblings[folder[:-1]].append(folder[-1].lower())
@@ -84,10 +91,10 @@ def grouped(
     labels: str | None,
     archives: list[Path],
 ) -> list[Group]:
-    """Group the files into samples, each with the labels or outputs that belong to it.
+    """Group array files into samples, each with its labels or expected outputs.
 
-    A file's name or its folder's says which array it holds, and the rest of its path which sample.
-    `archives` are the folder's other samples.
+    For example, image/1.npy and mask/1.npy are the arrays `image` and `mask` of sample 1.
+    `archives` are the folder's files that each hold a whole sample.
     """
     needed = _needed(inputs)
     # Beside a model's only input, a mask is the right answer. Beside several, it is one of them.
@@ -115,7 +122,10 @@ def _inputs_and_answers(
     others: Sequence[str],
     archives: list[Path],
 ) -> tuple[Groups, list[Answer]]:
-    """Sort files by name into samples and answers. `others` names the arrays that are no input."""
+    """Sort files by name into model inputs, grouped by sample, and labels or expected outputs.
+
+    `others` has the names that mark a label or an expected output.
+    """
     names = [declared.name for declared in inputs]
     needed = [declared.name for declared in _needed(inputs)]
     groups: Groups = defaultdict(dict)
@@ -173,7 +183,7 @@ def _series(path: Path) -> str:
 
 
 def _input_of(file: ArrayFile, parts: Key, inputs: list[str], folders: Set[Key]) -> tuple[str, Key]:
-    """Return the input that a file holds, or "" if that is unknown, and the key of its sample."""
+    """Return the model input that a file holds ("" if unknown), and a key naming its sample."""
     name, key = _role(parts, inputs, folders)
     numbered = _NUMBERED.fullmatch(parts[-1])
     if numbered and len(inputs) > 1 and (not name or file.path.suffix.lower() == ".pb"):
@@ -184,7 +194,11 @@ def _input_of(file: ArrayFile, parts: Key, inputs: list[str], folders: Set[Key])
 
 
 def _attach(answers: list[Answer], groups: Groups) -> None:
-    """Add each label or output file to the one sample with the same words, or else numbers."""
+    """Add each label or expected-output file to the sample whose path has the same words.
+
+    Failing that, match by the numbers in the paths. A file that matches several samples is left
+    out.
+    """
 
     def marks(key: Key) -> tuple[Key, Key]:
         words = tuple(word for word in _words(" ".join(key)) if word not in _SAMPLES)
@@ -203,10 +217,10 @@ def _attach(answers: list[Answer], groups: Groups) -> None:
 def _class_name(
     root: Path, groups: Groups, answers: list[Answer], declared: Declared, labels: str | None
 ) -> str:
-    """Find a name such as `target` that was taken to mark answers, but really names a class.
+    """Return a name, such as `target`, that seemed to mark label files but is really a class name.
 
-    Files that could be inputs are a class if none of them is the counterpart of a sample. If some
-    are, they could be either, and the folder is refused.
+    It is a class name if its files look like inputs and none pairs up with a sample. If some do
+    pair up, the folder is ambiguous and is refused.
     """
 
     def words(path: Path) -> list[str]:
@@ -248,7 +262,11 @@ def _are_alike(first: Path, second: Path, declared: Declared) -> bool:
 
 
 def _any_counterpart(files: list[list[str]], samples: list[list[str]], name: str) -> bool:
-    """Return whether any file has a sample's numbers or, lacking numbers, only samples' words."""
+    """Tell whether any of `files` pairs up with a sample by name, as target_3 does with image_3.
+
+    Each path is a list of words. A path without numbers pairs up if each word is `name` or occurs
+    in a sample's path.
+    """
 
     def numbers(words: list[str]) -> tuple[int, ...]:
         return tuple(int(word) for word in words if word.isdecimal())

@@ -1,4 +1,4 @@
-"""Makes calls out of the user's samples, and chooses which of them to time."""
+"""Batches the user's samples into inference calls, and chooses which calls to time."""
 
 import hashlib
 import itertools
@@ -48,7 +48,7 @@ class Call:
 
 
 class Samples:
-    """The user's files, each with a workload that generates any inputs that it leaves out."""
+    """The user's sample files. Model inputs that a file lacks are filled with generated values."""
 
     def __init__(self, given: list[UserSample], workloads: list[Workload], scratch: Path) -> None:
         self._given, self._workloads = given, workloads
@@ -61,9 +61,9 @@ class Samples:
     def calls(
         self, batch: int | None, only: Set[Row] | None = None, most: int = MAX_CALLS
     ) -> list[Call]:
-        """Return up to `most` calls that run each sample once, or `only` some of the samples.
+        """Batch the samples, or `only` some of them, into at most `most` inference calls.
 
-        Only samples of one shape share a call, as nothing is padded.
+        Only samples of the same shape share a batch, as nothing is padded.
         """
         files = [
             Call(given.name, tuple((file, row) for row in range(count)), None, given.calls)
@@ -83,7 +83,7 @@ class Samples:
 
     @cached_property
     def distinct_rows(self) -> set[Row]:
-        """Return the first sample with each set of input values, as a repeat adds no evidence."""
+        """Return the (file, row) index of each sample, leaving out duplicate samples."""
         firsts: dict[bytes, Row] = {}
         for file, workload in enumerate(self._workloads):
             feeds = [feed for feed in workload.feeds if not feed.fill]
@@ -117,7 +117,10 @@ class Samples:
         return self._workload(call).size_bytes(call.batch or len(call.rows))
 
     def shape_texts(self, calls: list[Call]) -> list[str]:
-        """Describe each call by the shapes in which the calls differ, or by all if none differ."""
+        """Return a text such as "input_ids 1×128" for each call, naming the shapes that vary.
+
+        If all the calls have the same shapes, those are shown.
+        """
         shapes = [self.shapes(call) for call in calls]
         # Inputs whose shapes always agree, such as ids and their mask, are named once.
         by_sizes: dict[object, str] = {}
@@ -196,11 +199,11 @@ def evenly(items: list[Any], most: int) -> list[Any]:
 
 
 def timed_weights(weights: Sequence[float], costs: Sequence[float], most: int) -> list[float]:
-    """Choose up to `most` calls to time, and return the share of all calls that each stands for.
+    """Choose up to `most` representative calls to time, and return a weight for every call.
 
-    The cheapest and the costliest stand for themselves. The others are put in bands of similar
-    cost, and the call nearest to a band's mean cost stands for that band. An untimed call's share
-    is 0.
+    The fastest and the slowest call represent only themselves. The others are grouped by cost, and
+    the call nearest to a group's mean gets that group's share of the total. The rest get a weight
+    of 0.
     """
     shares, cost = np.array(weights) / math.fsum(weights), np.array(costs)
     if len(shares) <= most:

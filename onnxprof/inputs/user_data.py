@@ -161,7 +161,7 @@ def _inputs_and_extras(
 
 
 def _with_labels(extras: dict[str, Any], labels: str, path: Path) -> dict[str, Any]:
-    """Find the labels among the extra arrays in any letter case, and rename them to `labels`."""
+    """Find the array named `labels` in `extras`, ignoring case, and give it exactly that name."""
     matches = (key for key in extras if key.lower() == labels.lower())
     if (name := labels if labels in extras else next(matches, None)) is None:
         raise InputError(

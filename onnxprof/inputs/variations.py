@@ -1,7 +1,7 @@
-"""Makes the test inputs for an exact rewrite: one call at other sizes and at other scales.
+"""Makes test inputs of varied sizes and magnitudes, to check that a graph rewrite is exact.
 
-Each free dimension is set to 0, to 1, and below and above the others. That is done to each by
-itself, and to those that may be tied together, since a model refuses a change to only one of them.
+Each dynamic axis is set to 0, to 1, and to sizes below and above those of the other axes. Axes are
+changed singly and also in groups, since a model may require several axes to have the same size.
 """
 
 from collections import defaultdict
@@ -46,9 +46,9 @@ class Variation:
 
 
 class Variations:
-    """Makes test inputs from one `usual` call, and keeps those that the model accepts.
+    """Derives test inputs from the `usual` inputs, and keeps those that the model accepts.
 
-    `runs` calls the model, and returns whether it gave outputs.
+    `runs` is a callback that runs the model on some inputs and returns whether it succeeded.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Variations:
         self.free_axes = len(self._free)
 
     def small(self) -> Variation | None:
-        """Return the smallest call that the model accepts, with several rows if it takes them."""
+        """Return the smallest inputs that the model accepts, with a batch above 1 if possible."""
         usual = self._sizes(self._usual)
         batch = {dimension.label for dimension in self._free.values() if dimension.role == "batch"}
         rows = [axis for axis, dimension in self._free.items() if dimension.label in batch]
@@ -90,7 +90,7 @@ class Variations:
         return None
 
     def of_sizes(self, feed: Arrays) -> Iterator[Variation]:
-        """Yield accepted copies of a call in which its free dimensions have other sizes."""
+        """Yield copies of `feed` with dynamic axes resized, if the model accepts them."""
         sizes, tried = self._sizes(feed), list[Sizes]()
         # The groups that took another size, other than a 1 that may have been broadcast.
         resizable = set[tuple[Axis, ...]]()
@@ -109,7 +109,10 @@ class Variations:
                     yield variation
 
     def of_values(self, feed: Arrays) -> Iterator[Variation]:
-        """Yield accepted copies of a call with its values scaled, in all inputs and in each."""
+        """Yield copies of `feed` with values multiplied by a factor, in all inputs or in just one.
+
+        Copies that the model rejects are skipped.
+        """
         names = [name for name, array in feed.items() if _has_scale(name, array)]
         nodes = [replace(n, op="Identity") if n.op in _CHOOSING else n for n in self._graph.nodes]
         sizing = steering_inputs(replace(self._graph, nodes=nodes), names)
@@ -126,9 +129,10 @@ class Variations:
         return {(name, index): feed[name].shape[index] for name, index in self._free}
 
     def _groups(self, sizes: Sizes, resizable: set[tuple[Axis, ...]]) -> Iterator[tuple[Axis, ...]]:
-        """Yield each free axis alone, and then the groups of axes that share a name or a size.
+        """Yield sets of dynamic axes to resize: each alone, then those that share a name or size.
 
-        The caller fills `resizable` as it goes, which tells the tied axes from the rest.
+        During iteration, the caller adds to `resizable` the sets that the model let it resize. Axes
+        that could not be resized alone are then grouped with each other.
         """
         axes = [axis for axis in sizes if self._free[axis].role != "total"]
         yield from ((axis,) for axis in evenly(axes, MOST_AXES))
@@ -184,7 +188,7 @@ def _is_padding_mask(name: str, array: Any) -> bool:
 
 
 def _mask_like(name: str, mask: Any, padded: bool) -> Any:
-    """Return a mask whose rows differ in length, and each keep at least one position."""
+    """Return a padding mask whose rows have different lengths, each of at least 1."""
     rows, width = mask.shape
     lengths = np.maximum(width - (2 * np.arange(rows) + 1) % max(width, 1) * padded, 1)
     kept = np.arange(width) < lengths[:, None]

@@ -1,4 +1,4 @@
-"""A workload describes a model's inputs but for the batch size, and makes arrays for them."""
+"""Defines `Workload`, which describes a model's inputs and builds them at any batch size."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -26,7 +26,7 @@ class Fill:
 
 @dataclass(frozen=True)
 class Guess:
-    """Sizes by role, and other choices, for whatever the model and the user leave open."""
+    """Assumed sizes, such as a sequence length of 128, where the model and user give none."""
 
     sequence: int = 128
     image: int = 224
@@ -45,7 +45,7 @@ class Guess:
 
 @dataclass(frozen=True)
 class Point:
-    """One point of a `--dim` sweep. For a decoder, it also says whether to prefill or decode."""
+    """One combination of `--dim` sizes to benchmark, and for a decoder, prefill or decode."""
 
     dims: tuple[tuple[str, int], ...] = ()
     phase: Phase = ""
@@ -53,7 +53,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Feed:
-    """One input's sizes and its values: a `fill` to generate, or else the user's `data`."""
+    """One model input's shape, and either a rule to generate it (`fill`) or the user's `data`."""
 
     declared: Declared
     axes: list[Dimension]
@@ -115,7 +115,7 @@ class Workload:
         return sum(math.prod(f.shape(batch)) * f.declared.dtype.itemsize for f in self.feeds)
 
     def arrays(self, batch: int, seed: int = 0, distinct: bool = False) -> dict[str, Any]:
-        """Make the arrays for one call. Each `seed` gives other values, or the user's next rows."""
+        """Build one call's input arrays. Another `seed` gives other values or user samples."""
         arrays: dict[str, Any] = {}
         # By name, so that two models get the same values in whatever order they declare them.
         names = sorted(feed.declared.name for feed in self.feeds)
@@ -162,7 +162,10 @@ def _flags(feed: Feed) -> str:
 
 
 def arranged(values: tuple[Any, ...], dtype: np.dtype[Any], shape: list[int]) -> Array:
-    """Return the values as an array, shaped like the trailing axes of `shape` that they fill."""
+    """Return `values` as an array with the last axes of `shape`, or flat if no such axes fit.
+
+    For example, 6 values and the shape [8, 2, 3] give an array of shape [2, 3].
+    """
     array = np.array(values, dtype)
     fitting = (shape[i:] for i in range(len(shape), -1, -1) if np.prod(shape[i:]) == array.size)
     return array.reshape(next(fitting, [-1]))

@@ -1,1 +1,1 @@
-"""Measures on the machines of a Dask cluster."""
+"""Runs benchmarks on the machines of a Dask cluster."""

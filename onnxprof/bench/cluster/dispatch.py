@@ -46,7 +46,7 @@ class _Sweep:
 
 @contextlib.contextmanager
 def connect(cluster: Any) -> Iterator[Any]:
-    """Connect to a Dask scheduler's address. A client of the user's own is used and left open."""
+    """Connect to a Dask scheduler by address. If given a Dask client, use it and leave it open."""
     if not isinstance(cluster, str):
         yield cluster
         return
@@ -71,7 +71,10 @@ def sweep_cluster(
     context: Context,
     measure: Callable[[ProfileRecording, Host], None],
 ) -> None:
-    """Measure each model on some host, by calling `measure` there. The hosts must import it."""
+    """Benchmark each model on one host of the cluster, by calling `measure` there.
+
+    `measure` must be importable on every host.
+    """
     dispatcher = _Dispatcher(recording, client, context, f"{measure.__module__}:{measure.__name__}")
     try:
         dispatcher.run()
@@ -162,7 +165,7 @@ class _Dispatcher:
         return None
 
     def _send_files(self, source: Source, worker: str) -> tuple[Source, Settings]:
-        """Send a model's files. Return its source and settings with the paths on the worker."""
+        """Copy a model's files to a worker. Return its source and settings, with remote paths."""
         settings, path = self.recording.settings, Path(source.file)
         folder = f"model{self.recording.sources.index(source)}"
         for part in [path, *(related_files(path).values() if settings.generate else ())]:

@@ -1,4 +1,7 @@
-"""The functions that run on a Dask worker. A sweep runs in a child, free of Dask's settings."""
+"""The functions that run on a Dask worker.
+
+Benchmarks run in a child process, so that Dask's environment variables do not affect them.
+"""
 
 import contextlib
 import pkgutil
@@ -62,7 +65,11 @@ def _without_sampling(worker: Any) -> Iterator[None]:
 
 
 def run_sweep(function: str, request: bytes) -> bytes:
-    """Measure the model in an encoded recording, and return the new cases encoded likewise."""
+    """Benchmark a model in a child process, while holding this host's lock.
+
+    `request` is a `ProfileRecording` as JSON. So is the result, which has only the new
+    measurements.
+    """
     from distributed import get_worker
 
     worker = get_worker()
@@ -82,7 +89,10 @@ def run_sweep(function: str, request: bytes) -> bytes:
 
 
 def sweep_file(path: str, function: str) -> None:
-    """Measure the recording in a file, and replace it with one that has only the new cases."""
+    """Run the benchmark `function` on the `ProfileRecording` in a JSON file.
+
+    The file is then overwritten with a recording that has only the new measurements.
+    """
     measure = pkgutil.resolve_name(function)
     recording = msgspec.json.decode(Path(path).read_bytes(), type=ProfileRecording)
     earlier = list(recording.measurements)

@@ -1,4 +1,4 @@
-"""Measures how much of a sound's spectrogram is kept, once the two sounds are aligned in time.
+"""Scores how similar two models' audio outputs are, by comparing time-aligned spectrograms.
 
 The score is the share of the spectrogram's variance that is kept, times the ratio of the lengths.
 For example, a tone with another phase scores nearly 1, and one that lasts 3% longer about 0.97.

@@ -1,7 +1,8 @@
-"""Measures how well an embedding keeps its direction, and the neighbours that a search would find.
+"""Scores how close a changed model's embeddings are to the original model's.
 
-A sample scores its cosine similarity, or how well its neighbours are kept if that is worse. For
-example, a vector twice as long scores 1. Tokens are first averaged, without the padding.
+A sample's score is the lower of its cosine similarity and how well its nearest neighbours are kept.
+For example, a vector twice as long scores 1. Per-token embeddings are first averaged, without the
+padding.
 """
 
 from collections.abc import Sequence

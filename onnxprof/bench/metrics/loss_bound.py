@@ -22,7 +22,10 @@ _SIZES = np.unique(np.geomspace(1, 100_000, 295).astype(int)).tolist()
 
 @dataclass(frozen=True)
 class Losses:
-    """The quality that each sample lost, and the sample's weight, such as its count of symbols."""
+    """The quality that a model change cost on each sample, with a weight for each sample.
+
+    For example, a transcript's weight is its number of symbols.
+    """
 
     values: Any
     weights: Any
@@ -46,9 +49,10 @@ class Losses:
         return counts, weights, np.bincount(group, self.weights * self.values) / counts
 
     def bound(self, risk: float, samples: int | None = None) -> float:
-        """Return the value that the true mean loss exceeds with probability `risk`.
+        """Return an upper bound on the mean quality loss, with confidence 1 - `risk`.
 
-        With `samples`, it is the bound that so many samples with these losses would give.
+        With `samples`, predict the bound for that many samples with the same distribution of
+        losses.
         """
         counts, weights, losses = self._groups
         random = np.random.default_rng(0)
@@ -59,7 +63,7 @@ class Losses:
         return float(np.quantile(means, 1 - risk))
 
     def samples_needed(self, limit: float, risk: float) -> int | None:
-        """Estimate how many such samples would bring the bound within the limit, if any would."""
+        """Estimate how many samples would bring `bound` under `limit`. None if no number would."""
         if (mean := np.average(self.values, weights=self.weights)) >= limit:
             return None
         # A gain on these samples is likely to be luck, so further ones are not expected to gain.
@@ -69,5 +73,8 @@ class Losses:
 
 
 def least_samples(limit: float, risk: float) -> float:
-    """Return how many samples it takes to bound a loss by `limit`, even if none of them loses."""
+    """Return the fewest samples that can show, with confidence 1 - `risk`, a loss under `limit`.
+
+    This is the best case, in which no sample loses any quality.
+    """
     return math.log(risk) / math.log1p(-limit) if 0 < limit < 1 else 0 if limit else math.inf

@@ -27,7 +27,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Metric(ABC):
-    """A way to read an answer from some of a model's outputs, and to score it against another."""
+    """A quality metric: reads a prediction, such as a class, from outputs and scores it."""
 
     outputs: tuple[str, ...]
 
@@ -49,9 +49,10 @@ class Metric(ABC):
 
     @classmethod
     def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
-        """Return a metric for the output if it looks suitable. If `asked`, its shape is enough.
+        """Return this metric for `output` if the example values suit it, or else None.
 
-        Unless a metric overrides this, it is only used where --metric names it.
+        `asked` means that the user chose the metric, so only the output's shape must fit. By
+        default, a metric is used only when `asked`.
         """
         return cls((output,)) if asked else None
 
@@ -61,21 +62,21 @@ class Metric(ABC):
 
     @abstractmethod
     def match(self, answer: Any, truth: Any) -> SampleScore:
-        """Score an answer against the right one."""
+        """Score one sample's prediction against the correct answer."""
 
     def match_all(self, answers: list[Any], truths: list[Any]) -> tuple[list[SampleScore], str]:
-        """Score a group of answers. Also return a phrase with any further figures to show."""
+        """Score several predictions. Return their scores, and any extra text for the report."""
         return list(map(self.match, answers, truths)), ""
 
     def read_label(self, label: Any, example: Example) -> Any:
-        """Turn a sample's label into an answer. A metric that overrides this takes --labels."""
+        """Convert a label to the form that `read` returns. Override this to support --labels."""
         raise InputError(
             f"--labels cannot be held against {self.output}, which is judged as {self.name}. "
             "Give your own measure with --metric FILE.py:FUNCTION."
         )
 
     def could_fail(self, examples: Sequence[Example]) -> bool:
-        """Tell whether the answers vary, so that a model that ignores its inputs would fail."""
+        """Tell whether the predictions vary, so that a model with constant output would fail."""
         return True
 
 
@@ -99,7 +100,7 @@ def unpadded(array: Any, sample: Arrays) -> Any:
 
 
 def without_padding(outputs: Arrays, sample: Arrays) -> dict[str, Any]:
-    """Copy flattened outputs, with 0 at the positions that a mask has turned off."""
+    """Copy flattened outputs, with 0 at the positions that the input mask marks as padding."""
     zeroed = dict(outputs)
     for name, array in outputs.items():
         if array.ndim > 1 and array.dtype.kind not in "OUS":

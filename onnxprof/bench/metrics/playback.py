@@ -26,7 +26,10 @@ class Playback:
 
 
 def save_playback(scored: Scored | None, model: Model, scratch: Path) -> Playback | None:
-    """Save the worst sample's sound or picture from both models. None if no output is either."""
+    """Save both models' audio or image output for the sample that scored worst.
+
+    Return None if no output is audio or an image.
+    """
     if not scored:
         return None
     folder, row = Path(tempfile.mkdtemp(dir=scratch)), scored.worst
@@ -70,7 +73,7 @@ def _picture(array: Any) -> Any:
 
 
 def _save_pictures(outputs: list[Any], folder: Path) -> list[Path]:
-    """Save two outputs as PNG files if both are images, in the first one's range of brightness."""
+    """Save two image outputs as PNG files, both scaled by the first image's range of values."""
     pictures = list(map(_picture, outputs))
     if any(picture is None for picture in pictures):
         return []

@@ -36,7 +36,10 @@ class Row:
 
 
 def split_call(call: Row, size: int, places: Iterable[int]) -> Iterator[Row]:
-    """Yield the samples at these places in a batch, or the whole call if it has no batch axis."""
+    """Split a batch's inputs and outputs into one `Row` for each batch index in `places`.
+
+    If the outputs have no batch axis, yield the whole call as one row.
+    """
     outputs = (*call.actual.values(), *call.expected.values())
     if size == 1 or not all(size in array.shape or array.size == 1 for array in outputs):
         yield call
@@ -61,7 +64,10 @@ def paired_score(
     after: list[SampleScore],
     counts: bool,
 ) -> tuple[Score, Losses] | None:
-    """Sum up each sample's match before and after a change. None if no sample has any weight."""
+    """Combine per-sample scores from before and after a model change into means and losses.
+
+    Return None if every sample has a weight of 0.
+    """
     old, old_weights = np.array(before, float).reshape(-1, 2).T
     new, new_weights = np.array(after, float).reshape(-1, 2).T
     weights = (new_weights + old_weights) / 2
@@ -88,14 +94,14 @@ class Scored:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores outputs by the user's metric, function or labels, or else by what they look like."""
+    """Scores outputs by the user's metric, function or labels, or else by a detected metric."""
 
     metric: str | None = None
     function: Function | None = None
     labels: str | None = None
 
     def score(self, rows: Callable[[], Iterator[Row]]) -> Scored | None:
-        """Return the score of the output that lost most. `rows` is called more than once."""
+        """Return the score of the output that lost most quality. `rows` is called repeatedly."""
         if not (examples := _examples(rows())):
             return None
         tallies = self._tallies(examples)
@@ -149,7 +155,7 @@ def _has_nan(array: Any) -> bool:
 
 
 class _Tally:
-    """Collects one metric's matches of both models, sample by sample, and sums them up."""
+    """Accumulates one metric's per-sample scores for the original and the changed model."""
 
     def __init__(self, metric: Metric, labels: str | None = None) -> None:
         self.metric, self._labels = metric, labels
@@ -164,7 +170,7 @@ class _Tally:
         self._margins: list[tuple[float, float]] = []
 
     def _answer(self, row: Row) -> Any:
-        """Read the changed model's answer. None if it cannot be read, or has a new NaN."""
+        """Return the changed model's prediction, or None if it is unreadable or has a new NaN."""
         metric = self.metric
         if isinstance(metric, UsersMetric):
             return metric.read(row.actual, row.sample)

@@ -16,7 +16,10 @@ _CACHE = re.compile(r"^present(_key_values)?[._]\d", re.IGNORECASE)
 
 
 def metric_type(name: str) -> type[Metric] | None:
-    """Return the class in NAME.py. There is none for accuracy, which is top1 with labels."""
+    """Return the `Metric` subclass for a --metric name, or None if there is no such class.
+
+    "accuracy" has no class of its own, since it is top1 scored against labels.
+    """
     if name not in METRICS or name == "accuracy":
         return None
     defined: dict[str, type[Metric]] = vars(importlib.import_module(f"{__package__}.{name}"))
@@ -28,7 +31,7 @@ def having(examples: Sequence[Example], outputs: Sequence[str]) -> list[Example]
 
 
 def _detect(kinds: Iterable[type[Metric]], examples: list[Example], asked: bool) -> list[Metric]:
-    """Give each output the first of these kinds of metric that detects it."""
+    """Choose for each output the first metric class in `kinds` whose `detect` accepts it."""
     # A sequence can have another number of items for each sample.
     free = list(dict.fromkeys(name for example in examples for name in example.outputs))
     # A decoder's cache is no answer. Any harm to it shows in the next step's scores.
@@ -43,7 +46,10 @@ def _detect(kinds: Iterable[type[Metric]], examples: list[Example], asked: bool)
 
 
 def automatic_metrics(examples: list[Example]) -> list[Metric]:
-    """Choose a metric for every output. One that no model could fail gives way to `Values`."""
+    """Choose a quality metric for every output, from the original model's example outputs.
+
+    Where the predictions never vary, such as always one class, relative error (`Values`) is used.
+    """
     kinds = sorted(filter(None, map(metric_type, METRICS)), key=lambda kind: kind.rank)
     metrics: list[Metric] = []
     for metric in _detect(kinds, examples, asked=False):
@@ -53,7 +59,10 @@ def automatic_metrics(examples: list[Example]) -> list[Metric]:
 
 
 def requested_metrics(examples: list[Example], name: str | None) -> list[Metric]:
-    """Return the named metric for each output that it fits, or else those that take labels."""
+    """Return the metric `name` for each output that it fits, or raise if it fits none.
+
+    Without a name, choose among the metrics that support --labels.
+    """
     if named := metric_type(name or ""):
         kinds = [named]
     else:

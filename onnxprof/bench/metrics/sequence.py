@@ -1,7 +1,8 @@
-"""Measures how much of a decoded sequence is kept, where an output has class scores for each step.
+"""Scores a decoded sequence, such as OCR or speech text, by edit distance from the original's.
 
-Repeats and blanks are dropped as CTC does, and the score is 1 less the share of symbols to edit.
-For example, "cart" for "card" scores 0.75. Steps that are input tokens are matched one by one.
+Repeats and blanks are dropped as CTC does, and the score is 1 minus the symbol error rate. For
+example, "cart" for "card" scores 0.75. An output with one class per input token is compared
+position by position.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
-"""Measures how often a classifier's likeliest class is the original's, or the labelled one.
+"""Measures how often a classifier's top-1 class matches the original model's, or the label.
 
-For example, the scores [0.2, 0.7, 0.1] and [0.4, 0.5, 0.1] agree, as both choose class 1. A lone
-score is read as a yes or a no, and an output that is already a label is compared as it is.
+For example, the scores [0.2, 0.7, 0.1] and [0.4, 0.5, 0.1] agree, as both choose class 1. A single
+score is read as a binary classifier's, and an output that is already a label is compared as it is.
 """
 
 from collections.abc import Sequence
@@ -81,7 +81,7 @@ class Top1(Metric):
         return len(set().union(*answers)) > 1
 
     def margins(self, actual: Arrays, expected: Arrays) -> list[tuple[float, float]]:
-        """Return how far each row's likeliest class leads the next, and how far that lead moved."""
+        """Return, per row, the gap between the original's top two scores, and its change."""
         after, before = _rows(actual[self.output]), _rows(expected[self.output])
         if not is_float(before) or before.shape[1] < 2 or after.shape != before.shape:
             return []
@@ -93,7 +93,7 @@ class Top1(Metric):
 
 
 def predicted_flips(margins: list[tuple[float, float]]) -> float:
-    """Predict the share of samples that change class, from the leads that `Top1.margins` gives."""
+    """Estimate the share of samples whose top-1 class changes, from `Top1.margins`' results."""
     leads, moves = np.nan_to_num(margins).reshape(-1, 2).T
     if not moves.any():
         return 0

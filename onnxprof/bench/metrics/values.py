@@ -1,6 +1,6 @@
-"""Measures 1 less the relative error. It is the strictest metric, for outputs of no known kind.
+"""Scores an output as 1 minus its relative error. This strictest metric is the fallback.
 
-For example, [3, 4.5] in place of [3, 4] is off by 0.5 in a length of 5, and scores 0.9.
+For example, [3, 4.5] in place of [3, 4] is off by 0.5 against an L2 norm of 5, and scores 0.9.
 """
 
 from collections.abc import Sequence

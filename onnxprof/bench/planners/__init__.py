@@ -1,4 +1,4 @@
-"""Planners turn a model and the user's options into plans, which are cases ready to run."""
+"""Planners turn a model and the user's options into plans: benchmark cases, ready to run."""
 
 from onnxprof.bench.planners.base import Converter, Planner
 from onnxprof.bench.planners.calls import CallPlanner
@@ -15,7 +15,7 @@ def planner_for(
     costs: Costs | None = None,
     survey_s: float | None = None,
 ) -> Planner:
-    """Return the planner for --generate, or for single calls with these `Feeder` settings."""
+    """Return the planner for text generation if --generate is set, or else for single calls."""
     if host.settings.generate:
         return GenerationPlanner(source, host, convert)
     return CallPlanner(source, host, convert, costs, survey_s)

@@ -1,4 +1,4 @@
-"""The base class of the planners, which opens a model, converts it, and checks a copy's error."""
+"""The planners' base class: opens a model, converts its precision, and measures the error."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -51,7 +51,7 @@ def failed(plan: Plan, reason: str, fault: Fault | None = None) -> Plan:
 
 
 class Planner(ABC):
-    """Makes the plans for one model. It caches its work, so `plans` is cheap to call again."""
+    """Makes one model's benchmark plans. It caches its work, so `plans` is cheap to call again."""
 
     inputs: InputPlanner
     # The array in the user's samples that holds the right answers.
@@ -81,7 +81,7 @@ class Planner(ABC):
         self.close()
 
     def close(self) -> None:
-        """Stop the planner's untimed worker, which starts again if it is needed."""
+        """Stop the worker process used for untimed runs. It restarts when it is next needed."""
         self.worker.close()
 
     def plans(
@@ -90,7 +90,10 @@ class Planner(ABC):
         precisions: Iterable[str] = (),
         pass_s: float | None = None,
     ) -> list[Plan]:
-        """Return a plan for every case, even if it cannot run. `Feeder.fed` explains `pass_s`."""
+        """Return a plan for every benchmark case, including the cases that cannot run.
+
+        `pass_s` is roughly how many seconds one run through the timed samples may take.
+        """
         precisions = tuple(precisions) or self.host.settings.precision or (self.model.precision,)
         plans = list(self._plans(tuple(batches) or self.inputs.batches(), precisions, pass_s))
         self.close()
@@ -102,7 +105,7 @@ class Planner(ABC):
     ) -> Iterator[Plan]: ...
 
     def points(self) -> list[Point]:
-        """Return each combination of input sizes and phase that is swept."""
+        """Return each combination of --dim sizes and, for a decoder, of prefill or decode."""
         return self.inputs.points()
 
     @abstractmethod
@@ -110,7 +113,7 @@ class Planner(ABC):
         """Return the checker that compares outputs with the original's, for a plan that can run."""
 
     def phases(self, plan: Plan) -> list[Plan]:
-        """Return plans for the single calls in which the kernels of a generation are timed."""
+        """Return a plan to profile the kernels of each phase of generation, such as prefill."""
         return []
 
     def with_phases(self, plans: list[Plan]) -> list[Plan]:
@@ -123,7 +126,7 @@ class Planner(ABC):
         return any(copy.calibrated and copy.model.path == plan.runs.path for copy in copies)
 
     def checks(self, plan: Plan, calibrated: bool) -> list[Check]:
-        """Return the calls on which the plan's outputs may be judged, or raise `WorkerError`."""
+        """Return the inputs on which to compare the plan's outputs. It may raise `WorkerError`."""
         return self.checker(plan).checks(plan.case.batch, calibrated, "both", MAX_CALLS)
 
     def _judged(self, plan: Plan) -> Plan:

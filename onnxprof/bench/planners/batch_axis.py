@@ -1,4 +1,4 @@
-"""Frees the batch size of a model copy, and checks that a model treats its samples separately."""
+"""Makes a fixed batch size dynamic, and checks that samples in a batch do not affect each other."""
 
 import copy
 import math
@@ -31,7 +31,7 @@ DYNAMIC_NEARNESS = 0.5
 
 
 def free_batch(model: Model, workload: Workload, batch: int) -> Callable[[onnx.ModelProto], None]:
-    """Return an edit that makes the batch axis dynamic, for a model that runs at `batch`."""
+    """Return a graph edit that changes the model's fixed batch size, `batch`, to a dynamic one."""
     targets = _reshape_targets(model, workload, batch)
     freed = _outline_with(model, targets)
     shapes = [infer_shapes(freed, workload.shapes(size)) for size in (batch, batch * BATCH_FACTOR)]
@@ -50,7 +50,10 @@ def free_batch(model: Model, workload: Workload, batch: int) -> Callable[[onnx.M
 
 
 def _free_output(value: onnx.ValueInfoProto, batch: int, old: list[int], new: list[int]) -> None:
-    """Make an output's sizes dynamic, unless they are equal in its shapes at two batch sizes."""
+    """Mark as dynamic each axis of an output that changes with the batch size.
+
+    `old` and `new` are the output's inferred shapes at `batch` and at a larger batch size.
+    """
     dims = value.type.tensor_type.shape.dim
     inferred = len(old) == len(new) == len(dims)
     for axis, dim in enumerate(dims):
@@ -82,7 +85,7 @@ def _set_targets(proto: onnx.ModelProto, graph: Graph, targets: Mapping[Node, li
 
 
 def _reshape_targets(model: Model, workload: Workload, batch: int) -> dict[Node, list[int]]:
-    """Follow a larger batch through the graph, and put -1 where each constant Reshape meets it."""
+    """Return new target shapes, with -1 for the batch, for Reshapes that hard-code its size."""
     before = infer_shapes(model.outline, workload.shapes(batch))
     waiting = {
         node: before[node.outputs[0]][1]
@@ -107,7 +110,10 @@ def _reshape_targets(model: Model, workload: Workload, batch: int) -> dict[Node,
 
 
 def _with_free_axis(old: list[int], new: list[int], target: list[int]) -> list[int]:
-    """Put -1 on the first axis of the target that covers the place of the batch in memory."""
+    """Return a Reshape's `target` shape with -1 on the axis that absorbs the batch size.
+
+    `old` and `new` are the Reshape's input shapes at two batch sizes.
+    """
     axis = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), 0)
     outer = math.prod(old[:axis])
     spans = ((math.prod(target[:i]), math.prod(target[: i + 1])) for i in range(len(target)))
@@ -130,7 +136,7 @@ def take(arrays: Mapping[str, Any], axes: Mapping[str, int], samples: list[int])
 def why_not_batched(
     model: Model, together: Mapping[str, Any], apart: list[dict[str, Any]]
 ) -> str | None:
-    """Say how the outputs for a batch differ from those for its equal parts, if they do."""
+    """Explain how a batch's outputs differ from those of its parts run separately, or give None."""
     is_dynamic = any(node.op.startswith("DynamicQuantize") for node in model.graph.nodes)
     together, apart = flatten(together), [flatten(part) for part in apart]
     if any(part.keys() != together.keys() for part in apart):
@@ -168,7 +174,7 @@ def _split(whole: Any, parts: list[Any]) -> list[Any] | None:
 def follows_samples(
     model: Model, before: Mapping[str, Any], after: Mapping[str, Any], order: list[int]
 ) -> bool:
-    """Tell whether putting the samples in `order` put some output's rows in that order too."""
+    """Tell whether permuting the input batch by `order` permuted some output's rows likewise."""
     allowed = TOLERANCE.get(model.precision, QUANTIZED_TOLERANCE)
     after = flatten(after)
     return is_random(model) or any(

@@ -1,4 +1,4 @@
-"""Makes the plans for cases in which a call is one run of the model."""
+"""Plans ordinary benchmarks, which time single inference calls and not text generation."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ PASS_SHARE, USUAL_BUDGET_S = 0.03, 25.0
 
 @dataclass
 class _ResolvedPoint:
-    """The inputs that were found to work at one point of the sweep."""
+    """The inputs that the model was found to accept for one combination of --dim sizes."""
 
     workload: Workload
     samples: Samples | None
@@ -198,9 +198,9 @@ class CallPlanner(Planner):
         return resolved.checkers[model.path]
 
     def _batched(self, plan: Plan, resolved: _ResolvedPoint, sizes: Sequence[int]) -> Plan:
-        """Give a plan the model that runs every swept batch size, or skip it if none can.
+        """Set the plan's model to one that accepts all the batch sizes, or mark the plan skipped.
 
-        All sizes run the same copy, because fixed and free shapes are fused differently.
+        All sizes run the same copy, because the runtime fuses fixed and dynamic shapes differently.
         """
         workload, measurement, batch = resolved.workload, plan.measurement, plan.case.batch
         native = workload.fixed_batch or 1
@@ -229,6 +229,6 @@ class CallPlanner(Planner):
 
 
 def _workload_like(known: Workload, inputs: InputPlanner, point: Point) -> Workload:
-    """Plan other inputs with the guesses and the batch axes of a workload that is known to run."""
+    """Describe the inputs for `point`, reusing the guessed sizes and batch axes of `known`."""
     workload = inputs.workload(point, known.guess)
     return workload if known.batch_axes else workload.without_batch()

@@ -1,4 +1,4 @@
-"""Gives a plan its inputs: generated ones, or the user's samples with the weight of each."""
+"""Chooses the inputs that a benchmark is timed on: generated, or the user's weighted samples."""
 
 import random
 import statistics
@@ -42,9 +42,9 @@ class Feeder:
     _generated: dict[int, Path] = field(default_factory=dict)
 
     def fed(self, plan: Plan, original: SessionConfig, pass_s: float) -> Plan:
-        """Return the plan with as many timed samples as one pass of about `pass_s` can run.
+        """Return the plan with its input files: as many samples as run in about `pass_s` seconds.
 
-        In a search, 0 asks for the one sample that is most typical of the time.
+        During tuning, a `pass_s` of 0 selects the one sample whose run time is most typical.
         """
         workload, samples = self.workload, self.samples
         if samples is None:
@@ -75,7 +75,10 @@ class Feeder:
     def _surveyed(
         self, samples: Samples, calls: list[Call], original: SessionConfig, plan: Plan
     ) -> list[Call]:
-        """Return the calls whose rough time is known. The first time, run them to find it."""
+        """Return the calls whose run time is roughly known.
+
+        On first use, run each call once to find its time, until a time limit is reached.
+        """
         if not self.costs:
             plan.host.context.progress(f"Running each of {samples.count:,} samples", None)
             # If time runs out, those that ran are a fair draw.

@@ -1,4 +1,4 @@
-"""Makes the plans for cases in which a call is a whole generation, and for its phases."""
+"""Plans benchmarks of text generation: the whole token loop, and phases such as prefill."""
 
 import functools
 import itertools
@@ -146,7 +146,7 @@ class GenerationPlanner(Planner):
         )
 
     def phases(self, plan: Plan) -> list[Plan]:
-        """Return plans for the encoder, the prefill and the middle step, with their real inputs."""
+        """Return plans for the encoder, prefill and the middle decode step, with real inputs."""
         if not plan.measurement.may_run or not plan.generation:
             return []
         self.host.context.progress(f"Generating with {self.model.name}", None)

@@ -1,4 +1,4 @@
-"""Finds, by untimed runs, inputs that a model accepts and a copy of it that takes a batch."""
+"""Finds inputs that a model accepts by trial runs, and a copy of the model that can be batched."""
 
 import re
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ _LOAD_FAULTS = (
 
 @dataclass(frozen=True)
 class Batching:
-    """The model to run at other batch sizes, if there is one, and why the batch check failed."""
+    """A model that accepts other batch sizes, if one was found, and why any batch check failed."""
 
     model: Model | None
     reason: str = ""
@@ -73,7 +73,7 @@ def why_too_large(workload: Workload, batch: int) -> str | None:
 class InputResolver:
     """Runs a model on guessed inputs until some work, and checks how it handles a batch.
 
-    A crash or a hang raises `WorkerError`, and a model that cannot be used `InputError`.
+    It raises `WorkerError` on a crash or a hang, and `InputError` if the model cannot be used.
     """
 
     model: Model
@@ -153,7 +153,7 @@ class InputResolver:
         return self.worker.outputs(self.config(self.model), arrays)
 
     def _with_whole_frames(self, point: Point, workload: Workload) -> Workload:
-        """Lengthen a guessed signal until the first convolution's last window is full."""
+        """Lengthen a generated audio input so that the first Conv's strides cover it exactly."""
         lengths = [
             size
             for feed in workload.feeds
@@ -179,7 +179,7 @@ class InputResolver:
         return longer
 
     def first_axis_is_batch(self, workload: Workload) -> bool:
-        """Tell whether a fixed axis holds samples, by seeing if the outputs follow its order."""
+        """Tell whether a fixed first axis is a batch: permuting it must permute the outputs too."""
         batch = workload.fixed_batch or 1
         arrays = workload.arrays(batch, distinct=True)
         order = [*range(1, batch), 0]

@@ -1,1 +1,1 @@
-"""Turns a name, a file or a module into an ONNX file."""
+"""Turns a model's name, its path or a PyTorch module into an ONNX file."""

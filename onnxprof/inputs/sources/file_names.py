@@ -1,4 +1,4 @@
-"""Names a model, and finds the files that go with it: configs, and a decoder's companions."""
+"""Derives a model's display name, and finds related files such as its configs or its encoder."""
 
 import contextlib
 import json
@@ -57,7 +57,7 @@ def _number(text: str) -> int | float:
 
 
 def read_configs(path: Path) -> dict[str, Any]:
-    """Return the settings in a model's readable config files by key, however deeply nested."""
+    """Merge the settings in a model's config files, including nested ones, into one flat dict."""
     return {k: v for file in config_files(path) for k, v in (_read_config(file) or {}).items()}
 
 
@@ -79,7 +79,7 @@ def onnx_files(folder: Path) -> list[Path]:
 
 
 def decoders_among(files: Sequence[str]) -> list[str]:
-    """Return the decoder files that can run every step after the first, or else all the files."""
+    """Pick the decoder files by name, preferring those with a KV cache. If none, return all."""
     for word in ("decoder.*merged", "with_past", "decoder"):
         if matching := [file for file in files if re.search(word, PurePath(file).name, re.I)]:
             plain = min(matching, key=len)
@@ -89,7 +89,11 @@ def decoders_among(files: Sequence[str]) -> list[str]:
 
 
 def related_names(name: str) -> dict[str, list[str]]:
-    """Return the names that a decoder's companion files may have, by role, the likeliest first."""
+    """Return candidate file names for the models that go with a decoder, the likeliest first.
+
+    The keys are "encoder", "first" (the decoder for the first token) and "cached" (for later
+    tokens).
+    """
     if not (match := _DECODER.search(name)):
         return {}
     start, end, model = name[: match.start()], name[match.end() :], match[2] or ""

@@ -105,7 +105,10 @@ def hub_files(address: str) -> list[str]:
 
 
 def download(address: str, whole: bool = False) -> Path:
-    """Download a model with its data and configs. `whole` adds a decoder's companion models."""
+    """Download a model with its weights and config files.
+
+    With `whole`, also download the models that go with a decoder, such as its encoder.
+    """
     repository, revision, file = _parts(address)
     from huggingface_hub import hf_hub_download
 

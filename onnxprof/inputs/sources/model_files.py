@@ -37,7 +37,7 @@ EXPORT_TOLERANCE = 1e-3
 def resolve(
     models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
 ) -> list[Source]:
-    """Return an ONNX file for each model. Mistakes are refused before anything is exported."""
+    """Return an ONNX file for each model, checking the arguments before any export starts."""
     if not models:
         raise InputError("Name a model: a torchvision name such as resnet18, or an .onnx file.")
     models = [file for model in models for file in expanded(model, settings)]
@@ -207,7 +207,10 @@ def _check_export(path: Path, context: Context) -> None:
 
 
 def module_file(source: Source, weights: str | None, context: Context) -> Path:
-    """Return the pickle of a source's module. It is never cached, since loading it runs code."""
+    """Return the path of the pickled PyTorch module that a model was exported from.
+
+    The pickle is never cached, since loading one can run arbitrary code.
+    """
     if not source.given:
         return Path(source.file).with_name(zoo.MODULE_FILE)
     if not (path := context.scratch / f"{source.sha256}.pt").exists():

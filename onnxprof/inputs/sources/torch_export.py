@@ -91,7 +91,10 @@ def export_module(
 
 
 def save_module(module: Any, given: Mapping[str, Any], export: Path, path: Path) -> None:
-    """Pickle a module for a worker. `given` has its example inputs if they are keywords."""
+    """Pickle a PyTorch module, with its input and output names, for a worker process to time.
+
+    `given` holds the example inputs, if they were passed as keyword arguments.
+    """
     keywords = _in_signature_order(module, given)
     flags = {name: x for name, x in keywords.items() if not isinstance(x, torch.Tensor)}
     graph = read_model(export).graph
@@ -114,7 +117,7 @@ def save_module(module: Any, given: Mapping[str, Any], export: Path, path: Path)
 
 
 def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Order keyword inputs as `forward` takes them. Arrays become tensors, and flags stay."""
+    """Sort keyword inputs into `forward`'s parameter order, and turn arrays into tensors."""
     order = [name for name in inspect.signature(module.forward).parameters if name in given]
     return {
         name: torch.as_tensor(given[name]) if np.ndim(given[name]) else given[name]
@@ -123,7 +126,7 @@ def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _doubled(example: Any) -> Any:
-    """Repeat an example that has a batch of 1, which the exporter would take for a constant."""
+    """Repeat an example input of batch size 1 to size 2, since the exporter hard-codes a 1."""
     return torch.cat([example, example]) if np.ndim(example) and len(example) == 1 else example
 
 

@@ -1,4 +1,4 @@
-"""Builds a torchvision classifier with usable weights, and exports it."""
+"""Builds a torchvision classifier, with pretrained or realistic random weights, and exports it."""
 
 from collections.abc import Mapping
 from pathlib import Path

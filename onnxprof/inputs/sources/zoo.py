@@ -45,7 +45,7 @@ def sha256(path: Path) -> str:
 
 
 def cache_path(name: str, weights: str | None) -> Path:
-    """Return where a model's export is cached. The name hashes all that affects the export."""
+    """Return the cache path of a model's ONNX export, named with a hash of the export settings."""
     purpose = f"{name} is not a file, and exporting a torchvision model"
     require_extra("torch", purpose, "Give the path of an .onnx file, if you meant one.")
     versions = [version(package) for package in EXPORTERS]
