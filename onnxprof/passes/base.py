@@ -13,7 +13,7 @@ UNKNOWN_RANK = 2**16
 
 
 class Effect(Enum):
-    """What a change does to the model's outputs, which decides the consent that it needs."""
+    """How a pass changes a model's outputs, which decides whether the user must opt in to it."""
 
     # The outputs stay the same, but for rounding.
     EXACT = auto()
@@ -33,7 +33,7 @@ class Effect(Enum):
 
 @dataclass(frozen=True)
 class Screening:
-    """Asks a profile to time a pass in a quick experiment, and to report the pass if it wins."""
+    """How a profile benchmarks a pass, which it reports only if the model gets faster."""
 
     # Completes "a call takes 3 ms ...", as in "written as a MatMul".
     change: str

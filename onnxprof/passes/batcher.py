@@ -18,7 +18,7 @@ from onnxprof.passes.editor import Editor
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor that each of the steps has its own copy of, or that all of them share."""
+    """A tensor in a batched layer: stacked, with a slice for each step, or shared by all steps."""
 
     name: str
     # The rank in one step.
@@ -28,14 +28,20 @@ class Value:
 
 
 class Batcher(GraphBuilder):
-    """A builder of batched layers. `count` is the number of steps, or a shape that holds it."""
+    """Builds nodes that compute many steps, such as a loop's iterations, at once.
+
+    `count` is the number of steps, or the name of a 1-D tensor that holds that number.
+    """
 
     def __init__(self, editor: Editor, count: int | str) -> None:
         super().__init__(editor)
         self.graph, self.count = editor.graph, count
 
     def step(self, node: Node, inputs: Sequence[Value], ranks: Sequence[int]) -> list[Value]:
-        """Add a batched layer, or raise `CannotRewrite`. `ranks` are its outputs' in one step."""
+        """Add nodes that compute a layer for all the steps at once, or raise `CannotRewrite`.
+
+        `ranks` holds the rank of each of the layer's outputs in a single step.
+        """
         stacked = any(value.stacked for value in inputs)
         if not stacked:
             made: Any = self.add_like_multi(node, *_names(inputs))
@@ -50,7 +56,7 @@ class Batcher(GraphBuilder):
         return [Value(name, rank, stacked) for name, rank in zip(names, ranks, strict=True)]
 
     def stack(self, x: Value) -> str:
-        """Return a tensor with a part for each step, even if all the steps share the value."""
+        """Return `x` with a leading axis for the steps, repeating it if all steps share it."""
         if x.stacked:
             return x.name
         return self("Expand", x.name, self.shape(self.count, *[1] * x.rank))
@@ -72,12 +78,15 @@ def can_batch(node: Node) -> bool:
 
 
 def data_inputs(node: Node) -> int:
-    """Return how many of a layer's first inputs may differ between steps. The rest are settings."""
+    """Return how many leading inputs of a layer are data, rather than settings such as axes."""
     return _DATA_INPUTS.get(node.op, 1) or len(node.inputs)
 
 
 def _writes(*ops: str, data: int | None = 1) -> Callable[[_Writer], _Writer]:
-    """Register a function that batches these operators, whose first `data` inputs may vary."""
+    """Register a function that batches these operators.
+
+    Only their first `data` inputs may differ between steps, or all of them if `data` is None.
+    """
 
     def register(write: _Writer) -> _Writer:
         _WRITERS.update(dict.fromkeys(ops, write))

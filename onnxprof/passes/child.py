@@ -34,7 +34,7 @@ def _opened(
 
 
 def prepared(rewrite: Pass, editor: Editor, layers: list[str]) -> list[Node]:
-    """Run a pass's preparation, and return the named layers that it has not merged into others."""
+    """Run a pass's `prepare` step, and return those of the named layers that still exist."""
     if rewrite.prepare:
         rewrite.prepare(editor)
     by_name = {node.name: node for node in editor.graph.nodes}
@@ -105,10 +105,10 @@ def find_errors(key: str, seconds: float, **job: Any) -> dict[str, float]:
 def by_halving(
     count: int, error: Callable[[range], float], stop: Callable[[], bool]
 ) -> list[float]:
-    """Estimate each layer's error by trying runs of layers, and halving the worst run next.
+    """Estimate each layer's quantization error by bisecting the list of layers, worst range first.
 
-    So whenever it must stop, the worst layers have been told apart. Those of a run that was not
-    halved share its error equally.
+    If `stop` ends the search early, the worst layers have thus been isolated first. The layers of a
+    range that was not split share its error equally.
     """
     errors, runs = [0.0] * count, [(0.0, 0, count)]
     while runs:

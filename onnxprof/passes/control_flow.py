@@ -55,7 +55,10 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
 
 
 def copied(editor: Editor, layers: Iterable[Node], results: Mapping[str, Any]) -> onnx.GraphProto:
-    """Return a branch that computes these layers under new names. `results` has numpy types."""
+    """Return an If branch that holds renamed copies of these layers.
+
+    `results` maps each tensor that the branch returns to its numpy type.
+    """
     body = helper.make_graph([editor.protos[layer.name] for layer in layers], "body", [], [])
     names = rename_copy(editor, body)
     body.output.extend(typed(names[name], dtype) for name, dtype in results.items())
@@ -63,7 +66,7 @@ def copied(editor: Editor, layers: Iterable[Node], results: Mapping[str, Any]) -
 
 
 def rename_copy(editor: Editor, body: onnx.GraphProto) -> dict[str, str]:
-    """Give new names to the nodes and tensors of a copied graph, and return those of tensors."""
+    """Rename a copied graph's nodes and tensors, and return a map of old to new tensor names."""
     old = [tensor.name for scope in graphs(body) for tensor in scope.initializer]
     old += [name for node in body.node for name in node.output if name]
     rename(body, names := {name: editor.new_name("general") for name in old})
@@ -107,11 +110,12 @@ def run_in_parts(
     join: Callable[[GraphBuilder, str], str],
     pad: Callable[[GraphBuilder, str, list[str]], list[str]] = lambda _, step, results: results,
 ) -> None:
-    """Put the model in a Loop that runs one part of a call in each of its `steps`.
+    """Wrap the model in a Loop that splits a call's inputs, and runs one part in each iteration.
 
-    `cut` makes a step's inputs, each of which is cut along as many axes as `axes` says. `pad` gives
-    a step's outputs the same shapes as the others, and `join` makes one output of the stacked ones.
-    A call in which `splits` is false runs whole. `outer` has computed `splits` and `steps`.
+    `splits` and `steps` name tensors that `outer` computes: whether to split this call at all, and
+    the number of iterations. `cut` makes one iteration's inputs, and `axes` says along how many
+    axes each is cut. `pad` gives all iterations' outputs one shape, and `join` merges the stacked
+    outputs.
     """
     graph, inputs, inner = editor.proto.graph, inputs_of(editor.proto), GraphBuilder(editor)
     step, going = editor.new_name("step"), editor.new_name("going")

@@ -98,7 +98,7 @@ class Editor(GraphBuilder):
         self.shared: dict[Any, Any] = {}
 
     def forget_unsure_sizes(self) -> None:
-        """Drop the exporter's stale sizes, since the runtime would fold a new Shape to them."""
+        """Clear the recorded sizes of dynamic axes, so the runtime cannot constant-fold them."""
         for value in self.proto.graph.value_info:
             sure = shape_of(self.context.sure_types, value.name)
             for dim, size in zip(value.type.tensor_type.shape.dim, sure or (), strict=False):
@@ -121,13 +121,13 @@ class Editor(GraphBuilder):
         return name
 
     def value(self, name: str) -> Any:
-        """Return the value of a tensor that is computed from constants which no caller can set."""
+        """Evaluate a constant tensor. Raise `InputError` if a model input can override it."""
         if name in self.graph.replaceable:
             raise InputError(f"it would freeze {name}, which a caller can set through an input")
         return self.stored_value(name)
 
     def stored_value(self, name: str) -> Any:
-        """Return the value of a tensor that is computed from constants, even from settable ones."""
+        """Evaluate a constant tensor, even one that a model input can override."""
         if name in self._stored:
             return numpy_helper.to_array(self._stored[name])
         makers = ChainMap({x: node for node in self.nodes for x in node.output}, self._makers)
@@ -151,9 +151,9 @@ class Editor(GraphBuilder):
         return open_session(model, intra_op_num_threads=1, **options).run(None, feed)
 
     def take(self, node: Node, result: str, output: str, main: str = "") -> list[onnx.NodeProto]:
-        """Remove and return the added nodes, named after a layer and with `result` as `output`.
+        """Remove and return the nodes added so far, with their tensor `result` renamed `output`.
 
-        The first node whose type is listed in `main` gets exactly the layer's name.
+        They are named after `node`. The first whose type is listed in `main` gets its exact name.
         """
         if not self.nodes or self.nodes[-1].output[0] != result:
             self.add("Identity", result)
@@ -179,7 +179,7 @@ class Editor(GraphBuilder):
         self._replaced[node.name] = self.take(node, *pairs[-1], main)
 
     def absorb(self, node: Node, result: str) -> None:
-        """Remove a layer, and let `result`, an output of an added node, be its output."""
+        """Remove a layer, and give its output's name to `result`, which an added node computes."""
         outputs = next(new.output for new in self.nodes if result in new.output)
         outputs[list(outputs).index(result)] = node.outputs[0]
         self._replaced[node.name] = []
@@ -206,7 +206,7 @@ class Editor(GraphBuilder):
                 file.unlink()
 
     def observe(self, names: Iterable[str]) -> dict[str, Any]:
-        """Return the inputs of a usual call, and the values of these top-level tensors in it."""
+        """Run the model on sample inputs, and return those and the named top-level tensors."""
         feed = load_arrays(Path(self.context.call))
         if wanted := [name for name in dict.fromkeys(names) if name and name not in feed]:
             session = self.session(wanted, level="DISABLE_ALL")

@@ -129,11 +129,11 @@ class Case(Struct, frozen=True, omit_defaults=True):
 
     @property
     def variant(self) -> str:
-        """Return the side, the phase and the pass as one text, since they share a column."""
+        """Join the fields `side`, `phase` and `pass_` into the text of the `variant` column."""
         return " ".join(filter(None, [self.side, self.phase, self.pass_]))
 
     def values(self) -> dict[str, Any]:
-        """Return the fields that are set, in a label's order. A dimension is under `dim NAME`."""
+        """Return the fields that are set, in display order. A dynamic axis is under `dim NAME`."""
         values = {
             "model": self.model,
             "variant": (self.side, self.phase, self.pass_) if self.variant else None,

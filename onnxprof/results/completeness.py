@@ -45,7 +45,7 @@ def put_cases(
 
 
 def hold_places(recording: ProfileRecording) -> None:
-    """Give each model a case from the start, so that a run that dies can still be resumed."""
+    """Add a placeholder measurement for each model without one, so a crashed run can be resumed."""
     for source in recording.sources:
         if not any(m.case.model == source.name for m in recording.measurements):
             recording.measurements.append(Measurement(Case(source.name)))

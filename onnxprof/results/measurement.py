@@ -19,7 +19,7 @@ Origin = Literal["model", "inserted", "unknown"]
 
 
 def enough_clean(clean: int, turns: int) -> bool:
-    """Return whether `clean` undisturbed turns, out of `turns`, are enough to trust a figure."""
+    """Return whether enough timing runs were free of background load (`clean` out of `turns`)."""
     return clean > 0 and clean >= min(LEAST_CLEAN_TURNS, turns / 2)
 
 
@@ -40,7 +40,7 @@ class Fault(StrEnum):
 
 
 class ProfilerOverhead(Struct, frozen=True):
-    """The runtime profiler's overhead in one turn, measured on a chain of trivial nodes."""
+    """The time that ONNX Runtime's profiler adds to a node, measured on trivial nodes."""
 
     round: int
     # What the profiler added to the duration of a node with few dimensions, and of one with many.
@@ -58,7 +58,7 @@ class ProfilerOverhead(Struct, frozen=True):
 
 
 class Clocking(Struct, frozen=True):
-    """The overheads in one undisturbed turn in which clock nodes timed the kernels."""
+    """The timing overheads of one run in which inserted clock nodes timed the kernels."""
 
     round: int
     # What one clock cost, and the time that a call spent before and after its kernels.
@@ -290,7 +290,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
         return len({sample.shapes for sample in self.timed_samples}) > 1
 
     def samples_ms(self) -> list[float]:
-        """Return each timed sample's median time, from the undisturbed passes if there are any."""
+        """Return each input sample's median latency, preferring runs free of background load."""
         passes = [
             (index in (turn.disturbed or ()), times)
             for turn in self.turns
@@ -310,7 +310,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_kernel_times(self) -> bool:
-        """Return whether kernels were timed in enough undisturbed turns to be trusted."""
+        """Return whether enough kernel timing runs were free of background load to be trusted."""
         clean = len(self.kernels[0].turns_us) if self.kernels else 0
         return enough_clean(clean, clean + self.disturbed_turns)
 

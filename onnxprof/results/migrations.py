@@ -159,7 +159,7 @@ def _describe_experiment(experiment: dict[str, Any]) -> None:
 
 
 def _log_entry(trial: dict[str, Any]) -> dict[str, Any]:
-    """Convert a trial. One on a whole program had no `change`, but only a name."""
+    """Convert a saved tuning trial to a log entry, adding the `change` field if it lacks one."""
     change = trial.get("change") or {"name": trial["fix"], "slot": trial["fix"]}
     stopped = trial.get("stopped") or trial.get("reason") == _OUT_OF_TIME
     return trial | {"type": "Trial", "change": change, "stopped": stopped}
@@ -197,7 +197,7 @@ def _split_search(recording: dict[str, Any]) -> None:
 
 
 def _missing_code(document: dict[str, Any], search: dict[str, Any]) -> str:
-    """Return the code that opens the winner, which the earliest results did not save."""
+    """Generate the Python code that loads the tuned model, which the oldest files did not save."""
     case = msgspec.convert(document["measurements"][search["best"]]["case"], Case)
     path = "best.onnx" if search.get("changed_model") else document["sources"][0].get("file", "")
     built_in = document.get("machines", {}).get(case.host, {}).get("built_in", ())

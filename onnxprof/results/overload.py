@@ -12,7 +12,7 @@ BEHIND = 0.1
 
 
 def utilisation(measurement: Measurement) -> float:
-    """Return the share of the time that each caller must work to keep up with the rate."""
+    """Return the fraction of the time that each worker must be busy to serve the request rate."""
     case = measurement.case
     runs_ms = [ms for interval in measurement.load_intervals for ms in interval.runs_ms]
     return (case.rate or 0) * statistics.fmean(runs_ms or [0]) / 1e3 / (case.workers or 1)

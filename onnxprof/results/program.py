@@ -114,12 +114,12 @@ class Program(Struct, omit_defaults=True):
 
     @property
     def overlap(self) -> float:
-        """Return how many loads and calls ran at once on average, which dilutes a saving."""
+        """Return the average number of model loads and calls running at once, while any ran."""
         summed_ms = sum(stats.total_ms + stats.load_ms for stats in self.sessions)
         return max(summed_ms / self.busy_ms, 1) if self.busy_ms else 1
 
     def shares_cores(self, stats: SessionStats) -> bool:
-        """Return whether a model's calls ran beside other calls, which its replay does not show."""
+        """Return whether a model's inference calls competed for the CPU with concurrent calls."""
         return self.side_by_side > 1 or stats.overlapped > OVERLAPPING * stats.calls
 
     @property

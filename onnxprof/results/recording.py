@@ -165,7 +165,7 @@ class ProgramTuneRecording(RunRecording, kw_only=True, tag="tune_program"):
 
 
 def compared_pairs(recording: Recording) -> list[tuple[int, int]]:
-    """Return a comparison's pairs, and none for another kind of result."""
+    """Return the (A, B) measurement indices of a `compare` result, or [] for any other result."""
     return recording.pairs if isinstance(recording, CompareRecording) else []
 
 

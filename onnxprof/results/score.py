@@ -46,7 +46,7 @@ class Score(Struct, frozen=True, omit_defaults=True):
         return max(self.drop + self.standard_error, self.predicted)
 
     def interval(self, samples: int | None = None) -> tuple[float, float]:
-        """Return a 95% Wilson interval for the accuracy loss, as if on `samples` if given."""
+        """Return the 95% Wilson interval of the accuracy loss, optionally for a new sample size."""
         count = samples or self.samples
         shift = Z**2 * self.step / (2 * count)
         reach = math.sqrt(Z**2 * self.deviation**2 / count + shift**2)
@@ -59,7 +59,10 @@ class Score(Struct, frozen=True, omit_defaults=True):
         return min(low, self.drop), max(high, self.drop)
 
     def samples_to_tell(self, limit: float) -> int | None:
-        """Estimate how many samples would put the interval on one side of the limit, if any."""
+        """Estimate how many samples would show whether the accuracy loss is within `limit`.
+
+        Return None if that would take more than `MOST_NEEDED`.
+        """
         count = self.samples
         while count <= MOST_NEEDED:
             low, high = self.interval(count)

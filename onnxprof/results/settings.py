@@ -99,7 +99,7 @@ def flag_of(option: str) -> str:
 
 
 def refuse_uses(settings: Settings, command: str) -> None:
-    """Refuse the options for load, generation and quality, for a command that takes none."""
+    """Raise `InputError` if an option for load testing, text generation or accuracy is set."""
     for name in (*(axis.name for axis in USE_AXES), "metric", "labels", "max_drop"):
         if getattr(settings, name) not in (None, ()):
             raise InputError(f"{command} does not take {flag_of(name)}. Drop it.")

@@ -15,7 +15,7 @@ OUT_OF_TIME = "--budget ran out"
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
-    """One difference from the baseline: a fix, or another value of a setting."""
+    """One thing that `tune` can change: a rewrite of the model, or a runtime setting."""
 
     name: str
     # Changes with the same slot exclude each other. That of a setting is its field in `Case`.
@@ -93,13 +93,16 @@ class Trial(Struct, frozen=True, omit_defaults=True, tag=True):
 
 
 class Withdrawal(Struct, frozen=True, tag=True):
-    """A log entry: the best candidate failed a later validation, so the one before leads again."""
+    """A tuning log entry: the last accepted change failed a later validation, and is undone."""
 
     reason: str
 
 
 class Removal(Struct, frozen=True, tag=True):
-    """A log entry: a change left a program's winner, and any change that it had beaten returns."""
+    """A tuning log entry: an accepted change was dropped from a program's best configuration.
+
+    Any change that it had replaced is accepted again.
+    """
 
     change: Change
     status: Outcome
@@ -107,7 +110,7 @@ class Removal(Struct, frozen=True, tag=True):
 
 
 class Reopening(Struct, frozen=True, tag=True):
-    """A log entry: the search was continued, so the changes left untried are open again."""
+    """A tuning log entry: the search was resumed, so the changes that it skipped can be tried."""
 
     # Whether the candidates that only lacked samples are open again too.
     retries_unproven: bool = False
@@ -126,7 +129,7 @@ class AgainstPyTorch(Struct, frozen=True):
 
 
 def with_changes(candidate: Candidate, *changes: Change) -> Candidate:
-    """Return a candidate with changes added. Each replaces any change in the same slot."""
+    """Add changes to a candidate, replacing any that conflict, such as another thread count."""
     by_slot = {change.slot: change for change in (*candidate, *changes)}
     return tuple(by_slot[slot] for slot in sorted(by_slot))
 
@@ -172,7 +175,7 @@ class TuneRequest(Struct, frozen=True, omit_defaults=True):
 
 
 class TuneResult(Struct, frozen=True, omit_defaults=True):
-    """What a search chose. Its cases are indices into the measurements."""
+    """The outcome of `tune`. `default`, `best` and `nearest_miss` index the saved measurements."""
 
     default: int | None = None
     best: int | None = None
@@ -198,7 +201,7 @@ class TuneResult(Struct, frozen=True, omit_defaults=True):
 
 
 def standing_trials(log: Iterable[LogEntry]) -> list[Trial]:
-    """Return a log's trials as they stand after the entries that follow them."""
+    """Return a tuning log's trials, updated by any later entries that undo or reopen them."""
     trials: list[Trial] = []
     for entry in log:
         kept = [index for index, trial in enumerate(trials) if trial.status is Outcome.KEPT]

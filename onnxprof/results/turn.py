@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 
 class LoadInterval(Struct, frozen=True, omit_defaults=True):
-    """One interval of serving calls under load. The next interval continues with its queue."""
+    """The timings of one interval of a load test. Calls still queued carry over to the next."""
 
     # For each call: the time from when it was due until it started, and the time that it ran.
     waits_ms: list[float]
@@ -19,7 +19,7 @@ class LoadInterval(Struct, frozen=True, omit_defaults=True):
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):
-    """One case's timed calls in one round, with the profiler off."""
+    """The latencies of one short run of one configuration, with the profiler off."""
 
     round: int
     start_s: float

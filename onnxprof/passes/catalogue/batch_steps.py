@@ -145,14 +145,14 @@ def _batch(editor: Editor, loop: Node) -> None:
 
 
 def _collected(b: Batcher, collector: Node, start: str, part: Value) -> str:
-    """Add the nodes that sum or append all the steps' parts to a state's first value."""
+    """Compute a loop state's final value: `start` with every step's `part` added or appended."""
     if collector.op == "Add":
         return b("Add", start, b.reduce("ReduceSum", b.stack(part), [0]))
     return appended(b, b.graph, collector, start, b.stack(part), part.rank)
 
 
 def _without_broadcasts(editor: Editor, earlier: set[str]) -> None:
-    """Write as MatMuls any sums over a broadcast that the batching has just created."""
+    """Rewrite the pairwise distances and dot products that batching created as MatMuls."""
     editor.reopen()
     fitting = cast(LayerMatcher, broadcast_as_product.find).layers(editor.graph)
     if nodes := [node for node in fitting if node.name not in earlier]:

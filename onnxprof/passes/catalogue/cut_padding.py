@@ -44,7 +44,10 @@ UNREAD = "it returns 0 at padded positions, and nothing has shown that those are
 
 
 def mask_of(proto: onnx.ModelProto) -> str:
-    """Return the padding mask's name, or "" unless all inputs have free rows and positions."""
+    """Return the name of the model's padding mask input, such as `attention_mask`, or "".
+
+    The result is also "" unless the first two axes of every input, batch and sequence, are dynamic.
+    """
     inputs = inputs_of(proto)
     masks = [x for x in inputs if named(x.name, "mask") and not named(x.name, "pad|padding")]
     free = all([type(dim) for dim in dims_of(x)[:2]] == [str, str] for x in inputs)
@@ -73,7 +76,7 @@ def find(context: ModelContext) -> Match:
 
 
 def _trial_call(editor: Editor, mask: str) -> dict[str, Any]:
-    """Make a padded call. Its values are random at padded positions too, unlike a sample's."""
+    """Make a padded batch of random test inputs. The padded positions hold random values too."""
     random, feed = np.random.default_rng(0), {}
     for value in inputs_of(editor.proto):
         rest = (size if isinstance(size, int) else 1 for size in dims_of(value)[2:])
@@ -89,9 +92,9 @@ def _trial_call(editor: Editor, mask: str) -> dict[str, Any]:
 def _per_position(
     graph: Graph, session: Any, feed: dict[str, Any], expected: list[Any], covered: Sequence[str]
 ) -> list[bool] | None:
-    """Run each row by itself with these inputs cut, and compare it with the whole call.
+    """Run each row alone, with the `covered` inputs unpadded, and compare with the padded batch.
 
-    Return whether each output's second axis follows the positions, or None if any output differs.
+    Return whether each output's second axis is the sequence axis, or None if any output differs.
     """
     follows = []
     for row, length in enumerate(TRIAL_LENGTHS):
@@ -108,10 +111,10 @@ def _per_position(
 
 
 def _covered(editor: Editor, mask: str) -> tuple[list[str], list[int]]:
-    """Find the fewest inputs that can be cut with the mask, and leave the outputs as they are.
+    """Find the fewest inputs whose padding can be cut with the mask's without changing the outputs.
 
-    Names and sizes cannot tell that, as two lengths can have one name or be equal by chance. Also
-    return each output's rank if its second axis follows the positions, and otherwise 0.
+    It runs the model, since unrelated axes can share a name or a size. Return the inputs' names,
+    and for each output its rank if its second axis is the sequence axis, or else 0.
     """
     session, feed = editor.session(log_severity_level=4), _trial_call(editor, mask)
     expected, others = session.run(None, feed), [name for name in feed if name != mask]

@@ -64,7 +64,7 @@ class _AttentionBuilder:
         return self.editor.add("Concat", *part, axis=0)
 
     def flat(self, name: str, size: int) -> str:
-        """Return a query, key or value with the axes batch, token and channel, and rotated."""
+        """Return attention's Q, K or V as [batch, token, channel], after any rotary embedding."""
         editor, turned = self.editor, rotation(self.editor.graph, name)
         read = {node.op: node.inputs[0] for node in diagnostic.layers_before(editor.graph, name)}
         if len(shape_of(editor.context.types, read.get("Reshape", "")) or ()) == 3:
@@ -80,7 +80,7 @@ class _AttentionBuilder:
         return editor.add("RotaryEmbedding", x, self._rows(cos), cos, sin, domain=MICROSOFT)
 
     def _rows(self, table: str) -> str:
-        """Compute each token's row in a table that holds the rotary angles of this call alone."""
+        """Compute the position ids that index a cos or sin table made for this call's tokens."""
         batch, new, _ = self.lengths()
         rows = self.once("NonZero", self.once("Expand", self.numbers(1), self._size(table, 0)))
         rows = self.once("Reshape", rows, self.once("Concat", self.numbers(-1), new, axis=0))
@@ -104,7 +104,10 @@ class _AttentionBuilder:
         return [*inputs, self.once("Expand", last, batch), total, "", "", "", bias]
 
     def kernel_takes_call(self) -> str:
-        """Compute false for a batch with several new tokens after a cache, which is refused."""
+        """Add nodes that test whether GroupQueryAttention supports the current call.
+
+        It does not support a batch of several rows in which several new tokens follow a cache.
+        """
         (batch, new, length), one = self.lengths(), self.numbers(1)
         single = self.once("Or", self.once("Equal", batch, one), self.once("Equal", new, one))
         return self.once("Or", single, self.once("Equal", new, length))

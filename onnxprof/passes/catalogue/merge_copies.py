@@ -56,10 +56,10 @@ def _is_even_split(graph: Graph, node: Node) -> bool:
 def alike(
     graph: Graph, proto: onnx.ModelProto, types: Mapping[str, Type], untied: Iterable[str] = ()
 ) -> list[list[Node]]:
-    """Return the groups of layers that do the same to inputs that are alike, in run order.
+    """Group the layers that apply the same operation to inputs of the same shape, in run order.
 
-    Such layers have the same shapes in every call, and none reads another, so one node can compute
-    them all. The `untied` inputs are like no other, whatever their sizes are named.
+    No layer in a group reads another, so one node can compute them all. The model inputs named in
+    `untied` are never assumed to share a shape, even if their axes have the same names.
     """
     numbers: dict[Hashable, int] = {}
     # Sizes without a name may differ between two inputs.
@@ -122,7 +122,7 @@ class _Merger:
         self._merged: dict[str, tuple[Value, int, int]] = {}
 
     def _stacked(self, b: Batcher, names: Sequence[str]) -> Value:
-        """Return the value that stands for the same input of every layer in a group."""
+        """Stack the tensors that a group's layers read at one input, unless they are all equal."""
         if not names[0]:
             return Value("")
         first, rank = names[0], rank_of(self._seen[names[0]])
@@ -173,7 +173,7 @@ class _Merger:
 
 
 def _untied(editor: Editor) -> set[str]:
-    """Find the inputs that are declared like another, but can take other sizes than it has."""
+    """Find the inputs that can differ in size from another input with the same declared shape."""
     inputs, untied = inputs_of(editor.proto), set[str]()
     declared = Counter(value.type.SerializeToString() for value in inputs)
     axes = [
@@ -195,7 +195,7 @@ def _untied(editor: Editor) -> set[str]:
 
 
 def _groups(editor: Editor, chosen: set[str]) -> list[list[Node]]:
-    """Return the groups among the chosen layers, after standardizing any linear models."""
+    """Return the mergeable groups of chosen layers, with `ai.onnx.ml` ones made standard first."""
     left_alone = {node.name for node in editor.graph.nodes} - chosen
     untied = _untied(editor)
 

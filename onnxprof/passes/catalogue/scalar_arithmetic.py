@@ -30,7 +30,7 @@ def _scalar(graph: Graph, name: str) -> float | None:
 
 
 def _affine(graph: Graph, name: str, stop: Container[str] = ()) -> tuple[Affine, list[Node]]:
-    """Follow a tensor back through scalar arithmetic, and return the result and the layers."""
+    """Express a tensor as `x * scale + shift`, and return (x, scale, shift) and the layers used."""
     scale, shift, steps = 1.0, 0.0, []
     while name not in stop and (node := graph.producer.get(name)) and node.op in _STEPS:
         x, other = node.inputs
@@ -71,7 +71,10 @@ def _is_padded(node: Node) -> bool:
 
 
 def _after(graph: Graph, name: str, results: Container[str] = ()) -> list[Node]:
-    """Return the chain of layers with constants that follows a tensor, up to any second reader."""
+    """Return the chain of BatchNorms and arithmetic with constants that follows a tensor.
+
+    The chain ends at a tensor that has several readers or is one of `results`.
+    """
     steps = []
     while len(readers := graph.consumers.get(name, [])) == 1 and name not in results:
         step = readers[0]

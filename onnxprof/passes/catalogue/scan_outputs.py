@@ -25,9 +25,9 @@ _APPENDING = ("Concat", "SequenceInsert")
 
 
 def collecting(graph: Graph, state: str, following: str, outputs: Sequence[str]) -> list[Node]:
-    """Return the layer that adds to a loop's state, and then any that only copy its result.
+    """Return the Add, Concat or SequenceInsert that updates a loop state, and its Identity copies.
 
-    Raises `CannotRewrite` unless nothing else in the body reads that state, before or after.
+    Raises `CannotRewrite` if anything else in the loop's body reads the old or the new state.
     """
     made = graph.origin(following)
     if not (collector := graph.producer.get(made)):
@@ -58,7 +58,10 @@ def appended(
 def _appending(
     graph: Graph, types: dict[str, Type], proto: onnx.NodeProto, loop: Node
 ) -> Iterator[tuple[int, list[Node]]]:
-    """Yield the index and the layers of each loop state that only grows, by parts of one shape."""
+    """Yield each loop state to which every step appends a tensor of the same shape.
+
+    Each item is the state's index and the layers that do the appending.
+    """
     ((_, body),) = bodies(proto)
     outputs = [value.name for value in body.output[1:]]
     for place, state in enumerate(body.input[2:]):

@@ -66,7 +66,7 @@ def _has_padding_mask(editor: Editor, node: Node) -> bool:
 
 
 def _broadcast_rows(editor: Editor) -> None:
-    """Repeat an input of one row for the whole batch, which fused attention does not do."""
+    """Expand inputs of batch size 1 to the full batch, as fused attention cannot broadcast."""
     attentions = [node for node in editor.graph.nodes if _has_padding_mask(editor, node)]
     for node in {node.inputs[MASK]: node for node in reversed(attentions)}.values():
         batch = dims_of(_sources(editor, [node.inputs[MASK]])[0])[0]
@@ -86,7 +86,7 @@ def _broadcast_rows(editor: Editor) -> None:
 
 
 def _broadcast_tokens(add: GraphBuilder, node: Node) -> list[str]:
-    """Give the ids, their segments and their positions one shape, which the fused kernel needs."""
+    """Expand the token, segment and position ids to one shape, as the fused embedding requires."""
     ids, segments, *rest = (*node.inputs, *[""] * (POSITIONS + 1 - len(node.inputs)))
     if not (positions := rest.pop()):
         length = add("Gather", add("Shape", ids), 1)
@@ -96,7 +96,7 @@ def _broadcast_tokens(add: GraphBuilder, node: Node) -> list[str]:
 
 
 def _broadcast_mask(add: GraphBuilder, node: Node) -> list[str]:
-    """Give the mask a value for each key, which the fused kernel needs."""
+    """Expand the attention mask to [batch, key length], as the fused attention kernel requires."""
     inputs = list(node.inputs)
     inputs[MASK] = add("Expand", inputs[MASK], add.sizes(inputs[1], 0, 2))
     return inputs

@@ -94,7 +94,7 @@ class _Padder:
         self._finish(node, self._editor.add_like(node, *inputs), count)
 
     def _finish(self, node: Node, result: str, count: int | None) -> None:
-        """Replace a layer, and slice its result to `count` channels for any unpadded readers."""
+        """Replace a layer with `result`, sliced back to `count` channels if it was padded."""
         if count:
             self._twins[node.outputs[0]] = result, count
             result = self._editor.add_in_opset("Slice", result, starts=[0], ends=[count], axes=[1])

@@ -30,7 +30,10 @@ MOST_PLACES = 2**21
 
 
 def _ends_moves(graph: Graph, node: Node) -> bool:
-    """Return whether a layer ends a chain that moves values, and does not just reshape."""
+    """Return whether a layer is the last in a chain of layers such as Transpose, Slice and Concat.
+
+    A lone layer that only reshapes does not count.
+    """
     readers = graph.consumers.get(node.outputs[0], ())
     is_last = not readers or any(reader.op not in MOVES | {"Shape"} for reader in readers)
     works = node.op not in _RESHAPING or bool(made_by(graph, node.inputs[0], *MOVES))
@@ -38,9 +41,9 @@ def _ends_moves(graph: Graph, node: Node) -> bool:
 
 
 def _origins(layer: Layer) -> tuple[list[str], Any]:
-    """Return the tensors whose values a chain moves, and each result's index among those values.
+    """Return a data-movement chain's source tensors, and where each output element comes from.
 
-    The indices are found by running the chain on the indices themselves.
+    That is an index into the flattened sources, found by running the chain on the indices.
     """
     graph, seen, sources = layer.graph, layer.seen, {}
     outside = region_inputs(graph, layer.region)

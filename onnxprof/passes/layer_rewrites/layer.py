@@ -68,27 +68,27 @@ class Layer(GraphBuilder):
         return axes_of(self.graph, self.original, self.rank)
 
     def only_if(self, condition: str) -> None:
-        """Keep the original layer for a call in which this boolean, made with `test`, is false."""
+        """Use the rewrite only in calls where the tensor `condition`, built by `test`, is true."""
         self.expected[condition] = np.array(True)
 
     def only_if_finite(self) -> None:
-        """Keep the original layer for an input with inf or NaN, which zero weights would spread."""
+        """Use the rewrite only in calls whose input has no inf or NaN, as 0 * inf gives NaN."""
         total = self.test("ReduceSum", self.x, keepdims=0)
         self.only_if(self.test("Equal", self.test("Sub", total, total), self.number(0)))
 
     def only_if_not_empty(self) -> None:
-        """Keep the layer itself for an empty input, on which a Reshape to 0 or -1 goes wrong."""
+        """Use the rewrite only in calls whose input is not empty, which would break a Reshape."""
         self.only_if_at_least([1] * self.rank)
 
     def only_if_at_least(self, sizes: Sequence[int]) -> None:
-        """Keep the layer itself for a call in which an axis of its input is smaller than this."""
+        """Use the rewrite only in calls whose input shape is at least `sizes` on each axis."""
         declared = self.declared(self.x)
         if any(max(own, 0) < size for own, size in zip(declared, sizes, strict=True)):
             is_large = self.test("Less", np.subtract(sizes, 1), self.test("Shape", self.x))
             self.only_if(self.test.all_true(is_large))
 
     def like(self, *inputs: Any, **changes: Any) -> str:
-        """Add a copy of the layer with its first inputs, and some attributes, changed."""
+        """Add a copy of the layer that has these leading inputs and these changed attributes."""
         return self.like_multi(*inputs, **changes)[0]
 
     def like_multi(self, *inputs: Any, **changes: Any) -> list[str]:
@@ -97,7 +97,7 @@ class Layer(GraphBuilder):
         return self.add_like_multi(self.original, *inputs, *rest, **changes)
 
     def only_at_usual_sizes(self) -> None:
-        """Keep the original layer for a call whose sizes differ from those of the usual call."""
+        """Use the rewrite only in calls whose shapes equal those seen with the sample inputs."""
         for name in region_inputs(self.graph, self.region):
             if name in self.graph.shape_only:
                 self.expected[name] = self.seen[name]
@@ -151,7 +151,7 @@ class LayerMatcher:
         return [node for node in nodes if self.fits(graph, node)]
 
     def region(self, graph: Graph, node: Node) -> list[Node]:
-        """Return the layers that are absorbed with this one, each after those that it reads."""
+        """Return the layers that the rewrite replaces, in topological order, ending with `node`."""
         inside: dict[Node, None] = {}
 
         def visit(reader: Node, depth: int) -> None:
@@ -173,10 +173,11 @@ def layer_rewrite(
     exact: bool = True,
     saves_work: bool = False,
 ) -> Callable[[Callable[[Layer], Any]], Pass]:
-    """Make a pass from a function that returns a layer's results, or raises `CannotRewrite`.
+    """Decorate a function that rewrites one layer, to make a pass with the function's name.
 
-    The function's name becomes the pass's key. `words` follow "written", as in "as a MatMul".
-    A rewrite that `saves_work` is tried without having won an experiment.
+    The function returns the layer's new outputs, or raises `CannotRewrite`. `words` describes the
+    rewrite in reports, such as "as a MatMul". If `saves_work`, it is tried without a prior
+    benchmark.
     """
     types = frozenset(ops.split()) if isinstance(ops, str) else ops
     find = LayerMatcher(types, fits, frozenset(absorbs))

@@ -27,7 +27,10 @@ RANK_ONE = 1e-6
 
 
 def kernel_of(graph: Graph, node: Node) -> list[int]:
-    """Return a window's shape, or [] for computed weights, computed pads or a second output."""
+    """Return a Conv's or pool's kernel shape, or [] if these rewrites cannot handle the layer.
+
+    They cannot handle computed weights, automatic padding or a second output.
+    """
     if node.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or node.outputs[1:]:
         return []
     is_pool = node.op in POOLS.split()
@@ -35,7 +38,10 @@ def kernel_of(graph: Graph, node: Node) -> list[int]:
 
 
 def _window(layer: Layer, *axes: int | None) -> dict[str, Any]:
-    """Return the attributes of a layer's window along these axes. None is an axis of size 1."""
+    """Return a Conv's or pool's kernel shape, pads and so on, for only these spatial axes.
+
+    An axis given as None is a new one of size 1.
+    """
     count = layer.rank - 2
     pads = layer["pads", [0] * 2 * count]
 
@@ -53,7 +59,7 @@ def _window(layer: Layer, *axes: int | None) -> dict[str, Any]:
 
 
 def _only_if_window_fits(layer: Layer, least_rows: int = 0) -> None:
-    """Keep the layer itself for a call in which a spatial axis, or its result, would be empty."""
+    """Use the rewrite only in calls where no spatial axis of the input or the output is empty."""
     kernel, count = np.array(kernel_of(layer.graph, layer.original)), layer.rank - 2
     pads = np.reshape(layer["pads", [0] * 2 * count], (2, count)).sum(0)
     least = np.maximum((kernel - 1) * layer["dilations", 1] + 1 - pads, 1)
@@ -61,7 +67,11 @@ def _only_if_window_fits(layer: Layer, least_rows: int = 0) -> None:
 
 
 def _with_height(layer: Layer, name: str) -> str | None:
-    """Return a 1-D tensor with a height of 1, if elementwise layers make it from such tensors."""
+    """Return the [N, C, 1, L] version of an [N, C, L] tensor, or None if there is none.
+
+    One exists if an earlier rewrite made it, or if elementwise layers can compute it from such
+    ones.
+    """
     twins, graph = layer.editor.shared, layer.graph
     maker = graph.producer.get(name)
     if name in twins or not maker or maker.op not in ELEMENTWISE | {"BatchNormalization"}:

@@ -43,14 +43,14 @@ def find(context: ModelContext) -> Match:
 
 
 def _matmul(add: GraphBuilder, top: int, x: str, weight: Any, bias: Any) -> str:
-    """Compute `x @ weight.T + bias` in int8, with weights of up to `top`."""
+    """Compute `x @ weight.T + bias` in int8, with the weights quantized to the range ±`top`."""
     scales = np.maximum(abs(weight).max(1), 1e-30) / np.float32(top)
     integers = np.round(weight.T / scales).astype(np.int8)
     return add("DynamicQuantizeMatMul", x, integers, scales, "", bias, domain=MICROSOFT)
 
 
 def _step(add: GraphBuilder, top: int, node: Node, weight: Any, bias: Any) -> onnx.GraphProto:
-    """Build the Scan's body, which takes the state and the input's share of the three gates."""
+    """Build one GRU time step as a Scan body, whose inputs are the hidden state and `x @ W.T`."""
     size, state, fresh = weight.shape[1], add.new_name("state"), add.new_name("input")
 
     def gates(x: str, first: int, end: int) -> str:

@@ -63,7 +63,7 @@ def find(context: ModelContext, ranks: tuple[int, ...] = ()) -> Match:
 
 
 def _once(editor: Editor, node: Node, key: Any, make: Callable[[Any], list[Any]]) -> list[Any]:
-    """Return a weight's shape and the constants made from it, once for all its layers."""
+    """Return a weight matrix's two sizes and the constants that `make` derives from it, cached."""
     key = (key, node.inputs[1], node.attributes.get("transB"), node.attributes.get("alpha"))
     if key not in editor.shared:
         weight = weights.grouped(editor, node)[0]
@@ -74,9 +74,10 @@ def _once(editor: Editor, node: Node, key: Any, make: Callable[[Any], list[Any]]
 
 
 def _factors(editor: Editor, node: Node) -> Any:
-    """Return the divisors of an input's channels that move half their outliers into the weights.
+    """Return a layer's SmoothQuant divisor for each input channel, or None if it has none.
 
-    This is the method of SmoothQuant (Xiao and others, 2022). A body's tensors cannot be read.
+    Dividing by them moves half of the activations' outliers into the weights (Xiao and others,
+    2022). Layers inside an If or a Loop cannot be calibrated.
     """
     if "smoothing" not in editor.shared:
         widest: dict[Any, Any] = defaultdict(float)
@@ -96,7 +97,7 @@ def _factors(editor: Editor, node: Node) -> Any:
 
 
 def _floored(values: Any) -> Any:
-    """Raise the smallest values, as a channel may only be quiet in these samples."""
+    """Raise channel magnitudes to at least half their median, as other data may be larger."""
     return np.maximum(values, max(np.median(values) / 2, 1e-6))
 
 
@@ -160,7 +161,7 @@ def _convolution(editor: Editor, node: Node, factors: Any, integers: str, scales
 
 
 def per_token(editor: Editor, node: Node) -> str:
-    """Add a layer in int8, with each row of its input scaled to fit the kernel's single scale."""
+    """Add an int8 copy of a layer that has a separate activation scale for each token."""
     if node.op == "Conv":
         return per_call(editor, node)
     x, factors = node.inputs[0], _factors(editor, node)
@@ -219,7 +220,7 @@ def _find_in_decoder(context: ModelContext) -> Match:
 
 
 def _suits(graph: Graph, node: Node) -> float:
-    """Return the share of the gain to expect, which is less if a Conv must change its layout."""
+    """Return the fraction of int8's usual speedup to expect: less for a 2-D Conv."""
     return 0.4 if node.op == "Conv" and len(weights.weight_shape(graph, node)) > 3 else 1
 
 

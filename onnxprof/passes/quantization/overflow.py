@@ -27,7 +27,7 @@ _MATMULS = frozenset(
 
 
 def needs_wide_sums(plan: Plan) -> bool:
-    """Return whether a winner's validated results would change on a processor without VNNI."""
+    """Return whether an int8 model that was validated on this CPU may overflow without VNNI."""
     config = plan.config
     quantized = any(fix.startswith(("int8_", "signed_activations")) for fix in plan.case.fixes)
     # On a processor without VNNI, any overflow was part of what was validated.

@@ -57,15 +57,16 @@ def within(seen: TensorStats, low: float, high: float) -> TensorStats:
 
 
 def _floored(values: Any) -> Any:
-    """Raise the smallest values, as a channel may only be quiet in these samples."""
+    """Raise channel magnitudes to a minimum, as other data may be larger than the samples."""
     return np.maximum(values, max(np.median(values) / 2, values.max() / 1e3, 1e-12))
 
 
 def factors_for(seen: TensorStats, readers: Sequence[Weights], free: bool) -> Any:
-    """Return the divisor for each channel that makes rounding cost least, or None for no gain.
+    """Return the divisor for each channel that minimizes quantization error, or None for no gain.
 
-    The `readers` take the factors into their weights, which are then harder to round, so the range
-    is shared between the two as in SmoothQuant (Xiao and others, 2022).
+    The divisors are multiplied into the weights of `readers`, the layers that read the tensor. That
+    adds error to the weights, so the two errors are balanced as in SmoothQuant (Xiao and others,
+    2022).
     """
     low, high = np.minimum(seen.lowest.min(0), 0), np.maximum(seen.highest.max(0), 0)
     reach, power = _floored(np.maximum(high, -low)), (seen.values.astype(float) ** 2).mean(0)
@@ -93,13 +94,19 @@ def factors_for(seen: TensorStats, readers: Sequence[Weights], free: bool) -> An
 
 
 def least_error_range(seen: TensorStats, factors: Any = None, limit: float = np.inf) -> Range:
-    """Return the range with the least error. It stays under `limit`, so it can replace a Clip."""
+    """Choose the 8-bit range that minimizes a tensor's clipping and rounding error.
+
+    The range ends at or below `limit`, so quantizing can replace a Clip with that upper bound.
+    """
     divisors = 1 if factors is None else factors
     lowest, highest, values = (x / divisors for x in (seen.lowest, seen.highest, seen.values))
     low, high = min(float(lowest.min()), 0), max(float(highest.max()), 0)
 
     def error(clip: float) -> float:
-        """The random positions seldom hold the extremes, so those are counted beside them."""
+        """Estimate the mean squared error if the range is shrunk by the factor `clip`.
+
+        The sampled values seldom include the extremes, so those are counted separately.
+        """
         usual, *extremes = (
             np.mean((x - x.clip(low * clip, high * clip)) ** 2) for x in (values, lowest, highest)
         )
@@ -116,8 +123,9 @@ def least_error_range(seen: TensorStats, factors: Any = None, limit: float = np.
 def rounded(weights: Any, finest: Any, bias: Any, mean: Any, step: float) -> tuple[Any, Any, Any]:
     """Round weights to int8, and return them with each output channel's scale and a new bias.
 
-    Rounded weights shift an output's mean, which the input's `mean` tells and the bias takes back
-    (Nagel and others, 2019). `finest` has the least scales, and `step` is the input's.
+    The new bias cancels the shift that rounding causes in the mean output (Nagel and others, 2019).
+    `mean` and `step` are the input's mean and scale, and `finest` holds the smallest allowed
+    scales.
     """
     least = np.maximum(abs(bias) / step / MOST_BIAS_STEPS, 1e-20).reshape(weights.shape[:2])
     scales = np.maximum(finest, least).astype(np.float32)

@@ -86,7 +86,7 @@ class StaticQuantizer:
         self._stored: dict[Key, QuantizedTensor] = {}
 
     def _activation(self, node: Node) -> tuple[Node, float] | None:
-        """Return the Relu or Clip after a layer that rounding can replace, and its upper bound."""
+        """Return a following Relu or Clip that QuantizeLinear can replace, and its upper bound."""
         readers = self._graph.consumers.get(node.outputs[0], [])
         is_returned = node.outputs[0] in self._results
         if len(readers) != 1 or readers[0].owner or is_returned or node.op in MOVING:
@@ -102,7 +102,7 @@ class StaticQuantizer:
         return (activation[0] if activation else node).outputs[0]
 
     def _between(self, heavy: set[Node]) -> set[Node]:
-        """Return the elementwise layers that get only integers, and that feed a quantized Conv."""
+        """Return the layers, such as Add, that lie between quantized Convs and can stay in int8."""
         graph, integers, between = self._graph, set[str](), []
         for node in graph.nodes:
             data = node.inputs if node.op in COMPUTING else node.inputs[:1]
@@ -175,7 +175,7 @@ class StaticQuantizer:
         return self._stored[key]
 
     def _store(self, name: str, x: str, range_: Range) -> str:
-        """Quantize `x` as the tensor `name`, and return it in float again for other readers."""
+        """Quantize `x`, record it as the 8-bit version of `name`, and return it dequantized."""
         self._stored[name, 0] = QuantizedTensor(self._linear("QuantizeLinear", x, range_), range_)
         x = self._linear("DequantizeLinear", self._stored[name, 0].name, range_)
         return x if range_.factors is None else self._by_channel(x, (name, 0), range_.factors)

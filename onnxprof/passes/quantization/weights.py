@@ -18,7 +18,7 @@ def weight_shape(graph: Graph, node: Node) -> list[int]:
 
 
 def has_float_weights(graph: Graph, node: Node, rank: int | None = 2) -> bool:
-    """Return whether a layer has float weights. With a `rank`, they must also be large."""
+    """Return whether a layer has constant float weights, large and of this `rank` if one is set."""
     kind, shape = graph.constants.get(graph.origin(node.inputs[1], "Transpose"), ("", []))
     if kind != "float" or rank not in (None, len(shape)) or node.attributes.get("transA"):
         return False
@@ -37,10 +37,10 @@ def grouped(editor: Editor, node: Node) -> Any:
 
 
 def paired_steps(weights: Any) -> Any:
-    """Return the finest scale for each output channel of `grouped` weights that cannot saturate.
+    """Return each output channel's smallest weight scale that cannot overflow the int8 kernel.
 
-    Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits. So it is the
-    sum of each such pair of weights that must fit in 8 bits, and not twice the largest.
+    Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits, so the sum of
+    each such pair of weights must fit in 8 bits. `weights` has the layout that `grouped` returns.
     """
     widest = abs(weights).max((2, 3))
     if weights.shape[2] % 2:
@@ -50,7 +50,7 @@ def paired_steps(weights: Any) -> Any:
 
 
 def input_key(editor: Editor, node: Node) -> Key:
-    """Return the key under which a layer's input is calibrated."""
+    """Return the key for the calibration statistics of a layer's input: (name, channels or 0)."""
     if node.op == "Conv":
         return node.inputs[0], 0
     stored = editor.graph.constants.get(node.inputs[1])

@@ -70,12 +70,18 @@ def _convert(recipe: str, editor: Editor, _: list[Node]) -> None:
 
 
 def _suits_static(graph: Graph, node: Node) -> float:
-    """Return the share of the gain to expect. On MatMuls, static ranges are seldom accurate."""
+    """Return the fraction of static int8's speedup to expect: low, except for convolutions.
+
+    Static ranges are seldom accurate enough for MatMuls.
+    """
     return 1 if family(node.op) == "Conv" else 0.3
 
 
 def _suits_dynamic(graph: Graph, node: Node) -> float:
-    """Return the share of the gain to expect. For MatMuls, `int8_smoothed` is more accurate."""
+    """Return the fraction of dynamic int8's speedup to expect: low for MatMul and Gemm.
+
+    For those, `int8_smoothed` is more accurate.
+    """
     return 0.2 if node.op in ("MatMul", "Gemm") else 1
 
 
