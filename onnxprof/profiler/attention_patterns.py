@@ -93,7 +93,7 @@ def _is_plain_copy(node: Node) -> bool:
 
 
 def cone(graph: Graph, name: str) -> Iterator[Node]:
-    """Yield the nodes whose values go into a tensor. Reading a shape ends the search."""
+    """Yield every node that a tensor is computed from, without going back past a Shape node."""
     waiting, seen = [name], set()
     while waiting:
         if (node := graph.producer.get(waiting.pop())) and node not in seen:
@@ -112,7 +112,7 @@ def _is_number(graph: Graph, name: str) -> bool:
 
 
 def find_attention(graph: Graph, last: Node, caches: dict[str, Declared]) -> Attention | None:
-    """Match the attention that ends in this MatMul with the values, or return None."""
+    """Match the attention layer whose final MatMul (probabilities @ V) is `last`, if any."""
     attention = Attention(graph, last, [last])
     try:
         keys = _scores(attention, _probabilities(attention))
@@ -137,7 +137,7 @@ def _probabilities(attention: Attention) -> Node:
 
 
 def _scores(attention: Attention, softmax: Node) -> str:
-    """Match the mask and the MatMul of queries and keys before a Softmax. Return the keys."""
+    """Match `Q @ K + mask`, the input of attention's Softmax, and return the name of K."""
     graph, add = attention.graph, attention.take(softmax.inputs[0], "Add")
     masks = [name for name in add.inputs if all(n.op != "MatMul" for n in cone(graph, name))]
     _expect(len(masks) == 1 and any(node.op in _CAUSAL for node in cone(graph, masks[0])))
@@ -183,7 +183,7 @@ def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, 
 
 
 def _width(attention: Attention) -> int:
-    """Return the size of all the heads together, from the projection that follows."""
+    """Return heads times head size, read from the output projection that follows attention."""
     node, graph = attention.last, attention.graph
     while readers := [n for n in graph.consumers.get(node.outputs[0], ()) if n.op != "Shape"]:
         _, sizes = forced_sizes(graph, node.outputs[0])
@@ -197,7 +197,10 @@ def _width(attention: Attention) -> int:
 
 
 def _check(attention: Attention) -> None:
-    """Refuse heads that the fused kernel cannot take, and values that are needed elsewhere."""
+    """Raise `Unlike` if the fused attention kernel cannot replace the matched nodes.
+
+    That is so for an unsupported head size or count, or if another node reads an inner result.
+    """
     inside = set(attention.nodes)
     for name in (name for node in inside - {attention.last} for name in node.outputs):
         for reader in set(attention.graph.consumers.get(name, ())) - inside:
@@ -211,7 +214,10 @@ def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None
     made = partial(made_by, graph)
 
     def is_table(name: str, op: str) -> bool:
-        """Return whether both halves of a head have the same angles, and all heads too."""
+        """Return whether a tensor is a rotary embedding's Cos or Sin table, shared by all heads.
+
+        Its angles must be one tensor concatenated with itself.
+        """
         angles = (node.inputs[0] for node in cone(graph, name) if node.op == op)
         joins = [made(graph.origin(angle, "Cast"), "Concat") for angle in angles]
         halves = all(join and join.inputs == join.inputs[:1] * 2 for join in joins)

@@ -19,7 +19,10 @@ _NUMBER = re.compile(r"([A-Za-z]*[./_\[]|[A-Za-z]+)\d+")
 
 
 def _patterns(name: str) -> Iterator[tuple[str, bool]]:
-    """Yield the name with each of its numbers starred, and whether that number ends the name."""
+    """Yield the name once for each number in it, with that number replaced by `*`.
+
+    `layers.3.mlp` gives `layers.*.mlp`. The flag says whether the number ends the name.
+    """
     for match in _NUMBER.finditer(name):
         # Some exporters write a block's name twice.
         starred = re.sub(rf"{re.escape(match[0])}(?!\d)", f"{match[1]}*", name)
@@ -27,7 +30,7 @@ def _patterns(name: str) -> Iterator[tuple[str, bool]]:
 
 
 def titles(kernels: pd.DataFrame) -> "pd.Series[str]":
-    """Return the name that each kernel is known by: its main layer's, or else its own."""
+    """Return each kernel's display name: its main ONNX layer's name, or else the kernel's own."""
     return kernels["layers"].str[0].where(kernels["layers"].str.len() > 0, kernels["kernel"])
 
 
@@ -53,7 +56,10 @@ def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
 
 
 def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
-    """Return the time over its group's median of each kernel that stands out from its group."""
+    """Find the kernels that are much slower or faster than their copies in other blocks.
+
+    Return each one's time divided by the median time of all the copies.
+    """
     times_ms = kernels["time_ms"]
     usual_ms = times_ms.groupby(kernels["block"].fillna("")).transform("median")
     least_ms = (ODD_SPREADS * kernels["spread_ms"]).fillna(0).clip(lower=ODD_SHARE * times_ms.sum())

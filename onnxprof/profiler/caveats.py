@@ -81,7 +81,7 @@ def simulation_warning(tables: Tables) -> list[str]:
 
 
 def guess_warning(tables: Tables) -> list[str]:
-    """Return the warning that the work depends on inputs which were guessed, if it does."""
+    """Return a warning if the model's cost depends on input values or sizes that were guessed."""
     guessed = [text for m in tables.measurements for fed in m.inputs for text in fed.guessed]
     if not guessed:
         return []

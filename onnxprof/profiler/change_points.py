@@ -18,7 +18,7 @@ _NEIGHBOURS = 0.954
 
 @dataclass(frozen=True)
 class ChangePoint:
-    """A change at result `at`, from a level that began at `start` to one that ends at `end`."""
+    """A lasting jump in a series: `values[start:at]` is before it, `values[at:end]` after."""
 
     start: int
     at: int
@@ -29,11 +29,11 @@ class ChangePoint:
         return min(self.at - self.start, self.end - self.at) >= LEAST_RESULTS
 
     def is_recent(self, values: Any) -> bool:
-        """Return whether this leads to the last level, which later results may yet establish."""
+        """Return whether this is the series' last jump, and enough results come before it."""
         return self.end == len(values) and self.at - self.start >= LEAST_RESULTS
 
     def levels(self, values: Any) -> tuple[Any, Any]:
-        """Return the medians before and after, of a series or of each column of a table."""
+        """Return the median before the jump and after it. A 2-D array gets one for each column."""
         parts = values[self.start : self.at], values[self.at : self.end]
         return np.median(parts[0], axis=0), np.median(parts[1], axis=0)
 
@@ -46,11 +46,14 @@ class ChangePoint:
         return deviation(values) * max(DEVIATIONS, ERRORS * error)
 
     def clearness(self, values: Any, least: float = 1e-9) -> float:
-        """Return the change over the larger of its noise and `least`. Above 1, it is real."""
+        """Return the jump's size divided by its noise, or by `least` if that is larger.
+
+        A result above 1 means that the jump is significant.
+        """
         return float(abs(self.change(values)) / max(self.noise(values), least))
 
     def placed_by(self, values: Any) -> "ChangePoint":
-        """Return this change, moved to where the most of these values side with their level."""
+        """Return a copy with `at` moved to the index where `values` most clearly make the jump."""
         before, after = self.levels(values)
         inside = values[self.start : self.end - 1]
         misfit = np.cumsum(abs(inside - before) - abs(inside - after))
@@ -58,7 +61,10 @@ class ChangePoint:
 
 
 def deviation(values: Any) -> Any:
-    """Estimate the standard deviation from neighbours, which steps and outliers hardly move."""
+    """Estimate a series' standard deviation from the differences between consecutive values.
+
+    Their median is used, so that jumps and outliers hardly affect the estimate.
+    """
     return np.median(np.abs(np.diff(values, axis=0)), axis=0) / _NEIGHBOURS
 
 
@@ -83,7 +89,10 @@ def change_points(values: Any, least: float) -> list[ChangePoint]:
 
 
 def _partition(values: Any, penalty: float) -> list[int]:
-    """Return the ends of the levels with the least squared error, at a penalty for each."""
+    """Split a series into flat segments, and return their boundaries, from 0 to its length.
+
+    The split minimizes the squared error plus `penalty` for each segment.
+    """
     sums = np.concatenate([[0], np.cumsum(values - values[0])])
     costs, starts = np.zeros(len(values) + 1), [0]
     for end in range(1, len(values) + 1):

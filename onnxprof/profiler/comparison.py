@@ -64,7 +64,10 @@ def comparison_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
 
 
 def _verdict(tables: Tables, pair: tuple[int, int], estimate: Estimate | None) -> str:
-    """Return whether B is faster or slower. An overloaded side has no ratio, but is the slower."""
+    """Return whether case B is faster or slower than case A.
+
+    A case that could not keep up with the requested rate of calls counts as the slower.
+    """
     a, b = (tables.measurements[index] for index in pair)
     if a.overload and b.turns:
         return "faster"
@@ -148,7 +151,7 @@ def _as_modules(sides: list[list[Any]], names: list[list[str]]) -> list[list[str
     both = set.intersection(*({module_of[name] for name in side} for side in names))
 
     def shared(module: str) -> str:
-        """Return the nearest module around this one that both sides have times for."""
+        """Return this module or its nearest parent that was timed in both compared cases."""
         above = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
         return next((outer for outer in above if outer in both), module)
 
@@ -173,7 +176,7 @@ def _keys(kernel: Any) -> list[str]:
 
 
 def _shared_layers(kernels: list[Any]) -> dict[str, str]:
-    """Map each layer to one name that it shares with all the layers fused with it on any side."""
+    """Group the layers that any kernel fuses together, and map each to its group's name."""
     # Importing this takes a noticeable time, and only comparisons need it.
     from scipy.cluster.hierarchy import DisjointSet
 

@@ -50,10 +50,10 @@ def kernel_times(measurement: Measurement) -> KernelTimes:
 
 
 def shifted_share(measurement: Measurement) -> tuple[float, float]:
-    """Compare the slowest third of a case's turns with the quickest third.
+    """Measure how much a case's profile differs between its slowest and quickest timed runs.
 
-    Return the ratio of their times, and the share of time that moves between kernels. A neighbour
-    on the same core or cache slows arithmetic and memory by different factors.
+    Return the time ratio of the slowest third to the quickest third, and the share of the time that
+    moves between kernels. Another program on the same core or cache slows kernels unevenly.
     """
     times = np.maximum(corrected_us(measurement), 0)
     order, third = np.argsort(times.sum(axis=0)), times.shape[1] // 3
@@ -64,7 +64,10 @@ def shifted_share(measurement: Measurement) -> tuple[float, float]:
 
 
 def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
-    """Return the turns to average. Unlike medians, the kernels' means add up to their total."""
+    """Return the indices of the timed runs to average, leaving out unusually slow or fast ones.
+
+    Means are used because, unlike medians, the kernels' means add up to the mean total.
+    """
     turns = np.arange(len(totals))
     if not measurement.overheads and not measurement.clockings:
         # An imported trace has no latency to agree with.
@@ -82,7 +85,7 @@ def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
 
 
 def corrected_us(measurement: Measurement) -> Floats:
-    """Return the kernel times less the cost of measuring, as an array of kernels by turns."""
+    """Return kernel times minus profiling overhead: a row per kernel, a column per timed run."""
     times: Floats = np.array([kernel.turns_us for kernel in measurement.kernels], float)
     if measurement.clockings:
         usual = np.median(times, axis=1, keepdims=True)
@@ -99,7 +102,7 @@ def _cost_us(measurement: Measurement) -> Floats:
 
 
 def _profiler_cost_us(measurement: Measurement) -> Floats:
-    """Return what the runtime's profiler added to each kernel in each turn."""
+    """Return the overhead that ONNX Runtime's profiler added to each kernel in each timed run."""
     fields = attrgetter("small_us", "large_us", "gap_us", "model_gap_us", "body_gap_us")
     small, large, gap, model_gap, body_gap = np.array(list(map(fields, measurement.overheads))).T
     # Real kernels push the profiler's code out of the caches. The gaps between nodes, in which

@@ -98,7 +98,7 @@ def _einsum(layer: _ShapedNode) -> Cost:
 
 
 def _attention(layer: _ShapedNode) -> Cost:
-    """Count the scores and their MatMul with the values. A causal mask saves no work."""
+    """Count the work of attention's `Q @ K` and `scores @ V`. A causal mask does not reduce it."""
     query, op = layer.input(), layer.node.op
     if "num_heads" in layer.node.attributes and op in ("Attention", "QAttention"):
         # The runtime's own operator includes the projections, and keeps its cache as one tensor.

@@ -26,7 +26,7 @@ WORTHWHILE = 0.05
 
 
 class Role(Enum):
-    """What kind of statement a diagnostic makes, which decides where its findings stand."""
+    """Whether a finding gives a cause, an observation or a description, which affects its rank."""
 
     # Why the time is lost.
     CAUSE = auto()
@@ -69,7 +69,10 @@ class Diagnostic:
 
 @dataclass(frozen=True)
 class GraphDiagnostic(Diagnostic):
-    """Finds a pattern in the model's graph. The match is saved, as results hold no model."""
+    """A diagnostic that looks for a slow pattern in the model's graph.
+
+    The matched layers are saved with the measurement, because a saved result has no model in it.
+    """
 
     find: Callable[[ModelContext], Match]
     # The finding's two sentences. The first has no full stop, and may hold {layers} and {detail}.
@@ -112,7 +115,10 @@ class GraphDiagnostic(Diagnostic):
 
 @dataclass(frozen=True)
 class ExperimentDiagnostic(Diagnostic):
-    """Reports the experiments of the same key that were faster than the unchanged model."""
+    """A diagnostic that reports a change to the model or its settings that was timed as faster.
+
+    It reads the experiments whose `key` equals its own.
+    """
 
     # The finding's first and last sentences, as in a `GraphDiagnostic`.
     message: str

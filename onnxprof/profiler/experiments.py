@@ -1,4 +1,4 @@
-"""Reads a case's experiments: which changes won, and what each one measured."""
+"""Summarizes experiments: timed trials of a change to a model or to its session options."""
 
 import statistics
 from collections import defaultdict
@@ -35,7 +35,7 @@ def has_won(experiment: Experiment) -> bool:
 
 
 def is_promising(experiment: Experiment) -> bool:
-    """Return whether a change is worth a trial in `tune`, which asks less than a finding does."""
+    """Return whether an experiment's speedup, even if uncertain, is worth trying in `tune`."""
     return ratio_of(experiment).value < 1 - LEAST_EFFECT
 
 
@@ -48,7 +48,11 @@ def times_ms(experiment: Experiment) -> tuple[float, float]:
 def winners(
     experiments: Iterable[Experiment], won: Callable[[Experiment], bool] = has_won
 ) -> list[Experiment]:
-    """Return every win on whole calls, and the best for each group of extracted layers."""
+    """Return the best of the experiments that gave a speedup, for each thing that was tested.
+
+    That is one for each change timed on the whole model, and one for each set of layers timed
+    alone.
+    """
 
     def rank(experiment: Experiment) -> float:
         return ratio_of(experiment).value * (1 if experiment.effect == "exact" else OVER_EXACT)
@@ -60,7 +64,10 @@ def winners(
 
 
 def saved_ms(tables: "Tables", index: int, experiment: Experiment, latency_ms: float) -> float:
-    """Return the time that a change saves in a call, counting the layers like those it timed."""
+    """Estimate the time that an experiment's change would save in one call of the whole model.
+
+    A gain that was measured on a few extracted layers is scaled up to all the similar layers.
+    """
     gain = 1 - ratio_of(experiment).value
     if not experiment.extracted:
         return latency_ms * gain

@@ -50,7 +50,10 @@ DIAGNOSTICS = load_diagnostics()
 
 
 def with_causes(plan: Plan) -> Measurement:
-    """Return a plan's measurement with what the graph diagnostics match, and notes on failures."""
+    """Run the graph diagnostics on a plan's model, and return its measurement with the matches.
+
+    A diagnostic that raises an exception adds a note instead.
+    """
     context = ModelContext(plan.source, plan.measurement, plan.host.machine)
     causes, notes = [], list(plan.measurement.notes)
     for key, diagnostic in DIAGNOSTICS.items():
@@ -85,7 +88,7 @@ def diagnose(tables: Tables) -> list[Finding]:
 
 
 def _faster_rewrite(experiment: Experiment) -> Diagnostic:
-    """Make the diagnostic for a pass that an experiment timed, and that has none of its own."""
+    """Make a generic "there is a faster way" diagnostic for a graph pass that was timed."""
     lossy = experiment.effect == "lossy"
     advice = "That rounds its outputs." if lossy else "That rewrite gives the same outputs."
     message = "There is a faster way to write {detail}, in {layers}"
@@ -122,7 +125,10 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
 
 
 def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
-    """Yield the findings on each replayed model, scaled to the program's calls or loads."""
+    """Yield the findings on each model that a recorded program used, from profiling it again.
+
+    Each finding's time is multiplied by the number of calls or loads that the program made.
+    """
     for session in program.sessions:
         if session.replay not in tables.measured:
             continue
@@ -165,7 +171,7 @@ def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
 
 
 def experiment_notes(tables: Tables) -> Iterator[str]:
-    """Yield a note on each model that was faster with more threads, which is no fault."""
+    """Yield a note on each model that an experiment showed to be faster with more threads."""
     for measurement in tables.measurements:
         for win in winners(measurement.experiments):
             if win.key == "more_threads":

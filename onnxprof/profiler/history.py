@@ -1,4 +1,4 @@
-"""Follows saved results over time: a series for each case on each machine, and its steps."""
+"""Tracks saved results over time, and finds lasting changes in latency, quality or memory."""
 
 import dataclasses
 from collections import defaultdict
@@ -101,7 +101,10 @@ class Series:
         self.key, self.points = key, sorted(points, key=lambda point: (point.created, point.result))
 
     def having(self, measure: str) -> list[HistoryPoint]:
-        """Return the points that have this measure. Quality counts only in the newest metric."""
+        """Return the results that have a value for `measure`, such as "latency_ms".
+
+        For "quality", only the results that use the same metric as the newest one are returned.
+        """
         points = [point for point in self.points if getattr(point, measure) is not None]
         return [p for p in points if measure != "quality" or p.metric == points[-1].metric]
 
@@ -120,9 +123,9 @@ class Series:
 
     @cached_property
     def drifts(self) -> list[HistoryStep]:
-        """The changes in the machine's own speed, which are not counted as steps.
+        """The latency changes that come from the machine's speed, and not from the model.
 
-        They do count if they all go one way and nothing else moves.
+        The list is empty if those are the only latency changes and all go in the same direction.
         """
         changes = [step for step in self._changes if step.measure == "latency_ms"]
         drifts = [step for step in changes if step.is_the_machines]
@@ -149,9 +152,9 @@ def _step(measure: str, points: list[HistoryPoint], values: Any, cut: ChangePoin
 def _latency_steps(
     points: list[HistoryPoint], values: Any, found: list[ChangePoint]
 ) -> list[HistoryStep]:
-    """Return the steps in latency, each with the layers that it lies in.
+    """Return the lasting changes in a series' latency, each with the layers responsible.
 
-    A machine's speed moves all layers alike, so a layer's step shows best against the others.
+    Layer times are first divided by the machine's overall slowdown, which affects all layers alike.
     """
     times = _layer_times(points)
     speeds = _speeds(times.to_numpy())
@@ -184,7 +187,10 @@ def _latency_steps(
 
 
 def _layer_times(points: list[HistoryPoint]) -> pd.DataFrame:
-    """Return each layer's time in each result. One without times copies the result before it."""
+    """Return a table of times in ms, with a row for each result and a column for each layer.
+
+    A result that has no kernel times gets a copy of the previous row.
+    """
     rows: list[dict[str, float]] = []
     for point, names in zip(points, shared_names([p.kernels for p in points]), strict=True):
         rows.append(defaultdict(float))
@@ -195,7 +201,10 @@ def _layer_times(points: list[HistoryPoint]) -> pd.DataFrame:
 
 
 def _speeds(times: Any) -> Any:
-    """Return how long each result's typical layer took, over that layer's usual time."""
+    """Estimate how slow the machine was for each result (row): 1.1 is 10% slower than usual.
+
+    Each layer's time is divided by its median over all results, and a row's median ratio is taken.
+    """
     usual = np.median(times, axis=0)
     sizeable = (usual > SIZEABLE_SHARE * usual.sum()) & (times > 0).all(axis=0)
     if sizeable.sum() < LEAST_LAYERS:
@@ -258,7 +267,7 @@ def _points(
 
 
 def _followed(tables: Tables) -> list[int]:
-    """Return the cases that stand for a result: a comparison's B, a search's winner, or all."""
+    """Return the indices of the cases to track: a comparison's B, a tuning's winner, or all."""
     recording = tables.recording
     if isinstance(recording, TuneRecording):
         return [] if recording.result.best is None else [recording.result.best]

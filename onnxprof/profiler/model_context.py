@@ -93,5 +93,5 @@ def in_body(kernel: Kernel, loop: str) -> bool:
 
 
 def loop_steps(kernels: Sequence[Kernel], loop: str) -> float:
-    """Return the steps that a loop runs in one call, or 0 if its body was not timed."""
+    """Return a loop's iterations in one call of the model, or 0 if its body was not timed."""
     return max((kernel.calls for kernel in kernels if in_body(kernel, loop)), default=0)

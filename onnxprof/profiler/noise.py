@@ -19,9 +19,10 @@ NEGLIGIBLE = 0.002
 
 
 def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str, float]:
-    """Return the noise of each group of kernels, where `keys` names each side's kernels' groups.
+    """Return how far each kernel group's time can differ between two cases by chance.
 
-    It is wide enough that, 19 times in 20, no unchanged group at all will exceed its own.
+    `keys` gives the group of each kernel, for each case. With 95% confidence, no unchanged group
+    differs by more than its margin.
     """
     names = list(dict.fromkeys([*keys[0], *keys[1]]))
     a, b = (
@@ -43,7 +44,10 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
 
 
 def _by_turn(measurement: Measurement, keys: list[str]) -> pd.DataFrame:
-    """Return each group's time in ms, with a row for each turn, indexed by its restart."""
+    """Return a table of times in ms, with a column per kernel group and a row per timed run.
+
+    The index is the number of the process restart in which the run was measured.
+    """
     times = pd.DataFrame(corrected_us(measurement) / 1e3).groupby(np.array(keys, object)).sum().T
     restarts = [turn.restart for turn in measurement.clockings or measurement.overheads]
     return times.set_axis(restarts or [0] * len(times))

@@ -83,7 +83,7 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
 
 
 def best_rates(measurement: Measurement, group: int) -> Peak | None:
-    """Return the peak from each kernel's quickest turn, or None if there are no kernel times."""
+    """Return the peak GFLOP/s and GB/s that the benchmark kernels reached, or None if unknown."""
     case, kernels = measurement.case, measurement.kernels
     if measurement.timing == "launch" or not kernels or not kernels[0].turns_us:
         return None

@@ -130,7 +130,10 @@ def _name(tables: Tables, index: int) -> str:
 
 
 def quality_warnings(tables: Tables) -> list[str]:
-    """Return a warning for each case that breaks a limit or, without limits, that is ruined."""
+    """Return a warning for each case that exceeds --max-drop or --max-error.
+
+    If neither limit was given, warn of each case whose outputs are badly wrong.
+    """
     if _limits(tables.recording) != (None, None):
         return list(broken_limits(tables).values())
     warnings = []

@@ -25,7 +25,7 @@ def arithmetic(kernel: Kernel) -> str:
 
 
 def peak_for(peaks: list[Peak], measurement: Measurement) -> Peak | None:
-    """Return the peak that was measured along with a case, or else the last one before it."""
+    """Return the machine's peak FLOP/s and bandwidth, as measured with a case or last before it."""
     case = measurement.case
     wanted = (case.host, case.provider, case.threads)
     matching = [peak for peak in peaks if (peak.host, peak.provider, peak.threads) == wanted]
@@ -34,7 +34,7 @@ def peak_for(peaks: list[Peak], measurement: Measurement) -> Peak | None:
 
 
 def best_peaks(peaks: list[Peak]) -> list[Peak]:
-    """Return the best rates of all the peaks, for each host, provider and thread count."""
+    """Return the highest GFLOP/s and GB/s measured for each host, provider and thread count."""
     best: dict[tuple[str, str, int], Peak] = {}
     for peak in peaks:
         old = best.setdefault(key := (peak.host, peak.provider, peak.threads), peak)
@@ -44,7 +44,7 @@ def best_peaks(peaks: list[Peak]) -> list[Peak]:
 
 
 def is_beaten(peaks: list[Peak], measurement: Measurement) -> bool:
-    """Return whether a convolution or a MatMul usually computed faster than the peak."""
+    """Return whether a Conv's or MatMul's median FLOP/s exceeds the machine's measured peak."""
     peak = peak_for(peaks, measurement)
     if not peak or measurement.timing == "launch" or not measurement.has_kernel_times:
         return False
@@ -57,7 +57,7 @@ def is_beaten(peaks: list[Peak], measurement: Measurement) -> bool:
 
 
 def add_rates(kernels: pd.DataFrame, peak: Peak | None) -> None:
-    """Add each kernel's rates, what bounds it, and the time that it loses against that bound."""
+    """Add roofline columns: GFLOP/s, GB/s, compute or memory bound, and time lost to the peak."""
     time_ms = kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
     flops, size = (kernels[name].astype(float) for name in ("flops", "bytes"))
     kernels["gflops_per_s"] = flops / time_ms / 1e6

@@ -24,7 +24,7 @@ def swept_axes(tables: Tables) -> list[str]:
 
 
 def fit(sizes: Floats, times_ms: Floats) -> tuple[Floats, Floats]:
-    """Fit a fixed cost and a cost per unit to each row, by least squares on relative errors."""
+    """Fit `time = fixed + per_unit * size` to each row of times, minimizing relative error."""
     # Importing this takes a noticeable time, and only sweeps of a size need it.
     from scipy.optimize import nnls
 

@@ -99,7 +99,7 @@ class Tables(Generic[Kind]):
         return float(kernels["time_ms"][[not names.isdisjoint(x) for x in kernels["layers"]]].sum())
 
     def where(self, index: int) -> str:
-        """Return the words that tell a case from the others, if there are any others."""
+        """Return the label that identifies a case in a message, or "" if it is the only case."""
         return self.labels[index] if len(self.ids) > 1 else ""
 
     @cached_property

@@ -26,7 +26,10 @@ def _times_output(factor: int) -> _Part:
 
 
 def _row_for_each_token(table: list[int], output: list[int]) -> int:
-    """Count one row of a table for each token of a [batch, (heads,) tokens, width] output."""
+    """Count the elements read from a lookup table, at one row for each token of the output.
+
+    Both arguments are shapes. The output's is [batch, (heads,) tokens, width].
+    """
     return output[0] * output[-2] * table[-1] if len(output) > 2 and table else prod(table)
 
 

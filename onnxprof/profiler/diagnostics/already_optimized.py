@@ -39,7 +39,10 @@ def blocked_filters(
 
 
 def plain_weights(weight: Any, block: int, both: bool) -> Any:
-    """Reorder weights from blocks of outputs, and with `both` of inputs too, to ONNX's order."""
+    """Convert Conv weights from ONNX Runtime's blocked (NCHWc) layout back to ONNX's OIHW.
+
+    The output channels are always blocked. `both` says that the input channels are too.
+    """
     outputs, inputs, *size = weight.shape
     inner = block if both and inputs > 1 else 1
     blocks = weight.reshape(outputs // block, inputs // inner, *size, inner, block)
@@ -47,9 +50,9 @@ def plain_weights(weight: Any, block: int, both: bool) -> Any:
 
 
 def file_block(filters: list[tuple[Any, bool]], native_block: int) -> int:
-    """Guess the block size that the filters were saved with, since the file does not say.
+    """Guess the NCHWc block size that Conv weights were saved with, as the file does not say.
 
-    Trained filters differ in length, and reading them in the wrong order evens that out.
+    Trained filters have different norms. Unpacking with the wrong block size evens those out.
     """
 
     def evidence(block: int) -> tuple[int, float]:

@@ -37,7 +37,7 @@ def layers_before(graph: Graph, name: str) -> list[Node]:
 
 
 def rotations(graph: Graph, attention: Attention) -> list[Node]:
-    """Return the nodes that prepare an attention's queries, and its new keys and values."""
+    """Return the nodes that split attention's Q, K and V into heads and apply rotary embedding."""
     names = [attention.query, *(node.inputs[1] for node in attention.appends)]
     return [node for name in names for node in layers_before(graph, name)]
 

@@ -23,7 +23,7 @@ PAUSE_FACTOR, IDLE_CORES = 1.15, 0.1
 
 
 def _after_pause_ms(tables: Tables, index: int) -> float:
-    """Return a call's usual time at a low rate of calls. It is NaN for any other case."""
+    """Return a case's latency if a low `--rate` left it mostly idle between calls, or else NaN."""
     measurement = tables.measurements[index]
     if not measurement.case.rate or not measurement.turns or utilisation(measurement) > LOW:
         return math.nan

@@ -33,7 +33,10 @@ def find(context: ModelContext) -> Match:
 
 
 def ranges(node: Node, seen: Mapping[str, Any]) -> str:
-    """Describe a Concat's range and that of the part which int8 would ruin, or return ""."""
+    """Describe a Concat input whose range is too narrow to survive int8 beside the other inputs.
+
+    Return "" if there is no such input. `seen` holds the tensors' values by name.
+    """
     parts = [seen[name] for name in node.inputs if seen[name].dtype.kind == "f" and seen[name].size]
     if not parts or not all(np.isfinite(part).all() for part in parts):
         return ""

@@ -40,9 +40,10 @@ def _by(stacks: Iterable[Stack], key: Callable[[Stack], _Key]) -> list[tuple[_Ke
 
 
 def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack]]]:
-    """Charge each stack to its innermost function that has enough time and could be changed.
+    """Yield the index of each slow Python function, with the stack samples attributed to it.
 
-    Such a function is the user's own, or in a package that calls the runtime.
+    A sample goes to its innermost function that takes at least `least_ms` and that the user could
+    change: one in their own code, or in a package that calls ONNX Runtime.
     """
     functions = program.functions
     calling = {functions[x].package for s in program.stacks if s.work == CALL for x in s.functions}
@@ -82,7 +83,7 @@ def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
 
 
 def _totals_ms(program: Program) -> tuple[float, float]:
-    """Return the sampled time, which overlapping processes add up, and the least worth naming."""
+    """Return the program's time summed over its processes, and the least time worth reporting."""
     whole_ms = max(_ms(program.stacks), program.wall_ms)
     return whole_ms, max(WORTHWHILE * whole_ms, LEAST_MS)
 

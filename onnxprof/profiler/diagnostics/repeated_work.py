@@ -29,7 +29,10 @@ def repeated_layers(graph: Graph, steady: Iterable[str], shapes_vary: bool) -> l
 
 
 def has_steady_sizes(context: ModelContext) -> bool:
-    """Return whether results can be stored for given sizes. A decoder's change in each step."""
+    """Return whether tensors that depend only on input sizes could be precomputed as weights.
+
+    They cannot in a decoder, whose input sizes change with every token.
+    """
     decodes = context.generation or context.measurement.case.phase
     return not decodes and context.opset >= LEAST_OPSET and not context.graph.replaceable
 

@@ -75,7 +75,7 @@ def _repeated_subgraph(tables: Tables, index: int) -> _Structure | None:
 
 
 def _of_structure(structure: _Structure | None) -> Finding | None:
-    """Report a structure, unless its kernels are large enough to explain its time themselves."""
+    """Return a finding on a loop or repeated subgraph whose time goes mostly on tiny kernels."""
     if not structure:
         return None
     words, rows = structure

@@ -30,7 +30,10 @@ def channel_counts(graph: Graph, node: Node) -> tuple[int, int, bool] | None:
 
 
 def _misses(channels: tuple[int, int, bool] | None, block: int) -> bool:
-    """Return whether a Conv misses the layout. One narrower than a block has its own kernel."""
+    """Return whether a Conv's input channel count keeps it out of the fast NCHWc layout.
+
+    A Conv with fewer channels than `block` has a kernel of its own, unless it is depthwise.
+    """
     return bool(channels and channels[0] % ALIGNMENT and (channels[2] or channels[0] > block))
 
 

@@ -85,7 +85,7 @@ def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> 
 
 
 def _sizes(trace: Trace, kernels: list[TracedKernel]) -> dict[str, Any]:
-    """Return a case's batch and dimensions, from the first tensor that differs between cases."""
+    """Infer a case's batch size and other dimensions, from a shape that differs between cases."""
     for index, kernel in enumerate(kernels if trace.in_run else ()):
         others = [traced[index].inputs for traced in trace.in_run.values()]
         for at, (_, shape) in enumerate(kernel.inputs):

@@ -1,4 +1,4 @@
-"""Models which of the layers after its main one a kernel can have fused."""
+"""Predicts which following layers, such as an Add or a Relu, a kernel may have fused."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -35,7 +35,7 @@ class Fusion:
 
     @classmethod
     def of(cls, step: FusionStep, in_blocked_layout: bool, last_op: str) -> Self:
-        """Return what a kernel can fuse after `last_op`, the last layer that it surely holds."""
+        """Return which layer types a kernel may fuse after `last_op`, its last known layer."""
         kind, node, greedy = family(step.op), step.node, step.greedy
         # Without the optimized graph, a convolution is assumed to have fused all that it can.
         unseen_conv = node is None and kind == "Conv"

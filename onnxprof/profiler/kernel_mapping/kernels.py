@@ -54,9 +54,9 @@ def place_kernels(source: Graph, tracing: Tracing) -> KernelMapping:
 
 
 def _steps_by_name(source: Graph, tracing: Tracing) -> list[FusionStep | None]:
-    """Describe each kernel by its name, for a trace that has no optimized graph.
+    """Build each traced kernel's `FusionStep` from its name, when there is no optimized graph.
 
-    A partition whose own kernels are in the trace gets None, as they take all its layers.
+    A provider's compiled subgraph gets None if the kernels inside it were traced separately.
     """
     opened = {kernel.parent for kernel in tracing.kernels}
     compiled = [kernel for kernel in tracing.kernels if kernel.compiled]

@@ -49,9 +49,9 @@ def place_steps(
 
 
 def _adopt_parts(placements: dict[FusionStep, Placement], optimized: Graph) -> None:
-    """Place the parts of an expanded layer that never read its input, such as a constant's.
+    """Assign the leftover kernels, such as constants, of a layer that the runtime split up.
 
-    Each belongs to the same layer as the part that reads its result, or whose body it is in.
+    Each gets the layer of the kernel that reads its output, or whose subgraph contains it.
     """
     step_of = {step.node: step for step in placements}
     for step in reversed(placements):
@@ -196,7 +196,7 @@ class _Placer:
         return [self.alias.get(name, name.removeprefix(rewrites.WIDENED)) for name in names]
 
     def _anchored_ends(self, step: FusionStep) -> list[str]:
-        """Return the anchors that a kernel writes, either directly or through conversions."""
+        """Return the original graph's tensors that a kernel writes, directly or via conversions."""
         if not step.node or not self.optimized:
             return []
         names = (name.removeprefix(rewrites.WIDENED) for name in step.node.outputs)
@@ -223,7 +223,7 @@ class _Placer:
         return candidates[0] if len(values) == 1 else None
 
     def _place_part(self, step: FusionStep, op: str, inputs: list[str]) -> Placement | None:
-        """Place one of the kernels that a layer without a kernel of its own was expanded into."""
+        """Find the layer for a kernel that is one of several which the runtime split it into."""
         assert step.node
         started = [self.inside[name] for name in step.node.inputs if name in self.inside]
         if known := self.expansions.get(rewrites.expansion(step.node.outputs + step.node.inputs)):
@@ -270,7 +270,7 @@ class _Placer:
         return Placement("model" if layers else "unknown", layers)
 
     def _extend(self, step: FusionStep, seed: Node) -> str:
-        """Return the tensor that a kernel ends on, by walking over the layers that it fused."""
+        """Follow the layers that a kernel fused after `seed`, and return the last one's output."""
         end = self.named_ends.get(step, seed.outputs[0])
         fusion: Fusion | None = Fusion.of(
             step, in_blocked_layout=step in self.named_ends, last_op=self.source.producer[end].op
@@ -285,7 +285,7 @@ class _Placer:
         return end
 
     def _free_readers(self, tensor: str, step: FusionStep) -> list[Node]:
-        """Return the layers that read a tensor's values, or none if another kernel has any."""
+        """Return the layers that consume a tensor, or [] if one belongs to another kernel."""
         readers = [n for n in self.source.consumers.get(tensor, ()) if n.op != "Shape"]
         free = all(self._free(n) and not self._anchored_elsewhere(n, step) for n in readers)
         return readers if free else []
@@ -303,7 +303,10 @@ class _Placer:
         return True
 
     def _activation_end(self, tensor: str, readers: list[Node]) -> str:
-        """Return the result of `x * f(x)`, as in SiLU or Gelu, or x if its readers do more."""
+        """Return the output of an activation `x * f(x)`, such as SiLU, where x is `tensor`.
+
+        Return `tensor` itself if its readers do not form such an activation.
+        """
         known, last, waiting = {tensor}, tensor, set(readers)
         while waiting:
             layer = min(waiting, key=self.position.__getitem__)
@@ -342,7 +345,10 @@ class _Placer:
         return any(v is not None and v.size == 1 and v.item() == 0.5 for v in values)
 
     def _claim(self, step: FusionStep, seed: Node | None, ends: list[str]) -> list[Node]:
-        """Give a kernel the layers on the way back from its ends to what other kernels made."""
+        """Assign layers to a kernel, by walking back from its output tensors, `ends`.
+
+        The walk stops at the tensors that other kernels computed. Return the assigned layers.
+        """
         writers = [self.source.producer[name] for name in ends if name in self.source.producer]
         waiting = [*writers, *([seed] if seed else [])]
         layers = []
@@ -368,7 +374,7 @@ class _Placer:
         return sorted(layers, key=self.position.__getitem__)
 
     def _takes(self, step: FusionStep, seed: Node | None, layer: Node) -> bool:
-        """Return whether a kernel can have computed a layer that lies on its way back."""
+        """Return whether a kernel could have fused a layer found upstream of its outputs."""
         kind = family(step.op)
         if layer.op in rewrites.NO_OPS:
             return step.op == layer.op and seed is None

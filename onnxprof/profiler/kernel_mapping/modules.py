@@ -1,4 +1,7 @@
-"""Maps the stretches of time in PyTorch's modules to the layers that were exported from them."""
+"""Maps the timings of PyTorch modules to the ONNX layers that were exported from them.
+
+A *stretch* is one continuous interval of time spent in a module.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -13,10 +16,10 @@ from onnxprof.runtime.timers.trace import Tracing
 
 
 def layers_of_stretches(modules: Sequence[str], graph: Graph) -> dict[int, list[Node]]:
-    """Return the layers of each stretch, given the stretches' modules in the order that they ran.
+    """Assign ONNX layers to the timed intervals of a PyTorch run, keyed by the interval's index.
 
-    The export lists its layers in the same order. A layer whose own module was never called belongs
-    to the nearest one around it that was.
+    `modules` names each interval's module, in the order that they ran, which is the graph's order
+    too. A layer whose own module was never called goes to the nearest parent module that was.
     """
     places: dict[str, list[int]] = defaultdict(list)
     for place, module in enumerate(modules):
@@ -36,7 +39,10 @@ def layers_of_stretches(modules: Sequence[str], graph: Graph) -> dict[int, list[
 
 
 def module_kernels(tracing: Tracing, graph: Graph, shapes: Mapping[str, Tensor]) -> list[Kernel]:
-    """Make a kernel of each stretch that has layers, and add its module's other stretches."""
+    """Turn the timed intervals of PyTorch modules into `Kernel` records with their ONNX layers.
+
+    An interval that has no layers is added to another interval of the same module.
+    """
     modules = [stretch.name for stretch in tracing.kernels]
     layers = layers_of_stretches(modules, graph)
     latest = {module: place for place, module in reversed(list(enumerate(modules)))}

@@ -41,7 +41,10 @@ ABSORBS = {
 
 
 def expansion(names: Iterable[str]) -> tuple[str, ...]:
-    """Return the type and number of the first expanded layer that one of these tensors is in."""
+    """Read from tensor names which layer the runtime split into the kernels that use them.
+
+    Return that layer's operator type and number, or () if no name shows one.
+    """
     match = next(filter(None, map(EXPANDED.match, names)), None)
     return match.groups("") if match else ()
 

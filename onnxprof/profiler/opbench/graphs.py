@@ -118,7 +118,7 @@ def _stored(first: Array, second: Array, dtype: str) -> tuple[Array, Array]:
 
 
 def _core(builder: GraphBuilder, dtype: str, step: float) -> _Core:
-    """Return a function that adds the operator itself, in the variant that the type calls for."""
+    """Return a function that adds the benchmarked operator, in the variant for `dtype`."""
 
     def add(op: str, first: str, second: str, **attributes: Any) -> str:
         operands = [first, second]

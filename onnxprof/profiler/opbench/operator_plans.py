@@ -61,7 +61,10 @@ def model_entries(wholes: list[Plan]) -> list[Entry]:
 def cases(
     entry: Entry, passes: Sequence[str], dtypes: Sequence[str], host: Host
 ) -> Iterator[Measurement]:
-    """Yield each case of an entry, either pending or with the reason why it cannot run."""
+    """Yield an empty measurement for each pass, type and setting in which to benchmark a shape.
+
+    One that cannot run is already marked as skipped or failed, with the reason.
+    """
     shape = entry.shape
     dtypes = dtypes or (ADD_DTYPES if isinstance(shape, Addition) else [entry.dtype])
     batch, flops = (entry.batch or shape.batch, shape.flops) if shape else (entry.batch, None)
@@ -116,7 +119,10 @@ def _checked(plan: Plan, built: graphs.Benchmark, worker: UntimedWorker) -> Meas
 
 
 def unless_lacking(measurement: Measurement) -> Measurement:
-    """Mark a case as skipped if its provider lacks the kernel, so that no CPU time is shown."""
+    """Mark a case as skipped if its provider has no kernel for the benchmarked operator.
+
+    Otherwise the time of the CPU fallback would be shown as that provider's.
+    """
     provider = measurement.case.provider
     elsewhere = any("operator" in k.layers and k.provider != provider for k in measurement.kernels)
     if measurement.operator and (elsewhere or measurement.fault is Fault.NO_KERNEL):

@@ -98,7 +98,7 @@ def _layout(measurement: Measurement) -> str | None:
 
 
 def extracted_times(tables: Tables) -> list[dict[str, Any]]:
-    """Return the time of a model's extracted layers alone and in the model, for each case."""
+    """For each case, total its layers' times as benchmarked alone, and inside the model."""
     operators = operator_table(tables)
     forward = operators[(operators["pass"] == "forward") & operators["time_ms"].notna()]
     sums = []

@@ -148,7 +148,7 @@ def _identity(opening: Event) -> str:
 
 
 def _sample_files(folder: Path) -> dict[str, dict[int, list[Path]]]:
-    """List the kept input files in call order, by log name and then by group of calls."""
+    """List the files of recorded model inputs in call order, by process log and call group."""
     files: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for file in sorted((folder / SAMPLES).iterdir(), key=lambda f: int(f.name.split("_")[2])):
         log, place, _ = file.name.split("_")

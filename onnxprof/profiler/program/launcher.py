@@ -22,7 +22,10 @@ _RECORDING: list[hooks.Hooks] = []
 
 
 def _prepare(folder: Path, keep: str) -> None:
-    """Copy the recorder into the folder. `keep` is empty, or a mode from `input_store`."""
+    """Copy the recorder's code into `folder`, for a Python process to import at startup.
+
+    `keep` is the `input_store` mode for saving the model's inputs, or empty.
+    """
     source = Path(startup.__file__)
     shutil.copytree(source.parent, folder / startup.PACKAGE)
     shutil.copy(source, folder / "sitecustomize.py")

@@ -23,7 +23,10 @@ def _package(file: str, standard: str) -> str:
 def read_stacks(
     folder: Path, logs: Iterable[str], models: Mapping[tuple[str, int], str]
 ) -> tuple[list[Function], list[Stack]]:
-    """Read the stacks of the processes with these logs. `models` names each log's configs."""
+    """Read the Python call stacks that were sampled in the processes whose `logs` are named.
+
+    `models` maps a log's name and a session config's number to the model's name.
+    """
     seconds: dict[Any, float] = defaultdict(float)
     packages: dict[str, str] = {}
     pids = {log.partition("-")[0] for log in logs}

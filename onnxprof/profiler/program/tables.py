@@ -105,7 +105,7 @@ def _differences(tables: Tables[RunRecording], stats: SessionStats, gap_ms: floa
 
 
 def mismatches(tables: Tables[RunRecording]) -> Iterator[str]:
-    """Yield an explanation for each model whose replay was much faster or slower."""
+    """Explain each model that ran much faster or slower in the program than when timed alone."""
     for stats in tables.recording.program.sessions:
         again_ms = replayed_ms(tables, stats)
         if again_ms is None or abs(again_ms - stats.total_ms) <= MISMATCH * stats.total_ms:
