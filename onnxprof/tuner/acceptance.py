@@ -1,7 +1,8 @@
 """Accepts or refuses a candidate's outputs, by the user's limits on error and accuracy loss.
 
-A lossy candidate needs a confidence bound within the limit. Several are validated on the same
-samples, so they share the 5% risk of a false pass: each failure leaves less of it for the next.
+A lossy candidate passes only if an upper confidence bound on its loss is within the limit. All
+candidates are validated on the same samples, so together they get a 5% chance of passing wrongly:
+each failed validation makes the next one stricter.
 """
 
 import math
@@ -98,7 +99,7 @@ def why_too_inexact(quality: Quality, request: TuneRequest) -> str:
 
 
 def why_unfit(quality: Quality, request: TuneRequest) -> str:
-    """Say what rules a candidate out however much loss the user accepts, or return ""."""
+    """Return a defect that rules a candidate out whatever accuracy loss is allowed, or ""."""
     limit = error_limit(quality, request)
     if quality.fault:
         return quality.fault
@@ -148,7 +149,10 @@ def decide(quality: Quality, request: TuneRequest, risk: float) -> Decision:
 
 
 def _why_unpromising(quality: Quality, request: TuneRequest) -> str:
-    """Say why validation would likely fail, which would make it stricter for later candidates."""
+    """Say why a candidate's accuracy loss so far suggests that it would fail validation, or "".
+
+    Such a candidate is not validated, because each failure makes later validations stricter.
+    """
     score, limit = quality.score, request.max_drop
     if not score or limit is None or quality.too_few or score.likely_drop <= limit:
         return ""
@@ -208,7 +212,7 @@ def _what_would_prove(quality: Quality, limit: float) -> str:
 
 
 def _samples_sentence(quality: Quality, validating: int | None) -> str:
-    """Say what the user can do to have `validating` samples in the validation set."""
+    """Advise the user on how to get a validation set with `validating` samples in it."""
     if validating is None or (total := samples_to_validate_on(validating)) > MAX_FILES:
         return "No practical number of samples would prove the limit"
     if quality.cut_short and validating <= quality.available:

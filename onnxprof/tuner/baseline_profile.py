@@ -1,4 +1,4 @@
-"""Profiles the baseline, so that the search can tell what each fix could gain."""
+"""Profiles the untuned model (the baseline), to estimate the time that each pass could save."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,7 +22,7 @@ UNKNOWN_SHARE = 0.5
 
 
 class BaselineProfile:
-    """Each layer's share of a call, from its kernel times or else from its FLOPs."""
+    """Each layer's share of inference time, from kernel times or, without those, from FLOPs."""
 
     def __init__(self, measurement: Measurement) -> None:
         self.measurement, kernels = measurement, measurement.kernels
@@ -42,7 +42,10 @@ class BaselineProfile:
         return sum(shares) if self._shares else UNKNOWN_SHARE
 
     def _wins(self, fix: Fix) -> list[Experiment]:
-        """Return a fix's promising experiments. An exact pass need not beat a lossy one."""
+        """Return the experiments in which `fix` gave a promising speed-up and beat the other fixes.
+
+        Exact fixes are compared only with exact ones, and lossy fixes only with lossy ones.
+        """
         effect = "exact" if fix.effect.is_exact else "lossy"
         rivals = (tried for tried in self.measurement.experiments if tried.effect == effect)
         return [win for win in winners(rivals, is_promising) if win.key == fix.key]
@@ -57,7 +60,7 @@ class BaselineProfile:
 
 
 def profile_baseline(planner: Planner, baseline: Plan, timed: Measurement) -> BaselineProfile:
-    """Time the baseline's kernels. Its latency and load time are taken from `timed`."""
+    """Profile the untuned model's kernels, and copy its latency and load time from `timed`."""
     (traced,) = _traced(planner, [baseline], PROFILED_CALLS)
     return BaselineProfile(structs.replace(traced, turns=timed.turns, load_ms=timed.load_ms))
 

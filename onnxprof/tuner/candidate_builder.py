@@ -49,7 +49,7 @@ _SETTINGS = ("provider", "threads", "opt", "batch")
 
 
 def with_case(plan: Plan, case: Case, **fields: Any) -> Plan:
-    """Return a plan for another case, in which these fields are replaced."""
+    """Return a copy of `plan` that runs `case`, with `fields` (such as threads=1) overridden."""
     return plan.knowing(structs.replace(plan.measurement, case=structs.replace(case, **fields)))
 
 
@@ -81,13 +81,16 @@ class CandidateBuilder:
         return self.recording.request
 
     def _plain_case(self, candidate: Candidate) -> Case:
-        """Return the case that has a candidate's settings, but none of its fixes."""
+        """Return a candidate's provider, threads and other run settings, without its fixes."""
         values = {change.slot: change.value for change in candidate if change.slot in _SETTINGS}
         tweaks = tuple(option for change in candidate for option in change.provider_options)
         return structs.replace(self.baseline.case, **values, tweaks=tweaks, fixes=(), options=())
 
     def case(self, candidate: Candidate) -> Case:
-        """Return a candidate's case without building it, and so with the baseline's precision."""
+        """Return a candidate's run configuration (`Case`) without building its model.
+
+        The `precision` field is the baseline's, even if the candidate quantizes the model.
+        """
         fixes = fixes_of(candidate)
         names = tuple(change.name for _, change in fixes)
         settings = (fix for fix, _ in fixes if isinstance(fix, SessionSetting))
@@ -111,7 +114,10 @@ class CandidateBuilder:
         return plan
 
     def plan(self, candidate: Candidate, pass_s: float | None = None) -> Plan:
-        """Build a candidate. `pass_s` limits the time of one pass through its timed samples."""
+        """Apply a candidate's passes to the model, and return a plan for running the result.
+
+        The plan times only as many input samples as can run once in `pass_s` seconds.
+        """
         plan, model = self._plain_plan(candidate, pass_s), self._model(candidate)
         change = in_slot(candidate, "precision")
         precision = precision_of(FIXES[change.fix]) if change else model.precision
@@ -189,7 +195,7 @@ class CandidateBuilder:
         return next((c for c in cutting if self.match((), FIXES[c.fix]).detail), None)
 
     def resolved(self, candidate: Candidate) -> Candidate:
-        """Choose the layers that a mixed precision leaves in float, and add them to its change."""
+        """Choose the layers that a mixed-precision candidate leaves in float, and record them."""
         for fix, change in passes_of(candidate):
             if change.is_mixed and not change.excluded:
                 model = self._model(applied_before(candidate, fix))
@@ -204,7 +210,11 @@ class CandidateBuilder:
         return candidate
 
     def _measure_savings(self, candidate: Candidate, change: Change, job: PassJob) -> Savings:
-        """Find the time that quantizing each layer saves. A Conv is timed, since it can lose."""
+        """Estimate the time that quantizing each layer saves.
+
+        If any layer is a Conv, which can be slower once quantized, both models are profiled.
+        Otherwise the saving is taken to be proportional to the layer's time.
+        """
         layers = [node.name for node in job.nodes]
         if any(node.op == "Conv" for node in job.nodes):
             whole = structs.replace(change, name=change.fix, error_share=1)

@@ -1,7 +1,7 @@
-"""Finds the highest rate of calls, arriving at random, that a setting serves within its limits.
+"""Finds the most calls per second, arriving at random, that a model can serve within its limits.
 
-A simulated queue picks the number of callers and each rate to try. A rate is claimed only if it
-holds with room to spare in two separate runs, each in a new process.
+A queue simulation picks the number of concurrent callers and each request rate to try. A rate is
+reported only if it meets the limits with a safety margin in two runs, each in a new process.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ Serve = Callable[[float, float], Measurement]
 
 
 def least_s(costs: StepCosts) -> float:
-    """Return the fewest seconds in which a rate can be found."""
+    """Estimate the minimum seconds needed to find the highest sustainable request rate."""
     return LEAST_MEASUREMENTS * (costs.start_s() + 2 * (LOAD_INTERVAL_S + costs.turn_s()))
 
 
@@ -45,7 +45,7 @@ def _under_load(plan: Plan, rate: float | None, workers: int | None = None) -> P
 
 
 def _callers(subject: ModelSubject, best: Candidate) -> list[Plan]:
-    """Plan the best candidate with each number of threads and of callers that is worth trying."""
+    """Return a plan of `best` for each pair of thread count and concurrent callers to try."""
     cores, settings = subject.builder.planner.host.machine.cores, subject.recording.settings
     case, plans = subject.builder.case(best), list[Plan]()
     on_device = provider_named(case.provider).asynchronous
@@ -59,7 +59,11 @@ def _callers(subject: ModelSubject, best: Candidate) -> list[Plan]:
 def capacity(
     subject: ModelSubject, best: Candidate, deadline: Deadline
 ) -> tuple[Case, Plan | None]:
-    """Return the baseline's case and the winner's plan, both at the highest rate that held."""
+    """Find the most calls per second that `best` can serve within the user's limits.
+
+    Return the baseline's case and the plan of `best`, both set to that request rate. The plan is
+    None if no rate met the limits.
+    """
     request, default = subject.request, subject.plan((), POLICY.pass_s)
 
     def measured(plans: list[Plan], share: float) -> list[Measurement]:
@@ -92,7 +96,7 @@ def capacity(
 
 
 def _safe_rate(served: Measurement, request: TuneRequest) -> float:
-    """Return the highest rate at which a simulated queue of these calls has a safety margin."""
+    """Return the most calls per second that meet --max-p99 with a margin in a queue simulation."""
     if not (served.load_intervals and (limit_ms := request.max_p99_ms)):
         return 0
     with_headroom = likely_rate(served, POLICY.p99_headroom * limit_ms)
@@ -107,7 +111,7 @@ def _has_room(served: Measurement, request: TuneRequest) -> bool:
 
 
 def _tried(serve: Serve, rate: float, request: TuneRequest) -> float:
-    """Choose the rate to confirm, from a few short tries."""
+    """Run a few short load tests, from `rate` calls per second, and return the rate to confirm."""
     held, missed = 0.0, math.inf
     for _ in range(POLICY.most_rate_tries):
         served = serve(rate, POLICY.rate_try_share)
@@ -122,9 +126,10 @@ def _tried(serve: Serve, rate: float, request: TuneRequest) -> float:
 def held_rate(
     serve: Serve, first: float, request: TuneRequest, note: Callable[[str], None]
 ) -> float:
-    """Return a rate that had a safety margin in two long runs in a row, or 0.
+    """Return the calls per second that safely met the limits in two long load tests in a row, or 0.
 
-    After the short tries the rate only falls. Raising it until a run fails would reward luck.
+    Short tests choose the starting rate. After them it is only lowered, because raising it until a
+    test fails would favour lucky runs.
     """
     assert request.max_p99_ms
     rate, runs = _tried(serve, first, request), 0

@@ -1,4 +1,4 @@
-"""Estimates how long the steps of a search take, and how many calls each can afford."""
+"""Estimates how long each step of a search takes, and how many inference calls fit the budget."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ PROFILED_CALLS = 3
 
 
 class StepCosts:
-    """Estimates for one model's search, from the baseline's first calls and from earlier builds."""
+    """Estimates of how long the steps of tuning one model take, such as loading or quantizing."""
 
     def __init__(self, baseline: CaseWorkers, budget_s: float, limits_loss: bool) -> None:
         plan, self.budget_s = baseline.plan, budget_s
@@ -61,16 +61,22 @@ class StepCosts:
         self.variation_calls = max(int(min(POLICY.selection_share * checks, VARIATION_CALLS)), 1)
 
     def start_s(self, scale: float = 1) -> float:
-        """Estimate the seconds until a new worker is warm, if calls take `scale` times as long."""
+        """Estimate the seconds to start a worker process, load a model and warm it up.
+
+        `scale` is that model's latency divided by the baseline's.
+        """
         return self.open_s + self.pass_s * scale + min(20 * self.pass_s, 0.2)
 
     def turn_s(self, scale: float = 1) -> float:
-        """Estimate the seconds for one side of a round, if calls take `scale` times as long."""
+        """Estimate the seconds that one model runs in one round of an interleaved benchmark.
+
+        `scale` is that model's latency divided by the baseline's.
+        """
         pass_s = self.pass_s * scale
         return 1.2 * max(min(ENOUGH_CALLS * pass_s, TURN_MS / 1e3), SHORT_TURN_MS / 1e3, pass_s)
 
     def fix_s(self, fix: Fix, available_calls: int) -> float:
-        """Estimate the seconds to apply a pass, which may calibrate on up to that many calls."""
+        """Estimate the seconds to apply a pass, with calibration on up to `available_calls`."""
         if fix.key in self._fix_s:
             return self._fix_s[fix.key]
         model, calls = self._model, min(self.calibration_calls, available_calls)
@@ -90,6 +96,6 @@ class StepCosts:
 
 
 def _calls(share: float, in_budget: float) -> int:
-    """Return how many calls a set of samples gets, as a share of all that fit the budget."""
+    """Return `share` of the `in_budget` calls that fit the time budget, within fixed bounds."""
     least = min(LEAST_CALLS, LEAST_CALLS_SHARE * in_budget)
     return int(min(max(share * in_budget, least, 1), MAX_CALLS))

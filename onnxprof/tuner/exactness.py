@@ -1,7 +1,7 @@
-"""Validates a candidate's exact rewrites by themselves, at sizes and scales that no sample has.
+"""Checks that a candidate's lossless rewrites keep its outputs on unusual input shapes and values.
 
-Wherever the original runs, the rewritten model must run too, and agree with it to rounding. No
-limit of the user's loosens that, since those are for the lossy changes.
+On every input that the original model accepts, the rewritten model must run and agree within
+rounding error. --max-error and --max-drop do not loosen this check, as they are for lossy changes.
 """
 
 import tempfile
@@ -39,7 +39,7 @@ HANG_S, HANG_CALLS = 10.0, 20
 
 @dataclass
 class ValidationReport:
-    """What rules a candidate out, what it passed, and where it is no drop-in or went unchecked."""
+    """The result of validating a candidate: any fatal fault, the checks passed, and warnings."""
 
     fault: str = ""
     passed: list[str] = field(default_factory=list)
@@ -67,7 +67,10 @@ class _OriginalRuns:
 
 
 class ExactnessCheck:
-    """Runs exact rewrites beside the original. It may raise `WorkerError` or `InputError`."""
+    """Checks that a model with lossless rewrites gives the same outputs as the original.
+
+    Its methods may raise `WorkerError` or `InputError`.
+    """
 
     def __init__(self, builder: CandidateBuilder, folder: Path) -> None:
         self._builder, self._worker = builder, builder.planner.worker
@@ -155,7 +158,10 @@ class ExactnessCheck:
     def _first_fault(
         self, tests: list[_TestInput], config: SessionConfig, original: SessionConfig, cut: bool
     ) -> str:
-        """Say where the rewrites first differ from the original. With `cut`, padding may differ."""
+        """Describe the first test input on which the rewritten and original models differ, or "".
+
+        With `cut`, the outputs at padded positions are not compared.
+        """
 
         def compared(outputs: Arrays, feed: Arrays) -> Arrays:
             return without_padding(flatten(outputs), feed) if cut else outputs
@@ -192,7 +198,10 @@ def _branches(model: Model) -> int:
 
 
 def _without_noise(model: onnx.ModelProto) -> None:
-    """Make the random layers return constants. With a seed, each call would need a new session."""
+    """Make random operators such as RandomNormal return constants, so that runs are comparable.
+
+    A fixed seed would only repeat its numbers if each call had a new session.
+    """
     for node in (node for graph in graphs(model.graph) for node in graph.node):
         if node.op_type in RANDOM:
             is_normal = "Normal" in node.op_type

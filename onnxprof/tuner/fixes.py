@@ -68,7 +68,7 @@ def _can_share_cache(context: ModelContext) -> Match:
 
 
 def _has_bf16(context: ModelContext) -> Match:
-    """Match float MatMul and Gemm layers on an Arm CPU with bf16, which alone has the kernels."""
+    """Match float MatMul and Gemm layers, but only on an Arm CPU with bf16 instructions."""
     real = context.on_cpu and "bf16" in context.machine.instruction_sets
     return Match(float_layers(context, "MatMul", "Gemm") if real else [])
 
@@ -89,7 +89,7 @@ _ORDER = {key: place for place, key in enumerate(FIXES)}
 
 
 class MatcherError(InputError):
-    """A fix's `find` raised an exception. That costs only the trials of that fix."""
+    """A fix's `find` function raised an exception. The search goes on without that fix."""
 
 
 def find_match(fix: Fix, context: ModelContext) -> Match:
@@ -103,7 +103,7 @@ def find_match(fix: Fix, context: ModelContext) -> Match:
 
 
 def precision_of(fix: Fix) -> str:
-    """Return the precision that a fix changes the model to, or "" if it keeps that."""
+    """Return the precision that a fix converts to, such as "int8", or "" if it converts nothing."""
     return fix.precision if isinstance(fix, Quantizer | SessionSetting) else ""
 
 
@@ -120,7 +120,7 @@ def shortens_load(candidate: Candidate) -> bool:
 
 
 def needs_screening(fix: Fix) -> bool:
-    """Return whether a pass is only applied to the layers on which it won an experiment."""
+    """Return whether a pass may only be applied to layers on which it was measured to be faster."""
     return isinstance(fix, Pass) and bool(fix.screening and fix.screening.required)
 
 

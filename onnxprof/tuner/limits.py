@@ -1,4 +1,4 @@
-"""Compares measurements by a search's goal, and checks them against its limits."""
+"""Compares measurements by latency or throughput, and checks them against the user's limits."""
 
 import math
 
@@ -19,10 +19,11 @@ FAR_OVER = 1e6
 
 
 def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Estimate | None, str]:
-    """Return B's time for a call or sample over A's, and what it rests on if not undisturbed calls.
+    """Return the time of `b` divided by that of `a`: per sample for throughput, or else per call.
 
-    Other programs slow many threads more than few, so only equal thread counts can be compared on
-    disturbed calls. With one thread, processor time leaves the disturbance out.
+    Also return the basis of the ratio: "" normally, but "processor time" or "disturbed calls" if
+    other programs left too few calls undisturbed. Those fallbacks need equal thread counts, because
+    a busy machine slows many threads more than few.
     """
     estimate, basis = statistics.ratio(a, b), ""
     if 1 < len({turn.restart for turn in b.turns}) < FEW_PROCESSES:
@@ -57,18 +58,18 @@ def _as_clean(measurement: Measurement, by_processor: bool) -> Measurement:
 
 
 def tail_ms(measurement: Measurement) -> float:
-    """Return the p95 latency, or the slowest call if there are too few for that."""
+    """Return the p95 latency, or the slowest call's latency if there are too few calls."""
     calls = measurement if lacks_clean_calls(measurement) else statistics.trusted(measurement)
     return statistics.p95(calls) or max(statistics.all_calls(calls), default=math.inf)
 
 
 def excess(measurement: Measurement, request: TuneRequest) -> float:
-    """Return a measurement's worst figure as a multiple of its limit. Up to 1 meets all limits."""
+    """Return the largest ratio of a measured value to its limit. At most 1 means all are met."""
     return max(excesses(measurement, request).values(), default=0.0)
 
 
 def excesses(measurement: Measurement, request: TuneRequest) -> dict[str, float]:
-    """Return each limited figure as a multiple of its limit, by the flag that sets the limit."""
+    """Map each limit's flag to measured value / limit, as in {"--max-p95": 1.2}."""
     if measurement.status is not Status.OK or measurement.overload:
         return {"": math.inf}
     error = measurement.output_error
@@ -107,13 +108,16 @@ def over_limits(measurement: Measurement, request: TuneRequest) -> str:
 
 
 def lacks_clean_calls(measurement: Measurement) -> bool:
-    """Return whether a case ran, but with too few undisturbed calls to be judged."""
+    """Return whether a benchmark ran, but other programs disturbed too many of its calls."""
     ran = measurement.status is Status.OK and not measurement.overload
     return ran and not statistics.undisturbed(measurement).turns
 
 
 def latency_front(measurements: dict[int, Measurement]) -> list[int]:
-    """Return the keys of the Pareto front of latency and throughput, the quickest first."""
+    """Return the keys of the measurements that are Pareto-optimal in latency and throughput.
+
+    The one with the lowest latency comes first.
+    """
     points = sorted(
         (estimate.value, (m.case.batch or 1) / estimate.value, index)
         for index, m in measurements.items()

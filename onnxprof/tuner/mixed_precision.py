@@ -1,4 +1,4 @@
-"""Chooses the layers to leave in float, so that a quantized model is fastest within the limit."""
+"""Chooses the layers to leave in float, for the fastest quantized model within the error limit."""
 
 import itertools
 import math
@@ -43,7 +43,10 @@ def measured_savings(
     after: BaselineProfile,
     chains: bool,
 ) -> Savings:
-    """Compare kernel times before and after quantizing. Small kernels join the layer before."""
+    """Return the ms that quantizing saves in each layer, from profiles before and after.
+
+    The time of a cheap kernel, such as an activation, counts towards the heavy layer before it.
+    """
     owners: dict[str, str] = {}
     owner = ""
     for node in graph.nodes:
@@ -70,7 +73,7 @@ def measured_savings(
 
 
 def _best_at(price: float, squares: Mapping[str, float], savings: Savings) -> set[str]:
-    """Return the best layers to quantize if a unit of squared error costs `price` in time."""
+    """Return the layers to quantize that maximize: time saved - `price` * sum of squared errors."""
     # The best value so far and its layers, if the last layer is in float and if it is quantized.
     ends: list[tuple[float, tuple[str, ...]]] = [(0, ()), (0, ())]
     border = 0.0
@@ -120,7 +123,10 @@ def to_exclude(
 
 
 def next_error_share(miss: Trial, request: TuneRequest) -> float:
-    """Return the `error_share` for the mixture after a refused trial, or 0 if none would help."""
+    """Choose how much quantization error to keep after the trial `miss` lost too much accuracy.
+
+    The result is a share of the fully quantized model's error, or 0 if no retry would help.
+    """
     factors = []
     if request.max_error is not None and (miss.output_error or 0) > request.max_error:
         # The layers' own errors only rank them. Each mixture's error corrects their scale.

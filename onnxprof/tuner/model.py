@@ -86,7 +86,7 @@ def tune_model(
 
 
 def search_on(subject: ModelSubject, deadline: Deadline) -> Winner | None:
-    """Go on with a search whose log or request has changed since it was concluded."""
+    """Continue a finished search after a change was removed from its winner or a limit changed."""
     subject.recording.result = TuneResult(subject.recording.result.default)
     subject.log.add(Reopening())
     # What is left of the winner must show its own gain, however late it is.
@@ -99,7 +99,7 @@ def search_on(subject: ModelSubject, deadline: Deadline) -> Winner | None:
 def _load_baseline(
     recording: TuneRecording, log: TrialLog, planner: Planner, held: HeldWorker, budget_s: float
 ) -> CandidateBuilder | None:
-    """Load the first of the user's cases that runs, at the smallest batch, as the baseline."""
+    """Load the untuned model at the smallest batch size, on the first provider that can run it."""
     settings, request, context = recording.settings, recording.request, planner.host.context
     # One typical sample is enough to compare calls of one size, but not for their tail.
     typical = request.goal != "throughput" and not request.max_p95_ms and not settings.runs
@@ -125,7 +125,7 @@ def _load_baseline(
 
 
 def _fits_budget(subject: ModelSubject, deadline: Deadline, serving_s: float) -> bool:
-    """Return whether the baseline and a confirmation fit, and tell the user at once if not."""
+    """Return whether there is time to benchmark the baseline and a winner. Warn if not."""
     costs = subject.costs
     needed_s = POLICY.least_rounds * costs.turn_s() + (serving_s or subject.restart_s())
     if needed_s <= deadline.left_s:
@@ -155,7 +155,7 @@ def _check_and_time_baseline(subject: ModelSubject) -> None:
 
 
 def _profile_baseline(subject: ModelSubject, until: Deadline) -> None:
-    """Time the baseline's kernels and screen passes on its costliest layers, if there is time."""
+    """Profile the untuned model and try passes on its slowest layers, if there is time."""
     builder, costs, settings = subject.builder, subject.costs, subject.recording.settings
     within = until.less(subject.cost_to_confirm_s()).within(POLICY.profile_share * costs.budget_s)
     if settings.runs and not settings.budget:
@@ -185,7 +185,10 @@ def _profile_baseline(subject: ModelSubject, until: Deadline) -> None:
 
 
 def _offer_to_store(builder: CandidateBuilder, fix: Fix, with_steady: Measurement) -> None:
-    """Suggest a pass that stores a constant input. Inputs can be private, so it needs --fix."""
+    """Add a note that suggests a pass which stores a never-changing input in the model's file.
+
+    The pass only runs if --fix names it, because the input may be private.
+    """
     plan, profile = builder.baseline, builder.profile
     before, after = (
         find_match(fix, ModelContext(plan.source, measurement, plan.host.machine)).nodes
@@ -201,7 +204,10 @@ def _offer_to_store(builder: CandidateBuilder, fix: Fix, with_steady: Measuremen
 
 
 def _try_changes(subject: ModelSubject, until: Deadline, when: str) -> None:
-    """Withdraw earlier winners that fail validation now, giving `when` as reason, and explore."""
+    """Withdraw earlier best candidates that now fail validation, then run new trials.
+
+    `when` starts the logged reason for a withdrawal, as in "when the search was resumed".
+    """
     builder, log, recording = subject.builder, subject.log, subject.recording
     while log.best and (reason := _why_invalid(subject, log.best)):
         log.add(Withdrawal(f"{when}, {reason}"))
@@ -240,7 +246,7 @@ def _take(subject: ModelSubject, number: int, deadline: Deadline) -> Winner | No
 
 
 def _concluded(subject: ModelSubject, deadline: Deadline) -> Winner | None:
-    """Confirm the best candidate, and write the result."""
+    """Benchmark the best candidate against the baseline once more, and record the result."""
     conclusion = conclude(subject, deadline)
     best, trials = conclusion.winner, subject.log.trials
     noisy = any(trial.status is Outcome.INCONCLUSIVE and not trial.out_of_time for trial in trials)
@@ -253,7 +259,7 @@ def _concluded(subject: ModelSubject, deadline: Deadline) -> Winner | None:
 
 
 def _serve(subject: ModelSubject, deadline: Deadline, fits: bool) -> Winner | None:
-    """Find the highest rate that the best candidate can serve, and write the result."""
+    """Find the most calls per second that the best candidate can serve, and record the result."""
     best, default, plan = subject.log.best, None, None
     if excess(subject.latest(best), subject.request) <= 1:
         # If the time does not fit, the overrun has been announced.
@@ -269,7 +275,7 @@ def _serve(subject: ModelSubject, deadline: Deadline, fits: bool) -> Winner | No
 def _write_result(
     subject: ModelSubject, best: Candidate, plan: Plan | None, default: Case | None = None
 ) -> Winner | None:
-    """Fill in the recording's result, and return the winner. Without a plan there is none."""
+    """Fill in the recording's result, and return the winner, or None if `plan` is None."""
     recording = subject.recording
     cases = [measurement.case for measurement in recording.measurements]
     default = default if default and default in cases else subject.builder.baseline.case
@@ -294,7 +300,7 @@ def _write_result(
 
 
 def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], list[str]]:
-    """Return the validations that the winner passed, and warnings about the others."""
+    """Return descriptions of the checks that the winner passed, and its validation warnings."""
     if not (report := subject.reports.get(output_changes(best))):
         return [], []
     request = subject.request

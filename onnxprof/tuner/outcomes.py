@@ -7,7 +7,7 @@ from onnxprof.results.tune import Outcome, Trial
 
 
 def outcomes(search: TuneRecording) -> list[Trial]:
-    """Return one trial for each change: the one that put it into the winner, or else its last."""
+    """Return one trial per change: the one that added it to the winner, or else the latest."""
     trials, taken, winner = search.trials, search.request.taken, search.result.winner
     kept = [trial for trial in trials if trial.status is Outcome.KEPT]
     # A search that was interrupted has no winner yet.
@@ -33,7 +33,7 @@ def outcomes(search: TuneRecording) -> list[Trial]:
 
 
 def _overtaken(trial: Trial, later: list[Trial], search: TuneRecording) -> Trial:
-    """Give a trial that won the reason why its change is not in the winner after all."""
+    """Return a once-successful trial, updated to say why the final winner lacks its change."""
     if rival := next((other for other in later if trial.change not in other.candidate), None):
         ratio, low, high = (x and 1 / x for x in (rival.ratio, rival.ratio_high, rival.ratio_low))
         trial = replace(trial, ratio=ratio, ratio_low=low, ratio_high=high)

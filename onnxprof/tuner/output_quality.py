@@ -32,7 +32,10 @@ def _is_calibrated(candidate: Candidate) -> bool:
 
 
 class OutputInspector:
-    """Compares candidates' outputs with the original's. It may raise as the builder does."""
+    """Compares candidates' outputs with the original model's.
+
+    Its methods raise `WorkerError` or `InputError` for a candidate that cannot be built.
+    """
 
     def __init__(self, builder: CandidateBuilder) -> None:
         self._builder = builder
@@ -70,7 +73,7 @@ class OutputInspector:
         return available, min(available, builder.costs.bound_calls * (baseline.case.batch or rows))
 
     def _has_too_few(self, candidate: Candidate, validated: Score | None = None) -> bool:
-        """Return whether the validation set is too small to show --max-drop even for no loss."""
+        """Return whether the validation set is too small to prove --max-drop even at zero loss."""
         if (limit := self._builder.request.max_drop) is None:
             return False
         # The range of the user's own metric is unknown, so no count is too few for that.
@@ -79,7 +82,10 @@ class OutputInspector:
         return (validated.samples if validated else self._validation_samples(candidate)[1]) < least
 
     def calls(self, candidate: Candidate, split: Split) -> int:
-        """Return the most calls to check a candidate on. It never depends on their results."""
+        """Return the most inference calls to use in checking a candidate's outputs on `split`.
+
+        The number is fixed in advance, and does not depend on what those calls return.
+        """
         costs, limits_loss = self._builder.costs, self._builder.request.max_drop is not None
         if split == "validate" and limits_loss and self.is_lossy(candidate):
             return costs.validation_calls if self._has_too_few(candidate) else costs.bound_calls
@@ -101,7 +107,7 @@ class OutputInspector:
         return self._judged[key]
 
     def _exact_error(self, candidate: Candidate) -> float:
-        """Return the error of the exact fixes alone, on the provider of the original's outputs."""
+        """Return the output error of the lossless fixes alone, on the reference provider."""
         if not any(map(_is_exact, output_changes(candidate))):
             return 0.0
         exact = tuple(c for c in candidate if _is_exact(c) or c.slot in ("batch", "provider"))
@@ -110,7 +116,10 @@ class OutputInspector:
         return agreed.error if agreed else float("inf")
 
     def _of_provider(self, candidate: Candidate) -> Agreement | None:
-        """Compare the unchanged model on a candidate's provider, if the user chose that one."""
+        """Measure the output error that a candidate's provider causes on the unchanged model.
+
+        Return None for the reference provider, or for one that is neither requested nor a default.
+        """
         host, name = self._builder.planner.host, self._builder.case(candidate).provider
         if name == self._reference or name not in host.providers:
             return None
@@ -163,6 +172,6 @@ class OutputInspector:
         return replace(quality, added_error=max(added, 0))
 
     def with_error(self, plan: Plan, candidate: Candidate) -> Plan:
-        """Add to a plan its error on the validation set, or else on the selection set."""
+        """Return `plan` with the candidate's measured output error, preferably from validation."""
         judged = self._known(candidate, "validate") or self._known(candidate, "choose")
         return plan.knowing(judged.noted_in(plan.measurement)) if judged else plan

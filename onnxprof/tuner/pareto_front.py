@@ -26,7 +26,7 @@ class ParetoPoint:
 
 
 def points(search: TuneRecording) -> list[ParetoPoint]:
-    """Return the last timing of each candidate that could be handed over."""
+    """Return the latest speed-up and accuracy loss of each timed candidate that has no defect."""
     by_candidate: dict[object, ParetoPoint] = {}
     speed, score = 1.0, None
     for number, trial in enumerate(search.trials, 1):
@@ -42,7 +42,7 @@ def points(search: TuneRecording) -> list[ParetoPoint]:
 
 
 def nearest_over_limit(search: TuneRecording) -> ParetoPoint | None:
-    """Return the candidate that lost least among those that were faster but lost too much."""
+    """Return the most accurate candidate that beat the accepted ones in speed, but was refused."""
     shown = pareto_front(search)
     kept = [point.speed for point in shown if point.trial.status is Outcome.KEPT]
     return next((point for point in shown if point.speed > max(kept, default=1)), None)

@@ -1,6 +1,7 @@
-"""Holds the search's policy: how it spends its budget, orders its trials and judges them.
+"""Holds the constants that set how a search spends its time, and orders and judges its trials.
 
-Estimates of how long a step takes are in `costs`. Tolerances stand beside the check that uses them.
+Estimates of how long a step takes are in `costs`. Each numerical tolerance is defined in the module
+that uses it.
 """
 
 from dataclasses import dataclass

@@ -47,7 +47,7 @@ def fix_change(fix: Fix) -> Change:
 
 
 class Proposers:
-    """Proposes what the user asked for and, unless --fix was given, whatever else applies."""
+    """Proposes changes to try: those that the user named and, without --fix, any that apply."""
 
     def __init__(self, builder: CandidateBuilder) -> None:
         self._builder, self._log, self._request = builder, builder.log, builder.request
@@ -56,16 +56,16 @@ class Proposers:
         self._families = {family(node.op) for node in self._graph.nodes}
 
     def all(self) -> list[Proposer]:
-        """Return one function for each kind of change. Of equal proposals, the earlier wins."""
+        """Return a proposing function for each kind of change, in the order that breaks ties."""
         settings: list[Proposer] = [self._threads_and_level, self._providers, self._tweaks]
         return [*settings, self._batches, self._fixes, self._precisions, self._timings]
 
     def _asked(self, name: str) -> Sequence[Any]:
-        """Return the values that the user gave for a setting. A program's own do not count."""
+        """Return the values that the user gave for a setting, not those read from their program."""
         return () if name in self._request.inherited else getattr(self._settings, name)
 
     def _unless_known(self, change: Change, gain: float) -> Iterator[Proposal]:
-        """Propose a change, unless it gives a case that is the best or has been beaten."""
+        """Propose `change`, unless the resulting configuration is, or once was, the best."""
         candidate = with_changes(self._log.best, change)
         if self._builder.case(candidate) not in map(self._builder.case, self._log.bests):
             yield Proposal(change, candidate, gain)
@@ -154,7 +154,7 @@ class Proposers:
                 yield from itertools.islice(filter(None, proposals), 1)
 
     def _is_open(self, fix: Fix) -> bool:
-        """Return whether a fix would change anything, without overriding the user's options."""
+        """Return whether a fix may be tried: it changes something, and no option the user gave."""
         if isinstance(fix, Pass):
             return True
         given, inherited = self._settings.session_option, self._request.inherited
@@ -199,7 +199,7 @@ class Proposers:
         return Proposal(change, with_changes(base, change), gain, layers, refusal, unsafe, consent)
 
     def _prepared(self, base: Candidate, keys: tuple[str, ...]) -> Candidate:
-        """Add to a candidate those of the passes that apply to it and have not failed."""
+        """Return `base` plus each pass in `keys` that applies to it and has not failed before."""
         for fix in (FIXES[key] for key in keys):
             trials = self._log.trials_of(change := fix_change(fix), base)
             has_failed = any(t.status in (Outcome.OVER_LIMIT, Outcome.FAILED) for t in trials)
@@ -217,7 +217,7 @@ class Proposers:
                 yield from self._whole_or_mixed(fix, whole, in_slot(base, "precision"))
 
     def _is_asked_for(self, fix: Fix) -> bool:
-        """Return whether a fix changes the precision as --precision and --int8-recipe allow."""
+        """Return whether a fix converts to a precision that --precision and --int8-recipe allow."""
         precision, recipe = precision_of(fix), self._settings.int8_recipe.removesuffix("-full")
         if precision == "int8" and recipe != "auto" and fix.key != f"{precision}_{recipe}":
             return False
@@ -278,7 +278,7 @@ class Proposers:
                 yield mixture(1, gain * (1 if is_kept else POLICY.repeat_discount))
 
     def _timings(self) -> Iterator[Proposal]:
-        """Propose timing candidates that only their quality ruled out, for the Pareto front."""
+        """Propose benchmarking candidates refused for accuracy loss, to plot the Pareto front."""
         gain = POLICY.least_gain
         for trial in self._log.trials:
             is_open = trial.status in REFUSED and not (trial.faulty or trial.ratio)

@@ -64,7 +64,7 @@ def make_request(
 
 
 def _fixes(given: Any, request: TuneRequest) -> tuple[str, ...]:
-    """Return the keys that --fix names. The name of a mixed precision stands for its quantizer."""
+    """Parse --fix into keys of `FIXES`, dropping any "_mixed" suffix from a name."""
     words = " ".join(map(str, listed(given))).replace(",", " ").lower().split()
     known = [key for key in FIXES if key not in DEFAULTS]
     keys = pick("--fix", [word.removesuffix("_mixed") for word in words], known)

@@ -1,7 +1,7 @@
-"""Tells whether a rewrite's outputs differ from the original's by more than rounding.
+"""Tells whether a rewrite's outputs differ from the original's by more than rounding error.
 
-Test inputs reach places where a fixed limit would refuse a sound rewrite: results that cancel to 0,
-that overflow, or that magnify the last digit of an input.
+A fixed tolerance would reject correct rewrites on extreme test inputs, where results cancel to 0,
+overflow, or amplify tiny differences in an input.
 """
 
 import math
@@ -24,7 +24,7 @@ SPREAD = 4
 
 
 def typical_values(outputs: Arrays) -> dict[str, float]:
-    """Return the median size of each float output's values."""
+    """Return the median absolute value of each float output."""
     floats = {name: x for name, x in flatten(outputs).items() if x.dtype.kind == "f"}
     sizes = {name: np.abs(x[np.isfinite(x)]) for name, x in floats.items()}
     return {name: float(np.median(x)) for name, x in sizes.items() if x.size}
@@ -37,9 +37,10 @@ def why_different(
     feed: Arrays,
     original: Callable[[Arrays], Arrays | None],
 ) -> str:
-    """Say how the outputs for `feed` differ, or return "" if rounding explains it.
+    """Say how `actual` differs from `expected`, or return "" if rounding error explains it.
 
-    `original` is only called if they differ. It returns None for a call that it refuses.
+    `original` runs the original model, and returns None if that fails. If the outputs differ, it is
+    called on slightly perturbed copies of `feed` to see how much the model amplifies rounding.
     """
     actual, expected = flatten(actual), flatten(expected)
     errors = _errors(actual, expected, typical)
@@ -87,7 +88,7 @@ def _error(actual: Any, expected: Any, negligible: float) -> float:
 
 
 def _jittered(feed: Arrays, seed: int) -> Arrays:
-    """Return a copy of the inputs in which each float is moved in its last digits."""
+    """Return a copy of `feed` with its floats randomly perturbed by a relative `JITTER` or so."""
     random, moved = np.random.default_rng(seed), {}
     for name, array in feed.items():
         is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f"

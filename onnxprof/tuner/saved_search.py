@@ -22,7 +22,7 @@ from onnxprof.tuner.request import make_request
 def resumed(
     folder: Path, model: Any, settings: Settings, asked: Mapping[str, Any], take: int | None
 ) -> TuneRecording:
-    """Read a saved search and reopen it. Of its options, only the budget may change."""
+    """Load the search saved in `folder` to continue it. Refuse any new option but --budget."""
     recording = read_recording(folder)
     if not isinstance(recording, TuneRecording) or not recording.sources[0].given:
         raise InputError(f"{folder} cannot be resumed: only a search over a name or a file can.")
@@ -52,7 +52,10 @@ def check_same_processor(folder: Path, recording: Recording) -> None:
 
 
 def reopen(searches: Sequence[TuneRecording], take: int | None) -> None:
-    """Drop the searches' results so that they can go on. `take` numbers a trial across them all."""
+    """Clear the searches' final results so that they can continue.
+
+    `take` is the trial that --take chose, numbered consecutively across all the searches.
+    """
     numbers, earlier = list[int](), 0
     for search in searches:
         own = [earlier + point.number for point in points(search)]

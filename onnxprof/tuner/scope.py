@@ -11,7 +11,7 @@ from onnxprof.text import some
 
 
 def _matches(node: Node, patterns: Iterable[str]) -> bool:
-    """Return whether a pattern matches a layer's name or any module above it, in any case."""
+    """Return whether a glob matches a layer's name or an enclosing module's, ignoring case."""
     parts = node.module.split(".")
     names = [node.name, *(".".join(parts[: end + 1]) for end in range(len(parts)))]
     return any(
@@ -33,7 +33,7 @@ def check_patterns(graph: Graph, request: TuneRequest) -> None:
 
 
 def never_run(graph: Graph, kernels: Iterable[str]) -> set[str]:
-    """Name the layers in the subgraphs that ran none of these kernels."""
+    """Name the layers in If branches or loop bodies from which none of the `kernels` ran."""
     keys = set(kernels)
     ran = {(node.owner, node.body) for node in graph.nodes if node.key in keys}
     return {node.name for node in graph.nodes if node.owner and (node.owner, node.body) not in ran}

@@ -36,7 +36,7 @@ class Conclusion:
 def explore(
     subject: ModelSubject, proposers: Sequence[Proposer], deadline: Deadline, repeats: bool = True
 ) -> None:
-    """Run and log trials while any is worthwhile and fits, then log those that were not tried."""
+    """Run trials until none is promising or time is up, then log the proposals left untried."""
     log, most_s = subject.log, POLICY.overrun_share * deadline.left_s
     while True:
         until = deadline.less(subject.cost_to_confirm_s())
@@ -64,14 +64,17 @@ def explore(
 
 
 def _next(options: list[Option], left_s: float) -> Option:
-    """Pick the most gain per second among the options that leave time for the largest gain."""
+    """Pick the trial with the highest expected speed-up per second of search time.
+
+    Only trials that leave enough time for the one with the largest expected speed-up are eligible.
+    """
     largest = max(options, key=lambda option: option[0])
     fitting = (option for option in options if option is largest or option[1] + largest[1] < left_s)
     return max(fitting, key=lambda option: option[0] / option[1])
 
 
 def _cost_s(subject: ModelSubject, proposal: Proposal) -> float:
-    """Estimate a trial's seconds, as at least twice those of an attempt that ran out of time."""
+    """Estimate a trial's seconds. If it timed out before, assume at least twice that attempt's."""
     stopped = (trial for trial in subject.log.attempts(proposal) if trial.out_of_time)
     return max(subject.cost_s(proposal), *(2 * (trial.seconds or 0) for trial in stopped), 1e-3)
 
@@ -124,7 +127,7 @@ def _with_quality(subject: ModelSubject, trial: Trial, quality: Quality) -> Tria
 
 
 def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Trial:
-    """Benchmark a trial's candidate against the best. A slight gain must win a second time."""
+    """Benchmark a candidate against the best so far. Repeat in new processes if it barely wins."""
     best, request, for_load = subject.log.best, subject.request, shortens_load((trial.change,))
     if proposal.needs_consent:
         # A candidate whose outputs are not judged cannot be over a limit on them.
@@ -148,7 +151,7 @@ def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Tri
 
 
 def _withheld(proposal: Proposal, timed: Trial) -> Trial:
-    """Refuse a trial whose candidate was only timed to show its gain. Return any other as it is."""
+    """Mark a trial as refused if its candidate was benchmarked for information only."""
     if timed.status is Outcome.FAILED:
         return timed
     if proposal.unsafe:

@@ -59,7 +59,7 @@ class ModelSubject:
         return self.recording.request
 
     def close(self) -> None:
-        """Free all workers. They start again if they are needed."""
+        """Stop all worker processes. They restart when they are next needed."""
         self._held.close()
         self.builder.planner.close()
 
@@ -67,7 +67,7 @@ class ModelSubject:
         return self.inspector.with_error(self.builder.plan(candidate, pass_s), candidate)
 
     def keep(self, measurements: list[Measurement]) -> None:
-        """Add measurements to the recording, in the place of any older ones of the same cases."""
+        """Add measurements to the recording, replacing older ones of the same configuration."""
         newest = {kept.case: kept for kept in (*self.recording.measurements, *measurements)}
         self.recording.measurements = list(newest.values())
 
@@ -83,7 +83,10 @@ class ModelSubject:
         return replace(schedule, budget_s=seconds, strict=True, warmup=warmup)
 
     def _scale(self, candidate: Candidate) -> float:
-        """Estimate a candidate's call time over the baseline's, if it is as fast as the best."""
+        """Estimate a candidate's latency divided by the baseline's.
+
+        It assumes the same time per sample as the best candidate so far.
+        """
         batch = self.builder.case(candidate).batch or 1
         return batch / (self.builder.baseline.case.batch or 1) / self.log.speed_up
 
@@ -115,12 +118,12 @@ class ModelSubject:
         return seconds
 
     def restart_s(self) -> float:
-        """Estimate the seconds to start both sides of a confirmation and run the fewest rounds."""
+        """Estimate the seconds to start and briefly time the baseline and the best candidate."""
         costs, scales = self.costs, (1, self._scale(self.log.best))
         return sum(costs.start_s(x) + POLICY.least_rounds * costs.turn_s(x) for x in scales)
 
     def cost_to_confirm_s(self) -> float:
-        """Return the seconds to hold back for confirming the best candidate."""
+        """Return the seconds to reserve for the final benchmark of the best candidate."""
         budget_s, restart_s = self.costs.budget_s, self.restart_s()
         wanted_s = min(POLICY.confirmation_share * budget_s, POLICY.most_restarts * restart_s)
         least_s = min(LEAST_RESTARTS * restart_s, POLICY.most_confirmation_share * budget_s)
@@ -138,7 +141,10 @@ class ModelSubject:
         self.keep([held.measurement])
 
     def check(self, proposal: Proposal) -> Quality:
-        """Build a proposal's candidate, and measure its output quality on the selection set."""
+        """Build a proposal's candidate, and measure its output error and accuracy loss.
+
+        It uses the selection set: the samples that guide the search, apart from the validation set.
+        """
         self.context.progress(f"Trying {proposal.change.name}", None)
         candidate = self.builder.resolved(proposal.candidate)
         case, change = self.builder.plan(candidate).case, in_slot(candidate, proposal.change.slot)
@@ -183,7 +189,7 @@ class ModelSubject:
         return cost_ratio(a, b, self.request)[0]
 
     def validate(self, candidate: Candidate) -> Quality:
-        """Check a candidate as it would be handed over, on the validation set and test inputs."""
+        """Check a candidate's model file, and its outputs on validation and generated inputs."""
         # The user may take a candidate whatever it loses.
         why_refused = why_unfit if self.request.taken else why_too_inexact
         with contextlib.closing(self.builder.planner):
@@ -201,7 +207,7 @@ class ModelSubject:
         return quality
 
     def confirm(self, best: Candidate, seconds: float) -> tuple[Measurement, Measurement] | None:
-        """Time the baseline and the best in new workers. Return None if time ran out too soon."""
+        """Benchmark the baseline and `best` in new processes, or return None if time runs out."""
         self._held.close()
         self.context.progress("Confirming", None)
         seconds = min(seconds, POLICY.confirmation_overrun * self.cost_to_confirm_s())

@@ -1,4 +1,4 @@
-"""The append-only log of a search's trials, and the proposals that it ranks."""
+"""Logs a search's trials, and uses them to estimate what each proposed change would gain."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -55,12 +55,12 @@ Proposer = Callable[[], Iterable[Proposal]]
 
 
 def _large_changes(candidate: Candidate, beside: Change) -> set[str]:
-    """Name the other changes of a candidate that are large enough to alter what one gains."""
+    """Name a candidate's major changes, such as quantization, apart from the change `beside`."""
     return {other.name for other in without(candidate, beside.slot) if other.alters_picture}
 
 
 class TrialLog:
-    """Appends to a recording's list of entries, and calls `save` after each one."""
+    """The append-only history of a search's trials. It calls `save` after each new entry."""
 
     def __init__(self, entries: list[LogEntry], save: Callable[[], None] = lambda: None) -> None:
         self._entries, self._save = entries, save
@@ -86,7 +86,7 @@ class TrialLog:
 
     @property
     def leaders(self) -> list[Candidate]:
-        """The best candidate on each provider that has ever led, the present best first."""
+        """The best candidate of each provider that was ever the fastest, the current best first."""
         by_provider: dict[Change | None, Candidate] = {}
         for best in self.bests:
             by_provider.setdefault(in_slot(best, "provider"), best)
@@ -98,7 +98,7 @@ class TrialLog:
         return 1 / math.prod(trial.ratio or 1 for trial in self.kept)
 
     def risk(self, candidate: Candidate) -> float:
-        """Return the chance of a false pass that a candidate's validation is allowed.
+        """Return the allowed probability that validation wrongly accepts this candidate.
 
         It shrinks with each validation that failed before the candidate's outputs were accepted.
         """
@@ -110,7 +110,7 @@ class TrialLog:
         return risk_after(failures)
 
     def _lag(self, candidate: Candidate) -> float:
-        """Return how many times slower than the best the leader on a candidate's provider is."""
+        """Return the ratio of the best time on `candidate`'s provider to the best time overall."""
         provider, lag = in_slot(candidate, "provider"), 1.0
         for trial in reversed(self.kept):
             if in_slot(trial.candidate, "provider") == provider:
@@ -119,7 +119,10 @@ class TrialLog:
         return lag
 
     def trials_of(self, change: Change, candidate: Candidate) -> list[Trial]:
-        """Return a change's trials on the candidate's provider, or all if it sets the provider."""
+        """Return the earlier trials of `change` on the same provider as `candidate`.
+
+        If `change` itself selects the provider, return all of its trials.
+        """
         provider = in_slot(without(candidate, change.slot), "provider")
         return [
             trial
@@ -129,13 +132,16 @@ class TrialLog:
         ]
 
     def attempts(self, proposal: Proposal) -> list[Trial]:
-        """Return the earlier trials of a proposal's change beside the same large changes."""
+        """Return the earlier trials of a proposal's change with the same other major changes."""
         change, others = proposal.change, _large_changes(proposal.candidate, proposal.change)
         trials = self.trials_of(change, proposal.candidate)
         return [trial for trial in trials if _large_changes(trial.candidate, change) == others]
 
     def expected_gain(self, proposal: Proposal, repeats: bool) -> float:
-        """Discount a proposal's gain by its earlier trials, to 0 if it is not worth another."""
+        """Return the share of time that a proposal should save, lowered if it was tried before.
+
+        A result of 0 means that it is not worth trying again.
+        """
         gain, earlier = proposal.gain, self.trials_of(proposal.change, proposal.candidate)
         if proposal.only_timed:
             return gain if len(earlier) == 1 else 0

@@ -41,7 +41,7 @@ VARIED_BATCH = 2
 
 @dataclass(frozen=True)
 class _VariedCalls:
-    """The input files of a few calls in which one thing was varied."""
+    """The input files of a few calls that share one variation, such as a shorter mask."""
 
     name: str
     files: list[Path]
@@ -62,7 +62,10 @@ def _why_invalid(path: Path) -> str:
 
 
 def _unmasked(outputs: dict[str, Any], mask: tuple[int, ...]) -> dict[str, Any]:
-    """Return the outputs without the positions that a shortened mask of this shape turns off."""
+    """Return the outputs without the positions that were masked out by shortening the mask.
+
+    `mask` is the shape of the attention mask, or () if none was shortened.
+    """
     kept = (slice(None),) * (len(mask) - 1) + (slice(kept_positions(mask[-1])),) if mask else ()
     return {
         name: array[kept] if mask and array.shape[: len(mask)] == mask else array
@@ -71,7 +74,10 @@ def _unmasked(outputs: dict[str, Any], mask: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _noise(usual: _VariedCalls, varied: _VariedCalls) -> float:
-    """Return how many times more rounding error to expect, where outputs average fewer values."""
+    """Return the factor by which rounding error is expected to grow from `usual` to `varied`.
+
+    Smaller inputs give larger errors, because the outputs average over fewer elements.
+    """
     before, after = (sum(file.stat().st_size for file in calls.files) for calls in (usual, varied))
     return math.sqrt(before / after) if varied.name == SMALLER else 1
 
@@ -85,7 +91,7 @@ class Validator:
         self._variations: dict[Path, _Variations] = {}
 
     def files(self, plan: Plan) -> list[Path]:
-        """Return the files to hand over, the model last, or none if the user's own file will do."""
+        """Return the result's files, the .onnx file last, or [] if the user's own file will do."""
         model, is_temporary = plan.runs, self._original.source.is_relative_to(self._folder.parent)
         if model is self._original and model.loads_as_given and not is_temporary:
             return []
@@ -167,7 +173,7 @@ class Validator:
             )
 
     def _error(self, checker: CallChecker, config: SessionConfig, calls: _VariedCalls) -> float:
-        """Return the output error on some calls, or their accuracy loss if the shapes differ."""
+        """Return the output error on `calls`, or the accuracy loss if the output shapes changed."""
         try:
             results = checker.results(config, calls.files)
         except WorkerError:
@@ -183,7 +189,10 @@ class Validator:
         return max(score.drop, 0) if score and self._builder.request.max_error is None else math.inf
 
     def _run_on_original(self, plan: Plan, checker: CallChecker) -> _Variations:
-        """Vary the samples, and keep the variations that the original runs and responds to."""
+        """Make variations of the samples, and keep those that change the original model's outputs.
+
+        Also return the names of the variations on which the original fails or returns nothing.
+        """
         calls = self._with_defaults(self._builder.calls)
         # Every second call may have calibrated the candidate.
         bases = evenly(calls[::2], self._builder.costs.variation_calls)
@@ -204,7 +213,10 @@ class Validator:
         return made, unmade
 
     def _with_defaults(self, calls: list[Arrays]) -> list[Arrays]:
-        """Add the small inputs that have defaults, unless all the weights are inputs too."""
+        """Return `calls` with the default values of the model's small optional inputs filled in.
+
+        Nothing is added if the model also lists its weights as optional inputs.
+        """
         graph = self._original.graph
         inputs = {value.name for value in self._original.outline.graph.input} & graph.replaceable
         defaults = {name: x for name, x in graph.small_values.items() if name in inputs}

@@ -36,9 +36,10 @@ def loads_sooner(before: Measurement, after: Measurement, ratio: Estimate | None
 def judge_trial(
     best: Measurement, candidate: Measurement, request: TuneRequest, for_load: bool, forced: bool
 ) -> TrialOutcome:
-    """Decide whether a candidate beat the best, or came nearer to limits that the best breaks.
+    """Decide whether a candidate replaces the best so far, by its speed and the user's limits.
 
-    A fix `for_load` may win by loading sooner. A `forced` one wins unless it is clearly slower.
+    If the best breaks a limit, coming nearer to it is enough. With `for_load`, so is loading
+    faster. With `forced`, the candidate wins unless it is clearly slower.
     """
     if not candidate.may_run or not best.may_run:
         reason = candidate.reason or f"the best so far failed: {best.reason}"

@@ -1,4 +1,4 @@
-"""Experiments on whole calls, which run the unchanged model with other batches or options."""
+"""Times the unchanged model with other batching or session options, to find what is faster."""
 
 import math
 import tempfile
@@ -41,16 +41,16 @@ BATCH_ERROR = 0.05
 
 
 def _rows(call: Arrays) -> list[Arrays]:
-    """Split a call into calls of one row. Return none if its inputs differ in their row counts."""
+    """Split a call's inputs into batches of size 1. Return [] if their batch sizes differ."""
     counts = {np.shape(x)[:1] if isinstance(x, np.ndarray) else () for x in call.values()}
     count = sum(counts.pop()) if len(counts) == 1 else 0
     return [{name: x[at : at + 1] for name, x in call.items()} for at in range(count)]
 
 
 def _trimmed_batch(rows: Sequence[Arrays], mask: str) -> Arrays:
-    """Batch the rows, with no more padding than the longest needs.
+    """Join single samples into one batch, padded only to the longest sequence among them.
 
-    An input that does not have the mask's length is never cut, since the mask cannot cover it.
+    `mask` names the attention mask. An input of another length than the mask is never truncated.
     """
     length, batch = max(lengths_of(row[mask])[0] for row in rows), {}
     for name in rows[0]:
@@ -96,7 +96,10 @@ class CallExperiments:
     def _regrouped(
         self, calls: list[Arrays], others: list[Arrays], same: bool = True, **fields: Any
     ) -> Experiment | None:
-        """Time some calls against others for the same job, whose outputs may have to match."""
+        """Time `calls` against `others`, which hold the same data batched or trimmed differently.
+
+        With `same`, the two must also give the same outputs.
+        """
         a, b, limit = self._side(calls), self._side(others), self._limit if same else None
         return self._timer.run(a, b, limit, calls=len(calls), **fields)
 
@@ -105,7 +108,7 @@ class CallExperiments:
         return self._timer.run(a, b, self._limit, calls=len(self._calls), **fields)
 
     def of_model(self, context: ModelContext) -> Iterator[Experiment | None]:
-        """Try the calls without their padding or one row at a time, and on one thread."""
+        """Yield timing experiments that remove the padding, split up batches, or use one thread."""
         rows = [row for call in self._calls for row in _rows(call)]
         is_few = 0 < len(rows) <= MOST_ROWS
         if is_few and self._padding >= LEAST_PADDING:
@@ -126,7 +129,7 @@ class CallExperiments:
         return self._with_options({"intra_op_num_threads": str(count)}, key=key, change=change)
 
     def of_program(self, program: Program, stats: SessionStats) -> Iterator[Experiment | None]:
-        """Try what a program could do differently: its options, its batching and its threads."""
+        """Yield timing experiments that vary a program's session options, batching and threads."""
         given, cores = self._plan.config.session_options, self._plan.host.machine.cores
         defaults = {"graph_optimization_level": LEVELS["all"]}
         defaults |= {key: text for options in DEFAULTS.values() for key, text in options.items()}
@@ -174,7 +177,10 @@ class CallExperiments:
         return self._regrouped(calls, batches, False, detail=percent(self._padding), **fields)
 
     def _merged(self) -> Experiment | None:
-        """Try several small batches as one. The replay already gathers calls of a single row."""
+        """Time several small batches against one batch that holds them all.
+
+        Batches of size 1 are skipped, since replaying the program's calls already batches those.
+        """
         shapes = [{k: getattr(x, "shape", None) for k, x in call.items()} for call in self._all]
         usual = max(shapes, key=shapes.count)
         calls = [call for call, shape in zip(self._all, shapes, strict=True) if shape == usual]

@@ -95,7 +95,7 @@ class _Experimenter:
     def _fixed(
         self, match: Cause, model: onnx.ModelProto, side: Side, **fields: Any
     ) -> Experiment | None:
-        """Apply a pass to its matched layers in a copy, and time that copy against `side`."""
+        """Apply the pass in `match` to a copy of `model`, and time that copy against `side`."""
         rewrite, names = PASSES[match.key], set(match.layers)
         call, sure_types = str(side.inputs[0]), dict(self._context.sure_types)
         editor = Editor(deepcopy(model), replace(self._context, call=call, sure_types=sure_types))
@@ -142,7 +142,10 @@ class _Experimenter:
                 yield ResultLine(self._timer.run(side, other, None, False, **fields, **words))
 
     def _variants(self, subgraph: Subgraph, side: Side, op: str) -> Iterator[_Variant]:
-        """Yield a subgraph with other values, sizes or threads, and words for each experiment."""
+        """Yield variants of a subgraph to time: with random data, padded sizes, or one thread.
+
+        Each comes with the key and the descriptions under which its experiment is reported.
+        """
         for kind, arrays in (("weight", subgraph.weights()), ("input", subgraph.feed)):
             if values := fresh(arrays):
                 other = self._side_of(subgraph.with_values(values))
@@ -157,7 +160,7 @@ class _Experimenter:
 
 
 def run(**given: Any) -> None:
-    """Run an `ExperimentJob`, and add each result to a file at once, as a line of JSON."""
+    """Run an `ExperimentJob`, appending each result to a JSON Lines file as soon as it is known."""
     job = msgspec.convert(given, ExperimentJob)
     timer = ExperimentTimer(Interpreter(**job.interpreter), Deadline(job.ends_at, time.time))
     with contextlib.closing(timer), Path(job.context["folder"], RESULTS).open("ab", 0) as file:

@@ -1,4 +1,4 @@
-"""Decides which experiments a case gets, and runs them within their time."""
+"""Chooses the timing experiments to run on a profiled model, and runs them within a time limit."""
 
 import contextlib
 import tempfile
@@ -64,7 +64,10 @@ def steady_inputs(calls: Sequence[Arrays]) -> list[str]:
 
 
 def can_experiment(plan: Plan) -> bool:
-    """Return whether a case can have experiments. On a GPU, they would mostly time copies."""
+    """Return whether timing experiments can run: they need an unchanged, profiled model on CPU.
+
+    On a GPU, they would mostly measure copies to and from the device.
+    """
     measurement = plan.measurement
     plain = plan.case.provider == CPU.name and plan.runs is plan.source and not plan.generation
     return plain and measurement.has_kernel_times and not is_busy(measurement)
@@ -76,7 +79,10 @@ def add_experiments(
     measured: Sequence[Measurement],
     stats: SessionStats | None = None,
 ) -> None:
-    """Add experiments to the first case that can have them. Only a program's model has `stats`."""
+    """Run timing experiments on the first suitable plan, and store the results in `recording`.
+
+    `stats` describes how a recorded program called the model, if the model came from one.
+    """
     plan = next(filter(can_experiment, map(Plan.knowing, plans, measured)), None)
     if not plan or ((settings := plan.host.settings).runs and not settings.budget):
         return
@@ -110,7 +116,10 @@ def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) 
 
 
 def with_layer_experiments(plan: Plan, seconds: float) -> Measurement:
-    """Screen the passes that a search only applies to the layers on which they win."""
+    """Time passes on extracted layers, to find the layers that each one makes faster.
+
+    This covers the passes that a search applies only where they were measured to help.
+    """
     if not can_experiment(plan):
         return plan.measurement
     tables = Tables(ProfileRecording(measurements=[plan.measurement]))
@@ -118,7 +127,7 @@ def with_layer_experiments(plan: Plan, seconds: float) -> Measurement:
 
 
 def _costly_matches(context: ModelContext, kernels: pd.DataFrame) -> Iterator[Cause]:
-    """Yield the matches of the passes that are screened on the whole model, if they matter."""
+    """Yield each pass to time on the whole model, if its matched layers take enough time."""
     for key, rewrite in PASSES.items():
         is_whole = rewrite.screening and not rewrite.screening.on_layers
         if is_whole and (match := rewrite.find(context)).nodes:
@@ -131,7 +140,10 @@ def _costly_matches(context: ModelContext, kernels: pd.DataFrame) -> Iterator[Ca
 def _on_layers(
     plan: Plan, kernels: pd.DataFrame, deadline: Deadline, screening_only: bool
 ) -> Measurement:
-    """Run the experiments that change the model in a child process, and add their results."""
+    """Run, in a child process, the timing experiments that rewrite or extract layers.
+
+    Return the plan's measurement with the results added.
+    """
     measurement, host, model = plan.measurement, plan.host, plan.source
     if model.weight_bytes > MOST_WEIGHT_BYTES or why_no_conversion(model, True):
         return measurement

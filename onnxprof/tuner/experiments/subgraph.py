@@ -32,7 +32,7 @@ class Subgraph:
         return model
 
     def weights(self) -> Arrays:
-        """Return the float initializers, except the tiny ones that hold settings."""
+        """Return the float initializers, except tiny ones such as an epsilon or Resize's scales."""
         arrays = {init.name: numpy_helper.to_array(init) for init in self.proto.graph.initializer}
         return {k: x for k, x in arrays.items() if x.dtype.kind == "f" and x.size > ROUND}
 
@@ -44,7 +44,10 @@ class Subgraph:
 
 
 def extract(editor: Editor, region: Sequence[Node], seen: Arrays) -> Subgraph:
-    """Extract a region with its constants. `seen` has the values of the tensors that enter it."""
+    """Copy the nodes in `region`, and the constants that they read, into a model of their own.
+
+    `seen` maps each tensor that enters the region to an array observed in a real run.
+    """
     graph, inside = editor.graph, set(region)
     waiting = [name for node in region for name in node.inputs if name in graph.static]
     constants: dict[str, None] = {}
@@ -76,7 +79,7 @@ def extract(editor: Editor, region: Sequence[Node], seen: Arrays) -> Subgraph:
 
 
 def fresh(arrays: Arrays) -> Arrays:
-    """Return ordinary random numbers for each float array, with the same signs."""
+    """Return a random stand-in for each large float array, with the same shape and signs."""
     random = np.random.default_rng(0)
     return {
         name: (random.uniform(0.1, 1, x.shape) * np.where(x < 0, -1, 1)).astype(x.dtype)
@@ -86,7 +89,7 @@ def fresh(arrays: Arrays) -> Arrays:
 
 
 def oddities(arrays: Arrays) -> str:
-    """Describe the denormal or extreme floats in some arrays, in words to follow an op's name."""
+    """Describe the unusual floats in `arrays` with a suffix such as "; 3% of them are denormal"."""
     floats = [abs(x) for x in arrays.values() if x.dtype.kind == "f" and x.size]
     if not (size := sum(x.size for x in floats)):
         return ""
@@ -103,7 +106,10 @@ def _rounded(size: int) -> int:
 
 
 def rounder(subgraph: Subgraph) -> tuple[Subgraph, Mapping[int, int]]:
-    """Pad a subgraph to rounder sizes, and map old sizes to new. The result may not run."""
+    """Pad a subgraph's dimensions up to a multiple of 16 or a power of two, such as 250 to 256.
+
+    Return the padded subgraph, which may fail to run, and a map from old sizes to new ones.
+    """
     arrays = subgraph.weights() | {k: x for k, x in subgraph.feed.items() if x.dtype.kind == "f"}
     sizes = {n: _rounded(n) for x in arrays.values() if x.size > SMALL_ELEMENTS for n in x.shape}
     sizes = {old: new for old, new in sizes.items() if old != new}

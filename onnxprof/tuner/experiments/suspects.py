@@ -57,7 +57,7 @@ def _between(graph: Graph, region: set[Node]) -> set[Node]:
 
 
 def _screened(context: ModelContext, in_search: bool) -> Iterator[tuple[str, Screening, set[Node]]]:
-    """Yield each pass that is screened on extracted layers, with the layers that it matches."""
+    """Yield each pass that is first timed on extracted layers, with the layers that it matches."""
     # A search reports a failed matcher in the row of that pass, and goes on without it.
     ignored = (MatcherError,) if in_search else ()
     for key, rewrite in PASSES.items():
@@ -69,7 +69,10 @@ def _screened(context: ModelContext, in_search: bool) -> Iterator[tuple[str, Scr
 def suspects(
     context: ModelContext, kernels: pd.DataFrame, explained: set[str], screening_only: bool
 ) -> list[Suspects]:
-    """Return the groups that lose most time first, without the layers that are `explained`."""
+    """Return groups of similar kernels to experiment on, those that waste the most time first.
+
+    `explained` names the layers to skip, because the cause of their slowness is already known.
+    """
     graph = context.graph
     nodes = {n.name: n for n in graph.nodes if not n.owner and n.name not in explained}
     every: list[Any] = list(kernels.itertuples())
@@ -110,7 +113,10 @@ def _in_order(graph: Graph, region: set[Node]) -> list[str]:
 def _of_kind(
     graph: Graph, nodes: dict[str, Node], rows: list[Any], matched: dict[str, set[Node]]
 ) -> Iterator[tuple[float, Suspects]]:
-    """Yield similar kernels as a group with its lost time, if it is slow or a pass may help."""
+    """Yield the wasted ms and the group of the similar kernels in `rows`, if worth an experiment.
+
+    They are worth one if all run well under the hardware's peak, or if a pass may speed them up.
+    """
     extracted = _around_the_worst(rows)
     layers, main = [row.layers[0] for row in rows], [row.layers[0] for row in extracted]
     passes = {key: [name for name in main if nodes[name] in fit] for key, fit in matched.items()}
@@ -127,7 +133,10 @@ def _of_kind(
 def _of_regions(
     graph: Graph, key: str, regions: list[list[Node]], row_of: dict[str, Any], least_ms: float
 ) -> Iterator[tuple[float, Suspects]]:
-    """Yield the group for a pass that replaces several layers. Each region ends in its match."""
+    """Yield the total ms and the group of the subgraphs that the pass `key` would replace.
+
+    Each of `regions` lists the nodes of one subgraph, ending with the node that the pass matched.
+    """
 
     def rows_of(*parts: list[Node]) -> list[Any]:
         rows = {row.Index: row for part in parts for n in part if (row := row_of.get(n.name))}
@@ -164,6 +173,6 @@ def _around_the_worst(rows: list[Any]) -> list[Any]:
 
 
 def _count_to_extract(available: int, rows_of_first: Callable[[int], list[Any]]) -> int:
-    """Return how many kernels or regions fit within the limits on an extracted model."""
+    """Return how many kernels or subgraphs to extract, within the limits on time and count."""
     counts = range(2, min(available, MOST_EXTRACTED) + 1)
     return max((n for n in counts if _time_ms(rows_of_first(n)) <= EXTRACTED_MS), default=1)

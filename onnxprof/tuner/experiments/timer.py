@@ -1,4 +1,4 @@
-"""Times the two sides of an experiment, in a worker that has the user's runtime."""
+"""Times the two versions that an experiment compares, in a process with the user's ONNX Runtime."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _STOP_SPINNING = {"session.force_spinning_stop": "1"}
 
 @dataclass(frozen=True)
 class Side:
-    """One side of an experiment: a session config's message, and the calls of one timed pass."""
+    """One of the two versions that an experiment compares: a session config and its input files."""
 
     config: dict[str, Any]
     inputs: Sequence[Path | str]
@@ -44,9 +44,9 @@ class ExperimentTimer:
     def run(
         self, a: Side, b: Side, limit: float | None, cut: bool = False, **fields: Any
     ) -> Experiment | None:
-        """Time B against A, or return None if a side fails, outputs differ, or time runs out.
+        """Time `b` against `a`. Return None if either fails, the outputs differ, or time runs out.
 
-        The outputs may differ by `limit`, and B's may be smaller if its padding is `cut`.
+        `limit` is the output error allowed. With `cut`, the outputs of `b` may lack the padding.
         """
         if self.deadline.left_s <= 0:
             return None
@@ -68,7 +68,7 @@ class ExperimentTimer:
         return experiment if ratio.rounds >= 2 else None
 
     def _rounds(self, **request: Any) -> Iterator[tuple[float, float]]:
-        """Yield both sides' times in each undisturbed round."""
+        """Yield both versions' times in ms for each round that no other process disturbed."""
         worker = self._worker = self._worker or WorkerProcess(self._interpreter)
         worker.ask("ready")
         until = self.deadline.within(POLICY.one_experiment_share * self.deadline.left_s)

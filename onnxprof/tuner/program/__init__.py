@@ -1,1 +1,1 @@
-"""Tunes a program's models, validates the winners on the program itself, and writes best.py."""
+"""Tunes a program's models, checks the program's output with them, and writes best.py."""

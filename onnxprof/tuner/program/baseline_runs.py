@@ -1,4 +1,4 @@
-"""Compares a run of a program with its unchanged runs: the work that it does, and its answers."""
+"""Compares a program's output and side effects with those of its runs with the original models."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ class RunDifference:
 
     @property
     def parts(self) -> dict[Difference, str]:
-        """Map each difference to a phrase that says which output it is in."""
+        """Map each difference to a phrase for where it is, such as "in the program's files"."""
         in_files = dict.fromkeys(self.files, "in the program's files")
         return in_files | {self.printed: "that the program prints"}
 
@@ -44,22 +44,22 @@ class UnchangedRuns:
         self._unusual: set[Path] = set()
 
     def strays(self) -> list[Path]:
-        """Return the files that runs with the winners left under names that no other run uses."""
+        """Return the leftover files that were only written in runs with the tuned models."""
         return sorted(path for path in self._unusual if path.exists())
 
     def add_changed(self, run: ProgramRun) -> list[Path]:
-        """Add a run with the winners, and return the files that it destroyed."""
+        """Record a run with the tuned models, and return the user's files that it deleted."""
         self._unusual |= run.effects.written.keys() - self._written
         return self._destroyed(run)
 
     def _destroyed(self, run: ProgramRun) -> list[Path]:
-        """Note what a run wrote, and return the files that it removed but no run had written."""
+        """Record what `run` wrote, and return the files it deleted that no earlier run wrote."""
         made = {folder for path in self._written for folder in (path, *path.parents)}
         self._written |= set(run.effects.written)
         return [path for path in run.effects.removed if path not in made]
 
     def add(self, run: ProgramRun) -> str:
-        """Add an unchanged run, and say how its work differed from the first run's, if it did."""
+        """Record a run with the original models. Say how it differed from the first run, or ""."""
         first = self._first
         self._printed.append(run.printed)
         self._files = [*self._files, list(run.files)][-HELD_RUNS:]

@@ -78,7 +78,7 @@ def original_of(name: str, path: Path, lasting: bool, digest: str) -> Original:
 
 @dataclass(frozen=True)
 class Swap:
-    """A model with two session configs: the program's own, and the tuned one that replaces it."""
+    """Describes how best.py replaces one model: its tuned file, and its old and new settings."""
 
     original: Original
     before: SessionConfig
@@ -119,7 +119,7 @@ class Swap:
     def tuned_options(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return the session options and the provider options that differ from the program's.
 
-        A program that calls `session.run` cannot replay recorded launches, so that is left out.
+        Graph replay, such as CUDA graphs, is left out because it does not work with `session.run`.
         """
         after, before = self.after.without_replay().without_cache(), self.before
         own = {} if self.changes_provider else before.provider_options
@@ -144,7 +144,7 @@ def _source(module: ModuleType) -> str:
 
 
 def _python(value: Any, write: Writer) -> str:
-    """Write plain data as Python, with `write` for each string in its dictionaries."""
+    """Return Python source for `value`, using `write` to turn each string into code."""
     if isinstance(value, dict):
         items = (f"{_python(key, write)}: {_python(item, write)}" for key, item in value.items())
         return "{" + ", ".join(items) + "}"
@@ -152,14 +152,14 @@ def _python(value: Any, write: Writer) -> str:
 
 
 def file_hashes(file: str, folder: Path) -> dict[str, str]:
-    """Hash a winner's file and its external data, by their paths within the folder."""
+    """Return the hashes of a tuned model and its external data, by path relative to `folder`."""
     external = external_files(read_model(folder / file), folder / file)
     names = [file, *((Path(file).parent / name).as_posix() for name in external)]
     return {name: content_hash(folder / name) for name in names}
 
 
 def with_keyed_cache(config: SessionConfig, hashes: Iterable[str]) -> SessionConfig:
-    """Name the compile cache after the hashes of the model's files, and after the settings."""
+    """Return `config` with a compile cache folder that is unique to the model and its settings."""
     # A secret is left out, as its hash could be used to guess it.
     key = hashlib.sha256(repr((list(hashes), config.as_data())).encode()).hexdigest()
     return config.with_cache(f"{literals.CACHE}cache-{key[:16]}")
@@ -179,7 +179,7 @@ def _tuning_lines(winner: Swap, write: Writer) -> list[str]:
 
 
 def _tuning_function(name: str, winner: Swap, write: Writer) -> str:
-    """Write the function of best.py that sets session options and returns provider options."""
+    """Return the source of a function for best.py that applies one model's tuned options."""
     before, after, lines = winner.before, winner.after, _tuning_lines(winner, write)
     if not winner.fixed_threads:
         plain = replace(winner, before=before.without_threads(), after=after.without_threads())
@@ -215,12 +215,12 @@ def best_module(
     folder: Path | None,
     checks: Mapping[str, Any] | None = None,
 ) -> str:
-    """Return the text of best.py, which starts with `heading`.
+    """Return the source of best.py, which makes a program open the tuned models in `swaps`.
 
-    `left_alone` has the hashes of the program's models, for which best.py gives no warning.
-    The winners' files are in `folder` as they will be beside best.py. Without one, the code is for
-    a validation run, so it has the real secrets and paths. `checks` has the arguments of
-    `swap_checks.checked` for each function in the heading.
+    The source starts with `heading`. `left_alone` has the hashes of the program's models, about
+    which best.py must not warn. `folder` holds the tuned files, laid out as they will be beside
+    best.py. If it is None, the source is for a validation run, and contains real secrets and paths.
+    `checks` has the arguments of `swap_checks.checked` for each function in the heading.
     """
     write: Writer = literals.in_best_py if folder else literals.exact
     functions, entries = [], []
@@ -256,13 +256,13 @@ def best_module(
 
 
 def write_site(swaps: Sequence[Swap], left_alone: Iterable[str], site: Path) -> None:
-    """Fill the folder `site` so that, on PYTHONPATH, it swaps the winners in as best.py does."""
+    """Write a sitecustomize.py into `site` that makes Python use the tuned models."""
     (best := site / "swaps.txt").write_text(best_module(HEADING, swaps, left_alone, None), "utf-8")
     swap.write_site(best, site)
 
 
 def launch_line(command: Sequence[str], best: Path) -> str:
-    """Return the command line that runs a program under best.py. Mask its secrets first."""
+    """Return the shell line that runs `command` under best.py. The caller must mask any secrets."""
     path = f"./{best}" if str(best).startswith("-") else with_tilde(str(best))
     if not is_python(command[0]):
         return shell_line(["python", path, "--", *command])

@@ -113,7 +113,10 @@ class ProgramModel:
         return repr((self.source.sha256, self._original.external))
 
     def absorb(self, other: "ProgramModel") -> None:
-        """Add the calls of another session of the same model, since best.py swaps both alike."""
+        """Take over the recorded calls of `other`, a second session of the same model file.
+
+        Both are tuned as one, because best.py cannot tell them apart.
+        """
         pool, counts = Path(tempfile.mkdtemp(dir=self._context.scratch)), dict[str, float]()
         for index, model in enumerate((self, other)):
             folder = Path(str(model.recording.settings.inputs))
@@ -136,7 +139,7 @@ class ProgramModel:
         self.recording.request = structs.replace(self._request, **fields)
 
     def resume(self, saved: TuneRecording) -> None:
-        """Go on from a reopened search, with its log and the trial that the user takes."""
+        """Load the log of a saved search to continue it, along with any trial that --take chose."""
         self.recording.log = list(saved.log)
         self._log = TrialLog(self.recording.log, self._context.save)
         self._amend(taken=saved.request.taken, max_error=saved.request.max_error)
@@ -181,7 +184,7 @@ class ProgramModel:
             )
 
     def _weigh(self) -> None:
-        """Drop a winner that loads too slowly, and lossy changes that gain too little."""
+        """Discard the tuned model if it loads too slowly, or lossy changes that gain little."""
         if not self._winner or not self.changes or self._request.fixes or self._request.taken:
             return
         before, after = map(self._winner.subject.latest, ((), self.changes))
@@ -206,7 +209,7 @@ class ProgramModel:
 
     @property
     def lossy_changes(self) -> list[Change]:
-        """List the winner's lossy changes. A provider counts only if it moved the outputs."""
+        """List the tuned model's lossy changes, including a provider that altered the outputs."""
         moves = self._winner and self._winner.subject.inspector.is_lossy(self.changes)
         return [change for change in self.changes if moves and is_lossy(change)]
 
@@ -215,7 +218,10 @@ class ProgramModel:
         return self._winner.files if self._winner else []
 
     def swap(self, omitted: Change | None = None) -> Swap:
-        """Describe the winner for best.py. Leaving out a change needs a build, which can raise."""
+        """Return the `Swap` that tells best.py how to replace this model with the tuned one.
+
+        With `omitted`, the model is rebuilt without that change, which can raise an error.
+        """
         own = self._own
         case = Case(self.name, own.provider[0], threads=own.threads[0], opt=(*own.opt, "all")[0])
         built_in = [name for host in self.recording.machines.values() for name in host.built_in]
@@ -232,7 +238,7 @@ class ProgramModel:
         return replace(swap, fixed_threads=self._fixed_threads)
 
     def suspects(self) -> list[tuple[float, Change]]:
-        """Pair each of the winner's changes with how likely it is to alter a program's answers."""
+        """Score each tuning change by how likely it is to alter the program's results."""
         added = {trial.change: trial.added_error or 0 for trial in self._log.kept}
         moving, padding = output_changes(self.changes), None
         # Altering the padded outputs is suspect, unless the user asked for it.
@@ -244,7 +250,7 @@ class ProgramModel:
         ]
 
     def keep_exact_only(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
-        """Remove every lossy change from the winner, and any that then takes its place."""
+        """Remove lossy changes from the tuned model until only lossless ones remain."""
         while self.lossy_changes:
             self.go_without(self.lossy_changes[0], reason, Deadline().within(0), status)
 
@@ -284,7 +290,10 @@ def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:
 def search_models(
     models: Sequence[ProgramModel], deadline: Deadline, ignores_padding: bool = False
 ) -> None:
-    """Search each model in proportion to its calls' time. Spare time goes to the slower ones."""
+    """Tune each model, dividing the time in proportion to the program's time in each of them.
+
+    The model with the least time goes first, so any seconds that it leaves go to the others.
+    """
     waiting, least_s = sorted(models, key=lambda model: model.calls_ms), POLICY.least_search_s
     while waiting:
         left_s, even_share = deadline.left_s, 1 / len(waiting)

@@ -1,7 +1,7 @@
-"""Compares the text that a program printed with that of its unchanged runs.
+"""Compares what a program printed with what it printed when it used its original models.
 
-Words and integers must be equal, and fractions (numbers with a decimal point) may move within a
-tolerance. Times, and whatever varies between unchanged runs, are ignored.
+Words and integers must be equal. Decimal numbers (called fractions here) may differ within a
+tolerance. Timings, and whatever varies between runs with the original models, are ignored.
 """
 
 import re
@@ -58,14 +58,15 @@ class _PrintedLine:
 
     @cached_property
     def pattern(self) -> str:
-        """Return the line with # in the place of each fraction, date and time of day."""
+        """Return the line with each decimal number, date and time of day replaced by #."""
         return " ".join("#" if _is_fraction(t) or t["clock"] else t[0] for t in self.tokens)
 
     @cached_property
     def numbers(self) -> list[tuple[int, tuple[str, int], bool]]:
-        """List each number's token index and column, and whether it reads as a time.
+        """List each number in the line as (token index, column id, whether it looks like a timing).
 
-        A column is known by what stands around the number, and by how many numbers follow it.
+        Numbers on different lines share a column id if they have the same neighbouring tokens and
+        the same count of numbers after them.
         """
         places = [at for at, token in enumerate(self.tokens) if token.lastgroup]
         kinds = [token.lastgroup or token[0] for token in self.tokens]
@@ -82,7 +83,7 @@ class _PrintedLine:
 
     @cached_property
     def fractions(self) -> dict[int, tuple[int, int]]:
-        """Map each fraction's token index to its column among the lines with as many fractions."""
+        """Map each decimal's token index to its column: (decimals in the line, position)."""
         places = [at for at, token in enumerate(self.tokens) if _is_fraction(token)]
         return {at: (len(places), n * (len(places) < VECTOR)) for n, at in enumerate(places)}
 
@@ -104,14 +105,14 @@ _line = lru_cache(maxsize=40_000)(_PrintedLine)
 
 
 def _lines(text: str, in_order: bool) -> list[_PrintedLine]:
-    """Split a text into lines. Of a line that a progress bar redraws, the last state counts."""
+    """Split text into non-blank lines, keeping only the final state of a redrawn progress bar."""
     drawn = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     lines = [_line(line) for line in drawn if line.strip()]
     return lines if in_order else sorted(lines, key=lambda line: (line.pattern, line.text))
 
 
 class _UnchangedText:
-    """The lines of the first unchanged run, with the varying tokens and times to ignore in them."""
+    """A program's printed lines with its original models, and the tokens to ignore in them."""
 
     def __init__(self, texts: Sequence[str], in_order: bool) -> None:
         self.in_order = in_order
@@ -132,7 +133,7 @@ class _UnchangedText:
         )
 
     def _twins(self, other: list[_PrintedLine]) -> Sequence[_PrintedLine | None]:
-        """Pair the lines with another unchanged run's, by their text unless most of them vary."""
+        """Return each line's counterpart in another run with the original models, or None."""
         if len(other) == len(self.lines):
             return other
         texts = {line.text for line in other}
@@ -143,7 +144,7 @@ class _UnchangedText:
     def paired(
         self, other: list[_PrintedLine], matches: Callable[[int, _PrintedLine], bool]
     ) -> list[_PrintedLine | None]:
-        """Return, for each line, the line of `other` that is aligned with it: its twin."""
+        """Align the lines with `other`, and return each line's counterpart there, or None."""
         places = aligned(len(self.lines), len(other), lambda a, b: matches(a, other[b]))
         return [None if place is None else other[place] for place in places]
 
@@ -171,7 +172,10 @@ class _UnchangedText:
 
     @cached_property
     def sizes(self) -> dict[tuple[int, int], float]:
-        """Return each column's 90th percentile, so that a value near 0 may move like the others."""
+        """Return the 90th percentile of the magnitudes in each column of decimal numbers.
+
+        Changes are measured relative to at least this, so a value near 0 does not exaggerate them.
+        """
         values = defaultdict(list)
         for index, line in enumerate(self.lines):
             for at, column in line.fractions.items():
@@ -180,7 +184,10 @@ class _UnchangedText:
         return {key: float(np.percentile(values[key], 90, method="lower")) for key in values}
 
     def moves(self, index: int, twin: _PrintedLine, most: float) -> list[_Move] | None:
-        """Return how far each fraction of a line moved in its twin, or None if the line changed."""
+        """Return the relative change of each decimal number from line `index` to the line `twin`.
+
+        Return None if other tokens differ, or if a number changed by more than `most`.
+        """
         line, ignored = self.lines[index], self.ignored[index] or set()
         if twin.text == line.text:
             return [(column, 0.0) for at, column in line.fractions.items() if at not in ignored]
@@ -214,7 +221,7 @@ class _UnchangedText:
             places.update(at for at, (a, b) in pairs if a[0] != b[0])
 
     def ignore_times(self) -> None:
-        """Also ignore the numbers that read as times, even if they were equal in every run."""
+        """Also ignore numbers that look like timings, even if they were equal in every run."""
         # Two times can be equal by chance, and a faster program is meant to change them.
         members, varied, timed = (Counter[tuple[str, int]]() for _ in range(3))
         numbers = [
@@ -236,7 +243,7 @@ class _UnchangedText:
 
 @lru_cache(maxsize=8)
 def _reference(unchanged: tuple[str, ...]) -> _UnchangedText:
-    """Read the unchanged texts in order, or sorted if their order varies from run to run."""
+    """Parse the texts printed with the original models, sorting the lines if their order varies."""
     reference = _UnchangedText(unchanged, True)
     if reference.varying:
         reference = min(reference, _UnchangedText(unchanged, False), key=attrgetter("varying"))
@@ -245,9 +252,9 @@ def _reference(unchanged: tuple[str, ...]) -> _UnchangedText:
 
 
 def difference(unchanged: Sequence[str], text: str, tolerance: float) -> Difference:
-    """Compare a text with the texts of a program's unchanged runs, line by line.
+    """Compare `text` line by line with the texts that a program printed with its original models.
 
-    `tolerance` is how far the fractions of a column may move on average, relative to their size.
+    `tolerance` is the mean relative change allowed in each column of decimal numbers.
     """
     reference = _reference(tuple(dict.fromkeys(unchanged)))
     lines, most_move = _lines(text, reference.in_order), SINGLE_MOVE * tolerance

@@ -1,4 +1,4 @@
-"""Runs a user's program: once to record it, and if allowed, again with and without the winners."""
+"""Runs a user's program: once to record it, and then again with and without the tuned models."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ CHECK_PATIENCE_S = 60.0
 
 @dataclass(frozen=True)
 class ProgramRun:
-    """What one run of a program took, printed and wrote."""
+    """One run of a program: its duration, its printed output and the files that it wrote."""
 
     seconds: float
     printed: str = ""
@@ -66,7 +66,7 @@ class Runner:
     def __init__(
         self, command: Sequence[str], check: str, context: Context, results: Sequence[Path]
     ) -> None:
-        """Prepare to run a command and its --check. Files in `results` are onnxprof's own."""
+        """Prepare to run `command` and the --check command. Changes under `results` are ignored."""
         self.command, self._check, self._context = command, check, context
         self._own = [context.scratch, *results]
         self._folder = folder = Path(tempfile.mkdtemp(dir=context.scratch))
@@ -83,7 +83,10 @@ class Runner:
         self.ended_unchanged, self.printed_more = True, False
 
     def record(self, folder: Path) -> tuple[Ending, ProgramRun]:
-        """Make the first run, which shows its output and keeps its inputs. `files` stays empty."""
+        """Run the program for the first time, showing its output and saving its models' inputs.
+
+        The files that it wrote are not read, so `files` is empty in the result.
+        """
         with (
             self._first_input() as stdin,
             self._printed.open("wb") as stdout,
@@ -94,7 +97,10 @@ class Runner:
         return ending, run
 
     def _watched(self, folder: Path, keep: str, **more: Any) -> tuple[Ending, ProgramRun]:
-        """Run the program under the recorder. Every run has it, so that its cost cancels out."""
+        """Run the program while recording its model calls and side effects.
+
+        Every run is recorded, so that the overhead cancels out when their times are compared.
+        """
         self.runs += 1
         (folder / EFFECTS).touch()
         watch = EffectWatcher(self.command, self._own)
@@ -159,7 +165,7 @@ class Runner:
         return text.strip().rpartition("\n")[2][:200]
 
     def run(self, swaps: Sequence[Swap] = (), checked: bool = False) -> ProgramRun:
-        """Run the program again with these winners, and then the user's check if `checked`."""
+        """Rerun the program with the tuned models in `swaps`, and then --check if `checked`."""
         folder, site = Path(tempfile.mkdtemp(dir=self._folder)), ""
         if swaps:
             write_site(swaps, self.left_alone, Path(site := tempfile.mkdtemp(dir=self._folder)))
@@ -190,7 +196,10 @@ class Runner:
         return self.checked(run, site) if checked and not run.failure else run
 
     def checked(self, run: ProgramRun, site: str = "") -> ProgramRun:
-        """Run --check on the last run's output, with the winners in `site`, and add its result."""
+        """Run the --check command on the last run's output, and return `run` with the result.
+
+        `site` is the PYTHONPATH folder that makes the check use the tuned models too.
+        """
         if not self._check:
             return run
         self._context.progress("Checking with --check", None)

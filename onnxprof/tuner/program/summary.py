@@ -17,12 +17,12 @@ from onnxprof.tuner.limits import cost_ratio
 
 
 def time_ratio(validation: ProgramValidation) -> Estimate | None:
-    """Return the whole command's time with the winners, divided by its time without them."""
+    """Return the program's run time with the tuned models, divided by that with the originals."""
     return command_ratio(validation.before_s, validation.after_s)
 
 
 def replayed_ratio(search: TuneRecording) -> Estimate | None:
-    """Return a winner's time divided by its original's, if a confirmation timed the two."""
+    """Return the tuned model's time divided by the original's in the final benchmark, or None."""
     result = search.result
     if result.default is None or result.best is None or result.best == result.default:
         return None
@@ -32,7 +32,7 @@ def replayed_ratio(search: TuneRecording) -> Estimate | None:
 
 
 def _replayed(recording: ProgramTuneRecording) -> tuple[float, Estimate]:
-    """Return the recorded seconds of all calls, and the share left with the replayed winners."""
+    """Return the program's seconds in model calls, and the estimated share left after tuning."""
     ratios = {search.sources[0].name: replayed_ratio(search) for search in recording.searches}
     sessions = recording.program.sessions
     parts = [(stats.total_ms, ratios.get(stats.model) or Estimate(1, 1, 1)) for stats in sessions]
@@ -131,7 +131,7 @@ def _changes(seen: Difference, noun: str, where: str) -> str:
 
 
 def answer_sentences(validation: ProgramValidation) -> Iterator[str]:
-    """Yield the headline on what shows that the program still gives the same answers."""
+    """Yield a summary of the evidence that the tuned program still gives the same results."""
     if not validation.edits or validation.replayed_only:
         return
     said = ["--check passes with the changes."] * bool(validation.check)

@@ -1,4 +1,4 @@
-"""Patches InferenceSession to open each winner instead of its original. Copied into best.py."""
+"""Patches InferenceSession to open tuned models instead of the originals. Copied into best.py."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ _site = ""
 
 
 def apply() -> str:
-    """Make this process and its children open the winners in the place of the originals.
+    """Make this process and its children open the tuned models instead of the originals.
 
     Return the temporary folder that this puts on PYTHONPATH, or "" if it made none.
     """
@@ -62,7 +62,7 @@ def apply() -> str:
 
 
 def write_site(best: Path, site: Path) -> None:
-    """Write a sitecustomize.py into `site` that swaps the winners in as soon as Python starts."""
+    """Write a sitecustomize.py into `site` that makes Python use the tuned models from startup."""
     source = best.read_text(encoding="utf-8")
     lines = [f"__file__ = {str(best)!r}", source[source.index("\n# Swapping the winners in.") :]]
     lines += [f"_start({str(site)!r})", "_import_hidden_sitecustomize()\n"]
@@ -107,7 +107,7 @@ class _RuntimeImportFinder:
 
 
 def _install(runtime: Any) -> None:
-    """Patch the runtime so that a session of an original model opens its winner instead."""
+    """Patch ONNX Runtime so that opening an original model opens its tuned version instead."""
     if not hasattr(runtime.InferenceSession, "_create_inference_session"):
         sys.stderr.write("best.py: the originals are used, as it does not know this runtime.\n")
         return
@@ -181,7 +181,10 @@ def _is_original(session: Any, winner: Any) -> bool:
 
 
 def _changed(session: Any) -> Any:
-    """Return the winner whose original has the path or the signature of this unknown model."""
+    """Return the entry of `WINNERS` whose original seems to have been edited since tuning, or None.
+
+    That is so if the session's model has the same path or input and output names, but a new hash.
+    """
     source, sides = _source(session), (session.get_inputs(), session.get_outputs())
     path = "" if isinstance(source, bytes) else str(Path(source).absolute())
     names = [[value.name for value in side] for side in sides]
@@ -193,7 +196,7 @@ def _changed(session: Any) -> Any:
 
 
 def _open(create: Any, session: Any, winner: Any, given: Any) -> None:
-    """Open the winner in a session, without changing the options or path that the program gave."""
+    """Open the tuned model in `session`, without modifying the program's own options or path."""
     ort = sys.modules["onnxruntime"]
     check_usable(winner["hashes"], winner["needs_wide_sums"])
     model, own = (session._model_path, session._model_bytes), session._sess_options
@@ -217,7 +220,10 @@ def _open(create: Any, session: Any, winner: Any, given: Any) -> None:
 
 
 def _tuned(ort: Any, own: Any, options: Any, winner: Any, given: Any) -> Any:
-    """Tune `options`, the copy of the program's `own`. Return the session's other arguments."""
+    """Apply the tuned settings to `options`, a copy of the program's SessionOptions `own`.
+
+    Return the other arguments for creating the session, such as its providers.
+    """
     name = winner["provider"]["name"]
     normalised = sys.modules[_SESSIONS].check_and_normalize_provider_args(
         given["providers"], given["provider_options"], ort.get_available_providers()
@@ -256,7 +262,7 @@ def _added_providers(own: Any) -> Any:
 
 
 def _lasting(session: Any, winner: Any) -> Any:
-    """Return a path or bytes that still open the original after a chdir or a clean-up."""
+    """Return (path, bytes) to reopen the original model after a chdir or a temp file cleanup."""
     if isinstance(source := _source(session), bytes):
         return None, source
     if winner["original"] or winner["external"]:
@@ -265,7 +271,7 @@ def _lasting(session: Any, winner: Any) -> Any:
 
 
 def _list_missing_outputs(session: Any, winner: Any, open_original: Any) -> None:
-    """Make a session list the unread outputs that its winner lacks, as the original does."""
+    """Make `session.get_outputs()` also list the unused outputs that tuning removed."""
     import types
 
     outputs = list(session._outputs_meta)
@@ -276,7 +282,7 @@ def _list_missing_outputs(session: Any, winner: Any, open_original: Any) -> None
 
 
 def _with_all_outputs(method: Any) -> Any:
-    """Wrap a session's method so that it reopens the original if it may need a missing output."""
+    """Wrap a session method to fall back to the original model if it may need a removed output."""
 
     @functools.wraps(method)
     def call(session: Any, *args: Any, **kwargs: Any) -> Any:
@@ -312,7 +318,7 @@ def _copied(ort: Any, own: Any) -> Any:
 
 
 def _is_first(name: str) -> bool:
-    """Return True the first time that any process of the program passes this name."""
+    """Return True only on the first call with `name`, across all of the program's processes."""
     first = name not in _marks
     _marks.add(name)
     if first and _site:

@@ -1,4 +1,4 @@
-"""Checks that the files and the machine are as they were tuned. It is copied into best.py."""
+"""Checks that the model files and the CPU still suit the tuned models. Copied into best.py."""
 
 import atexit
 import contextlib
@@ -24,7 +24,7 @@ def _file_hash(path: str, *stamp: int) -> str:
 
 
 def content_hash(source: Any, size: Any = None) -> str:
-    """Hash a file or bytes. The result is empty if they cannot be read, or have another size."""
+    """Return the SHA-256 of a file or bytes, or "" if unreadable or not `size` bytes long."""
     import hashlib
 
     if isinstance(source, bytes):
@@ -69,7 +69,7 @@ def checked(hashes: Any, needs_wide_sums: bool, secret_variables: Any) -> Any:
 
 
 def tiny_session(provider: str, options: Any) -> Any:
-    """Open a tiny model below the runtime's Python layer, where nothing records or swaps it."""
+    """Open a tiny int8 MatMul model through ONNX Runtime's C++ binding, bypassing any patches."""
     import onnxruntime as ort
 
     settings = ort.SessionOptions()
@@ -96,7 +96,10 @@ def _read_text(path: str) -> str:
 
 
 def usable_cores(logical: bool = False) -> int:
-    """Count the cores within this process's affinity and quota. Only Linux tells physical ones."""
+    """Count the cores that this process may use, given its CPU affinity and cgroup quota.
+
+    On Linux these are physical cores, unless `logical` is set. Elsewhere they are always logical.
+    """
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cpus = os.sched_getaffinity(0)
@@ -110,7 +113,10 @@ def usable_cores(logical: bool = False) -> int:
 
 
 def default_threads() -> int:
-    """Choose a thread count without tuning. The runtime's default, 0, ignores Linux's limits."""
+    """Return the usable core count on Linux, or else 0, which lets ONNX Runtime choose.
+
+    The runtime's own choice ignores CPU affinity and cgroup quotas.
+    """
     return usable_cores() if hasattr(os, "sched_getaffinity") else 0
 
 

@@ -1,4 +1,4 @@
-"""Starts a program as Python would, with the winners swapped in. It is copied into best.py."""
+"""Starts a program as Python would, but with the tuned models. It is copied into best.py."""
 
 import os
 import sys
@@ -81,7 +81,7 @@ def main() -> None:
 
 
 def _prepare_site() -> bool:
-    """Swap the winners in, and return whether new Pythons will find them on PYTHONPATH."""
+    """Activate the tuned models, and return whether child Python processes will use them too."""
     import subprocess
 
     site = apply()
@@ -134,9 +134,9 @@ def _end_with_this_process(child: Any) -> None:
 
 
 def _run_here(first: str, *rest: str) -> None:
-    """Run the program in this process, for a Python that would not load the sitecustomize.
+    """Run the program in this process, for when flags such as -I disable sitecustomize.py.
 
-    Its module stays `__main__` to the end, which runpy's public functions do not allow.
+    The program's module stays `__main__` until exit, which runpy's public functions do not allow.
     """
     import builtins
     import importlib.machinery

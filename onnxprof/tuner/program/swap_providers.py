@@ -1,4 +1,4 @@
-"""Merges a winner's provider into those that a program asks for. It is copied into best.py."""
+"""Merges the tuned execution provider into a program's own providers. Copied into best.py."""
 
 import contextlib
 from typing import Any
@@ -51,7 +51,11 @@ def merged_options(own: Any, tuned: Any) -> Any:
 
 
 def check_plugin_displaces_nothing(ort: Any, providers: Any, plugin: str) -> None:
-    """Raise an error if another provider would start. The runtime cannot list it with a plugin."""
+    """Raise an error if the program asks for a working provider other than the CPU or `plugin`.
+
+    ONNX Runtime cannot combine a plugin provider with a list of providers, so that one would be
+    lost.
+    """
     for name in providers.keys() & set(ort.get_available_providers()) - {_CPU, plugin}:
         if name in tiny_session(name, providers[name]).get_providers():
             raise RuntimeError(f"it was tuned for {plugin}, and the program asks for {name}")

@@ -1,4 +1,4 @@
-"""Validates the winners on the program itself: whether its answers hold, and how long it takes."""
+"""Reruns a program with its tuned models, to check that its results hold and to time it."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -41,15 +41,18 @@ OTHER_WORK = 0.1
 
 
 class Unrepeatable(Exception):
-    """A rerun of the program did other work than the first run. The message says how."""
+    """A rerun of the program behaved differently from the first run. The message says how."""
 
 
 class _BrokenAnswers(Exception):
-    """A run with the winners failed, or gave other answers. The message says how."""
+    """With the tuned models, the program failed or its results changed. The message says how."""
 
 
 def whole_program_options(program: Program, cores: int) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield the named session options whose gain only shows in the whole program, not a replay."""
+    """Yield (name, session options) to try that only help when the whole program runs.
+
+    An example is fewer threads for sessions that compete for the same cores.
+    """
     called = [stats for stats in program.sessions if stats.calls and stats.threads > 1]
     if any(program.shares_cores(stats) for stats in called):
         threads = max(cores // max(program.side_by_side, round(program.overlap), 2), 1)
@@ -66,7 +69,7 @@ def _worse(earlier: Difference | None, seen: Difference) -> Difference:
 
 @dataclass
 class ProgramValidator:
-    """Runs a program with and without its models' winners, and fills in `validation`.
+    """Runs a program with its original and its tuned models, and fills in `validation`.
 
     Once a method has raised `Unrepeatable`, the program must not be run again.
     """
@@ -96,13 +99,13 @@ class ProgramValidator:
         self.validation.usual_s, self.validation.busy_s = self._usual.seconds, self._usual.busy_s
 
     def sees_all_answers(self) -> bool:
-        """Return whether there is a --check, or all the answers are in output that is compared."""
+        """Return whether changed results would be noticed, by --check or in compared output."""
         seen = self._unchanged.compare(self._usual, self._tolerance)
         is_hidden = seen.uncompared or self._usual.effects.connections or self.runner.printed_more
         return bool(self.validation.check or (seen.has_answers and not is_hidden))
 
     def needed_s(self) -> float:
-        """Estimate the seconds that the remaining runs need, which the searches must leave."""
+        """Estimate the seconds to reserve for the remaining validation runs of the program."""
         pair_s, checked_s = 2 * self._usual.seconds, self._usual.seconds + self.first.check_s
         wanted = POLICY.pairs_share * self.deadline.left_s / pair_s
         most = (POLICY.most_runs_share * self.deadline.left_s - checked_s) / pair_s
@@ -111,7 +114,7 @@ class ProgramValidator:
         return checked_s + (int(pairs) + trials) * pair_s
 
     def validate(self) -> None:
-        """Find winners that keep the program's answers, time them, and put them in `accepted`."""
+        """Find tuned models that keep the program's results, time them, and set `accepted`."""
         try:
             self._find_winners()
             # The program's files must be left as it usually writes them.
@@ -157,7 +160,7 @@ class ProgramValidator:
     def _swaps(
         self, options: dict[str, str] | None = None, omit: tuple[ProgramModel, Change] | None = None
     ) -> list[Swap]:
-        """Return the models' winners, with further session options or without one change."""
+        """Return the tuned models for a run, with extra session `options` or without `omit`."""
         swaps = (
             model.swap(omit[1] if omit and omit[0] is model else None).with_options(options or {})
             for model in self.models
@@ -200,7 +203,11 @@ class ProgramValidator:
         return difference
 
     def _passes(self, swaps: list[Swap], attempt: int) -> bool:
-        """Run the winners once. Return False if some had to be dropped for lack of evidence."""
+        """Run the program once with the tuned models, and return whether they can all be kept.
+
+        A model is discarded if the program did not open it, and lossy changes are if too little
+        output was compared to prove --max-drop. Changed results raise `_BrokenAnswers`.
+        """
         run = self._run(swaps)
         try:
             difference = self._check_answers(run)
@@ -236,7 +243,7 @@ class ProgramValidator:
         return ""
 
     def _clear_accepted(self) -> None:
-        """Forget the accepted winners, and all that was measured with them."""
+        """Forget the accepted tuned models, and everything that was measured with them."""
         self.accepted, found = [], self.validation
         found.before_s, found.after_s, found.before_busy_s, found.after_busy_s = [], [], [], []
         found.difference, found.file_difference, found.checked_by = None, None, []
@@ -249,7 +256,10 @@ class ProgramValidator:
                 model.drop(reason, status)
 
     def _remove_culprit(self, reason: str, attempt: int) -> None:
-        """Remove the change without which the program's answers hold, or else the likeliest."""
+        """Find the change that broke the program's results by leaving out one at a time; remove it.
+
+        If no run identifies it, remove the most likely one.
+        """
         is_last = attempt >= POLICY.most_winner_sets - 3 or not self._has_room(2)
         if is_last and self._is_lossy:
             for model in self.models:
@@ -271,7 +281,7 @@ class ProgramValidator:
             model.go_without(change, reason, self.deadline.less(needed_s))
 
     def _try_settings(self) -> None:
-        """Try each whole-program setting on top of the accepted winners, and keep it if it wins."""
+        """Try each of `settings` on the accepted models, and keep those that save time."""
         kept: dict[str, str] = {}
         while self.settings:
             name, options = self.settings.pop(0)
@@ -284,7 +294,10 @@ class ProgramValidator:
                     self.accepted, kept = swaps, kept | options
 
     def _trial(self, name: str, swaps: list[Swap]) -> Trial:
-        """Time a setting. Its pairs choose it, so they are not among those that are reported."""
+        """Time the program with and without the session setting `name`, and return the outcome.
+
+        These runs select the setting, so they are left out of the reported speed-up to avoid bias.
+        """
 
         def pairs() -> Iterator[tuple[float, float]]:
             # Two more pairs must fit afterwards, to time whichever side wins.
@@ -305,7 +318,7 @@ class ProgramValidator:
         return Trial(change, status, ratio=shown.value, ratio_low=shown.low, ratio_high=shown.high)
 
     def _time_accepted(self) -> None:
-        """Time fresh runs with and without the winners, and drop them if they show no gain."""
+        """Time the program with and without the tuned models, and drop them if it is no faster."""
         found, most = self.validation, min(self.pairs or POLICY.most_pairs, POLICY.most_pairs)
         sampler = from_times(self._timed_pairs(), command_ratio, found.before_s, found.after_s)
         ratio = compare(sampler, [POLICY.program_stop], most).estimate
@@ -314,7 +327,7 @@ class ProgramValidator:
             self._drop_all(f"the program was {speed} as fast, which shows no gain", Outcome.NO_GAIN)
 
     def _timed_pairs(self) -> Iterator[tuple[float, float]]:
-        """Yield the times of a run without the winners and one with them, while there is room."""
+        """Yield the program's seconds with (original, tuned) models, while the budget lasts."""
         found = self.validation
         while self.accepted:
             after, before = self._run(self.accepted, checked=False), self._run([])
@@ -330,7 +343,10 @@ class ProgramValidator:
                 return
 
     def _has_gained(self, whole: Estimate) -> bool:
-        """Judge the whole command's time ratio, helped by the less noisy time in its models."""
+        """Return whether to keep the tuned models, given the program's tuned / original time.
+
+        If `whole` is below 1 but too noisy, the time spent inside the models decides.
+        """
         found = self.validation
         if self.forced:
             return not overrules_fix(whole, len(found.before_s))

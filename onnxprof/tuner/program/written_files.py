@@ -1,4 +1,4 @@
-"""Compares the files that a run of a program wrote with those of its unchanged runs."""
+"""Compares the files that a program wrote with those that it wrote with its original models."""
 
 import contextlib
 import hashlib
@@ -39,7 +39,7 @@ class WrittenFile:
 
 
 def _dump(path: Path) -> list[str]:
-    """Dump a SQLite database as SQL. A copy is read, since opening it can write beside it."""
+    """Dump a SQLite database as SQL. It reads a copy, since opening can create journal files."""
     with tempfile.TemporaryDirectory() as folder:
         for part in filter(Path.exists, (path, Path(f"{path}-wal"))):
             shutil.copy(part, folder)
@@ -63,7 +63,7 @@ def _arrays(path: Path) -> list[Any]:
 
 
 def read_files(effects: Effects) -> list[WrittenFile]:
-    """Read the files that a run wrote. Of one that was appended to, only the new part counts."""
+    """Read the files that a run wrote. If it appended to a file, read only the added part."""
     files, text_room, array_room = [], MOST_TEXT_BYTES, MOST_ARRAY_BYTES
     for path, start in effects.written.items():
         try:
@@ -105,16 +105,16 @@ def partners(
 
 
 def _is_named_alike(file: WrittenFile, usual: Sequence[WrittenFile]) -> bool:
-    """Return whether a file's path differs from the usual ones only in parts that always vary.
+    """Return whether a file's path matches those in `usual`, ignoring parts that vary among them.
 
-    A path can be an answer, as in sorted/cat/1.jpg.
+    Paths are compared because they can be a program's result, as in sorted/cat/1.jpg.
     """
     parts = itertools.zip_longest(file.path.parts, *(other.path.parts for other in usual))
     return all(part in others or len(set(others)) > 1 for part, *others in parts)
 
 
 def _can_compare(file: WrittenFile, versions: Sequence[WrittenFile]) -> bool:
-    """Return whether a file is steady enough between unchanged runs to be compared."""
+    """Return whether a file is reproducible enough across runs with the original models."""
     if file.arrays:
         content = [array.tobytes() for array in file.arrays]
         return all(content == [array.tobytes() for array in other.arrays] for other in versions)
@@ -162,10 +162,11 @@ def summed(parts: Sequence[Difference]) -> Difference:
 def file_differences(
     unchanged: Sequence[Sequence[WrittenFile]], files: Sequence[WrittenFile], tolerance: float
 ) -> tuple[list[Difference], int]:
-    """Return a difference for each type of file, and the number of files that were skipped.
+    """Compare `files` with those of the `unchanged` runs, which used the original models.
 
-    Types are judged apart, so that a long log cannot hide a change in a short table of results.
-    The first run may also have filled caches, so the files are those of the last unchanged run.
+    Return a difference for each file extension, and the number of files that were skipped.
+    Extensions are kept apart so that a long log cannot hide a change in a short table of results.
+    The last unchanged run sets which files to expect, as the first may also have filled caches.
     """
     *earlier, usual = unchanged
     found = partners(usual, files)
