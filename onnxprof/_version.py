@@ -1,3 +1,3 @@
-"""The version of both distributions."""
+"""The version number of onnxprof, shared by its full and its slim package."""
 
 __version__ = "0.1.0"

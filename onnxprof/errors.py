@@ -21,7 +21,7 @@ class NoSessionError(InputError):
 
 
 class NothingToFix(InputError):
-    """A pass found nothing in a model's weights or graph that it could change."""
+    """An optimization pass found nothing to change in a model's weights or graph."""
 
 
 def choices(given: str, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Checks for the packages that the slim distribution leaves out."""
+"""Checks that optional dependencies are installed, and says how to install the missing ones."""
 
 import sys
 from importlib.metadata import distributions

@@ -132,5 +132,5 @@ def _quoted(word: str) -> str:
 
 
 def shell_line(words: Iterable[str]) -> str:
-    """Join a command so that a shell expands the `~` of each path, as it would not in quotes."""
+    """Join arguments into a shell command, leaving a path's `~` unquoted so that it expands."""
     return " ".join(map(_quoted, words))

@@ -66,7 +66,7 @@ def as_a_shell_finds(command: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _job() -> Any:
-    """Create a Windows job whose processes end with this one, even if they are paused."""
+    """Create a Windows job object, which kills its processes when this process exits."""
     kernel = ctypes.CDLL("kernel32")
     kernel.CreateJobObjectW.restype = ctypes.c_void_p
     job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
@@ -94,7 +94,7 @@ class Pausable:
         self._inner: psutil.Process | None = None
 
     def is_really(self, pid: int) -> None:
-        """Note the pid that does the work, since a Windows venv's python.exe only launches it."""
+        """Record the worker's real pid, since on Windows a venv's python.exe is only a launcher."""
         if sys.platform == "win32" and not self._is_known:
             self._is_known = True
             with contextlib.suppress(psutil.Error):

@@ -31,6 +31,9 @@ def some(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
 
 
 def named(name: str, pattern: str) -> bool:
-    """Return whether a regular expression matches whole words of a name, put in snake case."""
+    """Return whether the regular expression `pattern` matches whole words in `name`.
+
+    The name is first converted to snake case, so "mask" matches "attentionMask" but not "masked".
+    """
     snake = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\s.\-/:]", "_", name).lower()
     return bool(re.search(rf"(?<![a-z])(?:{pattern})(?![a-z])", snake))

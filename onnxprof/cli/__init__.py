@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _with_home(tokens: Sequence[str]) -> list[str]:
-    """Expand `~/`, which saved commands hold and Windows shells leave as it is.
+    """Expand `~/` in the arguments, since saved commands use it and Windows shells do not.
 
     The arguments after `--` belong to the user's program, and are passed on unchanged.
     """

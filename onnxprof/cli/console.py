@@ -23,7 +23,7 @@ def say(text: str) -> None:
 
 
 def _has_a_user() -> bool:
-    """Return whether this is a terminal's foreground job, which alone may read an answer."""
+    """Return whether the user can be prompted: this process is in a terminal's foreground."""
     if not (os.isatty(0) and os.isatty(2)):
         return False
     with contextlib.suppress(OSError):

@@ -38,7 +38,10 @@ def check(output: Output) -> tuple[str, tuple[str, ...]]:
 def perform(
     command: Callable[[Run], Recording], output: Output, started_s: float | None = None
 ) -> tuple[View[Any], int]:
-    """Run a command and show its result. Return that, and the exit status before any limit."""
+    """Run a command and print its result. Return the result's view and an exit status.
+
+    The status does not yet reflect limits such as `--max-error`.
+    """
     check(output)
     typed = oslex.join(["onnxprof", *sys.argv[1:]])
     with progress_bar() as (progress, ask):

@@ -1,1 +1,1 @@
-"""One module for each command. Each makes cases, has them measured and returns a recording."""
+"""One module for each command. Each runs its measurements and returns them as a `Recording`."""

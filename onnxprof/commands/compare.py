@@ -123,7 +123,7 @@ def _same_model(a: Any, b: Any) -> bool:
 
 
 def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[Host, Host]:
-    """Return a host with each side's settings. If the settings are the same, so is the host."""
+    """Return a `Host` to measure A on and one for B. With equal settings they share one."""
     keys = (key.lower() for name in KEYED for key in getattr(settings, name))
     has_side_keys = any(key.startswith(SIDE_PREFIXES) for key in keys)
     options = SIDE_OPTIONS if one_model and not has_side_keys else ("python",)
@@ -136,7 +136,10 @@ def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[
 
 
 def _side_settings(settings: Settings, side: int, differing: str | None) -> Settings:
-    """Keep one side's value of the `differing` option, and the KEY=VALUE pairs meant for it."""
+    """Return the settings for A (`side` 0) or for B (`side` 1) of a comparison.
+
+    `differing` names the option that was given two values, one for each side.
+    """
     changes: dict[str, Any] = {}
     if differing:
         changes[differing] = (getattr(settings, differing)[side],)
@@ -149,7 +152,10 @@ def _side_settings(settings: Settings, side: int, differing: str | None) -> Sett
 
 
 def _own_options(side: Settings, both: Settings) -> Settings:
-    """Drop the provider options that a side cannot take. PyTorch gets the other side's device."""
+    """Return the settings of A or B with only the provider options that apply to its provider.
+
+    The CPU provider gets none, and PyTorch gets only the device to run on.
+    """
     if is_pytorch(side.provider[0]):
         device = pytorch_device(both.provider, side.provider_option)
         return replace(side, provider_option={"device": device})
@@ -166,7 +172,7 @@ def _on_side(measurement: Measurement, side: Side) -> Measurement:
 
 
 def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
-    """Pair the indices of cases that agree on the workload, and on what either side sweeps."""
+    """Return the index pairs of A's and B's cases that have the same sizes and swept settings."""
     swept = (varying(first) | varying(second)) - {"variant"}
 
     def key(case: Case) -> object:
@@ -184,7 +190,10 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
 
 
 def _checked(plans: list[Plan], planners: list[Planner]) -> tuple[list[Plan], Playback | None]:
-    """Run A and B on the samples that calibrated neither, and give B its output error from A."""
+    """Run models A and B on the same inputs, and record how far B's outputs are from A's.
+
+    Samples that were used to calibrate either model are left out.
+    """
     # A phase of a generation is covered by the check of the whole.
     if not all(p.measurement.may_run and (p.generation or not p.case.generate) for p in plans):
         return plans, None
@@ -229,7 +238,7 @@ def _checks_by_name(planner: Planner, plan: Plan, calibrated: bool) -> dict[str,
 
 
 def _store(recording: CompareRecording, measurements: list[Measurement]) -> None:
-    """Put the measurements into the recording as pairs. They must alternate between A and B."""
+    """Store measurements that are ordered A, B, A, B in the recording, as (A, B) pairs."""
     recording.measurements = measurements
     recording.pairs = [(a, a + 1) for a in range(0, len(measurements), 2)]
     for pair in recording.pairs:
@@ -240,7 +249,7 @@ def _store(recording: CompareRecording, measurements: list[Measurement]) -> None
 
 
 def _compare_saved(recording: CompareRecording, a: Recording, b: Recording) -> None:
-    """Pair up the cases of two saved profiles, in two groups since they were not interleaved."""
+    """Pair the matching cases of two saved profiles, and note how their conditions differed."""
     for side in (a, b):
         if not isinstance(side, ProfileRecording):
             raise InputError(f"A saved {side.kind} result cannot be compared. Give two profiles.")

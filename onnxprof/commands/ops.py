@@ -77,7 +77,10 @@ def ops(
 
 
 def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], host: Host) -> None:
-    """Check and time a group of entries, interleaved with the whole models that they came from."""
+    """Check the results of a group of operators, and then time them.
+
+    `wholes` are the models that the operators were extracted from, and are timed with them.
+    """
     settings, context, everything = recording.settings, host.context, recording.measurements
     cases = [measurement for _, entry_cases in together for measurement in entry_cases]
     keep = recording.keeper([plan.measurement for plan in wholes] + cases)
@@ -107,7 +110,7 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
 
 
 def _explain(recording: Recording, context: Context) -> None:
-    """Note which operators are composed of others, and warn if the run will be long."""
+    """Note which benchmarks are emulated with other operators, and warn if the run will be long."""
     settings = recording.settings
     operators = [(m, m.operator) for m in recording.measurements if m.operator and m.may_run]
     if any(operator.pass_ != "forward" for _, operator in operators):

@@ -82,7 +82,10 @@ def sweep_models(recording: ProfileRecording, host: Host) -> None:
 
 
 def _check_shown(recording: ProfileRecording, source: Source) -> None:
-    """Drop a model's kernel times if they break the summary, so the other models are shown."""
+    """Try to build one model's summary, and discard its kernel times if that raises an error.
+
+    One model's bad data then cannot prevent the report on the other models.
+    """
     cases = [m for m in recording.measurements if m.case.model == source.name]
     try:
         _ = view_of(replace(recording, sources=[source], measurements=cases)).summary

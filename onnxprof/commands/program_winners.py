@@ -1,4 +1,4 @@
-"""Saves the winners of a program's models: their files, best.py and their measurements."""
+"""Saves the result of tuning a program: each model's best version, best.py and the timings."""
 
 import shutil
 from collections.abc import Sequence
@@ -25,9 +25,9 @@ def save_winners(
     scratch: Path,
     swaps: list[Swap] | None = None,
 ) -> None:
-    """Move the winners' files into the result, and write best.py for them.
+    """Move the files of a program's tuned models into the result, and write best.py to use them.
 
-    `swaps` has those that were validated on the program. Without it, all winners are saved.
+    `swaps` lists the model replacements that passed validation. If None, all are saved.
     """
     command, validation = recording.program.command, recording.validation
     if swaps is None:
@@ -58,7 +58,7 @@ def save_winners(
 
 
 def _add_searches(recording: ProgramTuneRecording, models: Sequence[ProgramModel]) -> None:
-    """Add each model's search and baseline to the recording. The winners' cases come last."""
+    """Add each model's tuning trials, and its timings before and after tuning, to the recording."""
     edited = {edit.model for edit in recording.validation.edits}
     for index, model in enumerate(models):
         search = model.recording

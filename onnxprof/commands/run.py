@@ -80,7 +80,7 @@ def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRec
 def keep_record(
     run: Run, recording: RunRecording, context: Context, folder: Path, command: str, ending: Ending
 ) -> list[RecordedSession]:
-    """Read the recorder's folder into the recording, and save it. An interrupt waits for that."""
+    """Load the data captured from a program into the recording and save it, delaying any Ctrl-C."""
     kept = context.scratch / KEPT_FOLDER
     with interrupts_put_off() as interrupted:
         recorded = read_recorded(folder, kept, context.progress, interrupted)
@@ -126,7 +126,10 @@ def _replay_all(recording: RunRecording, sessions: list[RecordedSession], contex
 def _replay(
     recording: RunRecording, index: int, session: RecordedSession, context: Context
 ) -> None:
-    """Profile one model on its kept inputs. Its first case goes to `index`, and any others last."""
+    """Profile one of a program's models on the inputs that were recorded for it.
+
+    The first measurement is stored at `recording.measurements[index]`. Any others are appended.
+    """
     program, stats, recorded = recording.program, session.stats, session.stats.config
     assert recorded
     settings, notes = _with_inputs(overridden(recorded, recording.settings), session, context)
@@ -161,9 +164,9 @@ def _replay(
 def _with_inputs(
     settings: Settings, session: RecordedSession, context: Context
 ) -> tuple[Settings, list[str]]:
-    """Point the settings at the kept inputs, or else at the shapes that took the most time.
+    """Return settings that replay a session's recorded inputs, and any notes for the user.
 
-    Also return the notes for the replay's measurements.
+    If no input values were saved, the settings give the input shapes that took the most time.
     """
     if session.stats.kept_files:
         return replace(settings, inputs=str(context.scratch / KEPT_FOLDER / session.stats.kept)), []
@@ -187,7 +190,7 @@ def _runs_as_recorded(plan: Plan, recorded: Settings, planner: CallPlanner) -> b
 
 
 def _batched(planner: CallPlanner, stats: SessionStats, plans: list[Plan]) -> list[Plan]:
-    """Plan a replay in larger batches, if there were many short, independent calls at batch 1."""
+    """Plan an extra replay with a larger batch, if the program made many short calls at batch 1."""
     single = len(plans) == 1 and plans[0].case.batch == 1 and plans[0].measurement.may_run
     quick = stats.calls >= MANY_CALLS and stats.total_ms / stats.calls <= BATCHED_CALL_MS
     pinned = any("free_dimension" in key for key in planner.host.settings.session_option)

@@ -136,7 +136,11 @@ def tune(
 def _pytorch_providers(
     recording: TuneRecording, model: Any, examples: Any, deadline: Deadline
 ) -> list[str]:
-    """Return the PyTorch providers that were asked for, or plain PyTorch if there is time."""
+    """Return the PyTorch providers to time the model against.
+
+    These are the ones in --provider. By default it is `torch`, if the model came from PyTorch and
+    the time budget allows.
+    """
     settings, source = recording.settings, recording.sources[0]
     if asked := [short_name(name) for name in settings.provider if is_pytorch(name)]:
         return asked
@@ -188,7 +192,7 @@ def _watching_the_start(
 
 
 def _originals(planner: Planner, source: Source) -> dict[str, export.Original]:
-    """Hash each model that best.py opens, and return them by the name of their function."""
+    """Return the path and hashes of each original model, keyed by its function in best.py."""
     models = {"session": planner.model}
     if planner.host.settings.generate:
         models |= generation_for(planner.model, planner.host.context.scratch).companions
@@ -206,7 +210,7 @@ def _hand_over(
     originals: Mapping[str, export.Original],
     fixed_threads: bool,
 ) -> None:
-    """Add the winner's files, and best.py with the measured session config, to the result."""
+    """Add the tuned model's files to the result, with a best.py that opens it as it was timed."""
     for original in originals.values():
         if reason := original.why_outdated():
             raise InputError(f"{reason}, so there is no winner. Run onnxprof tune again.")

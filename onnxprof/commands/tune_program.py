@@ -85,7 +85,7 @@ def saved_program(path: Path, resuming: bool = False) -> RunRecording | None:
 
 
 def _request(settings: Settings, asked: Mapping[str, Any]) -> TuneRequest:
-    """Build the request for a program's searches, and refuse the flags of a single model."""
+    """Build the tuning request for a program. Reject flags that apply only to a single model."""
     flags = [flag_of(name) for name in _OF_ONE_MODEL if getattr(settings, name)]
     flags += [flag for name, flag in _LIMITS.items() if asked.get(name) is not None]
     flags += ["--goal capacity"] * (str(asked["goal"]).lower() == "capacity")
@@ -210,7 +210,7 @@ def _models(recording: RunRecording, request: TuneRequest, context: Context) -> 
 
 
 def _note_runs(run: Run, recording: ProgramTuneRecording, runner: Runner) -> None:
-    """Record how the program's runs ended, and note any unread output or overrun budget."""
+    """Record how often the program ran, and note if its output was cut or --budget was exceeded."""
     settings, validation = recording.settings, recording.validation
     overrun = -_deadline(run, settings).left_s / (settings.budget or DEFAULT_BUDGET_S)
     validation.runs, validation.ended_early = runner.runs, not runner.ended_unchanged
@@ -237,7 +237,7 @@ def _take_over(recording: RunRecording, earlier: RunRecording) -> None:
 def _first_run(
     run: Run, recording: RunRecording, runner: Runner, context: Context
 ) -> ProgramRun | None:
-    """Run the program once to record it, and check it. Return None if it failed or was stopped."""
+    """Run and record the unchanged program, then run --check. None if it failed or was stopped."""
     if not shutil.which(runner.command[0]):
         raise InputError(
             f"Cannot start {oslex.quote(runner.command[0])}: it is no program. Give the whole "
@@ -283,7 +283,7 @@ def _start_reruns(
     first: ProgramRun,
     models: list[ProgramModel],
 ) -> ProgramValidator | None:
-    """Run the program a second time, and return a validator unless it then did other work."""
+    """Run the program a second time, and return a validator, or None if it is not repeatable."""
     program, validation, settings = recording.program, recording.validation, recording.settings
     forced = bool(models[0].recording.request.fixes)
     pinned = settings.threads or settings.session_option or forced
@@ -306,7 +306,7 @@ def _start_reruns(
 def _search_and_validate(
     run: Run, recording: RunRecording, chosen: list[ProgramModel], validator: ProgramValidator
 ) -> None:
-    """Search the models in the time that the program's runs leave, and validate the winners."""
+    """Tune each model, reserving enough time to then rerun the program with the tuned models."""
     deadline, needed_s = validator.deadline, validator.needed_s()
     until, sees_all_answers = deadline.less(needed_s), validator.sees_all_answers()
     if until.left_s < POLICY.least_search_s / 2:

@@ -27,7 +27,7 @@ SCRATCH = "onnxprof-"
 
 @dataclass
 class Run:
-    """A command's link to its caller, who creates it and afterwards reads `folder` and `files`."""
+    """The state of one running command: its output folder, files to save and progress callbacks."""
 
     out: FilePath | None = None
     progress: Progress = lambda text, fraction: None
@@ -51,9 +51,9 @@ class Run:
     def saving(
         self, recording: Recording, name: str, models: Sequence[Any], resume: Path | None = None
     ) -> Iterator[Context]:
-        """Yield the context to measure in, and save the recording when the block ends.
+        """Yield the `Context` for a command's measurements, and save the recording afterwards.
 
-        If anything was measured, Ctrl-C ends the block quietly and marks the recording.
+        If anything was measured, Ctrl-C does not raise, and the recording is marked as interrupted.
         """
         self.recording = recording
         recording.command = recording.command or self.typed
@@ -83,7 +83,7 @@ class Run:
             self.folder.set_outdated_aside()
 
     def save(self, now: bool = False) -> None:
-        """Save the recording so far. Unless `now` is set, do nothing soon after the last save."""
+        """Save the recording so far. Without `now`, do nothing if the last save was recent."""
         if (started := time.monotonic()) >= self._due or now:
             self._write()
             self._due = time.monotonic() + SAVE_PAUSE * (time.monotonic() - started)

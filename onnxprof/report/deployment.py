@@ -38,14 +38,14 @@ def load_table(tables: Tables) -> Table:
 
 
 def rate_series(tables: Tables) -> dict[str, pd.DataFrame]:
-    """Group the cases that ran at a set rate by their other settings, the lowest rate first."""
+    """Group the load-test cases that differ only in calls per second, and sort each group by it."""
     names = labels_without({i: case for i, case in tables.measured.items() if case.rate}, "rate")
     groups = tables.cases.iloc[list(names)].groupby(pd.Series(names), sort=False)
     return {str(name): rows.sort_values("rate") for name, rows in groups}
 
 
 def rate_sentences(tables: Tables) -> Iterator[str]:
-    """Say, for each setting, the highest rate that was served and the lowest that was not."""
+    """Say how many calls per second each configuration sustained, and how many overloaded it."""
     for name, rows in rate_series(tables).items():
         held, over = (rows[rows["status"] == status] for status in ("ok", "overloaded"))
         text = "No rate held"

@@ -108,7 +108,7 @@ class Folder:
                 file.rename(kept / file.name)
 
     def set_outdated_aside(self) -> None:
-        """Move the exports and the old winner's files to a subfolder, after a resumed run."""
+        """Move the exports and tuned models that a resumed run has made stale to a subfolder."""
         names = set(_extra_names()) - {KEPT_FOLDER}
         self._set_aside([file for file in self.result_files() if file.name in names])
 
@@ -151,7 +151,7 @@ def _quietly(remove: Callable[[], None]) -> None:
 
 
 def _make_new(wanted: Path) -> Path:
-    """Create the folder, numbered if its name is taken, even by a run that starts this instant."""
+    """Create a new folder and return it. If the name is taken, append -2, -3 and so on."""
     path, numbers = wanted, itertools.count(2)
     while True:
         with suppress(FileExistsError):

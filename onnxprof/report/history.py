@@ -42,7 +42,7 @@ class HistoryFolder(Folder):
 
 
 class History:
-    """Saved results over time, with the step changes in them. It prints as a summary."""
+    """Saved results over time, with any lasting jumps in their figures. It prints as a summary."""
 
     def __init__(self, folder: Path, ignore_host: bool) -> None:
         self._folder, self._problems = folder, list[str]()
@@ -72,11 +72,14 @@ class History:
 
     @property
     def findings(self) -> list[str]:
-        """A sentence on each step change, the newest first."""
+        """A sentence on each lasting jump in latency, quality or memory, the newest first."""
         return list(self._summary.headlines)
 
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
-        """Write the table and the report, and return the report's path. `export`: benchmark."""
+        """Write history.csv and the report, and return the report's path.
+
+        `export="benchmark"` also writes a file for github-action-benchmark.
+        """
         return self._write(Path(folder), pick("export", export, EXPORTS))
 
     def _write(self, out: Path | None, formats: Iterable[str]) -> Path:
@@ -116,7 +119,7 @@ class History:
 
     @cached_property
     def _named(self) -> list[tuple[Series, str]]:
-        """Each series with a name that tells it from the others. Those with steps come first."""
+        """Each time series with a unique name for it. Those that have a step change come first."""
         named, keys = [], [asdict(series.key) for series in self._series]
         for series in sorted(self._series, key=lambda series: not series.steps):
             alike = [key for key in keys if key["case"] == series.key.case]

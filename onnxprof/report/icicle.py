@@ -60,7 +60,10 @@ def icicle(tables: Tables, index: int) -> IcicleBox | None:
 
 
 def small_kernel_modules(tables: Tables, index: int) -> list[str | None]:
-    """For each kernel, return the module whose "small parts" box hides it, or None."""
+    """For each kernel too small for its own icicle box, return the module that it is merged into.
+
+    The list has one entry for every kernel, which is None for the other kernels.
+    """
     parts = top.walk() if (top := icicle(tables, index)) else ()
     modules = {kernel: part.module for part in parts for kernel in part.small}
     return [modules.get(kernel) for kernel in tables.kernels_of[index].index]

@@ -53,7 +53,7 @@ def type_times(tables: Tables, group: list[int]) -> pd.DataFrame:
 
 
 def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Table:
-    """Tabulate time by operator type. A `brief` table has fewer types, and no remainder rows."""
+    """Tabulate time by operator type. `brief` lists fewer types and omits time outside kernels."""
     most = GLANCE_TYPES if brief else MOST_TYPES
     times = type_times(tables, group)
     totals = times.sum()
@@ -105,7 +105,7 @@ def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Tab
 
 
 def _group_name(row: Any) -> str:
-    """Name a row of repeated layers. A pattern that only hides a counter is not shown."""
+    """Return the label for a row of repeated layers, such as "Conv_1 and 3 like it"."""
     if row.repeats == 1:
         return str(row.name)
     if re.search(r"\*$| #\d+$", row.name):

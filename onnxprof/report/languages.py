@@ -30,7 +30,10 @@ def _flag(template: str, on: str = "true", off: str = "false") -> _Line:
 
 
 def _choice(template: str, names: tuple[str, ...], own: str = "") -> _Line:
-    """Return a line writer for an enum. `own` has the language's spellings of `names`, if any."""
+    """Return a function that formats an enum value, one of `names`, as a line of code.
+
+    `own` lists the target language's spellings of `names`, separated by spaces, if they differ.
+    """
     return lambda text: template.format((own.split() or names)[names.index(text)])
 
 
@@ -63,7 +66,7 @@ class Language:
         return "\n".join([self.start, *self._lines(settings), opening])
 
     def _expression(self, text: str) -> str:
-        """Return code that computes a secret or a home path at run time, or "" for other text."""
+        """Return code that reads the secret or home folder in `text`, or "" if it has neither."""
         if secret := _SECRET.fullmatch(text):
             message = f"Set the environment variable {secret[1]}."
             return self.variable.format(name=_text(secret[1]), message=_text(message))
@@ -163,7 +166,10 @@ def _java_provider(name: str, options: dict[str, str]) -> str | None:
 
 
 def _javascript_provider(name: str, options: dict[str, str]) -> str | None:
-    """Add a provider in JavaScript, but only without options, whose names differ there."""
+    """Return the JavaScript line that selects a provider, or None if the provider has options.
+
+    Provider options have other names in JavaScript.
+    """
     return None if options else f'options.executionProviders = [{_text(name.lower())}, "cpu"];'
 
 

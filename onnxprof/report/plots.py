@@ -62,7 +62,7 @@ class Plots:
         return self._of_case(one_case.kernel_times, case, "kernel times")
 
     def roofline(self, case: CaseKey = None) -> Figure:
-        """Plot each kernel's rate against the machine's peak compute and peak bandwidth."""
+        """Plot each kernel's GFLOP/s against the machine's peak compute and peak bandwidth."""
         return self._of_case(one_case.roofline, case, "rates")
 
     def samples(self, case: CaseKey = None) -> Figure:

@@ -116,7 +116,7 @@ def gains_over_pytorch(search: TuneRecording) -> Iterator[str]:
 
 
 def export_warning(tables: Tables) -> list[str]:
-    """Warn if PyTorch's outputs differ from the ONNX model's. A pair's error is saved on B."""
+    """Return a warning if PyTorch's outputs differ from those of the exported ONNX model."""
     pairs = compared_pairs(tables.recording) or [(index, index) for index in tables.measured]
     errors = [
         tables.measurements[b].output_error or 0

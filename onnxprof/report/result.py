@@ -93,12 +93,12 @@ class Profile:
         return self._plots(self._tables)
 
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
-        """Write the result folder, and return the report's path. `export`: perfetto, netron."""
+        """Write the result folder, and return the report path. `export` is perfetto or netron."""
         formats = pick("export", export, EXPORTS)
         return write_views(self._view, folder_with(self._recording, folder, ""), formats)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the result with the contents of its temporary files, which would not last."""
+        """Pickle the result with its files' contents, since the temporary files may be deleted."""
         files = {
             path.relative_to(top.parent).parts: path.read_bytes()
             for top in self._view.files

@@ -48,7 +48,10 @@ def write_views(
 
 
 def _save_files(view: View, folder: Folder) -> None:
-    """Copy the view's files into the folder. If that fails, save temporary ones elsewhere."""
+    """Copy a result's files, such as best.onnx, into its folder.
+
+    If that fails, temporary files are moved to a folder that is kept, and the error names it.
+    """
     try:
         for file in view.files:
             folder.write(file.name, file)
@@ -67,7 +70,7 @@ def _save_files(view: View, folder: Folder) -> None:
 
 
 def _annotate(view: View, folder: Folder, model: Path | None) -> None:
-    """Write the Netron export of the given model, or else of the first that was measured."""
+    """Write a copy of the model with timings for Netron. `model` defaults to the first measured."""
     sources = view.recording.sources
     path = model or Path(sources[0].file).expanduser()
     hashes = ("", sha256(path)) if path.is_file() else ()

@@ -75,7 +75,7 @@ class Summary:
     footer: list[str] = field(default_factory=list)
 
     def finding_texts(self) -> list[str]:
-        """Return each offer and each finding as one line, which ends in its command."""
+        """Return each suggestion and finding as one line, followed by any command to try."""
         offers = [f"{text} {command}" for text, command in self.offers]
         return offers + [" ".join(finding_parts(finding)) for finding in self.findings]
 

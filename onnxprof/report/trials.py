@@ -1,4 +1,4 @@
-"""Tables and sentences on a search's trials, and offers of faster candidates that it left out."""
+"""Tables and sentences on tuning trials, and on faster candidates that were not chosen."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +21,7 @@ from onnxprof.tuner.pareto_front import fastest_unproven
 
 
 def speed_up(trial: Trial) -> Estimate:
-    """Return how many times as fast a trial's candidate was as the best until then."""
+    """Return a candidate's speed-up over the best candidate found before its trial."""
     return Estimate(trial.ratio or 1, trial.ratio_low, trial.ratio_high).inverse()
 
 
@@ -71,7 +71,10 @@ def trials_table(all_trials: list[Trial], title: str) -> Table:
 
 
 def take_command(folder: Path | None, trial: int | str) -> str:
-    """Return the command that takes a trial's candidate. An unsaved result's folder is FOLDER."""
+    """Return the `onnxprof tune --take` command that saves a trial's candidate as the result.
+
+    If `folder` is None, the command has the placeholder FOLDER.
+    """
     path = with_tilde(str(folder or "FOLDER"))
     path = f"./{path}" if path.startswith("-") else path
     return shell_line(["onnxprof", "tune", "--resume", path, "--take", str(trial)])
@@ -87,9 +90,9 @@ def _left_out(change: str, model: str, speed: float, reason: str) -> str:
 def unproven_offer(
     search: TuneRecording, folder: Path | None, model: str = "the model", earlier_trials: int = 0
 ) -> Iterator[tuple[str, str]]:
-    """Yield a sentence and a command for the fastest candidate whose accuracy was not validated.
+    """Describe the fastest candidate whose accuracy was not validated, with a command to use it.
 
-    A program numbers the trials of all its models in one series, after `earlier_trials`.
+    `earlier_trials` is added to the trial number, since a program's models share one numbering.
     """
     if point := fastest_unproven(search):
         text = _left_out(point.words, model, point.speed, point.trial.reason)
@@ -98,14 +101,17 @@ def unproven_offer(
 
 
 def awaiting_consent(search: TuneRecording, model: str = "the model") -> Iterator[tuple[str, str]]:
-    """Yield the name of each faster change that alters values the user may read, and a sentence."""
+    """Yield the name of each change that needs the user's consent, and a sentence about it.
+
+    These faster changes were left out because they alter values that the user may read.
+    """
     for trial in outcomes(search):
         if trial.status is Outcome.NOT_PROVEN and trial.faulty and trial.ratio:
             yield trial.name, _left_out(trial.name, model, 1 / trial.ratio, trial.reason)
 
 
 def taken_sentence(search: TuneRecording) -> str:
-    """Say that the user chose the winner with --take, and why the search had not. Else empty."""
+    """Return a sentence saying that the user picked the candidate with --take, or "" if not."""
     if not search.request.taken:
         return ""
     trial = search.trials[search.request.taken - 1]

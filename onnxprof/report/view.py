@@ -91,7 +91,7 @@ class View(Generic[Kind]):
         return []
 
     def deliverable(self) -> Deliverable:
-        """Return the winner's data and code. Only the kinds that tune have one."""
+        """Return the best tuned configuration and its code. Only `tune` results have one."""
         return Deliverable()
 
 

@@ -36,7 +36,7 @@ _LEGEND_STYLE: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Mark:
-    """A point or a box of a chart, with a tooltip and a link. A point has two equal corners."""
+    """A clickable area of a chart, with a tooltip. For a point, the two `corners` are equal."""
 
     corners: tuple[tuple[float, float], tuple[float, float]]
     text: str
@@ -80,12 +80,12 @@ class Chart(Figure):
 
 
 def case_link(tables: Tables, index: Any) -> dict[str, Any]:
-    """Return the link of a mark that selects a case, and that case's row in a table."""
+    """Return a `Mark.link` that selects a case and its table row when it is clicked."""
     return {"case": index, "name": tables.labels[index]}
 
 
 def fitted(labels: Sequence[str], most: int = LABEL_CHARACTERS, lines: int = 1) -> list[str]:
-    """Shorten long labels with an ellipsis, placed where it keeps the most of them distinct."""
+    """Shorten labels to `most` characters, placing the ellipsis so that they stay distinct."""
     texts = [printable(label) for label in labels]
     heads = sorted(range(most), key=lambda head: abs(head - most // 3))
     cuts = (

@@ -86,7 +86,7 @@ def roofline(tables: Tables, index: int) -> Chart | None:
 def draw_roofline(
     heading: str, groups: list[Group], peak: Peak | None, mark_of: Callable[[Any], tuple[str, Any]]
 ) -> Chart:
-    """Plot rows by arithmetic intensity and rate. `mark_of` gives a row's tooltip and link."""
+    """Plot GFLOP/s against FLOPs per byte. `mark_of` gives each point's tooltip and link."""
     peak_rates = dict(sorted(peak.gflops_per_s.items())) if peak else {}
     names = [name for name, _, _ in groups] + [f"{precision} ceiling" for precision in peak_rates]
     chart, axes = new_chart(heading, "FLOPs per byte", "GFLOP/s", names)
@@ -129,7 +129,7 @@ def live_memory(tables: Tables, index: int) -> Chart | None:
 
 
 def sample_latencies(tables: Tables, index: int) -> Chart | None:
-    """Draw each sample as a step as wide as its share of the calls. The area is the mean."""
+    """Plot the latency of each input sample, as a bar whose width is its share of all calls."""
     if not tables.measurements[index].samples_ms():
         return None
     rows = timed_samples(tables, index).sort_values("latency_ms")

@@ -1,4 +1,4 @@
-"""The charts of a comparison and of a search."""
+"""The charts for the results of `onnxprof compare` and `onnxprof tune`."""
 
 from typing import Any
 
@@ -38,7 +38,10 @@ def ratios(tables: Tables[CompareRecording]) -> Chart | None:
 
 
 def changes(tables: Tables[CompareRecording], level: str = "layer") -> Chart | None:
-    """Draw the changes by layer or by family that exceed the noise, for the first pair with any."""
+    """Plot how many ms each layer or operator family gained or lost from model A to model B.
+
+    Only changes beyond the noise are drawn, for the first pair of cases that has any.
+    """
     pairs = (pair_changes(tables, index) for index in range(len(tables.recording.pairs)))
     frames = [rows[rows["level"] == level] for rows in pairs if not rows.empty]
     if not frames:
@@ -147,6 +150,6 @@ def fix_gains(search: TuneRecording) -> Chart | None:
 
 
 def _plot(axes: Axes, x: Any, y: Any, look: Style) -> Any:
-    """Plot points and return their legend handle. They are joined only if `look` has a line."""
+    """Plot points and return their legend handle. No line joins them unless `look` sets one."""
     options: Style = {"linestyle": ""} | look
     return axes.plot(x, y, **options)[0]

@@ -19,7 +19,7 @@ def when(point: HistoryPoint) -> str:
 
 
 def over_time(series: Series, measure: str, name: str) -> Chart:
-    """Plot one measure of a series. Results come in bursts, so they are spaced evenly."""
+    """Plot latency, quality or memory across saved results, evenly spaced from oldest to newest."""
     points = series.having(measure)
     values = [getattr(point, measure) for point in points]
     steps = [step for step in series.steps if step.measure == measure and step.is_established]

@@ -9,7 +9,7 @@ MOST_BARS = 12
 
 
 def outside_ms(program: Program) -> float:
-    """Return a program's time outside the runtime. If processes overlap, it is a lower bound."""
+    """Return the time a program spent outside ONNX Runtime. For parallel processes, a minimum."""
     return max(program.wall_ms - program.inside_ms, 0)
 
 

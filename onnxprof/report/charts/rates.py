@@ -13,13 +13,13 @@ from onnxprof.text import counted
 
 
 def timed_operators(tables: Tables) -> Any:
-    """Return the rows of the operator table that have a rate, each with a `label`."""
+    """Return the rows of the operator table that have a GFLOP/s value, with a `label` column."""
     operators = operator_table(tables)
     return operators.assign(label=row_labels(operators)).dropna(subset="gflops_per_s")
 
 
 def achieved_rates(tables: Tables) -> Chart | None:
-    """Draw a row for each operator shape, with a point for each setting that it ran in."""
+    """Plot the GFLOP/s or GB/s of each benchmarked operator, with a point for each setting."""
     if (rows := timed_operators(tables)).empty:
         return None
     is_memory_bound = (rows["suite"] == "add-quantized").all()

@@ -26,7 +26,10 @@ def curve_axes(tables: Tables) -> list[str]:
 
 
 def timed_series(tables: Tables) -> list[tuple[str, list[int]]]:
-    """Return each swept setting with each group of profiled cases that differ in it alone."""
+    """Return pairs of a swept setting and the profiled cases that differ only in that setting.
+
+    For example, `("batch", [0, 1, 2])`, where the numbers are case indices.
+    """
     return [(axis, group) for axis in curve_axes(tables) for group in series(tables.timed, axis)]
 
 

@@ -146,7 +146,7 @@ def _title(tables: Tables[CompareRecording]) -> str:
 
 
 def _cause(changes: pd.DataFrame, verdict: Verdict) -> str:
-    """Say which operator family and which layer changed most in the direction of the verdict."""
+    """Name the operator family and the layer that most explain why B is faster or slower than A."""
     if changes.empty or verdict not in ("faster", "slower"):
         return ""
     real = real_changes(changes).sort_values("change_ms", ascending=verdict == "faster")

@@ -1,4 +1,4 @@
-"""The view of an operator benchmark: each operator's rate, and the kernels that ran it."""
+"""Shows an operator benchmark: each operator's speed, and the kernels that ran it."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -47,7 +47,7 @@ class OperatorView(View):
 
 class OperatorPlots(Plots):
     def rates(self) -> Figure:
-        """Plot each operator's achieved rate."""
+        """Plot the GFLOP/s or GB/s that each operator achieved."""
         return required(rate_charts.achieved_rates(self._tables), "rates")
 
     def threads(self) -> Figure:
@@ -65,7 +65,7 @@ class OperatorBenchmark(Profile):
 
     @property
     def ops(self) -> pd.DataFrame:
-        """A table of each operator's time, rates and error."""
+        """A table of each operator's time, GFLOP/s, GB/s and numerical error."""
         return operator_table(self._tables)
 
 
@@ -73,7 +73,7 @@ VIEW, RESULT = OperatorView, OperatorBenchmark
 
 
 def _totals(rows: pd.DataFrame) -> list[Table]:
-    """Tabulate the total time for each data type. A shape counts once for each layer with it."""
+    """Tabulate the total time per data type. An operator shared by N layers counts N times."""
     keys = ["dtype", "pass", "provider", "threads", "batch"]
     counts = rows["layers"].map(lambda layers: len(layers) or 1)
     rows = rows.assign(total_ms=rows["time_ms"] * counts, count=counts)

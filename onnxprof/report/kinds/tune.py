@@ -89,7 +89,7 @@ class TuningView(View[TuneRecording]):
             yield f"{text} If your code never reads them, run:", f"{command} --fix {fix}"
 
     def _front_table(self) -> Iterator[Table]:
-        """Yield the Pareto front of speed and accuracy, if it has a lossy candidate to choose."""
+        """Yield a table of speed against accuracy, if there is a lossy alternative to the best."""
         points, winner = pareto_front(self.recording), self.recording.result.winner
 
         def note(trial: Trial) -> str:
@@ -160,7 +160,7 @@ class Tuning(Profile):
 
     @property
     def fixes(self) -> pd.DataFrame:
-        """A table of the fixes that applied, with each one's outcome, speed-up and error."""
+        """A table of the optimizations tried, with each one's outcome, speed-up and error."""
         return fixes_table(self._tables)
 
 
@@ -206,7 +206,10 @@ def _winner_headlines(tables: Tables[TuneRecording], default: int, best: int) ->
 
 
 def _leading_cases(tables: Tables[TuneRecording]) -> set[int | None]:
-    """Return the cases on the Pareto front, the default, and the best or the nearest miss."""
+    """Return the indices of the cases worth showing: the Pareto front, the default and the best.
+
+    If no case met the user's limits, the one that came closest is included.
+    """
     request, result = tables.recording.request, tables.recording.result
     timed = trials.without_load(tables)
     allowed = {i: m for i, m in timed.items() if not m.case.fixes or limits.excess(m, request) <= 1}

@@ -35,7 +35,7 @@ def _searches(recording: ProgramTuneRecording) -> dict[str, TuneRecording]:
 
 
 def _trials(recording: ProgramTuneRecording) -> dict[str, list[Trial]]:
-    """Return the trials on each model by its name, and then those on the whole program."""
+    """Return the tuning trials by model name, plus an entry for trials on the whole program."""
     by_model = {name: outcomes(search) for name, search in _searches(recording).items()}
     return by_model | {"the whole program": recording.validation.trials}
 
@@ -186,7 +186,7 @@ def _file_warnings(validation: ProgramValidation) -> Iterator[str]:
 
 
 def _winner_doubts(search: TuneRecording) -> Iterator[str]:
-    """Yield a sentence for each thing that was not confirmed about one model's winner."""
+    """Yield warnings about a model's best candidate, such as a speed-up that was not confirmed."""
     if search.result.winner:
         yield from filter(None, [trials.taken_sentence(search)])
         if (why := search.result.unconfirmed) and not search.request.fixes:
