@@ -277,9 +277,12 @@ def _compare_saved(recording: CompareRecording, a: Recording, b: Recording) -> N
 
 def _conditions(recording: Recording, measurements: list[Measurement]) -> dict[str, str]:
     """Describe the machines and the settings with which one side was measured."""
-    conditions = {}
-    for what, field in (("processor", "cpu"), ("cores", "cores"), ("GPUs", "gpus")):
-        conditions[what] = some(str(getattr(m, field)) for m in recording.machines.values())
+    machines = recording.machines.values()
+    conditions = {
+        "processor": some(machine.cpu for machine in machines),
+        "cores": some(str(machine.cores) for machine in machines),
+        "GPUs": some(str(machine.gpus) for machine in machines),
+    }
     for field in ("host", *(name for name in Case.__struct_fields__ if name in _AXES)):
         conditions[field] = some(str(getattr(m.case, field)) for m in measurements)
     conditions["runtime"] = some(m.runtime_name for m in measurements)

@@ -392,7 +392,7 @@ SIGNS = """
 from onnxprof.bench.metrics.metric import Metric
 
 class Signs(Metric):
-    name, description, rank = "signs", "the same signs", 0
+    name, description = "signs", "the same signs"
 
     def read(self, outputs, sample):
         return outputs[self.output] > 0
@@ -411,9 +411,9 @@ def test_a_new_metric_takes_one_file_and_one_name(tmp_path, monkeypatch, request
     request.addfinalizer(METRICS.pop)
     assert not make_settings({"metric": "signs"}).has_own_metric
     flipped = changing("out", lambda x, _: -x)
-    lost = score(classes, flipped)
+    lost = score(classes, flipped, metric="signs")
     assert (lost.metric, lost.drop) == ("signs", 1)
-    assert score(classes, flipped, metric="signs") == lost
+    assert score(classes, flipped).metric == "top1"
     sentences = quality_sentences(Measurement(Case("model"), score=lost), None)
     assert sentences.startswith("Quality by signs (the same signs) of out: 0.00%")
 
