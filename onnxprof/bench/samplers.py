@@ -120,7 +120,7 @@ def from_times(
 
 
 class HeldWorker:
-    """Keeps the baseline's worker process loaded from one A/B comparison to the next."""
+    """Keeps the worker of side A, the best candidate so far, loaded between A/B comparisons."""
 
     def __init__(self) -> None:
         self._held: CaseWorkers | None = None

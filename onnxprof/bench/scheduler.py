@@ -124,7 +124,7 @@ def _start_group(
     context: Context,
     total: int,
 ) -> None:
-    """Load waiting cases while they fit into memory, one at a time so that each load is timed."""
+    """Load waiting cases while they fit in the group, one by one so each load is timed alone."""
     while waiting:
         position = total - len(waiting)
         may_split = bool(group) and position % together == 0

@@ -115,7 +115,7 @@ def _width(graph: Graph, node: Node | None) -> int | None:
 
 
 def forced_sizes(graph: Graph, name: str) -> tuple[int | None, dict[int, int]]:
-    """Infer an input's rank and axis sizes from the weights of the first layer that reads it.
+    """Infer an input's rank and axis sizes from the first layer with weights on its path.
 
     For example, a Conv with weights of shape [64, 3, 7, 7] gives (4, {1: 3}).
     """

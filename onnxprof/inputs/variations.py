@@ -188,7 +188,7 @@ def _is_padding_mask(name: str, array: Any) -> bool:
 
 
 def _mask_like(name: str, mask: Any, padded: bool) -> Any:
-    """Return a padding mask whose rows have different lengths, each of at least 1."""
+    """Return a padding mask. If `padded`, its rows vary in length, and none is empty."""
     rows, width = mask.shape
     lengths = np.maximum(width - (2 * np.arange(rows) + 1) % max(width, 1) * padded, 1)
     kept = np.arange(width) < lengths[:, None]

@@ -71,9 +71,10 @@ def sweep_cluster(
     context: Context,
     measure: Callable[[ProfileRecording, Host], None],
 ) -> None:
-    """Benchmark each model on one host of the cluster, by calling `measure` there.
+    """Benchmark each model on a host of the cluster, by calling `measure` there.
 
-    `measure` must be importable on every host.
+    With `recording.each_host`, each model runs on every host. All hosts must be able to import
+    `measure`.
     """
     dispatcher = _Dispatcher(recording, client, context, f"{measure.__module__}:{measure.__name__}")
     try:

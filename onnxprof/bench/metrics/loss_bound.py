@@ -63,7 +63,7 @@ class Losses:
         return float(np.quantile(means, 1 - risk))
 
     def samples_needed(self, limit: float, risk: float) -> int | None:
-        """Estimate how many samples would bring `bound` under `limit`. None if no number would."""
+        """Estimate how many samples would bring `bound` under `limit`. None if over 100,000."""
         if (mean := np.average(self.values, weights=self.weights)) >= limit:
             return None
         # A gain on these samples is likely to be luck, so further ones are not expected to gain.

@@ -85,7 +85,7 @@ def case_link(tables: Tables, index: Any) -> dict[str, Any]:
 
 
 def fitted(labels: Sequence[str], most: int = LABEL_CHARACTERS, lines: int = 1) -> list[str]:
-    """Shorten labels to `most` characters, placing the ellipsis so that they stay distinct."""
+    """Shorten labels to `most` characters, with the ellipsis where it keeps most distinct."""
     texts = [printable(label) for label in labels]
     heads = sorted(range(most), key=lambda head: abs(head - most // 3))
     cuts = (
