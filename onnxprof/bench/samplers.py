@@ -150,7 +150,9 @@ class HeldWorker:
             self.close()
             raise
         peak_bytes = (held.measurement.peak_rss_mb or 0) * 1e6
-        if not held.measurement.may_run or ROOM * peak_bytes > available_bytes():
+        # Workers that had to be closed would start again with their old times.
+        is_reusable = held.is_loaded and held.measurement.may_run
+        if not is_reusable or ROOM * peak_bytes > available_bytes():
             self.close()
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from onnxprof.bench.comparison import compare
-from onnxprof.bench.samplers import PRECISE, in_workers
+from onnxprof.bench.samplers import in_workers
 from onnxprof.bench.scheduler import Schedule
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources.model_files import module_file
@@ -49,8 +49,8 @@ def time_against_pytorch(
             seconds, settings = min(TIMING_SHARE * deadline.left_s, TIMING_S), recording.settings
             schedule = Schedule(seconds, settings.runs, settings.warmup, traced=False, strict=True)
             cases = [CaseWorkers(plan, False, settings.warmup) for plan in (fresh, *plans)]
-            pairs = [(rival, cases[0]) for rival in cases[1:]]
-            compare(in_workers(pairs, schedule, context), [PRECISE])
+            pairs = [(cases[0], rival) for rival in cases[1:]]
+            compare(in_workers(pairs, schedule, context), stops=[])
     except (OutOfTime, InputError) as error:
         why = OUT_OF_TIME if isinstance(error, OutOfTime) else str(error).rstrip(".")
         recording.note(f"It was not timed against PyTorch: {why}.")

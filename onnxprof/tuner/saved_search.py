@@ -14,7 +14,8 @@ from onnxprof.results.shareable import with_secrets
 from onnxprof.results.storage import read_recording
 from onnxprof.results.tune import Reopening, TuneRequest, TuneResult
 from onnxprof.runtime.devices.machine import describe_machine
-from onnxprof.tuner.fixes import cuts_padding
+from onnxprof.text import some
+from onnxprof.tuner.fixes import FIXES, cuts_padding
 from onnxprof.tuner.pareto_front import points
 from onnxprof.tuner.request import make_request
 
@@ -58,6 +59,9 @@ def reopen(searches: Sequence[TuneRecording], take: int | None) -> None:
     """
     numbers, earlier = list[int](), 0
     for search in searches:
+        changes = (change for trial in search.trials for change in trial.candidate)
+        if unknown := {change.fix for change in changes} - {"", *FIXES}:
+            raise InputError(f"This onnxprof has no fix {some(sorted(unknown))}. Start a new run.")
         own = [earlier + point.number for point in points(search)]
         taken = None if take is None else take - earlier if take in own else search.request.taken
         # What a program's runs showed of padded outputs holds only for the winner that they ran.

@@ -42,6 +42,7 @@ class SimulatedMachine:
 class SimulatedCase:
     dies_in = gpu = None
     exclusive = traced = stays_loaded = False
+    is_loaded = True
     loaded_mb = (None, None)
     clean_kernel_turns = 1000
 

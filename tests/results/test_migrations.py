@@ -273,3 +273,12 @@ def test_an_early_search_is_resumed_and_saved_in_the_current_format():
     assert (recording.trials[0].name, recording.trials[0].ratio) == ("no_arena", 0.5)
     assert recording.measurements[recording.result.best].case.model == "mlp"
     assert "log" in json.loads(Path("old/profile.json").read_text())
+
+
+def test_a_search_with_a_fix_that_no_longer_exists_opens_but_is_not_resumed():
+    save_early_search()
+    path = Path("old/profile.json")
+    path.write_text(path.read_text().replace("no_arena", "retired"))
+    assert "retired" in list(onnxprof.load("old").fixes["fix"])
+    with pytest.raises(InputError, match="has no fix retired"):
+        onnxprof.tune(resume="old")

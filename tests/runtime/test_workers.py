@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -5,11 +6,19 @@ import psutil
 import pytest
 
 from onnxprof.bench import scheduler
+from onnxprof.bench.samplers import HeldWorker
+from onnxprof.bench.scheduler import Schedule
 from onnxprof.errors import InputError
+from onnxprof.graph.builder import layered_model
+from onnxprof.results.case import Case
 from onnxprof.results.measurement import Fault
+from onnxprof.results.settings import make_settings
+from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices import machine
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.devices.runtime import Runtime, diagnose, find_runtime
+from onnxprof.runtime.host import working_host
+from onnxprof.runtime.plan import built_plan
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess, fault_in, tidy
 from tests import graphs
@@ -121,3 +130,18 @@ def test_fixed_memory_is_not_multiplied_by_the_batch():
     assert scheduler.expected_mb([(1, 500, 510)], 16) == 660
     assert scheduler.expected_mb([(1, 500, 610), (2, 500, 620)], 16) == 760
     assert scheduler.expected_mb([(8, 500, 680)], 1) == 680
+
+
+@pytest.mark.e2e
+def test_a_held_worker_that_had_to_be_closed_keeps_no_old_times(tmp_path):
+    context = Context(tmp_path)
+    host = working_host(make_settings({"provider": "cpu", "threads": 1}), context)
+    model, inputs = layered_model({"block": 1}, 1, side=4)
+    plan = built_plan(Case("model", "cpu", 1, 1), host, model, inputs, tmp_path)
+    with contextlib.closing(HeldWorker()) as holder:
+        for _ in range(2):
+            with holder.holding(plan, 0) as held:
+                # As on a GPU that takes one process at a time.
+                held.stays_loaded = False
+                scheduler.measure([held], Schedule(1, runs=2, traced=False), context)
+            assert len(held.measurement.turns) == 2

@@ -19,7 +19,7 @@ def check_still_here(recording: Recording) -> None:
 
 
 def same_sources(saved: list[Source], current: list[Source], settings: Settings) -> list[Source]:
-    """Return the `current` sources with data hashes. Refuse any that differ from the `saved`."""
+    """Hash each current model's weights and inputs, and refuse any that changed since `saved`."""
     for source in current:
         path = Path(source.file)
         files = list(external_files(read_model(path), path).values())

@@ -31,8 +31,8 @@ _BETWEEN = COMPUTING | MOVING
 def can_quantize(graph: Graph) -> list[Node]:
     """Return the convolutions and MatMuls that static int8 can take.
 
-    That leaves out the small layers after the last large ones, where values of different kinds are
-    joined, and the layers in a body, whose tensors cannot be calibrated.
+    It leaves out the model's small final layers, where a detector joins boxes with scores, and the
+    layers inside an If or a Loop, whose tensors cannot be calibrated.
     """
     sizes = {node: _largest_constant(graph, node) for node in graph.nodes if is_heavy(node.op)}
     large = min(weights.LEAST_WEIGHTS, max(sizes.values(), default=0))

@@ -1,7 +1,7 @@
 """A load that goes mostly on optimizing the graph.
 
-Finds: Optimization that takes over half of the load, 30 ms, and as long as 300 calls. It is ranked
-as if each load served 1,000 calls.
+Finds: Graph optimization that takes more than half of the load, at least 30 ms, and at least as
+long as 300 calls. It is ranked as if each load served 1,000 calls.
 Why it is slow: Every new session folds the same constants and fuses the same layers again.
 Example: A model that computes its weights from other constants, in a script that makes a few calls.
 """

@@ -1,6 +1,6 @@
 """Weights that are also listed as inputs.
 
-Finds: Layers whose weights a call could replace, though none does, from 5% of a call.
+Finds: Layers whose weights are also inputs that no call sets, if they take 5% of a call or more.
 Why it is slow: The runtime cannot fold, fuse or repack a weight that may change in any call.
 Example: A model that was exported with `keep_initializers_as_inputs=True`.
 """

@@ -72,6 +72,10 @@ class CaseWorkers:
         self.measurement = self.measurement.failed(str(error), error.fault)
         self.close()
 
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._workers)
+
     def start(self, group: int, alone: bool) -> None:
         """Start the workers and load the model. If they are running, only clear their timings.
 

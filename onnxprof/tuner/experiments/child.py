@@ -95,7 +95,7 @@ class _Experimenter:
     def _fixed(
         self, match: Cause, model: onnx.ModelProto, side: Side, **fields: Any
     ) -> Experiment | None:
-        """Apply the pass in `match` to a copy of `model`, and time that copy against `side`."""
+        """Apply a matched pass to a copy of `model`, and time that against the original, `side`."""
         rewrite, names = PASSES[match.key], set(match.layers)
         call, sure_types = str(side.inputs[0]), dict(self._context.sure_types)
         editor = Editor(deepcopy(model), replace(self._context, call=call, sure_types=sure_types))
