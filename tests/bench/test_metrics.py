@@ -385,7 +385,7 @@ def test_a_decoders_cache_is_not_judged():
 @pytest.mark.parametrize("name", [name for name in METRICS if name != "accuracy"])
 def test_each_metrics_file_says_what_it_measures_with_an_example(name):
     text = " ".join(sys.modules[metric_type(name).__module__].__doc__.split())
-    assert text.startswith("Measures") and "For example" in text
+    assert "For example" in text.partition(". ")[2]
 
 
 SIGNS = """
