@@ -5,9 +5,10 @@ Why it is slow: It runs as many small kernels, and copies the whole cache for ev
 Example: Concat, MatMul, Add, Softmax, MatMul -> RotaryEmbedding, GroupQueryAttention. The model's
     own mask stays, so outputs move only by rounding, except at padded positions.
 Leaves alone: Attention that is not causal, whose mask depends on the tokens, or that caps its
-    scores, and heads whose size is no multiple of 8. The fused kernel refuses a batch in which
-    several new tokens follow a cache, so an If keeps the plain kernels for such a call. With
-    `--generate` there is no If, so that the cache can be shared, and such a call raises an error.
+    scores, and heads whose size is no multiple of 8. The fused kernel cannot take several new
+    tokens after a filled cache at a batch size over 1, so an If keeps the plain kernels for such a
+    call. With `--generate` the If is left out, which lets the cache be updated in place, and such a
+    call then raises an error.
 """
 
 import functools

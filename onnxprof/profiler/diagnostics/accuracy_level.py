@@ -1,6 +1,7 @@
 """MatMulNBits layers that compute in float.
 
-Finds: MatMulNBits on the CPU without `accuracy_level=4`, from 5% of a call.
+Finds: MatMulNBits on the CPU without `accuracy_level=4`. Reported when the affected time is at
+least 5% of a call.
 Why it is slow: Only that level lets the kernel compute in int8.
 Example: A 4-bit language model that was quantized with the default accuracy level.
 """

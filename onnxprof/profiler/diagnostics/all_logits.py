@@ -1,6 +1,7 @@
 """A language model's head that scores every position.
 
-Finds: A last MatMul that gives 1,000 or more logits for each position, from 5% of a call.
+Finds: A last MatMul that gives 1,000 or more logits for each position. Reported when the affected
+time is at least 5% of a call.
 Why it is slow: Generation reads only the logits of the last position.
 Example: A causal language model that was exported without `logits_to_keep=1`.
 """

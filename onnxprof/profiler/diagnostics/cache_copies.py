@@ -1,6 +1,7 @@
 """A key-value cache that is copied in every step.
 
-Finds: Concat and other layers that only move a decoder's cache, from 2% of a step.
+Finds: Concat and other layers that only move a decoder's cache. Reported when the affected time is
+at least 2% of a step.
 Why it is slow: Each new token copies all the earlier keys and values, so steps grow slower.
 Example: A Llama export that appends to `past_key_values` with Concat.
 """

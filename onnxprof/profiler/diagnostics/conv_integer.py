@@ -1,6 +1,7 @@
 """Convolutions that dynamic quantization turned into ConvInteger.
 
-Finds: ConvInteger with the layers that quantize and rescale around it, from 5% of a call.
+Finds: ConvInteger with the layers that quantize and rescale around it. Reported when the affected
+time is at least 5% of a call.
 Why it is slow: Its input is quantized in every call, and it has no well-tuned kernel.
 Example: A ResNet that went through `quantize_dynamic`.
 """

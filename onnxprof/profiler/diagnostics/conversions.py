@@ -1,6 +1,7 @@
 """Time that goes on converting layouts and types.
 
-Finds: Casts, quantize and dequantize kernels, and inserted reorders, from 5% of a call.
+Finds: Casts, quantize and dequantize kernels, and inserted reorders. Reported when the affected
+time is at least 5% of a call.
 Why it is slow: Each conversion is a pass over a whole tensor that computes nothing.
 Example: A small CNN in which the layout changes before and after every convolution.
 """

@@ -1,6 +1,7 @@
 """A decoder's attention that is written as plain operators.
 
-Finds: Unfused causal attention over a key-value cache, on the CPU in fp32, from 5% of a step.
+Finds: Unfused causal attention over a key-value cache, on the CPU in fp32. Reported when the
+affected time is at least 5% of a step.
 Why it is slow: Attention and its rotary embedding run as many small kernels over the whole cache.
 Example: A Llama or Qwen model as `torch.onnx.export` writes it.
 """

@@ -1,8 +1,8 @@
 """What limits a decoder's step: reading the weights, and the head.
 
 Finds: `weight_bandwidth` reports how near a step with 20 MB of weights or more is to the peak
-memory bandwidth, and what 8-bit weights would gain. `head` reports the last MatMul, from 5% of a
-step. With `--generate`, both are ranked by their total over all the steps.
+memory bandwidth, and what 8-bit weights would gain. `head` reports the last MatMul, if it takes at
+least 5% of a step. With `--generate`, both are ranked by their total over all the steps.
 Why it is slow: A step reads every weight to compute one token, so memory sets its speed.
 Example: A language model in fp32 that generates at batch 1.
 """

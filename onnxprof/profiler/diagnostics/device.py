@@ -1,7 +1,8 @@
 """What holds a GPU or another device back.
 
 Finds: `fallback` reports layers that ran on the CPU instead. `host_copies` reports copying inputs
-and outputs, from 5% of a call. `launch_bound` reports a device that is idle for 30% of a call.
+and outputs, if they take at least 5% of a call. `launch_bound` reports a device that is idle for
+30% of a call.
 Why it is slow: The device waits while the host computes, copies or launches kernels.
 Example: A small model at batch 1 on CUDA, or one with an operator that the provider lacks.
 """

@@ -1,6 +1,7 @@
 """An Einsum that computes a plain MatMul.
 
-Finds: Einsum with two inputs and no diagonal or sum over one input, from 5% of a call.
+Finds: Einsum with two inputs and no diagonal or sum over one input. Reported when the affected time
+is at least 5% of a call.
 Why it is slow: The runtime transposes and repacks the inputs in every call.
 Example: A projection that is written as `torch.einsum("bsi,oi->bso", x, weight)`.
 """

@@ -1,8 +1,8 @@
 """A program's time in its own Python functions and in imports.
 
 Finds: `python_function` reports the three slowest functions outside the runtime, with their slowest
-lines. `imports` reports imports other than numpy and the runtime. Each is reported from 5% of the
-program.
+lines. `imports` reports imports other than numpy and the runtime. Each is reported if it takes at
+least 5% of the program.
 Why it is slow: A faster model does not shorten this time.
 Example: A script that imports torch to resize images, or runs non-maximum suppression in a loop.
 """

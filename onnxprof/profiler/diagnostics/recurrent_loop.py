@@ -1,6 +1,7 @@
 """A recurrent layer that was exported as many small nodes.
 
-Finds: An LSTM, GRU or RNN cell in a Loop, or unrolled 16 times or more, from 5% of a call.
+Finds: An LSTM, GRU or RNN cell in a Loop, or unrolled 16 times or more. Reported when the affected
+time is at least 5% of a call.
 Why it is slow: Every step dispatches a dozen tiny kernels, where the fused operator needs one call.
 Example: A PyTorch model that calls `nn.LSTMCell` in a Python loop.
 """

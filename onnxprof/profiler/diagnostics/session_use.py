@@ -4,7 +4,7 @@ Finds: `rebuilt_session` reports a model that one process loads three times or m
 `provider_fell_back` a session that lacks the provider it asked for. `batch_of_one` reports calls
 that would gain 5% from batching, and `repeated_calls` inputs that come again. `changing_shapes`
 reports calls that new shapes slow down, and `competing_pools` sessions that are slower together
-than alone. Most are reported from 3% of the program.
+than alone. Most are reported if they affect at least 3% of the program.
 Why it is slow: The program pays many times for what it needs once, or its sessions share too few
 cores.
 Example: A `predict` function that creates an `InferenceSession` each time that it is called.

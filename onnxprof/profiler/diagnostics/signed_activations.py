@@ -1,6 +1,7 @@
 """Signed int8 activations that leave layers in float on x86.
 
-Finds: Quantized convolutions and MatMuls that ran in float, from 5% of a call.
+Finds: Quantized convolutions and MatMuls that ran in float. Reported when the affected time is at
+least 5% of a call.
 Why it is slow: The x86 integer kernels take unsigned activations. The runtime converts signed ones,
 but not where a tensor feeds two layers.
 Example: A ResNet that went through `quantize_static` with `activation_type=QInt8`.

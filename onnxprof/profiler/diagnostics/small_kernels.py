@@ -1,8 +1,9 @@
 """Many small kernels, and the loop or the repeated subgraph that they make up.
 
-Finds: `loop` reports a loop of 8 steps or more, and `copies` 16 or more copies of a subgraph, from
-25% of a call. `tiny_kernels` reports 50 or more other kernel calls of under 10 µs, from 10%.
-`merge_copies` reports 4 or more copies side by side, if batching them saves 3% in an experiment.
+Finds: `loop` reports a loop of 8 steps or more, and `copies` 16 or more copies of a subgraph, if
+either takes at least 25% of a call. `tiny_kernels` reports 50 or more other kernel calls of under
+10 µs, if they take at least 10%. `merge_copies` reports 4 or more copies side by side, if batching
+them saves 3% in an experiment.
 Why it is slow: Dispatching such a kernel costs about as much as its arithmetic.
 Example: A model that applies a small network to each of 30 frequency bands separately.
 """

@@ -1,6 +1,7 @@
 """An STFT layer, which a convolution computes faster.
 
-Finds: STFT of a real signal, with a constant window of up to 4,096 samples, from 5% of a call.
+Finds: STFT of a real signal, with a constant window of up to 4,096 samples. Reported when the
+affected time is at least 5% of a call.
 Why it is slow: It transforms one frame at a time, and is slowest at a length that is no power of
 two.
 Example: Whisper's log-mel front end, with frames of 400 samples.

@@ -1,6 +1,7 @@
 """Channel counts that miss the CPU's blocked layout.
 
-Finds: 2-D convolutions on x86 whose channel count is no multiple of 4, from 5% of a call.
+Finds: 2-D convolutions on x86 whose channel count is no multiple of 4. Reported when the affected
+time is at least 5% of a call.
 Why it is slow: The fast kernels work on blocks of 8 or 16 channels, and these layers miss them.
 Example: A pruned MobileNet with 57 channels in a layer.
 """

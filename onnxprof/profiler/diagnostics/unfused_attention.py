@@ -1,6 +1,7 @@
 """Attention that runs as separate kernels.
 
-Finds: A Softmax between two MatMuls of activations that was not fused, from 33% of a call.
+Finds: A Softmax between two MatMuls of activations that was not fused. Reported when the affected
+time is at least 33% of a call.
 Why it is slow: A score for every pair of positions is written to memory and read again.
 Example: A transformer encoder with hand-written attention, on 2,048 tokens.
 """

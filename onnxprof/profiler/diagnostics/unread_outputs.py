@@ -1,6 +1,7 @@
 """Outputs that a program never asks for.
 
-Finds: Layers that only feed outputs which a recorded program's calls leave out, from 3% of a call.
+Finds: Layers that only feed outputs which a recorded program's calls leave out. Reported when the
+affected time is at least 3% of a call.
 Why it is slow: The runtime computes every output of a model, whichever ones a call names.
 Example: A script that asks a segmentation model for `out`, and never for `aux`.
 """

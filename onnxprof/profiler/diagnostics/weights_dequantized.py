@@ -1,7 +1,7 @@
 """Integer weights that are turned back into floats in every call.
 
-Finds: `weights_dequantised` reports DequantizeLinear on the weights of float layers, from 2% of a
-call.
+Finds: `weights_dequantised` reports DequantizeLinear on the weights of float layers. Reported when
+the affected time is at least 2% of a call.
 Why it is slow: Every call converts the weights, and their layers cannot pack them ahead of time.
 Example: A model whose weights alone were quantized, to make its file smaller.
 """

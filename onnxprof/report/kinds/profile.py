@@ -123,7 +123,7 @@ VIEW, RESULT = ProfileView, Profile
 
 
 def _case_groups(tables: Tables) -> list[list[int]]:
-    """Group the indices of profiled cases, one group per table: by swept setting, else by model."""
+    """Group the cases that are shown side by side: those of one sweep, and the rest by model."""
     axes = swept_axes(tables)
     groups = series(tables.timed, axes[0]) if axes else []
     rest: dict[str, list[int]] = defaultdict(list)

@@ -216,7 +216,7 @@ class NodeClocks(ClockTimer):
         return np.array([self._by_kernel(us) for us in corrected_us])
 
     def _by_kernel(self, by_clock: Any) -> Any:
-        """Sum an array with a value per timestamp node into an array with a value per kernel."""
+        """Add up the intervals between timestamps into one time for each kernel."""
         return np.bincount(self._billed, by_clock, len(self._kernels) + 1)[:-1]
 
 
