@@ -1,1 +1,1 @@
-"""One module for each command. Each runs its measurements and returns them as a `Recording`."""
+"""Holds one module for each command, which measures and returns the results as a `Recording`."""

@@ -54,7 +54,10 @@ def compare(
     max_error: float | None = None,
     fail_above: float | None = None,
 ) -> Recording:
-    """Run `onnxprof compare`. A side is a model, the path of a saved result, or a recording."""
+    """Run `onnxprof compare` on `sides`: one or two models, or two earlier profiling results.
+
+    A result is given as its path or as a `Recording`.
+    """
     saved = list(map(_is_result, sides))
     if any(saved) and (saved != [True, True] or settings != Settings() or max_error is not None):
         raise InputError("Compare two models, or two saved results with no measuring options.")
@@ -110,7 +113,10 @@ def _compare_models(
 
 
 def _is_result(side: Any) -> bool:
-    """Tell whether a side is a saved result. A folder is one only if it has a profile in it."""
+    """Return whether an argument of `compare` is a profiling result, as opposed to a model.
+
+    A folder counts as a result only if it contains profile.json.
+    """
     if not isinstance(side, str | os.PathLike):
         return isinstance(side, Recording)
     path = Path(side)
@@ -123,7 +129,10 @@ def _same_model(a: Any, b: Any) -> bool:
 
 
 def _side_hosts(settings: Settings, one_model: bool, context: Context) -> tuple[Host, Host]:
-    """Return a `Host` to measure A on and one for B. With equal settings they share one."""
+    """Return the `Host` (runtime and settings) for each of the two compared models, A and B.
+
+    If their settings are equal, the same `Host` is returned twice.
+    """
     keys = (key.lower() for name in KEYED for key in getattr(settings, name))
     has_side_keys = any(key.startswith(SIDE_PREFIXES) for key in keys)
     options = SIDE_OPTIONS if one_model and not has_side_keys else ("python",)
@@ -152,9 +161,9 @@ def _side_settings(settings: Settings, side: int, differing: str | None) -> Sett
 
 
 def _own_options(side: Settings, both: Settings) -> Settings:
-    """Return the settings of A or B with only the provider options that apply to its provider.
+    """Return the settings `side` without the provider options meant for the other compared model.
 
-    The CPU provider gets none, and PyTorch gets only the device to run on.
+    The CPU provider keeps none, and PyTorch keeps only the device to run on.
     """
     if is_pytorch(side.provider[0]):
         device = pytorch_device(both.provider, side.provider_option)

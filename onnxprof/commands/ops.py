@@ -77,9 +77,9 @@ def ops(
 
 
 def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], host: Host) -> None:
-    """Check the results of a group of operators, and then time them.
+    """Check the outputs of the single-operator benchmarks in `together`, then time them.
 
-    `wholes` are the models that the operators were extracted from, and are timed with them.
+    `wholes` are plans for the full model that the operators came from, which is timed with them.
     """
     settings, context, everything = recording.settings, host.context, recording.measurements
     cases = [measurement for _, entry_cases in together for measurement in entry_cases]

@@ -62,7 +62,7 @@ def profile(
 
 
 def sweep_models(recording: ProfileRecording, host: Host) -> None:
-    """Measure the cases that the recording lacks. One unusable model does not stop the others."""
+    """Profile each model's cases that are not yet in `recording`, continuing if one model fails."""
     refusals = []
     for source in recording.sources:
         if completeness.is_missing(recording, source.name, host.name):

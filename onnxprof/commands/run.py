@@ -1,4 +1,4 @@
-"""The `run` command: records a program's sessions, and replays the inputs that it gave them."""
+"""The `run` command: records a program's ONNX Runtime calls, then profiles its models on them."""
 
 import tempfile
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def script_name(command: Sequence[str]) -> str:
 
 
 def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRecording:
-    """Replay the calls that `onnxprof.record()` has recorded into the folder."""
+    """Profile the models that an `onnxprof.record()` block ran, on the inputs saved in `folder`."""
     refuse_uses(settings, "A replay")
     for name in ("dim", "shape", "value", "inputs", "weights"):
         if getattr(settings, name):
@@ -80,7 +80,10 @@ def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRec
 def keep_record(
     run: Run, recording: RunRecording, context: Context, folder: Path, command: str, ending: Ending
 ) -> list[RecordedSession]:
-    """Load the data captured from a program into the recording and save it, delaying any Ctrl-C."""
+    """Copy the sessions and inputs that were captured in `folder` into `recording`, and save it.
+
+    A Ctrl-C takes effect only after the save.
+    """
     kept = context.scratch / KEPT_FOLDER
     with interrupts_put_off() as interrupted:
         recorded = read_recorded(folder, kept, context.progress, interrupted)

@@ -64,7 +64,10 @@ def tune_any(
     take: int | None,
     examples: Any = None,
 ) -> Recording:
-    """Tune a model or a program, or resume a search. `model` can be a recorded program's folder."""
+    """Tune a model or a program, or resume a saved search, depending on the arguments.
+
+    `model` may also be the result folder of `onnxprof run`, in which case its program is tuned.
+    """
     if isinstance(model, str | os.PathLike) and model and not resume:
         program = saved_program(Path(model))
     if program is not None or check is not None or rerun:
@@ -88,7 +91,10 @@ def tune(
     resume: Path | None = None,
     take: int | None = None,
 ) -> TuneRecording:
-    """Tune one model and add the winner's files to the run. `asked` is for `make_request`."""
+    """Tune one model, and add the tuned model and best.py to the result folder.
+
+    `asked` holds the tuning options, such as the goal, as keyword arguments for `make_request`.
+    """
     if take is not None and not resume:
         raise InputError("--take needs the search that made that trial. Give --resume FOLDER.")
     if resume:
@@ -176,7 +182,7 @@ def _showing_the_best(
 def _watching_the_start(
     recording: TuneRecording, context: Context, due: Deadline
 ) -> Iterator[None]:
-    """Warn the user from a timer thread if the baseline has not been measured by `due`."""
+    """While the block runs, warn the user if the untuned model is still not timed at `due`."""
     known = recording.next_group()
 
     def warn() -> None:
@@ -192,7 +198,7 @@ def _watching_the_start(
 
 
 def _originals(planner: Planner, source: Source) -> dict[str, export.Original]:
-    """Return the path and hashes of each original model, keyed by its function in best.py."""
+    """Return each untuned model's path and hashes, keyed by the best.py function that opens it."""
     models = {"session": planner.model}
     if planner.host.settings.generate:
         models |= generation_for(planner.model, planner.host.context.scratch).companions
@@ -210,7 +216,7 @@ def _hand_over(
     originals: Mapping[str, export.Original],
     fixed_threads: bool,
 ) -> None:
-    """Add the tuned model's files to the result, with a best.py that opens it as it was timed."""
+    """Add the tuned model to the result, and a best.py that opens it with the tuned settings."""
     for original in originals.values():
         if reason := original.why_outdated():
             raise InputError(f"{reason}, so there is no winner. Run onnxprof tune again.")

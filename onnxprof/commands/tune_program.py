@@ -102,10 +102,10 @@ def tune_program(
     check: str | None = None,
     rerun: bool = False,
 ) -> RunRecording:
-    """Tune the models of a command, of a recorded block, or of a saved recording.
+    """Tune the models that a program uses. `target` is its command line, or a recording of it.
 
-    A command is run once, unless `rerun`, a `check` or the user's answer allows more. If it fails
-    or is stopped, the result is that of `run`, without replays.
+    A command is run only once, unless `rerun` or `check` is given or the user agrees at a prompt.
+    If that run fails or is stopped, its recording is returned and nothing is tuned.
     """
     request, recording = _request(settings, asked), RunRecording(settings=settings)
     command = target if isinstance(target, Sequence) else ()
@@ -210,7 +210,7 @@ def _models(recording: RunRecording, request: TuneRequest, context: Context) -> 
 
 
 def _note_runs(run: Run, recording: ProgramTuneRecording, runner: Runner) -> None:
-    """Record how often the program ran, and note if its output was cut or --budget was exceeded."""
+    """Store the program's run count in `recording`, with notes on truncated output and overtime."""
     settings, validation = recording.settings, recording.validation
     overrun = -_deadline(run, settings).left_s / (settings.budget or DEFAULT_BUDGET_S)
     validation.runs, validation.ended_early = runner.runs, not runner.ended_unchanged
@@ -237,7 +237,10 @@ def _take_over(recording: RunRecording, earlier: RunRecording) -> None:
 def _first_run(
     run: Run, recording: RunRecording, runner: Runner, context: Context
 ) -> ProgramRun | None:
-    """Run and record the unchanged program, then run --check. None if it failed or was stopped."""
+    """Run the user's program with its original models, record it, then run the --check command.
+
+    Return None if the program failed or was stopped. A failed check raises `InputError`.
+    """
     if not shutil.which(runner.command[0]):
         raise InputError(
             f"Cannot start {oslex.quote(runner.command[0])}: it is no program. Give the whole "
@@ -283,7 +286,10 @@ def _start_reruns(
     first: ProgramRun,
     models: list[ProgramModel],
 ) -> ProgramValidator | None:
-    """Run the program a second time, and return a validator, or None if it is not repeatable."""
+    """Run the unchanged program a second time, and return a `ProgramValidator` for later runs.
+
+    Return None if the second run behaved differently from the first.
+    """
     program, validation, settings = recording.program, recording.validation, recording.settings
     forced = bool(models[0].recording.request.fixes)
     pinned = settings.threads or settings.session_option or forced

@@ -1,8 +1,8 @@
-"""Accepts or refuses a candidate's outputs, by the user's limits on error and accuracy loss.
+"""Decides whether a candidate model's outputs are within the limits on error and accuracy loss.
 
-A lossy candidate passes only if an upper confidence bound on its loss is within the limit. All
-candidates are validated on the same samples, so together they get a 5% chance of passing wrongly:
-each failed validation makes the next one stricter.
+A lossy candidate passes only if an upper confidence bound on its loss is within the limit. The
+chance that a search wrongly passes any candidate is held to 5% in total. As all candidates are
+validated on the same samples, each failed validation raises the confidence required of the next.
 """
 
 import math
@@ -32,7 +32,7 @@ ERROR_SPREAD = 2
 
 @dataclass(frozen=True)
 class VariationError:
-    """A candidate's output error on one variation of the samples, such as a shorter mask."""
+    """A candidate model's output error on altered inputs, such as with a shorter attention mask."""
 
     name: str
     error: float
@@ -43,7 +43,7 @@ class VariationError:
 
 @dataclass(frozen=True)
 class Quality:
-    """The measurements of a candidate's outputs. An error of None was not measured."""
+    """How far a candidate model's outputs are from the original's. None means not measured."""
 
     # With the layers of a mixed precision filled in.
     candidate: Candidate
@@ -130,7 +130,10 @@ def risk_after(failures: int) -> float:
 
 
 def decide(quality: Quality, request: TuneRequest, risk: float) -> Decision:
-    """Accept or refuse a candidate's outputs. `risk` is the allowed chance of a false pass."""
+    """Decide whether a candidate model's output error and accuracy loss are within the limits.
+
+    `risk` is the allowed probability of accepting a candidate that is really over a limit.
+    """
     could_pass = quality.lossy and not quality.chooses and not quality.too_few
     if reason := why_too_inexact(quality, request):
         return Decision(Outcome.OVER_LIMIT, reason, refuted=could_pass)
@@ -149,7 +152,7 @@ def decide(quality: Quality, request: TuneRequest, risk: float) -> Decision:
 
 
 def _why_unpromising(quality: Quality, request: TuneRequest) -> str:
-    """Say why a candidate's accuracy loss so far suggests that it would fail validation, or "".
+    """Say why a candidate model is likely to exceed --max-drop in validation, or return "".
 
     Such a candidate is not validated, because each failure makes later validations stricter.
     """
@@ -164,7 +167,10 @@ def _why_unpromising(quality: Quality, request: TuneRequest) -> str:
 
 
 def error_bound(error: float, call_errors: Sequence[float], risk: float) -> float:
-    """Return an upper confidence bound on the error, by Student's t on the squared errors."""
+    """Return an upper bound on a model's output error, at a confidence of 1 - `risk`.
+
+    It uses Student's t on the squares of `call_errors`, the errors of the single inference calls.
+    """
     squares = [call_error**2 for call_error in call_errors]
     if len(squares) < 2 or not any(squares):
         return error
@@ -212,7 +218,7 @@ def _what_would_prove(quality: Quality, limit: float) -> str:
 
 
 def _samples_sentence(quality: Quality, validating: int | None) -> str:
-    """Advise the user on how to get a validation set with `validating` samples in it."""
+    """Return advice for a user whose accuracy limit needs `validating` validation samples."""
     if validating is None or (total := samples_to_validate_on(validating)) > MAX_FILES:
         return "No practical number of samples would prove the limit"
     if quality.cut_short and validating <= quality.available:

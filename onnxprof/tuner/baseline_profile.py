@@ -42,7 +42,7 @@ class BaselineProfile:
         return sum(shares) if self._shares else UNKNOWN_SHARE
 
     def _wins(self, fix: Fix) -> list[Experiment]:
-        """Return the experiments in which `fix` gave a promising speed-up and beat the other fixes.
+        """Return the timing experiments in which `fix` sped up some layers more than other fixes.
 
         Exact fixes are compared only with exact ones, and lossy fixes only with lossy ones.
         """
@@ -51,11 +51,11 @@ class BaselineProfile:
         return [win for win in winners(rivals, is_promising) if win.key == fix.key]
 
     def won(self, fix: Fix) -> set[str]:
-        """Name the layers on which a fix did better in experiments than any other."""
+        """Return the names of the layers for which `fix` was the fastest fix that was timed."""
         return {name for win in self._wins(fix) for name in win.layers}
 
     def measured_gain(self, fix: Fix) -> float:
-        """Return the share of a call that a fix would save, according to its experiments."""
+        """Estimate the fraction of inference time that `fix` saves, from its timing experiments."""
         return sum(self.share(win.layers) * (1 - ratio_of(win).value) for win in self._wins(fix))
 
 

@@ -1,4 +1,4 @@
-"""Turns a candidate into a plan that can run, by applying its passes to copies of the model."""
+"""Builds the model and run settings of each candidate (a set of changes) that the tuner tries."""
 
 import math
 from dataclasses import dataclass, replace
@@ -114,9 +114,10 @@ class CandidateBuilder:
         return plan
 
     def plan(self, candidate: Candidate, pass_s: float | None = None) -> Plan:
-        """Apply a candidate's passes to the model, and return a plan for running the result.
+        """Apply a candidate's passes to the model, and return a `Plan` to benchmark the result.
 
-        The plan times only as many input samples as can run once in `pass_s` seconds.
+        `pass_s` limits the number of input samples: running each once takes about that many
+        seconds.
         """
         plan, model = self._plain_plan(candidate, pass_s), self._model(candidate)
         change = in_slot(candidate, "precision")
@@ -190,7 +191,7 @@ class CandidateBuilder:
         return self._match(candidate, self._model(applied_before(candidate, fix)), fix)
 
     def zeroes_padding(self, candidate: Candidate) -> Change | None:
-        """Return the change of a candidate that alters the outputs at padded positions, if any."""
+        """Return the change in `candidate` that makes outputs 0 at padding tokens, or None."""
         cutting = with_effect(candidate, Effect.EXACT_UNPADDED)
         return next((c for c in cutting if self.match((), FIXES[c.fix]).detail), None)
 
@@ -232,7 +233,7 @@ class CandidateBuilder:
 
     @cached_property
     def calls(self) -> list[dict[str, Any]]:
-        """The inputs of a few calls that represent all of the user's samples."""
+        """The input feeds of a few inference calls, chosen to represent the user's samples."""
         plan = self.baseline
         checks = self.planner.checker(plan).checks(plan.case.batch, False, "both", SURVEYED_CALLS)
         return [load_arrays(check.inputs) for check in checks]

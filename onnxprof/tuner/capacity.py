@@ -1,7 +1,8 @@
-"""Finds the most calls per second, arriving at random, that a model can serve within its limits.
+"""Finds the highest request rate that a model can serve within limits such as --max-p99.
 
-A queue simulation picks the number of concurrent callers and each request rate to try. A rate is
-reported only if it meets the limits with a safety margin in two runs, each in a new process.
+Requests arrive at random times. A queue simulation picks the number of concurrent callers and each
+rate to try. A rate is reported only if it meets the limits with a safety margin in two load tests,
+each in a new process.
 """
 
 import contextlib
@@ -45,7 +46,7 @@ def _under_load(plan: Plan, rate: float | None, workers: int | None = None) -> P
 
 
 def _callers(subject: ModelSubject, best: Candidate) -> list[Plan]:
-    """Return a plan of `best` for each pair of thread count and concurrent callers to try."""
+    """Return plans that run `best` with different numbers of threads and concurrent callers."""
     cores, settings = subject.builder.planner.host.machine.cores, subject.recording.settings
     case, plans = subject.builder.case(best), list[Plan]()
     on_device = provider_named(case.provider).asynchronous
@@ -59,10 +60,10 @@ def _callers(subject: ModelSubject, best: Candidate) -> list[Plan]:
 def capacity(
     subject: ModelSubject, best: Candidate, deadline: Deadline
 ) -> tuple[Case, Plan | None]:
-    """Find the most calls per second that `best` can serve within the user's limits.
+    """Find the most calls per second that the tuned model `best` can serve within the limits.
 
-    Return the baseline's case and the plan of `best`, both set to that request rate. The plan is
-    None if no rate met the limits.
+    Return the untuned model's `Case` and the tuned model's `Plan`, both set to that request rate.
+    The plan is None if no rate met the limits.
     """
     request, default = subject.request, subject.plan((), POLICY.pass_s)
 
@@ -111,7 +112,7 @@ def _has_room(served: Measurement, request: TuneRequest) -> bool:
 
 
 def _tried(serve: Serve, rate: float, request: TuneRequest) -> float:
-    """Run a few short load tests, from `rate` calls per second, and return the rate to confirm."""
+    """Estimate the highest sustainable calls per second by short load tests, starting at `rate`."""
     held, missed = 0.0, math.inf
     for _ in range(POLICY.most_rate_tries):
         served = serve(rate, POLICY.rate_try_share)
@@ -126,10 +127,10 @@ def _tried(serve: Serve, rate: float, request: TuneRequest) -> float:
 def held_rate(
     serve: Serve, first: float, request: TuneRequest, note: Callable[[str], None]
 ) -> float:
-    """Return the calls per second that safely met the limits in two long load tests in a row, or 0.
+    """Return a rate, in calls per second, that met the limits with a margin in two load tests.
 
-    Short tests choose the starting rate. After them it is only lowered, because raising it until a
-    test fails would favour lucky runs.
+    Return 0 if no rate passed twice in a row. The rate is estimated by short tests and then only
+    lowered, because raising it until a test fails would favour lucky runs.
     """
     assert request.max_p99_ms
     rate, runs = _tried(serve, first, request), 0

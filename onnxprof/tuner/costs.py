@@ -76,7 +76,10 @@ class StepCosts:
         return 1.2 * max(min(ENOUGH_CALLS * pass_s, TURN_MS / 1e3), SHORT_TURN_MS / 1e3, pass_s)
 
     def fix_s(self, fix: Fix, available_calls: int) -> float:
-        """Estimate the seconds to apply a pass, with calibration on up to `available_calls`."""
+        """Estimate the seconds to apply `fix` to the model, including any calibration.
+
+        `available_calls` is the most inference calls for which there is calibration data.
+        """
         if fix.key in self._fix_s:
             return self._fix_s[fix.key]
         model, calls = self._model, min(self.calibration_calls, available_calls)
@@ -96,6 +99,9 @@ class StepCosts:
 
 
 def _calls(share: float, in_budget: float) -> int:
-    """Return `share` of the `in_budget` calls that fit the time budget, within fixed bounds."""
+    """Return `share` times `in_budget` as a number of inference calls, from 1 to `MAX_CALLS`.
+
+    `in_budget` is the number of calls that would fill the whole time budget.
+    """
     least = min(LEAST_CALLS, LEAST_CALLS_SHARE * in_budget)
     return int(min(max(share * in_budget, least, 1), MAX_CALLS))

@@ -80,7 +80,7 @@ class ExactnessCheck:
         self._reports: dict[Path, ValidationReport] = {}
 
     def validate(self, candidate: Candidate, provider: str) -> ValidationReport:
-        """Compare a candidate's exact rewrites with the original, with both on one provider."""
+        """Check that a candidate's lossless passes keep the model's outputs, using `provider`."""
         exact = [change for rewrite, change in passes_of(candidate) if rewrite.effect.is_exact]
         settings = (change for change in candidate if change.slot in ("batch", "provider"))
         plan = self._builder.plan((*settings, *exact))
@@ -112,7 +112,7 @@ class ExactnessCheck:
         return ValidationReport("", [passed], [partly] if original.free_axes > MOST_AXES else [])
 
     def _test_inputs(self, plan: Plan, original: _OriginalRuns) -> list[_TestInput]:
-        """Return the test inputs, and have the original run any that it has not run yet."""
+        """Return inputs of unusual shapes and values, each with the original model's outputs."""
         accepted: list[_TestInput] = []
 
         def keep_if_accepted(variation: Variation) -> bool:
@@ -158,9 +158,9 @@ class ExactnessCheck:
     def _first_fault(
         self, tests: list[_TestInput], config: SessionConfig, original: SessionConfig, cut: bool
     ) -> str:
-        """Describe the first test input on which the rewritten and original models differ, or "".
+        """Describe the first test input on which the rewritten model differs from the original.
 
-        With `cut`, the outputs at padded positions are not compared.
+        Return "" if there is none. If `cut` is true, outputs at padding tokens are not compared.
         """
 
         def compared(outputs: Arrays, feed: Arrays) -> Arrays:

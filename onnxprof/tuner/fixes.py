@@ -125,7 +125,7 @@ def needs_screening(fix: Fix) -> bool:
 
 
 def fixes_of(candidate: Candidate) -> list[tuple[Fix, Change]]:
-    """Return a candidate's fixes with their changes, in the order in which they are applied."""
+    """Return (fix, its `Change` in `candidate`) for each fix, in the order they are applied."""
     fixes = [(FIXES[change.fix], change) for change in candidate if change.fix]
     return sorted(fixes, key=lambda pair: _ORDER[pair[0].key])
 

@@ -19,11 +19,12 @@ FAR_OVER = 1e6
 
 
 def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Estimate | None, str]:
-    """Return the time of `b` divided by that of `a`: per sample for throughput, or else per call.
+    """Return (time of `b` / time of `a`, the name of any fallback used to compute that ratio).
 
-    Also return the basis of the ratio: "" normally, but "processor time" or "disturbed calls" if
-    other programs left too few calls undisturbed. Those fallbacks need equal thread counts, because
-    a busy machine slows many threads more than few.
+    Times are per sample if the goal is throughput, and otherwise per call. The name is normally "".
+    If other programs disturbed too many calls, it can be "processor time" or "disturbed calls".
+    Both fallbacks need equal thread counts, because a busy machine slows many threads more than
+    few.
     """
     estimate, basis = statistics.ratio(a, b), ""
     if 1 < len({turn.restart for turn in b.turns}) < FEW_PROCESSES:

@@ -89,10 +89,10 @@ def _best_at(price: float, squares: Mapping[str, float], savings: Savings) -> se
 def to_exclude(
     errors: Mapping[str, float], savings: Savings, error_share: float
 ) -> tuple[str, ...]:
-    """Return the layers to leave in float so that only `error_share` of the error remains.
+    """Return the layers to leave in float, to cut quantization error to `error_share` of its total.
 
-    Those are the layers that are slower once quantized, and those that err most for the time they
-    save. Rounding errors are nearly independent, so it is their squares that add up.
+    They are the layers that are slower once quantized, and those that add the most error for the
+    time they save. The layers' errors are nearly independent, so their squares are summed.
     """
     squares = {layer: errors.get(layer, 0) ** 2 for layer in savings.saved}
     room = error_share**2 * math.fsum(squares.values())
@@ -123,9 +123,9 @@ def to_exclude(
 
 
 def next_error_share(miss: Trial, request: TuneRequest) -> float:
-    """Choose how much quantization error to keep after the trial `miss` lost too much accuracy.
+    """Choose the error target for the next mixed-precision model, after `miss` was too inaccurate.
 
-    The result is a share of the fully quantized model's error, or 0 if no retry would help.
+    The target is a fraction of the fully quantized model's error, or 0 if no retry would help.
     """
     factors = []
     if request.max_error is not None and (miss.output_error or 0) > request.max_error:

@@ -57,7 +57,10 @@ class Winner:
 def tune_model(
     recording: TuneRecording, planner: Planner, log: TrialLog, deadline: Deadline, budget_s: float
 ) -> Winner | None:
-    """Run a search and fill in the recording's result. Return None if nothing meets the limits."""
+    """Tune one model, store the result in `recording`, and return the fastest accepted version.
+
+    Return None if no version meets the user's limits.
+    """
     request = recording.request
     planner.ignores_padding = request.ignores_padding
     planner.unread_outputs = request.unread_outputs
@@ -86,7 +89,7 @@ def tune_model(
 
 
 def search_on(subject: ModelSubject, deadline: Deadline) -> Winner | None:
-    """Continue a finished search after a change was removed from its winner or a limit changed."""
+    """Resume tuning a model after an accepted change was removed or a limit was changed."""
     subject.recording.result = TuneResult(subject.recording.result.default)
     subject.log.add(Reopening())
     # What is left of the winner must show its own gain, however late it is.
@@ -185,9 +188,9 @@ def _profile_baseline(subject: ModelSubject, until: Deadline) -> None:
 
 
 def _offer_to_store(builder: CandidateBuilder, fix: Fix, with_steady: Measurement) -> None:
-    """Add a note that suggests a pass which stores a never-changing input in the model's file.
+    """Add a note that suggests `fix`, a pass that turns a never-changing input into a constant.
 
-    The pass only runs if --fix names it, because the input may be private.
+    The pass only runs if --fix names it, because it stores possibly private data in the model.
     """
     plan, profile = builder.baseline, builder.profile
     before, after = (
@@ -204,9 +207,9 @@ def _offer_to_store(builder: CandidateBuilder, fix: Fix, with_steady: Measuremen
 
 
 def _try_changes(subject: ModelSubject, until: Deadline, when: str) -> None:
-    """Withdraw earlier best candidates that now fail validation, then run new trials.
+    """Try changes to the model until `until`, after undoing earlier ones that now fail validation.
 
-    `when` starts the logged reason for a withdrawal, as in "when the search was resumed".
+    `when` is a phrase for the log entry of an undone change, such as "when the search was resumed".
     """
     builder, log, recording = subject.builder, subject.log, subject.recording
     while log.best and (reason := _why_invalid(subject, log.best)):
@@ -231,7 +234,7 @@ def _why_invalid(subject: ModelSubject, best: Candidate) -> str:
 
 
 def _take(subject: ModelSubject, number: int, deadline: Deadline) -> Winner | None:
-    """Build an earlier trial's candidate again, validate it, and time it against the baseline."""
+    """Make trial `number` (from --take) the result: rebuild its model, validate it and time it."""
     candidate = subject.log.trials[number - 1].candidate
     try:
         reason = why_unfit(subject.validate(candidate), subject.request)
@@ -300,7 +303,7 @@ def _write_result(
 
 
 def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], list[str]]:
-    """Return descriptions of the checks that the winner passed, and its validation warnings."""
+    """Return (checks passed, warnings) from the validation of the tuned model `best`, as text."""
     if not (report := subject.reports.get(output_changes(best))):
         return [], []
     request = subject.request

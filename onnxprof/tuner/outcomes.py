@@ -1,4 +1,4 @@
-"""Sums up a search's trials as one row for each change."""
+"""Summarizes a tuning run as one table row for each change that was tried, such as threads=4."""
 
 from msgspec.structs import replace
 
@@ -7,7 +7,10 @@ from onnxprof.results.tune import Outcome, Trial
 
 
 def outcomes(search: TuneRecording) -> list[Trial]:
-    """Return one trial per change: the one that added it to the winner, or else the latest."""
+    """Return one trial for each change that the tuner considered, for the results table.
+
+    It is the trial that put the change into the final model, or else the change's latest trial.
+    """
     trials, taken, winner = search.trials, search.request.taken, search.result.winner
     kept = [trial for trial in trials if trial.status is Outcome.KEPT]
     # A search that was interrupted has no winner yet.
@@ -33,7 +36,7 @@ def outcomes(search: TuneRecording) -> list[Trial]:
 
 
 def _overtaken(trial: Trial, later: list[Trial], search: TuneRecording) -> Trial:
-    """Return a once-successful trial, updated to say why the final winner lacks its change."""
+    """Return a copy of a winning `trial` that says why its change is not in the final model."""
     if rival := next((other for other in later if trial.change not in other.candidate), None):
         ratio, low, high = (x and 1 / x for x in (rival.ratio, rival.ratio_high, rival.ratio_low))
         trial = replace(trial, ratio=ratio, ratio_low=low, ratio_high=high)

@@ -65,7 +65,7 @@ class OutputInspector:
         return bool(moved and self._builder.request.allows_loss)
 
     def _validation_samples(self, candidate: Candidate) -> tuple[int, int]:
-        """Return the size of the validation set, and how much of it the budget has time for."""
+        """Return (number of validation samples, number of them that there is time to run)."""
         builder = self._builder
         available = self._count(_is_calibrated(candidate), "validate")
         baseline = builder.baseline.measurement
@@ -82,7 +82,7 @@ class OutputInspector:
         return (validated.samples if validated else self._validation_samples(candidate)[1]) < least
 
     def calls(self, candidate: Candidate, split: Split) -> int:
-        """Return the most inference calls to use in checking a candidate's outputs on `split`.
+        """Return the maximum number of inference calls for checking outputs on the data `split`.
 
         The number is fixed in advance, and does not depend on what those calls return.
         """
@@ -116,9 +116,10 @@ class OutputInspector:
         return agreed.error if agreed else float("inf")
 
     def _of_provider(self, candidate: Candidate) -> Agreement | None:
-        """Measure the output error that a candidate's provider causes on the unchanged model.
+        """Measure the output error from just running the original model on a candidate's provider.
 
-        Return None for the reference provider, or for one that is neither requested nor a default.
+        Return None if that provider computed the expected outputs, or if it is neither requested by
+        the user nor used by default.
         """
         host, name = self._builder.planner.host, self._builder.case(candidate).provider
         if name == self._reference or name not in host.providers:
@@ -130,7 +131,10 @@ class OutputInspector:
         return agreed
 
     def quality(self, candidate: Candidate, split: Split, change: Change | None = None) -> Quality:
-        """Measure a candidate's outputs on a set of samples, and the error that `change` adds."""
+        """Measure a candidate model's output error and accuracy loss on the data `split`.
+
+        If `change`, one of the candidate's changes, is given, also measure the error that it adds.
+        """
         if not self.needs_check(candidate):
             return Quality(candidate)
         judged, request = self.judged(candidate, split), self._builder.request

@@ -42,14 +42,17 @@ def points(search: TuneRecording) -> list[ParetoPoint]:
 
 
 def nearest_over_limit(search: TuneRecording) -> ParetoPoint | None:
-    """Return the most accurate candidate that beat the accepted ones in speed, but was refused."""
+    """Return the most accurate of the rejected models that are faster than every accepted one."""
     shown = pareto_front(search)
     kept = [point.speed for point in shown if point.trial.status is Outcome.KEPT]
     return next((point for point in shown if point.speed > max(kept, default=1)), None)
 
 
 def fastest_unproven(search: TuneRecording) -> ParetoPoint | None:
-    """Return the fastest candidate that beat the winner and only lacked validation samples."""
+    """Return the fastest model that was rejected because its accuracy could not be proven.
+
+    Return None if no such model is faster than the one that the tuner chose.
+    """
     timed = points(search)
     winner = [point.speed for point in timed if point.trial.candidate == search.result.winner]
     faster = (point for point in timed if point.speed > max(winner, default=1))

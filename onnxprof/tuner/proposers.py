@@ -1,6 +1,7 @@
-"""Proposes changes to the best candidate: settings, providers, batch sizes, passes and quantizers.
+"""Proposes what the tuner tries next: settings, providers, batch sizes, passes and quantizers.
 
-Each proposal has a guess at the share of a call that it saves, which only orders the trials.
+Each proposal has a rough estimate of the fraction of inference time that it saves. The estimate
+only sets the order in which proposals are tried.
 """
 
 import contextlib
@@ -47,7 +48,7 @@ def fix_change(fix: Fix) -> Change:
 
 
 class Proposers:
-    """Proposes changes to try: those that the user named and, without --fix, any that apply."""
+    """Proposes changes for the tuner to try: those in --fix, or by default all that apply."""
 
     def __init__(self, builder: CandidateBuilder) -> None:
         self._builder, self._log, self._request = builder, builder.log, builder.request
@@ -65,7 +66,10 @@ class Proposers:
         return () if name in self._request.inherited else getattr(self._settings, name)
 
     def _unless_known(self, change: Change, gain: float) -> Iterator[Proposal]:
-        """Propose `change`, unless the resulting configuration is, or once was, the best."""
+        """Propose adding `change` to the best configuration so far.
+
+        Nothing is proposed if the resulting configuration is, or once was, the best.
+        """
         candidate = with_changes(self._log.best, change)
         if self._builder.case(candidate) not in map(self._builder.case, self._log.bests):
             yield Proposal(change, candidate, gain)
@@ -145,7 +149,7 @@ class Proposers:
                 yield from self._unless_known(setting("batch", size, True), gain)
 
     def _fixes(self) -> Iterator[Proposal]:
-        """Propose each fix that keeps the precision, on the fastest provider where it applies."""
+        """Propose each fix, except precision changes, on the fastest provider it applies to."""
         for fix in FIXES.values():
             if not precision_of(fix) and not in_slot(self._log.best, fix.key):
                 first = BEFORE_ALL if isinstance(fix, Pass) and fix.key not in BEFORE_ALL else ()
@@ -154,7 +158,11 @@ class Proposers:
                 yield from itertools.islice(filter(None, proposals), 1)
 
     def _is_open(self, fix: Fix) -> bool:
-        """Return whether a fix may be tried: it changes something, and no option the user gave."""
+        """Return whether `fix` may be tried, given the session options that are already set.
+
+        A pass always may. A session setting must change a value, and not one that the user gave
+        onnxprof.
+        """
         if isinstance(fix, Pass):
             return True
         given, inherited = self._settings.session_option, self._request.inherited
@@ -163,7 +171,10 @@ class Proposers:
         return fix.key not in DEFAULTS
 
     def _of_fix(self, fix: Fix, base: Candidate, first: tuple[str, ...]) -> Proposal | None:
-        """Propose a fix on top of `base` and the passes in `first`, unless it does not apply."""
+        """Return a proposal to add `fix` to the candidate `base`, or None if it does not apply.
+
+        `first` names passes to apply before `fix`.
+        """
         builder, request, change = self._builder, self._request, fix_change(fix)
         named = fix.key in request.fixes
         if (request.fixes and not named) or not self._is_open(fix):
@@ -235,7 +246,10 @@ class Proposers:
         return gain * (POLICY.last_discount if self._lacks_samples() else 1)
 
     def _lacks_samples(self) -> bool:
-        """Return whether a quantizer's trial showed that there are too few samples to validate."""
+        """Return whether the user gave too few samples to prove --max-drop for a quantized model.
+
+        It is False until a quantized model has been tried.
+        """
         limit = self._request.max_drop
         tried = [t for t in self._log.trials if t.score and t.change.slot == "precision"]
         if limit is None or not tried or self._settings.has_own_metric:
@@ -245,7 +259,7 @@ class Proposers:
         return unproven or given < least_samples(limit, POLICY.first_risk)
 
     def _whole_or_mixed(self, fix: Fix, whole: Proposal, kept: Change | None) -> Iterator[Proposal]:
-        """Propose a quantizer for all its layers first, and later with some left in float."""
+        """Propose quantizing all layers with `fix` or, after that was tried, only some of them."""
         gain, refusal = self._quantizing_gain(fix, whole.layers), whole.refusal
         refused = {trial.change: trial for trial in self._log.trials if trial.status in REFUSED}
         misses = [trial for change, trial in refused.items() if change.fix == fix.key]

@@ -33,7 +33,10 @@ def seconds_for(providers: Sequence[str]) -> float:
 def time_against_pytorch(
     recording: TuneRecording, best: Plan, providers: Sequence[str], deadline: Deadline
 ) -> None:
-    """Time PyTorch beside the winner, with the winner's inputs and the baseline's threads."""
+    """Benchmark the tuned model `best` against PyTorch, and store the times in `recording`.
+
+    PyTorch gets the same inputs as `best`, and the thread count of the untuned model.
+    """
     context, default = best.host.context, recording.measurements[recording.result.default or 0].case
     case = structs.replace(best.case, workers=None, rate=None)
     plain = structs.replace(default, batch=case.batch, workers=None, rate=None)

@@ -25,7 +25,10 @@ def make_request(
     skip_layers: Any = None,
     **limits: Any,
 ) -> TuneRequest:
-    """Check the user's options and return the request. `limits` are fields of `TuneRequest`."""
+    """Validate the user's tuning options, and return them as a `TuneRequest`.
+
+    `limits` are further fields of `TuneRequest`, such as `max_error`.
+    """
     require_runtime("Besides any runtime that it measures, tune")
     (chosen,) = pick("--goal", goal, GOALS)
     request = TuneRequest(cast(Any, chosen), max_drop=settings.max_drop, **limits)

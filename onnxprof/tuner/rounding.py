@@ -73,7 +73,7 @@ def _errors(actual: Arrays, expected: Arrays, typical: dict[str, float]) -> dict
 
 
 def _error(actual: Any, expected: Any, negligible: float) -> float:
-    """Return the relative error, without the places where the original has no finite value."""
+    """Return the relative error of `actual`, ignoring elements where `expected` is NaN or inf."""
     # After a Loop of no steps, the runtime gives 0 for the sizes that it never saw.
     sizes = zip(actual.shape, expected.shape, strict=False)
     if actual.shape[:1] == expected.shape[:1] == (0,) and all(b in (0, a) for a, b in sizes):

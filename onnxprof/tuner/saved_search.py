@@ -1,4 +1,4 @@
-"""Opens a saved search so that it can go on."""
+"""Loads a saved tuning run for --resume."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

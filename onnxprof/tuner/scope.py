@@ -1,4 +1,7 @@
-"""Decides which layers a search may change: those that the user allows and the samples run."""
+"""Decides which layers the tuner may change.
+
+A layer is left alone if --only-layers or --skip-layers excludes it, or if no input sample tests it.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass

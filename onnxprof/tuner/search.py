@@ -1,4 +1,4 @@
-"""The search loop, which runs the most promising trials that fit and then confirms the winner."""
+"""The tuner's main loop: tries the most promising changes that time allows, and picks the best."""
 
 import contextlib
 from collections.abc import Sequence
@@ -64,9 +64,9 @@ def explore(
 
 
 def _next(options: list[Option], left_s: float) -> Option:
-    """Pick the trial with the highest expected speed-up per second of search time.
+    """Pick the (gain, seconds, proposal) in `options` with the most expected gain per second.
 
-    Only trials that leave enough time for the one with the largest expected speed-up are eligible.
+    An option is skipped if it would leave too little of `left_s` for the one with the largest gain.
     """
     largest = max(options, key=lambda option: option[0])
     fitting = (option for option in options if option is largest or option[1] + largest[1] < left_s)
@@ -74,7 +74,7 @@ def _next(options: list[Option], left_s: float) -> Option:
 
 
 def _cost_s(subject: ModelSubject, proposal: Proposal) -> float:
-    """Estimate a trial's seconds. If it timed out before, assume at least twice that attempt's."""
+    """Estimate the seconds to try `proposal`: at least twice as long as any try that timed out."""
     stopped = (trial for trial in subject.log.attempts(proposal) if trial.out_of_time)
     return max(subject.cost_s(proposal), *(2 * (trial.seconds or 0) for trial in stopped), 1e-3)
 
@@ -151,7 +151,7 @@ def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Tri
 
 
 def _withheld(proposal: Proposal, timed: Trial) -> Trial:
-    """Mark a trial as refused if its candidate was benchmarked for information only."""
+    """Return the trial `timed`, marked as rejected if `proposal` may be timed but never kept."""
     if timed.status is Outcome.FAILED:
         return timed
     if proposal.unsafe:
@@ -163,9 +163,10 @@ def _withheld(proposal: Proposal, timed: Trial) -> Trial:
 
 
 def conclude(subject: ModelSubject, deadline: Deadline) -> Conclusion:
-    """Choose the winner by timing the best candidate against the baseline in new workers.
+    """Choose the tuner's final result by timing the best candidate against the untuned model again.
 
-    If it then breaks a limit, the previous best is tried. Every kept candidate has been validated.
+    This uses new processes. If the candidate now breaks a limit, the previous best is tried.
+    Outputs are not checked here, since every accepted candidate has already been validated.
     """
     log, request = subject.log, subject.request
     for best in dict.fromkeys(log.bests):

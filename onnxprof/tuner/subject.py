@@ -39,10 +39,10 @@ TEST_PART = 5
 
 
 class ModelSubject:
-    """The model that is being tuned, with one method for each step of a trial.
+    """The model that is being tuned, with methods to build, check and time its candidate versions.
 
-    A wait in any method raises `OutOfTime` at the deadline in force. A candidate that cannot be
-    built raises `WorkerError` or `InputError`.
+    Any method raises `OutOfTime` if the active `Deadline` passes while it waits for a worker. A
+    candidate that cannot be built raises `WorkerError` or `InputError`.
     """
 
     def __init__(self, builder: CandidateBuilder, held: HeldWorker) -> None:
@@ -161,9 +161,10 @@ class ModelSubject:
     def benchmark(
         self, best: Candidate, candidate: Candidate, effort: int, fresh: bool
     ) -> tuple[Measurement, Measurement]:
-        """Time the best and a candidate, interleaved, until the result is clear or time is up.
+        """Time `best` and `candidate`, interleaved, until the result is clear or time is up.
 
-        `effort` multiplies the time allowed. With `fresh`, the best gets a new worker too.
+        `effort` multiplies the time allowed. `candidate` always runs in a new process, and `best`
+        does if `fresh` is true.
         """
         if fresh:
             self._held.close()
@@ -232,7 +233,11 @@ class ModelSubject:
         return measured[0], measured[-1]
 
     def test(self, winner: Candidate) -> Judged | None:
-        """Score the winner on the test set. Return None if it is exact or the set is empty."""
+        """Measure the output error and accuracy loss of the tuned model on the held-out test set.
+
+        Return None if the user allows no loss or chose the model with --take, if the outputs cannot
+        differ from the original's, or if the test set is empty.
+        """
         # The validation set did not choose a candidate that the user took, so that reports on it.
         needs_test = self.request.allows_loss and not self.request.taken
         if not (needs_test and self.inspector.needs_check(winner)):

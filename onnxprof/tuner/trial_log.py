@@ -55,7 +55,7 @@ Proposer = Callable[[], Iterable[Proposal]]
 
 
 def _large_changes(candidate: Candidate, beside: Change) -> set[str]:
-    """Name a candidate's major changes, such as quantization, apart from the change `beside`."""
+    """Return the names of a candidate's major changes, such as quantization, except `beside`."""
     return {other.name for other in without(candidate, beside.slot) if other.alters_picture}
 
 
@@ -77,7 +77,7 @@ class TrialLog:
 
     @property
     def bests(self) -> list[Candidate]:
-        """Every candidate that has been the best, from the present one back to the baseline."""
+        """Each candidate that was at some point the best so far, newest first. The last is `()`."""
         return [*(trial.candidate for trial in reversed(self.kept)), ()]
 
     @property
@@ -86,7 +86,7 @@ class TrialLog:
 
     @property
     def leaders(self) -> list[Candidate]:
-        """The best candidate of each provider that was ever the fastest, the current best first."""
+        """The latest best candidate for each provider that has had one, the overall best first."""
         by_provider: dict[Change | None, Candidate] = {}
         for best in self.bests:
             by_provider.setdefault(in_slot(best, "provider"), best)
@@ -100,7 +100,8 @@ class TrialLog:
     def risk(self, candidate: Candidate) -> float:
         """Return the allowed probability that validation wrongly accepts this candidate.
 
-        It shrinks with each validation that failed before the candidate's outputs were accepted.
+        It shrinks with each earlier candidate that failed validation. Failures after this
+        candidate's outputs were accepted do not count.
         """
         failures, changes = 0, output_changes(candidate)
         for trial in self.trials:
@@ -132,15 +133,18 @@ class TrialLog:
         ]
 
     def attempts(self, proposal: Proposal) -> list[Trial]:
-        """Return the earlier trials of a proposal's change with the same other major changes."""
+        """Return the earlier trials of `proposal.change` that were made under the same conditions.
+
+        That means with the same provider and the same major changes, such as quantization.
+        """
         change, others = proposal.change, _large_changes(proposal.candidate, proposal.change)
         trials = self.trials_of(change, proposal.candidate)
         return [trial for trial in trials if _large_changes(trial.candidate, change) == others]
 
     def expected_gain(self, proposal: Proposal, repeats: bool) -> float:
-        """Return the share of time that a proposal should save, lowered if it was tried before.
+        """Estimate the fraction of inference time that `proposal` saves, given its earlier trials.
 
-        A result of 0 means that it is not worth trying again.
+        Return 0 if it is not worth trying again. If `repeats` is false, no change is tried twice.
         """
         gain, earlier = proposal.gain, self.trials_of(proposal.change, proposal.candidate)
         if proposal.only_timed:

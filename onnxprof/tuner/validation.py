@@ -62,7 +62,7 @@ def _why_invalid(path: Path) -> str:
 
 
 def _unmasked(outputs: dict[str, Any], mask: tuple[int, ...]) -> dict[str, Any]:
-    """Return the outputs without the positions that were masked out by shortening the mask.
+    """Return `outputs` without the token positions that a shortened attention mask hides.
 
     `mask` is the shape of the attention mask, or () if none was shortened.
     """
@@ -74,7 +74,7 @@ def _unmasked(outputs: dict[str, Any], mask: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _noise(usual: _VariedCalls, varied: _VariedCalls) -> float:
-    """Return the factor by which rounding error is expected to grow from `usual` to `varied`.
+    """Return how many times larger the output error is expected to be on `varied` than on `usual`.
 
     Smaller inputs give larger errors, because the outputs average over fewer elements.
     """
@@ -91,7 +91,7 @@ class Validator:
         self._variations: dict[Path, _Variations] = {}
 
     def files(self, plan: Plan) -> list[Path]:
-        """Return the result's files, the .onnx file last, or [] if the user's own file will do."""
+        """Return the model files to give the user, the .onnx file last, or [] if theirs will do."""
         model, is_temporary = plan.runs, self._original.source.is_relative_to(self._folder.parent)
         if model is self._original and model.loads_as_given and not is_temporary:
             return []

@@ -21,7 +21,10 @@ class TrialOutcome:
 
 
 def overrules_fix(ratio: Estimate | None, rounds: int) -> bool:
-    """Return whether a change that --fix names was slower by more than chance explains."""
+    """Return whether a change is so clearly slower that it is rejected although --fix names it.
+
+    `ratio` is the time with the change divided by the time without, measured over `rounds` rounds.
+    """
     is_slower = ratio is not None and verdict(ratio) == "slower" and ratio.value >= POLICY.luck
     return rounds >= POLICY.least_rounds and is_slower
 
@@ -36,10 +39,11 @@ def loads_sooner(before: Measurement, after: Measurement, ratio: Estimate | None
 def judge_trial(
     best: Measurement, candidate: Measurement, request: TuneRequest, for_load: bool, forced: bool
 ) -> TrialOutcome:
-    """Decide whether a candidate replaces the best so far, by its speed and the user's limits.
+    """Decide whether `candidate` replaces `best`, by its speed and the user's limits.
 
-    If the best breaks a limit, coming nearer to it is enough. With `for_load`, so is loading
-    faster. With `forced`, the candidate wins unless it is clearly slower.
+    It normally has to be faster and within the limits. It also wins if `best` breaks a limit and it
+    comes nearer to meeting it, if `for_load` is true and it loads faster, or if `forced` is true
+    and it is not clearly slower.
     """
     if not candidate.may_run or not best.may_run:
         reason = candidate.reason or f"the best so far failed: {best.reason}"

@@ -63,7 +63,7 @@ def _trimmed_batch(rows: Sequence[Arrays], mask: str) -> Arrays:
 
 
 def _grows(tokens: Sequence[Any]) -> bool:
-    """Return whether most of these token arrays are a prefix of another, as in text generation."""
+    """Return whether most sequences in `tokens` are a prefix of another, as in text generation."""
     if not all(isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.ndim for x in tokens):
         return False
     # Masks and positions are starts of each other in any program.
@@ -96,9 +96,10 @@ class CallExperiments:
     def _regrouped(
         self, calls: list[Arrays], others: list[Arrays], same: bool = True, **fields: Any
     ) -> Experiment | None:
-        """Time `calls` against `others`, which hold the same data batched or trimmed differently.
+        """Time the model on the feeds in `calls`, and on the same data rearranged as `others`.
 
-        With `same`, the two must also give the same outputs.
+        An example is the same samples in smaller batches. If `same` is true, the outputs must
+        match.
         """
         a, b, limit = self._side(calls), self._side(others), self._limit if same else None
         return self._timer.run(a, b, limit, calls=len(calls), **fields)

@@ -39,7 +39,7 @@ _Variant = tuple[Side, str, str, str]
 
 @dataclass(frozen=True)
 class Suspects:
-    """A group of similar costly kernels, of which a few are extracted and experimented on."""
+    """A group of similar slow kernels, a few of which are copied into a small model for timing."""
 
     op: str
     # The main layer of each kernel in the group, and of those among them that are extracted.
@@ -95,7 +95,10 @@ class _Experimenter:
     def _fixed(
         self, match: Cause, model: onnx.ModelProto, side: Side, **fields: Any
     ) -> Experiment | None:
-        """Apply a matched pass to a copy of `model`, and time that against the original, `side`."""
+        """Apply the pass that `match` names to a copy of `model`, and time it against `model`.
+
+        `side` holds the session config and the inputs for running the unchanged `model`.
+        """
         rewrite, names = PASSES[match.key], set(match.layers)
         call, sure_types = str(side.inputs[0]), dict(self._context.sure_types)
         editor = Editor(deepcopy(model), replace(self._context, call=call, sure_types=sure_types))
@@ -144,7 +147,7 @@ class _Experimenter:
     def _variants(self, subgraph: Subgraph, side: Side, op: str) -> Iterator[_Variant]:
         """Yield variants of a subgraph to time: with random data, padded sizes, or one thread.
 
-        Each comes with the key and the descriptions under which its experiment is reported.
+        Each comes with the `key`, `change` and `detail` fields for its `Experiment`.
         """
         for kind, arrays in (("weight", subgraph.weights()), ("input", subgraph.feed)):
             if values := fresh(arrays):

@@ -53,7 +53,7 @@ GRACE_S = 0.2
 
 
 def steady_inputs(calls: Sequence[Arrays]) -> list[str]:
-    """Name the inputs that are the same in every call, provided that another one varies."""
+    """Return the names of the inputs that have the same value in every call, or [] if all do."""
     steady = [
         name
         for name, first in calls[0].items()
@@ -116,9 +116,9 @@ def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) 
 
 
 def with_layer_experiments(plan: Plan, seconds: float) -> Measurement:
-    """Time passes on extracted layers, to find the layers that each one makes faster.
+    """Time slow layers with and without each pass, and return the measurement with the results.
 
-    This covers the passes that a search applies only where they were measured to help.
+    This covers only the passes that the tuner restricts to layers where they were measured to help.
     """
     if not can_experiment(plan):
         return plan.measurement

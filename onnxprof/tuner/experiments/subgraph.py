@@ -106,7 +106,7 @@ def _rounded(size: int) -> int:
 
 
 def rounder(subgraph: Subgraph) -> tuple[Subgraph, Mapping[int, int]]:
-    """Pad a subgraph's dimensions up to a multiple of 16 or a power of two, such as 250 to 256.
+    """Round a subgraph's tensor dimensions up to a multiple of 16 or a power of 2, as 250 to 256.
 
     Return the padded subgraph, which may fail to run, and a map from old sizes to new ones.
     """

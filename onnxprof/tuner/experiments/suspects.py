@@ -44,7 +44,7 @@ def _kind(graph: Graph, node: Node, row: Any, rank: int) -> Hashable:
 
 
 def _between(graph: Graph, region: set[Node]) -> set[Node]:
-    """Return the elementwise layers that lead from one layer of a region to another."""
+    """Return the elementwise nodes outside `region` that lie on a path between two nodes in it."""
     after, between = set(region), set[Node]()
     elementwise = [node for node in graph.nodes if node.op in ELEMENTWISE and node not in region]
     for node in elementwise:
@@ -57,7 +57,7 @@ def _between(graph: Graph, region: set[Node]) -> set[Node]:
 
 
 def _screened(context: ModelContext, in_search: bool) -> Iterator[tuple[str, Screening, set[Node]]]:
-    """Yield each pass that is first timed on extracted layers, with the layers that it matches."""
+    """Yield (name, `Screening`, matched nodes) for each pass that is timed on small subgraphs."""
     # A search reports a failed matcher in the row of that pass, and goes on without it.
     ignored = (MatcherError,) if in_search else ()
     for key, rewrite in PASSES.items():
@@ -113,9 +113,9 @@ def _in_order(graph: Graph, region: set[Node]) -> list[str]:
 def _of_kind(
     graph: Graph, nodes: dict[str, Node], rows: list[Any], matched: dict[str, set[Node]]
 ) -> Iterator[tuple[float, Suspects]]:
-    """Yield the wasted ms and the group of the similar kernels in `rows`, if worth an experiment.
+    """Yield (wasted ms, `Suspects`) for the similar kernels in `rows`, if they may be improvable.
 
-    They are worth one if all run well under the hardware's peak, or if a pass may speed them up.
+    That is so if all run well under the hardware's peak speed, or if a pass may speed them up.
     """
     extracted = _around_the_worst(rows)
     layers, main = [row.layers[0] for row in rows], [row.layers[0] for row in extracted]
@@ -133,9 +133,10 @@ def _of_kind(
 def _of_regions(
     graph: Graph, key: str, regions: list[list[Node]], row_of: dict[str, Any], least_ms: float
 ) -> Iterator[tuple[float, Suspects]]:
-    """Yield the total ms and the group of the subgraphs that the pass `key` would replace.
+    """Yield (total ms, `Suspects`) for the subgraphs that the pass `key` would replace.
 
     Each of `regions` lists the nodes of one subgraph, ending with the node that the pass matched.
+    Nothing is yielded if they take less than `least_ms` in total.
     """
 
     def rows_of(*parts: list[Node]) -> list[Any]:
@@ -166,7 +167,10 @@ def _lost_ms(row: Any) -> float:
 
 
 def _around_the_worst(rows: list[Any]) -> list[Any]:
-    """Return the slowest kernel and its neighbours, as a rewrite can save work between them."""
+    """Return the slowest kernel in `rows`, and the kernels nearest to it in the list.
+
+    The neighbours are included because a rewrite can also remove work between adjacent kernels.
+    """
     worst = max(range(len(rows)), key=lambda at: rows[at].time_ms)
     nearest = [rows[at] for at in sorted(range(len(rows)), key=lambda at: abs(at - worst))]
     return nearest[: _count_to_extract(len(rows), lambda count: nearest[:count])]

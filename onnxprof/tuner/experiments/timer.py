@@ -46,7 +46,8 @@ class ExperimentTimer:
     ) -> Experiment | None:
         """Time `b` against `a`. Return None if either fails, the outputs differ, or time runs out.
 
-        `limit` is the output error allowed. With `cut`, the outputs of `b` may lack the padding.
+        `limit` is the largest output error allowed, or None to skip the comparison. If `cut` is
+        true, the outputs of `b` may omit the positions of padding tokens.
         """
         if self.deadline.left_s <= 0:
             return None
@@ -82,7 +83,7 @@ class ExperimentTimer:
 
 
 def described(rewrite: Pass, detail: str) -> dict[str, Any]:
-    """Return the fields of an `Experiment` that describe a pass."""
+    """Return the keyword arguments that label an `Experiment` as a test of the pass `rewrite`."""
     assert rewrite.screening
     change, effect = rewrite.screening.change, "exact" if rewrite.effect.is_exact else "lossy"
     return {"key": rewrite.key, "change": change, "effect": effect, "detail": detail}

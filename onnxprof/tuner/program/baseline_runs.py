@@ -53,7 +53,10 @@ class UnchangedRuns:
         return self._destroyed(run)
 
     def _destroyed(self, run: ProgramRun) -> list[Path]:
-        """Record what `run` wrote, and return the files it deleted that no earlier run wrote."""
+        """Return the user's files that `run` deleted, which are those that no earlier run wrote.
+
+        Also remember the files that `run` wrote, since later runs may delete those.
+        """
         made = {folder for path in self._written for folder in (path, *path.parents)}
         self._written |= set(run.effects.written)
         return [path for path in run.effects.removed if path not in made]

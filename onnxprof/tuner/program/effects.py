@@ -39,7 +39,7 @@ class Effects:
     refused: Sequence[Path] = ()
 
     def lines(self) -> list[str]:
-        """Describe the effects for the user, with one line for each kind."""
+        """Describe a program's side effects, one line per kind, such as "wrote 1 file: a.csv"."""
         kinds: list[tuple[str, str, Iterable[Path | str]]] = [
             ("wrote", "file", [path for path in self.written if path not in self.databases]),
             ("removed or moved", "file", self.removed),

@@ -41,7 +41,7 @@ g (uint8[32, 32] a, int8[32, 32] b) => (int32[32, 32] y) { y = MatMulInteger(a, 
 
 @dataclass(frozen=True)
 class Original:
-    """The hashes and names by which best.py recognizes a model, taken before the search."""
+    """The hashes and input and output names by which best.py recognizes an untuned model."""
 
     name: str
     # Empty if the model came from bytes or from a temporary file.
@@ -194,7 +194,7 @@ def _tuning_function(name: str, winner: Swap, write: Writer) -> str:
 
 
 def _provider_record(winner: Swap) -> dict[str, Any]:
-    """Describe the winner's provider for `swap_providers.ordered_providers`."""
+    """Return a tuned model's execution provider as the dict that `ordered_providers` takes."""
     provider, options = winner.after.provider, winner.after.provider_options
     fallbacks = [provider.fallback] if provider.fallback else []
     replaced = [winner.before.provider.full_name, *fallbacks]
@@ -217,10 +217,11 @@ def best_module(
 ) -> str:
     """Return the source of best.py, which makes a program open the tuned models in `swaps`.
 
-    The source starts with `heading`. `left_alone` has the hashes of the program's models, about
-    which best.py must not warn. `folder` holds the tuned files, laid out as they will be beside
-    best.py. If it is None, the source is for a validation run, and contains real secrets and paths.
-    `checks` has the arguments of `swap_checks.checked` for each function in the heading.
+    `heading` is the text that the file starts with.
+    `left_alone` lists model hashes that must not trigger the warning that a model has changed.
+    `folder` holds the tuned files, laid out as they will be beside best.py. If it is None, the
+    source is only for onnxprof's own test runs, and contains real secrets and paths.
+    `checks` maps each function in `heading` to its arguments for `swap_checks.checked`.
     """
     write: Writer = literals.in_best_py if folder else literals.exact
     functions, entries = [], []

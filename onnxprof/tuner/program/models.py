@@ -57,7 +57,7 @@ def is_lossy(change: Change) -> bool:
 
 
 class ProgramModel:
-    """One model of a recorded program, with its search and the winner of that search."""
+    """One model that a recorded program uses, with its tuning history and its tuned version."""
 
     def __init__(
         self, recorded: RunRecording, index: int, request: TuneRequest, context: Context
@@ -184,7 +184,11 @@ class ProgramModel:
             )
 
     def _weigh(self) -> None:
-        """Discard the tuned model if it loads too slowly, or lossy changes that gain little."""
+        """Undo tuning that is not worth its cost.
+
+        The tuned model is discarded if its extra load time exceeds what its calls save. Its lossy
+        changes are removed if its speed-up is small.
+        """
         if not self._winner or not self.changes or self._request.fixes or self._request.taken:
             return
         before, after = map(self._winner.subject.latest, ((), self.changes))
@@ -197,7 +201,7 @@ class ProgramModel:
             self.keep_exact_only("it gains too little to risk the answers", Outcome.NO_GAIN)
 
     def drop(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
-        """Give up the winner, so that the program keeps the original model and its settings."""
+        """Discard the tuned model, so that the program keeps its original model and settings."""
         for change in self.changes:
             self._log.add(Removal(change, status, reason))
         self.recording.conclude(best=self.recording.result.default, winner=())
@@ -238,7 +242,10 @@ class ProgramModel:
         return replace(swap, fixed_threads=self._fixed_threads)
 
     def suspects(self) -> list[tuple[float, Change]]:
-        """Score each tuning change by how likely it is to alter the program's results."""
+        """Return (score, change) for each change that tuning made to this model.
+
+        The higher the score, the more likely the change is to alter the program's results.
+        """
         added = {trial.change: trial.added_error or 0 for trial in self._log.kept}
         moving, padding = output_changes(self.changes), None
         # Altering the padded outputs is suspect, unless the user asked for it.
@@ -257,7 +264,7 @@ class ProgramModel:
     def go_without(
         self, change: Change, reason: str, deadline: Deadline, status: Outcome = Outcome.OVER_LIMIT
     ) -> None:
-        """Remove a change from the winner, and resume the search until the deadline."""
+        """Remove `change` from the tuned model, and resume tuning until `deadline`."""
         assert self._winner
         subject, limit = self._winner.subject, self._request.max_error or math.inf
         error = self._log.kept[-1].output_error if self._log.kept else None
@@ -271,7 +278,7 @@ class ProgramModel:
 
 
 def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:
-    """Return the models that are worth a search, and set `left_alone` on the others."""
+    """Return the models that are worth tuning. For the others, store the reason in `left_alone`."""
     all_ms, firsts = sum(model.calls_ms for model in models), dict[str, ProgramModel]()
     for model in models:
         if model.can_swap and (first := firsts.setdefault(model.identity, model)) is not model:
@@ -290,9 +297,9 @@ def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:
 def search_models(
     models: Sequence[ProgramModel], deadline: Deadline, ignores_padding: bool = False
 ) -> None:
-    """Tune each model, dividing the time in proportion to the program's time in each of them.
+    """Tune each model, sharing out the time in proportion to the program's time in each model.
 
-    The model with the least time goes first, so any seconds that it leaves go to the others.
+    The model with the smallest share goes first, so any time it does not use goes to the others.
     """
     waiting, least_s = sorted(models, key=lambda model: model.calls_ms), POLICY.least_search_s
     while waiting:

@@ -83,7 +83,11 @@ class _PrintedLine:
 
     @cached_property
     def fractions(self) -> dict[int, tuple[int, int]]:
-        """Map each decimal's token index to its column: (decimals in the line, position)."""
+        """Map the token index of each decimal number in the line to a column id.
+
+        The id is (count of decimal numbers in the line, index among them). In a line with `VECTOR`
+        or more of them, all share one id.
+        """
         places = [at for at, token in enumerate(self.tokens) if _is_fraction(token)]
         return {at: (len(places), n * (len(places) < VECTOR)) for n, at in enumerate(places)}
 
@@ -144,7 +148,7 @@ class _UnchangedText:
     def paired(
         self, other: list[_PrintedLine], matches: Callable[[int, _PrintedLine], bool]
     ) -> list[_PrintedLine | None]:
-        """Align the lines with `other`, and return each line's counterpart there, or None."""
+        """Return, for each of `self.lines`, the line of `other` that aligns with it, or None."""
         places = aligned(len(self.lines), len(other), lambda a, b: matches(a, other[b]))
         return [None if place is None else other[place] for place in places]
 
@@ -172,9 +176,9 @@ class _UnchangedText:
 
     @cached_property
     def sizes(self) -> dict[tuple[int, int], float]:
-        """Return the 90th percentile of the magnitudes in each column of decimal numbers.
+        """Return the 90th percentile of the absolute values in each column of decimal numbers.
 
-        Changes are measured relative to at least this, so a value near 0 does not exaggerate them.
+        This is the least divisor for a relative change, so that values near 0 do not inflate it.
         """
         values = defaultdict(list)
         for index, line in enumerate(self.lines):

@@ -128,7 +128,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _first_input(self) -> Iterator[int | None]:
-        """Yield the first run's stdin. A pipe's data is also saved, for the later runs to read."""
+        """Yield the stdin for the program's first run, and save any piped data for later runs."""
         mode = 0
         with contextlib.suppress(OSError):
             mode = os.fstat(0).st_mode
@@ -196,9 +196,10 @@ class Runner:
         return self.checked(run, site) if checked and not run.failure else run
 
     def checked(self, run: ProgramRun, site: str = "") -> ProgramRun:
-        """Run the --check command on the last run's output, and return `run` with the result.
+        """Run the --check command with the program's last stdout as its stdin.
 
-        `site` is the PYTHONPATH folder that makes the check use the tuned models too.
+        Return `run` with the check's outcome added. `site` is a folder to put on PYTHONPATH, so
+        that the check uses the tuned models too.
         """
         if not self._check:
             return run

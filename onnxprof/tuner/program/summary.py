@@ -32,7 +32,7 @@ def replayed_ratio(search: TuneRecording) -> Estimate | None:
 
 
 def _replayed(recording: ProgramTuneRecording) -> tuple[float, Estimate]:
-    """Return the program's seconds in model calls, and the estimated share left after tuning."""
+    """Return the seconds a program spent in inference, and an estimate of tuned / original time."""
     ratios = {search.sources[0].name: replayed_ratio(search) for search in recording.searches}
     sessions = recording.program.sessions
     parts = [(stats.total_ms, ratios.get(stats.model) or Estimate(1, 1, 1)) for stats in sessions]
@@ -68,7 +68,7 @@ def program_table(tables: Tables[ProgramTuneRecording]) -> pd.DataFrame:
 
 
 def time_sentences(recording: ProgramTuneRecording) -> Iterator[str]:
-    """Yield the headlines on how much faster the program became."""
+    """Yield the summary's sentences on how much faster tuning made the program."""
     validation, timed = recording.validation, time_ratio(recording.validation)
     if not validation.edits:
         why = "No change was shown to make it faster"

@@ -181,9 +181,10 @@ def _is_original(session: Any, winner: Any) -> bool:
 
 
 def _changed(session: Any) -> Any:
-    """Return the entry of `WINNERS` whose original seems to have been edited since tuning, or None.
+    """Return the `WINNERS` entry whose original model seems to have been edited, or None.
 
-    That is so if the session's model has the same path or input and output names, but a new hash.
+    That is so if the model in `session` has the original's path, or its input and output names, but
+    a different hash.
     """
     source, sides = _source(session), (session.get_inputs(), session.get_outputs())
     path = "" if isinstance(source, bytes) else str(Path(source).absolute())
@@ -250,7 +251,10 @@ def _tuned(ort: Any, own: Any, options: Any, winner: Any, given: Any) -> Any:
 
 
 def _added_providers(own: Any) -> Any:
-    """Map each provider in the program's options to the method that added it, and its arguments."""
+    """Return the providers that were added to the SessionOptions `own`, with how each was added.
+
+    Each provider's name maps to (method name, first argument, provider options).
+    """
     added = {}
     for method, args, _ in [] if own is None else _calls.get(own, []):
         if method in _ADDING_PROVIDERS:
@@ -300,7 +304,7 @@ def _with_all_outputs(method: Any) -> Any:
 
 
 def _copied(ort: Any, own: Any) -> Any:
-    """Copy the program's SessionOptions, which is only possible by giving them to a session."""
+    """Return a copy of the SessionOptions `own`, or default options if `own` is None."""
     if own is None:
         return ort.SessionOptions()
     calls = _calls.get(own, [])
@@ -308,6 +312,7 @@ def _copied(ort: Any, own: Any) -> Any:
         raise RuntimeError("the program saves the model that it opens")
     if any(name in _OTHER_WEIGHTS for name, _, _ in calls):
         raise RuntimeError("the program gives it other weights")
+    # The only way to copy SessionOptions is to give them to a session.
     options = ort.capi._pybind_state.InferenceSession(
         own, _INT8_MATMUL, False, False
     ).session_options

@@ -52,9 +52,9 @@ def check_usable(hashes: Any, needs_wide_sums: bool) -> None:
 
 @contextlib.contextmanager
 def checked(hashes: Any, needs_wide_sums: bool, secret_variables: Any) -> Any:
-    """Check the files and the processor, then run the block that opens a session.
+    """Wrap a block that opens a tuned model, first checking its file hashes and this CPU.
 
-    If the block fails, name the secret environment variables that are not set.
+    If the block raises, the error names any of `secret_variables` missing from the environment.
     """
     check_usable(hashes, needs_wide_sums)
     try:
@@ -121,7 +121,7 @@ def default_threads() -> int:
 
 
 def secret(variable: str, option: str) -> str:
-    """Read an option's value from the environment."""
+    """Return the value of a secret `option`, such as a token, from the environment `variable`."""
     if variable not in os.environ:
         raise RuntimeError(
             f"the option {option} is a secret, which best.py does not store. Put its value in the "
@@ -132,7 +132,7 @@ def secret(variable: str, option: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def cache_folder(name: str) -> str:
-    """Make a folder for what a provider compiles: beside this file, or else a temporary one."""
+    """Create a provider's compile cache folder beside best.py, or a temporary one if that fails."""
     with contextlib.suppress(OSError):
         (HERE / name).mkdir(exist_ok=True)
         return str(HERE / name)

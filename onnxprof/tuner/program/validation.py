@@ -49,7 +49,7 @@ class _BrokenAnswers(Exception):
 
 
 def whole_program_options(program: Program, cores: int) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield (name, session options) to try that only help when the whole program runs.
+    """Yield (name, session options) whose benefit can only be timed by running the whole program.
 
     An example is fewer threads for sessions that compete for the same cores.
     """
@@ -99,7 +99,11 @@ class ProgramValidator:
         self.validation.usual_s, self.validation.busy_s = self._usual.seconds, self._usual.busy_s
 
     def sees_all_answers(self) -> bool:
-        """Return whether changed results would be noticed, by --check or in compared output."""
+        """Return whether a change in the program's results would be detected.
+
+        That needs a --check command, or results that are all printed or written to comparable
+        files.
+        """
         seen = self._unchanged.compare(self._usual, self._tolerance)
         is_hidden = seen.uncompared or self._usual.effects.connections or self.runner.printed_more
         return bool(self.validation.check or (seen.has_answers and not is_hidden))
@@ -160,7 +164,11 @@ class ProgramValidator:
     def _swaps(
         self, options: dict[str, str] | None = None, omit: tuple[ProgramModel, Change] | None = None
     ) -> list[Swap]:
-        """Return the tuned models for a run, with extra session `options` or without `omit`."""
+        """Return the model replacements (`Swap`) to use in one run of the program.
+
+        `options` are extra session options for every model. `omit` is a (model, change) to leave
+        out.
+        """
         swaps = (
             model.swap(omit[1] if omit and omit[0] is model else None).with_options(options or {})
             for model in self.models
@@ -178,7 +186,10 @@ class ProgramValidator:
         return run
 
     def _check_answers(self, run: ProgramRun) -> RunDifference:
-        """Compare a run with the unchanged ones. Raise `_BrokenAnswers` if it is over a limit."""
+        """Return how the output of `run` differs from the program's with its original models.
+
+        Raise `_BrokenAnswers` if the run or --check failed, or if the output differs too much.
+        """
         if refused := run.effects.refused:
             raise _BrokenAnswers(
                 f"the program tried to remove or overwrite {listed(refused)}, which was prevented"
@@ -205,8 +216,8 @@ class ProgramValidator:
     def _passes(self, swaps: list[Swap], attempt: int) -> bool:
         """Run the program once with the tuned models, and return whether they can all be kept.
 
-        A model is discarded if the program did not open it, and lossy changes are if too little
-        output was compared to prove --max-drop. Changed results raise `_BrokenAnswers`.
+        A tuned model that the program did not open is discarded. Lossy changes are removed if there
+        was too little output to prove --max-drop. Changed results raise `_BrokenAnswers`.
         """
         run = self._run(swaps)
         try:
@@ -227,7 +238,11 @@ class ProgramValidator:
         return not run.missed and not doubt
 
     def _why_unbounded(self, difference: RunDifference, attempt: int) -> str:
-        """Say why the confidence bound on the share of changed lines is over --max-drop, if so."""
+        """Say why too few output lines were compared to prove --max-drop, or return "".
+
+        The proof is an upper confidence bound on the fraction of lines that the tuned models
+        change.
+        """
         limit, risk = self.validation.max_drop, risk_after(attempt)
         if limit is None or not self._is_lossy:
             return ""
@@ -281,7 +296,7 @@ class ProgramValidator:
             model.go_without(change, reason, self.deadline.less(needed_s))
 
     def _try_settings(self) -> None:
-        """Try each of `settings` on the accepted models, and keep those that save time."""
+        """Time the program with each session option in `self.settings`. Keep those that help."""
         kept: dict[str, str] = {}
         while self.settings:
             name, options = self.settings.pop(0)
@@ -343,9 +358,11 @@ class ProgramValidator:
                 return
 
     def _has_gained(self, whole: Estimate) -> bool:
-        """Return whether to keep the tuned models, given the program's tuned / original time.
+        """Return whether the tuned models make the program faster, and so should be kept.
 
-        If `whole` is below 1 but too noisy, the time spent inside the models decides.
+        `whole` is the program's run time with them, divided by its time without. If that is below 1
+        but within noise, the time spent loading and calling the models decides. Changes that --fix
+        names are kept unless they are clearly slower.
         """
         found = self.validation
         if self.forced:

@@ -93,7 +93,10 @@ def read_files(effects: Effects) -> list[WrittenFile]:
 def partners(
     files: Sequence[WrittenFile], others: Sequence[WrittenFile]
 ) -> list[WrittenFile | None]:
-    """Find each file's counterpart in another run: by path, or else by suffix and in order."""
+    """Return, for each of `files`, the corresponding file of another run in `others`, or None.
+
+    Files are paired by path. The rest are paired in order among those with the same extension.
+    """
     by_path, paths = {other.path: other for other in others}, {file.path for file in files}
     spare: dict[str, list[WrittenFile]] = defaultdict(list)
     for other in reversed(others):
@@ -105,9 +108,10 @@ def partners(
 
 
 def _is_named_alike(file: WrittenFile, usual: Sequence[WrittenFile]) -> bool:
-    """Return whether a file's path matches those in `usual`, ignoring parts that vary among them.
+    """Return whether `file` has the same path as in earlier runs, whose files are `usual`.
 
-    Paths are compared because they can be a program's result, as in sorted/cat/1.jpg.
+    Path components that differed between those runs are ignored. Paths are compared because they
+    can be a program's result, as in sorted/cat/1.jpg.
     """
     parts = itertools.zip_longest(file.path.parts, *(other.path.parts for other in usual))
     return all(part in others or len(set(others)) > 1 for part, *others in parts)
