@@ -13,7 +13,7 @@ class InputError(ValueError):
 
 
 class NoSessionError(InputError):
-    """A recorded program opened no session. `failed` says whether it ended in failure."""
+    """The profiled program created no InferenceSession. `failed` is True if it ended in error."""
 
     def __init__(self, message: str, failed: bool = False) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class NothingToFix(InputError):
 
 
 def choices(given: str, known: Iterable[str]) -> str:
-    """Return a sentence that suggests the names nearest to a mistyped one, and lists the rest."""
+    """Return an error message's "Did you mean X? The choices are ..." for a mistyped name."""
     names = list(known)
     if not names:
         return "There are none."
@@ -36,5 +36,5 @@ def choices(given: str, known: Iterable[str]) -> str:
 
 
 def own_fault(error: Exception) -> str:
-    """Describe an unexpected error in onnxprof itself, for a run that goes on despite it."""
+    """Return text that reports a caught exception as a bug in onnxprof, not a user's mistake."""
     return f"onnxprof met a fault of its own ({type(error).__name__}: {error})"

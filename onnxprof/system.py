@@ -59,7 +59,10 @@ def arm_features() -> list[str]:
 
 
 def as_a_shell_finds(command: Sequence[str]) -> list[str]:
-    """Resolve a command's program on the PATH, since Windows would look beside Python first."""
+    """On Windows, replace a command's first word with its full path, as found on the PATH.
+
+    Windows would otherwise search the folder of the running Python first.
+    """
     found = shutil.which(command[0]) if sys.platform == "win32" else None
     return [found or command[0], *command[1:]]
 

@@ -56,14 +56,14 @@ class Attention:
     size: int = 0
 
     def take(self, name: str, op: str) -> Node:
-        """Add the node that makes a tensor to the match. It must be of this type."""
+        """Add the producer of tensor `name` to the match, or raise `Unlike` if it is no `op`."""
         node = self.maker(name)
         _expect(node.op == op)
         self.nodes.append(node)
         return node
 
     def maker(self, name: str) -> Node:
-        """Return the node that makes a tensor, looking past the nodes that change nothing."""
+        """Return the producer of tensor `name`, skipping Identity, Dropout and casts to float."""
         while (node := self.graph.producer.get(name)) and _is_plain_copy(node):
             self.nodes.append(node)
             name = node.inputs[0]
@@ -72,7 +72,10 @@ class Attention:
         return node
 
     def unscaled(self, name: str) -> str:
-        """Return a tensor as it was before any scalar factors, and record those factors."""
+        """Walk back from a tensor through Mul and Div by scalars, and return the unscaled tensor.
+
+        The scalars are recorded in `scale`, or in `factors` if their values are not known.
+        """
         while (node := self.maker(name)).op in ("Mul", "Div"):
             places = (1, 0) if node.op == "Mul" else (1,)
             at = next((at for at in places if _is_number(self.graph, node.inputs[at])), None)
@@ -155,7 +158,10 @@ def _scores(attention: Attention, softmax: Node) -> str:
 
 
 def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, Declared]) -> None:
-    """Match the path from a cache input to the keys or values that attention reads."""
+    """Match the nodes that append new keys or values to the KV cache and yield the tensor `name`.
+
+    Record them, with the head count and head size, in `attention`. Raise `Unlike` on a mismatch.
+    """
     if transposed:
         node = attention.take(name, "Transpose")
         _expect(list(node.attributes.get("perm", ())) == [0, 1, 3, 2])
@@ -199,7 +205,8 @@ def _width(attention: Attention) -> int:
 def _check(attention: Attention) -> None:
     """Raise `Unlike` if the fused attention kernel cannot replace the matched nodes.
 
-    That is so for an unsupported head size or count, or if another node reads an inner result.
+    It cannot if the head size or count is unsupported, or if a node outside the match reads one of
+    the match's intermediate tensors.
     """
     inside = set(attention.nodes)
     for name in (name for node in inside - {attention.last} for name in node.outputs):
@@ -216,7 +223,7 @@ def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None
     def is_table(name: str, op: str) -> bool:
         """Return whether a tensor is a rotary embedding's Cos or Sin table, shared by all heads.
 
-        Its angles must be one tensor concatenated with itself.
+        The table must have the form `op(concat(angles, angles))`.
         """
         angles = (node.inputs[0] for node in cone(graph, name) if node.op == op)
         joins = [made(graph.origin(angle, "Cast"), "Concat") for angle in angles]

@@ -19,9 +19,9 @@ _NUMBER = re.compile(r"([A-Za-z]*[./_\[]|[A-Za-z]+)\d+")
 
 
 def _patterns(name: str) -> Iterator[tuple[str, bool]]:
-    """Yield the name once for each number in it, with that number replaced by `*`.
+    """Yield a wildcard pattern for each number in a name: `layers.3.mlp` gives `layers.*.mlp`.
 
-    `layers.3.mlp` gives `layers.*.mlp`. The flag says whether the number ends the name.
+    Each pattern comes with a bool, which is True if the number was at the end of the name.
     """
     for match in _NUMBER.finditer(name):
         # Some exporters write a block's name twice.
@@ -35,7 +35,10 @@ def titles(kernels: pd.DataFrame) -> "pd.Series[str]":
 
 
 def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
-    """Return the name of each kernel's group of repeats, or None for a kernel that has none."""
+    """Return the pattern that each kernel shares with its copies in the model's other blocks.
+
+    An example is `layers.*.mlp`. A kernel that is not repeated gets None.
+    """
     names = [(kernel.layers or [kernel.name])[0] for kernel in kernels]
     shapes = [str((kernel.outputs, kernel.parameter_bytes)) for kernel in kernels]
     groups: dict[tuple[str, str, str], list[int]] = defaultdict(list)
@@ -56,9 +59,9 @@ def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
 
 
 def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
-    """Find the kernels that are much slower or faster than their copies in other blocks.
+    """Find the kernels that are much slower or faster than the same kernel in other model blocks.
 
-    Return each one's time divided by the median time of all the copies.
+    Return each outlier's time divided by the median time of that kernel over all the blocks.
     """
     times_ms = kernels["time_ms"]
     usual_ms = times_ms.groupby(kernels["block"].fillna("")).transform("median")
@@ -70,9 +73,9 @@ def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
 
 
 def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each group of repeats and each other kernel, the slowest first.
+    """Merge the rows of repeated kernels, such as `layers.*.mlp`, and sort the slowest first.
 
-    The column `odd` lists the layers that stand out from their group, with their ratios.
+    The column `odd` lists each group's outliers, as (name, time divided by the group's median).
     """
     grouped, blocks = kernels["block"].notna(), kernels["block"].astype(object)
     names: Any = titles(kernels)

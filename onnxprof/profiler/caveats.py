@@ -29,7 +29,11 @@ Check = Callable[[Tables, int], Iterator[str]]
 
 
 def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> list[str]:
-    """Return the recording's notes, then the `general` ones, then those on single cases."""
+    """Return all the warnings to show with a result.
+
+    The notes saved in the recording come first, then the texts in `general`, then the warnings
+    about individual cases.
+    """
     cases_of: dict[str, list[int]] = defaultdict(list)
     for index in range(len(tables.measurements)):
         for text in case_caveats(tables, index, checks):
@@ -52,7 +56,7 @@ def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[st
 
 
 def is_mismatched(tables: Tables, index: int) -> bool:
-    """Return whether a case's kernel times are too far from its latency to be trusted."""
+    """Return whether a case's kernel times and overheads are far from adding up to its latency."""
     measurement = tables.measurements[index]
     latency = tables.trusted[index] or tables.latencies[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
@@ -92,7 +96,10 @@ def guess_warning(tables: Tables) -> list[str]:
 
 
 def separate_groups(tables: Tables) -> Iterator[str]:
-    """Yield a note for each model whose cases were not all interleaved with each other."""
+    """Yield a warning for each model whose cases were timed in separate groups.
+
+    The machine's speed can drift between groups, since only a group's own cases are interleaved.
+    """
     groups: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for index, case in tables.measured.items():
         groups[case.model, case.host][tables.measurements[index].group].append(tables.labels[index])

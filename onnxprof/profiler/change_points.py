@@ -29,7 +29,7 @@ class ChangePoint:
         return min(self.at - self.start, self.end - self.at) >= LEAST_RESULTS
 
     def is_recent(self, values: Any) -> bool:
-        """Return whether this is the series' last jump, and enough results come before it."""
+        """Return whether this is the last jump in `values`, after `LEAST_RESULTS` steady values."""
         return self.end == len(values) and self.at - self.start >= LEAST_RESULTS
 
     def levels(self, values: Any) -> tuple[Any, Any]:
@@ -46,14 +46,11 @@ class ChangePoint:
         return deviation(values) * max(DEVIATIONS, ERRORS * error)
 
     def clearness(self, values: Any, least: float = 1e-9) -> float:
-        """Return the jump's size divided by its noise, or by `least` if that is larger.
-
-        A result above 1 means that the jump is significant.
-        """
+        """Return `abs(jump) / max(noise, least)`. Above 1, the jump is significant."""
         return float(abs(self.change(values)) / max(self.noise(values), least))
 
     def placed_by(self, values: Any) -> "ChangePoint":
-        """Return a copy with `at` moved to the index where `values` most clearly make the jump."""
+        """Return a copy whose `at` is the index that best splits `values` into before and after."""
         before, after = self.levels(values)
         inside = values[self.start : self.end - 1]
         misfit = np.cumsum(abs(inside - before) - abs(inside - after))
@@ -69,7 +66,7 @@ def deviation(values: Any) -> Any:
 
 
 def change_points(values: Any, least: float) -> list[ChangePoint]:
-    """Return the changes of level that exceed both their noise and `least`, in order."""
+    """Return, in order, the lasting jumps in a series that exceed both its noise and `least`."""
     if len(values) <= LEAST_RESULTS:
         return []
     smooth = median_filter(values, 2 * LEAST_RESULTS - 1, mode="nearest")

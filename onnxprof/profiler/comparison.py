@@ -64,9 +64,9 @@ def comparison_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
 
 
 def _verdict(tables: Tables, pair: tuple[int, int], estimate: Estimate | None) -> str:
-    """Return whether case B is faster or slower than case A.
+    """Return the verdict on case B's speed relative to case A's, such as "faster" or "slower".
 
-    A case that could not keep up with the requested rate of calls counts as the slower.
+    A case that could not keep up with the request rate of a load test counts as the slower one.
     """
     a, b = (tables.measurements[index] for index in pair)
     if a.overload and b.turns:
@@ -79,7 +79,10 @@ class SpeedCheck(Enum):
 
 
 def speed_check(tables: Tables[CompareRecording]) -> tuple[SpeedCheck, str]:
-    """Return the outcome of `--fail-above` and a sentence on it, which is "" without the flag."""
+    """Check whether model B is slower than model A by more than `--fail-above` allows.
+
+    Return the outcome and a sentence that explains it, or PASSED and "" if the flag was not given.
+    """
     recording, pairs = tables.recording, comparison_table(tables)
     if (allowed := recording.fail_above) is None:
         return SpeedCheck.PASSED, ""
@@ -136,13 +139,20 @@ def _change_rows(tables: Tables, cases: tuple[int, int], name: str) -> list[dict
 
 
 def shared_names(sides: list[list[Any]]) -> list[list[str]]:
-    """Return the name under which each kernel of each side is compared with the other sides."""
+    """Name the kernels of several cases so that those computing the same layers share a name.
+
+    `sides` holds one list of kernels for each case, and the result holds one list of names for
+    each.
+    """
     layer_of = _shared_layers([kernel for side in sides for kernel in side])
     return [[layer_of[_keys(kernel)[0]] for kernel in side] for side in sides]
 
 
 def _as_modules(sides: list[list[Any]], names: list[list[str]]) -> list[list[str]]:
-    """Replace each name with the module of its slowest kernel, as PyTorch times only modules."""
+    """Replace the kernels' `names` with PyTorch module names, since PyTorch is timed by module.
+
+    Kernels that share a name all get the module of the slowest among them.
+    """
     named = zip(chain(*sides), chain(*names), strict=True)
     module_of = {
         name: kernel.module if isinstance(kernel.module, str) else name
@@ -151,7 +161,7 @@ def _as_modules(sides: list[list[Any]], names: list[list[str]]) -> list[list[str
     both = set.intersection(*({module_of[name] for name in side} for side in names))
 
     def shared(module: str) -> str:
-        """Return this module or its nearest parent that was timed in both compared cases."""
+        """Return `module` or its nearest parent, whichever was timed in both compared cases."""
         above = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
         return next((outer for outer in above if outer in both), module)
 
@@ -159,12 +169,12 @@ def _as_modules(sides: list[list[Any]], names: list[list[str]]) -> list[list[str
 
 
 def real_changes(changes: pd.DataFrame) -> pd.DataFrame:
-    """Return the changes that exceed their noise."""
+    """Return the rows whose time difference, `change_ms`, is larger than the measurement noise."""
     return changes[changes["change_ms"].abs() > changes["noise_ms"]]
 
 
 def _family(kernel: Any) -> str:
-    """Return a kernel's operator family. A provider's own name, such as Eltwise, is not used."""
+    """Return a kernel's operator family, by its ONNX type and not a provider's, such as Eltwise."""
     renamed = kernel.layer_types and not pd.isna(kernel.implementation)
     return family(kernel.layer_types[0] if renamed else kernel.op_type)
 
@@ -176,7 +186,7 @@ def _keys(kernel: Any) -> list[str]:
 
 
 def _shared_layers(kernels: list[Any]) -> dict[str, str]:
-    """Group the layers that any kernel fuses together, and map each to its group's name."""
+    """Map each layer's name to a name that it shares with all the layers that are fused with it."""
     # Importing this takes a noticeable time, and only comparisons need it.
     from scipy.cluster.hierarchy import DisjointSet
 

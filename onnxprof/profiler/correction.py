@@ -1,4 +1,4 @@
-"""Subtracts the cost of measuring from kernel times. The times are never scaled to add up."""
+"""Subtracts profiling overhead from kernel times, without rescaling them to sum to the latency."""
 
 from dataclasses import dataclass
 from operator import attrgetter
@@ -50,10 +50,11 @@ def kernel_times(measurement: Measurement) -> KernelTimes:
 
 
 def shifted_share(measurement: Measurement) -> tuple[float, float]:
-    """Measure how much a case's profile differs between its slowest and quickest timed runs.
+    """Compare the kernel times of a case's slowest third of turns with its quickest third.
 
-    Return the time ratio of the slowest third to the quickest third, and the share of the time that
-    moves between kernels. Another program on the same core or cache slows kernels unevenly.
+    Return (slow total / quick total, the fraction of the total that shifts between kernels). A
+    large shift suggests that another program shared the core or cache, which slows kernels
+    unevenly.
     """
     times = np.maximum(corrected_us(measurement), 0)
     order, third = np.argsort(times.sum(axis=0)), times.shape[1] // 3
@@ -64,9 +65,10 @@ def shifted_share(measurement: Measurement) -> tuple[float, float]:
 
 
 def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
-    """Return the indices of the timed runs to average, leaving out unusually slow or fast ones.
+    """Return the indices of the turns to average kernel times over, leaving out the extreme ones.
 
-    Means are used because, unlike medians, the kernels' means add up to the mean total.
+    `totals` is each turn's summed kernel time. The caller takes means because, unlike medians, the
+    kernels' means add up to the mean total.
     """
     turns = np.arange(len(totals))
     if not measurement.overheads and not measurement.clockings:
@@ -85,7 +87,7 @@ def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
 
 
 def corrected_us(measurement: Measurement) -> Floats:
-    """Return kernel times minus profiling overhead: a row per kernel, a column per timed run."""
+    """Return kernel times in µs minus profiling overhead: a row per kernel, a column per turn."""
     times: Floats = np.array([kernel.turns_us for kernel in measurement.kernels], float)
     if measurement.clockings:
         usual = np.median(times, axis=1, keepdims=True)

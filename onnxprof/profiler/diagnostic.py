@@ -26,7 +26,7 @@ WORTHWHILE = 0.05
 
 
 class Role(Enum):
-    """Whether a finding gives a cause, an observation or a description, which affects its rank."""
+    """The kind of statement that a finding makes, which affects where it is listed in a report."""
 
     # Why the time is lost.
     CAUSE = auto()
@@ -142,7 +142,7 @@ class ExperimentDiagnostic(Diagnostic):
 
 @dataclass(frozen=True)
 class TimingDiagnostic(Diagnostic):
-    """Examines one case: `explain` gets the tables and the case's index in them."""
+    """A diagnostic that examines one case's measured times, by `explain(tables, case_index)`."""
 
     explain: Callable[["Tables", int], Finding | None]
     needs_kernel_times: bool = True
@@ -161,7 +161,10 @@ CaseDiagnostic = GraphDiagnostic | ExperimentDiagnostic | TimingDiagnostic
 
 @dataclass(frozen=True)
 class ResultDiagnostic(Diagnostic):
-    """Examines a whole result: a sweep's cases, or with `of_program` a recorded program."""
+    """A diagnostic that examines all the cases of a sweep together.
+
+    If `of_program` is True, it examines a program that `onnxprof run` recorded instead.
+    """
 
     explain: Callable[["Tables[Any]"], Iterable[Finding]]
     of_program: bool = False

@@ -48,10 +48,10 @@ def times_ms(experiment: Experiment) -> tuple[float, float]:
 def winners(
     experiments: Iterable[Experiment], won: Callable[[Experiment], bool] = has_won
 ) -> list[Experiment]:
-    """Return the best of the experiments that gave a speedup, for each thing that was tested.
+    """Keep the experiments that gave a speedup, and only the best of those that compete.
 
-    That is one for each change timed on the whole model, and one for each set of layers timed
-    alone.
+    Experiments compete if they timed the same extracted layers, or the same change to the whole
+    model.
     """
 
     def rank(experiment: Experiment) -> float:

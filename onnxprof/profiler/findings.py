@@ -50,9 +50,9 @@ DIAGNOSTICS = load_diagnostics()
 
 
 def with_causes(plan: Plan) -> Measurement:
-    """Run the graph diagnostics on a plan's model, and return its measurement with the matches.
+    """Run the graph diagnostics on a plan's model, and return `plan.measurement` with `causes` set.
 
-    A diagnostic that raises an exception adds a note instead.
+    If a diagnostic raises an exception, the measurement gets a note that says so.
     """
     context = ModelContext(plan.source, plan.measurement, plan.host.machine)
     causes, notes = [], list(plan.measurement.notes)
@@ -71,7 +71,7 @@ def with_causes(plan: Plan) -> Measurement:
 
 
 def diagnose(tables: Tables) -> list[Finding]:
-    """Return a result's findings, ranked by their time in one call or in a program's whole run."""
+    """Run all the diagnostics on a result, and return the findings, largest affected time first."""
     program = tables.recording.program if isinstance(tables.recording, RunRecording) else None
     found = [
         (diagnostic, finding)
@@ -88,7 +88,7 @@ def diagnose(tables: Tables) -> list[Finding]:
 
 
 def _faster_rewrite(experiment: Experiment) -> Diagnostic:
-    """Make a generic "there is a faster way" diagnostic for a graph pass that was timed."""
+    """Make a "there is a faster way" diagnostic for an experiment that timed a graph rewrite."""
     lossy = experiment.effect == "lossy"
     advice = "That rounds its outputs." if lossy else "That rewrite gives the same outputs."
     message = "There is a faster way to write {detail}, in {layers}"
@@ -96,7 +96,7 @@ def _faster_rewrite(experiment: Experiment) -> Diagnostic:
 
 
 def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
-    """Yield the findings on one case, each with its label and the command that tests its fix."""
+    """Yield (diagnostic, finding) for case `index`, with a `tune` command where a fix exists."""
     measurement, case = tables.measurements[index], tables.measured[index]
     if is_pytorch(case.provider):
         return
@@ -140,7 +140,7 @@ def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
 
 
 def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
-    """Sort findings by their time, and keep the first of each diagnostic for each model."""
+    """Sort findings by affected time, keeping only a diagnostic's largest finding on each model."""
 
     def model(finding: Finding) -> str:
         if finding.case is None:

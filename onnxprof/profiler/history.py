@@ -59,7 +59,7 @@ class HistoryPoint:
 
 @dataclass(frozen=True)
 class SeriesKey:
-    """The case, the conditions and the machine that the results of one series share."""
+    """What saved results must have in common to be compared over time: case, inputs and machine."""
 
     case: str
     # The inputs' shapes, and the options that are no axis.
@@ -123,9 +123,9 @@ class Series:
 
     @cached_property
     def drifts(self) -> list[HistoryStep]:
-        """The latency changes that come from the machine's speed, and not from the model.
+        """The latency changes that come from the machine's speed varying, and not from the model.
 
-        The list is empty if those are the only latency changes and all go in the same direction.
+        If every latency change looks like that and all go the same way, none is counted as drift.
         """
         changes = [step for step in self._changes if step.measure == "latency_ms"]
         drifts = [step for step in changes if step.is_the_machines]
@@ -134,7 +134,7 @@ class Series:
 
     @property
     def alternates(self) -> bool:
-        """Whether the results go back and forth between model files, as two models' would."""
+        """Whether the model file switches back and forth, as if two models shared one name."""
         runs = [digest for digest, _ in groupby(point.model_sha256 for point in self.points)]
         return len(runs) > len(set(runs)) + 1
 
@@ -152,9 +152,10 @@ def _step(measure: str, points: list[HistoryPoint], values: Any, cut: ChangePoin
 def _latency_steps(
     points: list[HistoryPoint], values: Any, found: list[ChangePoint]
 ) -> list[HistoryStep]:
-    """Return the lasting changes in a series' latency, each with the layers responsible.
+    """Return the lasting changes in latency over a series of results, with the layers responsible.
 
-    Layer times are first divided by the machine's overall slowdown, which affects all layers alike.
+    To tell a slower layer from a slower machine, each result's layer times are first divided by the
+    slowdown that all its layers share.
     """
     times = _layer_times(points)
     speeds = _speeds(times.to_numpy())
@@ -267,7 +268,10 @@ def _points(
 
 
 def _followed(tables: Tables) -> list[int]:
-    """Return the indices of the cases to track: a comparison's B, a tuning's winner, or all."""
+    """Return the indices of the cases in a saved result that belong in the history.
+
+    For `compare` they are model B's cases, for `tune` the fastest configuration, and otherwise all.
+    """
     recording = tables.recording
     if isinstance(recording, TuneRecording):
         return [] if recording.result.best is None else [recording.result.best]

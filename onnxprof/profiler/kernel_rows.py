@@ -25,10 +25,13 @@ def types_text(rows: Any) -> str:
 
 
 def is_mostly(rows: Any, chosen: Any) -> bool:
-    """Return whether the chosen rows take over half of these rows' time."""
+    """Return whether the rows picked by the mask `chosen` take over half of the total `time_ms`."""
     return bool(rows["time_ms"][chosen].sum() > rows["time_ms"].sum() / 2)
 
 
 def lacks_int8_kernels(case: Case) -> bool:
-    """Return whether an int8 case ran without int8 kernels, so that layer advice is pointless."""
+    """Return whether a case runs an int8 model on a provider that has no int8 kernels.
+
+    Advice on single layers is pointless for such a case.
+    """
     return case.precision == "int8" and bool(provider_named(case.provider).no_int8)

@@ -15,7 +15,10 @@ from onnxprof.runtime.session_config import GenerationSpec
 
 @dataclass(frozen=True)
 class ModelContext:
-    """A model, and what was measured of it or of the model that it was made from."""
+    """What a diagnostic or a pass examines: a model, its measurement and the machine.
+
+    After a pass has rewritten the model, the measurement is still that of the original.
+    """
 
     model: Model
     measurement: Measurement
@@ -64,14 +67,14 @@ class ModelContext:
         return [node for node in self.graph.nodes if node.op in ops]
 
     def ran_as(self, nodes: Iterable[Node], test: Callable[[Kernel], bool]) -> list[Node]:
-        """Return those of the nodes that were computed by a kernel which passes the test."""
+        """Return the layers in `nodes` that were computed by a kernel for which `test` is True."""
         names = {name for k in self.measurement.kernels if test(k) for name in k.layers}
         return [node for node in nodes if node.name in names]
 
 
 @dataclass(frozen=True)
 class Match:
-    """The layers that a diagnostic or a pass matched, and the `{detail}` for its message."""
+    """The layers that a diagnostic or a pass matched, and text for `{detail}` in its message."""
 
     nodes: list[Node]
     detail: str = ""

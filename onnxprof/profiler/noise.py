@@ -19,10 +19,10 @@ NEGLIGIBLE = 0.002
 
 
 def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str, float]:
-    """Return how far each kernel group's time can differ between two cases by chance.
+    """Return the noise margin in ms for comparing each group of kernels between two cases.
 
-    `keys` gives the group of each kernel, for each case. With 95% confidence, no unchanged group
-    differs by more than its margin.
+    `keys[i][k]` names the group of kernel `k` in case `pair[i]`. With 95% confidence, no group
+    whose speed is really unchanged differs by more than its margin.
     """
     names = list(dict.fromkeys([*keys[0], *keys[1]]))
     a, b = (
@@ -44,9 +44,9 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
 
 
 def _by_turn(measurement: Measurement, keys: list[str]) -> pd.DataFrame:
-    """Return a table of times in ms, with a column per kernel group and a row per timed run.
+    """Return kernel times in ms, with a row per turn and a column per group named in `keys`.
 
-    The index is the number of the process restart in which the run was measured.
+    A row's index counts how often the worker process had been restarted before that turn.
     """
     times = pd.DataFrame(corrected_us(measurement) / 1e3).groupby(np.array(keys, object)).sum().T
     restarts = [turn.restart for turn in measurement.clockings or measurement.overheads]

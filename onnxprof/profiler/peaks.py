@@ -38,7 +38,11 @@ ROOMY_MB = 14_000
 def profile_with_peaks(
     recording: Recording, plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep
 ) -> list[Measurement]:
-    """Measure the plans, and add a peak to the recording for each provider and thread count."""
+    """Profile the plans together with a benchmark of the machine's peak FLOP/s and bandwidth.
+
+    Return the plans' measurements. `recording.peaks` gains a `Peak` for each provider and thread
+    count.
+    """
     earlier, count = list(recording.peaks), len(plans)
 
     def keep_both(newest: list[Measurement]) -> None:
@@ -83,7 +87,7 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
 
 
 def best_rates(measurement: Measurement, group: int) -> Peak | None:
-    """Return the peak GFLOP/s and GB/s that the benchmark kernels reached, or None if unknown."""
+    """Return the best GFLOP/s and GB/s that the peak benchmark reached, or None if unknown."""
     case, kernels = measurement.case, measurement.kernels
     if measurement.timing == "launch" or not kernels or not kernels[0].turns_us:
         return None
@@ -104,7 +108,10 @@ def best_rates(measurement: Measurement, group: int) -> Peak | None:
 
 
 def _cpu_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Build a large Add, and a Conv and a MatMul in each precision, as either may be the faster."""
+    """Build the model that measures a CPU's peak bandwidth (an Add) and peak FLOP/s, with inputs.
+
+    It has both a Conv and a MatMul in each precision, as either may reach the higher FLOP/s.
+    """
     builder, random = GraphBuilder(), np.random.default_rng(0)
     stream = [builder.input(np.broadcast_to(np.float32(1), STREAM_ELEMENTS)) for _ in range(2)]
     outputs: dict[str, Any] = {builder.node("Add", *stream, name=STREAM): np.float32}
@@ -128,9 +135,10 @@ def _cpu_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[
 
 
 def _gpu_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Build the peak model for a GPU. At scale 4 a kernel does over 200 GFLOP, or moves 768 MB.
+    """Build the model that measures a GPU's peak bandwidth and peak FLOP/s, with its inputs.
 
-    The large tensors are made on the device, from one row of each.
+    At `scale` 4 a kernel does over 200 GFLOP, or moves 768 MB. Only one row of each large tensor is
+    an input, and it is expanded on the device.
     """
     builder, random = GraphBuilder(), np.random.default_rng(0)
 

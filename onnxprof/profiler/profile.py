@@ -20,7 +20,10 @@ Keep = Callable[[list[Measurement]], None]
 def profile_cases(
     plans: Sequence[Plan], schedule: Schedule, context: Context, keep: Keep = lambda _: None
 ) -> list[Measurement]:
-    """Measure each plan. `keep` gets the measurements after each round, and after an interrupt."""
+    """Time the plans' cases interleaved, and return a measurement for each.
+
+    `keep` is called with the measurements so far after each round, and after an interrupt.
+    """
     cases = [CaseWorkers(plan, schedule.traced, schedule.warmup) for plan in plans]
     with profiling(cases, context, keep) as saving:
         measure([case for case in cases if case.measurement.may_run], schedule, saving)
@@ -29,7 +32,11 @@ def profile_cases(
 
 @contextmanager
 def profiling(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterator[Context]:
-    """Yield a context to measure the cases in, and map their kernels however the block ends."""
+    """Wrap a `with` block that times the cases, and map their kernels to layers when it ends.
+
+    The mapping also happens after an error. The yielded context's `save` first passes the
+    measurements so far to `keep`.
+    """
 
     def keep_all() -> None:
         keep([case.measurement for case in cases])

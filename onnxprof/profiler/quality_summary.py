@@ -25,7 +25,8 @@ def quality_sentences(
 ) -> str:
     """Describe a case's quality and accuracy loss, and say if more samples are needed to judge it.
 
-    The limit of a `validated` model was shown to hold on other samples.
+    `limit` is --max-drop. `validated` means that a separate validation set already showed the loss
+    to be within that limit, so no more samples are asked for.
     """
     if not (score := measurement.score):
         return ""
@@ -52,7 +53,7 @@ def quality_sentences(
 
 
 def validation_sentences(search: TuneRecording) -> list[str]:
-    """Say on how many validation samples a lossy winner was shown to be within --max-drop."""
+    """Return a sentence on how the tuned model's accuracy loss was validated, if it was."""
     for trial in () if search.request.taken else reversed(search.trials):
         in_winner = trial.status is Outcome.KEPT and {*trial.candidate} <= {*search.result.winner}
         if in_winner and (score := trial.score) and trial.drop_bound is not None:
@@ -92,7 +93,7 @@ def changed_cases(tables: Tables) -> list[int]:
 
 
 def _is_whole(measurement: Measurement) -> bool:
-    """Tell whether a case is a whole call, and not one phase of a generation."""
+    """Return False for a case that times only one phase of text generation, such as decode."""
     return not measurement.case.generate or measurement.case.phase == "generate"
 
 
@@ -103,7 +104,7 @@ def _limits(recording: Recording) -> tuple[float | None, float | None]:
 
 
 def broken_limits(tables: Tables) -> dict[int, str]:
-    """Return a sentence for each case that fails --max-drop or --max-error, by its index."""
+    """Return {case index: why it fails} for the cases that fail --max-drop or --max-error."""
     max_drop, max_error = _limits(tables.recording)
     broken = {}
     for index in changed_cases(tables) if (max_drop, max_error) != (None, None) else ():

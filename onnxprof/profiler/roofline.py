@@ -25,7 +25,7 @@ def arithmetic(kernel: Kernel) -> str:
 
 
 def peak_for(peaks: list[Peak], measurement: Measurement) -> Peak | None:
-    """Return the machine's peak FLOP/s and bandwidth, as measured with a case or last before it."""
+    """Return the latest `Peak` for a case's host, provider and threads, not newer than the case."""
     case = measurement.case
     wanted = (case.host, case.provider, case.threads)
     matching = [peak for peak in peaks if (peak.host, peak.provider, peak.threads) == wanted]
@@ -57,7 +57,10 @@ def is_beaten(peaks: list[Peak], measurement: Measurement) -> bool:
 
 
 def add_rates(kernels: pd.DataFrame, peak: Peak | None) -> None:
-    """Add roofline columns: GFLOP/s, GB/s, compute or memory bound, and time lost to the peak."""
+    """Add roofline columns to a kernel table: GFLOP/s, GB/s, and compute or memory bound.
+
+    `lost_ms` is how much less time the kernel would take if it ran at the machine's `peak`.
+    """
     time_ms = kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
     flops, size = (kernels[name].astype(float) for name in ("flops", "bytes"))
     kernels["gflops_per_s"] = flops / time_ms / 1e6

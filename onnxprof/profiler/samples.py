@@ -56,7 +56,10 @@ def contrast(tables: Tables, index: int) -> Contrast | None:
 
 
 def by_shape(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return each input shape's count of samples, share of the calls and times, slowest last."""
+    """Summarize the table of input samples with one row for each input shape, the slowest last.
+
+    A row has the number of samples, their share of all calls, and their min, mean and max latency.
+    """
     groups = rows.assign(spent=rows["latency_ms"] * rows["share"]).groupby("shapes")
     frame = groups.agg(
         samples=("sample", "size"),

@@ -18,7 +18,7 @@ TELLING_MS = 0.01
 
 
 def swept_axes(tables: Tables) -> list[str]:
-    """Return the sizes that the cases sweep: the batch first, then named dimensions."""
+    """Return the size fields that differ between cases, such as `["batch", "dim sequence"]`."""
     fields = sorted(f for f in varying(tables.measured.values()) if f.startswith(("batch", "dim ")))
     return [field for field in fields if series(tables.measured, field)]
 
@@ -51,9 +51,10 @@ def scaling_table(tables: Tables) -> pd.DataFrame:
 
 
 def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
-    """Return the times of the model, its operator types and its kernels, with a column per case.
+    """Return tables of times in ms under "model", "op_type" and "kernel", with a column per case.
 
-    A row is left out unless every case has it.
+    `group` holds the cases' indices. An operator type or kernel is left out unless every case has
+    it.
     """
     estimates = (tables.trusted[index] for index in group)
     latency = pd.DataFrame([[e and e.value for e in estimates]], ["latency"], group, float)

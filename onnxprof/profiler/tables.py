@@ -200,7 +200,7 @@ class Tables(Generic[Kind]):
         }
 
     def _totals(self, key: str) -> pd.DataFrame:
-        """Add up each case's kernels by a column, the slowest first."""
+        """Sum each case's kernel times, grouped by the column `key`, the slowest group first."""
         groups = self.kernels.groupby(["case", key], sort=False)
         frame = groups[["time_ms", "share"]].sum(min_count=1)
         frame.insert(0, "count", groups.size())
@@ -223,7 +223,7 @@ class Tables(Generic[Kind]):
 
     @cached_property
     def modules(self) -> pd.DataFrame:
-        """The time of each module with its children. The rows at depth 1 add up to the whole."""
+        """The time of each PyTorch module, submodules included. Depth 1 covers all kernel time."""
         kernels, own = self.kernels, self.kernels["module"]
         names = own.where(own.notna(), kernels["origin"].map(_NO_MODULE))
         groups = kernels.assign(module=names).groupby(["case", "module"], sort=False)
@@ -282,7 +282,7 @@ def _kernel_row(kernel: Kernel) -> dict[str, Any]:
 
 
 def uncounted(measurement: Measurement) -> list[str]:
-    """Return the operator types that may hold multiply-adds which were not counted."""
+    """Return the operator types whose multiply-adds are unknown, so a case's total lacks them."""
     return [
         op
         for kernel in measurement.kernels
@@ -298,7 +298,10 @@ def total_macs(measurement: Measurement) -> int | None:
 
 
 def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
-    """Split the latency outside the kernels into the parts that were measured and the rest."""
+    """Break down the part of a case's latency that is spent in no kernel, as {cause: ms}.
+
+    The last entry is whatever the measured causes do not explain.
+    """
     row, trusted_latency = tables.cases.iloc[index], tables.trusted[index]
     if pd.isna(row["remainder_ms"]):
         return {}

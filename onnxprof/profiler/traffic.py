@@ -26,9 +26,10 @@ def _times_output(factor: int) -> _Part:
 
 
 def _row_for_each_token(table: list[int], output: list[int]) -> int:
-    """Count the elements read from a lookup table, at one row for each token of the output.
+    """Count the elements that a kernel reads from a lookup table if it reads one row per token.
 
-    Both arguments are shapes. The output's is [batch, (heads,) tokens, width].
+    `table` and `output` are shapes. `output` is [batch, tokens, width], or [batch, heads, tokens,
+    width].
     """
     return output[0] * output[-2] * table[-1] if len(output) > 2 and table else prod(table)
 
@@ -94,7 +95,10 @@ def traced_traffic(record: Kernel, node: Node, graph: Graph) -> Traffic:
 def source_traffic(
     layers: list[Node], graph: Graph, shapes: Mapping[str, Tensor]
 ) -> Traffic | None:
-    """Count a kernel's bytes from its layers alone, leaving out what passes between them."""
+    """Count the bytes that a kernel reads and writes, from the shapes of the layers that it fuses.
+
+    Tensors that pass between those layers are not counted. Return None if a shape is unknown.
+    """
     made = {name for layer in layers for name in layer.outputs if name}
     used = {name for layer in layers for name in layer.inputs if name}
     if not layers or not all(name in shapes for name in made ^ used):

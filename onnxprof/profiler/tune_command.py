@@ -10,7 +10,10 @@ from onnxprof.results.settings import KEYED, flag_of
 
 
 def _for_case(tables: Tables, index: int) -> str:
-    """Return the command that tunes a case's own workload, or "" if its model has no file."""
+    """Return the `onnxprof tune` command for a case's model, inputs and settings.
+
+    Return "" if the case has no model file, or was imported from another tool.
+    """
     measurement, settings = tables.measurements[index], tables.recording.settings
     case = measurement.case
     given = next((s.given for s in tables.recording.sources if s.name == case.model), "")
@@ -51,7 +54,10 @@ def program_tune_command(recording: RunRecording) -> str:
 
 
 def tune_command(tables: Tables, index: int, lossy: bool) -> str:
-    """Return the command that tunes this case, or its program. It is empty if none can."""
+    """Return the `onnxprof tune` command for case `index`, or "" if its model cannot be tuned.
+
+    If the result is of a recorded program, the command tunes that whole program.
+    """
     if isinstance(tables.recording, RunRecording):
         return program_tune_command(tables.recording)
     command = _for_case(tables, index)

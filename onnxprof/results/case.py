@@ -129,11 +129,14 @@ class Case(Struct, frozen=True, omit_defaults=True):
 
     @property
     def variant(self) -> str:
-        """Join the fields `side`, `phase` and `pass_` into the text of the `variant` column."""
+        """Join the comparison side, decoder phase and benchmark pass, as in `B decode`."""
         return " ".join(filter(None, [self.side, self.phase, self.pass_]))
 
     def values(self) -> dict[str, Any]:
-        """Return the fields that are set, in display order. A dynamic axis is under `dim NAME`."""
+        """Return {field: value} for the fields that are set, in display order.
+
+        The size of a dynamic axis has a key such as `dim sequence`.
+        """
         values = {
             "model": self.model,
             "variant": (self.side, self.phase, self.pass_) if self.variant else None,

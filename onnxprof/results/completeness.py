@@ -1,4 +1,4 @@
-"""Finds the cases that a profile has still to measure, and adds new ones in their places."""
+"""Finds a profile's unfinished cases, and replaces them with new measurements on a resume."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ def is_complete(measurement: Measurement) -> bool:
 
 
 def cases_of(recording: ProfileRecording, model: str, host: str | None) -> list[Measurement]:
-    """Return one model's measurements. `host` matters only if each host runs every model."""
+    """Return one model's measurements, only those from `host` if `recording.each_host` is set."""
     return [
         measurement
         for measurement in recording.measurements

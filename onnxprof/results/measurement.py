@@ -19,7 +19,7 @@ Origin = Literal["model", "inserted", "unknown"]
 
 
 def enough_clean(clean: int, turns: int) -> bool:
-    """Return whether enough timing runs were free of background load (`clean` out of `turns`)."""
+    """Return whether enough of a case's `turns` were `clean`: undisturbed by other programs."""
     return clean > 0 and clean >= min(LEAST_CLEAN_TURNS, turns / 2)
 
 
@@ -58,7 +58,7 @@ class ProfilerOverhead(Struct, frozen=True):
 
 
 class Clocking(Struct, frozen=True):
-    """The timing overheads of one run in which inserted clock nodes timed the kernels."""
+    """The measurement overhead in one turn whose kernels were timed by inserted timestamp nodes."""
 
     round: int
     # What one clock cost, and the time that a call spent before and after its kernels.
@@ -139,7 +139,7 @@ class Input(Struct, frozen=True):
 
 
 class Sample(Struct, frozen=True):
-    """The name and shapes of one call made from the user's data. Its values are never saved."""
+    """The name and shapes of one set of model inputs from the user's data, without its values."""
 
     name: str
     shapes: str
@@ -204,7 +204,7 @@ class Experiment(Struct, frozen=True, omit_defaults=True):
 
 
 class Measurement(Struct, frozen=True, omit_defaults=True):
-    """Everything measured for one case. It is immutable, so more turns make a new one."""
+    """Everything measured for one case. It is immutable, so adding results creates a copy."""
 
     case: Case
     status: Status = Status.PENDING
@@ -315,7 +315,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
         return enough_clean(clean, clean + self.disturbed_turns)
 
     def shown_status(self) -> tuple[str, str]:
-        """Return the status and the reason for tables, which show a pending case as skipped."""
+        """Return the status and its reason as tables show them. A pending case reads "skipped"."""
         if self.status is Status.PENDING:
             return Status.SKIPPED.value, "not measured: the run ended first"
         if self.overload and self.status is Status.OK:

@@ -19,7 +19,7 @@ _OUT_OF_TIME = "--budget ran out"
 
 
 def _from_version_1(document: dict[str, Any]) -> None:
-    """Split each case's `variant` into three fields, and mark pending and cut-short cases."""
+    """Upgrade format 1 to 2: split `variant` into three fields, and mark unfinished cases."""
     for measurement in document.get("measurements", []):
         case = measurement["case"]
         words = case.pop("variant", "").split()
@@ -40,7 +40,10 @@ def _from_version_1(document: dict[str, Any]) -> None:
 
 
 def _from_version_2(document: dict[str, Any]) -> None:
-    """Turn `witnesses`, the checks that noticed spoiled outputs, into `checked_by` and notes."""
+    """Upgrade format 2 to 3: replace a tuned program's `witnesses` with `checked_by` and notes.
+
+    `witnesses` listed the checks that caught a trial run with deliberately wrong model outputs.
+    """
     if not (proof := document.get("proof")):
         return
     witnesses = proof.pop("witnesses", {})
@@ -128,7 +131,7 @@ _PRECISIONS += "weights_8bit weights_8bit_fine weights_4bit".split()
 
 
 def _from_version_3(document: dict[str, Any]) -> None:
-    """Split `search` into a request, a log and a result, and fill in what is now required."""
+    """Upgrade format 3 to 4: split `search` into request, log and result, and fill new fields."""
     search = document.get("search") or {}
     # The searches for a program's models have no code of their own, so this is not done for them.
     if search.get("best") is not None and not search.get("code"):

@@ -12,7 +12,7 @@ BEHIND = 0.1
 
 
 def utilisation(measurement: Measurement) -> float:
-    """Return the fraction of the time that each worker must be busy to serve the request rate."""
+    """Return the request rate times the mean call time, per worker. Above 1, the queue grows."""
     case = measurement.case
     runs_ms = [ms for interval in measurement.load_intervals for ms in interval.runs_ms]
     return (case.rate or 0) * statistics.fmean(runs_ms or [0]) / 1e3 / (case.workers or 1)

@@ -8,7 +8,7 @@ MODELS_FOLDER = "best-models"
 
 
 class Difference(Struct, frozen=True):
-    """How what a tuned run printed or wrote differs from the output of the unchanged runs."""
+    """How a program's output, printed or written to files, differs after tuning from before."""
 
     # The lines that could be compared, and those of them that changed. A row of an array counts as
     # a line, and so does a whole file that is no text.
@@ -27,7 +27,7 @@ class Difference(Struct, frozen=True):
 
 
 class Edit(Struct, frozen=True):
-    """The change that best.py makes to one of a program's models."""
+    """How the generated script best.py changes one of a program's models or its session options."""
 
     model: str
     # The original's path, if it has a lasting one, and the line that opens it.

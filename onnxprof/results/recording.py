@@ -73,7 +73,10 @@ def _now() -> str:
 
 
 class Recording(Struct, kw_only=True, tag_field="kind"):
-    """The raw results of one run of onnxprof. `report/kinds/TAG.py` shows each subclass."""
+    """The raw results of one run of onnxprof. Each kind of result has a subclass.
+
+    The module in `report/kinds/` that is named after a subclass's tag displays it.
+    """
 
     format_version: int = FORMAT_VERSION
     onnxprof: str = __version__
@@ -104,7 +107,7 @@ class Recording(Struct, kw_only=True, tag_field="kind"):
             self.notes.append(text)
 
     def keeper(self, held: Sequence[Measurement]) -> Callable[[Sequence[Measurement]], None]:
-        """Return a function that replaces the `held` measurements with newer versions of them."""
+        """Return a callback that replaces `held` in `self.measurements` with updated copies."""
         position = {id(measurement): index for index, measurement in enumerate(self.measurements)}
         places = [position[id(measurement)] for measurement in held]
 
@@ -146,7 +149,7 @@ class TuneRecording(Recording, kw_only=True, tag="tune"):
         return standing_trials(self.log)
 
     def conclude(self, **fields: Any) -> None:
-        """Set some fields of the search's result."""
+        """Update the given fields of `self.result`."""
         self.result = replace(self.result, **fields)
 
 

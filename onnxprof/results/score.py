@@ -42,7 +42,10 @@ class Score(Struct, frozen=True, omit_defaults=True):
 
     @property
     def likely_drop(self) -> float:
-        """Return a cautious estimate of the accuracy loss on other samples."""
+        """Return a cautious estimate of the accuracy loss on unseen data.
+
+        It is the measured loss plus one standard error, or `predicted` if that is larger.
+        """
         return max(self.drop + self.standard_error, self.predicted)
 
     def interval(self, samples: int | None = None) -> tuple[float, float]:

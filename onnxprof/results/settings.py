@@ -59,7 +59,7 @@ class Options(TypedDict, total=False):
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
-    """The user's options once checked. An empty sweep stands for the default values."""
+    """The user's options after validation. An empty tuple, as in `batch=()`, means the default."""
 
     batch: tuple[int, ...] = ()
     provider: tuple[str, ...] = ()

@@ -30,7 +30,10 @@ Saved = TypeVar("Saved", bound=Recording)
 
 
 def _rewritten(value: Any, change: Callable[[str, str, bool], str], name: str = "") -> Any:
-    """Copy a value with each string replaced by `change(field or key, string, is it a key)`."""
+    """Copy nested structs, lists and dicts, with each string passed through `change`.
+
+    The call is `change(name, text, in_dict)`, where `name` is the string's field name or dict key.
+    """
     if isinstance(value, str):
         return change(name, value, False) if type(value) is str else value
     if isinstance(value, dict):
@@ -99,7 +102,7 @@ def with_home(recording: Recording) -> Recording:
 
 
 def with_secrets(saved: Settings, given: Settings) -> Settings:
-    """Fill in the credentials of saved settings, from the options given now or the environment."""
+    """Return `saved` with its masked credentials restored, from `given` or from the environment."""
     filled: dict[str, dict[str, str]] = {}
     for name in KEYED:
         known = (dict(os.environ) if name == "env" else {}) | getattr(given, name)

@@ -37,7 +37,10 @@ def identifiers(cases: list[Case]) -> list[str]:
 
 
 def label_words(cases: list[Case], without: str = "") -> list[list[str]]:
-    """Return, for each case, the words that tell it from the others, leaving out one field."""
+    """Return, for each case, the settings that differ from other cases, as in `["batch 8"]`.
+
+    The field that `without` names is left out.
+    """
     shown = varying(cases) - {without}
     # If each model ran on one host, naming the model already names the host.
     if len({(case.model, case.host) for case in cases}) == len({case.model for case in cases}):

@@ -51,7 +51,7 @@ class Outcome(StrEnum):
 
 
 class Trial(Struct, frozen=True, omit_defaults=True, tag=True):
-    """One attempt at one change: its candidate, its error, its times and its outcome."""
+    """One change that `tune` tried: the configuration, its output error, times and outcome."""
 
     change: Change
     status: Outcome
@@ -129,7 +129,10 @@ class AgainstPyTorch(Struct, frozen=True):
 
 
 def with_changes(candidate: Candidate, *changes: Change) -> Candidate:
-    """Add changes to a candidate, replacing any that conflict, such as another thread count."""
+    """Return a tuning configuration with `changes` added. A new change replaces a conflicting one.
+
+    For example, 4 threads replaces 2 threads.
+    """
     by_slot = {change.slot: change for change in (*candidate, *changes)}
     return tuple(by_slot[slot] for slot in sorted(by_slot))
 
@@ -166,7 +169,7 @@ class TuneRequest(Struct, frozen=True, omit_defaults=True):
 
     @property
     def limits_use(self) -> bool:
-        """Return whether latency or memory is limited, which only a measurement can check."""
+        """Return whether the user set a limit on p95 latency, p99 latency or memory."""
         return bool(self.max_p95_ms or self.max_p99_ms or self.max_memory_mb)
 
     @property
@@ -175,7 +178,11 @@ class TuneRequest(Struct, frozen=True, omit_defaults=True):
 
 
 class TuneResult(Struct, frozen=True, omit_defaults=True):
-    """The outcome of `tune`. `default`, `best` and `nearest_miss` index the saved measurements."""
+    """The outcome of `tune`.
+
+    `default`, `best` and `nearest_miss` are indices into the recording's measurements: of the
+    untuned model, the winner, and the candidate that came closest to the limits.
+    """
 
     default: int | None = None
     best: int | None = None

@@ -29,7 +29,7 @@ CLEARER = 1.1
 def blocked_filters(
     graph: Graph, nodes: list[Node], value: Callable[[str], Any]
 ) -> dict[Node, tuple[Any, bool]]:
-    """Return the weights of each blocked Conv, and whether its input is blocked too."""
+    """Map each NCHWc Conv in `nodes` to (its weights, whether its input is in NCHWc layout too)."""
     inside, blocked = set(nodes), set[str]()
     for node in graph.nodes:
         is_blocked = node in inside or blocked.intersection(node.inputs)
@@ -41,7 +41,8 @@ def blocked_filters(
 def plain_weights(weight: Any, block: int, both: bool) -> Any:
     """Convert Conv weights from ONNX Runtime's blocked (NCHWc) layout back to ONNX's OIHW.
 
-    The output channels are always blocked. `both` says that the input channels are too.
+    The output channels are always stored in blocks of `block`. If `both` is True, the input
+    channels are too.
     """
     outputs, inputs, *size = weight.shape
     inner = block if both and inputs > 1 else 1
@@ -52,7 +53,8 @@ def plain_weights(weight: Any, block: int, both: bool) -> Any:
 def file_block(filters: list[tuple[Any, bool]], native_block: int) -> int:
     """Guess the NCHWc block size that Conv weights were saved with, as the file does not say.
 
-    Trained filters have different norms. Unpacking with the wrong block size evens those out.
+    Trained filters differ in norm, and unpacking with a wrong block size mixes them and makes the
+    norms alike. So the size that gives the most varied norms is preferred.
     """
 
     def evidence(block: int) -> tuple[int, float]:

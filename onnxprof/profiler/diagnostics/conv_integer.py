@@ -17,7 +17,10 @@ def _only_reader(graph: Graph, node: Node | None, op: str) -> Node | None:
 
 
 def quantized_chain(graph: Graph, node: Node) -> tuple[Node, Node, Node, str] | None:
-    """Return a ConvInteger's quantize, Cast and Mul nodes and its weights' scale, or None."""
+    """Match `DynamicQuantizeLinear -> ConvInteger -> Cast -> Mul` around the ConvInteger `node`.
+
+    Return the other three nodes and the name of the weights' scale, or None if there is no match.
+    """
     quantize, cast = graph.producer.get(node.inputs[0]), _only_reader(graph, node, "Cast")
     scaling = _only_reader(graph, cast, "Mul")
     if not (quantize and cast and scaling) or quantize.op != "DynamicQuantizeLinear":

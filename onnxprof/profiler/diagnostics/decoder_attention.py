@@ -28,7 +28,7 @@ def attentions(graph: Graph, model: onnx.ModelProto) -> list[Attention]:
 
 
 def layers_before(graph: Graph, name: str) -> list[Node]:
-    """Return the nodes that rotate a query or a key, and those that split it into heads."""
+    """Return the nodes that make tensor `name` by splitting into heads and by rotary embedding."""
     nodes, name = (rotation(graph, name) or ([], name))[:2]
     swap = made_by(graph, name, "Transpose")
     if not swap or list(swap.attributes.get("perm", ())) != [0, 2, 1, 3]:

@@ -24,7 +24,7 @@ BITS = {"fp32": 32, "fp16": 16}
 
 
 def _matmuls(tables: Tables, index: int) -> pd.DataFrame:
-    """Return the MatMuls with weights, if the case is a decoder's step."""
+    """Return the kernel table's rows for MatMuls with weights. Only a decode-phase case has any."""
     kernels = tables.kernels_of[index]
     has_weights = kernels["op_type"].map(family).eq("MatMul") & (kernels["parameter_bytes"] > 0)
     return kernels[has_weights & (tables.measured[index].phase == "decode")]

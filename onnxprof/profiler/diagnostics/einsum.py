@@ -20,7 +20,11 @@ REST = "."
 
 @dataclass(frozen=True)
 class EinsumMatMul:
-    """An Einsum read as a MatMul of `a` and `b`. Each string has one label for each axis."""
+    """An Einsum with two inputs, described as a MatMul.
+
+    `a`, `b` and `out` are the equation's subscripts, as in `bsi,oi->bso`. `batch`, `rows`, `summed`
+    and `columns` sort those letters by their role in the MatMul.
+    """
 
     inputs: tuple[str, ...]
     a: str
@@ -35,7 +39,10 @@ class EinsumMatMul:
 
 
 def _terms(node: Node, types: dict[str, Type]) -> list[str] | None:
-    """Return the labels of both inputs and of the output, with digits for an ellipsis' axes."""
+    """Split an Einsum's equation into subscripts: `ij,jk->ik` gives `["ij", "jk", "ik"]`.
+
+    An ellipsis becomes one digit for each axis that it covers. Return None without two inputs.
+    """
     equation = re.sub(r"\s", "", node.attributes["equation"]).replace("...", REST)
     left, arrow, out = equation.partition("->")
     if len(terms := left.split(",")) != 2:

@@ -25,7 +25,7 @@ def find(context: ModelContext) -> Match:
 
 
 def affected_ms(tables: "Tables", index: int, _: Sequence[str]) -> float:
-    """Return the time of the casts."""
+    """Return the total time of the Cast kernels in one call of case `index`."""
     kernels = tables.kernels_of[index]
     return float(kernels["time_ms"][kernels["op_type"] == "Cast"].sum())
 

@@ -1,7 +1,7 @@
 """An output that joins large values with small ones.
 
-Finds: A final Concat in an fp32 model, of which one part would keep under 2 of the 255 steps of
-int8.
+Finds: A final Concat in an fp32 model, where one input's values would span fewer than 2 of the 255
+steps of the output's int8 range.
 Why it is slow: The model must stay in float, as the usual int8 rounds all the small values alike.
 Example: A YOLO detector whose output holds boxes in pixels and scores from 0 to 1.
 """
@@ -33,9 +33,9 @@ def find(context: ModelContext) -> Match:
 
 
 def ranges(node: Node, seen: Mapping[str, Any]) -> str:
-    """Describe a Concat input whose range is too narrow to survive int8 beside the other inputs.
+    """Return text on a Concat input whose values are too close together to survive int8, or "".
 
-    Return "" if there is no such input. `seen` holds the tensors' values by name.
+    All the inputs would share one quantization range. `seen` maps tensor names to their values.
     """
     parts = [seen[name] for name in node.inputs if seen[name].dtype.kind == "f" and seen[name].size]
     if not parts or not all(np.isfinite(part).all() for part in parts):

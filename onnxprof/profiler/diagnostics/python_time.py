@@ -40,10 +40,10 @@ def _by(stacks: Iterable[Stack], key: Callable[[Stack], _Key]) -> list[tuple[_Ke
 
 
 def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack]]]:
-    """Yield the index of each slow Python function, with the stack samples attributed to it.
+    """Yield each slow function's index in `program.functions`, with the stacks counted against it.
 
-    A sample goes to its innermost function that takes at least `least_ms` and that the user could
-    change: one in their own code, or in a package that calls ONNX Runtime.
+    A sampled stack counts against its innermost function that takes at least `least_ms` and that
+    the user could change: one in their own code, or in a package that calls ONNX Runtime.
     """
     functions = program.functions
     calling = {functions[x].package for s in program.stacks if s.work == CALL for x in s.functions}
@@ -67,7 +67,7 @@ def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack
 
 
 def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
-    """Describe the line that takes most of a function's time, and what that line calls."""
+    """Return a sentence on the slowest line of function `index`, and on what that line calls."""
 
     def place(stack: Stack) -> int:
         return len(stack.functions) - 1 - stack.functions[::-1].index(index)
@@ -83,7 +83,7 @@ def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
 
 
 def _totals_ms(program: Program) -> tuple[float, float]:
-    """Return the program's time summed over its processes, and the least time worth reporting."""
+    """Return (the program's time summed over its processes, the threshold for reporting a time)."""
     whole_ms = max(_ms(program.stacks), program.wall_ms)
     return whole_ms, max(WORTHWHILE * whole_ms, LEAST_MS)
 

@@ -33,7 +33,7 @@ def _reads_state(graph: Graph, node: Node, inputs: set[str]) -> bool:
 
 
 def _operator(cell: list[Node], steps: int) -> str:
-    """Return the recurrent operator that these nodes amount to, or "" if there is none."""
+    """Return "LSTM", "GRU" or "RNN" if the nodes look like `steps` steps of that cell, or ""."""
     ops = Counter(node.op for node in cell)
     if not ops["Tanh"] or ops.keys() & _OTHERS:
         return ""

@@ -17,7 +17,11 @@ from onnxprof.text import some
 
 
 def repeated_layers(graph: Graph, steady: Iterable[str], shapes_vary: bool) -> list[Node]:
-    """Return the layers that depend only on the `steady` inputs, or on sizes that never vary."""
+    """Return the layers that compute the same result in every call.
+
+    They depend only on the inputs named in `steady`, whose values never change, and on tensor
+    shapes unless `shapes_vary` is True.
+    """
     known, nodes = {*steady}, []
     for node in graph.nodes:
         if node.owner or graph.is_static(node) or node.op in LOOPS | RANDOM | {"If"}:

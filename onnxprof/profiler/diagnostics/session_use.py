@@ -88,9 +88,9 @@ def _repeated_calls(tables: Tables[RunRecording], stats: SessionStats) -> Iterat
 
 
 def _lost_ms(tables: Tables[RunRecording], stats: SessionStats) -> float | None:
-    """Return how much longer a session's calls took than in the replay, if that is known.
+    """Return how much longer a model's calls took in the user's program than when timed alone.
 
-    First calls are left out, because they are slow for a reason of their own.
+    Return None if that is unknown. The extra time of each session's first call is left out.
     """
     again_ms = replayed_ms(tables, stats)
     if not again_ms or is_busy(tables.measurements[stats.replay or 0]):
@@ -146,7 +146,10 @@ def _of_sessions(
     role: Role = Role.OBSERVATION,
     least_share: float = LEAST_EFFECT,
 ) -> ResultDiagnostic:
-    """Make a diagnostic that examines each of a program's sessions in turn."""
+    """Make a diagnostic that calls `explain` on each session of a recorded program.
+
+    Findings that affect less than `least_share` of the program's time are dropped.
+    """
 
     def findings(tables: Tables[RunRecording]) -> Iterator[Finding]:
         for stats in tables.recording.program.sessions:

@@ -24,7 +24,11 @@ def _is_signed(graph: Graph, node: Node) -> bool:
 
 
 def _readers(graph: Graph, name: str, results: set[str]) -> list[Node] | None:
-    """Return the nodes that dequantize a tensor, or None if anything else needs it signed."""
+    """Return the DequantizeLinear nodes that an int8 tensor feeds, looking past reshapes and such.
+
+    Return None if any other node reads the tensor, or if it is among the model's outputs,
+    `results`.
+    """
     readers: list[Node] = []
     for node in graph.consumers.get(name, ()):
         if node.op in _PASSING and (later := _readers(graph, node.outputs[0], results)):

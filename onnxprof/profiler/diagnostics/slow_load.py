@@ -1,4 +1,4 @@
-"""A load that goes mostly on optimizing the graph.
+"""A model whose loading time is mostly graph optimization.
 
 Finds: Graph optimization that takes more than half of the load, at least 30 ms, and at least as
 long as 300 calls. It is ranked as if each load served 1,000 calls.

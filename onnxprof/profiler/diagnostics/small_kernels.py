@@ -76,7 +76,7 @@ def _repeated_subgraph(tables: Tables, index: int) -> _Structure | None:
 
 
 def _of_structure(structure: _Structure | None) -> Finding | None:
-    """Return a finding on a loop or repeated subgraph whose time goes mostly on tiny kernels."""
+    """Return a finding on a loop or repeated subgraph, if tiny kernels take most of its time."""
     if not structure:
         return None
     words, rows = structure

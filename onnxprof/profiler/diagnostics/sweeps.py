@@ -1,8 +1,8 @@
 """What a sweep over a setting shows.
 
 Finds: `batching` reports how throughput grows with the batch size, and where it levels off.
-`provider`, `precision`, `threads` and `opt` report the fastest alternative to the first value, from
-a difference of 3%. `noise` reports a latency whose interval reaches over 5% from it.
+`provider`, `precision`, `threads` and `opt` report the fastest alternative to the first value, if
+they differ by 3% or more. `noise` reports a latency whose confidence interval is wider than ±5%.
 Why it is slow: The best setting depends on the model and the machine, so a default can be far from
 it.
 Example: `onnxprof resnet18 --batch 1 2 8 --threads 1 2`
@@ -30,7 +30,7 @@ LEVEL = 1.1
 
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, dict[int, float]]]:
-    """Yield each series of cases that differ only in this field: its name, and their latencies."""
+    """Group the cases that differ only in `field`, and yield (label, {case index: latency ms})."""
     trusted_ms = {i: latency.value for i in tables.measured if (latency := tables.trusted[i])}
     names = labels(list(tables.measured.values()), without=field)
     name_of = dict(zip(tables.measured, names, strict=True))
@@ -115,7 +115,7 @@ def _noise(tables: Tables) -> Iterator[Finding]:
 
 
 def crossovers(tables: Tables) -> list[str]:
-    """Describe where one provider overtakes another as the batch grows. Only clear leads count."""
+    """Return sentences on which provider is faster at each batch size, ignoring mere noise."""
     sentences = []
     for (name, first), (other_name, second) in combinations(_named_series(tables, "batch"), 2):
         leads = []

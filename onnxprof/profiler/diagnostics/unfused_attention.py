@@ -17,7 +17,10 @@ MOST_STEPS = 5
 
 
 def _path(graph: Graph, node: Node, forwards: bool, steps: int = MOST_STEPS) -> list[Node]:
-    """Return the nodes from this one to the nearest MatMul of two activations, if there is one."""
+    """Return the path of nodes from `node` to a MatMul of two activations, or [] if none is near.
+
+    The search follows consumers if `forwards` is True, and otherwise producers.
+    """
     if forwards:
         neighbours = graph.consumers.get(node.outputs[0], [])
     else:

@@ -12,7 +12,10 @@ from onnxprof.profiler.model_context import Match, ModelContext, made_by
 
 
 def _meets_integers(graph: Graph, name: str) -> bool:
-    """Return whether a layer that uses a weight has a quantized activation, and so can be fused."""
+    """Return whether a layer that reads the weight `name` also reads a quantized activation.
+
+    The runtime can fuse such a layer into an integer kernel.
+    """
     for node in graph.consumers.get(name, ()):
         if any(made_by(graph, x, "DequantizeLinear") for x in graph.dynamic_inputs(node)):
             return True

@@ -43,7 +43,7 @@ def saved_results(folder: Path, problems: list[str]) -> Iterator[tuple[str, Reco
 
 
 def _may_be_result(path: Path) -> bool:
-    """Return whether a file is a result, or may have been before it was emptied or locked."""
+    """Return whether a file may be a saved result. An empty or unreadable .json file counts."""
     try:
         if path.suffix.lower() != ".json" or path.is_dir():
             return False

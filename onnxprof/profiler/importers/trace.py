@@ -85,7 +85,10 @@ def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> 
 
 
 def _sizes(trace: Trace, kernels: list[TracedKernel]) -> dict[str, Any]:
-    """Infer a case's batch size and other dimensions, from a shape that differs between cases."""
+    """Infer the `batch` and `dims` of a `Case` from the input shapes of its traced `kernels`.
+
+    They are read from the first kernel input whose shape differs between the runs of the trace.
+    """
     for index, kernel in enumerate(kernels if trace.in_run else ()):
         others = [traced[index].inputs for traced in trace.in_run.values()]
         for at, (_, shape) in enumerate(kernel.inputs):

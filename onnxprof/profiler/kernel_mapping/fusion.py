@@ -10,7 +10,10 @@ from onnxprof.profiler.kernel_mapping.rewrites import INTO_WEIGHTS, NO_OPS
 
 @dataclass(frozen=True, eq=False)
 class FusionStep:
-    """A kernel to map to layers. Without the optimized graph, only its name and type are known."""
+    """An executed kernel whose layers are to be found.
+
+    `node` is its node in the runtime's optimized graph, or None if that graph is not available.
+    """
 
     name: str
     op: str
@@ -23,7 +26,10 @@ class FusionStep:
 
 @dataclass(frozen=True)
 class Fusion:
-    """The kinds of layer that a kernel can still fuse. The runtime fuses them in this order."""
+    """Which kinds of following layer, such as an Add or a Relu, a kernel can still fuse.
+
+    The runtime fuses them in the order of the fields below.
+    """
 
     # A scale or a shift that goes into its weights, then a sum, then one activation.
     takes_scale: bool
@@ -55,9 +61,9 @@ class Fusion:
         )
 
     def after(self, op: str, others_ready: list[bool]) -> Self | None:
-        """Return what can still be fused after the next layer, or None if that one cannot be.
+        """Return the state after fusing a following layer of type `op`, or None if it cannot fuse.
 
-        `others_ready` says, for each other input of that layer, whether it has been computed.
+        `others_ready` says, for each other input of that layer, whether it is already computed.
         """
         again = self.greedy
         if op in NO_OPS or op == "QuantizeLinear":

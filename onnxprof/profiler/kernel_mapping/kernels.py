@@ -22,7 +22,7 @@ from onnxprof.runtime.timers.trace import TracedKernel, Tracing
 
 @dataclass(frozen=True)
 class KernelMapping:
-    """The layers of every traced kernel, with the graphs that they were found in."""
+    """Which layers each traced kernel computes, with the user's graph and the optimized graph."""
 
     source: Graph
     optimized: Graph | None
@@ -54,9 +54,9 @@ def place_kernels(source: Graph, tracing: Tracing) -> KernelMapping:
 
 
 def _steps_by_name(source: Graph, tracing: Tracing) -> list[FusionStep | None]:
-    """Build each traced kernel's `FusionStep` from its name, when there is no optimized graph.
+    """Build a `FusionStep` for each traced kernel from the trace alone, without an optimized graph.
 
-    A provider's compiled subgraph gets None if the kernels inside it were traced separately.
+    A subgraph that a provider compiled gets None if the kernels inside it were traced separately.
     """
     opened = {kernel.parent for kernel in tracing.kernels}
     compiled = [kernel for kernel in tracing.kernels if kernel.compiled]
@@ -88,7 +88,7 @@ def _partition_number(kernel: TracedKernel) -> int:
 def kernel_records(
     tracing: Tracing, mapping: KernelMapping | None, shapes: Mapping[str, Tensor]
 ) -> list[Kernel]:
-    """Return a record of each kernel that ran, with its layers and its work if it was mapped."""
+    """Convert a trace to `Kernel` records. A `mapping` adds their layers, FLOPs and bytes."""
     averages = tracing.averages
     times_us = averages.self_us.round(3).T.tolist()
     kept: dict[int, Kernel] = {}

@@ -27,7 +27,7 @@ GELUS = ("Gelu", "QuickGelu")
 
 @dataclass(frozen=True)
 class Placement:
-    """The layers of the user's model that one kernel computes, and where the kernel came from."""
+    """The layers that one kernel computes. `origin` tells a model's kernel from an inserted one."""
 
     origin: Origin
     layers: list[Node] = field(default_factory=list)
@@ -49,9 +49,10 @@ def place_steps(
 
 
 def _adopt_parts(placements: dict[FusionStep, Placement], optimized: Graph) -> None:
-    """Assign the leftover kernels, such as constants, of a layer that the runtime split up.
+    """Find layers for the still unmapped kernels that came from splitting a layer into several.
 
-    Each gets the layer of the kernel that reads its output, or whose subgraph contains it.
+    Such a kernel, a constant for example, gets the layer of the kernel that reads its output or
+    whose subgraph contains it. `placements` is updated in place.
     """
     step_of = {step.node: step for step in placements}
     for step in reversed(placements):
@@ -136,7 +137,10 @@ class _Placer:
         return layer if blocked[2] else self._back_to(layer, step)
 
     def _back_to(self, layer: Node | None, step: FusionStep) -> Node | None:
-        """Walk back over fused layers to the nearest layer of the kernel's own operator family."""
+        """Walk upstream from `layer` to the first layer in the same operator family as `step`.
+
+        For a Conv kernel that is named after its fused Relu, this finds the Conv layer.
+        """
         while layer and family(layer.op) != family(step.op):
             if is_heavy(layer.op) or not (inputs := self.source.dynamic_inputs(layer)):
                 return None
@@ -196,7 +200,10 @@ class _Placer:
         return [self.alias.get(name, name.removeprefix(rewrites.WIDENED)) for name in names]
 
     def _anchored_ends(self, step: FusionStep) -> list[str]:
-        """Return the original graph's tensors that a kernel writes, directly or via conversions."""
+        """Return a kernel's outputs under their names in the user's graph, or [] if those are lost.
+
+        A renamed output is followed through the layout and type conversions that read it.
+        """
         if not step.node or not self.optimized:
             return []
         names = (name.removeprefix(rewrites.WIDENED) for name in step.node.outputs)
@@ -216,14 +223,17 @@ class _Placer:
         return layer not in self.owned and layer not in self.seeded
 
     def _reader(self, inputs: list[str], kind: str) -> Node | None:
-        """Return the one unplaced layer of this family that reads the first of these tensors."""
+        """Return the layer of operator family `kind` that reads `inputs[0]` and has no kernel yet.
+
+        Return None if there is no such layer, or if there are several with different results.
+        """
         readers = self.readers[self.value(inputs[0])] if inputs else []
         candidates = [node for node in readers if family(node.op) == kind and self._free(node)]
         values = {self.value(node.outputs[0]) for node in candidates}
         return candidates[0] if len(values) == 1 else None
 
     def _place_part(self, step: FusionStep, op: str, inputs: list[str]) -> Placement | None:
-        """Find the layer for a kernel that is one of several which the runtime split it into."""
+        """Map a kernel to its layer, where the runtime split that layer into several kernels."""
         assert step.node
         started = [self.inside[name] for name in step.node.inputs if name in self.inside]
         if known := self.expansions.get(rewrites.expansion(step.node.outputs + step.node.inputs)):
@@ -243,7 +253,7 @@ class _Placer:
         return Placement("model", [layer], continued)
 
     def _place_blocked_part(self, step: FusionStep, inputs: list[str]) -> Placement | None:
-        """Place a part of an expanded activation that runs in a blocked layout."""
+        """Map a kernel to a layer such as HardSwish that was split into several NCHWc kernels."""
         node = step.node
         if not node or step in self.seeds or not node.outputs[0].startswith("reorder"):
             return None
@@ -270,7 +280,7 @@ class _Placer:
         return Placement("model" if layers else "unknown", layers)
 
     def _extend(self, step: FusionStep, seed: Node) -> str:
-        """Follow the layers that a kernel fused after `seed`, and return the last one's output."""
+        """Return the output tensor of the last layer that a kernel fused after the layer `seed`."""
         end = self.named_ends.get(step, seed.outputs[0])
         fusion: Fusion | None = Fusion.of(
             step, in_blocked_layout=step in self.named_ends, last_op=self.source.producer[end].op
@@ -285,7 +295,7 @@ class _Placer:
         return end
 
     def _free_readers(self, tensor: str, step: FusionStep) -> list[Node]:
-        """Return the layers that consume a tensor, or [] if one belongs to another kernel."""
+        """Return the layers that read a tensor, or [] if any is mapped to another kernel."""
         readers = [n for n in self.source.consumers.get(tensor, ()) if n.op != "Shape"]
         free = all(self._free(n) and not self._anchored_elsewhere(n, step) for n in readers)
         return readers if free else []
@@ -321,7 +331,10 @@ class _Placer:
         return last
 
     def _gelu_end(self, tensor: str) -> list[str]:
-        """Return the result of `x * f(x)` for a kernel that computes it, whatever else reads x."""
+        """Find a Gelu written as elementwise layers on `tensor`, and return [its output], or [].
+
+        Other layers may read `tensor` too.
+        """
         known, curved = {tensor}, set[str]()
         waiting = set(self.source.consumers.get(tensor, ()))
         while waiting:

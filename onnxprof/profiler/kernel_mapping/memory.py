@@ -22,9 +22,10 @@ _WITH_SCRATCH = ("BiasGelu", "FastGelu")
 def with_memory(
     measurement: Measurement, tracing: Tracing, mapping: KernelMapping, results: Collection[str]
 ) -> Measurement:
-    """Add each kernel's live bytes to a measurement, and the tensors that are alive at the peak.
+    """Return the measurement with its activation memory filled in.
 
-    They stay unknown unless every kernel was found in the optimized graph.
+    That is the bytes in use during each kernel, and the tensors that are held at the peak. Both
+    stay unknown unless every kernel was found in the optimized graph.
     """
     ran = list(compress(mapping.placed, tracing.averages.calls))
     placement_of = {placement.node: placement for placement in ran if placement.node}
@@ -48,7 +49,7 @@ def with_memory(
     live_of, peak = dict(zip(order, live, strict=True)), live.index(max(live))
 
     def layers_behind(node: Node) -> list[Node]:
-        """Return a kernel's layers, or for a conversion those whose result it converts."""
+        """Return a kernel's layers. A kernel without any gets those of its input's producer."""
         maker = producer.get([*node.inputs, ""][0])
         if not placement_of[node].layers and maker and maker in placement_of:
             return layers_behind(maker)
@@ -73,7 +74,7 @@ def with_memory(
 
 
 def _bodies_first(started: list[Node]) -> list[Node]:
-    """Reorder nodes from the order in which they started to that in which they ended."""
+    """Reorder nodes from start order to finish order, so that a Loop or an If follows its body."""
     ended: list[Node] = []
     running: list[Node] = []
     for node in started:

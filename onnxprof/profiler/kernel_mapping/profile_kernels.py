@@ -54,7 +54,8 @@ def _without_work(kernel: Kernel) -> Kernel:
 def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
     """Return the shapes of a model's tensors, from shape inference.
 
-    If that leaves these layers' costs unknown, shapes are read from an unoptimized run too.
+    If that is not enough to count the FLOPs of `layers`, the model is run once without graph
+    optimization to observe the missing shapes.
     """
     shapes = infer_shapes(plan.source.outline, plan.input_shapes)
     if not any(has_cost(n.op) and layer_cost(n, shapes).flops is None for n in layers):

@@ -41,16 +41,19 @@ ABSORBS = {
 
 
 def expansion(names: Iterable[str]) -> tuple[str, ...]:
-    """Read from tensor names which layer the runtime split into the kernels that use them.
+    """Identify the layer that the runtime split into several kernels, from their tensors' names.
 
-    Return that layer's operator type and number, or () if no name shows one.
+    `_inlfunc_Gelu_token_3` gives `("Gelu", "_token_3")`. Return () if no name has that form.
     """
     match = next(filter(None, map(EXPANDED.match, names)), None)
     return match.groups("") if match else ()
 
 
 def value_numbers(graph: Graph) -> dict[str, str]:
-    """Give one name to tensors that are sure to be equal, since the runtime computes them once."""
+    """Map each tensor's name to the name of the first tensor that is sure to have the same value.
+
+    This mirrors the runtime's common subexpression elimination.
+    """
     same: dict[str, str] = {}
     first: dict[object, str] = {}
     for name, value in graph.small_values.items():

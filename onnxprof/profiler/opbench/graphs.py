@@ -1,4 +1,4 @@
-"""Builds the graph that benchmarks one shape, pass and type, and its expected result."""
+"""Builds the ONNX model that benchmarks a single operator, and computes its expected output."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -97,7 +97,7 @@ def build(shape: Shape, pass_: str, dtype: str) -> Benchmark:
 
 
 def _operands(first: Sizes, second: Sizes, dtype: str) -> tuple[Array, Array]:
-    """Return random values for the two operands, without any zero point."""
+    """Return two random arrays of the given shapes. Quantized ones are int8, centred on zero."""
     random = np.random.default_rng(0)
     if dtype in _QUANTIZED:
         weights = random.integers(1 - WEIGHT_LIMIT, WEIGHT_LIMIT, second, np.int8)
@@ -118,7 +118,10 @@ def _stored(first: Array, second: Array, dtype: str) -> tuple[Array, Array]:
 
 
 def _core(builder: GraphBuilder, dtype: str, step: float) -> _Core:
-    """Return a function that adds the benchmarked operator, in the variant for `dtype`."""
+    """Return a function that adds an operator to the graph in `dtype`: QLinearConv for int8 Conv.
+
+    `step` is the quantization scale of an int8 output.
+    """
 
     def add(op: str, first: str, second: str, **attributes: Any) -> str:
         operands = [first, second]

@@ -20,7 +20,10 @@ def suite_name(case: Case) -> str:
 def extract_entries(
     name: str, graph: Graph, layers: list[Node], shapes: Mapping[str, Tensor], batch: int
 ) -> list[Entry]:
-    """Return an entry for each distinct shape, named after the first layer that has it."""
+    """Return one benchmark `Entry` for each distinct shape and type among a model's `layers`.
+
+    An entry is named after the first layer that has its shape.
+    """
     entries: dict[object, Entry] = {}
     for layer in layers:
         shape = _shape(graph, layer, shapes, batch)

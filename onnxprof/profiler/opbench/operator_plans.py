@@ -43,7 +43,10 @@ def matching(entries: list[Entry], pattern: str | None) -> list[Entry]:
 
 
 def model_entries(wholes: list[Plan]) -> list[Entry]:
-    """Return a model's convolutions and MatMuls, once for each set of inputs that it runs on."""
+    """Return a benchmark `Entry` for each distinct convolution and MatMul in the plans' model.
+
+    Plans with different inputs, such as two batch sizes, each get entries of their own.
+    """
     entries: list[Entry] = []
     for plan in {plan.inputs: plan for plan in wholes if plan.measurement.may_run}.values():
         graph = plan.source.graph
@@ -61,9 +64,10 @@ def model_entries(wholes: list[Plan]) -> list[Entry]:
 def cases(
     entry: Entry, passes: Sequence[str], dtypes: Sequence[str], host: Host
 ) -> Iterator[Measurement]:
-    """Yield an empty measurement for each pass, type and setting in which to benchmark a shape.
+    """Yield an empty `Measurement` for each case in which to benchmark one operator shape.
 
-    One that cannot run is already marked as skipped or failed, with the reason.
+    The cases combine `passes` (forward or backward), `dtypes` and the swept runtime settings. A
+    case that cannot run is already marked as skipped or failed, with the reason.
     """
     shape = entry.shape
     dtypes = dtypes or (ADD_DTYPES if isinstance(shape, Addition) else [entry.dtype])
@@ -92,7 +96,10 @@ def _why_skipped(entry: Entry, pass_: str, dtype: str) -> str | None:
 def checked_plans(
     entry: Entry, pending: list[Measurement], host: Host, worker: UntimedWorker, scratch: Path
 ) -> Iterator[Plan]:
-    """Yield a plan for each measurement. One whose result is wrong is marked as failed."""
+    """Build the operator's model for each `pending` case, and yield the plan for timing it.
+
+    The output is first checked against a reference, and a wrong one marks the case as failed.
+    """
     by_graph = itertools.groupby(pending, lambda m: (m.case.pass_, m.case.precision))
     for (pass_, dtype), same in by_graph:
         assert entry.shape and dtype

@@ -18,7 +18,10 @@ def sample_positions(shape: Sizes) -> list[Sizes]:
 
 
 def _taps(shape: Convolution) -> list[Array]:
-    """Return, for each axis, every (output, kernel, input) index that a convolution joins."""
+    """Return which input and filter positions contribute to each output of a convolution.
+
+    Each spatial axis gets an array of three rows: output index, filter index and input index.
+    """
     taps = []
     for axis, size in enumerate(shape.size):
         out, tap = np.indices((shape.output[2 + axis], shape.kernel[axis])).reshape(2, -1)
@@ -30,9 +33,10 @@ def _taps(shape: Convolution) -> list[Array]:
 def convolution_at(
     shape: Convolution, pass_: str, first: Array, second: Array, positions: list[Sizes]
 ) -> Array:
-    """Compute one pass of a convolution at these positions.
+    """Compute the elements of a convolution's result at the given `positions`.
 
-    By pass, the operands are input and weight, gradient and weight, or input and gradient.
+    `first` and `second` are the input and weights for the pass "forward", the output gradient and
+    weights for "backward-data", and the input and output gradient for "backward-filter".
     """
     taps = _taps(shape)
     inputs, outputs = shape.in_channels // shape.groups, shape.out_channels // shape.groups

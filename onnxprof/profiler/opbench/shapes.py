@@ -29,7 +29,7 @@ class Convolution:
 
     @property
     def slack(self) -> Sizes:
-        """For each axis, the padded input's length beyond the first window."""
+        """For each spatial axis, the padded input size minus the dilated filter size."""
         padded = np.add(self.size, np.reshape(self.pads, (2, -1)).sum(axis=0))
         window = np.multiply(self.dilation, np.subtract(self.kernel, 1)) + 1
         return tuple((padded - window).tolist())
@@ -110,7 +110,7 @@ Shape = Convolution | MatMulShape | Addition
 
 @dataclass(frozen=True)
 class Entry:
-    """A named shape to benchmark. A layer that cannot be extracted from its model has none."""
+    """A named operator to benchmark. `shape` is None for a layer that cannot be run on its own."""
 
     suite: str
     name: str

@@ -33,7 +33,10 @@ def built_in() -> dict[str, list[Entry]]:
 
 
 def find(target: str) -> list[Entry]:
-    """Return a suite's or a table's shapes, or none if the target is neither and may be a model."""
+    """Return the shapes to benchmark for a built-in suite's name or a CSV file's path.
+
+    Return [] for any other `target`, which may then be a model.
+    """
     path, name = Path(target), target.lower().replace("_", "-")
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return read_table(path)

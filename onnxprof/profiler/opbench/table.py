@@ -98,7 +98,10 @@ def _layout(measurement: Measurement) -> str | None:
 
 
 def extracted_times(tables: Tables) -> list[dict[str, Any]]:
-    """For each case, total its layers' times as benchmarked alone, and inside the model."""
+    """Compare the time of a model's layers when run one by one with their time inside the model.
+
+    Return a dict for each whole-model case, with the two totals in ms as `alone` and `in_place`.
+    """
     operators = operator_table(tables)
     forward = operators[(operators["pass"] == "forward") & operators["time_ms"].notna()]
     sums = []
@@ -123,7 +126,10 @@ def extracted_times(tables: Tables) -> list[dict[str, Any]]:
 
 
 def row_labels(operators: Any, without: str = "") -> list[str]:
-    """Return each row's name, with whatever else tells the rows apart."""
+    """Return a label for each row of the operator table: its name, and the settings that vary.
+
+    The column that `without` names is left out of the labels.
+    """
     formats = dict.fromkeys(["suite", "pass", "dtype", "provider"], "{}")
     formats |= {"batch": "batch {}", "threads": "{}t"}
     shown = [name for name in formats if name != without and operators[name].nunique() > 1]

@@ -1,4 +1,7 @@
-"""Parses the recorder's logs, and groups their counts by config: a model with its options."""
+"""Parses the event logs that `onnxprof run` collects from a program's processes.
+
+Events are grouped by *config*, which is a model with its session options.
+"""
 
 import json
 import os
@@ -98,10 +101,11 @@ def elapsed_s(processes: list[Event]) -> float:
 def by_config(
     logs: dict[str, list[Event]], folder: Path
 ) -> list[tuple[list[Event], list[RecordedCalls]]]:
-    """Return the openings and the calls of each config, the most time-consuming config first.
+    """Group the logged events by config (a model with its session options), the slowest first.
 
-    An opening is the event in which one process describes the config. It also gets that process's
-    `log`, `python` and `env`, and the outputs that each kind of call left `unread`.
+    Return (openings, calls) for each config. An opening is the event that a process logged on
+    loading the model. It gains that process's `log`, `python` and `env`, and `unread`, the outputs
+    that its calls did not ask for.
     """
     files = _sample_files(folder)
     openings: dict[str, list[Event]] = defaultdict(list)
@@ -131,7 +135,11 @@ def by_config(
 
 
 def _interpreter(process: Event, env: dict[str, str]) -> Event:
-    """Choose the Python for a replay: the process's own, else its base Python, else this one."""
+    """Choose the Python with which to profile a recorded process's models again.
+
+    It is the process's own executable if that still exists, else the base Python of its virtual
+    environment, else the one that runs onnxprof.
+    """
     if os.path.lexists(process["python"]):
         return {"python": process["python"], "env": env, "gone": False}
     if all(Path(path).exists() for path in (process["base"], *process["packages"])):
@@ -148,7 +156,10 @@ def _identity(opening: Event) -> str:
 
 
 def _sample_files(folder: Path) -> dict[str, dict[int, list[Path]]]:
-    """List the files of recorded model inputs in call order, by process log and call group."""
+    """Return the files of recorded model inputs, as `files[log name][call group]`, in call order.
+
+    A call group is the calls to one model with about the same input shapes.
+    """
     files: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for file in sorted((folder / SAMPLES).iterdir(), key=lambda f: int(f.name.split("_")[2])):
         log, place, _ = file.name.split("_")

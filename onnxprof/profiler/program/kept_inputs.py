@@ -36,10 +36,10 @@ class KeptInputs:
 def save_kept(
     groups: list[RecordedCalls], folder: Path, for_tuning: bool, hurry: Callable[[], bool]
 ) -> KeptInputs:
-    """Save a model's kept inputs as .npz files, with the number of calls that each represents.
+    """Save the inputs recorded for a model as .npz files, and how many calls each file stands for.
 
-    Calls of which no input was kept count towards the files with the nearest shapes. Once `hurry`
-    returns True, one file is enough.
+    A call whose inputs were not recorded is counted under the files with the nearest shapes. Saving
+    stops early, after at least one file, once `hurry()` returns True.
     """
     by_names: dict[frozenset[str], list[RecordedCalls]] = defaultdict(list)
     for group in groups:

@@ -22,9 +22,9 @@ _RECORDING: list[hooks.Hooks] = []
 
 
 def _prepare(folder: Path, keep: str) -> None:
-    """Copy the recorder's code into `folder`, for a Python process to import at startup.
+    """Copy the code that records a program's sessions into `folder`, as a `sitecustomize`.
 
-    `keep` is the `input_store` mode for saving the model's inputs, or empty.
+    `keep` names the `input_store` mode for saving model inputs. If empty, stacks are sampled too.
     """
     source = Path(startup.__file__)
     shutil.copytree(source.parent, folder / startup.PACKAGE)
@@ -38,7 +38,10 @@ def _prepare(folder: Path, keep: str) -> None:
 def run_program(
     command: Sequence[str], folder: Path, keep: str = "", site: str = "", **more: Any
 ) -> Ending:
-    """Run a command and record it into the folder. `site` may hold another `sitecustomize`."""
+    """Run a command, and log its use of ONNX Runtime to `folder`.
+
+    `site` is a further folder for its PYTHONPATH, which may hold another `sitecustomize`.
+    """
     _prepare(folder, keep)
     sites = os.pathsep.join(filter(None, [str(folder), site]))
     return run_command(command, sites, monitor=partial(watching_processes, folder), **more)
@@ -46,7 +49,10 @@ def run_program(
 
 @contextlib.contextmanager
 def recording_here(folder: Path, keep: str = "") -> Iterator[Ending]:
-    """Record this process and its children. The yielded `Ending` gets its time on exit."""
+    """Log to `folder` how this process and its children use ONNX Runtime during a `with` block.
+
+    The block's duration is stored in the yielded object's `seconds` when it ends.
+    """
     runtime = importlib.import_module(startup.SESSIONS)
     if _RECORDING:
         raise InputError("A recording is already going on. End it before you start another.")

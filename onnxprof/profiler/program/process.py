@@ -59,7 +59,7 @@ def interrupts_put_off() -> Iterator[Callable[[], bool]]:
 
 @contextlib.contextmanager
 def in_a_thread(work: Callable[[threading.Event], None]) -> Iterator[None]:
-    """Run `work` in a thread during the block. It must return soon after its event is set."""
+    """Run `work(event)` in a thread during a `with` block. At the end, set the event and join."""
     ended = threading.Event()
     (thread := threading.Thread(target=work, args=[ended], daemon=True)).start()
     try:
@@ -78,7 +78,10 @@ def process_tree(pid: int) -> list[psutil.Process]:
 
 
 class _Witness:
-    """An idle process in our group. A signal that reaches it has also reached the program."""
+    """An idle process that shows whether a signal went to our whole process group, or only to us.
+
+    A signal that went to the whole group has already reached the user's program.
+    """
 
     def __init__(self) -> None:
         script = f"trap exit {' '.join(_PASSED_ON)}; read line"
@@ -96,7 +99,7 @@ class _Witness:
 
 @contextlib.contextmanager
 def _passing_signals_to(process: "subprocess.Popen[bytes]", ending: Ending) -> Iterator[None]:
-    """Forward this process's signals to the program, unless the program has had them too."""
+    """Forward the signals that onnxprof gets to the child `process`, unless it got them as well."""
     witnesses: list[_Witness] = []
 
     def pass_on(number: int, _: object) -> None:
@@ -135,7 +138,7 @@ def run_command(
 ) -> Ending:
     """Run a command, in a shell if it is a string, with the folder `site` on its PYTHONPATH.
 
-    `monitor` takes the process's id, and gives a context that is held while the command runs.
+    The command is awaited inside `with monitor(pid)`.
     """
     ending, env = Ending(), os.environ | ({"PYTHONPATH": with_site(site)} if site else {})
     started, shell = time.perf_counter(), isinstance(command, str)

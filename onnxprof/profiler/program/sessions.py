@@ -64,7 +64,10 @@ def read_recorded(
     progress: Progress = lambda *_: None,
     hurry: Callable[[], bool] = lambda: False,
 ) -> RecordedProgram:
-    """Read the recorder's folder, and save each session's kept inputs in a folder within `kept`."""
+    """Read a program's sessions and calls from the logs in `folder`.
+
+    The inputs that were recorded for each session are saved in a subfolder of `kept`.
+    """
     logs = events.read_logs(folder)
     configs = events.by_config(logs, folder)
     if configs:
@@ -119,9 +122,9 @@ def _name(opening: Event, paths: set[str]) -> str:
 
 
 def _model_file(opening: Event, copies: Path, target: Path) -> tuple[Path | None, str]:
-    """Return the model file to replay, or else the reason why there is none.
+    """Return (path, "") for the file of a model that a program loaded, or (None, why it is gone).
 
-    A model that had no lasting file is copied to `target`, beside its kept inputs.
+    A model that was loaded from memory or a temporary file is copied to the folder `target`.
     """
     if opening["copy"] and (copies / opening["copy"]).exists():
         shutil.copytree(copies / opening["copy"], target, dirs_exist_ok=True)
@@ -223,7 +226,10 @@ def why_no_session(folder: Path) -> str:
 
 
 def _settings(config: SessionConfig, python: str) -> Settings:
-    """Return the settings that open a session as the program did. `python` is empty for ours."""
+    """Return the settings that open a session as the recorded program did.
+
+    `python` is the interpreter to use, or "" for the one that runs onnxprof.
+    """
     options, provider = dict(config.session_options), short_name(config.provider.name)
     # Left to itself, the runtime takes every physical core, whatever this process may use.
     threads = int(options.pop("intra_op_num_threads", 0)) or psutil.cpu_count(logical=False) or 1

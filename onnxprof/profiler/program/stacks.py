@@ -23,9 +23,10 @@ def _package(file: str, standard: str) -> str:
 def read_stacks(
     folder: Path, logs: Iterable[str], models: Mapping[tuple[str, int], str]
 ) -> tuple[list[Function], list[Stack]]:
-    """Read the Python call stacks that were sampled in the processes whose `logs` are named.
+    """Read the Python call stacks that were sampled in a program, and the functions in them.
 
-    `models` maps a log's name and a session config's number to the model's name.
+    `logs` names the event logs of the processes to include. `models` maps (log name, number of a
+    session config in that log) to the model's name.
     """
     seconds: dict[Any, float] = defaultdict(float)
     packages: dict[str, str] = {}

@@ -26,7 +26,7 @@ UNEXPLAINED = (
 
 
 def replayed_ms(tables: Tables[RunRecording], stats: SessionStats) -> float | None:
-    """Return the time that all of a model's calls would take at the speed of its replay."""
+    """Return a program's total time in one model, if each call were as fast as when timed alone."""
     estimate = tables.latencies[stats.replay] if stats.replay in tables.measured else None
     # Calls that failed are not replayed, so their own time stands for them.
     return estimate.value * (stats.calls - stats.failed) + stats.failed_ms if estimate else None
@@ -64,7 +64,7 @@ def crowded_sessions(tables: Tables[RunRecording]) -> list[SessionStats]:
 
 
 def _differences(tables: Tables[RunRecording], stats: SessionStats, gap_ms: float) -> Iterator[str]:
-    """Yield each difference between the program's calls and the replay's that affects time."""
+    """Yield reasons why a model's calls took another time in the program than when timed alone."""
     assert stats.replay is not None
     measurement, program = tables.measurements[stats.replay], tables.recording.program
     if is_busy(measurement):

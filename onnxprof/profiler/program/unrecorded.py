@@ -67,7 +67,7 @@ def _is_recorded(process: psutil.Process, folder: Path) -> bool:
 
 
 def _why_hidden(process: psutil.Process, folder: Path) -> str:
-    """Return the key in `_CAUSES` that explains why a process is not recorded, if any."""
+    """Return why a process's ONNX Runtime calls go unrecorded, as a key of `_CAUSES`, or ""."""
     with contextlib.suppress(psutil.Error, OSError):
         if process.username() != psutil.Process().username():
             return OTHER_USER
