@@ -63,7 +63,7 @@ class GraphBuilder:
         return name
 
     def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node with one output. Each input is a name, an array, or int64 values."""
+        """Add a node and return its one output's name. Arrays, ints and lists become constants."""
         return self.add_multi(op, *inputs, outputs=1, **attributes)[0]
 
     __call__ = add
@@ -111,7 +111,7 @@ class GraphBuilder:
         self.initializers.extend(other.initializers)
 
     def pop_nodes(self, stem: str = "fixed") -> list[onnx.NodeProto]:
-        """Remove and return the nodes. Those without a name get one that starts with `stem`."""
+        """Remove and return all the nodes. An unnamed node is given a name like `{stem}_Relu`."""
         nodes, self.nodes = self.nodes, []
         for node in nodes:
             node.name = node.name or self._names.new(f"{stem}_{node.op_type}")
@@ -123,7 +123,7 @@ class GraphBuilder:
         stem: str = "fixed",
         inputs: Sequence[ValueInfoProto] = (),
     ) -> onnx.GraphProto:
-        """Return the graph as the body of an If, Loop or Scan. `stem` is for naming its nodes."""
+        """Return the graph as the body of an If, Loop or Scan. `stem` prefixes new node names."""
         results = list(outputs)
         return helper.make_graph(self.pop_nodes(stem), "body", inputs, results, self.initializers)
 
@@ -235,7 +235,10 @@ Branch = Callable[[GraphBuilder], Iterable[str]]
 def layered_model(
     blocks: dict[str, int], batch: int, side: int = 32
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Return a test model and its inputs. `blocks={"a": 2}` gives a.conv0, a.conv1 and a MatMul."""
+    """Build a test model of chained Conv layers and a final MatMul. Return it and its inputs.
+
+    `blocks={"a": 2}` gives the layers a.conv0 and a.conv1. `side` is the image's height and width.
+    """
     builder, random, channels = GraphBuilder(), np.random.default_rng(0), 2 * side
     x = builder.input(random.random((batch, channels, side, side), np.float32))
     for name, count in blocks.items():

@@ -8,7 +8,7 @@ from onnxprof.graph.model import Model
 
 
 def region_inputs(graph: Graph, region: Sequence[Node]) -> list[str]:
-    """Return the tensors that these layers read from other layers, leaving out constants."""
+    """Return the non-constant tensors that the layers in `region` read from outside it."""
     made = {name for node in region for name in node.outputs}
     read = (name for node in region for name in graph.dynamic_inputs(node))
     return [name for name in dict.fromkeys(read) if name not in made]

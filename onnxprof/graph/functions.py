@@ -27,7 +27,10 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     names: list[str] = []
 
     def walk(nodes: list[onnx.NodeProto], path: str, depth: int) -> None:
-        """Append each node's full name, such as `call/inner`, to `names`, in inlining order."""
+        """Append the name that each node will have after inlining to the outer list `names`.
+
+        A node `inner` of a function that the node `call` invokes is named `call/inner`.
+        """
         if depth > MAX_NESTING or len(names) > MAX_INLINED_NODES:
             raise InputError(
                 f"The model's functions nest more than {MAX_NESTING} deep or expand to over "

@@ -196,7 +196,10 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 
 def scopes_of(node: onnx.NodeProto) -> list[str] | None:
-    """Return the module names that PyTorch's exporter stored on a node, then the node's name."""
+    """Return a node's PyTorch name scopes: its enclosing modules, then the node's own name.
+
+    Return None if PyTorch's exporter stored none in the node's metadata.
+    """
     text = next((item.value for item in node.metadata_props if item.key == SCOPES_KEY), None)
     return None if text is None else re.findall(r"'([^']*)'", text)
 

@@ -13,7 +13,7 @@ _ALIASES = frozenset("Reshape Flatten Squeeze Unsqueeze Identity Dropout".split(
 
 @dataclass
 class Buffer:
-    """One tensor's memory. `first`, `last` and `readers` index the nodes that write and read it."""
+    """One tensor's memory, which is in use from node index `first` through node index `last`."""
 
     tensor: str
     size: int

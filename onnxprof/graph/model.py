@@ -75,7 +75,10 @@ class Model:
 def open_model(
     path: Path, name: str, scratch: Path, edit: Callable[[onnx.ModelProto], None] | None = None
 ) -> Model:
-    """Open a model file, naming any unnamed layers. `edit` is then applied to a temporary copy."""
+    """Open an ONNX file as a `Model`, inlining its functions and naming any unnamed layers.
+
+    `edit` may change the `ModelProto` further. A changed model is saved as a copy in `scratch`.
+    """
     original = onnx_file.read_model(path)
     proto = inline_functions(original)
     external = onnx_file.external_files(proto, path)
@@ -133,7 +136,7 @@ def load_whole(model: Model) -> onnx.ModelProto:
 
 
 def load_arguments(model: Model) -> dict[str, Any]:
-    """Return the arguments of `read_whole` for a model, which can be sent to another process."""
+    """Return keyword arguments with which another process can load the model by `read_whole`."""
     return {
         "path": str(model.path),
         "data_folder": str(model.data_folder or model.path.parent),
@@ -150,7 +153,10 @@ def read_whole(path: str, data_folder: str, names: dict[str, str]) -> onnx.Model
 
 
 def drop_inputs(model: onnx.ModelProto, names: set[str]) -> None:
-    """Take initializers off the inputs. Before IR version 4, all of them had to be listed there."""
+    """Remove the initializers `names` from the graph's inputs.
+
+    The IR version is raised to at least 4, since older ones need every initializer to be an input.
+    """
     inputs = [value for value in model.graph.input if value.name not in names]
     del model.graph.input[:]
     model.graph.input.extend(inputs)

@@ -20,9 +20,9 @@ def signature_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def difference(original: onnx.ModelProto, copy: onnx.ModelProto, dropped: set[str]) -> str:
-    """Describe how the copy's inputs, outputs or metadata differ from the original's, or return "".
+    """Describe how the copy's signature differs, as in "changes the input x", or return "".
 
-    The names in `dropped` are ignored.
+    The signature is the inputs, outputs and metadata. Inputs and outputs in `dropped` are ignored.
     """
     for kind in ("input", "output"):
         before, after = (
@@ -50,10 +50,10 @@ def missing_outputs(
     return tuple(missing)
 
 
-def with_signature(model: onnx.ModelProto, outside: onnx.ModelProto) -> onnx.ModelProto:
-    """Give a model the signature that `signature_of` has saved, and return the model."""
+def with_signature(model: onnx.ModelProto, saved: onnx.ModelProto) -> onnx.ModelProto:
+    """Replace a model's inputs, outputs and metadata with `saved`, from `signature_of`."""
     for name in ("metadata_props", *_FIELDS):
         model.ClearField(name)
     del model.graph.input[:], model.graph.output[:]
-    model.MergeFrom(outside)
+    model.MergeFrom(saved)
     return model

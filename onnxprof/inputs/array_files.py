@@ -61,7 +61,10 @@ def has_one_array(path: Path) -> bool:
 
 
 def read_archive(path: Path, inputs: list[Declared]) -> dict[str, Any]:
-    """Read an .npz file's arrays, matching keys to inputs in any letter case, or else by order."""
+    """Return an .npz file's arrays, keyed by model input name where a key matches an input.
+
+    Letter case is ignored, and numpy's default keys arr_0, arr_1, ... match the inputs in order.
+    """
     names = [declared.name for declared in inputs]
     known = {f"arr_{index}": name for index, name in enumerate(names)}
     known |= {name.lower(): name for name in names} | {name: name for name in names}

@@ -33,14 +33,15 @@ class Dataset(Generic[T]):
 
     @property
     def calibration(self) -> list[T]:
-        """Return the calibration set. A lone item is kept for validation, so this can be empty."""
+        """Return the samples to calibrate quantization on: none if there is only one sample."""
         return [self.items[index] for index in self._calibration_indices()]
 
     def split(self, name: Split, calibrated: bool) -> list[T]:
-        """Return the items of one split, such as "validate" or "test".
+        """Return the selection ("choose"), validation or test set, or all three ("both").
 
-        If the model was not `calibrated`, the calibration items join the validation set. With very
-        few items, the selection set doubles as the validation set, and the test set is empty.
+        If the model was not `calibrated`, the calibration samples join the validation set. With
+        very few samples, the selection set doubles as the validation set, and the test set is
+        empty.
         """
         indices, calibration = range(len(self.items)), set(self._calibration_indices())
         selection = set(evenly(list(indices[::4]), self._an_eighth(LEAST_SELECTION)))

@@ -105,7 +105,7 @@ def _weight_shape(graph: Graph, name: str) -> list[int] | None:
 
 
 def _width(graph: Graph, node: Node | None) -> int | None:
-    """Return the output width of the nearest MatMul before a node."""
+    """Return the number of output features of the nearest MatMul upstream of a node, or None."""
     for _ in range(MAX_STEPS):
         if not node or not (names := graph.dynamic_inputs(node)):
             break
@@ -176,7 +176,10 @@ def feeds_scales(graph: Graph, name: str) -> bool:
 
 
 def steering_inputs(graph: Graph, names: list[str]) -> dict[str, str]:
-    """Map each input whose values decide the amount of work to an operator that it controls."""
+    """Find the inputs whose values affect how much work the model does, such as a Loop's count.
+
+    Return {input name: type of an operator that it controls}.
+    """
     depends = {name: frozenset([name]) for name in names}
     steering: dict[str, str] = {}
     for node in graph.nodes:

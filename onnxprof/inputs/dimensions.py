@@ -42,8 +42,8 @@ def assign_dimensions(
 ) -> dict[str, list[Dimension]]:
     """Give each axis of each input a role, such as batch, sequence or channels.
 
-    `ranks` has the input ranks known from the user's data or shapes. Without `trust_names`, axes
-    with the same name may differ in size.
+    `ranks` has the input ranks known from the user's data or shapes. If `trust_names` is false, the
+    model's axis names are ignored, so two axes of one name may get different sizes.
     """
     dims = {declared.name: _dims(declared, graph, ranks, trust_names) for declared in inputs}
     batch_axes = _batch_axes(dims, graph) if batched else {}
@@ -111,7 +111,10 @@ def _batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
 
 
 def _fixed_batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
-    """Return each input's batch axis, if all inputs of rank 2 or more fix it at the same size."""
+    """Return {input name: batch axis} for a model whose batch size is a constant, or else {}.
+
+    All inputs of rank 2 or more must declare the same size on that axis.
+    """
     axes = {
         name: recurrent_batch_axis(graph, name) or 0
         for name, shape in dims.items()
@@ -125,7 +128,10 @@ def _fixed_batch_axes(dims: dict[str, _Dims], graph: Graph) -> dict[str, int]:
 def _dimension(
     declared: Declared, dims: _Dims, index: int, forced: int | None, has_cache: bool
 ) -> Dimension:
-    """Give a role to an axis other than the batch. `forced` is the size that weights require."""
+    """Decide the role, such as sequence or channels, of an input's non-batch axis `index`.
+
+    `forced` is the size that a layer's weights require of the axis, if any.
+    """
     dim = dims[index]
     if isinstance(dim, int) or forced is not None:
         return Dimension("fixed", size=dim if isinstance(dim, int) else forced)

@@ -96,7 +96,7 @@ class InputPlanner:
         return assign_dimensions(self._inputs, self._graph, ranks, guess.trust_names, guess.batched)
 
     def batches(self) -> tuple[int, ...]:
-        """Return the batch sizes asked for, by `--batch` or by `--dim` on the batch axis."""
+        """Return the batch sizes that the user gave with `--batch`, or with `--dim`."""
         dims = [sizes for name, sizes in self._settings.dim.items() if self.roles[name] == "batch"]
         if dims and (self._settings.batch or 0 in dims[0]):
             raise InputError("--dim names the batch axis. Give the sizes with --batch instead.")
@@ -225,7 +225,7 @@ class InputPlanner:
 def _label_sizes(
     axes: list[Dimension], known: dict[str, int], point: Point, guess: Guess
 ) -> dict[str, int]:
-    """Return a size for each dimension label: the one that was set, or else a guess."""
+    """Return a size for each dynamic axis, by its name: from `known`, or else from `guess`."""
     sizes = dict(known)
     free = [axis for axis in axes if axis.size is None]
     sequences = (axis.label for axis in free if axis.role == "sequence")

@@ -35,7 +35,10 @@ class OptionVariation:
 def option_variations(
     samples: Sequence[Arrays], workload: Workload, graph: Graph
 ) -> Iterator[OptionVariation]:
-    """Yield ways to vary the values and the sizes that are the same in all the `samples`."""
+    """Yield ways to change the inputs whose values or sizes are the same in all the `samples`.
+
+    For example, a mask that is all ones in every sample can have its second half turned off.
+    """
     for name, first in samples[0].items():
         if isinstance(first, np.ndarray) and first.size and first.dtype.kind in "biuf":
             arrays = [sample[name] for sample in samples if name in sample]
@@ -95,10 +98,10 @@ def kept_positions(length: int) -> int:
 
 
 def _steady_axes(samples: Sequence[Arrays], workload: Workload) -> list[tuple[str, int]]:
-    """Return (input name, axis) for the long dynamic axes, if no dynamic axis varies in `samples`.
+    """Return (input name, axis index) for the dynamic axes that a test input may crop.
 
-    Axes of at most half the longest size are left out. Such an axis, like the height of a line of
-    text, may already be as small as the model accepts.
+    There are none if the `samples` already differ in size. An axis of at most half the longest
+    size, like the height of a line of text, is left out: the model may accept nothing smaller.
     """
     axes = [
         (feed.declared.name, index)

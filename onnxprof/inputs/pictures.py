@@ -181,7 +181,8 @@ def read_picture(path: Path, how: Preprocessing, declared: Declared) -> Any:
 def classes_of(folders: list[str], classes: list[str], asked: bool) -> dict[str, int]:
     """Map the names of image subfolders, such as "tabby", to the model's class indices.
 
-    If the user `asked` for labels, folders may also be numbers, or be numbered in sorted order.
+    If some name is not a class, return {}, unless the user `asked` for labels. Then numeric names
+    are taken as indices, or else one folder per class is numbered in sorted order.
     """
 
     def plain(name: str) -> str:

@@ -45,7 +45,7 @@ class Prompts:
                 raise InputError(f"--generate starts with an empty cache. Drop --dim {name}.")
 
     def prompt_of(self, workload: Workload) -> Workload:
-        """Return a workload without the inputs that the generation loop fills in at each step."""
+        """Return `workload` with only the prompt's inputs. Generation supplies the others."""
         feeds = [feed for feed in workload.feeds if feed.declared.name in self._names]
         return replace(workload, feeds=feeds)
 

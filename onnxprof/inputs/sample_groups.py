@@ -47,10 +47,10 @@ def _words(text: str) -> list[str]:
 
 
 def _role(parts: Key, names: Sequence[str], folders: Set[Key]) -> tuple[str, Key]:
-    """Find one of `names` in a file's path. Return that name, and the path's parts without it.
+    """Find one of `names` in a file's path. Return that name and the remaining path components.
 
-    For example, ("cat_1_mask",) gives "mask" and ("cat_1",). The name of a parent folder counts
-    only if it is in `folders`.
+    For the name "mask", the path ("cat_1_mask",) gives ("mask", ("cat_1",)). A parent folder's name
+    is searched only if that folder is in `folders`.
     """
     for at in reversed(range(len(parts))):
         words, is_file = _words(parts[at]), at == len(parts) - 1
@@ -69,9 +69,10 @@ def _role(parts: Key, names: Sequence[str], folders: Set[Key]) -> tuple[str, Key
 
 
 def _not_classes(folders: Set[Key]) -> set[Key]:
-    """Return the folders that may hold labels or expected outputs, and not one class's samples.
+    """Return `folders` without those that seem to hold the samples of one class, like `cat/`.
 
-    A folder is taken for a class if it has many siblings, or one like `no_mask` beside `mask`.
+    A folder counts as a class if it has many siblings, or if a sibling's name ends in its name, as
+    `no_mask` ends in `mask`.
     """
     siblings = defaultdict(list)
     for folder in folders:
@@ -91,10 +92,10 @@ def grouped(
     labels: str | None,
     archives: list[Path],
 ) -> list[Group]:
-    """Group array files into samples, each with its labels or expected outputs.
+    """Group single-array files into samples, and return {array name: file} for each sample.
 
-    For example, image/1.npy and mask/1.npy are the arrays `image` and `mask` of sample 1.
-    `archives` are the folder's files that each hold a whole sample.
+    For example, image/1.npy and mask/1.npy are the arrays `image` and `mask` of sample 1. Labels
+    and expected outputs are included. `archives` are the files that each hold a whole sample.
     """
     needed = _needed(inputs)
     # Beside a model's only input, a mask is the right answer. Beside several, it is one of them.
@@ -122,9 +123,9 @@ def _inputs_and_answers(
     others: Sequence[str],
     archives: list[Path],
 ) -> tuple[Groups, list[Answer]]:
-    """Sort files by name into model inputs, grouped by sample, and labels or expected outputs.
+    """Split files by their names into model inputs and answers (labels or expected outputs).
 
-    `others` has the names that mark a label or an expected output.
+    The inputs are grouped by sample. `others` has the names that mark an answer, such as "labels".
     """
     names = [declared.name for declared in inputs]
     needed = [declared.name for declared in _needed(inputs)]
@@ -194,10 +195,10 @@ def _input_of(file: ArrayFile, parts: Key, inputs: list[str], folders: Set[Key])
 
 
 def _attach(answers: list[Answer], groups: Groups) -> None:
-    """Add each label or expected-output file to the sample whose path has the same words.
+    """Add each label or expected-output file to the sample in `groups` that it belongs to.
 
-    Failing that, match by the numbers in the paths. A file that matches several samples is left
-    out.
+    Files are matched by the words in their paths, or else by the numbers: label_3 goes with
+    image_3. A file that matches several samples is left out.
     """
 
     def marks(key: Key) -> tuple[Key, Key]:
@@ -217,10 +218,10 @@ def _attach(answers: list[Answer], groups: Groups) -> None:
 def _class_name(
     root: Path, groups: Groups, answers: list[Answer], declared: Declared, labels: str | None
 ) -> str:
-    """Return a name, such as `target`, that seemed to mark label files but is really a class name.
+    """Find a class of samples whose files were mistaken for labels, and return its name or "".
 
-    It is a class name if its files look like inputs and none pairs up with a sample. If some do
-    pair up, the folder is ambiguous and is refused.
+    For example, target_1.npy may be a sample of the class "target". It is taken for one if its
+    array looks like an input and no sample has a matching name. If one has, raise `InputError`.
     """
 
     def words(path: Path) -> list[str]:
@@ -262,10 +263,10 @@ def _are_alike(first: Path, second: Path, declared: Declared) -> bool:
 
 
 def _any_counterpart(files: list[list[str]], samples: list[list[str]], name: str) -> bool:
-    """Tell whether any of `files` pairs up with a sample by name, as target_3 does with image_3.
+    """Return whether any of `files` matches a sample by name, as target_3 matches image_3.
 
-    Each path is a list of words. A path without numbers pairs up if each word is `name` or occurs
-    in a sample's path.
+    Each path is given as a list of words. A path with numbers matches a sample with the same
+    numbers. Any other matches if all its words come from `name` or from the samples' paths.
     """
 
     def numbers(words: list[str]) -> tuple[int, ...]:

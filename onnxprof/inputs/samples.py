@@ -28,7 +28,7 @@ Row = tuple[int, int]
 
 @dataclass(frozen=True)
 class UserSample:
-    """The arrays of one file or test set, by input name and converted to the inputs' dtypes."""
+    """One sample from the user: its arrays by input name, converted to the inputs' dtypes."""
 
     name: str
     arrays: dict[str, Any]
@@ -61,9 +61,10 @@ class Samples:
     def calls(
         self, batch: int | None, only: Set[Row] | None = None, most: int = MAX_CALLS
     ) -> list[Call]:
-        """Batch the samples, or `only` some of them, into at most `most` inference calls.
+        """Group the samples into at most `most` inference calls of up to `batch` samples each.
 
-        Only samples of the same shape share a batch, as nothing is padded.
+        `only` selects samples by (file, row). Nothing is padded, so a batch has samples of one
+        shape.
         """
         files = [
             Call(given.name, tuple((file, row) for row in range(count)), None, given.calls)
@@ -199,11 +200,11 @@ def evenly(items: list[Any], most: int) -> list[Any]:
 
 
 def timed_weights(weights: Sequence[float], costs: Sequence[float], most: int) -> list[float]:
-    """Choose up to `most` representative calls to time, and return a weight for every call.
+    """Choose up to `most` calls whose weighted mean time stands for that of all the calls.
 
-    The fastest and the slowest call represent only themselves. The others are grouped by cost, and
-    the call nearest to a group's mean gets that group's share of the total. The rest get a weight
-    of 0.
+    `weights` says how often each call occurs, and `costs` roughly how long it takes. Return new
+    weights that sum to 1, with 0 for a call that is not chosen. The fastest and slowest calls are
+    always chosen. The others are grouped by cost, and one typical call gets each group's weight.
     """
     shares, cost = np.array(weights) / math.fsum(weights), np.array(costs)
     if len(shares) <= most:

@@ -27,7 +27,7 @@ def constant(value: Any, why: str = "") -> Fill:
 
 @dataclass(frozen=True)
 class Facts:
-    """What is known about an input and its call, from which the input's values are guessed."""
+    """What is known about a model input, such as its size, for guessing values to fill it with."""
 
     # The input's elements for one sample, the call's sequence length, and its cache's length.
     elements: int

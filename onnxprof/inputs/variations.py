@@ -67,7 +67,7 @@ class Variations:
         self.free_axes = len(self._free)
 
     def small(self) -> Variation | None:
-        """Return the smallest inputs that the model accepts, with a batch above 1 if possible."""
+        """Return small test inputs that the model accepts, with a batch above 1 if possible."""
         usual = self._sizes(self._usual)
         batch = {dimension.label for dimension in self._free.values() if dimension.role == "batch"}
         rows = [axis for axis, dimension in self._free.items() if dimension.label in batch]
@@ -129,10 +129,10 @@ class Variations:
         return {(name, index): feed[name].shape[index] for name, index in self._free}
 
     def _groups(self, sizes: Sizes, resizable: set[tuple[Axis, ...]]) -> Iterator[tuple[Axis, ...]]:
-        """Yield sets of dynamic axes to resize: each alone, then those that share a name or size.
+        """Yield sets of dynamic axes to resize: each axis alone, then those of one name or size.
 
-        During iteration, the caller adds to `resizable` the sets that the model let it resize. Axes
-        that could not be resized alone are then grouped with each other.
+        While it iterates, the caller adds to `resizable` each set whose new size the model
+        accepted. Axes that could not be resized alone are then also tried together.
         """
         axes = [axis for axis in sizes if self._free[axis].role != "total"]
         yield from ((axis,) for axis in evenly(axes, MOST_AXES))
@@ -151,7 +151,7 @@ class Variations:
         return [max(larger, sizes[axis] + 2), smaller, 1, 0]
 
     def _with_totals(self, sizes: Sizes) -> Sizes:
-        """Make a decoder's mask as long as its cache and its new tokens together."""
+        """Return `sizes` with a decoder's mask length set to cache length plus new tokens."""
         first = {self._free[axis].role: size for axis, size in reversed(sizes.items())}
         total = first.get("past", 0) + first.get("sequence", 1)
         return sizes | {axis: total for axis in sizes if self._free[axis].role == "total"}

@@ -45,7 +45,7 @@ class Guess:
 
 @dataclass(frozen=True)
 class Point:
-    """One combination of `--dim` sizes to benchmark, and for a decoder, prefill or decode."""
+    """One combination of `--dim` sizes to benchmark, with a decoder's phase, such as "prefill"."""
 
     dims: tuple[tuple[str, int], ...] = ()
     phase: Phase = ""
@@ -138,7 +138,7 @@ class Workload:
 
 
 def _resample(array: Any, axis: int | None, batch: int, seed: int, distinct: bool) -> Any:
-    """Take a batch from the user's samples, and repeat them if there are too few."""
+    """Take `batch` of the user's samples along `axis`, and repeat them if there are too few."""
     if axis is None:
         return array
     count = array.shape[axis]
@@ -162,9 +162,10 @@ def _flags(feed: Feed) -> str:
 
 
 def arranged(values: tuple[Any, ...], dtype: np.dtype[Any], shape: list[int]) -> Array:
-    """Return `values` as an array with the last axes of `shape`, or flat if no such axes fit.
+    """Reshape `values` to the trailing axes of `shape`, so that they broadcast to `shape`.
 
-    For example, 6 values and the shape [8, 2, 3] give an array of shape [2, 3].
+    For example, 6 values and the shape [8, 2, 3] give an array of shape [2, 3]. If no trailing axes
+    have that many elements, the array is flat.
     """
     array = np.array(values, dtype)
     fitting = (shape[i:] for i in range(len(shape), -1, -1) if np.prod(shape[i:]) == array.size)
@@ -174,7 +175,7 @@ def arranged(values: tuple[Any, ...], dtype: np.dtype[Any], shape: list[int]) ->
 def _generate(
     fill: Fill, dtype: np.dtype[Any], shape: list[int], random: np.random.Generator, distinct: bool
 ) -> Array:
-    """Generate an input's values. With `distinct`, samples differ wherever they validly can."""
+    """Generate an input array by the rule `fill`. With `distinct`, a state is random, not zero."""
     array: Array
     if fill.kind == "normal" or (fill.kind == "state" and distinct):
         array = np.asarray(random.standard_normal(shape, np.float32))

@@ -43,7 +43,10 @@ _ENFORCED: ContextVar[Deadline] = ContextVar("deadline")
 
 
 def may_wait_s(wanted_s: float) -> float:
-    """Shorten a wait to fit the enforced deadline. Raise `OutOfTime` if that has passed."""
+    """Return `wanted_s`, or the seconds left in the current `Deadline.enforced` block if fewer.
+
+    Raise `OutOfTime` if none are left.
+    """
     if (left_s := _ENFORCED.get(Deadline()).left_s) <= 0:
         raise OutOfTime
     return min(wanted_s, left_s)

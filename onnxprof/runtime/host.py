@@ -108,7 +108,7 @@ class Host:
         ]
 
     def simulates(self, provider: str) -> bool:
-        """Return whether the provider found no device, and so simulates one on the CPU."""
+        """Return whether the provider emulates missing hardware, such as an NPU, on the CPU."""
         config = self.config(Path(), Case("", provider))
         if not (config.provider.may_simulate and config.provider.plugin):
             return False
@@ -127,7 +127,7 @@ class Host:
                     ) from error
 
     def why_unusable(self, provider: str) -> str | None:
-        """Try the provider on a tiny model. Return the cause and the fix, or None if it works."""
+        """Run a tiny model on the provider. Return why it fails and what to do, or else None."""
         self.context.progress(f"Trying {provider}", None)
         # cuDNN and cuBLAS are only loaded when a Conv and a MatMul need them. The layers are
         # small, since a simulated device takes a minute for one of ordinary size.
@@ -151,7 +151,7 @@ class Host:
         return self._gpus[config.device_id]
 
     def blocking(self, provider: str) -> Blocking:
-        """Return whether the provider waits for the device after each node. Measured only once."""
+        """Test, only once, whether the provider can wait for its device after each node."""
         if provider not in self._blocking:
             config = self.config(Path(), Case("", provider, opt="none")).without_replay()
             able = config.provider.blocking_env or not config.provider.asynchronous
@@ -160,9 +160,9 @@ class Host:
         return self._blocking[provider]
 
     def sweep(self, case: Case) -> list[Case]:
-        """Return a benchmark case for each requested combination of provider, threads and so on.
+        """Return a copy of `case` for each requested combination of provider, threads and so on.
 
-        A setting that `case` already has, other than the provider, is kept.
+        Only the provider and the settings that are None in `case` are varied.
         """
         defaults = {"threads": (self.machine.cores,)}
         values = {

@@ -28,7 +28,10 @@ def exact(text: str, option: str = "") -> str:
 
 
 def in_snippet(text: str, option: str = "") -> str:
-    """Return a Python expression for `text` that hides secrets and the home path by using `os`."""
+    """Return a Python expression for `text` that reveals no secret and no home folder.
+
+    The expression reads a secret from `os.environ`, and the home folder from `os.path.expanduser`.
+    """
     if _is_secret_option(text, option):
         return f"os.environ[{variable_for(option)!r}]"
     if with_tilde(text) == text:

@@ -26,7 +26,10 @@ VARIED = 0.05
 
 @dataclass(frozen=True)
 class _Slices:
-    """Running sums of squares, minima and maxima of a model output, for each index of one axis."""
+    """Statistics of a model output for each slice along one axis, such as each `y[:, i]`.
+
+    `wrong` sums the squared errors, and `whole` sums the squared expected values.
+    """
 
     values: int
     wrong: Any
@@ -45,7 +48,10 @@ class _Slices:
         )
 
     def parts(self) -> list[Any]:
-        """Return the axis's indices in two groups if some hold far larger values, else in one."""
+        """Split the slice indices into [large-valued, small-valued], or return them as one group.
+
+        They are split only if some adjacent slices hold far larger values than all the others.
+        """
         order = np.argsort(-self.whole)
         sizes = np.sqrt(self.whole[order])
         gaps = np.flatnonzero((sizes[:-1] >= GAP * sizes[1:]) & (sizes[1:] > 0))
@@ -58,7 +64,10 @@ class _Slices:
 
 
 class Parts:
-    """Finds errors in a model output that its largest values would hide, and constant slices."""
+    """Compares a model output with its expected values slice by slice, over many calls.
+
+    This finds errors in small values that large ones would hide, and slices that became constant.
+    """
 
     def __init__(self) -> None:
         # None as a key is the whole output. As a value, it marks an axis whose size varies.
@@ -98,7 +107,7 @@ class Parts:
         return max((error_from_squares(wrong, whole) for wrong, whole in sums if whole), default=0)
 
     def flattened(self, name: str) -> str:
-        """Describe an output slice that should vary but is constant, or return "" if none is."""
+        """Describe a slice of the output `name` that is constant but should vary, or return ""."""
         for axis, slices, part in self._parts():
             lowest, highest = slices.lowest[:, part], slices.highest[:, part]
             actual, expected = highest - lowest

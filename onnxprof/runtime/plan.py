@@ -79,7 +79,7 @@ class Plan:
         return [sample.weight for sample in self.measurement.timed_samples] or [1.0]
 
     def feed(self) -> dict[str, Any]:
-        """Return the arguments of the `feed` request, which gives a worker the plan's inputs."""
+        """Return the arguments for a worker's `feed` method: input files and sample weights."""
         files = self.sample_files or [self.inputs]
         return {"inputs": list(map(str, files)), "weights": self.weights}
 

@@ -70,9 +70,9 @@ session.run, session.replay = run_by_name, run"""
 
 
 def snippet(config: SessionConfig, tuned_cpus: int = 0) -> str:
-    """Write a program that opens the session and leaves it in the variable `session`.
+    """Return Python code that opens the config's session and assigns it to `session`.
 
-    With `tuned_cpus`, the program sets the thread count only where it finds that many logical CPUs.
+    With `tuned_cpus`, the code sets the thread count only on machines with that many logical CPUs.
     """
     uncached, write = config.without_cache(), literals.in_snippet
     lines = _option_lines(uncached, write)
@@ -90,9 +90,9 @@ def snippet(config: SessionConfig, tuned_cpus: int = 0) -> str:
 
 
 def best_py_heading(config: SessionConfig, tuned_cores: int = 0) -> str:
-    """Write the start of best.py, whose function `session` opens the session.
+    """Return the first part of best.py, the script that `tune` writes, which defines `session()`.
 
-    With `tuned_cores`, the tuned thread count only applies where there are that many usable cores.
+    With `tuned_cores`, the code sets the thread count only on machines with that many usable cores.
     """
     summary = "session() opens what onnxprof tune measured. apply() swaps it into a program."
     lines = [f'"""{summary}"""', "", "import os"]
@@ -107,9 +107,9 @@ def best_py_heading(config: SessionConfig, tuned_cores: int = 0) -> str:
 
 
 def worker_message(config: SessionConfig) -> dict[str, Any]:
-    """Return the message from which a worker process opens this config's session.
+    """Return the dict that is sent to a worker process to make it open this config's session.
 
-    Its code comes in separate pieces, so that the worker can time the load and turn profiling on.
+    It holds Python code in separate pieces, so the worker can time the load and turn profiling on.
     """
     elsewhere = not is_cpu(config.provider.name) and _LIST_PARTITIONS not in config.session_options
     generation = None
@@ -246,7 +246,10 @@ def set_option(key: str, text: str, write: Writer) -> str:
 
 
 def branched(test: str, if_true: Sequence[str], otherwise: Sequence[str]) -> list[str]:
-    """Merge two versions of some code: the shared lines, then the rest in an `if` and `else`."""
+    """Merge two lists of code lines into one, with the lines that differ in an `if` and `else`.
+
+    The shared lines come first. `test` is the whole `if ...:` line.
+    """
     only_true, only_false = (
         [f"    {line}" for line in lines if line not in others]
         for lines, others in ((if_true, otherwise), (otherwise, if_true))

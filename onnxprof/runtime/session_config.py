@@ -57,7 +57,7 @@ class SessionConfig:
 
     @property
     def replays(self) -> bool:
-        """Whether the provider records a call's launches and replays them, as a CUDA graph does."""
+        """Whether graph capture and replay, such as CUDA Graphs, is on in the provider options."""
         return self.provider_options.get(self.provider.replay_option, "").lower() in ("1", "true")
 
     def without_replay(self) -> "SessionConfig":
@@ -71,7 +71,10 @@ class SessionConfig:
         return replace(self, provider_options=options)
 
     def without_cache(self) -> "SessionConfig":
-        """Turn the compile cache off, for code that cannot check whether the weights changed."""
+        """Return a copy with the provider's compile cache off.
+
+        It is for generated code, which cannot check whether the cached weights are out of date.
+        """
         keys = self.provider.cache_options("") if self.provider.cache_options else {}
         return replace(self, provider_options=_without(self.provider_options, keys))
 
@@ -89,9 +92,9 @@ class SessionConfig:
         return replace(self, session_options={**fixed, **self.session_options})
 
     def as_data(self, tuned_cpus: int = 0) -> dict[str, Any]:
-        """Return the settings as plain text values, from which any language can open the session.
+        """Return the session's settings as a dict of strings, for use outside Python.
 
-        With `tuned_cpus`, the thread count only holds for that many logical CPUs.
+        With `tuned_cpus`, the thread count is listed as applying only to that many logical CPUs.
         """
         config = self.without_cache().without_replay()
         config = config.without_threads() if tuned_cpus else config

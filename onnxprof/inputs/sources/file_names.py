@@ -89,10 +89,10 @@ def decoders_among(files: Sequence[str]) -> list[str]:
 
 
 def related_names(name: str) -> dict[str, list[str]]:
-    """Return candidate file names for the models that go with a decoder, the likeliest first.
+    """Given a decoder's file name, return candidate names for the files of its companion models.
 
     The keys are "encoder", "first" (the decoder for the first token) and "cached" (for later
-    tokens).
+    tokens). Each list has the likeliest name first.
     """
     if not (match := _DECODER.search(name)):
         return {}

@@ -66,7 +66,7 @@ def resolve(
 def resolve_each(
     models: Sequence[Any], settings: Settings, context: Context, examples: Any = None
 ) -> list[Source]:
-    """Return an ONNX file for each model, and refuse a folder or repository that holds several."""
+    """Return one ONNX file per item of `models`. Refuse a folder or repository with several."""
     expansions = [expanded(model, settings) for model in models]
     for model, files in zip(models, expansions, strict=True):
         if len(files) > 1:
@@ -145,7 +145,7 @@ def _save_object(model: Any, examples: Any, path: Path, context: Context) -> str
 
 
 def keep_module(module: Any, examples: Any, export: Path) -> None:
-    """Save a PyTorch module beside its export, where `modules.module_file` finds it."""
+    """Pickle a PyTorch module beside its ONNX file `export`, so that PyTorch can be timed too."""
     from onnxprof.inputs.sources.torch_export import save_module
 
     keywords = examples if isinstance(examples, Mapping) else {}

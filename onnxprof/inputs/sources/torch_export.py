@@ -45,7 +45,10 @@ def _quietly_in_eval_mode(module: Any) -> Iterator[None]:
 def export_module(
     module: Any, given: Sequence[Any] | Mapping[str, Any], path: Path, weights: str
 ) -> None:
-    """Export a module with a dynamic first axis, and save arrays to check the export against."""
+    """Export a PyTorch module to ONNX with a dynamic batch axis, using the example inputs `given`.
+
+    The inputs and PyTorch's outputs are saved beside `path`, so that the export can be checked.
+    """
     keywords: dict[str, Any] = {}
     if isinstance(given, Mapping):
         keywords = _in_signature_order(module, given)
@@ -126,7 +129,7 @@ def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _doubled(example: Any) -> Any:
-    """Repeat an example input of batch size 1 to size 2, since the exporter hard-codes a 1."""
+    """Repeat an example input of batch size 1 to size 2, since the exporter makes a 1 static."""
     return torch.cat([example, example]) if np.ndim(example) and len(example) == 1 else example
 
 
@@ -135,7 +138,10 @@ def _free_batch(example: Any) -> Any:
 
 
 def _name_after_modules(graph: onnx.GraphProto, leaves: set[str]) -> None:
-    """Name a leaf module's only node after the module, and any other node `module.operation`."""
+    """Name ONNX nodes after the PyTorch modules that they came from, such as `layer1.add`.
+
+    A module without submodules that has only one operator type gives just its name, such as `fc`.
+    """
     layers = [node for node in graph.node if node.op_type != "Constant"]
     types: dict[str, set[str]] = {}
     for node in layers:

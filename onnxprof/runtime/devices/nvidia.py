@@ -55,9 +55,10 @@ class Gpu:
         return float(memory.free) / 1e6 if memory else None
 
     def held_mb(self, pid: int, free_before_mb: float | None) -> float | None:
-        """Return the GPU memory that a process holds. That is its peak too, as arenas never shrink.
+        """Return the MB of GPU memory that a process holds, also its peak as arenas never shrink.
 
-        In a container the driver has other process ids, so the drop in free memory is used instead.
+        If the driver does not list `pid`, as in a container, return how far the GPU's free memory
+        has dropped from `free_before_mb`.
         """
         running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle) or []
         held: int = sum(process.usedGpuMemory or 0 for process in running if process.pid == pid)

@@ -238,7 +238,7 @@ def short_name(name: str) -> str:
 def provider_named(name: str | None, built_in: Iterable[str] = ()) -> Provider:
     """Look up a provider by any spelling of its name, such as `trt` or `TensorrtExecutionProvider`.
 
-    If it is among the runtime's `built_in` providers, the result has no `plugin` to load.
+    `built_in` names the providers compiled into onnxruntime. For those, `plugin` is set to None.
     """
     short = short_name(name or CPU.name)
     provider = _BY_NAME.get(short) or Provider(short.capitalize())
@@ -253,9 +253,9 @@ def is_pytorch(name: str | None) -> bool:
 
 
 def pytorch_device(providers: Iterable[str], options: Options) -> str:
-    """Return the device to run PyTorch on: the CPU, or CUDA if any provider is NVIDIA's.
+    """Return the device for PyTorch, such as "cuda:0" if a provider is NVIDIA's, or else "cpu".
 
-    The option `device` overrides that choice.
+    A `device` entry in the provider `options` overrides that choice.
     """
     on_gpu = any(provider_named(name).nvidia for name in providers)
     default = f"{_CUDA.name}:{options.get('device_id', 0)}" if on_gpu else CPU.name

@@ -65,7 +65,7 @@ class Runtime:
 
 
 def other_runtime(runtime: Runtime) -> str | None:
-    """Return a warning if the active environment has another onnxruntime than the measured one."""
+    """Return a warning if the active virtual environment's onnxruntime is not the one measured."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     if not active or Path(active).resolve() == Path(sys.prefix).resolve():
         return None
@@ -114,7 +114,7 @@ def find_runtime(interpreter: Interpreter) -> Runtime:
 def why_unusable(
     runtime: Runtime, config: SessionConfig, inputs: Path, gpu: nvidia.Gpu | None, given: bool
 ) -> str | None:
-    """Run a tiny model on the provider. Return the cause and the fix, or None if it works."""
+    """Run a tiny model on the provider. Return why it fails and what to do, or None if it works."""
     provider = config.provider
     with WorkerProcess(runtime.interpreter) as worker:
         try:

@@ -42,7 +42,7 @@ class SessionCounters:
         self._asked: set[tuple[str, ...]] = set()
 
     def note_asked(self, session: Any, names: tuple[str, ...]) -> None:
-        """Log the model outputs that a call did not request. Empty `names` requests them all."""
+        """Log which model outputs a call left out of its requested `names` (empty means all)."""
         if names not in self._asked and () not in self._asked:
             self._asked.add(names)
             outputs = session.get_outputs() if names else []
@@ -52,8 +52,8 @@ class SessionCounters:
     def class_of(self, names: Any, shapes: Any = ()) -> ShapeClass:
         """Return the `ShapeClass` that groups calls with roughly these input shapes.
 
-        `names` is the input names, or FAILED for a failed call, or UNREAD if the shapes are
-        unknown.
+        `names` holds the input names. It is instead the constant FAILED for a call that failed, or
+        UNREAD if the shapes are unknown.
         """
         sizes = tuple(
             tuple(n and round(STEPS * math.log2(n)) + 1 for n in shape) for shape in shapes
@@ -95,9 +95,10 @@ class Counter:
             return self._by_config[key]
 
     def _worked(self, start: float, end: float, before_s: float) -> None:
-        """Add `start` to `end` to the total time spent in onnxruntime, counting overlaps once.
+        """Add the interval from `start` to `end` to the total seconds spent inside onnxruntime.
 
-        `before_s` is what that total was at `start`.
+        Time that overlaps another thread's interval counts once. `before_s` was the total at
+        `start`.
         """
         counters = self.counters
         added_s = max(end - max(start, counters[LAST_AT]), 0)
@@ -115,7 +116,11 @@ class Counter:
     def called(
         self, session: Session, feed: Any, start: float, end: float, before_s: float
     ) -> None:
-        """Count an inference call, and perhaps save its inputs. `feed` is None if it failed."""
+        """Count an inference call and its time, and save its inputs if they are due to be sampled.
+
+        `feed` is None if the call failed. `before_s` is the total time spent in onnxruntime at
+        `start`.
+        """
         seconds, counters, stats = end - start, self.counters, session.stats
         with self._lock:
             try:
@@ -141,9 +146,10 @@ class Counter:
             counters[RECORDER] += perf_counter() - end
 
     def _place_in_time(self, session: Session, start: float, end: float, before_s: float) -> bool:
-        """Record the idle time before a call, or its overlap with another call.
+        """Update the counters of idle time between calls and of overlapping calls, for one call.
 
-        Return True if it overlapped no call, and did not closely follow another session's call.
+        Return whether the call ran alone: it overlapped no other, and did not closely follow a call
+        of another session.
         """
         counters, place, last_at = self.counters, session.stats.place, self.counters[LAST_AT]
         if session is not self._last:

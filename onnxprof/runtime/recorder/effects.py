@@ -33,7 +33,10 @@ def _absolute(path: Any) -> str:
 
 
 def _effects(event: str, args: Any) -> list[tuple[str, str, int]]:
-    """Return an audit event's side effects as (kind, target, file size before an append or 0)."""
+    """Return a (kind, target, size) for each file, connection or program an audit event touches.
+
+    `size` is a file's bytes before the program appends to it, and 0 for any other effect.
+    """
     first = args[0]
     if event.startswith("socket."):
         address = args[1]
@@ -80,7 +83,10 @@ def _older_file(event: str, args: Any, since_ns: int) -> str:
 
 
 def watch(folder: str) -> None:
-    """Install the audit hook that notes side effects, if the folder has the file `effects`."""
+    """Install an audit hook that logs the process's side effects, such as the files it writes.
+
+    The log is the file `effects` in `folder`. If that file does not exist, nothing is installed.
+    """
     log, seen, since_ns = os.path.join(folder, EFFECTS), set(), 0
     with contextlib.suppress(OSError), open(os.path.join(folder, GUARD)) as guard:
         since_ns = int(guard.read())

@@ -69,9 +69,9 @@ class Hooks:
         self.start_afresh()
 
     def _work_in(self, name: str, thread: int) -> tuple[str, Any] | None:
-        """Tell the stack sampler whether our wrapper function `name` is a model load or a call.
+        """Tell the stack sampler what a thread is doing inside the recorder's function `name`.
 
-        For a call, also identify the session that the thread is running.
+        Return (LOAD, "") for a model load, (CALL, session id) for an inference call, or else None.
         """
         if name == "load":
             return LOAD, ""
@@ -259,8 +259,8 @@ class Hooks:
     ) -> None:
         """Record one inference call. `feed` is its inputs, or a function that returns them.
 
-        `times` are as for `Counter.called`. `asked` has the requested output names, or None for
-        all.
+        `times` is `start`, `end` and `before_s` of `Counter.called`. `asked` has the requested
+        output names, or None for all.
         """
         try:
             if not (tracked := self._sessions.get(id(session))):

@@ -118,9 +118,10 @@ class Keeper:
         path.unlink()
 
     def _trim(self) -> None:
-        """Delete saved inputs until they fit the limits, from the `ShapeClass` with most files.
+        """Delete files of saved inputs until their number and total size are within the limits.
 
-        In a tie, the class whose calls took the least time loses a file.
+        Each is taken from the `ShapeClass` with the most files, or in a tie the least total call
+        time.
         """
         while True:
             sizes = [size for group in self.classes for size in group.files.values()]
@@ -133,7 +134,10 @@ class Keeper:
 
 
 class TuningKeeper(Keeper):
-    """Saves every call's inputs, however slow that is, until the size limits force sampling."""
+    """Saves the inputs of every call for `tune`, and only a random sample once the limits are hit.
+
+    The limits are on files and bytes. Unlike `Keeper`, it has no limit on the time spent saving.
+    """
 
     wants_all, _file_factor, _byte_factor = True, TUNING_FILES, TUNING_BYTES
 

@@ -46,7 +46,10 @@ class Log:
         self.add(PROCESS, python=sys.executable, base=base, packages=packages, env=env, zero=zero)
 
     def add(self, counters: tuple[str, ...], **facts: Any) -> int:
-        """Append an event, reserve counters with these names, and return the first one's index."""
+        """Reserve a slot in the counters array for each name, and return the first slot's index.
+
+        A line with the names, that index and `facts` is appended to the events file.
+        """
         place, self._used = self._used, self._used + len(counters)
         with (self.folder / f"{self.name}.events").open("a") as file:
             file.write(json.dumps({"place": place, "counters": counters, **facts}) + "\n")

@@ -31,8 +31,8 @@ def describe(
 ) -> dict[str, Any]:
     """Describe a session's model, providers and options as plain data.
 
-    `asked` is the program's `providers` and `provider_options`. `extras` has what the methods of
-    `options` added, which cannot be read back.
+    `asked` is the (providers, provider_options) that the program passed. `extras` has the settings
+    made through methods of `SessionOptions`, which cannot be read back from `options`.
     """
     fields = {key: getattr(options or defaults, key, None) for key in _FIELDS}
     changed: dict[str, Any] = {k: v for k, v in fields.items() if v != getattr(defaults, k, None)}
@@ -94,12 +94,15 @@ def _model(session: Any, copies: Path) -> dict[str, Any]:
 
 
 def _field(name: str) -> bytes:
-    """Return the protobuf bytes by which a model would refer to this external data file."""
+    """Return the bytes that occur in a serialized model that uses external data file `name`."""
     return b"location\x12" + bytes([len(os.fsencode(name)) % 256]) + os.fsencode(name)
 
 
 def _copied(data: bytes, external: list[Path], copies: Path) -> str:
-    """Copy a model, if there is room, and return its folder's name. Equal models share a folder."""
+    """Save a serialized model and its external data in a subfolder of `copies`. Return its name.
+
+    Identical models share a subfolder. Nothing is saved if the copies would exceed the size limit.
+    """
     size = len(data) + sum(file.stat().st_size for file in external)
     folder = copies / f"{size}-{zlib.crc32(data):08x}"
     room = MAX_COPIED_BYTES - sum(int(copy.name.split("-")[0]) for copy in copies.iterdir())

@@ -118,7 +118,10 @@ class Sampler:
             self._restore()
 
     def _sample(self, seconds: float) -> bool:
-        """Split `seconds` among the busy threads' stacks. Return whether only one thread exists."""
+        """Take one sample of the busy threads' stacks, and credit each with a share of `seconds`.
+
+        Return whether the program has only one thread.
+        """
         frames = _places()
         threads = self._working(frames, seconds) if len(frames) > 1 else list(frames)
         for thread in threads:
@@ -141,9 +144,10 @@ class Sampler:
         return working or [self._main if self._main in frames else min(frames)]
 
     def _stack(self, thread: int, frames: list[Any]) -> Any:
-        """Return a thread's stack, its activity (import, load, call or ""), and what that is for.
+        """Return a thread's (stack, activity, subject), with the stack's outermost frame first.
 
-        The stack is outermost first. The last item is the imported package or the called session.
+        The activity is an import, a model load, an inference call or "". The subject is the package
+        being imported or the session being called.
         """
         places: list[Any] = []
         imported, package, installed = -1, "", False
@@ -192,7 +196,7 @@ def _places() -> dict[int, Any]:
 
 
 def _progress(frames: dict[int, Any]) -> dict[int, float]:
-    """Return a number for each thread that changes while it runs: on Linux, its CPU seconds."""
+    """Map each thread's id to a number that changes while it runs: on Linux, its CPU seconds."""
     if sys.platform == "linux":
         # The kernel numbers a thread's clock after its id. Python's own way to that number would
         # read freed memory if the thread had just ended.
@@ -213,7 +217,7 @@ def _processor_s(native_id: Any) -> float:
 
 
 def started(folder: str) -> Sampler | None:
-    """Start and return a sampler if the folder has the file `sample`, and otherwise return None."""
+    """Start and return a stack sampler if a marker file `sample` in `folder` asks for one."""
     if not os.path.exists(os.path.join(folder, SAMPLE)):
         return None
     (sampler := Sampler(folder)).start()

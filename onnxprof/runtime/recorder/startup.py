@@ -70,7 +70,10 @@ class RuntimeImportHook:
 
 
 def _mark_changes_of_user(folder: str) -> None:
-    """Wrap `os.setuid` and the like to write a marker file first, while the process still can."""
+    """Wrap `os.setuid` and the like to leave a marker file when the process changes its user.
+
+    The marker is written first, since the new user may not be allowed to write to `folder`.
+    """
 
     def marking(change: Any) -> Any:
         def change_user(*users: int) -> Any:

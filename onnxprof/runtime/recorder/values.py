@@ -42,7 +42,10 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def addresses(value: Any) -> range:
-    """Return a tensor's address range, assuming 8 bytes per element, which is empty if unknown."""
+    """Return the range of memory addresses that a tensor may occupy, or an empty one if unknown.
+
+    Every element is assumed to take 8 bytes, so the range can be too long.
+    """
     if isinstance(value, np.ndarray):
         start = value.ctypes.data
     elif isinstance(value, Pointer):

@@ -32,7 +32,10 @@ class Blocking:
 
 
 def check_blocking(interpreter: Interpreter, config: SessionConfig, scratch: Path) -> Blocking:
-    """Measure whether the nodes of the config's provider wait for the device, on test models."""
+    """Run test models to see whether the provider can wait for its device after each node.
+
+    The result also has the µs that this waiting adds to a node.
+    """
     provider, folder = config.provider, Path(tempfile.mkdtemp(dir=scratch))
     bound = bool(provider.device_memory)
     work = overhead.save_model(

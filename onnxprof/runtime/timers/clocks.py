@@ -59,9 +59,9 @@ class ClockTimer:
         return len(self._turns)
 
     def _read_clocks(self, lead_in: int, calls: int, muting: bool = False) -> Any:
-        """Run the model `calls` times, and return the typical time between its timestamps.
+        """Run the model `calls` times after `lead_in` warm-ups. Return its timestamp readings.
 
-        Return None if other programs disturbed every call.
+        These are the mean µs before each timestamp, or None if other programs disturbed every call.
         """
         worker, count = self._worker, lead_in + calls * (1 + muting)
         request = {"lead_in": lead_in, "count": calls, "clocks": self._clocks, "muting": muting}
@@ -87,7 +87,7 @@ class NodeClocks(ClockTimer):
     """
 
     def __init__(self, plan: Plan, restarts: bool) -> None:
-        """Set up the timer. With `restarts`, keep the instrumented model for later workers."""
+        """Set up the timer. With `restarts`, keep the timestamped model's file for new workers."""
         super().__init__(plan)
         self._restarts, self._muting = restarts, False
         self._folder = Path(tempfile.mkdtemp(dir=plan.host.context.scratch))
@@ -155,7 +155,10 @@ class NodeClocks(ClockTimer):
         self._kernels = trace.kernels
 
     def _number(self, kernels: list[TracedKernel], graph: Graph) -> dict[int, int]:
-        """Map each timestamp node to the kernel it times. Return {kernel index: node index}."""
+        """Work out which kernel each timestamp node times, and store that in the timer.
+
+        Return {index in `kernels`: index in `graph.nodes`}.
+        """
         nodes = match_kernels(kernels, graph)
         if None in nodes:
             raise WorkerError("a kernel that ran is not in the graph that the runtime saved")
@@ -208,7 +211,7 @@ class NodeClocks(ClockTimer):
         return finished, Tracing(self._kernels, averages, self._graph, extremes_us=extremes_us)
 
     def _times_of(self, samples: tuple[int, int], wait_s: float | None) -> Floats | None:
-        """Return each kernel's µs on each of two input samples, less the timestamps' overhead."""
+        """Return each kernel's µs on the two input samples, by index, less timer overhead."""
         if not (readings := self._worker.ask("clocks.of_samples", wait_s, samples=samples)):
             return None
         clock_us = np.median([turn.clock_us for turn in self._turns])
@@ -261,7 +264,7 @@ class ModuleClocks(ClockTimer):
 
 
 def cost_of_a_clock(turn: dict[str, Any]) -> float:
-    """Return the µs that one timestamp node adds: its dispatch plus a call into Python."""
+    """Return the overhead in µs of one timestamp node, from one turn's timestamp readings."""
     in_chain_us = float(turn["us"][clock_nodes.CHAIN] / clock_nodes.CHAIN_CLOCKS)
     if "muting_saves_us" not in turn:
         return in_chain_us

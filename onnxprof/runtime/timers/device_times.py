@@ -40,10 +40,10 @@ class Records(msgspec.Struct):
 def join(
     trace: Trace, records: Records, runs: list[int], samples: int = 1
 ) -> tuple[Trace, dict[int, float]]:
-    """Return the trace with CUPTI's GPU times for its nodes, and the GPU's busy µs in each run.
+    """Put CUPTI's GPU times into a trace's nodes. Return the trace and {run index: GPU busy µs}.
 
-    The runs cycle through `samples` different inputs. Runs with missing records get no busy time.
-    Raise `WorkerError` if the records do not match the runs.
+    `runs` has the indices of the runs to use, which cycle through `samples` different inputs. A run
+    with missing records gets no busy time. Raise `WorkerError` if the records do not fit the trace.
     """
     # CUPTI leaves the times at 0 where it could not take them.
     work = [piece for piece in records.work if 0 < piece[1] <= piece[2]]

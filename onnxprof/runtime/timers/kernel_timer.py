@@ -61,7 +61,10 @@ class KernelTimer:
             self._restart(WorkerError(f"{error.strerror} in the temporary folder; set TMPDIR"))
 
     def _restart(self, error: WorkerError) -> None:
-        """Fall back on the runtime's profiler in a new worker, or raise if that cannot help."""
+        """After `error`, switch to timing kernels with the runtime's profiler, in a new worker.
+
+        Raise `error` again if memory ran out, or if that method was already in use.
+        """
         # The other method would need just as much memory.
         if error.out_of_memory:
             raise error
@@ -88,14 +91,15 @@ class KernelTimer:
             self.method.turn(number, restart, calls, lead_in)
 
     def late_turns(self, restart: int) -> None:
-        """Time the kernels now, if that could not be interleaved with the latency benchmark."""
+        """Time the kernels after the latency benchmark, if the two could not be interleaved."""
         for number in range(LATE_TURNS):
             self.turn(number, restart, self._worker.calls_per_turn())
 
     def finish(self, measurement: Measurement, restart: int, wait_s: float | None) -> Finished:
-        """Return the updated measurement and the kernel times.
+        """Stop timing, and return the updated measurement and the kernel times.
 
-        `wait_s` is set after an interrupt, when there is no time to measure again.
+        `wait_s` is given only after an interrupt such as Ctrl-C. It limits the wait for the worker,
+        and a timing method that fails is then not replaced by another.
         """
         self.running = False
         if self._note:

@@ -19,7 +19,10 @@ def read_optimized(path: Path) -> tuple[onnx.ModelProto, Graph]:
 
 
 def match_kernels(kernels: list[TracedKernel], graph: Graph) -> list[Node | None]:
-    """Find each traced kernel in the saved graph: by name, and unnamed ones by their order."""
+    """Return the node of the optimized graph for each kernel of a profiler trace, or None.
+
+    Kernels are matched by operator and name. Those without a name are matched in order.
+    """
     bodies: dict[Node | None, dict[str, list[Node]]] = defaultdict(lambda: defaultdict(list))
     for node in graph.nodes:
         bodies[node.owner][node.body].append(node)

@@ -45,10 +45,10 @@ def write_overhead_model(scratch: Path) -> ModelFiles:
 
 
 def calibrate(trace: Trace, plain_ms: float, turn: int) -> dict[str, float]:
-    """Return the µs that profiling adds to a node, as fields of `ProfilerOverhead`.
+    """Measure the µs that profiling adds to a node, and return fields for `ProfilerOverhead`.
 
-    `trace` is a profile of the calibration model, and `turn` selects one batch of its runs.
-    `plain_ms` is the time of one call of that model without profiling.
+    `trace` profiles a calibration model of near-empty nodes, and `turn` is the index of the turn to
+    use. `plain_ms` is the time of one call of that model without profiling.
     """
     chains = trace.average([range(turn * CALLS_PER_TURN, (turn + 1) * CALLS_PER_TURN)])
     added_us = chains.self_us[0] - plain_ms * 1e3 / (2 * CHAIN_NODES)

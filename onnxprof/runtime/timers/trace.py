@@ -65,7 +65,10 @@ class Averages:
 
 @dataclass(frozen=True)
 class Trace:
-    """The complete runs of a trace. The `event_` arrays are in the order in which events ended."""
+    """A parsed profiler trace: the kernels and node events of each inference run that finished.
+
+    The `event_*` arrays have one item per node event, in the order in which the events ended.
+    """
 
     kernels: list[TracedKernel]
     run_us: Floats
@@ -177,6 +180,6 @@ def judge_timing(
 def device_finished(check: Mapping[str, float]) -> bool:
     """Return whether the device had finished its work when `run_with_iobinding` returned.
 
-    `check` has the times from `BoundCall.finish_check`.
+    `check` has the ms of a call and of two reads of its outputs. Unfinished work slows the first.
     """
     return check["first_read_ms"] - check["second_read_ms"] <= UNFINISHED_SHARE * check["call_ms"]

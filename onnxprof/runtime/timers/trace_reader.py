@@ -23,9 +23,9 @@ EVENT_CAP = 1_000_000
 
 @dataclass
 class _EventCollector:
-    """Collects a trace's events as they are read. Each node event is one row of the arrays.
+    """Collects a trace's events as they are read, in parallel arrays with a row per node event.
 
-    `keys` has the distinct kernels, and `key` has each row's index among them.
+    `keys` lists the distinct kernels, and `key[row]` is the index in `keys` of that row's kernel.
     """
 
     keys: list[TracedKernel] = field(default_factory=list)
@@ -134,10 +134,10 @@ def _describe(event: Event) -> TracedKernel:
 
 
 def read_trace(path: Path, most_shapes: int = 0) -> Trace:
-    """Read an ONNX Runtime trace file.
+    """Read an ONNX Runtime profiler trace file.
 
-    If the runs differ in tensor shapes, with at most `most_shapes` variants, `Trace.in_run` gets
-    the kernels and shapes of each variant's first run.
+    If the runs have from 2 to `most_shapes` different sets of tensor shapes, `Trace.in_run` also
+    gets the kernels, with their shapes, of the first run of each set.
     """
     trace = (rows := _EventCollector().read(path)).trace()
     firsts = np.unique(trace.run_shapes, return_index=True)[1]
@@ -233,7 +233,10 @@ class _EventArrays:
         self.self_us[list(device_us)] = list(device_us.values())
 
     def _in_starting_order(self, rows: NDArray[np.bool_]) -> tuple[list[TracedKernel], Ints]:
-        """Return the selected events' kernels by start time, and a map from old to new indices."""
+        """Return the kernels of the events in the mask `rows`, ordered by first start time.
+
+        Also return an array that maps an index in `self.kernels` to the index in that list.
+        """
         by_start = self.kernel[rows][np.argsort(self.start[rows], kind="stable")]
         used, first = np.unique(by_start, return_index=True)
         order = used[np.argsort(first)]

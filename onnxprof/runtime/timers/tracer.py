@@ -58,7 +58,7 @@ class Tracer:
     """Times one case's kernels from a trace. Any method may raise `WorkerError`."""
 
     def __init__(self, plan: Plan, warmup: int | None, on_device: bool) -> None:
-        """Take device times from CUPTI if `on_device`, and otherwise make the launches block."""
+        """Set up the timer to use CUPTI if `on_device`, and otherwise synchronous launches."""
         self._plan, self._warmup, self._provider = plan, warmup, plan.config.provider
         self.on_device = on_device
         self.env = {} if on_device else self._provider.blocking_env
@@ -152,7 +152,10 @@ class Tracer:
     def finish(
         self, measurement: Measurement, wait_s: float | None
     ) -> tuple[Measurement, Tracing | None]:
-        """End profiling, and return the measurement and the kernel times of all workers so far."""
+        """End profiling, and return the updated measurement and the kernel times.
+
+        The times include those from this case's earlier worker processes.
+        """
         if not self._turns:
             return measurement, self._earlier
         (trace, chains), turns, weights = self._read(wait_s), self._turns, self._plan.weights
@@ -202,7 +205,10 @@ class Tracer:
     def _times_of(
         self, samples: tuple[int, int], trace: Trace, turns: list[_TracedTurn]
     ) -> Floats | None:
-        """Return each kernel's µs on two input samples, or None if one has no undisturbed run."""
+        """Return each kernel's mean µs for each of the two input samples with these indices.
+
+        Return None if other programs disturbed every run of either sample.
+        """
         count, runs = len(self._plan.weights), [run for turn in turns for run in turn.runs]
         by_sample = [[run for run in runs if run % count == sample] for sample in samples]
         usable = all(by_sample) and samples[0] != samples[1]

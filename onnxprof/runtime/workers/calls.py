@@ -34,7 +34,7 @@ class TimedCalls:
     cpu_ms: float
 
     def weighted_ms(self, weights: list[float]) -> list[float]:
-        """Return each call's time or, with several input samples, each pass's weighted mean."""
+        """Return each call's ms or, with several input samples, their weighted mean per cycle."""
         return rounded(np.dot(self.samples_ms, weights)) if self.samples_ms else self.ms
 
 
@@ -43,7 +43,7 @@ def rounded(times_ms: Iterable[float]) -> list[float]:
 
 
 class CallingWorker(WorkerProcess):
-    """A worker that times inference calls, and learns from its warm-up how many to run in a row."""
+    """A worker process that times inference calls, and sizes its turns from its warm-up times."""
 
     def __init__(self, interpreter: Interpreter, env: Any = None, crowded: bool = False) -> None:
         """Start the worker process.
@@ -54,11 +54,14 @@ class CallingWorker(WorkerProcess):
         self.call_ms, self.calls_made, self.inference_s = TURN_MS, 0, 0.0
 
     def wait_s(self, calls: int) -> float:
-        """Return the timeout for `calls` calls: `--timeout`, plus twice each extra call's time."""
+        """Return the seconds to wait for `calls` calls.
+
+        That is `--timeout` for the first call, and twice the usual call time for each further one.
+        """
         return round(self._timeout_s + (calls - 1) * self.call_ms / 500, 1)
 
     def run(self, calls: int, lead_in: int = 0, bound: bool = False) -> TimedCalls:
-        """Time `calls` calls, after `lead_in` more that refill the caches and are left out."""
+        """Make `lead_in` calls to warm the CPU caches, then return the times of `calls` more."""
         reply = self.ask("run", self.wait_s(lead_in + calls), calls=lead_in + calls, bound=bound)
         self.calls_made += lead_in + calls
         self.inference_s += sum(reply["ms"]) / 1e3
@@ -70,7 +73,7 @@ class CallingWorker(WorkerProcess):
         return TimedCalls(rounded(reply["ms"][lead_in:]), disturbed, passes, middle, cores, cpu_ms)
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
-        """Make warm-up calls, and return the first one's ms. If `calls` is None, choose a count."""
+        """Make a first call and `calls` warm-up calls (None: automatic). Return the first's ms."""
         first = self.run(1, bound=bound)
         times_ms = list(first.ms)
         if calls is None:

@@ -77,10 +77,10 @@ class CaseWorkers:
         return bool(self._workers)
 
     def start(self, group: int, alone: bool) -> None:
-        """Start the workers and load the model. If they are running, only clear their timings.
+        """Start the workers and load the model, or only clear their timings if they already run.
 
-        `alone` says that nothing else is being benchmarked. If two sessions then do not fit in
-        memory, the kernels are timed after the latency.
+        `alone` means that no other case is being benchmarked. In that event, if memory cannot hold
+        both workers' sessions, the kernels are timed later, after the latency.
         """
         if self._workers:
             self._record(group=group, turns=[], status=Status.PENDING)
@@ -175,7 +175,7 @@ class CaseWorkers:
 
     @property
     def call_ms(self) -> float:
-        """The time of one warmed-up call, or of one call per input sample. Needs `start` first."""
+        """The ms of one warmed-up call, summed over the input samples if several. Needs `start`."""
         assert self._timer
         return self._timer.call_ms
 
@@ -231,12 +231,15 @@ class CaseWorkers:
 
     @property
     def clean_kernel_turns(self) -> float:
-        """How many batches of kernel timings no other program disturbed. Infinite if not timing."""
+        """The number of turns of kernel timing that no other program disturbed.
+
+        It is infinite if kernels are not being timed, so that the scheduler does not wait for more.
+        """
         kernels = self._kernels
         return kernels.method.clean_turns if kernels and kernels.running else math.inf
 
     def collect(self, wait_s: float | None = None) -> None:
-        """Fetch the kernel times from the worker. `wait_s` limits the wait after an interrupt."""
+        """Fetch the kernel times from the worker. After a Ctrl-C, wait only `wait_s` for them."""
         self._check_overload(ended=True)
         self._record(cut_short=bool(wait_s))
         if not (kernels := self._kernels):

@@ -84,7 +84,7 @@ class UntimedWorker:
         return reply["ms"], tidy(reply.get("error", ""))
 
     def kernels(self, config: SessionConfig, *inputs: Inputs) -> list[TracedKernel]:
-        """Profile one run on each set of inputs, and return the kernels with their shapes."""
+        """Profile one run on each of `inputs`, and return the kernels with their tensor shapes."""
         self._loaded = None
         self._ask("load", config=config.message(), trace=str(self._folder / "trace"))
         for feed in inputs:

@@ -56,8 +56,8 @@ def timed(call: Callable[[], object], count: int) -> dict[str, Any]:
 def disturbed_stretches(ends: list[float], readings: list[Reading]) -> list[int]:
     """Return the indices of the time intervals in which a busy thread had to wait for a core.
 
-    Interval i runs from `ends[i]` to `ends[i + 1]`. `readings` has the threads' scheduler
-    statistics at each end, and once more after the last.
+    Interval i runs from `ends[i]` to `ends[i + 1]`. `readings[i]` has each thread's total seconds
+    spent running and waiting at `ends[i]`. One extra reading follows the last interval.
     """
     spent, lengths = np.diff(readings, axis=0), np.diff(ends)
     working = spent.sum(axis=(0, 2)) >= WORKING * lengths.sum()

@@ -19,9 +19,9 @@ Call = Callable[[], object]
 
 
 def one_call(call: Call, muted: bool = False) -> Any:
-    """Make one call, and return its timestamps as a flat array: time in ns, clock node id, ...
+    """Run the model once, and return its timestamps as [ns, clock node id, ns, clock node id, ...].
 
-    The call's own start and end have the id 0.
+    The first and last pairs mark the start and end of the call, and have the id 0.
     """
     CLOCK.mute(muted)
     stamps[:] = time.perf_counter_ns(), 0
@@ -51,10 +51,10 @@ class ClockedCalls:
     def turn(
         self, lead_in: int, count: int, clocks: int, muting: bool
     ) -> tuple[dict[str, Any] | None, float]:
-        """Run each input sample `count` times. Return the typical timings and the seconds spent.
+        """Run all input samples `count` times. Return (mean timestamp intervals, seconds spent).
 
-        The timings are None if other programs disturbed every pass over the samples. With `muting`,
-        each pass is repeated with timestamps off, which shows what they cost.
+        The first item is None if other programs disturbed every repetition. With `muting`, each
+        repetition is run again with timestamps off, to measure their overhead.
         """
         started, step = time.perf_counter(), 2 if muting else 1
         for _ in range(lead_in):
@@ -75,13 +75,16 @@ class ClockedCalls:
         return result, time.perf_counter() - started
 
     def of_samples(self, samples: list[int]) -> Any:
-        """Return each input sample's median µs before each timestamp node, and the run counts."""
+        """For each of these input samples, return two lists that are indexed by timestamp node.
+
+        They hold the median µs since the previous timestamp, and how often the node ran in a call.
+        """
         if not self._by_sample:
             return None
         return np.median([turn[samples] for turn in self._by_sample], axis=0).tolist()
 
     def _retried(self, pass_s: float) -> list[Any]:
-        """Briefly rerun the input samples, and return the passes that nothing disturbed."""
+        """Rerun the input samples briefly, and return the timestamps of the undisturbed runs."""
         clean: list[Any] = []
         last_start = time.perf_counter() + RETRY_S - 2 * pass_s
         while time.perf_counter() < last_start and len(clean) < RETRY_CALLS:

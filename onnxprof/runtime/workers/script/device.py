@@ -32,7 +32,10 @@ class BoundCall:
         self._binding.synchronize_outputs()
 
     def finish_check(self) -> dict[str, float]:
-        """Time a call and two reads of its outputs. Unfinished GPU work slows the first read."""
+        """Return the ms of a call and of two reads of its outputs, to detect unfinished GPU work.
+
+        If the GPU is still working when the call returns, the first read is slower than the second.
+        """
         read = self._binding.copy_outputs_to_cpu
         rounds = [[time_ms(step) for step in (self.call, read, read)] for _ in range(CHECKS)]
         # Other programs can only add time, so the least of each is the one to go by.

@@ -33,7 +33,7 @@ class Feeds:
         return timings | {"samples_ms": passes}
 
     def refill_caches(self, calls: list[Call]) -> None:
-        """Make one untimed call, so that the first sample does not always find the caches cold."""
+        """Make one untimed call to warm the CPU caches before the first input sample is timed."""
         if self._last_ms < COLD_CACHE_MS:
             calls[-1]()
 

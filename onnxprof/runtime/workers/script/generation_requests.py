@@ -30,21 +30,29 @@ class GenerationRunner:
         return [tokens]
 
     def last_call(self) -> list[Any]:
-        """Return the last generation's prompt length, tokens, cache MB and in-place cache flag."""
+        """Return the last generation's prompt length, tokens, KV cache MB and in-place flag.
+
+        The flag says whether the KV cache was updated in one fixed buffer.
+        """
         start, tokens, size = self._last
         return [start, list(map(int, tokens)), size / 1e6, self._wiring["shared"]]
 
     def save_feeds(self, inputs: str, paths: list[tuple[int, str]]) -> None:
-        """Generate from the prompt, and save the decoder's inputs at each (step, path) pair."""
+        """Generate from the prompt file `inputs`, and save the decoder's inputs at chosen steps.
+
+        `paths` has a (step index, file to write) pair for each of those steps.
+        """
         wanted, prompt = dict(paths), load_arrays(inputs)
         for index, step in enumerate(self._generator.steps(prompt, max(wanted) + 1)):
             if index in wanted:
                 save_arrays(wanted[index], step.feed)
 
     def save_logits(self, inputs: str, path: str, steps: int, rows: int, like: str | None) -> None:
-        """Save the tokens and logits of each step, and of the prompt's last `rows` positions.
+        """Generate `steps` tokens from the prompt file `inputs`, and save them with their logits.
 
-        `like` is such a file from another model, whose tokens this model is then fed.
+        The logits of the prompt's last `rows` positions are included. If `like` names a file that
+        this method saved for another model, that model's tokens are fed back instead (teacher
+        forcing).
         """
         other = load_arrays(like) if like else {}
         tokens, logits = [], []

@@ -14,7 +14,10 @@ from typing import Any
 
 
 class Server:
-    """A load generator. Its clock stops between calls of `serve`, so queued requests carry over."""
+    """A load generator that simulates a server, making inference calls as requests arrive.
+
+    Simulated time stops between calls of `serve`, so requests that are still queued stay queued.
+    """
 
     def __init__(
         self,

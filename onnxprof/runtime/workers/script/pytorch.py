@@ -69,7 +69,10 @@ class PyTorchBackend:
             return [leaf.cpu().numpy() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     def _compile(self, cache: Path) -> float:
-        """Run `torch.compile`, and return the ms that compiling took when `cache` was empty."""
+        """Run `torch.compile` with the cache folder `cache`, and return the compile time in ms.
+
+        If the cache is already filled, return the time saved from the first, uncached compile.
+        """
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
         start = perf_counter()
         self._module = torch.compile(self._module)
@@ -98,9 +101,10 @@ class PyTorchBackend:
         return clocked
 
     def trace(self) -> Any:
-        """Run the module once, and return the order of its submodules and one timestamp's cost.
+        """Run the module once, and return its submodules' call order and a timestamp's overhead.
 
-        `entered` has (name, class) where a submodule starts, and None where one ends.
+        In the result, `entered` lists (name, class) as each submodule starts and None as it ends,
+        and `clock_us` is the overhead.
         """
         self._entered = []
         self.call(load_arrays(self._example))

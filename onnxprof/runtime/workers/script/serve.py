@@ -81,7 +81,8 @@ class Worker:
     def load(self, config: dict[str, Any], clocks: bool = False, **tracing: Any) -> dict[str, Any]:
         """Load a model, and return its load time, runtime version, provider options and partitions.
 
-        With `clocks`, kernels are timed by timestamps, and `feed` must have been called first.
+        With `clocks`, kernels are timed by timestamps. That needs an earlier `feed` request for
+        inputs.
         """
         self.backend = self.binding = self._bound = self.generation = self.clocks = None
         if config["pytorch"]:

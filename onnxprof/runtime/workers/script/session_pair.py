@@ -37,7 +37,7 @@ class _TimedSession:
 
 
 def _joined(values: Any) -> Any:
-    """Join the tensors and sequences that one output had in several calls into one vector."""
+    """Flatten and concatenate a list of tensors, or of sequences of tensors, into one vector."""
     stored = map(storable, values)
     parts = [_joined(value) if isinstance(value, list) else np.ravel(value) for value in stored]
     return np.concatenate(parts or [[]])
@@ -63,9 +63,9 @@ class SessionPair:
         self._pair: list[_TimedSession] = []
 
     def open(self, sides: list[dict[str, Any]], limit: float | None, cut: bool) -> float | None:
-        """Open sessions A and B, and run both once. Return the seconds that those runs took.
+        """Open the two sessions in `sides`, run each once, and return those runs' total seconds.
 
-        Return None if the relative error between their outputs is over `limit`.
+        Return None instead if the relative error between their outputs is over `limit`.
         """
         keys, self._pair = [json.dumps(side["config"]) for side in sides], []
         self._open = {key: session for key, session in self._open.items() if key in keys}
