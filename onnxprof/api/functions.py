@@ -81,7 +81,10 @@ def profile(
 
 
 class Recorder:
-    """The sessions and inputs that `record` captured. The inputs are removed with this object."""
+    """Holds the sessions and inputs that `record` captured.
+
+    The inputs are kept in a temporary folder, which is deleted with this object.
+    """
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="onnxprof-", ignore_cleanup_errors=True)

@@ -1,9 +1,9 @@
 """Compares the speed of two alternatives, A and B, as B's time divided by A's.
 
 A sampler is a generator that times A and B in alternation, and yields the ratio so far. `compare`
-reads it until a `Stop` condition is met, and `statistics.verdict` calls B faster, slower or the
-same. Each sampler's confidence interval also covers noise that more rounds would not average out,
-such as a process's memory layout, so one verdict rule serves all samplers.
+reads the sampler until a `Stop` condition is met. `statistics.verdict` then says whether B is
+faster, slower or the same. That one rule serves all samplers, because each widens its confidence
+interval for noise that more rounds would not average out, such as a process's memory layout.
 """
 
 import math

@@ -70,7 +70,7 @@ def small(value: Any) -> str:
 
 
 def error_text(error: Any, samples: Any) -> str:
-    """Format an output error, with a mark if it was measured only on generated inputs."""
+    """Format an output error. Append "(made-up inputs)" if the count of real `samples` is 0."""
     made_up = not _is_missing(error) and not _is_missing(samples) and samples == 0
     return small(error) + (" (made-up inputs)" if made_up else "")
 

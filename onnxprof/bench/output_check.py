@@ -127,7 +127,7 @@ class Checker(ABC):
 
     @abstractmethod
     def count(self, calibrated: bool, split: Split) -> int:
-        """Return how many of the user's samples a split holds."""
+        """Return how many of the user's samples are in a data split, such as the test set."""
 
     @abstractmethod
     def saved(
@@ -183,7 +183,7 @@ class Checker(ABC):
 
 @dataclass(eq=False, kw_only=True)
 class CallChecker(Checker):
-    """A checker that compares every output of single calls."""
+    """Compares two models on all the outputs of ordinary calls, as opposed to text generation."""
 
     # Gives the generated inputs, which are used where the user gave no samples.
     workload: Callable[[], Workload]
@@ -255,7 +255,7 @@ class CallChecker(Checker):
         return {row for call in self._dataset.split(split, calibrated) for row in call.rows}
 
     def _counted(self, rows: set[tuple[int, int]], split: Split) -> set[tuple[int, int]]:
-        """Leave repeated samples out of a validation set, since they are no further evidence."""
+        """Return the samples that count as evidence: in the validation set, duplicates do not."""
         if split != "validate" or not self.samples:
             return rows
         return rows & self.samples.distinct_rows or {min(rows)}
@@ -285,21 +285,30 @@ class CallChecker(Checker):
         return Judged(agreed, scored.score, samples, scored, scored.losses, call_errors)
 
     def outputs(self, pair: Results, inputs: Path) -> tuple[Arrays, Arrays]:
-        """Load a call's actual and expected outputs, with 0 at any padding that is ignored."""
+        """Load the changed and the original model's outputs for one call, in that order.
+
+        If `ignores_padding` is set, the padded positions are set to 0 in both.
+        """
         actual, expected = map(_load_flat, pair)
         if self.ignores_padding and (feed := load_arrays(inputs)):
             return without_padding(actual, feed), without_padding(expected, feed)
         return actual, expected
 
     def unlabelled_score(self, files: Sequence[Path], pairs: Sequence[Results]) -> Score | None:
-        """Score calls that are not the user's samples, by the automatically chosen metrics."""
+        """Score pairs of output files with automatically chosen metrics, ignoring any labels.
+
+        This is for input `files` that are not among the user's samples.
+        """
         scored = self._scored(Scorer(), [Check("", file, 0) for file in files], pairs)
         return scored.score if scored else None
 
     def _scored(
         self, scorer: Scorer, checks: Sequence[Check], pairs: Sequence[Results]
     ) -> Scored | None:
-        """Score the checks' results. None if the two models return different kinds of arrays."""
+        """Score the changed model's output files against the original's, with `scorer`.
+
+        Return None if the two models' outputs differ in rank, or in whether they are floats.
+        """
         actual, expected = (
             {(array.ndim, is_float(array)) for array in _load_flat(path).values()}
             for path in pairs[0]

@@ -126,7 +126,7 @@ class HeldWorker:
         self._held: CaseWorkers | None = None
 
     def load(self, plan: Plan, warmup: int | None) -> CaseWorkers:
-        """Start the worker for a plan, and keep it for the first comparison."""
+        """Start a worker for the plan, and keep it loaded as side A of the next A/B comparison."""
         self.close()
         self._held = held = CaseWorkers(plan, False, warmup)
         try:
@@ -138,7 +138,10 @@ class HeldWorker:
 
     @contextmanager
     def holding(self, plan: Plan, warmup: int | None) -> Iterator[CaseWorkers]:
-        """Lend the plan's workers to one comparison, and keep them loaded if memory allows."""
+        """Yield the plan's workers for one A/B comparison, reusing them if they are loaded.
+
+        Afterwards they stay loaded for the next comparison, if there is enough memory.
+        """
         held = self._held
         if not held or (held.plan.case, held.plan.feed()) != (plan.case, plan.feed()):
             self.close()

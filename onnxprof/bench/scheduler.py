@@ -75,7 +75,8 @@ def measured_rounds(
 ) -> Generator[None, None, None]:
     """Measure the cases in groups that fit into memory, and yield after each round.
 
-    If the caller stops early or is interrupted, the workers are still collected and closed.
+    If the caller stops early or is interrupted, the workers' traces are still read, and the workers
+    are closed.
     """
     waiting = deque(cases)
     started = context.clock() if schedule.origin_s is None else schedule.origin_s
@@ -124,7 +125,10 @@ def _start_group(
     context: Context,
     total: int,
 ) -> None:
-    """Load waiting cases while they fit in the group, one by one so each load is timed alone."""
+    """Move cases from `waiting` to `group` and start their workers, until the group is full.
+
+    They are started one at a time, so that each model's load time is measured alone.
+    """
     while waiting:
         position = total - len(waiting)
         may_split = bool(group) and position % together == 0

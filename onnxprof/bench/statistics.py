@@ -169,7 +169,7 @@ def p99(measurement: Measurement) -> float | None:
 
 
 def settled(measurements: list[Measurement]) -> bool:
-    """Tell whether timing can stop: every latency's confidence interval is within `SAME_WITHIN`."""
+    """Tell whether timing can stop, as every latency is known to within ±`SAME_WITHIN` (2%)."""
     if any(m.load_intervals and len(all_calls(m)) < SETTLED_TAIL_CALLS for m in measurements):
         return False
     estimates = map(latency, map(undisturbed, measurements))
@@ -177,7 +177,7 @@ def settled(measurements: list[Measurement]) -> bool:
 
 
 def busy_share(*measurements: Measurement) -> float | None:
-    """Return the share of the measured time in calls that other programs disturbed, if known."""
+    """Return the fraction of call time that was in calls disturbed by other programs, or None."""
     turns = [turn for m in measurements for turn in m.turns if turn.disturbed is not None]
     total_ms = sum(sum(turn.calls_ms) for turn in turns)
     return max(1 - sum(sum(turn.clean_ms) for turn in turns) / total_ms, 0) if turns else None
@@ -188,7 +188,10 @@ def is_busy(*measurements: Measurement) -> bool:
 
 
 def undisturbed(measurement: Measurement) -> Measurement:
-    """Return a copy without the calls that other programs disturbed, or with none if few remain."""
+    """Return a copy of the measurement without the calls that other programs disturbed.
+
+    If too few calls would remain, the copy has no calls at all.
+    """
     turns = []
     for turn in measurement.turns:
         if turn.disturbed:
@@ -201,7 +204,7 @@ def undisturbed(measurement: Measurement) -> Measurement:
 
 
 def trusted(measurement: Measurement) -> Measurement:
-    """Return the measurement. If other programs disturbed many of its calls, leave those out."""
+    """Return the measurement, without its disturbed calls if other programs disturbed many."""
     return undisturbed(measurement) if is_busy(measurement) else measurement
 
 
@@ -274,7 +277,10 @@ def command_ratio(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None
 
 
 def command_ratio_to_decide(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None:
-    """Return `command_ratio`, with a narrower confidence interval if there are only a few runs."""
+    """Return B's time divided by A's from paired runs of two commands, for picking the faster.
+
+    With few runs, the confidence interval may be narrower than that of `command_ratio`.
+    """
     if not (estimate := command_ratio(a_s, b_s)) or len(a_s) >= FEW_PROCESSES:
         return estimate
     # Student's t is very wide for so few pairs, so their range and DRIFT may stand in for it.

@@ -47,7 +47,10 @@ def _is_yes(question: str) -> bool:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[tuple[Callable[[str, float | None], None], Callable[[str], bool]]]:
-    """Yield a function that shows progress, and one that clears the bar to ask a question."""
+    """Show a progress bar, and yield the functions `update(text, fraction)` and `ask(question)`.
+
+    `ask` hides the bar, and returns whether the user answered yes.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 

@@ -107,7 +107,7 @@ def _width() -> int:
 def show(
     summary: Summary, text: str | None, report: Path, exports: dict[str, str], opens: bool
 ) -> None:
-    """Print the summary, or `text` instead if it is given, and then where the files are."""
+    """Print the summary, or `text` if it is given, and then the paths of the report and exports."""
     written = [f"For {name.title()}: {report.with_name(file)}" for name, file in exports.items()]
     written.append(f"Report: {report}")
     if text is None:

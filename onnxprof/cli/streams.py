@@ -1,4 +1,4 @@
-"""Wraps stdout and stderr so that a closed pipe or a narrow encoding cannot end a run."""
+"""Wraps stdout and stderr, so that a closed pipe or an unencodable character raises no error."""
 
 import codecs
 import contextlib

@@ -33,7 +33,10 @@ class Effect(Enum):
 
 @dataclass(frozen=True)
 class Screening:
-    """How a profile benchmarks a pass, which it reports only if the model gets faster."""
+    """Settings for the experiment in which a profile tries a pass to see if it is faster.
+
+    The profile reports the pass only if it is.
+    """
 
     # Completes "a call takes 3 ms ...", as in "written as a MatMul".
     change: str
@@ -47,7 +50,7 @@ class Screening:
 
 @dataclass(frozen=True)
 class Pass:
-    """A rewrite of a model, with the test that finds its layers and its effect on the outputs."""
+    """A graph rewrite: `find` matches the layers that it can change, and `apply` changes them."""
 
     # The value of --fix. It is published, so it must not change.
     key: str

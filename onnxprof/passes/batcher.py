@@ -1,6 +1,7 @@
-"""Rewrites a layer so that one node computes many independent steps of it.
+"""Vectorizes a layer, like `vmap`: one node does the work of many independent runs of the layer.
 
-The tensors of all the steps are stacked along a new first axis.
+Each run, such as a loop iteration, is called a step. The steps' tensors are stacked along a new
+first axis.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,10 @@ from onnxprof.passes.editor import Editor
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor in a batched layer: stacked, with a slice for each step, or shared by all steps."""
+    """A tensor in a computation that is vectorized over steps, such as a loop's iterations.
+
+    It either is `stacked`, with one slice per step on its first axis, or is the same in all steps.
+    """
 
     name: str
     # The rank in one step.
@@ -62,7 +66,10 @@ class Batcher(GraphBuilder):
         return self("Expand", x.name, self.shape(self.count, *[1] * x.rank))
 
     def aligned(self, x: Value, rank: int) -> str:
-        """Unsqueeze a stacked value, so that it broadcasts against stacked values of this rank."""
+        """Insert axes of size 1 after a stacked tensor's first axis, until each slice has `rank`.
+
+        It then broadcasts correctly against other stacked tensors.
+        """
         return self.unsqueeze(x.name, *range(1, 1 + rank - x.rank)) if x.stacked else x.name
 
 
@@ -83,9 +90,9 @@ def data_inputs(node: Node) -> int:
 
 
 def _writes(*ops: str, data: int | None = 1) -> Callable[[_Writer], _Writer]:
-    """Register a function that batches these operators.
+    """Return a decorator that registers a function as the way to vectorize the operators `ops`.
 
-    Only their first `data` inputs may differ between steps, or all of them if `data` is None.
+    Only an operator's first `data` inputs may have the added batch axis, or all if `data` is None.
     """
 
     def register(write: _Writer) -> _Writer:
@@ -157,7 +164,7 @@ def _flatten(b: Batcher, node: Node, x: Value) -> Any:
 
 
 def _shifted(b: Batcher, axes: str) -> str:
-    """Add 1 to a tensor of axes, except to those that count from the end."""
+    """Renumber `axes` for a tensor that gained a first axis: add 1 to the non-negative ones."""
     return b("Where", b("Less", axes, 0), axes, b("Add", axes, 1))
 
 

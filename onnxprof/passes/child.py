@@ -105,10 +105,11 @@ def find_errors(key: str, seconds: float, **job: Any) -> dict[str, float]:
 def by_halving(
     count: int, error: Callable[[range], float], stop: Callable[[], bool]
 ) -> list[float]:
-    """Estimate each layer's quantization error by bisecting the list of layers, worst range first.
+    """Estimate the quantization error of each of `count` layers, by bisection.
 
-    If `stop` ends the search early, the worst layers have thus been isolated first. The layers of a
-    range that was not split share its error equally.
+    `error` measures a range of layers. The range with the most error is split first, so the worst
+    layers are isolated even if `stop` ends the search early. The layers of a range that was not
+    split all get the same estimate.
     """
     errors, runs = [0.0] * count, [(0.0, 0, count)]
     while runs:

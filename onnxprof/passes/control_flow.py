@@ -32,9 +32,9 @@ def typed_like(name: str, value: onnx.ValueInfoProto, dims: Any = None) -> onnx.
 
 
 def is_same_row(graph: Graph, alone: Any, in_batch: Any) -> bool:
-    """Return whether a row gives the same output by itself as in its batch.
+    """Return whether a sample's output when run `alone` matches its output `in_batch`.
 
-    Only the shapes count for a quantized or fp16 model, whose rounding depends on the batch.
+    For a quantized or fp16 model only shapes are compared, as its rounding depends on the batch.
     """
     quantized = any(is_integer(n.op) or n.op in {*QUANTIZING, "MatMulNBits"} for n in graph.nodes)
     is_coarse = quantized or any(kind == "float16" for kind, _ in graph.constants.values())
@@ -43,7 +43,7 @@ def is_same_row(graph: Graph, alone: Any, in_batch: Any) -> bool:
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    """Rename tensors in a graph and its bodies, but not in its own lists of inputs and outputs."""
+    """Rename tensors in a graph and its subgraphs. `graph.input` and `graph.output` are kept."""
     for scope in graphs(graph):
         for node in scope.node:
             node.input[:] = [names.get(name, name) for name in node.input]
@@ -76,7 +76,10 @@ def rename_copy(editor: Editor, body: onnx.GraphProto) -> dict[str, str]:
 
 
 def inline_model(editor: Editor, body: GraphBuilder, inputs: Mapping[str, str]) -> list[str]:
-    """Add the whole model to a body, with these tensors for its inputs, and return its outputs."""
+    """Add all the model's nodes to the subgraph `body`, and return the names of their outputs.
+
+    `inputs` maps each model input to the tensor that takes its place.
+    """
     graph = editor.proto.graph
     # An output can also be an input or a weight.
     names = {value.name: editor.new_name("result") for value in graph.output} | dict(inputs)
@@ -87,7 +90,7 @@ def inline_model(editor: Editor, body: GraphBuilder, inputs: Mapping[str, str]) 
 
 
 def replace_model(editor: Editor, builder: GraphBuilder) -> None:
-    """Make a builder's nodes and constants the whole model, which keeps its inputs and outputs."""
+    """Replace all the model's nodes and constants with `builder`'s. Inputs and outputs stay."""
     graph = editor.proto.graph
     del graph.node[:], graph.initializer[:], graph.value_info[:]
     extend_model(editor, builder)

@@ -55,7 +55,11 @@ def open_session(
     level: str = "ENABLE_ALL",
     **settings: Any,
 ) -> Any:
-    """Open a session on the CPU. `disabled` names graph optimizers, and the rest are options."""
+    """Open an ONNX Runtime session on the CPU.
+
+    `disabled` names graph optimizers to turn off, `entries` holds session config entries, and
+    `settings` holds `SessionOptions` attributes.
+    """
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -71,7 +75,8 @@ def open_session(
 class Editor(GraphBuilder):
     """A builder that changes an existing model: `add` some nodes, then `replace` a layer with them.
 
-    `graph` describes the model as it was given. Its tensor names must be unique across bodies.
+    `graph` describes the model before the pending edits. The model's tensor names must be unique,
+    even across subgraphs.
     """
 
     def __init__(self, proto: onnx.ModelProto, context: PassContext) -> None:
@@ -112,7 +117,7 @@ class Editor(GraphBuilder):
 
     @property
     def results(self) -> set[str]:
-        """Return the names of the outputs of the model and of its bodies."""
+        """Return the output names of the model and of its If, Loop and Scan subgraphs."""
         return {value.name for scope in graphs(self.proto.graph) for value in scope.output}
 
     def constant(self, value: Any, dtype: Any = None) -> str:
@@ -153,7 +158,8 @@ class Editor(GraphBuilder):
     def take(self, node: Node, result: str, output: str, main: str = "") -> list[onnx.NodeProto]:
         """Remove and return the nodes added so far, with their tensor `result` renamed `output`.
 
-        They are named after `node`. The first whose type is listed in `main` gets its exact name.
+        Their names are derived from `node`'s. `main` lists operator types, such as "Conv MatMul":
+        the first node of such a type gets exactly `node`'s name.
         """
         if not self.nodes or self.nodes[-1].output[0] != result:
             self.add("Identity", result)
@@ -165,14 +171,18 @@ class Editor(GraphBuilder):
         return self.pop_nodes(node.name)
 
     def replace(self, node: Node, result: str, main: str = "", named: Node | None = None) -> None:
-        """Put the added nodes in a layer's place, with `result` as its output.
+        """Replace the layer `node` with the nodes added so far, whose output is `result`.
 
-        The first node whose type is listed in `main` gets the name of the layer, or of `named`.
+        `main` lists operator types, such as "Conv MatMul". The first new node of such a type
+        inherits the layer's name, or that of `named` if it is given.
         """
         self._replaced[node.name] = self.take(named or node, result, node.outputs[0], main)
 
     def replace_multi(self, node: Node, results: Sequence[str], main: str = "") -> None:
-        """Replace a layer with several outputs, of which some may be unnamed."""
+        """Replace a layer that has several outputs with the added nodes that compute `results`.
+
+        An optional output that the layer leaves out is skipped.
+        """
         pairs = [pair for pair in zip(results, node.outputs, strict=False) if pair[1]]
         for result, output in pairs[:-1]:
             self.add_multi("Identity", result, outputs=[output])
@@ -206,7 +216,10 @@ class Editor(GraphBuilder):
                 file.unlink()
 
     def observe(self, names: Iterable[str]) -> dict[str, Any]:
-        """Run the model on sample inputs, and return those and the named top-level tensors."""
+        """Run the model on sample inputs, and return the inputs and the named tensors, by name.
+
+        Tensors inside a subgraph cannot be named.
+        """
         feed = load_arrays(Path(self.context.call))
         if wanted := [name for name in dict.fromkeys(names) if name and name not in feed]:
             session = self.session(wanted, level="DISABLE_ALL")
@@ -231,7 +244,7 @@ class Editor(GraphBuilder):
         return self.proto
 
     def _rebuild(self, proto: onnx.ModelProto) -> None:
-        """Put the new nodes in, and drop whatever nothing reads any more."""
+        """Apply the pending replacements to `proto`, and remove unused nodes and constants."""
         used: set[str] = {value.name for value in proto.graph.input}
 
         def kept(scope: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

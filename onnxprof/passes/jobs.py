@@ -48,7 +48,10 @@ def pass_context(context: ModelContext, host: Host, folder: Path, call: Path) ->
 
 @dataclass(frozen=True)
 class PassJob:
-    """A pass, and what to apply it to. Its methods raise `WorkerError` and `InputError`."""
+    """A pass, with the model and the layers to apply it to.
+
+    Its methods may raise `WorkerError` or `InputError`.
+    """
 
     rewrite: Pass
     context: ModelContext

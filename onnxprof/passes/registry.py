@@ -1,4 +1,4 @@
-"""Lists every pass, in the order in which those of one candidate are applied."""
+"""Lists every pass. When several are applied to one model, they run in this order."""
 
 import importlib
 

@@ -1,4 +1,4 @@
-"""The state of one running command: where it saves, and what it leaves after an interrupt."""
+"""Manages a running command's output folder, and saves partial results if it is interrupted."""
 
 import os
 import shutil
@@ -113,7 +113,7 @@ def stem(model: Any) -> str:
 
 
 def _remove_all_but(scratch: Path, needed: list[Path]) -> None:
-    """Empty the temporary folder, except for the files that the result may still have to save."""
+    """Empty the folder `scratch`, except for the entries that are or hold a `needed` file."""
     for path in scratch.iterdir():
         if not any(file.is_relative_to(path) for file in needed):
             # Windows refuses to remove a file that something still has open.

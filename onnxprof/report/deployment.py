@@ -38,7 +38,7 @@ def load_table(tables: Tables) -> Table:
 
 
 def rate_series(tables: Tables) -> dict[str, pd.DataFrame]:
-    """Group the load-test cases that differ only in calls per second, and sort each group by it."""
+    """Group the load-test cases that differ only in request rate. Sort each group by rate."""
     names = labels_without({i: case for i, case in tables.measured.items() if case.rate}, "rate")
     groups = tables.cases.iloc[list(names)].groupby(pd.Series(names), sort=False)
     return {str(name): rows.sort_values("rate") for name, rows in groups}
@@ -91,7 +91,7 @@ def _growth(tables: Tables, index: int) -> str:
 
 
 def largest_case(tables: Tables) -> list[int]:
-    """Return the case with the highest peak memory, in a list that is empty if none is known.
+    """Return `[index]` of the case with the highest peak memory, or `[]` if none was measured.
 
     A case whose activation sizes are known is preferred.
     """

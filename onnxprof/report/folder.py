@@ -163,7 +163,7 @@ def _make_new(wanted: Path) -> Path:
 def folder_for(
     name: str, out: FilePath | None, models: Iterable[object], resume: FilePath | None = None
 ) -> Folder:
-    """Return the folder for a run. A resumed run keeps its own, unless `out` names another."""
+    """Return a command's output folder: `out`, or else the `resume` folder, or else a new one."""
     if resume is not None and (out is None or Path(out).resolve() == _folder_of(resume).resolve()):
         return Folder(_folder_of(resume), name, update=True)
     folder = Folder(None if out is None else Path(out), name)
@@ -179,7 +179,7 @@ def folder_for(
 
 
 def folder_with(recording: Recording, out: FilePath | None, name: str) -> Folder:
-    """Return a folder that holds the recording, saving it there unless it already is."""
+    """Save the recording in the folder `out`, unless it is already there. Return the folder."""
     with suppress(InputError, OSError):
         if out is not None and encode(read_recording(Path(out))) == encode(recording):
             return Folder(Path(out), name, update=True)

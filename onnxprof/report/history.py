@@ -30,7 +30,7 @@ MOST_CHARTED, MOST_ROWS = 24, 20
 
 
 class HistoryFolder(Folder):
-    """The output folder of a history, which is recognized by its history.csv."""
+    """The output folder of `onnxprof history`. Such a folder is recognized by its history.csv."""
 
     def _holds_result(self) -> bool:
         table_file, heading = self.path / TABLE_FILE, ",".join(list(columns.HISTORY)[:5])
@@ -54,7 +54,7 @@ class History:
 
     @property
     def cases(self) -> pd.DataFrame:
-        """A table of each case of each result, and any step change that starts there."""
+        """A table with a row for each case of each saved result. `step` marks a lasting jump."""
         rows = []
         for series in self._series:
             for point in series.points:
@@ -119,7 +119,7 @@ class History:
 
     @cached_property
     def _named(self) -> list[tuple[Series, str]]:
-        """Each time series with a unique name for it. Those that have a step change come first."""
+        """Each case's time series with a unique label. Those with a lasting jump come first."""
         named, keys = [], [asdict(series.key) for series in self._series]
         for series in sorted(self._series, key=lambda series: not series.steps):
             alike = [key for key in keys if key["case"] == series.key.case]

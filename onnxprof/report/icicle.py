@@ -60,9 +60,9 @@ def icicle(tables: Tables, index: int) -> IcicleBox | None:
 
 
 def small_kernel_modules(tables: Tables, index: int) -> list[str | None]:
-    """For each kernel too small for its own icicle box, return the module that it is merged into.
+    """Return, for each kernel of a case, the module whose icicle box it was merged into.
 
-    The list has one entry for every kernel, which is None for the other kernels.
+    Only kernels too small to draw are merged. The entry is None for the others.
     """
     parts = top.walk() if (top := icicle(tables, index)) else ()
     modules = {kernel: part.module for part in parts for kernel in part.small}

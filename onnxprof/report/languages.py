@@ -17,7 +17,7 @@ _HOME = re.compile(r"(?<![\w.~/\\-])~(?![\w.-])")
 
 
 def _text(value: str) -> str:
-    """Return a string literal, which all four languages write as JSON does."""
+    """Quote text as a string literal. JSON's syntax is valid in C++, C#, Java and JavaScript."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -30,7 +30,7 @@ def _flag(template: str, on: str = "true", off: str = "false") -> _Line:
 
 
 def _choice(template: str, names: tuple[str, ...], own: str = "") -> _Line:
-    """Return a function that formats an enum value, one of `names`, as a line of code.
+    """Return a function that fills `template` with an enum value, given as one of `names`.
 
     `own` lists the target language's spellings of `names`, separated by spaces, if they differ.
     """
@@ -66,7 +66,10 @@ class Language:
         return "\n".join([self.start, *self._lines(settings), opening])
 
     def _expression(self, text: str) -> str:
-        """Return code that reads the secret or home folder in `text`, or "" if it has neither."""
+        """Return code that expands a `${ONNXPROF_...}` variable or a `~` in `text` at run time.
+
+        Return "" if `text` has neither.
+        """
         if secret := _SECRET.fullmatch(text):
             message = f"Set the environment variable {secret[1]}."
             return self.variable.format(name=_text(secret[1]), message=_text(message))

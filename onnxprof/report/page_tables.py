@@ -79,7 +79,7 @@ def facts(tables: Tables, index: int) -> list[tuple[str, str, str]]:
 
 
 def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
-    """Return a case's titled lists of bars: time by operator type, and by fused pattern."""
+    """Return (title, bars) for a case's time by operator type, and by fused operator types."""
     if index not in tables.timed:
         return []
     styles = type_styles(tables)

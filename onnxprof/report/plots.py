@@ -44,15 +44,15 @@ class Plots:
         return required(chart, "latencies")
 
     def latency(self) -> Figure:
-        """Plot the latency against the swept size, or else case by case."""
+        """Plot latency against the swept setting, such as batch size, or else as a bar per case."""
         return self._across_cases("latency_ms", "Latency, with 95% intervals", "ms per call")
 
     def throughput(self) -> Figure:
-        """Plot the throughput against the swept size, or else case by case."""
+        """Plot throughput against the swept setting, such as batch size, or as a bar per case."""
         return self._across_cases("samples_per_s", "Throughput", "samples per second")
 
     def op_types(self, case: CaseKey = None) -> Figure:
-        """Plot the time per operator type, against the swept size or for one case."""
+        """Plot the time per operator type, for one case or across a sweep such as batch size."""
         if case is None and (swept := sweep.timed_series(self._tables)):
             return sweep.op_type_curves(self._tables, *swept[0])
         return self._of_case(one_case.op_type_bars, case, "kernel times")

@@ -28,7 +28,10 @@ class Profile:
     def __init__(
         self, recording: Recording, scratch: Any = None, files: Iterable[Path] = ()
     ) -> None:
-        """Wrap a recording. `scratch` is the temporary folder of `files`, kept alive here."""
+        """Wrap a recording, and the `files` to save with it.
+
+        `scratch` is their temporary folder. It is held here so that it is not deleted too soon.
+        """
         self._view, self._scratch = view_of(recording, files), scratch
         self._recording = recording
         self._tables: Tables[Any] = self._view.tables
@@ -59,12 +62,12 @@ class Profile:
 
     @property
     def patterns(self) -> pd.DataFrame:
-        """A table of the time per combination of fused operator types."""
+        """A table of kernel time, grouped by the operator types fused, such as Conv and Relu."""
         return self._tables.patterns.copy()
 
     @property
     def samples(self) -> pd.DataFrame:
-        """A table of the latency of each of your samples. It is empty with only one."""
+        """A table of the latency of each input sample. It is empty if there was only one."""
         return self._tables.samples.copy()
 
     @property
@@ -93,7 +96,10 @@ class Profile:
         return self._plots(self._tables)
 
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
-        """Write the result folder, and return the report path. `export` is perfetto or netron."""
+        """Save the result in `folder`, and return the path of its HTML report.
+
+        `export` may be "perfetto", "netron" or both, to also write files for those viewers.
+        """
         formats = pick("export", export, EXPORTS)
         return write_views(self._view, folder_with(self._recording, folder, ""), formats)
 

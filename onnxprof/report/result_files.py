@@ -25,7 +25,10 @@ from onnxprof.text import some
 def write_views(
     view: View, folder: Folder, formats: Iterable[str], model: Path | None = None
 ) -> Path:
-    """Write every file but `profile.json`, release the folder, and return the report's path."""
+    """Write a result's report, tables, models and exports, and return the report's path.
+
+    The folder is unlocked afterwards. `profile.json` is not written here.
+    """
     try:
         # These come first, since they alone cannot be drawn again from the recording.
         _save_files(view, folder)
@@ -70,7 +73,10 @@ def _save_files(view: View, folder: Folder) -> None:
 
 
 def _annotate(view: View, folder: Folder, model: Path | None) -> None:
-    """Write a copy of the model with timings for Netron. `model` defaults to the first measured."""
+    """Write a copy of the ONNX file `model` with each node's timings in it, for Netron.
+
+    Without `model`, the first model that was measured is used.
+    """
     sources = view.recording.sources
     path = model or Path(sources[0].file).expanduser()
     hashes = ("", sha256(path)) if path.is_file() else ()

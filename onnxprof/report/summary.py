@@ -1,4 +1,4 @@
-"""The text and tables of a result, which the terminal, Markdown and HTML all draw."""
+"""A result's text and tables, in a form that can be rendered for the terminal, Markdown or HTML."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,8 @@
-"""Draws a summary in the terminal. Users' names are `Text`, so rich never reads them as markup."""
+"""Draws a summary in the terminal, using rich.
+
+Names that come from the user or the model are wrapped in `Text`, so rich does not parse them as
+markup.
+"""
 
 import io
 import re

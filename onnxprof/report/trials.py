@@ -21,12 +21,12 @@ from onnxprof.tuner.pareto_front import fastest_unproven
 
 
 def speed_up(trial: Trial) -> Estimate:
-    """Return a candidate's speed-up over the best candidate found before its trial."""
+    """Return how many times faster a trial's candidate was than the best one before it."""
     return Estimate(trial.ratio or 1, trial.ratio_low, trial.ratio_high).inverse()
 
 
 def without_load(tables: Tables) -> dict[int, Measurement]:
-    """Return the measured cases whose calls ran back to back, by their index."""
+    """Return the measurements of the cases that are not load tests, by case index."""
     return {i: tables.measurements[i] for i, case in tables.measured.items() if not case.workers}
 
 
@@ -90,9 +90,10 @@ def _left_out(change: str, model: str, speed: float, reason: str) -> str:
 def unproven_offer(
     search: TuneRecording, folder: Path | None, model: str = "the model", earlier_trials: int = 0
 ) -> Iterator[tuple[str, str]]:
-    """Describe the fastest candidate whose accuracy was not validated, with a command to use it.
+    """Yield a sentence on the fastest candidate of unproven accuracy, and a command to use it.
 
-    `earlier_trials` is added to the trial number, since a program's models share one numbering.
+    `earlier_trials` is added to the trial number in the command, since trials are numbered across
+    all of a program's models.
     """
     if point := fastest_unproven(search):
         text = _left_out(point.words, model, point.speed, point.trial.reason)

@@ -1,4 +1,4 @@
-"""The base class of views, and the look-up of the view for each kind of result."""
+"""Defines `View`, which decides what is shown of a recording, and finds the subclass to use."""
 
 import importlib
 from collections.abc import Callable, Iterable
@@ -25,7 +25,7 @@ _WARNINGS = (caveats.simulation_warning, export_warning, caveats.guess_warning)
 
 @dataclass(frozen=True)
 class Deliverable:
-    """What a tuning run hands to the user. All of it is empty if there is no winner."""
+    """The best configuration that `tune` found, as data and as code. Empty if it found none."""
 
     # The contents of best.json and of best.py.
     data: dict[str, Any] | None = None
@@ -56,7 +56,7 @@ class View(Generic[Kind]):
         self.folder: Path | None = None
 
     def place_in(self, folder: Path) -> None:
-        """Record the folder that the result is saved in, which the summary's code refers to."""
+        """Set the folder that the result is saved in, for the paths in the summary's code."""
         self.folder = folder
         vars(self).pop("summary", None)
 
@@ -69,7 +69,7 @@ class View(Generic[Kind]):
         return summary
 
     def start_summary(self, notes: Iterable[str] = ()) -> Summary:
-        """Return a summary with the parts that all kinds share, and these extra notes."""
+        """Return a new summary with the title, conditions, warnings and notes, plus `notes`."""
         return Summary(
             some((source.name for source in self.recording.sources), 4),
             conditions(self.tables),
@@ -83,7 +83,7 @@ class View(Generic[Kind]):
         raise NotImplementedError
 
     def charts(self) -> Iterable[Chart | None]:
-        """Return the report's charts across the cases. Only called if some case has a latency."""
+        """Return the charts that compare cases. It is called only if some case was timed."""
         raise NotImplementedError
 
     def report_tables(self) -> list[Table]:

@@ -166,7 +166,10 @@ class _Dispatcher:
         return None
 
     def _send_files(self, source: Source, worker: str) -> tuple[Source, Settings]:
-        """Copy a model's files to a worker. Return its source and settings, with remote paths."""
+        """Copy a model's files, inputs and custom operator libraries to a Dask worker.
+
+        Return copies of `source` and of the settings in which the paths are those on the worker.
+        """
         settings, path = self.recording.settings, Path(source.file)
         folder = f"model{self.recording.sources.index(source)}"
         for part in [path, *(related_files(path).values() if settings.generate else ())]:

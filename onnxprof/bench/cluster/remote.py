@@ -65,10 +65,9 @@ def _without_sampling(worker: Any) -> Iterator[None]:
 
 
 def run_sweep(function: str, request: bytes) -> bytes:
-    """Benchmark a model in a child process, while holding this host's lock.
+    """Benchmark a model in a child process, once no other benchmark is running on this host.
 
-    `request` is a `ProfileRecording` as JSON. So is the result, which has only the new
-    measurements.
+    Takes a `ProfileRecording` as JSON, and returns one that has only the new measurements.
     """
     from distributed import get_worker
 

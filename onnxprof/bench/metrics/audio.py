@@ -1,6 +1,6 @@
 """Scores how similar two models' audio outputs are, by comparing time-aligned spectrograms.
 
-The score is the share of the spectrogram's variance that is kept, times the ratio of the lengths.
+The score is the R² between the spectrograms, times the shorter sound's length over the longer's.
 For example, a tone with another phase scores nearly 1, and one that lasts 3% longer about 0.97.
 """
 
@@ -39,7 +39,10 @@ def spectrogram(wave: Any, hop: int) -> Any:
 
 
 def warped_distance(actual: Any, expected: Any) -> float:
-    """Return two spectrograms' mean squared difference after dynamic time warping of up to 2×."""
+    """Return two spectrograms' mean squared difference, once aligned by dynamic time warping.
+
+    The alignment advances through `actual` at most twice as fast as through `expected`.
+    """
     totals = np.full(len(actual), np.inf)
     totals[0] = 0
     squares = (actual**2).sum(1)

@@ -1,7 +1,8 @@
-"""Measures the share of a detector's confident boxes that the original and the copy both find.
+"""Scores how well the boxes that a changed detector finds agree with the original detector's.
 
-For example, if the original finds three objects, and the changed model finds two of them and one
-other, the score is 2/4. Boxes, scores and classes may be in one output or in several.
+The score is the number of confident boxes that both find, over the number that either finds. For
+example, if the original finds three objects, and the changed model finds two of them and one other,
+the score is 2/4. Boxes, scores and classes may be in one output or in several.
 """
 
 from collections.abc import Sequence
@@ -126,7 +127,7 @@ class Boxes(Metric):
         return None
 
     def _table(self, outputs: Arrays) -> tuple[Any, Any, Any]:
-        """Return the boxes, a row of scores for each, and their classes if an output has them."""
+        """Split a detector's outputs into (box corners, scores for each box, class ids or None)."""
         rows, *others = (outputs[name] for name in self.outputs)
         rows = _rows(rows, self.transposed)
         if others:

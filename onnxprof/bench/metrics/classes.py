@@ -30,7 +30,10 @@ def are_scores(name: str, array: Any) -> bool:
 
 
 def as_classes(label: Any, classes: int | None) -> Any:
-    """Check that a label holds class indices, below `classes` if that is known. Return them."""
+    """Convert a label to int64 class indices, or raise `InputError` if it holds anything else.
+
+    `classes` is the model's number of classes, if known. Each index must be below it.
+    """
     label, advice = np.asarray(label), "Save each class as its index in the model's output."
     if label.dtype.kind not in "biuf" or (label != np.round(label)).any():
         raise InputError(
@@ -46,7 +49,7 @@ def as_classes(label: Any, classes: int | None) -> Any:
 
 
 def match_classes(answer: Any, truth: Any) -> SampleScore:
-    """Return the share of the labelled positions that have the right class, and their number."""
+    """Return (accuracy, number of predictions scored). Positions with no label are left out."""
     if answer.shape != truth.shape:
         return 0, truth.size
     same = (answer == truth)[truth != NO_LABEL if truth.dtype == np.int64 else ...]

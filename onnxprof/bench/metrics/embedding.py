@@ -1,8 +1,8 @@
 """Scores how close a changed model's embeddings are to the original model's.
 
-A sample's score is the lower of its cosine similarity and how well its nearest neighbours are kept.
-For example, a vector twice as long scores 1. Per-token embeddings are first averaged, without the
-padding.
+A sample gets the lower of two scores: the cosine similarity of its two embeddings, and how well its
+nearest neighbours among the other samples stay the same. For example, a vector that is only scaled
+by 2 scores 1. Per-token embeddings are first averaged over the tokens that are not padding.
 """
 
 from collections.abc import Sequence

@@ -19,7 +19,7 @@ SampleScore = tuple[float, float]
 
 @dataclass(frozen=True)
 class Example:
-    """The original model's outputs for one sample, with that sample's inputs and other arrays."""
+    """A model's outputs for one sample, and the sample itself: its inputs and any labels."""
 
     outputs: Arrays
     sample: Arrays
@@ -100,7 +100,7 @@ def unpadded(array: Any, sample: Arrays) -> Any:
 
 
 def without_padding(outputs: Arrays, sample: Arrays) -> dict[str, Any]:
-    """Copy flattened outputs, with 0 at the positions that the input mask marks as padding."""
+    """Copy the outputs, with 0 at the positions that the sample's mask input marks as padding."""
     zeroed = dict(outputs)
     for name, array in outputs.items():
         if array.ndim > 1 and array.dtype.kind not in "OUS":

@@ -64,9 +64,9 @@ def paired_score(
     after: list[SampleScore],
     counts: bool,
 ) -> tuple[Score, Losses] | None:
-    """Combine per-sample scores from before and after a model change into means and losses.
+    """Return a metric's mean score before and after a model change, and each sample's loss.
 
-    Return None if every sample has a weight of 0.
+    `before` and `after` hold a (score, weight) for each sample. Return None if all weights are 0.
     """
     old, old_weights = np.array(before, float).reshape(-1, 2).T
     new, new_weights = np.array(after, float).reshape(-1, 2).T
@@ -101,7 +101,10 @@ class Scorer:
     labels: str | None = None
 
     def score(self, rows: Callable[[], Iterator[Row]]) -> Scored | None:
-        """Return the score of the output that lost most quality. `rows` is called repeatedly."""
+        """Score the outputs over all the samples, and return the one score that dropped most.
+
+        `rows` must return a new iterator each time, since the samples are read several times.
+        """
         if not (examples := _examples(rows())):
             return None
         tallies = self._tallies(examples)

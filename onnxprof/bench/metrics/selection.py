@@ -80,7 +80,10 @@ def requested_metrics(examples: list[Example], name: str | None) -> list[Metric]
 
 
 def metric_for_labels(examples: list[Example], name: str | None, labels: str) -> Metric:
-    """Return the metric of the output whose answers agree best with the labels."""
+    """Find which model output the user's labels describe, and return the metric for that output.
+
+    It is the output whose predictions agree best with the sample array named `labels`.
+    """
     fits, refusals = {}, []
     for metric in requested_metrics(examples, name):
         try:

@@ -81,7 +81,10 @@ class Top1(Metric):
         return len(set().union(*answers)) > 1
 
     def margins(self, actual: Arrays, expected: Arrays) -> list[tuple[float, float]]:
-        """Return, per row, the gap between the original's top two scores, and its change."""
+        """Return, for each prediction, the original's top-1 margin and how much that changed.
+
+        The margin is the highest class score minus the second highest.
+        """
         after, before = _rows(actual[self.output]), _rows(expected[self.output])
         if not is_float(before) or before.shape[1] < 2 or after.shape != before.shape:
             return []
@@ -93,7 +96,10 @@ class Top1(Metric):
 
 
 def predicted_flips(margins: list[tuple[float, float]]) -> float:
-    """Estimate the share of samples whose top-1 class changes, from `Top1.margins`' results."""
+    """Estimate the share of samples whose top-1 class differs between the two models.
+
+    `margins` holds each sample's gap between its top two scores, and how much that gap changed.
+    """
     leads, moves = np.nan_to_num(margins).reshape(-1, 2).T
     if not moves.any():
         return 0

@@ -92,7 +92,8 @@ class Planner(ABC):
     ) -> list[Plan]:
         """Return a plan for every benchmark case, including the cases that cannot run.
 
-        `pass_s` is roughly how many seconds one run through the timed samples may take.
+        `pass_s` limits how many samples are timed: running each once should take about that many
+        seconds in all.
         """
         precisions = tuple(precisions) or self.host.settings.precision or (self.model.precision,)
         plans = list(self._plans(tuple(batches) or self.inputs.batches(), precisions, pass_s))
@@ -113,7 +114,7 @@ class Planner(ABC):
         """Return the checker that compares outputs with the original's, for a plan that can run."""
 
     def phases(self, plan: Plan) -> list[Plan]:
-        """Return a plan to profile the kernels of each phase of generation, such as prefill."""
+        """Return one plan for each phase of text generation, such as prefill, to profile it."""
         return []
 
     def with_phases(self, plans: list[Plan]) -> list[Plan]:
@@ -126,11 +127,19 @@ class Planner(ABC):
         return any(copy.calibrated and copy.model.path == plan.runs.path for copy in copies)
 
     def checks(self, plan: Plan, calibrated: bool) -> list[Check]:
-        """Return the inputs on which to compare the plan's outputs. It may raise `WorkerError`."""
+        """Return the inputs on which to compare the plan's model with the original model.
+
+        If the model was `calibrated`, its calibration samples are left out. May raise
+        `WorkerError`.
+        """
         return self.checker(plan).checks(plan.case.batch, calibrated, "both", MAX_CALLS)
 
     def _judged(self, plan: Plan) -> Plan:
-        """Add the output error and quality to a plan for a converted copy or a PyTorch module."""
+        """Return the plan with its model's output error and quality score, where those apply.
+
+        They apply to a converted model, a PyTorch module, or a run with the user's labels or
+        metric.
+        """
         provider = provider_named(plan.case.provider)
         if provider.no_int8 and plan.runs.precision == "int8":
             note = f"The file is in int8, which does not suit {provider.name}: {provider.no_int8}."

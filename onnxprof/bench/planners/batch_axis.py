@@ -110,7 +110,7 @@ def _reshape_targets(model: Model, workload: Workload, batch: int) -> dict[Node,
 
 
 def _with_free_axis(old: list[int], new: list[int], target: list[int]) -> list[int]:
-    """Return a Reshape's `target` shape with -1 on the axis that absorbs the batch size.
+    """Return a Reshape's `target` shape, with -1 on the axis that must grow with the batch size.
 
     `old` and `new` are the Reshape's input shapes at two batch sizes.
     """

@@ -229,6 +229,9 @@ class CallPlanner(Planner):
 
 
 def _workload_like(known: Workload, inputs: InputPlanner, point: Point) -> Workload:
-    """Describe the inputs for `point`, reusing the guessed sizes and batch axes of `known`."""
+    """Describe the model's inputs at the --dim sizes in `point`.
+
+    Guessed sizes, and whether there is a batch axis, are taken from `known`, which already ran.
+    """
     workload = inputs.workload(point, known.guess)
     return workload if known.batch_axes else workload.without_batch()

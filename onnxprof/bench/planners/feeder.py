@@ -75,9 +75,9 @@ class Feeder:
     def _surveyed(
         self, samples: Samples, calls: list[Call], original: SessionConfig, plan: Plan
     ) -> list[Call]:
-        """Return the calls whose run time is roughly known.
+        """Return those of `calls` that have a rough timing, or all of them if none has.
 
-        On first use, run each call once to find its time, until a time limit is reached.
+        The first use takes these timings, by running each call once until a time limit is reached.
         """
         if not self.costs:
             plan.host.context.progress(f"Running each of {samples.count:,} samples", None)

@@ -53,7 +53,10 @@ _LOAD_FAULTS = (
 
 @dataclass(frozen=True)
 class Batching:
-    """A model that accepts other batch sizes, if one was found, and why any batch check failed."""
+    """The result of checking whether a model can run at other batch sizes.
+
+    `model` is the model or the rewritten copy that can, or None. `reason` says why a check failed.
+    """
 
     model: Model | None
     reason: str = ""
@@ -153,7 +156,7 @@ class InputResolver:
         return self.worker.outputs(self.config(self.model), arrays)
 
     def _with_whole_frames(self, point: Point, workload: Workload) -> Workload:
-        """Lengthen a generated audio input so that the first Conv's strides cover it exactly."""
+        """Lengthen a generated audio input so that the first Conv's last window ends at its end."""
         lengths = [
             size
             for feed in workload.feeds
@@ -187,7 +190,10 @@ class InputResolver:
         return follows_samples(self.model, before, after, order)
 
     def batching(self, workload: Workload) -> Batching:
-        """Find a model whose outputs for a batch equal those for its samples run one by one."""
+        """Check that the model, or else a rewritten copy, gives correct outputs for a batch.
+
+        The outputs are correct if they equal those of the batch's samples run separately.
+        """
         if not workload.batch_axes:
             return Batching(None, "none of its inputs has a batch axis")
         part = workload.fixed_batch or 1

@@ -24,7 +24,7 @@ _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip":
 
 
 def _activated(editor: Editor, node: Node, x: str) -> str:
-    """Add the activation that is fused into a convolution, if there is one."""
+    """Apply to `x`, as a separate node, any activation that is fused into the Conv `node`."""
     if not (op := node.attributes.get("activation")):
         return x
     values = node.attributes.get("activation_params", [])
@@ -43,7 +43,7 @@ def _convolution(editor: Editor, node: Node, weight: Any) -> str:
 
 
 def _unblocked(editor: Editor, node: Node, block: int) -> str:
-    """Add the standard operators for a layer, other than Conv, of the blocked layout."""
+    """Add standard nodes that compute a blocked-layout (NCHWc) operator other than Conv."""
     x, last = node.inputs[0], node.attributes.get("channels_last")
     if node.op == "ReorderOutput":
         channels = node.attributes["channels"]

@@ -30,7 +30,7 @@ from onnxprof.text import some
 
 @dataclass(frozen=True)
 class _LoopBody:
-    """The body of a loop whose steps are independent. Tensors are named as they are inside it."""
+    """The body of a Loop or Scan whose iterations are independent, with its own tensor names."""
 
     body: onnx.GraphProto
     # For each state: its name, its first value, and the layer that adds to it if it changes.
@@ -145,7 +145,10 @@ def _batch(editor: Editor, loop: Node) -> None:
 
 
 def _collected(b: Batcher, collector: Node, start: str, part: Value) -> str:
-    """Compute a loop state's final value: `start` with every step's `part` added or appended."""
+    """Add nodes that compute the final value of a variable that a loop accumulates.
+
+    That value is `start`, with each iteration's `part` added or appended, as `collector` does.
+    """
     if collector.op == "Add":
         return b("Add", start, b.reduce("ReduceSum", b.stack(part), [0]))
     return appended(b, b.graph, collector, start, b.stack(part), part.rank)

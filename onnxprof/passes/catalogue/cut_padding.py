@@ -55,7 +55,10 @@ def mask_of(proto: onnx.ModelProto) -> str:
 
 
 def lengths_of(mask: Any) -> Any:
-    """Return each row's length up to its last unmasked position. An all-masked row counts whole."""
+    """Return each row's length without its trailing padding: the mask [1, 1, 0] gives 2.
+
+    A row that is all padding gets the full length.
+    """
     return mask.shape[1] - (mask[:, ::-1] != 0).argmax(1)
 
 
@@ -92,9 +95,10 @@ def _trial_call(editor: Editor, mask: str) -> dict[str, Any]:
 def _per_position(
     graph: Graph, session: Any, feed: dict[str, Any], expected: list[Any], covered: Sequence[str]
 ) -> list[bool] | None:
-    """Run each row alone, with the `covered` inputs unpadded, and compare with the padded batch.
+    """Check that each row of `feed` gives its `expected` outputs when run alone and unpadded.
 
-    Return whether each output's second axis is the sequence axis, or None if any output differs.
+    Only the inputs named in `covered` lose their padding. Return None if the check fails. Otherwise
+    return, for each output, whether its second axis is the sequence axis.
     """
     follows = []
     for row, length in enumerate(TRIAL_LENGTHS):
@@ -111,10 +115,10 @@ def _per_position(
 
 
 def _covered(editor: Editor, mask: str) -> tuple[list[str], list[int]]:
-    """Find the fewest inputs whose padding can be cut with the mask's without changing the outputs.
+    """Find which inputs must be trimmed along with the padding mask to keep the outputs the same.
 
     It runs the model, since unrelated axes can share a name or a size. Return the inputs' names,
-    and for each output its rank if its second axis is the sequence axis, or else 0.
+    and a number for each output: its rank if its second axis is the sequence axis, or else 0.
     """
     session, feed = editor.session(log_severity_level=4), _trial_call(editor, mask)
     expected, others = session.run(None, feed), [name for name in feed if name != mask]
@@ -129,10 +133,10 @@ def _covered(editor: Editor, mask: str) -> tuple[list[str], list[int]]:
 
 
 def _schedule(add: GraphBuilder, mask: str) -> tuple[str, str, str, str]:
-    """Add the nodes that sort a mask's rows by length, and share them out among the steps.
+    """Add nodes that sort a padded batch's rows by length, and divide them into smaller batches.
 
-    Return the number of steps, each step's rows, each step's length, and for each row of the call
-    its step and its place in that.
+    Return four tensors: the number of small batches, the row indices in each, the longest length in
+    each, and for each original row its small batch and its position there.
     """
     rows, width = (add("Gather", add("Shape", mask), [axis]) for axis in (0, 1))
     # A row whose mask keeps nothing is run whole.

@@ -32,7 +32,10 @@ HIDDEN = np.float32(-1e30)
 
 
 class _AttentionBuilder:
-    """Adds the fused kernels' inputs to one graph or body. What layers share is made only once."""
+    """Adds the nodes that compute GroupQueryAttention's inputs to one graph or subgraph.
+
+    A node that several attention layers need is added only once.
+    """
 
     def __init__(self, editor: Editor, past: str) -> None:
         self.editor, self._past = editor, past
@@ -46,7 +49,7 @@ class _AttentionBuilder:
         return self.once("Gather", self.once("Shape", name), self.numbers(axis))
 
     def lengths(self) -> tuple[str, str, str]:
-        """Compute the batch size and the numbers of new tokens and of all tokens."""
+        """Add nodes that compute the batch size, the new token count and the total token count."""
         batch, new = (self._size(self._inputs["ids"], axis) for axis in (0, 1))
         # The shape of a shared cache would not tell the length, but the mask does.
         if self.has_mask:
@@ -54,7 +57,10 @@ class _AttentionBuilder:
         return batch, new, self.once("Add", self._size(self._past, 2), new)
 
     def shape(self, node: Node, attention: Attention) -> str:
-        """Compute what a Shape node returned for the cache, or for a copy of the cache."""
+        """Add nodes that recompute the result of a Shape `node` on the key-value cache.
+
+        The node may also read a repeated or transposed copy of the cache.
+        """
         batch, new, length = self.lengths()
         if node.inputs[0] not in attention.copies:
             length = self.once("Sub", length, new)
@@ -81,7 +87,10 @@ class _AttentionBuilder:
         return editor.add("RotaryEmbedding", x, self._rows(cos), cos, sin, domain=MICROSOFT)
 
     def _rows(self, table: str) -> str:
-        """Compute the position ids that index a cos or sin table made for this call's tokens."""
+        """Add nodes that compute position ids 0, 1, 2, ... into a rotary embedding's `table`.
+
+        The table of cosines or sines has a row for each of this call's tokens, and no others.
+        """
         batch, new, _ = self.lengths()
         rows = self.once("NonZero", self.once("Expand", self.numbers(1), self._size(table, 0)))
         rows = self.once("Reshape", rows, self.once("Concat", self.numbers(-1), new, axis=0))
@@ -115,7 +124,10 @@ class _AttentionBuilder:
 
 
 def _fuse(scope: _AttentionBuilder, attention: Attention, guarded: bool) -> None:
-    """Put the fused kernel in the attention's place. If `guarded`, an If keeps the old nodes."""
+    """Replace one attention block with a GroupQueryAttention node.
+
+    If `guarded`, an If runs the original nodes for calls that GroupQueryAttention does not support.
+    """
     editor, inputs = scope.editor, scope.kernel_inputs(attention)
     softmax = next(node for node in attention.nodes if node.op == "Softmax")
     add = GraphBuilder(editor) if guarded else editor

@@ -24,7 +24,10 @@ TINY = 1e-30
 
 
 def find(context: ModelContext) -> Match:
-    """Match every heavy layer with float weights, since only `apply` can read their values."""
+    """Match every Conv, MatMul or similar layer with float weights, when running on the CPU.
+
+    The weights' values are not available here, so `apply` is what looks for the tiny ones.
+    """
     constants = context.graph.constants
     nodes = [node for node in context.graph.nodes if is_heavy(node.op) and context.on_cpu]
     return Match([n for n in nodes if any(constants.get(x, [""])[0] == "float" for x in n.inputs)])

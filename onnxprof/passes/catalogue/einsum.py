@@ -24,7 +24,7 @@ def _sizes(editor: Editor, x: str, start: int, end: int) -> str:
 
 
 def _merged(editor: Editor, x: str, *groups: str) -> str:
-    """Reshape a tensor so that each group of labels among its last axes becomes one axis."""
+    """Merge a tensor's last axes as einsum letters group them: "ab", "c" gives [..., a*b, c]."""
     if all(len(group) == 1 for group in groups):
         return x
     left = sum(map(len, groups))
@@ -37,7 +37,7 @@ def _merged(editor: Editor, x: str, *groups: str) -> str:
 
 
 def _stretched(editor: Editor, product: EinsumMatMul, a: str, b: str) -> tuple[str, str]:
-    """Broadcast the axes that are summed over, as Einsum does and MatMul does not."""
+    """Expand size-1 axes of `a` and `b` that are summed over: MatMul cannot broadcast those."""
     summed, columns, (left, right) = len(product.summed), len(product.columns), (a, b)
     if product.may_stretch[0]:
         left = editor.add("Expand", a, _sizes(editor, b, summed + columns, columns))

@@ -33,7 +33,7 @@ LEAST_COPIES = 4
 
 
 def _cut(graph: Graph, node: Node, types: Mapping[str, Type]) -> tuple[int, range] | None:
-    """Return the axis and the positions of a Slice, if they are the same in every call."""
+    """Return a Slice's axis and the indices that it keeps, or None if they can vary by call."""
     given = [graph.small_values.get(graph.origin(name)) for name in node.inputs[1:]]
     if node.op != "Slice" or any(value is None or value.size != 1 for value in given) or not given:
         return None
@@ -122,7 +122,7 @@ class _Merger:
         self._merged: dict[str, tuple[Value, int, int]] = {}
 
     def _stacked(self, b: Batcher, names: Sequence[str]) -> Value:
-        """Stack the tensors that a group's layers read at one input, unless they are all equal."""
+        """Stack the named tensors on a new first axis. If they are all equal, return just one."""
         if not names[0]:
             return Value("")
         first, rank = names[0], rank_of(self._seen[names[0]])
@@ -162,7 +162,10 @@ class _Merger:
         self._editor.include(b)
 
     def _unstack(self, b: Batcher, value: Value, names: Sequence[str]) -> None:
-        """Split a merged value into the old tensors. Unread Splits are dropped later."""
+        """Split a stacked tensor on its first axis, into tensors that have the given `names`.
+
+        If nothing reads those tensors, the Split is removed later.
+        """
         if not value.rank:
             for place, name in enumerate(names):
                 b.add_multi("Gather", value.name, place, outputs=[name])
@@ -195,7 +198,10 @@ def _untied(editor: Editor) -> set[str]:
 
 
 def _groups(editor: Editor, chosen: set[str]) -> list[list[Node]]:
-    """Return the mergeable groups of chosen layers, with `ai.onnx.ml` ones made standard first."""
+    """Return the groups of `chosen` layers that can each be merged into one batched layer.
+
+    Linear models from `ai.onnx.ml` are first rewritten with standard operators.
+    """
     left_alone = {node.name for node in editor.graph.nodes} - chosen
     untied = _untied(editor)
 

@@ -92,7 +92,10 @@ def find_sizes(context: ModelContext) -> Match:
 
 
 def apply_sizes(editor: Editor, _: list[Node]) -> None:
-    """Add a copy of the graph whose inputs have fixed shapes. The runtime then folds the rest."""
+    """Add an If that runs a fixed-shape copy of the graph when a call has the samples' shapes.
+
+    The runtime can constant-fold the shape arithmetic in that copy.
+    """
     graph, feed = editor.proto.graph, editor.observe([])
     shapes = {x.name: np.array(feed[x.name].shape, np.int64) for x in inputs_of(editor.proto)}
     ends, inner, outer = GraphBuilder(editor), GraphBuilder(editor), GraphBuilder(editor)

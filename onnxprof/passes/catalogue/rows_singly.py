@@ -23,7 +23,7 @@ _ALONG_AN_AXIS = {"Softmax": -1, "LogSoftmax": -1, "TopK": -1, "ArgMax": 0, "Arg
 
 
 def _mixes_rows(context: ModelContext, node: Node) -> bool:
-    """Return whether a layer may work across rows, even if it does not on the samples."""
+    """Return whether a layer may combine different rows of a batch, as a sum over axis 0 does."""
     graph = context.graph
     if node.op not in REDUCTIONS and node.op not in _ALONG_AN_AXIS:
         return False
@@ -39,7 +39,10 @@ def _mixes_rows(context: ModelContext, node: Node) -> bool:
 
 
 def find(context: ModelContext) -> Match:
-    """Match if no layer is known to mix the rows. `apply` then tries a row by itself."""
+    """Match a batched model unless a layer may combine different rows of the batch.
+
+    `apply` confirms that the rows are independent, by running some alone.
+    """
     inputs, fed = inputs_of(context.model.outline), context.measurement.inputs
     firsts = {(*dims_of(value), 0)[0] for value in inputs}
     shared = len(firsts) == 1 and isinstance(name := firsts.pop(), str) and (name or not inputs[1:])
@@ -51,9 +54,9 @@ def find(context: ModelContext) -> Match:
 
 
 def _require_independent_rows(editor: Editor, seen: dict[str, Any]) -> None:
-    """Decline unless a usual call's first and last rows each give the same outputs by themselves.
+    """Raise `NothingToFix` if a batch's first or last row gives other outputs when run alone.
 
-    The first axis may be time, as it is for a recurrent layer.
+    That can happen if the first axis is really time, as it is for a recurrent layer.
     """
     session, graph = editor.session(), editor.proto.graph
     for row in (slice(0, 1), slice(-1, None)):

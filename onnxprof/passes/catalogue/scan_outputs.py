@@ -46,7 +46,11 @@ def collecting(graph: Graph, state: str, following: str, outputs: Sequence[str])
 def appended(
     add: GraphBuilder, graph: Graph, collector: Node, start: str, parts: str, rank: int
 ) -> str:
-    """Add the nodes that append all the stacked parts, each of this rank, to `start` at once."""
+    """Add nodes that append all of a loop's per-iteration results to `start` at once.
+
+    `parts` stacks those results, each of rank `rank`. `collector` is the Concat or SequenceInsert
+    that appended them one by one.
+    """
     if collector.op == "Concat":
         axis = collector.attributes["axis"] % rank
         joined = add.merge_axes(add.move(parts, rank + 1, 0, axis), axis)

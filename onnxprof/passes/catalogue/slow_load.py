@@ -18,7 +18,7 @@ from onnxprof.profiler.diagnostics.slow_load import find
 
 
 def apply(editor: Editor, _: list[Node]) -> None:
-    """Replace the model with its optimized graph, short of the level that sets CPU layouts."""
+    """Replace the model with the runtime's optimized graph, without CPU-specific layouts."""
     # In an older opset, the extended level would write a LayerNormalization that is not valid.
     ops, folder = {node.op for node in editor.graph.nodes}, editor.context.folder
     normalizes = editor.opset < LAYER_NORM_OPSET and "ReduceMean" in ops

@@ -21,10 +21,10 @@ _JOINS = frozenset("Add Sub Mul Max Min Sum PRelu".split())
 
 
 class _Padder:
-    """Pads convolutions, and carries the added channels through the layers between them.
+    """Adds extra channels to convolutions, and keeps them through the layers in between.
 
-    Those channels may hold any finite values, since every convolution that reads them has zero
-    weights there, and any other layer gets them sliced off.
+    The extra channels may hold any finite values: a convolution that reads them has zero weights
+    for them, and they are sliced off before any layer that would be affected.
     """
 
     def __init__(self, editor: Editor, targets: list[Node]) -> None:

@@ -1,6 +1,6 @@
-"""Passes that write one layer in another way, for which the runtime has other kernels.
+"""Passes that replace one layer with equivalent operators, which the runtime may run faster.
 
-None of them is always faster, so an experiment times each on the layers that it fits. Some only
-hold at the samples' sizes, on tensors that are not empty, on finite values, or on small integers.
-An If then tests each call, and runs the original layer for any other.
+No rewrite is always faster, so each is benchmarked on the layers that it matches. Some are correct
+only for certain inputs: the samples' shapes, non-empty tensors, finite values or small integers.
+Those are wrapped in an If that runs the original layer for any other input.
 """

@@ -135,10 +135,10 @@ def _ranks_a_rising_function(graph: Graph, node: Node) -> bool:
     saves_work=True,
 )
 def rank_first(layer: Layer) -> Any:
-    """Rank values before a function that keeps their order. Sigmoid, TopK -> TopK, Sigmoid.
+    """Move a ranking ahead of a monotonic function. Sigmoid, TopK -> TopK, Sigmoid.
 
-    A call in which a Sigmoid rounds the best scores to one value, or a Sqrt gets a negative number,
-    runs the original. A Softmax goes only before ArgMax, where near ties may then change places.
+    The original layers still run if a Sigmoid rounds the best scores to one value, or if a Sqrt
+    gets a negative number. A Softmax is skipped only for ArgMax, where near ties may then swap.
     """
     maker, op = layer.graph.producer[layer.x], layer.op
     # In 16 bits, these functions round many different values to one.
@@ -158,10 +158,10 @@ def rank_first(layer: Layer) -> Any:
 
 
 def _rank_unless_saturated(layer: Layer, logits: str) -> Any:
-    """Rank the logits, and use that only if their Sigmoids keep the same order.
+    """Run TopK, ArgMax or ArgMin on a Sigmoid's input, in calls where that gives the same order.
 
-    A Sigmoid rounds all large logits to 1, and the layer then picks the first of them. So one more
-    than is wanted is ranked, and a call with a tie among those gets the layer itself.
+    A Sigmoid rounds all large logits to 1, and the original layer picks the first of such ties. So
+    the top k + 1 are found, and if any of their Sigmoids tie, the original layer runs.
     """
     test, op = layer.test, layer.op
     is_top_k = op == "TopK"

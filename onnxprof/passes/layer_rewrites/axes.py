@@ -20,7 +20,10 @@ SHORT_RUN = 16
 
 
 def _with_axes_at(layer: Layer, last: bool) -> Any:
-    """Add a copy of the layer that works along the last axes or the first, between Transposes."""
+    """Add a copy of the layer between Transposes that move the axes it works on to the end.
+
+    If `last` is false, those axes move to the front.
+    """
     op, rank = layer.op, layer.rank
     require(rank > 1 and ("Softmax" not in op or layer.opset >= SOFTMAX_OPSET))
     if op in REDUCTIONS:
@@ -58,7 +61,7 @@ def axis_first(layer: Layer) -> Any:
     "Softmax LogSoftmax", "in plain arithmetic, which runs across all its short rows at once"
 )
 def softmax_across_rows(layer: Layer) -> str:
-    """Compute many short softmaxes at once. Softmax -> ReduceMax, Sub, Exp, ReduceSum, Div."""
+    """Vectorize a short Softmax across its rows. Softmax -> ReduceMax, Sub, Exp, ReduceSum, Div."""
     rank, is_new = layer.rank, layer.opset >= SOFTMAX_OPSET
     axis = layer["axis", -1 if is_new else 1] % rank
     require(layer.dtype.kind == "f" and rank > 1 and (is_new or axis == rank - 1))
@@ -92,7 +95,7 @@ def transpose_in_steps(layer: Layer) -> str:
 
 @layer_rewrite("Add Sub Mul Div Min Max PRelu", "with its smaller operand repeated beforehand")
 def longer_runs(layer: Layer) -> str:
-    """Repeat a short operand, so that it is broadcast in longer runs. Add -> Expand, Add."""
+    """Tile a short broadcast operand to lengthen the kernel's inner loop. Add -> Expand, Add."""
     require(len(layer.original.inputs) == 2)
     a, b = layer.original.inputs
     small, large = sorted((a, b), key=lambda name: layer.seen[name].size)

@@ -72,7 +72,7 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
     MOVES, "as one Gather, or as nothing where the moves undo each other", _ends_moves, MOVES
 )
 def moves_as_one(layer: Layer) -> str:
-    """Write a chain that only moves values as one Gather, or as nothing. Tile, Slice -> Gather."""
+    """Replace a chain of data-movement layers with at most one Gather. Tile, Slice -> Gather."""
     layer.only_at_usual_sizes()
     sources, places = _origins(layer)
     shape, places, start, kept = places.shape, places.ravel(), 0, list[str]()
@@ -101,7 +101,7 @@ def _is_nearest(_: Graph, node: Node) -> bool:
 
 @layer_rewrite("Resize", "as plain repetition by a whole factor", _is_nearest)
 def resize_as_repeats(layer: Layer) -> str:
-    """Write a nearest Resize by whole factors in its plainest mode. Resize -> asymmetric Resize."""
+    """Use the simplest mode for a Resize that only repeats values. Resize -> asymmetric Resize."""
     layer.only_at_usual_sizes()
     graph, x, y = layer.graph, layer.seen[layer.x], layer.seen[layer.original.outputs[0]]
     require(all(graph.is_fixed(n) or n in graph.shape_only for n in layer.original.inputs[1:] if n))
@@ -147,7 +147,7 @@ def whole_rows(layer: Layer) -> str:
     ("OneHot",),
 )
 def one_hot_as_gather(layer: Layer) -> str:
-    """Look rows up, and do not multiply by one-hot vectors. OneHot, MatMul -> Gather."""
+    """Replace a MatMul of one-hot vectors with a table lookup. OneHot, MatMul -> Gather."""
     hot, table = layer.graph.producer[layer.x], layer.weight(1)
     require(hot.attributes.get("axis", -1) in (-1, layer.rank - 1))
     require(layer.graph.is_fixed(hot.inputs[2]))
@@ -174,7 +174,7 @@ def _cuts_a_result(graph: Graph, node: Node) -> bool:
     _BY_ROW,
 )
 def cut_first(layer: Layer) -> str:
-    """Slice or Gather before the layers whose results it drops. Relu, Slice -> Slice, Relu."""
+    """Slice or Gather earlier, so dropped values are not computed. Relu, Slice -> Slice, Relu."""
     node, seen, graph = layer.original, layer.seen, layer.graph
     if node.op == "Slice":
         require(layer.operand(3) and layer.weight(3).size == 1)
@@ -202,7 +202,7 @@ def cut_first(layer: Layer) -> str:
         return cuts[name]
 
     def cut_inputs(maker: Node) -> list[str] | None:
-        """Cut a layer's inputs, or return None if the layer mixes positions along the axis."""
+        """Apply the Slice or Gather to `maker`'s inputs. None if that would change its result."""
         first, *rest = maker.inputs
         if maker.op in ELEMENTWISE:
             return list(map(cut, maker.inputs))

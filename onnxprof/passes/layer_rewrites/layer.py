@@ -1,4 +1,4 @@
-"""Defines `layer_rewrite`, which makes a pass of a function that rewrites one `Layer`."""
+"""Defines the `layer_rewrite` decorator, which turns a one-layer rewrite function into a pass."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,11 +22,11 @@ MOST_DEPTH = 12
 
 
 class Layer(GraphBuilder):
-    """A builder for the replacement of one layer, with what is known about the `original`.
+    """Builds the nodes that replace one layer, and describes that layer, the `original`.
 
-    `x` is the layer's first input, `seen` has the tensors of a usual call, and `region` lists the
-    layers that the rewrite absorbs and then the layer itself. A replacement must be right for every
-    call, except those that it rules out with `only_if`.
+    `x` is the layer's first input, and `seen` maps tensor names to their values on sample inputs.
+    `region` lists all the layers to replace, ending with the original. The new nodes must be
+    correct for every input that is not ruled out with `only_if`.
     """
 
     def __init__(self, editor: Editor, region: list[Node], seen: Mapping[str, Any]) -> None:
@@ -68,7 +68,10 @@ class Layer(GraphBuilder):
         return axes_of(self.graph, self.original, self.rank)
 
     def only_if(self, condition: str) -> None:
-        """Use the rewrite only in calls where the tensor `condition`, built by `test`, is true."""
+        """Use the rewrite only in calls where the boolean tensor `condition` is true.
+
+        Build `condition` with `self.test`. Other calls run the original layer.
+        """
         self.expected[condition] = np.array(True)
 
     def only_if_finite(self) -> None:
@@ -88,7 +91,7 @@ class Layer(GraphBuilder):
             self.only_if(self.test.all_true(is_large))
 
     def like(self, *inputs: Any, **changes: Any) -> str:
-        """Add a copy of the layer that has these leading inputs and these changed attributes."""
+        """Add a copy of the layer, with its first inputs and the given attributes replaced."""
         return self.like_multi(*inputs, **changes)[0]
 
     def like_multi(self, *inputs: Any, **changes: Any) -> list[str]:
@@ -105,7 +108,10 @@ class Layer(GraphBuilder):
                 self.expected[self.test("Shape", name)] = np.array(self.seen[name].shape, np.int64)
 
     def commit(self, made: str | list[str]) -> None:
-        """Put the new nodes in the layer's place, inside an If unless they hold for every call."""
+        """Replace the layer with the new nodes, whose outputs are `made`.
+
+        If `only_if` set any conditions, an If chooses between the new nodes and the original.
+        """
         editor, node = self.editor, self.original
         results = [made] if isinstance(made, str) else made
         if self.expected:
@@ -133,7 +139,7 @@ def weight_shape(graph: Graph, node: Node) -> list[int]:
 
 @dataclass(frozen=True)
 class LayerMatcher:
-    """Finds the layers that a rewrite fits, by a test that needs no weights and no call."""
+    """Finds the layers that a rewrite applies to, without reading weights or running the model."""
 
     ops: frozenset[str]
     fits: Callable[[Graph, Node], object]

@@ -61,9 +61,9 @@ def product_as_sum(layer: Layer) -> str:
 
 
 def _outer(layer: Layer, a: str, b: str) -> tuple[list[str], list[int]]:
-    """Arrange two operands, which are broadcast and summed over their last axis, as matrices.
+    """Rearrange `a` and `b` so that one MatMul computes the broadcast `(a * b).sum(-1)`.
 
-    Return the matrices to multiply, and the order that restores the axes of their product.
+    Return the two MatMul operands, and the permutation that puts the product's axes back in order.
     """
     rank = layer.rank
     require(layer.axes == [rank - 1] and rank > 2 and layer.dtype.kind == "f")
@@ -82,7 +82,7 @@ def _outer(layer: Layer, a: str, b: str) -> tuple[list[str], list[int]]:
 
 
 def _squared(layer: Layer, node: Node | None) -> Node | None:
-    """Return the layer whose result this one squares, or None if it is no square."""
+    """If `node` computes `x * x` or `x ** 2`, return the layer that produces `x`, or else None."""
     if not node or node.op not in ("Mul", "Pow"):
         return None
     power = layer.graph.small_values.get(node.inputs[1], np.zeros(()))
@@ -147,7 +147,7 @@ def sum_as_product(layer: Layer) -> str:
 
 @layer_rewrite("Resize", "as one matrix product for each axis")
 def resize_as_products(layer: Layer) -> str:
-    """Resize each axis with a matrix. Resize -> MatMul, MatMul."""
+    """Resize by multiplying each axis by an interpolation matrix. Resize -> MatMul, MatMul."""
     x, y = layer.x, layer.original.outputs[0]
     before, after = layer.seen[x].shape, layer.seen[y].shape
     require(layer.dtype == np.float32 and layer.rank > 2 and before[:2] == after[:2])
@@ -182,7 +182,7 @@ def resize_as_products(layer: Layer) -> str:
 
 @layer_rewrite("CumSum", "as a product with a triangle of ones")
 def running_sum_as_product(layer: Layer) -> str:
-    """Write a running sum over a short axis with a triangle of ones. CumSum -> MatMul."""
+    """Compute a short cumulative sum with a triangular matrix of ones. CumSum -> MatMul."""
     layer.only_at_usual_sizes()
     axis = layer.weight(1).item() % layer.rank
     require(layer.dtype == np.float32 and (size := layer.seen[layer.x].shape[axis]) <= SHORT_AXIS)
@@ -195,7 +195,7 @@ def running_sum_as_product(layer: Layer) -> str:
 
 @layer_rewrite("SVMRegressor", "with one matrix product for all its support vectors")
 def kernel_as_product(layer: Layer) -> str:
-    """Compute all support vectors at once. SVMRegressor -> Gemm, Exp, Gemm."""
+    """Evaluate an SVM's kernel for all support vectors at once. SVMRegressor -> Gemm, Exp, Gemm."""
     count, kind = layer["n_supports", 0], layer["kernel_type", "LINEAR"]
     require(count and layer.rank == 2 and layer.dtype == np.float32 and not layer["one_class", 0])
     require(layer["post_transform", "NONE"] == "NONE")

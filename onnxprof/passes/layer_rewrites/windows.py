@@ -38,9 +38,9 @@ def kernel_of(graph: Graph, node: Node) -> list[int]:
 
 
 def _window(layer: Layer, *axes: int | None) -> dict[str, Any]:
-    """Return a Conv's or pool's kernel shape, pads and so on, for only these spatial axes.
+    """Return a Conv's or pool's attributes, such as pads and strides, for the spatial `axes` only.
 
-    An axis given as None is a new one of size 1.
+    None in `axes` inserts a new axis of size 1, so `(None, 0)` makes a 1-D window 2-D.
     """
     count = layer.rank - 2
     pads = layer["pads", [0] * 2 * count]
@@ -67,10 +67,10 @@ def _only_if_window_fits(layer: Layer, least_rows: int = 0) -> None:
 
 
 def _with_height(layer: Layer, name: str) -> str | None:
-    """Return the [N, C, 1, L] version of an [N, C, L] tensor, or None if there is none.
+    """Return an [N, C, 1, L] version of the [N, C, L] tensor `name` without reshaping it, or None.
 
-    One exists if an earlier rewrite made it, or if elementwise layers can compute it from such
-    ones.
+    It is either left from an earlier rewrite, or computed from such tensors by copies of the
+    elementwise layers that produce `name`.
     """
     twins, graph = layer.editor.shared, layer.graph
     maker = graph.producer.get(name)
@@ -147,7 +147,7 @@ def pool_by_axis(layer: Layer) -> str:
     lambda g, n: kernel_of(g, n) and "output_shape" not in n.attributes,
 )
 def sub_pixel_convolution(layer: Layer) -> str:
-    """Convolve, and then interleave the channels. ConvTranspose -> Conv, Reshape, Transpose."""
+    """Upsample with a Conv and a pixel shuffle. ConvTranspose -> Conv, Reshape, Transpose."""
     weight, bias, groups = layer.weight(1), layer.weight(2), layer["group", 1]
     count, kernel = layer.rank - 2, weight.shape[2:]
     strides, pads = layer["strides", [1] * count], layer["pads", [0] * 2 * count]
@@ -184,7 +184,7 @@ def _is_large_filter(graph: Graph, node: Node) -> bool:
     "Conv", "as one filter for each axis, of which its weights are the product", _is_large_filter
 )
 def filter_by_axis(layer: Layer) -> str:
-    """Write a separable filter, such as a blur, by axis. 9×9 Conv -> 9×1 Conv, 1×9 Conv."""
+    """Split a separable filter, such as a blur, in two. 9×9 Conv -> 9×1 Conv, 1×9 Conv."""
     weight = layer.weight(1)
     left, sizes, right = np.linalg.svd(weight.astype(np.float64))
     require((sizes[..., 1] <= RANK_ONE * sizes[..., 0]).all())
@@ -204,9 +204,9 @@ def _has_thin_groups(graph: Graph, node: Node) -> bool:
 
 @layer_rewrite("Conv", "with fewer and wider groups, filled up with zeros", _has_thin_groups)
 def wider_groups(layer: Layer) -> str:
-    """Merge groups until they fill the CPU's blocks. Conv with 32 groups -> Conv with 8.
+    """Merge a Conv's groups to fit the CPU's vector width. Conv with 32 groups -> Conv with 8.
 
-    A NaN in one group then reaches the others.
+    A NaN in one group then spreads to the groups that were merged with it.
     """
     weight, groups = layer.weight(1), layer["group", 1]
     outputs, inputs = len(weight) // groups, weight.shape[1]

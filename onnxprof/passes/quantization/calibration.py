@@ -36,7 +36,10 @@ class TensorStats:
 
 
 def calibrated(editor: Editor, keys: Iterable[Key]) -> dict[Key, TensorStats]:
-    """Return statistics of at least these tensors. Those of earlier passes come from a cache."""
+    """Return calibration statistics for the tensors in `keys`, and for any that are cached.
+
+    Only the tensors that no earlier pass has calibrated are measured.
+    """
     file = Path(editor.context.cache, "seen.pickle") if editor.context.cache else None
     if "seen" not in editor.shared:
         editor.shared["seen"] = pickle.loads(file.read_bytes()) if file and file.exists() else {}
@@ -50,7 +53,10 @@ def calibrated(editor: Editor, keys: Iterable[Key]) -> dict[Key, TensorStats]:
 
 
 def _observed(editor: Editor, keys: list[Key]) -> dict[Key, TensorStats]:
-    """Run the samples, and reduce each tensor as it is made so that not all are in memory."""
+    """Run the calibration samples, and return statistics of the tensors in `keys`.
+
+    The statistics are computed inside the graph, so the tensors are not all in memory at once.
+    """
     samples, random = editor.context.samples, np.random.default_rng(0)
     picks = editor.constant(random.integers(0, 2**40, max(POSITIONS // len(samples), 8)))
     outputs = []

@@ -48,7 +48,10 @@ def has_wide_accumulators(instruction_sets: list[str]) -> bool:
 def converted(
     model: onnx.ModelProto, folder: Path, recipe: str, wide: bool, excluded: Iterable[str] = ()
 ) -> onnx.ModelProto:
-    """Convert a model to fp16 or dynamic int8 but for `excluded` layers, and keep its signature."""
+    """Convert a model to fp16 or dynamic int8, apart from the `excluded` layers.
+
+    The model's inputs and outputs stay as they are.
+    """
     graph = read_graph(without_weights(model))
     # The tools would take an input's default for a weight, and freeze it.
     settable = {node.name for node in graph.nodes if graph.replaceable.intersection(node.inputs)}
@@ -82,7 +85,7 @@ def converted(
 
 
 def in_recent_opset(editor: Editor) -> None:
-    """Fold a model if its opset is too old to quantize, or if it has BatchNorms to merge."""
+    """Upgrade and constant-fold the model, if its opset is too old or it has BatchNorms."""
     ops = {node.op for node in editor.graph.nodes}
     if editor.opset < DYNAMIC_OPSET or "BatchNormalization" in ops:
         fold(editor)
@@ -95,10 +98,10 @@ def fold(editor: Editor) -> None:
 
 
 def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
-    """Return a model in an opset with per-channel scales, with constants and BatchNorms folded.
+    """Upgrade a model to an opset with per-channel scales, and fold its constants and BatchNorms.
 
-    BatchNorm would otherwise stay between integer convolutions as a float island. The quantizer's
-    own preprocessing is not used, as runtimes 1.24 to 1.30 throw its folding away.
+    An unfolded BatchNorm would run in float between int8 convolutions. ONNX Runtime's own
+    preprocessing for quantization is not used, as in 1.24 to 1.30 it discards the folded model.
     """
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
     if 0 < opset < PER_CHANNEL_OPSET:

@@ -63,7 +63,10 @@ def find(context: ModelContext, ranks: tuple[int, ...] = ()) -> Match:
 
 
 def _once(editor: Editor, node: Node, key: Any, make: Callable[[Any], list[Any]]) -> list[Any]:
-    """Return a weight matrix's two sizes and the constants that `make` derives from it, cached."""
+    """Add the arrays `make(weight)` as constants, only once for each `key` and layer weight.
+
+    Return the weight matrix's row and column counts, followed by the constants' names.
+    """
     key = (key, node.inputs[1], node.attributes.get("transB"), node.attributes.get("alpha"))
     if key not in editor.shared:
         weight = weights.grouped(editor, node)[0]
@@ -97,7 +100,10 @@ def _factors(editor: Editor, node: Node) -> Any:
 
 
 def _floored(values: Any) -> Any:
-    """Raise channel magnitudes to at least half their median, as other data may be larger."""
+    """Raise each channel's magnitude to at least half the median over all channels.
+
+    A channel that is small in the calibration samples may be larger on other data.
+    """
     return np.maximum(values, max(np.median(values) / 2, 1e-6))
 
 
@@ -112,7 +118,7 @@ def _smoothed(editor: Editor, x: str, factors: Any) -> str:
 
 
 def _in_8_bits(editor: Editor, node: Node, factors: Any) -> list[str]:
-    """Add a layer's weight as int8, and return the integers and the scales of its columns."""
+    """Add a layer's weights as int8 constants. Return their name and that of the column scales."""
 
     def quantized(weight: Any) -> list[Any]:
         weight = weight if factors is None else weight * np.resize(factors, len(weight))[:, None]
@@ -126,7 +132,7 @@ def _in_8_bits(editor: Editor, node: Node, factors: Any) -> list[str]:
 
 
 def per_call(editor: Editor, node: Node) -> str:
-    """Add a layer in int8, with one scale for its whole input that is found in each call."""
+    """Add a dynamically quantized int8 copy of a layer, with one scale for its whole input."""
     factors = _factors(editor, node)
     integers, scales = _in_8_bits(editor, node, factors)
     if node.op == "Conv":
@@ -139,7 +145,7 @@ def per_call(editor: Editor, node: Node) -> str:
 
 
 def _convolution(editor: Editor, node: Node, factors: Any, integers: str, scales: str) -> str:
-    """Add a convolution as an int8 MatMul, with each position's neighbors beside it as channels."""
+    """Add a convolution as an int8 MatMul, by unfolding its input windows (im2col)."""
     kernel, attributes = weights.weight_shape(editor.graph, node)[2:], node.attributes
     axes = list(range(1, len(kernel) + 1))
     x = editor.add("Transpose", node.inputs[0], perm=[0, *(axis + 1 for axis in axes), 1])
@@ -177,7 +183,10 @@ def per_token(editor: Editor, node: Node) -> str:
 
 
 def per_call_or_token(editor: Editor, node: Node) -> str:
-    """Add a layer in int8, with a scale for each token only if one token dwarfs the others."""
+    """Add an int8 copy of a layer, with one activation scale or with one for each token.
+
+    Per-token scales are used if calibration shows that some tokens are far larger than the rest.
+    """
     if node.op != "Conv" and (factors := _factors(editor, node)) is not None:
         seen = calibrated(editor, ())[input_key(editor, node)]
         calls = np.median((seen.magnitudes / factors).max(1))
@@ -188,7 +197,10 @@ def per_call_or_token(editor: Editor, node: Node) -> str:
 
 
 def in_blocks(bits: int, editor: Editor, node: Node, fine: bool = False) -> str:
-    """Add a layer as MatMulNBits. With `fine`, its blocks are smaller and its input is smoothed."""
+    """Add a copy of a layer as MatMulNBits, with its weights quantized in blocks to `bits` bits.
+
+    With `fine`, the blocks are smaller, and SmoothQuant is applied to the layer's input.
+    """
     x, size, zero = node.inputs[0], FINE_BLOCK if fine else BLOCKS[bits], 2 ** (bits - 1)
     factors = _factors(editor, node) if fine else None
     size *= 1 if factors is None else 2

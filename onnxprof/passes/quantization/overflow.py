@@ -49,7 +49,7 @@ def can_overflow(path: Path) -> bool:
             readers.setdefault(name, []).append(node)
 
     def summed_rows(name: str, values: Any) -> Iterator[Any]:
-        """Yield the weights as each layer reads them, with the axis that it sums over last."""
+        """Yield the weight `values` for each layer that reads them, with the summed axis last."""
         for node in readers.get(name, ()):
             attributes = {item.name: item.i for item in node.attribute}
             if node.op_type in ("DequantizeLinear", "Identity"):

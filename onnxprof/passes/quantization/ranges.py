@@ -1,4 +1,4 @@
-"""Chooses a tensor's 8-bit range and its channels' factors, and rounds weights."""
+"""Chooses 8-bit quantization ranges and per-channel scaling factors, and rounds weights to int8."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -28,7 +28,10 @@ erf = np.vectorize(math.erf)
 
 @dataclass(frozen=True)
 class Range:
-    """How a tensor is quantized: value = (integer - zero) * scale * the channel's factor if any."""
+    """A tensor's quantization parameters: value = (integer - zero) * scale * factors[channel].
+
+    Without `factors`, every channel's factor is 1.
+    """
 
     scale: float
     zero: int
@@ -57,7 +60,10 @@ def within(seen: TensorStats, low: float, high: float) -> TensorStats:
 
 
 def _floored(values: Any) -> Any:
-    """Raise channel magnitudes to a minimum, as other data may be larger than the samples."""
+    """Raise each channel's magnitude to a minimum that depends on the other channels.
+
+    A channel that is small in the calibration samples may be larger on other data.
+    """
     return np.maximum(values, max(np.median(values) / 2, values.max() / 1e3, 1e-12))
 
 
@@ -158,10 +164,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 def responsive_range(
     graph: Graph, name: str, low: float, high: float, results: Collection[str]
 ) -> tuple[float, float]:
-    """Return the part of a tensor's range in which the layers that read it tell values apart.
+    """Narrow a tensor's range to where the activations that follow it are not saturated.
 
-    Readers are followed for as long as they are elementwise. A small probability among the model's
-    `results` can still matter, so the range is then left whole.
+    For example, a Relu gives the same result for all values below 0. Only elementwise layers are
+    considered. If they compute one of the model's `results`, the range is not narrowed, since even
+    a tiny probability can matter there.
     """
     grid = np.linspace(low, high, POINTS)
     known: dict[str, Any] = {name: grid}

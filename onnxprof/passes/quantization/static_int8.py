@@ -1,8 +1,9 @@
-"""Static int8: convolutions and MatMuls on integers, in ranges that samples have shown.
+"""Quantizes convolutions and MatMuls to static int8, with ranges from the calibration samples.
 
-The layers are written between QuantizeLinear and DequantizeLinear, which each provider turns into
-its own integer kernels. Those two are slow with a scale for each channel, so a channel's factor
-goes into the weights on one side, and into the weights or one Mul on the other.
+It writes the QDQ format (QuantizeLinear and DequantizeLinear), which each provider turns into its
+own integer kernels. Per-channel activation scales are slow in QDQ. So a per-channel factor is
+folded into the weights of the layers that read a tensor, and its inverse into the weights of the
+layer that writes the tensor, or else into one Mul.
 """
 
 import math
@@ -65,7 +66,7 @@ class QuantizedTensor:
 
 
 class StaticQuantizer:
-    """Rewrites layers in int8. With `fine`, those between convolutions stay in float."""
+    """Rewrites layers in static int8. With `fine`, elementwise layers such as Add stay in float."""
 
     def __init__(self, editor: Editor, nodes: Iterable[Node], fine: bool) -> None:
         self._editor, self._graph, self._results = editor, editor.graph, editor.results
@@ -97,7 +98,7 @@ class StaticQuantizer:
         return (reader, math.inf) if reader.op == "Relu" else None
 
     def _end(self, node: Node) -> str:
-        """Return a layer's output, or that of the activation which is merged into the layer."""
+        """Return the name of a layer's output, taken after any Relu or Clip that is fused in."""
         activation = self._activation(node)
         return (activation[0] if activation else node).outputs[0]
 
@@ -167,7 +168,7 @@ class StaticQuantizer:
         return self._editor.add("Mul", x, factors.reshape(shape))
 
     def _integers(self, key: Key) -> QuantizedTensor:
-        """Return a tensor in 8 bits, and quantize it here if no earlier layer has."""
+        """Return the 8-bit version of a tensor, adding a QuantizeLinear on first use."""
         if key not in self._stored:
             range_, x = self._input_range(key), key[0]
             x = x if range_.factors is None else self._by_channel(x, key, 1 / range_.factors)
@@ -214,7 +215,7 @@ class StaticQuantizer:
         return editor.add_like(node, data, weight, bias)
 
     def alone(self, node: Node) -> str:
-        """Add one quantized layer with its own conversions from float and back."""
+        """Add an int8 copy of one layer that takes and returns floats, and shares no tensors."""
         self._stored = {}
         if node.op != "Conv" or self._symmetric:
             return self._heavy(node, None)

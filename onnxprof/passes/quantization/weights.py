@@ -18,7 +18,10 @@ def weight_shape(graph: Graph, node: Node) -> list[int]:
 
 
 def has_float_weights(graph: Graph, node: Node, rank: int | None = 2) -> bool:
-    """Return whether a layer has constant float weights, large and of this `rank` if one is set."""
+    """Return whether a layer multiplies a computed input by constant fp32 weights.
+
+    Unless `rank` is None, the weights must have that rank and at least `LEAST_WEIGHTS` values.
+    """
     kind, shape = graph.constants.get(graph.origin(node.inputs[1], "Transpose"), ("", []))
     if kind != "float" or rank not in (None, len(shape)) or node.attributes.get("transA"):
         return False
@@ -50,7 +53,10 @@ def paired_steps(weights: Any) -> Any:
 
 
 def input_key(editor: Editor, node: Node) -> Key:
-    """Return the key for the calibration statistics of a layer's input: (name, channels or 0)."""
+    """Return the key under which a layer's input is calibrated: (tensor name, channel count).
+
+    The count is given as 0 for a Conv, whose channels are on axis 1 and not on the last axis.
+    """
     if node.op == "Conv":
         return node.inputs[0], 0
     stored = editor.graph.constants.get(node.inputs[1])

@@ -35,7 +35,10 @@ def float_layers(context: ModelContext, *ops: str) -> list[Node]:
 
 
 def _find_static(context: ModelContext) -> Match:
-    """Match the layers for static int8, except in a decoder, whose tensors vary too much."""
+    """Match the layers that static int8 can quantize.
+
+    Nothing matches in text generation, where activations vary too much for fixed ranges.
+    """
     provider = provider_named(context.measurement.case.provider)
     real = "int8" in provider.precisions and not context.generation
     usable = real and context.model.precision == "fp32"
@@ -43,7 +46,7 @@ def _find_static(context: ModelContext) -> Match:
 
 
 def _find_fine(context: ModelContext) -> Match:
-    """Match as `_find_static` does, but only where `int8_static_fine` would give another model."""
+    """Match the layers for `int8_static_fine`, unless it would give the same as `int8_static`."""
     match, provider = _find_static(context), provider_named(context.measurement.case.provider)
     differs = not provider.int8_recipe and any(node.op == "Conv" for node in match.nodes)
     return match if differs else Match([])

@@ -45,7 +45,7 @@ class Mark:
 
 
 class Chart(Figure):
-    """A figure that lists its marks for the report, and shows in a notebook without pyplot."""
+    """A matplotlib figure with clickable areas (`marks`). A notebook shows it without pyplot."""
 
     def __init__(self, legend_labels: Sequence[str] = (), **options: Any) -> None:
         super().__init__(**options)
@@ -56,7 +56,7 @@ class Chart(Figure):
         self.mark_box((x, y), (x, y), text, **link)
 
     def mark_bar(self, length: Any, y: float, text: str, height: float = 0.6, **link: Any) -> None:
-        """Add a mark that covers a bar drawn by `barh`."""
+        """Add a clickable area with the tooltip `text`, over a bar drawn by `barh`."""
         self.mark_box((0, y - height / 2), (length, y + height / 2), text, **link)
 
     def mark_box(
@@ -85,7 +85,7 @@ def case_link(tables: Tables, index: Any) -> dict[str, Any]:
 
 
 def fitted(labels: Sequence[str], most: int = LABEL_CHARACTERS, lines: int = 1) -> list[str]:
-    """Shorten labels to `most` characters, with the ellipsis where it keeps most distinct."""
+    """Shorten labels to `most` characters, placing the ellipsis so that they stay distinct."""
     texts = [printable(label) for label in labels]
     heads = sorted(range(most), key=lambda head: abs(head - most // 3))
     cuts = (

@@ -9,7 +9,10 @@ MOST_BARS = 12
 
 
 def outside_ms(program: Program) -> float:
-    """Return the time a program spent outside ONNX Runtime. For parallel processes, a minimum."""
+    """Return the time a program spent outside ONNX Runtime, in ms.
+
+    If the program ran several processes in parallel, this is only a lower bound.
+    """
     return max(program.wall_ms - program.inside_ms, 0)
 
 

@@ -14,7 +14,7 @@ Style = dict[str, Any]
 
 
 def style(position: int) -> Style:
-    """Return the plot options of a chart's nth series. No two differ by colour alone."""
+    """Return the colour and marker of a chart's nth series. Colour alone never tells two apart."""
     colour, marker = COLOURS[position % len(COLOURS)], MARKERS[position % len(MARKERS)]
     return {"color": colour, "marker": marker, "markersize": 4.5}
 

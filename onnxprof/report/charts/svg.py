@@ -39,7 +39,10 @@ def inline_svg(chart: Chart, prefix: str) -> str:
 
 
 def _shapes(chart: Chart) -> Iterator[str]:
-    """Yield an invisible rectangle for each mark. Draw the chart first, to settle its axes."""
+    """Yield an invisible SVG rectangle, with a tooltip, for each clickable area of a chart.
+
+    The chart must have been drawn already, so that its axis limits are final.
+    """
     scale, height = POINTS_PER_INCH / chart.dpi, chart.get_figheight() * POINTS_PER_INCH
     for number, mark in enumerate(chart.marks):
         corners = chart.axes[0].transData.transform(mark.corners) * scale

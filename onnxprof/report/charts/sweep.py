@@ -43,7 +43,10 @@ def _axis_name(axis: str) -> str:
 
 
 def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
-    """Plot latency or throughput against a swept size, with a dashed line for linear scaling."""
+    """Plot latency or throughput against a setting, such as the batch size, named by `axis`.
+
+    A dashed line shows what linear scaling would give.
+    """
     groups = series(tables.measured, axis)
     names = labels([tables.measured[group[0]] for group in groups], without=axis)
     ideal = "perfect speed-up" if axis == "threads" else f"time in proportion to {_axis_name(axis)}"

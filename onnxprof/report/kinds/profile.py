@@ -123,7 +123,10 @@ VIEW, RESULT = ProfileView, Profile
 
 
 def _case_groups(tables: Tables) -> list[list[int]]:
-    """Group the cases that are shown side by side: those of one sweep, and the rest by model."""
+    """Return lists of case indices to show side by side in one table.
+
+    Cases that differ only in the first swept setting go together. The rest are grouped by model.
+    """
     axes = swept_axes(tables)
     groups = series(tables.timed, axes[0]) if axes else []
     rest: dict[str, list[int]] = defaultdict(list)

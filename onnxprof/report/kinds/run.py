@@ -1,4 +1,4 @@
-"""The view of a recorded program: where its time went, and a profile of each model's replay."""
+"""Shows the result of `onnxprof run`: where a program's time went, and each model's profile."""
 
 import signal
 from collections.abc import Iterable, Iterator

@@ -155,7 +155,10 @@ class Tuning(Profile):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The winner's row of `cases`, with its code under "python". None if there is no winner."""
+        """The best case's row of `cases` as a dict, or None if tuning chose no case.
+
+        The key "python" holds the code that opens its session.
+        """
         return self._view.deliverable().data
 
     @property
@@ -217,7 +220,7 @@ def _leading_cases(tables: Tables[TuneRecording]) -> set[int | None]:
 
 
 def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
-    """Add the latency tables of the settings that were tried, and a note on how rough they are."""
+    """Add latency tables of the settings that `tune` tried, and a note that they are rough."""
     search, leading = tables.recording, _leading_cases(tables)
     result = search.result
     roles = {result.best: "best", result.nearest_miss: "nearest miss"}

@@ -167,7 +167,7 @@ VIEW, RESULT = ProgramTuningView, ProgramTuning
 
 
 def _file_warnings(validation: ProgramValidation) -> Iterator[str]:
-    """Warn of what the validation runs did to the program's own files."""
+    """Yield warnings about files that the user's program deleted or wrote when it was rerun."""
     if validation.lost_files:
         yield (
             f"WARNING: run with the faster models, the program removed {validation.lost_files} "
