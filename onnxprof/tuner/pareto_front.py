@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.score import Score
-from onnxprof.results.tune import Outcome, Trial
+from onnxprof.results.tune import Candidate, LogEntry, Outcome, Trial
+from onnxprof.tuner.trial_log import TrialLog
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,30 @@ class ParetoPoint:
         return " + ".join(change.name for change in self.trial.candidate)
 
 
+def _measured_speeds(log: list[LogEntry]) -> dict[Candidate, float]:
+    """Return each timed candidate's speed-up over the baseline.
+
+    A trial's ratio is against the best candidate at that time, which may have been undone since.
+    """
+    return {
+        entry.candidate: TrialLog(log[:index]).speed_up / entry.ratio
+        for index, entry in enumerate(log)
+        if isinstance(entry, Trial) and entry.ratio
+    }
+
+
 def points(search: TuneRecording) -> list[ParetoPoint]:
     """Return the latest speed-up and accuracy loss of each timed candidate that has no defect."""
     by_candidate: dict[object, ParetoPoint] = {}
-    speed, score = 1.0, None
+    measured, speed, score = _measured_speeds(search.log), 1.0, None
     for number, trial in enumerate(search.trials, 1):
         unfit = trial.faulty or trial.status is Outcome.FAILED
         unfit = unfit or (trial.status is Outcome.OVER_LIMIT and not trial.score)
         if trial.ratio and not unfit:
+            # A winner that has lost one of its changes may never have been timed without it.
+            own_speed = measured.get(trial.candidate, speed / trial.ratio)
             # A change that cannot affect the outputs has no score, and gets that of the best.
-            point = ParetoPoint(number, trial, speed / trial.ratio, trial.score or score)
+            point = ParetoPoint(number, trial, own_speed, trial.score or score)
             by_candidate[trial.candidate] = point
             if trial.status is Outcome.KEPT:
                 speed, score = point.speed, point.score

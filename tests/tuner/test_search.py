@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from onnxprof.bench.statistics import Estimate
+from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import (
     Change,
     Outcome,
@@ -21,6 +22,7 @@ from onnxprof.results.tune import (
     standing_trials,
     with_changes,
 )
+from onnxprof.tuner.pareto_front import fastest_unproven, points
 from onnxprof.tuner.trial_log import Proposal, TrialLog
 from onnxprof.tuner.verdicts import judge_trial, overrules_fix
 from tests.running import timed
@@ -278,6 +280,20 @@ def test_a_removal_brings_back_the_change_that_had_been_beaten(status, faulty):
     ]
     removed = standing_trials(entries)[1]
     assert (removed.reason, removed.taken_out, removed.faulty) == ("broke it", True, faulty)
+
+
+@pytest.mark.parametrize("later", [(COARSE, EXACT), (FINE,)], ids=["beside it", "in its place"])
+def test_a_removal_leaves_the_speed_of_what_was_timed_against_the_removed_change(later):
+    unproven = Trial(later[-1], Outcome.NOT_PROVEN, ratio=0.8, candidate=with_changes((), *later))
+    log = [kept(COARSE), unproven, Removal(COARSE, Outcome.OVER_LIMIT, "broke it")]
+    search = TuneRecording(request=TuneRequest("latency"), log=log)
+    assert fastest_unproven(search).speed == pytest.approx(2 / 0.8)
+
+
+def test_a_change_that_outlives_a_removal_keeps_only_its_own_gain():
+    log = [kept(COARSE), kept(EXACT, COARSE), Removal(COARSE, Outcome.OVER_LIMIT, "broke it")]
+    (point,) = points(TuneRecording(request=TuneRequest("latency"), log=log))
+    assert (point.trial.candidate, point.speed) == ((EXACT,), 2)
 
 
 def test_a_removed_change_that_came_with_another_gets_a_trial_of_its_own():
