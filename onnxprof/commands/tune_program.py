@@ -166,7 +166,8 @@ def resume_program(
     before = structs.replace(before, budget=settings.budget or before.budget)
     plain = structs.replace(Settings(budget=settings.budget), metric=before.metric)
     same_options = settings in (Settings(budget=settings.budget), plain, before)
-    if not same_options or any(value for name, value in asked.items() if name != "goal"):
+    narrowed = any(value is not None for name, value in asked.items() if name != "goal")
+    if narrowed or not same_options:
         raise InputError(
             f"{folder} was started with other options. Give --resume with nothing but --budget "
             "and --take, or start a new run."

@@ -244,6 +244,8 @@ def test_an_unvalidated_winner_of_a_program_can_be_taken_without_running_it(caps
     (command,) = re.findall(r"^  onnxprof (tune .*)$", capsys.readouterr().out, re.MULTILINE)
     before = Path("out/profile.json").read_bytes()
     assert main(["tune", "--resume", "out", "--take", "99"]) == 2
+    assert main(["tune", "--resume", "out", "--max-error", "0"]) == 2
+    assert "was started with other options" in capsys.readouterr().err
     assert Path("out/profile.json").read_bytes() == before
     assert main(command.split()) == 0 and runs() == 1
     (model,) = onnxprof.load("out").best["models"]
