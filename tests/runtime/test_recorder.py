@@ -108,13 +108,14 @@ def test_models_that_differ_in_one_byte_stay_apart_and_external_data_is_copied()
             model.doc_string = "x" * 2_000_001 + last
             opened(model.SerializeToString())
         with tempfile.TemporaryDirectory() as folder:
-            where = {"location": "w.bin", "size_threshold": 0}
-            onnx.save(model, folder + "/m.onnx", save_as_external_data=True, **where)
+            for tensor, name in zip(model.graph.initializer, ("w.bin", "w" * 130 + ".bin")):
+                onnx.external_data_helper.set_external_data(tensor, name)
+            onnx.save(model, folder + "/m.onnx")
             unhashable = type("S", (ort.InferenceSession,), {"__eq__": lambda a, b: False})
             unhashable(folder + "/m.onnx", providers=["CPUExecutionProvider"]).run(None, feed())
     """)
     assert (record.fault, sorted(s.stats.calls for s in record.sessions)) == ("", [0, 0, 1])
-    assert len(list(Path().glob("*/models/*/w.bin"))) == 1
+    assert len(list(Path().glob("*/models/*/w*.bin"))) == 2
 
 
 def test_the_program_runs_as_it_would_have(monkeypatch, capfd):

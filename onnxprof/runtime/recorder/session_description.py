@@ -95,7 +95,9 @@ def _model(session: Any, copies: Path) -> dict[str, Any]:
 
 def _field(name: str) -> bytes:
     """Return the bytes that occur in a serialized model that uses external data file `name`."""
-    return b"location\x12" + bytes([len(os.fsencode(name)) % 256]) + os.fsencode(name)
+    high, low = divmod(len(os.fsencode(name)), 128)
+    # The length is a varint, and two bytes of that are enough for any file name.
+    return b"location\x12" + bytes([low + 128, high] if high else [low]) + os.fsencode(name)
 
 
 def _copied(data: bytes, external: list[Path], copies: Path) -> str:
