@@ -118,7 +118,7 @@ def to_exclude(
         raise NothingToFix("no layer is faster in float")
     if savings.of(quantized) <= POLICY.least_mixture_share * savings.of(free):
         why = "within the limit" if free else "with a gain"
-        raise NothingToFix(f"too few layers could be lowered {why}")
+        raise NothingToFix(f"too few layers could be quantized {why}")
     return tuple(layer for layer in squares if layer not in quantized)
 
 

@@ -85,7 +85,7 @@ def cases(
 
 def _why_skipped(entry: Entry, pass_: str, dtype: str) -> str | None:
     if entry.shape is None:
-        return "only convolutions and matrix products of known shape can be lifted out"
+        return "only convolutions and MatMuls of known shape can be extracted"
     if reason := graphs.why_unavailable(entry.shape, pass_, dtype):
         return reason
     if entry.shape.elements * BYTES_PER_ELEMENT > available_bytes():
