@@ -2,8 +2,8 @@
 
 A sampler is a generator that times A and B in alternation, and yields the ratio so far. `compare`
 reads the sampler until a `Stop` condition is met. `statistics.verdict` then says whether B is
-faster, slower or the same. That one rule serves all samplers, because each widens its confidence
-interval for noise that more rounds would not average out, such as a process's memory layout.
+faster, slower or the same, from the ratio's confidence interval. Each sampler widens that interval
+for the noise that more rounds would not average out, such as a process's memory layout.
 """
 
 import math

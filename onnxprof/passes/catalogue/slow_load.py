@@ -1,6 +1,7 @@
 """Save the graph as the runtime has optimized it, so that it loads sooner.
 
-Finds: Optimizing that takes over half of the load, 30 ms, and as long as 300 calls.
+Finds: Graph optimization that takes more than half of the load, at least 30 ms, and at least as
+    long as 300 calls.
 Why it is slow: The runtime folds constants and fuses layers again in every load.
 Example: MatMul and Tanh of constants -> their stored result.
 Leaves alone: The layouts that suit only one processor, which each load still chooses.

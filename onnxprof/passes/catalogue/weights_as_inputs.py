@@ -3,8 +3,8 @@
 Finds: Weights that are also listed as inputs.
 Why it is slow: Any call could change them, so the runtime cannot fold or repack them.
 Example: Conv whose weight is an input -> Conv whose weight is a constant.
-Leaves alone: An input that a sample feeds, and a setting of up to 4 numbers, unless every weight is
-    listed.
+Leaves alone: Inputs that the samples feed. An initializer of up to 4 values also stays an input, as
+    it is probably a default such as a threshold, unless the model lists every initializer.
 """
 
 from onnxprof.graph.graph import Node

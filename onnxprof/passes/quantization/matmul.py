@@ -1,4 +1,4 @@
-"""Quantize MatMuls to 8 or 4 bits. That includes those inside an If, but without the samples.
+"""Quantize MatMuls to 8 or 4 bits. Those inside an If are quantized without calibration.
 
 Finds: MatMul and Gemm with float weights, on the CPU. `int8_smoothed` also takes 1×1 and 1-D
     convolutions, and `int8_per_token` 1-D ones. `weights_8bit_fine` needs a key-value cache.

@@ -46,7 +46,7 @@ def _find_static(context: ModelContext) -> Match:
 
 
 def _find_fine(context: ModelContext) -> Match:
-    """Match the layers for `int8_static_fine`, unless it would give the same as `int8_static`."""
+    """Find the layers to quantize, if `int8_static_fine` and `int8_static` differ on this model."""
     match, provider = _find_static(context), provider_named(context.measurement.case.provider)
     differs = not provider.int8_recipe and any(node.op == "Conv" for node in match.nodes)
     return match if differs else Match([])

@@ -1,10 +1,10 @@
 """The operator type that takes the most time, and the one furthest below the machine's peak speed.
 
 Finds: `dominant` reports an operator type that takes over half of a call. `under_ceiling` reports
-kernels that reach under 40% of the peak compute or bandwidth, and so lose 5% of a call. Both only
-say where the time goes, so they are listed after the first finding that gives a cause.
-Why it is slow: Near the peak, only less work helps. Far under it, the kernel suits its shapes
-badly.
+kernels that reach under 40% of the peak compute or bandwidth, if running at the peak would save at
+least 5% of a call. Neither names a cause, so neither is listed first if another finding does.
+Why it is slow: A kernel near the peak simply has much work to do. One far below the peak is badly
+suited to its shapes.
 Example: Conv dominates a ResNet, and the depthwise convolutions of a MobileNet are under the peak.
 """
 
