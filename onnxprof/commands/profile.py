@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from onnxprof.bench.cluster.dispatch import connect, sweep_cluster
 from onnxprof.bench.planners import planner_for
-from onnxprof.bench.scheduler import schedule_for
+from onnxprof.bench.scheduler import MIN_ROUNDS, schedule_for
 from onnxprof.bench.statistics import settled
 from onnxprof.errors import InputError, own_fault
 from onnxprof.inputs.sources.hashes import check_still_here, same_sources
@@ -137,4 +137,5 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Profile
             "start a new run."
         )
     check_still_here(recording)
+    completeness.mark_cut_short(recording, MIN_ROUNDS)
     return recording

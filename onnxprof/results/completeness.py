@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import ProfileRecording
@@ -13,6 +15,15 @@ def is_complete(measurement: Measurement) -> bool:
         and not measurement.cut_short
         and (measurement.has_kernel_times or bool(measurement.generation or measurement.overload))
     )
+
+
+def mark_cut_short(recording: ProfileRecording, least_rounds: int) -> None:
+    """Mark the cases that had too few rounds when a run stopped. A killed run cannot do that."""
+    last = recording.next_group() - 1
+    rounds = min(recording.settings.runs or least_rounds, least_rounds)
+    for index, measured in enumerate(recording.measurements):
+        if recording.interrupted and measured.group == last and 0 < len(measured.turns) < rounds:
+            recording.measurements[index] = replace(measured, cut_short=True)
 
 
 def cases_of(recording: ProfileRecording, model: str, host: str | None) -> list[Measurement]:

@@ -19,7 +19,7 @@ _OUT_OF_TIME = "--budget ran out"
 
 
 def _from_version_1(document: dict[str, Any]) -> None:
-    """Upgrade format 1 to 2: split `variant` into three fields, and mark unfinished cases."""
+    """Upgrade format 1 to 2: split `variant` into three fields, and mark pending cases."""
     for measurement in document.get("measurements", []):
         case = measurement["case"]
         words = case.pop("variant", "").split()
@@ -30,13 +30,6 @@ def _from_version_1(document: dict[str, Any]) -> None:
         measurement.setdefault("status", "skipped")
         if measurement.get("reason") == "not measured: the run ended first":
             measurement |= {"status": "pending", "reason": ""}
-    if document.get("interrupted"):
-        # Version 1 did not mark the cases that an interrupt had cut short of six rounds.
-        timed = [entry for entry in document["measurements"] if entry.get("turns")]
-        last = max((entry.get("group", 0) for entry in timed), default=0)
-        rounds = min(document.get("settings", {}).get("runs") or 6, 6)
-        for entry in timed:
-            entry["cut_short"] = entry.get("group", 0) == last and len(entry["turns"]) < rounds
 
 
 def _from_version_2(document: dict[str, Any]) -> None:

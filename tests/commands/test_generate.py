@@ -136,3 +136,14 @@ def test_tune_tries_the_decoders_fixes_and_best_py_generates():
     assert tokens.tolist() == [without_cache(model, PROMPT, 8)]
     shared = onnxprof.tune(Decoder(layers=1, fused=True).whole(), generate=4, **options).fixes
     assert shared.set_index("fix").loc["shared_cache", "output_error"] < 1e-4
+
+
+@pytest.mark.e2e
+def test_resume_times_a_generation_again_that_was_killed_after_one_round():
+    graphs.save(Decoder().whole(), Path("tiny/model.onnx"))
+    onnxprof.profile("tiny", generate=3, out="out", **BRIEF | {"runs": 2})
+    saved = json.loads(Path("out/profile.json").read_text()) | {"interrupted": True}
+    del saved["measurements"][0]["turns"][1:]
+    Path("out/profile.json").write_text(json.dumps(saved))
+    measurements = onnxprof.profile(resume="out")._recording.measurements
+    assert [len(m.turns) for m in measurements if m.case.phase == "generate"] == [2]

@@ -8,7 +8,7 @@ import pytest
 import onnxprof
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources.zoo import sha256
-from onnxprof.results.completeness import is_complete
+from onnxprof.results.completeness import is_complete, mark_cut_short
 from onnxprof.results.measurement import Status
 from onnxprof.results.settings import Settings
 from onnxprof.results.storage import encode, read_recording
@@ -78,14 +78,15 @@ def test_version_1_variants_and_unmeasured_cases_become_typed(tmp_path):
         (True, 0, None, [False, True]),
     ],
 )
-def test_version_1_cases_that_an_interrupt_cut_short_are_incomplete(
+def test_unmarked_cases_that_an_interrupt_cut_short_are_incomplete(
     interrupted, group, runs, complete
 ):
     document = saved("1/profile") | {"interrupted": interrupted}
     document["settings"]["runs"] = runs
     document["measurements"][0]["turns"].pop()
     document["measurements"][1]["group"] = group
-    assert list(map(is_complete, opened(document).measurements[:2])) == complete
+    mark_cut_short(recording := opened(document), 6)
+    assert list(map(is_complete, recording.measurements[:2])) == complete
 
 
 def test_version_1_gets_code_for_its_winner_without_secrets_or_the_home_folder():
