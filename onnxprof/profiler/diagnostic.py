@@ -94,7 +94,8 @@ class GraphDiagnostic(Diagnostic):
             if match.key != self.key:
                 continue
             affected_ms, cost = math.nan, ""
-            if index in tables.timed and not self.observe:
+            # A time that is not just the layers' own may need the latency, which can be unknown.
+            if index in tables.timed and not self.observe and (latency or not self.affected_ms):
                 affected_ms = tables.layers_ms(index, match.layers)
                 if self.affected_ms:
                     affected_ms = self.affected_ms(tables, index, match.layers)

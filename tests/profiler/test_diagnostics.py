@@ -119,6 +119,17 @@ def test_slicing_before_the_head_gives_the_last_logits():
     np.testing.assert_allclose(last, whole[:, -1:], atol=1e-3)
 
 
+def test_a_cause_that_lies_outside_the_kernels_is_still_named_when_no_call_was_undisturbed():
+    kernels = [
+        Kernel(op, op, [us], "cpu", "model", [op], [op])
+        for op, us in [("ZipMap", 10), ("Conv", 990)]
+    ]
+    turns = [structs.replace(turn, disturbed=[0]) for turn in timed([3] * 12).turns]
+    causes = [Cause("zipmap", ["ZipMap"])]
+    busy = structs.replace(timed([]), turns=turns, kernels=kernels, causes=causes)
+    assert known(found(busy)) == ["zipmap"]
+
+
 def test_an_unrolled_cell_is_recurrent_and_a_plain_loop_is_not():
     net = graphs.Net()
     x, weight = net.input("x", [1, 8]), net.weight(8, 8)
