@@ -11,7 +11,7 @@ _MODULES = """
     catalogue.stft catalogue.batch_steps catalogue.scan_outputs catalogue.merge_copies
     catalogue.denormals
     layer_rewrites.arithmetic layer_rewrites.axes layer_rewrites.data_movement
-    layer_rewrites.matmul layer_rewrites.windows
+    layer_rewrites.windows layer_rewrites.matmul
     catalogue.scalar_arithmetic catalogue.decoder_attention catalogue.transformer_fusions
     catalogue.unaligned_channels catalogue.signed_activations catalogue.accuracy_level
     quantization.matmul quantization.whole_model quantization.gru
