@@ -86,6 +86,8 @@ SETTINGS = [
 ]
 FIXES: dict[str, Fix] = {**PASSES, **{setting.key: setting for setting in SETTINGS}}
 _ORDER = {key: place for place, key in enumerate(FIXES)}
+# A setting that changes the precision is matched where a conversion would be: on the fp32 model.
+_ORDER |= {setting.key: _ORDER["fp16"] for setting in SETTINGS if setting.precision}
 
 
 class MatcherError(InputError):

@@ -282,8 +282,8 @@ def _write_result(
     recording = subject.recording
     cases = [measurement.case for measurement in recording.measurements]
     default = default if default and default in cases else subject.builder.baseline.case
-    recording.conclude(default=cases.index(default))
     if plan is None:
+        recording.conclude(default=cases.index(default))
         misses = [excess(measurement, recording.request) for measurement in recording.measurements]
         over = [index for index, miss in enumerate(misses) if 1 < miss < math.inf]
         if over and not recording.result.too_busy:
@@ -291,7 +291,6 @@ def _write_result(
         return None
     index, (passed, warnings) = cases.index(plan.case), _validations(subject, best)
     warnings += _caveats(subject.builder, best, plan)
-    recording.conclude(best=index, winner=best, passed=tuple(passed), warnings=tuple(warnings))
     if judged := subject.test(best):
         recording.conclude(tested=True)
         recording.measurements[index] = judged.noted_in(recording.measurements[index])
@@ -299,7 +298,11 @@ def _write_result(
         judged = subject.inspector.judged(best, "validate")
     differs = judged and (not judged.agreed or judged.agreed.error > ROUNDING)
     scored = judged.scored if judged and differs else None
-    return Winner(plan, subject.validator.files(plan), scored, subject)
+    winner = Winner(plan, subject.validator.files(plan), scored, subject)
+    # This comes last, so that an interrupt in the slow steps leaves no winner without files.
+    recording.conclude(default=cases.index(default), best=index, winner=best)
+    recording.conclude(passed=tuple(passed), warnings=tuple(warnings))
+    return winner
 
 
 def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], list[str]]:

@@ -18,10 +18,11 @@ from onnxprof.commands.tune import tune
 from onnxprof.passes.registry import PASSES
 from onnxprof.report.command_run import Run
 from onnxprof.results.settings import Settings, make_settings
+from onnxprof.results.tune import Change
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.host import working_host
 from onnxprof.tuner import model as tuner
-from onnxprof.tuner.fixes import FIXES
+from onnxprof.tuner.fixes import FIXES, applied_before
 from onnxprof.tuner.subject import ModelSubject
 from tests import graphs
 from tests.passes.fixing import layers, normal
@@ -31,6 +32,22 @@ from tests.tuner.timing import faster_with, without_benchmarks
 
 pytestmark = pytest.mark.usefixtures("no_report")
 BRIEFLY = {"goal": "latency", "threads": 1, "runs": 2, "warmup": 0}
+
+
+@pytest.mark.e2e
+@without_benchmarks(faster_with("no_arena"))
+def test_an_interrupt_during_the_winners_last_test_announces_no_winner(mlp_file):
+    interrupted = mock.patch.object(ModelSubject, "test", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        onnxprof.tune(mlp_file, provider="cpu", fix="no_arena", out="out", **BRIEFLY)
+    result = onnxprof.load("out")
+    assert result.best is None and not Path("out/best.py").exists()
+    assert list(result.fixes["status"]) == ["kept"]
+
+
+def test_bf16_is_matched_on_the_model_as_it_is_before_a_gru_is_quantized():
+    exact, gru = Change("einsum", "einsum", "einsum"), Change("int8_gru", "int8_gru", "int8_gru")
+    assert applied_before((exact, gru), FIXES["bf16"]) == (exact,)
 
 
 @pytest.mark.e2e
