@@ -9,7 +9,7 @@ import pytest
 from onnxprof.runtime.deadline import Deadline, OutOfTime
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.children import call_in_child
-from onnxprof.runtime.workers.process import Interpreter
+from onnxprof.runtime.workers.process import Interpreter, WorkerError
 from onnxprof.runtime.workers.untimed import UntimedWorker
 from tests import graphs
 
@@ -35,3 +35,8 @@ def test_a_child_that_never_ends_is_killed():
     with pytest.raises(OutOfTime), after_a_few_looks().enforced():
         call_in_child("signal:pause", {})
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_childs_error_of_several_lines_is_reported_from_its_start():
+    with pytest.raises(WorkerError, match=r"^AssertionError: Items are not equal: .* 1 .* 2$"):
+        call_in_child("numpy.testing:assert_equal", {"actual": 1, "desired": 2})

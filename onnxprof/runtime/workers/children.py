@@ -75,6 +75,9 @@ def _serve(parent: str, request: str) -> None:
     except errors.InputError as error:
         refusal = [type(error).__name__, str(error)]
         Path(request).with_name("refusal").write_text(json.dumps(refusal))
+    except Exception as error:
+        # The parent reports the last line, and a message may have several.
+        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
 
 
 if __name__ == "__main__":
