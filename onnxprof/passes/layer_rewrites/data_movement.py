@@ -101,7 +101,7 @@ def _is_nearest(_: Graph, node: Node) -> bool:
 
 @layer_rewrite("Resize", "as plain repetition by a whole factor", _is_nearest)
 def resize_as_repeats(layer: Layer) -> str:
-    """Switch a Resize that only repeats values to `coordinate_transformation_mode=asymmetric`."""
+    """Set a Resize that only repeats values to asymmetric mode. half_pixel -> asymmetric."""
     layer.only_at_usual_sizes()
     graph, x, y = layer.graph, layer.seen[layer.x], layer.seen[layer.original.outputs[0]]
     require(all(graph.is_fixed(n) or n in graph.shape_only for n in layer.original.inputs[1:] if n))
