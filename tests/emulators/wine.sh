@@ -21,8 +21,11 @@ step python
 [ -e "$dir/base/python.exe" ] ||
   micromamba create -qy -p "$dir/base" --platform win-64 -c conda-forge python=3.11 --no-pyc
 
+# Each file operation is a round trip to wineserver. On one core, imports take less than half as long.
+core=$(python3 -c 'import os; print(max(os.sched_getaffinity(0)))')
 cat >"$dir/win" <<WIN
 #!/usr/bin/env bash
+taskset -pc $core \$\$ >/dev/null
 export WINEPREFIX="$dir/prefix" WINEDEBUG=\${WINEDEBUG:--all} LC_ALL=C.UTF-8 ORT_DISABLE_TELEMETRY=1
 export WINEDLLOVERRIDES="ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b;mscoree,mshtml,winedbg.exe="
 # As after venv\\Scripts\\activate.
