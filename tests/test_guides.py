@@ -88,5 +88,7 @@ def test_the_ci_guide(example):
 def test_the_guides_work_unabridged_from_a_fresh_install():
     succeeding("git", "clone", "--quiet", ROOT, ".")
     text = follow(commands("program", "model", "ci"))
-    assert "lines that it prints" in text and "Quality by accuracy" in text
+    # Whether a search finds a winner within its budget depends on the load. best.py runs anyway.
+    _, _, after_both_searches = text.split("Report: faster/report.html")
+    assert "picture 1599:" in after_both_searches and "Quality by accuracy" in text
     check_ci_files(Path("stripes"))
