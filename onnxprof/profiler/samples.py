@@ -30,7 +30,7 @@ def timed_samples(tables: Tables, index: int) -> pd.DataFrame:
 
 
 def contrast(tables: Tables, index: int) -> Contrast | None:
-    """Return the quickest and the slowest sample, or None if they differ only by chance."""
+    """Return a case's quickest and slowest input sample, or None if the gap is only noise."""
     measurement, rows = tables.measurements[index], timed_samples(tables, index)
     passes = np.array([ms for turn in undisturbed(measurement).turns for ms in turn.samples_ms])
     if len(passes) < LEAST_PASSES:

@@ -4,8 +4,8 @@ Finds: `already_optimised` finds one processor's blocked layout, and `fused_conv
 Why it is slow: Neither can be quantized. A blocked layout also gives wrong outputs, without an
     error, on a processor with another vector width.
 Example: ReorderInput, blocked Conv, ReorderOutput -> Conv. FusedConv -> Conv, Relu.
-Leaves alone: A file from a processor with another block size, which is judged from the weights. The
-    copy then differs from what the file computes here, so start from the original model.
+Leaves alone: A file from a processor with another block size, which is judged from the weights. Its
+    repaired copy fails validation, so tune the unoptimized model instead.
 """
 
 from typing import Any

@@ -1,9 +1,9 @@
 """Store the results that are the same in every call, and skip the work behind them.
 
 Finds: `repeated_work` finds layers that depend only on sizes or on inputs that never change, if
-    they take at least 3% of a call. An input counts if it is the same in 3 to 32 samples while
-    another differs. `fixed_sizes` finds arithmetic on shapes, in a model whose samples all have the
-    same sizes.
+    they take at least 3% of a call. An input counts as unchanging if it is the same in every sample
+    checked (at least 3, at most 32) while another input varies. `fixed_sizes` finds arithmetic on
+    shapes, in a model whose samples all have the same sizes.
 Why it is slow: The runtime cannot fold these layers, since another call might differ.
 Example: For `repeated_work`, Shape, Resize -> If(stored result, else Resize). For `fixed_sizes`,
     model -> If(model with the samples' sizes, else model), which doubles the file.

@@ -123,7 +123,7 @@ def resize_as_repeats(layer: Layer) -> str:
     ("Expand", "Tile"),
 )
 def whole_rows(layer: Layer) -> str:
-    """Gather whole rows without an expanded index. Expand, GatherElements -> GatherND."""
+    """Select whole rows by the index before it is expanded. Expand, GatherElements -> GatherND."""
     # ScatterElements has no such rewrite: on several threads, ScatterND loses repeated updates.
     layer.only_at_usual_sizes()
     graph, seen, expand = layer.graph, layer.seen, layer.graph.producer[layer.operand(1)]

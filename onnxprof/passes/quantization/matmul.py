@@ -4,7 +4,7 @@ Finds: MatMul and Gemm with float weights, on the CPU. `int8_smoothed` also take
     convolutions, and `int8_per_token` 1-D ones. `weights_8bit_fine` needs a key-value cache.
 Why it is slow: Floats take four times the memory of 8-bit integers, and have slower kernels.
 Example: MatMul -> DynamicQuantizeLinear, MatMulInteger for `int8_smoothed`, with one scale in each
-    call. The samples show which channels have outliers, and half of that moves into the weights. A
+    call. As in SmoothQuant, channels with outliers are scaled down, and their weights up. A
     layer in which one token dwarfs the others gets a scale for each token. `int8_per_token` gives
     every layer that, which is more accurate and slower. MatMul -> MatMulNBits for `weights_8bit`
     and `weights_4bit`, in blocks of 128 and of 32. The second is skipped if the first is over the

@@ -1,6 +1,7 @@
 """Activations that take far more memory than the weights.
 
-Finds: A peak of 100 MB or more that is 4 times the weights, and any skip connection in it.
+Finds: Peak activation memory of at least 100 MB and at least 4 times the size of the weights.
+The finding also names a skip connection that is alive at the peak.
 Why it is slow: Tensors this large do not fit in the cache, and they limit the batch size.
 Example: A U-Net on a large image, which holds its first feature map until its last layer.
 """

@@ -1,8 +1,8 @@
 """Layers that compute the same result in every call.
 
 Finds: Layers that depend only on sizes or on inputs that never change. Reported when the affected
-time is at least 3% of a call. An input counts if it is the same in 3 to 32 samples while another
-differs. Decoders are left out.
+time is at least 3% of a call. An input counts as unchanging if it is the same in every sample
+checked (at least 3, at most 32) while another input varies. Decoders are left out.
 Why it is slow: The runtime folds only constants, so it computes these layers in every call.
 Example: A CLIP model that encodes the same prompts again for every image.
 """
