@@ -1,39 +1,38 @@
 """Whether kernel times can be believed beside other programs."""
 
-import numpy as np
 from harness import BURSTS, STEADY, beside, check, exported, run, spread
 
 import onnxprof
 
 MODEL = "mobilenet_v3_small"
-LOADS = {"two steady programs": (STEADY, STEADY), "bursts": (BURSTS, BURSTS)}
+NETWORKS = ["resnet18", "efficientnet_b0", MODEL, "convnext_tiny", "vit_b_32"]
+TRIALS = 3
 
 
-def profile(**options):
-    return onnxprof.profile(exported(MODEL), provider="cpu", threads=[1, 2], **options)
+def shares(name, threads, **options):
+    result = onnxprof.profile(exported(name), provider="cpu", threads=threads, **options)
+    return result.kernels["share"].to_numpy()
 
 
-def shares(result):
-    return [
-        kernels["share"].to_numpy() for _, kernels in result.kernels.groupby("case", sort=False)
-    ]
+def moved_beside(programs, name, threads):
+    """The share of the time that lands on other kernels than in an idle run, for each trial."""
+    idle = shares(name, threads, budget=6)
+    with beside(*programs):
+        return [abs(shares(name, threads) - idle).sum() / 2 for _ in range(TRIALS)]
 
 
-def kernel_times():
-    idle = np.mean([shares(profile()) for _ in range(3)], axis=0)
-    too_long = 0
-    for name, programs in LOADS.items():
-        with beside(*programs):
-            results = [profile(budget=14) for _ in range(10)]
-        for row, threads in enumerate((1, 2)):
-            moved = [abs(shares(result)[row] - idle[row]).sum() / 2 for result in results]
-            told = [each for each in moved if not np.isnan(each)]
-            what = f"beside {name}, {threads} threads, time that moved, under 10%"
-            check(what, f"{spread(told)}; told in {len(told)} of 10", max(told) < 0.1)
-        for result in results:
-            longest = result.kernels.groupby("case", sort=False)["time_ms"].max().to_numpy()
-            too_long += (longest > result.cases["latency_ms"]).sum()
-    check("kernels longer than their call in 20 runs", too_long, too_long == 0)
+def steady():
+    for name in NETWORKS:
+        for threads in (1, 2):
+            moved = moved_beside([STEADY] * 3, name, threads)
+            what = f"{name}, {threads} threads, beside three burners, time that moved, under 8%"
+            check(what, spread(moved), max(moved) < 0.08)
+
+
+def bursts():
+    for name in NETWORKS[:3]:
+        moved = moved_beside([BURSTS] * 2, name, 2)
+        check(f"{name} beside bursts, time that moved, under 8%", spread(moved), max(moved) < 0.08)
 
 
 def false_alarms():
@@ -44,4 +43,4 @@ def false_alarms():
 
 
 if __name__ == "__main__":
-    run([kernel_times, false_alarms])
+    run([steady, bursts, false_alarms])

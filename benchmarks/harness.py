@@ -73,11 +73,11 @@ def onnxprof_json(*arguments):
 
 def exported(name):
     import onnxprof
-    from onnxprof.inputs.sources.zoo import cache_path
+    from onnxprof.inputs.sources.export_job import ExportJob, cache_path
 
-    if not cache_path(name, None).exists():
+    if not (path := cache_path(ExportJob("torchvision", name))).exists():
         onnxprof.profile(name, runs=1)
-    return cache_path(name, None)
+    return path
 
 
 def minilm(file="model"):

@@ -1,11 +1,13 @@
 """Reported latency against a bare loop, the main command's own cost, and latency through Dask."""
 
 import functools
+import json
 import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+import time
 
 import numpy as np
 import onnx
@@ -86,10 +88,49 @@ def webgpu():
     )
 
 
+BATCHES = [1, 2, 8, 16]
+# What a user would write in the place of onnxprof. It prints each batch size's median call.
+BARE_SCRIPT = f"""
+import statistics, sys, time, numpy as np, onnxruntime as ort
+session = ort.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+for batch in {BATCHES}:
+    feed, times = {{"x": np.random.randn(batch, 3, 224, 224).astype("f")}}, []
+    for _ in range(1 + int(sys.argv[2])):
+        start = time.perf_counter()
+        session.run(None, feed)
+        times.append(time.perf_counter() - start)
+    print(statistics.median(times[1:]) * 1e3)
+"""
+
+
+def title_command():
+    """The seconds until its first figure and until its end, and its latencies."""
+    words = ["resnet18", "--batch", *map(str, BATCHES), "--format=json", "--out", SCRATCH / "title"]
+    started, pipe = time.perf_counter(), subprocess.PIPE
+    with subprocess.Popen([*COMMAND, *words], stdout=pipe, stderr=pipe, text=True) as process:
+        next(line for line in process.stderr if line.startswith("First result"))
+        first_s = time.perf_counter() - started
+        cases = json.loads(process.stdout.read())["cases"]
+    return first_s, time.perf_counter() - started, [case["latency_ms"] for case in cases]
+
+
 def main_command():
-    exported("resnet18")
-    result = onnxprof_json("resnet18", "--batch", 1, 2, 8, 16)
-    check("the main command, under 35 s", f"{result['seconds']:.1f} s", result["seconds"] < 35)
+    bare = [sys.executable, "-c", BARE_SCRIPT, exported("resnet18")]
+    firsts, ends, seconds, latencies = [], [], [], []
+    for _ in range(5):
+        bare_s, (first_s, end_s, ours_ms) = watched([*bare, 10])[2], title_command()
+        firsts, ends = [*firsts, first_s / bare_s], [*ends, end_s / bare_s]
+        seconds.append(end_s)
+        latencies.append(np.divide(ours_ms, list(map(float, watched([*bare, 30])[1].split()))))
+    check("its first figure over the script, 0.6", spread(firsts, 2), np.median(firsts) <= 0.6)
+    figure = f"{spread(ends, 2)}, in {spread(seconds, 1)} s"
+    check("its end over the script, 2", figure, np.median(ends) <= 2)
+    for batch, ratios in zip(BATCHES, np.transpose(latencies), strict=True):
+        met = abs(np.median(ratios) - 1) <= 0.03
+        check(f"its latency at batch {batch} over a long loop, within 3%", spread(ratios), met)
+
+
+def short_commands():
     builder = GraphBuilder()
     x, weight = builder.input(np.ones((1, 32, 40, 40), "f")), np.full((32, 32, 3, 3), 0.003, "f")
     for _ in range(5):
@@ -98,9 +139,9 @@ def main_command():
     quick = [onnxprof_json(path) for _ in range(5)]
     seconds, latency_ms = [each["seconds"] for each in quick], quick[0]["cases"][0]["latency_ms"]
     check(
-        f"a {latency_ms:.1f} ms model, under 8 s",
+        f"a {latency_ms:.1f} ms model, under 2.5 s",
         spread(seconds, 1),
-        statistics.median(seconds) < 8,
+        statistics.median(seconds) < 2.5,
     )
     seconds = onnxprof_json("resnet18", "--budget", 8)["seconds"]
     check("--budget 8, with starting and reporting, under 13 s", f"{seconds:.1f} s", seconds < 13)
@@ -146,4 +187,4 @@ def dask():
 
 
 if __name__ == "__main__":
-    run([bare_loop, webgpu, main_command, dask])
+    run([bare_loop, webgpu, main_command, short_commands, dask])

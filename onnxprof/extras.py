@@ -13,6 +13,8 @@ SLIM = "onnxprof-slim"
 EXTRAS = {
     "cpu": ("onnxruntime",),
     "hub": ("huggingface_hub",),
+    "timm": ("timm",),
+    "transformers": ("transformers",),
     "torch": ("torch", "torchvision", "onnxscript", "safetensors", "cloudpickle"),
 }
 

@@ -16,12 +16,12 @@ PLOTS = "latency layers load memory op_types roofline samples steps throughput t
 MEASURING = (
     "batch provider threads precision opt dim shape value inputs weights int8_recipe runs warmup "
     "budget timeout provider_option session_option env custom_ops python generate workers rate "
-    "metric labels max_drop"
+    "metric labels max_drop size"
 )
 REPLAYING = " ".join(
     set(MEASURING.split())
     - {"dim", "shape", "value", "inputs", "weights", "generate", "workers", "rate"}
-    - {"metric", "labels", "max_drop"}
+    - {"metric", "labels", "max_drop", "size"}
 )
 NARROWING = "rerun fix only_layers skip_layers resume take check"
 OUTPUT = "out format export open verbose"

@@ -1,7 +1,6 @@
 """The public functions. Bad input raises `ValueError` with the cause and the fix."""
 
 import contextlib
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any, Unpack, cast
 
 import oslex
 
-from onnxprof.api.notebook import notebook_progress
+from onnxprof.api.notebook import library_run
 from onnxprof.commands.compare import compare as comparing
 from onnxprof.commands.ops import ops
 from onnxprof.commands.profile import profile as profiling
@@ -39,8 +38,7 @@ from onnxprof.runtime.recorder.input_store import FOR_TUNING
 def _perform(
     command: Callable[[Run], Recording], out: FilePath | None, options: Options | None = None
 ) -> Profile:
-    with notebook_progress() as progress:
-        run = Run(out, progress, logging.getLogger("onnxprof").info)
+    with library_run(out) as run:
         if callable(metric := (options or {}).get("metric")):
             run.metric = metric
         recording = command(run)

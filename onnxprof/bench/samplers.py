@@ -130,7 +130,7 @@ class HeldWorker:
         self.close()
         self._held = held = CaseWorkers(plan, False, warmup)
         try:
-            held.start(0, alone=True)
+            held.start(0)
         except BaseException:
             self.close()
             raise

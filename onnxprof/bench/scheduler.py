@@ -3,9 +3,12 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from onnxprof.bench.statistics import settled
+from onnxprof.bench.stopping import is_conclusive
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
@@ -23,9 +26,11 @@ FIXED_ROUNDS = 20
 CALLS_PER_WORKER = 30
 # Where no budget was given, slow models may overrun the default by this factor to reach MIN_ROUNDS.
 OVERRUN = 4
-# A quick model's answer is as good as it gets after this many undisturbed rounds: what is left of
-# its interval is then the machine's drift. A budget that the user gave can buy more.
+# After this many undisturbed rounds, what is left of an interval is the machine's drift. A budget
+# that the user gave can buy more.
 ENOUGH_ROUNDS = 36
+# The workers of this many cases are started side by side.
+SPAWNED_TOGETHER = 6
 # The most cases that are interleaved at once, which bounds the processes and open files.
 MAX_GROUP = 32
 # Another case starts only with this many times its expected memory free.
@@ -54,6 +59,10 @@ class Schedule:
     origin_s: float | None = None
     # With `runs`, a turn has at least this many calls.
     least_calls: int = 1
+    # Whether a case has its first turn as soon as it is loaded, so that a figure can be shown.
+    eager: bool = False
+    # Whether to stop once the answer is conclusive, which is sooner than `settled` would.
+    brief: bool = False
 
 
 def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedule:
@@ -62,6 +71,14 @@ def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedul
     workers = max(settings.workers, default=1)
     fields["least_calls"] = CALLS_PER_WORKER * workers if workers > 1 else 1
     return Schedule(budget_s, settings.runs, settings.warmup, strict=strict, **fields)
+
+
+def profile_schedule(settings: Settings, default_s: float, first_group: int) -> Schedule:
+    """Return the schedule of a profile: a first figure at once, and an early end by default."""
+    # The tail of a load test needs all the calls that it can get.
+    brief = not (settings.budget or settings.runs or settings.rate or settings.workers)
+    fields = {"settled": settled, "first_group": first_group, "eager": True, "brief": brief}
+    return schedule_for(settings, default_s, **fields)
 
 
 def measure(cases: Sequence[CaseWorkers], schedule: Schedule, context: Context) -> None:
@@ -79,17 +96,18 @@ def measured_rounds(
     are closed.
     """
     waiting = deque(cases)
-    started = context.clock() if schedule.origin_s is None else schedule.origin_s
+    if schedule.origin_s is None:
+        schedule = replace(schedule, origin_s=context.clock())
     numbers = itertools.count(schedule.first_group)
     while waiting:
         group: list[CaseWorkers] = []
         loading = context.clock()
         try:
-            _start_group(waiting, group, next(numbers), schedule.together, context, len(cases))
+            _start_group(waiting, group, next(numbers), schedule, context, len(cases))
             # The budget covers loading, warming up and calibrating too.
             share = (len(group) or 1) / len(cases)
             due_s = loading + schedule.budget_s * share
-            yield from _run_rounds(group, schedule, context, started, due_s)
+            yield from _run_rounds(group, schedule, context, due_s)
             context.progress("Reading traces", None)
             _collect(group, None)
         except GeneratorExit:
@@ -102,6 +120,10 @@ def measured_rounds(
             for case in group:
                 if waiting or not case.stays_loaded:
                     case.close()
+            for case in waiting:
+                # It was spawned ahead of its start.
+                if not case.is_loaded:
+                    case.close()
 
 
 def is_running(case: CaseWorkers) -> bool:
@@ -111,41 +133,67 @@ def is_running(case: CaseWorkers) -> bool:
 def _collect(group: list[CaseWorkers], wait_s: float | None) -> None:
     for case in group:
         if case.measurement.status is Status.OK:
-            try:
+            with _failing(case):
                 case.collect(wait_s)
-            except WorkerError as error:
-                case.fail(error)
 
 
 def _start_group(
     waiting: deque[CaseWorkers],
     group: list[CaseWorkers],
     number: int,
-    together: int,
+    schedule: Schedule,
     context: Context,
     total: int,
 ) -> None:
     """Move cases from `waiting` to `group` and start their workers, until the group is full.
 
-    They are started one at a time, so that each model's load time is measured alone.
+    They are loaded one at a time, so that each model's load time is measured alone.
     """
     while waiting:
         position = total - len(waiting)
-        may_split = bool(group) and position % together == 0
-        coming = list(waiting)[: together if may_split else 1]
+        may_split = bool(group) and position % schedule.together == 0
+        coming = list(waiting)[: schedule.together if may_split else 1]
         taken = any(case.exclusive for case in coming) and any(case.exclusive for case in group)
         if taken or (may_split and (len(group) >= MAX_GROUP or not _fits(waiting[0], group))):
-            return
+            break
         context.progress(f"Loading case {position + 1} of {total}", position / total)
+        if len(group) % SPAWNED_TOGETHER == 0:
+            _spawn(list(waiting)[:SPAWNED_TOGETHER])
         group.append(case := waiting[0])
         try:
-            case.start(number, alone=len(group) == 1)
+            case.start(number)
         except WorkerError as error:
             group.pop().close()
             if error.out_of_memory and may_split:
-                return
+                break
             case.fail(error)
         waiting.popleft()
+        if schedule.eager and is_running(case):
+            with _failing(case):
+                _time_turn(case, 0, schedule, context)
+            context.save()
+    for position, case in enumerate(filter(is_running, group)):
+        context.progress("Preparing to time each layer", position / len(group))
+        with _failing(case):
+            case.start_kernels()
+
+
+def _spawn(cases: list[CaseWorkers]) -> None:
+    for case in cases:
+        case.spawn()
+    for case in cases:
+        # A worker that has died says so again when its case starts.
+        with suppress(WorkerError):
+            case.wait_until_spawned()
+
+
+@contextmanager
+def _failing(case: CaseWorkers) -> Iterator[None]:
+    """Let a `WorkerError` in the block cost only this case."""
+    try:
+        yield
+    except WorkerError as error:
+        case.fail(error)
 
 
 def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
@@ -158,11 +206,14 @@ def _fits(case: CaseWorkers, group: list[CaseWorkers]) -> bool:
             on_host.append((size, host_mb or 0, peak_mb))
         if peak_mb := other.measurement.peak_device_mb:
             on_device.append((size, device_mb or 0, peak_mb))
+    # The workers that time the group's kernels have yet to load their models.
+    traced = [other.measurement for other in group if other.traced]
     free_mb = case.gpu.free_mb() if case.gpu else None
-    if free_mb is not None and margin * expected_mb(on_device, batch) > free_mb:
+    device_mb = margin * expected_mb(on_device, batch) + sum(m.peak_device_mb or 0 for m in traced)
+    if free_mb is not None and device_mb > free_mb:
         return False
     needed = max(expected_mb(on_host, batch) * 1e6, case.plan.least_bytes)
-    return margin * needed <= available_bytes()
+    return margin * needed + 1e6 * sum(m.peak_rss_mb or 0 for m in traced) <= available_bytes()
 
 
 def expected_mb(seen: list[tuple[int, float, float]], batch: int) -> float:
@@ -183,33 +234,46 @@ def expected_mb(seen: list[tuple[int, float, float]], batch: int) -> float:
     return highest_mb + max(per_sample_mb, 0) * max(batch - largest, 0)
 
 
+def _round_count(schedule: Schedule) -> int:
+    if not schedule.runs:
+        return MAX_ROUNDS
+    return min(max(schedule.runs // schedule.least_calls, 1), FIXED_ROUNDS)
+
+
+def _calls(case: CaseWorkers, number: int, schedule: Schedule) -> int:
+    """Return how many timed calls a case makes in the round with this number."""
+    if not schedule.runs:
+        return case.calls_per_turn()
+    rounds = _round_count(schedule)
+    return schedule.runs // rounds + (number < schedule.runs % rounds)
+
+
+def _time_turn(case: CaseWorkers, number: int, schedule: Schedule, context: Context) -> None:
+    start_s = round(context.clock() - (schedule.origin_s or 0), 3)
+    case.time_turn(number, schedule.restart, start_s, _calls(case, number, schedule))
+
+
 def _run_rounds(
-    group: list[CaseWorkers], schedule: Schedule, context: Context, origin_s: float, due_s: float
+    group: list[CaseWorkers], schedule: Schedule, context: Context, due_s: float
 ) -> Iterator[None]:
     """Time each case briefly in turn, and yield after each such round, until the schedule ends."""
-    started = context.clock()
-    rounds = MAX_ROUNDS
-    if schedule.runs:
-        rounds = min(max(schedule.runs // schedule.least_calls, 1), FIXED_ROUNDS)
-    active, restart = list(group), schedule.restart
-    for number in range(rounds if group else 0):
+    started, rounds = context.clock(), _round_count(schedule)
+    active = list(filter(is_running, group))
+    for number in range(rounds if active else 0):
         first = number % len(active)
         for case in active[first:] + active[:first]:
             spent = (context.clock() - started) / max(due_s - started, 1e-3)
             done = number / rounds if schedule.runs else min(spent, 1.0)
             context.progress(f"Measuring, round {number + 1}", done)
-            calls = case.calls_per_turn()
-            if schedule.runs:
-                calls = schedule.runs // rounds + (number < schedule.runs % rounds)
-            try:
+            kernel_turn = number, schedule.restart, _calls(case, number, schedule), schedule.brief
+            with _failing(case):
                 # Neither worker of a case should always be the one that goes first.
                 if number % 2:
-                    case.kernel_turn(number, restart, calls)
-                case.time_turn(number, restart, round(context.clock() - origin_s, 3), calls)
+                    case.kernel_turn(*kernel_turn)
+                if number or not schedule.eager:
+                    _time_turn(case, number, schedule, context)
                 if not number % 2:
-                    case.kernel_turn(number, restart, calls)
-            except WorkerError as error:
-                case.fail(error)
+                    case.kernel_turn(*kernel_turn)
         context.save()
         active = list(filter(is_running, active))
         if not (timed := [case for case in active if case.plan.needs_latency]):
@@ -220,14 +284,20 @@ def _run_rounds(
             return
         yield
         # The next round is not started unless it will end in time.
-        next_end = context.clock() + (context.clock() - started) / (number + 1)
+        spent_s = context.clock() - started
         may_overrun = number + 1 < schedule.min_rounds and not schedule.strict
-        late = next_end > due_s + (schedule.budget_s * (OVERRUN - 1) if may_overrun else 0)
-        if not schedule.runs and number and (late or _is_settled(timed, schedule, number + 1)):
+        overrun_s = schedule.budget_s * (OVERRUN - 1) if may_overrun else 0
+        late = context.clock() + spent_s / (number + 1) > due_s + overrun_s
+        if not schedule.runs and number and (late or _is_settled(timed, schedule, spent_s)):
             return
 
 
-def _is_settled(cases: list[CaseWorkers], schedule: Schedule, rounds: int) -> bool:
+def _is_settled(cases: list[CaseWorkers], schedule: Schedule, spent_s: float) -> bool:
+    measurements = [case.measurement for case in cases]
+    if schedule.brief:
+        waiting = any(case.needs_kernel_calls for case in cases)
+        return not waiting and is_conclusive(measurements, spent_s)
+    rounds = min(len(measurement.turns) for measurement in measurements)
     clean = min(
         min(case.clean_kernel_turns, sum(bool(turn.clean_ms) for turn in case.measurement.turns))
         for case in cases
@@ -235,4 +305,4 @@ def _is_settled(cases: list[CaseWorkers], schedule: Schedule, rounds: int) -> bo
     if not schedule.settled or rounds < schedule.min_rounds or clean < SETTLED_ROUNDS:
         return False
     enough = not schedule.strict and clean >= ENOUGH_ROUNDS
-    return enough or schedule.settled([case.measurement for case in cases])
+    return enough or schedule.settled(measurements)

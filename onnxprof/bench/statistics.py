@@ -35,7 +35,9 @@ SESSION_LUCK = 0.10
 # Fewer processes than this say little about their own luck, so DRIFT is allowed for it.
 FEW_PROCESSES = 5
 STRETCHES = 6
-# Two rounds that differ can give an interval whose ends are further apart than this factor.
+# Two rounds can agree by chance, which would give an interval of no width.
+INTERVAL_ROUNDS = 3
+# A few rounds that differ can give an interval whose ends are further apart than this factor.
 WIDEST = 10
 # A case is busy if more than this share of its time was in disturbed calls.
 BUSY = 0.3
@@ -115,9 +117,16 @@ def round_medians(measurement: Measurement) -> dict[tuple[int, int], float]:
 
 
 def latency(measurement: Measurement) -> Estimate | None:
-    medians = list(round_medians(measurement).values())
-    estimate = median_interval(medians) if medians else None
-    return Estimate(estimate.value) if estimate and not estimate.is_telling else estimate
+    """Return the median of the rounds' medians, with an interval where that means something.
+
+    On a busy machine the rounds can agree closely with each other, and all be far too slow.
+    """
+    if not (medians := list(round_medians(measurement).values())):
+        return None
+    if len(medians) < INTERVAL_ROUNDS or is_busy(measurement):
+        return Estimate(statistics.median(medians))
+    estimate = median_interval(medians)
+    return estimate if estimate.is_telling else Estimate(estimate.value)
 
 
 def latency_without_copies(measurement: Measurement) -> float | None:
@@ -178,6 +187,9 @@ def settled(measurements: list[Measurement]) -> bool:
 
 def busy_share(*measurements: Measurement) -> float | None:
     """Return the fraction of call time that was in calls disturbed by other programs, or None."""
+    intervals = (interval for m in measurements for interval in m.load_intervals)
+    if under_load := [i.busy_share for i in intervals if i.busy_share is not None]:
+        return statistics.fmean(under_load)
     turns = [turn for m in measurements for turn in m.turns if turn.disturbed is not None]
     total_ms = sum(sum(turn.calls_ms) for turn in turns)
     return max(1 - sum(sum(turn.clean_ms) for turn in turns) / total_ms, 0) if turns else None

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy.special import softmax
 
 from onnxprof.bench.metrics.scorer import paired_score
 from onnxprof.bench.output_check import Check, Checker, Judged, Results
@@ -78,6 +77,9 @@ class TokenChecker(Checker):
             # One of them may return the logits of the prompt's last position only.
             rows = min(len(actual), len(expected))
             actual, expected = actual[-rows:], expected[-rows:]
+            # This import would add 0.15 s to every command.
+            from scipy.special import softmax
+
             distances = abs(softmax(actual, axis=1) - softmax(expected, axis=1)).sum(axis=1) / 2
             moved.append(np.nan_to_num(distances, nan=1))
             same.append(top_class(actual) == top_class(expected))

@@ -1,6 +1,8 @@
 """The command line: the only code that prints or exits. Heavy imports wait until a command runs."""
 
+import atexit
 import errno
+import gc
 import os
 import re
 import shutil
@@ -45,6 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Under nohup it is ignored, and must stay so.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+    # Collections take a sixth of the time of importing pandas and matplotlib, and most of an exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     with forgiving_streams():
         return _run(tokens)
 

@@ -3,26 +3,35 @@
 import json
 import tempfile
 import textwrap
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
 from onnxprof.cli import options
-from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, progress_bar, say
+from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, Display, say
 from onnxprof.cli.options import INPUTS, OUTPUT, Measuring, Names, Output, list_flag, single_flag
 from onnxprof.errors import InputError
 from onnxprof.results.measurement import Status
 from onnxprof.results.settings import pick
+from onnxprof.runtime.workers.launcher import spare_workers
+from onnxprof.runtime.workers.script.lifetime import import_numpy_without_pool
 from onnxprof.text import printable
 
+# A profile of one case uses this many workers, which can import while this process does.
+SPARE_WORKERS = 6
 MANY = Group("Many models and machines", sort_key=9)
 OPERATORS = Group("Operators", sort_key=-1)
 
 
 def profile(
     *models: Annotated[
-        str, Parameter(help="torchvision names, .onnx files, folders, hf://OWNER/NAME[/FILE].")
+        str,
+        Parameter(
+            help="torchvision names, .onnx or .ort files, folders, hf://OWNER/NAME[/FILE], or "
+            "FILE.py:NAME for your own PyTorch module."
+        ),
     ],
     measuring: Measuring = Measuring(),
     output: Output = Output(),
@@ -39,12 +48,13 @@ def profile(
     Example: onnxprof resnet18 --batch 1 2 8 16
     """
     settings = measuring.settings()
-    from onnxprof.cli.output import perform, quality_status
-    from onnxprof.commands import profile as command
+    with spare_workers(0 if cluster or settings.python or settings.env else SPARE_WORKERS):
+        import_numpy_without_pool()
+        from onnxprof.cli.output import perform, quality_status
+        from onnxprof.commands import profile as command
 
-    view, status = perform(
-        lambda run: command.profile(run, models, settings, None, cluster, each_host, resume), output
-    )
+        arguments = models, settings, None, cluster, each_host, resume
+        view, status = perform(lambda run: command.profile(run, *arguments), output)
     return quality_status(view, status)
 
 
@@ -225,8 +235,8 @@ def doctor(*, runtime: options.RuntimeOptions = options.RuntimeOptions()) -> int
     from onnxprof.runtime.devices.runtime import other_runtime
     from onnxprof.runtime.host import Host
 
-    with tempfile.TemporaryDirectory() as scratch, progress_bar() as (progress, _):
-        host = Host(settings, Context(Path(scratch), progress))
+    with tempfile.TemporaryDirectory() as scratch, closing(Display()) as display:
+        host = Host(settings, Context(Path(scratch), display.progress))
         problems = check_providers(host)
         simulated = [name for name in problems if not problems[name] and host.simulates(name)]
         gpus = [name for name in problems if settings.provider and provider_named(name).nvidia]

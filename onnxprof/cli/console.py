@@ -5,9 +5,12 @@ import os
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from onnxprof.text import printable
+
+if TYPE_CHECKING:
+    from onnxprof.report.summary import Table
 
 INCOMPLETE, BAD_INPUT, OVER_LIMIT_STATUS, INTERRUPTED = 1, 2, 3, 130
 # The bar is drawn between turns, never by a thread, and seldom enough not to count.
@@ -45,43 +48,61 @@ def _is_yes(question: str) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-@contextlib.contextmanager
-def progress_bar() -> Iterator[tuple[Callable[[str, float | None], None], Callable[[str], bool]]]:
-    """Show a progress bar, and yield the functions `update(text, fraction)` and `ask(question)`.
+class Display:
+    """A progress bar under the latencies so far, or occasional lines if stderr is no terminal."""
 
-    `ask` hides the bar, and returns whether the user answered yes.
-    """
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    is_log = not console.is_terminal
-    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=is_log)
-    task, due, stage = bar.add_task("Starting", total=1), 0.0, ""
+        console = Console(stderr=True)
+        self._is_log = not console.is_terminal
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        self._bar = Progress(*columns, console=console)
+        self._task = self._bar.add_task("Starting", total=1)
+        self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._table: Table | None = None
+        self._due, self._stage = 0.0, ""
 
-    def update(text: str, fraction: float | None) -> None:
-        nonlocal due, stage
+    def progress(self, text: str, fraction: float | None) -> None:
         text = printable(text)
-        if time.monotonic() < due and (text.split()[0] == stage or is_log):
+        if time.monotonic() < self._due and (text.split()[0] == self._stage or self._is_log):
             return
-        due = time.monotonic() + (LOG_S if is_log else REDRAW_S)
-        stage = text.split()[0]
-        if is_log:
+        self._due = time.monotonic() + (LOG_S if self._is_log else REDRAW_S)
+        self._stage = text.split()[0]
+        if self._is_log:
             say(text)
         else:
-            # The bar only starts now, since a recorded program has the terminal first.
-            bar.start()
-            bar.update(task, description=text, completed=min(fraction or 0, 0.999), refresh=True)
+            self._bar.update(self._task, description=text, completed=min(fraction or 0, 0.999))
+            self._redraw()
 
-    def ask(question: str) -> bool:
+    def show(self, table: "Table") -> None:
+        before, self._table = len(self._table.rows) if self._table else 0, table
+        if self._is_log and not before:
+            case, ms = table.rows[0][:2]
+            say(f"First result ({case}): {ms} ms a call. Still measuring.")
+        elif not self._is_log and len(table.rows) > before:
+            self._redraw()
+
+    def _redraw(self) -> None:
+        from rich.console import Group
+
+        parts: list[Any] = []
+        if self._table:
+            from onnxprof.report.terminal import draw_table
+
+            parts = draw_table(self._table, self._live.console.width)
+        # The display only starts now, since a recorded program has the terminal first.
+        self._live.start()
+        self._live.update(Group(*parts, self._bar), refresh=True)
+
+    def ask(self, question: str) -> bool:
+        """Hide the bar, and return whether the user answered yes."""
         if not _has_a_user():
             return False
-        bar.stop()
+        self.close()
         return _is_yes(question)
 
-    try:
-        yield update, ask
-    finally:
-        if not is_log:
-            bar.stop()
+    def close(self) -> None:
+        self._live.stop()

@@ -30,6 +30,8 @@ def list_flag(group: Group, text: str, **more: Any) -> Parameter:
 
 Names = list[str] | None
 _AXES = {axis.name: axis for axis in AXES}
+# A replay has the inputs and the manner of calling that the program had.
+_FOR_MODELS = (_AXES["size"], *USE_AXES)
 
 
 @Parameter(name="*")
@@ -55,7 +57,7 @@ def _with_flags(base: type, axes: Iterable[Axis]) -> type:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in USE_AXES))):  # type: ignore[misc]
+class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in _FOR_MODELS))):  # type: ignore[misc]
     runs: Annotated[
         int | None,
         single_flag(MEASURING, "Timed calls for each case. Default: until it is settled."),
@@ -64,7 +66,7 @@ class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in USE_AXE
     budget: Annotated[
         float | None,
         single_flag(
-            MEASURING, "Seconds to measure for. Default: 25; run 15; compare 20; tune 120."
+            MEASURING, "The most seconds to measure for. Default: 25; run 20; compare 20; tune 120."
         ),
     ] = None
     timeout: Annotated[
@@ -81,7 +83,7 @@ class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in USE_AXE
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Measuring(_with_flags(Replaying, USE_AXES)):  # type: ignore[misc]
+class Measuring(_with_flags(Replaying, _FOR_MODELS)):  # type: ignore[misc]
     dim: Annotated[
         Names, list_flag(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")
     ] = None
@@ -91,7 +93,7 @@ class Measuring(_with_flags(Replaying, USE_AXES)):  # type: ignore[misc]
         str | None, single_flag(INPUTS, "Your own data: an .npz, or a folder of samples.")
     ] = None
     weights: Annotated[
-        str | None, single_flag(INPUTS, "For a torchvision name: a weights name or a state dict.")
+        str | None, single_flag(INPUTS, "A state dict, or the name of torchvision's weights.")
     ] = None
     max_drop: Annotated[
         str | None, single_flag(QUALITY, "How much quality a changed model may lose, as in 1%.")

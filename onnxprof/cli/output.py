@@ -5,6 +5,7 @@ import shutil
 import sys
 import webbrowser
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import oslex
 from rich.console import Console
 
-from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, progress_bar, say
+from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, Display, say
 from onnxprof.cli.options import Output
 from onnxprof.profiler.quality_summary import broken_limits
 from onnxprof.report import caffe2, data, markdown, terminal
@@ -44,8 +45,9 @@ def perform(
     """
     check(output)
     typed = oslex.join(["onnxprof", *sys.argv[1:]])
-    with progress_bar() as (progress, ask):
-        run = Run(output.out, progress, functools.cache(say), ask, typed=typed)
+    with closing(Display()) as display:
+        notice = functools.cache(say)
+        run = Run(output.out, display.progress, notice, display.ask, display.show, typed)
         run.started_s = started_s or run.started_s
         recording = command(run)
     assert run.folder

@@ -186,7 +186,8 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
 
     def key(case: Case) -> object:
         values = frozenset(item for item in case.values().items() if item[0] in swept)
-        return case.batch, case.dims, case.phase, *(getattr(case, a.name) for a in USE_AXES), values
+        shape = case.batch, case.dims, case.size, case.phase
+        return *shape, *(getattr(case, a.name) for a in USE_AXES), values
 
     others = {key(case): index for index, case in enumerate(second)}
     matches = [(i, others.pop(key(case))) for i, case in enumerate(first) if key(case) in others]

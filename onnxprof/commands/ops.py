@@ -104,6 +104,8 @@ def _measure(recording: Recording, wholes: list[Plan], together: list[Pending], 
             settings.warmup,
             strict=settings.budget is not None,
             settled=settled,
+            eager=True,
+            brief=not (settings.budget or settings.runs),
             first_group=recording.next_group(),
         )
         profile_with_peaks(recording, [*wholes, *plans], schedule, context, keep_supported)

@@ -1,6 +1,7 @@
 """Profiles models, here or on a cluster. All the cases of one model are interleaved."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,7 @@ from msgspec.structs import replace
 
 from onnxprof.bench.cluster.dispatch import connect, sweep_cluster
 from onnxprof.bench.planners import planner_for
-from onnxprof.bench.scheduler import MIN_ROUNDS, schedule_for
-from onnxprof.bench.statistics import settled
+from onnxprof.bench.scheduler import MIN_ROUNDS, profile_schedule
 from onnxprof.errors import InputError, own_fault
 from onnxprof.inputs.sources.hashes import check_still_here, same_sources
 from onnxprof.inputs.sources.hub import is_hub
@@ -26,6 +26,7 @@ from onnxprof.results.storage import read_recording
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.runtime.host import Host, working_host
+from onnxprof.runtime.plan import Plan
 from onnxprof.tuner.experiments.schedule import add_experiments
 
 DEFAULT_BUDGET_S = 25.0
@@ -48,6 +49,7 @@ def profile(
         raise InputError("--each-host needs --cluster ADDRESS.")
     if cluster is not None and any(map(is_pytorch, recording.settings.provider)):
         raise InputError("PyTorch is only measured on this machine. Drop it, or drop --cluster.")
+    run.is_local = cluster is None
     name = stem(models[0]) if len(models) == 1 else "models"
     with run.saving(recording, name, models, resume) as context:
         if cluster is None:
@@ -57,6 +59,8 @@ def profile(
         else:
             with connect(cluster) as client:
                 _find_sources(recording, models, examples, context)
+                if any(len(source.exports) > 1 for source in recording.sources):
+                    raise InputError("On a cluster, an exported model takes only one --size.")
                 sweep_cluster(recording, client, context, sweep_models)
     return recording
 
@@ -100,15 +104,25 @@ def sweep_model(recording: ProfileRecording, source: Source, host: Host) -> None
     host.describe_in(recording)
     complete = completeness.complete_cases(recording, source.name, host.name)
     done = {replace(m.case, host=host.name) for m in complete}
-    with planner_for(source, host, convert) as planner:
-        planner.rates_original = True
-        plans = [plan for plan in planner.with_phases(planner.plans()) if plan.case not in done]
+    plans: list[Plan] = []
+    for sized in _for_each_export(source, host):
+        with planner_for(source, sized, convert) as planner:
+            planner.rates_original = True
+            plans += [x for x in planner.with_phases(planner.plans()) if x.case not in done]
     planned = [plan.measurement for plan in plans]
     completeness.put_cases(recording, source.name, host.name, planned)
     group, keep = recording.next_group(), recording.keeper(planned)
-    schedule = schedule_for(settings, DEFAULT_BUDGET_S, settled=settled, first_group=group)
+    schedule = profile_schedule(settings, DEFAULT_BUDGET_S, group)
     measured = profile_with_peaks(recording, plans, schedule, host.context, keep)
     add_experiments(recording, plans, measured)
+
+
+def _for_each_export(source: Source, host: Host) -> Iterator[Host]:
+    """Yield the host with its settings narrowed to each --size that has an export of its own."""
+    for size in host.settings.size if len(source.exports) > 1 else [None]:
+        sized = copy.copy(host)
+        sized.settings = replace(host.settings, size=(size,)) if size else host.settings
+        yield sized
 
 
 def _find_sources(

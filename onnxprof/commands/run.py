@@ -1,5 +1,7 @@
 """The `run` command: records a program's ONNX Runtime calls, then profiles its models on them."""
 
+import dataclasses
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +10,7 @@ import oslex
 from msgspec.structs import replace
 
 from onnxprof.bench.planners.calls import CallPlanner
-from onnxprof.bench.scheduler import schedule_for
-from onnxprof.bench.statistics import settled
+from onnxprof.bench.scheduler import profile_schedule
 from onnxprof.errors import InputError, NoSessionError
 from onnxprof.inputs.sources.zoo import sha256
 from onnxprof.passes.jobs import convert
@@ -17,6 +18,7 @@ from onnxprof.profiler.experiments import LEAST_EFFECT
 from onnxprof.profiler.peaks import profile_with_peaks
 from onnxprof.profiler.program.launcher import run_program
 from onnxprof.profiler.program.process import Ending, interrupts_put_off
+from onnxprof.profiler.program.replay_budget import START_S, least_s, replay_pass_s, replay_s
 from onnxprof.profiler.program.sessions import (
     RecordedSession,
     overridden,
@@ -24,19 +26,24 @@ from onnxprof.profiler.program.sessions import (
     why_no_session,
 )
 from onnxprof.report.command_run import Run
+from onnxprof.report.kinds.run import exit_summary
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.program import KEPT_FOLDER, SessionStats
 from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import KEYED, Settings, flag_of, refuse_uses
 from onnxprof.runtime.context import Context
+from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices.machine import describe_machine, host_name
 from onnxprof.runtime.host import Host, working_host
 from onnxprof.runtime.plan import Plan
 from onnxprof.tuner.experiments.schedule import add_experiments
 
-# The time for the replay of each model.
-DEFAULT_BUDGET_S = 15.0
+# The time for the replays of all the models together.
+DEFAULT_BUDGET_S = 20.0
+# Of a model's time, at most this much goes on running each sample once. Timing it takes this much
+# of the rest, and experiments what is left.
+SURVEY_SHARE, MEASURING_SHARE = 0.1, 0.7
 MOST_REPLAYED = 8
 # With this many calls at batch 1, the same samples are also tried in batches of BATCH.
 MANY_CALLS, BATCH = 32, 8
@@ -68,7 +75,7 @@ def script_name(command: Sequence[str]) -> str:
 def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRecording:
     """Profile the models that an `onnxprof.record()` block ran, on the inputs saved in `folder`."""
     refuse_uses(settings, "A replay")
-    for name in ("dim", "shape", "value", "inputs", "weights"):
+    for name in ("dim", "size", "shape", "value", "inputs", "weights"):
         if getattr(settings, name):
             raise InputError(f"A replay runs the program's own inputs. Drop {flag_of(name)[2:]}.")
     recording = RunRecording(settings=settings)
@@ -113,23 +120,39 @@ def keep_record(
 
 
 def _replay_all(recording: RunRecording, sessions: list[RecordedSession], context: Context) -> None:
+    """Replay the models, the one that took longest first, for as long as the budget lasts."""
+    context.notice(exit_summary(recording))
+    settings = recording.settings
+    budget_s = math.inf if settings.runs else settings.budget or DEFAULT_BUDGET_S
+    deadline = Deadline(clock=context.clock).within(budget_s)
+    due = [session for session in sessions[:MOST_REPLAYED] if not session.no_replay]
     for index, session in enumerate(sessions):
-        reason = session.no_replay
+        reason, seconds = session.no_replay, 0.0
         if index >= MOST_REPLAYED:
             reason = reason or f"only the {MOST_REPLAYED} models that took longest are replayed"
+        elif not reason:
+            # Without a budget from the user, the slowest model is worth any wait.
+            insists = session is due[0] and not settings.budget
+            later = [other.stats for other in due if sessions.index(other) > index]
+            seconds = replay_s(session.stats, later, deadline.left_s, insists)
+            needed_s = sum(least_s(other.stats) + START_S for other in due)
+            wanted = f"--budget {math.ceil(2 * needed_s)} would replay every model"
+            reason = "" if seconds else f"its replay did not fit into the budget; {wanted}"
         if reason:
             recording.measurements[index] = recording.measurements[index].skipped(reason)
             continue
         try:
-            _replay(recording, index, session, context)
+            _replay(
+                recording, index, session, context, Deadline(clock=context.clock).within(seconds)
+            )
         except InputError as error:
             recording.measurements[index] = recording.measurements[index].failed(str(error))
 
 
 def _replay(
-    recording: RunRecording, index: int, session: RecordedSession, context: Context
+    recording: RunRecording, index: int, session: RecordedSession, context: Context, due: Deadline
 ) -> None:
-    """Profile one of a program's models on the inputs that were recorded for it.
+    """Profile one of a program's models on the inputs that were recorded for it, by `due`.
 
     The first measurement is stored at `recording.measurements[index]`. Any others are appended.
     """
@@ -138,10 +161,13 @@ def _replay(
     settings, notes = _with_inputs(overridden(recorded, recording.settings), session, context)
     host = working_host(settings, context)
     host.describe_in(recording)
-    with CallPlanner(session.source, host, convert) as planner:
-        plans = planner.plans()
+    survey_s = None if settings.runs else SURVEY_SHARE * due.left_s
+    pass_s = None if settings.runs else replay_pass_s(stats, due.left_s)
+    with CallPlanner(session.source, host, convert, survey_s=survey_s) as planner:
+        plans = planner.plans(pass_s=pass_s)
         plans.sort(key=lambda plan: not _runs_as_recorded(plan, recorded, planner))
-        batched = _batched(planner, stats, plans)
+        has_time = due.left_s > (1 + BATCH) * least_s(stats) and pass_s != 0
+        batched = _batched(planner, stats, plans, pass_s) if has_time else []
     noted_plans = [
         plan.knowing(replace(plan.measurement.noting(*notes), unread_outputs=stats.unread_outputs))
         for plan in plans + batched
@@ -156,12 +182,14 @@ def _replay(
         has_state=planner.inputs.has_state,
         overridden=not _runs_as_recorded(plans[0], recorded, planner),
     )
-    group = recording.next_group()
-    schedule = schedule_for(settings, DEFAULT_BUDGET_S, settled=settled, first_group=group)
-    keep = recording.keeper(held)
-    measured = profile_with_peaks(recording, noted_plans, schedule, context, keep)
-    if stats.total_ms >= LEAST_EFFECT * program.busy_ms:
-        add_experiments(recording, noted_plans[:1], measured, program.sessions[index])
+    matters = stats.total_ms >= LEAST_EFFECT * program.busy_ms
+    schedule = profile_schedule(settings, DEFAULT_BUDGET_S, recording.next_group())
+    if not settings.runs:
+        measuring_s = max(due.left_s, 0) * (MEASURING_SHARE if matters else 1)
+        schedule = dataclasses.replace(schedule, budget_s=measuring_s, strict=True)
+    measured = profile_with_peaks(recording, noted_plans, schedule, context, recording.keeper(held))
+    if matters:
+        add_experiments(recording, noted_plans[:1], measured, program.sessions[index], due.left_s)
 
 
 def _with_inputs(
@@ -192,11 +220,13 @@ def _runs_as_recorded(plan: Plan, recorded: Settings, planner: CallPlanner) -> b
     )
 
 
-def _batched(planner: CallPlanner, stats: SessionStats, plans: list[Plan]) -> list[Plan]:
+def _batched(
+    planner: CallPlanner, stats: SessionStats, plans: list[Plan], pass_s: float | None
+) -> list[Plan]:
     """Plan an extra replay with a larger batch, if the program made many short calls at batch 1."""
     single = len(plans) == 1 and plans[0].case.batch == 1 and plans[0].measurement.may_run
     quick = stats.calls >= MANY_CALLS and stats.total_ms / stats.calls <= BATCHED_CALL_MS
     pinned = any("free_dimension" in key for key in planner.host.settings.session_option)
     if not (single and quick and stats.kept_files) or pinned or planner.inputs.has_state:
         return []
-    return [plan for plan in planner.plans([BATCH]) if plan.measurement.may_run]
+    return [plan for plan in planner.plans([BATCH], pass_s=pass_s) if plan.measurement.may_run]

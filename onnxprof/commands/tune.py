@@ -16,10 +16,10 @@ from onnxprof.bench.planners import planner_for
 from onnxprof.bench.planners.base import Planner
 from onnxprof.commands.tune_program import Tunable, resume_program, saved_program, tune_program
 from onnxprof.errors import InputError
+from onnxprof.graph.file import is_ort_format
 from onnxprof.inputs.decoder_io import generation_for
 from onnxprof.inputs.sources.hashes import same_sources
 from onnxprof.inputs.sources.model_files import keep_module, resolve_each
-from onnxprof.inputs.sources.zoo import is_export
 from onnxprof.passes.jobs import convert
 from onnxprof.passes.quantization.overflow import needs_wide_sums
 from onnxprof.redaction import is_secret
@@ -119,6 +119,10 @@ def tune(
             others = tuple(name for name in settings.provider if not is_pytorch(name))
             host = working_host(structs.replace(settings, workers=(), provider=others), context)
             sources = resolve_each([model], settings, context, examples)
+            if is_ort_format(Path(sources[0].file)):
+                raise InputError(
+                    f"{model} is in .ort format. Tune the .onnx file it was made from."
+                )
             recording.sources = same_sources(recording.sources, sources, settings)
             host.describe_in(recording)
             survey_s = POLICY.survey_share * budget_s
@@ -151,7 +155,7 @@ def _pytorch_providers(
     if asked := [short_name(name) for name in settings.provider if is_pytorch(name)]:
         return asked
     is_module = not source.given and examples is not None
-    if not (is_module or is_export(source.given, Path(source.file))) or settings.python:
+    if not source.exports or settings.python:
         return []
     if deadline.left_s < PYTORCH_ROOM * pytorch.SECONDS:
         recording.note("To time it against PyTorch too, raise --budget or add --provider torch.")

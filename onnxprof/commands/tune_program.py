@@ -42,7 +42,7 @@ DEFAULT_BUDGET_S = 300.0
 CLOSING_S = 4.0
 # Taking longer than the budget by this share gets a note.
 OVERRUN = 0.1
-_OF_ONE_MODEL = ["batch", "dim", "shape", "value", "inputs", "weights", "labels"]
+_OF_ONE_MODEL = ["batch", "size", "dim", "shape", "value", "inputs", "weights", "labels"]
 _OF_ONE_MODEL += [axis.name for axis in USE_AXES]
 _LIMITS = {"max_p95_ms": "--max-p95", "max_p99_ms": "--max-p99", "max_memory_mb": "--max-memory"}
 UNCHECKED = "the program was not run with it, so --check has not passed"

@@ -10,6 +10,7 @@ from onnxprof.graph.file import bodies
 from onnxprof.graph.model import drop_inputs
 
 DOMAIN = "onnxprof"
+NAME_PREFIX = f"{DOMAIN}.clock"
 # The clocks' numbers. The worker files the call's return under 0. A call ends on a chain of
 # clocks between two marks, which shows what a clock costs.
 RETURN, START, FIRST_MARK, CHAIN, LAST_MARK, FIRST_NODE = range(6)
@@ -43,7 +44,7 @@ def add_clocks(model: onnx.ModelProto, order: Sequence[int]) -> None:
     scopes += [(g, clock_inside(at), []) for at, node in enumerate(held) for _, g in bodies(node)]
     for position, (graph, first, last) in enumerate(scopes):
         # The runtime removes a node that has neither inputs nor outputs.
-        anything = f"{DOMAIN}.clock{position}"
+        anything = f"{NAME_PREFIX}{position}"
         graph.initializer.append(numpy_helper.from_array(np.zeros(1, np.float32), anything))
         clocks = [("Clock", first, anything)]
         in_scope = [index[id(node)] for node in graph.node if id(node) in index]
@@ -52,8 +53,9 @@ def add_clocks(model: onnx.ModelProto, order: Sequence[int]) -> None:
         clocks += [(op, number, anything) for op, number in last]
         # The runtime starts from the nodes that nothing reads, the last one first, and runs what
         # each of them needs. So reversed clocks make it run a node, its clock, the next node...
-        for op, number, tensor in reversed(clocks):
-            graph.node.append(helper.make_node(op, [tensor], [], domain=DOMAIN, number=number))
+        for at, (op, number, tensor) in enumerate(reversed(clocks)):
+            name = f"{anything}.{at}"
+            graph.node.append(helper.make_node(op, [tensor], [], name, None, DOMAIN, number=number))
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

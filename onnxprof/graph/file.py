@@ -23,7 +23,7 @@ _IMPOSTORS = (
     (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
     (0, b"\x80", f"a pickle, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
     (8, b'{"', f"a safetensors file, which has weights but no graph. {_EXPORT}"),
-    (4, b"ORTM", "in ONNX Runtime's .ort format. Give the .onnx file that it was made from"),
+    (4, b"ORTM", "in .ort format, which can be profiled but not changed. Give its .onnx file"),
     (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX first"),
     (0, b"GGUF", "a GGUF model, not ONNX. Export the original to ONNX"),
     (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
@@ -31,6 +31,13 @@ _IMPOSTORS = (
     (0, b"[", "text, not ONNX. If it is a trace, use onnxprof report"),
     (0, b"{", "text, not ONNX. If it is a saved result, use onnxprof report"),
 )
+
+
+def is_ort_format(path: Path) -> bool:
+    """Return whether a file is in ONNX Runtime's own format, whatever its name."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(8)[4:] == b"ORTM"
+    return False
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -131,6 +138,11 @@ def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
                 f"{size:,}. Copy that external data file again."
             )
     return {location: path.parent / location for location in needed}
+
+
+def weight_files(path: Path) -> dict[str, Path]:
+    """Check that a model file can be used, and return its external data files by location."""
+    return {} if is_ort_format(path) else external_files(read_model(path), path)
 
 
 def relocate(model: onnx.ModelProto, locations: dict[str, str]) -> None:

@@ -57,16 +57,15 @@ def name_tensors(graph: onnx.GraphProto) -> bool:
     """Make internal tensor names unique and safe, and return whether any of them changed."""
     everything = {name for scope in graphs(graph) for name in _defined(scope)}
     namer = Namer(everything, "_")
-    interface = {value.name for value in (*graph.input, *graph.output)}
     seen: set[str] = set()
     changed = False
 
-    def visit(scope: onnx.GraphProto, outer: dict[str, str]) -> None:
+    def visit(scope: onnx.GraphProto, outer: dict[str, str], by_name: bool) -> None:
         nonlocal changed
-        renamed = dict(outer)
+        interface = {value.name for value in (*scope.input, *scope.output) if by_name}
+        renamed = {old: new for old, new in outer.items() if old not in interface}
         for name in _defined(scope):
-            in_interface = scope is graph and name in interface
-            if not in_interface and (name in seen or _UNSAFE.search(name)):
+            if name not in interface and (name in seen or _UNSAFE.search(name)):
                 renamed[name] = namer.new("tensor")
                 changed = True
             seen.add(name)
@@ -74,9 +73,10 @@ def name_tensors(graph: onnx.GraphProto) -> bool:
             rename_tensors(scope, renamed)
         for node in scope.node:
             for _, body in bodies(node):
-                visit(body, renamed)
+                # ONNX's operators pass values by position. Others, such as BeamSearch, read names.
+                visit(body, renamed, by_name=node.domain not in ("", "ai.onnx"))
 
-    visit(graph, {})
+    visit(graph, {}, by_name=True)
     return changed
 
 

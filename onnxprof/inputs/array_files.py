@@ -21,6 +21,7 @@ from onnxprof.inputs.file_types import is_supported, unsupported_file
 
 _SEQUENCE_ITEM = re.compile(r"(.*)\[\d+\]")
 _DAMAGE = (OSError, ValueError, EOFError, TypeError, KeyError, NotImplementedError, DecodeError)
+_MAP = "numpy.rec.fromarrays([keys, values], names='key,value')"
 _NUMPY_FILE = "an .npz or .npy file. Copy it again, or save it with numpy.savez(path, NAME=array)"
 
 
@@ -122,6 +123,10 @@ def converted(array: Any, declared: Declared, path: Path) -> Any:
             "holds Python objects, which are never loaded. Save text as array.astype(str), and "
             "arrays of different shapes in a file each"
         )
+    if declared.keys:
+        if array.dtype.names != ("key", "value") or array.ndim != 1:
+            raise refusal(f"must be a map. Save it as {_MAP}, or record it with onnxprof run")
+        return array
     if array.dtype.names:
         raise refusal(
             f"is a structured array, with the fields {', '.join(array.dtype.names)}. Save each "

@@ -23,8 +23,15 @@ _STEERING = {"If": (0,), "Loop": (0, 1), "NonZero": (0,), "Unique": (0,), "Compr
 _STEERING |= {"NonMaxSuppression": (0, 1, 2), "Range": (0, 1, 2), "ConstantOfShape": (0,)}
 _STEERING |= {"Expand": (1,), "Tile": (1,), "TopK": (1,), "Resize": (2, 3), "Slice": (1, 2)}
 _STEERING |= {"LSTM": (4,), "GRU": (4,), "RNN": (4,), "Reshape": (1,)}
+_GREEDY = {1: "max_length", 2: "min_length", 3: "penalty"}
+_BEAMS = _GREEDY | {3: "num_beams", 4: "num_return_sequences", 5: "penalty", 6: "penalty"}
+_GENERATION = {"GreedySearch": _GREEDY, "Sampling": _GREEDY}
+_GENERATION |= {"BeamSearch": _BEAMS, "WhisperBeamSearch": _BEAMS}
+_STEERING |= {op: (1, 3) if settings is _BEAMS else (1,) for op, settings in _GENERATION.items()}
 # Far enough to get through preprocessing, not so far as to draw conclusions from another input.
 MAX_STEPS = 64
+# A generated map has at most this many entries.
+MAP_KEYS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Declared:
     dims: list[int | str | None] | None
     sequence: bool = False
     optional: bool = False
+    # For a map, some keys that the model knows. Its `dtype` is that of its values.
+    keys: tuple[Any, ...] = ()
 
 
 def declared_inputs(model: Model) -> list[Declared]:
@@ -48,22 +57,39 @@ def defaulted_inputs(model: Model) -> list[Declared]:
     for value in model.outline.graph.input:
         if value.name in model.graph.replaceable:
             with contextlib.suppress(InputError):
-                inputs.append(replace(_declared(value), optional=True))
+                inputs.append(replace(_declared(value, model.graph), optional=True))
     return inputs
 
 
 def declared_in(proto: onnx.ModelProto, graph: Graph) -> list[Declared]:
-    return [_declared(value) for value in proto.graph.input if value.name not in graph.constants]
+    fed = (value for value in proto.graph.input if value.name not in graph.constants)
+    return [_declared(value, graph) for value in fed]
 
 
-def _declared(value: onnx.ValueInfoProto) -> Declared:
+def _declared_map(value: onnx.ValueInfoProto, graph: Graph) -> Declared:
+    kind = value.type.map_type
+    is_text = kind.key_type == onnx.TensorProto.STRING
+    words = "string_vocabulary" if is_text else "int64_vocabulary"
+    readers = graph.consumers.get(value.name, ())
+    known = next(filter(None, (node.attributes.get(words) for node in readers)), None)
+    known = known or [b"%d" % key if is_text else key for key in range(MAP_KEYS)]
+    keys = tuple(key.decode() if is_text else key for key in known[:MAP_KEYS])
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.value_type.tensor_type.elem_type)
+    return Declared(value.name, np.dtype(dtype), ["entries"], keys=keys)
+
+
+def _declared(value: onnx.ValueInfoProto, graph: Graph) -> Declared:
     kind = value.type
+    if kind.HasField("map_type"):
+        return _declared_map(value, graph)
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
     if sequence := kind.HasField("sequence_type"):
         kind = kind.sequence_type.elem_type
     tensor = kind.tensor_type
     dtype = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    # A worker rounds float32 arrays for such an input.
+    dtype = np.dtype(np.float32) if tensor.elem_type == onnx.TensorProto.BFLOAT16 else dtype
     if not isinstance(dtype, np.dtype) or dtype.isbuiltin != 1 or dtype.kind not in "fiubO":
         raise InputError(
             f"The input {value.name} is a {dtype or kind.WhichOneof('value')}, which the runtime's "
@@ -173,6 +199,14 @@ def compared_with(graph: Graph, name: str) -> Any:
 def feeds_scales(graph: Graph, name: str) -> bool:
     """Return whether an input gives a Resize its scales, as opposed to its target sizes."""
     return any(node.op == "Resize" and at == 2 for node, at in uses(graph, name, _KEEP_VALUES))
+
+
+def generation_setting(graph: Graph, name: str) -> str:
+    """Return the setting that an input gives to BeamSearch or its like, such as "max_length"."""
+    for node, position in uses(graph, name, _KEEP_VALUES):
+        if setting := _GENERATION.get(node.op, {}).get(position):
+            return setting
+    return ""
 
 
 def steering_inputs(graph: Graph, names: list[str]) -> dict[str, str]:

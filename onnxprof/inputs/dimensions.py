@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from onnxprof.errors import InputError
 from onnxprof.graph.graph import Graph
 from onnxprof.inputs.declared import Declared, forced_sizes, recurrent_batch_axis
+from onnxprof.results.case import sides
 from onnxprof.text import named
 
 Role = Literal[
@@ -25,6 +27,7 @@ _ROLE_BY_NAME: tuple[tuple[Role, str], ...] = (
 )
 _SEQUENCE = "seq(uence)?(len(gth)?)?s?|len(gth)?s?|time|(time)?steps?|tokens?|frames?|^[tl]$"
 _CACHE_INPUT = "past|(kv|key|value|[kv])_?cache|cache_?(kv|key|value|[kv])"
+_FREE_IT = "Export the model with those axes free, or drop --size."
 STATE_INPUT = "states?$|^states?|^[hc]_?(0|n|in)?$|^hidden$|^cell$|(kv)?caches?|initial"
 
 
@@ -46,7 +49,9 @@ def assign_dimensions(
     model's axis names are ignored, so two axes of one name may get different sizes.
     """
     dims = {declared.name: _dims(declared, graph, ranks, trust_names) for declared in inputs}
-    batch_axes = _batch_axes(dims, graph) if batched else {}
+    # A map holds one sample.
+    tensors = {declared.name: dims[declared.name] for declared in inputs if not declared.keys}
+    batch_axes = _batch_axes(tensors, graph) if batched else {}
     has_cache = any(is_cache(name, dims[name]) for name in dims)
     axes = {}
     for declared in inputs:
@@ -59,6 +64,32 @@ def assign_dimensions(
             for index, dim in enumerate(shape)
         ]
     return axes
+
+
+def resolution_sizes(axes: dict[str, list[Dimension]], size: str) -> dict[str, int]:
+    """Return the size of each free image axis, by its label, for a resolution such as "480x640"."""
+    sizes: dict[str, int] = {}
+    for name, input_axes in axes.items():
+        for axis, side in zip(_image_axes(input_axes), sides(size), strict=False):
+            if axis.size not in (None, side):
+                raise InputError(f"{name} has a fixed {axis.size} pixels on one side. {_FREE_IT}")
+            if axis.size is None and sizes.setdefault(axis.label, side) != side:
+                raise InputError(f"{name} has one name for both sides. Give a square --size.")
+    fixed = [[axis.size for axis in input_axes] for input_axes in axes.values()]
+    if not sizes and not any(list(sides(size)) in (dims[-2:], dims[-3:-1]) for dims in fixed):
+        raise InputError(f"--size {size} needs an input with a free height or width. {_FREE_IT}")
+    return sizes
+
+
+def _image_axes(axes: list[Dimension]) -> list[Dimension]:
+    """Return an input's height and width, if it is an image or a video and one of them is free."""
+    free = [index for index, axis in enumerate(axes) if axis.role in ("image", "volume")]
+    if len(free) >= 2:
+        pair = [axes[index] for index in free[-2:]]
+    else:
+        channels_last = axes[-1:] and axes[-1].size in (1, 3, 4)
+        pair = (axes[-3:-1] if channels_last else axes[-2:]) if free and len(axes) >= 4 else []
+    return pair[::-1] if pair and named(pair[0].label, "width|^w$") else pair
 
 
 def _batch_dimension(dim: int | str | None) -> Dimension:

@@ -35,9 +35,7 @@ def stated_guesses(model: Model, roles: Mapping[str, Role]) -> list[Guess]:
     def first(keys: list[str], default: int) -> int:
         return next((numbers[key] for key in keys if key in numbers), default)
 
-    # What is left of [1, 3, 640, 640] or [640, 640, 3] is the height and the width.
-    images = ([size for size in sizes.get(key, []) if size > 4] for key in _IMAGE)
-    image = next((sides for sides in images if len(sides) in (1, 2)), [])
+    image = stated_image(values)
     stated = {name: size for name, size in numbers.items() if name in roles}
     for label, role in roles.items():
         if role == "image" and image:
@@ -53,6 +51,13 @@ def stated_guesses(model: Model, roles: Mapping[str, Role]) -> list[Guess]:
     encoders = [label for label in roles if named(label, "encoder")]
     lengths = [dict.fromkeys(encoders, numbers[key]) for key in _ENCODER if key in numbers]
     return [replace(guess, stated=tuple((stated | length).items())) for length in [*lengths, {}]]
+
+
+def stated_image(values: Mapping[str, Any]) -> list[int]:
+    """Return the side, or the height and the width, that a model's settings give its images."""
+    # What is left of [1, 3, 640, 640] or [640, 640, 3] is the height and the width.
+    images = ([size for size in _sizes(values.get(key)) if size > 4] for key in _IMAGE)
+    return next((sides for sides in images if len(sides) in (1, 2)), [])
 
 
 def _sizes(value: Any) -> list[int]:

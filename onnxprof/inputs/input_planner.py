@@ -12,7 +12,7 @@ import numpy as np
 from onnxprof.errors import InputError, choices
 from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import Declared, declared_inputs, defaulted_inputs, steering_inputs
-from onnxprof.inputs.dimensions import STATE_INPUT, Dimension, assign_dimensions
+from onnxprof.inputs.dimensions import STATE_INPUT, Dimension, assign_dimensions, resolution_sizes
 from onnxprof.inputs.hints import stated_guesses
 from onnxprof.inputs.values import Facts, given_fill, guess_fill
 from onnxprof.inputs.workload import Feed, Guess, Point, Workload
@@ -37,8 +37,11 @@ GUESSES = (
 class InputPlanner:
     """Works out the shapes and values of a model's inputs. `data` is one sample, or empty."""
 
-    def __init__(self, model: Model, settings: Settings, data: dict[str, Any]) -> None:
-        self._graph = model.graph
+    def __init__(
+        self, model: Model, settings: Settings, data: dict[str, Any], is_sized: bool = False
+    ) -> None:
+        """With `is_sized`, the model was exported at its --size, and has no axes to set."""
+        self._graph, self._is_sized = model.graph, is_sized
         self._settings = settings
         self._defaulted = defaulted_inputs(model)
         self._declared = declared_inputs(model)
@@ -103,6 +106,19 @@ class InputPlanner:
         return dims[0] if dims else self._settings.batch
 
     def points(self) -> list[Point]:
+        sizes = self._settings.size or [None]
+        return [replace(point, size=size) for size in sizes for point in self._dim_points()]
+
+    def _swept(self, axes: dict[str, list[Dimension]], point: Point) -> dict[str, int]:
+        """Return the sizes that `--dim` and `--size` give to free axes, by their labels."""
+        swept = dict(point.dims)
+        if point.size and not self._is_sized:
+            for label, side in resolution_sizes(axes, point.size).items():
+                if swept.setdefault(label, side) != side:
+                    raise InputError(f"{label} is set by both --dim and --size. Drop one.")
+        return swept
+
+    def _dim_points(self) -> list[Point]:
         swept = {n: sizes for n, sizes in self._settings.dim.items() if self.roles[n] != "batch"}
         grid = [tuple(zip(swept, at, strict=True)) for at in itertools.product(*swept.values())]
         set_roles = {self.roles[name] for name in swept}
@@ -154,7 +170,7 @@ class InputPlanner:
         feeds = []
         for declared in self._inputs:
             name = declared.name
-            input_sizes = self._sizes(declared, axes[name], sizes, point)
+            input_sizes = self._sizes(declared, axes[name], sizes, self._swept(axes, point))
             fill = None
             guessed = [
                 f"{axis.label}={size}"
@@ -189,14 +205,18 @@ class InputPlanner:
         self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
     ) -> dict[str, int]:
         """Return the dynamic axis sizes set by the user, or else by model metadata or configs."""
-        sizes = dict(point.dims)
+        sizes = self._swept(axes, point)
         for name, shape in self._shapes.items():
             for axis, size in zip(axes[name], shape, strict=False):
                 sizes.setdefault(axis.label, size)
         return dict(guess.stated) | sizes
 
     def _sizes(
-        self, declared: Declared, axes: list[Dimension], sizes: dict[str, int], point: Point
+        self,
+        declared: Declared,
+        axes: list[Dimension],
+        sizes: dict[str, int],
+        swept: dict[str, int],
     ) -> list[int]:
         chosen = [
             1 if axis.role == "batch" else sizes[axis.label] if axis.size is None else axis.size
@@ -204,7 +224,6 @@ class InputPlanner:
         ]
         if (given := self._shapes.get(declared.name)) is None:
             return chosen
-        swept = dict(point.dims)
         # Each axis has the size that it must have, or its label if it may have any size.
         expected = [
             size if axis.role == "fixed" or axis.label in swept else axis.label

@@ -15,8 +15,12 @@ from onnxprof.inputs import file_types
 from onnxprof.inputs.array_files import reading
 from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.sources import zoo
+from onnxprof.inputs.sources.export_job import ExportJob
+from onnxprof.inputs.sources.exports import call_exporter
 from onnxprof.inputs.sources.file_names import config_files, read_configs
+from onnxprof.inputs.sources.model_files import is_torchvision
 from onnxprof.results.recording import Source
+from onnxprof.results.settings import Settings
 from onnxprof.text import some
 
 CONFIG = "preprocessor_config.json"
@@ -62,11 +66,14 @@ class Preprocessing(msgspec.Struct, frozen=True):
     rounds: bool = False
 
 
-def preparation_for(source: Source, weights: str | None) -> Preprocessing:
-    if zoo.is_export(source.given, Path(source.file)):
+def preparation_for(source: Source, settings: Settings) -> Preprocessing:
+    if is_torchvision(source):
+        size = next(iter(settings.size), None)
+        job = ExportJob("torchvision", zoo.spelt(source.given), "", settings.weights, size)
         failure = "torchvision could not be asked how to prepare pictures"
-        stated = zoo.call_torchvision("preprocessing", source.given, weights, failure)
-        return msgspec.convert(stated, Preprocessing)
+        return msgspec.convert(
+            call_exporter("preprocessing", [job], lambda: failure), Preprocessing
+        )
     path = Path(source.file)
     if not (files := [file for file in config_files(path) if source.given and file.name == CONFIG]):
         raise InputError(

@@ -8,13 +8,21 @@ import numpy as np
 
 from onnxprof.errors import InputError
 from onnxprof.graph.graph import Graph
-from onnxprof.inputs.declared import Declared, compared_with, feeds_scales, table_rows
+from onnxprof.inputs.declared import (
+    Declared,
+    compared_with,
+    feeds_scales,
+    generation_setting,
+    table_rows,
+)
 from onnxprof.inputs.dimensions import STATE_INPUT
 from onnxprof.inputs.workload import Fill, Guess, arranged
 from onnxprof.text import named
 
 # A height and a width, or a depth too.
 MAX_SIZE_ELEMENTS = 3
+# For an operator that generates text by itself.
+NEW_TOKENS, BEAMS = 32, 4
 
 
 # Values that steer the work are kept mild: at full scale, a speech model drew out every sound.
@@ -40,8 +48,13 @@ class Facts:
 def guess_fill(declared: Declared, graph: Graph, facts: Facts, guess: Guess) -> Fill:
     name, kind, past = declared.name, declared.dtype.kind, facts.past
     called = partial(named, name)
+    if declared.keys:
+        return Fill("map", "a map with keys that the model knows")
     if kind == "O":
         return Fill("words", "words")
+    if setting := generation_setting(graph, name):
+        usual = {"max_length": min(facts.length, Guess.sequence) + NEW_TOKENS, "num_beams": BEAMS}
+        return constant(usual.get(setting, 1), f"the search's {setting}")
     sized = facts.steers == "Resize" or (facts.steers and called("sizes?|shapes?|height|width|hw"))
     if sized and guess.size_value and kind != "b" and facts.elements <= MAX_SIZE_ELEMENTS:
         if not called("batch|scales?|factors?|ratios?") and not feeds_scales(graph, name):
@@ -82,6 +95,8 @@ def guess_fill(declared: Declared, graph: Graph, facts: Facts, guess: Guess) -> 
 def given_fill(declared: Declared, values: tuple[Any, ...], shape: list[int]) -> Fill:
     """Parse the user's `--value` for an input, and check that it fits the type and the shape."""
     dtype = declared.dtype
+    if declared.keys:
+        raise InputError(f"{declared.name} is a map, which --value cannot set. Use onnxprof run.")
     try:
         typed = tuple(_parse(value, dtype) for value in values)
         np.broadcast_to(arranged(typed, dtype, shape), shape)

@@ -11,6 +11,7 @@ from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.dimensions import Dimension
 from onnxprof.results.case import Phase
 from onnxprof.results.measurement import Input
+from onnxprof.runtime.workers.script.arrays import as_records
 
 SEQUENCE_ITEMS = 3
 Array = np.ndarray[Any, Any]
@@ -19,7 +20,7 @@ WORDS = ("the", "quick", "model", "runs", "on", "Monday", "and", "every", "layer
 
 @dataclass(frozen=True)
 class Fill:
-    kind: Literal["normal", "below", "positions", "words", "constant", "state"]
+    kind: Literal["normal", "below", "positions", "words", "constant", "state", "map"]
     description: str
     values: tuple[Any, ...] = ()
 
@@ -49,6 +50,8 @@ class Point:
 
     dims: tuple[tuple[str, int], ...] = ()
     phase: Phase = ""
+    # The resolution of its images, as HEIGHTxWIDTH.
+    size: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Feed:
         name, dtype = self.declared.name, self.declared.dtype
         kind = "string" if dtype.kind == "O" else dtype.name
         kind = f"sequence of {kind}" if self.declared.sequence else kind
+        kind = f"map to {kind}" if self.declared.keys else kind
         values = self.fill.description if self.fill else "your data"
         return Input(name, kind, self.shape(batch), values, _flags(self), self.guessed)
 
@@ -122,7 +126,9 @@ class Workload:
         for feed in self.feeds:
             declared = feed.declared
             random = np.random.default_rng([seed, names.index(declared.name)])
-            if feed.fill:
+            if feed.fill and feed.fill.kind == "map":
+                items = [_generate_map(declared, feed.sizes[0], random)]
+            elif feed.fill:
                 items = [
                     _generate(feed.fill, declared.dtype, feed.shape(batch), random, distinct)
                     for _ in range(SEQUENCE_ITEMS if declared.sequence else 1)
@@ -170,6 +176,12 @@ def arranged(values: tuple[Any, ...], dtype: np.dtype[Any], shape: list[int]) ->
     array = np.array(values, dtype)
     fitting = (shape[i:] for i in range(len(shape), -1, -1) if np.prod(shape[i:]) == array.size)
     return array.reshape(next(fitting, [-1]))
+
+
+def _generate_map(declared: Declared, entries: int, random: np.random.Generator) -> Any:
+    keys = random.permutation(declared.keys)[:entries].tolist()
+    values = np.ones(len(keys), declared.dtype if declared.dtype.kind != "O" else str)
+    return as_records(dict(zip(keys, values.tolist(), strict=True)))
 
 
 def _generate(

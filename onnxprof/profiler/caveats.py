@@ -60,7 +60,7 @@ def is_mismatched(tables: Tables, index: int) -> bool:
     measurement = tables.measurements[index]
     latency = tables.trusted[index] or tables.latencies[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
-    measured_here = measurement.overheads or measurement.clockings
+    measured_here = (measurement.overheads or measurement.clockings) and not measurement.quickest
     return bool(measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value)
 
 
@@ -68,13 +68,33 @@ def busy_warning(tables: Tables) -> list[str]:
     """Return the warning that other programs disturbed the run, if they did."""
     busy = [m for m in tables.measurements if is_busy(m)]
     if not busy:
-        return []
+        return list(filter(None, [_trust_in_shares(tables)]))
     cases = "" if len(busy) == len(tables.measured) else f" in {counted(len(busy), 'case')}"
-    return [
+    lead = (
         f"The machine was busy: other programs disturbed {percent(busy_share(*busy))} of the "
-        f"measuring time{cases}. Latencies include that. Kernel times, ratios and findings come "
-        "from the undisturbed calls alone, in which shared caches can still shift kernels' shares."
-    ]
+        f"measuring time{cases}, so latencies read too high."
+    )
+    clean = "Kernel times, ratios and findings come from the calls that were not disturbed."
+    return [f"{lead} {_trust_in_shares(tables) or clean}"]
+
+
+def _trust_in_shares(tables: Tables) -> str:
+    """Say how far to trust kernel times that are the quickest of disturbed calls, if any are."""
+    estimates = [found for i in tables.timed if (found := tables.measurements[i].quickest)]
+    if not estimates:
+        return ""
+    calls = counted(min(estimate.calls for estimate in estimates), "call")
+    worst = max(1 if e.disagreement is None else e.disagreement for e in estimates)
+    method = (
+        f"Each kernel's time is its quickest in {calls}{' or more' * (len(estimates) > 1)}, which "
+        "leaves out most of the disturbance."
+    )
+    if worst > SHIFTED:
+        return f"{method} That was too few for stable shares, so they are rough. Raise --budget."
+    return (
+        f"{method} Trust the shares to within a few points: two halves of the calls disagree "
+        f"about {percent(worst)} of the time. Long kernels can still read too high in ms."
+    )
 
 
 def simulation_warning(tables: Tables) -> list[str]:

@@ -165,9 +165,9 @@ def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
             (untimed if math.isnan(finding.affected_ms) else kept).append((diagnostic, finding))
         elif diagnostic.role is Role.OBSERVATION or not is_crowded_out:
             kept.append((diagnostic, finding))
-    # A cause without a time hides nothing, and stands before the first description.
-    place = [*(diagnostic.role for diagnostic, _ in kept), Role.DESCRIPTION].index(Role.DESCRIPTION)
-    return [*kept[:place], *untimed, *kept[place:]]
+    # A cause without a time hides nothing, and stands below all that was measured.
+    timed = [pair for pair in kept if not math.isnan(pair[1].affected_ms)]
+    return [*timed, *untimed, *kept[len(timed) :]]
 
 
 def experiment_notes(tables: Tables) -> Iterator[str]:

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
-from onnxprof.bench.statistics import DRIFT, SAME_WITHIN, TAIL, were_interleaved
+from onnxprof.bench.statistics import DRIFT, SAME_WITHIN, TAIL, student_t, were_interleaved
 from onnxprof.profiler.correction import corrected_us
 from onnxprof.results.measurement import Measurement
 
@@ -38,7 +37,7 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
         error, freedom = np.hypot(a.sem(), b.sem()), min(len(a), len(b)) - 1
         allowance = ONE_PROCESS + (0 if were_interleaved(*pair) else DRIFT)
     # With one turn there is no spread to go by, so only a change of half the time stands out.
-    chance = stdtrit(freedom, 1 - TAIL / len(names)) * error if freedom else larger / 2
+    chance = student_t(freedom, TAIL / len(names)) * error if freedom else larger / 2
     noise = np.maximum(chance + allowance * larger, NEGLIGIBLE * larger.sum())
     return dict(zip(names, noise.tolist(), strict=True))
 

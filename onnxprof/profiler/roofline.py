@@ -29,7 +29,8 @@ def peak_for(peaks: list[Peak], measurement: Measurement) -> Peak | None:
     case = measurement.case
     wanted = (case.host, case.provider, case.threads)
     matching = [peak for peak in peaks if (peak.host, peak.provider, peak.threads) == wanted]
-    earlier = [peak for peak in matching if peak.group <= measurement.group]
+    # Times from disturbed calls are not exact enough to say how far from the peak a kernel is.
+    earlier = [p for p in matching if p.group <= measurement.group and not measurement.quickest]
     return max(earlier, key=lambda peak: peak.group, default=None)
 
 

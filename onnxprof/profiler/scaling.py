@@ -19,20 +19,23 @@ TELLING_MS = 0.01
 
 def swept_axes(tables: Tables) -> list[str]:
     """Return the size fields that differ between cases, such as `["batch", "dim sequence"]`."""
-    fields = sorted(f for f in varying(tables.measured.values()) if f.startswith(("batch", "dim ")))
+    sizes = ("batch", "dim ", "size")
+    fields = sorted(f for f in varying(tables.measured.values()) if f.startswith(sizes))
     return [field for field in fields if series(tables.measured, field)]
 
 
 def fit(sizes: Floats, times_ms: Floats) -> tuple[Floats, Floats]:
-    """Fit `time = fixed + per_unit * size` to each row of times, minimizing relative error."""
-    # Importing this takes a noticeable time, and only sweeps of a size need it.
-    from scipy.optimize import nnls
+    """Fit `time = fixed + per_unit * size` to each row of times, minimizing relative error.
 
-    terms = np.column_stack([np.ones_like(sizes), sizes])
+    Neither term may be negative. SciPy's `nnls` does the same, but takes 0.3 s to import.
+    """
     scales = np.maximum(times_ms, FLOOR_MS)
-    fits = [nnls(terms / s[:, None], row / s)[0] for row, s in zip(times_ms, scales, strict=True)]
-    fixed, per_unit = np.array(fits).T
-    return fixed, per_unit
+    terms = np.column_stack([np.ones_like(sizes), sizes]) / scales[:, :, None]
+    wanted = (times_ms / scales)[:, :, None]
+    both = np.linalg.pinv(terms) @ wanted
+    # Where one term would be negative, the other is fitted alone.
+    fixed, per_unit = (np.linalg.pinv(terms * (both >= 0).swapaxes(1, 2)) @ wanted)[:, :, 0].T
+    return fixed.clip(0), per_unit.clip(0)
 
 
 def scaling_table(tables: Tables) -> pd.DataFrame:
@@ -41,7 +44,7 @@ def scaling_table(tables: Tables) -> pd.DataFrame:
         groups = series(tables.measured, axis)
         names = labels([tables.measured[group[0]] for group in groups], without=axis)
         for name, group in zip(names, groups, strict=True):
-            sizes = np.array([tables.measured[index].size(axis) for index in group], float)
+            sizes = np.array([tables.measured[index].amount(axis) for index in group], float)
             for level, times in _levels(tables, group).items():
                 if not times.empty:
                     frame = _fitted(sizes, times)

@@ -163,6 +163,7 @@ class Tables(Generic[Kind]):
             "inference_s": measurement.inference_s or None,
             "runtime": measurement.runtime or None,
             "busy_share": statistics.busy_share(measurement),
+            "undisturbed_ms": self._undisturbed_ms(index),
             "method": timer,
             **self._kernel_figures(index),
             "copy_in_ms": copy_in_ms,
@@ -181,6 +182,17 @@ class Tables(Generic[Kind]):
             "cache_mb": measurement.generation and measurement.generation.cache_mb,
             "prompt_tokens": measurement.generation and measurement.generation.prompt_tokens,
         }
+
+    def _undisturbed_ms(self, index: int) -> float | None:
+        """Return a busy case's latency without other programs: measured, or else added up."""
+        measurement = self.measurements[index]
+        if not statistics.is_busy(measurement) or measurement.load_intervals:
+            return None
+        if clean := self.trusted[index]:
+            return clean.value
+        # On a device, the kernels are only a part of a call.
+        times = self._times.get(index) if measurement.timing == "host" else None
+        return float(times.time_ms.sum()) + (times.call_ms or 0) if times else None
 
     def _kernel_figures(self, index: int) -> dict[str, Any]:
         """Return the columns of a case's row that come from its kernel times, if it has any."""
@@ -316,4 +328,6 @@ def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
     if trusted_latency and trusted_latency != tables.latencies[index]:
         parts["other programs"] = row["latency_ms"] - trusted_latency.value
     rest = "unexplained" if parts else "remainder"
+    if tables.measurements[index].quickest and not trusted_latency:
+        rest = "other programs"
     return parts | {rest: row["remainder_ms"] - sum(parts.values())}

@@ -9,6 +9,11 @@ from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import KEYED, flag_of
 
 
+def _is_ort(given: str) -> bool:
+    """Return whether a model is an .ort file, which `tune` cannot change."""
+    return given.lower().endswith(".ort")
+
+
 def _for_case(tables: Tables, index: int) -> str:
     """Return the `onnxprof tune` command for a case's model, inputs and settings.
 
@@ -17,12 +22,12 @@ def _for_case(tables: Tables, index: int) -> str:
     measurement, settings = tables.measurements[index], tables.recording.settings
     case = measurement.case
     given = next((s.given for s in tables.recording.sources if s.name == case.model), "")
-    if not given or tables.recording.measured_by != "onnxprof":
+    if not given or _is_ort(given) or tables.recording.measured_by != "onnxprof":
         return ""
     words = ["onnxprof", "tune", f"./{given}" if given[0] == "-" else given, "--goal", "latency"]
     values: dict[str, list[object]] = {
         name: [getattr(case, name)]
-        for name in ("provider", "threads", "opt", "batch", "generate")
+        for name in ("provider", "threads", "opt", "batch", "size", "generate")
         if getattr(settings, name) and getattr(case, name)
     }
     values["dim"] = [f"{name}={size}" for name, size in case.dims]
@@ -44,7 +49,9 @@ def program_tune_command(recording: RunRecording) -> str:
     """Return the command that tunes a recorded program, or "" if none of its models can be."""
     program = recording.program
     replays = zip(program.sessions, recording.measurements, strict=False)
-    if not any(stats.kept_files and m.status is not Status.FAILED for stats, m in replays):
+    fixed = {source.name for source in recording.sources if _is_ort(source.given)}
+    usable = (stats for stats, m in replays if m.status is not Status.FAILED)
+    if not any(stats.kept_files and stats.model not in fixed for stats in usable):
         return ""
     # A program that did not end by itself is not run again.
     if program.command and not program.status and not program.stopped:

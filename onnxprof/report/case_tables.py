@@ -18,6 +18,7 @@ MOST_INPUTS, MOST_EXPERIMENTS = 8, 8
 END_STEPS = 5
 # With this many rounds or fewer, their number is what makes an interval wide.
 FEW_ROUNDS = 3
+ADDED_UP = "~ marks an estimate, the sum of the kernels' times, as no whole call was undisturbed."
 
 
 def _latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
@@ -29,6 +30,7 @@ def _latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[s
         "<case": (tables.labels[index] for index in indices),
         "ms": map(number, rows["latency_ms"]),
         "95% interval": (interval(tables.latencies[index]) for index in indices),
+        "undisturbed ms": (undisturbed_cell(tables, index) for index in indices),
         "p95 ms": map(number, rows["p95_ms"]),
         "samples/s": map(number, rows["samples_per_s"]),
         "load ms": map(number, rows["load_ms"]),
@@ -38,15 +40,21 @@ def _latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[s
         "cosine": map(number_format.cosine_text, rows["cosine"].where(changed)),
         "top-1": map(number_format.agreement_text, rows["top1_agreement"].where(changed)),
         "drop": map(drop_cell, scores),
-        "<status": (_status(tables, index) for index in indices),
+        "<status": (status_cell(tables, index) for index in indices),
     }
+
+
+def undisturbed_cell(tables: Tables, index: int) -> str:
+    """Format a busy case's latency without other programs, with ~ if it is the kernels' sum."""
+    text = number(tables.cases["undisturbed_ms"].iloc[index])
+    return f"~{text}" if text and not tables.trusted[index] else text
 
 
 def drop_cell(score: Score | None) -> str:
     return drop_text(score.drop, score) if score else ""
 
 
-def _status(tables: Tables, index: int) -> str:
+def status_cell(tables: Tables, index: int) -> str:
     status, _ = tables.measurements[index].shown_status()
     return status if status != "ok" else "busy" * is_busy(tables.measurements[index])
 
@@ -64,6 +72,8 @@ def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterab
     note = ""
     if rounds and min(rounds) <= FEW_ROUNDS:
         note = f"Only {min(rounds)} rounds give a wide interval, or none.{how_to_narrow(tables)}"
+    if any(undisturbed_cell(tables, index).startswith("~") for index in indices):
+        note = f"{note} {ADDED_UP}".strip()
     columns = _latency_columns(tables, indices) | more
     return Table.of(title, columns, note, legend=f"{legend} {error_legend(tables)}".strip())
 

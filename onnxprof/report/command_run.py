@@ -15,7 +15,9 @@ import numpy as np
 
 from onnxprof.inputs.sources.file_names import name_of
 from onnxprof.report.folder import Folder, folder_for
-from onnxprof.results.recording import Recording
+from onnxprof.report.live import BusyWatch, live_table
+from onnxprof.report.summary import Table
+from onnxprof.results.recording import ProgramTuneRecording, Recording, TuneRecording
 from onnxprof.results.settings import FilePath
 from onnxprof.results.storage import PROFILE_FILE, encode
 from onnxprof.runtime.context import Context, Progress
@@ -34,6 +36,8 @@ class Run:
     notice: Callable[[str], None] = lambda text: None
     # Puts a question to the user, and gives their yes or no. Without a terminal it is always no.
     ask: Callable[[str], bool] = lambda question: False
+    # Shows the latencies so far. It is called after each round that has any.
+    show: Callable[[Table], None] | None = None
     # What the user typed. A typed command is saved even without `out`, in a new folder.
     typed: str = ""
     folder: Folder | None = None
@@ -45,6 +49,8 @@ class Run:
     metric: Callable[[Any, Any, Any], Any] | None = None
     # What is being saved. A command may replace it with one of another kind.
     recording: Recording = field(default_factory=Recording)
+    # False where the measuring happens on other machines, whose load cannot be seen from here.
+    is_local: bool = True
     _due: float = 0.0
 
     @contextmanager
@@ -63,12 +69,19 @@ class Run:
             self.folder = folder_for(name, self.out, used, resume)
         self.scratch = tempfile.TemporaryDirectory(prefix=SCRATCH, ignore_cleanup_errors=True)
         scratch = Path(self.scratch.name)
+        watch = BusyWatch(self.notice) if self.is_local else None
+
+        def progress(text: str, fraction: float | None) -> None:
+            self.progress(text, fraction)
+            if watch:
+                watch.check(self.recording)
+
         try:
             # A copy that is saved before the end is all that a killed run leaves behind.
             recording.interrupted = True
             # Outputs can hold NaN and inf, which the results report without numpy's warnings.
             with np.errstate(all="ignore"):
-                yield Context(scratch, self.progress, self.notice, self.save, metric=self.metric)
+                yield Context(scratch, progress, self.notice, self.save, metric=self.metric)
             self.recording.interrupted = False
         except BaseException as error:
             if not (self.recording.has_results and isinstance(error, KeyboardInterrupt)):
@@ -83,7 +96,11 @@ class Run:
             self.folder.set_outdated_aside()
 
     def save(self, now: bool = False) -> None:
-        """Save the recording so far. Without `now`, do nothing if the last save was recent."""
+        """Show the latencies so far, and save the recording unless that was done just now."""
+        # A search's cases are its candidates, most of which are thrown away.
+        is_search = isinstance(self.recording, TuneRecording | ProgramTuneRecording)
+        if self.show and not is_search and (table := live_table(self.recording)).rows:
+            self.show(table)
         if (started := time.monotonic()) >= self._due or now:
             self._write()
             self._due = time.monotonic() + SAVE_PAUSE * (time.monotonic() - started)

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from onnxprof.bench.number_format import number
+from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.memory import peak_text
 from onnxprof.profiler.tables import Tables
+from onnxprof.report.case_tables import status_cell
 from onnxprof.report.summary import Table, labels_without, prefixed, titled
 from onnxprof.results.sweeps import series
 
@@ -32,7 +34,7 @@ def load_table(tables: Tables) -> Table:
         "<case": (tables.labels[index] for index in indices),
         **{heading: map(number, rows[name]) for heading, name in names.items()},
         "CPU": (number(cores, 2) for cores in rows["cpu_cores"]),
-        "<status": rows["status"].replace("ok", ""),
+        "<status": (status_cell(tables, index) for index in indices),
     }
     return Table.of("Under load", columns, legend=LOAD_LEGEND)
 
@@ -53,6 +55,8 @@ def rate_sentences(tables: Tables) -> Iterator[str]:
             tail = f", with a p99 of {p99} ms" if (p99 := number(row["p99_ms"])) else ""
             text = f"The highest rate that held is {row['rate']:,g} calls a second{tail}"
         text += f". At {over['rate'].iloc[0]:,g} it is overloaded." if len(over) else "."
+        if any(is_busy(tables.measurements[index]) for index in rows.index):
+            text += " The machine was busy, so measure again on an idle one before relying on this."
         yield prefixed(name, text)
 
 

@@ -41,6 +41,11 @@ def notebook_html(summary: Summary) -> str:
     return str(macros.notebook(summary))
 
 
+def table_html(table: Table) -> str:
+    macros: Any = _TEMPLATES.get_template("parts.html").module
+    return f'<div class="tex2jax_ignore mathjax_ignore">{macros.table(table)}</div>'
+
+
 def _figures(charts: Iterable[Chart | None], serial: Iterator[int]) -> list[tuple[str, ...]]:
     """Return the title, SVG and caption of each chart. `serial` numbers them within a page."""
     return [

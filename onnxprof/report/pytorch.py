@@ -8,7 +8,7 @@ import pandas as pd
 
 from onnxprof.bench.number_format import factor, number, small
 from onnxprof.bench.statistics import latency, ratio, verdict
-from onnxprof.inputs.sources.model_files import EXPORT_TOLERANCE
+from onnxprof.inputs.sources.exports import EXPORT_TOLERANCE
 from onnxprof.profiler.comparison import changes_between, real_changes
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, new_chart

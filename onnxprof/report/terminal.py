@@ -102,7 +102,7 @@ def _grid(table: Table, positions: list[int], width: int) -> Grid:
     return grid
 
 
-def _table(table: Table, width: int) -> list[RenderableType]:
+def draw_table(table: Table, width: int) -> list[RenderableType]:
     table = table.shortened()
     grids = [line for part in _parts(table, width) for line in ("", _grid(table, part, width))][1:]
     under = [_text(f" {text}", "dim")] if (text := f"{table.note} {table.legend}".strip()) else []
@@ -122,7 +122,7 @@ def draw(summary: Summary, width: int) -> Group:
     ]
     parts += _list("Findings", findings)
     for table in [*summary.overview, *summary.details]:
-        parts += _table(table, width)
+        parts += draw_table(table, width)
     problems = [_wrapped(line, width, "red", BULLET) for line in summary.problems]
     parts += _list("Not measured", problems)
     parts += _list("Notes", [_wrapped(line, width, bullet=BULLET) for line in summary.notes])

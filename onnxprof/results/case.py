@@ -1,5 +1,6 @@
 """A case is one point of a sweep, and an axis is a setting that a sweep can vary."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -29,7 +30,7 @@ class Axis:
     # What a value sets in the session, written as it would be for --session-option.
     session_options: Callable[[Any], Mapping[str, str]] = lambda _: {}
     # A setting changes how the work is done. An axis of use changes how the model is called.
-    kind: Literal["setting", "batch", "use"] = "setting"
+    kind: Literal["setting", "input", "use"] = "setting"
 
     @property
     def numeric(self) -> bool:
@@ -73,7 +74,13 @@ AXES = (
         "Batch sizes. Default: 1, or the file's own.",
         label="batch {}".format,
         limits=(1, float("inf")),
-        kind="batch",
+        kind="input",
+    ),
+    Axis(
+        "size",
+        "Input resolutions, such as 224 or 480x640 (height x width).",
+        label="size {}".format,
+        kind="input",
     ),
     Axis(
         "generate",
@@ -126,6 +133,8 @@ class Case(Struct, frozen=True, omit_defaults=True):
     # `workers` is set for every case under load, and `rate` for those whose calls arrive at random.
     workers: int | None = None
     rate: float | None = None
+    # The resolution of its images, as HEIGHTxWIDTH, if --size set it.
+    size: str | None = None
 
     @property
     def variant(self) -> str:
@@ -144,6 +153,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
             "tweaks": self.tweaks or None,
             "fixes": self.fixes or None,
             **{f"dim {name}": size for name, size in self.dims},
+            "size": self.size,
             **{axis.name: getattr(self, axis.name) for axis in USE_AXES},
             "host": self.host,
             "batch": self.batch,
@@ -162,7 +172,15 @@ class Case(Struct, frozen=True, omit_defaults=True):
             for field, value in self.values().items()
         }
 
-    def size(self, field: str) -> int | None:
-        """Return a field's value if that is a whole number, and None otherwise."""
+    def amount(self, field: str) -> int | None:
+        """Return a field's value if that is a whole number, the pixels for "size", or else None."""
+        if field == "size" and self.size:
+            return math.prod(sides(self.size))
         value = self.values().get(field)
         return value if isinstance(value, int) else None
+
+
+def sides(size: str) -> tuple[int, int]:
+    """Return the height and the width of a resolution such as "480x640"."""
+    height, width = size.split("x")
+    return int(height), int(width)

@@ -32,7 +32,7 @@ CASES = _columns(
     "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count fixes "
     "generate first_token_ms tokens_per_s cache_mb prompt_tokens:count workers rate "
     "served_per_s p99_ms waiting_ms running_ms back_to_back_ms cpu_cores:real weights_mb "
-    "activations_mb runtime_mb load_spike_mb " + _QUALITY
+    f"activations_mb runtime_mb load_spike_mb {_QUALITY} size undisturbed_ms"
 ) | {axis.name: REAL if axis.fractions else COUNT if axis.numeric else None for axis in AXES}
 KERNELS = _columns(
     "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "

@@ -67,6 +67,14 @@ class Clocking(Struct, frozen=True):
     restart: int = field(default=0, name="block")
 
 
+class Quickest(Struct, frozen=True):
+    """Says that kernel times are each kernel's quickest, as too few calls ran undisturbed."""
+
+    calls: int
+    # The share of the time that falls on other kernels in one half of the calls than in the other.
+    disagreement: float | None = None
+
+
 class Kernel(Struct, frozen=True, omit_defaults=True):
     """A node that the runtime executed. Counts and times are per inference call."""
 
@@ -236,6 +244,8 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     clockings: Sequence[Clocking] = []
     # The turns that gave no kernel times, because every call in them was disturbed.
     disturbed_turns: int = 0
+    # If this is set, each kernel's `turns_us` has a single value.
+    quickest: Quickest | None = None
     # The name and type of each layer that no kernel computes.
     folded: Sequence[tuple[str, str]] = []
     # The places among the timed samples of the two that a kernel's `extremes_us` are for.
@@ -310,9 +320,9 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_kernel_times(self) -> bool:
-        """Return whether enough kernel timing runs were free of background load to be trusted."""
-        clean = len(self.kernels[0].turns_us) if self.kernels else 0
-        return enough_clean(clean, clean + self.disturbed_turns)
+        """Return whether the kernels have times that other programs did not distort."""
+        turns = len(self.kernels[0].turns_us) if self.kernels else 0
+        return enough_clean(turns, turns if self.quickest else turns + self.disturbed_turns)
 
     def shown_status(self) -> tuple[str, str]:
         """Return the status and its reason as tables show them. A pending case reads "skipped"."""

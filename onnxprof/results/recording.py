@@ -6,6 +6,7 @@ a new `FORMAT_VERSION`, a migration in `migrations.py` and a fixture in `tests/f
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -66,6 +67,12 @@ class Source(Struct, omit_defaults=True):
     weights: str = ""
     layers: int | None = None
     weight_bytes: int | None = None
+    # If onnxprof exported it from PyTorch, the file for each --size, or for "" without one.
+    exports: dict[str, str] = {}
+
+    def file_at(self, sizes: Sequence[str]) -> Path:
+        """Return the ONNX file to run at the first of these resolutions."""
+        return Path(self.exports.get(sizes[0], self.file) if sizes else self.file)
 
 
 def _now() -> str:

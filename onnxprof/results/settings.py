@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -16,6 +17,7 @@ RECIPES = ("auto", "static", "static-full", "dynamic")
 # Each but accuracy is defined by the file of its name in bench/metrics/.
 METRICS = "accuracy top1 sequence embedding boxes masks audio values".split()
 MAX_RUNS = 1_000_000
+MAX_SIDE = 16_384
 # Calls are spread over several turns, each of which must keep all the workers busy.
 RUNS_PER_WORKER = 60
 # The options that take KEY=VALUE pairs. In a comparison, a key that starts with one of the
@@ -24,6 +26,8 @@ KEYED = ("provider_option", "session_option", "env")
 SIDE_PREFIXES = ("a:", "b:")
 
 Value = bool | int | float | str
+# A side of a square, "480x640", or in a list also (480, 640).
+Size = int | str | tuple[int, int]
 FilePath = str | os.PathLike[str]
 
 
@@ -56,6 +60,7 @@ class Options(TypedDict, total=False):
     metric: str | Callable[[Any, Any, Any], Any] | None
     labels: str | None
     max_drop: float | None
+    size: Size | Iterable[Size] | None
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
@@ -88,6 +93,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     metric: str | None = None
     labels: str | None = None
     max_drop: float | None = None
+    size: tuple[str, ...] = ()
 
     @property
     def has_own_metric(self) -> bool:
@@ -126,6 +132,8 @@ def make_settings(options: Options) -> Settings:
     for key in given:
         if key not in Settings.__struct_fields__:
             raise InputError(f"{key} is not an option. {choices(key, Settings.__struct_fields__)}")
+    if "size" in given:
+        given["size"] = _sizes(given["size"])
     for key in given.keys() & {*(axis.name for axis in AXES), "custom_ops", "python"}:
         given[key] = list(dict.fromkeys(listed(given[key])))
     for axis in AXES:
@@ -149,6 +157,8 @@ def make_settings(options: Options) -> Settings:
     _check_numbers(settings)
     if settings.generate and (settings.rate or settings.workers):
         raise InputError("--generate is timed by itself. Drop it, or drop --rate and --workers.")
+    if settings.generate and settings.size:
+        raise InputError("--size sets the resolution of images, and --generate has none. Drop one.")
     workers = max(settings.workers, default=1)
     if workers > 1 and (settings.runs or MAX_RUNS) < (least := RUNS_PER_WORKER * workers):
         raise InputError(
@@ -160,6 +170,27 @@ def make_settings(options: Options) -> Settings:
                 raise InputError(f"{flag_of(key)} {path} does not exist. Check the path.")
     _check_quality(settings)
     return settings
+
+
+def _sizes(given: Any) -> list[str]:
+    """Write each resolution as HEIGHTxWIDTH."""
+    if isinstance(given, tuple) and len(given) == 2 and all(isinstance(n, int) for n in given):
+        raise InputError(
+            f"size={given} can mean one resolution or two. Give '{given[0]}x{given[1]}' for one, "
+            f"or {list(given)} for two."
+        )
+    sizes = []
+    for size in listed(given):
+        text = "x".join(map(str, listed(size)))
+        if not (match := re.fullmatch(r"([0-9]{1,9})(?:\s*[xX×]\s*([0-9]{1,9}))?", text.strip())):
+            raise InputError(
+                f"--size takes a side such as 224, or HEIGHTxWIDTH such as 480x640, not {text}."
+            )
+        height, width = int(match[1]), int(match[2] or match[1])
+        if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+            raise InputError(f"--size must have sides from 1 to {MAX_SIDE:,}, not {text}.")
+        sizes.append(f"{height}x{width}")
+    return sizes
 
 
 def _metric(given: Any) -> str:

@@ -20,7 +20,7 @@ def series(cases: Mapping[int, Case], field: str) -> list[list[int]]:
         values = case.values()
         if values.pop(field, None) is not None:
             groups[frozenset(values.items())].append(index)
-    ordered = (sorted(g, key=lambda i: cases[i].size(field) or 0) for g in groups.values())
+    ordered = (sorted(g, key=lambda i: cases[i].amount(field) or 0) for g in groups.values())
     return [group for group in ordered if len({cases[index] for index in group}) > 1]
 
 

@@ -16,6 +16,8 @@ class LoadInterval(Struct, frozen=True, omit_defaults=True):
     # Straight afterwards, a call's usual time and processor time when calls follow each other.
     back_to_back_ms: float = 0.0
     back_to_back_cpu_ms: float = 0.0
+    # The share of those calls' time in calls that other programs disturbed. None if unknown.
+    busy_share: float | None = None
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):

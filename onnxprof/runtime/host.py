@@ -13,6 +13,7 @@ from msgspec import structs
 
 from onnxprof.errors import InputError
 from onnxprof.graph.builder import layered_model
+from onnxprof.graph.file import is_ort_format
 from onnxprof.graph.model import Model
 from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.recording import Recording, RunRecording
@@ -22,7 +23,7 @@ from onnxprof.runtime.devices import nvidia
 from onnxprof.runtime.devices.machine import describe_machine, host_name
 from onnxprof.runtime.devices.providers import CPU, PROVIDERS, is_cpu, is_pytorch, provider_named
 from onnxprof.runtime.devices.runtime import find_runtime, other_runtime, why_unusable
-from onnxprof.runtime.session_config import SessionConfig, config_for
+from onnxprof.runtime.session_config import LOAD_FORMAT, SessionConfig, config_for
 from onnxprof.runtime.timers.blocking_launches import Blocking, check_blocking
 from onnxprof.runtime.timers.overhead import save_model, write_overhead_model
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
@@ -184,6 +185,9 @@ class Host:
         key = hashlib.sha256(repr((path, structs.replace(case, side=""))).encode()).hexdigest()
         cache = str(self.context.scratch / f"cache-{key[:16]}")
         config = config_for(case, path, self.settings, self.runtime.built_in, cache)
+        if path.suffix.lower() != ".ort" and is_ort_format(path):
+            # The runtime goes by the file's name, and a model recorded from bytes has none.
+            config = replace(config, session_options={LOAD_FORMAT: "ORT", **config.session_options})
         # In the user's own cache, a rewritten model would get what was compiled for other weights.
         is_copy = path.is_relative_to(self.context.scratch)
         return replace(

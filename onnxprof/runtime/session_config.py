@@ -14,6 +14,7 @@ from onnxprof.runtime.devices import providers
 from onnxprof.runtime.devices.providers import CPU, THREADS, Provider
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
+LOAD_FORMAT = "session.load_model_format"
 _BY_NAME = "add_free_dimension_override_by_name"
 
 

@@ -46,7 +46,7 @@ def time_against_pytorch(
     host.settings = structs.replace(host.settings, provider=(best.config.provider.name,))
     try:
         with deadline.enforced():
-            module = module_file(recording.sources[0], recording.settings.weights, context)
+            module = module_file(recording.sources[0], recording.settings, context)
             torch_plan = replace(fresh, host=host, runs=best.source, module=module)
             plans = [with_case(torch_plan, plain, provider=name) for name in providers]
             seconds, settings = min(TIMING_SHARE * deadline.left_s, TIMING_S), recording.settings

@@ -84,5 +84,5 @@ def check_one_workload(planner: Planner) -> None:
         lengths = [n for n, role in planner.inputs.roles.items() if role in ("past", "sequence")]
         flags = " and ".join(f"--dim {name}=N" for name in lengths)
         decodes = points[-1].phase == "decode"
-        hint = f"--generate N, or {flags}" if decodes else "one size for each --dim"
+        hint = f"--generate N, or {flags}" if decodes else "one value for each --dim and --size"
         raise InputError(f"tune needs one workload, and this has {len(points)}. Give {hint}.")

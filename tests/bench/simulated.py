@@ -42,7 +42,7 @@ class SimulatedMachine:
 class SimulatedCase:
     dies_in = gpu = None
     exclusive = traced = stays_loaded = False
-    is_loaded = True
+    is_loaded, needs_kernel_calls = True, False
     loaded_mb = (None, None)
     clean_kernel_turns = 1000
 
@@ -51,7 +51,12 @@ class SimulatedCase:
         self.plan = SimpleNamespace(case=Case(name), needs_latency=True, least_bytes=0, feed=dict)
         self.events = []
 
-    def start(self, group, alone):
+    def spawn(self):
+        pass
+
+    wait_until_spawned = start_kernels = spawn
+
+    def start(self, group):
         self.events.append("start")
         self.luck = self.machine.factor(self.machine.luck)
         self.measurement = replace(self.measurement, group=group)
@@ -68,7 +73,7 @@ class SimulatedCase:
         turns = [*self.measurement.turns, Turn(number, start_s, calls_ms, restart, [], disturbed)]
         self.measurement = replace(self.measurement, status=Status.OK, turns=turns)
 
-    def kernel_turn(self, number, restart, calls):
+    def kernel_turn(self, number, restart, calls, sparing):
         pass
 
     def collect(self, wait_s):

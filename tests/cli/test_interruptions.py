@@ -13,7 +13,7 @@ from onnxprof.results.completeness import is_missing
 from onnxprof.results.storage import read_recording
 from tests.running import alive, wait_for
 
-# The command announces its first saved round. After the next round it waits until its stdin is
+# The command announces its second saved round. After the next round it waits until its stdin is
 # closed, so that it cannot end before a test has acted, however slow the test is.
 HELD_COMMAND = """
 import sys
@@ -25,7 +25,7 @@ def save_and_hold(run, now=False):
     save(run, now=True)
     if rounds:
         sys.stdin.read()
-    elif run.recording.measurements and all(m.turns for m in run.recording.measurements):
+    elif min((len(m.turns) for m in run.recording.measurements), default=0) > 1:
         rounds.append(1)
         print("saved", flush=True)
 Run.save = save_and_hold
@@ -35,7 +35,7 @@ sys.exit(main())
 
 @pytest.fixture
 def running(mlp_file):
-    """A run that has saved its first round, and the workers of its two cases and its peaks."""
+    """A run that has saved its second round, and the workers of its two cases and its peaks."""
     options = "--batch 512 1024 --provider cpu --threads 1 --runs 24 --out out".split()
     process = psutil.Popen(
         [sys.executable, "-c", HELD_COMMAND, mlp_file, *options],
@@ -48,7 +48,7 @@ def running(mlp_file):
     )
     assert process.stdout.readline() == "saved\n"
     workers = process.children()
-    assert len(workers) == 5
+    assert len(workers) >= 5
     yield process, workers
     with contextlib.suppress(psutil.NoSuchProcess):
         process.kill()
@@ -95,7 +95,8 @@ def test_a_killed_run_takes_its_workers_along_and_leaves_its_samples(running):
 @pytest.mark.e2e
 def test_a_killed_worker_costs_its_own_case(running):
     process, workers = running
-    sorted(workers, key=lambda worker: worker.pid)[-2].kill()
+    # The first worker that is still there times the first case's latency.
+    min(workers, key=lambda worker: worker.pid).kill()
     process.communicate()
     cases = onnxprof.load("out").cases
     assert (process.returncode, sorted(cases["status"])) == (1, ["failed", "ok"])

@@ -66,14 +66,14 @@ def test_outputs_that_overflow_raise_no_warning_of_numpys(tmp_path, capfd):
 
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report", "no_peaks")
-def test_a_program_with_an_ort_file_is_not_told_to_tune_it(capsys):
+def test_a_program_with_an_ort_file_is_replayed_but_not_told_to_tune_it(capsys):
     app = program("opened('mlp.ort').run(None, feed())")
     options = ort.SessionOptions()
     options.optimized_model_filepath = "mlp.ort"
     ort.InferenceSession("mlp.onnx", options, ["CPUExecutionProvider"])
     main(["run", "--runs", "2", "--", *app])
     printed = capsys.readouterr().out
-    assert ".ort format" in printed and "onnxprof tune" not in printed
+    assert "Slowest kernels" in printed and "onnxprof tune" not in printed
 
 
 def test_a_full_disk_is_one_short_line_however_many_files_it_stopped(capsys, monkeypatch):

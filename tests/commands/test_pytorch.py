@@ -42,10 +42,10 @@ def planted():
 @pytest.fixture
 def planted_times(monkeypatch):
     """Every clock reads 10 µs, except for 5 ms in the wide layer of `costly`."""
-    read_clocks = ClockTimer._read_clocks
+    run = ClockTimer._run
 
     def planted_readings(timer, *arguments):
-        readings = read_clocks(timer, *arguments)
+        readings = run(timer, *arguments)["typical"]
         if isinstance(timer, ModuleClocks):
             timer._clock_us = 1
             # The stretches are: Net, five in `twice`, Net, `costly` itself, and then its `up`.
@@ -57,9 +57,9 @@ def planted_times(monkeypatch):
             5000 if number in wide else 10 * count
             for number, count in enumerate(readings["counts"])
         ]
-        return {"us": us, "counts": readings["counts"]}
+        return {"typical": {"us": us, "counts": readings["counts"]}, "quickest": None}
 
-    monkeypatch.setattr(ClockTimer, "_read_clocks", planted_readings)
+    monkeypatch.setattr(ClockTimer, "_run", planted_readings)
 
 
 @pytest.mark.e2e

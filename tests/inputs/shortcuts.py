@@ -1,5 +1,6 @@
 """Ways to skip the parts of a run that a test of inputs, results or flags does not read."""
 
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,8 @@ def first_guess(model, data=None):
     """Describe the inputs that would be tried first."""
     workload = next(planner_of(model, data).candidates(Point()))
     return workload.describe(workload.default_batch)
+
+
+def in_this_process(function, arguments, *_, **__):
+    """Stands in for `call_in_child`. A test process imports torch anyway, which takes seconds."""
+    return pkgutil.resolve_name(function)(**arguments)

@@ -1,15 +1,15 @@
 import subprocess
 import sys
-from pkgutil import resolve_name
 from unittest import mock
 
 import pytest
 
 import onnxprof
 from onnxprof.errors import InputError
-from onnxprof.inputs.sources import zoo
+from onnxprof.inputs.sources import exports
+from onnxprof.inputs.sources.export_job import ExportJob, cache_path
 from onnxprof.runtime.workers.process import WorkerError
-from tests.inputs.shortcuts import no_peaks, sources_of  # noqa: F401
+from tests.inputs.shortcuts import in_this_process, no_peaks, sources_of  # noqa: F401
 from tests.running import quick
 
 
@@ -50,24 +50,27 @@ def test_a_cached_run_does_not_import_torch():
 
 def test_a_mistyped_name_gets_the_nearest_and_leaves_nothing(export_cache, monkeypatch):
     # This process imports torch anyway, which is most of a child's time.
-    monkeypatch.setattr(zoo, "call_in_child", lambda name, given: resolve_name(name)(**given))
+    monkeypatch.setattr(exports, "call_in_child", in_this_process)
     with pytest.raises(InputError, match="Did you mean resnet18"):
         sources_of("resnett18")
     assert not list(export_cache.rglob("*resnett18*"))
 
 
 def test_a_child_that_crashes_is_reported_with_its_model(monkeypatch):
-    monkeypatch.setattr(zoo, "call_in_child", mock.Mock(side_effect=WorkerError("it crashed")))
+    monkeypatch.setattr(exports, "call_in_child", mock.Mock(side_effect=WorkerError("it crashed")))
     with pytest.raises(InputError, match=r"^vgg11 could not be exported: it crashed\.$"):
         sources_of("VGG11")
 
 
 def test_the_cache_is_keyed_on_the_weights_content(tmp_path):
-    paths = {zoo.cache_path("resnet18", None), zoo.cache_path("resnet18", "DEFAULT")}
+    def path(weights, size=None):
+        return cache_path(ExportJob("torchvision", "resnet18", weights=weights, size=size))
+
+    paths = {path(None), path("DEFAULT"), path(None, "64x64")}
     for content in (b"one", b"two"):
         (tmp_path / "w.pth").write_bytes(content)
-        paths.add(zoo.cache_path("resnet18", "w.pth"))
-    assert len(paths) == 4
+        paths.add(path("w.pth"))
+    assert len(paths) == 5
 
 
 def test_local_weights_are_loaded_and_pickled_objects_are_not(tmp_path):

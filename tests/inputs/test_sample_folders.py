@@ -233,12 +233,15 @@ def test_pictures_are_prepared_as_torchvision_does():
     import msgspec
     import torchvision
 
+    from onnxprof.inputs.sources.export_job import ExportJob
     from onnxprof.inputs.sources.torchvision_model import preprocessing
 
     pictures("a.png")
     path, image = Path("pictures/a.png"), Declared("x", np.dtype("f4"), [1, 3, None, None])
     for name, weights in (("resnet50", "DEFAULT"), ("efficientnet_b1", "IMAGENET1K_V1")):
-        how = msgspec.convert(preprocessing(name, weights), Preprocessing)
+        how = msgspec.convert(
+            preprocessing(ExportJob("torchvision", name, "", weights)), Preprocessing
+        )
         steps = torchvision.models.get_model_weights(name)[weights].transforms()
         assert read_picture(path, how, image)[0] == pytest.approx(
             steps(Image.open(path)).numpy(), abs=1e-5

@@ -11,7 +11,7 @@ from onnxprof.bench.statistics import ratio
 from onnxprof.profiler.comparison import real_changes
 from onnxprof.results.measurement import Clocking, Kernel
 from onnxprof.results.tune import TuneRequest
-from onnxprof.runtime.timers.clocks import cost_of_a_clock
+from onnxprof.runtime.timers.node_clocks import cost_of_a_clock
 from onnxprof.tuner.limits import cost_ratio, lacks_clean_calls
 from tests.running import disturbed, recorded, text_of, timed
 

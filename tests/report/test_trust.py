@@ -94,11 +94,11 @@ def test_a_number_is_rounded_once():
 def test_an_interval_from_two_rounds_is_explained_and_flattens_no_curve():
     result = recorded(timed([3.0, 10.0]), timed([10.0, 10.1], batch=2))
     assert "Only 2 rounds give a wide interval, or none. Raise --budget" in text_of(result)
-    assert list(result.cases["latency_high_ms"].notna()) == [False, True]
+    assert list(result.cases["latency_high_ms"].notna()) == [False, False]
     assert "has no useful interval" in text_of(result)
     assert result.plot.throughput().axes[0].get_ylim()[1] < 3 * result.cases["samples_per_s"].max()
     assert result.plot.latency().axes[0].get_ylim()[1] < 3 * 13
-    assert "wide interval" not in text_of(recorded(timed([10.0, 10.0])))
+    assert "wide interval" not in text_of(recorded(timed([10.0, 10.0, 10.0])))
 
 
 def test_kernels_that_miss_a_wholly_disturbed_latency_are_only_a_guide():

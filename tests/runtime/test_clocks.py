@@ -12,15 +12,16 @@ from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.plan import built_plan
-from onnxprof.runtime.timers.clocks import NodeClocks
+from onnxprof.runtime.timers.node_clocks import NodeClocks
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import CallingWorker
-from onnxprof.runtime.workers.script import call_timer, clocked
+from onnxprof.runtime.workers.process import WorkerError
+from onnxprof.runtime.workers.script import call_timer
 from onnxprof.runtime.workers.script.call_timer import disturbed_stretches
 from tests import graphs
 from tests.graphs import Net
 from tests.running import quick, text_of
-from tests.runtime.injection import edit_replies, model_bytes, skip_peaks
+from tests.runtime.injection import skip_peaks
 
 
 def scanning(steps=6):
@@ -81,15 +82,14 @@ def test_each_of_several_independent_branches_is_billed_its_own_time(tmp_path):
     with CallingWorker(host.interpreter) as worker:
         timer.start(worker)
         # The runtime's own trace of the model with clocks shows which node each clock follows.
-        worker.ask("load", config=timer._config(), clocks=True, trace=str(tmp_path / "trace"))
-        order = worker.ask("clocks.order")
+        order = timer._load(timer._copy, trace=str(tmp_path / "trace"))
         ran = read_trace(Path(worker.ask("end_profiling")[0])).kernels
     clocks = [index for index, kernel in enumerate(ran) if kernel.op_type in ("Clock", "Mark")]
     clock_after = {ran[at - 1].name: n for at, n in zip(clocks, order[1:], strict=False) if at}
     planted_us = dict(zip(names, [100, 20_000, 300], strict=True))
     us = np.zeros(timer._clocks)
     us[[clock_after[name] for name in names]] = list(planted_us.values())
-    timer._read_clocks = lambda *_: {"us": us, "counts": np.ones(len(us))}
+    timer._run = lambda *_: {"typical": {"us": us, "counts": np.ones(len(us))}, "quickest": None}
     timer.turn(0, 0, 1)
     _, tracing = timer.finish(plan.measurement, None)
     billed = zip(tracing.kernels, tracing.averages.self_us[0], strict=True)
@@ -177,39 +177,22 @@ def test_without_the_schedulers_figures_preemptions_are_counted(monkeypatch, tmp
     assert call_timer.timed(lambda: made.append(None), 4)["disturbed"] == [2]
 
 
-@pytest.mark.parametrize("busy", [False, True])
-def test_a_turn_whose_calls_were_all_disturbed_gives_no_readings(busy, monkeypatch):
-    def timed(call, count):
-        for _ in range(count):
-            call()
-        return {"ms": [1000] * count, "disturbed": list(range(count * busy))}
-
-    monkeypatch.setattr(clocked, "timed", timed)
-    readings, _ = clocked.ClockedCalls([list], [1.0]).turn(0, 4, 1, muting=False)
-    assert (readings is None) == busy
+@pytest.mark.e2e
+def test_the_cases_of_a_sweep_share_one_copy_with_clocks_and_keep_their_own_shapes(monkeypatch):
+    saved = []
+    build = NodeClocks._build
+    monkeypatch.setattr(NodeClocks, "_build", lambda *given: saved.append(build(*given)))
+    cases = quick(graphs.mlp(), batch=[1, 2, 8]).cases
+    assert (len(saved), set(cases["method"])) == (1, {"clocks"})
+    assert list(cases["macs"] / cases["macs"][0]) == [1, 2, 8]
 
 
 @pytest.mark.e2e
-def test_disturbed_calls_give_no_layer_and_are_ranked_by_processor_time(monkeypatch):
-    def beside_a_busy_program(method, reply, config):
-        if method == "run":
-            count = len(reply["ms"])
-            # Every call takes as long as any other, but 8-bit weights halve its processor time.
-            cpu_ms = 100 if model_bytes(config) > 0.9 * model.ByteSize() else 50
-            reply.update(ms=[300] * count, disturbed=list(range(count)), cpu_ms=cpu_ms * count)
-        return [None, 0] if method == "clocks.turn" else reply
-
-    edit_replies(monkeypatch, beside_a_busy_program)
-    skip_peaks(monkeypatch)
-    result = quick(model := graphs.mlp(width=256), runs=4)
-    assert result.cases["busy_share"][0] == 1
-    assert result.findings[0].startswith("The machine was busy")
-    assert len(result.kernels) and result.kernels["time_ms"].isna().all()
-    options = {"provider": "cpu", "threads": 1, "runs": 4, "warmup": 0}
-    tuned = onnxprof.tune(model, goal="latency", fix="weights_8bit", max_error=1, **options)
-    assert tuned.best and tuned.findings[0].startswith("The machine was busy")
-    assert tuned.fixes["ratio"][0] == pytest.approx(0.5)
-    assert "disturbed" in tuned.save("out").read_text()
+def test_a_failure_to_time_the_kernels_keeps_the_latency(monkeypatch):
+    monkeypatch.setattr(NodeClocks, "turn", mock.Mock(side_effect=WorkerError("it hung", True)))
+    result = quick(graphs.mlp())
+    assert (result.cases["status"][0], result.cases["calls"][0]) == ("ok", 3)
+    assert "No kernel times: it hung." in text_of(result)
 
 
 @pytest.mark.e2e

@@ -89,7 +89,7 @@ def test_no_other_file_names_a_provider():
         "hooks.py",
         "swap_checks.py",
         "swap_providers.py",
-        "torchvision_model.py",
+        "state_dict.py",
     }
 
 

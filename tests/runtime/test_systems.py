@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import onnxprof
-from onnxprof.inputs.sources.zoo import cache_path
+from onnxprof.inputs.sources.export_job import ExportJob, cache_path
 from onnxprof.profiler import peaks
 from onnxprof.report import command_run as run
 from onnxprof.runtime.devices import machine
@@ -74,6 +74,9 @@ def test_instruction_sets_are_found_without_proc():
 def test_exports_go_to_the_users_cache_unless_there_is_a_models_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("ONNXPROF_MODELS")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    assert cache_path("resnet18", None).parent == tmp_path / "cache/onnxprof/models"
+    assert (
+        cache_path(ExportJob("torchvision", "resnet18")).parent
+        == tmp_path / "cache/onnxprof/models"
+    )
     Path("models").mkdir()
-    assert cache_path("resnet18", None).parent == Path("models")
+    assert cache_path(ExportJob("torchvision", "resnet18")).parent == Path("models")

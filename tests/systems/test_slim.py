@@ -39,7 +39,10 @@ def test_both_distributions_ask_for_the_same_versions():
     full, slim = (
         tomllib.loads((x / "pyproject.toml").read_text())["project"] for x in (ROOT, SLIM)
     )
-    extras = [name for names in slim["optional-dependencies"].values() for name in names]
+    optional = slim["optional-dependencies"]
+    for shared in ("timm", "transformers"):
+        assert optional.pop(shared)[1:] == full["optional-dependencies"][shared]
+    extras = [name for names in optional.values() for name in names]
     only_full = {x.partition(";")[0] for x in full["dependencies"]} ^ {
         *slim["dependencies"],
         *extras,

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from onnxprof.bench.cluster import remote
 from onnxprof.errors import InputError
-from onnxprof.graph.file import external_files, read_model
+from onnxprof.graph.file import weight_files
 from onnxprof.inputs.sample_files import input_files, list_files, skipped_note
 from onnxprof.inputs.sources.file_names import config_files, related_files
 from onnxprof.inputs.sources.model_files import example_inputs
@@ -173,19 +173,20 @@ class _Dispatcher:
         settings, path = self.recording.settings, Path(source.file)
         folder = f"model{self.recording.sources.index(source)}"
         for part in [path, *(related_files(path).values() if settings.generate else ())]:
-            for name, file in {part.name: part, **external_files(read_model(part), part)}.items():
+            for name, file in {part.name: part, **weight_files(part)}.items():
                 self._send(file, f"{folder}/{name}", worker)
         for config in {file.name: file for file in config_files(path)}.values():
             self._send(config, f"{folder}/{config.name}", worker)
         model = self._send(path, f"{folder}/{path.name}", worker)
-        if inputs := settings.inputs or example_inputs(source):
+        if inputs := settings.inputs or example_inputs(source, settings.size):
             name = "inputs" if settings.inputs else f"{folder}.npz"
             inputs = self._send(Path(inputs), name, worker)
         libraries = tuple(
             self._send(library, f"ops{index}/{library.name}", worker)
             for index, library in enumerate(map(Path, settings.custom_ops))
         )
-        return replace(source, file=model), replace(settings, inputs=inputs, custom_ops=libraries)
+        sent = replace(source, file=model, exports=dict.fromkeys(source.exports, model))
+        return sent, replace(settings, inputs=inputs, custom_ops=libraries)
 
     def _send(self, path: Path, name: str, worker: str) -> str:
         """Copy a file or a folder, unless the host has it already. Return its path there."""

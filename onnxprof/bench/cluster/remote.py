@@ -19,7 +19,7 @@ from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices.machine import host_name
 from onnxprof.runtime.host import working_host
 from onnxprof.runtime.workers.children import call_in_child
-from onnxprof.runtime.workers.process import child_environment
+from onnxprof.runtime.workers.launcher import child_environment
 
 
 def _store(token: str) -> Path:

@@ -9,12 +9,13 @@ from typing import Self
 from msgspec.structs import replace as with_fields
 
 from onnxprof.bench.output_check import Check, Checker, Judged, repeatable
+from onnxprof.bench.planners.model_loading import loadable_model
 from onnxprof.errors import InputError
-from onnxprof.graph.model import Model, open_model
+from onnxprof.graph.model import Model
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import why_no_conversion
 from onnxprof.inputs.samples import MAX_CALLS
-from onnxprof.inputs.sources import zoo
+from onnxprof.inputs.sources.export_job import WEIGHTS_KEY
 from onnxprof.inputs.workload import Point
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Fault
@@ -66,10 +67,15 @@ class Planner(ABC):
     def __init__(self, source: Source, path: Path, host: Host, convert: Converter) -> None:
         host.context.progress(f"Reading {source.name}", None)
         self.host, self._convert = host, convert
-        self.model = model = open_model(path, source.name, host.context.scratch)
-        source.weights = model.metadata(zoo.WEIGHTS_KEY)
-        source.layers, source.weight_bytes = len(model.graph.nodes), model.weight_bytes
         self.worker = host.untimed_worker()
+        try:
+            model, self._loading_notes = loadable_model(path, source.name, host, self.worker)
+        except BaseException:
+            self.close()
+            raise
+        self.model = model
+        source.weights = model.metadata(WEIGHTS_KEY)
+        source.layers, source.weight_bytes = len(model.graph.nodes), model.weight_bytes
         self._converted: dict[tuple[Path, str], Converted | WorkerError | InputError] = {}
         # By the model that ran, and whatever in the case can change its outputs.
         self._errors: dict[tuple[Path, Case], Judged] = {}

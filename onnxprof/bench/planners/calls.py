@@ -17,9 +17,8 @@ from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import call_bytes, why_no_call
 from onnxprof.inputs.pictures import preparation_for
 from onnxprof.inputs.samples import Samples
-from onnxprof.inputs.sources import zoo
 from onnxprof.inputs.sources.file_names import unreadable_configs
-from onnxprof.inputs.sources.model_files import example_inputs, module_file
+from onnxprof.inputs.sources.model_files import example_inputs, is_torchvision, module_file
 from onnxprof.inputs.user_data import Reader
 from onnxprof.inputs.workload import Guess, Point, Workload
 from onnxprof.results.case import Case
@@ -56,26 +55,30 @@ class CallPlanner(Planner):
         costs: Costs | None = None,
         survey_s: float | None = None,
     ) -> None:
-        super().__init__(source, Path(source.file), host, convert)
+        super().__init__(source, source.file_at(host.settings.size), host, convert)
         self._source, self._survey_s, self._costs = source, survey_s, {} if costs is None else costs
         model, settings = self.model, host.settings
-        path = settings.inputs or example_inputs(source)
+        path = settings.inputs or example_inputs(source, settings.size)
         reader = Reader(
             [*declared_inputs(model), *defaulted_inputs(model)],
             settings.labels,
             [value.name for value in model.outline.graph.output],
-            functools.partial(preparation_for, source, settings.weights),
+            functools.partial(preparation_for, source, settings),
             uses_extras=settings.has_own_metric,
             notice=host.context.notice,
         )
         self._data = data = reader.read(Path(path)) if path else []
         self.labels = reader.labels
-        self.inputs = InputPlanner(model, settings, data[0].arrays if data else {})
-        # A torchvision export was already checked against PyTorch, on a batch.
-        self._checked = zoo.is_export(source.given, model.source) and not (settings.shape or data)
+        # An export for one --size has that in the place of the resolution that --shape gave.
+        is_sized = bool(source.exports and settings.size)
+        shaped = with_fields(settings, shape={}) if is_sized else settings
+        self.inputs = InputPlanner(model, shaped, data[0].arrays if data else {}, is_sized)
+        # A torchvision export was already checked against PyTorch, at another batch size.
+        is_plain = is_torchvision(source) and not (settings.shape or data)
+        self._checked = is_plain and "batch" in self.inputs.roles
         self._scorer = scorer_for(with_fields(settings, labels=self.labels), host.context)
         ignored = [name for file in data for name in file.extras if name != self.labels]
-        self._notes = reader.notes + unreadable_configs(model.source)
+        self._notes = self._loading_notes + reader.notes + unreadable_configs(model.source)
         if ignored and not settings.has_own_metric:
             hint = "" if self.labels else " If one holds labels, name it with --labels."
             self._notes += [f"These arrays are no input, and were left out: {some(ignored)}.{hint}"]
@@ -123,7 +126,7 @@ class CallPlanner(Planner):
             raise found[0]
         for point, resolved in zip(points, found, strict=True):
             default = 1 if isinstance(resolved, Exception) else resolved.workload.default_batch
-            partial = Case(self.model.name, dims=point.dims, phase=point.phase)
+            partial = Case(self.model.name, dims=point.dims, phase=point.phase, size=point.size)
             cases = [
                 with_fields(case, batch=batch, workers=workers, rate=rate)
                 for precision in precisions
@@ -169,12 +172,12 @@ class CallPlanner(Planner):
             reason = "its inputs do not fit into memory; use a smaller --batch or --dim"
             return failed(plan, reason, Fault.OUT_OF_MEMORY)
         if is_pytorch(case.provider):
-            module = module_file(self._source, self.host.settings.weights, self.host.context)
+            module = module_file(self._source, self.host.settings, self.host.context)
             plan = replace(plan, module=module)
         return self._judged(replace(plan, least_bytes=max(plan.least_bytes, needed)))
 
     def checker(self, plan: Plan) -> Checker:
-        point, model = Point(plan.case.dims, plan.case.phase), plan.source
+        point, model = Point(plan.case.dims, plan.case.phase, plan.case.size), plan.source
         resolved, scratch = self._resolved[point], self.host.context.scratch
         assert isinstance(resolved, _ResolvedPoint)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxprof.bench.planners.batch_axis import follows_samples, free_batch, take, why_not_batched
 from onnxprof.errors import InputError
+from onnxprof.graph.file import is_ort_format
 from onnxprof.graph.graph import tensor_bytes
 from onnxprof.graph.model import Model, open_model
 from onnxprof.inputs.input_planner import InputPlanner
@@ -219,10 +220,12 @@ class InputResolver:
             if model is self.model and (self.planner.batches() or workload.default_batch == 1):
                 declared = Batching(model, reason)
         # The length of an output can depend on values, so the file's own word is taken.
-        return declared or Batching(None, reasons[0])
+        return declared or Batching(None, [*reasons, "an .ort file cannot be rewritten"][0])
 
     def _models_to_try(self, workload: Workload, batch: int) -> Iterator[Model]:
         if not workload.fixed_batch:
             yield self.model
+        if is_ort_format(self.model.source):
+            return
         edit = free_batch(self.model, workload, batch)
         yield open_model(self.model.source, self.model.name, self.host.context.scratch, edit)

@@ -1,6 +1,7 @@
 """Derives a model's display name, and finds related files such as its configs or its encoder."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -70,9 +71,9 @@ def unreadable_configs(path: Path) -> list[str]:
 
 
 def onnx_files(folder: Path) -> list[Path]:
-    """Return the .onnx files in a folder or, if it has none, those in its subfolders."""
-    for pattern in ("*", "*/*"):
-        files = (file for file in sorted(folder.glob(pattern)) if file.suffix.lower() == ".onnx")
+    """Return a folder's .onnx files or else its subfolders', and .ort files if there are none."""
+    for suffix, pattern in itertools.product((".onnx", ".ort"), ("*", "*/*")):
+        files = (file for file in sorted(folder.glob(pattern)) if file.suffix.lower() == suffix)
         if models := [file for file in files if file.is_file() and not file.name.startswith(".")]:
             return models
     return []

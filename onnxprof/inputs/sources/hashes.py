@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from onnxprof.errors import InputError
-from onnxprof.graph.file import external_files, read_model
+from onnxprof.graph.file import weight_files
 from onnxprof.inputs.sample_files import input_files
+from onnxprof.inputs.sources.export_job import module_in_file
 from onnxprof.inputs.sources.hub import is_hub
 from onnxprof.inputs.sources.zoo import is_model_name, sha256
 from onnxprof.results.recording import Recording, Source
@@ -14,7 +15,8 @@ from onnxprof.results.settings import Settings
 def check_still_here(recording: Recording) -> None:
     given = [source.given for source in recording.sources]
     for path in filter(None, [*given, recording.settings.inputs]):
-        if not is_model_name(path) and not is_hub(path) and not Path(path).exists():
+        file = found[0] if (found := module_in_file(path)) else Path(path)
+        if not is_model_name(path) and not is_hub(path) and not file.exists():
             raise InputError(f"{path} is not here. Resume from the folder where the run started.")
 
 
@@ -22,7 +24,7 @@ def same_sources(saved: list[Source], current: list[Source], settings: Settings)
     """Hash each current model's weights and inputs, and refuse any that changed since `saved`."""
     for source in current:
         path = Path(source.file)
-        files = list(external_files(read_model(path), path).values())
+        files = list(weight_files(path).values())
         files += input_files(Path(settings.inputs)) if settings.inputs else []
         source.data_sha256 = [sha256(file) for file in files]
     for old, new in zip(saved, current, strict=False):
@@ -31,5 +33,5 @@ def same_sources(saved: list[Source], current: list[Source], settings: Settings)
                 f"{old.given}, its weights or its --inputs have changed since it was measured. "
                 "Start a new run."
             )
-        old.file = new.file
+        old.file, old.exports = new.file, new.exports
     return current

@@ -6,21 +6,39 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote
 
 from onnxprof.errors import InputError, choices
 from onnxprof.extras import require_extra
 from onnxprof.graph.file import external_sizes, read_model
-from onnxprof.inputs.sources.file_names import CONFIG_FILES, related_names
+from onnxprof.inputs.sources.file_names import CONFIG_FILES, read_configs, related_names
 
-PREFIX = "hf://"
+PREFIX, CONFIG = "hf://", "config.json"
+# The first of these that a repository has are its weights. Both libraries read a .bin file with
+# `weights_only`, under which it cannot run code.
+_WEIGHTS = (
+    r"model\.safetensors",
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
+    r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?",
+)
 # A repository often holds the same model in many precisions, and for many processors.
 _VARIANT = re.compile(r"[_.-](u?int\d|q\d\w*|qu?int\d\w*|bnb\d|b?fp?16|quant\w*|O\d)\.onnx$")
 
 
 def is_hub(model: object) -> bool:
     return isinstance(model, str) and model.lower().startswith(PREFIX)
+
+
+def is_repository(model: object) -> bool:
+    """Return whether a model is a hub address without an ONNX file, once `hub_files` has had it."""
+    return is_hub(model) and not str(model).lower().endswith(".onnx")
+
+
+def repository_name(address: str) -> str:
+    return _parts(address)[0].partition("/")[2]
 
 
 def _parts(address: str) -> tuple[str, str | None, str]:
@@ -84,20 +102,28 @@ def _listed(repository: str, revision: str | None) -> list[str]:
                 if repo.repo_id == repository and wanted in (snapshot.commit_hash, *snapshot.refs)
                 for file in snapshot.files
             ]
-        if not any(name.lower().endswith(".onnx") for name in cached):
+        if CONFIG not in cached and not any(name.lower().endswith(".onnx") for name in cached):
             raise
         return sorted(cached)
 
 
 def hub_files(address: str) -> list[str]:
-    """Return the address of each model under a hub address, leaving out quantized copies."""
+    """Return the address of each model under a hub address, leaving out quantized copies.
+
+    A repository that has a PyTorch model and no ONNX file stands for itself.
+    """
     repository, revision, inside = _parts(address)
     if inside.lower().endswith(".onnx"):
         return [address]
     with _hub_request(address):
-        models = [name for name in _listed(repository, revision) if name.lower().endswith(".onnx")]
-    if not models:
-        raise InputError(f"{address} has no .onnx file. Export it, or name an ONNX repository.")
+        files = _listed(repository, revision)
+    if not (models := [name for name in files if name.lower().endswith(".onnx")]):
+        if inside or CONFIG not in files:
+            raise InputError(
+                f"{address} has no .onnx file, and is not the top of a timm or transformers "
+                "repository. Export the model yourself, or name another repository."
+            )
+        return [address]
     if not (within := [name for name in models if name.startswith(inside and f"{inside}/")]):
         raise InputError(f"{repository} has no model at {inside}. {choices(inside, models)}")
     plain = [name for name in within if _VARIANT.sub(".onnx", name) not in {*within} - {name}]
@@ -129,3 +155,44 @@ def download(address: str, whole: bool = False) -> Path:
         with contextlib.suppress(InputError), _hub_request(address):
             fetch(name)
     return path
+
+
+def download_weights(address: str) -> tuple[Literal["timm", "transformers"], Path]:
+    """Download a PyTorch model's weights and config files, and never its code.
+
+    Return the library that can build the model, and the folder that holds the files.
+    """
+    repository, revision, _ = _parts(address)
+    from huggingface_hub import hf_hub_download
+
+    fetch = functools.partial(hf_hub_download, repository, revision=revision)
+    with _hub_request(address):
+        files, folder = _listed(repository, revision), Path(fetch(CONFIG)).parent
+        library = _library(address, read_configs(folder / "model.onnx"))
+        matches = ([name for name in files if re.fullmatch(form, name)] for form in _WEIGHTS)
+        if not (weights := next(filter(None, matches), None)):
+            raise InputError(f"{address} has neither an .onnx file nor PyTorch weights.")
+        for name in [*weights, *(name for name in CONFIG_FILES if name in files)]:
+            fetch(name)
+    return library, folder
+
+
+def _library(address: str, config: dict[str, object]) -> Literal["timm", "transformers"]:
+    """Return the library that a repository's config is for. Refuse one that needs its own code."""
+    yourself = "Export it yourself and pass the .onnx file."
+    if "architecture" in config and "architectures" not in config:
+        require_extra("timm", f"Exporting {address}")
+        return "timm"
+    if "model_type" not in config:
+        raise InputError(
+            f"{address} has no .onnx file, and is not for timm or transformers. {yourself}"
+        )
+    require_extra("transformers", f"Exporting {address}")
+    if "quantization_config" in config:
+        raise InputError(f"{address} is quantized for PyTorch. Name the original's repository.")
+    spec = find_spec("transformers")
+    package = Path(spec.origin).with_name("models") if spec and spec.origin else Path()
+    is_built_in = (package / str(config["model_type"]).replace("-", "_")).is_dir()
+    if "auto_map" in config and not is_built_in:
+        raise InputError(f"{address} needs its own code, which onnxprof never runs. {yourself}")
+    return "transformers"

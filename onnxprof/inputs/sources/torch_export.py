@@ -1,17 +1,19 @@
 """Exports PyTorch modules with their BatchNorm layers and module names intact."""
 
 import contextlib
-import inspect
+import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import onnx
+import onnx_ir
 import onnxscript.optimizer
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -21,7 +23,8 @@ from onnxprof.graph.file import read_model
 from onnxprof.graph.graph import SCOPES_KEY, module_of, scopes_of
 from onnxprof.graph.model import save_whole
 from onnxprof.graph.names import Namer
-from onnxprof.inputs.sources.zoo import CHECK_INPUTS, CHECK_OUTPUTS, WEIGHTS_KEY
+from onnxprof.inputs.sources.built_module import Built
+from onnxprof.inputs.sources.export_job import CHECK_INPUTS, CHECK_OUTPUTS, WEIGHTS_KEY
 
 OPSET = 20
 
@@ -42,67 +45,108 @@ def _quietly_in_eval_mode(module: Any) -> Iterator[None]:
             submodule.training = training
 
 
-def export_module(
-    module: Any, given: Sequence[Any] | Mapping[str, Any], path: Path, weights: str
-) -> None:
-    """Export a PyTorch module to ONNX with a dynamic batch axis, using the example inputs `given`.
+def export_module(built: Built, path: Path) -> None:
+    """Export a PyTorch module to ONNX, with a free batch axis if the module allows that.
 
     The inputs and PyTorch's outputs are saved beside `path`, so that the export can be checked.
     """
-    keywords: dict[str, Any] = {}
-    if isinstance(given, Mapping):
-        keywords = _in_signature_order(module, given)
-        examples = [x for x in keywords.values() if isinstance(x, torch.Tensor)]
-    else:
-        examples = [torch.as_tensor(example) for example in given]
-    positional = () if keywords else tuple(examples)
-    dynamic = {name: _free_batch(x) for name, x in keywords.items()}
+    module, (positional, keywords) = built.module, built.arguments()
+    examples = [x for x in (*positional, *keywords.values()) if isinstance(x, torch.Tensor)]
     with _quietly_in_eval_mode(module):
-        try:
+        shapes = ", ".join("x".join(map(str, example.shape)) for example in examples)
+        with _explained(f"{built.name} does not run in PyTorch on inputs of shape {shapes}", ""):
             # A module can change its inputs in place.
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, (positional, keywords))
-            expected = tree_leaves(module(*args, **kwargs))
-            # The default optimizer folds BatchNorm away, and names the convolution after it.
-            program = torch.onnx.export(
-                module,
-                tuple(map(_doubled, positional)),
-                kwargs={name: _doubled(x) for name, x in keywords.items()},
-                dynamo=True,
-                optimize=False,
-                dynamic_shapes=dynamic or tuple(map(_free_batch, positional)),
-                opset_version=OPSET,
-                verbose=False,
-            )
-        except Exception as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise InputError(
-                f"PyTorch could not run or export the module on these inputs: {cause}. "
-                "Check example_inputs, or export it yourself and pass the .onnx file."
-            ) from error
-        onnxscript.optimizer.fold_constants(program.model)
-        onnxscript.optimizer.remove_unused_nodes(program.model)
-    for value in program.model.graph.inputs[:1]:
-        if value.shape and not isinstance(value.shape[0], int):
-            program.rename_axes({str(value.shape[0]): "batch"})
-    proto = program.model_proto
-    _name_after_modules(proto.graph, {name for name, m in module.named_modules() if not m._modules})
-    onnx.helper.set_model_props(proto, {WEIGHTS_KEY: weights})
+            expected = module(*args, **kwargs)
+        advice = " Export it yourself and pass the .onnx file."
+        with _explained(f"PyTorch could not export {built.name}", advice):
+            proto = _traced(built, expected) if built.by_tracing else _exported(built)
+    onnx.helper.set_model_props(proto, {WEIGHTS_KEY: built.weights})
     np.savez(path.with_name(CHECK_INPUTS), *(x.detach().cpu().numpy() for x in examples))
-    results = [y.cpu().numpy() for y in expected if isinstance(y, torch.Tensor)]
+    results = [y.cpu().numpy() for y in tree_leaves(expected) if isinstance(y, torch.Tensor)]
     np.savez(path.with_name(CHECK_OUTPUTS), *results)
     save_whole(proto, path)
 
 
-def save_module(module: Any, given: Mapping[str, Any], export: Path, path: Path) -> None:
-    """Pickle a PyTorch module, with its input and output names, for a worker process to time.
+@contextlib.contextmanager
+def _explained(problem: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        advice = advice or " Check the inputs' shapes and types."
+        raise InputError(f"{problem}: {cause}.{advice}") from error
 
-    `given` holds the example inputs, if they were passed as keyword arguments.
-    """
-    keywords = _in_signature_order(module, given)
+
+def _exported(built: Built) -> onnx.ModelProto:
+    positional, keywords = built.arguments()
+    names = list(keywords or built.input_names or [""] * len(positional))
+    free = [built.free_axes.get(name, {}) for name in names]
+    options: dict[str, Any] = {"opset_version": OPSET, "input_names": built.input_names or None}
+    # The default optimizer folds BatchNorm away, and names the convolution after it.
+    export = partial(torch.onnx.export, built.module, dynamo=True, optimize=False, verbose=False)
+    axes = list(map(_free_axes, keywords.values() or positional, free))
+    try:
+        program = export(
+            tuple(map(_doubled, positional)),
+            kwargs={name: _doubled(x) for name, x in keywords.items()},
+            dynamic_shapes=dict(zip(keywords, axes, strict=True)) if keywords else tuple(axes),
+            **options,
+        )
+    except torch.onnx.OnnxExporterError:
+        # Not every input's first axis is a batch, and not every module takes another batch size.
+        program = export(positional, kwargs=keywords, **options)
+    _drop_misshapen_biases(program.model.graph)
+    # onnxscript 0.7 fails on a split whose sizes are computed. The runtime folds what is left.
+    with contextlib.suppress(RuntimeError, onnx_ir.passes.PassError):
+        onnxscript.optimizer.fold_constants(program.model)
+    onnxscript.optimizer.remove_unused_nodes(program.model)
+    labels: dict[str, str] = {}
+    rows = [x.shape[:1] for x in (*positional, *keywords.values()) if isinstance(x, torch.Tensor)]
+    for value, own_rows in zip(program.model.graph.inputs, rows, strict=False):
+        # The exporter does not find out that two inputs share a batch if they could broadcast.
+        batch = {0: "batch"} if own_rows == rows[0] else {}
+        wanted = {**batch, **built.free_axes.get(value.name, {})}
+        for axis, label in wanted.items():
+            if value.shape and not isinstance(value.shape[axis], int):
+                labels.setdefault(str(value.shape[axis]), label)
+    program.rename_axes(labels)
+    proto: onnx.ModelProto = program.model_proto
+    leaves = {name for name, part in built.module.named_modules() if not part._modules}
+    _name_after_modules(proto.graph, leaves)
+    return proto
+
+
+def _drop_misshapen_biases(graph: Any) -> None:
+    """Remove the zero bias of shape [channels, 2] that onnxscript 0.7 makes up for a Conv3d."""
+
+    def maker(node: Any, position: int, op: str) -> Any:
+        value = node and node.inputs[position:] and node.inputs[position]
+        return found if value and (found := value.producer()) and found.op_type == op else None
+
+    for node in graph.all_nodes():
+        if node.op_type == "Conv" and maker(maker(node, 2, "Expand"), 1, "Concat"):
+            node.replace_input_with(2, None)
+
+
+def _traced(built: Built, expected: list[dict[str, Any]]) -> onnx.ModelProto:
+    names = {"input_names": built.input_names, "output_names": list(expected[0])}
+    # Folding constants would also fold BatchNorm away.
+    options = {"dynamo": False, "opset_version": OPSET, "do_constant_folding": False, **names}
+    free = {name: {0: "detections"} for name in expected[0]}
+    torch.onnx.export(
+        built.module, built.arguments()[0], file := io.BytesIO(), dynamic_axes=free, **options
+    )
+    return onnx.load_from_string(file.getvalue())
+
+
+def save_module(built: Built, export: Path, path: Path) -> None:
+    """Pickle a PyTorch module, with its input and output names, for a worker process to time."""
+    _, keywords = built.arguments()
     flags = {name: x for name, x in keywords.items() if not isinstance(x, torch.Tensor)}
     graph = read_model(export).graph
     saved = {
-        "module": module,
+        "module": built.module,
         "keywords": [name for name in keywords if name not in flags],
         "flags": flags,
         "inputs": [value.name for value in graph.input],
@@ -119,22 +163,13 @@ def save_module(module: Any, given: Mapping[str, Any], export: Path, path: Path)
         ) from error
 
 
-def _in_signature_order(module: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Sort keyword inputs into `forward`'s parameter order, and turn arrays into tensors."""
-    order = [name for name in inspect.signature(module.forward).parameters if name in given]
-    return {
-        name: torch.as_tensor(given[name]) if np.ndim(given[name]) else given[name]
-        for name in dict.fromkeys([*order, *given])
-    }
-
-
 def _doubled(example: Any) -> Any:
     """Repeat an example input of batch size 1 to size 2, since the exporter makes a 1 static."""
     return torch.cat([example, example]) if np.ndim(example) and len(example) == 1 else example
 
 
-def _free_batch(example: Any) -> Any:
-    return {0: torch.export.Dim.AUTO} if np.ndim(example) else None
+def _free_axes(example: Any, others: Iterable[int]) -> Any:
+    return dict.fromkeys([0, *others], torch.export.Dim.AUTO) if np.ndim(example) else None
 
 
 def _name_after_modules(graph: onnx.GraphProto, leaves: set[str]) -> None:

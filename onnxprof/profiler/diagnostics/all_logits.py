@@ -8,6 +8,7 @@ Example: A causal language model that was exported without `logits_to_keep=1`.
 
 import math
 
+from onnxprof.graph.graph import LOOPS
 from onnxprof.graph.op_types import family
 from onnxprof.inputs.declared import table_rows
 from onnxprof.profiler.diagnostic import GraphDiagnostic
@@ -36,7 +37,9 @@ def find(context: ModelContext) -> Match:
         is_head = width > WIDER * hidden if embedded else words <= width <= words + PADDING
         return is_head and width >= LEAST_VOCABULARY and math.prod(leading) > batch
 
-    last = {(n.owner, n.body): n for n in graph.nodes if family(n.op) == "MatMul"}
+    # In a loop, only the first step has many positions, so the head's time says little.
+    once = (node for node in graph.nodes if not (node.owner and node.owner.op in LOOPS))
+    last = {(n.owner, n.body): n for n in once if family(n.op) == "MatMul"}
     nodes = context.ran_as(last.values(), scores_many)
     names = {node.name for node in nodes}
     heads = (k for k in context.measurement.kernels if names & {*k.layers} and scores_many(k))

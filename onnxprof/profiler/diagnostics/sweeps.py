@@ -2,7 +2,7 @@
 
 Finds: `batching` reports how throughput grows with the batch size, and where it levels off.
 `provider`, `precision`, `threads` and `opt` report the fastest alternative to the first value, if
-they differ by 3% or more. `noise` reports a latency whose confidence interval is wider than ±5%.
+they differ by 3% or more. `noise` reports a latency whose confidence interval is wider than ±20%.
 Why it is slow: The best setting depends on the model and the machine, so a default can be far from
 it.
 Example: `onnxprof resnet18 --batch 1 2 8 --threads 1 2`
@@ -14,7 +14,7 @@ from functools import partial
 from itertools import combinations, pairwise, product
 
 from onnxprof.bench.number_format import by_rounds, error_text, factor, interval, number
-from onnxprof.bench.statistics import is_busy, per_sample_ratio, ratio, verdict
+from onnxprof.bench.statistics import DRIFT, is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.profiler.diagnostic import Finding, ResultDiagnostic, Role
 from onnxprof.profiler.experiments import LEAST_EFFECT
 from onnxprof.profiler.tables import Tables
@@ -23,8 +23,8 @@ from onnxprof.results.sweeps import labels, series
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted
 
-# A latency is noisy if its interval reaches further from it than this share.
-NOISY_WIDTH = 0.05
+# A latency is noisy if its interval reaches much further than two separate runs differ anyway.
+NOISY_WIDTH = 2 * DRIFT
 # Throughput within this factor of the best has levelled off.
 LEVEL = 1.1
 
@@ -91,7 +91,8 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
 
 def noisy_cases(tables: Tables) -> list[int]:
     """Return the cases whose latencies have wide intervals, the widest first."""
-    repeated = (i for i in tables.measured if len(tables.measurements[i].turns) > 1)
+    calm = (i for i in tables.measured if not is_busy(tables.measurements[i]))
+    repeated = (i for i in calm if len(tables.measurements[i].turns) > 1)
     widths = {i: latency.width for i in repeated if (latency := tables.latencies[i])}
     return sorted((i for i in widths if widths[i] > NOISY_WIDTH), key=lambda i: -widths[i])
 
@@ -103,7 +104,7 @@ def how_to_narrow(tables: Tables) -> str:
 
 
 def _noise(tables: Tables) -> Iterator[Finding]:
-    noisy = [i for i in noisy_cases(tables) if not is_busy(tables.measurements[i])]
+    noisy = noisy_cases(tables)
     for index in noisy[:1]:
         rounds = counted(len(tables.measurements[index].turns), "round")
         others = f", as in {counted(len(noisy) - 1, 'other case')}" * (len(noisy) > 1)

@@ -117,8 +117,12 @@ def kernel_records(
             record = replace(record, extremes_us=(quickest, slowest))
         if mapping:
             placed = mapping.placed[index]
-            record = _with_work(_with_layers(record, placed), placed, shapes)
-            record = _with_traffic(record, placed, mapping, shapes)
+            record = _with_layers(record, placed)
+            if traced.growth:
+                record = _with_work(record, placed, shapes, calls * traced.growth)
+            # Weights are read in full however the other tensors grow, so bytes have no one factor.
+            if traced.growth == 1:
+                record = _with_traffic(record, placed, mapping, shapes)
             record = replace(record, weights=_weights(placed.layers, mapping.source))
         kept[index] = record
     return list(kept.values())
@@ -156,14 +160,16 @@ def _weights(layers: list[Node], graph: Graph) -> list[Tensor]:
     return [(kind, shape) for kind, shape in tensors if kind != "int64" and math.prod(shape) > 1]
 
 
-def _with_work(record: Kernel, placement: Placement, shapes: Mapping[str, Tensor]) -> Kernel:
+def _with_work(
+    record: Kernel, placement: Placement, shapes: Mapping[str, Tensor], calls: float
+) -> Kernel:
     if placement.origin == "unknown" or (placement.layers and not shapes):
         return record
     layers = [] if placement.continued else placement.layers
     if any(is_heavy(layer.op) for layer in layers):
         # These end up in the weights and the scales, and cost nothing at run time.
         layers = [n for n in layers if n.op not in QUANTIZING | {"BatchNormalization"}]
-    cost = total_cost(layers, shapes, record.calls)
+    cost = total_cost(layers, shapes, calls)
     return replace(record, macs=cost.macs, flops=cost.flops)
 
 

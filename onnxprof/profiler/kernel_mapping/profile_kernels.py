@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from onnxprof.errors import InputError
 from onnxprof.graph.graph import Node, Tensor
+from onnxprof.graph.op_types import VIEWS
 from onnxprof.graph.shapes import infer_shapes
 from onnxprof.profiler.costs import has_cost, layer_cost
 from onnxprof.profiler.kernel_mapping.kernels import KernelMapping, kernel_records, place_kernels
@@ -24,11 +25,13 @@ KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
 
 def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
     if plan.module:
-        shapes = _shapes(plan, plan.source.graph.nodes, known)
+        shapes = _shapes(plan, plan.source.graph.nodes, known, {})
         return replace(plan.measurement, kernels=module_kernels(tracing, plan.source.graph, shapes))
     mapping = place_kernels(plan.source.graph, tracing)
     layers = [layer for placed in mapping.placed for layer in placed.layers]
-    kernels = kernel_records(tracing, mapping, _shapes(plan, layers, known))
+    kernels = kernel_records(
+        tracing, mapping, _shapes(plan, layers, known, _traced(tracing, mapping))
+    )
     joined = replace(
         plan.measurement.noting(*_branches(mapping)),
         kernels=list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels,
@@ -38,12 +41,27 @@ def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measuremen
     return joined if joined.shapes_vary else with_memory(joined, tracing, mapping, results)
 
 
-def _shapes(plan: Plan, layers: list[Node], known: KnownShapes) -> dict[str, Tensor]:
+def _traced(tracing: Tracing, mapping: KernelMapping) -> dict[str, Tensor]:
+    """Return the traced shapes of the views, such as a Reshape, at which inference often stops.
+
+    A view counts only if the runtime left it as it is in the user's graph.
+    """
+    return {
+        node.outputs[0]: kernel.outputs[0]
+        for kernel, placed in zip(tracing.kernels, mapping.placed, strict=True)
+        if (node := placed.node) and node.op in VIEWS and len(kernel.outputs) == 1
+        if (layer := mapping.source.producer.get(node.outputs[0])) and layer.op == node.op
+    }
+
+
+def _shapes(
+    plan: Plan, layers: list[Node], known: KnownShapes, traced: dict[str, Tensor]
+) -> dict[str, Tensor]:
     if plan.measurement.shapes_vary:
         # The times are means over many shapes, so the work of any one of them would not match.
         return {}
     if (key := (plan.source.path, plan.inputs)) not in known:
-        known[key] = tensor_shapes(plan, layers)
+        known[key] = tensor_shapes(plan, layers, traced if plan.runs is plan.source else {})
     return known[key]
 
 
@@ -51,13 +69,15 @@ def _without_work(kernel: Kernel) -> Kernel:
     return replace(kernel, macs=None, flops=None, read_bytes=None, written_bytes=None)
 
 
-def tensor_shapes(plan: Plan, layers: list[Node]) -> dict[str, Tensor]:
-    """Return the shapes of a model's tensors, from shape inference.
+def tensor_shapes(
+    plan: Plan, layers: list[Node], traced: dict[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """Return the shapes of a model's tensors, from shape inference and those already `traced`.
 
     If that is not enough to count the FLOPs of `layers`, the model is run once without graph
     optimization to observe the missing shapes.
     """
-    shapes = infer_shapes(plan.source.outline, plan.input_shapes)
+    shapes = infer_shapes(plan.source.outline, plan.input_shapes, traced)
     if not any(has_cost(n.op) and layer_cost(n, shapes).flops is None for n in layers):
         return shapes
     unoptimized = Case("", opt="none")

@@ -13,6 +13,7 @@ from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, other_types, sty
 from onnxprof.report.deployment import rate_series
 from onnxprof.report.kernel_tables import type_times
 from onnxprof.report.summary import labels_without
+from onnxprof.results.case import Case
 from onnxprof.results.sweeps import labels, series
 
 # An axis ends at most this factor beyond its values, so that a wide interval flattens no curve.
@@ -33,13 +34,17 @@ def timed_series(tables: Tables) -> list[tuple[str, list[int]]]:
     return [(axis, group) for axis in curve_axes(tables) for group in series(tables.timed, axis)]
 
 
-def _size_axis(axes: Any, sizes: list[int]) -> None:
-    if min(sizes) > 0:
-        log_axis(axes, "x", sorted(set(sizes)))
+def _size_axis(axes: Any, axis: str, cases: list[Case]) -> None:
+    """Make the x axis logarithmic, with ticks at the cases' values of a swept setting."""
+    values = {case.amount(axis) or 0: case.values()[axis] for case in cases}
+    if min(values) > 0:
+        log_axis(axes, "x", sorted(values))
+    if axis == "size":
+        axes.set_xticks(ticks := axes.get_xticks(), [values[tick] for tick in ticks])
 
 
 def _axis_name(axis: str) -> str:
-    return "batch size" if axis == "batch" else axis.removeprefix("dim ")
+    return {"batch": "batch size", "size": "pixels"}.get(axis, axis.removeprefix("dim "))
 
 
 def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
@@ -57,7 +62,7 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
     handles, guides = [], []
     for position, group in enumerate(groups):
         rows = tables.cases.iloc[group]
-        sizes = np.array([tables.measured[index].size(axis) for index in group], float)
+        sizes = np.array([tables.measured[index].amount(axis) for index in group], float)
         lines = rows[["latency_ms", "latency_low_ms", "latency_high_ms"]].to_numpy(float).T
         first = int(np.argmax(sizes > 0))
         growth = sizes[first] / sizes if axis == "threads" else sizes / sizes[first]
@@ -71,7 +76,7 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
         colour = style(position)["color"]
         axes.fill_between(sizes, lines[1], lines[2], color=colour, alpha=0.2, linewidth=0)
         guides += axes.plot(sizes, lines[3], color=GREY, linestyle="--", linewidth=0.9, zorder=1)
-    _size_axis(axes, [tables.measured[i].size(axis) or 0 for group in groups for i in group])
+    _size_axis(axes, axis, [tables.measured[index] for group in groups for index in group])
     drawn = np.concatenate([line.get_ydata() for line in [*handles, *guides]])
     bottom = max(axes.dataLim.ymin, np.nanmin(drawn) / MOST_ROOM)
     top = min(axes.dataLim.ymax, np.nanmax(drawn) * MOST_ROOM)
@@ -92,7 +97,7 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     where, legend = labels_without(tables.measured, axis)[group[0]], list(map(str, times.index))
     heading = "Time per operator type" + (f": {where}" if where else "")
     chart, axes = new_chart(heading, _axis_name(axis), "ms per call", legend)
-    sizes = [tables.measured[index].size(axis) or 0 for index in group]
+    sizes = [tables.measured[index].amount(axis) or 0 for index in group]
     # Under a microsecond is below what a trace resolves.
     shown = times.where(times >= 1e-3)
     handles = []
@@ -102,7 +107,7 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
             text = f"{name}, {tables.labels[index]}: {number(ms)} ms"
             chart.mark(size, ms, text, case=index, types=others if name == OTHER else name)
     chart.caption = caption
-    _size_axis(axes, sizes)
+    _size_axis(axes, axis, [tables.measured[index] for index in group])
     if shown.notna().any(axis=None):
         log_axis(axes, "y")
     chart.add_legend(handles)

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
+import pandas as pd
+
 from onnxprof.bench.number_format import number, percent
+from onnxprof.bench.statistics import BUSY, is_busy
 from onnxprof.profiler.caveats import separate_groups
 from onnxprof.profiler.diagnostics.sweeps import crossovers
 from onnxprof.profiler.findings import diagnose, findings_table
@@ -148,12 +151,20 @@ def _models_table(tables: Tables) -> Table:
         "<model": (rows["model"].iloc[0] for rows in groups),
         "<host": (some(rows["host"].dropna()) if hosts else "" for rows in groups),
         "least ms": (number(ok["latency_ms"].min()) for ok in good),
+        "<machine": ("busy" * any(ok["busy_share"] > BUSY) for ok in good),
+        "undisturbed ms": (_least_undisturbed(tables, ok) for ok in good),
         "most samples/s": (number(ok["samples_per_s"].max()) for ok in good),
         "GMAC/sample": (number((ok["macs"] / ok["batch"] / 1e9).min()) for ok in good),
         "<mostly": (some(f"{row.op_type} {percent(row.share)}" for row in top) for top in tops),
         "cases ok": (f"{len(ok)} of {len(rows)}" for ok, rows in zip(good, groups, strict=True)),
     }
-    return Table.of("Models", columns)
+    note = "Do not rank a model by its ms if the machine was busy while it was timed."
+    return Table.of("Models", columns, note * any(map(is_busy, tables.measurements)))
+
+
+def _least_undisturbed(tables: Tables, cases: pd.DataFrame) -> str:
+    quickest = cases["undisturbed_ms"].nsmallest(1).dropna().index
+    return some(case_tables.undisturbed_cell(tables, index) for index in quickest)
 
 
 def _growth_tables(tables: Tables, level: str) -> list[Table]:
@@ -161,11 +172,14 @@ def _growth_tables(tables: Tables, level: str) -> list[Table]:
     scaling, growth = scaling_table(tables), []
     noun, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
     for (name, axis), group in scaling.groupby(["series", "axis"], sort=False):
-        fits, unit = group[:MOST_GROWTH], "sample" if axis == "batch" else "unit"
+        fits = group[:MOST_GROWTH]
+        unit, count = {"batch": ("sample", 1), "size": ("megapixel", 1e6)}.get(
+            str(axis), ("unit", 1)
+        )
         columns = {
             f"<{noun}": fits["name"],
             "fixed ms": map(number, fits["fixed_ms"]),
-            f"ms per {unit}": map(number, fits["per_unit_ms"]),
+            f"ms per {unit}": map(number, fits["per_unit_ms"] * count),
             "<growth": fits["growth"].fillna(""),
         }
         note = f"All {len(group):,} rows are in scaling.csv." * (len(group) > MOST_GROWTH)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from onnxprof.bench.number_format import duration, number, percent
 from onnxprof.profiler.findings import diagnose, experiment_notes, findings_table
 from onnxprof.profiler.program.tables import functions_table, mismatches, sessions_table
+from onnxprof.profiler.tables import Tables
 from onnxprof.profiler.tune_command import program_tune_command
 from onnxprof.report.case_tables import experiment_tables, latency_table
 from onnxprof.report.charts.canvas import Chart
@@ -22,6 +23,7 @@ from onnxprof.report.plots import Plots
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
 from onnxprof.report.summary import Summary, Table
+from onnxprof.report.terminal import plain_text
 from onnxprof.report.view import Frames, View
 from onnxprof.results.program import KEPT_FOLDER, Program
 from onnxprof.results.recording import RunRecording
@@ -29,6 +31,7 @@ from onnxprof.results.settings import FilePath
 from onnxprof.text import counted
 
 MOST_FUNCTIONS = 10
+REPLAYING = "Now replaying its models to time their layers. Ctrl-C keeps what has been measured."
 
 
 class ProgramView(View[RunRecording]):
@@ -122,6 +125,13 @@ def _failure(program: Program) -> str:
     if program.status < 0:
         how = f"was killed ({signal.strsignal(-program.status)})"
     return f"The program {how}. This is what had been recorded."
+
+
+def exit_summary(recording: RunRecording) -> str:
+    """Return what is known as soon as a program has exited: where its time went."""
+    program = recording.program
+    table = _time_table(sessions_table(Tables(recording)), program)
+    return plain_text(Summary("", _headline(program), overview=[table], footer=[REPLAYING]))
 
 
 def _headline(program: Program) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 # ONNX's numbers for the element types that numpy has.
 _TYPES = dict(enumerate("f4 u1 i1 u2 i2 i4 i8 O ? f2 f8 u4 u8".split(), 1))
@@ -38,7 +39,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
         return (tuple(shape()) if value.is_tensor() else ()) if callable(shape) else tuple(shape)
     if isinstance(value, (list, tuple)):
         return (len(value), *(shape_of(value[0]) if value else ()))
-    return ()
+    return (len(value),) if isinstance(value, dict) else ()
 
 
 def addresses(value: Any) -> range:
@@ -76,7 +77,8 @@ def _array(value: Any) -> Any:
         size = math.prod(value.shape) * dtype.itemsize
         return np.frombuffer(ctypes.string_at(value.address, size), dtype).reshape(value.shape)
     if isinstance(value, dict):
-        raise TypeError("one of its inputs is a map")
+        columns = [list(value), list(value.values())]
+        return np.asarray(np.rec.fromarrays(columns, formats=None, names="key,value"))
     return np.asarray(value.numpy() if hasattr(value, "is_tensor") else value)
 
 
@@ -104,7 +106,7 @@ def checksum(feed: Any) -> int:
 
 def write_sample(path: Path, arrays: dict[str, Any]) -> None:
     with path.open("wb") as file:
-        header = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+        header = [(name, dtype_to_descr(a.dtype), a.shape) for name, a in arrays.items()]
         file.write(json.dumps(header).encode() + b"\n")
         for array in arrays.values():
             file.write(np.ascontiguousarray(array).reshape(-1).view("u1").data)
@@ -114,6 +116,6 @@ def read_sample(path: Path) -> dict[str, Any]:
     """Read a sample file. Raise `ValueError` if the program died while it was being written."""
     with path.open("rb") as file:
         return {
-            name: np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
+            name: np.fromfile(file, descr_to_dtype(dtype), math.prod(shape)).reshape(shape)
             for name, dtype, shape in json.loads(file.readline())
         }

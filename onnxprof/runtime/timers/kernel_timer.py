@@ -10,7 +10,8 @@ from msgspec import structs
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
-from onnxprof.runtime.timers.clocks import Finished, ModuleClocks, NodeClocks
+from onnxprof.runtime.timers.clocks import Finished, ModuleClocks
+from onnxprof.runtime.timers.node_clocks import NodeClocks
 from onnxprof.runtime.timers.tracer import Tracer
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
@@ -104,7 +105,9 @@ class KernelTimer:
         self.running = False
         if self._note:
             # What the failed method gave in earlier restarts cannot be mixed with the new times.
-            fresh = structs.replace(measurement, overheads=[], clockings=[], disturbed_turns=0)
+            fresh = structs.replace(
+                measurement, overheads=[], clockings=[], disturbed_turns=0, quickest=None
+            )
             measurement, self._note = fresh.noting(self._note), ""
         try:
             return self.method.finish(measurement, wait_s)

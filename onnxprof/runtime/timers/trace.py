@@ -32,6 +32,9 @@ class TracedKernel:
     implementation: str = ""
     from_device: bool = False
     device_kernels: Sequence[str] = ()
+    # In a loop's body, its mean work over that of its first run, whose shapes are given above. It
+    # is None if its shapes change in a way that one factor cannot describe.
+    growth: float | None = 1.0
 
     @property
     def shape_arithmetic(self) -> bool:
@@ -124,6 +127,15 @@ class Trace:
             gap_us=np.array(list(map(_middle_mean, gaps_by_turn))),
             body_gap_us=body_gaps / np.maximum(np.bincount(turn[in_body], None, len(turns)), 1),
         )
+
+    def least_us(self, runs: Sequence[int], weights: Sequence[float]) -> Floats:
+        """Return each kernel's quickest time in these runs, which cycle through input samples."""
+        width, chosen = len(self.kernels), np.array(runs)
+        cells = self.event_run * width + self.event_kernel
+        by_run = np.bincount(cells, self.event_self_us, len(self.run_us) * width).reshape(-1, width)
+        of_samples = (chosen[chosen % len(weights) == sample] for sample in range(len(weights)))
+        least: Floats = np.dot(weights, [by_run[rows].min(axis=0) for rows in of_samples])
+        return least
 
 
 def _middle_mean(values: Floats) -> float:

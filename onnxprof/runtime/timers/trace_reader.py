@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from array import array
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -46,15 +47,20 @@ class _EventCollector:
     compiled_rows: dict[str, list[int]] = field(default_factory=dict)
     last_node: int = -1
     shape_hash: array[int] = field(default_factory=lambda: array("q"))
+    # The number of elements in each input and output, by a hash that `sizes` has for each row.
+    elements: dict[int, list[int]] = field(default_factory=dict)
+    sizes: array[int] = field(default_factory=lambda: array("q"))
     # The rows for which `described` gets the event's own shapes.
     wanted: Container[int] = ()
     described: dict[int, TracedKernel] = field(default_factory=dict)
     truncated: bool = False
+    # Nodes whose names start with one of these are left out.
+    without: tuple[str, ...] = ()
 
     def read(self, path: Path) -> _EventArrays:
         for count, event in enumerate(read_events(path), 1):
             if event.cat == "Node":
-                if event.name.endswith(SUFFIX):
+                if event.name.endswith(SUFFIX) and not event.name.startswith(self.without):
                     self._add_node(event)
             elif event.cat == "Kernel":
                 self._add_device_kernel(event)
@@ -72,7 +78,12 @@ class _EventCollector:
             self.keys.append(_describe(event))
         if len(self.key) in self.wanted:
             self.described[len(self.key)] = _describe(event)
+        shapes = zlib.crc32(event.args.output_type_shape, zlib.crc32(event.args.input_type_shape))
+        if shapes not in self.elements:
+            seen = _describe(event)
+            self.elements[shapes] = [math.prod(shape) for _, shape in seen.inputs + seen.outputs]
         self.shape_hash.append(zlib.crc32(event.args.input_type_shape))
+        self.sizes.append(shapes)
         self.key.append(key)
         self.start.append(event.ts)
         self.duration.append(event.dur)
@@ -133,18 +144,34 @@ def _describe(event: Event) -> TracedKernel:
     )
 
 
-def read_trace(path: Path, most_shapes: int = 0) -> Trace:
-    """Read an ONNX Runtime profiler trace file.
+def _growth(elements: list[list[int]], counts: list[int]) -> float | None:
+    """Return a kernel's mean size over its first size, if all its tensors that vary do so alike.
+
+    `elements` has the sizes of its tensors for each set of shapes, which ran `counts` times.
+    """
+    if len(set(map(len, elements))) > 1:
+        return None
+    sizes = np.array(elements, float)
+    varying = sizes[:, np.ptp(sizes, axis=0) > 0]
+    if not varying.size or not varying[0].all():
+        return None
+    factors = varying / varying[0]
+    is_alike = np.allclose(factors, factors[:, :1])
+    return float(np.average(factors[:, 0], weights=counts)) if is_alike else None
+
+
+def read_trace(path: Path, most_shapes: int = 0, without: tuple[str, ...] = ()) -> Trace:
+    """Read an ONNX Runtime profiler trace file, but for nodes with a name prefix in `without`.
 
     If the runs have from 2 to `most_shapes` different sets of tensor shapes, `Trace.in_run` also
     gets the kernels, with their shapes, of the first run of each set.
     """
-    trace = (rows := _EventCollector().read(path)).trace()
+    trace = (rows := _EventCollector(without=without).read(path)).trace()
     firsts = np.unique(trace.run_shapes, return_index=True)[1]
     if not 1 < len(firsts) <= most_shapes:
         return trace
     wanted = set(np.flatnonzero(np.isin(rows.run, firsts)).tolist())
-    return _EventCollector(wanted=wanted).read(path).trace()
+    return _EventCollector(wanted=wanted, without=without).read(path).trace()
 
 
 class _EventArrays:
@@ -163,6 +190,7 @@ class _EventArrays:
     def trace(self) -> Trace:
         gap_us = self._gaps_us()
         self._nest()
+        self._add_growth()
         self._use_device_times()
         complete = self.run >= 0
         kernels, position = self._in_starting_order(complete)
@@ -219,6 +247,17 @@ class _EventArrays:
             kernel[row], self.run[row] = nested[identity], self.run[owner]
             self.self_us[owner] -= self.duration[row]
             self.children[owner] += not kernels[kernel[row]].from_device
+
+    def _add_growth(self) -> None:
+        """Find how much more or less work the kernels in bodies do than in their first run."""
+        seen: dict[int, Counter[int]] = defaultdict(Counter)
+        for row in sorted(self.columns.parent):
+            seen[int(self.kernel[row])][self.columns.sizes[row]] += 1
+        for index, counts in seen.items():
+            if len(counts) > 1:
+                elements = [self.columns.elements[shapes] for shapes in counts]
+                growth = _growth(elements, list(counts.values()))
+                self.kernels[index] = replace(self.kernels[index], growth=growth)
 
     def _use_device_times(self) -> None:
         """Replace host times with device times. A node that launched nothing gets a time of 0."""

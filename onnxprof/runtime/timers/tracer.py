@@ -16,10 +16,10 @@ from msgspec import structs
 
 from onnxprof.errors import InputError
 from onnxprof.graph.graph import LOOPS, Graph
-from onnxprof.results.measurement import Measurement, ProfilerOverhead
+from onnxprof.results.measurement import Measurement, ProfilerOverhead, Quickest, enough_clean
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
-from onnxprof.runtime.timers import overhead
+from onnxprof.runtime.timers import overhead, quickest
 from onnxprof.runtime.timers.device_times import Records, join
 from onnxprof.runtime.timers.optimized_graph import read_optimized
 from onnxprof.runtime.timers.trace import (
@@ -130,6 +130,9 @@ class Tracer:
     def turn(self, number: int, restart: int, calls: int, lead_in: bool = True) -> None:
         worker = self._worker
         calls = min(calls, max(self._allowed // TRACED_TURNS, 1))
+        if self.needs_more_calls and not self._plan.host.settings.runs:
+            calls = min(quickest.calls_per_turn(worker.call_ms), self._allowed - worker.calls_made)
+            lead_in = False
         first = worker.calls_made + (worker.lead_in(calls) if lead_in else 0)
         if first + calls > self._allowed:
             return
@@ -149,6 +152,14 @@ class Tracer:
     def clean_turns(self) -> int:
         return sum(bool(turn.runs) or self.on_device for turn in self._turns)
 
+    @property
+    def needs_more_calls(self) -> bool:
+        """Whether other programs disturb the calls, and their quickest times are not yet sure."""
+        calls = sum(len(turn.all_runs) for turn in self._turns) // len(self._plan.weights)
+        has_room = self._worker.calls_made < self._allowed
+        lacks = self._turns and not enough_clean(self.clean_turns, len(self._turns))
+        return bool(lacks) and has_room and calls < quickest.ENOUGH_CALLS
+
     def finish(
         self, measurement: Measurement, wait_s: float | None
     ) -> tuple[Measurement, Tracing | None]:
@@ -163,9 +174,15 @@ class Tracer:
             # A busy host delays launches, but does not change how long the device works on each.
             turns = [turn._replace(runs=turn.runs or turn.all_runs) for turn in turns]
         # A trace that was cut off lacks its last runs.
-        turns = [turn for turn in turns if max(turn.runs, default=0) < len(trace.run_us)]
+        turns = [turn for turn in turns if max(turn.all_runs) < len(trace.run_us)]
         if not turns or not trace.kernels:
             return measurement.noting(*[TRUNCATED] * trace.truncated), self._earlier
+        disturbed = sum(not turn.runs for turn in turns)
+        # A peak rate is only worth having from undisturbed calls.
+        is_busy = self._plan.needs_latency and not enough_clean(len(turns) - disturbed, len(turns))
+        if is_busy:
+            all_runs = [run for turn in turns for run in turn.all_runs]
+            turns = [self._calmest(turns, chains)._replace(runs=all_runs)]
         busy_us: dict[int, float] = {}
         if self.on_device and (wanted := [run for turn in turns for run in turn.runs]):
             records = msgspec.json.decode(self._records.read_bytes(), type=Records)
@@ -176,12 +193,14 @@ class Tracer:
         # With no clean turn there are no times, but any run still shows which kernels ran.
         runs = [turn.runs for turn in clean] or [[len(trace.run_us) - 1]]
         averages = trace.average(runs, True, weights)
-        times_us = averages.self_us[: len(clean)]
+        times_us, described = averages.self_us[: len(clean)], None
+        if is_busy and clean:
+            times_us, described = self._quickest(trace, clean[0].runs)
         if earlier := self._earlier:
             if [k.op_type for k in earlier.kernels] != [k.op_type for k in trace.kernels]:
                 return measurement, earlier
             times_us = np.vstack([earlier.averages.self_us, times_us])
-        extremes = extreme_samples(measurement) if clean else None
+        extremes = extreme_samples(measurement) if clean and not is_busy else None
         extremes_us = self._times_of(extremes, trace, clean) if extremes else None
         so_far = replace(averages, self_us=times_us)
         self._earlier = Tracing(trace.kernels, so_far, self._graph, self._partitions, extremes_us)
@@ -198,9 +217,25 @@ class Tracer:
                 costs.update(device_busy_us=statistics.median(busy_us[run] for run in turn.runs))
             fields: dict[str, Any] = {name: round(float(us), 3) for name, us in costs.items()}
             overheads.append(ProfilerOverhead(turn.round, restart=turn.restart, **fields))
-        disturbed = measurement.disturbed_turns + len(turns) - len(clean)
+        disturbed = measurement.disturbed_turns + max(disturbed, len(turns) - len(clean))
         fields = {"timing": timing, "extremes": extremes, "overheads": overheads}
+        fields["quickest"] = described or measurement.quickest
         return structs.replace(measurement, **fields, disturbed_turns=disturbed), self._earlier
+
+    def _calmest(self, turns: list[_TracedTurn], chains: Trace) -> _TracedTurn:
+        """Return the turn whose calibration of the profiler's overhead was least disturbed."""
+        by_turn = chains.run_us[: len(self._turns) * overhead.CALLS_PER_TURN]
+        totals_us = by_turn.reshape(len(self._turns), -1).sum(axis=1)
+        return min(turns, key=lambda turn: totals_us[turn.position])
+
+    def _quickest(self, trace: Trace, runs: list[int]) -> tuple[Floats, Quickest]:
+        """Return a row with each kernel's quickest time in the runs, and how sure that is."""
+        weights, samples = self._plan.weights, len(self._plan.weights)
+        passes = [run // samples for run in runs if run % samples == samples - 1]
+        halves = [self._runs_of(passes[first::2]) for first in (0, 1)]
+        halves_us = np.array([trace.least_us(half, weights) for half in halves if half])
+        least_us = trace.least_us(self._runs_of(passes), weights)
+        return least_us[None], quickest.summarize(len(passes), halves_us)
 
     def _times_of(
         self, samples: tuple[int, int], trace: Trace, turns: list[_TracedTurn]

@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
+from onnxprof.runtime.workers.script.feeds import COLD_CACHE_MS
 
 # Long enough to get past cold caches, short enough that neighbouring turns see the same machine.
 TURN_MS = 100.0
 # Quick calls need less time for a steady median: this many of them, or this long, is enough.
 ENOUGH_CALLS, SHORT_TURN_MS = 12, 15.0
 MAX_CALLS_PER_TURN = 200
-# A call longer than this is not measurably slowed by the caches that another case left behind.
-COLD_CACHE_MS = 100.0
-WARMUP_MS = 200.0
+WARMUP_MS = 100.0
 IGNORE_LOAD = "ONNXPROF_IGNORE_LOAD"
 
 
@@ -84,9 +83,9 @@ class CallingWorker(WorkerProcess):
         self.call_ms = min(times_ms)
         return (first.samples_ms or [first.ms])[0][0]
 
-    def calls_per_turn(self) -> int:
+    def calls_per_turn(self, turn_ms: float = TURN_MS) -> int:
         enough = max(ENOUGH_CALLS, round(SHORT_TURN_MS / self.call_ms))
-        return max(min(round(TURN_MS / self.call_ms), enough, MAX_CALLS_PER_TURN), 1)
+        return max(min(round(turn_ms / self.call_ms), enough, MAX_CALLS_PER_TURN), 1)
 
     def lead_in(self, calls: int) -> int:
         """Return how many untimed calls should warm the CPU caches before `calls` timed ones."""

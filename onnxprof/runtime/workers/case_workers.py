@@ -1,8 +1,9 @@
 """The two worker processes that benchmark a configuration: one for latency, one for kernels."""
 
+import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from onnxprof.runtime.workers.process import WorkerError
 # A peak measurement uses only its best turn. It gets a turn in each of the first rounds, and then
 # in one round of every few.
 EVERY_ROUND, LATER_ROUNDS = 6, 4
+# Timing the kernels in every round costs little if a call takes less than this.
+QUICK_CALL_MS = 5.0
 # Under load, a turn serves calls for this long, but no more than this many.
 LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS = 1.0, 5_000
 EXCLUSIVE = (
@@ -44,7 +47,7 @@ class CaseWorkers:
         self._workers: list[CallingWorker] = []
         self._timer: CallingWorker | None = None
         self._kernels: KernelTimer | None = None
-        self._bound, self._restart = False, 0
+        self._bound, self._restart, self.is_loaded = False, 0, False
         # Whether the workers stay loaded after their group's turns, until the caller closes them.
         self.stays_loaded = False
         # The host and device memory of the timer, in MB, once it had loaded the model.
@@ -72,44 +75,61 @@ class CaseWorkers:
         self.measurement = self.measurement.failed(str(error), error.fault)
         self.close()
 
-    @property
-    def is_loaded(self) -> bool:
-        return bool(self._workers)
-
-    def start(self, group: int, alone: bool) -> None:
-        """Start the workers and load the model, or only clear their timings if they already run.
-
-        `alone` means that no other case is being benchmarked. In that event, if memory cannot hold
-        both workers' sessions, the kernels are timed later, after the latency.
-        """
+    def spawn(self) -> None:
+        """Start the worker processes, unless they run already. They import while others do."""
         if self._workers:
+            return
+        if self.traced and self._kernels is None:
+            self._kernels = KernelTimer(self.plan, self._warmup, self._restarts, self._new_worker)
+        self._timer = self._new_worker({}) if self.plan.needs_latency else None
+        if self._kernels and not (self._timer and self.exclusive):
+            self._kernels.spawn()
+
+    def wait_until_spawned(self) -> None:
+        """Wait for the workers' imports, which would slow whatever is timed next."""
+        for worker in self._workers:
+            worker.ask("ready")
+
+    def start(self, group: int) -> None:
+        """Load the model to time its latency, or only clear the timings if it is loaded."""
+        if self.is_loaded:
             self._record(group=group, turns=[], status=Status.PENDING)
             return
         self._provider = self.plan.config.provider
         self._record(started_at=self.measurement.started_at or round(time.time(), 3))
-        if self.traced and self._kernels is None:
-            self._kernels = KernelTimer(self.plan, self._warmup, self._restarts, self._new_worker)
-        # Both start at once, and then wait for each other so that the load is timed alone.
-        self._timer = self._new_worker({}) if self.plan.needs_latency else None
-        kernels = None if self._timer and self.exclusive else self._kernels
-        if kernels:
-            kernels.spawn()
-        for worker in self._workers:
-            worker.ask("ready")
+        self.spawn()
+        self.wait_until_spawned()
         if self._timer:
             with self._timer.awake():
                 self._start_timer(self._timer)
-        try:
-            if kernels:
-                kernels.start(self._timer.call_ms if self._timer else None)
-        except WorkerError as error:
-            # If only one session fits, the kernels are timed once the latency has been.
-            if not (error.out_of_memory and alone and self._timer):
-                raise
-            self._workers[-1].close()
         if self.exclusive:
             self._note(EXCLUSIVE)
         self._record(group=group)
+        self.is_loaded = True
+
+    def start_kernels(self) -> None:
+        """Load the model to time its kernels. Without the memory, `collect` times them later."""
+        if not self._kernels or self._kernels.running or (self._timer and self.exclusive):
+            return
+        with self._keeping_latency():
+            try:
+                self._kernels.start(self._timer.call_ms if self._timer else None)
+            except WorkerError as error:
+                if not (error.out_of_memory and self._timer):
+                    raise
+                self._workers[-1].close()
+
+    @contextlib.contextmanager
+    def _keeping_latency(self) -> Iterator[None]:
+        """Turn a failure to time the kernels into a note, if the case has a latency to report."""
+        try:
+            yield
+        except WorkerError as error:
+            if not self.plan.needs_latency:
+                raise
+            self._note(f"No kernel times: {error}.")
+            self._record(overheads=[], clockings=[], disturbed_turns=0, quickest=None)
+            self._kernels, self.tracing, self.traced = None, None, False
 
     def _note(self, text: str) -> None:
         if text not in self.measurement.notes:
@@ -213,21 +233,36 @@ class CaseWorkers:
             served = timer.ask("server.serve", wait_s, seconds=seconds, most=most)
             alone = timer.run(count := min(timer.calls_per_turn(), calls), timer.lead_in(count))
         usual_ms = float(np.median(alone.weighted_ms(self.plan.weights)))
+        waited_ms = sum(alone.ms[index] for index in alone.disturbed or ())
         return LoadInterval(
-            **served, back_to_back_ms=usual_ms, back_to_back_cpu_ms=usual_ms * alone.cores
+            **served,
+            back_to_back_ms=usual_ms,
+            back_to_back_cpu_ms=usual_ms * alone.cores,
+            busy_share=None if alone.disturbed is None else round(waited_ms / sum(alone.ms), 3),
         )
 
     def _check_overload(self, ended: bool) -> None:
         if is_overloaded(self.measurement, ended):
             self._record(turns=[], overload=self.measurement.load_intervals)
 
-    def kernel_turn(self, number: int, restart: int, calls: int) -> None:
+    def kernel_turn(self, number: int, restart: int, calls: int, sparing: bool = False) -> None:
+        """Time the kernels. With `sparing`, a slow case leaves out some of the rounds."""
         if not self._kernels or not self._kernels.running:
             return
-        if self.plan.needs_latency:
-            self._kernels.turn(number, restart, calls)
-        elif number < EVERY_ROUND or number % LATER_ROUNDS == 0:
-            self._kernels.turn(number, restart, 1, lead_in=False)
+        is_slow = not self._timer or self.call_ms > QUICK_CALL_MS
+        if sparing and is_slow and number and not number % 2 and not self.needs_kernel_calls:
+            return
+        with self._keeping_latency():
+            if self.plan.needs_latency:
+                self._kernels.turn(number, restart, calls)
+            elif number < EVERY_ROUND or number % LATER_ROUNDS == 0:
+                self._kernels.turn(number, restart, 1, lead_in=False)
+
+    @property
+    def needs_kernel_calls(self) -> bool:
+        """Whether the machine is busy, and the kernel times would gain from more calls."""
+        kernels = self._kernels
+        return bool(self._timer and kernels and kernels.running and kernels.method.needs_more_calls)
 
     @property
     def clean_kernel_turns(self) -> float:
@@ -244,21 +279,25 @@ class CaseWorkers:
         self._record(cut_short=bool(wait_s))
         if not (kernels := self._kernels):
             return
-        if timer := self._timer:
+        timer, finished = self._timer, None
+        if timer:
             timer.close()
-            if not kernels.running and not wait_s:
+        with self._keeping_latency():
+            if timer and not kernels.running and not wait_s:
                 kernels.spawn()
                 kernels.start(timer.call_ms)
                 kernels.late_turns(self._restart)
-        if kernels.running:
-            measurement, tracing = kernels.finish(self.measurement, self._restart, wait_s)
-            traced = tracing.kernels if tracing else []
+            if kernels.running:
+                finished = kernels.finish(self.measurement, self._restart, wait_s)
+        if finished:
+            traced = finished[1].kernels if finished[1] else []
             self._check_placement([kernel.provider for kernel in traced], "ran")
-            self.measurement, self.tracing = measurement, tracing
+            self.measurement, self.tracing = finished
 
     def close(self) -> None:
         spent_s = sum(worker.inference_s for worker in self._workers)
         self._record(inference_s=self.measurement.inference_s + spent_s)
+        self.is_loaded = False
         while self._workers:
             self._workers.pop().close()
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from onnxprof import errors
 from onnxprof.runtime.deadline import may_wait_s
-from onnxprof.runtime.workers.process import WorkerError, child_environment, tidy
+from onnxprof.runtime.workers.launcher import child_environment
+from onnxprof.runtime.workers.process import WorkerError, tidy
 from onnxprof.runtime.workers.script.lifetime import die_with_parent
 
 POLL_S = 0.2
@@ -26,10 +27,12 @@ def call_in_child(
     env: Mapping[str, str] | None = None,
     abandoned: Callable[[], bool] = lambda: False,
     timeout_s: float = float("inf"),
+    polled: Callable[[], None] = lambda: None,
 ) -> Any:
     """Call the function `module:name` in a new process and return its result, which must be JSON.
 
     An `InputError` in the child is raised again here. Any other failure becomes a `WorkerError`.
+    `polled` is called several times a second while the child works.
     """
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -42,12 +45,15 @@ def call_in_child(
         environment = {**(child_environment({}) if env is None else env), **temporary}
         # -P: a script named like a library in the user's folder must not be imported.
         command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(request)]
-        with subprocess.Popen(command, stdout=log, stderr=log, env=environment) as child:
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        ) as child:
             try:
                 # Counting the polls leaves out any time for which this process was suspended.
                 for polls in itertools.count():
                     if child.poll() is not None or abandoned():
                         break
+                    polled()
                     if polls * POLL_S > timeout_s:
                         raise WorkerError(f"timed out after {timeout_s:g} s; raise --timeout")
                     with contextlib.suppress(subprocess.TimeoutExpired):

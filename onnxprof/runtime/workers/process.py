@@ -1,4 +1,4 @@
-"""Starts a worker process, sends it requests, and turns its failures into `WorkerError`."""
+"""Sends requests to a worker process, and turns its failures into `WorkerError`."""
 
 import contextlib
 import json
@@ -9,18 +9,16 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 from onnxprof.results.measurement import Fault
 from onnxprof.runtime.deadline import OutOfTime, may_wait_s
+from onnxprof.runtime.workers.launcher import launch
 from onnxprof.system import Pausable
 
-WORKER_SCRIPT = Path(__file__).parent / "script" / "__main__.py"
 REASON_CHARS = 400
 SLICE_S = 0.5
 
@@ -74,10 +72,6 @@ class Interpreter:
     timeout_s: float = 300.0
 
 
-def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
-    return {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **extra}
-
-
 def tidy(message: str) -> str:
     """Shorten a runtime error to one line, without C++ signatures and source paths."""
     text = " ".join(_NOISE.sub("", " ".join(_COLOUR.sub("", message).split())).split())
@@ -89,19 +83,9 @@ class WorkerProcess:
 
     def __init__(self, interpreter: Interpreter, env: Mapping[str, str] | None = None) -> None:
         self._timeout_s = interpreter.timeout_s
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._requests = self._awake = 0
-        # In its own process group, the worker survives Ctrl-C and can still hand over its trace.
-        self._process = subprocess.Popen(
-            [interpreter.python, str(WORKER_SCRIPT), str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=child_environment({**interpreter.env, **(env or {})}),
-            process_group=0 if os.name == "posix" else None,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
+        self._process, self._log = launch(interpreter.python, {**interpreter.env, **(env or {})})
         self._pausable = Pausable(self._process)
         threading.Thread(target=self._read_replies, daemon=True).start()
 

@@ -47,6 +47,11 @@ class UntimedWorker:
             self._ask("load", config=config.message())
             self._loaded = config
 
+    def save_graph(self, config: SessionConfig, path: Path) -> None:
+        """Load a model, and have the runtime write its graph to `path`."""
+        self._loaded = None
+        self._ask("load", config=config.message(), graph=str(path))
+
     def unload(self) -> None:
         self._loaded = None
 

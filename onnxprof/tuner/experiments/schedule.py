@@ -1,6 +1,7 @@
 """Chooses the timing experiments to run on a profiled model, and runs them within a time limit."""
 
 import contextlib
+import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from msgspec import structs
 from onnxprof.bench.statistics import is_busy
 from onnxprof.errors import InputError, own_fault
 from onnxprof.extras import require_runtime
+from onnxprof.graph.file import is_ort_format
 from onnxprof.graph.model import load_arguments
 from onnxprof.inputs.memory_estimates import why_no_conversion
 from onnxprof.inputs.option_variations import Arrays
@@ -70,7 +72,8 @@ def can_experiment(plan: Plan) -> bool:
     """
     measurement = plan.measurement
     plain = plan.case.provider == CPU.name and plan.runs is plan.source and not plan.generation
-    return plain and measurement.has_kernel_times and not is_busy(measurement)
+    is_calm = not is_busy(measurement) and not measurement.quickest
+    return plain and measurement.has_kernel_times and is_calm
 
 
 def add_experiments(
@@ -78,23 +81,27 @@ def add_experiments(
     plans: Sequence[Plan],
     measured: Sequence[Measurement],
     stats: SessionStats | None = None,
+    most_s: float = math.inf,
 ) -> None:
     """Run timing experiments on the first suitable plan, and store the results in `recording`.
 
-    `stats` describes how a recorded program called the model, if the model came from one.
+    `stats` describes how a recorded program called the model, if the model came from one. The
+    experiments take no longer than `most_s`.
     """
     plan = next(filter(can_experiment, map(Plan.knowing, plans, measured)), None)
-    if not plan or ((settings := plan.host.settings).runs and not settings.budget):
+    if not plan or most_s <= 0 or ((settings := plan.host.settings).runs and not settings.budget):
         return
     keep = recording.keeper([plan.measurement])
     plan.host.context.progress("Experimenting on what loses most", None)
     try:
-        keep([_experimented(recording, plan, stats)])
+        keep([_experimented(recording, plan, stats, most_s)])
     except Exception as error:
         keep([plan.measurement.noting(f"No experiments: {own_fault(error)}.")])
 
 
-def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) -> Measurement:
+def _experimented(
+    recording: Recording, plan: Plan, stats: SessionStats | None, most_s: float
+) -> Measurement:
     settings, started = plan.host.settings, time.perf_counter()
     calls = list(map(load_arrays, evenly(list(plan.sample_files) or [plan.inputs], MOST_CALLS)))
     plan = plan.knowing(structs.replace(plan.measurement, steady_inputs=steady_inputs(calls)))
@@ -103,7 +110,8 @@ def _experimented(recording: Recording, plan: Plan, stats: SessionStats | None) 
     kernels = tables.kernels_of[0]
     call_ms = tables.latencies[0].value if tables.latencies[0] else kernels["time_ms"].sum()
     usual_s = min(max(USUAL_S, USUAL_CALLS * call_ms / 1e3), MOST_S)
-    deadline = Deadline(started + (SHARE * settings.budget if settings.budget else usual_s))
+    wanted_s = SHARE * settings.budget if settings.budget and not stats else usual_s
+    deadline = Deadline(started + min(wanted_s, most_s))
     with contextlib.closing(ExperimentTimer(plan.host.interpreter, deadline)) as timer:
         on_calls, tried = CallExperiments(plan, calls, call_ms, timer), list[Experiment | None]()
         if isinstance(recording, RunRecording) and stats:
@@ -145,7 +153,8 @@ def _on_layers(
     Return the plan's measurement with the results added.
     """
     measurement, host, model = plan.measurement, plan.host, plan.source
-    if model.weight_bytes > MOST_WEIGHT_BYTES or why_no_conversion(model, True):
+    is_large = model.weight_bytes > MOST_WEIGHT_BYTES or why_no_conversion(model, True)
+    if is_large or is_ort_format(model.path):
         return measurement
     context = ModelContext(model, measurement, host.machine)
     in_graph = {key: x for key, x in DIAGNOSTICS.items() if isinstance(x, GraphDiagnostic)}

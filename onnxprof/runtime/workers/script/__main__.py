@@ -9,5 +9,7 @@ if __name__ == "__main__":
     package = types.ModuleType("onnxprof_worker")
     package.__path__ = [str(Path(__file__).parent)]
     sys.modules[package.__name__] = package
-    importlib.import_module("onnxprof_worker.lifetime").die_with_parent(int(sys.argv[1]))
+    lifetime = importlib.import_module("onnxprof_worker.lifetime")
+    lifetime.die_with_parent(int(sys.argv[1]))
+    lifetime.import_numpy_without_pool()
     importlib.import_module("onnxprof_worker.serve").serve()

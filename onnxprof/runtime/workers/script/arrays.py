@@ -1,7 +1,8 @@
 """Saves and loads inputs and outputs as `.npz` files, to pass them between processes.
 
 A tensor is stored under `tensor NAME`, and item I of a sequence under `I NAME`. A long vector that
-repeats one number is stored as that number, under `LENGTHx NAME`.
+repeats one number is stored as that number, under `LENGTHx NAME`. A map is an array of records,
+with the fields `key` and `value`.
 """
 
 from collections.abc import Mapping
@@ -30,7 +31,9 @@ def load_arrays(path: Path | str) -> dict[str, Any]:
             position, name = key.split(" ", 1)
             array = file[key]
             array = array.astype(object) if array.dtype.kind == "U" else array
-            if position == "tensor":
+            if array.dtype.names:
+                values[name] = dict(array.tolist())
+            elif position == "tensor":
                 values[name] = array
             elif position.endswith("x"):
                 values[name] = array.repeat(int(position[:-1]))
@@ -39,11 +42,18 @@ def load_arrays(path: Path | str) -> dict[str, Any]:
     return values
 
 
+def as_records(entries: Mapping[Any, Any]) -> Any:
+    columns = [list(entries), list(entries.values())]
+    return np.asarray(np.rec.fromarrays(columns, formats=None, names="key,value"))
+
+
 def storable(value: Any) -> Any:
     """Convert an input or output to what `.npz` can hold: an array, a list of arrays, or None."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         # A sequence of maps, as classifiers return, is a table with a row for each sample.
         return np.asarray([list(row.values()) for row in value])
+    if isinstance(value, dict):
+        return as_records(value)
     if value is None or isinstance(value, list):
         return value and [storable(np.asarray(item)) for item in value]
     array = np.asarray(value)

@@ -8,11 +8,13 @@ import ctypes
 import functools
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import onnxruntime as ort
 
 DOMAIN = b"onnxprof"
+# A muted operator still runs, but does not call into Python. "with_cpu" fills `cpu_stamps` too.
+Mode = Literal["plain", "muted", "with_cpu"]
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 # Positions in the C API's table and in OrtCustomOp. Both only ever grow, so these hold.
 _CREATE_DOMAIN, _ADD_OPERATOR, _ADD_DOMAIN, _INT_ATTRIBUTE, _HAS_ENTRY = 26, 27, 28, 86, 237
@@ -21,11 +23,18 @@ _API_VERSION, _OPERATOR_VERSION = 16, 8
 
 # Each clock that runs adds two items: the time in nanoseconds, and its number.
 stamps: list[int] = []
+# On request, it also adds the calling thread's processor time here, which costs a system call.
+cpu_stamps: list[int] = []
 
 
 def _tick(number: int, note: Any = stamps.append, now: Any = time.perf_counter_ns) -> None:
     note(now())
     note(number)
+
+
+def _tick_with_cpu(number: int) -> None:
+    _tick(number)
+    cpu_stamps.append(time.thread_time_ns())
 
 
 def _call(api: int, position: int, *arguments: Any) -> None:
@@ -65,11 +74,12 @@ class ClockOperator:
         self.table = (_POINTER * 64)(_OPERATOR_VERSION, *addresses)
         # Any native function that does nothing with its arguments will do as silence.
         silence = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, _POINTER).value
-        self._computes = {False: self.table[_COMPUTE], True: silence}
+        self._with_cpu = function(None, _POINTER)(_tick_with_cpu)
+        with_cpu = ctypes.cast(self._with_cpu, _POINTER).value
+        self._computes = {"plain": self.table[_COMPUTE], "muted": silence, "with_cpu": with_cpu}
 
-    def mute(self, muted: bool) -> None:
-        """Turn timestamps off or on. A muted operator still runs, but does not call into Python."""
-        self.table[_COMPUTE] = self._computes[muted]
+    def set_mode(self, mode: Mode) -> None:
+        self.table[_COMPUTE] = self._computes[mode]
 
 
 # A Mark is a Clock that is never muted.

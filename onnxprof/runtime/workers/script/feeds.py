@@ -1,6 +1,5 @@
 """The inputs that a worker calls its session with: one sample, or many in rotation."""
 
-import functools
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -20,9 +19,6 @@ class Feeds:
         self.arrays, self.weights = [load_arrays(file) for file in files], weights
         self._last_ms = float("inf")
 
-    def calls(self, run: Callable[[Any], Any]) -> list[Call]:
-        return [functools.partial(run, feed) for feed in self.arrays]
-
     def timed(self, calls: list[Call], count: int) -> dict[str, Any]:
         """Time `count` passes, each of which calls the model once for each input sample."""
         if len(calls) == 1:
@@ -38,12 +34,12 @@ class Feeds:
             calls[-1]()
 
 
-def survey(run: Callable[[Any], Any], files: list[str], seconds: float) -> dict[str, Any]:
+def survey(call_on: Callable[[Any], Call], files: list[str], seconds: float) -> dict[str, Any]:
     """Roughly time a call on each input file, stopping after `seconds` or at the first error."""
     times_ms: list[float] = []
     deadline = perf_counter() + seconds
     for file in files:
-        call = functools.partial(run, load_arrays(file))
+        call = call_on(load_arrays(file))
         try:
             first_ms = time_ms(call)
             again = first_ms < COLD_CACHE_MS or not times_ms

@@ -1,7 +1,8 @@
-"""Makes a child process exit with its parent, and be the first killed if memory runs out."""
+"""How a child process starts and ends: quickly, with its parent, and first if memory runs out."""
 
 import contextlib
 import ctypes
+import importlib
 import os
 import signal
 import sys
@@ -11,6 +12,14 @@ from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
 SYNCHRONIZE, FOR_EVER = 0x100000, 0xFFFFFFFF
+
+
+def import_numpy_without_pool() -> None:
+    """Import numpy with one BLAS thread, since a new pool spins on every core for 0.1 s."""
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        importlib.import_module("numpy")
+        del os.environ["OPENBLAS_NUM_THREADS"]
 
 
 def die_with_parent(parent: int) -> None:

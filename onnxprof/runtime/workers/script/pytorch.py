@@ -54,6 +54,12 @@ class PyTorchBackend:
             "partitions": None,
         }
 
+    def prepared(self, feed: dict[str, Any]) -> dict[str, Any]:
+        return feed
+
+    def arrays(self, results: list[Any]) -> list[Any]:
+        return results
+
     def call(self, feed: dict[str, Any]) -> list[Any]:
         with torch.inference_mode():
             # A module that works in place would otherwise get other values each time.

@@ -100,11 +100,13 @@ class Worker:
             facts["load_ms"] += (perf_counter() - start) * 1e3
         return facts
 
-    def _runner(self) -> Callable[[Any], Any]:
-        return self.generation.run if self.generation else self.backend.call
+    def _call_on(self, feed: dict[str, Any]) -> Callable[[], Any]:
+        if self.generation:
+            return functools.partial(self.generation.run, feed)
+        return functools.partial(self.backend.call, self.backend.prepared(feed))
 
     def _calls(self) -> list[Callable[[], Any]]:
-        return self._feeds.calls(self._runner())
+        return list(map(self._call_on, self._feeds.arrays))
 
     def ready(self) -> None:
         """Do nothing. The reply tells the parent that the worker's imports are done."""
@@ -113,10 +115,10 @@ class Worker:
         self._feeds = Feeds(inputs, weights or [1.0])
 
     def survey(self, inputs: list[str], seconds: float) -> dict[str, Any]:
-        return survey(self._runner(), inputs, seconds)
+        return survey(self._call_on, inputs, seconds)
 
     def save_outputs(self, inputs: str, path: str, without: list[str]) -> None:
-        results = self._runner()(load_arrays(inputs))
+        results = self.backend.arrays(self._call_on(load_arrays(inputs))())
         pairs = zip(self.backend.output_names, results, strict=True)
         save_arrays(path, {name: value for name, value in pairs if name not in without})
 

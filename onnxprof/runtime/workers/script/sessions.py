@@ -7,7 +7,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from . import clock_op
+from . import bfloat16, clock_op
 
 
 @functools.cache
@@ -84,4 +84,13 @@ class RuntimeBackend:
         exec(config["calling"], names)
         # A session that replays its calls has the config's own way to call it, and a binding.
         self.replayed = names.get("binding")
-        self.call = names.get("run") or functools.partial(session.run, None)
+        self._is_narrow = bfloat16.has_bfloat16(session)
+        run = session.run_with_ort_values if self._is_narrow else session.run
+        self.call = names.get("run") or functools.partial(run, None)
+
+    def prepared(self, feed: dict[str, Any]) -> dict[str, Any]:
+        """Convert arrays to what `call` takes, which must not count towards a call's time."""
+        return bfloat16.as_values(self.session, feed) if self._is_narrow else feed
+
+    def arrays(self, results: list[Any]) -> list[Any]:
+        return list(map(bfloat16.as_array, results)) if self._is_narrow else results

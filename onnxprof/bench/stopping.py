@@ -1,0 +1,47 @@
+"""Decides when a benchmark without a `--budget` has an answer that more time would not change."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from onnxprof.bench.statistics import DRIFT, SAME_WITHIN, Estimate, is_busy, latency
+from onnxprof.results.measurement import Measurement
+
+# Fewer rounds than this, or a shorter time, could all lie inside one hiccup of the machine.
+LEAST_ROUNDS, LEAST_S = 4, 0.15
+# A latency is known once its interval is this narrow.
+KNOWN_WITHIN = 0.04
+# After this many rounds or this long, it is also known if the last quarter of the rounds hardly
+# moved it. What is left of its interval is then the machine's drift, which does not average out.
+STEADY_ROUNDS, STEADY_S = 6, 2.0
+MOST_ROUNDS = 24
+
+
+def is_conclusive(measurements: Sequence[Measurement], measuring_s: float) -> bool:
+    """Tell whether each latency is known, and the cases that differ clearly are in a sure order."""
+    rounds = min(len(measurement.turns) for measurement in measurements)
+    if rounds < LEAST_ROUNDS or measuring_s < LEAST_S:
+        return False
+    # On a busy machine, the latency follows the other programs and never settles.
+    calm = [measurement for measurement in measurements if not is_busy(measurement)]
+    estimates = sorted(filter(None, map(latency, calm)), key=lambda estimate: estimate.value)
+    ordered = not any(_may_swap(*pair) for pair in pairwise(estimates))
+    may_be_steady = rounds >= STEADY_ROUNDS or measuring_s >= STEADY_S
+    known = all(_is_known(measurement, may_be_steady) for measurement in calm)
+    return rounds >= MOST_ROUNDS or (ordered and known)
+
+
+def _is_known(measurement: Measurement, may_be_steady: bool) -> bool:
+    turns = measurement.turns
+    now = latency(measurement)
+    before = latency(replace(measurement, turns=turns[: len(turns) * 3 // 4]))
+    assert now and before
+    is_steady = may_be_steady and abs(now.value / before.value - 1) <= SAME_WITHIN
+    return is_steady or now.width <= KNOWN_WITHIN
+
+
+def _may_swap(quicker: Estimate, slower: Estimate) -> bool:
+    """Tell whether two latencies differ by enough to act on, while their intervals overlap."""
+    overlap = quicker.high is None or slower.low is None or quicker.high >= slower.low
+    return overlap and slower.value > (1 + DRIFT) * quicker.value

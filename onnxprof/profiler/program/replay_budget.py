@@ -1,0 +1,46 @@
+"""Divides one time budget among the replays of a program's models, by what was recorded of them."""
+
+from collections.abc import Sequence
+
+from onnxprof.inputs.samples import LEAST_TIMED
+from onnxprof.results.program import SessionStats
+
+# The shortest replay loads a model this often, and makes this many calls: to try the inputs, to
+# warm up two workers, and for two rounds.
+LEAST_LOADS, LEAST_CALLS = 4, 12
+# What starting the workers and measuring the machine's peaks add to a replay.
+START_S = 1.5
+# One pass through the timed samples takes about this share of a replay.
+PASS_SHARE = 0.02
+
+
+def _call_s(stats: SessionStats) -> float:
+    return stats.total_ms / max(stats.calls, 1) / 1e3
+
+
+def least_s(stats: SessionStats) -> float:
+    """Estimate the time that the shortest replay of a model spends on loads and calls."""
+    return LEAST_LOADS * stats.load_ms / max(stats.loads, 1) / 1e3 + LEAST_CALLS * _call_s(stats)
+
+
+def replay_s(
+    stats: SessionStats, later: Sequence[SessionStats], left_s: float, insists: bool
+) -> float:
+    """Return the seconds for a model's replay, or 0 if it does not fit and nobody `insists`.
+
+    The models that come `later` are left what they need, as far as that fits too. The rest of the
+    time is divided by the time that each took in the program.
+    """
+    if least_s(stats) > left_s:
+        return least_s(stats) * insists
+    spare_s, sharing_ms = left_s - least_s(stats) - START_S, stats.total_ms
+    for other in later:
+        if (needed_s := least_s(other) + START_S) <= spare_s:
+            spare_s, sharing_ms = spare_s - needed_s, sharing_ms + other.total_ms
+    return least_s(stats) + START_S + spare_s * (stats.total_ms / sharing_ms if sharing_ms else 1)
+
+
+def replay_pass_s(stats: SessionStats, seconds: float) -> float:
+    """Return the time for a pass through the timed samples, or 0 to time only a typical one."""
+    several_s = least_s(stats) + (LEAST_TIMED - 1) * LEAST_CALLS * _call_s(stats)
+    return PASS_SHARE * seconds if several_s + START_S <= seconds else 0

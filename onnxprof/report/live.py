@@ -1,0 +1,72 @@
+"""What a command shows while it runs: the latencies so far, and a notice if the machine is busy."""
+
+import os
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from onnxprof.bench.number_format import interval, number, percent
+from onnxprof.bench.statistics import is_busy, latency
+from onnxprof.report.summary import Table
+from onnxprof.results.case import Case
+from onnxprof.results.recording import Recording
+from onnxprof.results.sweeps import labels
+from onnxprof.runtime.devices.machine import usable_cores
+from onnxprof.runtime.devices.neighbours import Neighbours, Usage
+from onnxprof.runtime.workers.calls import IGNORE_LOAD
+
+# More rows than this would scroll a terminal, which then cannot redraw them.
+MOST_ROWS = 16
+# A process that uses less of a core than this is not worth naming.
+NOTABLE_CORES = 0.1
+# One hiccup can disturb a first turn, so the calls only count as evidence from this many turns.
+LEAST_TURNS = 3
+
+
+def live_table(recording: Recording) -> Table:
+    """Tabulate the latest cases that have been timed. It has no rows before the first."""
+    every = recording.measurements
+    # A model that is still to be planned has only its name, which must not lengthen the labels.
+    planned = next((m.case for m in every if m.case.provider), Case(""))
+    cases = [m.case if m.case.provider else replace(planned, model=m.case.model) for m in every]
+    named = zip(labels(cases), every, strict=True)
+    timed = [(label, m, found) for label, m in named if (found := latency(m))][-MOST_ROWS:]
+    columns = {
+        "<case": (label for label, _, _ in timed),
+        "ms": (number(estimate.value) for _, _, estimate in timed),
+        "95% interval": (interval(estimate) or " " for _, _, estimate in timed),
+        "calls": (f"{sum(len(turn.calls_ms) for turn in m.turns):,}" for _, m, _ in timed),
+        "<status": ("busy" * is_busy(m) for _, m, _ in timed),
+    }
+    return Table.of("Latency so far", columns)
+
+
+class BusyWatch:
+    """Gives one notice, as early as it can, if other programs compete for the processor."""
+
+    def __init__(self, notice: Callable[[str], None]) -> None:
+        self._notice, self._has_looked = notice, False
+        self._neighbours = None if os.environ.get(IGNORE_LOAD) else Neighbours()
+
+    def check(self, recording: Recording) -> None:
+        """Look at the other processes once, and again if the recording's calls are disturbed."""
+        timed = [m for m in recording.measurements if m.turns]
+        is_disturbed = sum(len(m.turns) for m in timed) >= LEAST_TURNS and is_busy(*timed)
+        if not self._neighbours or (self._has_looked and not is_disturbed):
+            return
+        if not (usage := self._neighbours.usage()):
+            return
+        self._has_looked = True
+        threads = max(recording.settings.threads, default=usable_cores())
+        spare_cores = max((os.cpu_count() or 1) - threads, 0)
+        if is_disturbed or usage.cores > spare_cores + 0.5:
+            self._neighbours = None
+            self._notice(_busy_text(usage))
+
+
+def _busy_text(usage: Usage) -> str:
+    who = "No busy process can be seen from here, so it may be outside this container."
+    if usage.busiest_cores >= NOTABLE_CORES:
+        share = percent(usage.busiest_cores)
+        who = f"The busiest other process is {usage.busiest}, at {share} of a core."
+    return f"The machine is busy, so latencies will read too high. {who}"

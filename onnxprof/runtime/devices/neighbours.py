@@ -1,0 +1,50 @@
+"""Finds out which other programs are using this machine's processor."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import psutil
+
+# The system counts processor time in steps of 10 ms or more, so a shorter look says little.
+LEAST_LOOK_S = 0.3
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The cores that other programs used on average: all of them together, and the busiest."""
+
+    cores: float
+    busiest: str
+    busiest_cores: float
+
+
+def _cpu_times() -> dict[int, tuple[str, float]]:
+    """Return the name and the processor seconds of each process that may be read, by its id."""
+    return {
+        process.pid: (process.info["name"] or "", times.user + times.system)
+        for process in psutil.process_iter(["name", "cpu_times"])
+        # On Windows, process 0 stands for idle time.
+        if process.pid and (times := process.info["cpu_times"])
+    }
+
+
+class Neighbours:
+    """Watches the processes that are not this one or its children, from its creation on."""
+
+    def __init__(self) -> None:
+        self._before, self._started = _cpu_times(), time.monotonic()
+
+    def usage(self) -> Usage | None:
+        """Return what they have used so far, or None if it is too early to tell."""
+        if (elapsed_s := time.monotonic() - self._started) < LEAST_LOOK_S:
+            return None
+        own = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+        now = _cpu_times()
+        cores = {
+            f"{name} (pid {pid})": (spent_s - self._before.get(pid, (name, 0))[1]) / elapsed_s
+            for pid, (name, spent_s) in now.items()
+            if pid not in own
+        }
+        busiest = max(cores, key=cores.__getitem__, default="")
+        return Usage(sum(cores.values()), busiest, cores.get(busiest, 0))

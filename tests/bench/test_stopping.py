@@ -1,0 +1,63 @@
+"""The default end of a profile, with an injected clock."""
+
+import numpy as np
+import pytest
+
+from onnxprof.bench.scheduler import measure, profile_schedule
+from onnxprof.bench.statistics import latency
+from onnxprof.bench.stopping import LEAST_ROUNDS, LEAST_S, MOST_ROUNDS, is_conclusive
+from onnxprof.results.settings import Settings
+from tests.bench.simulated import SimulatedMachine
+from tests.running import timed
+
+
+def profiled(machine, cases, **settings):
+    measure(cases, profile_schedule(Settings(**settings), 25, 0), machine.context)
+    return [case.measurement for case in cases]
+
+
+def test_a_steady_model_stops_after_the_fewest_rounds_and_a_budget_buys_more():
+    machine = SimulatedMachine()
+    (brief,), (longer,) = (profiled(machine, machine.cases(a=50), budget=s) for s in (None, 9))
+    assert len(brief.turns) == LEAST_ROUNDS < len(longer.turns)
+
+
+def test_a_quick_model_is_timed_for_long_enough_to_outlast_a_hiccup():
+    machine = SimulatedMachine()
+    profiled(machine, machine.cases(a=5))
+    assert LEAST_S <= machine.now_s < 2 * LEAST_S
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_does_not_use_up_the_budget_and_clear_differences_keep_their_order(seed):
+    machine = SimulatedMachine(random=np.random.default_rng(seed), noise=0.08)
+    measured = profiled(machine, machine.cases(a=20, b=26, c=160))
+    assert machine.now_s < 6
+    assert [latency(m).value for m in measured] == pytest.approx([20, 26, 160], rel=0.12)
+
+
+def test_a_clear_difference_whose_intervals_overlap_needs_more_rounds():
+    steady, slower = [10.0] * 6, [9.0, 13, 13, 13, 13, 13]
+    assert is_conclusive([timed(steady)], 9) and is_conclusive([timed(slower)], 9)
+    assert not is_conclusive([timed(steady), timed(slower)], 9)
+    assert is_conclusive([timed(steady * MOST_ROUNDS), timed([9.0, 13, 13] * MOST_ROUNDS)], 9)
+
+
+def test_each_case_has_a_figure_before_the_next_is_loaded():
+    machine = SimulatedMachine()
+    a, b = machine.cases(a=1, b=1)
+    start, seen = b.start, []
+    b.start = lambda group: (seen.append(len(a.measurement.turns)), start(group))
+    measured = profiled(machine, [a, b], runs=7)
+    assert seen == [1]
+    assert [[turn.round for turn in m.turns] for m in measured] == [list(range(7))] * 2
+
+
+def test_a_busy_machine_is_measured_until_the_kernels_have_their_calls_or_time_is_up():
+    machine = SimulatedMachine(busy_rounds=1000)
+    served, starved = machine.cases(a=200, b=200)
+    starved.needs_kernel_calls = True
+    assert len(profiled(machine, [served])[0].turns) == LEAST_ROUNDS
+    started_s = machine.now_s
+    profiled(machine, [starved])
+    assert machine.now_s - started_s == pytest.approx(25, abs=0.5)
