@@ -22,6 +22,8 @@ from onnxprof.results.measurement import Measurement, enough_clean
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 TAIL = 0.025
+# Student's t for that tail, with 1 to 4 degrees of freedom.
+_SMALL_T = 12.7062047, 4.3026527, 3.1824463, 2.7764451
 # With fewer calls, the 95th percentile lies beyond the slowest one.
 P95_CALLS, P99_CALLS = 20, 100
 # A tail is not taken to be settled before this many calls.
@@ -71,7 +73,9 @@ class Estimate:
 
 def student_t(degrees: int, tail: float) -> float:
     """Return the critical value of Student's t distribution for an upper-tail probability."""
-    # This import would slow the start of every process that applies a pass.
+    if tail == TAIL and degrees <= len(_SMALL_T):
+        return _SMALL_T[degrees - 1]
+    # This import takes 0.15 s, which a short profile or a pass should not wait for.
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, 1 - tail))

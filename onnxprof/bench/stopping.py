@@ -12,9 +12,11 @@ from onnxprof.results.measurement import Measurement
 LEAST_ROUNDS, LEAST_S = 4, 0.15
 # A latency is known once its interval is this narrow.
 KNOWN_WITHIN = 0.04
-# After this many rounds or this long, it is also known if the last quarter of the rounds hardly
-# moved it. What is left of its interval is then the machine's drift, which does not average out.
-STEADY_ROUNDS, STEADY_S = 6, 2.0
+# From this many rounds on, it is also known if the last quarter of them hardly moved it. What is
+# left of its interval is then the machine's drift, which more rounds do not average out.
+STEADY_ROUNDS = 6
+# After this long, a latency is as good as one run gets. Only an open order is worth more time.
+ENOUGH_S = 3.0
 MOST_ROUNDS = 24
 
 
@@ -27,18 +29,17 @@ def is_conclusive(measurements: Sequence[Measurement], measuring_s: float) -> bo
     calm = [measurement for measurement in measurements if not is_busy(measurement)]
     estimates = sorted(filter(None, map(latency, calm)), key=lambda estimate: estimate.value)
     ordered = not any(_may_swap(*pair) for pair in pairwise(estimates))
-    may_be_steady = rounds >= STEADY_ROUNDS or measuring_s >= STEADY_S
-    known = all(_is_known(measurement, may_be_steady) for measurement in calm)
+    known = measuring_s >= ENOUGH_S or all(map(_is_known, calm))
     return rounds >= MOST_ROUNDS or (ordered and known)
 
 
-def _is_known(measurement: Measurement, may_be_steady: bool) -> bool:
+def _is_known(measurement: Measurement) -> bool:
     turns = measurement.turns
     now = latency(measurement)
     before = latency(replace(measurement, turns=turns[: len(turns) * 3 // 4]))
     assert now and before
-    is_steady = may_be_steady and abs(now.value / before.value - 1) <= SAME_WITHIN
-    return is_steady or now.width <= KNOWN_WITHIN
+    is_steady = len(turns) >= STEADY_ROUNDS and abs(now.value / before.value - 1) <= SAME_WITHIN
+    return (is_steady and now.width <= DRIFT) or now.width <= KNOWN_WITHIN
 
 
 def _may_swap(quicker: Estimate, slower: Estimate) -> bool:

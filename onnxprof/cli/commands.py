@@ -1,6 +1,7 @@
 """The flags and the help of every command but `tune`."""
 
 import json
+import math
 import tempfile
 import textwrap
 from contextlib import closing
@@ -13,14 +14,15 @@ from onnxprof.cli import options
 from onnxprof.cli.console import INCOMPLETE, INTERRUPTED, OVER_LIMIT_STATUS, Display, say
 from onnxprof.cli.options import INPUTS, OUTPUT, Measuring, Names, Output, list_flag, single_flag
 from onnxprof.errors import InputError
+from onnxprof.results.case import AXES
 from onnxprof.results.measurement import Status
 from onnxprof.results.settings import pick
 from onnxprof.runtime.workers.launcher import spare_workers
 from onnxprof.runtime.workers.script.lifetime import import_numpy_without_pool
 from onnxprof.text import printable
 
-# A profile of one case uses this many workers, which can import while this process does.
-SPARE_WORKERS = 6
+# A profile uses two workers for each case, and these others. They import while this process does.
+OTHER_WORKERS = 4
 MANY = Group("Many models and machines", sort_key=9)
 OPERATORS = Group("Operators", sort_key=-1)
 
@@ -48,7 +50,9 @@ def profile(
     Example: onnxprof resnet18 --batch 1 2 8 16
     """
     settings = measuring.settings()
-    with spare_workers(0 if cluster or settings.python or settings.env else SPARE_WORKERS):
+    cases = math.prod(len(getattr(settings, axis.name)) or 1 for axis in AXES)
+    is_here = not (cluster or settings.python or settings.env)
+    with spare_workers(2 * cases + OTHER_WORKERS if is_here else 0):
         import_numpy_without_pool()
         from onnxprof.cli.output import perform, quality_status
         from onnxprof.commands import profile as command

@@ -38,7 +38,8 @@ def test_noise_does_not_use_up_the_budget_and_clear_differences_keep_their_order
 
 def test_a_clear_difference_whose_intervals_overlap_needs_more_rounds():
     steady, slower = [10.0] * 6, [9.0, 13, 13, 13, 13, 13]
-    assert is_conclusive([timed(steady)], 9) and is_conclusive([timed(slower)], 9)
+    assert is_conclusive([timed(steady)], 1) and not is_conclusive([timed(slower)], 1)
+    assert is_conclusive([timed(slower)], 9)
     assert not is_conclusive([timed(steady), timed(slower)], 9)
     assert is_conclusive([timed(steady * MOST_ROUNDS), timed([9.0, 13, 13] * MOST_ROUNDS)], 9)
 

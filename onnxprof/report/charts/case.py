@@ -19,10 +19,12 @@ from onnxprof.results.recording import Peak
 MOST_MARKS = 250
 # A series of a chart: its name in the legend, its style, and its rows.
 Group = tuple[str, Style, Any]
+_CHARTED = "kernel layers op_type time_ms share gflops_per_s gb_per_s".split()
 
 
 def _by_type(tables: Tables, kernels: Any) -> list[Group]:
-    looks, kernels = styles.type_styles(tables), kernels.nlargest(MOST_MARKS, "time_ms")
+    # Selecting rows takes pandas some time for each column.
+    looks, kernels = styles.type_styles(tables), kernels[_CHARTED].nlargest(MOST_MARKS, "time_ms")
     types = kernels["op_type"].where(kernels["op_type"].isin(looks), OTHER)
     return [(name, looks[name], kernels[types == name]) for name in looks if name in set(types)]
 

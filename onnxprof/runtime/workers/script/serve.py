@@ -50,9 +50,12 @@ class Worker:
     def describe(self) -> dict[str, Any]:
         """Describe this interpreter and its runtime, with the fields of `Runtime`."""
         # Only one worker of a run needs this slow import.
-        from importlib.metadata import distributions
+        from importlib.metadata import Distribution
 
-        installed = (package.metadata for package in distributions())
+        # Reading every package's metadata would take longer than a small model's whole profile.
+        folders = (found for entry in sys.path for found in Path(entry).glob("*-info"))
+        wanted = ("onnxruntime", "nvidia", "cupti", "tensorrt")
+        installed = (Distribution.at(f).metadata for f in folders if f.name.startswith(wanted))
         packages = {
             m["Name"].lower().replace("_", "-"): m["Version"] for m in installed if m["Name"]
         }
