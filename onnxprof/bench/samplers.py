@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from onnxprof.bench.comparison import Ratio, Sampler, Stop
-from onnxprof.bench.scheduler import Schedule, is_running, measure, measured_rounds
+from onnxprof.bench.scheduler import OVERRUN, Schedule, is_running, measure, measured_rounds
 from onnxprof.bench.statistics import Estimate, all_calls, ratio, undisturbed
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.context import Context
@@ -20,6 +20,8 @@ from onnxprof.runtime.workers.case_workers import CaseWorkers
 LEAST_RESTARTS, WANTED_RESTARTS, MOST_RESTARTS = 2, 4, 24
 # A ratio is known well enough once its interval is this narrow, over this many restarts.
 PRECISE = Stop(6, width=0.01)
+# Without a budget, a difference that is surely this large needs no further restarts.
+CLEAR = Stop(PRECISE.rounds, below=1 / 1.05, above=1.05)
 # Unless a caller plans fewer, the rounds are divided so that this many restarts fit the budget.
 PLANNED_RESTARTS = 16
 ROUNDS_PER_RESTART = 3
@@ -101,8 +103,9 @@ def in_restarted_workers(
         if not schedule.runs and calls >= least_calls:
             yield Ratio(_widest(running, ratio), restart + 1)
             # The workers are not restarted unless their rounds will end in time.
-            is_late = 2 * context.clock() - part_started > started + schedule.budget_s
-            if is_late and restart + 1 >= least_restarts:
+            next_end_s = 2 * context.clock() - part_started - started
+            wanted = LEAST_RESTARTS if next_end_s > OVERRUN * schedule.budget_s else least_restarts
+            if next_end_s > schedule.budget_s and restart + 1 >= wanted:
                 return
 
 

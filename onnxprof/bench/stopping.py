@@ -5,7 +5,15 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from onnxprof.bench.statistics import DRIFT, SAME_WITHIN, Estimate, is_busy, latency
+from onnxprof.bench.statistics import (
+    BUSY,
+    DRIFT,
+    SAME_WITHIN,
+    Estimate,
+    busy_share,
+    is_busy,
+    latency,
+)
 from onnxprof.results.measurement import Measurement
 
 # Fewer rounds than this, or a shorter time, could all lie inside one hiccup of the machine.
@@ -15,9 +23,17 @@ KNOWN_WITHIN = 0.04
 # From this many rounds on, it is also known if the last quarter of them hardly moved it. What is
 # left of its interval is then the machine's drift, which more rounds do not average out.
 STEADY_ROUNDS = 6
-# After this long, a latency is as good as one run gets. Only an open order is worth more time.
-ENOUGH_S = 3.0
-MOST_ROUNDS = 24
+# After this long, a latency is as good as one run gets. Only an open order is worth more time, up
+# to these limits.
+ENOUGH_S, MOST_S, MOST_ROUNDS = 3.0, 6.0, 24
+# Two disturbed turns of four make a case look busy. Unless this share of its time was disturbed,
+# it takes this many turns to tell that from a passing hiccup.
+CLEARLY_BUSY, BUSY_TURNS = 0.9, 12
+
+
+def may_be_hiccup(turns: int, *measurements: Measurement) -> bool:
+    """Tell whether measurements look busy, but more than these `turns` might show otherwise."""
+    return turns < BUSY_TURNS and BUSY < (busy_share(*measurements) or 0) < CLEARLY_BUSY
 
 
 def is_conclusive(measurements: Sequence[Measurement], measuring_s: float) -> bool:
@@ -25,12 +41,14 @@ def is_conclusive(measurements: Sequence[Measurement], measuring_s: float) -> bo
     rounds = min(len(measurement.turns) for measurement in measurements)
     if rounds < LEAST_ROUNDS or measuring_s < LEAST_S:
         return False
+    if any(may_be_hiccup(rounds, measurement) for measurement in measurements):
+        return False
     # On a busy machine, the latency follows the other programs and never settles.
     calm = [measurement for measurement in measurements if not is_busy(measurement)]
     estimates = sorted(filter(None, map(latency, calm)), key=lambda estimate: estimate.value)
     ordered = not any(_may_swap(*pair) for pair in pairwise(estimates))
     known = measuring_s >= ENOUGH_S or all(map(_is_known, calm))
-    return rounds >= MOST_ROUNDS or (ordered and known)
+    return rounds >= MOST_ROUNDS or measuring_s >= MOST_S or (ordered and known)
 
 
 def _is_known(measurement: Measurement) -> bool:

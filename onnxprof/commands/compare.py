@@ -16,7 +16,7 @@ from onnxprof.bench.output_check import Check, repeatable
 from onnxprof.bench.planners import planner_for
 from onnxprof.bench.planners.base import Planner, failed
 from onnxprof.bench.planners.feeder import Costs
-from onnxprof.bench.samplers import PRECISE, in_restarted_workers
+from onnxprof.bench.samplers import CLEAR, PRECISE, in_restarted_workers
 from onnxprof.bench.scheduler import schedule_for
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources.model_files import resolve_each
@@ -102,7 +102,10 @@ def _compare_models(
     cases = [CaseWorkers(plan, schedule.traced, schedule.warmup, restarts=True) for plan in plans]
     with profiling(cases, context, recording.keeper(recording.measurements)) as saving:
         pairs = list(zip(cases[::2], cases[1::2], strict=True))
-        comparison.compare(in_restarted_workers(pairs, schedule, saving), [PRECISE])
+        # A limit on the slowdown, or a further pair, may still be open when one ratio is clear.
+        is_brief = not settings.budget and recording.fail_above is None and len(pairs) == 1
+        stops = [PRECISE, CLEAR] if is_brief else [PRECISE]
+        comparison.compare(in_restarted_workers(pairs, schedule, saving), stops)
     recording.measurements = [
         m.skipped("the other side could not run") if m.status is Status.PENDING else m
         for m in recording.measurements

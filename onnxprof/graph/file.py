@@ -1,6 +1,7 @@
 """Opens an ONNX file without its external weights, or says what the file is instead."""
 
 import contextlib
+import functools
 import math
 import os
 import zipfile
@@ -122,7 +123,10 @@ def is_lfs_pointer(file: Path) -> bool:
 
 def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
     """Return the file for each external data location, after checking that it is complete."""
-    needed = external_sizes(model, path)
+    return _checked(external_sizes(model, path), path)
+
+
+def _checked(needed: dict[str, int], path: Path) -> dict[str, Path]:
     for location, size in needed.items():
         file = path.parent / location
         if not file.is_file():
@@ -142,7 +146,16 @@ def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
 
 def weight_files(path: Path) -> dict[str, Path]:
     """Check that a model file can be used, and return its external data files by location."""
-    return {} if is_ort_format(path) else external_files(read_model(path), path)
+    if is_ort_format(path):
+        return {}
+    status = path.stat()
+    return _checked(_needed(path, status.st_ino, status.st_mtime_ns, status.st_size), path)
+
+
+@functools.lru_cache(maxsize=64)
+def _needed(path: Path, *_: int) -> dict[str, int]:
+    """Parse a file only once while it is unchanged, since that takes seconds for a large one."""
+    return external_sizes(read_model(path), path)
 
 
 def relocate(model: onnx.ModelProto, locations: dict[str, str]) -> None:

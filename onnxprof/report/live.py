@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from onnxprof.bench.number_format import interval, number, percent
 from onnxprof.bench.statistics import is_busy, latency
+from onnxprof.bench.stopping import may_be_hiccup
 from onnxprof.report.summary import Table
 from onnxprof.results.case import Case
+from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import Recording
 from onnxprof.results.sweeps import labels
 from onnxprof.runtime.devices.machine import usable_cores
@@ -45,23 +47,29 @@ class BusyWatch:
     """Gives one notice, as early as it can, if other programs compete for the processor."""
 
     def __init__(self, notice: Callable[[str], None]) -> None:
-        self._notice, self._has_looked = notice, False
-        self._neighbours = None if os.environ.get(IGNORE_LOAD) else Neighbours()
+        self._notice, self._is_done = notice, bool(os.environ.get(IGNORE_LOAD))
+        self._neighbours = None if self._is_done else Neighbours()
 
     def check(self, recording: Recording) -> None:
-        """Look at the other processes once, and again if the recording's calls are disturbed."""
-        timed = [m for m in recording.measurements if m.turns]
-        is_disturbed = sum(len(m.turns) for m in timed) >= LEAST_TURNS and is_busy(*timed)
-        if not self._neighbours or (self._has_looked and not is_disturbed):
+        """Look at the other processes at the start, and again if the calls are disturbed."""
+        if self._is_done:
             return
-        if not (usage := self._neighbours.usage()):
+        is_disturbed = _is_disturbed([m for m in recording.measurements if m.turns])
+        if is_disturbed and not self._neighbours:
+            self._neighbours = Neighbours()
+        if not (usage := self._neighbours and self._neighbours.usage()):
             return
-        self._has_looked = True
         threads = max(recording.settings.threads, default=usable_cores())
         spare_cores = max((os.cpu_count() or 1) - threads, 0)
-        if is_disturbed or usage.cores > spare_cores + 0.5:
-            self._neighbours = None
+        self._neighbours, self._is_done = None, is_disturbed or usage.cores > spare_cores + 0.5
+        if self._is_done:
             self._notice(_busy_text(usage))
+
+
+def _is_disturbed(timed: list[Measurement]) -> bool:
+    """Tell whether the calls so far were disturbed by more than a passing hiccup."""
+    turns = sum(len(measurement.turns) for measurement in timed)
+    return turns >= LEAST_TURNS and is_busy(*timed) and not may_be_hiccup(turns, *timed)
 
 
 def _busy_text(usage: Usage) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxprof.bench.scheduler import measure, profile_schedule
-from onnxprof.bench.statistics import latency
+from onnxprof.bench.statistics import is_busy, latency
 from onnxprof.bench.stopping import LEAST_ROUNDS, LEAST_S, MOST_ROUNDS, is_conclusive
 from onnxprof.results.settings import Settings
 from tests.bench.simulated import SimulatedMachine
@@ -39,9 +39,9 @@ def test_noise_does_not_use_up_the_budget_and_clear_differences_keep_their_order
 def test_a_clear_difference_whose_intervals_overlap_needs_more_rounds():
     steady, slower = [10.0] * 6, [9.0, 13, 13, 13, 13, 13]
     assert is_conclusive([timed(steady)], 1) and not is_conclusive([timed(slower)], 1)
-    assert is_conclusive([timed(slower)], 9)
-    assert not is_conclusive([timed(steady), timed(slower)], 9)
-    assert is_conclusive([timed(steady * MOST_ROUNDS), timed([9.0, 13, 13] * MOST_ROUNDS)], 9)
+    assert is_conclusive([timed(slower)], 4)
+    assert not is_conclusive([timed(steady), timed(slower)], 4)
+    assert is_conclusive([timed(steady * MOST_ROUNDS), timed([9.0, 13, 13] * MOST_ROUNDS)], 4)
 
 
 def test_each_case_has_a_figure_before_the_next_is_loaded():
@@ -62,3 +62,9 @@ def test_a_busy_machine_is_measured_until_the_kernels_have_their_calls_or_time_i
     started_s = machine.now_s
     profiled(machine, [starved])
     assert machine.now_s - started_s == pytest.approx(25, abs=0.5)
+
+
+def test_a_hiccup_is_outlasted_and_not_called_a_busy_machine():
+    machine = SimulatedMachine(busy_rounds=2)
+    (measured,) = profiled(machine, machine.cases(a=50))
+    assert len(measured.turns) > LEAST_ROUNDS and not is_busy(measured)
