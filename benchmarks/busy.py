@@ -9,30 +9,35 @@ NETWORKS = ["resnet18", "efficientnet_b0", MODEL, "convnext_tiny", "vit_b_32"]
 TRIALS = 3
 
 
-def shares(name, threads, **options):
-    result = onnxprof.profile(exported(name), provider="cpu", threads=threads, **options)
+def shares(name, threads):
+    result = onnxprof.profile(exported(name), provider="cpu", threads=threads)
     return result.kernels["share"].to_numpy()
 
 
-def moved_beside(programs, name, threads):
-    """The share of the time that lands on other kernels than in an idle run, for each trial."""
-    idle = shares(name, threads, budget=6)
-    with beside(*programs):
-        return [abs(shares(name, threads) - idle).sum() / 2 for _ in range(TRIALS)]
+def compare_beside(programs, words, name, threads):
+    """Check the share of the time that lands on other kernels than in the idle run just before."""
+    idle, busy = [shares(name, threads)], []
+    for _ in range(TRIALS):
+        with beside(*programs):
+            busy.append(shares(name, threads))
+        idle.append(shares(name, threads))
+    moved, by_chance = (
+        [abs(a - b).sum() / 2 for a, b in zip(idle, others, strict=False)]
+        for others in (busy, idle[1:])
+    )
+    what = f"{name}, {threads} threads, beside {words}, time that moved, under 8%"
+    check(what, f"{spread(moved)}; between idle runs {spread(by_chance)}", max(moved) < 0.08)
 
 
 def steady():
     for name in NETWORKS:
         for threads in (1, 2):
-            moved = moved_beside([STEADY] * 3, name, threads)
-            what = f"{name}, {threads} threads, beside three burners, time that moved, under 8%"
-            check(what, spread(moved), max(moved) < 0.08)
+            compare_beside([STEADY] * 3, "three burners", name, threads)
 
 
 def bursts():
     for name in NETWORKS[:3]:
-        moved = moved_beside([BURSTS] * 2, name, 2)
-        check(f"{name} beside bursts, time that moved, under 8%", spread(moved), max(moved) < 0.08)
+        compare_beside([BURSTS] * 2, "bursts", name, 2)
 
 
 def false_alarms():

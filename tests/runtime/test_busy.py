@@ -36,7 +36,7 @@ def stamps(wall_us, cpu_us=()):
 @settings(max_examples=30)
 @given(st.lists(st.integers(1, 900), min_size=2, max_size=30), st.integers(0, 99))
 def test_kernels_keep_their_times_although_every_call_is_disturbed(true_us, seed):
-    random, times = np.random.default_rng(seed), QuickestTimes(1, len(true_us) + 1)
+    random, times = np.random.default_rng(seed), QuickestTimes(len(true_us) + 1)
     for number in range(quickest.ENOUGH_CALLS):
         waits_us = 3000 * (random.random(len(true_us)) < 0.3)
         waits_us[number % len(true_us)] = 3000
@@ -45,7 +45,7 @@ def test_kernels_keep_their_times_although_every_call_is_disturbed(true_us, seed
 
 
 def test_a_kernel_that_outlasts_every_time_slice_gets_its_processor_time():
-    times = QuickestTimes(1, 3)
+    times = QuickestTimes(3)
     for wait_us in (9000, 12_000, 6000):
         times.add([stamps([50, 8000 + wait_us], cpu_us=[60, 8000])])
     assert times.reading([1.0])["us"][1:] == pytest.approx([50, 8000])

@@ -3,6 +3,7 @@
 import itertools
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,11 @@ from .clock_op import CLOCK, MARK, Mode, cpu_stamps, stamps
 
 # Each sample's own times are kept for this many turns.
 KEPT_TURNS = 9
+# The quickest times come from at most this many passes through the samples.
+KEPT_PASSES = 96
+# Times this close to a kernel's quickest were undisturbed too. The very quickest would flatter
+# small kernels, which on several threads vary by about this much.
+JITTER_US = 10.0
 Call = Callable[[], object]
 
 
@@ -42,44 +48,47 @@ def one_pass(calls: list[Call], mode: Mode = "plain") -> list[Stamps]:
 
 
 class QuickestTimes:
-    """Keeps the least time before each clock, over calls that other programs disturbed.
+    """Finds the least time before each clock, over calls that other programs disturbed.
 
     A kernel that outlasts a time slice is never undisturbed. So its time is capped at the calling
     thread's mean processor time, which leaves out that thread's waits for a core.
     """
 
-    def __init__(self, samples: int, clocks: int) -> None:
-        # These have a row for the even passes and one for the odd passes.
-        self._least_us = np.full((2, samples, clocks), np.inf)
-        self._cpu_us, self._cpu_passes = np.zeros((2, samples, clocks)), np.zeros((2, 1, 1))
-        self._counts, self._passes = np.zeros((samples, clocks)), 0
+    def __init__(self, clocks: int) -> None:
+        self._clocks = clocks
+        # For each pass, these have a row for each input sample. Unknown processor times are NaN.
+        self._wall_us: deque[Any] = deque(maxlen=KEPT_PASSES)
+        self._cpu_us: deque[Any] = deque(maxlen=KEPT_PASSES)
+        self._counts: deque[Any] = deque(maxlen=KEPT_PASSES)
 
     def add(self, calls: list[Stamps]) -> None:
-        half, clocks = self._passes % 2, self._counts.shape[1]
-        us, counts = np.array([_sums([call], clocks) for call in calls]).swapaxes(0, 1)
-        self._least_us[half] = np.minimum(self._least_us[half], us)
-        self._counts += counts
-        self._passes += 1
+        sums = np.array([_sums([call], self._clocks) for call in calls], np.float32)
+        cpu_us = np.full_like(sums[:, 0], np.nan)
         if all(2 * len(call.cpu) == len(call.wall) for call in calls):
-            sums_ns = [np.bincount(c.wall[3::2], np.diff(c.cpu), clocks) for c in calls]
-            self._cpu_us[half] += np.array(sums_ns) / 1e3
-            self._cpu_passes[half] += 1
+            cpu_us[:] = [
+                np.bincount(c.wall[3::2], np.diff(c.cpu), self._clocks) / 1e3 for c in calls
+            ]
+        self._wall_us.append(sums[:, 0])
+        self._counts.append(sums[:, 1])
+        self._cpu_us.append(cpu_us)
 
     def reading(self, weights: list[float]) -> dict[str, Any]:
         """Return the µs before each clock over all the passes, and over each half of them."""
+        wall_us, cpu_us = np.array(self._wall_us), np.array(self._cpu_us)
 
-        def estimate(halves: slice) -> list[float]:
-            us = self._least_us[halves].min(axis=0)
-            if passes := self._cpu_passes[halves].sum():
-                us = np.minimum(us, self._cpu_us[halves].sum(axis=0) / passes)
+        def estimate(passes: slice) -> list[float]:
+            wall, cpu = wall_us[passes], cpu_us[passes]
+            us = wall.mean(axis=0, where=wall <= wall.min(axis=0) + JITTER_US)
+            if len(cpu := cpu[~np.isnan(cpu[:, 0, 0])]):
+                us = np.minimum(us, cpu.mean(axis=0))
             return list(np.dot(weights, us))
 
-        halves = [slice(0, 1), slice(1, 2)][: self._passes]
+        halves = [slice(first, None, 2) for first in range(min(len(wall_us), 2))]
         return {
-            "us": estimate(slice(2)),
+            "us": estimate(slice(None)),
             "halves_us": list(map(estimate, halves)),
-            "counts": np.dot(weights, self._counts / self._passes).round(9).tolist(),
-            "calls": self._passes,
+            "counts": np.dot(weights, np.mean(self._counts, axis=0, dtype=float)).round(9).tolist(),
+            "calls": len(wall_us),
         }
 
 
@@ -120,7 +129,7 @@ class ClockedCalls:
             marks_ns = [c.wall[4] - c.wall[2] for index in clean for c in made[index + 1]]
             typical["between_marks_us"] = float(np.median(marks_ns)) / 1e3
         if not clean and not self._quickest:
-            self._quickest = QuickestTimes(len(self._calls), clocks)
+            self._quickest = QuickestTimes(clocks)
         if quickest := self._quickest:
             for calls in made[::step]:
                 quickest.add(calls)
