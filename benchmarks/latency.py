@@ -139,9 +139,9 @@ def short_commands():
     quick = [onnxprof_json(path) for _ in range(5)]
     seconds, latency_ms = [each["seconds"] for each in quick], quick[0]["cases"][0]["latency_ms"]
     check(
-        f"a {latency_ms:.1f} ms model, under 2.5 s",
+        f"a {latency_ms:.1f} ms model, under 2 s",
         spread(seconds, 1),
-        statistics.median(seconds) < 2.5,
+        statistics.median(seconds) < 2,
     )
     seconds = onnxprof_json("resnet18", "--budget", 8)["seconds"]
     check("--budget 8, with starting and reporting, under 13 s", f"{seconds:.1f} s", seconds < 13)

@@ -10,7 +10,13 @@ from onnxprof.bench.statistics import P99_CALLS, all_calls, busy_share, is_busy
 from onnxprof.graph.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.profiler.correction import shifted_share
 from onnxprof.profiler.roofline import is_beaten
-from onnxprof.profiler.tables import Tables, remainder_parts, title, uncounted
+from onnxprof.profiler.tables import (
+    Tables,
+    blames_other_programs,
+    remainder_parts,
+    title,
+    uncounted,
+)
 from onnxprof.results.measurement import Status
 from onnxprof.runtime.devices.providers import is_cpu, provider_named
 from onnxprof.text import counted, some
@@ -60,7 +66,9 @@ def is_mismatched(tables: Tables, index: int) -> bool:
     measurement = tables.measurements[index]
     latency = tables.trusted[index] or tables.latencies[index]
     *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
-    measured_here = (measurement.overheads or measurement.clockings) and not measurement.quickest
+    if blames_other_programs(tables, index):
+        return False
+    measured_here = measurement.overheads or measurement.clockings
     return bool(measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value)
 
 
@@ -75,6 +83,8 @@ def busy_warning(tables: Tables) -> list[str]:
         f"measuring time{cases}, so latencies read too high."
     )
     clean = "Kernel times, ratios and findings come from the calls that were not disturbed."
+    if all(m.timing == "device" for m in busy):
+        clean = "Kernel times can be trusted, since they were measured on the device."
     return [f"{lead} {_trust_in_shares(tables) or clean}"]
 
 

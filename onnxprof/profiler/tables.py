@@ -309,6 +309,13 @@ def total_macs(measurement: Measurement) -> int | None:
     return sum(known) if known and not uncounted(measurement) else None
 
 
+def blames_other_programs(tables: Tables, index: int) -> bool:
+    """Tell whether a case's kernel times leave out a disturbance that its only latency includes."""
+    measurement = tables.measurements[index]
+    is_immune = measurement.quickest or measurement.timing == "device"
+    return bool(is_immune and tables.latencies[index] and not tables.trusted[index])
+
+
 def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
     """Break down the part of a case's latency that is spent in no kernel, as {cause: ms}.
 
@@ -328,6 +335,6 @@ def remainder_parts(tables: Tables, index: int) -> dict[str, float]:
     if trusted_latency and trusted_latency != tables.latencies[index]:
         parts["other programs"] = row["latency_ms"] - trusted_latency.value
     rest = "unexplained" if parts else "remainder"
-    if tables.measurements[index].quickest and not trusted_latency:
+    if blames_other_programs(tables, index):
         rest = "other programs"
     return parts | {rest: row["remainder_ms"] - sum(parts.values())}
