@@ -156,7 +156,7 @@ def _start_group(
         taken = any(case.exclusive for case in coming) and any(case.exclusive for case in group)
         if taken or (may_split and (len(group) >= MAX_GROUP or not _fits(waiting[0], group))):
             break
-        context.progress(f"Loading case {position + 1} of {total}", position / total)
+        context.progress("Loading the model", position / total)
         if len(group) % SPAWNED_TOGETHER == 0:
             _spawn(list(waiting)[:SPAWNED_TOGETHER])
         group.append(case := waiting[0])

@@ -149,7 +149,8 @@ def _pairs(key: str, given: list[str]) -> dict[str, Any]:
         # For --dim and --shape a further = belongs to the name, and otherwise to the value.
         name, equals, value = text.rpartition("=") if separator else text.partition("=")
         if not name or not equals:
-            raise InputError(f"{flag} takes NAME=VALUE, not {text}. Put models before the options.")
+            form = "INPUT=SHAPE, as in x=1x3x224x224" if key == "shape" else "NAME=VALUE"
+            raise InputError(f"{flag} takes {form}, not {text}. Put models before the options.")
         if name in pairs:
             raise InputError(f"{flag} sets {name} twice. Give it once.")
         if key == "dim":

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from onnxprof.bench.cluster.dispatch import connect, sweep_cluster
 from onnxprof.bench.planners import planner_for
-from onnxprof.bench.scheduler import MIN_ROUNDS, profile_schedule
+from onnxprof.bench.scheduler import profile_schedule
+from onnxprof.bench.stopping import LEAST_ROUNDS
 from onnxprof.errors import InputError, own_fault
+from onnxprof.inputs.sources.export_job import needs_export
 from onnxprof.inputs.sources.hashes import check_still_here, same_sources
 from onnxprof.inputs.sources.hub import is_hub
 from onnxprof.inputs.sources.model_files import expanded, resolve
@@ -143,7 +145,7 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Profile
     if not (isinstance(recording, ProfileRecording) and is_ours and all(given)):
         raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
     files = [str(file) for model in models for file in expanded(model, recording.settings)]
-    typed = [file if is_hub(file) else str(Path(file)) for file in files]
+    typed = [file if is_hub(file) or needs_export(file) else str(Path(file)) for file in files]
     other_models = models and list(dict.fromkeys(typed)) != given
     if other_models or settings not in (Settings(), recording.settings):
         raise InputError(
@@ -151,5 +153,5 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Profile
             "start a new run."
         )
     check_still_here(recording)
-    completeness.mark_cut_short(recording, MIN_ROUNDS)
+    completeness.mark_cut_short(recording, LEAST_ROUNDS)
     return recording

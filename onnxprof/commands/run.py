@@ -41,6 +41,8 @@ from onnxprof.tuner.experiments.schedule import add_experiments
 
 # The time for the replays of all the models together.
 DEFAULT_BUDGET_S = 20.0
+# This much of it is left for writing the report.
+REPORT_S = 1.0
 # Of a model's time, at most this much goes on running each sample once. Timing it takes this much
 # of the rest, and experiments what is left.
 SURVEY_SHARE, MEASURING_SHARE = 0.1, 0.7
@@ -124,27 +126,27 @@ def _replay_all(recording: RunRecording, sessions: list[RecordedSession], contex
     context.notice(exit_summary(recording))
     settings = recording.settings
     budget_s = math.inf if settings.runs else settings.budget or DEFAULT_BUDGET_S
-    deadline = Deadline(clock=context.clock).within(budget_s)
-    due = [session for session in sessions[:MOST_REPLAYED] if not session.no_replay]
+    deadline = Deadline(clock=context.clock).within(budget_s - min(REPORT_S, budget_s / 4))
+    waiting = [session.stats for session in sessions[:MOST_REPLAYED] if not session.no_replay]
+    needed_s = math.ceil(REPORT_S + sum(least_s(stats) + START_S for stats in waiting))
+    too_long = f"its replay did not fit into the budget; all of them need about {needed_s} s"
+    first = next(iter(waiting), None)
     for index, session in enumerate(sessions):
         reason, seconds = session.no_replay, 0.0
         if index >= MOST_REPLAYED:
             reason = reason or f"only the {MOST_REPLAYED} models that took longest are replayed"
         elif not reason:
-            # Without a budget from the user, the slowest model is worth any wait.
-            insists = session is due[0] and not settings.budget
-            later = [other.stats for other in due if sessions.index(other) > index]
-            seconds = replay_s(session.stats, later, deadline.left_s, insists)
-            needed_s = sum(least_s(other.stats) + START_S for other in due)
-            wanted = f"--budget {math.ceil(2 * needed_s)} would replay every model"
-            reason = "" if seconds else f"its replay did not fit into the budget; {wanted}"
+            seconds = replay_s(stats := waiting.pop(0), waiting, deadline.left_s)
+            # The slowest model may overrun a given budget by its start, and the default freely.
+            if stats is first and (not settings.budget or least_s(stats) <= settings.budget):
+                seconds = seconds or least_s(stats)
+            reason = "" if seconds else f"{too_long}, so raise --budget"
         if reason:
             recording.measurements[index] = recording.measurements[index].skipped(reason)
             continue
+        due = Deadline(clock=context.clock).within(seconds)
         try:
-            _replay(
-                recording, index, session, context, Deadline(clock=context.clock).within(seconds)
-            )
+            _replay(recording, index, session, context, due)
         except InputError as error:
             recording.measurements[index] = recording.measurements[index].failed(str(error))
 
@@ -189,7 +191,9 @@ def _replay(
         schedule = dataclasses.replace(schedule, budget_s=measuring_s, strict=True)
     measured = profile_with_peaks(recording, noted_plans, schedule, context, recording.keeper(held))
     if matters:
-        add_experiments(recording, noted_plans[:1], measured, program.sessions[index], due.left_s)
+        # With --runs, the budget is only for the experiments.
+        left_s = min(due.left_s, settings.budget or math.inf)
+        add_experiments(recording, noted_plans[:1], measured, program.sessions[index], left_s)
 
 
 def _with_inputs(

@@ -233,9 +233,10 @@ class InputPlanner:
             isinstance(needed, int) and size != needed
             for size, needed in zip(given, expected, strict=True)
         ):
+            sweep = " and --size need" if self._settings.size else " and --dim need"
             raise InputError(
                 f"{declared.name} was given the shape {given}, but the model"
-                f"{' and --dim need' if swept else ' needs'} [{', '.join(map(str, expected))}]. "
+                f"{sweep if swept else ' needs'} [{', '.join(map(str, expected))}]. "
                 "Change the shape to match."
             )
         return [1 if axis.role == "batch" else n for axis, n in zip(axes, given, strict=True)]

@@ -77,15 +77,15 @@ def busy_warning(tables: Tables) -> list[str]:
     busy = [m for m in tables.measurements if is_busy(m)]
     if not busy:
         return list(filter(None, [_trust_in_shares(tables)]))
-    cases = "" if len(busy) == len(tables.measured) else f" in {counted(len(busy), 'case')}"
+    cases = "" if len(busy) == len(tables.measured) else " in the cases marked busy"
     lead = (
         f"The machine was busy: other programs disturbed {percent(busy_share(*busy))} of the "
-        f"measuring time{cases}, so latencies read too high."
+        f"measuring time{cases}, so those latencies are too high."
     )
-    clean = "Kernel times, ratios and findings come from the calls that were not disturbed."
+    clean = "Kernel times come from calls that were not disturbed." * bool(tables.timed)
     if all(m.timing == "device" for m in busy):
         clean = "Kernel times can be trusted, since they were measured on the device."
-    return [f"{lead} {_trust_in_shares(tables) or clean}"]
+    return [f"{lead} {_trust_in_shares(tables) or clean}".strip()]
 
 
 def _trust_in_shares(tables: Tables) -> str:
@@ -102,8 +102,8 @@ def _trust_in_shares(tables: Tables) -> str:
     if worst > SHIFTED:
         return f"{method} That was too few for stable shares, so they are rough. Raise --budget."
     return (
-        f"{method} Trust the shares to within a few points: two halves of the calls disagree "
-        f"about {percent(worst)} of the time. Long kernels can still read too high in ms."
+        f"{method} Trust the shares to within a few points: between two halves of the "
+        f"calls, they differ by {percent(worst)} in all. The times in ms can still be too high."
     )
 
 

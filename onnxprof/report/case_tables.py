@@ -18,7 +18,7 @@ MOST_INPUTS, MOST_EXPERIMENTS = 8, 8
 END_STEPS = 5
 # With this many rounds or fewer, their number is what makes an interval wide.
 FEW_ROUNDS = 3
-ADDED_UP = "~ marks an estimate, the sum of the kernels' times, as no whole call was undisturbed."
+ADDED_UP = "~ marks an estimate, the sum of the kernels' times, as too few calls were undisturbed."
 
 
 def _latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
@@ -102,11 +102,14 @@ def input_line(tables: Tables, index: int) -> str:
     inputs = tables.measurements[index].inputs
     shapes = some(f"{feed.name} {_shape_text(feed.shape)}" for feed in inputs)
     flags = next((feed.flags for feed in inputs if feed.flags.startswith("--dim")), "--inputs")
+    lead = "Inputs"
+    if size := tables.measurements[index].case.size:
+        lead, flags = f"Inputs (size {size})", "--size"
     made_up = [feed.name for feed in inputs if feed.values != "your data"]
     if len(made_up) == len(inputs):
-        return f"Inputs: {shapes}, made up. Change them with {flags}."
+        return f"{lead}: {shapes}, made up. Change them with {flags}."
     exceptions = f", but {some(made_up)} made up" if made_up else ""
-    return f"Inputs: {shapes}, from your data{exceptions}."
+    return f"{lead}: {shapes}, from your data{exceptions}."
 
 
 def generation_table(tables: Tables, indices: Iterable[int]) -> Table:

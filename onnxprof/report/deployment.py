@@ -99,7 +99,7 @@ def largest_case(tables: Tables) -> list[int]:
 
     A case whose activation sizes are known is preferred.
     """
-    rows = tables.cases.dropna(subset="runtime_mb")
+    rows = tables.cases.iloc[list(tables.measured)].dropna(subset="runtime_mb")
     known = rows.dropna(subset="activations_mb")
     return list((known if len(known) else rows)["peak_rss_mb"].nlargest(1).index)
 

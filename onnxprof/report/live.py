@@ -77,4 +77,4 @@ def _busy_text(usage: Usage) -> str:
     if usage.busiest_cores >= NOTABLE_CORES:
         share = percent(usage.busiest_cores)
         who = f"The busiest other process is {usage.busiest}, at {share} of a core."
-    return f"The machine is busy, so latencies will read too high. {who}"
+    return f"The machine is busy, so latencies may be too high. {who}"

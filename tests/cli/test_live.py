@@ -9,7 +9,7 @@ import onnxprof
 from onnxprof.api import notebook
 from onnxprof.cli import main
 from onnxprof.cli.console import Display
-from onnxprof.profiler.program.replay_budget import START_S, least_s, replay_pass_s, replay_s
+from onnxprof.profiler.program.replay_budget import START_S, replay_pass_s, replay_s
 from onnxprof.report.live import live_table
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
@@ -73,7 +73,7 @@ def test_a_programs_summary_comes_before_its_replay_which_keeps_to_the_budget(ca
     assert main(["run", "--budget", "0.00001", "--", *app]) == 0
     printed, early = (" ".join(text.split()) for text in capsys.readouterr())
     assert "Where the program's time went" in early and "First result" not in early
-    assert "did not fit into the budget; --budget" in printed
+    assert "did not fit into the budget; all of them need about" in printed
 
 
 def session(call_ms, calls=100, load_ms=100):
@@ -83,13 +83,11 @@ def session(call_ms, calls=100, load_ms=100):
 def test_the_budget_is_shared_by_time_and_never_exceeded():
     waiting, left_s, shares = [session(100), session(30), session(2000, 1), session(1)], 20.0, []
     while waiting:
-        shares.append(replay_s(waiting.pop(0), waiting, left_s, insists=False))
+        shares.append(replay_s(waiting.pop(0), waiting, left_s))
         left_s -= shares[-1]
     assert shares[0] > shares[1] > shares[3] >= START_S and shares[2] == 0
     assert sum(shares) == pytest.approx(20)
 
 
-def test_a_slow_model_is_replayed_on_one_sample_and_past_the_budget_only_by_default():
-    slow = session(2000)
-    assert (replay_s(slow, [], 20, False), replay_s(slow, [], 20, True)) == (0, least_s(slow))
-    assert replay_pass_s(slow, 30) == 0 < replay_pass_s(session(10), 30)
+def test_a_slow_model_is_replayed_on_one_typical_sample():
+    assert replay_pass_s(session(2000), 30) == 0 < replay_pass_s(session(10), 30)

@@ -12,6 +12,10 @@ import pytest
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources import exports
 from onnxprof.inputs.sources.export_job import ExportJob
+from onnxprof.inputs.sources.model_files import module_file
+from onnxprof.results.recording import Source
+from onnxprof.results.settings import Settings
+from onnxprof.runtime.context import Context
 from tests.inputs.shortcuts import in_this_process, no_peaks, sources_of  # noqa: F401
 from tests.running import quick
 
@@ -68,8 +72,8 @@ def here(monkeypatch):
 @pytest.mark.e2e
 @pytest.mark.usefixtures("net")
 def test_a_class_is_exported_at_each_size_and_its_folder_is_left_alone():
-    result = quick("project/net.py:Net", shape={"x": [1, 3, 4, 4]}, size=[8, "8x16"], batch=[1, 2])
-    assert list(result.cases["macs"]) == [pixels * 24 for pixels in (64, 128, 128, 256)]
+    result = quick("project/net.py:Net", shape={"x": [2, 3, 5, 5]}, size=[8, "8x16"])
+    assert list(result.cases["macs"]) == [2 * pixels * 24 for pixels in (64, 128)]
     assert set(result.cases["model"]) == {"Net"} and "stem" in set(result.modules["module"])
     assert sorted(path.name for path in Path("project").iterdir()) == ["neighbour.py", "net.py"]
 
@@ -96,7 +100,7 @@ def test_a_modules_inputs_may_be_integers_have_any_name_or_vary_in_length():
         ("project/net.py", {}, r"net\.py:NAME"),
         ("project/nets.py:Net", {}, "does not exist"),
         ("project/net.py:Nt", {}, "Did you mean Net"),
-        ("project/net.py:Net", {}, "--shape x=1x3x224x224"),
+        ("project/net.py:Net", {}, "--shape x=SHAPE"),
         ("project/net.py:Net", {"x": [1, 5, 4, 4]}, "does not run in PyTorch on .* 1x5x4x4"),
         ("project/net.py:Text", {"src": [1, 2], "scal": [1]}, "Did you mean scale"),
         ("project/net.py:needs", {}, "cannot be called without arguments"),
@@ -107,6 +111,27 @@ def test_a_modules_inputs_may_be_integers_have_any_name_or_vary_in_length():
 def test_a_module_that_cannot_be_built_gets_the_cause_and_the_fix(name, shape, message):
     with pytest.raises(InputError, match=message):
         quick(name, shape=shape)
+
+
+@pytest.mark.usefixtures("net")
+def test_size_resizes_only_the_images_and_never_the_users_data():
+    import torch
+
+    from onnxprof.inputs.sources.built_module import Built
+
+    shapes = [(1, 3, 8, 8), (1, 8, 8, 3), (1, 64, 4, 4), (1, 8)]
+    built = Built("net", None, list(map(torch.ones, shapes)), "").at_size("16x32")
+    assert [x.shape for x in built.inputs] == [(1, 3, 16, 32), (1, 16, 32, 3), *shapes[2:]]
+    np.savez("x", x=np.ones((1, 3, 8, 8)))
+    with pytest.raises(InputError, match="their own resolution"):
+        quick("project/net.py:Net", inputs="x.npz", size=16)
+
+
+@pytest.mark.usefixtures("net")
+def test_two_modules_with_the_same_export_are_each_built_for_pytorch(monkeypatch):
+    monkeypatch.setattr(exports, "call_in_child", lambda *_, **__: None)
+    sources = (Source(name, f"project/net.py:{name}", "m.onnx", "same") for name in ("a", "b"))
+    assert len({module_file(source, Settings(), Context(Path())) for source in sources}) == 2
 
 
 @pytest.fixture
@@ -141,6 +166,25 @@ def test_a_transformers_repository_is_exported_with_one_batch_and_one_sequence_a
     result = quick("hf://owner/tiny", batch=2)
     assert [fed.shape for fed in result._recording.measurements[0].inputs] == [[2, 64]] * 3
     assert "classifier" in set(result.modules["module"])
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["OwnBert"], "auto_map": {"AutoModel": "modeling.Own"}}, "never runs"),
+        ({"num_hidden_layers": 3}, "not those of a BertModel"),
+    ],
+)
+def test_another_model_is_never_built_in_the_place_of_the_repositorys(repository, changes, message):
+    import transformers
+
+    config = transformers.BertConfig(num_hidden_layers=1, hidden_size=12, vocab_size=20)
+    transformers.BertModel(config).save_pretrained(repository)
+    path = repository / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(InputError, match=message):
+        sources_of("hf://owner/tiny")
 
 
 @pytest.mark.e2e

@@ -12,6 +12,7 @@ from onnxprof.bench.planners.base import Converter, Planner, failed, skipped
 from onnxprof.bench.planners.feeder import Costs, Feeder
 from onnxprof.bench.planners.input_resolution import Batching, InputResolver, why_too_large
 from onnxprof.errors import InputError
+from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import declared_inputs, defaulted_inputs
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import call_bytes, why_no_call
@@ -24,6 +25,7 @@ from onnxprof.inputs.workload import Guess, Point, Workload
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Fault, Measurement
 from onnxprof.results.recording import Source
+from onnxprof.results.settings import Settings
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.runtime.host import Host
 from onnxprof.runtime.plan import Plan
@@ -69,9 +71,8 @@ class CallPlanner(Planner):
         )
         self._data = data = reader.read(Path(path)) if path else []
         self.labels = reader.labels
-        # An export for one --size has that in the place of the resolution that --shape gave.
         is_sized = bool(source.exports and settings.size)
-        shaped = with_fields(settings, shape={}) if is_sized else settings
+        shaped = with_fields(settings, shape=_at_size(settings, model)) if is_sized else settings
         self.inputs = InputPlanner(model, shaped, data[0].arrays if data else {}, is_sized)
         # A torchvision export was already checked against PyTorch, at another batch size.
         is_plain = is_torchvision(source) and not (settings.shape or data)
@@ -229,6 +230,17 @@ class CallPlanner(Planner):
             unbatched = with_fields(measurement, case=with_fields(plan.case, batch=None))
             return plan.knowing(unbatched.noting(f"No figures per sample: {reason}."))
         return skipped(plan, f"cannot run a batch of {batch}: {reason}")
+
+
+def _at_size(settings: Settings, model: Model) -> dict[str, tuple[int, ...]]:
+    """Return the shapes from --shape, with the images' resolution as the model was exported."""
+    shapes = dict(settings.shape)
+    for declared in declared_inputs(model):
+        given, dims = shapes.get(declared.name, ()), declared.dims or []
+        if len(given) == len(dims) > 3:
+            pairs = zip(given, dims, strict=True)
+            shapes[declared.name] = tuple(dim if isinstance(dim, int) else n for n, dim in pairs)
+    return shapes
 
 
 def _workload_like(known: Workload, inputs: InputPlanner, point: Point) -> Workload:

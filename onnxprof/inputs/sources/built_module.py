@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,24 +42,31 @@ class Built:
         }
 
     def at_size(self, size: str | None) -> "Built":
-        """Return a copy whose image inputs are resampled to a resolution such as "480x640"."""
+        """Return a copy whose first image, and any of the same resolution, is resampled."""
         if not size:
             return self
         positional, keywords = self.arguments()
-        if not any(map(_is_image, [*positional, *keywords.values()])):
+        given = [x for x in (*positional, *keywords.values()) if np.ndim(x) in (4, 5)]
+        if not given:
             raise InputError(f"--size needs an image input of 4 or 5 axes. {self.name} has none.")
-        inputs = tree_map_only(torch.Tensor, lambda x: _resized(x, size), keywords or positional)
-        return replace(self, inputs=inputs)
+        # Any other input, such as a cache, keeps its shape.
+        resize = partial(_resized, before=_sides_of(given[0]), size=size)
+        return replace(self, inputs=tree_map_only(torch.Tensor, resize, keywords or positional))
 
 
-def _is_image(example: Any) -> bool:
-    return np.ndim(example) in (4, 5)
+def _image_axes(image: Any) -> tuple[int, int]:
+    *_, width, last = image.shape
+    channels_last = last in (1, 3, 4) and last != width and image.shape[1] not in (1, 3, 4)
+    return (-3, -2) if channels_last else (-2, -1)
 
 
-def _resized(example: Any, size: str) -> Any:
-    if not _is_image(example):
+def _sides_of(example: Any) -> list[int]:
+    return [example.shape[axis] for axis in _image_axes(example)] if example.ndim > 3 else []
+
+
+def _resized(example: Any, before: list[int], size: str) -> Any:
+    if _sides_of(example) != before:
         return example
-    channels_last = example.shape[-1] in (1, 3, 4) and example.shape[1] not in (1, 3, 4)
-    for axis, side in zip((-3, -2) if channels_last else (-2, -1), sides(size), strict=True):
+    for axis, side in zip(_image_axes(example), sides(size), strict=True):
         example = example.index_select(axis, torch.arange(side) * example.shape[axis] // side)
     return example

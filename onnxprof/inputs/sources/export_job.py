@@ -62,6 +62,10 @@ def job_for(model: str, settings: Settings, context: Context) -> ExportJob:
         file, name = found
         if not file.is_file():
             raise InputError(f"{file} does not exist. Check the path.")
+        if settings.weights and not Path(settings.weights).is_file():
+            raise InputError(f"--weights {settings.weights} does not exist. Check the path.")
+        if settings.size and settings.inputs:
+            raise InputError("Your --inputs have their own resolution. Drop them, or drop --size.")
         require_extra("torch", f"Exporting {model}")
         examples = settings.shape, settings.inputs
         return ExportJob("user", name, str(file), settings.weights, None, *examples)

@@ -1,5 +1,6 @@
 """Turns whatever the user gave as a model into an ONNX file."""
 
+import hashlib
 import os
 import sys
 import tempfile
@@ -109,7 +110,7 @@ def resolve_each(
             raise InputError(f"{model} holds {len(files)} models. Name one: {some(files, 8)}.")
         is_onnx = isinstance(model, str | os.PathLike | onnx.ModelProto)
         if len(settings.size) > 1 and (needs_export(files[0]) or not is_onnx):
-            raise InputError("Only a profile exports a model at several sizes. Give one --size.")
+            raise InputError("For a PyTorch model, this command takes only one --size.")
     return resolve([files[0] for files in expansions], settings, context, examples)
 
 
@@ -210,7 +211,9 @@ def module_file(source: Source, settings: Settings, context: Context) -> Path:
     export, size = source.file_at(settings.size), next(iter(settings.size), None)
     if not source.given:
         return export.with_name(MODULE_FILE)
-    if not (path := context.scratch / f"{source.sha256}{size or ''}.pt").exists():
+    # Different modules can have the same export.
+    key = hashlib.sha256(repr((source.given, size)).encode()).hexdigest()
+    if not (path := context.scratch / f"{key}.pt").exists():
         job = replace(job_for(source.given, settings, context), size=size)
         context.progress(f"Building {source.name} in PyTorch", None)
         failure = f"{source.name} could not be built in PyTorch"

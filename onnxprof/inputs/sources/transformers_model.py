@@ -19,6 +19,8 @@ from onnxprof.results.case import sides
 TOKENS, DECODER_TOKENS, SAMPLES = 24, 7, 16_000
 _FREE = {"input_ids": "sequence", "attention_mask": "sequence", "token_type_ids": "sequence"}
 _FREE |= {"decoder_input_ids": "decoder_sequence", "input_values": "samples"}
+# A checkpoint may lack a pooler or a mask token. If it lacks more weights, it is of another model.
+MISSING = 0.05
 _YOURSELF = "Export it yourself and pass the .onnx file."
 
 
@@ -40,22 +42,36 @@ def _load(job: ExportJob) -> Any:
     transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(job.origin, trust_remote_code=False)
-        named = (getattr(transformers, name, None) for name in config.architectures or ())
-        classes: Any = (kind for kind in named if isinstance(kind, type))
-        own = (kind for kind in classes if issubclass(kind, transformers.PreTrainedModel))
-        # A config can name attention kernels on the hub, which are code too.
-        module = next(own, transformers.AutoModel).from_pretrained(
+        module, loaded = _class_of(config, job.name).from_pretrained(
             job.origin,
             trust_remote_code=False,
+            # A config can name attention kernels on the hub, which are code too.
             attn_implementation="eager",
             dtype=torch.float32,
+            output_loading_info=True,
         )
+    except InputError:
+        raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
             f"transformers {transformers.__version__} cannot build {job.name}: {cause}. {_YOURSELF}"
         ) from error
+    sizes = {name: weight.numel() for name, weight in module.named_parameters()}
+    if sum(sizes.get(name, 0) for name in loaded["missing_keys"]) > MISSING * sum(sizes.values()):
+        kind = type(module).__name__
+        raise InputError(f"The weights of {job.name} are not those of a {kind}. {_YOURSELF}")
     return module
+
+
+def _class_of(config: Any, name: str) -> Any:
+    """Return the library's class that a config names, or else the one for its model type."""
+    for kind in (getattr(transformers, text, None) for text in config.architectures or ()):
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            return kind
+    if getattr(config, "auto_map", None):
+        raise InputError(f"{name} needs its own code, which onnxprof never runs. {_YOURSELF}")
+    return transformers.AutoModel
 
 
 def _examples(job: ExportJob, module: Any, parameters: Any) -> dict[str, Any]:

@@ -54,10 +54,11 @@ def build(job: ExportJob) -> Built:
         inputs = {name: x for name, x in inputs.items() if name in names}
     missing = [] if by_position else [name for name in needed if name not in inputs]
     if missing or not inputs:
-        first = [*missing, *needed, "x"][0]
+        lacking = missing or needed or ["x"]
+        flags = " ".join(f"{name}=SHAPE" for name in lacking)
         raise InputError(
-            f"{job.name} needs an example of its input {first}. Add --shape {first}=1x3x224x224 "
-            f"with its real shape, or --inputs with an .npz file that holds {first}."
+            f"{job.name} needs an example of {' and '.join(lacking)}. Add --shape {flags}, with a "
+            "SHAPE such as 1x3x224x224, or --inputs with an .npz file."
         )
     free = {name: _varying_axes(name, samples) for name in inputs}
     built = Built(job.name, module, inputs, weights, free_axes=free)

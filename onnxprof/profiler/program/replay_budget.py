@@ -23,21 +23,20 @@ def least_s(stats: SessionStats) -> float:
     return LEAST_LOADS * stats.load_ms / max(stats.loads, 1) / 1e3 + LEAST_CALLS * _call_s(stats)
 
 
-def replay_s(
-    stats: SessionStats, later: Sequence[SessionStats], left_s: float, insists: bool
-) -> float:
-    """Return the seconds for a model's replay, or 0 if it does not fit and nobody `insists`.
+def replay_s(stats: SessionStats, later: Sequence[SessionStats], left_s: float) -> float:
+    """Return the seconds for a model's replay, or 0 if it does not fit into those that are left.
 
     The models that come `later` are left what they need, as far as that fits too. The rest of the
     time is divided by the time that each took in the program.
     """
-    if least_s(stats) > left_s:
-        return least_s(stats) * insists
     spare_s, sharing_ms = left_s - least_s(stats) - START_S, stats.total_ms
+    if spare_s < 0:
+        return 0
     for other in later:
         if (needed_s := least_s(other) + START_S) <= spare_s:
             spare_s, sharing_ms = spare_s - needed_s, sharing_ms + other.total_ms
-    return least_s(stats) + START_S + spare_s * (stats.total_ms / sharing_ms if sharing_ms else 1)
+    share = stats.total_ms / sharing_ms if stats.total_ms else 1
+    return least_s(stats) + START_S + spare_s * share
 
 
 def replay_pass_s(stats: SessionStats, seconds: float) -> float:
