@@ -136,7 +136,13 @@ def in_turns_with(loop, command, *arguments):
     from onnxprof.report.result import wrap
 
     looped, run = [], Run()
-    run.save = lambda _: looped.append(loop())
+
+    def after_each_turn(now=False):
+        # A case's first turn is saved by itself, and then again with its round.
+        if len(looped) < len(run.recording.measurements[0].turns):
+            looped.append(loop())
+
+    run.save = after_each_turn
     return wrap(command(run, *arguments)), looped
 
 

@@ -147,7 +147,7 @@ def _start_group(
 ) -> None:
     """Move cases from `waiting` to `group` and start their workers, until the group is full.
 
-    They are loaded one at a time, so that each model's load time is measured alone.
+    Each load that is timed runs alone.
     """
     while waiting:
         position = total - len(waiting)
@@ -171,7 +171,9 @@ def _start_group(
         if schedule.eager and is_running(case):
             with _failing(case):
                 _time_turn(case, 0, schedule, context)
-            context.save()
+                context.save()
+                if len(group) == 1 and is_running(case):
+                    case.start_kernels_beside(waiting)
     for position, case in enumerate(filter(is_running, group)):
         context.progress("Preparing to time each layer", position / len(group))
         with _failing(case):

@@ -17,9 +17,9 @@ from onnxprof.bench.statistics import (
 from onnxprof.results.measurement import Measurement
 
 # Fewer rounds than this, or a shorter time, could all lie inside one hiccup of the machine.
-LEAST_ROUNDS, LEAST_S = 4, 0.15
+LEAST_ROUNDS, LEAST_S = 3, 0.15
 # A latency is known once its interval is this narrow.
-KNOWN_WITHIN = 0.04
+KNOWN_WITHIN = 0.05
 # From this many rounds on, it is also known if the last quarter of them hardly moved it. What is
 # left of its interval is then the machine's drift, which more rounds do not average out.
 STEADY_ROUNDS = 6
@@ -47,8 +47,10 @@ def is_conclusive(measurements: Sequence[Measurement], measuring_s: float) -> bo
     calm = [measurement for measurement in measurements if not is_busy(measurement)]
     estimates = sorted(filter(None, map(latency, calm)), key=lambda estimate: estimate.value)
     ordered = not any(_may_swap(*pair) for pair in pairwise(estimates))
-    known = measuring_s >= ENOUGH_S or all(map(_is_known, calm))
-    return rounds >= MOST_ROUNDS or measuring_s >= MOST_S or (ordered and known)
+    # The fewest rounds are only enough if they agree.
+    spent_s = measuring_s if rounds > LEAST_ROUNDS else 0
+    known = spent_s >= ENOUGH_S or all(map(_is_known, calm))
+    return rounds >= MOST_ROUNDS or spent_s >= MOST_S or (ordered and known)
 
 
 def _is_known(measurement: Measurement) -> bool:

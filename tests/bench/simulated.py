@@ -51,10 +51,10 @@ class SimulatedCase:
         self.plan = SimpleNamespace(case=Case(name), needs_latency=True, least_bytes=0, feed=dict)
         self.events = []
 
-    def spawn(self):
+    def spawn(self, *_):
         pass
 
-    wait_until_spawned = start_kernels = spawn
+    wait_until_spawned = start_kernels = start_kernels_beside = spawn
 
     def start(self, group):
         self.events.append("start")

@@ -139,7 +139,9 @@ def test_several_pairs_go_on_until_the_least_certain_is_decided():
     ("schedule", "least_calls", "restarts"),
     [
         (Schedule(0.2), 0, PRECISE.rounds),
-        (Schedule(1e-6), 0, samplers.WANTED_RESTARTS),
+        (Schedule(0.025), 0, samplers.WANTED_RESTARTS),
+        # The default budget is overrun only so far.
+        (Schedule(1e-6), 0, samplers.LEAST_RESTARTS),
         (Schedule(1e-6, strict=True), 0, samplers.LEAST_RESTARTS),
         (Schedule(1e-6, strict=True), 20, 5),
         (Schedule(1e-6, runs=4), 0, 4),

@@ -185,6 +185,7 @@ def test_the_cases_of_a_sweep_share_one_copy_with_clocks_and_keep_their_own_shap
     cases = quick(graphs.mlp(), batch=[1, 2, 8]).cases
     assert (len(saved), set(cases["method"])) == (1, {"clocks"})
     assert list(cases["macs"] / cases["macs"][0]) == [1, 2, 8]
+    assert cases["load_ms"].nunique() == 1 and cases["peak_rss_mb"].notna().all()
 
 
 @pytest.mark.e2e

@@ -56,7 +56,7 @@ def kernel_times(tables: Tables, index: int) -> Chart | None:
         axes.vlines(rows.index + 1, 0, rows["time_ms"], color=look["color"], linewidth=1.2)
         smaller: Style = look | {"markersize": 3.5}
         handles += axes.plot(rows.index + 1, rows["time_ms"], linestyle="", **smaller)
-    for row in kernels.nlargest(MOST_MARKS, "time_ms").sort_index().itertuples():
+    for row in kernels[_CHARTED].nlargest(MOST_MARKS, "time_ms").sort_index().itertuples():
         text, link = _kernel_mark(row)
         chart.mark(cast(int, row.Index) + 1, row.time_ms, text, **link)
     chart.caption = styles.other_types(tables, kernels["op_type"])

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from msgspec import structs
 from onnxprof.results.measurement import Fault, Generation, Resident, Status
 from onnxprof.results.overload import is_overloaded
 from onnxprof.results.turn import LoadInterval, Turn
+from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.runtime.devices.nvidia import Gpu
+from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.kernel_timer import KernelTimer
 from onnxprof.runtime.timers.trace import Tracing, device_finished
@@ -25,6 +28,10 @@ from onnxprof.runtime.workers.process import WorkerError
 EVERY_ROUND, LATER_ROUNDS = 6, 4
 # Timing the kernels in every round costs little if a call takes less than this.
 QUICK_CALL_MS = 5.0
+# Slower calls need this many turns for a median, and then have one in every second round.
+FIRST_ROUNDS = 3
+# A Ctrl-C waits for the loads that run side by side, so only those quicker than this do.
+LIGHT_LOAD_MS = 2000.0
 # Under load, a turn serves calls for this long, but no more than this many.
 LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS = 1.0, 5_000
 EXCLUSIVE = (
@@ -48,6 +55,7 @@ class CaseWorkers:
         self._timer: CallingWorker | None = None
         self._kernels: KernelTimer | None = None
         self._bound, self._restart, self.is_loaded = False, 0, False
+        self._loaded_early: tuple[Any, dict[str, Any]] | None = None
         # Whether the workers stay loaded after their group's turns, until the caller closes them.
         self.stays_loaded = False
         # The host and device memory of the timer, in MB, once it had loaded the model.
@@ -107,6 +115,33 @@ class CaseWorkers:
         self._record(group=group)
         self.is_loaded = True
 
+    def start_kernels_beside(self, others: Sequence["CaseWorkers"]) -> None:
+        """Start the kernel timer, and meanwhile load the model for those that have this config.
+
+        Their load is the one that this case has already timed alone, so they take its time.
+        """
+        config, measured = self.plan.config, self.measurement
+        alike = [case for case in others if case._timer and case.plan.config == config]
+        is_light = (measured.load_ms or math.inf) < LIGHT_LOAD_MS
+        needed_bytes = 1e6 * (measured.peak_rss_mb or math.inf) * 2 * (len(alike) + 1)
+        if alike and is_cpu(config.provider.name) and is_light and needed_bytes < available_bytes():
+            with ThreadPoolExecutor(max(self.plan.host.machine.cores - 1, 1)) as pool:
+                for case in alike:
+                    pool.submit(case._load_early, measured.load_ms)
+                self.start_kernels()
+
+    def _load_early(self, load_ms: float | None) -> None:
+        # After a failure, `start` loads again and reports it.
+        with contextlib.suppress(WorkerError):
+            before, loaded = self._load()
+            self._loaded_early = before, loaded | {"load_ms": load_ms}
+
+    def _load(self) -> tuple[Any, dict[str, Any]]:
+        """Load the model in the timer. Return its memory before that, and the facts of the load."""
+        assert self._timer
+        before = self._timer.ask("memory_mb")
+        return before, self._timer.ask("load", config=self.plan.config.message())
+
     def start_kernels(self) -> None:
         """Load the model to time its kernels. Without the memory, `collect` times them later."""
         if not self._kernels or self._kernels.running or (self._timer and self.exclusive):
@@ -138,8 +173,8 @@ class CaseWorkers:
     def _start_timer(self, timer: CallingWorker) -> None:
         gpu = self.gpu
         free_mb = gpu.free_mb() if gpu else None
-        readings = [timer.ask("memory_mb")]
-        loaded = timer.ask("load", config=self.plan.config.message())
+        unloaded, loaded = self._loaded_early or self._load()
+        readings = [unloaded]
         self._check_placement([name for name, _ in loaded["partitions"] or ()], "took")
 
         def memory_mb() -> tuple[float | None, float | None]:
@@ -250,7 +285,13 @@ class CaseWorkers:
         if not self._kernels or not self._kernels.running:
             return
         is_slow = not self._timer or self.call_ms > QUICK_CALL_MS
-        if sparing and is_slow and number and not number % 2 and not self.needs_kernel_calls:
+        if (
+            sparing
+            and is_slow
+            and number >= FIRST_ROUNDS
+            and number % 2
+            and not self.needs_kernel_calls
+        ):
             return
         with self._keeping_latency():
             if self.plan.needs_latency:
@@ -297,7 +338,7 @@ class CaseWorkers:
     def close(self) -> None:
         spent_s = sum(worker.inference_s for worker in self._workers)
         self._record(inference_s=self.measurement.inference_s + spent_s)
-        self.is_loaded = False
+        self.is_loaded, self._loaded_early = False, None
         while self._workers:
             self._workers.pop().close()
 

@@ -54,7 +54,7 @@ class Worker:
 
         # Reading every package's metadata would take longer than a small model's whole profile.
         folders = (found for entry in sys.path for found in Path(entry).glob("*-info"))
-        wanted = ("onnxruntime", "nvidia", "cupti", "tensorrt")
+        wanted = ("onnxruntime", "nvidia", "cupti", "tensorrt_")
         installed = (Distribution.at(f).metadata for f in folders if f.name.startswith(wanted))
         packages = {
             m["Name"].lower().replace("_", "-"): m["Version"] for m in installed if m["Name"]
