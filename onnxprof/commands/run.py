@@ -129,7 +129,7 @@ def _replay_all(recording: RunRecording, sessions: list[RecordedSession], contex
     deadline = Deadline(clock=context.clock).within(budget_s - min(REPORT_S, budget_s / 4))
     waiting = [session.stats for session in sessions[:MOST_REPLAYED] if not session.no_replay]
     needed_s = math.ceil(REPORT_S + sum(least_s(stats) + START_S for stats in waiting))
-    too_long = f"its replay did not fit into the budget; all of them need about {needed_s} s"
+    too_long = f"its replay did not fit into the budget; all of them need at least {needed_s} s"
     first = next(iter(waiting), None)
     for index, session in enumerate(sessions):
         reason, seconds = session.no_replay, 0.0

@@ -73,7 +73,7 @@ def test_a_programs_summary_comes_before_its_replay_which_keeps_to_the_budget(ca
     assert main(["run", "--budget", "0.00001", "--", *app]) == 0
     printed, early = (" ".join(text.split()) for text in capsys.readouterr())
     assert "Where the program's time went" in early and "First result" not in early
-    assert "did not fit into the budget; all of them need about" in printed
+    assert "did not fit into the budget; all of them need at least" in printed
 
 
 def session(call_ms, calls=100, load_ms=100):

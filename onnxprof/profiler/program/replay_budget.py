@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from onnxprof.inputs.samples import LEAST_TIMED
 from onnxprof.results.program import SessionStats
 
-# The shortest replay loads a model this often, and makes this many calls: to try the inputs, to
-# warm up two workers, and for two rounds.
-LEAST_LOADS, LEAST_CALLS = 4, 12
+# Reading, loading and copying a model for its replay take as long as this many loads. The shortest
+# replay makes this many calls: to try the inputs, to warm up two workers, and for two rounds.
+LEAST_LOADS, LEAST_CALLS = 6, 12
 # What starting the workers and measuring the machine's peaks add to a replay.
-START_S = 1.5
+START_S = 2.0
 # One pass through the timed samples takes about this share of a replay.
 PASS_SHARE = 0.02
 
