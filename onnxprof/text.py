@@ -4,10 +4,18 @@ import math
 import re
 from collections.abc import Iterable
 
+LONGEST_NAME = 56
+
 
 def printable(text: str) -> str:
     """Escape control characters, which could move a terminal's cursor or retitle its window."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def short(name: str) -> str:
+    """Cut the middle out of a name that is too long to read. Its end says most, so more is kept."""
+    head = LONGEST_NAME // 3
+    return name if len(name) <= LONGEST_NAME else f"{name[:head]}…{name[head + 1 - LONGEST_NAME :]}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,7 +12,9 @@ from onnxprof.results.settings import Options, Settings
 from tests.running import FIXTURES
 
 RESULT = "cases findings kernels modules op_types patterns plot samples save scaling steps tensors"
+RESULT += " kinds lines shapes"
 PLOTS = "latency layers load memory op_types roofline samples steps throughput timeline"
+PLOTS += " efficiency kinds"
 MEASURING = (
     "batch provider threads precision opt dim shape value inputs weights int8_recipe runs warmup "
     "budget timeout provider_option session_option env custom_ops python generate workers rate "
@@ -73,11 +75,18 @@ def test_each_result_and_its_charts(kind, attributes, plots):
         "memory",
         "fixes",
     }
-    empty |= {"layers", "op_types", "roofline"} if kind == "tune_program" else set()
+    empty |= (
+        {"layers", "op_types", "roofline", "kinds", "efficiency"}
+        if kind == "tune_program"
+        else set()
+    )
     for name in public(result.plot) - empty:
         figure = getattr(result.plot, name)()
         assert isinstance(figure, Figure)
         assert figure.axes[0].has_data(), name
+        left, right = (own := Figure()).subplots(1, 2)
+        assert getattr(result.plot, name)(ax=right) is own
+        assert right.has_data() and right.get_title("left") and not left.has_data(), name
 
 
 def test_a_history():

@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import oslex
 from msgspec.structs import replace
@@ -170,9 +171,12 @@ def _replay(
         plans.sort(key=lambda plan: not _runs_as_recorded(plan, recorded, planner))
         has_time = due.left_s > (1 + BATCH) * least_s(stats) and pass_s != 0
         batched = _batched(planner, stats, plans, pass_s) if has_time else []
+    seen: dict[str, Any] = {
+        "unread_outputs": stats.unread_outputs,
+        "held_inputs": stats.held_inputs,
+    }
     noted_plans = [
-        plan.knowing(replace(plan.measurement.noting(*notes), unread_outputs=stats.unread_outputs))
-        for plan in plans + batched
+        plan.knowing(replace(plan.measurement.noting(*notes), **seen)) for plan in plans + batched
     ]
     held = [plan.measurement for plan in noted_plans]
     recording.measurements[index] = held[0]

@@ -15,6 +15,7 @@ from onnx import numpy_helper
 
 from onnxprof.errors import InputError
 from onnxprof.graph.file import bodies, graphs
+from onnxprof.graph.source_lines import SourceLines, recorded_lines
 
 # Shapes, axes and thresholds are this small. Anything larger is a weight.
 SMALL_ELEMENTS = 128
@@ -52,6 +53,7 @@ class Node:
     # The If, Loop or Scan that runs it, and which of its bodies.
     owner: Node | None = None
     body: str = ""
+    source_lines: SourceLines = ()
 
     def input(self, index: int) -> str:
         """Return the name of an optional input, or "" if it is left out."""
@@ -118,17 +120,29 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     return [*node.input, *inner]
 
 
-def read_graph(model: onnx.ModelProto, shown: dict[str, str] | None = None) -> Graph:
-    """Return a model's `Graph`. Its nodes must be sorted, and its tensor names unique."""
+def read_graph(
+    model: onnx.ModelProto,
+    shown: dict[str, str] | None = None,
+    lines: dict[str, SourceLines] | None = None,
+) -> Graph:
+    """Return a model's `Graph`. Its nodes must be sorted, and its tensor names unique.
+
+    `shown` gives the user's names of renamed layers, and `lines` the source lines by those names.
+    """
     graph, root = Graph(), model.graph
     if model.ir_version >= 4:
         graph.replaceable = {t.name for t in root.initializer} & {v.name for v in root.input}
-    _add_scope(graph, root, shown or {}, None, "")
+    _add_scope(graph, root, shown or {}, lines or {}, None, "")
     return graph
 
 
 def _add_scope(
-    graph: Graph, scope: onnx.GraphProto, shown: dict[str, str], owner: Node | None, body: str
+    graph: Graph,
+    scope: onnx.GraphProto,
+    shown: dict[str, str],
+    lines: dict[str, SourceLines],
+    owner: Node | None,
+    body: str,
 ) -> None:
     for tensor in scope.initializer:
         _add_constant(graph, tensor.name, tensor)
@@ -143,10 +157,11 @@ def _add_scope(
             continue
         name = shown.get(proto.name, proto.name)
         ends, module = (tuple(proto.input), tuple(proto.output)), module_of(proto, name)
-        node = Node(proto.name, name, proto.op_type, *ends, attributes, module, owner, body)
+        source = lines.get(name) or recorded_lines(proto)
+        node = Node(proto.name, name, proto.op_type, *ends, attributes, module, owner, body, source)
         inner = list(bodies(proto))
         for attribute, subgraph in inner:
-            _add_scope(graph, subgraph, shown, node, attribute)
+            _add_scope(graph, subgraph, shown, lines, node, attribute)
         _add_node(graph, node, predictable=not inner and node.op not in RANDOM)
 
 

@@ -15,6 +15,7 @@ from onnxprof.graph import file as onnx_file
 from onnxprof.graph.functions import inline_functions
 from onnxprof.graph.graph import Graph, is_small, read_graph, sort_nodes, tensor_bytes, type_name
 from onnxprof.graph.names import name_nodes, name_tensors
+from onnxprof.graph.source_lines import saved_lines
 
 PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64", "bfloat16": "bf16"}
 INTEGER_OPS = frozenset(
@@ -93,7 +94,7 @@ def open_model(
         run_path, data_folder = _write_copy(proto, external, scratch)
     outline = _emptied(proto)
     sort_nodes(outline.graph)
-    graph = read_graph(outline, shown)
+    graph = read_graph(outline, shown, saved_lines(path))
     return Model(name, path, run_path, data_folder, external, graph, outline)
 
 

@@ -33,6 +33,16 @@ REORDERS = _words("ReorderInput ReorderOutput Reorder")
 TYPE_CHANGES = QUANTIZING | {"Cast", "Convert"}
 # These return their input's memory under another shape, or read only its shape.
 VIEWS = _words("Reshape Flatten Squeeze Unsqueeze Identity Dropout Shape Size")
+# These copy or fill elements, and compute nothing.
+MOVES = _words(
+    "Transpose Concat Split Slice Gather GatherND GatherElements ScatterND ScatterElements Pad "
+    "Expand Tile ConstantOfShape Range DepthToSpace SpaceToDepth Trilu OneHot"
+)
+# These evaluate a function such as exp for each element, which takes many instructions.
+TRANSCENDENTAL = _words(
+    "Sigmoid Tanh Exp Log Erf Sin Cos Elu Selu Celu Softplus Mish Gelu FastGelu BiasGelu QuickGelu "
+    "Swish Softmax LogSoftmax"
+)
 # What the runtime, or its quantizer, adds between the user's layers.
 CONVERSIONS = COPIES | REORDERS | TYPE_CHANGES | _words("Transpose Reshape Squeeze Unsqueeze")
 ACTIVATIONS = _words(

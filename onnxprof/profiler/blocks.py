@@ -85,7 +85,9 @@ def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
         odd[blocks[index]].append((names[index], ratio))
     rows = kernels.assign(name=blocks.where(grouped, names), place=kernels.index)
     groups = rows.groupby(blocks.where(grouped, rows["place"]), sort=False)
-    frame = groups[["name", "pattern", "place"]].first()
+    frame = groups[["name", "pattern", "operator", "kind", "place"]].first()
+    # Where the repeats differ in shape, the slowest stands for them.
+    frame["shape"] = kernels["shape"].fillna("")[groups["time_ms"].idxmax()].to_numpy()
     frame = frame.join(groups[["time_ms", "spread_ms", "share", "flops"]].sum(min_count=1))
     frame["repeats"], frame["resolved"] = groups.size(), groups["resolved"].any()
     frame["members"] = groups["layers"].agg(lambda lists: list(chain(*lists)))

@@ -175,7 +175,8 @@ def _what_ran(tables: Tables, index: int) -> Iterator[str]:
                 f"({some(compute)}). Copies between providers: {copies}."
             )
     heavy = kernels[kernels["op_type"].map(is_heavy)]
-    if implementations := some(heavy["implementation"].dropna()):
+    reported = (k for k in measurement.kernels if k.implementation and is_heavy(k.op_type))
+    if implementations := some(k.implementation for k in reported):
         yield f"Convolutions and matrix products ran as {implementations}."
     if case.precision == "fp16" and (wide := heavy[heavy["arithmetic"] == "fp32"]).size:
         yield f"fp16 was computed in fp32 in {len(wide)} of {counted(len(heavy), 'heavy kernel')}."

@@ -175,7 +175,7 @@ def real_changes(changes: pd.DataFrame) -> pd.DataFrame:
 
 def _family(kernel: Any) -> str:
     """Return a kernel's operator family, by its ONNX type and not a provider's, such as Eltwise."""
-    renamed = kernel.layer_types and not pd.isna(kernel.implementation)
+    renamed = kernel.layer_types and kernel.implementation_inferred is False
     return family(kernel.layer_types[0] if renamed else kernel.op_type)
 
 

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 from onnxprof.graph.graph import LOOPS, Node, Tensor
-from onnxprof.graph.op_types import COPIES, ELEMENTWISE, REORDERS, VIEWS, family, is_heavy
+from onnxprof.graph.op_types import COPIES, ELEMENTWISE, MOVES, REORDERS, VIEWS, family, is_heavy
 
 # Views and control flow move no data, and launch nothing on a device.
 NO_WORK = VIEWS | LOOPS | {"If"}
@@ -144,16 +144,13 @@ def _per_input(flops: int) -> Callable[[_ShapedNode], Cost]:
     return lambda layer: Cost(0, flops * prod(layer.input()))
 
 
-_MOVES = (
-    "Transpose Concat Split Slice Gather GatherND GatherElements ScatterND ScatterElements Pad "
-    "Expand Tile Cast CastLike ConstantOfShape Range DepthToSpace SpaceToDepth Trilu OneHot If"
-)
+_NO_ARITHMETIC = MOVES | VIEWS | COPIES | REORDERS | LOOPS | {"Cast", "CastLike", "If"}
 _REDUCTIONS = (
     "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceLogSum ArgMax ArgMin "
     "CumSum GlobalAveragePool GlobalMaxPool"
 )
 _COSTS: dict[str, Callable[[_ShapedNode], Cost]] = {
-    **dict.fromkeys([*_MOVES.split(), *VIEWS, *COPIES, *REORDERS, *LOOPS], lambda _: Cost(0, 0)),
+    **dict.fromkeys(_NO_ARITHMETIC, lambda _: Cost(0, 0)),
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_REDUCTIONS.split(), _per_input(1)),
     **dict.fromkeys(["ReduceL2", "ReduceSumSquare", "ReduceLogSumExp"], _per_input(2)),

@@ -15,6 +15,7 @@ from onnxprof.bench.number_format import number, percent
 from onnxprof.graph.graph import Node
 from onnxprof.profiler.experiments import LEAST_EFFECT, measured_text, saved_ms, winners
 from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.results.measurement import Measurement
 from onnxprof.text import some
 
 # A pass imports its diagnostic, and must not wait for pandas to load.
@@ -32,7 +33,7 @@ class Role(Enum):
     CAUSE = auto()
     # A fact about how the model is run, which the user can act on.
     OBSERVATION = auto()
-    # Only where the time goes. It never stands above its model's first cause.
+    # Only where the time goes. It is left out where a cause explains the same time.
     DESCRIPTION = auto()
 
 
@@ -49,8 +50,16 @@ class Finding:
     where: str = ""
     # The command that tests the remedy.
     command: str = ""
+    # It is ranked by this share of its affected time.
+    weight: float = 1.0
     # The key of its diagnostic, which is filled in for it.
     cause: str = ""
+    # The lines of source that made its layers, which are filled in for it too.
+    source: Sequence[str] = ()
+
+    @property
+    def full_text(self) -> str:
+        return " ".join([self.text, *self.source])
 
 
 @dataclass(frozen=True)
@@ -123,7 +132,7 @@ class ExperimentDiagnostic(Diagnostic):
 
     # The finding's first and last sentences, as in a `GraphDiagnostic`.
     message: str
-    advice: str
+    advice: str | Callable[[Measurement], str]
 
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
         if index not in tables.timed or not (latency := tables.trusted[index]):
@@ -138,22 +147,24 @@ class ExperimentDiagnostic(Diagnostic):
             names = (name for _, won in wins for name in (*won.extracted, *won.layers))
             layers, best = list(dict.fromkeys(names)), wins[0][1]
             message = self.message.format(layers=some(layers, 2), detail=best.detail)
-            yield Finding(total_ms, f"{message}. {measured_text(best)} {self.advice}", layers)
+            advice = (
+                self.advice(tables.measurements[index]) if callable(self.advice) else self.advice
+            )
+            yield Finding(total_ms, f"{message}. {measured_text(best)} {advice}", layers)
 
 
 @dataclass(frozen=True)
 class TimingDiagnostic(Diagnostic):
     """A diagnostic that examines one case's measured times, by `explain(tables, case_index)`."""
 
-    explain: Callable[["Tables", int], Finding | None]
+    explain: Callable[["Tables", int], Iterable[Finding]]
     needs_kernel_times: bool = True
     _: KW_ONLY
     role: Role = Role.OBSERVATION
 
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
-        is_timed = index in tables.timed or not self.needs_kernel_times
-        if is_timed and (finding := self.explain(tables, index)):
-            yield finding
+        if index in tables.timed or not self.needs_kernel_times:
+            yield from self.explain(tables, index)
 
 
 # These are run on each case, and their times are for one call. Only they use `fix` and `hidden_by`.

@@ -21,9 +21,10 @@ from onnxprof.profiler.diagnostic import (
     Role,
 )
 from onnxprof.profiler.experiments import measured_text, winners
+from onnxprof.profiler.kernel_rows import source_text
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.profiler.tables import Tables, table
-from onnxprof.profiler.tune_command import tune_command
+from onnxprof.profiler.tune_command import are_models_minor, fastest_alternative, tune_command
 from onnxprof.results import columns
 from onnxprof.results.measurement import Cause, Experiment, Measurement
 from onnxprof.results.program import Program
@@ -33,6 +34,8 @@ from onnxprof.runtime.plan import Plan
 
 # Findings that only describe fill the list up to this many.
 MOST_FINDINGS = 5
+# A description stands above a cause only if it affects this many times as much time.
+OVER_CAUSE = 2
 _Found = tuple[Diagnostic, Finding]
 
 
@@ -84,7 +87,10 @@ def diagnose(tables: Tables) -> list[Finding]:
     else:
         of_cases = (pair for index in tables.measured for pair in _of_case(tables, index))
         ranked = _ranked([*of_cases, *found], tables)
-    return [replace(finding, cause=diagnostic.key) for diagnostic, finding in ranked]
+    return [
+        replace(finding, cause=diagnostic.key, text=tables.with_short_names(finding.text))
+        for diagnostic, finding in ranked
+    ]
 
 
 def _faster_rewrite(experiment: Experiment) -> Diagnostic:
@@ -109,19 +115,25 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
     ]
     keys = {diagnostic.key for diagnostic, _ in found}
     found = [pair for pair in found if pair[0].hidden_by not in keys]
-    # What a cause with a pass of its own explains is not described again.
-    explained = {name for d, finding in found if d.fix == d.key for name in finding.layers}
+    causes = [finding for diagnostic, finding in found if diagnostic.role is Role.CAUSE]
     # A pass that has a diagnostic only applies where that has matched.
     inapplicable = DIAGNOSTICS.keys() - keys - {cause.key for cause in measurement.causes}
     # A decoder's step is ranked by what it costs the whole generation.
     steps = (case.generate or 2) - 1 if case.phase == "decode" else 1
     for diagnostic, finding in found:
-        if diagnostic.role is Role.DESCRIPTION and explained.intersection(finding.layers[:1]):
+        if diagnostic.role is Role.DESCRIPTION and any(_explains(x, finding) for x in causes):
             continue
         if diagnostic.fix and diagnostic.fix not in inapplicable:
             finding = replace(finding, command=tune_command(tables, index, diagnostic.lossy))
-        finding = replace(finding, affected_ms=finding.affected_ms * steps)
+        source = source_text(tables, index, finding.layers) if index in tables.timed else []
+        finding = replace(finding, affected_ms=finding.affected_ms * steps, source=source)
         yield diagnostic, replace(finding, case=index, where=tables.where(index))
+
+
+def _explains(cause: Finding, description: Finding) -> bool:
+    """Return whether a cause covers a description's main layer, and much of its time."""
+    is_covered = any(layer in cause.layers for layer in description.layers[:1])
+    return is_covered and not OVER_CAUSE * cause.affected_ms < description.affected_ms
 
 
 def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
@@ -133,35 +145,64 @@ def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
         if session.replay not in tables.measured:
             continue
         for diagnostic, finding in _of_case(tables, session.replay):
+            if diagnostic.role is Role.DESCRIPTION and are_models_minor(program):
+                continue
             per_load = diagnostic.calls_per_load if isinstance(diagnostic, GraphDiagnostic) else 0
             count = session.loads * per_load if per_load else session.calls
             affected_ms = finding.affected_ms * count / program.overlap
             yield diagnostic, replace(finding, affected_ms=affected_ms, where=session.model)
 
 
+def _model_of(finding: Finding, tables: Tables) -> str:
+    if finding.case is None:
+        return finding.where or finding.text
+    return tables.measurements[finding.case].case.model
+
+
+def _rank_ms(pair: _Found, tables: Tables) -> float:
+    """Return the time by which a finding is ranked. In a sweep, that is its time per sample."""
+    diagnostic, finding = pair
+    time_ms = -math.inf if math.isnan(finding.affected_ms) else finding.affected_ms
+    is_per_call = isinstance(diagnostic, CaseDiagnostic) and not isinstance(
+        tables.recording, RunRecording
+    )
+    batches = {case.batch for case in tables.measured.values()}
+    if is_per_call and finding.case is not None and len(batches) > 1:
+        time_ms /= tables.measured[finding.case].batch or 1
+    return time_ms * finding.weight
+
+
+def _of_one_case_each(found: list[_Found], tables: Tables) -> list[_Found]:
+    """Keep, for each diagnostic and model, the findings of the first case that has any.
+
+    A case that another thread count or optimization level beats comes last.
+    """
+    cases = {finding.case for _, finding in found if finding.case is not None}
+    beaten = {index for index in cases if fastest_alternative(tables, index) != index}
+    chosen: dict[tuple[str, str], int | None] = {}
+    for diagnostic, finding in sorted(found, key=lambda pair: pair[1].case in beaten):
+        chosen.setdefault((diagnostic.key, _model_of(finding, tables)), finding.case)
+    return [(d, x) for d, x in found if chosen[d.key, _model_of(x, tables)] == x.case]
+
+
 def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
-    """Sort findings by affected time, keeping only a diagnostic's largest finding on each model."""
-
-    def model(finding: Finding) -> str:
-        if finding.case is None:
-            return finding.where or finding.text
-        return tables.measurements[finding.case].case.model
-
-    def rank(pair: _Found) -> tuple[float, int]:
-        time_ms = pair[1].affected_ms
-        return math.inf if math.isnan(time_ms) else -time_ms, -(pair[1].case or 0)
-
-    firsts: dict[tuple[str, str], _Found] = {}
-    for diagnostic, finding in sorted(found, key=rank):
-        firsts.setdefault((diagnostic.key, model(finding)), (diagnostic, finding))
-    causes = [finding for diagnostic, finding in firsts.values() if diagnostic.role is Role.CAUSE]
-    # The models whose first cause is still to come. No description may stand above that.
-    waiting = {model(finding) for finding in causes if not math.isnan(finding.affected_ms)}
+    """Sort findings by their time, and leave out the descriptions that would distract."""
+    found = sorted(found, key=lambda pair: (-_rank_ms(pair, tables), pair[1].case or 0))
+    found = _of_one_case_each(found, tables)
+    # The time of each model's first cause, until that cause is reached.
+    waiting = {
+        _model_of(finding, tables): _rank_ms((diagnostic, finding), tables)
+        for diagnostic, finding in reversed(found)
+        if diagnostic.role is Role.CAUSE
+    }
     kept, untimed = list[_Found](), list[_Found]()
-    for diagnostic, finding in firsts.values():
-        is_crowded_out = model(finding) in waiting or len(kept) >= MOST_FINDINGS
+    for diagnostic, finding in found:
+        model, time_ms = _model_of(finding, tables), _rank_ms((diagnostic, finding), tables)
+        is_crowded_out = (
+            time_ms < OVER_CAUSE * waiting.get(model, -math.inf) or len(kept) >= MOST_FINDINGS
+        )
         if diagnostic.role is Role.CAUSE:
-            waiting.discard(model(finding))
+            waiting.pop(model, None)
             (untimed if math.isnan(finding.affected_ms) else kept).append((diagnostic, finding))
         elif diagnostic.role is Role.OBSERVATION or not is_crowded_out:
             kept.append((diagnostic, finding))
@@ -183,7 +224,7 @@ def findings_table(tables: Tables) -> pd.DataFrame:
         {
             "case": None if finding.case is None else tables.ids[finding.case],
             "cause": finding.cause,
-            "text": finding.text,
+            "text": finding.full_text,
             "layers": list(finding.layers),
             "time_ms": finding.affected_ms,
             "command": finding.command or None,

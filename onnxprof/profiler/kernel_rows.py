@@ -1,15 +1,19 @@
 """Describes a selection of rows from the table of kernels, for use in findings."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from onnxprof.bench.number_format import number, percent
-from onnxprof.profiler.tables import title
+from onnxprof.profiler.kinds import OTHER
+from onnxprof.profiler.tables import Tables, title
 from onnxprof.results.case import Case
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.text import some
 
 # About what the runtime spends on dispatching a few kernels.
 TINY_MS = 0.01
+# A kind or a source line with under this share of the main one's time is not named beside it.
+MINOR_SHARE = 0.33
 
 
 def slowest_layers(rows: Any) -> list[str]:
@@ -21,7 +25,62 @@ def cost_text(rows: Any) -> str:
 
 
 def types_text(rows: Any) -> str:
-    return some(rows.groupby("op_type")["time_ms"].sum().sort_values(ascending=False).index)
+    return some(_by_time(rows, "operator").index)
+
+
+def _by_time(rows: Any, column: str) -> Any:
+    return rows.groupby(column)["time_ms"].sum().sort_values(ascending=False)
+
+
+def _main_values(rows: Any, column: str) -> list[str]:
+    """Return the one or two values of a column that have most of the kernels' time."""
+    times_ms = _by_time(rows, column)
+    return list(times_ms.index[times_ms >= MINOR_SHARE * times_ms.max()][:2])
+
+
+def main_kinds(rows: Any) -> list[str]:
+    return _main_values(rows, "kind")
+
+
+def job_text(rows: Any) -> str:
+    """Say what kernels do, by their main kinds and operators: `normalisation (Div, Sub)`."""
+    kinds = main_kinds(rows)
+    operators = types_text(rows[rows["kind"].isin(kinds)])
+    if OTHER in kinds:
+        return operators
+    is_named = (
+        all(kind.endswith(("conv", "MatMul")) for kind in kinds) and "Einsum" not in operators
+    )
+    return " and ".join(kinds) + ("" if is_named else f" ({operators})")
+
+
+def example_text(rows: Any, lead: str = "") -> str:
+    """Describe the slowest kernel of `rows` after the words `lead`, with any likely cause."""
+    row = next(rows.nlargest(1, "time_ms").itertuples())
+    lead = lead or ("The slowest is" if len(rows) > 1 else "That is")
+    facts = ": ".join(x for x in (row.operator, row.shape) if isinstance(x, str))
+    text = f"{lead} {title(row)} ({facts})"
+    if row.calls >= 2:
+        text += f", which runs {row.calls:,.0f} times in a call"
+    if isinstance(row.implementation_note, str):
+        text += f". Likely cause: {row.implementation_note}"
+        if isinstance(row.implementation, str):
+            text += f" (inferred implementation: {row.implementation})"
+    return f"{text}."
+
+
+def source_text(tables: Tables, index: int, layers: Iterable[str]) -> list[str]:
+    """Return the source lines that account for most of these layers' time, each with its text."""
+    kernels, every, names = tables.measurements[index].kernels, tables.kernels_of[index], {*layers}
+    rows = every[[not names.isdisjoint(kernel.layers or [kernel.name]) for kernel in kernels]]
+    texts = list[str]()
+    for place in _main_values(rows, "source"):
+        slowest: Any = rows["time_ms"][rows["source"] == place].idxmax()
+        (_, code), *definitions = kernels[slowest].source_lines
+        share = percent(every["share"][every["source"] == place].sum())
+        defined = [] if texts else [f"Defined at {at}: {text}" for at, text in definitions]
+        texts += [f"Source {place} (line total {share}): {code}".removesuffix(": "), *defined]
+    return texts
 
 
 def is_mostly(rows: Any, chosen: Any) -> bool:

@@ -92,7 +92,7 @@ def made_by(graph: Graph, name: str, *ops: str) -> Node | None:
 
 
 def in_body(kernel: Kernel, loop: str) -> bool:
-    return kernel.within in (loop, f"{loop} (body)")
+    return kernel.within == loop or kernel.within.startswith(f"{loop} (")
 
 
 def loop_steps(kernels: Sequence[Kernel], loop: str) -> float:

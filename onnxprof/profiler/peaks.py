@@ -29,6 +29,8 @@ from onnxprof.runtime.plan import Plan, built_plan
 STREAM = "stream"
 # Three tensors of 48 MB, which is more than a core's share of any cache.
 STREAM_ELEMENTS = 12_000_000
+# The name of the Sigmoid that measures transcendental functions, on 1 MB for each thread.
+FUNCTION, FUNCTION_ELEMENTS = "function", 250_000
 # The work grows with the threads, but no further than for this many.
 MAX_SCALE = 16
 # A card with this much free memory is taken to be a large one, which needs more work to fill it.
@@ -91,7 +93,7 @@ def best_rates(measurement: Measurement, group: int) -> Peak | None:
     case, kernels = measurement.case, measurement.kernels
     if measurement.timing == "launch" or not kernels or not kernels[0].turns_us:
         return None
-    gflops, gb_per_s = dict[str, float](), 0.0
+    gflops, gb_per_s, sigmoids = dict[str, float](), 0.0, 0.0
     quickest_us = corrected_us(measurement).min(axis=1).tolist()
     for kernel, best_us in zip(kernels, quickest_us, strict=True):
         if kernel.provider != case.provider or best_us <= 0:
@@ -102,9 +104,13 @@ def best_rates(measurement: Measurement, group: int) -> Peak | None:
         elif kernel.layers == [STREAM] and kernel.read_bytes and kernel.written_bytes:
             moved_bytes = kernel.read_bytes + kernel.written_bytes
             gb_per_s = max(gb_per_s, round(moved_bytes / best_us / 1e3, 2))
+        elif kernel.layers == [FUNCTION] and kernel.flops:
+            sigmoids = round(kernel.flops / best_us / 1e3, 3)
     if not gflops or not gb_per_s:
         return None
-    return Peak(case.host, case.provider or "", case.threads or 1, gflops, gb_per_s, group)
+    return Peak(
+        case.host, case.provider or "", case.threads or 1, gflops, gb_per_s, group, sigmoids
+    )
 
 
 def _cpu_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
@@ -115,6 +121,8 @@ def _cpu_model(precisions: set[str], scale: int) -> tuple[onnx.ModelProto, dict[
     builder, random = GraphBuilder(), np.random.default_rng(0)
     stream = [builder.input(np.broadcast_to(np.float32(1), STREAM_ELEMENTS)) for _ in range(2)]
     outputs: dict[str, Any] = {builder.node("Add", *stream, name=STREAM): np.float32}
+    values = builder.input(random.standard_normal(scale * FUNCTION_ELEMENTS, np.float32))
+    outputs[builder.node("Sigmoid", values, name=FUNCTION)] = np.float32
     work = {
         "Conv": ((scale, 128, 42, 42), (128, 128, 3, 3)),
         "MatMul": ((512 * scale, 768), (768, 768)),

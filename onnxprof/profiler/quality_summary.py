@@ -1,8 +1,11 @@
 """Puts a changed model's quality into sentences, and checks it against the user's limits."""
 
+import math
+from collections import Counter
+
 from onnxprof.bench.metrics.selection import metric_type
 from onnxprof.bench.number_format import drop_text, roughly, small
-from onnxprof.profiler.tables import Tables
+from onnxprof.profiler.tables import Tables, total_macs
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import CompareRecording, Recording, TuneRecording, compared_pairs
 from onnxprof.results.score import RUINED, Score
@@ -14,6 +17,8 @@ from onnxprof.text import counted, rounded_down, some
 USUAL_LIMIT = 0.01
 # If the quality is kept despite an output error above this, the metric may be the wrong one.
 LARGE_ERROR = 0.5
+# Two files hold one architecture if their multiply-adds or their weights' sizes agree this far.
+SAME_MACS, SHARED_WEIGHTS = 0.01, 0.7
 
 
 def _figure(value: float, score: Score) -> str:
@@ -145,12 +150,31 @@ def quality_warnings(tables: Tables) -> list[str]:
             scale = abs(score.before) if score.against == "function" else 1
             if scale and score.drop > RUINED * scale:
                 why = why or f"it loses {drop_text(score.drop, score)} by {score.metric}"
-        if why:
+        if why and not _is_another_model(tables, index):
             warnings.append(
                 f"WARNING: the outputs of {_name(tables, index)} are ruined, or are another "
                 f"model's: {why}. Give --max-drop to fail on that."
             )
     return warnings
+
+
+def _is_another_model(tables: Tables, index: int) -> bool:
+    """Return whether a comparison's B has another architecture than its A.
+
+    A converted or rewritten copy keeps either the multiply-adds or most of the weights' sizes.
+    """
+    pair = next((pair for pair in compared_pairs(tables.recording) if pair[1] == index), ())
+    sides = [tables.measurements[side] for side in pair]
+    sizes = [Counter(math.prod(x) for k in side.kernels for _, x in k.weights) for side in sides]
+    if not sizes or not all(sizes) or sides[0].case.model == sides[1].case.model:
+        return False
+    a_macs, b_macs = map(total_macs, sides)
+    if a_macs and b_macs and math.isclose(a_macs, b_macs, rel_tol=SAME_MACS):
+        return False
+    shared, *totals = (
+        sum(size * n for size, n in x.items()) for x in (sizes[0] & sizes[1], *sizes)
+    )
+    return shared < SHARED_WEIGHTS * max(totals)
 
 
 def quality_lines(tables: Tables) -> list[str]:
@@ -163,7 +187,13 @@ def quality_lines(tables: Tables) -> list[str]:
         sides = next((pair for pair in compared_pairs(tables.recording) if index in pair), [index])
         if any(is_pytorch(tables.measurements[i].case.provider) for i in sides):
             continue
-        if score and (measurement.output_error != 0 or score.against):
+        if _is_another_model(tables, index) and not (score and score.against):
+            text = (
+                "Its architecture is not A's, so their outputs are not expected to agree. To "
+                "compare their accuracy, give --inputs with --labels."
+            )
+            labels.setdefault(text, []).append(_name(tables, index))
+        elif score and (measurement.output_error != 0 or score.against):
             text = quality_sentences(measurement, tables.recording.settings.max_drop)
             labels.setdefault(text, []).append(_name(tables, index))
     return [f"{some(names, 2, '; ')}: {text}" for text, names in labels.items()]

@@ -1,18 +1,22 @@
 """Compares each kernel's work with the machine's measured peak compute and peak bandwidth."""
 
+import math
 import statistics
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from onnxprof.graph.model import PRECISIONS
-from onnxprof.graph.op_types import is_heavy, is_integer
+from onnxprof.graph.op_types import TRANSCENDENTAL, is_heavy, is_integer
 from onnxprof.results.measurement import Kernel, Measurement
 from onnxprof.results.recording import Peak
 
 _IMPLEMENTATIONS = {"i8": "int8", "u8": "int8", "f16": "fp16", "bf16": "bf16"}
 # A rate this far over a peak is more than the noise of either.
 BEATEN = 1.1
+# A kernel under this share of a peak is not bound by that peak.
+UNDER_PEAK = 0.4
 
 
 def arithmetic(kernel: Kernel) -> str:
@@ -57,23 +61,41 @@ def is_beaten(peaks: list[Peak], measurement: Measurement) -> bool:
     )
 
 
-def add_rates(kernels: pd.DataFrame, peak: Peak | None) -> None:
-    """Add roofline columns to a kernel table: GFLOP/s, GB/s, and compute or memory bound.
+def add_rates(frame: pd.DataFrame, kernels: Sequence[Kernel], peak: Peak | None) -> None:
+    """Add roofline columns to the table of `kernels`: GFLOP/s, GB/s, and what bounds each.
 
     `lost_ms` is how much less time the kernel would take if it ran at the machine's `peak`.
     """
-    time_ms = kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
-    flops, size = (kernels[name].astype(float) for name in ("flops", "bytes"))
-    kernels["gflops_per_s"] = flops / time_ms / 1e6
-    kernels["gb_per_s"] = size / time_ms / 1e6
-    gflops = kernels["arithmetic"].map(peak.gflops_per_s if peak else {}).astype(float)
+    time_ms = frame["time_ms"].where(frame["resolved"] & (frame["time_ms"] > 0))
+    flops, size = (frame[name].astype(float) for name in ("flops", "bytes"))
+    frame["gflops_per_s"] = flops / time_ms / 1e6
+    frame["gb_per_s"] = size / time_ms / 1e6
+    gflops = frame["arithmetic"].map(peak.gflops_per_s if peak else {}).astype(float)
     # A kernel that fell back to another provider has another peak.
-    gflops = gflops.where(kernels["provider"] == (peak.provider if peak else ""))
+    gflops = gflops.where(frame["provider"] == (peak.provider if peak else ""))
+    frame["peak_gflops_per_s"] = gflops
     compute_ms = flops / gflops / 1e6
+    if peak and peak.sigmoids_per_ns:
+        compute_ms += np.array(list(map(_function_values, kernels))) / peak.sigmoids_per_ns / 1e6
     memory_ms = size / (peak.gb_per_s if peak else np.nan) / 1e6
     least_ms = pd.Series(np.maximum(compute_ms, memory_ms)).where(time_ms.notna())
     least_ms = least_ms.where(least_ms > 0)
-    bound = pd.Series(np.where(compute_ms >= memory_ms, "compute", "memory"), kernels.index)
-    kernels["bound"] = bound.where(least_ms.notna())
-    kernels["ceiling_share"] = least_ms / time_ms
-    kernels["lost_ms"] = (time_ms - least_ms).clip(lower=0)
+    nearer = pd.Series(np.where(compute_ms >= memory_ms, "compute", "memory"), frame.index)
+    frame["nearer_peak"], frame["ceiling_share"] = nearer, least_ms / time_ms
+    bound = nearer.where(frame["ceiling_share"] >= UNDER_PEAK, "neither")
+    frame["bound"] = bound.where(least_ms.notna())
+    frame["lost_ms"] = (time_ms - least_ms).clip(lower=0)
+
+
+def _function_values(kernel: Kernel) -> float:
+    """Count the values of a function such as exp or tanh that a kernel computes in one call."""
+    if kernel.outputs and not TRANSCENDENTAL.isdisjoint(kernel.layer_types):
+        return math.prod(kernel.outputs[0][1]) * kernel.calls
+    return 0
+
+
+def macs_at_peak_ms(kernels: pd.DataFrame) -> float | None:
+    """Return how long the kernels' multiply-adds would take at peak compute, if that is known."""
+    heavy = kernels[kernels["macs"].fillna(0) > 0]
+    times_ms = 2 * heavy["macs"].astype(float) / heavy["peak_gflops_per_s"] / 1e6
+    return float(times_ms.sum()) if len(heavy) and times_ms.notna().all() else None

@@ -12,16 +12,19 @@ from onnxprof.bench.load_statistics import load_figures
 from onnxprof.graph.op_types import QUANTIZING, may_be_heavy
 from onnxprof.profiler.blocks import block_names
 from onnxprof.profiler.correction import KernelTimes, kernel_times
+from onnxprof.profiler.kernel_text import operator_text, shape_text, shapes_of
+from onnxprof.profiler.kinds import kind_of_operator
 from onnxprof.profiler.memory import memory_figures
-from onnxprof.profiler.roofline import add_rates, arithmetic, peak_for
+from onnxprof.profiler.roofline import add_rates, arithmetic, macs_at_peak_ms, peak_for
 from onnxprof.profiler.tokens import first_token_ms, step_rows, tokens_per_s
 from onnxprof.results import columns
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.measurement import Kernel, Measurement, Status
 from onnxprof.results.recording import Kind
 from onnxprof.results.score import Score
-from onnxprof.results.sweeps import identifiers, labels
+from onnxprof.results.sweeps import identifiers, labels, series
 from onnxprof.runtime.devices.providers import CPU
+from onnxprof.text import short
 
 _REMAINDER = {
     "the call itself": "call_ms",
@@ -91,12 +94,28 @@ class Tables(Generic[Kind]):
     @cached_property
     def kernels_of(self) -> dict[int, pd.DataFrame]:
         """The table of each traced case's kernels, in the order that they ran."""
-        return {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
+        frames = {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
+        for fewest, *others in series(self.timed, "threads"):
+            for index in (fewest, *others):
+                frames[index]["thread_speedup"] = _speedups(frames[fewest], frames[index])
+        return frames
 
     def layers_ms(self, index: int, layers: Iterable[str]) -> float:
         """Return the time of a case's kernels that compute any of these layers."""
         kernels, names = self.kernels_of[index], set(layers)
         return float(kernels["time_ms"][[not names.isdisjoint(x) for x in kernels["layers"]]].sum())
+
+    def with_short_names(self, text: str) -> str:
+        """Return a text in which the long names of layers and tensors are shortened."""
+        for name in self._long_names:
+            text = text.replace(name, short(name)) if name in text else text
+        return text
+
+    @cached_property
+    def _long_names(self) -> list[str]:
+        names = {name for m in self.measurements for k in m.kernels for name in (k.name, *k.layers)}
+        names |= {tensor.tensor for m in self.measurements for tensor in m.alive}
+        return sorted((name for name in names if short(name) != name), key=len, reverse=True)
 
     def where(self, index: int) -> str:
         """Return the label that identifies a case in a message, or "" if it is the only case."""
@@ -111,6 +130,9 @@ class Tables(Generic[Kind]):
         rows = [_kernel_row(kernel) for kernel in measurement.kernels]
         frame = table(rows, columns.KERNELS)
         frame["case"], frame["resolved"] = self.ids[index], False
+        for name, dtype in columns.SETTINGS.items():
+            frame[name] = pd.Series(getattr(measurement.case, name), frame.index, dtype)
+        frame["operator"] = list(map(operator_text, measurement.kernels))
         frame["block"] = pd.Series(block_names(measurement.kernels), dtype=object)
         times = self._times.get(index)
         if times and measurement.timing == "launch":
@@ -119,13 +141,13 @@ class Tables(Generic[Kind]):
             frame["time_ms"], frame["raw_time_ms"] = times.time_ms, times.raw_ms
             frame["spread_ms"], frame["resolved"] = times.spread_ms, times.resolved
             frame["share"] = frame["time_ms"] / (frame["time_ms"].sum() or float("nan"))
-        add_rates(frame, peak_for(self.recording.peaks, measurement))
+        add_rates(frame, measurement.kernels, peak_for(self.recording.peaks, measurement))
         return frame
 
     @cached_property
     def kernels(self) -> pd.DataFrame:
         frames = list(self.kernels_of.values())
-        return pd.concat(frames, ignore_index=True) if frames else table([], columns.KERNELS)
+        return table(pd.concat(frames, ignore_index=True) if frames else [], columns.KERNELS)
 
     @cached_property
     def cases(self) -> pd.DataFrame:
@@ -200,7 +222,9 @@ class Tables(Generic[Kind]):
             return {}
         kernels, estimate = self.kernels_of[index], self.latencies[index]
         total_ms, shares = kernels["time_ms"].sum(), kernels["share"]
+        at_peak_ms = macs_at_peak_ms(kernels) if total_macs(self.measurements[index]) else None
         return {
+            "efficiency": at_peak_ms and estimate and at_peak_ms / estimate.value,
             "kernels_ms": total_ms,
             "raw_kernels_ms": kernels["raw_time_ms"].sum(),
             "remainder_ms": estimate and estimate.value - total_ms,
@@ -211,27 +235,42 @@ class Tables(Generic[Kind]):
             "call_ms": self._times[index].call_ms,
         }
 
-    def _totals(self, key: str) -> pd.DataFrame:
-        """Sum each case's kernel times, grouped by the column `key`, the slowest group first."""
-        groups = self.kernels.groupby(["case", key], sort=False)
-        frame = groups[["time_ms", "share"]].sum(min_count=1)
-        frame.insert(0, "count", groups.size())
-        return self._slowest_first(frame.reset_index())
+    def _totals(self, spec: columns.Columns, *keys: str) -> pd.DataFrame:
+        """Sum each case's kernels by the columns `keys`."""
+        groups = self.kernels.groupby(["case", *keys], sort=False, dropna=False)
+        frame = groups[["time_ms", "share", "macs", "flops", "lost_ms"]].sum(min_count=1)
+        frame["count"], frame["source_code"] = groups.size(), groups["source_code"].first()
+        is_rated = (groups["flops"].count() == frame["count"]) & groups["resolved"].any()
+        rates = frame["flops"].astype(float) / frame["time_ms"].where(frame["time_ms"] > 0) / 1e6
+        return self._of_cases(frame.assign(gflops_per_s=rates.where(is_rated)).reset_index(), spec)
 
-    def _slowest_first(self, frame: pd.DataFrame) -> pd.DataFrame:
-        order = {name: position for position, name in enumerate(self.ids)}
+    def _of_cases(self, frame: pd.DataFrame, spec: columns.Columns) -> pd.DataFrame:
+        """Add each row's settings, and sort the rows by case and then from the slowest down."""
+        settings = self.cases[["case", "provider", *columns.SETTINGS]]
         frame = frame.sort_values("time_ms", ascending=False, kind="stable")
-        return frame.sort_values(
-            "case", key=lambda c: c.map(order), kind="stable", ignore_index=True
+        return table(
+            settings.merge(frame.astype({"case": settings["case"].dtype}), on="case"), spec
         )
 
     @cached_property
     def op_types(self) -> pd.DataFrame:
-        return table(self._totals("op_type"), columns.OP_TYPES)
+        return self._totals(columns.OP_TYPES, "op_type")
 
     @cached_property
     def patterns(self) -> pd.DataFrame:
-        return table(self._totals("pattern"), columns.PATTERNS)
+        return self._totals(columns.PATTERNS, "pattern")
+
+    @cached_property
+    def kinds(self) -> pd.DataFrame:
+        return self._totals(columns.KINDS, "kind")
+
+    @cached_property
+    def shapes(self) -> pd.DataFrame:
+        return self._totals(columns.SHAPES, "kind", "op_type", "shape")
+
+    @cached_property
+    def lines(self) -> pd.DataFrame:
+        return self._totals(columns.LINES, "source").dropna(subset="source", ignore_index=True)
 
     @cached_property
     def modules(self) -> pd.DataFrame:
@@ -244,7 +283,7 @@ class Tables(Generic[Kind]):
         frame = frame.explode("module").groupby(["case", "module"], sort=False).sum(min_count=1)
         frame = frame.reset_index()
         frame["depth"] = [name.count(".") + 1 for name in frame["module"]]
-        return table(self._slowest_first(frame), columns.MODULES)
+        return self._of_cases(frame, columns.MODULES)
 
     def _of_each_case(self, rows_of: _Rows, spec: columns.Columns) -> pd.DataFrame:
         cases = zip(self.ids, self.measurements, strict=True)
@@ -266,6 +305,20 @@ class Tables(Generic[Kind]):
         return frame[frame["case"] == self.ids[index]]
 
 
+def _speedups(before: pd.DataFrame, after: pd.DataFrame) -> "pd.Series[float]":
+    """Return how many times as fast each kernel is in one case as the same kernel in another."""
+
+    def times_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
+        names = kernels["kernel"]
+        known_ms = kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
+        return known_ms.set_axis(
+            pd.MultiIndex.from_arrays([names, names.groupby(names).cumcount()])
+        )
+
+    after_ms = times_ms(after)
+    return (times_ms(before).reindex(after_ms.index) / after_ms).set_axis(after.index)
+
+
 def _sample_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
     times_ms = iter(measurement.samples_ms())
     for sample in measurement.samples:
@@ -279,12 +332,24 @@ def _ancestry(module: str) -> list[str]:
 
 
 def _kernel_row(kernel: Kernel) -> dict[str, Any]:
+    inputs, outputs = shapes_of(kernel)
+    place, code = kernel.source_lines[0] if kernel.source_lines else (None, None)
+    implementation = kernel.implementation or kernel.inferred_implementation
     moved = (kernel.read_bytes, kernel.written_bytes)
     types = [op for op in kernel.layer_types if op not in QUANTIZING] or kernel.layer_types
     return {
         # Most columns are a field of the same name. `table` drops the other fields.
         **asdict(kernel),
-        **{name: getattr(kernel, name) or None for name in ("module", "implementation", "within")},
+        **{name: getattr(kernel, name) or None for name in ("module", "within", "caused_by")},
+        "kind": kernel.kind or kind_of_operator(kernel.op_type),
+        "shape": shape_text(kernel) or None,
+        "input_shapes": inputs,
+        "output_shapes": outputs,
+        "source": place,
+        "source_code": code or None,
+        "implementation": implementation or None,
+        "implementation_inferred": not kernel.implementation if implementation else None,
+        "implementation_note": kernel.implementation_note or None,
         "kernel": kernel.name,
         "bytes": None if None in moved else sum(filter(None, moved)),
         "arithmetic": arithmetic(kernel),

@@ -5,13 +5,32 @@ import oslex
 from onnxprof.profiler.tables import Tables
 from onnxprof.redaction import shell_line
 from onnxprof.results.measurement import Status
+from onnxprof.results.program import Program
 from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import KEYED, flag_of
+from onnxprof.results.sweeps import series
+
+# Tuning is not suggested for a program whose models take less than this share of its time.
+LEAST_MODEL_SHARE = 0.25
 
 
 def _is_ort(given: str) -> bool:
     """Return whether a model is an .ort file, which `tune` cannot change."""
     return given.lower().endswith(".ort")
+
+
+def fastest_alternative(tables: Tables, index: int) -> int:
+    """Return the case like this one that has the fastest thread count and optimization level."""
+    latency_ms = {i: latency.value for i in tables.measured if (latency := tables.trusted[i])}
+    for field in ("threads", "opt"):
+        for group in series({i: tables.measured[i] for i in latency_ms}, field):
+            index = min(group, key=latency_ms.__getitem__) if index in group else index
+    return index
+
+
+def are_models_minor(program: Program) -> bool:
+    """Return whether a program's time is mostly outside its models. A server's may be idle."""
+    return not program.stopped and program.inside_ms < LEAST_MODEL_SHARE * program.wall_ms
 
 
 def _for_case(tables: Tables, index: int) -> str:
@@ -46,12 +65,14 @@ def _for_case(tables: Tables, index: int) -> str:
 
 
 def program_tune_command(recording: RunRecording) -> str:
-    """Return the command that tunes a recorded program, or "" if none of its models can be."""
+    """Return the command that tunes a recorded program, or "" if that cannot make it faster."""
     program = recording.program
     replays = zip(program.sessions, recording.measurements, strict=False)
     fixed = {source.name for source in recording.sources if _is_ort(source.given)}
     usable = (stats for stats, m in replays if m.status is not Status.FAILED)
-    if not any(stats.kept_files and stats.model not in fixed for stats in usable):
+    if are_models_minor(program) or not any(
+        stats.kept_files and stats.model not in fixed for stats in usable
+    ):
         return ""
     # A program that did not end by itself is not run again.
     if program.command and not program.status and not program.stopped:
@@ -67,5 +88,5 @@ def tune_command(tables: Tables, index: int, lossy: bool) -> str:
     """
     if isinstance(tables.recording, RunRecording):
         return program_tune_command(tables.recording)
-    command = _for_case(tables, index)
+    command = _for_case(tables, fastest_alternative(tables, index))
     return f"{command} --max-error 0.05" if command and lossy else command

@@ -7,6 +7,7 @@ from onnxprof.bench.number_format import drop_text, error_text, interval, number
 from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.diagnostics.sweeps import how_to_narrow, noisy_cases
 from onnxprof.profiler.experiments import ratio_of, times_ms
+from onnxprof.profiler.kernel_text import dims_text
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.summary import Table, titled
 from onnxprof.results.score import Score
@@ -93,14 +94,10 @@ def error_legend(tables: Tables) -> str:
     )
 
 
-def _shape_text(shape: Iterable[int] | None) -> str:
-    return "×".join(map(str, shape or ())) or "scalar"
-
-
 def input_line(tables: Tables, index: int) -> str:
     """Return one sentence on the shapes of a case's inputs, and on where their values came from."""
     inputs = tables.measurements[index].inputs
-    shapes = some(f"{feed.name} {_shape_text(feed.shape)}" for feed in inputs)
+    shapes = some(f"{feed.name} {dims_text(feed.shape)}" for feed in inputs)
     flags = next((feed.flags for feed in inputs if feed.flags.startswith("--dim")), "--inputs")
     lead = "Inputs"
     if size := tables.measurements[index].case.size:
@@ -133,7 +130,7 @@ def generation_table(tables: Tables, indices: Iterable[int]) -> Table:
 def input_table(tables: Tables, index: int) -> Table:
     measurement, title = tables.measurements[index], titled("Inputs", tables, index)
     rows = [
-        [feed.name, feed.dtype, _shape_text(feed.shape), feed.values, feed.flags]
+        [feed.name, feed.dtype, dims_text(feed.shape), feed.values, feed.flags]
         for feed in measurement.inputs
     ]
     note = "These are the first sample's shapes." * measurement.shapes_vary

@@ -14,7 +14,7 @@ JSON_KEYS = {"findings": "causes"}
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
 

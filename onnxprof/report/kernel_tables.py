@@ -7,12 +7,14 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.bench.number_format import number, percent
+from onnxprof.graph.op_types import family
 from onnxprof.profiler.blocks import by_block
 from onnxprof.profiler.caveats import is_mismatched
 from onnxprof.profiler.tables import Tables, remainder_parts
+from onnxprof.report.model_tables import times_by
 from onnxprof.report.summary import Table, titled
 from onnxprof.results.sweeps import label_words, labels
-from onnxprof.text import some
+from onnxprof.text import short, some
 
 MOST_COLUMNS, MOST_TYPES, MOST_KERNELS = 6, 8, 8
 # Without --verbose, the terminal has room for this many types.
@@ -46,18 +48,21 @@ def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
     return replace(table, headings=["<case", *types], rows=turned)
 
 
-def type_times(tables: Tables, group: list[int]) -> pd.DataFrame:
-    """Return times in ms, with a row for each operator type and a column for each case."""
-    columns = [tables.rows(tables.op_types, i).set_index("op_type")["time_ms"] for i in group]
-    return pd.concat(columns, axis=1, keys=group)
+def type_labels(tables: Tables, group: list[int]) -> dict[str, str]:
+    """Label the operator types that the user knows by another name, as in QuickGelu (SiLU)."""
+    kernels = pd.concat(
+        [tables.kernels_of[index][["op_type", "operator", "time_ms"]] for index in group]
+    )
+    times_ms = kernels.groupby(["op_type", "operator"])["time_ms"].sum().sort_values()
+    operators = dict(times_ms.index.tolist())
+    return {op: f"{op} ({own})" for op, own in operators.items() if family(own) != family(op)}
 
 
 def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Table:
     """Tabulate time by operator type. `brief` lists fewer types and omits time outside kernels."""
     most = GLANCE_TYPES if brief else MOST_TYPES
-    times = type_times(tables, group)
+    times = times_by(tables, "op_type", group).rename(index=type_labels(tables, group))
     totals = times.sum()
-    times = times.loc[(times / totals).max(axis=1).sort_values(ascending=False).index]
     others = list(map(str, times.index[most:])) if len(times) > most + 1 else []
     if others:
         rest = times[most:].sum(min_count=1).to_frame(f"{len(others)} other types")
@@ -85,23 +90,33 @@ def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Tabl
     return Table(heading, ["<type", *case_columns], rows, note, len(group) == 1, " ".join(legend))
 
 
-def slowest_kernels(tables: Tables, index: int, most: int = MOST_KERNELS) -> Table:
+def slowest_kernels(
+    tables: Tables, index: int, most: int = MOST_KERNELS, brief: bool = False
+) -> Table:
+    """Tabulate the slowest kernels. `brief` gives their shapes in place of the finer figures."""
     groups: Any = by_block(tables.kernels_of[index])
     rows = list(groups[:most].itertuples())
     columns = {
         "<layer": map(_group_name, rows),
-        "<computes": (row.pattern for row in rows),
+        "<computes": (_computes(row) if brief else row.pattern for row in rows),
+        "<shape": (row.shape for row in rows if brief),
         "ms": (("" if row.resolved else "~") + number(row.time_ms) for row in rows),
         "±": (number(row.spread_ms, 1) for row in rows),
         "share": (percent(row.share) for row in rows),
         "GFLOP/s": (number(row.gflops_per_s or None) for row in rows),
     }
+    for heading in ("±", "GFLOP/s") if brief else ():
+        del columns[heading]
     notes = ["~ marks a time too short to resolve."] * (not all(row.resolved for row in rows))
-    if odd := [f"{name} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
+    if odd := [f"{short(name)} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
         notes.append(f"The odd ones out, against the usual time in their group: {some(odd)}.")
     title, members = titled("Slowest kernels", tables, index), [row.members for row in rows]
     table = Table.of(title, columns, " ".join(notes), legend=KERNEL_LEGEND, members=members)
     return replace(table, per_case=True, most=most)
+
+
+def _computes(row: Any) -> str:
+    return str(row.kind if row.kind.endswith(" conv") else row.operator)
 
 
 def _group_name(row: Any) -> str:
@@ -109,5 +124,5 @@ def _group_name(row: Any) -> str:
     if row.repeats == 1:
         return str(row.name)
     if re.search(r"\*$| #\d+$", row.name):
-        return f"{row.first} and {row.repeats - 1} like it"
-    return f"{row.name} ({row.repeats} layers)"
+        return f"{short(row.first)} and {row.repeats - 1} like it"
+    return f"{short(row.name)} ({row.repeats} layers)"

@@ -8,14 +8,15 @@ import pandas as pd
 from onnxprof.bench.number_format import error_text, interval, number, percent
 from onnxprof.profiler.roofline import best_peaks
 from onnxprof.profiler.tables import Tables, remainder_parts, title
+from onnxprof.report.breakdowns import breakdown_tables
 from onnxprof.report.case_tables import input_table
 from onnxprof.report.charts.styles import OTHER, type_colour, type_styles
 from onnxprof.report.deployment import memory_table
 from onnxprof.report.icicle import small_kernel_modules
-from onnxprof.report.kernel_tables import slowest_kernels
+from onnxprof.report.kernel_tables import slowest_kernels, type_labels
 from onnxprof.report.sample_tables import every_sample
 from onnxprof.report.summary import Table
-from onnxprof.results.columns import KERNELS, REAL
+from onnxprof.results.columns import KERNELS, REAL, SETTINGS
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.settings import KEYED, flag_of
 from onnxprof.text import counted
@@ -30,7 +31,15 @@ _TIMING = {
     "launch": "launch times only, not cost",
 }
 # The page gets the columns of kernels.csv, except for these.
-_NOT_IN_PAGE = ("case", "bytes", "arithmetic", "pattern")
+_NOT_IN_PAGE = (
+    "case",
+    "bytes",
+    "arithmetic",
+    "pattern",
+    "input_shapes",
+    "output_shapes",
+    *SETTINGS,
+)
 
 
 @dataclass
@@ -82,13 +91,20 @@ def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
     """Return (title, bars) for a case's time by operator type, and by fused operator types."""
     if index not in tables.timed:
         return []
-    styles = type_styles(tables)
+    styles, names = type_styles(tables), type_labels(tables, [index])
 
     def bars(frame: pd.DataFrame, key: str) -> list[Bar]:
         rows, shown = tables.rows(frame, index), []
         for row in rows.to_dict("records"):
             colour = type_colour(styles, row[key]) if key == "op_type" else ""
-            shown.append(_bar(f"{row[key]} ({row['count']})", row["time_ms"], row["share"], colour))
+            shown.append(
+                _bar(
+                    f"{names.get(row[key], row[key])} ({row['count']})",
+                    row["time_ms"],
+                    row["share"],
+                    colour,
+                )
+            )
         if len(rest := rows[MOST_BARS:]):
             time_ms, share = rest["time_ms"].sum(), rest["share"].sum()
             more = _bar(f"{len(rest)} more", time_ms, share, type_colour(styles, OTHER))
@@ -118,6 +134,7 @@ def case_tables(tables: Tables, index: int) -> list[Table]:
     }
     candidates = [
         slowest_kernels(tables, index, MOST_BARS) if index in tables.timed else None,
+        *breakdown_tables(tables, index),
         every_sample(tables, index),
         Table.of("Generated tokens", generated),
         memory_table(tables, index),

@@ -56,6 +56,21 @@ class Profile:
         return self._tables.op_types.copy()
 
     @property
+    def kinds(self) -> pd.DataFrame:
+        """A table of the time per kind of kernel, such as depthwise convolution."""
+        return self._tables.kinds.copy()
+
+    @property
+    def shapes(self) -> pd.DataFrame:
+        """A table of the time per unique operator and shape."""
+        return self._tables.shapes.copy()
+
+    @property
+    def lines(self) -> pd.DataFrame:
+        """A table of the time per source line. It is empty unless the export recorded lines."""
+        return self._tables.lines.copy()
+
+    @property
     def modules(self) -> pd.DataFrame:
         """A table of the time per module, at every depth."""
         return self._tables.modules.copy()

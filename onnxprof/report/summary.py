@@ -9,7 +9,7 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Status
 from onnxprof.results.sweeps import labels, varying
-from onnxprof.text import counted, some
+from onnxprof.text import counted, short, some
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,11 @@ class Table:
     members: Sequence[Sequence[str]] = ()
 
     def shortened(self) -> Self:
-        if self.most is None or (more := len(self.rows) - self.most) <= 0:
-            return self
-        note = f"The report has {counted(more, 'more row')}. {self.note}".strip()
-        return replace(self, rows=self.rows[: self.most], note=note, most=None)
+        """Return the table with at most `most` rows, and with its long names shortened."""
+        rows, note = [[short(name), *cells] for name, *cells in self.rows[: self.most]], self.note
+        if more := len(self.rows) - len(rows):
+            note = f"The report has {counted(more, 'more row')}. {note}".strip()
+        return replace(self, rows=rows, note=note, most=None)
 
     def columns(self) -> list[tuple[str, bool]]:
         """Return each heading, with whether its column holds text rather than numbers."""
@@ -77,13 +78,12 @@ class Summary:
     def finding_texts(self) -> list[str]:
         """Return each suggestion and finding as one line, followed by any command to try."""
         offers = [f"{text} {command}" for text, command in self.offers]
-        return offers + [" ".join(finding_parts(finding)) for finding in self.findings]
+        return offers + list(map(_one_line, self.findings))
 
 
-def finding_parts(finding: Finding) -> list[str]:
-    """Return a finding's text, followed by the command that tests it if there is one."""
-    text = prefixed(finding.where, finding.text)
-    return [f"{text} To test:", finding.command] if finding.command else [text]
+def _one_line(finding: Finding) -> str:
+    text = prefixed(finding.where, finding.full_text)
+    return f"{text} To test: {finding.command}" if finding.command else text
 
 
 def prefixed(label: str, text: str) -> str:

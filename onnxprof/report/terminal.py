@@ -17,12 +17,15 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from onnxprof.report.summary import Summary, Table, finding_parts
+from onnxprof.profiler.diagnostic import Finding
+from onnxprof.report.summary import Summary, Table, prefixed
 from onnxprof.text import counted, printable
 
 WIDTH = 100
 # The room that a column of names needs, and that between two columns.
 LEAST_TEXT, GAP = 12, 2
+# A heading is only broken inside a word that is longer than this.
+LONGEST_WORD = 40
 BULLET = " - "
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
 # The most lines to print for up to this many cases. The report's path comes after them.
@@ -30,7 +33,7 @@ MOST_LINES, CASES = 58, 8
 # In a narrower terminal than this, the text gets longer and loses nothing more.
 NARROWEST = 80
 # The findings, notes and rows of layers to show. Each is tried until the text fits.
-_LEVELS = ((3, 6, 5), (3, 3, 5), (2, 3, 5), (2, 2, 4), (2, 1, 3), (1, 1, 3), (1, 0, 3), (1, 0, 1))
+_LEVELS = ((3, 6, 5), (3, 3, 4), (2, 3, 4), (2, 2, 3), (2, 1, 2), (1, 1, 3), (1, 0, 3), (1, 0, 1))
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -62,7 +65,7 @@ def _least_width(table: Table, position: int) -> int:
     """Return the narrowest width for a column. Text may wrap, but numbers never do."""
     heading, is_text = table.columns()[position]
     widest = max((cell_len(row[position]) for row in table.rows), default=0)
-    words = (min(len(word), LEAST_TEXT) for word in heading.split())
+    words = (min(len(word), LONGEST_WORD) for word in heading.split())
     return max(min(widest, LEAST_TEXT) if is_text else widest, *words, 1)
 
 
@@ -82,14 +85,15 @@ def _grid(table: Table, positions: list[int], width: int) -> Grid:
     """Build a rich table of these columns, with explicit widths so that rich crops nothing."""
     widths = {position: _least_width(table, position) for position in positions}
     spare = width - sum(widths.values()) - GAP * len(positions)
-    wanted = {
-        p: max(map(cell_len, [table.columns()[p][0], *(printable(row[p]) for row in table.rows)]))
-        for p in positions
-    }
-    for left, position in enumerate(sorted(positions, key=lambda p: wanted[p] - widths[p])):
-        more = min(wanted[position] - widths[position], spare // (len(positions) - left))
-        widths[position] += more
-        spare -= more
+    cells = {p: max((cell_len(printable(row[p])) for row in table.rows), default=0) for p in widths}
+    headings = {p: cell_len(table.columns()[p][0]) for p in widths}
+    # A heading wraps between its words, so the cells get the spare room first.
+    for wanted in (cells, headings):
+        lacking = {p: max(wanted[p] - widths[p], 0) for p in widths}
+        for left, position in enumerate(sorted(widths, key=lacking.__getitem__)):
+            more = min(lacking[position], spare // (len(positions) - left))
+            widths[position] += more
+            spare -= more
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim", padding=(0, 0, 0, 1))
     for position, size in widths.items():
         heading, is_text = table.columns()[position]
@@ -97,16 +101,23 @@ def _grid(table: Table, positions: list[int], width: int) -> Grid:
         grid.add_column(_text(heading), justify=justify, overflow="fold", width=max(size, 1))
     for row in table.rows:
         # rich would drop the trailing spaces that line a column up.
-        cells = (row[position] for position in positions)
-        grid.add_row(*(Text(c.replace(" ", "\xa0")) if c[-1:] == " " else _text(c) for c in cells))
+        texts = (row[position] for position in positions)
+        grid.add_row(*(Text(c.replace(" ", "\xa0")) if c[-1:] == " " else _text(c) for c in texts))
     return grid
 
 
 def draw_table(table: Table, width: int) -> list[RenderableType]:
     table = table.shortened()
     grids = [line for part in _parts(table, width) for line in ("", _grid(table, part, width))][1:]
-    under = [_text(f" {text}", "dim")] if (text := f"{table.note} {table.legend}".strip()) else []
+    under = _wrapped(f"{table.note} {table.legend}".strip(), width, "dim", " ")
     return ["", _text(table.title, "bold"), *grids, *under]
+
+
+def _finding(finding: Finding, width: int) -> list[RenderableType]:
+    lines = _wrapped(prefixed(finding.where, finding.text), width, bullet=BULLET)
+    lines += (line for text in finding.source for line in _wrapped(text, width, "cyan", "   "))
+    # A command has a line to itself, however long, so that it can be copied.
+    return lines + [_unbroken(f"   {x}") for x in ("To test:", finding.command) if finding.command]
 
 
 def draw(summary: Summary, width: int) -> Group:
@@ -115,12 +126,7 @@ def draw(summary: Summary, width: int) -> Group:
         parts += _paragraph(texts, width, style)
     for text, command in summary.offers:
         parts += ["", *_wrapped(text, width), _unbroken(f"  {command}")]
-    findings = [
-        # A command has a line to itself, however long, so that it can be copied.
-        _wrapped(text, width, bullet=BULLET) + [_unbroken(f"   {command}") for command in commands]
-        for text, *commands in map(finding_parts, summary.findings)
-    ]
-    parts += _list("Findings", findings)
+    parts += _list("Findings", [_finding(finding, width) for finding in summary.findings])
     for table in [*summary.overview, *summary.details]:
         parts += draw_table(table, width)
     problems = [_wrapped(line, width, "red", BULLET) for line in summary.problems]

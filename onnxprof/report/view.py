@@ -20,6 +20,7 @@ from onnxprof.results.shareable import shareable
 from onnxprof.text import some
 
 Frames = dict[str, Callable[[Tables[Any]], pd.DataFrame]]
+_TABLES = "cases kernels op_types kinds shapes lines modules patterns samples steps tensors"
 _WARNINGS = (caveats.simulation_warning, export_warning, caveats.guess_warning)
 
 
@@ -40,10 +41,7 @@ class View(Generic[Kind]):
     """Decides what is shown of a recording. Each kind of result has a subclass."""
 
     # The CSV files by name, and the other files that a result of this kind can have.
-    frames: ClassVar[Frames] = {
-        name: attrgetter(name)
-        for name in "cases kernels op_types modules patterns samples steps tensors".split()
-    }
+    frames: ClassVar[Frames] = {name: attrgetter(name) for name in _TABLES.split()}
     file_names: ClassVar[tuple[str, ...]] = ()
     charts_heading, code_heading = "Charts", "To reproduce it"
     checks = caveats.MODEL_CHECKS
@@ -64,6 +62,8 @@ class View(Generic[Kind]):
     def summary(self) -> Summary:
         summary = self.summarize()
         summary.headlines[:0] = caveats.busy_warning(self.tables)
+        for texts in (summary.headlines, summary.lines, summary.notes):
+            texts[:] = map(self.tables.with_short_names, texts)
         summary.overview = [table for table in summary.overview if table.rows]
         summary.details = [table for table in summary.details if table.rows]
         return summary

@@ -32,13 +32,19 @@ CASES = _columns(
     "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count fixes "
     "generate first_token_ms tokens_per_s cache_mb prompt_tokens:count workers rate "
     "served_per_s p99_ms waiting_ms running_ms back_to_back_ms cpu_cores:real weights_mb "
-    f"activations_mb runtime_mb load_spike_mb {_QUALITY} size undisturbed_ms"
+    f"activations_mb runtime_mb load_spike_mb {_QUALITY} size undisturbed_ms efficiency:real"
 ) | {axis.name: REAL if axis.fractions else COUNT if axis.numeric else None for axis in AXES}
+# These repeat a case's settings in other tables, so that a groupby needs no merge.
+_SETTINGS = "model batch:count threads:count precision size"
+SETTINGS = _columns(_SETTINGS)
+
 KERNELS = _columns(
     "case kernel op_type layers layer_types module origin provider calls:real time_ms raw_time_ms "
     "share macs:count flops:count bytes:count spread_ms resolved launch_ms read_bytes:count "
     "written_bytes:count parameter_bytes:count gflops_per_s gb_per_s bound ceiling_share lost_ms "
-    "arithmetic implementation within pattern device_kernels block live_mb"
+    "arithmetic implementation within pattern device_kernels block live_mb kind shape "
+    "input_shapes output_shapes attributes source source_code caused_by thread_speedup:real "
+    f"implementation_inferred implementation_note {_SETTINGS}"
 )
 SAMPLES = _columns("case sample shapes latency_ms share")
 STEPS = _columns("case step:count context:count latency_ms token:count")
@@ -55,9 +61,14 @@ FIXES = _columns(
     "fix layers status reason ratio:real ratio_low:real ratio_high:real output_error "
     "error_samples:count model added_error seconds:real quality_drop:real"
 )
-OP_TYPES = _columns("case op_type count time_ms share")
-PATTERNS = _columns("case pattern count time_ms share")
-MODULES = _columns("case module time_ms share depth")
+_OF_CASE = SETTINGS | _columns("provider")
+_TOTALS = "count time_ms share macs:count gflops_per_s lost_ms"
+OP_TYPES = _columns("case op_type count time_ms share") | _OF_CASE
+PATTERNS = _columns("case pattern count time_ms share") | _OF_CASE
+MODULES = _columns("case module time_ms share depth") | _OF_CASE
+KINDS = _columns(f"case kind {_TOTALS}") | _OF_CASE
+SHAPES = _columns(f"case kind op_type shape {_TOTALS}") | _OF_CASE
+LINES = _columns(f"case source source_code {_TOTALS}") | _OF_CASE
 SCALING = _columns("series axis level name fixed_ms per_unit_ms exponent:real growth")
 COMPARISON = _columns(
     "batch:count ratio:real ratio_low:real ratio_high:real verdict pair a b a_ms b_ms output_error "

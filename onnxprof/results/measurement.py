@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -111,6 +111,21 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     # The size of all the results that are alive while it runs.
     live_bytes: int | None = None
     weights: list[tuple[str, list[int]]] = []
+    kind: str = ""
+    # The shapes of its layers' tensors in the user's model. The runtime may pad or transpose them.
+    layer_inputs: list[list[int]] = []
+    layer_outputs: list[list[int]] = []
+    # Whether its shapes differ between calls. Those that are given are then the first call's.
+    shapes_vary: bool = False
+    # Those of its main layer's attributes that are settings.
+    attributes: dict[str, Any] = {}
+    # (file:line, text) for the line that computes it, and for the one that defines its module.
+    source_lines: tuple[tuple[str, str], ...] = ()
+    # For an inserted kernel, the layer that makes it necessary.
+    caused_by: str = ""
+    # Where the provider names no implementation: the likely one, and why that is slow.
+    inferred_implementation: str = ""
+    implementation_note: str = ""
 
 
 class Alive(Struct, frozen=True):
@@ -165,6 +180,17 @@ class Generation(Struct, frozen=True):
     # The cache's size after the last token, and whether it was updated in place.
     cache_mb: float
     shared: bool
+
+
+class Padding(Struct, frozen=True):
+    """How much of the user's batches their attention mask marks as padding."""
+
+    # The share of all positions, and the least and the greatest share in one call.
+    share: float
+    least: float
+    most: float
+    # The share of all positions that lie past the longest row of their batch.
+    past_longest: float
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):
@@ -274,6 +300,9 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     # The inputs that were the same in every sample, and the outputs that a program never asked for.
     steady_inputs: Sequence[str] = []
     unread_outputs: Sequence[str] = []
+    # The inputs that a program kept equal from one call to the next, while it changed others.
+    held_inputs: Sequence[str] = []
+    padding: Padding | None = None
     # What was varied to find the causes of its time, and how long that took.
     experiments: Sequence[Experiment] = []
     experiments_s: float = 0.0

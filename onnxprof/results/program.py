@@ -63,6 +63,8 @@ class SessionStats(Struct, frozen=True, omit_defaults=True):
     opened_at: str = ""
     # The outputs that none of its calls asked for.
     unread_outputs: list[str] = []
+    # The inputs that stayed equal over its first calls, while others changed.
+    held_inputs: list[str] = []
     # How many of the kept samples differ from each other.
     distinct_files: int = 0
 
@@ -82,7 +84,8 @@ class Stack(Struct, frozen=True, omit_defaults=True):
     functions: list[int]
     lines: list[int]
     ms: float
-    # What the stack ends in, if that is not Python code: an import, a call or a load.
+    # What the stack ends in, if that is not Python code: an import, compiling a module for an
+    # import, a call or a load.
     work: str = ""
     # The package that was imported, or the model that was called.
     name: str = ""

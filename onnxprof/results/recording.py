@@ -34,6 +34,8 @@ class Peak(Struct, frozen=True):
     gb_per_s: float
     # The peak was interleaved with this group, and holds for later ones until there is another.
     group: int = 0
+    # The elements of a Sigmoid that it computes in a nanosecond, or 0 if that was not measured.
+    sigmoids_per_ns: float = 0.0
 
 
 class Machine(Struct, frozen=True, omit_defaults=True):

@@ -17,8 +17,8 @@ from onnxprof.bench.metrics.loss_bound import least_samples
 from onnxprof.errors import InputError
 from onnxprof.graph.op_types import family
 from onnxprof.passes.base import Effect, Pass, Quantizer
-from onnxprof.passes.catalogue.cut_padding import LEAST_PADDING
 from onnxprof.passes.registry import BEFORE_ALL, BEFORE_QUANTIZING
+from onnxprof.profiler.diagnostics.padding import LEAST_PADDING
 from onnxprof.results.tune import Candidate, Change, Outcome, in_slot, with_changes, without
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.workers.process import WorkerError

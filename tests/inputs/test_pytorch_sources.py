@@ -11,7 +11,7 @@ import pytest
 
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources import exports
-from onnxprof.inputs.sources.export_job import ExportJob
+from onnxprof.inputs.sources.export_job import ExportJob, job_for
 from onnxprof.inputs.sources.model_files import module_file
 from onnxprof.results.recording import Source
 from onnxprof.results.settings import Settings
@@ -254,3 +254,27 @@ def test_several_models_are_exported_by_one_process(monkeypatch):
     with pytest.raises(FileNotFoundError):
         sources_of("vgg11", "alexnet")
     assert [[job["name"] for job in call["jobs"]] for call in calls] == [["vgg11", "alexnet"]]
+
+
+@pytest.mark.e2e
+@pytest.mark.usefixtures("here")
+def test_each_layer_has_its_line_and_the_model_holds_none():
+    lines = [
+        "import torch",
+        "def helper(x):",
+        "    return x.cumsum(1)",
+        "class Net(torch.nn.Module):",
+        "    def __init__(self):",
+        "        super().__init__()",
+        "        self.body = torch.nn.Sequential(torch.nn.Linear(4, 4))",
+        "    def forward(self, x):",
+        "        return helper(self.body(x))",
+    ]
+    Path("net.py").write_text("\n".join(lines))
+    result = quick("net.py:Net", shape={"x": [1, 4]})
+    texts = dict(zip(result.lines["source"], result.lines["source_code"], strict=True))
+    assert texts == {"net.py:3": lines[2].strip(), "net.py:9": lines[8].strip()}
+    assert result._recording.measurements[0].kernels[0].source_lines[1][0] == "net.py:7"
+    settings, context = Settings(shape={"x": (1, 4)}), Context(Path.cwd())
+    (export,) = exports.export_all([job_for("net.py:Net", settings, context)], context)
+    assert b"helper" not in export.read_bytes() and b"net.py" not in export.read_bytes()

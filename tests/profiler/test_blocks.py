@@ -51,7 +51,8 @@ def test_layers_of_different_shapes_are_no_repeats():
 @settings(max_examples=30)
 @given(st.lists(st.text("a._/\\[*12", max_size=5), min_size=1, max_size=30))
 def test_the_groups_add_up_to_the_whole(names):
-    groups = by_block(recorded(replace(timed([1.0]), kernels=list(map(kernel, names)))).kernels)
+    result = recorded(replace(timed([1.0]), kernels=list(map(kernel, names))))
+    groups = by_block(result._tables.kernels_of[0])
     assert groups["repeats"].sum() == len(names)
     assert round(groups["time_ms"].sum() * 10) == len(names)
 

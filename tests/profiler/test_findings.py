@@ -63,10 +63,13 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
     ]
     found = recorded(traced(8.26, kernels), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
     rows = found.kernels
-    assert list(rows["bound"][:2]) == ["compute", "memory"]
+    assert list(rows["bound"][:2]) == ["neither", "memory"]
     assert list(rows["lost_ms"][:2]) == pytest.approx([7, 0.05])
     assert rows[["bound", "lost_ms", "flops"]].iloc[2].isna().all()
-    assert any(text.startswith("slow (Conv) reaches 12%") for text in found.findings)
+    assert found.findings[0] == (
+        "Up to 7.00 ms could be saved in conv: 1 kernel takes 8.00 ms (97%), at 12% of this "
+        "machine's peak compute. That is slow (Conv: 4)."
+    )
 
 
 @pytest.mark.parametrize(("time_us", "beaten"), [(950, False), (800, True)])
@@ -81,23 +84,23 @@ def test_a_peak_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
     ("flops", "read_bytes", "said"),
     [
         # In 1 ms, the peaks allow 100 MFLOP and 10 MB.
-        (90_000_000, 1000, "and runs at 90% of the measured compute ceiling."),
-        (1000, 9_000_000, "and runs at 90% of the measured memory ceiling."),
-        (1000, 20_000_000, "and runs at or above the measured memory ceiling."),
+        (90_000_000, 1000, "at 90% of this machine's peak compute"),
+        (1000, 9_000_000, "at 90% of this machine's peak bandwidth"),
+        (1000, 20_000_000, "at or above this machine's peak bandwidth"),
     ],
 )
-def test_a_layer_near_a_peak_is_told_which_and_gets_no_advice(flops, read_bytes, said):
+def test_a_layer_near_a_peak_is_told_which(flops, read_bytes, said):
     matmul = kernel("fc", "MatMul", 1000, flops=flops, read_bytes=read_bytes, written_bytes=0)
     found = recorded(traced(1, [matmul]), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
-    assert found.findings[0].endswith(f"{said} The slowest MatMul is fc.")
+    assert f"{said}, so a large gain needs less" in found.findings[0]
 
 
 def test_findings_are_ranked_by_the_affected_time():
     kernels = [kernel(f"k{i}", "Abs", 5) for i in range(100)]
     kernels += [kernel("r", "ReorderInput", 900, "inserted"), kernel("c", "Conv", 800)]
-    conversions, tiny = recorded(traced(2.2, kernels)).findings
+    conversions, tiny, conv = recorded(traced(2.2, kernels)).findings
     assert "(ReorderInput) cost 0.900 ms (41%)" in conversions
-    assert tiny.startswith("100 kernel calls")
+    assert tiny.startswith("100 kernel calls") and "is spent in conv" in conv
 
 
 @pytest.mark.parametrize(

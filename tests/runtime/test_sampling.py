@@ -15,12 +15,16 @@ from onnxprof.cli import main
 from onnxprof.profiler.findings import diagnose, findings_table
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.flame_graph import flame_graph
+from onnxprof.report.result import wrap
 from onnxprof.results.program import STANDARD, Function, Program, Stack
 from onnxprof.results.recording import RunRecording
+from onnxprof.results.storage import read_recording
 from onnxprof.runtime.devices.machine import describe_machine
 from onnxprof.runtime.recorder import counters, hooks
 from tests import graphs
 from tests.passes.fixing import layers
+from tests.profiler.in_process import mapped
+from tests.running import FIXTURES, text_of
 from tests.runtime.injection import inject_latency, model_bytes, skip_peaks
 from tests.runtime.programs import program, recorded
 
@@ -167,3 +171,78 @@ def test_a_model_with_a_repeated_input_beside_one_without_is_named(varies, named
         exec(Path(app).read_text(), {})
     causes = list(findings_table(recording.profile(runs=1)._tables)["cause"])
     assert causes.count("repeated_calls") == named
+
+
+def test_imports_are_given_with_their_lines_their_laziness_and_their_compiling():
+    at_top, lazy = (
+        Stack([0], [2], 400, "import", "torch"),
+        Stack([0, 3, 1], [9, 21, 12], 300, "import", "cv2"),
+    )
+    ((_, time_ms, text),) = findings(at_top, lazy, Stack([0], [2], 300, "compile", "torch"))
+    assert time_ms == 1000 and "torch at app.py:2 (700 ms), cv2 at app.py:21 (300 ms)" in text
+    assert "300 ms of that is lazy" in text and "300 ms of it compiling" in text
+    assert not {"lazy,", "compiling"} & set(findings(at_top)[0][2].split())
+
+
+def time_in(program, name):
+    stacks = (stack for stack in program.stacks if stack.functions and not stack.work)
+    return sum(x.ms for x in stacks if program.functions[x.functions[-1]].name == name)
+
+
+@pytest.mark.e2e
+def test_an_operator_is_not_charged_to_the_function_that_is_called_next():
+    whole = recorded("""
+def trivial():
+    return 1
+def work(x):
+    for _ in range(12):
+        x * x
+        trivial()
+opened(), work(7**300_000)
+""").program
+    assert time_in(whole, "trivial") < time_in(whole, "work") / 10
+
+
+@pytest.mark.e2e
+def test_an_import_is_followed_through_the_users_modules_and_compiling_is_seen():
+    Path("own.py").write_text("\nimport pandas\n")
+    whole = recorded("sys.pycache_prefix = os.path.abspath('none')\nimport own\nopened()").program
+    stacks = [stack for stack in whole.stacks if stack.name == "pandas"]
+    places = {(Path(whole.functions[x.functions[-1]].file).name, x.lines[-1]) for x in stacks}
+    assert places == {("own.py", 2)} and {stack.work for stack in stacks} == {"import", "compile"}
+
+
+def with_memory():
+    net = graphs.Net()
+    keys = net.dense(net.dense(net.input("memory", ["rows", 8]), 8, 512, "keys"), 512, 8)
+    net.add("Mul", keys, net.input("x", [1, 8]))
+    graphs.save(net.model(), Path("step.onnx"))
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(("run", "held"), [(10, ["memory"]), (1, [])])
+def test_an_input_that_stays_equal_over_a_run_of_calls_is_noted(run, held):
+    with_memory()
+    # The one buffer is filled again in place, so only its values can tell.
+    code = f"""
+s, memory = opened("step.onnx"), np.zeros((64, 8), "f")
+for call in range(40):
+    memory[-1, -1] = call // {run}
+    s.run(None, {{"memory": memory, **feed(1, call)}})
+"""
+    assert recorded(code).sessions[0].stats.held_inputs == held
+
+
+def test_the_work_on_a_held_input_is_a_finding():
+    with_memory()
+    first = mapped(onnx.load("step.onnx"), held_inputs=["memory"]).findings[0]
+    assert first.startswith("The input memory stays equal") and "computes keys, " in first
+
+
+@pytest.mark.parametrize(("inside_ms", "stopped", "tunes"), [(120, 0, 0), (600, 0, 1), (120, 1, 1)])
+def test_tuning_is_suggested_only_where_the_models_matter(inside_ms, stopped, tunes):
+    recording = read_recording(FIXTURES / "format-4/run.json")
+    program = recording.program
+    program.wall_ms, program.inside_ms, program.stopped = 1000, inside_ms, bool(stopped)
+    text = text_of(wrap(recording))
+    assert ("onnxprof tune" in text) == tunes and ("could save at most 12%" in text) != tunes

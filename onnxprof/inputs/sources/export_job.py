@@ -17,7 +17,7 @@ from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 
 # Raise this when `torch_export.py` would write a different model.
-EXPORT_RECIPE = 1
+EXPORT_RECIPE = 2
 WEIGHTS_KEY = "onnxprof.weights"
 EXPORTERS = ("torch", "torchvision", "onnxscript")
 # Beside a new export: inputs, and what PyTorch computed from them.
@@ -42,9 +42,9 @@ class ExportJob(Struct, frozen=True):
 
 def module_in_file(model: object) -> tuple[Path, str] | None:
     """Split `net.py:NAME` into the file and the name. Return None for any other model."""
-    match = re.fullmatch(r"(.+\.py):([\w.]+)", str(model), re.IGNORECASE)
-    is_text = isinstance(model, str | os.PathLike)
-    return (Path(match[1]), match[2]) if match and is_text else None
+    text = str(model) if isinstance(model, str | os.PathLike) else ""
+    match = re.fullmatch(r"(.+\.py):([\w.]+)", text, re.IGNORECASE)
+    return (Path(match[1]), match[2]) if match else None
 
 
 def needs_export(model: object) -> bool:

@@ -20,11 +20,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnxprof.errors import InputError
 from onnxprof.graph.file import read_model
-from onnxprof.graph.graph import SCOPES_KEY, module_of, scopes_of
+from onnxprof.graph.graph import module_of
 from onnxprof.graph.model import save_whole
 from onnxprof.graph.names import Namer
+from onnxprof.graph.source_lines import save_lines
 from onnxprof.inputs.sources.built_module import Built
 from onnxprof.inputs.sources.export_job import CHECK_INPUTS, CHECK_OUTPUTS, WEIGHTS_KEY
+from onnxprof.inputs.sources.stack_recording import recording_every_frame, take_lines
 
 OPSET = 20
 
@@ -59,8 +61,9 @@ def export_module(built: Built, path: Path) -> None:
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, (positional, keywords))
             expected = module(*args, **kwargs)
         advice = " Export it yourself and pass the .onnx file."
-        with _explained(f"PyTorch could not export {built.name}", advice):
+        with _explained(f"PyTorch could not export {built.name}", advice), recording_every_frame():
             proto = _traced(built, expected) if built.by_tracing else _exported(built)
+    save_lines(path, take_lines(proto.graph, module))
     onnx.helper.set_model_props(proto, {WEIGHTS_KEY: built.weights})
     np.savez(path.with_name(CHECK_INPUTS), *(x.detach().cpu().numpy() for x in examples))
     results = [y.cpu().numpy() for y in tree_leaves(expected) if isinstance(y, torch.Tensor)]
@@ -187,9 +190,3 @@ def _name_after_modules(graph: onnx.GraphProto, leaves: set[str]) -> None:
         operation = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.op_type).lower()
         alone = module in leaves and len(types[module]) == 1
         node.name = namer.new(module if alone and module else f"{module}.{operation}".lstrip("."))
-    for node in graph.node:
-        # The rest is stack traces, with paths from the exporting machine.
-        scopes = scopes_of(node)
-        del node.metadata_props[:]
-        if scopes:
-            node.metadata_props.add(key=SCOPES_KEY, value=repr(scopes))

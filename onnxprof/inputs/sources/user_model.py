@@ -23,6 +23,7 @@ from onnxprof.inputs.sample_files import list_files
 from onnxprof.inputs.samples import evenly
 from onnxprof.inputs.sources.built_module import Built
 from onnxprof.inputs.sources.export_job import ExportJob
+from onnxprof.inputs.sources.stack_recording import recording_definitions
 from onnxprof.inputs.sources.state_dict import load_state, read_state
 from onnxprof.results.case import sides
 from onnxprof.text import named
@@ -34,7 +35,8 @@ _INTEGERS = "ids?|idx|indices|index|tokens?|labels?|lengths?|positions?|attentio
 
 def build(job: ExportJob) -> Built:
     torch.manual_seed(0)
-    module, weights = _module(Path(job.origin), job.name), "the module's own"
+    with recording_definitions():
+        module, weights = _module(Path(job.origin), job.name), "the module's own"
     if job.weights:
         load_state(module, read_state(path := Path(job.weights)), path, job.name)
         weights = f"from {path.name}"

@@ -17,7 +17,7 @@ from onnxprof.graph.shapes import shape_of
 from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
 from onnxprof.profiler.diagnostics import already_optimized as diagnostic
-from onnxprof.profiler.diagnostics.unaligned_channels import block_size
+from onnxprof.profiler.kernel_mapping.cpu_dispatch import block_size
 from onnxprof.profiler.model_context import Match
 
 _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}

@@ -27,15 +27,13 @@ from onnxprof.passes.base import Effect, Pass, Screening
 from onnxprof.passes.control_flow import dims_of, inputs_of, is_same_row, run_in_parts
 from onnxprof.passes.editor import Editor
 from onnxprof.profiler.model_context import Match, ModelContext
-from onnxprof.text import named
+from onnxprof.profiler.padding import is_mask_name
 
 # A further step costs about as much as this many tokens. With N steps, one part in N of the
 # padding is left, so the best N is the root of the padding over this.
 STEP_TOKENS = 40
 # With more tokens than this in a step, its activations leave the cache.
 MOST_TOKENS = 1024
-# With less padding than this, cutting it costs about what it saves.
-LEAST_PADDING = 0.1
 # Every subset of the inputs may have to be tried, to find those that the mask covers.
 MOST_INPUTS = 8
 # The lengths of the rows, and the padded length, of the call with which that is tried.
@@ -49,7 +47,7 @@ def mask_of(proto: onnx.ModelProto) -> str:
     The result is also "" unless the first two axes of every input, batch and sequence, are dynamic.
     """
     inputs = inputs_of(proto)
-    masks = [x for x in inputs if named(x.name, "mask") and not named(x.name, "pad|padding")]
+    masks = [x for x in inputs if is_mask_name(x.name)]
     free = all([type(dim) for dim in dims_of(x)[:2]] == [str, str] for x in inputs)
     return str(masks[0].name) if free and len(masks) == 1 and len(dims_of(masks[0])) == 2 else ""
 

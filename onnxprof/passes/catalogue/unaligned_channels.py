@@ -15,6 +15,7 @@ from onnxprof.graph.op_types import ACTIVATIONS
 from onnxprof.passes.base import Pass
 from onnxprof.passes.editor import Editor
 from onnxprof.profiler.diagnostics import unaligned_channels as diagnostic
+from onnxprof.profiler.kernel_mapping.cpu_dispatch import ALIGNMENT, block_size
 
 _POOLS = frozenset("MaxPool AveragePool GlobalAveragePool GlobalMaxPool Identity".split())
 _JOINS = frozenset("Add Sub Mul Max Min Sum PRelu".split())
@@ -29,7 +30,7 @@ class _Padder:
 
     def __init__(self, editor: Editor, targets: list[Node]) -> None:
         self._editor, self._graph, self._targets = editor, editor.graph, set(targets)
-        self._block = diagnostic.block_size(editor.context.instruction_sets)
+        self._block = block_size(editor.context.instruction_sets)
         # For a tensor that has a padded twin: the twin, and its own count of channels.
         self._twins: dict[str, tuple[str, int]] = {}
         # The tensors whose channels reach a convolution that is to be padded.
@@ -61,7 +62,7 @@ class _Padder:
 
     def _convolution(self, node: Node, inputs: int, outputs: int, depthwise: bool) -> None:
         editor, x, reads = self._editor, node.inputs[0], node in self._targets
-        wanted = node.outputs[0] in self._wanted and outputs % diagnostic.ALIGNMENT > 0
+        wanted = node.outputs[0] in self._wanted and outputs % ALIGNMENT > 0
         if not reads and (depthwise or not wanted):
             return
         writes, more = depthwise or wanted, -inputs % self._block

@@ -7,6 +7,7 @@ Example: A U-Net on a large image, which holds its first feature map until its l
 """
 
 import math
+from collections.abc import Iterator
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.diagnostic import Finding, TimingDiagnostic
@@ -17,15 +18,15 @@ from onnxprof.profiler.tables import Tables
 LARGE_MB, OVER_WEIGHTS = 100.0, 4
 
 
-def _activations(tables: Tables, index: int) -> Finding | None:
+def _activations(tables: Tables, index: int) -> Iterator[Finding]:
     row, measurement = tables.cases.iloc[index], tables.measurements[index]
     if not row["activations_mb"] >= max(LARGE_MB, OVER_WEIGHTS * row["weights_mb"]):
-        return None
+        return
     text = (
         f"Its activations take {number(row['activations_mb'])} MB, beside "
         f"{number(row['weights_mb'])} MB of weights. {peak_text(measurement)}"
     )
-    return Finding(math.nan, text, [tensor.layer for tensor in measurement.alive])
+    yield Finding(math.nan, text, [tensor.layer for tensor in measurement.alive])
 
 
 DIAGNOSTICS = [TimingDiagnostic("activations", _activations)]

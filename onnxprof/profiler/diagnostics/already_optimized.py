@@ -16,7 +16,7 @@ from onnxprof.graph.file import all_nodes, tensors
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.model import load_whole
 from onnxprof.profiler.diagnostic import GraphDiagnostic
-from onnxprof.profiler.diagnostics.unaligned_channels import block_size
+from onnxprof.profiler.kernel_mapping.cpu_dispatch import block_size
 from onnxprof.profiler.model_context import Match, ModelContext
 
 BLOCKED = "com.microsoft.nchwc"

@@ -7,6 +7,7 @@ Why it is slow: A step reads every weight to compute one token, so memory sets i
 Example: A language model in fp32 that generates at batch 1.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -30,12 +31,12 @@ def _matmuls(tables: Tables, index: int) -> pd.DataFrame:
     return kernels[has_weights & (tables.measured[index].phase == "decode")]
 
 
-def _weight_bandwidth(tables: Tables, index: int) -> Finding | None:
+def _weight_bandwidth(tables: Tables, index: int) -> Iterator[Finding]:
     rows, measurement = _matmuls(tables, index), tables.measurements[index]
     size, time_ms, share = (rows[name].sum() for name in ("parameter_bytes", "time_ms", "share"))
     peak = peak_for(tables.recording.peaks, measurement)
     if not peak or size < LEAST_WEIGHT_BYTES:
-        return None
+        return
     rate = size / time_ms / 1e6
     text = (
         f"A step reads {number(size / 1e6)} MB of weights in {number(time_ms)} ms "
@@ -45,20 +46,20 @@ def _weight_bandwidth(tables: Tables, index: int) -> Finding | None:
     if bits := BITS.get(measurement.case.precision or ""):
         gain = 1 / (1 - share * (1 - 8 / bits))
         text += f" Read at that rate, 8-bit weights would make it {number(gain, 2)}× as fast."
-    return Finding(time_ms, text, slowest_layers(rows))
+    yield Finding(time_ms, text, slowest_layers(rows))
 
 
-def _head(tables: Tables, index: int) -> Finding | None:
+def _head(tables: Tables, index: int) -> Iterator[Finding]:
     head: Any = next(_matmuls(tables, index).tail(1).itertuples(), None)
     outputs = head and tables.measurements[index].kernels[head.Index].outputs
     if not (outputs and outputs[0][1] and head.share >= WORTHWHILE):
-        return None
+        return
     text = (
         f"The head, {title(head)}, takes {number(head.time_ms)} ms ({percent(head.share)}) of "
         f"a step. It reads {number(head.parameter_bytes / 1e6)} MB of weights to score "
         f"{outputs[0][1][-1]:,} tokens."
     )
-    return Finding(head.time_ms, text, [title(head)])
+    yield Finding(head.time_ms, text, [title(head)])
 
 
 DIAGNOSTICS = [

@@ -7,6 +7,8 @@ Why it is slow: The device waits while the host computes, copies or launches ker
 Example: A small model at batch 1 on CUDA, or one with an operator that the provider lacks.
 """
 
+from collections.abc import Iterator
+
 from onnxprof.bench.number_format import number
 from onnxprof.bench.statistics import is_busy
 from onnxprof.graph.op_types import COPIES
@@ -20,45 +22,45 @@ from onnxprof.text import counted
 LAUNCH_BOUND = 0.3
 
 
-def _fallback(tables: Tables, index: int) -> Finding | None:
+def _fallback(tables: Tables, index: int) -> Iterator[Finding]:
     kernels, case = tables.kernels_of[index], tables.timed[index]
     computing = kernels[[not k.shape_arithmetic for k in tables.measurements[index].kernels]]
     on_cpu = computing[computing["provider"] == CPU.name]
     if case.provider in (CPU.name, None) or on_cpu.empty or lacks_int8_kernels(case):
-        return None
+        return
     moves = kernels[kernels["op_type"].isin(COPIES)]
     text = (
         f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take "
         f"{cost_text(on_cpu)}; copies between providers take {cost_text(moves)}. Replace the "
         f"layers that {case.provider} lacks ({types_text(on_cpu)})."
     )
-    return Finding(on_cpu["time_ms"].sum() + moves["time_ms"].sum(), text, slowest_layers(on_cpu))
+    yield Finding(on_cpu["time_ms"].sum() + moves["time_ms"].sum(), text, slowest_layers(on_cpu))
 
 
-def _host_copies(tables: Tables, index: int) -> Finding | None:
+def _host_copies(tables: Tables, index: int) -> Iterator[Finding]:
     row = tables.cases.iloc[index]
     extra_ms = row["latency_ms"] - row["without_copies_ms"]
     if not extra_ms >= WORTHWHILE * row["latency_ms"] or is_busy(tables.measurements[index]):
-        return None
+        return
     text = (
         f"Copying inputs and outputs takes {number(extra_ms)} ms of {number(row['latency_ms'])}. "
         "Keep them on the device with I/O binding."
     )
-    return Finding(extra_ms, text)
+    yield Finding(extra_ms, text)
 
 
-def _launch_bound(tables: Tables, index: int) -> Finding | None:
+def _launch_bound(tables: Tables, index: int) -> Iterator[Finding]:
     row, case = tables.cases.iloc[index], tables.timed[index]
     idle_ms = remainder_parts(tables, index).get("device idle", 0)
     if not idle_ms > LAUNCH_BOUND * row["without_copies_ms"]:
-        return None
+        return
     may_try_graphs = provider_named(case.provider).tweaks and not case.tweaks
     other = ", or onnxprof tune, which tries CUDA graphs" if may_try_graphs else ""
     text = (
         f"It is bound by launches: the device is idle for {number(idle_ms)} ms of "
         f"{number(row['without_copies_ms'])}, waiting for the host. Try a larger --batch{other}."
     )
-    return Finding(idle_ms, text)
+    yield Finding(idle_ms, text)
 
 
 DIAGNOSTICS = [

@@ -9,6 +9,7 @@ Example: A server with four threads that gets five requests a second.
 
 import math
 import statistics
+from collections.abc import Iterator
 
 from onnxprof.bench.load_statistics import runs_ms
 from onnxprof.bench.number_format import number
@@ -32,33 +33,33 @@ def _after_pause_ms(tables: Tables, index: int) -> float:
     return mean_ms if measurement.samples else statistics.median(runs_ms(measurement))
 
 
-def _pauses(tables: Tables, index: int) -> Finding | None:
+def _pauses(tables: Tables, index: int) -> Iterator[Finding]:
     usual_ms, alone_ms = _after_pause_ms(tables, index), tables.cases["back_to_back_ms"][index]
     if not usual_ms > PAUSE_FACTOR * alone_ms:
-        return None
+        return
     text = (
         f"After a pause a call runs for {number(usual_ms)} ms, against {number(alone_ms)} ms "
         "back to back."
     )
-    return Finding(usual_ms - alone_ms, text)
+    yield Finding(usual_ms - alone_ms, text)
 
 
-def _idle_pool(tables: Tables, index: int) -> Finding | None:
+def _idle_pool(tables: Tables, index: int) -> Iterator[Finding]:
     measurement, row = tables.measurements[index], tables.cases.iloc[index]
     usual_ms = _after_pause_ms(tables, index)
     if math.isnan(usual_ms) or (measurement.case.threads or 1) < 2:
-        return None
+        return
     cpu_ms = statistics.median(part.back_to_back_cpu_ms for part in measurement.load_intervals)
     working = row["served_per_s"] * cpu_ms * max(usual_ms / row["back_to_back_ms"], 1) / 1e3
     if not (idle := row["cpu_cores"] - working) > IDLE_CORES:
-        return None
+        return
     text = (
         f"The process uses {number(row['cpu_cores'], 2)} cores, and its calls need "
         f"{number(working, 2)}. The other {number(idle, 2)} are burnt between calls, where the "
         "thread pool spins. To see what stopping that costs, add --session-option "
         "session.intra_op.allow_spinning=0."
     )
-    return Finding(math.nan, text)
+    yield Finding(math.nan, text)
 
 
 DIAGNOSTICS = [

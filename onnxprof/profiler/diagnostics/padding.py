@@ -1,19 +1,60 @@
 """Padded positions in batches of sequences.
 
-Finds: `cut_padding` reports calls in which 10% of the positions or more are padding.
-`unsorted_batches` reports a program whose rows need less padding when sorted by length, unless its
-model has a state. Each needs an experiment that saves 3% of a call.
+Finds: `padding` reports your own inputs if their attention mask marks 10% of the positions or more
+as padding. `cut_padding` replaces it once an experiment without the padding saves 3% of a call.
+`unsorted_batches` reports a program whose rows are 3% faster when sorted by length, unless its
+model has a state.
 Why it is slow: A mask only hides the padded positions. They cost as much as real ones.
 Example: A BERT model whose tokenizer is called with `padding="max_length"`.
 """
 
-from onnxprof.profiler.diagnostic import ExperimentDiagnostic
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.diagnostic import ExperimentDiagnostic, Finding, Role, TimingDiagnostic
+from onnxprof.results.measurement import Measurement
+
+if TYPE_CHECKING:
+    from onnxprof.profiler.tables import Tables
+
+# With less padding than this, cutting it costs about what it saves.
+LEAST_PADDING = 0.1
+
+
+def _advice(measurement: Measurement) -> str:
+    padding = measurement.padding
+    if not padding:
+        return ""
+    if padding.past_longest >= LEAST_PADDING / 2:
+        return (
+            f"{percent(padding.past_longest)} of the positions lie past their batch's longest row, "
+            "so pad only to that row."
+        )
+    return "The batches already end at their longest row, so batch rows of similar length together."
+
+
+def _padding(tables: "Tables", index: int) -> Iterator[Finding]:
+    measurement, latency = tables.measurements[index], tables.latencies[index]
+    if latency and (padding := measurement.padding) and padding.share >= LEAST_PADDING:
+        ends = dict.fromkeys(map(percent, (padding.least, padding.most)))
+        spread = f" ({' to '.join(ends)} in a call)" * (len(ends) > 1)
+        text = (
+            f"{percent(padding.share)} of the positions in its inputs are padding{spread}, and a "
+            f"mask saves none of their work. That share of a call is "
+            f"{number(padding.share * latency.value)} ms. {_advice(measurement)}"
+        )
+        yield Finding(padding.share * latency.value, text)
+
 
 DIAGNOSTICS = [
+    TimingDiagnostic("padding", _padding, False, role=Role.CAUSE, hidden_by="cut_padding"),
     ExperimentDiagnostic(
         "cut_padding",
         "{detail} of the positions are padding, and the mask saves none of their work",
-        "Pad only to the longest row, or let tune cut the rows inside the model.",
+        lambda measurement: (
+            f"{_advice(measurement)} tune can also cut the rows inside the model.".strip()
+        ),
         fix="cut_padding",
     ),
     ExperimentDiagnostic(

@@ -1,8 +1,10 @@
 """Layers that compute the same result in every call.
 
-Finds: Layers that depend only on sizes or on inputs that never change. Reported when the affected
-time is at least 3% of a call. An input counts as unchanging if it is the same in every sample
-checked (at least 3, at most 32) while another input varies. Decoders are left out.
+Finds: `repeated_work` reports layers that depend only on sizes or on inputs that never change, if
+they take at least 3% of a call. An input counts as unchanging if it is the same in every sample
+checked (at least 3, at most 32) while another input varies. Decoders are left out. `held_input`
+reports layers that take 5% and depend only on inputs that a program keeps equal over a run of
+calls, such as a decoder's encoder states. It compares up to 32 of a model's first calls.
 Why it is slow: The runtime folds only constants, so it computes these layers in every call.
 Example: A CLIP model that encodes the same prompts again for every image.
 """
@@ -52,6 +54,13 @@ def find(context: ModelContext) -> Match:
     return Match(nodes, source)
 
 
+def _on_held_inputs(context: ModelContext) -> Match:
+    held = context.measurement.held_inputs
+    nodes = repeated_layers(context.graph, held, shapes_vary=True) if held else []
+    read = [name for name in held if any(name in node.inputs for node in nodes)]
+    return Match(nodes, f"The input {some(read)}")
+
+
 DIAGNOSTICS = [
     GraphDiagnostic(
         "repeated_work",
@@ -60,5 +69,13 @@ DIAGNOSTICS = [
         "Store the result, and compute it only for a call that differs.",
         least_share=0.03,
         fix="repeated_work",
-    )
+    ),
+    GraphDiagnostic(
+        "held_input",
+        _on_held_inputs,
+        "{detail} stays equal from one call to the next, yet every call computes {layers} from it",
+        "Compute those layers once for each new value, in an earlier model or one of their own, "
+        "and pass their results in.",
+        hidden_by="repeated_work",
+    ),
 ]

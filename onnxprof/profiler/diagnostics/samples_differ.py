@@ -5,15 +5,17 @@ Why it is slow: The work depends on the shape or on the values of the input.
 Example: A detector whose NonMaxSuppression takes longer on a crowded picture.
 """
 
+from collections.abc import Iterator
+
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.diagnostic import Finding, Role, TimingDiagnostic
 from onnxprof.profiler.samples import contrast
 from onnxprof.profiler.tables import Tables
 
 
-def _samples_differ(tables: Tables, index: int) -> Finding | None:
+def _samples_differ(tables: Tables, index: int) -> Iterator[Finding]:
     if not (extremes := contrast(tables, index)):
-        return None
+        return
     quick, slow = extremes.quickest, extremes.slowest
     same = quick["shapes"] == slow["shapes"]
     ends = [
@@ -29,7 +31,7 @@ def _samples_differ(tables: Tables, index: int) -> Finding | None:
         worst = rows["layer"].iloc[0]
         text += f" {op_type} grows from {before} to {after} ms, the most in {worst}."
     added_ms = max(extremes.mean_ms - quick["latency_ms"], 0)
-    return Finding(added_ms, text, list(extremes.kernels["layer"][:1]))
+    yield Finding(added_ms, text, list(extremes.kernels["layer"][:1]))
 
 
 DIAGNOSTICS = [TimingDiagnostic("samples_differ", _samples_differ, role=Role.DESCRIPTION)]

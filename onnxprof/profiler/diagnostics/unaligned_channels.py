@@ -8,15 +8,9 @@ Example: A pruned MobileNet with 57 channels in a layer.
 
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
+from onnxprof.profiler.kernel_mapping.cpu_dispatch import ALIGNMENT, block_size
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import some
-
-# The runtime pads a count to a whole block by itself, but only if it is a multiple of this.
-ALIGNMENT = 4
-
-
-def block_size(instruction_sets: list[str]) -> int:
-    return 16 if "avx512f" in instruction_sets else 8
 
 
 def channel_counts(graph: Graph, node: Node) -> tuple[int, int, bool] | None:

@@ -4,13 +4,15 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import compress, takewhile
 
 from msgspec.structs import replace
 
 from onnxprof.graph.graph import Graph, Node, Tensor
 from onnxprof.graph.op_types import QUANTIZING, family, is_heavy
 from onnxprof.profiler.costs import NO_WORK, total_cost
+from onnxprof.profiler.kernel_mapping.conversion_causes import cause_of
+from onnxprof.profiler.kernel_mapping.descriptions import described
 from onnxprof.profiler.kernel_mapping.fusion import FusionStep
 from onnxprof.profiler.kernel_mapping.layer_mapping import Placement, place_steps
 from onnxprof.profiler.traffic import Traffic, source_traffic, traced_traffic
@@ -111,6 +113,7 @@ def kernel_records(
             inputs=traced.inputs,
             outputs=traced.outputs,
             shape_arithmetic=traced.shape_arithmetic,
+            shapes_vary=traced.growth != 1,
         )
         if tracing.extremes_us is not None:
             quickest, slowest = tracing.extremes_us[:, index].clip(0).round(3).tolist()
@@ -125,7 +128,27 @@ def kernel_records(
                 record = _with_traffic(record, placed, mapping, shapes)
             record = replace(record, weights=_weights(placed.layers, mapping.source))
         kept[index] = record
-    return list(kept.values())
+    if not mapping:
+        return list(kept.values())
+    kernels = _with_causes(list(kept.values()), executed_nodes(tracing, mapping), mapping.optimized)
+    return described(kernels, mapping.source, shapes)
+
+
+def executed_nodes(tracing: Tracing, mapping: KernelMapping) -> list[Node | None]:
+    """Return the node in the optimized graph, if it is known, for each of `kernel_records`."""
+    return [placed.node for placed in compress(mapping.placed, tracing.averages.calls)]
+
+
+def _with_causes(
+    kernels: list[Kernel], nodes: list[Node | None], graph: Graph | None
+) -> list[Kernel]:
+    kernel_of = {node: kernel for node, kernel in zip(nodes, kernels, strict=True) if node}
+    return [
+        replace(kernel, caused_by=cause_of(node, kernel_of, graph))
+        if graph and node and kernel.origin == "inserted"
+        else kernel
+        for kernel, node in zip(kernels, nodes, strict=True)
+    ]
 
 
 def _with_layers(record: Kernel, placed: Placement) -> Kernel:

@@ -9,11 +9,19 @@ from onnxprof.graph.graph import Node, Tensor
 from onnxprof.graph.op_types import VIEWS
 from onnxprof.graph.shapes import infer_shapes
 from onnxprof.profiler.costs import has_cost, layer_cost
-from onnxprof.profiler.kernel_mapping.kernels import KernelMapping, kernel_records, place_kernels
+from onnxprof.profiler.kernel_mapping.cpu_dispatch import Executed, block_size, dispatch
+from onnxprof.profiler.kernel_mapping.descriptions import described
+from onnxprof.profiler.kernel_mapping.kernels import (
+    KernelMapping,
+    executed_nodes,
+    kernel_records,
+    place_kernels,
+)
 from onnxprof.profiler.kernel_mapping.memory import with_memory
 from onnxprof.profiler.kernel_mapping.modules import module_kernels
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Kernel, Measurement
+from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.trace import Tracing
 from onnxprof.runtime.workers.process import WorkerError
@@ -26,19 +34,39 @@ KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
 def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
     if plan.module:
         shapes = _shapes(plan, plan.source.graph.nodes, known, {})
-        return replace(plan.measurement, kernels=module_kernels(tracing, plan.source.graph, shapes))
+        kernels = module_kernels(tracing, plan.source.graph, shapes)
+        return replace(plan.measurement, kernels=described(kernels, plan.source.graph, shapes))
     mapping = place_kernels(plan.source.graph, tracing)
     layers = [layer for placed in mapping.placed for layer in placed.layers]
     kernels = kernel_records(
         tracing, mapping, _shapes(plan, layers, known, _traced(tracing, mapping))
     )
+    kernels = list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels
+    kernels = _with_implementations(plan, kernels, executed_nodes(tracing, mapping), mapping)
     joined = replace(
         plan.measurement.noting(*_branches(mapping)),
-        kernels=list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels,
+        kernels=kernels,
         folded=[(layer.name, layer.op) for layer in mapping.folded],
     )
     results = {value.name for value in plan.runs.outline.graph.output}
     return joined if joined.shapes_vary else with_memory(joined, tracing, mapping, results)
+
+
+def _with_implementations(
+    plan: Plan, kernels: list[Kernel], nodes: list[Node | None], mapping: KernelMapping
+) -> list[Kernel]:
+    instruction_sets = plan.host.machine.instruction_sets
+    block = block_size(instruction_sets) if "avx" in instruction_sets else 0
+
+    def inferred(kernel: Kernel, node: Node | None) -> Kernel:
+        if not (node and mapping.optimized and is_cpu(kernel.provider)):
+            return kernel
+        name, note = dispatch(Executed(kernel, node, mapping.optimized, block, plan.case.opt))
+        # Outside convolutions, most causes lie in sizes that the next call may not have.
+        note = "" if kernel.shapes_vary and not kernel.kind.endswith("conv") else note
+        return replace(kernel, inferred_implementation=name, implementation_note=note)
+
+    return list(map(inferred, kernels, nodes))
 
 
 def _traced(tracing: Tracing, mapping: KernelMapping) -> dict[str, Tensor]:
@@ -66,7 +94,8 @@ def _shapes(
 
 
 def _without_work(kernel: Kernel) -> Kernel:
-    return replace(kernel, macs=None, flops=None, read_bytes=None, written_bytes=None)
+    unknown = dict.fromkeys(["macs", "flops", "read_bytes", "written_bytes"])
+    return replace(kernel, shapes_vary=True, **unknown)
 
 
 def tensor_shapes(

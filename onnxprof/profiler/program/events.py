@@ -104,8 +104,8 @@ def by_config(
     """Group the logged events by config (a model with its session options), the slowest first.
 
     Return (openings, calls) for each config. An opening is the event that a process logged on
-    loading the model. It gains that process's `log`, `python` and `env`, and `unread`, the outputs
-    that its calls did not ask for.
+    loading the model. It gains that process's `log`, `python` and `env`. It also gains `unread`,
+    the outputs that its calls did not ask for, and `held`, the inputs that calls repeated.
     """
     files = _sample_files(folder)
     openings: dict[str, list[Event]] = defaultdict(list)
@@ -117,9 +117,9 @@ def by_config(
         for event in events:
             place, counts = event["place"], event["counts"]
             if counts and "shapes" not in event:
-                notes = (note for note in events if "unread" in note and note["config"] == place)
-                own = {"log": name, "unread": [note["unread"] for note in notes]}
-                opening = _CONFIG_DEFAULTS | event | shared | own
+                notes = [note for note in events if note.get("config") == place]
+                own = {key: [x[key] for x in notes if key in x] for key in ("unread", "held")}
+                opening = _CONFIG_DEFAULTS | event | shared | own | {"log": name}
                 key_at[place] = key = _identity(opening)
                 openings[key].append(opening)
             elif "shapes" in event and counts["calls"]:

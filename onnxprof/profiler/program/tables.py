@@ -12,7 +12,7 @@ from onnxprof.profiler.tables import Tables, table
 from onnxprof.results import columns
 from onnxprof.results.program import KEPT_FOLDER, Function, Program, SessionStats, Stack
 from onnxprof.results.recording import RunRecording
-from onnxprof.runtime.recorder.stack_sampler import CALL, IMPORT, LOAD
+from onnxprof.runtime.recorder.stack_sampler import CALL, IMPORTING, LOAD
 from onnxprof.text import some
 
 # A replay that is further than this from the recorded time needs an explanation.
@@ -125,7 +125,9 @@ def outside(program: Program) -> list[Stack]:
 
 def functions_of(program: Program, stack: Stack) -> list[Function]:
     """Return a stack's functions, outermost first. A whole import counts as one function."""
-    imported = [Function(f"import {stack.name}".strip(), "", 0, "")] if stack.work == IMPORT else []
+    imported = (
+        [Function(f"import {stack.name}".strip(), "", 0, "")] if stack.work in IMPORTING else []
+    )
     return [*(program.functions[index] for index in stack.functions), *imported]
 
 

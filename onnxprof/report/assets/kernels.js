@@ -11,6 +11,7 @@ const COLUMNS = [
   { key: "position", heading: "#", show: String, ascending: true },
   { key: "title", heading: "layer", text: true },
   { key: "op_type", heading: "type", text: true, optional: true },
+  { key: "kind", heading: "kind", text: true, optional: true },
   { key: "time_ms", heading: "ms", show: (value, row) => (row.resolved ? "" : "~") + number(value) },
   { key: "spread_ms", heading: "±", show: number, optional: true },
   { key: "share", heading: "share", show: percent },
@@ -18,6 +19,7 @@ const COLUMNS = [
   { key: "gb_per_s", heading: "GB/s", show: number, optional: true },
   { key: "bound", heading: "bound by", text: true, optional: true },
   { key: "lost_ms", heading: "lost ms", show: number, optional: true },
+  { key: "thread_speedup", heading: "thread speed-up", show: number, optional: true },
   { key: "provider", heading: "provider", text: true, optional: true },
 ];
 function details(row, columns) {
@@ -25,7 +27,13 @@ function details(row, columns) {
   const none = row.origin === "inserted" ? "none: the runtime inserted it" : "unknown";
   const facts = {
     Layers: layers.join(", ") || none,
-    Kernel: [row.kernel, row.implementation, row.provider].filter(Boolean).join(" · "),
+    Kernel: [row.kernel, row.provider].filter(Boolean).join(" · "),
+    "Made necessary by": row.caused_by,
+    Source: [row.source, row.source_code].filter(Boolean).join(": "),
+    Shape: row.shape,
+    Attributes: Object.entries(row.attributes).map(([key, value]) => `${key}=${value}`).join("  "),
+    [row.implementation_inferred === false ? "Implementation" : "Implementation (inferred)"]:
+      [row.implementation, row.implementation_note].filter(Boolean).join(": "),
     "On the device": row.device_kernels.join(", "),
     Module: row.module,
     Inside: row.within,
@@ -41,7 +49,7 @@ function details(row, columns) {
     Parameters: withUnit(row.parameter_bytes || null, "MB", 1e6),
     "Alive in memory": withUnit(row.live_mb, "MB"),
     Rates: [withUnit(row.gflops_per_s, "GFLOP/s"), withUnit(row.gb_per_s, "GB/s")].filter(Boolean).join(", "),
-    Ceiling: row.bound && `${percent(row.ceiling_share)} of the ${row.bound} ceiling`,
+    Peak: row.bound && `${percent(row.ceiling_share)} of the ${row.bound === "neither" ? "nearer" : row.bound} peak`,
   };
   const items = Object.entries(facts).flatMap(([name, text]) =>
     text ? [element("dt", {}, name), element("dd", {}, text)] : []);
@@ -59,7 +67,7 @@ function readRows(kernels) {
     row.title = row.layers[0] ?? name;
     seen.set(row.title, (seen.get(row.title) ?? 0) + 1);
     row.key = seen.get(row.title) > 1 ? `${row.title} #${seen.get(row.title)}` : row.title;
-    const words = [name, row.op_type, row.module, row.block, row.origin, ...row.layers, ...row.layer_types];
+    const words = [name, row.op_type, row.module, row.block, row.origin, row.kind, row.source, ...row.layers, ...row.layer_types];
     row.words = words.join("\n");
     return row;
   });

@@ -2,7 +2,9 @@
 
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,8 @@ from onnxprof.text import printable
 
 WIDTH_IN, PLOT_IN, ROW_IN = 4.8, 2.3, 0.2
 FONT_PT = 9
+# A chart is small, so that its text is large on a slide. As a picture, it needs this resolution.
+SLIDE_DPI, NOTEBOOK_DPI = 300, 150
 # A generous width for one character at that size.
 CHARACTER_IN = 0.075
 LABEL_CHARACTERS = 52
@@ -51,6 +55,8 @@ class Chart(Figure):
         super().__init__(**options)
         self.marks: list[Mark] = []
         self.caption, self._legend_labels = "", legend_labels
+        # Another figure's axes, if the chart is drawn on those.
+        self.guest_axes: Axes | None = None
 
     def mark(self, x: Any, y: Any, text: str, **link: Any) -> None:
         self.mark_box((x, y), (x, y), text, **link)
@@ -68,15 +74,35 @@ class Chart(Figure):
 
     def add_legend(self, handles: Iterable[Any]) -> None:
         """Draw the legend, with one handle for each label that was given to `new_chart`."""
-        if labels := self._legend_labels:
-            # A label that starts with an underscore would be left out.
-            texts = [f" {label}" for label in fitted(labels)]
+        if not (labels := self._legend_labels):
+            return
+        # A label that starts with an underscore would be left out.
+        texts = [f" {label}" for label in fitted(labels)]
+        if self.guest_axes:
+            self.guest_axes.legend(list(handles), texts, frameon=False, fontsize="small")
+        else:
             self.legend(list(handles), texts, ncols=_legend_columns(labels), **_LEGEND_STYLE)
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        super().savefig(*args, **{"dpi": SLIDE_DPI, **options})
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=110)
+        self.savefig(buffer, format="png", dpi=NOTEBOOK_DPI)
         return buffer.getvalue()
+
+
+_GUEST_AXES: ContextVar[Axes | None] = ContextVar("axes", default=None)
+
+
+@contextmanager
+def drawing_on(axes: Axes | None) -> Iterator[None]:
+    """Make `new_chart` use the caller's axes, if any are given, for the length of a `with`."""
+    token = _GUEST_AXES.set(axes)
+    try:
+        yield
+    finally:
+        _GUEST_AXES.reset(token)
 
 
 def case_link(tables: Tables, index: Any) -> dict[str, Any]:
@@ -109,21 +135,16 @@ def new_chart(
 ) -> tuple[Chart, Axes]:
     """Return an empty chart with room for its legend. `rows` are labels down the y axis."""
     row_labels = fitted(rows, 2 * ROW_CHARACTERS, lines=2)
-    row_in = ROW_IN * (1.8 if any("\n" in label for label in row_labels) else 1.2)
-    plot_in = max(len(rows), 2) * row_in if rows else PLOT_IN
-    longest = min(max(map(len, row_labels), default=0), ROW_CHARACTERS)
-    left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
-    legend_rows = math.ceil(len(legend) / _legend_columns(legend))
-    below_in = 0.55 + ROW_IN * legend_rows + (0.1 if legend else 0)
-    height_in = below_in + plot_in + 0.35
-    chart = Chart(legend, figsize=(WIDTH_IN, height_in))
-    left, width = left_in / WIDTH_IN, 1 - (left_in + 0.25) / WIDTH_IN
-    axes = chart.add_axes((left, below_in / height_in, width, plot_in / height_in))
-    top = 1 - 0.05 / height_in
-    chart.suptitle(shorten(title), x=0.01, y=top, ha="left", size=FONT_PT + 1, weight="bold")
-    axes.set_xlabel(shorten(x, 40), size=FONT_PT)
-    axes.set_ylabel(shorten(y, 32), size=FONT_PT)
-    axes.tick_params(labelsize=FONT_PT, length=0)
+    chart, font = Chart(legend), {}
+    if axes := _GUEST_AXES.get():
+        chart.guest_axes = axes
+        axes.set_title(shorten(title), loc="left", weight="bold")
+    else:
+        axes, font = _laid_out(chart, title, legend, row_labels), {"size": FONT_PT}
+        axes.tick_params(labelsize=FONT_PT)
+    axes.set_xlabel(shorten(x, 40), font)
+    axes.set_ylabel(shorten(y, 32), font)
+    axes.tick_params(length=0)
     # Clear of the lowest label on the other axis.
     axes.tick_params(axis="x", pad=9)
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -137,6 +158,22 @@ def new_chart(
         axes.set_yticks(range(len(rows)), row_labels)
         axes.set_ylim(len(rows) - 0.4, -0.6)
     return chart, axes
+
+
+def _laid_out(chart: Chart, title: str, legend: Sequence[str], rows: Sequence[str]) -> Axes:
+    """Size a chart for its legend and its rows' labels, give it its title, and return its axes."""
+    row_in = ROW_IN * (1.8 if any("\n" in label for label in rows) else 1.2)
+    plot_in = max(len(rows), 2) * row_in if rows else PLOT_IN
+    longest = min(max(map(len, rows), default=0), ROW_CHARACTERS)
+    left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
+    legend_rows = math.ceil(len(legend) / _legend_columns(legend))
+    below_in = 0.55 + ROW_IN * legend_rows + (0.1 if legend else 0)
+    height_in = below_in + plot_in + 0.35
+    chart.set_size_inches(WIDTH_IN, height_in)
+    top = 1 - 0.05 / height_in
+    chart.suptitle(shorten(title), x=0.01, y=top, ha="left", size=FONT_PT + 1, weight="bold")
+    left, width = left_in / WIDTH_IN, 1 - (left_in + 0.25) / WIDTH_IN
+    return chart.add_axes((left, below_in / height_in, width, plot_in / height_in))
 
 
 def _tick(value: float, _: object = None) -> str:

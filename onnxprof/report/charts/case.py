@@ -13,6 +13,8 @@ from onnxprof.profiler.tables import Tables, title
 from onnxprof.report.charts import styles
 from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart
 from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style
+from onnxprof.report.kernel_tables import type_labels
+from onnxprof.report.summary import titled
 from onnxprof.results.recording import Peak
 
 # More marks than this would overlap. The slowest kernels are the ones kept.
@@ -22,11 +24,12 @@ Group = tuple[str, Style, Any]
 _CHARTED = "kernel layers op_type time_ms share gflops_per_s gb_per_s".split()
 
 
-def _by_type(tables: Tables, kernels: Any) -> list[Group]:
+def _by_type(tables: Tables, index: int, kernels: Any) -> list[Group]:
     # Selecting rows takes pandas some time for each column.
     looks, kernels = styles.type_styles(tables), kernels[_CHARTED].nlargest(MOST_MARKS, "time_ms")
     types = kernels["op_type"].where(kernels["op_type"].isin(looks), OTHER)
-    return [(name, looks[name], kernels[types == name]) for name in looks if name in set(types)]
+    own, names = type_labels(tables, [index]), (name for name in looks if name in set(types))
+    return [(own.get(name, name), looks[name], kernels[types == name]) for name in names]
 
 
 def _kernel_mark(kernel: Any) -> tuple[str, dict[str, Any]]:
@@ -38,7 +41,10 @@ def op_type_bars(tables: Tables, index: int) -> Chart | None:
     if index not in tables.timed:
         return None
     rows, looks = tables.rows(tables.op_types, index), styles.type_styles(tables)
-    chart, axes = new_chart("Time per operator type", "ms per call", rows=list(rows["op_type"]))
+    names = list(rows["op_type"].replace(type_labels(tables, [index])))
+    chart, axes = new_chart(
+        titled("Time per operator type", tables, index), "ms per call", rows=names
+    )
     colours = [styles.type_colour(looks, name) for name in rows["op_type"]]
     axes.barh(range(len(rows)), rows["time_ms"], height=0.6, color=colours)
     return chart
@@ -48,7 +54,7 @@ def kernel_times(tables: Tables, index: int) -> Chart | None:
     if index not in tables.timed:
         return None
     kernels = tables.kernels_of[index]
-    groups = _by_type(tables, kernels)
+    groups = _by_type(tables, index, kernels)
     heading = "Kernels in execution order" + _truncation(kernels)
     chart, axes = new_chart(heading, "position", "ms per call", [name for name, _, _ in groups])
     handles = []
@@ -80,7 +86,7 @@ def roofline(tables: Tables, index: int) -> Chart | None:
         return None
     peak = peak_for(tables.recording.peaks, tables.measurements[index])
     heading = ("Roofline" if peak else "Rate against arithmetic intensity") + _truncation(kernels)
-    chart = draw_roofline(heading, _by_type(tables, kernels), peak, _kernel_mark)
+    chart = draw_roofline(heading, _by_type(tables, index, kernels), peak, _kernel_mark)
     chart.caption = f"{chart.caption} {styles.other_types(tables, kernels['op_type'])}".strip()
     return chart
 

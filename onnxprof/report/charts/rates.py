@@ -1,5 +1,6 @@
 """The charts of an operator benchmark."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from onnxprof.bench.number_format import number
@@ -43,17 +44,15 @@ def achieved_rates(tables: Tables) -> Chart | None:
     return chart
 
 
-def rooflines(tables: Tables) -> list[Chart]:
+def rooflines(tables: Tables) -> Iterator[Chart]:
     """Draw one roofline of all the operators for each provider and thread count."""
-    charts, operators = [], timed_operators(tables)
+    operators = timed_operators(tables)
     for peak in best_peaks(tables.recording.peaks):
         is_alike = (operators["provider"] == peak.provider) & (operators["threads"] == peak.threads)
         kinds = operators[is_alike].groupby(["pass", "dtype"], sort=False)
         if groups := [(" ".join(key), style(i), rows) for i, (key, rows) in enumerate(kinds)]:
             title = f"Roofline: {peak.provider}, {counted(peak.threads, 'thread')}"
-            chart = draw_roofline(title, groups, peak, lambda row: (row.label, {"name": row.label}))
-            charts.append(chart)
-    return charts
+            yield draw_roofline(title, groups, peak, lambda row: (row.label, {"name": row.label}))
 
 
 def thread_scaling(tables: Tables, efficiency: bool = False) -> Chart | None:

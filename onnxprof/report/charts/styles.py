@@ -21,8 +21,11 @@ def style(position: int) -> Style:
 
 def type_styles(tables: Tables) -> dict[str, Style]:
     """Return a style for each of the slowest operator types, and one for all the others."""
-    shares = tables.op_types.dropna().groupby("op_type")["share"].sum().nlargest(len(COLOURS))
-    styles = {str(name): style(position) for position, name in enumerate(shares.index)}
+    shares = tables.op_types.groupby("op_type")["share"].sum(min_count=1).dropna()
+    styles = {
+        str(name): style(position)
+        for position, name in enumerate(shares.nlargest(len(COLOURS)).index)
+    }
     return styles | {OTHER: {"color": GREY, "marker": ".", "markersize": 4.5}}
 
 

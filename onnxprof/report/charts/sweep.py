@@ -11,7 +11,8 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart
 from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, other_types, style, type_styles
 from onnxprof.report.deployment import rate_series
-from onnxprof.report.kernel_tables import type_times
+from onnxprof.report.kernel_tables import type_labels
+from onnxprof.report.model_tables import times_by
 from onnxprof.report.summary import labels_without
 from onnxprof.results.case import Case
 from onnxprof.results.sweeps import labels, series
@@ -89,14 +90,17 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
 
 def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     styles = type_styles(tables)
-    times = type_times(tables, group)
+    times = times_by(tables, "op_type", group)
     caption = other_types(tables, times.index)
     others = ", ".join(name for name in times.index if name not in styles)
     times = times.groupby(lambda name: name if name in styles else OTHER).sum(min_count=1)
     times = times.loc[[name for name in styles if name in times.index]]
     where, legend = labels_without(tables.measured, axis)[group[0]], list(map(str, times.index))
     heading = "Time per operator type" + (f": {where}" if where else "")
-    chart, axes = new_chart(heading, _axis_name(axis), "ms per call", legend)
+    own = type_labels(tables, group)
+    chart, axes = new_chart(
+        heading, _axis_name(axis), "ms per call", [own.get(x, x) for x in legend]
+    )
     sizes = [tables.measured[index].amount(axis) or 0 for index in group]
     # Under a microsecond is below what a trace resolves.
     shown = times.where(times >= 1e-3)

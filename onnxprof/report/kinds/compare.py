@@ -18,7 +18,7 @@ from onnxprof.report.case_tables import error_legend, generation_table
 from onnxprof.report.charts import decisions, sweep
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.deployment import load_table
-from onnxprof.report.plots import Plots, required
+from onnxprof.report.plots import Plots, on_axes, required
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
@@ -87,6 +87,7 @@ class ComparisonView(View[CompareRecording]):
 
 
 class ComparisonPlots(Plots):
+    @on_axes
     def changes(self) -> Figure:
         """Plot the layers whose time changed most from A to B."""
         return required(decisions.changes(self._tables), "kernel times")

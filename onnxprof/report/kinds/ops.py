@@ -12,7 +12,7 @@ from onnxprof.profiler.opbench.table import extracted_times, operator_table, row
 from onnxprof.profiler.roofline import BEATEN
 from onnxprof.report.charts import rates as rate_charts
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.plots import CaseKey, Plots, required
+from onnxprof.report.plots import CaseKey, Plots, on_axes, required
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
@@ -46,18 +46,21 @@ class OperatorView(View):
 
 
 class OperatorPlots(Plots):
+    @on_axes
     def rates(self) -> Figure:
         """Plot the GFLOP/s or GB/s that each operator achieved."""
         return required(rate_charts.achieved_rates(self._tables), "rates")
 
+    @on_axes
     def threads(self) -> Figure:
         """Plot the speed-up against the thread count."""
         return required(rate_charts.thread_scaling(self._tables), "rates")
 
+    @on_axes
     def roofline(self, case: CaseKey = None) -> Figure:
         """Plot all the operators on one roofline, or the kernels of one case."""
-        together = rate_charts.rooflines(self._tables) if case is None else []
-        return together[0] if together else super().roofline(case)
+        together = next(rate_charts.rooflines(self._tables), None) if case is None else None
+        return together or super().roofline(case)
 
 
 class OperatorBenchmark(Profile):

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
-import pandas as pd
-
-from onnxprof.bench.number_format import number, percent
-from onnxprof.bench.statistics import BUSY, is_busy
+from onnxprof.bench.number_format import number
 from onnxprof.profiler.caveats import separate_groups
 from onnxprof.profiler.diagnostics.sweeps import crossovers
 from onnxprof.profiler.findings import diagnose, findings_table
@@ -16,16 +13,17 @@ from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.scaling import scaling_table, swept_axes
 from onnxprof.profiler.tables import Tables
 from onnxprof.report import case_tables, deployment, kernel_tables
-from onnxprof.report.charts import sweep
+from onnxprof.report.breakdowns import breakdown_tables, kind_table
+from onnxprof.report.charts import models, sweep
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.kernel_tables import MOST_COLUMNS, MOST_TYPES, op_type_table, slowest_kernels
+from onnxprof.report.model_tables import kinds_of_models, models_table, quickest_cases
 from onnxprof.report.pytorch import PyTorchPair, pytorch_pairs
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables, why_none_is_slowest
 from onnxprof.report.summary import Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.sweeps import series
-from onnxprof.text import some
 
 MOST_GROWTH = 500
 MOST_CHARTED_SERIES = 32
@@ -46,6 +44,10 @@ class ProfileView(View):
         return list(pytorch_pairs(self.tables))
 
     @property
+    def _has_several_models(self) -> bool:
+        return len(self.recording.sources) > 1
+
+    @property
     def _pairs_with_modules(self) -> list[PyTorchPair]:
         return [pair for pair in self._pytorch_pairs if len(pair.modules)][:MOST_TABLES]
 
@@ -61,8 +63,8 @@ class ProfileView(View):
             *list(deployment.rate_sentences(tables))[:MOST_TABLES],
             *quality_lines(tables)[:MOST_TABLES],
         ]
-        if len(self.recording.sources) > 1:
-            summary.overview.append(_models_table(tables))
+        if self._has_several_models:
+            summary.overview.append(models_table(tables))
         load = deployment.load_table(tables)
         summary.overview += [case_tables.generation_table(tables, tables.measured), load]
         if any(tables.latencies) and not load.rows:
@@ -78,8 +80,10 @@ class ProfileView(View):
         sampled = [index for index in tables.measured if tables.measurements[index].samples][:1]
         summary.details = [
             *(pair.table() for pair in self._pairs_with_modules),
+            *([kinds_of_models(tables)] if self._has_several_models else []),
             *(op_type_table(tables, group) for group in groups),
             *(slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]),
+            *(table for index in firsts[:MOST_TABLES] for table in breakdown_tables(tables, index)),
             *(deployment.memory_table(tables, index) for index in deployment.largest_case(tables)),
             *(table for index in sampled for table in sample_tables(tables, index)),
             *case_tables.experiment_tables(tables)[:MOST_TABLES],
@@ -93,10 +97,12 @@ class ProfileView(View):
         if timed:
             of_findings = (i for finding in summary.findings for i in timed if i == finding.case)
             summary.leading = [kernel_tables.types_at_a_glance(tables, timed[:GLANCE_COLUMNS])]
-            slowest = slowest_kernels(tables, next(of_findings, timed[0]))
-            summary.glance = [*summary.leading, slowest]
+            kinds = kind_table(tables, first := next(of_findings, timed[0]), brief=True)
+            summary.glance = [*summary.leading, kinds, slowest_kernels(tables, first, brief=True)]
+            if self._has_several_models:
+                summary.glance = summary.leading = [kinds_of_models(tables)]
         if self._pairs_with_modules:
-            summary.glance[1] = self._pairs_with_modules[0].table()
+            summary.glance[1:] = [self._pairs_with_modules[0].table()]
         summary.lines = [deployment.memory_line(tables, i) for i in deployment.largest_case(tables)]
         with_inputs = [index for index in tables.measured if tables.measurements[index].inputs]
         summary.lines += [case_tables.input_line(tables, index) for index in with_inputs[:1]]
@@ -109,6 +115,9 @@ class ProfileView(View):
 
     def charts(self) -> Iterator[Chart | None]:
         tables, axes = self.tables, sweep.curve_axes(self.tables)
+        if self._has_several_models:
+            yield models.stacked_times(tables, "kind", quickest_cases(tables))
+            yield models.latency_against_macs(tables)
         yield sweep.token_steps(tables, tables.measured)
         yield from (pair.chart() for pair in self._pairs_with_modules)
         yield sweep.latency_by_rate(tables)
@@ -140,31 +149,6 @@ def _case_groups(tables: Tables) -> list[list[int]]:
         for group in [*groups, *rest.values()]
         for start in range(0, len(group), MOST_COLUMNS)
     ]
-
-
-def _models_table(tables: Tables) -> Table:
-    groups = [rows for _, rows in tables.cases.groupby(["model", "host"], sort=False, dropna=False)]
-    good = [rows[rows["status"] == "ok"] for rows in groups]
-    hosts, types = len(tables.recording.machines) > 1, tables.op_types.dropna()
-    tops = (types[types["case"].isin(ok["case"][:1])][:1].itertuples() for ok in good)
-    columns = {
-        "<model": (rows["model"].iloc[0] for rows in groups),
-        "<host": (some(rows["host"].dropna()) if hosts else "" for rows in groups),
-        "least ms": (number(ok["latency_ms"].min()) for ok in good),
-        "<machine": ("busy" * any(ok["busy_share"] > BUSY) for ok in good),
-        "undisturbed ms": (_least_undisturbed(tables, ok) for ok in good),
-        "most samples/s": (number(ok["samples_per_s"].max()) for ok in good),
-        "GMAC/sample": (number((ok["macs"] / ok["batch"] / 1e9).min()) for ok in good),
-        "<mostly": (some(f"{row.op_type} {percent(row.share)}" for row in top) for top in tops),
-        "cases ok": (f"{len(ok)} of {len(rows)}" for ok, rows in zip(good, groups, strict=True)),
-    }
-    note = "Do not rank a model by its ms if the machine was busy while it was timed."
-    return Table.of("Models", columns, note * any(map(is_busy, tables.measurements)))
-
-
-def _least_undisturbed(tables: Tables, cases: pd.DataFrame) -> str:
-    quickest = cases["undisturbed_ms"].nsmallest(1).dropna().index
-    return some(case_tables.undisturbed_cell(tables, index) for index in quickest)
 
 
 def _growth_tables(tables: Tables, level: str) -> list[Table]:

@@ -13,13 +13,14 @@ from onnxprof.bench.number_format import duration, number, percent
 from onnxprof.profiler.findings import diagnose, experiment_notes, findings_table
 from onnxprof.profiler.program.tables import functions_table, mismatches, sessions_table
 from onnxprof.profiler.tables import Tables
-from onnxprof.profiler.tune_command import program_tune_command
+from onnxprof.profiler.tune_command import are_models_minor, program_tune_command
+from onnxprof.report.breakdowns import kind_table
 from onnxprof.report.case_tables import experiment_tables, latency_table
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import outside_ms, time_bars
 from onnxprof.report.kernel_tables import op_type_table, slowest_kernels, types_at_a_glance
 from onnxprof.report.kinds.profile import MOST_TABLES
-from onnxprof.report.plots import Plots
+from onnxprof.report.plots import Plots, on_axes
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
 from onnxprof.report.summary import Summary, Table
@@ -49,6 +50,9 @@ class ProgramView(View[RunRecording]):
         summary.title = program.command or summary.title
         summary.warnings[:0] = [_failure(program)] if program.failed else []
         summary.headlines = [_headline(program)]
+        if are_models_minor(program):
+            share = percent(program.inside_ms / program.wall_ms)
+            summary.headlines[0] += f" Faster models could save at most {share}."
         summary.findings = diagnose(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
@@ -58,8 +62,12 @@ class ProgramView(View[RunRecording]):
         replays = [index for index in tables.timed if index in replayed]
         for index in replays[:MOST_TABLES]:
             summary.details += [op_type_table(tables, [index]), slowest_kernels(tables, index)]
+            summary.details.append(kind_table(tables, index))
         for index in replays[:1]:
-            summary.glance = [types_at_a_glance(tables, [index]), slowest_kernels(tables, index)]
+            summary.glance = [
+                types_at_a_glance(tables, [index]),
+                slowest_kernels(tables, index, brief=True),
+            ]
         varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
         summary.details += sample_tables(tables, varied[0]) if varied else []
         summary.details += [_function_table(functions_table(tables)), *experiment_tables(tables)]
@@ -79,6 +87,7 @@ class ProgramView(View[RunRecording]):
 
 
 class ProgramPlots(Plots):
+    @on_axes
     def sessions(self) -> Figure:
         """Plot the program's time in each model, and outside the runtime."""
         return time_bars(self._tables.recording.program)

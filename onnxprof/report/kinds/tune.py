@@ -20,7 +20,7 @@ from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.data import records
 from onnxprof.report.deployment import load_table
 from onnxprof.report.languages import snippets
-from onnxprof.report.plots import Plots, required
+from onnxprof.report.plots import Plots, on_axes, required
 from onnxprof.report.pytorch import gains_over_pytorch
 from onnxprof.report.result import Profile
 from onnxprof.report.summary import Summary, Table
@@ -141,10 +141,12 @@ class TuningView(View[TuneRecording]):
 
 
 class TuningPlots(Plots):
+    @on_axes
     def frontier(self) -> Figure:
         """Plot every setting that was tried by latency and throughput, with the Pareto front."""
         return required(decisions.latency_against_throughput(self._tables), "latencies")
 
+    @on_axes
     def fixes(self) -> Figure:
         """Plot the speed-up of each fix that was timed, with its confidence interval."""
         return required(decisions.fix_gains(self._tables.recording), "timed fixes")

@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from .effects import EFFECTS
+from .held_inputs import HeldInputs
 from .input_store import TIME_SHARE, ShapeClass, keeper_for
 from .log import CLASS, MAX_CLASSES, MAX_CONFIGS, PROCESS, SESSION, Log
 from .values import checksum, shape_of
@@ -36,6 +37,7 @@ class SessionCounters:
     def __init__(self, log: Log, config: dict[str, Any]) -> None:
         self._log, self.place = log, log.add(SESSION, **config)
         self.keeper = keeper_for(log, config.get("sequences", []))
+        self.held = HeldInputs(log, self.place)
         self.seen: dict[Any, ShapeClass] = {}
         self._classes: dict[Any, ShapeClass] = {}
         self._replayable = bool(config)
@@ -140,6 +142,8 @@ class Counter:
             elif steady and mean_s < QUICK_S and feed is not None:
                 session.place, session.limit_s = shape_class.place, SLOWER * mean_s
                 session.left, session.ended_at = STREAK_CALLS, end
+            if stats.held.is_watching and feed is not None:
+                stats.held.note(feed)
             if calls >= shape_class.due:
                 allowed_s = TIME_SHARE * (end - self._started_at) / len(self._by_config)
                 stats.keeper.offer(shape_class, feed, seconds, allowed_s)

@@ -36,11 +36,14 @@ SWITCH_S = 0.00005
 WORKING = 0.1
 # No program on the runtime can do without these.
 NEEDED = ("onnxruntime", "numpy")
-IMPORT, CALL, LOAD = "import", "call", "load"
+IMPORT, COMPILE, CALL, LOAD = "import", "compile", "call", "load"
+IMPORTING = (IMPORT, COMPILE)
 # The program may replace these later, as mocks and libraries for green threads do.
 _sleep, _clock, _start, _open = time.sleep, time.perf_counter, _thread.start_new_thread, open
-_PLACE = attrgetter("f_code", "f_lineno", "f_globals")
-_RECORDER = os.path.dirname(__file__)
+_PLACE = attrgetter("f_code", "f_lineno", "f_globals", "f_lasti")
+# From Python 3.11, every function starts with this instruction, and a generator resumes with it.
+_RESUME = (lambda: 0).__code__.co_code[0] if sys.version_info >= (3, 11) else None
+_RECORDER, _STANDARD = os.path.dirname(__file__), os.path.dirname(os.__file__)
 
 
 class Sampler:
@@ -151,9 +154,16 @@ class Sampler:
         """
         places: list[Any] = []
         imported, package, installed = -1, "", False
-        for code, line, names in reversed(frames):
+        # A thread only lets the sampler run at a few points, and a function's start is one. The
+        # time until then was spent in the caller, for example on an operator of a large array.
+        code, _, _, offset = frames[0]
+        has_just_begun = offset < 0 or code.co_code[offset] == _RESUME
+        frames = frames[has_just_begun:] or frames
+        is_compiling = any(code.co_name == "source_to_code" for code, *_ in frames[:2])
+        for code, line, names, _ in reversed(frames):
             if code.co_filename.startswith("<frozen importlib"):
-                imported = len(places) if imported < 0 else imported
+                # The user's own modules stay in the stack, so that it ends at the import's line.
+                imported = imported if installed else len(places)
             elif code.co_filename.startswith(_RECORDER):
                 if work := self.work_in(code.co_name, thread):
                     return tuple(places[:MAX_DEPTH]), *work
@@ -162,15 +172,17 @@ class Sampler:
                     # The first installed package counts, unless it imports one that all must.
                     inner = str(names.get("__name__")).partition(".")[0]
                     package = inner if not installed or inner in NEEDED else package
-                    installed |= "-packages" in code.co_filename
+                    installed |= "-packages" in code.co_filename or code.co_filename.startswith(
+                        _STANDARD
+                    )
                 name = getattr(code, "co_qualname", code.co_name)
                 places.append((name, code.co_filename, code.co_firstlineno, line or 0))
         if imported >= 0:
-            return tuple(places[: min(imported, MAX_DEPTH)]), IMPORT, package
+            return tuple(places[: min(imported, MAX_DEPTH)]), IMPORTING[is_compiling], package
         return tuple(places[:MAX_DEPTH]), "", ""
 
     def _write(self) -> None:
-        line = ascii((self._new, self._seconds, os.path.dirname(os.__file__)))
+        line = ascii((self._new, self._seconds, _STANDARD))
         self._new, self._seconds = [], {}
         try:
             with _open(os.path.join(self._folder, self._file), "a") as file:
@@ -180,7 +192,7 @@ class Sampler:
 
 
 def _places() -> dict[int, Any]:
-    """Return each other thread's stack as (code, line, globals) tuples, innermost frame first.
+    """Return each other thread's stack as (code, line, globals, offset) tuples, innermost first.
 
     Holding a frame would keep its variables alive. So the frames are read at once, by loops in C
     that the program cannot interrupt.
@@ -205,7 +217,7 @@ def _progress(frames: dict[int, Any]) -> dict[int, float]:
         return {ident: _processor_s(natives[ident]) for ident in frames if natives.get(ident)}
     return {
         thread: _clock() if "onnxruntime" in code.co_filename else hash((code.co_name, line))
-        for thread, ((code, line, _), *_) in frames.items()
+        for thread, ((code, line, *_), *_) in frames.items()
     }
 
 

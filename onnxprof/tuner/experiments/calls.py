@@ -12,8 +12,9 @@ import numpy as np
 from onnxprof.bench.number_format import percent
 from onnxprof.inputs.option_variations import Arrays
 from onnxprof.inputs.samples import evenly
-from onnxprof.passes.catalogue.cut_padding import LEAST_PADDING, lengths_of, mask_of, padded_share
+from onnxprof.passes.catalogue.cut_padding import lengths_of, mask_of, padded_share
 from onnxprof.passes.registry import PASSES
+from onnxprof.profiler.diagnostics.padding import LEAST_PADDING
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import LEVELS
 from onnxprof.results.measurement import Experiment

@@ -14,9 +14,9 @@ from onnxprof.passes.base import Effect, Screening
 from onnxprof.passes.layer_rewrites.layer import weight_shape
 from onnxprof.passes.registry import PASSES
 from onnxprof.profiler.diagnostic import WORTHWHILE
-from onnxprof.profiler.diagnostics.slowest_operators import UNDER_PEAK
 from onnxprof.profiler.kernel_rows import TINY_MS
 from onnxprof.profiler.model_context import ModelContext
+from onnxprof.profiler.roofline import UNDER_PEAK
 from onnxprof.text import some
 from onnxprof.tuner.experiments.child import Suspects
 from onnxprof.tuner.fixes import MatcherError, find_match, needs_screening

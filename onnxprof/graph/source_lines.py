@@ -1,0 +1,76 @@
+"""Finds the line of Python that each layer was exported from.
+
+The text of a line comes only from what the exporter recorded. A model can name any file, and that
+file can have changed since, so none is opened.
+"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import onnx
+
+from onnxprof.redaction import masked, with_tilde
+
+# Its place, as `file:line`, and its text, which may be empty.
+SourceLine = tuple[str, str]
+# The line that computes a layer, and then the one that defines its module, if that is known.
+SourceLines = tuple[SourceLine, ...]
+
+STACK_KEY = "pkg.torch.onnx.stack_trace"
+MOST_CHARACTERS = 160
+
+# A frame of a Python traceback, and one as the TorchScript exporter writes it in a doc string.
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n    +(.*))?')
+_TORCHSCRIPT_FRAME = re.compile(r"^(.+\.py)\((\d+)\): ()", re.MULTILINE)
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+# Generated code, and PyTorch's own files. A user's folder can be called torch too.
+_NOT_THE_MODEL = re.compile(r"<|(.*-packages/)?torch/|.*/torch/(nn|fx|jit|onnx|_\w+)/")
+
+
+def is_installed(file: str) -> bool:
+    return bool(_INSTALLED.match(file))
+
+
+def innermost(frames: Iterable[tuple[str, object, str | None]]) -> SourceLines:
+    """Return the first of these (file, line, text) frames that is outside PyTorch, if any is."""
+    for file, line, text in frames:
+        if not _NOT_THE_MODEL.match(file.replace("\\", "/")):
+            code = (text or "").strip()
+            # Without a string in the line, `key=k` is an argument and no credential.
+            code = masked(code) if re.search("['\"]", code) else code
+            return ((f"{short_path(file)}:{line}", with_tilde(code)[:MOST_CHARACTERS]),)
+    return ()
+
+
+def short_path(file: str) -> str:
+    """Return a path from its installed package, from the working folder, or from `~`."""
+    if is_installed(file):
+        return _INSTALLED.sub("", file).replace("\\", "/")
+    is_near = Path(file).is_relative_to(Path.cwd())
+    return str(Path(file).relative_to(Path.cwd())) if is_near else with_tilde(file)
+
+
+def recorded_lines(node: onnx.NodeProto) -> SourceLines:
+    """Return a node's source line from the stack that either of PyTorch's exporters left in it."""
+    stack = next((item.value for item in node.metadata_props if item.key == STACK_KEY), "")
+    if stack:
+        return innermost(reversed(_FRAME.findall(stack)))
+    return innermost(_TORCHSCRIPT_FRAME.findall(node.doc_string)) if node.doc_string else ()
+
+
+def _lines_file(model: Path) -> Path:
+    # They are not in the model, since `tune` hands over copies of it to be shipped.
+    return model.with_name(f"{model.name}.lines")
+
+
+def save_lines(model: Path, lines: dict[str, SourceLines]) -> None:
+    """Save the source lines of our own export's layers, by layer name, beside that export."""
+    _lines_file(model).write_bytes(msgspec.json.encode(lines))
+
+
+def saved_lines(model: Path) -> dict[str, SourceLines]:
+    file = _lines_file(model)
+    text = file.read_bytes() if file.is_file() else b"{}"
+    return msgspec.json.decode(text, type=dict[str, SourceLines])

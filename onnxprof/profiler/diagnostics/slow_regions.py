@@ -1,0 +1,142 @@
+"""The parts of a model that run far below the machine's peak, and the work that takes most time.
+
+Finds: `under_ceiling` reports up to three regions that reach under 40% of the peak compute or
+bandwidth, if running at the peak would save at least 5% of a call. A region is a slow convolution
+or MatMul, or the kernels between two of those, together with its repeats. Where the peak is
+unknown, a region is reported from 15% of a call. `dominant` reports the kind of kernel that takes
+most of the other time, from 25% of a call.
+Why it is slow: A kernel far below the peak is badly suited to its shapes. One near the peak simply
+has much work to do.
+Example: A normalisation that is written out as ReduceMean, Sub and Div on a channels-last tensor is
+far below the peak. Dense convolutions dominate a ResNet.
+"""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from onnxprof.bench.number_format import number, percent
+from onnxprof.graph.op_types import is_heavy, is_integer
+from onnxprof.profiler import kernel_rows
+from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagnostic
+from onnxprof.profiler.experiments import no_gain_text
+from onnxprof.profiler.kernel_rows import (
+    cost_text,
+    example_text,
+    job_text,
+    main_kinds,
+    slowest_layers,
+)
+from onnxprof.profiler.regions import at_stake_ms, slow_regions
+from onnxprof.profiler.roofline import UNDER_PEAK
+from onnxprof.profiler.tables import Tables
+from onnxprof.profiler.tune_command import tune_command
+from onnxprof.text import counted
+
+# Without a peak, nothing shows that a region is slow for its work, so it must take this share.
+UNRATED_SHARE = 0.15
+DOMINANT_SHARE = 0.25
+# From this share of the peak, better kernels would gain too little to matter.
+AT_PEAK = 0.75
+# Time that is not known to be far below the peak is ranked by this share of it.
+UNPROVEN = 0.5
+
+
+def _reached(rows: pd.DataFrame) -> float | None:
+    """Return the share of the peak that kernels reach together, or None if it is unknown."""
+    known = rows["lost_ms"].notna()
+    if not kernel_rows.is_mostly(rows, known):
+        return None
+    return float(1 - rows["lost_ms"].sum() / rows["time_ms"][known].sum())
+
+
+def _reported_regions(tables: Tables, index: int) -> Iterator[pd.DataFrame]:
+    kernels = tables.kernels_of[index]
+    for rows in (
+        () if kernel_rows.lacks_int8_kernels(tables.timed[index]) else slow_regions(kernels)
+    ):
+        share, reached = at_stake_ms(rows).sum() / kernels["time_ms"].sum(), _reached(rows)
+        if (
+            share >= UNRATED_SHARE
+            if reached is None
+            else share >= WORTHWHILE and reached < UNDER_PEAK
+        ):
+            yield rows
+
+
+def _under_peak(tables: Tables, index: int) -> Iterator[Finding]:
+    for rows in _reported_regions(tables, index):
+        reached, saved_ms, job = _reached(rows), rows["lost_ms"].sum(), job_text(rows)
+        if reached is None:
+            saved_ms, text = rows["time_ms"].sum(), f"{cost_text(rows)} is spent in {job}."
+        else:
+            alike = int(tables.kernels_of[index]["kind"].isin(rows["kind"]).sum())
+            count = f"{len(rows):,} of the " * (len(rows) < alike) + counted(alike, "kernel")
+            text = (
+                f"Up to {number(saved_ms)} ms could be saved in {job}: {count} "
+                f"take{'s' * (len(rows) == 1)} {cost_text(rows)}, at {percent(reached)} of this "
+                f"machine's {_peak_name(rows)}."
+            )
+        layers = slowest_layers(rows)
+        tried = no_gain_text(tables.measurements[index].experiments, layers[0])
+        weight = UNPROVEN if reached is None else 1
+        yield Finding(saved_ms, f"{text} {example_text(rows)}{tried}", layers, weight=weight)
+
+
+def _is_nearer_bandwidth(rows: pd.DataFrame) -> bool:
+    return kernel_rows.is_mostly(rows, rows["nearer_peak"] == "memory")
+
+
+def _peak_name(rows: pd.DataFrame) -> str:
+    is_int8 = kernel_rows.is_mostly(rows, rows["arithmetic"] == "int8")
+    return "peak bandwidth" if _is_nearer_bandwidth(rows) else f"peak {'int8 ' * is_int8}compute"
+
+
+def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
+    kernels, latency = tables.kernels_of[index], tables.trusted[index]
+    reported = [place for rows in _reported_regions(tables, index) for place in rows.index]
+    rest = kernels[kernels["origin"] != "inserted"].drop(reported)
+    rest = rest[rest["op_type"] != "Partition"]
+    # A source line that takes this much by itself decides which kinds are meant.
+    line_shares = rest.groupby("source")["share"].transform("sum")
+    line = rest[(line_shares == line_shares.max()) & (line_shares >= DOMINANT_SHARE)]
+    rows = rest[rest["kind"].isin(main_kinds(line) if len(line) else main_kinds(rest)[:1])]
+    call_ms = max(kernels["time_ms"].sum(), latency.value if latency else 0)
+    if not rows["time_ms"].sum() > DOMINANT_SHARE * call_ms:
+        return
+    more = "Another " * bool(rows["kind"].isin(kernels["kind"][reported]).any())
+    text = f"{more}{cost_text(rows)} is spent in {job_text(rows)}{_height_text(rows)}."
+    hottest = _slowest_shape(rows[rows.index.isin(line.index)] if len(line) else rows)
+    lead = f"Of that, {number(hottest['time_ms'].sum())} ms goes to" * (len(hottest) < len(rows))
+    if lead and len(hottest) > 1:
+        lead += f" {len(hottest):,} kernels of one shape, such as"
+    op_type = hottest["op_type"].iloc[0]
+    can_quantize = tables.measured[index].precision == "fp32" and not is_integer(op_type)
+    command = tune_command(tables, index, lossy=True) if can_quantize and is_heavy(op_type) else ""
+    text += f" {example_text(hottest, lead)}"
+    affected_ms = max(hottest["time_ms"].sum(), rows["lost_ms"].sum())
+    yield Finding(affected_ms, text, slowest_layers(hottest), command=command, weight=UNPROVEN)
+
+
+def _height_text(rows: pd.DataFrame) -> str:
+    if (reached := _reached(rows)) is None:
+        return ""
+    # A kernel that beats the peak loses nothing, so `reached` stops at 1.
+    height = f"{percent(reached)} of" if reached < 1 else "or above"
+    less = "less memory traffic" if _is_nearer_bandwidth(rows) else "less or cheaper arithmetic"
+    remedy = f", so a large gain needs {less}" * (reached >= AT_PEAK)
+    return f", at {height} this machine's {_peak_name(rows)}{remedy}"
+
+
+def _slowest_shape(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the kernels of the one source line and shape that take the most time together."""
+    groups = rows.groupby(
+        [rows[name].fillna("") for name in ("source", "op_type", "shape")]
+    ).ngroup()
+    return rows[groups == rows["time_ms"].groupby(groups).sum().idxmax()]
+
+
+DIAGNOSTICS = [
+    TimingDiagnostic("under_ceiling", _under_peak, role=Role.DESCRIPTION),
+    TimingDiagnostic("dominant", _dominant, role=Role.DESCRIPTION),
+]

@@ -1,0 +1,44 @@
+"""Layers that gain little from more threads.
+
+Finds: In a sweep of `--threads`, the kernels that get under a quarter of the possible gain, if they
+take at least 10% of a call at the highest thread count that the machine has cores for.
+Why it is slow: The runtime runs some operators on one thread, and does not split small tensors.
+Their share grows with every thread that is added.
+Example: `onnxprof swin_t --threads 1 4`, in which Transpose and Slice stay as slow as they were.
+"""
+
+from collections.abc import Iterator
+
+from onnxprof.bench.number_format import number
+from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagnostic
+from onnxprof.profiler.kernel_rows import cost_text, job_text, slowest_layers
+from onnxprof.profiler.tables import Tables
+from onnxprof.results.sweeps import series
+from onnxprof.text import counted, some
+
+# A kernel that gets under this share of the possible gain does not scale.
+POOR_GAIN = 0.25
+
+
+def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
+    case, kernels = tables.timed[index], tables.kernels_of[index]
+    machine = tables.recording.machines.get(case.host)
+    for group in (group for group in series(tables.timed, "threads") if index in group[1:]):
+        fewest, threads = tables.timed[group[0]].threads or 1, case.threads or 1
+        if machine and threads > machine.cores:
+            return
+        rows = kernels[kernels["thread_speedup"] < 1 + POOR_GAIN * (threads / fewest - 1)]
+        if rows["share"].sum() >= 2 * WORTHWHILE:
+            before_ms, layers = (
+                (rows["time_ms"] * rows["thread_speedup"]).sum(),
+                slowest_layers(rows),
+            )
+            text = (
+                f"Threads do not speed up {job_text(rows)}: {counted(len(rows), 'kernel')} take "
+                f"{cost_text(rows)}, and {number(before_ms)} ms with {counted(fewest, 'thread')}. "
+                f"The slowest are {some(layers, 2)}."
+            )
+            yield Finding(rows["time_ms"].sum() - before_ms * fewest / threads, text, layers)
+
+
+DIAGNOSTICS = [TimingDiagnostic("thread_scaling", _not_scaling, role=Role.OBSERVATION)]

@@ -1,0 +1,108 @@
+"""The tables of a case's time by kind of kernel, by unique shape and by source line."""
+
+from collections.abc import Iterable
+from pathlib import PurePath
+
+import pandas as pd
+
+from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.roofline import macs_at_peak_ms
+from onnxprof.profiler.tables import Tables, total_macs
+from onnxprof.report.summary import Table, titled
+
+MOST_ROWS, BRIEF_KINDS = 8, 5
+# The report shows this many rows, and the CSV files all.
+REPORT_ROWS = 200
+
+
+def _time_columns(rows: pd.DataFrame) -> dict[str, Iterable[str]]:
+    return {
+        "kernels": (f"{count:,}" for count in rows["count"]),
+        "ms": map(number, rows["time_ms"]),
+        "share": map(percent, rows["share"]),
+    }
+
+
+def _rates(rows: pd.DataFrame) -> Iterable[str]:
+    """Format the GFLOP/s of the rows that have multiply-adds. Other FLOPs do not compare."""
+    return map(number, rows["gflops_per_s"].where(rows["macs"].fillna(0) > 0))
+
+
+def _table(
+    title: str, columns: dict[str, Iterable[str]], note: str = "", legend: str = ""
+) -> Table:
+    return Table.of(title, columns, note, legend=legend, per_case=True, most=MOST_ROWS)
+
+
+def kind_table(tables: Tables, index: int, brief: bool = False) -> Table:
+    """Tabulate a case's time by kind. `brief` adds up the smaller kinds in one row."""
+    rows, kernels = tables.rows(tables.kinds, index), tables.kernels_of[index]
+    if brief and len(rest := rows[BRIEF_KINDS:]) > 1:
+        sums = rest[["count", "time_ms", "share", "macs", "lost_ms"]].sum(min_count=1).to_dict()
+        others = pd.DataFrame([{"kind": f"{len(rest)} other kinds", **sums}])
+        rows = pd.concat([rows[:BRIEF_KINDS], others.astype(rows.dtypes[others.columns])])
+    macs = total_macs(tables.measurements[index])
+    bound_ms = kernels.groupby(["kind", "bound"])["time_ms"].sum().sort_values()
+    bounds = dict(bound_ms.index.tolist())
+    columns = {
+        "<kind": rows["kind"],
+        **_time_columns(rows),
+        "multiply-adds": (percent(x / macs) if macs and x else "" for x in rows["macs"].fillna(0)),
+        "GFLOP/s": _rates(rows),
+        "ms lost": map(number, rows["lost_ms"]),
+        "<bound by": (bounds.get(kind, "") for kind in rows["kind"]),
+    }
+    legend = (
+        "A kernel is bound by neither compute nor memory if it reaches under 40% of both peaks."
+    )
+    note = _against_macs(kernels, macs) if macs else ""
+    title = titled("Time by kind", tables, index)
+    return Table.of(title, columns, note, legend=legend * bool(bounds), per_case=True)
+
+
+def _against_macs(kernels: pd.DataFrame, macs: int) -> str:
+    """Explain the gap between a case's kernel time and what its multiply-adds would predict."""
+    if (at_peak_ms := macs_at_peak_ms(kernels)) is None:
+        return ""
+    heavy_ms = kernels["time_ms"][kernels["macs"].fillna(0) > 0].sum()
+    light_ms = kernels["time_ms"].sum() - heavy_ms
+    count = f"{number(macs / 1e9)} G" if macs >= 1e7 else f"{macs:,}"
+    return (
+        f"The {count} multiply-adds (2 FLOPs each) would take {number(at_peak_ms)} ms at this "
+        f"machine's peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. The kernels that "
+        f"compute them take {number(heavy_ms)} ms, and the other kernels {number(light_ms)} ms. "
+        "Lost is the time beyond what peak compute and peak bandwidth would allow."
+    )
+
+
+def shape_table(tables: Tables, index: int) -> Table:
+    rows = tables.rows(tables.shapes, index)[:REPORT_ROWS]
+    columns = {
+        "<kind": rows["kind"],
+        "<type": rows["op_type"],
+        "<shape": rows["shape"].fillna(""),
+        **_time_columns(rows),
+        "GFLOP/s": _rates(rows),
+    }
+    return _table(titled("Time by shape", tables, index), columns)
+
+
+def line_table(tables: Tables, index: int) -> Table:
+    rows = tables.rows(tables.lines, index)[:REPORT_ROWS]
+    names = [PurePath(place).name for place in rows["source"]]
+    columns = {
+        "<line": names if len(set(names)) == len(names) else rows["source"],
+        **_time_columns(rows),
+        "<code": rows["source_code"].fillna(""),
+    }
+    legend = (
+        "A fused kernel counts for the line of its main layer, and an inserted one for the line "
+        "that makes it necessary."
+    )
+    return _table(titled("Time by source line", tables, index), columns, legend=legend)
+
+
+def breakdown_tables(tables: Tables, index: int) -> list[Table]:
+    if index not in tables.timed:
+        return []
+    return [build(tables, index) for build in (kind_table, line_table, shape_table)]

@@ -1,0 +1,78 @@
+"""The charts that compare models: where their time goes, and how well they use the machine."""
+
+import numpy as np
+
+from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.tables import Tables
+from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart, shorten
+from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style, style, type_styles
+from onnxprof.report.kernel_tables import type_labels
+from onnxprof.report.model_tables import quickest_cases, times_by
+
+_HEADINGS = {"kind": "Time by kind", "op_type": "Time per operator type"}
+# The markers and colours tell this many models apart in a legend.
+MOST_NAMED = 24
+
+
+def stacked_times(tables: Tables, key: str, cases: list[int]) -> Chart | None:
+    """Draw a bar for each case, split by "kind" or by "op_type"."""
+    if not (cases := [index for index in cases if index in tables.timed]):
+        return None
+    times = times_by(tables, key, cases)
+    colours = {name: look["color"] for name, look in type_styles(tables).items()}
+    if key == "kind":
+        kinds = (kind for kind in times.index if kind != OTHER)
+        colours = dict(zip(kinds, COLOURS, strict=False)) | {OTHER: GREY}
+    others = [name for name in times.index if name not in colours]
+    times = times.groupby(lambda name: name if name in colours else OTHER).sum()
+    legend = [name for name in colours if name in times.index]
+    rows = [tables.labels[index] for index in cases]
+    own = type_labels(tables, cases) if key == "op_type" else {}
+    labels = [own.get(name, name) for name in legend]
+    chart, axes = new_chart(_HEADINGS[key], "ms per call", legend=labels, rows=rows)
+    handles, starts = [], np.zeros(len(cases))
+    for name in legend:
+        lengths = times.loc[name].to_numpy(float)
+        handles.append(axes.barh(range(len(cases)), lengths, 0.6, starts, color=colours[name]))
+        for place, (index, start, ms) in enumerate(zip(cases, starts, lengths, strict=True)):
+            text, link = f"{rows[place]}, {name}: {number(ms)} ms", case_link(tables, index)
+            if ms:
+                chart.mark_box((start, place - 0.3), (start + ms, place + 0.3), text, **link)
+        starts = starts + lengths
+    axes.set_xlim(0, 1.03 * starts.max() or 1)
+    chart.caption = f"Other is {', '.join(others)}." if others else ""
+    chart.add_legend(handles)
+    return chart
+
+
+def latency_against_macs(tables: Tables) -> Chart | None:
+    """Plot each model's quickest case by its multiply-adds and latency, with its efficiency."""
+    rows = tables.cases.iloc[quickest_cases(tables)].dropna(subset=["macs", "latency_ms"])
+    if (rows := rows[rows["macs"] > 0]).empty:
+        return None
+    gmacs, times_ms = rows["macs"].astype(float) / 1e9, rows["latency_ms"]
+    names = [
+        shorten(tables.labels[index], 40)
+        + (f" ({share})" if (share := percent(efficiency)) else "")
+        for index, efficiency in zip(rows.index, rows["efficiency"], strict=True)
+    ]
+    ms_per_gmac = (rows["efficiency"] * times_ms / gmacs).dropna()
+    legend = names[:MOST_NAMED] + ["at peak compute"] * bool(len(ms_per_gmac))
+    heading, x = "Latency against multiply-adds, with efficiency", "billions of multiply-adds"
+    chart, axes = new_chart(heading, x, "ms per call", legend)
+    handles = []
+    for place, (index, name) in enumerate(zip(rows.index, names, strict=True)):
+        look: Style = style(place) | {"markersize": 7, "linestyle": ""}
+        handles += axes.plot(gmacs[index], times_ms[index], **look)[: place < MOST_NAMED]
+        text = f"{name}: {number(times_ms[index])} ms for {number(gmacs[index])} G multiply-adds"
+        chart.mark(gmacs[index], times_ms[index], text, **case_link(tables, index))
+    if len(ms_per_gmac):
+        ends = np.array([gmacs.min() / 1.3, gmacs.max() * 1.3])
+        handles += axes.plot(ends, ends * ms_per_gmac.min(), color=GREY, linestyle="--", zorder=1)
+        chart.caption = (
+            "The higher a model lies above the line, the worse its multiply-adds predict it."
+        )
+    log_axis(axes, "x")
+    log_axis(axes, "y")
+    chart.add_legend(handles)
+    return chart

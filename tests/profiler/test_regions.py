@@ -1,0 +1,126 @@
+"""Which findings lead, and which command follows from them, on recordings with known times."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from onnxprof.profiler.findings import findings_table
+from onnxprof.profiler.regions import slow_regions
+from onnxprof.results.measurement import Cause, Kernel, Padding
+from onnxprof.results.recording import Peak, Source
+from tests.running import recorded, text_of, timed
+
+# In 1 ms, these peaks allow 100 MFLOP, 10 MB, or a million values of a Sigmoid.
+PEAKS = [Peak("", "cpu", threads, {"fp32": 100}, 10, 0, 1) for threads in (1, 2)]
+
+
+def kernel(name, op, time_ms, at_peak_ms, line=None, **more):
+    is_heavy = op in ("Conv", "MatMul")
+    work = {"flops": round(at_peak_ms * 1e8) * is_heavy, "macs": round(at_peak_ms * 5e7) * is_heavy}
+    work |= {"read_bytes": 0 if is_heavy else round(at_peak_ms * 1e7), "written_bytes": 0}
+    lines = ((f"net.py:{line}", f"code of {line}"),) if line else ()
+    return Kernel(
+        name,
+        op,
+        [time_ms * 1e3] * 4,
+        "cpu",
+        "model",
+        [name],
+        [op],
+        source_lines=lines,
+        **work | more,
+    )
+
+
+def case(kernels, threads=1, batch=1, **more):
+    total_ms = sum(k.turns_us[0] for k in kernels) / 1e3
+    measurement = timed([total_ms] * 12, batch, provider="cpu", threads=threads, precision="fp32")
+    return replace(measurement, kernels=kernels, timing="host", **more)
+
+
+def result_of(*cases):
+    result = recorded(*cases, peaks=PEAKS)
+    result._tables.recording.sources[:] = [Source("model", "model.onnx")]
+    return result
+
+
+def efficient(count=6):
+    return [kernel(f"conv{i}", "Conv", 10, 9.5, line=i + 1) for i in range(count)]
+
+
+def test_what_could_be_saved_leads_what_merely_takes_long():
+    thin = kernel("thin", "Conv", 25, 2, 9, implementation_note="it has only 1 output channel")
+    first, second = result_of(case([*efficient(), thin])).findings
+    assert first.startswith("Up to 23.0 ms could be saved in conv: 1 of the 7 kernels takes 25.0")
+    assert "Likely cause: it has only 1" in first
+    assert first.endswith("Source net.py:9 (line total 29%): code of 9")
+    assert second.startswith("Another 60.0 ms (71%) is spent in conv, at 95% of")
+
+
+def test_one_line_at_the_peak_leads_a_small_loss():
+    kernels = [*efficient(2), kernel("norm", "Div", 5, 0.5, 8), kernel("all", "MatMul", 30, 29, 9)]
+    first, second = result_of(case(kernels)).findings
+    assert "net.py:9" in first and "needs less or cheaper arithmetic" in first
+    assert "net.py:8" in second
+
+
+def test_a_small_cause_does_not_hide_a_large_region_and_a_large_one_does():
+    def causes(covered):
+        kernels = [kernel("slow", "Conv", 50, 1), kernel("small", "Einsum", 5, 5), *efficient(1)]
+        result = result_of(case(kernels, causes=[Cause("unaligned_channels", [covered])]))
+        return list(findings_table(result._tables)["cause"])
+
+    assert causes("small") == ["under_ceiling", "unaligned_channels"]
+    assert causes("slow") == ["unaligned_channels"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_kernel_is_in_two_regions_and_no_fast_convolution_in_any(seed):
+    pick = random.Random(seed).choice
+    kernels = [
+        kernel(
+            f"k{i}",
+            pick(["Conv", "Add", "Transpose", "TopK"]),
+            1,
+            pick([0.1, 0.9]),
+            pick([0, 1, 2]),
+        )
+        for i in range(30)
+    ]
+    frame = result_of(case(kernels))._tables.kernels_of[0]
+    places = [place for region in slow_regions(frame) for place in region.index]
+    assert places and len(places) == len(set(places))
+    assert not any(kernels[i].op_type == "Conv" and kernels[i].flops > 5e7 for i in places)
+
+
+@pytest.mark.parametrize(("op", "bound"), [("Sigmoid", "compute"), ("Abs", "neither")])
+def test_a_function_that_costs_many_instructions_is_not_called_memory_bound(op, bound):
+    only = kernel("only", op, 1.25, 0.2, outputs=[("float", [1_000_000])])
+    assert list(result_of(case([only])).kernels["bound"]) == [bound]
+
+
+def test_the_layers_that_do_not_scale_are_named_and_the_command_takes_the_faster_count():
+    one = case([kernel("conv", "Conv", 20, 19), kernel("copy", "Transpose", 5, 4)])
+    two = case([kernel("conv", "Conv", 10, 9), kernel("copy", "Transpose", 5, 4)], threads=2)
+    result = result_of(one, two)
+    recording = result._tables.recording
+    recording.settings = replace(recording.settings, threads=(1, 2))
+    assert list(result.kernels["thread_speedup"]) == pytest.approx([1, 1, 2, 1])
+    assert "Threads do not speed up data movement (Transpose)" in text_of(result)
+    assert "--threads 2" in result._summary.code
+
+
+def test_findings_of_a_batch_sweep_are_ranked_per_sample():
+    one, eight = (case([kernel("conv", "Conv", ms, ms)], batch=n) for n, ms in ((1, 10), (8, 72)))
+    assert result_of(one, eight).findings[0].startswith("batch 1: 10.0 ms")
+
+
+@pytest.mark.parametrize(
+    ("past_longest", "advice"),
+    [(0.3, "so pad only to that row"), (0, "already end at their longest")],
+)
+def test_padding_is_reported_without_an_experiment_with_advice_that_is_true(past_longest, advice):
+    first = result_of(case(efficient(), padding=Padding(0.6, 0.54, 0.73, past_longest))).findings[0]
+    assert first.startswith("60% of the positions in its inputs are padding (54% to 73% in a call)")
+    assert advice in first and ("pad only" in first) == bool(past_longest)
