@@ -7,9 +7,9 @@ whole sweep or program.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.graph.graph import Node
@@ -50,12 +50,17 @@ class Finding:
     where: str = ""
     # The command that tests the remedy.
     command: str = ""
-    # It is ranked by this share of its affected time.
-    weight: float = 1.0
+    # For work near the peak, what it loses. That replaces its time, unless this is far the largest.
+    lost_ms: float | None = None
     # The key of its diagnostic, which is filled in for it.
     cause: str = ""
     # The lines of source that made its layers, which are filled in for it too.
     source: Sequence[str] = ()
+
+    def times(self, calls: float) -> Self:
+        """Return the finding with its times added up over this many calls."""
+        lost_ms = self.lost_ms and self.lost_ms * calls
+        return replace(self, affected_ms=self.affected_ms * calls, lost_ms=lost_ms)
 
     @property
     def full_text(self) -> str:

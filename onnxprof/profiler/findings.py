@@ -24,7 +24,12 @@ from onnxprof.profiler.experiments import measured_text, winners
 from onnxprof.profiler.kernel_rows import source_text
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.profiler.tables import Tables, table
-from onnxprof.profiler.tune_command import are_models_minor, fastest_alternative, tune_command
+from onnxprof.profiler.tune_command import (
+    FREE_SETTINGS,
+    are_models_minor,
+    quickest_along,
+    tune_command,
+)
 from onnxprof.results import columns
 from onnxprof.results.measurement import Cause, Experiment, Measurement
 from onnxprof.results.program import Program
@@ -35,7 +40,7 @@ from onnxprof.runtime.plan import Plan
 # Findings that only describe fill the list up to this many.
 MOST_FINDINGS = 5
 # A description stands above a cause only if it affects this many times as much time.
-OVER_CAUSE = 2
+DWARFING = 2
 _Found = tuple[Diagnostic, Finding]
 
 
@@ -115,7 +120,8 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
     ]
     keys = {diagnostic.key for diagnostic, _ in found}
     found = [pair for pair in found if pair[0].hidden_by not in keys]
-    causes = [finding for diagnostic, finding in found if diagnostic.role is Role.CAUSE]
+    # What a cause with a pass of its own explains is not described again.
+    causes = [finding for diagnostic, finding in found if diagnostic.fix == diagnostic.key]
     # A pass that has a diagnostic only applies where that has matched.
     inapplicable = DIAGNOSTICS.keys() - keys - {cause.key for cause in measurement.causes}
     # A decoder's step is ranked by what it costs the whole generation.
@@ -126,14 +132,14 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
         if diagnostic.fix and diagnostic.fix not in inapplicable:
             finding = replace(finding, command=tune_command(tables, index, diagnostic.lossy))
         source = source_text(tables, index, finding.layers) if index in tables.timed else []
-        finding = replace(finding, affected_ms=finding.affected_ms * steps, source=source)
+        finding = replace(finding.times(steps), source=source)
         yield diagnostic, replace(finding, case=index, where=tables.where(index))
 
 
 def _explains(cause: Finding, description: Finding) -> bool:
     """Return whether a cause covers a description's main layer, and much of its time."""
     is_covered = any(layer in cause.layers for layer in description.layers[:1])
-    return is_covered and not OVER_CAUSE * cause.affected_ms < description.affected_ms
+    return is_covered and not DWARFING * cause.affected_ms < description.affected_ms
 
 
 def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
@@ -149,8 +155,7 @@ def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
                 continue
             per_load = diagnostic.calls_per_load if isinstance(diagnostic, GraphDiagnostic) else 0
             count = session.loads * per_load if per_load else session.calls
-            affected_ms = finding.affected_ms * count / program.overlap
-            yield diagnostic, replace(finding, affected_ms=affected_ms, where=session.model)
+            yield diagnostic, replace(finding.times(count / program.overlap), where=session.model)
 
 
 def _model_of(finding: Finding, tables: Tables) -> str:
@@ -159,17 +164,22 @@ def _model_of(finding: Finding, tables: Tables) -> str:
     return tables.measurements[finding.case].case.model
 
 
-def _rank_ms(pair: _Found, tables: Tables) -> float:
-    """Return the time by which a finding is ranked. In a sweep, that is its time per sample."""
-    diagnostic, finding = pair
-    time_ms = -math.inf if math.isnan(finding.affected_ms) else finding.affected_ms
-    is_per_call = isinstance(diagnostic, CaseDiagnostic) and not isinstance(
-        tables.recording, RunRecording
-    )
-    batches = {case.batch for case in tables.measured.values()}
-    if is_per_call and finding.case is not None and len(batches) > 1:
-        time_ms /= tables.measured[finding.case].batch or 1
-    return time_ms * finding.weight
+def _largest_first(found: list[_Found]) -> list[_Found]:
+    return sorted(found, key=lambda pair: (-_time_ms(pair[1]), -(pair[1].case or 0)))
+
+
+def _time_ms(finding: Finding) -> float:
+    return -math.inf if math.isnan(finding.affected_ms) else finding.affected_ms
+
+
+def _by_loss(found: list[_Found]) -> Iterator[_Found]:
+    """Give work near the peak only the time that it loses, unless it dwarfs every other finding."""
+    others_ms = max((_time_ms(x) for _, x in found if x.lost_ms is None), default=0)
+    for diagnostic, finding in found:
+        if finding.lost_ms is not None and finding.affected_ms < DWARFING * others_ms:
+            yield diagnostic, replace(finding, affected_ms=finding.lost_ms)
+        else:
+            yield diagnostic, finding
 
 
 def _of_one_case_each(found: list[_Found], tables: Tables) -> list[_Found]:
@@ -178,7 +188,7 @@ def _of_one_case_each(found: list[_Found], tables: Tables) -> list[_Found]:
     A case that another thread count or optimization level beats comes last.
     """
     cases = {finding.case for _, finding in found if finding.case is not None}
-    beaten = {index for index in cases if fastest_alternative(tables, index) != index}
+    beaten = {index for index in cases if quickest_along(tables, index, *FREE_SETTINGS) != index}
     chosen: dict[tuple[str, str], int | None] = {}
     for diagnostic, finding in sorted(found, key=lambda pair: pair[1].case in beaten):
         chosen.setdefault((diagnostic.key, _model_of(finding, tables)), finding.case)
@@ -187,19 +197,18 @@ def _of_one_case_each(found: list[_Found], tables: Tables) -> list[_Found]:
 
 def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
     """Sort findings by their time, and leave out the descriptions that would distract."""
-    found = sorted(found, key=lambda pair: (-_rank_ms(pair, tables), pair[1].case or 0))
-    found = _of_one_case_each(found, tables)
+    found = _largest_first([*_by_loss(_of_one_case_each(_largest_first(found), tables))])
     # The time of each model's first cause, until that cause is reached.
     waiting = {
-        _model_of(finding, tables): _rank_ms((diagnostic, finding), tables)
+        _model_of(finding, tables): _time_ms(finding)
         for diagnostic, finding in reversed(found)
         if diagnostic.role is Role.CAUSE
     }
     kept, untimed = list[_Found](), list[_Found]()
     for diagnostic, finding in found:
-        model, time_ms = _model_of(finding, tables), _rank_ms((diagnostic, finding), tables)
+        model, time_ms = _model_of(finding, tables), _time_ms(finding)
         is_crowded_out = (
-            time_ms < OVER_CAUSE * waiting.get(model, -math.inf) or len(kept) >= MOST_FINDINGS
+            time_ms < DWARFING * waiting.get(model, -math.inf) or len(kept) >= MOST_FINDINGS
         )
         if diagnostic.role is Role.CAUSE:
             waiting.pop(model, None)

@@ -2,6 +2,7 @@
 
 import oslex
 
+from onnxprof.profiler.program.tables import outside
 from onnxprof.profiler.tables import Tables
 from onnxprof.redaction import shell_line
 from onnxprof.results.measurement import Status
@@ -9,9 +10,14 @@ from onnxprof.results.program import Program
 from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import KEYED, flag_of
 from onnxprof.results.sweeps import series
+from onnxprof.runtime.recorder.stack_sampler import NEEDED
 
 # Tuning is not suggested for a program whose models take less than this share of its time.
 LEAST_MODEL_SHARE = 0.25
+# With less time than this in its own code, a program is too short a trial to tell that.
+LEAST_OWN_MS = 300
+# These change a model's speed, and nothing else.
+FREE_SETTINGS = ("threads", "opt")
 
 
 def _is_ort(given: str) -> bool:
@@ -19,18 +25,25 @@ def _is_ort(given: str) -> bool:
     return given.lower().endswith(".ort")
 
 
-def fastest_alternative(tables: Tables, index: int) -> int:
-    """Return the case like this one that has the fastest thread count and optimization level."""
+def quickest_along(tables: Tables, index: int, *fields: str) -> int:
+    """Return the case with the least latency that differs from this one only in these settings."""
     latency_ms = {i: latency.value for i in tables.measured if (latency := tables.trusted[i])}
-    for field in ("threads", "opt"):
+    for field in fields:
         for group in series({i: tables.measured[i] for i in latency_ms}, field):
             index = min(group, key=latency_ms.__getitem__) if index in group else index
     return index
 
 
 def are_models_minor(program: Program) -> bool:
-    """Return whether a program's time is mostly outside its models. A server's may be idle."""
-    return not program.stopped and program.inside_ms < LEAST_MODEL_SHARE * program.wall_ms
+    """Return whether a program's time is mostly its own code's, and not its models'.
+
+    Importing numpy and the runtime counts for neither. A server that was stopped may have idled.
+    """
+    own_ms = sum(stack.ms for stack in outside(program) if stack.name not in NEEDED)
+    is_minor = program.inside_ms < LEAST_MODEL_SHARE * min(
+        program.inside_ms + own_ms, program.wall_ms
+    )
+    return is_minor and own_ms >= LEAST_OWN_MS and not program.stopped
 
 
 def _for_case(tables: Tables, index: int) -> str:
@@ -88,5 +101,5 @@ def tune_command(tables: Tables, index: int, lossy: bool) -> str:
     """
     if isinstance(tables.recording, RunRecording):
         return program_tune_command(tables.recording)
-    command = _for_case(tables, fastest_alternative(tables, index))
+    command = _for_case(tables, quickest_along(tables, index, *FREE_SETTINGS))
     return f"{command} --max-error 0.05" if command and lossy else command

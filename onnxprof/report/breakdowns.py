@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import PurePath
+from typing import Any
 
 import pandas as pd
 
@@ -21,6 +22,10 @@ def _time_columns(rows: pd.DataFrame) -> dict[str, Iterable[str]]:
         "ms": map(number, rows["time_ms"]),
         "share": map(percent, rows["share"]),
     }
+
+
+def _texts(column: "pd.Series[Any]") -> Iterable[str]:
+    return (text if isinstance(text, str) else "" for text in column)
 
 
 def _rates(rows: pd.DataFrame) -> Iterable[str]:
@@ -80,7 +85,7 @@ def shape_table(tables: Tables, index: int) -> Table:
     columns = {
         "<kind": rows["kind"],
         "<type": rows["op_type"],
-        "<shape": rows["shape"].fillna(""),
+        "<shape": _texts(rows["shape"]),
         **_time_columns(rows),
         "GFLOP/s": _rates(rows),
     }
@@ -93,7 +98,7 @@ def line_table(tables: Tables, index: int) -> Table:
     columns = {
         "<line": names if len(set(names)) == len(names) else rows["source"],
         **_time_columns(rows),
-        "<code": rows["source_code"].fillna(""),
+        "<code": _texts(rows["source_code"]),
     }
     legend = (
         "A fused kernel counts for the line of its main layer, and an inserted one for the line "

@@ -56,7 +56,12 @@ def test_the_cause_is_named_first_in_the_slow_model_and_not_in_its_twin(name):
     need("avx" in MACHINE.instruction_sets, "an x86 processor")
     slow, cured = (measured(*CASES[name](cured)) for cured in (False, True))
     assert [cause.key for cause in slow.causes] == [KEYS[name]]
-    rows = found(slow)
+    # The times are made up, so the slow layers must be given theirs.
+    layers = set(slow.causes[0].layers)
+    kernels = [
+        structs.replace(k, turns_us=[500]) if layers & {*k.layers} else k for k in slow.kernels
+    ]
+    rows = found(structs.replace(slow, kernels=kernels))
     assert rows["cause"][0] == KEYS[name] and rows["layers"][0]
     assert rows["time_ms"].is_monotonic_decreasing
     assert not cured.causes and not known(found(cured))

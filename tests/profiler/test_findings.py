@@ -98,7 +98,7 @@ def test_a_layer_near_a_peak_is_told_which(flops, read_bytes, said):
 def test_findings_are_ranked_by_the_affected_time():
     kernels = [kernel(f"k{i}", "Abs", 5) for i in range(100)]
     kernels += [kernel("r", "ReorderInput", 900, "inserted"), kernel("c", "Conv", 800)]
-    conversions, tiny, conv = recorded(traced(2.2, kernels)).findings
+    conversions, conv, tiny = recorded(traced(2.2, kernels)).findings
     assert "(ReorderInput) cost 0.900 ms (41%)" in conversions
     assert tiny.startswith("100 kernel calls") and "is spent in conv" in conv
 

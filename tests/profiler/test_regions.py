@@ -111,9 +111,11 @@ def test_the_layers_that_do_not_scale_are_named_and_the_command_takes_the_faster
     assert "--threads 2" in result._summary.code
 
 
-def test_findings_of_a_batch_sweep_are_ranked_per_sample():
-    one, eight = (case([kernel("conv", "Conv", ms, ms)], batch=n) for n, ms in ((1, 10), (8, 72)))
-    assert result_of(one, eight).findings[0].startswith("batch 1: 10.0 ms")
+def test_a_command_whose_goal_is_latency_takes_the_smallest_batch():
+    result = result_of(*(case([kernel("conv", "Conv", 9 * n, 9 * n)], batch=n) for n in (1, 8)))
+    recording = result._tables.recording
+    recording.settings = replace(recording.settings, batch=(1, 8))
+    assert "--goal latency --batch 1 " in result._summary.code
 
 
 @pytest.mark.parametrize(

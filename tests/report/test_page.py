@@ -185,7 +185,7 @@ def test_a_failed_case_shows_its_reason_and_the_summary_needs_no_script(visit, r
     expect(page.locator("#case-view")).to_contain_text("no NVIDIA driver")
     if browser.browser_type.name == "chromium":
         plain = visit(reports["profile"], java_script_enabled=False)
-        assert "Conv takes" in plain.inner_text(".findings")
+        assert "is spent in conv" in plain.inner_text(".findings")
         assert "Time per module" in plain.inner_text("#case-view")
 
 

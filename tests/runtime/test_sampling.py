@@ -244,5 +244,6 @@ def test_tuning_is_suggested_only_where_the_models_matter(inside_ms, stopped, tu
     recording = read_recording(FIXTURES / "format-4/run.json")
     program = recording.program
     program.wall_ms, program.inside_ms, program.stopped = 1000, inside_ms, bool(stopped)
+    program.stacks = [Stack([], [], 1000 - inside_ms), Stack([], [], 9000, "import", "numpy")]
     text = text_of(wrap(recording))
     assert ("onnxprof tune" in text) == tunes and ("could save at most 12%" in text) != tunes

@@ -30,7 +30,7 @@ from onnxprof.profiler.kernel_rows import (
 from onnxprof.profiler.regions import at_stake_ms, slow_regions
 from onnxprof.profiler.roofline import UNDER_PEAK
 from onnxprof.profiler.tables import Tables
-from onnxprof.profiler.tune_command import tune_command
+from onnxprof.profiler.tune_command import quickest_along, tune_command
 from onnxprof.text import counted
 
 # Without a peak, nothing shows that a region is slow for its work, so it must take this share.
@@ -38,8 +38,6 @@ UNRATED_SHARE = 0.15
 DOMINANT_SHARE = 0.25
 # From this share of the peak, better kernels would gain too little to matter.
 AT_PEAK = 0.75
-# Time that is not known to be far below the peak is ranked by this share of it.
-UNPROVEN = 0.5
 
 
 def _reached(rows: pd.DataFrame) -> float | None:
@@ -79,8 +77,7 @@ def _under_peak(tables: Tables, index: int) -> Iterator[Finding]:
             )
         layers = slowest_layers(rows)
         tried = no_gain_text(tables.measurements[index].experiments, layers[0])
-        weight = UNPROVEN if reached is None else 1
-        yield Finding(saved_ms, f"{text} {example_text(rows)}{tried}", layers, weight=weight)
+        yield Finding(saved_ms, f"{text} {example_text(rows)}{tried}", layers)
 
 
 def _is_nearer_bandwidth(rows: pd.DataFrame) -> bool:
@@ -112,10 +109,13 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
         lead += f" {len(hottest):,} kernels of one shape, such as"
     op_type = hottest["op_type"].iloc[0]
     can_quantize = tables.measured[index].precision == "fp32" and not is_integer(op_type)
-    command = tune_command(tables, index, lossy=True) if can_quantize and is_heavy(op_type) else ""
+    # The command's goal is latency, which is least at the smallest batch.
+    smallest = quickest_along(tables, index, "batch")
+    command = tune_command(tables, smallest, True) if can_quantize and is_heavy(op_type) else ""
     text += f" {example_text(hottest, lead)}"
-    affected_ms = max(hottest["time_ms"].sum(), rows["lost_ms"].sum())
-    yield Finding(affected_ms, text, slowest_layers(hottest), command=command, weight=UNPROVEN)
+    lost_ms = None if _reached(rows) is None else rows["lost_ms"].sum()
+    layers = slowest_layers(hottest)
+    yield Finding(hottest["time_ms"].sum(), text, layers, command=command, lost_ms=lost_ms)
 
 
 def _height_text(rows: pd.DataFrame) -> str:
