@@ -38,8 +38,8 @@ def innermost(frames: Iterable[tuple[str, object, str | None]]) -> SourceLines:
     for file, line, text in frames:
         if not _NOT_THE_MODEL.match(file.replace("\\", "/")):
             code = (text or "").strip()
-            # Without a string in the line, `key=k` is an argument and no credential.
-            code = masked(code) if re.search("['\"]", code) else code
+            # Without a string or a comment in the line, `key=k` is an argument and no credential.
+            code = masked(code) if re.search("['\"#]", code) else code
             return ((f"{short_path(file)}:{line}", with_tilde(code)[:MOST_CHARACTERS]),)
     return ()
 
@@ -48,7 +48,8 @@ def short_path(file: str) -> str:
     """Return a path from its installed package, from the working folder, or from `~`."""
     if is_installed(file):
         return _INSTALLED.sub("", file).replace("\\", "/")
-    is_near = Path(file).is_relative_to(Path.cwd())
+    # From a folder above the home folder, the path would spell out the user's name.
+    is_near = Path(file).is_relative_to(Path.cwd()) and Path.cwd() not in Path.home().parents
     return str(Path(file).relative_to(Path.cwd())) if is_near else with_tilde(file)
 
 

@@ -35,6 +35,12 @@ class Role(Enum):
     OBSERVATION = auto()
     # Only where the time goes. It is left out where a cause explains the same time.
     DESCRIPTION = auto()
+    # A description of work that is not known to be slow. It never stands above a cause.
+    WORKLOAD = auto()
+
+    @property
+    def only_describes(self) -> bool:
+        return self in (Role.DESCRIPTION, Role.WORKLOAD)
 
 
 @dataclass(frozen=True)

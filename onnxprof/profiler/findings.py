@@ -127,7 +127,7 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
     # A decoder's step is ranked by what it costs the whole generation.
     steps = (case.generate or 2) - 1 if case.phase == "decode" else 1
     for diagnostic, finding in found:
-        if diagnostic.role is Role.DESCRIPTION and any(_explains(x, finding) for x in causes):
+        if diagnostic.role.only_describes and any(_explains(x, finding) for x in causes):
             continue
         if diagnostic.fix and diagnostic.fix not in inapplicable:
             finding = replace(finding, command=tune_command(tables, index, diagnostic.lossy))
@@ -151,7 +151,7 @@ def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
         if session.replay not in tables.measured:
             continue
         for diagnostic, finding in _of_case(tables, session.replay):
-            if diagnostic.role is Role.DESCRIPTION and are_models_minor(program):
+            if diagnostic.role.only_describes and are_models_minor(program):
                 continue
             per_load = diagnostic.calls_per_load if isinstance(diagnostic, GraphDiagnostic) else 0
             count = session.loads * per_load if per_load else session.calls
@@ -173,8 +173,10 @@ def _time_ms(finding: Finding) -> float:
 
 
 def _by_loss(found: list[_Found]) -> Iterator[_Found]:
-    """Give work near the peak only the time that it loses, unless it dwarfs every other finding."""
+    """Rank work near the peak by what it loses, unless it dwarfs the rest and no cause is known."""
     others_ms = max((_time_ms(x) for _, x in found if x.lost_ms is None), default=0)
+    if any(diagnostic.role is Role.CAUSE and x.affected_ms > 0 for diagnostic, x in found):
+        others_ms = math.inf
     for diagnostic, finding in found:
         if finding.lost_ms is not None and finding.affected_ms < DWARFING * others_ms:
             yield diagnostic, replace(finding, affected_ms=finding.lost_ms)
@@ -206,10 +208,10 @@ def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
     }
     kept, untimed = list[_Found](), list[_Found]()
     for diagnostic, finding in found:
-        model, time_ms = _model_of(finding, tables), _time_ms(finding)
-        is_crowded_out = (
-            time_ms < DWARFING * waiting.get(model, -math.inf) or len(kept) >= MOST_FINDINGS
-        )
+        model = _model_of(finding, tables)
+        cause_ms = waiting.get(model, -math.inf)
+        factor = math.inf if diagnostic.role is Role.WORKLOAD else DWARFING
+        is_crowded_out = _time_ms(finding) < factor * cause_ms or len(kept) >= MOST_FINDINGS
         if diagnostic.role is Role.CAUSE:
             waiting.pop(model, None)
             (untimed if math.isnan(finding.affected_ms) else kept).append((diagnostic, finding))

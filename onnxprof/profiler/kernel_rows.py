@@ -5,10 +5,11 @@ from typing import Any
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.kinds import OTHER
+from onnxprof.profiler.roofline import AT_PEAK
 from onnxprof.profiler.tables import Tables, title
 from onnxprof.results.case import Case
 from onnxprof.runtime.devices.providers import provider_named
-from onnxprof.text import some
+from onnxprof.text import counted, some
 
 # About what the runtime spends on dispatching a few kernels.
 TINY_MS = 0.01
@@ -26,6 +27,13 @@ def cost_text(rows: Any) -> str:
 
 def types_text(rows: Any) -> str:
     return some(_by_time(rows, "operator").index)
+
+
+def count_text(rows: Any, kernels: Any) -> str:
+    """Count `rows` among all the `kernels` of their kinds, as in `9 of the 15 kernels take`."""
+    alike = int(kernels["kind"].isin(rows["kind"]).sum())
+    part = f"{len(rows):,} of the " * (len(rows) < alike)
+    return f"{part}{counted(alike, 'kernel')} take{'s' * (len(rows) == 1)}"
 
 
 def _by_time(rows: Any, column: str) -> Any:
@@ -62,7 +70,7 @@ def example_text(rows: Any, lead: str = "") -> str:
     text = f"{lead} {title(row)} ({facts})"
     if row.calls >= 2:
         text += f", which runs {row.calls:,.0f} times in a call"
-    if isinstance(row.implementation_note, str):
+    if isinstance(row.implementation_note, str) and not row.ceiling_share >= AT_PEAK:
         text += f". Likely cause: {row.implementation_note}"
         if isinstance(row.implementation, str):
             text += f" (inferred implementation: {row.implementation})"

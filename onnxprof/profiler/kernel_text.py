@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from onnxprof.graph.op_types import ELEMENTWISE, QUANTIZING, family
+from onnxprof.profiler.kinds import CONTROL_FLOW
 from onnxprof.results.measurement import Kernel
 
 # The activations that exporters write as several layers, and that the runtime fuses again.
@@ -23,15 +24,17 @@ def shapes_of(kernel: Kernel) -> tuple[list[list[int]], list[list[int]]]:
 def shape_text(kernel: Kernel) -> str:
     """Describe the size of a kernel's work, as in `1×16×56×56 → 1×32×28×28, filter 3×3`."""
     inputs, outputs = shapes_of(kernel)
-    if not inputs or not outputs:
+    # The first input of these only steers them, or is no tensor.
+    if not inputs or not outputs or kernel.kind == CONTROL_FLOW or "Sequence" in kernel.op_type:
         return ""
     op, settings = (kernel.layer_types or [kernel.op_type])[0], kernel.attributes
     first, result = dims_text(inputs[0]), dims_text(outputs[0])
     weights = [shape for _, shape in kernel.weights]
     parts = [first if first == result else f"{first} → {result}"]
     if op in ("MatMul", "Gemm", "FusedMatMul") and (second := inputs[1:] or weights):
-        right = second[0][::-1] if settings.get("transB") and op == "Gemm" else second[0]
-        parts = [f"{first} @ {dims_text(right)}"]
+        operands = ((inputs[0], "transA"), (second[0], "transB"))
+        turned = ([*x[:-2], *x[:-3:-1]] if settings.get(flag) else x for x, flag in operands)
+        parts = [" @ ".join(map(dims_text, turned))]
     elif op == "Einsum":
         parts = [", ".join(map(dims_text, inputs)), str(settings.get("equation", ""))]
     elif op in ELEMENTWISE and len(inputs) == 2 and all(inputs) and inputs[0] != inputs[1]:
@@ -48,9 +51,14 @@ def shape_text(kernel: Kernel) -> str:
     return ", ".join(filter(None, [*parts, *dtypes]))
 
 
+def computed_types(kernel: Kernel) -> list[str]:
+    """Return the types of a kernel's layers, without those that only quantize for the others."""
+    return [op for op in kernel.layer_types if op not in QUANTIZING] or kernel.layer_types
+
+
 def operator_text(kernel: Kernel) -> str:
     """Return the user's name for what a kernel computes, such as SiLU for a QuickGelu kernel."""
-    types = [op for op in kernel.layer_types if op not in QUANTIZING] or kernel.layer_types
+    types = computed_types(kernel)
     if fused := _FUSED.get(tuple(sorted(types))):
         return fused
     is_new_fusion = len(types) > 1 and family(types[0]) != family(kernel.op_type)

@@ -125,7 +125,9 @@ def _normalisation(graph: Graph, reduction: Node) -> list[Node]:
         )
         paths = list({x: [*path, x] for path, x in readers if x.op in _ON_STATISTICS}.values())
         for path in paths:
-            if path[-1].op in ("Sub", "Div", "Mul") and reduced.intersection(path[-1].inputs):
+            divides = not {node.op for node in path}.isdisjoint(("Div", "Reciprocal", "Pow"))
+            is_applied = path[-1].op in ("Sub", "Div") or (path[-1].op == "Mul" and divides)
+            if is_applied and reduced.intersection(path[-1].inputs):
                 return [*layers, *path, *_scale_and_shift(graph, path[-1])]
     return []
 

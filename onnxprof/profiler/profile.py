@@ -4,13 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from msgspec import structs
-
 from onnxprof.bench.scheduler import Schedule, measure
 from onnxprof.errors import own_fault
 from onnxprof.profiler.findings import with_causes
 from onnxprof.profiler.kernel_mapping.profile_kernels import KnownShapes, with_kernels
-from onnxprof.profiler.padding import padding_of
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.plan import Plan
@@ -56,9 +53,7 @@ def profiling(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterato
         for index, case in enumerate(cases):
             if case.tracing:
                 context.progress("Finding each kernel's layers", index / len(cases))
-                plan = case.plan.knowing(
-                    structs.replace(case.measurement, padding=padding_of(case.plan))
-                )
+                plan = case.plan.knowing(case.measurement)
                 try:
                     joined = with_kernels(plan, case.tracing, shapes)
                     case.measurement = joined if plan.module else with_causes(plan.knowing(joined))

@@ -5,6 +5,8 @@ from collections import Counter
 
 from onnxprof.bench.metrics.selection import metric_type
 from onnxprof.bench.number_format import drop_text, roughly, small
+from onnxprof.graph.op_types import is_heavy
+from onnxprof.profiler.kernel_text import shapes_of
 from onnxprof.profiler.tables import Tables, total_macs
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import CompareRecording, Recording, TuneRecording, compared_pairs
@@ -17,8 +19,8 @@ from onnxprof.text import counted, rounded_down, some
 USUAL_LIMIT = 0.01
 # If the quality is kept despite an output error above this, the metric may be the wrong one.
 LARGE_ERROR = 0.5
-# Two files hold one architecture if their multiply-adds or their weights' sizes agree this far.
-SAME_MACS, SHARED_WEIGHTS = 0.01, 0.7
+# Two files hold one architecture if their multiply-adds or their layers' sizes agree this far.
+SAME_MACS, SHARED_LAYERS = 0.01, 0.7
 
 
 def _figure(value: float, score: Score) -> str:
@@ -150,7 +152,12 @@ def quality_warnings(tables: Tables) -> list[str]:
             scale = abs(score.before) if score.against == "function" else 1
             if scale and score.drop > RUINED * scale:
                 why = why or f"it loses {drop_text(score.drop, score)} by {score.metric}"
-        if why and not _is_another_model(tables, index):
+        if why and _is_another_model(tables, index):
+            warnings.append(
+                f"{_name(tables, index)} has other layers than A, and gives other answers: {why}. "
+                "That is to be expected of two different models, but not of a converted copy."
+            )
+        elif why:
             warnings.append(
                 f"WARNING: the outputs of {_name(tables, index)} are ruined, or are another "
                 f"model's: {why}. Give --max-drop to fail on that."
@@ -161,20 +168,22 @@ def quality_warnings(tables: Tables) -> list[str]:
 def _is_another_model(tables: Tables, index: int) -> bool:
     """Return whether a comparison's B has another architecture than its A.
 
-    A converted or rewritten copy keeps either the multiply-adds or most of the weights' sizes.
+    A converted or rewritten copy keeps the multiply-adds, or the sizes of most layers' outputs.
     """
     pair = next((pair for pair in compared_pairs(tables.recording) if pair[1] == index), ())
     sides = [tables.measurements[side] for side in pair]
-    sizes = [Counter(math.prod(x) for k in side.kernels for _, x in k.weights) for side in sides]
+    sizes = list(map(_heavy_output_sizes, sides))
     if not sizes or not all(sizes) or sides[0].case.model == sides[1].case.model:
         return False
     a_macs, b_macs = map(total_macs, sides)
     if a_macs and b_macs and math.isclose(a_macs, b_macs, rel_tol=SAME_MACS):
         return False
-    shared, *totals = (
-        sum(size * n for size, n in x.items()) for x in (sizes[0] & sizes[1], *sizes)
-    )
-    return shared < SHARED_WEIGHTS * max(totals)
+    return (sizes[0] & sizes[1]).total() < SHARED_LAYERS * max(x.total() for x in sizes)
+
+
+def _heavy_output_sizes(measurement: Measurement) -> Counter[int]:
+    heavy = (kernel for kernel in measurement.kernels if is_heavy(kernel.op_type))
+    return Counter(math.prod(shape) for kernel in heavy for shape in shapes_of(kernel)[1][:1])
 
 
 def quality_lines(tables: Tables) -> list[str]:
@@ -187,13 +196,10 @@ def quality_lines(tables: Tables) -> list[str]:
         sides = next((pair for pair in compared_pairs(tables.recording) if index in pair), [index])
         if any(is_pytorch(tables.measurements[i].case.provider) for i in sides):
             continue
-        if _is_another_model(tables, index) and not (score and score.against):
-            text = (
-                "Its architecture is not A's, so their outputs are not expected to agree. To "
-                "compare their accuracy, give --inputs with --labels."
-            )
-            labels.setdefault(text, []).append(_name(tables, index))
-        elif score and (measurement.output_error != 0 or score.against):
+        # Agreement with a different model is no measure of quality. Accuracy on labels is.
+        if score and not score.against and score.drop > RUINED and _is_another_model(tables, index):
+            continue
+        if score and (measurement.output_error != 0 or score.against):
             text = quality_sentences(measurement, tables.recording.settings.max_drop)
             labels.setdefault(text, []).append(_name(tables, index))
     return [f"{some(names, 2, '; ')}: {text}" for text, names in labels.items()]

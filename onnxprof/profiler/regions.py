@@ -21,10 +21,9 @@ MOST_REGIONS = 3
 def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
     """Return the regions that run well under the peak, as rows of `kernels`, the worst first.
 
-    Regions are merged if they come from one source line. Without lines, they are merged by their
-    main kind. The kernels of regions that are still small are then grouped by kind.
-    Conversions and tiny kernels are left
-    out, as they have findings of their own.
+    Regions are merged if they come from one source line, or without lines, if they have one main
+    kind. The kernels of regions that are still small are then grouped by kind. Conversions and tiny
+    kernels are left out, as they have findings of their own.
     """
     at_stake = at_stake_ms(kernels).to_numpy()
     by_line: dict[Hashable, list[Any]] = defaultdict(list)

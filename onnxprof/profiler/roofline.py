@@ -17,6 +17,8 @@ _IMPLEMENTATIONS = {"i8": "int8", "u8": "int8", "f16": "fp16", "bf16": "bf16"}
 BEATEN = 1.1
 # A kernel under this share of a peak is not bound by that peak.
 UNDER_PEAK = 0.4
+# From this share of the peak, a better kernel would gain too little to matter.
+AT_PEAK = 0.75
 
 
 def arithmetic(kernel: Kernel) -> str:

@@ -9,10 +9,10 @@ from msgspec.structs import asdict
 
 from onnxprof.bench import statistics
 from onnxprof.bench.load_statistics import load_figures
-from onnxprof.graph.op_types import QUANTIZING, may_be_heavy
+from onnxprof.graph.op_types import may_be_heavy
 from onnxprof.profiler.blocks import block_names
 from onnxprof.profiler.correction import KernelTimes, kernel_times
-from onnxprof.profiler.kernel_text import operator_text, shape_text, shapes_of
+from onnxprof.profiler.kernel_text import computed_types, operator_text, shape_text, shapes_of
 from onnxprof.profiler.kinds import kind_of_operator
 from onnxprof.profiler.memory import memory_figures
 from onnxprof.profiler.roofline import add_rates, arithmetic, macs_at_peak_ms, peak_for
@@ -309,11 +309,11 @@ def _speedups(before: pd.DataFrame, after: pd.DataFrame) -> "pd.Series[float]":
     """Return how many times as fast each kernel is in one case as the same kernel in another."""
 
     def times_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
-        names = kernels["kernel"]
+        # The runtime's own names can change from one session to the next.
+        parts = [kernels["layers"].str[0], *(kernels[x] for x in ("op_type", "caused_by", "shape"))]
+        keys = pd.Series(list(map(repr, zip(*parts, strict=True))))
         known_ms = kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
-        return known_ms.set_axis(
-            pd.MultiIndex.from_arrays([names, names.groupby(names).cumcount()])
-        )
+        return known_ms.set_axis(pd.MultiIndex.from_arrays([keys, keys.groupby(keys).cumcount()]))
 
     after_ms = times_ms(after)
     return (times_ms(before).reindex(after_ms.index) / after_ms).set_axis(after.index)
@@ -336,7 +336,6 @@ def _kernel_row(kernel: Kernel) -> dict[str, Any]:
     place, code = kernel.source_lines[0] if kernel.source_lines else (None, None)
     implementation = kernel.implementation or kernel.inferred_implementation
     moved = (kernel.read_bytes, kernel.written_bytes)
-    types = [op for op in kernel.layer_types if op not in QUANTIZING] or kernel.layer_types
     return {
         # Most columns are a field of the same name. `table` drops the other fields.
         **asdict(kernel),
@@ -354,7 +353,8 @@ def _kernel_row(kernel: Kernel) -> dict[str, Any]:
         "bytes": None if None in moved else sum(filter(None, moved)),
         "arithmetic": arithmetic(kernel),
         "live_mb": None if kernel.live_bytes is None else kernel.live_bytes / 1e6,
-        "pattern": " + ".join(dict.fromkeys(types)) or f"{kernel.op_type} ({kernel.origin})",
+        "pattern": " + ".join(dict.fromkeys(computed_types(kernel)))
+        or f"{kernel.op_type} ({kernel.origin})",
     }
 
 

@@ -32,7 +32,10 @@ class Table:
 
     def shortened(self) -> Self:
         """Return the table with at most `most` rows, and with its long names shortened."""
-        rows, note = [[short(name), *cells] for name, *cells in self.rows[: self.most]], self.note
+        rows, note = (
+            [[_short_words(name), *cells] for name, *cells in self.rows[: self.most]],
+            self.note,
+        )
         if more := len(self.rows) - len(rows):
             note = f"The report has {counted(more, 'more row')}. {note}".strip()
         return replace(self, rows=rows, note=note, most=None)
@@ -49,6 +52,10 @@ class Table:
         used = {name: cells for name, column in columns.items() if any(cells := list(column))}
         rows = [list(row) for row in zip(*used.values(), strict=True)]
         return cls(title, list(used), rows, note, **more)
+
+
+def _short_words(text: str) -> str:
+    return " ".join(map(short, text.split(" ")))
 
 
 @dataclass

@@ -185,12 +185,16 @@ class Generation(Struct, frozen=True):
 class Padding(Struct, frozen=True):
     """How much of the user's batches their attention mask marks as padding."""
 
+    mask: str
+    batches: int
     # The share of all positions, and the least and the greatest share in one call.
     share: float
     least: float
     most: float
     # The share of all positions that lie past the longest row of their batch.
     past_longest: float
+    # Whether the model takes only one length.
+    is_fixed_length: bool
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):

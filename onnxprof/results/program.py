@@ -63,7 +63,7 @@ class SessionStats(Struct, frozen=True, omit_defaults=True):
     opened_at: str = ""
     # The outputs that none of its calls asked for.
     unread_outputs: list[str] = []
-    # The inputs that stayed equal over its first calls, while others changed.
+    # The inputs that mostly stayed equal from one call to the next, while others changed.
     held_inputs: list[str] = []
     # How many of the kept samples differ from each other.
     distinct_files: int = 0

@@ -38,6 +38,17 @@ def test_a_credential_is_masked_and_an_argument_is_not():
         assert recorded_lines(with_stack("net.py", code)) == (("net.py:7", shown),)
 
 
+def test_a_credential_in_a_comment_is_masked():
+    assert (
+        recorded_lines(with_stack("net.py", "x  # password=hunter22"))[0][1] == "x  # password=***"
+    )
+
+
+def test_the_home_folder_is_not_spelt_out_from_above_it(monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: Path.cwd() / "alice")
+    assert recorded_lines(with_stack(Path.home() / "net.py"))[0][0] == str(Path("~/net.py:7"))
+
+
 def test_no_file_that_a_model_names_is_read():
     Path("private.py").write_text("mine = 1\n")
     frames = (

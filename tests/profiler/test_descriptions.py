@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from onnxprof.runtime.devices.machine import describe_machine
 from tests import graphs
@@ -166,12 +166,15 @@ def test_an_old_result_gets_the_kind_that_its_operator_tells():
 
 
 @pytest.mark.e2e
-def test_the_padding_of_the_users_batches_is_read_even_if_their_length_is_fixed():
+@pytest.mark.parametrize("name", ["attention_mask", "special_tokens_mask"])
+def test_the_padding_of_all_the_users_batches_is_read_though_they_have_one_shape(name):
     net = graphs.Net()
-    net.add("Mul", net.input("tokens", [2, 10]), net.input("attention_mask", [2, 10]))
-    mask = (np.arange(10) < np.array([[2], [6]])).astype("f")
-    np.savez("x.npz", tokens=mask, attention_mask=mask)
+    net.add("Mul", net.input("tokens", [2, 10]), net.input(name, [2, 10]))
+    Path("data").mkdir()
+    for number, lengths in enumerate([(2, 6), (8, 8), (8, 8), (4, 4)]):
+        mask = (np.arange(10) < np.array(lengths)[:, None]).astype("f")
+        np.savez(f"data/{number}.npz", **{"tokens": mask, name: mask})
     path = graphs.save(net.model(), Path("net.onnx"))
-    padding = quick(path, inputs="x.npz")._recording.measurements[0].padding
-    assert (padding.share, padding.past_longest) == pytest.approx((0.6, 0.4))
-    assert quick(path)._recording.measurements[0].padding is None
+    padding = quick(path, inputs="data")._recording.measurements[0].padding
+    expected = (name, 4, 0.4, 0.2, 0.6, 0.35, True) if name == "attention_mask" else None
+    assert (padding and astuple(padding)) == pytest.approx(expected)

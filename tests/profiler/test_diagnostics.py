@@ -59,7 +59,8 @@ def test_the_cause_is_named_first_in_the_slow_model_and_not_in_its_twin(name):
     # The times are made up, so the slow layers must be given theirs.
     layers = set(slow.causes[0].layers)
     kernels = [
-        structs.replace(k, turns_us=[500]) if layers & {*k.layers} else k for k in slow.kernels
+        structs.replace(k, turns_us=[5 * k.turns_us[0]]) if layers & {*k.layers} else k
+        for k in slow.kernels
     ]
     rows = found(structs.replace(slow, kernels=kernels))
     assert rows["cause"][0] == KEYS[name] and rows["layers"][0]

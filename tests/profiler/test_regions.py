@@ -107,7 +107,7 @@ def test_the_layers_that_do_not_scale_are_named_and_the_command_takes_the_faster
     recording = result._tables.recording
     recording.settings = replace(recording.settings, threads=(1, 2))
     assert list(result.kernels["thread_speedup"]) == pytest.approx([1, 1, 2, 1])
-    assert "Threads do not speed up data movement (Transpose)" in text_of(result)
+    assert "from threads, mostly in data movement (Transpose)" in text_of(result)
     assert "--threads 2" in result._summary.code
 
 
@@ -119,10 +119,45 @@ def test_a_command_whose_goal_is_latency_takes_the_smallest_batch():
 
 
 @pytest.mark.parametrize(
-    ("past_longest", "advice"),
-    [(0.3, "so pad only to that row"), (0, "already end at their longest")],
+    ("past_longest", "is_fixed", "advice"),
+    [
+        (0.3, False, "only to the length"),
+        (0, False, "already end"),
+        (0.3, True, "dynamic sequence"),
+    ],
 )
-def test_padding_is_reported_without_an_experiment_with_advice_that_is_true(past_longest, advice):
-    first = result_of(case(efficient(), padding=Padding(0.6, 0.54, 0.73, past_longest))).findings[0]
-    assert first.startswith("60% of the positions in its inputs are padding (54% to 73% in a call)")
-    assert advice in first and ("pad only" in first) == bool(past_longest)
+def test_padding_is_reported_without_an_experiment_with_true_advice(past_longest, is_fixed, advice):
+    padding = Padding("mask", 9, 0.6, 0.54, 0.73, past_longest, is_fixed)
+    first = result_of(case(efficient(), padding=padding)).findings[0]
+    assert "9 sampled calls, mask marks 60% of the positions as padding (54% to 73% in" in first
+    assert advice in first.rpartition("of a call.")[2]
+
+
+@pytest.mark.parametrize("peaks", [PEAKS, []])
+def test_work_that_merely_takes_long_never_leads_a_cause(peaks):
+    padded = case([kernel("all", "MatMul", 30, 29)], padding=Padding("mask", 1, *[0.1] * 4, False))
+    assert "as padding" in recorded(padded, peaks=peaks).findings[0]
+
+
+def test_a_kernel_at_the_peak_is_given_no_cause_of_slowness():
+    only = kernel("conv", "Conv", 10, 9, implementation_note="it is odd")
+    assert "Likely cause" not in result_of(case([only])).findings[0]
+
+
+def test_inserted_kernels_are_paired_across_thread_counts_by_their_cause():
+    def reorders(*causes, threads):
+        inserted = [
+            Kernel(
+                f"token_{i}",
+                "ReorderOutput",
+                [cause * 1e3] * 4,
+                "cpu",
+                "inserted",
+                caused_by=str(cause),
+            )
+            for i, cause in enumerate(causes)
+        ]
+        return case(inserted, threads)
+
+    result = result_of(reorders(1, 8, threads=1), reorders(8, 1, threads=2))
+    assert list(result.kernels["thread_speedup"]) == pytest.approx([1] * 4)

@@ -72,11 +72,11 @@ def test_a_case_is_found_by_any_name_that_is_printed(result):
 )
 def test_only_a_copy_of_one_architecture_is_called_ruined(width, work_ms, ruined):
     a, b = (
-        of_model(name, [kernel("fc", "MatMul", 3, ms, weights=[("float", [size, 4])])])
+        of_model(name, [kernel("fc", "MatMul", 3, ms, outputs=[("float", [size, 4])])])
         for name, size, ms in (("a", 8, 1), ("b", width, work_ms))
     )
     b = replace(
         b, output_error=1.0, error_samples=50, score=Score("top1", ("y",), 1.0, 0.0, 50, 0.0, 1.0)
     )
     text = text_of(recorded(a, b, kind="compare", pairs=[(0, 1)]))
-    assert ("ruined" in text) == ruined and ("architecture is not A's" in text) != ruined
+    assert ("ruined" in text) == ruined and ("two different models" in text) != ruined

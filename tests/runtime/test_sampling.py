@@ -180,8 +180,8 @@ def test_imports_are_given_with_their_lines_their_laziness_and_their_compiling()
     )
     ((_, time_ms, text),) = findings(at_top, lazy, Stack([0], [2], 300, "compile", "torch"))
     assert time_ms == 1000 and "torch at app.py:2 (700 ms), cv2 at app.py:21 (300 ms)" in text
-    assert "300 ms of that is lazy" in text and "300 ms of it compiling" in text
-    assert not {"lazy,", "compiling"} & set(findings(at_top)[0][2].split())
+    assert "inside functions (cv2) take 300 ms" in text and "add 300 ms of compiling" in text
+    assert not {"Lazy", "compiling"} & set(findings(at_top)[0][2].split())
 
 
 def time_in(program, name):
@@ -220,14 +220,16 @@ def with_memory():
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize(("run", "held"), [(10, ["memory"]), (1, [])])
+@pytest.mark.parametrize(
+    ("run", "held"), [("call // 50", ["memory"]), ("call", []), ("max(call, 40)", [])]
+)
 def test_an_input_that_stays_equal_over_a_run_of_calls_is_noted(run, held):
     with_memory()
     # The one buffer is filled again in place, so only its values can tell.
     code = f"""
 s, memory = opened("step.onnx"), np.zeros((64, 8), "f")
-for call in range(40):
-    memory[-1, -1] = call // {run}
+for call in range(180):
+    memory[-1, -1] = {run}
     s.run(None, {{"memory": memory, **feed(1, call)}})
 """
     assert recorded(code).sessions[0].stats.held_inputs == held
@@ -236,7 +238,7 @@ for call in range(40):
 def test_the_work_on_a_held_input_is_a_finding():
     with_memory()
     first = mapped(onnx.load("step.onnx"), held_inputs=["memory"]).findings[0]
-    assert first.startswith("The input memory stays equal") and "computes keys, " in first
+    assert first.startswith("The input memory mostly stays equal") and "computes keys, " in first
 
 
 @pytest.mark.parametrize(("inside_ms", "stopped", "tunes"), [(120, 0, 0), (600, 0, 1), (120, 1, 1)])

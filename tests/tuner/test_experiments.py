@@ -76,7 +76,9 @@ def with_kernel_times(recording):
         for kernel in first.kernels
     ]
     clockings = [replace(clocking, clock_us=0.0) for clocking in first.clockings]
-    first = replace(first, kernels=kernels, clockings=clockings)
+    total_ms = sum(kernel.turns_us[0] for kernel in kernels) / 1e3
+    calls = [replace(turn, calls_ms=[total_ms] * len(turn.calls_ms)) for turn in first.turns]
+    first = replace(first, kernels=kernels, clockings=clockings, turns=calls)
     return replace(recording, measurements=[first, *rest])
 
 

@@ -16,6 +16,7 @@ from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import declared_inputs, defaulted_inputs
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import call_bytes, why_no_call
+from onnxprof.inputs.padding import padding_of
 from onnxprof.inputs.pictures import preparation_for
 from onnxprof.inputs.samples import Samples
 from onnxprof.inputs.sources.file_names import unreadable_configs
@@ -70,7 +71,7 @@ class CallPlanner(Planner):
             notice=host.context.notice,
         )
         self._data = data = reader.read(Path(path)) if path else []
-        self.labels = reader.labels
+        self.labels, self._padding = reader.labels, padding_of(data, reader.inputs)
         is_sized = bool(source.exports and settings.size)
         shaped = with_fields(settings, shape=_at_size(settings, model)) if is_sized else settings
         self.inputs = InputPlanner(model, shaped, data[0].arrays if data else {}, is_sized)
@@ -150,7 +151,9 @@ class CallPlanner(Planner):
             return failed(plan, unusable or str(resolved))
         workload, samples = resolved.workload, resolved.samples
         notes = [*workload.warnings, *self._notes]
-        plan = plan.knowing(Measurement(case, notes=notes, inputs=workload.describe(case.batch)))
+        # With --batch, the rows are regrouped, so the files' padding is not that of the calls.
+        inputs, padding = workload.describe(case.batch), None if asked else self._padding
+        plan = plan.knowing(Measurement(case, notes=notes, inputs=inputs, padding=padding))
         if reason := why_too_large(workload, case.batch):
             return skipped(plan, reason)
         batch_is_free = not asked and not workload.fixed_batch

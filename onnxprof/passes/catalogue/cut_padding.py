@@ -27,7 +27,7 @@ from onnxprof.passes.base import Effect, Pass, Screening
 from onnxprof.passes.control_flow import dims_of, inputs_of, is_same_row, run_in_parts
 from onnxprof.passes.editor import Editor
 from onnxprof.profiler.model_context import Match, ModelContext
-from onnxprof.profiler.padding import is_mask_name
+from onnxprof.text import named
 
 # A further step costs about as much as this many tokens. With N steps, one part in N of the
 # padding is left, so the best N is the root of the padding over this.
@@ -47,7 +47,7 @@ def mask_of(proto: onnx.ModelProto) -> str:
     The result is also "" unless the first two axes of every input, batch and sequence, are dynamic.
     """
     inputs = inputs_of(proto)
-    masks = [x for x in inputs if is_mask_name(x.name)]
+    masks = [x for x in inputs if named(x.name, "mask") and not named(x.name, "pad|padding")]
     free = all([type(dim) for dim in dims_of(x)[:2]] == [str, str] for x in inputs)
     return str(masks[0].name) if free and len(masks) == 1 and len(dims_of(masks[0])) == 2 else ""
 

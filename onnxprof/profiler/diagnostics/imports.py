@@ -33,7 +33,9 @@ def _cause(program: Program, stack: Stack) -> str:
 def _is_lazy(program: Program, stack: Stack) -> bool:
     """Return whether an import happens in a function, and not as a module's first lines run."""
     functions = (program.functions[index] for index in stack.functions)
-    return any(x.name != "<module>" and x.package != STANDARD for x in functions)
+    called = [x.name for x in functions if x.name != "<module>" and x.package != STANDARD]
+    # A package can load its parts through __getattr__, even within an import statement.
+    return bool(called) and not called[0].endswith("__getattr__")
 
 
 def _listed(program: Program, stacks: list[Stack], least_ms: float) -> str:
@@ -53,18 +55,19 @@ def _imports(tables: Tables[RunRecording]) -> Iterator[Finding]:
     sentences = [
         f"Imports take {duration(time_ms)} beyond what numpy and the runtime need, which is "
         f"{percent(time_ms / whole_ms)} of the program and is paid at every start: "
-        f"{_listed(program, imports, time_ms / 20)}."
+        f"{_listed(program, imports, time_ms / 20)}. Drop or replace those that do little for it."
     ]
     if total_ms(lazy := [x for x in imports if _is_lazy(program, x)]) >= NOTABLE * time_ms:
+        packages = some(name for name, _ in grouped(lazy, lambda x: x.name or "other modules"))
         sentences.append(
-            f"{duration(total_ms(lazy))} of that is lazy, inside functions, so it delays their "
-            f"first call: {_listed(program, lazy, time_ms / 20)}."
+            f"Lazy imports inside functions ({packages}) take {duration(total_ms(lazy))} of that "
+            "time, and stall the first call that needs them."
         )
     if compiling_ms >= NOTABLE * time_ms:
         sentences.append(
-            f"Python spends {duration(compiling_ms)} of it compiling modules that have no .pyc "
-            "file. If that recurs in the next run, it cannot write them, so run python -m "
-            "compileall on the environment when you install it."
+            f"Modules without a .pyc file add {duration(compiling_ms)} of compiling to the "
+            "imports. If the next run shows this too, Python cannot save .pyc files here, so "
+            "run python -m compileall on the environment after installing it."
         )
     yield Finding(time_ms * (program.wall_ms / whole_ms), " ".join(sentences))
 

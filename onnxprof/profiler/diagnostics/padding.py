@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.diagnostic import ExperimentDiagnostic, Finding, Role, TimingDiagnostic
 from onnxprof.results.measurement import Measurement
+from onnxprof.text import counted
 
 if TYPE_CHECKING:
     from onnxprof.profiler.tables import Tables
@@ -26,11 +27,10 @@ def _advice(measurement: Measurement) -> str:
     padding = measurement.padding
     if not padding:
         return ""
+    if padding.is_fixed_length:
+        return "The model takes only this length, so export it with a dynamic sequence axis first."
     if padding.past_longest >= LEAST_PADDING / 2:
-        return (
-            f"{percent(padding.past_longest)} of the positions lie past their batch's longest row, "
-            "so pad only to that row."
-        )
+        return 'Pad each batch only to the length of its longest row, as padding="longest" does.'
     return "The batches already end at their longest row, so batch rows of similar length together."
 
 
@@ -40,9 +40,10 @@ def _padding(tables: "Tables", index: int) -> Iterator[Finding]:
         ends = dict.fromkeys(map(percent, (padding.least, padding.most)))
         spread = f" ({' to '.join(ends)} in a call)" * (len(ends) > 1)
         text = (
-            f"{percent(padding.share)} of the positions in its inputs are padding{spread}, and a "
-            f"mask saves none of their work. That share of a call is "
-            f"{number(padding.share * latency.value)} ms. {_advice(measurement)}"
+            f"In {counted(padding.batches, 'sampled call')}, {padding.mask} marks "
+            f"{percent(padding.share)} of the positions as padding{spread}. They cost as much as "
+            f"real ones, which is about {number(padding.share * latency.value)} ms of a call. "
+            f"{_advice(measurement)}"
         )
         yield Finding(padding.share * latency.value, text)
 

@@ -4,7 +4,7 @@ Finds: `repeated_work` reports layers that depend only on sizes or on inputs tha
 they take at least 3% of a call. An input counts as unchanging if it is the same in every sample
 checked (at least 3, at most 32) while another input varies. Decoders are left out. `held_input`
 reports layers that take 5% and depend only on inputs that a program keeps equal over a run of
-calls, such as a decoder's encoder states. It compares up to 32 of a model's first calls.
+calls, such as a decoder's encoder states.
 Why it is slow: The runtime folds only constants, so it computes these layers in every call.
 Example: A CLIP model that encodes the same prompts again for every image.
 """
@@ -73,9 +73,10 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "held_input",
         _on_held_inputs,
-        "{detail} stays equal from one call to the next, yet every call computes {layers} from it",
-        "Compute those layers once for each new value, in an earlier model or one of their own, "
-        "and pass their results in.",
+        "{detail} mostly stays equal from one call to the next, yet every call computes "
+        "{layers} from it",
+        "Move those layers into a separate model, run it only when that input changes, and pass "
+        "its results in.",
         hidden_by="repeated_work",
     ),
 ]

@@ -28,16 +28,13 @@ from onnxprof.profiler.kernel_rows import (
     slowest_layers,
 )
 from onnxprof.profiler.regions import at_stake_ms, slow_regions
-from onnxprof.profiler.roofline import UNDER_PEAK
+from onnxprof.profiler.roofline import AT_PEAK, UNDER_PEAK
 from onnxprof.profiler.tables import Tables
 from onnxprof.profiler.tune_command import quickest_along, tune_command
-from onnxprof.text import counted
 
 # Without a peak, nothing shows that a region is slow for its work, so it must take this share.
 UNRATED_SHARE = 0.15
 DOMINANT_SHARE = 0.25
-# From this share of the peak, better kernels would gain too little to matter.
-AT_PEAK = 0.75
 
 
 def _reached(rows: pd.DataFrame) -> float | None:
@@ -68,12 +65,10 @@ def _under_peak(tables: Tables, index: int) -> Iterator[Finding]:
         if reached is None:
             saved_ms, text = rows["time_ms"].sum(), f"{cost_text(rows)} is spent in {job}."
         else:
-            alike = int(tables.kernels_of[index]["kind"].isin(rows["kind"]).sum())
-            count = f"{len(rows):,} of the " * (len(rows) < alike) + counted(alike, "kernel")
+            count = kernel_rows.count_text(rows, tables.kernels_of[index])
             text = (
-                f"Up to {number(saved_ms)} ms could be saved in {job}: {count} "
-                f"take{'s' * (len(rows) == 1)} {cost_text(rows)}, at {percent(reached)} of this "
-                f"machine's {_peak_name(rows)}."
+                f"Up to {number(saved_ms)} ms could be saved in {job}: {count} {cost_text(rows)}, "
+                f"at {percent(reached)} of this machine's {_peak_name(rows)}."
             )
         layers = slowest_layers(rows)
         tried = no_gain_text(tables.measurements[index].experiments, layers[0])
@@ -97,7 +92,8 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     # A source line that takes this much by itself decides which kinds are meant.
     line_shares = rest.groupby("source")["share"].transform("sum")
     line = rest[(line_shares == line_shares.max()) & (line_shares >= DOMINANT_SHARE)]
-    rows = rest[rest["kind"].isin(main_kinds(line) if len(line) else main_kinds(rest)[:1])]
+    kinds, of_line = main_kinds(rest)[:1], main_kinds(line)
+    rows = rest[rest["kind"].isin(kinds if of_line[:1] in ([], kinds) else of_line)]
     call_ms = max(kernels["time_ms"].sum(), latency.value if latency else 0)
     if not rows["time_ms"].sum() > DOMINANT_SHARE * call_ms:
         return
@@ -138,5 +134,5 @@ def _slowest_shape(rows: pd.DataFrame) -> pd.DataFrame:
 
 DIAGNOSTICS = [
     TimingDiagnostic("under_ceiling", _under_peak, role=Role.DESCRIPTION),
-    TimingDiagnostic("dominant", _dominant, role=Role.DESCRIPTION),
+    TimingDiagnostic("dominant", _dominant, role=Role.WORKLOAD),
 ]

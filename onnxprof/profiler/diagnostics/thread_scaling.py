@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagnostic
-from onnxprof.profiler.kernel_rows import cost_text, job_text, slowest_layers
+from onnxprof.profiler.kernel_rows import cost_text, count_text, job_text, slowest_layers
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.sweeps import series
 from onnxprof.text import counted, some
@@ -25,7 +25,8 @@ def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
     machine = tables.recording.machines.get(case.host)
     for group in (group for group in series(tables.timed, "threads") if index in group[1:]):
         fewest, threads = tables.timed[group[0]].threads or 1, case.threads or 1
-        if machine and threads > machine.cores:
+        is_rough = any(tables.measurements[i].quickest for i in (group[0], index))
+        if is_rough or (machine and threads > machine.cores):
             return
         rows = kernels[kernels["thread_speedup"] < 1 + POOR_GAIN * (threads / fewest - 1)]
         if rows["share"].sum() >= 2 * WORTHWHILE:
@@ -34,9 +35,9 @@ def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
                 slowest_layers(rows),
             )
             text = (
-                f"Threads do not speed up {job_text(rows)}: {counted(len(rows), 'kernel')} take "
-                f"{cost_text(rows)}, and {number(before_ms)} ms with {counted(fewest, 'thread')}. "
-                f"The slowest are {some(layers, 2)}."
+                f"Some layers gain little from threads, mostly in {job_text(rows)}: "
+                f"{count_text(rows, kernels)} {cost_text(rows)}, against {number(before_ms)} ms "
+                f"with {counted(fewest, 'thread')}. The slowest are {some(layers, 2)}."
             )
             yield Finding(rows["time_ms"].sum() - before_ms * fewest / threads, text, layers)
 

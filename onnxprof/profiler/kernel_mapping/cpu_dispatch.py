@@ -11,7 +11,7 @@ from itertools import groupby, takewhile, zip_longest
 from math import prod
 
 from onnxprof.graph.graph import Graph, Node
-from onnxprof.graph.op_types import REDUCTIONS, family, is_integer
+from onnxprof.graph.op_types import REDUCTIONS, SOFTMAX_OPSET, family, is_integer
 from onnxprof.profiler.kernel_mapping.rewrites import BLOCKED
 from onnxprof.results.measurement import Kernel
 from onnxprof.text import counted
@@ -47,6 +47,7 @@ class Executed:
     # The channels in a block, or 0 if the processor is not x86.
     block: int
     opt: str | None
+    opset: int
 
     @property
     def is_blocked(self) -> bool:
@@ -88,7 +89,10 @@ def _conv(ran: Executed) -> Dispatch:
     if not ran.is_blocked:
         name = "GEMM" if is_pointwise and set(strides) <= {1} else "im2col + GEMM"
         name += f" for each of {groups:,} groups" * (groups > 1)
-        return name, _why_not_blocked(ran, outputs, inputs, len(window), groups)
+        why = _why_not_blocked(ran, outputs, inputs, len(window), groups)
+        if not why and any(dtype == "float16" for dtype, _ in kernel.weights):
+            why = "it is fp16 in the file, and in fp32 it would get a faster blocked (NCHWc) kernel"
+        return name, why
     name = "pointwise" if is_pointwise and inputs >= ran.block else "direct"
     why = ""
     if groups > 1 and inputs == 1:
@@ -115,8 +119,6 @@ def _why_not_blocked(ran: Executed, outputs: int, inputs: int, rank: int, groups
         return f"it is {rank}-D, and {needs} a 2-D convolution"
     if not all(map(ran.graph.is_fixed, filter(None, ran.node.inputs[1:3]))):
         return f"its weights are inputs or are computed in the call, and {needs} constants"
-    if any(dtype == "float16" for dtype, _ in ran.kernel.weights):
-        return f"it is fp16 in the file, and {needs} fp32 there"
     if ran.opt != "all":
         return f"{needs} the highest optimization level"
     if groups == 1:
@@ -204,14 +206,16 @@ def _transpose(ran: Executed) -> Dispatch:
 
 def _gather(ran: Executed) -> Dispatch:
     length = prod(ran.shape[ran.node.attributes.get("axis", 0) % max(len(ran.shape), 1) + 1 :])
-    why = f"it indexes the last axes, so each index copies only {counted(length, 'element')}"
+    why = f"each index copies only {counted(length, 'element')}"
     return "one copy for each index", why * (length < SHORT_RUN)
 
 
 def _softmax(ran: Executed) -> Dispatch:
     axis = ran.node.attributes.get("axis", -1)
-    if ran.shape and axis % len(ran.shape) != len(ran.shape) - 1:
-        return "", "its axis is not the last, so from opset 13 it transposes there and back"
+    if ran.opset < SOFTMAX_OPSET or not ran.shape:
+        return "", ""
+    if axis % len(ran.shape) != len(ran.shape) - 1:
+        return "transposes + softmax", "its axis is not the last, so it transposes there and back"
     length = prod(ran.shape[-1:])
     return "softmax of each row", f"its rows have only {length} elements" * (length < SHORT_RUN)
 

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from onnxprof.graph.graph import Graph, Node, Tensor
-from onnxprof.profiler.kinds import Kinds
+from onnxprof.graph.op_types import VIEWS
+from onnxprof.profiler.kinds import OTHER, Kinds
 from onnxprof.results.measurement import Kernel
 
 # A longer attribute holds a model's parameters or its vocabulary.
@@ -15,7 +16,7 @@ MOST_NUMBERS, MOST_CHARACTERS = 10, 40
 
 
 def described(
-    kernels: Sequence[Kernel], graph: Graph, shapes: Mapping[str, Tensor]
+    kernels: Sequence[Kernel], graph: Graph, shapes: Mapping[str, Tensor], are_modules: bool = False
 ) -> list[Kernel]:
     """Return the kernels with what the user's graph says of their layers."""
     kinds, nodes = Kinds(graph, shapes), {node.name: node for node in graph.nodes}
@@ -27,6 +28,11 @@ def described(
             # An inserted kernel is put down to the line that makes it necessary.
             cause = nodes.get(kernel.caused_by)
             return replace(kernel, source_lines=cause.source_lines) if cause else kernel
+        # The time of a PyTorch module or a compiled partition can lie in any of its layers.
+        if kernel.op_type == "Partition" or are_modules:
+            working = [layer for layer in layers if layer.op not in VIEWS]
+            if len({layer.source_lines[:1] for layer in working}) > 1:
+                return replace(kernel, kind=OTHER)
         inputs, outputs = _ends(layers, graph)
         if all(name in shapes for name in inputs + outputs):
             known = ([shapes[name][1] for name in names] for names in (inputs, outputs))
@@ -40,7 +46,7 @@ def described(
 
 def _ends(layers: list[Node], graph: Graph) -> tuple[list[str], list[str]]:
     """Return the tensors that a kernel's layers read and write. Only the first's weights count."""
-    made = [name for layer in layers for name in layer.outputs if name]
+    made = dict.fromkeys(name for layer in layers for name in layer.outputs if name)
     read = [name for layer in layers for name in graph.dynamic_inputs(layer)]
     own = list(filter(None, layers[0].inputs))
     others = (name for name in dict.fromkeys(read) if name not in made and name not in own)

@@ -19,6 +19,7 @@ from onnxprof.profiler.kernel_mapping.kernels import (
 )
 from onnxprof.profiler.kernel_mapping.memory import with_memory
 from onnxprof.profiler.kernel_mapping.modules import module_kernels
+from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Kernel, Measurement
 from onnxprof.runtime.devices.providers import is_cpu
@@ -35,7 +36,8 @@ def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measuremen
     if plan.module:
         shapes = _shapes(plan, plan.source.graph.nodes, known, {})
         kernels = module_kernels(tracing, plan.source.graph, shapes)
-        return replace(plan.measurement, kernels=described(kernels, plan.source.graph, shapes))
+        kernels = described(kernels, plan.source.graph, shapes, are_modules=True)
+        return replace(plan.measurement, kernels=kernels)
     mapping = place_kernels(plan.source.graph, tracing)
     layers = [layer for placed in mapping.placed for layer in placed.layers]
     kernels = kernel_records(
@@ -58,10 +60,14 @@ def _with_implementations(
     instruction_sets = plan.host.machine.instruction_sets
     block = block_size(instruction_sets) if "avx" in instruction_sets else 0
 
+    opset = ModelContext(plan.runs, plan.measurement, plan.host.machine).opset
+
     def inferred(kernel: Kernel, node: Node | None) -> Kernel:
         if not (node and mapping.optimized and is_cpu(kernel.provider)):
             return kernel
-        name, note = dispatch(Executed(kernel, node, mapping.optimized, block, plan.case.opt))
+        name, note = dispatch(
+            Executed(kernel, node, mapping.optimized, block, plan.case.opt, opset)
+        )
         # Outside convolutions, most causes lie in sizes that the next call may not have.
         note = "" if kernel.shapes_vary and not kernel.kind.endswith("conv") else note
         return replace(kernel, inferred_implementation=name, implementation_note=note)

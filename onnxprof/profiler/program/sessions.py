@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sys
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,15 +25,14 @@ from onnxprof.results.settings import KEYED, Settings
 from onnxprof.runtime.context import Progress
 from onnxprof.runtime.devices.providers import CPU, NOT_A_DEVICE, is_cpu, provider_named, short_name
 from onnxprof.runtime.recorder import startup
-from onnxprof.runtime.recorder.held_inputs import LEAST_CALLS
 from onnxprof.runtime.recorder.input_store import FOR_TUNING
 from onnxprof.runtime.recorder.session_description import MODELS
 from onnxprof.runtime.session_config import SessionConfig
 
 # Options with these prefixes make a session write files, which a replay must not overwrite.
 _WRITING = ("enable_profiling", "session.optimized_model", "ep.context_", "session.save_")
-# An input counts as held if it is unchanged in this share of the calls.
-HELD_SHARE = 0.75
+# An input counts as held if it is unchanged in this share of the calls, and in this many checks.
+HELD_SHARE, LEAST_CHECKS = 0.7, 3
 
 
 @dataclass(frozen=True)
@@ -196,17 +194,17 @@ def _stats(
         config=settings,
         opened_at=opening["opened_at"],
         unread_outputs=[output for output in unread[0] if all(output in names for names in unread)],
-        held_inputs=_mostly_held([names for opened in openings for names in opened["held"]]),
+        held_inputs=_mostly_held([check for opened in openings for check in opened["held"]]),
         **{key: int(total(openings, key)) for key in whole},  # type: ignore[arg-type]
     )
 
 
-def _mostly_held(calls: list[list[str]]) -> list[str]:
-    """Return the inputs that equalled the last call's in most calls, given those of each call."""
-    counts = Counter(name for names in calls for name in names)
-    return [
-        name for name, n in counts.items() if n >= max(HELD_SHARE * len(calls), LEAST_CALLS - 1)
-    ]
+def _mostly_held(checks: list[tuple[list[str], int]]) -> list[str]:
+    """Return the inputs that most calls repeated, given (repeated inputs, calls) of each check."""
+    least = HELD_SHARE * sum(calls for _, calls in checks)
+    names = dict.fromkeys(name for held, _ in checks for name in held)
+    repeats = {name: [calls for held, calls in checks if name in held] for name in names}
+    return [name for name, x in repeats.items() if len(x) >= LEAST_CHECKS and sum(x) >= least]
 
 
 def why_no_session(folder: Path) -> str:

@@ -142,8 +142,9 @@ class Counter:
             elif steady and mean_s < QUICK_S and feed is not None:
                 session.place, session.limit_s = shape_class.place, SLOWER * mean_s
                 session.left, session.ended_at = STREAK_CALLS, end
-            if stats.held.is_watching and feed is not None:
-                stats.held.note(feed)
+            stats.held.calls += 1
+            if stats.held.calls >= stats.held.due and feed is not None:
+                stats.held.note(feed, seconds)
             if calls >= shape_class.due:
                 allowed_s = TIME_SHARE * (end - self._started_at) / len(self._by_config)
                 stats.keeper.offer(shape_class, feed, seconds, allowed_s)

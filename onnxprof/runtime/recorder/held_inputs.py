@@ -1,7 +1,8 @@
-"""Notes which inputs of a model stay equal from one call to the next, over its first calls."""
+"""Notes which inputs of a model stay equal from one call to the next, in ever rarer spot checks."""
 
 from __future__ import annotations
 
+import math
 import zlib
 from time import perf_counter
 from typing import Any
@@ -10,34 +11,38 @@ import numpy as np
 
 from .log import Log
 
-# The most calls to read for one model, the most time to spend on that, and the most bytes a call.
-MOST_CALLS, MOST_S, MOST_BYTES = 32, 0.01, 16_000_000
-# Past the time limit, this many calls are still read, since fewer show nothing.
-LEAST_CALLS = 4
+# After each check, this share of the calls so far is skipped.
+GROWTH = 0.2
+# Once checks have taken these seconds, they are spaced to take this share of the model's time.
+FREE_S, TIME_SHARE = 0.01, 0.01
+MOST_BYTES = 16_000_000
 
 
 class HeldInputs:
-    def __init__(self, log: Log, place: int) -> None:
-        self._log, self._place, self.is_watching = log, place, True
-        self._last: dict[str, Any] = {}
-        self._calls, self._spent_s = 0, 0.0
+    """Compares the inputs of two consecutive calls, each time that `calls` reaches `due`."""
 
-    def note(self, feed: dict[str, Any]) -> None:
+    def __init__(self, log: Log, place: int) -> None:
+        self._log, self._place = log, place
+        self.calls, self.due = 0, 1.0
+        self._first: dict[str, Any] | None = None
+        self._checked_at, self._spent_s = 0, 0.0
+
+    def note(self, feed: dict[str, Any], call_s: float) -> None:
         """Log the arrays that equal those of the last call, if any other array has changed."""
         start = perf_counter()
-        arrays = {
-            name: x for name, x in feed.items() if type(x) is np.ndarray and x.dtype.kind in "fiub"
-        }
+        arrays = {k: x for k, x in feed.items() if type(x) is np.ndarray and x.dtype.kind in "fiub"}
         if sum(x.nbytes for x in arrays.values()) > MOST_BYTES:
-            self.is_watching = False
+            self.due = math.inf
             return
-        sums = {
-            name: (x.shape, zlib.crc32(np.ascontiguousarray(x).data)) for name, x in arrays.items()
-        }
-        held = [name for name, value in sums.items() if self._last.get(name) == value]
-        if self._last and len(held) < len(sums):
-            self._log.add((), config=self._place, held=held)
-        self._last, self._calls = sums, self._calls + 1
-        self._spent_s += perf_counter() - start
-        has_time = self._spent_s < MOST_S or self._calls < LEAST_CALLS
-        self.is_watching = has_time and self._calls < MOST_CALLS
+        sums = {k: (x.shape, zlib.crc32(np.ascontiguousarray(x).data)) for k, x in arrays.items()}
+        self._spent_s += (took_s := perf_counter() - start)
+        if self._first is None:
+            self._first = sums
+            return
+        held = [name for name, value in sums.items() if self._first.get(name) == value]
+        if len(held) < len(sums):
+            # A check stands for all the calls since the last one.
+            self._log.add((), config=self._place, held=(held, self.calls - self._checked_at))
+        affordable = 2 * took_s / max(TIME_SHARE * call_s, 1e-9) * (self._spent_s > FREE_S)
+        self._first, self._checked_at = None, self.calls
+        self.due = self.calls + max(GROWTH * self.calls, affordable)
