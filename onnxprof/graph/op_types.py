@@ -1,6 +1,7 @@
 """Sorts operators into families, such as convolutions, conversions and elementwise operators."""
 
 import re
+from functools import cache
 
 import onnx
 
@@ -73,6 +74,7 @@ SOFTMAX_OPSET = 13
 BATCHED_GATHER_OPSET = 12
 
 
+@cache
 def family(op: str) -> str:
     """Return the one name that an operator shares with its fused, quantized and NHWC variants."""
     plain = re.sub("^(QLinear|Nhwc)", "", op)

@@ -25,7 +25,10 @@ def _patterns(name: str) -> Iterator[tuple[str, bool]]:
     """
     for match in _NUMBER.finditer(name):
         # Some exporters write a block's name twice.
-        starred = re.sub(rf"{re.escape(match[0])}(?!\d)", f"{match[1]}*", name)
+        first, *rests = name.split(match[0])
+        starred = first + "".join(
+            (match[0] if x[:1].isdecimal() else f"{match[1]}*") + x for x in rests
+        )
         yield starred, match.end() == len(name)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.blocks import titles
 from onnxprof.profiler.kinds import OTHER
 from onnxprof.profiler.roofline import AT_PEAK
 from onnxprof.profiler.tables import Tables, title
@@ -18,7 +19,7 @@ MINOR_SHARE = 0.33
 
 
 def slowest_layers(rows: Any) -> list[str]:
-    return list(map(title, rows.sort_values("time_ms", ascending=False).itertuples()))
+    return list(titles(rows.sort_values("time_ms", ascending=False)))
 
 
 def cost_text(rows: Any) -> str:

@@ -16,6 +16,10 @@ from onnxprof.profiler.roofline import UNDER_PEAK
 # A kernel that reaches this share of the peak is not slow, whatever its neighbours are.
 NEAR_PEAK = 0.6
 MOST_REGIONS = 3
+# Going through rows takes pandas some time for each column.
+_USED = (
+    "origin op_type layer_types kind source implementation_note calls time_ms ceiling_share".split()
+)
 
 
 def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
@@ -27,7 +31,7 @@ def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
     """
     at_stake = at_stake_ms(kernels).to_numpy()
     by_line: dict[Hashable, list[Any]] = defaultdict(list)
-    for rows in _neighbours(kernels.assign(at_stake_ms=at_stake)):
+    for rows in _neighbours(kernels[_USED].assign(at_stake_ms=at_stake)):
         worst = _of_worst_line(rows)
         # What belongs to the same job counts too, however fast it is.
         region = (x for x in rows if _line(x) == _line(worst) or not x.ceiling_share >= NEAR_PEAK)
