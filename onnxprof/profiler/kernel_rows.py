@@ -67,7 +67,9 @@ def example_text(rows: Any, lead: str = "") -> str:
     """Describe the slowest kernel of `rows` after the words `lead`, with any likely cause."""
     row = next(rows.nlargest(1, "time_ms").itertuples())
     lead = lead or ("The slowest is" if len(rows) > 1 else "That is")
-    facts = ": ".join(x for x in (row.operator, row.shape) if isinstance(x, str))
+    is_renamed = row.op_type.removeprefix("Fused") != row.operator
+    operator = f"{row.operator}, run as {row.op_type}" if is_renamed else row.operator
+    facts = ": ".join(x for x in (operator, row.shape) if isinstance(x, str))
     text = f"{lead} {title(row)} ({facts})"
     if row.calls >= 2:
         text += f", which runs {row.calls:,.0f} times in a call"

@@ -154,8 +154,8 @@ def quality_warnings(tables: Tables) -> list[str]:
                 why = why or f"it loses {drop_text(score.drop, score)} by {score.metric}"
         if why and _is_another_model(tables, index):
             warnings.append(
-                f"{_name(tables, index)} has other layers than A, and gives other answers: {why}. "
-                "That is to be expected of two different models, but not of a converted copy."
+                f"{_name(tables, index)} has other layers than A, and gives other answers. That is "
+                "to be expected of two different models, but not of a converted copy."
             )
         elif why:
             warnings.append(

@@ -55,7 +55,7 @@ def test_what_could_be_saved_leads_what_merely_takes_long():
     assert first.startswith("Up to 23.0 ms could be saved in conv: 1 of the 7 kernels takes 25.0")
     assert "Likely cause: it has only 1" in first
     assert first.endswith("Source net.py:9 (line total 29%): code of 9")
-    assert second.startswith("Another 60.0 ms (71%) is spent in conv, at 95% of")
+    assert second.startswith("60.0 ms (71%) is spent in conv, apart from its least efficient")
 
 
 def test_one_line_at_the_peak_leads_a_small_loss():

@@ -46,7 +46,7 @@ def test_a_groupby_needs_no_merge(result):
 @pytest.mark.parametrize("width", [80, 100])
 def test_no_name_or_heading_is_broken_inside_a_word(result, width):
     text = terminal.plain_text(terminal.at_a_glance(result._summary, width), width)
-    table = text.partition("Share of the time by kind")[2].partition("Memory")[0]
+    table = text.partition("Share of the time by kind")[2].partition("Latency")[0]
     assert {*(f"{name}," for name in NAMES), "normalisation", "movement"} <= set(table.split())
 
 

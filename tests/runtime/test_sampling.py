@@ -180,7 +180,7 @@ def test_imports_are_given_with_their_lines_their_laziness_and_their_compiling()
     )
     ((_, time_ms, text),) = findings(at_top, lazy, Stack([0], [2], 300, "compile", "torch"))
     assert time_ms == 1000 and "torch at app.py:2 (700 ms), cv2 at app.py:21 (300 ms)" in text
-    assert "inside functions (cv2) take 300 ms" in text and "add 300 ms of compiling" in text
+    assert "inside functions (cv2) take 300 ms" in text and "300 ms goes on compiling" in text
     assert not {"Lazy", "compiling"} & set(findings(at_top)[0][2].split())
 
 

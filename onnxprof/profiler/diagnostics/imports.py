@@ -27,7 +27,8 @@ def _cause(program: Program, stack: Stack) -> str:
     """Return an import's package, with the innermost line of the user's code that led to it."""
     frames = zip(map(program.functions.__getitem__, stack.functions), stack.lines, strict=True)
     own = [f" at {short_path(x.file)}:{line}" for x, line in frames if not x.package]
-    return (stack.name or "other modules") + "".join(own[-1:])
+    package = f"compiling {stack.name}" if stack.name in NEEDED else stack.name or "other modules"
+    return package + "".join(own[-1:])
 
 
 def _is_lazy(program: Program, stack: Stack) -> bool:
@@ -65,8 +66,8 @@ def _imports(tables: Tables[RunRecording]) -> Iterator[Finding]:
         )
     if compiling_ms >= NOTABLE * time_ms:
         sentences.append(
-            f"Modules without a .pyc file add {duration(compiling_ms)} of compiling to the "
-            "imports. If the next run shows this too, Python cannot save .pyc files here, so "
+            f"Across all imports, {duration(compiling_ms)} goes on compiling modules without a .pyc "
+            "file. If the next run shows this too, Python cannot save .pyc files here, so "
             "run python -m compileall on the environment after installing it."
         )
     yield Finding(time_ms * (program.wall_ms / whole_ms), " ".join(sentences))

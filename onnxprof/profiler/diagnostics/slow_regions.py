@@ -47,15 +47,12 @@ def _reached(rows: pd.DataFrame) -> float | None:
 
 def _reported_regions(tables: Tables, index: int) -> Iterator[pd.DataFrame]:
     kernels = tables.kernels_of[index]
-    for rows in (
-        () if kernel_rows.lacks_int8_kernels(tables.timed[index]) else slow_regions(kernels)
-    ):
+    if kernel_rows.lacks_int8_kernels(tables.timed[index]):
+        return
+    for rows in slow_regions(kernels):
         share, reached = at_stake_ms(rows).sum() / kernels["time_ms"].sum(), _reached(rows)
-        if (
-            share >= UNRATED_SHARE
-            if reached is None
-            else share >= WORTHWHILE and reached < UNDER_PEAK
-        ):
+        is_slow = reached is not None and reached < UNDER_PEAK and share >= WORTHWHILE
+        if is_slow or (reached is None and share >= UNRATED_SHARE):
             yield rows
 
 
@@ -97,8 +94,9 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     call_ms = max(kernels["time_ms"].sum(), latency.value if latency else 0)
     if not rows["time_ms"].sum() > DOMINANT_SHARE * call_ms:
         return
-    more = "Another " * bool(rows["kind"].isin(kernels["kind"][reported]).any())
-    text = f"{more}{cost_text(rows)} is spent in {job_text(rows)}{_height_text(rows)}."
+    is_rest = bool(rows["kind"].isin(kernels["kind"][reported]).any())
+    job = job_text(rows) + ", apart from its least efficient kernels" * is_rest
+    text = f"{cost_text(rows)} is spent in {job}{_height_text(rows)}."
     hottest = _slowest_shape(rows[rows.index.isin(line.index)] if len(line) else rows)
     lead = f"Of that, {number(hottest['time_ms'].sum())} ms goes to" * (len(hottest) < len(rows))
     if lead and len(hottest) > 1:

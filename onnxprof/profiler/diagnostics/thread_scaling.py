@@ -14,7 +14,7 @@ from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagno
 from onnxprof.profiler.kernel_rows import cost_text, count_text, job_text, slowest_layers
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.sweeps import series
-from onnxprof.text import counted, some
+from onnxprof.text import counted
 
 # A kernel that gets under this share of the possible gain does not scale.
 POOR_GAIN = 0.25
@@ -37,7 +37,7 @@ def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
             text = (
                 f"Some layers gain little from threads, mostly in {job_text(rows)}: "
                 f"{count_text(rows, kernels)} {cost_text(rows)}, against {number(before_ms)} ms "
-                f"with {counted(fewest, 'thread')}. The slowest are {some(layers, 2)}."
+                f"with {counted(fewest, 'thread')}. The slowest is {layers[0]}."
             )
             yield Finding(rows["time_ms"].sum() - before_ms * fewest / threads, text, layers)
 

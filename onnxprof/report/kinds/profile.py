@@ -64,7 +64,7 @@ class ProfileView(View):
             *quality_lines(tables)[:MOST_TABLES],
         ]
         if self._has_several_models:
-            summary.overview.append(models_table(tables))
+            summary.overview += [models_table(tables), kinds_of_models(tables)]
         load = deployment.load_table(tables)
         summary.overview += [case_tables.generation_table(tables, tables.measured), load]
         if any(tables.latencies) and not load.rows:
@@ -80,7 +80,6 @@ class ProfileView(View):
         sampled = [index for index in tables.measured if tables.measurements[index].samples][:1]
         summary.details = [
             *(pair.table() for pair in self._pairs_with_modules),
-            *([kinds_of_models(tables)] if self._has_several_models else []),
             *(op_type_table(tables, group) for group in groups),
             *(slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]),
             *(table for index in firsts[:MOST_TABLES] for table in breakdown_tables(tables, index)),
@@ -100,7 +99,7 @@ class ProfileView(View):
             kinds = kind_table(tables, first := next(of_findings, timed[0]), brief=True)
             summary.glance = [*summary.leading, kinds, slowest_kernels(tables, first, brief=True)]
             if self._has_several_models:
-                summary.glance = summary.leading = [kinds_of_models(tables)]
+                summary.glance, summary.leading = [], []
         if self._pairs_with_modules:
             summary.glance[1:] = [self._pairs_with_modules[0].table()]
         summary.lines = [deployment.memory_line(tables, i) for i in deployment.largest_case(tables)]

@@ -172,9 +172,8 @@ class Sampler:
                     # The first installed package counts, unless it imports one that all must.
                     inner = str(names.get("__name__")).partition(".")[0]
                     package = inner if not installed or inner in NEEDED else package
-                    installed |= "-packages" in code.co_filename or code.co_filename.startswith(
-                        _STANDARD
-                    )
+                    file = code.co_filename
+                    installed |= "-packages" in file or file.startswith(_STANDARD)
                 name = getattr(code, "co_qualname", code.co_name)
                 places.append((name, code.co_filename, code.co_firstlineno, line or 0))
         if imported >= 0:
