@@ -66,8 +66,8 @@ def _imports(tables: Tables[RunRecording]) -> Iterator[Finding]:
         )
     if compiling_ms >= NOTABLE * time_ms:
         sentences.append(
-            f"Across all imports, {duration(compiling_ms)} goes on compiling modules without a .pyc "
-            "file. If the next run shows this too, Python cannot save .pyc files here, so "
+            f"Across all imports, {duration(compiling_ms)} goes on compiling modules without a "
+            ".pyc file. If the next run shows this too, Python cannot save .pyc files here, so "
             "run python -m compileall on the environment after installing it."
         )
     yield Finding(time_ms * (program.wall_ms / whole_ms), " ".join(sentences))
