@@ -1,8 +1,10 @@
 """What is shown before a command ends."""
 
+import os
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import onnxprof
@@ -14,6 +16,7 @@ from onnxprof.report.live import live_table
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import ProfileRecording
+from onnxprof.runtime.devices import neighbours
 from onnxprof.runtime.timers.node_clocks import NodeClocks
 from tests import graphs
 from tests.inputs.shortcuts import no_peaks  # noqa: F401
@@ -91,3 +94,15 @@ def test_the_budget_is_shared_by_time_and_never_exceeded():
 
 def test_a_slow_model_is_replayed_on_one_typical_sample():
     assert replay_pass_s(session(2000), 30) == 0 < replay_pass_s(session(10), 30)
+
+
+def test_a_process_that_cannot_be_read_does_not_end_the_command(monkeypatch):
+    name = psutil.Process.name
+
+    def only_our_own(process):
+        if process.pid != os.getpid():
+            raise OSError(87, "Invalid parameter")
+        return name(process)
+
+    monkeypatch.setattr(psutil.Process, "name", only_our_own)
+    assert list(neighbours._cpu_times()) == [os.getpid()]

@@ -1,5 +1,6 @@
 """Finds out which other programs are using this machine's processor."""
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass
@@ -21,12 +22,15 @@ class Usage:
 
 def _cpu_times() -> dict[int, tuple[str, float]]:
     """Return the name and the processor seconds of each process that may be read, by its id."""
-    return {
-        process.pid: (process.info["name"] or "", times.user + times.system)
-        for process in psutil.process_iter(["name", "cpu_times"])
-        # On Windows, process 0 stands for idle time.
-        if process.pid and (times := process.info["cpu_times"])
-    }
+    seconds = {}
+    for process in psutil.process_iter():
+        # A process can end, or be closed to us. Windows reports some of that as a plain OSError.
+        with contextlib.suppress(psutil.Error, OSError):
+            times = process.cpu_times()
+            seconds[process.pid] = process.name(), times.user + times.system
+    # On Windows, process 0 stands for idle time.
+    seconds.pop(0, None)
+    return seconds
 
 
 class Neighbours:
