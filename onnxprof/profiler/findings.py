@@ -121,13 +121,13 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
     keys = {diagnostic.key for diagnostic, _ in found}
     found = [pair for pair in found if pair[0].hidden_by not in keys]
     # What a cause with a pass of its own explains is not described again.
-    causes = [finding for diagnostic, finding in found if diagnostic.fix == diagnostic.key]
+    causes = [pair for pair in found if pair[0].fix == pair[0].key]
     # A pass that has a diagnostic only applies where that has matched.
     inapplicable = DIAGNOSTICS.keys() - keys - {cause.key for cause in measurement.causes}
     # A decoder's step is ranked by what it costs the whole generation.
     steps = (case.generate or 2) - 1 if case.phase == "decode" else 1
     for diagnostic, finding in found:
-        if diagnostic.role.only_describes and any(_explains(x, finding) for x in causes):
+        if diagnostic.role.only_describes and any(_explains(*x, finding) for x in causes):
             continue
         if diagnostic.fix and diagnostic.fix not in inapplicable:
             finding = replace(finding, command=tune_command(tables, index, diagnostic.lossy))
@@ -136,10 +136,14 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
         yield diagnostic, replace(finding, case=index, where=tables.where(index))
 
 
-def _explains(cause: Finding, description: Finding) -> bool:
-    """Return whether a cause covers a description's main layer, and much of its time."""
+def _explains(diagnostic: Diagnostic, cause: Finding, description: Finding) -> bool:
+    """Return whether a cause covers a description's main layer, and was measured on it or is large.
+
+    A pattern in the graph may account for only a little of its layers' time.
+    """
     is_covered = any(layer in cause.layers for layer in description.layers[:1])
-    return is_covered and not DWARFING * cause.affected_ms < description.affected_ms
+    is_small = DWARFING * cause.affected_ms < description.affected_ms
+    return is_covered and (isinstance(diagnostic, ExperimentDiagnostic) or not is_small)
 
 
 def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:

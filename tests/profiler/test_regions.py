@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from onnxprof.profiler.findings import findings_table
 from onnxprof.profiler.regions import slow_regions
-from onnxprof.results.measurement import Cause, Kernel, Padding
+from onnxprof.results.measurement import Cause, Experiment, Kernel, Padding
 from onnxprof.results.recording import Peak, Source
 from tests.running import recorded, text_of, timed
 
@@ -137,6 +137,12 @@ def test_padding_is_reported_without_an_experiment_with_true_advice(past_longest
 def test_work_that_merely_takes_long_never_leads_a_cause(peaks):
     padded = case([kernel("all", "MatMul", 30, 29)], padding=Padding("mask", 1, *[0.1] * 4, False))
     assert "as padding" in recorded(padded, peaks=peaks).findings[0]
+
+
+def test_a_measured_rewrite_replaces_the_description_of_its_layers():
+    tried = Experiment("plain_arithmetic", "so", [50.0] * 8, [35.0] * 8, "exact", ["lrn"], ["lrn"])
+    result = result_of(case([kernel("lrn", "LRN", 50, 1)], experiments=[tried]))
+    assert list(findings_table(result._tables)["cause"]) == ["plain_arithmetic"]
 
 
 def test_a_kernel_at_the_peak_is_given_no_cause_of_slowness():

@@ -31,7 +31,7 @@ class HeldInputs:
         """Log the arrays that equal those of the last call, if any other array has changed."""
         start = perf_counter()
         arrays = {k: x for k, x in feed.items() if type(x) is np.ndarray and x.dtype.kind in "fiub"}
-        if sum(x.nbytes for x in arrays.values()) > MOST_BYTES:
+        if len(arrays) < 2 or sum(x.nbytes for x in arrays.values()) > MOST_BYTES:
             self.due = math.inf
             return
         sums = {k: (x.shape, zlib.crc32(np.ascontiguousarray(x).data)) for k, x in arrays.items()}
