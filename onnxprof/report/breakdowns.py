@@ -14,6 +14,7 @@ from onnxprof.report.summary import Table, titled
 MOST_ROWS, BRIEF_KINDS = 8, 5
 # The report shows this many rows, and the CSV files all.
 REPORT_ROWS = 200
+BEATS_PEAK = " The peak is the best rate of two test kernels, so a model can be a little faster."
 
 
 def _time_columns(rows: pd.DataFrame) -> dict[str, Iterable[str]]:
@@ -77,7 +78,7 @@ def _against_macs(kernels: pd.DataFrame, macs: int) -> str:
         f"machine's peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. The kernels that "
         f"compute them take {number(heavy_ms)} ms, and the other kernels {number(light_ms)} ms. "
         "Lost is the time beyond what peak compute and peak bandwidth would allow."
-    )
+    ) + BEATS_PEAK * bool(heavy_ms < at_peak_ms)
 
 
 def shape_table(tables: Tables, index: int) -> Table:

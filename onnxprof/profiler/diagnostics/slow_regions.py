@@ -100,7 +100,8 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     hottest = _slowest_shape(rows[rows.index.isin(line.index)] if len(line) else rows)
     lead = f"Of that, {number(hottest['time_ms'].sum())} ms goes to" * (len(hottest) < len(rows))
     if lead and len(hottest) > 1:
-        lead += f" {len(hottest):,} kernels of one shape, such as"
+        alike = "one shape and line" if hottest["source"].notna().any() else "one shape"
+        lead += f" {len(hottest):,} kernels of {alike}, such as"
     op_type = hottest["op_type"].iloc[0]
     can_quantize = tables.measured[index].precision == "fp32" and not is_integer(op_type)
     # The command's goal is latency, which is least at the smallest batch.
