@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.graph.op_types import family
+from onnxprof.profiler.roofline import resolved_ms
 from onnxprof.results.measurement import Kernel
 
 LEAST_REPEATS = 3
@@ -96,6 +97,5 @@ def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
     frame["members"] = groups["layers"].agg(lambda lists: list(chain(*lists)))
     frame["first"] = names[frame["place"]].to_numpy()
     frame["odd"] = pd.Series([odd.get(key, []) for key in frame.index], frame.index)
-    known_ms = frame["time_ms"].where(frame["resolved"] & (frame["time_ms"] > 0))
-    frame["gflops_per_s"] = frame["flops"].astype(float) / known_ms / 1e6
+    frame["gflops_per_s"] = frame["flops"].astype(float) / resolved_ms(frame) / 1e6
     return frame.sort_values("time_ms", ascending=False, kind="stable", ignore_index=True)

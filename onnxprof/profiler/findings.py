@@ -151,11 +151,12 @@ def _of_replays(tables: Tables, program: Program) -> Iterator[_Found]:
 
     Each finding's time is multiplied by the number of calls or loads that the program made.
     """
+    are_minor = are_models_minor(program)
     for session in program.sessions:
         if session.replay not in tables.measured:
             continue
         for diagnostic, finding in _of_case(tables, session.replay):
-            if diagnostic.role.only_describes and are_models_minor(program):
+            if diagnostic.role.only_describes and are_minor:
                 continue
             per_load = diagnostic.calls_per_load if isinstance(diagnostic, GraphDiagnostic) else 0
             count = session.loads * per_load if per_load else session.calls

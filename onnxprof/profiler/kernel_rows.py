@@ -1,6 +1,6 @@
 """Describes a selection of rows from the table of kernels, for use in findings."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from onnxprof.bench.number_format import number, percent
@@ -47,6 +47,11 @@ def _main_values(rows: Any, column: str) -> list[str]:
     return list(times_ms.index[times_ms >= MINOR_SHARE * times_ms.max()][:2])
 
 
+def main_value_by(rows: Any, key: str, column: str) -> dict[str, str]:
+    """Map each value of the column `key` to the value of `column` that has most of its time."""
+    return dict(rows.groupby([key, column])["time_ms"].sum().sort_values().index.tolist())
+
+
 def main_kinds(rows: Any) -> list[str]:
     return _main_values(rows, "kind")
 
@@ -80,8 +85,10 @@ def example_text(rows: Any, lead: str = "") -> str:
     return f"{text}."
 
 
-def source_text(tables: Tables, index: int, layers: Iterable[str]) -> list[str]:
+def source_text(tables: Tables, index: int, layers: Sequence[str]) -> list[str]:
     """Return the source lines that account for most of these layers' time, each with its text."""
+    if not layers:
+        return []
     kernels, every, names = tables.measurements[index].kernels, tables.kernels_of[index], {*layers}
     rows = every[[not names.isdisjoint(kernel.layers or [kernel.name]) for kernel in kernels]]
     texts = list[str]()

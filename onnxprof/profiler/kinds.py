@@ -7,16 +7,11 @@ from onnxprof.graph import op_types
 from onnxprof.graph.graph import LOOPS, Graph, Node, Tensor
 from onnxprof.graph.op_types import ELEMENTWISE, REDUCTIONS, VIEWS, family, is_heavy
 
-ACTIVATION, NORMALISATION, CONTROL_FLOW, OTHER = (
-    "activation",
-    "normalisation",
-    "control flow",
-    "other",
-)
+NORMALISATION, CONTROL_FLOW, OTHER = "normalisation", "control flow", "other"
 
 _OPERATORS = {
     "elementwise": ELEMENTWISE,
-    ACTIVATION: op_types.ACTIVATIONS | {"Erf", "BiasSplitGelu"},
+    "activation": op_types.ACTIVATIONS | {"Erf", "BiasSplitGelu"},
     "reduction": REDUCTIONS | {"ArgMax", "ArgMin", "CumSum"},
     "data movement": op_types.MOVES | VIEWS | op_types.COPIES | op_types.REORDERS,
     "type conversion": op_types.TYPE_CHANGES | {"CastLike"},
@@ -48,8 +43,9 @@ def kind_of_operator(op: str) -> str:
     return "pooling" if op.endswith("Pool") else _KINDS.get(family(op), OTHER)
 
 
-def weight_input(conv: Node) -> str:
-    return conv.input(3 if conv.op == "QLinearConv" else 1)
+def _second_operand(node: Node) -> str:
+    """Return a convolution's weight, or a MatMul's right side. A scale and zero point may lead."""
+    return node.input(3 if node.op in ("QLinearConv", "QLinearMatMul", "QGemm") else 1)
 
 
 class Kinds:
@@ -76,7 +72,7 @@ class Kinds:
         return NORMALISATION if main in self._normalising else kind_of_operator(main.op)
 
     def _of_conv(self, conv: Node) -> str:
-        graph, name = self._graph, weight_input(conv)
+        graph, name = self._graph, _second_operand(conv)
         stored = graph.constants.get(graph.origin(name, "DequantizeLinear", "Cast"))
         if not (weight := stored or self._shapes.get(name)):
             return "conv"
@@ -86,8 +82,7 @@ class Kinds:
         return "pointwise conv" if set(window) == {1} else "dense conv"
 
     def _of_matmul(self, matmul: Node) -> str:
-        second = 3 if matmul.op in ("QLinearMatMul", "QGemm") else 1
-        if not self._graph.static.isdisjoint([matmul.input(0), matmul.input(second)]):
+        if not self._graph.static.isdisjoint([matmul.input(0), _second_operand(matmul)]):
             return "weight MatMul"
         is_attention = any(_meets_softmax(self._graph, matmul, way) for way in (True, False))
         return "attention MatMul" if is_attention else "MatMul"

@@ -29,9 +29,9 @@ def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
     kind. The kernels of regions that are still small are then grouped by kind. Conversions and tiny
     kernels are left out, as they have findings of their own.
     """
-    at_stake = at_stake_ms(kernels).to_numpy()
+    affected = affected_ms(kernels).to_numpy()
     by_line: dict[Hashable, list[Any]] = defaultdict(list)
-    for rows in _neighbours(kernels[_USED].assign(at_stake_ms=at_stake)):
+    for rows in _neighbours(kernels[_USED].assign(affected_ms=affected)):
         worst = _of_worst_line(rows)
         # What belongs to the same job counts too, however fast it is.
         region = (x for x in rows if _line(x) == _line(worst) or not x.ceiling_share >= NEAR_PEAK)
@@ -39,14 +39,14 @@ def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
     members: dict[Hashable, list[int]] = defaultdict(list)
     least_ms = WORTHWHILE * kernels["time_ms"].sum()
     for key, rows in by_line.items():
-        is_small = sum(row.at_stake_ms for row in rows) < least_ms
+        is_small = sum(row.affected_ms for row in rows) < least_ms
         for row in rows:
             members[_kind(row) if is_small else key].append(row.Index)
-    ranked = sorted(members.values(), key=lambda places: -at_stake[places].sum())
+    ranked = sorted(members.values(), key=lambda places: -affected[places].sum())
     return [kernels.iloc[places] for places in ranked[:MOST_REGIONS]]
 
 
-def at_stake_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
+def affected_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
     """Return the most that each kernel could save: its loss against the peak, or all its time."""
     return kernels["lost_ms"].fillna(kernels["time_ms"])
 
@@ -83,8 +83,8 @@ def _neighbours(kernels: pd.DataFrame) -> Iterator[list[Any]]:
 
 
 def _of_worst_line(rows: list[Any]) -> Any:
-    """Return a kernel of the source line, or else of the kind, that has the most time at stake."""
+    """Return a kernel of the source line, or else of the kind, that has the most affected time."""
     totals: dict[Hashable, float] = defaultdict(float)
     for row in rows:
-        totals[_line(row)] += row.at_stake_ms
+        totals[_line(row)] += row.affected_ms
     return max(rows, key=lambda row: totals[_line(row)])

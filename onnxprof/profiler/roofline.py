@@ -63,12 +63,17 @@ def is_beaten(peaks: list[Peak], measurement: Measurement) -> bool:
     )
 
 
+def resolved_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
+    """Return the times that are long enough to divide by, and NaN for the others."""
+    return kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
+
+
 def add_rates(frame: pd.DataFrame, kernels: Sequence[Kernel], peak: Peak | None) -> None:
     """Add roofline columns to the table of `kernels`: GFLOP/s, GB/s, and what bounds each.
 
     `lost_ms` is how much less time the kernel would take if it ran at the machine's `peak`.
     """
-    time_ms = frame["time_ms"].where(frame["resolved"] & (frame["time_ms"] > 0))
+    time_ms = resolved_ms(frame)
     flops, size = (frame[name].astype(float) for name in ("flops", "bytes"))
     frame["gflops_per_s"] = flops / time_ms / 1e6
     frame["gb_per_s"] = size / time_ms / 1e6

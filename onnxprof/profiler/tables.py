@@ -12,14 +12,14 @@ from onnxprof.bench.load_statistics import load_figures
 from onnxprof.graph.op_types import may_be_heavy
 from onnxprof.profiler.blocks import block_names
 from onnxprof.profiler.correction import KernelTimes, kernel_times
-from onnxprof.profiler.kernel_text import computed_types, operator_text, shape_text, shapes_of
-from onnxprof.profiler.kinds import kind_of_operator
+from onnxprof.profiler.kernel_columns import kernel_row, speedups
+from onnxprof.profiler.kernel_text import operator_text
 from onnxprof.profiler.memory import memory_figures
-from onnxprof.profiler.roofline import add_rates, arithmetic, macs_at_peak_ms, peak_for
+from onnxprof.profiler.roofline import add_rates, macs_at_peak_ms, peak_for
 from onnxprof.profiler.tokens import first_token_ms, step_rows, tokens_per_s
 from onnxprof.results import columns
 from onnxprof.results.case import AXES, Case
-from onnxprof.results.measurement import Kernel, Measurement, Status
+from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import Kind
 from onnxprof.results.score import Score
 from onnxprof.results.sweeps import identifiers, labels, series
@@ -97,7 +97,7 @@ class Tables(Generic[Kind]):
         frames = {i: self._kernel_frame(i) for i, m in enumerate(self.measurements) if m.kernels}
         for fewest, *others in series(self.timed, "threads"):
             for index in (fewest, *others):
-                frames[index]["thread_speedup"] = _speedups(frames[fewest], frames[index])
+                frames[index]["thread_speedup"] = speedups(frames[fewest], frames[index])
         return frames
 
     def layers_ms(self, index: int, layers: Iterable[str]) -> float:
@@ -108,7 +108,7 @@ class Tables(Generic[Kind]):
     def with_short_names(self, text: str) -> str:
         """Return a text in which the long names of layers and tensors are shortened."""
         for name in self._long_names:
-            text = text.replace(name, short(name)) if name in text else text
+            text = text.replace(name, short(name))
         return text
 
     @cached_property
@@ -127,7 +127,7 @@ class Tables(Generic[Kind]):
 
     def _kernel_frame(self, index: int) -> pd.DataFrame:
         measurement = self.measurements[index]
-        rows = [_kernel_row(kernel) for kernel in measurement.kernels]
+        rows = [kernel_row(kernel) for kernel in measurement.kernels]
         frame = table(rows, columns.KERNELS)
         frame["case"], frame["resolved"] = self.ids[index], False
         for name, dtype in columns.SETTINGS.items():
@@ -305,20 +305,6 @@ class Tables(Generic[Kind]):
         return frame[frame["case"] == self.ids[index]]
 
 
-def _speedups(before: pd.DataFrame, after: pd.DataFrame) -> "pd.Series[float]":
-    """Return how many times as fast each kernel is in one case as the same kernel in another."""
-
-    def times_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
-        # The runtime's own names can change from one session to the next.
-        parts = [kernels["layers"].str[0], *(kernels[x] for x in ("op_type", "caused_by", "shape"))]
-        keys = pd.Series(list(map(repr, zip(*parts, strict=True))))
-        known_ms = kernels["time_ms"].where(kernels["resolved"] & (kernels["time_ms"] > 0))
-        return known_ms.set_axis(pd.MultiIndex.from_arrays([keys, keys.groupby(keys).cumcount()]))
-
-    after_ms = times_ms(after)
-    return (times_ms(before).reindex(after_ms.index) / after_ms).set_axis(after.index)
-
-
 def _sample_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
     times_ms = iter(measurement.samples_ms())
     for sample in measurement.samples:
@@ -329,33 +315,6 @@ def _sample_rows(measurement: Measurement) -> Iterator[dict[str, Any]]:
 def _ancestry(module: str) -> list[str]:
     parts = module.split(".")[:MAX_MODULE_DEPTH]
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
-
-
-def _kernel_row(kernel: Kernel) -> dict[str, Any]:
-    inputs, outputs = shapes_of(kernel)
-    place, code = kernel.source_lines[0] if kernel.source_lines else (None, None)
-    implementation = kernel.implementation or kernel.inferred_implementation
-    moved = (kernel.read_bytes, kernel.written_bytes)
-    return {
-        # Most columns are a field of the same name. `table` drops the other fields.
-        **asdict(kernel),
-        **{name: getattr(kernel, name) or None for name in ("module", "within", "caused_by")},
-        "kind": kernel.kind or kind_of_operator(kernel.op_type),
-        "shape": shape_text(kernel) or None,
-        "input_shapes": inputs,
-        "output_shapes": outputs,
-        "source": place,
-        "source_code": code or None,
-        "implementation": implementation or None,
-        "implementation_inferred": not kernel.implementation if implementation else None,
-        "implementation_note": kernel.implementation_note or None,
-        "kernel": kernel.name,
-        "bytes": None if None in moved else sum(filter(None, moved)),
-        "arithmetic": arithmetic(kernel),
-        "live_mb": None if kernel.live_bytes is None else kernel.live_bytes / 1e6,
-        "pattern": " + ".join(dict.fromkeys(computed_types(kernel)))
-        or f"{kernel.op_type} ({kernel.origin})",
-    }
 
 
 def uncounted(measurement: Measurement) -> list[str]:

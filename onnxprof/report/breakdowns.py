@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from onnxprof.bench.number_format import number, percent
+from onnxprof.profiler.kernel_rows import main_value_by
 from onnxprof.profiler.roofline import macs_at_peak_ms
 from onnxprof.profiler.tables import Tables, total_macs
 from onnxprof.report.summary import Table, titled
@@ -48,8 +49,7 @@ def kind_table(tables: Tables, index: int, brief: bool = False) -> Table:
         others = pd.DataFrame([{"kind": f"{len(rest)} other kinds", **sums}])
         rows = pd.concat([rows[:BRIEF_KINDS], others.astype(rows.dtypes[others.columns])])
     macs = total_macs(tables.measurements[index])
-    bound_ms = kernels.groupby(["kind", "bound"])["time_ms"].sum().sort_values()
-    bounds = dict(bound_ms.index.tolist())
+    bounds = main_value_by(kernels, "kind", "bound")
     columns = {
         "<kind": rows["kind"],
         **_time_columns(rows),

@@ -10,6 +10,7 @@ from onnxprof.bench.number_format import number, percent
 from onnxprof.graph.op_types import family
 from onnxprof.profiler.blocks import by_block
 from onnxprof.profiler.caveats import is_mismatched
+from onnxprof.profiler.kernel_rows import main_value_by
 from onnxprof.profiler.tables import Tables, remainder_parts
 from onnxprof.report.model_tables import times_by
 from onnxprof.report.summary import Table, titled
@@ -53,8 +54,7 @@ def type_labels(tables: Tables, group: list[int]) -> dict[str, str]:
     kernels = pd.concat(
         [tables.kernels_of[index][["op_type", "operator", "time_ms"]] for index in group]
     )
-    times_ms = kernels.groupby(["op_type", "operator"])["time_ms"].sum().sort_values()
-    operators = dict(times_ms.index.tolist())
+    operators = main_value_by(kernels, "op_type", "operator")
     return {op: f"{op} ({own})" for op, own in operators.items() if family(own) != family(op)}
 
 

@@ -97,14 +97,8 @@ def share_lists(tables: Tables, index: int) -> list[tuple[str, list[Bar]]]:
         rows, shown = tables.rows(frame, index), []
         for row in rows.to_dict("records"):
             colour = type_colour(styles, row[key]) if key == "op_type" else ""
-            shown.append(
-                _bar(
-                    f"{names.get(row[key], row[key])} ({row['count']})",
-                    row["time_ms"],
-                    row["share"],
-                    colour,
-                )
-            )
+            label = f"{names.get(row[key], row[key])} ({row['count']})"
+            shown.append(_bar(label, row["time_ms"], row["share"], colour))
         if len(rest := rows[MOST_BARS:]):
             time_ms, share = rest["time_ms"].sum(), rest["share"].sum()
             more = _bar(f"{len(rest)} more", time_ms, share, type_colour(styles, OTHER))

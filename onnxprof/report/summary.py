@@ -32,10 +32,8 @@ class Table:
 
     def shortened(self) -> Self:
         """Return the table with at most `most` rows, and with its long names shortened."""
-        rows, note = (
-            [[_short_words(name), *cells] for name, *cells in self.rows[: self.most]],
-            self.note,
-        )
+        rows = [[_short_words(name), *cells] for name, *cells in self.rows[: self.most]]
+        note = self.note
         if more := len(self.rows) - len(rows):
             note = f"The report has {counted(more, 'more row')}. {note}".strip()
         return replace(self, rows=rows, note=note, most=None)

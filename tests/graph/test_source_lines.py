@@ -23,7 +23,7 @@ def with_stack(file, code="y = self.conv(x)"):
 @pytest.mark.parametrize(
     ("file", "place"),
     [
-        ("/work/torch/net.py", "/work/torch/net.py:7"),
+        ("/projects/torch/net.py", "/projects/torch/net.py:7"),
         (r"C:\env\Lib\site-packages\timm\models\vit.py", "timm/models/vit.py:7"),
         (Path.home() / "far" / "net.py", str(Path("~/far/net.py:7"))),
         ("<eval_with_key>.3", "outer.py:1"),

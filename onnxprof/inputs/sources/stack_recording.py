@@ -59,10 +59,15 @@ def recording_every_frame() -> Any:
     return mock.patch.object(tracer, "_filter_traceback_frames", from_forward, create=True)
 
 
+def leaf_names(module: Any) -> set[str]:
+    """Return the names of the submodules that have none of their own."""
+    return {name for name, part in module.named_modules() if not part._modules}
+
+
 def take_lines(graph: onnx.GraphProto, module: Any) -> dict[str, SourceLines]:
     """Return each layer's source lines, and remove the stacks, which hold this machine's paths."""
     definitions = {name: getattr(part, _DEFINITION, ()) for name, part in module.named_modules()}
-    leaves = {name for name, part in module.named_modules() if not part._modules}
+    leaves = leaf_names(module)
     lines = {}
     for node in all_nodes(graph):
         owner = module_of(node, node.name)

@@ -26,7 +26,7 @@ from onnxprof.graph.names import Namer
 from onnxprof.graph.source_lines import save_lines
 from onnxprof.inputs.sources.built_module import Built
 from onnxprof.inputs.sources.export_job import CHECK_INPUTS, CHECK_OUTPUTS, WEIGHTS_KEY
-from onnxprof.inputs.sources.stack_recording import recording_every_frame, take_lines
+from onnxprof.inputs.sources.stack_recording import leaf_names, recording_every_frame, take_lines
 
 OPSET = 20
 
@@ -115,8 +115,7 @@ def _exported(built: Built) -> onnx.ModelProto:
                 labels.setdefault(str(value.shape[axis]), label)
     program.rename_axes(labels)
     proto: onnx.ModelProto = program.model_proto
-    leaves = {name for name, part in built.module.named_modules() if not part._modules}
-    _name_after_modules(proto.graph, leaves)
+    _name_after_modules(proto.graph, leaf_names(built.module))
     return proto
 
 

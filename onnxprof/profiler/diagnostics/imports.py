@@ -1,8 +1,8 @@
 """A program's time in imports.
 
 Finds: Imports other than numpy and the runtime, if they take at least 5% of the program. The
-finding names the lines of the program that cause them, those that happen inside a function once the
-work has begun, and the time that Python spends compiling modules that have no `.pyc` file.
+finding names the lines of the program that cause them, the lazy imports inside functions, and the
+time that Python spends compiling modules that have no `.pyc` file.
 Why it is slow: A faster model does not shorten this time, and it is paid at every start.
 Example: A script that imports torch to resize images, in a container built with `--no-compile`.
 """

@@ -27,7 +27,7 @@ from onnxprof.profiler.kernel_rows import (
     main_kinds,
     slowest_layers,
 )
-from onnxprof.profiler.regions import at_stake_ms, slow_regions
+from onnxprof.profiler.regions import affected_ms, slow_regions
 from onnxprof.profiler.roofline import AT_PEAK, UNDER_PEAK
 from onnxprof.profiler.tables import Tables
 from onnxprof.profiler.tune_command import quickest_along, tune_command
@@ -50,7 +50,7 @@ def _reported_regions(tables: Tables, index: int) -> Iterator[pd.DataFrame]:
     if kernel_rows.lacks_int8_kernels(tables.timed[index]):
         return
     for rows in slow_regions(kernels):
-        share, reached = at_stake_ms(rows).sum() / kernels["time_ms"].sum(), _reached(rows)
+        share, reached = affected_ms(rows).sum() / kernels["time_ms"].sum(), _reached(rows)
         is_slow = reached is not None and reached < UNDER_PEAK and share >= WORTHWHILE
         if is_slow or (reached is None and share >= UNRATED_SHARE):
             yield rows

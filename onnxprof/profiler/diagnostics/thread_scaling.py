@@ -1,7 +1,7 @@
 """Layers that gain little from more threads.
 
 Finds: In a sweep of `--threads`, the kernels that get under a quarter of the possible gain, if they
-take at least 10% of a call at the highest thread count that the machine has cores for.
+take at least 10% of a call at any higher thread count that the machine has cores for.
 Why it is slow: The runtime runs some operators on one thread, and does not split small tensors.
 Their share grows with every thread that is added.
 Example: `onnxprof swin_t --threads 1 4`, in which Transpose and Slice stay as slow as they were.
@@ -30,10 +30,8 @@ def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
             return
         rows = kernels[kernels["thread_speedup"] < 1 + POOR_GAIN * (threads / fewest - 1)]
         if rows["share"].sum() >= 2 * WORTHWHILE:
-            before_ms, layers = (
-                (rows["time_ms"] * rows["thread_speedup"]).sum(),
-                slowest_layers(rows),
-            )
+            before_ms = (rows["time_ms"] * rows["thread_speedup"]).sum()
+            layers = slowest_layers(rows)
             text = (
                 f"Some layers gain little from threads, mostly in {job_text(rows)}: "
                 f"{count_text(rows, kernels)} {cost_text(rows)}, against {number(before_ms)} ms "

@@ -96,8 +96,8 @@ _GUEST_AXES: ContextVar[Axes | None] = ContextVar("axes", default=None)
 
 
 @contextmanager
-def drawing_on(axes: Axes | None) -> Iterator[None]:
-    """Make `new_chart` use the caller's axes, if any are given, for the length of a `with`."""
+def drawing_on(axes: Axes) -> Iterator[None]:
+    """Make `new_chart` use the caller's axes for the length of a `with`."""
     token = _GUEST_AXES.set(axes)
     try:
         yield
