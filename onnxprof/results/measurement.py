@@ -75,6 +75,14 @@ class Quickest(Struct, frozen=True):
     disagreement: float | None = None
 
 
+class Edge(Struct, frozen=True, array_like=True):
+    """A tensor that a kernel reads or writes, with its element type and shape if they are known."""
+
+    # Its other end: a kernel's place in the list, or the name of a model's input or output.
+    end: int | str
+    tensor: tuple[str, list[int]] | None = None
+
+
 class Kernel(Struct, frozen=True, omit_defaults=True):
     """A node that the runtime executed. Counts and times are per inference call."""
 
@@ -126,6 +134,9 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     # Where the provider names no implementation: the likely one, and why that is slow.
     inferred_implementation: str = ""
     implementation_note: str = ""
+    # What it reads other than weights, and the outputs of the model that it writes.
+    reads: list[Edge] = []
+    writes: list[Edge] = []
 
 
 class Alive(Struct, frozen=True):

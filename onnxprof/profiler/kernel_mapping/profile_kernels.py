@@ -11,6 +11,7 @@ from onnxprof.graph.shapes import infer_shapes
 from onnxprof.profiler.costs import has_cost, layer_cost
 from onnxprof.profiler.kernel_mapping.cpu_dispatch import Executed, block_size, dispatch
 from onnxprof.profiler.kernel_mapping.descriptions import described
+from onnxprof.profiler.kernel_mapping.edges import with_layer_edges, with_runtime_edges
 from onnxprof.profiler.kernel_mapping.kernels import (
     KernelMapping,
     executed_nodes,
@@ -33,24 +34,28 @@ KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
 
 
 def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
+    results = [value.name for value in plan.runs.outline.graph.output]
     if plan.module:
         shapes = _shapes(plan, plan.source.graph.nodes, known, {})
         kernels = module_kernels(tracing, plan.source.graph, shapes)
         kernels = described(kernels, plan.source.graph, shapes, are_modules=True)
+        kernels = with_layer_edges(kernels, plan.source.graph, shapes, results)
         return replace(plan.measurement, kernels=kernels)
     mapping = place_kernels(plan.source.graph, tracing)
     layers = [layer for placed in mapping.placed for layer in placed.layers]
-    kernels = kernel_records(
-        tracing, mapping, _shapes(plan, layers, known, _traced(tracing, mapping))
-    )
+    shapes = _shapes(plan, layers, known, _traced(tracing, mapping))
+    kernels, nodes = kernel_records(tracing, mapping, shapes), executed_nodes(tracing, mapping)
     kernels = list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels
-    kernels = _with_implementations(plan, kernels, executed_nodes(tracing, mapping), mapping)
+    kernels = _with_implementations(plan, kernels, nodes, mapping)
+    if mapping.optimized:
+        kernels = with_runtime_edges(kernels, nodes, mapping.optimized, results)
+    else:
+        kernels = with_layer_edges(kernels, mapping.source, shapes, results)
     joined = replace(
         plan.measurement.noting(*_branches(mapping)),
         kernels=kernels,
         folded=[(layer.name, layer.op) for layer in mapping.folded],
     )
-    results = {value.name for value in plan.runs.outline.graph.output}
     return joined if joined.shapes_vary else with_memory(joined, tracing, mapping, results)
 
 

@@ -1,0 +1,76 @@
+"""Finds where each kernel's inputs come from, so that a saved result can be drawn as a graph."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from onnxprof.graph.graph import Graph, Node, Tensor
+from onnxprof.results.measurement import Edge, Kernel
+
+
+def with_runtime_edges(
+    kernels: Sequence[Kernel], nodes: Sequence[Node | None], graph: Graph, results: Collection[str]
+) -> list[Kernel]:
+    """Connect kernels as their `nodes` are connected in the runtime's optimized `graph`."""
+    traced = {
+        name: tensor
+        for kernel, node in zip(kernels, nodes, strict=True)
+        if node and len(names := list(filter(None, node.outputs))) == len(kernel.outputs)
+        for name, tensor in zip(names, kernel.outputs, strict=True)
+    }
+    return _connected(kernels, [[node] if node else [] for node in nodes], graph, traced, results)
+
+
+def with_layer_edges(
+    kernels: Sequence[Kernel], graph: Graph, shapes: Mapping[str, Tensor], results: Collection[str]
+) -> list[Kernel]:
+    """Connect kernels as their layers are connected in the user's `graph`."""
+    named = {node.name: node for node in graph.nodes}
+    layers = [[named[name] for name in kernel.layers if name in named] for kernel in kernels]
+    return _connected(kernels, layers, graph, shapes, results)
+
+
+def _connected(
+    kernels: Sequence[Kernel],
+    nodes: list[list[Node]],
+    graph: Graph,
+    shapes: Mapping[str, Tensor],
+    results: Collection[str],
+) -> list[Kernel]:
+    place_of = {node: place for place, own in enumerate(nodes) for node in own}
+    # What no node reads is the result of its body, and goes to the If or Loop that owns it.
+    body_results: dict[Node, list[str]] = {}
+    for node in place_of:
+        if node.owner and not any(map(graph.consumers.get, node.outputs)):
+            body_results.setdefault(node.owner, []).append(node.outputs[0])
+
+    def edges(place: int) -> Iterator[Edge]:
+        waiting = [
+            (name, node)
+            for node in reversed(nodes[place])
+            for name in reversed([*graph.dynamic_inputs(node), *body_results.get(node, ())])
+        ]
+        seen = set[str]()
+        while waiting:
+            name, reader = waiting.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            if not (maker := graph.producer.get(name)):
+                # In a body, a tensor without a producer can also be the loop's own variable.
+                yield from [Edge(name, shapes.get(name))] * (not reader.owner)
+            elif maker not in place_of:
+                waiting += [(earlier, maker) for earlier in graph.dynamic_inputs(maker)[:1]]
+            elif place_of[maker] != place:
+                yield Edge(place_of[maker], shapes.get(name))
+
+    written: dict[int, list[Edge]] = {}
+    for name in results:
+        if (maker := graph.producer.get(name)) not in place_of:
+            maker = graph.producer.get(graph.origin(name))
+        if maker in place_of:
+            written.setdefault(place_of[maker], []).append(Edge(name, shapes.get(name)))
+    return [
+        replace(kernel, reads=list(edges(place)), writes=written.get(place, []))
+        for place, kernel in enumerate(kernels)
+    ]
