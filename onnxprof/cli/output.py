@@ -96,7 +96,10 @@ def present(view: View, folder: Folder, output: Output, model: Path | None = Non
         text = markdown.markdown(summary)
     elif style == "caffe2":
         text = caffe2.caffe2_text(view.tables)
-        summary = replace(summary, problems=[*summary.problems, *summary.warnings, *summary.notes])
+        summary = replace(
+            summary,
+            problems=[*summary.problems, *summary.warnings, *summary.notes, *summary.method],
+        )
     elif not output.verbose:
         summary = terminal.at_a_glance(summary, _width())
     show(summary, text, report, {name: EXPORTS[name] for name in exports}, output.open)
@@ -116,8 +119,6 @@ def show(
         width = _width()
         if sys.stdout.isatty():
             Console(width=width, highlight=False).print(terminal.draw(summary, width), crop=False)
-            if summary.code:
-                print(f"\n{summary.code}")
         else:
             print(terminal.plain_text(summary, width))
         print("", *map(printable, written), sep="\n")

@@ -53,6 +53,11 @@ def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> 
     return notes
 
 
+def method_notes(tables: Tables) -> list[str]:
+    """Return the notes on how figures were measured that do not change what a reader should do."""
+    return []
+
+
 def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[str]:
     """Return the notes on one case. A skipped case has none, as it did not run."""
     if (measurement := tables.measurements[index]).shown_status()[0] == Status.SKIPPED:

@@ -35,8 +35,8 @@ def json_text(view: View, folder: str | None) -> str:
     document: dict[str, Any] = {
         "kind": view.recording.kind,
         "folder": folder,
-        "findings": view.summary.headlines + view.summary.finding_texts(),
-        "notes": view.summary.warnings + view.summary.notes,
+        "findings": view.summary.conclusions(),
+        "notes": view.summary.warnings + view.summary.notes + view.summary.method,
     }
     for name, frame in view.frames.items():
         document[JSON_KEYS.get(name, name)] = records(frame(view.tables))

@@ -73,7 +73,7 @@ class History:
     @property
     def findings(self) -> list[str]:
         """A sentence on each lasting jump in latency, quality or memory, the newest first."""
-        return list(self._summary.headlines)
+        return self._summary.conclusions()
 
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
         """Write history.csv and the report, and return the report's path.
@@ -145,7 +145,8 @@ class History:
         return Summary(
             f"History of {self._folder.resolve().name}",
             f"{results} from {when(points[0])} to {when(points[-1])}",
-            headlines=failed + ([f"{name}: {_sentence(step)}" for step, name in steps] or [none]),
+            failures=failed,
+            answer=([f"{name}: {_sentence(step)}" for step, name in steps] or [none]),
             overview=[self._overview()],
             problems=self._problems,
             notes=list(self._notes()),

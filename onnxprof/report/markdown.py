@@ -2,7 +2,7 @@
 
 import re
 
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import Step, Summary, Table
 from onnxprof.text import printable
 
 
@@ -23,14 +23,20 @@ def _table(table: Table) -> str:
     return f"**{_escaped(table.title)}**\n\n{grid}\n\n{_escaped(table.note)}".strip()
 
 
+def _step(step: Step) -> str:
+    code = "\n".join(f"    {line}" for line in step.code.splitlines())
+    return f"{_escaped(step.text)}\n\n{code}".rstrip()
+
+
 def markdown(summary: Summary) -> str:
     blocks = [
         f"### {_escaped(summary.title)}",
-        *map(_escaped, [*summary.warnings, *summary.headlines]),
+        *map(_escaped, [*summary.warnings, *summary.busy, *summary.failures]),
+        *map(_escaped, [summary.opening, *summary.evidence]),
         "\n".join(f"- {_escaped(text)}" for text in summary.finding_texts()),
         *map(_table, [*summary.overview, *summary.details]),
         "\n".join(f"- {_escaped(text)}" for text in [*summary.problems, *summary.notes]),
-        summary.code and "\n".join(f"    {line}" for line in summary.code.splitlines()),
+        *map(_step, summary.steps),
         _escaped(summary.conditions),
     ]
     return "\n\n".join(filter(None, blocks))

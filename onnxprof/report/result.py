@@ -103,7 +103,7 @@ class Profile:
     @property
     def findings(self) -> list[str]:
         """The conclusions from the measurements as sentences, the most important first."""
-        return self._summary.headlines + self._summary.finding_texts()
+        return self._summary.conclusions()
 
     @property
     def plot(self) -> Any:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from itertools import compress
 from typing import Any, Self
 
 from onnxprof.profiler.diagnostic import Finding
@@ -11,13 +13,16 @@ from onnxprof.results.measurement import Status
 from onnxprof.results.sweeps import labels, varying
 from onnxprof.text import counted, short, some
 
+TRY_FIX = "To search for a faster version, run:"
+
 
 @dataclass(frozen=True)
 class Table:
     """A titled table of text cells. One that has no rows is not shown."""
 
     title: str
-    # A heading that starts with < marks a column of text. The others hold numbers.
+    # A heading that starts with < marks a column of text, and one with $ a column of commands,
+    # which only the report shows. The others hold numbers.
     headings: list[str]
     rows: list[list[str]]
     note: str = ""
@@ -31,64 +36,112 @@ class Table:
     members: Sequence[Sequence[str]] = ()
 
     def shortened(self) -> Self:
-        """Return the table with at most `most` rows, and with its long names shortened."""
-        rows = [[_short_words(name), *cells] for name, *cells in self.rows[: self.most]]
+        """Return the table with at most `most` rows, short names, and no column of commands."""
+        kept = [not heading.startswith("$") for heading in self.headings]
+        listed = (compress(row, kept) for row in self.rows[: self.most])
+        rows = [[_short_words(name), *cells] for name, *cells in listed]
         note = self.note
         if more := len(self.rows) - len(rows):
             note = f"The report has {counted(more, 'more row')}. {note}".strip()
-        return replace(self, rows=rows, note=note, most=None)
+        return replace(
+            self, headings=[*compress(self.headings, kept)], rows=rows, note=note, most=None
+        )
 
     def columns(self) -> list[tuple[str, bool]]:
         """Return each heading, with whether its column holds text rather than numbers."""
-        return [(heading.removeprefix("<"), heading.startswith("<")) for heading in self.headings]
+        return [
+            (name[1:], True) if name[:1] in ("<", "$") else (name, False) for name in self.headings
+        ]
 
     @classmethod
     def of(
-        cls, title: str, columns: Mapping[str, Iterable[str]], note: str = "", **more: Any
+        cls,
+        title: str,
+        columns: Mapping[str, Iterable[str]],
+        note: str = "",
+        legend: str = "",
+        terms: Mapping[str, str] | None = None,
+        **more: Any,
     ) -> Self:
-        """Build a table from the cells under each heading, leaving out columns that are empty."""
+        """Build a table from the cells under each heading, leaving out columns that are empty.
+
+        `terms` explains columns by their headings. Those of the columns that stay join the legend.
+        """
         used = {name: cells for name, column in columns.items() if any(cells := list(column))}
         rows = [list(row) for row in zip(*used.values(), strict=True)]
-        return cls(title, list(used), rows, note, **more)
+        explained = dict.fromkeys([legend, *((terms or {}).get(name) for name in used)])
+        return cls(title, list(used), rows, note, legend=" ".join(filter(None, explained)), **more)
 
 
 def _short_words(text: str) -> str:
     return " ".join(map(short, text.split(" ")))
 
 
+class Tone(StrEnum):
+    """Whether an answer is good news or bad news. It decides the answer's colour."""
+
+    NEUTRAL = "neutral"
+    GOOD = "good"
+    BAD = "bad"
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something that the reader can do next: a sentence, and any command or code that does it."""
+
+    text: str
+    code: str = ""
+
+
 @dataclass
 class Summary:
     title: str
     conditions: str
-    # Reasons to distrust the figures, which are shown before them.
+    # Reasons to distrust the figures, which are shown before them. `busy` is a conclusion too.
     warnings: list[str] = field(default_factory=list)
-    headlines: list[str] = field(default_factory=list)
-    # Faster candidates that `tune` passed over: a sentence, and the command that takes one.
-    offers: list[tuple[str, str]] = field(default_factory=list)
+    busy: list[str] = field(default_factory=list)
+    # A limit that is broken, or outputs that are wrong.
+    failures: list[str] = field(default_factory=list)
+    # The result opens with its main measurement, if that needs no conclusion, and with its answer.
+    measured: str = ""
+    answer: list[str] = field(default_factory=list)
+    tone: Tone = Tone.NEUTRAL
+    # The sentences that back the answer up or qualify it.
+    evidence: list[str] = field(default_factory=list)
+    # Faster candidates that `tune` passed over, each with the command that takes it.
+    offers: list[Step] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    # The answer, and then the tables that back it up.
+    steps: list[Step] = field(default_factory=list)
+    # The main tables, and those that back them up.
     overview: list[Table] = field(default_factory=list)
     details: list[Table] = field(default_factory=list)
-    # Further tables that the report shows on its first screen.
-    leading: list[Table] = field(default_factory=list)
     # Without --verbose, the terminal shows these tables and lines in place of the details.
     glance: list[Table] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    # Notes that can change what the reader should do, and those that only explain the method.
     notes: list[str] = field(default_factory=list)
-    code: str = ""
+    method: list[str] = field(default_factory=list)
     # The closing lines, which only `at_a_glance` sets.
     footer: list[str] = field(default_factory=list)
 
+    @property
+    def opening(self) -> str:
+        return " ".join(filter(None, [self.measured, *self.answer]))
+
+    def conclusions(self) -> list[str]:
+        """Return all that was concluded from the measurements, the most important first."""
+        return [*self.busy, *self.failures, *self.answer, *self.evidence, *self.finding_texts()]
+
     def finding_texts(self) -> list[str]:
-        """Return each suggestion and finding as one line, followed by any command to try."""
-        offers = [f"{text} {command}" for text, command in self.offers]
+        """Return each offer and finding as one line, followed by any command to try."""
+        offers = [f"{offer.text} {offer.code}" for offer in self.offers]
         return offers + list(map(_one_line, self.findings))
 
 
 def _one_line(finding: Finding) -> str:
     text = prefixed(finding.where, finding.full_text)
-    return f"{text} To test: {finding.command}" if finding.command else text
+    return f"{text} {TRY_FIX} {finding.command}" if finding.command else text
 
 
 def prefixed(label: str, text: str) -> str:

@@ -18,7 +18,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from onnxprof.profiler.diagnostic import Finding
-from onnxprof.report.summary import Summary, Table, prefixed
+from onnxprof.report.summary import TRY_FIX, Step, Summary, Table, Tone, prefixed
 from onnxprof.text import counted, printable
 
 WIDTH = 100
@@ -27,6 +27,7 @@ LEAST_TEXT, GAP = 12, 2
 # A heading is only broken inside a word that is longer than this.
 LONGEST_WORD = 40
 BULLET = " - "
+_STYLES = {Tone.NEUTRAL: "bold", Tone.GOOD: "bold green", Tone.BAD: "bold red"}
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
 # The most lines to print for up to this many cases. The report's path comes after them.
 MOST_LINES, CASES = 58, 8
@@ -116,23 +117,31 @@ def draw_table(table: Table, width: int) -> list[RenderableType]:
 def _finding(finding: Finding, width: int) -> list[RenderableType]:
     lines = _wrapped(prefixed(finding.where, finding.text), width, bullet=BULLET)
     lines += (line for text in finding.source for line in _wrapped(text, width, "cyan", "   "))
-    # A command has a line to itself, however long, so that it can be copied.
-    return lines + [_unbroken(f"   {x}") for x in ("To test:", finding.command) if finding.command]
+    return lines + [_unbroken(f"   {x}") for x in (TRY_FIX, finding.command) if finding.command]
+
+
+def _step(step: Step, width: int) -> list[RenderableType]:
+    """Draw a sentence and its code. No line of code is wrapped or indented, so it can be copied."""
+    return [*_wrapped(step.text, width), *(_unbroken(x, "cyan") for x in step.code.splitlines())]
 
 
 def draw(summary: Summary, width: int) -> Group:
     parts: list[RenderableType] = [_text(summary.title, "bold"), _text(summary.conditions, "dim")]
-    for texts, style in ((summary.warnings, "yellow"), (summary.headlines, "bold")):
-        parts += _paragraph(texts, width, style)
-    for text, command in summary.offers:
-        parts += ["", *_wrapped(text, width), _unbroken(f"  {command}")]
+    parts += _paragraph([*summary.warnings, *summary.busy], width, "yellow")
+    parts += _paragraph(summary.failures, width, _STYLES[Tone.BAD])
+    parts += _paragraph([summary.opening] * bool(summary.opening), width, _STYLES[summary.tone])
+    parts += (line for text in summary.evidence for line in _wrapped(text, width, bullet=BULLET))
+    for offer in summary.offers:
+        parts += ["", *_step(offer, width)]
     parts += _list("Findings", [_finding(finding, width) for finding in summary.findings])
     for table in [*summary.overview, *summary.details]:
         parts += draw_table(table, width)
     problems = [_wrapped(line, width, "red", BULLET) for line in summary.problems]
     parts += _list("Not measured", problems)
-    parts += _list("Notes", [_wrapped(line, width, bullet=BULLET) for line in summary.notes])
-    return Group(*parts, *_paragraph(summary.footer, width))
+    for heading, texts in (("Notes", summary.notes), ("Method", summary.method)):
+        parts += _list(heading, [_wrapped(text, width, bullet=BULLET) for text in texts])
+    parts += _paragraph(summary.footer, width)
+    return Group(*parts, *_list("Next", [_step(step, width) for step in summary.steps]))
 
 
 def plain_text(summary: Summary, width: int = WIDTH) -> str:
@@ -140,7 +149,7 @@ def plain_text(summary: Summary, width: int = WIDTH) -> str:
     console = Console(file=buffer, width=width, color_system=None, force_jupyter=False)
     console.print(draw(summary, width), crop=False)
     lines = [line.rstrip() for line in buffer.getvalue().replace("\xa0", " ").splitlines()]
-    return "\n".join(lines + (["", summary.code] if summary.code else []))
+    return "\n".join(lines)
 
 
 def at_a_glance(summary: Summary, width: int) -> Summary:
@@ -169,5 +178,6 @@ def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summar
         overview=[replace(table, legend="") for table in summary.overview],
         details=list(map(bare, summary.glance)),
         notes=summary.notes[:notes],
+        method=[],
         footer=[*summary.lines, *[f"--verbose adds {listed}."] * bool(more)],
     )

@@ -43,7 +43,6 @@ class View(Generic[Kind]):
     # The CSV files by name, and the other files that a result of this kind can have.
     frames: ClassVar[Frames] = {name: attrgetter(name) for name in _TABLES.split()}
     file_names: ClassVar[tuple[str, ...]] = ()
-    charts_heading, code_heading = "Charts", "To reproduce it"
     checks = caveats.MODEL_CHECKS
 
     def __init__(self, recording: Kind, files: Iterable[Path] = ()) -> None:
@@ -61,8 +60,13 @@ class View(Generic[Kind]):
     @cached_property
     def summary(self) -> Summary:
         summary = self.summarize()
-        summary.headlines[:0] = caveats.busy_warning(self.tables)
-        for texts in (summary.headlines, summary.lines, summary.notes):
+        for texts in (
+            summary.answer,
+            summary.evidence,
+            summary.lines,
+            summary.notes,
+            summary.method,
+        ):
             texts[:] = map(self.tables.with_short_names, texts)
         summary.overview = [table for table in summary.overview if table.rows]
         summary.details = [table for table in summary.details if table.rows]
@@ -74,16 +78,21 @@ class View(Generic[Kind]):
             some((source.name for source in self.recording.sources), 4),
             conditions(self.tables),
             warnings=[text for warnings in _WARNINGS for text in warnings(self.tables)],
+            busy=caveats.busy_warning(self.tables),
             problems=problems(self.tables),
             notes=caveats.caveats(self.tables, notes, self.checks),
+            method=caveats.method_notes(self.tables),
         )
 
     def summarize(self) -> Summary:
-        """Return `start_summary()` with this kind's headlines, findings and tables added."""
+        """Return `start_summary()` with this kind's answer, findings and tables added."""
         raise NotImplementedError
 
     def charts(self) -> Iterable[Chart | None]:
-        """Return the charts that compare cases. It is called only if some case was timed."""
+        """Return the charts of the whole result. It is called only if some case was timed.
+
+        The first three stand under the answer, and the others among the details.
+        """
         raise NotImplementedError
 
     def report_tables(self) -> list[Table]:

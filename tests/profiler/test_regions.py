@@ -108,14 +108,14 @@ def test_the_layers_that_do_not_scale_are_named_and_the_command_takes_the_faster
     recording.settings = replace(recording.settings, threads=(1, 2))
     assert list(result.kernels["thread_speedup"]) == pytest.approx([1, 1, 2, 1])
     assert "from threads, mostly in data movement (Transpose)" in text_of(result)
-    assert "--threads 2" in result._summary.code
+    assert "--threads 2" in result._summary.steps[0].code
 
 
 def test_a_command_whose_goal_is_latency_takes_the_smallest_batch():
     result = result_of(*(case([kernel("conv", "Conv", 9 * n, 9 * n)], batch=n) for n in (1, 8)))
     recording = result._tables.recording
     recording.settings = replace(recording.settings, batch=(1, 8))
-    assert "--goal latency --batch 1 " in result._summary.code
+    assert "--goal latency --batch 1 " in result._summary.steps[0].code
 
 
 @pytest.mark.parametrize(

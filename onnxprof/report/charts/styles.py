@@ -5,8 +5,10 @@ from typing import Any
 
 from onnxprof.profiler.tables import Tables
 
-# After Okabe and Ito's palette, for colour blindness, and readable on white and on near-black.
-COLOURS = ("#2a85c7", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#a39a1e")
+# These are readable on white and on near-black. None is green or red, since those two are kept for
+# what is faster or passed, and what is slower or failed.
+COLOURS = ("#2f7ed8", "#f0a020", "#9467d6", "#27b3c9", "#e07bb5", "#a9744f", "#b5b02f")
+GOOD, BAD = "#1a9e62", "#e0493e"
 GREY = "#8a8f98"
 MARKERS = "osD^vPX<>"
 OTHER = "other"

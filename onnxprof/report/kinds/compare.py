@@ -15,7 +15,8 @@ from onnxprof.profiler.comparison import changes_table, comparison_table, pair_c
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.case_tables import error_legend, generation_table
-from onnxprof.report.charts import decisions, sweep
+from onnxprof.report.charts import comparison as comparison_charts
+from onnxprof.report.charts import sweep
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.deployment import load_table
 from onnxprof.report.plots import Plots, on_axes, required
@@ -47,28 +48,28 @@ class ComparisonView(View[CompareRecording]):
     def summarize(self) -> Summary:
         tables, summary = self.tables, self.start_summary()
         summary.title, names = _title(tables), comparison_table(tables)["pair"]
-        summary.headlines = quality_warnings(tables)[:MOST_PAIRS]
+        summary.failures = quality_warnings(tables)[:MOST_PAIRS]
         for index, estimate in enumerate(comparison.pair_ratios(tables)[:MOST_PAIRS]):
             where = f"{names[index]}: " if len(names) > 1 else ""
             sides = zip("AB", self.recording.pairs[index], strict=True)
             if over := [side for side, i in sides if tables.measurements[i].overload]:
-                summary.headlines.append(f"{where}{' and '.join(over)} cannot hold this rate.")
+                summary.answer.append(f"{where}{' and '.join(over)} cannot hold this rate.")
             elif estimate:
                 changes, outcome = pair_changes(tables, index), verdict(estimate)
                 text = f"{where}{_VERDICTS[outcome]}: B takes {factor(estimate)} A's time."
-                summary.headlines.append(text + _cause(changes, outcome))
+                summary.answer.append(text + _cause(changes, outcome))
                 real = real_changes(changes)
                 for level in real["level"].unique():
                     summary.details.append(_changes(real, level, where))
             elif set(self.recording.pairs[index]) <= tables.measured.keys():
-                summary.headlines.append(
+                summary.answer.append(
                     f"{where}Which is faster cannot be told: too few calls were undisturbed. "
                     "Close other programs, or raise --budget."
                 )
         if (more := len(names) - MOST_PAIRS) > 0:
-            summary.headlines.append(f"The table has {counted(more, 'more pair')}.")
-        summary.headlines += filter(None, [comparison.speed_check(tables)[1]])
-        summary.headlines += quality_lines(tables)[:MOST_PAIRS]
+            summary.answer.append(f"The table has {counted(more, 'more pair')}.")
+        summary.answer += filter(None, [comparison.speed_check(tables)[1]])
+        summary.evidence += quality_lines(tables)[:MOST_PAIRS]
         summary.overview = [_ratio_table(tables), load_table(tables)]
         summary.overview.append(generation_table(tables, tables.measured))
         summary.glance = summary.details[:2]
@@ -80,17 +81,17 @@ class ComparisonView(View[CompareRecording]):
         return [_changes(rows, "layer", f"All layers, {rows['pair'][0]}: ") for rows in known]
 
     def charts(self) -> Iterator[Chart | None]:
-        yield decisions.ratios(self.tables)
+        yield comparison_charts.ratios(self.tables)
         yield sweep.token_steps(self.tables, self.tables.measured)
         for level in real_changes(changes_table(self.tables))["level"].unique():
-            yield decisions.changes(self.tables, level)
+            yield comparison_charts.changes(self.tables, level)
 
 
 class ComparisonPlots(Plots):
     @on_axes
     def changes(self) -> Figure:
         """Plot the layers whose time changed most from A to B."""
-        return required(decisions.changes(self._tables), "kernel times")
+        return required(comparison_charts.changes(self._tables), "kernel times")
 
 
 class Comparison(Profile):

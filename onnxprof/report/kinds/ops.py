@@ -30,7 +30,7 @@ class OperatorView(View):
         for total in extracted_times(tables):
             case = total["case"]
             where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
-            summary.headlines.append(
+            summary.answer.append(
                 f"Timed alone, {counted(total['layers'], 'layer')}: {number(total['alone'])} ms. "
                 f"In the model: {number(total['in_place'])} ms ({where})."
             )

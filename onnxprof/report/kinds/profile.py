@@ -21,7 +21,7 @@ from onnxprof.report.model_tables import kinds_of_models, models_table, quickest
 from onnxprof.report.pytorch import PyTorchPair, pytorch_pairs
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables, why_none_is_slowest
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import TRY_FIX, Step, Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.results.sweeps import series
 
@@ -37,7 +37,6 @@ _MEMORY["activations_mb"] = "Activations at their peak"
 
 class ProfileView(View):
     frames: ClassVar[Frames] = View.frames | {"scaling": scaling_table, "findings": findings_table}
-    charts_heading, code_heading = "Across the cases", "The next command"
 
     @cached_property
     def _pytorch_pairs(self) -> list[PyTorchPair]:
@@ -55,14 +54,14 @@ class ProfileView(View):
         tables, summary = self.tables, self.start_summary(separate_groups(self.tables))
         summary.findings = diagnose(tables)
         # A command that is wrapped in a sentence cannot be copied, so the first is repeated.
-        summary.code = next((found.command for found in summary.findings if found.command), "")
+        summary.steps = [Step(TRY_FIX, x.command) for x in summary.findings if x.command][:1]
         against_pytorch = [pair.sentence() for pair in self._pytorch_pairs[:MOST_TABLES]]
-        summary.headlines = [
-            *quality_warnings(tables)[:MOST_TABLES],
+        summary.failures = quality_warnings(tables)[:MOST_TABLES]
+        summary.answer = [
             *(list(filter(None, against_pytorch)) or crossovers(tables)),
             *list(deployment.rate_sentences(tables))[:MOST_TABLES],
-            *quality_lines(tables)[:MOST_TABLES],
         ]
+        summary.evidence = quality_lines(tables)[:MOST_TABLES]
         if self._has_several_models:
             summary.overview += [models_table(tables), kinds_of_models(tables)]
         load = deployment.load_table(tables)
@@ -95,11 +94,11 @@ class ProfileView(View):
         tables, timed = self.tables, list(self.tables.timed)
         if timed:
             of_findings = (i for finding in summary.findings for i in timed if i == finding.case)
-            summary.leading = [kernel_tables.types_at_a_glance(tables, timed[:GLANCE_COLUMNS])]
+            types = kernel_tables.types_at_a_glance(tables, timed[:GLANCE_COLUMNS])
             kinds = kind_table(tables, first := next(of_findings, timed[0]), brief=True)
-            summary.glance = [*summary.leading, kinds, slowest_kernels(tables, first, brief=True)]
+            summary.glance = [types, kinds, slowest_kernels(tables, first, brief=True)]
             if self._has_several_models:
-                summary.glance, summary.leading = [], []
+                summary.glance = []
         if self._pairs_with_modules:
             summary.glance[1:] = [self._pairs_with_modules[0].table()]
         summary.lines = [deployment.memory_line(tables, i) for i in deployment.largest_case(tables)]

@@ -23,7 +23,7 @@ from onnxprof.report.kinds.profile import MOST_TABLES
 from onnxprof.report.plots import Plots, on_axes
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import Step, Summary, Table
 from onnxprof.report.terminal import plain_text
 from onnxprof.report.view import Frames, View
 from onnxprof.results.program import KEPT_FOLDER, Program
@@ -42,17 +42,16 @@ class ProgramView(View[RunRecording]):
         "functions": functions_table,
     } | View.frames
     file_names = (KEPT_FOLDER,)
-    charts_heading, code_heading = "The program", "To make it faster"
 
     def summarize(self) -> Summary:
         tables, program = self.tables, self.recording.program
         summary = self.start_summary(self._notes())
         summary.title = program.command or summary.title
         summary.warnings[:0] = [_failure(program)] if program.failed else []
-        summary.headlines = [_headline(program)]
+        summary.answer = [_headline(program)]
         if are_models_minor(program):
             share = percent(program.inside_ms / program.wall_ms)
-            summary.headlines[0] += f" Faster models could save at most {share}."
+            summary.answer[0] += f" Faster models could save at most {share}."
         summary.findings = diagnose(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
@@ -71,7 +70,8 @@ class ProgramView(View[RunRecording]):
         varied = [index for index in tables.measured if tables.measurements[index].shapes_vary]
         summary.details += sample_tables(tables, varied[0]) if varied else []
         summary.details += [_function_table(functions_table(tables)), *experiment_tables(tables)]
-        summary.code = program_tune_command(self.recording)
+        if command := program_tune_command(self.recording):
+            summary.steps = [Step("To make it faster, run:", command)]
         return summary
 
     def _notes(self) -> Iterator[str]:

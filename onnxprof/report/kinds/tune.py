@@ -15,7 +15,7 @@ from onnxprof.profiler.tables import Tables, table
 from onnxprof.profiler.tokens import first_token_ms, tokens_per_s
 from onnxprof.report import trials
 from onnxprof.report.case_tables import drop_cell, generation_table, latency_table
-from onnxprof.report.charts import decisions, sweep
+from onnxprof.report.charts import sweep, tuning
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.data import records
 from onnxprof.report.deployment import load_table
@@ -23,7 +23,7 @@ from onnxprof.report.languages import snippets
 from onnxprof.report.plots import Plots, on_axes, required
 from onnxprof.report.pytorch import gains_over_pytorch
 from onnxprof.report.result import Profile
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import Step, Summary, Table
 from onnxprof.report.view import Deliverable, Frames, View
 from onnxprof.results.columns import FIXES
 from onnxprof.results.measurement import Measurement
@@ -58,20 +58,22 @@ class TuningView(View[TuneRecording]):
         result, within = search.result, " and ".join(_limits(search))
         summary.title += f": the {_GOALS[search.request.goal]}" + (within and f" with {within}")
         if result.best is not None and result.default is not None:
-            summary.headlines = list(_winner_headlines(tables, result.default, result.best))
-            summary.offers = list(self._offers())
-            summary.code = _python_code(search, result.best)
+            sentences = list(_winner_headlines(tables, result.default, result.best))
+            summary.answer, summary.evidence = sentences[:2], sentences[2:]
+            summary.offers = [Step(*offer) for offer in self._offers()]
+            code = _python_code(search, result.best)
             if result.changed_model and self.folder:
-                summary.code = with_model_in(self.folder, summary.code)
+                code = with_model_in(self.folder, code)
+            summary.steps = [Step("To use it, open the session like this:", code)]
         elif result.too_busy:
-            summary.headlines = [
+            summary.answer = [
                 "The best setting cannot be told: too few calls were undisturbed. Close other "
                 "programs, or raise --budget."
             ]
         elif result.nearest_miss is not None:
             over = limits.over_limits(tables.measurements[result.nearest_miss], search.request)
             miss = f"Nearest miss: {_figures(tables, result.nearest_miss)} It is {over}."
-            summary.headlines = ["No setting meets the limits.", miss]
+            summary.answer = ["No setting meets the limits.", miss]
         summary.overview = [
             generation_table(tables, self._default_and_best()),
             load_table(tables),
@@ -133,9 +135,9 @@ class TuningView(View[TuneRecording]):
     def charts(self) -> list[Chart | None]:
         return [
             sweep.latency_by_rate(self.tables),
-            decisions.fix_gains(self.recording),
-            decisions.speed_against_quality(self.recording),
-            decisions.latency_against_throughput(self.tables),
+            tuning.fix_gains(self.recording),
+            tuning.speed_against_quality(self.recording),
+            tuning.latency_against_throughput(self.tables),
             sweep.token_steps(self.tables, self._default_and_best()),
         ]
 
@@ -144,12 +146,12 @@ class TuningPlots(Plots):
     @on_axes
     def frontier(self) -> Figure:
         """Plot every setting that was tried by latency and throughput, with the Pareto front."""
-        return required(decisions.latency_against_throughput(self._tables), "latencies")
+        return required(tuning.latency_against_throughput(self._tables), "latencies")
 
     @on_axes
     def fixes(self) -> Figure:
         """Plot the speed-up of each fix that was timed, with its confidence interval."""
-        return required(decisions.fix_gains(self._tables.recording), "timed fixes")
+        return required(tuning.fix_gains(self._tables.recording), "timed fixes")
 
 
 class Tuning(Profile):

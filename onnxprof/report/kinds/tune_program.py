@@ -17,7 +17,7 @@ from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import time_bars
 from onnxprof.report.kinds.run import ProgramPlots, kept_note
 from onnxprof.report.result import Profile
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import Step, Summary, Table
 from onnxprof.report.view import Deliverable, Frames, View
 from onnxprof.results.columns import FIXES
 from onnxprof.results.program import KEPT_FOLDER
@@ -52,25 +52,24 @@ class ProgramTuningView(View[ProgramTuneRecording]):
         "sessions": sessions_table,
     } | View.frames
     file_names = ("best.py", "best.json", MODELS_FOLDER, KEPT_FOLDER)
-    charts_heading, code_heading = "The program before", "To run it faster"
 
     def summarize(self) -> Summary:
         recording, validation = self.recording, self.recording.validation
         summary = self.start_summary(self._notes())
         summary.title = recording.program.command or summary.title
         summary.warnings += _file_warnings(validation)
-        summary.headlines = [
+        summary.answer = [
             *results.time_sentences(recording),
             *results.answer_sentences(validation),
         ]
         for sentences in (_winner_doubts, validation_sentences):
             for name, search in _searches(recording).items():
-                summary.headlines += [f"{name}: {text}" for text in sentences(search)]
-        summary.offers = list(self._offers())
+                summary.answer += [f"{name}: {text}" for text in sentences(search)]
+        summary.offers = [Step(*offer) for offer in self._offers()]
         summary.overview = [_models_table(recording), _edits_table(validation)]
         for name, tried in _trials(recording).items():
             summary.details.append(trials.trials_table(tried, f"Tried on {name}"))
-        summary.code = validation.launch if validation.edits else ""
+        summary.steps = [Step("To run it faster:", validation.launch)] * bool(validation.edits)
         return summary
 
     def _offers(self) -> Iterator[tuple[str, str]]:
