@@ -82,8 +82,15 @@ def interval(estimate: Estimate | None) -> str:
 
 
 def factor(estimate: Estimate) -> str:
+    """Format a ratio for a table, whose legend says what the brackets hold."""
     ends = interval(estimate)
     return f"{number(estimate.value)}×" + (f" ({ends})" if ends else "")
+
+
+def factor_text(estimate: Estimate) -> str:
+    """Format a ratio for a sentence: "1.76× (95% interval 1.73–1.80)"."""
+    ends = interval(estimate)
+    return f"{number(estimate.value)}×" + (f" (95% interval {ends})" if ends else "")
 
 
 def by_rounds(ratio: float | None, a_ms: float | None, b_ms: float | None) -> str:
