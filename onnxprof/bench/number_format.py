@@ -30,6 +30,10 @@ def number(value: Any, digits: int = 3) -> str:
     return f"{value:,.{min(max(decimals, 0), 4)}f}"
 
 
+def signed(value: float) -> str:
+    return ("+" if value > 0 else "") + number(value)
+
+
 def duration(ms: float) -> str:
     return f"{number(ms / 1e3)} s" if abs(ms) >= 1e3 else f"{number(ms)} ms"
 

@@ -118,7 +118,9 @@ class Output:
     format: Annotated[str, single_flag(OUTPUT, "table (default), caffe2, json, markdown.")] = (
         "table"
     )
-    export: Annotated[Names, list_flag(OUTPUT, "Also write files for perfetto or netron.")] = None
+    export: Annotated[
+        Names, list_flag(OUTPUT, "Also write files for perfetto, netron or model-explorer.")
+    ] = None
     verbose: Annotated[bool, single_flag(OUTPUT, "Print every table, finding and note.")] = False
     open: Annotated[bool, single_flag(OUTPUT, "Open the report in a browser.")] = False
 

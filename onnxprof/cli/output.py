@@ -113,7 +113,10 @@ def show(
     summary: Summary, text: str | None, report: Path, exports: dict[str, str], opens: bool
 ) -> None:
     """Print the summary, or `text` if it is given, and then the paths of the report and exports."""
-    written = [f"For {name.title()}: {report.with_name(file)}" for name, file in exports.items()]
+    written = [
+        f"For {name.title().replace('-', ' ')}: {report.with_name(file)}"
+        for name, file in exports.items()
+    ]
     written.append(f"Report: {report}")
     if text is None:
         width = _width()

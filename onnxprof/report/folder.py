@@ -25,7 +25,11 @@ from onnxprof.results.storage import PROFILE_FILE, encode, is_result_file, read_
 
 REPORTS = Path("reports")
 LOCK = ".onnxprof.lock"
-EXPORTS = {"perfetto": "perfetto.json", "netron": "annotated.onnx"}
+EXPORTS = {
+    "perfetto": "perfetto.json",
+    "netron": "annotated.onnx",
+    "model-explorer": "model-explorer.json",
+}
 EXPORT_FILES = (*EXPORTS.values(), f"{EXPORTS['netron']}.data")
 
 

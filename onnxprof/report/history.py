@@ -17,10 +17,11 @@ from onnxprof.profiler.change_points import LEAST_RESULTS
 from onnxprof.profiler.history import LEAST_STEPS, HistoryPoint, HistoryStep, Series, all_series
 from onnxprof.profiler.importers.folders import saved_results
 from onnxprof.profiler.tables import table
+from onnxprof.redaction import shell_line, with_tilde
 from onnxprof.report import data, page, terminal
-from onnxprof.report.charts.history import TITLES, amount, over_time, when
+from onnxprof.report.charts.history import TITLES, amount, is_worse, over_time, when
 from onnxprof.report.folder import Folder
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import Step, Summary, Table, Tone
 from onnxprof.results import columns
 from onnxprof.results.settings import FilePath, pick
 from onnxprof.text import counted, some
@@ -135,8 +136,10 @@ class History:
         steps = [(step, name) for series, name in self._named for step in series.steps]
         steps.sort(key=lambda pair: pair[0].point.created, reverse=True)
         longest = max(len(series.having("latency_ms")) for series in self._series)
-        none = f"No step is beyond the noise with {LEAST_RESULTS} results on each side."
-        none = none if longest >= 2 * LEAST_RESULTS else "There are too few results for a step."
+        none = "Nothing has changed: no lasting rise or fall exceeds the noise."
+        if longest < 2 * LEAST_RESULTS:
+            none = f"It is too early to look for a change, which needs {2 * LEAST_RESULTS} results."
+        sentences = [f"{name}: {_sentence(step)}" for step, name in steps]
         failed = [
             f"{name}: the newest result, {series.points[-1].result}, failed: {why.rstrip('.')}."
             for series, name in self._named
@@ -146,30 +149,38 @@ class History:
             f"History of {self._folder.resolve().name}",
             f"{results} from {when(points[0])} to {when(points[-1])}",
             failures=failed,
-            answer=([f"{name}: {_sentence(step)}" for step, name in steps] or [none]),
+            answer=sentences[:1] or [none],
+            tone=_tone(steps[0][0]) if steps else Tone.NEUTRAL,
+            evidence=sentences[1:],
+            steps=[self._comparison(step) for step, _ in steps[:1]],
             overview=[self._overview()],
             problems=self._problems,
             notes=list(self._notes()),
         )
 
+    def _comparison(self, step: HistoryStep) -> Step:
+        folders = (with_tilde(str(self._folder / x.result)) for x in (step.previous, step.point))
+        command = shell_line(["onnxprof", "compare", *folders])
+        return Step("To see which layers changed, compare the results before and after:", command)
+
     def _overview(self) -> Table:
         every, names = zip(*self._named, strict=True)
         timed = [series.having("latency_ms") for series in every]
         cells = {
-            "<case": names,
+            "<configuration": names,
             "<processor": (series.key.processor for series in every),
             "results": (str(len(series.points)) for series in every),
             "first ms": (number(points[0].latency_ms) if points else "" for points in timed),
             "last ms": (number(points[-1].latency_ms) if points else "" for points in timed),
-            "steps": (str(sum(step.is_established for step in series.steps)) for series in every),
+            "changes": (str(sum(step.is_established for step in series.steps)) for series in every),
         }
-        return Table.of("Each case on each machine", cells, most=MOST_ROWS)
+        return Table.of("Each configuration on each machine", cells, most=MOST_ROWS)
 
     def _notes(self) -> Iterator[str]:
         short = [name for series, name in self._named if len(series.points) < 2 * LEAST_RESULTS]
         if short:
             yield (
-                f"A step needs {LEAST_RESULTS} results on each side, which these do not have yet: "
+                f"A change needs {LEAST_RESULTS} results before it and after it, which these lack: "
                 f"{some(short, 2, '; ')}."
             )
         if max(Counter(replace(series.key, host="") for series in self._series).values()) > 1:
@@ -181,8 +192,8 @@ class History:
             drifts = [f"{d.after / d.before - 1:+.0%} at {d.point.result}" for d in series.drifts]
             if drifts:
                 yield (
-                    f"{name}: all layers moved alike with the same model and runtime, so these are "
-                    f"taken for the machine's doing and are not marked: {some(drifts)}."
+                    f"{name}: these changes are probably the machine's, since the model and the "
+                    f"runtime stayed the same and all layers changed alike: {some(drifts)}."
                 )
         if mixed := [name for series, name in self._named if series.alternates]:
             yield (
@@ -191,11 +202,11 @@ class History:
             )
         points = self._points
         if failed := [point.result for point in points if point.failure]:
-            yield f"A case failed in {some(failed)}."
+            yield f"A configuration failed in {some(failed)}."
         if busy := [point.result for point in points if not point.latency and not point.failure]:
             yield f"The machine was too busy for a latency to count in {some(busy)}."
         if len(self._series) > MOST_CHARTED:
-            yield f"The report only charts the first {MOST_CHARTED} cases."
+            yield f"The report only charts the first {MOST_CHARTED} configurations."
 
     def __repr__(self) -> str:
         return terminal.plain_text(self._summary)
@@ -214,18 +225,22 @@ def _sentence(step: HistoryStep) -> str:
         f"{before} to {after}{share} at {point.result} ({when(point)}{commit})."
     )
     if not step.is_established:
-        return f"{text} It is only marked as a step once {LEAST_RESULTS} results show it."
+        return f"{text} That is not confirmed until {LEAST_RESULTS} results show it."
     if step.against_layers and abs(1 + step.against_layers - step.after / step.before) > 0.02:
         change = f"{step.against_layers:+.0%}"
         text += f" With the machine's own changes of speed taken out, it is {change}."
     if step.layers:
         layers = (f"{name} ({'+' * (ms > 0)}{number(ms)} ms)" for name, ms in step.layers.items())
-        text += f" It is in {some(layers)}."
+        text += f" The change is in {some(layers)}."
     if step.all_alike:
         text += " Most layers moved alike, as they do when the machine's speed changes."
     if point.runtime != previous.runtime:
         text += f" The runtime went from {previous.runtime} to {point.runtime}."
     return text + " The model's file changed." * (point.model_sha256 != previous.model_sha256)
+
+
+def _tone(step: HistoryStep) -> Tone:
+    return Tone.BAD if is_worse(step) else Tone.GOOD
 
 
 def _steps_at(series: Series, point: HistoryPoint) -> list[HistoryStep]:
@@ -244,6 +259,9 @@ def _results_table(series: Series, name: str) -> Table:
         "95% interval": (interval(point.latency) for point in points),
         "quality": (number(point.quality, 4) for point in points),
         "peak MB": (number(point.peak_rss_mb) for point in points),
-        "<step": (", ".join(TITLES[step.measure].lower() for step in begun) for begun in steps),
+        "<what changed": (
+            ", ".join(TITLES[step.measure].lower() for step in begun) for begun in steps
+        ),
     }
-    return Table.of(f"Results of {name}", cells)
+    tones = [_tone(begun[0]) if begun else Tone.NEUTRAL for begun in steps]
+    return Table.of(f"Results of {name}", cells, tones=tones)

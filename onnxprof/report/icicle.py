@@ -1,16 +1,21 @@
 """The icicle chart of a case: a tree of modules, with kernels as its leaves."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from onnxprof.bench.number_format import number, percent
-from onnxprof.profiler.tables import MAX_MODULE_DEPTH, Tables, title
+from onnxprof.profiler.tables import MAX_MODULE_DEPTH, Tables
 from onnxprof.report.charts.styles import type_colour, type_styles
+from onnxprof.report.kernel_tables import type_labels
+from onnxprof.results.measurement import Kernel
 from onnxprof.text import counted
 
 # Parts under this share of the whole would be too thin to point at, so they are drawn as one.
 LEAST_SHARE = 0.004
+# The rows of modules that are drawn above the kernels. The graph has the deeper ones.
+MOST_LEVELS = 3
+INSERTED = "(inserted)"
 
 
 @dataclass
@@ -26,16 +31,24 @@ class IcicleBox:
     colour: str = ""
     parts: list["IcicleBox"] = field(default_factory=list)
     text: str = ""
+    share: str = ""
     # Whether a click on it selects kernels, and their case if that may not be the selected one.
     is_link: bool = True
     case: int | None = None
     # The positions of the kernels that it replaces, because they are too thin to draw.
     small: list[int] = field(default_factory=list)
+    # For the root: the name and colour of each operator type.
+    key: list[tuple[str, str]] = field(default_factory=list)
 
     def walk(self) -> Iterator["IcicleBox"]:
         yield self
         for child in self.parts:
             yield from child.walk()
+
+
+def module_name(kernel: Kernel) -> str:
+    """Return the module that a kernel's time counts for. Inserted kernels have their own."""
+    return kernel.module or f"{INSERTED}.{kernel.op_type}" * (kernel.origin == "inserted")
 
 
 def icicle(tables: Tables, index: int) -> IcicleBox | None:
@@ -44,19 +57,23 @@ def icicle(tables: Tables, index: int) -> IcicleBox | None:
         return None
     styles = type_styles(tables)
     by_path: dict[tuple[str, ...], IcicleBox] = {(): IcicleBox("all kernels", "")}
-    kernel: Any
-    for kernel in tables.kernels_of[index].itertuples():
-        has_module = isinstance(kernel.module, str)
-        names = tuple(kernel.module.split(".")[:MAX_MODULE_DEPTH]) if has_module else ()
+    frame, kernels = tables.kernels_of[index], tables.measurements[index].kernels
+    for place, (kernel, time_ms) in enumerate(zip(kernels, frame["time_ms"].tolist(), strict=True)):
+        module = module_name(kernel)
+        names = tuple(module.split(".")[:MAX_MODULE_DEPTH]) if module else ()
         for depth in range(len(names) + 1):
             if (path := names[:depth]) not in by_path:
                 by_path[path] = IcicleBox(path[-1], ".".join(path))
                 by_path[path[:-1]].parts.append(by_path[path])
-            by_path[path].time_ms += kernel.time_ms
+            by_path[path].time_ms += time_ms
         colour = type_colour(styles, kernel.op_type)
-        leaf = IcicleBox(title(kernel), ".".join(names), kernel.time_ms, kernel.Index, colour)
+        leaf = IcicleBox([*kernel.layers, kernel.name][0], ".".join(names), time_ms, place, colour)
         by_path[names].parts.append(leaf)
-    return _prepared(by_path[()], by_path[()].time_ms)
+    root = _prepared(by_path[()], by_path[()].time_ms, 0)
+    drawn, labels = {box.colour for box in root.walk()}, type_labels(tables, [index])
+    looks = ((labels.get(name, name), look["color"]) for name, look in styles.items())
+    root.key = [(name, colour) for name, colour in looks if colour in drawn]
+    return root
 
 
 def small_kernel_modules(tables: Tables, index: int) -> list[str | None]:
@@ -69,18 +86,45 @@ def small_kernel_modules(tables: Tables, index: int) -> list[str | None]:
     return [modules.get(kernel) for kernel in tables.kernels_of[index].index]
 
 
-def _prepared(part: IcicleBox, total_ms: float) -> IcicleBox:
+def _prepared(part: IcicleBox, total_ms: float, level: int) -> IcicleBox:
     """Make a tree ready to draw: merge the boxes that are too thin, and add tooltips."""
-    # A module with one submodule and nothing else needs no row of its own.
-    while part.module and len(part.parts) == 1 and (only := part.parts[0]).kernel is None:
-        part.name, part.module, part.parts = f"{part.name}.{only.name}", only.module, only.parts
+    # A module with one part and nothing else needs no row of its own.
+    while level and len(part.parts) == 1:
+        (only,) = part.parts
+        part = replace(only, name=only.name if only.colour else f"{part.name}.{only.name}")
+    if level == MOST_LEVELS and part.parts:
+        part.parts = sorted(_kernels_in([part]), key=lambda box: box.kernel or 0)
     wide = [child for child in part.parts if child.time_ms >= LEAST_SHARE * total_ms]
     thin = [child for child in part.parts if child.time_ms < LEAST_SHARE * total_ms]
-    if len(thin) > 1 or (thin and thin[0].parts):
-        small = [box.kernel for child in thin for box in child.walk() if box.kernel is not None]
-        time_ms = sum(child.time_ms for child in thin)
-        thin = [IcicleBox(counted(len(small), "small part"), part.module, time_ms, small=small)]
+    if len(small := _kernels_in(thin)) > 1:
+        time_ms, colours = sum(box.time_ms for box in small), {box.colour for box in small}
+        places = [box.kernel or 0 for box in small]
+        name, colour = counted(len(small), "small kernel"), min(colours) * (len(colours) == 1)
+        thin = [IcicleBox(name, part.module, time_ms, colour=colour, small=places)]
     name = part.module if part.parts and part.module else part.name
-    part.text = f"{name}: {number(part.time_ms)} ms, {percent(part.time_ms / total_ms)}"
-    part.parts = [_prepared(child, total_ms) for child in [*wide, *thin] if child.time_ms > 0]
+    part.share = percent(part.time_ms / total_ms)
+    part.text = f"{name}: {number(part.time_ms)} ms, {part.share}"
+    shown = (child for child in [*wide, *thin] if child.time_ms > 0)
+    part.parts = [_prepared(child, total_ms, level + 1) for child in shown]
+    for child in part.parts:
+        child.name = name_within(child.module if child.parts else child.name, part.module)
     return part
+
+
+def name_within(name: str, module: str) -> str:
+    """Return the end of a layer's or a module's name that the box of `module` does not show.
+
+    A number keeps the word before it, as in `layer.3`.
+    """
+    words, outer = re.split(r"([./])", name.removeprefix("/")), module.split(".")
+    names = words[::2]
+    if len(names) <= len(outer) or names[: len(outer)] != outer:
+        return name
+    first = len(outer)
+    while first and names[first].isdigit():
+        first -= 1
+    return "".join(words[2 * first :])
+
+
+def _kernels_in(parts: list[IcicleBox]) -> list[IcicleBox]:
+    return [box for part in parts for box in part.walk() if box.kernel is not None]

@@ -3,30 +3,33 @@
 import base64
 import gzip
 import itertools
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 from markupsafe import Markup
 
 from onnxprof.profiler.caveats import case_caveats
-from onnxprof.profiler.tables import Tables
 from onnxprof.report import page_tables
 from onnxprof.report.charts import case
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.svg import inline_svg
 from onnxprof.report.flame_graph import flame_graph
 from onnxprof.report.icicle import icicle
-from onnxprof.report.summary import Summary, Table, has_latency
+from onnxprof.report.kernel_data import kernel_data
+from onnxprof.report.summary import TRY_FIX, Summary, Table, has_latency, titled
 from onnxprof.report.view import View
 
 ASSETS = Path(__file__).parent / "assets"
-SCRIPTS = ("state", "tables", "kernels", "cases", "marks", "report")
+SCRIPTS = "state tables kernels layout graph inspector cases marks report".split()
+STYLES = ("report", "graph")
 # Past this many cases, drawing each one's charts takes longer than anyone will wait.
 MOST_CHARTED_CASES = 32
+OPENING_CHARTS = 3
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(ASSETS),
     autoescape=True,
@@ -34,81 +37,136 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
+_TEMPLATES.globals["TRY_FIX"] = TRY_FIX
+# The title, SVG and caption of each chart.
+_Figures = list[tuple[str, str, str]]
+
+
+@dataclass(frozen=True)
+class GraphView:
+    """The interactive graph of one case, which a notebook displays in a frame of its own."""
+
+    html: str
+
+    def _repr_html_(self) -> str:
+        return str(_macros("parts.html").frame(self.html))
+
+    def __repr__(self) -> str:
+        return "<The model's graph. Display it in a notebook, or open the report's Graph tab.>"
+
+
+def _macros(template: str) -> Any:
+    return _TEMPLATES.get_template(template).module
 
 
 def notebook_html(summary: Summary) -> str:
-    macros: Any = _TEMPLATES.get_template("parts.html").module
-    return str(macros.notebook(summary))
+    return str(_macros("parts.html").notebook(summary))
 
 
 def table_html(table: Table) -> str:
-    macros: Any = _TEMPLATES.get_template("parts.html").module
-    return f'<div class="tex2jax_ignore mathjax_ignore">{macros.table(table)}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{_macros("parts.html").table(table)}</div>'
 
 
-def _figures(charts: Iterable[Chart | None], serial: Iterator[int]) -> list[tuple[str, ...]]:
-    """Return the title, SVG and caption of each chart. `serial` numbers them within a page."""
+def _figures(charts: Iterable[Chart | None], serial: Iterator[int]) -> _Figures:
+    """Draw charts for a page. `serial` numbers them within it."""
     return [
-        (chart.get_suptitle(), Markup(inline_svg(chart, str(next(serial)))), chart.caption)
+        (chart.heading, Markup(inline_svg(chart, str(next(serial)))), chart.caption)
         for chart in filter(None, charts)
     ]
 
 
-def _page(template: str, command: str, summary: Summary, **values: Any) -> str:
-    style = (ASSETS / "report.css").read_text(encoding="utf-8")
-    script = "".join((ASSETS / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
-    values |= {"style": Markup(style), "script": Markup(script)}
-    return _TEMPLATES.get_template(template).render(values, command=command, summary=summary)
+def _page(template: str, summary: Summary, cases: Iterable[Any] = (), **values: Any) -> str:
+    def joined(names: Iterable[str], suffix: str) -> Markup:
+        return Markup("".join((ASSETS / f"{x}.{suffix}").read_text("utf-8") for x in names))
+
+    packed = gzip.compress(msgspec.json.encode(list(cases)), 6, mtime=0)
+    values |= {"style": joined(STYLES, "css"), "script": joined(SCRIPTS, "js")}
+    values |= {"summary": summary, "data": base64.b64encode(packed).decode()}
+    return _TEMPLATES.get_template(template).render(values)
 
 
 def history_html(summary: Summary, sections: list[tuple[str, list[Chart], Table]]) -> str:
     serial = itertools.count()
     drawn = [(name, _figures(charts, serial), table) for name, charts, table in sections]
-    return _page("history.html", "history", summary, sections=drawn)
+    return _page("history.html", summary, command="history", sections=drawn)
+
+
+def graph_view(view: View, index: int) -> GraphView:
+    slots = {"modules": _module_chart(view, index)}
+    data = kernel_data(view.tables, index) | {"slots": slots}
+    return GraphView(_page("graph.html", view.summary, [data], slots=slots))
 
 
 def report_html(view: View) -> str:
     figures = partial(_figures, serial=itertools.count())
-    tables, best = view.tables, view.deliverable()
-    first = next(iter(tables.timed or tables.measured), 0) if best.case is None else best.case
+    tables, first = view.tables, view.first_case()
     charted = {first, *list(tables.measured)[:MOST_CHARTED_CASES]}
-    cases = []
-    for index, measurement in enumerate(tables.measurements):
-        html = _TEMPLATES.get_template("case.html").render(
-            measurement=measurement,
-            facts=page_tables.facts(tables, index),
-            figures=figures(_case_charts(tables, index) if index in charted else []),
-            uncharted=index in tables.measured and index not in charted,
-            shares=page_tables.share_lists(tables, index),
-            icicle=icicle(tables, index),
-            tables=page_tables.case_tables(tables, index),
-            notes=case_caveats(tables, index, view.checks),
-            folded=page_tables.folded(measurement),
-        )
-        kernels, folded = page_tables.kernel_columns(tables, index), dict(measurement.folded)
-        cases.append({"html": html, "kernels": kernels, "folded": list(folded)})
-    packed = gzip.compress(json.dumps(cases, separators=(",", ":")).encode(), 6, mtime=0)
+    cases = [
+        kernel_data(tables, index) | {"slots": _slots(view, index, figures, index in charted)}
+        for index in range(len(tables.ids))
+    ]
+    charts = figures(view.charts() if has_latency(tables) else [])
+    has_layers = any(not tables.measurements[index].operator for index in tables.kernels_of)
+    tabs = {
+        "overview": True,
+        "graph": has_layers,
+        "layers": bool(tables.kernels_of),
+        "memory": any(measurement.resident for measurement in tables.measurements),
+        "details": True,
+    }
+    details = [table for table in view.summary.details if not table.per_case]
     return _page(
         "report.html",
-        view.recording.kind.removesuffix("_program"),
         view.summary,
+        cases,
+        command=view.recording.kind.removesuffix("_program"),
         view=view,
-        snippets=best.snippets,
-        figures=figures(view.charts() if has_latency(tables) else []),
+        tabs=[name for name, has_content in tabs.items() if has_content],
+        snippets=view.deliverable().snippets,
+        opening_figures=charts[:OPENING_CHARTS],
+        more_figures=charts[OPENING_CHARTS:],
+        memory_figures=figures(view.memory_charts()),
         flame_graph=flame_graph(tables),
-        more_tables=[table for table in view.report_tables() if table.rows],
-        options=list(zip(tables.labels, tables.cases["status"], strict=True)),
+        layer_tables=[table for table in view.layer_tables() if table.rows],
+        more_tables=[table for table in details + view.report_tables() if table.rows],
+        options=page_tables.case_names(tables),
         first=first,
-        first_html=Markup(cases[first]["html"]),
+        slots=cases[first]["slots"] if cases else {},
         environment=page_tables.environment(tables),
-        data=base64.b64encode(packed).decode(),
     )
 
 
-def _case_charts(tables: Tables, index: int) -> Iterator[Chart | None]:
-    measurement = tables.measurements[index]
-    if not measurement.operator:
-        yield from (case.kernel_times(tables, index), case.roofline(tables, index))
-    yield from (case.live_memory(tables, index), case.sample_latencies(tables, index))
-    if len(measurement.turns) > 1:
-        yield case.timeline(tables, index)
+def _module_chart(view: View, index: int) -> str:
+    title = titled("Where the time goes, by module", view.tables, index)
+    return str(_macros("case.html").modules(title, icicle(view.tables, index)))
+
+
+def _slots(
+    view: View, index: int, figures: Callable[[list[Any]], _Figures], is_charted: bool
+) -> dict[str, str]:
+    """Return the HTML for each part of the page that follows the selected case."""
+    tables, measurement = view.tables, view.tables.measurements[index]
+    macros = _macros("case.html")
+
+    def drawn(*charts: Callable[..., Chart | None]) -> _Figures:
+        return figures([draw(tables, index) for draw in charts if is_charted])
+
+    of_layers = [case.kernel_times, *[case.roofline] * (not view.opens_with_roofline)]
+    return {
+        "notes": str(macros.notes(measurement, case_caveats(tables, index, view.checks))),
+        "modules": _module_chart(view, index),
+        "charts": str(macros.charts(drawn(*of_layers * (not measurement.operator)), is_charted)),
+        "totals": str(
+            macros.totals(page_tables.total_tables(tables, index), page_tables.folded(measurement))
+        ),
+        "memory": str(
+            macros.block(drawn(case.live_memory), page_tables.memory_tables(tables, index))
+        ),
+        "calls": str(
+            macros.block(
+                drawn(case.sample_latencies, *[case.timeline] * (len(measurement.turns) > 1)),
+                page_tables.call_tables(tables, index),
+                page_tables.facts(tables, index),
+            )
+        ),
+    }

@@ -25,6 +25,21 @@ def _settings_in(name: str) -> set[str]:
     return {part.strip() for part in name.lower().split(",")}
 
 
+def case_index(tables: Tables, case: int | str) -> int:
+    """Find a case by its row, its full name, or the settings that tell it from the others."""
+    ids, labels = tables.ids, tables.labels
+    found = [index for index, name in enumerate(ids) if case in (index, name)]
+    wanted = _settings_in(str(case))
+    found = found or [i for i, label in enumerate(labels) if wanted == _settings_in(label)]
+    found = found or [i for i, name in enumerate(ids) if wanted <= _settings_in(name)]
+    if not found:
+        raise InputError(f"There is no case {case}. {choices(str(case), labels)}")
+    if len(found) > 1:
+        several = some((ids[index] for index in found), 3, "; ")
+        raise InputError(f"{case} fits several cases: {several}. Name one of them.")
+    return found[0]
+
+
 def required(chart: Figure | None, what: str) -> Figure:
     """Return the chart, or if there is none, raise an error that says `what` data is missing."""
     if chart is None:
@@ -58,23 +73,9 @@ class Plots:
         self._tables = tables
 
     def _of_case(self, draw: Callable[..., Figure | None], case: CaseKey, what: str) -> Figure:
-        indices = range(len(self._tables.ids)) if case is None else [self._index_of(case)]
+        indices = range(len(self._tables.ids)) if case is None else [case_index(self._tables, case)]
         charts = (draw(self._tables, index) for index in indices)
         return required(next(filter(None, charts), None), what)
-
-    def _index_of(self, case: int | str) -> int:
-        """Find a case by its row, its full name, or the settings that tell it from the others."""
-        ids, labels = self._tables.ids, self._tables.labels
-        found = [index for index, name in enumerate(ids) if case in (index, name)]
-        wanted = _settings_in(str(case))
-        found = found or [i for i, label in enumerate(labels) if wanted == _settings_in(label)]
-        found = found or [i for i, name in enumerate(ids) if wanted <= _settings_in(name)]
-        if not found:
-            raise InputError(f"There is no case {case}. {choices(str(case), labels)}")
-        if len(found) > 1:
-            several = some((ids[index] for index in found), 3, "; ")
-            raise InputError(f"{case} fits several cases: {several}. Name one of them.")
-        return found[0]
 
     def _across_cases(self, column: str, title: str, unit: str) -> Figure:
         tables = self._tables
@@ -86,7 +87,7 @@ class Plots:
     @on_axes
     def latency(self) -> Figure:
         """Plot latency against the swept setting, such as batch size, or else as a bar per case."""
-        return self._across_cases("latency_ms", "Latency, with 95% intervals", "ms per call")
+        return self._across_cases("latency_ms", "Latency", "ms per call")
 
     @on_axes
     def throughput(self) -> Figure:
@@ -106,7 +107,7 @@ class Plots:
     @on_axes
     def kinds(self, case: CaseKey = None) -> Figure:
         """Plot the time by kind of kernel as stacked bars, for one case or for all of them."""
-        cases = list(self._tables.timed) if case is None else [self._index_of(case)]
+        cases = list(self._tables.timed) if case is None else [case_index(self._tables, case)]
         return required(models.stacked_times(self._tables, "kind", cases), "kernel times")
 
     @on_axes

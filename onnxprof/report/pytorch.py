@@ -6,22 +6,23 @@ from functools import cached_property
 
 import pandas as pd
 
-from onnxprof.bench.number_format import factor, number, small
-from onnxprof.bench.statistics import latency, ratio, verdict
+from onnxprof.bench.number_format import factor_text, number, small
+from onnxprof.bench.statistics import latency, ratio
 from onnxprof.inputs.sources.exports import EXPORT_TOLERANCE
 from onnxprof.profiler.comparison import changes_between, real_changes
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, new_chart
 from onnxprof.report.charts.styles import COLOURS
+from onnxprof.report.speeds import speed_sentence
 from onnxprof.report.summary import Table, labels_without, prefixed
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording, compared_pairs
 from onnxprof.results.sweeps import series
 from onnxprof.runtime.devices.providers import is_pytorch
-from onnxprof.text import counted, some
+from onnxprof.text import counted
 
-MOST_ROWS, MOST_BARS = 8, 12
+MOST_ROWS, MOST_BARS = 8, 6
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class PyTorchPair:
 
     @property
     def names(self) -> list[str]:
-        return [self.tables.measured[i].provider or "" for i in (self.runtime, self.pytorch)]
+        runtime, pytorch = (self.tables.measured[i].provider for i in (self.runtime, self.pytorch))
+        return [
+            f"ONNX Runtime ({runtime})",
+            "PyTorch" if pytorch == "torch" else f"PyTorch ({pytorch})",
+        ]
 
     @cached_property
     def modules(self) -> pd.DataFrame:
@@ -45,41 +50,39 @@ class PyTorchPair:
         return changes[changes["level"] == "layer"]
 
     def sentence(self) -> str:
-        a, b = (self.tables.measurements[index] for index in (self.runtime, self.pytorch))
-        estimate, (runtime, pytorch) = ratio(a, b), self.names
-        if not estimate:
+        pair = (self.pytorch, self.runtime)
+        if not (estimate := ratio(*(self.tables.measurements[index] for index in pair))):
             return ""
-        faster = verdict(estimate) == "faster"
-        text = f"{runtime} is {factor(estimate)} as fast as {pytorch}"
-        text = f"{pytorch} is {factor(estimate.inverse())} as fast as {runtime}" if faster else text
-        text += "." if verdict(estimate) in ("faster", "slower") else ", so neither is ahead."
+        runtime, pytorch = self.names
+        return prefixed(self.where, speed_sentence(self.tables, (pytorch, runtime), pair, estimate))
+
+    def largest_gains(self) -> Iterator[str]:
+        """Yield a sentence for each side, on the module in which it is furthest ahead."""
         real = real_changes(self.modules)
-        for name, sign in ((runtime, 1), (pytorch, -1)):
+        for name, sign in zip(self.names, (1, -1), strict=True):
             for row in real[sign * real["change_ms"] > 0][:1].to_dict("records"):
-                text += f" {name} gains most in {row['name']} ({number(abs(row['change_ms']))} ms)."
-        return prefixed(self.where, text)
+                saved = f"{row['name']} ({number(abs(row['change_ms']))} ms)"
+                yield prefixed(self.where, f"{name} saves most time in the module {saved}.")
 
     def table(self) -> Table:
         rows, (runtime, pytorch) = self.modules, self.names
         ahead = (
-            (runtime if change > 0 else pytorch) if abs(change) > noise else ""
+            (runtime if change > 0 else pytorch) if abs(change) > noise else "within noise"
             for change, noise in zip(rows["change_ms"], rows["noise_ms"], strict=True)
         )
         columns = {
             "<module": rows["name"],
             f"{runtime} ms": map(number, rows["a_ms"]),
             f"{pytorch} ms": map(number, rows["b_ms"]),
-            "noise ms": (number(ms, 2) for ms in rows["noise_ms"]),
+            "difference": map(number, rows["change_ms"].abs()),
             "<faster": ahead,
-            f"<in {pytorch}": (some(types) for types in rows["b_op_types"]),
         }
-        legend = (
-            "The largest differences come first. Modules that the runtime fuses are added up "
-            "under the slowest one's name. A side is only called faster beyond the noise."
-        )
+        legend = "Modules that the runtime fuses are added up under the slowest one's name."
         title = f"Time per module, {runtime} and {pytorch}" + f" ({self.where})" * bool(self.where)
         members = list(rows["members"])
-        return Table.of(title, columns, legend=legend, most=MOST_ROWS, members=members)
+        return Table.of(
+            title, columns, legend=legend, per_case=True, most=MOST_ROWS, members=members
+        )
 
     def chart(self) -> Chart:
         rows = self.modules[:MOST_BARS]
@@ -110,7 +113,7 @@ def gains_over_pytorch(search: TuneRecording) -> Iterator[str]:
         other = Measurement(Case(""), turns=timing.turns)
         if (gain := ratio(best, other)) and (slower := latency(other)):
             yield (
-                f"In turns, it is {factor(gain)} as fast as PyTorch ({timing.provider}), which "
+                f"It is {factor_text(gain)} as fast as PyTorch ({timing.provider}), which "
                 f"takes {number(slower.value)} ms with {counted(timing.threads or 1, 'thread')}."
             )
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import pandas as pd
 
+from onnxprof.errors import InputError
 from onnxprof.profiler.scaling import scaling_table
 from onnxprof.profiler.tables import Tables
 from onnxprof.report import page, terminal
 from onnxprof.report.folder import EXPORTS, folder_with
-from onnxprof.report.plots import Plots
+from onnxprof.report.plots import CaseKey, Plots, case_index
 from onnxprof.report.result_files import write_views
 from onnxprof.report.summary import Summary
 from onnxprof.report.view import kind_module, view_of
@@ -110,10 +111,17 @@ class Profile:
         """An object whose methods draw this result's charts as matplotlib figures."""
         return self._plots(self._tables)
 
+    def graph(self, case: CaseKey = None) -> page.GraphView:
+        """Return the interactive graph of a case, coloured by time, for a notebook to display."""
+        index = self._view.first_case() if case is None else case_index(self._tables, case)
+        if index not in self._tables.kernels_of:
+            raise InputError("That case has no kernels to draw. See .cases for why.")
+        return page.graph_view(self._view, index)
+
     def save(self, folder: FilePath, export: str | Iterable[str] = ()) -> Path:
         """Save the result in `folder`, and return the path of its HTML report.
 
-        `export` may be "perfetto", "netron" or both, to also write files for those viewers.
+        `export` may be "perfetto", "netron" or "model-explorer", to also write files for those.
         """
         formats = pick("export", export, EXPORTS)
         return write_views(self._view, folder_with(self._recording, folder, ""), formats)

@@ -1,4 +1,4 @@
-"""Writes a result's tables, its report, and its exports for Perfetto and Netron."""
+"""Writes a result's tables, its report, and its exports for other viewers."""
 
 import json
 import shutil
@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.errors import InputError
@@ -43,6 +45,8 @@ def write_views(
         report = folder.write("report.html", page.report_html(view))
         if "perfetto" in formats:
             folder.write(EXPORTS["perfetto"], _perfetto_trace(view.tables))
+        if "model-explorer" in formats:
+            folder.write(EXPORTS["model-explorer"], _model_explorer_data(view))
         if "netron" in formats:
             _annotate(view, folder, model)
         return report
@@ -113,6 +117,26 @@ def _perfetto_trace(tables: Tables) -> str:
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
 
 
+def _model_explorer_data(view: View) -> str:
+    """Return the times of the case on which the report opens, as Model Explorer's node data."""
+    tables, index = view.tables, view.first_case()
+    if index not in tables.timed:
+        raise InputError("This result has no layer times, so there is nothing for Model Explorer.")
+    times_ms = _layer_totals(tables.kernels_of[index])["time_ms"]
+    return json.dumps(
+        {
+            "name": f"ms ({tables.labels[index]})",
+            "results": {layer: {"value": round(ms, 4)} for layer, ms in times_ms.items()},
+            "gradient": [{"stop": 0, "bgColor": "#ffffff"}, {"stop": 1, "bgColor": "#ff9d3c"}],
+        }
+    )
+
+
+def _layer_totals(kernels: pd.DataFrame) -> pd.DataFrame:
+    """Add kernels up by their main layer. Inserted ones have none, and so fall out."""
+    return kernels.groupby(kernels["layers"].str[0])[["time_ms", "share"]].sum(min_count=1)
+
+
 def _write_annotated(tables: Tables, source: Path, name: str, scratch: Path) -> list[Path]:
     """Write a copy of the model in which each node's description gives its time in each case."""
     notes: dict[str, dict[str, str]] = defaultdict(dict)
@@ -121,9 +145,7 @@ def _write_annotated(tables: Tables, source: Path, name: str, scratch: Path) -> 
         for layers in kernels["layers"]:
             for layer in layers[1:]:
                 notes[layer][label] = f"fused into {layers[0]}"
-        # Kernels that the runtime inserted have no layer, and so fall out of the groups.
-        totals = kernels.groupby(kernels["layers"].str[0])[["time_ms", "share"]].sum(min_count=1)
-        for layer, time_ms, share in totals.itertuples():
+        for layer, time_ms, share in _layer_totals(kernels).itertuples():
             notes[layer][label] = f"{number(time_ms)} ms ({percent(share)})"
         for layer, _ in tables.measurements[index].folded:
             notes[layer][label] = "did not run"

@@ -16,6 +16,14 @@ from onnxprof.text import counted, short, some
 TRY_FIX = "To search for a faster version, run:"
 
 
+class Tone(StrEnum):
+    """Whether an answer is good news or bad news. It decides the answer's colour."""
+
+    NEUTRAL = "neutral"
+    GOOD = "good"
+    BAD = "bad"
+
+
 @dataclass(frozen=True)
 class Table:
     """A titled table of text cells. One that has no rows is not shown."""
@@ -26,7 +34,7 @@ class Table:
     headings: list[str]
     rows: list[list[str]]
     note: str = ""
-    # Whether the report shows it under the selected case, and so not among the details.
+    # Whether the report has it on the tab of layers or of memory, and so not among the details.
     per_case: bool = False
     # Explains the columns. Unlike the note, the terminal only shows this with --verbose.
     legend: str = ""
@@ -34,6 +42,8 @@ class Table:
     most: int | None = None
     # For each row, the other layers that it covers. The report's filter matches these too.
     members: Sequence[Sequence[str]] = ()
+    # For each row, whether it is good or bad news. The report marks it in that colour.
+    tones: Sequence[Tone] = ()
 
     def shortened(self) -> Self:
         """Return the table with at most `most` rows, short names, and no column of commands."""
@@ -75,14 +85,6 @@ class Table:
 
 def _short_words(text: str) -> str:
     return " ".join(map(short, text.split(" ")))
-
-
-class Tone(StrEnum):
-    """Whether an answer is good news or bad news. It decides the answer's colour."""
-
-    NEUTRAL = "neutral"
-    GOOD = "good"
-    BAD = "bad"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.pytorch import export_warning
 from onnxprof.report.summary import Summary, Table, conditions, problems
-from onnxprof.results.recording import AnyRecording, Kind, Recording
+from onnxprof.results.recording import AnyRecording, Kind, Recording, compared_pairs
 from onnxprof.results.shareable import shareable
 from onnxprof.text import some
 
@@ -44,6 +44,8 @@ class View(Generic[Kind]):
     frames: ClassVar[Frames] = {name: attrgetter(name) for name in _TABLES.split()}
     file_names: ClassVar[tuple[str, ...]] = ()
     checks = caveats.MODEL_CHECKS
+    # Whether the report's first tab has the module chart.
+    opens_with_modules = False
 
     def __init__(self, recording: Kind, files: Iterable[Path] = ()) -> None:
         recording = shareable(recording)
@@ -94,6 +96,31 @@ class View(Generic[Kind]):
         The first three stand under the answer, and the others among the details.
         """
         raise NotImplementedError
+
+    @property
+    def opens_with_roofline(self) -> bool:
+        """Whether `charts` has the kernels' roofline, so that the tab of layers leaves it out."""
+        return False
+
+    def memory_charts(self) -> Iterable[Chart | None]:
+        """Return the charts that compare the cases' memory."""
+        return []
+
+    def first_case(self) -> int:
+        """Return the case on which the report opens: the winner, unless only others have layers."""
+        tables, best = self.tables, self.deliverable().case
+        wanted = [best] * (best is not None) + [b for _, b in compared_pairs(self.recording)]
+        return [
+            *(i for i in wanted if i in tables.timed),
+            *tables.timed,
+            *wanted,
+            *tables.measured,
+            0,
+        ][0] or 0
+
+    def layer_tables(self) -> list[Table]:
+        """Return the tables that compare the layers of several cases."""
+        return []
 
     def report_tables(self) -> list[Table]:
         """Return the tables that only the report shows, as they are too long for the terminal."""

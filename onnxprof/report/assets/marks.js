@@ -14,7 +14,7 @@ function nearestMark(svg, { clientX, clientY }) {
   return nearest;
 }
 
-function livenMarks(kernelKey) {
+function livenMarks() {
   const tip = byId("tip");
   let told = null;
   let toldBefore = false;
@@ -40,21 +40,24 @@ function livenMarks(kernelKey) {
 
   function follow({ dataset: to }) {
     if (to.still !== undefined) return;
-    const changes = to.case === undefined ? {} : { case: to.case };
-    const inKernels = [to.kernel, to.types, to.module].some((key) => key !== undefined);
-    if (inKernels) Object.assign(changes, { find: "", module: to.module ?? "", types: to.types ?? "", small: to.small ?? "" });
-    // A filter could hide the row that it leads to.
-    for (const key of state.keys()) if (key.startsWith("find ")) changes[key] = "";
-    if (to.sort) changes.sort = to.sort;
-    if (to.kernel !== undefined) changes.open = kernelKey(to.kernel);
-    state.set({ ...changes, row: to.name ?? "", at: inKernels ? "kernels" : to.name ? "" : "cases" });
-    goTo(placeInAddress() ?? byId("cases"));
     tell(null);
+    // A filter could hide the row that it leads to.
+    const filters = Object.fromEntries(state.keys().filter((key) => key.startsWith("find ")).map((key) => [key, ""]));
+    if (to.case !== undefined && to.case !== current.index) state.set({ case: to.case, groups: "" });
+    if (to.name) {
+      const row = all(".listing tbody tr").find((row) => row.cells[0].textContent === to.name);
+      if (row) show(row.closest(".listing").id, { ...filters, row: to.name });
+    } else if (to.layer) showLayer([to.layer]);
+    else if ((to.kernel ?? to.types ?? to.module) !== undefined) {
+      const selection = { open: current.rows[to.kernel]?.key ?? "", module: to.module ?? "", types: to.types ?? "", small: to.small ?? "" };
+      const inTable = byId("kernels") && (to.types || to.small || currentTab() === "layers" || !byId("graph"));
+      show(inTable ? "kernels" : "graph", { ...NO_SELECTION, ...selection, ...(to.sort && { sort: to.sort }), groups: "" });
+    }
   }
 
   const focused = (event) => event.target.closest?.(".mark") ?? null;
   const markOf = (event) => {
-    const svg = event.target.closest?.(".marks svg");
+    const svg = event.target.closest?.("figure.marks svg");
     return svg ? nearestMark(svg, event) : focused(event);
   };
   // Only a pointer that moves counts. Scrolling to a focused mark slides others under a resting one.

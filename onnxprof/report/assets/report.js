@@ -1,35 +1,25 @@
 // Keeps the page in step with the state.
-(async () => {
-  const kernelKey = byId("data") && (await livenCases());
-  state.listeners.push(...livenTables(document, false));
-  // The browser would restore the place before the tables have their rows.
-  history.scrollRestoration = "manual";
-  function restore() {
-    state.lastTyped = null;
-    state.changed();
-    const place = placeInAddress();
-    if (history.state) scrollTo(0, history.state.scrollY);
-    else if (place) goTo(place);
-  }
-  addEventListener("popstate", restore);
-  let resting;
-  addEventListener("scroll", () => {
-    clearTimeout(resting);
-    resting = setTimeout(keepScroll, 150);
+function livenTabs() {
+  const links = all("nav a");
+  state.listeners.push(() => {
+    for (const part of all("[data-tabs]")) part.classList.toggle("elsewhere", !isShown(part));
+    for (const link of links) link.ariaCurrent = link.hash === `#${currentTab()}` ? "page" : null;
   });
-  addEventListener("beforeunload", keepScroll);
-  livenMarks(kernelKey);
-
-  // A link to a section must not replace the state in the URL.
-  for (const link of document.querySelectorAll("nav a")) {
+  for (const link of links) {
     link.onclick = (event) => {
       event.preventDefault();
-      state.set({ at: link.hash.slice(1) });
-      goTo(byId(link.hash.slice(1)));
+      state.set({ tab: link.hash.slice(1), at: "" });
+      // The selection is shared, so it is what the reader looks for in the next tab.
+      const chosen = all(".chosen").find((part) => part.offsetHeight);
+      if (chosen && state.get("open")) goTo(chosen);
+      else scrollTo(0, 0);
     };
   }
+  state.changed();
+}
 
-  for (const code of document.querySelectorAll("pre, code.command")) {
+function addCopyButtons() {
+  for (const code of all("pre, code.command")) {
     const button = element("button", { className: "copy" }, "Copy");
     button.onclick = async () => {
       getSelection().selectAllChildren(code);
@@ -37,13 +27,40 @@
       button.textContent = copied ? "Copied" : "Selected";
       setTimeout(() => (button.textContent = "Copy"), 1500);
     };
-    code.after(button);
+    const wrapper = element("div", { className: "copyable" });
+    code.replaceWith(wrapper);
+    wrapper.append(code, button);
+  }
+}
+
+(async () => {
+  livenTabs();
+  state.listeners.push(...livenTables(false));
+  await livenCases();
+  // The browser would restore the place before the tables have their rows.
+  if (hasAddress) history.scrollRestoration = "manual";
+  function restore() {
+    state.lastTyped = null;
+    state.changed();
+    goToPlace();
+  }
+  addEventListener("popstate", restore);
+  let resting;
+  addEventListener("scroll", () => {
+    clearTimeout(resting);
+    resting = setTimeout(keepPlace, 150);
+  });
+  livenMarks();
+  addCopyButtons();
+  for (const finding of byId("graph") ? all(".findings [data-members]") : []) {
+    const onclick = () => showLayer([finding.dataset.members], finding.dataset.case);
+    finding.insertBefore(element("button", { className: "link", onclick }, "Show in the graph"), finding.querySelector("div"));
   }
 
   let closed = [];
   for (const [name, starts] of [["beforeprint", true], ["afterprint", false]]) {
     addEventListener(name, () => {
-      if (starts) closed = [...document.querySelectorAll("details:not([open])")];
+      if (starts) closed = all("details:not([open])");
       for (const details of closed) details.open = starts;
       printing = starts;
       state.changed();
@@ -51,4 +68,5 @@
   }
 
   restore();
+  document.body.classList.add("ready");
 })();

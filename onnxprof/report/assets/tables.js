@@ -1,5 +1,6 @@
 // Sorting and filtering for the tables that are written into the page.
-const FIRST_ROWS = 25;
+// A table with more rows than this gets a filter, and one with many more shows only these at first.
+const FIRST_ROWS = 12;
 // For each table in the page, a function that says whether a filter would find a row in it.
 const finders = new Map();
 
@@ -28,7 +29,7 @@ function liven(block, id) {
     const figures = !cell.classList.contains("text");
     if (cell.textContent && rows.length > 1) cell.replaceChildren(sortButton(cell.textContent, keys[index], `sort ${id}`, sort, figures, at));
   });
-  const filter = element("input", { type: "search", hidden: rows.length < 2, placeholder: "Filter", ariaLabel: `Filter ${id}` });
+  const filter = element("input", { type: "search", hidden: rows.length <= FIRST_ROWS, placeholder: "Filter", ariaLabel: `Filter ${id}` });
   filter.oninput = () => state.set({ [`find ${id}`]: filter.value, at }, id);
   const more = element("button", { className: "more", onclick: () => state.set({ [`all ${id}`]: "1", at }) });
   const status = element("p", { className: "quiet", role: "status" });
@@ -37,6 +38,11 @@ function liven(block, id) {
   table.parentElement.after(more);
   table.parentElement.before(status);
   finders.set(id, { block, title: heading.textContent, found });
+
+  for (const row of byId("graph") ? rows.filter((row) => members(row).length) : []) {
+    const onclick = () => showLayer(members(row));
+    row.cells[0].replaceChildren(element("button", { className: "link", title: "Show in the graph", onclick }, row.cells[0].textContent));
+  }
 
   function value(row, index) {
     const text = row.cells[index].textContent;
@@ -47,16 +53,17 @@ function liven(block, id) {
 
   let drawn;
   return () => {
-    const [find, all, named] = [state.get(`find ${id}`), state.get(`all ${id}`), state.get("row")];
-    if (drawn === (drawn = JSON.stringify([sort(), find, all, named, printing]))) return;
+    const [find, whole, named] = [state.get(`find ${id}`), state.get(`all ${id}`), state.get("row")];
+    if (drawn === (drawn = JSON.stringify([sort(), find, whole, named, printing]))) return;
     if (filter.value !== find) filter.value = find;
     const column = keys.indexOf(sort().replace(/^-/, ""));
     const sorted = column < 0 ? rows : inOrder(rows, (row) => value(row, column), sort()[0] === "-");
     const kept = new Set(found(find));
+    const first = kept.size > 1.5 * FIRST_ROWS ? FIRST_ROWS : Infinity;
     let [count, left] = [0, 0];
     for (const row of sorted) {
       const [wanted, chosen] = [kept.has(row), named !== "" && row.cells[0].textContent === named];
-      row.hidden = !(wanted && (++count <= FIRST_ROWS || chosen || all || printing));
+      row.hidden = !(wanted && (++count <= first || chosen || whole || printing));
       row.cells[0].dataset.with = find && wanted ? withMembers(row.cells[0].textContent, members(row), find) : "";
       left += wanted && row.hidden;
       row.classList.toggle("chosen", chosen);
@@ -71,9 +78,9 @@ function liven(block, id) {
 }
 
 // A case's own tables go by their titles without its name, so that they keep their sort in another.
-function livenTables(root, inCase) {
+function livenTables(inCase) {
   const taken = new Set();
-  return [...root.querySelectorAll(".listing")].filter((block) => inCase || !block.closest("#case-view")).map((block) => {
+  return all(".listing").filter((block) => inCase === Boolean(block.closest("[data-slot]"))).map((block) => {
     const title = block.querySelector("h3").textContent;
     let id = inCase ? `case ${title.replace(/ \(.*/, "")}` : title;
     while (taken.has(id)) id += "+";

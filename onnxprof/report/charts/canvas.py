@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -17,14 +18,16 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.styles import GREY
 from onnxprof.text import printable
 
-WIDTH_IN, PLOT_IN, ROW_IN = 4.8, 2.3, 0.2
+WIDTH_IN, PLOT_IN, ROW_IN, TITLE_IN = 4.4, 1.6, 0.19, 0.27
 FONT_PT = 9
 # A chart is small, so that its text is large on a slide. As a picture, it needs this resolution.
 SLIDE_DPI, NOTEBOOK_DPI = 300, 150
-# A generous width for one character at that size.
-CHARACTER_IN = 0.075
-LABEL_CHARACTERS = 52
-ROW_CHARACTERS = 26
+# A generous width for one character at that size, and that of a legend's symbol and gaps.
+CHARACTER_IN, HANDLE_IN = 0.075, 0.34
+LABEL_CHARACTERS = 46
+ROW_CHARACTERS = 22
+# The thickness of a bar whose label stands above it, as a share of its row.
+BAR_UNDER_LABEL = 0.36
 # A logarithmic axis spans at least this factor, so that it has ticks and noise stays small.
 NARROWEST = 2
 _LEGEND_STYLE: dict[str, Any] = {
@@ -32,8 +35,9 @@ _LEGEND_STYLE: dict[str, Any] = {
     "frameon": False,
     "fontsize": FONT_PT,
     "borderaxespad": 0.1,
-    "handletextpad": 0.5,
-    "columnspacing": 1.0,
+    "handlelength": 1.3,
+    "handletextpad": 0.1,
+    "columnspacing": 0.9,
     "labelspacing": 0.45,
 }
 
@@ -44,7 +48,8 @@ class Mark:
 
     corners: tuple[tuple[float, float], tuple[float, float]]
     text: str
-    # What a click selects: a `case`, a `kernel` by position, operator `types`, or a row by `name`.
+    # What a click selects: a `case`, a `kernel` by position, a `layer`, operator `types`, or a row
+    # by its `name`. With `still`, it selects nothing.
     link: Mapping[str, Any]
 
 
@@ -54,7 +59,7 @@ class Chart(Figure):
     def __init__(self, legend_labels: Sequence[str] = (), **options: Any) -> None:
         super().__init__(**options)
         self.marks: list[Mark] = []
-        self.caption, self._legend_labels = "", legend_labels
+        self.heading, self.caption, self._legend_labels = "", "", legend_labels
         # Another figure's axes, if the chart is drawn on those.
         self.guest_axes: Axes | None = None
 
@@ -131,19 +136,31 @@ def shorten(text: str, most: int = LABEL_CHARACTERS) -> str:
 
 
 def new_chart(
-    title: str, x: str, y: str = "", legend: Sequence[str] = (), rows: Sequence[str] = ()
+    title: str,
+    x: str,
+    y: str = "",
+    legend: Sequence[str] = (),
+    rows: Sequence[str] = (),
+    above: bool = False,
 ) -> tuple[Chart, Axes]:
-    """Return an empty chart with room for its legend. `rows` are labels down the y axis."""
-    row_labels = fitted(rows, 2 * ROW_CHARACTERS, lines=2)
+    """Return an empty chart with room for its legend.
+
+    `rows` are labels down the y axis. With `above` they stand over their bars, where long ones fit.
+    """
+    row_labels = fitted(rows) if above else fitted(rows, 2 * ROW_CHARACTERS, lines=2)
     chart, font = Chart(legend), {}
+    chart.heading = printable(title)
     if axes := _GUEST_AXES.get():
         chart.guest_axes = axes
         axes.set_title(shorten(title), loc="left", weight="bold")
     else:
-        axes, font = _laid_out(chart, title, legend, row_labels), {"size": FONT_PT}
+        axes, font = (
+            _laid_out(chart, title, legend, ["\n"] * len(rows) if above else row_labels),
+            {"size": FONT_PT},
+        )
         axes.tick_params(labelsize=FONT_PT)
     axes.set_xlabel(shorten(x, 40), font)
-    axes.set_ylabel(shorten(y, 32), font)
+    axes.set_ylabel(shorten(y, 24), font)
     axes.tick_params(length=0)
     # Clear of the lowest label on the other axis.
     axes.tick_params(axis="x", pad=9)
@@ -155,20 +172,22 @@ def new_chart(
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(_tick))
     if rows:
-        axes.set_yticks(range(len(rows)), row_labels)
-        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.set_yticks(range(len(rows)), [""] * len(rows) if above else row_labels)
+        axes.set_ylim(len(rows) - 0.4 - 0.2 * above, -0.6 - 0.15 * above)
+    for place, label in enumerate(row_labels if above else ()):
+        axes.text(0, place - 0.26, label, font, transform=axes.get_yaxis_transform())
     return chart, axes
 
 
 def _laid_out(chart: Chart, title: str, legend: Sequence[str], rows: Sequence[str]) -> Axes:
     """Size a chart for its legend and its rows' labels, give it its title, and return its axes."""
-    row_in = ROW_IN * (1.8 if any("\n" in label for label in rows) else 1.2)
-    plot_in = max(len(rows), 2) * row_in if rows else PLOT_IN
+    row_in = ROW_IN * (1.7 if any("\n" in label for label in rows) else 1.2)
+    plot_in = max(len(rows) * row_in, min(PLOT_IN, 2.4 * row_in * len(rows))) if rows else PLOT_IN
     longest = min(max(map(len, rows), default=0), ROW_CHARACTERS)
-    left_in = 0.2 + longest * CHARACTER_IN if rows else 0.75
+    left_in = 0.2 + longest * CHARACTER_IN if rows else 0.65
     legend_rows = math.ceil(len(legend) / _legend_columns(legend))
-    below_in = 0.55 + ROW_IN * legend_rows + (0.1 if legend else 0)
-    height_in = below_in + plot_in + 0.35
+    below_in = 0.5 + ROW_IN * legend_rows + (0.05 if legend else 0)
+    height_in = below_in + plot_in + 0.08 + TITLE_IN
     chart.set_size_inches(WIDTH_IN, height_in)
     top = 1 - 0.05 / height_in
     chart.suptitle(shorten(title), x=0.01, y=top, ha="left", size=FONT_PT + 1, weight="bold")
@@ -183,8 +202,13 @@ def _tick(value: float, _: object = None) -> str:
 
 
 def _legend_columns(labels: Sequence[str]) -> int:
-    widest_in = 0.55 + CHARACTER_IN * min(max(map(len, labels), default=0), LABEL_CHARACTERS)
-    return max(int(WIDTH_IN / widest_in), 1)
+    """Return the most columns that fit. They are filled in turn, each as wide as its longest."""
+    lengths = np.minimum(list(map(len, labels)), LABEL_CHARACTERS)
+
+    def width_in(count: int) -> float:
+        return sum(HANDLE_IN + CHARACTER_IN * part.max() for part in np.array_split(lengths, count))
+
+    return max((n for n in range(1, len(labels) + 1) if width_in(n) <= WIDTH_IN), default=1)
 
 
 def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:

@@ -1,9 +1,14 @@
 """The charts of one case: its kernels, its memory, its samples and its calls."""
 
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.patches import Patch
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.bench.statistics import round_medians
@@ -11,17 +16,35 @@ from onnxprof.profiler.roofline import peak_for
 from onnxprof.profiler.samples import timed_samples
 from onnxprof.profiler.tables import Tables, title
 from onnxprof.report.charts import styles
-from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart
-from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style
+from onnxprof.report.charts.canvas import (
+    BAR_UNDER_LABEL,
+    FONT_PT,
+    Chart,
+    fitted,
+    log_axis,
+    new_chart,
+)
+from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style, type_colour
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.summary import titled
 from onnxprof.results.recording import Peak
 
 # More marks than this would overlap. The slowest kernels are the ones kept.
 MOST_MARKS = 250
+MOST_BARS = 6
+# A roofline names this many kernels, if each loses this share of a call against the peak.
+MOST_NAMED, NAMED_LOSS, NAME_CHARACTERS, LABEL_PT = 3, 0.002, 26, 8
 # A series of a chart: its name in the legend, its style, and its rows.
 Group = tuple[str, Style, Any]
 _CHARTED = "kernel layers op_type time_ms share gflops_per_s gb_per_s".split()
+
+
+class Bar(NamedTuple):
+    name: str
+    time_ms: float
+    share: float
+    colour: str
+    link: dict[str, Any]
 
 
 def _by_type(tables: Tables, index: int, kernels: Any) -> list[Group]:
@@ -41,35 +64,77 @@ def op_type_bars(tables: Tables, index: int) -> Chart | None:
     if index not in tables.timed:
         return None
     rows, looks = tables.rows(tables.op_types, index), styles.type_styles(tables)
-    names = list(rows["op_type"].replace(type_labels(tables, [index])))
-    chart, axes = new_chart(
-        titled("Time per operator type", tables, index), "ms per call", rows=names
-    )
-    colours = [styles.type_colour(looks, name) for name in rows["op_type"]]
-    axes.barh(range(len(rows)), rows["time_ms"], height=0.6, color=colours)
+    own, bars = type_labels(tables, [index]), []
+    shown = len(rows) if len(rows) <= MOST_BARS else MOST_BARS - 1
+    for name, time_ms, share in rows[["op_type", "time_ms", "share"]][:shown].to_numpy():
+        bars.append(
+            Bar(own.get(name, name), time_ms, share, type_colour(looks, name), {"types": name})
+        )
+    if len(rest := rows[shown:]):
+        link = {"types": ", ".join(rest["op_type"])}
+        time_ms, share = rest[["time_ms", "share"]].sum()
+        bars.append(Bar(f"{len(rest)} others", time_ms, share, GREY, link))
+    return _time_bars(titled("Time per operator type", tables, index), bars)
+
+
+def slowest_layers(tables: Tables, index: int) -> Chart | None:
+    if index not in tables.timed:
+        return None
+    looks, kernels = styles.type_styles(tables), tables.kernels_of[index]
+    rows: Any = kernels[_CHARTED].nlargest(MOST_BARS, "time_ms").itertuples()
+    bars = [
+        Bar(title(x), x.time_ms, x.share, type_colour(looks, x.op_type), {"kernel": x.Index})
+        for x in rows
+    ]
+    return _time_bars(titled("Slowest layers", tables, index), bars)
+
+
+def _time_bars(heading: str, bars: list[Bar]) -> Chart:
+    names, times_ms, shares, colours, _ = zip(*bars, strict=True)
+    chart, axes = new_chart(heading, "ms per call", rows=names, above=True)
+    drawn = axes.barh(range(len(bars)), times_ms, BAR_UNDER_LABEL, color=colours)
+    axes.bar_label(drawn, list(map(percent, shares)), padding=3, size=FONT_PT)
+    axes.set_xlim(0, 1.15 * max(times_ms) or 1)
+    for place, bar in enumerate(bars):
+        text = f"{bar.name}: {number(bar.time_ms)} ms, {percent(bar.share)}"
+        chart.mark_bar(bar.time_ms, place, text, BAR_UNDER_LABEL, **bar.link)
     return chart
+
+
+def _kernel_bars(
+    chart: Chart, axes: Axes, kernels: Any, column: str, colours: Any, text_of: Callable[[Any], str]
+) -> None:
+    """Draw a bar for each kernel in execution order. Of too many, each bar shows the highest."""
+    count = len(kernels)
+    width = -(-count // MOST_MARKS)
+    highest = kernels[column].fillna(0).groupby(np.arange(count) // width).idxmax()
+    boxes = []
+    for bar, row in enumerate(kernels.loc[highest, [*_CHARTED, "live_mb"]].itertuples()):
+        left, top = bar * width + 0.5, getattr(row, column)
+        right = min(left + width, count + 0.5)
+        # A gap between the bars would hide them where they are thin.
+        gap = 0.1 * (count <= MOST_MARKS / 4)
+        left, right = left + gap, right - gap
+        boxes.append([(left, 0), (left, top), (right, top), (right, 0)])
+        chart.mark_box((left, 0), (right, top), text_of(row), kernel=row.Index)
+    axes.add_collection(PolyCollection(boxes, facecolors=list(colours[highest]), linewidths=0))
+    axes.set_xlim(0.5, count + 0.5)
+    axes.set_ylim(0, 1.05 * kernels[column].max() or 1)
+    axes.locator_params(axis="x", integer=True)
+    chart.caption = f"Each bar is the highest of {width:,} kernels in a row." * (width > 1)
 
 
 def kernel_times(tables: Tables, index: int) -> Chart | None:
     if index not in tables.timed:
         return None
-    kernels = tables.kernels_of[index]
+    kernels, looks = tables.kernels_of[index], styles.type_styles(tables)
     groups = _by_type(tables, index, kernels)
-    heading = "Kernels in execution order" + _truncation(kernels)
-    chart, axes = new_chart(heading, "position", "ms per call", [name for name, _, _ in groups])
-    handles = []
-    for _, look, rows in groups:
-        axes.vlines(rows.index + 1, 0, rows["time_ms"], color=look["color"], linewidth=1.2)
-        smaller: Style = look | {"markersize": 3.5}
-        handles += axes.plot(rows.index + 1, rows["time_ms"], linestyle="", **smaller)
-    for row in kernels[_CHARTED].nlargest(MOST_MARKS, "time_ms").sort_index().itertuples():
-        text, link = _kernel_mark(row)
-        chart.mark(cast(int, row.Index) + 1, row.time_ms, text, **link)
-    chart.caption = styles.other_types(tables, kernels["op_type"])
-    axes.set_xlim(-0.01 * len(kernels), 1.01 * len(kernels) + 1)
-    axes.set_ylim(bottom=0)
-    axes.locator_params(axis="x", integer=True)
-    chart.add_legend(handles)
+    heading, names = "Kernels in execution order", [name for name, _, _ in groups]
+    chart, axes = new_chart(heading, "position", "ms per call", names)
+    colours = kernels["op_type"].map(partial(type_colour, looks))
+    _kernel_bars(chart, axes, kernels, "time_ms", colours, lambda row: _kernel_mark(row)[0])
+    chart.caption = f"{chart.caption} {styles.other_types(tables, kernels['op_type'])}".strip()
+    chart.add_legend(Patch(color=look["color"]) for _, look, _ in groups)
     return chart
 
 
@@ -86,53 +151,85 @@ def roofline(tables: Tables, index: int) -> Chart | None:
         return None
     peak = peak_for(tables.recording.peaks, tables.measurements[index])
     heading = ("Roofline" if peak else "Rate against arithmetic intensity") + _truncation(kernels)
-    chart = draw_roofline(heading, _by_type(tables, index, kernels), peak, _kernel_mark)
-    chart.caption = f"{chart.caption} {styles.other_types(tables, kernels['op_type'])}".strip()
+    groups = _by_type(tables, index, kernels)
+    # The layers that would gain most from running at the peak are named.
+    losses = kernels["lost_ms"][[place for *_, rows in groups for place in rows.index]]
+    worst = losses[losses > NAMED_LOSS * kernels["time_ms"].sum()].nlargest(MOST_NAMED).index
+    named = {place: title(kernels.loc[place]) for place in worst}
+    chart = draw_roofline(heading, groups, peak, _kernel_mark, named)
+    chart.caption = "The numbered layers lose most time against the peak." * bool(named)
     return chart
 
 
 def draw_roofline(
-    heading: str, groups: list[Group], peak: Peak | None, mark_of: Callable[[Any], tuple[str, Any]]
+    heading: str,
+    groups: list[Group],
+    peak: Peak | None,
+    mark_of: Callable[[Any], tuple[str, Any]],
+    named: Mapping[Any, str],
 ) -> Chart:
-    """Plot GFLOP/s against FLOPs per byte. `mark_of` gives each point's tooltip and link."""
-    peak_rates = dict(sorted(peak.gflops_per_s.items())) if peak else {}
-    names = [name for name, _, _ in groups] + [f"{precision} ceiling" for precision in peak_rates]
-    chart, axes = new_chart(heading, "FLOPs per byte", "GFLOP/s", names)
-    handles = []
+    """Plot GFLOP/s against FLOPs per byte. `mark_of` gives each point's tooltip and link.
+
+    `named` has the labels to write beside points, by the index of their rows.
+    """
+    chart, axes = new_chart(heading, "FLOPs per byte", "GFLOP/s", [name for name, _, _ in groups])
+    handles, points = [], {}
     for _, look, rows in groups:
         intensity = rows["gflops_per_s"] / rows["gb_per_s"]
         handles += axes.plot(intensity, rows["gflops_per_s"], linestyle="", alpha=0.85, **look)
         for row, x in zip(rows.itertuples(), intensity, strict=True):
             text, link = mark_of(row)
             chart.mark(x, row.gflops_per_s, f"{text}, {number(row.gflops_per_s)} GFLOP/s", **link)
+            points[row.Index] = (x, row.gflops_per_s)
     if peak:
-        chart.caption = (
-            "A ceiling is the best rate that was measured here. Under its slope a kernel is held "
-            "back by memory, and under its flat part by arithmetic."
-        )
-        low, high = axes.dataLim.intervalx
-        for dashes, rate in zip(("-", "--", ":"), peak_rates.values(), strict=False):
-            ridge = rate / peak.gb_per_s
-            x = np.array([min(low, ridge) / 2, ridge, max(high, ridge) * 2])
-            roof = np.minimum(x * peak.gb_per_s, rate)
-            handles += axes.plot(x, roof, color=GREY, linestyle=dashes, zorder=1)
+        _draw_peaks(axes, peak)
     log_axis(axes, "x")
     log_axis(axes, "y")
+    if peak:
+        # The labels of the peaks stand above the lines.
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, high * (high / low) ** (0.12 * len(peak.gflops_per_s)))
+    _name_points(axes, {name: points[place] for place, name in named.items()})
     chart.add_legend(handles)
     return chart
+
+
+def _draw_peaks(axes: Axes, peak: Peak) -> None:
+    rates = sorted(peak.gflops_per_s.items(), key=lambda item: -item[1])
+    ridges = [rate / peak.gb_per_s for _, rate in rates]
+    low, high = min(axes.dataLim.xmin, *ridges) / 2, max(axes.dataLim.xmax, *ridges) * 2
+    label: Style = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
+    label |= {"size": LABEL_PT}
+    for line, ((precision, rate), ridge) in enumerate(zip(rates, ridges, strict=True)):
+        x = np.array([low, ridge, high])
+        axes.plot(x, np.minimum(x * peak.gb_per_s, rate), color=GREY, linewidth=1.2, zorder=1)
+        text = f"peak {precision} {number(rate)} GFLOP/s"
+        axes.annotate(text, (1, 1), (0, 2 - 1.3 * LABEL_PT * line), ha="right", **label)
+    axes.annotate(f"peak bandwidth {number(peak.gb_per_s)} GB/s", (0, 1), (3, 2), **label)
+
+
+def _name_points(axes: Axes, points: dict[str, tuple[float, float]]) -> None:
+    """Number some points, and list their names in the corner under a roofline's flat part."""
+    line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "shrinkA": 0}
+    look: Style = {"size": LABEL_PT, "textcoords": "offset points"}
+    labels = fitted(list(points), NAME_CHARACTERS)
+    for rank, (label, point) in enumerate(zip(labels, points.values(), strict=True), 1):
+        # The points often lie close together, so each number is set off in another direction.
+        offset = (12 * (rank - 2), -15)
+        axes.annotate(str(rank), point, offset, ha="center", arrowprops=line, **look)
+        offset = (0, 3 + round(1.3 * LABEL_PT) * (len(labels) - rank))
+        axes.annotate(f"{label} ({rank})", (1, 0), offset, "axes fraction", ha="right", **look)
 
 
 def live_memory(tables: Tables, index: int) -> Chart | None:
     if not tables.measurements[index].alive:
         return None
-    kernels = tables.kernels_of[index]
-    chart, axes = new_chart("Activations across the call", "kernel, in execution order", "MB alive")
-    axes.stairs(kernels["live_mb"], np.arange(len(kernels) + 1) + 0.5, fill=True, color=COLOURS[0])
-    for row in kernels.nlargest(MOST_MARKS, "live_mb").sort_index().itertuples():
-        text = f"{title(row)}: {number(row.live_mb)} MB alive"
-        chart.mark(cast(int, row.Index) + 1, row.live_mb, text, kernel=row.Index)
-    chart.caption = "Activations are the results that layers hand to each other."
-    axes.locator_params(axis="x", integer=True)
+    kernels, heading = tables.kernels_of[index], titled("Activations during a call", tables, index)
+    chart, axes = new_chart(heading, "kernel, in execution order", "MB in memory")
+    colours = pd.Series(COLOURS[0], kernels.index)
+    _kernel_bars(
+        chart, axes, kernels, "live_mb", colours, lambda x: f"{title(x)}: {number(x.live_mb)} MB"
+    )
     return chart
 
 
@@ -152,23 +249,25 @@ def sample_latencies(tables: Tables, index: int) -> Chart | None:
 
 
 def timeline(tables: Tables, index: int) -> Chart | None:
-    measurement, link = tables.measurements[index], case_link(tables, index)
+    measurement = tables.measurements[index]
     if not measurement.turns:
         return None
     starts = [t.start_s + (np.cumsum(t.calls_ms) - t.calls_ms) / 1e3 for t in measurement.turns]
     at, calls = np.concatenate(starts), np.concatenate([t.calls_ms for t in measurement.turns])
     # Evenly by rank, so that the fastest and the slowest call are always among those shown.
     shown = np.argsort(calls)[np.unique(np.linspace(0, len(calls) - 1, MOST_MARKS).astype(int))]
-    names = ["call", "round's median"]
-    chart, axes = new_chart("Latency over time", "seconds into the run", "ms per call", names)
+    names = ["call", "median of a burst"]
+    chart, axes = new_chart(
+        titled("Latency over time", tables, index), "seconds into the run", "ms per call", names
+    )
     handles = axes.plot(at[shown], calls[shown], ".", color=COLOURS[0], alpha=0.5, markersize=5)
     medians = list(round_medians(measurement).values())
     handles += axes.plot([turn.start_s for turn in measurement.turns], medians, color=COLOURS[1])
     for turn, median in zip(measurement.turns, medians, strict=True):
-        chart.mark(turn.start_s, median, f"A round's median: {number(median)} ms", **link)
+        chart.mark(turn.start_s, median, f"Median of this burst: {number(median)} ms", still=1)
     for call in np.sort(shown):
-        chart.mark(at[call], calls[call], f"Call {call + 1}: {number(calls[call])} ms", **link)
-    chart.caption = "In a round, each case has one short turn."
+        chart.mark(at[call], calls[call], f"Call {call + 1}: {number(calls[call])} ms", still=1)
+    chart.caption = "The calls were timed in short bursts."
     if len(shown) < len(calls):
         chart.caption += f" {len(shown)} of {len(calls):,} calls are drawn, with the slowest."
     axes.set_ylim(0, calls.max() * 1.1)

@@ -3,24 +3,35 @@
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.comparison import comparison_table, pair_changes, real_changes
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.charts.canvas import Chart, new_chart
-from onnxprof.report.charts.styles import COLOURS, GREY
+from onnxprof.report.charts.canvas import BAR_UNDER_LABEL, FONT_PT, Chart, new_chart
+from onnxprof.report.charts.styles import BAD, GOOD, GREY
 from onnxprof.results.recording import CompareRecording
 
-MOST_CHANGES = 10
+MOST_CHANGES, MOST_PAIRS = 6, 8
+LEVEL_NAMES = {"family": "operator type", "layer": "layer"}
+_COLOURS = {"faster": GOOD, "slower": BAD}
 
 
-def ratios(tables: Tables[CompareRecording]) -> Chart | None:
-    pairs = comparison_table(tables).dropna(subset="ratio")
+def latencies(tables: Tables[CompareRecording]) -> Chart | None:
+    """Draw A's and B's latency as bars, with B's in the colour of the verdict."""
+    pairs = comparison_table(tables).dropna(subset=["a_ms", "b_ms"])[:MOST_PAIRS]
     if pairs.empty:
         return None
-    heading, places = "B's time over A's, with 95% intervals", range(len(pairs))
-    chart, axes = new_chart(heading, "under 1, B is faster", rows=list(pairs["pair"]))
-    axes.axvline(1, color=GREY, linestyle="--")
-    axes.hlines(places, pairs["ratio_low"], pairs["ratio_high"], color=COLOURS[0], linewidth=2)
-    axes.plot(pairs["ratio"], places, "o", color=COLOURS[0])
-    for place, name, ratio in zip(places, pairs["pair"], pairs["ratio"], strict=True):
-        chart.mark(ratio, place, f"{name}: B takes {number(ratio)}× A's time", name=name)
+    bars = [
+        (f"{side}, {row['pair']}" if len(pairs) > 1 else side, row[column], colour, row["pair"])
+        for row in pairs.to_dict("records")
+        for side, column, colour in (
+            ("A", "a_ms", GREY),
+            ("B", "b_ms", _COLOURS.get(row["verdict"], GREY)),
+        )
+    ]
+    names, times_ms, colours, _ = zip(*bars, strict=True)
+    chart, axes = new_chart("Latency", "ms per call", rows=names)
+    drawn = axes.barh(range(len(bars)), times_ms, 0.6, color=colours)
+    axes.bar_label(drawn, list(map(number, times_ms)), padding=3, size=FONT_PT)
+    axes.set_xlim(0, 1.25 * max(times_ms))
+    for place, (name, ms, _, pair) in enumerate(bars):
+        chart.mark_bar(ms, place, f"{name}: {number(ms)} ms", name=pair)
     return chart
 
 
@@ -35,14 +46,21 @@ def changes(tables: Tables[CompareRecording], level: str = "layer") -> Chart | N
         return None
     chosen = next((rows for rows in frames if not real_changes(rows).empty), frames[0])
     real = real_changes(chosen)
-    count = f" ({MOST_CHANGES} of {len(real)})" if len(real) > MOST_CHANGES else ""
-    heading, rows = f"Change by {level}{count}: {chosen['pair'].iloc[0]}", real[:MOST_CHANGES]
-    chart, axes = new_chart(heading, "ms that B adds", rows=list(rows["name"]))
-    colours = [COLOURS[4] if change > 0 else COLOURS[0] for change in rows["change_ms"]]
-    axes.barh(range(len(rows)), rows["change_ms"], height=0.6, color=colours)
+    where = f" ({chosen['pair'].iloc[0]})" * (len(tables.recording.pairs) > 1)
+    heading, rows = f"Largest changes, by {LEVEL_NAMES[level]}{where}", real[:MOST_CHANGES]
+    chart, axes = new_chart(
+        heading, "change from A to B, in ms", rows=list(rows["name"]), above=level == "layer"
+    )
+    colours = [BAD if change > 0 else GOOD for change in rows["change_ms"]]
+    axes.barh(range(len(rows)), rows["change_ms"], BAR_UNDER_LABEL, color=colours)
     axes.axvline(0, color=GREY, linewidth=1)
     for place, (name, ms) in enumerate(zip(rows["name"], rows["change_ms"], strict=True)):
-        chart.mark_bar(ms, place, f"{name}: B adds {number(ms)} ms", name=name)
+        chart.mark_bar(
+            ms,
+            place,
+            f"{name}: {number(abs(ms))} ms {'slower' if ms > 0 else 'faster'} in B",
+            name=name,
+        )
     if rows.empty:
-        axes.text(0.5, 0.5, "No change exceeds its noise", ha="center", transform=axes.transAxes)
+        axes.text(0.5, 0.5, "No change exceeds the noise", ha="center", transform=axes.transAxes)
     return chart

@@ -9,38 +9,50 @@ from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style, style, ty
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.model_tables import quickest_cases, times_by
 
-_HEADINGS = {"kind": "Time by kind", "op_type": "Time per operator type"}
+_HEADINGS = {"kind": "Time by kind of layer", "op_type": "Time per operator type"}
 # The markers and colours tell this many models apart in a legend.
 MOST_NAMED = 24
+LEAST_SLICE = 0.02
 
 
-def stacked_times(tables: Tables, key: str, cases: list[int]) -> Chart | None:
-    """Draw a bar for each case, split by "kind" or by "op_type"."""
+def stacked_times(
+    tables: Tables, key: str, cases: list[int], as_shares: bool = False
+) -> Chart | None:
+    """Draw a bar for each case, split by "kind" or by "op_type", in ms or in percent."""
     if not (cases := [index for index in cases if index in tables.timed]):
         return None
     times = times_by(tables, key, cases)
     colours = {name: look["color"] for name, look in type_styles(tables).items()}
     if key == "kind":
         kinds = (kind for kind in times.index if kind != OTHER)
-        colours = dict(zip(kinds, COLOURS, strict=False)) | {OTHER: GREY}
+        colours = dict(zip(kinds, COLOURS, strict=False))
+    # A slice that is too thin to see would only lengthen the legend.
+    is_seen = (times / times.sum()).max(axis=1) >= LEAST_SLICE
+    colours = {name: colour for name, colour in colours.items() if is_seen.get(name, False)}
+    colours |= {OTHER: GREY}
     others = [name for name in times.index if name not in colours]
     times = times.groupby(lambda name: name if name in colours else OTHER).sum()
+    lengths_of = 100 * times / times.sum() if as_shares else times
     legend = [name for name in colours if name in times.index]
     rows = [tables.labels[index] for index in cases]
     own = type_labels(tables, cases) if key == "op_type" else {}
     labels = [own.get(name, name) for name in legend]
-    chart, axes = new_chart(_HEADINGS[key], "ms per call", legend=labels, rows=rows)
+    chart, axes = new_chart(
+        _HEADINGS[key], "% of kernel time" if as_shares else "ms per call", legend=labels, rows=rows
+    )
     handles, starts = [], np.zeros(len(cases))
     for name in legend:
-        lengths = times.loc[name].to_numpy(float)
+        lengths = lengths_of.loc[name].fillna(0).to_numpy(float)
         handles.append(axes.barh(range(len(cases)), lengths, 0.6, starts, color=colours[name]))
-        for place, (index, start, ms) in enumerate(zip(cases, starts, lengths, strict=True)):
-            text, link = f"{rows[place]}, {name}: {number(ms)} ms", case_link(tables, index)
-            if ms:
-                chart.mark_box((start, place - 0.3), (start + ms, place + 0.3), text, **link)
+        for place, (index, start, length) in enumerate(zip(cases, starts, lengths, strict=True)):
+            ms, share = times[index][name], percent(times[index][name] / (times[index].sum() or 1))
+            link = {"case": index, "types": ", ".join(others) if name == OTHER else name}
+            if length:
+                text, end = f"{rows[place]}, {name}: {number(ms)} ms, {share}", start + length
+                link = link if key == "op_type" else case_link(tables, index)
+                chart.mark_box((start, place - 0.3), (end, place + 0.3), text, **link)
         starts = starts + lengths
     axes.set_xlim(0, 1.03 * starts.max() or 1)
-    chart.caption = f"Other is {', '.join(others)}." if others else ""
     chart.add_legend(handles)
     return chart
 
@@ -52,13 +64,13 @@ def latency_against_macs(tables: Tables) -> Chart | None:
         return None
     gmacs, times_ms = rows["macs"].astype(float) / 1e9, rows["latency_ms"]
     names = [
-        shorten(tables.labels[index], 40)
-        + (f" ({share})" if (share := percent(efficiency)) else "")
+        shorten(tables.labels[index], 30)
+        + (f" ({share} of peak)" if (share := percent(efficiency)) else "")
         for index, efficiency in zip(rows.index, rows["efficiency"], strict=True)
     ]
     ms_per_gmac = (rows["efficiency"] * times_ms / gmacs).dropna()
     legend = names[:MOST_NAMED] + ["at peak compute"] * bool(len(ms_per_gmac))
-    heading, x = "Latency against multiply-adds, with efficiency", "billions of multiply-adds"
+    heading, x = "Latency against multiply-adds", "billions of multiply-adds"
     chart, axes = new_chart(heading, x, "ms per call", legend)
     handles = []
     for place, (index, name) in enumerate(zip(rows.index, names, strict=True)):

@@ -30,7 +30,7 @@ def achieved_rates(tables: Tables) -> Chart | None:
     if rows["name"].nunique() == 1:
         rows = rows.assign(name=ways, way=rows["name"])
     names, legend = list(rows["name"].unique()), list(rows["way"].unique())
-    chart, axes = new_chart("Achieved rate", unit, legend=legend, rows=names)
+    chart, axes = new_chart("Speed of each operator", unit, legend=legend, rows=names)
     handles = []
     for position, (_, group) in enumerate(rows.groupby("way", sort=False)):
         places = group["name"].map(names.index)
@@ -52,7 +52,9 @@ def rooflines(tables: Tables) -> Iterator[Chart]:
         kinds = operators[is_alike].groupby(["pass", "dtype"], sort=False)
         if groups := [(" ".join(key), style(i), rows) for i, (key, rows) in enumerate(kinds)]:
             title = f"Roofline: {peak.provider}, {counted(peak.threads, 'thread')}"
-            yield draw_roofline(title, groups, peak, lambda row: (row.label, {"name": row.label}))
+            yield draw_roofline(
+                title, groups, peak, lambda row: (row.label, {"name": row.label}), {}
+            )
 
 
 def thread_scaling(tables: Tables, efficiency: bool = False) -> Chart | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import matplotlib as mpl
 
-from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.charts.canvas import TITLE_IN, Chart
 from onnxprof.text import printable
 
 POINTS_PER_INCH = 72
@@ -21,6 +21,8 @@ def inline_svg(chart: Chart, prefix: str) -> str:
     """Return a chart as inline SVG. `prefix` keeps its ids apart from those of other charts."""
     buffer = io.StringIO()
     settings: Any = {"svg.fonttype": "none", "svg.hashsalt": prefix}
+    # The page has the title as a heading, which can wrap.
+    chart.suptitle("")
     with mpl.rc_context(settings), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
@@ -30,7 +32,9 @@ def inline_svg(chart: Chart, prefix: str) -> str:
     text = re.sub(
         r'<style.*?</style>|(?<=<g) id="[^"]*"', "", text[text.index("<svg") :], flags=re.DOTALL
     )
-    text = re.sub(r"<svg[^>]*(viewBox=\"[^\"]*\")[^>]*>", r'<svg role="group" \1>', text, count=1)
+    top, (width, height) = TITLE_IN * POINTS_PER_INCH, chart.get_size_inches() * POINTS_PER_INCH
+    start = f'<svg role="group" viewBox="0 {top:.2f} {width:.2f} {height - top:.2f}">'
+    text = start + text.partition(">")[2]
     # Only inside tags, so that no label is touched.
     text = re.sub(
         r"\s*(<[^>]+>)\s*", lambda tag: re.sub(r"(\.\d\d)\d+(?=[ \"\n])", r"\1", tag[1]), text

@@ -8,8 +8,8 @@ import numpy as np
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.scaling import swept_axes
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart
-from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, other_types, style, type_styles
+from onnxprof.report.charts.canvas import FONT_PT, Chart, case_link, log_axis, new_chart
+from onnxprof.report.charts.styles import BAD, COLOURS, GREY, OTHER, other_types, style, type_styles
 from onnxprof.report.deployment import rate_series
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.model_tables import times_by
@@ -55,10 +55,12 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
     """
     groups = series(tables.measured, axis)
     names = labels([tables.measured[group[0]] for group in groups], without=axis)
-    ideal = "perfect speed-up" if axis == "threads" else f"time in proportion to {_axis_name(axis)}"
+    ideal = {"threads": "perfect speed-up", "batch": "no gain from batching"}.get(
+        axis, f"time in proportion to {_axis_name(axis)}"
+    )
     legend = [name or tables.measured[g[0]].model for name, g in zip(names, groups, strict=True)]
     unit = "samples per second" if throughput else "ms per call"
-    heading = "Throughput" if throughput else "Latency"
+    heading = f"{'Throughput' if throughput else 'Latency'} by {_axis_name(axis)}"
     chart, axes = new_chart(heading, _axis_name(axis), unit, [*legend, ideal])
     handles, guides = [], []
     for position, group in enumerate(groups):
@@ -96,7 +98,9 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     times = times.groupby(lambda name: name if name in styles else OTHER).sum(min_count=1)
     times = times.loc[[name for name in styles if name in times.index]]
     where, legend = labels_without(tables.measured, axis)[group[0]], list(map(str, times.index))
-    heading = "Time per operator type" + (f": {where}" if where else "")
+    heading = f"Scaling of each operator type with {_axis_name(axis)}" + (
+        f": {where}" if where else ""
+    )
     own = type_labels(tables, group)
     chart, axes = new_chart(
         heading, _axis_name(axis), "ms per call", [own.get(x, x) for x in legend]
@@ -122,14 +126,16 @@ def by_case(tables: Tables, column: str, title: str, unit: str) -> Chart:
     """Draw one column of the cases table, with a bar for each case."""
     rows = tables.cases.iloc[list(tables.measured)].dropna(subset=column)
     chart, axes = new_chart(title, unit, rows=[tables.labels[index] for index in rows.index])
-    axes.barh(range(len(rows)), rows[column], height=0.6, color=COLOURS[0])
+    drawn = axes.barh(range(len(rows)), rows[column], height=0.6, color=COLOURS[0])
+    axes.bar_label(drawn, list(map(number, rows[column])), padding=3, size=FONT_PT)
+    axes.set_xlim(0, 1.25 * rows[column].max() or 1)
     for place, (index, value) in enumerate(zip(rows.index, rows[column], strict=True)):
         text = f"{tables.labels[index]}: {number(value)} {unit}"
         chart.mark_bar(value, place, text, **case_link(tables, index))
     if column == "latency_ms":
         lows, highs = rows["latency_low_ms"], rows["latency_high_ms"]
-        axes.hlines(range(len(rows)), lows, highs, color=COLOURS[1], linewidth=2)
-        axes.set_xlim(0, min(axes.get_xlim()[1], rows[column].max() * MOST_ROOM))
+        axes.hlines(np.arange(len(rows)) + 0.36, lows, highs, color=GREY, linewidth=2)
+        chart.caption = "The grey lines are 95% intervals." * bool(lows.notna().any())
     return chart
 
 
@@ -142,8 +148,8 @@ def latency_by_rate(tables: Tables) -> Chart | None:
     overloaded = [case.rate or 1 for i, case in paced.items() if tables.measurements[i].overload]
     legend = [f"{name} {line}".strip() for name in groups for line in lines]
     legend += ["overloaded"] if overloaded else []
-    heading = "Latency against rate"
-    chart, axes = new_chart(heading, "calls offered a second", "ms from when due", legend)
+    heading = "Latency by request rate"
+    chart, axes = new_chart(heading, "requests per second", "ms, with queueing", legend)
     handles = []
     for position, rows in enumerate(groups.values()):
         for percentile, (column, dashes) in lines.items():
@@ -151,7 +157,7 @@ def latency_by_rate(tables: Tables) -> Chart | None:
             for index, ms in zip(rows.index, rows[column], strict=True):
                 text = f"{tables.labels[index]}: {percentile} {number(ms)} ms"
                 chart.mark(rows["rate"][index], ms, text, **case_link(tables, index))
-    handles += [axes.axvline(rate, color=GREY, linestyle="--") for rate in overloaded][:1]
+    handles += [axes.axvline(rate, color=BAD, linestyle="--") for rate in overloaded][:1]
     rates = [case.rate or 1 for case in paced.values()]
     axes.set_xlim(min(rates) / 1.2, max(rates) * 1.2)
     log_axis(axes, "x")

@@ -1,6 +1,7 @@
 """The view of a comparison: B's time over A's, and the layers that explain the difference."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import ClassVar
 
 import pandas as pd
@@ -8,8 +9,8 @@ from matplotlib.figure import Figure
 
 from onnxprof.bench import number_format
 from onnxprof.bench.metrics import playback
-from onnxprof.bench.number_format import by_rounds, error_text, factor, interval, number
-from onnxprof.bench.statistics import Verdict, verdict
+from onnxprof.bench.number_format import by_rounds, error_text, interval, number, signed
+from onnxprof.bench.statistics import Estimate, Verdict, verdict
 from onnxprof.profiler import comparison
 from onnxprof.profiler.comparison import changes_table, comparison_table, pair_changes, real_changes
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
@@ -18,10 +19,12 @@ from onnxprof.report.case_tables import error_legend, generation_table
 from onnxprof.report.charts import comparison as comparison_charts
 from onnxprof.report.charts import sweep
 from onnxprof.report.charts.canvas import Chart
+from onnxprof.report.charts.comparison import LEVEL_NAMES
 from onnxprof.report.deployment import load_table
 from onnxprof.report.plots import Plots, on_axes, required
 from onnxprof.report.result import Profile
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.speeds import UNKNOWN, speed_sentence
+from onnxprof.report.summary import Step, Summary, Table, Tone
 from onnxprof.report.view import Frames, View
 from onnxprof.results.recording import CompareRecording
 from onnxprof.results.sweeps import varying
@@ -29,13 +32,7 @@ from onnxprof.text import counted, some
 
 MOST_CHANGES = 6
 MOST_PAIRS = 4
-_LEVEL_NAMES = {"family": "operator family", "layer": "layer"}
-_VERDICTS = {
-    "faster": "B is faster",
-    "slower": "B is slower",
-    "same": "A and B are the same, to within 2%",
-    "inconclusive": "No difference is established",
-}
+_TONES = {"faster": Tone.GOOD, "slower": Tone.BAD}
 
 
 class ComparisonView(View[CompareRecording]):
@@ -51,39 +48,72 @@ class ComparisonView(View[CompareRecording]):
         summary.failures = quality_warnings(tables)[:MOST_PAIRS]
         for index, estimate in enumerate(comparison.pair_ratios(tables)[:MOST_PAIRS]):
             where = f"{names[index]}: " if len(names) > 1 else ""
-            sides = zip("AB", self.recording.pairs[index], strict=True)
-            if over := [side for side, i in sides if tables.measurements[i].overload]:
-                summary.answer.append(f"{where}{' and '.join(over)} cannot hold this rate.")
-            elif estimate:
-                changes, outcome = pair_changes(tables, index), verdict(estimate)
-                text = f"{where}{_VERDICTS[outcome]}: B takes {factor(estimate)} A's time."
-                summary.answer.append(text + _cause(changes, outcome))
+            summary.answer += [where + text for text in self._speed(index, estimate)]
+            if estimate:
+                changes = self._changes[index]
+                summary.evidence += [where + text for text in _cause(changes, verdict(estimate))]
                 real = real_changes(changes)
-                for level in real["level"].unique():
-                    summary.details.append(_changes(real, level, where))
-            elif set(self.recording.pairs[index]) <= tables.measured.keys():
-                summary.answer.append(
-                    f"{where}Which is faster cannot be told: too few calls were undisturbed. "
-                    "Close other programs, or raise --budget."
-                )
+                summary.details += [_changes(real, x, where) for x in real["level"].unique()]
         if (more := len(names) - MOST_PAIRS) > 0:
             summary.answer.append(f"The table has {counted(more, 'more pair')}.")
-        summary.answer += filter(None, [comparison.speed_check(tables)[1]])
+        outcome, text = comparison.speed_check(tables)
+        is_tripped = outcome is comparison.SpeedCheck.TRIPPED
+        (summary.failures if is_tripped else summary.evidence).extend(filter(None, [text]))
         summary.evidence += quality_lines(tables)[:MOST_PAIRS]
+        verdicts = set(comparison_table(tables)["verdict"])
+        if len(verdicts) == 1 and not (summary.failures and "faster" in verdicts):
+            summary.tone = _TONES.get(min(verdicts), Tone.NEUTRAL)
+        summary.steps = list(self._steps(verdicts, has_failed=bool(summary.failures)))
         summary.overview = [_ratio_table(tables), load_table(tables)]
         summary.overview.append(generation_table(tables, tables.measured))
         summary.glance = summary.details[:2]
         return summary
 
-    def report_tables(self) -> list[Table]:
-        pairs = (pair_changes(self.tables, index) for index in range(len(self.recording.pairs)))
-        known = [rows for rows in pairs if len(rows)]
-        return [_changes(rows, "layer", f"All layers, {rows['pair'][0]}: ") for rows in known]
+    def _speed(self, index: int, estimate: Estimate | None) -> Iterator[str]:
+        """Yield the sentence on how B's speed compares with A's, if both sides ran."""
+        tables, pair = self.tables, self.recording.pairs[index]
+        sides = zip("AB", pair, strict=True)
+        if over := [side for side, case in sides if tables.measurements[case].overload]:
+            yield f"{' and '.join(over)} cannot keep up with this request rate."
+        elif estimate:
+            yield speed_sentence(tables, ("A", "B"), pair, estimate)
+        elif set(pair) <= tables.measured.keys():
+            yield f"{UNKNOWN}: other programs disturbed too many of the calls."
+
+    def _steps(self, verdicts: set[str], has_failed: bool) -> Iterator[Step]:
+        tables, recording = self.tables, self.recording
+        if not {index for pair in recording.pairs for index in pair} <= tables.measured.keys():
+            return
+        if has_failed:
+            yield Step("Do not replace A with B until the failure above is explained or fixed.")
+        elif "inconclusive" in verdicts:
+            how = "with a larger --budget" if recording.paired else "on the two model files"
+            yield Step(f"For a clear answer, close other programs and compare again {how}.")
+        elif verdicts == {"faster"}:
+            unchecked = (tables.measurements[b] for _, b in recording.pairs)
+            if any(m.output_error != 0 and not m.error_samples for m in unchecked):
+                yield Step("Before you use B, check its outputs on your own data with --inputs.")
+        if any(len(real_changes(rows)) for rows in self._changes):
+            yield Step("To see where the time changed, open the report's Graph tab.")
+
+    @cached_property
+    def _changes(self) -> list[pd.DataFrame]:
+        return [pair_changes(self.tables, index) for index in range(len(self.recording.pairs))]
+
+    def layer_tables(self) -> list[Table]:
+        known, several = [rows for rows in self._changes if len(rows)], len(self._changes) > 1
+        return [
+            _changes(rows, level, f"{rows['pair'][0]}: " * several)
+            for rows in known
+            for level in LEVEL_NAMES
+        ]
 
     def charts(self) -> Iterator[Chart | None]:
-        yield comparison_charts.ratios(self.tables)
+        yield comparison_charts.latencies(self.tables)
         yield sweep.token_steps(self.tables, self.tables.measured)
-        for level in real_changes(changes_table(self.tables))["level"].unique():
+        for level in dict.fromkeys(
+            x for rows in self._changes for x in real_changes(rows)["level"]
+        ):
             yield comparison_charts.changes(self.tables, level)
 
 
@@ -144,43 +174,57 @@ def _title(tables: Tables[CompareRecording]) -> str:
         words += [f"{key[2:]}={keyed[key]}" for key in keyed if key[:2].lower() == f"{side}:"]
         words += [settings.python[position]] if len(settings.python) == 2 else []
         names.append(f"{side.upper()}: {', '.join(words)}")
-    return " against ".join(names)
+    return " versus ".join(names)
 
 
-def _cause(changes: pd.DataFrame, verdict: Verdict) -> str:
-    """Name the operator family and the layer that most explain why B is faster or slower than A."""
+def _cause(changes: pd.DataFrame, verdict: Verdict) -> Iterator[str]:
+    """Name the operator type and the layer that most explain why B is faster or slower than A."""
     if changes.empty or verdict not in ("faster", "slower"):
-        return ""
+        return
     real = real_changes(changes).sort_values("change_ms", ascending=verdict == "faster")
     real = real[(real["change_ms"] < 0) == (verdict == "faster")]
-    parts = []
+    verb, parts = "saves" if verdict == "faster" else "loses", []
     for kind in real[real["level"] == "family"][:1].to_dict("records"):
         a, b = kind["a_op_types"], kind["b_op_types"]
-        became = f", which runs as {b[0]} in B" if a and b and a[0] != b[0] else ""
-        parts.append(f"in {kind['name']}{became} ({_signed(kind['change_ms'])} ms)")
-    lead = "The largest change beyond the noise is" + ("" if parts else ",")
+        became = f", which it runs as {b[0]}" if a and b and a[0] != b[0] else ""
+        parts.append(
+            f"B {verb} most in {kind['name']}{became} ({number(abs(kind['change_ms']))} ms)."
+        )
     for layer in real[real["level"] == "layer"][:1].to_dict("records"):
-        parts.append(f"among layers, {layer['name']} ({_signed(layer['change_ms'])} ms)")
-    return f" {lead} {'; '.join(parts)}." if parts else " No layer's change exceeds its noise."
-
-
-def _signed(value: float) -> str:
-    return ("+" if value > 0 else "") + number(value)
+        ms = number(abs(layer["change_ms"]))
+        parts.append(f"The single layer that {verb} most is {layer['name']} ({ms} ms).")
+    yield " ".join(parts) or "No single layer's change exceeds the noise."
 
 
 def _changes(changes: pd.DataFrame, level: str, where: str) -> Table:
-    changes, name = changes[changes["level"] == level], _LEVEL_NAMES[level]
-    rows = [
-        [
-            row["name"],
-            *(number(row[f"{side}_ms"]) if row[f"{side}_op_types"] else "" for side in "ab"),
-            _signed(row["change_ms"]),
-            number(row["noise_ms"], 2),
-            " → ".join(dict.fromkeys(some(row[f"{side}_op_types"], 2) or "none" for side in "ab")),
-        ]
-        for row in changes.to_dict("records")
+    rows, name = changes[changes["level"] == level], LEVEL_NAMES[level]
+    types = zip(rows["a_op_types"], rows["b_op_types"], strict=True)
+    is_real = rows.index.isin(real_changes(rows).index)
+    verdicts = [
+        "within noise" if not real else "slower" if ms > 0 else "faster"
+        for real, ms in zip(is_real, rows["change_ms"], strict=True)
     ]
-    title, members = f"{where}Change by {name}", list(changes["members"])
-    headings = [f"<{name}", "A ms", "B ms", "change", "noise", "<kernels"]
-    legend = "A change is only established if it exceeds its noise."
-    return Table(title, headings, rows, legend=legend, most=MOST_CHANGES, members=members)
+    columns = {
+        f"<{name}": rows["name"],
+        **{
+            f"{side} ms": map(number, rows[f"{key}_ms"].where(rows[f"{key}_op_types"].map(bool)))
+            for side, key in ("Aa", "Bb")
+        },
+        "change ms": map(signed, rows["change_ms"]),
+        "<B is": verdicts,
+        "<runs as": (_kernel_change(some(a, 2), some(b, 2)) for a, b in types),
+    }
+    return Table.of(
+        f"{where}Change by {name}",
+        columns,
+        per_case=True,
+        most=MOST_CHANGES,
+        members=list(rows["members"]) if level == "layer" else (),
+        tones=[_TONES.get(text, Tone.NEUTRAL) for text in verdicts],
+    )
+
+
+def _kernel_change(a: str, b: str) -> str:
+    if a and b:
+        return a if a == b else f"{a} → {b}"
+    return f"{a}, only in A" if a else f"{b}, only in B"

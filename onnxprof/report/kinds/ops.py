@@ -1,7 +1,7 @@
 """Shows an operator benchmark: each operator's speed, and the kernels that ran it."""
 
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -9,16 +9,20 @@ from matplotlib.figure import Figure
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.caveats import CHECKS
 from onnxprof.profiler.opbench.table import extracted_times, operator_table, row_labels
-from onnxprof.profiler.roofline import BEATEN
+from onnxprof.profiler.roofline import AT_PEAK, BEATEN
 from onnxprof.report.charts import rates as rate_charts
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.plots import CaseKey, Plots, on_axes, required
 from onnxprof.report.result import Profile
-from onnxprof.report.summary import Summary, Table
+from onnxprof.report.summary import Step, Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.text import counted, some
 
-ABOVE_PEAK = "Data that stays in cache can pass the ceiling, which is that of main memory."
+ABOVE_PEAK = "Data that stays in cache can exceed the peak bandwidth, which is that of main memory."
+_NEXT = Step(
+    "These are single operators. To see how much of your own model's time they take, run:",
+    "onnxprof MODEL",
+)
 
 
 class OperatorView(View):
@@ -31,10 +35,16 @@ class OperatorView(View):
             case = total["case"]
             where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
             summary.answer.append(
-                f"Timed alone, {counted(total['layers'], 'layer')}: {number(total['alone'])} ms. "
-                f"In the model: {number(total['in_place'])} ms ({where})."
+                f"The model's {counted(total['layers'], 'layer')} of these types take "
+                f"{number(total['alone'])} ms when each is timed alone, and "
+                f"{number(total['in_place'])} ms inside the model ({where})."
             )
-        _add_tables(summary, operator_table(tables))
+        operators = operator_table(tables)
+        rows = operators.assign(label=row_labels(operators))[operators["status"] == "ok"]
+        if len(rows):
+            summary.measured = " ".join(_speed_sentences(rows))
+            summary.steps = [_NEXT]
+            _add_tables(summary, operators, rows)
         return summary
 
     def charts(self) -> Iterator[Chart | None]:
@@ -90,20 +100,34 @@ def _totals(rows: pd.DataFrame) -> list[Table]:
         "total ms": map(number, totals["total_ms"]),
     }
     note = "Totals over different operators cannot be compared." * (totals["count"].nunique() > 1)
-    return [Table.of("Total for each type", columns, note)]
+    return [Table.of("Total for each data type", columns, note)]
 
 
-def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
-    rows = operators.assign(label=row_labels(operators))[operators["status"] == "ok"]
-    if rows.empty:
-        return
+def _span(values: "pd.Series[float]", text: Callable[[Any], str]) -> str:
+    return " to ".join(dict.fromkeys([text(values.min()), text(values.max())]))
+
+
+def _speed_sentences(rows: pd.DataFrame) -> Iterator[str]:
+    """Say how near to the peak the operators ran, and how other data types compare with fp32."""
+    if len(shares := rows["ceiling_share"].dropna()):
+        text = f"These operators run at {_span(shares, percent)} of this machine's measured peak."
+        worst = f" The furthest below it is {rows.nsmallest(1, 'ceiling_share')['label'].item()}."
+        yield text + worst * bool(len(shares) > 1 and shares.min() < AT_PEAK)
+    elif len(times_ms := rows["time_ms"].dropna()):
+        yield f"These operators take {_span(times_ms, number)} ms each."
+    for dtype, group in rows[rows["dtype"] != "fp32"].groupby("dtype", sort=False):
+        if len(gains := group["speedup_vs_fp32"].dropna()):
+            yield f"In {dtype} they are {_span(gains, number)} times as fast as in fp32."
+
+
+def _add_tables(summary: Summary, operators: pd.DataFrame, rows: pd.DataFrame) -> None:
     rates = {
         "<operator": rows["label"],
         "layers": (str(len(layers) or "") for layers in rows["layers"]),
         "ms": map(number, rows["time_ms"]),
         "GFLOP/s": map(number, rows["gflops_per_s"]),
         "GB/s": map(number, rows["gb_per_s"]),
-        "ceiling": map(percent, rows["ceiling_share"]),
+        "of peak": map(percent, rows["ceiling_share"]),
     }
     if operators["dtype"].nunique() > 1:
         rates["speed-up over fp32"] = map(number, rows["speedup_vs_fp32"])
@@ -112,16 +136,22 @@ def _add_tables(summary: Summary, operators: pd.DataFrame) -> None:
         rates["efficiency"] = map(percent, rows["thread_efficiency"])
     notes = ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
     notes += [ABOVE_PEAK] * int((operators["ceiling_share"] > BEATEN).any())
-    legend = "Ceiling is the share of the best rate that was measured on this machine."
+    terms = {
+        "layers": "Layers counts the model's layers that have this shape.",
+        "of peak": "Of peak is the share of this machine's peak compute or peak bandwidth.",
+        "efficiency": "Efficiency is that speed-up divided by the increase in threads.",
+    }
     members = list(rows["layers"])
-    alone = Table.of("The operator alone", rates, " ".join(notes), legend=legend, members=members)
+    alone = Table.of(
+        "Each operator, timed alone", rates, " ".join(notes), terms=terms, members=members
+    )
     summary.overview = [*_totals(rows), alone]
     computed = (f" in {dtype}" if isinstance(dtype, str) else "" for dtype in rows["arithmetic"])
     kernels = {
         "<operator": rows["label"],
         "<kernels": map(str.__add__, map(some, rows["kernels"]), computed),
         "<layout": rows["layout"].fillna(""),
-        "layout ms": map(number, rows["layout_ms"]),
+        "layout changes ms": map(number, rows["layout_ms"]),
         "whole call ms": map(number, rows["latency_ms"]),
     }
-    summary.details.append(Table.of("What ran", kernels, members=members))
+    summary.details.append(Table.of("The kernels that the runtime chose", kernels, members=members))

@@ -1,30 +1,38 @@
 """The view of a profile: how fast each case is, and where its time goes."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import ClassVar
 
-from onnxprof.bench.number_format import number
+from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.caveats import separate_groups
+from onnxprof.profiler.diagnostic import Finding
 from onnxprof.profiler.diagnostics.sweeps import crossovers
 from onnxprof.profiler.findings import diagnose, findings_table
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.scaling import scaling_table, swept_axes
 from onnxprof.profiler.tables import Tables
+from onnxprof.profiler.tune_command import tune_command
 from onnxprof.report import case_tables, deployment, kernel_tables
 from onnxprof.report.breakdowns import breakdown_tables, kind_table
-from onnxprof.report.charts import models, sweep
+from onnxprof.report.charts import case, models, sweep
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.kernel_tables import MOST_COLUMNS, MOST_TYPES, op_type_table, slowest_kernels
+from onnxprof.report.kernel_tables import MOST_TYPES, op_type_table, slowest_kernels
 from onnxprof.report.model_tables import kinds_of_models, models_table, quickest_cases
+from onnxprof.report.page_tables import case_groups
 from onnxprof.report.pytorch import PyTorchPair, pytorch_pairs
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables, why_none_is_slowest
-from onnxprof.report.summary import TRY_FIX, Step, Summary, Table
+from onnxprof.report.summary import Step, Summary, Table, has_latency
 from onnxprof.report.view import Frames, View
-from onnxprof.results.sweeps import series
+from onnxprof.results.case import SETTING_AXES
+from onnxprof.results.sweeps import varying
+from onnxprof.runtime.devices.providers import is_pytorch
 
+# An operator type with less of the time than this is not named in the answer.
+MAIN_SHARE = 0.1
 MOST_GROWTH = 500
 MOST_CHARTED_SERIES = 32
 # Without --verbose, the terminal has room for this many cases side by side.
@@ -33,9 +41,11 @@ GLANCE_COLUMNS = 8
 MOST_TABLES = 4
 _MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
 _MEMORY["activations_mb"] = "Activations at their peak"
+_SWEEPS = {"batching", *(axis.name for axis in SETTING_AXES)}
 
 
 class ProfileView(View):
+    opens_with_modules = True
     frames: ClassVar[Frames] = View.frames | {"scaling": scaling_table, "findings": findings_table}
 
     @cached_property
@@ -52,16 +62,22 @@ class ProfileView(View):
 
     def summarize(self) -> Summary:
         tables, summary = self.tables, self.start_summary(separate_groups(self.tables))
-        summary.findings = diagnose(tables)
-        # A command that is wrapped in a sentence cannot be copied, so the first is repeated.
-        summary.steps = [Step(TRY_FIX, x.command) for x in summary.findings if x.command][:1]
-        against_pytorch = [pair.sentence() for pair in self._pytorch_pairs[:MOST_TABLES]]
+        findings = diagnose(tables)
+        # What a sweep shows is what its user asked, so that stands in the answer.
+        of_sweep = [found for found in findings if found.cause in _SWEEPS and not found.where][:1]
+        summary.findings = [found for found in findings if found not in of_sweep]
         summary.failures = quality_warnings(tables)[:MOST_TABLES]
+        pairs = self._pytorch_pairs[:MOST_TABLES]
+        against_pytorch = [text for pair in pairs if (text := pair.sentence())]
+        summary.measured = "" if against_pytorch else _latency_sentence(tables)
         summary.answer = [
-            *(list(filter(None, against_pytorch)) or crossovers(tables)),
+            *(against_pytorch or crossovers(tables)),
             *list(deployment.rate_sentences(tables))[:MOST_TABLES],
+            *(found.text for found in of_sweep),
         ]
-        summary.evidence = quality_lines(tables)[:MOST_TABLES]
+        summary.evidence = [text for pair in pairs[:1] for text in pair.largest_gains()]
+        summary.evidence += quality_lines(tables)[:MOST_TABLES]
+        summary.steps = self._steps(findings)
         if self._has_several_models:
             summary.overview += [models_table(tables), kinds_of_models(tables)]
         load = deployment.load_table(tables)
@@ -73,13 +89,25 @@ class ProfileView(View):
         self._add_glance(summary)
         return summary
 
+    def _steps(self, findings: list[Finding]) -> list[Step]:
+        """Return the `tune` command of the first finding that has one, or else a general one."""
+        tables = self.tables
+        runtime = [i for i, x in tables.measured.items() if not is_pytorch(x.provider)]
+        general = (tune_command(tables, index, lossy=False) for index in runtime[:1])
+        if not (command := next(filter(None, chain((x.command for x in findings), general)), "")):
+            return []
+        allowed = "does not change the outputs"
+        if "--max-error" in command:
+            allowed = "changes the outputs by at most 5%, such as int8"
+        return [Step(f"Search for a faster version that {allowed}:", command)]
+
     def _add_details(self, summary: Summary) -> None:
-        tables, groups = self.tables, _case_groups(self.tables)[:MOST_TABLES]
+        tables, groups = self.tables, case_groups(self.tables)[:MOST_TABLES]
         firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
         sampled = [index for index in tables.measured if tables.measurements[index].samples][:1]
         summary.details = [
             *(pair.table() for pair in self._pairs_with_modules),
-            *(op_type_table(tables, group) for group in groups),
+            *(replace(op_type_table(tables, group), per_case=True) for group in groups),
             *(slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]),
             *(table for index in firsts[:MOST_TABLES] for table in breakdown_tables(tables, index)),
             *(deployment.memory_table(tables, index) for index in deployment.largest_case(tables)),
@@ -105,48 +133,76 @@ class ProfileView(View):
         with_inputs = [index for index in tables.measured if tables.measurements[index].inputs]
         summary.lines += [case_tables.input_line(tables, index) for index in with_inputs[:1]]
 
+    def layer_tables(self) -> list[Table]:
+        return [pair.table() for pair in self._pairs_with_modules]
+
     def report_tables(self) -> list[Table]:
-        tables = self.tables
-        types = [op_type_table(tables, group) for group in _case_groups(tables)[MOST_TABLES:]]
-        growth = _growth_tables(tables, "op_type")[1:] + _growth_tables(tables, "kernel")
-        return [table for table in types if not table.per_case] + growth
+        return _growth_tables(self.tables, "op_type")[1:] + _growth_tables(self.tables, "kernel")
+
+    @property
+    def opens_with_roofline(self) -> bool:
+        return len(self.tables.measured) == 1 and has_latency(self.tables)
 
     def charts(self) -> Iterator[Chart | None]:
         tables, axes = self.tables, sweep.curve_axes(self.tables)
-        if self._has_several_models:
-            yield models.stacked_times(tables, "kind", quickest_cases(tables))
-            yield models.latency_against_macs(tables)
+        timed = list(tables.timed)
         yield sweep.token_steps(tables, tables.measured)
-        yield from (pair.chart() for pair in self._pairs_with_modules)
         yield sweep.latency_by_rate(tables)
-        yield from (sweep.curves(tables, axis, rate) for axis in axes for rate in (False, True))
+        if self.opens_with_roofline:
+            charts = (case.op_type_bars, case.slowest_layers, case.roofline)
+            yield from (draw(tables, min(tables.measured)) for draw in charts)
+            return
+        yield from (sweep.curves(tables, axis, rate) for axis in axes[:1] for rate in (False, True))
+        if not axes and not any(x.rate for x in tables.measured.values()):
+            yield sweep.by_case(tables, "latency_ms", "Latency", "ms per call")
+        yield from (pair.chart() for pair in self._pairs_with_modules[:1])
+        if self._has_several_models:
+            yield models.stacked_times(tables, "kind", quickest_cases(tables), as_shares=True)
+            yield models.latency_against_macs(tables)
+        else:
+            yield models.stacked_times(tables, "op_type", timed[:GLANCE_COLUMNS], as_shares=True)
+        yield from (pair.chart() for pair in self._pairs_with_modules[1:])
+        yield from (sweep.curves(tables, axis, rate) for axis in axes[1:] for rate in (False, True))
         for axis, group in sweep.timed_series(tables)[:MOST_CHARTED_SERIES]:
             yield sweep.op_type_curves(tables, axis, group)
-        if not axes and len(tables.measured) > 1:
-            yield sweep.by_case(tables, "latency_ms", "Latency, with 95% intervals", "ms per call")
+
+    def memory_charts(self) -> Iterator[Chart]:
         for column, heading in _MEMORY.items():
-            if tables.cases[column].iloc[list(tables.measured)].count() > 1:
-                yield sweep.by_case(tables, column, heading, "MB")
+            if self.tables.cases[column].iloc[list(self.tables.measured)].count() > 1:
+                yield sweep.by_case(self.tables, column, heading, "MB")
 
 
 VIEW, RESULT = ProfileView, Profile
 
 
-def _case_groups(tables: Tables) -> list[list[int]]:
-    """Return lists of case indices to show side by side in one table.
+def _main_types(tables: Tables, index: int) -> str:
+    rows, own = tables.rows(tables.op_types, index), kernel_tables.type_labels(tables, [index])
+    shares = rows[rows["share"] >= MAIN_SHARE][["op_type", "share"]][:2].to_numpy()
+    listed = ", and then ".join(f"{own.get(name, name)}, with {percent(x)}" for name, x in shares)
+    return listed and f" The operator that takes most time is {listed}."
 
-    Cases that differ only in the first swept setting go together. The rest are grouped by model.
-    """
-    axes = swept_axes(tables)
-    groups = series(tables.timed, axes[0]) if axes else []
-    rest: dict[str, list[int]] = defaultdict(list)
-    for index in sorted(tables.timed.keys() - {index for group in groups for index in group}):
-        rest[tables.timed[index].model].append(index)
-    return [
-        group[start : start + MOST_COLUMNS]
-        for group in [*groups, *rest.values()]
-        for start in range(0, len(group), MOST_COLUMNS)
-    ]
+
+def _latency_sentence(tables: Tables) -> str:
+    """Say how long a call takes: for one case, for the start of a sweep, or from least to most."""
+    timed = {i: latency.value for i in tables.measured if (latency := tables.latencies[i])}
+    if not timed or any(x.workers for x in tables.measured.values()):
+        return ""
+    if whole := [index for index in timed if tables.measured[index].phase == "generate"]:
+        row, label = tables.cases.iloc[whole[0]], f" ({tables.labels[whole[0]]})" * (len(whole) > 1)
+        later = (
+            f", and then {speed} tokens a second" if (speed := number(row["tokens_per_s"])) else ""
+        )
+        return f"The first token comes after {number(row['first_token_ms'])} ms{later}{label}."
+    quickest, slowest = (pick(timed, key=timed.__getitem__) for pick in (min, max))
+    least, most = number(timed[quickest]), number(timed[slowest])
+    if len(timed) == 1:
+        batch = tables.measured[quickest].batch
+        text = f"A call takes {least} ms" + (f" at batch {batch}." if batch else ".")
+        return text + (_main_types(tables, quickest) if quickest in tables.timed else "")
+    first, last = tables.labels[quickest], tables.labels[slowest]
+    if varying(tables.measured[index] for index in timed) == {"batch"}:
+        return f"A call takes {least} ms at {first}, and {most} ms at {last}."
+    return f"The lowest latency is {least} ms a call ({first}), and the highest {most} ms ({last})."
 
 
 def _growth_tables(tables: Tables, level: str) -> list[Table]:
@@ -166,7 +222,7 @@ def _growth_tables(tables: Tables, level: str) -> list[Table]:
         }
         note = f"All {len(group):,} rows are in scaling.csv." * (len(group) > MOST_GROWTH)
         legend = f"Each time is fitted as a fixed cost plus a cost for each {unit}."
-        title = f"Growth with {axis}, by {noun} ({name})"
+        title = f"Scaling with {axis}, by {noun} ({name})"
         growth.append(Table.of(title, columns, note, legend=legend, most=MOST_TYPES))
     return growth
 
