@@ -12,7 +12,7 @@ from onnxprof.results.settings import Options, Settings
 from tests.running import FIXTURES
 
 RESULT = "cases findings kernels modules op_types patterns plot samples save scaling steps tensors"
-RESULT += " kinds lines shapes"
+RESULT += " kinds lines shapes graph"
 PLOTS = "latency layers load memory op_types roofline samples steps throughput timeline"
 PLOTS += " efficiency kinds"
 MEASURING = (

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,8 @@ from onnxprof.results.measurement import Kernel
 MOST_PARTS = 48
 # The fewest repeats that are folded, their fewest kernels in all, and a block's most parts.
 LEAST_REPEATS, LEAST_FOLDED, LONGEST_BLOCK = 3, 9, 160
+# Beside modules, this many kernels in a row go into one box if each takes under this share.
+LEAST_TINY, TINY_SHARE = 4, 0.001
 _Path = tuple[str, ...]
 
 
@@ -28,6 +31,7 @@ class Box:
     name: str
     parts: list["Box"] = field(default_factory=list)
     place: int = -1
+    is_tiny: bool = False
     module: str = ""
     # For repeats: how many blocks it holds, and the name of the one that they are like.
     count: int = 0
@@ -47,21 +51,26 @@ class Box:
         return fields | {"parts": [part.as_json() for part in self.parts]}
 
 
-def graph_tree(kernels: Sequence[Kernel]) -> Box:
-    """Return the box of the whole model, in which every kernel appears exactly once."""
+def graph_tree(kernels: Sequence[Kernel], shares: Sequence[float]) -> Box:
+    """Return the box of the whole model, in which every kernel appears exactly once.
+
+    `shares` has each kernel's share of the time, or NaN.
+    """
     boxes: dict[_Path, Box] = {(): Box("module", "")}
-    shapes: dict[_Path, Box] = {}
+    groups: dict[tuple[_Path, str], Box] = {}
     for place, (kernel, path) in enumerate(zip(kernels, _module_paths(kernels), strict=True)):
         for depth in range(1, len(path) + 1):
             if (inner := path[:depth]) not in boxes:
                 boxes[inner] = Box("module", inner[-1], module=".".join(inner))
                 boxes[inner[:-1]].parts.append(boxes[inner])
         owner = boxes[path]
-        if _computes_shapes(kernel):
-            if path not in shapes:
-                owner.parts.append(shapes.setdefault(path, Box("shapes", "shape arithmetic")))
-            owner = shapes[path]
-        owner.parts.append(Box("kernel", [*kernel.layers, kernel.name][0], place=place))
+        if (is_shape := _computes_shapes(kernel)) or (kernel.within and not path):
+            group = Box("shapes", "shape arithmetic") if is_shape else Box("run", kernel.within)
+            if groups.setdefault((path, group.name), group) is group:
+                owner.parts.append(group)
+            owner = groups[path, group.name]
+        name, is_tiny = [*kernel.layers, kernel.name][0], shares[place] < TINY_SHARE
+        owner.parts.append(Box("kernel", name, place=place, is_tiny=is_tiny))
     signatures = [hash((kernel.op_type, str(kernel.outputs))) for kernel in kernels]
     return _tidied(boxes[()], signatures)
 
@@ -95,6 +104,13 @@ def _tidied(box: Box, signatures: list[int]) -> Box:
         part.name = name_within(part.module or part.name, box.module)
     working = sorted((part for part in parts if part.places), key=lambda part: part.places[0])
     others = [part for part in parts if not part.places]
+    if any(part.parts for part in working):
+        runs = ((is_tiny, [*run]) for is_tiny, run in groupby(working, attrgetter("is_tiny")))
+        working = [
+            x
+            for tiny, run in runs
+            for x in ([_run(run)] if tiny and len(run) >= LEAST_TINY else run)
+        ]
     box.parts = _in_runs([*_folded(working, signatures), *others])
     return box
 

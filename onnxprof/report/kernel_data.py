@@ -24,7 +24,9 @@ def kernel_data(tables: Tables, index: int) -> dict[str, Any]:
     return {
         "kernels": _columns(tables, index),
         "folded": list(dict(measurement.folded)),
-        "tree": graph_tree(measurement.kernels).as_json(),
+        "tree": graph_tree(
+            measurement.kernels, tables.kernels_of[index]["share"].tolist()
+        ).as_json(),
         "inputs": {feed.name: [feed.dtype, feed.shape] for feed in measurement.inputs},
         "peak": to_builtins(peak),
     }

@@ -12,7 +12,7 @@ from onnxprof.inputs.sources.exports import EXPORT_TOLERANCE
 from onnxprof.profiler.comparison import changes_between, real_changes
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, new_chart
-from onnxprof.report.charts.styles import COLOURS
+from onnxprof.report.charts.styles import GREY, PLAIN
 from onnxprof.report.speeds import speed_sentence
 from onnxprof.report.summary import Table, labels_without, prefixed
 from onnxprof.results.case import Case
@@ -91,7 +91,7 @@ class PyTorchPair:
         bars = []
         for side, (name, times) in enumerate(zip(self.names, ("a_ms", "b_ms"), strict=True)):
             places = [place + 0.4 * side - 0.2 for place in range(len(rows))]
-            bars.append(axes.barh(places, rows[times], height=0.38, color=COLOURS[side]))
+            bars.append(axes.barh(places, rows[times], height=0.38, color=(PLAIN, GREY)[side]))
             for place, module, ms in zip(places, rows["name"], rows[times], strict=True):
                 chart.mark_bar(ms, place, f"{module} on {name}: {number(ms)} ms", 0.38, name=module)
         chart.add_legend(bars)

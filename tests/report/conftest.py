@@ -29,7 +29,7 @@ def visit(browser):
     """Opens a report once its script has run. Any request or error fails the test."""
     faults, pages = [], []
 
-    def open_report(report, width=1300, **options):
+    def open_report(report, width=1300, tab=None, **options):
         url = (report.save("out") if hasattr(report, "save") else report).absolute().as_uri()
         pages.append(page := browser.new_page(viewport={"width": width, "height": 700}, **options))
         page.on(
@@ -39,8 +39,9 @@ def visit(browser):
         page.on("pageerror", lambda error: faults.append(error))
         page.goto(url)
         if options.get("java_script_enabled", True):
-            expect(page.locator(".top").first).to_be_attached()
-            expect(page.locator("#count:empty")).to_have_count(0)
+            expect(page.locator("body.ready")).to_be_attached()
+        if tab:
+            page.get_by_role("link", name=tab).click()
         return page
 
     yield open_report

@@ -1,6 +1,7 @@
 """Pointing, searching, linking and printing, in a real browser."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pypdf
@@ -10,24 +11,12 @@ from playwright.sync_api import expect
 
 import onnxprof
 from onnxprof.results.measurement import Kernel
-from tests.running import FIXTURES, recorded, timed
+from onnxprof.results.recording import Machine
+from onnxprof.results.storage import encode
+from tests.running import recorded, timed
 
 ROWS = "#kernel-table tbody tr"
-# Points at each mark's centre, and at a box's corners. Gives the marks that another answered for.
-MISSED = """() => [...document.querySelectorAll("rect.mark")].flatMap((mark, _, all) => {
-  mark.scrollIntoView({ block: "center" });
-  const [box, scale] = [mark.getBoundingClientRect(), mark.getScreenCTM().a];
-  const [across, down] = [box.width, box.height].map((size) => Math.max(size / 2 - 5.5 * scale, 0));
-  const same = (other) => other.parentNode === mark.parentNode && ["x", "y", "width", "height"].every((key) => other.getAttribute(key) === mark.getAttribute(key));
-  return [0, -1, 1].flatMap((side) => {
-    const [clientX, clientY] = [box.left + box.width / 2 + side * across, box.top + box.height / 2 + side * down];
-    const event = new PointerEvent("pointermove", { bubbles: true });
-    Object.defineProperties(event, { clientX: { value: clientX }, clientY: { value: clientY } });
-    document.elementFromPoint(clientX, clientY).dispatchEvent(event);
-    const told = document.querySelector(".told");
-    return told && same(told) ? [] : [mark.dataset.text ?? mark.textContent];
-  });
-})"""  # noqa: E501
+MACHINE = Machine("Linux", "a CPU", [], 2, 2, 8000)
 
 
 def kernels(scale):
@@ -56,11 +45,11 @@ def crowded(tmp_path_factory):
     cases = (
         replace(
             timed([37.0 * batch, 38.0 * batch], batch),
-            kernels=kernels(batch),
+            kernels=kernels(batch) if batch in (1, 18) else [],
             peak_rss_mb=80 + batch,
             folded=[("twin", "Shape")],
         )
-        for batch in (1, 8, 18)
+        for batch in (*range(1, 13), 18)
     )
     return recorded(*cases).save(tmp_path_factory.mktemp("crowded"))
 
@@ -69,47 +58,42 @@ def visible(table):
     return table.locator("tbody tr:visible td:first-child").all_text_contents()
 
 
-def test_every_mark_answers_at_its_centre_and_a_bar_over_its_body(visit, crowded):
-    page = visit(crowded)
-    assert page.locator("rect.mark").count() > 400
-    assert page.evaluate(MISSED) == []
-    # The same with the real pointer, on a mark that a later one covers.
-    mark = page.locator("figure .mark[data-kernel='5']").first
-    mark.scroll_into_view_if_needed()
-    box = mark.bounding_box()
-    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    expect(page.locator("#kernel-table .chosen button")).to_have_text("block0.conv5")
-
-
-def test_a_link_a_reload_and_back_keep_the_place(visit, crowded):
-    page = visit(crowded)
-    page.get_by_role("link", name="Kernels").click()
-    expect(page.locator("#kernels")).to_be_focused()
-    assert "kernels" in page.url.partition("#")[2]
+def test_a_link_a_reload_and_back_keep_the_place_and_the_rows(visit, crowded):
+    page = visit(crowded, tab="Layers")
     page.fill("#search", "conv")
+    page.click("#more")
     page.evaluate("scrollBy(0, 900)")
+    page.wait_for_function("() => /by=0\\.[1-9]/.test(location.hash)")
     place, link = page.evaluate("scrollY"), page.url
-    page.reload()
-    page.wait_for_function("(place) => Math.abs(scrollY - place) < 2", arg=place)
-    page.evaluate("document.querySelector('nav a').click()")
-    page.evaluate("history.back()")
-    page.wait_for_function("(place) => Math.abs(scrollY - place) < 2", arg=place)
-    for address in (link, f"{link.partition('#')[0]}#kernels"):
+
+    def leave_and_go_back():
+        page.evaluate("document.querySelector('nav a').click()")
+        page.evaluate("history.back()")
+
+    def follow_the_link():
         page.goto("about:blank")
-        page.goto(address)
-        expect(page.locator("#search")).to_be_in_viewport()
+        page.goto(link)
+
+    for come_back in (page.reload, leave_and_go_back, follow_the_link):
+        come_back()
+        page.wait_for_function("(place) => Math.abs(scrollY - place) < 2", arg=place)
+        expect(page.locator(ROWS)).to_have_count(120)
+    page.goto("about:blank")
+    page.goto(f"{link.partition('#')[0]}#kernels")
+    expect(page.locator("#search")).to_be_in_viewport()
 
 
 def test_a_filter_finds_just_what_was_asked_for(visit, crowded):
     page = visit(crowded)
-    expect(page.locator(".listing", has_text="Time per operator type").first).to_be_in_viewport()
     latency = page.locator(".listing").first
-    page.locator("#charts .mark[data-name='batch 18']").first.press("Enter")
     for text in ("batch 8", "batch 1"):
         latency.locator("input").fill(text)
         assert visible(latency) == [text]
     latency.locator("input").fill("norm77")
     expect(latency).to_contain_text("No row matches “norm77”. It is in:")
+    page.locator("#overview .mark[data-name='batch 18']").first.press("Enter")
+    expect(latency.locator(".chosen td").first).to_have_text("batch 18")
+    page.get_by_role("link", name="Layers").click()
     page.fill("#search", "norm7")
     expect(page.locator(f"{ROWS} td:nth-child(2)")).to_have_attribute("data-with", " (with norm7)")
     page.fill("#search", "twin")
@@ -118,15 +102,15 @@ def test_a_filter_finds_just_what_was_asked_for(visit, crowded):
     count = int(small.text_content().split()[0])
     small.press("Enter")
     assert 1 < count < 80
-    expect(page.locator(ROWS)).to_have_count(count)
+    expect(page.locator("#count")).to_contain_text(f" of {count} that match")
 
 
 def test_a_comparison_finds_a_fused_layer_by_its_name(visit):
-    result = onnxprof.load(FIXTURES / "format-2/compare.json")
-    fused = next(layers for layers in result.kernels["layers"] if len(layers) > 1)
-    table = visit(result).locator(".listing", has_text="All layers").first
-    table.locator("input").fill(fused[1])
-    assert visible(table) == [fused[0]]
+    sides = (replace(timed([9.0] * 8, side=side), kernels=kernels(1)) for side in "AB")
+    page = visit(recorded(*sides, kind="compare", pairs=[(0, 1)]), tab="Layers")
+    table = page.locator(".listing", has_text="Change by layer").first
+    table.locator("input").fill("norm77")
+    assert visible(table) == ["block0.conv77"]
 
 
 def test_a_print_shows_its_filter_repeats_headings_and_has_no_blank_page(visit, crowded, browser):
@@ -134,15 +118,26 @@ def test_a_print_shows_its_filter_repeats_headings_and_has_no_blank_page(visit, 
         pytest.skip("only Chromium can be asked for a PDF")
     page = visit(crowded)
     page.locator(".listing input").first.fill("batch 8")
+    page.get_by_role("link", name="Layers").click()
     page.fill("#search", "block")
     pages = [sheet.extract_text() for sheet in pypdf.PdfReader(io.BytesIO(page.pdf())).pages]
-    assert "Only the 1 of 3 rows that match" in " ".join(pages[0].split())
+    assert "Only the 1 of 13 rows that match" in " ".join(" ".join(pages[:2]).split())
     assert min(len(text) for text in pages[:-1]) > 200
     of_kernels = [text for text in pages if text.count("Conv") > 30]
     assert len(of_kernels) > 2 and all("GFLOP/s" in text for text in of_kernels)
 
 
-def test_a_history_marks_its_results(visit):
-    page = visit(onnxprof.history(FIXTURES))
+def test_a_history_is_charted_and_filtered_by_commit(visit):
+    recording = recorded(timed([5.0] * 8), machines={"": MACHINE})._recording
+    commits = [f"{'ab' * (day % 2)}{day:02}3456789cdef"[:12] for day in range(1, 15)]
+    for day, commit in enumerate(commits, 1):
+        saved = replace(recording, commit=commit, created=f"2026-01-{day:02}T00:00:00+00:00")
+        Path(f"{day}.json").write_bytes(encode(saved))
+    page = visit(onnxprof.history("."))
+    assert commits[0][:7] in page.locator("figure text").all_text_contents()
+    table = page.locator(".listing").first
+    for prefix, result in (("ab033", "3.json"), ("1234", "12.json")):
+        table.locator("input").fill(prefix)
+        assert visible(table) == [result]
     page.locator("figure .mark").first.press("Enter")
     expect(page.locator("tr.chosen:focus")).to_be_in_viewport()

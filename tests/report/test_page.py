@@ -17,7 +17,7 @@ KINDS = ["profile", "compare", "tune", "ops", "run", "profile-load", "profile-ov
 BUILT = {"generation": built.generation, "samples": built.with_samples}
 ROWS = "#kernel-table tbody tr"
 # Pairs of labels in one chart that touch, and labels that leave their chart.
-CLASHES = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
+CLASHES = """() => [...document.querySelectorAll("figure svg")].filter((svg) => svg.clientWidth).flatMap((svg) => {
   const frame = svg.getBoundingClientRect();
   const labels = [...svg.querySelectorAll("text")].map((t) => [t.textContent, t.getBoundingClientRect()]);
   return labels.flatMap(([text, a], index) => [
@@ -48,14 +48,14 @@ def column(page, number):
 
 
 def test_case_filter_sort_and_open_row_live_in_the_url(visit, reports, width):
-    page, tables = visit(reports["profile"], width), saved("profile")._tables
+    page, tables = visit(reports["profile"], width, "Layers"), saved("profile")._tables
     first, other = list(tables.timed)[:2]
     assert column(page, 1)[0] == str(tables.kernels_of[first]["time_ms"].idxmax() + 1)
     page.get_by_role("button", name="#").press("Enter")
     page.fill("#search", "CONV")
     positions = list(map(int, column(page, 1)))
     assert positions == sorted(positions) and 1 < len(positions) < len(tables.kernels_of[first])
-    page.locator(f"{ROWS} button").first.click()
+    page.locator(f"{ROWS} > td > button").first.click()
     opened = page.inner_text("#kernel-table .chosen button")
     page.select_option("#case", str(other))
     for step in (lambda: None, page.reload):
@@ -70,40 +70,54 @@ def test_case_filter_sort_and_open_row_live_in_the_url(visit, reports, width):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, *BUILT])
-def test_every_kind_fits_and_its_marks_lead_to_rows(kind, visit, reports, width):
+def test_every_tab_of_every_kind_fits_and_has_content(kind, visit, reports, width):
     page = visit(reports[kind], width)
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate(CLASHES) == [] and page.locator("td").evaluate_all(OVERFULL) == []
-    # On a phone nothing is beyond a table's edge, where it would be cut in the middle of a number.
-    assert width > 400 or page.locator(".scroll").evaluate_all(OVERFULL) == []
+    expect(page.locator(".answer")).to_be_in_viewport()
+    for link in page.locator("nav a").all():
+        link.click()
+        assert link.bounding_box()["height"] >= 44
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(CLASHES) == [] and page.locator("td").evaluate_all(OVERFULL) == []
+        # On a phone nothing is beyond a table's edge, where it would be cut in mid-number.
+        assert width > 400 or page.locator(".scroll").evaluate_all(OVERFULL) == []
+        content = {"Graph": ".box", "Layers": ROWS}.get(link.inner_text(), ".listing")
+        expect(page.locator(f"{content}:visible").first).to_be_visible()
     assert page.locator("figure:not(:has(.mark))").count() == 0
-    mark = page.locator("#charts .mark, #case-view figure .mark").first
-    mark.focus()
-    expect(page.locator("#tip")).to_contain_text(re.compile(r"\w.*: .*\d"))
-    page.keyboard.press("Enter")
-    expect(page.locator("tr.chosen:focus")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *BUILT])
+def test_a_mark_of_each_opening_chart_leads_to_what_it_names(kind, visit, reports):
+    page = visit(reports[kind])
+    charts = page.locator("#overview figure:has(.mark:not([data-still]))").all()
+    assert charts
+    for chart in charts:
+        page.get_by_role("link", name="Overview").click()
+        chart.locator(".mark:not([data-still])").first.focus()
+        expect(page.locator("#tip")).to_contain_text(re.compile(r"\w.*: .*\d"))
+        page.keyboard.press("Enter")
+        expect(page.locator(".chosen:focus, #kernels:focus")).to_be_in_viewport()
 
 
 def test_hovering_and_the_arrow_keys_tell_a_mark_and_a_click_opens_its_row(visit, reports, width):
-    page = visit(reports["samples"], width)
-    box = page.locator(".icicle [data-kernel]", has_text="ff.down")
+    page = visit(reports["samples"], width, "Layers")
+    box = page.locator(".icicle [data-kernel]", has_text="down")
     box.hover()
     expect(page.locator("#tip")).to_contain_text(re.compile(r"ff\.down: [\d.]+ ms, [\d.]+%"))
     box.click()
-    expect(page.locator(".opened")).to_contain_text("float[64×32]")
+    expect(page.locator(".opened")).to_contain_text("Weights64×32")
     page.locator(".icicle [data-module=attention]").first.click()
     assert {name.split(".")[0] for name in column(page, 2)} == {"attention"}
-    page.locator("figure .mark").first.focus()
+    page.locator("#layers figure .mark").first.focus()
     before = page.inner_text("#tip")
     page.keyboard.press("ArrowRight")
     expect(page.locator("#tip")).not_to_have_text(before)
 
 
 def test_a_resting_pointer_does_not_take_the_tip_from_the_keyboard(visit, reports):
-    page = visit(reports["samples"], 390)
-    page.locator(".icicle [data-kernel]", has_text="ff.down").hover()
+    page = visit(reports["samples"], 390, "Layers")
+    page.locator(".icicle [data-kernel]", has_text="down").hover()
     page.evaluate("addEventListener('pointerover', () => (window.slid = true))")
-    (mark := page.locator("figure .mark").first).focus()
+    (mark := page.locator("#layers figure .mark").first).focus()
     page.evaluate("scrollBy(0, 150)")
     page.wait_for_function("() => window.slid")
     expect(page.locator("#tip")).to_be_visible()
@@ -114,7 +128,7 @@ def test_a_types_mark_leads_to_that_type_alone_and_names_sort_by_their_numbers(v
     names = {"x.10": "Add", "Z": "Add", "x.9": "Add", "Add_fused": "BiasAdd"}
     kernels = [Kernel(name, op_type, [100.0], "cpu") for name, op_type in names.items()]
     page = visit(recorded(*(replace(timed([1.0], batch), kernels=kernels) for batch in (1, 2))))
-    page.locator("#charts .mark[data-types=Add]").first.press("Enter")
+    page.locator("#overview .mark[data-types=Add]").first.press("Enter")
     page.locator("#kernel-table").get_by_role("button", name="layer").click()
     assert column(page, 2) == ["x.9", "x.10", "Z"]
     page.get_by_role("button", name="Only Add").click()
@@ -124,20 +138,19 @@ def test_a_types_mark_leads_to_that_type_alone_and_names_sort_by_their_numbers(v
 def test_a_first_tap_tells_and_a_second_leads_on(visit, reports, browser):
     if browser.browser_type.name != "chromium":
         pytest.skip("a stock Firefox cannot be given a touch screen")
-    page = visit(reports["samples"], 390, has_touch=True)
-    (box := page.locator(".icicle [data-kernel]", has_text="ff.down")).tap()
+    page = visit(reports["samples"], 390, "Layers", has_touch=True)
+    (box := page.locator(".icicle [data-kernel]", has_text="down")).tap()
     expect(page.locator("#tip")).to_be_visible()
     expect(page.locator(".opened")).to_have_count(0)
     box.tap()
     expect(page.locator(".opened")).to_have_count(1)
 
 
-@pytest.mark.parametrize(
-    ("kind", "title"), [("ops", "The operator alone"), ("compare", "All layers")]
-)
-def test_any_table_sorts_and_filters(kind, title, visit, reports, width):
-    page = visit(reports[kind], width)
-    table = page.locator(".listing", has_text=title).first
+def test_a_long_table_sorts_and_filters_and_a_short_one_has_no_filter(visit, reports, width):
+    page = visit(reports["generation"], width, "Details")
+    page.select_option("#case", "0")
+    expect(page.locator(".listing", has_text="Environment").locator("input")).to_be_hidden()
+    table = page.locator(".listing", has_text="Generated tokens").first
     table.locator("th:not(.text) button").filter(has_text="ms").first.click()
     place = table.locator("[aria-sort=descending]").evaluate("cell => cell.cellIndex + 1")
     cells = table.locator(f"tbody tr:visible td:nth-child({place})").all_text_contents()
@@ -155,38 +168,43 @@ def test_copying_printing_and_focus(visit, reports, width):
     page.evaluate("navigator.clipboard.writeText = async (text) => { window.copied = text }; 0")
     page.locator(".copy").first.click()
     assert page.evaluate("window.copied") == saved("tune").best["python"]
-    page = visit(reports["generation"], width)
+    page = visit(reports["generation"], width, "Details")
     page.select_option("#case", "0")
     steps = page.locator(".listing", has_text="Generated tokens").locator("tbody tr:visible")
-    expect(steps).to_have_count(25)
+    expect(steps).to_have_count(12)
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     expect(steps).to_have_count(30)
     assert page.locator("details:not([open])").count() == 0
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    page.get_by_role("link", name="Layers").click()
     # Going backwards is what scrolls a target up under the sticky bar.
     page.select_option("#case", "1")
+    page.click("#more")
     page.locator(f"{ROWS} button").nth(30).focus()
     for _ in range(25):
         page.keyboard.press("Shift+Tab")
     top = page.evaluate("document.activeElement.getBoundingClientRect().top")
-    assert top >= page.evaluate("document.querySelector('.chooser').getBoundingClientRect().bottom")
+    assert top >= page.evaluate("document.querySelector('.bar').getBoundingClientRect().bottom")
 
 
 def test_long_names_neither_cover_nor_push_out_the_figures(visit):
     names = [f"/backbone/{'a_long_module_name/' * 5}MatMul_{index}" for index in "abc"]
-    page = visit(recorded(*(built.with_layers(names, 100.0 * n, batch=n) for n in (1, 2))))
+    page = visit(
+        recorded(*(built.with_layers(names, 100.0 * n, batch=n) for n in (1, 2))), tab="Layers"
+    )
     assert page.locator(".scroll, td").evaluate_all(OVERFULL) == []
     page.set_viewport_size({"width": 390, "height": 700})
     assert page.locator("html, td").evaluate_all(OVERFULL) == []
 
 
 def test_a_failed_case_shows_its_reason_and_the_summary_needs_no_script(visit, reports, browser):
-    page = visit(reports["profile"])
+    page = visit(reports["profile"], tab="Layers")
     page.select_option("#case", label="cuda, batch 1 (failed)")
-    expect(page.locator("#case-view")).to_contain_text("no NVIDIA driver")
+    expect(page.locator("#about-case")).to_contain_text("no NVIDIA driver")
     if browser.browser_type.name == "chromium":
         plain = visit(reports["profile"], java_script_enabled=False)
         assert "is spent in conv" in plain.inner_text(".findings")
-        assert "Time per module" in plain.inner_text("#case-view")
+        assert "by module" in plain.inner_text("#modules")
 
 
 def test_a_search_with_no_winner_says_so_and_shows_what_became_of_each_fix(visit):
@@ -225,10 +243,12 @@ def test_names_stay_text_in_the_page_and_its_charts(visit):
     a = built.with_layers(graphs.HOSTILE_NAMES, 100.0, side="A")
     b = built.with_layers(graphs.HOSTILE_NAMES, 900.0, side="B")
     page = visit(recorded(a, b, kind="compare", pairs=[(0, 1)]))
-    page.select_option("#case", "1")
-    assert set(graphs.HOSTILE_NAMES) <= set(column(page, 2))
     assert set(graphs.HOSTILE_NAMES) <= set(page.locator("svg text").all_text_contents())
+    page.get_by_role("link", name="Graph").click()
+    assert set(graphs.HOSTILE_NAMES) == set(page.locator(".box b").all_text_contents())
+    page.get_by_role("link", name="Layers").click()
+    assert set(graphs.HOSTILE_NAMES) <= set(column(page, 2))
     page.locator(".icicle [data-kernel]", has_text="script").click()
     page.reload()
     expect(page.locator(".opened")).to_contain_text(graphs.HOSTILE_NAMES[0])
-    assert page.locator("b").count() == 0
+    assert page.locator("b:not(.box > b)").count() == 0

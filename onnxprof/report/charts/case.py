@@ -24,7 +24,7 @@ from onnxprof.report.charts.canvas import (
     log_axis,
     new_chart,
 )
-from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style, type_colour
+from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, PLAIN, Style, type_colour
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.summary import titled
 from onnxprof.results.recording import Peak
@@ -226,7 +226,7 @@ def live_memory(tables: Tables, index: int) -> Chart | None:
         return None
     kernels, heading = tables.kernels_of[index], titled("Activations during a call", tables, index)
     chart, axes = new_chart(heading, "kernel, in execution order", "MB in memory")
-    colours = pd.Series(COLOURS[0], kernels.index)
+    colours = pd.Series(PLAIN, kernels.index)
     _kernel_bars(
         chart, axes, kernels, "live_mb", colours, lambda x: f"{title(x)}: {number(x.live_mb)} MB"
     )
@@ -240,7 +240,7 @@ def sample_latencies(tables: Tables, index: int) -> Chart | None:
     rows = timed_samples(tables, index).sort_values("latency_ms")
     chart, axes = new_chart("Latency by sample, the quickest first", "% of calls", "ms per call")
     edges = 100 * np.concatenate([[0], rows["share"].cumsum()])
-    axes.stairs(rows["latency_ms"], edges, fill=True, color=COLOURS[0])
+    axes.stairs(rows["latency_ms"], edges, fill=True, color=PLAIN)
     for row, left, right in zip(rows.to_dict("records"), edges, edges[1:], strict=False):
         text = f"{row['sample']} ({row['shapes']}): {number(row['latency_ms'])} ms"
         chart.mark_box((left, 0), (right, row["latency_ms"]), text, name=row["sample"])
@@ -260,7 +260,7 @@ def timeline(tables: Tables, index: int) -> Chart | None:
     chart, axes = new_chart(
         titled("Latency over time", tables, index), "seconds into the run", "ms per call", names
     )
-    handles = axes.plot(at[shown], calls[shown], ".", color=COLOURS[0], alpha=0.5, markersize=5)
+    handles = axes.plot(at[shown], calls[shown], ".", color=PLAIN, alpha=0.5, markersize=5)
     medians = list(round_medians(measurement).values())
     handles += axes.plot([turn.start_s for turn in measurement.turns], medians, color=COLOURS[1])
     for turn, median in zip(measurement.turns, medians, strict=True):

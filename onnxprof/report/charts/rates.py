@@ -1,5 +1,6 @@
 """The charts of an operator benchmark."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,11 @@ from onnxprof.report.charts.canvas import Chart, log_axis, new_chart
 from onnxprof.report.charts.case import draw_roofline
 from onnxprof.report.charts.styles import GREY, style
 from onnxprof.text import counted
+
+_CONV_NAMES = (
+    "A name such as 64to128_56_k3s1 is a convolution from 64 to 128 channels on a 56×56 input, "
+    "with a 3×3 filter and stride 1."
+)
 
 
 def timed_operators(tables: Tables) -> Any:
@@ -38,6 +44,7 @@ def achieved_rates(tables: Tables) -> Chart | None:
     for row in rows.to_dict("records"):
         text = f"{row['label']}: {number(row[column])} {unit}"
         chart.mark(row[column], names.index(row["name"]), text, name=row["label"])
+    chart.caption = _CONV_NAMES * any(re.fullmatch(r"\d+to\d+_\d+_k\d+s\d+", x) for x in names)
     axes.grid(axis="y", color=GREY, alpha=0.15, linewidth=0.6)
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
     chart.add_legend(handles)

@@ -9,6 +9,8 @@ from onnxprof.text import some
 # These are readable on white and on near-black. None is green or red, since those two are kept for
 # what is faster or passed, and what is slower or failed.
 COLOURS = ("#2f7ed8", "#f0a020", "#9467d6", "#27b3c9", "#e07bb5", "#a9744f", "#b5b02f")
+# For a figure that belongs to no operator type, such as a latency.
+PLAIN = "#5d7aa6"
 GOOD, BAD = "#1a9e62", "#e0493e"
 GREY = "#8a8f98"
 MARKERS = "osD^vPX<>"

@@ -9,7 +9,7 @@ from onnxprof.bench.number_format import number
 from onnxprof.profiler.scaling import swept_axes
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import FONT_PT, Chart, case_link, log_axis, new_chart
-from onnxprof.report.charts.styles import BAD, COLOURS, GREY, OTHER, other_types, style, type_styles
+from onnxprof.report.charts.styles import BAD, GREY, OTHER, PLAIN, other_types, style, type_styles
 from onnxprof.report.deployment import rate_series
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.model_tables import times_by
@@ -72,12 +72,12 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
         lines = np.vstack([lines, np.where(sizes > 0, lines[0, first] * growth, np.nan)])
         if throughput:
             lines = rows["batch"].fillna(1).to_numpy(float) * 1e3 / lines
-        handles += axes.plot(sizes, lines[0], linewidth=1.5, **style(position))
+        look: dict[str, Any] = style(position) | ({"color": PLAIN} if len(groups) == 1 else {})
+        handles += axes.plot(sizes, lines[0], linewidth=1.5, **look)
         for index, size, value in zip(group, sizes, lines[0], strict=True):
             text = f"{tables.labels[index]}: {number(value)} {unit}"
             chart.mark(size, value, text, **case_link(tables, index))
-        colour = style(position)["color"]
-        axes.fill_between(sizes, lines[1], lines[2], color=colour, alpha=0.2, linewidth=0)
+        axes.fill_between(sizes, lines[1], lines[2], color=look["color"], alpha=0.2, linewidth=0)
         guides += axes.plot(sizes, lines[3], color=GREY, linestyle="--", linewidth=0.9, zorder=1)
     _size_axis(axes, axis, [tables.measured[index] for group in groups for index in group])
     drawn = np.concatenate([line.get_ydata() for line in [*handles, *guides]])
@@ -126,16 +126,15 @@ def by_case(tables: Tables, column: str, title: str, unit: str) -> Chart:
     """Draw one column of the cases table, with a bar for each case."""
     rows = tables.cases.iloc[list(tables.measured)].dropna(subset=column)
     chart, axes = new_chart(title, unit, rows=[tables.labels[index] for index in rows.index])
-    drawn = axes.barh(range(len(rows)), rows[column], height=0.6, color=COLOURS[0])
+    ends = rows[["latency_low_ms", "latency_high_ms"]].to_numpy(float).T
+    errors = np.nan_to_num(abs(ends - rows[column].to_numpy(float))) * (column == "latency_ms")
+    drawn = axes.barh(range(len(rows)), rows[column], 0.6, xerr=errors, color=PLAIN, ecolor=GREY)
+    chart.caption = "The lines at the ends are 95% intervals." * bool(errors.any())
     axes.bar_label(drawn, list(map(number, rows[column])), padding=3, size=FONT_PT)
-    axes.set_xlim(0, 1.25 * rows[column].max() or 1)
+    axes.set_xlim(0, 1.25 * (rows[column] + errors[1]).max() or 1)
     for place, (index, value) in enumerate(zip(rows.index, rows[column], strict=True)):
         text = f"{tables.labels[index]}: {number(value)} {unit}"
         chart.mark_bar(value, place, text, **case_link(tables, index))
-    if column == "latency_ms":
-        lows, highs = rows["latency_low_ms"], rows["latency_high_ms"]
-        axes.hlines(np.arange(len(rows)) + 0.36, lows, highs, color=GREY, linewidth=2)
-        chart.caption = "The grey lines are 95% intervals." * bool(lows.notna().any())
     return chart
 
 
@@ -144,7 +143,8 @@ def latency_by_rate(tables: Tables) -> Chart | None:
     if not paced:
         return None
     groups = rate_series(tables)
-    lines = {"p99": ("p99_ms", "-"), "p50": ("latency_ms", ":")}
+    lines = {"p99": ("p99_ms", "-"), "median": ("latency_ms", ":")}
+    lines = {name: line for name, line in lines.items() if tables.cases[line[0]].notna().any()}
     overloaded = [case.rate or 1 for i, case in paced.items() if tables.measurements[i].overload]
     legend = [f"{name} {line}".strip() for name in groups for line in lines]
     legend += ["overloaded"] if overloaded else []

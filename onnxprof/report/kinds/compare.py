@@ -93,6 +93,10 @@ class ComparisonView(View[CompareRecording]):
             unchecked = (tables.measurements[b] for _, b in recording.pairs)
             if any(m.output_error != 0 and not m.error_samples for m in unchecked):
                 yield Step("Before you use B, check its outputs on your own data with --inputs.")
+            elif recording.paired:
+                yield Step("Use B, if the difference in its outputs is acceptable to you.")
+        elif verdicts == {"slower"}:
+            yield Step("For speed, keep A.")
         if any(len(real_changes(rows)) for rows in self._changes):
             yield Step("To see where the time changed, open the report's Graph tab.")
 
@@ -146,12 +150,16 @@ def _ratio_table(tables: Tables[CompareRecording]) -> Table:
     second = tables.cases.iloc[b_cases]
     if not tables.recording.paired:
         second = second.assign(cosine=None, top1_agreement=None)
+    speeds = [
+        (ratio.inverse(), "fast") if ratio and ratio.value < 1 else (ratio, "slow")
+        for ratio in comparison.pair_ratios(tables)
+    ]
     columns = {
-        "<case": pairs["pair"],
+        "<configuration": pairs["pair"],
         "A ms": map(number, pairs["a_ms"]),
         "B ms": map(number, pairs["b_ms"]),
-        "B's time / A's": map(number, pairs["ratio"]),
-        "95% interval": map(interval, comparison.pair_ratios(tables)),
+        "<B is": (f"{number(x.value)}× as {word}" if x else "" for x, word in speeds),
+        "95% interval": (interval(estimate) for estimate, _ in speeds),
         "outputs differ by": map(error_text, pairs["output_error"], pairs["error_samples"]),
         "cosine": map(number_format.cosine_text, second["cosine"]),
         "top-1": map(number_format.agreement_text, second["top1_agreement"]),

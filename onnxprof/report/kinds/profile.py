@@ -153,7 +153,9 @@ class ProfileView(View):
             yield from (draw(tables, min(tables.measured)) for draw in charts)
             return
         yield from (sweep.curves(tables, axis, rate) for axis in axes[:1] for rate in (False, True))
-        if not axes and not any(x.rate for x in tables.measured.values()):
+        if any(x.workers for x in tables.measured.values()):
+            yield sweep.by_case(tables, "served_per_s", "Requests served", "per second")
+        elif not axes:
             yield sweep.by_case(tables, "latency_ms", "Latency", "ms per call")
         yield from (pair.chart() for pair in self._pairs_with_modules[:1])
         if self._has_several_models:
