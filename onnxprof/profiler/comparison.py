@@ -29,7 +29,7 @@ _WITH_MEMBERS = columns.CHANGES | {"members": None}
 
 def pair_labels(tables: Tables[CompareRecording]) -> list[str]:
     cases = (tables.measurements[a].case for a, _ in tables.recording.pairs)
-    return labels([replace(case, side="") for case in cases])
+    return labels([replace(case, side="") for case in cases], stable=True)
 
 
 def pair_ratios(tables: Tables[CompareRecording]) -> list[Estimate | None]:

@@ -42,7 +42,7 @@ def scaling_table(tables: Tables) -> pd.DataFrame:
     frames = []
     for axis in swept_axes(tables):
         groups = series(tables.measured, axis)
-        names = labels([tables.measured[group[0]] for group in groups], without=axis)
+        names = labels([tables.measured[group[0]] for group in groups], without=axis, stable=True)
         for name, group in zip(names, groups, strict=True):
             sizes = np.array([tables.measured[index].amount(axis) for index in group], float)
             for level, times in _levels(tables, group).items():

@@ -17,7 +17,7 @@ _SECTIONS = (
 
 def caffe2_text(tables: Tables) -> str:
     lines = []
-    names = labels(list(tables.measured.values()), without="batch")
+    names = labels(list(tables.measured.values()), without="batch", stable=True)
     for name, (index, case) in zip(names, tables.measured.items(), strict=True):
         if name:
             lines.append(f"Case: {name}")

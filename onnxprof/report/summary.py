@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from onnxprof.profiler.diagnostic import Finding
 from onnxprof.profiler.tables import Tables
-from onnxprof.results.case import Case
+from onnxprof.results.case import AXES, Case
 from onnxprof.results.measurement import Status
 from onnxprof.results.sweeps import labels, varying
 from onnxprof.text import counted, short, some
@@ -169,7 +169,8 @@ def conditions(tables: Tables) -> str:
     recording = tables.recording
     cases = list(tables.measured.values()) or [m.case for m in tables.measurements]
     hidden = varying(cases) | {"model", "host"}
-    shared = [word for name, word in cases[0].words().items() if name not in hidden]
+    hidden |= {axis.name for axis in AXES if getattr(cases[0], axis.name) == axis.default}
+    shared = [word for name, word in cases[0].shown_words().items() if name not in hidden]
     runtimes = some(m.runtime_name for m in tables.measurements if m.runtime)
     machines = some(f"{m.cpu}, {counted(m.cores, 'core')}" for m in recording.machines.values())
     exported = [source for source in recording.sources if source.weights]

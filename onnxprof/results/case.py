@@ -51,9 +51,14 @@ MAX_TOKENS = 32_768
 AXES = (
     Axis(
         "provider",
-        "cpu, cuda, openvino, torch or any other. Default: the CPU, and CUDA if it works.",
+        "Execution providers, such as cpu, cuda or openvino, or torch for PyTorch. Default: the "
+        "CPU, and CUDA if it works.",
     ),
-    Axis("precision", "fp32, fp16, int8. A copy is converted.", choices=("fp32", "fp16", "int8")),
+    Axis(
+        "precision",
+        "fp32, fp16 or int8. A converted copy of the model is timed.",
+        choices=("fp32", "fp16", "int8"),
+    ),
     Axis(
         "threads",
         "Thread counts. Default: the usable cores.",
@@ -63,7 +68,7 @@ AXES = (
     ),
     Axis(
         "opt",
-        "Graph optimisation: none, basic, extended, all (default).",
+        "Graph optimization level: none, basic, extended, all (default).",
         label="opt {}".format,
         choices=tuple(LEVELS),
         default="all",
@@ -91,14 +96,14 @@ AXES = (
     ),
     Axis(
         "workers",
-        "Callers that share the session. Without --rate, each calls back to back.",
+        "Concurrent callers that share the session. Without --rate, each calls back to back.",
         label=lambda count: counted(count, "worker"),
         limits=(1, MAX_THREADS),
         kind="use",
     ),
     Axis(
         "rate",
-        "Calls a second, arriving at random times.",
+        "Request rates for a load test, in calls a second. Calls arrive at random times.",
         label="{:g} calls/s".format,
         limits=(0.1, 1_000_000),
         fractions=True,
@@ -161,7 +166,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
         return {field: value for field, value in values.items() if value not in (None, "")}
 
     def words(self) -> dict[str, str]:
-        """Return each field that is set as it is written in a label, such as `batch 8`."""
+        """Return each field that is set as it is written in an identifier, such as `batch 8`."""
         words = {"model": self.model, "variant": self.variant, "host": f"on {self.host}"}
         words |= {f"dim {name}": f"{name}={size}" for name, size in self.dims}
         words["tweaks"] = " ".join(f"{key}={value}" for key, value in self.tweaks)
@@ -171,6 +176,10 @@ class Case(Struct, frozen=True, omit_defaults=True):
             field: words[field] if field in words else label[field](value)
             for field, value in self.values().items()
         }
+
+    def shown_words(self) -> dict[str, str]:
+        """Return `words` as a reader sees them. Unlike those, they may change between versions."""
+        return self.words() | ({"opt": f"graph optimization {self.opt}"} if self.opt else {})
 
     def amount(self, field: str) -> int | None:
         """Return a field's value if that is a whole number, the pixels for "size", or else None."""

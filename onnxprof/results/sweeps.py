@@ -36,10 +36,11 @@ def identifiers(cases: list[Case]) -> list[str]:
     return names
 
 
-def label_words(cases: list[Case], without: str = "") -> list[list[str]]:
+def label_words(cases: list[Case], without: str = "", stable: bool = False) -> list[list[str]]:
     """Return, for each case, the settings that differ from other cases, as in `["batch 8"]`.
 
-    The field that `without` names is left out.
+    The field that `without` names is left out. `stable` gives the words of the identifiers, for
+    a label that goes into a CSV file.
     """
     shown = varying(cases) - {without}
     # If each model ran on one host, naming the model already names the host.
@@ -47,13 +48,14 @@ def label_words(cases: list[Case], without: str = "") -> list[list[str]]:
         shown.discard("host")
     if not shown and not without:
         shown = {"batch"}
+    words = Case.words if stable else Case.shown_words
     return [
-        [word for field, word in case.words().items() if field in shown]
+        [word for field, word in words(case).items() if field in shown]
         or ([] if without else [case.model])
         for case in cases
     ]
 
 
-def labels(cases: list[Case], without: str = "") -> list[str]:
+def labels(cases: list[Case], without: str = "", stable: bool = False) -> list[str]:
     """Return a short name for each case. It is for display only, since two cases can share one."""
-    return [", ".join(words) for words in label_words(cases, without)]
+    return [", ".join(words) for words in label_words(cases, without, stable)]
