@@ -13,7 +13,8 @@ def _escaped(text: str) -> str:
 
 
 def _table(table: Table) -> str:
-    columns, table = table.columns(), table.shortened()
+    table = table.shortened()
+    columns = table.columns()
     rows = [
         [_escaped(name) for name, _ in columns],
         [":--" if text else "--:" for _, text in columns],
