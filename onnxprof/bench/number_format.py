@@ -74,9 +74,9 @@ def small(value: Any) -> str:
 
 
 def error_text(error: Any, samples: Any) -> str:
-    """Format an output error. Append "(made-up inputs)" if the count of real `samples` is 0."""
+    """Format an output error. Append "(on random inputs)" if the count of real `samples` is 0."""
     made_up = not _is_missing(error) and not _is_missing(samples) and samples == 0
-    return small(error) + (" (made-up inputs)" if made_up else "")
+    return small(error) + (" (on random inputs)" if made_up else "")
 
 
 def interval(estimate: Estimate | None) -> str:
@@ -104,4 +104,7 @@ def by_rounds(ratio: float | None, a_ms: float | None, b_ms: float | None) -> st
     """
     if not (ratio and a_ms and b_ms and abs(ratio * a_ms / b_ms - 1) > SAME_RATIO):
         return ""
-    return "The ratio is taken round by round, so it differs from that of the two median times."
+    return (
+        "The speed ratio comes from pairs of interleaved timings, so it differs from the ratio of "
+        "the two median times."
+    )

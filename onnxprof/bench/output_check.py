@@ -226,7 +226,7 @@ class CallChecker(Checker):
         batch, first = self.workload().fixed_batch or 1, max(SEEDS.values()) + 1
         seeds = range(first, first + min(GENERATED_CALIBRATION_CALLS, most))
         files = [self._generate(seed, batch) for seed in seeds]
-        return files, f"{len(files) * batch} generated samples"
+        return files, f"{len(files) * batch} random samples"
 
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
         if not (samples := self.samples):

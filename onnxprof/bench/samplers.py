@@ -86,7 +86,7 @@ def in_restarted_workers(
         def progress(text: str, _: float | None, restart: int = restart) -> None:
             spent = (context.clock() - started) / schedule.budget_s
             done = restart / restarts if schedule.runs else min(spent, 1)
-            context.progress(f"Restart {restart + 1}: {text}", done)
+            context.progress(f"New processes, set {restart + 1}: {text}", done)
 
         part = replace(
             schedule,

@@ -266,7 +266,7 @@ def _run_rounds(
         for case in active[first:] + active[:first]:
             spent = (context.clock() - started) / max(due_s - started, 1e-3)
             done = number / rounds if schedule.runs else min(spent, 1.0)
-            context.progress(f"Measuring, round {number + 1}", done)
+            context.progress(f"Measuring, repeat {number + 1}", done)
             kernel_turn = number, schedule.restart, _calls(case, number, schedule), schedule.brief
             with _failing(case):
                 # Neither worker of a case should always be the one that goes first.

@@ -42,7 +42,7 @@ def profile(
     ] = None,
     each_host: Annotated[bool, single_flag(MANY, "Run every model on every host.")] = False,
     resume: Annotated[
-        Path | None, single_flag(MANY, "Measure what this result folder lacks.")
+        Path | None, single_flag(MANY, "Finish the interrupted run in this result folder.")
     ] = None,
 ) -> int:
     """Measure how fast a model is, and where its time goes.
@@ -107,16 +107,21 @@ def report(
 def compare(
     a: Annotated[str, Parameter(help="A model, or a saved result.")],
     b: Annotated[
-        str | None, Parameter(help="Another. Leave it out to compare two values of an option.")
+        str | None,
+        Parameter(help="Another model or result. Leave it out to compare two values of an option."),
     ] = None,
     /,
     *,
     fail_above: Annotated[
-        str | None, single_flag(OUTPUT, "Exit 3 if B is surely slower by more than this, as in 5%.")
+        str | None,
+        single_flag(OUTPUT, "Exit 3 if B is confirmed to be slower by more than this, as in 5%."),
     ] = None,
     max_error: Annotated[
         str | None,
-        single_flag(options.QUALITY, "Exit 3 if B's outputs differ by more than this, as in 0.05."),
+        single_flag(
+            options.QUALITY,
+            "Exit 3 if the relative error of B's outputs is more than this, as in 0.05.",
+        ),
     ] = None,
     measuring: Measuring = Measuring(),
     output: Output = Output(),
@@ -147,7 +152,7 @@ def history(
     *,
     ignore_host: Annotated[
         bool,
-        single_flag(INPUTS, "Take hosts with the same processor, cores and GPUs for one machine."),
+        single_flag(INPUTS, "Treat hosts with the same processor, cores and GPUs as one machine."),
     ] = False,
     out: Annotated[
         Path | None,
@@ -159,7 +164,7 @@ def history(
     ] = None,
     open: Annotated[bool, single_flag(OUTPUT, "Open the report in a browser.")] = False,
 ) -> int:
-    """Plot saved results over time, and mark the steps in them."""
+    """Plot saved results over time, and mark where they changed."""
     from onnxprof.cli.output import show
     from onnxprof.report import data, markdown
     from onnxprof.report.history import EXPORTS, History
@@ -190,7 +195,7 @@ def ops(
         Names,
         list_flag(
             OPERATORS,
-            "fp32 (default), fp16, fp16-mixed, int8, int8-int32; for adding uint8, int32.",
+            "fp32 (default), fp16, fp16-mixed, int8, int8-int32; for Add also uint8, int32.",
         ),
     ] = None,
     match: Annotated[

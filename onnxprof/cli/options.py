@@ -39,10 +39,15 @@ _FOR_MODELS = (_AXES["size"], *USE_AXES)
 class RuntimeOptions:
     provider: Annotated[Names, list_flag(SWEEP, _AXES["provider"].help)] = None
     provider_option: Annotated[
-        Names, list_flag(RUNTIME, "KEY=VALUE for providers other than the CPU.")
+        Names, list_flag(RUNTIME, "KEY=VALUE options for providers other than the CPU.")
     ] = None
-    env: Annotated[Names, list_flag(RUNTIME, "KEY=VALUE in the workers' environment.")] = None
-    python: Annotated[Names, list_flag(RUNTIME, "Measure this interpreter's onnxruntime.")] = None
+    env: Annotated[
+        Names,
+        list_flag(RUNTIME, "KEY=VALUE environment variables for the processes that run the model."),
+    ] = None
+    python: Annotated[
+        Names, list_flag(RUNTIME, "Measure the onnxruntime that is installed in this Python.")
+    ] = None
 
     def settings(self) -> Settings:
         given = {key: text for key, text in vars(self).items() if text is not None}
@@ -60,24 +65,30 @@ def _with_flags(base: type, axes: Iterable[Axis]) -> type:
 class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in _FOR_MODELS))):  # type: ignore[misc]
     runs: Annotated[
         int | None,
-        single_flag(MEASURING, "Timed calls for each case. Default: until it is settled."),
+        single_flag(
+            MEASURING, "Timed calls for each configuration. Default: until the latency is stable."
+        ),
     ] = None
-    warmup: Annotated[int | None, single_flag(MEASURING, "Untimed calls after the first.")] = None
+    warmup: Annotated[
+        int | None, single_flag(MEASURING, "Untimed warm-up calls, after the first call.")
+    ] = None
     budget: Annotated[
         float | None,
         single_flag(
-            MEASURING, "The most seconds to measure for. Default: 25; run 20; compare 20; tune 120."
+            MEASURING,
+            "Time limit for measuring, in seconds. Default: 25; run 20; compare 20; tune 120.",
         ),
     ] = None
     timeout: Annotated[
         float | None, single_flag(MEASURING, "Seconds to wait for one load or call. Default: 300.")
     ] = None
     session_option: Annotated[
-        Names, list_flag(RUNTIME, "KEY=VALUE: a config entry or a SessionOptions field.")
+        Names, list_flag(RUNTIME, "KEY=VALUE: a session config entry or a SessionOptions field.")
     ] = None
     custom_ops: Annotated[Names, list_flag(RUNTIME, "Libraries of custom operators.")] = None
     int8_recipe: Annotated[
-        str | None, single_flag(RUNTIME, "auto (default), static, static-full, dynamic.")
+        str | None,
+        single_flag(RUNTIME, "How to quantize: auto (default), static, static-full, dynamic."),
     ] = None
 
 
@@ -85,7 +96,7 @@ class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in _FOR_MO
 @dataclass(frozen=True, kw_only=True)
 class Measuring(_with_flags(Replaying, _FOR_MODELS)):  # type: ignore[misc]
     dim: Annotated[
-        Names, list_flag(INPUTS, "NAME=N[,N...] sets a free dimension, or sweeps it.")
+        Names, list_flag(INPUTS, "NAME=N[,N...] sets a dynamic dimension, or sweeps it.")
     ] = None
     shape: Annotated[Names, list_flag(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
     value: Annotated[Names, list_flag(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
@@ -96,16 +107,18 @@ class Measuring(_with_flags(Replaying, _FOR_MODELS)):  # type: ignore[misc]
         str | None, single_flag(INPUTS, "A state dict, or the name of torchvision's weights.")
     ] = None
     max_drop: Annotated[
-        str | None, single_flag(QUALITY, "How much quality a changed model may lose, as in 1%.")
+        str | None,
+        single_flag(QUALITY, "The accuracy loss that a changed model may have, as in 1%."),
     ] = None
     metric: Annotated[
         str | None,
         single_flag(
-            QUALITY, f"{', '.join(METRICS)}, or FILE.py:FUNCTION. Default: by the outputs."
+            QUALITY,
+            f"{', '.join(METRICS)}, or FILE.py:FUNCTION. Default: chosen from the model's outputs.",
         ),
     ] = None
     labels: Annotated[
-        str | None, single_flag(QUALITY, "The array in your samples that holds the right answers.")
+        str | None, single_flag(QUALITY, "The array in your samples that holds the ground truth.")
     ] = None
 
 

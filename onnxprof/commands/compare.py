@@ -195,9 +195,12 @@ def _match(first: list[Case], second: list[Case]) -> list[tuple[int, int]]:
     others = {key(case): index for index, case in enumerate(second)}
     matches = [(i, others.pop(key(case))) for i, case in enumerate(first) if key(case) in others]
     if not matches:
-        a, b = (some((" ".join(c.words().values()) for c in side), 2) for side in (first, second))
+        a, b = (
+            some((" ".join(c.shown_words().values()) for c in side), 2) for side in (first, second)
+        )
         raise InputError(
-            f"The two have no case in common: {a}; {b}. Give both the same batch sizes and sweeps."
+            f"A and B have no configuration in common: {a}; {b}. Give both the same batch sizes "
+            "and sweeps."
         )
     return matches
 
@@ -239,7 +242,7 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> tuple[list[Plan], Pl
     b = replace(plans[1].measurement, output_error=None, cosine=None, top1=None, error_samples=None)
     b = judged.noted_in(b) if names else replace(b, score=None)
     if names and not judged.agreed:
-        b = b.noting("Its outputs have other shapes than A's.")
+        b = b.noting("Its outputs differ in shape from A's.")
     return [plans[0], plans[1].knowing(b)], save_playback(judged.scored, plans[0].source, scratch)
 
 
@@ -276,16 +279,16 @@ def _compare_saved(recording: CompareRecording, a: Recording, b: Recording) -> N
     matches = _match([m.case for m in first], [m.case for m in second])
     _store(recording, [m for i, j in matches for m in (first[i], second[j])])
     recording.note(
-        "A and B were measured at different times, so the intervals allow for drift. For a sharper "
-        "answer, compare the models themselves."
+        "A and B were measured at different times, so the intervals are widened for changes in the "
+        "machine's speed. For a more precise answer, compare the models instead of saved results."
     )
     if left := len(first) + len(second) - 2 * len(matches):
-        recording.note(f"Cases that have no match on the other side, and are left out: {left}.")
+        recording.note(f"Configurations that only A or only B has are left out: {left}.")
     of_a = _conditions(a, recording.measurements[::2])
     for what, of_b in _conditions(b, recording.measurements[1::2]).items():
         if of_a[what] != of_b:
             values = f"{of_a[what] or 'none'} for A, {of_b or 'none'} for B"
-            recording.note(f"They differ in {what}: {values}.")
+            recording.note(f"A and B differ in {what}: {values}.")
 
 
 def _conditions(recording: Recording, measurements: list[Measurement]) -> dict[str, str]:

@@ -47,22 +47,24 @@ def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
     tables = Tables(recording)
     if 0 not in tables.timed:
         why = measurement.reason or f"no kernel times ({measurement.timing or 'not traced'})"
-        return False, [why, *measurement.notes]
+        return False, [why, *measurement.notes, *measurement.method_notes]
     row, modules = tables.cases.iloc[0], tables.modules.set_index("module")["time_ms"]
     call_ms = row[["without_copies_ms", "latency_ms"]].dropna().iloc[0]
     total = row["kernels_ms"] / call_ms
     lines = [
-        f"{measurement.timing}; the kernels account for {total:.2f} of a call of {call_ms:.3g} ms"
+        f"{measurement.timing}; the kernels account for {total:.0%} of a test call of "
+        f"{call_ms:.3g} ms"
     ]
     ratios = [total]
     # A provider that compiles the graph has one kernel for both blocks.
     if {"small", "large"} <= set(modules.index):
         expected, seen = BLOCKS["large"] / BLOCKS["small"], modules["large"] / modules["small"]
-        lines.append(f"a block with {expected:g} times the work reads {seen:.2f} times")
+        lines.append(f"a test block with {expected:g} times the work took {seen:.2f} times as long")
         ratios.append(seen / expected)
     if is_busy(measurement):
         lines.append("the machine was busy, so try again when it is idle")
-    return all(abs(ratio - 1) <= TOLERANCE for ratio in ratios), [*lines, *measurement.notes]
+    lines += [*measurement.notes, *measurement.method_notes]
+    return all(abs(ratio - 1) <= TOLERANCE for ratio in ratios), lines
 
 
 def gpu_details(host: Host, provider: str) -> dict[str, str]:

@@ -122,7 +122,7 @@ def _explain(recording: Recording, context: Context) -> None:
         )
     if any(operator.dtype == "int32" for _, operator in operators):
         recording.note(
-            "The runtime has no int32 quantised add, so it is composed of float operators."
+            "The runtime has no int32 quantized Add, so it is composed of float operators."
         )
     seconds = 0.0
     for measurement, operator in operators:
@@ -132,5 +132,6 @@ def _explain(recording: Recording, context: Context) -> None:
         seconds += START_S + max(least_s, 0 if settings.runs else budget_s)
     if seconds > LONG_RUN_S:
         context.notice(
-            f"{counted(len(operators), 'case')} will take about {seconds / 60:.1f} minutes."
+            f"{counted(len(operators), 'operator benchmark')} will take about {seconds / 60:.1f} "
+            "minutes."
         )

@@ -50,7 +50,10 @@ def profile(
     if recording.each_host and cluster is None:
         raise InputError("--each-host needs --cluster ADDRESS.")
     if cluster is not None and any(map(is_pytorch, recording.settings.provider)):
-        raise InputError("PyTorch is only measured on this machine. Drop it, or drop --cluster.")
+        raise InputError(
+            "PyTorch is only measured on this machine. Remove it from --provider, or remove "
+            "--cluster."
+        )
     run.is_local = cluster is None
     name = stem(models[0]) if len(models) == 1 else "models"
     with run.saving(recording, name, models, resume) as context:
@@ -143,7 +146,9 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Profile
     given = [source.given for source in recording.sources]
     is_ours = recording.measured_by == "onnxprof"
     if not (isinstance(recording, ProfileRecording) and is_ours and all(given)):
-        raise InputError(f"{folder} cannot be resumed: only a profile of names or files can.")
+        raise InputError(
+            f"{folder} cannot be resumed: only a profile of models given by name or file can."
+        )
     files = [str(file) for model in models for file in expanded(model, recording.settings)]
     typed = [file if is_hub(file) or needs_export(file) else str(Path(file)) for file in files]
     other_models = models and list(dict.fromkeys(typed)) != given

@@ -80,7 +80,7 @@ def can_share(model: Model) -> bool:
 
 
 def _cannot(model: Model, why: str, fix: str) -> InputError:
-    return InputError(f"{model.name} cannot generate: {why}. {fix}, or drop --generate.")
+    return InputError(f"{model.name} cannot generate: {why}. {fix}, or remove --generate.")
 
 
 def _companion(model: Model, role: str, scratch: Path) -> Model:
@@ -107,7 +107,10 @@ def _inputs(model: Model) -> dict[str, list[str]]:
 def _cache(model: Model) -> dict[str, list[Any]]:
     """Map each KV cache input to [the output that updates it, shape, dtype, whether it grows]."""
     if not (caches := caches_of(model)):
-        fix = "Give an encoder's whole folder, export a decoder with a task that ends in -with-past"
+        fix = (
+            "For an encoder-decoder, give its whole folder. Otherwise export the decoder with a "
+            "task that ends in -with-past"
+        )
         raise _cannot(model, "it takes no key-value cache", fix)
     axes = assign_dimensions(declared_inputs(model), model.graph, {}, True, True)
     outputs = [value.name for value in model.outline.graph.output]
@@ -119,7 +122,11 @@ def _cache(model: Model) -> dict[str, list[Any]]:
         in_order = renewing[place : place + 1] if len(renewing) == len(caches) else []
         present = next((name for name in [*names, *in_order] if name in outputs), None)
         if not present and grows:
-            raise _cannot(model, f"no output renews {past.name}", "Export it with its new cache")
+            raise _cannot(
+                model,
+                f"no output gives the next value of {past.name}",
+                "Export it with its new cache",
+            )
         shape = [a.size or ("batch" if a.role == "batch" else "length") for a in axes[past.name]]
         if shape.count("length") != 1:
             why = f"{past.name} has the shape {past.dims}, which does not say which axis grows"

@@ -27,7 +27,7 @@ _ROLE_BY_NAME: tuple[tuple[Role, str], ...] = (
 )
 _SEQUENCE = "seq(uence)?(len(gth)?)?s?|len(gth)?s?|time|(time)?steps?|tokens?|frames?|^[tl]$"
 _CACHE_INPUT = "past|(kv|key|value|[kv])_?cache|cache_?(kv|key|value|[kv])"
-_FREE_IT = "Export the model with those axes free, or drop --size."
+_FREE_IT = "Export the model with those axes dynamic, or remove --size."
 STATE_INPUT = "states?$|^states?|^[hc]_?(0|n|in)?$|^hidden$|^cell$|(kv)?caches?|initial"
 
 
@@ -74,10 +74,13 @@ def resolution_sizes(axes: dict[str, list[Dimension]], size: str) -> dict[str, i
             if axis.size not in (None, side):
                 raise InputError(f"{name} has a fixed {axis.size} pixels on one side. {_FREE_IT}")
             if axis.size is None and sizes.setdefault(axis.label, side) != side:
-                raise InputError(f"{name} has one name for both sides. Give a square --size.")
+                raise InputError(
+                    f"{name} uses one dimension name for its height and width. Give a square "
+                    "--size."
+                )
     fixed = [[axis.size for axis in input_axes] for input_axes in axes.values()]
     if not sizes and not any(list(sides(size)) in (dims[-2:], dims[-3:-1]) for dims in fixed):
-        raise InputError(f"--size {size} needs an input with a free height or width. {_FREE_IT}")
+        raise InputError(f"--size {size} needs an input with a dynamic height or width. {_FREE_IT}")
     return sizes
 
 

@@ -51,7 +51,7 @@ class InputPlanner:
                 if name not in names:
                     raise InputError(f"{flag}: {name} is not an input. {choices(name, names)}")
                 if name in data:
-                    raise InputError(f"{name} is set by both {flag} and --inputs. Drop one.")
+                    raise InputError(f"{name} is set by both {flag} and --inputs. Remove one.")
         self._take(data)
         names = [declared.name for declared in self._inputs]
         self._steering = steering_inputs(model.graph, names)
@@ -66,7 +66,7 @@ class InputPlanner:
         for name in settings.dim:
             if self.roles.get(name, "total") == "total":
                 free = [label for label, role in self.roles.items() if role != "total"]
-                raise InputError(f"--dim: {name} is not a free dimension. {choices(name, free)}")
+                raise InputError(f"--dim: {name} is not a dynamic dimension. {choices(name, free)}")
 
     def _take(self, data: dict[str, Any]) -> None:
         self.data, given = data, {*data, *self._settings.shape, *self._settings.value}
@@ -115,7 +115,7 @@ class InputPlanner:
         if point.size and not self._is_sized:
             for label, side in resolution_sizes(axes, point.size).items():
                 if swept.setdefault(label, side) != side:
-                    raise InputError(f"{label} is set by both --dim and --size. Drop one.")
+                    raise InputError(f"{label} is set by both --dim and --size. Remove one.")
         return swept
 
     def _dim_points(self) -> list[Point]:

@@ -25,7 +25,8 @@ from onnxprof.text import some
 
 CONFIG = "preprocessor_config.json"
 RECORD = (
-    "Record your program's own preparation with onnxprof run -- python app.py, or save .npz files."
+    "Record your program's own preprocessing with onnxprof run -- python app.py, or save .npz "
+    "files."
 )
 # The settings of Hugging Face's image processors that are followed, or that change nothing.
 _UNDERSTOOD = re.compile(
@@ -70,7 +71,7 @@ def preparation_for(source: Source, settings: Settings) -> Preprocessing:
     if is_torchvision(source):
         size = next(iter(settings.size), None)
         job = ExportJob("torchvision", zoo.spelt(source.given), "", settings.weights, size)
-        failure = "torchvision could not be asked how to prepare pictures"
+        failure = "torchvision could not be asked how to preprocess pictures"
         return msgspec.convert(
             call_exporter("preprocessing", [job], lambda: failure), Preprocessing
         )
@@ -78,14 +79,16 @@ def preparation_for(source: Source, settings: Settings) -> Preprocessing:
     if not (files := [file for file in config_files(path) if source.given and file.name == CONFIG]):
         raise InputError(
             f"--inputs holds pictures, but {source.name} has no {CONFIG} beside it to say how to "
-            f"prepare them. {RECORD}"
+            f"preprocess them. {RECORD}"
         )
     names = read_configs(path).get("id2label")
     try:
         classes = [str(names[str(i)]) for i in range(len(names))] if names else []
         return _from_config(json.loads(files[-1].read_bytes()), classes)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"{files[-1]} cannot be followed ({error}). {RECORD}") from error
+        raise InputError(
+            f"{files[-1]} describes preprocessing that onnxprof cannot apply ({error}). {RECORD}"
+        ) from error
 
 
 def _sides(size: Any) -> tuple[int, ...]:
@@ -147,7 +150,8 @@ def picture_input(inputs: list[Declared]) -> Declared:
     images = [image for image in images if image.dims and 1 not in (image.dims[1], image.dims[3])]
     if len(images) != 1:
         raise InputError(
-            f"--inputs holds pictures, but the model has no one input for colour pictures. {RECORD}"
+            "--inputs holds pictures, but the model does not have exactly one input for colour "
+            f"pictures. {RECORD}"
         )
     return images[0]
 

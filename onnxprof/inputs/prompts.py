@@ -32,8 +32,8 @@ class Prompts:
             for number, row in enumerate(_rows(sample.arrays, inputs)):
                 if words and ids in row and ((row[ids] < 0) | (row[ids] >= words)).any():
                     raise InputError(
-                        f"Row {number} of {sample.name} has a token outside the model's "
-                        f"{words:,}. Make the prompts with the model's own tokeniser."
+                        f"Row {number} of {sample.name} has a token id outside the model's "
+                        f"vocabulary of {words:,}. Make the prompts with the model's own tokenizer."
                     )
                 self.rows.append({key: row[key] for key in self._names if key in row})
         if any(not row or not all(array.size for array in row.values()) for row in self.rows):
@@ -42,7 +42,7 @@ class Prompts:
         self.inputs = InputPlanner(self.front, settings, by_length[len(by_length) // 2])
         for name in settings.dim:
             if self.inputs.roles[name] == "past":
-                raise InputError(f"--generate starts with an empty cache. Drop --dim {name}.")
+                raise InputError(f"--generate starts with an empty cache. Remove --dim {name}.")
 
     def prompt_of(self, workload: Workload) -> Workload:
         """Return `workload` with only the prompt's inputs. Generation supplies the others."""

@@ -72,8 +72,8 @@ def skipped_note(root: Path, files: list[Path]) -> str:
         parts.append(", ".join(names[:3]) + f" and {more}" * (len(names) > 3))
     rest = "; and files of other types" * (len(parts) > MOST_SUFFIXES)
     return (
-        f"Skipped {counted(len(files), 'file')} in {root} that onnxprof does not take for model "
-        f"inputs: {'; '.join(parts[:MOST_SUFFIXES])}{rest}."
+        f"Skipped {counted(len(files), 'file')} in {root} that onnxprof does not recognize as "
+        f"model inputs: {'; '.join(parts[:MOST_SUFFIXES])}{rest}."
     )
 
 
@@ -108,7 +108,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         if _is_hidden(path):
             yield path
         elif not path.exists() and (is_supported(path) or not path.suffix):
-            raise InputError(f"{path} is a link that leads nowhere. Repair it or take it out.")
+            raise InputError(f"{path} is a broken link. Repair or remove it.")
         elif not path.is_dir():
             yield path
         elif path.resolve() not in seen:

@@ -166,7 +166,7 @@ def _inputs_and_answers(
         is_clear = len(unknown) <= (0 if known else 1)
     if not is_clear:
         raise InputError(
-            f"It cannot be told which input {some(x.path.name for _, x in nameless)} in {root} "
+            f"It is unknown which input {some(x.path.name for _, x in nameless)} in {root} "
             f"is for, if any. Name each file after its input ({some(needed, 8)}), and take other "
             "arrays out."
         )

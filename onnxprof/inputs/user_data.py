@@ -109,7 +109,7 @@ class Reader:
         folders = {file: file.parent.name * (file.parent != root) for file in files}
         names = list(dict.fromkeys(folders.values()))
         classes = pictures.classes_of(names, how.classes, bool(self.labels))
-        note = f"The pictures were prepared as {how.origin} says."
+        note = f"The pictures were preprocessed as {how.origin} says."
         if classes:
             self.labels = self.labels or SUBFOLDERS
             numbers = some(f"{name} is class {number}" for name, number in classes.items())

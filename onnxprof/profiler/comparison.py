@@ -93,12 +93,16 @@ def speed_check(tables: Tables[CompareRecording]) -> tuple[SpeedCheck, str]:
     if (pairs["ratio_high"] <= 1 + allowed).all():
         return SpeedCheck.PASSED, f"B is not slower than A by more than {limit}."
     least = (1 + allowed) * (pairs["ratio"] / pairs["ratio_low"]).max(skipna=False)
-    when = "at all" if math.isnan(least) else f"unless B took {least:.2f} times as long"
-    how = "Raise --budget" if recording.paired else "Compare the models themselves"
+    when = (
+        "any slowdown"
+        if math.isnan(least)
+        else f"B taking less than {least:.2f} times as long as A"
+    )
+    how = "Raise --budget" if recording.paired else "Compare the models instead of saved results"
     how = "Lower --rate" if any(m.overload for m in recording.measurements) else how
     return SpeedCheck.UNDECIDED, (
-        f"A slowdown of over {limit} is neither established nor ruled out. With this noise the "
-        f"gate could not have tripped {when}. {how} for a sharper answer."
+        f"A slowdown of over {limit} is neither confirmed nor ruled out. The timings are too noisy "
+        f"for --fail-above to detect {when}. {how} for a more precise answer."
     )
 
 

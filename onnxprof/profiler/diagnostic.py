@@ -126,7 +126,7 @@ class GraphDiagnostic(Diagnostic):
                 if share < self.least_share:
                     continue
                 if not self.calls_per_load:
-                    cost = f" At stake: {number(affected_ms)} ms ({percent(share)})."
+                    cost = f" This affects {number(affected_ms)} ms ({percent(share)} of a call)."
             elif self.least_share > WORTHWHILE:
                 # A pattern that is usually harmless is only reported with a time to show for it.
                 continue

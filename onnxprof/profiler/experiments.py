@@ -20,9 +20,9 @@ OVER_EXACT = 1.25
 # Threads that gain less than this are not being used.
 IDLE_THREADS = 1.15
 _TRIED = {
-    "weight_values": "fresh weights",
-    "input_values": "fresh inputs",
-    "awkward_sizes": "rounder sizes",
+    "weight_values": "other weight values",
+    "input_values": "other input values",
+    "awkward_sizes": "larger sizes",
 }
 
 
@@ -87,7 +87,7 @@ def measured_text(experiment: Experiment) -> str:
     elif extracted:
         name = extracted[0] if experiment.layers[1:] else "it"
         subject = f"Extracted from the model, {name} takes"
-    return f"{subject} {after} ms {experiment.change}, not {before}."
+    return f"{subject} {before} ms unchanged, and {after} ms {experiment.change}."
 
 
 def no_gain_text(experiments: Sequence[Experiment], layer: str) -> str:

@@ -101,7 +101,9 @@ def diagnose(tables: Tables) -> list[Finding]:
 def _faster_rewrite(experiment: Experiment) -> Diagnostic:
     """Make a "there is a faster way" diagnostic for an experiment that timed a graph rewrite."""
     lossy = experiment.effect == "lossy"
-    advice = "That rounds its outputs." if lossy else "That rewrite gives the same outputs."
+    advice = (
+        "That changes the outputs by rounding." if lossy else "That rewrite gives the same outputs."
+    )
     message = "There is a faster way to write {detail}, in {layers}"
     return ExperimentDiagnostic(experiment.key, message, advice, fix=experiment.key, lossy=lossy)
 
@@ -192,12 +194,26 @@ def _by_loss(found: list[_Found]) -> Iterator[_Found]:
 def _of_one_case_each(found: list[_Found], tables: Tables) -> list[_Found]:
     """Keep, for each diagnostic and model, the findings of the first case that has any.
 
-    A case that another thread count or optimization level beats comes last.
+    The smallest batch or rate comes first, because a result opens with that one. A case that
+    another thread count or optimization level beats comes last.
     """
     cases = {finding.case for _, finding in found if finding.case is not None}
     beaten = {index for index in cases if quickest_along(tables, index, *FREE_SETTINGS) != index}
+
+    def order(pair: _Found) -> tuple[bool, int, float]:
+        diagnostic, index = pair[0], pair[1].case
+        # A program's batch sizes are no sweep, and `batching` is about all the sizes of one.
+        if (
+            index is None
+            or diagnostic.key == "batching"
+            or isinstance(tables.recording, RunRecording)
+        ):
+            return index in beaten, 0, 0
+        case = tables.measurements[index].case
+        return index in beaten, case.batch or 0, case.rate or 0
+
     chosen: dict[tuple[str, str], int | None] = {}
-    for diagnostic, finding in sorted(found, key=lambda pair: pair[1].case in beaten):
+    for diagnostic, finding in sorted(found, key=order):
         chosen.setdefault((diagnostic.key, _model_of(finding, tables)), finding.case)
     return [(d, x) for d, x in found if chosen[d.key, _model_of(x, tables)] == x.case]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.blocks import titles
-from onnxprof.profiler.kinds import OTHER
+from onnxprof.profiler.kinds import NORMALISATION, OTHER
 from onnxprof.profiler.roofline import AT_PEAK
 from onnxprof.profiler.tables import Tables, title
 from onnxprof.results.case import Case
@@ -16,6 +16,26 @@ from onnxprof.text import counted, some
 TINY_MS = 0.01
 # A kind or a source line with under this share of the main one's time is not named beside it.
 MINOR_SHARE = 0.33
+# Dense convolutions are just "convolutions", unless other kinds of them take this share.
+OTHER_CONVS_SHARE = 0.05
+_IN_SENTENCES = {
+    "conv": "convolutions",
+    "dense conv": "convolutions",
+    "pointwise conv": "pointwise convolutions",
+    "depthwise conv": "depthwise convolutions",
+    "grouped conv": "grouped convolutions",
+    "transposed conv": "transposed convolutions",
+    "MatMul": "MatMuls",
+    "weight MatMul": "MatMuls with weights",
+    "attention MatMul": "attention MatMuls",
+    "elementwise": "elementwise operators",
+    "activation": "activation functions",
+    "reduction": "reductions",
+    "type conversion": "type conversions",
+    "recurrent": "recurrent layers",
+    NORMALISATION: "normalization",
+    OTHER: "other operators",
+}
 
 
 def slowest_layers(rows: Any) -> list[str]:
@@ -23,7 +43,7 @@ def slowest_layers(rows: Any) -> list[str]:
 
 
 def cost_text(rows: Any) -> str:
-    return f"{number(rows['time_ms'].sum())} ms ({percent(rows['share'].sum())})"
+    return f"{number(rows['time_ms'].sum())} ms ({percent(rows['share'].sum())} of kernel time)"
 
 
 def types_text(rows: Any) -> str:
@@ -56,8 +76,16 @@ def main_kinds(rows: Any) -> list[str]:
     return _main_values(rows, "kind")
 
 
-def job_text(rows: Any) -> str:
-    """Say what kernels do, by their main kinds and operators: `normalisation (Div, Sub)`."""
+def kind_text(kind: str, kernels: Any) -> str:
+    """Name a kind as a sentence does, so that it stands apart from the other `kernels`."""
+    others = kernels["kind"].str.endswith("conv") & (kernels["kind"] != kind)
+    if kind == "dense conv" and kernels["share"][others].sum() >= OTHER_CONVS_SHARE:
+        return "standard convolutions"
+    return _IN_SENTENCES.get(kind, kind)
+
+
+def job_text(rows: Any, kernels: Any) -> str:
+    """Say what some of the `kernels` do, by kinds and operators: `normalization (Div, Sub)`."""
     kinds = main_kinds(rows)
     operators = types_text(rows[rows["kind"].isin(kinds)])
     if OTHER in kinds:
@@ -65,13 +93,14 @@ def job_text(rows: Any) -> str:
     is_named = (
         all(kind.endswith(("conv", "MatMul")) for kind in kinds) and "Einsum" not in operators
     )
-    return " and ".join(kinds) + ("" if is_named else f" ({operators})")
+    names = " and ".join(kind_text(kind, kernels) for kind in kinds)
+    return names + ("" if is_named else f" ({operators})")
 
 
 def example_text(rows: Any, lead: str = "") -> str:
     """Describe the slowest kernel of `rows` after the words `lead`, with any likely cause."""
     row = next(rows.nlargest(1, "time_ms").itertuples())
-    lead = lead or ("The slowest is" if len(rows) > 1 else "That is")
+    lead = lead or ("The slowest is" if len(rows) > 1 else "That kernel is")
     is_renamed = row.op_type.removeprefix("Fused") != row.operator
     operator = f"{row.operator}, run as {row.op_type}" if is_renamed else row.operator
     facts = ": ".join(x for x in (operator, row.shape) if isinstance(x, str))
@@ -97,7 +126,10 @@ def source_text(tables: Tables, index: int, layers: Sequence[str]) -> list[str]:
         (_, code), *definitions = kernels[slowest].source_lines
         share = percent(every["share"][every["source"] == place].sum())
         defined = [] if texts else [f"Defined at {at}: {text}" for at, text in definitions]
-        texts += [f"Source {place} (line total {share}): {code}".removesuffix(": "), *defined]
+        texts += [
+            f"Source {place} (this line is {share} of kernel time): {code}".removesuffix(": "),
+            *defined,
+        ]
     return texts
 
 

@@ -27,7 +27,7 @@ def peak_text(measurement: Measurement) -> str:
         return ""
     peak = max(measurement.kernels, key=lambda kernel: kernel.live_bytes or 0)
     layer, alive = (peak.layers or [peak.name])[0], measurement.alive
-    text = f"Activations peak at {layer}, with {counted(len(alive), 'tensor')} alive."
+    text = f"Activations peak at {layer}, with {counted(len(alive), 'tensor')} in memory."
     least_bytes = WORTH_NAMING * sum(tensor.bytes for tensor in alive)
     for held in alive:
         if held.held_over >= SKIPPED_KERNELS and held.read_by and held.bytes >= least_bytes:

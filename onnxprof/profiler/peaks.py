@@ -58,10 +58,12 @@ def profile_with_peaks(
         except OSError as error:
             peak_plans = []
             shutil.rmtree(folder)
-            recording.note(f"The ceilings were not measured: {error.strerror}. Check TMPDIR.")
+            recording.note(
+                f"Peak compute and bandwidth were not measured: {error.strerror}. Check TMPDIR."
+            )
         measured = profile_cases([*plans, *peak_plans], schedule, context, keep_both)
     for reason in filter(None, (m.reason for m in measured[count:])):
-        recording.note(f"The ceilings were not measured: {reason}.")
+        recording.note(f"Peak compute and bandwidth were not measured: {reason}.")
     return measured[:count]
 
 

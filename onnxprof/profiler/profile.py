@@ -52,7 +52,7 @@ def profiling(cases: list[CaseWorkers], context: Context, keep: Keep) -> Iterato
         shapes: KnownShapes = {}
         for index, case in enumerate(cases):
             if case.tracing:
-                context.progress("Finding each kernel's layers", index / len(cases))
+                context.progress("Mapping kernels to layers", index / len(cases))
                 plan = case.plan.knowing(case.measurement)
                 try:
                     joined = with_kernels(plan, case.tracing, shapes)

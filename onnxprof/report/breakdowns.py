@@ -8,14 +8,28 @@ import pandas as pd
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.kernel_rows import main_value_by
-from onnxprof.profiler.roofline import macs_at_peak_ms
+from onnxprof.profiler.roofline import UNDER_PEAK, macs_at_peak_ms
 from onnxprof.profiler.tables import Tables, total_macs
 from onnxprof.report.summary import Table, titled
 
 MOST_ROWS, BRIEF_KINDS = 8, 5
 # The report shows this many rows, and the CSV files all.
 REPORT_ROWS = 200
-BEATS_PEAK = " The peak is the best rate of two test kernels, so a model can be a little faster."
+_BOUNDS = {"compute": "compute-bound", "memory": "memory-bound", "neither": "far below peak"}
+_KINDS = {
+    "dense conv": "Dense conv is a standard convolution.",
+    "pointwise conv": "Pointwise conv has a 1×1 filter.",
+    "weight MatMul": "Weight MatMul multiplies by constant weights.",
+}
+_TERMS = {
+    "share": "Share is the percentage of all kernel time.",
+    "MAC share": "MAC share is the percentage of the model's multiply-adds.",
+    "ms saved at peak": (
+        "The ms saved at peak are how much less time the kernels would take at this machine's "
+        "peak compute or peak bandwidth."
+    ),
+    "<roofline": f"Far below peak means under {UNDER_PEAK:.0%} of both peaks.",
+}
 
 
 def _time_columns(rows: pd.DataFrame) -> dict[str, Iterable[str]]:
@@ -35,10 +49,8 @@ def _rates(rows: pd.DataFrame) -> Iterable[str]:
     return map(number, rows["gflops_per_s"].where(rows["macs"].fillna(0) > 0))
 
 
-def _table(
-    title: str, columns: dict[str, Iterable[str]], note: str = "", legend: str = ""
-) -> Table:
-    return Table.of(title, columns, note, legend=legend, per_case=True, most=MOST_ROWS)
+def _table(title: str, columns: dict[str, Iterable[str]], legend: str = "") -> Table:
+    return Table.of(title, columns, legend=legend, terms=_TERMS, per_case=True, most=MOST_ROWS)
 
 
 def kind_table(tables: Tables, index: int, brief: bool = False) -> Table:
@@ -53,17 +65,17 @@ def kind_table(tables: Tables, index: int, brief: bool = False) -> Table:
     columns = {
         "<kind": rows["kind"],
         **_time_columns(rows),
-        "multiply-adds": (percent(x / macs) if macs and x else "" for x in rows["macs"].fillna(0)),
+        "MAC share": (percent(x / macs) if macs and x else "" for x in rows["macs"].fillna(0)),
         "GFLOP/s": _rates(rows),
-        "ms lost": map(number, rows["lost_ms"]),
-        "<bound by": (bounds.get(kind, "") for kind in rows["kind"]),
+        "ms saved at peak": map(number, rows["lost_ms"]),
+        "<roofline": (_BOUNDS.get(bounds.get(kind, ""), "") for kind in rows["kind"]),
     }
-    legend = (
-        "A kernel is bound by neither compute nor memory if it reaches under 40% of both peaks."
-    )
+    legend = " ".join(_KINDS[kind] for kind in rows["kind"] if kind in _KINDS)
+    # Only this one of the column's values needs explaining.
+    terms = _TERMS | ({} if "neither" in rows["kind"].map(bounds).values else {"<roofline": ""})
     note = _against_macs(kernels, macs) if macs else ""
     title = titled("Time by kind", tables, index)
-    return Table.of(title, columns, note, legend=legend * bool(bounds), per_case=True)
+    return Table.of(title, columns, note, legend=legend, terms=terms, per_case=True)
 
 
 def _against_macs(kernels: pd.DataFrame, macs: int) -> str:
@@ -74,11 +86,11 @@ def _against_macs(kernels: pd.DataFrame, macs: int) -> str:
     light_ms = kernels["time_ms"].sum() - heavy_ms
     count = f"{number(macs / 1e9)} G" if macs >= 1e7 else f"{macs:,}"
     return (
-        f"The {count} multiply-adds (2 FLOPs each) would take {number(at_peak_ms)} ms at this "
-        f"machine's peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. The kernels that "
-        f"compute them take {number(heavy_ms)} ms, and the other kernels {number(light_ms)} ms. "
-        "Lost is the time beyond what peak compute and peak bandwidth would allow."
-    ) + BEATS_PEAK * bool(heavy_ms < at_peak_ms)
+        f"The model's {count} multiply-adds (MACs, 2 FLOPs each) would take {number(at_peak_ms)} "
+        f"ms at this machine's peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. The kernels "
+        f"that compute them take {number(heavy_ms)} ms, and the other kernels {number(light_ms)} "
+        "ms."
+    )
 
 
 def shape_table(tables: Tables, index: int) -> Table:
@@ -102,8 +114,8 @@ def line_table(tables: Tables, index: int) -> Table:
         "<code": _texts(rows["source_code"]),
     }
     legend = (
-        "A fused kernel counts for the line of its main layer, and an inserted one for the line "
-        "that makes it necessary."
+        "A fused kernel is counted under the line of its main layer. A kernel that the runtime "
+        "inserted is counted under the line that makes it necessary."
     )
     return _table(titled("Time by source line", tables, index), columns, legend=legend)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from onnxprof.bench import number_format
-from onnxprof.bench.number_format import drop_text, error_text, interval, number
+from onnxprof.bench.number_format import drop_text, interval, number
 from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.diagnostics.sweeps import how_to_narrow, noisy_cases
 from onnxprof.profiler.experiments import ratio_of, times_ms
@@ -19,28 +19,41 @@ MOST_INPUTS, MOST_EXPERIMENTS = 8, 8
 END_STEPS = 5
 # With this many rounds or fewer, their number is what makes an interval wide.
 FEW_ROUNDS = 3
-ADDED_UP = "~ marks an estimate, the sum of the kernels' times, as too few calls were undisturbed."
+ADDED_UP = (
+    "~ marks an estimate from the sum of the kernel times, because too few calls were undisturbed."
+)
+LATENCY_TERMS = {
+    "95% interval": "The 95% confidence interval covers only this run's noise.",
+    "undisturbed ms": "Undisturbed ms leaves out the calls that other programs slowed down.",
+    "p95 ms": "p95 is the time within which 95% of the calls finish.",
+    "model load ms": "Model load is the time to create the session.",
+    "peak memory MB": "Peak memory is that of the whole process.",
+    "no copies ms": "No copies is the latency with inputs and outputs kept on the device.",
+    "same top-1": "Same top-1 is how often the highest-scoring class equals the original's.",
+    "accuracy loss": "Accuracy loss is how much lower the quality metric is than the original's.",
+}
 
 
 def _latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
     rows = tables.cases.iloc[indices]
     # PyTorch's outputs are the model's own, so their error tells all that is needed.
     changed = ~rows["provider"].map(lambda name: isinstance(name, str) and is_pytorch(name))
-    scores = [tables.measurements[index].score if changed[index] else None for index in indices]
+    # On random inputs, an accuracy loss tells no more than the error does.
+    is_scored = changed & (rows["error_samples"].fillna(1) > 0)
+    scores = [tables.measurements[index].score if is_scored[index] else None for index in indices]
     return {
-        "<case": (tables.labels[index] for index in indices),
+        "<configuration": (tables.labels[index] for index in indices),
         "ms": map(number, rows["latency_ms"]),
         "95% interval": (interval(tables.latencies[index]) for index in indices),
         "undisturbed ms": (undisturbed_cell(tables, index) for index in indices),
         "p95 ms": map(number, rows["p95_ms"]),
         "samples/s": map(number, rows["samples_per_s"]),
-        "load ms": map(number, rows["load_ms"]),
-        "peak MB": map(number, rows["peak_rss_mb"]),
+        "model load ms": map(number, rows["load_ms"]),
+        "peak memory MB": map(number, rows["peak_rss_mb"]),
         "no copies ms": map(number, rows["without_copies_ms"]),
-        "error": map(error_text, rows["output_error"], rows["error_samples"]),
-        "cosine": map(number_format.cosine_text, rows["cosine"].where(changed)),
-        "top-1": map(number_format.agreement_text, rows["top1_agreement"].where(changed)),
-        "drop": map(drop_cell, scores),
+        "output error": map(number_format.small, rows["output_error"]),
+        "same top-1": map(number_format.agreement_text, rows["top1_agreement"].where(changed)),
+        "accuracy loss": map(drop_cell, scores),
         "<status": (status_cell(tables, index) for index in indices),
     }
 
@@ -61,22 +74,35 @@ def status_cell(tables: Tables, index: int) -> str:
 
 
 def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterable[str]) -> Table:
-    legend = (
-        "ms is the median call, and its interval covers this run's noise. 95 calls in 100 are "
-        "within p95. Peak is the memory of the whole process."
-    )
+    latency = "ms is the median time of a call."
     if tables.recording.measured_by == "caffe2":
-        legend = "ms is the mean call, which is all that the log holds."
+        latency = "ms is the mean time of a call, which is all that the log holds."
     if any(len(tables.measurements[index].timed_samples) > 1 for index in indices):
-        legend += " With many samples, ms is the mean call of the median pass through them."
+        latency += " With many samples, it is the mean call in the median pass through them."
+    notes = []
     rounds = [len(tables.measurements[i].turns) for i in noisy_cases(tables) if i in indices]
-    note = ""
     if rounds and min(rounds) <= FEW_ROUNDS:
-        note = f"Only {min(rounds)} rounds give a wide interval, or none.{how_to_narrow(tables)}"
+        notes.append(
+            "Some intervals are wide or missing, because a configuration was timed only "
+            f"{min(rounds)} times.{how_to_narrow(tables)}"
+        )
     if any(undisturbed_cell(tables, index).startswith("~") for index in indices):
-        note = f"{note} {ADDED_UP}".strip()
+        notes.append(ADDED_UP)
+    notes += filter(None, [random_inputs_note(tables, indices)])
     columns = _latency_columns(tables, indices) | more
-    return Table.of(title, columns, note, legend=f"{legend} {error_legend(tables)}".strip())
+    terms = LATENCY_TERMS | {"ms": latency, "output error": error_legend(tables)}
+    return Table.of(title, columns, " ".join(notes), terms=terms)
+
+
+def random_inputs_note(tables: Tables, indices: Iterable[int]) -> str:
+    """Return a note for a table of output errors, if any of them is not from real samples."""
+    checked = [i for i in indices if tables.measurements[i].output_error is not None]
+    if not (random := [i for i in checked if tables.measurements[i].error_samples == 0]):
+        return ""
+    which = f" of {some((tables.labels[i] for i in random), 2, '; ')}" * (random != checked)
+    return (
+        f"The output error{which} was measured on random inputs, so it is not a test of accuracy."
+    )
 
 
 def error_legend(tables: Tables) -> str:
@@ -84,13 +110,12 @@ def error_legend(tables: Tables) -> str:
         return ""
     if tables.recording.settings.generate:
         return (
-            "The error is the share of the next token's probability that moved, or the share of "
-            "likeliest tokens that changed (100% less top-1), whichever is larger."
+            "The output error is the share of the next token's probability that moved to other "
+            "tokens, or the share of top-1 tokens that changed, whichever is larger."
         )
     return (
-        "The error is the length of the outputs' difference over the original's length, or for "
-        "labels the share that differ. Top-1 is how often the best class is the same. The drop is "
-        "the quality that is lost."
+        "The output error is the relative L2 error against the original's outputs, so 0.01 is 1%. "
+        "For labels, it is the share that differ."
     )
 
 
@@ -99,14 +124,15 @@ def input_line(tables: Tables, index: int) -> str:
     inputs = tables.measurements[index].inputs
     shapes = some(f"{feed.name} {dims_text(feed.shape)}" for feed in inputs)
     flags = next((feed.flags for feed in inputs if feed.flags.startswith("--dim")), "--inputs")
-    lead = "Inputs"
+    at = ""
     if size := tables.measurements[index].case.size:
-        lead, flags = f"Inputs (size {size})", "--size"
-    made_up = [feed.name for feed in inputs if feed.values != "your data"]
-    if len(made_up) == len(inputs):
-        return f"{lead}: {shapes}, made up. Change them with {flags}."
-    exceptions = f", but {some(made_up)} made up" if made_up else ""
-    return f"{lead}: {shapes}, from your data{exceptions}."
+        at, flags = f" (size {size})", "--size"
+    generated = [feed.name for feed in inputs if feed.values != "your data"]
+    if len(generated) == len(inputs):
+        given = " and your --value" * bool(tables.recording.settings.value)
+        return f"Timed on random inputs{given}{at}: {shapes}. Change them with {flags}."
+    exceptions = f", with generated values for {some(generated)}" if generated else ""
+    return f"Timed on your inputs{at}: {shapes}{exceptions}."
 
 
 def generation_table(tables: Tables, indices: Iterable[int]) -> Table:
@@ -115,16 +141,24 @@ def generation_table(tables: Tables, indices: Iterable[int]) -> Table:
     later = [tables.rows(tables.steps, index)["latency_ms"][1:] for index in indices]
     ends = [(steps, min(END_STEPS, len(steps) // 2)) for steps in later]
     columns = {
-        "<case": (tables.labels[index] for index in indices),
-        "prompt": (f"{count:,}" for count in rows["prompt_tokens"]),
+        "<configuration": (tables.labels[index] for index in indices),
+        "prompt tokens": (f"{count:,}" for count in rows["prompt_tokens"]),
         "first token ms": map(number, rows["first_token_ms"]),
         "tokens/s": map(number, rows["tokens_per_s"]),
         "first steps ms": (number(steps.head(count).median()) for steps, count in ends),
         "last steps ms": (number(steps.tail(count).median()) for steps, count in ends),
         "cache MB": map(number, rows["cache_mb"]),
     }
-    note = "Tokens a second are those after the first, over the whole batch."
-    return Table.of("Generation", columns, legend=note)
+    steps = (
+        "First steps and last steps are the median time per token early and late in a generation."
+    )
+    terms = {
+        "tokens/s": "Tokens/s counts the tokens after the first, over the whole batch.",
+        "first steps ms": steps,
+        "last steps ms": steps,
+        "cache MB": "Cache is the size of the key-value cache.",
+    }
+    return Table.of("Generation", columns, terms=terms)
 
 
 def input_table(tables: Tables, index: int) -> Table:
@@ -148,12 +182,17 @@ def _experiment_table(tables: Tables, index: int) -> Table:
     measurement, title = tables.measurements[index], titled("Experiments", tables, index)
     experiments = sorted(measurement.experiments, key=lambda experiment: ratio_of(experiment).value)
     columns = {
-        "<of": (some(experiment.extracted, 1) or "whole calls" for experiment in experiments),
+        "<timed on": (some(experiment.extracted, 1) or "whole calls" for experiment in experiments),
         "<change": (experiment.change for experiment in experiments),
         "ms before": (number(before) for before, _ in map(times_ms, experiments)),
         "ms after": (number(after) for _, after in map(times_ms, experiments)),
         "after / before": map(interval, map(ratio_of, experiments)),
     }
-    note = f"They took {measurement.experiments_s:g} s."
-    legend = "Layers were extracted from the model. Both sides were interleaved in one process."
-    return Table.of(title, columns, note, legend=legend, most=MOST_EXPERIMENTS)
+    note = f"These experiments took {measurement.experiments_s:g} s to run."
+    legend = "Each row is a change that was timed against the original, interleaved in one process."
+    terms = {
+        "<timed on": "A layer was extracted from the model and timed alone."
+        * any(experiment.extracted for experiment in experiments),
+        "after / before": "After / before is a 95% interval, and below 1 is faster.",
+    }
+    return Table.of(title, columns, note, legend=legend, terms=terms, most=MOST_EXPERIMENTS)

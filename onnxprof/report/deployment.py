@@ -12,31 +12,36 @@ from onnxprof.report.case_tables import status_cell
 from onnxprof.report.summary import Table, labels_without, prefixed, titled
 from onnxprof.results.sweeps import series
 
-LOAD_LEGEND = (
-    "Percentiles count from when a call was due. Waiting and running are means, and CPU is in "
-    "cores. An overloaded rate has no percentile, as its queue grows without end."
-)
+_LOAD_TERMS = {
+    "p50 ms": "Percentiles include the time that a call waits in the queue.",
+    "waiting ms": "Waiting is the mean time in the queue.",
+    "running ms": "Running is the mean time in the model.",
+    "CPU cores": "CPU cores is how many the process kept busy.",
+}
+OVERLOADED = "An overloaded rate has no percentiles, because its queue keeps growing."
 DIFFERENCE = (
-    "The difference is what the graph does not show, such as repacked weights, the kernels' "
-    "scratch space and the arena's spare room."
+    "The difference is memory that the graph does not show, such as repacked weights, the kernels' "
+    "scratch space and unused space in the memory arena."
 )
 UNKNOWN_ACTIVATIONS = (
-    "The activations cannot be told from the graph without one fixed set of kernels and shapes."
+    "The size of the activations is unknown, because that needs one fixed set of kernels and "
+    "shapes."
 )
 
 
 def load_table(tables: Tables) -> Table:
     indices = [index for index in tables.measured if tables.measurements[index].load_intervals]
     rows = tables.cases.iloc[indices]
-    names = {"served/s": "served_per_s", "p50 ms": "latency_ms", "p95": "p95_ms", "p99": "p99_ms"}
-    names |= {"waiting": "waiting_ms", "running": "running_ms"}
+    names = {"served/s": "served_per_s", "p50 ms": "latency_ms", "p95 ms": "p95_ms"}
+    names |= {"p99 ms": "p99_ms", "waiting ms": "waiting_ms", "running ms": "running_ms"}
     columns = {
-        "<case": (tables.labels[index] for index in indices),
+        "<configuration": (tables.labels[index] for index in indices),
         **{heading: map(number, rows[name]) for heading, name in names.items()},
-        "CPU": (number(cores, 2) for cores in rows["cpu_cores"]),
+        "CPU cores": (number(cores, 2) for cores in rows["cpu_cores"]),
         "<status": (status_cell(tables, index) for index in indices),
     }
-    return Table.of("Under load", columns, legend=LOAD_LEGEND)
+    legend = OVERLOADED * any(rows["status"] == "overloaded")
+    return Table.of("Under load", columns, legend=legend, terms=_LOAD_TERMS)
 
 
 def rate_series(tables: Tables) -> dict[str, pd.DataFrame]:
@@ -50,11 +55,16 @@ def rate_sentences(tables: Tables) -> Iterator[str]:
     """Say how many calls per second each configuration sustained, and how many overloaded it."""
     for name, rows in rate_series(tables).items():
         held, over = (rows[rows["status"] == status] for status in ("ok", "overloaded"))
-        text = "No rate held"
+        text = "The model sustains none of the tested rates"
         for row in held[-1:].to_dict("records"):
-            tail = f", with a p99 of {p99} ms" if (p99 := number(row["p99_ms"])) else ""
-            text = f"The highest rate that held is {row['rate']:,g} calls a second{tail}"
-        text += f". At {over['rate'].iloc[0]:,g} it is overloaded." if len(over) else "."
+            tail = f", with a p99 latency of {p99} ms" if (p99 := number(row["p99_ms"])) else ""
+            text = (
+                f"The highest tested rate that the model sustains is {row['rate']:,g} calls a "
+                f"second{tail}"
+            )
+        text += (
+            f". At {over['rate'].iloc[0]:,g} calls a second it is overloaded." if len(over) else "."
+        )
         if any(is_busy(tables.measurements[index]) for index in rows.index):
             text += " The machine was busy, so measure again on an idle one before relying on this."
         yield prefixed(name, text)
@@ -63,7 +73,7 @@ def rate_sentences(tables: Tables) -> Iterator[str]:
 def memory_table(tables: Tables, index: int) -> Table:
     measurement, row = tables.measurements[index], tables.cases.iloc[index]
     title = titled("Memory, in MB", tables, index)
-    headings = ["<part", "from the graph", "measured"]
+    headings = ["<part", "size in the graph", "measured"]
     if not (held := measurement.resident):
         return Table(title, headings, [])
     loaded, calling = held.loaded_mb - held.runtime_mb, held.calling_peak_mb - held.fed_mb
@@ -74,9 +84,9 @@ def memory_table(tables: Tables, index: int) -> Table:
         ("inputs", None, held.fed_mb - held.loaded_mb),
         ("activations", row["activations_mb"], calling),
         ("difference", loaded + calling - known, None),
-        ("peak in a call", None, held.calling_peak_mb),
-        ("spike at load", None, row["load_spike_mb"]),
-        ("peak", None, row["peak_rss_mb"]),
+        ("peak during a call", None, held.calling_peak_mb),
+        ("extra while loading", None, row["load_spike_mb"]),
+        ("overall peak", None, row["peak_rss_mb"]),
     ]
     rows = [[name, *("" if pd.isna(mb) else f"{mb:,.1f}" for mb in mbs)] for name, *mbs in parts]
     notes = [peak_text(measurement), _growth(tables, index), DIFFERENCE]
@@ -90,7 +100,9 @@ def _growth(tables: Tables, index: int) -> str:
         if len(rows := tables.cases.iloc[group].dropna(subset="activations_mb")) > 1:
             first, last = rows.iloc[0], rows.iloc[-1]
             added_mb, samples = (last[name] - first[name] for name in ("activations_mb", "batch"))
-            return f"They grow by {number(added_mb / samples)} MB for each sample."
+            return (
+                f"Activations grow by {number(added_mb / samples)} MB for each sample in the batch."
+            )
     return ""
 
 
@@ -108,6 +120,6 @@ def memory_line(tables: Tables, index: int) -> str:
     row = tables.cases.iloc[index]
     sizes = {"runtime": "runtime_mb", "weights": "weights_mb", "activations": "activations_mb"}
     parts = {name: row[column] for name, column in sizes.items() if pd.notna(row[column])}
-    parts["the rest"] = row["peak_rss_mb"] - sum(parts.values())
+    parts["other"] = row["peak_rss_mb"] - sum(parts.values())
     listed = ", ".join(f"{name} {size:,.0f}" for name, size in parts.items())
-    return f"{titled('Memory', tables, index)}: {row['peak_rss_mb']:,.0f} MB at the peak: {listed}."
+    return f"{titled('Peak memory', tables, index)}: {row['peak_rss_mb']:,.0f} MB ({listed})."

@@ -21,19 +21,20 @@ MOST_COLUMNS, MOST_TYPES, MOST_KERNELS = 6, 8, 8
 # Without --verbose, the terminal has room for this many types.
 GLANCE_TYPES = 4
 _REMAINDER = {
-    "the call itself": "The call itself is the time before and after its kernels.",
-    "copying in": "Copies are those of the inputs and outputs, each timed by itself.",
+    "the call itself": "The call itself is the time before the first kernel and after the last.",
+    "copying in": "Copying is the transfer of inputs and outputs, each timed separately.",
     "copying out": "",
-    "device idle": "The device is idle while it waits for the next launch.",
-    "other programs": "Other programs is the latency less that of the undisturbed calls.",
-    "waits and pauses": "Waits and pauses are the latency less that of back-to-back calls.",
-    "unexplained": "What the latency has left is unexplained.",
-    "remainder": "The remainder is the latency less the kernels' sum.",
+    "device idle": "The device is idle while it waits for the next kernel launch.",
+    "other programs": "Other programs is the latency minus that of the undisturbed calls.",
+    "waits and pauses": "Waits and pauses are the latency minus that of back-to-back calls.",
+    "unexplained": "Unexplained is the latency minus all the other rows.",
+    "remainder": "The remainder is the latency minus the sum of the kernel times.",
 }
-KERNEL_LEGEND = (
-    "A kernel is what the runtime ran, and can compute several of your layers. A row with a count "
-    "adds up repeated layers, and ± is the spread between turns."
-)
+KERNEL_LEGEND = "A kernel is a node that the runtime ran, and can compute several of your layers."
+_KERNEL_TERMS = {
+    "± ms": "± is half the interquartile range of repeated timings.",
+    "share": "Share is the percentage of all kernel time.",
+}
 
 
 def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
@@ -46,7 +47,7 @@ def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
         [label, *(cell.partition(" ")[0] for cell in cells)]
         for label, cells in zip(table.headings[1:], times, strict=True)
     ]
-    return replace(table, headings=["<case", *types], rows=turned)
+    return replace(table, headings=["<configuration", *types], rows=turned)
 
 
 def type_labels(tables: Tables, group: list[int]) -> dict[str, str]:
@@ -85,7 +86,10 @@ def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Tabl
     legend = [f"The other types are {', '.join(others)}."] * bool(others)
     legend += filter(None, (_REMAINDER[str(name)] for name in remainder))
     off = some((tables.labels[index] for index in group if is_mismatched(tables, index)), 2, "; ")
-    note = off and f"These are only a guide for {off}, where they do not add up to the latency."
+    note = (
+        off
+        and f"For {off}, these times are approximate, because they do not add up to the latency."
+    )
     heading = f"Time per operator type, in ms{where}"
     return Table(heading, ["<type", *case_columns], rows, note, len(group) == 1, " ".join(legend))
 
@@ -98,20 +102,26 @@ def slowest_kernels(
     rows = list(groups[:most].itertuples())
     columns = {
         "<layer": map(_group_name, rows),
-        "<computes": (_computes(row) if brief else row.pattern for row in rows),
+        "<operation": (_computes(row) if brief else row.pattern for row in rows),
         "<shape": (row.shape for row in rows if brief),
         "ms": (("" if row.resolved else "~") + number(row.time_ms) for row in rows),
-        "±": (number(row.spread_ms, 1) for row in rows),
+        "± ms": (number(row.spread_ms, 1) for row in rows),
         "share": (percent(row.share) for row in rows),
         "GFLOP/s": (number(row.gflops_per_s or None) for row in rows),
     }
-    for heading in ("±", "GFLOP/s") if brief else ():
+    for heading in ("± ms", "GFLOP/s") if brief else ():
         del columns[heading]
-    notes = ["~ marks a time too short to resolve."] * (not all(row.resolved for row in rows))
+    notes = ["~ marks a time too short to measure reliably."] * (
+        not all(row.resolved for row in rows)
+    )
     if odd := [f"{short(name)} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
-        notes.append(f"The odd ones out, against the usual time in their group: {some(odd)}.")
+        notes.append(
+            f"These layers differ from the median of the layers in their row: {some(odd)}."
+        )
     title, members = titled("Slowest kernels", tables, index), [row.members for row in rows]
-    table = Table.of(title, columns, " ".join(notes), legend=KERNEL_LEGEND, members=members)
+    repeats = " A row with a count adds up repeated layers." * any(x.repeats > 1 for x in rows)
+    note, legend = " ".join(notes), KERNEL_LEGEND + repeats
+    table = Table.of(title, columns, note, legend=legend, terms=_KERNEL_TERMS, members=members)
     return replace(table, per_case=True, most=most)
 
 

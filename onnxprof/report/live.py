@@ -34,7 +34,7 @@ def live_table(recording: Recording) -> Table:
     named = zip(labels(cases), every, strict=True)
     timed = [(label, m, found) for label, m in named if (found := latency(m))][-MOST_ROWS:]
     columns = {
-        "<case": (label for label, _, _ in timed),
+        "<configuration": (label for label, _, _ in timed),
         "ms": (number(estimate.value) for _, _, estimate in timed),
         "95% interval": (interval(estimate) or " " for _, _, estimate in timed),
         "calls": (f"{sum(len(turn.calls_ms) for turn in m.turns):,}" for _, m, _ in timed),

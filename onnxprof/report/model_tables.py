@@ -5,7 +5,7 @@ import pandas as pd
 from onnxprof.bench.number_format import number, percent
 from onnxprof.bench.statistics import BUSY, is_busy
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.case_tables import undisturbed_cell
+from onnxprof.report.case_tables import LATENCY_TERMS, undisturbed_cell
 from onnxprof.report.summary import Table
 from onnxprof.text import some
 
@@ -28,24 +28,32 @@ def quickest_cases(tables: Tables) -> list[int]:
 def models_table(tables: Tables) -> Table:
     groups, hosts = _by_model(tables), len(tables.recording.machines) > 1
     good, best = [rows[rows["status"] == "ok"] for rows in groups], list(map(_quickest, groups))
+    is_mixed = any(len(ok) != 1 or len(rows) > 1 for ok, rows in zip(good, groups, strict=True))
     columns = {
         "<model": (rows["model"].iloc[0] for rows in groups),
         "<host": (some(rows["host"].dropna()) if hosts else "" for rows in groups),
-        "least ms": (number(ok["latency_ms"].min()) for ok in good),
+        "best ms": (number(ok["latency_ms"].min()) for ok in good),
         "<machine": ("busy" * any(ok["busy_share"] > BUSY) for ok in good),
         "undisturbed ms": (_least_undisturbed(tables, ok) for ok in good),
-        "most samples/s": (number(ok["samples_per_s"].max()) for ok in good),
+        "best samples/s": (number(ok["samples_per_s"].max()) for ok in good),
         "GMAC/sample": (number((row["macs"] / row["batch"] / 1e9).min()) for row in best),
         "efficiency": (percent(row["efficiency"].min()) for row in best),
-        "cases ok": (f"{len(ok)} of {len(rows)}" for ok, rows in zip(good, groups, strict=True)),
+        "configurations measured": (
+            f"{len(ok)} of {len(rows)}" * is_mixed for ok, rows in zip(good, groups, strict=True)
+        ),
     }
     notes = [
-        "GMAC is billions of multiply-adds. Efficiency is their time at this machine's peak "
-        "compute, as a share of the latency." * int(tables.cases["efficiency"].notna().any()),
+        "GMAC is billions of multiply-adds. Efficiency is the time that they would take at this "
+        "machine's peak compute, as a share of the latency."
+        * int(tables.cases["efficiency"].notna().any()),
         "Do not rank a model by its ms if the machine was busy while it was timed."
         * any(map(is_busy, tables.measurements)),
     ]
-    return Table.of("Models", columns, " ".join(filter(None, notes)))
+    terms = {
+        "best ms": "Best ms is the lowest latency among a model's configurations.",
+        "undisturbed ms": LATENCY_TERMS["undisturbed ms"],
+    }
+    return Table.of("Models", columns, " ".join(filter(None, notes)), terms=terms)
 
 
 def _least_undisturbed(tables: Tables, cases: pd.DataFrame) -> str:
@@ -69,5 +77,5 @@ def kinds_of_models(tables: Tables) -> Table:
     columns = {str(kind): map(percent, row) for kind, row in shares[:MOST_KINDS].iterrows()}
     columns["the rest"] = map(percent, shares[MOST_KINDS:].sum(min_count=1))
     return Table.of(
-        "Share of the time by kind", {"<case": (tables.labels[i] for i in cases), **columns}
+        "Share of kernel time by kind", {"<model": (tables.labels[i] for i in cases), **columns}
     )

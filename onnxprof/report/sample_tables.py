@@ -18,7 +18,7 @@ def every_sample(tables: Tables, index: int) -> Table:
     columns = {
         "<sample": rows["sample"],
         "ms": map(number, rows["latency_ms"]),
-        "of calls": map(percent, rows["share"]),
+        "share of calls": map(percent, rows["share"]),
         "<shapes": rows["shapes"],
     }
     return Table.of("Samples", columns, why_none_is_slowest(tables, index))
@@ -30,7 +30,7 @@ def why_none_is_slowest(tables: Tables, index: int) -> str:
         return ""
     return (
         f"No sample is named the slowest: all {len(rows):,} have one shape, and none was shown to "
-        f"take {DIFFERENT - 1:.0%} longer than another in pass after pass."
+        f"take {DIFFERENT - 1:.0%} longer than another consistently."
     )
 
 
@@ -44,7 +44,7 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
         columns = {
             "<shapes": shown["shapes"],
             "samples": map(str, shown["samples"]),
-            "of calls": map(percent, shown["share"]),
+            "share of calls": map(percent, shown["share"]),
             "ms": map(number, shown["mean_ms"]),
         }
         note = f"These are {len(shown)} of {len(shapes)} shapes." * (len(shown) < len(shapes))
@@ -59,12 +59,13 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
     mean = "mean" if rows["share"].nunique() == 1 else "mean, weighted by their calls,"
     mean_ms = (rows["latency_ms"] * rows["share"]).sum() / rows["share"].sum()
     note = (
-        f"Each is a sample's median, and the {mean} of all {len(rows):,} is {number(mean_ms)} ms. "
-        "The case's latency is from whole passes, so it can differ. All are in samples.csv."
+        f"Each time is a sample's median, and the {mean} of all {len(rows):,} is {number(mean_ms)} "
+        "ms. The overall latency comes from whole passes through the samples, so it can differ. "
+        "All are in samples.csv."
     )
     # Among samples of one shape, some are the slowest by chance alone.
     if (differing := contrast(tables, index)) or len(shapes) > 1:
-        title = titled("The slowest samples, and the quickest", tables, index)
+        title = titled("The slowest samples, and the fastest", tables, index)
         details.append(Table.of(title, columns, note))
     if differing and len(kernels := differing.kernels):
         kernels = kernels[kernels["added_ms"] >= WORTH_LISTING * kernels["added_ms"].sum()]
@@ -72,9 +73,9 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
         columns = {
             "<layer": kernels["layer"],
             "<type": kernels["op_type"],
-            "quickest ms": map(number, kernels["quickest_ms"]),
-            "slowest ms": map(number, kernels["slowest_ms"]),
+            "ms in fastest sample": map(number, kernels["quickest_ms"]),
+            "ms in slowest sample": map(number, kernels["slowest_ms"]),
         }
-        title = titled("Where the slowest sample loses its time", tables, index)
+        title = titled("Layers that take longer in the slowest sample", tables, index)
         details.append(Table.of(title, columns))
     return details

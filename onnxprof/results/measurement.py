@@ -321,6 +321,8 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     # What was varied to find the causes of its time, and how long that took.
     experiments: Sequence[Experiment] = []
     experiments_s: float = 0.0
+    # How it was measured. Unlike `notes`, these do not change what a reader should do.
+    method_notes: Sequence[str] = []
 
     @property
     def load_intervals(self) -> list[LoadInterval]:
@@ -361,6 +363,9 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
 
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=[*self.notes, *notes])
+
+    def noting_method(self, *notes: str) -> Self:
+        return replace(self, method_notes=list(dict.fromkeys([*self.method_notes, *notes])))
 
     @property
     def has_kernel_times(self) -> bool:

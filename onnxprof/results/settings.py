@@ -108,7 +108,7 @@ def refuse_uses(settings: Settings, command: str) -> None:
     """Raise `InputError` if an option for load testing, text generation or accuracy is set."""
     for name in (*(axis.name for axis in USE_AXES), "metric", "labels", "max_drop"):
         if getattr(settings, name) not in (None, ()):
-            raise InputError(f"{command} does not take {flag_of(name)}. Drop it.")
+            raise InputError(f"{command} does not take {flag_of(name)}. Remove it.")
 
 
 def listed(given: Any) -> list[Any]:
@@ -156,13 +156,18 @@ def make_settings(options: Options) -> Settings:
         raise InputError(f"An option has the wrong type: {error}.") from error
     _check_numbers(settings)
     if settings.generate and (settings.rate or settings.workers):
-        raise InputError("--generate is timed by itself. Drop it, or drop --rate and --workers.")
+        raise InputError(
+            "--generate cannot be combined with a load test. Remove it, or remove --rate and "
+            "--workers."
+        )
     if settings.generate and settings.size:
-        raise InputError("--size sets the resolution of images, and --generate has none. Drop one.")
+        raise InputError(
+            "--size sets the resolution of images, and --generate has none. Remove one."
+        )
     workers = max(settings.workers, default=1)
     if workers > 1 and (settings.runs or MAX_RUNS) < (least := RUNS_PER_WORKER * workers):
         raise InputError(
-            f"{workers} workers need --runs {least} or more to overlap. Or drop --runs."
+            f"{workers} workers need --runs {least} or more to overlap. Or remove --runs."
         )
     for key in ("inputs", "custom_ops"):
         for path in listed(getattr(settings, key)):
@@ -209,13 +214,15 @@ def _metric(given: Any) -> str:
 def _check_quality(settings: Settings) -> None:
     drop, is_own = settings.max_drop, settings.has_own_metric
     if drop is not None and not 0 <= drop < (math.inf if is_own else 1):
-        raise InputError(f"--max-drop must be a share from 0, such as 1% or 0.01, not {drop:g}.")
+        raise InputError(f"--max-drop must be 0 or more, such as 1% or 0.01, not {drop:g}.")
     if settings.labels and not settings.inputs:
         raise InputError("--labels names an array in your samples. Give those with --inputs.")
     if settings.metric == "accuracy" and not settings.labels:
-        raise InputError("--metric accuracy needs the right answers. Name them with --labels.")
+        raise InputError("--metric accuracy needs the ground truth. Name them with --labels.")
     if settings.generate and (settings.labels or settings.metric not in (None, "top1")):
-        raise InputError("--generate is judged by its next token. Drop --metric and --labels.")
+        raise InputError(
+            "With --generate, quality is measured on the next token. Remove --metric and --labels."
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -26,7 +26,7 @@ _UNTOUCHED = set(
 _CODE = {"code", "module"}
 _COMMANDS = ("command", "launch")
 # Only these can repeat a secret without its name. In any other text, a match would be chance.
-_MESSAGES = ("reason", "notes", "replayed_only")
+_MESSAGES = ("reason", "notes", "method_notes", "replayed_only")
 Saved = TypeVar("Saved", bound=Recording)
 
 

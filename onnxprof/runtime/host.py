@@ -29,7 +29,9 @@ from onnxprof.runtime.timers.overhead import save_model, write_overhead_model
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
 from onnxprof.runtime.workers.untimed import UntimedWorker
 
-UNNOTICED = "This system does not tell which calls other programs disturbed, so close those."
+UNNOTICED = (
+    "This system does not report when other programs disturb a call, so close them while measuring."
+)
 # On such a system, the processor load is sampled once, for this long.
 LOOK_S = 0.3
 
@@ -53,7 +55,7 @@ class Host:
             if not pytorch:
                 raise InputError(
                     f"--provider {name} is for profiling, comparing or tuning a model on this "
-                    "machine. Drop it."
+                    "machine. Remove it."
                 )
             if settings.python or settings.generate:
                 raise InputError(f"--provider {name} takes neither --python nor --generate.")
@@ -61,7 +63,7 @@ class Host:
             raise InputError("Give one --python. To compare two runtimes, use onnxprof compare.")
         for key in (key for option in KEYED for key in getattr(settings, option)):
             if key.lower().startswith(SIDE_PREFIXES):
-                raise InputError(f"{key} is for one side of onnxprof compare. Drop its prefix.")
+                raise InputError(f"{key} is for one side of onnxprof compare. Remove its prefix.")
         self.settings, self.context = settings, context
         self.name, self.machine = host_name(), describe_machine()
         python = settings.python[0] if settings.python else sys.executable
@@ -129,7 +131,7 @@ class Host:
 
     def why_unusable(self, provider: str) -> str | None:
         """Run a tiny model on the provider. Return why it fails and what to do, or else None."""
-        self.context.progress(f"Trying {provider}", None)
+        self.context.progress(f"Checking that {provider} works", None)
         # cuDNN and cuBLAS are only loaded when a Conv and a MatMul need them. The layers are
         # small, since a simulated device takes a minute for one of ordinary size.
         files = save_model(self.context.scratch / "check", *layered_model({"": 1}, 1, side=4))

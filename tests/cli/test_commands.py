@@ -34,7 +34,10 @@ def test_a_run_prints_a_summary_and_saves_everything_under_reports(mlp_file):
     (folder,) = Path("reports").iterdir()
     assert found.returncode == 0
     assert found.stdout.endswith(f"Report: {folder / 'report.html'}\n")
-    assert all(part in found.stdout for part in ("Latency", "operator type", "Slowest", "Inputs"))
+    assert all(
+        part in found.stdout
+        for part in ("Latency", "operator type", "Slowest", "Timed on random inputs")
+    )
     for name, columns in COLUMNS.items():
         assert list(pd.read_csv(folder / f"{name}.csv"))[: len(columns.split())] == columns.split()
     cases = pd.read_csv(folder / "cases.csv")

@@ -36,7 +36,7 @@ def test_a_reader_that_leaves_changes_neither_the_result_nor_the_status(ending):
 def test_saved_results_trip_the_limit_or_say_that_they_could_not(capsys):
     assert main(saved_pair(1.25)) == 3
     assert main(saved_pair(1.1)) == 0
-    assert re.search(r"could not have tripped unless B took 1\.1\d times", capsys.readouterr().err)
+    assert re.search(r"to detect B taking less than 1\.1\d times", capsys.readouterr().err)
 
 
 @pytest.mark.e2e

@@ -105,8 +105,8 @@ def test_a_limit_that_could_not_have_tripped_says_so_in_the_markdown(capsys):
     saved_profile("a.json")
     arguments = ["a.json", "a.json", "--fail-above", "5%", "--out", "out"]
     assert main(["compare", *arguments, "--format", "markdown"]) == 0
-    assert "could not have tripped unless B took" in capsys.readouterr().out
-    assert "could not have tripped" in " ".join(onnxprof.load("out").findings)
+    assert "--fail-above to detect B taking less than" in capsys.readouterr().out
+    assert "too noisy for --fail-above to detect" in " ".join(onnxprof.load("out").findings)
 
 
 @pytest.mark.e2e
@@ -117,7 +117,9 @@ def test_precisions_report_their_error_and_what_really_ran():
     assert 0 < errors[1] < 0.2
     assert 0 < errors[2] < 0.01
     assert "QLinearConv" in set(result.kernels["op_type"])
-    assert "no accuracy test" in text
+    assert "not a test of accuracy" in text and "To test accuracy, give real samples" in text
+    assert "int8 recipe" in " ".join(result._summary.method)
+    assert "int8 recipe" not in " ".join(result._summary.notes)
     assert "is in integer kernels" in text
 
 
@@ -128,7 +130,7 @@ def test_calibration_uses_the_users_data():
     text = " ".join(repr(result).split())
     assert result.cases["output_error"][0] < 0.2
     assert "calibrated on 2 of your samples" in text and result.cases["error_samples"][0] == 3
-    assert "no accuracy test" not in text
+    assert "not a test of accuracy" not in text and "To test accuracy" not in text
 
 
 def subtracting(order, pick="ArgMax"):

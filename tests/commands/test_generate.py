@@ -86,7 +86,9 @@ def test_any_other_model_is_told_what_it_lacks(tmp_path):
         with pytest.raises(ValueError, match=f"cannot generate: it {lack}"):
             quick(model, generate=2)
     np.savez("odd.npz", input_ids=[[1, 2], [3, 999]])
-    with pytest.raises(ValueError, match=r"Row 1 of odd\.npz has a token outside the model's 50"):
+    with pytest.raises(
+        ValueError, match=r"Row 1 of odd\.npz has a token id outside the model's vocabulary of 50"
+    ):
         quick(Decoder(layers=1).whole(), generate=2, inputs="odd.npz")
     with pytest.raises(ValueError, match="does not take --generate"):
         onnxprof.benchmark_ops("conv-resnet50", generate=2)

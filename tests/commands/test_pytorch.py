@@ -126,7 +126,7 @@ def test_compiling_counts_as_loading(monkeypatch):
     plain, compiled = result.cases.itertuples()
     assert compiled.status == "ok" and compiled.output_error < 1e-5
     assert compiled.load_ms > 3_600_000 > plain.load_ms
-    assert "Its load time is that of compiling" in text_of(result)
+    assert "Its load time is the time that torch.compile took" in text_of(result)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from onnxprof.inputs.workload import Guess
 from tests import graphs
 from tests.graphs import INT64, Net
 from tests.inputs.shortcuts import planner_of
-from tests.running import quick
+from tests.running import quick, text_of
 
 
 def planned(model, batch=2, data=None, **options):
@@ -154,9 +154,9 @@ def test_the_branch_that_ran_is_shown_and_a_value_changes_it():
     guessed, given = quick(graphs.branching()), quick(graphs.branching(), value={"sr": 8000})
     assert ["wide"] in list(guessed.kernels["layers"])
     assert ["narrow"] in list(given.kernels["layers"])
-    assert "then_branch of choose" in repr(guessed)
-    assert "guessed: the values of sr" in repr(guessed)
-    assert "guessed" not in repr(given)
+    assert "then_branch of choose" in text_of(guessed)
+    assert "had to guess: the values of sr" in text_of(guessed)
+    assert "had to guess" not in text_of(given)
 
 
 @pytest.mark.e2e

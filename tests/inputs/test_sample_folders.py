@@ -49,9 +49,15 @@ def lay_out(files):
         (TWO, "input_ids.npy attention_mask.npy", [[0, 1]]),
         (TWO, "Input_IDs.NPY attention-mask.npy logits.npy", [[0, 1]]),
         (TWO, "input_ids.npz attention_mask.npz", [[0, 1]]),
-        (TWO, "a/input_ids.npy a/attention_mask.npy b/input_ids.npy b/attention_mask.npy", [[0, 1], [2, 3]]),
-        (TWO, "input_ids/2.npy attention_mask/2.npy input_ids/10.npy attention_mask/10.npy", [[0, 1], [2, 3]]),
-        (TWO, "input_ids_0.npy attention_mask_0.npy input_ids_1.npy attention_mask_1.npy", [[0, 1], [2, 3]]),
+        (TWO, (
+            "a/input_ids.npy a/attention_mask.npy b/input_ids.npy b/attention_mask.npy"
+        ), [[0, 1], [2, 3]]),
+        (TWO, (
+            "input_ids/2.npy attention_mask/2.npy input_ids/10.npy attention_mask/10.npy"
+        ), [[0, 1], [2, 3]]),
+        (TWO, (
+            "input_ids_0.npy attention_mask_0.npy input_ids_1.npy attention_mask_1.npy"
+        ), [[0, 1], [2, 3]]),
         (TWO, "7.input_ids.npy 7.attention_mask.npy", [[0, 1]]),
         (TWO, "input_0.npy input_1.npy output_0.npy", [[0, 1]]),
         (TWO, "input_0.pb:attention_mask input_1.pb:input_ids", [[1, 0]]),
@@ -99,7 +105,7 @@ def test_an_ambiguous_layout_is_named(files, message):
 
 @pytest.mark.parametrize("files", ["x.npy mean.npy", "x_0.npy answer_0.npy", "x/1.npy depth/1.npy"])
 def test_a_file_beside_a_named_input_is_not_guessed_at(files):
-    with pytest.raises(InputError, match="cannot be told"):
+    with pytest.raises(InputError, match="is unknown which input"):
         Reader(declared(ONE)).read(lay_out(files))
 
 
@@ -121,7 +127,7 @@ def test_labels_find_their_samples_and_strays_are_named():
     data = reader.read(lay_out("img_1.npy img_2.npy label_2.npy label_1.npy output_9.npy"))
     assert [sample.extras["label"][0] for sample in data] == [3, 2]
     assert reader.notes == [
-        "Skipped 1 file in data that onnxprof does not take for model inputs: output_9.npy."
+        "Skipped 1 file in data that onnxprof does not recognize as model inputs: output_9.npy."
     ]
 
 
@@ -177,7 +183,8 @@ def test_utf8_bytes_are_text_and_a_bfloat16_tensor_is_numbers():
 def test_a_generated_mask_is_not_called_the_users():
     np.save("input_ids.npy", np.ones((1, 5), int))
     tables = quick(graphs.encoder(), inputs="input_ids.npy")._tables
-    assert input_line(tables, 0).endswith("from your data, but attention_mask made up.")
+    assert input_line(tables, 0).endswith(", with generated values for attention_mask.")
+    assert input_line(tables, 0).startswith("Timed on your inputs: ")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +232,7 @@ def test_pictures_are_prepared_by_the_config_and_labelled_by_their_folders():
     Path("net/config.json").write_text(json.dumps({"id2label": names}))
     result = quick(model, inputs="pictures", precision="fp16")
     assert "Class_3 is class 3, seven is class 7" in text_of(result)
-    assert result.cases["samples"][0] == 3 and "no input" not in text_of(result)
+    assert result.cases["samples"][0] == 3 and "not inputs of the model" not in text_of(result)
 
 
 @pytest.mark.extra

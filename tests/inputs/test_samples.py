@@ -58,7 +58,7 @@ def test_a_folder_shows_each_sample_and_the_layer_behind_the_slowest():
     (measurement,) = result._recording.measurements
     assert all(kernel.extremes_us for kernel in measurement.kernels)
     text = text_of(recorded(with_last_sample_slow(measurement)))
-    assert "(10.npz, x 1×2048×256)" in text and "the most in dense" in text
+    assert "(10.npz, x 1×2048×256)" in text and "the largest increase in dense" in text
 
 
 def test_samples_in_subfolders_are_read_too():
@@ -137,7 +137,7 @@ def image_model():
 @pytest.mark.e2e
 def test_a_guessed_size_is_warned_of():
     text = text_of(quick(image_model()))
-    assert "guessed: height=224, width=224" in text and "random normal" in text
+    assert "had to guess: height=224, width=224" in text and "random normal" in text
 
 
 def test_sizes_come_from_the_metadata_or_the_config_and_are_then_no_guess():

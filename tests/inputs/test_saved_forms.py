@@ -76,7 +76,7 @@ def test_labels_a_missing_batch_axis_and_a_lone_tensor():
     np.savez("one.npz", X=normal(64), labels=np.array([{"cat": 1}]))
     result = quick(graphs.mlp(), inputs="one.npz")
     inputs = fed(result._recording.measurements[0].inputs)
-    assert inputs == {"x": ([1, 64], "your data")} and "left out: labels" in text_of(result)
+    assert inputs == {"x": ([1, 64], "your data")} and "were ignored: labels" in text_of(result)
     onnx.save_tensor(numpy_helper.from_array(normal(1, 64)), "sample.pb")
     assert fed(first_guess(graphs.mlp(), "sample.pb")) == inputs
 
@@ -134,7 +134,7 @@ def test_a_free_batch_is_run_when_the_outputs_length_depends_on_values():
     net.add("Tile", x, net.add("Concat", net.constant([1]), length, axis=0))
     result = quick(net.model(), batch=[1, 2])
     assert list(result.cases["status"]) == ["ok", "ok"]
-    assert "declares a free batch" in text_of(result)
+    assert "declares a dynamic batch axis" in text_of(result)
 
 
 @pytest.mark.e2e

@@ -60,8 +60,8 @@ def test_it_finds_the_height_and_the_width(declared, expected):
 @pytest.mark.parametrize(
     ("declared", "options", "message"),
     [
-        ([1, 3, 224, 224], {}, "needs an input with a free height"),
-        (["batch", "sequence"], {}, "needs an input with a free height"),
+        ([1, 3, 224, 224], {}, "needs an input with a dynamic height"),
+        (["batch", "sequence"], {}, "needs an input with a dynamic height"),
         ([1, 3, 32, "width"], {}, "fixed 32 pixels"),
         ([1, 3, "side", "side"], {}, "square"),
         ([1, 3, "height", "width"], {"dim": {"height": 8}}, "both --dim and --size"),

@@ -179,6 +179,6 @@ def test_skipped_files_are_named_even_where_no_note_fits(generates, capsys, monk
     folder = folder_of("a.npy notes.txt", *(((1, 5), "i8") if generates else ((1, 64), "f4")))
     words = [str(model), "--inputs", str(folder), "--provider", "cpu", *BRIEFLY, "--out", "out"]
     assert main(words + ["--generate", "2"] * generates) == 0
-    note = "Skipped 1 file in data that onnxprof does not take for model inputs: notes.txt."
+    note = "Skipped 1 file in data that onnxprof does not recognize as model inputs: notes.txt."
     assert note in capsys.readouterr().err
     assert note in Path("out/profile.json").read_text()

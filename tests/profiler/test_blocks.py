@@ -33,7 +33,7 @@ def test_a_block_is_one_row_and_its_odd_member_is_named():
     ]
     text = text_of(recorded(replace(timed([7.0]), kernels=[*kernels, kernel("head", 500)])))
     assert "layers.*.fc2 (30 layers) MatMul 3.80" in text
-    assert "group: layers.7.fc2 (9.0×)." in text and "head MatMul 0.500" in text
+    assert "their row: layers.7.fc2 (9.0×)." in text and "head MatMul 0.500" in text
 
 
 def test_a_group_that_only_has_a_counter_is_named_in_words():
@@ -68,5 +68,8 @@ def test_a_step_is_held_against_the_memory_bandwidth():
     )
     text = " ".join(recorded(step, peaks=[Peak("", "cpu", 1, {"fp32": 100}, 25)]).findings)
     # With a quarter of the bytes, 8 of the 10 ms would become 2.
-    assert "160 MB of weights in 8.00 ms (80%). That is 20.0 GB/s, or 80% of the" in text
-    assert "2.5× as fast" in text and "The head, head, takes 2.00 ms (20%)" in text
+    assert (
+        "160 MB of weights in 8.00 ms (80%). That is 20.0 GB/s, or 80% of this machine's peak"
+        in text
+    )
+    assert "2.5× as fast" in text and "The language-model head, head, takes 2.00 ms (20%)" in text

@@ -43,8 +43,9 @@ def test_time_that_moves_with_the_machines_speed_is_noted():
         times_us = {"arithmetic": [500, 900] * 3, "memory": [500, memory_us] * 3}
         return text_of(recorded(clocked([1.2] * 6, times_us)))
 
-    assert "varied 1.4-fold, and not alike for all kernels: 14% of the time moves" in text(500)
-    assert "not alike" not in text(900)
+    assert "varied 1.4-fold, and some kernels slowed more than others" in text(500)
+    assert "shares of the time differ by 14% in total" in text(500)
+    assert "slowed more than others" not in text(900)
 
 
 def test_a_clock_costs_its_dispatch_and_what_muting_it_saves():
@@ -83,7 +84,7 @@ def test_too_few_clean_turns_give_no_kernel_times(clean, no_report):
     case = disturbed(clocked([3] * 12, {"a": [1000] * clean}), range(12))
     result = recorded(replace(case, disturbed_turns=12 - clean))
     assert result.kernels[["time_ms", "share"]].isna().all(axis=None)
-    assert (len(result.findings), "cannot be told" in text_of(result)) == (1, True)
+    assert (len(result.findings), "Kernel times are unknown" in text_of(result)) == (1, True)
     assert len(onnxprof.load(result.save("out").parent).kernels) == 1
 
 

@@ -87,7 +87,9 @@ def test_a_normalisation_that_is_written_out_is_one_kind_and_a_gate_is_not():
 
 def test_a_region_is_named_by_what_it_does_with_all_its_time():
     result = mapped(written_out_norm(), call_us=lambda k: 1 if k.name[0] in "bpg" else 100)
-    assert result.findings[0].startswith("0.800 ms (100%) is spent in normalisation (")
+    assert result.findings[0].startswith(
+        "0.800 ms (100% of kernel time) is spent in normalization ("
+    )
 
 
 @on_x86
@@ -134,7 +136,7 @@ def test_both_conversions_around_a_layer_are_put_down_to_it():
     kernels = (result := mapped(net.model())).kernels
     causes = kernels["caused_by"][kernels["origin"] == "inserted"]
     assert list(causes) == ["first", "plain", "plain", "last"]
-    assert kernels["caused_by"].count() == 4 and "most of all plain" in text_of(result)
+    assert kernels["caused_by"].count() == 4 and "causes the most is plain" in text_of(result)
 
 
 def test_a_fused_activation_is_shown_under_the_users_name_too():
@@ -143,13 +145,16 @@ def test_a_fused_activation_is_shown_under_the_users_name_too():
     net.add("Mul", x, net.add("Sigmoid", x))
     result = mapped(net.model())
     assert list(result.op_types["op_type"]) == ["QuickGelu"]
-    assert "QuickGelu (SiLU)" in text_of(result) and "activation (SiLU)" in result.findings[0]
+    assert (
+        "QuickGelu (SiLU)" in text_of(result)
+        and "activation functions (SiLU)" in result.findings[0]
+    )
 
 
 def test_a_loop_says_what_its_body_spends_the_time_on():
     result = mapped(graphs.looping(turns=9), call_us=lambda k: 90 if k.op_type == "MatMul" else 1)
     (text,) = (text for text in result.findings if "runs 9 steps" in text)
-    assert "Its body spends 9" in text and "% on weight MatMul" in text
+    assert "Its body spends 9" in text and "% on MatMuls with weights" in text
 
 
 def test_long_names_are_shortened_in_text_and_kept_in_tables():

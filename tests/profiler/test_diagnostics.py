@@ -83,7 +83,7 @@ def test_a_cause_is_only_named_from_five_percent_of_a_call(einsum_us, expected):
 def test_a_slow_load_is_named_with_both_load_times():
     rows = found(measured(graphs.mlp(), load_ms=900, reload_ms=20))
     assert rows["cause"][0] == "slow_load"
-    assert re.search("takes 900 ms, .* has optimised loads in 20 ms", rows["text"][0])
+    assert re.search("takes 900 ms, .* the model loads in 20 ms", rows["text"][0])
     assert not measured(graphs.mlp(), load_ms=900, reload_ms=600).causes
 
 
@@ -226,7 +226,7 @@ def add_file(tmp_path, monkeypatch):
 
 def test_one_new_file_adds_a_diagnostic(add_file):
     add_file("sine")
-    assert mapped(graphs.mlp()).findings[0].startswith("Sin is slow in sin1, sin3. At stake:")
+    assert mapped(graphs.mlp()).findings[0].startswith("Sin is slow in sin1, sin3. This affects ")
 
 
 def test_a_key_cannot_be_used_twice(add_file):

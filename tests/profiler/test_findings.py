@@ -67,8 +67,9 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
     assert list(rows["lost_ms"][:2]) == pytest.approx([7, 0.05])
     assert rows[["bound", "lost_ms", "flops"]].iloc[2].isna().all()
     assert found.findings[0] == (
-        "Up to 7.00 ms could be saved in conv: 1 kernel takes 8.00 ms (97%), at 12% of this "
-        "machine's peak compute. That is slow (Conv: 4)."
+        "In convolutions, 1 kernel takes 8.00 ms (97% of kernel time), at only 12% of this "
+        "machine's peak compute. That kernel is slow (Conv: 4). Reaching the peak would save 7.00 "
+        "ms, so look for a faster way to write this part of the model."
     )
 
 
@@ -77,7 +78,7 @@ def test_a_peak_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
     # 100 MFLOP take 1,000 µs at this peak.
     measurement = traced(1, [kernel("fast", "Conv", time_us, flops=100_000_000)])
     found = recorded(measurement, peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
-    assert ("faster than the measured ceiling" in " ".join(repr(found).split())) == beaten
+    assert ("faster than this machine's measured peak" in " ".join(repr(found).split())) == beaten
 
 
 @pytest.mark.parametrize(
@@ -92,15 +93,16 @@ def test_a_peak_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
 def test_a_layer_near_a_peak_is_told_which(flops, read_bytes, said):
     matmul = kernel("fc", "MatMul", 1000, flops=flops, read_bytes=read_bytes, written_bytes=0)
     found = recorded(traced(1, [matmul]), peaks=[Peak("", "cpu", 1, {"fp32": 100}, 10)])
-    assert f"{said}, so a large gain needs less" in found.findings[0]
+    need = "less memory traffic" if "bandwidth" in said else "a smaller input or a smaller model"
+    assert f"{said}." in found.findings[0] and f"speed-up needs {need}" in found.findings[0]
 
 
 def test_findings_are_ranked_by_the_affected_time():
     kernels = [kernel(f"k{i}", "Abs", 5) for i in range(100)]
     kernels += [kernel("r", "ReorderInput", 900, "inserted"), kernel("c", "Conv", 800)]
     conversions, conv, tiny = recorded(traced(2.2, kernels)).findings
-    assert "(ReorderInput) cost 0.900 ms (41%)" in conversions
-    assert tiny.startswith("100 kernel calls") and "is spent in conv" in conv
+    assert "(ReorderInput) cost 0.900 ms (41% of kernel time)" in conversions
+    assert tiny.startswith("100 kernel calls") and "is spent in convolutions." in conv
 
 
 @pytest.mark.parametrize(
@@ -119,12 +121,12 @@ def test_batching(latencies, expected):
 
 def test_noise_is_the_only_finding_when_it_hides_the_rest():
     (finding,) = recorded(timed([5, 20] * 6), timed([40, 10] * 6, batch=2)).findings
-    assert finding.startswith("batch 1: The timings are noisy, as in 1 other case")
+    assert finding.startswith("batch 1: The timings are noisy, here and in 1 other configuration")
 
 
 def test_the_noisiest_case_is_named():
     (finding,) = recorded(timed([9, 11] * 6), timed([40, 10] * 6, batch=2)).findings
-    assert finding.startswith("batch 2:") and "only to be 10.0–40.0 ms" in finding
+    assert finding.startswith("batch 2:") and "a 95% interval of 10.0–40.0 ms" in finding
 
 
 def test_the_batch_at_which_one_provider_overtakes_another():

@@ -110,7 +110,7 @@ def test_a_trace_made_elsewhere_is_tied_to_layers_given_the_model(tmp_path):
     alone, named = onnxprof.load(trace), onnxprof.load(trace, model=model)
     text = " ".join(repr(alone).split())
     assert "left out as warm-up" in text
-    assert "uncorrected" in text
+    assert "include the profiler's own cost" in text
     assert alone.cases["latency_ms"].isna().all()
     assert set(alone.kernels["origin"]) == {"unknown"}
     convolutions = named.kernels["layers"][named.kernels["op_type"].str.endswith("Conv")]

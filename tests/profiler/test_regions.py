@@ -52,16 +52,18 @@ def efficient(count=6):
 def test_what_could_be_saved_leads_what_merely_takes_long():
     thin = kernel("thin", "Conv", 25, 2, 9, implementation_note="it has only 1 output channel")
     first, second = result_of(case([*efficient(), thin])).findings
-    assert first.startswith("Up to 23.0 ms could be saved in conv: 1 of the 7 kernels takes 25.0")
+    assert first.startswith("In convolutions, 1 of the 7 kernels takes 25.0")
+    assert "Reaching the peak would save 23.0 ms" in first
     assert "Likely cause: it has only 1" in first
-    assert first.endswith("Source net.py:9 (line total 29%): code of 9")
-    assert second.startswith("60.0 ms (71%) is spent in conv, apart from its least efficient")
+    assert first.endswith("Source net.py:9 (this line is 29% of kernel time): code of 9")
+    assert second.startswith("60.0 ms (71% of kernel time) is spent in convolutions, at 95%")
+    assert "Another 25.0 ms is in 1 less efficient kernel of the same kind." in second
 
 
 def test_one_line_at_the_peak_leads_a_small_loss():
     kernels = [*efficient(2), kernel("norm", "Div", 5, 0.5, 8), kernel("all", "MatMul", 30, 29, 9)]
     first, second = result_of(case(kernels)).findings
-    assert "net.py:9" in first and "needs less or cheaper arithmetic" in first
+    assert "net.py:9" in first and "needs int8, a smaller input or a smaller model" in first
     assert "net.py:8" in second
 
 

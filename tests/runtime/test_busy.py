@@ -100,7 +100,7 @@ def test_layer_shares_are_given_with_how_far_to_trust_them(busy_machine, method)
     assert np.isnan(row["latency_low_ms"]) and row["undisturbed_ms"] < 300
     assert result.kernels["share"].sum() == pytest.approx(1)
     assert result.findings[0].startswith("The machine was busy")
-    assert "quickest" in result.findings[0] and "unexplained" not in text_of(result)
+    assert "its fastest in" in result.findings[0] and "unexplained" not in text_of(result)
     assert onnxprof.load(result.save("out").parent).kernels["share"].sum() == pytest.approx(1)
 
 

@@ -110,7 +110,7 @@ def test_the_trace_stands_in_where_clocks_cannot_go_and_says_why():
     result = quick(net.model())
     assert list(result.cases.iloc[0][["status", "method"]]) == ["ok", "trace"]
     assert len(result.kernels.dropna(subset="time_ms")) == 2
-    assert "as clock nodes failed" in text_of(result)
+    assert "because onnxprof's own timing nodes failed" in text_of(result)
 
 
 @pytest.mark.e2e

@@ -91,7 +91,7 @@ def test_records_that_do_not_fit_the_trace_are_refused(tmp_path):
     shifted.clocks = [(own, since + 25_000) for own, since in shifted.clocks]
     for found, reason in [
         (uncalled, "only 42%"),
-        (shifted, "could be joined"),
+        (shifted, "could be matched"),
         (Records([], [], []), "no work"),
     ]:
         with pytest.raises(WorkerError, match=reason):

@@ -250,6 +250,6 @@ def test_no_saving_is_longer_than_the_program():
 
 
 def test_many_models_that_are_loaded_once_are_not_one_that_is_rebuilt():
-    assert "was built 72 times" in text_of(saved_with(loads=72, load_ms=900))
-    assert "was built" not in text_of(saved_with(loads=72, load_ms=900, model="further models"))
-    assert "was built" not in text_of(saved_with(loads=72, load_ms=9))
+    assert "was created 72 times" in text_of(saved_with(loads=72, load_ms=900))
+    assert "was created" not in text_of(saved_with(loads=72, load_ms=900, model="further models"))
+    assert "was created" not in text_of(saved_with(loads=72, load_ms=9))

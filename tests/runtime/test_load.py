@@ -77,7 +77,7 @@ def test_pauses_an_idle_pool_and_a_late_generator_are_reported():
         replace(s, cpu_s=s.span_s) for s in served(5, 30, lambda _: 0.02, oversleep_s=0.005)
     ]
     text = text_of(recorded(measured(5, intervals, threads=2)))
-    assert "runs for 20.0 ms, against 10.0 ms back to back" in text
+    assert "runs for 20.0 ms, against 10.0 ms when calls run back to back" in text
     assert "uses 1.0 cores" in text and "started over 5.00 ms after it was due" in text
     calm = text_of(recorded(measured(5, served(5, 30), threads=2)))
     assert not any(words in calm for words in ("pause", "spins", "ran late"))

@@ -163,15 +163,17 @@ def test_a_profile_has_device_times_copies_memory_and_peaks(measured, cnn):
     assert (cases[["copy_in_ms", "copy_out_ms", "idle_ms"]][2:] > 0).all(axis=None)
     assert cases["peak_device_mb"][2] > 300
     text = text_of(result)
-    assert all(part in text for part in ("copying in", "copying out", "It is bound by launches"))
-    assert "Ran on the CPU instead" not in text
+    assert all(
+        part in text for part in ("copying in", "copying out", "launches are the bottleneck")
+    )
+    assert "fell back to the CPU for" not in text
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
         (1, "MULTIPLE_SUBSCRIBERS"),
-        pytest.param(2, "could be joined", marks=pytest.mark.slow),
+        pytest.param(2, "could be matched", marks=pytest.mark.slow),
         pytest.param(3, "crashed", marks=pytest.mark.slow),
     ],
 )
@@ -179,7 +181,7 @@ def test_a_failure_of_cupti_never_costs_a_case(measured_here, cnn, fault, reason
     result = measured_here(cnn, "--batch", "1", "2", cupti=fault)
     assert list(result.cases["timing"]) == ["synchronised"] * 2
     assert (convolutions(result)["raw_time_ms"] >= CONV_MS).all()
-    assert "blocking launches, as CUPTI failed" in text_of(result)
+    assert "blocking launches, because CUPTI failed" in text_of(result)
     assert reason in text_of(result)
 
 
@@ -227,7 +229,7 @@ def test_the_second_device_is_used_and_the_first_ones_memory_does_not_matter(mea
     result = measured(cnn, "--batch", "1", "64", "--provider-option", "device_id=1", first_mb=1)
     assert (result.cases["peak_device_mb"] > 300).all()
     assert {m.provider_options["device_id"] for m in result._recording.measurements} == {"1"}
-    assert "took turns only within" not in text_of(result)
+    assert "interleaved only within" not in text_of(result)
 
 
 @pytest.mark.slow
@@ -307,7 +309,7 @@ def test_doctor_checks_the_timing_and_prints_what_a_bug_report_needs(run):
     _, text = doctor(run, "cuda", "tensorrt")
     assert "cuda works" in text
     assert ": device; the kernels account for" in text
-    assert "3 times the work reads 3.00 times" in text
+    assert "3 times the work took 3.00 times as long" in text
     assert all(part in text for part in ("Null device 0", "capability 8.6", "nvidia-cudnn"))
     assert ("tensorrt-cu13<11" in text, "Install the driver" in text) == (True, False)
 

@@ -149,7 +149,7 @@ def test_launch_times_are_not_passed_off_as_cost(webgpu):
     assert case["latency_ms"] > 0
     assert case[["kernels_ms", "without_copies_ms"]].isna().all()
     assert result.kernels[["time_ms", "share"]].isna().all(axis=None)
-    assert "launch times" in repr(result)
+    assert "only cover the launch" in repr(result)
     assert "Slowest" not in repr(result)
     with pytest.raises(InputError, match="no kernel times"):
         result.plot.layers()

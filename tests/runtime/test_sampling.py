@@ -180,7 +180,7 @@ def test_imports_are_given_with_their_lines_their_laziness_and_their_compiling()
     )
     ((_, time_ms, text),) = findings(at_top, lazy, Stack([0], [2], 300, "compile", "torch"))
     assert time_ms == 1000 and "torch at app.py:2 (700 ms), cv2 at app.py:21 (300 ms)" in text
-    assert "inside functions (cv2) take 300 ms" in text and "300 ms goes on compiling" in text
+    assert "inside functions (cv2) take 300 ms" in text and "300 ms is spent compiling" in text
     assert not {"Lazy", "compiling"} & set(findings(at_top)[0][2].split())
 
 
@@ -238,7 +238,7 @@ for call in range(180):
 def test_the_work_on_a_held_input_is_a_finding():
     with_memory()
     first = mapped(onnx.load("step.onnx"), held_inputs=["memory"]).findings[0]
-    assert first.startswith("The input memory mostly stays equal") and "computes keys, " in first
+    assert first.startswith("The input memory mostly stays the same") and "computes keys, " in first
 
 
 @pytest.mark.parametrize(("inside_ms", "stopped", "tunes"), [(120, 0, 0), (600, 0, 1), (120, 1, 1)])

@@ -53,7 +53,7 @@ def test_no_room_for_measuring_the_peaks_costs_only_them(mlp_file):
     with mock.patch.object(peaks, "built_plan", side_effect=OSError(errno.ENOSPC, "No space")):
         result = onnxprof.profile(mlp_file, **BRIEF)
     assert result.cases["kernels_ms"][0] > 0
-    assert "ceilings were not measured: No space" in repr(result)
+    assert "bandwidth were not measured: No space" in repr(result)
 
 
 @pytest.mark.e2e

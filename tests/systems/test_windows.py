@@ -43,7 +43,7 @@ def pasted(wine, work):
 
 def test_the_readmes_commands_work_in_cmd(work, pasted):
     profile = try_readme(work, pasted)
-    assert "does not tell which calls other programs disturbed" in " ".join(profile["notes"])
+    assert "does not report when other programs disturb a call" in " ".join(profile["notes"])
     kernels = profile["measurements"][0]["kernels"]
     assert [kernel["layers"] for kernel in kernels if kernel["op_type"] == "MaxPool"] == [["pool"]]
 

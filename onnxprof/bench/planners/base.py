@@ -26,8 +26,8 @@ from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.process import WorkerError
 
 GENERATED_ERROR = (
-    "The output error is against fp32 on generated inputs, which is no accuracy test. Pass real "
-    "data with --inputs."
+    "The output error compares the outputs with those of fp32 on random inputs. To test accuracy, "
+    "give real samples with --inputs."
 )
 
 
@@ -180,7 +180,7 @@ class Planner(ABC):
         if precision == "int8" and model.precision != "int8":
             return skipped(plan, "the int8 recipe found no layer to quantise; see --int8-recipe")
         notes = [note] if self.inputs.data else [note, GENERATED_ERROR]
-        return replace(plan, measurement=plan.measurement.noting(*notes), runs=model)
+        return replace(plan, measurement=plan.measurement.noting_method(*notes), runs=model)
 
     def _with_error(self, plan: Plan) -> Plan:
         key = plan.runs.path, with_fields(plan.case, threads=None, workers=None, rate=None)

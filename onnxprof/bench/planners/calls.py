@@ -83,13 +83,16 @@ class CallPlanner(Planner):
         self._notes = self._loading_notes + reader.notes + unreadable_configs(model.source)
         if ignored and not settings.has_own_metric:
             hint = "" if self.labels else " If one holds labels, name it with --labels."
-            self._notes += [f"These arrays are no input, and were left out: {some(ignored)}.{hint}"]
+            self._notes += [
+                "These arrays are not inputs of the model, and were ignored: "
+                f"{some(ignored)}.{hint}"
+            ]
         self._resolver = InputResolver(model, self.inputs, host, self.worker)
         self._resolved: dict[Point, _ResolvedPoint | InputError | WorkerError] = {}
 
     def _resolve(self, point: Point) -> _ResolvedPoint | InputError | WorkerError:
         if point not in self._resolved:
-            self.host.context.progress(f"Trying {self.model.name}", None)
+            self.host.context.progress(f"Checking that {self.model.name} runs", None)
             try:
                 workload = self._workload(point)
                 samples = self._samples(point, workload) if self._data else None
@@ -219,19 +222,22 @@ class CallPlanner(Planner):
             resolved.batching = self._resolver.batching(workload)
         model, reason = resolved.batching.model, resolved.batching.reason
         if model is self.model and reason and batch != native:
-            note = f"The file declares a free batch, but it could not be confirmed: {reason}."
+            note = (
+                "The file declares a dynamic batch axis, but batching could not be confirmed to "
+                f"work: {reason}."
+            )
             return plan.knowing(measurement.noting(note))
         if model is self.model or (model is None and batch == native):
             return plan
         if model:
             note = (
-                f"The file only takes a batch of {native}. Every size ran on a copy with a free "
-                "batch axis, whose outputs matched the original's sample by sample."
+                f"The file only takes a batch of {native}. Every batch size ran on a copy with a "
+                "dynamic batch axis, whose outputs matched the original's sample by sample."
             )
             return replace(plan, measurement=measurement.noting(note), source=model, runs=model)
         if batch == workload.default_batch and not self.inputs.batches():
             unbatched = with_fields(measurement, case=with_fields(plan.case, batch=None))
-            return plan.knowing(unbatched.noting(f"No figures per sample: {reason}."))
+            return plan.knowing(unbatched.noting(f"Throughput per sample is unknown: {reason}."))
         return skipped(plan, f"cannot run a batch of {batch}: {reason}")
 
 

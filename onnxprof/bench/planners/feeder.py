@@ -65,7 +65,7 @@ class Feeder:
             measurement = with_fields(measurement, samples=records if len(timed) > 1 else [])
         return replace(
             plan,
-            measurement=measurement.noting(*_notes(samples, calls, len(timed))),
+            measurement=measurement.noting_method(*_notes(samples, calls, len(timed))),
             inputs=samples.file(timed[0]),
             sample_files=tuple(map(samples.file, timed)) if len(timed) > 1 else (),
             input_shapes=samples.shapes(timed[0]),
@@ -121,16 +121,16 @@ def _notes(samples: Samples, calls: list[Call], timed: int) -> list[str]:
     notes = []
     if (ran := sum(len(call.rows) for call in calls)) < samples.count:
         notes.append(
-            f"Only {ran:,} of the {samples.count:,} samples were run to find their cost. The "
-            f"limits are {MAX_CALLS:,} calls, and a time that grows with --budget."
+            f"Only {ran:,} of the {samples.count:,} samples were run to find how long each takes. "
+            f"That step stops after {MAX_CALLS:,} calls, or after a time that grows with --budget."
         )
     if timed == 1 < len(calls):
-        notes.append(f"Of {len(calls):,} calls, a typical one was timed.")
+        notes.append(f"Your samples make {len(calls):,} calls, and a typical one was timed.")
     elif timed < len(calls):
         notes.append(
-            f"Of {len(calls):,} calls, {timed} were timed: the quickest, the slowest, and others "
-            "that stand for those of similar cost. Raise --budget to time more."
+            f"Your samples make {len(calls):,} calls, and {timed} were timed: the fastest, the "
+            "slowest, and others that represent calls of similar cost. Raise --budget to time more."
         )
     if samples.files > 1 and any(len(call.rows) < (call.batch or 0) for call in calls):
-        notes.append("A batch holds samples of one shape, repeated if need be. Nothing is padded.")
+        notes.append("A batch holds samples of one shape, repeated to fill it. Nothing is padded.")
     return notes

@@ -32,9 +32,14 @@ from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
 
-OWN_CACHE = "Its layers are timed in a single call, which copies the cache that the loop shares."
+OWN_CACHE = (
+    "Its layers are timed in a standalone call, which copies the key-value cache. The generation "
+    "loop shares that cache instead."
+)
 ONLY_THE_DECODER = "Only the decoder in {} is changed."
-OVER_THE_BUS = "The cache is copied to the device and back in every step, as session.run does."
+OVER_THE_BUS = (
+    "The key-value cache is copied to the device and back in every step, as session.run does."
+)
 
 
 class GenerationPlanner(Planner):
@@ -58,7 +63,7 @@ class GenerationPlanner(Planner):
         return [point for point in self.inputs.points() if point.phase != "decode"]
 
     def _find_workload(self, point: Point) -> Workload:
-        self.host.context.progress(f"Trying {self.model.name}", None)
+        self.host.context.progress(f"Checking that {self.model.name} runs", None)
         return self._prompts.prompt_of(self._resolver.workload(point))
 
     def _saved(self, arrays: dict[str, Any]) -> Path:
@@ -99,7 +104,10 @@ class GenerationPlanner(Planner):
                 raise
             return failed(plan, str(error))
         known = Measurement(case, notes=self._notes(case), inputs=workload.describe(case.batch))
-        plan = plan.knowing(with_fields(known, given_samples=len(self._prompts.rows) or None))
+        if (count := len(self._prompts.rows)) > 1:
+            note = f"Of your {count:,} prompts, the one of median length was timed."
+            known = known.noting_method(note)
+        plan = plan.knowing(with_fields(known, given_samples=count or None))
         reason = why_too_large(workload, case.batch) or self._why_too_long(workload, case.generate)
         if reason:
             return skipped(plan, reason)
@@ -110,9 +118,7 @@ class GenerationPlanner(Planner):
         return self._judged(plan) if plan.measurement.may_run else plan
 
     def _notes(self, case: Case) -> list[str]:
-        count, notes = len(self._prompts.rows), list(self._prompts.notes)
-        if count > 1:
-            notes.append(f"Of your {count:,} prompts, the one of median length was timed.")
+        notes = list(self._prompts.notes)
         if provider_named(case.provider).device_memory and not self._generation.wiring["shared"]:
             notes.append(OVER_THE_BUS)
         if self._generation.companions and case.precision != self.model.precision:
@@ -125,7 +131,7 @@ class GenerationPlanner(Planner):
         start = 1 if "encoder" in self._generation.companions else workload.feeds[0].sizes[-1]
         if (most := next(tables, None)) and (needed := start + tokens - 1) > most:
             advice = "shorten the prompt or --generate"
-            return f"it needs {needed:,} positions and has {most:,}; {advice}"
+            return f"it needs {needed:,} token positions, and the model has {most:,}; {advice}"
         return None
 
     def checker(self, plan: Plan) -> Checker:

@@ -127,7 +127,7 @@ class InputResolver:
             f"{fed.name} {fed.shape}, {fed.values} (set with {fed.flags})"
             for fed in workload.describe(workload.default_batch)
         )
-        others = " nor on other likely ones" if len(failures) > 1 else ""
+        others = " or on other likely ones" if len(failures) > 1 else ""
         raise InputError(
             f"{self.model.name} does not run on these inputs{others}: {tried}. "
             f"The runtime says: {cause}"

@@ -65,7 +65,9 @@ def job_for(model: str, settings: Settings, context: Context) -> ExportJob:
         if settings.weights and not Path(settings.weights).is_file():
             raise InputError(f"--weights {settings.weights} does not exist. Check the path.")
         if settings.size and settings.inputs:
-            raise InputError("Your --inputs have their own resolution. Drop them, or drop --size.")
+            raise InputError(
+                "Your --inputs have their own resolution. Remove them, or remove --size."
+            )
         require_extra("torch", f"Exporting {model}")
         examples = settings.shape, settings.inputs
         return ExportJob("user", name, str(file), settings.weights, None, *examples)

@@ -79,7 +79,7 @@ def _check_arguments(models: list[Any], settings: Settings, examples: Any) -> No
     for model in filter(needs_export, named) if settings.generate else ():
         raise InputError(
             f"--generate needs an ONNX decoder with a key-value cache, and {model} would be "
-            "exported without one. Give such a file, or drop --generate."
+            "exported without one. Give such a file, or remove --generate."
         )
 
 

@@ -50,7 +50,9 @@ def family_of(name: str) -> str:
 def preprocessing(job: ExportJob) -> dict[str, Any]:
     """Return the preprocessing that a classifier's weights expect, as `Preprocessing`'s fields."""
     if family_of(job.name) != "classification":
-        raise InputError(f"Pictures are only prepared for classifiers. Give {job.name} .npz files.")
+        raise InputError(
+            f"Pictures are only preprocessed for classifiers. Give {job.name} .npz files."
+        )
     published = models.get_model_weights(job.name)
     stated = published.__members__.get((job.weights or "").rpartition(".")[2].upper())
     chosen = stated or next(iter(published))

@@ -108,7 +108,7 @@ def _examples(job: ExportJob, module: Any, parameters: Any) -> dict[str, Any]:
     elif main == "input_features" and "num_mel_bins" in stated:
         inputs[main] = torch.randn(1, stated["num_mel_bins"], 2 * config.max_source_positions)
     if not inputs:
-        raise InputError(f"onnxprof cannot make up the {main} that {job.name} takes. {_YOURSELF}")
+        raise InputError(f"onnxprof cannot generate the {main} that {job.name} takes. {_YOURSELF}")
     if config.is_encoder_decoder and "decoder_input_ids" in parameters:
         inputs["decoder_input_ids"] = tokens(DECODER_TOKENS)
     return inputs

@@ -50,8 +50,8 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "all_logits",
         find,
-        "The head, {layers}, computes {detail} logits for every position, and generation reads "
-        "only the last position's",
+        "The language-model head, {layers}, computes {detail} logits for every position, but "
+        "generation reads only the last position's",
         "If you generate, slice out the last position before the head, as logits_to_keep=1 does "
         "in transformers.",
         fix="all_logits",

@@ -95,8 +95,8 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "already_optimised",
         find,
-        "The file was already optimised for one machine, in {layers}. {detail}. Nor can it be "
-        "quantised, or run on another provider",
+        "The file was saved after ONNX Runtime had optimized it for one machine, which changed "
+        "{layers}. {detail}. It also cannot be quantized, or run on another provider",
         "Start from the original file, or turn the layers back into standard ones.",
         least_share=0,
         fix="already_optimised",

@@ -13,13 +13,14 @@ from onnxprof.profiler.diagnostic import ExperimentDiagnostic
 DIAGNOSTICS = [
     ExperimentDiagnostic(
         "rows_singly",
-        "A batch of {detail} is slower than its rows are one by one, as when it outgrows the cache",
-        "Use a smaller batch, or let tune loop over the rows inside the model.",
+        "A batch of {detail} is slower than running its samples one at a time, which can happen "
+        "when it outgrows the CPU cache",
+        "Use a smaller batch, or let onnxprof tune loop over the samples inside the model.",
         fix="rows_singly",
     ),
     ExperimentDiagnostic(
         "small_batches",
-        "Its batches of {detail} are too small to keep the runtime busy",
+        "The program's batches of {detail} are too small to keep the runtime busy",
         "Use a larger batch.",
     ),
 ]

@@ -25,8 +25,9 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "cache_copies",
         find,
-        "Every step copies the whole cache, in {layers}, and that grows with the context",
-        "Fused attention with a shared buffer only writes the new token.",
+        "Every step copies the whole key-value cache in {layers}, and that cost grows with the "
+        "context length",
+        "Use fused attention with a shared cache buffer, which writes only the new token.",
         least_share=0.02,
         fix="decoder_attention",
     )

@@ -42,9 +42,9 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "conv_integer",
         find,
-        "Dynamic quantisation made ConvInteger of {layers}, which quantises in every call and "
-        "has no well-tuned kernel",
-        "Compute the convolutions in float, or quantise them statically.",
+        "Dynamic quantization turned {layers} into ConvInteger, which needs its input quantized in "
+        "every call and has no well-tuned kernel",
+        "Compute the convolutions in float, or quantize them statically.",
         fix="conv_integer",
         lossy=True,
     )

@@ -32,8 +32,8 @@ def _conversions(tables: Tables, index: int) -> Iterator[Finding]:
         causes_ms = causes_ms.sort_values(ascending=False)
         operators_ms = causes_ms.groupby(layers["operator"]).sum().sort_values(ascending=False)
         text += (
-            f" The runtime inserts them around layers that need another layout or type: "
-            f"{some(operators_ms.index)}, most of all {causes_ms.index[0]}."
+            " The runtime inserts them around layers that need another layout or type "
+            f"({some(operators_ms.index)}). The layer that causes the most is {causes_ms.index[0]}."
         )
     yield Finding(rows["time_ms"].sum(), text, kernel_rows.slowest_layers(rows))
 

@@ -56,8 +56,8 @@ DIAGNOSTICS = [
         "decoder_attention",
         find,
         "The decoder's attention is not fused around {layers}, so each step runs many small "
-        "kernels over the whole cache",
-        "GroupQueryAttention computes the same, and can update the cache in place.",
+        "kernels over the whole key-value cache",
+        "Use GroupQueryAttention, which computes the same and can update the cache in place.",
         fix="decoder_attention",
     )
 ]

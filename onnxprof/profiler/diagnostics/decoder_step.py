@@ -39,13 +39,15 @@ def _weight_bandwidth(tables: Tables, index: int) -> Iterator[Finding]:
         return
     rate = size / time_ms / 1e6
     text = (
-        f"A step reads {number(size / 1e6)} MB of weights in {number(time_ms)} ms "
+        f"A decoding step reads {number(size / 1e6)} MB of weights in {number(time_ms)} ms "
         f"({percent(share)}). That is {number(rate)} GB/s, or "
-        f"{percent(rate / peak.gb_per_s)} of the measured memory bandwidth."
+        f"{percent(rate / peak.gb_per_s)} of this machine's peak bandwidth."
     )
     if bits := BITS.get(measurement.case.precision or ""):
         gain = 1 / (1 - share * (1 - 8 / bits))
-        text += f" Read at that rate, 8-bit weights would make it {number(gain, 2)}× as fast."
+        text += (
+            f" At the same read rate, 8-bit weights would make the step {number(gain, 2)}× as fast."
+        )
     yield Finding(time_ms, text, slowest_layers(rows))
 
 
@@ -55,9 +57,9 @@ def _head(tables: Tables, index: int) -> Iterator[Finding]:
     if not (outputs and outputs[0][1] and head.share >= WORTHWHILE):
         return
     text = (
-        f"The head, {title(head)}, takes {number(head.time_ms)} ms ({percent(head.share)}) of "
-        f"a step. It reads {number(head.parameter_bytes / 1e6)} MB of weights to score "
-        f"{outputs[0][1][-1]:,} tokens."
+        f"The language-model head, {title(head)}, takes {number(head.time_ms)} ms "
+        f"({percent(head.share)}) of a step. It reads {number(head.parameter_bytes / 1e6)} MB of "
+        f"weights to score {outputs[0][1][-1]:,} tokens."
     )
     yield Finding(head.time_ms, text, [title(head)])
 

@@ -32,7 +32,7 @@ def _fallback(tables: Tables, index: int) -> Iterator[Finding]:
     text = (
         f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take "
         f"{cost_text(on_cpu)}; copies between providers take {cost_text(moves)}. Replace the "
-        f"layers that {case.provider} lacks ({types_text(on_cpu)})."
+        f"layers that {case.provider} does not support ({types_text(on_cpu)})."
     )
     yield Finding(on_cpu["time_ms"].sum() + moves["time_ms"].sum(), text, slowest_layers(on_cpu))
 
@@ -43,8 +43,9 @@ def _host_copies(tables: Tables, index: int) -> Iterator[Finding]:
     if not extra_ms >= WORTHWHILE * row["latency_ms"] or is_busy(tables.measurements[index]):
         return
     text = (
-        f"Copying inputs and outputs takes {number(extra_ms)} ms of {number(row['latency_ms'])}. "
-        "Keep them on the device with I/O binding."
+        f"Copying inputs and outputs takes {number(extra_ms)} ms of the "
+        f"{number(row['latency_ms'])} ms that a call takes. Keep them on the device with I/O "
+        "binding."
     )
     yield Finding(extra_ms, text)
 
@@ -57,8 +58,9 @@ def _launch_bound(tables: Tables, index: int) -> Iterator[Finding]:
     may_try_graphs = provider_named(case.provider).tweaks and not case.tweaks
     other = ", or onnxprof tune, which tries CUDA graphs" if may_try_graphs else ""
     text = (
-        f"It is bound by launches: the device is idle for {number(idle_ms)} ms of "
-        f"{number(row['without_copies_ms'])}, waiting for the host. Try a larger --batch{other}."
+        f"Kernel launches are the bottleneck: the device is idle for {number(idle_ms)} ms of a "
+        f"call's {number(row['without_copies_ms'])} ms, waiting for the host. Try a larger "
+        f"--batch{other}."
     )
     yield Finding(idle_ms, text)
 

@@ -102,9 +102,9 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "einsum",
         find,
-        "Einsum computes a plain matrix product ({detail}) in {layers}, and rearranges its inputs "
+        "Einsum computes a plain MatMul ({detail}) in {layers}, and rearranges its inputs "
         "in every call",
-        "A MatMul computes the same.",
+        "Replace it with a MatMul, which gives the same outputs.",
         fix="einsum",
     )
 ]

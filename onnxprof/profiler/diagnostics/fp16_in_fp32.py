@@ -34,7 +34,8 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "fp16_in_fp32",
         find,
-        "The file is in fp16, but this provider computes {layers} in fp32, with casts around",
+        "The file is in fp16, but this provider computes {layers} in fp32, with a Cast before and "
+        "after",
         "For this provider, export in fp32.",
         least_share=0,
         affected_ms=affected_ms,

@@ -56,7 +56,7 @@ def _imports(tables: Tables[RunRecording]) -> Iterator[Finding]:
     sentences = [
         f"Imports take {duration(time_ms)} beyond what numpy and the runtime need, which is "
         f"{percent(time_ms / whole_ms)} of the program and is paid at every start: "
-        f"{_listed(program, imports, time_ms / 20)}. Drop or replace those that are hardly used."
+        f"{_listed(program, imports, time_ms / 20)}. Remove or replace those that are hardly used."
     ]
     if total_ms(lazy := [x for x in imports if _is_lazy(program, x)]) >= NOTABLE * time_ms:
         packages = some(name for name, _ in grouped(lazy, lambda x: x.name or "other modules"))
@@ -66,7 +66,7 @@ def _imports(tables: Tables[RunRecording]) -> Iterator[Finding]:
         )
     if compiling_ms >= NOTABLE * time_ms:
         sentences.append(
-            f"Across all imports, {duration(compiling_ms)} goes on compiling modules without a "
+            f"Across all imports, {duration(compiling_ms)} is spent compiling modules without a "
             ".pyc file. If the next run shows this too, Python cannot save .pyc files here, so "
             "run python -m compileall on the environment after installing it."
         )

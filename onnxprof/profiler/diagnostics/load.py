@@ -38,8 +38,8 @@ def _pauses(tables: Tables, index: int) -> Iterator[Finding]:
     if not usual_ms > PAUSE_FACTOR * alone_ms:
         return
     text = (
-        f"After a pause a call runs for {number(usual_ms)} ms, against {number(alone_ms)} ms "
-        "back to back."
+        f"A call that follows an idle pause runs for {number(usual_ms)} ms, against "
+        f"{number(alone_ms)} ms when calls run back to back."
     )
     yield Finding(usual_ms - alone_ms, text)
 
@@ -55,8 +55,8 @@ def _idle_pool(tables: Tables, index: int) -> Iterator[Finding]:
         return
     text = (
         f"The process uses {number(row['cpu_cores'], 2)} cores, and its calls need "
-        f"{number(working, 2)}. The other {number(idle, 2)} are burnt between calls, where the "
-        "thread pool spins. To see what stopping that costs, add --session-option "
+        f"{number(working, 2)}. The other {number(idle, 2)} are wasted between calls, while the "
+        "thread pool spins. To measure the model without spinning, add --session-option "
         "session.intra_op.allow_spinning=0."
     )
     yield Finding(math.nan, text)

@@ -55,9 +55,9 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "mixed_ranges",
         find,
-        "The output of {layers} joins {detail}. One 8-bit range for both cannot tell the latter "
-        "apart, so quantising the whole model ruins them",
-        "Leave the last layers in float, as tune's int8 does.",
+        "The output of {layers} concatenates {detail}. One 8-bit scale for both is too coarse for "
+        "the narrow range, so quantizing the whole model ruins those values",
+        "Leave the last layers in float, as onnxprof tune does for int8.",
         observe=ranges,
         fix="int8_static",
         lossy=True,

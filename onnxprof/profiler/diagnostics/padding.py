@@ -54,13 +54,14 @@ DIAGNOSTICS = [
         "cut_padding",
         "{detail} of the positions are padding, and the mask saves none of their work",
         lambda measurement: (
-            f"{_advice(measurement)} tune can also cut the rows inside the model.".strip()
+            f"{_advice(measurement)} onnxprof tune can also trim the padding inside the "
+            "model.".strip()
         ),
         fix="cut_padding",
     ),
     ExperimentDiagnostic(
         "unsorted_batches",
-        "Its batches mix short rows with long ones, so {detail} of their positions are padding",
+        "The batches mix short rows with long ones, so {detail} of their positions are padding",
         "Sort by length before batching.",
     ),
 ]

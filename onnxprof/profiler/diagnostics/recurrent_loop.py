@@ -69,8 +69,8 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "recurrent_loop",
         find,
-        "A recurrent layer like {detail} of small nodes, in {layers}",
-        "Export it as ONNX's own LSTM, GRU or RNN operator, as torch.nn.LSTM is and LSTMCell is "
-        "not. Then test the two files with onnxprof compare.",
+        "A recurrent layer that looks like {detail} of small nodes, in {layers}",
+        "Export it as ONNX's own LSTM, GRU or RNN operator. torch.nn.LSTM exports that way, and "
+        "LSTMCell does not. Then test the two files with onnxprof compare.",
     )
 ]

@@ -11,8 +11,8 @@ from onnxprof.profiler.diagnostic import ExperimentDiagnostic
 DIAGNOSTICS = [
     ExperimentDiagnostic(
         "repeated_prefix",
-        "Its calls feed {detail} again from the start each time that it has grown",
-        "Keep the model's keys and values, and feed only what is new. Attending to those will "
-        "take back some of the gain.",
+        "Each time {detail} grows, the program feeds all of it to the model again",
+        "Use a key-value cache, and feed only the new positions. The gain will be smaller than "
+        "this, because attention must still read the cache.",
     ),
 ]

@@ -50,7 +50,9 @@ def find(context: ModelContext) -> Match:
     cheap = {name for k in context.measurement.kernels if k.shape_arithmetic for name in k.layers}
     nodes = [n for n in nodes if n.name not in cheap and n.op not in ("Shape", "Size")]
     read = [name for name in steady if any(name in node.inputs for node in nodes)]
-    source = f"{some(read)}, which is the same in the samples compared" if read else "the sizes"
+    source = (
+        f"{some(read)}, which is the same in the samples compared" if read else "the input shapes"
+    )
     return Match(nodes, source)
 
 
@@ -65,15 +67,15 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "repeated_work",
         find,
-        "Every call computes {layers} afresh, though that depends only on {detail}",
-        "Store the result, and compute it only for a call that differs.",
+        "Every call recomputes {layers}, though the result depends only on {detail}",
+        "Store the result, and recompute it only when that changes.",
         least_share=0.03,
         fix="repeated_work",
     ),
     GraphDiagnostic(
         "held_input",
         _on_held_inputs,
-        "{detail} mostly stays equal from one call to the next, yet every call computes "
+        "{detail} mostly stays the same from one call to the next, yet every call computes "
         "{layers} from it",
         "Move those layers into a separate model, run it only when that input changes, and pass "
         "its results in.",

@@ -23,13 +23,17 @@ def _samples_differ(tables: Tables, index: int) -> Iterator[Finding]:
         + (")" if same else f", {row['shapes']})")
         for row in (quick, slow)
     ]
-    text = f"Calls take from {ends[0]} to {ends[1]}" + (", at one shape." if same else ".")
+    text = f"Calls take from {ends[0]} to {ends[1]}" + (
+        ", though their shapes are the same." if same else "."
+    )
     if len(added := extremes.kernels.groupby("op_type")["added_ms"].sum()):
         op_type = str(added.idxmax())
         rows = extremes.kernels[extremes.kernels["op_type"] == op_type]
         before, after = (number(rows[name].sum()) for name in ("quickest_ms", "slowest_ms"))
         worst = rows["layer"].iloc[0]
-        text += f" {op_type} grows from {before} to {after} ms, the most in {worst}."
+        text += (
+            f" {op_type} grows from {before} to {after} ms, with the largest increase in {worst}."
+        )
     added_ms = max(extremes.mean_ms - quick["latency_ms"], 0)
     yield Finding(added_ms, text, list(extremes.kernels["layer"][:1]))
 

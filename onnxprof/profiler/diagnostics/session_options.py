@@ -19,13 +19,14 @@ DIAGNOSTICS = [
     ExperimentDiagnostic(
         "thread_count",
         "The session has more threads than its calls can use on this machine",
-        "Set intra_op_num_threads.",
+        "Set intra_op_num_threads to the lower count.",
         fix="--threads",
     ),
     ExperimentDiagnostic(
         "session_options",
-        "The program turns off what the runtime does by default: {detail}",
-        "Leave those options as they are.",
+        "The program turns off session options that are on in ONNX Runtime's default settings: "
+        "{detail}",
+        "Remove the code that changes them.",
         fix="--session-option",
     ),
 ]

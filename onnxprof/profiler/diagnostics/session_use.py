@@ -13,7 +13,7 @@ Example: A `predict` function that creates an `InferenceSession` each time that 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from onnxprof.bench.number_format import duration, factor, number, percent
+from onnxprof.bench.number_format import duration, factor_text, number, percent
 from onnxprof.bench.statistics import is_busy, per_sample_ratio, verdict
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, ResultDiagnostic, Role
 from onnxprof.profiler.experiments import LEAST_EFFECT
@@ -39,9 +39,10 @@ def _rebuilt(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Find
         extra_ms = stats.load_ms * (1 - stats.processes / stats.loads) / program.overlap
         yield Finding(
             extra_ms,
-            f"Its session was built {stats.loads:,} times for {counted(stats.calls, 'call')}. The "
-            f"repeats took {duration(extra_ms)}, which is {percent(extra_ms / program.wall_ms)} of "
-            "the program. Build it once and keep it. Note that set_providers builds it again.",
+            f"Its InferenceSession was created {stats.loads:,} times for "
+            f"{counted(stats.calls, 'call')}. The repeats took {duration(extra_ms)}, which is "
+            f"{percent(extra_ms / program.wall_ms)} of the program. Create it once and reuse it. "
+            "Note that set_providers also recreates it.",
         )
 
 
@@ -66,9 +67,9 @@ def _batch_of_one(tables: Tables[RunRecording], stats: SessionStats) -> Iterator
         saved_ms = saved * stats.total_ms / tables.recording.program.overlap
         yield Finding(
             saved_ms,
-            f"It was called {stats.calls - stats.failed:,} times at batch 1. In the replay, batch "
-            f"{many.case.batch} had {factor(cost.inverse())} the throughput, which would save "
-            f"{duration(saved_ms)} if the calls can be gathered.",
+            f"It was called {stats.calls - stats.failed:,} times at batch 1. Timed outside the "
+            f"program, batch {many.case.batch} had {factor_text(cost.inverse())} the throughput. "
+            f"Batching the calls, if the program can, would save {duration(saved_ms)}.",
         )
 
 
@@ -81,9 +82,9 @@ def _repeated_calls(tables: Tables[RunRecording], stats: SessionStats) -> Iterat
         repeated_ms = stats.total_ms * (1 - distinct / kept) / program.overlap
         yield Finding(
             repeated_ms,
-            f"It is called again on inputs that it has had: {kept:,} kept calls have only "
+            f"It is called repeatedly with the same inputs: {kept:,} recorded calls have only "
             f"{counted(distinct, 'different input')}. At that rate the repeats take "
-            f"{duration(repeated_ms)}. Keep each result for as long as its input stays.",
+            f"{duration(repeated_ms)}. Cache each result until its input changes.",
         )
 
 
@@ -106,11 +107,11 @@ def _changing_shapes(tables: Tables[RunRecording], stats: SessionStats) -> Itera
     if lost_ms <= MISMATCH * stats.total_ms or stats.covered < 1 - MISMATCH:
         return
     text = (
-        f"{stats.new_shapes:,} of its {stats.calls:,} calls had a new shape"
-        f"{', as its cache grows' if stats.has_state else ''}. The runtime plans its memory afresh "
-        f"for each. A call took {number(stats.total_ms / stats.calls)} ms, against "
-        f"{number((replayed_ms(tables, stats) or 0) / stats.calls)} ms in the replay, "
-        "where shapes repeat."
+        f"{stats.new_shapes:,} of its {stats.calls:,} calls had a new "
+        f"shape{', as its cache grows' if stats.has_state else ''}. The runtime plans its memory "
+        f"again for each new shape. A call took {number(stats.total_ms / stats.calls)} ms, against "
+        f"{number((replayed_ms(tables, stats) or 0) / stats.calls)} ms when replayed outside the "
+        "program, where shapes repeat."
     )
     yield Finding(lost_ms / tables.recording.program.overlap, text)
 
@@ -128,9 +129,9 @@ def _competing(tables: Tables[RunRecording]) -> Iterator[Finding]:
     models = some(stats.model for stats, _ in crowded)
     if program.side_by_side > 1:
         cause = f"{program.side_by_side} processes ran up to {threads} threads each on {cores}"
-        test = "share the cores out with intra_op_num_threads"
+        test = "divide the cores among the processes with intra_op_num_threads"
     else:
-        cause = f"sessions with up to {threads} threads each took turns on {cores}"
+        cause = f"sessions with up to {threads} threads each shared {cores}"
         test = "set the config entry session.intra_op.allow_spinning to 0 in each"
     yield Finding(
         lost_ms / program.overlap,

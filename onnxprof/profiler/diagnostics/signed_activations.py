@@ -58,9 +58,9 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "signed_activations",
         find,
-        "The activations are quantised as signed int8, so on x86 the runtime stays in float for "
-        "{layers}",
-        "Make the activations unsigned, as activation_type=QUInt8 does when quantising.",
+        "The activations are quantized as signed int8, so on x86 the runtime computes {layers} in "
+        "float",
+        "Make the activations unsigned, as activation_type=QUInt8 does when quantizing.",
         fix="signed_activations",
         lossy=True,
     )

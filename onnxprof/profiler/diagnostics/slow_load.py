@@ -32,8 +32,8 @@ def find(context: ModelContext) -> Match:
         return Match([])
     folded = [node for node in context.graph.nodes if context.graph.is_static(node)]
     detail = (
-        f"{load_ms:,.0f} ms, as long as {load_ms / call_ms:,.0f} calls. The graph that the runtime "
-        f"has optimised loads in {reload_ms:,.0f} ms"
+        f"{load_ms:,.0f} ms, as long as {load_ms / call_ms:,.0f} calls. Saved after the runtime "
+        f"has optimized it, the model loads in {reload_ms:,.0f} ms"
     )
     return Match(sorted(folded, key=lambda node: not is_heavy(node.op)), detail, anyway=True)
 
@@ -48,7 +48,7 @@ DIAGNOSTICS = [
         "slow_load",
         find,
         "Loading takes {detail}",
-        "Save the optimised graph once, and load that.",
+        "Save the optimized model once, and load that file.",
         least_share=0,
         affected_ms=affected_ms,
         calls_per_load=CALLS_PER_LOAD,

@@ -12,13 +12,13 @@ DIAGNOSTICS = [
     ExperimentDiagnostic(
         "batch_steps",
         "The steps of {detail} run one after another, though none needs an earlier one",
-        "That gives the same outputs, and needs more memory.",
+        "Running them as one batch gives the same outputs, and needs more memory.",
         fix="batch_steps",
     ),
     ExperimentDiagnostic(
         "scan_outputs",
         "A Loop copies all that it has collected in every step, in {layers}",
-        "That gives the same outputs.",
+        "Collecting them as scan outputs gives the same outputs.",
         fix="scan_outputs",
     ),
 ]

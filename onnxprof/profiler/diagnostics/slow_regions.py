@@ -31,6 +31,7 @@ from onnxprof.profiler.regions import affected_ms, slow_regions
 from onnxprof.profiler.roofline import AT_PEAK, UNDER_PEAK
 from onnxprof.profiler.tables import Tables
 from onnxprof.profiler.tune_command import quickest_along, tune_command
+from onnxprof.text import counted
 
 # Without a peak, nothing shows that a region is slow for its work, so it must take this share.
 UNRATED_SHARE = 0.15
@@ -57,19 +58,23 @@ def _reported_regions(tables: Tables, index: int) -> Iterator[pd.DataFrame]:
 
 
 def _under_peak(tables: Tables, index: int) -> Iterator[Finding]:
+    kernels = tables.kernels_of[index]
     for rows in _reported_regions(tables, index):
-        reached, saved_ms, job = _reached(rows), rows["lost_ms"].sum(), job_text(rows)
-        if reached is None:
-            saved_ms, text = rows["time_ms"].sum(), f"{cost_text(rows)} is spent in {job}."
-        else:
-            count = kernel_rows.count_text(rows, tables.kernels_of[index])
-            text = (
-                f"Up to {number(saved_ms)} ms could be saved in {job}: {count} {cost_text(rows)}, "
-                f"at {percent(reached)} of this machine's {_peak_name(rows)}."
-            )
-        layers = slowest_layers(rows)
+        reached, job, layers = _reached(rows), job_text(rows, kernels), slowest_layers(rows)
         tried = no_gain_text(tables.measurements[index].experiments, layers[0])
-        yield Finding(saved_ms, f"{text} {example_text(rows)}{tried}", layers)
+        example = example_text(rows) + tried
+        if reached is None:
+            text = f"{cost_text(rows)} is spent in {job}. {example}"
+            yield Finding(rows["time_ms"].sum(), text, layers)
+            continue
+        lost_ms = rows["lost_ms"].sum()
+        advice = "" if tried else ", so look for a faster way to write this part of the model"
+        text = (
+            f"In {job}, {kernel_rows.count_text(rows, kernels)} {cost_text(rows)}, at only "
+            f"{percent(reached)} of this machine's {_peak_name(rows)}. {example} Reaching the peak "
+            f"would save {number(lost_ms)} ms{advice}."
+        )
+        yield Finding(lost_ms, text, layers)
 
 
 def _is_nearer_bandwidth(rows: pd.DataFrame) -> bool:
@@ -94,20 +99,23 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     call_ms = max(kernels["time_ms"].sum(), latency.value if latency else 0)
     if not rows["time_ms"].sum() > DOMINANT_SHARE * call_ms:
         return
-    is_rest = bool(rows["kind"].isin(kernels["kind"][reported]).any())
-    job = job_text(rows) + ", apart from its least efficient kernels" * is_rest
-    text = f"{cost_text(rows)} is spent in {job}{_height_text(rows)}."
+    text = f"{cost_text(rows)} is spent in {job_text(rows, kernels)}{_height_text(rows)}."
     hottest = _slowest_shape(rows[rows.index.isin(line.index)] if len(line) else rows)
-    lead = f"Of that, {number(hottest['time_ms'].sum())} ms goes to" * (len(hottest) < len(rows))
+    lead = f"Of that, {number(hottest['time_ms'].sum())} ms is in" * (len(hottest) < len(rows))
     if lead and len(hottest) > 1:
-        alike = "one shape and line" if hottest["source"].notna().any() else "one shape"
-        lead += f" {len(hottest):,} kernels of {alike}, such as"
+        lead += f" {len(hottest):,} kernels of the same shape, such as"
     op_type = hottest["op_type"].iloc[0]
     can_quantize = tables.measured[index].precision == "fp32" and not is_integer(op_type)
+    suits_int8 = can_quantize and is_heavy(op_type)
     # The command's goal is latency, which is least at the smallest batch.
     smallest = quickest_along(tables, index, "batch")
-    command = tune_command(tables, smallest, True) if can_quantize and is_heavy(op_type) else ""
+    command = tune_command(tables, smallest, True) if suits_int8 else ""
     text += f" {example_text(hottest, lead)}"
+    left_out = kernels.loc[reported]
+    if len(left_out := left_out[left_out["kind"].isin(rows["kind"])]):
+        count = counted(len(left_out), "less efficient kernel")
+        text += f" Another {number(left_out['time_ms'].sum())} ms is in {count} of the same kind."
+    text += _remedy_text(rows, suits_int8)
     lost_ms = None if _reached(rows) is None else rows["lost_ms"].sum()
     layers = slowest_layers(hottest)
     yield Finding(hottest["time_ms"].sum(), text, layers, command=command, lost_ms=lost_ms)
@@ -118,9 +126,17 @@ def _height_text(rows: pd.DataFrame) -> str:
         return ""
     # A kernel that beats the peak loses nothing, so `reached` stops at 1.
     height = f"{percent(reached)} of" if reached < 1 else "or above"
-    less = "less memory traffic" if _is_nearer_bandwidth(rows) else "less or cheaper arithmetic"
-    remedy = f", so a large gain needs {less}" * (reached >= AT_PEAK)
-    return f", at {height} this machine's {_peak_name(rows)}{remedy}"
+    return f", at {height} this machine's {_peak_name(rows)}"
+
+
+def _remedy_text(rows: pd.DataFrame, suits_int8: bool) -> str:
+    """Say what can still speed up kernels that are near the peak, or return "" if they are not."""
+    if (_reached(rows) or 0) < AT_PEAK:
+        return ""
+    if _is_nearer_bandwidth(rows):
+        ways = "int8 or a smaller model" if suits_int8 else "smaller tensors or fused layers"
+        return f" A large speed-up needs less memory traffic: {ways}."
+    return f" A large speed-up needs {'int8, ' * suits_int8}a smaller input or a smaller model."
 
 
 def _slowest_shape(rows: pd.DataFrame) -> pd.DataFrame:

@@ -13,8 +13,8 @@ from onnxprof.profiler.diagnostic import ExperimentDiagnostic
 DIAGNOSTICS = [
     ExperimentDiagnostic(
         "denormals_as_zero",
-        "Weights so small that their products are denormal slow down {layers}",
-        "Zeros in their place give the same outputs.",
+        "Tiny weights lead to denormal numbers, which slow down {layers}",
+        "Replacing those weights with zeros gives the same outputs.",
         fix="denormals_as_zero",
     ),
     ExperimentDiagnostic(

@@ -28,6 +28,7 @@ from onnxprof.profiler.kernel_rows import (
     cost_text,
     example_text,
     is_mostly,
+    kind_text,
     slowest_layers,
     types_text,
 )
@@ -76,7 +77,8 @@ def _repeated_subgraph(tables: Tables, index: int) -> _Structure | None:
     per_copy = repeated(count)
     words = (
         f"The model runs {counted(sum(per_copy.values()), 'kernel')} of the same types and shapes "
-        f"({some(op for op, _ in per_copy)}) {count:,} times over, as copies of a subgraph do"
+        f"({some(op for op, _ in per_copy)}) {count:,} times each, which suggests copies of one "
+        "subgraph"
     )
     return words, tables.kernels_of[index][[kind in per_copy for kind in kinds]]
 
@@ -92,7 +94,7 @@ def _of_structure(structure: _Structure | None) -> Iterator[Finding]:
     if rows["share"].sum() < STRUCTURE_SHARE or not (is_small or is_loop):
         return
     kernel_us = number(1e3 * rows["time_ms"].sum() / rows["calls"].sum(), 2)
-    text = f"{words}. That takes {cost_text(rows)}, or {kernel_us} µs a kernel."
+    text = f"{words}. That takes {cost_text(rows)}, or {kernel_us} µs per kernel."
     if is_loop:
         text += f" {_body_text(rows)}"
     # Where the steps are large, only their own overhead is the loop's fault.
@@ -102,7 +104,9 @@ def _of_structure(structure: _Structure | None) -> Iterator[Finding]:
 def _body_text(rows: pd.DataFrame) -> str:
     body = rows[~rows["op_type"].isin(LOOPS)]
     shares = body.groupby("kind")["time_ms"].sum().nlargest(3) / rows["time_ms"].sum()
-    kinds = ", ".join(f"{percent(share)} on {kind}" for kind, share in shares.items())
+    kinds = ", ".join(
+        f"{percent(share)} on {kind_text(str(kind), body)}" for kind, share in shares.items()
+    )
     return f"Its body spends {kinds}. {example_text(body)}" if len(body) else ""
 
 
@@ -138,8 +142,8 @@ DIAGNOSTICS = [
     TimingDiagnostic("tiny_kernels", _tiny_kernels, role=Role.DESCRIPTION),
     ExperimentDiagnostic(
         "merge_copies",
-        "{detail} stand side by side, and each runs by itself",
-        "That gives the same outputs.",
+        "{detail} are independent of each other, and each runs separately",
+        "Merging them into one batch gives the same outputs.",
         fix="merge_copies",
     ),
 ]

@@ -44,9 +44,9 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "stft",
         find,
-        "STFT transforms one frame at a time in {layers}, which is slowest at a length that is no "
-        "power of two",
-        "A strided Conv computes the same spectrum.",
+        "STFT transforms one frame at a time in {layers}, which is slowest at a length that is not "
+        "a power of two",
+        "Replace it with a strided Conv, which computes the same spectrum.",
         fix="stft",
     )
 ]

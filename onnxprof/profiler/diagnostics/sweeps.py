@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import combinations, pairwise, product
 
-from onnxprof.bench.number_format import by_rounds, error_text, factor, interval, number
-from onnxprof.bench.statistics import DRIFT, is_busy, per_sample_ratio, ratio, verdict
+from onnxprof.bench.number_format import by_rounds, error_text, factor_text, interval, number
+from onnxprof.bench.statistics import DRIFT, Estimate, is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.profiler.diagnostic import Finding, ResultDiagnostic, Role
 from onnxprof.profiler.experiments import LEAST_EFFECT
 from onnxprof.profiler.tables import Tables
@@ -50,22 +50,27 @@ def _batching(tables: Tables) -> Iterator[Finding]:
         if cost is None:
             continue
         gain, affected_ms = cost.inverse(), abs(1e3 / rates[first] - 1e3 / rates[best])
-        evidence = f"batch {batch[best]} has {factor(gain)} the throughput of batch {batch[first]}"
+        evidence = (
+            f"batch {batch[best]} has {factor_text(gain)} the throughput of batch {batch[first]}"
+        )
         helps = verdict(cost) == "faster"
         if gain.value < LEVEL and (helps or (gain.high and gain.high < LEVEL)):
             lead = "Batching helps little" if helps else "Batching does not help"
-            advice = f"Batch {batch[first]} has the least latency."
+            advice = f"Use batch {batch[first]} for the lowest latency."
             yield Finding(affected_ms, f"{lead}: {evidence}. {advice}", (), best, name)
         elif helps:
             enough = next(index for index in rates if rates[index] * LEVEL >= rates[best])
-            advice = f"It levels off at batch {batch[enough]}."
+            advice = f"Throughput levels off at batch {batch[enough]}."
             if enough == larger[-1]:
-                advice = "It has not levelled off, so try a larger --batch."
+                advice = "Throughput has not levelled off, so try a larger --batch."
             yield Finding(affected_ms, f"Batching helps: {evidence}. {advice}", (), best, name)
 
 
-def _settings(tables: Tables, field: str) -> Iterator[Finding]:
-    """Report the fastest alternative to the first value of a swept setting."""
+def _alternatives(tables: Tables, field: str) -> Iterator[tuple[str, dict[int, float], Estimate]]:
+    """Find the fastest alternative to the first value of a swept setting, if they clearly differ.
+
+    Yield the series' label, {case index: latency ms} for the two, and the ratio of their times.
+    """
     for name, latency_ms in _named_series(tables, field):
         # The headlines already set PyTorch against the runtime.
         if field == "provider" and any(is_pytorch(tables.measured[i].provider) for i in latency_ms):
@@ -74,19 +79,34 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
         other = min(others, key=latency_ms.__getitem__)
         cost = ratio(tables.measurements[first], tables.measurements[other])
         is_clear = verdict(cost) in ("faster", "slower")
-        if not cost or not is_clear or abs(cost.value - 1) < LEAST_EFFECT:
-            continue
-        before, after = (tables.measured[index].words()[field] for index in (first, other))
-        gain = f"{factor(cost.inverse())} as fast" if cost.value < 1 else f"{factor(cost)} as slow"
-        text = (
-            f"With {after} it is {gain} as with {before}: {number(latency_ms[other])} ms against "
-            f"{number(latency_ms[first])}."
+        if cost and is_clear and abs(cost.value - 1) >= LEAST_EFFECT:
+            yield name, {index: latency_ms[index] for index in (first, other)}, cost
+
+
+def _settings(tables: Tables, field: str) -> Iterator[Finding]:
+    for name, latency_ms, cost in _alternatives(tables, field):
+        (first, first_ms), (other, other_ms) = latency_ms.items()
+        before, after = (tables.measured[index].shown_words()[field] for index in (first, other))
+        gain = (
+            f"{factor_text(cost.inverse())} as fast"
+            if cost.value < 1
+            else f"{factor_text(cost)} as slow"
         )
-        text = f"{text} {by_rounds(cost.value, latency_ms[first], latency_ms[other])}".strip()
+        text = (
+            f"With {after}, the model is {gain} as with {before}. A call takes {number(other_ms)} "
+            f"ms instead of {number(first_ms)} ms."
+        )
         if error := tables.measurements[other].output_error:
             samples = tables.measurements[other].error_samples
             text += f" Its output error is {error_text(error, samples)}."
-        yield Finding(abs(latency_ms[first] - latency_ms[other]), text, (), other, name)
+        yield Finding(abs(first_ms - other_ms), text, (), other, name)
+
+
+def ratio_notes(tables: Tables) -> list[str]:
+    """Return a note if a swept setting's speed-up visibly differs from the ratio of its times."""
+    found = (pair for axis in SETTING_AXES for pair in _alternatives(tables, axis.name))
+    notes = (by_rounds(cost.value, *latency_ms.values()) for _, latency_ms, cost in found)
+    return list(filter(None, notes))[:1]
 
 
 def noisy_cases(tables: Tables) -> list[int]:
@@ -100,17 +120,22 @@ def noisy_cases(tables: Tables) -> list[int]:
 def how_to_narrow(tables: Tables) -> str:
     """Return a sentence on how to narrow an interval, or "" for an imported result."""
     flag = "--runs" if tables.recording.settings.runs else "--budget"
-    return f" Raise {flag} to narrow that." * (tables.recording.measured_by == "onnxprof")
+    return f" Raise {flag} for a better estimate." * (tables.recording.measured_by == "onnxprof")
 
 
 def _noise(tables: Tables) -> Iterator[Finding]:
     noisy = noisy_cases(tables)
     for index in noisy[:1]:
-        rounds = counted(len(tables.measurements[index].turns), "round")
-        others = f", as in {counted(len(noisy) - 1, 'other case')}" * (len(noisy) > 1)
+        count = len(tables.measurements[index].turns)
+        others = f", here and in {counted(len(noisy) - 1, 'other configuration')}" * (
+            len(noisy) > 1
+        )
         ends = interval(tables.latencies[index])
-        known = f"is known only to be {ends} ms" if ends else "has no useful interval"
-        text = f"The timings are noisy{others}: after {rounds} the latency {known}."
+        known = f"has a 95% interval of {ends} ms" if ends else "has no useful 95% interval"
+        text = (
+            f"The timings are noisy{others}. After being timed {count:,} times, the latency "
+            f"{known}."
+        )
         text += how_to_narrow(tables)
         yield Finding(math.nan, text, (), index, tables.where(index))
 
@@ -126,7 +151,7 @@ def crossovers(tables: Tables) -> list[str]:
                 if leader := {"slower": name, "faster": other_name}.get(outcome):
                     leads.append((leader, tables.measured[a].batch))
         changes = [
-            f"{now} overtakes {was} at batch {batch}; at batch {before} it is still behind."
+            f"{now} overtakes {was} at batch {batch}; at batch {before} it is still slower."
             for (was, before), (now, batch) in pairwise(leads)
             if now != was
         ]
@@ -134,7 +159,7 @@ def crossovers(tables: Tables) -> list[str]:
         if leads and not changes:
             sizes = ", ".join(str(batch) for _, batch in leads)
             behind = other_name if leads[0][0] == name else name
-            sentences.append(f"{leads[0][0]} is ahead of {behind} at batch {sizes}.")
+            sentences.append(f"{leads[0][0]} is faster than {behind} at batch {sizes}.")
     return sentences
 
 

@@ -33,9 +33,10 @@ def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
             before_ms = (rows["time_ms"] * rows["thread_speedup"]).sum()
             layers = slowest_layers(rows)
             text = (
-                f"Some layers slow down or gain little from threads, mostly in {job_text(rows)}: "
-                f"{count_text(rows, kernels)} {cost_text(rows)}, against {number(before_ms)} ms "
-                f"with {counted(fewest, 'thread')}. Of these, {layers[0]} takes longest."
+                "Some layers slow down or gain little from threads, mostly in "
+                f"{job_text(rows, kernels)}: {count_text(rows, kernels)} {cost_text(rows)}, "
+                f"against {number(before_ms)} ms with {counted(fewest, 'thread')}. Of these, "
+                f"{layers[0]} takes longest."
             )
             yield Finding(rows["time_ms"].sum() - before_ms * fewest / threads, text, layers)
 

@@ -45,8 +45,10 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "unaligned_channels",
         find,
-        "Channel counts of {detail} miss the CPU's blocked layout in {layers}",
-        "Pad the channels with zeros to a whole block, which is more work in better kernels.",
+        "Channel counts of {detail} do not fit the block size of the CPU's fast (NCHWc) "
+        "convolution kernels, in {layers}",
+        "Pad the channels with zeros to a multiple of the block size. That adds arithmetic, but "
+        "lets the faster kernels run.",
         fix="unaligned_channels",
     )
 ]

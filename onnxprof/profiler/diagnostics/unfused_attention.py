@@ -47,7 +47,8 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "unfused_attention",
         find,
-        "Attention did not fuse around {layers}, so its scores go through memory",
+        "The runtime did not fuse the attention around {layers}, so the attention scores are "
+        "written to memory and read back",
         "Export with a fused operator, such as Attention from opset 23 or onnxruntime-genai's "
         "GroupQueryAttention. Then test the two files with onnxprof compare.",
         least_share=0.33,

@@ -26,7 +26,7 @@ DIAGNOSTICS = [
         "unread_outputs",
         find,
         "The program never asks for {detail}, but the runtime still computes that, in {layers}",
-        "Take that output out of the model.",
+        "Remove that output from the model.",
         least_share=0.03,
         fix="unread_outputs",
     )

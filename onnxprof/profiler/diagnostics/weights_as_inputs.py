@@ -38,7 +38,8 @@ DIAGNOSTICS = [
         "weights_as_inputs",
         find,
         "The file lists {detail} as inputs too, so the runtime cannot fuse or repack {layers}",
-        "Take the weights off the inputs, as keep_initializers_as_inputs=False does at export.",
+        "Remove the weights from the graph's inputs, as keep_initializers_as_inputs=False does at "
+        "export.",
         fix="weights_as_inputs",
     )
 ]

@@ -35,8 +35,8 @@ DIAGNOSTICS = [
     GraphDiagnostic(
         "weights_dequantised",
         find,
-        "Weights are dequantised in every call, by {layers}, and the layers that use them compute "
-        "in float without prepared weights",
+        "Weights are dequantized in every call by {layers}, and the layers that use them compute "
+        "in float without prepacked weights",
         "Fold them into float weights once, which makes the file larger.",
         least_share=0.02,
         fix="weights_dequantised",

@@ -53,5 +53,8 @@ def from_caffe2(path: Path) -> Recording:
         recording.measurements.append(
             Measurement(case, Status.OK, group=group, turns=turns, timing="host", kernels=kernels)
         )
-    recording.note("From a Caffe2 log, which gives one mean for each figure and so no intervals.")
+    recording.note(
+        "These figures are from a Caffe2 log, which holds only means, so they have no confidence "
+        "intervals."
+    )
     return recording

@@ -24,7 +24,9 @@ def saved_results(folder: Path, problems: list[str]) -> Iterator[tuple[str, Reco
             "--out FOLDER/NAME."
         )
     if len(paths) > MAX_RESULTS:
-        raise InputError(f"{folder} is over the limit of {MAX_RESULTS:,} results. Give a part.")
+        raise InputError(
+            f"{folder} is over the limit of {MAX_RESULTS:,} results. Give one of its subfolders."
+        )
     seen = set()
     for path in paths:
         try:

@@ -46,7 +46,10 @@ def from_trace(path: Path, model: Path | None) -> Recording:
     if trace.truncated:
         recording.note("The trace is truncated. Only its complete runs are counted.")
     if not model:
-        recording.note("Kernels have the runtime's names. To find their layers, add --model FILE.")
+        recording.note(
+            "Kernels are listed under the runtime's names. To map them to your model's layers, add "
+            "--model FILE."
+        )
     return recording
 
 
@@ -71,9 +74,9 @@ def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> 
     busy_us, run_us = (float(np.median(us[runs])) for us in (trace.busy_us, trace.run_us))
     left_out = f"{warm_up} left out as warm-up" if warm_up else "which includes warm-up"
     note = (
-        f"From a trace of {counted(len(case_runs), 'run')}, {left_out}. Kernel times are means "
-        "and are uncorrected: they include the profiler's own cost. A profiled run took "
-        f"{run_us / 1e3:.4g} ms; for true latency, profile the model itself."
+        f"From a trace of {counted(len(case_runs), 'run')}, {left_out}. Kernel times are means, "
+        f"and include the profiler's own cost. A profiled run took {run_us / 1e3:.4g} ms; for true "
+        "latency, profile the model itself."
     )
     return Measurement(
         Case(path.stem, min(providers, key=is_cpu, default=None), **_sizes(trace, kernels)),

@@ -145,4 +145,11 @@ def _branches(mapping: KernelMapping) -> list[str]:
             if layer.owner and layer.owner.op == "If":
                 taken.setdefault(layer.owner.name, set()).add(layer.body)
     only = [f"{min(bodies)} of {name}" for name, bodies in taken.items() if len(bodies) == 1]
-    return [f"Only this was run of the model's If nodes: {some(only)}."] if only else []
+    return (
+        [
+            "These inputs ran only one branch of an If node, so the other was not timed: "
+            f"{some(only)}."
+        ]
+        if only
+        else []
+    )

@@ -38,7 +38,7 @@ def matching(entries: list[Entry], pattern: str | None) -> list[Entry]:
     chosen = [e for e in entries if any(fnmatchcase(n.lower(), glob) for n in (e.name, *e.layers))]
     if not chosen:
         hint = choices(pattern or "", [entry.name for entry in entries])
-        raise InputError(f"--match {pattern} fits no shape. {hint}")
+        raise InputError(f"--match {pattern} matches no shape. {hint}")
     return chosen
 
 
@@ -57,7 +57,7 @@ def model_entries(wholes: list[Plan]) -> list[Entry]:
         entries += extract_entries(suite_name(plan.case), graph, ran, shapes, plan.case.batch or 1)
     if not entries:
         reason = next((p.measurement.reason for p in wholes if not p.measurement.may_run), None)
-        raise InputError(reason or "The model has no convolution or matrix product to time alone.")
+        raise InputError(reason or "The model has no convolution or MatMul to time alone.")
     return entries
 
 

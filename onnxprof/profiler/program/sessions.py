@@ -73,7 +73,7 @@ def read_recorded(
     logs = events.read_logs(folder)
     configs = events.by_config(logs, folder)
     if configs:
-        progress("Saving the kept inputs", None)
+        progress("Saving the recorded inputs", None)
     paths = {openings[0]["path"] for openings, _ in configs}
     names, folders = Namer(set(), "#"), Namer(set(), "-")
     sessions, notes, models = [], unrecorded_notes(folder), dict[tuple[str, int], str]()
@@ -92,7 +92,7 @@ def read_recorded(
         if first["gone"]:
             notes.append(
                 f"The Python that ran {name} was removed with its runtime when the program ended, "
-                "so onnxprof's own runtime stands in for it."
+                "so onnxprof's own runtime is used instead."
             )
         if first["relative"] and file:
             notes.append(

@@ -21,7 +21,7 @@ MISMATCH = 0.15
 OFTEN = 0.25
 UNEXPLAINED = (
     "The recorder saw nothing that explains this. The machine's speed may have changed, or the "
-    "time may depend on values that the kept samples miss."
+    "time may depend on values that the recorded inputs do not include."
 )
 
 
@@ -73,24 +73,30 @@ def _differences(tables: Tables[RunRecording], stats: SessionStats, gap_ms: floa
     if stats.overridden:
         yield "your options changed the replay's settings"
     if stats.covered < 1 - MISMATCH:
-        yield f"the kept samples have the shapes of only {percent(stats.covered)} of its time"
+        yield (
+            f"the recorded inputs cover the shapes of only {percent(stats.covered)} of the model's "
+            "time"
+        )
     if stats.unreplayed:
         yield f"the replay lacks the program's {some(stats.unreplayed)}"
     if stats.bound > OFTEN * stats.calls:
-        yield "the program bound its buffers, and the replay copies them"
+        yield "the program uses I/O binding, and the replay copies its buffers"
     rounds_ms = round_medians(measurement).values()
     if min(rounds_ms) / (1 + DRIFT) <= stats.total_ms / stats.calls <= max(rounds_ms) * (1 + DRIFT):
         yield (
-            f"the machine's speed moves that much, as the replay's rounds took from "
+            f"the machine's speed varies that much, since repeated timings of the replay gave from "
             f"{number(min(rounds_ms))} to {number(max(rounds_ms))} ms a call"
         )
     if gap_ms <= 0:
         return
     extra_ms = stats.first_ms - stats.first_calls * (stats.total_ms - gap_ms) / stats.calls
     if extra_ms > OFTEN * gap_ms:
-        yield f"each session's first call is slower, which makes {duration(extra_ms)} of that"
+        yield (
+            f"each session's first call is slower, which explains {duration(extra_ms)} of the "
+            "difference"
+        )
     if stats.overlapped > OFTEN * stats.calls:
-        yield f"{percent(stats.overlapped / stats.calls)} of its calls ran beside another"
+        yield f"{percent(stats.overlapped / stats.calls)} of its calls overlapped with another call"
     if program.side_by_side > 1:
         yield f"up to {program.side_by_side} processes used the runtime at once"
     elif stats in crowded_sessions(tables):
@@ -114,7 +120,7 @@ def mismatches(tables: Tables[RunRecording]) -> Iterator[str]:
         why = f"What differed: {differences}." if differences else UNEXPLAINED
         yield (
             f"{stats.model} took {duration(stats.total_ms)} in the program and "
-            f"{duration(again_ms)} when replayed. {why}"
+            f"{duration(again_ms)} when its calls were replayed outside the program. {why}"
         )
 
 

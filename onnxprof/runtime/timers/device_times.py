@@ -58,7 +58,7 @@ def join(
     took_us, wanted = end_us - start_us, np.isin(run, runs)
     if (joined := took_us[wanted & (event >= 0)].sum()) <= JOINED * took_us[wanted].sum():
         share = joined / (took_us[wanted].sum() or 1)
-        raise WorkerError(f"only {share:.0%} of the device's time could be joined to nodes")
+        raise WorkerError(f"only {share:.0%} of the device's time could be matched to nodes")
 
     pieces: dict[int, list[int]] = defaultdict(list)
     for index in np.flatnonzero(wanted).tolist():

@@ -71,9 +71,9 @@ class KernelTimer:
             raise error
         self.running = False
         if isinstance(self.method, NodeClocks):
-            source = "the runtime's profiler, as clock nodes failed"
+            source = "ONNX Runtime's profiler, because onnxprof's own timing nodes failed"
         elif self.method.on_device:
-            source = "blocking launches, as CUPTI failed"
+            source = "blocking launches, because CUPTI failed"
         else:
             raise error
         self._note = f"Kernel times come from {source}: {error}."

@@ -70,7 +70,7 @@ class NodeClocks(ClockTimer):
 
     def start(self, worker: CallingWorker) -> None:
         if "PARALLEL" in self._plan.config.session_options.get("execution_mode", ""):
-            raise WorkerError("they cannot time kernels that run side by side")
+            raise WorkerError("they cannot time kernels that run in parallel")
         self._worker, copy, order = worker, self._copy, None
         assert copy
         worker.ask("feed", **self._plan.feed())
@@ -86,7 +86,7 @@ class NodeClocks(ClockTimer):
             order = self._load(copy)
         order = [number for number in order if number in self._kernel_after]
         if [self._kernel_after[number] for number in order] != self._ending_order:
-            raise WorkerError("with clocks, the runtime ran its kernels in another order")
+            raise WorkerError("with them, the runtime ran its kernels in another order")
         # The second call allocates too: the runtime plans its memory from the first. For a slow
         # model that is the first turn, which the mean of the typical turns leaves out.
         if not is_slow and self._plan.needs_latency:
@@ -110,7 +110,7 @@ class NodeClocks(ClockTimer):
                 raise
             # The runtime's own words would call the model invalid, and it is the copy that is.
             raise WorkerError(
-                "the runtime refused onnxprof's copy with clocks, as it does where a kernel's "
+                "the runtime refused the copy that has them, as it does where a kernel's "
                 "output is a sequence or a map. That is no fault of your model"
             ) from error
         self._reload_ms = loaded["load_ms"]

@@ -35,8 +35,8 @@ LIGHT_LOAD_MS = 2000.0
 # Under load, a turn serves calls for this long, but no more than this many.
 LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS = 1.0, 5_000
 EXCLUSIVE = (
-    "The GPU is in exclusive mode, so its cases could not take turns, and kernels were timed after "
-    "the latency."
+    "The GPU is in exclusive mode, so its configurations could not be interleaved, and kernels "
+    "were timed after the latency."
 )
 
 
@@ -111,7 +111,7 @@ class CaseWorkers:
             with self._timer.awake():
                 self._start_timer(self._timer)
         if self.exclusive:
-            self._note(EXCLUSIVE)
+            self.measurement = self.measurement.noting_method(EXCLUSIVE)
         self._record(group=group)
         self.is_loaded = True
 
@@ -226,7 +226,10 @@ class CaseWorkers:
                 raise
             why = f"inputs and outputs could not be bound to the device ({error})"
         if not self._bound:
-            self._note(f"No latency without copies on {self._provider.name}: {why}.")
+            self._note(
+                f"The latency without host-device copies is unknown on {self._provider.name}: "
+                f"{why}."
+            )
 
     @property
     def call_ms(self) -> float:

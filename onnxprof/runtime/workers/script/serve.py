@@ -166,7 +166,7 @@ class Worker:
 
     def start_serving(self, rate: float | None, workers: int) -> None:
         if self._config["calling"] and workers > 1:
-            raise RuntimeError("a session that replays its launches takes only one of --workers")
+            raise RuntimeError("a session that replays a captured graph supports only --workers 1")
         self.server = Server(self._calls(), self._feeds.weights, rate, workers)
         # Each caller's first calls allocate memory of their own.
         Server(self._calls(), self._feeds.weights, None, workers).serve(None, 2 * workers)
