@@ -51,9 +51,11 @@ def _bullet(label: re.Match[str]) -> str:
 
 
 def _rewrites(module: ModuleType) -> Iterator[str]:
-    """Yield a table of a file's layer rewrites, each of which has a docstring of its own."""
-    if _heading(module.PASSES[0]) == LAYER_REWRITES:
-        rows = (f"| `{x.key}` | {' '.join(x.apply.__doc__.split())} |" for x in module.PASSES)
+    """Yield a table of a file's passes, if it has several. A layer rewrite has a docstring."""
+    if len(module.PASSES) > 1:
+        has_docstrings = _heading(module.PASSES[0]) == LAYER_REWRITES
+        texts = {x.key: x.apply.__doc__ if has_docstrings else x.summary for x in module.PASSES}
+        rows = (f"| `{key}` | {' '.join(text.split())} |" for key, text in texts.items())
         yield "\n".join(["| Key | What it does |", "|---|---|", *rows])
 
 

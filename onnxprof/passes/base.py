@@ -70,6 +70,8 @@ class Pass:
     screening: Screening | None = None
     # Brings the model into the state that `apply` starts from. Its layers keep their names.
     prepare: Callable[[Editor], None] | None = None
+    # One sentence on what it does. A pass that has a file to itself uses the header's first line.
+    summary: str = ""
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,13 @@ _MODULES = """
     catalogue.repeated_work catalogue.rows_singly catalogue.cut_padding catalogue.slow_load
     catalogue.zipmap catalogue.training_mode catalogue.all_logits
 """
-PASSES: dict[str, Pass] = {
-    rewrite.key: rewrite
-    for name in _MODULES.split()
-    for rewrite in importlib.import_module(f"onnxprof.passes.{name}").PASSES
+_LOADED = [importlib.import_module(f"onnxprof.passes.{name}") for name in _MODULES.split()]
+PASSES: dict[str, Pass] = {rewrite.key: rewrite for module in _LOADED for rewrite in module.PASSES}
+# What each pass does, in one sentence.
+SUMMARIES = {
+    rewrite.key: rewrite.summary or (module.__doc__ or "").partition("\n")[0]
+    for module in _LOADED
+    for rewrite in module.PASSES
 }
 # Other passes can only change weights that are constant.
 BEFORE_ALL = ("weights_as_inputs",)

@@ -89,6 +89,18 @@ def unfuse(editor: Editor, nodes: list[Node]) -> None:
 
 
 PASSES = [
-    Pass("already_optimised", diagnostic.find, apply, all_or_none=True),
-    Pass("fused_convolutions", lambda model: Match(model.nodes("FusedConv")), unfuse, gain=0.15),
+    Pass(
+        "already_optimised",
+        diagnostic.find,
+        apply,
+        all_or_none=True,
+        summary="Replace the operators of one processor's blocked layout with standard ones.",
+    ),
+    Pass(
+        "fused_convolutions",
+        lambda model: Match(model.nodes("FusedConv")),
+        unfuse,
+        gain=0.15,
+        summary="Split each FusedConv into a Conv and its activation.",
+    ),
 ]

@@ -114,6 +114,20 @@ def apply_sizes(editor: Editor, _: list[Node]) -> None:
 
 _SCREENING = Screening("with the sizes fixed")
 PASSES = [
-    Pass("repeated_work", find, apply, Effect.EXACT_STORING_INPUTS, least_share=0.03),
-    Pass("fixed_sizes", find_sizes, apply_sizes, least_share=0.03, screening=_SCREENING),
+    Pass(
+        "repeated_work",
+        find,
+        apply,
+        Effect.EXACT_STORING_INPUTS,
+        least_share=0.03,
+        summary="Precompute the results that are the same in every call.",
+    ),
+    Pass(
+        "fixed_sizes",
+        find_sizes,
+        apply_sizes,
+        least_share=0.03,
+        screening=_SCREENING,
+        summary="Add a copy of the graph that is specialized for the samples' input shapes.",
+    ),
 ]

@@ -117,7 +117,7 @@ def apply(editor: Editor, _: list[Node]) -> None:
     options.use_raw_attention_mask(True)
     model = optimize_by_fusion(model, "bert", optimization_options=options).model
     if _fused(model) == before:
-        raise NothingToFix("the optimiser found nothing to fuse")
+        raise NothingToFix("ONNX Runtime's transformer optimizer found nothing to fuse")
     name_nodes(model.graph)
     editor.open(with_signature(model, signature))
     _allow_empty_softmax(editor)

@@ -1,6 +1,7 @@
 """Defines the `layer_rewrite` decorator, which turns a one-layer rewrite function into a pass."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -208,7 +209,8 @@ def layer_rewrite(
         region = find.region if find.absorbs else None
         screening = Screening(f"written {words}", True, not saves_work, region)
         effect = Effect.EXACT if exact else Effect.LOSSY
-        return Pass(write.__name__, find, apply, effect, screening=screening)
+        summary = re.split(r"(?<=\.)\s", write.__doc__ or "")[0]
+        return Pass(write.__name__, find, apply, effect, screening=screening, summary=summary)
 
     return make
 

@@ -29,7 +29,7 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
     return set(kernel_of(graph, node)) == {1} and plain and not any(attributes.get("pads", ()))
 
 
-@layer_rewrite("Conv", "as a matrix product", _is_pointwise)
+@layer_rewrite("Conv", "as a MatMul", _is_pointwise)
 def convolution_as_product(layer: Layer) -> str:
     """Write a 1×1 convolution as a MatMul. Conv -> Transpose, MatMul, Transpose."""
     weight, bias = layer.weight(1), layer.weight(2)
@@ -92,7 +92,7 @@ def _squared(layer: Layer, node: Node | None) -> Node | None:
 
 @layer_rewrite(
     "ReduceSum ReduceSumSquare ReduceL2",
-    "as a matrix product, without the broadcast before it",
+    "as a MatMul, without the broadcast before it",
     lambda g, n: made_by(g, n.inputs[0], "Mul", "Sub", "Pow"),
     absorbs=("Mul", "Sub", "Pow"),
 )
@@ -127,7 +127,7 @@ def _ones(layer: Layer, like: str) -> str:
     return layer("Expand", np.float64(1), layer("Shape", like))
 
 
-@layer_rewrite("ReduceSum ReduceMean", "as a product with a row of ones")
+@layer_rewrite("ReduceSum ReduceMean", "as a MatMul with a row of ones")
 def sum_as_product(layer: Layer) -> str:
     """Write a sum or a mean as a MatMul with a row of ones. ReduceMean -> MatMul, Div."""
     axes, x = layer.axes, layer.x
@@ -145,7 +145,7 @@ def sum_as_product(layer: Layer) -> str:
     return layer.reshape(y, before, *[1] * len(axes) * layer["keepdims", 1], after)
 
 
-@layer_rewrite("Resize", "as one matrix product for each axis")
+@layer_rewrite("Resize", "as one MatMul for each axis")
 def resize_as_products(layer: Layer) -> str:
     """Resize by multiplying each axis by an interpolation matrix. Resize -> MatMul, MatMul."""
     x, y = layer.x, layer.original.outputs[0]
@@ -180,7 +180,7 @@ def resize_as_products(layer: Layer) -> str:
     return layer("Reshape", x, sizes) if sizes else x
 
 
-@layer_rewrite("CumSum", "as a product with a triangle of ones")
+@layer_rewrite("CumSum", "as a MatMul with a triangle of ones")
 def running_sum_as_product(layer: Layer) -> str:
     """Compute a short cumulative sum with a triangular matrix of ones. CumSum -> MatMul."""
     layer.only_at_usual_sizes()
@@ -193,7 +193,7 @@ def running_sum_as_product(layer: Layer) -> str:
     return layer.move(y, layer.rank, -1, axis)
 
 
-@layer_rewrite("SVMRegressor", "with one matrix product for all its support vectors")
+@layer_rewrite("SVMRegressor", "with one MatMul for all its support vectors")
 def kernel_as_product(layer: Layer) -> str:
     """Evaluate an SVM's kernel for all support vectors at once. SVMRegressor -> Gemm, Exp, Gemm."""
     count, kind = layer["n_supports", 0], layer["kernel_type", "LINEAR"]
@@ -216,7 +216,7 @@ def kernel_as_product(layer: Layer) -> str:
     return layer("Gemm", y, weights, layer.number(layer["rho", ()]))
 
 
-@layer_rewrite("DFT", "as a matrix product")
+@layer_rewrite("DFT", "as a MatMul")
 def transform_as_product(layer: Layer) -> Any:
     """Write a Fourier transform of a fixed length with a matrix. DFT -> MatMul."""
     newer = layer.opset >= 20

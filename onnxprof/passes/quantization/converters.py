@@ -28,7 +28,7 @@ RECIPE_NOTES = {
     "static": "static, unsigned activations, weights of 7 to 8 bits with a scale for each channel",
     "static-full": "static, unsigned activations, 8-bit weights with a scale for each channel",
     "symmetric": "static, signed and symmetric, which is the only form that this provider takes",
-    "dynamic": "dynamic, matrix products only, a weight scale for each channel",
+    "dynamic": "dynamic, MatMuls only, a weight scale for each channel",
 }
 
 

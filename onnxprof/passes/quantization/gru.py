@@ -93,5 +93,5 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
         editor.replace_multi(node, [every, last], "Scan")
 
 
-_SCREENING = Screening("as a Scan of int8 products", on_layers=True)
+_SCREENING = Screening("as a Scan of int8 MatMuls", on_layers=True)
 PASSES = [Pass("int8_gru", find, apply, Effect.LOSSY, screening=_SCREENING)]

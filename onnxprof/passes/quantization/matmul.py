@@ -236,10 +236,12 @@ def _suits(graph: Graph, node: Node) -> float:
     return 0.4 if node.op == "Conv" and len(weights.weight_shape(graph, node)) > 3 else 1
 
 
-def _dynamic(key: str, ranks: tuple[int, ...], quantize: Any, gain: float) -> Quantizer:
+def _dynamic(
+    key: str, ranks: tuple[int, ...], quantize: Any, gain: float, summary: str
+) -> Quantizer:
     """Make a quantizer for MatMuls, and for convolutions whose weights have one of these ranks."""
     matcher, apply = partial(find, ranks=ranks), partial(_apply, quantize)
-    return _calibrated(key, matcher, apply, gain=gain, quantize_layer=quantize)
+    return _calibrated(key, matcher, apply, gain=gain, quantize_layer=quantize, summary=summary)
 
 
 _calibrated = partial(Quantizer, calibrates=True, prepare=in_recent_opset, suits=_suits)
@@ -247,9 +249,41 @@ _in_8, _in_4 = (partial(_apply, partial(in_blocks, bits)) for bits in (8, 4))
 _in_8_fine = partial(_apply, partial(in_blocks, 8, fine=True))
 _FINER = ("weights_8bit", "weights_8bit_fine")
 PASSES = [
-    _calibrated("weights_8bit_fine", _find_in_decoder, _in_8_fine, gain=0.5),
-    _dynamic("int8_per_token", (3,), per_token, gain=0.5),
-    _dynamic("int8_smoothed", (3, 4), per_call_or_token, gain=0.6),
-    Quantizer("weights_8bit", find, _in_8, finer=("weights_8bit_fine",)),
-    Quantizer("weights_4bit", find, _in_4, gain=0.15, precision="int4", finer=_FINER),
+    _calibrated(
+        "weights_8bit_fine",
+        _find_in_decoder,
+        _in_8_fine,
+        gain=0.5,
+        summary="Quantize MatMul weights to 8 bits, in smaller blocks that are more accurate.",
+    ),
+    _dynamic(
+        "int8_per_token",
+        (3,),
+        per_token,
+        gain=0.5,
+        summary="Quantize MatMuls to int8, with a scale for each token.",
+    ),
+    _dynamic(
+        "int8_smoothed",
+        (3, 4),
+        per_call_or_token,
+        gain=0.6,
+        summary="Quantize MatMuls to int8, after smoothing outliers as in SmoothQuant.",
+    ),
+    Quantizer(
+        "weights_8bit",
+        find,
+        _in_8,
+        finer=("weights_8bit_fine",),
+        summary="Quantize MatMul weights to 8 bits.",
+    ),
+    Quantizer(
+        "weights_4bit",
+        find,
+        _in_4,
+        gain=0.15,
+        precision="int4",
+        finer=_FINER,
+        summary="Quantize MatMul weights to 4 bits.",
+    ),
 ]

@@ -88,16 +88,44 @@ def _suits_dynamic(graph: Graph, node: Node) -> float:
     return 0.2 if node.op in ("MatMul", "Gemm") else 1
 
 
-def _static(key: str, find: Callable[[ModelContext], Match], fine: bool, gain: float) -> Quantizer:
+def _static(
+    key: str, find: Callable[[ModelContext], Match], fine: bool, gain: float, summary: str
+) -> Quantizer:
     apply, single = partial(static_int8.apply, fine), partial(static_int8.quantize_layer, fine)
-    return _calibrated(key, find, apply, gain=gain, quantize_layer=single, suits=_suits_static)
+    return _calibrated(
+        key, find, apply, gain=gain, quantize_layer=single, suits=_suits_static, summary=summary
+    )
 
 
 _calibrated = partial(Quantizer, prepare=fold, calibrates=True, copies_model=True, chains=True)
 _dynamic = partial(Quantizer, copies_model=True, suits=_suits_dynamic)
 PASSES = [
-    _static("int8_static", _find_static, fine=False, gain=0.6),
-    _static("int8_static_fine", _find_fine, fine=True, gain=0.45),
-    _dynamic("int8_dynamic", _find_dynamic, partial(_convert, "dynamic"), gain=0.55),
-    Quantizer("fp16", _find_fp16, partial(_convert, "fp16"), precision="fp16"),
+    _static(
+        "int8_static",
+        _find_static,
+        fine=False,
+        gain=0.6,
+        summary="Quantize weights and activations to int8, with calibration.",
+    ),
+    _static(
+        "int8_static_fine",
+        _find_fine,
+        fine=True,
+        gain=0.45,
+        summary="Quantize to int8 with calibration, but keep elementwise layers in float.",
+    ),
+    _dynamic(
+        "int8_dynamic",
+        _find_dynamic,
+        partial(_convert, "dynamic"),
+        gain=0.55,
+        summary="Quantize to int8 with ONNX Runtime's dynamic quantizer.",
+    ),
+    Quantizer(
+        "fp16",
+        _find_fp16,
+        partial(_convert, "fp16"),
+        precision="fp16",
+        summary="Convert the model to fp16.",
+    ),
 ]
