@@ -1,6 +1,7 @@
 """Whether `compare`, `--precision` and `tune` can be believed."""
 
 import contextlib
+import re
 import statistics
 
 import numpy as np
@@ -78,7 +79,8 @@ def tune():
     result = onnxprof_json("tune", "resnet18", "--max-p95", "200ms", "--max-error", 0.1)
     check("tune, under 5 minutes", f"{result['seconds']:.0f} s", result["seconds"] < 300)
     print("\n".join(result["findings"]))
-    claimed = float(result["findings"][1].partition("it is ")[2].partition("×")[0] or 1)
+    claim = re.search(r"(?:now|measured) ([\d.]+)×", " ".join(result["findings"]))
+    claimed = float(claim[1]) if claim else 1.0
     names = {}
     with contextlib.chdir(result["folder"]):
         exec(result["best"]["python"], names)

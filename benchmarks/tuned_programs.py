@@ -13,7 +13,7 @@ from harness import COMMAND, MODELS, SCRATCH, check, run
 from published import apps, optimum_export, pages, pictures, recordings, sentences
 
 from onnxprof.results.storage import read_recording
-from onnxprof.tuner.program.models import is_lossy
+from onnxprof.tuner.fixes import is_lossy
 from onnxprof.tuner.program.printed_output import difference
 from onnxprof.tuner.program.summary import time_ratio
 

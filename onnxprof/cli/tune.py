@@ -65,11 +65,11 @@ def tune(
         Names, list_flag(NARROWING, "Patterns for layers or modules that must not change.")
     ] = None,
     resume: Annotated[
-        Path | None, single_flag(NARROWING, "Go on with the search in this folder.")
+        Path | None, single_flag(NARROWING, "Continue the search in this folder.")
     ] = None,
     take: Annotated[
         int | None,
-        single_flag(NARROWING, "With --resume, hand over this trial, whatever it loses."),
+        single_flag(NARROWING, "With --resume, use this trial, whatever accuracy it loses."),
     ] = None,
     measuring: Measuring = Measuring(),
     output: Output = Output(),

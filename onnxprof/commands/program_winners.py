@@ -63,7 +63,7 @@ def _add_searches(recording: ProgramTuneRecording, models: Sequence[ProgramModel
     for index, model in enumerate(models):
         search = model.recording
         if model.changes and model.name not in edited:
-            model.drop("it was not proved on the program", Outcome.INCONCLUSIVE)
+            model.drop("it was not validated on the program", Outcome.INCONCLUSIVE)
         recording.searches += [search] if search.measurements else []
         recording.machines |= search.machines
         if search.result.default is None:
@@ -75,4 +75,10 @@ def _add_searches(recording: ProgramTuneRecording, models: Sequence[ProgramModel
         if search.result.best is not None and model.changes:
             recording.measurements.append(search.measurements[search.result.best])
         elif model.left_alone:
-            recording.note(f"{model.name} is left as it is: {model.left_alone}.")
+            # A setting that won on the whole program still applies to it.
+            how = (
+                "gets only the settings that all models get"
+                if model.name in edited
+                else "is left as it is"
+            )
+            recording.note(f"{model.name} {how}: {model.left_alone}.")

@@ -80,7 +80,7 @@ def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRec
     refuse_uses(settings, "A replay")
     for name in ("dim", "size", "shape", "value", "inputs", "weights"):
         if getattr(settings, name):
-            raise InputError(f"A replay runs the program's own inputs. Drop {flag_of(name)[2:]}.")
+            raise InputError(f"A replay runs the program's own inputs. Remove {flag_of(name)[2:]}.")
     recording = RunRecording(settings=settings)
     with run.saving(recording, "run", []) as context:
         _replay_all(recording, keep_record(run, recording, context, folder, "", ending), context)
@@ -105,7 +105,9 @@ def keep_record(
             why = why_no_session(folder)
             raise NoSessionError(f"The program {how}opened no session. {why}", program.failed)
         if recorded.fault:
-            recording.note(f"The recorder met a fault, so counts may be too low: {recorded.fault}.")
+            recording.note(
+                f"The recording had an error, so counts may be too low: {recorded.fault}."
+            )
         for note in recorded.notes:
             recording.note(note)
         recording.machines[host_name()] = describe_machine()
@@ -211,8 +213,8 @@ def _with_inputs(
         return replace(settings, inputs=str(context.scratch / KEPT_FOLDER / session.stats.kept)), []
     longest = max(session.calls, key=lambda calls: (calls.shapes is not None, calls.total_s))
     if longest.shapes is None:
-        raise InputError("No call that the recorder could read was a success.")
-    note = f"Its inputs' values could not be kept ({longest.unkept}), so the replay made some up."
+        raise InputError("None of the recorded calls succeeded.")
+    note = f"Its inputs could not be saved ({longest.unkept}), so the replay used random inputs."
     shapes = {name: tuple(shape) for name, shape in longest.shapes.items()}
     return replace(settings, shape=shapes), [note] if shapes else []
 

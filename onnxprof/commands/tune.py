@@ -47,7 +47,7 @@ from onnxprof.tuner.trial_log import TrialLog
 DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 420.0
 # The share of the budget after which a slow start is announced.
 START_SHARE = 0.33
-SLOW_START = "The model is slow to start, so the baseline alone may overrun --budget."
+SLOW_START = "The model is slow to start, so timing the original alone may overrun --budget."
 # Unless it is asked for, PyTorch is only timed if the budget holds this many times what that takes.
 PYTORCH_ROOM = 2.5
 
@@ -223,7 +223,7 @@ def _hand_over(
     """Add the tuned model to the result, and a best.py that opens it with the tuned settings."""
     for original in originals.values():
         if reason := original.why_outdated():
-            raise InputError(f"{reason}, so there is no winner. Run onnxprof tune again.")
+            raise InputError(f"{reason}, so the result is invalid. Run onnxprof tune again.")
     plan, original = winner.plan, originals["session"]
     run.files += winner.files
     file, folder = ("best.onnx", winner.files[-1].parent) if winner.files else ("", Path())

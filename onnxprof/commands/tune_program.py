@@ -90,7 +90,7 @@ def _request(settings: Settings, asked: Mapping[str, Any]) -> TuneRequest:
     flags += [flag for name, flag in _LIMITS.items() if asked.get(name) is not None]
     flags += ["--goal capacity"] * (str(asked["goal"]).lower() == "capacity")
     if flags:
-        raise InputError(f"A program is tuned for its time on its own calls. Drop {flags[0]}.")
+        raise InputError(f"A program is tuned for its time on its own calls. Remove {flags[0]}.")
     return structs.replace(make_request(settings, **asked), goal="latency")
 
 
@@ -112,7 +112,7 @@ def tune_program(
     if check is not None and not (command and check.strip()):
         raise InputError("--check takes a command that tests a program, which must follow --.")
     if rerun and not command:
-        raise InputError("--rerun runs a program again. Give that after --, or drop --rerun.")
+        raise InputError("--rerun runs a program again. Give that after --, or remove --rerun.")
     if not target:
         raise InputError("Give the program after --, as in onnxprof tune -- python app.py.")
     used = [Path(target.program.folder, KEPT_FOLDER)] if isinstance(target, RunRecording) else []
@@ -244,7 +244,7 @@ def _first_run(
     """
     if not shutil.which(runner.command[0]):
         raise InputError(
-            f"Cannot start {oslex.quote(runner.command[0])}: it is no program. Give the whole "
+            f"Cannot start {oslex.quote(runner.command[0])}: it is not a program. Give the whole "
             "command after --, as in -- python app.py."
         )
     folder = Path(tempfile.mkdtemp(dir=context.scratch))

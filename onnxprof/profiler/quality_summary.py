@@ -23,8 +23,28 @@ LARGE_ERROR = 0.5
 SAME_MACS, SHARED_LAYERS = 0.01, 0.7
 
 
-def _figure(value: float, score: Score) -> str:
-    return f"{value:.4g}" if score.against == "function" else f"{rounded_down(100 * value, 2)}%"
+def score_text(value: float, score: Score) -> str:
+    """Format a value of a score's metric: as a percentage, unless the metric is the user's own."""
+    if score.against == "function":
+        return f"{value:.4g}"
+    return f"{rounded_down(100 * value, 2).rstrip('0').removesuffix('.')}%"
+
+
+def _measured(score: Score) -> str:
+    """Say what a score's metric measures, and its value with and without the change."""
+    after, before = score_text(score.after, score), score_text(score.before, score)
+    if score.against == "function":
+        return f"Your metric {score.metric} is {after}, against the original's {before}"
+    metric, outputs = metric_type(score.metric), some(score.outputs)
+    how = f", measured as {metric.description}," if metric else ""
+    if not score.against:
+        return f"The agreement of the output {outputs} with the original's{how} is {after}"
+    if score.against == "another run":
+        return (
+            f"The model is random by design. The agreement of the output {outputs} with a run of "
+            f"the original{how} is {after}, and two runs of the original reach {before}"
+        )
+    return f"The accuracy of the output {outputs}{how} is {after}, against the original's {before}"
 
 
 def quality_sentences(
@@ -37,22 +57,15 @@ def quality_sentences(
     """
     if not (score := measurement.score):
         return ""
-    metric = metric_type(score.metric)
-    measure = f"{metric.name} ({metric.description})" if metric else score.metric
-    measure += f" of {some(score.outputs)}" if score.against != "function" else ""
-    after, before = _figure(score.after, score), _figure(score.before, score)
-    against = {
-        "": "agreement with the original",
-        "another run": f"against another run of the original, which itself gets {before}",
-    }.get(score.against, f"against the original's {before}")
     noun = "prompt" if measurement.case.generate else "sample"
-    noun = f"separate test {noun}" if validated else noun
-    samples = counted(score.samples, noun if measurement.error_samples else f"made-up {noun}")
+    noun = f"held-out test {noun}" if validated else noun
+    samples = counted(score.samples, noun if measurement.error_samples else "random input")
     ends = " to ".join(drop_text(end, score) for end in score.interval())
     text = (
-        f"Quality by {measure}: {after} {against}{score.details and f' ({score.details})'}. "
-        f"The drop is {drop_text(score.drop, score)} ({ends}) on {samples}."
+        f"{_measured(score)}{score.details and f' ({score.details})'}. That is an accuracy loss "
+        f"of {drop_text(score.drop, score)} (95% interval {ends}) on {samples}."
     )
+    metric = metric_type(score.metric)
     is_odd = (measurement.output_error or 0) > LARGE_ERROR and score.drop <= RUINED
     advice = metric.advice_on_large_error if metric and is_odd else ""
     too_few = "" if validated else _too_few(measurement, score, limit)
@@ -65,28 +78,28 @@ def validation_sentences(search: TuneRecording) -> list[str]:
         in_winner = trial.status is Outcome.KEPT and {*trial.candidate} <= {*search.result.winner}
         if in_winner and (score := trial.score) and trial.drop_bound is not None:
             return [
-                f"The limit was proven on {counted(score.samples, 'validation sample')}: with 95% "
-                f"confidence, the drop is at most {drop_text(trial.drop_bound, score)} on data "
-                "like yours."
+                f"Validation on {counted(score.samples, 'sample')} shows with 95% confidence that "
+                f"the accuracy loss is at most {drop_text(trial.drop_bound, score)} on data like "
+                "yours."
             ]
     return []
 
 
 def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str:
     if not measurement.error_samples:
-        return "Only real samples can tell the quality: give --inputs."
+        return "The accuracy on real data is unknown. To measure it, give samples with --inputs."
     if limit is None and (score.against == "function" or not measurement.output_error):
         return ""
     limit = USUAL_LIMIT if limit is None else limit
     if (needed := score.samples_to_tell(limit)) == score.samples:
         return ""
-    text = f"Those are too few to tell {drop_text(limit, score)}"
+    question = f"whether the loss is under {drop_text(limit, score)}"
     if not needed:
-        return f"{text}, as the drop is so near to it."
-    text += f"; about {roughly(needed)} would."
+        return f"No practical number of samples would show {question}, as it is so close to that."
+    text = f"It takes about {roughly(needed)} samples to show {question}."
     given = measurement.given_samples or 0
     if given > score.samples:
-        text += f" The rest of your {given:,} were used for other steps, or had no answer."
+        text += f" The rest of your {given:,} were used for other steps, or had no result to score."
     return text
 
 
@@ -118,16 +131,20 @@ def broken_limits(tables: Tables) -> dict[int, str]:
         measurement, reasons = tables.measurements[index], []
         score, error = measurement.score, measurement.output_error
         if measurement.flattened:
-            reasons.append(f"its outputs are ruined, as {measurement.flattened}")
+            reasons.append(f"its outputs are unusable, as {measurement.flattened}")
         if max_drop is not None and not score:
-            reasons.append("its quality could not be measured, so it does not pass --max-drop")
+            reasons.append("its accuracy could not be measured, so it does not pass --max-drop")
         elif max_drop is not None and score and score.drop > max_drop + 1e-12:
             drop, limit = drop_text(score.drop, score), drop_text(max_drop, score)
-            reasons.append(f"it loses {drop} by {score.metric}, which is over --max-drop {limit}")
+            reasons.append(
+                f"its accuracy loss of {drop} (metric: {score.metric}) is over --max-drop {limit}"
+            )
         if max_error is not None and error is None:
-            reasons.append("its error could not be measured, so it does not pass --max-error")
+            reasons.append(
+                "its output error could not be measured, so it does not pass --max-error"
+            )
         elif max_error is not None and error is not None and error > max_error:
-            reasons.append(f"its error of {small(error)} is over --max-error {max_error:g}")
+            reasons.append(f"its output error of {small(error)} is over --max-error {max_error:g}")
         if reasons:
             broken[index] = f"{_name(tables, index)} fails: {'; '.join(reasons)}."
     return broken
@@ -151,16 +168,17 @@ def quality_warnings(tables: Tables) -> list[str]:
         if score := measurement.score:
             scale = abs(score.before) if score.against == "function" else 1
             if scale and score.drop > RUINED * scale:
-                why = why or f"it loses {drop_text(score.drop, score)} by {score.metric}"
+                loss = drop_text(score.drop, score)
+                why = why or f"its accuracy loss is {loss} (metric: {score.metric})"
         if why and _is_another_model(tables, index):
             warnings.append(
-                f"{_name(tables, index)} has other layers than A, and gives other answers. That is "
+                f"{_name(tables, index)} has different layers and outputs from A. That is "
                 "to be expected of two different models, but not of a converted copy."
             )
         elif why:
             warnings.append(
-                f"WARNING: the outputs of {_name(tables, index)} are ruined, or are another "
-                f"model's: {why}. Give --max-drop to fail on that."
+                f"WARNING: the outputs of {_name(tables, index)} are wrong, or come from a "
+                f"different model: {why}. To make this an error, give --max-drop."
             )
     return warnings
 

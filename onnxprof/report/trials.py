@@ -1,23 +1,31 @@
 """Tables and sentences on tuning trials, and on faster candidates that were not chosen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict
 
-from onnxprof.bench.number_format import error_text, factor, number
+from onnxprof.bench.number_format import drop_text, factor, number, small
 from onnxprof.bench.statistics import Estimate
-from onnxprof.profiler.tables import Tables
 from onnxprof.redaction import shell_line, with_tilde
 from onnxprof.report.case_tables import drop_cell
-from onnxprof.report.summary import Table
-from onnxprof.results.measurement import Measurement
+from onnxprof.report.summary import Step, Table
 from onnxprof.results.recording import TuneRecording
-from onnxprof.results.tune import Outcome, Trial
+from onnxprof.results.tune import Change, Outcome, Trial
 from onnxprof.text import some
-from onnxprof.tuner.outcomes import outcomes
-from onnxprof.tuner.pareto_front import fastest_unproven
+from onnxprof.tuner.descriptions import description, explained
+from onnxprof.tuner.fixes import FIXES, is_lossy, precision_of
+from onnxprof.tuner.outcomes import added_drop, added_error, outcomes, unfinished
+from onnxprof.tuner.pareto_front import ParetoPoint, fastest_unproven, pareto_front
+
+OUTPUT_ERROR = (
+    "The output error is the relative L2 error against the original's outputs, or for labels the "
+    "share that differ."
+)
+ON_RANDOM_INPUTS = "The losses were measured on random inputs, so they say little about real data."
+# The budget to suggest for going on, if the search had the default one.
+LONGER_BUDGET_S = 600
 
 
 def speed_up(trial: Trial) -> Estimate:
@@ -25,12 +33,8 @@ def speed_up(trial: Trial) -> Estimate:
     return Estimate(trial.ratio or 1, trial.ratio_low, trial.ratio_high).inverse()
 
 
-def without_load(tables: Tables) -> dict[int, Measurement]:
-    """Return the measurements of the cases that are not load tests, by case index."""
-    return {i: tables.measurements[i] for i, case in tables.measured.items() if not case.workers}
-
-
-def fix_rows(trials: list[Trial], model: str) -> list[dict[str, Any]]:
+def fix_rows(shown: list[Trial], every: list[Trial], model: str) -> list[dict[str, Any]]:
+    """Return the rows of fixes.csv for the trials in `shown`, which are some of `every`."""
     return [
         asdict(trial)
         | {
@@ -38,67 +42,156 @@ def fix_rows(trials: list[Trial], model: str) -> list[dict[str, Any]]:
             "status": trial.status.value,
             "reason": trial.reason or None,
             "model": model,
+            "added_error": added_error(trial),
             "quality_drop": trial.score and trial.score.drop,
+            "added_drop": added_drop(trial, every),
         }
-        for trial in trials
+        for trial in shown
     ]
 
 
-def trials_table(all_trials: list[Trial], title: str) -> Table:
-    untried: dict[str, list[str]] = {}
-    trials = []
-    for trial in sorted(all_trials, key=lambda trial: trial.status is not Outcome.KEPT):
-        if trial.status is Outcome.NOT_TRIED:
-            untried.setdefault(trial.reason, []).append(trial.name)
-        else:
-            trials.append(trial)
-    if not trials:
-        return Table.of("Not tried", {"<fix": map(", ".join, untried.values()), "<reason": untried})
-    groups = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in untried.items())
-    scores = [trial.score if trial.output_error != 0 else None for trial in trials]
-    metrics = some(score.metric for score in scores if score)
+def tried_table(trials: list[Trial], title: str, named: Iterable[str] = ()) -> Table:
+    """Return a table of what became of each fix that was tried, or that --fix `named`."""
+    listed = [t for t in trials if t.status is not Outcome.NOT_TRIED or t.change.fix in named]
+    listed.sort(key=lambda trial: trial.status is not Outcome.KEPT)
+    heading = "speed-up in its trial"
     columns = {
-        "<fix": (trial.name for trial in trials),
-        "<status": (trial.status.value for trial in trials),
-        "speed-up": (factor(speed_up(trial)) if trial.ratio else "" for trial in trials),
-        "error": (error_text(trial.output_error, trial.error_samples) for trial in trials),
-        "drop": map(drop_cell, scores),
-        "<reason": (trial.reason for trial in trials),
+        "<fix": (trial.name for trial in listed),
+        "<what it does": (description(trial.change) for trial in listed),
+        heading: (factor(speed_up(trial)) if trial.ratio else "" for trial in listed),
+        "<result": (": ".join(filter(None, [t.status.value, t.reason])) for t in listed),
     }
-    legend = "Each speed-up is over the best until then."
-    legend += f" Drops are by {metrics}." if metrics else ""
-    return Table.of(title, columns, groups and f"Not tried: {groups}.", legend=legend)
+    terms = {
+        heading: "A trial is a short, interleaved benchmark of a fix against the best "
+        "configuration until then. The 95% interval is in brackets."
+    }
+    return Table.of(title, columns, terms=terms)
 
 
-def take_command(folder: Path | None, trial: int | str) -> str:
-    """Return the `onnxprof tune --take` command that saves a trial's candidate as the result.
+def untried_table(trials: list[Trial], title: str, named: Iterable[str] = ()) -> Table:
+    listed = [t for t in trials if t.status is Outcome.NOT_TRIED and t.change.fix not in named]
+    columns = {
+        "<fix": (trial.name for trial in listed),
+        "<what it does": (description(trial.change) for trial in listed),
+        "<reason": (trial.reason for trial in listed),
+    }
+    return Table.of(title, columns)
 
-    If `folder` is None, the command has the placeholder FOLDER.
-    """
+
+def added_table(shown: list[Trial], every: list[Trial], title: str) -> Table:
+    """Return a table of the output error and the accuracy loss that each fix adds by itself."""
+    added = ((trial, added_error(trial), added_drop(trial, every)) for trial in shown)
+    rows = [(trial, error, drop) for trial, error, drop in added if (error, drop) != (None, None)]
+    columns = {
+        "<fix": (trial.name for trial, _, _ in rows),
+        "added output error": (small(error) for _, error, _ in rows),
+        "added accuracy loss": ("" if x is None else drop_text(x, t.score) for t, _, x in rows),
+        "<metric": (t.score.metric if t.score and x is not None else "" for t, _, x in rows),
+    }
+    is_random = any(trial.error_samples == 0 for trial, _, _ in rows)
+    note = ON_RANDOM_INPUTS * is_random
+    legend = (
+        "Each figure is what the fix adds to the other changes that it was tried with, on the "
+        "samples of its trial."
+    )
+    return Table.of(title, columns, note, legend, {"added output error": OUTPUT_ERROR})
+
+
+def alternatives(search: TuneRecording) -> list[ParetoPoint]:
+    """Return the Pareto front of speed and accuracy, if it has a lossy point besides the winner."""
+    front, winner = pareto_front(search), search.result.winner
+    return front if any(point.drop and point.trial.candidate != winner for point in front) else []
+
+
+def point_name(point: ParetoPoint) -> str:
+    return f"trial {point.number}"
+
+
+def front_table(search: TuneRecording, folder: Path | None) -> Table:
+    points = alternatives(search)
+
+    def result(trial: Trial) -> str:
+        if trial.candidate == search.result.winner:
+            return "chosen"
+        return "" if trial.status is Outcome.KEPT else trial.status.value
+
+    columns = {
+        "<trial": map(point_name, points),
+        "<fixes": (point.words for point in points),
+        "total speed-up in trials": (f"{number(point.speed)}×" for point in points),
+        "total accuracy loss": (drop_cell(point.score) for point in points),
+        "<metric": (point.score.metric if point.score else "" for point in points),
+        "<result": (result(point.trial) for point in points),
+        "$to use it": (resume_command(folder, "--take", point.number) for point in points),
+    }
+    how = f"To use one, give its number: {resume_command(folder, '--take', 'NUMBER')}"
+    if any(point.score and point.trial.error_samples == 0 for point in points):
+        how = f"{ON_RANDOM_INPUTS} {how}"
+    legend = "No other trial was both faster and more accurate than one of these."
+    return Table.of("Pareto front of speed and accuracy", columns, how, legend)
+
+
+def resume_command(folder: Path | None, flag: str, value: int | str) -> str:
+    """Return an `onnxprof tune --resume` command. Without a folder, it has a placeholder."""
     path = with_tilde(str(folder or "FOLDER"))
     path = f"./{path}" if path.startswith("-") else path
-    return shell_line(["onnxprof", "tune", "--resume", path, "--take", str(trial)])
+    return shell_line(["onnxprof", "tune", "--resume", path, flag, str(value)])
 
 
-def _left_out(change: str, model: str, speed: float, reason: str) -> str:
+def longer_search(folder: Path | None, budget_s: float | None) -> str:
+    """Return the command that continues a search, with twice its budget."""
+    seconds = max(round(2 * budget_s), 60) if budget_s else LONGER_BUDGET_S
+    return resume_command(folder, "--budget", seconds)
+
+
+def time_ran_out(searches: Iterable[TuneRecording]) -> str:
+    """Name the most promising fix for which time ran out, or return "" if there is none."""
+    if not (trials := [trial for search in searches for trial in unfinished(search)]):
+        return ""
+    first = min(trials, key=lambda trial: trial.ratio or 1)
+    fix = FIXES.get(first.change.fix)
+    is_quantizer = fix and (precision := precision_of(fix)).startswith("int")
+    what = f"{precision} quantization ({first.name})" if is_quantizer else explained(first.change)
+    text = f"Time ran out before {what} was"
+    if first.ratio:
+        return f"{text} confirmed. It looked {number(speed_up(first).value)}× as fast."
+    return f"{text} {'tried' if first.lacked_time else 'measured'}."
+
+
+def lacked_time(search: TuneRecording) -> bool:
+    """Return whether a longer search would have anything to try or to confirm."""
+    return search.result.out_of_time or any(trial.out_of_time for trial in outcomes(search))
+
+
+def needs_a_limit(search: TuneRecording) -> bool:
+    """Return whether lossy fixes were passed over because no limit on their loss was given."""
+    untried = (trial for trial in search.trials if trial.status is Outcome.NOT_TRIED)
+    return not search.request.allows_loss and any(is_lossy(trial.change) for trial in untried)
+
+
+def changes_text(changes: Iterable[Change]) -> str:
+    return "; ".join(dict.fromkeys(map(explained, changes)))
+
+
+def _left_out(changes: Iterable[Change], model: str, speed: float, reason: str) -> str:
     return (
-        f"Not proven: {change} made {model} {number(speed)}× as fast in a short trial. "
-        f"It was left out because {reason}."
+        f"{some(map(explained, changes), 4, ' + ')} made {model} {number(speed)}× as fast in a "
+        f"short trial, but was left out because {reason}."
     )
 
 
 def unproven_offer(
     search: TuneRecording, folder: Path | None, model: str = "the model", earlier_trials: int = 0
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[Step]:
     """Yield a sentence on the fastest candidate of unproven accuracy, and a command to use it.
 
     `earlier_trials` is added to the trial number in the command, since trials are numbered across
     all of a program's models.
     """
     if point := fastest_unproven(search):
-        text = _left_out(point.words, model, point.speed, point.trial.reason)
-        command = take_command(folder, earlier_trials + point.number)
-        yield f"{text} To accept the risk and take it anyway:", command
+        text = _left_out(point.trial.candidate, model, point.speed, point.trial.reason)
+        command = resume_command(folder, "--take", earlier_trials + point.number)
+        yield Step(f"{text} To accept the risk and use it anyway:", command)
 
 
 def awaiting_consent(search: TuneRecording, model: str = "the model") -> Iterator[tuple[str, str]]:
@@ -108,7 +201,7 @@ def awaiting_consent(search: TuneRecording, model: str = "the model") -> Iterato
     """
     for trial in outcomes(search):
         if trial.status is Outcome.NOT_PROVEN and trial.faulty and trial.ratio:
-            yield trial.name, _left_out(trial.name, model, 1 / trial.ratio, trial.reason)
+            yield trial.name, _left_out([trial.change], model, 1 / trial.ratio, trial.reason)
 
 
 def taken_sentence(search: TuneRecording) -> str:
@@ -117,5 +210,5 @@ def taken_sentence(search: TuneRecording) -> str:
         return ""
     trial = search.trials[search.request.taken - 1]
     refused = trial.status in (Outcome.NOT_PROVEN, Outcome.OVER_LIMIT)
-    why = f" It is {trial.status.value}: {trial.reason}." if refused else ""
-    return f"You chose this candidate with --take.{why}"
+    why = f" The search had rejected it as {trial.status.value}: {trial.reason}." if refused else ""
+    return f"You chose this trial with --take.{why}"

@@ -59,7 +59,7 @@ PROGRAM = _columns(
 FINDINGS = _columns("case cause text layers time_ms command")
 FIXES = _columns(
     "fix layers status reason ratio:real ratio_low:real ratio_high:real output_error "
-    "error_samples:count model added_error seconds:real quality_drop:real"
+    "error_samples:count model added_error seconds:real quality_drop:real added_drop:real"
 )
 _OF_CASE = SETTINGS | _columns("provider")
 _TOTALS = "count time_ms share macs:count gflops_per_s lost_ms"

@@ -48,6 +48,8 @@ class Outcome(StrEnum):
     INCONCLUSIVE = "inconclusive"
     OVER_OTHER_LIMIT = "over a limit"
     NOT_PROVEN = "not proven"
+    # A search logs such a trial as NO_GAIN, and `tuner/outcomes.py` tells the two apart.
+    SLOWER = "slower"
 
 
 class Trial(Struct, frozen=True, omit_defaults=True, tag=True):
@@ -193,7 +195,7 @@ class TuneResult(Struct, frozen=True, omit_defaults=True):
     # Why the winner's gain was not confirmed, and whether there was no time to try that.
     unconfirmed: str = ""
     out_of_time: bool = False
-    # The validations that the winner passed, and sentences on where it is no drop-in or unchecked.
+    # The validations that the winner passed, and sentences on where it differs or is unchecked.
     passed: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     # Whether the winner's error and loss come from a test set, which played no part in the choice.

@@ -88,14 +88,19 @@ def why_too_inexact(quality: Quality, request: TuneRequest) -> str:
         return fault
     is_limited = request.max_error is not None or request.max_drop is None
     if is_limited and (quality.error or 0) > limit:
+        error = error_text(quality.error, quality.samples)
         advice = "" if request.allows_loss else "; allow that with --max-drop or --max-error"
-        return f"{error_text(quality.error, quality.samples)} is over {limit:.2g}{advice}"
+        return f"its output error of {error} is over {limit:.2g}{advice}"
     if (max_drop := request.max_drop) is None:
         return ""
     if not (score := quality.score):
-        return "no sample could tell its quality" if (quality.error or 0) > ROUNDING else ""
+        return (
+            "its accuracy could not be measured on any sample"
+            if (quality.error or 0) > ROUNDING
+            else ""
+        )
     drop, most = (drop_text(x, score) for x in (score.drop, max_drop))
-    return f"its drop of {drop} is over {most}" if score.drop > max_drop + NO_DROP else ""
+    return f"its accuracy loss of {drop} is over {most}" if score.drop > max_drop + NO_DROP else ""
 
 
 def why_unfit(quality: Quality, request: TuneRequest) -> str:
@@ -105,11 +110,15 @@ def why_unfit(quality: Quality, request: TuneRequest) -> str:
         return quality.fault
     if quality.exact_error > min(ROUNDING, limit):
         error = error_text(quality.exact_error, quality.samples)
-        return f"it should keep the outputs, but moves them by {error}"
+        return f"it should not change the outputs, but its output error is {error}"
     for varied in quality.variations:
         expected = ERROR_SPREAD * varied.noise * max(varied.usual, quality.error or 0)
         if varied.error > max(limit, expected):
-            how = f"errs by {small(varied.error)}" if math.isfinite(varied.error) else "fails"
+            how = (
+                f"has an output error of {small(varied.error)}"
+                if math.isfinite(varied.error)
+                else "fails"
+            )
             return f"with {varied.name}, which no sample has, it {how}"
     return ""
 
@@ -161,7 +170,7 @@ def _why_unpromising(quality: Quality, request: TuneRequest) -> str:
         return ""
     drop, likely, most = (drop_text(x, score) for x in (score.drop, score.likely_drop, limit))
     return (
-        f"it lost {drop} on {counted(score.samples, 'sample')}, which points to a loss of about "
+        f"its accuracy loss was {drop} on {counted(score.samples, 'sample')}, which suggests about "
         f"{likely} on others, over the limit of {most}. {_what_would_prove(quality, limit)}"
     )
 
@@ -188,22 +197,22 @@ def _why_error_unproven(quality: Quality, request: TuneRequest, risk: float) -> 
     factor = ((bound**2 - error**2) / max(limit**2 - error**2, 1e-30)) ** 2
     needed = math.ceil(min(factor * max(quality.samples or 0, calls), MAX_FILES))
     return (
-        f"its error was {small(error)}, and {counted(calls, 'validation call')} cannot rule out "
-        f"{small(bound)}, which is over {limit:g}. {_samples_sentence(quality, needed)}"
+        f"its output error was {small(error)}, and {counted(calls, 'validation call')} cannot "
+        f"rule out {small(bound)}, which is over {limit:g}. {_samples_sentence(quality, needed)}"
     )
 
 
 def _why_drop_unproven(quality: Quality, limit: float, bound: float | None) -> str:
     if not (score := quality.score) or bound is None:
-        return "no validation sample had an answer to compare. Give other --inputs"
+        return "no validation sample had a result to compare. Give other --inputs"
     if not quality.samples:
-        return f"generated inputs say nothing about its loss. {_what_would_prove(quality, limit)}"
+        return f"random inputs cannot show its accuracy loss. {_what_would_prove(quality, limit)}"
     if bound <= limit:
         return ""
     drop, most, allowed = (drop_text(x, score) for x in (score.drop, bound, limit))
     return (
-        f"it lost {drop}, and {counted(score.samples, 'validation sample')} cannot rule out a loss "
-        f"of {most}, which is over {allowed}. {_what_would_prove(quality, limit)}"
+        f"its accuracy loss was {drop}, but {counted(score.samples, 'validation sample')} cannot "
+        f"rule out {most}, which is over {allowed}. {_what_would_prove(quality, limit)}"
     )
 
 
@@ -220,9 +229,11 @@ def _what_would_prove(quality: Quality, limit: float) -> str:
 def _samples_sentence(quality: Quality, validating: int | None) -> str:
     """Return advice for a user whose accuracy limit needs `validating` validation samples."""
     if validating is None or (total := samples_to_validate_on(validating)) > MAX_FILES:
-        return "No practical number of samples would prove the limit"
+        return "No practical number of samples would show that it is within the limit"
     if quality.cut_short and validating <= quality.available:
-        return f"There was no time for the {roughly(validating)} that it needs. Raise --budget"
+        return (
+            f"There was no time for the {roughly(validating)} samples that it needs. Raise --budget"
+        )
     if not quality.chooses and validating <= (quality.samples or 0):
-        return "The test was stricter because an earlier candidate had failed it"
-    return f"Proving the limit takes about {roughly(total)} different real samples"
+        return "The validation was stricter because an earlier candidate had failed it"
+    return f"Validating it takes about {roughly(total)} different real samples"

@@ -109,6 +109,11 @@ def precision_of(fix: Fix) -> str:
     return fix.precision if isinstance(fix, Quantizer | SessionSetting) else ""
 
 
+def is_lossy(change: Change) -> bool:
+    fix = FIXES.get(change.fix)
+    return fix.effect is Effect.LOSSY if fix else change.slot == "provider"
+
+
 def calibrates(fix: Fix) -> bool:
     return isinstance(fix, Quantizer) and fix.calibrates
 

@@ -136,8 +136,8 @@ def _fits_budget(subject: ModelSubject, deadline: Deadline, serving_s: float) ->
     whole_s = costs.budget_s - deadline.left_s + needed_s
     text = (
         f"--budget leaves {number(costs.budget_s)} s, which is too short to try anything: "
-        f"starting, the baseline and a confirmation take {number(whole_s)} s. Only the baseline is "
-        "measured."
+        f"starting up and timing the model before and after take {number(whole_s)} s. Only the "
+        "original is measured."
     )
     subject.context.notice(text)
     subject.recording.note(text)
@@ -182,7 +182,7 @@ def _profile_baseline(subject: ModelSubject, until: Deadline) -> None:
                     _offer_to_store(builder, fix, with_steady)
     if not named or any(needs_screening(FIXES[key]) for key in named):
         builder.planner.close()
-        subject.context.progress("Trying rewrites of the costliest layers", None)
+        subject.context.progress("Trying rewrites of the slowest layers", None)
         plan = plan.knowing(with_layer_experiments(plan, seconds))
     builder.profile = BaselineProfile(plan.measurement)
 
@@ -241,7 +241,7 @@ def _take(subject: ModelSubject, number: int, deadline: Deadline) -> Winner | No
     except WorkerError as error:
         reason = str(error)
     if reason:
-        raise InputError(f"Trial {number} cannot be handed over: {reason}. Take another.")
+        raise InputError(f"Trial {number} cannot be used: {reason}. Take another.")
     with deadline.enforced():
         if deadline.left_s <= 0 or not subject.confirm(candidate, deadline.left_s):
             raise InputError(f"Trial {number} could not be timed: {OUT_OF_TIME}. Raise it.")
@@ -313,16 +313,18 @@ def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], lis
     limit = error_limit(subject.inspector.quality(best, "validate"), request)
     errors = {f"{tried.name} ({small(tried.error)})": tried.error for tried in report.variations}
     within = [name for name, error in errors.items() if error <= limit or request.max_error is None]
-    passed = [f"its error holds with {', '.join(within)}"] if within else []
+    passed = [f"its output error is acceptable with {', '.join(within)}"] if within else []
     over = (name for name in errors if name not in within)
-    warnings = [f"Its error is over the limit with {name}, which no sample has." for name in over]
+    warnings = [
+        f"Its output error is over the limit with {name}, which no sample has." for name in over
+    ]
     return report.passed + passed, report.warnings + warnings
 
 
 def _caveats(builder: CandidateBuilder, best: Candidate, plan: Plan) -> Iterator[str]:
-    """Yield a sentence for each way in which the winner is no drop-in replacement."""
+    """Yield a sentence for each way in which the winner cannot simply replace the original."""
     if builder.zeroes_padding(best):
-        yield "Its outputs are 0 at the positions that the mask turns off."
+        yield "Its outputs are 0 at the positions that the mask marks as padding."
     steady = builder.profile.measurement.steady_inputs
     if steady and with_effect(best, Effect.EXACT_STORING_INPUTS):
         yield f"Its file may hold your samples' values of {some(steady)}."

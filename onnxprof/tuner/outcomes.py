@@ -2,14 +2,19 @@
 
 from msgspec.structs import replace
 
+from onnxprof.bench.statistics import Estimate, verdict
 from onnxprof.results.recording import TuneRecording
-from onnxprof.results.tune import Outcome, Trial
+from onnxprof.results.tune import Candidate, Outcome, Trial, without
+from onnxprof.tuner.fixes import FIXES, is_lossy
+from onnxprof.tuner.policy import POLICY
+from onnxprof.tuner.trial_log import output_changes
 
 
 def outcomes(search: TuneRecording) -> list[Trial]:
     """Return one trial for each change that the tuner considered, for the results table.
 
-    It is the trial that put the change into the final model, or else the change's latest trial.
+    It is the trial that put the change into the final model, or the one that was taken out of it
+    again, or else the change's latest trial.
     """
     trials, taken, winner = search.trials, search.request.taken, search.result.winner
     kept = [trial for trial in trials if trial.status is Outcome.KEPT]
@@ -20,6 +25,8 @@ def outcomes(search: TuneRecording) -> list[Trial]:
     for trial in (*trials, *(trials[taken - 1 : taken] if taken else ())):
         earlier = rows.setdefault(trial.name, trial)
         is_settled = earlier.status is not Outcome.INCONCLUSIVE and trial.out_of_time
+        # The removal came after the later trials, although it amends an earlier one.
+        is_settled |= earlier.taken_out and trial.change not in winner
         if not (is_settled or (earlier.status is Outcome.KEPT and earlier.change in winner)):
             rows[trial.name] = trial
     for name, trial in rows.items():
@@ -32,7 +39,70 @@ def outcomes(search: TuneRecording) -> list[Trial]:
             reason = "--take asked for it" if taken else f"{needing} needs it"
             rows[change.name] = replace(row, status=Outcome.KEPT, reason=reason)
     spent = {name: [t.seconds or 0 for t in trials if t.name == name] for name in rows}
-    return [replace(row, seconds=round(sum(spent[name]), 2) or None) for name, row in rows.items()]
+    return [
+        replace(marked_if_slower(row), seconds=round(sum(spent[name]), 2) or None)
+        for name, row in rows.items()
+    ]
+
+
+def marked_if_slower(trial: Trial) -> Trial:
+    """Give a trial without a gain the status `slower`, if its whole interval is slower."""
+    ratio = Estimate(trial.ratio, trial.ratio_low, trial.ratio_high) if trial.ratio else None
+    is_slower = trial.status is Outcome.NO_GAIN and verdict(ratio) == "slower"
+    return replace(trial, status=Outcome.SLOWER) if is_slower else trial
+
+
+def added_error(trial: Trial) -> float | None:
+    """Return the output error that a trial's change adds to that of the candidate's others."""
+    if trial.added_error is None and output_changes(trial.candidate) == (trial.change,):
+        return trial.output_error
+    return trial.added_error
+
+
+def added_drop(trial: Trial, trials: list[Trial]) -> float | None:
+    """Return the accuracy loss that a trial's change adds to that of the candidate's others.
+
+    It is None if the change cannot alter the outputs, or if `trials` has no figure to subtract.
+    """
+    change, score = trial.change, trial.score
+    if not score or not output_changes((change,)):
+        return None
+    if not (others := _lossy(without(trial.candidate, change.slot))):
+        return score.drop
+    before = [
+        other.score
+        for other in trials
+        if other.score and other.score.metric == score.metric
+        if _lossy(other.candidate) == others and change not in other.candidate
+    ]
+    alike = [other for other in before if other.samples == score.samples]
+    # For an exact change, a figure from other samples would only show how the samples differ.
+    usable = alike or (before if is_lossy(change) else [])
+    return score.drop - usable[-1].drop if usable else None
+
+
+def _lossy(candidate: Candidate) -> Candidate:
+    return tuple(filter(is_lossy, candidate))
+
+
+def unfinished(search: TuneRecording) -> list[Trial]:
+    """Return the trials of promising changes that ran out of time, the most promising first.
+
+    A change is promising if it looked faster, or if it is of a kind that often gains much and the
+    winner has nothing in its place.
+    """
+    slots = {change.slot for change in search.result.winner}
+
+    def promise(trial: Trial) -> float:
+        if trial.ratio:
+            return 1 / trial.ratio if trial.ratio * POLICY.luck < 1 else 0
+        if not trial.change.alters_picture or trial.change.slot in slots:
+            return 0
+        gain = fix.gain if (fix := FIXES.get(trial.change.fix)) else POLICY.large_gain
+        return gain if gain >= POLICY.large_gain else 0
+
+    stopped = (t for t in outcomes(search) if t.out_of_time and t.status is not Outcome.KEPT)
+    return sorted(filter(promise, stopped), key=promise, reverse=True)
 
 
 def _overtaken(trial: Trial, later: list[Trial], search: TuneRecording) -> Trial:
@@ -40,10 +110,14 @@ def _overtaken(trial: Trial, later: list[Trial], search: TuneRecording) -> Trial
     if rival := next((other for other in later if trial.change not in other.candidate), None):
         ratio, low, high = (x and 1 / x for x in (rival.ratio, rival.ratio_high, rival.ratio_low))
         trial = replace(trial, ratio=ratio, ratio_low=low, ratio_high=high)
-        return replace(trial, status=Outcome.NO_GAIN, reason=f"it led until {rival.name} beat it")
+        return replace(
+            trial, status=Outcome.NO_GAIN, reason=f"it was the best until {rival.name} beat it"
+        )
     if search.request.taken:
-        return replace(trial, status=Outcome.NO_GAIN, reason="it won, but --take asked for another")
+        return replace(
+            trial, status=Outcome.NO_GAIN, reason="it won, but --take chose another trial"
+        )
     if search.result.best is None and not search.result.too_busy:
         return replace(trial, status=Outcome.OVER_OTHER_LIMIT, reason="it won, but missed a limit")
-    reason = "it won its trial, but not when measured afresh"
+    reason = "it won its trial, but the gain was not reproduced"
     return replace(trial, status=Outcome.INCONCLUSIVE, reason=reason)

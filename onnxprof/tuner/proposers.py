@@ -266,7 +266,7 @@ class Proposers:
         if not refusal and fix.key not in self._request.fixes:
             keys = fix.finer if isinstance(fix, Quantizer) else ()
             if finer := [change.name for change in refused if change.name in keys]:
-                refusal = f"{finer[0]}, which is more accurate, was already refused"
+                refusal = f"{finer[0]}, which is more accurate, was already rejected"
             elif self._builder.profile.share(whole.layers) < POLICY.least_gain:
                 refusal = f"its layers take under {POLICY.least_gain:.0%} of a call"
 

@@ -14,7 +14,7 @@ from onnxprof.results.tune import TuneRequest
 from onnxprof.tuner.fixes import DEFAULTS, FIXES, cuts_padding
 
 GOALS = ("throughput", "latency", "capacity")
-_HOW_FAR = "Say how far with --max-error or --max-drop."
+_HOW_FAR = "Set a limit with --max-error or --max-drop."
 
 
 def make_request(
@@ -60,9 +60,9 @@ def make_request(
             "tune finds the rate itself. Use --goal capacity, which --workers narrows."
         )
     if settings.runs and chosen == "capacity":
-        raise InputError("A rate must hold for some time. Give --budget in the place of --runs.")
+        raise InputError("A rate must hold for some time. Give --budget instead of --runs.")
     if settings.generate and chosen == "capacity":
-        raise InputError("--generate is timed by itself. Drop it, or choose another --goal.")
+        raise InputError("--generate is timed by itself. Remove it, or choose another --goal.")
     return request
 
 

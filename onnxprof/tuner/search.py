@@ -144,7 +144,7 @@ def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Tri
             break
     reason = outcome.reason
     if restart and outcome.status is not Outcome.KEPT:
-        reason = "a slight gain did not hold in new processes"
+        reason = "a slight gain was not reproduced in new processes"
     if ratio := outcome.ratio:
         trial = replace(trial, ratio=ratio.value, ratio_low=ratio.low, ratio_high=ratio.high)
     return replace(trial, status=outcome.status, reason=reason, best_turns=best_turns, turns=turns)

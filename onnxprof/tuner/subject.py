@@ -210,7 +210,7 @@ class ModelSubject:
     def confirm(self, best: Candidate, seconds: float) -> tuple[Measurement, Measurement] | None:
         """Benchmark the baseline and `best` in new processes, or return None if time runs out."""
         self._held.close()
-        self.context.progress("Confirming", None)
+        self.context.progress("Timing the final result", None)
         seconds = min(seconds, POLICY.confirmation_overrun * self.cost_to_confirm_s())
         schedule, sides = self.schedule(seconds), list[CaseWorkers]()
         pass_s = None if self.request.goal == "throughput" else POLICY.pass_share * seconds

@@ -104,7 +104,7 @@ class Validator:
 
     def examine(self, candidate: Candidate, plan: Plan, may_differ: bool) -> ValidationReport:
         """Check a candidate's file, and if its outputs `may_differ`, run it on test inputs."""
-        plan.host.context.progress("Checking that it is a drop-in", None)
+        plan.host.context.progress("Checking that it can replace the original", None)
         report = ValidationReport()
         if plan.runs is not self._original:
             self._check_file(plan, report)
@@ -120,7 +120,9 @@ class Validator:
                 return report
         if unrun := self._builder.scope.unrun:
             layers = counted(len(unrun), "layer")
-            report.warnings.append(f"No sample ran {layers} in branches, so no fix touched them.")
+            report.warnings.append(
+                f"No fix changed the {layers} in branches that none of the samples took."
+            )
         if isinstance(checker, CallChecker):
             self._check_variations(plan, checker, report)
         return report
@@ -140,8 +142,12 @@ class Validator:
         elif (invalid := _why_invalid(self.files(plan)[-1])) and self._original_is_valid:
             report.fault = f"it fails onnx.checker, which the original passes: {invalid}"
         else:
-            freed = ", but for a free batch size" if plan.source is not self._original else ""
-            freed += f", but for {some(unread)}" if unread else ""
+            freed = (
+                ", except that its batch size is dynamic"
+                if plan.source is not self._original
+                else ""
+            )
+            freed += f", except for {some(unread)}" if unread else ""
             report.passed.append(f"it has the original's inputs, outputs and metadata{freed}")
             if invalid:
                 report.warnings.append("It fails onnx.checker, as the original does.")

@@ -52,7 +52,7 @@ def judge_trial(
     speed, by = verdict(ratio), basis and f"judged by {basis}, as the machine was busy"
     before, after = excess(best, request), excess(candidate, request)
     if before > 1 and (after <= 1 or after * POLICY.worthwhile < before):
-        return TrialOutcome(Outcome.KEPT, "it comes nearer to the limits", ratio)
+        return TrialOutcome(Outcome.KEPT, "it comes closer to meeting the limits", ratio)
     if after > 1:
         over = {flag for flag, multiple in excesses(candidate, request).items() if multiple > 1}
         by_noise = over == {"--max-p95"} and after < POLICY.noisy_tail and speed != "slower"
@@ -62,7 +62,7 @@ def judge_trial(
         is_slight = ratio.value * POLICY.luck > 1 and not forced
         return TrialOutcome(Outcome.KEPT, by, ratio, is_slight)
     if for_load and loads_sooner(best, candidate, ratio):
-        loads = f"it loads in {number(candidate.load_ms)} ms against {number(best.load_ms)}"
+        loads = f"it loads in {number(candidate.load_ms)} ms instead of {number(best.load_ms)}"
         return TrialOutcome(Outcome.KEPT, loads, ratio)
     if forced and not overrules_fix(ratio, len(candidate.turns)):
         return TrialOutcome(Outcome.KEPT, "--fix asked for it; no gain was established", ratio)

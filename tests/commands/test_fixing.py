@@ -34,7 +34,7 @@ def test_the_faster_rewrite_is_kept_and_best_py_opens_it_from_anywhere(tmp_path)
     assert list(fixes)[:7] == "layers status reason ratio ratio_low ratio_high output_error".split()
     assert fixes.loc["stft", "status"] == "kept" and fixes.loc["stft", "output_error"] < 1e-3
     assert {"no_arena", "no_memory_pattern", "denormals_as_zero"} < set(fixes.index)
-    assert "(made-up inputs)" in result.findings[0]
+    assert result.findings[1] == "Its outputs match the original's on random inputs."
     best = onnx.load("out/best.onnx")
     assert (best.graph.input, best.graph.output) == (model.graph.input, model.graph.output)
     assert (best.metadata_props, layers(best)["stft1"]) == (model.metadata_props, "Conv")

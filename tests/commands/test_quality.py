@@ -71,7 +71,7 @@ def test_without_a_limit_compare_still_warns_of_ruined_outputs(labelled):
         onnxprof.compare("a.onnx", f"{b}.onnx", inputs="data.npz", **BRIEFLY)
         for b in ("ruined", "louder")
     )
-    assert ruined.findings[0].startswith("WARNING: the outputs of B are ruined")
+    assert ruined.findings[0].startswith("WARNING: the outputs of B are wrong")
     assert "WARNING" not in text_of(louder) and "name it with --labels" in text_of(louder)
 
 
@@ -95,7 +95,7 @@ def test_tune_reports_the_accuracy_on_rows_that_neither_calibrated_nor_chose(lab
     assert result.best["quality"] == pytest.approx(labelled(onnx.load("out/best.onnx"), unseen))
     assert result.best["quality_before"] == pytest.approx(labelled(classifier(), unseen))
     assert result.best["quality_samples"] == 76 and result.fixes["quality_drop"].notna().all()
-    assert "Quality by accuracy" in text_of(result)
+    assert "The accuracy of the output" in text_of(result)
 
 
 @pytest.mark.e2e
@@ -109,8 +109,8 @@ def test_any_point_of_the_pareto_front_can_be_taken(labelled, capsys):
     flags = "--goal latency --inputs data.npz --metric mine.py:closeness --max-drop 0.03".split()
     assert main(["tune", "a.onnx", "--fix", "weights_8bit", "weights_4bit", *flags, *FLAGS]) == 0
     printed = capsys.readouterr().out
-    assert "chatter" not in printed and "--take TRIAL" in printed
-    assert "Speed against quality" in Path("out/report.html").read_text()
+    assert "chatter" not in printed and "--take NUMBER" in printed
+    assert "Pareto front of speed and accuracy" in Path("out/report.html").read_text()
     assert onnxprof.load("out").best["fixes"] == "weights_8bit"
     number = re.search(r"(\d+) +weights_4bit +[\d.]+×", printed)[1]
     assert main(["tune", "--resume", "out", "--take", "99"]) == 2
@@ -144,7 +144,7 @@ def test_a_random_voice_of_any_length_is_quantized_and_can_be_heard():
     asked = {"fix": "int8_smoothed", "inputs": "data", "goal": "latency", **BRIEFLY}
     result = onnxprof.tune(voice(), max_drop=0.5, out="out", **asked)
     assert layers(onnx.load("out/best.onnx"))["duration"] == "MatMulInteger"
-    assert result.best["metric"] == "audio" and "another run of the original" in text_of(result)
+    assert result.best["metric"] == "audio" and "two runs of the original reach" in text_of(result)
     onnxprof.load("out").save("again")
     for name in ("out/before.wav", "again/after.wav"):
         with wave.open(name) as sound:
@@ -174,7 +174,9 @@ def test_a_picture_is_saved_before_and_after():
 def test_too_few_samples_are_told_how_many_would_do(labelled):
     np.savez("few.npz", x=CENTRES)
     result = onnxprof.compare("a.onnx", "louder.onnx", inputs="few.npz", max_drop=0.01, **BRIEFLY)
-    assert re.search(r"too few to tell 1%; about (390|400|410) would", text_of(result))
+    assert re.search(
+        r"about (390|400|410) samples to show whether the loss is under 1%", text_of(result)
+    )
 
 
 @pytest.mark.e2e

@@ -27,7 +27,7 @@ from onnxprof.tuner.program import models, validation
 from onnxprof.tuner.program.export import original_of
 from onnxprof.tuner.program.models import search_models
 from onnxprof.tuner.program.runner import Runner
-from onnxprof.tuner.program.summary import answer_sentences
+from onnxprof.tuner.program.summary import output_sentences
 from onnxprof.tuner.program.swap_checks import content_hash
 from onnxprof.tuner.program.written_files import read_files
 from onnxprof.tuner.verdicts import TrialOutcome
@@ -178,7 +178,7 @@ def test_a_program_that_prints_only_its_progress_validates_nothing():
     validator.validation.edits = [Edit("wide", "", "", "", [])]
     result = recorded(kind="tune_program", validation=validator.validation)
     assert result.program["checked_by"][0] == "nothing"
-    assert "nothing that looks like its answers" in next(answer_sentences(validator.validation))
+    assert "Its output shows no results" in next(output_sentences(result._recording))
 
 
 def test_files_that_the_winners_lose_or_leave_are_named_and_a_loss_fails_the_command(capsys):
@@ -241,7 +241,7 @@ def test_an_unvalidated_winner_of_a_program_can_be_taken_without_running_it(caps
     flags = "--fix int8_smoothed --max-drop 1% --metric embedding --runs 2 --out out".split()
     assert main(["tune", *flags, "--", *app("answers()")]) == 0
     assert onnxprof.load("out").best is None
-    (command,) = re.findall(r"^  onnxprof (tune .*)$", capsys.readouterr().out, re.MULTILINE)
+    (command,) = re.findall(r"^onnxprof (tune .*)$", capsys.readouterr().out, re.MULTILINE)
     before = Path("out/profile.json").read_bytes()
     assert main(["tune", "--resume", "out", "--take", "99"]) == 2
     assert main(["tune", "--resume", "out", "--max-error", "0"]) == 2

@@ -82,7 +82,7 @@ def test_the_winner_is_saved_with_code_that_runs_it(monkeypatch):
         result = onnxprof.tune(graphs.mlp(width=8, rows=1), batch=[1, 256], out="out", **NARROW)
     assert json.loads(Path("out/best.json").read_text()) == result.best
     assert (result.best["batch"], set(result.cases["precision"])) == (256, {"fp32"})
-    assert re.search(r"256× .*as fast as the default", result.findings[1])
+    assert result.findings[0].startswith("The model is now 256× as fast")
     monkeypatch.chdir("out")
     names = {}
     exec(result.best["python"], names)
@@ -104,7 +104,7 @@ def test_a_precision_over_the_error_limit_is_tried_and_cannot_win():
 def test_limits_that_nothing_meets_exit_3_with_the_nearest_miss(mlp_file, capsys):
     options = "--max-p95 0.001us --provider cpu --threads 1 --runs 6 --fix no_arena --out out"
     assert main(["tune", str(mlp_file), *options.split()]) == 3
-    assert "Nearest miss: cpu" in capsys.readouterr().out
+    assert "The closest (cpu" in capsys.readouterr().out
     assert not Path("out/best.json").exists()
 
 

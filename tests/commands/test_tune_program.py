@@ -107,10 +107,10 @@ else:
     assert (row["quality_drop"], row["checked_by"]) == (0, "output")
     result = onnxprof.load("out")
     for said in (
-        "The whole command takes",
+        "2 pairs of interleaved runs",
         "loading and calling its models",
         "none changed",
-        "The limit was proven on",
+        "shows with 95% confidence that the accuracy loss is at most",
         "app.py:",
     ):
         assert said in text_of(result)
@@ -152,7 +152,7 @@ def test_without_runs_a_trial_is_repeated_and_the_timing_stops_early(monkeypatch
     assert 1e4 < searched.settings.budget < 1e5 - 2 * POLICY.most_pairs * 10
     assert recording.validation.after_s == [8] * POLICY.program_stop.rounds
     assert runs() == 3 + 2 * POLICY.program_stop.rounds
-    assert "it is 1.25×" in text_of(result) and result.program["checked_by"][0] == "output"
+    assert "is now 1.25× as fast" in text_of(result) and result.program["checked_by"][0] == "output"
     assert result.best["models"][0]["settings"] == ["options.enable_cpu_mem_arena = False"]
 
 
@@ -176,7 +176,9 @@ def test_a_check_implies_reruns_and_the_last_run_leaves_the_usual_files():
     test = "np.corrcoef(np.load('y.npy').ravel(), np.load('first.npy').ravel())[0, 1] > 0.9"
     check = shlex.join([words[0], "-c", f"import numpy as np; assert {test}"])
     result = onnxprof.tune(command=words, check=check, **INT8 | {"runs": 1})
-    assert "--check passes" in text_of(result) and "97 items that it writes" in text_of(result)
+    assert "--check command passes" in text_of(result) and "97 items that it writes" in text_of(
+        result
+    )
     assert result.program["checked_by"][0] == "check and output"
     assert Path("y.npy").read_bytes() == first.read_bytes()
 
@@ -207,7 +209,7 @@ def opened_twice(tmp_path_factory):
 @pytest.mark.e2e
 def test_a_model_that_is_opened_in_two_ways_is_checked_on_the_calls_of_both(opened_twice):
     result, _ = opened_twice
-    assert len(result.best["models"]) == 1 and "shares the winner" in text_of(result)
+    assert len(result.best["models"]) == 1 and "gets the same changes" in text_of(result)
     assert result.cases["samples"].max() == 2 * 24 * 4
 
 
@@ -266,7 +268,8 @@ def test_a_failed_program_is_not_repeated_and_its_folder_can_be_tuned(capsys):
     flags = "--fix int8_smoothed --max-error 0.2 --runs 1 --format json --out best".split()
     assert main(["tune", "moved", *flags]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert "on the recorded calls only" in result["findings"][1] and runs() == 1
+    assert "time and output with the changes were not checked" in result["findings"][1]
+    assert runs() == 1
     assert Path("best", result["best"]["models"][0]["file"]).is_file()
 
 
@@ -290,13 +293,13 @@ def test_a_server_that_is_stopped_is_not_started_again(number):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("--batch 2 -- touch ran", "Drop --batch"),
-        ("--max-p95 5ms -- touch ran", "Drop --max-p95"),
+        ("--batch 2 -- touch ran", "Remove --batch"),
+        ("--max-p95 5ms -- touch ran", "Remove --max-p95"),
         ("--resume . -- touch ran", "run no program"),
         ("m.onnx -- touch ran", "one model, or a program after --"),
         ("touch ran", "one model, or a program after --"),
         ("m.onnx --check true", "must follow --"),
-        ("m.onnx --rerun", "drop --rerun"),
+        ("m.onnx --rerun", "remove --rerun"),
         ("--", "Give the program after --"),
         ("-- app.py", "Cannot start app.py"),
     ],

@@ -111,7 +111,7 @@ def test_with_too_few_different_samples_int8_is_offered_and_not_handed_over(copi
     assert not Path("out/best.onnx").exists()
     printed = capsys.readouterr().out
     assert re.search(r"about 5\d0 different real samples", " ".join(printed.split()))
-    (command,) = re.findall(r"^  onnxprof (tune --resume out --take \d+)$", printed, re.MULTILINE)
+    (command,) = re.findall(r"^onnxprof (tune --resume out --take \d+)$", printed, re.MULTILINE)
     if copies == 1:
         assert main(command.split()) == 0
         assert "QuantizeLinear" in layers(onnx.load("out/best.onnx")).values()
@@ -131,4 +131,4 @@ def test_the_test_set_reports_the_loss_and_decides_nothing():
     result = classify(rows)
     assert result.best["precision"] == "int8" and result.fixes["quality_drop"][0] == 0
     assert result.best["quality_samples"] == 192 and result.best["quality_drop"] > 0.2
-    assert "The limit was proven on 576 validation samples" in text_of(result)
+    assert "Validation on 576 samples shows with 95% confidence" in text_of(result)

@@ -128,7 +128,7 @@ def test_only_the_layers_that_the_patterns_allow_are_changed(fix, patterns, chan
     ("flags", "message"),
     [
         ("mlp.onnx --fix einsom", "Did you mean einsum"),
-        ("mlp.onnx --fix int8_static_mixed", "Say how far with --max-error"),
+        ("mlp.onnx --fix int8_static_mixed", "Set a limit with --max-error"),
         ("mlp.onnx --skip-layers frist", "matches no layer or module"),
         ("", "Name a model"),
         (f"--resume {FIXTURES}/format-1/tune.json --max-error 0.5", "start a new run"),

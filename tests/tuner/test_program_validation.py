@@ -126,7 +126,9 @@ def test_only_the_change_that_did_it_is_taken_out(culprit):
 def test_winners_that_show_no_gain_are_not_handed_over(seconds, factor):
     model = Model("a", ["einsum"])
     assert not validated(Program(factors={"einsum": factor}), [model], seconds).accepted
-    assert model.refusal[0] is Outcome.NO_GAIN
+    # Without time, there are too few runs for an interval.
+    is_slower = seconds and factor == 1.05
+    assert model.refusal[0] is (Outcome.SLOWER if is_slower else Outcome.NO_GAIN)
 
 
 def test_past_the_deadline_a_program_that_keeps_breaking_is_given_up():

@@ -165,9 +165,9 @@ def test_a_faster_change_takes_the_slot_of_a_slower_one():
     assert subject.search() == ["quick"]
     row = subject.rows["slow"]
     assert (row.status, round(row.ratio, 6), row.reason) == (
-        Outcome.NO_GAIN,
+        Outcome.SLOWER,
         2,
-        "it led until quick beat it",
+        "it was the best until quick beat it",
     )
 
 

@@ -161,7 +161,7 @@ def test_static_int8_leaves_the_mask_in_float():
 @pytest.mark.e2e
 def test_a_mask_that_no_sample_used_is_varied():
     row, _, result = tuned(masked(), "weights_8bit", UNPADDED, max_error=0.1)
-    assert row["status"] == "kept" and "holds with attention_mask half 0" in text_of(result)
+    assert row["status"] == "kept" and "acceptable with attention_mask half 0" in text_of(result)
 
 
 @pytest.mark.e2e
@@ -227,7 +227,7 @@ def test_a_branch_that_no_sample_takes_is_left_alone():
         "MatMulNBits",
         "MatMul",
     )
-    assert "No sample ran 1 layer" in text_of(result)
+    assert "No fix changed the 1 layer in branches" in text_of(result)
 
 
 def test_attention_among_marked_tokens_is_not_fused():
@@ -269,7 +269,7 @@ def test_a_freed_batch_passes_the_checker():
     onnx.checker.check_model(best, full_check=True)
     dims = best.graph.output[0].type.tensor_type.shape.dim
     assert [dim.dim_param or dim.dim_value for dim in dims] == ["batch", 10]
-    assert "but for a free batch size" in text_of(result)
+    assert "except that its batch size is dynamic" in text_of(result)
 
 
 def test_batch_normalization_is_folded_without_the_quantizers_own_preprocessing():

@@ -54,7 +54,7 @@ def warped_distance(actual: Any, expected: Any) -> float:
 
 
 class Audio(Metric):
-    name, description, rank = "audio", "the spectrogram's variance that is kept", 2
+    name, description, rank = "audio", "the explained variance of the spectrogram", 2
     counts = False
 
     @classmethod

@@ -59,7 +59,7 @@ class Detections:
 
 @dataclass(frozen=True)
 class Boxes(Metric):
-    name, description, rank = "boxes", "matched boxes", 1
+    name, description, rank = "boxes", "the share of boxes that match", 1
     # Whether a single output has a column for each box, and what follows the box in it.
     transposed: bool = False
     fields: Literal["scores", "score and class", "objectness and scores"] = "scores"

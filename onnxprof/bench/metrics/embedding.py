@@ -28,7 +28,7 @@ LEAST_LENGTH = 16
 
 
 class Embedding(Metric):
-    name, description, rank = "embedding", "cosine and kept neighbours", 6
+    name, description, rank = "embedding", "cosine similarity and shared nearest neighbours", 6
     counts, group_size = False, 2000
 
     @classmethod

@@ -71,7 +71,7 @@ class Metric(ABC):
     def read_label(self, label: Any, example: Example) -> Any:
         """Convert a label to the form that `read` returns. Override this to support --labels."""
         raise InputError(
-            f"--labels cannot be held against {self.output}, which is judged as {self.name}. "
+            f"--labels cannot be compared with {self.output}, which uses the metric {self.name}. "
             "Give your own measure with --metric FILE.py:FUNCTION."
         )
 

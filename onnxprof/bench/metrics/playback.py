@@ -47,7 +47,9 @@ def save_playback(scored: Scored | None, model: Model, scratch: Path) -> Playbac
         elif not (files := _save_pictures(pair, folder)):
             continue
         both = " and ".join(file.name for file in files)
-        return Playback(files, f"{both} hold {name} for the sample that lost most{guess}.")
+        return Playback(
+            files, f"{both} hold {name} for the sample with the largest accuracy loss{guess}."
+        )
     return None
 
 

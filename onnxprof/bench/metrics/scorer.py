@@ -20,7 +20,7 @@ from onnxprof.results.score import RUINED, Score
 MOST_EXAMPLES, EXAMPLE_BYTES = 200, 200e6
 # A random model must agree with itself this well for its own spread to be a measure.
 LEAST_OWN = 0.4
-CANNOT_FAIL = "The original gives one answer for every sample, so this says little."
+CANNOT_FAIL = "The original gives the same result for every sample, so this figure says little."
 AT_CHANCE = "The original does no better than always giving the commonest label. Check the labels."
 
 

@@ -22,7 +22,7 @@ BLANK_SHARE = 0.2
 
 @dataclass(frozen=True)
 class DecodedSequence(Metric):
-    name, description, rank = "sequence", "symbols kept in the decoded sequence", 5
+    name, description, rank = "sequence", "the share of decoded symbols that match", 5
     by_token: bool = False
     blank: int | None = None
     # Some recognizers put their steps before their batch.

@@ -23,9 +23,9 @@ NEAR_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Top1(Metric):
-    name, description, rank = "top1", "the same likeliest class", 4
+    name, description, rank = "top1", "the share of top-1 classes that match", 4
     advice_on_large_error = (
-        "The values themselves moved far. If they are no class scores, give --metric values."
+        "The output values changed a lot. If they are not class scores, give --metric values."
     )
     # A lone score above this is a yes.
     threshold: float = 0.5

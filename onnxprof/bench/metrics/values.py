@@ -21,7 +21,7 @@ from onnxprof.runtime.output_error import agreement, holds_numbers
 
 
 class Values(Metric):
-    name, description = "values", "1 less the relative error"
+    name, description = "values", "100% minus the relative error"
     counts = False
 
     @classmethod

@@ -4,35 +4,77 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from onnxprof.bench.number_format import drop_text, factor, number
+from onnxprof.bench.number_format import drop_text, factor_text, number
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.charts.canvas import FONT_PT, Chart, case_link, log_axis, new_chart
-from onnxprof.report.charts.styles import COLOURS, GREY, Style, style
-from onnxprof.report.trials import speed_up, without_load
+from onnxprof.report.charts.canvas import FONT_PT, Chart, log_axis, new_chart
+from onnxprof.report.charts.styles import BAD, COLOURS, GOOD, GREY, Style, style
+from onnxprof.report.trials import alternatives, point_name, speed_up
+from onnxprof.report.tune_answer import TUNED, goal_column, settings_text, versions
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome
 from onnxprof.tuner.limits import NO_DROP, excess, latency_front, over_limits
 from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.pareto_front import pareto_front, points
 
-_FRONT: Style = {"color": GREY, "linestyle": "--", "linewidth": 1}
-_OVER_LIMIT: Style = {"color": GREY, "marker": "x"}
+BAR_WIDTH = 0.55
+_FRONT: Style = {"color": COLOURS[0], "linestyle": "--", "linewidth": 1}
+_OVER_LIMIT: Style = {"color": BAD, "marker": "x"}
 _RING: Style = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
-_BEST, _DEFAULT = _RING | {"color": COLOURS[2]}, _RING | {"color": COLOURS[1], "marker": "s"}
+_BEST, _ORIGINAL = _RING | {"color": GOOD}, _RING | {"color": GREY, "marker": "s"}
+_STATUS_STYLES: dict[Outcome, Style] = {
+    Outcome.KEPT: {"color": GOOD, "marker": "o"},
+    Outcome.NO_GAIN: {"color": GREY, "marker": "s"},
+    Outcome.INCONCLUSIVE: {"color": GREY, "marker": "d"},
+    Outcome.NOT_PROVEN: {"color": COLOURS[1], "marker": "D"},
+    Outcome.SLOWER: {"color": BAD, "marker": "v"},
+    Outcome.OVER_LIMIT: _OVER_LIMIT,
+    Outcome.OVER_OTHER_LIMIT: {"color": BAD, "marker": "P"},
+    Outcome.FAILED: {"color": BAD, "marker": "X"},
+}
+
+
+def label_bars(axes: Axes, names: list[str], heights: list[float], texts: list[str]) -> None:
+    """Name the upright bars at 0, 1 and so on, and write each one's figure above it."""
+    axes.set_xticks(range(len(names)), names)
+    axes.set_xlim(-0.75, len(names) - 0.25)
+    axes.set_ylim(0, 1.18 * max(heights))
+    for place, (height, text) in enumerate(zip(heights, texts, strict=True)):
+        look: Style = {"ha": "center", "size": FONT_PT + 1, "weight": "bold"}
+        axes.annotate(text, (place, height), (0, 4), textcoords="offset points", **look)
+
+
+def before_and_after(tables: Tables[TuneRecording], is_faster: bool) -> Chart | None:
+    shown, column = versions(tables.recording), goal_column(tables)
+    heights = list(tables.cases[column][list(shown.values())].dropna())
+    if len(heights) < 2 or tables.recording.request.goal == "capacity":
+        return None
+    title, unit = "Latency (lower is better)", "ms per call"
+    if column == "samples_per_s":
+        title, unit = "Throughput (higher is better)", "samples per second"
+    chart, axes = new_chart(title, "", unit)
+    colours = [GOOD if name == TUNED and is_faster else GREY for name in shown]
+    axes.bar(range(len(shown)), heights, BAR_WIDTH, color=colours)
+    label_bars(axes, list(shown), heights, list(map(number, heights)))
+    for place, (name, height) in enumerate(zip(shown, heights, strict=True)):
+        corners = (place - BAR_WIDTH / 2, 0), (place + BAR_WIDTH / 2, height)
+        chart.mark_box(*corners, f"{name.capitalize()}: {number(height)} {unit}", name=name)
+    return chart
 
 
 def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
     if not tables.measured:
         return None
     request, result = tables.recording.request, tables.recording.result
-    measured = without_load(tables)
+    measured = {
+        i: tables.measurements[i] for i, case in tables.measured.items() if not case.workers
+    }
     over = [index for index in measured if excess(measured[index], request) > 1]
     groups: dict[str, tuple[list[Any], Style]] = {
-        "frontier": (latency_front(measured), _FRONT),
+        "Pareto front": (latency_front(measured), _FRONT),
         "within the limits": ([index for index in measured if index not in over], style(0)),
         "over a limit": (over, _OVER_LIMIT),
-        "default": ([result.default], _DEFAULT),
-        "best": ([result.best], _BEST),
+        "original": ([result.default], _ORIGINAL),
+        "chosen": ([result.best], _BEST),
     }
     groups = {name: group for name, group in groups.items() if set(group[0]) & measured.keys()}
     heading = "Latency against throughput"
@@ -41,10 +83,10 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
     handles = [_plot(axes, latencies[cases], rates[cases], look) for cases, look in groups.values()]
     for index, measurement in measured.items():
         ms, rate = latencies[index], rates[index]
-        text = f"{tables.labels[index]}: {number(ms)} ms, {number(rate)} samples/s"
+        text = f"{settings_text(measurement.case)}: {number(ms)} ms, {number(rate)} samples/s"
         text = f"{text}, {over_limits(measurement, request)}".removesuffix(", ")
-        chart.mark(ms, rate, text, **case_link(tables, index))
-    chart.caption = "The frontier joins the settings that no other beats in both."
+        chart.mark(ms, rate, text, still=1)
+    chart.caption = "The points were timed at different moments, so compare them only roughly."
     log_axis(axes, "x")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     chart.add_legend(handles)
@@ -52,57 +94,61 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
 
 
 def speed_against_quality(search: TuneRecording) -> Chart | None:
-    timed, on_front = points(search), pareto_front(search)
+    timed, listed = points(search), alternatives(search)
     if not any(abs(point.drop) > NO_DROP for point in timed):
         return None
     over = [point for point in timed if point.trial.status is Outcome.OVER_LIMIT]
     unproven = [point for point in timed if point.trial.status is Outcome.NOT_PROVEN]
     winner = [point for point in timed if point.trial.candidate == search.result.winner]
+    front = pareto_front(search)
     groups = {
-        "front": (on_front, _FRONT),
+        "Pareto front": (front if len(front) > 1 else [], _FRONT),
         "within the limits": ([point for point in timed if point not in over + unproven], style(0)),
-        "not proven": (unproven, style(1)),
+        "not proven": (unproven, _STATUS_STYLES[Outcome.NOT_PROVEN]),
         "over a limit": (over, _OVER_LIMIT),
-        "best": (winner, _BEST),
+        "chosen": (winner, _BEST),
     }
     groups = {name: group for name, group in groups.items() if group[0]}
-    scale, unit = (1, "") if search.settings.has_own_metric else (100, ", in %")
-    x_label = f"quality that is lost{unit}"
-    chart, axes = new_chart("Speed against quality", x_label, "times as fast", list(groups))
-    axes.axhline(1, color=GREY, linewidth=1)
-    if search.request.max_drop is not None:
-        axes.axvline(scale * search.request.max_drop, color=COLOURS[4], linestyle=":")
+    scale, unit = (1, "") if search.settings.has_own_metric else (100, ", %")
+    title, limit = "Speed against accuracy, for each trial", search.request.max_drop
+    labels = [*groups, "original", *["your limit"] * (limit is not None)]
+    chart, axes = new_chart(title, f"accuracy loss{unit}", "times as fast as the original", labels)
     handles = []
     for group, look in groups.values():
         losses, speeds = [scale * point.drop for point in group], [point.speed for point in group]
         handles.append(_plot(axes, losses, speeds, look))
-    for point in on_front:
+    handles.append(_plot(axes, 0, 1, {"color": GREY, "marker": "s"}))
+    if limit is not None:
+        handles.append(axes.axvline(scale * limit, color=BAD, linestyle=":"))
+    for point in listed:
         place = (scale * point.drop, point.speed)
         axes.annotate(str(point.number), place, (7, 5), textcoords="offset points", size=FONT_PT)
-    for point in timed:
-        text = f"Trial {point.number}, {point.words}: {number(point.speed)}×"
-        text += f", loses {drop_text(point.drop, point.score)}"
-        chart.mark(scale * point.drop, point.speed, text, name=point.trial.name)
+    # The points that have a row come last, so that they lie on top of those that they overlap.
+    for point in sorted(timed, key=listed.__contains__):
+        text = f"Trial {point.number}, {point.words}: {number(point.speed)}× as fast"
+        text += f", accuracy loss {drop_text(point.drop, point.score)}"
+        link = {"name": point_name(point)} if point in listed else {"still": 1}
+        chart.mark(scale * point.drop, point.speed, text, **link)
     axes.margins(0.12)
-    chart.caption = "Each candidate that was timed. The front's numbers are for --take."
     chart.add_legend(handles)
     return chart
 
 
-def fix_gains(search: TuneRecording) -> Chart | None:
+def fix_gains(search: TuneRecording, title: str = "Speed-up of each fix") -> Chart | None:
     trials = [trial for trial in outcomes(search) if trial.ratio]
     if not trials:
         return None
+    trials.sort(key=lambda trial: (trial.status is not Outcome.KEPT, trial.ratio))
     statuses = list(dict.fromkeys(trial.status for trial in trials))
-    heading, names = "Gain of each fix, with 95% intervals", [trial.name for trial in trials]
-    chart, axes = new_chart(heading, "times as fast", legend=statuses, rows=names)
+    names = [trial.name for trial in trials]
+    chart, axes = new_chart(title, "times as fast, with 95% interval", legend=statuses, rows=names)
     axes.axvline(1, color=GREY, linestyle="--")
     handles = {}
     for place, trial in enumerate(trials):
-        gain, look = speed_up(trial), style(list(Outcome).index(trial.status))
+        gain, look = speed_up(trial), _STATUS_STYLES[trial.status]
         axes.hlines(place, gain.low or gain.value, gain.high or gain.value, color=look["color"])
         handles[trial.status] = _plot(axes, gain.value, place, look)
-        text = f"{trial.name}: {factor(gain)}, {trial.status}"
+        text = f"{trial.name}: {factor_text(gain)}, {trial.status}"
         chart.mark(gain.value, place, text, name=trial.name)
     log_axis(axes, "x")
     chart.add_legend(handles.values())

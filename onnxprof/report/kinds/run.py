@@ -17,7 +17,7 @@ from onnxprof.profiler.tune_command import are_models_minor, program_tune_comman
 from onnxprof.report.breakdowns import kind_table
 from onnxprof.report.case_tables import experiment_tables, latency_table
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.charts.program import outside_ms, time_bars
+from onnxprof.report.charts.program import OUTSIDE, outside_ms, time_bars
 from onnxprof.report.kernel_tables import op_type_table, slowest_kernels, types_at_a_glance
 from onnxprof.report.kinds.profile import MOST_TABLES
 from onnxprof.report.plots import Plots, on_axes
@@ -51,11 +51,15 @@ class ProgramView(View[RunRecording]):
         summary.answer = [_headline(program)]
         if are_models_minor(program):
             share = percent(program.inside_ms / program.wall_ms)
-            summary.answer[0] += f" Faster models could save at most {share}."
+            summary.answer.append(f"Faster models could save at most {share}.")
+        summary.evidence = list(_largest_parts(tables))
+        summary.method.append(
+            f"Recording took at least {duration(program.recorder_ms)} of the time {OUTSIDE}."
+        )
         summary.findings = diagnose(tables)
         summary.overview.append(_time_table(sessions_table(tables), program))
         if any(tables.latencies):
-            heading = "One call, replayed on the kept inputs"
+            heading = "Each model by itself, on the program's recorded inputs"
             summary.overview.append(latency_table(tables, heading, list(tables.measured)))
         replayed = {stats.replay for stats in program.sessions}
         replays = [index for index in tables.timed if index in replayed]
@@ -71,7 +75,11 @@ class ProgramView(View[RunRecording]):
         summary.details += sample_tables(tables, varied[0]) if varied else []
         summary.details += [_function_table(functions_table(tables)), *experiment_tables(tables)]
         if command := program_tune_command(self.recording):
-            summary.steps = [Step("To make it faster, run:", command)]
+            text = "To search for faster models that lose at most 1% of their accuracy, run:"
+            summary.steps = [Step(text, command)]
+        elif are_models_minor(program):
+            text = "Speed up the program's own code first. functions.csv lists where its time goes."
+            summary.steps = [Step(text)]
         return summary
 
     def _notes(self) -> Iterator[str]:
@@ -122,10 +130,10 @@ def kept_note(program: Program) -> Iterator[str]:
     """Yield a privacy note if the result keeps any of the program's real inputs."""
     if files := sum(stats.kept_files for stats in program.sessions):
         yield (
-            f"The inputs of {counted(files, 'call')} are kept in "
+            f"The inputs of {counted(files, 'call')} are saved in "
             f"{Path(program.folder, KEPT_FOLDER)}. They are your data, so share that folder "
-            "with care. The other files hold the command line and the names of the program's "
-            "files and functions, but no input's values."
+            "with care. The report and the other files contain no input values, but do contain the "
+            "command line and the names of the program's files and functions."
         )
 
 
@@ -133,7 +141,7 @@ def _failure(program: Program) -> str:
     how = f"failed with status {program.status}"
     if program.status < 0:
         how = f"was killed ({signal.strsignal(-program.status)})"
-    return f"The program {how}. This is what had been recorded."
+    return f"The program {how}. These results cover what it did until then."
 
 
 def exit_summary(recording: RunRecording) -> str:
@@ -144,16 +152,36 @@ def exit_summary(recording: RunRecording) -> str:
 
 
 def _headline(program: Program) -> str:
-    lead, outside = f"The program took {duration(program.wall_ms)}", outside_ms(program)
+    lead = f"The program took {duration(program.wall_ms)}"
+    models = "its model" if len(program.sessions) == 1 else "its models"
     if program.side_by_side > 1:
         return (
-            f"{lead}. Its processes overlapped, and spent {duration(program.inside_ms)} in the "
-            "runtime between them."
+            f"{lead}. Its processes ran in parallel, and together spent "
+            f"{duration(program.inside_ms)} loading and calling {models}."
         )
+    outside = outside_ms(program) / program.wall_ms
     return (
-        f"{lead}: {duration(program.inside_ms)} in the runtime, and {duration(outside)} "
-        f"({percent(outside / program.wall_ms)}) outside it."
+        f"{lead}. It spent {percent(1 - outside)} of that loading and calling {models}, and "
+        f"{percent(outside)} {OUTSIDE}."
     )
+
+
+def _largest_parts(tables: Tables[RunRecording]) -> Iterator[str]:
+    """Name the model that took longest, and the slowest function if the models are minor."""
+    program = tables.recording.program
+    if (
+        stats := max(program.sessions, key=lambda stats: stats.total_ms, default=None)
+    ) and stats.calls:
+        which = "The model" if len(program.sessions) == 1 else "The model that took longest,"
+        name = stats.model + "," * (len(program.sessions) > 1)
+        yield (
+            f"{which} {name} was called {counted(stats.calls, 'time')}, for "
+            f"{duration(stats.total_ms / stats.calls)} a call on average."
+        )
+    if are_models_minor(program):
+        for row in functions_table(tables).nlargest(1, "self_ms").to_dict("records"):
+            spent = duration(row["self_ms"])
+            yield f"The Python function that took longest is {row['function']}, with {spent}."
 
 
 def _function_table(rows: pd.DataFrame) -> Table:
@@ -161,26 +189,33 @@ def _function_table(rows: pd.DataFrame) -> Table:
     places = zip(rows["file"].fillna(""), rows["line"], strict=True)
     columns = {
         "<function": rows["function"],
-        "own ms": map(number, rows["self_ms"]),
-        "with callees ms": map(number, rows["total_ms"]),
+        "self ms": map(number, rows["self_ms"]),
+        "total ms": map(number, rows["total_ms"]),
         "<defined at": (file and f"{Path(file).name}:{line}" for file, line in places),
     }
-    legend = "It is sampled 20 to 100 times a second. All rows are in functions.csv."
-    return Table.of("Time outside the runtime", columns, legend=legend)
+    legend = (
+        "Self time is spent in the function itself, and total time includes what it calls. The "
+        "stack was sampled 20 to 100 times a second. All rows are in functions.csv."
+    )
+    return Table.of("Slowest Python functions, outside ONNX Runtime", columns, legend=legend)
 
 
 def _time_table(rows: pd.DataFrame, program: Program) -> Table:
     outside, least = outside_ms(program), "at least " if program.side_by_side > 1 else ""
+    shares = (rows["total_ms"] + rows["load_ms"]) / program.wall_ms
     columns = {
-        "<model": [*rows["model"], "outside the runtime"],
+        "<model": [*rows["model"], OUTSIDE],
         "calls": [*(f"{count:,}" for count in rows["calls"]), ""],
-        "ms": [*map(number, rows["total_ms"]), least + number(outside)],
-        "share": [*map(percent, rows["share"]), percent(outside / program.wall_ms)],
+        "total ms": [*map(number, rows["total_ms"]), least + number(outside)],
         "loads": [*(f"{count:,}" for count in rows["loads"]), ""],
         "load ms": [*map(number, rows["load_ms"]), ""],
-        "replayed ms": [*map(number, rows["replayed_ms"]), ""],
+        "share, with loads": [*map(percent, shares), percent(outside / program.wall_ms)],
+        "total ms if run alone": [*map(number, rows["replayed_ms"]), ""],
     }
-    notes = [f"At least {duration(program.recorder_ms)} of the time outside was the recorder's."]
-    if least or any(stats.overlapped for stats in program.sessions):
-        notes.append("Calls overlapped, so the shares can add up to over 100%.")
-    return Table.of("Where the program's time went", columns, " ".join(notes))
+    terms = {
+        "total ms if run alone": "The last column is an estimate for the same calls, from "
+        "replaying some of them without the rest of the program."
+    }
+    overlaps = least or any(stats.overlapped for stats in program.sessions)
+    note = "Calls overlapped, so the shares can add up to over 100%." if overlaps else ""
+    return Table.of("Where the program's time went", columns, note, terms=terms)

@@ -6,47 +6,47 @@ from typing import Any, ClassVar
 import pandas as pd
 from matplotlib.figure import Figure
 
-from onnxprof.bench import number_format
 from onnxprof.bench.metrics import playback
-from onnxprof.bench.number_format import by_rounds, error_text, factor, number
-from onnxprof.bench.statistics import p95, p99, trusted
-from onnxprof.profiler.quality_summary import quality_sentences, validation_sentences
+from onnxprof.bench.number_format import drop_text, error_text, interval, number
+from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.tables import Tables, table
-from onnxprof.profiler.tokens import first_token_ms, tokens_per_s
+from onnxprof.redaction import shell_line, with_tilde
 from onnxprof.report import trials
-from onnxprof.report.case_tables import drop_cell, generation_table, latency_table
+from onnxprof.report.case_tables import generation_table, latency_table, undisturbed_cell
 from onnxprof.report.charts import sweep, tuning
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.data import records
 from onnxprof.report.deployment import load_table
 from onnxprof.report.languages import snippets
 from onnxprof.report.plots import Plots, on_axes, required
-from onnxprof.report.pytorch import gains_over_pytorch
 from onnxprof.report.result import Profile
-from onnxprof.report.summary import Step, Summary, Table
+from onnxprof.report.summary import Step, Summary, Table, Tone
+from onnxprof.report.tune_answer import TuneAnswer, settings_text, versions
 from onnxprof.report.view import Deliverable, Frames, View
 from onnxprof.results.columns import FIXES
-from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
-from onnxprof.results.tune import Outcome, Trial
 from onnxprof.runtime.literals import with_model_in
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.tuner import limits
-from onnxprof.tuner.outcomes import outcomes
-from onnxprof.tuner.pareto_front import pareto_front
+from onnxprof.tuner.outcomes import outcomes, unfinished
 
-# A change in the time to load is mentioned from this factor on.
-LOAD_CHANGE = 2
-_GOALS = {"throughput": "most throughput", "latency": "least latency", "capacity": "highest rate"}
 BACK_TO_BACK = (
-    "That throughput is for back-to-back calls. Calls that arrive at random queue up well below "
-    "it; --goal capacity finds the rate that holds."
+    "The throughput is for calls made back to back. Calls that arrive at random times queue up at "
+    "a much lower rate. To find the rate that a server can sustain, use --goal capacity."
+)
+RATIO_DIFFERS = (
+    "The speed-up compares undisturbed calls that ran close together in time, so it differs from "
+    "the ratio of these medians."
+)
+ORIGINAL_SETTINGS = (
+    "The original is your model with the settings that you gave, and otherwise with ONNX Runtime's "
+    "defaults."
 )
 
 
 def fixes_table(tables: Tables[TuneRecording]) -> pd.DataFrame:
     search = tables.recording
-    return table(trials.fix_rows(outcomes(search), search.sources[0].name), FIXES)
+    return table(trials.fix_rows(outcomes(search), search.trials, search.sources[0].name), FIXES)
 
 
 class TuningView(View[TuneRecording]):
@@ -55,71 +55,105 @@ class TuningView(View[TuneRecording]):
 
     def summarize(self) -> Summary:
         summary, tables, search = self.start_summary(), self.tables, self.recording
-        result, within = search.result, " and ".join(_limits(search))
-        summary.title += f": the {_GOALS[search.request.goal]}" + (within and f" with {within}")
-        if result.best is not None and result.default is not None:
-            sentences = list(_winner_headlines(tables, result.default, result.best))
-            summary.answer, summary.evidence = sentences[:2], sentences[2:]
-            summary.offers = [Step(*offer) for offer in self._offers()]
-            code = _python_code(search, result.best)
-            if result.changed_model and self.folder:
-                code = with_model_in(self.folder, code)
-            summary.steps = [Step("To use it, open the session like this:", code)]
+        request, result, within = search.request, search.result, " and ".join(_limits(search))
+        summary.title += f", tuned for {request.goal}" + (within and f" with {within}")
+        if answer := self._answer():
+            summary.answer, summary.tone = answer.sentences(), answer.tone
+            summary.evidence, summary.offers = list(answer.evidence()), list(self._offers())
+            if request.goal == "throughput" and not search.settings.generate:
+                summary.notes.append(BACK_TO_BACK)
         elif result.too_busy:
-            summary.answer = [
-                "The best setting cannot be told: too few calls were undisturbed. Close other "
-                "programs, or raise --budget."
-            ]
+            summary.answer = ["The best setting is unknown, because the machine was too busy."]
         elif result.nearest_miss is not None:
-            over = limits.over_limits(tables.measurements[result.nearest_miss], search.request)
-            miss = f"Nearest miss: {_figures(tables, result.nearest_miss)} It is {over}."
-            summary.answer = ["No setting meets the limits.", miss]
+            closest = tables.measurements[result.nearest_miss]
+            over = limits.over_limits(closest, request)
+            summary.tone = Tone.BAD
+            summary.answer = [
+                "No configuration meets the limits.",
+                f"The closest ({settings_text(closest.case)}) is {over}.",
+            ]
+        summary.steps = list(self._steps())
+        shown, named = outcomes(search), request.fixes
         summary.overview = [
+            _versions_table(tables, answer),
             generation_table(tables, self._default_and_best()),
             load_table(tables),
-            trials.trials_table(outcomes(search), "Fixes"),
-            *self._front_table(),
+            trials.tried_table(shown, "Fixes that were tried", named),
+            trials.front_table(search, self.folder),
         ]
-        _add_settings(summary, tables)
+        summary.details = [
+            trials.added_table(shown, search.trials, "Error that each fix adds"),
+            trials.untried_table(shown, "Fixes that were not tried", named),
+            *_without_trials(tables),
+        ]
+        summary.method += answer.method() if answer else ()
+        if result.passed:
+            summary.method.append(f"The tuned model was checked: {'; '.join(result.passed)}.")
         return summary
 
-    def _offers(self) -> Iterator[tuple[str, str]]:
-        yield from trials.unproven_offer(self.recording, self.folder)
+    def _answer(self) -> TuneAnswer | None:
+        default, best = self.recording.result.default, self.recording.result.best
+        return None if default is None or best is None else TuneAnswer(self.tables, default, best)
+
+    def _retyped(self, flags: str) -> str:
+        """Return the user's command with more flags."""
         typed = self.recording.command
-        command = typed if typed and "--resume" not in typed else "onnxprof tune MODEL"
+        return f"{typed if typed and '--resume' not in typed else 'onnxprof tune MODEL'} {flags}"
+
+    def _offers(self) -> Iterator[Step]:
+        yield from trials.unproven_offer(self.recording, self.folder)
         for fix, text in trials.awaiting_consent(self.recording):
-            yield f"{text} If your code never reads them, run:", f"{command} --fix {fix}"
+            yield Step(f"{text} If your code never reads them, run:", self._retyped(f"--fix {fix}"))
 
-    def _front_table(self) -> Iterator[Table]:
-        """Yield a table of speed against accuracy, if there is a lossy alternative to the best."""
-        points, winner = pareto_front(self.recording), self.recording.result.winner
+    def _steps(self) -> Iterator[Step]:
+        search, result, given = (
+            self.recording,
+            self.recording.result,
+            self.recording.sources[0].given,
+        )
+        is_tuned = result.best is not None and result.best != result.default
+        steps = []
+        if result.too_busy:
+            steps.append(self._longer("Close other programs, and continue the search:"))
+        elif (
+            unfinished(search)
+            or result.out_of_time
+            or (not is_tuned and trials.lacked_time(search))
+        ):
+            steps.append(self._longer("Continue the search with more time:"))
+        if result.nearest_miss is not None and result.best is None:
+            steps.append(Step("Raise the limit, and tune again."))
+        if trials.needs_a_limit(search):
+            text = "To also try int8 and other fixes that change the outputs a little, set a limit:"
+            flags = "--max-drop 1%" if search.settings.inputs else "--max-error 0.05"
+            steps.append(Step(text, self._retyped(flags)))
+        winner = None if result.best is None else search.measurements[result.best]
+        if winner and (winner.output_error or 0) > ROUNDING and not winner.error_samples:
+            text = "To check its accuracy, tune again with real samples in --inputs."
+            steps.append(Step(text))
+        if result.best is not None and (is_tuned or result.changed_model):
+            yield self._how_to_use(result.best)
+        elif result.best is not None and not steps and given:
+            text = "To see which layers take the time, profile the model:"
+            yield Step(text, shell_line(["onnxprof", f"./{given}" if given[0] == "-" else given]))
+        yield from steps
 
-        def note(trial: Trial) -> str:
-            if trial.candidate == winner:
-                return "best"
-            return "" if trial.status is Outcome.KEPT else trial.status.value
+    def _longer(self, text: str) -> Step:
+        if not self.recording.sources[0].given:
+            return Step(f"{text.removesuffix(':')}: tune again with a larger budget.")
+        return Step(text, trials.longer_search(self.folder, self.recording.settings.budget))
 
-        columns = {
-            "trial": (str(point.number) for point in points),
-            "<candidate": (point.words for point in points),
-            "speed-up": (f"{number(point.speed)}×" for point in points),
-            "drop": (drop_cell(point.score) for point in points),
-            "<metric": (point.score.metric if point.score else "" for point in points),
-            "<note": (note(point.trial) for point in points),
-        }
-        legend = "These are from short trials, and no other candidate beat them in both."
-        how = f"To take one: {trials.take_command(self.folder, 'TRIAL')}"
-        if any(point.drop and point.trial.candidate != winner for point in points):
-            yield Table.of("Speed against quality", columns, how, legend=legend)
+    def _how_to_use(self, best: int) -> Step:
+        code = _python_code(self.recording, best)
+        if not self.recording.result.changed_model:
+            return Step("The model's file is unchanged. Open it with the tuned settings:", code)
+        file = with_tilde(str(self.folder / "best.onnx")) if self.folder else "best.onnx"
+        code = with_model_in(self.folder, code) if self.folder else code
+        return Step(f"Use {file} instead of your model, and open it like this:", code)
 
     def _default_and_best(self) -> list[int]:
         result = self.recording.result
         return [i for i in dict.fromkeys([result.default, result.best]) if i is not None]
-
-    def report_tables(self) -> list[Table]:
-        tables, listed = self.tables, _leading_cases(self.tables)
-        fixed = [i for i, m in trials.without_load(tables).items() if m.case.fixes]
-        return [latency_table(tables, "Trials of fixes", [i for i in fixed if i not in listed])]
 
     def deliverable(self) -> Deliverable:
         result = self.recording.result
@@ -133,13 +167,18 @@ class TuningView(View[TuneRecording]):
         return Deliverable(data, module, result.best, snippets(result.settings))
 
     def charts(self) -> list[Chart | None]:
-        return [
-            sweep.latency_by_rate(self.tables),
+        tables, answer = self.tables, self._answer()
+        charts = [
+            sweep.latency_by_rate(tables),
+            tuning.before_and_after(tables, bool(answer and answer.is_faster)),
             tuning.fix_gains(self.recording),
             tuning.speed_against_quality(self.recording),
-            tuning.latency_against_throughput(self.tables),
-            sweep.token_steps(self.tables, self._default_and_best()),
+            sweep.token_steps(tables, self._default_and_best()),
         ]
+        # At one batch size, throughput is only the inverse of latency.
+        if len({case.batch for case in tables.measured.values()}) > 1:
+            charts.append(tuning.latency_against_throughput(tables))
+        return list(filter(None, charts))
 
 
 class TuningPlots(Plots):
@@ -177,148 +216,70 @@ VIEW, RESULT = TuningView, Tuning
 def _limits(search: TuneRecording) -> Iterator[str]:
     request = search.request
     if request.max_p95_ms:
-        yield f"p95 at most {request.max_p95_ms:g} ms"
+        yield f"a p95 latency of at most {request.max_p95_ms:g} ms"
     if request.max_error is not None:
-        yield f"error at most {request.max_error:g}"
+        yield f"an output error of at most {request.max_error:g}"
     if (loss := request.max_drop) is not None:
-        amount = f"{loss:g}" if search.settings.has_own_metric else number_format.drop_text(loss)
-        yield f"a drop of at most {amount}"
+        amount = f"{loss:g}" if search.settings.has_own_metric else drop_text(loss)
+        yield f"an accuracy loss of at most {amount}"
     if request.max_p99_ms:
-        yield f"p99 at most {request.max_p99_ms:g} ms"
+        yield f"a p99 latency of at most {request.max_p99_ms:g} ms"
     if request.max_memory_mb:
-        yield f"at most {request.max_memory_mb:g} MB"
+        yield f"at most {request.max_memory_mb:g} MB of memory"
 
 
-def _winner_headlines(tables: Tables[TuneRecording], default: int, best: int) -> Iterator[str]:
-    search, winner = tables.recording, tables.measurements[best]
-    request, result = search.request, search.result
-    yield f"Best: {_figures(tables, best)}"
-    if request.goal == "capacity":
-        yield _capacity_sentence(tables.measurements[default])
-    else:
-        yield _gain_sentence(tables, default, best)
-    yield from gains_over_pytorch(search)
-    if request.goal == "throughput" and not search.settings.generate:
-        yield BACK_TO_BACK
-    if taken := trials.taken_sentence(search):
-        over = limits.over_limits(winner, request)
-        yield taken + (over and f" As built now, it is {over}.")
-    yield from validation_sentences(search)
-    is_exact = winner.output_error is not None and winner.output_error <= ROUNDING
-    if winner.score and (not is_exact or winner.score.against in ("labels", "function")):
-        yield quality_sentences(winner, request.max_drop, result.tested)
-    if result.passed:
-        yield f"Checked: {'; '.join(result.passed)}."
-    yield from result.warnings
-
-
-def _leading_cases(tables: Tables[TuneRecording]) -> set[int | None]:
-    """Return the indices of the cases worth showing: the Pareto front, the default and the best.
-
-    If no case met the user's limits, the one that came closest is included.
-    """
-    request, result = tables.recording.request, tables.recording.result
-    timed = trials.without_load(tables)
-    allowed = {i: m for i, m in timed.items() if not m.case.fixes or limits.excess(m, request) <= 1}
-    return {*limits.latency_front(allowed), result.default, result.best, result.nearest_miss}
-
-
-def _add_settings(summary: Summary, tables: Tables[TuneRecording]) -> None:
-    """Add latency tables of the settings that `tune` tried, and a note that they are rough."""
-    search, leading = tables.recording, _leading_cases(tables)
-    result = search.result
-    roles = {result.best: "best", result.nearest_miss: "nearest miss"}
-
-    def note(index: int) -> str:
-        measurement = tables.measurements[index]
-        is_disturbed = limits.lacks_clean_calls(measurement)
-        over = "disturbed" if is_disturbed else limits.over_limits(measurement, search.request)
-        words = [roles.get(index), over, "default" if index == result.default else ""]
-        return ", ".join(filter(None, words))
-
-    def listed(heading: str, indices: list[int]) -> Table:
-        return latency_table(tables, heading, indices, **{"<note": map(note, indices)})
-
-    timed = sorted(trials.without_load(tables), key=lambda index: tables.cases["latency_ms"][index])
-    # The other cases that tried a fix are in a table that only the report has.
-    others = [index for index in timed if index not in leading and not tables.measured[index].fixes]
-    heading = "The latency-throughput frontier, and the default"
-    summary.overview.append(listed(heading, [index for index in timed if index in leading]))
-    summary.details.append(listed("Other settings tried", others))
-    if not result.too_busy and not result.unconfirmed and len(tables.measured) > 1:
-        which = "best was" if search.request.goal == "capacity" else "best and the default were"
-        advice = " Judge a fix by its speed-up, which was taken in turns." if search.trials else ""
-        summary.notes.append(
-            f"Only the {which} confirmed. The rest are short trials at other moments, when the "
-            f"machine may have been faster or slower.{advice}"
-        )
-
-
-def _figures(tables: Tables[TuneRecording], index: int) -> str:
-    """Describe a case's settings, latency, throughput and error in one line."""
-    measurement = tables.measurements[index]
-    measurement = measurement if limits.lacks_clean_calls(measurement) else trusted(measurement)
-    case, estimate = measurement.case, tables.trusted[index] or tables.latencies[index]
-    assert estimate
-    hidden = ("model", "host", "variant")
-    settings = [word for name, word in case.words().items() if name not in hidden]
-    tail = "p95" if p95(measurement) else "slowest call"
-    parts = [f"{number(estimate.value)} ms", f"{tail} {number(limits.tail_ms(measurement))} ms"]
-    if speed := tokens_per_s(measurement):
-        parts.append(f"first token {number(first_token_ms(measurement))} ms")
-        parts.append(f"{number(speed)} tokens/s")
-    elif case.rate:
-        parts += [f"p99 {number(p99(measurement))} ms"] if p99(measurement) else []
-    elif case.batch:
-        parts.append(f"{number(case.batch * 1e3 / estimate.value)} samples/s")
-    if error := error_text(measurement.output_error, measurement.error_samples):
-        parts.append(f"output error {error}")
-    if tables.recording.request.max_memory_mb:
-        parts.append(f"peak {number(measurement.peak_rss_mb)} MB")
-    if measurement.generation and measurement.top1 is not None:
-        parts.append(f"top-1 agreement {number_format.agreement_text(measurement.top1)}")
-    return f"{', '.join(settings)}. {', '.join(parts)}."
-
-
-def _capacity_sentence(default: Measurement) -> str:
-    tail = f"a p99 of {number(p99(default))} ms" if p99(default) else "too few calls for a p99"
-    how = "is overloaded" if default.overload else f"has {tail}"
-    return (
-        f"It held {default.case.rate:,g} calls a second in two separate runs. At that rate, "
-        f"the default with one caller {how}."
+def _versions_table(tables: Tables[TuneRecording], answer: TuneAnswer | None) -> Table:
+    """Return the figures of the original and the tuned model, from the final benchmark."""
+    shown = versions(tables.recording)
+    shown = {name: i for name, i in shown.items() if not tables.measurements[i].load_intervals}
+    indices = list(shown.values())
+    rows, measurements = tables.cases.iloc[indices], [tables.measurements[i] for i in indices]
+    # The limit is held against the calls that were not disturbed.
+    is_judged = tables.recording.request.max_p95_ms
+    tails_ms = (
+        limits.tail_ms(m) if is_judged and (is_busy(m) or pd.isna(p95_ms)) else None
+        for m, p95_ms in zip(measurements, rows["p95_ms"], strict=True)
     )
+    errors = rows["output_error"].where(rows["output_error"] > 0)
+    columns = {
+        "<model": shown,
+        "<settings": (settings_text(measurement.case) for measurement in measurements),
+        "latency ms": map(number, rows["latency_ms"]),
+        "95% interval": (interval(tables.latencies[index]) for index in indices),
+        "undisturbed ms": (undisturbed_cell(tables, index) for index in indices),
+        "p95 ms": map(number, rows["p95_ms"]),
+        "ms for --max-p95": map(number, tails_ms),
+        "samples/s": map(number, rows["samples_per_s"]),
+        "load ms": map(number, rows["load_ms"]),
+        "peak memory MB": map(number, rows["peak_rss_mb"]),
+        "output error": map(error_text, errors, rows["error_samples"]),
+    }
+    terms = {
+        "<model": ORIGINAL_SETTINGS,
+        "latency ms": "Latency is the median time of a call.",
+        "undisturbed ms": "Undisturbed is the latency of the calls that no other program slowed.",
+        "p95 ms": "95% of the calls are faster than p95.",
+        "ms for --max-p95": "--max-p95 is checked on the undisturbed calls, and on the slowest "
+        "call if there are too few for a p95.",
+        "peak memory MB": "Peak memory is that of the whole process.",
+        "output error": trials.OUTPUT_ERROR,
+    }
+    note = RATIO_DIFFERS if len(shown) > 1 and answer and answer.differs_from_medians else ""
+    title = "Before and after" if len(shown) > 1 else "Measurements"
+    return Table.of(title, columns, note, terms=terms)
 
 
-def _gain_sentence(tables: Tables[TuneRecording], default: int, best: int) -> str:
-    """Say how much faster the best case is than the default, and whether that was confirmed."""
-    if best == default:
-        return "That is the default: no other setting was confirmed to be faster."
-    request, result = tables.recording.request, tables.recording.result
-    before, after = tables.measurements[default], tables.measurements[best]
-    cost, basis = limits.cost_ratio(before, after, request)
-    if result.out_of_time or (result.unconfirmed and cost is None):
-        # The trials chose it, so their figures flatter it.
-        return (
-            "It is kept because it won its short trials. Its gain over the default was not "
-            f"measured afresh: {result.unconfirmed}."
-        )
-    if cost is None:
-        return "The default could not be measured."
-    gain = f"it is {factor(cost.inverse())} as fast as the default."
-    text = f"Measured afresh, in turns, {gain}"
-    if result.unconfirmed:
-        text = f"In turns, {gain} That is not confirmed: {result.unconfirmed}."
-    if basis:
-        text += f" The machine was busy, so that is from {basis}."
-    if request.goal == "latency":
-        latencies = tables.cases["latency_ms"]
-        text = f"{text} {by_rounds(cost.value, latencies[default], latencies[best])}".strip()
-    if (old := tokens_per_s(before)) and (new := tokens_per_s(after)):
-        text += f" It makes {number(new)} tokens a second against {number(old)}."
-    old, new = before.load_ms, after.load_ms
-    if old and new and not 1 / LOAD_CHANGE < new / old < LOAD_CHANGE:
-        text += f" It loads in {number(new)} ms against {number(old)}."
-    return text
+def _without_trials(tables: Tables[TuneRecording]) -> Iterator[Table]:
+    """Yield the latencies of the other configurations, if no trial has a speed-up to show."""
+    search = tables.recording
+    if any(trial.ratio for trial in search.trials):
+        return
+    shown = {search.result.default, *versions(search).values()}
+    others = [i for i, case in tables.measured.items() if i not in shown and not case.workers]
+    over = (limits.over_limits(tables.measurements[index], search.request) for index in others)
+    yield latency_table(
+        tables, "Other configurations, from short trials", others, **{"<limits": over}
+    )
 
 
 def _python_code(search: TuneRecording, best: int) -> str:

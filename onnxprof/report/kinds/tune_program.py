@@ -6,26 +6,27 @@ from typing import Any, ClassVar
 import pandas as pd
 from msgspec import to_builtins
 
-from onnxprof.bench.number_format import factor, number
+from onnxprof.bench.number_format import factor, number, percent
 from onnxprof.profiler.program.tables import sessions_table
 from onnxprof.profiler.quality_summary import validation_sentences
 from onnxprof.profiler.tables import Tables, table
-from onnxprof.redaction import MASK
+from onnxprof.redaction import MASK, with_tilde
 from onnxprof.report import trials
 from onnxprof.report.case_tables import drop_cell
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.charts.program import time_bars
+from onnxprof.report.charts.program import before_and_after
+from onnxprof.report.charts.tuning import fix_gains
 from onnxprof.report.kinds.run import ProgramPlots, kept_note
 from onnxprof.report.result import Profile
-from onnxprof.report.summary import Step, Summary, Table
+from onnxprof.report.summary import Step, Summary, Table, Tone, prefixed
 from onnxprof.report.view import Deliverable, Frames, View
 from onnxprof.results.columns import FIXES
 from onnxprof.results.program import KEPT_FOLDER
 from onnxprof.results.program_validation import MODELS_FOLDER, ProgramValidation
 from onnxprof.results.recording import ProgramTuneRecording, TuneRecording
-from onnxprof.results.tune import Outcome, Trial
+from onnxprof.results.tune import Change, Outcome, Trial
 from onnxprof.text import some
-from onnxprof.tuner.outcomes import outcomes
+from onnxprof.tuner.outcomes import marked_if_slower, outcomes, unfinished
 from onnxprof.tuner.pareto_front import fastest_unproven, nearest_over_limit
 from onnxprof.tuner.program import summary as results
 
@@ -34,15 +35,19 @@ def _searches(recording: ProgramTuneRecording) -> dict[str, TuneRecording]:
     return {search.sources[0].name: search for search in recording.searches}
 
 
-def _trials(recording: ProgramTuneRecording) -> dict[str, list[Trial]]:
-    """Return the tuning trials by model name, plus an entry for trials on the whole program."""
-    by_model = {name: outcomes(search) for name, search in _searches(recording).items()}
-    return by_model | {"the whole program": recording.validation.trials}
+def _trials(recording: ProgramTuneRecording) -> Iterator[tuple[str, list[Trial], list[Trial]]]:
+    """Yield (name, one trial for each fix, all trials) for each model, and the whole program."""
+    for name, search in _searches(recording).items():
+        yield name, outcomes(search), search.trials
+    tried = list(map(marked_if_slower, recording.validation.trials))
+    yield "the whole program", tried, tried
 
 
 def fixes_table(tables: Tables[ProgramTuneRecording]) -> pd.DataFrame:
-    named = _trials(tables.recording).items()
-    return table([row for name, tried in named for row in trials.fix_rows(tried, name)], FIXES)
+    groups = (
+        trials.fix_rows(shown, every, name) for name, shown, every in _trials(tables.recording)
+    )
+    return table([row for rows in groups for row in rows], FIXES)
 
 
 class ProgramTuningView(View[ProgramTuneRecording]):
@@ -58,25 +63,42 @@ class ProgramTuningView(View[ProgramTuneRecording]):
         summary = self.start_summary(self._notes())
         summary.title = recording.program.command or summary.title
         summary.warnings += _file_warnings(validation)
-        summary.answer = [
-            *results.time_sentences(recording),
-            *results.answer_sentences(validation),
-        ]
-        for sentences in (_winner_doubts, validation_sentences):
-            for name, search in _searches(recording).items():
-                summary.answer += [f"{name}: {text}" for text in sentences(search)]
-        summary.offers = [Step(*offer) for offer in self._offers()]
-        summary.overview = [_models_table(recording), _edits_table(validation)]
-        for name, tried in _trials(recording).items():
-            summary.details.append(trials.trials_table(tried, f"Tried on {name}"))
-        summary.steps = [Step("To run it faster:", validation.launch)] * bool(validation.edits)
+        if validation.edits:
+            outputs = list(results.output_sentences(recording))
+            summary.answer = [results.speed_sentence(recording), *outputs[:1]]
+            summary.tone = Tone.GOOD if results.is_faster(recording) else Tone.NEUTRAL
+            summary.evidence = [*_what_changed(recording), *outputs[1:]]
+        else:
+            summary.answer = _no_gain(recording)
+        summary.evidence += filter(None, [" ".join(results.speed_evidence(recording))])
+        is_one_of_several = len(recording.program.sessions) > 1
+        for name, search in _searches(recording).items():
+            if texts := [*validation_sentences(search), *_winner_doubts(search)]:
+                summary.evidence.append(
+                    prefixed(name if is_one_of_several else "", " ".join(texts))
+                )
+        if validation.edits:
+            summary.evidence += filter(None, [trials.time_ran_out(recording.searches)])
+        summary.method += filter(None, [results.ignored_sentence(validation)])
+        summary.offers, summary.steps = list(self._offers()), list(self._steps())
+        summary.overview = [_models_table(recording), self._edits_table()]
+        for name, shown, every in _trials(recording):
+            summary.details += [
+                trials.tried_table(shown, f"Fixes that were tried on {name}"),
+                trials.added_table(shown, every, f"Error that each fix adds to {name}"),
+                trials.untried_table(shown, f"Fixes that were not tried on {name}"),
+            ]
         return summary
 
-    def _offers(self) -> Iterator[tuple[str, str]]:
-        recording, validation, earlier_trials = self.recording, self.recording.validation, 0
-        own_part, separator, _ = recording.command.partition(" -- ")
+    def _retyped(self, flags: str) -> str:
+        """Return the user's command with more flags."""
+        own_part, separator, _ = self.recording.command.partition(" -- ")
         typed = own_part if separator else "onnxprof tune"
-        for name, search in _searches(recording).items():
+        return f"{typed} {flags} -- {self.recording.program.command or 'COMMAND'}"
+
+    def _offers(self) -> Iterator[Step]:
+        validation, earlier_trials = self.recording.validation, 0
+        for name, search in _searches(self.recording).items():
             yield from trials.unproven_offer(search, self.folder, name, earlier_trials)
             earlier_trials += len(search.trials)
             for fix, text in trials.awaiting_consent(search, name):
@@ -88,8 +110,31 @@ class ProgramTuningView(View[ProgramTuneRecording]):
                 else:
                     how = "The program's output cannot show that, but a test of your own can:"
                     flags = "--check TEST_COMMAND"
-                program = recording.program.command or "COMMAND"
-                yield f"{text} {how}", f"{typed} {flags} -- {program}"
+                yield Step(f"{text} {how}", self._retyped(flags))
+
+    def _steps(self) -> Iterator[Step]:
+        recording, validation = self.recording, self.recording.validation
+        searches = recording.searches
+        if validation.edits:
+            text = "Run your program through best.py, which applies the changes for you:"
+            yield Step(text, validation.launch)
+        if validation.edits and validation.needs_rerun:
+            text = "If the program is safe to run many times, check its time and output too:"
+            yield Step(text, self._retyped("--rerun"))
+        elif validation.edits and not (validation.replayed_only or validation.checked_by):
+            text = "To check its results too, give a command that tests them:"
+            yield Step(text, self._retyped("--check TEST_COMMAND"))
+        lacked_time = not validation.edits and any(map(trials.lacked_time, searches))
+        if lacked_time or any(map(unfinished, searches)):
+            # A resumed search does not run the program, so it could not pass a check.
+            if validation.check:
+                yield Step("To try the remaining fixes, tune again with a larger --budget.")
+            else:
+                text = "Continue the search on the recorded calls, with more time:"
+                yield Step(text, trials.longer_search(self.folder, recording.settings.budget))
+        if any(not (search.request.allows_loss or search.request.fixes) for search in searches):
+            text = "Only changes that keep the outputs were tried. To also try int8, set a limit:"
+            yield Step(text, self._retyped("--max-drop 1%"))
 
     def _notes(self) -> Iterator[str]:
         validation = self.recording.validation
@@ -97,45 +142,56 @@ class ProgramTuningView(View[ProgramTuneRecording]):
             yield from self._model_notes(name, search)
         if validation.edits and MASK in validation.launch:
             yield f"Secrets are not saved. Replace {MASK} in the commands with your own value."
-        if validation.needs_rerun:
-            yield (
-                "The program was run once. If it is safe to run many times, --rerun also times it "
-                "with the changes, and compares what it prints and writes."
-            )
-        if validation.max_drop is None and validation.max_error is None:
-            yield "Only changes that keep the outputs were tried. --max-drop 1% also allows int8."
         yield from kept_note(self.recording.program)
 
     def _model_notes(self, name: str, search: TuneRecording) -> Iterator[str]:
-        taken_out = [trial for trial in search.trials if trial.taken_out]
+        shown = outcomes(search)
+        taken_out = [t for t in shown if t.taken_out and t.status is not Outcome.KEPT]
         for trial in taken_out:
             # A model that lost all its changes at once already has one note for them.
             is_noted = any(name in note and trial.reason in note for note in self.recording.notes)
             if trial.status is not Outcome.NOT_PROVEN and not is_noted:
                 yield f"{trial.name} was taken out of {name}: {trial.reason}."
-        near = None if taken_out else nearest_over_limit(search)
+        near = None if any(t.taken_out for t in search.trials) else nearest_over_limit(search)
         if near and near.trial.status is Outcome.OVER_LIMIT:
             yield (
                 f"{name}: {near.words} was {number(near.speed)}× as fast in short trials, "
                 f"and was left out: {near.trial.reason}."
             )
-        if untried := [trial.name for trial in search.trials if trial.lacked_time]:
-            yield f"{name}: --budget ran out before {some(untried)} could be tried."
         yield from (f"{name}: {note}" for note in search.notes)
         stats = next(stats for stats in self.recording.program.sessions if stats.model == name)
         if fastest_unproven(search) and stats.kept_files < stats.calls:
             yield (
-                f"{name}: there was room to keep only {stats.kept_files:,} of its "
-                f"{stats.calls:,} calls. For more, run onnxprof tune MODEL --inputs FOLDER."
+                f"{name}: there was room to save the inputs of only {stats.kept_files:,} of its "
+                f"{stats.calls:,} calls. To use more, run onnxprof tune MODEL --inputs FOLDER."
             )
+
+    def _edits_table(self) -> Table:
+        """Return the changes to make by hand. Each row names its model, so it can be sorted."""
+        rows = []
+        for edit in self.recording.validation.edits:
+            file = with_tilde(str(self.folder / edit.file)) if self.folder else edit.file
+            opening = [f"Open {file} instead of {edit.original or 'the original'}"] * bool(
+                edit.file
+            )
+            rows += [(edit, change) for change in (*opening, *edit.settings)]
+        columns = {
+            "<model": (edit.model for edit, _ in rows),
+            "<where it is opened": (edit.opened_at for edit, _ in rows),
+            "<change": (change for _, change in rows),
+        }
+        return Table.of("To change your code instead of using best.py", columns)
 
     def deliverable(self) -> Deliverable:
         validation = self.recording.validation
         data = {"models": to_builtins(validation.edits), "python": validation.launch}
         return Deliverable(data if validation.edits else None, validation.module)
 
-    def charts(self) -> list[Chart]:
-        return [time_bars(self.recording.program)]
+    def charts(self) -> list[Chart | None]:
+        # A mark leads to the first row of its name, so only the first model's fixes are charted.
+        slowest = list(_searches(self.recording).items())[:1]
+        gains = (fix_gains(search, f"Speed-up of each fix on {name}") for name, search in slowest)
+        return [before_and_after(self.recording), *gains]
 
 
 class ProgramTuning(Profile):
@@ -169,8 +225,8 @@ def _file_warnings(validation: ProgramValidation) -> Iterator[str]:
     """Yield warnings about files that the user's program deleted or wrote when it was rerun."""
     if validation.lost_files:
         yield (
-            f"WARNING: run with the faster models, the program removed {validation.lost_files} "
-            "that it usually keeps. Restore what is missing from a backup."
+            f"WARNING: when it was run with the faster models, the program removed "
+            f"{validation.lost_files} that it usually keeps. Restore what is missing from a backup."
         )
     if validation.stray_files:
         yield (
@@ -179,9 +235,39 @@ def _file_warnings(validation: ProgramValidation) -> Iterator[str]:
         )
     if validation.ended_early:
         yield (
-            "The runs did not end with a whole, unchanged one, so the program's files may "
+            "The last run was not a complete run of the unchanged program, so its files may "
             "differ from its usual ones. Run it once yourself to write them again."
         )
+
+
+def _no_gain(recording: ProgramTuneRecording) -> list[str]:
+    why = "No change was confirmed to make it faster"
+    if recording.interrupted:
+        why = "The search was interrupted before any change was validated"
+    elif not recording.searches:
+        why = "None of its models could be tuned"
+    elif ran_out := trials.time_ran_out(recording.searches):
+        return ["No speed-up was found yet.", ran_out]
+    return [f"{why}, so the program stays as it is."]
+
+
+def _changes(recording: ProgramTuneRecording, model: str) -> list[Change]:
+    """Return the changes that best.py makes to a model, with those that it makes to all models."""
+    validation, search = recording.validation, _searches(recording).get(model)
+    if all(edit.model != model for edit in validation.edits):
+        return []
+    program_wide = [trial.change for trial in validation.trials if trial.status is Outcome.KEPT]
+    own = search.result.winner if search else ()
+    return list({change.name: change for change in (*program_wide, *own)}.values())
+
+
+def _what_changed(recording: ProgramTuneRecording) -> Iterator[str]:
+    models: dict[str, list[str]] = {}
+    for edit in recording.validation.edits:
+        if text := trials.changes_text(_changes(recording, edit.model)):
+            models.setdefault(text, []).append(edit.model)
+    for text, names in models.items():
+        yield f"What changed in the model{'s' * (len(names) > 1)} {some(names)}: {text}."
 
 
 def _winner_doubts(search: TuneRecording) -> Iterator[str]:
@@ -189,38 +275,27 @@ def _winner_doubts(search: TuneRecording) -> Iterator[str]:
     if search.result.winner:
         yield from filter(None, [trials.taken_sentence(search)])
         if (why := search.result.unconfirmed) and not search.request.fixes:
-            yield f"It won its short trials, but its gain is not confirmed: {why}."
+            yield f"It won its short trials, but its speed-up is unconfirmed: {why}."
         yield from search.result.warnings
 
 
 def _models_table(recording: ProgramTuneRecording) -> Table:
-    sessions, validation = recording.program.sessions, recording.validation
-    searches, edited = _searches(recording), {edit.model for edit in validation.edits}
-    program_wide = [trial.name for trial in validation.trials if trial.status is Outcome.KEPT]
-    tuned = [stats for stats in sessions if stats.model in {*searches, *edited}]
+    sessions, searches = recording.program.sessions, _searches(recording)
+    listed = {*searches, *(edit.model for edit in recording.validation.edits)}
+    all_ms = sum(stats.total_ms for stats in sessions)
     rows = []
-    for stats in tuned or sessions[:1]:
-        changes, figures = program_wide if stats.model in edited else [], ["", "", ""]
-        search = searches.get(stats.model)
+    for stats in [stats for stats in sessions if stats.model in listed] or sessions[:1]:
+        search, figures = searches.get(stats.model), ["", "", ""]
         if search and search.result.winner and search.result.best is not None:
-            changes = [*(change.name for change in search.result.winner), *changes]
             ratio = results.replayed_ratio(search)
             score = search.measurements[search.result.best].score
             speed_up = factor(ratio.inverse()) if ratio else "not confirmed"
             figures = [speed_up, drop_cell(score), score.metric if score else ""]
-        listed = " + ".join(dict.fromkeys(changes)) or "none"
-        rows.append([stats.model, f"{stats.calls:,}", number(stats.total_ms), listed, *figures])
-    headings = ("<model", "calls", "ms", "<changes", "speed-up", "drop", "<metric")
+        share = percent(stats.total_ms / all_ms) if len(sessions) > 1 and all_ms else ""
+        changes = " + ".join(change.name for change in _changes(recording, stats.model)) or "none"
+        rows.append([stats.model, f"{stats.calls:,}", share, changes, *figures])
+    share, speed = "share of all models' time", "speed-up of its calls"
+    headings = ("<model", "calls", share, "<changes", speed, "accuracy loss", "<metric")
     columns = {heading: [row[i] for row in rows] for i, heading in enumerate(headings)}
-    legend = "The time is that of the recorded calls. Speed and drop are from their replay."
-    return Table.of("Its models", columns, legend=legend)
-
-
-def _edits_table(validation: ProgramValidation) -> Table:
-    rows = []
-    for edit in validation.edits:
-        steps = [f"Open {edit.file} for {edit.original or 'it'}"] if edit.file else []
-        steps += edit.settings
-        steps += [f"It is opened at {edit.opened_at}"] if edit.opened_at else []
-        rows += [["" if index else edit.model, step] for index, step in enumerate(steps)]
-    return Table("To change your code instead", ["<model", "<change"], rows)
+    terms = {speed: "The speed-up is from replaying the recorded calls, with its 95% interval."}
+    return Table.of("The program's models", columns, terms=terms)

@@ -152,7 +152,7 @@ class _Experimenter:
         for kind, arrays in (("weight", subgraph.weights()), ("input", subgraph.feed)):
             if values := fresh(arrays):
                 other = self._side_of(subgraph.with_values(values))
-                change = f"with fresh {kind}s of the same shape"
+                change = f"with random {kind}s of the same shape"
                 yield other, f"{kind}_values", change, op + oddities(arrays)
         larger, sizes = rounder(subgraph)
         if text := some(f"{new:,} for {old:,}" for old, new in sizes.items()):

@@ -92,7 +92,7 @@ def add_experiments(
     if not plan or most_s <= 0 or ((settings := plan.host.settings).runs and not settings.budget):
         return
     keep = recording.keeper([plan.measurement])
-    plan.host.context.progress("Experimenting on what loses most", None)
+    plan.host.context.progress("Experimenting on the slowest layers", None)
     try:
         keep([_experimented(recording, plan, stats, most_s)])
     except Exception as error:

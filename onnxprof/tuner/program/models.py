@@ -19,7 +19,6 @@ from onnxprof.errors import InputError
 from onnxprof.graph.signature import missing_outputs
 from onnxprof.inputs.sample_files import COUNTS_FILE
 from onnxprof.inputs.sources.zoo import sha256
-from onnxprof.passes.base import Effect
 from onnxprof.passes.jobs import convert
 from onnxprof.passes.quantization.overflow import needs_wide_sums
 from onnxprof.profiler.program.sessions import overridden
@@ -35,8 +34,8 @@ from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.recorder.hooks import ADOPTED
 from onnxprof.runtime.session_config import config_for, fixes_threads
 from onnxprof.runtime.workers.process import WorkerError
-from onnxprof.text import some
-from onnxprof.tuner.fixes import FIXES
+from onnxprof.text import counted, some
+from onnxprof.tuner.fixes import is_lossy
 from onnxprof.tuner.limits import cost_ratio
 from onnxprof.tuner.model import Winner, search_on, tune_model
 from onnxprof.tuner.policy import POLICY
@@ -49,11 +48,6 @@ from onnxprof.tuner.trial_log import TrialLog, output_changes
 LEAST_CALLS, SPLIT_CALLS = 80, 600
 # A winner may lengthen the program's loads by what it saves in calls, and by this much.
 LOAD_NOISE_MS = 50.0
-
-
-def is_lossy(change: Change) -> bool:
-    fix = FIXES.get(change.fix)
-    return fix.effect is Effect.LOSSY if fix else change.slot == "provider"
 
 
 class ProgramModel:
@@ -128,7 +122,7 @@ class ProgramModel:
         self.calls_ms += other.calls_ms
         unread = (out for out in self._request.unread_outputs if out in other.stats.unread_outputs)
         self._amend(unread_outputs=tuple(unread))
-        other.left_alone = f"it shares the winner of {self.name}, the same model"
+        other.left_alone = f"it is the same model as {self.name}, and gets the same changes"
         other.can_swap = False
 
     @property
@@ -179,8 +173,8 @@ class ProgramModel:
         if (batch := max(int(rows * budget_s / call_s / SPLIT_CALLS), 1)) < rows:
             self.recording.settings = structs.replace(settings, batch=(batch,))
             self.recording.note(
-                f"Its calls of up to {rows:,} rows are too long for --budget, so it was searched "
-                f"and checked on {batch:,} at a time."
+                f"Its calls of up to {rows:,} rows are too long for --budget, so it was tuned "
+                f"and checked on {counted(batch, 'row')} at a time."
             )
 
     def _weigh(self) -> None:
@@ -195,10 +189,10 @@ class ProgramModel:
         ratio, _ = cost_ratio(before, after, self._request)
         added_ms = self.stats.loads * ((after.load_ms or 0) - (before.load_ms or 0))
         if ratio and added_ms > max(1 - ratio.value, 0) * self.stats.total_ms + LOAD_NOISE_MS:
-            why = f"its winner takes {duration(added_ms)} more to load, which the calls do not save"
+            why = f"loading takes {duration(added_ms)} longer, which is more than the calls save"
             self.drop(why, Outcome.NO_GAIN)
         elif ratio and ratio.value > POLICY.worth_a_loss:
-            self.keep_exact_only("it gains too little to risk the answers", Outcome.NO_GAIN)
+            self.keep_exact_only("it gains too little to risk a loss of accuracy", Outcome.NO_GAIN)
 
     def drop(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
         """Discard the tuned model, so that the program keeps its original model and settings."""
@@ -286,7 +280,7 @@ def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:
     chosen, least_share = list[ProgramModel](), POLICY.least_model_share
     for model in firsts.values():
         if model.calls_ms < least_share * all_ms:
-            model.left_alone = f"its calls take under {least_share:.0%} of those of all models"
+            model.left_alone = f"its calls take under {least_share:.0%} of the time in all models"
         elif len(chosen) == POLICY.most_models:
             model.left_alone = f"only the {POLICY.most_models} models that took longest are tuned"
         else:

@@ -171,7 +171,7 @@ class Runner:
             write_site(swaps, self.left_alone, Path(site := tempfile.mkdtemp(dir=self._folder)))
             # Another answer can make a program delete a file that it usually keeps.
             (folder / GUARD).write_text(str(self._started_ns), encoding="ascii")
-        what = "with the winners" if swaps else "unchanged"
+        what = "with the tuned models" if swaps else "unchanged"
         self._context.progress(f"Running the program {what}", None)
         self.ended_unchanged = False
         with (

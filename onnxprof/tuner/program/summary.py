@@ -3,10 +3,11 @@
 import math
 import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import pandas as pd
 
-from onnxprof.bench.number_format import drop_text, duration, factor, number, percent
+from onnxprof.bench.number_format import drop_text, duration, factor_text, number, percent
 from onnxprof.bench.statistics import Estimate, command_ratio, verdict, were_interleaved
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.results import columns
@@ -14,6 +15,9 @@ from onnxprof.results.program_validation import Difference, ProgramValidation
 from onnxprof.results.recording import ProgramTuneRecording, TuneRecording
 from onnxprof.text import counted
 from onnxprof.tuner.limits import cost_ratio
+
+# Above this share of a program's time, the most that faster models could gain is no real limit.
+MOSTLY_MODELS = 0.9
 
 
 def time_ratio(validation: ProgramValidation) -> Estimate | None:
@@ -31,7 +35,7 @@ def replayed_ratio(search: TuneRecording) -> Estimate | None:
     return cost_ratio(default, best, search.request)[0] if is_fresh else None
 
 
-def _replayed(recording: ProgramTuneRecording) -> tuple[float, Estimate]:
+def replayed_calls(recording: ProgramTuneRecording) -> tuple[float, Estimate]:
     """Return the seconds a program spent in inference, and an estimate of tuned / original time."""
     ratios = {search.sources[0].name: replayed_ratio(search) for search in recording.searches}
     sessions = recording.program.sessions
@@ -46,12 +50,10 @@ def _replayed(recording: ProgramTuneRecording) -> tuple[float, Estimate]:
 
 def program_table(tables: Tables[ProgramTuneRecording]) -> pd.DataFrame:
     validation = tables.recording.validation
-    before_s, ratio = validation.usual_s, time_ratio(validation)
+    before_s, ratio = run_times(tables.recording)[0].whole_s, time_ratio(validation)
     if validation.replayed_only:
-        before_s, ratio = _replayed(tables.recording)
-    elif ratio:
-        before_s = statistics.geometric_mean(validation.before_s)
-    elif not validation.edits and not tables.recording.interrupted:
+        before_s, ratio = replayed_calls(tables.recording)
+    elif not ratio and not validation.edits and not tables.recording.interrupted:
         ratio = Estimate(1)
     differences = filter(None, (validation.difference, validation.file_difference))
     checked_by = ["replayed calls"] if validation.replayed_only else validation.checked_by
@@ -67,47 +69,95 @@ def program_table(tables: Tables[ProgramTuneRecording]) -> pd.DataFrame:
     return table([row], columns.PROGRAM)
 
 
-def time_sentences(recording: ProgramTuneRecording) -> Iterator[str]:
-    """Yield the summary's sentences on how much faster tuning made the program."""
-    validation, timed = recording.validation, time_ratio(recording.validation)
-    if not validation.edits:
-        why = "No change was shown to make it faster"
-        if recording.interrupted:
-            why = "Nothing was proved before the interrupt"
-        elif not recording.searches:
-            why = "No model could be tuned"
-        yield f"{why}, so the program stays as it is."
-    elif validation.replayed_only:
-        seconds, ratio = _replayed(recording)
-        speed = f"they are {factor(ratio.inverse())} as fast with the changes"
-        yield (
-            f"The program's calls to its models took {duration(seconds * 1e3)}. Replayed, "
-            f"{speed if ratio.value != 1 else 'their gain could not be measured'}."
+@dataclass(frozen=True)
+class RunTime:
+    """The time of one run of a program, and the part of it that went to its models, if known."""
+
+    whole_s: float
+    models_s: float | None
+
+    @property
+    def share(self) -> float | None:
+        return min(self.models_s / self.whole_s, 1) if self.models_s and self.whole_s else None
+
+
+def run_times(recording: ProgramTuneRecording) -> tuple[RunTime, RunTime | None]:
+    """Return the unchanged program's time, and its time with the changes if that was measured.
+
+    Every sentence and chart uses these. The first comes from the best source that there is: the
+    interleaved runs, or else the second run, or else the first, which the recorder slowed.
+    """
+    validation, program = recording.validation, recording.program
+    usual = RunTime(program.wall_ms / 1e3, program.busy_ms / 1e3)
+    if validation.usual_s:
+        usual = RunTime(validation.usual_s, validation.busy_s)
+    if not time_ratio(validation) or validation.replayed_only:
+        return usual, None
+    before = _typical(validation.before_s, validation.before_busy_s)
+    if before.models_s is None and usual.share:
+        before = RunTime(before.whole_s, usual.share * before.whole_s)
+    return before, _typical(validation.after_s, validation.after_busy_s)
+
+
+def _typical(whole_s: list[float], busy_s: list[float]) -> RunTime:
+    models_s = statistics.geometric_mean(busy_s) if busy_s and all(busy_s) else None
+    return RunTime(statistics.geometric_mean(whole_s), models_s)
+
+
+def is_faster(recording: ProgramTuneRecording) -> bool:
+    """Return whether the program, or without reruns its replayed calls, is surely faster."""
+    validation = recording.validation
+    ratio = replayed_calls(recording)[1] if validation.replayed_only else time_ratio(validation)
+    return bool(validation.edits) and verdict(ratio) == "faster"
+
+
+def _seconds(seconds: float) -> str:
+    return duration(1e3 * seconds)
+
+
+def speed_sentence(recording: ProgramTuneRecording) -> str:
+    """Say how much faster the changes made the program, which must have some."""
+    validation, (before, after) = recording.validation, run_times(recording)
+    if validation.replayed_only:
+        gain = replayed_calls(recording)[1].inverse()
+        if gain.value == 1:
+            return "The speed-up of the changes could not be measured."
+        if is_faster(recording):
+            return f"The program's recorded model calls are now {number(gain.value)}× as fast."
+        return f"The program's recorded model calls measured {factor_text(gain)} as fast."
+    if not after or not (timed := time_ratio(validation)):
+        return "The program was not timed with the changes."
+    times = f"{_seconds(after.whole_s)} instead of {_seconds(before.whole_s)}"
+    if is_faster(recording):
+        return f"The program is now {number(timed.inverse().value)}× as fast: it takes {times}."
+    return f"No speed-up is confirmed: with the changes, the program took {times}."
+
+
+def speed_evidence(recording: ProgramTuneRecording) -> Iterator[str]:
+    """Yield how the speed-up was measured, and how much of the program's time its models take."""
+    validation, (before, after) = recording.validation, run_times(recording)
+    timed = time_ratio(validation) if after else None
+    if validation.edits and validation.replayed_only:
+        calls_s, ratio = replayed_calls(recording)
+        text = f"The recorded calls took {_seconds(calls_s)}, in a run of "
+        text += f"{_seconds(recording.program.wall_ms / 1e3)}."
+        if is_faster(recording):
+            text += f" Replaying them confirmed {factor_text(ratio.inverse())}."
+        yield text
+        return
+    if timed:
+        pairs = counted(len(validation.after_s), "pair")
+        text = f"In {pairs} of interleaved runs, it was {factor_text(timed.inverse())} as fast."
+        yield text if is_faster(recording) else f"{text} {_why_kept(recording)}"
+    if (share := before.share) and share < 1:
+        text = (
+            f"The original program spends {percent(share)} of its {_seconds(before.whole_s)} "
+            "loading and calling its models"
         )
-        is_told = any(validation.replayed_only in note for note in recording.notes)
-        why = "" if is_told or validation.needs_rerun else f" ({validation.replayed_only})"
-        yield (
-            f"The changes were validated on the recorded calls only{why}, so the program's own "
-            "time and output with them were not checked."
-        )
-    elif timed:
-        before = duration(1e3 * statistics.geometric_mean(validation.before_s))
-        after = duration(1e3 * statistics.geometric_mean(validation.after_s))
-        yield (
-            f"The whole command takes {after} instead of {before}: it is {factor(timed.inverse())} "
-            f"as fast, over {counted(len(validation.after_s), 'pair')} of interleaved runs."
-            + ("" if verdict(timed) == "faster" else f" {_why_kept(recording)}")
-        )
-    else:
-        yield "The program was not timed with the winners."
-    busy_s, usual_s = validation.busy_s, validation.usual_s
-    if busy_s and usual_s and (share := busy_s / usual_s) < 1:
-        busy, whole = duration(busy_s * 1e3), duration(usual_s * 1e3)
-        text = f"Unchanged, it spent {busy} of {whole} ({percent(share)}) "
-        text += "loading and calling its models"
-        # Fewer spinning threads also speed up the rest of a program, and noise can pass the limit.
         limit = f", so faster models alone could make it at most {number(1 / (1 - share))}× as fast"
-        yield f"{text}{'' if timed and timed.value < 1 - share else limit}."
+        # Fewer spinning threads also speed up the rest of a program, and noise can pass the limit.
+        is_passed = timed and timed.value < 1 - share
+        yield f"{text}{'' if is_passed or share > MOSTLY_MODELS else limit}."
 
 
 def _why_kept(recording: ProgramTuneRecording) -> str:
@@ -116,7 +166,7 @@ def _why_kept(recording: ProgramTuneRecording) -> str:
     if any(search.request.fixes for search in recording.searches):
         return f"{doubt} The changes are kept because --fix named them."
     if busy := command_ratio(recording.validation.before_busy_s, recording.validation.after_busy_s):
-        speed = factor(busy.inverse())
+        speed = factor_text(busy.inverse())
         return f"{doubt} The changes are kept because its models were {speed} as fast in them."
     return doubt
 
@@ -125,23 +175,38 @@ def _changes(seen: Difference, noun: str, where: str) -> str:
     text = f"Of the {counted(seen.lines, noun)} {where}, {seen.changed or 'none'} changed"
     if seen.moved:
         text += f", apart from decimal numbers that moved by {drop_text(seen.moved)} on average"
-    if seen.ignored:
-        text += f" (ignoring {counted(seen.ignored, 'value')} that vary anyway, such as times)"
     return f"{text}."
 
 
-def answer_sentences(validation: ProgramValidation) -> Iterator[str]:
-    """Yield a summary of the evidence that the tuned program still gives the same results."""
-    if not validation.edits or validation.replayed_only:
+def output_sentences(recording: ProgramTuneRecording) -> Iterator[str]:
+    """Yield what shows that the tuned program gives the same results, the weightiest first."""
+    validation = recording.validation
+    if validation.replayed_only:
+        is_told = any(validation.replayed_only in note for note in recording.notes)
+        why = "" if is_told or validation.needs_rerun else f" ({validation.replayed_only})"
+        yield f"The whole program's time and output with the changes were not checked{why}."
         return
-    said = ["--check passes with the changes."] * bool(validation.check)
-    if (seen := validation.difference) and seen.lines:
-        said.append(_changes(seen, "line", "that it prints"))
-    if (seen := validation.file_difference) and seen.lines:
-        said.append(_changes(seen, "item", "that it writes to files (lines, rows or whole files)"))
     if not validation.checked_by:
-        said.append(
-            "Its output holds nothing that looks like its answers, so only each model's own "
-            "outputs were validated. To test the answers, add --check COMMAND."
-        )
-    yield " ".join(said)
+        yield "Its output shows no results, so only each model's own outputs were checked."
+    if validation.check:
+        yield "Your --check command passes with the changes."
+    seen = [
+        (validation.difference, "line", "that it prints"),
+        (
+            validation.file_difference,
+            "item",
+            "that it writes to files (lines, rows or whole files)",
+        ),
+    ]
+    compared = [(found, noun, where) for found, noun, where in seen if found and found.lines]
+    yield from (_changes(*x) for x in sorted(compared, key=lambda x: (-x[0].share, -x[0].moved)))
+
+
+def ignored_sentence(validation: ProgramValidation) -> str:
+    differences = filter(None, (validation.difference, validation.file_difference))
+    if not (count := sum(seen.ignored for seen in differences)):
+        return ""
+    return (
+        f"The comparison of its output ignores {counted(count, 'value')} that can vary between any "
+        "two runs, such as times."
+    )

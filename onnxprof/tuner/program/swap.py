@@ -148,7 +148,7 @@ def _install(runtime: Any) -> None:
             why = " ".join(str(error).split())[:500].rstrip(".")
         create(session, **given)
         if winner:
-            _warn(winner, f"its winner cannot be used here: {why}")
+            _warn(winner, f"its tuned version cannot be used here: {why}")
         elif winner := _changed(session):
             _warn(winner, "it is not the model that was tuned. Tune it again")
 
@@ -297,7 +297,7 @@ def _with_all_outputs(method: Any) -> Any:
             if not is_run or any(output[1] in names for output in winner["lacks"]):
                 open_original(session)
                 session._lacking = None
-                _warn(winner, "the program now asks for an output that its winner lacks")
+                _warn(winner, "the program now asks for an output that its tuned version lacks")
         return method(session, *args, **kwargs)
 
     return call

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from onnxprof.bench.comparison import compare
 from onnxprof.bench.metrics.loss_bound import Losses
-from onnxprof.bench.number_format import drop_text, factor, roughly
+from onnxprof.bench.number_format import drop_text, factor_text, roughly
 from onnxprof.bench.samplers import from_times
 from onnxprof.bench.statistics import Estimate, command_ratio, command_ratio_to_decide, verdict
 from onnxprof.errors import InputError
@@ -35,7 +35,7 @@ from onnxprof.tuner.verdicts import overrules_fix
 LATE_ATTEMPTS = 1
 # An attempt needs this many runs to reach a verdict and end on an unchanged run.
 ATTEMPT_RUNS = 5
-NO_WINNER = "no form of it was found with which the program's answers hold"
+NO_WINNER = "every tuned version that was tried changed the program's results"
 # The threads of a model spin against other work if that takes this share of the model's time.
 OTHER_WORK = 0.1
 
@@ -182,7 +182,7 @@ class ProgramValidator:
             raise Unrepeatable(f"run again with its original models, {how}")
         if swaps and (destroyed := self._unchanged.add_changed(run)):
             self.validation.lost_files = listed(destroyed)
-            raise Unrepeatable("with the winners, it removed files that it usually keeps")
+            raise Unrepeatable("with the tuned models, it removed files that it usually keeps")
         return run
 
     def _check_answers(self, run: ProgramRun) -> RunDifference:
@@ -254,7 +254,7 @@ class ProgramValidator:
                     f"it changed {seen.changed:,} of the {counted(seen.lines, 'line')} {where}, so "
                     f"up to {drop_text(bound)} could change on other inputs, which is over "
                     f"{drop_text(limit)}"
-                ) + (f". Proving the limit takes about {roughly(needed)} lines" if needed else "")
+                ) + (f". Ruling that out takes about {roughly(needed)} lines" if needed else "")
         return ""
 
     def _clear_accepted(self) -> None:
@@ -320,7 +320,9 @@ class ProgramValidator:
                 self._check_answers(after := self._run(swaps, checked=not times[0]))
                 yield self._run(self.accepted, checked=False).seconds, after.seconds
 
-        change, times = Change(name, name), (list[float](), list[float]())
+        slot, _, count = name.partition("=")
+        change = Change(name, slot, value=int(count) if count else None)
+        times = list[float](), list[float]()
         sampler = from_times(pairs(), command_ratio_to_decide, *times)
         try:
             ratio = compare(sampler, [POLICY.setting_stop], POLICY.least_pairs)
@@ -338,8 +340,10 @@ class ProgramValidator:
         sampler = from_times(self._timed_pairs(), command_ratio, found.before_s, found.after_s)
         ratio = compare(sampler, [POLICY.program_stop], most).estimate
         if ratio and not self._has_gained(ratio):
-            speed = factor(ratio.inverse())
-            self._drop_all(f"the program was {speed} as fast, which shows no gain", Outcome.NO_GAIN)
+            status = Outcome.SLOWER if verdict(ratio) == "slower" else Outcome.NO_GAIN
+            self._drop_all(
+                f"the program was {factor_text(ratio.inverse())} as fast with it", status
+            )
 
     def _timed_pairs(self) -> Iterator[tuple[float, float]]:
         """Yield the program's seconds with (original, tuned) models, while the budget lasts."""
