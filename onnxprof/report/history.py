@@ -23,11 +23,13 @@ from onnxprof.report.charts.history import TITLES, amount, is_worse, over_time, 
 from onnxprof.report.folder import Folder
 from onnxprof.report.summary import Step, Summary, Table, Tone
 from onnxprof.results import columns
+from onnxprof.results.case import Case
 from onnxprof.results.settings import FilePath, pick
 from onnxprof.text import counted, some
 
 TABLE_FILE, EXPORTS = "history.csv", {"benchmark": "benchmark.json"}
 MOST_CHARTED, MOST_ROWS = 24, 20
+_DEFAULT_LEVEL = Case("", opt="all").words()["opt"]
 
 
 class HistoryFolder(Folder):
@@ -126,8 +128,16 @@ class History:
             alike = [key for key in keys if key["case"] == series.key.case]
             own = asdict(series.key)
             words = [own[field] for field in own if any(key[field] != own[field] for key in alike)]
-            named.append((series, ", ".join(filter(None, [series.key.case, *words]))))
+            model, *settings = series.key.case.split(", ")
+            settings = [word for word in settings if word not in self._shared_settings]
+            named.append((series, ", ".join(filter(None, [model, *settings, *words]))))
         return named
+
+    @cached_property
+    def _shared_settings(self) -> list[str]:
+        """The words that stand in every case's name, such as `fp32`, apart from the model's."""
+        first, *others = (series.key.case.split(", ")[1:] for series in self._series)
+        return [word for word in first if all(word in words for words in others)]
 
     @cached_property
     def _summary(self) -> Summary:
@@ -136,10 +146,11 @@ class History:
         steps = [(step, name) for series, name in self._named for step in series.steps]
         steps.sort(key=lambda pair: pair[0].point.created, reverse=True)
         longest = max(len(series.having("latency_ms")) for series in self._series)
-        none = "Nothing has changed: no lasting rise or fall exceeds the noise."
+        none = "No lasting change was found: no rise or fall exceeds the noise."
         if longest < 2 * LEAST_RESULTS:
             none = f"It is too early to look for a change, which needs {2 * LEAST_RESULTS} results."
         sentences = [f"{name}: {_sentence(step)}" for step, name in steps]
+        shared = ", ".join(word for word in self._shared_settings if word != _DEFAULT_LEVEL)
         failed = [
             f"{name}: the newest result, {series.points[-1].result}, failed: {why.rstrip('.')}."
             for series, name in self._named
@@ -147,7 +158,8 @@ class History:
         ]
         return Summary(
             f"History of {self._folder.resolve().name}",
-            f"{results} from {when(points[0])} to {when(points[-1])}",
+            f"{results} from {when(points[0])} to {when(points[-1])}"
+            + f" · {shared}" * bool(shared),
             failures=failed,
             answer=sentences[:1] or [none],
             tone=_tone(steps[0][0]) if steps else Tone.NEUTRAL,
@@ -219,10 +231,10 @@ def _sentence(step: HistoryStep) -> str:
     before, after = (amount(step.measure, value) for value in (step.before, step.after))
     share = "" if step.measure == "quality" else f" ({step.after / step.before - 1:+.0%})"
     point, previous = step.point, step.previous
-    commit = f", commit {point.commit}" * bool(point.commit)
+    where = f"commit {point.commit[:7]} ({point.result}, " if point.commit else f"{point.result} ("
     text = (
         f"{TITLES[step.measure].lower()} {'rose' if step.after > step.before else 'fell'} from "
-        f"{before} to {after}{share} at {point.result} ({when(point)}{commit})."
+        f"{before} to {after}{share} at {where}{when(point)})."
     )
     if not step.is_established:
         return f"{text} That is not confirmed until {LEAST_RESULTS} results show it."

@@ -1,6 +1,6 @@
 """The sentence that says how the speeds of two cases compare."""
 
-from onnxprof.bench.number_format import factor_text, number
+from onnxprof.bench.number_format import by_rounds, factor_text, number
 from onnxprof.bench.statistics import SAME_WITHIN, Estimate, is_busy, verdict
 from onnxprof.profiler.tables import Tables
 
@@ -23,10 +23,6 @@ def speed_sentence(
     if any(is_busy(tables.measurements[index]) for index in pair):
         return f"{text}, in the calls that other programs did not disturb."
     before, after = (tables.cases["latency_ms"][index] for index in pair)
-    # The ratio pairs calls that ran at nearly the same time, so drift affects only the medians.
-    if abs(ratio.value * before / after - 1) > SAME_WITHIN:
-        return (
-            f"{text}. Trust that over the two latencies: the machine's speed varied, and this "
-            "compares calls that ran at nearly the same time."
-        )
+    if by_rounds(ratio.value, before, after):
+        return f"{text}, in calls that ran at nearly the same time."
     return f"{text}, at {number(after)} ms a call instead of {number(before)}."

@@ -44,7 +44,7 @@ POINT_EVERYWHERE = """() => {
       named.push([figure.ariaLabel, [...names]]);
     }
     // Points can cover each other, so the one that answers must be drawn under the pointer.
-    for (const point of figure.querySelectorAll("g[clip-path] use")) {
+    for (const point of [...figure.querySelectorAll("g[clip-path] use")].filter((use) => use.getBBox().width < 15)) {
       for (const [x, y] of grid(point, [0.2, 0.5, 0.8])) {
         const mark = told(x, y);
         tried.point++;

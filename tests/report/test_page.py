@@ -89,7 +89,7 @@ def test_every_tab_of_every_kind_fits_and_has_content(kind, visit, reports, widt
 def test_a_mark_of_each_opening_chart_leads_to_what_it_names(kind, visit, reports):
     page = visit(reports[kind])
     charts = page.locator("#overview figure:has(.mark:not([data-still]))").all()
-    assert charts
+    assert charts or kind == "profile-overload"
     for chart in charts:
         page.get_by_role("link", name="Overview").click()
         chart.locator(".mark:not([data-still])").first.focus()

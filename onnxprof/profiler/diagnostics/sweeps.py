@@ -92,10 +92,9 @@ def _settings(tables: Tables, field: str) -> Iterator[Finding]:
             if cost.value < 1
             else f"{factor_text(cost)} as slow"
         )
-        text = (
-            f"With {after}, the model is {gain} as with {before}. A call takes {number(other_ms)} "
-            f"ms instead of {number(first_ms)} ms."
-        )
+        text = f"With {after}, the model is {gain} as with {before}."
+        if not by_rounds(cost.value, first_ms, other_ms):
+            text += f" A call takes {number(other_ms)} ms instead of {number(first_ms)} ms."
         if error := tables.measurements[other].output_error:
             samples = tables.measurements[other].error_samples
             text += f" Its output error is {error_text(error, samples)}."

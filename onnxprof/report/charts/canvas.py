@@ -23,9 +23,9 @@ FONT_PT = 9
 # A chart is small, so that its text is large on a slide. As a picture, it needs this resolution.
 SLIDE_DPI, NOTEBOOK_DPI = 300, 150
 # A generous width for one character at that size, and that of a legend's symbol and gaps.
-CHARACTER_IN, HANDLE_IN = 0.075, 0.34
+CHARACTER_IN, HANDLE_IN = 0.075, 0.37
 LABEL_CHARACTERS = 46
-ROW_CHARACTERS = 22
+ROW_CHARACTERS, ABOVE_CHARACTERS = 21, 54
 # The thickness of a bar whose label stands above it, as a share of its row.
 BAR_UNDER_LABEL = 0.36
 # A logarithmic axis spans at least this factor, so that it has ticks and noise stays small.
@@ -36,7 +36,7 @@ _LEGEND_STYLE: dict[str, Any] = {
     "fontsize": FONT_PT,
     "borderaxespad": 0.1,
     "handlelength": 1.3,
-    "handletextpad": 0.1,
+    "handletextpad": 0.3,
     "columnspacing": 0.9,
     "labelspacing": 0.45,
 }
@@ -147,7 +147,9 @@ def new_chart(
 
     `rows` are labels down the y axis. With `above` they stand over their bars, where long ones fit.
     """
-    row_labels = fitted(rows) if above else fitted(rows, 2 * ROW_CHARACTERS, lines=2)
+    row_labels = (
+        fitted(rows, ABOVE_CHARACTERS) if above else fitted(rows, 2 * ROW_CHARACTERS, lines=2)
+    )
     chart, font = Chart(legend), {}
     chart.heading = printable(title)
     if axes := _GUEST_AXES.get():
@@ -181,7 +183,7 @@ def new_chart(
 
 def _laid_out(chart: Chart, title: str, legend: Sequence[str], rows: Sequence[str]) -> Axes:
     """Size a chart for its legend and its rows' labels, give it its title, and return its axes."""
-    row_in = ROW_IN * (1.7 if any("\n" in label for label in rows) else 1.2)
+    row_in = ROW_IN * (1.85 if any("\n" in label for label in rows) else 1.2)
     plot_in = max(len(rows) * row_in, min(PLOT_IN, 2.4 * row_in * len(rows))) if rows else PLOT_IN
     longest = min(max(map(len, rows), default=0), ROW_CHARACTERS)
     left_in = 0.2 + longest * CHARACTER_IN if rows else 0.65

@@ -68,10 +68,16 @@ def op_type_bars(tables: Tables, index: int) -> Chart | None:
     shown = len(rows) if len(rows) <= MOST_BARS else MOST_BARS - 1
     for name, time_ms, share in rows[["op_type", "time_ms", "share"]][:shown].to_numpy():
         bars.append(
-            Bar(own.get(name, name), time_ms, share, type_colour(looks, name), {"types": name})
+            Bar(
+                own.get(name, name),
+                time_ms,
+                share,
+                type_colour(looks, name),
+                {"case": index, "types": name},
+            )
         )
     if len(rest := rows[shown:]):
-        link = {"types": ", ".join(rest["op_type"])}
+        link = {"case": index, "types": ", ".join(rest["op_type"])}
         time_ms, share = rest[["time_ms", "share"]].sum()
         bars.append(Bar(f"{len(rest)} others", time_ms, share, GREY, link))
     return _time_bars(titled("Time per operator type", tables, index), bars)
@@ -83,7 +89,13 @@ def slowest_layers(tables: Tables, index: int) -> Chart | None:
     looks, kernels = styles.type_styles(tables), tables.kernels_of[index]
     rows: Any = kernels[_CHARTED].nlargest(MOST_BARS, "time_ms").itertuples()
     bars = [
-        Bar(title(x), x.time_ms, x.share, type_colour(looks, x.op_type), {"kernel": x.Index})
+        Bar(
+            title(x),
+            x.time_ms,
+            x.share,
+            type_colour(looks, x.op_type),
+            {"case": index, "kernel": x.Index},
+        )
         for x in rows
     ]
     return _time_bars(titled("Slowest layers", tables, index), bars)

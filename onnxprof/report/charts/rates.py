@@ -51,6 +51,10 @@ def achieved_rates(tables: Tables) -> Chart | None:
     return chart
 
 
+def _operator_mark(row: Any) -> tuple[str, dict[str, str]]:
+    return f"{row.label}: {number(row.time_ms)} ms", {"name": row.label}
+
+
 def rooflines(tables: Tables) -> Iterator[Chart]:
     """Draw one roofline of all the operators for each provider and thread count."""
     operators = timed_operators(tables)
@@ -59,9 +63,7 @@ def rooflines(tables: Tables) -> Iterator[Chart]:
         kinds = operators[is_alike].groupby(["pass", "dtype"], sort=False)
         if groups := [(" ".join(key), style(i), rows) for i, (key, rows) in enumerate(kinds)]:
             title = f"Roofline: {peak.provider}, {counted(peak.threads, 'thread')}"
-            yield draw_roofline(
-                title, groups, peak, lambda row: (row.label, {"name": row.label}), {}
-            )
+            yield draw_roofline(title, groups, peak, _operator_mark, {})
 
 
 def thread_scaling(tables: Tables, efficiency: bool = False) -> Chart | None:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxprof.profiler.tables import Tables
-from onnxprof.text import some
 
 # These are readable on white and on near-black. None is green or red, since those two are kept for
 # what is faster or passed, and what is slower or failed.
@@ -41,4 +40,4 @@ def type_colour(styles: dict[str, Style], op_type: str) -> str:
 def other_types(tables: Tables, op_types: Iterable[str]) -> str:
     """Return a caption that names the operator types which a chart draws as "other"."""
     others = sorted(set(op_types) - type_styles(tables).keys())
-    return f"Other is {some(others, 6)}." if others else ""
+    return f"Other is {', '.join(others)}." if others else ""

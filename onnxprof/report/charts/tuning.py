@@ -1,22 +1,24 @@
 """The charts for the results of `onnxprof tune`."""
 
+import textwrap
 from typing import Any
 
 from matplotlib.axes import Axes
 
 from onnxprof.bench.number_format import drop_text, factor_text, number
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.charts.canvas import FONT_PT, Chart, log_axis, new_chart
+from onnxprof.report.charts.canvas import ABOVE_CHARACTERS, FONT_PT, Chart, log_axis, new_chart
 from onnxprof.report.charts.styles import BAD, COLOURS, GOOD, GREY, Style, style
 from onnxprof.report.trials import alternatives, point_name, speed_up
 from onnxprof.report.tune_answer import TUNED, goal_column, settings_text, versions
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome
+from onnxprof.tuner.descriptions import description
 from onnxprof.tuner.limits import NO_DROP, excess, latency_front, over_limits
 from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.pareto_front import pareto_front, points
 
-BAR_WIDTH = 0.55
+BAR_WIDTH, MOST_FIXES = 0.55, 5
 _FRONT: Style = {"color": COLOURS[0], "linestyle": "--", "linewidth": 1}
 _OVER_LIMIT: Style = {"color": BAD, "marker": "x"}
 _RING: Style = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
@@ -112,12 +114,13 @@ def speed_against_quality(search: TuneRecording) -> Chart | None:
     scale, unit = (1, "") if search.settings.has_own_metric else (100, ", %")
     title, limit = "Speed against accuracy, for each trial", search.request.max_drop
     labels = [*groups, "original", *["your limit"] * (limit is not None)]
-    chart, axes = new_chart(title, f"accuracy loss{unit}", "times as fast as the original", labels)
+    chart, axes = new_chart(title, f"accuracy loss{unit}", "times as fast", labels)
     handles = []
     for group, look in groups.values():
         losses, speeds = [scale * point.drop for point in group], [point.speed for point in group]
         handles.append(_plot(axes, losses, speeds, look))
     handles.append(_plot(axes, 0, 1, {"color": GREY, "marker": "s"}))
+    chart.mark(0, 1, "The original: 1× as fast", still=1)
     if limit is not None:
         handles.append(axes.axvline(scale * limit, color=BAD, linestyle=":"))
     for point in listed:
@@ -139,10 +142,15 @@ def fix_gains(search: TuneRecording, title: str = "Speed-up of each fix") -> Cha
     if not trials:
         return None
     trials.sort(key=lambda trial: (trial.status is not Outcome.KEPT, trial.ratio))
+    more, trials = len(trials) - MOST_FIXES, trials[:MOST_FIXES]
     statuses = list(dict.fromkeys(trial.status for trial in trials))
-    names = [trial.name for trial in trials]
-    chart, axes = new_chart(title, "times as fast, with 95% interval", legend=statuses, rows=names)
-    axes.axvline(1, color=GREY, linestyle="--")
+    texts = (description(trial.change).removesuffix(".") or trial.name for trial in trials)
+    names = [textwrap.shorten(text, ABOVE_CHARACTERS, placeholder="…") for text in texts]
+    unit = "times as fast, with 95% interval"
+    chart, axes = new_chart(title, unit, legend=statuses, rows=names, above=True)
+    chart.caption = "Each fix was added to the best version found before it."
+    chart.caption += f" The table has {more} more." * (more > 0)
+    axes.axvline(1, color=GREY, linewidth=0.8, alpha=0.6)
     handles = {}
     for place, trial in enumerate(trials):
         gain, look = speed_up(trial), _STATUS_STYLES[trial.status]

@@ -9,13 +9,18 @@ from matplotlib.figure import Figure
 
 from onnxprof.bench import number_format
 from onnxprof.bench.metrics import playback
-from onnxprof.bench.number_format import by_rounds, error_text, interval, number, signed
+from onnxprof.bench.number_format import by_rounds, interval, number, signed
 from onnxprof.bench.statistics import Estimate, Verdict, verdict
 from onnxprof.profiler import comparison
 from onnxprof.profiler.comparison import changes_table, comparison_table, pair_changes, real_changes
 from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.case_tables import error_legend, generation_table
+from onnxprof.report.case_tables import (
+    LATENCY_TERMS,
+    error_legend,
+    generation_table,
+    random_inputs_note,
+)
 from onnxprof.report.charts import comparison as comparison_charts
 from onnxprof.report.charts import sweep
 from onnxprof.report.charts.canvas import Chart
@@ -160,13 +165,17 @@ def _ratio_table(tables: Tables[CompareRecording]) -> Table:
         "B ms": map(number, pairs["b_ms"]),
         "<B is": (f"{number(x.value)}× as {word}" if x else "" for x, word in speeds),
         "95% interval": (interval(estimate) for estimate, _ in speeds),
-        "outputs differ by": map(error_text, pairs["output_error"], pairs["error_samples"]),
+        "output error": map(number_format.small, pairs["output_error"]),
         "cosine": map(number_format.cosine_text, second["cosine"]),
-        "top-1": map(number_format.agreement_text, second["top1_agreement"]),
+        "same top-1": map(number_format.agreement_text, second["top1_agreement"]),
         "<verdict": pairs["verdict"],
     }
-    note = max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))
-    return Table.of("Latency", columns, note, legend=error_legend(tables))
+    notes = [max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))]
+    notes.append(random_inputs_note(tables, b_cases if tables.recording.paired else ()))
+    terms = LATENCY_TERMS | {"output error": error_legend(tables)}
+    terms["cosine"] = "Cosine is the cosine similarity of A's and B's outputs."
+    tones = [_TONES.get(verdict, Tone.NEUTRAL) for verdict in pairs["verdict"]]
+    return Table.of("Latency", columns, " ".join(filter(None, notes)), terms=terms, tones=tones)
 
 
 def _title(tables: Tables[CompareRecording]) -> str:
@@ -177,7 +186,7 @@ def _title(tables: Tables[CompareRecording]) -> str:
     keyed = settings.provider_option | settings.session_option | settings.env
     names = []
     for position, (side, case) in enumerate(zip("ab", cases, strict=True)):
-        words = [word for name, word in case.words().items() if name in shown | {"model"}]
+        words = [word for name, word in case.shown_words().items() if name in shown | {"model"}]
         words[0] = some(tables.measurements[pair[position]].case.model for pair in recording.pairs)
         words += [f"{key[2:]}={keyed[key]}" for key in keyed if key[:2].lower() == f"{side}:"]
         words += [settings.python[position]] if len(settings.python) == 2 else []

@@ -7,7 +7,6 @@ from itertools import chain
 from typing import ClassVar
 
 from onnxprof.bench.number_format import number, percent
-from onnxprof.profiler.caveats import separate_groups
 from onnxprof.profiler.diagnostic import Finding
 from onnxprof.profiler.diagnostics.sweeps import crossovers
 from onnxprof.profiler.findings import diagnose, findings_table
@@ -61,7 +60,7 @@ class ProfileView(View):
         return [pair for pair in self._pytorch_pairs if len(pair.modules)][:MOST_TABLES]
 
     def summarize(self) -> Summary:
-        tables, summary = self.tables, self.start_summary(separate_groups(self.tables))
+        tables, summary = self.tables, self.start_summary()
         findings = diagnose(tables)
         # What a sweep shows is what its user asked, so that stands in the answer.
         of_sweep = [found for found in findings if found.cause in _SWEEPS and not found.where][:1]

@@ -16,6 +16,7 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.profiler.tune_command import are_models_minor, program_tune_command
 from onnxprof.report.breakdowns import kind_table
 from onnxprof.report.case_tables import experiment_tables, latency_table
+from onnxprof.report.charts import case
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import OUTSIDE, outside_ms, time_bars
 from onnxprof.report.kernel_tables import op_type_table, slowest_kernels, types_at_a_glance
@@ -90,8 +91,10 @@ class ProgramView(View[RunRecording]):
             yield f"{stats.failed:,} of the {stats.calls:,} calls of {stats.model} raised an error."
         yield from kept_note(program)
 
-    def charts(self) -> list[Chart]:
-        return [time_bars(self.recording.program)]
+    def charts(self) -> Iterator[Chart | None]:
+        yield time_bars(self.recording.program)
+        for draw in (case.op_type_bars, case.slowest_layers):
+            yield draw(self.tables, self.first_case())
 
 
 class ProgramPlots(Plots):
