@@ -63,24 +63,26 @@ def follow_abridged(example, lines):
 
 
 def check_ci_files(folder):
-    assert "A's time" in (folder / "summary.md").read_text(encoding="utf-8")
+    assert "| B is |" in (folder / "summary.md").read_text(encoding="utf-8")
     assert (folder / "trend/benchmark.json").is_file()
 
 
 def test_the_program_guide(example):
     text = follow_abridged(example, commands("program")[2:])
-    assert "in the runtime" in text and f"Of the {SAMPLES} lines that it prints" in text
+    assert "outside ONNX Runtime" in text and f"Of the {SAMPLES} lines that it prints" in text
     assert f"picture {SAMPLES - 1}:" in text.rpartition("Report:")[2]
     assert list(Path("faster/best-models").rglob("best.onnx"))
 
 
 def test_the_model_guide(example):
     text = follow_abridged(example, commands("model"))
-    assert "The limit was proven" in text and "B: Quality by accuracy" in text
+    assert "shows with 95% confidence" in text and "B: The accuracy of the output" in text
 
 
 def test_the_ci_guide(example):
-    assert "History of results" in follow_abridged(example, commands("ci"))
+    assert "History of the results in the folder results" in follow_abridged(
+        example, commands("ci")
+    )
     check_ci_files(Path())
 
 
@@ -90,5 +92,5 @@ def test_the_guides_work_unabridged_from_a_fresh_install():
     text = follow(commands("program", "model", "ci"))
     # Whether a search finds a winner within its budget depends on the load. best.py runs anyway.
     _, _, after_both_searches = text.split("Report: faster/report.html")
-    assert "picture 1599:" in after_both_searches and "Quality by accuracy" in text
+    assert "picture 1599:" in after_both_searches and "The accuracy of the output" in text
     check_ci_files(Path("stripes"))

@@ -10,6 +10,10 @@ from onnxprof.results.score import Score
 from onnxprof.text import rounded_down
 
 SAME_RATIO = 0.01
+PAIRED = (
+    "These are medians. The speed ratio differs from their ratio, because it compares pairs of "
+    "interleaved timings, which cancels changes in the machine's speed."
+)
 
 
 def _is_missing(value: Any) -> bool:
@@ -104,7 +108,4 @@ def by_rounds(ratio: float | None, a_ms: float | None, b_ms: float | None) -> st
     """
     if not (ratio and a_ms and b_ms and abs(ratio * a_ms / b_ms - 1) > SAME_RATIO):
         return ""
-    return (
-        "The speed ratio comes from pairs of interleaved timings, so it differs from the ratio of "
-        "the two median times."
-    )
+    return PAIRED

@@ -124,10 +124,13 @@ def source_text(tables: Tables, index: int, layers: Sequence[str]) -> list[str]:
     for place in _main_values(rows, "source"):
         slowest: Any = rows["time_ms"][rows["source"] == place].idxmax()
         (_, code), *definitions = kernels[slowest].source_lines
-        share = percent(every["share"][every["source"] == place].sum())
+        shares = every["share"][every["source"] == place]
+        whose = (
+            f"all {len(shares):,} kernels from this line take" if len(shares) > 1 else "it takes"
+        )
         defined = [] if texts else [f"Defined at {at}: {text}" for at, text in definitions]
         texts += [
-            f"Source {place} (this line is {share} of kernel time): {code}".removesuffix(": "),
+            f"Source {place} ({whose} {percent(shares.sum())}): {code}".removesuffix(": "),
             *defined,
         ]
     return texts

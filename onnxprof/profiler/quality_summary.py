@@ -35,7 +35,7 @@ def _measured(score: Score) -> str:
     after, before = score_text(score.after, score), score_text(score.before, score)
     if score.against == "function":
         return f"Your metric {score.metric} is {after}, against the original's {before}"
-    metric, outputs = metric_type(score.metric), some(score.outputs)
+    metric, outputs = metric_type(score.metric), some(f'"{name}"' for name in score.outputs)
     how = f", measured as {metric.description}," if metric else ""
     if not score.against:
         return f"The agreement of the output {outputs} with the original's{how} is {after}"
@@ -57,9 +57,14 @@ def quality_sentences(
     """
     if not (score := measurement.score):
         return ""
+    if not measurement.error_samples:
+        return (
+            "The outputs were compared only on random inputs, so the accuracy on real data is "
+            "unknown. To measure it, give samples with --inputs."
+        )
     noun = "prompt" if measurement.case.generate else "sample"
     noun = f"held-out test {noun}" if validated else noun
-    samples = counted(score.samples, noun if measurement.error_samples else "random input")
+    samples = counted(score.samples, noun)
     ends = " to ".join(drop_text(end, score) for end in score.interval())
     text = (
         f"{_measured(score)}{score.details and f' ({score.details})'}. That is an accuracy loss "
@@ -77,17 +82,16 @@ def validation_sentences(search: TuneRecording) -> list[str]:
     for trial in () if search.request.taken else reversed(search.trials):
         in_winner = trial.status is Outcome.KEPT and {*trial.candidate} <= {*search.result.winner}
         if in_winner and (score := trial.score) and trial.drop_bound is not None:
+            basis = {"labels": "your labels", "function": "your metric"}.get(score.against)
             return [
-                f"Validation on {counted(score.samples, 'sample')} shows with 95% confidence that "
-                f"the accuracy loss is at most {drop_text(trial.drop_bound, score)} on data like "
-                "yours."
+                f"Validation on {score.samples:,} of your samples shows with 95% confidence that "
+                f"the accuracy loss on such data is at most {drop_text(trial.drop_bound, score)}, "
+                f"judged by {basis or 'agreement with the original'}."
             ]
     return []
 
 
 def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str:
-    if not measurement.error_samples:
-        return "The accuracy on real data is unknown. To measure it, give samples with --inputs."
     if limit is None and (score.against == "function" or not measurement.output_error):
         return ""
     limit = USUAL_LIMIT if limit is None else limit

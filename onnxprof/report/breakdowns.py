@@ -24,8 +24,8 @@ _KINDS = {
 _TERMS = {
     "share": "Share is the percentage of all kernel time.",
     "MAC share": "MAC share is the percentage of the model's multiply-adds.",
-    "ms saved at peak": (
-        "The ms saved at peak are how much less time the kernels would take at this machine's "
+    "ms it could save": (
+        "The ms it could save are how much less time the kernels would take at this machine's "
         "peak compute or peak bandwidth."
     ),
     "<roofline": f"Far below peak means under {UNDER_PEAK:.0%} of both peaks.",
@@ -67,7 +67,7 @@ def kind_table(tables: Tables, index: int, brief: bool = False) -> Table:
         **_time_columns(rows),
         "MAC share": (percent(x / macs) if macs and x else "" for x in rows["macs"].fillna(0)),
         "GFLOP/s": _rates(rows),
-        "ms saved at peak": map(number, rows["lost_ms"]),
+        "ms it could save": map(number, rows["lost_ms"]),
         "<roofline": (_BOUNDS.get(bounds.get(kind, ""), "") for kind in rows["kind"]),
     }
     legend = " ".join(_KINDS[kind] for kind in rows["kind"] if kind in _KINDS)
@@ -87,7 +87,7 @@ def _against_macs(kernels: pd.DataFrame, macs: int) -> str:
     count = f"{number(macs / 1e9)} G" if macs >= 1e7 else f"{macs:,}"
     return (
         f"The model's {count} multiply-adds (MACs, 2 FLOPs each) would take {number(at_peak_ms)} "
-        f"ms at this machine's peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. The kernels "
+        f"ms at this machine's measured peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. The kernels "
         f"that compute them take {number(heavy_ms)} ms, and the other kernels {number(light_ms)} "
         "ms."
     )

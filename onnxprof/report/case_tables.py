@@ -25,7 +25,7 @@ ADDED_UP = (
 LATENCY_TERMS = {
     "95% interval": "The 95% confidence interval covers only this run's noise.",
     "undisturbed ms": "Undisturbed ms leaves out the calls that other programs slowed down.",
-    "p95 ms": "p95 is the time within which 95% of the calls finish.",
+    "p95 ms": "p95 is the time within which 95% of the calls finish. It needs 20 calls.",
     "model load ms": "Model load is the time to create the session.",
     "peak memory MB": "Peak memory is that of the whole process.",
     "no copies ms": "No copies is the latency with inputs and outputs kept on the device.",
@@ -83,8 +83,8 @@ def latency_table(tables: Tables, title: str, indices: list[int], **more: Iterab
     rounds = [len(tables.measurements[i].turns) for i in noisy_cases(tables) if i in indices]
     if rounds and min(rounds) <= FEW_ROUNDS:
         notes.append(
-            "Some intervals are wide or missing, because a configuration was timed only "
-            f"{min(rounds)} times.{how_to_narrow(tables)}"
+            "Some intervals are wide or missing, because a configuration was timed in only "
+            f"{min(rounds)} bursts of calls.{how_to_narrow(tables)}"
         )
     if any(undisturbed_cell(tables, index).startswith("~") for index in indices):
         notes.append(ADDED_UP)

@@ -62,9 +62,12 @@ def rate_sentences(tables: Tables) -> Iterator[str]:
                 f"The highest tested rate that the model sustains is {row['rate']:,g} calls a "
                 f"second{tail}"
             )
-        text += (
-            f". At {over['rate'].iloc[0]:,g} calls a second it is overloaded." if len(over) else "."
-        )
+        text += "."
+        for row in over[:1].to_dict("records"):
+            served = number(row["served_per_s"])
+            text += (
+                f" At {row['rate']:,g} calls a second it is overloaded, and serves only {served}."
+            )
         if any(is_busy(tables.measurements[index]) for index in rows.index):
             text += " The machine was busy, so measure again on an idle one before relying on this."
         yield prefixed(name, text)

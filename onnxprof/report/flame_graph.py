@@ -48,8 +48,8 @@ def _scaled(part: IcicleBox, scale: float, case: int) -> IcicleBox:
 def _prepared(part: IcicleBox, total_ms: float) -> IcicleBox:
     """Make a tree ready to draw: sort it, drop the boxes that are too thin, and add tooltips."""
     place = f" ({part.text})" if part.text else ""
-    part.share = percent(part.time_ms / total_ms)
-    part.text = f"{part.name}{place}: {duration(part.time_ms)}, {part.share}"
+    part.share, share = "", percent(part.time_ms / total_ms)
+    part.text = f"{part.name}{place}: {duration(part.time_ms)}, {share} of the stack samples"
     part.is_link = part.case is not None
     if part.case is None:
         part.parts.sort(key=lambda child: -child.time_ms)

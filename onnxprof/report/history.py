@@ -157,7 +157,7 @@ class History:
             if (why := series.points[-1].failure)
         ]
         return Summary(
-            f"History of {self._folder.resolve().name}",
+            f"History of the results in the folder {self._folder.resolve().name}",
             f"{results} from {when(points[0])} to {when(points[-1])}"
             + f" · {shared}" * bool(shared),
             failures=failed,
@@ -173,7 +173,7 @@ class History:
     def _comparison(self, step: HistoryStep) -> Step:
         folders = (with_tilde(str(self._folder / x.result)) for x in (step.previous, step.point))
         command = shell_line(["onnxprof", "compare", *folders])
-        return Step("To see which layers changed, compare the results before and after:", command)
+        return Step("For the change in every layer, compare the results before and after:", command)
 
     def _overview(self) -> Table:
         every, names = zip(*self._named, strict=True)

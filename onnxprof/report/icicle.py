@@ -15,6 +15,7 @@ from onnxprof.text import counted
 LEAST_SHARE = 0.004
 # The rows of modules that are drawn above the kernels. The graph has the deeper ones.
 MOST_LEVELS = 3
+WRAPPER = 0.88
 INSERTED = "(inserted)"
 
 
@@ -92,6 +93,11 @@ def _prepared(part: IcicleBox, total_ms: float, level: int) -> IcicleBox:
     while level and len(part.parts) == 1:
         (only,) = part.parts
         part = replace(only, name=only.name if only.colour else f"{part.name}.{only.name}")
+    # Nor does one that is nearly all of its parent, such as a model's backbone.
+    while main := next(
+        (x for x in part.parts if x.parts and x.time_ms > WRAPPER * part.time_ms), None
+    ):
+        part.parts = [x for child in part.parts for x in (main.parts if child is main else [child])]
     if level == MOST_LEVELS and part.parts:
         part.parts = sorted(_kernels_in([part]), key=lambda box: box.kernel or 0)
     wide = [child for child in part.parts if child.time_ms >= LEAST_SHARE * total_ms]

@@ -32,7 +32,9 @@ def models_table(tables: Tables) -> Table:
     columns = {
         "<model": (rows["model"].iloc[0] for rows in groups),
         "<host": (some(rows["host"].dropna()) if hosts else "" for rows in groups),
-        "best ms": (number(ok["latency_ms"].min()) for ok in good),
+        "best ms" if any(len(rows) > 1 for rows in groups) else "ms": (
+            number(ok["latency_ms"].min()) for ok in good
+        ),
         "<machine": ("busy" * any(ok["busy_share"] > BUSY) for ok in good),
         "undisturbed ms": (_least_undisturbed(tables, ok) for ok in good),
         "best samples/s": (number(ok["samples_per_s"].max()) for ok in good),

@@ -18,7 +18,7 @@ from onnxprof.report.summary import Table, labels_without, prefixed
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording, compared_pairs
-from onnxprof.results.sweeps import series
+from onnxprof.results.sweeps import runtime_name, series
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted
 
@@ -37,11 +37,7 @@ class PyTorchPair:
 
     @property
     def names(self) -> list[str]:
-        runtime, pytorch = (self.tables.measured[i].provider for i in (self.runtime, self.pytorch))
-        return [
-            f"ONNX Runtime ({runtime})",
-            "PyTorch" if pytorch == "torch" else f"PyTorch ({pytorch})",
-        ]
+        return [runtime_name(self.tables.measured[i]) for i in (self.runtime, self.pytorch)]
 
     @cached_property
     def modules(self) -> pd.DataFrame:
@@ -62,7 +58,9 @@ class PyTorchPair:
         for name, sign in zip(self.names, (1, -1), strict=True):
             for row in real[sign * real["change_ms"] > 0][:1].to_dict("records"):
                 saved = f"{row['name']} ({number(abs(row['change_ms']))} ms)"
-                yield prefixed(self.where, f"{name} saves most time in the module {saved}.")
+                yield prefixed(
+                    self.where, f"The single module in which {name} gains most is {saved}."
+                )
 
     def table(self) -> Table:
         rows, (runtime, pytorch) = self.modules, self.names

@@ -24,5 +24,5 @@ def speed_sentence(
         return f"{text}, in the calls that other programs did not disturb."
     before, after = (tables.cases["latency_ms"][index] for index in pair)
     if by_rounds(ratio.value, before, after):
-        return f"{text}, in calls that ran at nearly the same time."
+        return f"{text}."
     return f"{text}, at {number(after)} ms a call instead of {number(before)}."

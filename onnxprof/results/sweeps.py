@@ -5,6 +5,13 @@ from collections.abc import Iterable, Mapping
 
 from onnxprof.results.case import Case
 
+_PYTORCH = {"torch": "PyTorch (eager)", "torch-compile": "PyTorch (compiled)"}
+
+
+def runtime_name(case: Case) -> str:
+    """Name a case's provider beside PyTorch, where "cpu" alone would not say which is which."""
+    return _PYTORCH.get(case.provider or "", f"ONNX Runtime ({case.provider})")
+
 
 def varying(cases: Iterable[Case]) -> set[str]:
     """Return the fields in which the cases differ."""
@@ -48,7 +55,15 @@ def label_words(cases: list[Case], without: str = "", stable: bool = False) -> l
         shown.discard("host")
     if not shown and not without:
         shown = {"batch"}
-    words = Case.words if stable else Case.shown_words
+    has_pytorch = any(case.provider in _PYTORCH for case in cases)
+
+    def words(case: Case) -> dict[str, str]:
+        if stable:
+            return case.words()
+        return case.shown_words() | (
+            {"provider": runtime_name(case)} if has_pytorch and case.provider else {}
+        )
+
     return [
         [word for field, word in words(case).items() if field in shown]
         or ([] if without else [case.model])

@@ -30,7 +30,7 @@ _FIXES = SUMMARIES | _SESSION_SETTINGS
 def description(change: Change) -> str:
     """Return what a change does, or "" for a fix that this version does not have."""
     if change.is_mixed:
-        return f"Quantize as {change.fix} does, but keep some layers in float."
+        return f"Like {change.fix}, but keep some layers in float."
     if text := _FIXES.get(change.fix or change.name):
         return text
     if change.slot == "provider":

@@ -69,7 +69,7 @@ def test_capacity_is_a_rate_that_was_held(mlp_file, calls_take_1_ms):
     missed = onnxprof.tune(mlp_file, max_p99_ms=0.5, budget=600, **options)
     assert 100 < result.best["rate"] < 1000 and result.best["p99_ms"] == 1
     assert runpy.run_path("out/best.py")["WORKERS"] == 1
-    assert missed.best is None and "Nearest miss" in text_of(missed)
+    assert missed.best is None and "The closest (" in text_of(missed)
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_the_layer_that_causes_the_error_is_found_and_kept_in_float():
         assert "touchy" in fixes.loc[name, "layers"] and len(fixes.loc[name, "layers"]) < 6
     mixed = fixes.loc["int8_per_token_mixed"]
     assert mixed["output_error"] <= 0.03 and mixed["error_samples"] == 3
-    assert "made-up" not in text_of(result)
+    assert "random inputs" not in text_of(result)
 
 
 def test_an_unknown_error_is_not_taken_for_zero():

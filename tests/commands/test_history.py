@@ -76,7 +76,7 @@ def test_a_machine_that_is_slow_for_a_while_has_no_step():
     for day in range(1, 16):
         saved(day, speed=1.3 if 5 < day < 11 else 1)
     result = onnxprof.history("results")
-    assert result.findings == ["No step is beyond the noise with 3 results on each side."]
+    assert result.findings == ["No lasting change was found: no rise or fall exceeds the noise."]
     assert "+30% at day6/profile.json, -23% at day11" in text_of(result)
 
 
@@ -98,7 +98,7 @@ def test_a_last_outlier_is_only_mentioned():
     for day in range(1, 9):
         saved(day, added=0.5 * (day == 8))
     result = onnxprof.history("results")
-    assert "at day8" in result.findings[0] and "only marked as a step once 3" in result.findings[0]
+    assert "at day8" in result.findings[0] and "not confirmed until 3" in result.findings[0]
     assert result.cases["step"].count() == 0
 
 
@@ -137,7 +137,7 @@ def test_machines_are_never_joined(differs):
     for day in range(1, 13):
         saved(day, speed=2, edit=move) if day > 6 else saved(day)
     result = onnxprof.history("results")
-    assert result.findings == ["No step is beyond the noise with 3 results on each side."]
+    assert result.findings == ["No lasting change was found: no rise or fall exceeds the noise."]
     assert ("--ignore-host" in text_of(result)) == (differs == "host")
     steps = onnxprof.history("results", ignore_host=True).cases["step"].count()
     assert steps == (differs == "host")

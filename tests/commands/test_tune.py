@@ -138,7 +138,7 @@ def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
     recording.request = replace(recording.request, max_error=1e-9)
     turns = [Turn(0, 0.0, [1e-6])]
     recording.measurements[index] = replace(recording.measurements[index], turns=turns)
-    assert re.search(r"int8, opt all, [\d .,–]+far over", text_of(wrap(recording)))
+    assert re.search(r"int8, graph optimization all, [\d .,–]+far over", text_of(wrap(recording)))
 
 
 @pytest.mark.e2e

@@ -106,7 +106,7 @@ def test_a_hidden_case_is_not_compared():
     assert ratio(one, hidden) is None
     compared = recorded(one, hidden, kind="compare", pairs=[(0, 1)])
     assert compared.comparison["verdict"][0] == "inconclusive"
-    assert "Which is faster cannot be told" in compared.findings[1]
+    assert "It is unknown which is faster" in compared.findings[1]
 
 
 def test_one_disturbed_turn_of_three_does_not_hide_a_case():

@@ -85,9 +85,9 @@ def test_a_peak_that_a_kernel_beats_is_not_passed_off_as_one(time_us, beaten):
     ("flops", "read_bytes", "said"),
     [
         # In 1 ms, the peaks allow 100 MFLOP and 10 MB.
-        (90_000_000, 1000, "at 90% of this machine's peak compute"),
-        (1000, 9_000_000, "at 90% of this machine's peak bandwidth"),
-        (1000, 20_000_000, "at or above this machine's peak bandwidth"),
+        (90_000_000, 1000, "at 90% of this machine's measured peak compute"),
+        (1000, 9_000_000, "at 90% of this machine's measured peak bandwidth"),
+        (1000, 20_000_000, "at or above this machine's measured peak bandwidth"),
     ],
 )
 def test_a_layer_near_a_peak_is_told_which(flops, read_bytes, said):

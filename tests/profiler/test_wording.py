@@ -11,6 +11,7 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.report import terminal
 from onnxprof.report.breakdowns import kind_table
 from onnxprof.report.case_tables import latency_table
+from onnxprof.report.plots import case_index
 from onnxprof.report.summary import conditions
 from onnxprof.results.measurement import Kernel
 from onnxprof.results.recording import Peak
@@ -46,7 +47,7 @@ def test_a_swept_level_is_spelled_out_for_readers_and_not_for_programs():
     assert "opt all" not in text_of(result) and "opt none" not in text_of(result)
     assert result.cases["case"][1] == "model, cpu, 1 thread, opt none, batch 1"
     for name in ("graph optimization none", "opt none", result.cases["case"][1]):
-        assert result.plot._index_of(name) == 1
+        assert case_index(result._tables, name) == 1
 
 
 def test_csv_files_keep_the_short_name_of_a_level():

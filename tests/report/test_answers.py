@@ -33,8 +33,8 @@ def test_the_rate_that_held_is_a_headline():
     held = [replace(timed([], workers=1, rate=rate), turns=turns) for rate in (50, 100)]
     over = replace(timed([], workers=1, rate=1500), overload=[interval])
     assert recorded(*held, over).findings[0] == (
-        "The highest rate that held is 100 calls a second, with a p99 of 2.00 ms. At 1,500 it is "
-        "overloaded."
+        "The highest tested rate that the model sustains is 100 calls a second, with a p99 latency "
+        "of 2.00 ms. At 1,500 calls a second it is overloaded, and serves only 100."
     )
 
 
@@ -43,7 +43,7 @@ def test_operators_have_a_total_for_each_type():
     recording = result._recording
     twice = recorded(*recording.measurements * 2, kind="ops", machines=recording.machines)
     totals = twice._summary.overview[0]
-    assert totals.title == "Total for each type"
+    assert totals.title == "Total for each data type"
     summed = sum(float(row[-1]) for row in totals.rows)
     assert summed == pytest.approx(
         twice.ops["time_ms"] @ twice.ops["layers"].str.len().clip(lower=1), rel=0.01
@@ -68,7 +68,7 @@ def test_no_slowest_sample_has_its_reason():
 
 def test_a_caffe2_log_has_means():
     text = text_of(recorded(timed([5.0]), measured_by="caffe2"))
-    assert "ms is the mean call" in text and "median" not in text
+    assert "ms is the mean time of a call" in text and "median" not in text
 
 
 def test_ratios_say_whether_they_are_times_or_speeds():
@@ -92,7 +92,9 @@ def test_no_line_ends_inside_a_command_or_a_quoted_path(width):
 @pytest.mark.e2e
 def test_the_printed_code_runs_from_any_folder(mlp_file, capsys, monkeypatch):
     assert main(["tune", str(mlp_file), *TUNE.split(), "--out", "a b"]) == 0
-    (code,) = re.findall(r"^import onnxruntime.*?(?=^Report)", capsys.readouterr().out, re.M | re.S)
+    (code,) = re.findall(
+        r"^import onnxruntime.*?^session = .*?$", capsys.readouterr().out, re.M | re.S
+    )
     assert "a b/best.onnx" in code and "a b/best.onnx" in Path("a b/report.html").read_text()
     monkeypatch.chdir("/")
     exec(code, names := {})

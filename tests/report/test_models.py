@@ -46,7 +46,7 @@ def test_a_groupby_needs_no_merge(result):
 @pytest.mark.parametrize("width", [80, 100])
 def test_no_name_or_heading_is_broken_inside_a_word(result, width):
     text = terminal.plain_text(terminal.at_a_glance(result._summary, width), width)
-    table = text.partition("Share of the time by kind")[2].partition("Latency")[0]
+    table = text.partition("Share of kernel time by kind")[2].partition("Latency")[0]
     assert {*(f"{name}," for name in NAMES), "normalisation", "movement"} <= set(table.split())
 
 
@@ -55,7 +55,7 @@ def test_the_charts_show_every_model(result):
         labels = "".join(x.get_text() for x in figure.axes[0].get_yticklabels()).replace("\n", "")
         assert all(name in labels for name in NAMES)
     legend = [text.get_text() for text in result.plot.efficiency().legends[0].texts]
-    assert legend[0].strip() == "mobilenet_v3_large, batch 1 (15%)" and len(legend) == 5
+    assert legend[0].strip() == "mobilenet_v3_large, batch 1 (15% of peak)" and len(legend) == 5
 
 
 def test_a_case_is_found_by_any_name_that_is_printed(result):
@@ -79,4 +79,4 @@ def test_only_a_copy_of_one_architecture_is_called_ruined(width, work_ms, ruined
         b, output_error=1.0, error_samples=50, score=Score("top1", ("y",), 1.0, 0.0, 50, 0.0, 1.0)
     )
     text = text_of(recorded(a, b, kind="compare", pairs=[(0, 1)]))
-    assert ("ruined" in text) == ruined and ("two different models" in text) != ruined
+    assert ("are wrong" in text) == ruined and ("two different models" in text) != ruined

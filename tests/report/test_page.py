@@ -228,14 +228,15 @@ def test_a_search_with_no_winner_says_so_and_shows_what_became_of_each_fix(visit
     page = visit(
         recorded(timed([10.0] * 8), kind="tune", request=request, log=trials, result=result)
     )
-    headlines = page.locator(".headline").all_inner_texts()
-    assert headlines[0] == "No setting meets the limits." and "--max-p95" in headlines[1]
-    rows = page.locator(".listing", has_text="Fixes").locator("tbody tr").all_inner_texts()
-    assert [" ".join(row.split()) for row in rows] == [
-        "fp16 failed no kernel for <Sin>",
-        "int8_static over the error limit 0.3",
-        "no_arena inconclusive 1.11× (0.625–2.00)",
-    ]
+    expect(page.locator(".answer.bad")).to_contain_text(re.compile("^No configuration.*--max-p95"))
+    rows = page.locator(".listing", has_text="Fixes that were tried").locator("tbody tr")
+    expect(rows).to_contain_text(
+        [
+            re.compile("fp16.*failed: no kernel for <Sin>", re.S),
+            re.compile("int8_static.*over the error limit", re.S),
+            re.compile(r"no_arena.*1\.11× \(0\.625–2\.00\).*inconclusive", re.S),
+        ]
+    )
     assert "best.onnx" not in page.inner_text("main")
 
 

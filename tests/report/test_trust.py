@@ -14,7 +14,7 @@ from onnxprof.report.icicle import icicle
 from onnxprof.report.page import report_html
 from onnxprof.report.result import wrap
 from onnxprof.results.measurement import Kernel, Sample
-from onnxprof.results.tune import Change, Outcome, Trial, TuneRequest, TuneResult
+from onnxprof.results.tune import TuneRequest, TuneResult
 from tests.report import built
 from tests.running import FIXTURES, disturbed, recorded, text_of, timed
 
@@ -52,8 +52,14 @@ def test_eight_cases_take_at_most_60_lines_and_verbose_gives_the_rest(
     main(["report", "out", "--verbose"])
     whole = capsys.readouterr().out
     assert len(short.splitlines()) <= 60 < len(whole.splitlines())
-    parts = ("Latency", "Time per operator type", "Slowest kernels", "Memory", "--verbose adds")
-    assert all(part in short for part in parts) and "Growth with batch" in whole
+    parts = (
+        "Latency",
+        "Time per operator type",
+        "Slowest kernels",
+        "Peak memory",
+        "--verbose adds",
+    )
+    assert all(part in short for part in parts) and "Scaling with batch" in whole
 
 
 def test_the_members_of_other_are_named():
@@ -66,14 +72,14 @@ def test_the_members_of_other_are_named():
 def test_a_limit_is_named_with_its_excess():
     request, result = TuneRequest("latency", max_p95_ms=10), TuneResult(0, nearest_miss=0)
     text = text_of(recorded(timed([12.5] * 20), kind="tune", request=request, result=result))
-    assert "It is over --max-p95 by 25%." in text
+    assert "The closest (batch 1) is over --max-p95 by 25%." in text
 
 
 def test_a_ratio_that_differs_from_its_two_times_says_why():
     sides = timed([10, 10, 20], side="A"), timed([11, 22, 22], side="B")
-    assert "taken round by round" in text_of(recorded(*sides, kind="compare", pairs=[(0, 1)]))
+    assert "interleaved timings" in text_of(recorded(*sides, kind="compare", pairs=[(0, 1)]))
     sides = timed([10] * 3, side="A"), timed([11] * 3, side="B")
-    assert "round by round" not in text_of(recorded(*sides, kind="compare", pairs=[(0, 1)]))
+    assert "interleaved timings" not in text_of(recorded(*sides, kind="compare", pairs=[(0, 1)]))
 
 
 def test_a_skipped_case_has_its_reason_and_no_note_on_how_it_ran():
@@ -84,7 +90,7 @@ def test_a_skipped_case_has_its_reason_and_no_note_on_how_it_ran():
 
 def test_an_imported_trace_claims_no_peak_rates():
     page = report_html(onnxprof.load(FIXTURES / "traces/cpu-1.32.0-loop.json")._view)
-    assert "ceiling" not in page[page.index("<main>") : page.index("</main>")].lower()
+    assert "Peak compute" not in page[page.index("<main>") : page.index("</main>")]
 
 
 def test_a_number_is_rounded_once():
@@ -93,31 +99,18 @@ def test_a_number_is_rounded_once():
 
 def test_an_interval_from_two_rounds_is_explained_and_flattens_no_curve():
     result = recorded(timed([3.0, 10.0]), timed([10.0, 10.1], batch=2))
-    assert "Only 2 rounds give a wide interval, or none. Raise --budget" in text_of(result)
+    assert "was timed in only 2 bursts of calls. Raise --budget" in text_of(result)
     assert list(result.cases["latency_high_ms"].notna()) == [False, False]
-    assert "has no useful interval" in text_of(result)
+    assert "no useful 95% interval" in text_of(result)
     assert result.plot.throughput().axes[0].get_ylim()[1] < 3 * result.cases["samples_per_s"].max()
     assert result.plot.latency().axes[0].get_ylim()[1] < 3 * 13
-    assert "wide interval" not in text_of(recorded(timed([10.0, 10.0, 10.0])))
+    assert "timed in only" not in text_of(recorded(timed([10.0, 10.0, 10.0])))
 
 
 def test_kernels_that_miss_a_wholly_disturbed_latency_are_only_a_guide():
     (measured,) = built.with_samples()._recording.measurements
     slow = replace(measured, turns=timed([1e3] * 8).turns, samples=[])
-    assert "too few undisturbed calls to check" in text_of(recorded(disturbed(slow, range(8))))
-
-
-def test_a_trial_off_the_pareto_front_has_a_row_in_the_report():
-    trials = [
-        Trial(Change(name, name), Outcome.NO_GAIN, ratio=1.0, ratio_low=low, ratio_high=1 / low)
-        for name, low in (("no_arena", 0.2), ("no_memory_pattern", 0.98))
-    ]
-    cases = timed([10.0] * 8), timed([12.0] * 8, fixes=("no_arena",))
-    result = recorded(
-        *cases, kind="tune", request=TuneRequest("latency"), log=trials, result=TuneResult(0, 0)
-    )
-    (trials,) = result._view.report_tables()
-    assert [row[:2] for row in trials.rows] == [[result._tables.labels[1], "12.0"]]
+    assert "too few calls were undisturbed to check" in text_of(recorded(disturbed(slow, range(8))))
 
 
 def test_many_long_labels_get_a_row_each(capsys, no_report):

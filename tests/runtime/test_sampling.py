@@ -149,7 +149,7 @@ if sys.argv[1:]:
         )
     )
     assert more.stdout == plain.stdout == usual.stdout + "(1, 512)\n" and usual.stderr == ""
-    assert "asks for an output that its winner lacks" in more.stderr
+    assert "asks for an output that its tuned version lacks" in more.stderr
 
 
 @pytest.mark.e2e

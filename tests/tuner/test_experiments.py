@@ -103,7 +103,9 @@ def test_a_costly_kernel_is_extracted_and_varied_and_only_a_gain_is_a_finding():
     }
     assert "pool_by_axis" in on_pool and "Experiments" in result.save("out").read_text()
     finding = as_if(result, pool_by_axis=0.25).iloc[0]
-    assert "it takes 250 ms written as one pool for each axis, not 1,000" in finding["text"]
+    assert (
+        "takes 1,000 ms unchanged, and 250 ms written as one pool for each axis" in finding["text"]
+    )
     assert finding["layers"] == ["pool"] and shlex.split(finding["command"])[1:3] == [
         "tune",
         "pool.onnx",
@@ -135,7 +137,7 @@ def test_noise_is_no_win_and_no_failure():
     noisy = Experiment("axis_last", "", [1.0] * 3, [0.3, 0.8, 1.4], "exact", ["a"], ["a", "b"])
     same = timed_as(replace(noisy, key="input_values", effect=""), 1)
     assert winners([noisy, same]) == [] and no_gain_text([noisy, same], "a") == ""
-    assert "no faster with fresh inputs" in no_gain_text([same], "a")
+    assert "no faster with other input values" in no_gain_text([same], "a")
     assert no_gain_text([same], "b") == ""
 
 
@@ -157,7 +159,7 @@ def test_copies_of_a_subgraph_are_one_finding():
     x = net.input("x", [1, 8])
     net.add("Concat", *(net.add("Sin", net.dense(x, 8, 8)) for _ in range(100)), axis=1)
     result = quick(net.model(), **AMPLY)
-    assert "100 times over" in as_if(result)["text"]["copies"]
+    assert "100 times each" in as_if(result)["text"]["copies"]
     assert "100 copies of 2 layers (MatMul, Sin)" in as_if(result, merge_copies=0.2)["text"].iloc[0]
 
 
@@ -183,9 +185,9 @@ def test_an_output_that_joins_pixels_and_scores_is_named():
     net = graphs.Net()
     x = net.dense(net.input("x", [64, 16]), 16, 16)
     net.add("Concat", net.add("Mul", x, net.constant(300, "f")), net.add("Sigmoid", x), axis=1)
-    assert "One 8-bit range" in text_of(quick(net.model(), **AMPLY))
+    assert "One 8-bit scale" in text_of(quick(net.model(), **AMPLY))
     net.nodes[-1].input[0] = x
-    assert "One 8-bit range" not in text_of(quick(net.model(), **AMPLY))
+    assert "One 8-bit scale" not in text_of(quick(net.model(), **AMPLY))
 
 
 @pytest.mark.e2e

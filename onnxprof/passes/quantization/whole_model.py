@@ -112,7 +112,7 @@ PASSES = [
         _find_fine,
         fine=True,
         gain=0.45,
-        summary="Quantize to int8 with calibration, but keep elementwise layers in float.",
+        summary="Quantize to int8, but keep elementwise layers in float.",
     ),
     _dynamic(
         "int8_dynamic",

@@ -41,7 +41,7 @@ def _weight_bandwidth(tables: Tables, index: int) -> Iterator[Finding]:
     text = (
         f"A decoding step reads {number(size / 1e6)} MB of weights in {number(time_ms)} ms "
         f"({percent(share)}). That is {number(rate)} GB/s, or "
-        f"{percent(rate / peak.gb_per_s)} of this machine's peak bandwidth."
+        f"{percent(rate / peak.gb_per_s)} of this machine's measured peak bandwidth."
     )
     if bits := BITS.get(measurement.case.precision or ""):
         gain = 1 / (1 - share * (1 - 8 / bits))

@@ -71,7 +71,7 @@ def _under_peak(tables: Tables, index: int) -> Iterator[Finding]:
         advice = "" if tried else ", so look for a faster way to write this part of the model"
         text = (
             f"In {job}, {kernel_rows.count_text(rows, kernels)} {cost_text(rows)}, at only "
-            f"{percent(reached)} of this machine's {_peak_name(rows)}. {example} Reaching the peak "
+            f"{percent(reached)} of this machine's measured {_peak_name(rows)}. {example} Reaching the peak "
             f"would save {number(lost_ms)} ms{advice}."
         )
         yield Finding(lost_ms, text, layers)
@@ -103,7 +103,8 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     hottest = _slowest_shape(rows[rows.index.isin(line.index)] if len(line) else rows)
     lead = f"Of that, {number(hottest['time_ms'].sum())} ms is in" * (len(hottest) < len(rows))
     if lead and len(hottest) > 1:
-        lead += f" {len(hottest):,} kernels of the same shape, such as"
+        alike = "copies of one layer" if hottest["source"].notna().any() else "kernels of one shape"
+        lead += f" {len(hottest):,} {alike}, such as"
     op_type = hottest["op_type"].iloc[0]
     can_quantize = tables.measured[index].precision == "fp32" and not is_integer(op_type)
     suits_int8 = can_quantize and is_heavy(op_type)
@@ -126,7 +127,7 @@ def _height_text(rows: pd.DataFrame) -> str:
         return ""
     # A kernel that beats the peak loses nothing, so `reached` stops at 1.
     height = f"{percent(reached)} of" if reached < 1 else "or above"
-    return f", at {height} this machine's {_peak_name(rows)}"
+    return f", at {height} this machine's measured {_peak_name(rows)}"
 
 
 def _remedy_text(rows: pd.DataFrame, suits_int8: bool) -> str:

@@ -132,7 +132,7 @@ def _noise(tables: Tables) -> Iterator[Finding]:
         ends = interval(tables.latencies[index])
         known = f"has a 95% interval of {ends} ms" if ends else "has no useful 95% interval"
         text = (
-            f"The timings are noisy{others}. After being timed {count:,} times, the latency "
+            f"The timings are noisy{others}. After {count:,} bursts of calls, the median latency "
             f"{known}."
         )
         text += how_to_narrow(tables)

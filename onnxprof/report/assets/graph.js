@@ -146,7 +146,8 @@ function livenGraph() {
   function drawButton(box) {
     const figure = !isTimed ? "" : isChange ? (value(box) ? `${signed(value(box))} ms` : "") : `${number(boxMs(box))} ms`;
     const aside = !isTimed || isChange ? "" : percent(sum(ownRows(box), (row) => row.share));
-    const cells = [element("b", {}, element("bdi", {}, box.name)), element("span", { className: "figure" }, figure)];
+    const both = open.has(box) && aside ? `${figure} · ${aside}` : figure;
+    const cells = [element("b", {}, element("bdi", {}, box.name)), element("span", { className: "figure" }, both)];
     if (!open.has(box)) cells.push(element("small", {}, element("span", {}, boxSubtitle(box)), aside));
     const kind = box.row ? `kernel ${box.row.origin}${box.row.layers.length > 1 ? " fused" : ""}` : `group ${box.role}`;
     const properties = { className: `box ${kind}${box === chosen ? " chosen" : ""}`, title: `${box.row?.title ?? (box.module || box.name)}\n${boxSubtitle(box)}`, onclick: () => choose(box) };
@@ -180,7 +181,7 @@ function livenGraph() {
   function drawKey(most) {
     const sample = (className, text) => element("span", { className }, text);
     const scale = isChange ? [sample("faster", "faster in B"), sample("slower", "slower in B"), sample("plain", "no change beyond the noise")]
-      : isTimed ? [sample("heat", `time, from 0 to ${number(most)} ms`)] : [];
+      : isTimed ? [sample("heat", `time of a closed box, up to ${number(most)} ms`)] : [];
     const help = current.hasEdges ? "Edges show tensor shapes. Minor arithmetic on shapes is left out." : "This result has no edges saved, so the boxes are in execution order.";
     byId("graph-key").replaceChildren(...scale, sample("fused", "several layers fused into one kernel"), sample("inserted", "inserted by the runtime"), element("i", {}, `Click a module to open it. ${help}${isChange ? " A module's figure adds up those changes in it that exceed the noise." : ""}`));
   }

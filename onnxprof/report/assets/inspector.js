@@ -10,7 +10,7 @@ function drawInspector(row) {
   const close = element("button", { className: "close", ariaLabel: "Clear the selection", hidden: !row && !module, onclick: () => state.set(NO_SELECTION) }, "✕");
   const parts = [
     element("div", { className: "top" }, element("h2", {}, row?.title ?? (module || "The whole model")), close),
-    element("p", {}, row || (module && isTimed) ? time : counted(rows.length, "kernel")),
+    element("p", {}, row || (module && isTimed) ? time : counted(rows.length, "kernel") + (isTimed ? `, which take ${number(totalMs(rows))} ms together` : "")),
   ];
   if (row) parts.push(kernelFacts(row, true));
   else if (isTimed) parts.push(element("h3", {}, "Slowest kernels"), element("ol", { className: "slowest" }, ...slowestFirst(rows).slice(0, INSPECTED_ROWS).map(slowLine)));
@@ -41,13 +41,13 @@ function rooflinePosition(chosen) {
   const [least, most] = [Math.min(...intensities), Math.max(...intensities)];
   const x = scale(intensities, 20, 316);
   const y = scale([compute, least * bandwidth, ...[...own, ...every].map((row) => row.gflops_per_s)], 132, 14);
-  const dot = (r, className) => (row) => svgElement("circle", { cx: x(intensity(row)), cy: y(row.gflops_per_s), r, class: className });
+  const dot = (r, className) => (row) => svgElement("circle", { cx: x(intensity(row)), cy: y(row.gflops_per_s), r, class: className }, svgElement("title", {}, `${row.title}: ${number(row.gflops_per_s)} GFLOP/s`));
   const label = (text, x, y, more = {}) => svgElement("text", { x, y, ...more }, text);
   const chart = svgElement("svg", { viewBox: "0 0 320 152", class: "position", role: "img", "aria-label": "Position on the roofline" },
     svgElement("path", { d: "M18,4V134H318", class: "axes" }),
     svgElement("path", { d: `M${x(least)},${y(least * bandwidth)}L${x(ridge)},${y(compute)}H${x(most)}`, class: "roof" }),
     ...every.map(dot(2, "other")), ...own.map(dot(own.length > 1 ? 2.6 : 5, "own")),
-    label(`peak compute, ${number(compute)} GFLOP/s`, 316, 10, { "text-anchor": "end" }),
+    label(`peaks: ${number(bandwidth)} GB/s (slope), ${number(compute)} GFLOP/s (top)`, 316, 10, { "text-anchor": "end" }),
     label("FLOPs per byte (log scale)", 168, 148, { "text-anchor": "middle" }),
     label("GFLOP/s (log scale)", -70, 11, { transform: "rotate(-90)", "text-anchor": "middle" }));
   const [row] = chosen;

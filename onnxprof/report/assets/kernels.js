@@ -25,7 +25,7 @@ const COLUMNS = [
   { key: "gflops_per_s", heading: "GFLOP/s", show: number, optional: true },
   { key: "gb_per_s", heading: "GB/s", show: number, optional: true },
   { key: "ceiling_share", heading: "of peak", show: percent, optional: true, term: "Of peak is its rate as a share of this machine's peak compute or peak bandwidth, whichever limits it." },
-  { key: "lost_ms", heading: "ms saved at peak", show: number, optional: true },
+  { key: "lost_ms", heading: "ms it could save", show: number, optional: true },
   { key: "thread_speedup", heading: "thread speed-up", show: number, optional: true, term: "Thread speed-up is over the fewest threads that were measured." },
   { key: "provider", heading: "provider", text: true, optional: true, ifMixed: true },
 ];

@@ -25,7 +25,7 @@ SLIDE_DPI, NOTEBOOK_DPI = 300, 150
 # A generous width for one character at that size, and that of a legend's symbol and gaps.
 CHARACTER_IN, HANDLE_IN = 0.075, 0.37
 LABEL_CHARACTERS = 46
-ROW_CHARACTERS, ABOVE_CHARACTERS = 21, 54
+ROW_CHARACTERS, ABOVE_CHARACTERS = 21, 58
 # The thickness of a bar whose label stands above it, as a share of its row.
 BAR_UNDER_LABEL = 0.36
 # A logarithmic axis spans at least this factor, so that it has ticks and noise stays small.
@@ -168,7 +168,8 @@ def new_chart(
     axes.tick_params(axis="x", pad=9)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(GREY)
-    axes.grid(axis="x" if rows else "y", color=GREY, alpha=0.25, linewidth=0.6)
+    # Grid lines would run through labels that stand above their bars.
+    axes.grid(axis="x" if rows else "y", color=GREY, alpha=0.25 * (not above), linewidth=0.6)
     axes.set_axisbelow(True)
     axes.locator_params(nbins=5)
     for axis in (axes.xaxis, axes.yaxis):
@@ -224,6 +225,8 @@ def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
         getattr(axes, f"set_{which}lim")(low, high)
     decades = math.log10(high / low)
     axis.set_minor_locator(NullLocator())
+    if not ticks:
+        axis.label.set_text(f"{axis.label.get_text()} (log)")
     if ticks:
         kept = [min(ticks)]
         for tick in sorted(ticks):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -169,7 +170,7 @@ def roofline(tables: Tables, index: int) -> Chart | None:
     worst = losses[losses > NAMED_LOSS * kernels["time_ms"].sum()].nlargest(MOST_NAMED).index
     named = {place: title(kernels.loc[place]) for place in worst}
     chart = draw_roofline(heading, groups, peak, _kernel_mark, named)
-    chart.caption = "The numbered layers lose most time against the peak." * bool(named)
+    chart.caption = "Numbered: the layers with most time to gain." * bool(named)
     return chart
 
 
@@ -184,7 +185,11 @@ def draw_roofline(
 
     `named` has the labels to write beside points, by the index of their rows.
     """
-    chart, axes = new_chart(heading, "FLOPs per byte", "GFLOP/s", [name for name, _, _ in groups])
+    rates = sorted(peak.gflops_per_s.items(), key=lambda item: -item[1]) if peak else []
+    peak_names = [f"peak {precision} {number(rate)} GFLOP/s" for precision, rate in rates]
+    # One peak is named above its line. Several can lie too close together for that.
+    legend = [name for name, _, _ in groups] + peak_names * (len(rates) > 1)
+    chart, axes = new_chart(heading, "FLOPs per byte", "GFLOP/s", legend)
     handles, points = [], {}
     for _, look, rows in groups:
         intensity = rows["gflops_per_s"] / rows["gb_per_s"]
@@ -194,30 +199,32 @@ def draw_roofline(
             chart.mark(x, row.gflops_per_s, f"{text}, {number(row.gflops_per_s)} GFLOP/s", **link)
             points[row.Index] = (x, row.gflops_per_s)
     if peak:
-        _draw_peaks(axes, peak)
+        lines = _draw_peaks(axes, peak.gb_per_s, [rate for _, rate in rates])
+        handles += lines * (len(lines) > 1)
+        look: Style = {"textcoords": "offset points", "va": "top", "size": LABEL_PT}
+        texts = {"left": f"peak bandwidth {number(peak.gb_per_s)} GB/s"}
+        texts |= {"right": peak_names[0]} if len(rates) == 1 else {}
+        for x, (side, text) in enumerate(texts.items()):
+            axes.annotate(text, (x, 1), (3 - 3 * x, 3), "axes fraction", ha=side, **look)
     log_axis(axes, "x")
     log_axis(axes, "y")
     if peak:
         # The labels of the peaks stand above the lines.
         low, high = axes.get_ylim()
-        axes.set_ylim(low, high * (high / low) ** (0.12 * len(peak.gflops_per_s)))
+        axes.set_ylim(low, high * (high / low) ** 0.1)
     _name_points(axes, {name: points[place] for place, name in named.items()})
     chart.add_legend(handles)
     return chart
 
 
-def _draw_peaks(axes: Axes, peak: Peak) -> None:
-    rates = sorted(peak.gflops_per_s.items(), key=lambda item: -item[1])
-    ridges = [rate / peak.gb_per_s for _, rate in rates]
-    low, high = min(axes.dataLim.xmin, *ridges) / 2, max(axes.dataLim.xmax, *ridges) * 2
-    label: Style = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
-    label |= {"size": LABEL_PT}
-    for line, ((precision, rate), ridge) in enumerate(zip(rates, ridges, strict=True)):
+def _draw_peaks(axes: Axes, gb_per_s: float, rates: list[float]) -> list[Any]:
+    ridges, lines = [rate / gb_per_s for rate in rates], []
+    low, high = min([axes.dataLim.xmin, *ridges]) / 2, max([axes.dataLim.xmax, *ridges]) * 2
+    for rate, ridge, dashes in zip(rates, ridges, cycle(("-", "--", ":"))):
         x = np.array([low, ridge, high])
-        axes.plot(x, np.minimum(x * peak.gb_per_s, rate), color=GREY, linewidth=1.2, zorder=1)
-        text = f"peak {precision} {number(rate)} GFLOP/s"
-        axes.annotate(text, (1, 1), (0, 2 - 1.3 * LABEL_PT * line), ha="right", **label)
-    axes.annotate(f"peak bandwidth {number(peak.gb_per_s)} GB/s", (0, 1), (3, 2), **label)
+        roof = np.minimum(x * gb_per_s, rate)
+        lines += axes.plot(x, roof, color=GREY, linestyle=dashes, linewidth=1.2, zorder=1)
+    return lines
 
 
 def _name_points(axes: Axes, points: dict[str, tuple[float, float]]) -> None:
@@ -230,7 +237,7 @@ def _name_points(axes: Axes, points: dict[str, tuple[float, float]]) -> None:
         offset = (12 * (rank - 2), -15)
         axes.annotate(str(rank), point, offset, ha="center", arrowprops=line, **look)
         offset = (0, 3 + round(1.3 * LABEL_PT) * (len(labels) - rank))
-        axes.annotate(f"{label} ({rank})", (1, 0), offset, "axes fraction", ha="right", **look)
+        axes.annotate(f"{label} = {rank}", (1, 0), offset, "axes fraction", ha="right", **look)
 
 
 def live_memory(tables: Tables, index: int) -> Chart | None:

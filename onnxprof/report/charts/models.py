@@ -5,7 +5,16 @@ import numpy as np
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart, shorten
-from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, Style, style, type_styles
+from onnxprof.report.charts.styles import (
+    COLOURS,
+    GREY,
+    MARKERS,
+    OTHER,
+    PLAIN,
+    Style,
+    style,
+    type_styles,
+)
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.model_tables import quickest_cases, times_by
 
@@ -75,15 +84,15 @@ def latency_against_macs(tables: Tables) -> Chart | None:
     handles = []
     for place, (index, name) in enumerate(zip(rows.index, names, strict=True)):
         look: Style = style(place) | {"markersize": 7, "linestyle": ""}
+        # While the markers tell the models apart, the colours stay those of the operator types.
+        look |= {"color": PLAIN} if len(names) <= len(MARKERS) else {}
         handles += axes.plot(gmacs[index], times_ms[index], **look)[: place < MOST_NAMED]
         text = f"{name}: {number(times_ms[index])} ms for {number(gmacs[index])} G multiply-adds"
         chart.mark(gmacs[index], times_ms[index], text, **case_link(tables, index))
     if len(ms_per_gmac):
         ends = np.array([gmacs.min() / 1.3, gmacs.max() * 1.3])
         handles += axes.plot(ends, ends * ms_per_gmac.min(), color=GREY, linestyle="--", zorder=1)
-        chart.caption = (
-            "The higher a model lies above the line, the worse its multiply-adds predict it."
-        )
+        chart.caption = "Further above the line is less efficient."
     log_axis(axes, "x")
     log_axis(axes, "y")
     chart.add_legend(handles)

@@ -4,7 +4,7 @@ from matplotlib.patches import Patch
 
 from onnxprof.bench.number_format import duration, percent
 from onnxprof.report.charts.canvas import Chart, new_chart
-from onnxprof.report.charts.styles import COLOURS, GOOD, GREY
+from onnxprof.report.charts.styles import GOOD, GREY, PLAIN
 from onnxprof.report.charts.tuning import BAR_WIDTH, label_bars
 from onnxprof.results.program import Program
 from onnxprof.results.recording import ProgramTuneRecording
@@ -31,14 +31,14 @@ def time_bars(program: Program) -> Chart:
         times_ms = sum(stats.total_ms for stats in rest), sum(stats.load_ms for stats in rest)
         bars.append((f"{len(rest)} more models", *times_ms))
     names, calls_ms, loads_ms = zip(*bars, strict=True)
-    heading, rows = "Where the program's time went", range(len(bars))
+    heading, rows = "Time in the program", range(len(bars))
     legend = ["calling the model", "loading it"]
     chart, axes = new_chart(heading, "ms", "", legend, [*names, OUTSIDE])
     handles = [
-        axes.barh(rows, calls_ms, 0.6, color=COLOURS[0]),
-        axes.barh(rows, loads_ms, 0.6, calls_ms, color=COLOURS[1]),
+        axes.barh(rows, calls_ms, 0.6, color=PLAIN),
+        axes.barh(rows, loads_ms, 0.6, calls_ms, color=PLAIN, alpha=PALE),
     ]
-    axes.barh(len(bars), outside_ms(program), 0.6, color=COLOURS[2])
+    axes.barh(len(bars), outside_ms(program), 0.6, color=GREY)
     for place, (name, calls, loads) in enumerate(bars):
         text = f"{name}: {duration(calls)} in calls, {duration(loads)} to load"
         link: dict[str, object] = {"name": name} if place < MOST_BARS else {"still": 1}

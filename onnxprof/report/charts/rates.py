@@ -1,7 +1,7 @@
 """The charts of an operator benchmark."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from onnxprof.bench.number_format import number
@@ -13,10 +13,17 @@ from onnxprof.report.charts.case import draw_roofline
 from onnxprof.report.charts.styles import GREY, style
 from onnxprof.text import counted
 
-_CONV_NAMES = (
-    "A name such as 64to128_56_k3s1 is a convolution from 64 to 128 channels on a 56×56 input, "
-    "with a 3×3 filter and stride 1."
-)
+
+def explained_name(names: Iterable[str]) -> str:
+    """Spell out the first of the names that encodes a convolution's shape, if any does."""
+    for name in names:
+        if found := re.fullmatch(r"(\d+)to(\d+)_(\d+)_k(\d+)s(\d+)", name):
+            inputs, outputs, size, side, stride = found.groups()
+            return (
+                f"{name} is a convolution from {inputs} to {outputs} channels on a {size}×{size} "
+                f"input, with a {side}×{side} filter and stride {stride}."
+            )
+    return ""
 
 
 def timed_operators(tables: Tables) -> Any:
@@ -44,7 +51,7 @@ def achieved_rates(tables: Tables) -> Chart | None:
     for row in rows.to_dict("records"):
         text = f"{row['label']}: {number(row[column])} {unit}"
         chart.mark(row[column], names.index(row["name"]), text, name=row["label"])
-    chart.caption = _CONV_NAMES * any(re.fullmatch(r"\d+to\d+_\d+_k\d+s\d+", x) for x in names)
+    chart.caption = explained_name(names)
     axes.grid(axis="y", color=GREY, alpha=0.15, linewidth=0.6)
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
     chart.add_legend(handles)

@@ -148,8 +148,8 @@ def latency_by_rate(tables: Tables) -> Chart | None:
     overloaded = [case.rate or 1 for i, case in paced.items() if tables.measurements[i].overload]
     legend = [f"{name} {line}".strip() for name in groups for line in lines]
     legend += ["overloaded"] if overloaded else []
-    heading = "Latency by request rate"
-    chart, axes = new_chart(heading, "requests per second", "ms, with queueing", legend)
+    heading = "Latency at each offered rate"
+    chart, axes = new_chart(heading, "calls per second", "ms with queueing", legend)
     handles = []
     for position, rows in enumerate(groups.values()):
         for percentile, (column, dashes) in lines.items():

@@ -5,12 +5,12 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from onnxprof.bench.number_format import drop_text, factor_text, number
+from onnxprof.bench.number_format import PAIRED, drop_text, factor_text, number
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import ABOVE_CHARACTERS, FONT_PT, Chart, log_axis, new_chart
 from onnxprof.report.charts.styles import BAD, COLOURS, GOOD, GREY, Style, style
 from onnxprof.report.trials import alternatives, point_name, speed_up
-from onnxprof.report.tune_answer import TUNED, goal_column, settings_text, versions
+from onnxprof.report.tune_answer import TUNED, TuneAnswer, goal_column, settings_text, versions
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome
 from onnxprof.tuner.descriptions import description
@@ -45,7 +45,7 @@ def label_bars(axes: Axes, names: list[str], heights: list[float], texts: list[s
         axes.annotate(text, (place, height), (0, 4), textcoords="offset points", **look)
 
 
-def before_and_after(tables: Tables[TuneRecording], is_faster: bool) -> Chart | None:
+def before_and_after(tables: Tables[TuneRecording], answer: TuneAnswer | None) -> Chart | None:
     shown, column = versions(tables.recording), goal_column(tables)
     heights = list(tables.cases[column][list(shown.values())].dropna())
     if len(heights) < 2 or tables.recording.request.goal == "capacity":
@@ -54,8 +54,9 @@ def before_and_after(tables: Tables[TuneRecording], is_faster: bool) -> Chart | 
     if column == "samples_per_s":
         title, unit = "Throughput (higher is better)", "samples per second"
     chart, axes = new_chart(title, "", unit)
-    colours = [GOOD if name == TUNED and is_faster else GREY for name in shown]
+    colours = [GOOD if name == TUNED and answer and answer.is_faster else GREY for name in shown]
     axes.bar(range(len(shown)), heights, BAR_WIDTH, color=colours)
+    chart.caption = PAIRED * bool(answer and answer.differs_from_medians)
     label_bars(axes, list(shown), heights, list(map(number, heights)))
     for place, (name, height) in enumerate(zip(shown, heights, strict=True)):
         corners = (place - BAR_WIDTH / 2, 0), (place + BAR_WIDTH / 2, height)
@@ -137,19 +138,21 @@ def speed_against_quality(search: TuneRecording) -> Chart | None:
     return chart
 
 
-def fix_gains(search: TuneRecording, title: str = "Speed-up of each fix") -> Chart | None:
+def fix_gains(search: TuneRecording, model: str = "") -> Chart | None:
     trials = [trial for trial in outcomes(search) if trial.ratio]
     if not trials:
         return None
     trials.sort(key=lambda trial: (trial.status is not Outcome.KEPT, trial.ratio))
-    more, trials = len(trials) - MOST_FIXES, trials[:MOST_FIXES]
+    title = "Short trials of each fix"
+    if len(trials) > MOST_FIXES:
+        title = f"Short trials of the best {MOST_FIXES} of {len(trials)} fixes"
+    title, trials = title + f' on the model "{model}"' * bool(model), trials[:MOST_FIXES]
     statuses = list(dict.fromkeys(trial.status for trial in trials))
     texts = (description(trial.change).removesuffix(".") or trial.name for trial in trials)
     names = [textwrap.shorten(text, ABOVE_CHARACTERS, placeholder="…") for text in texts]
-    unit = "times as fast, with 95% interval"
+    unit = "speed-up over the best before it"
     chart, axes = new_chart(title, unit, legend=statuses, rows=names, above=True)
-    chart.caption = "Each fix was added to the best version found before it."
-    chart.caption += f" The table has {more} more." * (more > 0)
+    chart.caption = "Each fix was tried on top of those that had been kept."
     axes.axvline(1, color=GREY, linewidth=0.8, alpha=0.6)
     handles = {}
     for place, trial in enumerate(trials):

@@ -89,14 +89,16 @@ class ComparisonView(View[CompareRecording]):
         tables, recording = self.tables, self.recording
         if not {index for pair in recording.pairs for index in pair} <= tables.measured.keys():
             return
+        seconds = [tables.measurements[b] for _, b in recording.pairs]
+        is_random = any(m.output_error and not m.error_samples for m in seconds)
         if has_failed:
-            yield Step("Do not replace A with B until the failure above is explained or fixed.")
+            retry = " To check it on real data, compare again with --inputs."
+            yield Step("Do not replace A with B, since B failed a check." + retry * is_random)
         elif "inconclusive" in verdicts:
             how = "with a larger --budget" if recording.paired else "on the two model files"
             yield Step(f"For a clear answer, close other programs and compare again {how}.")
         elif verdicts == {"faster"}:
-            unchecked = (tables.measurements[b] for _, b in recording.pairs)
-            if any(m.output_error != 0 and not m.error_samples for m in unchecked):
+            if is_random or any(m.output_error is None for m in seconds):
                 yield Step("Before you use B, check its outputs on your own data with --inputs.")
             elif recording.paired:
                 yield Step("Use B, if the difference in its outputs is acceptable to you.")
@@ -200,16 +202,15 @@ def _cause(changes: pd.DataFrame, verdict: Verdict) -> Iterator[str]:
         return
     real = real_changes(changes).sort_values("change_ms", ascending=verdict == "faster")
     real = real[(real["change_ms"] < 0) == (verdict == "faster")]
-    verb, parts = "saves" if verdict == "faster" else "loses", []
+    verb, parts = "saves" if verdict == "faster" else "adds", []
     for kind in real[real["level"] == "family"][:1].to_dict("records"):
         a, b = kind["a_op_types"], kind["b_op_types"]
         became = f", which it runs as {b[0]}" if a and b and a[0] != b[0] else ""
-        parts.append(
-            f"B {verb} most in {kind['name']}{became} ({number(abs(kind['change_ms']))} ms)."
-        )
+        ms = signed(kind["change_ms"])
+        parts.append(f"B {verb} the most time in {kind['name']} ({ms} ms){became}.")
     for layer in real[real["level"] == "layer"][:1].to_dict("records"):
-        ms = number(abs(layer["change_ms"]))
-        parts.append(f"The single layer that {verb} most is {layer['name']} ({ms} ms).")
+        ms = signed(layer["change_ms"])
+        parts.append(f"Among single layers, it {verb} the most in {layer['name']} ({ms} ms).")
     yield " ".join(parts) or "No single layer's change exceeds the noise."
 
 

@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.caveats import CHECKS
 from onnxprof.profiler.opbench.table import extracted_times, operator_table, row_labels
-from onnxprof.profiler.roofline import AT_PEAK, BEATEN
+from onnxprof.profiler.roofline import AT_PEAK
+from onnxprof.profiler.tables import Tables
+from onnxprof.report.case_tables import status_cell
 from onnxprof.report.charts import rates as rate_charts
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.plots import CaseKey, Plots, on_axes, required
@@ -18,10 +20,13 @@ from onnxprof.report.summary import Step, Summary, Table
 from onnxprof.report.view import Frames, View
 from onnxprof.text import counted, some
 
-ABOVE_PEAK = "Data that stays in cache can exceed the peak bandwidth, which is that of main memory."
+ABOVE_PEAK = (
+    "Each data type has its own peak, measured on test kernels and main memory. An operator can "
+    "exceed 100% by noise, or if its data stays in cache."
+)
 _NEXT = Step(
     "These are single operators. To see how much of your own model's time they take, run:",
-    "onnxprof MODEL",
+    "onnxprof your_model.onnx",
 )
 
 
@@ -44,7 +49,7 @@ class OperatorView(View):
         if len(rows):
             summary.measured = " ".join(_speed_sentences(rows))
             summary.steps = [_NEXT]
-            _add_tables(summary, operators, rows)
+            _add_tables(summary, tables, operators, rows)
         return summary
 
     def charts(self) -> Iterator[Chart | None]:
@@ -120,7 +125,9 @@ def _speed_sentences(rows: pd.DataFrame) -> Iterator[str]:
             yield f"In {dtype} they are {_span(gains, number)} times as fast as in fp32."
 
 
-def _add_tables(summary: Summary, operators: pd.DataFrame, rows: pd.DataFrame) -> None:
+def _add_tables(
+    summary: Summary, tables: Tables, operators: pd.DataFrame, rows: pd.DataFrame
+) -> None:
     rates = {
         "<operator": rows["label"],
         "layers": (str(len(layers) or "") for layers in rows["layers"]),
@@ -134,16 +141,23 @@ def _add_tables(summary: Summary, operators: pd.DataFrame, rows: pd.DataFrame) -
     if operators["threads"].nunique() > 1:
         rates["speed-up by threads"] = map(number, rows["thread_speedup"])
         rates["efficiency"] = map(percent, rows["thread_efficiency"])
-    notes = ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
-    notes += [ABOVE_PEAK] * int((operators["ceiling_share"] > BEATEN).any())
+    rates["<status"] = (status_cell(tables, tables.ids.index(name)) for name in rows["case"])
+    notes = [rate_charts.explained_name(rows["name"])]
+    notes += ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
+    notes += [ABOVE_PEAK] * int((operators["ceiling_share"] > 1).any())
     terms = {
+        "ms": "ms is the time of the operator's own kernel.",
         "layers": "Layers counts the model's layers that have this shape.",
-        "of peak": "Of peak is the share of this machine's peak compute or peak bandwidth.",
+        "of peak": "Of peak is the share of this machine's measured peak compute or peak bandwidth.",
         "efficiency": "Efficiency is that speed-up divided by the increase in threads.",
     }
     members = list(rows["layers"])
     alone = Table.of(
-        "Each operator, timed alone", rates, " ".join(notes), terms=terms, members=members
+        "Each operator, timed alone",
+        rates,
+        " ".join(filter(None, notes)),
+        terms=terms,
+        members=members,
     )
     summary.overview = [*_totals(rows), alone]
     computed = (f" in {dtype}" if isinstance(dtype, str) else "" for dtype in rows["arithmetic"])

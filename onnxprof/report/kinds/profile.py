@@ -40,6 +40,10 @@ GLANCE_COLUMNS = 8
 MOST_TABLES = 4
 _MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
 _MEMORY["activations_mb"] = "Activations at their peak"
+_NARROW_THE_RATE = Step(
+    "To find the limit, test more values of --rate below the overloaded one. To raise it, try more "
+    "concurrent callers with --workers."
+)
 _SWEEPS = {"batching", *(axis.name for axis in SETTING_AXES)}
 
 
@@ -77,6 +81,8 @@ class ProfileView(View):
         summary.evidence = [text for pair in pairs[:1] for text in pair.largest_gains()]
         summary.evidence += quality_lines(tables)[:MOST_TABLES]
         summary.steps = self._steps(findings)
+        if any(m.overload for m in tables.measurements):
+            summary.steps.insert(0, _NARROW_THE_RATE)
         if self._has_several_models:
             summary.overview += [models_table(tables), kinds_of_models(tables)]
         load = deployment.load_table(tables)
@@ -92,13 +98,16 @@ class ProfileView(View):
         """Return the `tune` command of the first finding that has one, or else a general one."""
         tables = self.tables
         runtime = [i for i, x in tables.measured.items() if not is_pytorch(x.provider)]
-        general = (tune_command(tables, index, lossy=False) for index in runtime[:1])
-        if not (command := next(filter(None, chain((x.command for x in findings), general)), "")):
+        general = ((index, tune_command(tables, index, lossy=False)) for index in runtime[:1])
+        own = ((x.case, x.command) for x in findings if x.case is not None)
+        index, command = next((pair for pair in chain(own, general) if pair[1]), (0, ""))
+        if not command:
             return []
-        allowed = "does not change the outputs"
+        model = f" of {tables.measured[index].model}" * self._has_several_models
+        allowed = "with the same outputs"
         if "--max-error" in command:
-            allowed = "changes the outputs by at most 5%, such as int8"
-        return [Step(f"Search for a faster version that {allowed}:", command)]
+            allowed = "within a relative output error of 5%, which allows int8"
+        return [Step(f"Search for a faster version{model}, {allowed}:", command)]
 
     def _add_details(self, summary: Summary) -> None:
         tables, groups = self.tables, case_groups(self.tables)[:MOST_TABLES]
@@ -153,14 +162,16 @@ class ProfileView(View):
             return
         yield from (sweep.curves(tables, axis, rate) for axis in axes[:1] for rate in (False, True))
         if any(x.workers for x in tables.measured.values()):
-            yield sweep.by_case(tables, "served_per_s", "Requests served", "per second")
+            yield sweep.by_case(
+                tables, "served_per_s", "Calls served at each offered rate", "calls per second"
+            )
         elif not axes:
             yield sweep.by_case(tables, "latency_ms", "Latency", "ms per call")
         yield from (pair.chart() for pair in self._pairs_with_modules[:1])
         if self._has_several_models:
             yield models.stacked_times(tables, "kind", quickest_cases(tables), as_shares=True)
             yield models.latency_against_macs(tables)
-        else:
+        elif not any(x.workers for x in tables.measured.values()):
             yield models.stacked_times(tables, "op_type", timed[:GLANCE_COLUMNS], as_shares=True)
         yield from (pair.chart() for pair in self._pairs_with_modules[1:])
         yield from (sweep.curves(tables, axis, rate) for axis in axes[1:] for rate in (False, True))

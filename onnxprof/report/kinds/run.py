@@ -76,7 +76,9 @@ class ProgramView(View[RunRecording]):
         summary.details += sample_tables(tables, varied[0]) if varied else []
         summary.details += [_function_table(functions_table(tables)), *experiment_tables(tables)]
         if command := program_tune_command(self.recording):
-            text = "To search for faster models that lose at most 1% of their accuracy, run:"
+            text = (
+                "Search for faster models whose answers agree at least 99% with the present ones:"
+            )
             summary.steps = [Step(text, command)]
         elif are_models_minor(program):
             text = "Speed up the program's own code first. functions.csv lists where its time goes."
@@ -164,8 +166,8 @@ def _headline(program: Program) -> str:
         )
     outside = outside_ms(program) / program.wall_ms
     return (
-        f"{lead}. It spent {percent(1 - outside)} of that loading and calling {models}, and "
-        f"{percent(outside)} {OUTSIDE}."
+        f"{lead}. It spent {percent(1 - outside)} of that loading and calling {models}, and the "
+        f"rest {OUTSIDE}."
     )
 
 
@@ -176,7 +178,7 @@ def _largest_parts(tables: Tables[RunRecording]) -> Iterator[str]:
         stats := max(program.sessions, key=lambda stats: stats.total_ms, default=None)
     ) and stats.calls:
         which = "The model" if len(program.sessions) == 1 else "The model that took longest,"
-        name = stats.model + "," * (len(program.sessions) > 1)
+        name = f'"{stats.model}"' + "," * (len(program.sessions) > 1)
         yield (
             f"{which} {name} was called {counted(stats.calls, 'time')}, for "
             f"{duration(stats.total_ms / stats.calls)} a call on average."

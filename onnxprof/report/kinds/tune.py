@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from onnxprof.bench.metrics import playback
-from onnxprof.bench.number_format import drop_text, error_text, interval, number
+from onnxprof.bench.number_format import PAIRED, drop_text, error_text, interval, number
 from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.redaction import shell_line, with_tilde
@@ -33,10 +33,6 @@ from onnxprof.tuner.outcomes import outcomes, unfinished
 BACK_TO_BACK = (
     "The throughput is for calls made back to back. Calls that arrive at random times queue up at "
     "a much lower rate. To find the rate that a server can sustain, use --goal capacity."
-)
-RATIO_DIFFERS = (
-    "The speed-up compares undisturbed calls that ran close together in time, so it differs from "
-    "the ratio of these medians."
 )
 ORIGINAL_SETTINGS = (
     "The original is your model with the settings that you gave, and otherwise with ONNX Runtime's "
@@ -170,7 +166,7 @@ class TuningView(View[TuneRecording]):
         tables, answer = self.tables, self._answer()
         charts = [
             sweep.latency_by_rate(tables),
-            tuning.before_and_after(tables, bool(answer and answer.is_faster)),
+            tuning.before_and_after(tables, answer),
             tuning.fix_gains(self.recording),
             tuning.speed_against_quality(self.recording),
             sweep.token_steps(tables, self._default_and_best()),
@@ -264,7 +260,7 @@ def _versions_table(tables: Tables[TuneRecording], answer: TuneAnswer | None) ->
         "peak memory MB": "Peak memory is that of the whole process.",
         "output error": trials.OUTPUT_ERROR,
     }
-    note = RATIO_DIFFERS if len(shown) > 1 and answer and answer.differs_from_medians else ""
+    note = PAIRED if len(shown) > 1 and answer and answer.differs_from_medians else ""
     title = "Before and after" if len(shown) > 1 else "Measurements"
     return Table.of(title, columns, note, terms=terms)
 

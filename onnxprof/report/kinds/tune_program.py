@@ -190,7 +190,7 @@ class ProgramTuningView(View[ProgramTuneRecording]):
     def charts(self) -> list[Chart | None]:
         # A mark leads to the first row of its name, so only the first model's fixes are charted.
         slowest = list(_searches(self.recording).items())[:1]
-        gains = (fix_gains(search, f"Speed-up of each fix on {name}") for name, search in slowest)
+        gains = (fix_gains(search, name) for name, search in slowest)
         return [before_and_after(self.recording), *gains]
 
 
