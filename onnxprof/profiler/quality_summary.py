@@ -57,8 +57,8 @@ def quality_sentences(
     """
     if not (score := measurement.score):
         return ""
-    if not measurement.error_samples:
-        return (
+    if measurement.error_samples == 0:
+        return f"{_measured(score)}. " * (score.against == "function") + (
             "The outputs were compared only on random inputs, so the accuracy on real data is "
             "unknown. To measure it, give samples with --inputs."
         )

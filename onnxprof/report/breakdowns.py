@@ -87,9 +87,9 @@ def _against_macs(kernels: pd.DataFrame, macs: int) -> str:
     count = f"{number(macs / 1e9)} G" if macs >= 1e7 else f"{macs:,}"
     return (
         f"The model's {count} multiply-adds (MACs, 2 FLOPs each) would take {number(at_peak_ms)} "
-        f"ms at this machine's measured peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. The kernels "
-        f"that compute them take {number(heavy_ms)} ms, and the other kernels {number(light_ms)} "
-        "ms."
+        f"ms at this machine's measured peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. "
+        f"The kernels that compute them take {number(heavy_ms)} ms, and the other kernels "
+        f"{number(light_ms)} ms."
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.bench.number_format import number, percent
+from onnxprof.bench.number_format import SAME_RATIO, number, percent
 from onnxprof.graph.op_types import family
 from onnxprof.profiler.blocks import by_block
 from onnxprof.profiler.caveats import is_mismatched
@@ -90,6 +90,8 @@ def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Tabl
         off
         and f"For {off}, these times are approximate, because they do not add up to the latency."
     )
+    if not off and (totals > (1 + SAME_RATIO) * tables.cases["latency_ms"][group]).any():
+        note = "Kernels are timed in separate calls, so their sum can exceed the latency."
     heading = f"Time per operator type, in ms{where}"
     return Table(heading, ["<type", *case_columns], rows, note, len(group) == 1, " ".join(legend))
 

@@ -415,7 +415,7 @@ def test_a_new_metric_takes_one_file_and_one_name(tmp_path, monkeypatch, request
     assert (lost.metric, lost.drop) == ("signs", 1)
     assert score(classes, flipped).metric == "top1"
     sentences = quality_sentences(Measurement(Case("model"), score=lost), None)
-    assert "out with the original's, measured as the same signs, is 0%." in sentences
+    assert '"out" with the original\'s, measured as the same signs, is 0%.' in sentences
 
 
 @pytest.mark.parametrize(("error", "advised"), [(0.1, False), (3, True)])

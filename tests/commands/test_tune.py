@@ -1,7 +1,6 @@
 """`tune` for one model, from its options to the files that it hands over."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from onnxprof.results.tune import Outcome
 from onnxprof.results.turn import Turn
 from onnxprof.tuner.policy import POLICY
 from tests import graphs
-from tests.running import FIXTURES, text_of
+from tests.running import FIXTURES
 from tests.tuner.timing import faster_with, injected_times, without_benchmarks
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -138,7 +137,10 @@ def test_a_faster_setting_that_only_its_error_ruled_out_is_named():
     recording.request = replace(recording.request, max_error=1e-9)
     turns = [Turn(0, 0.0, [1e-6])]
     recording.measurements[index] = replace(recording.measurements[index], turns=turns)
-    assert re.search(r"int8, graph optimization all, [\d .,–]+far over", text_of(wrap(recording)))
+    rows = wrap(recording)._summary.details[-1].rows
+    assert ("int8, graph optimization all, batch 1", "far over --max-error") in [
+        (row[0], row[-1]) for row in rows
+    ]
 
 
 @pytest.mark.e2e

@@ -69,7 +69,7 @@ def test_a_step_is_held_against_the_memory_bandwidth():
     text = " ".join(recorded(step, peaks=[Peak("", "cpu", 1, {"fp32": 100}, 25)]).findings)
     # With a quarter of the bytes, 8 of the 10 ms would become 2.
     assert (
-        "160 MB of weights in 8.00 ms (80%). That is 20.0 GB/s, or 80% of this machine's measured peak"
-        in text
+        "160 MB of weights in 8.00 ms (80%). That is 20.0 GB/s, or 80% of this machine's "
+        "measured peak" in text
     )
     assert "2.5× as fast" in text and "The language-model head, head, takes 2.00 ms (20%)" in text

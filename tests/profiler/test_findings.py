@@ -68,8 +68,8 @@ def test_the_roofline_gives_each_kernel_its_bound_and_its_loss():
     assert rows[["bound", "lost_ms", "flops"]].iloc[2].isna().all()
     assert found.findings[0] == (
         "In convolutions, 1 kernel takes 8.00 ms (97% of kernel time), at only 12% of this "
-        "machine's peak compute. That kernel is slow (Conv: 4). Reaching the peak would save 7.00 "
-        "ms, so look for a faster way to write this part of the model."
+        "machine's measured peak compute. That kernel is slow (Conv: 4). Reaching the peak would "
+        "save 7.00 ms, so look for a faster way to write this part of the model."
     )
 
 

@@ -55,7 +55,7 @@ def test_what_could_be_saved_leads_what_merely_takes_long():
     assert first.startswith("In convolutions, 1 of the 7 kernels takes 25.0")
     assert "Reaching the peak would save 23.0 ms" in first
     assert "Likely cause: it has only 1" in first
-    assert first.endswith("Source net.py:9 (this line is 29% of kernel time): code of 9")
+    assert first.endswith("Source net.py:9 (it takes 29%): code of 9")
     assert second.startswith("60.0 ms (71% of kernel time) is spent in convolutions, at 95%")
     assert "Another 25.0 ms is in 1 less efficient kernel of the same kind." in second
 

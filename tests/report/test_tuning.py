@@ -108,7 +108,7 @@ def test_on_a_busy_machine_the_winner_has_one_latency_and_one_p95():
     assert result._view.charts()[0].marks[1].text == "Tuned: 9.00 ms per call"
     # The speed-up is from the undisturbed calls, so the two medians would contradict it.
     assert result._summary.answer[0] == "The model is now 2.00× as fast."
-    assert "differs from the ratio of these medians" in text_of(result)
+    assert "The speed ratio differs from their ratio" in text_of(result)
 
 
 def test_a_latency_from_another_moment_stands_beside_no_other():

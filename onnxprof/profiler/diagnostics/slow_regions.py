@@ -71,8 +71,8 @@ def _under_peak(tables: Tables, index: int) -> Iterator[Finding]:
         advice = "" if tried else ", so look for a faster way to write this part of the model"
         text = (
             f"In {job}, {kernel_rows.count_text(rows, kernels)} {cost_text(rows)}, at only "
-            f"{percent(reached)} of this machine's measured {_peak_name(rows)}. {example} Reaching the peak "
-            f"would save {number(lost_ms)} ms{advice}."
+            f"{percent(reached)} of this machine's measured {_peak_name(rows)}. {example} "
+            f"Reaching the peak would save {number(lost_ms)} ms{advice}."
         )
         yield Finding(lost_ms, text, layers)
 

@@ -201,11 +201,11 @@ def draw_roofline(
     if peak:
         lines = _draw_peaks(axes, peak.gb_per_s, [rate for _, rate in rates])
         handles += lines * (len(lines) > 1)
-        look: Style = {"textcoords": "offset points", "va": "top", "size": LABEL_PT}
+        font: Style = {"textcoords": "offset points", "va": "top", "size": LABEL_PT}
         texts = {"left": f"peak bandwidth {number(peak.gb_per_s)} GB/s"}
         texts |= {"right": peak_names[0]} if len(rates) == 1 else {}
         for x, (side, text) in enumerate(texts.items()):
-            axes.annotate(text, (x, 1), (3 - 3 * x, 3), "axes fraction", ha=side, **look)
+            axes.annotate(text, (x, 1), (3 - 3 * x, 3), "axes fraction", ha=side, **font)
     log_axis(axes, "x")
     log_axis(axes, "y")
     if peak:

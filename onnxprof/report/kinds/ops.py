@@ -148,7 +148,7 @@ def _add_tables(
     terms = {
         "ms": "ms is the time of the operator's own kernel.",
         "layers": "Layers counts the model's layers that have this shape.",
-        "of peak": "Of peak is the share of this machine's measured peak compute or peak bandwidth.",
+        "of peak": "Of peak is the share of the measured peak compute or peak bandwidth.",
         "efficiency": "Efficiency is that speed-up divided by the increase in threads.",
     }
     members = list(rows["layers"])
