@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ import onnxprof
 from onnxprof.graph.builder import GraphBuilder
 
 BRIEFLY = ["--provider", "cpu", "--runs", 6]
+TABS = {"overview": ".answer", "graph": ".box", "layers": "#kernel-table tbody tr"}
 
 
 def over_2_gb():
@@ -98,13 +100,17 @@ def large_report():
     rows, size_mb = len(onnxprof.load(folder).kernels), report.stat().st_size / 1e6
     check(f"{rows:,} rows, built within 15 s", f"{seconds:.1f} s", status == 0 and seconds < 15)
     check("under 5 MB", f"{size_mb:.2f} MB", size_mb < 5)
+    whole = Path(onnxprof_json(long_model(50_000), *BRIEFLY)["folder"])
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        started = time.perf_counter()
-        page.goto(report.as_uri())
-        page.wait_for_selector("#kernel-table tbody tr")
-        seconds = time.perf_counter() - started
-    check("usable within 2 s", f"{seconds:.2f} s", seconds < 2)
+        for name, path in (("in four cases", report), ("in one graph", whole / "report.html")):
+            for tab, content in TABS.items():
+                page.goto("about:blank")
+                started = time.perf_counter()
+                page.goto(f"{path.absolute().as_uri()}#{tab}")
+                page.wait_for_selector(f"body.ready {content}")
+                seconds = time.perf_counter() - started
+                check(f"50,000 kernels {name}: {tab} within 2 s", f"{seconds:.2f} s", seconds < 2)
 
 
 if __name__ == "__main__":

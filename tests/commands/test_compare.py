@@ -52,7 +52,7 @@ def test_a_planted_slowdown_is_found_explained_and_fails_the_limit(tmp_path, cap
     assert main(["compare", a, b, *options.split()]) == 3
     text = capsys.readouterr().out
     assert "B is slower" in text
-    assert "among layers, planted" in text
+    assert "Among single layers, it adds the most in planted" in text
     assert "| --: |" in text
     pair = pd.read_csv("out/comparison.csv").iloc[0]
     assert 1.05 < pair["ratio_low"] < pair["ratio"] < pair["ratio_high"]

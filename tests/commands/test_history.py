@@ -51,7 +51,7 @@ def test_one_step_is_marked_with_its_layer_through_both_formats(noise, capsys):
     (step,) = rows.dropna(subset="step").itertuples()
     assert (step.result, step.step) == ("day18/profile.json", "latency_ms")
     assert json.loads(step.layers) == [layer]
-    assert f"It is in {layer} (+" in capsys.readouterr().out
+    assert f"The change is in {layer} (+" in capsys.readouterr().out
     latency, memory = json.loads(Path("out/benchmark.json").read_text())
     assert set(latency) == {"name", "unit", "value", "range", "extra"}
     assert latency["value"] == pytest.approx(rows["latency_ms"].iloc[-1])

@@ -79,7 +79,9 @@ def test_a_planted_cost_has_its_modules_name_on_both_sides(planted_times, monkey
         assert modules["module"].iloc[0] == "costly"
         assert {"twice", "last"} <= set(modules["module"])
     text = text_of(onnxprof.load("out"))
-    assert "Time per module, cpu and torch" in text and "PyTorch 2." in text
+    assert (
+        "Time per module, ONNX Runtime (cpu) and PyTorch (eager)" in text and "PyTorch 2." in text
+    )
     assert "WARNING" not in text
 
 

@@ -73,7 +73,7 @@ def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it()
     shares = samples.groupby("shapes")["share"].sum().to_dict()
     assert shares == pytest.approx({"x 2×8": 0.75, "x 64×8": 0.25})
     text = text_of(with_fixed_times(read_recording(Path("out"))))
-    for said in ("built 40 times", "fell back to CPU", "40 times at batch 1", "batch 8 had 8.0"):
+    for said in ("created 40 times", "fell back to CPU", "40 times at batch 1", "batch 8 had 8.0"):
         assert said in text
     assert "out/kept-inputs." in text_of(result)
     assert not [f for f in Path("out").glob("*.*") if "0.123456" in f.read_text()]

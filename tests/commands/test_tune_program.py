@@ -110,7 +110,7 @@ else:
         "2 pairs of interleaved runs",
         "loading and calling its models",
         "none changed",
-        "shows with 95% confidence that the accuracy loss is at most",
+        "shows with 95% confidence that the accuracy loss on such data is at most",
         "app.py:",
     ):
         assert said in text_of(result)

@@ -62,8 +62,8 @@ def test_a_link_a_reload_and_back_keep_the_place_and_the_rows(visit, crowded):
     page = visit(crowded, tab="Layers")
     page.fill("#search", "conv")
     page.click("#more")
-    page.evaluate("scrollBy(0, 900)")
-    page.wait_for_function("() => /by=0\\.[1-9]/.test(location.hash)")
+    page.evaluate("byId('kernels').scrollIntoView(); scrollBy(0, byId('kernels').offsetHeight / 2)")
+    page.wait_for_function("() => Math.abs(state.get('by') - 0.5) < 0.001")
     place, link = page.evaluate("scrollY"), page.url
 
     def leave_and_go_back():

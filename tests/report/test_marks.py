@@ -45,10 +45,12 @@ POINT_EVERYWHERE = """() => {
     }
     // Points can cover each other, so the one that answers must be drawn under the pointer.
     for (const point of [...figure.querySelectorAll("g[clip-path] use")].filter((use) => use.getBBox().width < 15)) {
-      for (const [x, y] of grid(point, [0.2, 0.5, 0.8])) {
+      const radius = point.getBBox().width / 2;
+      for (const [across, down] of [-0.6, 0, 0.6].flatMap((x) => [-0.6, 0, 0.6].map((y) => [x * radius, y * radius]))) {
+        const { x, y } = new DOMPoint(point.x.baseVal.value + across, point.y.baseVal.value + down).matrixTransform(point.parentNode.getScreenCTM());
         const mark = told(x, y);
         tried.point++;
-        if (!mark || distance(mark, x, y) > point.getBBox().width / 2) missed.push([figure.ariaLabel, mark?.dataset.text]);
+        if (!mark || distance(mark, x, y) > radius) missed.push([figure.ariaLabel, mark?.dataset.text]);
       }
     }
   }

@@ -265,8 +265,8 @@ def test_a_run_gives_its_models_the_same_share_in_the_answer_and_the_table():
     recording.program = replace(recording.program, sessions=[stats], **times)
     result = wrap(recording)
     assert result._summary.opening == (
-        "The program took 1.00 s. It spent 80% of that loading and calling its model, and 20% "
-        "outside ONNX Runtime."
+        "The program took 1.00 s. It spent 80% of that loading and calling its model, and the "
+        "rest outside ONNX Runtime."
     )
     rows = rows_of(result, "Where the program's time went")
     assert [row["share, with loads"] for row in rows] == ["80%", "20%"]

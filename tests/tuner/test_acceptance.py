@@ -131,4 +131,4 @@ def test_the_test_set_reports_the_loss_and_decides_nothing():
     result = classify(rows)
     assert result.best["precision"] == "int8" and result.fixes["quality_drop"][0] == 0
     assert result.best["quality_samples"] == 192 and result.best["quality_drop"] > 0.2
-    assert "Validation on 576 samples shows with 95% confidence" in text_of(result)
+    assert "Validation on 576 of your samples shows with 95% confidence" in text_of(result)

@@ -50,6 +50,7 @@ function addCopyButtons() {
     clearTimeout(resting);
     resting = setTimeout(keepPlace, 150);
   });
+  addEventListener("beforeunload", keepPlace);
   livenMarks();
   addCopyButtons();
   for (const finding of byId("graph") ? all(".findings [data-members]") : []) {

@@ -209,9 +209,9 @@ def draw_roofline(
     log_axis(axes, "x")
     log_axis(axes, "y")
     if peak:
-        # The labels of the peaks stand above the lines.
+        # The labels of the peaks stand above the lines, and the numbers under the points.
         low, high = axes.get_ylim()
-        axes.set_ylim(low, high * (high / low) ** 0.1)
+        axes.set_ylim(low / (high / low) ** (0.2 * bool(named)), high * (high / low) ** 0.12)
     _name_points(axes, {name: points[place] for place, name in named.items()})
     chart.add_legend(handles)
     return chart
@@ -232,9 +232,12 @@ def _name_points(axes: Axes, points: dict[str, tuple[float, float]]) -> None:
     line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "shrinkA": 0}
     look: Style = {"size": LABEL_PT, "textcoords": "offset points"}
     labels = fitted(list(points), NAME_CHARACTERS)
+    from_left = [
+        rank for _, rank in sorted((point, rank) for rank, point in enumerate(points.values(), 1))
+    ]
     for rank, (label, point) in enumerate(zip(labels, points.values(), strict=True), 1):
-        # The points often lie close together, so each number is set off in another direction.
-        offset = (12 * (rank - 2), -15)
+        # The points often lie close together, so their numbers fan out from left to right.
+        offset = (12 * (from_left.index(rank) - 1), -15)
         axes.annotate(str(rank), point, offset, ha="center", arrowprops=line, **look)
         offset = (0, 3 + round(1.3 * LABEL_PT) * (len(labels) - rank))
         axes.annotate(f"{label} = {rank}", (1, 0), offset, "axes fraction", ha="right", **look)
