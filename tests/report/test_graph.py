@@ -257,6 +257,10 @@ def test_any_of_20000_kernels_can_be_reached(visit):
     page.get_by_role("link", name="Graph").click()
     expect(page.locator(".box.chosen")).to_be_in_viewport()
     assert page.locator(".box").count() < 4 * MOST_PARTS
+    page.fill("#find-layer", "n777")
+    page.keyboard.press("Enter")
+    expect(page.locator(".box.chosen b")).to_have_text("n777")
+    expect(page.locator(".box.chosen")).to_be_in_viewport()
 
 
 @pytest.mark.e2e

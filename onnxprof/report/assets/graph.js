@@ -186,6 +186,11 @@ function livenGraph() {
     byId("graph-key").replaceChildren(...scale, sample("fused", "several layers fused into one kernel"), sample("inserted", "inserted by the runtime"), element("i", {}, `Click a module to open it. ${help}${isChange ? " A module's figure adds up those changes in it that exceed the noise." : ""}`));
   }
 
+  byId("find-layer").onchange = ({ target }) => {
+    const [found] = slowestFirst(matching(rows, target.value, wordsOf));
+    target.setCustomValidity(found ? "" : "No kernel matches that.");
+    if (target.reportValidity() && target.value.trim()) show("graph", { ...NO_SELECTION, open: found.key });
+  };
   byId("fold-all").onclick = () => show("graph", { ...NO_SELECTION, groups: "0" });
   return () => {
     byId("graph").hidden = false;

@@ -13,16 +13,23 @@ function drawInspector(row) {
     element("p", {}, row || (module && isTimed) ? time : counted(rows.length, "kernel") + (isTimed ? `, which take ${number(totalMs(rows))} ms together` : "")),
   ];
   if (row) parts.push(kernelFacts(row, true));
-  else if (isTimed) parts.push(element("h3", {}, "Slowest kernels"), element("ol", { className: "slowest" }, ...slowestFirst(rows).slice(0, INSPECTED_ROWS).map(slowLine)));
+  else if (isTimed) {
+    const changed = rows.filter((row) => row.change_ms).sort((a, b) => Math.abs(b.change_ms) - Math.abs(a.change_ms));
+    parts.push(...ranking("Largest changes from A to B", changed, (row) => signed(row.change_ms)));
+    parts.push(...ranking("Slowest kernels", slowestFirst(rows), (row) => number(row.time_ms)));
+  }
   parts.push(...rooflinePosition(rows));
   if (byId("kernels")) parts.push(element("button", { className: "link", onclick: () => show("kernels") }, "Show in the table of kernels"));
   byId("inspector").replaceChildren(...parts);
   byId("inspector").classList.toggle("filled", Boolean(row));
 }
 
-function slowLine(row) {
-  const onclick = () => show("graph", { ...NO_SELECTION, open: row.key });
-  return element("li", {}, element("button", { className: "link", title: row.title, onclick }, element("bdi", {}, row.title)), `${number(row.time_ms)} ms`);
+function ranking(heading, rows, figure) {
+  const lines = rows.slice(0, INSPECTED_ROWS).map((row) => {
+    const onclick = () => show("graph", { ...NO_SELECTION, open: row.key });
+    return element("li", {}, element("button", { className: "link", title: row.title, onclick }, element("bdi", {}, row.title)), `${figure(row)} ms`);
+  });
+  return lines.length ? [element("h3", {}, heading), element("ol", { className: "slowest" }, ...lines)] : [];
 }
 
 // A small roofline, on which the `chosen` kernels stand out from the others.

@@ -3,7 +3,7 @@
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.history import HistoryPoint, HistoryStep, Series
 from onnxprof.report.charts.canvas import Chart, fitted, new_chart, shorten
-from onnxprof.report.charts.styles import BAD, GOOD, style
+from onnxprof.report.charts.styles import BAD, GOOD, PLAIN
 
 UNITS = {"latency_ms": "ms", "quality": "", "peak_rss_mb": "MB"}
 TITLES = {"latency_ms": "Latency", "quality": "Quality", "peak_rss_mb": "Peak memory"}
@@ -36,7 +36,7 @@ def over_time(series: Series, measure: str, name: str) -> Chart:
         unit,
         list(kinds.values()),
     )
-    axes.plot(values, linewidth=1, **style(0))
+    axes.plot(values, "o-", color=PLAIN, linewidth=1, markersize=4.5)
     edges = [points.index(step.point) - 0.5 for step in steps]
     lines = {
         worse: axes.axvline(edge, color=BAD if worse else GOOD, ls="--")
