@@ -63,7 +63,7 @@ def follow_abridged(example, lines):
 
 
 def check_ci_files(folder):
-    assert "| B is |" in (folder / "summary.md").read_text(encoding="utf-8")
+    assert "| B's speed |" in (folder / "summary.md").read_text(encoding="utf-8")
     assert (folder / "trend/benchmark.json").is_file()
 
 

@@ -11,8 +11,8 @@ from onnxprof.text import rounded_down
 
 SAME_RATIO = 0.01
 PAIRED = (
-    "These are medians. The speed ratio differs from their ratio, because it compares pairs of "
-    "interleaved timings, which cancels changes in the machine's speed."
+    "The speed ratio comes from pairs of interleaved timings, so it is not exactly the ratio of "
+    "the two median latencies."
 )
 
 

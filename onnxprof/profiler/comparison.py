@@ -183,9 +183,14 @@ def _family(kernel: Any) -> str:
     return family(kernel.layer_types[0] if renamed else kernel.op_type)
 
 
+def inserted_name(op_type: str) -> str:
+    """Return the name of the row of changes that has all the inserted kernels of a type."""
+    return f"{op_type} (inserted)"
+
+
 def _keys(kernel: Any) -> list[str]:
     if kernel.origin == "inserted":
-        return [f"{kernel.op_type} (inserted)"]
+        return [inserted_name(kernel.op_type)]
     return [_CONVERTED.sub("", name) for name in kernel.layers or [title(kernel)]]
 
 

@@ -165,26 +165,30 @@ def quality_warnings(tables: Tables) -> list[str]:
     """
     if _limits(tables.recording) != (None, None):
         return list(broken_limits(tables).values())
-    warnings = []
-    for index in changed_cases(tables):
-        measurement = tables.measurements[index]
-        why = measurement.flattened
-        if score := measurement.score:
-            scale = abs(score.before) if score.against == "function" else 1
-            if scale and score.drop > RUINED * scale:
-                loss = drop_text(score.drop, score)
-                why = why or f"its accuracy loss is {loss} (metric: {score.metric})"
-        if why and _is_another_model(tables, index):
-            warnings.append(
-                f"{_name(tables, index)} has different layers and outputs from A. That is "
-                "to be expected of two different models, but not of a converted copy."
-            )
-        elif why:
-            warnings.append(
-                f"WARNING: the outputs of {_name(tables, index)} are wrong, or come from a "
-                f"different model: {why}. To make this an error, give --max-drop."
-            )
-    return warnings
+    return [
+        f"WARNING: the outputs of {_name(tables, index)} are wrong, or come from a different "
+        f"model: {why}. To make this an error, give --max-drop."
+        for index in changed_cases(tables)
+        if (why := _why_wrong(tables.measurements[index])) and not _is_another_model(tables, index)
+    ]
+
+
+def other_model_notes(tables: Tables) -> list[str]:
+    """Return a remark on each B that differs from its A in both its layers and its outputs."""
+    return [
+        f"{_name(tables, index)} has different layers and outputs from A. That is to be expected "
+        "of two different models, but not of a converted copy."
+        for index in changed_cases(tables)
+        if _why_wrong(tables.measurements[index]) and _is_another_model(tables, index)
+    ]
+
+
+def _why_wrong(measurement: Measurement) -> str:
+    if (score := measurement.score) and not measurement.flattened:
+        scale = abs(score.before) if score.against == "function" else 1
+        if scale and score.drop > RUINED * scale:
+            return f"its accuracy loss is {drop_text(score.drop, score)} (metric: {score.metric})"
+    return measurement.flattened
 
 
 def _is_another_model(tables: Tables, index: int) -> bool:

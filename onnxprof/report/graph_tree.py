@@ -71,8 +71,16 @@ def graph_tree(kernels: Sequence[Kernel], shares: Sequence[float]) -> Box:
             owner = groups[path, group.name]
         name, is_tiny = [*kernel.layers, kernel.name][0], shares[place] < TINY_SHARE
         owner.parts.append(Box("kernel", name, place=place, is_tiny=is_tiny))
-    signatures = [hash((kernel.op_type, str(kernel.outputs))) for kernel in kernels]
-    return _tidied(boxes[()], signatures)
+    return _tidied(boxes[()], [_signature(kernel) or place for place, kernel in enumerate(kernels)])
+
+
+def _signature(kernel: Kernel) -> int | None:
+    """Return a number that kernels share if they do the same work, or None if that is unknown."""
+    if not (shapes := kernel.outputs or kernel.layer_outputs):
+        return None
+    return hash(
+        str((kernel.op_type, shapes, kernel.layer_inputs, kernel.weights, kernel.attributes))
+    )
 
 
 def _computes_shapes(kernel: Kernel) -> bool:

@@ -16,6 +16,8 @@ LEAST_SHARE = 0.004
 # The rows of modules that are drawn above the kernels. The graph has the deeper ones.
 MOST_LEVELS = 3
 WRAPPER = 0.88
+# A row holds about this many characters on a laptop. A name that is cut to a stub is not shown.
+ROW_CHARACTERS, STUB = 180, 10
 INSERTED = "(inserted)"
 
 
@@ -33,6 +35,7 @@ class IcicleBox:
     parts: list["IcicleBox"] = field(default_factory=list)
     text: str = ""
     share: str = ""
+    has_room: bool = True
     # Whether a click on it selects kernels, and their case if that may not be the selected one.
     is_link: bool = True
     case: int | None = None
@@ -114,6 +117,7 @@ def _prepared(part: IcicleBox, total_ms: float, level: int) -> IcicleBox:
     part.parts = [_prepared(child, total_ms, level + 1) for child in shown]
     for child in part.parts:
         child.name = name_within(child.module if child.parts else child.name, part.module)
+        child.has_room = ROW_CHARACTERS * child.time_ms / total_ms > min(len(child.name) + 1, STUB)
     return part
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from onnxprof.profiler.comparison import changes_between, real_changes
+from onnxprof.profiler.comparison import changes_between, inserted_name, real_changes
 from onnxprof.profiler.roofline import peak_for
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.graph_tree import graph_tree
@@ -58,13 +58,14 @@ def _changes(tables: Tables, index: int) -> dict[str, list[float]]:
     slowest_last = times_ms.sort_values().index
     place_of = {name: place for place in slowest_last for name in kernels[place].layers}
     change_ms = [0.0] * len(kernels)
-    for row in real_changes(changes[changes["level"] == "layer"]).to_dict("records"):
+    real = real_changes(changes[changes["level"] == "layer"]).to_dict("records")
+    for row in real:
         if places := [place_of[name] for name in row["members"] if name in place_of]:
             change_ms[max(places, key=times_ms.__getitem__)] = row["change_ms"]
-    # The runtime's own kernels have no counterpart, unless the other side inserted their type too.
-    (other,) = set(pair) - {index}
-    theirs = {k.op_type for k in tables.measurements[other].kernels if k.origin == "inserted"}
+    # Inserted kernels are compared by type, so one's change is known only if one side has none.
+    other, sign = ("a", 1) if index == pair[1] else ("b", -1)
+    only_here = {row["name"] for row in real if not row[f"{other}_op_types"]}
     for place, kernel in enumerate(kernels):
-        if kernel.origin == "inserted" and kernel.op_type not in theirs:
-            change_ms[place] = float(times_ms[place]) * (1 if index == pair[1] else -1)
+        if kernel.origin == "inserted" and inserted_name(kernel.op_type) in only_here:
+            change_ms[place] = sign * float(times_ms[place])
     return {"change_ms": change_ms}

@@ -57,7 +57,7 @@ class PyTorchPair:
         real = real_changes(self.modules)
         for name, sign in zip(self.names, (1, -1), strict=True):
             for row in real[sign * real["change_ms"] > 0][:1].to_dict("records"):
-                saved = f"{row['name']} ({number(abs(row['change_ms']))} ms)"
+                saved = f"{row['name']}, by {number(abs(row['change_ms']))} ms"
                 yield prefixed(
                     self.where, f"The single module in which {name} gains most is {saved}."
                 )

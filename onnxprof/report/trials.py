@@ -54,7 +54,7 @@ def tried_table(trials: list[Trial], title: str, named: Iterable[str] = ()) -> T
     """Return a table of what became of each fix that was tried, or that --fix `named`."""
     listed = [t for t in trials if t.status is not Outcome.NOT_TRIED or t.change.fix in named]
     listed.sort(key=lambda trial: trial.status is not Outcome.KEPT)
-    heading = "speed-up in its trial"
+    heading = "speed-up over the best so far"
     columns = {
         "<fix": (trial.name for trial in listed),
         "<what it does": (description(trial.change) for trial in listed),

@@ -10,6 +10,7 @@ from functools import cached_property
 import pandas as pd
 
 from onnxprof.bench.number_format import (
+    PAIRED,
     SAME_RATIO,
     agreement_text,
     drop_text,
@@ -156,6 +157,9 @@ class TuneAnswer:
             text = f"The tuned model measured {factor_text(gain)} as fast as the original"
             return f"{text}, but that is not confirmed: {doubt}." if doubt else f"{text}."
         text = f"The model is now {number(gain.value)}× as fast"
+        if column == "samples_per_s":
+            batch = self._after.case.batch
+            text = f"The model now has {number(gain.value)}× the throughput, at batch {batch}"
         if self.differs_from_medians:
             return f"{text}."
         old, new = self.tables.cases[column][[self.default, self.best]]
@@ -213,6 +217,8 @@ class TuneAnswer:
         (cost, basis), before, after = self._cost, self._before, self._after
         if cost and self.is_faster:
             yield f"A final, interleaved benchmark confirmed {factor_text(cost.inverse())}."
+        if self.differs_from_medians:
+            yield PAIRED
         if basis:
             yield f"The machine was busy, so the speed-up is computed from {basis}."
         if before.may_run and (over := limits.over_limits(before, self._search.request)):

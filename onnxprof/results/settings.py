@@ -214,11 +214,12 @@ def _metric(given: Any) -> str:
 def _check_quality(settings: Settings) -> None:
     drop, is_own = settings.max_drop, settings.has_own_metric
     if drop is not None and not 0 <= drop < (math.inf if is_own else 1):
-        raise InputError(f"--max-drop must be 0 or more, such as 1% or 0.01, not {drop:g}.")
+        allowed = "0 or more" if is_own else "from 0 to under 100%, such as 1% or 0.01"
+        raise InputError(f"--max-drop must be {allowed}, not {drop:g}.")
     if settings.labels and not settings.inputs:
         raise InputError("--labels names an array in your samples. Give those with --inputs.")
     if settings.metric == "accuracy" and not settings.labels:
-        raise InputError("--metric accuracy needs the ground truth. Name them with --labels.")
+        raise InputError("--metric accuracy needs the true labels. Name them with --labels.")
     if settings.generate and (settings.labels or settings.metric not in (None, "top1")):
         raise InputError(
             "With --generate, quality is measured on the next token. Remove --metric and --labels."

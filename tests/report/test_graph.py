@@ -18,7 +18,7 @@ from onnxprof.report.icicle import name_within
 from onnxprof.results.measurement import Edge, Kernel
 from tests import graphs
 from tests.report import built
-from tests.running import FIXTURES, quick, recorded, timed
+from tests.running import FIXTURES, quick, recorded, text_of, timed
 
 # The boxes that overlap a sibling, and the edges that pass through a box.
 COLLISIONS = """() => [...document.querySelectorAll(".level")].flatMap((level) => {
@@ -38,11 +38,11 @@ COLLISIONS = """() => [...document.querySelectorAll(".level")].flatMap((level) =
 })"""  # noqa: E501
 
 
-def kernel(name, op_type="Conv", reads=(), time_us=100.0):
+def kernel(name, op_type="Conv", reads=(), time_us=100.0, **more):
     edges = [Edge(end, ("float", [1, 8])) for end in reads]
-    module = name.rpartition(".")[0]
+    module, more = name.rpartition(".")[0], {"outputs": [("float", [1, 8])]} | more
     return Kernel(
-        name, op_type, [time_us] * 8, "cpu", "model", [name], [op_type], module, reads=edges
+        name, op_type, [time_us] * 8, "cpu", "model", [name], [op_type], module, reads=edges, **more
     )
 
 
@@ -107,6 +107,13 @@ def test_a_loops_body_leads_to_the_loop():
     assert not any(source == "state" for source, _ in edges)
 
 
+@pytest.mark.e2e
+def test_the_note_on_an_if_names_the_branch_that_ran():
+    assert "ran only then_branch of choose" in text_of(
+        quick(graphs.branching(), value={"sr": 16000})
+    )
+
+
 @given(
     st.lists(
         st.tuples(st.lists(st.sampled_from("ab01"), max_size=3), st.sampled_from(["Conv", "Add"])),
@@ -133,6 +140,14 @@ def test_repeats_are_folded_without_any_module_names():
         ("n5 … n48", 11),
         ("n49", 0),
     ]
+
+
+@pytest.mark.parametrize(
+    "differs", [lambda i: {"weights": [("float", [8, 8, i, i])]}, lambda i: {"outputs": []}]
+)
+def test_blocks_are_not_folded_unless_they_are_known_to_be_alike(differs):
+    kernels = [kernel(f"stage.{i}.{name}", **differs(i)) for i in range(4) for name in "abc"]
+    assert "repeats" not in {part.role for part in walk(tree_of(kernels))}
 
 
 @pytest.mark.parametrize(
@@ -226,6 +241,34 @@ def test_a_comparison_is_coloured_by_change(visit):
         assert box(page, "p").evaluate(drawn) == ["var(--good)", "100%"]
         assert box(page, "q").evaluate(drawn)[1] == "0%"
         assert box(page, "r").evaluate(drawn)[0] == "var(--bad)"
+
+
+def test_a_modules_change_is_the_same_from_both_sides(visit):
+    def side(name, time_us, inserted, inserted_us):
+        extra = Kernel("k", inserted, [inserted_us] * 8, "cpu", "inserted", caused_by="m.p")
+        kernels = [kernel("m.p", time_us=time_us), kernel("m.q"), extra]
+        return replace(timed([1.0] * 8, side=name), kernels=kernels)
+
+    sides = side("A", 500, "ReorderInput", 700), side("B", 900, "Cast", 0.1)
+    page = visit(recorded(*sides, kind="compare", pairs=[(0, 1)]), tab="Graph")
+    for case, inserted in (("1", ""), ("0", "-0.700 ms")):
+        page.select_option("#case", case)
+        open_all(page)
+        expect(box(page, "m").locator(".figure")).to_have_text("+0.400 ms")
+        expect(page.locator(".box.inserted .figure")).to_have_text(inserted)
+
+
+def test_a_module_that_another_model_lacks_is_no_longer_selected(visit):
+    cases = (
+        replace(
+            timed([1.0], batch), kernels=[kernel(f"{name}.{x}") for x in "pq"] + [kernel("end")]
+        )
+        for batch, name in ((1, "one"), (2, "two"))
+    )
+    page = visit(recorded(*cases), tab="Graph")
+    page.locator(".icicle [data-module=one]").click()
+    page.select_option("#case", "1")
+    expect(page.locator("#inspector h2")).to_have_text("The whole model")
 
 
 def test_modules_that_feed_each_other_are_drawn(visit):

@@ -80,3 +80,4 @@ def test_only_a_copy_of_one_architecture_is_called_ruined(width, work_ms, ruined
     )
     text = text_of(recorded(a, b, kind="compare", pairs=[(0, 1)]))
     assert ("are wrong" in text) == ruined and ("two different models" in text) != ruined
+    assert ("B failed a check" in text) == ruined

@@ -108,14 +108,16 @@ def test_on_a_busy_machine_the_winner_has_one_latency_and_one_p95():
     assert result._view.charts()[0].marks[1].text == "Tuned: 9.00 ms per call"
     # The speed-up is from the undisturbed calls, so the two medians would contradict it.
     assert result._summary.answer[0] == "The model is now 2.00× as fast."
-    assert "The speed ratio differs from their ratio" in text_of(result)
+    assert "is not exactly the ratio of the two median" in text_of(result)
 
 
 def test_a_latency_from_another_moment_stands_beside_no_other():
     drifted = replace(AFTER, turns=timed([7.77] * 24).turns, group=1)
     log = [trial(INT8, Outcome.NOT_PROVEN, 0.5)]
     result = tuned(BEFORE, drifted, log=log, result=TuneResult(0, 0))
-    assert rows_of(result, "Fixes that were tried")[0]["speed-up in its trial"].startswith("2.00×")
+    assert rows_of(result, "Fixes that were tried")[0]["speed-up over the best so far"].startswith(
+        "2.00×"
+    )
     assert not any("7.77" in row for table in tables_of(result) for row in table.rows)
 
     late = TuneResult(0, 1, winner=(INT8,), unconfirmed=OUT_OF_TIME, out_of_time=True)

@@ -103,8 +103,7 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     hottest = _slowest_shape(rows[rows.index.isin(line.index)] if len(line) else rows)
     lead = f"Of that, {number(hottest['time_ms'].sum())} ms is in" * (len(hottest) < len(rows))
     if lead and len(hottest) > 1:
-        alike = "copies of one layer" if hottest["source"].notna().any() else "kernels of one shape"
-        lead += f" {len(hottest):,} {alike}, such as"
+        lead += f" {len(hottest):,} layers like"
     op_type = hottest["op_type"].iloc[0]
     can_quantize = tables.measured[index].precision == "fp32" and not is_integer(op_type)
     suits_int8 = can_quantize and is_heavy(op_type)

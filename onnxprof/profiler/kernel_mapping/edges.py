@@ -1,7 +1,9 @@
 """Finds where each kernel's inputs come from, so that a saved result can be drawn as a graph."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
+import onnx
 from msgspec.structs import replace
 
 from onnxprof.graph.graph import Graph, Node, Tensor
@@ -9,7 +11,10 @@ from onnxprof.results.measurement import Edge, Kernel
 
 
 def with_runtime_edges(
-    kernels: Sequence[Kernel], nodes: Sequence[Node | None], graph: Graph, results: Collection[str]
+    kernels: Sequence[Kernel],
+    nodes: Sequence[Node | None],
+    graph: Graph,
+    interface: onnx.GraphProto,
 ) -> list[Kernel]:
     """Connect kernels as their `nodes` are connected in the runtime's optimized `graph`."""
     traced = {
@@ -18,16 +23,19 @@ def with_runtime_edges(
         if node and len(names := list(filter(None, node.outputs))) == len(kernel.outputs)
         for name, tensor in zip(names, kernel.outputs, strict=True)
     }
-    return _connected(kernels, [[node] if node else [] for node in nodes], graph, traced, results)
+    return _connected(kernels, [[node] if node else [] for node in nodes], graph, traced, interface)
 
 
 def with_layer_edges(
-    kernels: Sequence[Kernel], graph: Graph, shapes: Mapping[str, Tensor], results: Collection[str]
+    kernels: Sequence[Kernel],
+    graph: Graph,
+    shapes: Mapping[str, Tensor],
+    interface: onnx.GraphProto,
 ) -> list[Kernel]:
     """Connect kernels as their layers are connected in the user's `graph`."""
     named = {node.name: node for node in graph.nodes}
     layers = [[named[name] for name in kernel.layers if name in named] for kernel in kernels]
-    return _connected(kernels, layers, graph, shapes, results)
+    return _connected(kernels, layers, graph, shapes, interface)
 
 
 def _connected(
@@ -35,7 +43,7 @@ def _connected(
     nodes: list[list[Node]],
     graph: Graph,
     shapes: Mapping[str, Tensor],
-    results: Collection[str],
+    interface: onnx.GraphProto,
 ) -> list[Kernel]:
     place_of = {node: place for place, own in enumerate(nodes) for node in own}
     # What no node reads is the result of its body, and goes to the If or Loop that owns it.
@@ -44,28 +52,21 @@ def _connected(
         if node.owner and not any(map(graph.consumers.get, node.outputs)):
             body_results.setdefault(node.owner, []).append(node.outputs[0])
 
+    inputs = {value.name for value in interface.input}
+
     def edges(place: int) -> Iterator[Edge]:
-        waiting = [
-            (name, node)
-            for node in reversed(nodes[place])
-            for name in reversed([*graph.dynamic_inputs(node), *body_results.get(node, ())])
-        ]
-        seen = set[str]()
-        while waiting:
-            name, reader = waiting.pop()
-            if name in seen:
-                continue
-            seen.add(name)
-            if not (maker := graph.producer.get(name)):
-                # In a body, a tensor without a producer can also be the loop's own variable.
-                yield from [Edge(name, shapes.get(name))] * (not reader.owner)
-            elif maker not in place_of:
-                waiting += [(earlier, maker) for earlier in graph.dynamic_inputs(maker)[:1]]
-            elif place_of[maker] != place:
+        own = ([*graph.dynamic_inputs(node), *body_results.get(node, ())] for node in nodes[place])
+        for name in dict.fromkeys(chain(*own)):
+            # A layer that no kernel ran hands its first input on.
+            while (maker := graph.producer.get(name)) and maker not in place_of:
+                name = [*graph.dynamic_inputs(maker), ""][0]
+            if maker and place_of[maker] != place:
                 yield Edge(place_of[maker], shapes.get(name))
+            elif name in inputs:
+                yield Edge(name, shapes.get(name))
 
     written: dict[int, list[Edge]] = {}
-    for name in results:
+    for name in (value.name for value in interface.output):
         if (maker := graph.producer.get(name)) not in place_of:
             maker = graph.producer.get(graph.origin(name))
         if maker in place_of:

@@ -34,12 +34,12 @@ KnownShapes = dict[tuple[Path, Path], dict[str, Tensor]]
 
 
 def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measurement:
-    results = [value.name for value in plan.runs.outline.graph.output]
+    interface = plan.runs.outline.graph
     if plan.module:
         shapes = _shapes(plan, plan.source.graph.nodes, known, {})
         kernels = module_kernels(tracing, plan.source.graph, shapes)
         kernels = described(kernels, plan.source.graph, shapes, are_modules=True)
-        kernels = with_layer_edges(kernels, plan.source.graph, shapes, results)
+        kernels = with_layer_edges(kernels, plan.source.graph, shapes, interface)
         return replace(plan.measurement, kernels=kernels)
     mapping = place_kernels(plan.source.graph, tracing)
     layers = [layer for placed in mapping.placed for layer in placed.layers]
@@ -48,14 +48,15 @@ def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measuremen
     kernels = list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels
     kernels = _with_implementations(plan, kernels, nodes, mapping)
     if mapping.optimized:
-        kernels = with_runtime_edges(kernels, nodes, mapping.optimized, results)
+        kernels = with_runtime_edges(kernels, nodes, mapping.optimized, interface)
     else:
-        kernels = with_layer_edges(kernels, mapping.source, shapes, results)
+        kernels = with_layer_edges(kernels, mapping.source, shapes, interface)
     joined = replace(
         plan.measurement.noting(*_branches(mapping)),
         kernels=kernels,
         folded=[(layer.name, layer.op) for layer in mapping.folded],
     )
+    results = {value.name for value in interface.output}
     return joined if joined.shapes_vary else with_memory(joined, tracing, mapping, results)
 
 
@@ -145,11 +146,5 @@ def _branches(mapping: KernelMapping) -> list[str]:
             if layer.owner and layer.owner.op == "If":
                 taken.setdefault(layer.owner.name, set()).add(layer.body)
     only = [f"{min(bodies)} of {name}" for name, bodies in taken.items() if len(bodies) == 1]
-    return (
-        [
-            "These inputs ran only one branch of an If node, so the other was not timed: "
-            f"{some(only)}."
-        ]
-        if only
-        else []
-    )
+    text = f"These inputs ran only {some(only)}, so the other branch of that If was not timed."
+    return [text] if only else []

@@ -24,6 +24,11 @@ async function livenCases() {
       drawers = [whenShown("kernels", livenKernels), whenShown("graph", livenGraph), ...livenTables(true), markSelection];
     }
     current.selection = { module: state.get("module"), small: state.get("small") };
+    // Another model may not have the module that was selected.
+    if (current.selection.module && !current.rows.some(isSelected)) {
+      state.write({ module: "", small: "" }, true);
+      current.selection = {};
+    }
     for (const draw of drawers) draw();
   });
   if (chooser) chooser.onchange = () => state.set({ case: chooser.value, groups: "" });

@@ -96,7 +96,7 @@ function levelOf(group, chosen) {
 function drawEdges(nodes, edges, { width, height }) {
   const shown = edges.filter((edge) => !edge.isHidden);
   const paths = shown.map((edge) => svgElement("path", { d: edgePath(edge), class: edge.backwards ? "backwards" : edge.to.isPort ? "" : "arrow" }));
-  const labels = [...Map.groupBy(shown, (edge) => edge.from)].flatMap(([from, own]) => {
+  const labels = [...Map.groupBy(shown.filter((edge) => !edge.backwards), (edge) => edge.from)].flatMap(([from, own]) => {
     const tensors = [...new Set(own.flatMap((edge) => (edge.to.isPort ? [] : [...edge.tensors])))];
     if (from.isPort || !tensors.length) return [];
     const text = tensors[0] + (tensors.length > 1 ? ` and ${tensors.length - 1} more` : "");
@@ -128,7 +128,7 @@ function livenGraph() {
   current.hasEdges = rows.some((row) => row.reads.length);
   const groups = readTree(current.tree, rows);
   const [isTimed, isChange] = [rows[0].time_ms !== null, "change_ms" in current.kernels];
-  const value = (box) => (isChange ? sum(box.rows, (row) => row.change_ms) : boxMs(box));
+  const value = (box) => (isChange ? sum(ownRows(box), (row) => row.change_ms) : boxMs(box));
   const size = (box) => Math.abs(value(box));
   let open, chosen, closed, drawn;
 
@@ -178,15 +178,17 @@ function livenGraph() {
     return element("div", { className: box.parent ? "frame" : "whole" }, ...(box.parent ? [drawButton(box)] : []), inside);
   }
 
-  function drawKey(most) {
+  function drawKey() {
     const sample = (className, text) => element("span", { className }, text);
     const scale = isChange ? [sample("faster", "faster in B"), sample("slower", "slower in B"), sample("plain", "no change beyond the noise")]
-      : isTimed ? [sample("heat", `time of a closed box, up to ${number(most)} ms`)] : [];
+      : isTimed ? [sample("heat", "more time")] : [];
     const help = current.hasEdges ? "Edges show tensor shapes. Minor arithmetic on shapes is left out." : "This result has no edges saved, so the boxes are in execution order.";
-    byId("graph-key").replaceChildren(...scale, sample("fused", "several layers fused into one kernel"), sample("inserted", "inserted by the runtime"), element("i", {}, `Click a module to open it. ${help}${isChange ? " A module's figure adds up those changes in it that exceed the noise." : ""}`));
+    byId("graph-key").replaceChildren(...scale, sample("fused", "several layers fused into one kernel"), sample("inserted", "inserted by the runtime"), element("i", {}, `Click a module to open it. ${help}${isChange ? " A module's figure adds up those changes of its layers that exceed the noise." : ""}`));
   }
 
-  byId("find-layer").onchange = ({ target }) => {
+  byId("find-layer").onkeydown = ({ key, target }) => {
+    target.setCustomValidity("");
+    if (key !== "Enter") return;
     const [found] = slowestFirst(matching(rows, target.value, wordsOf));
     target.setCustomValidity(found ? "" : "No kernel matches that.");
     if (target.reportValidity() && target.value.trim()) show("graph", { ...NO_SELECTION, open: found.key });
@@ -212,7 +214,7 @@ function livenGraph() {
     const isNew = !canvas.firstChild;
     canvas.replaceChildren(whole);
     if (isNew) canvas.scrollLeft = (canvas.scrollWidth - canvas.clientWidth) / 2;
-    drawKey(most);
+    drawKey();
     drawInspector(row);
   };
 }

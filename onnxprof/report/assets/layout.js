@@ -97,9 +97,11 @@ function place(rank, side, reorders) {
 function edgePath(edge) {
   const [top, end] = edge.backwards ? [edge.to, edge.from] : [edge.from, edge.to];
   const towards = (node, other) => node.x + Math.max(-0.4 * node.width, Math.min(0.4 * node.width, (other.x - node.x) / 2));
-  let [x, y] = [top.x, top.bottom];
+  // An edge that runs backwards keeps to the left, clear of the one that runs forwards.
+  const left = (node) => node.x - 0.3 * node.width;
+  let [x, y] = [edge.backwards ? left(top) : top.x, top.bottom];
   let path = `M${x},${top.y + top.height}V${y}`;
-  for (const stop of [...edge.via, { x: towards(end, edge.via.at(-1) ?? top), y: end.y, bottom: end.y }]) {
+  for (const stop of [...edge.via, { x: edge.backwards ? left(end) : towards(end, edge.via.at(-1) ?? top), y: end.y, bottom: end.y }]) {
     const middle = (y + stop.y) / 2;
     path += `C${x},${middle} ${stop.x},${middle} ${stop.x},${stop.y}${stop.bottom > stop.y ? `V${stop.bottom}` : ""}`;
     [x, y] = [stop.x, stop.bottom];

@@ -50,7 +50,7 @@ function livenMarks() {
     } else if (to.layer) showLayer([to.layer]);
     else if ((to.kernel ?? to.types ?? to.module) !== undefined) {
       const selection = { open: current.rows[to.kernel]?.key ?? "", module: to.module ?? "", types: to.types ?? "", small: to.small ?? "" };
-      const inTable = byId("kernels") && (to.types || to.small || currentTab() === "layers" || !byId("graph"));
+      const inTable = byId("kernels") && (to.types || to.small || to.module?.startsWith("(inserted)") || currentTab() === "layers" || !byId("graph"));
       show(inTable ? "kernels" : "graph", { ...NO_SELECTION, ...selection, ...(to.sort && { sort: to.sort }), groups: "" });
     }
   }

@@ -240,7 +240,7 @@ def _name_points(axes: Axes, points: dict[str, tuple[float, float]]) -> None:
         offset = (12 * (from_left.index(rank) - 1), -15)
         axes.annotate(str(rank), point, offset, ha="center", arrowprops=line, **look)
         offset = (0, 3 + round(1.3 * LABEL_PT) * (len(labels) - rank))
-        axes.annotate(f"{label} = {rank}", (1, 0), offset, "axes fraction", ha="right", **look)
+        axes.annotate(f"{rank}: {label}", (1, 0), offset, "axes fraction", ha="right", **look)
 
 
 def live_memory(tables: Tables, index: int) -> Chart | None:

@@ -1,6 +1,6 @@
 """The charts for the results of `onnxprof compare`."""
 
-from onnxprof.bench.number_format import by_rounds, number
+from onnxprof.bench.number_format import number
 from onnxprof.profiler.comparison import comparison_table, pair_changes, real_changes
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import BAR_UNDER_LABEL, FONT_PT, Chart, new_chart
@@ -29,7 +29,6 @@ def latencies(tables: Tables[CompareRecording]) -> Chart | None:
     chart, axes = new_chart("Latency", "ms per call", rows=names)
     drawn = axes.barh(range(len(bars)), times_ms, 0.6, color=colours)
     axes.bar_label(drawn, list(map(number, times_ms)), padding=3, size=FONT_PT)
-    chart.caption = max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))
     axes.set_xlim(0, 1.25 * max(times_ms))
     for place, (name, ms, _, pair) in enumerate(bars):
         chart.mark_bar(ms, place, f"{name}: {number(ms)} ms", name=pair)

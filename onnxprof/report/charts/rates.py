@@ -13,6 +13,11 @@ from onnxprof.report.charts.case import draw_roofline
 from onnxprof.report.charts.styles import GREY, style
 from onnxprof.text import counted
 
+_REPEATED_PEAKS = (
+    "The peaks were measured several times. The lines show the highest, and the table uses the one "
+    "that was measured together with each operator."
+)
+
 
 def explained_name(names: Iterable[str]) -> str:
     """Spell out the first of the names that encodes a convolution's shape, if any does."""
@@ -70,7 +75,10 @@ def rooflines(tables: Tables) -> Iterator[Chart]:
         kinds = operators[is_alike].groupby(["pass", "dtype"], sort=False)
         if groups := [(" ".join(key), style(i), rows) for i, (key, rows) in enumerate(kinds)]:
             title = f"Roofline: {peak.provider}, {counted(peak.threads, 'thread')}"
-            yield draw_roofline(title, groups, peak, _operator_mark, {})
+            chart = draw_roofline(title, groups, peak, _operator_mark, {})
+            is_repeated = len({measured.group for measured in tables.recording.peaks}) > 1
+            chart.caption = _REPEATED_PEAKS * is_repeated
+            yield chart
 
 
 def thread_scaling(tables: Tables, efficiency: bool = False) -> Chart | None:

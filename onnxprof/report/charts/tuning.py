@@ -3,14 +3,15 @@
 import textwrap
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 
-from onnxprof.bench.number_format import PAIRED, drop_text, factor_text, number
+from onnxprof.bench.number_format import drop_text, factor_text, number
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import ABOVE_CHARACTERS, FONT_PT, Chart, log_axis, new_chart
 from onnxprof.report.charts.styles import BAD, COLOURS, GOOD, GREY, Style, style
 from onnxprof.report.trials import alternatives, point_name, speed_up
-from onnxprof.report.tune_answer import TUNED, TuneAnswer, goal_column, settings_text, versions
+from onnxprof.report.tune_answer import TUNED, goal_column, settings_text, versions
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome
 from onnxprof.tuner.descriptions import description
@@ -45,7 +46,7 @@ def label_bars(axes: Axes, names: list[str], heights: list[float], texts: list[s
         axes.annotate(text, (place, height), (0, 4), textcoords="offset points", **look)
 
 
-def before_and_after(tables: Tables[TuneRecording], answer: TuneAnswer | None) -> Chart | None:
+def before_and_after(tables: Tables[TuneRecording], is_faster: bool) -> Chart | None:
     shown, column = versions(tables.recording), goal_column(tables)
     heights = list(tables.cases[column][list(shown.values())].dropna())
     if len(heights) < 2 or tables.recording.request.goal == "capacity":
@@ -54,9 +55,8 @@ def before_and_after(tables: Tables[TuneRecording], answer: TuneAnswer | None) -
     if column == "samples_per_s":
         title, unit = "Throughput (higher is better)", "samples per second"
     chart, axes = new_chart(title, "", unit)
-    colours = [GOOD if name == TUNED and answer and answer.is_faster else GREY for name in shown]
+    colours = [GOOD if name == TUNED and is_faster else GREY for name in shown]
     axes.bar(range(len(shown)), heights, BAR_WIDTH, color=colours)
-    chart.caption = PAIRED * bool(answer and answer.differs_from_medians)
     label_bars(axes, list(shown), heights, list(map(number, heights)))
     for place, (name, height) in enumerate(zip(shown, heights, strict=True)):
         corners = (place - BAR_WIDTH / 2, 0), (place + BAR_WIDTH / 2, height)
@@ -150,10 +150,12 @@ def fix_gains(search: TuneRecording, model: str = "") -> Chart | None:
     statuses = list(dict.fromkeys(trial.status for trial in trials))
     texts = (description(trial.change).removesuffix(".") or trial.name for trial in trials)
     names = [textwrap.shorten(text, ABOVE_CHARACTERS, placeholder="…") for text in texts]
-    unit = "speed-up over the best before it"
+    unit = "speed-up over the best so far"
     chart, axes = new_chart(title, unit, legend=statuses, rows=names, above=True)
     chart.caption = "Each fix was tried on top of those that had been kept."
-    axes.axvline(1, color=GREY, linewidth=0.8, alpha=0.6)
+    # The line at 1 is broken, so that it runs through no label.
+    places = np.arange(len(trials))
+    axes.vlines(np.ones(len(trials)), places - 0.2, places + 0.2, color=GREY, linewidth=1)
     handles = {}
     for place, trial in enumerate(trials):
         gain, look = speed_up(trial), _STATUS_STYLES[trial.status]

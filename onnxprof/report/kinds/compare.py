@@ -13,7 +13,7 @@ from onnxprof.bench.number_format import by_rounds, interval, number, signed
 from onnxprof.bench.statistics import Estimate, Verdict, verdict
 from onnxprof.profiler import comparison
 from onnxprof.profiler.comparison import changes_table, comparison_table, pair_changes, real_changes
-from onnxprof.profiler.quality_summary import quality_lines, quality_warnings
+from onnxprof.profiler.quality_summary import other_model_notes, quality_lines, quality_warnings
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.case_tables import (
     LATENCY_TERMS,
@@ -64,8 +64,13 @@ class ComparisonView(View[CompareRecording]):
         outcome, text = comparison.speed_check(tables)
         is_tripped = outcome is comparison.SpeedCheck.TRIPPED
         (summary.failures if is_tripped else summary.evidence).extend(filter(None, [text]))
+        pairs = comparison_table(tables)
+        summary.evidence += filter(
+            None, [max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))]
+        )
+        summary.evidence += other_model_notes(tables)[:MOST_PAIRS]
         summary.evidence += quality_lines(tables)[:MOST_PAIRS]
-        verdicts = set(comparison_table(tables)["verdict"])
+        verdicts = set(pairs["verdict"])
         if len(verdicts) == 1 and not (summary.failures and "faster" in verdicts):
             summary.tone = _TONES.get(min(verdicts), Tone.NEUTRAL)
         summary.steps = list(self._steps(verdicts, has_failed=bool(summary.failures)))
@@ -97,6 +102,10 @@ class ComparisonView(View[CompareRecording]):
         elif "inconclusive" in verdicts:
             how = "with a larger --budget" if recording.paired else "on the two model files"
             yield Step(f"For a clear answer, close other programs and compare again {how}.")
+        elif other_model_notes(tables):
+            yield Step(
+                "Their outputs differ, so compare their accuracy with --inputs and --labels."
+            )
         elif verdicts == {"faster"}:
             if is_random or any(m.output_error is None for m in seconds):
                 yield Step("Before you use B, check its outputs on your own data with --inputs.")
@@ -158,26 +167,27 @@ def _ratio_table(tables: Tables[CompareRecording]) -> Table:
     if not tables.recording.paired:
         second = second.assign(cosine=None, top1_agreement=None)
     speeds = [
-        (ratio.inverse(), "fast") if ratio and ratio.value < 1 else (ratio, "slow")
+        (ratio.inverse(), "{}× as fast")
+        if ratio and ratio.value < 1
+        else (ratio, "takes {}× as long")
         for ratio in comparison.pair_ratios(tables)
     ]
     columns = {
         "<configuration": pairs["pair"],
         "A ms": map(number, pairs["a_ms"]),
         "B ms": map(number, pairs["b_ms"]),
-        "<B is": (f"{number(x.value)}× as {word}" if x else "" for x, word in speeds),
+        "<B's speed": (text.format(number(x.value)) if x else "" for x, text in speeds),
         "95% interval": (interval(estimate) for estimate, _ in speeds),
         "output error": map(number_format.small, pairs["output_error"]),
         "cosine": map(number_format.cosine_text, second["cosine"]),
         "same top-1": map(number_format.agreement_text, second["top1_agreement"]),
-        "<verdict": pairs["verdict"],
+        "<B is": pairs["verdict"],
     }
-    notes = [max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))]
-    notes.append(random_inputs_note(tables, b_cases if tables.recording.paired else ()))
+    note = random_inputs_note(tables, b_cases if tables.recording.paired else ())
     terms = LATENCY_TERMS | {"output error": error_legend(tables)}
     terms["cosine"] = "Cosine is the cosine similarity of A's and B's outputs."
     tones = [_TONES.get(verdict, Tone.NEUTRAL) for verdict in pairs["verdict"]]
-    return Table.of("Latency", columns, " ".join(filter(None, notes)), terms=terms, tones=tones)
+    return Table.of("Latency", columns, note, terms=terms, tones=tones)
 
 
 def _title(tables: Tables[CompareRecording]) -> str:

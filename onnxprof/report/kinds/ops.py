@@ -36,6 +36,9 @@ class OperatorView(View):
 
     def summarize(self) -> Summary:
         tables, summary = self.tables, self.start_summary()
+        # Other programs only distort the whole calls, unless too few of those were undisturbed.
+        if all(m.has_kernel_times and not m.quickest for m in tables.measurements if m.turns):
+            summary.method, summary.busy = summary.busy + summary.method, []
         for total in extracted_times(tables):
             case = total["case"]
             where = f"{case.provider}, {counted(case.threads, 'thread')}, batch {case.batch}"
@@ -115,7 +118,8 @@ def _span(values: "pd.Series[float]", text: Callable[[Any], str]) -> str:
 def _speed_sentences(rows: pd.DataFrame) -> Iterator[str]:
     """Say how near to the peak the operators ran, and how other data types compare with fp32."""
     if len(shares := rows["ceiling_share"].dropna()):
-        text = f"These operators run at {_span(shares, percent)} of this machine's measured peak."
+        span = _span(shares, percent)
+        text = f"These operators run at {span} of the peak that was measured for their data type."
         worst = f" The furthest below it is {rows.nsmallest(1, 'ceiling_share')['label'].item()}."
         yield text + worst * bool(len(shares) > 1 and shares.min() < AT_PEAK)
     elif len(times_ms := rows["time_ms"].dropna()):
@@ -141,7 +145,6 @@ def _add_tables(
     if operators["threads"].nunique() > 1:
         rates["speed-up by threads"] = map(number, rows["thread_speedup"])
         rates["efficiency"] = map(percent, rows["thread_efficiency"])
-    rates["<status"] = (status_cell(tables, tables.ids.index(name)) for name in rows["case"])
     notes = [rate_charts.explained_name(rows["name"])]
     notes += ["* has more threads than there are cores."] * int(operators["oversubscribed"].any())
     notes += [ABOVE_PEAK] * int((operators["ceiling_share"] > 1).any())
@@ -167,5 +170,6 @@ def _add_tables(
         "<layout": rows["layout"].fillna(""),
         "layout changes ms": map(number, rows["layout_ms"]),
         "whole call ms": map(number, rows["latency_ms"]),
+        "<status": (status_cell(tables, tables.ids.index(name)) for name in rows["case"]),
     }
     summary.details.append(Table.of("The kernels that the runtime chose", kernels, members=members))

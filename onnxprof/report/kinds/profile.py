@@ -40,9 +40,13 @@ GLANCE_COLUMNS = 8
 MOST_TABLES = 4
 _MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
 _MEMORY["activations_mb"] = "Activations at their peak"
+_RANDOM_ARRIVALS = (
+    "Calls arrive at random times, so some must queue. A rate is overloaded if its queue keeps "
+    "growing."
+)
 _NARROW_THE_RATE = Step(
-    "To find the limit, test more values of --rate below the overloaded one. To raise it, try more "
-    "concurrent callers with --workers."
+    "To find the limit, test values of --rate a little below what the model served when it was "
+    "overloaded. To raise it, serve several calls at once with --workers."
 )
 _SWEEPS = {"batching", *(axis.name for axis in SETTING_AXES)}
 
@@ -79,6 +83,7 @@ class ProfileView(View):
             *(found.text for found in of_sweep),
         ]
         summary.evidence = [text for pair in pairs[:1] for text in pair.largest_gains()]
+        summary.evidence += [_RANDOM_ARRIVALS] * any(x.rate for x in tables.measured.values())
         summary.evidence += quality_lines(tables)[:MOST_TABLES]
         summary.steps = self._steps(findings)
         if any(m.overload for m in tables.measurements):
@@ -190,8 +195,8 @@ VIEW, RESULT = ProfileView, Profile
 def _main_types(tables: Tables, index: int) -> str:
     rows, own = tables.rows(tables.op_types, index), kernel_tables.type_labels(tables, [index])
     shares = rows[rows["share"] >= MAIN_SHARE][["op_type", "share"]][:2].to_numpy()
-    listed = ", and then ".join(f"{own.get(name, name)}, with {percent(x)}" for name, x in shares)
-    return listed and f" The operator that takes most time is {listed}."
+    listed = " and ".join(f"{percent(share)} in {own.get(name, name)}" for name, share in shares)
+    return listed and f" Of the time in its kernels, it spends {listed}."
 
 
 def _latency_sentence(tables: Tables) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from onnxprof.bench.metrics import playback
-from onnxprof.bench.number_format import PAIRED, drop_text, error_text, interval, number
+from onnxprof.bench.number_format import drop_text, error_text, interval, number
 from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.redaction import shell_line, with_tilde
@@ -71,7 +71,7 @@ class TuningView(View[TuneRecording]):
         summary.steps = list(self._steps())
         shown, named = outcomes(search), request.fixes
         summary.overview = [
-            _versions_table(tables, answer),
+            _versions_table(tables),
             generation_table(tables, self._default_and_best()),
             load_table(tables),
             trials.tried_table(shown, "Fixes that were tried", named),
@@ -166,7 +166,7 @@ class TuningView(View[TuneRecording]):
         tables, answer = self.tables, self._answer()
         charts = [
             sweep.latency_by_rate(tables),
-            tuning.before_and_after(tables, answer),
+            tuning.before_and_after(tables, bool(answer and answer.is_faster)),
             tuning.fix_gains(self.recording),
             tuning.speed_against_quality(self.recording),
             sweep.token_steps(tables, self._default_and_best()),
@@ -224,7 +224,7 @@ def _limits(search: TuneRecording) -> Iterator[str]:
         yield f"at most {request.max_memory_mb:g} MB of memory"
 
 
-def _versions_table(tables: Tables[TuneRecording], answer: TuneAnswer | None) -> Table:
+def _versions_table(tables: Tables[TuneRecording]) -> Table:
     """Return the figures of the original and the tuned model, from the final benchmark."""
     shown = versions(tables.recording)
     shown = {name: i for name, i in shown.items() if not tables.measurements[i].load_intervals}
@@ -260,9 +260,8 @@ def _versions_table(tables: Tables[TuneRecording], answer: TuneAnswer | None) ->
         "peak memory MB": "Peak memory is that of the whole process.",
         "output error": trials.OUTPUT_ERROR,
     }
-    note = PAIRED if len(shown) > 1 and answer and answer.differs_from_medians else ""
     title = "Before and after" if len(shown) > 1 else "Measurements"
-    return Table.of(title, columns, note, terms=terms)
+    return Table.of(title, columns, terms=terms)
 
 
 def _without_trials(tables: Tables[TuneRecording]) -> Iterator[Table]:

@@ -267,7 +267,8 @@ def _what_changed(recording: ProgramTuneRecording) -> Iterator[str]:
         if text := trials.changes_text(_changes(recording, edit.model)):
             models.setdefault(text, []).append(edit.model)
     for text, names in models.items():
-        yield f"What changed in the model{'s' * (len(names) > 1)} {some(names)}: {text}."
+        listed = some(f'"{name}"' for name in names)
+        yield f"What changed in the model{'s' * (len(names) > 1)} {listed}: {text}."
 
 
 def _winner_doubts(search: TuneRecording) -> Iterator[str]:
