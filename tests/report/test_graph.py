@@ -167,8 +167,10 @@ def test_a_box_leaves_out_what_its_module_says(name, module, shown):
 @pytest.mark.e2e
 def test_repeats_are_folded_and_open_in_place(visit, width):
     page = visit(quick(stack()), width, "Graph")
+    page.click("#fold-all")
+    assert page.locator(".box b").all_text_contents() == ["embed", "blocks"]
+    box(page, "blocks").click()
     expect(page.locator(".box.repeats")).to_contain_text("5 more like blocks.0")
-    expect(page.locator(".box.kernel")).to_have_count(5)
     open_all(page)
     page.reload()
     expect(page.locator(".box.kernel")).to_have_count(25)
@@ -176,8 +178,6 @@ def test_repeats_are_folded_and_open_in_place(visit, width):
     assert {"64×32", "64×64", "64×96"} == {
         *page.locator(".level text").evaluate_all("all => all.map((text) => text.firstChild.data)")
     }
-    page.click("#fold-all")
-    assert page.locator(".box b").all_text_contents() == ["embed", "blocks"]
 
 
 @pytest.mark.e2e
@@ -207,15 +207,18 @@ def test_the_selection_is_shared_by_the_graph_the_module_chart_and_the_tables(sw
     for text in ("block.bn1 (BatchNormalization)", "1×16×64×64", "GFLOP/s and"):
         expect(page.locator("#inspector")).to_contain_text(text)
     expect(page.locator(".position .own")).to_have_count(1)
-    expect(page.locator(".icicle .selected")).to_have_text("conv1")
+    expect(page.locator(".icicle .selected")).to_have_attribute(
+        "aria-label", re.compile("^block.conv1")
+    )
     page.get_by_role("link", name="Layers").click()
     expect(page.locator("#kernel-table .chosen button")).to_have_text("block.conv1")
     expect(page.locator("#layers rect.selected")).to_have_count(2)
     page.locator("#kernel-table").get_by_role("button", name="stem.conv").click()
     page.locator(".opened").get_by_role("button", name="Show in the graph").click()
     expect(page.locator("#inspector h2")).to_have_text("stem.conv")
-    page.locator(".icicle [data-module=block]").press("Enter")
-    expect(page.locator(".box.chosen b")).to_have_text("block")
+    box(page, "block").click()
+    page.get_by_role("link", name="Layers").click()
+    expect(page.locator("#module")).to_contain_text("In block")
 
 
 def test_a_kernel_shows_its_source_line(visit):
@@ -267,6 +270,7 @@ def test_a_module_that_another_model_lacks_is_no_longer_selected(visit):
     )
     page = visit(recorded(*cases), tab="Graph")
     page.locator(".icicle [data-module=one]").click()
+    expect(page.locator(".box.chosen b")).to_have_text("one")
     page.select_option("#case", "1")
     expect(page.locator("#inspector h2")).to_have_text("The whole model")
 

@@ -132,7 +132,7 @@ def test_a_change_is_slower_only_if_its_whole_interval_is():
     assert list(result.fixes["status"]) == ["slower", "no gain"]
     assert [row["result"] for row in rows_of(result, "Fixes that were")] == ["slower", "no gain"]
     (chart,) = result._view.charts()
-    assert [to_hex(line.get_color()) for line in chart.axes[0].lines[1:]] == [GREY, BAD]
+    assert [to_hex(line.get_color()) for line in chart.axes[0].lines] == [GREY, BAD]
     # The search reads its own log, which has no such status.
     assert {trial.status for trial in result._recording.trials} == {Outcome.NO_GAIN}
 

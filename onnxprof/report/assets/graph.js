@@ -186,9 +186,12 @@ function livenGraph() {
     byId("graph-key").replaceChildren(...scale, sample("fused", "several layers fused into one kernel"), sample("inserted", "inserted by the runtime"), element("i", {}, `Click a module to open it. ${help}${isChange ? " A module's figure adds up those changes of its layers that exceed the noise." : ""}`));
   }
 
-  byId("find-layer").onkeydown = ({ key, target }) => {
+  byId("find-layer").onkeydown = (event) => {
+    const { target } = event;
     target.setCustomValidity("");
-    if (key !== "Enter") return;
+    if (event.key !== "Enter") return;
+    // The focus moves to the kernel's box, which the same key would then press.
+    event.preventDefault();
     const [found] = slowestFirst(matching(rows, target.value, wordsOf));
     target.setCustomValidity(found ? "" : "No kernel matches that.");
     if (target.reportValidity() && target.value.trim()) show("graph", { ...NO_SELECTION, open: found.key });
