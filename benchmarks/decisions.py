@@ -51,7 +51,7 @@ def planted_slowdown():
     a, b = convolutions(names), convolutions([*names[:10], "planted", *names[10:]])
     trials = [onnxprof_json("compare", a, b) for _ in range(20)]
     slower = [trial for trial in trials if trial["comparison"][0]["verdict"] == "slower"]
-    named = sum("among layers, planted" in trial["findings"][-1] for trial in slower)
+    named = sum("adds the most in planted" in " ".join(trial["findings"]) for trial in slower)
     ratios = spread([trial["comparison"][0]["ratio"] for trial in trials])
     longest = max(trial["seconds"] for trial in trials)
     check("found in 20 trials, at least 18", f"{len(slower)}; ratios {ratios}", len(slower) >= 18)
@@ -71,7 +71,7 @@ def int8():
     model = onnx.load(exported("resnet18"))
     del model.graph.value_info[:]
     quantize_dynamic(model, SCRATCH / "dynamic.onnx", weight_type=QuantType.QUInt8)
-    text = onnxprof_json("compare", "resnet18", SCRATCH / "dynamic.onnx")["findings"][0]
+    text = " ".join(onnxprof_json("compare", "resnet18", SCRATCH / "dynamic.onnx")["findings"])
     check("dynamic quantisation's cost is named", text, "slower" in text and "ConvInteger" in text)
 
 
@@ -79,7 +79,7 @@ def tune():
     result = onnxprof_json("tune", "resnet18", "--max-p95", "200ms", "--max-error", 0.1)
     check("tune, under 5 minutes", f"{result['seconds']:.0f} s", result["seconds"] < 300)
     print("\n".join(result["findings"]))
-    claim = re.search(r"(?:now|measured) ([\d.]+)×", " ".join(result["findings"]))
+    claim = re.search(r"(?:now|now has|measured) ([\d.]+)×", " ".join(result["findings"]))
     claimed = float(claim[1]) if claim else 1.0
     names = {}
     with contextlib.chdir(result["folder"]):

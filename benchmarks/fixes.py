@@ -98,7 +98,7 @@ def published():
             else:
                 photographs(24, folder, part)
         result, best = tuned(model, seen, "--max-error", LIMIT)
-        claim = re.search(r"(?:now|measured) ([\d.]+)×", " ".join(result["findings"]))
+        claim = re.search(r"(?:now|now has|measured) ([\d.]+)×", " ".join(result["findings"]))
         claimed = float(claim[1]) if claim else 1.0
         original = bare_session(model, result["cases"][0]["threads"])
         feeds = [dict(np.load(file)) for file in sorted(unseen.iterdir())]

@@ -107,7 +107,7 @@ def peer(name, tool):
 def _measured(name):
     model, seen, unseen = workload(name)
     result = onnxprof_json("tune", model, "--goal=latency", "--inputs", seen, "--max-drop", LIMIT)
-    claim = re.search(r"(?:now|measured) ([\d.]+)×", " ".join(result["findings"]))
+    claim = re.search(r"(?:now|now has|measured) ([\d.]+)×", " ".join(result["findings"]))
     claimed, threads = float(claim[1]) if claim else 1.0, result["cases"][0]["threads"]
     print(name, *result["findings"], sep="\n    ")
     for row in result["fixes"]:
