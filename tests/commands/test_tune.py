@@ -81,7 +81,7 @@ def test_the_winner_is_saved_with_code_that_runs_it(monkeypatch):
         result = onnxprof.tune(graphs.mlp(width=8, rows=1), batch=[1, 256], out="out", **NARROW)
     assert json.loads(Path("out/best.json").read_text()) == result.best
     assert (result.best["batch"], set(result.cases["precision"])) == (256, {"fp32"})
-    assert result.findings[0].startswith("The model is now 256× as fast")
+    assert result.findings[0].startswith("The model now has 256× the throughput, at batch 256")
     monkeypatch.chdir("out")
     names = {}
     exec(result.best["python"], names)
