@@ -225,7 +225,9 @@ def module_of(node: onnx.NodeProto, name: str) -> str:
         # Nodes that the exporter adds itself have a placeholder for a root.
         return scopes[-2] if len(scopes) > 1 and scopes[0] == "" else ""
     if "/" not in name:
-        return name.rpartition(".")[0]
+        # Paddle's exporter only numbers the nodes of each type: Conv.3, or p2o.Conv.3.
+        is_counter = re.search(rf"(^|\.){re.escape(node.op_type)}\.\d+$", name)
+        return "" if is_counter else name.rpartition(".")[0]
     parts: list[str] = []
     for part in filter(None, name.split("/")[:-1]):
         # PyTorch's older exporter repeats a container's name: /layer1/layer1.0/conv1/Conv.

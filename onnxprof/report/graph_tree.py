@@ -20,6 +20,8 @@ MOST_PARTS = 48
 LEAST_REPEATS, LEAST_FOLDED, LONGEST_BLOCK = 3, 9, 160
 # Beside modules, this many kernels in a row go into one box if each takes under this share.
 LEAST_TINY, TINY_SHARE = 4, 0.001
+# A module that runs in more separate short stretches than this gets no box.
+MOST_CALLS = 4
 _Path = tuple[str, ...]
 
 
@@ -69,8 +71,8 @@ def graph_tree(kernels: Sequence[Kernel], shares: Sequence[float]) -> Box:
             if groups.setdefault((path, group.name), group) is group:
                 owner.parts.append(group)
             owner = groups[path, group.name]
-        name, is_tiny = [*kernel.layers, kernel.name][0], shares[place] < TINY_SHARE
-        owner.parts.append(Box("kernel", name, place=place, is_tiny=is_tiny))
+        name = kernel.op_type if kernel.origin == "inserted" else [*kernel.layers, kernel.name][0]
+        owner.parts.append(Box("kernel", name, place=place, is_tiny=shares[place] < TINY_SHARE))
     return _tidied(boxes[()], [_signature(kernel) or place for place, kernel in enumerate(kernels)])
 
 
@@ -89,15 +91,31 @@ def _computes_shapes(kernel: Kernel) -> bool:
     return kernel.shape_arithmetic and is_integer_work and not kernel.writes
 
 
+def _scattered(kernels: Sequence[Kernel]) -> set[str]:
+    """Return the modules without submodules that are called again and again, such as a shared ReLU.
+
+    As one box, such a module would have edges to and from the whole model.
+    """
+    modules = [k.module for k in kernels if k.layers and not _computes_shapes(k)]
+    sizes, calls = Counter(modules), Counter(module for module, _ in groupby(modules))
+    parents = {name[:end] for name in sizes for end, letter in enumerate(name) if letter == "."}
+    return {
+        name for name, count in calls.items() if name and count > max(MOST_CALLS, sizes[name] / 4)
+    } - parents
+
+
 def _module_paths(kernels: Sequence[Kernel]) -> Iterator[_Path]:
     """Yield each kernel's module. An inserted kernel stands beside the layer that needs it."""
     sizes = Counter(kernel.module for kernel in kernels)
     module_of = {name: kernel.module for kernel in kernels for name in kernel.layers}
+    scattered = _scattered(kernels)
     for kernel in kernels:
         module = kernel.module
         if kernel.caused_by:
             module = module_of.get(kernel.caused_by, "")
             module = module.rpartition(".")[0] if sizes[module] == 1 else module
+        while module in scattered:
+            module = module.rpartition(".")[0]
         yield tuple(module.split(".")[:MAX_MODULE_DEPTH]) if module else ()
 
 

@@ -117,7 +117,9 @@ def _prepared(part: IcicleBox, total_ms: float, level: int) -> IcicleBox:
     part.parts = [_prepared(child, total_ms, level + 1) for child in shown]
     for child in part.parts:
         child.name = name_within(child.module if child.parts else child.name, part.module)
-        child.has_room = ROW_CHARACTERS * child.time_ms / total_ms > min(len(child.name) + 1, STUB)
+        room = ROW_CHARACTERS * child.time_ms / total_ms
+        child.has_room = room > min(len(child.name) + 1, STUB)
+        child.share *= room > len(f"{child.name}  {child.share} ")
     return part
 
 

@@ -10,9 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from onnx import helper
 from playwright.sync_api import expect
 
 import onnxprof
+from onnxprof.graph.graph import module_of
 from onnxprof.report.graph_tree import MOST_PARTS, graph_tree
 from onnxprof.report.icicle import name_within
 from onnxprof.results.measurement import Edge, Kernel
@@ -148,6 +150,20 @@ def test_repeats_are_folded_without_any_module_names():
 def test_blocks_are_not_folded_unless_they_are_known_to_be_alike(differs):
     kernels = [kernel(f"stage.{i}.{name}", **differs(i)) for i in range(4) for name in "abc"]
     assert "repeats" not in {part.role for part in walk(tree_of(kernels))}
+
+
+def test_a_module_that_is_called_all_over_the_model_gets_no_box():
+    names = [name for i in range(6) for name in (f"net.fc{i}.a", f"net.fc{i}.b", f"net.relu.n{i}")]
+    kernels = [kernel(name, f"Op{place}") for place, name in enumerate(names)]
+    (net,) = tree_of(kernels).parts
+    assert [part.name for part in net.parts[:4]] == ["fc0", "relu.n0", "fc1", "relu.n1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("Conv.3", ""), ("p2o.Conv.3", ""), ("stem.3", "stem"), ("a.Conv", "a")]
+)
+def test_a_numbered_operator_type_is_no_module(name, module):
+    assert module_of(helper.make_node("Conv", [], []), name) == module
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ function readTree(tree, rows) {
   function read(part, parent) {
     const depth = parent ? parent.depth + 1 : 0;
     const row = Array.isArray(part) && rows[part[0]];
-    if (row) return (row.box = { parent, depth, row, rows: [row], name: row.origin === "inserted" ? row.op_type : part[1], shapes: parent.shapes });
+    if (row) return (row.box = { parent, depth, row, rows: [row], name: part[1], shapes: parent.shapes });
     const box = { ...part, parent, depth, id: groups.length };
     box.shapes = parent?.shapes ?? (box.role === "shapes" ? box : undefined);
     groups.push(box);
@@ -100,7 +100,9 @@ function drawEdges(nodes, edges, { width, height }) {
     const tensors = [...new Set(own.flatMap((edge) => (edge.to.isPort ? [] : [...edge.tensors])))];
     if (from.isPort || !tensors.length) return [];
     const text = tensors[0] + (tensors.length > 1 ? ` and ${tensors.length - 1} more` : "");
-    return svgElement("text", { x: from.x + 7, y: from.y + from.height + 13 }, text, svgElement("title", {}, tensors.join("\n")));
+    // The label keeps to the side that no edge turns to.
+    const side = own.some((edge) => (edge.via[0] ?? edge.to).x > from.x + 1) ? -1 : 1;
+    return svgElement("text", { "text-anchor": side < 0 ? "end" : "start", x: from.x + 7 * side, y: from.y + from.height + 13 }, text, svgElement("title", {}, tensors.join("\n")));
   });
   const head = svgElement("marker", { id: "arrow", viewBox: "0 0 6 6", refX: 5.5, refY: 3, markerWidth: 5, markerHeight: 5, orient: "auto-start-reverse" }, svgElement("path", { d: "M0,0L6,3L0,6z" }));
   return svgElement("svg", { width, height, "aria-hidden": true }, head, ...paths, ...labels);

@@ -178,13 +178,13 @@ def new_chart(
         axes.set_yticks(range(len(rows)), [""] * len(rows) if above else row_labels)
         axes.set_ylim(len(rows) - 0.4 - 0.2 * above, -0.6 - 0.15 * above)
     for place, label in enumerate(row_labels if above else ()):
-        axes.text(0, place - 0.3, label, font, transform=axes.get_yaxis_transform())
+        axes.text(0, place - 0.33, label, font, transform=axes.get_yaxis_transform())
     return chart, axes
 
 
 def _laid_out(chart: Chart, title: str, legend: Sequence[str], rows: Sequence[str]) -> Axes:
     """Size a chart for its legend and its rows' labels, give it its title, and return its axes."""
-    row_in = ROW_IN * (2 if any("\n" in label for label in rows) else 1.2)
+    row_in = ROW_IN * (2.1 if any("\n" in label for label in rows) else 1.2)
     plot_in = max(len(rows) * row_in, min(PLOT_IN, 2.4 * row_in * len(rows))) if rows else PLOT_IN
     longest = min(max(map(len, rows), default=0), ROW_CHARACTERS)
     left_in = 0.2 + longest * CHARACTER_IN if rows else 0.65

@@ -239,7 +239,7 @@ def _name_points(axes: Axes, points: dict[str, tuple[float, float]]) -> None:
         # The points often lie close together, so their numbers fan out from left to right.
         offset = (12 * (from_left.index(rank) - 1), -15)
         axes.annotate(str(rank), point, offset, ha="center", arrowprops=line, **look)
-        offset = (0, 3 + round(1.3 * LABEL_PT) * (len(labels) - rank))
+        offset = (0, 3 + round(1.55 * LABEL_PT) * (len(labels) - rank))
         axes.annotate(f"{rank}: {label}", (1, 0), offset, "axes fraction", ha="right", **look)
 
 
