@@ -178,7 +178,7 @@ def new_chart(
         axes.set_yticks(range(len(rows)), [""] * len(rows) if above else row_labels)
         axes.set_ylim(len(rows) - 0.4 - 0.2 * above, -0.6 - 0.15 * above)
     for place, label in enumerate(row_labels if above else ()):
-        axes.text(0, place - 0.33, label, font, transform=axes.get_yaxis_transform())
+        axes.text(0, place - 0.36, label, font, transform=axes.get_yaxis_transform())
     return chart, axes
 
 
