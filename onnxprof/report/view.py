@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Generic, get_args
@@ -109,14 +110,9 @@ class View(Generic[Kind]):
     def first_case(self) -> int:
         """Return the case on which the report opens: the winner, unless only others have layers."""
         tables, best = self.tables, self.deliverable().case
-        wanted = [best] * (best is not None) + [b for _, b in compared_pairs(self.recording)]
-        return [
-            *(i for i in wanted if i in tables.timed),
-            *tables.timed,
-            *wanted,
-            *tables.measured,
-            0,
-        ][0] or 0
+        wanted = [b for _, b in compared_pairs(self.recording)] if best is None else [best]
+        with_layers = (index for index in wanted if index in tables.timed)
+        return next(chain(with_layers, tables.timed, wanted, tables.measured), 0)
 
     def layer_tables(self) -> list[Table]:
         """Return the tables that compare the layers of several cases."""
