@@ -43,7 +43,7 @@ def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
 
     An example is `layers.*.mlp`. A kernel that is not repeated gets None.
     """
-    names = [(kernel.layers or [kernel.name])[0] for kernel in kernels]
+    names = [kernel.main_layer for kernel in kernels]
     shapes = [str((kernel.outputs, kernel.parameter_bytes)) for kernel in kernels]
     groups: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for index, kernel in enumerate(kernels):

@@ -26,7 +26,7 @@ def peak_text(measurement: Measurement) -> str:
     if not measurement.alive:
         return ""
     peak = max(measurement.kernels, key=lambda kernel: kernel.live_bytes or 0)
-    layer, alive = (peak.layers or [peak.name])[0], measurement.alive
+    layer, alive = peak.main_layer, measurement.alive
     text = f"Activations peak at {layer}, with {counted(len(alive), 'tensor')} in memory."
     least_bytes = WORTH_NAMING * sum(tensor.bytes for tensor in alive)
     for held in alive:

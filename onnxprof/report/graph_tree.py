@@ -71,7 +71,7 @@ def graph_tree(kernels: Sequence[Kernel], shares: Sequence[float]) -> Box:
             if groups.setdefault((path, group.name), group) is group:
                 owner.parts.append(group)
             owner = groups[path, group.name]
-        name = kernel.op_type if kernel.origin == "inserted" else [*kernel.layers, kernel.name][0]
+        name = kernel.op_type if kernel.origin == "inserted" else kernel.main_layer
         owner.parts.append(Box("kernel", name, place=place, is_tiny=shares[place] < TINY_SHARE))
     return _tidied(boxes[()], [_signature(kernel) or place for place, kernel in enumerate(kernels)])
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from onnxprof.bench.number_format import interval, number
+from onnxprof.bench.number_format import interval, number, signed
 from onnxprof.errors import InputError
 from onnxprof.profiler.change_points import LEAST_RESULTS
 from onnxprof.profiler.history import LEAST_STEPS, HistoryPoint, HistoryStep, Series, all_series
@@ -242,7 +242,7 @@ def _sentence(step: HistoryStep) -> str:
         change = f"{step.against_layers:+.0%}"
         text += f" With the machine's own changes of speed taken out, it is {change}."
     if step.layers:
-        layers = (f"{name} ({'+' * (ms > 0)}{number(ms)} ms)" for name, ms in step.layers.items())
+        layers = (f"{name} ({signed(ms)} ms)" for name, ms in step.layers.items())
         text += f" The change is in {some(layers)}."
     if step.all_alike:
         text += " Most layers moved alike, as they do when the machine's speed changes."

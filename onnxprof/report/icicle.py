@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.tables import MAX_MODULE_DEPTH, Tables
@@ -15,6 +15,7 @@ from onnxprof.text import counted
 LEAST_SHARE = 0.004
 # The rows of modules that are drawn above the kernels. The graph has the deeper ones.
 MOST_LEVELS = 3
+# A module with more than this share of its parent's time gets no row of its own.
 WRAPPER = 0.88
 # A row holds about this many characters on a laptop. A name that is cut to a stub is not shown.
 ROW_CHARACTERS, STUB = 180, 10
@@ -71,7 +72,7 @@ def icicle(tables: Tables, index: int) -> IcicleBox | None:
                 by_path[path[:-1]].parts.append(by_path[path])
             by_path[path].time_ms += time_ms
         colour = type_colour(styles, kernel.op_type)
-        leaf = IcicleBox([*kernel.layers, kernel.name][0], ".".join(names), time_ms, place, colour)
+        leaf = IcicleBox(kernel.main_layer, ".".join(names), time_ms, place, colour)
         by_path[names].parts.append(leaf)
     root = _prepared(by_path[()], by_path[()].time_ms, 0)
     drawn, labels = {box.colour for box in root.walk()}, type_labels(tables, [index])
@@ -80,22 +81,16 @@ def icicle(tables: Tables, index: int) -> IcicleBox | None:
     return root
 
 
-def small_kernel_modules(tables: Tables, index: int) -> list[str | None]:
-    """Return, for each kernel of a case, the module whose icicle box it was merged into.
-
-    Only kernels too small to draw are merged. The entry is None for the others.
-    """
-    parts = top.walk() if (top := icicle(tables, index)) else ()
-    modules = {kernel: part.module for part in parts for kernel in part.small}
-    return [modules.get(kernel) for kernel in tables.kernels_of[index].index]
+def small_kernel_modules(root: IcicleBox) -> dict[int, str]:
+    """Map the position of each kernel that is too small to draw to the module of its shared box."""
+    return {kernel: part.module for part in root.walk() for kernel in part.small}
 
 
 def _prepared(part: IcicleBox, total_ms: float, level: int) -> IcicleBox:
     """Make a tree ready to draw: merge the boxes that are too thin, and add tooltips."""
     # A module with one part and nothing else needs no row of its own.
     while level and len(part.parts) == 1:
-        (only,) = part.parts
-        part = replace(only, name=only.name if only.colour else f"{part.name}.{only.name}")
+        (part,) = part.parts
     # Nor does one that is nearly all of its parent, such as a model's backbone.
     while main := next(
         (x for x in part.parts if x.parts and x.time_ms > WRAPPER * part.time_ms), None

@@ -8,7 +8,7 @@ from onnxprof.profiler.comparison import changes_between, inserted_name, real_ch
 from onnxprof.profiler.roofline import peak_for
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.graph_tree import graph_tree
-from onnxprof.report.icicle import module_name, small_kernel_modules
+from onnxprof.report.icicle import IcicleBox, module_name, small_kernel_modules
 from onnxprof.results.columns import KERNELS, REAL, SETTINGS
 from onnxprof.results.recording import compared_pairs
 
@@ -16,13 +16,13 @@ from onnxprof.results.recording import compared_pairs
 _NOT_IN_PAGE = ("case", "bytes", "pattern", "input_shapes", "output_shapes", *SETTINGS)
 
 
-def kernel_data(tables: Tables, index: int) -> dict[str, Any]:
+def kernel_data(tables: Tables, index: int, modules: IcicleBox | None) -> dict[str, Any]:
     measurement = tables.measurements[index]
     if index not in tables.kernels_of:
         return {"kernels": {}, "folded": []}
     peak = peak_for(tables.recording.peaks, measurement)
     return {
-        "kernels": _columns(tables, index),
+        "kernels": _columns(tables, index, modules),
         "folded": list(dict(measurement.folded)),
         "tree": graph_tree(
             measurement.kernels, tables.kernels_of[index]["share"].tolist()
@@ -32,7 +32,7 @@ def kernel_data(tables: Tables, index: int) -> dict[str, Any]:
     }
 
 
-def _columns(tables: Tables, index: int) -> dict[str, list[Any]]:
+def _columns(tables: Tables, index: int, modules: IcicleBox | None) -> dict[str, list[Any]]:
     frame, kernels = tables.kernels_of[index], tables.measurements[index].kernels
     columns: dict[str, list[Any]] = {}
     for name, kind in KERNELS.items():
@@ -43,7 +43,9 @@ def _columns(tables: Tables, index: int) -> dict[str, list[Any]]:
     columns["module"] = list(map(module_name, kernels))
     for name in ("weights", "inputs", "outputs", "reads", "writes"):
         columns[name] = [getattr(kernel, name) for kernel in kernels]
-    return columns | {"small_in": small_kernel_modules(tables, index)} | _changes(tables, index)
+    small_in = small_kernel_modules(modules) if modules else {}
+    columns["small_in"] = list(map(small_in.get, frame.index))
+    return columns | _changes(tables, index)
 
 
 def _changes(tables: Tables, index: int) -> dict[str, list[float]]:

@@ -92,9 +92,8 @@ def history_html(summary: Summary, sections: list[tuple[str, list[Chart], Table]
 
 
 def graph_view(view: View, index: int) -> GraphView:
-    slots = {"modules": _module_chart(view, index)}
-    data = kernel_data(view.tables, index) | {"slots": slots}
-    return GraphView(_page("graph.html", view.summary, [data], slots=slots))
+    data = _case_data(view, index, {})
+    return GraphView(_page("graph.html", view.summary, [data], slots=data["slots"]))
 
 
 def report_html(view: View) -> str:
@@ -102,7 +101,7 @@ def report_html(view: View) -> str:
     tables, first = view.tables, view.first_case()
     charted = {first, *list(tables.measured)[:MOST_CHARTED_CASES]}
     cases = [
-        kernel_data(tables, index) | {"slots": _slots(view, index, figures, index in charted)}
+        _case_data(view, index, _slots(view, index, figures, index in charted))
         for index in range(len(tables.ids))
     ]
     charts = figures(view.charts() if has_latency(tables) else [])
@@ -136,15 +135,18 @@ def report_html(view: View) -> str:
     )
 
 
-def _module_chart(view: View, index: int) -> str:
+def _case_data(view: View, index: int, slots: dict[str, str]) -> dict[str, Any]:
+    """Return a case's data for the page's scripts, with its module chart added to `slots`."""
     title = titled("Where the time goes, by module", view.tables, index)
-    return str(_macros("case.html").modules(title, icicle(view.tables, index)))
+    modules = icicle(view.tables, index)
+    chart = str(_macros("case.html").modules(title, modules))
+    return kernel_data(view.tables, index, modules) | {"slots": slots | {"modules": chart}}
 
 
 def _slots(
     view: View, index: int, figures: Callable[[list[Any]], _Figures], is_charted: bool
 ) -> dict[str, str]:
-    """Return the HTML for each part of the page that follows the selected case."""
+    """Return the HTML for each other part of the page that follows the selected case."""
     tables, measurement = view.tables, view.tables.measurements[index]
     macros = _macros("case.html")
 
@@ -154,7 +156,6 @@ def _slots(
     of_layers = [case.kernel_times, *[case.roofline] * (not view.opens_with_roofline)]
     return {
         "notes": str(macros.notes(measurement, case_caveats(tables, index, view.checks))),
-        "modules": _module_chart(view, index),
         "charts": str(macros.charts(drawn(*of_layers * (not measurement.operator)), is_charted)),
         "totals": str(
             macros.totals(page_tables.total_tables(tables, index), page_tables.folded(measurement))

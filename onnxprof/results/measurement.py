@@ -138,6 +138,11 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     reads: list[Edge] = []
     writes: list[Edge] = []
 
+    @property
+    def main_layer(self) -> str:
+        """The name of its first layer, or its own name if it computes none."""
+        return self.layers[0] if self.layers else self.name
+
 
 class Alive(Struct, frozen=True):
     """A tensor that is held in memory when a call's memory use peaks."""

@@ -51,7 +51,7 @@ def _slowest_loop(tables: Tables, index: int) -> _Structure | None:
     kernels, rows = tables.measurements[index].kernels, tables.kernels_of[index]
     loops = []
     for loop in (kernel for kernel in kernels if kernel.op_type in LOOPS):
-        name = [*loop.layers, loop.name][0]
+        name = loop.main_layer
         body = [in_body(kernel, name) for kernel in kernels]
         if (steps := loop_steps(kernels, name)) >= LEAST_STEPS:
             size = counted(sum(body), "kernel")

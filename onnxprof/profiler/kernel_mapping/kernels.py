@@ -104,7 +104,7 @@ def kernel_records(
             op_type="Partition" if traced.compiled else traced.op_type,
             turns_us=times_us[index],
             provider=short_name(traced.provider) or None,
-            within=[*owner.layers, owner.name][0] if owner else "",
+            within=owner.main_layer if owner else "",
             calls=round(calls, 6),
             nested_calls=round(float(averages.nested_calls[index]), 3),
             from_device=traced.from_device,

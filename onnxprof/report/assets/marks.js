@@ -47,8 +47,7 @@ function livenMarks() {
     if (to.name) {
       const row = all(".listing tbody tr").find((row) => row.cells[0].textContent === to.name);
       if (row) show(row.closest(".listing").id, { ...filters, row: to.name });
-    } else if (to.layer) showLayer([to.layer]);
-    else if ((to.kernel ?? to.types ?? to.module) !== undefined) {
+    } else if ((to.kernel ?? to.types ?? to.module) !== undefined) {
       const selection = { open: current.rows[to.kernel]?.key ?? "", module: to.module ?? "", types: to.types ?? "", small: to.small ?? "" };
       const inTable = byId("kernels") && (to.types || to.small || to.module?.startsWith("(inserted)") || currentTab() === "layers" || !byId("graph"));
       show(inTable ? "kernels" : "graph", { ...NO_SELECTION, ...selection, ...(to.sort && { sort: to.sort }), groups: "" });

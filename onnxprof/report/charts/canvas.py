@@ -48,8 +48,8 @@ class Mark:
 
     corners: tuple[tuple[float, float], tuple[float, float]]
     text: str
-    # What a click selects: a `case`, a `kernel` by position, a `layer`, operator `types`, or a row
-    # by its `name`. With `still`, it selects nothing.
+    # What a click selects: a `case`, a `kernel` by position, operator `types`, or a row by its
+    # `name`. With `still`, it selects nothing.
     link: Mapping[str, Any]
 
 
@@ -225,8 +225,6 @@ def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
         getattr(axes, f"set_{which}lim")(low, high)
     decades = math.log10(high / low)
     axis.set_minor_locator(NullLocator())
-    if not ticks:
-        axis.label.set_text(f"{axis.label.get_text()} (log)")
     if ticks:
         kept = [min(ticks)]
         for tick in sorted(ticks):
@@ -234,6 +232,7 @@ def log_axis(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
                 kept.append(tick)
         axis.set_ticks(kept)
     else:
+        axis.label.set_text(f"{axis.label.get_text()} (log)")
         steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 0.8 else (1, 1.5, 2, 3, 4, 5, 7)
         axis.set_major_locator(LogLocator(subs=steps, numticks=7))
     axis.set_major_formatter(FuncFormatter(_tick))

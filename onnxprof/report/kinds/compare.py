@@ -49,22 +49,21 @@ class ComparisonView(View[CompareRecording]):
 
     def summarize(self) -> Summary:
         tables, summary = self.tables, self.start_summary()
-        summary.title, names = _title(tables), comparison_table(tables)["pair"]
+        summary.title, pairs = _title(tables), comparison_table(tables)
         summary.failures = quality_warnings(tables)[:MOST_PAIRS]
         for index, estimate in enumerate(comparison.pair_ratios(tables)[:MOST_PAIRS]):
-            where = f"{names[index]}: " if len(names) > 1 else ""
+            where = f"{pairs['pair'][index]}: " if len(pairs) > 1 else ""
             summary.answer += [where + text for text in self._speed(index, estimate)]
             if estimate:
                 changes = self._changes[index]
                 summary.evidence += [where + text for text in _cause(changes, verdict(estimate))]
                 real = real_changes(changes)
                 summary.details += [_changes(real, x, where) for x in real["level"].unique()]
-        if (more := len(names) - MOST_PAIRS) > 0:
+        if (more := len(pairs) - MOST_PAIRS) > 0:
             summary.answer.append(f"The table has {counted(more, 'more pair')}.")
         outcome, text = comparison.speed_check(tables)
         is_tripped = outcome is comparison.SpeedCheck.TRIPPED
         (summary.failures if is_tripped else summary.evidence).extend(filter(None, [text]))
-        pairs = comparison_table(tables)
         summary.evidence += filter(
             None, [max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))]
         )

@@ -166,7 +166,7 @@ class ProfileView(View):
             yield from (draw(tables, min(tables.measured)) for draw in charts)
             return
         yield from (sweep.curves(tables, axis, rate) for axis in axes[:1] for rate in (False, True))
-        if any(x.workers for x in tables.measured.values()):
+        if is_load_test := any(x.workers for x in tables.measured.values()):
             yield sweep.by_case(
                 tables, "served_per_s", "Calls served at each offered rate", "calls per second"
             )
@@ -176,7 +176,7 @@ class ProfileView(View):
         if self._has_several_models:
             yield models.stacked_times(tables, "kind", quickest_cases(tables), as_shares=True)
             yield models.latency_against_macs(tables)
-        elif not any(x.workers for x in tables.measured.values()):
+        elif not is_load_test:
             yield models.stacked_times(tables, "op_type", timed[:GLANCE_COLUMNS], as_shares=True)
         yield from (pair.chart() for pair in self._pairs_with_modules[1:])
         yield from (sweep.curves(tables, axis, rate) for axis in axes[1:] for rate in (False, True))
