@@ -1,28 +1,98 @@
-"""Tries every provider on a tiny model, and checks how a GPU's kernels are timed."""
+"""Tries every provider on a tiny model, checks a GPU, and writes a file for a bug report."""
 
 import os
-import tempfile
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
-from onnxprof.bench.scheduler import Schedule
-from onnxprof.bench.statistics import is_busy
-from onnxprof.graph.builder import layered_model
-from onnxprof.profiler.profile import profile_cases
-from onnxprof.profiler.tables import Tables
+import msgspec
+
+from onnxprof._version import __version__
+from onnxprof.commands.gpu_checks import GpuCheck, GpuChecker
+from onnxprof.errors import InputError
+from onnxprof.redaction import masked, with_tilde
+from onnxprof.report.folder import REPORTS
 from onnxprof.results.case import Case
 from onnxprof.results.recording import ProfileRecording
+from onnxprof.results.storage import encode
+from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices import nvidia
-from onnxprof.runtime.devices.providers import NOT_A_DEVICE, PROVIDERS, short_name
+from onnxprof.runtime.devices.providers import NOT_A_DEVICE, PROVIDERS, provider_named, short_name
+from onnxprof.runtime.devices.runtime import other_runtime
 from onnxprof.runtime.host import Host
-from onnxprof.runtime.plan import built_plan
 
-# The known workload: two blocks of equal convolutions. The first layer also reads the input from
-# memory, so it belongs to neither. The batch is large enough that no card waits for launches.
-BLOCKS, BATCH, RUNS = {"first": 1, "small": 2, "large": 6}, 512, 40
-TOLERANCE = 0.25
+# The checks of a GPU stop after this long, so that the command ends within three minutes.
+MOST_S = 160.0
 
 
-def check_providers(host: Host) -> dict[str, str | None]:
+@dataclass
+class Diagnosis:
+    # What was found out about the machine, the runtime and each provider, by a short heading.
+    facts: dict[str, str]
+    # Whether each provider that was asked for, or else the CPU, works.
+    works: bool
+    # For each NVIDIA provider that was asked for: its checks, and its profile of a known workload.
+    checks: dict[str, list[GpuCheck]] = field(default_factory=dict)
+    profiles: dict[str, ProfileRecording] = field(default_factory=dict)
+
+    @property
+    def wrong(self) -> list[str]:
+        return [x.name for checks in self.checks.values() for x in checks if x.verdict == "WRONG"]
+
+
+def examine(host: Host) -> Diagnosis:
+    deadline, problems = Deadline().within(MOST_S), _check_providers(host)
+    machine, installed, asked = host.machine, host.runtime, host.settings.provider
+    packages, extensions = ", ".join(installed.packages), " ".join(machine.instruction_sets)
+    facts = {
+        "runtime": f"onnxruntime {installed.version} ({packages}), Python {installed.python}",
+        "processor": f"{machine.cpu}; usable cores: {machine.cores}; {extensions}",
+        "NVIDIA": ", ".join(machine.gpus) or "no GPU found",
+    }
+    if clash := installed.clash():
+        facts["clash"] = f"{clash}."
+    if not host.settings.python and (other := other_runtime(installed)):
+        facts["active"] = other
+    gpus = [name for name in problems if asked and provider_named(name).nvidia]
+    facts |= _gpu_details(host, gpus[0]) if gpus else {}
+    for name, problem in problems.items():
+        facts[name] = problem or "works"
+        if not problem and host.simulates(name):
+            facts[name] = "works as a simulation on the CPU: there is no such device"
+    diagnosis = Diagnosis(facts, not any(list(problems.values())[: None if asked else 1]))
+    for name in gpus:
+        checker = GpuChecker(host, name)
+        diagnosis.checks[name] = [] if problems[name] else list(checker.checks(deadline))
+        diagnosis.profiles[name] = checker.recording
+    return diagnosis
+
+
+def write_report(diagnosis: Diagnosis, system: str) -> Path:
+    """Save a diagnosis in a new file, without secrets, the home folder or the host's name."""
+    profiles = diagnosis.profiles.items()
+    document = {
+        "onnxprof": __version__,
+        "system": system,
+        "facts": {name: with_tilde(masked(text)) for name, text in diagnosis.facts.items()},
+        "checks": {
+            provider: {x.name: with_tilde(masked(f"{x.verdict}: {x.evidence}")) for x in checks}
+            for provider, checks in diagnosis.checks.items()
+        },
+        "profiles": {name: msgspec.Raw(encode(x)) for name, x in profiles if x.measurements},
+    }
+    path = REPORTS / f"doctor-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}.json"
+    try:
+        REPORTS.mkdir(exist_ok=True)
+        with path.open("xb") as file:
+            file.write(msgspec.json.encode(document))
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. Run it in another folder."
+        ) from error
+    return path
+
+
+def _check_providers(host: Host) -> dict[str, str | None]:
     """Try each provider. Return why it does not work and how to fix that, or None if it works."""
     asked = [host.runtime.known_name(name) for name in host.settings.provider]
     is_x86 = host.machine.system.lower().endswith(("x86_64", "amd64"))
@@ -37,37 +107,7 @@ def check_providers(host: Host) -> dict[str, str | None]:
     return {name: host.why_unusable(name) for name in dict.fromkeys(asked or usual + built_in)}
 
 
-def check_timing(host: Host, provider: str) -> tuple[bool, list[str]]:
-    """Profile a known workload. Return whether its kernel times are right, and the evidence."""
-    case = Case("check", provider, BATCH, host.machine.cores, host=host.name)
-    folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
-    plan = built_plan(case, host, *layered_model(BLOCKS, BATCH), folder)
-    recording = ProfileRecording()
-    recording.measurements = (measurement,) = profile_cases([plan], Schedule(1, RUNS), host.context)
-    tables = Tables(recording)
-    if 0 not in tables.timed:
-        why = measurement.reason or f"no kernel times ({measurement.timing or 'not traced'})"
-        return False, [why, *measurement.notes, *measurement.method_notes]
-    row, modules = tables.cases.iloc[0], tables.modules.set_index("module")["time_ms"]
-    call_ms = row[["without_copies_ms", "latency_ms"]].dropna().iloc[0]
-    total = row["kernels_ms"] / call_ms
-    lines = [
-        f"{measurement.timing}; the kernels account for {total:.0%} of a test call of "
-        f"{call_ms:.3g} ms"
-    ]
-    ratios = [total]
-    # A provider that compiles the graph has one kernel for both blocks.
-    if {"small", "large"} <= set(modules.index):
-        expected, seen = BLOCKS["large"] / BLOCKS["small"], modules["large"] / modules["small"]
-        lines.append(f"a test block with {expected:g} times the work took {seen:.2f} times as long")
-        ratios.append(seen / expected)
-    if is_busy(measurement):
-        lines.append("the machine was busy, so try again when it is idle")
-    lines += [*measurement.notes, *measurement.method_notes]
-    return all(abs(ratio - 1) <= TOLERANCE for ratio in ratios), lines
-
-
-def gpu_details(host: Host, provider: str) -> dict[str, str]:
+def _gpu_details(host: Host, provider: str) -> dict[str, str]:
     """Return the facts that a bug report about an NVIDIA provider needs."""
     gpu = host.gpu_of(host.config(Path(), Case("", provider)))
     built = host.runtime.cuda_major
@@ -82,5 +122,5 @@ def gpu_details(host: Host, provider: str) -> dict[str, str]:
         details["chosen"] = f"{gpu.name}; compute capability {capability}; {free}; {mode}"
     variables = {**os.environ, **host.settings.env}
     if chosen := [f"{name}={text}" for name, text in variables.items() if name.startswith("CUDA_")]:
-        details["variables"] = " ".join(sorted(chosen))
+        details["variables"] = " ".join(map(masked, sorted(chosen)))
     return details

@@ -11,6 +11,7 @@ from onnxprof.report.command_run import Run
 from onnxprof.results.program_validation import MODELS_FOLDER, Edit
 from onnxprof.results.recording import ProgramTuneRecording
 from onnxprof.results.tune import EXACT_FOLDER, Candidate, Outcome
+from onnxprof.tuner import code_change_file
 from onnxprof.tuner.program.export import HEADING, Swap, best_module, copy_files, launch_line
 from onnxprof.tuner.program.models import ProgramModel
 
@@ -48,6 +49,8 @@ def save_winners(
     run.files += [scratch / MODELS_FOLDER] if (scratch / MODELS_FOLDER).exists() else []
     validation.module = best_module(HEADING, lasting, hashes, scratch)
     _add_searches(recording, models)
+    winners = {model.name: model.winner for model in models if model.winner}
+    run.files += code_change_file.for_program(winners, scratch)
     run.save(now=True)
     best = (run.folder.path if run.folder else Path()) / "best.py"
     validation.launch = launch_line(oslex.split(command), best) if command else _APPLY

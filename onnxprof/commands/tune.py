@@ -35,7 +35,7 @@ from onnxprof.runtime.host import working_host
 from onnxprof.runtime.literals import BESIDE
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.session_config import config_for, fixes_threads
-from onnxprof.tuner import pytorch
+from onnxprof.tuner import code_change_file, pytorch
 from onnxprof.tuner.model import Winner, tune_model
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.program import export
@@ -234,6 +234,8 @@ def _hand_over(
         export.copy_files(files, folder)
         (folder / "best.py").write_text(module, encoding="utf-8")
         run.files.append(folder)
+    cpus = 0 if fixed_threads else usable_cores(logical=True)
+    run.files += code_change_file.for_model(winner, originals["session"].file, cpus)
     code = _opening_code(winner.plan, winner.files, originals, fixed_threads)
     recording.conclude(changed_model=bool(winner.files), **code)
 

@@ -240,11 +240,12 @@ Branch = Callable[[GraphBuilder], Iterable[str]]
 
 
 def layered_model(
-    blocks: dict[str, int], batch: int, side: int = 32
+    blocks: dict[str, int], batch: int, side: int = 32, activation: str = ""
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Build a test model of chained Conv layers and a final MatMul. Return it and its inputs.
 
     `blocks={"a": 2}` gives the layers a.conv0 and a.conv1. `side` is the image's height and width.
+    An `activation`, such as "Relu", follows the MatMul.
     """
     builder, random, channels = GraphBuilder(), np.random.default_rng(0), 2 * side
     x = builder.input(random.random((batch, channels, side, side), np.float32))
@@ -253,4 +254,5 @@ def layered_model(
             weight = builder.constant(random.normal(0, 0.04, (channels, channels, 3, 3)), "f")
             x = builder.node("Conv", x, weight, name=f"{name}.conv{index}", pads=[1] * 4)
     x = builder.node("MatMul", x, builder.constant(np.eye(side), np.float32))
+    x = builder.node(activation, x) if activation else x
     return builder.model({x: np.float32}), builder.inputs

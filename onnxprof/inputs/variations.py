@@ -125,6 +125,13 @@ class Variations:
                 if self._runs(variation):
                     yield variation
 
+    def of_padding(self, feed: Arrays) -> Iterator[Variation]:
+        """Yield a copy of `feed` with its padding on the left, if it has any and is accepted."""
+        padded = [name for name in self._masks if (feed[name] != feed[name][:, ::-1]).any()]
+        flipped = feed | {name: feed[name][:, ::-1].copy() for name in padded}
+        if padded and self._runs(left := Variation(f"{some(padded)} padded on the left", flipped)):
+            yield left
+
     def _sizes(self, feed: Arrays) -> Sizes:
         return {(name, index): feed[name].shape[index] for name, index in self._free}
 

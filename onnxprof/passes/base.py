@@ -65,6 +65,8 @@ class Pass:
     least_share: float = 0.0
     # Whether it changes all the layers that it matched or none, and so cannot skip some.
     all_or_none: bool = False
+    # The precision outside which it gains nothing, if there is one.
+    needs_precision: str = ""
     # Whether it shortens the load rather than the call.
     for_load: bool = False
     screening: Screening | None = None

@@ -13,8 +13,10 @@ _MODULES = """
     layer_rewrites.arithmetic layer_rewrites.axes layer_rewrites.data_movement
     layer_rewrites.windows layer_rewrites.matmul
     catalogue.scalar_arithmetic catalogue.decoder_attention catalogue.transformer_fusions
+    catalogue.attention_lengths
     catalogue.unaligned_channels catalogue.signed_activations catalogue.accuracy_level
-    quantization.matmul quantization.whole_model quantization.gru winograd.rewrite
+    quantization.matmul quantization.whole_model quantization.fp16 quantization.gru
+    winograd.rewrite
     catalogue.repeated_work catalogue.rows_singly catalogue.cut_padding catalogue.slow_load
     catalogue.zipmap catalogue.training_mode catalogue.all_logits
 """

@@ -11,6 +11,7 @@ from onnxprof.bench.statistics import P99_CALLS, all_calls, busy_share, is_busy
 from onnxprof.graph.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.profiler.correction import shifted_share
 from onnxprof.profiler.diagnostics.sweeps import ratio_notes
+from onnxprof.profiler.gpu import other_jobs_sentence, throttling_note
 from onnxprof.profiler.roofline import is_beaten, macs_at_peak_ms
 from onnxprof.profiler.tables import (
     Tables,
@@ -129,9 +130,10 @@ def busy_warning(tables: Tables) -> list[str]:
         f"measuring time{cases}, so those latencies are too high."
     )
     clean = "Kernel times come from calls that were not disturbed." * bool(tables.timed)
-    if all(m.timing == "device" for m in busy):
+    on_gpu = other_jobs_sentence(busy)
+    if all(m.timing == "device" for m in busy) and not on_gpu:
         clean = "Kernel times can be trusted, since they were measured on the device."
-    return [f"{lead} {_trust_in_shares(tables) or clean}".strip()]
+    return [" ".join(filter(None, [lead, on_gpu, _trust_in_shares(tables) or clean]))]
 
 
 def _trust_in_shares(tables: Tables) -> str:
@@ -199,6 +201,10 @@ def _threads(tables: Tables, index: int) -> Iterator[str]:
     machine = tables.recording.machines.get(case.host)
     if machine and case.threads and case.threads > machine.cores:
         yield f"This uses more threads than the {counted(machine.cores, 'core')} available."
+
+
+def _throttling(tables: Tables, index: int) -> Iterator[str]:
+    yield from filter(None, [throttling_note(tables.measurements[index])])
 
 
 def _what_ran(tables: Tables, index: int) -> Iterator[str]:
@@ -309,5 +315,5 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
 
 
 # The checks for any case, and those for the case of a whole model.
-CHECKS: tuple[Check, ...] = (_threads, _what_ran, _under_load)
+CHECKS: tuple[Check, ...] = (_threads, _throttling, _what_ran, _under_load)
 MODEL_CHECKS = (*CHECKS, _totals)

@@ -12,6 +12,7 @@ from onnxprof.bench.load_statistics import load_figures
 from onnxprof.graph.op_types import may_be_heavy
 from onnxprof.profiler.blocks import block_names
 from onnxprof.profiler.correction import KernelTimes, kernel_times
+from onnxprof.profiler.gpu import gpu_figures
 from onnxprof.profiler.kernel_columns import kernel_row, speedups
 from onnxprof.profiler.kernel_text import operator_text
 from onnxprof.profiler.memory import memory_figures
@@ -199,6 +200,7 @@ class Tables(Generic[Kind]):
             "p99_ms": statistics.p99(measurement),
             **load,
             **memory_figures(measurement),
+            **gpu_figures(measurement),
             "first_token_ms": first_token_ms(measurement),
             "tokens_per_s": tokens_per_s(measurement),
             "cache_mb": measurement.generation and measurement.generation.cache_mb,

@@ -161,6 +161,27 @@ def generation_table(tables: Tables, indices: Iterable[int]) -> Table:
     return Table.of("Generation", columns, terms=terms)
 
 
+def gpu_table(tables: Tables) -> Table:
+    indices = [index for index in tables.measured if tables.measurements[index].gpu]
+    rows = tables.cases.iloc[indices]
+    per_sample_mj = rows["energy_mj"] / rows["batch"].astype(float)
+    columns = {
+        "<configuration": (tables.labels[index] for index in indices),
+        "mJ a call": map(number, rows["energy_mj"]),
+        "mJ a sample": map(number, per_sample_mj),
+        "power W": map(number, rows["gpu_power_w"]),
+        "SM clock MHz": map(number, rows["gpu_sm_mhz"]),
+        "°C": map(number, rows["gpu_temperature_c"]),
+        "GPU memory MB": map(number, rows["peak_device_mb"]),
+    }
+    energy = (
+        "Energy and power are the whole GPU board's under back-to-back calls, with its idle draw. "
+        "They leave out the host."
+    )
+    terms = {"mJ a call": energy, "SM clock MHz": "The SM clock is the median over the benchmark."}
+    return Table.of("GPU energy and state", columns, terms=terms)
+
+
 def input_table(tables: Tables, index: int) -> Table:
     measurement, title = tables.measurements[index], titled("Inputs", tables, index)
     rows = [

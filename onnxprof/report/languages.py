@@ -11,6 +11,8 @@ from onnxprof.runtime.devices.providers import CPU, SUFFIX, THREADS, provider_na
 _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 _MODES = ("ORT_SEQUENTIAL", "ORT_PARALLEL")
 _Line = Callable[[str], str]
+# Each provider's options by its short name, in the order in which they get the nodes.
+_Providers = dict[str, dict[str, str]]
 # In the settings, these stand for a secret that is in the environment, and for the home folder.
 _SECRET = re.compile(r"\$\{(ONNXPROF_\w+)\}")
 _HOME = re.compile(r"(?<![\w.~/\\-])~(?![\w.-])")
@@ -48,8 +50,8 @@ class Language:
     entry: str
     size: str
     library: str
-    # Writes the code that adds a provider, from its short name and options. None if it cannot.
-    provider: Callable[[str, dict[str, str]], str | None]
+    # Writes the code that adds the providers. None if it cannot.
+    providers: Callable[[_Providers], str | None]
     end: str
     # Expressions: the number of logical CPUs, the home folder, and an environment variable, for
     # its name and a message for when it is not set.
@@ -116,10 +118,17 @@ class Language:
             if provider.cache_options:
                 yield "// If you add a compile cache, give it a new folder for each new model file."
             values = {key: self._value(text) for key, text in options.items()}
-            if line := not settings["plugin"] and self.provider(name.removesuffix(SUFFIX), values):
+            chain = {name.removesuffix(SUFFIX): values}
+            if provider.fallback:
+                device = (
+                    {"device_id": _text(options["device_id"])} if "device_id" in options else {}
+                )
+                chain[provider.fallback.removesuffix(SUFFIX)] = device
+            if line := not settings["plugin"] and self.providers(chain):
                 yield line
             else:
-                lacking.append(f"{name} with {options}")
+                then = f", and then {provider.fallback}" if provider.fallback else ""
+                lacking.append(f"{name} with {options}{then}")
         for setting in lacking:
             yield f"// It was measured with {_text(setting)}, which this does not set."
         for name, text in settings["env"].items():
@@ -144,8 +153,8 @@ def _cpp_provider(name: str, options: dict[str, str]) -> str | None:
     given = "{" + _pairs("{{{}, {}}}", options) + "}"
     if kind := _CPP_OPTIONS.get(name):
         return (
-            f"Ort::{kind}ProviderOptions provider;\nprovider.Update({given});\n"
-            f"options.AppendExecutionProvider_{kind}_V2(*provider);"
+            f"Ort::{kind}ProviderOptions {name.lower()};\n{name.lower()}.Update({given});\n"
+            f"options.AppendExecutionProvider_{kind}_V2(*{name.lower()});"
         )
     return _by_name(name, given)
 
@@ -154,26 +163,40 @@ def _csharp_provider(name: str, options: dict[str, str]) -> str | None:
     given = "new Dictionary<string, string> { " + _pairs("[{}] = {}", options) + " }"
     if kind := _CPP_OPTIONS.get(name):
         return (
-            f"using var provider = new Ort{kind}ProviderOptions();\n"
-            f"provider.UpdateOptions({given});\noptions.AppendExecutionProvider_{name}(provider);"
+            f"using var {name.lower()} = new Ort{kind}ProviderOptions();\n"
+            f"{name.lower()}.UpdateOptions({given});\n"
+            f"options.AppendExecutionProvider_{name}({name.lower()});"
         )
     return _by_name(name, given)
 
 
 def _java_provider(name: str, options: dict[str, str]) -> str | None:
     if kind := _CPP_OPTIONS.get(name):
-        lines = [f"var provider = new ai.onnxruntime.providers.Ort{kind}ProviderOptions();"]
-        lines += [_pairs("provider.add({}, {});", options, "\n"), f"options.add{name}(provider);"]
+        variable = name.lower()
+        lines = [f"var {variable} = new ai.onnxruntime.providers.Ort{kind}ProviderOptions();"]
+        lines.append(_pairs(variable + ".add({}, {});", options, "\n"))
+        lines.append(f"options.add{name}({variable});")
         return "\n".join(filter(None, lines))
     return None
 
 
-def _javascript_provider(name: str, options: dict[str, str]) -> str | None:
-    """Return the JavaScript line that selects a provider, or None if the provider has options.
+def _one_by_one(
+    write: Callable[[str, dict[str, str]], str | None],
+) -> Callable[[_Providers], str | None]:
+    def write_all(providers: _Providers) -> str | None:
+        lines = [write(name, options) or "" for name, options in providers.items()]
+        return "\n".join(lines) if all(lines) else None
+
+    return write_all
+
+
+def _javascript_providers(providers: _Providers) -> str | None:
+    """Return the JavaScript line that selects the providers, or None if one has options.
 
     Provider options have other names in JavaScript.
     """
-    return None if options else f'options.executionProviders = [{_text(name.lower())}, "cpu"];'
+    names = ", ".join(_text(name.lower()) for name in (*providers, CPU.name))
+    return None if any(providers.values()) else f"options.executionProviders = [{names}];"
 
 
 LANGUAGES = {
@@ -191,7 +214,7 @@ LANGUAGES = {
         "options.AddConfigEntry({}, {});",
         "Ort::ThrowOnError(Ort::GetApi().AddFreeDimensionOverrideByName(options, {}, {}));",
         "options.RegisterCustomOpsLibrary({});",
-        _cpp_provider,
+        _one_by_one(_cpp_provider),
         "Ort::Session session(env, {}, options);",
         cpus="std::thread::hardware_concurrency()",
         home='std::string(std::getenv("HOME") ? std::getenv("HOME") : '
@@ -217,7 +240,7 @@ LANGUAGES = {
         "options.AddSessionConfigEntry({}, {});",
         "options.AddFreeDimensionOverrideByName({}, {});",
         "options.RegisterCustomOpLibrary({});",
-        _csharp_provider,
+        _one_by_one(_csharp_provider),
         "using var session = new InferenceSession({}, options);",
         cpus="Environment.ProcessorCount",
         home="Environment.GetFolderPath(Environment.SpecialFolder.UserProfile)",
@@ -245,7 +268,7 @@ LANGUAGES = {
         "options.addConfigEntry({}, {});",
         "options.setSymbolicDimensionValue({}, {});",
         "options.registerCustomOpLibrary({});",
-        _java_provider,
+        _one_by_one(_java_provider),
         "var session = OrtEnvironment.getEnvironment().createSession({}, options);",
         cpus="Runtime.getRuntime().availableProcessors()",
         home='System.getProperty("user.home")',
@@ -270,7 +293,7 @@ LANGUAGES = {
         # Its documentation has an option for this, which the binding never reads.
         "",
         "",
-        _javascript_provider,
+        _javascript_providers,
         "const session = await ort.InferenceSession.create({}, options);",
         cpus="os.availableParallelism()",
         home="os.homedir()",

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from onnxprof.bench.number_format import interval, number, percent
 from onnxprof.bench.statistics import is_busy, latency
 from onnxprof.bench.stopping import may_be_hiccup
+from onnxprof.profiler.gpu import other_jobs_sentence
 from onnxprof.report.summary import Table
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
@@ -63,7 +64,7 @@ class BusyWatch:
         spare_cores = max((os.cpu_count() or 1) - threads, 0)
         self._neighbours, self._is_done = None, is_disturbed or usage.cores > spare_cores + 0.5
         if self._is_done:
-            self._notice(_busy_text(usage))
+            self._notice(other_jobs_sentence(recording.measurements) or _busy_text(usage))
 
 
 def _is_disturbed(timed: list[Measurement]) -> bool:

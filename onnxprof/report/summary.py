@@ -176,7 +176,8 @@ def conditions(tables: Tables) -> str:
     exported = [source for source in recording.sources if source.weights]
     weights = some(source.weights for source in exported)
     whose = "" if exported == recording.sources else f" of {some(s.name for s in exported)}"
-    parts = [", ".join(shared), runtimes, machines]
+    gpus = some(m.gpu.model for m in tables.measurements if m.gpu)
+    parts = [", ".join(shared), runtimes, machines, gpus]
     return " · ".join(filter(None, [*parts, weights and f"weights{whose}: {weights}"]))
 
 

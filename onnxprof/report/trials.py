@@ -21,6 +21,7 @@ from onnxprof.tuner.descriptions import description, explained
 from onnxprof.tuner.fixes import FIXES, is_lossy, is_users, precision_of
 from onnxprof.tuner.outcomes import added_drop, added_error, outcomes, unfinished, untried
 from onnxprof.tuner.pareto_front import ParetoPoint, fastest_unproven, pareto_front
+from onnxprof.tuner.trial_log import ratio_of
 
 OUTPUT_ERROR = (
     "The output error is the relative L2 error against the original's outputs, or for labels the "
@@ -33,7 +34,11 @@ LONGER_BUDGET_S = 600
 
 def speed_up(trial: Trial) -> Estimate:
     """Return how many times faster a trial's candidate was than the best one before it."""
-    return Estimate(trial.ratio or 1, trial.ratio_low, trial.ratio_high).inverse()
+    return (ratio_of(trial) or Estimate(1)).inverse()
+
+
+def speed_up_cell(trial: Trial) -> str:
+    return factor(speed_up(trial)) if trial.ratio else ""
 
 
 def fix_rows(shown: list[Trial], every: list[Trial], model: str) -> list[dict[str, Any]]:
@@ -61,7 +66,7 @@ def tried_table(trials: list[Trial], title: str, named: Iterable[str] = ()) -> T
     columns = {
         "<fix": (trial.name for trial in listed),
         "<what it does": (description(trial.change) for trial in listed),
-        heading: (factor(speed_up(trial)) if trial.ratio else "" for trial in listed),
+        heading: map(speed_up_cell, listed),
         "<result": (": ".join(filter(None, [t.status.value, t.reason])) for t in listed),
     }
     terms = {
@@ -180,7 +185,8 @@ def refused_rewrites(search: TuneRecording, model: str = "") -> Iterator[str]:
 
 def lacked_time(search: TuneRecording) -> bool:
     """Return whether a longer search would have anything to try or to confirm."""
-    return search.result.out_of_time or bool(untried(search))
+    left = [*untried(search), *(t for t in search.result.code_trials if t.out_of_time)]
+    return search.result.out_of_time or bool(left)
 
 
 def exact_sentence(search: TuneRecording, model: str = "the model") -> str:
@@ -200,10 +206,14 @@ def exact_sentence(search: TuneRecording, model: str = "the model") -> str:
     )
 
 
-def needs_a_limit(search: TuneRecording) -> bool:
-    """Return whether lossy fixes were passed over because no limit on their loss was given."""
-    untried = (trial for trial in search.trials if trial.status is Outcome.NOT_TRIED)
-    return not search.request.allows_loss and any(is_lossy(trial.change) for trial in untried)
+def needing_a_limit(search: TuneRecording) -> str:
+    """Name the lossy fixes that were passed over because no limit was given, or return ""."""
+    untried = (trial.change for trial in search.trials if trial.status is Outcome.NOT_TRIED)
+    fixes = [FIXES.get(change.fix) for change in untried if is_lossy(change)]
+    if search.request.allows_loss or not fixes:
+        return ""
+    precisions = some(precision_of(fix) for fix in fixes if fix and precision_of(fix))
+    return f"{precisions and f'{precisions} and other '}fixes that change the outputs a little"
 
 
 def changes_text(changes: Iterable[Change]) -> str:

@@ -27,7 +27,7 @@ from onnxprof.profiler.quality_summary import (
 )
 from onnxprof.profiler.tables import Tables
 from onnxprof.profiler.tokens import first_token_ms, tokens_per_s
-from onnxprof.report import trials
+from onnxprof.report import code_changes, trials
 from onnxprof.report.pytorch import gains_over_pytorch
 from onnxprof.report.summary import Tone
 from onnxprof.results.case import Case
@@ -143,6 +143,8 @@ class TuneAnswer:
             return ["A faster version was found, but it was not proven to be accurate enough."]
         if trials.lacked_time(self._search):
             return ["No speed-up was found yet."]
+        if self._search.result.code_change:
+            return [code_changes.ONLY_WITH_CODE]
         return ["No change was confirmed to make the model faster, so it stays as it is."]
 
     def _speed(self) -> str:

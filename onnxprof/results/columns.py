@@ -32,7 +32,8 @@ CASES = _columns(
     "idle_ms tweaks samples:count cosine:real top1_agreement:real error_samples:count fixes "
     "generate first_token_ms tokens_per_s cache_mb prompt_tokens:count workers rate "
     "served_per_s p99_ms waiting_ms running_ms back_to_back_ms cpu_cores:real weights_mb "
-    f"activations_mb runtime_mb load_spike_mb {_QUALITY} size undisturbed_ms efficiency:real"
+    f"activations_mb runtime_mb load_spike_mb {_QUALITY} size undisturbed_ms efficiency:real "
+    "gpu gpu_sm_mhz:real gpu_temperature_c:real gpu_power_w:real energy_mj:real"
 ) | {axis.name: REAL if axis.fractions else COUNT if axis.numeric else None for axis in AXES}
 # These repeat a case's settings in other tables, so that a groupby needs no merge.
 _SETTINGS = "model batch:count threads:count precision size"

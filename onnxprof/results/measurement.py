@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from onnxprof.results.case import Case
 from onnxprof.results.score import Score
-from onnxprof.results.turn import LoadInterval, Turn
+from onnxprof.results.turn import GpuState, LoadInterval, Turn
 
 # Where most turns were disturbed, a figure needs at least this many that were not.
 LEAST_CLEAN_TURNS = 4
@@ -37,6 +37,7 @@ class Fault(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     NO_KERNEL = "no_kernel"
     NO_DEVICE = "no_device"
+    NO_KERNEL_IMAGE = "no_kernel_image"
 
 
 class ProfilerOverhead(Struct, frozen=True):
@@ -163,6 +164,16 @@ class Resident(Struct, frozen=True):
     loaded_mb: float
     fed_mb: float
     calling_peak_mb: float
+
+
+class GpuUse(Struct, frozen=True, omit_defaults=True):
+    """The NVIDIA GPU that a case ran on, and the energy that it used under back-to-back calls."""
+
+    model: str
+    highest_sm_mhz: int | None = None
+    # Both are for the whole board: its mean power, and its energy for one call.
+    power_w: float | None = None
+    energy_mj: float | None = None
 
 
 class Input(Struct, frozen=True):
@@ -328,6 +339,11 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     experiments_s: float = 0.0
     # How it was measured. Unlike `notes`, these do not change what a reader should do.
     method_notes: Sequence[str] = []
+    gpu: GpuUse | None = None
+
+    @property
+    def gpu_states(self) -> list[GpuState]:
+        return [turn.gpu for turn in self.turns if turn.gpu]
 
     @property
     def load_intervals(self) -> list[LoadInterval]:

@@ -12,7 +12,7 @@ from onnxprof.results.turn import Turn
 
 # The reason of a trial for which there was no time.
 OUT_OF_TIME = "--budget ran out"
-EXACT_FOLDER = "best-exact"
+EXACT_FOLDER, CODE_CHANGE_FILE = "best-exact", "code_change.py"
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -221,6 +221,14 @@ class TuneResult(Struct, frozen=True, omit_defaults=True):
     code: str = ""
     module: str = ""
     settings: dict[str, Any] = {}
+    # The changes that need other code from the user, each timed against the winner.
+    code_trials: list[Trial] = []
+
+    @property
+    def code_change(self) -> Trial | None:
+        """The fastest of `code_trials`, if any was faster. Its code is in `CODE_CHANGE_FILE`."""
+        won = (t for t in self.code_trials if t.status is Outcome.KEPT and (t.ratio or 1) < 1)
+        return min(won, key=lambda trial: trial.ratio or 1, default=None)
 
 
 def standing_trials(log: Iterable[LogEntry]) -> list[Trial]:

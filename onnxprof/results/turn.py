@@ -20,6 +20,19 @@ class LoadInterval(Struct, frozen=True, omit_defaults=True):
     busy_share: float | None = None
 
 
+class GpuState(Struct, frozen=True, omit_defaults=True):
+    """What NVIDIA's driver said of a GPU just after a turn. None stands for unknown."""
+
+    sm_mhz: int | None = None
+    memory_mhz: int | None = None
+    power_w: float | None = None
+    temperature_c: int | None = None
+    # Why it held its clocks down, such as "temperature".
+    throttled_by: tuple[str, ...] = ()
+    # The utilization that other programs caused, from 0 to 1, if that was enough to matter.
+    other_jobs: float = 0.0
+
+
 class Turn(Struct, frozen=True, omit_defaults=True):
     """The latencies of one short run of one configuration, with the profiler off."""
 
@@ -29,7 +42,8 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     # How often the workers had been restarted before this round.
     restart: int = field(default=0, name="block")
     without_copies_ms: list[float] = []
-    # The indices of the calls during which a thread waited for a core. None if that is unknown.
+    # The indices of the calls during which a thread waited for a core, or another job used the
+    # GPU. None if that is unknown.
     disturbed: list[int] | None = None
     # The time to copy the inputs to the device and the outputs back, each measured by itself.
     copies_ms: tuple[float, float] | None = None
@@ -42,6 +56,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     load_interval: LoadInterval | None = field(default=None, name="spell")
     # The processor time of a mean call, or pass. Other programs hardly change it. 0 if unknown.
     cpu_ms: float = 0.0
+    gpu: GpuState | None = None
 
     @property
     def clean_ms(self) -> list[float]:

@@ -20,6 +20,7 @@ from onnxprof.results.recording import Recording, RunRecording
 from onnxprof.results.settings import KEYED, SIDE_PREFIXES, Settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices import nvidia
+from onnxprof.runtime.devices.gpu_load import OtherJobs
 from onnxprof.runtime.devices.machine import describe_machine, host_name
 from onnxprof.runtime.devices.providers import CPU, PROVIDERS, is_cpu, is_pytorch, provider_named
 from onnxprof.runtime.devices.runtime import find_runtime, other_runtime, why_unusable
@@ -69,7 +70,7 @@ class Host:
         python = settings.python[0] if settings.python else sys.executable
         self.interpreter = Interpreter(python, settings.env, settings.timeout)
         self.runtime = find_runtime(self.interpreter)
-        self._gpus: dict[int, nvidia.Gpu | None] = {}
+        self._gpus: dict[int, OtherJobs | None] = {}
         self._blocking: dict[str, Blocking] = {}
 
     @cached_property
@@ -132,9 +133,9 @@ class Host:
     def why_unusable(self, provider: str) -> str | None:
         """Run a tiny model on the provider. Return why it fails and what to do, or else None."""
         self.context.progress(f"Checking that {provider} works", None)
-        # cuDNN and cuBLAS are only loaded when a Conv and a MatMul need them. The layers are
-        # small, since a simulated device takes a minute for one of ordinary size.
-        files = save_model(self.context.scratch / "check", *layered_model({"": 1}, 1, side=4))
+        # cuDNN and cuBLAS are only loaded when a Conv and a MatMul need them, and the Sigmoid is
+        # one of the runtime's own kernels. A simulated device takes a minute for larger layers.
+        files = save_model(self.context.scratch / "check", *layered_model({"": 1}, 1, 4, "Sigmoid"))
         try:
             config = self.config(files.model, Case("", provider, threads=1))
         except (ValueError, AttributeError) as error:
@@ -142,21 +143,25 @@ class Host:
         given = bool(self.settings.provider_option)
         return why_unusable(self.runtime, config, files.inputs, self.gpu_of(config), given)
 
-    def gpu_of(self, config: SessionConfig) -> nvidia.Gpu | None:
-        """Return the NVIDIA GPU that the session runs on, or None if there is no known one."""
-        if not config.provider.nvidia or not self.machine.gpus:
+    def jobs_on_gpu(self, config: SessionConfig) -> OtherJobs | None:
+        """Return the watcher of the NVIDIA GPU that the session runs on, if one is known."""
+        if (index := config.cuda_device) is None or not self.machine.gpus:
             return None
-        if config.device_id not in self._gpus:
+        if index not in self._gpus:
             uuid = None
             with contextlib.suppress(WorkerError), WorkerProcess(self.interpreter) as worker:
-                uuid = worker.ask("gpu_uuid", device_id=config.device_id)
-            self._gpus[config.device_id] = nvidia.find_gpu(uuid)
-        return self._gpus[config.device_id]
+                uuid = worker.ask("gpu_uuid", device_id=index)
+            gpu = nvidia.find_gpu(uuid)
+            self._gpus[index] = OtherJobs(gpu) if gpu else None
+        return self._gpus[index]
+
+    def gpu_of(self, config: SessionConfig) -> nvidia.Gpu | None:
+        return jobs.gpu if (jobs := self.jobs_on_gpu(config)) else None
 
     def blocking(self, provider: str) -> Blocking:
         """Test, only once, whether the provider can wait for its device after each node."""
         if provider not in self._blocking:
-            config = self.config(Path(), Case("", provider, opt="none")).without_replay()
+            config = self.config(Path(), Case("", provider, opt="none")).without_binding()
             able = config.provider.blocking_env or not config.provider.asynchronous
             checked = able and check_blocking(self.interpreter, config, self.context.scratch)
             self._blocking[provider] = checked or Blocking(False)
@@ -192,8 +197,12 @@ class Host:
             config = replace(config, session_options={LOAD_FORMAT: "ORT", **config.session_options})
         # In the user's own cache, a rewritten model would get what was compiled for other weights.
         is_copy = path.is_relative_to(self.context.scratch)
+        config = config.with_cache(cache) if is_copy else config
+        if (shared := config.provider.shared_cache_option) in config.provider_options:
+            folder = self.settings.provider_option.get(shared, str(self.context.scratch))
+            config = replace(config, provider_options={**config.provider_options, shared: folder})
         return replace(
-            config.with_cache(cache) if is_copy else config,
+            config,
             custom_ops=tuple(str(Path(library).absolute()) for library in self.settings.custom_ops),
             data_folder=None if isinstance(model, Path) else model.data_folder,
         )

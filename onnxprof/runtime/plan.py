@@ -50,6 +50,10 @@ class Plan:
             files = {"module": str(self.module), "example": str(self.inputs), "sys_path": sys.path}
             threads = {"threads": self.case.threads}
             return replace(config, pytorch={**config.provider_options, **files, **threads})
+        if (precision := self.case.precision) != self.source.precision:
+            config = config.with_defaults(
+                config.provider.conversion_options.get(precision or "", {})
+            )
         if not config.provider.needs_fixed_sizes or self.measurement.shapes_vary or self.generation:
             return config
         sizes = {}

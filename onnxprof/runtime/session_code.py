@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxprof.redaction import is_secret
 from onnxprof.runtime import literals
+from onnxprof.runtime.binding_code import binding_code
 from onnxprof.runtime.devices.providers import THREADS, is_cpu
 from onnxprof.runtime.literals import Writer
 
@@ -38,35 +39,6 @@ _ENUMS = {
 }
 
 _COUNT_CPUS = "len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count()"
-# Defines `run` for a CUDA graph, whose buffers must never move.
-# The runtime's own update_inplace checks no shape, and from 1.26 to 1.29 it ignores strides.
-_REPLAY = """\
-import numpy as np
-binding, on_device, recorded = session.io_binding(), {{}}, {{}}
-for output in session.get_outputs():
-    binding.bind_output(output.name, {place})
-def run(feed):  # Every call must have the inputs, shapes and types of the first.
-    arrays = {{name: np.asarray(array, order='C') for name, array in feed.items()}}
-    given = {{name: (array.shape, array.dtype) for name, array in arrays.items()}}
-    if not recorded:
-        binding.clear_binding_inputs()
-    elif given != recorded:
-        raise ValueError(f'The CUDA graph was recorded for the inputs {{recorded}}, not {{given}}.')
-    for name, array in arrays.items():
-        if recorded:
-            on_device[name].update_inplace(array)
-        else:
-            on_device[name] = ort.OrtValue.ortvalue_from_numpy(array, {place})
-            binding.bind_ortvalue_input(name, on_device[name])
-    session.run_with_iobinding(binding)
-    recorded.update(given)
-    return binding.copy_outputs_to_cpu()"""
-# With a CUDA graph, the real `session.run` would return nothing from its second call on.
-_RUN_THROUGH_REPLAY = """\
-def run_by_name(output_names, input_feed, run_options=None):
-    outputs = dict(zip([output.name for output in session.get_outputs()], run(input_feed)))
-    return [outputs[name] for name in output_names or outputs]
-session.run, session.replay = run_by_name, run"""
 
 
 def snippet(config: SessionConfig, tuned_cpus: int = 0) -> str:
@@ -125,7 +97,8 @@ def worker_message(config: SessionConfig) -> dict[str, Any]:
         "provider": config.provider.full_name,
         "libraries": "\n".join(library_lines(config)),
         "options": "\n".join(_option_lines(config, literals.exact)),
-        "calling": _replay_code(config) if config.replays else "",
+        "calling": calling_code(config),
+        "replays": config.replays,
         "generation": generation,
         "pytorch": config.pytorch,
         "device": config.provider.device_memory,
@@ -138,7 +111,7 @@ def _program(config: SessionConfig, option_lines: list[str], write: Writer) -> l
     """Return the lines of a program: imports, then `option_lines`, then opening the session."""
     opening = f"session = ort.InferenceSession({write(str(config.model), '')}, options, providers)"
     lines = ["import onnxruntime as ort", *library_lines(config), "", *option_lines, opening]
-    return [*lines, _replay_code(config), _RUN_THROUGH_REPLAY] if config.replays else lines
+    return [*lines, *calling_code(config).splitlines()]
 
 
 def _function(config: SessionConfig, name: str, tuned_cores: int) -> str:
@@ -175,8 +148,12 @@ def _wiring(config: SessionConfig) -> dict[str, Any]:
     return {**config.generation.wiring, "device": [device, config.device_id] if device else []}
 
 
-def _replay_code(config: SessionConfig) -> str:
-    return _REPLAY.format(place=f"{config.provider.device_memory!r}, {config.device_id}")
+def calling_code(config: SessionConfig) -> str:
+    """Write the code that defines `run(feed)`, or "" if `session.run` is the way to call."""
+    if not (config.replays or config.pinned):
+        return ""
+    device = str(config.provider.device_memory)
+    return binding_code(device, config.device_id, config.replays, config.pinned)
 
 
 def library_lines(config: SessionConfig) -> list[str]:

@@ -15,6 +15,8 @@ from onnxprof.runtime.devices.providers import CPU, THREADS, Provider
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 LOAD_FORMAT = "session.load_model_format"
+# Among a case's tweaks, this is no option of the provider, but a way of calling the session.
+PINNED = ("io_binding", "pinned")
 _BY_NAME = "add_free_dimension_override_by_name"
 
 
@@ -45,11 +47,13 @@ class SessionConfig:
     generation: GenerationSpec | None = None
     # For PyTorch, what `workers/script/pytorch.py` loads in the place of a session.
     pytorch: Mapping[str, Any] | None = None
+    # Whether it is called through an I/O binding, with its inputs and outputs in pinned memory.
+    pinned: bool = False
 
     # These methods write the config as Python code.
     code, module = session_code.snippet, session_code.best_py_heading
     libraries, plugin_devices = session_code.library_lines, session_code.plugin_device_lines
-    message = session_code.worker_message
+    message, calling = session_code.worker_message, session_code.calling_code
 
     @property
     def device_id(self) -> int:
@@ -57,13 +61,33 @@ class SessionConfig:
         return int(text) if text.isdecimal() else 0
 
     @property
+    def cuda_device(self) -> int | None:
+        """The CUDA index of the GPU that it runs on, or None if it does not run on NVIDIA's."""
+        if not self.provider.pytorch:
+            return self.device_id if self.provider.nvidia else None
+        kind, _, index = self.provider_options.get("device", "").partition(":")
+        return (int(index) if index.isdecimal() else 0) if kind == "cuda" else None
+
+    @property
     def replays(self) -> bool:
         """Whether graph capture and replay, such as CUDA Graphs, is on in the provider options."""
         return self.provider_options.get(self.provider.replay_option, "").lower() in ("1", "true")
 
-    def without_replay(self) -> "SessionConfig":
+    @property
+    def limits_shapes(self) -> bool:
+        """Whether its session refuses input shapes that the model itself takes."""
+        return self.replays or not self.provider_options.keys().isdisjoint(
+            self.provider.shape_options
+        )
+
+    def without_binding(self) -> "SessionConfig":
+        """Return a copy that is called with `session.run`."""
         options = _without(self.provider_options, [self.provider.replay_option])
-        return replace(self, provider_options=options)
+        return replace(self, provider_options=options, pinned=False)
+
+    def with_defaults(self, options: Mapping[str, str]) -> "SessionConfig":
+        """Add provider options, except those that are set already."""
+        return replace(self, provider_options={**options, **self.provider_options})
 
     def with_cache(self, folder: str) -> "SessionConfig":
         """Move the provider's compile cache, if it has one, to the folder."""
@@ -97,7 +121,7 @@ class SessionConfig:
 
         With `tuned_cpus`, the thread count is listed as applying only to that many logical CPUs.
         """
-        config = self.without_cache().without_replay()
+        config = self.without_cache().without_binding()
         config = config.without_threads() if tuned_cpus else config
         options = _redacted(config.session_options)
         matches = list(filter(None, map(session_code.FREE_DIMENSION.fullmatch, options)))
@@ -143,10 +167,14 @@ def config_for(
     provider = providers.provider_named(case.provider, built_in)
     given = dict(provider.precision_options.get(case.precision or "", {}))
     given |= provider.cache_options(cache) if provider.cache_options else {}
-    given |= {} if providers.is_cpu(provider.name) else settings.provider_option | dict(case.tweaks)
+    tweaks = dict(tweak for tweak in case.tweaks if tweak != PINNED)
+    given |= {} if providers.is_cpu(provider.name) else settings.provider_option | tweaks
     if provider.pytorch:
         device = providers.pytorch_device(settings.provider, settings.provider_option)
         given = {"device": device, "compile_cache": cache if provider.compiles else ""}
+    elif any(map(providers.is_pytorch, settings.provider)):
+        # That option is PyTorch's, and a provider of the runtime would refuse it.
+        given.pop("device", None)
     # A provider can refuse two options that choose the same thing, as QNN does for its backend.
     stems = {key.partition("_")[0] for key in given}
     given |= {k: v for k, v in provider.default_options.items() if k.partition("_")[0] not in stems}
@@ -161,4 +189,5 @@ def config_for(
         session_options=swept | settings.session_option | dict(case.options),
         custom_ops=settings.custom_ops,
         env=settings.env,
+        pinned=PINNED in case.tweaks,
     )

@@ -32,15 +32,15 @@ from onnxprof.tuner.fixes import (
     Fix,
     SessionSetting,
     applied_before,
-    calibrates,
     find_match,
     fixes_of,
     needs_screening,
     passes_of,
     precision_of,
+    uses_calibration_set,
     with_effect,
 )
-from onnxprof.tuner.mixed_precision import Savings, measured_savings, to_exclude
+from onnxprof.tuner.mixed_precision import Savings, fp16_savings, measured_savings, to_exclude
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.scope import LayerScope, never_run
 from onnxprof.tuner.short_trials import ShortTrials
@@ -113,6 +113,11 @@ class CandidateBuilder:
         options = tuple(option for setting in settings for option in setting.options.items())
         return structs.replace(self._plain_case(candidate), fixes=names, options=options)
 
+    def precision(self, candidate: Candidate) -> str:
+        """Return the precision that a candidate converts to, or else that of the original."""
+        change = in_slot(candidate, "precision")
+        return precision_of(FIXES[change.fix]) if change else self.baseline.source.precision
+
     def _plain_plan(self, candidate: Candidate, pass_s: float | None = None) -> Plan:
         """Return the plan for the unchanged model at a candidate's batch size."""
         planner, change = self.planner, in_slot(candidate, "batch")
@@ -136,8 +141,9 @@ class CandidateBuilder:
         seconds.
         """
         plan, model = self._plain_plan(candidate, pass_s), self._model(candidate)
-        change = in_slot(candidate, "precision")
-        precision = precision_of(FIXES[change.fix]) if change else model.precision
+        precision = (
+            self.precision(candidate) if in_slot(candidate, "precision") else model.precision
+        )
         plan = with_case(replace(plan, runs=model), self.case(candidate), precision=precision)
         fixes = (fix for fix, _ in fixes_of(candidate))
         shares = any(isinstance(fix, SessionSetting) and fix.shares_cache for fix in fixes)
@@ -191,7 +197,8 @@ class CandidateBuilder:
             node for node in nodes if not change.variants or node.name in dict(change.variants)
         ]
         checker = self.planner.checker(self.baseline)
-        samples = checker.calibration(self.costs.calibration_calls)[0] if calibrates(fix) else []
+        most = self.costs.calibration_calls
+        samples = checker.calibration(most)[0] if uses_calibration_set(change) else []
         context, call = self._context(candidate, model), self._plain_plan(candidate).inputs
         return PassJob(
             fix, context, self.planner.host, nodes, excluded, samples, call, change.variants
@@ -219,10 +226,11 @@ class CandidateBuilder:
         """Return the layers that a fix would change if it were added to a candidate."""
         return self._match(candidate, self._model(applied_before(candidate, fix)), fix)
 
-    def zeroes_padding(self, candidate: Candidate) -> Change | None:
-        """Return the change in `candidate` that makes outputs 0 at padding tokens, or None."""
+    def alters_padding(self, candidate: Candidate) -> Change | None:
+        """Return the change in `candidate` that alters outputs at padding tokens, or None."""
         cutting = with_effect(candidate, Effect.EXACT_UNPADDED)
-        return next((c for c in cutting if self.match((), FIXES[c.fix]).detail), None)
+        provider = tuple(change for change in candidate if change.slot == "provider")
+        return next((c for c in cutting if self.match(provider, FIXES[c.fix]).detail), None)
 
     def resolved(self, candidate: Candidate) -> Candidate:
         """Fill in what must be measured to build a candidate, and drop passes that are left idle.
@@ -269,10 +277,12 @@ class CandidateBuilder:
     def _measure_savings(self, candidate: Candidate, change: Change, job: PassJob) -> Savings:
         """Estimate the time that quantizing each layer saves.
 
-        If any layer is a Conv, which can be slower once quantized, both models are profiled.
+        If any layer is a Conv, which can be slower in int8, both models are profiled.
         Otherwise the saving is taken to be proportional to the layer's time.
         """
         layers = [node.name for node in job.nodes]
+        if precision_of(job.rewrite) == "fp16":
+            return fp16_savings({layer: self.profile.share([layer]) for layer in layers})
         if any(node.op == "Conv" for node in job.nodes):
             whole = structs.replace(change, name=change.fix, error_share=1)
             self.planner.host.context.progress(f"Timing each layer with {change.fix}", None)

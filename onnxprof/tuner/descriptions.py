@@ -25,21 +25,27 @@ _LEVELS = {
     "extended": "Use all graph optimizations except layout changes.",
     "basic": "Use only the basic graph optimizations.",
 }
+_PROVIDER_OPTIONS = {
+    "prefer_nhwc": "Run convolutions in the NHWC layout.",
+    "cudnn_conv_algo_search": "Let cuDNN pick convolution algorithms by heuristic.",
+    "use_tf32": "Compute in full fp32 instead of TF32.",
+}
 _FIXES = SUMMARIES | _SESSION_SETTINGS
 
 
 def description(change: Change) -> str:
     """Return what a change does, or "" for a fix that this version does not have."""
     if change.is_mixed:
-        return f"Like {change.fix}, but keep some layers in float."
+        return f"Like {change.fix}, but keep some layers in fp32."
     if text := _FIXES.get(change.fix or change.name):
         return text
     if own := user_pass(change.fix):
         return own.summary
     if change.slot == "provider":
-        return f"Run on the {change.value} execution provider."
+        exactly = ", in full fp32" if change.provider_options else ""
+        return f"Run on the {change.value} execution provider{exactly}."
     if change.provider_options:
-        return "Set this option of the execution provider."
+        return _PROVIDER_OPTIONS.get(change.slot, "Set this option of the execution provider.")
     if change.slot == "opt":
         return _LEVELS.get(str(change.value), "Turn off graph optimizations.")
     if change.slot == "threads" and isinstance(change.value, int):

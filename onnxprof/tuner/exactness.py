@@ -146,6 +146,7 @@ class ExactnessCheck:
                 if not (small := variations.small()):
                     return []
                 list(variations.of_sizes(small.feed))
+                list(variations.of_padding(small.feed))
                 original.sized, original.free_axes = accepted.copy(), variations.free_axes
                 accepted.clear()
             list(variations.of_values(usual if is_usual else load_arrays(original.sized[0].inputs)))

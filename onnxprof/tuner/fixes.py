@@ -157,6 +157,11 @@ def calibrates(fix: Fix) -> bool:
     return isinstance(fix, Quantizer) and fix.calibrates
 
 
+def uses_calibration_set(change: Change) -> bool:
+    """Return whether a change is fitted to samples: by its ranges, or by the layers it skips."""
+    return bool(change.fix) and (calibrates(FIXES[change.fix]) or change.is_mixed)
+
+
 def cuts_padding(keys: Iterable[str]) -> bool:
     return any(key and FIXES[key].effect is Effect.EXACT_UNPADDED for key in keys)
 

@@ -16,6 +16,10 @@ from onnxprof.tuner.policy import POLICY
 
 # Between a quantized layer and one in float, a tensor changes its type and, twice, its layout.
 CONVERSIONS = 3
+# A cast, and a layer too quick to be timed, each count as this share of a mean layer.
+LEAST_SHARE = 0.2
+# A layer's error is capped at this. By itself, it ruins the outputs, as an overflow does.
+RUINOUS = 1.0
 # The steps of the binary search for the price of an error.
 HALVINGS = 30
 # What a fix appends to a layer's name for the nodes that it adds around it.
@@ -72,6 +76,14 @@ def measured_savings(
     return Savings({layer: saved[layer] for layer in layers}, border)
 
 
+def fp16_savings(shares: Mapping[str, float]) -> Savings:
+    """Estimate what fp16 saves in each layer from its share of the time. No layer is slower."""
+    least = LEAST_SHARE / len(shares)
+    return Savings(
+        {x: max(share, least) for x, share in shares.items()}, dict.fromkeys(shares, least)
+    )
+
+
 def _best_at(price: float, squares: Mapping[str, float], savings: Savings) -> set[str]:
     """Return the layers to quantize that maximize: time saved - `price` * sum of squared errors."""
     # The best value so far and its layers, if the last layer is in float and if it is quantized.
@@ -98,7 +110,8 @@ def to_exclude(
     room = error_share**2 * math.fsum(squares.values())
 
     def fits(layers: Collection[str]) -> bool:
-        return math.fsum(squares[layer] for layer in layers) <= room
+        own = [squares[layer] for layer in layers]
+        return math.fsum(own) <= room and max(own, default=0) < RUINOUS
 
     quantized = free = _best_at(0, squares, savings)
     if not fits(free):
@@ -130,7 +143,9 @@ def next_error_share(miss: Trial, request: TuneRequest) -> float:
     factors = []
     if request.max_error is not None and (miss.output_error or 0) > request.max_error:
         # The layers' own errors only rank them. Each mixture's error corrects their scale.
-        factors.append(POLICY.mixture_margin * request.max_error / (miss.output_error or 1))
+        factors.append(
+            POLICY.mixture_margin * request.max_error / min(miss.output_error or 1, RUINOUS)
+        )
     drop = miss.score.likely_drop if miss.score else 0
     if miss.drop_bound is not None and not miss.refuted:
         # It had too few samples to be proven, and so would any mixture.

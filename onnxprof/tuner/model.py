@@ -26,7 +26,7 @@ from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
-from onnxprof.tuner import capacity
+from onnxprof.tuner import capacity, code_changes
 from onnxprof.tuner.acceptance import decide, error_limit, why_unfit
 from onnxprof.tuner.baseline_profile import BaselineProfile, profile_baseline
 from onnxprof.tuner.candidate_builder import CandidateBuilder
@@ -243,6 +243,7 @@ def _try_changes(subject: ModelSubject, until: Deadline, when: str) -> None:
     builder, log, recording = subject.builder, subject.log, subject.recording
     while log.best and (reason := _why_invalid(subject, log.best)):
         log.add(Withdrawal(f"{when}, {reason}"))
+    until = until.less(code_changes.reserve_s(subject))
     explore(subject, Proposers(builder).all(), until, repeats=not recording.settings.runs)
 
 
@@ -292,7 +293,15 @@ def _concluded(subject: ModelSubject, deadline: Deadline) -> Winner | None:
         too_busy=too_busy, unconfirmed=conclusion.unconfirmed, out_of_time=conclusion.out_of_time
     )
     plan = None if best is None or too_busy else subject.plan(best)
-    return _write_result(subject, best or (), plan)
+    if winner := _write_result(subject, best or (), plan):
+        confirmed = subject.recording.measurements
+        try:
+            trials = code_changes.try_code_changes(subject, best or (), deadline)
+            subject.recording.conclude(code_trials=trials)
+        finally:
+            # Those trials timed the winner again, but not beside the original.
+            subject.keep(confirmed)
+    return winner
 
 
 def _serve(subject: ModelSubject, deadline: Deadline, fits: bool) -> Winner | None:
@@ -371,8 +380,9 @@ def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], lis
 
 def _caveats(builder: CandidateBuilder, best: Candidate, plan: Plan) -> Iterator[str]:
     """Yield a sentence for each way in which the winner cannot simply replace the original."""
-    if builder.zeroes_padding(best):
-        yield "Its outputs are 0 at the positions that the mask marks as padding."
+    if change := builder.alters_padding(best):
+        values = "0" if change.fix == "cut_padding" else "not the original's"
+        yield f"Its outputs are {values} at the positions that the mask marks as padding."
     steady = builder.profile.measurement.steady_inputs
     if steady and with_effect(best, Effect.EXACT_STORING_INPUTS):
         yield f"Its file may hold your samples' values of {some(steady)}."

@@ -15,7 +15,7 @@ from onnxprof.runtime.plan import Plan
 from onnxprof.tuner.acceptance import Quality, why_too_inexact
 from onnxprof.tuner.candidate_builder import CandidateBuilder, with_case
 from onnxprof.tuner.first_difference import where_it_differs
-from onnxprof.tuner.fixes import FIXES, calibrates, fixes_of, is_users, with_effect
+from onnxprof.tuner.fixes import FIXES, is_users, uses_calibration_set, with_effect
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.trial_log import output_changes
 
@@ -29,7 +29,7 @@ def _is_exact(change: Change) -> bool:
 
 
 def _is_calibrated(candidate: Candidate) -> bool:
-    return any(calibrates(fix) for fix, _ in fixes_of(candidate))
+    return any(map(uses_calibration_set, candidate))
 
 
 class OutputInspector:

@@ -34,6 +34,8 @@ class Policy:
     # For confirming the winner, and the most that is held back to restart its workers.
     confirmation_share: float = 0.12
     most_confirmation_share: float = 0.2
+    # The most that is held back for the changes that need other code, such as a CUDA graph.
+    code_change_share: float = 0.25
     # A confirmation may take this many times as long as was held back for it.
     confirmation_overrun: float = 1.5
     # With many samples, one pass through the timed ones takes this share of a confirmation.

@@ -20,7 +20,7 @@ from onnxprof.passes.base import Effect, Pass, Quantizer
 from onnxprof.passes.registry import BEFORE_ALL, BEFORE_QUANTIZING
 from onnxprof.profiler.diagnostics.padding import LEAST_PADDING
 from onnxprof.results.tune import Candidate, Change, Outcome, in_slot, with_changes, without
-from onnxprof.runtime.devices.providers import provider_named
+from onnxprof.runtime.devices.providers import Provider, is_cpu, provider_named
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import counted
 from onnxprof.tuner.acceptance import REFUSED
@@ -53,6 +53,26 @@ def fix_change(fix: Fix) -> Change:
     slot = "precision" if precision_of(fix) else fix.key
     is_large = isinstance(fix, Pass) or slot == "precision"
     return Change(fix.key, slot, fix.key, alters_picture=is_large)
+
+
+def provider_changes(name: str) -> list[Change]:
+    """Return the change to a provider, and one that also holds it to fp32 if it has that choice."""
+    plain = setting("provider", name, alters_picture=True)
+    options = tuple(provider_named(name).exact_options.items())
+    exact = structs.replace(plain, name=f"{plain.name} in fp32", provider_options=options)
+    return [plain, exact] if options else [plain]
+
+
+def on_provider(candidate: Candidate, change: Change) -> Candidate:
+    """Move a candidate to another provider, without the fixes that were made for the CPU."""
+    base = tuple(other for other in candidate if other.slot in ("batch", *BEFORE_ALL))
+    return with_changes(base, change)
+
+
+def stays_on_cpu(builder: CandidateBuilder, device: Provider) -> bool:
+    """Return whether a program asks for the CPU, so that best.py may not move it to this device."""
+    is_on_cpu = "provider" in builder.request.inherited and is_cpu(builder.baseline.case.provider)
+    return is_on_cpu and not device.on_cpu({})
 
 
 class Proposers:
@@ -113,36 +133,40 @@ class Proposers:
         request, host, best = self._request, self._host, self._log.best
         asked = self._asked("provider")
         known = (self._builder.case(best).provider, self._builder.baseline.case.provider)
-        # Other fixes were made for the CPU's kernels.
-        base = tuple(change for change in best if change.slot in ("batch", *BEFORE_ALL))
         may_round = request.allows_loss and not (request.only_layers or request.skip_layers)
         # On a processor without 16-bit arithmetic, a provider computes in fp32 anyway.
         features = host.machine.instruction_sets
         has_16_bits = any(name.endswith(("bf16", "fp16", "asimdhp")) for name in features)
         names = host.working if asked else () if request.fixes else host.all_working
-        for name in (name for name in names if name not in known):
-            provider, plain = provider_named(name), setting("provider", name, alters_picture=True)
+        for provider in (provider_named(name) for name in names if name not in known):
+            if stays_on_cpu(self._builder, provider):
+                continue
             gain = 1 if asked or provider.asynchronous else POLICY.large_gain
-            options = tuple(provider.exact_options.items())
-            changes = [plain] if asked or may_round or not options else []
-            needs_exact = has_16_bits or asked or not changes
-            if options and needs_exact and not self._settings.provider_option:
-                changes.append(Change(f"{plain.name} in fp32", "provider", "", name, options, True))
+            plain, *exact = provider_changes(provider.name)
+            if provider.nvidia:
+                # TF32 is seldom too coarse, so it is only turned off once it has been.
+                trials = self._log.trials_of(plain, best)
+                needs_exact = any(trial.status in REFUSED for trial in trials)
+                changes = [plain]
+            else:
+                changes = [plain] if asked or may_round or not exact else []
+                needs_exact = bool(has_16_bits or asked or not changes)
+            if needs_exact and provider.exact_options.keys().isdisjoint(
+                self._settings.provider_option
+            ):
+                changes += exact
             for place, change in enumerate(changes, 1):
-                yield Proposal(change, with_changes(base, change), gain / place)
+                yield Proposal(change, on_provider(best, change), gain / place)
 
     def _tweaks(self) -> Iterator[Proposal]:
         """Propose the provider options that may speed up the best candidate's provider."""
-        best = self._log.best
-        provider = provider_named(self._builder.case(best).provider)
-        for tweak in provider.tweaks if not self._request.fixes else ():
+        case = self._builder.case(best := self._log.best)
+        for tweak in provider_named(case.provider).tweaks if not self._request.fixes else ():
             option = (tweak.key, tweak.value)
             change = Change(f"{tweak.key}={tweak.value}", tweak.key, provider_options=(option,))
-            is_set = tweak.key in self._settings.provider_option or change in best
+            is_set = tweak.key in self._settings.provider_option or option in case.tweaks
             if tweak.needs in {"", *self._families} and not is_set:
-                replays = tweak.key == provider.replay_option and self._builder.shapes_vary
-                refusal = "it needs the same shapes in every call" if replays else ""
-                yield Proposal(change, with_changes(best, change), POLICY.small_gain, [], refusal)
+                yield Proposal(change, with_changes(best, change), POLICY.small_gain)
 
     def _batches(self) -> Iterator[Proposal]:
         batch = self._builder.case(self._log.best).batch
@@ -191,6 +215,9 @@ class Proposers:
             return None
         allowed = fix.effect is not Effect.LOSSY or request.allows_loss
         base = without(base, change.slot)
+        if isinstance(fix, Pass) and fix.needs_precision not in ("", builder.precision(base)):
+            refusal = f"it only gains in {fix.needs_precision}"
+            return Proposal(change, base, 0, refusal=refusal) if named else None
         try:
             base = self._prepared(base, first if allowed else ())
             match = builder.match(base, fix)
@@ -216,7 +243,8 @@ class Proposers:
             return None
         consent = unsafe = ""
         if fix.effect is Effect.EXACT_UNPADDED:
-            if (gain := builder.padded_share) < LEAST_PADDING and not named:
+            # A pass that matches no layers saves the work on the padding itself.
+            if not match.nodes and (gain := builder.padded_share) < LEAST_PADDING and not named:
                 return None
             consent = "" if request.ignores_padding else match.detail
         elif fix.effect is Effect.OTHER_OUTPUTS:
@@ -298,12 +326,14 @@ class Proposers:
         if not misses and not is_kept:
             missed = {change.fix for change in refused if change.slot == "precision"}
             yield replace(whole, gain=gain * POLICY.miss_discount ** len(missed), refusal=refusal)
-        if not (isinstance(fix, Quantizer) and fix.quantize_layer):
+        is_fp16 = precision_of(fix) == "fp16"
+        is_compiled = provider_named(self._builder.case(whole.candidate).provider).compiles
+        if not (isinstance(fix, Quantizer) and fix.quantize_layer) or (is_fp16 and is_compiled):
             return
         if 0 < len(misses) <= POLICY.most_mixtures and not is_kept:
             if error_share := next_error_share(misses[-1], self._request):
                 yield mixture(error_share, gain * error_share**0.25)
-        elif not misses:
+        elif not misses and not is_fp16:
             # It is within the limits, but some convolutions may be faster in float.
             was_timed = any(t.ratio for t in self._log.trials_of(whole.change, whole.candidate))
             convolutions = {node.name for node in self._graph.nodes if node.op == "Conv"}

@@ -55,7 +55,7 @@ def explore(
         if log.as_finalist(proposal):
             # A first gain is worth more than the time to confirm it.
             within = until if log.best else deadline
-        trial = _run_trial(subject, proposal, within)
+        trial = run_trial(subject, proposal, within)
         joined = [x.name for x in proposal.candidate if x not in option.proposal.candidate]
         if not joined:
             log.add(trial)
@@ -81,7 +81,7 @@ def _cost_s(subject: ModelSubject, proposal: Proposal) -> float:
     return max(subject.cost_s(proposal), *(2 * (trial.seconds or 0) for trial in stopped), 1e-3)
 
 
-def _run_trial(subject: ModelSubject, proposal: Proposal, deadline: Deadline) -> Trial:
+def run_trial(subject: ModelSubject, proposal: Proposal, deadline: Deadline) -> Trial:
     """Time a candidate briefly. If it has looked faster, check, benchmark and validate it."""
     started = deadline.clock()
     trial = Trial(proposal.change, Outcome.INCONCLUSIVE, "", proposal.layers)
@@ -162,7 +162,8 @@ def _with_quality(subject: ModelSubject, trial: Trial, quality: Quality) -> Tria
 
 def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Trial:
     """Benchmark a candidate against the best so far. Repeat in new processes if it barely wins."""
-    best, request, for_load = subject.log.best, subject.request, shortens_load((trial.change,))
+    best = subject.log.best if proposal.against is None else proposal.against
+    request, for_load = subject.request, shortens_load((trial.change,))
     if proposal.needs_consent:
         # A candidate whose outputs are not judged cannot be over a limit on them.
         request = replace(request, max_drop=None, max_error=None)

@@ -54,6 +54,8 @@ class Proposal:
     needs_consent: str = ""
     # The trial that refused it untimed, if it is now timed to show what the limit costs.
     only_timed: Trial | None = None
+    # What it is timed against, if that is not the best so far.
+    against: Candidate | None = None
 
 
 Proposer = Callable[[], Iterable[Proposal]]

@@ -74,6 +74,11 @@ def _unmasked(outputs: dict[str, Any], mask: tuple[int, ...]) -> dict[str, Any]:
     }
 
 
+def _shapes(calls: _VariedCalls) -> set[frozenset[tuple[str, tuple[int, ...]]]]:
+    feeds = (flatten(load_arrays(file)) for file in calls.files)
+    return {frozenset((name, array.shape) for name, array in feed.items()) for feed in feeds}
+
+
 def _noise(usual: _VariedCalls, varied: _VariedCalls) -> float:
     """Return how many times larger the output error is expected to be on `varied` than on `usual`.
 
@@ -171,6 +176,9 @@ class Validator:
             self._variations[plan.source.path] = self._run_on_original(plan, checker)
         (usual, *variations), unmade = self._variations[plan.source.path]
         config = repeatable(plan)
+        if config.limits_shapes:
+            variations = [varied for varied in variations if _shapes(varied) <= _shapes(usual)]
+            report.warnings.append("Its provider options limit the input shapes that it takes.")
         usual_error = self._error(checker, config, usual) if variations else 0
         for varied in variations:
             error, noise = self._error(checker, config, varied), _noise(usual, varied)

@@ -12,10 +12,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxprof
-from onnxprof.passes.quantization.converters import converted
 from tests import graphs
 from tests.inputs.shortcuts import first_guess, no_peaks  # noqa: F401
-from tests.passes.fixing import normal
+from tests.passes.fixing import fixed, normal
 from tests.running import quick, text_of
 
 BRIEF = {"provider": "cpu", "threads": 1, "runs": 2, "warmup": 0}
@@ -122,7 +121,7 @@ def test_fp16_conversion_never_serialises_the_weights(tmp_path):
         mock.patch("onnx.shape_inference.infer_shapes", limited),
         mock.patch("onnxruntime.transformers.float16.infer_shapes", limited),
     ):
-        after = converted(graphs.mlp(), tmp_path, "fp16", True, [])
+        after = fixed("fp16", graphs.mlp(), provider="cuda")
     assert {weight.data_type for weight in after.graph.initializer} == {onnx.TensorProto.FLOAT16}
 
 

@@ -23,8 +23,7 @@
 static uint64_t busy_until_ns;
 static int current;
 static size_t held[DEVICES];
-/* While a graph is being captured, launches add to its time and do not run. */
-static double *captured_us;
+static int last_error;
 
 long setting(const char *name, long otherwise) {
   return getenv(name) ? atol(getenv(name)) : otherwise;
@@ -44,19 +43,23 @@ static int wait_until(uint64_t ns) {
 static int drain(void) { return wait_until(busy_until_ns); }
 
 int launch(const char *name, double us) {
-  if (captured_us) return *captured_us += us, 0;
+  if (captures(us)) return 0;
   uint64_t called = now_ns();
   wait_until(called + 1000 * setting("NULL_GPU_LAUNCH_US", 0));
   uint64_t now = now_ns(), start = busy_until_ns > now ? busy_until_ns : now;
-  busy_until_ns = start + us * 1000;
+  busy_until_ns = work_until(current, start, us);
   record_kernel(name, called, start, busy_until_ns);
   return getenv("CUDA_LAUNCH_BLOCKING") && !getenv("NULL_GPU_NEVER_BLOCKS") ? drain() : 0;
 }
 
-KERNEL(__cudaLaunchKernel, 10)
-KERNEL(cudaLaunchKernel, 10)
-KERNEL(cudaLaunchKernelExC, 10)
-KERNEL(cublasSgemm_v2, 100)
+/* The runtime's own kernels, unlike cuDNN's and cuBLAS's, are not built for generation 10. */
+#define OWN_KERNEL(name) int name() { \
+  return setting("NULL_GPU_MAJOR", 8) == 10 ? last_error = cudaErrorNoKernelImageForDevice : launch(#name, 10); }
+int cudaGetLastError() { int error = last_error; return last_error = 0, error; }
+
+OWN_KERNEL(__cudaLaunchKernel)
+OWN_KERNEL(cudaLaunchKernel)
+OWN_KERNEL(cudaLaunchKernelExC)
 KERNEL(cublasGemmEx, 100)
 KERNEL(cublasSgemmStridedBatched, 100)
 KERNEL(cublasGemmStridedBatchedEx, 100)
@@ -83,17 +86,12 @@ GIVES(cudaRuntimeGetVersion, int, 13000)
 GIVES(cuDeviceTotalMem_v2, size_t, total_bytes(current))
 GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 2)
 
-int cudaStreamBeginCapture() { return captured_us = calloc(1, sizeof(double)), 0; }
-int cudaStreamEndCapture(void *stream, void **graph) { return *graph = captured_us, captured_us = 0, 0; }
-int cudaStreamIsCapturing(void *stream, int *status) { return *status = captured_us != 0, 0; }
-int cudaGraphInstantiate(void **runnable, void *graph) { return *runnable = graph, 0; }
-int cudaGraphLaunch(double *us) { return launch("graph", *us); }
-
 void **__cudaRegisterFatBinary() { return calloc(1, 64); }
 const char *cudaGetErrorName() { return "null device"; }
 const char *cudaGetErrorString(int error) {
   if (error == cudaErrorDevicesUnavailable) return "CUDA-capable device(s) is/are busy or unavailable";
   if (error == cudaErrorInsufficientDriver) return "CUDA driver version is insufficient";
+  if (error == cudaErrorNoKernelImageForDevice) return "no kernel image is available for execution on the device";
   return error == cudaErrorMemoryAllocation ? "out of memory" : "null device";
 }
 int cudaLaunchHostFunc(void *stream, void (*call)(void *), void *data) { call(data); return 0; }
@@ -107,24 +105,31 @@ size_t total_bytes(int device) {
 }
 
 /* Each process says what it holds in a file named DEVICE.PID, in the folder NULL_GPU_STATE. */
-static int open_state(const char *name, int flags) {
+int open_state(const char *name, int flags) {
   char path[4096];
   snprintf(path, sizeof path, "%s/%s", getenv("NULL_GPU_STATE"), name);
   return open(path, flags | O_CLOEXEC, 0600);
 }
 
-size_t used_bytes(int device) {
-  size_t total = 0, bytes;
+int holders(int device, struct holder *out) {
+  int count = 0;
   DIR *folder = opendir(getenv("NULL_GPU_STATE"));
-  for (struct dirent *entry; (entry = readdir(folder));) {
-    int on, owner;
-    if (sscanf(entry->d_name, "%d.%d", &on, &owner) != 2 || on != device) continue;
-    if (kill(owner, 0)) continue;
+  for (struct dirent *entry; count < MOST_HOLDERS && (entry = readdir(folder));) {
+    int on;
+    if (sscanf(entry->d_name, "%d.%d", &on, &out[count].pid) != 2 || on != device) continue;
+    if (kill(out[count].pid, 0)) continue;
     int file = open_state(entry->d_name, O_RDONLY);
-    total += read(file, &bytes, sizeof bytes) == sizeof bytes ? bytes : 0;
+    count += read(file, &out[count].bytes, sizeof(size_t)) == sizeof(size_t);
     close(file);
   }
   closedir(folder);
+  return count;
+}
+
+size_t used_bytes(int device) {
+  struct holder all[MOST_HOLDERS];
+  size_t total = 0;
+  for (int count = holders(device, all); count--;) total += all[count].bytes;
   return total;
 }
 
@@ -174,16 +179,33 @@ int cudaFree(struct block *after) {
   return 0;
 }
 
+/* The host memory that a program has pinned through the driver. */
+static struct { char *start; size_t bytes; } pinned[1024];
+static int pinned_count;
+
+int cuMemHostAlloc(void **out, size_t bytes) {
+  if (!bytes || pinned_count == 1024 || cudaMallocHost(out, bytes)) return cudaErrorInvalidValue;
+  pinned[pinned_count].start = *out, pinned[pinned_count++].bytes = bytes;
+  return 0;
+}
+
+static int is_pinned(const char *address) {
+  for (int i = 0; i < pinned_count; i++)
+    if (address >= pinned[i].start && address < pinned[i].start + pinned[i].bytes) return 1;
+  return 0;
+}
+
 int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind) {
   double copy_us = setting("NULL_GPU_COPY_US", 0);
-  if (copy_us) launch("memcpy", copy_us);
+  if (copy_us) launch("memcpy", is_pinned(to) || is_pinned(from) ? copy_us / 4 : copy_us);
   if (kind == cudaMemcpyDeviceToHost) drain();
-  memmove(to, from, bytes);
+  copy(to, from, bytes);
   return 0;
 }
 int cudaMemcpy(void *to, const void *from, size_t bytes) {
   return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost);
 }
+int cuMemcpyDtoH_v2(void *to, const void *from, size_t bytes) { return cudaMemcpy(to, from, bytes); }
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *out) {
   *out = (struct cudaDeviceProp){

@@ -26,7 +26,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype("f")
 
 
-def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
+def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", provider="cpu", **more):
     """Return the model after a pass, which must change it, or None if the pass finds nothing.
 
     Each layer is taken to have run as a kernel of its own.
@@ -42,7 +42,7 @@ def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
         known["inputs"] = [
             Input(k, "", list(np.shape(x)), "", "") for s in samples[:1] for k, x in s.items()
         ]
-        measurement = Measurement(Case("model", "cpu", opt="all"), kernels=kernels, **known)
+        measurement = Measurement(Case("model", provider, opt="all"), kernels=kernels, **known)
         context = ModelContext(model, measurement, machine)
         if not (match := rewrite.find(context)):
             return None
@@ -56,7 +56,7 @@ def fixed(key, proto, samples=(), machine=MACHINE, recipe="auto", **more):
                 machine.instruction_sets,
                 files,
                 context.types,
-                [],
+                more.pop("excluded", []),
                 recipe,
                 call=[*files, ""][0],
                 sure_types=context.sure_types,

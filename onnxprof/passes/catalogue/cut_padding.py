@@ -67,13 +67,18 @@ def padded_share(name: str, calls: Sequence[Mapping[str, Any]]) -> float:
     return 1 - sum(int(lengths_of(mask).sum()) for mask in masks) / size if size else 0.0
 
 
+def has_token_outputs(context: ModelContext) -> bool:
+    """Return whether an output may have a value for each position, padded ones included."""
+    shapes = [shape_of(context.types, out.name) or [] for out in context.model.outline.graph.output]
+    pooled = all(len(dims) <= 2 and dims[1] >= 0 for dims in shapes if dims[1:])
+    return not (pooled and all(shapes))
+
+
 def find(context: ModelContext) -> Match:
     proto = context.model.outline
     if not context.on_cpu or context.generation or not mask_of(proto) or context.graph.replaceable:
         return Match([])
-    shapes = [shape_of(context.types, value.name) or [] for value in proto.graph.output]
-    pooled = all(len(dims) <= 2 and dims[1] >= 0 for dims in shapes if dims[1:])
-    return Match([], "" if pooled and all(shapes) else UNREAD, anyway=True)
+    return Match([], UNREAD * has_token_outputs(context), anyway=True)
 
 
 def _trial_call(editor: Editor, mask: str) -> dict[str, Any]:

@@ -26,6 +26,8 @@ from onnxprof.profiler.model_context import Match, ModelContext
 
 # The optimizer writes LayerNormalization, which is no valid operator before this opset.
 LAYER_NORM_OPSET = 17
+# Before this opset, a Softmax runs over all the axes from the one that it names.
+ONE_AXIS_OPSET = 13
 # Which inputs are MultiHeadAttention's mask, and EmbedLayerNormalization's positions.
 MASK, POSITIONS = 4, 8
 
@@ -42,6 +44,15 @@ def find(context: ModelContext) -> Match:
 
 def _fused(model: onnx.ModelProto) -> int:
     return sum(node.domain == MICROSOFT for node in all_nodes(model.graph))
+
+
+def _count_softmax_axes_from_the_end(editor: Editor) -> None:
+    """Write a Softmax's last axis as -1, or the opset converter hides it behind a Flatten."""
+    nodes = [node for node in editor.proto.graph.node if node.op_type == "Softmax"]
+    values = editor.observe(node.input[0] for node in nodes)
+    for node in nodes:
+        for axis in (axis for axis in node.attribute if axis.i == values[node.input[0]].ndim - 1):
+            axis.i = -1
 
 
 def _allow_empty_softmax(editor: Editor) -> None:
@@ -107,6 +118,8 @@ def apply(editor: Editor, _: list[Node]) -> None:
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
     model, signature, before = editor.proto, signature_of(editor.proto), _fused(editor.proto)
+    if editor.opset < ONE_AXIS_OPSET:
+        _count_softmax_axes_from_the_end(editor)
     if editor.opset < LAYER_NORM_OPSET:
         model = onnx.version_converter.convert_version(model, LAYER_NORM_OPSET)
         model.ir_version = max(model.ir_version, 8)

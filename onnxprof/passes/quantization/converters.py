@@ -1,19 +1,17 @@
-"""Converts a copy of a model to fp16 or dynamic int8 with the runtime's own tools.
+"""Folds a copy of a model, or converts it to dynamic int8, with the runtime's own tools.
 
 They open sessions, so they belong in a child process.
 """
 
-import contextlib
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from onnxprof.graph.file import all_nodes, graphs
-from onnxprof.graph.graph import Graph, read_graph, sort_nodes
-from onnxprof.graph.model import save_whole, without_weights
+from onnxprof.graph.file import all_nodes
+from onnxprof.graph.graph import Graph
+from onnxprof.graph.model import save_whole
 from onnxprof.graph.signature import signature_of, with_signature
 from onnxprof.passes.editor import Editor, open_session
 
@@ -45,42 +43,25 @@ def has_wide_accumulators(instruction_sets: list[str]) -> bool:
     return any(name in WIDE_ACCUMULATORS for name in instruction_sets)
 
 
-def converted(
-    model: onnx.ModelProto, folder: Path, recipe: str, wide: bool, excluded: Iterable[str] = ()
+def settable_layers(graph: Graph) -> set[str]:
+    """Return the layers that read an input's default, which a converter takes for a weight."""
+    return {node.name for node in graph.nodes if graph.replaceable.intersection(node.inputs)}
+
+
+def dynamic_int8(
+    model: onnx.ModelProto, folder: Path, wide: bool, excluded: set[str]
 ) -> onnx.ModelProto:
-    """Convert a model to fp16 or dynamic int8, apart from the `excluded` layers.
-
-    The model's inputs and outputs stay as they are.
-    """
-    graph = read_graph(without_weights(model))
-    # The tools would take an input's default for a weight, and freeze it.
-    settable = {node.name for node in graph.nodes if graph.replaceable.intersection(node.inputs)}
-    excluded = {*excluded, *settable}
+    """Quantize a model dynamically, apart from the `excluded` layers. Its signature stays."""
     outside = signature_of(model)
-    if recipe == "fp16":
-        from onnxruntime.transformers.float16 import convert_float_to_float16
-
-        # Its own shape inference would serialise the model, which fails above 2 GB.
-        weightless = without_weights(model)
-        with contextlib.suppress(onnx.shape_inference.InferenceError):
-            weightless = onnx.shape_inference.infer_shapes(weightless)
-        for scope, other in zip(graphs(model.graph), graphs(weightless.graph), strict=True):
-            del scope.value_info[:]
-            scope.value_info.extend(other.value_info)
-        model = convert_float_to_float16(
-            model, keep_io_types=True, disable_shape_infer=True, node_block_list=list(excluded)
-        )
-        sort_nodes(model.graph)
-    else:
-        # Given a path, the runtime's tools write and delete files beside it. They get a copy.
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            _quantize(model, target := Path(scratch, "int8.onnx"), wide, excluded)
-            model = onnx.load(target)
-        nodes = all_nodes(model.graph)
-        taken = {node.name for node in nodes}
-        for node in nodes:
-            if (name := node.name.removesuffix("_quant")) not in taken:
-                node.name = name
+    # Given a path, the runtime's tools write and delete files beside it. They get a copy.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        _quantize(model, target := Path(scratch, "int8.onnx"), wide, excluded)
+        model = onnx.load(target)
+    nodes = all_nodes(model.graph)
+    taken = {node.name for node in nodes}
+    for node in nodes:
+        if (name := node.name.removesuffix("_quant")) not in taken:
+            node.name = name
     return with_signature(model, outside)
 
 

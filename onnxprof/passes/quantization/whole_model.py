@@ -1,11 +1,10 @@
-"""Convert a whole fp32 model to int8 or fp16.
+"""Convert a whole fp32 model to int8.
 
 Finds: `int8_static` takes convolutions, MatMuls and the elementwise layers between them, with
     ranges from your samples. `int8_static_fine` leaves the elementwise layers in float, so that
     every channel can have a factor of its own. `int8_dynamic` is the runtime's dynamic quantizer,
-    for MatMul, LSTM and Attention. `fp16` is for providers and Arm processors that compute in it,
-    though it has not run on real Arm hardware.
-Why it is slow: Floats take more memory than integers or fp16, and have slower kernels.
+    for MatMul, LSTM and Attention.
+Why it is slow: Floats take more memory than integers, and have slower kernels.
 Example: Conv, Relu -> DequantizeLinear, Conv, QuantizeLinear, which runs as one integer kernel. The
     static passes calibrate once, and share that. Each range is the one with the least error, and
     ends where the next activation saturates. Channels of unequal size get factors that fold
@@ -22,7 +21,12 @@ from onnxprof.graph.op_types import family
 from onnxprof.passes.base import Quantizer
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.quantization import static_int8
-from onnxprof.passes.quantization.converters import converted, fold, has_wide_accumulators
+from onnxprof.passes.quantization.converters import (
+    dynamic_int8,
+    fold,
+    has_wide_accumulators,
+    settable_layers,
+)
 from onnxprof.passes.quantization.weights import has_float_weights
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.runtime.devices.providers import provider_named
@@ -57,19 +61,11 @@ def _find_dynamic(context: ModelContext) -> Match:
     return Match(nodes if context.on_cpu else [])
 
 
-def _find_fp16(context: ModelContext) -> Match:
-    provider = provider_named(context.measurement.case.provider)
-    has = context.machine.instruction_sets
-    # A provider that runs on the processor only gains if that computes in fp16.
-    computes = provider.asynchronous or "asimdhp" in has or "avx512_fp16" in has
-    real = "asimdhp" in has if context.on_cpu else "fp16" in provider.precisions and computes
-    return Match(float_layers(context, "Conv", "MatMul", "Gemm") if real else [])
-
-
-def _convert(recipe: str, editor: Editor, _: list[Node]) -> None:
+def _apply_dynamic(editor: Editor, _: list[Node]) -> None:
     context = editor.context
     wide = has_wide_accumulators(context.instruction_sets)
-    editor.proto = converted(editor.proto, context.folder, recipe, wide, context.excluded)
+    excluded = {*context.excluded, *settable_layers(editor.graph)}
+    editor.proto = dynamic_int8(editor.proto, context.folder, wide, excluded)
 
 
 def _suits_static(graph: Graph, node: Node) -> float:
@@ -117,15 +113,8 @@ PASSES = [
     _dynamic(
         "int8_dynamic",
         _find_dynamic,
-        partial(_convert, "dynamic"),
+        _apply_dynamic,
         gain=0.55,
         summary="Quantize to int8 with ONNX Runtime's dynamic quantizer.",
-    ),
-    Quantizer(
-        "fp16",
-        _find_fp16,
-        partial(_convert, "fp16"),
-        precision="fp16",
-        summary="Convert the model to fp16.",
     ),
 ]

@@ -55,7 +55,7 @@ def _launch_bound(tables: Tables, index: int) -> Iterator[Finding]:
     idle_ms = remainder_parts(tables, index).get("device idle", 0)
     if not idle_ms > LAUNCH_BOUND * row["without_copies_ms"]:
         return
-    may_try_graphs = provider_named(case.provider).tweaks and not case.tweaks
+    may_try_graphs = provider_named(case.provider).replay_option and not case.tweaks
     other = ", or onnxprof tune, which tries CUDA graphs" if may_try_graphs else ""
     text = (
         f"Kernel launches are the bottleneck: the device is idle for {number(idle_ms)} ms of a "

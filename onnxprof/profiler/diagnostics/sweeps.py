@@ -9,9 +9,10 @@ Example: `onnxprof resnet18 --batch 1 2 8 --threads 1 2`
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import combinations, pairwise, product
+from typing import NamedTuple
 
 from onnxprof.bench.number_format import by_rounds, error_text, factor_text, interval, number
 from onnxprof.bench.statistics import DRIFT, Estimate, is_busy, per_sample_ratio, ratio, verdict
@@ -139,26 +140,50 @@ def _noise(tables: Tables) -> Iterator[Finding]:
         yield Finding(math.nan, text, (), index, tables.where(index))
 
 
+class _Lead(NamedTuple):
+    """A batch size at which one provider is surely faster than another."""
+
+    batch: int | None
+    faster: str
+    slower: str
+    # Both latencies, in words.
+    times: str
+
+
+def _leads(
+    tables: Tables, cases: Iterable[tuple[int, int]], names: tuple[str, str]
+) -> Iterator[_Lead]:
+    for a, b in cases:
+        if series({a: tables.measured[a], b: tables.measured[b]}, "provider"):
+            outcome = verdict(ratio(tables.measurements[a], tables.measurements[b]))
+            if step := {"slower": 1, "faster": -1}.get(outcome):
+                latencies = (tables.trusted[index] for index in (a, b)[::step])
+                least, most = (number(latency and latency.value) for latency in latencies)
+                faster, slower = names[::step]
+                yield _Lead(
+                    tables.measured[a].batch, faster, slower, f"{least} ms a call instead of {most}"
+                )
+
+
 def crossovers(tables: Tables) -> list[str]:
     """Return sentences on which provider is faster at each batch size, ignoring mere noise."""
     sentences = []
     for (name, first), (other_name, second) in combinations(_named_series(tables, "batch"), 2):
-        leads = []
-        for a, b in product(first, second):
-            if series({a: tables.measured[a], b: tables.measured[b]}, "provider"):
-                outcome = verdict(ratio(tables.measurements[a], tables.measurements[b]))
-                if leader := {"slower": name, "faster": other_name}.get(outcome):
-                    leads.append((leader, tables.measured[a].batch))
+        leads = list(_leads(tables, product(first, second), (name, other_name)))
         changes = [
-            f"{now} overtakes {was} at batch {batch}; at batch {before} it is still slower."
-            for (was, before), (now, batch) in pairwise(leads)
-            if now != was
+            f"{now.faster} overtakes {now.slower} at batch {now.batch}, with {now.times}. At batch "
+            f"{before.batch}, {before.faster} is still faster, with {before.times}."
+            for before, now in pairwise(leads)
+            if now.faster != before.faster
         ]
         sentences += changes
         if leads and not changes:
-            sizes = ", ".join(str(batch) for _, batch in leads)
-            behind = other_name if leads[0][0] == name else name
-            sentences.append(f"{leads[0][0]} is faster than {behind} at batch {sizes}.")
+            low, high, sizes = leads[0], leads[-1], ", ".join(str(lead.batch) for lead in leads)
+            figures = f", with {low.times}."
+            if leads[1:]:
+                ends = (f"{lead.times} at batch {lead.batch}" for lead in (low, high))
+                figures = f". It takes {', and '.join(ends)}."
+            sentences.append(f"{low.faster} is faster than {low.slower} at batch {sizes}{figures}")
     return sentences
 
 

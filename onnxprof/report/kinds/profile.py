@@ -28,7 +28,7 @@ from onnxprof.report.summary import Step, Summary, Table, has_latency
 from onnxprof.report.view import Frames, View
 from onnxprof.results.case import SETTING_AXES
 from onnxprof.results.sweeps import varying
-from onnxprof.runtime.devices.providers import is_pytorch
+from onnxprof.runtime.devices.providers import is_pytorch, provider_named
 
 # An operator type with less of the time than this is not named in the answer.
 MAIN_SHARE = 0.1
@@ -76,9 +76,10 @@ class ProfileView(View):
         summary.failures = quality_warnings(tables)[:MOST_TABLES]
         pairs = self._pytorch_pairs[:MOST_TABLES]
         against_pytorch = [text for pair in pairs if (text := pair.sentence())]
-        summary.measured = "" if against_pytorch else _latency_sentence(tables)
+        of_providers = against_pytorch or crossovers(tables)
+        summary.measured = "" if of_providers else _latency_sentence(tables)
         summary.answer = [
-            *(against_pytorch or crossovers(tables)),
+            *of_providers,
             *list(deployment.rate_sentences(tables))[:MOST_TABLES],
             *(found.text for found in of_sweep),
         ]
@@ -95,6 +96,7 @@ class ProfileView(View):
         if any(tables.latencies) and not load.rows:
             every_case = list(range(len(tables.ids)))
             summary.overview.append(case_tables.latency_table(tables, "Latency", every_case))
+        summary.overview.append(case_tables.gpu_table(tables))
         self._add_details(summary)
         self._add_glance(summary)
         return summary
@@ -111,7 +113,13 @@ class ProfileView(View):
         model = f" of {tables.measured[index].model}" * self._has_several_models
         allowed = "with the same outputs"
         if "--max-error" in command:
-            allowed = "within a relative output error of 5%, which allows int8"
+            # The search tries every provider that was measured, unless the command names one.
+            names = [
+                tables.measured[i].provider
+                for i in ([index] if "--provider" in command else runtime)
+            ]
+            lossy = dict.fromkeys(x for name in names for x in provider_named(name).precisions)
+            allowed = f"within a relative output error of 5%, which allows {' and '.join(lossy)}"
         return [Step(f"Search for a faster version{model}, {allowed}:", command)]
 
     def _add_details(self, summary: Summary) -> None:

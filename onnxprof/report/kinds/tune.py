@@ -12,7 +12,7 @@ from onnxprof.bench.number_format import drop_text, error_text, interval, number
 from onnxprof.bench.statistics import is_busy
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.redaction import shell_line, with_tilde
-from onnxprof.report import trials
+from onnxprof.report import code_changes, trials
 from onnxprof.report.case_tables import generation_table, latency_table, undisturbed_cell
 from onnxprof.report.charts import sweep, tuning
 from onnxprof.report.charts.canvas import Chart
@@ -26,7 +26,7 @@ from onnxprof.report.tune_answer import TuneAnswer, settings_text, versions
 from onnxprof.report.view import Deliverable, Frames, View
 from onnxprof.results.columns import FIXES
 from onnxprof.results.recording import TuneRecording
-from onnxprof.results.tune import EXACT_FOLDER
+from onnxprof.results.tune import CODE_CHANGE_FILE, EXACT_FOLDER
 from onnxprof.runtime.literals import with_model_in
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.tuner import limits
@@ -55,6 +55,7 @@ class TuningView(View[TuneRecording]):
         "best.onnx",
         "best.onnx.data",
         EXACT_FOLDER,
+        CODE_CHANGE_FILE,
         *playback.FILE_NAMES,
     )
 
@@ -84,6 +85,7 @@ class TuningView(View[TuneRecording]):
             generation_table(tables, self._default_and_best()),
             load_table(tables),
             trials.tried_table(shown, "Fixes that were tried", named),
+            code_changes.code_table(search, "Changes that need other code, and are not in best.py"),
             trials.front_table(search, self.folder),
         ]
         summary.details = [
@@ -106,6 +108,7 @@ class TuningView(View[TuneRecording]):
         return f"{typed if typed and '--resume' not in typed else 'onnxprof tune MODEL'} {flags}"
 
     def _offers(self) -> Iterator[Step]:
+        yield from code_changes.offer(self.recording, self.folder)
         yield from trials.unproven_offer(self.recording, self.folder)
         for fix, text in trials.awaiting_consent(self.recording):
             yield Step(f"{text} If your code never reads them, run:", self._retyped(f"--fix {fix}"))
@@ -129,8 +132,8 @@ class TuningView(View[TuneRecording]):
             )
         if result.nearest_miss is not None and result.best is None:
             steps.append(Step("Raise the limit, and tune again."))
-        if trials.needs_a_limit(search):
-            text = "To also try int8 and other fixes that change the outputs a little, set a limit:"
+        if lossy := trials.needing_a_limit(search):
+            text = f"To also try {lossy}, set a limit:"
             flags = "--max-drop 1%" if search.settings.inputs else "--max-error 0.05"
             steps.append(Step(text, self._retyped(flags)))
         winner = None if result.best is None else search.measurements[result.best]

@@ -12,7 +12,7 @@ from onnxprof.profiler.program.tables import sessions_table
 from onnxprof.profiler.quality_summary import validation_sentences
 from onnxprof.profiler.tables import Tables, table
 from onnxprof.redaction import MASK, with_tilde
-from onnxprof.report import trials
+from onnxprof.report import code_changes, trials
 from onnxprof.report.case_tables import drop_cell
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import before_and_after
@@ -25,7 +25,14 @@ from onnxprof.results.columns import FIXES
 from onnxprof.results.program import KEPT_FOLDER
 from onnxprof.results.program_validation import MODELS_FOLDER, ProgramValidation
 from onnxprof.results.recording import ProgramTuneRecording, TuneRecording
-from onnxprof.results.tune import EXACT_FOLDER, OUT_OF_TIME, Change, Outcome, Trial
+from onnxprof.results.tune import (
+    CODE_CHANGE_FILE,
+    EXACT_FOLDER,
+    OUT_OF_TIME,
+    Change,
+    Outcome,
+    Trial,
+)
 from onnxprof.text import some
 from onnxprof.tuner.outcomes import marked_if_slower, outcomes
 from onnxprof.tuner.pareto_front import fastest_unproven, nearest_over_limit
@@ -57,7 +64,14 @@ class ProgramTuningView(View[ProgramTuneRecording]):
         "fixes": fixes_table,
         "sessions": sessions_table,
     } | View.frames
-    file_names = ("best.py", "best.json", MODELS_FOLDER, EXACT_FOLDER, KEPT_FOLDER)
+    file_names = (
+        "best.py",
+        "best.json",
+        MODELS_FOLDER,
+        EXACT_FOLDER,
+        KEPT_FOLDER,
+        CODE_CHANGE_FILE,
+    )
 
     def summarize(self) -> Summary:
         recording, validation = self.recording, self.recording.validation
@@ -86,6 +100,9 @@ class ProgramTuningView(View[ProgramTuneRecording]):
         summary.method += filter(None, [results.ignored_sentence(validation)])
         summary.offers, summary.steps = list(self._offers()), list(self._steps())
         summary.overview = [_models_table(recording), self._edits_table()]
+        for name, search in _searches(recording).items():
+            title = f"Changes for {name} that need other code, and are not in best.py"
+            summary.overview.append(code_changes.code_table(search, title))
         for name, shown, every in _trials(recording):
             summary.details += [
                 trials.tried_table(shown, f"Fixes that were tried on {name}"),
@@ -103,6 +120,7 @@ class ProgramTuningView(View[ProgramTuneRecording]):
     def _offers(self) -> Iterator[Step]:
         validation, earlier_trials = self.recording.validation, 0
         for name, search in _searches(self.recording).items():
+            yield from code_changes.offer(search, self.folder, name)
             yield from trials.unproven_offer(search, self.folder, name, earlier_trials)
             earlier_trials += len(search.trials)
             for fix, text in trials.awaiting_consent(search, name):
@@ -140,7 +158,7 @@ class ProgramTuningView(View[ProgramTuneRecording]):
                 text = f"--resume runs no --check, so it only keeps exact changes. {text}"
             yield Step(text, trials.longer_search(self.folder, recording.settings.budget))
         if any(not (search.request.allows_loss or search.request.fixes) for search in searches):
-            text = "Only changes that keep the outputs were tried. To also try int8, set a limit:"
+            text = "Only exact changes were tried. To also try int8 or fp16, set a limit:"
             yield Step(text, self._retyped("--max-drop 1%"))
 
     def _notes(self) -> Iterator[str]:
@@ -260,6 +278,8 @@ def _no_gain(recording: ProgramTuneRecording) -> list[str]:
         why = "None of its models could be tuned"
     elif _time_ran_out(recording):
         return ["No speed-up was found yet."]
+    elif any(search.result.code_change for search in recording.searches):
+        return [code_changes.ONLY_WITH_CODE]
     return [f"{why}, so the program stays as it is."]
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 SUFFIX = "ExecutionProvider"
 THREADS = "intra_op_num_threads"
 Options = Mapping[str, str]
+# In advice, these stand for the major version of CUDA, and for the pip command that installs it.
+CUDA, INSTALL = "<cuda>", "<install>"
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,19 @@ class Provider:
     # The options that it needs for each precision, and those that `tune` tries.
     precision_options: Mapping[str, Options] = field(default_factory=dict)
     tweaks: tuple[Tweak, ...] = ()
+    # Further options for a model that onnxprof has converted to a precision.
+    conversion_options: Mapping[str, Options] = field(default_factory=dict)
     # The options that stop it from choosing a reduced precision by itself.
     exact_options: Options = field(default_factory=dict)
     # The option that makes it record a call's launches once and then replay them.
     replay_option: str = ""
+    # The options for the smallest, the usual and the largest input shapes to compile for.
+    shape_options: tuple[str, ...] = ()
     # Gives the options that keep what it has compiled in a folder. It would use that for a model
     # with other weights too, so each model needs a folder of its own.
     cache_options: Callable[[str], Options] | None = None
+    # The one of those options whose cache holds no weights, so that all models can share it.
+    shared_cache_option: str = ""
     # The options that it gets unless the user gives others.
     default_options: Options = field(default_factory=dict)
     # Whether it only takes layers whose sizes are fixed, and whether it can run without its device.
@@ -125,14 +133,14 @@ _CUDA = Provider(
     no_int8="it has almost no int8 kernels, so it would compute in float with conversions added. "
     "Use fp16, or --provider tensorrt",
     tweaks=(
-        Tweak("enable_cuda_graph", "1"),
         Tweak("prefer_nhwc", "1", needs="Conv"),
         Tweak("cudnn_conv_algo_search", "HEURISTIC", needs="Conv"),
         Tweak("use_tf32", "0"),
     ),
+    exact_options={"use_tf32": "0"},
     replay_option="enable_cuda_graph",
-    install="Replace onnxruntime with onnxruntime-gpu",
-    no_library='Run pip install "onnxruntime-gpu[cuda,cudnn]", or add it to the library path',
+    install=f"Run pip uninstall onnxruntime, and then {INSTALL}",
+    no_library=f"Run {INSTALL}, or add it to the library path",
 )
 PROVIDERS = (
     CPU,
@@ -148,14 +156,19 @@ PROVIDERS = (
         no_int8="",
         int8_recipe="symmetric",
         precision_options={name: {f"trt_{name}_enable": "True"} for name in ("fp16", "int8")},
+        # Without this, the layers that are not quantized would run in fp32.
+        conversion_options={"int8": {"trt_fp16_enable": "True"}},
         tweaks=(),
+        exact_options={},
+        shape_options=tuple(f"trt_profile_{end}_shapes" for end in ("min", "opt", "max")),
+        shared_cache_option="trt_timing_cache_path",
         replay_option="trt_cuda_graph_enable",
         cache_options=lambda folder: {
             **{"trt_engine_cache_enable": "True", "trt_engine_cache_path": folder},
             **{"trt_timing_cache_enable": "True", "trt_timing_cache_path": folder},
         },
         libraries="tensorrt_libs",
-        no_library='Run pip install "tensorrt-cu13<11", or add TensorRT to the library path',
+        no_library=f'Run pip install "tensorrt-cu{CUDA}<11", or add TensorRT to the library path',
     ),
     Provider(
         "OpenVINO",

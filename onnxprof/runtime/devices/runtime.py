@@ -14,8 +14,15 @@ import oslex
 from onnxprof.errors import InputError, choices
 from onnxprof.extras import require_runtime
 from onnxprof.results.measurement import Fault
-from onnxprof.runtime.devices import nvidia
-from onnxprof.runtime.devices.providers import NOT_A_DEVICE, PROVIDERS, PYTORCH, short_name
+from onnxprof.runtime.devices import cuda_install, nvidia
+from onnxprof.runtime.devices.providers import (
+    CUDA,
+    INSTALL,
+    NOT_A_DEVICE,
+    PROVIDERS,
+    PYTORCH,
+    short_name,
+)
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
 
@@ -120,16 +127,26 @@ def why_unusable(
         try:
             as_plugin = provider.plugin and worker.ask("has_module", name=provider.plugin)
             if provider.full_name not in runtime.built_in and not as_plugin:
-                fix = runtime.clash() or provider.install
+                fix = runtime.clash() or _with_packages(provider.install, gpu, None)
                 return f"{provider.name} is not in this onnxruntime {runtime.version}. {fix}."
             worker.ask("load", config=config.message())
             worker.ask("feed", inputs=[str(inputs)])
             worker.ask("run", calls=1)
         except WorkerError as error:
-            old = nvidia.why_too_old(gpu, runtime.cuda_major) if provider.nvidia else None
-            cause = old or diagnose(config, error, worker.output(), given)
+            cause = cuda_install.why_too_old(gpu, runtime.cuda_major) if provider.nvidia else None
+            if not cause and error.fault is Fault.NO_KERNEL_IMAGE:
+                cause = cuda_install.why_no_kernel_image(gpu)
+            cause = cause or diagnose(config, error, worker.output(), given)
+            cause = _with_packages(cause, gpu, runtime.cuda_major)
             return f"{provider.name} does not work here: {cause}."
     return None
+
+
+def _with_packages(advice: str, gpu: nvidia.Gpu | None, cuda: int | None) -> str:
+    """Fill in a provider's advice for this CUDA version, or else for the newest one that works."""
+    cuda = cuda if cuda in cuda_install.NEEDS else None
+    cuda = cuda or cuda_install.newest_usable(gpu) or max(cuda_install.NEEDS)
+    return advice.replace(INSTALL, cuda_install.install_line(cuda)).replace(CUDA, str(cuda))
 
 
 def diagnose(

@@ -60,7 +60,7 @@ class Tracer:
     def __init__(self, plan: Plan, warmup: int | None, on_device: bool) -> None:
         """Set up the timer to use CUPTI if `on_device`, and otherwise synchronous launches."""
         self._plan, self._warmup, self._provider = plan, warmup, plan.config.provider
-        self.on_device = on_device
+        self.on_device, self._shares_gpu = on_device, False
         self.env = {} if on_device else self._provider.blocking_env
         self._graph: Graph | None = None
         # What the workers of earlier restarts saw.
@@ -105,7 +105,7 @@ class Tracer:
     def _load(self, folder: Path) -> Any:
         """Load the model with profiling on, and read its optimized graph if that can be saved."""
         # A replayed call has no nodes to trace, and runs the same kernels as any other.
-        config = self._plan.config.without_replay().message()
+        config = self._plan.config.without_binding().message()
         load = partial(self._worker.ask, "load", config=config, trace=str(folder / "trace"))
         if self._provider.compiles or self._graph:
             return load()
@@ -133,12 +133,15 @@ class Tracer:
         if self.needs_more_calls and not self._plan.host.settings.runs:
             calls = min(quickest.calls_per_turn(worker.call_ms), self._allowed - worker.calls_made)
             lead_in = False
+        # Half of the trace is kept for the timed calls.
+        worker.warm_gpu(self._bound, until_call=self._allowed // 2)
         first = worker.calls_made + (worker.lead_in(calls) if lead_in else 0)
         if first + calls > self._allowed:
             return
         with worker.awake():
-            timings = worker.run(calls, first - worker.calls_made, self._bound)
+            timings = worker.turn(calls, first - worker.calls_made, self._bound)
             worker.ask("run_overhead_model", calls=overhead.CALLS_PER_TURN)
+        self._shares_gpu |= bool(timings.gpu and timings.gpu.other_jobs)
         clean = [first + i for i in range(calls) if i not in (timings.disturbed or ())]
         runs, all_runs = self._runs_of(clean), self._runs_of(range(first, first + calls))
         self._turns.append(_TracedTurn(len(self._turns), number, restart, runs, all_runs))
@@ -170,7 +173,11 @@ class Tracer:
         if not self._turns:
             return measurement, self._earlier
         (trace, chains), turns, weights = self._read(wait_s), self._turns, self._plan.weights
-        if self.on_device and not any(map(_computes_on_cpu, trace.kernels)):
+        if (
+            self.on_device
+            and not self._shares_gpu
+            and not any(map(_computes_on_cpu, trace.kernels))
+        ):
             # A busy host delays launches, but does not change how long the device works on each.
             turns = [turn._replace(runs=turn.runs or turn.all_runs) for turn in turns]
         # A trace that was cut off lacks its last runs.

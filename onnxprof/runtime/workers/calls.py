@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
+from onnxprof.results.turn import GpuState
+from onnxprof.runtime.devices import gpu_load
+from onnxprof.runtime.devices.gpu_load import ClockWarmer, OtherJobs
 from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
 from onnxprof.runtime.workers.script.feeds import COLD_CACHE_MS
 
@@ -16,6 +20,8 @@ TURN_MS = 100.0
 ENOUGH_CALLS, SHORT_TURN_MS = 12, 15.0
 MAX_CALLS_PER_TURN = 200
 WARMUP_MS = 100.0
+# While a GPU warms up, its clocks are read after each run of this length.
+WARMING_STEP_MS = 25.0
 IGNORE_LOAD = "ONNXPROF_IGNORE_LOAD"
 
 
@@ -31,6 +37,7 @@ class TimedCalls:
     # The processor time of all threads: divided by the elapsed time, and for a mean call.
     cores: float
     cpu_ms: float
+    gpu: GpuState | None = None
 
     def weighted_ms(self, weights: list[float]) -> list[float]:
         """Return each call's ms or, with several input samples, their weighted mean per cycle."""
@@ -41,16 +48,31 @@ def rounded(times_ms: Iterable[float]) -> list[float]:
     return [float(f"{ms:.6g}") for ms in times_ms]
 
 
+@dataclass(frozen=True)
+class GpuWatch:
+    """The watchers of the GPU that a case runs on. Its two workers share them."""
+
+    others: OtherJobs
+    warmer: ClockWarmer
+
+
 class CallingWorker(WorkerProcess):
     """A worker process that times inference calls, and sizes its turns from its warm-up times."""
 
-    def __init__(self, interpreter: Interpreter, env: Any = None, crowded: bool = False) -> None:
+    def __init__(
+        self,
+        interpreter: Interpreter,
+        env: Any = None,
+        crowded: bool = False,
+        watch: GpuWatch | None = None,
+    ) -> None:
         """Start the worker process.
 
         `crowded` means more threads than cores, so waiting for a core is not taken as interference.
         """
         super().__init__(interpreter, {**(env or {}), **({IGNORE_LOAD: "1"} if crowded else {})})
         self.call_ms, self.calls_made, self.inference_s = TURN_MS, 0, 0.0
+        self._watch = watch
 
     def wait_s(self, calls: int) -> float:
         """Return the seconds to wait for `calls` calls.
@@ -70,6 +92,40 @@ class CallingWorker(WorkerProcess):
         middle = rounded(steps[(len(steps) - 1) // 2])
         cores, cpu_ms = reply["cpu_ms"] / sum(reply["ms"]), reply["cpu_ms"] / len(reply["ms"])
         return TimedCalls(rounded(reply["ms"][lead_in:]), disturbed, passes, middle, cores, cpu_ms)
+
+    def turn(self, calls: int, lead_in: int, bound: bool = False) -> TimedCalls:
+        """Time calls as `run` does, and note the state of any GPU. Another job disturbs all."""
+        timed = self.run(calls, lead_in, bound)
+        if not self._watch:
+            return timed
+        others = self._watch.others
+        state = structs.replace(others.gpu.state(), other_jobs=others.share(self.pid))
+        disturbed = list(range(calls)) if state.other_jobs else timed.disturbed
+        return replace(timed, disturbed=disturbed, gpu=state)
+
+    def warm_gpu(self, bound: bool = False, until_call: float = math.inf) -> None:
+        """Make untimed calls until a GPU's clocks have settled, or up to call `until_call`."""
+
+        def work() -> bool:
+            calls = min(math.ceil(WARMING_STEP_MS / self.call_ms), until_call - self.calls_made)
+            return calls > 0 and bool(self.run(int(calls), bound=bound))
+
+        if self._watch:
+            with self.awake():
+                self._watch.warmer.warm_up(work)
+
+    def gpu_energy(self, weights: list[float]) -> tuple[float, float] | None:
+        """Return the GPU's mean watts under back-to-back calls, and its mJ for each, if known."""
+        if not self._watch or (gpu := self._watch.others.gpu).energy_mj() is None:
+            return None
+        self.warm_gpu()
+        # The first calls were on a cold card, so `call_ms` may be too long.
+        call_ms = min(self.run(math.ceil(WARMING_STEP_MS / self.call_ms)).ms)
+        with gpu_load.energy_readings(gpu) as readings:
+            timed = self.run(math.ceil(1e3 * gpu_load.METERING_S / call_ms))
+        if self._watch.others.share(self.pid) or not (watts := gpu_load.mean_watts(readings)):
+            return None
+        return watts, watts * float(np.mean(timed.weighted_ms(weights)))
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
         """Make a first call and `calls` warm-up calls (None: automatic). Return the first's ms."""

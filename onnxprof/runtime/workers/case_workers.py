@@ -5,22 +5,24 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import psutil
 from msgspec import structs
 
-from onnxprof.results.measurement import Fault, Generation, Resident, Status
+from onnxprof.results.measurement import Fault, Generation, GpuUse, Resident, Status
 from onnxprof.results.overload import is_overloaded
-from onnxprof.results.turn import LoadInterval, Turn
+from onnxprof.results.turn import GpuState, LoadInterval, Turn
+from onnxprof.runtime.devices.gpu_load import ClockWarmer
 from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.runtime.devices.nvidia import Gpu
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers.kernel_timer import KernelTimer
 from onnxprof.runtime.timers.trace import Tracing, device_finished
-from onnxprof.runtime.workers.calls import CallingWorker, rounded
+from onnxprof.runtime.workers.calls import CallingWorker, GpuWatch, rounded
 from onnxprof.runtime.workers.process import WorkerError
 
 # A peak measurement uses only its best turn. It gets a turn in each of the first rounds, and then
@@ -50,7 +52,7 @@ class CaseWorkers:
         # What has been measured so far. The kernels are known once they have been collected.
         self.measurement = plan.measurement
         self.tracing: Tracing | None = None
-        self._warmup, self._restarts = warmup, restarts
+        self._warmup, self._restarts, self._wants_energy = warmup, restarts, traced
         self._workers: list[CallingWorker] = []
         self._timer: CallingWorker | None = None
         self._kernels: KernelTimer | None = None
@@ -65,6 +67,12 @@ class CaseWorkers:
     def gpu(self) -> Gpu | None:
         return self.plan.host.gpu_of(self.plan.config)
 
+    @cached_property
+    def _watch(self) -> GpuWatch | None:
+        if not (others := self.plan.host.jobs_on_gpu(self.plan.config)):
+            return None
+        return GpuWatch(others, ClockWarmer(others.gpu.clocks, others.gpu.clocks(highest=True)))
+
     @property
     def exclusive(self) -> bool:
         """Whether the case runs on a GPU that takes only one process at a time."""
@@ -76,7 +84,7 @@ class CaseWorkers:
     def _new_worker(self, env: Mapping[str, str]) -> CallingWorker:
         host = self.plan.host
         crowded = (self.plan.case.threads or 1) > host.machine.cores
-        self._workers.append(CallingWorker(host.interpreter, env, crowded))
+        self._workers.append(CallingWorker(host.interpreter, env, crowded, self._watch))
         return self._workers[-1]
 
     def fail(self, error: WorkerError) -> None:
@@ -206,6 +214,10 @@ class CaseWorkers:
             self._record(generation=Generation(*timer.ask("generation.last_call")))
         elif self._provider.device_memory and not (self.plan.sample_files or case.workers):
             self._bind(timer)
+        if gpu and not self.measurement.gpu:
+            is_metered = self._wants_energy and not case.workers
+            energy = rounded(timer.gpu_energy(self.plan.weights) or ()) if is_metered else ()
+            self._record(gpu=GpuUse(gpu.model, gpu.clocks(highest=True)[0] or None, *energy))
 
     def _check_placement(self, providers: list[str], verb: str) -> None:
         """Fail the case if none of its nodes went to the provider that was asked for."""
@@ -244,40 +256,48 @@ class CaseWorkers:
         """Time `calls` consecutive inference calls, and add them to the measurement as a `Turn`."""
         turns, self._restart = self.measurement.turns, restart
         if (timer := self._timer) and self.plan.case.workers:
-            interval = self._load_interval(timer, calls)
+            interval, state = self._load_interval(timer, calls)
             calls_ms = rounded(np.add(interval.waits_ms, interval.runs_ms))
-            turns = [*turns, Turn(number, start_s, calls_ms, restart, load_interval=interval)]
+            turns = [
+                *turns,
+                Turn(number, start_s, calls_ms, restart, load_interval=interval, gpu=state),
+            ]
         elif timer:
             with timer.awake():
+                timer.warm_gpu()
                 if self.plan.sample_files:
                     timer.ask("refill_caches")
-                whole = timer.run(calls, timer.lead_in(calls))
+                whole = timer.turn(calls, timer.lead_in(calls))
                 bound_ms = timer.run(calls, timer.lead_in(calls), True).ms if self._bound else []
                 copies = tuple(timer.ask("binding.copies_ms")) if self._bound else None
             calls_ms, (cpu_ms,) = whole.weighted_ms(self.plan.weights), rounded([whole.cpu_ms])
             turn = Turn(number, start_s, calls_ms, restart, bound_ms, whole.disturbed, copies)
             parts = {"samples_ms": whole.samples_ms, "steps_ms": whole.steps_ms}
-            turns = [*turns, structs.replace(turn, **parts, cpu_ms=cpu_ms)]
+            turns = [*turns, structs.replace(turn, **parts, cpu_ms=cpu_ms, gpu=whole.gpu)]
         self._record(status=Status.OK, turns=turns, ended_at=round(time.time(), 3))
         self._check_overload(ended=False)
 
-    def _load_interval(self, timer: CallingWorker, calls: int) -> LoadInterval:
+    def _load_interval(
+        self, timer: CallingWorker, calls: int
+    ) -> tuple[LoadInterval, GpuState | None]:
         exactly, rate = self.plan.host.settings.runs, self.plan.case.rate
         seconds, most = (None, calls) if exactly else (LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS)
         # The gap between two calls is hardly ever 30 times its mean.
         gaps_s = ((calls if exactly else 1) + 30) / (rate or math.inf)
         wait_s = timer.wait_s(calls) + LOAD_INTERVAL_S + gaps_s
         with timer.awake():
+            timer.warm_gpu()
             served = timer.ask("server.serve", wait_s, seconds=seconds, most=most)
-            alone = timer.run(count := min(timer.calls_per_turn(), calls), timer.lead_in(count))
+            alone = timer.turn(count := min(timer.calls_per_turn(), calls), timer.lead_in(count))
         usual_ms = float(np.median(alone.weighted_ms(self.plan.weights)))
         waited_ms = sum(alone.ms[index] for index in alone.disturbed or ())
-        return LoadInterval(
+        interval = LoadInterval(
             **served,
             back_to_back_ms=usual_ms,
             back_to_back_cpu_ms=usual_ms * alone.cores,
             busy_share=None if alone.disturbed is None else round(waited_ms / sum(alone.ms), 3),
         )
+        return interval, alone.gpu
 
     def _check_overload(self, ended: bool) -> None:
         if is_overloaded(self.measurement, ended):
@@ -296,6 +316,9 @@ class CaseWorkers:
             and not self.needs_kernel_calls
         ):
             return
+        # The other worker's calls would fill its trace.
+        if self._timer:
+            self._timer.warm_gpu()
         with self._keeping_latency():
             if self.plan.needs_latency:
                 self._kernels.turn(number, restart, calls)

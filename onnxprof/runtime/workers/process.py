@@ -36,6 +36,7 @@ _FAULTS = {
     Fault.OUT_OF_MEMORY: r"std::bad_alloc|^MemoryError$|Failed to allocate memory for requested"
     r"|Unable to allocate [\d.]+ \w*B|Available memory of \d+ is smaller|_STATUS_ALLOC_FAILED"
     r"|CUDA failure 2:|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
+    Fault.NO_KERNEL_IMAGE: r"no kernel image is available",
     Fault.NO_KERNEL: r"Could not find an implementation|not supported",
     Fault.NO_DEVICE: r"offers no device",
 }
@@ -85,6 +86,8 @@ class WorkerProcess:
         self._timeout_s = interpreter.timeout_s
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._requests = self._awake = 0
+        # The id by which the worker knows itself, once it has replied.
+        self.pid: int | None = None
         self._process, self._log = launch(interpreter.python, {**interpreter.env, **(env or {})})
         self._pausable = Pausable(self._process)
         threading.Thread(target=self._read_replies, daemon=True).start()
@@ -130,6 +133,7 @@ class WorkerProcess:
                 while (reply := self._next_reply(wait_s)) and reply["id"] < self._requests:
                     pass
                 if reply:
+                    self.pid = reply["pid"]
                     self._pausable.is_really(reply["pid"])
             except queue.Empty:
                 self._pausable.kill()

@@ -51,8 +51,7 @@ class UntimedWorker:
         ):
             current = self._worker, self._loaded
             (self._worker, self._loaded), self._previous = self._previous, current
-        # A replayed call keeps the shapes of the first, so such a session is not used twice.
-        if config != self._loaded or config.replays:
+        if config != self._loaded:
             self._loaded = None
             self._ask("load", config=config.message())
             self._loaded = config
@@ -93,6 +92,9 @@ class UntimedWorker:
 
         Return the times in ms, and the error message if a call failed.
         """
+        # A replayed call keeps the shapes of the first, so such a session starts anew.
+        if config.replays:
+            self.unload()
         self.load(config)
         wait_s = seconds + 2 * self._interpreter.timeout_s
         reply = self._ask("survey", wait_s=wait_s, inputs=list(map(str, files)), seconds=seconds)

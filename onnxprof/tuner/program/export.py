@@ -122,7 +122,7 @@ class Swap:
 
         Graph replay, such as CUDA graphs, is left out because it does not work with `session.run`.
         """
-        after, before = self.after.without_replay().without_cache(), self.before
+        after, before = self.after.without_binding().without_cache(), self.before
         own = {} if self.changes_provider else before.provider_options
         tunable = {k: v for k, v in after.provider_options.items() if k not in _DEVICE_OPTIONS}
         return (

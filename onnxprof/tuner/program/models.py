@@ -222,7 +222,12 @@ class ProgramModel:
         for change in self.changes:
             self._log.add(Removal(change, status, reason))
         self.recording.conclude(best=self.recording.result.default, winner=(), exact=())
+        self.recording.conclude(code_trials=[])
         self._winner, self.left_alone = None, reason
+
+    @property
+    def winner(self) -> Winner | None:
+        return self._winner
 
     @property
     def changes(self) -> Candidate:
@@ -273,7 +278,7 @@ class ProgramModel:
         moving, padding = output_changes(self.changes), None
         # Altering the padded outputs is suspect, unless the user asked for it.
         if self._winner and not self._request.fixes:
-            padding = self._winner.subject.builder.zeroes_padding(self.changes)
+            padding = self._winner.subject.builder.alters_padding(self.changes)
         return [
             ((c in moving) + (c == padding or is_lossy(c)) + min(added.get(c, 0), 1), c)
             for c in self.changes

@@ -17,6 +17,18 @@ from .clock_op import stamps
 COST_CALLS = 200
 
 
+def check_cuda() -> None:
+    """Raise an error with the cause and the fix, unless this PyTorch can use an NVIDIA GPU."""
+    if torch.cuda.is_available():
+        return
+    cause = f"is built for CUDA {torch.version.cuda}, and finds no GPU and driver for that"
+    raise RuntimeError(
+        f"PyTorch {torch.__version__} {cause if torch.version.cuda else 'is built without CUDA'}. "
+        "Install a build for your driver from https://pytorch.org/get-started, or measure PyTorch "
+        "on the CPU with --provider-option device=cpu"
+    )
+
+
 class PyTorchBackend:
     """A loaded PyTorch module, with the same interface as `sessions.RuntimeBackend`."""
 
@@ -26,6 +38,7 @@ class PyTorchBackend:
         self._device = torch.device(config["device"])
         self._wait: Callable[[], None] | None = None
         if self._device.type == "cuda":
+            check_cuda()
             # These are the defaults of the runtime's CUDA provider.
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
             self._wait = lambda: torch.cuda.synchronize(self._device)

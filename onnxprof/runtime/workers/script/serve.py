@@ -17,6 +17,7 @@ from typing import Any
 REPLIES = os.fdopen(os.dup(1), "w", encoding="utf-8")
 os.dup2(2, 1)
 
+import numpy as np  # noqa: E402
 import onnxruntime as ort  # noqa: E402
 
 from . import memory, sessions  # noqa: E402
@@ -29,6 +30,9 @@ from .feeds import Feeds, survey  # noqa: E402
 from .generation_requests import GenerationRunner  # noqa: E402
 from .load import Server  # noqa: E402
 from .session_race import SessionRace  # noqa: E402
+
+# An input with so few values may be a size or a setting, whose order matters.
+SETTING_VALUES = 8
 
 
 class Worker:
@@ -75,6 +79,13 @@ class Worker:
     def has_module(self, name: str) -> bool:
         return importlib.util.find_spec(name) is not None
 
+    def pytorch_for_cuda(self) -> str:
+        """Return PyTorch's version, or raise an error that says why it cannot use an NVIDIA GPU."""
+        from .pytorch import check_cuda
+
+        check_cuda()
+        return str(sys.modules["torch"].__version__)
+
     def plugin_devices(self, config: dict[str, Any]) -> list[str]:
         """Return the kinds of hardware that the config's provider has found, such as CPU or NPU."""
         sessions.load_libraries(config["libraries"])
@@ -115,14 +126,28 @@ class Worker:
 
     def feed(self, inputs: list[str], weights: list[float] | None = None) -> None:
         self._feeds = Feeds(inputs, weights or [1.0])
+        if isinstance(self.backend, sessions.RuntimeBackend):
+            self._feeds.arrays = list(map(self.backend.placed, self._feeds.arrays))
 
     def survey(self, inputs: list[str], seconds: float) -> dict[str, Any]:
         return survey(self._call_on, inputs, seconds)
 
     def save_outputs(self, inputs: str, path: str, without: list[str]) -> None:
-        results = self.backend.arrays(self._call_on(load_arrays(inputs))())
+        feed = load_arrays(inputs)
+        if self._config["replays"]:
+            self._record_graph(feed)
+        results = self.backend.arrays(self._call_on(feed)())
         pairs = zip(self.backend.output_names, results, strict=True)
         save_arrays(path, {name: value for name, value in pairs if name not in without})
+
+    def _record_graph(self, feed: dict[str, Any]) -> None:
+        """Record a CUDA graph for these shapes on other values, so that a stale replay is wrong."""
+        shapes = {name: (array.shape, array.dtype) for name, array in feed.items()}
+        if self.backend.recorded not in ({}, shapes):
+            self.load(self._config)
+        if not self.backend.recorded:
+            rolled = {name: np.roll(x, 1) for name, x in feed.items() if x.size > SETTING_VALUES}
+            self.backend.call(feed | rolled)
 
     def refill_caches(self) -> None:
         self._feeds.refill_caches(self._calls())
@@ -164,7 +189,7 @@ class Worker:
         return [session.end_profiling() for session in profiled if session]
 
     def start_serving(self, rate: float | None, workers: int) -> None:
-        if self._config["calling"] and workers > 1:
+        if self._config["replays"] and workers > 1:
             raise RuntimeError("a session that replays a captured graph supports only --workers 1")
         self.server = Server(self._calls(), self._feeds.weights, rate, workers)
         # Each caller's first calls allocate memory of their own.

@@ -83,10 +83,22 @@ class RuntimeBackend:
         names: dict[str, Any] = {"ort": ort, "session": session}
         exec(config["calling"], names)
         # A session that replays its calls has the config's own way to call it, and a binding.
-        self.replayed = names.get("binding")
+        self.replayed = names["binding"] if config["replays"] else None
+        # The shapes and types that it was recorded for, by input name. Empty before its first call.
+        self.recorded: dict[str, Any] = names.get("recorded", {})
+        self._pinned = names.get("pinned")
         self._is_narrow = bfloat16.has_bfloat16(session)
         run = session.run_with_ort_values if self._is_narrow else session.run
         self.call = names.get("run") or functools.partial(run, None)
+
+    def placed(self, feed: dict[str, Any]) -> dict[str, Any]:
+        """Return the inputs in pinned memory, if the config's way of calling expects them there."""
+        if not self._pinned:
+            return feed
+        copies = {name: self._pinned(array.shape, array.dtype) for name, array in feed.items()}
+        for name, array in feed.items():
+            copies[name][...] = array
+        return copies
 
     def prepared(self, feed: dict[str, Any]) -> dict[str, Any]:
         """Convert arrays to what `call` takes, which must not count towards a call's time."""

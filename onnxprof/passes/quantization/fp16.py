@@ -1,0 +1,115 @@
+"""Convert an fp32 model to fp16, and keep in fp32 the layers that overflow or err too much.
+
+Finds: A model with float weights, on a provider or an Arm processor that computes in fp16. It has
+    not run on a real GPU or on real Arm hardware.
+Why it is slow: fp32 takes twice the memory traffic, and does not use a GPU's fp16 tensor cores.
+Example: The whole model is tried first, with fp32 inputs and outputs. If that breaks the limit,
+    `fp16_mixed` rounds each layer's inputs and output to fp16 on your samples, and leaves in fp32
+    the layers that add the most error, such as a Pow whose result passes 65,504.
+Leaves alone: A layer with several outputs is always converted. A provider that compiles the graph
+    picks each layer's precision itself, so it gets no mixed model.
+"""
+
+import contextlib
+
+import numpy as np
+import onnx
+
+from onnxprof.graph.file import all_nodes, graphs
+from onnxprof.graph.graph import RANDOM, Graph, Node, sort_nodes
+from onnxprof.graph.model import without_weights
+from onnxprof.graph.shapes import Type
+from onnxprof.graph.signature import signature_of, with_signature
+from onnxprof.passes.base import Quantizer
+from onnxprof.passes.editor import Editor
+from onnxprof.passes.quantization.converters import settable_layers
+from onnxprof.passes.quantization.whole_model import float_layers
+from onnxprof.profiler.model_context import Match, ModelContext
+from onnxprof.runtime.devices.providers import provider_named
+
+LARGEST = np.float32(np.finfo(np.float16).max)
+
+
+def _is_float(graph: Graph, types: dict[str, Type], name: str) -> bool:
+    kind, _ = graph.constants.get(name) or types.get(name) or ("", None)
+    return kind == "float"
+
+
+def find(context: ModelContext) -> Match:
+    """Match each layer that computes one float tensor."""
+    provider, graph = provider_named(context.measurement.case.provider), context.graph
+    has = context.machine.instruction_sets
+    # A provider that runs on the processor only gains if that computes in fp16.
+    computes = provider.asynchronous or "asimdhp" in has or "avx512_fp16" in has
+    real = "asimdhp" in has if context.on_cpu else "fp16" in provider.precisions and computes
+    if not real or not (heavy := float_layers(context, "Conv", "MatMul", "Gemm")):
+        return Match([])
+    names = {node.name for node in heavy}
+
+    def computes_float(node: Node) -> bool:
+        is_plain = len(node.outputs) == 1 and node.op not in (
+            "Constant",
+            "If",
+            "Loop",
+            "Scan",
+            *RANDOM,
+        )
+        return is_plain and _is_float(graph, context.types, node.outputs[0])
+
+    return Match([node for node in graph.nodes if node.name in names or computes_float(node)])
+
+
+def quantize_layer(editor: Editor, node: Node) -> str:
+    """Add a copy of a layer that computes in fp32, but whose inputs and output are rounded to fp16.
+
+    That shows its error on any processor, since the CPU provider would run it in fp32 anyway.
+    """
+
+    def rounded(name: str) -> str:
+        # The converter clips a constant to fp16's range, where a computed value overflows.
+        if name in editor.graph.constants:
+            name = editor.add("Max", editor.add("Min", name, LARGEST), -LARGEST)
+        return editor.cast(editor.cast(name, np.float16), np.float32)
+
+    types = editor.context.types
+    inputs = [rounded(x) if _is_float(editor.graph, types, x) else x for x in node.inputs]
+    return rounded(editor.add_like(node, *inputs))
+
+
+def _skip_round_trips(model: onnx.ModelProto) -> None:
+    """Connect neighbouring fp32 layers directly. The converter casts to fp16 between them."""
+    nodes = all_nodes(model.graph)
+    casts = {node.output[0]: node for node in nodes if node.op_type == "Cast"}
+    narrowed = {
+        out: n.input[0] for out, n in casts.items() if n.name.endswith("_cast_to_fp16_node")
+    }
+    widened = (n for n in casts.values() if n.attribute[0].i == onnx.TensorProto.FLOAT)
+    for cast in (cast for cast in widened if cast.input[0] in narrowed):
+        cast.op_type, cast.input[0] = "Identity", narrowed[cast.input[0]]
+        del cast.attribute[:]
+
+
+def apply(editor: Editor, _: list[Node]) -> None:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    model, graph, signature = editor.proto, editor.graph, signature_of(editor.proto)
+    kept = {*editor.context.excluded, *settable_layers(graph)}
+    # A constant that only fp32 layers read must not be clipped on its way to them.
+    converted = {x for node in graph.nodes if node.name not in kept for x in node.inputs}
+    kept |= {n.name for n in graph.nodes if n.op == "Constant" and n.outputs[0] not in converted}
+    # The converter's own shape inference would serialise the model, which fails above 2 GB.
+    weightless = without_weights(model)
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
+        weightless = onnx.shape_inference.infer_shapes(weightless)
+    for scope, other in zip(graphs(model.graph), graphs(weightless.graph), strict=True):
+        del scope.value_info[:]
+        scope.value_info.extend(other.value_info)
+    model = convert_float_to_float16(
+        model, keep_io_types=True, disable_shape_infer=True, node_block_list=sorted(kept)
+    )
+    _skip_round_trips(model)
+    sort_nodes(model.graph)
+    editor.proto = with_signature(model, signature)
+
+
+PASSES = [Quantizer("fp16", find, apply, precision="fp16", quantize_layer=quantize_layer)]

@@ -1,0 +1,74 @@
+"""Writes the Python code that calls a session through an I/O binding, in a function `run(feed)`.
+
+A CUDA graph needs that, because its buffers must never move, and so does pinned host memory.
+"""
+
+_START = """\
+import numpy as np
+binding, outputs = session.io_binding(), session.get_outputs()"""
+_READ = "read_outputs = binding.copy_outputs_to_cpu"
+# The runtime's Python API cannot allocate pinned memory, so that comes from NVIDIA's driver.
+_READ_PINNED = """\
+import ctypes, math, sys
+driver = ctypes.CDLL('nvcuda.dll' if sys.platform == 'win32' else 'libcuda.so.1')
+def check(status):
+    if status:
+        raise RuntimeError(f'The CUDA driver returned the error {status}.')
+def pinned(shape, dtype):  # An array in pinned memory. It is never freed, so refill and reuse it.
+    address, size = ctypes.c_void_p(), math.prod(shape) * np.dtype(dtype).itemsize
+    check(driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size or 1), 1))
+    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address.value))
+buffers = [pinned([0], output.type.replace('(float)', '(float32)')[7:-1]) for output in outputs]
+def read_outputs():  # The next call overwrites these arrays.
+    arrays = []
+    for index, value in enumerate(binding.get_outputs()):
+        size, buffer = math.prod(shape := value.shape()), buffers[index]
+        if size > buffer.size:
+            buffer = buffers[index] = pinned([max(size, 2 * buffer.size)], buffer.dtype)
+        arrays.append(array := buffer[:size].reshape(shape))
+        if size:
+            to, source = ctypes.c_void_p(array.ctypes.data), ctypes.c_uint64(value.data_ptr())
+            check(driver.cuMemcpyDtoH_v2(to, source, ctypes.c_size_t(array.nbytes)))
+    return arrays"""
+_RUN = """\
+def run(feed):  # Call it from one thread.
+    binding.clear_binding_inputs()
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for output in outputs:
+        binding.bind_output(output.name, {place})
+    session.run_with_iobinding(binding)
+    return read_outputs()"""
+# The runtime's own update_inplace checks no shape, and from 1.26 to 1.29 it ignores strides.
+# The real `session.run` would return nothing from its second call on.
+_RUN_REPLAYED = """\
+on_device, recorded = {{}}, {{}}
+for output in outputs:
+    binding.bind_output(output.name, {place})
+def run(feed):  # Call it from one thread, always with the inputs, shapes and types of the first.
+    arrays = {{name: np.asarray(array, order='C') for name, array in feed.items()}}
+    given = {{name: (array.shape, array.dtype) for name, array in arrays.items()}}
+    if not recorded:
+        binding.clear_binding_inputs()
+    elif given != recorded:
+        raise ValueError(f'The CUDA graph was recorded for the inputs {{recorded}}, not {{given}}.')
+    for name, array in arrays.items():
+        if recorded:
+            on_device[name].update_inplace(array)
+        else:
+            on_device[name] = ort.OrtValue.ortvalue_from_numpy(array, {place})
+            binding.bind_ortvalue_input(name, on_device[name])
+    session.run_with_iobinding(binding)
+    recorded.update(given)
+    return read_outputs()
+def run_by_name(output_names, input_feed, run_options=None):
+    results = dict(zip([output.name for output in outputs], run(input_feed)))
+    return [results[name]{copy} for name in output_names or results]
+session.run, session.replay = run_by_name, run"""
+
+
+def binding_code(device: str, device_id: int, replays: bool, pinned: bool) -> str:
+    """Return code that needs `ort` and `session`, and defines `run` and perhaps `pinned`."""
+    fields = {"place": f"{device!r}, {device_id}", "copy": ".copy()" * pinned}
+    run = (_RUN_REPLAYED if replays else _RUN).format(**fields)
+    return "\n".join([_START, _READ_PINNED if pinned else _READ, run])

@@ -1,0 +1,65 @@
+"""Explains why a card, its driver and an onnxruntime build do not fit, and what to install."""
+
+import sys
+
+from onnxprof.runtime.devices.nvidia import Gpu, driver_cuda
+
+# For each CUDA version: the oldest driver, and the oldest generation of cards, that it runs on.
+NEEDS = {12: (525, (5, 0)), 13: (580, (7, 5))}
+# The releases of onnxruntime-gpu that are built for each.
+_RELEASES = {12: "<1.27", 13: ">=1.27"}
+
+
+def install_line(cuda: int) -> str:
+    """Return the pip command for a runtime with all the libraries of this CUDA version."""
+    packages = [f"onnxruntime-gpu[cuda,cudnn]{_RELEASES[cuda]}"]
+    # CUPTI's bindings are only built for Linux.
+    packages += [f"cupti-python=={cuda}.*"] * (sys.platform == "linux")
+    return "pip install " + " ".join(f'"{package}"' for package in packages)
+
+
+def newest_usable(gpu: Gpu | None) -> int | None:
+    """Return the newest CUDA version that runs on this card and driver, if any does."""
+    driver, capability = driver_cuda() or max(NEEDS), gpu and gpu.capability
+    fits = (cuda for cuda, (_, oldest) in NEEDS.items() if (capability or oldest) >= oldest)
+    return max((cuda for cuda in fits if cuda <= driver), default=None)
+
+
+def _version(capability: tuple[int, int]) -> str:
+    return ".".join(map(str, capability))
+
+
+def why_too_old(gpu: Gpu | None, cuda: int | None) -> str | None:
+    """Explain why the GPU or its driver is too old for this major CUDA version, if either is."""
+    if cuda is None or cuda not in NEEDS:
+        return None
+    (driver, oldest), otherwise = NEEDS[cuda], ""
+    if usable := newest_usable(gpu):
+        otherwise = (
+            f". Or use a runtime for CUDA {usable}: in a new virtual environment, run "
+            f"{install_line(usable)}, and give its Python to onnxprof with --python"
+        )
+    if gpu and gpu.capability and gpu.capability < oldest:
+        return (
+            f"{gpu.name} is too old: it has compute capability {_version(gpu.capability)}, and "
+            f"CUDA {cuda} needs {_version(oldest)}. Use a newer card{otherwise}"
+        )
+    if (supported := driver_cuda()) and supported < cuda:
+        return (
+            f"the driver is too old: it supports CUDA {supported}, and this onnxruntime needs "
+            f"CUDA {cuda}. Install driver {driver} or later{otherwise}"
+        )
+    return None
+
+
+def why_no_kernel_image(gpu: Gpu | None) -> str:
+    """Explain CUDA's error "no kernel image is available"."""
+    card, target = "this GPU", "native"
+    if gpu and gpu.capability:
+        card = f"{gpu.model}, which has compute capability {_version(gpu.capability)}"
+        target = "".join(map(str, gpu.capability))
+    return (
+        f'this onnxruntime was not compiled for {card} ("no kernel image is available"). Try the '
+        "newest onnxruntime-gpu, or build it from source with --cmake_extra_defines "
+        f"CMAKE_CUDA_ARCHITECTURES={target}"
+    )

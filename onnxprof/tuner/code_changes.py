@@ -1,0 +1,119 @@
+"""Tries the changes that best.py cannot make, because the user's own code has to change for them.
+
+They are timed against the winner once the search has ended, and are never a part of it. So the
+speed-up that a result leads with needs no change of code.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxprof.bench.output_check import CallChecker
+from onnxprof.inputs.sample_files import MAX_FILES
+from onnxprof.passes.control_flow import dims_of, inputs_of
+from onnxprof.results.tune import OUT_OF_TIME, Candidate, Change, Outcome, Trial, with_changes
+from onnxprof.runtime.deadline import Deadline
+from onnxprof.runtime.devices.providers import Provider, provider_named
+from onnxprof.runtime.session_config import PINNED
+from onnxprof.tuner.acceptance import REFUSED
+from onnxprof.tuner.policy import POLICY
+from onnxprof.tuner.proposers import on_provider, provider_changes, stays_on_cpu
+from onnxprof.tuner.search import run_trial
+from onnxprof.tuner.subject import ModelSubject
+from onnxprof.tuner.trial_log import Proposal
+
+PINNED_MEMORY = Change("pinned_memory", "io_binding", provider_options=(PINNED,))
+CUDA_GRAPH, SHAPE_PROFILE = "cuda_graph", "shape_profile"
+# A CUDA graph, pinned memory, and both together.
+USUAL_TRIALS = 3
+
+
+def _devices(subject: ModelSubject) -> list[Provider]:
+    """Return the providers for which code changes may be tried."""
+    request, settings, builder = subject.request, subject.recording.settings, subject.builder
+    if request.fixes or request.taken or request.goal == "capacity" or settings.generate:
+        return []
+    host = builder.planner.host
+    is_asked = settings.provider and "provider" not in request.inherited
+    providers = map(provider_named, host.working if is_asked else host.all_working)
+    return [
+        provider for provider in providers if provider.nvidia or stays_on_cpu(builder, provider)
+    ]
+
+
+def reserve_s(subject: ModelSubject) -> float:
+    """Return the seconds that a search should leave for `try_code_changes`."""
+    if not _devices(subject):
+        return 0.0
+    trial_s = subject.cost_s(Proposal(PINNED_MEMORY, (PINNED_MEMORY,), 0))
+    return min(USUAL_TRIALS * trial_s, POLICY.code_change_share * subject.costs.budget_s)
+
+
+def try_code_changes(subject: ModelSubject, winner: Candidate, deadline: Deadline) -> list[Trial]:
+    """Check and time each code change against the winner. One that is `KEPT` was faster."""
+
+    def trial_of(change: Change, base: Candidate) -> Trial:
+        if deadline.left_s <= 0:
+            return Trial(change, Outcome.NOT_TRIED, OUT_OF_TIME, out_of_time=True)
+        proposal = Proposal(change, with_changes(base, change), 0, against=winner)
+        return run_trial(subject, proposal, deadline)
+
+    devices, trials = _devices(subject), []
+    if moves := [provider for provider in devices if stays_on_cpu(subject.builder, provider)]:
+        for change in provider_changes(moves[0].name):
+            trials.append(trial_of(change, on_provider(winner, change)))
+            if trials[-1].status not in REFUSED:
+                break
+    elif devices and (base := _on_gpu(subject, winner)) is not None:
+        trials = [trial_of(change, base) for change in _bindings(subject, base)]
+        if len(won := [trial for trial in trials if trial.status is Outcome.KEPT]) == 2:
+            first, second = (trial.change for trial in won)
+            options = first.provider_options + second.provider_options
+            both = Change(f"{first.name} + {second.name}", second.slot, provider_options=options)
+            trials.append(trial_of(both, base))
+    return trials
+
+
+def _on_gpu(subject: ModelSubject, winner: Candidate) -> Candidate | None:
+    """Return the winner if it runs on NVIDIA's GPU, or else a candidate there that lost to it.
+
+    With a CUDA graph, that one may be the faster. Its model must be a file that the user will have.
+    """
+    lost = (Outcome.NO_GAIN, Outcome.INCONCLUSIVE)
+    timed = (t.candidate for t in subject.log.trials if t.ratio and t.status in lost)
+    for candidate in (winner, *timed):
+        if provider_named(subject.builder.case(candidate).provider).nvidia:
+            files = [subject.validator.files(subject.plan(x)) for x in (candidate, winner)]
+            if files[0] in ([], files[1]):
+                return candidate
+    return None
+
+
+def _bindings(subject: ModelSubject, base: Candidate) -> Iterator[Change]:
+    """Yield pinned memory, and a change that gains from knowing the shapes in advance."""
+    config = subject.plan(base).config
+    if not subject.builder.shapes_vary:
+        if config.provider.replay_option not in config.provider_options:
+            option = config.provider.replay_option, "1"
+            yield Change(CUDA_GRAPH, CUDA_GRAPH, provider_options=(option,))
+    elif config.provider.shape_options and not config.limits_shapes:
+        options = zip(config.provider.shape_options, _shape_ranges(subject, base), strict=True)
+        yield Change(SHAPE_PROFILE, SHAPE_PROFILE, provider_options=tuple(options))
+    yield PINNED_MEMORY
+
+
+def _shape_ranges(subject: ModelSubject, base: Candidate) -> list[str]:
+    """Return the smallest, the median and the largest shapes of the samples, as `x:1x8,y:1x8`."""
+    plan = subject.plan(base)
+    checker = subject.builder.planner.checker(plan)
+    assert isinstance(checker, CallChecker) and checker.samples
+    calls = list(
+        map(checker.samples.shapes, checker.samples.calls(plan.case.batch, most=MAX_FILES))
+    )
+    inputs = inputs_of(plan.runs.outline)
+    dynamic = [x.name for x in inputs if any(isinstance(dim, str) for dim in dims_of(x))]
+    shapes = {name: np.sort([call[name] for call in calls], axis=0) for name in dynamic}
+    return [
+        ",".join(f"{name}:{'x'.join(map(str, sizes[at]))}" for name, sizes in shapes.items())
+        for at in (0, len(calls) // 2, -1)
+    ]
