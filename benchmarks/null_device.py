@@ -10,6 +10,7 @@ from harness import SCRATCH, STEADY, beside, check, exported, onnxprof_json, run
 
 # ResNet-18's 20 convolutions, each with a bias.
 CONV_MS = 20 * 0.21
+IDLE_W, BUSY_W = 50, 200
 
 
 def on_null_device(*arguments, **variables):
@@ -41,6 +42,26 @@ def blocking():
     main_command("blocking launches", "--provider", "cuda", "--budget", 12, NULL_GPU_CUPTI="1")
 
 
+def clocks():
+    """A quick GPU case between long CPU turns, on a card whose clock drops and one that holds."""
+
+    def latencies_ms(**variables):
+        cases = on_null_device("resnet18", "--batch", 1, 16, **variables)["cases"]
+        return [case["latency_ms"] for case in cases if case["provider"] == "cuda"]
+
+    pairs = [(latencies_ms(NULL_GPU_RAMP_MS="200"), latencies_ms()) for _ in range(5)]
+    ratios = [a / b for pair in pairs for a, b in zip(*pair, strict=True)]
+    check("latency with a clock that ramps, over that without", spread(ratios), max(ratios) < 1.1)
+
+
+def energy():
+    cases = on_null_device("resnet18", "--batch", 1, 2, 8, 16, "--provider", "cuda")["cases"]
+    known_mj = (IDLE_W * x["latency_ms"] + (BUSY_W - IDLE_W) * x["kernels_ms"] for x in cases)
+    ratios = [case["energy_mj"] / mj for case, mj in zip(cases, known_mj, strict=True)]
+    met = max(abs(ratio - 1) for ratio in ratios) <= 0.05
+    check("energy for a call over its known value, within 5%", spread(ratios), met)
+
+
 def tune():
     result = on_null_device("tune", "resnet18", "--budget", 15)
     batch = result["best"]["batch"]
@@ -53,4 +74,4 @@ def tune():
 
 
 if __name__ == "__main__":
-    run([main_command, blocking, tune])
+    run([main_command, blocking, clocks, energy, tune])

@@ -10,6 +10,7 @@ from onnxprof.report import page
 from onnxprof.runtime import host
 from onnxprof.runtime.workers.process import Interpreter
 from tests import graphs
+from tests.null_gpu.fixtures import measured, measured_here, on_null_device, preload  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -27,6 +28,7 @@ EXTRA_FIXTURES = {"browser", "preload", "old_python", "webgpu", "intel_python", 
 EXTRA_FILES = {"test_notebooks.py", "test_cluster.py", "test_export.py"}
 EXTRA_FILES |= {"test_windows.py", "test_arm.py", "test_slim.py", "test_qnn.py"}
 SLOWEST_FILES = {"test_windows.py", "test_guides.py", "test_null_device.py", "test_tune_program.py"}
+SLOWEST_FILES |= {"test_on_gpu.py"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -72,7 +72,7 @@ class GpuChecker:
         self.recording = ProfileRecording()
 
     def checks(self, deadline: Deadline) -> Iterator[GpuCheck]:
-        graph = self._provider.replay_option, "1"
+        graph = self._provider.replay_option, self._provider.replay_value
         checks: dict[str, Callable[[], Answer]] = {
             "fp32": partial(self._outputs, "fp32"),
             "fp16": partial(self._outputs, "fp16"),

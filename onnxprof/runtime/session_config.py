@@ -63,10 +63,9 @@ class SessionConfig:
     @property
     def cuda_device(self) -> int | None:
         """The CUDA index of the GPU that it runs on, or None if it does not run on NVIDIA's."""
-        if not self.provider.pytorch:
-            return self.device_id if self.provider.nvidia else None
-        kind, _, index = self.provider_options.get("device", "").partition(":")
-        return (int(index) if index.isdecimal() else 0) if kind == "cuda" else None
+        if self.provider.pytorch:
+            return providers.pytorch_gpu(self.provider_options.get("device", ""))
+        return self.device_id if self.provider.nvidia else None
 
     @property
     def replays(self) -> bool:

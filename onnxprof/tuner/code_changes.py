@@ -5,6 +5,7 @@ speed-up that a result leads with needs no change of code.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from onnxprof.passes.control_flow import dims_of, inputs_of
 from onnxprof.results.tune import OUT_OF_TIME, Candidate, Change, Outcome, Trial, with_changes
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices.providers import Provider, provider_named
+from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.session_config import PINNED
 from onnxprof.tuner.acceptance import REFUSED
+from onnxprof.tuner.candidate_builder import CandidateBuilder
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.proposers import on_provider, provider_changes, stays_on_cpu
 from onnxprof.tuner.search import run_trial
@@ -65,7 +68,9 @@ def try_code_changes(subject: ModelSubject, winner: Candidate, deadline: Deadlin
             if trials[-1].status not in REFUSED:
                 break
     elif devices and (base := _on_gpu(subject, winner)) is not None:
-        trials = [trial_of(change, base) for change in _bindings(subject, base)]
+        trials = [
+            trial_of(change, base) for change in bindings(subject.builder, subject.plan(base))
+        ]
         if len(won := [trial for trial in trials if trial.status is Outcome.KEPT]) == 2:
             first, second = (trial.change for trial in won)
             options = first.provider_options + second.provider_options
@@ -89,27 +94,24 @@ def _on_gpu(subject: ModelSubject, winner: Candidate) -> Candidate | None:
     return None
 
 
-def _bindings(subject: ModelSubject, base: Candidate) -> Iterator[Change]:
+def bindings(builder: CandidateBuilder, plan: Plan) -> Iterator[Change]:
     """Yield pinned memory, and a change that gains from knowing the shapes in advance."""
-    config = subject.plan(base).config
-    if not subject.builder.shapes_vary:
+    config = plan.config
+    if not builder.shapes_vary:
         if config.provider.replay_option not in config.provider_options:
-            option = config.provider.replay_option, "1"
+            option = config.provider.replay_option, config.provider.replay_value
             yield Change(CUDA_GRAPH, CUDA_GRAPH, provider_options=(option,))
     elif config.provider.shape_options and not config.limits_shapes:
-        options = zip(config.provider.shape_options, _shape_ranges(subject, base), strict=True)
+        options = zip(config.provider.shape_options, _shape_ranges(builder, plan), strict=True)
         yield Change(SHAPE_PROFILE, SHAPE_PROFILE, provider_options=tuple(options))
     yield PINNED_MEMORY
 
 
-def _shape_ranges(subject: ModelSubject, base: Candidate) -> list[str]:
+def _shape_ranges(builder: CandidateBuilder, plan: Plan) -> list[str]:
     """Return the smallest, the median and the largest shapes of the samples, as `x:1x8,y:1x8`."""
-    plan = subject.plan(base)
-    checker = subject.builder.planner.checker(plan)
-    assert isinstance(checker, CallChecker) and checker.samples
-    calls = list(
-        map(checker.samples.shapes, checker.samples.calls(plan.case.batch, most=MAX_FILES))
-    )
+    samples = cast(CallChecker, builder.planner.checker(plan)).samples
+    assert samples
+    calls = list(map(samples.shapes, samples.calls(plan.case.batch, most=MAX_FILES)))
     inputs = inputs_of(plan.runs.outline)
     dynamic = [x.name for x in inputs if any(isinstance(dim, str) for dim in dims_of(x))]
     shapes = {name: np.sort([call[name] for call in calls], axis=0) for name in dynamic}

@@ -107,7 +107,7 @@ def to_exclude(
     time they save. The layers' errors are nearly independent, so their squares are summed.
     """
     squares = {layer: errors.get(layer, 0) ** 2 for layer in savings.saved}
-    room = error_share**2 * math.fsum(squares.values())
+    room = error_share**2 * min(math.fsum(squares.values()), RUINOUS)
 
     def fits(layers: Collection[str]) -> bool:
         own = [squares[layer] for layer in layers]

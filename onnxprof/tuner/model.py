@@ -22,6 +22,7 @@ from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import OUT_OF_TIME, Candidate, Outcome, Reopening, TuneResult, Withdrawal
 from onnxprof.runtime.deadline import Deadline, OutOfTime
+from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.process import WorkerError
@@ -262,6 +263,9 @@ def _note_gaps(subject: ModelSubject) -> None:
 
 
 def _why_invalid(subject: ModelSubject, best: Candidate) -> str:
+    case = subject.builder.case(best)
+    if provider_named(case.provider).replay_option in dict(case.tweaks):
+        return "its CUDA graph was set aside, since that needs a change to your code"
     try:
         return decide(subject.validate(best), subject.request, subject.log.risk(best)).reason
     except (WorkerError, InputError) as error:

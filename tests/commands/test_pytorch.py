@@ -6,6 +6,9 @@ import pytest
 
 import onnxprof
 from onnxprof.cli import main
+from onnxprof.results.case import Case
+from onnxprof.results.settings import Settings
+from onnxprof.runtime.session_config import config_for
 from onnxprof.runtime.timers.clocks import FIRST_STRETCH, ClockTimer, ModuleClocks
 from onnxprof.runtime.workers.process import WorkerProcess
 from tests.running import text_of
@@ -144,3 +147,19 @@ def test_compiling_counts_as_loading(monkeypatch):
 def test_what_has_no_module_is_refused(mlp_file, command, message, capsys):
     assert main(command.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_build_without_cuda_is_not_sent_to_the_gpu(monkeypatch):
+    import torch
+
+    from onnxprof.runtime.workers.script.pytorch import PyTorchBackend
+
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    config = {"sys_path": [], "threads": torch.get_num_threads(), "device": "cuda:0"}
+    with pytest.raises(RuntimeError, match=r"built without CUDA.*--provider-option device=cpu"):
+        PyTorchBackend(config, clocks=False)
+    # That advice must not break CUDA, which refuses an option that it does not know.
+    settings = Settings(provider=("cuda", "torch"), provider_option={"device": "cpu"})
+    cuda, module = (config_for(Case("", x), Path(), settings, ()) for x in settings.provider)
+    assert (cuda.provider_options, cuda.cuda_device, module.cuda_device) == ({}, 0, None)

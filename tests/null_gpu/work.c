@@ -5,7 +5,7 @@
 
 #include "null.h"
 
-enum { TF32_MATH = 3 };
+enum { TF32_MATH = 3, MOST_PRODUCTS = 1000000 };
 
 struct matrix { const float *values; int transposed, stride; };
 struct step {
@@ -53,7 +53,7 @@ int cublasGetMathMode(void *handle, int *mode) { return *mode = math, 0; }
 
 int cublasSgemm_v2(void *handle, int a_transposed, int b_transposed, int m, int n, int k, const float *alpha,
                    const float *a, int a_stride, const float *b, int b_stride, const float *beta, float *c, int stride) {
-  if (setting("NULL_GPU_COMPUTES", 0))
+  if (setting("NULL_GPU_COMPUTES", 0) && (double)m * n * k <= MOST_PRODUCTS)
     queue((struct step){.to = c, .a = {a, a_transposed, a_stride}, .b = {b, b_transposed, b_stride},
                         .m = m, .n = n, .k = k, .stride = stride, .math = math, .alpha = *alpha, .beta = *beta});
   return launch("cublasSgemm_v2", 100);

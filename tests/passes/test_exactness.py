@@ -169,6 +169,15 @@ def transformer_fusions():
 
 
 @case
+def attention_lengths():
+    yield (
+        bert(),
+        padding.batch(0) | {"token_type_ids": np.zeros((6, 12), int)},
+        {"provider": "cuda"},
+    )
+
+
+@case
 def unaligned_channels():
     steps = ["norm", "Relu", "depthwise", "gate", "residual", "PRelu", "pool", "Concat"]
     machine = replace(MACHINE, instruction_sets=["avx"])

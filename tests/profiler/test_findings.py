@@ -137,7 +137,10 @@ def test_the_batch_at_which_one_provider_overtakes_another():
         for ms, batch in zip(own, (1, 4, 16), strict=True)
     ]
     found = recorded(*cases)
-    assert found.findings[0].startswith("cuda overtakes cpu at batch 16")
+    assert " ".join(found.findings).startswith(
+        "cuda overtakes cpu at batch 16, with 6.00 ms a call instead of 16.0. At batch 4, cpu is "
+        "still faster, with 4.00 ms a call instead of 5.00."
+    )
     assert [text.get_text().strip() for text in found.plot.latency().legends[0].texts][:2] == list(
         times
     )

@@ -75,6 +75,16 @@ def test_no_language_turns_on_a_cuda_graph_or_a_compile_cache(provider):
             assert "I/O binding" in code
 
 
+def test_every_language_keeps_tensorrts_fallback_to_cuda():
+    config = replace(CONFIG, provider=provider_named("tensorrt"), provider_options={})
+    for code in snippets(config.as_data()).values():
+        statements = " ".join(line for line in code.lower().splitlines() if line[:2] != "//")
+        assert "cuda" in statements.rpartition("tensorrt")[2]
+    second = snippets(replace(config, provider_options={"device_id": "1"}).as_data())
+    assert [second[name].count('"device_id"') for name in ("C++", "C#", "Java")] == [2, 2, 2]
+    assert "and then CUDAExecutionProvider" in second["JavaScript"]
+
+
 def private_config():
     """A config with a secret and a home path in each kind of place."""
     return replace(

@@ -41,7 +41,7 @@ def test_the_driver_knows_the_gpu_that_cuda_chose_and_what_a_worker_holds(heavy)
     assert case["peak_device_mb"] > 8 * 2048 * 2048 * 4 / 1e6
 
 
-def test_doctor_finds_the_timing_right():
+def test_doctor_finds_nothing_wrong():
     assert command("doctor", "--provider", "cuda").returncode == 0
 
 

@@ -1,87 +1,25 @@
 """The CUDA path, on the stock provider and a device that computes nothing. See tests/null_gpu."""
 
+import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 
-import onnxprof
-from onnxprof.cli import main
 from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
-from tests.running import command, need, text_of
-from tests.runtime.injection import check_providers_once, inject_latency, skip_peaks
+from tests.running import text_of
 from tests.tuner.test_swap import handed_over, ran
 
 pytestmark = pytest.mark.e2e
-BRIEFLY = ["--runs", "6", "--warmup", "1"]
 # The device's time for a convolution with a bias, and for a MatMul.
 CONV_MS, MATMUL_MS = 0.21, 0.1
-
-
-@pytest.fixture(scope="module")
-def preload(tmp_path_factory):
-    runtime = Path(find_spec("onnxruntime").origin).parent
-    cuda = (runtime / "capi/libonnxruntime_providers_cuda.so").exists()
-    need(cuda and shutil.which("gcc") and find_spec("cupti"), "onnxruntime-gpu, CUPTI and gcc")
-    build = [Path(__file__).parents[1] / "null_gpu/build", sys.executable]
-    return subprocess.check_output([*build, tmp_path_factory.mktemp("null")], text=True).strip()
-
-
-@pytest.fixture
-def run(preload, tmp_path):
-    """Runs a command on the null device. Keyword arguments set its NULL_GPU_ variables."""
-
-    def run(*arguments, **device):
-        device["state"] = tempfile.mkdtemp(dir=tmp_path)
-        variables = {f"NULL_GPU_{name.upper()}": str(value) for name, value in device.items()}
-        found = command(*arguments, env=os.environ | variables | {"LD_PRELOAD": preload})
-        assert "Traceback" not in found.stderr, found.stderr
-        return found
-
-    return run
-
-
-@pytest.fixture
-def measured(run):
-    """The same, for a command that measures on CUDA. It returns the saved result."""
-
-    def measured(*arguments, status=0, provider=("cuda",), **device):
-        chosen = ["--provider", *provider] if provider else []
-        found = run(*arguments, *chosen, *BRIEFLY, "--out", "out", **device)
-        assert found.returncode == status, found.stdout + found.stderr
-        return onnxprof.load("out")
-
-    return measured
-
-
-@pytest.fixture
-def measured_here(preload, monkeypatch, no_report, tmp_path):
-    """Like `measured`, but far quicker: the command runs in this process, and measures no peaks.
-
-    Only its workers get the null device, so the driver's name, memory and mode are unknown to it.
-    """
-    check_providers_once(monkeypatch, "null GPU")
-    skip_peaks(monkeypatch)
-
-    def measured_here(*arguments, status=0, **device):
-        monkeypatch.setenv("LD_PRELOAD", preload)
-        for name, value in (device | {"state": tempfile.mkdtemp(dir=tmp_path)}).items():
-            monkeypatch.setenv(f"NULL_GPU_{name.upper()}", str(value))
-        assert (
-            main([*map(str, arguments), "--provider", "cuda", *BRIEFLY, "--out", "out"]) == status
-        )
-        return onnxprof.load("out")
-
-    return measured_here
 
 
 @pytest.fixture
@@ -120,6 +58,9 @@ for provider in (x for x in PROVIDERS if x.full_name in ort.get_available_provid
     cases = [Case("", provider.name, precision=name) for name in ("fp32", *provider.precisions)]
     cases += [Case("", provider.name, tweaks=((x.key, x.value),)) for x in provider.tweaks]
     sets = [dict(config_for(case, Path(), Settings(), ()).provider_options) for case in cases]
+    sets += map(dict, (provider.exact_options, *provider.conversion_options.values()))
+    sets += [dict.fromkeys(provider.shape_options, "x:1x3x16x16")]
+    sets += [{provider.replay_option: provider.replay_value}] * provider.nvidia
     wrong = {"trt_fp16_enable": "1"} if provider.compiles else {"cudnn_conv_algo_search": "NONE"}
     refused = [options for options in sets if refuses(provider, options)]
     print("checked", provider.name, refused, refuses(provider, wrong))
@@ -251,27 +192,6 @@ def test_a_comparison_finds_the_added_layer(measured_here, tmp_path):
     assert change["noise_ms"] < change["change_ms"]
 
 
-def test_tune_tries_the_providers_options_and_hands_over_a_replayed_call(
-    measured_here, monkeypatch, cnn
-):
-    # Only a session that replays a CUDA graph has its own code for calling.
-    inject_latency(monkeypatch, lambda config: 1 if config["calling"] else 10)
-    result = measured_here("tune", cnn, "--goal", "latency")
-    cases = result.cases
-    tried = {tweak.partition("=")[0] for tweak in " ".join(cases["tweaks"].dropna()).split()}
-    assert tried == {"enable_cuda_graph", "prefer_nhwc", "use_tf32", "cudnn_conv_algo_search"}
-    assert cases["output_error"].notna().all()
-    assert "enable_cuda_graph=1" in result.best["tweaks"]
-    live = [measurement.provider_options for measurement in result._recording.measurements]
-    assert {options.get("enable_cuda_graph") for options in live} >= {"0", "1"}
-    call = (
-        "import numpy; feed = {'x': numpy.ones((1, 3, 16, 16), 'f')}; run(feed)\n"
-        "print([outputs[0].shape for outputs in (run(feed), session.run(None, feed))])"
-    )
-    program = [sys.executable, "-c", f"{result.best['python']}\n{call}"]
-    assert "[(1, 10), (1, 10)]" in subprocess.check_output(program, text=True)
-
-
 ON_THE_GPU = """
 ort.preload_dlls()
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -305,27 +225,71 @@ def doctor(run, *providers, **device):
     return found.returncode, " ".join(found.stdout.split())
 
 
-def test_doctor_checks_the_timing_and_prints_what_a_bug_report_needs(run):
-    _, text = doctor(run, "cuda", "tensorrt")
-    assert "cuda works" in text
-    assert ": device; the kernels account for" in text
-    assert "3 times the work took 3.00 times as long" in text
+def test_doctor_runs_every_check_and_writes_one_file_for_a_bug_report(on_null_device, monkeypatch):
+    monkeypatch.setenv("CUDA_API_TOKEN", "hunter2hunter2")
+    status, text = doctor(on_null_device, "cuda", "tensorrt", computes=1, ramp_ms=100)
+    assert "cuda works" in text and "3 times the work took 3.00 times as long" in text
     assert all(part in text for part in ("Null device 0", "capability 8.6", "nvidia-cudnn"))
     assert ("tensorrt-cu13<11" in text, "Install the driver" in text) == (True, False)
+    (file,) = Path("reports").iterdir()
+    assert str(file) in text and "hunter2" not in text + file.read_text()
+    saved = json.loads(file.read_text())
+    verdicts = {name: answer.partition(":")[0] for name, answer in saved["checks"]["cuda"].items()}
+    assert {verdicts[name] for name in ("graph", "pinned", "memory", "energy", "load")} == {"ok"}
+    # The null device computes no convolution and no attention, and the checks must see that.
+    assert (status, {verdicts[name] for name in ("fp32", "fp16", "attention")}) == (1, {"WRONG"})
+    assert "went to 500 MHz" in saved["checks"]["cuda"]["warm-up"]
+    assert saved["profiles"]["cuda"]["measurements"][0]["kernels"]
+
+
+CUDA_12 = 'pip install "onnxruntime-gpu[cuda,cudnn]<1.27" "cupti-python==12.8.*"'
 
 
 @pytest.mark.parametrize(
     ("device", "said"),
     [
-        ({"cuda": 12040}, "the driver is too old: it supports CUDA 12"),
-        ({"major": 6}, "is too old: it has compute capability 6.6"),
-        ({"cupti": 1, "never_blocks": 1}, "WRONG: no kernel times (launch)"),
+        ({"cuda": 12040}, ["the driver is too old: it supports CUDA 12", CUDA_12]),
+        ({"major": 10}, ["not compiled for Null device 0", "CMAKE_CUDA_ARCHITECTURES=106"]),
+        pytest.param({"major": 6}, ["compute capability 6.6", CUDA_12], marks=pytest.mark.slow),
+        pytest.param(
+            {"cupti": 1, "never_blocks": 1},
+            ["timing WRONG: no kernel times", "blocking WRONG"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"computes": 1, "stale": 1}, ["graph WRONG", "pinned ok"], marks=pytest.mark.slow
+        ),
     ],
 )
-@pytest.mark.slow
-def test_doctor_names_what_is_wrong(run, device, said):
-    status, text = doctor(run, "cuda", **device)
-    assert (status, said in text) == (1, True), text
+def test_doctor_names_what_is_wrong(on_null_device, device, said):
+    status, text = doctor(on_null_device, "cuda", **device)
+    assert (status, [part for part in said if part not in text]) == (1, []), text
+    assert len(list(Path("reports").iterdir())) == 1
+
+
+def test_every_turn_waits_for_the_clock_and_energy_is_measured(measured):
+    # The CPU's turns are long enough for the card to drop its clock between its own.
+    net = graphs.Net()
+    net.conv(net.conv(net.input("x", [1, 64, 160, 160]), 64, 64), 64, 64)
+    model = graphs.save(net.model(), Path("wide.onnx"))
+    result = measured(model, "--runs", "48", provider=(), ramp_ms=120, pids=1)
+    cuda = result.cases.iloc[1]
+    assert (cuda["gpu"], cuda["gpu_sm_mhz"]) == ("Null device 0", pytest.approx(2000, rel=0.04))
+    assert list(convolutions(result)["time_ms"]) == pytest.approx([0.2] * 2, rel=0.1)
+    assert 50 <= cuda["gpu_power_w"] <= 200 and cuda["energy_mj"] > 200 * 0.4
+    text = text_of(result)
+    assert "mJ a sample" in text and "Null device 0" in text
+    assert "Another job" not in text and "throttled" not in text
+
+
+@pytest.mark.parametrize("pids", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2))])
+def test_another_job_makes_the_card_busy_and_throttling_is_named(measured, cnn, pids):
+    result = measured(cnn, other_job=60, pids=pids, hot=1)
+    case, text = result.cases.iloc[0], " ".join(text_of(result).split())
+    assert (case["busy_share"], case["gpu_sm_mhz"]) == (1, 1000)
+    assert case[["latency_low_ms", "energy_mj"]].isna().all()
+    assert "Another job was using the GPU, at 60% utilization" in text
+    assert "throttled (temperature)" in text and "can be trusted" not in text
 
 
 @pytest.mark.slow

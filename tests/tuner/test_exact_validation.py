@@ -103,6 +103,27 @@ def test_a_sound_rewrite_is_kept_though_the_original_crashes_on_a_test_input():
     assert "match the original on 7 test inputs" in " ".join(text_of(result).split())
 
 
+@pytest.mark.e2e
+def test_a_rewrite_that_reads_a_mask_as_a_length_is_refused():
+    def pooling(by_length):
+        net = graphs.Net()
+        x = net.input("x", ["batch", "sequence"])
+        mask = net.add("Cast", net.input("mask", ["batch", "sequence"], graphs.INT64), to=1)
+        lengths = net.add("ReduceSum", mask, net.constant([1]))
+        if by_length:
+            ones = net.add("Add", net.add("Sub", mask, mask), net.constant(1, "f"))
+            places = net.add("CumSum", ones, net.constant(1))
+            mask = net.add("Cast", net.add("LessOrEqual", places, lengths), to=1)
+        net.dense(net.add("ReduceSum", net.add("Mul", x, mask), net.constant([1])), 1, 8)
+        net.nodes[-1].output[0] = "y"
+        return net.model()
+
+    samples = [{"x": normal(2, 6), "mask": (np.arange(6) < [[6], [3]]).astype(int)}]
+    with replaced_by(pooling(by_length=True)):
+        row, *_ = tuned(pooling(by_length=False), FIX, samples)
+    assert "mask padded on the left" in row["reason"]
+
+
 def test_an_input_that_sets_a_size_is_never_scaled_up():
     net = graphs.Net()
     x, size = net.input("x", [4]), net.add("Cast", net.input("length", [1]), to=graphs.INT64)

@@ -6,15 +6,16 @@ from onnxprof.runtime.devices.nvidia import Gpu, driver_cuda
 
 # For each CUDA version: the oldest driver, and the oldest generation of cards, that it runs on.
 NEEDS = {12: (525, (5, 0)), 13: (580, (7, 5))}
-# The releases of onnxruntime-gpu that are built for each.
-_RELEASES = {12: "<1.27", 13: ">=1.27"}
+# The releases of onnxruntime-gpu and of CUPTI's bindings that are built for each.
+_RELEASES = {12: ("<1.27", "==12.8.*"), 13: (">=1.27", "==13.0.*")}
 
 
 def install_line(cuda: int) -> str:
     """Return the pip command for a runtime with all the libraries of this CUDA version."""
-    packages = [f"onnxruntime-gpu[cuda,cudnn]{_RELEASES[cuda]}"]
-    # CUPTI's bindings are only built for Linux.
-    packages += [f"cupti-python=={cuda}.*"] * (sys.platform == "linux")
+    runtime, cupti = _RELEASES[cuda]
+    packages = [f"onnxruntime-gpu[cuda,cudnn]{runtime}"]
+    # The bindings are only built for Linux.
+    packages += [f"cupti-python{cupti}"] * (sys.platform == "linux")
     return "pip install " + " ".join(f'"{package}"' for package in packages)
 
 

@@ -45,8 +45,9 @@ class Provider:
     conversion_options: Mapping[str, Options] = field(default_factory=dict)
     # The options that stop it from choosing a reduced precision by itself.
     exact_options: Options = field(default_factory=dict)
-    # The option that makes it record a call's launches once and then replay them.
+    # The option that makes it record a call's launches once and replay them, and its value.
     replay_option: str = ""
+    replay_value: str = "1"
     # The options for the smallest, the usual and the largest input shapes to compile for.
     shape_options: tuple[str, ...] = ()
     # Gives the options that keep what it has compiled in a folder. It would use that for a model
@@ -163,6 +164,7 @@ PROVIDERS = (
         shape_options=tuple(f"trt_profile_{end}_shapes" for end in ("min", "opt", "max")),
         shared_cache_option="trt_timing_cache_path",
         replay_option="trt_cuda_graph_enable",
+        replay_value="True",
         cache_options=lambda folder: {
             **{"trt_engine_cache_enable": "True", "trt_engine_cache_path": folder},
             **{"trt_timing_cache_enable": "True", "trt_timing_cache_path": folder},
@@ -273,6 +275,12 @@ def pytorch_device(providers: Iterable[str], options: Options) -> str:
     on_gpu = any(provider_named(name).nvidia for name in providers)
     default = f"{_CUDA.name}:{options.get('device_id', 0)}" if on_gpu else CPU.name
     return options.get("device", default)
+
+
+def pytorch_gpu(device: str) -> int | None:
+    """Return the index of a PyTorch device such as "cuda:1", or None if it is no NVIDIA GPU."""
+    kind, _, index = device.partition(":")
+    return (int(index) if index.isdecimal() else 0) if kind == _CUDA.name else None
 
 
 def is_cpu(name: str | None) -> bool:

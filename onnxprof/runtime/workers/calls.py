@@ -119,13 +119,16 @@ class CallingWorker(WorkerProcess):
         if not self._watch or (gpu := self._watch.others.gpu).energy_mj() is None:
             return None
         self.warm_gpu()
-        # The first calls were on a cold card, so `call_ms` may be too long.
-        call_ms = min(self.run(math.ceil(WARMING_STEP_MS / self.call_ms)).ms)
+        calls_ms, left_ms = list[float](), 1e3 * gpu_load.METERING_S
         with gpu_load.energy_readings(gpu) as readings:
-            timed = self.run(math.ceil(1e3 * gpu_load.METERING_S / call_ms))
+            # The first calls were on a cold card, so one run of `call_ms` each can end too soon.
+            while left_ms > 0:
+                timed = self.run(math.ceil(left_ms / self.call_ms))
+                calls_ms += timed.weighted_ms(weights)
+                left_ms, self.call_ms = left_ms - sum(timed.ms), min(self.call_ms, *timed.ms)
         if self._watch.others.share(self.pid) or not (watts := gpu_load.mean_watts(readings)):
             return None
-        return watts, watts * float(np.mean(timed.weighted_ms(weights)))
+        return watts, watts * float(np.mean(calls_ms))
 
     def warm_up(self, calls: int | None, most: float = math.inf, bound: bool = False) -> float:
         """Make a first call and `calls` warm-up calls (None: automatic). Return the first's ms."""

@@ -33,8 +33,11 @@ class CuptiActivity:
         self._work: list[tuple[int, int, int, int, str]] = []
         self._offsets: list[tuple[int, int]] = []
         cupti.activity_register_callbacks(lambda: (BUFFER_BYTES, 0), self._take)
-        for kind in (*self._launching, kinds.CONCURRENT_KERNEL, *self._unnamed):
+        for kind in (kinds.DRIVER, kinds.CONCURRENT_KERNEL, *self._unnamed):
             cupti.activity_enable(kind)
+        # The bindings for CUDA 12 only record the driver's calls.
+        if int(metadata.version("cupti-python").partition(".")[0]) > 12:
+            cupti.activity_enable(kinds.RUNTIME)
 
     def _take(self, records: list[Any]) -> None:
         for record in records:
