@@ -61,6 +61,8 @@ def examine(host: Host) -> Diagnosis:
             facts[name] = "works as a simulation on the CPU: there is no such device"
     diagnosis = Diagnosis(facts, not any(list(problems.values())[: None if asked else 1]))
     for name in gpus:
+        # Whether it works is for the checks to say.
+        facts[name] = problems[name] or "starts"
         checker = GpuChecker(host, name)
         diagnosis.checks[name] = [] if problems[name] else list(checker.checks(deadline))
         diagnosis.profiles[name] = checker.recording
@@ -118,7 +120,7 @@ def _gpu_details(host: Host, provider: str) -> dict[str, str]:
     if gpu:
         capability = ".".join(map(str, gpu.capability or ["unknown"]))
         free = f"{gpu.free_mb() or 0:,.0f} MB free"
-        mode = "exclusive" if gpu.exclusive else "shared"
+        mode = "exclusive compute mode" if gpu.exclusive else "default compute mode"
         details["chosen"] = f"{gpu.name}; compute capability {capability}; {free}; {mode}"
     variables = {**os.environ, **host.settings.env}
     if chosen := [f"{name}={text}" for name, text in variables.items() if name.startswith("CUDA_")]:

@@ -60,6 +60,10 @@ class GpuCheck:
     evidence: str
 
 
+class _Unknown(Exception):
+    """A check has nothing to go by."""
+
+
 def _verdict(is_right: object) -> Verdict:
     return "ok" if is_right else "WRONG"
 
@@ -80,7 +84,7 @@ class GpuChecker:
             "copies": self._copies,
             "memory": self._memory,
             "energy": self._energy,
-            "load": self._load,
+            "state": self._state,
             "warm-up": self._warm_up,
             "blocking": self._blocking,
             "graph": partial(self._binding, "a CUDA graph", graph),
@@ -95,6 +99,8 @@ class GpuChecker:
                     answer = check()
             except OutOfTime:
                 answer = "unknown", "time ran out"
+            except _Unknown as why:
+                answer = "unknown", str(why)
             except (WorkerError, InputError) as error:
                 answer = "WRONG", str(error)
             yield GpuCheck(name, *answer)
@@ -124,9 +130,7 @@ class GpuChecker:
             plan = replace(plan, runs=PassJob(PASSES[precision], context, host, []).fixed())
         error = self._error(plan.config, host.config(plan.source), [built[1]])
         limit = ROUNDING if exact and precision == "fp32" else TEN_BIT_ERROR
-        text = (
-            f"a test model's output error against the CPU is {small(error)}, of {limit:g} allowed"
-        )
+        text = f"a test model's output error against the CPU is {small(error)} (limit {limit:g})"
         return _verdict(error <= limit), text
 
     @cached_property
@@ -137,6 +141,8 @@ class GpuChecker:
 
     def _figure(self, column: str) -> float:
         """Return a figure of the known workload, or 0 if it is unknown."""
+        if reason := self._tables.measurements[0].reason:
+            raise _Unknown(f"the test workload failed: {reason}")
         return float(self._tables.cases[column].fillna(0).iloc[0])
 
     def _timing(self) -> Answer:
@@ -177,14 +183,14 @@ class GpuChecker:
             return "unknown", "the GPU has no energy counter, or another job was using it"
         states = self._tables.measurements[0].gpu_states
         sensed = max((state.power_w or 0 for state in states), default=0)
-        text = f"under load, the energy counter gives {number(watts)} W"
+        text = f"the energy counter gives {number(watts)} W under load"
         if not sensed:
             return "unknown", f"{text}, but there is no power sensor to compare that with"
         return _verdict(
             sensed / POWER_SPREAD <= watts <= POWER_SPREAD * sensed
-        ), f"{text}, and the power sensor {number(sensed)} W"
+        ), f"{text}, and the slower power sensor {number(sensed)} W (limit: {POWER_SPREAD}× apart)"
 
-    def _load(self) -> Answer:
+    def _state(self) -> Answer:
         measurement = self._tables.measurements[0]
         if problem := other_jobs_sentence([measurement]) or throttling_note(measurement):
             return "unknown", problem
@@ -241,7 +247,7 @@ class GpuChecker:
             configs.append(self._plan((model, builder.inputs)).config)
         on_cpu = replace(configs[1], provider=CPU, provider_options={})
         error = self._error(configs[0], on_cpu, [builder.inputs])
-        text = f"fp16 attention with lengths differs from the CPU's with a mask by {small(error)}"
+        text = f"fp16 MultiHeadAttention with key lengths differs from the CPU's by {small(error)}"
         return _verdict(error <= TEN_BIT_ERROR), text
 
     def _pytorch(self) -> Answer:

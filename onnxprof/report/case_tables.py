@@ -27,7 +27,7 @@ LATENCY_TERMS = {
     "undisturbed ms": "Undisturbed ms leaves out the calls that other programs slowed down.",
     "p95 ms": "p95 is the time within which 95% of the calls finish. It needs 20 calls.",
     "model load ms": "Model load is the time to create the session.",
-    "peak memory MB": "Peak memory is that of the whole process.",
+    "peak memory MB": "Peak memory is the whole process's, on the host.",
     "no copies ms": "No copies is the latency with inputs and outputs kept on the device.",
     "same top-1": "Same top-1 is how often the highest-scoring class equals the original's.",
     "accuracy loss": "Accuracy loss is how much lower the quality metric is than the original's.",
@@ -167,8 +167,8 @@ def gpu_table(tables: Tables) -> Table:
     per_sample_mj = rows["energy_mj"] / rows["batch"].astype(float)
     columns = {
         "<configuration": (tables.labels[index] for index in indices),
-        "mJ a call": map(number, rows["energy_mj"]),
-        "mJ a sample": map(number, per_sample_mj),
+        "mJ per call": map(number, rows["energy_mj"]),
+        "mJ per sample": map(number, per_sample_mj),
         "power W": map(number, rows["gpu_power_w"]),
         "SM clock MHz": map(number, rows["gpu_sm_mhz"]),
         "°C": map(number, rows["gpu_temperature_c"]),
@@ -178,8 +178,11 @@ def gpu_table(tables: Tables) -> Table:
         "Energy and power are the whole GPU board's under back-to-back calls, with its idle draw. "
         "They leave out the host."
     )
-    terms = {"mJ a call": energy, "SM clock MHz": "The SM clock is the median over the benchmark."}
-    return Table.of("GPU energy and state", columns, terms=terms)
+    terms = {
+        "mJ per call": energy,
+        "SM clock MHz": "The SM clock is the median over the benchmark.",
+    }
+    return Table.of("GPU state, and the whole board's energy", columns, terms=terms)
 
 
 def input_table(tables: Tables, index: int) -> Table:

@@ -17,15 +17,15 @@ from onnxprof.tuner.outcomes import marked_if_slower
 ONLY_WITH_CODE = "The only speed-up that was found needs a change to your code."
 # For each change: words that follow "with", and what the user's code must then keep to.
 _WORDS = {
-    CUDA_GRAPH: ("a CUDA graph", "Every call must then have the input shapes of the first."),
+    CUDA_GRAPH: ("a CUDA graph", "The input shapes must then stay fixed."),
     SHAPE_PROFILE: (
         "a TensorRT shape profile",
         "Inputs that are smaller or larger than all your samples then raise an error.",
     ),
     PINNED_MEMORY.name: (
         "I/O binding on pinned memory",
-        "Your code must write its inputs into pinned arrays, and each call overwrites the last "
-        "one's outputs.",
+        "Your code must write its inputs straight into pinned arrays, which was not timed, and "
+        "each call overwrites the last one's outputs.",
     ),
 }
 
@@ -54,8 +54,8 @@ def offer(search: TuneRecording, folder: Path | None, model: str = "the model") 
     file = with_tilde(str((folder or Path()) / CODE_CHANGE_FILE))
     lead = "More is possible with a change to your code. " * bool(search.result.winner)
     yield Step(
-        f"{lead}When it ran {how}, {model} was {_gain(search, trial)}. {' '.join(rules)} best.py "
-        f"cannot do that for you. The code is in {file}."
+        f"{lead}When it ran {how}, {model} was {_gain(search, trial)}. {' '.join(rules)} "
+        f"The code is in {file}."
     )
 
 

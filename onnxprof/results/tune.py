@@ -227,7 +227,7 @@ class TuneResult(Struct, frozen=True, omit_defaults=True):
     @property
     def code_change(self) -> Trial | None:
         """The fastest of `code_trials`, if any was faster. Its code is in `CODE_CHANGE_FILE`."""
-        won = (t for t in self.code_trials if t.status is Outcome.KEPT and (t.ratio or 1) < 1)
+        won = (t for t in self.code_trials if t.status is Outcome.KEPT)
         return min(won, key=lambda trial: trial.ratio or 1, default=None)
 
 

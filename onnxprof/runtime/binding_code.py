@@ -14,9 +14,14 @@ driver = ctypes.CDLL('nvcuda.dll' if sys.platform == 'win32' else 'libcuda.so.1'
 def check(status):
     if status:
         raise RuntimeError(f'The CUDA driver returned the error {status}.')
+device, context = ctypes.c_int(), ctypes.c_void_p()
+check(driver.cuDeviceGet(ctypes.byref(device), DEVICE_ID))
+check(driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
 def pinned(shape, dtype):  # An array in pinned memory. It is never freed, so refill and reuse it.
     address, size = ctypes.c_void_p(), math.prod(shape) * np.dtype(dtype).itemsize
-    check(driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size or 1), 1))
+    check(driver.cuCtxPushCurrent_v2(context))  # Another thread than the session's has none.
+    status = driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size or 1), 1)
+    check(driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())) or status)
     return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address.value))
 buffers = [pinned([0], output.type.replace('(float)', '(float32)')[7:-1]) for output in outputs]
 def read_outputs():  # The next call overwrites these arrays.
@@ -71,4 +76,5 @@ def binding_code(device: str, device_id: int, replays: bool, pinned: bool) -> st
     """Return code that needs `ort` and `session`, and defines `run` and perhaps `pinned`."""
     fields = {"place": f"{device!r}, {device_id}", "copy": ".copy()" * pinned}
     run = (_RUN_REPLAYED if replays else _RUN).format(**fields)
-    return "\n".join([_START, _READ_PINNED if pinned else _READ, run])
+    read = _READ_PINNED.replace("DEVICE_ID", str(device_id)) if pinned else _READ
+    return "\n".join([_START, read, run])

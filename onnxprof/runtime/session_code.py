@@ -38,6 +38,7 @@ _ENUMS = {
     "execution_order": "ExecutionOrder",
 }
 
+NO_FALLBACK = "session.disable_fallback()  # Or one shape out of range would drop TensorRT."
 _COUNT_CPUS = "len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count()"
 
 
@@ -111,7 +112,7 @@ def _program(config: SessionConfig, option_lines: list[str], write: Writer) -> l
     """Return the lines of a program: imports, then `option_lines`, then opening the session."""
     opening = f"session = ort.InferenceSession({write(str(config.model), '')}, options, providers)"
     lines = ["import onnxruntime as ort", *library_lines(config), "", *option_lines, opening]
-    return [*lines, *calling_code(config).splitlines()]
+    return [*lines, *[NO_FALLBACK] * config.has_shape_profile, *calling_code(config).splitlines()]
 
 
 def _function(config: SessionConfig, name: str, tuned_cores: int) -> str:

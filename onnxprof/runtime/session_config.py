@@ -73,11 +73,13 @@ class SessionConfig:
         return self.provider_options.get(self.provider.replay_option, "").lower() in ("1", "true")
 
     @property
+    def has_shape_profile(self) -> bool:
+        return any(key in self.provider_options for key in self.provider.shape_options)
+
+    @property
     def limits_shapes(self) -> bool:
         """Whether its session refuses input shapes that the model itself takes."""
-        return self.replays or not self.provider_options.keys().isdisjoint(
-            self.provider.shape_options
-        )
+        return self.replays or self.has_shape_profile
 
     def without_binding(self) -> "SessionConfig":
         """Return a copy that is called with `session.run`."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from onnxprof.results.tune import CODE_CHANGE_FILE
 from onnxprof.runtime import literals
 from onnxprof.runtime.plan import Plan
+from onnxprof.runtime.session_code import NO_FALLBACK
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.tuner.model import Winner
 
@@ -60,11 +61,12 @@ def for_program(winners: Mapping[str, Winner], folder: Path) -> list[Path]:
         provider, own = config.provider.full_name, winner.plan.config.provider_options
         parts.append(f"\n# For the model {name!r}:")
         if provider != winner.plan.config.provider.full_name:
-            parts.append(f"# Put {provider} first in the session's providers.")
+            parts.append(f"# Put {provider} first in its providers, and do not use best.py.")
         options = config.without_cache().provider_options
         if added := {key: text for key, text in options.items() if own.get(key) != text}:
             added_code = literals.dictionary(added, literals.in_snippet)
             parts.append(f"# Add {added_code} to the options of {provider}.")
+        parts += [f"# After opening it: {NO_FALLBACK}"] * config.has_shape_profile
         if code := config.calling():
             function, names = f"bind_{len(configs)}", "run" + ", pinned" * config.pinned
             parts.append(

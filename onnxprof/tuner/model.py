@@ -22,7 +22,6 @@ from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import OUT_OF_TIME, Candidate, Outcome, Reopening, TuneResult, Withdrawal
 from onnxprof.runtime.deadline import Deadline, OutOfTime
-from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.process import WorkerError
@@ -263,9 +262,9 @@ def _note_gaps(subject: ModelSubject) -> None:
 
 
 def _why_invalid(subject: ModelSubject, best: Candidate) -> str:
-    case = subject.builder.case(best)
-    if provider_named(case.provider).replay_option in dict(case.tweaks):
-        return "its CUDA graph was set aside, since that needs a change to your code"
+    # A saved search can have kept a change that best.py cannot make.
+    if code_changes.needs_other_code(subject.builder, best):
+        return "it needs a change to your code, so it is reported apart"
     try:
         return decide(subject.validate(best), subject.request, subject.log.risk(best)).reason
     except (WorkerError, InputError) as error:
@@ -297,14 +296,9 @@ def _concluded(subject: ModelSubject, deadline: Deadline) -> Winner | None:
         too_busy=too_busy, unconfirmed=conclusion.unconfirmed, out_of_time=conclusion.out_of_time
     )
     plan = None if best is None or too_busy else subject.plan(best)
-    if winner := _write_result(subject, best or (), plan):
-        confirmed = subject.recording.measurements
-        try:
-            trials = code_changes.try_code_changes(subject, best or (), deadline)
-            subject.recording.conclude(code_trials=trials)
-        finally:
-            # Those trials timed the winner again, but not beside the original.
-            subject.keep(confirmed)
+    code_trials = code_changes.try_code_changes(subject, best or (), deadline) if plan else []
+    winner = _write_result(subject, best or (), plan)
+    subject.recording.conclude(code_trials=code_trials)
     return winner
 
 
@@ -392,7 +386,8 @@ def _caveats(builder: CandidateBuilder, best: Candidate, plan: Plan) -> Iterator
         yield f"Its file may hold your samples' values of {some(steady)}."
     if (provider := plan.config.provider).name not in plan.host.providers:
         package = f" and the package {provider.plugin.replace('_', '-')}" if provider.plugin else ""
+        before = builder.baseline.config.provider
         yield (
-            f"Its gain needs the {provider.spelling} provider{package} wherever it runs. Give "
-            "--provider cpu to search without that."
+            f"Its gain needs the {provider.spelling} provider{package} instead of "
+            f"{before.spelling}. To stay on {before.spelling}, give --provider {before.name}."
         )

@@ -183,7 +183,12 @@ int cudaFree(struct block *after) {
 static struct { char *start; size_t bytes; } pinned[1024];
 static int pinned_count;
 
+static __thread int contexts;
+int cuCtxPushCurrent_v2() { return contexts++, 0; }
+int cuCtxPopCurrent_v2() { return contexts--, 0; }
+
 int cuMemHostAlloc(void **out, size_t bytes) {
+  if (!contexts) return cudaErrorDeviceUninitialized;
   if (!bytes || pinned_count == 1024 || cudaMallocHost(out, bytes)) return cudaErrorInvalidValue;
   pinned[pinned_count].start = *out, pinned[pinned_count++].bytes = bytes;
   return 0;

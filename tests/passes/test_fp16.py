@@ -44,6 +44,14 @@ def test_values_between_two_fp32_layers_never_pass_through_fp16():
     assert error_in_fp16(model, mixed) < 0.005
 
 
+def test_a_cast_of_the_models_own_is_kept():
+    net = graphs.Net()
+    x = net.dense(net.input("x", ["batch", 8]), 8, 8)
+    net.add("Cast", net.add("Max", x, x), to=graphs.INT64, saturate=1)
+    converted = fixed("fp16", net.model(opset=19, kinds=[graphs.INT64]), provider="cuda")
+    assert run(converted, {"x": normal(1, 8)})[0].dtype == np.int64
+
+
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
 def test_the_search_leaves_just_the_overflowing_layers_in_fp32(monkeypatch):

@@ -34,7 +34,7 @@ class Card:
         return self.worked_s
 
 
-@given(st.floats(0, 0.2), st.floats(0.01, 2), st.integers(1000, 2000))
+@given(st.floats(0, 0.8), st.floats(0.01, 1.5), st.integers(1100, 2000))
 def test_warming_ends_soon_after_the_clock_has_stopped_rising(delay_s, ramp_s, top):
     def clocks(seconds):
         return 300 + (top - 300) * min(max(seconds - delay_s + ramp_s / 20, 0) / ramp_s, 1) * (
@@ -82,7 +82,7 @@ def test_a_counter_that_hardly_moves_gives_no_power():
     assert mean_watts([(0, 5), (0.1, 5), (0.2, 9), (0.3, 9), (0.4, 14)]) is None
 
 
-def card(processes, whole=(0,)):
+def card(processes, whole=(0,), clock=lambda: 0):
     """Return a card whose processes have these utilizations, and the watcher of it."""
     readings = iter(whole)
     gpu = SimpleNamespace(
@@ -90,7 +90,7 @@ def card(processes, whole=(0,)):
         utilization_by_process=lambda: processes,
         utilization=lambda: next(readings),
     )
-    return OtherJobs(gpu, lambda _: None)
+    return OtherJobs(gpu, lambda _: None, clock)
 
 
 def test_our_own_workers_and_idle_neighbours_are_no_other_jobs():
@@ -114,3 +114,11 @@ def test_in_a_container_only_a_job_from_before_the_start_is_blamed():
 @pytest.mark.parametrize(("whole", "share"), [((0.9, 0.8), 0.8), ((0.9, 0), 0), ((0.3,), 0)])
 def test_an_unlisted_job_counts_if_it_keeps_the_idle_card_busy(whole, share):
     assert card({}, whole).share(7) == share
+
+
+def test_an_unlisted_job_that_has_ended_is_no_longer_blamed():
+    now_s = [0]
+    jobs = card({}, (0.9, 0.9, 0), lambda: now_s[0])
+    assert jobs.share(7) == 0.9
+    now_s[0] += gpu_load.RECHECK_S + 1
+    assert jobs.share(7) == 0

@@ -228,14 +228,14 @@ def doctor(run, *providers, **device):
 def test_doctor_runs_every_check_and_writes_one_file_for_a_bug_report(on_null_device, monkeypatch):
     monkeypatch.setenv("CUDA_API_TOKEN", "hunter2hunter2")
     status, text = doctor(on_null_device, "cuda", "tensorrt", computes=1, ramp_ms=100)
-    assert "cuda works" in text and "3 times the work took 3.00 times as long" in text
+    assert "cuda starts" in text and "3 times the work took 3.00 times as long" in text
     assert all(part in text for part in ("Null device 0", "capability 8.6", "nvidia-cudnn"))
     assert ("tensorrt-cu13<11" in text, "Install the driver" in text) == (True, False)
     (file,) = Path("reports").iterdir()
     assert str(file) in text and "hunter2" not in text + file.read_text()
     saved = json.loads(file.read_text())
     verdicts = {name: answer.partition(":")[0] for name, answer in saved["checks"]["cuda"].items()}
-    assert {verdicts[name] for name in ("graph", "pinned", "memory", "energy", "load")} == {"ok"}
+    assert {verdicts[name] for name in ("graph", "pinned", "memory", "energy", "state")} == {"ok"}
     # The null device computes no convolution and no attention, and the checks must see that.
     assert (status, {verdicts[name] for name in ("fp32", "fp16", "attention")}) == (1, {"WRONG"})
     assert "went to 500 MHz" in saved["checks"]["cuda"]["warm-up"]
@@ -250,7 +250,11 @@ CUDA_12 = 'pip install "onnxruntime-gpu[cuda,cudnn]<1.27" "cupti-python==12.8.*"
     [
         ({"cuda": 12040}, ["the driver is too old: it supports CUDA 12", CUDA_12]),
         ({"major": 10}, ["not compiled for Null device 0", "CMAKE_CUDA_ARCHITECTURES=106"]),
-        pytest.param({"major": 6}, ["compute capability 6.6", CUDA_12], marks=pytest.mark.slow),
+        pytest.param(
+            {"major": 6},
+            ["capability 6.6", f'{CUDA_12} "nvidia-cudnn-cu12<9.11"'],
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             {"cupti": 1, "never_blocks": 1},
             ["timing WRONG: no kernel times", "blocking WRONG"],
@@ -278,7 +282,7 @@ def test_every_turn_waits_for_the_clock_and_energy_is_measured(measured):
     assert list(convolutions(result)["time_ms"]) == pytest.approx([0.2] * 2, rel=0.1)
     assert 50 <= cuda["gpu_power_w"] <= 200 and cuda["energy_mj"] > 200 * 0.4
     text = text_of(result)
-    assert "mJ a sample" in text and "Null device 0" in text
+    assert "mJ per sample" in text and "Null device 0" in text
     assert "Another job" not in text and "throttled" not in text
 
 

@@ -108,7 +108,7 @@ def test_a_rewrite_that_reads_a_mask_as_a_length_is_refused():
     def pooling(by_length):
         net = graphs.Net()
         x = net.input("x", ["batch", "sequence"])
-        mask = net.add("Cast", net.input("mask", ["batch", "sequence"], graphs.INT64), to=1)
+        mask = net.add("Cast", net.input("mask", ["rows", "tokens"], graphs.INT64), to=1)
         lengths = net.add("ReduceSum", mask, net.constant([1]))
         if by_length:
             ones = net.add("Add", net.add("Sub", mask, mask), net.constant(1, "f"))

@@ -87,7 +87,7 @@ def test_a_gain_that_needs_other_code_is_stated_apart_and_its_code_works(
     assert "The only speed-up that was found needs a change to your code" in text
     assert "on the CUDA provider with a CUDA graph and I/O binding on pinned memory" in text
     assert "4.00× (95% interval" in text and "at 2.00 ms a call instead of 8.00" in text
-    assert "input shapes of the first" in text and "batch of 2" not in text
+    assert "shapes must then stay fixed" in text and "batch of 2" not in text
     subprocess.run([sys.executable, "-c", CALLS], check=True)
 
 
@@ -210,7 +210,7 @@ def test_tensorrt_gets_a_shape_profile_that_covers_every_sample(tensorrt_plan):
     shapes = [{"x": [1, 9, 16]}, {"x": [4, 2, 16]}, {"x": [2, 30, 16]}]
     samples = SimpleNamespace(calls=lambda *_, **__: shapes, shapes=lambda call: call)
     planner = SimpleNamespace(checker=lambda _: SimpleNamespace(samples=samples))
-    builder = SimpleNamespace(shapes_vary=True, planner=planner)
+    builder = SimpleNamespace(planner=planner)
     profile, _ = code_changes.bindings(builder, tensorrt_plan)
     assert dict(profile.provider_options) == {
         "trt_profile_min_shapes": "x:1x2x16",

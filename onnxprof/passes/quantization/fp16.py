@@ -76,17 +76,15 @@ def quantize_layer(editor: Editor, node: Node) -> str:
     return rounded(editor.add_like(node, *inputs))
 
 
-def _skip_round_trips(model: onnx.ModelProto) -> None:
+def _skip_round_trips(model: onnx.ModelProto, original: set[str]) -> None:
     """Connect neighbouring fp32 layers directly. The converter casts to fp16 between them."""
-    nodes = all_nodes(model.graph)
-    casts = {node.output[0]: node for node in nodes if node.op_type == "Cast"}
-    narrowed = {
-        out: n.input[0] for out, n in casts.items() if n.name.endswith("_cast_to_fp16_node")
-    }
-    widened = (n for n in casts.values() if n.attribute[0].i == onnx.TensorProto.FLOAT)
-    for cast in (cast for cast in widened if cast.input[0] in narrowed):
-        cast.op_type, cast.input[0] = "Identity", narrowed[cast.input[0]]
-        del cast.attribute[:]
+    added = [n for n in all_nodes(model.graph) if n.op_type == "Cast" and n.name not in original]
+    narrowing = [cast for cast in added if cast.attribute[0].i == onnx.TensorProto.FLOAT16]
+    sources = {cast.output[0]: cast.input[0] for cast in narrowing}
+    for cast in added:
+        if cast.attribute[0].i == onnx.TensorProto.FLOAT and cast.input[0] in sources:
+            cast.op_type, cast.input[0] = "Identity", sources[cast.input[0]]
+            del cast.attribute[:]
 
 
 def apply(editor: Editor, _: list[Node]) -> None:
@@ -104,10 +102,11 @@ def apply(editor: Editor, _: list[Node]) -> None:
     for scope, other in zip(graphs(model.graph), graphs(weightless.graph), strict=True):
         del scope.value_info[:]
         scope.value_info.extend(other.value_info)
+    original = {node.name for node in all_nodes(model.graph)}
     model = convert_float_to_float16(
         model, keep_io_types=True, disable_shape_infer=True, node_block_list=sorted(kept)
     )
-    _skip_round_trips(model)
+    _skip_round_trips(model, original)
     sort_nodes(model.graph)
     editor.proto = with_signature(model, signature)
 

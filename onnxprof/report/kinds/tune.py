@@ -85,7 +85,7 @@ class TuningView(View[TuneRecording]):
             generation_table(tables, self._default_and_best()),
             load_table(tables),
             trials.tried_table(shown, "Fixes that were tried", named),
-            code_changes.code_table(search, "Changes that need other code, and are not in best.py"),
+            code_changes.code_table(search, "Changes that you must make in your own code"),
             trials.front_table(search, self.folder),
         ]
         summary.details = [

@@ -101,7 +101,7 @@ class ProgramTuningView(View[ProgramTuneRecording]):
         summary.offers, summary.steps = list(self._offers()), list(self._steps())
         summary.overview = [_models_table(recording), self._edits_table()]
         for name, search in _searches(recording).items():
-            title = f"Changes for {name} that need other code, and are not in best.py"
+            title = f"Changes for {name} that you must make in your own code"
             summary.overview.append(code_changes.code_table(search, title))
         for name, shown, every in _trials(recording):
             summary.details += [

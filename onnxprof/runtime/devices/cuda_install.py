@@ -4,18 +4,22 @@ import sys
 
 from onnxprof.runtime.devices.nvidia import Gpu, driver_cuda
 
+# CUDA 13 and cuDNN 9.11 dropped the cards before this compute capability.
+TURING = (7, 5)
 # For each CUDA version: the oldest driver, and the oldest generation of cards, that it runs on.
-NEEDS = {12: (525, (5, 0)), 13: (580, (7, 5))}
+NEEDS = {12: (525, (5, 0)), 13: (580, TURING)}
 # The releases of onnxruntime-gpu and of CUPTI's bindings that are built for each.
 _RELEASES = {12: ("<1.27", "==12.8.*"), 13: (">=1.27", "==13.0.*")}
 
 
-def install_line(cuda: int) -> str:
+def install_line(cuda: int, gpu: Gpu | None) -> str:
     """Return the pip command for a runtime with all the libraries of this CUDA version."""
     runtime, cupti = _RELEASES[cuda]
     packages = [f"onnxruntime-gpu[cuda,cudnn]{runtime}"]
     # The bindings are only built for Linux.
     packages += [f"cupti-python{cupti}"] * (sys.platform == "linux")
+    if cuda == 12 and gpu and (gpu.capability or TURING) < TURING:
+        packages.append("nvidia-cudnn-cu12<9.11")
     return "pip install " + " ".join(f'"{package}"' for package in packages)
 
 
@@ -37,8 +41,8 @@ def why_too_old(gpu: Gpu | None, cuda: int | None) -> str | None:
     (driver, oldest), otherwise = NEEDS[cuda], ""
     if usable := newest_usable(gpu):
         otherwise = (
-            f". Or use a runtime for CUDA {usable}: in a new virtual environment, run "
-            f"{install_line(usable)}, and give its Python to onnxprof with --python"
+            f". Or use onnxruntime-gpu for CUDA {usable}: in a new virtual environment, run "
+            f"{install_line(usable, gpu)}, and pass --python VENV/bin/python to onnxprof"
         )
     if gpu and gpu.capability and gpu.capability < oldest:
         return (

@@ -13,6 +13,8 @@ from onnxprof.runtime.devices.nvidia import UTILIZATION_S, Clocks, Gpu
 
 # Clocks have settled once they have not risen for this long under load. The wait has a limit.
 STEADY_S, MOST_WARMING_S = 0.25, 3.0
+# A card can take a while to notice a load, so clocks under half their target get this long.
+WAKING_S = 1.5
 # Clocks move in steps of about 1%, so a smaller difference than this is no change.
 SAME_CLOCK = 0.03
 # The energy counter moves every 20 to 100 ms. It is read this often, for this long.
@@ -22,6 +24,8 @@ DISTURBING = 0.1
 # A job that the driver does not list is only seen on an otherwise idle card, whose low clocks
 # make even a desktop's utilization read high.
 UNLISTED_JOB = 0.5
+# While there is such a job, the benchmark pauses this often to see if it has ended.
+RECHECK_S = 10.0
 
 
 def _reaches(clocks: Clocks, others: Clocks) -> bool:
@@ -47,7 +51,11 @@ class ClockWarmer:
             clocks, now_s = self.read(), self.clock()
             if not _reaches(level, clocks):
                 level, risen_s = tuple(map(max, level, clocks)), now_s
-            if now_s - risen_s >= STEADY_S or now_s - started_s >= MOST_WARMING_S:
+            is_awake = _reaches(tuple(2 * mhz for mhz in clocks), self.target)
+            if (
+                now_s - risen_s >= (STEADY_S if is_awake else WAKING_S)
+                or now_s - started_s >= MOST_WARMING_S
+            ):
                 self.target = clocks
         # A card that has cooled down holds higher clocks again.
         self.target = tuple(map(max, self.target, clocks))
@@ -89,16 +97,21 @@ class OtherJobs:
 
     gpu: Gpu
     sleep: Callable[[float], None] = time.sleep
+    clock: Callable[[], float] = time.perf_counter
     _earlier: set[int] = field(init=False)
     _unlisted: float = field(init=False, default=0.0)
 
     def __post_init__(self) -> None:
         self._earlier = set(self.gpu.processes_mb())
         if self.gpu.utilization() >= UNLISTED_JOB:
-            # It may be what is left of a command that has just ended.
-            self.sleep(UTILIZATION_S)
-            whole, listed = self.gpu.utilization(), self._utilization(self._earlier)
-            self._unlisted = whole if whole >= UNLISTED_JOB and listed < DISTURBING else 0.0
+            self._look_for_unlisted()
+
+    def _look_for_unlisted(self) -> None:
+        # Our own work, or that of a command that has just ended, must first leave the average.
+        self.sleep(UTILIZATION_S)
+        whole, listed = self.gpu.utilization(), self._utilization(self._earlier)
+        self._unlisted = whole if whole >= UNLISTED_JOB and listed < DISTURBING else 0.0
+        self._looked_s = self.clock()
 
     def _utilization(self, pids: set[int]) -> float:
         by_process = self.gpu.utilization_by_process() if pids else {}
@@ -106,6 +119,8 @@ class OtherJobs:
 
     def share(self, worker_pid: int | None) -> float:
         """Return the utilization that other programs cause, or 0 if it is too low to matter."""
+        if self._unlisted and self.clock() - self._looked_s > RECHECK_S:
+            self._look_for_unlisted()
         others = set(self.gpu.processes_mb())
         if worker_pid not in others:
             # In a container the driver has its own ids, so a new process may be one of ours.

@@ -146,7 +146,7 @@ def _with_packages(advice: str, gpu: nvidia.Gpu | None, cuda: int | None) -> str
     """Fill in a provider's advice for this CUDA version, or else for the newest one that works."""
     cuda = cuda if cuda in cuda_install.NEEDS else None
     cuda = cuda or cuda_install.newest_usable(gpu) or max(cuda_install.NEEDS)
-    return advice.replace(INSTALL, cuda_install.install_line(cuda)).replace(CUDA, str(cuda))
+    return advice.replace(INSTALL, cuda_install.install_line(cuda, gpu)).replace(CUDA, str(cuda))
 
 
 def diagnose(

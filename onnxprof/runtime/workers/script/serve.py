@@ -136,6 +136,8 @@ class Worker:
         feed = load_arrays(inputs)
         if self._config["replays"]:
             self._record_graph(feed)
+        if self._config["calling"]:
+            feed = self.backend.placed(feed, briefly=True)
         results = self.backend.arrays(self._call_on(feed)())
         pairs = zip(self.backend.output_names, results, strict=True)
         save_arrays(path, {name: value for name, value in pairs if name not in without})

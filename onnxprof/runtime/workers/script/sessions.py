@@ -86,17 +86,23 @@ class RuntimeBackend:
         self.replayed = names["binding"] if config["replays"] else None
         # The shapes and types that it was recorded for, by input name. Empty before its first call.
         self.recorded: dict[str, Any] = names.get("recorded", {})
-        self._pinned = names.get("pinned")
+        self._pinned, self._shared_buffers = names.get("pinned"), dict[str, Any]()
         self._is_narrow = bfloat16.has_bfloat16(session)
         run = session.run_with_ort_values if self._is_narrow else session.run
         self.call = names.get("run") or functools.partial(run, None)
 
-    def placed(self, feed: dict[str, Any]) -> dict[str, Any]:
-        """Return the inputs in pinned memory, if the config's way of calling expects them there."""
+    def placed(self, feed: dict[str, Any], briefly: bool = False) -> dict[str, Any]:
+        """Return the inputs in pinned memory, if the config's way of calling expects them there.
+
+        That memory is never freed, so inputs that are only needed `briefly` share theirs.
+        """
         if not self._pinned:
             return feed
-        copies = {name: self._pinned(array.shape, array.dtype) for name, array in feed.items()}
+        buffers, copies = self._shared_buffers if briefly else {}, {}
         for name, array in feed.items():
+            if name not in buffers or buffers[name].size < array.size:
+                buffers[name] = self._pinned([array.size * (1 + briefly)], array.dtype)
+            copies[name] = buffers[name][: array.size].reshape(array.shape)
             copies[name][...] = array
         return copies
 
