@@ -113,10 +113,10 @@ class CandidateBuilder:
         options = tuple(option for setting in settings for option in setting.options.items())
         return structs.replace(self._plain_case(candidate), fixes=names, options=options)
 
-    def precision(self, candidate: Candidate) -> str:
-        """Return the precision that a candidate converts to, or else that of the original."""
+    def precision(self, candidate: Candidate, model: Model) -> str:
+        """Return the precision that a candidate converts to, or else that of `model`."""
         change = in_slot(candidate, "precision")
-        return precision_of(FIXES[change.fix]) if change else self.baseline.source.precision
+        return precision_of(FIXES[change.fix]) if change else model.precision
 
     def _plain_plan(self, candidate: Candidate, pass_s: float | None = None) -> Plan:
         """Return the plan for the unchanged model at a candidate's batch size."""
@@ -141,9 +141,7 @@ class CandidateBuilder:
         seconds.
         """
         plan, model = self._plain_plan(candidate, pass_s), self._model(candidate)
-        precision = (
-            self.precision(candidate) if in_slot(candidate, "precision") else model.precision
-        )
+        precision = self.precision(candidate, model)
         plan = with_case(replace(plan, runs=model), self.case(candidate), precision=precision)
         fixes = (fix for fix, _ in fixes_of(candidate))
         shares = any(isinstance(fix, SessionSetting) and fix.shares_cache for fix in fixes)

@@ -215,7 +215,8 @@ class Proposers:
             return None
         allowed = fix.effect is not Effect.LOSSY or request.allows_loss
         base = without(base, change.slot)
-        if isinstance(fix, Pass) and fix.needs_precision not in ("", builder.precision(base)):
+        precision = builder.precision(base, builder.baseline.source)
+        if isinstance(fix, Pass) and fix.needs_precision not in ("", precision):
             refusal = f"it only gains in {fix.needs_precision}"
             return Proposal(change, base, 0, refusal=refusal) if named else None
         try:

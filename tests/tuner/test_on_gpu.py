@@ -190,6 +190,22 @@ def test_lengths_reach_a_fused_kernel_and_any_other_mask_stays_right(preload):
     assert fused != "MATH" and others == ["MATH", "MATH"]
 
 
+def test_lengths_are_tried_in_fp16_and_need_consent_where_padded_outputs_change(
+    measured_here, monkeypatch
+):
+    def has_lengths(config):
+        return "If" in layers(onnx.load(config["model"])).values()
+
+    inject_latency(monkeypatch, lambda config: 4 if has_lengths(config) else 8)
+    monkeypatch.setattr(code_changes, "try_code_changes", lambda *_: [])
+    fused = fixed("transformer_fusions", bert())
+    file = graphs.save(fixed("fp16", fused, provider="cuda"), Path("half.onnx"))
+    result = measured_here("tune", file, *FOR_LATENCY, "--dim", "sequence=8")
+    row = result.fixes.set_index("fix").loc["attention_lengths"]
+    assert row["status"] == "not proven" and "other values at padded positions" in row["reason"]
+    assert "--fix attention_lengths" in words_of(result)
+
+
 @pytest.fixture
 def tensorrt_plan(tmp_path):
     host, case = Host(Settings(), Context(tmp_path)), Case("m", "tensorrt", precision="fp32")

@@ -140,7 +140,7 @@ _CUDA = Provider(
     ),
     exact_options={"use_tf32": "0"},
     replay_option="enable_cuda_graph",
-    install=f"Run pip uninstall onnxruntime, and then {INSTALL}",
+    install=f"Replace onnxruntime with onnxruntime-gpu: remove it, and run {INSTALL}",
     no_library=f"Run {INSTALL}, or add it to the library path",
 )
 PROVIDERS = (
