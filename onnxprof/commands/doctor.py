@@ -121,7 +121,7 @@ def _gpu_details(host: Host, provider: str) -> dict[str, str]:
         capability = ".".join(map(str, gpu.capability or ["unknown"]))
         free = f"{gpu.free_mb() or 0:,.0f} MB free"
         mode = "exclusive compute mode" if gpu.exclusive else "default compute mode"
-        details["chosen"] = f"{gpu.name}; compute capability {capability}; {free}; {mode}"
+        details["selected"] = f"{gpu.name}; compute capability {capability}; {free}; {mode}"
     variables = {**os.environ, **host.settings.env}
     if chosen := [f"{name}={text}" for name, text in variables.items() if name.startswith("CUDA_")]:
         details["variables"] = " ".join(map(masked, sorted(chosen)))

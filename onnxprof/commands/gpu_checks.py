@@ -130,7 +130,7 @@ class GpuChecker:
             plan = replace(plan, runs=PassJob(PASSES[precision], context, host, []).fixed())
         error = self._error(plan.config, host.config(plan.source), [built[1]])
         limit = ROUNDING if exact and precision == "fp32" else TEN_BIT_ERROR
-        text = f"a test model's output error against the CPU is {small(error)} (limit {limit:g})"
+        text = f"a test model's relative error against the CPU is {small(error)} (limit {limit:g})"
         return _verdict(error <= limit), text
 
     @cached_property
@@ -186,9 +186,10 @@ class GpuChecker:
         text = f"the energy counter gives {number(watts)} W under load"
         if not sensed:
             return "unknown", f"{text}, but there is no power sensor to compare that with"
-        return _verdict(
-            sensed / POWER_SPREAD <= watts <= POWER_SPREAD * sensed
-        ), f"{text}, and the slower power sensor {number(sensed)} W (limit: {POWER_SPREAD}× apart)"
+        return (
+            _verdict(sensed / POWER_SPREAD <= watts <= POWER_SPREAD * sensed),
+            f"{text}, and the averaging power sensor {number(sensed)} W (limit: {POWER_SPREAD}× apart)",
+        )
 
     def _state(self) -> Answer:
         measurement = self._tables.measurements[0]

@@ -168,6 +168,10 @@ def simulation_warning(tables: Tables) -> list[str]:
     return [f"{names} {why}"] if names else []
 
 
+def throttling_warning(tables: Tables) -> list[str]:
+    return _labelled(tables, lambda _, i: filter(None, [throttling_note(tables.measurements[i])]))
+
+
 def guess_warning(tables: Tables) -> list[str]:
     """Return a warning if the model's cost depends on input values or sizes that were guessed."""
     guessed = [text for m in tables.measurements for fed in m.inputs for text in fed.guessed]
@@ -201,10 +205,6 @@ def _threads(tables: Tables, index: int) -> Iterator[str]:
     machine = tables.recording.machines.get(case.host)
     if machine and case.threads and case.threads > machine.cores:
         yield f"This uses more threads than the {counted(machine.cores, 'core')} available."
-
-
-def _throttling(tables: Tables, index: int) -> Iterator[str]:
-    yield from filter(None, [throttling_note(tables.measurements[index])])
 
 
 def _what_ran(tables: Tables, index: int) -> Iterator[str]:
@@ -315,5 +315,5 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
 
 
 # The checks for any case, and those for the case of a whole model.
-CHECKS: tuple[Check, ...] = (_threads, _throttling, _what_ran, _under_load)
+CHECKS: tuple[Check, ...] = (_threads, _what_ran, _under_load)
 MODEL_CHECKS = (*CHECKS, _totals)

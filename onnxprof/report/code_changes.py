@@ -24,8 +24,8 @@ _WORDS = {
     ),
     PINNED_MEMORY.name: (
         "I/O binding on pinned memory",
-        "Your code must write its inputs straight into pinned arrays, which was not timed, and "
-        "each call overwrites the last one's outputs.",
+        "Your code must write its inputs straight into pinned arrays, and each call overwrites the "
+        "last one's outputs. The times leave out filling the inputs.",
     ),
 }
 

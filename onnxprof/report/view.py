@@ -22,7 +22,12 @@ from onnxprof.text import some
 
 Frames = dict[str, Callable[[Tables[Any]], pd.DataFrame]]
 _TABLES = "cases kernels op_types kinds shapes lines modules patterns samples steps tensors"
-_WARNINGS = (caveats.simulation_warning, export_warning, caveats.guess_warning)
+_WARNINGS = (
+    caveats.simulation_warning,
+    caveats.throttling_warning,
+    export_warning,
+    caveats.guess_warning,
+)
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ import ctypes, math, sys
 driver = ctypes.CDLL('nvcuda.dll' if sys.platform == 'win32' else 'libcuda.so.1')
 def check(status):
     if status:
-        raise RuntimeError(f'The CUDA driver returned the error {status}.')
+        raise RuntimeError(f'A call for pinned memory failed with CUresult {status}.')
 device, context = ctypes.c_int(), ctypes.c_void_p()
 check(driver.cuDeviceGet(ctypes.byref(device), DEVICE_ID))
 check(driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
 def pinned(shape, dtype):  # An array in pinned memory. It is never freed, so refill and reuse it.
     address, size = ctypes.c_void_p(), math.prod(shape) * np.dtype(dtype).itemsize
-    check(driver.cuCtxPushCurrent_v2(context))  # Another thread than the session's has none.
+    check(driver.cuCtxPushCurrent_v2(context))  # Make it current on this thread.
     status = driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size or 1), 1)
     check(driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())) or status)
     return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address.value))
@@ -50,13 +50,13 @@ _RUN_REPLAYED = """\
 on_device, recorded = {{}}, {{}}
 for output in outputs:
     binding.bind_output(output.name, {place})
-def run(feed):  # Call it from one thread, always with the inputs, shapes and types of the first.
+def run(feed):  # Use one thread. Input names, shapes and dtypes must match the first call's.
     arrays = {{name: np.asarray(array, order='C') for name, array in feed.items()}}
     given = {{name: (array.shape, array.dtype) for name, array in arrays.items()}}
     if not recorded:
         binding.clear_binding_inputs()
     elif given != recorded:
-        raise ValueError(f'The CUDA graph was recorded for the inputs {{recorded}}, not {{given}}.')
+        raise ValueError(f'The CUDA graph was captured for the inputs {{recorded}}, not {{given}}.')
     for name, array in arrays.items():
         if recorded:
             on_device[name].update_inplace(array)
@@ -69,6 +69,7 @@ def run(feed):  # Call it from one thread, always with the inputs, shapes and ty
 def run_by_name(output_names, input_feed, run_options=None):
     results = dict(zip([output.name for output in outputs], run(input_feed)))
     return [results[name]{copy} for name in output_names or results]
+# A plain session.run cannot replay a CUDA graph, so it is replaced. It ignores run_options.
 session.run, session.replay = run_by_name, run"""
 
 
