@@ -188,7 +188,7 @@ class GpuChecker:
             return "unknown", f"{text}, but there is no power sensor to compare that with"
         return (
             _verdict(sensed / POWER_SPREAD <= watts <= POWER_SPREAD * sensed),
-            f"{text}, and the averaging power sensor {number(sensed)} W (limit: {POWER_SPREAD}× apart)",
+            f"{text}, and the power sensor {number(sensed)} W (limit: {POWER_SPREAD}× apart)",
         )
 
     def _state(self) -> Answer:

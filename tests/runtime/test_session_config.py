@@ -186,7 +186,7 @@ def test_a_replayed_call_refuses_other_inputs_than_those_of_the_first(replaying,
     with pytest.raises(Exception, match="dimensions"):
         replaying["run"]({"x": normal(2, 5)})
     (expected,) = replaying["run"]({"x": normal(2, 64)})
-    with pytest.raises(ValueError, match="was recorded for"):
+    with pytest.raises(ValueError, match="was captured for"):
         replaying["run"](feed)
     assert (replaying["session"].run(None, {"x": normal(2, 64)})[0] == expected).all()
 
