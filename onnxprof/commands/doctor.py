@@ -56,13 +56,12 @@ def examine(host: Host) -> Diagnosis:
     gpus = [name for name in problems if asked and provider_named(name).nvidia]
     facts |= _gpu_details(host, gpus[0]) if gpus else {}
     for name, problem in problems.items():
-        facts[name] = problem or "works"
+        # Whether a GPU works is for its checks to say.
+        facts[name] = problem or ("starts" if name in gpus else "works")
         if not problem and host.simulates(name):
             facts[name] = "works as a simulation on the CPU: there is no such device"
     diagnosis = Diagnosis(facts, not any(list(problems.values())[: None if asked else 1]))
     for name in gpus:
-        # Whether it works is for the checks to say.
-        facts[name] = problems[name] or "starts"
         checker = GpuChecker(host, name)
         diagnosis.checks[name] = [] if problems[name] else list(checker.checks(deadline))
         diagnosis.profiles[name] = checker.recording

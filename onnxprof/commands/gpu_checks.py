@@ -15,7 +15,7 @@ import onnx
 
 from onnxprof.bench.number_format import number, small
 from onnxprof.bench.scheduler import Schedule
-from onnxprof.bench.statistics import is_busy
+from onnxprof.bench.statistics import is_busy, round_medians
 from onnxprof.errors import InputError
 from onnxprof.graph.builder import GraphBuilder, layered_model
 from onnxprof.passes.editor import MICROSOFT
@@ -208,7 +208,7 @@ class GpuChecker:
             time.sleep(PAUSE_S)
             idle_mhz = case.gpu and case.gpu.clocks()[0]
             case.time_turn(4, 0, 0, case.calls_per_turn())
-        *warm_ms, paused_ms = (statistics.median(turn.calls_ms) for turn in case.measurement.turns)
+        *warm_ms, paused_ms = round_medians(case.measurement).values()
         ratio = paused_ms / statistics.median(warm_ms)
         clock = f", in which the SM clock went to {idle_mhz:,} MHz," if idle_mhz else ","
         text = f"after {PAUSE_S:g} s of idling{clock} a warmed-up call took {ratio:.2f}× as long"
@@ -217,9 +217,8 @@ class GpuChecker:
     def _blocking(self) -> Answer:
         waits = self._host.blocking(self._provider.name).waits
         how = "makes" if waits else "does not make"
-        return _verdict(
-            waits
-        ), f"CUDA_LAUNCH_BLOCKING, the fallback for CUPTI, {how} each node wait"
+        text = f"CUDA_LAUNCH_BLOCKING, the fallback for CUPTI, {how} each node wait"
+        return _verdict(waits), text
 
     def _binding(self, words: str, tweak: tuple[str, str]) -> Answer:
         builder, random = GraphBuilder(), np.random.default_rng(0)

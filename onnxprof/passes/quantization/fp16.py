@@ -27,6 +27,8 @@ from onnxprof.passes.quantization.whole_model import float_layers
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.runtime.devices.providers import provider_named
 
+# `quantize_layer` cannot run a second copy of these.
+NOT_COPIED = ("Constant", "If", "Loop", "Scan", *RANDOM)
 LARGEST = np.float32(np.finfo(np.float16).max)
 
 
@@ -47,13 +49,7 @@ def find(context: ModelContext) -> Match:
     names = {node.name for node in heavy}
 
     def computes_float(node: Node) -> bool:
-        is_plain = len(node.outputs) == 1 and node.op not in (
-            "Constant",
-            "If",
-            "Loop",
-            "Scan",
-            *RANDOM,
-        )
+        is_plain = len(node.outputs) == 1 and node.op not in NOT_COPIED
         return is_plain and _is_float(graph, context.types, node.outputs[0])
 
     return Match([node for node in graph.nodes if node.name in names or computes_float(node)])

@@ -85,7 +85,7 @@ class ProgramModel:
         request = structs.replace(request, inherited=tuple(inherited), unread_outputs=unread)
         self.recording = TuneRecording(settings=settings, sources=[self.source], request=request)
         self._log = TrialLog(self.recording.log, context.save)
-        self._winner: Winner | None = None
+        self.winner: Winner | None = None
         self._fixed_threads = fixes_threads(asked)
         # Why the model is left as it is, unless it merely has no faster candidate.
         self.left_alone = self._why_unfit()
@@ -162,27 +162,27 @@ class ProgramModel:
             with planner_for(self.source, host, convert, survey_s=survey_s) as planner:
                 check_one_workload(planner)
                 check_patterns(planner.model.graph, self._request)
-                self._winner = tune_model(recording, planner, self._log, deadline, budget_s)
+                self.winner = tune_model(recording, planner, self._log, deadline, budget_s)
         except InputError as error:
             if self._request.taken:
                 raise
             self.left_alone, self.can_swap = str(error).rstrip("."), False
-        if not self._winner and not self.left_alone:
+        if not self.winner and not self.left_alone:
             reasons = (measured.reason for measured in recording.measurements if measured.reason)
             self.left_alone = next(reasons, "other programs disturbed its search too much")
         self._weigh()
 
     def search_further(self, deadline: Deadline) -> None:
         """Go on with a search that ran out of time, if there is enough to confirm a new winner."""
-        if not (self._winner and untried(self.recording)) or self._request.taken:
+        if not (self.winner and untried(self.recording)) or self._request.taken:
             return
-        if deadline.left_s > 2 * self._winner.subject.cost_to_confirm_s():
-            self._continue(partial(search_further, self._winner, deadline))
+        if deadline.left_s > 2 * self.winner.subject.cost_to_confirm_s():
+            self._continue(partial(search_further, self.winner, deadline))
             self._weigh()
 
     def _continue(self, search: Callable[[], Winner | None]) -> None:
         try:
-            self._winner = search()
+            self.winner = search()
         except (WorkerError, InputError) as error:
             self.drop(str(error), Outcome.FAILED)
 
@@ -206,9 +206,9 @@ class ProgramModel:
         The tuned model is discarded if its extra load time exceeds what its calls save. Its lossy
         changes are removed if its speed-up is small.
         """
-        if not self._winner or not self.changes or self._request.fixes or self._request.taken:
+        if not self.winner or not self.changes or self._request.fixes or self._request.taken:
             return
-        before, after = map(self._winner.subject.latest, ((), self.changes))
+        before, after = map(self.winner.subject.latest, ((), self.changes))
         ratio, _ = cost_ratio(before, after, self._request)
         added_ms = self.stats.loads * ((after.load_ms or 0) - (before.load_ms or 0))
         if ratio and added_ms > max(1 - ratio.value, 0) * self.stats.total_ms + LOAD_NOISE_MS:
@@ -221,22 +221,18 @@ class ProgramModel:
         """Discard the tuned model, so that the program keeps its original model and settings."""
         for change in self.changes:
             self._log.add(Removal(change, status, reason))
-        self.recording.conclude(best=self.recording.result.default, winner=(), exact=())
-        self.recording.conclude(code_trials=[])
-        self._winner, self.left_alone = None, reason
-
-    @property
-    def winner(self) -> Winner | None:
-        return self._winner
+        default = self.recording.result.default
+        self.recording.conclude(best=default, winner=(), exact=(), code_trials=[])
+        self.winner, self.left_alone = None, reason
 
     @property
     def changes(self) -> Candidate:
-        return self.recording.result.winner if self._winner else ()
+        return self.recording.result.winner if self.winner else ()
 
     @property
     def lossy_changes(self) -> list[Change]:
         """List the tuned model's lossy changes, including a provider that altered the outputs."""
-        moves = self._winner and self._winner.subject.inspector.is_lossy(self.changes)
+        moves = self.winner and self.winner.subject.inspector.is_lossy(self.changes)
         return [change for change in self.changes if moves and is_lossy(change)]
 
     @property
@@ -245,8 +241,8 @@ class ProgramModel:
         return self.recording.result.exact if self.lossy_changes else self.changes
 
     def files_of(self, candidate: Candidate) -> list[Path]:
-        assert self._winner
-        subject = self._winner.subject
+        assert self.winner
+        subject = self.winner.subject
         return subject.validator.files(subject.plan(candidate))
 
     def swap(self, candidate: Candidate | None = None) -> Swap:
@@ -257,7 +253,7 @@ class ProgramModel:
         own = self._own
         case = Case(self.name, own.provider[0], threads=own.threads[0], opt=(*own.opt, "all")[0])
         built_in = [name for host in self.recording.machines.values() for name in host.built_in]
-        if not (winner := self._winner):
+        if not (winner := self.winner):
             before = config_for(case, Path(), own, built_in)
             return Swap(self._original, before, before)
         builder = winner.subject.builder
@@ -277,8 +273,8 @@ class ProgramModel:
         added = {trial.change: trial.added_error or 0 for trial in self._log.kept}
         moving, padding = output_changes(self.changes), None
         # Altering the padded outputs is suspect, unless the user asked for it.
-        if self._winner and not self._request.fixes:
-            padding = self._winner.subject.builder.alters_padding(self.changes)
+        if self.winner and not self._request.fixes:
+            padding = self.winner.subject.builder.alters_padding(self.changes)
         return [
             ((c in moving) + (c == padding or is_lossy(c)) + min(added.get(c, 0), 1), c)
             for c in self.changes
@@ -293,8 +289,8 @@ class ProgramModel:
         self, change: Change, reason: str, deadline: Deadline, status: Outcome = Outcome.OVER_LIMIT
     ) -> None:
         """Remove `change` from the tuned model, and resume tuning until `deadline`."""
-        assert self._winner
-        subject, limit = self._winner.subject, self._request.max_error or math.inf
+        assert self.winner
+        subject, limit = self.winner.subject, self._request.max_error or math.inf
         error = self._log.kept[-1].output_error if self._log.kept else None
         if is_lossy(change) and error and status is Outcome.OVER_LIMIT:
             self._amend(max_error=max(min(limit, POLICY.tighter_error * error), ROUNDING))
