@@ -17,6 +17,7 @@ from onnxprof.results.recording import ProfileRecording
 from onnxprof.results.storage import encode
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices import nvidia
+from onnxprof.runtime.devices.cuda_install import capability_text
 from onnxprof.runtime.devices.providers import NOT_A_DEVICE, PROVIDERS, provider_named, short_name
 from onnxprof.runtime.devices.runtime import other_runtime
 from onnxprof.runtime.host import Host
@@ -117,7 +118,7 @@ def _gpu_details(host: Host, provider: str) -> dict[str, str]:
         "packages": ", ".join(host.runtime.nvidia_packages) or "none from NVIDIA",
     }
     if gpu:
-        capability = ".".join(map(str, gpu.capability or ["unknown"]))
+        capability = capability_text(gpu.capability)
         free = f"{gpu.free_mb() or 0:,.0f} MB free"
         mode = "exclusive compute mode" if gpu.exclusive else "default compute mode"
         details["selected"] = f"{gpu.name}; compute capability {capability}; {free}; {mode}"

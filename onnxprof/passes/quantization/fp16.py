@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from onnxprof.graph.file import all_nodes, graphs
-from onnxprof.graph.graph import RANDOM, Graph, Node, sort_nodes
+from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node, sort_nodes
 from onnxprof.graph.model import without_weights
 from onnxprof.graph.shapes import Type
 from onnxprof.graph.signature import signature_of, with_signature
@@ -28,7 +28,7 @@ from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.runtime.devices.providers import provider_named
 
 # `quantize_layer` cannot run a second copy of these.
-NOT_COPIED = ("Constant", "If", "Loop", "Scan", *RANDOM)
+NOT_COPIED = ("Constant", "If", *LOOPS, *RANDOM)
 LARGEST = np.float32(np.finfo(np.float16).max)
 
 

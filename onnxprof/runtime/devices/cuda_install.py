@@ -30,8 +30,8 @@ def newest_usable(gpu: Gpu | None) -> int | None:
     return max((cuda for cuda in fits if cuda <= driver), default=None)
 
 
-def _version(capability: tuple[int, int]) -> str:
-    return ".".join(map(str, capability))
+def capability_text(capability: tuple[int, int] | None) -> str:
+    return ".".join(map(str, capability)) if capability else "unknown"
 
 
 def why_too_old(gpu: Gpu | None, cuda: int | None) -> str | None:
@@ -46,8 +46,8 @@ def why_too_old(gpu: Gpu | None, cuda: int | None) -> str | None:
         )
     if gpu and gpu.capability and gpu.capability < oldest:
         return (
-            f"{gpu.name} is too old: it has compute capability {_version(gpu.capability)}, and "
-            f"CUDA {cuda} needs {_version(oldest)}. Use a newer card{otherwise}"
+            f"{gpu.name} is too old: it has compute capability {capability_text(gpu.capability)}, "
+            f"and CUDA {cuda} needs {capability_text(oldest)}. Use a newer card{otherwise}"
         )
     if (supported := driver_cuda()) and supported < cuda:
         return (
@@ -61,7 +61,7 @@ def why_no_kernel_image(gpu: Gpu | None) -> str:
     """Explain CUDA's error "no kernel image is available"."""
     card, target = "this GPU", "native"
     if gpu and gpu.capability:
-        card = f"{gpu.model}, which has compute capability {_version(gpu.capability)}"
+        card = f"{gpu.model}, which has compute capability {capability_text(gpu.capability)}"
         target = "".join(map(str, gpu.capability))
     return (
         f'this onnxruntime was not compiled for {card} ("no kernel image is available"). Try the '
