@@ -280,7 +280,8 @@ def doctor(*, runtime: options.RuntimeOptions = options.RuntimeOptions()) -> int
         for check in checks:
             show(check.name, f"{check.verdict}: {check.evidence}")
     if diagnosis.wrong:
-        print(f"\nDo not rely on these until they are fixed: {', '.join(diagnosis.wrong)}.")
+        failed = ", ".join(diagnosis.wrong)
+        print(f"\nFailed checks: {failed}.\nDo not rely on what they test on this GPU.")
     if diagnosis.checks:
         print(f"\nFor a bug report, attach {write_report(diagnosis, host.machine.system)}")
     return 0 if diagnosis.works and not diagnosis.wrong else INCOMPLETE

@@ -68,6 +68,11 @@ def _verdict(is_right: object) -> Verdict:
     return "ok" if is_right else "WRONG"
 
 
+def _against_the_cpu(what: str, error: float, limit: float = TEN_BIT_ERROR) -> Answer:
+    text = f"{what}: relative error {small(error)} against the CPU (limit {limit:g})"
+    return _verdict(error <= limit), text
+
+
 class GpuChecker:
     """Runs the checks on one provider. `recording` then holds its profile of a known workload."""
 
@@ -130,8 +135,7 @@ class GpuChecker:
             plan = replace(plan, runs=PassJob(PASSES[precision], context, host, []).fixed())
         error = self._error(plan.config, host.config(plan.source), [built[1]])
         limit = ROUNDING if exact and precision == "fp32" else TEN_BIT_ERROR
-        text = f"a test model's relative error against the CPU is {small(error)} (limit {limit:g})"
-        return _verdict(error <= limit), text
+        return _against_the_cpu("a test model", error, limit)
 
     @cached_property
     def _tables(self) -> Tables:
@@ -228,8 +232,7 @@ class GpuChecker:
         feeds = [{x: random.standard_normal((8, 64), np.float32)} for _ in range(3)]
         plan = self._plan(built, tweaks=(tweak,))
         error = self._error(plan.config, self._host.config(plan.source), feeds)
-        text = f"with {words}, three different calls differ from the CPU's by {small(error)}"
-        return _verdict(error <= TEN_BIT_ERROR), text
+        return _against_the_cpu(f"three different calls with {words}", error)
 
     def _attention(self) -> Answer:
         """Check that the fused attention kernel reads lengths as `attention_lengths` expects."""
@@ -247,8 +250,7 @@ class GpuChecker:
             configs.append(self._plan((model, builder.inputs)).config)
         on_cpu = replace(configs[1], provider=CPU, provider_options={})
         error = self._error(configs[0], on_cpu, [builder.inputs])
-        text = f"fp16 MultiHeadAttention with key lengths differs from the CPU's by {small(error)}"
-        return _verdict(error <= TEN_BIT_ERROR), text
+        return _against_the_cpu("fp16 MultiHeadAttention with key lengths", error)
 
     def _pytorch(self) -> Answer:
         with WorkerProcess(self._host.interpreter) as worker:

@@ -43,7 +43,7 @@ def throttling_note(measurement: Measurement) -> str:
     causes = some(sorted({cause for state in slow for cause in state.throttled_by}))
     return (
         f"The GPU was throttled ({causes}), and ran below {THROTTLED:.0%} of its highest SM clock "
-        f"of {highest_mhz:,} MHz. The times hold for a card in that state."
+        f"of {highest_mhz:,} MHz. Without throttling, it may be faster."
     )
 
 

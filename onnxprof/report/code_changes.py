@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxprof.bench.number_format import by_rounds, factor_text, number
+from onnxprof.bench.number_format import by_rounds, error_text, factor_text, number
 from onnxprof.redaction import with_tilde
 from onnxprof.report import trials
 from onnxprof.report.summary import Step, Table
@@ -46,11 +46,16 @@ def offer(search: TuneRecording, folder: Path | None, model: str = "the model") 
     """Yield the gain of the fastest code change, what it asks of the code, and where that is."""
     if not (trial := search.result.code_change):
         return
-    parts = [_WORDS[name] for name in trial.name.split(" + ") if name in _WORDS]
+    names = trial.name.split(" + ")
+    parts = [_WORDS[name] for name in names if name in _WORDS]
     moves = (c for c in trial.candidate if c.slot == "provider" and c not in search.result.winner)
     where = "".join(f"on the {provider_named(str(c.value)).spelling} provider " for c in moves)
     how = f"{where}with {' and '.join(words for words, _ in parts)}" if parts else where.strip()
     rules = [rule for _, rule in parts] or ["Once it runs there, tune it again for more."]
+    if {CUDA_GRAPH, PINNED_MEMORY.name} & set(names):
+        rules.append("All calls must come from one thread.")
+    if error := error_text(trial.output_error, trial.error_samples):
+        rules.insert(0, f"Its relative output error was {error}.")
     file = with_tilde(str((folder or Path()) / CODE_CHANGE_FILE))
     lead = "More is possible with a change to your code. " * bool(search.result.winner)
     yield Step(

@@ -201,7 +201,7 @@ class TuneAnswer:
             row = self.tables.cases.iloc[self.best]
             clean = row["undisturbed_ms"] if self.tables.trusted[self.best] else None
             alone = f", or {ms} ms when no other program slows it" if (ms := number(clean)) else ""
-            yield f"A call takes {number(row['latency_ms'])} ms{alone}."
+            yield f"A call of the original takes {number(row['latency_ms'])} ms{alone}."
         elif search.result.winner:
             yield f"What changed: {trials.changes_text(search.result.winner)}."
         else:

@@ -70,7 +70,8 @@ def run_by_name(output_names, input_feed, run_options=None):
     results = dict(zip([output.name for output in outputs], run(input_feed)))
     return [results[name]{copy} for name in output_names or results]
 # A plain session.run cannot replay a CUDA graph, so it is replaced. It ignores run_options.
-session.run, session.replay = run_by_name, run"""
+session.run = run_by_name
+session.replay = run  # For code that only has the session."""
 
 
 def binding_code(device: str, device_id: int, replays: bool, pinned: bool) -> str:

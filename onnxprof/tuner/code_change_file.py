@@ -12,11 +12,21 @@ from onnxprof.runtime.session_code import NO_FALLBACK
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.tuner.model import Winner
 
-_USAGE = "run(feed) takes a dict of arrays by input name, and returns a list of all the outputs."
-_PINNED_USAGE = (
-    "To gain from pinned memory, make each input array once with pinned(shape, dtype), and have "
-    "your preprocessing write into it. Copy any output that you need after the next call."
+_USAGE = (
+    "Call run(feed) instead of session.run(None, feed), always from the same thread. It takes a "
+    "dict of arrays by input name, and returns a list of all the outputs."
 )
+_GRAPH_USAGE = (
+    "The first call captures a CUDA graph, and later calls raise a ValueError unless their inputs "
+    "have the same shapes and types. The runtime's own session.run cannot replay a graph, so it is "
+    "replaced by a wrapper of run, whose outputs stay valid."
+)
+_PINNED_USAGE = """\
+To gain from pinned memory, have your preprocessing write into arrays from pinned():
+
+    x = pinned(shape, "float32")  # Allocate each input once.
+    x[:] = ...  # Refill it before each call.
+    outputs = run({input_name: x})  # The next call overwrites these, so copy any that you keep."""
 
 
 def _plan(winner: Winner) -> Plan | None:
@@ -26,8 +36,9 @@ def _plan(winner: Winner) -> Plan | None:
 
 def _docstring(first_line: str, configs: list[SessionConfig]) -> str:
     usage = [_USAGE] * any(config.calling() for config in configs)
-    usage += [_PINNED_USAGE] * any(config.pinned for config in configs)
-    paragraphs = (textwrap.fill(text, 96) for text in (first_line, *usage))
+    usage += [_GRAPH_USAGE] * any(config.replays for config in configs)
+    paragraphs = [textwrap.fill(text, 96) for text in (first_line, *usage)]
+    paragraphs += [_PINNED_USAGE] * any(config.pinned for config in configs)
     return '"""' + "\n\n".join(paragraphs) + '\n"""\n'
 
 
@@ -45,9 +56,11 @@ def for_model(winner: Winner, original: Path, tuned_cpus: int) -> list[Path]:
     config = replace(plan.config, model=model, data_folder=None)
     beside = "os.path.join(os.path.dirname(__file__), 'best.onnx')"
     code = literals.with_imports(config.code(tuned_cpus).replace(repr("best.onnx"), beside))
-    heading = _docstring(
-        "Opens `session` as onnxprof tune measured it with a code change.", [config]
+    purpose = (
+        "Importing this file opens `session` with the code change that onnxprof tune found "
+        "fastest. You need not edit it."
     )
+    heading = _docstring(purpose, [config])
     return _written([heading, code], winner.subject.context.scratch)
 
 

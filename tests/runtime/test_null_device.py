@@ -249,7 +249,10 @@ CUDA_12 = 'pip install "onnxruntime-gpu[cuda,cudnn]<1.27" "cupti-python==12.8.*"
     ("device", "said"),
     [
         ({"cuda": 12040}, ["the driver is too old: it supports CUDA 12", CUDA_12]),
-        ({"major": 10}, ["not compiled for Null device 0", "CMAKE_CUDA_ARCHITECTURES=106"]),
+        (
+            {"major": 10},
+            ["not compiled for Null device 0", '13.0.*" --upgrade', "CUDA_ARCHITECTURES=106"],
+        ),
         pytest.param(
             {"major": 6},
             ["capability 6.6", f'{CUDA_12} "nvidia-cudnn-cu12<9.11"'],

@@ -189,6 +189,7 @@ def test_a_replayed_call_refuses_other_inputs_than_those_of_the_first(replaying,
     with pytest.raises(ValueError, match="was captured for"):
         replaying["run"](feed)
     assert (replaying["session"].run(None, {"x": normal(2, 64)})[0] == expected).all()
+    assert (replaying["session"].replay({"x": normal(2, 64)})[0] == expected).all()
 
 
 def test_tensorrts_int8_is_signed_and_symmetric():

@@ -42,7 +42,8 @@ def why_too_old(gpu: Gpu | None, cuda: int | None) -> str | None:
     if usable := newest_usable(gpu):
         otherwise = (
             f". Or use onnxruntime-gpu for CUDA {usable}: in a new virtual environment, run "
-            f"{install_line(usable, gpu)}, and pass --python VENV/bin/python to onnxprof"
+            f"{install_line(usable, gpu)}, and pass --python VENV/bin/python to onnxprof, "
+            "which need not be installed there"
         )
     if gpu and gpu.capability and gpu.capability < oldest:
         return (
@@ -63,8 +64,9 @@ def why_no_kernel_image(gpu: Gpu | None) -> str:
     if gpu and gpu.capability:
         card = f"{gpu.model}, which has compute capability {capability_text(gpu.capability)}"
         target = "".join(map(str, gpu.capability))
+    newest = install_line(newest_usable(gpu) or max(NEEDS), gpu)
     return (
         f'this onnxruntime was not compiled for {card} ("no kernel image is available"). Try the '
-        "newest onnxruntime-gpu, or build it from source with --cmake_extra_defines "
-        f"CMAKE_CUDA_ARCHITECTURES={target}"
+        f"newest that your driver supports, with {newest} --upgrade. Or build it from source with "
+        f"--cmake_extra_defines CMAKE_CUDA_ARCHITECTURES={target}"
     )
