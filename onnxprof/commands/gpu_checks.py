@@ -69,7 +69,7 @@ def _verdict(is_right: object) -> Verdict:
 
 
 def _against_the_cpu(what: str, error: float, limit: float = TEN_BIT_ERROR) -> Answer:
-    text = f"{what}: relative error {small(error)} against the CPU (limit {limit:g})"
+    text = f"the relative error against the CPU is {small(error)} (limit {limit:g}) for {what}"
     return _verdict(error <= limit), text
 
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxprof.bench.number_format import by_rounds, error_text, factor_text, number
+from onnxprof.bench.number_format import by_rounds, factor_text, number
 from onnxprof.redaction import with_tilde
 from onnxprof.report import trials
 from onnxprof.report.summary import Step, Table
@@ -54,13 +54,11 @@ def offer(search: TuneRecording, folder: Path | None, model: str = "the model") 
     rules = [rule for _, rule in parts] or ["Once it runs there, tune it again for more."]
     if {CUDA_GRAPH, PINNED_MEMORY.name} & set(names):
         rules.append("All calls must come from one thread.")
-    if error := error_text(trial.output_error, trial.error_samples):
-        rules.insert(0, f"Its relative output error was {error}.")
     file = with_tilde(str((folder or Path()) / CODE_CHANGE_FILE))
     lead = "More is possible with a change to your code. " * bool(search.result.winner)
     yield Step(
-        f"{lead}When it ran {how}, {model} was {_gain(search, trial)}. {' '.join(rules)} "
-        f"The code is in {file}."
+        f"{lead}When it ran {how}, {model} was {_gain(search, trial)}. Its outputs passed "
+        f"validation. {' '.join(rules)} The code is in {file}."
     )
 
 

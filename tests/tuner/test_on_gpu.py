@@ -88,7 +88,7 @@ def test_a_gain_that_needs_other_code_is_stated_apart_and_its_code_works(
     assert "on the CUDA provider with a CUDA graph and I/O binding on pinned memory" in text
     assert "4.00× (95% interval" in text and "at 2.00 ms a call instead of 8.00" in text
     assert "shapes must then stay fixed" in text and "batch of 2" not in text
-    assert "from one thread" in text and "Its relative output error was" in text
+    assert "from one thread" in text and "Its outputs passed validation" in text
     subprocess.run([sys.executable, "-c", CALLS], check=True)
 
 
