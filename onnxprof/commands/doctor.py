@@ -58,7 +58,7 @@ def examine(host: Host) -> Diagnosis:
     facts |= _gpu_details(host, gpus[0]) if gpus else {}
     for name, problem in problems.items():
         # Whether a GPU works is for its checks to say.
-        facts[name] = problem or ("starts" if name in gpus else "works")
+        facts[name] = (problem or ("starts" if name in gpus else "works")).removeprefix(f"{name} ")
         if not problem and host.simulates(name):
             facts[name] = "works as a simulation on the CPU: there is no such device"
     diagnosis = Diagnosis(facts, not any(list(problems.values())[: None if asked else 1]))

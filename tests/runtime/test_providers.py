@@ -117,7 +117,7 @@ def test_doctor_says_what_works_and_why_the_rest_does_not(run):
     status, printed = run("doctor")
     lines = dict(line.split(maxsplit=1) for line in printed.out.splitlines() if line[0] != " ")
     assert (status, lines["cpu"]) == (0, "works")
-    assert lines["cuda"].startswith(("cuda does not work here", "cuda is not in"))
+    assert lines["cuda"].startswith(("does not work here", "is not in"))
 
 
 def test_an_unknown_provider_lists_the_real_ones():
