@@ -21,6 +21,8 @@ from onnxprof.tuner.trial_log import output_changes
 
 # The error that is accepted of a provider which is used without being asked for, as CUDA's TF32 is.
 DEFAULT_PROVIDER_ERROR = 0.01
+# And of one that is named after another. That leaves room for 16-bit arithmetic, but not for a bug.
+NAMED_PROVIDER_ERROR = 0.05
 OTHER_SHAPES = "its outputs have other shapes than the original's, which only --max-drop can judge"
 
 
@@ -120,16 +122,17 @@ class OutputInspector:
         """Measure the output error from just running the original model on a candidate's provider.
 
         Return None if that provider computed the expected outputs, or if it is neither requested by
-        the user nor used by default.
+        the user nor used by default. The error is capped, unless the user put that provider first.
         """
         host, name = self._builder.planner.host, self._builder.case(candidate).provider
         if name == self._reference or name not in host.providers:
             return None
         plain = tuple(c for c in candidate if c.slot == "provider")
         agreed = self.judged(plain, "choose").agreed
-        if agreed and not host.settings.provider:
-            return Agreement(min(agreed.error, DEFAULT_PROVIDER_ERROR), None, None)
-        return agreed
+        if not agreed or (host.settings.provider and not plain):
+            return agreed
+        most = NAMED_PROVIDER_ERROR if host.settings.provider else DEFAULT_PROVIDER_ERROR
+        return Agreement(min(agreed.error, most), None, None)
 
     def quality(self, candidate: Candidate, split: Split, change: Change | None = None) -> Quality:
         """Measure a candidate model's output error and accuracy loss on the data `split`.
