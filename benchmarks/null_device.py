@@ -6,6 +6,8 @@ import sys
 import tempfile
 from unittest import mock
 
+import numpy as np
+import onnx
 from harness import SCRATCH, STEADY, beside, check, exported, onnxprof_json, run, spread
 
 # ResNet-18's 20 convolutions, each with a bias.
@@ -63,14 +65,19 @@ def energy():
 
 
 def tune():
-    result = on_null_device("tune", "resnet18", "--budget", 15)
-    batch = result["best"]["batch"]
-    print("\n".join(result["findings"] + result["notes"]))
-    check(
-        "tune --budget 15 gets past batch 1",
-        f"batch {batch} in {result['seconds']:.0f} s",
-        batch > 1,
-    )
+    """The null device computes a small MatMul. For ResNet-18, `tune` rejects its outputs."""
+    header = '<ir_version: 10, opset_import: ["" : 17]>'
+    graph = "g (float[batch, 16] x) => (float[batch, 16] y) { y = MatMul(x, w) }"
+    model = onnx.parser.parse_model(header + graph)
+    weight = np.random.default_rng(0).normal(size=(16, 16)).astype("f")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnx.save(model, file := SCRATCH / "matmul.onnx")
+    options = ["--budget", 15, "--provider", "cuda"]
+    result = on_null_device("tune", file, *options, NULL_GPU_COMPUTES="1")
+    batch, seconds = result["best"]["batch"], result["seconds"]
+    check("tune --budget 15 gets past batch 1", f"batch {batch} in {seconds:.0f} s", batch > 1)
+    seconds = on_null_device("tune", "resnet18", "--budget", 15)["seconds"]
+    check("with CUDA ruled out, it uses 80% of that budget", f"{seconds:.1f} s", seconds >= 12)
 
 
 if __name__ == "__main__":

@@ -51,8 +51,10 @@ def _devices(subject: ModelSubject) -> list[Provider]:
 
 
 def reserve_s(subject: ModelSubject) -> float:
-    """Return the seconds that a search should leave for `try_code_changes`."""
-    if not _devices(subject):
+    """Return the seconds that a search should leave for `try_code_changes`, given its trials."""
+    devices = _devices(subject)
+    may_move = any(stays_on_cpu(subject.builder, provider) for provider in devices)
+    if not may_move and not (devices and _gpu_candidates(subject, subject.log.best)):
         return 0.0
     trial_s = subject.cost_s(Proposal(PINNED_MEMORY, (PINNED_MEMORY,), 0))
     return min(USUAL_TRIALS * trial_s, POLICY.code_change_share * subject.costs.budget_s)
@@ -109,19 +111,27 @@ def _trials(
     return trials
 
 
+def _gpu_candidates(subject: ModelSubject, winner: Candidate) -> list[Candidate]:
+    """Return the winner, the baseline and the slower candidates, where they run on NVIDIA's GPU."""
+    builder, lost = subject.builder, (Outcome.NO_GAIN, Outcome.INCONCLUSIVE)
+    timed = (t.candidate for t in subject.log.trials if t.ratio and t.status in lost)
+    return [
+        candidate
+        for candidate in (winner, (), *timed)
+        if provider_named(builder.case(candidate).provider).nvidia
+        and not needs_other_code(builder, candidate)
+    ]
+
+
 def _on_gpu(subject: ModelSubject, winner: Candidate) -> Candidate | None:
     """Return the winner if it runs on NVIDIA's GPU, or else a candidate there that lost to it.
 
     With a CUDA graph, that one may be the faster. Its model must be a file that the user will have.
     """
-    builder, lost = subject.builder, (Outcome.NO_GAIN, Outcome.INCONCLUSIVE)
-    timed = (t.candidate for t in subject.log.trials if t.ratio and t.status in lost)
-    for candidate in (winner, (), *timed):
-        is_on_gpu = provider_named(builder.case(candidate).provider).nvidia
-        if is_on_gpu and not needs_other_code(builder, candidate):
-            files = [subject.validator.files(subject.plan(x)) for x in (candidate, winner)]
-            if files[0] in ([], files[1]):
-                return candidate
+    for candidate in _gpu_candidates(subject, winner):
+        files = [subject.validator.files(subject.plan(x)) for x in (candidate, winner)]
+        if files[0] in ([], files[1]):
+            return candidate
     return None
 
 

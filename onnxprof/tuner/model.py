@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -83,9 +84,10 @@ def tune_model(
         if request.taken:
             return _take(subject, request.taken, deadline)
         _try_changes(subject, until, "when the search was resumed")
-        if not is_screened and until.left_s > 2 * subject.cost_to_confirm_s():
+        left_over = until.less(code_changes.reserve_s(subject))
+        if not is_screened and left_over.left_s > 2 * subject.cost_to_confirm_s():
             # The time that is left over goes to the passes that have not been looked for.
-            _profile_baseline(subject, until, math.inf)
+            _profile_baseline(subject, left_over, math.inf)
             log.add(Reopening())
             _try_changes(subject, until, "when it was checked again")
         _note_gaps(subject)
@@ -243,8 +245,8 @@ def _try_changes(subject: ModelSubject, until: Deadline, when: str) -> None:
     builder, log, recording = subject.builder, subject.log, subject.recording
     while log.best and (reason := _why_invalid(subject, log.best)):
         log.add(Withdrawal(f"{when}, {reason}"))
-    until = until.less(code_changes.reserve_s(subject))
-    explore(subject, Proposers(builder).all(), until, repeats=not recording.settings.runs)
+    reserve_s = partial(code_changes.reserve_s, subject)
+    explore(subject, Proposers(builder).all(), until, not recording.settings.runs, reserve_s)
 
 
 def _note_gaps(subject: ModelSubject) -> None:

@@ -1,7 +1,7 @@
 """The tuner's main loop: tries the most promising changes that time allows, and picks the best."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -33,12 +33,20 @@ class Conclusion:
 
 
 def explore(
-    subject: ModelSubject, proposers: Sequence[Proposer], deadline: Deadline, repeats: bool = True
+    subject: ModelSubject,
+    proposers: Sequence[Proposer],
+    end: Deadline,
+    repeats: bool = True,
+    reserve_s: Callable[[], float] = lambda: 0.0,
 ) -> None:
-    """Run trials until none is promising or time is up, then log the proposals left untried."""
-    log, most_s, combines = subject.log, POLICY.overrun_share * deadline.left_s, True
+    """Run trials until none is promising or time is up, then log the proposals left untried.
+
+    `reserve_s` gives the seconds to leave before `end`, which each trial's result can change. They
+    are not left while a change promises a large gain.
+    """
+    log, most_s, combines = subject.log, POLICY.overrun_share * end.left_s, True
     while True:
-        until = deadline.less(subject.cost_to_confirm_s())
+        until = end.less(subject.cost_to_confirm_s())
         proposals: list[Proposal] = []
         for proposer in proposers:
             with contextlib.suppress(OutOfTime), until.enforced():
@@ -48,6 +56,9 @@ def explore(
             for proposal in proposals
             if not proposal.refusal and (gain := log.expected_gain(proposal, repeats))
         ]
+        promises_much = any(option.gain >= POLICY.large_gain for option in options)
+        held_s = 0 if promises_much else reserve_s()
+        until, deadline = until.less(held_s), end.less(held_s)
         if not (option := next_option(log, options, until.left_s)):
             break
         proposal = with_other_finalists(log, option, options) if combines else option.proposal

@@ -162,11 +162,11 @@ class SimulatedSubject:
     def latest(self, candidate):
         return self._latest.get(candidate) or self._timed(candidate)
 
-    def search(self, budget_s=60, trials=(), **limits):
+    def search(self, budget_s=60, trials=(), reserve_s=0, **limits):
         request, entries = TuneRequest("latency", **limits), list(trials)
         log, deadline = TrialLog(entries), Deadline(self.now_s + budget_s, lambda: self.now_s)
         self.log, self.request = log, request
-        explore(self, [self.propose], deadline)
+        explore(self, [self.propose], deadline, reserve_s=lambda: reserve_s)
         self.conclusion = conclude(self, deadline)
         result = TuneResult(0, winner=self.conclusion.winner or ())
         search = TuneRecording(request=request, log=entries, result=result)

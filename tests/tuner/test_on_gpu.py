@@ -92,6 +92,35 @@ def test_a_gain_that_needs_other_code_is_stated_apart_and_its_code_works(
     subprocess.run([sys.executable, "-c", CALLS], check=True)
 
 
+@pytest.mark.parametrize("is_right", [True, False])
+def test_time_is_held_back_for_code_changes_only_if_cuda_gives_right_outputs(
+    measured_here, monkeypatch, model, is_right
+):
+    inject_latency(monkeypatch, by_way_of_calling)
+    monkeypatch.setattr(code_changes, "try_code_changes", lambda *_: [])
+    reserve_s, held_s = code_changes.reserve_s, []
+
+    def noted(subject):
+        held_s.append(reserve_s(subject))
+        return held_s[-1]
+
+    monkeypatch.setattr(code_changes, "reserve_s", noted)
+    device = {"computes": 1} if is_right else {}
+    measured_here("tune", model, *FOR_LATENCY, provider=("cpu", "cuda"), **device)
+    assert held_s and any(held_s) == is_right
+
+
+@pytest.mark.parametrize("provider", [(), ("cpu", "cuda")])
+def test_a_faster_provider_with_wrong_outputs_is_refused_even_if_named(
+    measured_here, monkeypatch, model, provider
+):
+    inject_latency(monkeypatch, lambda config: 2 if config["provider"].startswith("CUDA") else 8)
+    monkeypatch.setattr(nvidia, "gpu_names", lambda: ["Null"])
+    result = measured_here("tune", model, *FOR_LATENCY, provider=provider)
+    statuses = dict(zip(result.fixes["fix"], result.fixes["status"], strict=True))
+    assert (result.best["provider"], statuses["provider=cuda"]) == ("cpu", "over the error limit")
+
+
 def test_a_stale_replay_is_refused_even_with_one_sample(measured_here, monkeypatch, model):
     inject_latency(monkeypatch, by_way_of_calling)
     np.savez("one.npz", x=normal(1, 16))

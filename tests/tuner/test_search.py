@@ -106,6 +106,12 @@ def test_a_step_that_runs_away_is_stopped_and_leaves_time_for_the_rest():
     assert subject.rows["runaway"].status is Outcome.INCONCLUSIVE
 
 
+@pytest.mark.parametrize(("gain", "winners"), [(0.3, ["fix"]), (0.08, [])])
+def test_only_a_change_that_promises_much_may_use_the_reserved_time(gain, winners):
+    subject = SimulatedSubject({"fix": TrueEffect(gain=gain)})
+    assert subject.search(60, reserve_s=60) == winners
+
+
 def test_what_errs_is_not_timed():
     subject = SimulatedSubject({"wrong": TrueEffect(error=0.2)})
     assert subject.search(max_error=0.1) == []
