@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
-import numpy as np
-import onnx
 from harness import SCRATCH, STEADY, beside, check, exported, onnxprof_json, run, spread
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests import graphs
 
 # ResNet-18's 20 convolutions, each with a bias.
 CONV_MS = 20 * 0.21
@@ -66,12 +68,9 @@ def energy():
 
 def tune():
     """The null device computes a small MatMul. For ResNet-18, `tune` rejects its outputs."""
-    header = '<ir_version: 10, opset_import: ["" : 17]>'
-    graph = "g (float[batch, 16] x) => (float[batch, 16] y) { y = MatMul(x, w) }"
-    model = onnx.parser.parse_model(header + graph)
-    weight = np.random.default_rng(0).normal(size=(16, 16)).astype("f")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
-    onnx.save(model, file := SCRATCH / "matmul.onnx")
+    net = graphs.Net()
+    net.dense(net.input("x", ["batch", 16]), 16, 16)
+    file = graphs.save(net.model(), SCRATCH / "matmul.onnx")
     options = ["--budget", 15, "--provider", "cuda"]
     result = on_null_device("tune", file, *options, NULL_GPU_COMPUTES="1")
     batch, seconds = result["best"]["batch"], result["seconds"]
