@@ -34,11 +34,15 @@ def run(model, feed):
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, dict(feed))
 
 
-def profiled(result):
-    """Profile the files as the printed command does, and return the names of the timed layers."""
-    profile = quick(result.model, inputs=result.inputs if "--inputs" in result.command else None)
+def timed_layers(profile):
     assert list(profile.cases["status"]) == ["ok"]
     return {name for layers in profile.kernels["layers"] for name in layers}
+
+
+def profiled(result):
+    """Profile the files as the printed command does, and return the names of the timed layers."""
+    inputs = result.inputs if "--inputs" in result.command else None
+    return timed_layers(quick(result.model, inputs=inputs))
 
 
 def test_a_module_reproduces_its_tensors_on_the_users_data_and_the_command_runs(capsys, no_report):
@@ -59,8 +63,8 @@ def test_a_module_reproduces_its_tensors_on_the_users_data_and_the_command_runs(
         np.testing.assert_allclose(run(part, feed)[0], leaving, atol=1e-4)
     program, *arguments = shlex.split(printed.splitlines()[-1])
     assert program == "onnxprof" and "--inputs" in arguments
-    assert main([*arguments, "--runs", "2", "--threads", "1"]) == 0
-    assert "block.conv1" in capsys.readouterr().out
+    assert main([*arguments, "--runs", "2", "--threads", "1", "--out", "profile"]) == 0
+    assert timed_layers(onnxprof.load("profile")) == {node.name for node in part.graph.node}
 
 
 def test_what_a_gap_computes_becomes_an_input_of_the_given_size():
