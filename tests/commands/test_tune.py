@@ -123,7 +123,7 @@ def test_the_winning_model_stays_with_its_result(capsys):
     onnxprof.tune(
         graphs.mlp(width=8, rows=1), batch=[1, 2, 4, 8, 16], budget=0.01, out="out", **NARROW
     )
-    assert main(["report", "out/profile.json", "--out", "out"]) == 0
+    assert main(["report", "out/profile.json", "--out", "out", "--verbose"]) == 0
     assert "Batches from 2 up were not tried" in capsys.readouterr().out
     for folder in ("out", "copy"):
         onnxprof.load("out").save(folder)
