@@ -38,8 +38,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if EXTRA_FIXTURES.intersection(item.fixturenames) or item.path.name in EXTRA_FILES:
             item.add_marker("extra")
-        # CI runs this file in Chromium alone, and test_exploring.py in Firefox too.
-        if item.path.name == "test_page.py" and "[firefox" in item.name:
+        # To stay under 20 minutes, CI runs only test_exploring.py in Firefox as well as Chromium.
+        if "[firefox" in item.name and item.path.name != "test_exploring.py":
             item.add_marker("slow")
 
 
