@@ -1,12 +1,8 @@
 """How often a search hands over a candidate that is over --max-drop 1%, in a seeded simulation."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 from harness import check, run
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.tuner.simulation import LIMIT, flips, garbled_lines, handed_over, rare_ruin
 
 SEARCHES, CANDIDATES = 300, 4

@@ -20,30 +20,30 @@ from timeit import timeit
 import numpy as np
 from harness import SCRATCH, bare_session, check, exported, minilm, onnxprof_json, run, spread
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-import reports_one
-import reports_two
+# isort: split
+import reported_models
+import reported_programs
 import slow_work
 from fixes import speed_up
 from slow_work import CASES, PROGRAMS, saved
 
+from onnxprof.passes.registry import PASSES
+from onnxprof.profiler.diagnostic import ExperimentDiagnostic
+from onnxprof.profiler.findings import DIAGNOSTICS
 from onnxprof.profiler.program.launcher import run_program
 
 APP = Path(__file__).with_name("apps") / "reported.py"
 LOSSY = ("boxes_beside_scores", "gru_stays_float", "voice_synthesis")
 BUDGET_S = 40
-from onnxprof.passes.registry import PASSES
-from onnxprof.profiler.diagnostic import ExperimentDiagnostic
-from onnxprof.profiler.findings import DIAGNOSTICS
-
-NEW = {"repeated_work", "unread_outputs", "loop", "copies", "python_function"}
-NEW |= {"repeated_calls", "mixed_ranges", *(key for key in PASSES if PASSES[key].screening)}
-NEW |= {key for key in DIAGNOSTICS if isinstance(DIAGNOSTICS[key], ExperimentDiagnostic)}
+# The findings that a healthy model must not get.
+FAULTS = {"repeated_work", "unread_outputs", "loop", "copies", "python_function"}
+FAULTS |= {"repeated_calls", "mixed_ranges", *(key for key in PASSES if PASSES[key].screening)}
+FAULTS |= {key for key in DIAGNOSTICS if isinstance(DIAGNOSTICS[key], ExperimentDiagnostic)}
 
 
-def names(module):
+def names(*modules):
     chosen = os.environ.get("CASES", "").split(",")
-    own = [name for name in CASES | PROGRAMS if name in vars(module)]
+    own = [name for name in CASES | PROGRAMS if any(name in vars(x) for x in modules)]
     return [name for name in own if name in chosen or chosen == [""]]
 
 
@@ -63,18 +63,8 @@ def profiled(name, cured=False):
     return onnxprof_json(model, "--inputs", inputs)
 
 
-def named(module):
-    for name in names(module):
-        print(f"{name}: {' '.join((CASES | PROGRAMS)[name].__doc__.split())}")
-        for row in profiled(name)["causes"][:2]:
-            print(
-                textwrap.indent(textwrap.fill(f"{row['cause']}: {row['text']}", 150), "    "),
-                flush=True,
-            )
-
-
-def cured(module):
-    for name in (each for each in names(module) if each in CASES):
+def models_cured():
+    for name in filter(CASES.__contains__, names(slow_work, reported_models)):
         (model, inputs), (twin, twin_inputs) = files(name)
         flags = ["--inputs", inputs, "--budget", BUDGET_S, *["--max-error", 0.05] * (name in LOSSY)]
         result = onnxprof_json("tune", model, "--goal", "latency", *flags)
@@ -111,34 +101,18 @@ def programs_cured():
         )
 
 
-def known_named():
-    named(slow_work)
-
-
-def known_cured():
-    cured(slow_work)
-
-
-def first_named():
-    named(reports_one)
-
-
-def first_cured():
-    cured(reports_one)
-
-
-def second_named():
-    named(reports_two)
-
-
-def second_cured():
-    cured(reports_two)
+def findings():
+    for name in names(slow_work, reported_models, reported_programs):
+        print(f"{name}: {' '.join((CASES | PROGRAMS)[name].__doc__.split())}")
+        for row in profiled(name)["causes"][:2]:
+            text = textwrap.fill(f"{row['cause']}: {row['text']}", 150)
+            print(textwrap.indent(text, "    "), flush=True)
 
 
 def no_false_causes():
     results = {each.name: onnxprof_json(each) for each in (exported("resnet18"), minilm())}
     for name, result in (results | {x: profiled(x, cured=True) for x in names(slow_work)}).items():
-        causes = {row["cause"]: row["text"] for row in result["causes"] if row["cause"] in NEW}
+        causes = {row["cause"]: row["text"] for row in result["causes"] if row["cause"] in FAULTS}
         check(f"no finding by experiment in {name}", causes, not causes)
 
 
@@ -184,5 +158,5 @@ def long_overhead():
 
 
 if __name__ == "__main__":
-    sets = [known_named, known_cured, first_named, first_cured, second_named, second_cured]
-    run([*sets, programs_cured, no_false_causes, sampling, short_overhead, long_overhead])
+    cures = [models_cured, programs_cured]
+    run([findings, *cures, no_false_causes, sampling, short_overhead, long_overhead])

@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 from harness import SCRATCH, check, exported, minilm, onnxprof_json, run
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.slow_models import written
 
 LIMIT_MS, SECONDS = 50, 30

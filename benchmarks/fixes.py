@@ -3,7 +3,6 @@
 import re
 import runpy
 import statistics
-import sys
 import time
 import timeit
 from pathlib import Path
@@ -14,8 +13,6 @@ from published import optimum_export, photographs, sentences, tokenised
 
 from onnxprof.profiler.diagnostic import Role
 from onnxprof.profiler.findings import DIAGNOSTICS
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.slow_models import written
 
 EXACT = ("weights_as_inputs", "einsum", "weights_dequantised", "stft", "pruned_channels")

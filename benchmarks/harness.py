@@ -17,6 +17,9 @@ import psutil
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("ONNXPROF_MODELS", str(Path("models").absolute()))
 
+# Some benchmarks import models and simulations from `tests`.
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 MODELS = Path(os.environ["ONNXPROF_MODELS"])
 COMMAND = [sys.executable, "-m", "onnxprof"]
 _scratch = tempfile.TemporaryDirectory(prefix="onnxprof-benchmark-")

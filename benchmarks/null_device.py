@@ -4,12 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 from harness import SCRATCH, STEADY, beside, check, exported, onnxprof_json, run, spread
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import graphs
 
 # ResNet-18's 20 convolutions, each with a bias.

@@ -5,8 +5,7 @@ import time
 from pathlib import Path
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[1:3])
-import reports_one  # noqa: F401
-import reports_two  # noqa: F401
+import reported_programs  # noqa: F401
 from slow_work import PROGRAMS
 
 *forms, feed = PROGRAMS[sys.argv[1]](Path(sys.argv[2]))

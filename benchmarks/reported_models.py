@@ -1,12 +1,134 @@
-"""Ten models and programs that users reported as slow on the CPU, each with a cure."""
+"""Models that users reported as slow on the CPU, rebuilt here, each with a cure."""
 
 import numpy as np
 from onnx import helper
-from slow_work import both, dense, info, opened, program, saved, session
+from slow_work import both, dense, info
 
 from tests.slow_models import FLOAT, INT64, Graph
 
 f32 = np.float32
+
+
+@both
+def face_landmarks(cured):
+    """Nearest Resize by sizes, in the default coordinate mode, misses the fast path. Use constant
+    scales with asymmetric and floor. (onnxruntime#3297)
+    """
+    g = Graph()
+    x = g.input("features", g.normal(4, 32, 14, 14))
+    for size in (28, 56, 112):
+        x = g("Relu", g.conv(x, 32, 32, 1))
+        if cured:
+            x = g(
+                "Resize",
+                x,
+                "",
+                f32([1, 1, 2, 2]),
+                nearest_mode="floor",
+                coordinate_transformation_mode="asymmetric",
+            )
+        else:
+            x = g("Resize", x, "", "", g("Concat", g("Shape", x, end=2), [size, size], axis=0))
+    return g.model(g.conv(x, 32, 16, 1), 4)
+
+
+@both
+def scene_labels(cured):
+    """TopK over the channel axis reads with a long stride. Put the channels last for it.
+    (onnxruntime#1830)
+    """
+    g = Graph()
+    x = g.conv(g.input("image", g.normal(1, 3, 128, 128)), 3, 192, 1)
+    if cured:
+        best = g("TopK", g("Transpose", x, perm=[0, 2, 3, 1]), [3], axis=3, outputs=2)[0]
+        return g.model(g("Transpose", best, perm=[0, 3, 1, 2]), 4)
+    return g.model(g("TopK", x, [3], axis=1, outputs=2)[0], 4)
+
+
+@both
+def voice_synthesis(cured):
+    """Dynamic quantisation turned each Conv into a slower ConvInteger. Go back to float, which is
+    lossy in that it drops the rounding of activations, a few percent. (onnxruntime#12854)
+    """
+    g = Graph()
+    x = g.input("mel", g.normal(1, 64, 20, 200))
+    for group, size in [(64, 3), (1, 1)] * 3:
+        w = g.rng.integers(-63, 64, (64, 64 // group, size, size))
+        step, form = f32(w[0].size ** -0.5 / 26), dict(group=group, pads=[size // 2] * 4)
+        if cured:
+            x = g("Conv", x, w.astype("f") * step, **form)
+        else:
+            small, scale, zero = g("DynamicQuantizeLinear", x, outputs=3)
+            x = g("ConvInteger", small, np.uint8(w + 128), zero, np.uint8(128), **form)
+            x = g("Mul", g("Cast", x, to=FLOAT), g("Mul", scale, step))
+        x = g("LeakyRelu", x, alpha=0.1)
+    return g.model(x, 4)
+
+
+@both
+def photo_tags(cured):
+    """LRN raises every number to a power, slowly. A banded 1x1 Conv and two square roots give the
+    same. (onnxruntime#26293)
+    """
+    g = Graph()
+    x, into = g.input("image", g.normal(1, 3, 160, 160)), 3
+    band = np.abs(np.subtract.outer(np.arange(64), np.arange(64))) <= 2
+    for _ in range(2):
+        x, into = g("Relu", g.conv(x, into, 64, strides=[2, 2])), 64
+        if cured:
+            sums = g("Conv", g("Mul", x, x), f32(band * 0.002)[..., None, None], np.ones(64, "f"))
+            root = g("Sqrt", sums)
+            x = g("Div", x, g("Mul", root, g("Sqrt", root)))
+        else:
+            x = g("LRN", x, size=5, alpha=0.01, beta=0.75, bias=1.0)
+    return g.model(g("GlobalAveragePool", x), 4)
+
+
+@both
+def mobile_classifier(cured):
+    """An assignment to a full slice became a ScatterND between Transposes, which overwrites all
+    of its input. Use the new values directly. (onnxscript#1925)
+    """
+    g = Graph()
+    x = g("Relu", g.conv(g.input("image", g.normal(2, 3, 112, 112), [2, 3, 112, 112]), 3, 32))
+    for _ in range(3):
+        new = g("Add", x, g("Relu", g.conv(x, 32, 32, 1)))
+        if not cured:
+            old, new = (g("Transpose", v, perm=[3, 1, 2, 0]) for v in (x, new))
+            new = g("ScatterND", old, np.arange(112)[:, None], new)
+            new = g("Transpose", new, perm=[3, 1, 2, 0])
+        x = new
+    return g.model(g("GlobalAveragePool", x), 4)
+
+
+@both
+def market_signals(cured):
+    """MaxPool reads the whole of a large window at every position. Pool the rows and then the
+    columns. (onnxruntime#3548)
+    """
+    g = Graph()
+    x = g("Relu", g.conv(g.input("order_book", g.normal(1, 4, 64, 256)), 4, 32))
+    for high, wide in [(1, 21), (21, 1)] if cured else [(21, 21)]:
+        x = g("MaxPool", x, kernel_shape=[high, wide], pads=[high // 2, wide // 2] * 2)
+    return g.model(g.conv(x, 32, 8, 1), 4)
+
+
+@both
+def point_cloud(cured):
+    """GatherElements copies rows number by number, through an expanded index. Gather copies them
+    whole. (onnxruntime#11195)
+    """
+    g = Graph()
+    x = g("Relu", dense(g, g.input("points", g.normal(2048, 3), ["points", 3]), 3, 64))
+    near = g.input("neighbours", g.rng.integers(0, 2048, (8, 2048)), [8, "points"])
+    for _ in range(2):
+        if cured:
+            rows = g("Gather", x, near)
+        else:
+            index = g("Expand", g("Reshape", near, [-1, 1]), [1, 64])
+            rows = g("Reshape", g("GatherElements", x, index), [8, -1, 64])
+        x = g("Relu", dense(g, g("ReduceMean", rows, axes=[0], keepdims=0), 64, 64))
+    return g.model(x, 2)
 
 
 @both
@@ -65,31 +187,6 @@ def basket_counts(cured):
     return g.model(dense(g, g("Log", g("Add", totals, f32(1))), 128, 16), 2)
 
 
-@program
-def photo_cutout(folder):
-    """The program encodes the same image again for every click. Encode it once, and run only the
-    decoder for each. (samexporter#5)
-    """
-    g, d = Graph(), Graph(seed=1)
-    x = g("Relu", g.conv(g.input("image", g.normal(1, 3, 128, 128)), 3, 32, strides=[2, 2]))
-    x = g.conv(g("Relu", g.conv(x, 32, 64, strides=[2, 2])), 64, 64)
-    encoder, feed = saved(folder, "photo_cutout_encoder", g.model(x, 4))
-    query = d("Reshape", dense(d, d.input("click", d.normal(1, 2)), 2, 64), [-1, 64, 1, 1])
-    x = d("Relu", d("Add", d.input("embedding", d.normal(1, 64, 32, 32)), query))
-    decoder, _ = saved(folder, "photo_cutout_decoder", d.model(d.conv(x, 64, 1, 1), 4))
-    encode, decode = (opened(p, lambda s, feed: s.run(None, feed)[0]) for p in (encoder, decoder))
-    clicks = d.normal(5, 1, 2)
-
-    def again(feed):
-        return np.concatenate([decode({"embedding": encode(feed), "click": c}) for c in clicks])
-
-    def once(feed):
-        embedding = encode(feed)
-        return np.concatenate([decode({"embedding": embedding, "click": c}) for c in clicks])
-
-    return again, once, feed
-
-
 @both
 def house_prices(cured):
     """SVMRegressor takes its RBF kernel pair by pair. One matrix product gives all the distances.
@@ -115,18 +212,6 @@ def house_prices(cured):
     near = g("Gemm", rows, 2 * gamma * support.T, -gamma * (support**2).sum(1))
     near = g("Sub", near, g("Mul", g("ReduceSumSquare", rows, axes=[1]), gamma))
     return g.model(g("MatMul", g("Exp", near), dual), 2)
-
-
-@program
-def digit_explainer(folder):
-    """The program opens a new session for every call. Open it once. (dianna#895)"""
-    g = Graph()
-    x = g("Relu", g.conv(g.input("image", g.normal(20, 1, 28, 28)), 1, 32, strides=[2, 2]))
-    x = g("Flatten", g("Relu", g.conv(x, 32, 64, strides=[2, 2])))
-    x = dense(g, g("Relu", dense(g, x, 3136, 512)), 512, 10)
-    path, feed = saved(folder, "digit_explainer", g.model(x, 2))
-    predict = lambda s, feed: s.run(None, feed)[0]
-    return lambda feed: predict(session(path), feed), opened(path, predict), feed
 
 
 @both
