@@ -25,7 +25,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 _TILDE = re.compile(rf"^([\w.:-]+=|)~(?=/|{re.escape(os.sep)})")
 
 
-def _app() -> App:
+def make_app() -> App:
     app = App(
         name="onnxprof",
         version=__version__,
@@ -69,7 +69,7 @@ def _run(tokens: list[str]) -> int:
     if tokens[:1] == ["tune"] and "--" in tokens:
         tokens.insert(tokens.index("--"), "--")
     try:
-        return int(_app()(tokens or ["--help"], print_error=False, exit_on_error=False) or 0)
+        return int(make_app()(tokens or ["--help"], print_error=False, exit_on_error=False) or 0)
     except (CycloptsError, InputError) as error:
         say(f"error: {error}")
         return INCOMPLETE if isinstance(error, NoSessionError) and error.failed else BAD_INPUT

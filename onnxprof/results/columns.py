@@ -1,4 +1,4 @@
-"""The columns of every table, in order. docs/format.md says what each means.
+"""The columns of every table, in order. docs/columns.toml says what each means.
 
 A name that ends in a unit holds a real number. So does one marked `:real`, and one marked `:count`
 holds a whole number. The rest hold text, lists and flags. New columns go at the end.
