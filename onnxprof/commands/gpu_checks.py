@@ -257,7 +257,5 @@ class GpuChecker:
             try:
                 return "ok", f"PyTorch {worker.ask('pytorch_for_cuda')} can use the GPU"
             except WorkerError as error:
-                return (
-                    "unknown",
-                    f"--provider torch, which is optional, cannot use the GPU: {error}",
-                )
+                text = f"--provider torch, which is optional, cannot use the GPU: {error}"
+                return "unknown", text

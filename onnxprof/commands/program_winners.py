@@ -95,9 +95,7 @@ def _add_searches(recording: ProgramTuneRecording, models: Sequence[ProgramModel
             recording.measurements.append(search.measurements[search.result.best])
         elif model.left_alone:
             # A setting that won on the whole program still applies to it.
-            how = (
-                "gets only the settings that all models get"
-                if model.name in edited
-                else "is left as it is"
-            )
+            how = "is left as it is"
+            if model.name in edited:
+                how = "gets only the settings that all models get"
             recording.note(f"{model.name} {how}: {model.left_alone}.")

@@ -5,7 +5,6 @@ import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import oslex
 from msgspec.structs import replace
@@ -173,10 +172,7 @@ def _replay(
         plans.sort(key=lambda plan: not _runs_as_recorded(plan, recorded, planner))
         has_time = due.left_s > (1 + BATCH) * least_s(stats) and pass_s != 0
         batched = _batched(planner, stats, plans, pass_s) if has_time else []
-    seen: dict[str, Any] = {
-        "unread_outputs": stats.unread_outputs,
-        "held_inputs": stats.held_inputs,
-    }
+    seen = {"unread_outputs": stats.unread_outputs, "held_inputs": stats.held_inputs}
     noted_plans = [
         plan.knowing(replace(plan.measurement.noting(*notes), **seen)) for plan in plans + batched
     ]

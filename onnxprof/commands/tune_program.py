@@ -198,9 +198,8 @@ def resume_program(
             model.resume(searches[model.name])
         search_models(chosen, _deadline(run, before))
         for model in chosen if saved.validation.check else ():
-            if not model.recording.request.taken and model.changes != winners_before.get(
-                model.name
-            ):
+            is_new = model.changes != winners_before.get(model.name)
+            if is_new and not model.recording.request.taken:
                 model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
         with interrupts_put_off():
             _take_over(recording, saved)

@@ -98,11 +98,8 @@ def why_too_inexact(quality: Quality, request: TuneRequest) -> str:
     if (max_drop := request.max_drop) is None:
         return ""
     if not (score := quality.score):
-        return (
-            "its accuracy could not be measured on any sample"
-            if (quality.error or 0) > ROUNDING
-            else ""
-        )
+        differs = (quality.error or 0) > ROUNDING
+        return "its accuracy could not be measured on any sample" if differs else ""
     drop, most = (drop_text(x, score) for x in (score.drop, max_drop))
     is_over = score.drop > max_drop + NO_DROP
     return f"its accuracy loss of {drop} is over {most}{quality.where}" if is_over else ""
@@ -119,11 +116,9 @@ def why_unfit(quality: Quality, request: TuneRequest) -> str:
     for varied in quality.variations:
         expected = ERROR_SPREAD * varied.noise * max(varied.usual, quality.error or 0)
         if varied.error > max(limit, expected):
-            how = (
-                f"has an output error of {small(varied.error)}"
-                if math.isfinite(varied.error)
-                else "fails"
-            )
+            how = "fails"
+            if math.isfinite(varied.error):
+                how = f"has an output error of {small(varied.error)}"
             return f"with {varied.name}, which no sample has, it {how}{varied.where}"
     return ""
 

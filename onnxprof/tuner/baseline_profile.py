@@ -56,10 +56,8 @@ class BaselineProfile:
 
     def best_ratio(self, layer: str) -> float:
         """Return the share of a layer's time that its best screened exact pass leaves."""
-        tried = (
-            x for x in self.measurement.experiments if x.effect == "exact" and layer in x.layers
-        )
-        return min((1, *(ratio_of(experiment).value for experiment in tried)))
+        exact = (tried for tried in self.measurement.experiments if tried.effect == "exact")
+        return min((1, *(ratio_of(tried).value for tried in exact if layer in tried.layers)))
 
     @property
     def input_shapes(self) -> dict[str, list[int]]:

@@ -191,9 +191,8 @@ class CandidateBuilder:
         excluded = {node.name for node in model.graph.nodes if self.scope.why_left_alone(node)}
         excluded.update(change.excluded)
         nodes = [n for n in self._match(candidate, model, fix).nodes if n.name not in excluded]
-        nodes = [
-            node for node in nodes if not change.variants or node.name in dict(change.variants)
-        ]
+        if variants := dict(change.variants):
+            nodes = [node for node in nodes if node.name in variants]
         checker = self.planner.checker(self.baseline)
         most = self.costs.calibration_calls
         samples = checker.calibration(most)[0] if uses_calibration_set(change) else []

@@ -45,9 +45,7 @@ def _devices(subject: ModelSubject) -> list[Provider]:
     host = builder.planner.host
     is_asked = settings.provider and "provider" not in request.inherited
     providers = map(provider_named, host.working if is_asked else host.all_working)
-    return [
-        provider for provider in providers if provider.nvidia or stays_on_cpu(builder, provider)
-    ]
+    return [device for device in providers if device.nvidia or stays_on_cpu(builder, device)]
 
 
 def reserve_s(subject: ModelSubject) -> float:

@@ -96,10 +96,8 @@ def _region(editor: Editor, names: set[str]) -> list[Node]:
 
 def _inline_taken_branches(editor: Editor, branching: list[Node], options: dict[str, Any]) -> None:
     """Replace each If with the branch that it takes, whose tensors can then be observed."""
-    seen, root = (
-        editor.observe((node.inputs[0] for node in branching), **options),
-        editor.proto.graph,
-    )
+    seen = editor.observe((node.inputs[0] for node in branching), **options)
+    root = editor.proto.graph
     for node in branching:
         proto = editor.protos[node.name]
         branch = dict(bodies(proto))["then_branch" if seen[node.inputs[0]] else "else_branch"]

@@ -58,17 +58,16 @@ def where_it_differs(builder: CandidateBuilder, candidate: Candidate, inputs: Pa
     context, settings = plan.host.context, plan.host.settings
     context.progress("Finding the first layer that differs", None)
     models = [load_arguments(without_noise(x, context.scratch)) for x in (plan.source, plan.runs)]
-    job: dict[str, Any] = {
+    job = {
         "models": models,
         "inputs": str(inputs),
         "custom_ops": settings.custom_ops,
+        "allowed": min(ROUNDING, builder.request.max_error or ROUNDING),
     }
-    job["allowed"] = min(ROUNDING, builder.request.max_error or ROUNDING)
     with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
+        job["folder"] = folder
         try:
-            text = call_in_child(
-                f"{__name__}:compare", job | {"folder": folder}, timeout_s=settings.timeout
-            )
+            text = call_in_child(f"{__name__}:compare", job, timeout_s=settings.timeout)
         except (WorkerError, InputError) as error:
             text = f"Its layers could not be compared: {str(error).rstrip('.')}"
         except OutOfTime:
@@ -135,10 +134,8 @@ def _describe(
     if worst <= allowed or not (wrong := earliest(outputs, _State.WRONG)):
         return ""
     layer, other = graph.producer[wrong], rewritten.producer[wrong]
-    how, first = (
-        how_different(*pairs[wrong], errors[wrong]),
-        "The first layer whose output differs is",
-    )
+    how = how_different(*pairs[wrong], errors[wrong])
+    first = "The first layer whose output differs is"
     if not (moved := earliest(layer.reads, _State.MOVED)):
         return f"{first} {_named(layer)}, where it {how}"
     start, layout = _named(graph.producer[moved]), "the original's values in another layout"
@@ -161,9 +158,8 @@ def _tolerance(expected: Any, output_error: float) -> float:
 def _is_other_layout(actual: Any, expected: Any, limit: float) -> bool:
     """Return whether a tensor holds the expected values, but padded, reshaped or transposed."""
     if actual.size != expected.size:
-        corner = (
-            actual[tuple(map(slice, expected.shape))] if actual.ndim == expected.ndim else actual
-        )
+        same_rank = actual.ndim == expected.ndim
+        corner = actual[tuple(map(slice, expected.shape))] if same_rank else actual
         return bool(expected.size) and tensor_error(corner, expected) <= limit
     orders = itertools.permutations(range(actual.ndim)) if actual.ndim <= MOST_AXES else ()
     views = (view for view in map(actual.transpose, orders) if view.shape == expected.shape)

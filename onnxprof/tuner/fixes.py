@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from onnxprof.errors import InputError, own_fault
 from onnxprof.inputs.decoder_io import can_share
@@ -14,6 +13,8 @@ from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.results.tune import Candidate, Change, Outcome, Trial, TuneRequest
 from onnxprof.runtime.deadline import OutOfTime
 from onnxprof.runtime.session_config import DISABLED_OPTIMIZERS
+
+SPINNING = "session.intra_op.allow_spinning"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ DEFAULTS = {
     "arena": {"enable_cpu_mem_arena": "1"},
     "memory_pattern": {"enable_mem_pattern": "1"},
     "memory_reuse": {"enable_mem_reuse": "1"},
-    "spinning": {"session.intra_op.allow_spinning": "1"},
+    "spinning": {SPINNING: "1"},
     "prepacking": {"session.disable_prepacking": "0"},
     "sequential": {"execution_mode": "ORT_SEQUENTIAL"},
     "all_optimisers": {DISABLED_OPTIMIZERS: ""},
@@ -83,7 +84,7 @@ SETTINGS = [
     *(SessionSetting(key, _always, options, gain=0.08) for key, options in DEFAULTS.items()),
     SessionSetting("no_memory_pattern", _always, {"enable_mem_pattern": "0"}, gain=0),
     SessionSetting("no_arena", _on_cpu, {"enable_cpu_mem_arena": "0"}, gain=0),
-    SessionSetting("no_spinning", _with_a_pool, {"session.intra_op.allow_spinning": "0"}, gain=0),
+    SessionSetting("no_spinning", _with_a_pool, {SPINNING: "0"}, gain=0),
     SessionSetting("gelu_approximation", _has_gelu, _FAST_GELU, Effect.LOSSY),
 ]
 
@@ -96,8 +97,8 @@ class _Fixes(dict[str, Fix]):
             return rewrite
         raise KeyError(key)
 
-    def get(self, key: str, default: Any = None) -> Fix | None:  # type: ignore[override]
-        return super().get(key) or user_pass(key) or default
+    def get(self, key: str) -> Fix | None:  # type: ignore[override]
+        return super().get(key) or user_pass(key)
 
 
 FIXES = _Fixes({**PASSES, **{setting.key: setting for setting in SETTINGS}})

@@ -12,12 +12,12 @@ from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.tune import TuneRequest
 from onnxprof.runtime.devices.providers import CPU, is_cpu
 from onnxprof.runtime.output_error import ROUNDING
+from onnxprof.tuner.fixes import SPINNING
 
 # An accuracy loss up to this is rounding.
 NO_DROP = 1e-6
 # A limit of 0, or a figure that is unknown, gives a multiple that is not worth printing.
 FAR_OVER = 1e6
-SPINNING = "session.intra_op.allow_spinning"
 
 
 def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Estimate | None, str]:

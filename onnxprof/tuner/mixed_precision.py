@@ -79,9 +79,8 @@ def measured_savings(
 def fp16_savings(shares: Mapping[str, float]) -> Savings:
     """Estimate what fp16 saves in each layer from its share of the time. No layer is slower."""
     least = LEAST_SHARE / len(shares)
-    return Savings(
-        {x: max(share, least) for x, share in shares.items()}, dict.fromkeys(shares, least)
-    )
+    saved = {layer: max(share, least) for layer, share in shares.items()}
+    return Savings(saved, border=dict.fromkeys(shares, least))
 
 
 def _best_at(price: float, squares: Mapping[str, float], savings: Savings) -> set[str]:
@@ -143,9 +142,8 @@ def next_error_share(miss: Trial, request: TuneRequest) -> float:
     factors = []
     if request.max_error is not None and (miss.output_error or 0) > request.max_error:
         # The layers' own errors only rank them. Each mixture's error corrects their scale.
-        factors.append(
-            POLICY.mixture_margin * request.max_error / min(miss.output_error or 1, RUINOUS)
-        )
+        error = min(miss.output_error or 1, RUINOUS)
+        factors.append(POLICY.mixture_margin * request.max_error / error)
     drop = miss.score.likely_drop if miss.score else 0
     if miss.drop_bound is not None and not miss.refuted:
         # It had too few samples to be proven, and so would any mixture.

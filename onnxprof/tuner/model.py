@@ -354,9 +354,7 @@ def _best_exact(subject: ModelSubject, winner: Candidate) -> Candidate:
     is_lossy, request = subject.inspector.is_lossy, subject.request
     if not is_lossy(winner) or request.taken or request.goal == "capacity":
         return ()
-    exact = next(
-        candidate for candidate in subject.log.bests if not candidate or not is_lossy(candidate)
-    )
+    exact = next(best for best in subject.log.bests if not best or not is_lossy(best))
     # A removal or a resumed search can leave one that has not been validated as it stands.
     is_within = exact and (not request.limits_use or excess(subject.latest(exact), request) <= 1)
     return exact if is_within and not _why_invalid(subject, exact) else ()

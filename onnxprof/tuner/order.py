@@ -34,9 +34,8 @@ def stage_of(log: TrialLog, proposal: Proposal) -> Stage:
         return Stage.LATER
     if log.looked_faster(proposal):
         return Stage.EXACT_FINALIST
-    return (
-        Stage.LATER if log.trials_of(proposal.change, proposal.candidate) else Stage.UNTRIED_EXACT
-    )
+    was_tried = log.trials_of(proposal.change, proposal.candidate)
+    return Stage.LATER if was_tried else Stage.UNTRIED_EXACT
 
 
 def next_option(log: TrialLog, options: Sequence[Option], left_s: float) -> Option | None:
@@ -81,12 +80,8 @@ def with_other_finalists(log: TrialLog, first: Option, options: Sequence[Option]
         proposal, trial = option.proposal, log.as_finalist(option.proposal)
         may_be_kept = proposal.change.fix and not (proposal.unsafe or proposal.needs_consent)
         is_finalist = option.stage is Stage.EXACT_FINALIST and may_be_kept
-        if (
-            trial
-            and is_finalist
-            and (trial.ratio or 1) < POLICY.promising
-            and layers.isdisjoint(trial.layers)
-        ):
+        is_promising = trial and (trial.ratio or 1) < POLICY.promising
+        if trial and is_finalist and is_promising and layers.isdisjoint(trial.layers):
             joined, layers = with_changes(joined, *proposal.candidate), layers.union(trial.layers)
         elif not joined:
             return first.proposal

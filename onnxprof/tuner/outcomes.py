@@ -117,14 +117,11 @@ def _overtaken(trial: Trial, later: list[Trial], search: TuneRecording) -> Trial
     if rival := next((other for other in later if trial.change not in other.candidate), None):
         ratio, low, high = (x and 1 / x for x in (rival.ratio, rival.ratio_high, rival.ratio_low))
         trial = replace(trial, ratio=ratio, ratio_low=low, ratio_high=high)
-        return replace(
-            trial, status=Outcome.NO_GAIN, reason=f"it was the best until {rival.name} beat it"
-        )
-    if search.request.taken:
-        return replace(
-            trial, status=Outcome.NO_GAIN, reason="it won, but --take chose another trial"
-        )
-    if search.result.best is None and not search.result.too_busy:
-        return replace(trial, status=Outcome.OVER_OTHER_LIMIT, reason="it won, but missed a limit")
-    reason = "it won its trial, but the gain was not reproduced"
-    return replace(trial, status=Outcome.INCONCLUSIVE, reason=reason)
+        status, reason = Outcome.NO_GAIN, f"it was the best until {rival.name} beat it"
+    elif search.request.taken:
+        status, reason = Outcome.NO_GAIN, "it won, but --take chose another trial"
+    elif search.result.best is None and not search.result.too_busy:
+        status, reason = Outcome.OVER_OTHER_LIMIT, "it won, but missed a limit"
+    else:
+        status, reason = Outcome.INCONCLUSIVE, "it won its trial, but the gain was not reproduced"
+    return replace(trial, status=status, reason=reason)

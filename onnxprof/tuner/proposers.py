@@ -151,9 +151,8 @@ class Proposers:
             else:
                 changes = [plain] if asked or may_round or not exact else []
                 needs_exact = bool(has_16_bits or asked or not changes)
-            if needs_exact and provider.exact_options.keys().isdisjoint(
-                self._settings.provider_option
-            ):
+            user_set_them = provider.exact_options.keys() & self._settings.provider_option
+            if needs_exact and not user_set_them:
                 changes += exact
             for place, change in enumerate(changes, 1):
                 yield Proposal(change, on_provider(best, change), gain / place)

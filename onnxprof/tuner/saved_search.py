@@ -61,11 +61,9 @@ def reopen(searches: Sequence[TuneRecording], take: int | None) -> None:
     """
     numbers, earlier = list[int](), 0
     for search in searches:
-        changes = (change for trial in search.trials for change in trial.candidate)
-        if unknown := {
-            change.fix for change in changes if change.fix and not FIXES.get(change.fix)
-        }:
-            raise InputError(f"This onnxprof has no fix {some(sorted(unknown))}. Start a new run.")
+        tried = {change.fix for trial in search.trials for change in trial.candidate if change.fix}
+        if unknown := sorted(key for key in tried if not FIXES.get(key)):
+            raise InputError(f"This onnxprof has no fix {some(unknown)}. Start a new run.")
         own = [earlier + point.number for point in points(search)]
         taken = None if take is None else take - earlier if take in own else search.request.taken
         # What a program's runs showed of padded outputs holds only for the winner that they ran.

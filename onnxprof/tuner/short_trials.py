@@ -11,13 +11,12 @@ from typing import Any
 
 from onnxprof.bench.statistics import INTERVAL_ROUNDS, Estimate, one_process_ratio
 from onnxprof.runtime.deadline import OutOfTime
+from onnxprof.runtime.devices.providers import THREADS
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import Interpreter, WorkerError, WorkerProcess
 from onnxprof.tuner.experiments.timer import STOP_SPINNING
 from onnxprof.tuner.policy import POLICY
-
-_THREADS = "intra_op_num_threads"
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Contender:
         return cls(plan.config, plan.sample_files or [plan.inputs])
 
     def on_one_thread(self) -> "Contender":
-        options = {**self.config.session_options, _THREADS: "1"}
+        options = {**self.config.session_options, THREADS: "1"}
         return replace(self, config=replace(self.config, session_options=options))
 
     def message(self) -> dict[str, Any]:

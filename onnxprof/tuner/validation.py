@@ -148,13 +148,12 @@ class Validator:
         elif (invalid := _why_invalid(self.files(plan)[-1])) and self._original_is_valid:
             report.fault = f"it fails onnx.checker, which the original passes: {invalid}"
         else:
-            freed = (
-                ", except that its batch size is dynamic"
-                if plan.source is not self._original
-                else ""
-            )
-            freed += f", except for {some(unread)}" if unread else ""
-            report.passed.append(f"it has the original's inputs, outputs and metadata{freed}")
+            text = "it has the original's inputs, outputs and metadata"
+            if plan.source is not self._original:
+                text += ", except that its batch size is dynamic"
+            if unread:
+                text += f", except for {some(unread)}"
+            report.passed.append(text)
             if invalid:
                 report.warnings.append("It fails onnx.checker, as the original does.")
             else:

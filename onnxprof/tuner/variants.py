@@ -71,16 +71,15 @@ def _groups(
     assert rewrite.variants
     shapes, groups = profile.input_shapes, defaultdict(list)
     for node in (node for node in nodes if node.name in shapes):
-        groups[repr((shapes[node.name], _constant_shapes(graph, node), node.attributes))].append(
-            node
-        )
+        key = repr((shapes[node.name], _constant_shapes(graph, node), node.attributes))
+        groups[key].append(node)
     shares = [(profile.share(node.name for node in alike), alike) for alike in groups.values()]
     for share, alike in sorted(shares, key=lambda pair: -pair[0]):
+        if share < POLICY.least_layer_share:
+            return
         rows, *sizes = shapes[alike[0].name]
         shape = _cropped([max(round(rows * growth), 1), *sizes])
-        if share >= POLICY.least_layer_share and (
-            variants := rewrite.variants(graph, alike[0], shape)
-        ):
+        if variants := rewrite.variants(graph, alike[0], shape):
             yield alike, shape, variants
 
 

@@ -76,8 +76,7 @@ def judge_trial(
         return TrialOutcome(Outcome.NO_GAIN, by, ratio)
     is_masked = is_busy(best, candidate) and has_same_pool(best.case, candidate.case)
     if is_masked and brief and brief.value * POLICY.worthwhile < 1:
-        return TrialOutcome(
-            Outcome.KEPT, "judged by its short trial, as the machine was busy", brief
-        )
+        reason = "judged by its short trial, as the machine was busy"
+        return TrialOutcome(Outcome.KEPT, reason, brief)
     why = "too noisy to tell" if ratio else "other programs disturbed too many of its calls"
     return TrialOutcome(Outcome.INCONCLUSIVE, why, ratio)

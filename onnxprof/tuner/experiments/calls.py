@@ -19,6 +19,7 @@ from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import LEVELS
 from onnxprof.results.measurement import Experiment
 from onnxprof.results.program import Program, SessionStats
+from onnxprof.runtime.devices.providers import THREADS
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.script.arrays import save_arrays
@@ -92,7 +93,7 @@ class CallExperiments:
             save_arrays(file, call)
         options = {**self._plan.config.session_options, **options}
         config = replace(self._plan.config, session_options=options)
-        return Side(config.message(), files, options["intra_op_num_threads"] != "1")
+        return Side(config.message(), files, options[THREADS] != "1")
 
     def _regrouped(
         self, calls: list[Arrays], others: list[Arrays], same: bool = True, **fields: Any
@@ -128,7 +129,7 @@ class CallExperiments:
             return None
         change = f"with {counted(count, 'thread')} instead of {threads}"
         key = "thread_count" if count < threads else "more_threads"
-        return self._with_options({"intra_op_num_threads": str(count)}, key=key, change=change)
+        return self._with_options({THREADS: str(count)}, key=key, change=change)
 
     def of_program(self, program: Program, stats: SessionStats) -> Iterator[Experiment | None]:
         """Yield timing experiments that vary a program's session options, batching and threads."""

@@ -142,7 +142,7 @@ class _Experimenter:
         for subgraph, side, op, fields in unexplained:
             for other, key, change, detail in self._variants(subgraph, side, op):
                 words = {"key": key, "change": change, "detail": detail}
-                yield ResultLine(self._timer.run(side, other, None, False, **fields, **words))
+                yield ResultLine(self._timer.run(side, other, None, **fields, **words))
 
     def _variants(self, subgraph: Subgraph, side: Side, op: str) -> Iterator[_Variant]:
         """Yield variants of a subgraph to time: with random data, padded sizes, or one thread.

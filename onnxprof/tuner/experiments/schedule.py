@@ -78,7 +78,7 @@ def _is_calm(measurement: Measurement) -> bool:
     return not is_busy(measurement) and not measurement.quickest
 
 
-def can_experiment(plan: Plan) -> bool:
+def _can_experiment(plan: Plan) -> bool:
     return _is_plain(plan) and _is_calm(plan.measurement)
 
 
@@ -94,7 +94,7 @@ def add_experiments(
     `stats` describes how a recorded program called the model, if the model came from one. The
     experiments take no longer than `most_s`.
     """
-    plan = next(filter(can_experiment, map(Plan.knowing, plans, measured)), None)
+    plan = next(filter(_can_experiment, map(Plan.knowing, plans, measured)), None)
     if not plan or most_s <= 0 or ((settings := plan.host.settings).runs and not settings.budget):
         return
     keep = recording.keeper([plan.measurement])

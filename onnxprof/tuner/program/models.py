@@ -217,7 +217,7 @@ class ProgramModel:
         elif ratio and ratio.value > POLICY.worth_a_loss:
             self.keep_exact_only("it gains too little to risk a loss of accuracy", Outcome.NO_GAIN)
 
-    def drop(self, reason: str, status: Outcome = Outcome.OVER_LIMIT) -> None:
+    def drop(self, reason: str, status: Outcome) -> None:
         """Discard the tuned model, so that the program keeps its original model and settings."""
         for change in self.changes:
             self._log.add(Removal(change, status, reason))

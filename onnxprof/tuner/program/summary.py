@@ -190,13 +190,10 @@ def output_sentences(recording: ProgramTuneRecording) -> Iterator[str]:
         yield "Its output shows no results, so only each model's own outputs were checked."
     if validation.check:
         yield "Your --check command passes with the changes."
+    in_files = "that it writes to files (lines, rows or whole files)"
     seen = [
         (validation.difference, "line", "that it prints"),
-        (
-            validation.file_difference,
-            "item",
-            "that it writes to files (lines, rows or whole files)",
-        ),
+        (validation.file_difference, "item", in_files),
     ]
     compared = [(found, noun, where) for found, noun, where in seen if found and found.lines]
     yield from (_changes(*x) for x in sorted(compared, key=lambda x: (-x[0].share, -x[0].moved)))

@@ -16,10 +16,12 @@ from onnxprof.results.program import Program
 from onnxprof.results.program_validation import Difference, ProgramValidation
 from onnxprof.results.tune import OUT_OF_TIME, Change, Outcome, Trial, without
 from onnxprof.runtime.deadline import Deadline
+from onnxprof.runtime.devices.providers import THREADS
 from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import counted
 from onnxprof.tuner.acceptance import risk_after
+from onnxprof.tuner.fixes import SPINNING
 from onnxprof.tuner.limits import NO_DROP
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.program.baseline_runs import RunDifference, UnchangedRuns
@@ -57,10 +59,10 @@ def whole_program_options(program: Program, cores: int) -> Iterator[tuple[str, d
     if any(program.shares_cores(stats) for stats in called):
         threads = max(cores // max(program.side_by_side, round(program.overlap), 2), 1)
         if any(stats.threads > threads for stats in called):
-            yield f"threads={threads}", {"intra_op_num_threads": str(threads)}
+            yield f"threads={threads}", {THREADS: str(threads)}
             return
     if any(s.spins and (len(called) > 1 or s.between_ms > OTHER_WORK * s.total_ms) for s in called):
-        yield "no_spinning", {"session.intra_op.allow_spinning": "0"}
+        yield "no_spinning", {SPINNING: "0"}
 
 
 def _worse(earlier: Difference | None, seen: Difference) -> Difference:
@@ -347,9 +349,8 @@ class ProgramValidator:
         ratio = compare(sampler, [POLICY.program_stop], most).estimate
         if ratio and not self._has_gained(ratio):
             status = Outcome.SLOWER if verdict(ratio) == "slower" else Outcome.NO_GAIN
-            self._drop_all(
-                f"the program was {factor_text(ratio.inverse())} as fast with it", status
-            )
+            reason = f"the program was {factor_text(ratio.inverse())} as fast with it"
+            self._drop_all(reason, status)
 
     def _timed_pairs(self) -> Iterator[tuple[float, float]]:
         """Yield the program's seconds with (original, tuned) models, while the budget lasts."""
