@@ -9,7 +9,7 @@ import numpy as np
 from onnxprof.bench.number_format import number, percent
 from onnxprof.bench.statistics import P99_CALLS, all_calls, busy_share, is_busy
 from onnxprof.graph.op_types import COPIES, TYPE_CHANGES, is_heavy
-from onnxprof.profiler.correction import shifted_share
+from onnxprof.profiler.correction import measured_by_onnxprof, shifted_share
 from onnxprof.profiler.diagnostics.sweeps import ratio_notes
 from onnxprof.profiler.gpu import other_jobs_sentence, throttling_note
 from onnxprof.profiler.roofline import is_beaten, macs_at_peak_ms
@@ -45,9 +45,10 @@ def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> 
     The notes saved in the recording come first, then the texts in `general`, then the warnings
     about individual cases.
     """
-    interrupted = ["The run was interrupted. These are the results up to that point."]
-    notes = [*tables.recording.notes, *interrupted * tables.recording.interrupted, *general]
-    return notes + _labelled(tables, partial(case_caveats, checks=checks))
+    notes = list(tables.recording.notes)
+    if tables.recording.interrupted:
+        notes.append("The run was interrupted. These are the results up to that point.")
+    return [*notes, *general, *_labelled(tables, partial(case_caveats, checks=checks))]
 
 
 def method_notes(tables: Tables) -> list[str]:
@@ -87,7 +88,7 @@ def _method(tables: Tables, index: int) -> Iterator[str]:
         return
     if measurement.shapes_vary:
         yield "Shapes differ between samples, so multiply-adds, bytes and rates are not given."
-    elif (measurement.overheads or measurement.clockings) and (types := uncounted(measurement)):
+    elif measured_by_onnxprof(measurement) and (types := uncounted(measurement)):
         yield f"The total of multiply-adds is unknown: they cannot be counted for {some(types)}."
 
 
@@ -110,13 +111,14 @@ def case_caveats(tables: Tables, index: int, checks: Iterable[Check]) -> list[st
 
 def is_mismatched(tables: Tables, index: int) -> bool:
     """Return whether a case's kernel times and overheads are far from adding up to its latency."""
-    measurement = tables.measurements[index]
-    latency = tables.trusted[index] or tables.latencies[index]
-    *_, unexplained_ms = 0, *remainder_parts(tables, index).values()
-    if blames_other_programs(tables, index):
+    if blames_other_programs(tables, index) or not measured_by_onnxprof(tables.measurements[index]):
         return False
-    measured_here = measurement.overheads or measurement.clockings
-    return bool(measured_here and latency and abs(unexplained_ms) > MISMATCH * latency.value)
+    latency = tables.trusted[index] or tables.latencies[index]
+    return bool(latency and abs(_unexplained_ms(tables, index)) > MISMATCH * latency.value)
+
+
+def _unexplained_ms(tables: Tables, index: int) -> float:
+    return next(reversed(remainder_parts(tables, index).values()), 0)
 
 
 def busy_warning(tables: Tables) -> list[str]:
@@ -259,12 +261,12 @@ def _mismatch(tables: Tables, index: int) -> str:
             "The kernel times do not add up to the latency, and too few calls were undisturbed to "
             "check them. Treat them as approximate."
         )
-    *_, unexplained_ms = remainder_parts(tables, index).values()
+    explained_ms = latency.value - _unexplained_ms(tables, index)
     which = "undisturbed " * is_busy(tables.measurements[index])
     return (
-        f"Kernel times and overheads add up to {number(latency.value - unexplained_ms)} ms, but "
-        f"the {which}latency is {number(latency.value)} ms. Trust the latency, and treat the "
-        "kernel times as approximate."
+        f"Kernel times and overheads add up to {number(explained_ms)} ms, but the {which}latency "
+        f"is {number(latency.value)} ms. Trust the latency, and treat the kernel times as "
+        "approximate."
     )
 
 
@@ -305,8 +307,7 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
             "than others. Between fast and slow periods, the kernels' shares of the time differ by "
             f"{percent(moved)} in total."
         )
-    measured_here = measurement.overheads or measurement.clockings
-    if measured_here and row["unknown_share"] > UNPLACED:
+    if measured_by_onnxprof(measurement) and row["unknown_share"] > UNPLACED:
         unknown = kernels[kernels["origin"] == "unknown"].nlargest(3, "time_ms")
         yield (
             f"{percent(row['unknown_share'])} of kernel time could not be mapped to layers of the "

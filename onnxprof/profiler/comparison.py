@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from onnxprof.bench.statistics import Estimate, ratio, verdict
 from onnxprof.graph.op_types import family
 from onnxprof.profiler.noise import change_noise_ms
-from onnxprof.profiler.quality_summary import broken_limits, changed_cases
+from onnxprof.profiler.quality_summary import broken_limits, changed_cases, has_limits
 from onnxprof.profiler.tables import Tables, score_figures, table, title
 from onnxprof.results import columns
 from onnxprof.results.recording import CompareRecording
@@ -43,7 +43,7 @@ def pair_ratios(tables: Tables[CompareRecording]) -> list[Estimate | None]:
 def comparison_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
     first, second = (list(side) for side in zip(*tables.recording.pairs, strict=True))
     a, b, ratios = tables.cases.iloc[first], tables.cases.iloc[second], pair_ratios(tables)
-    limited = (tables.recording.settings.max_drop, tables.recording.max_error) != (None, None)
+    limited = has_limits(tables.recording)
     broken, checked = broken_limits(tables), changed_cases(tables)
     values = {
         "batch": a["batch"].array,
@@ -52,8 +52,10 @@ def comparison_table(tables: Tables[CompareRecording]) -> pd.DataFrame:
         "ratio_high": [estimate and estimate.high for estimate in ratios],
         "verdict": list(map(partial(_verdict, tables), tables.recording.pairs, ratios)),
         "pair": pair_labels(tables),
-        **{"a": a["case"].array, "a_ms": a["latency_ms"].array},
-        **{"b": b["case"].array, "b_ms": b["latency_ms"].array},
+        "a": a["case"].array,
+        "a_ms": a["latency_ms"].array,
+        "b": b["case"].array,
+        "b_ms": b["latency_ms"].array,
         **{
             name: b[name].array if tables.recording.paired else None
             for name in ("output_error", "error_samples", *score_figures(None))
@@ -93,11 +95,9 @@ def speed_check(tables: Tables[CompareRecording]) -> tuple[SpeedCheck, str]:
     if (pairs["ratio_high"] <= 1 + allowed).all():
         return SpeedCheck.PASSED, f"B is not slower than A by more than {limit}."
     least = (1 + allowed) * (pairs["ratio"] / pairs["ratio_low"]).max(skipna=False)
-    when = (
-        "any slowdown"
-        if math.isnan(least)
-        else f"B taking less than {least:.2f} times as long as A"
-    )
+    when = f"B taking less than {least:.2f} times as long as A"
+    if math.isnan(least):
+        when = "any slowdown"
     how = "Raise --budget" if recording.paired else "Compare the models instead of saved results"
     how = "Lower --rate" if any(m.overload for m in recording.measurements) else how
     return SpeedCheck.UNDECIDED, (

@@ -34,6 +34,11 @@ class KernelTimes:
     call_ms: float | None
 
 
+def measured_by_onnxprof(measurement: Measurement) -> bool:
+    """Return whether onnxprof timed a case's kernels itself, and so knows the timer's overhead."""
+    return bool(measurement.overheads or measurement.clockings)
+
+
 def kernel_times(measurement: Measurement) -> KernelTimes:
     corrected, cost = corrected_us(measurement) / 1e3, _cost_us(measurement) / 1e3
     turns, middle = corrected.shape[1], _typical_turns(measurement, corrected.sum(axis=0))
@@ -71,7 +76,7 @@ def _typical_turns(measurement: Measurement, totals: Floats) -> Ints:
     kernels' means add up to the mean total.
     """
     turns = np.arange(len(totals))
-    if not measurement.overheads and not measurement.clockings:
+    if not measured_by_onnxprof(measurement):
         # An imported trace has no latency to agree with.
         return turns
     rounds = round_medians(undisturbed(measurement))

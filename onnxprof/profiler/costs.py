@@ -30,7 +30,7 @@ class _ShapedNode:
     shapes: Mapping[str, Tensor]
 
     def has(self, index: int) -> bool:
-        return index < len(self.node.inputs) and bool(self.node.inputs[index])
+        return bool(self.node.input(index))
 
     def input(self, index: int = 0) -> list[int]:
         return self.shapes[self.node.inputs[index]][1]

@@ -109,20 +109,20 @@ class GraphDiagnostic(Diagnostic):
     observe: Callable[[Node, Mapping[str, Any]], str] | None = None
 
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
-        latency_ms = latency.value if (latency := tables.trusted[index]) else 0
+        latency_ms = tables.trusted_ms.get(index, 0)
+        # A time that is not just the layers' own may need the latency, which can be unknown.
+        lacks_latency = self.affected_ms is not None and index not in tables.trusted_ms
         for match in tables.measurements[index].causes:
             if match.key != self.key:
                 continue
             affected_ms, cost = math.nan, ""
-            # A time that is not just the layers' own may need the latency, which can be unknown.
-            if index in tables.timed and not self.observe and (latency or not self.affected_ms):
+            if index in tables.timed and not self.observe and not lacks_latency:
                 affected_ms = tables.layers_ms(index, match.layers)
                 if self.affected_ms:
                     affected_ms = self.affected_ms(tables, index, match.layers)
                 # The kernels are timed in another process, so their sum can exceed the latency.
-                share = affected_ms / max(
-                    latency_ms, tables.kernels_of[index]["time_ms"].sum(), 1e-9
-                )
+                kernels_ms = tables.kernels_of[index]["time_ms"].sum()
+                share = affected_ms / max(latency_ms, kernels_ms, 1e-9)
                 if share < self.least_share:
                     continue
                 if not self.calls_per_load:
@@ -148,9 +148,10 @@ class ExperimentDiagnostic(Diagnostic):
     def findings(self, tables: "Tables", index: int) -> Iterator[Finding]:
         if index not in tables.timed or not (latency := tables.trusted[index]):
             return
+        measurement = tables.measurements[index]
         wins = [
             (saved_ms(tables, index, experiment, latency.value), experiment)
-            for experiment in winners(tables.measurements[index].experiments)
+            for experiment in winners(measurement.experiments)
             if experiment.key == self.key
         ]
         wins.sort(key=lambda win: -win[0])
@@ -158,9 +159,7 @@ class ExperimentDiagnostic(Diagnostic):
             names = (name for _, won in wins for name in (*won.extracted, *won.layers))
             layers, best = list(dict.fromkeys(names)), wins[0][1]
             message = self.message.format(layers=some(layers, 2), detail=best.detail)
-            advice = (
-                self.advice(tables.measurements[index]) if callable(self.advice) else self.advice
-            )
+            advice = self.advice(measurement) if callable(self.advice) else self.advice
             yield Finding(total_ms, f"{message}. {measured_text(best)} {advice}", layers)
 
 

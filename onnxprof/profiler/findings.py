@@ -88,13 +88,12 @@ def diagnose(tables: Tables) -> list[Finding]:
         for finding in diagnostic.explain(tables)
     ]
     if program:
-        ranked = _ranked([*found, *_of_replays(tables, program)], tables)
+        found += _of_replays(tables, program)
     else:
-        of_cases = (pair for index in tables.measured for pair in _of_case(tables, index))
-        ranked = _ranked([*of_cases, *found], tables)
+        found = [pair for index in tables.measured for pair in _of_case(tables, index)] + found
     return [
         replace(finding, cause=diagnostic.key, text=tables.with_short_names(finding.text))
-        for diagnostic, finding in ranked
+        for diagnostic, finding in _ranked(found, tables)
     ]
 
 
@@ -134,8 +133,8 @@ def _of_case(tables: Tables, index: int) -> Iterator[_Found]:
         if diagnostic.fix and diagnostic.fix not in inapplicable:
             finding = replace(finding, command=tune_command(tables, index, diagnostic.lossy))
         source = source_text(tables, index, finding.layers) if index in tables.timed else []
-        finding = replace(finding.times(steps), source=source)
-        yield diagnostic, replace(finding, case=index, where=tables.where(index))
+        where = tables.where(index)
+        yield diagnostic, replace(finding.times(steps), source=source, case=index, where=where)
 
 
 def _explains(diagnostic: Diagnostic, cause: Finding, description: Finding) -> bool:

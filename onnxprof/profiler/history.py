@@ -262,7 +262,7 @@ def _points(
             score.drop if score else None,
             None if has_failed else measurement.peak_rss_mb or None,
             kernels,
-            (measurement.reason or "it failed") * has_failed,
+            (measurement.reason or "it failed") if has_failed else "",
         )
         yield key, point
 

@@ -6,9 +6,6 @@ from onnxprof.graph.op_types import ELEMENTWISE, QUANTIZING, family
 from onnxprof.profiler.kinds import CONTROL_FLOW
 from onnxprof.results.measurement import Kernel
 
-# The activations that exporters write as several layers, and that the runtime fuses again.
-_FUSED: dict[tuple[str, ...], str] = {("Mul", "Sigmoid"): "SiLU"}
-
 
 def dims_text(shape: Iterable[int] | None) -> str:
     return "×".join(map(str, shape or ())) or "scalar"
@@ -40,9 +37,9 @@ def shape_text(kernel: Kernel) -> str:
     elif op in ELEMENTWISE and len(inputs) == 2 and all(inputs) and inputs[0] != inputs[1]:
         parts = [f"{first} with {dims_text(inputs[1])}"]
     is_conv = family(op) in ("Conv", "ConvTranspose")
-    if window := settings.get("kernel_shape") or (is_conv and weights and weights[0][2:]):
-        noun = "filter" if is_conv else "window"
-        parts += [f"{noun} {dims_text(window)}"] * (kernel.kind != "pointwise conv")
+    window = settings.get("kernel_shape") or (is_conv and weights and weights[0][2:])
+    if window and kernel.kind != "pointwise conv":
+        parts.append(f"{'filter' if is_conv else 'window'} {dims_text(window)}")
     parts.append(str(settings.get("mode", "")))
     if max(settings.get("dilations") or [1]) > 1:
         parts.append(f"dilation {max(settings['dilations'])}")
@@ -59,7 +56,8 @@ def computed_types(kernel: Kernel) -> list[str]:
 def operator_text(kernel: Kernel) -> str:
     """Return the user's name for what a kernel computes, such as SiLU for a QuickGelu kernel."""
     types = computed_types(kernel)
-    if fused := _FUSED.get(tuple(sorted(types))):
-        return fused
+    # Exporters write SiLU as these two layers, and the runtime fuses them again.
+    if sorted(types) == ["Mul", "Sigmoid"]:
+        return "SiLU"
     is_new_fusion = len(types) > 1 and family(types[0]) != family(kernel.op_type)
     return kernel.op_type if not types or is_new_fusion else types[0]

@@ -91,6 +91,13 @@ def made_by(graph: Graph, name: str, *ops: str) -> Node | None:
     return maker if maker and maker.op in ops else None
 
 
+def neighbours(graph: Graph, node: Node, forwards: bool) -> list[Node]:
+    """Return the consumers of a node's first output, or else the producers of its activations."""
+    if forwards:
+        return graph.consumers.get(node.outputs[0], [])
+    return [graph.producer[name] for name in graph.dynamic_inputs(node) if name in graph.producer]
+
+
 def in_body(kernel: Kernel, loop: str) -> bool:
     return kernel.within == loop or kernel.within.startswith(f"{loop} (")
 

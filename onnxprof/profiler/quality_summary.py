@@ -58,9 +58,10 @@ def quality_sentences(
     if not (score := measurement.score):
         return ""
     if measurement.error_samples == 0:
-        return f"{_measured(score)}. " * (score.against == "function") + (
-            "The outputs were compared only on random inputs, so the accuracy on real data is "
-            "unknown. To measure it, give samples with --inputs."
+        own_metric = f"{_measured(score)}. " if score.against == "function" else ""
+        return (
+            f"{own_metric}The outputs were compared only on random inputs, so the accuracy on real "
+            "data is unknown. To measure it, give samples with --inputs."
         )
     noun = "prompt" if measurement.case.generate else "sample"
     noun = f"held-out test {noun}" if validated else noun
@@ -127,11 +128,15 @@ def _limits(recording: Recording) -> tuple[float | None, float | None]:
     return recording.settings.max_drop, max_error
 
 
+def has_limits(recording: Recording) -> bool:
+    return _limits(recording) != (None, None)
+
+
 def broken_limits(tables: Tables) -> dict[int, str]:
     """Return {case index: why it fails} for the cases that fail --max-drop or --max-error."""
     max_drop, max_error = _limits(tables.recording)
     broken = {}
-    for index in changed_cases(tables) if (max_drop, max_error) != (None, None) else ():
+    for index in changed_cases(tables) if has_limits(tables.recording) else ():
         measurement, reasons = tables.measurements[index], []
         score, error = measurement.score, measurement.output_error
         if measurement.flattened:
@@ -163,7 +168,7 @@ def quality_warnings(tables: Tables) -> list[str]:
 
     If neither limit was given, warn of each case whose outputs are badly wrong.
     """
-    if _limits(tables.recording) != (None, None):
+    if has_limits(tables.recording):
         return list(broken_limits(tables).values())
     return [
         f"WARNING: the outputs of {_name(tables, index)} are wrong, or come from a different "

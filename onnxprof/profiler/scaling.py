@@ -59,8 +59,7 @@ def _levels(tables: Tables, group: list[int]) -> dict[str, pd.DataFrame]:
     `group` holds the cases' indices. An operator type or kernel is left out unless every case has
     it.
     """
-    estimates = (tables.trusted[index] for index in group)
-    latency = pd.DataFrame([[e and e.value for e in estimates]], ["latency"], group, float)
+    latency = pd.DataFrame([[tables.trusted_ms.get(i) for i in group]], ["latency"], group, float)
     levels = {"model": latency.dropna()}
     if all(index in tables.timed for index in group):
         frames = [tables.kernels_of[index] for index in group]

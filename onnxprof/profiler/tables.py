@@ -85,6 +85,7 @@ class Tables(Generic[Kind]):
         }
         # The latencies that a conclusion may rest on.
         self.trusted = [statistics.latency(statistics.trusted(m)) for m in self.measurements]
+        self.trusted_ms = {i: latency.value for i in self.measured if (latency := self.trusted[i])}
         # The cases that have kernel times which are costs, and not launch times.
         self.timed = {
             index: case

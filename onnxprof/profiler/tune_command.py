@@ -27,10 +27,9 @@ def _is_ort(given: str) -> bool:
 
 def quickest_along(tables: Tables, index: int, *fields: str) -> int:
     """Return the case with the least latency that differs from this one only in these settings."""
-    latency_ms = {i: latency.value for i in tables.measured if (latency := tables.trusted[i])}
     for field in fields:
-        for group in series({i: tables.measured[i] for i in latency_ms}, field):
-            index = min(group, key=latency_ms.__getitem__) if index in group else index
+        for group in series({i: tables.measured[i] for i in tables.trusted_ms}, field):
+            index = min(group, key=tables.trusted_ms.__getitem__) if index in group else index
     return index
 
 
@@ -40,9 +39,8 @@ def are_models_minor(program: Program) -> bool:
     Importing numpy and the runtime counts for neither. A server that was stopped may have idled.
     """
     own_ms = sum(stack.ms for stack in outside(program) if stack.name not in NEEDED)
-    is_minor = program.inside_ms < LEAST_MODEL_SHARE * min(
-        program.inside_ms + own_ms, program.wall_ms
-    )
+    total_ms = min(program.inside_ms + own_ms, program.wall_ms)
+    is_minor = program.inside_ms < LEAST_MODEL_SHARE * total_ms
     return is_minor and own_ms >= LEAST_OWN_MS and not program.stopped
 
 

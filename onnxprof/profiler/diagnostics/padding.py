@@ -34,6 +34,11 @@ def _advice(measurement: Measurement) -> str:
     return "The batches already end at their longest row, so batch rows of similar length together."
 
 
+def _cutting_advice(measurement: Measurement) -> str:
+    also = "onnxprof tune can also trim the padding inside the model."
+    return f"{_advice(measurement)} {also}".strip()
+
+
 def _padding(tables: "Tables", index: int) -> Iterator[Finding]:
     measurement, latency = tables.measurements[index], tables.latencies[index]
     if latency and (padding := measurement.padding) and padding.share >= LEAST_PADDING:
@@ -53,10 +58,7 @@ DIAGNOSTICS = [
     ExperimentDiagnostic(
         "cut_padding",
         "{detail} of the positions are padding, and the mask saves none of their work",
-        lambda measurement: (
-            f"{_advice(measurement)} onnxprof tune can also trim the padding inside the "
-            "model.".strip()
-        ),
+        _cutting_advice,
         fix="cut_padding",
     ),
     ExperimentDiagnostic(

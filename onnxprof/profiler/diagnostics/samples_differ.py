@@ -18,14 +18,12 @@ def _samples_differ(tables: Tables, index: int) -> Iterator[Finding]:
         return
     quick, slow = extremes.quickest, extremes.slowest
     same = quick["shapes"] == slow["shapes"]
-    ends = [
-        f"{number(row['latency_ms'])} ms ({row['sample']}"
-        + (")" if same else f", {row['shapes']})")
-        for row in (quick, slow)
-    ]
-    text = f"Calls take from {ends[0]} to {ends[1]}" + (
-        ", though their shapes are the same." if same else "."
-    )
+    ends = []
+    for row in (quick, slow):
+        label = row["sample"] if same else f"{row['sample']}, {row['shapes']}"
+        ends.append(f"{number(row['latency_ms'])} ms ({label})")
+    text = f"Calls take from {ends[0]} to {ends[1]}"
+    text += ", though their shapes are the same." if same else "."
     if len(added := extremes.kernels.groupby("op_type")["added_ms"].sum()):
         op_type = str(added.idxmax())
         rows = extremes.kernels[extremes.kernels["op_type"] == op_type]

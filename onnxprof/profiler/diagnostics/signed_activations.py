@@ -51,7 +51,7 @@ def find(context: ModelContext) -> Match:
     users = [user for node in pairs for user in graph.consumers.get(node.outputs[0], ())]
     heavy = dict.fromkeys(user for user in users if is_heavy(user.op))
     in_float = context.ran_as(heavy, lambda k: is_heavy(k.op_type) and not is_integer(k.op_type))
-    return Match(in_float and in_float + pairs)
+    return Match(in_float + pairs if in_float else [])
 
 
 DIAGNOSTICS = [

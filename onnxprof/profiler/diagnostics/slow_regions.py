@@ -88,7 +88,7 @@ def _peak_name(rows: pd.DataFrame) -> str:
 
 
 def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
-    kernels, latency = tables.kernels_of[index], tables.trusted[index]
+    kernels = tables.kernels_of[index]
     reported = [place for rows in _reported_regions(tables, index) for place in rows.index]
     rest = kernels[kernels["origin"] != "inserted"].drop(reported)
     rest = rest[rest["op_type"] != "Partition"]
@@ -97,7 +97,7 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     line = rest[(line_shares == line_shares.max()) & (line_shares >= DOMINANT_SHARE)]
     kinds, of_line = main_kinds(rest)[:1], main_kinds(line)
     rows = rest[rest["kind"].isin(kinds if of_line[:1] in ([], kinds) else of_line)]
-    call_ms = max(kernels["time_ms"].sum(), latency.value if latency else 0)
+    call_ms = max(kernels["time_ms"].sum(), tables.trusted_ms.get(index, 0))
     if not rows["time_ms"].sum() > DOMINANT_SHARE * call_ms:
         return
     text = f"{cost_text(rows)} is spent in {job_text(rows, kernels)}{_height_text(rows)}."

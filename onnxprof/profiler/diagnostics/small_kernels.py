@@ -9,7 +9,8 @@ Example: A model that applies a small network to each of 30 frequency bands sepa
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -45,6 +46,7 @@ STRUCTURE_SHARE, STEP_MS = 0.25, 0.015
 MANY_KERNELS = 50
 # The description of a loop or a repeated subgraph, and its rows in the table of kernels.
 _Structure = tuple[str, pd.DataFrame]
+_Finder = Callable[[Tables, int], _Structure | None]
 
 
 def _slowest_loop(tables: Tables, index: int) -> _Structure | None:
@@ -83,9 +85,9 @@ def _repeated_subgraph(tables: Tables, index: int) -> _Structure | None:
     return words, tables.kernels_of[index][[kind in per_copy for kind in kinds]]
 
 
-def _of_structure(structure: _Structure | None) -> Iterator[Finding]:
+def _of_structure(find: _Finder, tables: Tables, index: int) -> Iterator[Finding]:
     """Yield a finding on a loop or a repeated subgraph, with what it spends its time on."""
-    if not structure:
+    if not (structure := find(tables, index)):
         return
     words, rows = structure
     # A loop's own time is what it spends between its steps.
@@ -110,14 +112,6 @@ def _body_text(rows: pd.DataFrame) -> str:
     return f"Its body spends {kinds}. {example_text(body)}" if len(body) else ""
 
 
-def _loop(tables: Tables, index: int) -> Iterator[Finding]:
-    return _of_structure(_slowest_loop(tables, index))
-
-
-def _copies(tables: Tables, index: int) -> Iterator[Finding]:
-    return _of_structure(_repeated_subgraph(tables, index))
-
-
 def _tiny_kernels(tables: Tables, index: int) -> Iterator[Finding]:
     """Report the tiny kernels that no loop or repeated subgraph accounts for."""
     kernels = tables.kernels_of[index]
@@ -137,8 +131,8 @@ def _tiny_kernels(tables: Tables, index: int) -> Iterator[Finding]:
 
 
 DIAGNOSTICS = [
-    TimingDiagnostic("loop", _loop, role=Role.DESCRIPTION),
-    TimingDiagnostic("copies", _copies, role=Role.DESCRIPTION),
+    TimingDiagnostic("loop", partial(_of_structure, _slowest_loop), role=Role.DESCRIPTION),
+    TimingDiagnostic("copies", partial(_of_structure, _repeated_subgraph), role=Role.DESCRIPTION),
     TimingDiagnostic("tiny_kernels", _tiny_kernels, role=Role.DESCRIPTION),
     ExperimentDiagnostic(
         "merge_copies",

@@ -32,11 +32,10 @@ LEVEL = 1.1
 
 def _named_series(tables: Tables, field: str) -> Iterator[tuple[str, dict[int, float]]]:
     """Group the cases that differ only in `field`, and yield (label, {case index: latency ms})."""
-    trusted_ms = {i: latency.value for i in tables.measured if (latency := tables.trusted[i])}
     names = labels(list(tables.measured.values()), without=field)
     name_of = dict(zip(tables.measured, names, strict=True))
-    for group in series({index: tables.measured[index] for index in trusted_ms}, field):
-        yield name_of[group[0]], {index: trusted_ms[index] for index in group}
+    for group in series({index: tables.measured[index] for index in tables.trusted_ms}, field):
+        yield name_of[group[0]], {index: tables.trusted_ms[index] for index in group}
 
 
 def _batching(tables: Tables) -> Iterator[Finding]:
@@ -124,20 +123,17 @@ def how_to_narrow(tables: Tables) -> str:
 
 
 def _noise(tables: Tables) -> Iterator[Finding]:
-    noisy = noisy_cases(tables)
-    for index in noisy[:1]:
-        count = len(tables.measurements[index].turns)
-        others = f", here and in {counted(len(noisy) - 1, 'other configuration')}" * (
-            len(noisy) > 1
-        )
-        ends = interval(tables.latencies[index])
-        known = f"has a 95% interval of {ends} ms" if ends else "has no useful 95% interval"
-        text = (
-            f"The timings are noisy{others}. After {count:,} bursts of calls, the median latency "
-            f"{known}."
-        )
-        text += how_to_narrow(tables)
-        yield Finding(math.nan, text, (), index, tables.where(index))
+    if not (noisy := noisy_cases(tables)):
+        return
+    index, *others = noisy
+    elsewhere = f", here and in {counted(len(others), 'other configuration')}" if others else ""
+    ends = interval(tables.latencies[index])
+    known = f"has a 95% interval of {ends} ms" if ends else "has no useful 95% interval"
+    text = (
+        f"The timings are noisy{elsewhere}. After {len(tables.measurements[index].turns):,} bursts "
+        f"of calls, the median latency {known}.{how_to_narrow(tables)}"
+    )
+    yield Finding(math.nan, text, (), index, tables.where(index))
 
 
 class _Lead(NamedTuple):
@@ -157,12 +153,10 @@ def _leads(
         if series({a: tables.measured[a], b: tables.measured[b]}, "provider"):
             outcome = verdict(ratio(tables.measurements[a], tables.measurements[b]))
             if step := {"slower": 1, "faster": -1}.get(outcome):
-                latencies = (tables.trusted[index] for index in (a, b)[::step])
-                least, most = (number(latency and latency.value) for latency in latencies)
+                least, most = (number(tables.trusted_ms[index]) for index in (a, b)[::step])
                 faster, slower = names[::step]
-                yield _Lead(
-                    tables.measured[a].batch, faster, slower, f"{least} ms a call instead of {most}"
-                )
+                times = f"{least} ms a call instead of {most}"
+                yield _Lead(tables.measured[a].batch, faster, slower, times)
 
 
 def crossovers(tables: Tables) -> list[str]:

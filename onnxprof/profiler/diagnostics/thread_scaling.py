@@ -10,7 +10,7 @@ Example: `onnxprof swin_t --threads 1 4`, in which Transpose and Slice stay as s
 from collections.abc import Iterator
 
 from onnxprof.bench.number_format import number
-from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, Role, TimingDiagnostic
+from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, TimingDiagnostic
 from onnxprof.profiler.kernel_rows import cost_text, count_text, job_text, slowest_layers
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.sweeps import series
@@ -41,4 +41,4 @@ def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
             yield Finding(rows["time_ms"].sum() - before_ms * fewest / threads, text, layers)
 
 
-DIAGNOSTICS = [TimingDiagnostic("thread_scaling", _not_scaling, role=Role.OBSERVATION)]
+DIAGNOSTICS = [TimingDiagnostic("thread_scaling", _not_scaling)]

@@ -21,8 +21,7 @@ def find(context: ModelContext) -> Match:
 
 def affected_ms(tables: "Tables", index: int, layers: Sequence[str]) -> float:
     """Return the time of the ZipMap `layers`, plus the time that a call spends in no kernel."""
-    latency = tables.trusted[index]
-    outside_ms = latency.value - tables.kernels_of[index]["time_ms"].sum() if latency else 0
+    outside_ms: float = tables.trusted_ms.get(index, 0) - tables.kernels_of[index]["time_ms"].sum()
     return tables.layers_ms(index, layers) + max(outside_ms, 0)
 
 

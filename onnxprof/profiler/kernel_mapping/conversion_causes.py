@@ -17,9 +17,9 @@ _INTO_PREFERRED = ("ReorderInput", "MemcpyFromHost", "QuantizeLinear")
 def cause_of(conversion: Node, kernels: Mapping[Node, Kernel], graph: Graph) -> str:
     """Return the name of the layer that forces a conversion in the optimized `graph`, or ""."""
     before, after = (_nearest_layer(conversion, kernels, graph, way) for way in (False, True))
-    return (
-        before or after if _is_into_preferred(conversion, kernels[conversion]) else after or before
-    )
+    if _is_into_preferred(conversion, kernels[conversion]):
+        return before or after
+    return after or before
 
 
 def _is_into_preferred(node: Node, kernel: Kernel) -> bool:
@@ -44,5 +44,6 @@ def _nearest_layer(
         for neighbour in sorted(neighbours, key=lambda other: other.op == "Shape"):
             if (kernel := kernels.get(neighbour)) and kernel.layers:
                 return kernel.layers[0]
-            waiting.extend([neighbour] if kernel and kernel.origin == "inserted" else [])
+            if kernel and kernel.origin == "inserted":
+                waiting.append(neighbour)
     return ""

@@ -122,16 +122,15 @@ def _why_not_blocked(ran: Executed, outputs: int, inputs: int, rank: int, groups
     if ran.opt != "all":
         return f"{needs} the highest optimization level"
     if groups == 1:
-        fails = inputs >= block and inputs % ALIGNMENT
-        return f"it has {inputs} input channels, and {needs} a multiple of {ALIGNMENT}" * bool(
-            fails
-        )
-    if inputs == 1 and outputs == groups:
-        fails = groups % ALIGNMENT
-        return f"it has {groups} channels, and {needs} a multiple of {ALIGNMENT}" * bool(fails)
-    has = f"its groups have {counted(inputs, 'input channel')} and {outputs // groups} output"
-    fails = inputs % block or outputs // groups % block
-    return f"{has} channels each, and {needs} multiples of {block}" * bool(fails)
+        if inputs >= block and inputs % ALIGNMENT:
+            return f"it has {inputs} input channels, and {needs} a multiple of {ALIGNMENT}"
+    elif inputs == 1 and outputs == groups:
+        if groups % ALIGNMENT:
+            return f"it has {groups} channels, and {needs} a multiple of {ALIGNMENT}"
+    elif inputs % block or outputs // groups % block:
+        has = f"its groups have {counted(inputs, 'input channel')} and {outputs // groups} output"
+        return f"{has} channels each, and {needs} multiples of {block}"
+    return ""
 
 
 def _matmul(ran: Executed) -> Dispatch:

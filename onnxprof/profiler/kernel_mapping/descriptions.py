@@ -35,8 +35,8 @@ def described(
                 return replace(kernel, kind=OTHER)
         inputs, outputs = _ends(layers, graph)
         if all(name in shapes for name in inputs + outputs):
-            known = ([shapes[name][1] for name in names] for names in (inputs, outputs))
-            kernel = replace(kernel, layer_inputs=next(known), layer_outputs=next(known))
+            read, written = ([shapes[name][1] for name in names] for names in (inputs, outputs))
+            kernel = replace(kernel, layer_inputs=read, layer_outputs=written)
         attributes = {key: x for key, x in layers[0].attributes.items() if _is_setting(x)}
         lines = next((layer.source_lines for layer in layers if layer.source_lines), ())
         return replace(kernel, attributes=attributes, source_lines=lines)

@@ -50,7 +50,7 @@ def with_memory(
 
     def layers_behind(node: Node) -> list[Node]:
         """Return a kernel's layers. A kernel without any gets those of its input's producer."""
-        maker = producer.get([*node.inputs, ""][0])
+        maker = producer.get(node.input(0))
         if not placement_of[node].layers and maker and maker in placement_of:
             return layers_behind(maker)
         return placement_of[node].layers

@@ -65,15 +65,13 @@ def _with_implementations(
 ) -> list[Kernel]:
     instruction_sets = plan.host.machine.instruction_sets
     block = block_size(instruction_sets) if "avx" in instruction_sets else 0
-
     opset = ModelContext(plan.runs, plan.measurement, plan.host.machine).opset
 
     def inferred(kernel: Kernel, node: Node | None) -> Kernel:
         if not (node and mapping.optimized and is_cpu(kernel.provider)):
             return kernel
-        name, note = dispatch(
-            Executed(kernel, node, mapping.optimized, block, plan.case.opt, opset)
-        )
+        executed = Executed(kernel, node, mapping.optimized, block, plan.case.opt, opset)
+        name, note = dispatch(executed)
         # Outside convolutions, most causes lie in sizes that the next call may not have.
         note = "" if kernel.shapes_vary and not kernel.kind.endswith("conv") else note
         return replace(kernel, inferred_implementation=name, implementation_note=note)

@@ -37,7 +37,7 @@ _CONFIG_DEFAULTS: Event = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class RecordedCalls:
     """The calls that one process made to one model with about the same input shapes."""
 
@@ -124,8 +124,8 @@ def by_config(
                 openings[key].append(opening)
             elif "shapes" in event and counts["calls"]:
                 count, kept = int(counts["calls"]), files[name][place]
-                group = RecordedCalls(event["shapes"], count, counts["total_s"], kept)
-                group.unkept, group.failed = unkept.get(place, ""), event["failed"]
+                why, failed = unkept.get(place, ""), event["failed"]
+                group = RecordedCalls(event["shapes"], count, counts["total_s"], kept, why, failed)
                 calls[key_at[event["config"]]].append(group)
 
     def time_s(key: str) -> float:

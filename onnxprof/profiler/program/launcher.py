@@ -48,7 +48,7 @@ def run_program(
 
 
 @contextlib.contextmanager
-def recording_here(folder: Path, keep: str = "") -> Iterator[Ending]:
+def recording_here(folder: Path, keep: str) -> Iterator[Ending]:
     """Log to `folder` how this process and its children use ONNX Runtime during a `with` block.
 
     The block's duration is stored in the yielded object's `seconds` when it ends.

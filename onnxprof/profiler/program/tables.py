@@ -131,10 +131,10 @@ def outside(program: Program) -> list[Stack]:
 
 def functions_of(program: Program, stack: Stack) -> list[Function]:
     """Return a stack's functions, outermost first. A whole import counts as one function."""
-    imported = (
-        [Function(f"import {stack.name}".strip(), "", 0, "")] if stack.work in IMPORTING else []
-    )
-    return [*(program.functions[index] for index in stack.functions), *imported]
+    functions = [program.functions[index] for index in stack.functions]
+    if stack.work in IMPORTING:
+        functions.append(Function(f"import {stack.name}".strip(), "", 0, ""))
+    return functions
 
 
 def functions_table(tables: Tables[RunRecording]) -> pd.DataFrame:
