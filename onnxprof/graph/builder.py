@@ -21,8 +21,7 @@ LEAST_OPSET = 11
 ALLOW_ZERO_OPSET = 14
 # The opset from which each of these takes its axes or its pads as an input, not as an attribute.
 _INPUTS_FROM = {"Slice": 10, "Pad": 11, "Unsqueeze": 13, "Squeeze": 13, "ReduceSum": 13}
-_INPUTS_FROM |= {"Split": 13}
-_OTHER_REDUCTIONS_FROM = 18
+_SPLIT_SIZES_FROM, _OTHER_REDUCTIONS_FROM = 13, 18
 # As the end of a slice, this is the end of any axis.
 END = 2**62
 
@@ -154,7 +153,7 @@ class GraphBuilder:
 
     def split(self, x: str, sizes: list[int]) -> list[str]:
         """Split a tensor along its first axis."""
-        if self.opset < _INPUTS_FROM["Split"]:
+        if self.opset < _SPLIT_SIZES_FROM:
             return self.add_multi("Split", x, outputs=len(sizes), split=sizes)
         return self.add_multi("Split", x, sizes, outputs=len(sizes))
 

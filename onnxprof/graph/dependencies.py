@@ -18,10 +18,8 @@ def layers_between(graph: Graph, region: Sequence[Node]) -> list[Node]:
     """Return the other top-level layers that lie on a path between two layers of `region`."""
     inside = set(region)
     others = [node for node in graph.nodes if not node.owner and node not in inside]
-    later, needed = (
-        {name for node in region for name in node.outputs},
-        set(region_inputs(graph, region)),
-    )
+    later = {name for node in region for name in node.outputs}
+    needed = set(region_inputs(graph, region))
     for node in others:
         later.update(node.outputs if later.intersection(node.reads) else ())
     for node in reversed(others):

@@ -98,6 +98,10 @@ class Graph:
         """Return whether a layer is computed from constants alone."""
         return node.outputs[0] in self.static
 
+    def is_shape_only(self, node: Node) -> bool:
+        """Return whether a layer computes with shapes, and reads no tensor's values."""
+        return node.outputs[0] in self.shape_only
+
     def dynamic_inputs(self, node: Node) -> list[str]:
         return [name for name in node.inputs if name and name not in self.static]
 
@@ -172,21 +176,19 @@ def _add_scope(
             _add_constant(graph, proto.output[0], tensor)
             continue
         name = shown.get(proto.name, proto.name)
-        ends, module = (tuple(proto.input), tuple(proto.output)), module_of(proto, name)
-        source = lines.get(name) or recorded_lines(proto)
         inner = list(bodies(proto))
-        captured = tuple(_reads(proto)[len(proto.input) :]) if inner else ()
         node = Node(
-            proto.name,
-            name,
-            proto.op_type,
-            *ends,
-            attributes,
-            module,
-            owner,
-            body,
-            source,
-            captured,
+            key=proto.name,
+            name=name,
+            op=proto.op_type,
+            inputs=tuple(proto.input),
+            outputs=tuple(proto.output),
+            attributes=attributes,
+            module=module_of(proto, name),
+            owner=owner,
+            body=body,
+            source_lines=lines.get(name) or recorded_lines(proto),
+            captured=tuple(_reads(proto)[len(proto.input) :]) if inner else (),
         )
         for attribute, subgraph in inner:
             _add_scope(graph, subgraph, shown, lines, node, attribute)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxprof.graph.graph import Node
+from onnxprof.graph.op_types import VIEWS
 
 # These return their input's memory under another shape.
-_ALIASES = frozenset("Reshape Flatten Squeeze Unsqueeze Identity Dropout".split())
+_ALIASES = VIEWS - {"Shape", "Size"}
 
 
 @dataclass
@@ -45,7 +46,8 @@ def buffers_of(
             buffer.readers.add(place[reader])
         for position, name in enumerate(node.outputs):
             if node.op in _ALIASES and not position and name not in results:
-                buffers |= {name: buffers[node.inputs[0]]} if node.inputs[0] in buffers else {}
+                if node.inputs[0] in buffers:
+                    buffers[name] = buffers[node.inputs[0]]
             elif name in sizes:
                 last = len(nodes) if name in results else index
                 buffers[name] = Buffer(name, sizes[name], index, last)

@@ -62,7 +62,7 @@ def recorded_lines(node: onnx.NodeProto) -> SourceLines:
 
 
 def _lines_file(model: Path) -> Path:
-    # They are not in the model, since `tune` hands over copies of it to be shipped.
+    # They are not in the model, since `tune` writes copies of it that users ship.
     return model.with_name(f"{model.name}.lines")
 
 

@@ -35,11 +35,8 @@ def use_of(name: str) -> str:
 
 
 def caches_of(model: Model) -> list[Declared]:
-    return [
-        declared
-        for declared in declared_inputs(model)
-        if is_cache(declared.name, declared.dims or [])
-    ]
+    inputs = declared_inputs(model)
+    return [declared for declared in inputs if is_cache(declared.name, declared.dims or [])]
 
 
 def generation_for(model: Model, scratch: Path) -> GenerationSpec:
@@ -122,11 +119,8 @@ def _cache(model: Model) -> dict[str, list[Any]]:
         in_order = renewing[place : place + 1] if len(renewing) == len(caches) else []
         present = next((name for name in [*names, *in_order] if name in outputs), None)
         if not present and grows:
-            raise _cannot(
-                model,
-                f"no output gives the next value of {past.name}",
-                "Export it with its new cache",
-            )
+            why = f"no output gives the next value of {past.name}"
+            raise _cannot(model, why, "Export it with its new cache")
         shape = [a.size or ("batch" if a.role == "batch" else "length") for a in axes[past.name]]
         if shape.count("length") != 1:
             why = f"{past.name} has the shape {past.dims}, which does not say which axis grows"

@@ -52,9 +52,9 @@ def unsupported_type(path: Path) -> str:
 
 def advice(type_name: str) -> str:
     """Return advice on what to do with data of a type that onnxprof does not read."""
-    return (
-        f"Unpack such files first. {ACCEPTED}" if type_name == _ARCHIVE else f"{ACCEPTED} {RECORD}"
-    )
+    if type_name == _ARCHIVE:
+        return f"Unpack such files first. {ACCEPTED}"
+    return f"{ACCEPTED} {RECORD}"
 
 
 def unsupported_file(path: Path) -> str:

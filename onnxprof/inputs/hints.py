@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from onnxprof.graph.model import Model
@@ -27,7 +26,7 @@ def stated_guesses(model: Model, roles: Mapping[str, Role]) -> list[Guess]:
 
     `roles` maps each dynamic axis's label to its role, such as "height" to "image".
     """
-    values = read_configs(Path(model.source))
+    values = read_configs(model.source)
     values |= {entry.key.lower(): entry.value for entry in model.outline.metadata_props}
     sizes = {key: parsed for key, value in values.items() if (parsed := _sizes(value))}
     numbers = {key: parsed[0] for key, parsed in sizes.items() if len(parsed) == 1}

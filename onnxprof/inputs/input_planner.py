@@ -161,16 +161,16 @@ class InputPlanner:
             guess = replace(guess, samples=samples)
         axes = self._axes(guess)
         all_axes = list(itertools.chain(*axes.values()))
-        known = self._set_sizes(axes, point, guess)
+        known = self._known_sizes(axes, point, guess)
         sizes = _label_sizes(all_axes, known, point, guess)
         lengths = [sizes[a.label] for a in all_axes if a.role in ("sequence", "samples")]
         past = next((sizes[axis.label] for axis in all_axes if axis.role == "past"), 0)
         # With nothing free, a length most likely refers to the first input's second axis.
         lengths += [input_axes[1].size or 1 for input_axes in axes.values() if len(input_axes) > 1]
-        feeds = []
+        feeds, swept = [], self._swept(axes, point)
         for declared in self._inputs:
             name = declared.name
-            input_sizes = self._sizes(declared, axes[name], sizes, self._swept(axes, point))
+            input_sizes = self._sizes(declared, axes[name], sizes, swept)
             fill = None
             guessed = [
                 f"{axis.label}={size}"
@@ -201,7 +201,7 @@ class InputPlanner:
         default = fixed if fixed and self.data else next(iter(given), fixed or 1)
         return Workload(feeds, default, fixed, guess=guess)
 
-    def _set_sizes(
+    def _known_sizes(
         self, axes: dict[str, list[Dimension]], point: Point, guess: Guess
     ) -> dict[str, int]:
         """Return the dynamic axis sizes set by the user, or else by model metadata or configs."""

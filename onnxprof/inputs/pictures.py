@@ -72,9 +72,8 @@ def preparation_for(source: Source, settings: Settings) -> Preprocessing:
         size = next(iter(settings.size), None)
         job = ExportJob("torchvision", zoo.spelt(source.given), "", settings.weights, size)
         failure = "torchvision could not be asked how to preprocess pictures"
-        return msgspec.convert(
-            call_exporter("preprocessing", [job], lambda: failure), Preprocessing
-        )
+        fields = call_exporter("preprocessing", [job], lambda: failure)
+        return msgspec.convert(fields, Preprocessing)
     path = Path(source.file)
     if not (files := [file for file in config_files(path) if source.given and file.name == CONFIG]):
         raise InputError(

@@ -38,7 +38,7 @@ class Reader:
     preparation: Callable[[], pictures.Preprocessing] | None = None
     # Whether arrays that are neither inputs nor labels are used, as by the user's own metric.
     uses_extras: bool = False
-    # Shows a note at once. A result's short form may leave notes out, and skipped files must show.
+    # Shows a note at once. A result's summary may leave notes out, and skipped files must show.
     notice: Callable[[str], None] = lambda text: None
     # What the user should know of how the files were read.
     notes: list[str] = field(default_factory=list)

@@ -23,9 +23,8 @@ from onnxprof.text import named
 MAX_SIZE_ELEMENTS = 3
 # For an operator that generates text by itself.
 NEW_TOKENS, BEAMS = 32, 4
-
-
-# Values that steer the work are kept mild: at full scale, a speech model drew out every sound.
+# Values that decide the amount of work are kept small. Large ones make a speech model, for example,
+# draw out every sound.
 MILD = Fill("normal", "random normal, times 0.1", (0.1,))
 
 

@@ -27,7 +27,6 @@ class Value:
     name: str
     # The rank in one step.
     rank: int = 0
-    # If it is not stacked, it is the same in every step.
     stacked: bool = False
 
 

@@ -74,8 +74,8 @@ def _switchable(rewrite: Pass, editor: Editor, nodes: list[Node]) -> Any:
     # Noise that differs from call to call would drown every layer's error.
     for node in editor.graph.nodes:
         if node.op in RANDOM and node.op.startswith("Random"):
-            steady: Any = {"scale": 0.0} if "Normal" in node.op else {"low": 0.5, "high": 0.5}
-            editor.replace(node, editor.add_like(node, *node.inputs, **steady))
+            constant: Any = {"scale": 0.0} if "Normal" in node.op else {"low": 0.5, "high": 0.5}
+            editor.replace(node, editor.add_like(node, *node.inputs, **constant))
     editor.proto.graph.input.append(typed(SWITCHES, bool, [len(nodes)]))
     return editor.session()
 

@@ -76,10 +76,9 @@ class PassJob:
 
     def layer_errors(self, seconds: float) -> dict[str, float]:
         """Return the output error that quantizing each layer causes, on the calibration set."""
-        self.host.context.progress(
-            f"Finding the layers that are sensitive to {self.rewrite.key}", None
-        )
-        with tempfile.TemporaryDirectory(dir=self.host.context.scratch) as folder:
+        context = self.host.context
+        context.progress(f"Finding the layers that are sensitive to {self.rewrite.key}", None)
+        with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
             errors = self._in_child("find_errors", Path(folder), seconds=seconds)
         return {node.name: errors.get(node.name, 0.0) for node in self.nodes}
 

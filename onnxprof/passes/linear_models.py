@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 
 import numpy as np
-from onnx import TensorProto
 
 from onnxprof.graph.graph import Node
 from onnxprof.passes.editor import Editor
@@ -31,7 +30,7 @@ def standardize(editor: Editor, node: Node) -> None:
     """Replace a Scaler or a linear model, whose input must be 2-D, with standard operators."""
     add = editor.add
     given = {k: np.array(v, np.float32) for k, v in node.attributes.items() if k in _WEIGHTS}
-    x = add("Cast", node.inputs[0], to=TensorProto.FLOAT)
+    x = editor.cast(node.inputs[0], np.float32)
     if node.op == "Scaler":
         editor.replace(node, add("Mul", add("Sub", x, given["offset"]), given["scale"]))
         return

@@ -109,12 +109,12 @@ def _apply(key: str, editor: Editor, _: list[Node]) -> None:
     kept = set(fingerprints(result).values())
     if kept == set(before.values()):
         raise NothingToFix("it returned the model unchanged")
-    if barred := [
-        name for name in editor.context.excluded if name in before and before[name] not in kept
-    ]:
+    excluded = editor.context.excluded
+    if altered := [name for name in excluded if name in before and before[name] not in kept]:
         raise InputError(
-            f"it changes {some(barred)}, which --only-layers or --skip-layers leaves out, or which "
-            "no sample can check. Leave those layers as they are, or give --inputs that use them."
+            f"it changes {some(altered)}, which --only-layers or --skip-layers leaves out, or "
+            "which no sample can check. Leave those layers as they are, or give --inputs that use "
+            "them."
         )
 
 

@@ -54,14 +54,15 @@ def export_all(jobs: Sequence[ExportJob], context: Context) -> list[Path]:
     if missing := {path: jobs[index] for index, path in cached.items() if not path.is_file()}:
         _fill_cache(missing, context)
     # The user's code may read any file, so its export is never cached.
-    own = {i: _new_file(context.scratch) for i, job in enumerate(jobs) if job.kind == "user"}
+    own = {i: new_file(context.scratch) for i, job in enumerate(jobs) if job.kind == "user"}
     for origin in dict.fromkeys(jobs[index].origin for index in own):
         of_file = {path: jobs[i] for i, path in own.items() if jobs[i].origin == origin}
         _export(of_file, context, lambda _: None)
     return [(cached | own)[index] for index in range(len(jobs))]
 
 
-def _new_file(parent: Path | str, name: str = "model.onnx") -> Path:
+def new_file(parent: Path | str, name: str = "model.onnx") -> Path:
+    """Return the path for a file in a new folder of its own."""
     return Path(tempfile.mkdtemp(dir=parent)) / name
 
 
@@ -85,7 +86,7 @@ def _fill_cache(jobs: Mapping[Path, ExportJob], context: Context) -> None:
             FileLock(cache / ".lock"),
             tempfile.TemporaryDirectory(dir=cache, prefix=".export") as folder,
         ):
-            targets = {_new_file(folder, path.name): path for path in jobs if not path.is_file()}
+            targets = {new_file(folder, path.name): path for path in jobs if not path.is_file()}
             _export({made: jobs[path] for made, path in targets.items()}, context, store)
     except OSError as error:
         raise InputError(

@@ -23,8 +23,7 @@ def check_still_here(recording: Recording) -> None:
 def same_sources(saved: list[Source], current: list[Source], settings: Settings) -> list[Source]:
     """Hash each current model's weights and inputs, and refuse any that changed since `saved`."""
     for source in current:
-        path = Path(source.file)
-        files = list(weight_files(path).values())
+        files = list(weight_files(Path(source.file)).values())
         files += input_files(Path(settings.inputs)) if settings.inputs else []
         source.data_sha256 = [sha256(file) for file in files]
     for old, new in zip(saved, current, strict=False):

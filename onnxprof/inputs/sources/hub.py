@@ -169,7 +169,7 @@ def download_weights(address: str) -> tuple[Literal["timm", "transformers"], Pat
     with _hub_request(address):
         files, folder = _listed(repository, revision), Path(fetch(CONFIG)).parent
         library = _library(address, read_configs(folder / "model.onnx"))
-        matches = ([name for name in files if re.fullmatch(form, name)] for form in _WEIGHTS)
+        matches = ([name for name in files if re.fullmatch(regex, name)] for regex in _WEIGHTS)
         if not (weights := next(filter(None, matches), None)):
             raise InputError(f"{address} has neither an .onnx file nor PyTorch weights.")
         for name in [*weights, *(name for name in CONFIG_FILES if name in files)]:

@@ -1,9 +1,9 @@
 """Turns whatever the user gave as a model into an ONNX file."""
 
+import copy
 import hashlib
 import os
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,13 +17,8 @@ from onnxprof.extras import require_extra
 from onnxprof.graph.file import weight_files
 from onnxprof.graph.model import save_whole
 from onnxprof.inputs.sources import zoo
-from onnxprof.inputs.sources.export_job import (
-    CHECK_INPUTS,
-    MODULE_FILE,
-    job_for,
-    needs_export,
-)
-from onnxprof.inputs.sources.exports import call_exporter, check_export, export_all
+from onnxprof.inputs.sources.export_job import CHECK_INPUTS, MODULE_FILE, job_for, needs_export
+from onnxprof.inputs.sources.exports import call_exporter, check_export, export_all, new_file
 from onnxprof.inputs.sources.file_names import decoders_among, name_of, onnx_files
 from onnxprof.inputs.sources.hub import download, hub_files, is_hub
 from onnxprof.results.recording import Source
@@ -134,9 +129,8 @@ def _resolve(model: Any, settings: Settings, context: Context, examples: Any) ->
         name, given = name_of(path), str(path)
     elif isinstance(model, onnx.ModelProto):
         # Saving with external data would empty the caller's own object.
-        copy = onnx.ModelProto()
-        copy.CopyFrom(model)
-        save_whole(copy, path := Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx")
+        path = new_file(context.scratch)
+        save_whole(copy.deepcopy(model), path)
         name, given = model.graph.name or "model", ""
     else:
         sizes = settings.size or [""]
@@ -180,7 +174,7 @@ def _export_object(model: Any, examples: Any, size: str, context: Context) -> Pa
     from onnxprof.inputs.sources.torch_export import export_module
 
     context.progress(f"Exporting {type(model).__name__}", None)
-    path = Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx"
+    path = new_file(context.scratch)
     export_module(_built(model, examples).at_size(size), path)
     check_export(path, type(model).__name__, context)
     return path

@@ -65,7 +65,7 @@ def leaf_names(module: Any) -> set[str]:
 
 
 def take_lines(graph: onnx.GraphProto, module: Any) -> dict[str, SourceLines]:
-    """Return each layer's source lines, and remove the stacks, which hold this machine's paths."""
+    """Return each layer's source lines, and remove the stacks, which hold local paths."""
     definitions = {name: getattr(part, _DEFINITION, ()) for name, part in module.named_modules()}
     leaves = leaf_names(module)
     lines = {}

@@ -56,11 +56,12 @@ def export_module(built: Built, path: Path) -> None:
     examples = [x for x in (*positional, *keywords.values()) if isinstance(x, torch.Tensor)]
     with _quietly_in_eval_mode(module):
         shapes = ", ".join("x".join(map(str, example.shape)) for example in examples)
-        with _explained(f"{built.name} does not run in PyTorch on inputs of shape {shapes}", ""):
+        problem = f"{built.name} does not run in PyTorch on inputs of shape {shapes}"
+        with _explained(problem, "Check the inputs' shapes and types."):
             # A module can change its inputs in place.
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, (positional, keywords))
             expected = module(*args, **kwargs)
-        advice = " Export it yourself and pass the .onnx file."
+        advice = "Export it yourself and pass the .onnx file."
         with _explained(f"PyTorch could not export {built.name}", advice), recording_every_frame():
             proto = _traced(built, expected) if built.by_tracing else _exported(built)
     save_lines(path, take_lines(proto.graph, module))
@@ -77,8 +78,7 @@ def _explained(problem: str, advice: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        advice = advice or " Check the inputs' shapes and types."
-        raise InputError(f"{problem}: {cause}.{advice}") from error
+        raise InputError(f"{problem}: {cause}. {advice}") from error
 
 
 def _exported(built: Built) -> onnx.ModelProto:

@@ -84,9 +84,8 @@ def _examples(job: ExportJob, module: Any, parameters: Any) -> dict[str, Any]:
         # The lowest ids are special tokens, such as padding.
         return torch.randint(4, min(stated.get("vocab_size", 100), 100), (1, count))
 
-    is_multimodal = hasattr(config, "vision_config") and {"input_ids", "pixel_values"} <= {
-        *parameters
-    }
+    takes_both = "input_ids" in parameters and "pixel_values" in parameters
+    is_multimodal = takes_both and hasattr(config, "vision_config")
     if main == "input_ids" or is_multimodal:
         ids = inputs["input_ids"] = tokens(TOKENS)
         if isinstance(end := stated.get("eos_token_id"), int):

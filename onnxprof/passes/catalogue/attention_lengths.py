@@ -51,13 +51,13 @@ def find(context: ModelContext) -> Match:
 
 def _lengths(add: GraphBuilder, mask: str) -> tuple[str, str]:
     """Add the nodes for each row's length, and for whether those lengths say all about the mask."""
-    lengths = add.add_in_opset("ReduceSum", mask, axes=[1], keepdims=1)
+    lengths = add.reduce("ReduceSum", mask, [1], 1)
     positions = add.cast(add("Range", 0, add("Gather", add("Shape", mask), 1), 1), np.int32)
     implied = add.cast(add("Less", positions, lengths), np.int32)
-    differences = add.add_in_opset("ReduceMax", add("Abs", add("Sub", implied, mask)), keepdims=0)
+    differences = add("ReduceMax", add("Abs", add("Sub", implied, mask)), keepdims=0)
     is_right_padded = add("Equal", differences, np.int32(0))
     # A fused kernel has nothing to attend to in a row that is all padding.
-    shortest = add.add_in_opset("ReduceMin", lengths, keepdims=0)
+    shortest = add("ReduceMin", lengths, keepdims=0)
     usable = add("And", is_right_padded, add("Greater", shortest, np.int32(0)))
     return add("Reshape", lengths, [-1]), usable
 

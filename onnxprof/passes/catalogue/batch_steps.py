@@ -70,12 +70,10 @@ def find(context: ModelContext) -> Match:
     protos = {node.name: node for node in context.model.outline.graph.node}
     loops = []
     for loop in context.nodes("Loop", "Scan") if context.opset >= LEAST_OPSET else ():
-        try:
+        with contextlib.suppress(CannotRewrite):
             require(not loop.owner)
             _independent(context.graph, protos[loop.key], loop)
-        except CannotRewrite:
-            continue
-        loops.append(loop)
+            loops.append(loop)
     nodes = [node for node in context.graph.nodes if node in loops or node.owner in loops]
     return Match(nodes, some(map(partial(_with_steps, context), loops), 2))
 

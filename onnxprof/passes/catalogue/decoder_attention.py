@@ -42,7 +42,7 @@ class _AttentionBuilder:
         self._inputs = {use_of(value.name): value.name for value in editor.proto.graph.input}
         self.has_mask = "mask" in self._inputs
         self.once: Callable[..., str] = functools.cache(editor.add)
-        self.numbers = functools.cache(lambda *values: editor.shape(*values))
+        self.numbers = functools.cache(editor.shape)
         self._hidden = editor.constant(HIDDEN)
 
     def _size(self, name: str, axis: int) -> str:

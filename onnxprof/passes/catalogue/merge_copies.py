@@ -47,7 +47,7 @@ def _cut(graph: Graph, node: Node, types: Mapping[str, Type]) -> tuple[int, rang
 
 def _is_even_split(graph: Graph, node: Node) -> bool:
     """Return whether a layer splits data, and not a shape, into parts of equal size."""
-    if node.op != "Split" or node.outputs[0] in graph.shape_only:
+    if node.op != "Split" or graph.is_shape_only(node):
         return False
     sizes = node.attributes.get("split", graph.small_values.get(node.inputs[-1], ()))
     return len(set(np.ravel(sizes).tolist())) == 1
@@ -84,7 +84,7 @@ def alike(
     groups: dict[int, list[Node]] = defaultdict(list)
     for node in (n for n in graph.nodes if not n.owner and not graph.is_static(n)):
         # What is computed from shapes is only alike if it is equal.
-        on_shapes = node.outputs[0] in graph.shape_only and node.op != "Shape"
+        on_shapes = graph.is_shape_only(node) and node.op != "Shape"
         data = 0 if on_shapes else data_inputs(node)
         inputs = [key(name, place >= data) for place, name in enumerate(node.inputs)]
         if (cut := _cut(graph, node, types)) and data:
@@ -103,7 +103,7 @@ def find(context: ModelContext) -> Match:
         return Match([])
     graph = context.graph
     groups = alike(graph, context.model.outline, context.sure_types)
-    groups = [nodes for nodes in groups if nodes[0].outputs[0] not in graph.shape_only]
+    groups = [nodes for nodes in groups if not graph.is_shape_only(nodes[0])]
     if not groups:
         return Match([])
     copies = Counter(map(len, groups)).most_common(1)[0][0]
@@ -128,10 +128,8 @@ class _Merger:
         if not names[0]:
             return Value("")
         first, rank = names[0], rank_of(self._seen[names[0]])
-        if (
-            len({self._equal.get(name, name) for name in names}) == 1
-            or first in self._graph.shape_only
-        ):
+        distinct = {self._equal.get(name, name) for name in names}
+        if len(distinct) == 1 or first in self._graph.shape_only:
             return Value(first, rank)
         if all(map(self._graph.is_fixed, names)):
             arrays = np.stack([self._editor.value(name) for name in names])
@@ -173,10 +171,8 @@ class _Merger:
         """Compute a Concat of all the copies from their stacked tensor, without splitting that."""
         require(concat.inputs[0] in self._merged)
         value, _, count = self._merged[concat.inputs[0]]
-        require(
-            [self._merged.get(x) for x in concat.inputs]
-            == [(value, at, count) for at in range(count)]
-        )
+        in_order = [(value, at, count) for at in range(count)]
+        require([self._merged.get(name) for name in concat.inputs] == in_order)
         editor, axis = self._editor, concat.attributes["axis"] % value.rank
         joined = editor.merge_axes(editor.move(value.name, value.rank + 1, 0, axis), axis)
         editor.add_multi("Identity", joined, outputs=concat.outputs)

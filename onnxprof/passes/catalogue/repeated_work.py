@@ -86,7 +86,7 @@ def find_sizes(context: ModelContext) -> Match:
     tensors = all(x.type.HasField("tensor_type") for x in (*inputs, *outline.graph.output))
     steady = has_steady_sizes(context) and not context.shapes_vary
     usable = context.on_cpu and context.model.weight_bytes <= MOST_COPIED_BYTES and free and tensors
-    nodes = [node for node in graph.nodes if node.outputs[0] in graph.shape_only]
+    nodes = [node for node in graph.nodes if graph.is_shape_only(node)]
     enough = steady and usable and len(nodes) >= LEAST_SHAPE_LAYERS
     return Match(nodes if enough else [], counted(len(nodes), "layer"))
 

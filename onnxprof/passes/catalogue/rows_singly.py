@@ -27,7 +27,7 @@ def _mixes_rows(context: ModelContext, node: Node) -> bool:
     graph = context.graph
     if node.op not in REDUCTIONS and node.op not in _ALONG_AN_AXIS:
         return False
-    if graph.is_static(node) or node.outputs[0] in graph.shape_only:
+    if graph.is_static(node) or graph.is_shape_only(node):
         return False
     rank = len(shape_of(context.types, node.inputs[0]) or ()) or UNKNOWN_RANK
     if node.op in _ALONG_AN_AXIS:

@@ -16,6 +16,7 @@ from onnxprof.graph.builder import GraphBuilder
 from onnxprof.graph.file import all_nodes
 from onnxprof.graph.graph import Node
 from onnxprof.graph.names import name_nodes
+from onnxprof.graph.op_types import SOFTMAX_OPSET
 from onnxprof.graph.signature import signature_of, with_signature
 from onnxprof.inputs.decoder_io import caches_of
 from onnxprof.passes.base import Pass
@@ -26,8 +27,6 @@ from onnxprof.profiler.model_context import Match, ModelContext
 
 # The optimizer writes LayerNormalization, which is no valid operator before this opset.
 LAYER_NORM_OPSET = 17
-# Before this opset, a Softmax runs over all the axes from the one that it names.
-ONE_AXIS_OPSET = 13
 # Which inputs are MultiHeadAttention's mask, and EmbedLayerNormalization's positions.
 MASK, POSITIONS = 4, 8
 
@@ -118,7 +117,7 @@ def apply(editor: Editor, _: list[Node]) -> None:
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
     model, signature, before = editor.proto, signature_of(editor.proto), _fused(editor.proto)
-    if editor.opset < ONE_AXIS_OPSET:
+    if editor.opset < SOFTMAX_OPSET:
         _count_softmax_axes_from_the_end(editor)
     if editor.opset < LAYER_NORM_OPSET:
         model = onnx.version_converter.convert_version(model, LAYER_NORM_OPSET)

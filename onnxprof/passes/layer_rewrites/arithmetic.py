@@ -13,6 +13,7 @@ from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import ELEMENTWISE, REDUCTIONS, SOFTMAX_OPSET
 from onnxprof.passes.base import require
 from onnxprof.passes.layer_rewrites.layer import Layer, layer_rewrite, passes_in
+from onnxprof.profiler.model_context import made_by
 
 HIGHEST_POWER = 16
 # From here on, Mish returns its input.
@@ -38,7 +39,7 @@ def _power(layer: Layer, x: str, exponent: float) -> str:
     return str(layer("Mul", square, x) if exponent % 2 else square)
 
 
-@layer_rewrite("Pow", "with products and square roots", lambda g, n: g.is_fixed(n.inputs[1]))
+@layer_rewrite("Pow", "with Mul and Sqrt", lambda g, n: g.is_fixed(n.inputs[1]))
 def power_as_products(layer: Layer) -> str:
     """Write a small constant power as multiplications. Pow(x, 1.5) -> Sqrt, Mul, Mul."""
     exponent = layer.weight(1)
@@ -123,13 +124,13 @@ _RISING = ("Sqrt", "Sigmoid", "Softmax", "LogSoftmax")
 
 
 def _ranks_a_rising_function(graph: Graph, node: Node) -> bool:
-    maker = graph.producer.get(node.inputs[0])
-    return bool(maker and maker.op in _RISING and graph.consumers[node.inputs[0]] == [node])
+    x = node.inputs[0]
+    return bool(made_by(graph, x, *_RISING)) and graph.consumers[x] == [node]
 
 
 @layer_rewrite(
     "TopK ArgMax ArgMin",
-    "before the function that keeps the order of the values",
+    "before the monotonic function that feeds it",
     _ranks_a_rising_function,
     _RISING,
     saves_work=True,

@@ -1,6 +1,6 @@
 """Simplify the layers that only move values, or pick some of them.
 
-Finds: Chains of such layers, lookups written the long way, and cuts that drop most of a result.
+Finds: Chains of such layers, lookups written the long way, and slices that drop most of a result.
 Why it is slow: Each layer copies its whole tensor, or computes values that are then dropped.
 Example: Transpose, Slice, Concat -> Gather.
 """
@@ -25,7 +25,7 @@ _MOVED |= dict.fromkeys("Gather GatherND GatherElements DepthToSpace SpaceToDept
 MOVES = frozenset({*_MOVED, "Concat"})
 # Floats count exactly up to here.
 MOST_VALUES = 2**24
-# A table of places with more entries than this is too large to store.
+# An index table with more entries than this is too large to store.
 MOST_PLACES = 2**21
 
 
@@ -69,7 +69,7 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
 
 
 @layer_rewrite(
-    MOVES, "as one Gather, or as nothing where the moves undo each other", _ends_moves, MOVES
+    MOVES, "as one Gather, or as nothing where the layers cancel out", _ends_moves, MOVES
 )
 def moves_as_one(layer: Layer) -> str:
     """Replace a chain of data-movement layers with at most one Gather. Tile, Slice -> Gather."""
@@ -169,7 +169,7 @@ def _cuts_a_result(graph: Graph, node: Node) -> bool:
 
 @layer_rewrite(
     "Slice Gather",
-    "with the cut made first, so that nothing is computed only to be dropped",
+    "with the Slice or Gather done first, so that dropped values are not computed",
     _cuts_a_result,
     _BY_ROW,
 )

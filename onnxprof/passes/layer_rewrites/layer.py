@@ -128,10 +128,6 @@ class Layer(GraphBuilder):
         editor.replace_multi(node, results, f"{node.op} Conv MatMul")
 
 
-def _is_size(graph: Graph, node: Node) -> bool:
-    return node.outputs[0] in graph.shape_only
-
-
 def weight_shape(graph: Graph, node: Node) -> list[int]:
     """Return the shape of a layer's second input if that is a float constant, or else []."""
     kind, shape = graph.constants.get(graph.origin(node.input(1)), ("", []))
@@ -154,7 +150,7 @@ class LayerMatcher:
 
     def layers(self, graph: Graph) -> list[Node]:
         nodes = (node for node in graph.nodes if node.op in self.ops and not node.owner)
-        nodes = (node for node in nodes if not (graph.is_static(node) or _is_size(graph, node)))
+        nodes = (node for node in nodes if not (graph.is_static(node) or graph.is_shape_only(node)))
         return [node for node in nodes if self.fits(graph, node)]
 
     def region(self, graph: Graph, node: Node) -> list[Node]:
@@ -164,7 +160,7 @@ class LayerMatcher:
         def visit(reader: Node, depth: int) -> None:
             for maker in map(graph.producer.get, graph.dynamic_inputs(reader)):
                 is_new = maker not in inside and depth < MOST_DEPTH
-                if maker and maker.op in self.absorbs and is_new and not _is_size(graph, maker):
+                if maker and maker.op in self.absorbs and is_new and not graph.is_shape_only(maker):
                     visit(maker, depth + 1)
             inside[reader] = None
 

@@ -21,7 +21,7 @@ LONGEST = 4096
 def _outer(layer: Layer, a: str, b: str) -> tuple[list[str], list[int]]:
     """Rearrange `a` and `b` so that one MatMul computes the broadcast `(a * b).sum(-1)`.
 
-    Return the two MatMul operands, and the permutation that puts the product's axes back in order.
+    Return the two MatMul operands, and the permutation that puts the result's axes back in order.
     """
     rank = layer.rank
     require(layer.axes == [rank - 1] and rank > 2 and layer.dtype.kind == "f")

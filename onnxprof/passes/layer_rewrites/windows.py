@@ -158,10 +158,8 @@ def thin_convolutions(layer: Layer) -> str:
     factors = _neighbours(kernel, strides, layer.seen[layer.original.outputs[0]].shape)
     require(max(factors) > 1)
     _only_if_window_fits(layer, least_rows=1)
-    pads, extra = (
-        np.reshape(layer["pads", [0] * 2 * count], (2, -1)),
-        np.subtract(factors, 1) * strides,
-    )
+    pads = np.reshape(layer["pads", [0] * 2 * count], (2, -1))
+    extra = np.subtract(factors, 1) * strides
     shifts = (np.multiply(at, strides) for at in np.ndindex(*factors))
     wide = [np.pad(weight, [(0, 0), (0, 0), *zip(x, extra - x, strict=True)]) for x in shifts]
     weights = np.stack(wide, 1).reshape(-1, *wide[0].shape[1:])
@@ -170,9 +168,8 @@ def thin_convolutions(layer: Layer) -> str:
         "pads": np.append(pads[0], pads[1] + extra).tolist(),
         "strides": (extra + strides).tolist(),
     }
-    y = _interleaved(
-        layer, layer("Conv", layer.x, weights, *biases, **window), len(weight), factors
-    )
+    y = layer("Conv", layer.x, weights, *biases, **window)
+    y = _interleaved(layer, y, len(weight), factors)
     padded = layer("Add", layer.sizes(layer.x, 2), (pads.sum(0) - kernel + strides).tolist())
     return layer("Slice", y, [0] * count, layer("Div", padded, strides), list(range(2, layer.rank)))
 
@@ -182,9 +179,7 @@ def _is_large_filter(graph: Graph, node: Node) -> bool:
     return len(shape) == 4 and shape[1] == 1 and _is_large(graph, node)
 
 
-@layer_rewrite(
-    "Conv", "as one filter for each axis, of which its weights are the product", _is_large_filter
-)
+@layer_rewrite("Conv", "as a separable filter, with one Conv for each axis", _is_large_filter)
 def filter_by_axis(layer: Layer) -> str:
     """Split a separable filter, such as a blur, in two. 9×9 Conv -> 9×1 Conv, 1×9 Conv."""
     weight = layer.weight(1)

@@ -5,12 +5,11 @@ They open sessions, so they belong in a child process.
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from onnxprof.graph.file import all_nodes
-from onnxprof.graph.graph import Graph
+from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.model import save_whole
 from onnxprof.graph.signature import signature_of, with_signature
 from onnxprof.passes.editor import Editor, open_session
@@ -25,7 +24,7 @@ _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 RECIPE_NOTES = {
     "static": "static, unsigned activations, weights of 7 to 8 bits with a scale for each channel",
     "static-full": "static, unsigned activations, 8-bit weights with a scale for each channel",
-    "symmetric": "static, signed and symmetric, which is the only form that this provider takes",
+    "symmetric": "static, signed and symmetric, which is the only scheme that this provider takes",
     "dynamic": "dynamic, MatMuls only, a weight scale for each channel",
 }
 
@@ -48,21 +47,36 @@ def settable_layers(graph: Graph) -> set[str]:
     return {node.name for node in graph.nodes if graph.replaceable.intersection(node.inputs)}
 
 
-def dynamic_int8(
-    model: onnx.ModelProto, folder: Path, wide: bool, excluded: set[str]
-) -> onnx.ModelProto:
-    """Quantize a model dynamically, apart from the `excluded` layers. Its signature stays."""
-    outside = signature_of(model)
+def dynamic_int8(editor: Editor, _: list[Node]) -> None:
+    """Quantize a model dynamically, apart from the excluded layers. Its signature stays."""
+    from onnxruntime import quantization
+
+    context, signature = editor.context, signature_of(editor.proto)
+    excluded = {*context.excluded, *settable_layers(editor.graph)}
     # Given a path, the runtime's tools write and delete files beside it. They get a copy.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        _quantize(model, target := Path(scratch, "int8.onnx"), wide, excluded)
+    with tempfile.TemporaryDirectory(dir=context.folder) as scratch:
+        files = save_whole(_folded(editor), Path(scratch, "source.onnx"))
+        target = Path(scratch, "int8.onnx")
+        quantization.quantize_dynamic(
+            files[-1],
+            target,
+            op_types_to_quantize=["MatMul", "Gemm", "LSTM", "Attention"],
+            per_channel=True,
+            reduce_range=not has_wide_accumulators(context.instruction_sets),
+            weight_type=quantization.QuantType.QInt8,
+            # It turns a Gemm into a MatMul first, under this name.
+            nodes_to_exclude=sorted(excluded | {f"{name}_MatMul" for name in excluded}),
+            use_external_data_format=len(files) > 1,
+            # It cannot infer the types that follow the runtime's own operators.
+            extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
         model = onnx.load(target)
     nodes = all_nodes(model.graph)
     taken = {node.name for node in nodes}
     for node in nodes:
         if (name := node.name.removesuffix("_quant")) not in taken:
             node.name = name
-    return with_signature(model, outside)
+    editor.proto = with_signature(model, signature)
 
 
 def in_recent_opset(editor: Editor) -> None:
@@ -74,21 +88,20 @@ def in_recent_opset(editor: Editor) -> None:
 
 def fold(editor: Editor) -> None:
     """Raise the model's opset for per-channel scales, and fold its constants and BatchNorms."""
-    folded = _folded(editor.proto, editor.context.folder)
-    editor.open(with_signature(folded, signature_of(editor.proto)))
+    editor.open(with_signature(_folded(editor), signature_of(editor.proto)))
 
 
-def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
+def _folded(editor: Editor) -> onnx.ModelProto:
     """Upgrade a model to an opset with per-channel scales, and fold its constants and BatchNorms.
 
     An unfolded BatchNorm would run in float between int8 convolutions. ONNX Runtime's own
     preprocessing for quantization is not used, as in 1.24 to 1.30 it discards the folded model.
     """
-    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
-    if 0 < opset < PER_CHANNEL_OPSET:
+    model = editor.proto
+    if editor.opset < PER_CHANNEL_OPSET:
         model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
         model.ir_version = max(model.ir_version, 7)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+    with tempfile.TemporaryDirectory(dir=editor.context.folder) as folder:
         files, saved = save_whole(model, Path(folder, "copy.onnx")), Path(folder, "folded.onnx")
         entries = {_WEIGHTS_FILE: "folded.data"} if len(files) > 1 else {}
         # This fusion renames layers, which could then not be excluded.
@@ -104,22 +117,3 @@ def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
     del folded.opset_import[:]
     folded.opset_import.extend(imports)
     return folded
-
-
-def _quantize(model: Any, target: Path, wide: bool, excluded: set[str]) -> None:
-    from onnxruntime import quantization
-
-    files = save_whole(_folded(model, target.parent), target.with_name("source.onnx"))
-    quantization.quantize_dynamic(
-        files[-1],
-        target,
-        op_types_to_quantize=["MatMul", "Gemm", "LSTM", "Attention"],
-        per_channel=True,
-        reduce_range=not wide,
-        weight_type=quantization.QuantType.QInt8,
-        # It turns a Gemm into a MatMul first, under this name.
-        nodes_to_exclude=sorted(excluded | {f"{name}_MatMul" for name in excluded}),
-        use_external_data_format=len(files) > 1,
-        # It cannot infer the types that follow the runtime's own operators.
-        extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
-    )

@@ -28,7 +28,7 @@ from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.runtime.devices.providers import provider_named
 
 # `quantize_layer` cannot run a second copy of these.
-NOT_COPIED = ("Constant", "If", *LOOPS, *RANDOM)
+NOT_COPIED = ("If", *LOOPS, *RANDOM)
 LARGEST = np.float32(np.finfo(np.float16).max)
 
 

@@ -25,11 +25,10 @@ LEAST_STATE = 64
 def _is_plain(graph: Graph, node: Node) -> bool:
     """Return whether a GRU is large enough, and has float weights and no unusual options."""
     weights, lengths = node.inputs[1:4], node.inputs[4:5]
-    attributes = node.attributes
-    usual = set(attributes.get("activations", ())[::2]) <= {b"Sigmoid"}
-    usual = usual and set(attributes.get("activations", ())[1::2]) <= {b"Tanh"}
+    attributes, activations = node.attributes, node.attributes.get("activations", ())
     return (
-        usual
+        set(activations[::2]) <= {b"Sigmoid"}
+        and set(activations[1::2]) <= {b"Tanh"}
         and all(graph.is_fixed(name) for name in weights if name)
         and graph.constants.get(weights[0], ("float",))[0] == "float"
         and not (any(lengths) or "clip" in attributes or attributes.get("layout"))

@@ -140,7 +140,7 @@ def per_call(editor: Editor, node: Node) -> str:
     x = _smoothed(editor, node.inputs[0], factors)
     # The runtime rounds an input once for all its readers, and joins the rest into one kernel.
     x, step, zero = editor.add_multi("DynamicQuantizeLinear", x, outputs=3)
-    sums = editor.add("Cast", editor.add("MatMulInteger", x, integers, zero), to=1)
+    sums = editor.cast(editor.add("MatMulInteger", x, integers, zero), np.float32)
     return with_bias(editor, node, editor.add("Mul", sums, editor.add("Mul", step, scales)))
 
 
@@ -247,7 +247,6 @@ def _dynamic(
 _calibrated = partial(Quantizer, calibrates=True, prepare=in_recent_opset, suits=_suits)
 _in_8, _in_4 = (partial(_apply, partial(in_blocks, bits)) for bits in (8, 4))
 _in_8_fine = partial(_apply, partial(in_blocks, 8, fine=True))
-_FINER = ("weights_8bit", "weights_8bit_fine")
 PASSES = [
     _calibrated(
         "weights_8bit_fine",
@@ -283,7 +282,7 @@ PASSES = [
         _in_4,
         gain=0.15,
         precision="int4",
-        finer=_FINER,
+        finer=("weights_8bit", "weights_8bit_fine"),
         summary="Quantize MatMul weights to 4 bits.",
     ),
 ]

@@ -32,9 +32,8 @@ def needs_wide_sums(plan: Plan) -> bool:
     config = plan.config
     quantized = any(fix.startswith(("int8_", "signed_activations")) for fix in plan.case.fixes)
     # The user's own rewrite may have quantized the model too.
-    quantized |= plan.source.precision != plan.runs.precision and any(
-        map(location, plan.case.fixes)
-    )
+    has_user_rewrite = any(map(location, plan.case.fixes))
+    quantized |= has_user_rewrite and plan.source.precision != plan.runs.precision
     # On a processor without VNNI, any overflow was part of what was validated.
     unseen = has_wide_accumulators(plan.host.machine.instruction_sets)
     on_cpu = config.provider.on_cpu(config.provider_options)

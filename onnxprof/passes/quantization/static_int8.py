@@ -142,9 +142,8 @@ class StaticQuantizer:
         name, activation = self._end(node), self._activation(node)
         seen: TensorStats = self._seen[name, 0]
         ends = float(seen.lowest.min()), float(seen.highest.max())
-        seen = ranges.within(
-            seen, *ranges.responsive_range(self._graph, name, *ends, self._results)
-        )
+        low, high = ranges.responsive_range(self._graph, name, *ends, self._results)
+        seen = ranges.within(seen, low, high)
         consumers, readers = self._graph.consumers.get(name, []), self._readers((name, 0))
         factors = None
         if node.op == "Conv" and self._elementwise.isdisjoint(consumers):

@@ -19,14 +19,8 @@ from functools import partial
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.op_types import family
 from onnxprof.passes.base import Quantizer
-from onnxprof.passes.editor import Editor
 from onnxprof.passes.quantization import static_int8
-from onnxprof.passes.quantization.converters import (
-    dynamic_int8,
-    fold,
-    has_wide_accumulators,
-    settable_layers,
-)
+from onnxprof.passes.quantization.converters import dynamic_int8, fold
 from onnxprof.passes.quantization.weights import has_float_weights
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.runtime.devices.providers import provider_named
@@ -61,13 +55,6 @@ def _find_dynamic(context: ModelContext) -> Match:
     return Match(nodes if context.on_cpu else [])
 
 
-def _apply_dynamic(editor: Editor, _: list[Node]) -> None:
-    context = editor.context
-    wide = has_wide_accumulators(context.instruction_sets)
-    excluded = {*context.excluded, *settable_layers(editor.graph)}
-    editor.proto = dynamic_int8(editor.proto, context.folder, wide, excluded)
-
-
 def _suits_static(graph: Graph, node: Node) -> float:
     """Return the fraction of static int8's speedup to expect: low, except for convolutions.
 
@@ -87,14 +74,21 @@ def _suits_dynamic(graph: Graph, node: Node) -> float:
 def _static(
     key: str, find: Callable[[ModelContext], Match], fine: bool, gain: float, summary: str
 ) -> Quantizer:
-    apply, single = partial(static_int8.apply, fine), partial(static_int8.quantize_layer, fine)
-    return _calibrated(
-        key, find, apply, gain=gain, quantize_layer=single, suits=_suits_static, summary=summary
+    return Quantizer(
+        key,
+        find,
+        partial(static_int8.apply, fine),
+        gain=gain,
+        prepare=fold,
+        summary=summary,
+        calibrates=True,
+        copies_model=True,
+        quantize_layer=partial(static_int8.quantize_layer, fine),
+        chains=True,
+        suits=_suits_static,
     )
 
 
-_calibrated = partial(Quantizer, prepare=fold, calibrates=True, copies_model=True, chains=True)
-_dynamic = partial(Quantizer, copies_model=True, suits=_suits_dynamic)
 PASSES = [
     _static(
         "int8_static",
@@ -110,11 +104,13 @@ PASSES = [
         gain=0.45,
         summary="Quantize to int8, but keep elementwise layers in float.",
     ),
-    _dynamic(
+    Quantizer(
         "int8_dynamic",
         _find_dynamic,
-        _apply_dynamic,
+        dynamic_int8,
         gain=0.55,
+        copies_model=True,
+        suits=_suits_dynamic,
         summary="Quantize to int8 with ONNX Runtime's dynamic quantizer.",
     ),
 ]

@@ -115,13 +115,10 @@ class _Rewriter:
                 self._wanted.update(node.inputs)
 
     def visit(self, node: Node) -> None:
+        excluded = self._editor.context.excluded
         if node in self._tilings:
             self._convolution(node, self._tilings[node])
-        elif (
-            node.op in _CARRIED
-            and not node.owner
-            and node.name not in self._editor.context.excluded
-        ):
+        elif node.op in _CARRIED and not node.owner and node.name not in excluded:
             self._elementwise(node)
 
     def _as_rows(self, name: str, rank: int) -> tuple[str, Layout]:
@@ -144,7 +141,7 @@ class _Rewriter:
         """Replace a layer. If only rewritten layers read it, its usual layout is never computed."""
         self._rows[node.outputs[0]] = rows, layout
         plain = self._editor.move(self._channels_last(rows, layout), len(layout.sizes) + 1, -1, 1)
-        self._editor.replace(node, plain, f"Scan {node.op}" if node.op == "Conv" else "")
+        self._editor.replace(node, plain, "Scan Conv" if node.op == "Conv" else "")
 
     def _convolution(self, node: Node, tiling: Tiling) -> None:
         editor, weight = self._editor, self._editor.value(node.inputs[1])
@@ -165,9 +162,9 @@ class _Rewriter:
     def _elementwise(self, node: Node) -> None:
         editor, names = self._editor, self._graph.dynamic_inputs(node)
         known = [self._rows[name][1] for name in names if name in self._rows]
-        if not (layout := next((layout for layout in known if layout.tile), None)) and not known:
+        if not known:
             return
-        layout = layout or known[0]
+        layout = next((layout for layout in known if layout.tile), known[0])
         rank = len(layout.sizes) + 1
         constants = [name for name in node.inputs if name and name not in names]
         inputs: dict[str, Any] = {name: self._per_channel(name, rank) for name in constants}
@@ -185,12 +182,9 @@ class _Rewriter:
             self._finish(node, rows, self._indexer.channels_last(x, rank))
 
     def _has_rank(self, name: str, rank: int) -> bool:
-        declared = shape_of(self._editor.context.sure_types, name)
-        return (
-            len(self._rows[name][1].sizes) + 1 == rank
-            if name in self._rows
-            else len(declared or ()) == rank
-        )
+        if name in self._rows:
+            return len(self._rows[name][1].sizes) + 1 == rank
+        return len(shape_of(self._editor.context.sure_types, name) or ()) == rank
 
     def _in_layout(self, name: str, layout: Layout) -> str:
         rows, own = self._rows[name]

@@ -120,9 +120,8 @@ def _filters(axis: Axis, most_points: int) -> Iterator[tuple[int, int]]:
 def _costed(axes: list[Axis], shape: Sequence[int], outputs: int) -> Iterator[tuple[float, Tiling]]:
     """Yield (estimated multiply-adds, tiling) for these axes, with and without prepacking."""
     tiles = shape[0] * math.prod(map(Axis.tiles, axes, shape[2:]))
-    points, parts = (
-        math.prod(x) for x in zip(*((a.points, len(a.starts)) for a in axes), strict=True)
-    )
+    points = math.prod(axis.points for axis in axes)
+    parts = math.prod(len(axis.starts) for axis in axes)
     inputs, passes = shape[1] * parts, sum(axis.overlaps for axis in axes)
     fitting = max(_BLOCK_BYTES // (4 * points * max(inputs, outputs)), _LEAST_BLOCK)
     blocks, weights = -(-tiles // fitting), points * inputs * outputs
@@ -144,11 +143,10 @@ def ranked(axes: list[Axis], shape: Sequence[int], outputs: int) -> list[tuple[f
     untiled = (replace(axis, dilation=1, kernel=1, pads=(0, axis.growth)) for axis in axes)
     pixels = shape[0] * math.prod(map(Axis.tiles, untiled, shape[2:]))
     direct = (pixels + _READ_WEIGHT) * shape[1] * outputs * math.prod(x.kernel for x in axes)
+    by_axis = (_filters(axis, _MOST_POINTS[len(tiled)]) for axis in tiled)
     options = [
         (cost / direct, tiling)
-        for filters in itertools.product(
-            *(_filters(axis, _MOST_POINTS[len(tiled)]) for axis in tiled)
-        )
+        for filters in itertools.product(*by_axis)
         for cost, tiling in _costed(Tiling(filters, 0, False).applied_to(axes), shape, outputs)
     ]
     return sorted(options, key=lambda option: option[0])
