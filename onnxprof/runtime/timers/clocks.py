@@ -13,7 +13,7 @@ from onnxprof.results.measurement import Clocking, Measurement, Quickest, enough
 from onnxprof.runtime.devices.providers import CPU
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.timers import quickest
-from onnxprof.runtime.timers.trace import Averages, Floats, TracedKernel, Tracing
+from onnxprof.runtime.timers.trace import Averages, Finished, Floats, TracedKernel, Tracing
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 # In PyTorch, clocks are numbered as they run. The first two time what is outside the module.
 FIRST_STRETCH = 2
-Finished = tuple[Measurement, Tracing | None]
 
 
 class Reading(NamedTuple):
@@ -46,7 +45,7 @@ class ClockTimer:
         self._kernels: list[TracedKernel] = []
         # One for each undisturbed turn.
         self._readings: list[Reading] = []
-        # What stands in for them on a busy machine.
+        # The minimum times, which replace those readings on a busy machine.
         self._quickest: tuple[Reading, Quickest] | None = None
 
     @property

@@ -10,8 +10,9 @@ from msgspec import structs
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.devices.providers import is_cpu
 from onnxprof.runtime.plan import Plan
-from onnxprof.runtime.timers.clocks import Finished, ModuleClocks
+from onnxprof.runtime.timers.clocks import ModuleClocks
 from onnxprof.runtime.timers.node_clocks import NodeClocks
+from onnxprof.runtime.timers.trace import Finished
 from onnxprof.runtime.timers.tracer import Tracer
 from onnxprof.runtime.workers.calls import CallingWorker
 from onnxprof.runtime.workers.process import WorkerError

@@ -22,16 +22,23 @@ from onnxprof.results.case import AXES
 from onnxprof.results.measurement import Measurement
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.session_config import LOAD_FORMAT
-from onnxprof.runtime.timers.clocks import ClockTimer, Finished
+from onnxprof.runtime.timers.clocks import ClockTimer
 from onnxprof.runtime.timers.optimized_graph import match_kernels, read_optimized
-from onnxprof.runtime.timers.trace import Averages, Floats, TracedKernel, Tracing, extreme_samples
+from onnxprof.runtime.timers.trace import (
+    Averages,
+    Finished,
+    Floats,
+    TracedKernel,
+    Tracing,
+    extreme_samples,
+)
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.runtime.workers.calls import TURN_MS, CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
 
 # A turn has at least this many calls, if they fit into it.
 LEAST_CALLS, KERNEL_TURN_MS = 8, 50.0
-# If the clocks take more than this share of a call, their cost is measured where they stand.
+# If the clocks take more than this share of a call, their cost is measured by muting them.
 MUTING_SHARE = 0.02
 # This stands in for a clock's cost until the first turn has measured it.
 USUAL_CLOCK_MS = 0.0007
@@ -74,7 +81,7 @@ class NodeClocks(ClockTimer):
         self._worker, copy, order = worker, self._copy, None
         assert copy
         worker.ask("feed", **self._plan.feed())
-        # A slow model's calls are worth saving, and what that adds to one is lost in its length.
+        # A slow model skips a reload and a warm-up call, which hardly changes its times.
         is_slow = worker.call_ms > TURN_MS and not self._plan.host.settings.runs
         if not copy.graph:
             self._build(copy)
@@ -108,7 +115,7 @@ class NodeClocks(ClockTimer):
         except WorkerError as error:
             if not error.recoverable:
                 raise
-            # The runtime's own words would call the model invalid, and it is the copy that is.
+            # The runtime's message would blame the user's model, but only the copy is invalid.
             raise WorkerError(
                 "the runtime refused the copy that has them, as it does where a kernel's "
                 "output is a sequence or a map. That is no fault of your model"
@@ -147,12 +154,12 @@ class NodeClocks(ClockTimer):
             raise WorkerError(str(error)) from error
         if not trace.kernels or trace.truncated:
             raise WorkerError("one call could not be traced")
-        node_of = self._number(trace.kernels, graph)
+        node_of = self._assign_clocks(trace.kernels, graph)
         self._ending_order = list(dict.fromkeys(trace.event_kernel.tolist()))
         self._graph, self._kernels = graph, trace.kernels
         return [node_of[kernel] for kernel in self._ending_order]
 
-    def _number(self, kernels: list[TracedKernel], graph: Graph) -> dict[int, int]:
+    def _assign_clocks(self, kernels: list[TracedKernel], graph: Graph) -> dict[int, int]:
         """Work out which kernel each timestamp node times, and store that in the timer.
 
         Return {index in `kernels`: index in `graph.nodes`}.
@@ -163,8 +170,8 @@ class NodeClocks(ClockTimer):
         kernel_of = {node: index for index, node in enumerate(nodes)}
         self._clocks = clock_nodes.clock_after(len(graph.nodes))
         self._kernel_after: dict[int, int] = {}
-        # The clocks that are no kernel's own keep an index past the last kernel.
-        self._billed = np.full(self._clocks, len(kernels))
+        # A clock that belongs to no kernel gets the index after the last kernel.
+        self._kernel_of_clock = np.full(self._clocks, len(kernels))
         for index, node in enumerate(graph.nodes):
             if node in kernel_of:
                 self._kernel_after[clock_nodes.clock_after(index)] = kernel_of[node]
@@ -173,7 +180,7 @@ class NodeClocks(ClockTimer):
             while owner and owner not in kernel_of:
                 owner = owner.owner
             numbers = [clock_nodes.clock_after(index), clock_nodes.clock_inside(index)]
-            self._billed[numbers] = kernel_of.get(owner, len(kernels))
+            self._kernel_of_clock[numbers] = kernel_of.get(owner, len(kernels))
         return {kernel_of[node]: i for i, node in enumerate(graph.nodes) if node in kernel_of}
 
     def turn(self, number: int, restart: int, calls: int, lead_in: bool = True) -> None:
@@ -183,9 +190,8 @@ class NodeClocks(ClockTimer):
             first = self._worker.lead_in(calls)
         muting = self._muting and calls > 1
         count = calls // 2 if muting else calls
-        if typical := self._take_turn(
-            number, restart, first, count, "muted" if muting else "plain"
-        ):
+        typical = self._take_turn(number, restart, first, count, "muted" if muting else "plain")
+        if typical:
             in_chain_us = typical["us"][clock_nodes.CHAIN] / clock_nodes.CHAIN_CLOCKS
             self._muting = in_chain_us * sum(typical["counts"]) > MUTING_SHARE * sum(typical["us"])
 
@@ -218,7 +224,7 @@ class NodeClocks(ClockTimer):
         return np.array([self._by_kernel(us) for us in corrected_us])
 
     def _by_kernel(self, by_clock: Any) -> Any:
-        return np.bincount(self._billed, by_clock, len(self._kernels) + 1)[:-1]
+        return np.bincount(self._kernel_of_clock, by_clock, len(self._kernels) + 1)[:-1]
 
 
 def cost_of_a_clock(turn: dict[str, Any]) -> float:

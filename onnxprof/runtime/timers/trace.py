@@ -156,6 +156,10 @@ class Tracing:
     extremes_us: Floats | None = None
 
 
+# What a kernel timer returns at its end: the updated measurement, and any kernel times.
+Finished = tuple[Measurement, Tracing | None]
+
+
 def extreme_samples(measurement: Measurement) -> tuple[int, int] | None:
     """Return the indices of the fastest and slowest input sample, or None if there is just one."""
     times_ms = measurement.samples_ms()

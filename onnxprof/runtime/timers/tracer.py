@@ -23,6 +23,7 @@ from onnxprof.runtime.timers import overhead, quickest
 from onnxprof.runtime.timers.device_times import Records, join
 from onnxprof.runtime.timers.optimized_graph import read_optimized
 from onnxprof.runtime.timers.trace import (
+    Finished,
     Floats,
     Trace,
     TracedKernel,
@@ -109,7 +110,7 @@ class Tracer:
         load = partial(self._worker.ask, "load", config=config, trace=str(folder / "trace"))
         if self._provider.compiles or self._graph:
             return load()
-        (saved := folder / "graph" / "kernels.onnx").parent.mkdir()
+        (saved := folder / "graph" / "kernels.onnx").parent.mkdir(exist_ok=True)
         try:
             loaded = load(graph=str(saved), weights_apart=True)
         except WorkerError as error:
@@ -163,9 +164,7 @@ class Tracer:
         lacks = self._turns and not enough_clean(self.clean_turns, len(self._turns))
         return bool(lacks) and has_room and calls < quickest.ENOUGH_CALLS
 
-    def finish(
-        self, measurement: Measurement, wait_s: float | None
-    ) -> tuple[Measurement, Tracing | None]:
+    def finish(self, measurement: Measurement, wait_s: float | None) -> Finished:
         """End profiling, and return the updated measurement and the kernel times.
 
         The times include those from this case's earlier worker processes.
@@ -173,11 +172,8 @@ class Tracer:
         if not self._turns:
             return measurement, self._earlier
         (trace, chains), turns, weights = self._read(wait_s), self._turns, self._plan.weights
-        if (
-            self.on_device
-            and not self._shares_gpu
-            and not any(map(_computes_on_cpu, trace.kernels))
-        ):
+        only_on_device = self.on_device and not any(map(_computes_on_cpu, trace.kernels))
+        if only_on_device and not self._shares_gpu:
             # A busy host delays launches, but does not change how long the device works on each.
             turns = [turn._replace(runs=turn.runs or turn.all_runs) for turn in turns]
         # A trace that was cut off lacks its last runs.
@@ -189,7 +185,7 @@ class Tracer:
         is_busy = self._plan.needs_latency and not enough_clean(len(turns) - disturbed, len(turns))
         if is_busy:
             all_runs = [run for turn in turns for run in turn.all_runs]
-            turns = [self._calmest(turns, chains)._replace(runs=all_runs)]
+            turns = [self._least_disturbed(turns, chains)._replace(runs=all_runs)]
         busy_us: dict[int, float] = {}
         if self.on_device and (wanted := [run for turn in turns for run in turn.runs]):
             records = msgspec.json.decode(self._records.read_bytes(), type=Records)
@@ -229,7 +225,7 @@ class Tracer:
         fields["quickest"] = described or measurement.quickest
         return structs.replace(measurement, **fields, disturbed_turns=disturbed), self._earlier
 
-    def _calmest(self, turns: list[_TracedTurn], chains: Trace) -> _TracedTurn:
+    def _least_disturbed(self, turns: list[_TracedTurn], chains: Trace) -> _TracedTurn:
         """Return the turn whose calibration of the profiler's overhead was least disturbed."""
         by_turn = chains.run_us[: len(self._turns) * overhead.CALLS_PER_TURN]
         totals_us = by_turn.reshape(len(self._turns), -1).sum(axis=1)
