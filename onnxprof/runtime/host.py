@@ -34,7 +34,7 @@ UNNOTICED = (
     "This system does not report when other programs disturb a call, so close them while measuring."
 )
 # On such a system, the processor load is sampled once, for this long.
-LOOK_S = 0.3
+LOAD_SAMPLE_S = 0.3
 
 
 def working_host(settings: Settings, context: Context, pytorch: bool = False) -> "Host":
@@ -222,7 +222,7 @@ class Host:
         if not chose_python and (warning := other_runtime(self.runtime)):
             recording.note(warning)
         if not self.runtime.notices_load and not any(UNNOTICED in note for note in recording.notes):
-            percent = psutil.cpu_percent(LOOK_S)
+            percent = psutil.cpu_percent(LOAD_SAMPLE_S)
             recording.note(f"{UNNOTICED} As it began, the machine was {percent:.0f}% busy.")
         if clash := self.runtime.clash():
             recording.note(f"{clash}.")

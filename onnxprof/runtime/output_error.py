@@ -146,7 +146,7 @@ def with_agreement(measurement: Measurement, agreed: Agreement, samples: int) ->
             f"The output error leaves out {some(agreed.blank)}, which was empty or NaN every time."
         )
     if agreed.flattened:
-        measurement = measurement.noting(f"Its outputs are ruined: {agreed.flattened}.")
+        measurement = measurement.noting(f"An output has become constant: {agreed.flattened}.")
     return replace(
         measurement,
         output_error=agreed.error,

@@ -59,7 +59,7 @@ class _Slices:
         if not gaps.size or max(self.highest[1].max(), -self.lowest[1].min()) <= UNIT:
             return [order]
         large, small = np.split(order, [gaps[0] + 1])
-        # Kinds stand side by side. Large values that are scattered are only outliers.
+        # Values of one kind are adjacent. Large values that are scattered are only outliers.
         return [large, small] if np.ptp(large) < len(large) else [order]
 
 
@@ -102,7 +102,7 @@ class Parts:
         ]
 
     def error(self) -> float:
-        """Return the worst relative error, judging large and small output values separately."""
+        """Return the worst relative error, measuring large and small output values separately."""
         sums = ((s.wrong[part].sum(), s.whole[part].sum()) for _, s, part in self._parts())
         return max((error_from_squares(wrong, whole) for wrong, whole in sums if whole), default=0)
 

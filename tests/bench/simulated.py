@@ -73,7 +73,7 @@ class SimulatedCase:
         turns = [*self.measurement.turns, Turn(number, start_s, calls_ms, restart, [], disturbed)]
         self.measurement = replace(self.measurement, status=Status.OK, turns=turns)
 
-    def kernel_turn(self, number, restart, calls, sparing):
+    def kernel_turn(self, number, restart, calls, brief):
         pass
 
     def collect(self, wait_s):

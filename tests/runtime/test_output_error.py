@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxprof.runtime.output_error import agreement
-from onnxprof.runtime.workers.script import session_race
+from onnxprof.runtime.workers.script import interleaved_sessions
 from onnxprof.runtime.workers.script.difference import relative_error
 
 RANDOM = np.random.default_rng(0)
@@ -72,7 +72,7 @@ def test_a_check_and_an_experiment_measure_the_same_error(actual, expected, erro
 
 def differ(a_calls, b_calls, limit=0, cut=False):
     a, b = SimpleNamespace(outputs=a_calls), SimpleNamespace(outputs=b_calls)
-    return session_race._differ(a, b, limit, cut)
+    return interleaved_sessions._differ(a, b, limit, cut)
 
 
 def test_an_experiment_may_regroup_its_calls_and_shorten_only_rows_that_are_cut():

@@ -28,9 +28,8 @@ from tests.running import quick, wait_for
 def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     with WorkerProcess(Interpreter()) as worker:
-        process = psutil.Process(
-            worker.ask("load", config=SessionConfig(mlp_file).message())["pid"]
-        )
+        worker.ask("load", config=SessionConfig(mlp_file).message())
+        process = psutil.Process(worker.pid)
         assert process.environ()["ORT_DISABLE_TELEMETRY"] == "1"
         wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the pause")
     assert not process.is_running()
@@ -38,7 +37,8 @@ def test_a_worker_has_telemetry_off_and_is_paused_between_requests(mlp_file, mon
 
 def test_a_crash_is_named(mlp_file):
     with WorkerProcess(Interpreter()) as worker:
-        os.kill(worker.ask("load", config=SessionConfig(mlp_file).message())["pid"], signal.SIGSEGV)
+        worker.ask("load", config=SessionConfig(mlp_file).message())
+        os.kill(worker.pid, signal.SIGSEGV)
         with pytest.raises(WorkerError, match="Segmentation fault") as caught:
             worker.ask("describe")
     assert caught.value.fatal

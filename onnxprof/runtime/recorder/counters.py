@@ -131,8 +131,8 @@ class Counter:
                 shape_class = self._class_of(stats, feed)
             counters[shape_class.place] = calls = counters[shape_class.place] + 1
             counters[shape_class.place + 1] += seconds
-            calm = self._place_in_time(session, start, end, before_s)
-            in_a_row = self._steady[1] + 1 if calm and shape_class is self._steady[0] else 0
+            ran_alone = self._place_in_time(session, start, end, before_s)
+            in_a_row = self._steady[1] + 1 if ran_alone and shape_class is self._steady[0] else 0
             self._steady = shape_class, in_a_row
             mean_s = counters[shape_class.place + 1] / calls
             steady = in_a_row > STEADY_CALLS and not stats.keeper.wants_all

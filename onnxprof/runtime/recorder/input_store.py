@@ -75,8 +75,8 @@ class Keeper:
         self._keep(shape_class, feed, int(all_calls))
         self._last_s = perf_counter() - start
         self._spent_s += self._last_s
-        dear = self._last_s > max(DEAR_S, TIME_SHARE * call_s)
-        self._not_before = 2 * all_calls if dear else 0
+        is_slow = self._last_s > max(DEAR_S, TIME_SHARE * call_s)
+        self._not_before = 2 * all_calls if is_slow else 0
 
     def _room(self) -> int:
         return max(MAX_FILES // len(self.classes), 1)

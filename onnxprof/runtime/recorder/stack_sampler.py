@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # A file with this name in the recorder's folder turns the sampling on.
 SAMPLE = "sample"
-# It is no round number, so that it keeps step with no loop of the program's.
+# It is not a round number, which avoids aliasing with the program's own loops.
 INTERVAL_S = 0.0097
 # Once there are this many samples, shares are known well, and the interval grows up to the longest.
 SAMPLES, LONGEST_S = 200, 0.047
@@ -34,7 +34,7 @@ MAX_STACKS, MAX_DEPTH = 20_000, 200
 SWITCH_S = 0.00005
 # A thread that used less than this share of a core is waiting.
 WORKING = 0.1
-# No program on the runtime can do without these.
+# Every program that uses the runtime imports these.
 NEEDED = ("onnxruntime", "numpy")
 IMPORT, COMPILE, CALL, LOAD = "import", "compile", "call", "load"
 IMPORTING = (IMPORT, COMPILE)

@@ -33,8 +33,8 @@ QUICK_CALL_MS = 5.0
 # Slower calls need this many turns for a median, and then have one in every second round.
 FIRST_ROUNDS = 3
 # A Ctrl-C waits for the loads that run side by side, so only those quicker than this do.
-LIGHT_LOAD_MS = 2000.0
-# Under load, a turn serves calls for this long, but no more than this many.
+QUICK_LOAD_MS = 2000.0
+# In a load test, a turn serves calls for this long, but no more than this many.
 LOAD_INTERVAL_S, LOAD_INTERVAL_CALLS = 1.0, 5_000
 EXCLUSIVE = (
     "The GPU is in exclusive mode, so its configurations could not be interleaved, and kernels "
@@ -130,9 +130,9 @@ class CaseWorkers:
         """
         config, measured = self.plan.config, self.measurement
         alike = [case for case in others if case._timer and case.plan.config == config]
-        is_light = (measured.load_ms or math.inf) < LIGHT_LOAD_MS
+        is_quick = (measured.load_ms or math.inf) < QUICK_LOAD_MS
         needed_bytes = 1e6 * (measured.peak_rss_mb or math.inf) * 2 * (len(alike) + 1)
-        if alike and is_cpu(config.provider.name) and is_light and needed_bytes < available_bytes():
+        if alike and is_cpu(config.provider.name) and is_quick and needed_bytes < available_bytes():
             with ThreadPoolExecutor(max(self.plan.host.machine.cores - 1, 1)) as pool:
                 for case in alike:
                     pool.submit(case._load_early, measured.load_ms)
@@ -182,13 +182,14 @@ class CaseWorkers:
         gpu = self.gpu
         free_mb = gpu.free_mb() if gpu else None
         unloaded, loaded = self._loaded_early or self._load()
-        readings = [unloaded]
+        readings, pid = [unloaded], timer.pid
+        assert pid
         self._check_placement([name for name, _ in loaded["partitions"] or ()], "took")
 
         def memory_mb() -> tuple[float | None, float | None]:
             readings.append(timer.ask("memory_mb"))
-            on_host = max(peak or 0 for peak, _ in readings) or _peak_on_windows_mb(loaded["pid"])
-            return on_host, gpu.held_mb(loaded["pid"], free_mb) if gpu else None
+            on_host = max(peak or 0 for peak, _ in readings) or _peak_on_windows_mb(pid)
+            return on_host, gpu.held_mb(pid, free_mb) if gpu else None
 
         self.loaded_mb = memory_mb()
         timer.ask("feed", **self.plan.feed())
@@ -258,10 +259,8 @@ class CaseWorkers:
         if (timer := self._timer) and self.plan.case.workers:
             interval, state = self._load_interval(timer, calls)
             calls_ms = rounded(np.add(interval.waits_ms, interval.runs_ms))
-            turns = [
-                *turns,
-                Turn(number, start_s, calls_ms, restart, load_interval=interval, gpu=state),
-            ]
+            turn = Turn(number, start_s, calls_ms, restart, load_interval=interval, gpu=state)
+            turns = [*turns, turn]
         elif timer:
             with timer.awake():
                 timer.warm_gpu()
@@ -303,20 +302,15 @@ class CaseWorkers:
         if is_overloaded(self.measurement, ended):
             self._record(turns=[], overload=self.measurement.load_intervals)
 
-    def kernel_turn(self, number: int, restart: int, calls: int, sparing: bool = False) -> None:
-        """Time the kernels. With `sparing`, a slow case leaves out some of the rounds."""
+    def kernel_turn(self, number: int, restart: int, calls: int, brief: bool) -> None:
+        """Time the kernels. In a `brief` benchmark, a slow case skips some of the rounds."""
         if not self._kernels or not self._kernels.running:
             return
         is_slow = not self._timer or self.call_ms > QUICK_CALL_MS
-        if (
-            sparing
-            and is_slow
-            and number >= FIRST_ROUNDS
-            and number % 2
-            and not self.needs_kernel_calls
-        ):
+        is_optional = number >= FIRST_ROUNDS and number % 2
+        if brief and is_slow and is_optional and not self.needs_kernel_calls:
             return
-        # The other worker's calls would fill its trace.
+        # The latency worker warms the GPU, since warm-up calls would fill the other one's trace.
         if self._timer:
             self._timer.warm_gpu()
         with self._keeping_latency():

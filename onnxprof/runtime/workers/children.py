@@ -1,10 +1,10 @@
 """Runs one function in a process of its own, which gives its memory and threads back at the end."""
 
 import contextlib
-import importlib
 import itertools
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -74,9 +74,8 @@ def call_in_child(
 def _serve(parent: str, request: str) -> None:
     die_with_parent(int(parent))
     function, arguments = json.loads(Path(request).read_text())
-    module, name = function.split(":")
     try:
-        reply = getattr(importlib.import_module(module), name)(**arguments)
+        reply = pkgutil.resolve_name(function)(**arguments)
         Path(request).with_name("reply").write_text(json.dumps(reply))
     except errors.InputError as error:
         refusal = [type(error).__name__, str(error)]

@@ -44,11 +44,8 @@ class UntimedWorker:
             raise
 
     def load(self, config: SessionConfig) -> None:
-        if (
-            self.keeps_two
-            and config != self._loaded
-            and (self._loaded or self._previous[1] == config)
-        ):
+        is_worth_swapping = self._loaded or self._previous[1] == config
+        if self.keeps_two and config != self._loaded and is_worth_swapping:
             current = self._worker, self._loaded
             (self._worker, self._loaded), self._previous = self._previous, current
         if config != self._loaded:

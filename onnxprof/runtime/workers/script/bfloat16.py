@@ -15,14 +15,16 @@ def has_bfloat16(session: Any) -> bool:
 
 def as_values(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
     """Turn arrays into `OrtValue`s, rounding those that the session takes as bfloat16."""
-    narrow = {value.name for value in session.get_inputs() if value.type == TYPE_NAME}
+    in_bfloat16 = {value.name for value in session.get_inputs() if value.type == TYPE_NAME}
     return {
-        name: _narrowed(array) if name in narrow else ort.OrtValue.ortvalue_from_numpy(array)
+        name: _to_bfloat16(array)
+        if name in in_bfloat16
+        else ort.OrtValue.ortvalue_from_numpy(array)
         for name, array in feed.items()
     }
 
 
-def _narrowed(array: Any) -> Any:
+def _to_bfloat16(array: Any) -> Any:
     # A bfloat16 is the upper half of a float32.
     bits = np.asarray((array.astype(np.float32).view(np.uint32) + 0x8000) >> 16, np.uint16)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, TYPE_NUMBER)

@@ -16,7 +16,7 @@ DOMAIN = b"onnxprof"
 # A muted operator still runs, but does not call into Python. "with_cpu" fills `cpu_stamps` too.
 Mode = Literal["plain", "muted", "with_cpu"]
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
-# Positions in the C API's table and in OrtCustomOp. Both only ever grow, so these hold.
+# Positions in the C API's table and in OrtCustomOp. Both only ever grow, so these are stable.
 _CREATE_DOMAIN, _ADD_OPERATOR, _ADD_DOMAIN, _INT_ATTRIBUTE, _HAS_ENTRY = 26, 27, 28, 86, 237
 _COMPUTE = 8
 _API_VERSION, _OPERATOR_VERSION = 16, 8
@@ -72,11 +72,11 @@ class ClockOperator:
         ]
         addresses = [ctypes.cast(callback, _POINTER).value for callback in self._callbacks]
         self.table = (_POINTER * 64)(_OPERATOR_VERSION, *addresses)
-        # Any native function that does nothing with its arguments will do as silence.
-        silence = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, _POINTER).value
+        # A muted clock can call any native function that ignores its arguments.
+        no_op = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, _POINTER).value
         self._with_cpu = function(None, _POINTER)(_tick_with_cpu)
         with_cpu = ctypes.cast(self._with_cpu, _POINTER).value
-        self._computes = {"plain": self.table[_COMPUTE], "muted": silence, "with_cpu": with_cpu}
+        self._computes = {"plain": self.table[_COMPUTE], "muted": no_op, "with_cpu": with_cpu}
 
     def set_mode(self, mode: Mode) -> None:
         self.table[_COMPUTE] = self._computes[mode]

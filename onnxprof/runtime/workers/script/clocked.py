@@ -4,22 +4,21 @@ import itertools
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .call_timer import timed
 from .clock_op import CLOCK, MARK, Mode, cpu_stamps, stamps
+from .feeds import Call
 
 # Each sample's own times are kept for this many turns.
 KEPT_TURNS = 9
 # The quickest times come from at most this many passes through the samples.
 KEPT_PASSES = 96
-# Times this close to a kernel's quickest were undisturbed too. The very quickest would flatter
+# Times this close to a kernel's quickest were undisturbed too. The minimum would understate
 # small kernels, which on several threads vary by about this much.
 JITTER_US = 10.0
-Call = Callable[[], object]
 
 
 class Stamps(NamedTuple):
@@ -31,7 +30,7 @@ class Stamps(NamedTuple):
     cpu: Any
 
 
-def one_call(call: Call, mode: Mode = "plain") -> Stamps:
+def _one_call(call: Call, mode: Mode) -> Stamps:
     CLOCK.set_mode(mode)
     MARK.set_mode("plain" if mode == "muted" else mode)
     cpu_stamps[:] = [time.thread_time_ns()] if mode == "with_cpu" else ()
@@ -44,7 +43,7 @@ def one_call(call: Call, mode: Mode = "plain") -> Stamps:
 
 
 def one_pass(calls: list[Call], mode: Mode = "plain") -> list[Stamps]:
-    return [one_call(call, mode) for call in calls]
+    return [_one_call(call, mode) for call in calls]
 
 
 class QuickestTimes:

@@ -57,10 +57,10 @@ class GenerationRunner:
         other = load_arrays(like) if like else {}
         tokens, logits = [], []
         for step in self._generator.steps(load_arrays(inputs), steps, other.get("tokens")):
-            words = step.logits.shape[-1]
-            logits.append(step.logits[0].reshape(-1, words)[-rows:].astype(np.float32))
+            vocabulary = step.logits.shape[-1]
+            logits.append(step.logits[0].reshape(-1, vocabulary)[-rows:].astype(np.float32))
             tokens.append(step.tokens)
             # Another vocabulary's tokens mean nothing to this model.
-            if other and words != other["logits"].shape[-1]:
+            if other and vocabulary != other["logits"].shape[-1]:
                 break
         save_arrays(path, {"tokens": np.stack(tokens, 1), "logits": np.concatenate(logits)})

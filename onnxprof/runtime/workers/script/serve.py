@@ -28,8 +28,8 @@ from .clocked import ClockedCalls  # noqa: E402
 from .device import BoundCall, gpu_uuid  # noqa: E402
 from .feeds import Feeds, survey  # noqa: E402
 from .generation_requests import GenerationRunner  # noqa: E402
+from .interleaved_sessions import InterleavedSessions  # noqa: E402
 from .load import Server  # noqa: E402
-from .session_race import SessionRace  # noqa: E402
 
 # An input with so few values may be a size or a setting, whose order matters.
 SETTING_VALUES = 8
@@ -48,7 +48,7 @@ class Worker:
         self._activity: CuptiActivity | None = None
         self.generation: GenerationRunner | None = None
         self.gpu_uuid, self.memory_mb = gpu_uuid, memory.peak_and_held_mb
-        self.race = SessionRace()
+        self.race = InterleavedSessions()
 
     def describe(self) -> dict[str, Any]:
         """Describe this interpreter and its runtime, with the fields of `Runtime`."""
@@ -106,7 +106,7 @@ class Worker:
             self.backend = sessions.RuntimeBackend(config, clocks, **tracing)
         self._config = config
         self.clocks = ClockedCalls(self._calls(), self._feeds.weights) if clocks else None
-        facts: dict[str, Any] = self.backend.facts | {"pid": os.getpid()}
+        facts: dict[str, Any] = self.backend.facts
         if config["generation"]:
             start = perf_counter()
             self.generation = GenerationRunner(self.backend.session, config["generation"])

@@ -87,8 +87,8 @@ class RuntimeBackend:
         # The shapes and types that it was recorded for, by input name. Empty before its first call.
         self.recorded: dict[str, Any] = names.get("recorded", {})
         self._pinned, self._shared_buffers = names.get("pinned"), dict[str, Any]()
-        self._is_narrow = bfloat16.has_bfloat16(session)
-        run = session.run_with_ort_values if self._is_narrow else session.run
+        self._has_bfloat16 = bfloat16.has_bfloat16(session)
+        run = session.run_with_ort_values if self._has_bfloat16 else session.run
         self.call = names.get("run") or functools.partial(run, None)
 
     def placed(self, feed: dict[str, Any], briefly: bool = False) -> dict[str, Any]:
@@ -108,7 +108,7 @@ class RuntimeBackend:
 
     def prepared(self, feed: dict[str, Any]) -> dict[str, Any]:
         """Convert arrays to what `call` takes, which must not count towards a call's time."""
-        return bfloat16.as_values(self.session, feed) if self._is_narrow else feed
+        return bfloat16.as_values(self.session, feed) if self._has_bfloat16 else feed
 
     def arrays(self, results: list[Any]) -> list[Any]:
-        return list(map(bfloat16.as_array, results)) if self._is_narrow else results
+        return list(map(bfloat16.as_array, results)) if self._has_bfloat16 else results

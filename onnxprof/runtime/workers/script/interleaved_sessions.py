@@ -23,15 +23,10 @@ class _TimedSession:
         self._session, self._feeds = session, [load_arrays(file) for file in files]
         started = perf_counter()
         self.outputs = self._pass()
-        self.pass_s, self._is_settled = perf_counter() - started, False
+        self.pass_s, self.is_warm = perf_counter() - started, False
 
     def _pass(self) -> list[Any]:
         return [self._session.run(None, feed) for feed in self._feeds]
-
-    def settle(self) -> None:
-        """Make the second pass, in which the runtime allocates the memory that it has planned."""
-        if not self._is_settled:
-            self.turn()
 
     def turn(self) -> dict[str, Any]:
         """Time a few passes over the inputs.
@@ -42,7 +37,7 @@ class _TimedSession:
         least, cpu_s = 3 if self.pass_s < SHORT_S else 1, process_time()
         times = timed(self._pass, int(min(max(TURN_S / self.pass_s, least), MOST_CALLS)))
         cpu_ms = (process_time() - cpu_s) * 1e3 / len(times["ms"])
-        self.pass_s, self._is_settled = min(times["ms"]) / 1e3, True
+        self.pass_s, self.is_warm = min(times["ms"]) / 1e3, True
         clean = [ms for at, ms in enumerate(times["ms"]) if at not in (times["disturbed"] or ())]
         clean_ms = statistics.median(clean) if clean else None if self._has_pool else cpu_ms
         return {"clean_ms": clean_ms, "spent_s": sum(times["ms"]) / 1e3}
@@ -67,8 +62,8 @@ def _differ(a: _TimedSession, b: _TimedSession, limit: float, cut: bool) -> bool
     )
 
 
-class SessionRace:
-    """Sessions that are timed against each other. One stays warm if the next race has it too."""
+class InterleavedSessions:
+    """Sessions that are timed against each other. One stays warm if the next `open` has it too."""
 
     def __init__(self) -> None:
         self._sessions: dict[str, Any] = {}
@@ -94,8 +89,10 @@ class SessionRace:
         return None if differs else sum(side.pass_s for side in self._sides)
 
     def settle(self) -> None:
+        """Make each session's second pass, in which the runtime allocates its planned memory."""
         for side in self._sides:
-            side.settle()
+            if not side.is_warm:
+                side.turn()
 
     def round(self, backwards: bool) -> list[dict[str, Any]]:
         """Give each session a turn, and return their times in the order of `sides`."""
