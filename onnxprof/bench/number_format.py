@@ -79,12 +79,12 @@ def small(value: Any) -> str:
 
 def error_text(error: Any, samples: Any) -> str:
     """Format an output error. Append "(on random inputs)" if the count of real `samples` is 0."""
-    made_up = not _is_missing(error) and not _is_missing(samples) and samples == 0
-    return small(error) + (" (on random inputs)" if made_up else "")
+    is_random = not _is_missing(error) and not _is_missing(samples) and samples == 0
+    return small(error) + (" (on random inputs)" if is_random else "")
 
 
 def interval(estimate: Estimate | None) -> str:
-    if estimate is None or not estimate.is_telling:
+    if estimate is None or not estimate.has_useful_interval:
         return ""
     return f"{number(estimate.low)}–{number(estimate.high)}"
 

@@ -37,9 +37,9 @@ from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
 from onnxprof.runtime.workers.untimed import UntimedWorker
 
 GENERATED_CALIBRATION_CALLS = 8
-# The seeds of generated inputs. Those for calibrating follow them.
+# The seed of each split's generated inputs. The calibration set uses the seeds after these.
 SEEDS: dict[Split, int] = {"choose": 0, "both": 0, "validate": 1, "test": 2}
-# With fewer calls than this, holding some back would mean checking other calls than are made.
+# Fewer calls than this are not split into sets: the checks would no longer match the real calls.
 LEAST_SPLIT_CALLS = 4
 # The rows of one file are split into at most this many parts.
 MOST_PARTS = 256
@@ -235,7 +235,7 @@ class CallChecker(Checker):
         if not (samples := self.samples):
             size = batch or self.workload().default_batch
             return [Check("", self._generate(SEEDS[split], size), 0, size=size)]
-        # One scale for a whole call makes a sample's error depend on the others in its batch.
+        # With dynamic quantization, a sample's error depends on the others in its batch.
         calls, rows = samples.calls(batch), None
         if calibrated or split != "both":
             if not (rows := self._rows_of(calibrated, split)):

@@ -20,7 +20,7 @@ from onnxprof.runtime.workers.case_workers import CaseWorkers
 LEAST_RESTARTS, WANTED_RESTARTS, MOST_RESTARTS = 2, 4, 24
 # A ratio is known well enough once its interval is this narrow, over this many restarts.
 PRECISE = Stop(6, width=0.01)
-# Without a budget, a difference that is surely this large needs no further restarts.
+# Without a budget, a difference that is clearly this large needs no further restarts.
 CLEAR = Stop(PRECISE.rounds, below=1 / 1.05, above=1.05)
 # Unless a caller plans fewer, the rounds are divided so that this many restarts fit the budget.
 PLANNED_RESTARTS = 16

@@ -18,7 +18,7 @@ from onnxprof.runtime.workers.process import WorkerError
 
 # The fewest rounds that give a distribution-free 95% interval for a median.
 MIN_ROUNDS = 6
-# Stopping on a tight interval any earlier would mostly reward luck.
+# Stopping on a tight interval any earlier would mostly be stopping by chance.
 SETTLED_ROUNDS = 10
 MAX_ROUNDS = 200
 # `--runs` are spread over this many rounds.
@@ -67,7 +67,7 @@ class Schedule:
 
 def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedule:
     budget_s, strict = settings.budget or default_s, settings.budget is not None
-    # Callers only overlap within a turn.
+    # Concurrent calls only overlap within a turn, so each --workers thread needs several in it.
     workers = max(settings.workers, default=1)
     fields["least_calls"] = CALLS_PER_WORKER * workers if workers > 1 else 1
     return Schedule(budget_s, settings.runs, settings.warmup, strict=strict, **fields)
@@ -75,7 +75,7 @@ def schedule_for(settings: Settings, default_s: float, **fields: Any) -> Schedul
 
 def profile_schedule(settings: Settings, default_s: float, first_group: int) -> Schedule:
     """Return the schedule of a profile: a first figure at once, and an early end by default."""
-    # The tail of a load test needs all the calls that it can get.
+    # The tail latency of a load test needs all the calls that it can get.
     brief = not (settings.budget or settings.runs or settings.rate or settings.workers)
     fields = {"settled": settled, "first_group": first_group, "eager": True, "brief": brief}
     return schedule_for(settings, default_s, **fields)

@@ -34,7 +34,7 @@ SAME_WITHIN = 0.02
 DRIFT = 0.10
 # Two sessions in one process can differ by nearly this much, as their memory lies differently.
 SESSION_LUCK = 0.10
-# Fewer processes than this say little about their own luck, so DRIFT is allowed for it.
+# Fewer processes than this say little about the variance between them, so DRIFT stands in for it.
 FEW_PROCESSES = 5
 STRETCHES = 6
 # Two rounds can agree by chance, which would give an interval of no width.
@@ -59,7 +59,7 @@ class Estimate:
         return max(self.high - self.value, self.value - self.low) / self.value
 
     @property
-    def is_telling(self) -> bool:
+    def has_useful_interval(self) -> bool:
         """Tell whether the estimate has a confidence interval that is narrow enough to display."""
         return self.low is not None and self.high is not None and self.high <= WIDEST * self.low
 
@@ -130,7 +130,7 @@ def latency(measurement: Measurement) -> Estimate | None:
     if len(medians) < INTERVAL_ROUNDS or is_busy(measurement):
         return Estimate(statistics.median(medians))
     estimate = median_interval(medians)
-    return estimate if estimate.is_telling else Estimate(estimate.value)
+    return estimate if estimate.has_useful_interval else Estimate(estimate.value)
 
 
 def latency_without_copies(measurement: Measurement) -> float | None:
@@ -244,7 +244,7 @@ def ratio(a: Measurement, b: Measurement) -> Estimate | None:
         return _unpaired_ratio(list(first.values()), list(second.values()))
     medians = [math.exp(statistics.median(map(math.log, ratios))) for ratios in restarts.values()]
     if len(medians) > 1:
-        # Each restart had new processes, so this interval also covers their luck.
+        # Each restart had new processes, so this interval covers their variance too.
         return mean_interval(medians)
     return widened(median_interval(*restarts.values()), SAME_WITHIN)
 
@@ -263,7 +263,7 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
     value = statistics.median(second) / statistics.median(first)
     if min(len(first), len(second)) < 2:
         return Estimate(value)
-    # Neighbouring rounds see the same machine, so the noise is judged from long stretches.
+    # Neighbouring rounds see the same machine, so the noise is estimated from long stretches.
     logs = [
         [math.log(np.median(part)) for part in np.array_split(side, min(len(side), STRETCHES))]
         for side in (first, second)

@@ -16,18 +16,18 @@ from onnxprof.bench.statistics import (
 )
 from onnxprof.results.measurement import Measurement
 
-# Fewer rounds than this, or a shorter time, could all lie inside one hiccup of the machine.
+# Fewer rounds than this, or a shorter time, could all fall within one brief disturbance.
 LEAST_ROUNDS, LEAST_S = 3, 0.15
 # A latency is known once its interval is this narrow.
 KNOWN_WITHIN = 0.05
 # From this many rounds on, it is also known if the last quarter of them hardly moved it. What is
 # left of its interval is then the machine's drift, which more rounds do not average out.
 STEADY_ROUNDS = 6
-# After this long, a latency is as good as one run gets. Only an open order is worth more time, up
-# to these limits.
+# After ENOUGH_S, more time hardly improves a latency. Timing then only goes on, up to the other
+# two limits, while it is unclear which of two cases is faster.
 ENOUGH_S, MOST_S, MOST_ROUNDS = 3.0, 6.0, 24
 # Two disturbed turns of four make a case look busy. Unless this share of its time was disturbed,
-# it takes this many turns to tell that from a passing hiccup.
+# it takes this many turns to tell that from a brief disturbance.
 CLEARLY_BUSY, BUSY_TURNS = 0.9, 12
 
 
@@ -44,12 +44,12 @@ def is_conclusive(measurements: Sequence[Measurement], measuring_s: float) -> bo
     if any(may_be_hiccup(rounds, measurement) for measurement in measurements):
         return False
     # On a busy machine, the latency follows the other programs and never settles.
-    calm = [measurement for measurement in measurements if not is_busy(measurement)]
-    estimates = sorted(filter(None, map(latency, calm)), key=lambda estimate: estimate.value)
+    undisturbed = [measurement for measurement in measurements if not is_busy(measurement)]
+    estimates = sorted(filter(None, map(latency, undisturbed)), key=lambda estimate: estimate.value)
     ordered = not any(_may_swap(*pair) for pair in pairwise(estimates))
     # The fewest rounds are only enough if they agree.
     spent_s = measuring_s if rounds > LEAST_ROUNDS else 0
-    known = spent_s >= ENOUGH_S or all(map(_is_known, calm))
+    known = spent_s >= ENOUGH_S or all(map(_is_known, undisturbed))
     return rounds >= MOST_ROUNDS or spent_s >= MOST_S or (ordered and known)
 
 

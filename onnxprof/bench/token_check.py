@@ -21,7 +21,7 @@ from onnxprof.runtime.workers.untimed import UntimedWorker
 
 # A check uses at most the first number of prompts. Only a validation may use all that are kept.
 CHECKED_PROMPTS, MOST_PROMPTS = 32, 1024
-# The positions that are judged over all prompts: those in the text, and those that are generated.
+# The positions that are compared over all prompts: those in the text, and those that are generated.
 # A decoder that follows an encoder has only the second kind, so it gets more of them.
 TEXT_POSITIONS, STEPS, STEPS_AFTER_ENCODER = 2000, 192, 640
 
@@ -40,8 +40,8 @@ class TokenChecker(Checker):
         assert generation
         steps = STEPS_AFTER_ENCODER if "encoder" in generation.companions else STEPS
         self._steps = min(steps // count, generation.tokens)
-        # How many positions of a prompt are judged. Made-up tokens are no text, so only what
-        # follows them is. A validation on many prompts judges fewer of each.
+        # How many positions of each prompt are compared. A prompt of random tokens is no text, so
+        # only its last position is. A validation on many prompts compares fewer of each.
         usual = TEXT_POSITIONS // count if self.prompts[0].samples else 1
         self._rows: dict[Path, int] = defaultdict(lambda: usual)
 
@@ -54,8 +54,9 @@ class TokenChecker(Checker):
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
         most = most if split == "validate" else min(most, CHECKED_PROMPTS)
         checks = evenly(Dataset(self.prompts).split(split, calibrated), most)
-        for check in checks if len(checks) > CHECKED_PROMPTS else ():
-            self._rows.setdefault(check.inputs, TEXT_POSITIONS // len(checks))
+        if len(checks) > CHECKED_PROMPTS:
+            for check in checks:
+                self._rows.setdefault(check.inputs, TEXT_POSITIONS // len(checks))
         return checks
 
     def count(self, calibrated: bool, split: Split) -> int:
@@ -69,6 +70,9 @@ class TokenChecker(Checker):
         return to
 
     def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
+        # This import would add 0.15 s to every command.
+        from scipy.special import softmax
+
         moved, same, samples = [], [], sum(check.samples for check in checks)
         for pair in pairs:
             actual, expected = (load_arrays(path)["logits"] for path in pair)
@@ -77,9 +81,6 @@ class TokenChecker(Checker):
             # One of them may return the logits of the prompt's last position only.
             rows = min(len(actual), len(expected))
             actual, expected = actual[-rows:], expected[-rows:]
-            # This import would add 0.15 s to every command.
-            from scipy.special import softmax
-
             distances = abs(softmax(actual, axis=1) - softmax(expected, axis=1)).sum(axis=1) / 2
             moved.append(np.nan_to_num(distances, nan=1))
             same.append(top_class(actual) == top_class(expected))

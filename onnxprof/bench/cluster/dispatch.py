@@ -155,7 +155,8 @@ class _Dispatcher:
         try:
             source, settings = self._send_files(sweep.source, worker)
         except OSError as error:
-            return self._lost(sweep, host, f"its files could not be sent ({error})")
+            self._lost(sweep, host, f"its files could not be sent ({error})")
+            return
         done = complete_cases(self.recording, source.name, host)
         part = replace(self.recording, sources=[source], peaks=[], settings=settings)
         part.measurements = [replace(m, kernels=m.kernels[:1], turns=[]) for m in done]
@@ -163,7 +164,6 @@ class _Dispatcher:
             remote.run_sweep, self.function, msgspec.json.encode(part), workers=[worker], pure=False
         )
         self.running[host] = sweep
-        return None
 
     def _send_files(self, source: Source, worker: str) -> tuple[Source, Settings]:
         """Copy a model's files, inputs and custom operator libraries to a Dask worker.
@@ -228,7 +228,7 @@ class _Dispatcher:
         regrouped = [replace(m, group=first_group + m.group) for m in part.measurements]
         put_cases(recording, source.name, host, regrouped)
         recording.machines |= part.machines
-        recording.peaks += [replace(c, group=first_group + c.group) for c in part.peaks]
+        recording.peaks += [replace(peak, group=first_group + peak.group) for peak in part.peaks]
         for note in part.notes:
             recording.note(note)
         for name in ("weights", "layers", "weight_bytes"):

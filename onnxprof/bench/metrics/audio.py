@@ -21,12 +21,12 @@ from onnxprof.bench.metrics.metric import (
 from onnxprof.text import named
 
 WINDOW, HOP, BANDS = 512, 128, 40
-# What is this much quieter than the loudest band counts as silence.
+# A band that is this much quieter than the loudest one counts as silence.
 FLOOR_DB = 60
-# Longer sounds are read with a longer hop, since aligning takes the square of their frames.
+# Longer sounds are read with a longer hop, since alignment is quadratic in the number of frames.
 MOST_FRAMES = 1500
 LEAST_SAMPLES = 2000
-# In sound, over this share of neighbouring values have the same sign. In scores, half do.
+# In audio, over this share of neighbouring values have the same sign. In logits, half do.
 SMOOTH = 0.6
 
 

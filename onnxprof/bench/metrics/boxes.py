@@ -16,12 +16,12 @@ from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore, 
 from onnxprof.runtime.output_error import SCORE_NAMES
 from onnxprof.text import named
 
-# A box counts from the first score on, and its match may score less by the second.
+# A box counts if its score is at least CONFIDENT. Its match may score up to SLACK less.
 CONFIDENT, SLACK = 0.3, 0.15
-# Two boxes show the same thing from this intersection over union on.
+# Two boxes match if their intersection over union is at least this.
 OVERLAP = 0.5
 MOST_BOXES = 3000
-# Coordinates in pixels reach past this, and scores do not.
+# Coordinates in pixels exceed this value, and scores do not.
 PIXELS = 4
 
 
@@ -99,12 +99,12 @@ class Boxes(Metric):
         values = outputs[scores[0]].reshape(boxes[..., 0].size, -1)
         last, best = values.shape[1] - 1, values.argmax(1)
         end = max((0, last), key=lambda index: np.mean(best == index))
-        is_raw = not within_0_and_1(values)
-        # Most boxes show nothing, so a class that wins in most of them stands for that.
+        are_logits = not within_0_and_1(values)
+        # Most boxes are empty, so a class that wins in most of them is the background.
         wins = last > 0 and np.mean((best == end) & (values[:, end] > 0)) > 0.5
-        background = end if wins and (is_raw or are_probabilities(values)) else None
+        background = end if wins and (are_logits or are_probabilities(values)) else None
         metric = cls((output, scores[0], *classes[:1]), background=background)
-        if not is_raw:
+        if not are_logits:
             return metric
         return replace(metric, activation="sigmoid" if background is None else "softmax")
 
@@ -119,7 +119,7 @@ class Boxes(Metric):
             if whole and within_0_and_1(rest[:, 0]):
                 return cls((output,), transposed, "score and class")
             if within_0_and_1(rest):
-                # Beside an objectness, even a box that shows nothing has a likely class.
+                # With a separate objectness score, even an empty box has a likely class.
                 likely = 10 * np.median(rest[:, 0]) + SLACK / 3
                 if rest.shape[1] > 1 and np.median(rest[:, 1:].max(1)) > likely:
                     return cls((output,), transposed, "objectness and scores")

@@ -11,7 +11,7 @@ from onnxprof.text import named
 
 # An unnamed vector whose length is a multiple of this is more likely an embedding than scores.
 EMBEDDING_STEP = 64
-# What a negative label for scores becomes. It marks a sample or a token that has none.
+# A negative class label becomes this value. It marks a sample or a token that has no label.
 NO_LABEL = np.iinfo(np.int64).min
 
 

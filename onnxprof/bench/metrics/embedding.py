@@ -22,7 +22,7 @@ from onnxprof.bench.metrics.metric import (
 from onnxprof.text import named, rounded_down
 
 FEATURES = "embed(ding)?s?|embs?|hidden|features?|pool(er|ed)"
-# Each sample's neighbours are sought among the others, of which they are at most the second share.
+# Each sample gets this many nearest neighbours, but at most this share of all the samples.
 NEIGHBOURS, NEIGHBOUR_SHARE = 10, 0.2
 LEAST_LENGTH = 16
 
@@ -61,8 +61,8 @@ class Embedding(Metric):
         if not count or len({vector.shape for vector in (*answers, *truths)}) > 1:
             return [(score, 1) for score in cosines], details
         actual, expected = (np.inner(vectors, vectors) for vectors in (answers, truths))
-        # A neighbour counts for as much as it stands out among the original's similarities, so two
-        # that were nearly as near may change places.
+        # A neighbour is weighted by how far its similarity in the original is above the mean, so
+        # swapping two that were nearly tied costs little.
         expected -= (expected.sum(1) - expected.diagonal())[:, None] / (len(truths) - 1)
         for similarities in (actual, expected):
             np.fill_diagonal(similarities, -np.inf)

@@ -66,7 +66,7 @@ class Losses:
         """Estimate how many samples would bring `bound` under `limit`. None if over 100,000."""
         if (mean := np.average(self.values, weights=self.weights)) >= limit:
             return None
-        # A gain on these samples is likely to be luck, so further ones are not expected to gain.
+        # A gain on these samples is likely to be noise, so further ones are not expected to gain.
         within = limit + min(mean, 0)
         place = bisect.bisect(_SIZES, False, key=lambda size: self.bound(risk, size) <= within)
         return _SIZES[place] if place < len(_SIZES) else None

@@ -15,7 +15,7 @@ from onnxprof.errors import InputError
 from onnxprof.text import named
 
 LEAST_SIDE = 8
-# A mask's probabilities are decided: at most this share of them lies between 0.2 and 0.8.
+# In a mask, at most this share of the probabilities lies between 0.2 and 0.8.
 UNDECIDED = 0.1
 # By custom, this class in a label marks the pixels that do not count.
 VOID = 255

@@ -13,7 +13,7 @@ from onnxprof.text import named
 
 # One sample's arrays by name. Each keeps its batch axis.
 Arrays = dict[str, Any]
-# A score, which is 1 for the same answer, and how much of the whole it stands for.
+# A sample's score, which is 1 for the same answer, and its weight in the mean.
 SampleScore = tuple[float, float]
 
 
@@ -72,7 +72,7 @@ class Metric(ABC):
         """Convert a label to the form that `read` returns. Override this to support --labels."""
         raise InputError(
             f"--labels cannot be compared with {self.output}, which uses the metric {self.name}. "
-            "Give your own measure with --metric FILE.py:FUNCTION."
+            "Give your own metric with --metric FILE.py:FUNCTION."
         )
 
     def could_fail(self, examples: Sequence[Example]) -> bool:

@@ -18,7 +18,7 @@ from onnxprof.results.score import RUINED, Score
 
 # The metrics are chosen from this many samples, or from as many as take this much memory.
 MOST_EXAMPLES, EXAMPLE_BYTES = 200, 200e6
-# A random model must agree with itself this well for its own spread to be a measure.
+# A random model is scored against a second run of itself only if the two runs agree this well.
 LEAST_OWN = 0.4
 CANNOT_FAIL = "The original gives the same result for every sample, so this figure says little."
 AT_CHANCE = "The original does no better than always giving the commonest label. Check the labels."
@@ -74,8 +74,8 @@ def paired_score(
     old, new, weights = (column[weights > 0] for column in (old, new, weights))
     if not weights.size:
         return None
-    drop, shares = np.average(old - new, weights=weights), weights / weights.mean()
-    deviation = np.std(shares * (old - new - drop), ddof=1) if weights.size > 1 else abs(drop)
+    loss, shares = np.average(old - new, weights=weights), weights / weights.mean()
+    deviation = np.std(shares * (old - new - loss), ddof=1) if weights.size > 1 else abs(loss)
     step = max(abs(shares * (old - new)).max(), counts / weights.mean())
     mean_old, mean_new = (float(np.average(scores, weights=weights)) for scores in (old, new))
     score = Score(metric, outputs, mean_old, mean_new, weights.size, float(deviation), float(step))
@@ -101,7 +101,7 @@ class Scorer:
     labels: str | None = None
 
     def score(self, rows: Callable[[], Iterator[Row]]) -> Scored | None:
-        """Score the outputs over all the samples, and return the one score that dropped most.
+        """Score the outputs over all the samples, and return the score with the largest loss.
 
         `rows` must return a new iterator each time, since the samples are read several times.
         """
@@ -119,7 +119,7 @@ class Scorer:
             return self.score(lambda: (Row(r.actual, r.expected, r.sample) for r in rows()))
         first = next(iter(scores.values()))
         if first.against == "labels" and not first.doubt:
-            # The labels decide, unless an output that they say nothing of is ruined.
+            # The labels decide, unless an output that has no labels loses more than RUINED.
             scores = {
                 tally: score
                 for tally, score in scores.items()
@@ -163,7 +163,7 @@ class _Tally:
     def __init__(self, metric: Metric, labels: str | None = None) -> None:
         self.metric, self._labels = metric, labels
         self._against = "function" if isinstance(metric, UsersMetric) else labels and "labels"
-        # The answers of the changed model, those of the original, and what both are held against.
+        # The answers of the changed model, those of the original, and the reference for both.
         self._waiting: list[tuple[Any, Any, Any]] = []
         self._before: list[SampleScore] = []
         self._after: list[SampleScore] = []
@@ -215,8 +215,8 @@ class _Tally:
             self._waiting, self._details = [], self._details or details
 
     def worst_row(self) -> int:
-        drops = [b - a for (b, _), (a, _) in zip(self._before, self._after, strict=True)]
-        return self._numbers[int(np.argmax(drops))]
+        losses = [b - a for (b, _), (a, _) in zip(self._before, self._after, strict=True)]
+        return self._numbers[int(np.argmax(losses))]
 
     def result(self, examples: Sequence[Example]) -> tuple[Score, Losses] | None:
         self._match()

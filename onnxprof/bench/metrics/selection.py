@@ -34,7 +34,7 @@ def _detect(kinds: Iterable[type[Metric]], examples: list[Example], asked: bool)
     """Choose for each output the first metric class in `kinds` whose `detect` accepts it."""
     # A sequence can have another number of items for each sample.
     free = list(dict.fromkeys(name for example in examples for name in example.outputs))
-    # A decoder's cache is no answer. Any harm to it shows in the next step's scores.
+    # A decoder's key-value cache is no prediction. An error in it shows in the next step's logits.
     free = [name for name in free if not _CACHE.search(name)] or free
     metrics = []
     for kind in kinds:
@@ -74,7 +74,7 @@ def requested_metrics(examples: list[Example], name: str | None) -> list[Metric]
         shapes = some(f"{key} {'×'.join(map(str, array.shape))}" for key, array in outputs)
         raise InputError(
             f"{f'--metric {name}' if name else '--labels'} fits none of the outputs ({shapes}). "
-            "Give your own measure with --metric FILE.py:FUNCTION."
+            "Give your own metric with --metric FILE.py:FUNCTION."
         )
     return metrics
 

@@ -17,7 +17,7 @@ from onnxprof.errors import InputError
 from onnxprof.runtime.output_error import FEATURE_NAMES, SCORE_NAMES, top_class
 from onnxprof.text import named
 
-# The smallest leads, of this share of the samples, tell how many are near 0.
+# The density of top-1 margins near 0 is estimated from this share of the smallest ones.
 NEAR_SHARE = 0.3
 
 
@@ -27,7 +27,7 @@ class Top1(Metric):
     advice_on_large_error = (
         "The output values changed a lot. If they are not class scores, give --metric values."
     )
-    # A lone score above this is a yes.
+    # A binary classifier's single score means the positive class if it is above this.
     threshold: float = 0.5
 
     @classmethod
@@ -45,7 +45,7 @@ class Top1(Metric):
             is_probability = within_0_and_1(rows)
             fits = asked or (is_probability and named(output, SCORE_NAMES))
             return cls((output,), 0.5 if is_probability else 0) if fits else None
-        # Each of several probabilities that do not add up is an answer of its own.
+        # Probabilities that do not sum to 1 come from a multi-label classifier.
         if within_0_and_1(rows) and not are_probabilities(rows) and not asked:
             return None
         unnamed = not named(output, FEATURE_NAMES) and rows.shape[1] % classes.EMBEDDING_STEP
@@ -72,7 +72,7 @@ class Top1(Metric):
         if rows.dtype.kind in "OUS":
             return label.astype(str).ravel()
         if is_float(rows) and rows.shape[1] == 1:
-            # A no is written as 0 or as -1.
+            # The negative class is labelled 0 or -1.
             return as_classes(label, 2).clip(0).ravel()
         return as_classes(label, rows.shape[1] if is_float(rows) else None).ravel()
 
@@ -100,12 +100,12 @@ def predicted_flips(margins: list[tuple[float, float]]) -> float:
 
     `margins` holds each sample's gap between its top two scores, and how much that gap changed.
     """
-    leads, moves = np.nan_to_num(margins).reshape(-1, 2).T
-    if not moves.any():
+    gaps, changes = np.nan_to_num(margins).reshape(-1, 2).T
+    if not changes.any():
         return 0
-    # It is the density of leads near 0, times half of the mean move.
-    near = max(np.quantile(leads, NEAR_SHARE), 2 * moves.mean())
-    return float(np.mean(leads <= near) / near * moves.mean() / 2)
+    # The share is the density of margins near 0, times half of their mean change.
+    near = max(np.quantile(gaps, NEAR_SHARE), 2 * changes.mean())
+    return float(np.mean(gaps <= near) / near * changes.mean() / 2)
 
 
 def _rows(array: Any) -> Any:

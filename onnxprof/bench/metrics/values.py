@@ -38,7 +38,7 @@ class Values(Metric):
         score = max(1 - agreed.error, 0) if agreed else 0
         if not is_float(truth):
             return score, max(truth.size, score < 1)
-        # A sample weighs as much as its length or its difference, so one near 0 counts little.
+        # A sample's weight is the norm of its values or of its error, so one near 0 counts little.
         difference = answer - truth.astype(float) if answer.shape == truth.shape else 0
         length = max(float(np.linalg.norm(finite_floats(array))) for array in (truth, difference))
         return score, max(length, 1e-30) if holds_numbers(truth) or score < 1 else 0

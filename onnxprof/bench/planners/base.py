@@ -57,7 +57,7 @@ class Planner(ABC):
     inputs: InputPlanner
     # The array in the user's samples that holds the right answers.
     labels: str | None = None
-    # A command that judges its plans' outputs by itself leaves this off.
+    # Whether the original model is scored too. Commands that check outputs themselves leave it off.
     rates_original = False
     # Whether outputs at padded positions are left out of the error. It is set before any plan.
     ignores_padding = False
@@ -140,7 +140,7 @@ class Planner(ABC):
         """
         return self.checker(plan).checks(plan.case.batch, calibrated, "both", MAX_CALLS)
 
-    def _judged(self, plan: Plan) -> Plan:
+    def _with_quality(self, plan: Plan) -> Plan:
         """Return the plan with its model's output error and quality score, where those apply.
 
         They apply to a converted model, a PyTorch module, or a run with the user's labels or
@@ -178,7 +178,7 @@ class Planner(ABC):
             return failed(plan, f"converting to {precision} failed: {converted}")
         model, note = converted.model, converted.note
         if precision == "int8" and model.precision != "int8":
-            return skipped(plan, "the int8 recipe found no layer to quantise; see --int8-recipe")
+            return skipped(plan, "the int8 recipe found no layer to quantize; see --int8-recipe")
         notes = [note] if self.inputs.data else [note, GENERATED_ERROR]
         return replace(plan, measurement=plan.measurement.noting_method(*notes), runs=model)
 

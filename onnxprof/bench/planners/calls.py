@@ -181,7 +181,7 @@ class CallPlanner(Planner):
         if is_pytorch(case.provider):
             module = module_file(self._source, self.host.settings, self.host.context)
             plan = replace(plan, module=module)
-        return self._judged(replace(plan, least_bytes=max(plan.least_bytes, needed)))
+        return self._with_quality(replace(plan, least_bytes=max(plan.least_bytes, needed)))
 
     def checker(self, plan: Plan) -> Checker:
         point, model = Point(plan.case.dims, plan.case.phase, plan.case.size), plan.source

@@ -36,8 +36,8 @@ class Feeder:
     worker: UntimedWorker
     # Feeders that share these costs time the same samples.
     costs: Costs
-    # The time for running each sample once. Only a search sets it. A search has many cases to
-    # time, so it may also let a single sample stand for them all.
+    # The time limit for running each sample once. Commands that are short of time set it, which
+    # also allows a single typical sample to be timed in place of them all.
     survey_s: float | None
     _generated: dict[int, Path] = field(default_factory=dict)
 
@@ -81,7 +81,7 @@ class Feeder:
         """
         if not self.costs:
             plan.host.context.progress(f"Running each of {samples.count:,} samples", None)
-            # If time runs out, those that ran are a fair draw.
+            # If time runs out, those that ran are a random sample.
             order = random.Random(0).sample(calls, len(calls))
             seconds = self.survey_s or max(SURVEY_S, plan.host.settings.budget or 0)
             times_ms, error = self.worker.survey(original, list(map(samples.file, order)), seconds)

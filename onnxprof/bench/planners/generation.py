@@ -32,19 +32,19 @@ from onnxprof.runtime.session_config import SessionConfig
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.runtime.workers.script.arrays import load_arrays, save_arrays
 
-OWN_CACHE = (
+CACHE_COPIED = (
     "Its layers are timed in a standalone call, which copies the key-value cache. The generation "
     "loop shares that cache instead."
 )
 ONLY_THE_DECODER = "Only the decoder in {} is changed."
-OVER_THE_BUS = (
+CACHE_TRANSFERS = (
     "The key-value cache is copied to the device and back in every step, as session.run does."
 )
 
 
 class GenerationPlanner(Planner):
     def __init__(self, source: Source, host: Host, convert: Converter) -> None:
-        # A plain decoder gives way to the decoder-with-past file beside it.
+        # If a decoder-with-past file is beside the plain decoder, that one is used.
         path = Path(source.file)
         super().__init__(source, related_files(path).get("cached", path), host, convert)
         self._generation = generation_for(self.model, host.context.scratch)
@@ -115,12 +115,12 @@ class GenerationPlanner(Planner):
         plan = replace(plan, inputs=self._prompt(point, case.batch), least_bytes=weight_bytes)
         if case.precision != self.model.precision:
             plan = self._converted_for(plan)
-        return self._judged(plan) if plan.measurement.may_run else plan
+        return self._with_quality(plan) if plan.measurement.may_run else plan
 
     def _notes(self, case: Case) -> list[str]:
         notes = list(self._prompts.notes)
         if provider_named(case.provider).device_memory and not self._generation.wiring["shared"]:
-            notes.append(OVER_THE_BUS)
+            notes.append(CACHE_TRANSFERS)
         if self._generation.companions and case.precision != self.model.precision:
             notes.append(ONLY_THE_DECODER.format(self.model.source.name))
         return notes
@@ -177,6 +177,6 @@ class GenerationPlanner(Planner):
             Input(name, a.dtype.name, shapes[name], "from the generation", "")
             for name, a in arrays.items()
         ]
-        notes = [OWN_CACHE] if plan.generation.wiring["shared"] and phase == "decode" else []
+        notes = [CACHE_COPIED] if plan.generation.wiring["shared"] and phase == "decode" else []
         known = Measurement(with_fields(plan.case, phase=phase), inputs=described, notes=notes)
         return Plan(known, self.host, model or plan.source, runs, inputs, shapes, runs.weight_bytes)

@@ -219,7 +219,7 @@ class InputResolver:
             # Unless batches were asked for, rows of data may be one sample, as in a point cloud.
             if model is self.model and (self.planner.batches() or workload.default_batch == 1):
                 declared = Batching(model, reason)
-        # The length of an output can depend on values, so the file's own word is taken.
+        # The length of an output can depend on values, so a declared dynamic batch is trusted.
         return declared or Batching(None, [*reasons, "an .ort file cannot be rewritten"][0])
 
     def _models_to_try(self, workload: Workload, batch: int) -> Iterator[Model]:

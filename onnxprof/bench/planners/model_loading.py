@@ -1,4 +1,4 @@
-"""Opens a model in a form that the runtime is known to load, even if that has fewer layer names."""
+"""Opens a model with every layer named, or as it is if the runtime cannot load that copy."""
 
 import tempfile
 from dataclasses import replace
