@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 from onnx import TensorProto
 
 from onnxprof.graph.graph import Graph, Node
@@ -20,13 +21,13 @@ _SCALING = {"Shape", "Slice", "Gather", "Cast", "Sqrt", "Div", "Pow", "Reciproca
 HEAD_MULTIPLE = 8
 
 
-class Unlike(Exception):
+class PatternMismatch(Exception):
     """Raised when the nodes do not match the attention pattern."""
 
 
 def _expect(condition: object) -> None:
     if not condition:
-        raise Unlike
+        raise PatternMismatch
 
 
 @dataclass
@@ -56,19 +57,19 @@ class Attention:
     size: int = 0
 
     def take(self, name: str, op: str) -> Node:
-        """Add the producer of tensor `name` to the match, or raise `Unlike` if it is no `op`."""
-        node = self.maker(name)
+        """Add the producer of tensor `name` to the match. It must be of type `op`."""
+        node = self.producer_of(name)
         _expect(node.op == op)
         self.nodes.append(node)
         return node
 
-    def maker(self, name: str) -> Node:
+    def producer_of(self, name: str) -> Node:
         """Return the producer of tensor `name`, skipping Identity, Dropout and casts to float."""
         while (node := self.graph.producer.get(name)) and _is_plain_copy(node):
             self.nodes.append(node)
             name = node.inputs[0]
         if not node or (node.owner, node.body) != (self.last.owner, self.last.body):
-            raise Unlike
+            raise PatternMismatch
         return node
 
     def unscaled(self, name: str) -> str:
@@ -76,9 +77,9 @@ class Attention:
 
         The scalars are recorded in `scale`, or in `factors` if their values are not known.
         """
-        while (node := self.maker(name)).op in ("Mul", "Div"):
-            places = (1, 0) if node.op == "Mul" else (1,)
-            at = next((at for at in places if _is_number(self.graph, node.inputs[at])), None)
+        while (node := self.producer_of(name)).op in ("Mul", "Div"):
+            positions = (1, 0) if node.op == "Mul" else (1,)
+            at = next((at for at in positions if _is_number(self.graph, node.inputs[at])), None)
             if at is None:
                 break
             if (value := self.graph.small_values.get(node.inputs[at])) is None:
@@ -122,14 +123,14 @@ def find_attention(graph: Graph, last: Node, caches: dict[str, Declared]) -> Att
         for name, transposed in ((keys, True), (last.inputs[1], False)):
             _cache(attention, name, transposed, caches)
         _check(attention)
-    except Unlike:
+    except PatternMismatch:
         return None
     return attention
 
 
 def _probabilities(attention: Attention) -> Node:
     name = attention.last.inputs[0]
-    if attention.maker(name).op == "Where":
+    if attention.producer_of(name).op == "Where":
         # PyTorch zeroes the rows that are masked out altogether.
         guard = attention.take(name, "Where")
         attention.take(guard.inputs[0], "IsNaN")
@@ -144,7 +145,7 @@ def _scores(attention: Attention, softmax: Node) -> str:
     graph, add = attention.graph, attention.take(softmax.inputs[0], "Add")
     masks = [name for name in add.inputs if all(n.op != "MatMul" for n in cone(graph, name))]
     _expect(len(masks) == 1 and any(node.op in _CAUSAL for node in cone(graph, masks[0])))
-    # The fused kernel is always causal. A mask that the tokens or their marks decide may not be.
+    # The fused kernel is always causal. A mask that depends on other inputs may not be.
     read = {name for node in cone(graph, masks[0]) if node.op != "Shape" for name in node.inputs}
     inputs = (name for name in read - graph.static if name and name not in graph.producer)
     _expect(all(use_of(name) in _MASK_INPUTS for name in inputs))
@@ -160,13 +161,13 @@ def _scores(attention: Attention, softmax: Node) -> str:
 def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, Declared]) -> None:
     """Match the nodes that append new keys or values to the KV cache and yield the tensor `name`.
 
-    Record them, with the head count and head size, in `attention`. Raise `Unlike` on a mismatch.
+    Record them, with the head count and head size, in `attention`, or raise `PatternMismatch`.
     """
     if transposed:
         node = attention.take(name, "Transpose")
         _expect(list(node.attributes.get("perm", ())) == [0, 1, 3, 2])
         attention.copies[node.outputs[0]], name = (True, True), node.inputs[0]
-    if repeated := attention.maker(name).op == "Reshape":
+    if repeated := attention.producer_of(name).op == "Reshape":
         node = attention.take(name, "Reshape")
         attention.copies[node.outputs[0]] = (True, False)
         node = attention.take(attention.take(node.inputs[0], "Expand").inputs[0], "Unsqueeze")
@@ -176,10 +177,10 @@ def _cache(attention: Attention, name: str, transposed: bool, caches: dict[str, 
     append = attention.take(name, "Concat")
     past = caches.get(append.inputs[0])
     if len(append.inputs) != 2 or append.attributes["axis"] not in (2, -2) or not past:
-        raise Unlike
+        raise PatternMismatch
     heads, size = (past.dims or [])[1::2] if len(past.dims or []) == 4 else (None, None)
     if not isinstance(heads, int) or not isinstance(size, int) or past.dtype != "float32":
-        raise Unlike
+        raise PatternMismatch
     total = _width(attention) // size if repeated else heads
     of_keys = attention.heads, attention.cache_heads, attention.size
     _expect(not attention.appends or (total, heads, size) == of_keys)
@@ -199,11 +200,11 @@ def _width(attention: Attention) -> int:
             return graph.constants[node.inputs[1]][1][0]
         if node.op not in ("Transpose", "Reshape", "Cast", "DynamicQuantizeLinear"):
             break
-    raise Unlike
+    raise PatternMismatch
 
 
 def _check(attention: Attention) -> None:
-    """Raise `Unlike` if the fused attention kernel cannot replace the matched nodes.
+    """Raise `PatternMismatch` if the fused attention kernel cannot replace the matched nodes.
 
     It cannot if the head size or count is unsupported, or if a node outside the match reads one of
     the match's intermediate tensors.
@@ -223,7 +224,7 @@ def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None
     def is_table(name: str, op: str) -> bool:
         """Return whether a tensor is a rotary embedding's Cos or Sin table, shared by all heads.
 
-        The table must have the form `op(concat(angles, angles))`.
+        The table must be `op(concat(angles, angles))`.
         """
         angles = (node.inputs[0] for node in cone(graph, name) if node.op == op)
         joins = [made(graph.origin(angle, "Cast"), "Concat") for angle in angles]
@@ -231,16 +232,17 @@ def rotation(graph: Graph, name: str) -> tuple[list[Node], str, str, str] | None
         return bool(made(name, "Unsqueeze") and joins) and halves
 
     add = made(name, "Add")
-    straight, turned = (made(term, "Mul") for term in add.inputs) if add else (None, None)
-    joined = made(turned.inputs[0], "Concat") if turned else None
-    if not (add and straight and turned and joined and len(joined.inputs) == 2):
+    straight, rotated = (made(term, "Mul") for term in add.inputs) if add else (None, None)
+    joined = made(rotated.inputs[0], "Concat") if rotated else None
+    if not (add and straight and rotated and joined and len(joined.inputs) == 2):
         return None
     negated, lower = made(joined.inputs[0], "Neg"), made(joined.inputs[1], "Slice")
     upper = made(negated.inputs[0], "Slice") if negated else None
-    (x, cos), sin = straight.inputs, turned.inputs[1]
+    (x, cos), sin = straight.inputs, rotated.inputs[1]
     if not (negated and lower and upper and lower.inputs[0] == upper.inputs[0] == x):
         return None
-    starts, steps = (graph.small_values.get(lower.input(at)) for at in (1, 4))
-    if starts != 0 or steps not in (None, 1) or not (is_table(cos, "Cos") and is_table(sin, "Sin")):
+    starts = np.ravel(graph.small_values.get(lower.input(1), [])).tolist()
+    steps = np.ravel(graph.small_values.get(lower.input(4), 1)).tolist()
+    if starts != [0] or steps != [1] or not (is_table(cos, "Cos") and is_table(sin, "Sin")):
         return None
-    return [add, straight, turned, joined, negated, lower, upper], x, cos, sin
+    return [add, straight, rotated, joined, negated, lower, upper], x, cos, sin
