@@ -13,9 +13,9 @@ from onnxprof.profiler.roofline import resolved_ms
 from onnxprof.results.measurement import Kernel
 
 LEAST_REPEATS = 3
-# A member is odd if it takes this many times the group's median, or this small a part of it, and
+# A kernel is an outlier if it is this many times slower or faster than its group's median, and
 # if that difference is this many times its own spread and this share of the whole call.
-ODD_FACTOR, ODD_SPREADS, ODD_SHARE = 1.5, 3, 0.002
+OUTLIER_FACTOR, OUTLIER_SPREADS, OUTLIER_SHARE = 1.5, 3, 0.002
 _NUMBER = re.compile(r"([A-Za-z]*[./_\[]|[A-Za-z]+)\d+")
 
 
@@ -62,18 +62,19 @@ def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
     return block_of
 
 
-def odd_ones(kernels: pd.DataFrame) -> "pd.Series[float]":
+def _outliers(kernels: pd.DataFrame) -> "pd.Series[float]":
     """Find the kernels that are much slower or faster than the same kernel in other model blocks.
 
     Return each outlier's time divided by the median time of that kernel over all the blocks.
     """
     times_ms = kernels["time_ms"]
-    usual_ms = times_ms.groupby(kernels["block"].fillna("")).transform("median")
-    least_ms = (ODD_SPREADS * kernels["spread_ms"]).fillna(0).clip(lower=ODD_SHARE * times_ms.sum())
-    ratio = (times_ms / usual_ms)[
-        kernels["block"].notna() & (usual_ms > 0) & ((times_ms - usual_ms).abs() > least_ms)
+    median_ms = times_ms.groupby(kernels["block"].fillna("")).transform("median")
+    noise_ms = OUTLIER_SPREADS * kernels["spread_ms"].fillna(0)
+    least_ms = noise_ms.clip(lower=OUTLIER_SHARE * times_ms.sum())
+    ratio = (times_ms / median_ms)[
+        kernels["block"].notna() & (median_ms > 0) & ((times_ms - median_ms).abs() > least_ms)
     ]
-    return ratio[~ratio.between(1 / ODD_FACTOR, ODD_FACTOR)]
+    return ratio[~ratio.between(1 / OUTLIER_FACTOR, OUTLIER_FACTOR)]
 
 
 def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
@@ -85,7 +86,7 @@ def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
     names: Any = titles(kernels)
     odd: dict[Any, list[tuple[str, float]]] = defaultdict(list)
     index: Any
-    for index, ratio in odd_ones(kernels).sort_values(ascending=False).items():
+    for index, ratio in _outliers(kernels).sort_values(ascending=False).items():
         odd[blocks[index]].append((names[index], ratio))
     rows = kernels.assign(name=blocks.where(grouped, names), place=kernels.index)
     groups = rows.groupby(blocks.where(grouped, rows["place"]), sort=False)

@@ -12,7 +12,7 @@ from onnxprof.graph.op_types import COPIES, TYPE_CHANGES, is_heavy
 from onnxprof.profiler.correction import measured_by_onnxprof, shifted_share
 from onnxprof.profiler.diagnostics.sweeps import ratio_notes
 from onnxprof.profiler.gpu import other_jobs_sentence, throttling_note
-from onnxprof.profiler.roofline import is_beaten, macs_at_peak_ms
+from onnxprof.profiler.roofline import exceeds_peak, macs_at_peak_ms
 from onnxprof.profiler.tables import (
     Tables,
     blames_other_programs,
@@ -29,7 +29,7 @@ from onnxprof.text import counted, some
 # A note is given if the kernel times miss the latency by more than this share.
 MISMATCH = 0.15
 # A smaller share of the time in kernels whose layers are unknown changes no conclusion.
-UNPLACED = 0.01
+UNMAPPED = 0.01
 # A note says when turns differ by this factor, and this share of the time moves with that.
 OTHER_SPEED, SHIFTED = 1.2, 0.08
 # The load generator is late if 1% of its calls start late by this long and this share of the p99.
@@ -56,7 +56,7 @@ def method_notes(tables: Tables) -> list[str]:
     notes = _labelled(tables, _method)
     if isinstance(tables.recording, ProfileRecording):
         notes += [*separate_groups(tables), *ratio_notes(tables)]
-    if any(_beats_peak(tables, index) for index in tables.timed):
+    if any(_total_exceeds_peak(tables, index) for index in tables.timed):
         notes.append(
             "Peak compute is the best rate of two test kernels, so a model can be a little faster."
         )
@@ -92,7 +92,7 @@ def _method(tables: Tables, index: int) -> Iterator[str]:
         yield f"The total of multiply-adds is unknown: they cannot be counted for {some(types)}."
 
 
-def _beats_peak(tables: Tables, index: int) -> bool:
+def _total_exceeds_peak(tables: Tables, index: int) -> bool:
     """Return whether a case computed its multiply-adds faster than the measured peak."""
     kernels = tables.kernels_of[index]
     heavy_ms = kernels["time_ms"][kernels["macs"].fillna(0) > 0].sum()
@@ -125,7 +125,7 @@ def busy_warning(tables: Tables) -> list[str]:
     """Return the warning that other programs disturbed the run, if they did."""
     busy = [m for m in tables.measurements if is_busy(m)]
     if not busy:
-        return list(filter(None, [_trust_in_shares(tables)]))
+        return list(filter(None, [_reliability_of_shares(tables)]))
     cases = "" if len(busy) == len(tables.measured) else " in the rows marked busy"
     lead = (
         f"The machine was busy: other programs disturbed {percent(busy_share(*busy))} of the "
@@ -135,10 +135,10 @@ def busy_warning(tables: Tables) -> list[str]:
     on_gpu = other_jobs_sentence(busy)
     if all(m.timing == "device" for m in busy) and not on_gpu:
         clean = "Kernel times can be trusted, since they were measured on the device."
-    return [" ".join(filter(None, [lead, on_gpu, _trust_in_shares(tables) or clean]))]
+    return [" ".join(filter(None, [lead, on_gpu, _reliability_of_shares(tables) or clean]))]
 
 
-def _trust_in_shares(tables: Tables) -> str:
+def _reliability_of_shares(tables: Tables) -> str:
     """Say how far to trust kernel times that are the quickest of disturbed calls, if any are."""
     estimates = [found for i in tables.timed if (found := tables.measurements[i].quickest)]
     if not estimates:
@@ -247,7 +247,7 @@ def _what_ran(tables: Tables, index: int) -> Iterator[str]:
             f"The model is fp16, but {len(wide)} of its {len(heavy)} compute-heavy kernels, such "
             "as Conv or MatMul, ran in fp32."
         )
-    if is_beaten(tables.recording.peaks, measurement):
+    if exceeds_peak(tables.recording.peaks, measurement):
         yield (
             "Some kernels computed faster than this machine's measured peak compute. Either the "
             "machine's speed changed, or they do less arithmetic than is counted. Treat "
@@ -307,7 +307,7 @@ def _totals(tables: Tables, index: int) -> Iterator[str]:
             "than others. Between fast and slow periods, the kernels' shares of the time differ by "
             f"{percent(moved)} in total."
         )
-    if measured_by_onnxprof(measurement) and row["unknown_share"] > UNPLACED:
+    if measured_by_onnxprof(measurement) and row["unknown_share"] > UNMAPPED:
         unknown = kernels[kernels["origin"] == "unknown"].nlargest(3, "time_ms")
         yield (
             f"{percent(row['unknown_share'])} of kernel time could not be mapped to layers of the "

@@ -1,4 +1,4 @@
-"""Finds the places where a series of results moves to another level and stays there."""
+"""Finds the points at which a series of results moves to another level and stays there."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from scipy.ndimage import median_filter
 
 # A level must hold for this many results. One or two that stand out may be a busy machine.
 LEAST_RESULTS = 3
-# A change must be this many standard errors, since the likeliest of many places is chosen, and
+# A change must be this many standard errors, since the likeliest of many points is chosen, and
 # this many standard deviations, since a machine's speed also wanders.
 ERRORS, DEVIATIONS = 5, 2
 # The median distance between neighbours of a normal series, in standard deviations.
@@ -45,16 +45,16 @@ class ChangePoint:
         error = math.sqrt(1 / (self.at - self.start) + 1 / (self.end - self.at))
         return deviation(values) * max(DEVIATIONS, ERRORS * error)
 
-    def clearness(self, values: Any, least: float = 1e-9) -> float:
+    def significance(self, values: Any, least: float = 1e-9) -> float:
         """Return `abs(jump) / max(noise, least)`. Above 1, the jump is significant."""
         return float(abs(self.change(values)) / max(self.noise(values), least))
 
-    def placed_by(self, values: Any) -> "ChangePoint":
+    def refined(self, values: Any) -> "ChangePoint":
         """Return a copy whose `at` is the index that best splits `values` into before and after."""
         before, after = self.levels(values)
         inside = values[self.start : self.end - 1]
-        misfit = np.cumsum(abs(inside - before) - abs(inside - after))
-        return ChangePoint(self.start, self.start + 1 + int(misfit.argmin()), self.end)
+        errors = np.cumsum(abs(inside - before) - abs(inside - after))
+        return ChangePoint(self.start, self.start + 1 + int(errors.argmin()), self.end)
 
 
 def deviation(values: Any) -> Any:
@@ -72,16 +72,16 @@ def change_points(values: Any, least: float) -> list[ChangePoint]:
     smooth = median_filter(values, 2 * LEAST_RESULTS - 1, mode="nearest")
     cuts = _partition(smooth, max(deviation(values) * DEVIATIONS, least / 2) ** 2)
     while points := [ChangePoint(*cuts[i : i + 3]) for i in range(len(cuts) - 2)]:
-        clearness = [
-            point.clearness(values, least) * (point.is_established or point.is_recent(values))
+        significance = [
+            point.significance(values, least) * (point.is_established or point.is_recent(values))
             for point in points
         ]
-        if min(clearness) > 1:
+        if min(significance) > 1:
             break
-        del cuts[int(np.argmin(clearness)) + 1]
+        del cuts[int(np.argmin(significance)) + 1]
     # Smoothing can shift a change that has an outlier beside it.
     for position in range(1, len(cuts) - 1):
-        cuts[position] = ChangePoint(*cuts[position - 1 : position + 2]).placed_by(values).at
+        cuts[position] = ChangePoint(*cuts[position - 1 : position + 2]).refined(values).at
     return [ChangePoint(*cuts[i : i + 3]) for i in range(len(cuts) - 2)]
 
 

@@ -14,8 +14,8 @@ from onnxprof.runtime.timers.trace import Floats, Ints
 
 # What is left of a kernel means little once it is under this share of what was subtracted.
 RESOLUTION = 0.5
-# A kernel's turn that is this many times its median, and this much longer, held a pause that the
-# scheduler did not report, such as the hypervisor's.
+# A kernel's turn that is this many times its median, and this much longer, included a pause that
+# the scheduler did not report, such as the hypervisor's.
 PAUSE_FACTOR, PAUSE_US = 2.0, 20.0
 # With fewer turns than this, leaving out half of them would cost more than it gains.
 MANY_TURNS = 12

@@ -35,7 +35,7 @@ class Role(Enum):
     OBSERVATION = auto()
     # Only where the time goes. It is left out where a cause explains the same time.
     DESCRIPTION = auto()
-    # A description of work that is not known to be slow. It never stands above a cause.
+    # A description of work that is not known to be slow. It never ranks above a cause.
     WORKLOAD = auto()
 
     @property
@@ -56,7 +56,7 @@ class Finding:
     where: str = ""
     # The command that tests the remedy.
     command: str = ""
-    # For work near the peak, what it loses. That replaces its time, unless this is far the largest.
+    # Its time above what the peak allows. It is ranked by this, unless it dwarfs all the others.
     lost_ms: float | None = None
     # The key of its diagnostic, which is filled in for it.
     cause: str = ""

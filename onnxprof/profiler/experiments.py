@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # A change whose measured effect is under this share of a call is not worth acting on.
 LEAST_EFFECT = 0.03
-# A change that is no exact fix explains a group's time only if it beats each by this factor.
+# Another change is preferred to an exact rewrite only if it is faster by this factor.
 OVER_EXACT = 1.25
 # Threads that gain less than this are not being used.
 IDLE_THREADS = 1.15
@@ -93,7 +93,7 @@ def measured_text(experiment: Experiment) -> str:
 def no_gain_text(experiments: Sequence[Experiment], layer: str) -> str:
     """Return a sentence on the changes that did not speed up a layer, or "" if none was tried."""
     tried = {e.key: e for e in experiments if layer in e.extracted}
-    # A change that was ahead without winning has not been shown to fail.
+    # A change that looked faster, though not significantly, has not been shown to fail.
     if any(ratio_of(e).value * (1 + SESSION_LUCK) < 1 for e in tried.values()):
         return ""
     rewrites = sum(bool(experiment.effect) for experiment in tried.values())

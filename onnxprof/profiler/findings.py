@@ -39,8 +39,8 @@ from onnxprof.runtime.plan import Plan
 
 # Findings that only describe fill the list up to this many.
 MOST_FINDINGS = 5
-# A description stands above a cause only if it affects this many times as much time.
-DWARFING = 2
+# A description ranks above a cause only if it affects this many times as much time.
+OUTWEIGHS = 2
 _Found = tuple[Diagnostic, Finding]
 
 
@@ -81,7 +81,7 @@ def with_causes(plan: Plan) -> Measurement:
 def diagnose(tables: Tables) -> list[Finding]:
     """Run all the diagnostics on a result, and return the findings, largest affected time first."""
     program = tables.recording.program if isinstance(tables.recording, RunRecording) else None
-    found = [
+    found: list[_Found] = [
         (diagnostic, finding)
         for diagnostic in DIAGNOSTICS.values()
         if isinstance(diagnostic, ResultDiagnostic) and diagnostic.of_program == bool(program)
@@ -143,7 +143,7 @@ def _explains(diagnostic: Diagnostic, cause: Finding, description: Finding) -> b
     A pattern in the graph may account for only a little of its layers' time.
     """
     is_covered = any(layer in cause.layers for layer in description.layers[:1])
-    is_small = DWARFING * cause.affected_ms < description.affected_ms
+    is_small = OUTWEIGHS * cause.affected_ms < description.affected_ms
     return is_covered and (isinstance(diagnostic, ExperimentDiagnostic) or not is_small)
 
 
@@ -184,7 +184,7 @@ def _by_loss(found: list[_Found]) -> Iterator[_Found]:
     if any(diagnostic.role is Role.CAUSE and x.affected_ms > 0 for diagnostic, x in found):
         others_ms = math.inf
     for diagnostic, finding in found:
-        if finding.lost_ms is not None and finding.affected_ms < DWARFING * others_ms:
+        if finding.lost_ms is not None and finding.affected_ms < OUTWEIGHS * others_ms:
             yield diagnostic, replace(finding, affected_ms=finding.lost_ms)
         else:
             yield diagnostic, finding
@@ -197,7 +197,7 @@ def _of_one_case_each(found: list[_Found], tables: Tables) -> list[_Found]:
     another thread count or optimization level beats comes last.
     """
     cases = {finding.case for _, finding in found if finding.case is not None}
-    beaten = {index for index in cases if quickest_along(tables, index, *FREE_SETTINGS) != index}
+    suboptimal = {i for i in cases if quickest_along(tables, i, *FREE_SETTINGS) != i}
 
     def order(pair: _Found) -> tuple[bool, int, float]:
         diagnostic, index = pair[0], pair[1].case
@@ -207,9 +207,9 @@ def _of_one_case_each(found: list[_Found], tables: Tables) -> list[_Found]:
             or diagnostic.key == "batching"
             or isinstance(tables.recording, RunRecording)
         ):
-            return index in beaten, 0, 0
+            return index in suboptimal, 0, 0
         case = tables.measurements[index].case
-        return index in beaten, case.batch or 0, case.rate or 0
+        return index in suboptimal, case.batch or 0, case.rate or 0
 
     chosen: dict[tuple[str, str], int | None] = {}
     for diagnostic, finding in sorted(found, key=order):
@@ -221,7 +221,7 @@ def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
     """Sort findings by their time, and leave out the descriptions that would distract."""
     found = _largest_first([*_by_loss(_of_one_case_each(_largest_first(found), tables))])
     # The time of each model's first cause, until that cause is reached.
-    waiting = {
+    first_cause_ms = {
         _model_of(finding, tables): _time_ms(finding)
         for diagnostic, finding in reversed(found)
         if diagnostic.role is Role.CAUSE
@@ -229,15 +229,15 @@ def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
     kept, untimed = list[_Found](), list[_Found]()
     for diagnostic, finding in found:
         model = _model_of(finding, tables)
-        cause_ms = waiting.get(model, -math.inf)
-        factor = math.inf if diagnostic.role is Role.WORKLOAD else DWARFING
+        cause_ms = first_cause_ms.get(model, -math.inf)
+        factor = math.inf if diagnostic.role is Role.WORKLOAD else OUTWEIGHS
         is_crowded_out = _time_ms(finding) < factor * cause_ms or len(kept) >= MOST_FINDINGS
         if diagnostic.role is Role.CAUSE:
-            waiting.pop(model, None)
+            first_cause_ms.pop(model, None)
             (untimed if math.isnan(finding.affected_ms) else kept).append((diagnostic, finding))
         elif diagnostic.role is Role.OBSERVATION or not is_crowded_out:
             kept.append((diagnostic, finding))
-    # A cause without a time hides nothing, and stands below all that was measured.
+    # A cause without a time hides nothing, and ranks below all that was measured.
     timed = [pair for pair in kept if not math.isnan(pair[1].affected_ms)]
     return [*timed, *untimed, *kept[len(timed) :]]
 

@@ -42,7 +42,7 @@ class HistoryPoint:
     commit: str
     runtime: str
     model_sha256: str
-    # Too few of its calls were undisturbed if this is None.
+    # None if too few of its calls were undisturbed.
     latency: Estimate | None
     metric: str
     quality: float | None
@@ -62,7 +62,7 @@ class SeriesKey:
     """What saved results must have in common to be compared over time: case, inputs and machine."""
 
     case: str
-    # The inputs' shapes, and the options that are no axis.
+    # The inputs' shapes, and the options that are not swept.
     conditions: str
     host: str
     processor: str
@@ -85,11 +85,11 @@ class HistoryStep:
     # Each layer's own change in ms, the largest first.
     layers: dict[str, float] = field(default_factory=dict)
     all_alike: bool = False
-    # If it shows against the other layers, its size there, as a share.
+    # Its relative size once the machine's speed is factored out, if that is significant.
     against_layers: float | None = None
 
     @property
-    def is_the_machines(self) -> bool:
+    def is_machine_drift(self) -> bool:
         old, new = ((point.model_sha256, point.runtime) for point in (self.previous, self.point))
         return self.all_alike and not self.layers and old == new
 
@@ -128,7 +128,7 @@ class Series:
         If every latency change looks like that and all go the same way, none is counted as drift.
         """
         changes = [step for step in self._changes if step.measure == "latency_ms"]
-        drifts = [step for step in changes if step.is_the_machines]
+        drifts = [step for step in changes if step.is_machine_drift]
         one_way = len({step.after > step.before for step in drifts}) == 1
         return [] if one_way and len(drifts) == len(changes) else drifts
 
@@ -158,30 +158,31 @@ def _latency_steps(
     slowdown that all its layers share.
     """
     times = _layer_times(points)
-    speeds = _speeds(times.to_numpy())
-    steady = times.to_numpy() / speeds[:, None]
-    totals = np.log(steady.sum(axis=1))
+    slowdowns = _slowdowns(times.to_numpy())
+    normalized = times.to_numpy() / slowdowns[:, None]
+    totals = np.log(normalized.sum(axis=1))
     among_layers = [
-        cut.placed_by(steady[:, np.abs(cut.change(steady)).argmax()])
+        cut.refined(normalized[:, np.abs(cut.change(normalized)).argmax()])
         for cut in change_points(totals, LEAST_STEPS["latency_ms"])
         if cut.is_established and cut.change(totals) * cut.change(values) > 0
     ]
-    clearest = [(cut.clearness(totals), cut) for cut in among_layers]
-    clearest += [(cut.clearness(np.log(values)), cut) for cut in found]
+    candidates = [(cut.significance(totals), cut) for cut in among_layers]
+    candidates += [(cut.significance(np.log(values)), cut) for cut in found]
     kept: list[ChangePoint] = []
-    for _, cut in sorted(clearest, key=lambda pair: -pair[0]):
+    for _, cut in sorted(candidates, key=lambda pair: -pair[0]):
         if all(abs(cut.at - other.at) >= LEAST_RESULTS for other in kept):
             kept.append(cut)
     steps = []
     for cut in sorted(kept, key=lambda cut: cut.at):
-        change_ms, changes = cut.change(values), pd.Series(cut.change(steady), times.columns)
-        named = changes[(changes.abs() > cut.noise(steady)) & (changes / change_ms > NAMED_SHARE)]
-        shows = cut.clearness(totals, LEAST_STEPS["latency_ms"]) > 1
+        change_ms, changes = cut.change(values), pd.Series(cut.change(normalized), times.columns)
+        is_real = changes.abs() > cut.noise(normalized)
+        named = changes[is_real & (changes / change_ms > NAMED_SHARE)]
+        is_significant = cut.significance(totals, LEAST_STEPS["latency_ms"]) > 1
         step = dataclasses.replace(
             _step("latency_ms", points, values, cut),
             layers=named.sort_values(key=abs, ascending=False).to_dict(),
-            all_alike=cut.change(np.log(speeds)) / cut.change(np.log(values)) > ALIKE_SHARE,
-            against_layers=float(np.expm1(cut.change(totals))) if shows else None,
+            all_alike=cut.change(np.log(slowdowns)) / cut.change(np.log(values)) > ALIKE_SHARE,
+            against_layers=float(np.expm1(cut.change(totals))) if is_significant else None,
         )
         steps.append(step)
     return steps
@@ -201,7 +202,7 @@ def _layer_times(points: list[HistoryPoint]) -> pd.DataFrame:
     return pd.DataFrame(rows).iloc[timed].fillna(0).reindex(range(len(points))).ffill().bfill()
 
 
-def _speeds(times: Any) -> Any:
+def _slowdowns(times: Any) -> Any:
     """Estimate how slow the machine was for each result (row): 1.1 is 10% slower than usual.
 
     Each layer's time is divided by its median over all results, and a row's median ratio is taken.
@@ -227,7 +228,7 @@ def _points(
     tables, settings = Tables(recording), recording.settings
     hashes = {source.name: source.sha256 for source in recording.sources}
     options = [f"{k}={v}" for name in KEYED for k, v in sorted(getattr(settings, name).items())]
-    for index in _followed(tables):
+    for index in _tracked_cases(tables):
         measurement = recording.measurements[index]
         case, score = replace(measurement.case, side=""), measurement.score
         if not (machine := recording.machines.get(case.host)):
@@ -267,7 +268,7 @@ def _points(
         yield key, point
 
 
-def _followed(tables: Tables) -> list[int]:
+def _tracked_cases(tables: Tables) -> list[int]:
     """Return the indices of the cases in a saved result that belong in the history.
 
     For `compare` they are model B's cases, for `tune` the fastest configuration, and otherwise all.

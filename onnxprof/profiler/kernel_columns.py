@@ -13,7 +13,7 @@ from onnxprof.results.measurement import Kernel
 
 def kernel_row(kernel: Kernel) -> dict[str, Any]:
     inputs, outputs = shapes_of(kernel)
-    place, code = kernel.source_lines[0] if kernel.source_lines else (None, None)
+    line, code = kernel.source_lines[0] if kernel.source_lines else (None, None)
     implementation = kernel.implementation or kernel.inferred_implementation
     moved = (kernel.read_bytes, kernel.written_bytes)
     return {
@@ -24,7 +24,7 @@ def kernel_row(kernel: Kernel) -> dict[str, Any]:
         "shape": shape_text(kernel) or None,
         "input_shapes": inputs,
         "output_shapes": outputs,
-        "source": place,
+        "source": line,
         "source_code": code or None,
         "implementation": implementation or None,
         "implementation_inferred": not kernel.implementation if implementation else None,

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.blocks import titles
-from onnxprof.profiler.kinds import NORMALISATION, OTHER
+from onnxprof.profiler.kinds import NORMALIZATION, OTHER
 from onnxprof.profiler.roofline import AT_PEAK
 from onnxprof.profiler.tables import Tables, title
 from onnxprof.results.case import Case
@@ -33,7 +33,7 @@ _IN_SENTENCES = {
     "reduction": "reductions",
     "type conversion": "type conversions",
     "recurrent": "recurrent layers",
-    NORMALISATION: "normalization",
+    NORMALIZATION: "normalization",
     OTHER: "other operators",
 }
 
@@ -77,14 +77,14 @@ def main_kinds(rows: Any) -> list[str]:
 
 
 def kind_text(kind: str, kernels: Any) -> str:
-    """Name a kind as a sentence does, so that it stands apart from the other `kernels`."""
+    """Return a kind's name for use in a sentence, distinct from those of the other `kernels`."""
     others = kernels["kind"].str.endswith("conv") & (kernels["kind"] != kind)
     if kind == "dense conv" and kernels["share"][others].sum() >= OTHER_CONVS_SHARE:
         return "standard convolutions"
     return _IN_SENTENCES.get(kind, kind)
 
 
-def job_text(rows: Any, kernels: Any) -> str:
+def operation_text(rows: Any, kernels: Any) -> str:
     """Say what some of the `kernels` do, by kinds and operators: `normalization (Div, Sub)`."""
     kinds = main_kinds(rows)
     operators = types_text(rows[rows["kind"].isin(kinds)])
@@ -118,19 +118,20 @@ def source_text(tables: Tables, index: int, layers: Sequence[str]) -> list[str]:
     """Return the source lines that account for most of these layers' time, each with its text."""
     if not layers:
         return []
-    kernels, every, names = tables.measurements[index].kernels, tables.kernels_of[index], {*layers}
-    rows = every[[not names.isdisjoint(kernel.layers or [kernel.name]) for kernel in kernels]]
+    kernels, all_rows = tables.measurements[index].kernels, tables.kernels_of[index]
+    names = set(layers)
+    rows = all_rows[[not names.isdisjoint(kernel.layers or [kernel.name]) for kernel in kernels]]
     texts = list[str]()
-    for place in _main_values(rows, "source"):
-        slowest: Any = rows["time_ms"][rows["source"] == place].idxmax()
+    for line in _main_values(rows, "source"):
+        slowest: Any = rows["time_ms"][rows["source"] == line].idxmax()
         (_, code), *definitions = kernels[slowest].source_lines
-        shares = every["share"][every["source"] == place]
+        shares = all_rows["share"][all_rows["source"] == line]
         whose = (
             f"all {len(shares):,} kernels from this line take" if len(shares) > 1 else "it takes"
         )
         defined = [] if texts else [f"Defined at {at}: {text}" for at, text in definitions]
         texts += [
-            f"Source {place} ({whose} {percent(shares.sum())}): {code}".removesuffix(": "),
+            f"Source {line} ({whose} {percent(shares.sum())}): {code}".removesuffix(": "),
             *defined,
         ]
     return texts

@@ -21,7 +21,7 @@ def shapes_of(kernel: Kernel) -> tuple[list[list[int]], list[list[int]]]:
 def shape_text(kernel: Kernel) -> str:
     """Describe the size of a kernel's work, as in `1×16×56×56 → 1×32×28×28, filter 3×3`."""
     inputs, outputs = shapes_of(kernel)
-    # The first input of these only steers them, or is no tensor.
+    # The first input of these is only a condition or a count, or is not a tensor.
     if not inputs or not outputs or kernel.kind == CONTROL_FLOW or "Sequence" in kernel.op_type:
         return ""
     op, settings = (kernel.layer_types or [kernel.op_type])[0], kernel.attributes
@@ -30,8 +30,8 @@ def shape_text(kernel: Kernel) -> str:
     parts = [first if first == result else f"{first} → {result}"]
     if op in ("MatMul", "Gemm", "FusedMatMul") and (second := inputs[1:] or weights):
         operands = ((inputs[0], "transA"), (second[0], "transB"))
-        turned = ([*x[:-2], *x[:-3:-1]] if settings.get(flag) else x for x, flag in operands)
-        parts = [" @ ".join(map(dims_text, turned))]
+        transposed = ([*x[:-2], *x[:-3:-1]] if settings.get(flag) else x for x, flag in operands)
+        parts = [" @ ".join(map(dims_text, transposed))]
     elif op == "Einsum":
         parts = [", ".join(map(dims_text, inputs)), str(settings.get("equation", ""))]
     elif op in ELEMENTWISE and len(inputs) == 2 and all(inputs) and inputs[0] != inputs[1]:

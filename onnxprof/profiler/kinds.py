@@ -8,7 +8,7 @@ from onnxprof.graph.graph import LOOPS, Graph, Node, Tensor
 from onnxprof.graph.op_types import ELEMENTWISE, REDUCTIONS, VIEWS, family, is_heavy
 from onnxprof.profiler.model_context import neighbours
 
-NORMALISATION, CONTROL_FLOW, OTHER = "normalisation", "control flow", "other"
+NORMALIZATION, CONTROL_FLOW, OTHER = "normalisation", "control flow", "other"
 
 _OPERATORS = {
     "elementwise": ELEMENTWISE,
@@ -17,7 +17,7 @@ _OPERATORS = {
     "data movement": op_types.MOVES | VIEWS | op_types.COPIES | op_types.REORDERS,
     "type conversion": op_types.TYPE_CHANGES | {"CastLike"},
     "softmax": {"Softmax", "LogSoftmax", "BiasSoftmax"},
-    NORMALISATION: {"LRN", "GroupNorm", "SkipGroupNorm"},
+    NORMALIZATION: {"LRN", "GroupNorm", "SkipGroupNorm"},
     "resampling": {"Resize", "GridSample", "RoiAlign"},
     "conv": {"Conv"},
     "transposed conv": {"ConvTranspose"},
@@ -40,7 +40,7 @@ _BEFORE_REDUCING = frozenset({"Mul", "Pow", "Abs", "Cast"})
 def kind_of_operator(op: str) -> str:
     """Return the kind as far as the operator type alone tells it."""
     if op.endswith("Normalization"):
-        return NORMALISATION
+        return NORMALIZATION
     return "pooling" if op.endswith("Pool") else _KINDS.get(family(op), OTHER)
 
 
@@ -55,7 +55,7 @@ class Kinds:
     def __init__(self, graph: Graph, shapes: Mapping[str, Tensor]) -> None:
         self._graph, self._shapes = graph, shapes
         reductions = (node for node in graph.nodes if node.op in REDUCTIONS)
-        self._normalising = {node for x in reductions for node in _normalisation(graph, x)}
+        self._normalizing = {node for x in reductions for node in _normalization(graph, x)}
 
     def of(self, op: str, layers: Sequence[Node]) -> str:
         """Return the kind of a kernel of type `op`. The main one of its `layers` is the first."""
@@ -70,7 +70,7 @@ class Kinds:
             return self._of_conv(main)
         if family(main.op) in ("MatMul", "Einsum"):
             return self._of_matmul(main)
-        return NORMALISATION if main in self._normalising else kind_of_operator(main.op)
+        return NORMALIZATION if main in self._normalizing else kind_of_operator(main.op)
 
     def _of_conv(self, conv: Node) -> str:
         graph, name = self._graph, _second_operand(conv)
@@ -99,16 +99,16 @@ def _meets_softmax(graph: Graph, node: Node, forwards: bool) -> bool:
     return False
 
 
-def _normalisation(graph: Graph, reduction: Node) -> list[Node]:
-    """Return the layers of a normalisation that is written out around a reduction, or [].
+def _normalization(graph: Graph, reduction: Node) -> list[Node]:
+    """Return the layers of a normalization that is written out around a reduction, or [].
 
     That is a reduction whose result is subtracted from the reduced tensor, or divides it.
     """
     layers, reduced = [reduction], {name := reduction.inputs[0]}
-    while (maker := graph.producer.get(name)) and maker.op in _BEFORE_REDUCING:
-        if len(inputs := set(graph.dynamic_inputs(maker))) != 1:
+    while (producer := graph.producer.get(name)) and producer.op in _BEFORE_REDUCING:
+        if len(inputs := set(graph.dynamic_inputs(producer))) != 1:
             break
-        layers.append(maker)
+        layers.append(producer)
         reduced.add(name := inputs.pop())
     paths = [[reduction]]
     for _ in range(_MOST_STEPS):

@@ -87,8 +87,8 @@ class Match:
 
 def made_by(graph: Graph, name: str, *ops: str) -> Node | None:
     """Return the layer that makes a tensor, if it is of one of these types."""
-    maker = graph.producer.get(name)
-    return maker if maker and maker.op in ops else None
+    producer = graph.producer.get(name)
+    return producer if producer and producer.op in ops else None
 
 
 def neighbours(graph: Graph, node: Node, forwards: bool) -> list[Node]:

@@ -34,7 +34,7 @@ FUNCTION, FUNCTION_ELEMENTS = "function", 250_000
 # The work grows with the threads, but no further than for this many.
 MAX_SCALE = 16
 # A card with this much free memory is taken to be a large one, which needs more work to fill it.
-ROOMY_MB = 14_000
+LARGE_GPU_MB = 14_000
 
 
 def profile_with_peaks(
@@ -81,8 +81,8 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
         host, folder = cases[0].host, Path(tempfile.mkdtemp(dir=scratch))
         case = Case("ceilings", name, 1, threads, host=host.name)
         if gpu := host.gpu_of(host.config(folder, case)) or provider_named(name).nvidia:
-            roomy = isinstance(gpu, Gpu) and (gpu.free_mb() or 0) >= ROOMY_MB
-            built = _gpu_model(precisions, 4 if roomy else 1)
+            is_large = isinstance(gpu, Gpu) and (gpu.free_mb() or 0) >= LARGE_GPU_MB
+            built = _gpu_model(precisions, 4 if is_large else 1)
         else:
             # The work must keep every core busy.
             built = _cpu_model(precisions, min(threads or 1, MAX_SCALE))

@@ -15,8 +15,8 @@ from onnxprof.results.tune import Outcome
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted, rounded_down, some
 
-# Without a limit, the samples are held against this one.
-USUAL_LIMIT = 0.01
+# Without --max-drop, the number of samples is judged against this limit.
+DEFAULT_LIMIT = 0.01
 # If the quality is kept despite an output error above this, the metric may be the wrong one.
 LARGE_ERROR = 0.5
 # Two files hold one architecture if their multiply-adds or their layers' sizes agree this far.
@@ -95,7 +95,7 @@ def validation_sentences(search: TuneRecording) -> list[str]:
 def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str:
     if limit is None and (score.against == "function" or not measurement.output_error):
         return ""
-    limit = USUAL_LIMIT if limit is None else limit
+    limit = DEFAULT_LIMIT if limit is None else limit
     if (needed := score.samples_to_tell(limit)) == score.samples:
         return ""
     question = f"whether the loss is under {drop_text(limit, score)}"

@@ -1,4 +1,4 @@
-"""Groups a case's kernels into regions: neighbours that do one job, with their repeats."""
+"""Groups a case's kernels into regions: neighbours that form one operation, and their repeats."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -33,17 +33,17 @@ def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
     by_line: dict[Hashable, list[Any]] = defaultdict(list)
     for rows in _neighbours(kernels[_USED].assign(affected_ms=affected)):
         worst = _of_worst_line(rows)
-        # What belongs to the same job counts too, however fast it is.
+        # What belongs to the same operation counts too, however fast it is.
         region = (x for x in rows if _line(x) == _line(worst) or not x.ceiling_share >= NEAR_PEAK)
-        by_line[_line(worst), _is_light(worst) or _kind(worst)] += region
+        by_line[_line(worst), _is_non_gemm(worst) or _kind(worst)] += region
     members: dict[Hashable, list[int]] = defaultdict(list)
     least_ms = WORTHWHILE * kernels["time_ms"].sum()
     for key, rows in by_line.items():
         is_small = sum(row.affected_ms for row in rows) < least_ms
         for row in rows:
             members[_kind(row) if is_small else key].append(row.Index)
-    ranked = sorted(members.values(), key=lambda places: -affected[places].sum())
-    return [kernels.iloc[places] for places in ranked[:MOST_REGIONS]]
+    ranked = sorted(members.values(), key=lambda indices: -affected[indices].sum())
+    return [kernels.iloc[indices] for indices in ranked[:MOST_REGIONS]]
 
 
 def affected_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
@@ -51,7 +51,7 @@ def affected_ms(kernels: pd.DataFrame) -> "pd.Series[float]":
     return kernels["lost_ms"].fillna(kernels["time_ms"])
 
 
-def _is_light(row: Any) -> bool:
+def _is_non_gemm(row: Any) -> bool:
     return not _is_heavy(row) and row.kind not in (OTHER, CONTROL_FLOW)
 
 
@@ -72,11 +72,11 @@ def _line(row: Any) -> Hashable:
 def _neighbours(kernels: pd.DataFrame) -> Iterator[list[Any]]:
     """Yield each run of kernels between two convolutions or MatMuls, and each slow one of those."""
     own: Any = kernels[(kernels["origin"] != "inserted") & ~kernels["op_type"].isin(TYPE_CHANGES)]
-    for is_light, run in groupby(own.itertuples(), _is_light):
+    for is_non_gemm, run in groupby(own.itertuples(), _is_non_gemm):
         rows: list[Any] = [row for row in run if row.time_ms >= TINY_MS * row.calls]
-        if is_light and not all(row.ceiling_share >= UNDER_PEAK for row in rows):
+        if is_non_gemm and not all(row.ceiling_share >= UNDER_PEAK for row in rows):
             yield rows
-        for row in () if is_light else rows:
+        for row in () if is_non_gemm else rows:
             is_unknown = row.kind == OTHER and row.op_type != "Partition"
             if row.ceiling_share < UNDER_PEAK or (is_unknown and pd.isna(row.ceiling_share)):
                 yield [row]

@@ -14,7 +14,7 @@ from onnxprof.results.recording import Peak
 
 _IMPLEMENTATIONS = {"i8": "int8", "u8": "int8", "f16": "fp16", "bf16": "bf16"}
 # A rate this far over a peak is more than the noise of either.
-BEATEN = 1.1
+OVER_PEAK = 1.1
 # A kernel under this share of a peak is not bound by that peak.
 UNDER_PEAK = 0.4
 # From this share of the peak, a better kernel would gain too little to matter.
@@ -50,13 +50,13 @@ def best_peaks(peaks: list[Peak]) -> list[Peak]:
     return list(best.values())
 
 
-def is_beaten(peaks: list[Peak], measurement: Measurement) -> bool:
+def exceeds_peak(peaks: list[Peak], measurement: Measurement) -> bool:
     """Return whether a Conv's or MatMul's median FLOP/s exceeds the machine's measured peak."""
     peak = peak_for(peaks, measurement)
     if not peak or measurement.timing == "launch" or not measurement.has_kernel_times:
         return False
     return any(
-        kernel.flops / 1e3 > BEATEN * rate * statistics.median(kernel.turns_us) > 0
+        kernel.flops / 1e3 > OVER_PEAK * rate * statistics.median(kernel.turns_us) > 0
         for kernel in measurement.kernels
         if kernel.flops and is_heavy(kernel.op_type) and kernel.provider == peak.provider
         if (rate := peak.gflops_per_s.get(arithmetic(kernel)))

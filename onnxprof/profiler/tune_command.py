@@ -14,7 +14,7 @@ from onnxprof.runtime.recorder.stack_sampler import NEEDED
 
 # Tuning is not suggested for a program whose models take less than this share of its time.
 LEAST_MODEL_SHARE = 0.25
-# With less time than this in its own code, a program is too short a trial to tell that.
+# With less time than this in its own code, a program is too short for that share to count.
 LEAST_OWN_MS = 300
 # These change a model's speed, and nothing else.
 FREE_SETTINGS = ("threads", "opt")

@@ -116,7 +116,7 @@ def test_a_convolution_outside_the_blocked_layout_has_a_reason_and_no_other_has_
         ("Transpose", [(4, 5, 6)], {"perm": [0, 2, 1]}, "only 1 element in a row"),
         ("Transpose", [(4, 5, 32)], {"perm": [1, 0, 2]}, ""),
         ("Transpose", [(4, 5, 1)], {"perm": [0, 2, 1]}, ""),
-        ("MatMul", [(50, 3, 3), (50, 3, 2)], {}, "50 separate products of only 3×2"),
+        ("MatMul", [(50, 3, 3), (50, 3, 2)], {}, "50 separate MatMuls of only 3×2"),
         ("Softmax", [(4, 40, 40)], {"axis": 1}, "its axis is not the last"),
         ("ReduceL2", [(4, 40)], {"axes": [1]}, "only sums, means"),
     ],

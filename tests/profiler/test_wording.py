@@ -139,10 +139,10 @@ def test_groups_and_paired_ratios_are_notes_on_the_method():
     assert "interleaved" not in default_output(recorded(one, two))
 
 
-@pytest.mark.parametrize(("ms", "is_beaten"), [(0.95, True), (1.1, False)])
-def test_a_model_that_beats_the_peak_is_told_how_that_was_measured(ms, is_beaten):
+@pytest.mark.parametrize(("ms", "exceeds_peak"), [(0.95, True), (1.1, False)])
+def test_a_model_that_beats_the_peak_is_told_how_that_was_measured(ms, exceeds_peak):
     # 100 MFLOP take 1 ms at this peak.
     measurement = with_conv(ms, fields={"flops": 100_000_000, "macs": 50_000_000})
     result = recorded(measurement, peaks=PEAKS)
-    assert ("two test kernels" in text_of(result)) == is_beaten
+    assert ("two test kernels" in text_of(result)) == exceeds_peak
     assert "two test kernels" not in default_output(result)

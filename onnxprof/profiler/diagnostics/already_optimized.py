@@ -22,7 +22,7 @@ from onnxprof.profiler.model_context import Match, ModelContext
 BLOCKED = "com.microsoft.nchwc"
 # The channels in a block, with AVX and with AVX-512.
 BLOCKS = (8, 16)
-# Another block size is only believed if it makes the filters' lengths this much more varied.
+# Another block size is only believed if it makes the filters' norms this much more varied.
 CLEARER = 1.1
 
 
@@ -65,7 +65,7 @@ def file_block(filters: list[tuple[Any, bool]], native_block: int) -> int:
             return -1, 0
         squares = [(plain_weights(w, block, both) ** 2).sum(axis=(1, 2, 3)) for w, both in filters]
         # Only the right order keeps the filters of zeros that fill the last block apart.
-        padding = sum(int(np.argmax(lengths[::-1] > 0)) for lengths in squares)
+        padding = sum(int(np.argmax(norms[::-1] > 0)) for norms in squares)
         # Random filters of n weights vary by 2/n, and that is no evidence.
         spreads = [np.log(s[s > 0]).var() if s.any() else 0 for s in squares]
         variety = sum(max(v, 8 / w[0].size) for v, (w, _) in zip(spreads, filters, strict=True))

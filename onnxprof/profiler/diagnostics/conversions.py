@@ -1,4 +1,4 @@
-"""Time that goes on converting layouts and types.
+"""Time spent converting layouts and types.
 
 Finds: Casts, quantize and dequantize kernels, and inserted reorders. Reported when the affected
 time is at least 5% of a call.

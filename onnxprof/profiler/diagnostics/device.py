@@ -30,7 +30,7 @@ def _fallback(tables: Tables, index: int) -> Iterator[Finding]:
         return
     moves = kernels[kernels["op_type"].isin(COPIES)]
     text = (
-        f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU and take "
+        f"{counted(len(on_cpu), 'compute kernel')} fell back to the CPU, taking "
         f"{cost_text(on_cpu)}; copies between providers take {cost_text(moves)}. Replace the "
         f"layers that {case.provider} does not support ({types_text(on_cpu)})."
     )

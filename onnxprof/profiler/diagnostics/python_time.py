@@ -53,14 +53,14 @@ def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack
 def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
     """Return a sentence on the slowest line of function `index`, and on what that line calls."""
 
-    def place(stack: Stack) -> int:
+    def depth(stack: Stack) -> int:
         return len(stack.functions) - 1 - stack.functions[::-1].index(index)
 
     def callee(stack: Stack) -> str:
-        names = (program.functions[x].name for x in stack.functions[place(stack) + 1 :])
+        names = (program.functions[x].name for x in stack.functions[depth(stack) + 1 :])
         return next((name for name in names if not name.endswith(">")), "")
 
-    line, at_line = grouped(stacks, lambda stack: stack.lines[place(stack)])[0]
+    line, at_line = grouped(stacks, lambda stack: stack.lines[depth(stack)])[0]
     name, inside = grouped(at_line, callee)[0]
     calls = f", mostly in {name}" if name and 2 * total_ms(inside) > total_ms(at_line) else ""
     return f"Line {line} takes {percent(total_ms(at_line) / total_ms(stacks))} of that{calls}."

@@ -24,10 +24,10 @@ UNROLLED = 16
 def _reads_state(graph: Graph, node: Node, inputs: set[str]) -> bool:
     """Return whether a node reads an input of its loop's body, which no node produces."""
     for name in graph.dynamic_inputs(node):
-        if (maker := graph.producer.get(name)) is None:
+        if (producer := graph.producer.get(name)) is None:
             if name not in inputs:
                 return True
-        elif maker.op in _MOVES and _reads_state(graph, maker, inputs):
+        elif producer.op in _MOVES and _reads_state(graph, producer, inputs):
             return True
     return False
 
@@ -54,13 +54,13 @@ def find(context: ModelContext) -> Match:
         return Match(list(recurrent), f"{next(iter(recurrent.values()))} is written as a Loop")
     top = inside[None]
     weights = {
-        place: graph.origin(node.inputs[1], "Transpose", "Cast")
-        for place, node in enumerate(top)
+        index: graph.origin(node.inputs[1], "Transpose", "Cast")
+        for index, node in enumerate(top)
         if node.op in _MATMULS and node.inputs[1] in graph.static
     }
     uses = Counter(weights.values())
-    places = [place for place, weight in weights.items() if uses[weight] >= UNROLLED]
-    cell = top[places[0] : places[-1] + 1] if places else []
+    indices = [index for index, weight in weights.items() if uses[weight] >= UNROLLED]
+    cell = top[indices[0] : indices[-1] + 1] if indices else []
     op = _operator(cell, max(uses.values(), default=1) - 1)
     return Match(cell if op else [], f"{op} is unrolled into a chain")
 

@@ -3,8 +3,8 @@
 Finds: `one_thread` reports layers that are faster on one thread. `thread_count` reports whole calls
 that are faster with fewer threads, unless a program's calls overlap. `session_options` reports a
 program that turns off the runtime's defaults. Each needs an experiment that saves 3% of a call.
-Why it is slow: Sharing out a small kernel costs more than it gains, and the defaults suit most
-models.
+Why it is slow: Splitting a small kernel among threads costs more than it gains, and the defaults
+suit most models.
 Example: A tiny model on 16 threads, or a script that sets `enable_cpu_mem_arena = False`.
 """
 

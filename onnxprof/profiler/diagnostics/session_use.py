@@ -93,11 +93,11 @@ def _lost_ms(tables: Tables[RunRecording], stats: SessionStats) -> float | None:
 
     Return None if that is unknown. The extra time of each session's first call is left out.
     """
-    again_ms = replayed_ms(tables, stats)
-    if not again_ms or is_busy(tables.measurements[stats.replay or 0]):
+    replay_ms = replayed_ms(tables, stats)
+    if not replay_ms or is_busy(tables.measurements[stats.replay or 0]):
         return None
-    first_ms = max(stats.first_ms - again_ms * stats.first_calls / stats.calls, 0)
-    return stats.total_ms - first_ms - again_ms
+    first_ms = max(stats.first_ms - replay_ms * stats.first_calls / stats.calls, 0)
+    return stats.total_ms - first_ms - replay_ms
 
 
 def _changing_shapes(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ unknown, a region is reported from 15% of a call. `dominant` reports the kind of
 most of the other time, from 25% of a call.
 Why it is slow: A kernel far below the peak is badly suited to its shapes. One near the peak simply
 has much work to do.
-Example: A normalisation that is written out as ReduceMean, Sub and Div on a channels-last tensor is
+Example: A normalization that is written out as ReduceMean, Sub and Div on a channels-last tensor is
 far below the peak. Dense convolutions dominate a ResNet.
 """
 
@@ -23,8 +23,8 @@ from onnxprof.profiler.experiments import no_gain_text
 from onnxprof.profiler.kernel_rows import (
     cost_text,
     example_text,
-    job_text,
     main_kinds,
+    operation_text,
     slowest_layers,
 )
 from onnxprof.profiler.regions import affected_ms, slow_regions
@@ -39,7 +39,7 @@ UNRATED_SHARE = 0.15
 DOMINANT_SHARE = 0.25
 
 
-def _reached(rows: pd.DataFrame) -> float | None:
+def _efficiency(rows: pd.DataFrame) -> float | None:
     """Return the share of the peak that kernels reach together, or None if it is unknown."""
     known = rows["lost_ms"].notna()
     if not kernel_rows.is_mostly(rows, known):
@@ -52,27 +52,28 @@ def _reported_regions(tables: Tables, index: int) -> Iterator[pd.DataFrame]:
     if kernel_rows.lacks_int8_kernels(tables.timed[index]):
         return
     for rows in slow_regions(kernels):
-        share, reached = affected_ms(rows).sum() / kernels["time_ms"].sum(), _reached(rows)
-        is_slow = reached is not None and reached < UNDER_PEAK and share >= WORTHWHILE
-        if is_slow or (reached is None and share >= UNRATED_SHARE):
+        share, efficiency = affected_ms(rows).sum() / kernels["time_ms"].sum(), _efficiency(rows)
+        is_slow = efficiency is not None and efficiency < UNDER_PEAK and share >= WORTHWHILE
+        if is_slow or (efficiency is None and share >= UNRATED_SHARE):
             yield rows
 
 
 def _under_peak(tables: Tables, index: int) -> Iterator[Finding]:
     kernels = tables.kernels_of[index]
     for rows in _reported_regions(tables, index):
-        reached, job, layers = _reached(rows), job_text(rows, kernels), slowest_layers(rows)
+        efficiency, layers = _efficiency(rows), slowest_layers(rows)
+        operation = operation_text(rows, kernels)
         tried = no_gain_text(tables.measurements[index].experiments, layers[0])
         example = example_text(rows) + tried
-        if reached is None:
-            text = f"{cost_text(rows)} is spent in {job}. {example}"
+        if efficiency is None:
+            text = f"{cost_text(rows)} is spent in {operation}. {example}"
             yield Finding(rows["time_ms"].sum(), text, layers)
             continue
         lost_ms = rows["lost_ms"].sum()
         advice = "" if tried else ", so look for a faster way to write this part of the model"
         text = (
-            f"In {job}, {kernel_rows.count_text(rows, kernels)} {cost_text(rows)}, at only "
-            f"{percent(reached)} of this machine's measured {_peak_name(rows)}. {example} "
+            f"In {operation}, {kernel_rows.count_text(rows, kernels)} {cost_text(rows)}, at only "
+            f"{percent(efficiency)} of this machine's measured {_peak_name(rows)}. {example} "
             f"Reaching the peak would save {number(lost_ms)} ms{advice}."
         )
         yield Finding(lost_ms, text, layers)
@@ -89,7 +90,7 @@ def _peak_name(rows: pd.DataFrame) -> str:
 
 def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     kernels = tables.kernels_of[index]
-    reported = [place for rows in _reported_regions(tables, index) for place in rows.index]
+    reported = [position for rows in _reported_regions(tables, index) for position in rows.index]
     rest = kernels[kernels["origin"] != "inserted"].drop(reported)
     rest = rest[rest["op_type"] != "Partition"]
     # A source line that takes this much by itself decides which kinds are meant.
@@ -100,7 +101,7 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
     call_ms = max(kernels["time_ms"].sum(), tables.trusted_ms.get(index, 0))
     if not rows["time_ms"].sum() > DOMINANT_SHARE * call_ms:
         return
-    text = f"{cost_text(rows)} is spent in {job_text(rows, kernels)}{_height_text(rows)}."
+    text = f"{cost_text(rows)} is spent in {operation_text(rows, kernels)}{_efficiency_text(rows)}."
     hottest = _slowest_shape(rows[rows.index.isin(line.index)] if len(line) else rows)
     lead = f"Of that, {number(hottest['time_ms'].sum())} ms is in" * (len(hottest) < len(rows))
     if lead and len(hottest) > 1:
@@ -117,22 +118,22 @@ def _dominant(tables: Tables, index: int) -> Iterator[Finding]:
         count = counted(len(left_out), "less efficient kernel")
         text += f" Another {number(left_out['time_ms'].sum())} ms is in {count} of the same kind."
     text += _remedy_text(rows, suits_int8, suits_int8 and is_cpu(tables.measured[index].provider))
-    lost_ms = None if _reached(rows) is None else rows["lost_ms"].sum()
+    lost_ms = None if _efficiency(rows) is None else rows["lost_ms"].sum()
     layers = slowest_layers(hottest)
     yield Finding(hottest["time_ms"].sum(), text, layers, command=command, lost_ms=lost_ms)
 
 
-def _height_text(rows: pd.DataFrame) -> str:
-    if (reached := _reached(rows)) is None:
+def _efficiency_text(rows: pd.DataFrame) -> str:
+    if (efficiency := _efficiency(rows)) is None:
         return ""
-    # A kernel that beats the peak loses nothing, so `reached` stops at 1.
-    height = f"{percent(reached)} of" if reached < 1 else "or above"
-    return f", at {height} this machine's measured {_peak_name(rows)}"
+    # A kernel that beats the peak loses nothing, so `efficiency` stops at 1.
+    relation = f"{percent(efficiency)} of" if efficiency < 1 else "or above"
+    return f", at {relation} this machine's measured {_peak_name(rows)}"
 
 
 def _remedy_text(rows: pd.DataFrame, suits_int8: bool, is_float_on_cpu: bool) -> str:
     """Say what can still speed up kernels that are near the peak, or return "" if they are not."""
-    if (_reached(rows) or 0) < AT_PEAK:
+    if (_efficiency(rows) or 0) < AT_PEAK:
         return ""
     if _is_nearer_bandwidth(rows):
         ways = "int8 or a smaller model" if suits_int8 else "smaller tensors or fused layers"

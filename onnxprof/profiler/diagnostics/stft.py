@@ -28,8 +28,8 @@ def _frame_length(graph: Graph, node: Node) -> int:
     window, length = node.input(2), node.input(3)
     if window in graph.constants:
         return graph.constants[window][1][0]
-    maker = graph.producer.get(window)
-    size = maker.inputs[0] if maker and maker.op.endswith("Window") else length
+    producer = graph.producer.get(window)
+    size = producer.inputs[0] if producer and producer.op.endswith("Window") else length
     return int(np.ravel(graph.small_values.get(size, 0))[0])
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from onnxprof.bench.number_format import number
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, TimingDiagnostic
-from onnxprof.profiler.kernel_rows import cost_text, count_text, job_text, slowest_layers
+from onnxprof.profiler.kernel_rows import cost_text, count_text, operation_text, slowest_layers
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.sweeps import series
 from onnxprof.text import counted
@@ -34,7 +34,7 @@ def _not_scaling(tables: Tables, index: int) -> Iterator[Finding]:
             layers = slowest_layers(rows)
             text = (
                 "Some layers slow down or gain little from threads, mostly in "
-                f"{job_text(rows, kernels)}: {count_text(rows, kernels)} {cost_text(rows)}, "
+                f"{operation_text(rows, kernels)}: {count_text(rows, kernels)} {cost_text(rows)}, "
                 f"against {number(before_ms)} ms with {counted(fewest, 'thread')}. Of these, "
                 f"{layers[0]} takes longest."
             )

@@ -31,9 +31,9 @@ def _path(graph: Graph, node: Node, forwards: bool, steps: int = MOST_STEPS) -> 
 
 def find(context: ModelContext) -> Match:
     softmaxes = context.ran_as(context.nodes("Softmax"), lambda kernel: "Softmax" in kernel.op_type)
-    # Those of a decoder have a fix, and so a finding of their own.
-    curable = set(decoder_attention.find(context).nodes)
-    softmaxes = [node for node in softmaxes if node not in curable]
+    # Those of a decoder have a pass, and so a finding of their own.
+    in_decoder = set(decoder_attention.find(context).nodes)
+    softmaxes = [node for node in softmaxes if node not in in_decoder]
     paths = {n: [_path(context.graph, n, way) for way in (False, True)] for n in softmaxes}
     paths = {node: both for node, both in paths.items() if all(both)}
     return Match([*paths, *(node for both in paths.values() for path in both for node in path)])

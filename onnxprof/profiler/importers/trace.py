@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxprof.errors import InputError
 from onnxprof.graph.model import open_model
-from onnxprof.profiler.kernel_mapping.kernels import KernelMapping, kernel_records, place_kernels
+from onnxprof.profiler.kernel_mapping.kernels import KernelMapping, kernel_records, map_kernels
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import ProfileRecording, Recording, Source
@@ -17,8 +17,8 @@ from onnxprof.runtime.timers.trace import Floats, Ints, Trace, TracedKernel, Tra
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.text import counted
 
-# A trace's runs are averaged in up to this many equal stretches, which gives each kernel a spread.
-STRETCHES = 12
+# A trace's runs are averaged in up to this many equal chunks, which gives each kernel a spread.
+MOST_CHUNKS = 12
 # Leading runs this much slower than the median are still warming up.
 WARM = 1.25
 # Runs at up to this many sets of shapes are separate cases. More, as in a decoder, make one case.
@@ -56,8 +56,8 @@ def from_trace(path: Path, model: Path | None) -> Recording:
 def _mapped(tracing: Tracing, path: Path, model: Path) -> KernelMapping:
     with tempfile.TemporaryDirectory() as scratch:
         graph = open_model(model, model.stem, Path(scratch)).graph
-    mapping = place_kernels(graph, tracing)
-    if not any(placed.layers for placed in mapping.placed):
+    mapping = map_kernels(graph, tracing)
+    if not any(kernel.layers for kernel in mapping.kernels):
         raise InputError(
             f"No kernel of {path} is named after a layer of {model}. Give the model that was "
             "traced, or leave out --model."
@@ -67,7 +67,7 @@ def _mapped(tracing: Tracing, path: Path, model: Path) -> KernelMapping:
 
 def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> Measurement:
     runs = case_runs[(warm_up := _warm_up(trace.run_us[case_runs])) :]
-    count = next(n for n in range(STRETCHES, 0, -1) if len(runs) % n == 0)
+    count = next(n for n in range(MOST_CHUNKS, 0, -1) if len(runs) % n == 0)
     kernels = trace.in_run.get(case_runs[0], trace.kernels)
     tracing = Tracing(kernels, trace.average(runs.reshape(count, -1).tolist(), trimmed=False))
     providers = [short_name(kernel.provider) for kernel in kernels if kernel.provider]

@@ -1,8 +1,8 @@
 """Finds the layer that makes each inserted layout change, cast or copy necessary.
 
-The runtime keeps tensors in its preferred form: blocked or channels-last, in a narrow type, on the
-device. A layer that cannot use that form needs a conversion out of it before it, and one back into
-it after it. Both are put down to that layer.
+The runtime keeps tensors in its preferred format: blocked or channels-last, in a narrow type, on
+the device. A layer that cannot use that format needs its input converted out of it, and its output
+converted back. Both conversions are attributed to that layer.
 """
 
 from collections import deque

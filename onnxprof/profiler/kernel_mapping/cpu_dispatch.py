@@ -1,4 +1,4 @@
-"""Infers which implementation the CPU provider ran for a kernel, and what kept it from a faster.
+"""Infers which implementation the CPU provider ran for a kernel, and why no faster one ran.
 
 The runtime reports neither. Whether a kernel used the blocked layout (NCHWc) is read from the
 optimized graph. The rest follows the dispatch rules in the runtime's source: nchwc_transformer.cc,
@@ -144,13 +144,13 @@ def _matmul(ran: Executed) -> Dispatch:
     if ran.dtype == "double":
         return "fp64 GEMM", "a vector register holds half as many fp64 values as fp32 ones"
     if ran.dtype != "float":
-        return f"{ran.dtype} matrix product", "only float and int8 have optimized GEMM kernels"
+        return f"{ran.dtype} MatMul", "only float and int8 have optimized GEMM kernels"
     is_packed = len(ran.graph.constants.get(node.input(1), ("", []))[1]) == 2
     if is_packed and ran.graph.is_fixed(node.input(1)):
         why = "it has one row, so it reads each weight for a single multiply-add"
         return "GEMM with prepacked weights", why * (prod(result[:-1]) == 1)
     if len(result) > 2 and len(ran.kernel.inputs[-1][1]) > 2 and (count := prod(result[:-2])) > 1:
-        why = f"it makes {count:,} separate products of only {result[-2]}×{result[-1]} results each"
+        why = f"it makes {count:,} separate MatMuls of only {result[-2]}×{result[-1]} results each"
         return "batched GEMM", why * (min(result[-2:]) < SHORT_RUN)
     why = "its weights are inputs or are not 2-D, so they are packed again in every call"
     return "GEMM", why * (node.input(1) in ran.graph.constants)

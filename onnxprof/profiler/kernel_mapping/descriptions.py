@@ -25,7 +25,7 @@ def described(
         layers = [nodes[name] for name in kernel.layers if name in nodes]
         kernel = replace(kernel, kind=kinds.of(kernel.op_type, layers))
         if not layers:
-            # An inserted kernel is put down to the line that makes it necessary.
+            # An inserted kernel is attributed to the line that makes it necessary.
             cause = nodes.get(kernel.caused_by)
             return replace(kernel, source_lines=cause.source_lines) if cause else kernel
         # The time of a PyTorch module or a compiled partition can lie in any of its layers.
@@ -33,7 +33,7 @@ def described(
             working = [layer for layer in layers if layer.op not in VIEWS]
             if len({layer.source_lines[:1] for layer in working}) > 1:
                 return replace(kernel, kind=OTHER)
-        inputs, outputs = _ends(layers, graph)
+        inputs, outputs = _inputs_and_outputs(layers, graph)
         if all(name in shapes for name in inputs + outputs):
             read, written = ([shapes[name][1] for name in names] for names in (inputs, outputs))
             kernel = replace(kernel, layer_inputs=read, layer_outputs=written)
@@ -44,7 +44,7 @@ def described(
     return list(map(describe, kernels))
 
 
-def _ends(layers: list[Node], graph: Graph) -> tuple[list[str], list[str]]:
+def _inputs_and_outputs(layers: list[Node], graph: Graph) -> tuple[list[str], list[str]]:
     """Return the tensors that a kernel's layers read and write. Only the first's weights count."""
     made = dict.fromkeys(name for layer in layers for name in layer.outputs if name)
     read = [name for layer in layers for name in graph.dynamic_inputs(layer)]

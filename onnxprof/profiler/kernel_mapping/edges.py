@@ -45,33 +45,33 @@ def _connected(
     shapes: Mapping[str, Tensor],
     interface: onnx.GraphProto,
 ) -> list[Kernel]:
-    place_of = {node: place for place, own in enumerate(nodes) for node in own}
+    index_of = {node: index for index, own in enumerate(nodes) for node in own}
     # What no node reads is the result of its body, and goes to the If or Loop that owns it.
     body_results: dict[Node, list[str]] = {}
-    for node in place_of:
+    for node in index_of:
         if node.owner and not any(map(graph.consumers.get, node.outputs)):
             body_results.setdefault(node.owner, []).append(node.outputs[0])
 
     inputs = {value.name for value in interface.input}
 
-    def edges(place: int) -> Iterator[Edge]:
-        own = ([*graph.dynamic_inputs(node), *body_results.get(node, ())] for node in nodes[place])
+    def edges(index: int) -> Iterator[Edge]:
+        own = ([*graph.dynamic_inputs(node), *body_results.get(node, ())] for node in nodes[index])
         for name in dict.fromkeys(chain(*own)):
-            # A layer that no kernel ran hands its first input on.
-            while (maker := graph.producer.get(name)) and maker not in place_of:
-                name = [*graph.dynamic_inputs(maker), ""][0]
-            if maker and place_of[maker] != place:
-                yield Edge(place_of[maker], shapes.get(name))
+            # A layer that no kernel ran passes its first input through.
+            while (producer := graph.producer.get(name)) and producer not in index_of:
+                name = [*graph.dynamic_inputs(producer), ""][0]
+            if producer and index_of[producer] != index:
+                yield Edge(index_of[producer], shapes.get(name))
             elif name in inputs:
                 yield Edge(name, shapes.get(name))
 
     written: dict[int, list[Edge]] = {}
     for name in (value.name for value in interface.output):
-        if (maker := graph.producer.get(name)) not in place_of:
-            maker = graph.producer.get(graph.origin(name))
-        if maker in place_of:
-            written.setdefault(place_of[maker], []).append(Edge(name, shapes.get(name)))
+        if (producer := graph.producer.get(name)) not in index_of:
+            producer = graph.producer.get(graph.origin(name))
+        if producer in index_of:
+            written.setdefault(index_of[producer], []).append(Edge(name, shapes.get(name)))
     return [
-        replace(kernel, reads=list(edges(place)), writes=written.get(place, []))
-        for place, kernel in enumerate(kernels)
+        replace(kernel, reads=list(edges(index)), writes=written.get(index, []))
+        for index, kernel in enumerate(kernels)
     ]

@@ -9,7 +9,7 @@ from onnxprof.profiler.kernel_mapping.rewrites import INTO_WEIGHTS, NO_OPS
 
 
 @dataclass(frozen=True, eq=False)
-class FusionStep:
+class KernelNode:
     """An executed kernel whose layers are to be found.
 
     `node` is its node in the runtime's optimized graph, or None if that graph is not available.
@@ -20,7 +20,7 @@ class FusionStep:
     node: Node | None = None
     # The names of the nodes that went into a compiled partition.
     members: tuple[str, ...] = ()
-    # A provider's own kernel, which takes in any elementwise layers that follow it.
+    # A provider's own kernel, which fuses any elementwise layers that follow it.
     greedy: bool = False
 
 
@@ -40,23 +40,23 @@ class Fusion:
     greedy: bool
 
     @classmethod
-    def of(cls, step: FusionStep, in_blocked_layout: bool, last_op: str) -> Self:
+    def of(cls, kernel: KernelNode, in_blocked_layout: bool, last_op: str) -> Self:
         """Return which layer types a kernel may fuse after `last_op`, its last known layer."""
-        kind, node, greedy = family(step.op), step.node, step.greedy
+        kind, node, greedy = family(kernel.op), kernel.node, kernel.greedy
         # Without the optimized graph, a convolution is assumed to have fused all that it can.
-        unseen_conv = node is None and kind == "Conv"
-        is_float_conv = step.op.endswith("Conv") and not is_integer(step.op)
-        takes_sum = is_float_conv and len(node.inputs) > 3 if node else greedy or unseen_conv
+        assumed_conv = node is None and kind == "Conv"
+        is_float_conv = kernel.op.endswith("Conv") and not is_integer(kernel.op)
+        takes_sum = is_float_conv and len(node.inputs) > 3 if node else greedy or assumed_conv
         weighted = kind in ("Conv", "ConvTranspose", "MatMul") or greedy
-        evidence = bool(node or greedy or unseen_conv or "MatMulAddFusion" in step.name)
+        evidence = bool(node or greedy or assumed_conv or "MatMulAddFusion" in kernel.name)
         unfinished = greedy or last_op not in ACTIVATIONS
         activated = bool(node and node.attributes.get("activation"))
         return cls(
             # In a blocked layout, the kernel's name already tells what went into the weights.
-            takes_scale=weighted and evidence and not in_blocked_layout and step.op != "MatMul",
+            takes_scale=weighted and evidence and not in_blocked_layout and kernel.op != "MatMul",
             takes_sum=takes_sum and unfinished,
             takes_activation=greedy or (unfinished and activated),
-            takes_clamp=is_integer(step.op) or (unseen_conv and unfinished),
+            takes_clamp=is_integer(kernel.op) or (assumed_conv and unfinished),
             greedy=greedy,
         )
 

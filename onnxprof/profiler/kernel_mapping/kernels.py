@@ -13,8 +13,8 @@ from onnxprof.graph.op_types import QUANTIZING, family, is_heavy
 from onnxprof.profiler.costs import NO_WORK, total_cost
 from onnxprof.profiler.kernel_mapping.conversion_causes import cause_of
 from onnxprof.profiler.kernel_mapping.descriptions import described
-from onnxprof.profiler.kernel_mapping.fusion import FusionStep
-from onnxprof.profiler.kernel_mapping.layer_mapping import Placement, place_steps
+from onnxprof.profiler.kernel_mapping.fusion import KernelNode
+from onnxprof.profiler.kernel_mapping.layer_mapping import MappedKernel, map_to_layers
 from onnxprof.profiler.traffic import Traffic, source_traffic, traced_traffic
 from onnxprof.results.measurement import Kernel
 from onnxprof.runtime.devices.providers import short_name
@@ -28,47 +28,47 @@ class KernelMapping:
 
     source: Graph
     optimized: Graph | None
-    placed: list[Placement]
+    kernels: list[MappedKernel]
     # The layers that no kernel computes: constants, no-ops and repeats.
     folded: list[Node]
 
 
-def place_kernels(source: Graph, tracing: Tracing) -> KernelMapping:
+def map_kernels(source: Graph, tracing: Tracing) -> KernelMapping:
     if optimized := tracing.graph:
-        steps = {node: FusionStep(node.key, node.op, node) for node in optimized.nodes}
-        placements = place_steps(source, list(steps.values()), optimized)
-        placed = [
-            dataclasses.replace(placements[steps[node]], node=node)
+        nodes = {node: KernelNode(node.key, node.op, node) for node in optimized.nodes}
+        layers_of = map_to_layers(source, list(nodes.values()), optimized)
+        mapped = [
+            dataclasses.replace(layers_of[nodes[node]], node=node)
             if node
-            else Placement("unknown")
+            else MappedKernel("unknown")
             for node in match_kernels(tracing.kernels, optimized)
         ]
     else:
-        by_name = _steps_by_name(source, tracing)
-        placements = place_steps(source, [step for step in by_name if step], None)
-        placed = [placements[step] if step else Placement("inserted") for step in by_name]
-    # A layer that was not placed may be inside a kernel that was not either.
-    certain = all(placement.origin != "unknown" for placement in placements.values())
+        by_name = _nodes_from_trace(source, tracing)
+        layers_of = map_to_layers(source, [kernel for kernel in by_name if kernel], None)
+        mapped = [layers_of[kernel] if kernel else MappedKernel("inserted") for kernel in by_name]
+    # A layer that was not mapped may be inside a kernel that was not either.
+    certain = all(kernel.origin != "unknown" for kernel in layers_of.values())
     certain &= bool(optimized) or not any(node.owner for node in source.nodes)
-    computed = {layer for placement in placements.values() for layer in placement.layers}
+    computed = {layer for kernel in layers_of.values() for layer in kernel.layers}
     folded = [layer for layer in source.nodes if certain and layer not in computed]
-    return KernelMapping(source, optimized, placed, folded)
+    return KernelMapping(source, optimized, mapped, folded)
 
 
-def _steps_by_name(source: Graph, tracing: Tracing) -> list[FusionStep | None]:
-    """Build a `FusionStep` for each traced kernel from the trace alone, without an optimized graph.
+def _nodes_from_trace(source: Graph, tracing: Tracing) -> list[KernelNode | None]:
+    """Build a `KernelNode` for each traced kernel from the trace alone, without an optimized graph.
 
     A subgraph that a provider compiled gets None if the kernels inside it were traced separately.
     """
     opened = {kernel.parent for kernel in tracing.kernels}
     compiled = [kernel for kernel in tracing.kernels if kernel.compiled]
-    steps: list[FusionStep | None] = []
+    nodes: list[KernelNode | None] = []
     for index, kernel in enumerate(tracing.kernels):
         if not kernel.compiled:
             greedy = kernel.parent is not None and tracing.kernels[kernel.parent].compiled
-            steps.append(FusionStep(kernel.name, kernel.op_type, greedy=greedy))
+            nodes.append(KernelNode(kernel.name, kernel.op_type, greedy=greedy))
         elif index in opened:
-            steps.append(None)
+            nodes.append(None)
         else:
             of_provider = [k for k in compiled if k.provider == kernel.provider]
             parts = [names for ep, names in tracing.partitions or () if ep == kernel.provider]
@@ -78,8 +78,8 @@ def _steps_by_name(source: Graph, tracing: Tracing) -> list[FusionStep | None]:
                 members = parts[sorted(of_provider, key=_partition_number).index(kernel)]
             elif len(tracing.kernels) == 1:
                 members = [node.key for node in source.nodes if not source.is_static(node)]
-            steps.append(FusionStep(kernel.name, kernel.op_type, members=tuple(members)))
-    return steps
+            nodes.append(KernelNode(kernel.name, kernel.op_type, members=tuple(members)))
+    return nodes
 
 
 def _partition_number(kernel: TracedKernel) -> int:
@@ -119,14 +119,14 @@ def kernel_records(
             quickest, slowest = tracing.extremes_us[:, index].clip(0).round(3).tolist()
             record = replace(record, extremes_us=(quickest, slowest))
         if mapping:
-            placed = mapping.placed[index]
-            record = _with_layers(record, placed)
+            mapped = mapping.kernels[index]
+            record = _with_layers(record, mapped)
             if traced.growth:
-                record = _with_work(record, placed, shapes, calls * traced.growth)
+                record = _with_work(record, mapped, shapes, calls * traced.growth)
             # Weights are read in full however the other tensors grow, so bytes have no one factor.
             if traced.growth == 1:
-                record = _with_traffic(record, placed, mapping, shapes)
-            record = replace(record, weights=_weights(placed.layers, mapping.source))
+                record = _with_traffic(record, mapped, mapping, shapes)
+            record = replace(record, weights=_weights(mapped.layers, mapping.source))
         kept[index] = record
     if not mapping:
         return list(kept.values())
@@ -136,7 +136,7 @@ def kernel_records(
 
 def executed_nodes(tracing: Tracing, mapping: KernelMapping) -> list[Node | None]:
     """Return the node in the optimized graph, if it is known, for each of `kernel_records`."""
-    return [placed.node for placed in compress(mapping.placed, tracing.averages.calls)]
+    return [mapped.node for mapped in compress(mapping.kernels, tracing.averages.calls)]
 
 
 def _with_causes(
@@ -151,10 +151,10 @@ def _with_causes(
     ]
 
 
-def _with_layers(record: Kernel, placed: Placement) -> Kernel:
-    layers = placed.layers
-    body = f" ({placed.node.body})" if placed.node and placed.node.body else ""
-    record = replace(record, origin=placed.origin, within=record.within + body)
+def _with_layers(record: Kernel, mapped: MappedKernel) -> Kernel:
+    layers = mapped.layers
+    body = f" ({mapped.node.body})" if mapped.node and mapped.node.body else ""
+    record = replace(record, origin=mapped.origin, within=record.within + body)
     if not layers:
         return record
     # The layer that does the work goes first, and the kernel is known by it.
@@ -184,11 +184,11 @@ def _weights(layers: list[Node], graph: Graph) -> list[Tensor]:
 
 
 def _with_work(
-    record: Kernel, placement: Placement, shapes: Mapping[str, Tensor], calls: float
+    record: Kernel, mapped: MappedKernel, shapes: Mapping[str, Tensor], calls: float
 ) -> Kernel:
-    if placement.origin == "unknown" or (placement.layers and not shapes):
+    if mapped.origin == "unknown" or (mapped.layers and not shapes):
         return record
-    layers = [] if placement.continued else placement.layers
+    layers = [] if mapped.continued else mapped.layers
     if any(is_heavy(layer.op) for layer in layers):
         # These end up in the weights and the scales, and cost nothing at run time.
         layers = [n for n in layers if n.op not in QUANTIZING | {"BatchNormalization"}]
@@ -197,13 +197,13 @@ def _with_work(
 
 
 def _with_traffic(
-    record: Kernel, placed: Placement, mapping: KernelMapping, shapes: Mapping[str, Tensor]
+    record: Kernel, mapped: MappedKernel, mapping: KernelMapping, shapes: Mapping[str, Tensor]
 ) -> Kernel:
     traffic: Traffic | None
-    if placed.node and mapping.optimized:
-        traffic = traced_traffic(record, placed.node, mapping.optimized)
+    if mapped.node and mapping.optimized:
+        traffic = traced_traffic(record, mapped.node, mapping.optimized)
     else:
-        traffic = source_traffic(placed.layers, mapping.source, shapes)
+        traffic = source_traffic(mapped.layers, mapping.source, shapes)
     if traffic is None:
         return record
     calls = 0 if record.op_type in NO_WORK else record.calls

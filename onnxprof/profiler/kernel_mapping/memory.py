@@ -27,11 +27,11 @@ def with_memory(
     That is the bytes in use during each kernel, and the tensors that are held at the peak. Both
     stay unknown unless every kernel was found in the optimized graph.
     """
-    ran = list(compress(mapping.placed, tracing.averages.calls))
-    placement_of = {placement.node: placement for placement in ran if placement.node}
-    if not mapping.optimized or not ran or len(placement_of) < len(ran):
+    ran = list(compress(mapping.kernels, tracing.averages.calls))
+    mapped_of = {mapped.node: mapped for mapped in ran if mapped.node}
+    if not mapping.optimized or not ran or len(mapped_of) < len(ran):
         return measurement
-    kernel_of = dict(zip(placement_of, measurement.kernels, strict=True))
+    kernel_of = dict(zip(mapped_of, measurement.kernels, strict=True))
     order, producer = _bodies_first(list(kernel_of)), mapping.optimized.producer
     sizes = {
         name: tensor_bytes(tensor)
@@ -41,8 +41,8 @@ def with_memory(
     in_place = {node: _IN_PLACE[node.op] for node in order if node.op in _IN_PLACE}
     buffers = buffers_of(order, sizes, results, in_place)
     buffers += [
-        Buffer("(scratch)", sizes.get(node.outputs[0], 0), place, place)
-        for place, node in enumerate(order)
+        Buffer("(scratch)", sizes.get(node.outputs[0], 0), index, index)
+        for index, node in enumerate(order)
         if node.op in _WITH_SCRATCH and any(node.inputs[1:]) and is_cpu(kernel_of[node].provider)
     ]
     live = live_bytes(buffers, len(order))
@@ -50,25 +50,25 @@ def with_memory(
 
     def layers_behind(node: Node) -> list[Node]:
         """Return a kernel's layers. A kernel without any gets those of its input's producer."""
-        maker = producer.get(node.input(0))
-        if not placement_of[node].layers and maker and maker in placement_of:
-            return layers_behind(maker)
-        return placement_of[node].layers
+        parent = producer.get(node.input(0))
+        if not mapped_of[node].layers and parent and parent in mapped_of:
+            return layers_behind(parent)
+        return mapped_of[node].layers
 
     def title(node: Node) -> str:
         return [*kernel_of[node].layers, *(n.name for n in layers_behind(node)), node.name][0]
 
     alive = []
     for buffer in (b for b in buffers if b.first <= peak <= b.last and b.size):
-        maker, end = order[buffer.first], max(buffer.readers, default=buffer.first)
-        name, layers = buffer.tensor, layers_behind(maker)
+        writer, end = order[buffer.first], max(buffer.readers, default=buffer.first)
+        name, layers = buffer.tensor, layers_behind(writer)
         # A tensor that the runtime renamed is shown under its name in the user's model.
         if layers and name in sizes and name not in mapping.source.producer:
             name = layers[-1].outputs[0]
         between = (node for node in order[buffer.first + 1 : end] if node.op not in CONVERSIONS)
         held_over = sum(not kernel_of[node].shape_arithmetic for node in between)
         reader = title(order[end]) if buffer.readers else ""
-        alive.append(Alive(name, title(maker), buffer.size, reader, held_over))
+        alive.append(Alive(name, title(writer), buffer.size, reader, held_over))
     kernels = [replace(kernel, live_bytes=live_of[node]) for node, kernel in kernel_of.items()]
     return replace(measurement, kernels=kernels, alive=sorted(alive, key=lambda a: -a.bytes))
 

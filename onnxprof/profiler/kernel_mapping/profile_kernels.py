@@ -16,7 +16,7 @@ from onnxprof.profiler.kernel_mapping.kernels import (
     KernelMapping,
     executed_nodes,
     kernel_records,
-    place_kernels,
+    map_kernels,
 )
 from onnxprof.profiler.kernel_mapping.memory import with_memory
 from onnxprof.profiler.kernel_mapping.modules import module_kernels
@@ -41,8 +41,8 @@ def with_kernels(plan: Plan, tracing: Tracing, known: KnownShapes) -> Measuremen
         kernels = described(kernels, plan.source.graph, shapes, are_modules=True)
         kernels = with_layer_edges(kernels, plan.source.graph, shapes, interface)
         return replace(plan.measurement, kernels=kernels)
-    mapping = place_kernels(plan.source.graph, tracing)
-    layers = [layer for placed in mapping.placed for layer in placed.layers]
+    mapping = map_kernels(plan.source.graph, tracing)
+    layers = [layer for mapped in mapping.kernels for layer in mapped.layers]
     shapes = _shapes(plan, layers, known, _traced(tracing, mapping))
     kernels, nodes = kernel_records(tracing, mapping, shapes), executed_nodes(tracing, mapping)
     kernels = list(map(_without_work, kernels)) if plan.measurement.shapes_vary else kernels
@@ -86,8 +86,8 @@ def _traced(tracing: Tracing, mapping: KernelMapping) -> dict[str, Tensor]:
     """
     return {
         node.outputs[0]: kernel.outputs[0]
-        for kernel, placed in zip(tracing.kernels, mapping.placed, strict=True)
-        if (node := placed.node) and node.op in VIEWS and len(kernel.outputs) == 1
+        for kernel, mapped in zip(tracing.kernels, mapping.kernels, strict=True)
+        if (node := mapped.node) and node.op in VIEWS and len(kernel.outputs) == 1
         if (layer := mapping.source.producer.get(node.outputs[0])) and layer.op == node.op
     }
 
@@ -137,8 +137,8 @@ def tensor_shapes(
 def _branches(mapping: KernelMapping) -> list[str]:
     """Return a note on the branch that each outermost If took, where it only took one."""
     taken: dict[str, set[str]] = {}
-    for placed in mapping.placed:
-        for layer in placed.layers:
+    for mapped in mapping.kernels:
+        for layer in mapped.layers:
             while layer.owner and layer.owner.owner:
                 layer = layer.owner
             if layer.owner and layer.owner.op == "If":

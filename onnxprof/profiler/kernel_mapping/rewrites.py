@@ -22,9 +22,9 @@ FIRST_PARTS = {"HardSigmoid": "HardSwish", "Sigmoid": "Swish", "QuickGelu": "Swi
 LAST_PARTS = ("Mul", "QuickGelu")
 NO_OPS = ("Identity", "Dropout")
 INTO_WEIGHTS = frozenset({"BatchNormalization", "Add", "Mul", "Div"})
-# Of what comes before it, a convolution or a MatMul can take in only these.
+# Of what comes before it, a convolution or a MatMul can fuse only these.
 INTO_INPUTS = frozenset({"Pad", "Transpose", "Cast", "Mul", "Div"})
-# What a kernel can take in while it stays the same kind of operator as its seed.
+# What a kernel can fuse while it stays the same kind of operator as its seed.
 ABSORBS = {
     "Conv": ELEMENTWISE | {"BatchNormalization", "Pad"},
     "ConvTranspose": ELEMENTWISE | {"BatchNormalization"},
@@ -43,7 +43,7 @@ ABSORBS = {
 def expansion(names: Iterable[str]) -> tuple[str, ...]:
     """Identify the layer that the runtime split into several kernels, from their tensors' names.
 
-    `_inlfunc_Gelu_token_3` gives `("Gelu", "_token_3")`. Return () if no name has that form.
+    `_inlfunc_Gelu_token_3` gives `("Gelu", "_token_3")`. Return () if no name matches.
     """
     match = next(filter(None, map(EXPANDED.match, names)), None)
     return match.groups("") if match else ()

@@ -19,7 +19,7 @@ WEIGHT_LIMIT = 64
 RELATIVE_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1, "fp16-mixed": 1e-1}
 _QUANTIZED = {"int8": "QLinear{}", "int8-int32": "{}Integer"}
 _RESULT_TYPES = {"fp32": np.float32, "int8": np.uint8, "int8-int32": np.int32}
-_Core = Callable[..., str]
+_Add = Callable[..., str]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Benchmark:
 
 def why_unavailable(shape: Shape, pass_: str, dtype: str) -> str | None:
     if dtype not in (shapes.ADD_DTYPES if isinstance(shape, Addition) else shapes.DTYPES):
-        return f"this operator has no {dtype} form"
+        return f"this operator is not available in {dtype}"
     if pass_ != "forward" and (not isinstance(shape, Convolution) or shape.transposed):
         return "only convolutions have backward passes here"
     if dtype in _QUANTIZED and _real_pass(shape, pass_) == "backward-data":
@@ -82,11 +82,11 @@ def build(shape: Shape, pass_: str, dtype: str) -> Benchmark:
     step = max(float(np.abs(expected).max()) / (ZERO_POINT - 1), 1.0)
     stored = _stored(first, second, dtype)
     names = builder.input(stored[0]), (builder.constant if weighted else builder.input)(stored[1])
-    core = _core(builder, dtype, step)
+    add = _operator_adder(builder, dtype, step)
     if isinstance(shape, MatMulShape):
-        result = core("MatMul", *names)
+        result = add("MatMul", *names)
     else:
-        result = _convolution(builder, core, shape, pass_, *names)
+        result = _convolution(builder, add, shape, pass_, *names)
     result_type = _RESULT_TYPES.get(dtype, np.float16)
     if dtype == "int8":
         expected = np.clip(np.rint(expected / np.float32(step)) + ZERO_POINT, 0, 255)
@@ -117,7 +117,7 @@ def _stored(first: Array, second: Array, dtype: str) -> tuple[Array, Array]:
     return unsigned(first), second if dtype == "int8" else unsigned(second)
 
 
-def _core(builder: GraphBuilder, dtype: str, step: float) -> _Core:
+def _operator_adder(builder: GraphBuilder, dtype: str, step: float) -> _Add:
     """Return a function that adds an operator to the graph in `dtype`: QLinearConv for int8 Conv.
 
     `step` is the quantization scale of an int8 output.
@@ -143,16 +143,16 @@ def _core(builder: GraphBuilder, dtype: str, step: float) -> _Core:
 
 
 def _convolution(
-    builder: GraphBuilder, core: _Core, shape: Convolution, pass_: str, first: str, second: str
+    builder: GraphBuilder, add: _Add, shape: Convolution, pass_: str, first: str, second: str
 ) -> str:
     shared = {"pads": shape.pads, "group": shape.groups}
     if pass_ == "forward":
-        return core("Conv", first, second, strides=shape.stride, dilations=shape.dilation, **shared)
+        return add("Conv", first, second, strides=shape.stride, dilations=shape.dilation, **shared)
     if pass_ == "backward-data":
         # The input's last rows, which no window of a strided convolution starts on.
         unused = [slack % stride for slack, stride in zip(shape.slack, shape.stride, strict=True)]
         steps = {"strides": shape.stride, "dilations": shape.dilation, "output_padding": unused}
-        return core("ConvTranspose", first, second, **steps, **shared)
+        return add("ConvTranspose", first, second, **steps, **shared)
     # The batch is what is summed over, so it takes the channels' place, group by group.
     axes = len(shape.size)
     swap = [1, 0, *range(2, 2 + axes)]
@@ -164,7 +164,7 @@ def _convolution(
         joined = builder.constant([-1, shape.groups * shape.batch, *shape.size], np.int64)
         data = builder.node("Reshape", data, joined)
     gradient = builder.node("Transpose", second, perm=swap)
-    result = core("Conv", data, gradient, strides=shape.dilation, dilations=shape.stride, **shared)
+    result = add("Conv", data, gradient, strides=shape.dilation, dilations=shape.stride, **shared)
     crop = (builder.constant(values, np.int64) for values in ([0] * axes, shape.kernel, swap[2:]))
     return builder.node("Transpose", builder.node("Slice", result, *crop), perm=swap)
 

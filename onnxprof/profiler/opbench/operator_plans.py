@@ -42,13 +42,13 @@ def matching(entries: list[Entry], pattern: str | None) -> list[Entry]:
     return chosen
 
 
-def model_entries(wholes: list[Plan]) -> list[Entry]:
+def model_entries(plans: list[Plan]) -> list[Entry]:
     """Return a benchmark `Entry` for each distinct convolution and MatMul in the plans' model.
 
     Plans with different inputs, such as two batch sizes, each get entries of their own.
     """
     entries: list[Entry] = []
-    for plan in {plan.inputs: plan for plan in wholes if plan.measurement.may_run}.values():
+    for plan in {plan.inputs: plan for plan in plans if plan.measurement.may_run}.values():
         graph = plan.source.graph
         layers = [node for node in graph.nodes if is_heavy(node.op) and not graph.is_static(node)]
         shapes = tensor_shapes(plan, layers)
@@ -56,7 +56,7 @@ def model_entries(wholes: list[Plan]) -> list[Entry]:
         ran = [layer for layer in layers if not layer.owner or layer.outputs[0] in shapes]
         entries += extract_entries(suite_name(plan.case), graph, ran, shapes, plan.case.batch or 1)
     if not entries:
-        reason = next((p.measurement.reason for p in wholes if not p.measurement.may_run), None)
+        reason = next((p.measurement.reason for p in plans if not p.measurement.may_run), None)
         raise InputError(reason or "The model has no convolution or MatMul to time alone.")
     return entries
 

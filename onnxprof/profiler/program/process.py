@@ -16,12 +16,12 @@ import psutil
 from onnxprof.errors import InputError
 from onnxprof.system import as_a_shell_finds
 
-_PASSED_ON = "INT QUIT TERM HUP USR1 USR2".split()
+_FORWARDED = "INT QUIT TERM HUP USR1 USR2".split()
 # The numbers of those that this system has, and of the ones among them that ask a program to stop.
-_SIGNALS = [number for number in signal.Signals if number.name.removeprefix("SIG") in _PASSED_ON]
+_SIGNALS = [number for number in signal.Signals if number.name.removeprefix("SIG") in _FORWARDED]
 _STOPPING = [number for number in _SIGNALS if not number.name.startswith("SIGUSR")]
-# A signal that was sent to the whole process group ends the witness within this time.
-WITNESS_S = 0.1
+# A signal that was sent to the whole process group ends the sentinel within this time.
+SENTINEL_S = 0.1
 
 
 @dataclass
@@ -77,19 +77,19 @@ def process_tree(pid: int) -> list[psutil.Process]:
     return []
 
 
-class _Witness:
+class _Sentinel:
     """An idle process that shows whether a signal went to our whole process group, or only to us.
 
     A signal that went to the whole group has already reached the user's program.
     """
 
     def __init__(self) -> None:
-        script = f"trap exit {' '.join(_PASSED_ON)}; read line"
+        script = f"trap exit {' '.join(_FORWARDED)}; read line"
         self._process = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE)
 
     def was_reached(self) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(WITNESS_S)
+            self._process.wait(SENTINEL_S)
         return self._process.returncode is not None
 
     def close(self) -> None:
@@ -98,28 +98,28 @@ class _Witness:
 
 
 @contextlib.contextmanager
-def _passing_signals_to(process: "subprocess.Popen[bytes]", ending: Ending) -> Iterator[None]:
+def _forwarding_signals_to(process: "subprocess.Popen[bytes]", ending: Ending) -> Iterator[None]:
     """Forward the signals that onnxprof gets to the child `process`, unless it got them as well."""
-    witnesses: list[_Witness] = []
+    sentinels: list[_Sentinel] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         ending.stopped |= number in _STOPPING
         # A Windows console sends Ctrl-C to the program itself.
         had_it = os.name != "posix" and number == signal.SIGINT
         with contextlib.suppress(ProcessLookupError):
-            if witnesses and witnesses[-1].was_reached():
-                witnesses.append(_Witness())
+            if sentinels and sentinels[-1].was_reached():
+                sentinels.append(_Sentinel())
                 had_it = os.getpgid(process.pid) == os.getpgrp()
             if not had_it:
                 process.send_signal(number)
 
-    with handling(_SIGNALS, pass_on):
-        witnesses += [_Witness()] if os.name == "posix" else []
+    with handling(_SIGNALS, forward):
+        sentinels += [_Sentinel()] if os.name == "posix" else []
         try:
             yield
         finally:
-            for witness in witnesses:
-                witness.close()
+            for sentinel in sentinels:
+                sentinel.close()
 
 
 def _kill(pid: int, ending: Ending) -> None:
@@ -151,7 +151,7 @@ def run_command(
             "after --, as in -- python app.py."
         ) from error
     timer = threading.Timer(timeout_s or threading.TIMEOUT_MAX, _kill, [process.pid, ending])
-    with _passing_signals_to(process, ending), monitor(process.pid):
+    with _forwarding_signals_to(process, ending), monitor(process.pid):
         timer.start()
         try:
             ending.status = process.wait()

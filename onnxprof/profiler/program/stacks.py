@@ -15,8 +15,8 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 def _package(file: str, standard: str) -> str:
     parts = PurePath(file).parts
-    if places := [at for at, part in enumerate(parts[:-1]) if part in _INSTALLED]:
-        return parts[places[-1] + 1]
+    if indices := [at for at, part in enumerate(parts[:-1]) if part in _INSTALLED]:
+        return parts[indices[-1] + 1]
     return STANDARD if file.startswith(("<frozen", standard)) else ""
 
 

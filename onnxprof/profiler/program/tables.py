@@ -113,14 +113,14 @@ def _differences(tables: Tables[RunRecording], stats: SessionStats, gap_ms: floa
 def mismatches(tables: Tables[RunRecording]) -> Iterator[str]:
     """Explain each model that ran much faster or slower in the program than when timed alone."""
     for stats in tables.recording.program.sessions:
-        again_ms = replayed_ms(tables, stats)
-        if again_ms is None or abs(again_ms - stats.total_ms) <= MISMATCH * stats.total_ms:
+        replay_ms = replayed_ms(tables, stats)
+        if replay_ms is None or abs(replay_ms - stats.total_ms) <= MISMATCH * stats.total_ms:
             continue
-        differences = "; ".join(_differences(tables, stats, stats.total_ms - again_ms))
+        differences = "; ".join(_differences(tables, stats, stats.total_ms - replay_ms))
         why = f"What differed: {differences}." if differences else UNEXPLAINED
         yield (
             f"{stats.model} took {duration(stats.total_ms)} in the program and "
-            f"{duration(again_ms)} when its calls were replayed outside the program. {why}"
+            f"{duration(replay_ms)} when its calls were replayed outside the program. {why}"
         )
 
 

@@ -22,7 +22,7 @@ _CAUSES = {
     "its later calls are missing. Keep the program in the foreground.",
 }
 # The processes are polled this often, unless that takes over this share of the time.
-LOOK_S, LOOK_SHARE = 0.05, 0.01
+POLL_S, POLL_SHARE = 0.05, 0.01
 # A pause may be this share of the time since a new process appeared, up to the longest.
 PAUSE_SHARE, LONGEST_S = 0.05, 1.0
 # Helpers, such as those of multiprocessing, end within this time of their program.
@@ -38,8 +38,8 @@ def watching_processes(folder: Path, pid: int) -> Iterator[None]:
     """Poll a program's processes, and note in the folder if any escapes the recorder."""
     seen = Counter[tuple[int, str]]()
 
-    def look(ended: threading.Event) -> None:
-        pause_s, since = LOOK_S, time.monotonic()
+    def poll(ended: threading.Event) -> None:
+        pause_s, since = POLL_S, time.monotonic()
         while not ended.wait(pause_s):
             started, known = time.thread_time(), len(seen)
             for process in process_tree(pid):
@@ -49,10 +49,10 @@ def watching_processes(folder: Path, pid: int) -> Iterator[None]:
                     leave_mark(str(folder), mark)
             # A new process is looked at again soon.
             since = time.monotonic() if len(seen) > known else since
-            calm_s = min(PAUSE_SHARE * (time.monotonic() - since), LONGEST_S)
-            pause_s = max(LOOK_S, calm_s, (time.thread_time() - started) / LOOK_SHARE)
+            backoff_s = min(PAUSE_SHARE * (time.monotonic() - since), LONGEST_S)
+            pause_s = max(POLL_S, backoff_s, (time.thread_time() - started) / POLL_SHARE)
 
-    with in_a_thread(look):
+    with in_a_thread(poll):
         yield
     if left := [process for process in psutil.process_iter() if _is_recorded(process, folder)]:
         psutil.wait_procs(left, LINGER_S)
