@@ -43,9 +43,9 @@ def upstream_layers(model: Model, outputs: Sequence[str], through_shapes: bool =
                 inner.setdefault(name, []).extend(sources)
     waiting, seen, layers = list(outputs), set[str](), set[str]()
     while waiting:
-        if (name := waiting.pop()) not in seen and (maker := model.graph.producer.get(name)):
+        if (name := waiting.pop()) not in seen and (producer := model.graph.producer.get(name)):
             seen.add(name)
-            layers.add(maker.name)
-            follows = through_shapes or maker.op != "Shape"
-            waiting += [*inner.get(name, ()), *(maker.inputs if follows else ())]
+            layers.add(producer.name)
+            follows = through_shapes or producer.op != "Shape"
+            waiting += [*inner.get(name, ()), *(producer.inputs if follows else ())]
     return layers

@@ -19,7 +19,7 @@ from onnxprof.text import some
 MAX_MODEL_BYTES = 2**31 - 1
 _EXPORT = "Export it with torch.onnx.export, or pass it as --weights with a torchvision name"
 _POINTER, MAX_POINTER_BYTES = b"version https://git-lfs", 1024
-_IMPOSTORS = (
+_OTHER_FORMATS = (
     (0, _POINTER, "a Git LFS pointer, not the model. Run git lfs pull"),
     (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
     (0, b"\x80", f"a pickle, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
@@ -60,7 +60,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         if inside := [name for name in archive.namelist() if name.lower().endswith(".onnx")]:
             raise InputError(f"{path} is a zip archive that holds {some(inside)}. Unpack it first.")
-    for offset, magic, what in _IMPOSTORS:
+    for offset, magic, what in _OTHER_FORMATS:
         if head[offset:].startswith(magic):
             raise InputError(f"{path} is {what}.")
     if path.stat().st_size > MAX_MODEL_BYTES:
@@ -123,10 +123,10 @@ def is_lfs_pointer(file: Path) -> bool:
 
 def external_files(model: onnx.ModelProto, path: Path) -> dict[str, Path]:
     """Return the file for each external data location, after checking that it is complete."""
-    return _checked(external_sizes(model, path), path)
+    return _complete_files(external_sizes(model, path), path)
 
 
-def _checked(needed: dict[str, int], path: Path) -> dict[str, Path]:
+def _complete_files(needed: dict[str, int], path: Path) -> dict[str, Path]:
     for location, size in needed.items():
         file = path.parent / location
         if not file.is_file():
@@ -149,11 +149,12 @@ def weight_files(path: Path) -> dict[str, Path]:
     if is_ort_format(path):
         return {}
     status = path.stat()
-    return _checked(_needed(path, status.st_ino, status.st_mtime_ns, status.st_size), path)
+    needed = _cached_external_sizes(path, status.st_ino, status.st_mtime_ns, status.st_size)
+    return _complete_files(needed, path)
 
 
 @functools.lru_cache(maxsize=64)
-def _needed(path: Path, *_: int) -> dict[str, int]:
+def _cached_external_sizes(path: Path, *_: int) -> dict[str, int]:
     """Parse a file only once while it is unchanged, since that takes seconds for a large one."""
     return external_sizes(read_model(path), path)
 
@@ -185,11 +186,11 @@ def densify(model: onnx.ModelProto, path: Path) -> bool:
         for sparse in graph.sparse_initializer:
             name = sparse.values.name
             values = onnx.numpy_helper.to_array(sparse.values, str(path.parent))
-            places = onnx.numpy_helper.to_array(sparse.indices, str(path.parent))
+            indices = onnx.numpy_helper.to_array(sparse.indices, str(path.parent))
             if math.prod(sparse.dims) * values.itemsize > MAX_MODEL_BYTES:
                 raise InputError(f"{name} in {path} is over 2 GiB when dense. Split it.")
             dense = np.zeros(sparse.dims, values.dtype)
-            flat = places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)
+            flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
             dense.flat[flat] = values
             graph.initializer.append(onnx.numpy_helper.from_array(dense, name))
         del graph.sparse_initializer[:]

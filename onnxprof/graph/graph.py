@@ -90,8 +90,8 @@ class Graph:
 
     def origin(self, name: str, *through: str) -> str:
         """Follow a tensor back through Identity and the given operators, and return its source."""
-        while (maker := self.producer.get(name)) and maker.op in ("Identity", *through):
-            name = maker.inputs[0]
+        while (producer := self.producer.get(name)) and producer.op in ("Identity", *through):
+            name = producer.inputs[0]
         return name
 
     def is_static(self, node: Node) -> bool:

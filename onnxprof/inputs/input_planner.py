@@ -14,7 +14,7 @@ from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import Declared, declared_inputs, defaulted_inputs, steering_inputs
 from onnxprof.inputs.dimensions import STATE_INPUT, Dimension, assign_dimensions, resolution_sizes
 from onnxprof.inputs.hints import stated_guesses
-from onnxprof.inputs.values import Facts, given_fill, guess_fill
+from onnxprof.inputs.values import InputFacts, given_fill, guess_fill
 from onnxprof.inputs.workload import Feed, Guess, Point, Workload
 from onnxprof.results.settings import Settings
 from onnxprof.text import named
@@ -181,7 +181,7 @@ class InputPlanner:
                 fill = given_fill(declared, self._settings.value[name], input_sizes)
             elif name not in self.data:
                 op = self._steering.get(name, "")
-                facts = Facts(math.prod(input_sizes), lengths[0] if lengths else 1, past, op)
+                facts = InputFacts(math.prod(input_sizes), lengths[0] if lengths else 1, past, op)
                 fill = guess_fill(declared, self._graph, facts, guess)
                 if fill.kind == "words":
                     guessed.append(f"the text of {name}")

@@ -70,7 +70,7 @@ class Preprocessing(msgspec.Struct, frozen=True):
 def preparation_for(source: Source, settings: Settings) -> Preprocessing:
     if is_torchvision(source):
         size = next(iter(settings.size), None)
-        job = ExportJob("torchvision", zoo.spelt(source.given), "", settings.weights, size)
+        job = ExportJob("torchvision", zoo.normalized(source.given), "", settings.weights, size)
         failure = "torchvision could not be asked how to preprocess pictures"
         fields = call_exporter("preprocessing", [job], lambda: failure)
         return msgspec.convert(fields, Preprocessing)

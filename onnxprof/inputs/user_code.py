@@ -20,7 +20,7 @@ def _root_of(file: Path) -> Path:
     return next(up for up in file.absolute().parents if not (up / "__init__.py").exists())
 
 
-def _is_near(path: Path, file: Path) -> bool:
+def _is_own(path: Path, file: Path) -> bool:
     """Return whether `path` is part of the same project as the user's `file`, and no library."""
     libraries = (Path(sys.prefix), Path(sys.base_prefix), _OWN_PACKAGE)
     is_library = is_installed(str(path)) or any(map(path.is_relative_to, libraries))
@@ -39,7 +39,7 @@ def users_code(file: Path, doing: str) -> Iterator[None]:
         text = str(error)
         if isinstance(error, SyntaxError) and error.filename:
             frames, text = [*frames, (error.filename, error.lineno)], error.msg
-        own = [f"{short_path(name)}:{line}" for name, line in frames if _is_near(Path(name), file)]
+        own = [f"{short_path(name)}:{line}" for name, line in frames if _is_own(Path(name), file)]
         where = f" at {own[-1]}" if own else ""
         cause = " ".join(f"{type(error).__name__}: {text}".split()).rstrip(".:")
         is_missing = isinstance(error, ModuleNotFoundError)
@@ -71,7 +71,7 @@ def imported(file: Path) -> tuple[ModuleType, list[ModuleType]]:
 def _modules_since(known: set[str], file: Path) -> dict[str, ModuleType]:
     new = {name: sys.modules[name] for name in sys.modules.keys() - known}
     paths = {name: Path(getattr(module, "__file__", None) or "") for name, module in new.items()}
-    return {name: module for name, module in new.items() if _is_near(paths[name], file)}
+    return {name: module for name, module in new.items() if _is_own(paths[name], file)}
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def constant(value: Any, why: str = "") -> Fill:
 
 
 @dataclass(frozen=True)
-class Facts:
+class InputFacts:
     """What is known about a model input, such as its size, for guessing values to fill it with."""
 
     # The input's elements for one sample, the call's sequence length, and its cache's length.
@@ -44,7 +44,7 @@ class Facts:
     steers: str
 
 
-def guess_fill(declared: Declared, graph: Graph, facts: Facts, guess: Guess) -> Fill:
+def guess_fill(declared: Declared, graph: Graph, facts: InputFacts, guess: Guess) -> Fill:
     name, kind, past = declared.name, declared.dtype.kind, facts.past
     called = partial(named, name)
     if declared.keys:

@@ -52,9 +52,9 @@ class Batcher(GraphBuilder):
             require(not node.attributes)
             made, stacked = self.sizes(inputs[0].name, 1), False
         else:
-            require(node.op in _WRITERS)
+            require(node.op in _RULES)
             require(not any(value.stacked for value in inputs[data_inputs(node) :]))
-            made = _WRITERS[node.op](self, node, *inputs)
+            made = _RULES[node.op](self, node, *inputs)
         names = [made] if isinstance(made, str) else made
         return [Value(name, rank, stacked) for name, rank in zip(names, ranks, strict=True)]
 
@@ -72,15 +72,15 @@ class Batcher(GraphBuilder):
         return self.unsqueeze(x.name, *range(1, 1 + rank - x.rank)) if x.stacked else x.name
 
 
-_Writer = Callable[..., Any]
+_Rule = Callable[..., Any]
 # For each operator, the function that adds its batched version.
-_WRITERS: dict[str, _Writer] = {}
+_RULES: dict[str, _Rule] = {}
 # How many of an operator's first inputs may differ between the steps. None stands for all.
 _DATA_INPUTS: dict[str, int | None] = {}
 
 
 def can_batch(node: Node) -> bool:
-    return node.op in _WRITERS or node.op == "Shape"
+    return node.op in _RULES or node.op == "Shape"
 
 
 def data_inputs(node: Node) -> int:
@@ -88,16 +88,16 @@ def data_inputs(node: Node) -> int:
     return _DATA_INPUTS.get(node.op, 1) or len(node.inputs)
 
 
-def _writes(*ops: str, data: int | None = 1) -> Callable[[_Writer], _Writer]:
+def _batches(*ops: str, data: int | None = 1) -> Callable[[_Rule], _Rule]:
     """Return a decorator that registers a function as the way to vectorize the operators `ops`.
 
     Only an operator's first `data` inputs may have the added batch axis, or all if `data` is None.
     """
 
-    def register(write: _Writer) -> _Writer:
-        _WRITERS.update(dict.fromkeys(ops, write))
+    def register(rule: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(ops, rule))
         _DATA_INPUTS.update(dict.fromkeys(ops, data))
-        return write
+        return rule
 
     return register
 
@@ -106,8 +106,8 @@ def _names(values: Sequence[Value]) -> list[str]:
     return [value.name for value in values]
 
 
-@_writes(*ELEMENTWISE - {"Clip", "PRelu", "BiasGelu", "FastGelu"}, data=None)
-@_writes("Clip", "PRelu", "Cast", "Identity", "Trilu")
+@_batches(*ELEMENTWISE - {"Clip", "PRelu", "BiasGelu", "FastGelu"}, data=None)
+@_batches("Clip", "PRelu", "Cast", "Identity", "Trilu")
 def _elementwise(b: Batcher, node: Node, *inputs: Value) -> Any:
     rank = max(value.rank for value in inputs)
     return b.add_like(node, *(b.aligned(value, rank) for value in inputs))
@@ -116,27 +116,27 @@ def _elementwise(b: Batcher, node: Node, *inputs: Value) -> Any:
 _DEFAULT_AXIS = dict.fromkeys(("ArgMax", "ArgMin", "Split"), 0)
 
 
-@_writes(*_DEFAULT_AXIS, "Softmax", "LogSoftmax", "TopK", "LpNormalization", "LayerNormalization")
+@_batches(*_DEFAULT_AXIS, "Softmax", "LogSoftmax", "TopK", "LpNormalization", "LayerNormalization")
 def _along_an_axis(b: Batcher, node: Node, x: Value, *rest: Value) -> Any:
     old_softmax = "Softmax" in node.op and b.opset < SOFTMAX_OPSET
     axis = node.attributes.get("axis", _DEFAULT_AXIS.get(node.op, 1 if old_softmax else -1))
     return b.add_like_multi(node, x.name, *_names(rest), axis=axis % x.rank + 1)
 
 
-@_writes("Concat", data=None)
+@_batches("Concat", data=None)
 def _concat(b: Batcher, node: Node, *inputs: Value) -> Any:
     axis = node.attributes["axis"] % inputs[0].rank
     return b.add_like(node, *map(b.stack, inputs), axis=axis + 1)
 
 
-@_writes(*REDUCTIONS)
+@_batches(*REDUCTIONS)
 def _reduce(b: Batcher, node: Node, x: Value, *_: Value) -> Any:
     axes = [axis + 1 for axis in axes_of(b.graph, node, x.rank)]
     return b.reduce(node.op, x.name, axes, node.attributes.get("keepdims", 1))
 
 
-@_writes("Squeeze", "Unsqueeze")
-def _axes_of_one(b: Batcher, node: Node, x: Value, *_: Value) -> Any:
+@_batches("Squeeze", "Unsqueeze")
+def _squeeze_or_unsqueeze(b: Batcher, node: Node, x: Value, *_: Value) -> Any:
     require("axes" in node.attributes or any(node.inputs[1:]))
     if node.op == "Squeeze":
         return b.squeeze(x.name, *(axis + 1 for axis in axes_of(b.graph, node, x.rank)))
@@ -145,18 +145,18 @@ def _axes_of_one(b: Batcher, node: Node, x: Value, *_: Value) -> Any:
     return b.unsqueeze(x.name, *(axis + 1 for axis in axes_of(b.graph, node, rank)))
 
 
-@_writes("Transpose")
+@_batches("Transpose")
 def _transpose(b: Batcher, node: Node, x: Value) -> Any:
     order = node.attributes.get("perm", range(x.rank)[::-1])
     return b.transpose(x.name, [0, *(axis + 1 for axis in order)])
 
 
-@_writes("Reshape")
+@_batches("Reshape")
 def _reshape(b: Batcher, node: Node, x: Value, shape: Value) -> Any:
     return b.add_like(node, x.name, b.shape(b.count, shape.name))
 
 
-@_writes("Flatten")
+@_batches("Flatten")
 def _flatten(b: Batcher, node: Node, x: Value) -> Any:
     require(node.attributes.get("axis", 1) == 1)
     return b.reshape_exactly(x.name, b.sizes(x.name, 0, 2), b.product_of_sizes(x.name, 2))
@@ -167,7 +167,7 @@ def _shifted(b: Batcher, axes: str) -> str:
     return b("Where", b("Less", axes, 0), axes, b("Add", axes, 1))
 
 
-@_writes("Slice")
+@_batches("Slice")
 def _slice(b: Batcher, node: Node, x: Value, starts: Value, ends: Value, *rest: Value) -> Any:
     axes, steps = (*_names(rest), "", "")[:2]
     axes = axes or b("Range", 0, b("Size", starts.name), 1)
@@ -176,26 +176,26 @@ def _slice(b: Batcher, node: Node, x: Value, starts: Value, ends: Value, *rest: 
     return b.add_like(node, x.name, first, last, _shifted(b, axes), steps)
 
 
-@_writes("CumSum")
-def _running_sum(b: Batcher, node: Node, x: Value, axis: Value) -> Any:
+@_batches("CumSum")
+def _cumsum(b: Batcher, node: Node, x: Value, axis: Value) -> Any:
     return b.add_like(node, x.name, _shifted(b, b.cast(axis.name, np.int64)))
 
 
-@_writes("Gather", "ArrayFeatureExtractor", data=2)
-def _gather(b: Batcher, node: Node, x: Value, places: Value) -> Any:
+@_batches("Gather", "ArrayFeatureExtractor", data=2)
+def _gather(b: Batcher, node: Node, x: Value, indices: Value) -> Any:
     axis = node.attributes.get("axis", 0) % x.rank
     if node.op != "Gather":
-        require(x.rank > 1 and places.rank == 1)
+        require(x.rank > 1 and indices.rank == 1)
         axis = x.rank - 1
-    if not places.stacked:
-        return b("Gather", x.name, places.name, axis=axis + 1)
+    if not indices.stacked:
+        return b("Gather", x.name, indices.name, axis=axis + 1)
     if not x.stacked:
-        return b.move(b("Gather", x.name, places.name, axis=axis), x.rank + places.rank, axis, 0)
+        return b.move(b("Gather", x.name, indices.name, axis=axis), x.rank + indices.rank, axis, 0)
     require(axis == 0 and b.opset >= BATCHED_GATHER_OPSET)
-    return b("GatherND", x.name, b.cast(b.unsqueeze(places.name, -1), np.int64), batch_dims=1)
+    return b("GatherND", x.name, b.cast(b.unsqueeze(indices.name, -1), np.int64), batch_dims=1)
 
 
-@_writes("MatMul", data=2)
+@_batches("MatMul", data=2)
 def _matmul(b: Batcher, _: Node, x: Value, y: Value) -> Any:
     if not y.stacked and y.rank <= 2:
         return b("MatMul", x.name, y.name)
@@ -213,7 +213,7 @@ def _matmul(b: Batcher, _: Node, x: Value, y: Value) -> Any:
     return b.squeeze(made, *(axis for axis, value in ((-2, x), (-1, y)) if value.rank == 1))
 
 
-@_writes("Gemm", data=3)
+@_batches("Gemm", data=3)
 def _gemm(b: Batcher, node: Node, x: Value, y: Value, *bias: Value) -> Any:
     require(node.attributes.get("alpha", 1) == node.attributes.get("beta", 1) == 1)
     require(x.stacked or y.stacked)
@@ -227,7 +227,7 @@ def _gemm(b: Batcher, node: Node, x: Value, y: Value, *bias: Value) -> Any:
     return b("Add", made, b.aligned(bias[0], 2)) if bias and bias[0].name else made
 
 
-@_writes(
+@_batches(
     *"ConvTranspose MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization".split(),
     *"InstanceNormalization LRN DepthToSpace SpaceToDepth".split(),
 )
@@ -238,7 +238,7 @@ def _per_sample(b: Batcher, node: Node, x: Value, *rest: Value) -> Any:
     return b.reshape_exactly(made, b.sizes(x.name, 0, 2), b.sizes(made, 1))
 
 
-@_writes("Conv", data=3)
+@_batches("Conv", data=3)
 def _convolve(b: Batcher, node: Node, x: Value, *weights: Value) -> Any:
     weights = tuple(weight for weight in weights if weight.name)
     if not any(weight.stacked for weight in weights):

@@ -121,11 +121,11 @@ def run_in_parts(
     outputs.
     """
     graph, inputs, inner = editor.proto.graph, inputs_of(editor.proto), GraphBuilder(editor)
-    step, going = editor.new_name("step"), editor.new_name("going")
+    step, cond = editor.new_name("step"), editor.new_name("going")
     parts = inner.if_else(splits, lambda branch: cut(branch, step), lambda _: axes)
     results = pad(inner, step, inline_model(editor, inner, dict(zip(axes, parts, strict=True))))
-    outputs = [typed(inner("Identity", going), bool, []), *map(typed_like, results, graph.output)]
-    body = inner.body(outputs, inputs=[typed(step, np.int64, []), typed(going, bool, [])])
+    outputs = [typed(inner("Identity", cond), bool, []), *map(typed_like, results, graph.output)]
+    body = inner.body(outputs, inputs=[typed(step, np.int64, []), typed(cond, bool, [])])
     for part, value in zip(parts, inputs, strict=True):
         # Some fusions need to know which inputs have the same sizes, so those share a name.
         dims, count = dims_of(value), axes[value.name]

@@ -99,10 +99,10 @@ class Editor(GraphBuilder):
         self.opset = max(standard, default=self.opset)
         nodes = all_nodes(proto.graph)
         self.protos = {node.name: node for node in nodes}
-        self._makers = {name: node for node in nodes for name in node.output}
+        self._producers = {name: node for node in nodes for name in node.output}
         self._stored = {t.name: t for scope in graphs(proto.graph) for t in scope.initializer}
         inputs = {value.name for scope in graphs(proto.graph) for value in scope.input}
-        self._names = Namer({*self._makers, *self._stored, *inputs, *self.protos}, "_")
+        self._names = Namer({*self._producers, *self._stored, *inputs, *self.protos}, "_")
         self.nodes, self.initializers = [], proto.graph.initializer
         self._replaced: dict[str, list[onnx.NodeProto]] = {}
         # A pass keeps here what several of its layers share.
@@ -141,14 +141,15 @@ class Editor(GraphBuilder):
         """Evaluate a constant tensor, even one that a model input can override."""
         if name in self._stored:
             return numpy_helper.to_array(self._stored[name])
-        makers = ChainMap({x: node for node in self.nodes for x in node.output}, self._makers)
-        if (maker := makers[name]).op_type == "Constant" and maker.attribute[0].t.data_type:
-            return numpy_helper.to_array(maker.attribute[0].t)
+        producers = ChainMap({x: node for node in self.nodes for x in node.output}, self._producers)
+        producer = producers[name]
+        if producer.op_type == "Constant" and producer.attribute[0].t.data_type:
+            return numpy_helper.to_array(producer.attribute[0].t)
         nodes, stored, waiting = {}, {}, [name]
         while waiting:
             if (tensor := waiting.pop()) in self._stored:
                 stored[tensor] = self._stored[tensor]
-            elif tensor and (node := makers[tensor]).output[0] not in nodes:
+            elif tensor and (node := producers[tensor]).output[0] not in nodes:
                 nodes[node.output[0]] = node
                 waiting += node.input
         output = helper.make_empty_tensor_value_info(name)
@@ -170,8 +171,8 @@ class Editor(GraphBuilder):
         if not self.nodes or self.nodes[-1].output[0] != result:
             self.add("Identity", result)
         self.nodes[-1].output[0] = output
-        if chief := next((new for new in self.nodes if new.op_type in main.split()), None):
-            chief.name = node.name
+        if main_node := next((new for new in self.nodes if new.op_type in main.split()), None):
+            main_node.name = node.name
         for new in self.nodes:
             new.metadata_props.extend(self.protos[node.name].metadata_props)
         return self.pop_nodes(node.name)

@@ -11,7 +11,7 @@ _WEIGHTS = ("coefficients", "intercepts", "offset", "scale")
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 
 
-def kind_of(node: Node) -> Hashable | None:
+def linear_model_key(node: Node) -> Hashable | None:
     """Return a key that is equal for linear layers that differ only in weights, or else None."""
     given, transform = node.attributes, node.attributes.get("post_transform", "NONE")
     usable = {

@@ -78,7 +78,7 @@ def job_for(model: str, settings: Settings, context: Context) -> ExportJob:
         return ExportJob(library, hub.repository_name(model), str(folder))
     purpose = f"{model} is not a file, and exporting a torchvision model"
     require_extra("torch", purpose, "Give the path of an .onnx file, if you meant one.")
-    return ExportJob("torchvision", zoo.spelt(model), weights=settings.weights)
+    return ExportJob("torchvision", zoo.normalized(model), weights=settings.weights)
 
 
 def cache_path(job: ExportJob) -> Path:

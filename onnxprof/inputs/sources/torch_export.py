@@ -122,12 +122,12 @@ def _exported(built: Built) -> onnx.ModelProto:
 def _drop_misshapen_biases(graph: Any) -> None:
     """Remove the zero bias of shape [channels, 2] that onnxscript 0.7 makes up for a Conv3d."""
 
-    def maker(node: Any, position: int, op: str) -> Any:
+    def producer(node: Any, position: int, op: str) -> Any:
         value = node and node.inputs[position:] and node.inputs[position]
         return found if value and (found := value.producer()) and found.op_type == op else None
 
     for node in graph.all_nodes():
-        if node.op_type == "Conv" and maker(maker(node, 2, "Expand"), 1, "Concat"):
+        if node.op_type == "Conv" and producer(producer(node, 2, "Expand"), 1, "Concat"):
             node.replace_input_with(2, None)
 
 

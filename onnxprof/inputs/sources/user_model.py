@@ -44,7 +44,7 @@ def build(job: ExportJob) -> Built:
     shapes = dict(job.shapes)
     if job.size and not shapes and not job.inputs and len(needed) == 1:
         shapes[needed[0]] = (1, 3, *sides(job.size))
-    inputs = _example(samples) | {name: _made_up(name, shape) for name, shape in shapes.items()}
+    inputs = _example(samples) | {name: _generated(name, shape) for name, shape in shapes.items()}
     # With one input, or none that has a name, the user may call them anything.
     by_position = not names or (len(inputs) == 1 and len(needed) < 2 and inputs.keys() - names)
     if not by_position:
@@ -130,16 +130,16 @@ def _varying_axes(name: str, samples: list[dict[str, Any]]) -> dict[int, str]:
     return {axis: f"{name}_{axis}" for axis, seen in enumerate(sizes) if axis and len({*seen}) > 1}
 
 
-def _made_up(name: str, shape: tuple[int, ...]) -> Any:
+def _generated(name: str, shape: tuple[int, ...]) -> Any:
     return torch.ones(shape, dtype=torch.int64) if named(name, _INTEGERS) else torch.randn(shape)
 
 
-def _with_integers_if_needed(built: Built, names: list[str], made_up: set[str]) -> Built:
+def _with_integers_if_needed(built: Built, names: list[str], generated: set[str]) -> Built:
     """--shape gives no type. Make the made-up inputs integers if only that lets the module run."""
     positional, keywords = built.arguments()
     tensors = keywords or dict(zip(names, positional, strict=True))
-    whole = {k: torch.ones_like(x).long() if k in made_up else x for k, x in tensors.items()}
-    for inputs in (tensors, whole) if made_up else ():
+    whole = {k: torch.ones_like(x).long() if k in generated else x for k, x in tensors.items()}
+    for inputs in (tensors, whole) if generated else ():
         copies = {name: x.clone() for name, x in inputs.items()}
         with contextlib.suppress(Exception), torch.no_grad():
             built.module.eval()(**copies) if keywords else built.module.eval()(*copies.values())

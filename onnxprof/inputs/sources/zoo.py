@@ -10,7 +10,7 @@ def is_model_name(text: str) -> bool:
     return bool(re.fullmatch(r"[\w-]+", text)) and not Path(text).is_file()
 
 
-def spelt(name: str) -> str:
+def normalized(name: str) -> str:
     """Return a model's name as torchvision spells it."""
     return name.lower().replace("-", "_")
 

@@ -20,7 +20,7 @@ from onnxprof.graph.file import bodies
 from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node
 from onnxprof.passes.base import CannotRewrite, Pass, Screening, require
 from onnxprof.passes.batcher import Batcher, Value, can_batch, rank_of
-from onnxprof.passes.catalogue.scan_outputs import appended, collecting
+from onnxprof.passes.catalogue.scan_outputs import appended, update_chain
 from onnxprof.passes.editor import Editor
 from onnxprof.passes.layer_rewrites.layer import LayerMatcher
 from onnxprof.passes.layer_rewrites.matmul import broadcast_as_product
@@ -46,17 +46,17 @@ def _independent(graph: Graph, proto: onnx.NodeProto, loop: Node) -> _LoopBody:
     firsts = loop.inputs[: len(loop.inputs) - loop.attributes.get("num_scan_inputs", 0)]
     if loop.op == "Loop":
         require(loop.inputs[0])
-        for going in filter(None, (loop.inputs[1], graph.origin(outputs[0], "Cast"))):
-            constant = graph.small_values.get(graph.origin(going, "Cast"), False)
-            require(going == inputs[1] or (np.all(constant) and graph.is_fixed(going)))
+        for cond in filter(None, (loop.inputs[1], graph.origin(outputs[0], "Cast"))):
+            constant = graph.small_values.get(graph.origin(cond, "Cast"), False)
+            require(cond == inputs[1] or (np.all(constant) and graph.is_fixed(cond)))
         inputs, outputs, firsts = inputs[2:], outputs[1:], firsts[2:]
     nodes, states = [node for node in graph.nodes if node.owner is loop], []
     for name, following, first in zip(inputs, outputs, firsts, strict=False):
-        collector = None
+        accumulator = None
         if graph.origin(following) != name:
-            collector, *copies = collecting(graph, name, following, outputs)
-            nodes = [node for node in nodes if node not in (collector, *copies)]
-        states.append((name, first, collector))
+            accumulator, *copies = update_chain(graph, name, following, outputs)
+            nodes = [node for node in nodes if node not in (accumulator, *copies)]
+        states.append((name, first, accumulator))
     varying = {value.name for value in body.input} - {*inputs[: len(states)]}
     for node in nodes:
         require(node.op not in LOOPS | RANDOM | {"If"})
@@ -87,7 +87,7 @@ def _ranks(editor: Editor, steps: _LoopBody, first: dict[str, Any]) -> dict[str,
     """Return the rank of every tensor in a loop's body, by running its first step."""
     made = [name for node in steps.nodes for name in node.outputs if name]
     read = {name for node in steps.nodes for name in node.inputs if name} | {*steps.results}
-    read |= {name for _, _, collector in steps.states if collector for name in collector.inputs}
+    read |= {name for _, _, update in steps.states if update for name in update.inputs}
     fixed = {name: editor.value(name) for name in read - {*made} if editor.graph.is_fixed(name)}
     first = editor.observe(read - {*made, *first, *fixed}) | first | fixed
     feed = {name: x for name, x in first.items() if name in read and isinstance(x, np.ndarray)}
@@ -105,8 +105,8 @@ def _batch(editor: Editor, loop: Node) -> None:
     for side in ("input", "output"):
         require(not any(loop.attributes.get(f"scan_{side}_directions", ())))
     if loop.op == "Loop":
-        counter, going = steps.body.input[:2]
-        for state, initial in ((counter, np.int64(0)), (going, np.True_)):
+        counter, cond = steps.body.input[:2]
+        for state, initial in ((counter, np.int64(0)), (cond, np.True_)):
             first[state.name] = np.full([1] * len(state.type.tensor_type.shape.dim), initial)
     else:
         for (name, x), axis in zip(scanned, axes, strict=True):
@@ -132,31 +132,31 @@ def _batch(editor: Editor, loop: Node) -> None:
         made = b.step(node, list(map(value, node.inputs)), [ranks.get(x, 0) for x in node.outputs])
         values |= {name: new for name, new in zip(node.outputs, made, strict=True) if name}
     results = []
-    for name, start, collector in steps.states:
-        part = collector and value(next(x for x in collector.inputs if x != name))
-        results.append(_collected(b, collector, start, part) if collector and part else start)
-    places = loop.attributes.get("scan_output_axes", [0] * len(steps.results))
-    for result, axis in zip(map(value, steps.results), places, strict=True):
+    for name, start, accumulator in steps.states:
+        part = accumulator and value(next(x for x in accumulator.inputs if x != name))
+        results.append(_accumulated(b, accumulator, start, part) if accumulator and part else start)
+    output_axes = loop.attributes.get("scan_output_axes", [0] * len(steps.results))
+    for result, axis in zip(map(value, steps.results), output_axes, strict=True):
         results.append(b.move(b.stack(result), result.rank + 1, 0, axis))
     editor.include(b)
     editor.replace_multi(loop, results)
 
 
-def _collected(b: Batcher, collector: Node, start: str, part: Value) -> str:
+def _accumulated(b: Batcher, accumulator: Node, start: str, part: Value) -> str:
     """Add nodes that compute the final value of a variable that a loop accumulates.
 
-    That value is `start`, with each iteration's `part` added or appended, as `collector` does.
+    That value is `start`, with each iteration's `part` added or appended, as `accumulator` does.
     """
-    if collector.op == "Add":
+    if accumulator.op == "Add":
         return b("Add", start, b.reduce("ReduceSum", b.stack(part), [0]))
-    return appended(b, b.graph, collector, start, b.stack(part), part.rank)
+    return appended(b, b.graph, accumulator, start, b.stack(part), part.rank)
 
 
 def _without_broadcasts(editor: Editor, earlier: set[str]) -> None:
     """Rewrite the pairwise distances and dot products that batching created as MatMuls."""
     editor.reopen()
-    fitting = cast(LayerMatcher, broadcast_as_product.find).layers(editor.graph)
-    if nodes := [node for node in fitting if node.name not in earlier]:
+    matched = cast(LayerMatcher, broadcast_as_product.find).layers(editor.graph)
+    if nodes := [node for node in matched if node.name not in earlier]:
         with contextlib.suppress(NothingToFix):
             broadcast_as_product.apply(editor, nodes)
 

@@ -6,7 +6,7 @@ Example: model -> Loop(Gather, Slice, model, Pad), which runs rows of like lengt
     at padded positions become 0, so a model that returns any needs `--rerun` with comparable
     output, `--check` or `--fix`.
 Leaves alone: Models with over 8 inputs, with an input that has no rows and positions, or whose
-    outputs depend on the padding or on other rows. Only the inputs that a trial call shows the mask
+    outputs depend on the padding or on other rows. Only the inputs that a test input shows the mask
     to cover are cut. A call that is empty, or that broadcasts an input, runs whole.
 """
 
@@ -37,7 +37,7 @@ MOST_TOKENS = 1024
 # Every subset of the inputs may have to be tried, to find those that the mask covers.
 MOST_INPUTS = 8
 # The lengths of the rows, and the padded length, of the call with which that is tried.
-TRIAL_LENGTHS, TRIAL_WIDTH = (5, 7, 9), 11
+TEST_LENGTHS, TEST_WIDTH = (5, 7, 9), 11
 UNREAD = "it returns 0 at padded positions, and nothing has shown that those are never read"
 
 
@@ -81,16 +81,16 @@ def find(context: ModelContext) -> Match:
     return Match([], UNREAD * has_token_outputs(context), anyway=True)
 
 
-def _trial_call(editor: Editor, mask: str) -> dict[str, Any]:
+def _test_input(editor: Editor, mask: str) -> dict[str, Any]:
     """Make a padded batch of random test inputs. The padded positions hold random values too."""
     random, feed = np.random.default_rng(0), {}
     for value in inputs_of(editor.proto):
         rest = (size if isinstance(size, int) else 1 for size in dims_of(value)[2:])
-        shape = len(TRIAL_LENGTHS), TRIAL_WIDTH, *rest
+        shape = len(TEST_LENGTHS), TEST_WIDTH, *rest
         dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         # Any table has the rows 0 and 1.
         values = random.random(shape) if dtype.kind == "f" else random.integers(0, 2, shape)
-        kept = np.arange(TRIAL_WIDTH) < np.array(TRIAL_LENGTHS)[:, None]
+        kept = np.arange(TEST_WIDTH) < np.array(TEST_LENGTHS)[:, None]
         feed[value.name] = (kept if value.name == mask else values).astype(dtype)
     return feed
 
@@ -104,14 +104,14 @@ def _per_position(
     return, for each output, whether its second axis is the sequence axis.
     """
     follows = []
-    for row, length in enumerate(TRIAL_LENGTHS):
+    for row, length in enumerate(TEST_LENGTHS):
         cut = {x: feed[x][row : row + 1, : length if x in covered else None] for x in feed}
         results = session.run(None, cut)
         follows.append([x.shape[1:] != y.shape[1:] for x, y in zip(results, expected, strict=True)])
         for actual, whole, is_cut in zip(results, expected, follows[-1], strict=True):
             wanted = whole[row : row + 1, :length] if is_cut else whole[row : row + 1]
-            width = whole.shape[1] if is_cut else TRIAL_WIDTH
-            fits = (len(whole), width) == (len(TRIAL_LENGTHS), TRIAL_WIDTH)
+            width = whole.shape[1] if is_cut else TEST_WIDTH
+            fits = (len(whole), width) == (len(TEST_LENGTHS), TEST_WIDTH)
             if not fits or not is_same_row(graph, actual, wanted):
                 return None
     return follows[0] if follows.count(follows[0]) == len(follows) else None
@@ -123,7 +123,7 @@ def _covered(editor: Editor, mask: str) -> tuple[list[str], list[int]]:
     It runs the model, since unrelated axes can share a name or a size. Return the inputs' names,
     and a number for each output: its rank if its second axis is the sequence axis, or else 0.
     """
-    session, feed = editor.session(log_severity_level=4), _trial_call(editor, mask)
+    session, feed = editor.session(log_severity_level=4), _test_input(editor, mask)
     expected, others = session.run(None, feed), [name for name in feed if name != mask]
     for count in range(len(others) + 1):
         for names in combinations(others, count):

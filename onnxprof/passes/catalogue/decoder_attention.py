@@ -72,18 +72,18 @@ class _AttentionBuilder:
 
     def flat(self, name: str, size: int) -> str:
         """Return attention's Q, K or V as [batch, token, channel], after any rotary embedding."""
-        editor, turned = self.editor, rotation(self.editor.graph, name)
+        editor, rotary = self.editor, rotation(self.editor.graph, name)
         read = {node.op: node.inputs[0] for node in diagnostic.layers_before(editor.graph, name)}
         if len(shape_of(editor.context.types, read.get("Reshape", "")) or ()) == 3:
             x = read["Reshape"]
         else:
-            name = turned[1] if turned else name
+            name = rotary[1] if rotary else name
             x = read.get("Transpose") or editor.add("Transpose", name, perm=[0, 2, 1, 3])
             x = editor.add("Reshape", x, self.numbers(0, 0, -1))
-        if not turned:
+        if not rotary:
             return x
         half, rows = [self.numbers(n) for n in (0, size // 2, -1)], self.numbers(-1, size // 2)
-        cos, sin = (self.once("Reshape", self.once("Slice", t, *half), rows) for t in turned[2:])
+        cos, sin = (self.once("Reshape", self.once("Slice", t, *half), rows) for t in rotary[2:])
         return editor.add("RotaryEmbedding", x, self._rows(cos), cos, sin, domain=MICROSOFT)
 
     def _rows(self, table: str) -> str:

@@ -36,12 +36,12 @@ def _merged(editor: Editor, x: str, *groups: str) -> str:
     return editor.reshape_exactly(x, *parts)
 
 
-def _stretched(editor: Editor, product: EinsumMatMul, a: str, b: str) -> tuple[str, str]:
+def _expand_summed_axes(editor: Editor, einsum: EinsumMatMul, a: str, b: str) -> tuple[str, str]:
     """Expand size-1 axes of `a` and `b` that are summed over: MatMul cannot broadcast those."""
-    summed, columns, (left, right) = len(product.summed), len(product.columns), (a, b)
-    if product.may_stretch[0]:
+    summed, columns, (left, right) = len(einsum.summed), len(einsum.columns), (a, b)
+    if einsum.may_stretch[0]:
         left = editor.add("Expand", a, _sizes(editor, b, summed + columns, columns))
-    if product.may_stretch[1]:
+    if einsum.may_stretch[1]:
         right = editor.add("Expand", b, editor.shape(_sizes(editor, a, summed, 0), *[1] * columns))
     return left, right
 
@@ -52,7 +52,7 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
         assert p
         a = _ordered(editor, p.inputs[0], p.a, p.batch + p.rows + p.summed)
         b = _ordered(editor, p.inputs[1], p.b, p.batch + p.summed + p.columns)
-        a, b = _stretched(editor, p, a, b)
+        a, b = _expand_summed_axes(editor, p, a, b)
         # Without a batch, MatMul takes the rows in any number of axes.
         left = _merged(editor, a, *[p.rows] * bool(p.batch), p.summed)
         right = _merged(editor, b, p.summed, p.columns)

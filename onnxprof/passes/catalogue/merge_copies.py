@@ -23,7 +23,7 @@ from onnxprof.passes.base import CannotRewrite, Pass, Screening, require
 from onnxprof.passes.batcher import Batcher, Value, can_batch, data_inputs, rank_of
 from onnxprof.passes.control_flow import dims_of, inputs_of
 from onnxprof.passes.editor import Editor
-from onnxprof.passes.linear_models import kind_of, standardize
+from onnxprof.passes.linear_models import linear_model_key, standardize
 from onnxprof.profiler.diagnostic import WORTHWHILE
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import counted, some
@@ -32,7 +32,7 @@ from onnxprof.text import counted, some
 LEAST_COPIES = 4
 
 
-def _cut(graph: Graph, node: Node, types: Mapping[str, Type]) -> tuple[int, range] | None:
+def _slice_range(graph: Graph, node: Node, types: Mapping[str, Type]) -> tuple[int, range] | None:
     """Return a Slice's axis and the indices that it keeps, or None if they can vary by call."""
     given = [graph.small_values.get(graph.origin(name)) for name in node.inputs[1:]]
     if node.op != "Slice" or any(value is None or value.size != 1 for value in given) or not given:
@@ -53,7 +53,7 @@ def _is_even_split(graph: Graph, node: Node) -> bool:
     return len(set(np.ravel(sizes).tolist())) == 1
 
 
-def alike(
+def similar_layers(
     graph: Graph, proto: onnx.ModelProto, types: Mapping[str, Type], untied: Iterable[str] = ()
 ) -> list[list[Node]]:
     """Group the layers that apply the same operation to inputs of the same shape, in run order.
@@ -87,9 +87,9 @@ def alike(
         on_shapes = graph.is_shape_only(node) and node.op != "Shape"
         data = 0 if on_shapes else data_inputs(node)
         inputs = [key(name, place >= data) for place, name in enumerate(node.inputs)]
-        if (cut := _cut(graph, node, types)) and data:
+        if (cut := _slice_range(graph, node, types)) and data:
             inputs[1:] = [cut[0], len(cut[1])]
-        linear = kind_of(node)
+        linear = linear_model_key(node)
         what = node.op, linear or repr(sorted(node.attributes.items())), len(node.outputs), *inputs
         number = numbers.setdefault(what if linear or can_batch(node) else node, len(numbers))
         groups[number].append(node)
@@ -102,7 +102,7 @@ def find(context: ModelContext) -> Match:
     if not context.on_cpu or context.generation or context.opset < LEAST_OPSET:
         return Match([])
     graph = context.graph
-    groups = alike(graph, context.model.outline, context.sure_types)
+    groups = similar_layers(graph, context.model.outline, context.sure_types)
     groups = [nodes for nodes in groups if not graph.is_shape_only(nodes[0])]
     if not groups:
         return Match([])
@@ -137,10 +137,10 @@ class _Merger:
             return Value(first, rank) if same else Value(self._editor.constant(arrays), rank, True)
         sources = [self._merged.get(name) for name in names]
         if all(sources) and len({source[0] for source in sources if source}) == 1:
-            places = [source[1] for source in sources if source]
+            indices = [source[1] for source in sources if source]
             value, _, count = self._merged[first]
-            in_order = places == list(range(count))
-            return value if in_order else Value(b("Gather", value.name, places), rank, True)
+            in_order = indices == list(range(count))
+            return value if in_order else Value(b("Gather", value.name, indices), rank, True)
         if not rank:
             return Value(b("Concat", *(b.unsqueeze(x, 0) for x in names), axis=0), 0, True)
         joined = b("Concat", *names, axis=0)
@@ -150,12 +150,12 @@ class _Merger:
         b, first = Batcher(self._editor, len(nodes)), nodes[0]
         ranks = [rank_of(self._seen[name]) if name else 0 for name in first.outputs]
         columns = list(zip(*(node.inputs for node in nodes), strict=True))
-        cuts = [_cut(self._graph, node, self._editor.context.sure_types) for node in nodes]
+        cuts = [_slice_range(self._graph, node, self._editor.context.sure_types) for node in nodes]
         if cuts[0] and len(set(cuts)) > 1:
             require(all(cuts))
-            places = Value(self._editor.constant([list(c[1]) for c in cuts if c]), 1, True)
+            indices = Value(self._editor.constant([list(c[1]) for c in cuts if c]), 1, True)
             gather = Node("", first.name, "Gather", ("", ""), ("",), {"axis": cuts[0][0]})
-            made = b.step(gather, [self._stacked(b, columns[0]), places], ranks)
+            made = b.step(gather, [self._stacked(b, columns[0]), indices], ranks)
         else:
             made = b.step(first, [self._stacked(b, names) for names in columns], ranks)
         if not any(result.stacked for result in made):
@@ -222,7 +222,7 @@ def _groups(editor: Editor, chosen: set[str]) -> list[list[Node]]:
     untied = _untied(editor)
 
     def allowed() -> list[list[Node]]:
-        groups = alike(editor.graph, editor.proto, editor.context.sure_types, untied)
+        groups = similar_layers(editor.graph, editor.proto, editor.context.sure_types, untied)
         return [group for group in groups if left_alone.isdisjoint(node.name for node in group)]
 
     if linear := [group for group in allowed() if not can_batch(group[0])]:

@@ -44,10 +44,10 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
     # Arithmetic on shapes stays outside, so that only the sizes which matter are tested.
     inside: dict[Any, frozenset[str]] = {}
     for node in repeated:
-        makers = {name: graph.producer.get(name) for name in graph.dynamic_inputs(node)}
+        producers = {name: graph.producer.get(name) for name in graph.dynamic_inputs(node)}
         small = all(x in seen and np.size(seen[x]) <= SMALL_ELEMENTS for x in node.outputs)
-        if node.op not in ("Shape", "Size") and (not small or inside.keys() & makers.values()):
-            roots = (inside.get(maker, {x}) for x, maker in makers.items())
+        if node.op not in ("Shape", "Size") and (not small or inside.keys() & producers.values()):
+            roots = (inside.get(producer, {x}) for x, producer in producers.items())
             inside[node] = frozenset().union(*roots)
     results, groups = editor.results, defaultdict(list)
     for node, roots_of in inside.items():

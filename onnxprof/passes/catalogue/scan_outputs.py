@@ -24,35 +24,35 @@ from onnxprof.profiler.model_context import Match, ModelContext, made_by
 _APPENDING = ("Concat", "SequenceInsert")
 
 
-def collecting(graph: Graph, state: str, following: str, outputs: Sequence[str]) -> list[Node]:
+def update_chain(graph: Graph, state: str, following: str, outputs: Sequence[str]) -> list[Node]:
     """Return the Add, Concat or SequenceInsert that updates a loop state, and its Identity copies.
 
     Raises `CannotRewrite` if anything else in the loop's body reads the old or the new state.
     """
     made = graph.origin(following)
-    if not (collector := graph.producer.get(made)):
+    if not (accumulator := graph.producer.get(made)):
         raise CannotRewrite
-    require(collector.op in ("Add", *_APPENDING) and graph.consumers[state] == [collector])
-    require(len(collector.inputs) == 2 and collector.inputs.count(state) == 1)
-    require(collector.op == "Add" or collector.inputs[0] == state)
-    chain = [collector]
+    require(accumulator.op in ("Add", *_APPENDING) and graph.consumers[state] == [accumulator])
+    require(len(accumulator.inputs) == 2 and accumulator.inputs.count(state) == 1)
+    require(accumulator.op == "Add" or accumulator.inputs[0] == state)
+    chain = [accumulator]
     for node in chain:
-        require(node is collector or node.op == "Identity")
+        require(node is accumulator or node.op == "Identity")
         chain += graph.consumers[node.outputs[0]]
     require([graph.origin(name) for name in outputs].count(made) == 1)
     return chain
 
 
 def appended(
-    add: GraphBuilder, graph: Graph, collector: Node, start: str, parts: str, rank: int
+    add: GraphBuilder, graph: Graph, accumulator: Node, start: str, parts: str, rank: int
 ) -> str:
     """Add nodes that append all of a loop's per-iteration results to `start` at once.
 
-    `parts` stacks those results, each of rank `rank`. `collector` is the Concat or SequenceInsert
+    `parts` stacks those results, each of rank `rank`. `accumulator` is the Concat or SequenceInsert
     that appended them one by one.
     """
-    if collector.op == "Concat":
-        axis = collector.attributes["axis"] % rank
+    if accumulator.op == "Concat":
+        axis = accumulator.attributes["axis"] % rank
         joined = add.merge_axes(add.move(parts, rank + 1, 0, axis), axis)
         return add("Concat", start, joined, axis=axis)
     require(made_by(graph, start, "SequenceEmpty"))
@@ -70,7 +70,7 @@ def _appending(
     outputs = [value.name for value in body.output[1:]]
     for place, state in enumerate(body.input[2:]):
         try:
-            chain = collecting(graph, state.name, outputs[place], outputs)
+            chain = update_chain(graph, state.name, outputs[place], outputs)
         except CannotRewrite:
             continue
         kind, shape = types.get(chain[0].inputs[1], ("", None))
@@ -86,8 +86,8 @@ def find(context: ModelContext) -> Match:
     protos = {node.name: node for node in context.model.outline.graph.node}
     loops = [x for x in context.nodes("Loop") if not x.owner and context.opset >= LEAST_OPSET]
     found = (_appending(context.graph, context.sure_types, protos[x.key], x) for x in loops)
-    collectors = [chain[0] for states in found for _, chain in states]
-    return Match([*collectors, *dict.fromkeys(node.owner for node in collectors if node.owner)])
+    accumulators = [chain[0] for states in found for _, chain in states]
+    return Match([*accumulators, *dict.fromkeys(node.owner for node in accumulators if node.owner)])
 
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
@@ -97,18 +97,18 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
         body = copy.deepcopy(next(bodies(editor.protos[loop.name]))[1])
         for place in sorted(growing, reverse=True):
             del body.input[2 + place], body.output[1 + place]
-        for collector, *_ in growing.values():
-            kind = getattr(onnx.TensorProto, types[collector.inputs[1]][0].upper())
+        for accumulator, *_ in growing.values():
+            kind = getattr(onnx.TensorProto, types[accumulator.inputs[1]][0].upper())
             part = editor.new_name("part")
-            body.node.append(helper.make_node("Identity", [collector.inputs[1]], [part], part))
+            body.node.append(helper.make_node("Identity", [accumulator.inputs[1]], [part], part))
             body.output.append(helper.make_tensor_value_info(part, kind, None))
         inputs = [name for place, name in enumerate(loop.inputs, -2) if place not in growing]
         outputs = editor.add_multi("Loop", *inputs, outputs=len(body.output) - 1, body=body)
         results = outputs[: len(outputs) - len(growing)]
         for place, parts in zip(growing, outputs[len(results) :], strict=True):
-            collector, start = growing[place][0], loop.inputs[2 + place]
-            rank = len(types[collector.inputs[1]][1] or ())
-            results.insert(place, appended(editor, graph, collector, start, parts, rank))
+            accumulator, start = growing[place][0], loop.inputs[2 + place]
+            rank = len(types[accumulator.inputs[1]][1] or ())
+            results.insert(place, appended(editor, graph, accumulator, start, parts, rank))
         editor.replace_multi(loop, results, "Loop")
 
 

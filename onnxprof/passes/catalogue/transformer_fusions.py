@@ -65,8 +65,8 @@ def _allow_empty_softmax(editor: Editor) -> None:
 
 def _sources(editor: Editor, names: Sequence[str]) -> list[onnx.ValueInfoProto]:
     """Return the model's inputs whose values go into these tensors."""
-    makers = (node for name in names for node in cone(editor.graph, name) if node.op != "Shape")
-    read = {*names, *(name for node in makers for name in node.inputs)}
+    producers = (node for name in names for node in cone(editor.graph, name) if node.op != "Shape")
+    read = {*names, *(name for node in producers for name in node.inputs)}
     return [value for value in inputs_of(editor.proto) if value.name in read]
 
 

@@ -31,8 +31,8 @@ class _Padder:
     def __init__(self, editor: Editor, targets: list[Node]) -> None:
         self._editor, self._graph, self._targets = editor, editor.graph, set(targets)
         self._block = block_size(editor.context.instruction_sets)
-        # For a tensor that has a padded twin: the twin, and its own count of channels.
-        self._twins: dict[str, tuple[str, int]] = {}
+        # For a tensor that has a padded copy: that copy, and its own count of channels.
+        self._padded_copies: dict[str, tuple[str, int]] = {}
         # The tensors whose channels reach a convolution that is to be padded.
         self._wanted: set[str] = set()
         for node in reversed(self._graph.nodes):
@@ -66,8 +66,8 @@ class _Padder:
         if not reads and (depthwise or not wanted):
             return
         writes, more = depthwise or wanted, -inputs % self._block
-        if reads and x in self._twins:
-            x = self._twins[x][0]
+        if reads and x in self._padded_copies:
+            x = self._padded_copies[x][0]
         elif reads:
             x = editor.add_in_opset("Pad", x, pads=[0, 0, 0, 0, 0, more, 0, 0])
         axes = [0] * writes + [1] * (reads and not depthwise)
@@ -77,8 +77,8 @@ class _Padder:
         self._finish(node, result, outputs if writes else None)
 
     def _carry(self, node: Node) -> None:
-        twins = [self._twins.get(name) for name in self._graph.dynamic_inputs(node)]
-        if None in twins or len(counts := {twin[1] for twin in twins if twin}) != 1:
+        copies = [self._padded_copies.get(name) for name in self._graph.dynamic_inputs(node)]
+        if None in copies or len(counts := {copy[1] for copy in copies if copy}) != 1:
             return
         count = counts.pop()
         inputs: list[Any] = []
@@ -91,13 +91,13 @@ class _Padder:
             elif node.op in _JOINS and value is not None and value.shape[-3:-2] == (count,):
                 inputs.append(self._padded(value, value.ndim - 3))
             else:
-                inputs.append(self._twins.get(name, [name])[0])
+                inputs.append(self._padded_copies.get(name, [name])[0])
         self._finish(node, self._editor.add_like(node, *inputs), count)
 
     def _finish(self, node: Node, result: str, count: int | None) -> None:
         """Replace a layer with `result`, sliced back to `count` channels if it was padded."""
         if count:
-            self._twins[node.outputs[0]] = result, count
+            self._padded_copies[node.outputs[0]] = result, count
             result = self._editor.add_in_opset("Slice", result, starts=[0], ends=[count], axes=[1])
         self._editor.replace(node, result, node.op)
 

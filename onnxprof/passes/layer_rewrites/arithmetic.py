@@ -116,23 +116,23 @@ def top_one_as_argmax(layer: Layer) -> list[str]:
     """Find the single best value without sorting. TopK with k=1 -> ArgMax, GatherElements."""
     require(layer.weight(1) is not None)
     axis = layer["axis", -1]
-    places = layer("ArgMax" if layer["largest", 1] else "ArgMin", layer.x, axis=axis)
-    return [layer("GatherElements", layer.x, places, axis=axis), places]
+    indices = layer("ArgMax" if layer["largest", 1] else "ArgMin", layer.x, axis=axis)
+    return [layer("GatherElements", layer.x, indices, axis=axis), indices]
 
 
-_RISING = ("Sqrt", "Sigmoid", "Softmax", "LogSoftmax")
+_MONOTONIC = ("Sqrt", "Sigmoid", "Softmax", "LogSoftmax")
 
 
-def _ranks_a_rising_function(graph: Graph, node: Node) -> bool:
+def _follows_monotonic(graph: Graph, node: Node) -> bool:
     x = node.inputs[0]
-    return bool(made_by(graph, x, *_RISING)) and graph.consumers[x] == [node]
+    return bool(made_by(graph, x, *_MONOTONIC)) and graph.consumers[x] == [node]
 
 
 @layer_rewrite(
     "TopK ArgMax ArgMin",
     "before the monotonic function that feeds it",
-    _ranks_a_rising_function,
-    _RISING,
+    _follows_monotonic,
+    _MONOTONIC,
     saves_work=True,
 )
 def rank_first(layer: Layer) -> Any:
@@ -141,21 +141,21 @@ def rank_first(layer: Layer) -> Any:
     The original layers still run if a Sigmoid rounds the best scores to one value, or if a Sqrt
     gets a negative number. A Softmax is skipped only for ArgMax, where near ties may then swap.
     """
-    maker, op = layer.graph.producer[layer.x], layer.op
+    producer, op = layer.graph.producer[layer.x], layer.op
     # In 16 bits, these functions round many different values to one.
     require(layer.dtype in (np.float32, np.float64) and all(layer.original.outputs))
-    if "Softmax" in maker.op:
+    if "Softmax" in producer.op:
         # Its small results can all be 0, and so lose their order. Its largest never saturates.
         require(op == "ArgMax" and layer.opset >= SOFTMAX_OPSET)
-        require(not (maker.attributes.get("axis", -1) - layer["axis", 0]) % layer.rank)
-    elif maker.op == "Sigmoid":
-        return _rank_unless_saturated(layer, maker.inputs[0])
+        require(not (producer.attributes.get("axis", -1) - layer["axis", 0]) % layer.rank)
+    elif producer.op == "Sigmoid":
+        return _rank_unless_saturated(layer, producer.inputs[0])
     else:
         # The root of a negative number is NaN, which has no place in the order.
-        lowest = layer.test("ReduceMin", maker.inputs[0], keepdims=0)
+        lowest = layer.test("ReduceMin", producer.inputs[0], keepdims=0)
         layer.only_if(layer.test("Not", layer.test("Less", lowest, layer.number(0))))
-    made = layer.like_multi(maker.inputs[0])
-    return [layer(maker.op, made[0]), made[1]] if op == "TopK" else made
+    made = layer.like_multi(producer.inputs[0])
+    return [layer(producer.op, made[0]), made[1]] if op == "TopK" else made
 
 
 def _rank_unless_saturated(layer: Layer, logits: str) -> Any:
@@ -171,17 +171,17 @@ def _rank_unless_saturated(layer: Layer, logits: str) -> Any:
     largest = layer["largest", 1] if is_top_k else int(op == "ArgMax")
     wanted = test("Reshape", layer.operand(1) if is_top_k else [1], [1])
     count = test.minimum(test("Add", wanted, [1]), test("Gather", test("Shape", logits), [axis]))
-    best, places = test.add_multi("TopK", logits, count, outputs=2, axis=axis, largest=largest)
+    best, indices = test.add_multi("TopK", logits, count, outputs=2, axis=axis, largest=largest)
     scores = test("Sigmoid", best)
     pairs = test.slice(scores, axis, 0, -1), test.slice(scores, axis, 1)
     gaps = test("Sub", *(pairs if largest else pairs[::-1]))
     last_gap = test.slice(gaps, axis, -1)
     zero, margin = layer.number(0), layer.number(SIGMOID_ERROR)
     layer.only_if(test.all_true(test("Less", zero, gaps), test("Less", margin, last_gap)))
-    scores, places = (layer("Slice", x, [0], wanted, [axis]) for x in (scores, places))
+    scores, indices = (layer("Slice", x, [0], wanted, [axis]) for x in (scores, indices))
     if is_top_k:
-        return [scores, places]
-    return places if layer["keepdims", 1] else layer.squeeze(places, axis)
+        return [scores, indices]
+    return indices if layer["keepdims", 1] else layer.squeeze(indices, axis)
 
 
 def _in_type(layer: Layer, dtype: Any) -> list[str]:

@@ -26,7 +26,7 @@ MOVES = frozenset({*_MOVED, "Concat"})
 # Floats count exactly up to here.
 MOST_VALUES = 2**24
 # An index table with more entries than this is too large to store.
-MOST_PLACES = 2**21
+MOST_INDICES = 2**21
 
 
 def _ends_moves(graph: Graph, node: Node) -> bool:
@@ -40,7 +40,7 @@ def _ends_moves(graph: Graph, node: Node) -> bool:
     return is_last and works and len(node.outputs) == 1
 
 
-def _origins(layer: Layer) -> tuple[list[str], Any]:
+def _source_indices(layer: Layer) -> tuple[list[str], Any]:
     """Return a data-movement chain's source tensors, and where each output element comes from.
 
     That is an index into the flattened sources, found by running the chain on the indices.
@@ -57,15 +57,15 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
     starts = np.cumsum([0, *(source.size for source in sources.values())])
     require(starts[-1] < MOST_VALUES and all(x.dtype == np.float32 for x in sources.values()))
     # They are negative, so that the zeros of a Pad cannot be taken for one.
-    marks = {
+    ids = {
         name: -np.arange(start + 1, start + 1 + x.size, dtype=np.float32).reshape(x.shape)
         for start, (name, x) in zip(starts, sources.items(), strict=False)
     }
     read = {name: seen[name] for node in layer.region for name in node.inputs if name}
-    places = -layer.editor.run(layer.region, {**read, **marks})[layer.original.outputs[0]] - 1
+    indices = -layer.editor.run(layer.region, {**read, **ids})[layer.original.outputs[0]] - 1
     filled = any(node.op == "Pad" and node.input(2) for node in layer.region)
-    require(places.size and places.min() >= 0 and not filled)
-    return list(sources), places.astype(np.int64)
+    require(indices.size and indices.min() >= 0 and not filled)
+    return list(sources), indices.astype(np.int64)
 
 
 @layer_rewrite(
@@ -73,24 +73,24 @@ def _origins(layer: Layer) -> tuple[list[str], Any]:
 )
 def moves_as_one(layer: Layer) -> str:
     """Replace a chain of data-movement layers with at most one Gather. Tile, Slice -> Gather."""
-    layer.only_at_usual_sizes()
-    sources, places = _origins(layer)
-    shape, places, start, kept = places.shape, places.ravel(), 0, list[str]()
+    layer.only_at_sample_shapes()
+    sources, indices = _source_indices(layer)
+    shape, indices, start, kept = indices.shape, indices.ravel(), 0, list[str]()
     for name in sources:
         size = layer.seen[name].size
-        if ((start <= places) & (places < start + size)).any():
+        if ((start <= indices) & (indices < start + size)).any():
             kept, start = [*kept, name], start + size
         else:
-            places = np.where(places < start, places, places - size)
+            indices = np.where(indices < start, indices, indices - size)
     flat = [layer.reshape(name, -1) for name in kept]
     values = layer("Concat", *flat, axis=0) if flat[1:] else flat[0]
     # The longest runs that stay together are moved whole.
-    breaks = np.flatnonzero(np.diff(places) != 1) + 1
-    common = int(np.gcd.reduce([*breaks, *places[breaks]] or [0]))
-    run = math.gcd(start, len(places), int(places[0]), common)
-    if run < start or len(places) != start:
-        require(len(places) // run <= MOST_PLACES)
-        runs = (places[::run] // run).astype(np.int32)
+    breaks = np.flatnonzero(np.diff(indices) != 1) + 1
+    common = int(np.gcd.reduce([*breaks, *indices[breaks]] or [0]))
+    run = math.gcd(start, len(indices), int(indices[0]), common)
+    if run < start or len(indices) != start:
+        require(len(indices) // run <= MOST_INDICES)
+        runs = (indices[::run] // run).astype(np.int32)
         values = layer("Gather", layer.reshape(values, -1, run), runs)
     return layer.reshape(values, *shape)
 
@@ -102,16 +102,16 @@ def _is_nearest(_: Graph, node: Node) -> bool:
 @layer_rewrite("Resize", "as plain repetition by a whole factor", _is_nearest)
 def resize_as_repeats(layer: Layer) -> str:
     """Set a Resize that only repeats values to asymmetric mode. half_pixel -> asymmetric."""
-    layer.only_at_usual_sizes()
+    layer.only_at_sample_shapes()
     graph, x, y = layer.graph, layer.seen[layer.x], layer.seen[layer.original.outputs[0]]
     require(all(graph.is_fixed(n) or n in graph.shape_only for n in layer.original.inputs[1:] if n))
     require(x.size and x.size < MOST_VALUES and x.dtype == np.float32)
-    marks = np.arange(x.size, dtype=np.float32).reshape(x.shape)
-    made = layer.editor.run(layer.region, {**layer.seen, layer.x: marks})[layer.original.outputs[0]]
+    ids = np.arange(x.size, dtype=np.float32).reshape(x.shape)
+    made = layer.editor.run(layer.region, {**layer.seen, layer.x: ids})[layer.original.outputs[0]]
     factors = np.floor_divide(y.shape, x.shape)
     for axis, factor in enumerate(factors):
-        marks = marks.repeat(factor, axis)
-    require(np.array_equal(made, marks))
+        ids = ids.repeat(factor, axis)
+    require(np.array_equal(made, ids))
     how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return layer("Resize", layer.x, np.zeros(0, np.float32), factors.astype(np.float32), **how)
 
@@ -125,7 +125,7 @@ def resize_as_repeats(layer: Layer) -> str:
 def whole_rows(layer: Layer) -> str:
     """Select whole rows by the index before it is expanded. Expand, GatherElements -> GatherND."""
     # ScatterElements has no such rewrite: on several threads, ScatterND loses repeated updates.
-    layer.only_at_usual_sizes()
+    layer.only_at_sample_shapes()
     graph, seen, expand = layer.graph, layer.seen, layer.graph.producer[layer.operand(1)]
     require(expand in layer.region and layer.opset >= BATCHED_GATHER_OPSET)
     require(graph.is_fixed(expand.inputs[1]) or expand.inputs[1] in graph.shape_only)
@@ -135,9 +135,9 @@ def whole_rows(layer: Layer) -> str:
     require(set(own[axis + 1 :]) == {1} and data[axis + 1 :] == wide[axis + 1 :])
     require(data[:axis] == wide[:axis] and own[axis] == wide[axis])
     require(all(size in (1, full) for size, full in zip(own, wide, strict=True)))
-    places = layer.reshape(layer.cast(expand.inputs[0], np.int64), *own[: axis + 1], 1)
-    places = layer("Expand", places, [*wide[: axis + 1], 1])
-    return layer("GatherND", layer.x, places, batch_dims=axis)
+    indices = layer.reshape(layer.cast(expand.inputs[0], np.int64), *own[: axis + 1], 1)
+    indices = layer("Expand", indices, [*wide[: axis + 1], 1])
+    return layer("GatherND", layer.x, indices, batch_dims=axis)
 
 
 @layer_rewrite(
@@ -153,10 +153,10 @@ def one_hot_as_gather(layer: Layer) -> str:
     require(layer.graph.is_fixed(hot.inputs[2]))
     require(layer.editor.value(hot.inputs[2]).tolist() == [0, 1])
     # An index that is out of range gives zeros. Here it gets a row of them after the table.
-    size, places = np.int64(len(table)), layer.cast(hot.inputs[0], np.int64)
-    places = layer("Where", layer("Less", places, 0), layer("Add", places, size), places)
-    outside = layer("Or", layer("Less", places, 0), layer("Greater", places, size))
-    return layer("Gather", np.pad(table, [(0, 1), (0, 0)]), layer("Where", outside, size, places))
+    size, indices = np.int64(len(table)), layer.cast(hot.inputs[0], np.int64)
+    indices = layer("Where", layer("Less", indices, 0), layer("Add", indices, size), indices)
+    outside = layer("Or", layer("Less", indices, 0), layer("Greater", indices, size))
+    return layer("Gather", np.pad(table, [(0, 1), (0, 0)]), layer("Where", outside, size, indices))
 
 
 _BY_ROW = ELEMENTWISE | {"MatMul", "LayerNormalization", "ReduceMean"}
@@ -195,24 +195,24 @@ def cut_first(layer: Layer) -> str:
             return name
         require(seen[name].shape[axis] == size)
         if name not in cuts:
-            maker = graph.producer.get(name)
-            inputs = cut_inputs(maker) if maker and maker in layer.region else None
-            cuts[name] = layer.add_like(maker, *inputs) if maker and inputs else picked(name)
+            producer = graph.producer.get(name)
+            inputs = cut_inputs(producer) if producer and producer in layer.region else None
+            cuts[name] = layer.add_like(producer, *inputs) if producer and inputs else picked(name)
             whole.extend([] if inputs else [name])
         return cuts[name]
 
-    def cut_inputs(maker: Node) -> list[str] | None:
-        """Apply the Slice or Gather to `maker`'s inputs. None if that would change its result."""
-        first, *rest = maker.inputs
-        if maker.op in ELEMENTWISE:
-            return list(map(cut, maker.inputs))
-        if maker.op == "MatMul" and len(weight_shape(graph, maker)) == 2:
+    def cut_inputs(producer: Node) -> list[str] | None:
+        """Apply the Slice or Gather to a layer's inputs. None if that would change its result."""
+        first, *rest = producer.inputs
+        if producer.op in ELEMENTWISE:
+            return list(map(cut, producer.inputs))
+        if producer.op == "MatMul" and len(weight_shape(graph, producer)) == 2:
             return [first, picked(rest[0])] if axis == -1 else [cut(first), *rest]
-        given = maker.attributes.get("axes", [maker.attributes.get("axis", -1)])
-        on_last = maker.op != "MatMul" and list(given) in ([-1], [seen[first].ndim - 1])
-        keeps_axis = "axes" in maker.attributes and maker.attributes.get("keepdims", 1)
-        plain = maker.op == "LayerNormalization" or keeps_axis
-        by_row = on_last and plain and axis < -1 and not maker.outputs[1:]
+        given = producer.attributes.get("axes", [producer.attributes.get("axis", -1)])
+        on_last = producer.op != "MatMul" and list(given) in ([-1], [seen[first].ndim - 1])
+        keeps_axis = "axes" in producer.attributes and producer.attributes.get("keepdims", 1)
+        plain = producer.op == "LayerNormalization" or keeps_axis
+        by_row = on_last and plain and axis < -1 and not producer.outputs[1:]
         return [cut(first), *rest] if by_row else None
 
     y = cut(layer.x)

@@ -100,7 +100,7 @@ class Layer(GraphBuilder):
         rest = self.original.inputs[len(inputs) :]
         return self.add_like_multi(self.original, *inputs, *rest, **changes)
 
-    def only_at_usual_sizes(self) -> None:
+    def only_at_sample_shapes(self) -> None:
         """Use the rewrite only in calls whose shapes equal those seen with the sample inputs."""
         for name in region_inputs(self.graph, self.region):
             if name in self.graph.shape_only:
@@ -139,7 +139,7 @@ class LayerMatcher:
     """Finds the layers that a rewrite applies to, without reading weights or running the model."""
 
     ops: frozenset[str]
-    fits: Callable[[Graph, Node], object]
+    matches: Callable[[Graph, Node], object]
     # The operators that the rewrite also takes in, where they make the layer's input.
     absorbs: frozenset[str]
 
@@ -151,17 +151,17 @@ class LayerMatcher:
     def layers(self, graph: Graph) -> list[Node]:
         nodes = (node for node in graph.nodes if node.op in self.ops and not node.owner)
         nodes = (node for node in nodes if not (graph.is_static(node) or graph.is_shape_only(node)))
-        return [node for node in nodes if self.fits(graph, node)]
+        return [node for node in nodes if self.matches(graph, node)]
 
     def region(self, graph: Graph, node: Node) -> list[Node]:
         """Return the layers that the rewrite replaces, in topological order, ending with `node`."""
         inside: dict[Node, None] = {}
 
         def visit(reader: Node, depth: int) -> None:
-            for maker in map(graph.producer.get, graph.dynamic_inputs(reader)):
-                is_new = maker not in inside and depth < MOST_DEPTH
-                if maker and maker.op in self.absorbs and is_new and not graph.is_shape_only(maker):
-                    visit(maker, depth + 1)
+            for producer in filter(None, map(graph.producer.get, graph.dynamic_inputs(reader))):
+                is_new = producer not in inside and depth < MOST_DEPTH
+                if producer.op in self.absorbs and is_new and not graph.is_shape_only(producer):
+                    visit(producer, depth + 1)
             inside[reader] = None
 
         visit(node, 0)
@@ -170,22 +170,21 @@ class LayerMatcher:
 
 def layer_rewrite(
     ops: str | frozenset[str],
-    words: str,
-    fits: Callable[[Graph, Node], object] = lambda *_: True,
+    description: str,
+    matches: Callable[[Graph, Node], object] = lambda *_: True,
     absorbs: Iterable[str] = (),
     exact: bool = True,
     saves_work: bool = False,
 ) -> Callable[[Callable[[Layer], Any]], Pass]:
     """Decorate a function that rewrites one layer, to make a pass with the function's name.
 
-    The function returns the layer's new outputs, or raises `CannotRewrite`. `words` describes the
-    rewrite in reports, such as "as a MatMul". If `saves_work`, it is tried without a prior
-    benchmark.
+    The function returns the layer's new outputs, or raises `CannotRewrite`. Reports show
+    `description`, such as "as a MatMul". If `saves_work`, it is tried without a prior benchmark.
     """
     types = frozenset(ops.split()) if isinstance(ops, str) else ops
-    find = LayerMatcher(types, fits, frozenset(absorbs))
+    find = LayerMatcher(types, matches, frozenset(absorbs))
 
-    def make(write: Callable[[Layer], Any]) -> Pass:
+    def make(rewrite: Callable[[Layer], Any]) -> Pass:
         def apply(editor: Editor, nodes: list[Node]) -> None:
             regions = [find.region(editor.graph, node) for node in nodes]
             layers = (node for region in regions for node in region)
@@ -196,17 +195,17 @@ def layer_rewrite(
                 with contextlib.suppress(CannotRewrite):
                     require(isinstance(seen[region[-1].inputs[0]], np.ndarray))
                     layer = Layer(editor, region, seen)
-                    layer.commit(write(layer))
+                    layer.commit(rewrite(layer))
                     rewritten += 1
             if not rewritten:
-                raise NothingToFix(f"no layer can be written {words}")
+                raise NothingToFix(f"no layer can be written {description}")
 
-        apply.__doc__ = write.__doc__
+        apply.__doc__ = rewrite.__doc__
         region = find.region if find.absorbs else None
-        screening = Screening(f"written {words}", True, not saves_work, region)
+        screening = Screening(f"written {description}", True, not saves_work, region)
         effect = Effect.EXACT if exact else Effect.LOSSY
-        summary = re.split(r"(?<=\.)\s", write.__doc__ or "")[0]
-        return Pass(write.__name__, find, apply, effect, screening=screening, summary=summary)
+        summary = re.split(r"(?<=\.)\s", rewrite.__doc__ or "")[0]
+        return Pass(rewrite.__name__, find, apply, effect, screening=screening, summary=summary)
 
     return make
 

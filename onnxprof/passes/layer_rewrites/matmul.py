@@ -56,8 +56,8 @@ def _squared(layer: Layer, node: Node | None) -> Node | None:
 )
 def broadcast_as_product(layer: Layer) -> str:
     """Compute pairwise distances or dot products without broadcasting. Sub, ReduceL2 -> MatMul."""
-    maker = layer.graph.producer[layer.x]
-    difference = _squared(layer, maker) if layer.op == "ReduceSum" else maker
+    producer = layer.graph.producer[layer.x]
+    difference = _squared(layer, producer) if layer.op == "ReduceSum" else producer
     if difference and difference.op == "Sub":
         require(layer.dtype == np.float32)
         matrices, order = _outer(layer, *difference.inputs)
@@ -74,8 +74,8 @@ def broadcast_as_product(layer: Layer) -> str:
         b = layer("Concat", b, _ones(layer, columns), columns, axis=-2)
         y = layer.cast(layer("MatMul", a, b), layer.dtype)
     else:
-        require(maker.op == "Mul" and layer.op == "ReduceSum")
-        matrices, order = _outer(layer, *maker.inputs)
+        require(producer.op == "Mul" and layer.op == "ReduceSum")
+        matrices, order = _outer(layer, *producer.inputs)
         y = layer("MatMul", *matrices)
     y = layer.transpose(layer("Sqrt", y) if layer.op == "ReduceL2" else y, order)
     return layer.unsqueeze(y, -1) if layer["keepdims", 1] else y

@@ -72,20 +72,20 @@ def _with_height(layer: Layer, name: str) -> str | None:
     It is either left from an earlier rewrite, or computed from such tensors by copies of the
     elementwise layers that produce `name`.
     """
-    twins, graph = layer.editor.shared, layer.graph
-    maker = graph.producer.get(name)
-    if name in twins or not maker or maker.op not in ELEMENTWISE | {"BatchNormalization"}:
-        return twins.get(name)
+    copies_2d, graph = layer.editor.shared, layer.graph
+    producer = graph.producer.get(name)
+    if name in copies_2d or not producer or producer.op not in ELEMENTWISE | {"BatchNormalization"}:
+        return copies_2d.get(name)
     # A tensor that several layers read is only searched once.
-    twins[name] = None
-    inputs = {x: _with_height(layer, x) for x in graph.dynamic_inputs(maker)}
-    if not all(inputs.values()) or maker.outputs[1:] or not inputs:
+    copies_2d[name] = None
+    inputs = {x: _with_height(layer, x) for x in graph.dynamic_inputs(producer)}
+    if not all(inputs.values()) or producer.outputs[1:] or not inputs:
         return None
-    for x in maker.inputs if maker.op != "BatchNormalization" else ():
+    for x in producer.inputs if producer.op != "BatchNormalization" else ():
         if x and x not in inputs and layer.editor.value(x).ndim > 1:
             inputs[x] = layer.unsqueeze(x, -2)
-    twins[name] = layer.add_like(maker, *(inputs.get(x, x) for x in maker.inputs))
-    return str(twins[name])
+    copies_2d[name] = layer.add_like(producer, *(inputs.get(x, x) for x in producer.inputs))
+    return str(copies_2d[name])
 
 
 @layer_rewrite(

@@ -50,7 +50,7 @@ def _matmul(add: GraphBuilder, top: int, x: str, weight: Any, bias: Any) -> str:
 
 def _step(add: GraphBuilder, top: int, node: Node, weight: Any, bias: Any) -> onnx.GraphProto:
     """Build one GRU time step as a Scan body, whose inputs are the hidden state and `x @ W.T`."""
-    size, state, fresh = weight.shape[1], add.new_name("state"), add.new_name("input")
+    size, state, projected = weight.shape[1], add.new_name("state"), add.new_name("input")
 
     def gates(x: str, first: int, end: int) -> str:
         return add.slice(x, 1, first * size, end * size)
@@ -58,35 +58,36 @@ def _step(add: GraphBuilder, top: int, node: Node, weight: Any, bias: Any) -> on
     reset_last = node.attributes.get("linear_before_reset")
     rows = slice(3 * size if reset_last else 2 * size)
     old = _matmul(add, top, state, weight[rows], bias[rows])
-    both = add("Sigmoid", add("Add", gates(fresh, 0, 2), gates(old, 0, 2)))
+    both = add("Sigmoid", add("Add", gates(projected, 0, 2), gates(old, 0, 2)))
     update, reset = gates(both, 0, 1), gates(both, 1, 2)
     if reset_last:
         kept = add("Mul", reset, gates(old, 2, 3))
     else:
         kept = _matmul(add, top, add("Mul", reset, state), weight[2 * size :], bias[2 * size :])
-    new = add("Tanh", add("Add", gates(fresh, 2, 3), kept))
+    new = add("Tanh", add("Add", gates(projected, 2, 3), kept))
     following = add("Add", new, add("Mul", update, add("Sub", state, new)))
     outputs = [typed(name, np.float32) for name in (following, add("Identity", following))]
-    return add.body(outputs, node.name, [typed(name, np.float32) for name in (state, fresh)])
+    return add.body(outputs, node.name, [typed(name, np.float32) for name in (state, projected)])
 
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
     top = 127 if has_wide_accumulators(editor.context.instruction_sets) else 63
     for node in nodes:
         x, biases, start = node.inputs[0], node.input(3), node.input(5)
-        outer, inner = map(editor.value, node.inputs[1:3])
-        size, scans = inner.shape[2], []
-        bias = editor.value(biases) if biases else np.zeros((len(inner), 6 * size), np.float32)
-        for way in range(len(inner)):
+        # W and R, as ONNX calls the weights of the input and those of the hidden state.
+        w, r = map(editor.value, node.inputs[1:3])
+        size, scans = r.shape[2], []
+        bias = editor.value(biases) if biases else np.zeros((len(r), 6 * size), np.float32)
+        for direction in range(len(r)):
             if start:
-                state = editor.add("Gather", start, way)
+                state = editor.add("Gather", start, direction)
             else:
                 state = editor.add("ConstantOfShape", editor.shape(editor.sizes(x, 1, 2), size))
-            back = [int(way or node.attributes.get("direction") == "reverse")]
-            fresh = _matmul(editor, top, x, outer[way], bias[way, : 3 * size])
-            step = _step(GraphBuilder(editor), top, node, inner[way], bias[way, 3 * size :])
+            back = [int(direction or node.attributes.get("direction") == "reverse")]
+            xw = _matmul(editor, top, x, w[direction], bias[direction, : 3 * size])
+            step = _step(GraphBuilder(editor), top, node, r[direction], bias[direction, 3 * size :])
             how = {"scan_input_directions": back, "scan_output_directions": back, "body": step}
-            scans += [editor.add_multi("Scan", state, fresh, outputs=2, num_scan_inputs=1, **how)]
+            scans += [editor.add_multi("Scan", state, xw, outputs=2, num_scan_inputs=1, **how)]
         last = editor.add("Concat", *(editor.unsqueeze(y, 0) for y, _ in scans), axis=0)
         every = editor.add("Concat", *(editor.unsqueeze(y, 1) for _, y in scans), axis=1)
         editor.replace_multi(node, [every, last], "Scan")

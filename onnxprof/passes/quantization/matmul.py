@@ -93,8 +93,8 @@ def _factors(editor: Editor, node: Node) -> Any:
         seen = calibrated(editor, widest)
         highest = {key: seen[key].magnitudes.max(0) for key in widest if key in seen}
         editor.shared["smoothing"] = {
-            key: np.sqrt(_floored(reach) / _floored(widest[key])).astype(np.float32)
-            for key, reach in highest.items()
+            key: np.sqrt(_floored(magnitudes) / _floored(widest[key])).astype(np.float32)
+            for key, magnitudes in highest.items()
         }
     return editor.shared["smoothing"].get(input_key(editor, node))
 

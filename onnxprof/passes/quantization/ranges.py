@@ -14,8 +14,8 @@ from onnxprof.passes.quantization.calibration import TensorStats
 CLIPS = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
 # The shares of a channel's range that move from the activation into the weights.
 STRENGTHS = (0.5, 0.75, 1)
-# Factors that cost a pass over the tensor must divide the square of its rounding error by this.
-WORTH_A_PASS = 2
+# Factors that cost an extra Mul of the tensor must divide the square of its rounding error by this.
+EXTRA_MUL_GAIN = 2
 # A bias is stored in 32 bits, in steps of the input's scale times the weights'.
 MOST_BIAS_STEPS = 2**30
 # An activation is evaluated at this many points, to find where it stops responding.
@@ -75,11 +75,11 @@ def factors_for(seen: TensorStats, readers: Sequence[Weights], free: bool) -> An
     2022).
     """
     low, high = np.minimum(seen.lowest.min(0), 0), np.maximum(seen.highest.max(0), 0)
-    reach, power = _floored(np.maximum(high, -low)), (seen.values.astype(float) ** 2).mean(0)
-    options = [np.ones_like(reach), reach]
+    magnitudes, power = _floored(np.maximum(high, -low)), (seen.values.astype(float) ** 2).mean(0)
+    options = [np.ones_like(magnitudes), magnitudes]
     if readers:
         widest = _floored(np.max([abs(reader.values).max((1, 3)).ravel() for reader in readers], 0))
-        options[1:] = (reach**strength / widest ** (1 - strength) for strength in STRENGTHS)
+        options[1:] = (magnitudes**strength / widest ** (1 - strength) for strength in STRENGTHS)
     energies = [(reader.values**2).sum((1, 3)).ravel() for reader in readers]
 
     def noise(factors: Any) -> float:
@@ -93,7 +93,7 @@ def factors_for(seen: TensorStats, readers: Sequence[Weights], free: bool) -> An
         return float(total)
 
     plain, *others = map(noise, options)
-    if min(others) * (1 if free else WORTH_A_PASS) >= plain:
+    if min(others) * (1 if free else EXTRA_MUL_GAIN) >= plain:
         return None
     best = options[1 + int(np.argmin(others))]
     return (best / np.median(best)).astype(np.float32)

@@ -157,8 +157,8 @@ class StaticQuantizer:
 
     def _rank(self, name: str) -> int:
         """Return the rank of a tensor that a convolution makes or reads."""
-        maker = self._graph.producer.get(self._graph.origin(name, "Relu", "Clip"))
-        around = (maker, *self._graph.consumers.get(name, ()))
+        producer = self._graph.producer.get(self._graph.origin(name, "Relu", "Clip"))
+        around = (producer, *self._graph.consumers.get(name, ()))
         conv = next(node for node in around if node and node in self.heavy and node.op == "Conv")
         return len(weight_shape(self._graph, conv))
 
