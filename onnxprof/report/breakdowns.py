@@ -82,14 +82,14 @@ def _against_macs(kernels: pd.DataFrame, macs: int) -> str:
     """Explain the gap between a case's kernel time and what its multiply-adds would predict."""
     if (at_peak_ms := macs_at_peak_ms(kernels)) is None:
         return ""
-    heavy_ms = kernels["time_ms"][kernels["macs"].fillna(0) > 0].sum()
-    light_ms = kernels["time_ms"].sum() - heavy_ms
+    mac_kernels_ms = kernels["time_ms"][kernels["macs"].fillna(0) > 0].sum()
+    others_ms = kernels["time_ms"].sum() - mac_kernels_ms
     count = f"{number(macs / 1e9)} G" if macs >= 1e7 else f"{macs:,}"
     return (
         f"The model's {count} multiply-adds (MACs, 2 FLOPs each) would take {number(at_peak_ms)} "
         f"ms at this machine's measured peak of {number(2 * macs / at_peak_ms / 1e6)} GFLOP/s. "
-        f"The kernels that compute them take {number(heavy_ms)} ms, and the other kernels "
-        f"{number(light_ms)} ms."
+        f"The kernels that compute them take {number(mac_kernels_ms)} ms, and the other kernels "
+        f"{number(others_ms)} ms."
     )
 
 

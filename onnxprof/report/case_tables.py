@@ -36,9 +36,9 @@ LATENCY_TERMS = {
 
 def _latency_columns(tables: Tables, indices: list[int]) -> dict[str, Iterable[str]]:
     rows = tables.cases.iloc[indices]
-    # PyTorch's outputs are the model's own, so their error tells all that is needed.
+    # PyTorch runs the unchanged model, so its output error is the only figure that is shown.
     changed = ~rows["provider"].map(lambda name: isinstance(name, str) and is_pytorch(name))
-    # On random inputs, an accuracy loss tells no more than the error does.
+    # On random inputs, an accuracy loss says no more than the error does.
     is_scored = changed & (rows["error_samples"].fillna(1) > 0)
     scores = [tables.measurements[index].score if is_scored[index] else None for index in indices]
     return {

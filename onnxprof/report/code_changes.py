@@ -1,4 +1,4 @@
-"""Words what a search gained with a change to the user's code, apart from the winner's gain."""
+"""Describes what a search gained with a change to the user's code, apart from the winner's gain."""
 
 import statistics
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from onnxprof.tuner.code_changes import CUDA_GRAPH, PINNED_MEMORY, SHAPE_PROFILE
 from onnxprof.tuner.outcomes import marked_if_slower
 
 ONLY_WITH_CODE = "The only speed-up that was found needs a change to your code."
-# For each change: words that follow "with", and what the user's code must then keep to.
+# For each change: words that follow "with", and what the user's code must then observe.
 _WORDS = {
     CUDA_GRAPH: ("a CUDA graph", "The input shapes must then stay fixed."),
     SHAPE_PROFILE: (

@@ -151,7 +151,7 @@ class Folder:
 
 
 class PlainFolder(Folder):
-    """A folder for files that are no result, such as an extracted model. It moves nothing aside."""
+    """A folder for other files than a result, like an extracted model. It moves nothing aside."""
 
     def __init__(self, path: Path | None, name: str, file_names: Iterable[str]) -> None:
         for file in (path / file_name for file_name in file_names) if path else ():

@@ -131,12 +131,10 @@ def _tidied(box: Box, signatures: list[int]) -> Box:
     working = sorted((part for part in parts if part.places), key=lambda part: part.places[0])
     others = [part for part in parts if not part.places]
     if any(part.parts for part in working):
-        runs = ((is_tiny, [*run]) for is_tiny, run in groupby(working, attrgetter("is_tiny")))
-        working = [
-            x
-            for tiny, run in runs
-            for x in ([_run(run)] if tiny and len(run) >= LEAST_TINY else run)
-        ]
+        runs = [[*run] for _, run in groupby(working, attrgetter("is_tiny"))]
+        working = []
+        for run in runs:
+            working += [_run(run)] if run[0].is_tiny and len(run) >= LEAST_TINY else run
     box.parts = _in_runs([*_folded(working, signatures), *others])
     return box
 

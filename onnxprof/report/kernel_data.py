@@ -21,12 +21,11 @@ def kernel_data(tables: Tables, index: int, modules: IcicleBox | None) -> dict[s
     if index not in tables.kernels_of:
         return {"kernels": {}, "folded": []}
     peak = peak_for(tables.recording.peaks, measurement)
+    tree = graph_tree(measurement.kernels, tables.kernels_of[index]["share"].tolist())
     return {
         "kernels": _columns(tables, index, modules),
         "folded": list(dict(measurement.folded)),
-        "tree": graph_tree(
-            measurement.kernels, tables.kernels_of[index]["share"].tolist()
-        ).as_json(),
+        "tree": tree.as_json(),
         "inputs": {feed.name: [feed.dtype, feed.shape] for feed in measurement.inputs},
         "peak": to_builtins(peak),
     }

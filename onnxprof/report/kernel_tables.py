@@ -43,11 +43,11 @@ def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
         return table
     # So many labels do not fit side by side, so each case gets a row.
     types, *times = zip(*table.rows, strict=True)
-    turned = [
+    transposed = [
         [label, *(cell.partition(" ")[0] for cell in cells)]
         for label, cells in zip(table.headings[1:], times, strict=True)
     ]
-    return replace(table, headings=["<configuration", *types], rows=turned)
+    return replace(table, headings=["<configuration", *types], rows=transposed)
 
 
 def type_labels(tables: Tables, group: list[int]) -> dict[str, str]:
@@ -86,11 +86,10 @@ def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Tabl
     legend = [f"The other types are {', '.join(others)}."] * bool(others)
     legend += filter(None, (_REMAINDER[str(name)] for name in remainder))
     off = some((tables.labels[index] for index in group if is_mismatched(tables, index)), 2, "; ")
-    note = (
-        off
-        and f"For {off}, these times are approximate, because they do not add up to the latency."
-    )
-    if not off and (totals > (1 + SAME_RATIO) * tables.cases["latency_ms"][group]).any():
+    note = ""
+    if off:
+        note = f"For {off}, these times are approximate, because they do not add up to the latency."
+    elif (totals > (1 + SAME_RATIO) * tables.cases["latency_ms"][group]).any():
         note = "Kernels are timed in separate calls, so their sum can exceed the latency."
     heading = f"Time per operator type, in ms{where}"
     return Table(heading, ["<type", *case_columns], rows, note, len(group) == 1, " ".join(legend))
@@ -113,9 +112,9 @@ def slowest_kernels(
     }
     for heading in ("± ms", "GFLOP/s") if brief else ():
         del columns[heading]
-    notes = ["~ marks a time too short to measure reliably."] * (
-        not all(row.resolved for row in rows)
-    )
+    notes = []
+    if not all(row.resolved for row in rows):
+        notes.append("~ marks a time too short to measure reliably.")
     if odd := [f"{short(name)} ({number(ratio, 2)}×)" for row in rows for name, ratio in row.odd]:
         notes.append(
             f"These layers differ from the median of the layers in their row: {some(odd)}."

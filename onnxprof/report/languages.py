@@ -87,7 +87,7 @@ class Language:
         return self.computed_path.format(code) if code else self.literal_path.format(_text(text))
 
     def _lines(self, settings: Mapping[str, Any]) -> Iterator[str]:
-        lacking = []
+        unsupported = []
         for cpus, threads in settings.get("threads_by_cpus", {}).items():
             yield "// The thread count was tuned for this many logical CPUs."
             yield f"if ({self.cpus} == {int(cpus)}) {self.fields[THREADS](threads)}"
@@ -95,18 +95,18 @@ class Language:
             try:
                 yield self.fields[name](text)
             except (KeyError, ValueError):
-                lacking.append(f"{name}={text}")
+                unsupported.append(f"{name}={text}")
         for key, text in settings["config_entries"].items():
             yield self.entry.format(_text(key), self._value(text))
         for name, size in settings["free_dimensions"].items():
             if self.size:
                 yield self.size.format(_text(name), int(size))
             else:
-                lacking.append(f"{name} fixed at {size}")
+                unsupported.append(f"{name} fixed at {size}")
         if self.library:
             yield from (self.library.format(self._path(path)) for path in settings["custom_ops"])
         else:
-            lacking += settings["custom_ops"]
+            unsupported += settings["custom_ops"]
         if (name := settings["provider"]) != CPU.full_name:
             provider, options = provider_named(name), settings["provider_options"]
             if settings["io_binding_options"]:
@@ -120,16 +120,14 @@ class Language:
             values = {key: self._value(text) for key, text in options.items()}
             chain = {name.removesuffix(SUFFIX): values}
             if provider.fallback:
-                device = (
-                    {"device_id": _text(options["device_id"])} if "device_id" in options else {}
-                )
+                device = {key: _text(text) for key, text in options.items() if key == "device_id"}
                 chain[provider.fallback.removesuffix(SUFFIX)] = device
             if line := not settings["plugin"] and self.providers(chain):
                 yield line
             else:
                 then = f", and then {provider.fallback}" if provider.fallback else ""
-                lacking.append(f"{name} with {options}{then}")
-        for setting in lacking:
+                unsupported.append(f"{name} with {options}{then}")
+        for setting in unsupported:
             yield f"// It was measured with {_text(setting)}, which this does not set."
         for name, text in settings["env"].items():
             yield f"// Run it with {_text(f'{name}={text}')} in the environment."
@@ -140,7 +138,7 @@ def _pairs(template: str, options: dict[str, str], separator: str = ", ") -> str
 
 
 # These two have structures of their own for their options. The others are added by name.
-_CPP_OPTIONS = {"CUDA": "CUDA", "Tensorrt": "TensorRT"}
+_OPTION_STRUCTS = {"CUDA": "CUDA", "Tensorrt": "TensorRT"}
 _BY_NAME = {"CoreML": "CoreML", "QNN": "QNN", "Xnnpack": "XNNPACK", "OpenVINO": "OpenVINO"}
 
 
@@ -151,7 +149,7 @@ def _by_name(name: str, given: str) -> str | None:
 
 def _cpp_provider(name: str, options: dict[str, str]) -> str | None:
     given = "{" + _pairs("{{{}, {}}}", options) + "}"
-    if kind := _CPP_OPTIONS.get(name):
+    if kind := _OPTION_STRUCTS.get(name):
         return (
             f"Ort::{kind}ProviderOptions {name.lower()};\n{name.lower()}.Update({given});\n"
             f"options.AppendExecutionProvider_{kind}_V2(*{name.lower()});"
@@ -161,7 +159,7 @@ def _cpp_provider(name: str, options: dict[str, str]) -> str | None:
 
 def _csharp_provider(name: str, options: dict[str, str]) -> str | None:
     given = "new Dictionary<string, string> { " + _pairs("[{}] = {}", options) + " }"
-    if kind := _CPP_OPTIONS.get(name):
+    if kind := _OPTION_STRUCTS.get(name):
         return (
             f"using var {name.lower()} = new Ort{kind}ProviderOptions();\n"
             f"{name.lower()}.UpdateOptions({given});\n"
@@ -171,7 +169,7 @@ def _csharp_provider(name: str, options: dict[str, str]) -> str | None:
 
 
 def _java_provider(name: str, options: dict[str, str]) -> str | None:
-    if kind := _CPP_OPTIONS.get(name):
+    if kind := _OPTION_STRUCTS.get(name):
         variable = name.lower()
         lines = [f"var {variable} = new ai.onnxruntime.providers.Ort{kind}ProviderOptions();"]
         lines.append(_pairs(variable + ".add({}, {});", options, "\n"))
@@ -211,11 +209,11 @@ LANGUAGES = {
             "enable_cpu_mem_arena": _flag("options.{}CpuMemArena();", "Enable", "Disable"),
             "enable_mem_pattern": _flag("options.{}MemPattern();", "Enable", "Disable"),
         },
-        "options.AddConfigEntry({}, {});",
-        "Ort::ThrowOnError(Ort::GetApi().AddFreeDimensionOverrideByName(options, {}, {}));",
-        "options.RegisterCustomOpsLibrary({});",
-        _one_by_one(_cpp_provider),
-        "Ort::Session session(env, {}, options);",
+        entry="options.AddConfigEntry({}, {});",
+        size="Ort::ThrowOnError(Ort::GetApi().AddFreeDimensionOverrideByName(options, {}, {}));",
+        library="options.RegisterCustomOpsLibrary({});",
+        providers=_one_by_one(_cpp_provider),
+        end="Ort::Session session(env, {}, options);",
         cpus="std::thread::hardware_concurrency()",
         home='std::string(std::getenv("HOME") ? std::getenv("HOME") : '
         'std::getenv("USERPROFILE") ? std::getenv("USERPROFILE") : "~")',
@@ -237,11 +235,11 @@ LANGUAGES = {
             "enable_cpu_mem_arena": _flag("options.EnableCpuMemArena = {};"),
             "enable_mem_pattern": _flag("options.EnableMemoryPattern = {};"),
         },
-        "options.AddSessionConfigEntry({}, {});",
-        "options.AddFreeDimensionOverrideByName({}, {});",
-        "options.RegisterCustomOpLibrary({});",
-        _one_by_one(_csharp_provider),
-        "using var session = new InferenceSession({}, options);",
+        entry="options.AddSessionConfigEntry({}, {});",
+        size="options.AddFreeDimensionOverrideByName({}, {});",
+        library="options.RegisterCustomOpLibrary({});",
+        providers=_one_by_one(_csharp_provider),
+        end="using var session = new InferenceSession({}, options);",
         cpus="Environment.ProcessorCount",
         home="Environment.GetFolderPath(Environment.SpecialFolder.UserProfile)",
         variable="Environment.GetEnvironmentVariable({name}) ?? "
@@ -265,11 +263,11 @@ LANGUAGES = {
             "enable_cpu_mem_arena": _flag("options.setCPUArenaAllocator({});"),
             "enable_mem_pattern": _flag("options.setMemoryPatternOptimization({});"),
         },
-        "options.addConfigEntry({}, {});",
-        "options.setSymbolicDimensionValue({}, {});",
-        "options.registerCustomOpLibrary({});",
-        _one_by_one(_java_provider),
-        "var session = OrtEnvironment.getEnvironment().createSession({}, options);",
+        entry="options.addConfigEntry({}, {});",
+        size="options.setSymbolicDimensionValue({}, {});",
+        library="options.registerCustomOpLibrary({});",
+        providers=_one_by_one(_java_provider),
+        end="var session = OrtEnvironment.getEnvironment().createSession({}, options);",
         cpus="Runtime.getRuntime().availableProcessors()",
         home='System.getProperty("user.home")',
         variable="java.util.Objects.requireNonNull(System.getenv({name}), {message})",
@@ -289,12 +287,12 @@ LANGUAGES = {
             "enable_cpu_mem_arena": _flag("options.enableCpuMemArena = {};"),
             "enable_mem_pattern": _flag("options.enableMemPattern = {};"),
         },
-        "options.extra[{}] = {};",
+        entry="options.extra[{}] = {};",
         # Its documentation has an option for this, which the binding never reads.
-        "",
-        "",
-        _javascript_providers,
-        "const session = await ort.InferenceSession.create({}, options);",
+        size="",
+        library="",
+        providers=_javascript_providers,
+        end="const session = await ort.InferenceSession.create({}, options);",
         cpus="os.availableParallelism()",
         home="os.homedir()",
         variable="process.env[{name}] ?? (() => {{ throw new Error({message}); }})()",

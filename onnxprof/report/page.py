@@ -21,7 +21,7 @@ from onnxprof.report.charts.svg import inline_svg
 from onnxprof.report.flame_graph import flame_graph
 from onnxprof.report.icicle import icicle
 from onnxprof.report.kernel_data import kernel_data
-from onnxprof.report.summary import TRY_FIX, Summary, Table, has_latency, titled
+from onnxprof.report.summary import TRY_FIX, Summary, Table, has_latency, titled, with_rows
 from onnxprof.report.view import View
 
 ASSETS = Path(__file__).parent / "assets"
@@ -126,8 +126,8 @@ def report_html(view: View) -> str:
         more_figures=charts[OPENING_CHARTS:],
         memory_figures=figures(view.memory_charts()),
         flame_graph=flame_graph(tables),
-        layer_tables=[table for table in view.layer_tables() if table.rows],
-        more_tables=[table for table in details + view.report_tables() if table.rows],
+        layer_tables=with_rows(*view.layer_tables()),
+        more_tables=with_rows(*details, *view.report_tables()),
         options=page_tables.case_names(tables),
         first=first,
         slots=cases[first]["slots"] if cases else {},
@@ -154,20 +154,13 @@ def _slots(
         return figures([draw(tables, index) for draw in charts if is_charted])
 
     of_layers = [case.kernel_times, *[case.roofline] * (not view.opens_with_roofline)]
-    return {
-        "notes": str(macros.notes(measurement, case_caveats(tables, index, view.checks))),
-        "charts": str(macros.charts(drawn(*of_layers * (not measurement.operator)), is_charted)),
-        "totals": str(
-            macros.totals(page_tables.total_tables(tables, index), page_tables.folded(measurement))
-        ),
-        "memory": str(
-            macros.block(drawn(case.live_memory), page_tables.memory_tables(tables, index))
-        ),
-        "calls": str(
-            macros.block(
-                drawn(case.sample_latencies, *[case.timeline] * (len(measurement.turns) > 1)),
-                page_tables.call_tables(tables, index),
-                page_tables.facts(tables, index),
-            )
-        ),
+    of_calls = [case.sample_latencies, *[case.timeline] * (len(measurement.turns) > 1)]
+    totals, facts = page_tables.total_tables(tables, index), page_tables.facts(tables, index)
+    slots = {
+        "notes": macros.notes(measurement, case_caveats(tables, index, view.checks)),
+        "charts": macros.charts([] if measurement.operator else drawn(*of_layers), is_charted),
+        "totals": macros.totals(totals, page_tables.folded(measurement)),
+        "memory": macros.block(drawn(case.live_memory), page_tables.memory_tables(tables, index)),
+        "calls": macros.block(drawn(*of_calls), page_tables.call_tables(tables, index), facts),
     }
+    return {name: str(markup) for name, markup in slots.items()}

@@ -14,7 +14,7 @@ from onnxprof.report.case_tables import input_table
 from onnxprof.report.deployment import memory_table
 from onnxprof.report.kernel_tables import MOST_COLUMNS, op_type_table, slowest_kernels
 from onnxprof.report.sample_tables import every_sample
-from onnxprof.report.summary import Table
+from onnxprof.report.summary import Table, with_rows
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.settings import KEYED, flag_of
 from onnxprof.results.sweeps import series
@@ -86,10 +86,6 @@ def case_groups(tables: Tables) -> list[list[int]]:
     ]
 
 
-def _with_rows(*candidates: Table | None) -> list[Table]:
-    return [table for table in candidates if table and table.rows]
-
-
 def total_tables(tables: Tables, index: int) -> list[Table]:
     """Return a case's kernel time added up in several ways, such as by operator type."""
     if index not in tables.timed:
@@ -102,7 +98,7 @@ def total_tables(tables: Tables, index: int) -> list[Table]:
         "share": map(percent, patterns["share"]),
     }
     kernels = tables.kernels_of[index]
-    return _with_rows(
+    return with_rows(
         *(op_type_table(tables, group) for group in case_groups(tables) if index in group),
         *breakdown_tables(tables, index),
         # Without repeats or fusions, these would say nothing that other tables do not.
@@ -119,7 +115,7 @@ def memory_tables(tables: Tables, index: int) -> list[Table]:
         "<written by": tensors["layer"],
         "<last read by": tensors["read_by"],
     }
-    return _with_rows(
+    return with_rows(
         memory_table(tables, index),
         Table.of("Activations in memory at the peak", alive),
         _traffic_table(tables.kernels_of[index]) if index in tables.kernels_of else None,
@@ -135,7 +131,7 @@ def call_tables(tables: Tables, index: int) -> list[Table]:
         "context": map(str, steps["context"]),
         "id": map(str, steps["token"]),
     }
-    return _with_rows(
+    return with_rows(
         every_sample(tables, index),
         Table.of("Generated tokens", generated),
         input_table(tables, index),
@@ -147,12 +143,8 @@ def _traffic_table(kernels: pd.DataFrame) -> Table:
     most: list[Any] = list(kernels[kernels["bytes"] > 0].nlargest(6, "bytes").itertuples())
     rows = [[title(x), *(number(getattr(x, name) / 1e6) for name in moved)] for x in most]
     headings = ["<layer", "read", "written", "parameters"]
-    return Table(
-        "The kernels with the most memory traffic, in MB",
-        headings,
-        rows,
-        members=[[title(x)] for x in most],
-    )
+    members = [[title(kernel)] for kernel in most]
+    return Table("The kernels with the most memory traffic, in MB", headings, rows, members=members)
 
 
 def folded(measurement: Measurement) -> str:
@@ -183,12 +175,8 @@ def environment(tables: Tables) -> Table:
         rates = [f"{number(rate)} GFLOP/s in {name}" for name, rate in peak.gflops_per_s.items()]
         where = f"{peak.provider}, {counted(peak.threads, 'thread')}"
         where += f", {peak.host}" if len(recording.machines) > 1 else ""
-        rows.append(
-            [
-                f"Peak compute and bandwidth: {where}",
-                " · ".join([*rates, f"{number(peak.gb_per_s)} GB/s"]),
-            ]
-        )
+        rates.append(f"{number(peak.gb_per_s)} GB/s")
+        rows.append([f"Peak compute and bandwidth: {where}", " · ".join(rates)])
     options = {f"{m.case.provider} options": m.provider_options for m in tables.measurements}
     options |= {flag_of(name): getattr(recording.settings, name) for name in KEYED}
     for name, pairs in options.items():

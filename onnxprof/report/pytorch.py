@@ -58,9 +58,8 @@ class PyTorchPair:
         for name, sign in zip(self.names, (1, -1), strict=True):
             for row in real[sign * real["change_ms"] > 0][:1].to_dict("records"):
                 saved = f"{row['name']}, by {number(abs(row['change_ms']))} ms"
-                yield prefixed(
-                    self.where, f"The single module in which {name} gains most is {saved}."
-                )
+                text = f"The single module in which {name} gains most is {saved}."
+                yield prefixed(self.where, text)
 
     def table(self) -> Table:
         rows, (runtime, pytorch) = self.modules, self.names

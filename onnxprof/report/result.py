@@ -11,6 +11,7 @@ from onnxprof.errors import InputError
 from onnxprof.profiler.scaling import scaling_table
 from onnxprof.profiler.tables import Tables
 from onnxprof.report import page, terminal
+from onnxprof.report.command_run import SCRATCH
 from onnxprof.report.folder import EXPORTS, folder_with
 from onnxprof.report.plots import CaseKey, Plots, case_index
 from onnxprof.report.result_files import write_views
@@ -150,7 +151,7 @@ def wrap(recording: Recording, scratch: Any = None, files: Iterable[Path] = ()) 
 
 
 def _unpickled(encoded: bytes, files: dict[tuple[str, ...], bytes]) -> Profile:
-    folder = Path((scratch := tempfile.TemporaryDirectory(prefix="onnxprof-")).name)
+    folder = Path((scratch := tempfile.TemporaryDirectory(prefix=SCRATCH)).name)
     for parts, content in {**files, (PROFILE_FILE,): encoded}.items():
         (path := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

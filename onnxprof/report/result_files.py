@@ -103,9 +103,7 @@ def _perfetto_trace(tables: Tables) -> str:
         name = {"name": tables.ids[index]}
         events.append({"ph": "M", "name": "process_name", **track, "args": name})
         kernels = tables.kernels_of[index]
-        shown = data.records(
-            kernels[["kernel", "layers", "pattern", "module", "calls", "gflops_per_s"]]
-        )
+        shown = data.records(kernels["kernel layers pattern module calls gflops_per_s".split()])
         start_ns = 0
         kernel: Any
         for kernel, arguments in zip(kernels.itertuples(), shown, strict=True):
@@ -133,7 +131,7 @@ def _model_explorer_data(view: View) -> str:
 
 
 def _layer_totals(kernels: pd.DataFrame) -> pd.DataFrame:
-    """Add kernels up by their main layer. Inserted ones have none, and so fall out."""
+    """Add kernels up by their main layer. Inserted ones have none, and so are left out."""
     return kernels.groupby(kernels["layers"].str[0])[["time_ms", "share"]].sum(min_count=1)
 
 

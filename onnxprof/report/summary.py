@@ -83,6 +83,11 @@ class Table:
         return cls(title, list(used), rows, note, legend=" ".join(filter(None, explained)), **more)
 
 
+def with_rows(*tables: Table | None) -> list[Table]:
+    """Return the tables that have anything to show."""
+    return [table for table in tables if table and table.rows]
+
+
 def _short_words(text: str) -> str:
     return " ".join(map(short, text.split(" ")))
 
@@ -97,6 +102,8 @@ class Step:
 
 @dataclass
 class Summary:
+    """All that a result says, as plain text and tables."""
+
     title: str
     conditions: str
     # Reasons to distrust the figures, which are shown before them. `busy` is a conclusion too.
@@ -124,7 +131,7 @@ class Summary:
     # Notes that can change what the reader should do, and those that only explain the method.
     notes: list[str] = field(default_factory=list)
     method: list[str] = field(default_factory=list)
-    # The closing lines, which only `at_a_glance` sets.
+    # The closing lines, which only the terminal shows.
     footer: list[str] = field(default_factory=list)
 
     @property

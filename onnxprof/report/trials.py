@@ -115,7 +115,7 @@ def point_name(point: ParetoPoint) -> str:
     return f"trial {point.number}"
 
 
-def front_table(search: TuneRecording, folder: Path | None) -> Table:
+def pareto_table(search: TuneRecording, folder: Path | None) -> Table:
     points = alternatives(search)
 
     def result(trial: Trial) -> str:
@@ -208,8 +208,8 @@ def exact_sentence(search: TuneRecording, model: str = "the model") -> str:
 
 def needing_a_limit(search: TuneRecording) -> str:
     """Name the lossy fixes that were passed over because no limit was given, or return ""."""
-    untried = (trial.change for trial in search.trials if trial.status is Outcome.NOT_TRIED)
-    fixes = [FIXES.get(change.fix) for change in untried if is_lossy(change)]
+    skipped = (trial.change for trial in search.trials if trial.status is Outcome.NOT_TRIED)
+    fixes = [FIXES.get(change.fix) for change in skipped if is_lossy(change)]
     if search.request.allows_loss or not fixes:
         return ""
     precisions = some(precision_of(fix) for fix in fixes if fix and precision_of(fix))

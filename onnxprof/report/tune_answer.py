@@ -1,6 +1,7 @@
 """The sentences that open the result of tuning one model: the answer, and the evidence for it.
 
 Every latency here is read from `Tables.cases`, as are those of the table, the chart and best.json.
+A sentence may be empty, since `View.summary` leaves those out.
 """
 
 from collections.abc import Iterator
@@ -57,9 +58,8 @@ def versions(search: TuneRecording) -> dict[str, int]:
     name, other = (CLOSEST, result.nearest_miss) if result.best is None else (TUNED, result.best)
     if result.default is None:
         return {}
-    if other in (None, result.default):
+    if other is None or other == result.default:
         return {ORIGINAL: result.default}
-    assert other is not None
     together = were_interleaved(search.measurements[result.default], search.measurements[other])
     both = {ORIGINAL: result.default, name: other}
     return both if together and not result.out_of_time else {name: other}
@@ -74,7 +74,7 @@ def goal_column(tables: Tables[TuneRecording]) -> str:
 
 @dataclass(frozen=True)
 class TuneAnswer:
-    """Words the result of a search that has a winner, which may be the original model."""
+    """Describes the result of a search that has a winner, which may be the original model."""
 
     tables: Tables[TuneRecording]
     default: int
@@ -95,7 +95,7 @@ class TuneAnswer:
     @cached_property
     def _cost(self) -> tuple[Estimate | None, str]:
         """The winner's time over the original's, and what that rests on if the machine was busy."""
-        # The trials chose the winner, so their figures flatter it.
+        # The trials chose the winner, so their figures overstate its gain.
         if self.best == self.default or self._search.result.out_of_time:
             return None, ""
         return limits.cost_ratio(self._before, self._after, self._search.request)
@@ -120,16 +120,15 @@ class TuneAnswer:
     def sentences(self) -> list[str]:
         if self._search.request.goal == "capacity":
             return self._capacity()
-        lead = filter(None, [trials.time_ran_out([self._search])])
+        lead = trials.time_ran_out([self._search])
         if self.best == self.default:
-            return [*lead, *self._no_gain()]
-        return [*lead, self._speed(), *filter(None, [self._outputs()])]
+            return [lead, self._no_gain()]
+        return [lead, self._speed(), self._outputs()]
 
     def _capacity(self) -> list[str]:
         original, p99_ms = self._before, self.tables.cases["p99_ms"][self.best]
-        tail = (
-            f"a p99 of {number(p99(original))} ms" if p99(original) else "too few calls for a p99"
-        )
+        before_ms = p99(original)
+        tail = f"a p99 of {number(before_ms)} ms" if before_ms else "too few calls for a p99"
         with_tail = f", with a p99 latency of {number(p99_ms)} ms" if pd.notna(p99_ms) else ""
         return [
             f"The model sustained {original.case.rate:,g} calls a second in two separate "
@@ -138,14 +137,14 @@ class TuneAnswer:
             f"{'is overloaded' if original.overload else f'has {tail}'}.",
         ]
 
-    def _no_gain(self) -> list[str]:
+    def _no_gain(self) -> str:
         if fastest_unproven(self._search):
-            return ["A faster version was found, but it was not proven to be accurate enough."]
+            return "A faster version was found, but it was not proven to be accurate enough."
         if trials.lacked_time(self._search):
-            return ["No speed-up was found yet."]
+            return "No speed-up was found yet."
         if self._search.result.code_change:
-            return [code_changes.ONLY_WITH_CODE]
-        return ["No change was confirmed to make the model faster, so it stays as it is."]
+            return code_changes.ONLY_WITH_CODE
+        return "No change was confirmed to make the model faster, so it stays as it is."
 
     def _speed(self) -> str:
         cost, doubt = self._cost[0], self._search.result.unconfirmed
@@ -210,9 +209,9 @@ class TuneAnswer:
             over = limits.over_limits(winner, search.request)
             yield taken + (over and f" As built now, it is {over}.")
         if self.best != self.default and search.request.goal != "capacity":
-            yield from filter(None, [" ".join(self._measurements())])
-        yield from filter(None, [" ".join(self._accuracy())])
-        yield from filter(None, [trials.exact_sentence(search)])
+            yield " ".join(self._measurements())
+        yield " ".join(self._accuracy())
+        yield trials.exact_sentence(search)
         yield from gains_over_pytorch(search)
         yield from search.result.warnings
 
@@ -238,19 +237,19 @@ class TuneAnswer:
             yield f"It loads in {number(new)} ms instead of {number(old)}."
 
     @property
-    def _answer_tells_the_test(self) -> bool:
+    def _answer_has_test_result(self) -> bool:
         """Whether the answer has the test set's figures, and nothing about them needs saying."""
         score = self._after.score
         is_plain = score and score.against == "labels" and not score.doubt
         is_near = (self._after.output_error or 0) <= LARGE_ERROR
         return bool(is_plain and is_near and validation_sentences(self._search))
 
-    def _test(self) -> str:
+    def _test_sentences(self) -> str:
         search = self._search
         return quality_sentences(self._after, search.request.max_drop, search.result.tested)
 
     def method(self) -> list[str]:
-        return [self._test()] if self._answer_tells_the_test else []
+        return [self._test_sentences()] if self._answer_has_test_result else []
 
     def _accuracy(self) -> Iterator[str]:
         search, winner = self._search, self._after
@@ -261,7 +260,7 @@ class TuneAnswer:
         if error and not is_exact and not winner.error_samples:
             yield f"On random inputs, its outputs have a relative error of {small(error)}."
         elif score and (not is_exact or score.against in ("labels", "function")):
-            yield from () if self._answer_tells_the_test else [self._test()]
+            yield from () if self._answer_has_test_result else [self._test_sentences()]
         yield from validation_sentences(search)
         if winner.generation and winner.top1 is not None:
             yield f"It picks the original's next token {agreement_text(winner.top1)} of the time."

@@ -15,7 +15,7 @@ from onnxprof.profiler import caveats
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.pytorch import export_warning
-from onnxprof.report.summary import Summary, Table, conditions, problems
+from onnxprof.report.summary import Summary, Table, conditions, problems, with_rows
 from onnxprof.results.recording import AnyRecording, Kind, Recording, compared_pairs
 from onnxprof.results.shareable import shareable
 from onnxprof.text import some
@@ -67,6 +67,7 @@ class View(Generic[Kind]):
 
     @cached_property
     def summary(self) -> Summary:
+        """The result of `summarize`, with short layer names and no empty sentences or tables."""
         summary = self.summarize()
         for texts in (
             summary.answer,
@@ -75,9 +76,9 @@ class View(Generic[Kind]):
             summary.notes,
             summary.method,
         ):
-            texts[:] = map(self.tables.with_short_names, texts)
-        summary.overview = [table for table in summary.overview if table.rows]
-        summary.details = [table for table in summary.details if table.rows]
+            texts[:] = [self.tables.with_short_names(text) for text in texts if text]
+        summary.overview = with_rows(*summary.overview)
+        summary.details = with_rows(*summary.details)
         return summary
 
     def start_summary(self, notes: Iterable[str] = ()) -> Summary:

@@ -27,7 +27,7 @@ from tests.running import FIXTURES, quick, recorded, text_of, timed
 TUNE = "--fix int8_dynamic --max-error 0.5 --goal latency --provider cpu --threads 1 --runs 2"
 
 
-def test_the_rate_that_held_is_a_headline():
+def test_the_highest_sustained_rate_is_a_headline():
     interval = LoadInterval([0.0] * 100, [2.0] * 100, 1, 0.2, back_to_back_ms=2)
     turns = [Turn(0, 0, [2.0] * 100, load_interval=interval)]
     held = [replace(timed([], workers=1, rate=rate), turns=turns) for rate in (50, 100)]

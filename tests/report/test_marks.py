@@ -12,11 +12,11 @@ from tests.running import FIXTURES, quick
 POINT_EVERYWHERE = """() => {
   const [tried, missed, named] = [{ bar: 0, point: 0, box: 0 }, [], []];
   const STEPS = [0.02, 0.26, 0.5, 0.74, 0.98];
-  function told(clientX, clientY) {
+  function hover(clientX, clientY) {
     const event = new PointerEvent("pointermove", { bubbles: true });
     Object.defineProperties(event, { clientX: { value: clientX }, clientY: { value: clientY } });
     document.elementFromPoint(clientX, clientY).dispatchEvent(event);
-    return document.querySelector(".told");
+    return document.querySelector(".hovered");
   }
   function grid(shape, steps = STEPS) {
     const box = shape.getBoundingClientRect();
@@ -36,7 +36,7 @@ POINT_EVERYWHERE = """() => {
       const names = new Set();
       for (const [x, y] of bar.getBBox().width > 0.5 && bar.getBBox().height > 0.5 ? grid(bar) : []) {
         if (!bar.isPointInFill(new DOMPoint(x, y).matrixTransform(bar.getScreenCTM().inverse()))) continue;
-        const mark = told(x, y);
+        const mark = hover(x, y);
         tried.bar++;
         names.add(mark?.dataset.text);
         if (!mark || distance(mark, x, y) > 0.05) missed.push([figure.ariaLabel, mark?.dataset.text]);
@@ -48,7 +48,7 @@ POINT_EVERYWHERE = """() => {
       const radius = point.getBBox().width / 2;
       for (const [across, down] of [-0.6, 0, 0.6].flatMap((x) => [-0.6, 0, 0.6].map((y) => [x * radius, y * radius]))) {
         const { x, y } = new DOMPoint(point.x.baseVal.value + across, point.y.baseVal.value + down).matrixTransform(point.parentNode.getScreenCTM());
-        const mark = told(x, y);
+        const mark = hover(x, y);
         tried.point++;
         if (!mark || distance(mark, x, y) > radius) missed.push([figure.ariaLabel, mark?.dataset.text]);
       }
@@ -58,7 +58,7 @@ POINT_EVERYWHERE = """() => {
     box.scrollIntoView({ block: "center" });
     for (const [x, y] of grid(box, [0.2, 0.5, 0.8])) {
       tried.box++;
-      if (told(x, y) !== box) missed.push(["box", box.textContent]);
+      if (hover(x, y) !== box) missed.push(["box", box.textContent]);
     }
   }
   return { tried, missed, named };

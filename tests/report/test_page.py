@@ -88,17 +88,19 @@ def test_every_tab_of_every_kind_fits_and_has_content(kind, visit, reports, widt
 @pytest.mark.parametrize("kind", [*KINDS, *BUILT])
 def test_a_mark_of_each_opening_chart_leads_to_what_it_names(kind, visit, reports):
     page = visit(reports[kind])
-    charts = page.locator("#overview figure:has(.mark:not([data-still]))").all()
+    charts = page.locator("#overview figure:has(.mark:not([data-inert]))").all()
     assert charts or kind == "profile-overload"
     for chart in charts:
         page.get_by_role("link", name="Overview").click()
-        chart.locator(".mark:not([data-still])").first.focus()
+        chart.locator(".mark:not([data-inert])").first.focus()
         expect(page.locator("#tip")).to_contain_text(re.compile(r"\w.*: .*\d"))
         page.keyboard.press("Enter")
         expect(page.locator(".chosen:focus, #kernels:focus")).to_be_in_viewport()
 
 
-def test_hovering_and_the_arrow_keys_tell_a_mark_and_a_click_opens_its_row(visit, reports, width):
+def test_hovering_and_the_arrow_keys_show_a_tooltip_and_a_click_opens_its_row(
+    visit, reports, width
+):
     page = visit(reports["samples"], width, "Layers")
     box = page.locator(".icicle [data-kernel]", has_text="down")
     box.hover()
@@ -135,7 +137,7 @@ def test_a_types_mark_leads_to_that_type_alone_and_names_sort_by_their_numbers(v
     assert len(column(page, 2)) == len(names)
 
 
-def test_a_first_tap_tells_and_a_second_leads_on(visit, reports, browser):
+def test_a_first_tap_shows_the_tooltip_and_a_second_follows_the_link(visit, reports, browser):
     if browser.browser_type.name != "chromium":
         pytest.skip("a stock Firefox cannot be given a touch screen")
     page = visit(reports["samples"], 390, "Layers", has_touch=True)

@@ -172,8 +172,8 @@ def test_a_point_of_the_pareto_front_leads_to_its_own_row_and_command():
     assert links == {
         "Trial 1": {"name": "trial 1"},
         "Trial 2": {"name": "trial 2"},
-        "Trial 3": {"still": 1},
-        "The original: 1× as fast": {"still": 1},
+        "Trial 3": {"inert": 1},
+        "The original: 1× as fast": {"inert": 1},
     }
 
 

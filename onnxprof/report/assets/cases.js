@@ -2,7 +2,7 @@
 // The chosen case: its data, and its kernels as `rows`, which are only built once they are needed.
 let current = null;
 
-async function livenCases() {
+async function setUpCases() {
   const bytes = Uint8Array.from(atob(byId("data").textContent), (c) => c.charCodeAt(0));
   const unpacked = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
   const cases = await new Response(unpacked).json();
@@ -21,7 +21,7 @@ async function livenCases() {
       if (chooser) chooser.value = wanted;
       current = { ...cases[wanted], index: wanted, get rows() { return (this.read ??= readRows(this.kernels)); } };
       if (byId("kernels")) finders.set("kernels", { block: byId("kernels"), title: "All kernels", found: (find) => matching(current.rows, find, wordsOf) });
-      drawers = [whenShown("kernels", livenKernels), whenShown("graph", livenGraph), ...livenTables(true), markSelection];
+      drawers = [whenShown("kernels", setUpKernels), whenShown("graph", setUpGraph), ...setUpTables(true), markSelection];
     }
     current.selection = { module: state.get("module"), small: state.get("small") };
     // Another model may not have the module that was selected.
@@ -35,9 +35,9 @@ async function livenCases() {
 }
 
 // Sets a section up when its tab is first shown, and keeps it up to date while that is.
-function whenShown(id, liven) {
+function whenShown(id, setUp) {
   let draw;
-  return () => isShown(byId(id)) && (draw ??= liven())();
+  return () => isShown(byId(id)) && (draw ??= setUp())();
 }
 
 const selectedRow = () => (state.get("open") && current.rows.find((row) => row.key === state.get("open"))) || null;

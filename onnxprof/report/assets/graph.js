@@ -122,7 +122,7 @@ function boxSubtitle(box) {
   return counted(box.rows.length - inserted, "kernel") + (inserted ? `, and ${inserted} inserted` : "");
 }
 
-function livenGraph() {
+function setUpGraph() {
   const [canvas, { rows }] = [byId("canvas"), current];
   if (!rows.length) return () => (byId("graph").hidden = true);
   for (const row of rows) row.readers = [];

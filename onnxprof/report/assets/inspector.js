@@ -52,7 +52,7 @@ function rooflinePosition(chosen) {
   const label = (text, x, y, more = {}) => svgElement("text", { x, y, ...more }, text);
   const chart = svgElement("svg", { viewBox: "0 0 320 152", class: "position", role: "img", "aria-label": "Position on the roofline" },
     svgElement("path", { d: "M18,4V134H318", class: "axes" }),
-    svgElement("path", { d: `M${x(least)},${y(least * bandwidth)}L${x(ridge)},${y(compute)}H${x(most)}`, class: "roof" }),
+    svgElement("path", { d: `M${x(least)},${y(least * bandwidth)}L${x(ridge)},${y(compute)}H${x(most)}` }),
     ...every.map(dot(2, "other")), ...own.map(dot(own.length > 1 ? 2.6 : 5, "own")),
     label(`peaks: ${number(bandwidth)} GB/s (slope), ${number(compute)} GFLOP/s (top)`, 316, 10, { "text-anchor": "end" }),
     label("FLOPs per byte (log scale)", 168, 148, { "text-anchor": "middle" }),

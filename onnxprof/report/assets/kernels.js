@@ -114,7 +114,7 @@ function drawRow(row, columns) {
 }
 
 // Returns a function that brings the table up to date with the state.
-function livenKernels() {
+function setUpKernels() {
   const [table, { rows, folded }] = [byId("kernel-table"), current];
   const columns = COLUMNS.filter(({ key, ifMixed }) => rows.some((row) => (row[key] ?? null) !== (ifMixed ? rows[0][key] : null)));
   byId("kernel-legend").textContent = columns.flatMap((column) => column.term ?? []).join(" ");

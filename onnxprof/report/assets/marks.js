@@ -1,4 +1,4 @@
-// A mark of a chart or of the icicle says what it is, and leads to its row.
+// A mark is a clickable area of a chart or of the icicle. It has a tooltip, and links to its row.
 // A chart's marks reach this far past what is drawn, and a pointer reaches this far, in points.
 const [MARK_PT, REACH_PT] = [5, 10];
 
@@ -14,17 +14,17 @@ function nearestMark(svg, { clientX, clientY }) {
   return nearest;
 }
 
-function livenMarks() {
+function setUpMarks() {
   const tip = byId("tip");
-  let told = null;
-  let toldBefore = false;
+  let hovered = null;
+  let hoveredBefore = false;
 
-  function tell(mark) {
-    told?.classList.remove("told");
-    tip.hidden = !(told = mark);
+  function showTip(mark) {
+    hovered?.classList.remove("hovered");
+    tip.hidden = !(hovered = mark);
     if (!mark) return;
-    mark.classList.add("told");
-    // The browser's own tips, which serve without a script, would cover this one.
+    mark.classList.add("hovered");
+    // The browser's own tooltips, which work without a script, would cover this one.
     for (const sibling of mark.dataset.text ? [] : mark.closest(".marks").querySelectorAll(".mark")) {
       sibling.dataset.text = sibling.getAttribute("title") ?? sibling.textContent;
       sibling.setAttribute("aria-label", sibling.dataset.text);
@@ -39,8 +39,8 @@ function livenMarks() {
   }
 
   function follow({ dataset: to }) {
-    if (to.still !== undefined) return;
-    tell(null);
+    if (to.inert !== undefined) return;
+    showTip(null);
     // A filter could hide the row that it leads to.
     const filters = Object.fromEntries(state.keys().filter((key) => key.startsWith("find ")).map((key) => [key, ""]));
     if (to.case !== undefined && to.case !== current.index) state.set({ case: to.case, groups: "" });
@@ -60,24 +60,24 @@ function livenMarks() {
     return svg ? nearestMark(svg, event) : focused(event);
   };
   // Only a pointer that moves counts. Scrolling to a focused mark slides others under a resting one.
-  document.addEventListener("pointermove", (event) => event.pointerType === "touch" || tell(markOf(event)));
-  document.addEventListener("focusin", (event) => tell(focused(event)));
+  document.addEventListener("pointermove", (event) => event.pointerType === "touch" || showTip(markOf(event)));
+  document.addEventListener("focusin", (event) => showTip(focused(event)));
   // The focus would go to the mark on top.
   document.addEventListener("mousedown", (event) => event.target.matches("rect.mark") && event.preventDefault());
-  // A finger cannot hover, so its first tap tells and its second leads on.
+  // A finger cannot hover, so its first tap shows the tooltip and its second follows the link.
   document.addEventListener("pointerdown", (event) => {
-    toldBefore = event.pointerType !== "touch" || told === markOf(event);
-    tell(markOf(event));
+    hoveredBefore = event.pointerType !== "touch" || hovered === markOf(event);
+    showTip(markOf(event));
   });
-  // A click's position is rounded to whole pixels, so it follows the mark that the pointer told.
+  // A click's position is rounded to whole pixels, so it follows the mark that the pointer is over.
   document.addEventListener("click", (event) => {
-    const mark = event.detail ? toldBefore && told : focused(event);
+    const mark = event.detail ? hoveredBefore && hovered : focused(event);
     if (mark) follow(mark);
   });
   document.addEventListener("keydown", (event) => {
     const mark = focused(event);
     const step = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 }[event.key];
-    if (event.key === "Escape") tell(null);
+    if (event.key === "Escape") showTip(null);
     if (!mark || !(step || event.key === "Enter")) return;
     event.preventDefault();
     const marks = [...mark.closest(".marks").querySelectorAll(".mark")];

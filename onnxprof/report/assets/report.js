@@ -1,5 +1,5 @@
 // Keeps the page in step with the state.
-function livenTabs() {
+function setUpTabs() {
   const links = all("nav a");
   state.listeners.push(() => {
     for (const part of all("[data-tabs]")) part.classList.toggle("elsewhere", !isShown(part));
@@ -34,9 +34,9 @@ function addCopyButtons() {
 }
 
 (async () => {
-  livenTabs();
-  state.listeners.push(...livenTables(false));
-  await livenCases();
+  setUpTabs();
+  state.listeners.push(...setUpTables(false));
+  await setUpCases();
   // The browser would restore the place before the tables have their rows.
   if (hasAddress) history.scrollRestoration = "manual";
   function restore() {
@@ -51,7 +51,7 @@ function addCopyButtons() {
     resting = setTimeout(keepPlace, 150);
   });
   addEventListener("beforeunload", keepPlace);
-  livenMarks();
+  setUpMarks();
   addCopyButtons();
   for (const finding of byId("graph") ? all(".findings [data-members]") : []) {
     const onclick = () => showLayer([finding.dataset.members], finding.dataset.case);

@@ -15,7 +15,7 @@ function elsewhere(find) {
   return titles.length ? ` It is in: ${titles.slice(0, 3).join("; ")}.` : "";
 }
 
-function liven(block, id) {
+function setUpTable(block, id) {
   const table = block.querySelector("table");
   const rows = [...table.tBodies[0].rows];
   const headings = [...table.tHead.rows[0].cells];
@@ -78,13 +78,13 @@ function liven(block, id) {
 }
 
 // A case's own tables go by their titles without its name, so that they keep their sort in another.
-function livenTables(inCase) {
+function setUpTables(inCase) {
   const taken = new Set();
   return all(".listing").filter((block) => inCase === Boolean(block.closest("[data-slot]"))).map((block) => {
     const title = block.querySelector("h3").textContent;
     let id = inCase ? `case ${title.replace(/ \(.*/, "")}` : title;
     while (taken.has(id)) id += "+";
     taken.add(id);
-    return liven(block, id);
+    return setUpTable(block, id);
   });
 }

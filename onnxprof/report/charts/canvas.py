@@ -49,7 +49,7 @@ class Mark:
     corners: tuple[tuple[float, float], tuple[float, float]]
     text: str
     # What a click selects: a `case`, a `kernel` by position, operator `types`, or a row by its
-    # `name`. With `still`, it selects nothing.
+    # `name`. With `inert`, it selects nothing.
     link: Mapping[str, Any]
 
 
@@ -60,8 +60,8 @@ class Chart(Figure):
         super().__init__(**options)
         self.marks: list[Mark] = []
         self.heading, self.caption, self._legend_labels = "", "", legend_labels
-        # Another figure's axes, if the chart is drawn on those.
-        self.guest_axes: Axes | None = None
+        # The axes that the user passed as `ax`, if the chart is drawn on those.
+        self.user_axes: Axes | None = None
 
     def mark(self, x: Any, y: Any, text: str, **link: Any) -> None:
         self.mark_box((x, y), (x, y), text, **link)
@@ -83,8 +83,8 @@ class Chart(Figure):
             return
         # A label that starts with an underscore would be left out.
         texts = [f" {label}" for label in fitted(labels)]
-        if self.guest_axes:
-            self.guest_axes.legend(list(handles), texts, frameon=False, fontsize="small")
+        if self.user_axes:
+            self.user_axes.legend(list(handles), texts, frameon=False, fontsize="small")
         else:
             self.legend(list(handles), texts, ncols=_legend_columns(labels), **_LEGEND_STYLE)
 
@@ -97,17 +97,17 @@ class Chart(Figure):
         return buffer.getvalue()
 
 
-_GUEST_AXES: ContextVar[Axes | None] = ContextVar("axes", default=None)
+_USER_AXES: ContextVar[Axes | None] = ContextVar("axes", default=None)
 
 
 @contextmanager
 def drawing_on(axes: Axes) -> Iterator[None]:
     """Make `new_chart` use the caller's axes for the length of a `with`."""
-    token = _GUEST_AXES.set(axes)
+    token = _USER_AXES.set(axes)
     try:
         yield
     finally:
-        _GUEST_AXES.reset(token)
+        _USER_AXES.reset(token)
 
 
 def case_link(tables: Tables, index: Any) -> dict[str, Any]:
@@ -152,14 +152,12 @@ def new_chart(
     )
     chart, font = Chart(legend), {}
     chart.heading = printable(title)
-    if axes := _GUEST_AXES.get():
-        chart.guest_axes = axes
+    if axes := _USER_AXES.get():
+        chart.user_axes = axes
         axes.set_title(shorten(title), loc="left", weight="bold")
     else:
-        axes, font = (
-            _laid_out(chart, title, legend, ["\n"] * len(rows) if above else row_labels),
-            {"size": FONT_PT},
-        )
+        axes = _laid_out(chart, title, legend, ["\n"] * len(rows) if above else row_labels)
+        font = {"size": FONT_PT}
         axes.tick_params(labelsize=FONT_PT)
     axes.set_xlabel(shorten(x, 40), font)
     axes.set_ylabel(shorten(y, 24), font)
@@ -205,7 +203,7 @@ def _tick(value: float, _: object = None) -> str:
 
 
 def _legend_columns(labels: Sequence[str]) -> int:
-    """Return the most columns that fit. They are filled in turn, each as wide as its longest."""
+    """Return the most columns that fit. They are filled one by one, each as wide as its longest."""
     lengths = np.minimum(list(map(len, labels)), LABEL_CHARACTERS)
 
     def width_in(count: int) -> float:

@@ -68,15 +68,8 @@ def op_type_bars(tables: Tables, index: int) -> Chart | None:
     own, bars = type_labels(tables, [index]), []
     shown = len(rows) if len(rows) <= MOST_BARS else MOST_BARS - 1
     for name, time_ms, share in rows[["op_type", "time_ms", "share"]][:shown].to_numpy():
-        bars.append(
-            Bar(
-                own.get(name, name),
-                time_ms,
-                share,
-                type_colour(looks, name),
-                {"case": index, "types": name},
-            )
-        )
+        link = {"case": index, "types": name}
+        bars.append(Bar(own.get(name, name), time_ms, share, type_colour(looks, name), link))
     if len(rest := rows[shown:]):
         link = {"case": index, "types": ", ".join(rest["op_type"])}
         time_ms, share = rest[["time_ms", "share"]].sum()
@@ -89,16 +82,10 @@ def slowest_layers(tables: Tables, index: int) -> Chart | None:
         return None
     looks, kernels = styles.type_styles(tables), tables.kernels_of[index]
     rows: Any = kernels[_CHARTED].nlargest(MOST_BARS, "time_ms").itertuples()
-    bars = [
-        Bar(
-            title(x),
-            x.time_ms,
-            x.share,
-            type_colour(looks, x.op_type),
-            {"case": index, "kernel": x.Index},
-        )
-        for x in rows
-    ]
+    bars = []
+    for row in rows:
+        link = {"case": index, "kernel": row.Index}
+        bars.append(Bar(title(row), row.time_ms, row.share, type_colour(looks, row.op_type), link))
     return _time_bars(titled("Slowest layers", tables, index), bars)
 
 
@@ -151,10 +138,6 @@ def kernel_times(tables: Tables, index: int) -> Chart | None:
     return chart
 
 
-def _truncation(kernels: Any) -> str:
-    return f" (slowest {MOST_MARKS})" if len(kernels) > MOST_MARKS else ""
-
-
 def roofline(tables: Tables, index: int) -> Chart | None:
     if index not in tables.timed:
         return None
@@ -163,7 +146,8 @@ def roofline(tables: Tables, index: int) -> Chart | None:
     if kernels.empty:
         return None
     peak = peak_for(tables.recording.peaks, tables.measurements[index])
-    heading = ("Roofline" if peak else "Rate against arithmetic intensity") + _truncation(kernels)
+    heading = "Roofline" if peak else "Rate against arithmetic intensity"
+    heading += f" (slowest {MOST_MARKS})" if len(kernels) > MOST_MARKS else ""
     groups = _by_type(tables, index, kernels)
     # The layers that would gain most from running at the peak are named.
     losses = kernels["lost_ms"][[place for *_, rows in groups for place in rows.index]]
@@ -232,12 +216,10 @@ def _name_points(axes: Axes, points: dict[str, tuple[float, float]]) -> None:
     line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "shrinkA": 0}
     look: Style = {"size": LABEL_PT, "textcoords": "offset points"}
     labels = fitted(list(points), NAME_CHARACTERS)
-    from_left = [
-        rank for _, rank in sorted((point, rank) for rank, point in enumerate(points.values(), 1))
-    ]
+    from_left = sorted((point, rank) for rank, point in enumerate(points.values(), 1))
     for rank, (label, point) in enumerate(zip(labels, points.values(), strict=True), 1):
         # The points often lie close together, so their numbers fan out from left to right.
-        offset = (12 * (from_left.index(rank) - 1), -15)
+        offset = (12 * (from_left.index((point, rank)) - 1), -15)
         axes.annotate(str(rank), point, offset, ha="center", arrowprops=line, **look)
         offset = (0, 3 + round(1.55 * LABEL_PT) * (len(labels) - rank))
         axes.annotate(f"{rank}: {label}", (1, 0), offset, "axes fraction", ha="right", **look)
@@ -286,9 +268,9 @@ def timeline(tables: Tables, index: int) -> Chart | None:
     medians = list(round_medians(measurement).values())
     handles += axes.plot([turn.start_s for turn in measurement.turns], medians, color=COLOURS[1])
     for turn, median in zip(measurement.turns, medians, strict=True):
-        chart.mark(turn.start_s, median, f"Median of this burst: {number(median)} ms", still=1)
+        chart.mark(turn.start_s, median, f"Median of this burst: {number(median)} ms", inert=1)
     for call in np.sort(shown):
-        chart.mark(at[call], calls[call], f"Call {call + 1}: {number(calls[call])} ms", still=1)
+        chart.mark(at[call], calls[call], f"Call {call + 1}: {number(calls[call])} ms", inert=1)
     chart.caption = "The calls were timed in short bursts."
     if len(shown) < len(calls):
         chart.caption += f" {len(shown)} of {len(calls):,} calls are drawn, with the slowest."

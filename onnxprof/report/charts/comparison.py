@@ -55,12 +55,8 @@ def changes(tables: Tables[CompareRecording], level: str = "layer") -> Chart | N
     axes.barh(range(len(rows)), rows["change_ms"], BAR_UNDER_LABEL, color=colours)
     axes.axvline(0, color=GREY, linewidth=1)
     for place, (name, ms) in enumerate(zip(rows["name"], rows["change_ms"], strict=True)):
-        chart.mark_bar(
-            ms,
-            place,
-            f"{name}: {number(abs(ms))} ms {'slower' if ms > 0 else 'faster'} in B",
-            name=name,
-        )
+        text = f"{name}: {number(abs(ms))} ms {'slower' if ms > 0 else 'faster'} in B"
+        chart.mark_bar(ms, place, text, name=name)
     chart.caption = "Only the largest changes that exceed the noise are drawn." * (len(rows) > 0)
     if rows.empty:
         axes.text(0.5, 0.5, "No change exceeds the noise", ha="center", transform=axes.transAxes)

@@ -30,12 +30,8 @@ def over_time(series: Series, measure: str, name: str) -> Chart:
     steps = [step for step in series.steps if step.measure == measure and step.is_established]
     kinds = {worse: "got worse" if worse else "got better" for worse in map(is_worse, steps)}
     unit = UNITS[measure] or points[-1].metric
-    chart, axes = new_chart(
-        f"{TITLES[measure]}: {name}",
-        f"{'commit' if has_commits else 'date'}, oldest first",
-        unit,
-        list(kinds.values()),
-    )
+    x = f"{'commit' if has_commits else 'date'}, oldest first"
+    chart, axes = new_chart(f"{TITLES[measure]}: {name}", x, unit, list(kinds.values()))
     axes.plot(values, "o-", color=PLAIN, linewidth=1, markersize=4.5)
     edges = [points.index(step.point) - 0.5 for step in steps]
     lines = {

@@ -41,7 +41,7 @@ def time_bars(program: Program) -> Chart:
     axes.barh(len(bars), outside_ms(program), 0.6, color=GREY)
     for place, (name, calls, loads) in enumerate(bars):
         text = f"{name}: {duration(calls)} in calls, {duration(loads)} to load"
-        link: dict[str, object] = {"name": name} if place < MOST_BARS else {"still": 1}
+        link: dict[str, object] = {"name": name} if place < MOST_BARS else {"inert": 1}
         chart.mark_bar(calls + loads, place, text, 0.6, **link)
     text = f"Outside ONNX Runtime: {duration(outside_ms(program))}"
     chart.mark_bar(outside_ms(program), len(bars), text, name=OUTSIDE)
@@ -70,7 +70,7 @@ def before_and_after(recording: ProgramTuneRecording) -> Chart:
         text = f"{name.capitalize()}: {duration(1e3 * time.whole_s)}"
         text += f", {percent(time.share)} of it in its models" if time.share else ""
         corners = (place - BAR_WIDTH / 2, 0), (place + BAR_WIDTH / 2, time.whole_s)
-        chart.mark_box(*corners, text, still=1)
+        chart.mark_box(*corners, text, inert=1)
     heights = [time.whole_s for time in shown.values()]
     label_bars(axes, list(shown), heights, [duration(1e3 * seconds) for seconds in heights])
     chart.add_legend([Patch(color=GREY), Patch(color=GREY, alpha=PALE, linewidth=0)])

@@ -98,13 +98,9 @@ def op_type_curves(tables: Tables, axis: str, group: list[int]) -> Chart:
     times = times.groupby(lambda name: name if name in styles else OTHER).sum(min_count=1)
     times = times.loc[[name for name in styles if name in times.index]]
     where, legend = labels_without(tables.measured, axis)[group[0]], list(map(str, times.index))
-    heading = f"Scaling of each operator type with {_axis_name(axis)}" + (
-        f": {where}" if where else ""
-    )
-    own = type_labels(tables, group)
-    chart, axes = new_chart(
-        heading, _axis_name(axis), "ms per call", [own.get(x, x) for x in legend]
-    )
+    x, own = _axis_name(axis), type_labels(tables, group)
+    heading = f"Scaling of each operator type with {x}" + (f": {where}" if where else "")
+    chart, axes = new_chart(heading, x, "ms per call", [own.get(name, name) for name in legend])
     sizes = [tables.measured[index].amount(axis) or 0 for index in group]
     # Under a microsecond is below what a trace resolves.
     shown = times.where(times >= 1e-3)

@@ -20,7 +20,7 @@ from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.pareto_front import pareto_front, points
 
 BAR_WIDTH, MOST_FIXES = 0.55, 5
-_FRONT: Style = {"color": COLOURS[0], "linestyle": "--", "linewidth": 1}
+_PARETO_FRONT: Style = {"color": COLOURS[0], "linestyle": "--", "linewidth": 1}
 _OVER_LIMIT: Style = {"color": BAD, "marker": "x"}
 _RING: Style = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
 _BEST, _ORIGINAL = _RING | {"color": GOOD}, _RING | {"color": GREY, "marker": "s"}
@@ -73,7 +73,7 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
     }
     over = [index for index in measured if excess(measured[index], request) > 1]
     groups: dict[str, tuple[list[Any], Style]] = {
-        "Pareto front": (latency_front(measured), _FRONT),
+        "Pareto front": (latency_front(measured), _PARETO_FRONT),
         "within the limits": ([index for index in measured if index not in over], style(0)),
         "over a limit": (over, _OVER_LIMIT),
         "original": ([result.default], _ORIGINAL),
@@ -88,7 +88,7 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
         ms, rate = latencies[index], rates[index]
         text = f"{settings_text(measurement.case)}: {number(ms)} ms, {number(rate)} samples/s"
         text = f"{text}, {over_limits(measurement, request)}".removesuffix(", ")
-        chart.mark(ms, rate, text, still=1)
+        chart.mark(ms, rate, text, inert=1)
     chart.caption = "The points were timed at different moments, so compare them only roughly."
     log_axis(axes, "x")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
@@ -105,7 +105,7 @@ def speed_against_quality(search: TuneRecording) -> Chart | None:
     winner = [point for point in timed if point.trial.candidate == search.result.winner]
     front = pareto_front(search)
     groups = {
-        "Pareto front": (front if len(front) > 1 else [], _FRONT),
+        "Pareto front": (front if len(front) > 1 else [], _PARETO_FRONT),
         "within the limits": ([point for point in timed if point not in over + unproven], style(0)),
         "not proven": (unproven, _STATUS_STYLES[Outcome.NOT_PROVEN]),
         "over a limit": (over, _OVER_LIMIT),
@@ -121,7 +121,7 @@ def speed_against_quality(search: TuneRecording) -> Chart | None:
         losses, speeds = [scale * point.drop for point in group], [point.speed for point in group]
         handles.append(_plot(axes, losses, speeds, look))
     handles.append(_plot(axes, 0, 1, {"color": GREY, "marker": "s"}))
-    chart.mark(0, 1, "The original: 1× as fast", still=1)
+    chart.mark(0, 1, "The original: 1× as fast", inert=1)
     if limit is not None:
         handles.append(axes.axvline(scale * limit, color=BAD, linestyle=":"))
     for point in listed:
@@ -131,7 +131,7 @@ def speed_against_quality(search: TuneRecording) -> Chart | None:
     for point in sorted(timed, key=listed.__contains__):
         text = f"Trial {point.number}, {point.words}: {number(point.speed)}× as fast"
         text += f", accuracy loss {drop_text(point.drop, point.score)}"
-        link = {"name": point_name(point)} if point in listed else {"still": 1}
+        link = {"name": point_name(point)} if point in listed else {"inert": 1}
         chart.mark(scale * point.drop, point.speed, text, **link)
     axes.margins(0.12)
     chart.add_legend(handles)

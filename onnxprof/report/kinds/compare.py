@@ -58,15 +58,13 @@ class ComparisonView(View[CompareRecording]):
                 changes = self._changes[index]
                 summary.evidence += [where + text for text in _cause(changes, verdict(estimate))]
                 real = real_changes(changes)
-                summary.details += [_changes(real, x, where) for x in real["level"].unique()]
+                summary.details += [_change_table(real, x, where) for x in real["level"].unique()]
         if (more := len(pairs) - MOST_PAIRS) > 0:
             summary.answer.append(f"The table has {counted(more, 'more pair')}.")
         outcome, text = comparison.speed_check(tables)
         is_tripped = outcome is comparison.SpeedCheck.TRIPPED
         (summary.failures if is_tripped else summary.evidence).extend(filter(None, [text]))
-        summary.evidence += filter(
-            None, [max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"]))]
-        )
+        summary.evidence.append(max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"])))
         summary.evidence += other_model_notes(tables)[:MOST_PAIRS]
         summary.evidence += quality_lines(tables)[:MOST_PAIRS]
         verdicts = set(pairs["verdict"])
@@ -93,8 +91,8 @@ class ComparisonView(View[CompareRecording]):
         tables, recording = self.tables, self.recording
         if not {index for pair in recording.pairs for index in pair} <= tables.measured.keys():
             return
-        seconds = [tables.measurements[b] for _, b in recording.pairs]
-        is_random = any(m.output_error and not m.error_samples for m in seconds)
+        b_sides = [tables.measurements[b] for _, b in recording.pairs]
+        is_random = any(m.output_error and not m.error_samples for m in b_sides)
         if has_failed:
             retry = " To check it on real data, compare again with --inputs."
             yield Step("Do not replace A with B, since B failed a check." + retry * is_random)
@@ -106,7 +104,7 @@ class ComparisonView(View[CompareRecording]):
                 "Their outputs differ, so compare their accuracy with --inputs and --labels."
             )
         elif verdicts == {"faster"}:
-            if is_random or any(m.output_error is None for m in seconds):
+            if is_random or any(m.output_error is None for m in b_sides):
                 yield Step("Before you use B, check its outputs on your own data with --inputs.")
             elif recording.paired:
                 yield Step("Use B, if the difference in its outputs is acceptable to you.")
@@ -122,7 +120,7 @@ class ComparisonView(View[CompareRecording]):
     def layer_tables(self) -> list[Table]:
         known, several = [rows for rows in self._changes if len(rows)], len(self._changes) > 1
         return [
-            _changes(rows, level, f"{rows['pair'][0]}: " * several)
+            _change_table(rows, level, f"{rows['pair'][0]}: " * several)
             for rows in known
             for level in LEVEL_NAMES
         ]
@@ -130,9 +128,8 @@ class ComparisonView(View[CompareRecording]):
     def charts(self) -> Iterator[Chart | None]:
         yield comparison_charts.latencies(self.tables)
         yield sweep.token_steps(self.tables, self.tables.measured)
-        for level in dict.fromkeys(
-            x for rows in self._changes for x in real_changes(rows)["level"]
-        ):
+        levels = (level for rows in self._changes for level in real_changes(rows)["level"])
+        for level in dict.fromkeys(levels):
             yield comparison_charts.changes(self.tables, level)
 
 
@@ -223,7 +220,7 @@ def _cause(changes: pd.DataFrame, verdict: Verdict) -> Iterator[str]:
     yield " ".join(parts) or "No single layer's change exceeds the noise."
 
 
-def _changes(changes: pd.DataFrame, level: str, where: str) -> Table:
+def _change_table(changes: pd.DataFrame, level: str, where: str) -> Table:
     rows, name = changes[changes["level"] == level], LEVEL_NAMES[level]
     types = zip(rows["a_op_types"], rows["b_op_types"], strict=True)
     is_real = rows.index.isin(real_changes(rows).index)

@@ -154,14 +154,8 @@ def _add_tables(
         "of peak": "Of peak is the share of the measured peak compute or peak bandwidth.",
         "efficiency": "Efficiency is that speed-up divided by the increase in threads.",
     }
-    members = list(rows["layers"])
-    alone = Table.of(
-        "Each operator, timed alone",
-        rates,
-        " ".join(filter(None, notes)),
-        terms=terms,
-        members=members,
-    )
+    note, members = " ".join(filter(None, notes)), list(rows["layers"])
+    alone = Table.of("Each operator, timed alone", rates, note, terms=terms, members=members)
     summary.overview = [*_totals(rows), alone]
     computed = (f" in {dtype}" if isinstance(dtype, str) else "" for dtype in rows["arithmetic"])
     kernels = {

@@ -38,8 +38,13 @@ MOST_CHARTED_SERIES = 32
 GLANCE_COLUMNS = 8
 # The details have at most this many tables of each sort.
 MOST_TABLES = 4
-_MEMORY = {"peak_rss_mb": "Peak memory of the process", "peak_device_mb": "Peak device memory"}
-_MEMORY["activations_mb"] = "Activations at their peak"
+_MEMORY = {
+    "peak_rss_mb": "Peak memory of the process",
+    "peak_device_mb": "Peak device memory",
+    "activations_mb": "Activations at their peak",
+}
+# For a swept axis: the unit in which its growth is given, and how much of the axis that is.
+_GROWTH_UNITS = {"batch": ("sample", 1), "size": ("megapixel", 1e6)}
 _RANDOM_ARRIVALS = (
     "Calls arrive at random times, so some must queue. A rate is overloaded if its queue keeps "
     "growing."
@@ -114,10 +119,8 @@ class ProfileView(View):
         allowed = "with the same outputs"
         if "--max-error" in command:
             # The search tries every provider that was measured, unless the command names one.
-            names = [
-                tables.measured[i].provider
-                for i in ([index] if "--provider" in command else runtime)
-            ]
+            searched = [index] if "--provider" in command else runtime
+            names = [tables.measured[i].provider for i in searched]
             lossy = dict.fromkeys(x for name in names for x in provider_named(name).precisions)
             allowed = f"within a relative output error of 5%, which allows {' and '.join(lossy)}"
         return [Step(f"Search for a faster version{model}, {allowed}:", command)]
@@ -137,17 +140,15 @@ class ProfileView(View):
             *_growth_tables(tables, "op_type")[:1],
             *_input_tables(tables)[:MOST_TABLES],
         ]
-        summary.notes += filter(None, (why_none_is_slowest(tables, index) for index in sampled))
+        summary.notes += (why_none_is_slowest(tables, index) for index in sampled)
 
     def _add_glance(self, summary: Summary) -> None:
         tables, timed = self.tables, list(self.tables.timed)
-        if timed:
+        if timed and not self._has_several_models:
             of_findings = (i for finding in summary.findings for i in timed if i == finding.case)
             types = kernel_tables.types_at_a_glance(tables, timed[:GLANCE_COLUMNS])
             kinds = kind_table(tables, first := next(of_findings, timed[0]), brief=True)
             summary.glance = [types, kinds, slowest_kernels(tables, first, brief=True)]
-            if self._has_several_models:
-                summary.glance = []
         if self._pairs_with_modules:
             summary.glance[1:] = [self._pairs_with_modules[0].table()]
         summary.lines = [deployment.memory_line(tables, i) for i in deployment.largest_case(tables)]
@@ -214,9 +215,8 @@ def _latency_sentence(tables: Tables) -> str:
         return ""
     if whole := [index for index in timed if tables.measured[index].phase == "generate"]:
         row, label = tables.cases.iloc[whole[0]], f" ({tables.labels[whole[0]]})" * (len(whole) > 1)
-        later = (
-            f", and then {speed} tokens a second" if (speed := number(row["tokens_per_s"])) else ""
-        )
+        speed = number(row["tokens_per_s"])
+        later = f", and then {speed} tokens a second" if speed else ""
         return f"The first token comes after {number(row['first_token_ms'])} ms{later}{label}."
     quickest, slowest = (pick(timed, key=timed.__getitem__) for pick in (min, max))
     least, most = number(timed[quickest]), number(timed[slowest])
@@ -236,9 +236,7 @@ def _growth_tables(tables: Tables, level: str) -> list[Table]:
     noun, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
     for (name, axis), group in scaling.groupby(["series", "axis"], sort=False):
         fits = group[:MOST_GROWTH]
-        unit, count = {"batch": ("sample", 1), "size": ("megapixel", 1e6)}.get(
-            str(axis), ("unit", 1)
-        )
+        unit, count = _GROWTH_UNITS.get(str(axis), ("unit", 1))
         columns = {
             f"<{noun}": fits["name"],
             "fixed ms": map(number, fits["fixed_ms"]),

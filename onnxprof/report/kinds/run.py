@@ -174,9 +174,8 @@ def _headline(program: Program) -> str:
 def _largest_parts(tables: Tables[RunRecording]) -> Iterator[str]:
     """Name the model that took longest, and the slowest function if the models are minor."""
     program = tables.recording.program
-    if (
-        stats := max(program.sessions, key=lambda stats: stats.total_ms, default=None)
-    ) and stats.calls:
+    stats = max(program.sessions, key=lambda stats: stats.total_ms, default=None)
+    if stats and stats.calls:
         which = "The model" if len(program.sessions) == 1 else "The model that took longest,"
         name = f'"{stats.model}"' + "," * (len(program.sessions) > 1)
         yield (

@@ -66,6 +66,7 @@ class TuningView(View[TuneRecording]):
         if answer := self._answer():
             summary.answer, summary.tone = answer.sentences(), answer.tone
             summary.evidence, summary.offers = list(answer.evidence()), list(self._offers())
+            summary.method += answer.method()
             if request.goal == "throughput" and not search.settings.generate:
                 summary.notes.append(BACK_TO_BACK)
         elif result.too_busy:
@@ -86,14 +87,13 @@ class TuningView(View[TuneRecording]):
             load_table(tables),
             trials.tried_table(shown, "Fixes that were tried", named),
             code_changes.code_table(search, "Changes that you must make in your own code"),
-            trials.front_table(search, self.folder),
+            trials.pareto_table(search, self.folder),
         ]
         summary.details = [
             trials.added_table(shown, search.trials, "Error that each fix adds"),
             trials.untried_table(shown, "Fixes that were not tried", named),
             *_without_trials(tables),
         ]
-        summary.method += answer.method() if answer else ()
         if result.passed:
             summary.method.append(f"The tuned model was checked: {'; '.join(result.passed)}.")
         return summary
@@ -114,12 +114,8 @@ class TuningView(View[TuneRecording]):
             yield Step(f"{text} If your code never reads them, run:", self._retyped(f"--fix {fix}"))
 
     def _steps(self) -> Iterator[Step]:
-        search, result, given = (
-            self.recording,
-            self.recording.result,
-            self.recording.sources[0].given,
-        )
-        is_tuned = result.best is not None and result.best != result.default
+        search = self.recording
+        result, given = search.result, search.sources[0].given
         steps = []
         if result.too_busy:
             steps.append(self._longer("Close other programs, and continue the search:"))
@@ -127,9 +123,8 @@ class TuningView(View[TuneRecording]):
             steps.append(self._longer("Continue the search with more time:"))
         if result.exact:
             folder = with_tilde(str((self.folder or Path()) / EXACT_FOLDER))
-            steps.append(
-                Step(f"For the version with exact changes alone, use the files in {folder}.")
-            )
+            text = f"For the version with exact changes alone, use the files in {folder}."
+            steps.append(Step(text))
         if result.nearest_miss is not None and result.best is None:
             steps.append(Step("Raise the limit, and tune again."))
         if lossy := trials.needing_a_limit(search):
@@ -140,7 +135,7 @@ class TuningView(View[TuneRecording]):
         if winner and (winner.output_error or 0) > ROUNDING and not winner.error_samples:
             text = "To check its accuracy, tune again with real samples in --inputs."
             steps.append(Step(text))
-        if result.best is not None and (is_tuned or result.changed_model):
+        if result.best is not None and (result.best != result.default or result.changed_model):
             yield self._how_to_use(result.best)
         elif result.best is not None and not steps and given:
             text = "To see which layers take the time, profile the model:"
@@ -243,10 +238,10 @@ def _versions_table(tables: Tables[TuneRecording]) -> Table:
     shown = {name: i for name, i in shown.items() if not tables.measurements[i].load_intervals}
     indices = list(shown.values())
     rows, measurements = tables.cases.iloc[indices], [tables.measurements[i] for i in indices]
-    # The limit is held against the calls that were not disturbed.
-    is_judged = tables.recording.request.max_p95_ms
+    # The limit is checked on the calls that were not disturbed.
+    has_limit = tables.recording.request.max_p95_ms
     tails_ms = (
-        limits.tail_ms(m) if is_judged and (is_busy(m) or pd.isna(p95_ms)) else None
+        limits.tail_ms(m) if has_limit and (is_busy(m) or pd.isna(p95_ms)) else None
         for m, p95_ms in zip(measurements, rows["p95_ms"], strict=True)
     )
     errors = rows["output_error"].where(rows["output_error"] > 0)

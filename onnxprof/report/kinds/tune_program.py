@@ -85,19 +85,15 @@ class ProgramTuningView(View[ProgramTuneRecording]):
             summary.evidence = [*_what_changed(recording), *outputs[1:]]
         else:
             summary.answer = _no_gain(recording)
-        summary.answer[:0] = filter(None, [_time_ran_out(recording)])
-        summary.evidence += filter(None, [" ".join(results.speed_evidence(recording))])
-        is_one_of_several = len(recording.program.sessions) > 1
+        summary.answer.insert(0, _time_ran_out(recording))
+        summary.evidence.append(" ".join(results.speed_evidence(recording)))
         for name, search in _searches(recording).items():
-            summary.evidence += trials.refused_rewrites(search, name if is_one_of_several else "")
+            label = name if len(recording.program.sessions) > 1 else ""
+            summary.evidence += trials.refused_rewrites(search, label)
             if texts := [*validation_sentences(search), *_winner_doubts(search)]:
-                summary.evidence.append(
-                    prefixed(name if is_one_of_several else "", " ".join(texts))
-                )
-            summary.evidence += filter(
-                None, [trials.exact_sentence(search, f"the calls of {name}")]
-            )
-        summary.method += filter(None, [results.ignored_sentence(validation)])
+                summary.evidence.append(prefixed(label, " ".join(texts)))
+            summary.evidence.append(trials.exact_sentence(search, f"the calls of {name}"))
+        summary.method.append(results.ignored_sentence(validation))
         summary.offers, summary.steps = list(self._offers()), list(self._steps())
         summary.overview = [_models_table(recording), self._edits_table()]
         for name, search in _searches(recording).items():
@@ -195,11 +191,10 @@ class ProgramTuningView(View[ProgramTuneRecording]):
         """Return the changes to make by hand. Each row names its model, so it can be sorted."""
         rows = []
         for edit in self.recording.validation.edits:
-            file = with_tilde(str(self.folder / edit.file)) if self.folder else edit.file
-            opening = [f"Open {file} instead of {edit.original or 'the original'}"] * bool(
-                edit.file
-            )
-            rows += [(edit, change) for change in (*opening, *edit.settings)]
+            if edit.file:
+                file = with_tilde(str(self.folder / edit.file)) if self.folder else edit.file
+                rows.append((edit, f"Open {file} instead of {edit.original or 'the original'}"))
+            rows += [(edit, change) for change in edit.settings]
         columns = {
             "<model": (edit.model for edit, _ in rows),
             "<where it is opened": (edit.opened_at for edit, _ in rows),
