@@ -29,7 +29,7 @@ class Axis:
     default: Any = None
     # What a value sets in the session, written as it would be for --session-option.
     session_options: Callable[[Any], Mapping[str, str]] = lambda _: {}
-    # A setting changes how the work is done. An axis of use changes how the model is called.
+    # A setting changes how the work is done. An axis of kind "use" changes how the model is called.
     kind: Literal["setting", "input", "use"] = "setting"
 
     @property

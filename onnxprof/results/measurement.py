@@ -62,14 +62,14 @@ class Clocking(Struct, frozen=True):
     """The measurement overhead in one turn whose kernels were timed by inserted timestamp nodes."""
 
     round: int
-    # What one clock cost, and the time that a call spent before and after its kernels.
+    # What one timestamp node cost, and the time that a call spent before and after its kernels.
     clock_us: float
     call_us: float
     restart: int = field(default=0, name="block")
 
 
 class Quickest(Struct, frozen=True):
-    """Says that kernel times are each kernel's quickest, as too few calls ran undisturbed."""
+    """Marks kernel times as each kernel's minimum, because too few calls ran undisturbed."""
 
     calls: int
     # The share of the time that falls on other kernels in one half of the calls than in the other.
@@ -79,7 +79,7 @@ class Quickest(Struct, frozen=True):
 class Edge(Struct, frozen=True, array_like=True):
     """A tensor that a kernel reads or writes, with its element type and shape if they are known."""
 
-    # Its other end: a kernel's place in the list, or the name of a model's input or output.
+    # Its other end: a kernel's index in the list, or the name of a model's input or output.
     end: int | str
     tensor: tuple[str, list[int]] | None = None
 
@@ -99,7 +99,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     # The If, Loop or Scan body, or the compiled partition, that it ran in.
     within: str = ""
     calls: float = 1.0
-    # In a trace, the calls of the nodes in its bodies. With clocks, the times that a body started.
+    # In a trace, the calls of the nodes in its bodies. With timestamps, how often a body started.
     nested_calls: float = 0.0
     # Timed by the device or the provider, so free of the profiler's cost.
     from_device: bool = False
@@ -115,7 +115,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     read_bytes: int | None = None
     written_bytes: int | None = None
     parameter_bytes: int | None = None
-    # Its time in the quickest sample and in the slowest, less the cost of any clocks.
+    # Its time in the quickest sample and in the slowest, less the cost of any timestamps.
     extremes_us: tuple[float, float] | None = None
     # The size of all the results that are alive while it runs.
     live_bytes: int | None = None
@@ -251,18 +251,18 @@ class Experiment(Struct, frozen=True, omit_defaults=True):
 
     # The key of a pass, or of a diagnostic.
     key: str
-    # Words for the change, which complete "a call takes 3 ms ...".
+    # A description of the change, which completes "a call takes 3 ms ...".
     change: str
     # The time as it was and with the change, for each undisturbed round.
     before_ms: list[float]
     after_ms: list[float]
-    # Whether the pass keeps the outputs. It is empty if the change is no pass.
+    # Whether the pass keeps the outputs. It is empty if the change is not a pass.
     effect: Literal["", "exact", "lossy"] = ""
     # The layers that were extracted from the model and timed. Without any, whole calls were timed.
     extracted: list[str] = field(default_factory=list, name="lifted")
     # The layers that the change applies to: the extracted ones, and others like them.
     layers: list[str] = []
-    # Words for `{detail}` in the diagnostic's sentences.
+    # The text for `{detail}` in the diagnostic's sentences.
     detail: str = ""
     # How many whole calls one time stands for.
     calls: int = 1
@@ -305,7 +305,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     quickest: Quickest | None = None
     # The name and type of each layer that no kernel computes.
     folded: Sequence[tuple[str, str]] = []
-    # The places among the timed samples of the two that a kernel's `extremes_us` are for.
+    # The indices, among the timed samples, of the two that a kernel's `extremes_us` are for.
     extremes: tuple[int, int] | None = None
     output_error: float | None = None
     cosine: float | None = None
@@ -313,7 +313,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     # How many of the user's samples the three errors above cover. With 0, inputs were generated.
     error_samples: int | None = None
     score: Score | None = None
-    # Words for an output that varies in the original and has become constant.
+    # A description of an output that varies in the original and has become constant.
     flattened: str = ""
     # How many samples the user gave, and if they made more than one call, those calls.
     given_samples: int | None = None

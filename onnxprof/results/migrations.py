@@ -44,7 +44,7 @@ def _from_version_2(document: dict[str, Any]) -> None:
     used = {"check": bool(proof.get("check")), "output": lines > 0}
     edits = proof.get("edits", [])
     changed = [witnesses[edit["model"]] for edit in edits if edit["model"] in witnesses]
-    # A program that printed over three lines, and failed on spoiled outputs, counted as checked.
+    # A program that printed over three lines, and failed on the wrong outputs, counted as checked.
     changed = [["output"] if seen == ["failure"] and lines > 3 else seen for seen in changed]
     if edits and not any(used.keys().isdisjoint(seen) for seen in changed):
         noticed = set().union(*changed)

@@ -30,7 +30,8 @@ class SessionStats(Struct, frozen=True, omit_defaults=True):
     # The first call of each session. These are part of `calls` and `total_ms`.
     first_calls: int
     first_ms: float
-    # The calls at a new shape; beside another call; just after another session's; and bound ones.
+    # The counts of calls that had a new input shape, that overlapped another call, that came just
+    # after another session's, and that used I/O binding.
     new_shapes: int
     overlapped: int
     crowded: int

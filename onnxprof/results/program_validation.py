@@ -11,10 +11,10 @@ class Difference(Struct, frozen=True):
     """How a program's output, printed or written to files, differs after tuning from before."""
 
     # The lines that could be compared, and those of them that changed. A row of an array counts as
-    # a line, and so does a whole file that is no text.
+    # a line, and so does a whole file that is not text.
     lines: int
     changed: int
-    # The most that a column's fractions moved on average, for their size.
+    # The largest mean change of a column of decimal numbers, relative to that column's size.
     moved: float
     # How many values were left out, as times or for differing between unchanged runs.
     ignored: int
@@ -47,7 +47,7 @@ class ProgramValidation(Struct, omit_defaults=True):
     # Whether it was not run because the user had not allowed a rerun.
     needs_rerun: bool = False
     runs: int = 0
-    # Whether the last run was not a whole, unchanged one.
+    # Whether the last run was anything but a complete run of the unchanged program.
     ended_early: bool = False
     # One unchanged run, and the part of it in which any load or call was going on.
     usual_s: float | None = None
@@ -61,9 +61,9 @@ class ProgramValidation(Struct, omit_defaults=True):
     # In the printed output and in the files, each from the tuned run that differed most.
     difference: Difference | None = None
     file_difference: Difference | None = None
-    # What showed that the program's answers hold: "check", "output", both, or neither.
+    # What validated the program's answers: "check", "output", both, or neither.
     checked_by: list[str] = []
-    # Words for the files that runs with the winners removed, and for those that only they wrote.
+    # Descriptions of the files that tuned runs removed, and of those that only they wrote.
     lost_files: str = ""
     stray_files: str = ""
     # The trials of settings that can only be judged on the whole program.

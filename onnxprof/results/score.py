@@ -7,7 +7,7 @@ from msgspec import Struct
 # The 95% intervals reach this many standard errors to each side.
 Z = 1.96
 MOST_NEEDED = 10**7
-# A drop past this is ruin, whatever limit is set.
+# An accuracy loss above this means that the model is broken, whatever limit is set.
 RUINED = 0.1
 
 
@@ -19,17 +19,17 @@ class Score(Struct, frozen=True, omit_defaults=True):
     before: float
     after: float
     samples: int
-    # The standard deviation of a sample's part in the drop, and the most that one sample is taken
+    # The standard deviation of a sample's part in the loss, and the most that one sample is assumed
     # to add to it. The second keeps the interval open when no sample has lost anything yet.
     deviation: float
     step: float
-    # What both were held against: "" for the original's outputs, "labels", "another run" of a
+    # What both were compared with: "" for the original's outputs, "labels", "another run" of a
     # model that is random by design, or "function" for whatever the user's own metric does.
     against: str = ""
     # Further figures, and a sentence on why this one may mislead.
     details: str = ""
     doubt: str = ""
-    # The drop that the scores' margins predict, which few samples tell better than a count does.
+    # The loss that the scores' margins predict. With few samples, that is better than a count.
     predicted: float = 0.0
 
     @property
@@ -52,11 +52,11 @@ class Score(Struct, frozen=True, omit_defaults=True):
         """Return the 95% Wilson interval of the accuracy loss, optionally for a new sample size."""
         count = samples or self.samples
         shift = Z**2 * self.step / (2 * count)
-        reach = math.sqrt(Z**2 * self.deviation**2 / count + shift**2)
+        half_width = math.sqrt(Z**2 * self.deviation**2 / count + shift**2)
         # Against the original's own outputs, no sample can gain.
         plain = max(self.drop - Z * self.deviation / math.sqrt(count), 0)
-        low = self.drop - reach - shift if self.against else plain
-        high = self.drop + reach + shift
+        low = self.drop - half_width - shift if self.against else plain
+        high = self.drop + half_width + shift
         if self.against != "function":
             low, high = max(low, self.before - 1), min(high, self.before)
         return min(low, self.drop), max(high, self.drop)

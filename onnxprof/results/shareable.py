@@ -76,8 +76,8 @@ def shareable(recording: Saved) -> Saved:
     """Return a copy of a recording with credentials masked and the home folder written as `~`."""
     secrets = [text for text in _secrets(recording) if len(text) >= redaction.DISTINCTIVE_LENGTH]
 
-    def change(name: str, text: str, is_key: bool) -> str:
-        if is_key:
+    def change(name: str, text: str, in_dict: bool) -> str:
+        if in_dict:
             text = next(redaction.masked_arguments([f"{name}={text}"])).removeprefix(f"{name}=")
         elif name in _COMMANDS:
             words = _words(text)
@@ -95,8 +95,8 @@ def shareable(recording: Saved) -> Saved:
 def with_home(recording: Recording) -> Recording:
     """Return a copy of a saved recording with `~` expanded, so that its paths can be opened."""
 
-    def change(name: str, text: str, is_key: bool) -> str:
-        if name in _COMMANDS and not is_key:
+    def change(name: str, text: str, in_dict: bool) -> str:
+        if name in _COMMANDS and not in_dict:
             return text.replace(redaction.HOME_VARIABLE, oslex.quote(str(Path.home())))
         home = str(Path.home())
         return home if text == "~" else redaction.LEADING_TILDE.sub(lambda _: home, text)

@@ -255,18 +255,18 @@ def _is_reopened(trial: Trial, reopening: Reopening) -> bool:
 
 
 def _after_removal(trials: list[Trial], removal: Removal) -> Iterator[Trial]:
-    change, beaten = removal.change, list[Change]()
+    change, replaced = removal.change, list[Change]()
     kept = [trial for trial in trials if trial.status is Outcome.KEPT]
     if all(trial.change != change for trial in kept):
         # It came with another change that needed it, and so has no trial of its own.
         best = kept[-1].candidate if kept else ()
         trials = [*trials, Trial(change, Outcome.KEPT, candidate=best)]
-    # The finalists that shared the removed change's trial now stand on their short ones.
+    # The changes that shared the removed change's full trial now count as kept by their short ones.
     rest = next((without(t.candidate, change.slot) for t in kept if t.change == change), ())
-    heirs = {t.change: t for t in trials if t.short and t.change in rest}
-    heirs = {x: t for x, t in heirs.items() if all(x != other.change for other in kept)}
+    promoted = {t.change: t for t in trials if t.short and t.change in rest}
+    promoted = {x: t for x, t in promoted.items() if all(x != other.change for other in kept)}
     for trial in trials:
-        if trial is heirs.get(trial.change) and trial.status is Outcome.INCONCLUSIVE:
+        if trial is promoted.get(trial.change) and trial.status is Outcome.INCONCLUSIVE:
             yield replace(trial, status=Outcome.KEPT, candidate=rest)
         elif trial.status is not Outcome.KEPT:
             yield trial
@@ -278,7 +278,7 @@ def _after_removal(trials: list[Trial], removal: Removal) -> Iterator[Trial]:
             )
         elif change in trial.candidate:
             others = without(trial.candidate, change.slot)
-            yield replace(trial, candidate=with_changes(others, *beaten), drop_bound=None)
+            yield replace(trial, candidate=with_changes(others, *replaced), drop_bound=None)
         else:
-            beaten = [other for other in trial.candidate if other.slot == change.slot]
+            replaced = [other for other in trial.candidate if other.slot == change.slot]
             yield trial
