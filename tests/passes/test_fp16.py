@@ -44,6 +44,18 @@ def test_values_between_two_fp32_layers_never_pass_through_fp16():
     assert error_in_fp16(model, mixed) < 0.005
 
 
+@pytest.mark.parametrize("name", ["large", ""])
+def test_a_constant_node_that_only_fp32_layers_read_is_not_clipped(name):
+    net = graphs.Net()
+    x = net.dense(net.input("x", ["batch", 32]), 32, 32, "first")
+    large = net.add("Constant", name=name, value=onnx.numpy_helper.from_array(np.float32(1e6)))
+    x = net.add("Div", x, large, name="divide")
+    net.dense(net.add("Mul", x, net.constant(1e6, "f"), name="multiply"), 32, 32, "last")
+    mixed = fixed("fp16", model := net.model(), provider="cuda", excluded=["divide", "multiply"])
+    onnx.checker.check_model(onnx.shape_inference.infer_shapes(mixed))
+    assert error_in_fp16(model, mixed) < 0.005
+
+
 def test_a_cast_of_the_models_own_is_kept():
     net = graphs.Net()
     x = net.dense(net.input("x", ["batch", 8]), 8, 8)

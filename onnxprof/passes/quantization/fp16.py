@@ -83,14 +83,24 @@ def _skip_round_trips(model: onnx.ModelProto, original: set[str]) -> None:
             del cast.attribute[:]
 
 
+def _fp32_constants(editor: Editor, kept: set[str]) -> set[str]:
+    """Name the Constant nodes that only the `kept` layers read, which must not be clipped."""
+    names = set()
+    # They are not among the editor's layers, and may have no name yet.
+    for constant in (node for node in editor.proto.graph.node if node.op_type == "Constant"):
+        readers = editor.graph.consumers.get(constant.output[0])
+        if readers and all(reader.name in kept for reader in readers):
+            constant.name = constant.name or editor.new_name("Constant")
+            names.add(constant.name)
+    return names
+
+
 def apply(editor: Editor, _: list[Node]) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     model, graph, signature = editor.proto, editor.graph, signature_of(editor.proto)
     kept = {*editor.context.excluded, *settable_layers(graph)}
-    # A constant that only fp32 layers read must not be clipped on its way to them.
-    converted = {x for node in graph.nodes if node.name not in kept for x in node.inputs}
-    kept |= {n.name for n in graph.nodes if n.op == "Constant" and n.outputs[0] not in converted}
+    kept |= _fp32_constants(editor, kept)
     # The converter's own shape inference would serialise the model, which fails above 2 GB.
     weightless = without_weights(model)
     with contextlib.suppress(onnx.shape_inference.InferenceError):
