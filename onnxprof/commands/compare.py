@@ -270,7 +270,9 @@ def _compare_saved(recording: CompareRecording, a: Recording, b: Recording) -> N
         if not isinstance(side, ProfileRecording):
             raise InputError(f"A saved {side.kind} result cannot be compared. Give two profiles.")
         if side.measured_by == "trace":
-            raise InputError("A trace holds no true latency. Compare the models themselves.")
+            raise InputError(
+                "A trace does not record the true latency. Compare the models instead."
+            )
     recording.paired = False
     recording.sources = a.sources + b.sources
     recording.machines = a.machines | b.machines

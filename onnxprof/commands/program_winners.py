@@ -42,7 +42,9 @@ def save_winners(
     tuned = {by_name[swap.original.name]: swap for swap in swaps}
     if any(model.lossy_changes for model in tuned):
         run.files += _exact_folder(list(tuned), hashes, scratch / EXACT_FOLDER)
-    lasting = [_placed(model, model.changes, swap, scratch) for model, swap in tuned.items()]
+    lasting = [
+        _copy_to_result(model, model.changes, swap, scratch) for model, swap in tuned.items()
+    ]
     for model, swap in zip(tuned, lasting, strict=True):
         edit = Edit(model.name, swap.original.path, model.stats.opened_at, swap.file, swap.edits())
         validation.edits.append(edit)
@@ -56,7 +58,7 @@ def save_winners(
     validation.launch = launch_line(oslex.split(command), best) if command else _APPLY
 
 
-def _placed(model: ProgramModel, candidate: Candidate, swap: Swap, root: Path) -> Swap:
+def _copy_to_result(model: ProgramModel, candidate: Candidate, swap: Swap, root: Path) -> Swap:
     """Copy a candidate's files to their place under `root`, and return `swap` with that path."""
     if not swap.file:
         return swap
@@ -71,7 +73,7 @@ def _exact_folder(models: Sequence[ProgramModel], hashes: list[str], folder: Pat
     if not exact:
         return []
     folder.mkdir()
-    swaps = [_placed(model, x, model.swap(x), folder) for model, x in exact.items()]
+    swaps = [_copy_to_result(model, x, model.swap(x), folder) for model, x in exact.items()]
     (folder / "best.py").write_text(best_module(HEADING, swaps, hashes, folder), encoding="utf-8")
     return [folder]
 

@@ -50,7 +50,7 @@ DEFAULT_BUDGET_S, GENERATING_BUDGET_S = 120.0, 420.0
 # The share of the budget after which a slow start is announced.
 START_SHARE = 0.33
 SLOW_START = "The model is slow to start, so timing the original alone may overrun --budget."
-# Unless it is asked for, PyTorch is only timed if the budget holds this many times what that takes.
+# Unless it is asked for, PyTorch is only timed if the time left is this many times what it needs.
 PYTORCH_ROOM = 2.5
 
 
@@ -115,8 +115,10 @@ def tune(
     deadline = Deadline(math.inf if is_unlimited else run.started_s + budget_s)
     log = TrialLog(recording.log, lambda: run.save(now=True))
     with run.saving(recording, f"tune-{stem(model)}", [model], resume) as plain:
-        context = _showing_the_best(plain, log, deadline, budget_s)
-        with _watching_the_start(recording, context, deadline.less((1 - START_SHARE) * budget_s)):
+        context = _with_best_in_progress(plain, log, deadline, budget_s)
+        with _warn_if_start_is_slow(
+            recording, context, deadline.less((1 - START_SHARE) * budget_s)
+        ):
             # Callers are only added at the end, to the setting that has won.
             others = tuple(name for name in settings.provider if not is_pytorch(name))
             host = working_host(structs.replace(settings, workers=(), provider=others), context)
@@ -132,16 +134,16 @@ def tune(
                 originals = _originals(planner, sources[0])
                 check_one_workload(planner)
                 check_patterns(planner.model.graph, recording.request)
-                rivals = _pytorch_providers(recording, model, examples, deadline)
-                searching = deadline.less(min(pytorch.seconds_for(rivals), budget_s / 2))
+                torch_providers = _pytorch_providers(recording, model, examples, deadline)
+                searching = deadline.less(min(pytorch.seconds_for(torch_providers), budget_s / 2))
                 winner = tune_model(recording, planner, log, searching, budget_s)
         if winner:
-            _hand_over(run, recording, winner, originals, fixes_threads(settings))
+            _export_winner(run, recording, winner, originals, fixes_threads(settings))
             if playback := save_playback(winner.scored, winner.plan.source, context.scratch):
                 run.files += playback.files
                 recording.note(playback.sentence)
-            if rivals:
-                pytorch.time_against_pytorch(recording, winner.plan, rivals, deadline)
+            if torch_providers:
+                pytorch.time_against_pytorch(recording, winner.plan, torch_providers, deadline)
     return recording
 
 
@@ -171,7 +173,7 @@ def _pytorch_providers(
     return [TORCH.name]
 
 
-def _showing_the_best(
+def _with_best_in_progress(
     context: Context, log: TrialLog, deadline: Deadline, budget_s: float
 ) -> Context:
     """Return a context whose progress messages also name the best candidate so far."""
@@ -185,7 +187,7 @@ def _showing_the_best(
 
 
 @contextmanager
-def _watching_the_start(
+def _warn_if_start_is_slow(
     recording: TuneRecording, context: Context, due: Deadline
 ) -> Iterator[None]:
     """While the block runs, warn the user if the untuned model is still not timed at `due`."""
@@ -215,7 +217,7 @@ def _originals(planner: Planner, source: Source) -> dict[str, export.Original]:
     return originals
 
 
-def _hand_over(
+def _export_winner(
     run: Run,
     recording: TuneRecording,
     winner: Winner,

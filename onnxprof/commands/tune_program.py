@@ -78,8 +78,8 @@ def saved_program(path: Path, resuming: bool = False) -> RunRecording | None:
         if resuming:
             return None
         raise InputError(
-            f"{path} is a result without a program. Give the folder of onnxprof run, or go on "
-            "with a search through --resume."
+            f"{path} is a result without a program. Give the folder of onnxprof run, or "
+            "continue a search with --resume."
         )
     if (file.parent / KEPT_FOLDER).is_dir():
         recording.program.folder = str(file.parent)
@@ -114,7 +114,7 @@ def tune_program(
     if check is not None and not (command and check.strip()):
         raise InputError("--check takes a command that tests a program, which must follow --.")
     if rerun and not command:
-        raise InputError("--rerun runs a program again. Give that after --, or remove --rerun.")
+        raise InputError("--rerun runs a program again. Give one after --, or remove --rerun.")
     if not target:
         raise InputError("Give the program after --, as in onnxprof tune -- python app.py.")
     used = [Path(target.program.folder, KEPT_FOLDER)] if isinstance(target, RunRecording) else []
@@ -123,7 +123,7 @@ def tune_program(
         results = [run.folder.path] if run.folder else []
         runner, first = Runner(command, check or "", context, results), None
         if isinstance(target, RunRecording):
-            _take_over(recording, target)
+            _copy_program(recording, target)
         elif isinstance(target, Block):
             keep_record(run, recording, context, target.folder, "", target.ending)
         elif not (first := _first_run(run, recording, runner, context)):
@@ -163,7 +163,7 @@ def resume_program(
 ) -> RunRecording:
     """Resume a program's saved searches on its recorded calls. The program itself is not run."""
     if not isinstance(saved, ProgramTuneRecording) or not saved.searches:
-        raise InputError(f"{folder} holds no search to resume. Run onnxprof tune {folder}.")
+        raise InputError(f"{folder} has no search to resume. Run onnxprof tune {folder}.")
     before = with_secrets(saved.settings, settings)
     before = structs.replace(before, budget=settings.budget or before.budget)
     plain = structs.replace(Settings(budget=settings.budget), metric=before.metric)
@@ -185,7 +185,7 @@ def resume_program(
     recording = ProgramTuneRecording(settings=before, validation=validation)
     draft = RunRecording(settings=before)
     with run.saving(recording, "tune-program", [], folder) as context:
-        _take_over(draft, saved)
+        _copy_program(draft, saved)
         request = saved.searches[0].request
         request = structs.replace(request, taken=None, ignores_padding=cuts_padding(request.fixes))
         request = structs.replace(request, max_error=validation.max_error)
@@ -202,7 +202,7 @@ def resume_program(
             if is_new and not model.recording.request.taken:
                 model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
         with interrupts_put_off():
-            _take_over(recording, saved)
+            _copy_program(recording, saved)
             save_winners(run, recording, models, context.scratch)
     return recording
 
@@ -230,7 +230,7 @@ def _note_runs(run: Run, recording: ProgramTuneRecording, runner: Runner) -> Non
         recording.note(f"This took {overrun:.0%} longer than --budget.")
 
 
-def _take_over(recording: RunRecording, earlier: RunRecording) -> None:
+def _copy_program(recording: RunRecording, earlier: RunRecording) -> None:
     """Copy the program and the models of an earlier recording, without its measurements."""
     if not Path(earlier.program.folder, KEPT_FOLDER).is_dir():
         raise InputError(

@@ -24,7 +24,7 @@ from onnxprof.tuner.policy import POLICY
 
 # The outcomes of a trial whose outputs ruled it out.
 REFUSED = (Outcome.OVER_LIMIT, Outcome.NOT_PROVEN)
-# With only --max-drop, a test input may err by this much. Its few calls give no accuracy loss.
+# The error limit on test inputs if only --max-drop is given. They are too few to measure accuracy.
 VARIATION_ERROR = 0.1
 # From one call to another, the same rounding gives errors that differ by up to this factor.
 ERROR_SPREAD = 2
@@ -61,17 +61,17 @@ class Quality:
     fault: str = ""
     score: Score | None = None
     # Whether the samples were the selection set, and not the validation set.
-    chooses: bool = False
+    on_selection_set: bool = False
     # Whether it may lose quality by design, so that its loss needs a confidence bound.
     lossy: bool = False
     losses: Sequence[Losses] = ()
     call_errors: Sequence[float] = ()
-    # How many different samples were judged, whether or not they had an answer.
+    # How many distinct samples were evaluated, whether or not the metric could score them.
     distinct: int = 0
     # How many validation samples there are, and whether --budget leaves time for only some.
     available: int = 0
     cut_short: bool = False
-    # Whether those are too few to prove --max-drop, even if none of them loses anything.
+    # Whether those are too few for a confidence bound within --max-drop, even at zero loss.
     too_few: bool = False
     # As in `VariationError`, for the samples.
     where: str = ""
@@ -88,7 +88,7 @@ def error_limit(quality: Quality, request: TuneRequest) -> float:
 def why_too_inexact(quality: Quality, request: TuneRequest) -> str:
     """Say which limit a candidate's measured outputs break, or return "" if they break none."""
     limit = error_limit(quality, request)
-    if fault := why_unfit(quality, request):
+    if fault := why_defective(quality, request):
         return fault
     is_limited = request.max_error is not None or request.max_drop is None
     if is_limited and (quality.error or 0) > limit:
@@ -105,7 +105,7 @@ def why_too_inexact(quality: Quality, request: TuneRequest) -> str:
     return f"its accuracy loss of {drop} is over {most}{quality.where}" if is_over else ""
 
 
-def why_unfit(quality: Quality, request: TuneRequest) -> str:
+def why_defective(quality: Quality, request: TuneRequest) -> str:
     """Return a defect that rules a candidate out whatever accuracy loss is allowed, or ""."""
     limit = error_limit(quality, request)
     if quality.fault:
@@ -143,19 +143,19 @@ def decide(quality: Quality, request: TuneRequest, risk: float) -> Decision:
 
     `risk` is the allowed probability of accepting a candidate that is really over a limit.
     """
-    could_pass = quality.lossy and not quality.chooses and not quality.too_few
+    could_pass = quality.lossy and not quality.on_selection_set and not quality.too_few
     if reason := why_too_inexact(quality, request):
         return Decision(Outcome.OVER_LIMIT, reason, refuted=could_pass)
     if not quality.lossy:
         return Decision()
     bound = None
-    if quality.chooses:
+    if quality.on_selection_set:
         reason = _why_unpromising(quality, request)
     else:
-        reason = _why_error_unproven(quality, request, risk)
+        reason = _why_error_bound_fails(quality, request, risk)
         if not reason and request.max_drop is not None:
             bound = max((losses.bound(risk) for losses in quality.losses), default=None)
-            reason = _why_drop_unproven(quality, request.max_drop, bound)
+            reason = _why_loss_bound_fails(quality, request.max_drop, bound)
     refusal = Outcome.NOT_PROVEN if reason else None
     return Decision(refusal, reason, bound, refuted=could_pass and bool(reason))
 
@@ -171,7 +171,7 @@ def _why_unpromising(quality: Quality, request: TuneRequest) -> str:
     drop, likely, most = (drop_text(x, score) for x in (score.drop, score.likely_drop, limit))
     return (
         f"its accuracy loss was {drop} on {counted(score.samples, 'sample')}, which suggests about "
-        f"{likely} on others, over the limit of {most}. {_what_would_prove(quality, limit)}"
+        f"{likely} on others, over the limit of {most}. {_samples_advice(quality, limit)}"
     )
 
 
@@ -187,7 +187,7 @@ def error_bound(error: float, call_errors: Sequence[float], risk: float) -> floa
     return error * math.sqrt(1 + student_t(len(squares) - 1, risk) * spread)
 
 
-def _why_error_unproven(quality: Quality, request: TuneRequest, risk: float) -> str:
+def _why_error_bound_fails(quality: Quality, request: TuneRequest, risk: float) -> str:
     error, limit, calls = quality.error, request.max_error, len(quality.call_errors)
     if not error or limit is None:
         return ""
@@ -202,26 +202,26 @@ def _why_error_unproven(quality: Quality, request: TuneRequest, risk: float) -> 
     )
 
 
-def _why_drop_unproven(quality: Quality, limit: float, bound: float | None) -> str:
+def _why_loss_bound_fails(quality: Quality, limit: float, bound: float | None) -> str:
     if not (score := quality.score) or bound is None:
         return "no validation sample had a result to compare. Give other --inputs"
     if not quality.samples:
-        return f"random inputs cannot show its accuracy loss. {_what_would_prove(quality, limit)}"
+        return f"random inputs cannot show its accuracy loss. {_samples_advice(quality, limit)}"
     if bound <= limit:
         return ""
     drop, most, allowed = (drop_text(x, score) for x in (score.drop, bound, limit))
     return (
         f"its accuracy loss was {drop}, but {counted(score.samples, 'validation sample')} cannot "
-        f"rule out {most}, which is over {allowed}. {_what_would_prove(quality, limit)}"
+        f"rule out {most}, which is over {allowed}. {_samples_advice(quality, limit)}"
     )
 
 
-def _what_would_prove(quality: Quality, limit: float) -> str:
+def _samples_advice(quality: Quality, limit: float) -> str:
     counts = []
     for losses in quality.losses:
         if (needed := losses.samples_needed(limit, POLICY.first_risk)) is None:
             return _samples_sentence(quality, None)
-        # A sample without an answer, such as a picture with nothing to detect, proves nothing.
+        # A sample without an answer, such as a picture with nothing to detect, does not count.
         counts.append(math.ceil(needed * max(quality.distinct / len(losses), 1)))
     return _samples_sentence(quality, max(counts))
 
@@ -234,6 +234,6 @@ def _samples_sentence(quality: Quality, validating: int | None) -> str:
         return (
             f"There was no time for the {roughly(validating)} samples that it needs. Raise --budget"
         )
-    if not quality.chooses and validating <= (quality.samples or 0):
+    if not quality.on_selection_set and validating <= (quality.samples or 0):
         return "The validation was stricter because an earlier candidate had failed it"
     return f"Validating it takes about {roughly(total)} different real samples"

@@ -29,8 +29,8 @@ from onnxprof.tuner.subject import ModelSubject
 
 # Finding a rate takes at least this many short measurements.
 LEAST_MEASUREMENTS = 8
-# If no rate should hold, this share of the back-to-back rate is tried, to show by how much.
-TRICKLE = 0.1
+# If no rate is predicted to meet the limits, this share of the back-to-back rate shows by how much.
+LOW_RATE_SHARE = 0.1
 # Measures a rate for a share of the time that is left.
 Serve = Callable[[float, float], Measurement]
 
@@ -85,8 +85,8 @@ def capacity(
     if not able:
         return default.case, None
     safe_rate, minus_call_ms, index = max(able)
-    first_rate = safe_rate or TRICKLE * 1e3 / -minus_call_ms
-    if not (rate := held_rate(serve, first_rate, request, subject.recording.note)):
+    first_rate = safe_rate or LOW_RATE_SHARE * 1e3 / -minus_call_ms
+    if not (rate := confirmed_rate(serve, first_rate, request, subject.recording.note)):
         return default.case, None
     winner, default = _under_load(plans[index], rate), _under_load(default, rate, workers=1)
     if default.case != winner.case:
@@ -104,27 +104,27 @@ def _safe_rate(served: Measurement, request: TuneRequest) -> float:
     return min(with_headroom, likely_rate(served, limit_ms, POLICY.slowdown))
 
 
-def _has_room(served: Measurement, request: TuneRequest) -> bool:
+def _has_margin(served: Measurement, request: TuneRequest) -> bool:
     assert served.case.rate
     if excess(served, request) > 1 or excesses(served, request)["--max-p99"] > POLICY.p99_headroom:
         return False
     return served.case.rate <= POLICY.close_rates * _safe_rate(served, request)
 
 
-def _tried(serve: Serve, rate: float, request: TuneRequest) -> float:
+def _estimated_rate(serve: Serve, rate: float, request: TuneRequest) -> float:
     """Estimate the highest sustainable calls per second by short load tests, starting at `rate`."""
-    held, missed = 0.0, math.inf
+    passed, missed = 0.0, math.inf
     for _ in range(POLICY.most_rate_tries):
         served = serve(rate, POLICY.rate_try_share)
-        held, missed = (rate, missed) if _has_room(served, request) else (held, rate)
+        passed, missed = (rate, missed) if _has_margin(served, request) else (passed, rate)
         safe = _safe_rate(served, request)
-        rate = max(min(safe or rate / 2, missed * POLICY.back_off, 2 * rate), held)
-        if rate < held * POLICY.close_rates or not served.may_run:
+        rate = max(min(safe or rate / 2, missed * POLICY.back_off, 2 * rate), passed)
+        if rate < passed * POLICY.close_rates or not served.may_run:
             break
-    return held or rate
+    return passed or rate
 
 
-def held_rate(
+def confirmed_rate(
     serve: Serve, first: float, request: TuneRequest, note: Callable[[str], None]
 ) -> float:
     """Return a rate, in calls per second, that met the limits with a margin in two load tests.
@@ -133,14 +133,14 @@ def held_rate(
     lowered, because raising it until a test fails would favour lucky runs.
     """
     assert request.max_p99_ms
-    rate, runs = _tried(serve, first, request), 0
+    rate, runs = _estimated_rate(serve, first, request), 0
     for _ in range(POLICY.most_rate_confirmations):
         served = serve(rate, POLICY.rate_confirmation_share)
         if excess(served, request) <= 1 and p99(served) is None:
             why = "too few calls for a p99. Raise --budget"
             note(f"{rate:.3g} calls a second is not confirmed: {why}.")
             return 0
-        if not _has_room(served, request):
+        if not _has_margin(served, request):
             safe = _safe_rate(served, request)
             rate, runs = max(min(safe, POLICY.back_off * rate), rate / 2), 0
         elif (runs := runs + 1) == 2:

@@ -119,8 +119,8 @@ def is_users(change: Change) -> bool:
 def proposable(request: TuneRequest, trials: Iterable[Trial]) -> Iterator[Fix]:
     """Yield the user's own rewrites in the order of applying, and then every built-in fix.
 
-    A user's rewrite is first held to be exact, which needs no samples to prove. If it is not, and
-    the request allows a loss, its lossy twin takes its place.
+    A user's rewrite is first validated as an exact one, which needs no confidence bound. If it
+    fails that and the request allows a loss, it is tried again as a lossy one.
     """
     refused = (t for t in trials if t.status is Outcome.OVER_LIMIT and not t.taken_out)
     inexact = {trial.change.fix for trial in refused if trial.faulty}

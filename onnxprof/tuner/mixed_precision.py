@@ -19,7 +19,7 @@ CONVERSIONS = 3
 # A cast, and a layer too quick to be timed, each count as this share of a mean layer.
 LEAST_SHARE = 0.2
 # A layer's error is capped at this. By itself, it ruins the outputs, as an overflow does.
-RUINOUS = 1.0
+MAX_LAYER_ERROR = 1.0
 # The steps of the binary search for the price of an error.
 HALVINGS = 30
 # What a fix appends to a layer's name for the nodes that it adds around it.
@@ -106,11 +106,11 @@ def to_exclude(
     time they save. The layers' errors are nearly independent, so their squares are summed.
     """
     squares = {layer: errors.get(layer, 0) ** 2 for layer in savings.saved}
-    room = error_share**2 * min(math.fsum(squares.values()), RUINOUS)
+    room = error_share**2 * min(math.fsum(squares.values()), MAX_LAYER_ERROR)
 
     def fits(layers: Collection[str]) -> bool:
         own = [squares[layer] for layer in layers]
-        return math.fsum(own) <= room and max(own, default=0) < RUINOUS
+        return math.fsum(own) <= room and max(own, default=0) < MAX_LAYER_ERROR
 
     quantized = free = _best_at(0, squares, savings)
     if not fits(free):
@@ -121,14 +121,14 @@ def to_exclude(
                 quantized, high = layers, middle
             else:
                 low = middle
-        # Layers that err alike all leave at one price, so some of them may still fit.
+        # Layers with equal errors all drop out at the same price, so some of them may still fit.
         prices = {layer: squares[layer] / max(savings.saved[layer], 1e-9) for layer in free}
         for layer in sorted(free - quantized, key=lambda layer: (prices[layer], layer)):
             if fits(more := quantized | {layer}) and savings.of(more) > savings.of(quantized):
                 quantized = more
     if len(quantized) == len(squares):
         raise NothingToFix("no layer is faster in float")
-    if savings.of(quantized) <= POLICY.least_mixture_share * savings.of(free):
+    if savings.of(quantized) <= POLICY.least_mixed_share * savings.of(free):
         why = "within the limit" if free else "with a gain"
         raise NothingToFix(f"too few layers could be quantized {why}")
     return tuple(layer for layer in squares if layer not in quantized)
@@ -141,20 +141,20 @@ def next_error_share(miss: Trial, request: TuneRequest) -> float:
     """
     factors = []
     if request.max_error is not None and (miss.output_error or 0) > request.max_error:
-        # The layers' own errors only rank them. Each mixture's error corrects their scale.
-        error = min(miss.output_error or 1, RUINOUS)
-        factors.append(POLICY.mixture_margin * request.max_error / error)
+        # The layers' own errors only rank them. Each attempt's error corrects their scale.
+        error = min(miss.output_error or 1, MAX_LAYER_ERROR)
+        factors.append(POLICY.mixed_margin * request.max_error / error)
     drop = miss.score.likely_drop if miss.score else 0
     if miss.drop_bound is not None and not miss.refuted:
-        # It had too few samples to be proven, and so would any mixture.
+        # There were too few samples to validate it, and there would be for any other attempt.
         return 0
     if miss.refuted:
-        factors.append(POLICY.mixture_steps[1])
+        factors.append(POLICY.mixed_steps[1])
         drop = max(drop, miss.drop_bound or 0)
     if request.max_drop is not None and drop > request.max_drop:
-        factor = (POLICY.mixture_margin * request.max_drop / drop) ** (1 / POLICY.loss_power)
+        factor = (POLICY.mixed_margin * request.max_drop / drop) ** (1 / POLICY.loss_power)
         # A count from few samples is mostly chance, so a prediction is the better guide.
         if miss.score and miss.score.predicted:
-            factor = POLICY.mixture_margin * request.max_drop / miss.score.predicted
-        factors.append(min(max(factor, POLICY.mixture_steps[0]), POLICY.mixture_steps[1]))
+            factor = POLICY.mixed_margin * request.max_drop / miss.score.predicted
+        factors.append(min(max(factor, POLICY.mixed_steps[0]), POLICY.mixed_steps[1]))
     return miss.change.error_share * min(factors, default=0)

@@ -28,7 +28,7 @@ from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
 from onnxprof.tuner import capacity, code_changes
-from onnxprof.tuner.acceptance import decide, error_limit, why_unfit
+from onnxprof.tuner.acceptance import decide, error_limit, why_defective
 from onnxprof.tuner.baseline_profile import BaselineProfile, profile_baseline
 from onnxprof.tuner.candidate_builder import CandidateBuilder
 from onnxprof.tuner.costs import COPY_BYTES_PER_S, StepCosts
@@ -97,7 +97,7 @@ def tune_model(
         return _concluded(subject, deadline)
 
 
-def search_on(subject: ModelSubject, deadline: Deadline) -> Winner | None:
+def search_again(subject: ModelSubject, deadline: Deadline) -> Winner | None:
     """Resume tuning a model after an accepted change was removed or a limit was changed."""
     subject.recording.result = TuneResult(subject.recording.result.default)
     subject.log.add(Reopening())
@@ -266,7 +266,7 @@ def _note_gaps(subject: ModelSubject) -> None:
 def _why_invalid(subject: ModelSubject, best: Candidate) -> str:
     # A saved search can have kept a change that best.py cannot make.
     if code_changes.needs_other_code(subject.builder, best):
-        return "it needs a change to your code, so it is reported apart"
+        return "it needs a change to your code, so it is reported separately"
     try:
         return decide(subject.validate(best), subject.request, subject.log.risk(best)).reason
     except (WorkerError, InputError) as error:
@@ -277,7 +277,7 @@ def _take(subject: ModelSubject, number: int, deadline: Deadline) -> Winner | No
     """Make trial `number` (from --take) the result: rebuild its model, validate it and time it."""
     candidate = subject.log.trials[number - 1].candidate
     try:
-        reason = why_unfit(subject.validate(candidate), subject.request)
+        reason = why_defective(subject.validate(candidate), subject.request)
     except WorkerError as error:
         reason = str(error)
     if reason:
@@ -383,7 +383,7 @@ def _caveats(builder: CandidateBuilder, best: Candidate, plan: Plan) -> Iterator
         yield f"Its outputs are {values} at the positions that the mask marks as padding."
     steady = builder.profile.measurement.steady_inputs
     if steady and with_effect(best, Effect.EXACT_STORING_INPUTS):
-        yield f"Its file may hold your samples' values of {some(steady)}."
+        yield f"Its file may contain your samples' values of {some(steady)}."
     if (provider := plan.config.provider).name not in plan.host.providers:
         package = f" and the package {provider.plugin.replace('_', '-')}" if provider.plugin else ""
         before = builder.baseline.config.provider

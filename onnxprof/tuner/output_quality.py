@@ -76,7 +76,7 @@ class OutputInspector:
         return available, min(available, builder.costs.bound_calls * (baseline.case.batch or rows))
 
     def _has_too_few(self, candidate: Candidate, validated: Score | None = None) -> bool:
-        """Return whether the validation set is too small to prove --max-drop even at zero loss."""
+        """Return whether the validation set is too small to validate --max-drop at zero loss."""
         if (limit := self._builder.request.max_drop) is None:
             return False
         # The range of the user's own metric is unknown, so no count is too few for that.
@@ -161,7 +161,7 @@ class OutputInspector:
             samples=judged.samples,
             exact_error=exact_error,
             score=score,
-            chooses=split == "choose",
+            on_selection_set=split == "choose",
             lossy=self.is_lossy(candidate),
             losses=judged.losses,
             call_errors=judged.call_errors,

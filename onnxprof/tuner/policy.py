@@ -54,7 +54,7 @@ class Policy:
     large_gain: float = 0.3
     # A change that is tried again beside others, or a second quantizer, gains this share as much.
     repeat_discount: float = 0.25
-    # Each quantizer that erred too much makes it this much less likely that another will not.
+    # For each quantizer that was too inaccurate, the others' gains are multiplied by this.
     miss_discount: float = 0.5
     # A change that is not expected to catch up with the best counts for this share of its gain.
     behind_discount: float = 0.1
@@ -108,15 +108,15 @@ class Policy:
 
     # --- Mixed precision
 
-    # A mixture aims at this share of the limit, which must also hold on unseen samples.
-    mixture_margin: float = 0.88
-    most_mixtures: int = 3
-    # The least and the most of one mixture's error that the next one keeps.
-    mixture_steps: tuple[float, float] = (0.25, 0.8)
+    # A mixed-precision model aims at this share of the limit, to leave a margin for unseen samples.
+    mixed_margin: float = 0.88
+    most_mixed_attempts: int = 3
+    # The least and the most of one attempt's error that the next one aims for.
+    mixed_steps: tuple[float, float] = (0.25, 0.8)
     # An accuracy loss grows with about this power of the error.
     loss_power: float = 1.5
-    # With less than this share of the whole saving left, a mixture is not built.
-    least_mixture_share: float = 0.15
+    # With less than this share of the whole saving left, no mixed-precision model is built.
+    least_mixed_share: float = 0.15
 
     # --- Experiments, in one process. They only look for speed-ups of 1.2 or more.
 
@@ -152,9 +152,9 @@ class Policy:
     shortest_search_s: float = 5.0
     # A winner that changes the outputs must take at most this share of the original's time.
     worth_a_loss: float = 0.9
-    # Once a change has broken the program's answers, the next may err this share as much.
+    # Once a change has altered the program's results, the error limit is this share of its error.
     tighter_error: float = 0.6
-    # Where changes may be lossy, this share of the time waits for one that breaks the answers.
+    # With lossy changes, this share of the time is reserved in case one alters those results.
     second_try_share: float = 0.15
     # No command is run more often than the first, nor with more sets of winners than the second.
     most_runs: int = 40

@@ -56,7 +56,7 @@ def fix_change(fix: Fix) -> Change:
 
 
 def provider_changes(name: str) -> list[Change]:
-    """Return the change to a provider, and one that also holds it to fp32 if it has that choice."""
+    """Return the change to a provider, and one that also forces fp32 if it has that option."""
     plain = setting("provider", name, alters_picture=True)
     options = tuple(provider_named(name).exact_options.items())
     exact = structs.replace(plain, name=f"{plain.name} in fp32", provider_options=options)
@@ -117,7 +117,7 @@ class Proposers:
             "threads": (thread_counts(cores), threads_gain),
             "opt": (levels, POLICY.least_gain),
         }
-        # What a program has held back is likely to be worth much.
+        # If a program limits its threads or its optimization level, undoing that may gain much.
         held_back = {
             ("threads", cores): (start.threads or cores) < cores,
             ("opt", "all"): start.opt != "all",
@@ -293,7 +293,7 @@ class Proposers:
         return gain * (POLICY.last_discount if self._lacks_samples() else 1)
 
     def _lacks_samples(self) -> bool:
-        """Return whether the user gave too few samples to prove --max-drop for a quantized model.
+        """Return whether the user gave too few samples to validate a quantized model.
 
         It is False until a quantized model has been tried.
         """
@@ -317,12 +317,12 @@ class Proposers:
             elif self._builder.profile.share(whole.layers) < POLICY.least_gain:
                 refusal = f"its layers take under {POLICY.least_gain:.0%} of a call"
 
-        def mixture(error_share: float, gain: float) -> Proposal:
+        def mixed(error_share: float, gain: float) -> Proposal:
             change = structs.replace(whole.change, name=f"{fix.key}_mixed", error_share=error_share)
             return Proposal(change, with_changes(whole.candidate, change), gain, refusal=refusal)
 
         is_kept = kept and kept.fix == fix.key
-        # The same file errs as much on another provider.
+        # A quantized model that was too inaccurate would be so on any other provider too.
         if not misses and not is_kept:
             missed = {change.fix for change in refused if change.slot == "precision"}
             yield replace(whole, gain=gain * POLICY.miss_discount ** len(missed), refusal=refusal)
@@ -330,15 +330,15 @@ class Proposers:
         is_compiled = provider_named(self._builder.case(whole.candidate).provider).compiles
         if not (isinstance(fix, Quantizer) and fix.quantize_layer) or (is_fp16 and is_compiled):
             return
-        if 0 < len(misses) <= POLICY.most_mixtures and not is_kept:
+        if 0 < len(misses) <= POLICY.most_mixed_attempts and not is_kept:
             if error_share := next_error_share(misses[-1], self._request):
-                yield mixture(error_share, gain * error_share**0.25)
+                yield mixed(error_share, gain * error_share**0.25)
         elif not misses and not is_fp16:
             # It is within the limits, but some convolutions may be faster in float.
             was_timed = any(t.ratio for t in self._log.trials_of(whole.change, whole.candidate))
             convolutions = {node.name for node in self._graph.nodes if node.op == "Conv"}
             if was_timed and convolutions.intersection(whole.layers):
-                yield mixture(1, gain * (1 if is_kept else POLICY.repeat_discount))
+                yield mixed(1, gain * (1 if is_kept else POLICY.repeat_discount))
 
     def _timings(self) -> Iterator[Proposal]:
         """Propose benchmarking candidates refused for accuracy loss, to plot the Pareto front."""

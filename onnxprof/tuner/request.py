@@ -59,10 +59,11 @@ def make_request(
         )
     if settings.rate or (settings.workers and chosen != "capacity"):
         raise InputError(
-            "tune finds the rate itself. Use --goal capacity, which --workers narrows."
+            "tune finds the request rate itself, with --goal capacity. It takes no --rate, and "
+            "takes --workers only with that goal."
         )
     if settings.runs and chosen == "capacity":
-        raise InputError("A rate must hold for some time. Give --budget instead of --runs.")
+        raise InputError("A request rate is tested for a time. Give --budget instead of --runs.")
     if settings.generate and chosen == "capacity":
         raise InputError("--generate is timed by itself. Remove it, or choose another --goal.")
     return structs.replace(request, fix_files=checked_files(fixes, settings.timeout))

@@ -75,5 +75,5 @@ def reopen(searches: Sequence[TuneRecording], take: int | None) -> None:
         search.result = TuneResult()
     if take is not None and take not in numbers:
         raise InputError(
-            f"--take {take} is no trial that can be taken. {choices('', map(str, numbers))}"
+            f"--take {take} is not a trial that can be used. {choices('', map(str, numbers))}"
         )

@@ -13,7 +13,7 @@ from onnxprof.results.tune import OUT_OF_TIME, Candidate, Outcome, Trial, in_slo
 from onnxprof.runtime.deadline import Deadline, OutOfTime
 from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import some
-from onnxprof.tuner.acceptance import Quality, decide, why_unfit
+from onnxprof.tuner.acceptance import Quality, decide, why_defective
 from onnxprof.tuner.fixes import is_lossy, shortens_load
 from onnxprof.tuner.limits import cost_ratio, excess
 from onnxprof.tuner.order import Option, next_option, stage_of, with_other_finalists
@@ -103,7 +103,7 @@ def run_trial(subject: ModelSubject, proposal: Proposal, deadline: Deadline) -> 
             if goes_on and not proposal.only_timed:
                 trial = _with_quality(subject, trial, subject.check(proposal))
             if goes_on and (proposal.only_timed or trial.status is Outcome.INCONCLUSIVE):
-                trial = _withheld(proposal, _benchmarked(subject, proposal, trial))
+                trial = _rejected_if_timing_only(proposal, _benchmarked(subject, proposal, trial))
             if trial.status is Outcome.KEPT:
                 trial = _with_quality(subject, trial, subject.validate(trial.candidate))
     except OutOfTime:
@@ -114,7 +114,7 @@ def run_trial(subject: ModelSubject, proposal: Proposal, deadline: Deadline) -> 
     except (WorkerError, InputError) as error:
         trial = replace(trial, status=Outcome.FAILED, reason=str(error))
     if proposal.needs_consent:
-        # Its outputs were not judged, so --take must not hand it over.
+        # Its outputs were not checked, so --take must not accept it.
         trial = replace(trial, faulty=True)
     return replace(trial, seconds=round(deadline.clock() - started, 2))
 
@@ -164,7 +164,7 @@ def _with_quality(subject: ModelSubject, trial: Trial, quality: Quality) -> Tria
         output_error=quality.error,
         error_samples=quality.samples,
         score=quality.score,
-        faulty=bool(why_unfit(quality, subject.request)),
+        faulty=bool(why_defective(quality, subject.request)),
         added_error=trial.added_error if quality.added_error is None else quality.added_error,
         drop_bound=decision.drop_bound,
         refuted=decision.refuted,
@@ -178,7 +178,7 @@ def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Tri
     if proposal.needs_consent:
         # A candidate whose outputs are not judged cannot be over a limit on them.
         request = replace(request, max_drop=None, max_error=None)
-    # Of two fixes that exclude each other, the second must earn its place.
+    # Of two fixes that exclude each other, the second is kept only if it is faster.
     forced = trial.change.fix in request.fixes and not in_slot(best, trial.change.slot)
     attempts = (past for past in subject.log.attempts(proposal) if not past.short)
     effort = 1 + sum(past.status is Outcome.INCONCLUSIVE for past in attempts)
@@ -199,7 +199,7 @@ def _benchmarked(subject: ModelSubject, proposal: Proposal, trial: Trial) -> Tri
     return replace(trial, status=outcome.status, reason=reason, best_turns=best_turns, turns=turns)
 
 
-def _withheld(proposal: Proposal, timed: Trial) -> Trial:
+def _rejected_if_timing_only(proposal: Proposal, timed: Trial) -> Trial:
     """Return the trial `timed`, marked as rejected if `proposal` may be timed but never kept."""
     if timed.status is Outcome.FAILED:
         return timed

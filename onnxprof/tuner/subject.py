@@ -27,7 +27,7 @@ from onnxprof.runtime.devices.machine import available_bytes
 from onnxprof.runtime.devices.providers import CPU, provider_named
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.case_workers import CaseWorkers
-from onnxprof.tuner.acceptance import Quality, why_too_inexact, why_unfit
+from onnxprof.tuner.acceptance import Quality, why_defective, why_too_inexact
 from onnxprof.tuner.candidate_builder import CandidateBuilder
 from onnxprof.tuner.costs import VARIATION_CALLS
 from onnxprof.tuner.exactness import ValidationReport
@@ -73,7 +73,7 @@ class ModelSubject:
 
     @property
     def _has_room(self) -> bool:
-        """Whether spare sessions of the model may stay loaded. A GPU's memory is too dear."""
+        """Whether spare sessions of the model may stay loaded. GPU memory is too scarce."""
         peak_mb, host = self.latest(self.log.best).peak_rss_mb, self.builder.planner.host
         on_cpu = not any(provider_named(name).asynchronous for name in host.all_working)
         return on_cpu and 2 * ROOM * 1e6 * (peak_mb or math.inf) < available_bytes()
@@ -209,7 +209,7 @@ class ModelSubject:
             return Quality(candidate)
         with self.checking():
             quality = self.inspector.quality(candidate, "choose", change)
-        # Two mixtures of one precision share a case, and one that was timed keeps it.
+        # Mixed-precision models can share a case, so a timed measurement is not overwritten.
         was_timed = any(kept.case == case and kept.turns for kept in self.recording.measurements)
         if (reason := why_too_inexact(quality, self.request)) and not was_timed:
             self.keep([self.plan(candidate).measurement.skipped(f"not timed: {reason}")])
@@ -249,7 +249,7 @@ class ModelSubject:
     def validate(self, candidate: Candidate) -> Quality:
         """Check a candidate's model file, and its outputs on validation and generated inputs."""
         # The user may take a candidate whatever it loses.
-        why_refused = why_unfit if self.request.taken else why_too_inexact
+        why_refused = why_defective if self.request.taken else why_too_inexact
         with self.checking():
             quality = self.inspector.quality(candidate, "validate")
             if not why_refused(quality, self.request):

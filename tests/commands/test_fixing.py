@@ -1,4 +1,4 @@
-"""`tune` with fixes, from the search to the files that it hands over."""
+"""`tune` with fixes, from the search to the files that it exports."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""`tune` for one model, from its options to the files that it hands over."""
+"""`tune` for one model, from its options to the files that it exports."""
 
 import json
 from pathlib import Path
@@ -42,7 +42,7 @@ def default_search(tmp_path_factory):
 
 
 @pytest.mark.e2e
-def test_by_default_the_faster_candidate_is_handed_over(default_search):
+def test_by_default_the_faster_candidate_is_exported(default_search):
     result, recording, out, _ = default_search
     assert result.best["fixes"] == "no_arena" and not recording.result.unconfirmed
     assert "enable_cpu_mem_arena = False" in (out / "best.py").read_text()

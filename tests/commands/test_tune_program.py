@@ -230,7 +230,7 @@ def test_a_lossy_winner_is_validated_on_the_recorded_calls_without_a_rerun(opene
 
 
 @pytest.mark.e2e
-def test_a_loss_that_gains_too_little_is_not_handed_over(monkeypatch):
+def test_a_loss_that_gains_too_little_is_not_exported(monkeypatch):
     monkeypatch.setattr(models, "POLICY", Policy(worth_a_loss=0))
     monkeypatch.setattr(search, "judge_trial", lambda *_: TrialOutcome(Outcome.KEPT))
     monkeypatch.setattr(search, "verdict", lambda _: "faster")

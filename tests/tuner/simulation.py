@@ -140,7 +140,7 @@ class SimulatedSubject:
         if effect.crashes:
             raise WorkerError("it crashed")
         error = self.total(proposal.candidate, "error")
-        return Quality(proposal.candidate, error, 9, score=losing(error / 2), chooses=True)
+        return Quality(proposal.candidate, error, 9, score=losing(error / 2), on_selection_set=True)
 
     def benchmark(self, best, rival, effort, fresh):
         self._wait(0.5)
@@ -197,7 +197,7 @@ class LossySubject(SimulatedSubject):
             0.02,
             len(lost),
             score=score,
-            chooses=split == "choose",
+            on_selection_set=split == "choose",
             lossy=True,
             losses=[losses],
             available=available,

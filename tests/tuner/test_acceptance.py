@@ -105,7 +105,7 @@ def samples(count):
 @pytest.mark.usefixtures("no_report")
 @without_benchmarks()
 @pytest.mark.parametrize("copies", [1, 20])
-def test_with_too_few_different_samples_int8_is_offered_and_not_handed_over(copies, capsys):
+def test_with_too_few_different_samples_int8_is_offered_and_not_exported(copies, capsys):
     result = classify(np.tile(samples(48), (copies, 1)))
     assert list(result.fixes["status"]) == ["not proven"] and result.best["precision"] == "fp32"
     assert not Path("out/best.onnx").exists()

@@ -11,7 +11,7 @@ from onnxprof.bench.load_statistics import likely_rate
 from onnxprof.results.tune import TuneRequest
 from onnxprof.results.turn import LoadInterval, Turn
 from onnxprof.tuner import capacity
-from onnxprof.tuner.capacity import held_rate
+from onnxprof.tuner.capacity import confirmed_rate
 from onnxprof.tuner.policy import POLICY
 from tests.running import timed
 
@@ -48,14 +48,15 @@ def server(most, tried, slow_run=None):
 @settings(max_examples=30)
 @given(st.sampled_from([100, 160, 400]), st.sampled_from([0.2, 0.6, 1.05]), st.integers(0, 6))
 def test_a_claimed_rate_had_room_to_spare_in_its_last_two_runs(most, start, slow_run):
-    rate = held_rate(server(most, tried := [], slow_run), start * most, SEARCH, print)
+    rate = confirmed_rate(server(most, tried := [], slow_run), start * most, SEARCH, print)
     assert [run[0] for run in tried[-2:]] == [rate, rate]
     assert max(tail_ms for _, tail_ms in tried[-2:]) <= POLICY.p99_headroom * 50
     # Calls of 5 ms fill one worker at 200 a second, and at 143 on a machine that is 40% slower.
-    assert 0.45 * min(most, 143) < rate < 143
+    # The lowest rate follows a low start and a slow last try: 20, 40, and a miss at 80.
+    assert 0.4 * min(most, 143) <= rate < 143
 
 
 def test_no_rate_is_claimed_if_none_has_room():
     notes, search = [], TuneRequest("capacity", max_p99_ms=12)
-    assert held_rate(server(100, []), 20, search, notes.append) == 0
+    assert confirmed_rate(server(100, []), 20, search, notes.append) == 0
     assert notes[0].startswith("No rate of calls met")

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.e2e
 FOR_LATENCY = ["--goal", "latency", "--threads", "1", "--opt", "all"]
 
 
-def products(shape=("batch", 16)):
+def matmuls(shape=("batch", 16)):
     """Return a model that the null device can really compute."""
     net = graphs.Net()
     net.dense(net.input("x", list(shape)), 16, 16)
@@ -39,7 +39,7 @@ def products(shape=("batch", 16)):
 
 @pytest.fixture
 def model():
-    return graphs.save(products(), Path("m.onnx"))
+    return graphs.save(matmuls(), Path("m.onnx"))
 
 
 def by_way_of_calling(config):
@@ -239,7 +239,7 @@ def test_lengths_are_tried_in_fp16_and_need_consent_where_padded_outputs_change(
 @pytest.fixture
 def tensorrt_plan(tmp_path):
     host, case = Host(Settings(), Context(tmp_path)), Case("m", "tensorrt", precision="fp32")
-    return built_plan(case, host, products(("batch", "length", 16)), {}, tmp_path)
+    return built_plan(case, host, matmuls(("batch", "length", 16)), {}, tmp_path)
 
 
 def test_tensorrt_shares_its_timing_cache_but_no_engine_and_runs_int8_with_fp16(tensorrt_plan):

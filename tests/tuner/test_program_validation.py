@@ -113,7 +113,7 @@ def test_later_winners_are_only_validated_if_none_was_accepted():
     st.integers(0, 900),
     st.data(),
 )
-def test_no_change_that_breaks_the_answers_is_handed_over(fixes, seconds, data):
+def test_no_change_that_breaks_the_answers_is_exported(fixes, seconds, data):
     models = [Model(str(index), sorted(names)) for index, names in enumerate(fixes)]
     every = sorted(changes(model.swap() for model in models))
     program = Program(data.draw(st.sets(st.sampled_from(every))) if every else ())
@@ -135,7 +135,7 @@ def test_only_the_change_that_did_it_is_taken_out(culprit):
 
 @pytest.mark.parametrize("seconds", [0, 1e4])
 @pytest.mark.parametrize("factor", [1, 1.02, 1.05])
-def test_winners_that_show_no_gain_are_not_handed_over(seconds, factor):
+def test_winners_that_show_no_gain_are_not_exported(seconds, factor):
     model = Model("a", ["einsum"])
     assert not validated(Program(factors={"einsum": factor}), [model], seconds).accepted
     # Without time, there are too few runs for an interval.

@@ -205,14 +205,14 @@ def test_a_machine_that_is_always_busy_still_gives_a_clear_winner():
     assert alone.search() == ["modest"] and "processor time" in alone.rows["modest"].reason
 
 
-def test_a_winner_whose_confirmation_was_disturbed_is_handed_over_as_unconfirmed():
+def test_a_winner_whose_confirmation_was_disturbed_is_exported_as_unconfirmed():
     subject = SimulatedSubject({"modest": TrueEffect(0.7)}, busy_benchmarks={2})
     assert subject.search() == ["modest"]
     assert subject.conclusion.unconfirmed == "the machine was too noisy"
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_slight_gain_that_the_confirmation_does_not_show_is_not_handed_over(seed):
+def test_a_slight_gain_that_the_confirmation_does_not_show_is_not_exported(seed):
     subject = SimulatedSubject({"slight": TrueEffect(0.92)})
     fresh = SimulatedSubject({"slight": TrueEffect(0.99)}, noise=0.1)
     fresh._random.seed(seed)

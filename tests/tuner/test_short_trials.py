@@ -24,7 +24,7 @@ THREADS = "intra_op_num_threads"
 
 
 @pytest.fixture
-def race(tmp_path):
+def short_trial(tmp_path):
     """Run two real sessions of two threads, and give each round the times from a function."""
     save_arrays(inputs := tmp_path / "x.npz", {"x": normal(1, 64)})
     config = SessionConfig(
@@ -51,17 +51,17 @@ def busy(threads, _):
     return [0, 0] if threads > 1 else [10, 8]
 
 
-def test_a_busy_machine_is_timed_on_one_thread(race):
-    result = race(busy)
+def test_a_busy_machine_is_timed_on_one_thread(short_trial):
+    result = short_trial(busy)
     assert (result.ratios[0].value, result.on_one_thread) == (pytest.approx(0.8), True)
 
 
-def test_a_busy_machine_gives_no_verdict_on_thread_settings(race):
-    assert race(busy, same_pool=False).ratios == []
+def test_a_busy_machine_gives_no_verdict_on_thread_settings(short_trial):
+    assert short_trial(busy, same_pool=False).ratios == []
 
 
-def test_a_few_disturbed_rounds_do_not_make_a_machine_busy(race):
-    result = race(lambda threads, number: [10, 0] if number < 3 else [10, 5 * threads + 10])
+def test_a_few_disturbed_rounds_do_not_make_a_machine_busy(short_trial):
+    result = short_trial(lambda threads, number: [10, 0] if number < 3 else [10, 5 * threads + 10])
     assert (result.ratios[0].value, result.on_one_thread) == (pytest.approx(2), False)
 
 

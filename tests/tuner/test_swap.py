@@ -124,7 +124,7 @@ def save_with_external_weights(model, path):
 
 @pytest.mark.e2e
 @pytest.mark.parametrize("file", ["mlp.onnx", "weights"])
-def test_no_winner_is_handed_over_if_the_model_changed_during_the_search(file, monkeypatch):
+def test_no_winner_is_exported_if_the_model_changed_during_the_search(file, monkeypatch):
     save_with_external_weights(graphs.mlp(), "mlp.onnx")
     search = tune.tune_model
     monkeypatch.setattr(tune, "tune_model", lambda *args: (search(*args), flip_last_byte(file))[0])

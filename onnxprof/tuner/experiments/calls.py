@@ -24,7 +24,7 @@ from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.plan import Plan
 from onnxprof.runtime.workers.script.arrays import save_arrays
 from onnxprof.text import counted, some
-from onnxprof.tuner.experiments.timer import ExperimentTimer, Side, described
+from onnxprof.tuner.experiments.timer import ExperimentSide, ExperimentTimer, described
 from onnxprof.tuner.fixes import DEFAULTS
 
 # One pass through an experiment's calls takes about this share of all the time.
@@ -68,7 +68,7 @@ def _grows(tokens: Sequence[Any]) -> bool:
     """Return whether most sequences in `tokens` are a prefix of another, as in text generation."""
     if not all(isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.ndim for x in tokens):
         return False
-    # Masks and positions are starts of each other in any program.
+    # Masks and position ids are prefixes of each other in any program.
     rows = {tuple(x.reshape(-1, x.shape[-1])[0].tolist()) for x in tokens if x.size}
     rows = {row for row in rows if len(set(np.diff(row))) > LEAST_VARIETY}
     starts = sum(any(row == other[: len(row)] != other for other in rows) for row in rows)
@@ -86,14 +86,14 @@ class CallExperiments:
         self._padding = padded_share(self._mask, calls)
         self._limit = ROUNDING if plan.runs.precision == "fp32" else BATCH_ERROR
 
-    def _side(self, calls: Sequence[Arrays], **options: str) -> Side:
+    def _side(self, calls: Sequence[Arrays], **options: str) -> ExperimentSide:
         folder = Path(tempfile.mkdtemp(dir=self._plan.host.context.scratch))
         files = [folder / f"{index}.npz" for index in range(len(calls))]
         for file, call in zip(files, calls, strict=True):
             save_arrays(file, call)
         options = {**self._plan.config.session_options, **options}
         config = replace(self._plan.config, session_options=options)
-        return Side(config.message(), files, options[THREADS] != "1")
+        return ExperimentSide(config.message(), files, options[THREADS] != "1")
 
     def _regrouped(
         self, calls: list[Arrays], others: list[Arrays], same: bool = True, **fields: Any

@@ -25,16 +25,22 @@ from onnxprof.runtime.output_error import ROUNDING
 from onnxprof.runtime.workers.process import Interpreter
 from onnxprof.runtime.workers.script.arrays import save_arrays
 from onnxprof.text import some
-from onnxprof.tuner.experiments.subgraph import Subgraph, extract, fresh, oddities, rounder
-from onnxprof.tuner.experiments.timer import ExperimentTimer, Side, described
+from onnxprof.tuner.experiments.subgraph import (
+    Subgraph,
+    extract,
+    random_like,
+    unusual_values,
+    with_rounded_sizes,
+)
+from onnxprof.tuner.experiments.timer import ExperimentSide, ExperimentTimer, described
 
 RESULTS = "experiments.jsonl"
-# A change that may lose something is only timed if its layers err by less than this.
+# A lossy change is only timed if the output error of its layers is under this.
 LOSSY_ERROR = 0.1
 # Once a fix has brought the time under this share, other things need not be varied.
-CURED = 0.6
+EXPLAINED_RATIO = 0.6
 # A varied subgraph, and the key, change and detail of its experiment.
-_Variant = tuple[Side, str, str, str]
+_Variant = tuple[ExperimentSide, str, str, str]
 
 
 @dataclass(frozen=True)
@@ -80,20 +86,20 @@ class _Experimenter:
         self._context = replace(PassContext(**job.context), folder=Path(job.context["folder"]))
         self._editor = Editor(read_whole(**job.source), self._context)
         self._nodes = {node.name: node for node in self._editor.graph.nodes}
-        self._side = Side(job.config, [self._context.call], job.single is not None)
+        self._side = ExperimentSide(job.config, [self._context.call], job.single is not None)
 
     def _saved(self, model: onnx.ModelProto) -> Path:
         path = self._context.folder / f"{next(self._numbers)}.onnx"
         path.write_bytes(model.SerializeToString())
         return path
 
-    def _side_of(self, subgraph: Subgraph) -> Side:
+    def _side_of(self, subgraph: Subgraph) -> ExperimentSide:
         path = self._saved(subgraph.model())
         save_arrays(inputs := path.with_suffix(".npz"), subgraph.feed)
         return replace(self._side.of(path), inputs=[inputs])
 
     def _fixed(
-        self, match: Cause, model: onnx.ModelProto, side: Side, **fields: Any
+        self, match: Cause, model: onnx.ModelProto, side: ExperimentSide, **fields: Any
     ) -> Experiment | None:
         """Apply the pass that `match` names to a copy of `model`, and time it against `model`.
 
@@ -134,31 +140,35 @@ class _Experimenter:
                 continue
             side = self._side_of(subgraph := extract(self._editor, region, seen))
             fields = {"extracted": group.extracted, "layers": group.layers}
-            cured = False
+            is_explained = False
             for match in (Cause(key, names, group.op) for key, names in group.passes.items()):
                 yield ResultLine(tried := self._fixed(match, subgraph.model(), side, **fields))
-                cured |= bool(tried and sum(tried.after_ms) < CURED * sum(tried.before_ms))
-            unexplained += [(subgraph, side, group.op, fields)] if group.slow and not cured else []
+                is_explained |= bool(
+                    tried and sum(tried.after_ms) < EXPLAINED_RATIO * sum(tried.before_ms)
+                )
+            unexplained += (
+                [(subgraph, side, group.op, fields)] if group.slow and not is_explained else []
+            )
         for subgraph, side, op, fields in unexplained:
             for other, key, change, detail in self._variants(subgraph, side, op):
                 words = {"key": key, "change": change, "detail": detail}
-                yield ResultLine(self._timer.run(side, other, None, **fields, **words))
+                yield ResultLine(self._timer.run(side, other, None, False, **fields, **words))
 
-    def _variants(self, subgraph: Subgraph, side: Side, op: str) -> Iterator[_Variant]:
+    def _variants(self, subgraph: Subgraph, side: ExperimentSide, op: str) -> Iterator[_Variant]:
         """Yield variants of a subgraph to time: with random data, padded sizes, or one thread.
 
         Each comes with the `key`, `change` and `detail` fields for its `Experiment`.
         """
         for kind, arrays in (("weight", subgraph.weights()), ("input", subgraph.feed)):
-            if values := fresh(arrays):
+            if values := random_like(arrays):
                 other = self._side_of(subgraph.with_values(values))
                 change = f"with random {kind}s of the same shape"
-                yield other, f"{kind}_values", change, op + oddities(arrays)
-        larger, sizes = rounder(subgraph)
+                yield other, f"{kind}_values", change, op + unusual_values(arrays)
+        larger, sizes = with_rounded_sizes(subgraph)
         if text := some(f"{new:,} for {old:,}" for old, new in sizes.items()):
             yield self._side_of(larger), "awkward_sizes", f"with larger sizes ({text})", text
         if single := self._job.single:
-            other = Side(single, side.inputs, False).of(side.config["model"])
+            other = ExperimentSide(single, side.inputs, False).of(side.config["model"])
             yield other, "one_thread", "on one thread", op
 
 

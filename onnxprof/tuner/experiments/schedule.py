@@ -74,12 +74,12 @@ def _is_plain(plan: Plan) -> bool:
     return plain and plan.measurement.has_kernel_times
 
 
-def _is_calm(measurement: Measurement) -> bool:
+def _is_undisturbed(measurement: Measurement) -> bool:
     return not is_busy(measurement) and not measurement.quickest
 
 
 def _can_experiment(plan: Plan) -> bool:
-    return _is_plain(plan) and _is_calm(plan.measurement)
+    return _is_plain(plan) and _is_undisturbed(plan.measurement)
 
 
 def add_experiments(
@@ -181,7 +181,7 @@ def _on_layers(
         return measurement.noting(str(error))
     single, scratch = structs.replace(plan.case, threads=1), host.context.scratch
     # On a busy machine, only the processor time of a single thread can be trusted.
-    case = plan.case if _is_calm(measurement) else single
+    case = plan.case if _is_undisturbed(measurement) else single
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         job = child.ExperimentJob(
             load_arguments(model),

@@ -86,7 +86,7 @@ def region_outputs(editor: Editor, region: Sequence[Node]) -> list[str]:
     return [name for name in made if name in needed] or made[-1:]
 
 
-def fresh(arrays: Arrays) -> Arrays:
+def random_like(arrays: Arrays) -> Arrays:
     """Return a random stand-in for each large float array, with the same shape and signs."""
     random = np.random.default_rng(0)
     return {
@@ -96,7 +96,7 @@ def fresh(arrays: Arrays) -> Arrays:
     }
 
 
-def oddities(arrays: Arrays) -> str:
+def unusual_values(arrays: Arrays) -> str:
     """Describe the unusual floats in `arrays` with a suffix such as "; 3% of them are denormal"."""
     floats = [abs(x) for x in arrays.values() if x.dtype.kind == "f" and x.size]
     if not (size := sum(x.size for x in floats)):
@@ -113,7 +113,7 @@ def _rounded(size: int) -> int:
     return size if size < ROUND else power if power < NEAR_POWER * size else size + -size % ROUND
 
 
-def rounder(subgraph: Subgraph) -> tuple[Subgraph, Mapping[int, int]]:
+def with_rounded_sizes(subgraph: Subgraph) -> tuple[Subgraph, Mapping[int, int]]:
     """Round a subgraph's tensor dimensions up to a multiple of 16 or a power of 2, as 250 to 256.
 
     Return the padded subgraph, which may fail to run, and a map from old sizes to new ones.

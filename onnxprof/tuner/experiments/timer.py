@@ -19,7 +19,7 @@ STOP_SPINNING = {"session.force_spinning_stop": "1"}
 
 
 @dataclass(frozen=True)
-class Side:
+class ExperimentSide:
     """One of the two versions that an experiment compares: a session config and its input files."""
 
     config: dict[str, Any]
@@ -42,7 +42,12 @@ class ExperimentTimer:
         self._worker = None
 
     def run(
-        self, a: Side, b: Side, limit: float | None, cut: bool = False, **fields: Any
+        self,
+        a: ExperimentSide,
+        b: ExperimentSide,
+        limit: float | None,
+        cut: bool = False,
+        **fields: Any,
     ) -> Experiment | None:
         """Time `b` against `a`. Return None if either fails, the outputs differ, or time runs out.
 

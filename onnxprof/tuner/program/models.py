@@ -45,7 +45,7 @@ from onnxprof.runtime.workers.process import WorkerError
 from onnxprof.text import counted, some
 from onnxprof.tuner.fixes import is_lossy
 from onnxprof.tuner.limits import cost_ratio
-from onnxprof.tuner.model import Winner, search_further, search_on, tune_model
+from onnxprof.tuner.model import Winner, search_again, search_further, tune_model
 from onnxprof.tuner.outcomes import untried
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.program.export import Swap, original_of
@@ -53,7 +53,7 @@ from onnxprof.tuner.request import check_one_workload
 from onnxprof.tuner.scope import check_patterns
 from onnxprof.tuner.trial_log import TrialLog, output_changes
 
-# If the budget holds fewer than LEAST_CALLS calls, their batches are split so that SPLIT_CALLS fit.
+# If fewer than LEAST_CALLS calls fit the budget, their batches are split so that SPLIT_CALLS fit.
 LEAST_CALLS, SPLIT_CALLS = 80, 600
 # A winner may lengthen the program's loads by what it saves in calls, and by this much.
 LOAD_NOISE_MS = 50.0
@@ -88,10 +88,10 @@ class ProgramModel:
         self.winner: Winner | None = None
         self._fixed_threads = fixes_threads(asked)
         # Why the model is left as it is, unless it merely has no faster candidate.
-        self.left_alone = self._why_unfit()
+        self.left_alone = self._why_untunable()
         self.can_swap = not self.left_alone
 
-    def _why_unfit(self) -> str:
+    def _why_untunable(self) -> str:
         stats, source = self.stats, self.source
         if stats.calls == stats.failed:
             return "the program made no call to it that succeeded"
@@ -170,7 +170,7 @@ class ProgramModel:
         if not self.winner and not self.left_alone:
             reasons = (measured.reason for measured in recording.measurements if measured.reason)
             self.left_alone = next(reasons, "other programs disturbed its search too much")
-        self._weigh()
+        self._undo_if_not_worthwhile()
 
     def search_further(self, deadline: Deadline) -> None:
         """Go on with a search that ran out of time, if there is enough to confirm a new winner."""
@@ -178,7 +178,7 @@ class ProgramModel:
             return
         if deadline.left_s > 2 * self.winner.subject.cost_to_confirm_s():
             self._continue(partial(search_further, self.winner, deadline))
-            self._weigh()
+            self._undo_if_not_worthwhile()
 
     def _continue(self, search: Callable[[], Winner | None]) -> None:
         try:
@@ -200,7 +200,7 @@ class ProgramModel:
                 f"and checked on {counted(batch, 'row')} at a time."
             )
 
-    def _weigh(self) -> None:
+    def _undo_if_not_worthwhile(self) -> None:
         """Undo tuning that is not worth its cost.
 
         The tuned model is discarded if its extra load time exceeds what its calls save. Its lossy
@@ -295,7 +295,7 @@ class ProgramModel:
         if is_lossy(change) and error and status is Outcome.OVER_LIMIT:
             self._amend(max_error=max(min(limit, POLICY.tighter_error * error), ROUNDING))
         self._log.add(Removal(change, status, reason))
-        self._continue(partial(search_on, subject, deadline))
+        self._continue(partial(search_again, subject, deadline))
 
 
 def choose(models: Sequence[ProgramModel]) -> list[ProgramModel]:
@@ -329,7 +329,7 @@ def search_models(
         left_s, even_share = deadline.left_s, 1 / len(waiting)
         share = waiting[0].calls_ms / sum(model.calls_ms for model in waiting)
         model = waiting.pop(0)
-        # A resumed search must at least hand over its winner again.
+        # A resumed search must at least export its winner again.
         if even_share * left_s < least_s and share < even_share / 2 and not model.recording.log:
             postponed.append(model)
         else:

@@ -1,7 +1,7 @@
 """Compares what a program printed with what it printed when it used its original models.
 
-Words and integers must be equal. Decimal numbers (called fractions here) may differ within a
-tolerance. Timings, and whatever varies between runs with the original models, are ignored.
+Words and integers must be equal. Decimal numbers may differ within a tolerance. Timings, and
+whatever varies between runs with the original models, are ignored.
 """
 
 import re
@@ -19,7 +19,7 @@ from onnxprof.tuner.program.alignment import aligned
 
 # One number may move this many times as far as the numbers of its column may on average.
 SINGLE_MOVE = 10
-# A line with this many fractions is a vector, and they all make one column.
+# A line with this many decimal numbers is a vector, and they all make one column.
 VECTOR = 8
 # If this many numbers of a column differ between unchanged runs, and this share, all of them can.
 VARYING, VARYING_SHARE = 3, 0.2
@@ -44,7 +44,7 @@ _TIME_AFTER = re.compile(
     rf"\s*(fps\b|\w*\s?(/|per )s(ec|econd)?\b)|{_UNIT.pattern}\s*(elapsed|per|/)", re.I
 )
 
-# A fraction's column, and how far the fraction moved relative to that column's size.
+# A decimal number's column, and how far the number moved relative to that column's size.
 _Move = tuple[tuple[int, int], float]
 
 
@@ -59,7 +59,7 @@ class _PrintedLine:
     @cached_property
     def pattern(self) -> str:
         """Return the line with each decimal number, date and time of day replaced by #."""
-        return " ".join("#" if _is_fraction(t) or t["clock"] else t[0] for t in self.tokens)
+        return " ".join("#" if _is_decimal(t) or t["clock"] else t[0] for t in self.tokens)
 
     @cached_property
     def numbers(self) -> list[tuple[int, tuple[str, int], bool]]:
@@ -82,13 +82,13 @@ class _PrintedLine:
         return bool(_UNIT.match(self.text, self.tokens[at].end()))
 
     @cached_property
-    def fractions(self) -> dict[int, tuple[int, int]]:
+    def decimals(self) -> dict[int, tuple[int, int]]:
         """Map the token index of each decimal number in the line to a column id.
 
         The id is (count of decimal numbers in the line, index among them). In a line with `VECTOR`
         or more of them, all share one id.
         """
-        places = [at for at, token in enumerate(self.tokens) if _is_fraction(token)]
+        places = [at for at, token in enumerate(self.tokens) if _is_decimal(token)]
         return {at: (len(places), n * (len(places) < VECTOR)) for n, at in enumerate(places)}
 
     def reads_as_time(self, at: int) -> bool:
@@ -100,7 +100,7 @@ class _PrintedLine:
         return bool(is_duration or _TIME_BEFORE.search(before) or _TIME_AFTER.match(after))
 
 
-def _is_fraction(token: re.Match[str]) -> bool:
+def _is_decimal(token: re.Match[str]) -> bool:
     return bool(token["number"] and re.search(r"\.\d|[eE]", token[0]))
 
 
@@ -170,7 +170,7 @@ class _UnchangedText:
             values = [float(token[0]) for token in tokens if token["number"]]
             irregular += any(map(float.__lt__, values, numbers.get(kind, ())))
             irregular += followers.get(previous, kind) != kind
-            irregular += IRREGULAR * (sum(map(_is_fraction, tokens)) >= VECTOR)
+            irregular += IRREGULAR * (sum(map(_is_decimal, tokens)) >= VECTOR)
             numbers[kind], followers[previous], previous = values, kind, kind
         return irregular >= IRREGULAR or len(numbers) >= KINDS_OF_LINE
 
@@ -182,7 +182,7 @@ class _UnchangedText:
         """
         values = defaultdict(list)
         for index, line in enumerate(self.lines):
-            for at, column in line.fractions.items():
+            for at, column in line.decimals.items():
                 if (ignored := self.ignored[index]) is not None and at not in ignored:
                     values[column].append(abs(float(line.tokens[at][0])))
         return {key: float(np.percentile(values[key], 90, method="lower")) for key in values}
@@ -194,15 +194,15 @@ class _UnchangedText:
         """
         line, ignored = self.lines[index], self.ignored[index] or set()
         if twin.text == line.text:
-            return [(column, 0.0) for at, column in line.fractions.items() if at not in ignored]
+            return [(column, 0.0) for at, column in line.decimals.items() if at not in ignored]
         if len(twin.tokens) != len(line.tokens):
             return None
-        columns, moves = line.fractions, []
+        columns, moves = line.decimals, []
         for at, (a, b) in enumerate(zip(line.tokens, twin.tokens, strict=True)):
             if at in ignored:
                 continue
             are_numbers = a["number"] and b["number"]
-            if are_numbers and (_is_fraction(a) or _is_fraction(b)):
+            if are_numbers and (_is_decimal(a) or _is_decimal(b)):
                 column, gap = columns.get(at, (0, 0)), abs(float(a[0]) - float(b[0]))
                 size = max(abs(float(a[0])), self.sizes.get(column, 0)) or 1
                 # The least difference can tip the last printed digit.

@@ -27,9 +27,9 @@ from onnxprof.tuner.program.written_files import WrittenFile, read_files
 MOST_PRINTED_BYTES = 1_000_000
 SHOW_S = 0.1
 # A rerun is killed once it has taken this many times as long as the first run, plus these seconds.
-PATIENCE, PATIENCE_S = 3, 10.0
+TIMEOUT_FACTOR, TIMEOUT_MARGIN_S = 3, 10.0
 # A test suite's first run can be much quicker than one that fails.
-CHECK_PATIENCE_S = 60.0
+CHECK_TIMEOUT_MARGIN_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Runner:
             in_a_thread(self._show),
         ):
             ending, run = self._watched(folder, FOR_TUNING, stdin=stdin, stdout=stdout)
-        self._limits_s["program"] = PATIENCE * ending.seconds + PATIENCE_S
+        self._limits_s["program"] = TIMEOUT_FACTOR * ending.seconds + TIMEOUT_MARGIN_S
         return ending, run
 
     def _watched(self, folder: Path, keep: str, **more: Any) -> tuple[Ending, ProgramRun]:
@@ -209,6 +209,6 @@ class Runner:
             ending = run_command(self._check, site, self._limits_s.get("check"), **streams)
         if ending.stopped:
             raise KeyboardInterrupt
-        self._limits_s.setdefault("check", PATIENCE * ending.seconds + CHECK_PATIENCE_S)
+        self._limits_s.setdefault("check", TIMEOUT_FACTOR * ending.seconds + CHECK_TIMEOUT_MARGIN_S)
         failure, seconds = _failure(ending), ending.seconds
         return replace(run, check_failure=failure, check_s=seconds, last_error=self._last_error())

@@ -109,7 +109,7 @@ class _RuntimeImportFinder:
 def _install(runtime: Any) -> None:
     """Patch ONNX Runtime so that opening an original model opens its tuned version instead."""
     if not hasattr(runtime.InferenceSession, "_create_inference_session"):
-        sys.stderr.write("best.py: the originals are used, as it does not know this runtime.\n")
+        sys.stderr.write("best.py: unsupported onnxruntime, so the original models are used.\n")
         return
     create = runtime.InferenceSession._create_inference_session
 

@@ -67,16 +67,16 @@ def main() -> None:
         command = target[1:]
         flags, target = split_flags(command[1:]) if is_python(command[0]) else ([], [])
         if _skips_sitecustomize(flags) and target and target[0] != "--":
-            _become([command[0], *flags, __file__, *target])
+            _exec_command([command[0], *flags, __file__, *target])
         _prepare_site()
-        _become(command)
+        _exec_command(command)
     if not target[0].startswith("-") and not Path(target[0]).exists():
         # It can be a script on the PATH, such as uvicorn.
         target[0] = shutil.which(target[0]) or sys.exit(f"There is no {target[0]}. {usage}")
     if flags:
-        _become([sys.executable, *own_flags, *flags, __file__, *target])
+        _exec_command([sys.executable, *own_flags, *flags, __file__, *target])
     if _prepare_site() and not (sys.flags.ignore_environment or sys.flags.no_site):
-        _become([sys.executable, *own_flags, *target])
+        _exec_command([sys.executable, *own_flags, *target])
     _run_here(*target)
 
 
@@ -93,7 +93,7 @@ def _prepare_site() -> bool:
     return bool(site)
 
 
-def _become(command: Any) -> None:
+def _exec_command(command: Any) -> None:
     """Replace this process with the command, which inherits its id, streams and signals."""
     import shutil
     import signal

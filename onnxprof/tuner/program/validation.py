@@ -1,4 +1,4 @@
-"""Reruns a program with its tuned models, to check that its results hold and to time it."""
+"""Reruns a program with its tuned models, to check its results and to time it."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ class Unrepeatable(Exception):
     """A rerun of the program behaved differently from the first run. The message says how."""
 
 
-class _BrokenAnswers(Exception):
+class _ResultsChanged(Exception):
     """With the tuned models, the program failed or its results changed. The message says how."""
 
 
@@ -157,7 +157,7 @@ class ProgramValidator:
                     self._try_settings()
                     self._time_accepted()
                     return
-            except _BrokenAnswers as why:
+            except _ResultsChanged as why:
                 self._clear_accepted()
                 self._remove_culprit(f"with it, {why}", attempt)
         self._drop_all(NO_WINNER)
@@ -196,16 +196,16 @@ class ProgramValidator:
     def _check_answers(self, run: ProgramRun) -> RunDifference:
         """Return how the output of `run` differs from the program's with its original models.
 
-        Raise `_BrokenAnswers` if the run or --check failed, or if the output differs too much.
+        Raise `_ResultsChanged` if the run or --check failed, or if the output differs too much.
         """
         if refused := run.effects.refused:
-            raise _BrokenAnswers(
+            raise _ResultsChanged(
                 f"the program tried to remove or overwrite {listed(refused)}, which was prevented"
             )
         if run.failure:
-            raise _BrokenAnswers(f"the program {run.failure}")
+            raise _ResultsChanged(f"the program {run.failure}")
         if run.check_failure:
-            raise _BrokenAnswers(f"--check {run.check_failure}")
+            raise _ResultsChanged(f"--check {run.check_failure}")
         difference = self._unchanged.compare(run, self._tolerance)
         # A check stands in for the comparison, unless --max-drop limits that too.
         if self.validation.check and self.validation.max_drop is None:
@@ -215,22 +215,22 @@ class ProgramValidator:
         for seen, where in difference.parts.items():
             if seen.share > allowed + NO_DROP:
                 lines = counted(seen.lines, "line")
-                raise _BrokenAnswers(f"{seen.changed:,} of the {lines} {where} changed")
+                raise _ResultsChanged(f"{seen.changed:,} of the {lines} {where} changed")
             if seen.moved > self._tolerance:
                 moved = drop_text(seen.moved)
-                raise _BrokenAnswers(f"the numbers {where} moved by {moved} on average")
+                raise _ResultsChanged(f"the numbers {where} moved by {moved} on average")
         return difference
 
     def _passes(self, swaps: list[Swap], attempt: int) -> bool:
         """Run the program once with the tuned models, and return whether they can all be kept.
 
         A tuned model that the program did not open is discarded. Lossy changes are removed if there
-        was too little output to prove --max-drop. Changed results raise `_BrokenAnswers`.
+        was too little output to validate --max-drop. Changed results raise `_ResultsChanged`.
         """
         run = self._run(swaps)
         try:
             difference = self._check_answers(run)
-        except _BrokenAnswers:
+        except _ResultsChanged:
             if attempt or run.failure:
                 raise
             # Two unchanged runs may not have shown all that varies by itself.
@@ -246,10 +246,9 @@ class ProgramValidator:
         return not run.missed and not doubt
 
     def _why_unbounded(self, difference: RunDifference, attempt: int) -> str:
-        """Say why too few output lines were compared to prove --max-drop, or return "".
+        """Say why too few output lines were compared to validate --max-drop, or return "".
 
-        The proof is an upper confidence bound on the fraction of lines that the tuned models
-        change.
+        The limit applies to an upper confidence bound on the fraction of lines that change.
         """
         limit, risk = self.validation.max_drop, risk_after(attempt)
         if limit is None or not self._is_lossy:
@@ -295,7 +294,7 @@ class ProgramValidator:
         for suspect in suspects[: POLICY.most_models] if len(suspects) > 1 else ():
             if not self._has_room(4) or self.runner.runs >= POLICY.most_runs / 2:
                 break
-            with contextlib.suppress(WorkerError, InputError, _BrokenAnswers):
+            with contextlib.suppress(WorkerError, InputError, _ResultsChanged):
                 self._check_answers(self._run(self._swaps(omit=suspect)))
                 suspects = [suspect]
                 break
@@ -334,7 +333,7 @@ class ProgramValidator:
         sampler = from_times(pairs(), command_ratio_to_decide, *times)
         try:
             ratio = compare(sampler, [POLICY.setting_stop], POLICY.least_pairs)
-        except _BrokenAnswers as why:
+        except _ResultsChanged as why:
             return Trial(change, Outcome.FAILED, f"with it, {why}")
         if not (shown := command_ratio(*times)):
             return Trial(change, Outcome.NOT_TRIED, OUT_OF_TIME, out_of_time=True)
