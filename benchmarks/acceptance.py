@@ -3,7 +3,7 @@
 import numpy as np
 from harness import check, run
 
-from tests.tuner.simulation import LIMIT, flips, garbled_lines, handed_over, rare_ruin
+from tests.tuner.simulation import LIMIT, flips, garbled_lines, rare_ruin, saved_winner
 
 SEARCHES, CANDIDATES = 300, 4
 SAMPLES = (12, 100, 600, 1000, 2000)
@@ -12,7 +12,7 @@ SAMPLES = (12, 100, 600, 1000, 2000)
 def _winners(losses_of, draw, samples):
     random = np.random.default_rng(samples)
     return np.array(
-        [handed_over(losses_of(random), samples, draw, random) for _ in range(SEARCHES)]
+        [saved_winner(losses_of(random), samples, draw, random) for _ in range(SEARCHES)]
     )
 
 

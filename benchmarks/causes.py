@@ -72,7 +72,7 @@ def models_cured():
             runpy.run_path(f"{result['folder']}/best.py")["session"](),
             result["cases"][0]["threads"],
         )
-        feeds = [[dict(np.load(each))] * 8 for each in (inputs, twin_inputs)]
+        feeds = [[dict(np.load(path))] * 8 for path in (inputs, twin_inputs)]
         original, by_hand = bare_session(model, threads), bare_session(twin, threads)
         gain, speed = (
             speed_up(original, best, feeds[0], 7),
@@ -110,7 +110,7 @@ def findings():
 
 
 def no_false_causes():
-    results = {each.name: onnxprof_json(each) for each in (exported("resnet18"), minilm())}
+    results = {path.name: onnxprof_json(path) for path in (exported("resnet18"), minilm())}
     for name, result in (results | {x: profiled(x, cured=True) for x in names(slow_work)}).items():
         causes = {row["cause"]: row["text"] for row in result["causes"] if row["cause"] in FAULTS}
         check(f"no finding by experiment in {name}", causes, not causes)

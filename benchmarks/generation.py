@@ -47,7 +47,7 @@ def bare_loop(decoder, ids, encoder=None, shared=False):
 
 
 def generate(decoder, ids, encoder, shared, count):
-    inputs, outputs = decoder.get_inputs(), [each.name for each in decoder.get_outputs()]
+    inputs, outputs = decoder.get_inputs(), [output.name for output in decoder.get_outputs()]
     names, stamps, length = [x.name for x in inputs], [time.perf_counter()], 0
     feed = {x.name: np.zeros((1, x.shape[1], 0, 64), "f") for x in inputs if "past" in x.name}
     if encoder:
@@ -95,7 +95,7 @@ def forms():
     ):
         prompts = texts(name, 1, lead="translate English to German: " * (name == T5))
         ids = np.load(prompts / "0.npz")["input_ids"]
-        decoder, *encoder = (bare_session(folder / f"{each}.onnx", THREADS) for each in files)
+        decoder, *encoder = (bare_session(folder / f"{stem}.onnx", THREADS) for stem in files)
         settings = make_settings(
             {"generate": COUNT, "inputs": prompts, "threads": THREADS, "runs": 10}
         )

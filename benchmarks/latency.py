@@ -137,7 +137,7 @@ def short_commands():
         x = builder.node("Conv", x, builder.constant(weight), pads=[1] * 4)
     onnx.save(builder.model({x: np.float32}), path := SCRATCH / "quick.onnx")
     quick = [onnxprof_json(path) for _ in range(5)]
-    seconds, latency_ms = [each["seconds"] for each in quick], quick[0]["cases"][0]["latency_ms"]
+    seconds, latency_ms = [row["seconds"] for row in quick], quick[0]["cases"][0]["latency_ms"]
     check(
         f"a {latency_ms:.1f} ms model, under 2 s",
         spread(seconds, 1),

@@ -81,7 +81,7 @@ def sums():
     for name, (model, dim) in models.items():
         runs = [onnxprof.profile(model, provider="cpu", threads=[1, 2], dim=dim) for _ in range(7)]
         for row, threads in enumerate((1, 2)):
-            cases = [each.cases.iloc[row] for each in runs]
+            cases = [result.cases.iloc[row] for result in runs]
             kernels, call = (
                 [c[k] / c["latency_ms"] for c in cases] for k in ("kernels_ms", "call_ms")
             )
@@ -117,7 +117,7 @@ def against_loops(model, others, inputs):
 
     Returns each kernel's time and each model's latency, in ms, for the rounds that have both.
     """
-    sessions = [bare_session(each.SerializeToString(), 1) for each in (model, *others)]
+    sessions = [bare_session(proto.SerializeToString(), 1) for proto in (model, *others)]
     calls = [functools.partial(session.run, None, inputs) for session in sessions]
 
     def loops():
@@ -133,7 +133,7 @@ def against_loops(model, others, inputs):
     (measurement,) = result._recording.measurements
     names = result.kernels["layers"].str[0].fillna(result.kernels["kernel"])
     kernels_ms = dict(zip(names, corrected_us(measurement) / 1e3, strict=True))
-    return kernels_ms, np.array(bare_ms)[[each.round for each in measurement.clockings]].T
+    return kernels_ms, np.array(bare_ms)[[burst.round for burst in measurement.clockings]].T
 
 
 def trivial_nodes():
@@ -175,7 +175,7 @@ def generated(seed, kernels, without=None):
         operands = [builder.input(random.random(shape, "f"))]
         weights = [random.random(weight)] if weight else []
         if index != without:
-            operands += [builder.constant(each, "f") for each in weights]
+            operands += [builder.constant(weight, "f") for weight in weights]
             operands = [builder.node(op, *operands, name=f"planted{index}")]
         # Only a corner is returned, since handing over a large output takes time of its own.
         corner = (builder.constant([end] * len(shape), np.int64) for end in (0, 1))

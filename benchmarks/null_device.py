@@ -33,9 +33,9 @@ def main_command(method="CUPTI", *more, **variables):
     with beside(STEADY):
         runs = [on_null_device(*options, **variables)["op_types"] for _ in range(10)]
     times = [[row["time_ms"] for row in rows if is_conv(row)] for rows in runs]
-    whole = sum(len(list(filter(None, each))) == 4 for each in times)
+    whole = sum(len(list(filter(None, row))) == 4 for row in times)
     check(f"{method}: runs with operator times in all four cases", f"{whole} of 10", whole == 10)
-    ratios = [time_ms / CONV_MS for each in times for time_ms in each if time_ms]
+    ratios = [time_ms / CONV_MS for row in times for time_ms in row if time_ms]
     met = max(abs(ratio - 1) for ratio in ratios) <= 0.05
     check(f"{method}: Conv over its known cost, within 5%", spread(ratios), met)
 

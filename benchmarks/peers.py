@@ -25,7 +25,7 @@ def feeds_in(folder):
 
 
 def outputs(session, feeds):
-    names = [each.name for each in session.get_outputs()]
+    names = [output.name for output in session.get_outputs()]
     return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
 
 
@@ -61,14 +61,14 @@ def accuracy_aware(model, feeds, target):
 
     def validate(proto, indices):
         indices = list(indices)
-        some, wanted = ([each[index] for index in indices] for each in (checking, expected))
+        some, wanted = ([rows[index] for index in indices] for rows in (checking, expected))
         actual = outputs(ort.InferenceSession(proto.SerializeToString()), some)
         score = scored(actual, wanted, some, metric)
         return score.after if score else 1.0, None
 
     proto = onnx.load(model)
     # Its scales for each channel need this opset.
-    if max(each.version for each in proto.opset_import) < 13:
+    if max(opset.version for opset in proto.opset_import) < 13:
         proto = onnx.version_converter.convert_version(proto, 13)
     attends = sum(node.op_type == "Softmax" for node in proto.graph.node) > 3
     quantised = nncf.quantize_with_accuracy_control(

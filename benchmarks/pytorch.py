@@ -17,11 +17,12 @@ THREADS, TRIALS = 2, 3
 def _loaded(name, batch):
     import torch
 
-    from onnxprof.inputs.sources.torchvision_model import _built
+    from onnxprof.inputs.sources.export_job import ExportJob
+    from onnxprof.inputs.sources.torchvision_model import build
 
     torch.set_num_threads(THREADS)
-    module, size, _ = _built(name, None)
-    return module.eval(), torch.randn(batch, 3, size, size)
+    built = build(ExportJob("torchvision", name))
+    return built.module.eval(), torch.randn(batch, *built.inputs[0].shape[1:])
 
 
 def _bare_ms(name, batch):

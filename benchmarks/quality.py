@@ -179,7 +179,7 @@ def _trained():
         ]
     network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 9, 10))
     optimiser = torch.optim.Adam(network.parameters(), 1e-3)
-    images, labels = (torch.tensor(each[:20_000]) for each in _fashion("train"))
+    images, labels = (torch.tensor(array[:20_000]) for array in _fashion("train"))
     for x, y in zip(images.split(64), labels.split(64), strict=True):
         optimiser.zero_grad()
         nn.functional.cross_entropy(network(x), y).backward()

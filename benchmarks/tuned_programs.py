@@ -115,7 +115,7 @@ def table():
     for name in os.environ.get("ONLY", " ".join(PROGRAMS)).split():
         folder, recording = _tuned(name, "--max-drop", LIMIT, "--budget", BUDGET_S)
         gain = exact = _gain(name, folder, recording)
-        if any(is_lossy(c) for each in recording.searches for c in each.result.winner):
+        if any(is_lossy(c) for search in recording.searches for c in search.result.winner):
             exact = _gain(name, *_tuned(name, "--budget", EXACT_BUDGET_S))
         gains[name] = gain
         print(f"====== {name}: {gain:.2f}, and {exact:.2f} from exact changes alone")

@@ -37,4 +37,4 @@ def choices(given: str, known: Iterable[str]) -> str:
 
 def own_fault(error: Exception) -> str:
     """Return text that reports a caught exception as a bug in onnxprof, not a user's mistake."""
-    return f"onnxprof met a fault of its own ({type(error).__name__}: {error})"
+    return f"onnxprof hit an internal error ({type(error).__name__}: {error})"

@@ -58,7 +58,7 @@ def arm_features() -> list[str]:
     return [flag for flag, key in keys.items() if sysctl(key) == "1"]
 
 
-def as_a_shell_finds(command: Sequence[str]) -> list[str]:
+def resolve_executable(command: Sequence[str]) -> list[str]:
     """On Windows, replace a command's first word with its full path, as found on the PATH.
 
     Windows would otherwise search the folder of the running Python first.
@@ -96,7 +96,7 @@ class Pausable:
         self._child, self._is_known, self._paused = child, False, False
         self._inner: psutil.Process | None = None
 
-    def is_really(self, pid: int) -> None:
+    def set_worker_pid(self, pid: int) -> None:
         """Record the worker's real pid, since on Windows a venv's python.exe is only a launcher."""
         if sys.platform == "win32" and not self._is_known:
             self._is_known = True

@@ -9,9 +9,6 @@ from nbclient import NotebookClient
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 SMALL = """
 OPTIONS |= {"runs": 2, "warmup": 0}
-if "threads" in OPTIONS:
-    # The search that `tune` makes has tests of its own.
-    OPTIONS |= {"precision": "fp32", "opt": "all"}
 if isinstance(OPTIONS.get("batch"), list):
     OPTIONS["batch"] = [1, 2]
 """
@@ -39,3 +36,11 @@ def test_a_notebook_runs_and_shows_what_was_committed(path):
     NotebookClient(notebook, timeout=600).execute()
     assert shown(notebook) == committed
     assert {"text/html", "image/png"} <= set().union(*committed)
+
+
+def test_a_source_line_in_a_notebook_is_named_after_its_cell():
+    code = "import inspect; from onnxprof.graph.source_lines import innermost"
+    where = "print(innermost([(inspect.currentframe().f_code.co_filename, 7, 'x')])[0][0])"
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, (code, where))))
+    NotebookClient(notebook).execute()
+    assert notebook.cells[1].outputs[0].text == "In[2]:7\n"

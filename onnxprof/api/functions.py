@@ -74,7 +74,8 @@ def profile(
         each_host: Run every model on every host of the cluster.
         resume: A result folder in which to measure what is missing.
         out: A folder to save to as the run goes. Without it, nothing is saved.
-        **options: The command line's options, such as `batch=[1, 8]`. See docs/python.md.
+        **options: The command line's options, such as `batch=[1, 8]`.
+            See docs/reference/python.md.
     """
     settings, folder = make_settings(options), None if resume is None else Path(resume)
     # A module can be iterable itself, so only a list or a tuple means several models.

@@ -40,12 +40,12 @@ GENERATED_CALIBRATION_CALLS = 8
 # The seed of each split's generated inputs. The calibration set uses the seeds after these.
 SEEDS: dict[Split, int] = {"choose": 0, "both": 0, "validate": 1, "test": 2}
 # Fewer calls than this are not split into sets: the checks would no longer match the real calls.
-LEAST_SPLIT_CALLS = 4
+MIN_SPLIT_CALLS = 4
 # The rows of one file are split into at most this many parts.
-MOST_PARTS = 256
+MAX_PARTS = 256
 # A random model only repeats its numbers in a new session, so each of its checks costs a load.
 # Only a validation, which needs the evidence, makes more than this many.
-MOST_RANDOM_CHECKS = 16
+MAX_RANDOM_CHECKS = 16
 # This option only reaches the first session of a process.
 _FIRST_SESSION_ONLY = "session.set_denormal_as_zero"
 # The files with the results of one check: those of the changed model, and those of the original.
@@ -67,7 +67,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Judged:
+class Evaluation:
     """A changed model's numerical error and quality score, relative to the original model."""
 
     # None if the outputs differ in shape.
@@ -143,7 +143,7 @@ class Checker(ABC):
         """
 
     @abstractmethod
-    def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
+    def evaluation(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Evaluation:
         """Compute error and quality from `pairs` of output files: (changed, original)."""
 
     def _run(self, config: SessionConfig, inputs: Path, name: str, like: Path | None) -> Path:
@@ -173,15 +173,15 @@ class Checker(ABC):
             for index, (inputs, like) in enumerate(expected)
         ]
 
-    def judge(self, config: SessionConfig | None, checks: Sequence[Check]) -> Judged:
+    def evaluate(self, config: SessionConfig | None, checks: Sequence[Check]) -> Evaluation:
         """Run the model in `config` on the checks' inputs, and return its error and quality.
 
         Without a config, the original model is scored.
         """
         files = [check.inputs for check in checks]
         if config is None:
-            return self.judged(checks, [(path, path) for path in map(self.expected, files)])
-        return self.judged(checks, self.results(config, files))
+            return self.evaluation(checks, [(path, path) for path in map(self.expected, files)])
+        return self.evaluation(checks, self.results(config, files))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -200,9 +200,9 @@ class CallChecker(Checker):
         if not (samples := self.samples):
             return []
         fixed = self.workload().fixed_batch
-        if samples.files >= LEAST_SPLIT_CALLS and not fixed:
+        if samples.files >= MIN_SPLIT_CALLS and not fixed:
             return samples.calls(None, most=MAX_FILES)
-        calls = samples.calls(fixed or math.ceil(samples.count / MOST_PARTS))
+        calls = samples.calls(fixed or math.ceil(samples.count / MAX_PARTS))
         try:
             self.expected(samples.file(calls[0]))
         except WorkerError as error:
@@ -240,13 +240,13 @@ class CallChecker(Checker):
         if calibrated or split != "both":
             if not (rows := self._rows_of(calibrated, split)):
                 return []
-            if calibrated or len(calls) >= LEAST_SPLIT_CALLS:
+            if calibrated or len(calls) >= MIN_SPLIT_CALLS:
                 calls = samples.calls(batch, rows, MAX_FILES) or calls
             rows = self._counted(rows, split)
         if split == "validate" and rows:
             calls = [call for call in calls if not rows.isdisjoint(call.rows)]
         elif self.random:
-            most = min(most, MOST_RANDOM_CHECKS)
+            most = min(most, MAX_RANDOM_CHECKS)
         checks = []
         for call in evenly(calls, most):
             places = tuple(at for at, row in enumerate(call.rows) if rows is None or row in rows)
@@ -271,7 +271,7 @@ class CallChecker(Checker):
     ) -> Path:
         return worker.save_outputs(config, feed, to, self.unread_outputs)
 
-    def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
+    def evaluation(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Evaluation:
         call_errors, by_inputs = [], dict[Path, float]()
 
         def outputs() -> Iterator[tuple[Arrays, Arrays]]:
@@ -286,8 +286,8 @@ class CallChecker(Checker):
         worst = max(by_inputs, key=by_inputs.__getitem__, default=None)
         blank = not pairs or (agreed and agreed.all_blank)
         if blank or not (scored := self._scored(self.scorer, checks, pairs)):
-            return Judged(agreed, None, samples, call_errors=call_errors, worst_inputs=worst)
-        return Judged(agreed, scored.score, samples, scored, scored.losses, call_errors, worst)
+            return Evaluation(agreed, None, samples, call_errors=call_errors, worst_inputs=worst)
+        return Evaluation(agreed, scored.score, samples, scored, scored.losses, call_errors, worst)
 
     def outputs(self, pair: Results, inputs: Path) -> tuple[Arrays, Arrays]:
         """Load the changed and the original model's outputs for one call, in that order.

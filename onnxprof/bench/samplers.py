@@ -17,7 +17,7 @@ from onnxprof.runtime.workers.case_workers import CaseWorkers
 # One process can run the same model a percent or two faster than another, for as long as it lives.
 # Only starting both sides again reveals that. These are the fewest restarts that give an interval,
 # the number wanted where no budget was given, and the most.
-LEAST_RESTARTS, WANTED_RESTARTS, MOST_RESTARTS = 2, 4, 24
+MIN_RESTARTS, WANTED_RESTARTS, MAX_RESTARTS = 2, 4, 24
 # A ratio is known well enough once its interval is this narrow, over this many restarts.
 PRECISE = Stop(6, width=0.01)
 # Without a budget, a difference that is clearly this large needs no further restarts.
@@ -75,8 +75,8 @@ def in_restarted_workers(
     processes.
     """
     started = context.clock()
-    restarts = min(schedule.runs, PRECISE.rounds) if schedule.runs else MOST_RESTARTS
-    least_restarts = LEAST_RESTARTS if schedule.strict else WANTED_RESTARTS
+    restarts = min(schedule.runs, PRECISE.rounds) if schedule.runs else MAX_RESTARTS
+    least_restarts = MIN_RESTARTS if schedule.strict else WANTED_RESTARTS
     for restart in range(restarts):
         if not (running := _running(pairs)):
             return
@@ -104,7 +104,7 @@ def in_restarted_workers(
             yield Ratio(_widest(running, ratio), restart + 1)
             # The workers are not restarted unless their rounds will end in time.
             next_end_s = 2 * context.clock() - part_started - started
-            wanted = LEAST_RESTARTS if next_end_s > OVERRUN * schedule.budget_s else least_restarts
+            wanted = MIN_RESTARTS if next_end_s > OVERRUN * schedule.budget_s else least_restarts
             if next_end_s > schedule.budget_s and restart + 1 >= wanted:
                 return
 

@@ -33,7 +33,7 @@ SAME_WITHIN = 0.02
 # The least that a machine is taken to drift between two separate runs.
 DRIFT = 0.10
 # Two sessions in one process can differ by nearly this much, as their memory lies differently.
-SESSION_LUCK = 0.10
+SESSION_NOISE = 0.10
 # Fewer processes than this say little about the variance between them, so DRIFT stands in for it.
 FEW_PROCESSES = 5
 STRETCHES = 6
@@ -280,7 +280,7 @@ def narrower(first: Estimate | None, second: Estimate | None) -> Estimate | None
 def one_process_ratio(a_ms: Sequence[float], b_ms: Sequence[float]) -> Estimate:
     """Return B's time divided by A's, for two sessions timed in alternation in one process."""
     ratios = [max(b, 1e-4) / max(a, 1e-4) for a, b in zip(a_ms, b_ms, strict=True)]
-    return widened(median_interval(ratios), SESSION_LUCK)
+    return widened(median_interval(ratios), SESSION_NOISE)
 
 
 def command_ratio(a_s: Sequence[float], b_s: Sequence[float]) -> Estimate | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxprof.bench.metrics.scorer import paired_score
-from onnxprof.bench.output_check import Check, Checker, Judged, Results
+from onnxprof.bench.output_check import Check, Checker, Evaluation, Results
 from onnxprof.inputs.dataset import Dataset, Split
 from onnxprof.inputs.samples import evenly
 from onnxprof.runtime.output_error import Agreement, top_class
@@ -20,7 +20,7 @@ from onnxprof.runtime.workers.script.arrays import load_arrays
 from onnxprof.runtime.workers.untimed import UntimedWorker
 
 # A check uses at most the first number of prompts. Only a validation may use all that are kept.
-CHECKED_PROMPTS, MOST_PROMPTS = 32, 1024
+CHECKED_PROMPTS, MAX_PROMPTS = 32, 1024
 # The positions that are compared over all prompts: those in the text, and those that are generated.
 # A decoder that follows an encoder has only the second kind, so it gets more of them.
 TEXT_POSITIONS, STEPS, STEPS_AFTER_ENCODER = 2000, 192, 640
@@ -69,7 +69,7 @@ class TokenChecker(Checker):
         worker.generate(config, "save_logits", steps=self._steps, rows=self._rows[feed], **files)
         return to
 
-    def judged(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Judged:
+    def evaluation(self, checks: Sequence[Check], pairs: Sequence[Results]) -> Evaluation:
         # This import would add 0.15 s to every command.
         from scipy.special import softmax
 
@@ -77,7 +77,7 @@ class TokenChecker(Checker):
         for pair in pairs:
             actual, expected = (load_arrays(path)["logits"] for path in pair)
             if actual.shape[1] != expected.shape[1]:
-                return Judged(None, None, samples)
+                return Evaluation(None, None, samples)
             # One of them may return the logits of the prompt's last position only.
             rows = min(len(actual), len(expected))
             actual, expected = actual[-rows:], expected[-rows:]
@@ -85,7 +85,7 @@ class TokenChecker(Checker):
             moved.append(np.nan_to_num(distances, nan=1))
             same.append(top_class(actual) == top_class(expected))
         if not same:
-            return Judged(None, None, samples)
+            return Evaluation(None, None, samples)
         distance, top1 = (float(np.concatenate(rows).mean()) for rows in (moved, same))
         after = [(float(prompt.mean()), float(len(prompt))) for prompt in same]
         before = [(1.0, positions) for _, positions in after]
@@ -93,4 +93,4 @@ class TokenChecker(Checker):
         assert paired
         errors = [max(a.mean(), 1 - b.mean()) for a, b in zip(moved, same, strict=True)]
         agreed = Agreement(max(distance, 1 - top1), None, top1)
-        return Judged(agreed, paired[0], samples, None, paired[1:], list(map(float, errors)))
+        return Evaluation(agreed, paired[0], samples, None, paired[1:], list(map(float, errors)))

@@ -221,16 +221,16 @@ def ops(
         ),
     ] = None,
     match: Annotated[
-        str | None, single_flag(OPERATORS, "Only shapes whose name holds this text.")
+        str | None, single_flag(OPERATORS, "Only shapes whose name contains this text.")
     ] = None,
     show_suites: Annotated[
         bool, single_flag(OPERATORS, "List the suites, or one suite's shapes.", name="--list")
     ] = False,
-    measuring: Measuring = Measuring(),
+    timing: options.Timing = options.Timing(),
     output: Output = Output(),
 ) -> int:
     """Time single operators, from a suite or from your model."""
-    settings = measuring.settings()
+    settings = timing.settings()
     if show_suites:
         return _list_suites(target)
     if target is None:

@@ -80,7 +80,8 @@ class Replaying(_with_flags(RuntimeOptions, (a for a in AXES if a not in _FOR_MO
         float | None,
         single_flag(
             MEASURING,
-            "Time limit for measuring, in seconds. Default: 25; run 20; compare 20; tune 120.",
+            "Time limit for measuring, in seconds. Default: 25 for each model; run and compare 20; "
+            "ops 3 for each configuration; tune 120, or 300 for a program and 420 with --generate.",
         ),
     ] = None
     timeout: Annotated[float | None, _TIMEOUT] = None
@@ -102,7 +103,8 @@ class _InputFlags(_Flags):
     shape: Annotated[Names, list_flag(INPUTS, "INPUT=1x3x224x224 sets an input's shape.")] = None
     value: Annotated[Names, list_flag(INPUTS, "INPUT=V[,V...] sets an input's values.")] = None
     inputs: Annotated[
-        str | None, single_flag(INPUTS, "Your own data: an .npz, or a folder of samples.")
+        str | None,
+        single_flag(INPUTS, "Your own data: an .npz or .npy file, or a folder of samples."),
     ] = None
     weights: Annotated[
         str | None, single_flag(INPUTS, "A state dict, or the name of torchvision's weights.")
@@ -121,7 +123,13 @@ class Extracting(_InputFlags):
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Measuring(_InputFlags, _with_flags(Replaying, _FOR_MODELS)):  # type: ignore[misc]
+class Timing(_InputFlags, _with_flags(Replaying, [_AXES["size"]])):  # type: ignore[misc]
+    """The flags of `ops`, which has no load tests, generation or accuracy."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Measuring(_with_flags(Timing, USE_AXES)):  # type: ignore[misc]
     max_drop: Annotated[
         str | None,
         single_flag(QUALITY, "The accuracy loss that a changed model may have, as in 1%."),

@@ -38,7 +38,7 @@ def tune(
     ] = None,
     max_error: Annotated[
         str | None,
-        single_flag(GOAL, "The limit on output error, as in 0.05. Lets precision change."),
+        single_flag(GOAL, "The limit on the relative output error, as in 0.05. Allows int8."),
     ] = None,
     max_p99: Annotated[
         str | None,
@@ -59,7 +59,7 @@ def tune(
         Names,
         list_flag(
             NARROWING,
-            "Try only these fixes, or your own FILE.py:FUNCTION. Keep them unless slower.",
+            "Try only these fixes, or your own FILE.py:FUNCTION. Each is kept unless it is slower.",
         ),
     ] = None,
     only_layers: Annotated[

@@ -238,12 +238,14 @@ def _checked(plans: list[Plan], planners: list[Planner]) -> tuple[list[Plan], Pl
             plans[side] = failed(plans[side], str(error), error.fault)
             return plans, None
         results = list(zip(saved[1], saved[0], strict=True))
-        judged = checker.judged([checks[0][name] for name in names], results)
+        evaluation = checker.evaluation([checks[0][name] for name in names], results)
     b = replace(plans[1].measurement, output_error=None, cosine=None, top1=None, error_samples=None)
-    b = judged.noted_in(b) if names else replace(b, score=None)
-    if names and not judged.agreed:
+    b = evaluation.noted_in(b) if names else replace(b, score=None)
+    if names and not evaluation.agreed:
         b = b.noting("Its outputs differ in shape from A's.")
-    return [plans[0], plans[1].knowing(b)], save_playback(judged.scored, plans[0].source, scratch)
+    return [plans[0], plans[1].knowing(b)], save_playback(
+        evaluation.scored, plans[0].source, scratch
+    )
 
 
 def _checks_by_name(planner: Planner, plan: Plan, calibrated: bool) -> dict[str, Check]:

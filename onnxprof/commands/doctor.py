@@ -23,7 +23,7 @@ from onnxprof.runtime.devices.runtime import other_runtime
 from onnxprof.runtime.host import Host
 
 # The checks of a GPU stop after this long, so that the command ends within three minutes.
-MOST_S = 160.0
+MAX_S = 160.0
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Diagnosis:
 
 
 def examine(host: Host) -> Diagnosis:
-    deadline, problems = Deadline().within(MOST_S), _check_providers(host)
+    deadline, problems = Deadline().within(MAX_S), _check_providers(host)
     machine, installed, asked = host.machine, host.runtime, host.settings.provider
     packages, extensions = ", ".join(installed.packages), " ".join(machine.instruction_sets)
     facts = {

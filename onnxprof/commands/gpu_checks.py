@@ -40,7 +40,7 @@ from onnxprof.runtime.workers.process import WorkerError, WorkerProcess
 # memory, so it belongs to neither. The batch is large enough that no card waits for launches.
 BLOCKS, BATCH, RUNS = {"first": 1, "small": 2, "large": 6}, 512, 40
 # The size of that workload's input and one result.
-LEAST_MB = 268
+MIN_MB = 268
 TOLERANCE = 0.25
 # The power sensor averages over up to a second of varied work, so it only shows a gross error.
 POWER_SPREAD = 5
@@ -179,8 +179,8 @@ class GpuChecker:
     def _memory(self) -> Answer:
         if not (held_mb := self._figure("peak_device_mb")):
             return "unknown", "the driver does not report the GPU memory in use"
-        text = f"the driver reports {number(held_mb)} MB for a model that needs at least {LEAST_MB}"
-        return _verdict(held_mb >= LEAST_MB), text
+        text = f"the driver reports {number(held_mb)} MB for a model that needs at least {MIN_MB}"
+        return _verdict(held_mb >= MIN_MB), text
 
     def _energy(self) -> Answer:
         if not (watts := self._figure("gpu_power_w")):

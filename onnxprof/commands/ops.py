@@ -18,7 +18,7 @@ from onnxprof.profiler.peaks import profile_with_peaks
 from onnxprof.report.command_run import Run, stem
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import OpsRecording, Recording, Source
-from onnxprof.results.settings import Settings, pick, refuse_uses
+from onnxprof.results.settings import Settings, pick, refuse_load_and_quality_options
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.host import Host, working_host
 from onnxprof.runtime.plan import Plan
@@ -46,7 +46,7 @@ def ops(
     dtypes = pick("--dtype", dtypes or (), dict.fromkeys([*DTYPES, *ADD_DTYPES]))
     if settings.precision:
         raise InputError("For single operators, choose the type with --dtype, not --precision.")
-    refuse_uses(settings, "onnxprof ops")
+    refuse_load_and_quality_options(settings, "onnxprof ops")
     if len(settings.opt) > 1:
         raise InputError("onnxprof ops takes one --opt level at a time.")
     recording = OpsRecording(settings=settings)

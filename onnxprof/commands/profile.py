@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from onnxprof.bench.cluster.dispatch import connect, sweep_cluster
 from onnxprof.bench.planners import planner_for
 from onnxprof.bench.scheduler import profile_schedule
-from onnxprof.bench.stopping import LEAST_ROUNDS
+from onnxprof.bench.stopping import MIN_ROUNDS
 from onnxprof.errors import InputError, own_fault
 from onnxprof.inputs.sources.export_job import needs_export
 from onnxprof.inputs.sources.hashes import check_still_here, same_sources
@@ -137,7 +137,7 @@ def _find_sources(
     current = resolve([s.given for s in saved] or models, recording.settings, context, examples)
     current = same_sources(saved, current, recording.settings)
     recording.sources = saved or list({source.name: source for source in current}.values())
-    completeness.hold_places(recording)
+    completeness.add_placeholders(recording)
 
 
 def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> ProfileRecording:
@@ -158,5 +158,5 @@ def _resumed(folder: Path, models: Sequence[Any], settings: Settings) -> Profile
             "start a new run."
         )
     check_still_here(recording)
-    completeness.mark_cut_short(recording, LEAST_ROUNDS)
+    completeness.mark_cut_short(recording, MIN_ROUNDS)
     return recording

@@ -14,10 +14,10 @@ from onnxprof.bench.scheduler import profile_schedule
 from onnxprof.errors import InputError, NoSessionError
 from onnxprof.inputs.sources.zoo import sha256
 from onnxprof.passes.jobs import convert
-from onnxprof.profiler.experiments import LEAST_EFFECT
+from onnxprof.profiler.experiments import MIN_EFFECT
 from onnxprof.profiler.peaks import profile_with_peaks
 from onnxprof.profiler.program.launcher import run_program
-from onnxprof.profiler.program.process import Ending, interrupts_put_off
+from onnxprof.profiler.program.process import Ending, interrupts_deferred
 from onnxprof.profiler.program.replay_budget import START_S, least_s, replay_pass_s, replay_s
 from onnxprof.profiler.program.sessions import (
     RecordedSession,
@@ -31,7 +31,7 @@ from onnxprof.results.case import SETTING_AXES, Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.program import KEPT_FOLDER, SessionStats
 from onnxprof.results.recording import RunRecording
-from onnxprof.results.settings import KEYED, Settings, flag_of, refuse_uses
+from onnxprof.results.settings import KEYED, Settings, flag_of, refuse_load_and_quality_options
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.deadline import Deadline
 from onnxprof.runtime.devices.machine import describe_machine, host_name
@@ -46,7 +46,7 @@ REPORT_S = 1.0
 # Of a model's time, at most this much goes on running each sample once. Timing it takes this much
 # of the rest, and experiments what is left.
 SURVEY_SHARE, MEASURING_SHARE = 0.1, 0.7
-MOST_REPLAYED = 8
+MAX_REPLAYED = 8
 # With this many calls at batch 1, the same samples are also tried in batches of BATCH.
 MANY_CALLS, BATCH = 32, 8
 # Longer calls than this keep the cores busy by themselves, and batches of them take too long.
@@ -76,7 +76,7 @@ def script_name(command: Sequence[str]) -> str:
 
 def replay(run: Run, folder: Path, ending: Ending, settings: Settings) -> RunRecording:
     """Profile the models that an `onnxprof.record()` block ran, on the inputs saved in `folder`."""
-    refuse_uses(settings, "A replay")
+    refuse_load_and_quality_options(settings, "A replay")
     for name in ("dim", "size", "shape", "value", "inputs", "weights"):
         if getattr(settings, name):
             raise InputError(f"A replay runs the program's own inputs. Remove {flag_of(name)[2:]}.")
@@ -94,7 +94,7 @@ def keep_record(
     A Ctrl-C takes effect only after the save.
     """
     kept = context.scratch / KEPT_FOLDER
-    with interrupts_put_off() as interrupted:
+    with interrupts_deferred() as interrupted:
         recorded = read_recorded(folder, kept, context.progress, interrupted)
         recording.program = program = recorded.program
         program.command, program.wall_ms = command, ending.seconds * 1e3
@@ -129,14 +129,14 @@ def _replay_all(recording: RunRecording, sessions: list[RecordedSession], contex
     settings = recording.settings
     budget_s = math.inf if settings.runs else settings.budget or DEFAULT_BUDGET_S
     deadline = Deadline(clock=context.clock).within(budget_s - min(REPORT_S, budget_s / 4))
-    waiting = [session.stats for session in sessions[:MOST_REPLAYED] if not session.no_replay]
+    waiting = [session.stats for session in sessions[:MAX_REPLAYED] if not session.no_replay]
     needed_s = math.ceil(REPORT_S + sum(least_s(stats) + START_S for stats in waiting))
     too_long = f"its replay did not fit into the budget; all of them need at least {needed_s} s"
     first = next(iter(waiting), None)
     for index, session in enumerate(sessions):
         reason, seconds = session.no_replay, 0.0
-        if index >= MOST_REPLAYED:
-            reason = reason or f"only the {MOST_REPLAYED} models that took longest are replayed"
+        if index >= MAX_REPLAYED:
+            reason = reason or f"only the {MAX_REPLAYED} models that took longest are replayed"
         elif not reason:
             seconds = replay_s(stats := waiting.pop(0), waiting, deadline.left_s)
             # The slowest model may overrun a given budget by its start, and the default freely.
@@ -186,7 +186,7 @@ def _replay(
         has_state=planner.inputs.has_state,
         overridden=not _runs_as_recorded(plans[0], recorded, planner),
     )
-    matters = stats.total_ms >= LEAST_EFFECT * program.busy_ms
+    matters = stats.total_ms >= MIN_EFFECT * program.busy_ms
     schedule = profile_schedule(settings, DEFAULT_BUDGET_S, recording.next_group())
     if not settings.runs:
         measuring_s = max(due.left_s, 0) * (MEASURING_SHARE if matters else 1)

@@ -15,7 +15,7 @@ from msgspec import structs
 from onnxprof.commands.program_winners import save_winners
 from onnxprof.commands.run import keep_record, script_name
 from onnxprof.errors import InputError
-from onnxprof.profiler.program.process import Ending, interrupts_put_off
+from onnxprof.profiler.program.process import Ending, interrupts_deferred
 from onnxprof.report.command_run import Run
 from onnxprof.results.case import USE_AXES, Case
 from onnxprof.results.measurement import Measurement
@@ -32,7 +32,7 @@ from onnxprof.runtime.devices.machine import describe_machine
 from onnxprof.tuner.fixes import cuts_padding
 from onnxprof.tuner.policy import POLICY
 from onnxprof.tuner.program.models import ProgramModel, choose, search_models
-from onnxprof.tuner.program.runner import MOST_PRINTED_BYTES, ProgramRun, Runner
+from onnxprof.tuner.program.runner import MAX_PRINTED_BYTES, ProgramRun, Runner
 from onnxprof.tuner.program.validation import ProgramValidator, Unrepeatable, whole_program_options
 from onnxprof.tuner.program.written_files import read_files
 from onnxprof.tuner.request import make_request
@@ -146,7 +146,7 @@ def tune_program(
                 for model in chosen if check else ():
                     model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
         finally:
-            with interrupts_put_off():
+            with interrupts_deferred():
                 _note_runs(run, recording, runner)
                 swaps = validator.accepted if validator else None
                 save_winners(run, recording, models, context.scratch, swaps)
@@ -201,7 +201,7 @@ def resume_program(
             is_new = model.changes != winners_before.get(model.name)
             if is_new and not model.recording.request.taken:
                 model.keep_exact_only(UNCHECKED, Outcome.NOT_PROVEN)
-        with interrupts_put_off():
+        with interrupts_deferred():
             _copy_program(recording, saved)
             save_winners(run, recording, models, context.scratch)
     return recording
@@ -224,7 +224,7 @@ def _note_runs(run: Run, recording: ProgramTuneRecording, runner: Runner) -> Non
     overrun = -_deadline(run, settings).left_s / (settings.budget or DEFAULT_BUDGET_S)
     validation.runs, validation.ended_early = runner.runs, not runner.ended_unchanged
     if runner.printed_more and runner.runs > 1:
-        megabytes = MOST_PRINTED_BYTES / 1e6
+        megabytes = MAX_PRINTED_BYTES / 1e6
         recording.note(f"Only the first {megabytes:g} MB of its output were compared.")
     if overrun > OVERRUN:
         recording.note(f"This took {overrun:.0%} longer than --budget.")

@@ -16,7 +16,7 @@ Array = np.ndarray[Any, Any]
 # Every supported runtime loads models of these versions.
 OPSET, IR_VERSION = 19, 9
 # The oldest opset in which all the builder's helpers work.
-LEAST_OPSET = 11
+MIN_OPSET = 11
 # From this opset, a 0 in the shape of a Reshape can mean a size of 0.
 ALLOW_ZERO_OPSET = 14
 # The opset from which each of these takes its axes or its pads as an input, not as an attribute.

@@ -5,6 +5,7 @@ file can have changed since, so none is opened.
 """
 
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,7 +20,7 @@ SourceLine = tuple[str, str]
 SourceLines = tuple[SourceLine, ...]
 
 STACK_KEY = "pkg.torch.onnx.stack_trace"
-MOST_CHARACTERS = 160
+MAX_CHARACTERS = 160
 
 # A frame of a Python traceback, and one as the TorchScript exporter writes it in a doc string.
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n    +(.*))?')
@@ -40,8 +41,22 @@ def innermost(frames: Iterable[tuple[str, object, str | None]]) -> SourceLines:
             code = (text or "").strip()
             # Without a string or a comment in the line, `key=k` is an argument and no credential.
             code = masked(code) if re.search("['\"#]", code) else code
-            return ((f"{short_path(file)}:{line}", with_tilde(code)[:MOST_CHARACTERS]),)
+            return (
+                (
+                    f"{_cell_name(file) or short_path(file)}:{line}",
+                    with_tilde(code)[:MAX_CHARACTERS],
+                ),
+            )
     return ()
+
+
+def _cell_name(file: str) -> str | None:
+    """Return the name of the notebook cell, such as `In[3]`, that ran as this temporary file."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    # IPython 7 cannot tell.
+    name_of = shell and getattr(shell.compile, "format_code_name", None)
+    label = name_of and name_of(file)
+    return str(label[1]) if label else None
 
 
 def short_path(file: str) -> str:

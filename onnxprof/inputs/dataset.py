@@ -10,7 +10,7 @@ from onnxprof.inputs.samples import evenly
 
 # The calibration and selection sets each get an eighth of the items, but at least this many samples
 # if there are enough. A quarter of the remaining items are the test set.
-LEAST_CALIBRATION, LEAST_SELECTION = 32, 16
+MIN_CALIBRATION, MIN_SELECTION = 32, 16
 MAX_CALIBRATION_CALLS = 256
 # A search ranks candidates on `choose`, and accepts one on `validate`. The winner's reported loss
 # comes from `test`, which decides nothing. Other commands use `both`: all but calibration.
@@ -28,7 +28,7 @@ class Dataset(Generic[T]):
         return max(len(self.items) // 8, math.ceil(least_samples / self.item_samples))
 
     def _calibration_indices(self) -> list[int]:
-        most = min(self._an_eighth(LEAST_CALIBRATION), MAX_CALIBRATION_CALLS)
+        most = min(self._an_eighth(MIN_CALIBRATION), MAX_CALIBRATION_CALLS)
         return evenly(list(range(1, len(self.items), 2)), most)
 
     @property
@@ -44,7 +44,7 @@ class Dataset(Generic[T]):
         empty.
         """
         indices, calibration = range(len(self.items)), set(self._calibration_indices())
-        selection = set(evenly(list(indices[::4]), self._an_eighth(LEAST_SELECTION)))
+        selection = set(evenly(list(indices[::4]), self._an_eighth(MIN_SELECTION)))
         test = set(sorted(set(indices) - calibration - selection)[1::4])
         unseen = set(indices) - calibration if calibrated else set(indices)
         sets = {"choose": selection, "test": test, "both": unseen}

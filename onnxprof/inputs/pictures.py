@@ -67,7 +67,7 @@ class Preprocessing(msgspec.Struct, frozen=True):
     rounds: bool = False
 
 
-def preparation_for(source: Source, settings: Settings) -> Preprocessing:
+def preprocessing_for(source: Source, settings: Settings) -> Preprocessing:
     if is_torchvision(source):
         size = next(iter(settings.size), None)
         job = ExportJob("torchvision", zoo.normalized(source.given), "", settings.weights, size)

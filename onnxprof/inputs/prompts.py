@@ -21,13 +21,13 @@ class Prompts:
     def __init__(self, decoder: Model, generation: GenerationSpec, host: Host) -> None:
         companions, ids, settings = generation.companions, generation.wiring["ids"], host.settings
         # The model that reads the prompt.
-        self.front = companions.get("encoder") or companions.get("first") or decoder
-        inputs = declared_inputs(self.front)
+        self.first_model = companions.get("encoder") or companions.get("first") or decoder
+        inputs = declared_inputs(self.first_model)
         self._names = [declared.name for declared in inputs] if "encoder" in companions else [ids]
         reader = Reader(inputs, notice=host.context.notice)
         data = reader.read(Path(settings.inputs)) if settings.inputs else []
         self.notes = reader.notes
-        self.rows, words = [], table_rows(self.front.graph, ids)
+        self.rows, words = [], table_rows(self.first_model.graph, ids)
         for sample in data:
             for number, row in enumerate(_rows(sample.arrays, inputs)):
                 if words and ids in row and ((row[ids] < 0) | (row[ids] >= words)).any():
@@ -39,7 +39,7 @@ class Prompts:
         if any(not row or not all(array.size for array in row.values()) for row in self.rows):
             raise InputError(f"A sample of --inputs has no prompt. Give each its {self._names[0]}.")
         by_length = sorted(self.rows, key=lambda row: next(iter(row.values())).size) or [{}]
-        self.inputs = InputPlanner(self.front, settings, by_length[len(by_length) // 2])
+        self.inputs = InputPlanner(self.first_model, settings, by_length[len(by_length) // 2])
         for name in settings.dim:
             if self.inputs.roles[name] == "past":
                 raise InputError(f"--generate starts with an empty cache. Remove --dim {name}.")

@@ -18,9 +18,9 @@ MAX_FILES = 10_000
 MAX_ENTRIES = 20 * MAX_FILES
 # A sample may come with this many files of another type, such as its source and its annotations.
 # Where there are more, they are probably the data, and the "samples" a stray file of means.
-MOST_COMPANIONS = 4
+MAX_COMPANIONS = 4
 # A note names skipped files of up to this many suffixes.
-MOST_SUFFIXES = 12
+MAX_SUFFIXES = 12
 _FORMATS = {"NumPy arrays": NUMPY, "ONNX tensors": TENSORS, "pictures": PICTURES}
 _TEST_INPUT = re.compile(r"input_\d+\.pb", re.IGNORECASE)
 # Beside its test inputs, ONNX's model zoo has their outputs, and a copy of both for NumPy.
@@ -70,10 +70,10 @@ def skipped_note(root: Path, files: list[Path]) -> str:
         names = list(_names(root, alike))
         more = counted(len(names) - 3, f"more {suffix} file" if suffix else "more file")
         parts.append(", ".join(names[:3]) + f" and {more}" * (len(names) > 3))
-    rest = "; and files of other types" * (len(parts) > MOST_SUFFIXES)
+    rest = "; and files of other types" * (len(parts) > MAX_SUFFIXES)
     return (
         f"Skipped {counted(len(files), 'file')} in {root} that onnxprof does not recognize as "
-        f"model inputs: {'; '.join(parts[:MOST_SUFFIXES])}{rest}."
+        f"model inputs: {'; '.join(parts[:MAX_SUFFIXES])}{rest}."
     )
 
 
@@ -142,7 +142,7 @@ def _of_one_format(root: Path, files: list[Path]) -> list[Path]:
 def _check_not_outnumbered(root: Path, samples: list[Path], files: list[Path]) -> None:
     """Refuse a folder whose data is mainly of a type that onnxprof does not read."""
     for name, count in Counter(filter(None, map(unsupported_type, files))).most_common(1):
-        if count > MOST_COMPANIONS * len(samples):
+        if count > MAX_COMPANIONS * len(samples):
             examples = _names(root, [file for file in files if unsupported_type(file) == name])
             beside = (
                 f" If the samples are only {some(_names(root, samples))}, give that file, or a "

@@ -21,7 +21,7 @@ ANSWERS = [*_NEVER_CLASSES, *"out golden ref reference pred target targets y".sp
 # What they call the samples, and their files' endings. These words tell no sample from another.
 _SAMPLES = set("image images img input inputs x data features sample samples npy npz pb".split())
 # A folder that is split by kind of array has at most this many parts.
-MOST_KINDS = 4
+MAX_KINDS = 4
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _not_classes(folders: Set[Key]) -> set[Key]:
         siblings[folder[:-1]].append(folder[-1].lower())
 
     def is_class(name: str, beside: list[str]) -> bool:
-        return len(beside) > MOST_KINDS or any(other.endswith(name) for other in {*beside} - {name})
+        return len(beside) > MAX_KINDS or any(other.endswith(name) for other in {*beside} - {name})
 
     return {folder for folder in folders if not is_class(folder[-1].lower(), siblings[folder[:-1]])}
 

@@ -21,7 +21,7 @@ from onnxprof.text import some
 # With more calls than this, evenly spaced ones stand for the rest.
 MAX_CALLS = 2_000
 # However slow the model is, this many calls are timed: the two extremes, and four between them.
-LEAST_TIMED = 6
+MIN_TIMED = 6
 # A file's place among the files, and a sample's place along that file's batch axis.
 Row = tuple[int, int]
 

@@ -28,9 +28,9 @@ Sizes = dict[Axis, int]
 SMALL_SIZE, SMALL_SIZES = 8, {"image": 64, "volume": 16, "samples": 2048}
 ROWS = 3
 # An axis grows to at most this many times its size, which bounds the memory of a call.
-MOST_GROWTH = 8
+MAX_GROWTH = 8
 # A model with a hundred inputs has only this many of its axes varied by themselves.
-MOST_AXES = 24
+MAX_AXES = 24
 # The second saturates a Sigmoid or a Tanh, and the third overflows an Exp.
 SCALES = (0.001, 30, 1000)
 # An input that steers one of these can only choose among values that exist. One that steers any
@@ -118,7 +118,7 @@ class Variations:
         sizing = steering_inputs(replace(self._graph, nodes=nodes), names)
         for scale in SCALES:
             safe = [name for name in names if scale < 1 or name not in sizing]
-            singly = [(name,) for name in evenly(safe, MOST_AXES // len(SCALES))]
+            singly = [(name,) for name in evenly(safe, MAX_AXES // len(SCALES))]
             for group in filter(None, dict.fromkeys([tuple(safe), *singly])):
                 scaled = feed | {name: _scaled(feed[name], scale) for name in group}
                 variation = Variation(f"the values of {some(group)} times {scale:g}", scaled)
@@ -142,7 +142,7 @@ class Variations:
         accepted. Axes that could not be resized alone are then also tried together.
         """
         axes = [axis for axis in sizes if self._free[axis].role != "total"]
-        yield from ((axis,) for axis in evenly(axes, MOST_AXES))
+        yield from ((axis,) for axis in evenly(axes, MAX_AXES))
         groups: dict[Hashable, list[Axis]] = defaultdict(list)
         for axis in axes:
             label, size, index = self._free[axis].label, sizes[axis], axis[1]
@@ -154,7 +154,7 @@ class Variations:
         is_batch = self._free[axis].role == "batch"
         peers = [n for x, n in sizes.items() if (self._free[x].role == "batch") == is_batch]
         smaller = min((n for n in peers if n > 2), default=2) // 2 + 1
-        larger = min(max(peers) * 3 // 2, MOST_GROWTH * max(sizes[axis], SMALL_SIZE))
+        larger = min(max(peers) * 3 // 2, MAX_GROWTH * max(sizes[axis], SMALL_SIZE))
         return [max(larger, sizes[axis] + 2), smaller, 1, 0]
 
     def _with_totals(self, sizes: Sizes) -> Sizes:

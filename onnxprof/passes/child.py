@@ -24,7 +24,7 @@ from onnxprof.runtime.workers.script.arrays import load_arrays, storable
 # A copy has the winner's name from the start, since its file of external data is named after it.
 FIXED = "best.onnx"
 SWITCHES = "onnxprof_quantized"
-MOST_SAMPLES = 16
+MAX_SAMPLES = 16
 
 
 def pass_named(key: str) -> Pass:
@@ -97,18 +97,18 @@ def find_errors(key: str, seconds: float, **job: Any) -> dict[str, float]:
     for file in sorted(map(Path, editor.context.samples), key=lambda path: path.stat().st_size):
         calls.append((feed := load_arrays(file), outputs(feed, range(0))))
         pass_s = (time.monotonic() - started) * (len(calls) + 1) / len(calls)
-        if len(calls) == MOST_SAMPLES or pass_s * len(nodes) > seconds:
+        if len(calls) == MAX_SAMPLES or pass_s * len(nodes) > seconds:
             break
 
     def error(quantized: range) -> float:
         agreed = agreement((outputs(feed, quantized), expected) for feed, expected in calls)
         return min(agreed.error, 1) if agreed else 1
 
-    errors = by_halving(len(nodes), error, lambda: time.monotonic() > started + seconds)
+    errors = by_bisection(len(nodes), error, lambda: time.monotonic() > started + seconds)
     return dict(zip((node.name for node in nodes), errors, strict=True))
 
 
-def by_halving(
+def by_bisection(
     count: int, error: Callable[[range], float], stop: Callable[[], bool]
 ) -> list[float]:
     """Estimate the quantization error of each of `count` layers, by bisection.

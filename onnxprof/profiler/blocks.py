@@ -12,7 +12,7 @@ from onnxprof.graph.op_types import family
 from onnxprof.profiler.roofline import resolved_ms
 from onnxprof.results.measurement import Kernel
 
-LEAST_REPEATS = 3
+MIN_REPEATS = 3
 # A kernel is an outlier if it is this many times slower or faster than its group's median, and
 # if that difference is this many times its own spread and this share of the whole call.
 OUTLIER_FACTOR, OUTLIER_SPREADS, OUTLIER_SHARE = 1.5, 3, 0.002
@@ -55,7 +55,7 @@ def block_names(kernels: Sequence[Kernel]) -> list[str | None]:
     for key in sorted(groups, key=lambda key: (bool(key[2]), -len(groups[key]))):
         members = [index for index in groups[key] if block_of[index] is None]
         alike = max(Counter(shapes[index] for index in members).values(), default=0)
-        if len({names[index] for index in members}) >= LEAST_REPEATS and 2 * alike > len(members):
+        if len({names[index] for index in members}) >= MIN_REPEATS and 2 * alike > len(members):
             used[pattern := key[0]] += 1
             for index in members:
                 block_of[index] = pattern if used[pattern] == 1 else f"{pattern} #{used[pattern]}"

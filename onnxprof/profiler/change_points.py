@@ -8,7 +8,7 @@ import numpy as np
 from scipy.ndimage import median_filter
 
 # A level must hold for this many results. One or two that stand out may be a busy machine.
-LEAST_RESULTS = 3
+MIN_RESULTS = 3
 # A change must be this many standard errors, since the likeliest of many points is chosen, and
 # this many standard deviations, since a machine's speed also wanders.
 ERRORS, DEVIATIONS = 5, 2
@@ -26,11 +26,11 @@ class ChangePoint:
 
     @property
     def is_established(self) -> bool:
-        return min(self.at - self.start, self.end - self.at) >= LEAST_RESULTS
+        return min(self.at - self.start, self.end - self.at) >= MIN_RESULTS
 
     def is_recent(self, values: Any) -> bool:
-        """Return whether this is the last jump in `values`, after `LEAST_RESULTS` steady values."""
-        return self.end == len(values) and self.at - self.start >= LEAST_RESULTS
+        """Return whether this is the last jump in `values`, after `MIN_RESULTS` steady values."""
+        return self.end == len(values) and self.at - self.start >= MIN_RESULTS
 
     def levels(self, values: Any) -> tuple[Any, Any]:
         """Return the median before the jump and after it. A 2-D array gets one for each column."""
@@ -67,9 +67,9 @@ def deviation(values: Any) -> Any:
 
 def change_points(values: Any, least: float) -> list[ChangePoint]:
     """Return, in order, the lasting jumps in a series that exceed both its noise and `least`."""
-    if len(values) <= LEAST_RESULTS:
+    if len(values) <= MIN_RESULTS:
         return []
-    smooth = median_filter(values, 2 * LEAST_RESULTS - 1, mode="nearest")
+    smooth = median_filter(values, 2 * MIN_RESULTS - 1, mode="nearest")
     cuts = _partition(smooth, max(deviation(values) * DEVIATIONS, least / 2) ** 2)
     while points := [ChangePoint(*cuts[i : i + 3]) for i in range(len(cuts) - 2)]:
         significance = [

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.graph.graph import Node
-from onnxprof.profiler.experiments import LEAST_EFFECT, measured_text, saved_ms, winners
+from onnxprof.profiler.experiments import MIN_EFFECT, measured_text, saved_ms, winners
 from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.results.measurement import Measurement
 from onnxprof.text import some
@@ -155,7 +155,7 @@ class ExperimentDiagnostic(Diagnostic):
             if experiment.key == self.key
         ]
         wins.sort(key=lambda win: -win[0])
-        if (total_ms := sum(ms for ms, _ in wins)) >= LEAST_EFFECT * latency.value:
+        if (total_ms := sum(ms for ms, _ in wins)) >= MIN_EFFECT * latency.value:
             names = (name for _, won in wins for name in (*won.extracted, *won.layers))
             layers, best = list(dict.fromkeys(names)), wins[0][1]
             message = self.message.format(layers=some(layers, 2), detail=best.detail)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from onnxprof.bench.number_format import number
-from onnxprof.bench.statistics import SESSION_LUCK, Estimate, one_process_ratio, verdict
+from onnxprof.bench.statistics import SESSION_NOISE, Estimate, one_process_ratio, verdict
 from onnxprof.results.measurement import Experiment
 from onnxprof.text import counted
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onnxprof.profiler.tables import Tables
 
 # A change whose measured effect is under this share of a call is not worth acting on.
-LEAST_EFFECT = 0.03
+MIN_EFFECT = 0.03
 # Another change is preferred to an exact rewrite only if it is faster by this factor.
 OVER_EXACT = 1.25
 # Threads that gain less than this are not being used.
@@ -36,7 +36,7 @@ def has_won(experiment: Experiment) -> bool:
 
 def is_promising(experiment: Experiment) -> bool:
     """Return whether an experiment's speedup, even if uncertain, is worth trying in `tune`."""
-    return ratio_of(experiment).value < 1 - LEAST_EFFECT
+    return ratio_of(experiment).value < 1 - MIN_EFFECT
 
 
 def times_ms(experiment: Experiment) -> tuple[float, float]:
@@ -94,7 +94,7 @@ def no_gain_text(experiments: Sequence[Experiment], layer: str) -> str:
     """Return a sentence on the changes that did not speed up a layer, or "" if none was tried."""
     tried = {e.key: e for e in experiments if layer in e.extracted}
     # A change that looked faster, though not significantly, has not been shown to fail.
-    if any(ratio_of(e).value * (1 + SESSION_LUCK) < 1 for e in tried.values()):
+    if any(ratio_of(e).value * (1 + SESSION_NOISE) < 1 for e in tried.values()):
         return ""
     rewrites = sum(bool(experiment.effect) for experiment in tried.values())
     changes = [words for key, words in _TRIED.items() if key in tried]

@@ -38,7 +38,7 @@ from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.runtime.plan import Plan
 
 # Findings that only describe fill the list up to this many.
-MOST_FINDINGS = 5
+MAX_FINDINGS = 5
 # A description ranks above a cause only if it affects this many times as much time.
 OUTWEIGHS = 2
 _Found = tuple[Diagnostic, Finding]
@@ -231,7 +231,7 @@ def _ranked(found: list[_Found], tables: Tables) -> list[_Found]:
         model = _model_of(finding, tables)
         cause_ms = first_cause_ms.get(model, -math.inf)
         factor = math.inf if diagnostic.role is Role.WORKLOAD else OUTWEIGHS
-        is_crowded_out = _time_ms(finding) < factor * cause_ms or len(kept) >= MOST_FINDINGS
+        is_crowded_out = _time_ms(finding) < factor * cause_ms or len(kept) >= MAX_FINDINGS
         if diagnostic.role is Role.CAUSE:
             first_cause_ms.pop(model, None)
             (untimed if math.isnan(finding.affected_ms) else kept).append((diagnostic, finding))

@@ -14,7 +14,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from onnxprof.bench.statistics import Estimate
-from onnxprof.profiler.change_points import LEAST_RESULTS, ChangePoint, change_points
+from onnxprof.profiler.change_points import MIN_RESULTS, ChangePoint, change_points
 from onnxprof.profiler.comparison import shared_names
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.measurement import Status
@@ -24,9 +24,9 @@ from onnxprof.text import counted
 
 # The least step in each measure, as a share. For quality it is in the metric's own units.
 # Two processes that run one model differ by a few percent, and by more in memory.
-LEAST_STEPS = {"latency_ms": 0.04, "quality": 0.002, "peak_rss_mb": 0.08}
+MIN_STEPS = {"latency_ms": 0.04, "quality": 0.002, "peak_rss_mb": 0.08}
 # The machine's speed in a result is read from the layers with this share of the time or more.
-SIZEABLE_SHARE, LEAST_LAYERS = 0.005, 3
+SIZEABLE_SHARE, MIN_LAYERS = 0.005, 3
 # A layer is named if it makes up this much of a step.
 NAMED_SHARE = 0.15
 # The layers moved alike if their common speed explains this much of a step.
@@ -111,7 +111,7 @@ class Series:
     @cached_property
     def _changes(self) -> list[HistoryStep]:
         steps = []
-        for measure, least in LEAST_STEPS.items():
+        for measure, least in MIN_STEPS.items():
             points = self.having(measure)
             values = np.array([getattr(point, measure) for point in points])
             found = change_points(values if measure == "quality" else np.log(values), least)
@@ -163,21 +163,21 @@ def _latency_steps(
     totals = np.log(normalized.sum(axis=1))
     among_layers = [
         cut.refined(normalized[:, np.abs(cut.change(normalized)).argmax()])
-        for cut in change_points(totals, LEAST_STEPS["latency_ms"])
+        for cut in change_points(totals, MIN_STEPS["latency_ms"])
         if cut.is_established and cut.change(totals) * cut.change(values) > 0
     ]
     candidates = [(cut.significance(totals), cut) for cut in among_layers]
     candidates += [(cut.significance(np.log(values)), cut) for cut in found]
     kept: list[ChangePoint] = []
     for _, cut in sorted(candidates, key=lambda pair: -pair[0]):
-        if all(abs(cut.at - other.at) >= LEAST_RESULTS for other in kept):
+        if all(abs(cut.at - other.at) >= MIN_RESULTS for other in kept):
             kept.append(cut)
     steps = []
     for cut in sorted(kept, key=lambda cut: cut.at):
         change_ms, changes = cut.change(values), pd.Series(cut.change(normalized), times.columns)
         is_real = changes.abs() > cut.noise(normalized)
         named = changes[is_real & (changes / change_ms > NAMED_SHARE)]
-        is_significant = cut.significance(totals, LEAST_STEPS["latency_ms"]) > 1
+        is_significant = cut.significance(totals, MIN_STEPS["latency_ms"]) > 1
         step = dataclasses.replace(
             _step("latency_ms", points, values, cut),
             layers=named.sort_values(key=abs, ascending=False).to_dict(),
@@ -209,7 +209,7 @@ def _slowdowns(times: Any) -> Any:
     """
     usual = np.median(times, axis=0)
     sizeable = (usual > SIZEABLE_SHARE * usual.sum()) & (times > 0).all(axis=0)
-    if sizeable.sum() < LEAST_LAYERS:
+    if sizeable.sum() < MIN_LAYERS:
         return np.ones(len(times))
     return np.median(times[:, sizeable] / usual[sizeable], axis=1)
 

@@ -30,7 +30,7 @@ _KINDS = {op: kind for kind, ops in _OPERATORS.items() for op in ops}
 
 # What scales, masks or reshapes the scores between an attention's Softmax and its MatMuls.
 _AROUND_SOFTMAX = VIEWS | {"Add", "Sub", "Mul", "Div", "Where", "Cast", "Slice", "IsNaN", "Tanh"}
-_MOST_STEPS = 8
+_MAX_STEPS = 8
 # What turns a mean or a sum into a divisor, and what is applied to a tensor before it is summed.
 _ON_STATISTICS = VIEWS | set("Add Sub Mul Div Pow Sqrt Reciprocal Max Clip Cast Expand".split())
 _BEFORE_REDUCING = frozenset({"Mul", "Pow", "Abs", "Cast"})
@@ -91,7 +91,7 @@ class Kinds:
 
 def _meets_softmax(graph: Graph, node: Node, forwards: bool) -> bool:
     nodes = {node}
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         nodes = {other for node in nodes for other in neighbours(graph, node, forwards)}
         if any(family(node.op) == "Softmax" for node in nodes):
             return True
@@ -111,7 +111,7 @@ def _normalization(graph: Graph, reduction: Node) -> list[Node]:
         layers.append(producer)
         reduced.add(name := inputs.pop())
     paths = [[reduction]]
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         readers = (
             (path, x) for path in paths for x in graph.consumers.get(path[-1].outputs[0], ())
         )

@@ -10,7 +10,7 @@ from onnxprof.profiler.correction import corrected_us
 from onnxprof.results.measurement import Measurement
 
 # With fewer restarts than this, their spread says too little, and that of the turns is used.
-LEAST_RESTARTS = 3
+MIN_RESTARTS = 3
 # In one process a single kernel can be this much faster than in another.
 ONE_PROCESS = 0.10
 # A change under this share of all the kernels' time is not worth listing, even if it is real.
@@ -31,7 +31,7 @@ def change_noise_ms(pair: list[Measurement], keys: list[list[str]]) -> dict[str,
     error: Any
     larger: Any = np.maximum(a.median(), b.median())
     changes = (b.groupby(level=0).median() - a.groupby(level=0).median()).dropna()
-    if were_interleaved(*pair) and len(changes) >= LEAST_RESTARTS:
+    if were_interleaved(*pair) and len(changes) >= MIN_RESTARTS:
         error, freedom, allowance = changes.sem(), len(changes) - 1, SAME_WITHIN
     else:
         error, freedom = np.hypot(a.sem(), b.sem()), min(len(a), len(b)) - 1

@@ -79,7 +79,7 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
     plans = []
     for (name, threads), precisions in needed.items():
         host, folder = cases[0].host, Path(tempfile.mkdtemp(dir=scratch))
-        case = Case("ceilings", name, 1, threads, host=host.name)
+        case = Case("peaks", name, 1, threads, host=host.name)
         if gpu := host.gpu_of(host.config(folder, case)) or provider_named(name).nvidia:
             is_large = isinstance(gpu, Gpu) and (gpu.free_mb() or 0) >= LARGE_GPU_MB
             built = _gpu_model(precisions, 4 if is_large else 1)

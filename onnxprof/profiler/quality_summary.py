@@ -10,7 +10,7 @@ from onnxprof.profiler.kernel_text import shapes_of
 from onnxprof.profiler.tables import Tables, total_macs
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import CompareRecording, Recording, TuneRecording, compared_pairs
-from onnxprof.results.score import RUINED, Score
+from onnxprof.results.score import BROKEN_LOSS, Score
 from onnxprof.results.tune import Outcome
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted, rounded_down, some
@@ -72,7 +72,7 @@ def quality_sentences(
         f"of {drop_text(score.drop, score)} (95% interval {ends}) on {samples}."
     )
     metric = metric_type(score.metric)
-    is_odd = (measurement.output_error or 0) > LARGE_ERROR and score.drop <= RUINED
+    is_odd = (measurement.output_error or 0) > LARGE_ERROR and score.drop <= BROKEN_LOSS
     advice = metric.advice_on_large_error if metric and is_odd else ""
     too_few = "" if validated else _too_few(measurement, score, limit)
     return " ".join(filter(None, [text, advice, score.doubt, too_few]))
@@ -96,7 +96,7 @@ def _too_few(measurement: Measurement, score: Score, limit: float | None) -> str
     if limit is None and (score.against == "function" or not measurement.output_error):
         return ""
     limit = DEFAULT_LIMIT if limit is None else limit
-    if (needed := score.samples_to_tell(limit)) == score.samples:
+    if (needed := score.samples_needed(limit)) == score.samples:
         return ""
     question = f"whether the loss is under {drop_text(limit, score)}"
     if not needed:
@@ -191,7 +191,7 @@ def other_model_notes(tables: Tables) -> list[str]:
 def _why_wrong(measurement: Measurement) -> str:
     if (score := measurement.score) and not measurement.flattened:
         scale = abs(score.before) if score.against == "function" else 1
-        if scale and score.drop > RUINED * scale:
+        if scale and score.drop > BROKEN_LOSS * scale:
             return f"its accuracy loss is {drop_text(score.drop, score)} (metric: {score.metric})"
     return measurement.flattened
 
@@ -228,7 +228,12 @@ def quality_lines(tables: Tables) -> list[str]:
         if any(is_pytorch(tables.measurements[i].case.provider) for i in sides):
             continue
         # Agreement with a different model is no measure of quality. Accuracy on labels is.
-        if score and not score.against and score.drop > RUINED and _is_another_model(tables, index):
+        if (
+            score
+            and not score.against
+            and score.drop > BROKEN_LOSS
+            and _is_another_model(tables, index)
+        ):
             continue
         if score and (measurement.output_error != 0 or score.against):
             text = quality_sentences(measurement, tables.recording.settings.max_drop)

@@ -15,7 +15,7 @@ from onnxprof.profiler.roofline import UNDER_PEAK
 
 # A kernel that reaches this share of the peak is not slow, whatever its neighbours are.
 NEAR_PEAK = 0.6
-MOST_REGIONS = 3
+MAX_REGIONS = 3
 # Going through rows takes pandas some time for each column.
 _USED = (
     "origin op_type layer_types kind source implementation_note calls time_ms ceiling_share".split()
@@ -43,7 +43,7 @@ def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
         for row in rows:
             members[_kind(row) if is_small else key].append(row.Index)
     ranked = sorted(members.values(), key=lambda indices: -affected[indices].sum())
-    return [kernels.iloc[indices] for indices in ranked[:MOST_REGIONS]]
+    return [kernels.iloc[indices] for indices in ranked[:MAX_REGIONS]]
 
 
 def affected_ms(kernels: pd.DataFrame) -> "pd.Series[float]":

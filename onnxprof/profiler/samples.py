@@ -10,7 +10,7 @@ from onnxprof.profiler.tables import Tables, title
 
 # Samples differ if the slowest takes this many times as long as the quickest, in nearly every pass.
 DIFFERENT, NEARLY_EVERY = 1.25, 0.9
-LEAST_PASSES = 3
+MIN_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def contrast(tables: Tables, index: int) -> Contrast | None:
     """Return a case's quickest and slowest input sample, or None if the gap is only noise."""
     measurement, rows = tables.measurements[index], timed_samples(tables, index)
     passes = np.array([ms for turn in undisturbed(measurement).turns for ms in turn.samples_ms])
-    if len(passes) < LEAST_PASSES:
+    if len(passes) < MIN_PASSES:
         return None
     times_ms = rows["latency_ms"].to_numpy()
     quick, slow = measurement.extremes or (int(times_ms.argmin()), int(times_ms.argmax()))

@@ -14,7 +14,7 @@ _GROWTH = ((0.15, "fixed"), (0.85, "partly fixed"), (1.15, "proportional"), (np.
 # A microsecond is the resolution of a trace.
 FLOOR_MS = 1e-3
 # Times under this are too close to the profiler's own cost to show how they grow.
-LEAST_FITTED_MS = 0.01
+MIN_FITTED_MS = 0.01
 
 
 def swept_axes(tables: Tables) -> list[str]:
@@ -78,7 +78,7 @@ def _fitted(sizes: Floats, times: pd.DataFrame) -> pd.DataFrame:
     if (sizes > 0).sum() > 1:
         logs = np.log(np.maximum(values[:, sizes > 0], FLOOR_MS))
         exponent = np.polyfit(np.log(sizes[sizes > 0]), logs.T, 1)[0]
-    exponent[values.min(axis=1) < LEAST_FITTED_MS] = np.nan
+    exponent[values.min(axis=1) < MIN_FITTED_MS] = np.nan
     growth = [next((word for top, word in _GROWTH if power < top), None) for power in exponent]
     columns = {"fixed_ms": fixed, "per_unit_ms": per_unit, "exponent": exponent, "growth": growth}
     return pd.DataFrame({"name": times.index, **columns})

@@ -13,9 +13,9 @@ from onnxprof.results.sweeps import series
 from onnxprof.runtime.recorder.stack_sampler import NEEDED
 
 # Tuning is not suggested for a program whose models take less than this share of its time.
-LEAST_MODEL_SHARE = 0.25
+MIN_MODEL_SHARE = 0.25
 # With less time than this in its own code, a program is too short for that share to count.
-LEAST_OWN_MS = 300
+MIN_OWN_MS = 300
 # These change a model's speed, and nothing else.
 FREE_SETTINGS = ("threads", "opt")
 
@@ -40,8 +40,8 @@ def are_models_minor(program: Program) -> bool:
     """
     own_ms = sum(stack.ms for stack in outside(program) if stack.name not in NEEDED)
     total_ms = min(program.inside_ms + own_ms, program.wall_ms)
-    is_minor = program.inside_ms < LEAST_MODEL_SHARE * total_ms
-    return is_minor and own_ms >= LEAST_OWN_MS and not program.stopped
+    is_minor = program.inside_ms < MIN_MODEL_SHARE * total_ms
+    return is_minor and own_ms >= MIN_OWN_MS and not program.stopped
 
 
 def _for_case(tables: Tables, index: int) -> str:

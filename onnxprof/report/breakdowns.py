@@ -12,7 +12,7 @@ from onnxprof.profiler.roofline import UNDER_PEAK, macs_at_peak_ms
 from onnxprof.profiler.tables import Tables, total_macs
 from onnxprof.report.summary import Table, titled
 
-MOST_ROWS, BRIEF_KINDS = 8, 5
+MAX_ROWS, BRIEF_KINDS = 8, 5
 # The report shows this many rows, and the CSV files all.
 REPORT_ROWS = 200
 _BOUNDS = {"compute": "compute-bound", "memory": "memory-bound", "neither": "far below peak"}
@@ -50,7 +50,7 @@ def _rates(rows: pd.DataFrame) -> Iterable[str]:
 
 
 def _table(title: str, columns: dict[str, Iterable[str]], legend: str = "") -> Table:
-    return Table.of(title, columns, legend=legend, terms=_TERMS, per_case=True, most=MOST_ROWS)
+    return Table.of(title, columns, legend=legend, terms=_TERMS, per_case=True, most=MAX_ROWS)
 
 
 def kind_table(tables: Tables, index: int, brief: bool = False) -> Table:

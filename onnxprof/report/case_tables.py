@@ -14,7 +14,7 @@ from onnxprof.results.score import Score
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import some
 
-MOST_INPUTS, MOST_EXPERIMENTS = 8, 8
+MAX_INPUTS, MAX_EXPERIMENTS = 8, 8
 # A generation's first and last steps are each given as the median of this many.
 END_STEPS = 5
 # With this many rounds or fewer, their number is what makes an interval wide.
@@ -193,7 +193,7 @@ def input_table(tables: Tables, index: int) -> Table:
     ]
     note = "These are the first sample's shapes." * measurement.shapes_vary
     headings = ["<input", "<type", "<shape", "<values", "<change with"]
-    return Table(title, headings, rows, note, per_case=True, most=MOST_INPUTS)
+    return Table(title, headings, rows, note, per_case=True, most=MAX_INPUTS)
 
 
 def experiment_tables(tables: Tables) -> list[Table]:
@@ -219,4 +219,4 @@ def _experiment_table(tables: Tables, index: int) -> Table:
         * any(experiment.extracted for experiment in experiments),
         "after / before": "After / before is a 95% interval, and below 1 is faster.",
     }
-    return Table.of(title, columns, note, legend=legend, terms=terms, most=MOST_EXPERIMENTS)
+    return Table.of(title, columns, note, legend=legend, terms=terms, most=MAX_EXPERIMENTS)

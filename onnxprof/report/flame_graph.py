@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnxprof.bench.number_format import duration, percent
 from onnxprof.profiler.program.tables import functions_of
 from onnxprof.profiler.tables import Tables
-from onnxprof.report.icicle import LEAST_SHARE, IcicleBox, icicle
+from onnxprof.report.icicle import MIN_SHARE, IcicleBox, icicle
 from onnxprof.results.program import STANDARD, Function
 from onnxprof.results.recording import RunRecording
 from onnxprof.runtime.recorder.stack_sampler import CALL, LOAD
@@ -53,6 +53,6 @@ def _prepared(part: IcicleBox, total_ms: float) -> IcicleBox:
     part.is_link = part.case is not None
     if part.case is None:
         part.parts.sort(key=lambda child: -child.time_ms)
-    wide = (child for child in part.parts if child.time_ms >= LEAST_SHARE * total_ms)
+    wide = (child for child in part.parts if child.time_ms >= MIN_SHARE * total_ms)
     part.parts = [_prepared(child, total_ms) for child in wide]
     return part

@@ -15,13 +15,13 @@ from onnxprof.report.icicle import name_within
 from onnxprof.results.measurement import Kernel
 
 # An open box has at most this many parts, so that it is quick to lay out and possible to read.
-MOST_PARTS = 48
+MAX_PARTS = 48
 # The fewest repeats that are folded, their fewest kernels in all, and a block's most parts.
-LEAST_REPEATS, LEAST_FOLDED, LONGEST_BLOCK = 3, 9, 160
+MIN_REPEATS, MIN_FOLDED, LONGEST_BLOCK = 3, 9, 160
 # Beside modules, this many kernels in a row go into one box if each takes under this share.
-LEAST_TINY, TINY_SHARE = 4, 0.001
+MIN_TINY, TINY_SHARE = 4, 0.001
 # A module that runs in more separate short stretches than this gets no box.
-MOST_CALLS = 4
+MAX_CALLS = 4
 _Path = tuple[str, ...]
 
 
@@ -100,7 +100,7 @@ def _scattered(kernels: Sequence[Kernel]) -> set[str]:
     sizes, calls = Counter(modules), Counter(module for module, _ in groupby(modules))
     parents = {name[:end] for name in sizes for end, letter in enumerate(name) if letter == "."}
     return {
-        name for name, count in calls.items() if name and count > max(MOST_CALLS, sizes[name] / 4)
+        name for name, count in calls.items() if name and count > max(MAX_CALLS, sizes[name] / 4)
     } - parents
 
 
@@ -134,7 +134,7 @@ def _tidied(box: Box, signatures: list[int]) -> Box:
         runs = [[*run] for _, run in groupby(working, attrgetter("is_tiny"))]
         working = []
         for run in runs:
-            working += [_run(run)] if run[0].is_tiny and len(run) >= LEAST_TINY else run
+            working += [_run(run)] if run[0].is_tiny and len(run) >= MIN_TINY else run
     box.parts = _in_runs([*_folded(working, signatures), *others])
     return box
 
@@ -148,9 +148,9 @@ def _run(parts: list[Box]) -> Box:
 
 def _in_runs(parts: list[Box]) -> list[Box]:
     """Return the parts, or if they are too many, a few runs of consecutive ones."""
-    if len(parts) <= MOST_PARTS:
+    if len(parts) <= MAX_PARTS:
         return parts
-    length = max(-(-len(parts) // (MOST_PARTS // 4)), MOST_PARTS // 2)
+    length = max(-(-len(parts) // (MAX_PARTS // 4)), MAX_PARTS // 2)
     return [_run(parts[start : start + length]) for start in range(0, len(parts), length)]
 
 
@@ -170,15 +170,15 @@ def _folded(parts: list[Box], signatures: list[int]) -> list[Box]:
 
 def _repeats(keys: list[int], sizes: list[int]) -> list[tuple[int, int, int]]:
     """Return (start, period, count) for stretches of `keys` that repeat. They do not overlap."""
-    if len(keys) < LEAST_REPEATS or sum(sizes) < LEAST_FOLDED:
+    if len(keys) < MIN_REPEATS or sum(sizes) < MIN_FOLDED:
         return []
     values, before, found = np.array(keys), np.cumsum([0, *sizes]), []
-    for period in range(1, min(len(keys) // LEAST_REPEATS, LONGEST_BLOCK) + 1):
+    for period in range(1, min(len(keys) // MIN_REPEATS, LONGEST_BLOCK) + 1):
         same = np.concatenate([[False], values[:-period] == values[period:], [False]])
         starts, ends = np.flatnonzero(np.diff(same)).reshape(-1, 2).T
         counts = (ends - starts) // period + 1
         covered = before[starts + counts * period] - before[starts]
-        is_worth = (counts >= LEAST_REPEATS) & (covered >= LEAST_FOLDED)
+        is_worth = (counts >= MIN_REPEATS) & (covered >= MIN_FOLDED)
         found += [
             (int(start), period, int(count))
             for start, count in zip(starts[is_worth], counts[is_worth], strict=True)

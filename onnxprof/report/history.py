@@ -13,8 +13,8 @@ import pandas as pd
 
 from onnxprof.bench.number_format import interval, number, signed
 from onnxprof.errors import InputError
-from onnxprof.profiler.change_points import LEAST_RESULTS
-from onnxprof.profiler.history import LEAST_STEPS, HistoryPoint, HistoryStep, Series, all_series
+from onnxprof.profiler.change_points import MIN_RESULTS
+from onnxprof.profiler.history import MIN_STEPS, HistoryPoint, HistoryStep, Series, all_series
 from onnxprof.profiler.importers.folders import saved_results
 from onnxprof.profiler.tables import table
 from onnxprof.redaction import shell_line, with_tilde
@@ -28,7 +28,7 @@ from onnxprof.results.settings import FilePath, pick
 from onnxprof.text import counted, some
 
 TABLE_FILE, EXPORTS = "history.csv", {"benchmark": "benchmark.json"}
-MOST_CHARTED, MOST_ROWS = 24, 20
+MAX_CHARTED, MAX_ROWS = 24, 20
 _DEFAULT_LEVEL = Case("", opt="all").words()["opt"]
 
 
@@ -93,7 +93,7 @@ class History:
                 folder.write(EXPORTS[name], json.dumps(list(self._benchmarks()), indent=2))
             sections = []
             for position, (series, name) in enumerate(self._named):
-                measures = filter(series.having, LEAST_STEPS) if position < MOST_CHARTED else ()
+                measures = filter(series.having, MIN_STEPS) if position < MAX_CHARTED else ()
                 charts = [over_time(series, measure, name) for measure in measures]
                 sections.append((name, charts, _results_table(series, name)))
             return folder.write("report.html", page.history_html(self._summary, sections))
@@ -147,8 +147,8 @@ class History:
         steps.sort(key=lambda pair: pair[0].point.created, reverse=True)
         longest = max(len(series.having("latency_ms")) for series in self._series)
         none = "No lasting change was found: no rise or fall exceeds the noise."
-        if longest < 2 * LEAST_RESULTS:
-            none = f"It is too early to look for a change, which needs {2 * LEAST_RESULTS} results."
+        if longest < 2 * MIN_RESULTS:
+            none = f"It is too early to look for a change, which needs {2 * MIN_RESULTS} results."
         sentences = [f"{name}: {_sentence(step)}" for step, name in steps]
         shared = ", ".join(word for word in self._shared_settings if word != _DEFAULT_LEVEL)
         failed = [
@@ -186,13 +186,13 @@ class History:
             "last ms": (number(points[-1].latency_ms) if points else "" for points in timed),
             "changes": (str(sum(step.is_established for step in series.steps)) for series in every),
         }
-        return Table.of("Each configuration on each machine", cells, most=MOST_ROWS)
+        return Table.of("Each configuration on each machine", cells, most=MAX_ROWS)
 
     def _notes(self) -> Iterator[str]:
-        short = [name for series, name in self._named if len(series.points) < 2 * LEAST_RESULTS]
+        short = [name for series, name in self._named if len(series.points) < 2 * MIN_RESULTS]
         if short:
             yield (
-                f"A change needs {LEAST_RESULTS} results before it and after it, which these lack: "
+                f"A change needs {MIN_RESULTS} results before it and after it, which these lack: "
                 f"{some(short, 2, '; ')}."
             )
         if max(Counter(replace(series.key, host="") for series in self._series).values()) > 1:
@@ -217,8 +217,8 @@ class History:
             yield f"A configuration failed in {some(failed)}."
         if busy := [point.result for point in points if not point.latency and not point.failure]:
             yield f"The machine was too busy for a latency to count in {some(busy)}."
-        if len(self._series) > MOST_CHARTED:
-            yield f"The report only charts the first {MOST_CHARTED} configurations."
+        if len(self._series) > MAX_CHARTED:
+            yield f"The report only charts the first {MAX_CHARTED} configurations."
 
     def __repr__(self) -> str:
         return terminal.plain_text(self._summary)
@@ -237,7 +237,7 @@ def _sentence(step: HistoryStep) -> str:
         f"{before} to {after}{share} at {where}{when(point)})."
     )
     if not step.is_established:
-        return f"{text} That is not confirmed until {LEAST_RESULTS} results show it."
+        return f"{text} That is not confirmed until {MIN_RESULTS} results show it."
     if step.against_layers and abs(1 + step.against_layers - step.after / step.before) > 0.02:
         change = f"{step.against_layers:+.0%}"
         text += f" With the machine's own changes of speed taken out, it is {change}."

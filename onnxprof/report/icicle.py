@@ -12,9 +12,9 @@ from onnxprof.results.measurement import Kernel
 from onnxprof.text import counted
 
 # Parts under this share of the whole would be too thin to point at, so they are drawn as one.
-LEAST_SHARE = 0.004
+MIN_SHARE = 0.004
 # The rows of modules that are drawn above the kernels. The graph has the deeper ones.
-MOST_LEVELS = 3
+MAX_LEVELS = 3
 # A module with more than this share of its parent's time gets no row of its own.
 WRAPPER = 0.88
 # A row holds about this many characters on a laptop. A name that is cut to a stub is not shown.
@@ -96,10 +96,10 @@ def _prepared(part: IcicleBox, total_ms: float, level: int) -> IcicleBox:
         (x for x in part.parts if x.parts and x.time_ms > WRAPPER * part.time_ms), None
     ):
         part.parts = [x for child in part.parts for x in (main.parts if child is main else [child])]
-    if level == MOST_LEVELS and part.parts:
+    if level == MAX_LEVELS and part.parts:
         part.parts = sorted(_kernels_in([part]), key=lambda box: box.kernel or 0)
-    wide = [child for child in part.parts if child.time_ms >= LEAST_SHARE * total_ms]
-    thin = [child for child in part.parts if child.time_ms < LEAST_SHARE * total_ms]
+    wide = [child for child in part.parts if child.time_ms >= MIN_SHARE * total_ms]
+    thin = [child for child in part.parts if child.time_ms < MIN_SHARE * total_ms]
     if len(small := _kernels_in(thin)) > 1:
         time_ms, colours = sum(box.time_ms for box in small), {box.colour for box in small}
         places = [box.kernel or 0 for box in small]

@@ -17,7 +17,7 @@ from onnxprof.report.summary import Table, titled
 from onnxprof.results.sweeps import label_words, labels
 from onnxprof.text import short, some
 
-MOST_COLUMNS, MOST_TYPES, MOST_KERNELS = 6, 8, 8
+MAX_COLUMNS, MAX_TYPES, MAX_KERNELS = 6, 8, 8
 # Without --verbose, the terminal has room for this many types.
 GLANCE_TYPES = 4
 _REMAINDER = {
@@ -39,7 +39,7 @@ _KERNEL_TERMS = {
 
 def types_at_a_glance(tables: Tables, group: list[int]) -> Table:
     table = replace(op_type_table(tables, group, brief=True), legend="")
-    if len(group) <= MOST_COLUMNS:
+    if len(group) <= MAX_COLUMNS:
         return table
     # So many labels do not fit side by side, so each case gets a row.
     types, *times = zip(*table.rows, strict=True)
@@ -61,7 +61,7 @@ def type_labels(tables: Tables, group: list[int]) -> dict[str, str]:
 
 def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Table:
     """Tabulate time by operator type. `brief` lists fewer types and omits time outside kernels."""
-    most = GLANCE_TYPES if brief else MOST_TYPES
+    most = GLANCE_TYPES if brief else MAX_TYPES
     times = times_by(tables, "op_type", group).rename(index=type_labels(tables, group))
     totals = times.sum()
     others = list(map(str, times.index[most:])) if len(times) > most + 1 else []
@@ -96,7 +96,7 @@ def op_type_table(tables: Tables, group: list[int], brief: bool = False) -> Tabl
 
 
 def slowest_kernels(
-    tables: Tables, index: int, most: int = MOST_KERNELS, brief: bool = False
+    tables: Tables, index: int, most: int = MAX_KERNELS, brief: bool = False
 ) -> Table:
     """Tabulate the slowest kernels. `brief` gives their shapes in place of the finer figures."""
     groups: Any = by_block(tables.kernels_of[index])

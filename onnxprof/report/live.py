@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from onnxprof.bench.number_format import interval, number, percent
 from onnxprof.bench.statistics import is_busy, latency
-from onnxprof.bench.stopping import may_be_hiccup
+from onnxprof.bench.stopping import may_be_transient
 from onnxprof.profiler.gpu import other_jobs_sentence
 from onnxprof.report.summary import Table
 from onnxprof.results.case import Case
@@ -19,11 +19,11 @@ from onnxprof.runtime.devices.neighbours import Neighbours, Usage
 from onnxprof.runtime.workers.calls import IGNORE_LOAD
 
 # More rows than this would scroll a terminal, which then cannot redraw them.
-MOST_ROWS = 16
+MAX_ROWS = 16
 # A process that uses less of a core than this is not worth naming.
 NOTABLE_CORES = 0.1
 # One hiccup can disturb a first turn, so the calls only count as evidence from this many turns.
-LEAST_TURNS = 3
+MIN_TURNS = 3
 
 
 def live_table(recording: Recording) -> Table:
@@ -33,7 +33,7 @@ def live_table(recording: Recording) -> Table:
     planned = next((m.case for m in every if m.case.provider), Case(""))
     cases = [m.case if m.case.provider else replace(planned, model=m.case.model) for m in every]
     named = zip(labels(cases), every, strict=True)
-    timed = [(label, m, found) for label, m in named if (found := latency(m))][-MOST_ROWS:]
+    timed = [(label, m, found) for label, m in named if (found := latency(m))][-MAX_ROWS:]
     columns = {
         "<configuration": (label for label, _, _ in timed),
         "ms": (number(estimate.value) for _, _, estimate in timed),
@@ -70,7 +70,7 @@ class BusyWatch:
 def _is_disturbed(timed: list[Measurement]) -> bool:
     """Tell whether the calls so far were disturbed by more than a passing hiccup."""
     turns = sum(len(measurement.turns) for measurement in timed)
-    return turns >= LEAST_TURNS and is_busy(*timed) and not may_be_hiccup(turns, *timed)
+    return turns >= MIN_TURNS and is_busy(*timed) and not may_be_transient(turns, *timed)
 
 
 def _busy_text(usage: Usage) -> str:

@@ -9,7 +9,7 @@ from onnxprof.report.case_tables import LATENCY_TERMS, undisturbed_cell
 from onnxprof.report.summary import Table
 from onnxprof.text import some
 
-MOST_KINDS = 6
+MAX_KINDS = 6
 
 
 def _by_model(tables: Tables) -> list[pd.DataFrame]:
@@ -76,8 +76,8 @@ def kinds_of_models(tables: Tables) -> Table:
     if not cases:
         return Table.of("", {})
     shares = (times := times_by(tables, "kind", cases)) / times.sum()
-    columns = {str(kind): map(percent, row) for kind, row in shares[:MOST_KINDS].iterrows()}
-    columns["the rest"] = map(percent, shares[MOST_KINDS:].sum(min_count=1))
+    columns = {str(kind): map(percent, row) for kind, row in shares[:MAX_KINDS].iterrows()}
+    columns["the rest"] = map(percent, shares[MAX_KINDS:].sum(min_count=1))
     return Table.of(
         "Share of kernel time by kind", {"<model": (tables.labels[i] for i in cases), **columns}
     )

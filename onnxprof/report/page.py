@@ -28,7 +28,7 @@ ASSETS = Path(__file__).parent / "assets"
 SCRIPTS = "state tables kernels layout graph inspector cases marks report".split()
 STYLES = ("report", "graph")
 # Past this many cases, drawing each one's charts takes longer than anyone will wait.
-MOST_CHARTED_CASES = 32
+MAX_CHARTED_CASES = 32
 OPENING_CHARTS = 3
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(ASSETS),
@@ -99,7 +99,7 @@ def graph_view(view: View, index: int) -> GraphView:
 def report_html(view: View) -> str:
     figures = partial(_figures, serial=itertools.count())
     tables, first = view.tables, view.first_case()
-    charted = {first, *list(tables.measured)[:MOST_CHARTED_CASES]}
+    charted = {first, *list(tables.measured)[:MAX_CHARTED_CASES]}
     cases = [
         _case_data(view, index, _slots(view, index, figures, index in charted))
         for index in range(len(tables.ids))

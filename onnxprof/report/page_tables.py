@@ -12,7 +12,7 @@ from onnxprof.profiler.tables import Tables, title
 from onnxprof.report.breakdowns import breakdown_tables
 from onnxprof.report.case_tables import input_table
 from onnxprof.report.deployment import memory_table
-from onnxprof.report.kernel_tables import MOST_COLUMNS, op_type_table, slowest_kernels
+from onnxprof.report.kernel_tables import MAX_COLUMNS, op_type_table, slowest_kernels
 from onnxprof.report.sample_tables import every_sample
 from onnxprof.report.summary import Table, with_rows
 from onnxprof.results.measurement import Measurement
@@ -20,8 +20,8 @@ from onnxprof.results.settings import KEYED, flag_of
 from onnxprof.results.sweeps import series
 from onnxprof.text import counted
 
-MOST_ROWS = 12
-MOST_FOLDED = 40
+MAX_ROWS = 12
+MAX_FOLDED = 40
 _TIMING = {
     "clocks": "the sum of all kernels' times",
     "host": "the sum of all kernels' times",
@@ -80,9 +80,9 @@ def case_groups(tables: Tables) -> list[list[int]]:
     for index in sorted(tables.timed.keys() - {index for group in groups for index in group}):
         rest[tables.timed[index].model].append(index)
     return [
-        group[start : start + MOST_COLUMNS]
+        group[start : start + MAX_COLUMNS]
         for group in [*groups, *rest.values()]
-        for start in range(0, len(group), MOST_COLUMNS)
+        for start in range(0, len(group), MAX_COLUMNS)
     ]
 
 
@@ -102,7 +102,7 @@ def total_tables(tables: Tables, index: int) -> list[Table]:
         *(op_type_table(tables, group) for group in case_groups(tables) if index in group),
         *breakdown_tables(tables, index),
         # Without repeats or fusions, these would say nothing that other tables do not.
-        slowest_kernels(tables, index, MOST_ROWS) if kernels["block"].notna().any() else None,
+        slowest_kernels(tables, index, MAX_ROWS) if kernels["block"].notna().any() else None,
         Table.of("Time by fusion", fused) if (kernels["layers"].str.len() > 1).any() else None,
     )
 
@@ -149,7 +149,7 @@ def _traffic_table(kernels: pd.DataFrame) -> Table:
 
 def folded(measurement: Measurement) -> str:
     """List the layers for which no kernel ran."""
-    names = [f"{name} ({op_type})" for name, op_type in measurement.folded[:MOST_FOLDED]]
+    names = [f"{name} ({op_type})" for name, op_type in measurement.folded[:MAX_FOLDED]]
     more = len(measurement.folded) - len(names)
     return ", ".join(names) + (f", and {more:,} more in profile.json" if more else "")
 

@@ -22,7 +22,7 @@ from onnxprof.results.sweeps import runtime_name, series
 from onnxprof.runtime.devices.providers import is_pytorch
 from onnxprof.text import counted
 
-MOST_ROWS, MOST_BARS = 8, 6
+MAX_ROWS, MAX_BARS = 8, 6
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,11 @@ class PyTorchPair:
         title = f"Time per module, {runtime} and {pytorch}" + f" ({self.where})" * bool(self.where)
         members = list(rows["members"])
         return Table.of(
-            title, columns, legend=legend, per_case=True, most=MOST_ROWS, members=members
+            title, columns, legend=legend, per_case=True, most=MAX_ROWS, members=members
         )
 
     def chart(self) -> Chart:
-        rows = self.modules[:MOST_BARS]
+        rows = self.modules[:MAX_BARS]
         title = "Modules that differ most" + f": {self.where}" * bool(self.where)
         chart, axes = new_chart(title, "ms per call", legend=self.names, rows=list(rows["name"]))
         bars = []

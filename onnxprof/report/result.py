@@ -23,7 +23,7 @@ from onnxprof.results.storage import PROFILE_FILE, encode, read_recording
 
 
 class Profile:
-    """A measured result, which prints as a summary. docs/format.md describes its tables."""
+    """A measured result, which prints as a summary. docs/reference/columns.md has its tables."""
 
     _plots: type[Plots] = Plots
 

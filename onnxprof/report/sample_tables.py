@@ -6,9 +6,9 @@ from onnxprof.profiler.samples import DIFFERENT, by_shape, contrast, timed_sampl
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.summary import Table, titled
 
-MOST_SHAPES = 8
-MOST_SLOWEST = 5
-MOST_LAYERS = 5
+MAX_SHAPES = 8
+MAX_SLOWEST = 5
+MAX_LAYERS = 5
 # A layer is listed if it makes this share of the difference.
 WORTH_LISTING = 0.02
 
@@ -39,7 +39,7 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
         return []
     details = []
     if len(shapes := by_shape(rows)) > 1:
-        places = [*evenly(list(range(len(shapes) - 1)), MOST_SHAPES - 1), len(shapes) - 1]
+        places = [*evenly(list(range(len(shapes) - 1)), MAX_SHAPES - 1), len(shapes) - 1]
         shown = shapes.iloc[places]
         columns = {
             "<shapes": shown["shapes"],
@@ -50,7 +50,7 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
         note = f"These are {len(shown)} of {len(shapes)} shapes." * (len(shown) < len(shapes))
         details.append(Table.of(titled("Latency by shape", tables, index), columns, note))
     ranked = rows.sort_values("latency_ms", ascending=False)
-    shown = ranked.iloc[[*range(min(MOST_SLOWEST, len(ranked) - 1)), -1]]
+    shown = ranked.iloc[[*range(min(MAX_SLOWEST, len(ranked) - 1)), -1]]
     columns = {
         "<sample": shown["sample"],
         "<shapes": shown["shapes"],
@@ -69,7 +69,7 @@ def sample_tables(tables: Tables, index: int) -> list[Table]:
         details.append(Table.of(title, columns, note))
     if differing and len(kernels := differing.kernels):
         kernels = kernels[kernels["added_ms"] >= WORTH_LISTING * kernels["added_ms"].sum()]
-        kernels = kernels[:MOST_LAYERS]
+        kernels = kernels[:MAX_LAYERS]
         columns = {
             "<layer": kernels["layer"],
             "<type": kernels["op_type"],

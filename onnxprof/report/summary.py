@@ -144,7 +144,7 @@ class Summary:
 
     def finding_texts(self) -> list[str]:
         """Return each offer and finding as one line, followed by any command to try."""
-        offers = [f"{offer.text} {offer.code}" for offer in self.offers]
+        offers = [f"{offer.text} {offer.code}".rstrip() for offer in self.offers]
         return offers + list(map(_one_line, self.findings))
 
 

@@ -23,18 +23,28 @@ from onnxprof.text import counted, printable
 
 WIDTH = 100
 # The room that a column of names needs, and that between two columns.
-LEAST_TEXT, GAP = 12, 2
+MIN_TEXT, GAP = 12, 2
 # A heading is only broken inside a word that is longer than this.
 LONGEST_WORD = 40
 BULLET = " - "
 _STYLES = {Tone.NEUTRAL: "bold", Tone.GOOD: "bold green", Tone.BAD: "bold red"}
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
 # The most lines to print for up to this many cases. The report's path comes after them.
-MOST_LINES, CASES = 58, 8
+MAX_LINES, CASES = 58, 8
 # In a narrower terminal than this, the text gets longer and loses nothing more.
 NARROWEST = 80
-# The findings, notes and rows of layers to show. Each is tried until the text fits.
-_LEVELS = ((3, 6, 5), (3, 3, 4), (2, 3, 4), (2, 2, 3), (2, 1, 2), (1, 1, 3), (1, 0, 3), (1, 0, 1))
+# The findings, notes, rows of layers and tables to show. Each is tried until the text fits.
+_LEVELS = (
+    (3, 6, 5, 3),
+    (3, 3, 4, 3),
+    (2, 3, 4, 3),
+    (2, 2, 3, 3),
+    (2, 2, 3, 2),
+    (2, 1, 3, 2),
+    (1, 1, 3, 2),
+    (1, 0, 3, 2),
+    (1, 0, 1, 2),
+)
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -67,7 +77,7 @@ def _least_width(table: Table, position: int) -> int:
     heading, is_text = table.columns()[position]
     widest = max((cell_len(row[position]) for row in table.rows), default=0)
     words = (min(len(word), LONGEST_WORD) for word in heading.split())
-    return max(min(widest, LEAST_TEXT) if is_text else widest, *words, 1)
+    return max(min(widest, MIN_TEXT) if is_text else widest, *words, 1)
 
 
 def _parts(table: Table, width: int) -> Iterator[list[int]]:
@@ -155,7 +165,7 @@ def plain_text(summary: Summary, width: int = WIDTH) -> str:
 def at_a_glance(summary: Summary, width: int) -> Summary:
     """Shorten a summary to what is shown without --verbose, which fits on about one screen."""
     rows = sum(len(table.rows) for table in summary.overview)
-    room = MOST_LINES + max(rows - CASES, 0)
+    room = MAX_LINES + max(rows - CASES, 0)
     for level in _LEVELS:
         short = _shortened(summary, *level)
         if len(plain_text(short, max(width, NARROWEST)).splitlines()) <= room:
@@ -163,10 +173,12 @@ def at_a_glance(summary: Summary, width: int) -> Summary:
     return short
 
 
-def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summary:
+def _shortened(summary: Summary, findings: int, notes: int, rows: int, tables: int) -> Summary:
     def bare(table: Table) -> Table:
         return replace(table, legend="", rows=table.rows[: rows if table.most else None], most=None)
 
+    # The last table names the layers, so the one before it is dropped first.
+    glance = [*summary.glance[:-1][: tables - 1], *summary.glance[-1:]]
     left = {"finding": len(summary.findings) - findings, "note": len(summary.notes) - notes}
     more = [counted(count, f"more {noun}") for noun, count in left.items() if count > 0]
     more += ["the full tables"] * bool(summary.details)
@@ -176,7 +188,7 @@ def _shortened(summary: Summary, findings: int, notes: int, rows: int) -> Summar
         # The next command stands at the end, where it can be copied.
         findings=[replace(finding, command="") for finding in summary.findings[:findings]],
         overview=[replace(table, legend="") for table in summary.overview],
-        details=list(map(bare, summary.glance)),
+        details=list(map(bare, glance)),
         notes=summary.notes[:notes],
         method=[],
         footer=[*summary.lines, *[f"--verbose adds {listed}."] * bool(more)],

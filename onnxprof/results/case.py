@@ -56,7 +56,7 @@ AXES = (
     ),
     Axis(
         "precision",
-        "fp32, fp16 or int8. A converted copy of the model is timed.",
+        "fp32, fp16 or int8. A converted copy of the model is timed. For ops, use --dtype.",
         choices=("fp32", "fp16", "int8"),
     ),
     Axis(

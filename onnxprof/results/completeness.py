@@ -55,7 +55,7 @@ def put_cases(
     recording.measurements = sorted([*kept, *new], key=lambda m: order[m.case.model])
 
 
-def hold_places(recording: ProfileRecording) -> None:
+def add_placeholders(recording: ProfileRecording) -> None:
     """Add a placeholder measurement for each model without one, so a crashed run can be resumed."""
     for source in recording.sources:
         if not any(m.case.model == source.name for m in recording.measurements):

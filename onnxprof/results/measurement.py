@@ -13,14 +13,14 @@ from onnxprof.results.score import Score
 from onnxprof.results.turn import GpuState, LoadInterval, Turn
 
 # Where most turns were disturbed, a figure needs at least this many that were not.
-LEAST_CLEAN_TURNS = 4
+MIN_CLEAN_TURNS = 4
 Timing = Literal["host", "device", "synchronised", "launch"]
 Origin = Literal["model", "inserted", "unknown"]
 
 
 def enough_clean(clean: int, turns: int) -> bool:
     """Return whether enough of a case's `turns` were `clean`: undisturbed by other programs."""
-    return clean > 0 and clean >= min(LEAST_CLEAN_TURNS, turns / 2)
+    return clean > 0 and clean >= min(MIN_CLEAN_TURNS, turns / 2)
 
 
 class Status(StrEnum):

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 # The 95% intervals reach this many standard errors to each side.
 Z = 1.96
-MOST_NEEDED = 10**7
+MAX_NEEDED = 10**7
 # An accuracy loss above this means that the model is broken, whatever limit is set.
-RUINED = 0.1
+BROKEN_LOSS = 0.1
 
 
 class Score(Struct, frozen=True, omit_defaults=True):
@@ -61,13 +61,13 @@ class Score(Struct, frozen=True, omit_defaults=True):
             low, high = max(low, self.before - 1), min(high, self.before)
         return min(low, self.drop), max(high, self.drop)
 
-    def samples_to_tell(self, limit: float) -> int | None:
+    def samples_needed(self, limit: float) -> int | None:
         """Estimate how many samples would show whether the accuracy loss is within `limit`.
 
-        Return None if that would take more than `MOST_NEEDED`.
+        Return None if that would take more than `MAX_NEEDED`.
         """
         count = self.samples
-        while count <= MOST_NEEDED:
+        while count <= MAX_NEEDED:
             low, high = self.interval(count)
             if not low <= limit < high:
                 return count

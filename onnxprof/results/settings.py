@@ -32,7 +32,7 @@ FilePath = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments that the measuring functions share. See docs/python.md."""
+    """The keyword arguments that the measuring functions share. See docs/reference/python.md."""
 
     batch: int | Iterable[int] | None
     provider: str | Iterable[str] | None
@@ -104,7 +104,7 @@ def flag_of(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
-def refuse_uses(settings: Settings, command: str) -> None:
+def refuse_load_and_quality_options(settings: Settings, command: str) -> None:
     """Raise `InputError` if an option for load testing, text generation or accuracy is set."""
     for name in (*(axis.name for axis in USE_AXES), "metric", "labels", "max_drop"):
         if getattr(settings, name) not in (None, ()):
@@ -139,7 +139,7 @@ def make_settings(options: Options) -> Settings:
     for axis in AXES:
         if axis.choices:
             given[axis.name] = pick(flag_of(axis.name), given.get(axis.name, ()), axis.choices)
-    given["int8_recipe"] = pick("--int8-recipe", given.get("int8_recipe", "auto"), RECIPES)[0]
+    given["int8_recipe"] = pick("--int8-recipe", given.get("int8_recipe") or "auto", RECIPES)[0]
     for key in given.keys() & {"dim", "shape", "value", *KEYED}:
         if not isinstance(given[key], Mapping):
             raise InputError(f"{key} takes a dict, such as {key}={{'name': 1}}.")

@@ -182,7 +182,7 @@ class TuneRequest(Struct, frozen=True, omit_defaults=True):
     fix_files: tuple[tuple[str, str], ...] = ()
 
     @property
-    def limits_use(self) -> bool:
+    def has_resource_limits(self) -> bool:
         """Return whether the user set a limit on p95 latency, p99 latency or memory."""
         return bool(self.max_p95_ms or self.max_p99_ms or self.max_memory_mb)
 

@@ -17,9 +17,9 @@ GAP = 10
 # An output whose values all lie within this distance of 0 has one part.
 UNIT = 1.001
 # With fewer values than this, a slice can be small or constant by chance.
-LEAST_VALUES = 8
+MIN_VALUES = 8
 # A longer axis holds positions or a vocabulary, which are all of one kind.
-MOST_SLICES = 2048
+MAX_SLICES = 2048
 # A slice has varied if it spans at least this share of what its part does.
 VARIED = 0.05
 
@@ -82,7 +82,7 @@ class Parts:
             earlier = self._axes.get(axis)
             if axis in self._axes and not (earlier and len(earlier.whole) == size):
                 self._axes[axis] = None
-            elif size <= MOST_SLICES and (size > 1 or axis is None):
+            elif size <= MAX_SLICES and (size > 1 or axis is None):
                 others = tuple(other for other in range(expected.ndim) if other != axis)
                 slices = _Slices(
                     expected.size // size,
@@ -97,7 +97,7 @@ class Parts:
         return [
             (axis, slices, part)
             for axis, slices in self._axes.items()
-            if slices and slices.values >= LEAST_VALUES
+            if slices and slices.values >= MIN_VALUES
             for part in slices.parts()
         ]
 

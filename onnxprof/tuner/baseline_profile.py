@@ -16,7 +16,7 @@ from onnxprof.tuner.costs import PROFILED_CALLS
 from onnxprof.tuner.fixes import Fix
 
 # Two profiles that are compared take about this many seconds each, with at most this many calls.
-COMPARED_S, MOST_CALLS = 0.5, 60
+COMPARED_S, MAX_CALLS = 0.5, 60
 # What any layers are taken to cost, as a share of a call, if nothing is known.
 UNKNOWN_SHARE = 0.5
 
@@ -80,7 +80,7 @@ def profile_interleaved(
     planner: Planner, plans: list[Plan], call_s: float
 ) -> list[BaselineProfile]:
     """Time the kernels of several plans, interleaved, with enough calls to compare them."""
-    calls = int(min(max(COMPARED_S / call_s, PROFILED_CALLS), MOST_CALLS))
+    calls = int(min(max(COMPARED_S / call_s, PROFILED_CALLS), MAX_CALLS))
     return list(map(BaselineProfile, _traced(planner, plans, calls)))
 
 

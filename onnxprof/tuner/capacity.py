@@ -28,7 +28,7 @@ from onnxprof.tuner.proposers import setting, thread_counts
 from onnxprof.tuner.subject import ModelSubject
 
 # Finding a rate takes at least this many short measurements.
-LEAST_MEASUREMENTS = 8
+MIN_MEASUREMENTS = 8
 # If no rate is predicted to meet the limits, this share of the back-to-back rate shows by how much.
 LOW_RATE_SHARE = 0.1
 # Measures a rate for a share of the time that is left.
@@ -37,7 +37,7 @@ Serve = Callable[[float, float], Measurement]
 
 def least_s(costs: StepCosts) -> float:
     """Estimate the minimum seconds needed to find the highest sustainable request rate."""
-    return LEAST_MEASUREMENTS * (costs.start_s() + 2 * (LOAD_INTERVAL_S + costs.turn_s()))
+    return MIN_MEASUREMENTS * (costs.start_s() + 2 * (LOAD_INTERVAL_S + costs.turn_s()))
 
 
 def _under_load(plan: Plan, rate: float | None, workers: int | None = None) -> Plan:

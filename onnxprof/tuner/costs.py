@@ -26,7 +26,7 @@ VARIATION_CALLS = 4
 # The seconds to hand one call's inputs and outputs between processes, and to compare them.
 CHECK_S = 0.004
 # Each set of samples gets at least this many calls, unless they take over this share of the budget.
-LEAST_CALLS, LEAST_CALLS_SHARE = 3, 0.02
+MIN_CALLS, MIN_CALLS_SHARE = 3, 0.02
 # A call that takes longer than this needs no further ones to warm up.
 SLOW_CALL_S = 0.3
 # A profile of the baseline times its kernels over this many calls.
@@ -103,5 +103,5 @@ def _calls(share: float, in_budget: float) -> int:
 
     `in_budget` is the number of calls that would fill the whole time budget.
     """
-    least = min(LEAST_CALLS, LEAST_CALLS_SHARE * in_budget)
+    least = min(MIN_CALLS, MIN_CALLS_SHARE * in_budget)
     return int(min(max(share * in_budget, least, 1), MAX_CALLS))

@@ -15,7 +15,7 @@ from onnxprof.bench.metrics.metric import without_padding
 from onnxprof.graph.model import Model
 from onnxprof.graph.noise import without_noise
 from onnxprof.inputs.option_variations import Arrays
-from onnxprof.inputs.variations import MOST_AXES, Variation, Variations
+from onnxprof.inputs.variations import MAX_AXES, Variation, Variations
 from onnxprof.passes.base import Effect
 from onnxprof.results.tune import Candidate
 from onnxprof.runtime.deadline import Deadline, OutOfTime, may_wait_s
@@ -119,10 +119,10 @@ class ExactnessCheck:
         if is_lossy:
             passed = f"your lossy rewrite stays near the original on {count} of other sizes"
         partly = (
-            f"Only {MOST_AXES} of the inputs' {original.free_axes} free dimensions were varied "
+            f"Only {MAX_AXES} of the inputs' {original.free_axes} free dimensions were varied "
             "one at a time. The others were varied in groups."
         )
-        return ValidationReport("", [passed], [partly] if original.free_axes > MOST_AXES else [])
+        return ValidationReport("", [passed], [partly] if original.free_axes > MAX_AXES else [])
 
     def _test_inputs(self, plan: Plan, original: _OriginalRuns) -> list[_TestInput]:
         """Return inputs of unusual shapes and values, each with the original model's outputs."""

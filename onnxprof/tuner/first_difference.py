@@ -32,9 +32,9 @@ from onnxprof.tuner.rounding import how_different, tensor_error
 # A tensor differs from this share of the outputs' error, as later layers can magnify an error.
 ERROR_SHARE = 0.05
 # Up to this error, a float32 tensor is always taken to be the same.
-LEAST_ERROR = 1e-5
+MIN_ERROR = 1e-5
 # Up to this rank, every order of a tensor's axes is tried.
-MOST_AXES = 6
+MAX_AXES = 6
 
 # Each tensor of the rewritten model, with the original's, in the original's order.
 Pairs = dict[str, tuple[Any, Any]]
@@ -152,7 +152,7 @@ def _named(node: Node) -> str:
 
 def _tolerance(expected: Any, output_error: float) -> float:
     rounding = 4 * float(np.finfo(expected.dtype).eps) if expected.dtype.kind == "f" else 0
-    return max(min(ERROR_SHARE * output_error, ROUNDING), LEAST_ERROR, rounding)
+    return max(min(ERROR_SHARE * output_error, ROUNDING), MIN_ERROR, rounding)
 
 
 def _is_other_layout(actual: Any, expected: Any, limit: float) -> bool:
@@ -161,9 +161,9 @@ def _is_other_layout(actual: Any, expected: Any, limit: float) -> bool:
         same_rank = actual.ndim == expected.ndim
         corner = actual[tuple(map(slice, expected.shape))] if same_rank else actual
         return bool(expected.size) and tensor_error(corner, expected) <= limit
-    orders = itertools.permutations(range(actual.ndim)) if actual.ndim <= MOST_AXES else ()
+    orders = itertools.permutations(range(actual.ndim)) if actual.ndim <= MAX_AXES else ()
     views = (view for view in map(actual.transpose, orders) if view.shape == expected.shape)
     if any(tensor_error(x, expected) <= limit for x in (actual.reshape(expected.shape), *views)):
         return True
     # Any two large samples of one distribution are close once sorted, so this must be strict.
-    return tensor_error(np.sort(actual, None), np.sort(expected, None)) <= LEAST_ERROR
+    return tensor_error(np.sort(actual, None), np.sort(expected, None)) <= MIN_ERROR

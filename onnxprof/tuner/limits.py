@@ -121,7 +121,7 @@ def lacks_clean_calls(measurement: Measurement) -> bool:
     return ran and not statistics.undisturbed(measurement).turns
 
 
-def latency_front(measurements: dict[int, Measurement]) -> list[int]:
+def latency_pareto_front(measurements: dict[int, Measurement]) -> list[int]:
     """Return the keys of the measurements that are Pareto-optimal in latency and throughput.
 
     The one with the lowest latency comes first.

@@ -17,7 +17,7 @@ from onnxprof.tuner.policy import POLICY
 # Between a quantized layer and one in float, a tensor changes its type and, twice, its layout.
 CONVERSIONS = 3
 # A cast, and a layer too quick to be timed, each count as this share of a mean layer.
-LEAST_SHARE = 0.2
+MIN_SHARE = 0.2
 # A layer's error is capped at this. By itself, it ruins the outputs, as an overflow does.
 MAX_LAYER_ERROR = 1.0
 # The steps of the binary search for the price of an error.
@@ -78,7 +78,7 @@ def measured_savings(
 
 def fp16_savings(shares: Mapping[str, float]) -> Savings:
     """Estimate what fp16 saves in each layer from its share of the time. No layer is slower."""
-    least = LEAST_SHARE / len(shares)
+    least = MIN_SHARE / len(shares)
     saved = {layer: max(share, least) for layer, share in shares.items()}
     return Savings(saved, border=dict.fromkeys(shares, least))
 

@@ -16,7 +16,7 @@ from onnxprof.bench.planners.generation import ONLY_THE_DECODER
 from onnxprof.bench.samplers import HeldWorker
 from onnxprof.errors import InputError
 from onnxprof.passes.base import Effect
-from onnxprof.profiler.experiments import LEAST_EFFECT
+from onnxprof.profiler.experiments import MIN_EFFECT
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
@@ -173,7 +173,7 @@ def _check_and_time_baseline(subject: ModelSubject) -> None:
         # A metric or labels that do not fit are then refused at once.
         if settings.metric or settings.labels:
             with contextlib.suppress(WorkerError):
-                subject.inspector.judged((), "validate" if settings.labels else "choose")
+                subject.inspector.evaluation((), "validate" if settings.labels else "choose")
         with contextlib.suppress(WorkerError, InputError):
             subject.inspector.quality((), "choose")
     subject.time_baseline()
@@ -229,7 +229,7 @@ def _offer_to_store(builder: CandidateBuilder, fix: Fix, with_steady: Measuremen
         for measurement in (profile.measurement, with_steady)
     )
     share = profile.share({node.name for node in after} - {node.name for node in before})
-    if profile.is_known and share >= LEAST_EFFECT:
+    if profile.is_known and share >= MIN_EFFECT:
         builder.recording.note(
             f"{percent(share)} of a call's time depends only on the input "
             f"{some(with_steady.steady_inputs)}, which is the same in all your samples. --fix "
@@ -334,13 +334,13 @@ def _write_result(
         return None
     index, (passed, warnings) = cases.index(plan.case), _validations(subject, best)
     warnings += _caveats(subject.builder, best, plan)
-    if judged := subject.test(best):
+    if evaluation := subject.test(best):
         recording.conclude(tested=True)
-        recording.measurements[index] = judged.noted_in(recording.measurements[index])
+        recording.measurements[index] = evaluation.noted_in(recording.measurements[index])
     elif subject.inspector.needs_check(best):
-        judged = subject.inspector.judged(best, "validate")
-    differs = judged and (not judged.agreed or judged.agreed.error > ROUNDING)
-    scored = judged.scored if judged and differs else None
+        evaluation = subject.inspector.evaluation(best, "validate")
+    differs = evaluation and (not evaluation.agreed or evaluation.agreed.error > ROUNDING)
+    scored = evaluation.scored if evaluation and differs else None
     winner = Winner(plan, subject.validator.files(plan), scored, subject)
     exact = _best_exact(subject, best)
     # This comes last, so that an interrupt in the slow steps leaves no winner without files.
@@ -356,7 +356,9 @@ def _best_exact(subject: ModelSubject, winner: Candidate) -> Candidate:
         return ()
     exact = next(best for best in subject.log.bests if not best or not is_lossy(best))
     # A removal or a resumed search can leave one that has not been validated as it stands.
-    is_within = exact and (not request.limits_use or excess(subject.latest(exact), request) <= 1)
+    is_within = exact and (
+        not request.has_resource_limits or excess(subject.latest(exact), request) <= 1
+    )
     return exact if is_within and not _why_invalid(subject, exact) else ()
 
 

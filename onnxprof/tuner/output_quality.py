@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from onnxprof.bench.metrics.loss_bound import least_samples
-from onnxprof.bench.output_check import Judged, repeatable
+from onnxprof.bench.output_check import Evaluation, repeatable
 from onnxprof.errors import InputError
 from onnxprof.inputs.dataset import Split
 from onnxprof.passes.base import Effect
@@ -43,7 +43,7 @@ class OutputInspector:
     def __init__(self, builder: CandidateBuilder) -> None:
         self._builder = builder
         # By the candidate, the split and the provider.
-        self._judged: dict[tuple[Candidate, Split, str], Judged] = {}
+        self._evaluations: dict[tuple[Candidate, Split, str], Evaluation] = {}
         checker = builder.planner.checker(builder.baseline)
         self._reference, self._count = checker.provider, functools.cache(checker.count)
 
@@ -52,8 +52,8 @@ class OutputInspector:
         changes = without(output_changes(candidate), "batch")
         return bool(changes) or self._builder.case(candidate).provider != self._reference
 
-    def _known(self, candidate: Candidate, split: Split, provider: str = "") -> Judged | None:
-        return self._judged.get((output_changes(candidate), split, provider))
+    def _known(self, candidate: Candidate, split: Split, provider: str = "") -> Evaluation | None:
+        return self._evaluations.get((output_changes(candidate), split, provider))
 
     def is_validated(self, candidate: Candidate) -> bool:
         return not self.needs_check(candidate) or self._known(candidate, "validate") is not None
@@ -94,8 +94,8 @@ class OutputInspector:
             return costs.validation_calls if self._has_too_few(candidate) else costs.bound_calls
         return costs.selection_calls if split == "choose" else costs.validation_calls
 
-    def judged(self, candidate: Candidate, split: Split, provider: str = "") -> Judged:
-        if (key := (output_changes(candidate), split, provider)) not in self._judged:
+    def evaluation(self, candidate: Candidate, split: Split, provider: str = "") -> Evaluation:
+        if (key := (output_changes(candidate), split, provider)) not in self._evaluations:
             builder = self._builder
             plan = builder.plan(candidate)
             if provider:
@@ -106,8 +106,8 @@ class OutputInspector:
             checker = builder.planner.checker(plan)
             checks = checker.checks(plan.case.batch, _is_calibrated(candidate), split, most)
             config = repeatable(plan) if self.needs_check(candidate) else None
-            self._judged[key] = checker.judge(config, checks)
-        return self._judged[key]
+            self._evaluations[key] = checker.evaluate(config, checks)
+        return self._evaluations[key]
 
     def _exact_error(self, candidate: Candidate) -> float:
         """Return the output error of the lossless fixes alone, on the reference provider."""
@@ -115,7 +115,7 @@ class OutputInspector:
             return 0.0
         exact = tuple(c for c in candidate if _is_exact(c) or c.slot in ("batch", "provider"))
         elsewhere = self._builder.case(candidate).provider != self._reference
-        agreed = self.judged(exact, "choose", self._reference if elsewhere else "").agreed
+        agreed = self.evaluation(exact, "choose", self._reference if elsewhere else "").agreed
         return agreed.error if agreed else float("inf")
 
     def _of_provider(self, candidate: Candidate) -> Agreement | None:
@@ -128,7 +128,7 @@ class OutputInspector:
         if name == self._reference or name not in host.providers:
             return None
         plain = tuple(c for c in candidate if c.slot == "provider")
-        agreed = self.judged(plain, "choose").agreed
+        agreed = self.evaluation(plain, "choose").agreed
         if not agreed or (host.settings.provider and not plain):
             return agreed
         most = NAMED_PROVIDER_ERROR if host.settings.provider else DEFAULT_PROVIDER_ERROR
@@ -143,29 +143,31 @@ class OutputInspector:
         blamed = [change] if change else candidate
         if not (any(map(is_users, blamed)) and why_too_inexact(quality, self._builder.request)):
             return quality
-        inputs = self.judged(candidate, split).worst_inputs
+        inputs = self.evaluation(candidate, split).worst_inputs
         where = where_it_differs(self._builder, candidate, inputs) if inputs else ""
         return replace(quality, where=where)
 
     def _quality(self, candidate: Candidate, split: Split, change: Change | None) -> Quality:
         if not self.needs_check(candidate):
             return Quality(candidate)
-        judged, request = self.judged(candidate, split), self._builder.request
-        agreed, score = judged.agreed, judged.score
+        evaluation, request = self.evaluation(candidate, split), self._builder.request
+        agreed, score = evaluation.agreed, evaluation.score
         if agreed and agreed.all_blank:
             raise InputError(f"{ALL_BLANK}; give --inputs")
         available, affordable = self._validation_samples(candidate)
         exact_error = self._exact_error(candidate)
         quality = Quality(
             candidate,
-            samples=judged.samples,
+            samples=evaluation.samples,
             exact_error=exact_error,
             score=score,
             on_selection_set=split == "choose",
             lossy=self.is_lossy(candidate),
-            losses=judged.losses,
-            call_errors=judged.call_errors,
-            distinct=min(judged.samples, available) if split == "validate" else judged.samples,
+            losses=evaluation.losses,
+            call_errors=evaluation.call_errors,
+            distinct=min(evaluation.samples, available)
+            if split == "validate"
+            else evaluation.samples,
             available=available,
             cut_short=affordable < available,
             too_few=self._has_too_few(candidate, score if split == "validate" else None),
@@ -190,5 +192,5 @@ class OutputInspector:
 
     def with_error(self, plan: Plan, candidate: Candidate) -> Plan:
         """Return `plan` with the candidate's measured output error, preferably from validation."""
-        judged = self._known(candidate, "validate") or self._known(candidate, "choose")
-        return plan.knowing(judged.noted_in(plan.measurement)) if judged else plan
+        evaluation = self._known(candidate, "validate") or self._known(candidate, "choose")
+        return plan.knowing(evaluation.noted_in(plan.measurement)) if evaluation else plan

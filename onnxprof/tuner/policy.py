@@ -146,6 +146,8 @@ class Policy:
 
     # The most models to search, and the least share of all calls' time that is worth a search.
     most_models: int = 6
+    # When a program's results change, each of this many changes is tried as the cause.
+    most_suspects: int = 6
     least_model_share: float = 0.02
     # A model's search should get the first, and is not started with less than the second.
     least_search_s: float = 20.0

@@ -18,7 +18,7 @@ from onnxprof.errors import InputError
 from onnxprof.graph.op_types import family
 from onnxprof.passes.base import Effect, Pass, Quantizer
 from onnxprof.passes.registry import BEFORE_ALL, BEFORE_QUANTIZING
-from onnxprof.profiler.diagnostics.padding import LEAST_PADDING
+from onnxprof.profiler.diagnostics.padding import MIN_PADDING
 from onnxprof.results.tune import Candidate, Change, Outcome, in_slot, with_changes, without
 from onnxprof.runtime.devices.providers import Provider, is_cpu, provider_named
 from onnxprof.runtime.workers.process import WorkerError
@@ -244,7 +244,7 @@ class Proposers:
         consent = unsafe = ""
         if fix.effect is Effect.EXACT_UNPADDED:
             # A pass that matches no layers saves the work on the padding itself.
-            if not match.nodes and (gain := builder.padded_share) < LEAST_PADDING and not named:
+            if not match.nodes and (gain := builder.padded_share) < MIN_PADDING and not named:
                 return None
             consent = "" if request.ignores_padding else match.detail
         elif fix.effect is Effect.OTHER_OUTPUTS:
@@ -254,7 +254,7 @@ class Proposers:
     def _overheads_matter(self) -> bool:
         """Return whether it can pay to change how memory is allocated, or how threads wait."""
         is_short = self._builder.costs.call_s < POLICY.long_call_s
-        return is_short or self._request.limits_use or self._builder.shapes_vary
+        return is_short or self._request.has_resource_limits or self._builder.shapes_vary
 
     def _prepared(self, base: Candidate, keys: tuple[str, ...]) -> Candidate:
         """Return `base` plus each pass in `keys` that applies to it and has not failed before."""

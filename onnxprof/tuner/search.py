@@ -225,7 +225,7 @@ def conclude(subject: ModelSubject, deadline: Deadline) -> Conclusion:
             fresh = subject.confirm(best, seconds) if seconds > 0 else None
         baseline, winner = fresh or (subject.latest(()), subject.latest(best))
         # What a program's validation has left of a winner may never have been timed by itself.
-        is_untimed = best and winner.status is Status.PENDING and not request.limits_use
+        is_untimed = best and winner.status is Status.PENDING and not request.has_resource_limits
         if excess(winner, request) > 1 and not is_untimed:
             continue
         if not best:

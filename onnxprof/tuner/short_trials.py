@@ -96,10 +96,10 @@ class ShortTrials:
         worker = self._worker = self._worker or WorkerProcess(self._interpreter)
         sides, spent_s, backwards = [side.message() for side in contenders], 0.0, False
         with worker.awake():
-            worker.ask("race.open", sides=sides, limit=None, cut=False)
-            worker.ask("race.settle")
+            worker.ask("interleaved.open", sides=sides, limit=None, cut=False)
+            worker.ask("interleaved.settle")
             while True:
-                turns = worker.ask("race.round", backwards=backwards)
+                turns = worker.ask("interleaved.round", backwards=backwards)
                 spent_s, backwards = spent_s + sum(turn["spent_s"] for turn in turns), not backwards
                 yield spent_s, [turn["clean_ms"] or 0 for turn in turns]
 

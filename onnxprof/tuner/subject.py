@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxprof.bench.comparison import compare
-from onnxprof.bench.output_check import Judged
+from onnxprof.bench.output_check import Evaluation
 from onnxprof.bench.samplers import (
-    LEAST_RESTARTS,
+    MIN_RESTARTS,
     PRECISE,
     ROOM,
     HeldWorker,
@@ -17,7 +17,7 @@ from onnxprof.bench.samplers import (
 )
 from onnxprof.bench.scheduler import MIN_ROUNDS, Schedule, measure, schedule_for
 from onnxprof.bench.statistics import P95_CALLS, Estimate, is_busy, settled
-from onnxprof.inputs.samples import LEAST_TIMED
+from onnxprof.inputs.samples import MIN_TIMED
 from onnxprof.passes.base import Effect, Pass
 from onnxprof.passes.registry import BEFORE_QUANTIZING
 from onnxprof.results.measurement import Measurement
@@ -154,7 +154,7 @@ class ModelSubject:
         """Return the seconds to reserve for the final benchmark of the best candidate."""
         budget_s, restart_s = self.costs.budget_s, self.restart_s()
         wanted_s = min(POLICY.confirmation_share * budget_s, POLICY.most_restarts * restart_s)
-        least_s = min(LEAST_RESTARTS * restart_s, POLICY.most_confirmation_share * budget_s)
+        least_s = min(MIN_RESTARTS * restart_s, POLICY.most_confirmation_share * budget_s)
         return max(wanted_s, least_s, restart_s)
 
     def cost_to_test_s(self) -> float:
@@ -228,7 +228,7 @@ class ModelSubject:
         costs, scale = self.costs, self._scale(candidate)
         round_s = costs.turn_s(scale) + costs.turn_s(self._scale(best))
         if pass_s := self._pass_s(best, candidate):
-            round_s *= LEAST_TIMED
+            round_s *= MIN_TIMED
         # Rounds that other programs disturb do not count, so there is time for more.
         usual_s = min(POLICY.trial_share * costs.budget_s, 3 * POLICY.most_rounds * round_s)
         rounds_s = max(effort * usual_s, (POLICY.least_rounds + 1) * round_s)
@@ -269,7 +269,7 @@ class ModelSubject:
         self.close()
         self.context.progress("Timing the final result", None)
         seconds = min(seconds, POLICY.confirmation_overrun * self.cost_to_confirm_s())
-        if not (best or self.request.limits_use):
+        if not (best or self.request.has_resource_limits):
             # The original alone has no ratio to establish.
             seconds = min(seconds, 2 * self.restart_s())
         schedule, sides = self.schedule(seconds), list[CaseWorkers]()
@@ -292,7 +292,7 @@ class ModelSubject:
         self.keep(measured)
         return measured[0], measured[-1]
 
-    def test(self, winner: Candidate) -> Judged | None:
+    def test(self, winner: Candidate) -> Evaluation | None:
         """Measure the output error and accuracy loss of the tuned model on the held-out test set.
 
         Return None if the user allows no loss or chose the model with --take, if the outputs cannot
@@ -303,5 +303,5 @@ class ModelSubject:
         if not (needs_test and self.inspector.needs_check(winner)):
             return None
         with self.checking():
-            judged = self.inspector.judged(winner, "test")
+            judged = self.inspector.evaluation(winner, "test")
         return judged if judged.score or judged.call_errors else None

@@ -35,7 +35,7 @@ from onnxprof.tuner.candidate_builder import CandidateBuilder
 from onnxprof.tuner.exactness import ExactnessCheck, ValidationReport
 from onnxprof.tuner.first_difference import where_it_differs
 
-MOST_VARIATIONS = 12
+MAX_VARIATIONS = 12
 # A model that was only checked at batch 1 is also called with this many samples.
 VARIED_BATCH = 2
 
@@ -251,7 +251,7 @@ class Validator:
         workload, batch = checker.workload(), self._builder.baseline.case.batch
         variations = list(option_variations(calls, workload, plan.source.graph))
         complete = [base for base in bases if base.keys() >= calls[0].keys()]
-        for variation in evenly(variations, MOST_VARIATIONS):
+        for variation in evenly(variations, MAX_VARIATIONS):
             yield self._saved(variation.name, list(map(variation.vary, complete)), variation.mask)
         free = not workload.fixed_batch or plan.source is not self._original
         if batch and workload.batch_axes and free:

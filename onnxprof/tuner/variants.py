@@ -25,7 +25,7 @@ from onnxprof.tuner.short_trials import Contender, ShortTrials
 
 _LAYER = "layer"
 # A larger input leaves the caches just as this one does, and only takes longer to time.
-_MOST_ELEMENTS = 4_000_000
+_MAX_ELEMENTS = 4_000_000
 # Alike layers, the shape of their input, and the variants to time.
 _Group = tuple[list[Node], list[int], list[str]]
 
@@ -85,7 +85,7 @@ def _groups(
 
 def _cropped(shape: list[int]) -> list[int]:
     """Halve a large input's batch or its longest spatial axis, until it is quick to time."""
-    while math.prod(shape) > _MOST_ELEMENTS and max(shape[0], *shape[2:]) > 1:
+    while math.prod(shape) > _MAX_ELEMENTS and max(shape[0], *shape[2:]) > 1:
         longest = 0 if shape[0] > 1 else 2 + int(np.argmax(shape[2:]))
         shape[longest] = -(-shape[longest] // 2)
     return shape

@@ -23,7 +23,7 @@ from tests.bench.simulated import SimulatedMachine
 
 # As in a search: a large difference ends it early, and later any verdict does.
 STOPS = [Stop(3, 1 / 1.15, 1.15), Stop(6, 1, 1 / 1.06)]
-MOST_ROUNDS = 14
+MAX_ROUNDS = 14
 
 
 def repeated(estimate, disturbed=0):
@@ -66,7 +66,7 @@ def test_a_sampler_that_ends_gives_its_last_ratio():
 def workers(random, b_ms):
     machine = SimulatedMachine(random=random, noise=0.03, luck=0.007)
     sampler = in_workers([machine.cases(a=1, b=b_ms)], Schedule(100), machine.context)
-    return compare(sampler, STOPS, MOST_ROUNDS)
+    return compare(sampler, STOPS, MAX_ROUNDS)
 
 
 def restarted_workers(random, b_ms):
@@ -78,7 +78,7 @@ def restarted_workers(random, b_ms):
 def one_process(random, b_ms):
     luck = random.lognormal(0, 0.03, 2) * [1, b_ms]
     times = (luck * random.lognormal(0, 0.03, 2) for _ in itertools.count())
-    return compare(from_times(times, one_process_ratio, [], []), STOPS, MOST_ROUNDS)
+    return compare(from_times(times, one_process_ratio, [], []), STOPS, MAX_ROUNDS)
 
 
 def commands(estimator, stop, most_rounds):
@@ -141,8 +141,8 @@ def test_several_pairs_go_on_until_the_least_certain_is_decided():
         (Schedule(0.2), 0, PRECISE.rounds),
         (Schedule(0.025), 0, samplers.WANTED_RESTARTS),
         # The default budget is overrun only so far.
-        (Schedule(1e-6), 0, samplers.LEAST_RESTARTS),
-        (Schedule(1e-6, strict=True), 0, samplers.LEAST_RESTARTS),
+        (Schedule(1e-6), 0, samplers.MIN_RESTARTS),
+        (Schedule(1e-6, strict=True), 0, samplers.MIN_RESTARTS),
         (Schedule(1e-6, strict=True), 20, 5),
         (Schedule(1e-6, runs=4), 0, 4),
         (Schedule(1e-6, runs=53), 0, PRECISE.rounds),

@@ -260,7 +260,7 @@ def test_the_interval_holds_the_true_drop(share, count):
 
 
 def test_no_loss_in_few_samples_does_not_exclude_one():
-    needed = flips(0, 20).samples_to_tell(0.01)
+    needed = flips(0, 20).samples_needed(0.01)
     assert 380 < needed < 410
     assert flips(0, needed).interval()[1] <= 0.01 < flips(0, 350).interval()[1]
 

@@ -5,7 +5,7 @@ import pytest
 
 from onnxprof.bench.scheduler import measure, profile_schedule
 from onnxprof.bench.statistics import is_busy, latency
-from onnxprof.bench.stopping import LEAST_ROUNDS, LEAST_S, MOST_ROUNDS, is_conclusive
+from onnxprof.bench.stopping import MAX_ROUNDS, MIN_ROUNDS, MIN_S, is_conclusive
 from onnxprof.results.settings import Settings
 from tests.bench.simulated import SimulatedMachine
 from tests.running import timed
@@ -19,13 +19,13 @@ def profiled(machine, cases, **settings):
 def test_a_steady_model_stops_after_the_fewest_rounds_and_a_budget_buys_more():
     machine = SimulatedMachine()
     (brief,), (longer,) = (profiled(machine, machine.cases(a=50), budget=s) for s in (None, 9))
-    assert len(brief.turns) == LEAST_ROUNDS < len(longer.turns)
+    assert len(brief.turns) == MIN_ROUNDS < len(longer.turns)
 
 
 def test_a_quick_model_is_timed_for_long_enough_to_outlast_a_hiccup():
     machine = SimulatedMachine()
     profiled(machine, machine.cases(a=5))
-    assert LEAST_S <= machine.now_s < 2 * LEAST_S
+    assert MIN_S <= machine.now_s < 2 * MIN_S
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -41,7 +41,7 @@ def test_a_clear_difference_whose_intervals_overlap_needs_more_rounds():
     assert is_conclusive([timed(steady)], 1) and not is_conclusive([timed(slower)], 1)
     assert is_conclusive([timed(slower)], 4)
     assert not is_conclusive([timed(steady), timed(slower)], 4)
-    assert is_conclusive([timed(steady * MOST_ROUNDS), timed([9.0, 13, 13] * MOST_ROUNDS)], 4)
+    assert is_conclusive([timed(steady * MAX_ROUNDS), timed([9.0, 13, 13] * MAX_ROUNDS)], 4)
 
 
 def test_each_case_has_a_figure_before_the_next_is_loaded():
@@ -58,7 +58,7 @@ def test_a_busy_machine_is_measured_until_the_kernels_have_their_calls_or_time_i
     machine = SimulatedMachine(busy_rounds=1000)
     served, starved = machine.cases(a=200, b=200)
     starved.needs_kernel_calls = True
-    assert len(profiled(machine, [served])[0].turns) == LEAST_ROUNDS
+    assert len(profiled(machine, [served])[0].turns) == MIN_ROUNDS
     started_s = machine.now_s
     profiled(machine, [starved])
     assert machine.now_s - started_s == pytest.approx(25, abs=0.5)
@@ -67,4 +67,4 @@ def test_a_busy_machine_is_measured_until_the_kernels_have_their_calls_or_time_i
 def test_a_hiccup_is_outlasted_and_not_called_a_busy_machine():
     machine = SimulatedMachine(busy_rounds=2)
     (measured,) = profiled(machine, machine.cases(a=50))
-    assert len(measured.turns) > LEAST_ROUNDS and not is_busy(measured)
+    assert len(measured.turns) > MIN_ROUNDS and not is_busy(measured)

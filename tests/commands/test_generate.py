@@ -102,15 +102,15 @@ def test_of_an_exports_files_the_decoder_is_chosen():
 
 
 def test_the_error_is_the_worse_of_the_distance_and_the_disagreement():
-    def judged(actual, expected):
+    def evaluation(actual, expected):
         for name, shares in (("a.npz", actual), ("e.npz", expected)):
             save_arrays(Path(name), {"logits": np.log(shares) + len(actual)})
-        return TokenChecker.judged(None, [], [(Path("a.npz"), Path("e.npz"))]).agreed
+        return TokenChecker.evaluation(None, [], [(Path("a.npz"), Path("e.npz"))]).agreed
 
-    near = judged([[0.7, 0.3], [0.2, 0.8]], [[0.6, 0.4], [0.2, 0.8]])
+    near = evaluation([[0.7, 0.3], [0.2, 0.8]], [[0.6, 0.4], [0.2, 0.8]])
     assert (near.error, near.top1) == (pytest.approx(0.05), 1)
-    assert judged([[0.51, 0.49], [0.2, 0.8]], [[0.49, 0.51], [0.2, 0.8]]).error == 0.5
-    assert judged([[0.5, 0.3, 0.2]], [[0.5, 0.5]]) is None
+    assert evaluation([[0.51, 0.49], [0.2, 0.8]], [[0.49, 0.51], [0.2, 0.8]]).error == 0.5
+    assert evaluation([[0.5, 0.3, 0.2]], [[0.5, 0.5]]) is None
 
 
 @pytest.mark.e2e

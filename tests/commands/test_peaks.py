@@ -38,5 +38,5 @@ def test_the_peaks_are_interleaved_with_the_cases(monkeypatch):
 
     monkeypatch.setattr(CaseWorkers, "kernel_turn", noted)
     result = onnxprof.profile(graphs.cnn(), provider="cpu", threads=1, runs=2)
-    assert order == [(0, "net"), (0, "ceilings"), (1, "ceilings"), (1, "net")]
+    assert order == [(0, "net"), (0, "peaks"), (1, "peaks"), (1, "net")]
     assert result.kernels["ceiling_share"].notna().any()

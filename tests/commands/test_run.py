@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import onnxprof
 from onnxprof.cli import main
 from onnxprof.profiler import peaks
-from onnxprof.profiler.program.process import interrupts_put_off
+from onnxprof.profiler.program.process import interrupts_deferred
 from onnxprof.report.result import wrap
 from onnxprof.results.storage import read_recording
 from tests.running import COMMAND, FIXTURES, command, disturbed, text_of
@@ -49,7 +49,7 @@ def test_a_program_is_profiled_from_its_own_calls_to_the_command_that_tunes_it()
     app = program("""
         # On a busy machine, one slow write would leave no time to keep the later shape.
         from _onnxprof_recorder import counters, input_store
-        input_store.DEAR_S = input_store.EXTRA_S = counters.TIME_SHARE = 10
+        input_store.SLOW_WRITE_S = input_store.EXTRA_S = counters.TIME_SHARE = 10
         print(sys.stdin.read(), sys.argv[1:])
         s = opened(providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
         for rows in [2] * 30 + [64] * 10:
@@ -201,7 +201,7 @@ def test_what_only_a_program_shows_is_said_only_if_it_holds(fields, said):
 def test_under_nohup_a_hangup_stays_ignored():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        with interrupts_put_off() as interrupted:
+        with interrupts_deferred() as interrupted:
             signal.raise_signal(signal.SIGHUP)
             assert not interrupted() and signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
     finally:

@@ -201,7 +201,7 @@ def opened_twice(tmp_path_factory):
     """Tune a program that opens one model in two ways, and whose calls all count as too long."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("opened_twice"))
-        patch.setattr(models, "LEAST_CALLS", np.inf)
+        patch.setattr(models, "MIN_CALLS", np.inf)
         patch.setattr(models, "SPLIT_CALLS", np.inf)
         words = app("answers(), answers(opened(open('wide.onnx', 'rb').read(), threads=2))")
         return onnxprof.tune(command=words, **INT8), runs()

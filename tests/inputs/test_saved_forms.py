@@ -160,4 +160,4 @@ def test_no_model_costs_another_its_result(mlp_file):
     with mock.patch("onnxprof.profiler.tables.block_names", failing):
         result = onnxprof.profile([folded, other, mlp_file], out="out", **BRIEF)
     assert result.cases["latency_ms"].notna().all() and result.cases["kernels_ms"][2] > 0
-    assert "cnn: No kernel times: onnxprof met a fault of its own" in text_of(result)
+    assert "cnn: No kernel times: onnxprof hit an internal error" in text_of(result)

@@ -174,7 +174,7 @@ def test_a_kept_models_files_are_neither_samples_nor_skipped():
 @pytest.mark.usefixtures("no_report", "no_peaks")
 @pytest.mark.parametrize("generates", [False, True])
 def test_skipped_files_are_named_even_where_no_note_fits(generates, capsys, monkeypatch):
-    monkeypatch.setattr(terminal, "MOST_LINES", 0)
+    monkeypatch.setattr(terminal, "MAX_LINES", 0)
     model = graphs.save(Decoder(layers=1).whole() if generates else graphs.mlp(), Path("m.onnx"))
     folder = folder_of("a.npy notes.txt", *(((1, 5), "i8") if generates else ((1, 64), "f4")))
     words = [str(model), "--inputs", str(folder), "--provider", "cpu", *BRIEFLY, "--out", "out"]

@@ -22,7 +22,7 @@ from tests.passes.fixing import error, fixed
 
 ML = "ai.onnx.ml"
 # For each rewrite and operator.
-MOST_MODELS = 30
+MAX_MODELS = 30
 SELDOM_MATCHED = ("filter_by_axis", "resize_as_repeats", "thin_convolutions")
 
 
@@ -279,7 +279,7 @@ def rewritten(key):
     for seed in range(300 if key in SELDOM_MATCHED else 80):
         random = Random(seed)
         op = random.choice(ops)
-        if len(written.get(op, ())) == MOST_MODELS:
+        if len(written.get(op, ())) == MAX_MODELS:
             continue
         net = Drawn(random, random.choice([11, 13, 18]))
         result = BUILDERS[op](net, op)

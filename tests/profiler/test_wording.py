@@ -146,3 +146,14 @@ def test_a_model_that_beats_the_peak_is_told_how_that_was_measured(ms, exceeds_p
     result = recorded(measurement, peaks=PEAKS)
     assert ("two test kernels" in text_of(result)) == exceeds_peak
     assert "two test kernels" not in default_output(result)
+
+
+def test_a_crowded_summary_drops_the_table_of_kinds_before_the_slowest_layers(monkeypatch):
+    ops = ("Conv", "Softmax", "Transpose", "Relu", "MaxPool")
+    kernels = [Kernel(op, op, [2e3] * 4, "cpu", "model", [f"my_{op}"], [op]) for op in ops]
+    result = recorded(replace(with_conv(10), kernels=kernels))
+    roomy = default_output(result)
+    monkeypatch.setattr(terminal, "MAX_LINES", len(roomy.splitlines()) - 4)
+    types, _, layers = default_output(result).partition("Slowest kernels")
+    assert "Time by kind" in roomy and "Time by kind" not in types
+    assert "Time per operator type" in types and layers.count("my_") == 3

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 
 import onnxprof
 from onnxprof.graph.graph import module_of
-from onnxprof.report.graph_tree import MOST_PARTS, graph_tree
+from onnxprof.report.graph_tree import MAX_PARTS, graph_tree
 from onnxprof.report.icicle import name_within
 from onnxprof.results.measurement import Edge, Kernel
 from tests import graphs
@@ -130,7 +130,7 @@ def test_every_kernel_is_in_the_tree_once_and_no_box_is_crowded(block, repeats, 
     kernels = list(itertools.starmap(kernel, names))
     boxes = walk(graph_tree(kernels, [share] * len(kernels)))
     assert sorted(x.place for x in boxes if x.role == "kernel") == list(range(len(kernels)))
-    assert max(len(x.parts) for x in boxes) <= MOST_PARTS
+    assert max(len(x.parts) for x in boxes) <= MAX_PARTS
 
 
 def test_repeats_are_folded_without_any_module_names():
@@ -319,7 +319,7 @@ def test_any_of_20000_kernels_can_be_reached(visit):
     page.get_by_role("button", name="n12345").click()
     page.get_by_role("link", name="Graph").click()
     expect(page.locator(".box.chosen")).to_be_in_viewport()
-    assert page.locator(".box").count() < 4 * MOST_PARTS
+    assert page.locator(".box").count() < 4 * MAX_PARTS
     page.fill("#find-layer", "n777")
     page.keyboard.press("Enter")
     expect(page.locator(".box.chosen b")).to_have_text("n777")

@@ -1,19 +1,6 @@
-import re
-from pathlib import Path
-
-from onnxprof.results import columns
 from onnxprof.results.case import AXES, Case
 from onnxprof.results.settings import Settings
 from onnxprof.results.sweeps import series
-
-
-def test_every_column_is_documented():
-    text = (Path(__file__).parents[2] / "docs/format.md").read_text(encoding="utf-8")
-    tables = [
-        table for name, table in vars(columns).items() if name.isupper() and type(table) is dict
-    ]
-    assert len(tables) >= 9
-    assert {name for table in tables for name in table} <= set(re.findall(r"`(\w+)`", text))
 
 
 def test_every_axis_is_a_field_of_cases_and_of_settings():

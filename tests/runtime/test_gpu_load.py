@@ -61,7 +61,7 @@ def test_the_memory_clock_must_be_up_too():
 
 def test_a_clock_that_keeps_rising_or_work_that_runs_out_ends_the_wait():
     card = Card(lambda seconds: (100 * 2**seconds, 7000))
-    assert card.warm_from_idle() == pytest.approx(gpu_load.MOST_WARMING_S, abs=STEP_S * 1.1)
+    assert card.warm_from_idle() == pytest.approx(gpu_load.MAX_WARMING_S, abs=STEP_S * 1.1)
     card = Card(lambda _: (300, 400))
     card.warmer.warm_up(lambda: False)
     assert card.warmer.target == (2000, 7000)

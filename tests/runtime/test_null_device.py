@@ -15,7 +15,7 @@ from onnxprof.runtime.devices.providers import provider_named
 from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
 from tests.running import text_of
-from tests.tuner.test_swap import handed_over, ran
+from tests.tuner.test_swap import ran, saved_winner
 
 pytestmark = pytest.mark.e2e
 # The device's time for a convolution with a bias, and for a MatMul.
@@ -205,7 +205,7 @@ for providers, options in (([CUDA, CPU], [own, {}]), ([CPU], None), (None, None)
 
 def test_best_py_keeps_a_programs_device_and_stream_and_leaves_the_cpu_alone(preload, monkeypatch):
     tuned = SessionConfig(Path(), provider_named("cuda"), {"prefer_nhwc": "1", "device_id": "0"})
-    handed_over(ON_THE_GPU, after=tuned)
+    saved_winner(ON_THE_GPU, after=tuned)
     monkeypatch.setenv("LD_PRELOAD", preload)
     monkeypatch.setenv("NULL_GPU_STATE", tempfile.mkdtemp(dir="."))
     printed, errors = ran("out/best.py", "app.py")

@@ -22,7 +22,7 @@ from onnxprof.runtime.session_config import SessionConfig
 from tests import graphs
 from tests.running import BRIEFLY, need, quick
 from tests.runtime.injection import check_providers_once, skip_peaks
-from tests.tuner.test_swap import handed_over, ran
+from tests.tuner.test_swap import ran, saved_winner
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 pytestmark = pytest.mark.e2e
@@ -90,7 +90,7 @@ print(which(s := ort.InferenceSession("mlp.onnx", options)), s.get_providers()[0
 )
 def test_best_py_with_a_plugin(before, after, expected, webgpu, monkeypatch):
     configs = [SessionConfig(Path(), provider_named(name)) for name in (before, after)]
-    handed_over(WITH_A_PLUGIN, before=configs[0], after=configs[1])
+    saved_winner(WITH_A_PLUGIN, before=configs[0], after=configs[1])
     for name, value in webgpu["env"].items():
         monkeypatch.setenv(name, value)
     printed, _ = ran("out/best.py", "app.py")

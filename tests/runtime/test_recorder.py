@@ -21,7 +21,7 @@ def test_every_way_to_call_is_counted_and_its_values_are_kept():
         import threading
         # Inputs are kept within a share of the elapsed time, so that limit is removed.
         from _onnxprof_recorder import counters, input_store
-        input_store.DEAR_S = input_store.EXTRA_S = counters.TIME_SHARE = 1e9
+        input_store.SLOW_WRITE_S = input_store.EXTRA_S = counters.TIME_SHARE = 1e9
         s = opened(threads=2)
         value = lambda n: ort.OrtValue.ortvalue_from_numpy(feed(2**n, n)["x"])
         name = s.get_outputs()[0].name

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from onnxprof.errors import InputError
-from onnxprof.runtime.timers.trace import TracedKernel, device_finished, judge_timing
+from onnxprof.runtime.timers.trace import TracedKernel, classify_timing, device_finished
 from onnxprof.runtime.timers.trace_reader import read_trace
 from tests.running import FIXTURES
 
@@ -80,7 +80,7 @@ def test_cuda_kernels_go_to_the_node_before_them_whenever_they_ran(tmp_path):
         write(tmp_path / "t.json", [*events, node("b", 10, 5), kernel("b", 412, 50), run(0, 470)])
     )
     assert list(self_times(trace)[0].values()) == [400, 0, 50]
-    assert judge_timing(trace.kernels, 15, 470, blocking=False) == "device"
+    assert classify_timing(trace.kernels, 15, 470) == "device"
 
 
 def test_a_cut_off_trace_keeps_its_complete_runs(tmp_path):
@@ -97,19 +97,17 @@ def test_a_reformatted_trace_reads_the_same(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("provider", "busy_us", "blocking", "expected"),
+    ("provider", "busy_us", "expected"),
     [
-        ("CPU", 10, False, "host"),
-        ("CUDA", 95, True, "synchronised"),
-        ("CUDA", 30, True, "launch"),
-        ("CUDA", 95, False, "launch"),
-        ("CoreML", 95, False, "synchronised"),
-        ("CoreML", 5, False, "launch"),
+        ("CPU", 10, "host"),
+        ("CUDA", 95, "launch"),
+        ("CoreML", 95, "synchronised"),
+        ("CoreML", 5, "launch"),
     ],
 )
-def test_node_times_count_only_if_they_fill_the_run(provider, busy_us, blocking, expected):
+def test_node_times_count_only_if_they_fill_the_run(provider, busy_us, expected):
     kernels = [TracedKernel("a", "Conv", f"{provider}ExecutionProvider", [], [])]
-    assert judge_timing(kernels, busy_us, 100, blocking) == expected
+    assert classify_timing(kernels, busy_us, 100) == expected
 
 
 def test_work_left_for_the_first_read_means_that_the_call_did_not_wait():

@@ -211,7 +211,7 @@ class LossySubject(SimulatedSubject):
         return self._quality(candidate, "validate")
 
 
-def handed_over(losses, samples, draw, random):
+def saved_winner(losses, samples, draw, random):
     """The true loss of one search's winner, which is 0 for the original."""
     subject = LossySubject(losses, samples, draw, random)
     return sum(subject.losses[name] for name in subject.search(max_drop=LIMIT))

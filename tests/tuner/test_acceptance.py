@@ -48,11 +48,11 @@ def test_a_search_seldom_hands_over_a_candidate_that_is_over_the_limit():
     """benchmarks/acceptance.py has the full simulation."""
     random = np.random.default_rng(0)
     over = [
-        simulation.handed_over([0.0105] * 4, samples, simulation.flips, random)
+        simulation.saved_winner([0.0105] * 4, samples, simulation.flips, random)
         for samples in (12, 100, 600, 2000) * 15
     ]
     assert np.mean(np.array(over) > 0) <= 0.05
-    good = [simulation.handed_over([0.001], 2000, simulation.flips, random) for _ in range(10)]
+    good = [simulation.saved_winner([0.001], 2000, simulation.flips, random) for _ in range(10)]
     assert np.mean(np.array(good) > 0) >= 0.8
 
 

@@ -43,7 +43,7 @@ def timed_here(ratio=1.0):
         mock.patch.object(schedule, "call_in_child", lambda _, job: child.run(**job)),
         mock.patch.object(ExperimentTimer, "_rounds", injected),
         # However small a share of a program's time its calls took, they get experiments.
-        mock.patch.object(run_command, "LEAST_EFFECT", 0),
+        mock.patch.object(run_command, "MIN_EFFECT", 0),
         injected_times(lambda _: 1.0),
     ):
         yield

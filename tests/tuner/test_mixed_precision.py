@@ -7,7 +7,7 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from onnxprof.errors import NothingToFix
-from onnxprof.passes.child import by_halving
+from onnxprof.passes.child import by_bisection
 from onnxprof.tuner.mixed_precision import Savings, to_exclude
 
 LAYERS = st.lists(st.tuples(st.floats(0, 1), st.floats(-2, 9), st.floats(0, 2)), min_size=1)
@@ -49,6 +49,6 @@ def test_the_worst_layer_is_found_long_before_all_are_tried(count, data):
         tries.append(layers)
         return math.hypot(*(true[index] for index in layers))
 
-    early = by_halving(count, error, lambda: len(tries) >= 2 * count.bit_length())
+    early = by_bisection(count, error, lambda: len(tries) >= 2 * count.bit_length())
     assert early[worst] == 0.5 and sorted(early)[:-1] == pytest.approx([0.001] * (count - 1))
-    assert by_halving(count, error, lambda: False) == true
+    assert by_bisection(count, error, lambda: False) == true

@@ -32,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 WHICH = "which = lambda s: 'winner' if s.get_modelmeta().description else 'original'\n"
 
 
-def handed_over(code, options=None, **fields):
+def saved_winner(code, options=None, **fields):
     app = program(WHICH + code)
     (winner := graphs.mlp(width=8, rows="rows")).doc_string = "winner"
     Path("out/best-models").mkdir(parents=True)
@@ -60,7 +60,7 @@ def ran(*words):
     ],
 )
 def test_a_model_is_known_by_its_content_in_every_process(words):
-    handed_over("""
+    saved_winner("""
 import multiprocessing, shutil, subprocess
 def child():
     print(which(opened("copy.bin")), flush=True)
@@ -78,7 +78,7 @@ if __name__ == "__main__":
 
 
 def test_apply_keeps_the_programs_options_and_leaves_them_as_they_were():
-    handed_over(
+    saved_winner(
         """
 options = ort.SessionOptions()
 options.intra_op_num_threads = 2
@@ -166,7 +166,7 @@ def test_a_secret_option_is_real_in_validation_and_comes_from_the_environment_af
     monkeypatch,
 ):
     code = "print(which(s := opened()), s.get_session_options().logid or 'none')"
-    handed_over(code, options := {"logid": "https://me:hunter2@example.invalid"})
+    saved_winner(code, options := {"logid": "https://me:hunter2@example.invalid"})
     assert "hunter2" not in Path("out/best.py").read_text()
     printed, (warning,) = ran("out/best.py", "app.py")
     assert printed == ["original", "none"] and "environment variable ONNXPROF_LOGID" in warning
@@ -208,13 +208,13 @@ def test_session_keeps_a_thread_count_on_another_machine_only_if_the_user_fixed_
 def test_a_program_keeps_its_own_thread_count_on_another_machine(fields, threads, monkeypatch):
     pretend_to_have(999, monkeypatch)
     code = "print(which(s := opened(threads=2)), s.get_session_options().intra_op_num_threads)"
-    handed_over(code, {"intra_op_num_threads": "1"}, **fields)
+    saved_winner(code, {"intra_op_num_threads": "1"}, **fields)
     assert ran("out/best.py", "app.py") == (["winner", threads], [])
 
 
 def providers_given(asked, before, after):
     """Return the providers with which best.py opens a session, as names and options."""
-    handed_over("", before=before, after=after)
+    saved_winner("", before=before, after=after)
     best = loaded_best()
     given = {"providers": asked, "provider_options": None}
     return best["_tuned"](ort, None, ort.SessionOptions(), best["WINNERS"][0], given)["providers"]
@@ -290,7 +290,7 @@ sys.argv[1:] or subprocess.run([sys.executable, "app.py", "child"])
 def test_a_changed_model_or_a_winner_that_cannot_run_gets_the_original_and_one_warning(
     damage, said
 ):
-    handed_over(TWICE)
+    saved_winner(TWICE)
     damage()
     printed, (warning,) = ran("out/best.py", "app.py")
     assert printed == ["original"] * 4 and said in warning
@@ -298,7 +298,7 @@ def test_a_changed_model_or_a_winner_that_cannot_run_gets_the_original_and_one_w
 
 @pytest.mark.e2e
 def test_full_range_int8_is_only_used_where_its_sums_do_not_overflow():
-    handed_over(TWICE, needs_wide_sums=True)
+    saved_winner(TWICE, needs_wide_sums=True)
     printed, warnings = ran("out/best.py", "app.py")
     narrow = "avx2" in MACHINE.instruction_sets and not has_wide_accumulators(
         MACHINE.instruction_sets
@@ -307,7 +307,7 @@ def test_full_range_int8_is_only_used_where_its_sums_do_not_overflow():
 
 
 def test_a_winner_is_never_saved_as_the_programs_optimized_model_file():
-    handed_over("""
+    saved_winner("""
 options = ort.SessionOptions()
 options.optimized_model_filepath, options.log_severity_level = "saved.onnx", 3
 print(which(ort.InferenceSession("mlp.onnx", options, ["CPUExecutionProvider"])))

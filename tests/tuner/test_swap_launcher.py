@@ -11,7 +11,7 @@ import pytest
 
 from onnxprof.tuner.program.export import HEADING, best_module, launch_line
 from tests.running import wait_for
-from tests.tuner.test_swap import handed_over, ran
+from tests.tuner.test_swap import ran, saved_winner
 
 DESCRIBING = """
 import atexit, pickle, sys
@@ -78,7 +78,7 @@ def test_a_safe_path_from_the_environment_is_kept(best, monkeypatch):
     [["-I", "out/best.py", "app.py"], ["out/best.py", "--", sys.executable, "-E", "app.py"]],
 )
 def test_a_python_that_ignores_pythonpath_gets_the_winners_too(words):
-    handed_over("print(which(opened()))")
+    saved_winner("print(which(opened()))")
     assert ran(*words) == (["winner"], [])
 
 

@@ -24,8 +24,8 @@ WINDOW, HOP, BANDS = 512, 128, 40
 # A band that is this much quieter than the loudest one counts as silence.
 FLOOR_DB = 60
 # Longer sounds are read with a longer hop, since alignment is quadratic in the number of frames.
-MOST_FRAMES = 1500
-LEAST_SAMPLES = 2000
+MAX_FRAMES = 1500
+MIN_SAMPLES = 2000
 # In audio, over this share of neighbouring values have the same sign. In logits, half do.
 SMOOTH = 0.6
 
@@ -67,7 +67,7 @@ class Audio(Metric):
         values = np.nan_to_num(wave.ravel().astype(float))
         smooth = np.mean(values[1:] * values[:-1] >= 0) > SMOOTH
         centred = abs(values.mean()) < 0.1 * values.std() and np.mean(values < 0) > 0.2
-        return cls((output,)) if wave.size >= LEAST_SAMPLES and smooth and centred else None
+        return cls((output,)) if wave.size >= MIN_SAMPLES and smooth and centred else None
 
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
         return finite_floats(outputs[self.output].ravel())
@@ -76,7 +76,7 @@ class Audio(Metric):
         shorter, longer = sorted((len(answer), len(truth)))
         if 2 * shorter <= longer:
             return float(not longer), 1
-        hop = max(HOP, longer // MOST_FRAMES)
+        hop = max(HOP, longer // MAX_FRAMES)
         actual, expected = spectrogram(answer, hop), spectrogram(truth, hop)
         silence_db = expected.max() - FLOOR_DB
         actual, expected = actual.clip(silence_db), expected.clip(silence_db)

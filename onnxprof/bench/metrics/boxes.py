@@ -20,7 +20,7 @@ from onnxprof.text import named
 CONFIDENT, SLACK = 0.3, 0.15
 # Two boxes match if their intersection over union is at least this.
 OVERLAP = 0.5
-MOST_BOXES = 3000
+MAX_BOXES = 3000
 # Coordinates in pixels exceed this value, and scores do not.
 PIXELS = 4
 
@@ -149,7 +149,7 @@ class Boxes(Metric):
             scores = np.delete(scores, self.background, 1)
         classes = scores.argmax(1) if classes is None else classes
         best = np.nan_to_num(scores.max(1))
-        kept = np.argsort(-best)[: min((best >= CONFIDENT - SLACK).sum(), MOST_BOXES)]
+        kept = np.argsort(-best)[: min((best >= CONFIDENT - SLACK).sum(), MAX_BOXES)]
         boxes = boxes[kept].astype(float)
         if self.centred:
             boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])

@@ -24,7 +24,7 @@ from onnxprof.text import named, rounded_down
 FEATURES = "embed(ding)?s?|embs?|hidden|features?|pool(er|ed)"
 # Each sample gets this many nearest neighbours, but at most this share of all the samples.
 NEIGHBOURS, NEIGHBOUR_SHARE = 10, 0.2
-LEAST_LENGTH = 16
+MIN_LENGTH = 16
 
 
 class Embedding(Metric):
@@ -42,7 +42,7 @@ class Embedding(Metric):
             return None
         is_vector = first.size == length and not length % EMBEDDING_STEP
         is_vector = is_vector and not named(output, "states?|audio|wave?(form)?")
-        fits = length >= LEAST_LENGTH and (named(output, FEATURES) or is_vector)
+        fits = length >= MIN_LENGTH and (named(output, FEATURES) or is_vector)
         return cls((output,)) if asked or (fits and (first.ndim <= 3 or is_vector)) else None
 
     def read(self, outputs: Arrays, sample: Arrays) -> Any:

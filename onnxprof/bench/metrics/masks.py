@@ -14,7 +14,7 @@ from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore, 
 from onnxprof.errors import InputError
 from onnxprof.text import named
 
-LEAST_SIDE = 8
+MIN_SIDE = 8
 # In a mask, at most this share of the probabilities lies between 0.2 and 0.8.
 UNDECIDED = 0.1
 # By custom, this class in a label marks the pixels that do not count.
@@ -31,7 +31,7 @@ class Masks(Metric):
     @classmethod
     def detect(cls, output: str, examples: Sequence[Example], asked: bool) -> Self | None:
         first = examples[0].outputs[output]
-        if first.ndim not in (3, 4, 5) or min(first.shape[-2:]) < LEAST_SIDE:
+        if first.ndim not in (3, 4, 5) or min(first.shape[-2:]) < MIN_SIDE:
             return None
         asked = asked or named(output, "masks?|seg|segmentation")
         if not is_float(first):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxprof.bench.metrics.audio import Audio
-from onnxprof.bench.metrics.masks import LEAST_SIDE, Masks
+from onnxprof.bench.metrics.masks import MIN_SIDE, Masks
 from onnxprof.bench.metrics.metric import finite_floats
 from onnxprof.bench.metrics.scorer import Scored
 from onnxprof.graph.model import Model
@@ -70,7 +70,7 @@ def _picture(array: Any) -> Any:
     if array.ndim != 4 or not array.size or array.dtype.kind not in "biuf":
         return None
     picture = array[0].transpose(1, 2, 0) if array.shape[1] in (1, 3) else array[0]
-    fits = picture.shape[2] in (1, 3) and min(picture.shape[:2]) >= LEAST_SIDE
+    fits = picture.shape[2] in (1, 3) and min(picture.shape[:2]) >= MIN_SIDE
     return finite_floats(picture) if fits else None
 
 

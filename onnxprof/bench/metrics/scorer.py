@@ -14,12 +14,12 @@ from onnxprof.bench.metrics.function import Function, UsersMetric
 from onnxprof.bench.metrics.loss_bound import Losses
 from onnxprof.bench.metrics.metric import Arrays, Example, Metric, SampleScore
 from onnxprof.bench.metrics.top1 import Top1, predicted_flips
-from onnxprof.results.score import RUINED, Score
+from onnxprof.results.score import BROKEN_LOSS, Score
 
 # The metrics are chosen from this many samples, or from as many as take this much memory.
-MOST_EXAMPLES, EXAMPLE_BYTES = 200, 200e6
+MAX_EXAMPLES, EXAMPLE_BYTES = 200, 200e6
 # A random model is scored against a second run of itself only if the two runs agree this well.
-LEAST_OWN = 0.4
+MIN_OWN = 0.4
 CANNOT_FAIL = "The original gives the same result for every sample, so this figure says little."
 AT_CHANCE = "The original does no better than always giving the commonest label. Check the labels."
 
@@ -114,16 +114,16 @@ class Scorer:
         results = {tally: result for tally in tallies if (result := tally.result(examples))}
         if not (scores := {tally: score for tally, (score, _) in results.items()}):
             return None
-        if any(s.against == "another run" and s.before < LEAST_OWN for s in scores.values()):
+        if any(s.against == "another run" and s.before < MIN_OWN for s in scores.values()):
             # Two runs are so far apart that nothing could do worse, so equal seeds are compared.
             return self.score(lambda: (Row(r.actual, r.expected, r.sample) for r in rows()))
         first = next(iter(scores.values()))
         if first.against == "labels" and not first.doubt:
-            # The labels decide, unless an output that has no labels loses more than RUINED.
+            # The labels decide, unless an output that has no labels loses more than BROKEN_LOSS.
             scores = {
                 tally: score
                 for tally, score in scores.items()
-                if score is first or (score.drop > RUINED and score.outputs != first.outputs)
+                if score is first or (score.drop > BROKEN_LOSS and score.outputs != first.outputs)
             }
         worst = max(scores, key=lambda tally: scores[tally].drop)
         score = replace(scores[worst], doubt=scores[worst].doubt or first.doubt)
@@ -146,7 +146,7 @@ class Scorer:
 
 def _examples(rows: Iterator[Row]) -> list[Example]:
     examples, room = [], EXAMPLE_BYTES
-    for row in itertools.islice(rows, MOST_EXAMPLES):
+    for row in itertools.islice(rows, MAX_EXAMPLES):
         examples.append(Example(row.expected, row.sample))
         if (room := room - sum(array.nbytes for array in row.expected.values())) < 0:
             break

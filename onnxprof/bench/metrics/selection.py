@@ -11,7 +11,7 @@ from onnxprof.results.settings import METRICS
 from onnxprof.text import some
 
 # With fewer, a model can get all of them wrong by chance.
-LEAST_EXAMPLES = 20
+MIN_EXAMPLES = 20
 _CACHE = re.compile(r"^present(_key_values)?[._]\d", re.IGNORECASE)
 
 
@@ -96,7 +96,7 @@ def metric_for_labels(examples: list[Example], name: str | None, labels: str) ->
             refusals.append(error)
     if not fits:
         raise refusals[0]
-    if not max(fits.values()) and len(examples) >= LEAST_EXAMPLES:
+    if not max(fits.values()) and len(examples) >= MIN_EXAMPLES:
         raise InputError(
             f"The original gets none of {len(examples)} labels right, so no change could lose "
             "anything. Save the labels in the form in which the model gives its answers."

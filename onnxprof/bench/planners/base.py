@@ -8,7 +8,7 @@ from typing import Self
 
 from msgspec.structs import replace as with_fields
 
-from onnxprof.bench.output_check import Check, Checker, Judged, repeatable
+from onnxprof.bench.output_check import Check, Checker, Evaluation, repeatable
 from onnxprof.bench.planners.model_loading import loadable_model
 from onnxprof.errors import InputError
 from onnxprof.graph.model import Model
@@ -78,7 +78,7 @@ class Planner(ABC):
         source.layers, source.weight_bytes = len(model.graph.nodes), model.weight_bytes
         self._converted: dict[tuple[Path, str], Converted | WorkerError | InputError] = {}
         # By the model that ran, and whatever in the case can change its outputs.
-        self._errors: dict[tuple[Path, Case], Judged] = {}
+        self._errors: dict[tuple[Path, Case], Evaluation] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -188,7 +188,7 @@ class Planner(ABC):
             checks = self.checks(plan, self.is_calibrated(plan))
             if key not in self._errors:
                 self.host.context.progress(f"Checking the outputs of {self.model.name}", None)
-                self._errors[key] = self.checker(plan).judge(repeatable(plan), checks)
+                self._errors[key] = self.checker(plan).evaluate(repeatable(plan), checks)
         except WorkerError as error:
             return failed(plan, str(error), error.fault)
         return plan.knowing(self._errors[key].noted_in(plan.measurement))

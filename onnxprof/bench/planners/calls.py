@@ -17,7 +17,7 @@ from onnxprof.inputs.declared import declared_inputs, defaulted_inputs
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import call_bytes, why_no_call
 from onnxprof.inputs.padding import padding_of
-from onnxprof.inputs.pictures import preparation_for
+from onnxprof.inputs.pictures import preprocessing_for
 from onnxprof.inputs.samples import Samples
 from onnxprof.inputs.sources.file_names import unreadable_configs
 from onnxprof.inputs.sources.model_files import example_inputs, is_torchvision, module_file
@@ -66,7 +66,7 @@ class CallPlanner(Planner):
             [*declared_inputs(model), *defaulted_inputs(model)],
             settings.labels,
             [value.name for value in model.outline.graph.output],
-            functools.partial(preparation_for, source, settings),
+            functools.partial(preprocessing_for, source, settings),
             uses_extras=settings.has_own_metric,
             notice=host.context.notice,
         )

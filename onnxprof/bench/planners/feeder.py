@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace as with_fields
 
 from onnxprof.errors import InputError
-from onnxprof.inputs.samples import LEAST_TIMED, MAX_CALLS, Call, Row, Samples, timed_weights
+from onnxprof.inputs.samples import MAX_CALLS, MIN_TIMED, Call, Row, Samples, timed_weights
 from onnxprof.inputs.workload import Workload
 from onnxprof.results.measurement import Sample
 from onnxprof.runtime.devices.machine import available_bytes
@@ -103,9 +103,9 @@ class Feeder:
             costs.append(statistics.fmean(known or [1.0]) * (call.batch or len(call.rows)))
         in_time = len(calls) if every else int(pass_s * 1e3 / statistics.fmean(costs))
         in_memory = int(MEMORY_SHARE * available_bytes() / max(1, *map(samples.size_bytes, calls)))
-        most = max(min(in_time, in_memory), LEAST_TIMED)
+        most = max(min(in_time, in_memory), MIN_TIMED)
         weights = [call.weight for call in calls]
-        if self.survey_s is not None and in_time < LEAST_TIMED:
+        if self.survey_s is not None and in_time < MIN_TIMED:
             low, high = np.percentile(costs, [10, 90])
             alike = len({str(samples.shapes(call)) for call in calls}) == 1 and high < ALIKE * low
             if alike or not pass_s:

@@ -13,7 +13,7 @@ from msgspec.structs import replace as with_fields
 from onnxprof.bench.output_check import Check, Checker
 from onnxprof.bench.planners.base import Converter, Planner, failed, skipped
 from onnxprof.bench.planners.input_resolution import InputResolver, why_too_large
-from onnxprof.bench.token_check import MOST_PROMPTS, TokenChecker
+from onnxprof.bench.token_check import MAX_PROMPTS, TokenChecker
 from onnxprof.errors import InputError
 from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import table_rows
@@ -50,7 +50,7 @@ class GenerationPlanner(Planner):
         self._generation = generation_for(self.model, host.context.scratch)
         self._prompts = Prompts(self.model, self._generation, host)
         self.inputs = self._prompts.inputs
-        self._resolver = InputResolver(self._prompts.front, self.inputs, host, self.worker)
+        self._resolver = InputResolver(self._prompts.first_model, self.inputs, host, self.worker)
         folder = Path(tempfile.mkdtemp(dir=host.context.scratch))
         self._files = (folder / f"{number}.npz" for number in itertools.count())
         # Each of these runs the model or writes a file, so its result is kept.
@@ -143,7 +143,7 @@ class GenerationPlanner(Planner):
         distinct = {b"".join(x.tobytes() for x in row.values()): row for row in self._prompts.rows}
         prompts = [
             Check(str(number), self._saved(self._prompts.arrays(row, point, guess)), 1)
-            for number, row in enumerate(evenly(list(distinct.values()), MOST_PROMPTS))
+            for number, row in enumerate(evenly(list(distinct.values()), MAX_PROMPTS))
         ] or [Check("", self._prompt(point, 1), 0)]
         step = int("first" in self._generation.companions)
         original, scratch = self._original(tokens), self.host.context.scratch

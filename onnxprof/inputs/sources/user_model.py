@@ -26,7 +26,7 @@ from onnxprof.results.case import sides
 from onnxprof.text import named
 
 # This many of the user's samples are read to find the axes whose sizes vary.
-MOST_SAMPLES = 200
+MAX_SAMPLES = 200
 _INTEGERS = "ids?|idx|indices|index|tokens?|labels?|lengths?|positions?|attention_mask"
 
 
@@ -97,7 +97,7 @@ def _module(file: Path, name: str) -> Any:
 
 def _samples(path: Path, names: list[str]) -> list[dict[str, Any]]:
     """Read some of the user's samples, as arrays by input name."""
-    files = evenly(list_files(path)[0], MOST_SAMPLES)
+    files = evenly(list_files(path)[0], MAX_SAMPLES)
     if any(file.suffix.lower() not in NUMPY for file in files):
         raise InputError(f"For a module, --inputs takes .npz or .npy files, and {path} has others.")
     declared = [Declared(name, np.dtype(np.float32), None) for name in names]

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.builder import LEAST_OPSET
+from onnxprof.graph.builder import MIN_OPSET
 from onnxprof.graph.file import bodies
 from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node
 from onnxprof.passes.base import CannotRewrite, Pass, Screening, require
@@ -69,7 +69,7 @@ def _independent(graph: Graph, proto: onnx.NodeProto, loop: Node) -> _LoopBody:
 def find(context: ModelContext) -> Match:
     protos = {node.name: node for node in context.model.outline.graph.node}
     loops = []
-    for loop in context.nodes("Loop", "Scan") if context.opset >= LEAST_OPSET else ():
+    for loop in context.nodes("Loop", "Scan") if context.opset >= MIN_OPSET else ():
         with contextlib.suppress(CannotRewrite):
             require(not loop.owner)
             _independent(context.graph, protos[loop.key], loop)

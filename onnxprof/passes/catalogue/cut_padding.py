@@ -20,7 +20,7 @@ import onnx
 from onnx import helper
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.builder import END, LEAST_OPSET, GraphBuilder
+from onnxprof.graph.builder import END, MIN_OPSET, GraphBuilder
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.shapes import shape_of
 from onnxprof.passes.base import Effect, Pass, Screening
@@ -33,9 +33,9 @@ from onnxprof.text import named
 # padding is left, so the best N is the root of the padding over this.
 STEP_TOKENS = 40
 # With more tokens than this in a step, its activations leave the cache.
-MOST_TOKENS = 1024
+MAX_TOKENS = 1024
 # Every subset of the inputs may have to be tried, to find those that the mask covers.
-MOST_INPUTS = 8
+MAX_INPUTS = 8
 # The lengths of the rows, and the padded length, of the call with which that is tried.
 TEST_LENGTHS, TEST_WIDTH = (5, 7, 9), 11
 UNREAD = "it returns 0 at padded positions, and nothing has shown that those are never read"
@@ -149,7 +149,7 @@ def _schedule(add: GraphBuilder, mask: str) -> tuple[str, str, str, str]:
     tokens = add("ReduceSum", lengths)
     padding = add("Sub", add("Mul", rows, add("Gather", lengths, [0])), tokens)
     root = add("Sqrt", add.cast(add("Div", padding, [STEP_TOKENS]), np.float32))
-    wanted = add.maximum(add.cast(root, np.int64), add("Div", tokens, [MOST_TOKENS]))
+    wanted = add.maximum(add.cast(root, np.int64), add("Div", tokens, [MAX_TOKENS]))
     last = add("Sub", rows, [1])
     step = add("Add", add("Div", last, add.maximum(wanted, [1])), [1])
     steps = add("Add", add("Div", last, step), [1])
@@ -164,10 +164,10 @@ def _schedule(add: GraphBuilder, mask: str) -> tuple[str, str, str, str]:
 
 def apply(editor: Editor, _: list[Node]) -> None:
     inputs, mask = inputs_of(editor.proto), mask_of(editor.proto)
-    if editor.opset < LEAST_OPSET:
-        raise NothingToFix(f"it needs opset {LEAST_OPSET}")
-    if len(inputs) > MOST_INPUTS:
-        raise NothingToFix(f"it takes a model with at most {MOST_INPUTS} inputs")
+    if editor.opset < MIN_OPSET:
+        raise NothingToFix(f"it needs opset {MIN_OPSET}")
+    if len(inputs) > MAX_INPUTS:
+        raise NothingToFix(f"it takes a model with at most {MAX_INPUTS} inputs")
     covered, ranks = _covered(editor, mask)
     outer = GraphBuilder(editor)
     axes = {value.name: 2 if value.name in covered else 1 for value in inputs}

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.builder import LEAST_OPSET
+from onnxprof.graph.builder import MIN_OPSET
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.shapes import Type, shape_of
 from onnxprof.passes.base import CannotRewrite, Pass, Screening, require
@@ -29,7 +29,7 @@ from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import counted, some
 
 # With fewer, stacking the inputs and splitting the results costs what the merge saves.
-LEAST_COPIES = 4
+MIN_COPIES = 4
 
 
 def _slice_range(graph: Graph, node: Node, types: Mapping[str, Type]) -> tuple[int, range] | None:
@@ -95,11 +95,11 @@ def similar_layers(
         groups[number].append(node)
         even = _is_even_split(graph, node)
         keys |= {name: (number, 0 if even else at) for at, name in enumerate(node.outputs)}
-    return [nodes for nodes in groups.values() if len(nodes) >= LEAST_COPIES]
+    return [nodes for nodes in groups.values() if len(nodes) >= MIN_COPIES]
 
 
 def find(context: ModelContext) -> Match:
-    if not context.on_cpu or context.generation or context.opset < LEAST_OPSET:
+    if not context.on_cpu or context.generation or context.opset < MIN_OPSET:
         return Match([])
     graph = context.graph
     groups = similar_layers(graph, context.model.outline, context.sure_types)

@@ -30,11 +30,11 @@ from onnxprof.profiler.model_context import Match, ModelContext
 from onnxprof.text import counted
 
 # A result that is larger than this is computed again, not stored.
-MOST_STORED_BYTES = 64_000_000
+MAX_STORED_BYTES = 64_000_000
 # A second copy of the graph holds the weights again, so it is only made of a model up to this size.
-MOST_COPIED_BYTES = 200_000_000
+MAX_COPIED_BYTES = 200_000_000
 # Fewer layers of shape arithmetic cost less than the If that would skip them.
-LEAST_SHAPE_LAYERS = 10
+MIN_SHAPE_LAYERS = 10
 
 
 def apply(editor: Editor, nodes: list[Node]) -> None:
@@ -59,7 +59,7 @@ def apply(editor: Editor, nodes: list[Node]) -> None:
     for roots_of, names in groups.items():
         values = [seen[name] for name in (*roots_of, *names)]
         plain = all(isinstance(x, np.ndarray) and x.dtype.kind in "bif" for x in values)
-        if not plain or sum(x.nbytes for x in values) > MOST_STORED_BYTES:
+        if not plain or sum(x.nbytes for x in values) > MAX_STORED_BYTES:
             continue
         if allowed.isdisjoint(graph.producer[name] for name in names):
             continue
@@ -85,9 +85,9 @@ def find_sizes(context: ModelContext) -> Match:
     free = any(isinstance(size, str) for value in inputs for size in dims_of(value))
     tensors = all(x.type.HasField("tensor_type") for x in (*inputs, *outline.graph.output))
     steady = has_steady_sizes(context) and not context.shapes_vary
-    usable = context.on_cpu and context.model.weight_bytes <= MOST_COPIED_BYTES and free and tensors
+    usable = context.on_cpu and context.model.weight_bytes <= MAX_COPIED_BYTES and free and tensors
     nodes = [node for node in graph.nodes if graph.is_shape_only(node)]
-    enough = steady and usable and len(nodes) >= LEAST_SHAPE_LAYERS
+    enough = steady and usable and len(nodes) >= MIN_SHAPE_LAYERS
     return Match(nodes if enough else [], counted(len(nodes), "layer"))
 
 

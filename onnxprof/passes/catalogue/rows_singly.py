@@ -10,7 +10,7 @@ Leaves alone: Models that reduce over their first axis, or in which a row depend
 from typing import Any
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.builder import LEAST_OPSET, GraphBuilder
+from onnxprof.graph.builder import MIN_OPSET, GraphBuilder
 from onnxprof.graph.graph import Node
 from onnxprof.graph.op_types import REDUCTIONS
 from onnxprof.graph.shapes import shape_of
@@ -47,7 +47,7 @@ def find(context: ModelContext) -> Match:
     firsts = {(*dims_of(value), 0)[0] for value in inputs}
     shared = len(firsts) == 1 and isinstance(name := firsts.pop(), str) and (name or not inputs[1:])
     rows = min((given.shape[0] if given.shape else 0 for given in fed), default=0)
-    usable = context.on_cpu and context.opset >= LEAST_OPSET and not context.graph.replaceable
+    usable = context.on_cpu and context.opset >= MIN_OPSET and not context.graph.replaceable
     if not (usable and shared and rows > 1) or context.generation:
         return Match([])
     return Match([], anyway=not any(_mixes_rows(context, node) for node in context.graph.nodes))

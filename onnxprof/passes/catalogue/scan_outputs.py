@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import onnx
 from onnx import helper
 
-from onnxprof.graph.builder import LEAST_OPSET, GraphBuilder
+from onnxprof.graph.builder import MIN_OPSET, GraphBuilder
 from onnxprof.graph.file import bodies
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.shapes import Type
@@ -84,7 +84,7 @@ def _appending(
 
 def find(context: ModelContext) -> Match:
     protos = {node.name: node for node in context.model.outline.graph.node}
-    loops = [x for x in context.nodes("Loop") if not x.owner and context.opset >= LEAST_OPSET]
+    loops = [x for x in context.nodes("Loop") if not x.owner and context.opset >= MIN_OPSET]
     found = (_appending(context.graph, context.sure_types, protos[x.key], x) for x in loops)
     accumulators = [chain[0] for states in found for _, chain in states]
     return Match([*accumulators, *dict.fromkeys(node.owner for node in accumulators if node.owner)])

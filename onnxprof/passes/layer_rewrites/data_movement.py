@@ -24,9 +24,9 @@ _MOVED |= dict.fromkeys([*_RESHAPING, "Transpose", "Slice", "Split", "Expand", "
 _MOVED |= dict.fromkeys("Gather GatherND GatherElements DepthToSpace SpaceToDepth".split(), (0,))
 MOVES = frozenset({*_MOVED, "Concat"})
 # Floats count exactly up to here.
-MOST_VALUES = 2**24
+MAX_VALUES = 2**24
 # An index table with more entries than this is too large to store.
-MOST_INDICES = 2**21
+MAX_INDICES = 2**21
 
 
 def _ends_moves(graph: Graph, node: Node) -> bool:
@@ -55,7 +55,7 @@ def _source_indices(layer: Layer) -> tuple[list[str], Any]:
             elif name in outside or name in graph.static:
                 sources[name] = seen[name]
     starts = np.cumsum([0, *(source.size for source in sources.values())])
-    require(starts[-1] < MOST_VALUES and all(x.dtype == np.float32 for x in sources.values()))
+    require(starts[-1] < MAX_VALUES and all(x.dtype == np.float32 for x in sources.values()))
     # They are negative, so that the zeros of a Pad cannot be taken for one.
     ids = {
         name: -np.arange(start + 1, start + 1 + x.size, dtype=np.float32).reshape(x.shape)
@@ -89,7 +89,7 @@ def moves_as_one(layer: Layer) -> str:
     common = int(np.gcd.reduce([*breaks, *indices[breaks]] or [0]))
     run = math.gcd(start, len(indices), int(indices[0]), common)
     if run < start or len(indices) != start:
-        require(len(indices) // run <= MOST_INDICES)
+        require(len(indices) // run <= MAX_INDICES)
         runs = (indices[::run] // run).astype(np.int32)
         values = layer("Gather", layer.reshape(values, -1, run), runs)
     return layer.reshape(values, *shape)
@@ -105,7 +105,7 @@ def resize_as_repeats(layer: Layer) -> str:
     layer.only_at_sample_shapes()
     graph, x, y = layer.graph, layer.seen[layer.x], layer.seen[layer.original.outputs[0]]
     require(all(graph.is_fixed(n) or n in graph.shape_only for n in layer.original.inputs[1:] if n))
-    require(x.size and x.size < MOST_VALUES and x.dtype == np.float32)
+    require(x.size and x.size < MAX_VALUES and x.dtype == np.float32)
     ids = np.arange(x.size, dtype=np.float32).reshape(x.shape)
     made = layer.editor.run(layer.region, {**layer.seen, layer.x: ids})[layer.original.outputs[0]]
     factors = np.floor_divide(y.shape, x.shape)

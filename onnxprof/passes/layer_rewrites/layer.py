@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxprof.errors import NothingToFix
-from onnxprof.graph.builder import LEAST_OPSET, GraphBuilder, typed
+from onnxprof.graph.builder import MIN_OPSET, GraphBuilder, typed
 from onnxprof.graph.dependencies import region_inputs
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.graph.shapes import shape_of
@@ -19,7 +19,7 @@ from onnxprof.passes.editor import Editor
 from onnxprof.profiler.model_context import Match, ModelContext
 
 # A rewrite absorbs layers up to this far before its own.
-MOST_DEPTH = 12
+MAX_DEPTH = 12
 
 
 class Layer(GraphBuilder):
@@ -144,7 +144,7 @@ class LayerMatcher:
     absorbs: frozenset[str]
 
     def __call__(self, context: ModelContext) -> Match:
-        if not context.on_cpu or context.opset < LEAST_OPSET or context.generation:
+        if not context.on_cpu or context.opset < MIN_OPSET or context.generation:
             return Match([])
         return Match(self.layers(context.graph))
 
@@ -159,7 +159,7 @@ class LayerMatcher:
 
         def visit(reader: Node, depth: int) -> None:
             for producer in filter(None, map(graph.producer.get, graph.dynamic_inputs(reader))):
-                is_new = producer not in inside and depth < MOST_DEPTH
+                is_new = producer not in inside and depth < MAX_DEPTH
                 if producer.op in self.absorbs and is_new and not graph.is_shape_only(producer):
                     visit(producer, depth + 1)
             inside[reader] = None

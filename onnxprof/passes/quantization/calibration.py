@@ -12,7 +12,7 @@ from onnxprof.passes.editor import Editor
 from onnxprof.runtime.workers.script.arrays import load_arrays
 
 # Of each tensor, about this many positions are kept whole, or fewer if they hold too many values.
-POSITIONS, MOST_VALUES, LEAST_POSITIONS = 512, 2**16, 64
+POSITIONS, MAX_VALUES, MIN_POSITIONS = 512, 2**16, 64
 # A tensor's name, and its channels: 0 for a convolution's, or else the size of its last axis.
 Key = tuple[str, int]
 
@@ -74,7 +74,7 @@ def _observed(editor: Editor, keys: list[Key]) -> dict[Key, TensorStats]:
         for index, kept in enumerate(calls):
             *reduced, values, shape = results[5 * index : 5 * index + 5]
             values = np.moveaxis(values, 1, -1).reshape(-1, shape[1])
-            most = min(max(MOST_VALUES // shape[1], LEAST_POSITIONS), POSITIONS)
+            most = min(max(MAX_VALUES // shape[1], MIN_POSITIONS), POSITIONS)
             values = random.permutation(values)[: -(-most // len(samples))]
             kept.append((*(x.reshape(1, -1) for x in reduced), values, [shape.prod() / shape[1]]))
     seen = {}

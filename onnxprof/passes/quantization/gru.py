@@ -19,7 +19,7 @@ from onnxprof.passes.quantization.converters import DYNAMIC_OPSET, has_wide_accu
 from onnxprof.profiler.model_context import Match, ModelContext
 
 # In a smaller state, each step's extra nodes cost more than its MatMul saves.
-LEAST_STATE = 64
+MIN_STATE = 64
 
 
 def _is_plain(graph: Graph, node: Node) -> bool:
@@ -32,7 +32,7 @@ def _is_plain(graph: Graph, node: Node) -> bool:
         and all(graph.is_fixed(name) for name in weights if name)
         and graph.constants.get(weights[0], ("float",))[0] == "float"
         and not (any(lengths) or "clip" in attributes or attributes.get("layout"))
-        and attributes.get("hidden_size", 0) >= LEAST_STATE
+        and attributes.get("hidden_size", 0) >= MIN_STATE
     )
 
 

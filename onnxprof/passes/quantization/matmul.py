@@ -38,7 +38,7 @@ BLOCKS = {8: 128, 4: 32}
 # Once they are smoothed, its blocks can be twice this size.
 FINE_BLOCK = 32
 # With fewer inputs or outputs than this for each position, the conversions outweigh the MatMul.
-LEAST_WIDTH = 32
+MIN_WIDTH = 32
 # A call's largest value is this many times a typical token's where tokens need their own scales.
 UNEVEN = 3.0
 
@@ -52,7 +52,7 @@ def _is_matmul(graph: Graph, node: Node, ranks: tuple[int, ...]) -> bool:
     outputs, inputs, *kernel = weights.weight_shape(graph, node)
     has_fixed_pads = node.attributes.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
     plain = has_fixed_pads and node.attributes.get("group", 1) == 1
-    wide = min(outputs, inputs * math.prod(kernel)) >= LEAST_WIDTH
+    wide = min(outputs, inputs * math.prod(kernel)) >= MIN_WIDTH
     return plain and wide and (len(kernel) == 1 or math.prod(kernel) == 1)
 
 

@@ -17,7 +17,7 @@ STRENGTHS = (0.5, 0.75, 1)
 # Factors that cost an extra Mul of the tensor must divide the square of its rounding error by this.
 EXTRA_MUL_GAIN = 2
 # A bias is stored in 32 bits, in steps of the input's scale times the weights'.
-MOST_BIAS_STEPS = 2**30
+MAX_BIAS_STEPS = 2**30
 # An activation is evaluated at this many points, to find where it stops responding.
 POINTS = 4001
 # A result is flat where it moves by less than this share of its range.
@@ -133,7 +133,7 @@ def rounded(weights: Any, finest: Any, bias: Any, mean: Any, step: float) -> tup
     `mean` and `step` are the input's mean and scale, and `finest` holds the smallest allowed
     scales.
     """
-    least = np.maximum(abs(bias) / step / MOST_BIAS_STEPS, 1e-20).reshape(weights.shape[:2])
+    least = np.maximum(abs(bias) / step / MAX_BIAS_STEPS, 1e-20).reshape(weights.shape[:2])
     scales = np.maximum(finest, least).astype(np.float32)
     integers = np.round(weights / scales[..., None, None])
     errors = (integers * scales[..., None, None] - weights).sum(3)

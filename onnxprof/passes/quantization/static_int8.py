@@ -36,7 +36,7 @@ def can_quantize(graph: Graph) -> list[Node]:
     layers inside an If or a Loop, whose tensors cannot be calibrated.
     """
     sizes = {node: _largest_constant(graph, node) for node in graph.nodes if is_heavy(node.op)}
-    large = min(weights.LEAST_WEIGHTS, max(sizes.values(), default=0))
+    large = min(weights.MIN_WEIGHTS, max(sizes.values(), default=0))
     trunk: set[Node] = set()
     for node in reversed(graph.nodes):
         readers = (reader for name in node.outputs for reader in graph.consumers.get(name, ()))

@@ -10,7 +10,7 @@ from onnxprof.passes.editor import Editor
 from onnxprof.passes.quantization.calibration import Key
 
 # Smaller layers gain nothing.
-LEAST_WEIGHTS = 1024
+MIN_WEIGHTS = 1024
 
 
 def weight_shape(graph: Graph, node: Node) -> list[int]:
@@ -20,12 +20,12 @@ def weight_shape(graph: Graph, node: Node) -> list[int]:
 def has_float_weights(graph: Graph, node: Node, rank: int | None = 2) -> bool:
     """Return whether a layer multiplies a computed input by constant fp32 weights.
 
-    Unless `rank` is None, the weights must have that rank and at least `LEAST_WEIGHTS` values.
+    Unless `rank` is None, the weights must have that rank and at least `MIN_WEIGHTS` values.
     """
     kind, shape = graph.constants.get(graph.origin(node.inputs[1], "Transpose"), ("", []))
     if kind != "float" or rank not in (None, len(shape)) or node.attributes.get("transA"):
         return False
-    return node.inputs[0] not in graph.static and (not rank or math.prod(shape) >= LEAST_WEIGHTS)
+    return node.inputs[0] not in graph.static and (not rank or math.prod(shape) >= MIN_WEIGHTS)
 
 
 def grouped(editor: Editor, node: Node) -> Any:

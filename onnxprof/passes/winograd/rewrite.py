@@ -30,7 +30,7 @@ from onnxprof.passes.winograd.tiling import Axis, Tiling, axes_of, ranked, worth
 from onnxprof.profiler.model_context import Match, ModelContext
 
 # With fewer channels, the transforms cost more than the multiplications that they save.
-LEAST_CHANNELS = 16
+MIN_CHANNELS = 16
 # These compute each element from the elements at the same place, in whatever layout.
 _CARRIED = ACTIVATIONS | {"Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Erf", "Identity"}
 
@@ -40,7 +40,7 @@ def _axes(graph: Graph, node: Node) -> list[Axis]:
     shape = weight_shape(graph, node)
     is_plain = node.attributes.get("group", 1) == 1 and 3 <= len(shape) <= 5 and not node.owner
     is_fixed = all(map(graph.is_fixed, filter(None, node.inputs[1:]))) and not graph.is_static(node)
-    if not (is_plain and is_fixed and min(shape[:2]) >= LEAST_CHANNELS):
+    if not (is_plain and is_fixed and min(shape[:2]) >= MIN_CHANNELS):
         return []
     axes = axes_of(node, shape[2:])
     # An output that sees only padding is exactly the bias, without its neighbours' rounding.

@@ -19,13 +19,13 @@ from onnxprof.graph.graph import Node
 # The points at which polynomials are evaluated, besides infinity. These round least.
 _POINTS = np.array([0, 1, -1, 0.5, -2, 2, -0.5])
 # Rounding error grows with the points of a tile, so more axes get fewer each.
-_MOST_POINTS = {1: 8, 2: 7, 3: 6}
+_MAX_POINTS = {1: 8, 2: 7, 3: 6}
 # A block of tiles should stay in the cache, but needs enough rows to pay for reading the weights.
-_BLOCK_BYTES, _LEAST_BLOCK = 2_000_000, 96
+_BLOCK_BYTES, _MIN_BLOCK = 2_000_000, 96
 # Costs in multiply-adds, fitted on one core with AVX2. They only choose the tilings to time.
 _COPY, _TRANSFORM, _GATHERED_ROW, _READ_WEIGHT, _PACK_WEIGHT, _NODE = 8, 13, 200, 10, 8, 60_000
 # The direct convolution is often well under the peak, so a tiling is timed up to this cost.
-_MOST_COST = 1.1
+_MAX_COST = 1.1
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _costed(axes: list[Axis], shape: Sequence[int], outputs: int) -> Iterator[tu
     points = math.prod(axis.points for axis in axes)
     parts = math.prod(len(axis.starts) for axis in axes)
     inputs, passes = shape[1] * parts, sum(axis.overlaps for axis in axes)
-    fitting = max(_BLOCK_BYTES // (4 * points * max(inputs, outputs)), _LEAST_BLOCK)
+    fitting = max(_BLOCK_BYTES // (4 * points * max(inputs, outputs)), _MIN_BLOCK)
     blocks, weights = -(-tiles // fitting), points * inputs * outputs
     moved = points * tiles * (inputs + outputs)
     cost = weights * (tiles + _READ_WEIGHT) + points * tiles * parts * _GATHERED_ROW
@@ -143,7 +143,7 @@ def ranked(axes: list[Axis], shape: Sequence[int], outputs: int) -> list[tuple[f
     untiled = (replace(axis, dilation=1, kernel=1, pads=(0, axis.growth)) for axis in axes)
     pixels = shape[0] * math.prod(map(Axis.tiles, untiled, shape[2:]))
     direct = (pixels + _READ_WEIGHT) * shape[1] * outputs * math.prod(x.kernel for x in axes)
-    by_axis = (_filters(axis, _MOST_POINTS[len(tiled)]) for axis in tiled)
+    by_axis = (_filters(axis, _MAX_POINTS[len(tiled)]) for axis in tiled)
     options = [
         (cost / direct, tiling)
         for filters in itertools.product(*by_axis)
@@ -159,7 +159,7 @@ def worth_timing(options: list[tuple[float, Tiling]]) -> list[Tiling]:
     tilings with it and some without.
     """
     distinct: dict[Any, Tiling] = {}
-    for tiling in (tiling for cost, tiling in options if cost < _MOST_COST):
+    for tiling in (tiling for cost, tiling in options if cost < _MAX_COST):
         distinct.setdefault((*sorted(tiling.filters), tiling.prepacked), tiling)
     tilings = list(distinct.values())
     usual = [tiling for tiling in tilings if tiling.prepacked == tilings[0].prepacked]

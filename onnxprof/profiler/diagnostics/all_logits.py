@@ -17,7 +17,7 @@ from onnxprof.results.measurement import Kernel
 from onnxprof.text import named
 
 # A narrower last layer is more likely to be a classifier.
-LEAST_VOCABULARY = 1000
+MIN_VOCABULARY = 1000
 # A head may be padded to a round size.
 PADDING = 256
 # No other layer widens its input this much.
@@ -35,7 +35,7 @@ def find(context: ModelContext) -> Match:
         # A model that is fed embeddings has no table to tell its vocabulary by.
         hidden = min((shape[-1] for _, shape in kernel.inputs[:1] if shape), default=width)
         is_head = width > WIDER * hidden if embedded else words <= width <= words + PADDING
-        return is_head and width >= LEAST_VOCABULARY and math.prod(leading) > batch
+        return is_head and width >= MIN_VOCABULARY and math.prod(leading) > batch
 
     # In a loop, only the first step has many positions, so the head's time says little.
     once = (node for node in graph.nodes if not (node.owner and node.owner.op in LOOPS))

@@ -20,7 +20,7 @@ from onnxprof.profiler.roofline import peak_for
 from onnxprof.profiler.tables import Tables, title
 
 # Weights smaller than this stay in a cache, where main memory's speed says nothing.
-LEAST_WEIGHT_BYTES = 20e6
+MIN_WEIGHT_BYTES = 20e6
 BITS = {"fp32": 32, "fp16": 16}
 
 
@@ -35,7 +35,7 @@ def _weight_bandwidth(tables: Tables, index: int) -> Iterator[Finding]:
     rows, measurement = _matmuls(tables, index), tables.measurements[index]
     size, time_ms, share = (rows[name].sum() for name in ("parameter_bytes", "time_ms", "share"))
     peak = peak_for(tables.recording.peaks, measurement)
-    if not peak or size < LEAST_WEIGHT_BYTES:
+    if not peak or size < MIN_WEIGHT_BYTES:
         return
     rate = size / time_ms / 1e6
     text = (

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from onnxprof.profiler.tables import Tables
 
 # With less padding than this, cutting it costs about what it saves.
-LEAST_PADDING = 0.1
+MIN_PADDING = 0.1
 
 
 def _advice(measurement: Measurement) -> str:
@@ -29,7 +29,7 @@ def _advice(measurement: Measurement) -> str:
         return ""
     if padding.is_fixed_length:
         return "The model takes only this length, so export it with a dynamic sequence axis first."
-    if padding.past_longest >= LEAST_PADDING / 2:
+    if padding.past_longest >= MIN_PADDING / 2:
         return 'Pad each batch only to the length of its longest row, as padding="longest" does.'
     return "The batches already end at their longest row, so batch rows of similar length together."
 
@@ -41,7 +41,7 @@ def _cutting_advice(measurement: Measurement) -> str:
 
 def _padding(tables: "Tables", index: int) -> Iterator[Finding]:
     measurement, latency = tables.measurements[index], tables.latencies[index]
-    if latency and (padding := measurement.padding) and padding.share >= LEAST_PADDING:
+    if latency and (padding := measurement.padding) and padding.share >= MIN_PADDING:
         ends = dict.fromkeys(map(percent, (padding.least, padding.most)))
         spread = f" ({' to '.join(ends)} in a call)" * (len(ends) > 1)
         text = (

@@ -18,7 +18,7 @@ from onnxprof.results.recording import RunRecording
 from onnxprof.runtime.recorder.stack_sampler import CALL
 
 # More functions than this would crowd out the findings on the models.
-MOST_FUNCTIONS = 3
+MAX_FUNCTIONS = 3
 
 
 def _blamed(program: Program, least_ms: float) -> Iterator[tuple[int, list[Stack]]]:
@@ -69,7 +69,7 @@ def _hot_spot(program: Program, index: int, stacks: Sequence[Stack]) -> str:
 def _functions(tables: Tables[RunRecording]) -> Iterator[Finding]:
     whole_ms, least_ms = reporting_limits_ms(program := tables.recording.program)
     slowest = sorted(_blamed(program, least_ms), key=lambda pair: -total_ms(pair[1]))
-    for index, stacks in slowest[:MOST_FUNCTIONS]:
+    for index, stacks in slowest[:MAX_FUNCTIONS]:
         function, time_ms = program.functions[index], total_ms(stacks)
         yield Finding(
             time_ms * (program.wall_ms / whole_ms),

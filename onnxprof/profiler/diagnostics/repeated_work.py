@@ -11,7 +11,7 @@ Example: A CLIP model that encodes the same prompts again for every image.
 
 from collections.abc import Iterable
 
-from onnxprof.graph.builder import LEAST_OPSET
+from onnxprof.graph.builder import MIN_OPSET
 from onnxprof.graph.graph import LOOPS, RANDOM, Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
 from onnxprof.profiler.model_context import Match, ModelContext
@@ -41,7 +41,7 @@ def has_steady_sizes(context: ModelContext) -> bool:
     They cannot in a decoder, whose input sizes change with every token.
     """
     decodes = context.generation or context.measurement.case.phase
-    return not decodes and context.opset >= LEAST_OPSET and not context.graph.replaceable
+    return not decodes and context.opset >= MIN_OPSET and not context.graph.replaceable
 
 
 def find(context: ModelContext) -> Match:

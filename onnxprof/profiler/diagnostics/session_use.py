@@ -16,7 +16,7 @@ from dataclasses import replace
 from onnxprof.bench.number_format import duration, factor_text, number, percent
 from onnxprof.bench.statistics import is_busy, per_sample_ratio, verdict
 from onnxprof.profiler.diagnostic import WORTHWHILE, Finding, ResultDiagnostic, Role
-from onnxprof.profiler.experiments import LEAST_EFFECT
+from onnxprof.profiler.experiments import MIN_EFFECT
 from onnxprof.profiler.program.tables import MISMATCH, crowded_sessions, replayed_ms
 from onnxprof.profiler.tables import Tables
 from onnxprof.redaction import shell_line
@@ -30,7 +30,7 @@ REBUILT = 3
 # In fewer calls than this, most shapes are new in any program.
 MANY_CALLS = 20
 # Fewer kept calls than this say nothing of how often inputs come again.
-LEAST_KEPT = 4
+MIN_KEPT = 4
 
 
 def _rebuilt(tables: Tables[RunRecording], stats: SessionStats) -> Iterator[Finding]:
@@ -78,7 +78,7 @@ def _repeated_calls(tables: Tables[RunRecording], stats: SessionStats) -> Iterat
     # A program in which every model gets the same inputs again is taken to be a benchmark.
     others = (other.distinct_files for other in program.sessions if other is not stats)
     others_vary = max(others, default=0) >= 2 * distinct
-    if distinct and kept >= max(2 * distinct, LEAST_KEPT) and others_vary:
+    if distinct and kept >= max(2 * distinct, MIN_KEPT) and others_vary:
         repeated_ms = stats.total_ms * (1 - distinct / kept) / program.overlap
         yield Finding(
             repeated_ms,
@@ -145,7 +145,7 @@ def _of_sessions(
     key: str,
     explain: Callable[[Tables[RunRecording], SessionStats], Iterator[Finding]],
     role: Role = Role.OBSERVATION,
-    least_share: float = LEAST_EFFECT,
+    least_share: float = MIN_EFFECT,
 ) -> ResultDiagnostic:
     """Make a diagnostic that calls `explain` on each session of a recorded program.
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onnxprof.profiler.tables import Tables
 
 # It counts if saving would spare half of the load, this long, and as long as this many calls.
-LEAST_MS, LEAST_CALLS = 30.0, 300
+MIN_MS, MIN_CALLS = 30.0, 300
 # To rank a load among the causes of a call's time, it is spread over this many calls.
 CALLS_PER_LOAD = 1000
 
@@ -28,7 +28,7 @@ def find(context: ModelContext) -> Match:
     if not (load_ms and reload_ms and measurement.turns):
         return Match([])
     call_ms = min(min(turn.calls_ms) for turn in measurement.turns)
-    if load_ms - reload_ms < max(LEAST_MS, LEAST_CALLS * call_ms, reload_ms):
+    if load_ms - reload_ms < max(MIN_MS, MIN_CALLS * call_ms, reload_ms):
         return Match([])
     folded = [node for node in context.graph.nodes if context.graph.is_static(node)]
     detail = (

@@ -38,7 +38,7 @@ from onnxprof.profiler.tables import Tables
 from onnxprof.text import counted, some
 
 # A loop with fewer steps, or a subgraph with fewer copies, is not what makes kernels many.
-LEAST_STEPS, LEAST_COPIES = 8, 16
+MIN_STEPS, MIN_COPIES = 8, 16
 # A loop or a repeated subgraph is a finding from this share. Its kernels are small if they take
 # less than this.
 STRUCTURE_SHARE, STEP_MS = 0.25, 0.015
@@ -55,7 +55,7 @@ def _slowest_loop(tables: Tables, index: int) -> _Structure | None:
     for loop in (kernel for kernel in kernels if kernel.op_type in LOOPS):
         name = loop.main_layer
         body = [in_body(kernel, name) for kernel in kernels]
-        if (steps := loop_steps(kernels, name)) >= LEAST_STEPS:
+        if (steps := loop_steps(kernels, name)) >= MIN_STEPS:
             size = counted(sum(body), "kernel")
             words = f"The {loop.op_type} {name} runs {steps:,.0f} steps of {size}"
             loops.append((words, rows[[in_body(k, name) or k is loop for k in kernels]]))
@@ -66,7 +66,7 @@ def _repeated_subgraph(tables: Tables, index: int) -> _Structure | None:
     """Find copies of a subgraph by their kernels, whose types and shapes recur in each copy."""
     kernels = tables.measurements[index].kernels
     kinds: list[Any] = [(k.op_type, repr(k.outputs)) if not k.within else None for k in kernels]
-    counts = {kind: n for kind, n in Counter(kinds).items() if kind and n >= LEAST_COPIES}
+    counts = {kind: n for kind, n in Counter(kinds).items() if kind and n >= MIN_COPIES}
 
     def repeated(count: int) -> dict[Any, int]:
         # The first copy and the last can lack a kernel.

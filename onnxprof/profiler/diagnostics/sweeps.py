@@ -17,7 +17,7 @@ from typing import NamedTuple
 from onnxprof.bench.number_format import by_rounds, error_text, factor_text, interval, number
 from onnxprof.bench.statistics import DRIFT, Estimate, is_busy, per_sample_ratio, ratio, verdict
 from onnxprof.profiler.diagnostic import Finding, ResultDiagnostic, Role
-from onnxprof.profiler.experiments import LEAST_EFFECT
+from onnxprof.profiler.experiments import MIN_EFFECT
 from onnxprof.profiler.tables import Tables
 from onnxprof.results.case import SETTING_AXES
 from onnxprof.results.sweeps import labels, series
@@ -79,7 +79,7 @@ def _alternatives(tables: Tables, field: str) -> Iterator[tuple[str, dict[int, f
         other = min(others, key=latency_ms.__getitem__)
         cost = ratio(tables.measurements[first], tables.measurements[other])
         is_clear = verdict(cost) in ("faster", "slower")
-        if cost and is_clear and abs(cost.value - 1) >= LEAST_EFFECT:
+        if cost and is_clear and abs(cost.value - 1) >= MIN_EFFECT:
             yield name, {index: latency_ms[index] for index in (first, other)}, cost
 
 

@@ -13,10 +13,10 @@ from onnxprof.profiler.model_context import Match, ModelContext, neighbours
 
 _BETWEEN = frozenset("Add Mul Div Where Cast Identity Dropout Reshape Slice".split())
 # Scaling, masking and dropout put no more than this many nodes between a Softmax and a MatMul.
-MOST_STEPS = 5
+MAX_STEPS = 5
 
 
-def _path(graph: Graph, node: Node, forwards: bool, steps: int = MOST_STEPS) -> list[Node]:
+def _path(graph: Graph, node: Node, forwards: bool, steps: int = MAX_STEPS) -> list[Node]:
     """Return the path of nodes from `node` to a MatMul of two activations, or [] if none is near.
 
     The search follows consumers if `forwards` is True, and otherwise producers.

@@ -13,20 +13,27 @@ from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement, Status
 from onnxprof.results.recording import ProfileRecording, Recording, Source
 from onnxprof.runtime.devices.providers import is_cpu, short_name
-from onnxprof.runtime.timers.trace import Floats, Ints, Trace, TracedKernel, Tracing, judge_timing
+from onnxprof.runtime.timers.trace import (
+    Floats,
+    Ints,
+    Trace,
+    TracedKernel,
+    Tracing,
+    classify_timing,
+)
 from onnxprof.runtime.timers.trace_reader import read_trace
 from onnxprof.text import counted
 
 # A trace's runs are averaged in up to this many equal chunks, which gives each kernel a spread.
-MOST_CHUNKS = 12
+MAX_CHUNKS = 12
 # Leading runs this much slower than the median are still warming up.
 WARM = 1.25
 # Runs at up to this many sets of shapes are separate cases. More, as in a decoder, make one case.
-MOST_SHAPES = 8
+MAX_SHAPES = 8
 
 
 def from_trace(path: Path, model: Path | None) -> Recording:
-    trace = read_trace(path, MOST_SHAPES)
+    trace = read_trace(path, MAX_SHAPES)
     if not trace.kernels:
         raise InputError(
             f"{path} holds no complete inference run with node events. Call run() at least once "
@@ -67,7 +74,7 @@ def _mapped(tracing: Tracing, path: Path, model: Path) -> KernelMapping:
 
 def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> Measurement:
     runs = case_runs[(warm_up := _warm_up(trace.run_us[case_runs])) :]
-    count = next(n for n in range(MOST_CHUNKS, 0, -1) if len(runs) % n == 0)
+    count = next(n for n in range(MAX_CHUNKS, 0, -1) if len(runs) % n == 0)
     kernels = trace.in_run.get(case_runs[0], trace.kernels)
     tracing = Tracing(kernels, trace.average(runs.reshape(count, -1).tolist(), trimmed=False))
     providers = [short_name(kernel.provider) for kernel in kernels if kernel.provider]
@@ -83,7 +90,7 @@ def _measured(trace: Trace, case_runs: Ints, path: Path, model: Path | None) -> 
         Status.OK,
         notes=[note],
         kernels=kernel_records(tracing, _mapped(tracing, path, model) if model else None, {}),
-        timing=judge_timing(kernels, busy_us, run_us, blocking=False),
+        timing=classify_timing(kernels, busy_us, run_us),
     )
 
 

@@ -12,7 +12,7 @@ from onnxprof.profiler.kinds import OTHER, Kinds
 from onnxprof.results.measurement import Kernel
 
 # A longer attribute holds a model's parameters or its vocabulary.
-MOST_NUMBERS, MOST_CHARACTERS = 10, 40
+MAX_NUMBERS, MAX_CHARACTERS = 10, 40
 
 
 def described(
@@ -56,7 +56,7 @@ def _inputs_and_outputs(layers: list[Node], graph: Graph) -> tuple[list[str], li
 
 def _is_setting(value: Any) -> bool:
     if isinstance(value, list):
-        return len(value) <= MOST_NUMBERS and all(isinstance(item, int) for item in value)
+        return len(value) <= MAX_NUMBERS and all(isinstance(item, int) for item in value)
     if isinstance(value, str):
-        return len(value) <= MOST_CHARACTERS
+        return len(value) <= MAX_CHARACTERS
     return isinstance(value, int | float) and math.isfinite(value)

@@ -14,7 +14,7 @@ import oslex
 import psutil
 
 from onnxprof.errors import InputError
-from onnxprof.system import as_a_shell_finds
+from onnxprof.system import resolve_executable
 
 _FORWARDED = "INT QUIT TERM HUP USR1 USR2".split()
 # The numbers of those that this system has, and of the ones among them that ask a program to stop.
@@ -48,7 +48,7 @@ def handling(numbers: Sequence[signal.Signals], handler: Callable[..., None]) ->
 
 
 @contextlib.contextmanager
-def interrupts_put_off() -> Iterator[Callable[[], bool]]:
+def interrupts_deferred() -> Iterator[Callable[[], bool]]:
     """Delay any interrupt until the block ends. Yield a function that says if one has come."""
     received: list[int] = []
     with handling(_STOPPING, lambda number, _: received.append(number)):
@@ -143,7 +143,7 @@ def run_command(
     ending, env = Ending(), os.environ | ({"PYTHONPATH": with_site(site)} if site else {})
     started, shell = time.perf_counter(), isinstance(command, str)
     try:
-        words = command if isinstance(command, str) else as_a_shell_finds(command)
+        words = command if isinstance(command, str) else resolve_executable(command)
         process = subprocess.Popen(words, shell=shell, env=env, close_fds=False, **streams)
     except OSError as error:
         raise InputError(

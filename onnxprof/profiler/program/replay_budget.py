@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from onnxprof.inputs.samples import LEAST_TIMED
+from onnxprof.inputs.samples import MIN_TIMED
 from onnxprof.results.program import SessionStats
 
 # Reading, loading and copying a model for its replay take as long as this many loads. The shortest
 # replay makes this many calls: to try the inputs, to warm up two workers, and for two rounds.
-LEAST_LOADS, LEAST_CALLS = 6, 12
+MIN_LOADS, MIN_CALLS = 6, 12
 # What starting the workers and measuring the machine's peaks add to a replay.
 START_S = 2.0
 # One pass through the timed samples takes about this share of a replay.
@@ -20,7 +20,7 @@ def _call_s(stats: SessionStats) -> float:
 
 def least_s(stats: SessionStats) -> float:
     """Estimate the time that the shortest replay of a model spends on loads and calls."""
-    return LEAST_LOADS * stats.load_ms / max(stats.loads, 1) / 1e3 + LEAST_CALLS * _call_s(stats)
+    return MIN_LOADS * stats.load_ms / max(stats.loads, 1) / 1e3 + MIN_CALLS * _call_s(stats)
 
 
 def replay_s(stats: SessionStats, later: Sequence[SessionStats], left_s: float) -> float:
@@ -41,5 +41,5 @@ def replay_s(stats: SessionStats, later: Sequence[SessionStats], left_s: float) 
 
 def replay_pass_s(stats: SessionStats, seconds: float) -> float:
     """Return the time for a pass through the timed samples, or 0 to time only a typical one."""
-    several_s = least_s(stats) + (LEAST_TIMED - 1) * LEAST_CALLS * _call_s(stats)
+    several_s = least_s(stats) + (MIN_TIMED - 1) * MIN_CALLS * _call_s(stats)
     return PASS_SHARE * seconds if several_s + START_S <= seconds else 0

@@ -32,7 +32,7 @@ from onnxprof.runtime.session_config import SessionConfig
 # Options with these prefixes make a session write files, which a replay must not overwrite.
 _WRITING = ("enable_profiling", "session.optimized_model", "ep.context_", "session.save_")
 # An input counts as held if it is unchanged in this share of the calls, and in this many checks.
-HELD_SHARE, LEAST_CHECKS = 0.7, 3
+HELD_SHARE, MIN_CHECKS = 0.7, 3
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ def _mostly_held(checks: list[tuple[list[str], int]]) -> list[str]:
     least = HELD_SHARE * sum(calls for _, calls in checks)
     names = dict.fromkeys(name for held, _ in checks for name in held)
     repeats = {name: [calls for held, calls in checks if name in held] for name in names}
-    return [name for name, x in repeats.items() if len(x) >= LEAST_CHECKS and sum(x) >= least]
+    return [name for name, x in repeats.items() if len(x) >= MIN_CHECKS and sum(x) >= least]
 
 
 def why_no_session(folder: Path) -> str:
@@ -232,7 +232,8 @@ def why_no_session(folder: Path) -> str:
         "No Python loaded the recorder. The command may not be a Python program, or may ignore "
         "PYTHONPATH, as python -I, -E and -S, sudo and containers do. Run Python directly, or use "
         "onnxprof.record() inside the program. For a program in another language, have the runtime "
-        "write a trace, and give that to onnxprof report; docs/other-languages.md has the steps."
+        "write a trace, and give that to onnxprof report. The steps are in "
+        "docs/guides/other-languages.md."
     )
 
 

@@ -9,7 +9,7 @@ from onnxprof.results.program import Program, Stack
 from onnxprof.runtime.recorder.stack_sampler import INTERVAL_S
 
 # A share that rests on fewer samples than this is mostly chance.
-LEAST_MS = 10 * INTERVAL_S * 1e3
+MIN_MS = 10 * INTERVAL_S * 1e3
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -31,4 +31,4 @@ def grouped(
 def reporting_limits_ms(program: Program) -> tuple[float, float]:
     """Return (the program's time summed over its processes, the threshold for reporting a time)."""
     whole_ms = max(total_ms(program.stacks), program.wall_ms)
-    return whole_ms, max(WORTHWHILE * whole_ms, LEAST_MS)
+    return whole_ms, max(WORTHWHILE * whole_ms, MIN_MS)

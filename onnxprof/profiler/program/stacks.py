@@ -9,7 +9,7 @@ from typing import Any
 from onnxprof.results.program import STANDARD, Function, Stack
 
 # Past this many stacks, those with the least time are saved without their functions.
-MOST_STACKS = 3_000
+MAX_STACKS = 3_000
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -41,7 +41,7 @@ def read_stacks(
             packages |= {file: _package(file, standard) for file in files}
             for number, stack_s in counts.items():
                 seconds[known[number]] += stack_s
-    for stack in sorted(seconds, key=lambda stack: -seconds[stack])[MOST_STACKS:]:
+    for stack in sorted(seconds, key=lambda stack: -seconds[stack])[MAX_STACKS:]:
         lost_s = seconds.pop(stack)
         seconds[(), *stack[1:]] += lost_s
     numbers: dict[tuple[str, str, int], int] = {}

@@ -3,8 +3,8 @@ const [BOX_WIDTH, BOX_HEIGHT, HEAD, PAD] = [256, 44, 30, 12];
 // At first, each level's largest module is open, while it has this share and so few boxes show.
 const [OPEN_SHARE, FIRST_BOXES] = [0.1, 40];
 // More inputs or outputs than this share one box.
-const MOST_ENDS = 3;
-const LEAST_SCALE = 0.7;
+const MAX_ENDS = 3;
+const MIN_SCALE = 0.7;
 // Arithmetic on shapes is drawn if it takes this share of its module's time, or is selected.
 const NOTABLE_SHAPES = 0.05;
 
@@ -82,7 +82,7 @@ function levelOf(group, chosen) {
   const [counts, ends] = [[names("writes").size, names("reads").size], [new Map(), new Map()]];
   function outer(name, isInput) {
     const [count, known] = [counts[Number(isInput)], ends[Number(isInput)]];
-    const label = group.parent ? "" : count > MOST_ENDS ? `${count} ${isInput ? "inputs" : "outputs"}` : `${isInput ? "input" : "output"} ${name}`;
+    const label = group.parent ? "" : count > MAX_ENDS ? `${count} ${isInput ? "inputs" : "outputs"}` : `${isInput ? "input" : "output"} ${name}`;
     const size = group.parent ? { width: 0, height: 0, isPort: true, isLast: !isInput } : { width: Math.min(40 + 7 * label.length, BOX_WIDTH), height: 24 };
     return known.get(label) ?? known.set(label, { label, ...size }).get(label);
   }
@@ -215,7 +215,7 @@ function setUpGraph() {
     }
     const { width, height } = groups[0];
     setBox(whole, 0, 0, width, height);
-    whole.style.zoom = Math.max(Math.min(canvas.clientWidth / width, 1), LEAST_SCALE);
+    whole.style.zoom = Math.max(Math.min(canvas.clientWidth / width, 1), MIN_SCALE);
     const isNew = !canvas.firstChild;
     canvas.replaceChildren(whole);
     if (isNew) canvas.scrollLeft = (canvas.scrollWidth - canvas.clientWidth) / 2;

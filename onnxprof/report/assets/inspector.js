@@ -1,6 +1,6 @@
 // The panel beside the graph, which describes the selected kernel or module.
 const INSPECTED_ROWS = 8;
-const MOST_DOTS = 400;
+const MAX_DOTS = 400;
 
 function drawInspector(row) {
   const module = state.get("module");
@@ -35,7 +35,7 @@ function ranking(heading, rows, figure) {
 // A small roofline, on which the `chosen` kernels stand out from the others.
 function rooflinePosition(chosen) {
   const isRated = (row) => row.gflops_per_s > 0 && row.gb_per_s > 0;
-  const [own, every] = [chosen, current.rows].map((rows) => slowestFirst(rows.filter(isRated)).slice(0, MOST_DOTS));
+  const [own, every] = [chosen, current.rows].map((rows) => slowestFirst(rows.filter(isRated)).slice(0, MAX_DOTS));
   const compute = current.peak?.gflops_per_s[own[0]?.arithmetic];
   if (!compute) return [];
   const [bandwidth, intensity] = [current.peak.gb_per_s, (row) => row.gflops_per_s / row.gb_per_s];

@@ -31,10 +31,10 @@ from onnxprof.report.summary import titled
 from onnxprof.results.recording import Peak
 
 # More marks than this would overlap. The slowest kernels are the ones kept.
-MOST_MARKS = 250
-MOST_BARS = 6
+MAX_MARKS = 250
+MAX_BARS = 6
 # A roofline names this many kernels, if each loses this share of a call against the peak.
-MOST_NAMED, NAMED_LOSS, NAME_CHARACTERS, LABEL_PT = 3, 0.002, 26, 8
+MAX_NAMED, NAMED_LOSS, NAME_CHARACTERS, LABEL_PT = 3, 0.002, 26, 8
 # A series of a chart: its name in the legend, its style, and its rows.
 Group = tuple[str, Style, Any]
 _CHARTED = "kernel layers op_type time_ms share gflops_per_s gb_per_s".split()
@@ -50,7 +50,7 @@ class Bar(NamedTuple):
 
 def _by_type(tables: Tables, index: int, kernels: Any) -> list[Group]:
     # Selecting rows takes pandas some time for each column.
-    looks, kernels = styles.type_styles(tables), kernels[_CHARTED].nlargest(MOST_MARKS, "time_ms")
+    looks, kernels = styles.type_styles(tables), kernels[_CHARTED].nlargest(MAX_MARKS, "time_ms")
     types = kernels["op_type"].where(kernels["op_type"].isin(looks), OTHER)
     own, names = type_labels(tables, [index]), (name for name in looks if name in set(types))
     return [(own.get(name, name), looks[name], kernels[types == name]) for name in names]
@@ -66,7 +66,7 @@ def op_type_bars(tables: Tables, index: int) -> Chart | None:
         return None
     rows, looks = tables.rows(tables.op_types, index), styles.type_styles(tables)
     own, bars = type_labels(tables, [index]), []
-    shown = len(rows) if len(rows) <= MOST_BARS else MOST_BARS - 1
+    shown = len(rows) if len(rows) <= MAX_BARS else MAX_BARS - 1
     for name, time_ms, share in rows[["op_type", "time_ms", "share"]][:shown].to_numpy():
         link = {"case": index, "types": name}
         bars.append(Bar(own.get(name, name), time_ms, share, type_colour(looks, name), link))
@@ -81,7 +81,7 @@ def slowest_layers(tables: Tables, index: int) -> Chart | None:
     if index not in tables.timed:
         return None
     looks, kernels = styles.type_styles(tables), tables.kernels_of[index]
-    rows: Any = kernels[_CHARTED].nlargest(MOST_BARS, "time_ms").itertuples()
+    rows: Any = kernels[_CHARTED].nlargest(MAX_BARS, "time_ms").itertuples()
     bars = []
     for row in rows:
         link = {"case": index, "kernel": row.Index}
@@ -106,14 +106,14 @@ def _kernel_bars(
 ) -> None:
     """Draw a bar for each kernel in execution order. Of too many, each bar shows the highest."""
     count = len(kernels)
-    width = -(-count // MOST_MARKS)
+    width = -(-count // MAX_MARKS)
     highest = kernels[column].fillna(0).groupby(np.arange(count) // width).idxmax()
     boxes = []
     for bar, row in enumerate(kernels.loc[highest, [*_CHARTED, "live_mb"]].itertuples()):
         left, top = bar * width + 0.5, getattr(row, column)
         right = min(left + width, count + 0.5)
         # A gap between the bars would hide them where they are thin.
-        gap = 0.1 * (count <= MOST_MARKS / 4)
+        gap = 0.1 * (count <= MAX_MARKS / 4)
         left, right = left + gap, right - gap
         boxes.append([(left, 0), (left, top), (right, top), (right, 0)])
         chart.mark_box((left, 0), (right, top), text_of(row), kernel=row.Index)
@@ -147,11 +147,11 @@ def roofline(tables: Tables, index: int) -> Chart | None:
         return None
     peak = peak_for(tables.recording.peaks, tables.measurements[index])
     heading = "Roofline" if peak else "Rate against arithmetic intensity"
-    heading += f" (slowest {MOST_MARKS})" if len(kernels) > MOST_MARKS else ""
+    heading += f" (slowest {MAX_MARKS})" if len(kernels) > MAX_MARKS else ""
     groups = _by_type(tables, index, kernels)
     # The layers that would gain most from running at the peak are named.
     losses = kernels["lost_ms"][[place for *_, rows in groups for place in rows.index]]
-    worst = losses[losses > NAMED_LOSS * kernels["time_ms"].sum()].nlargest(MOST_NAMED).index
+    worst = losses[losses > NAMED_LOSS * kernels["time_ms"].sum()].nlargest(MAX_NAMED).index
     named = {place: title(kernels.loc[place]) for place in worst}
     chart = draw_roofline(heading, groups, peak, _kernel_mark, named)
     chart.caption = "Numbered: the layers with most time to gain." * bool(named)
@@ -259,7 +259,7 @@ def timeline(tables: Tables, index: int) -> Chart | None:
     starts = [t.start_s + (np.cumsum(t.calls_ms) - t.calls_ms) / 1e3 for t in measurement.turns]
     at, calls = np.concatenate(starts), np.concatenate([t.calls_ms for t in measurement.turns])
     # Evenly by rank, so that the fastest and the slowest call are always among those shown.
-    shown = np.argsort(calls)[np.unique(np.linspace(0, len(calls) - 1, MOST_MARKS).astype(int))]
+    shown = np.argsort(calls)[np.unique(np.linspace(0, len(calls) - 1, MAX_MARKS).astype(int))]
     names = ["call", "median of a burst"]
     chart, axes = new_chart(
         titled("Latency over time", tables, index), "seconds into the run", "ms per call", names

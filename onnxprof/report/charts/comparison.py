@@ -7,14 +7,14 @@ from onnxprof.report.charts.canvas import BAR_UNDER_LABEL, FONT_PT, Chart, new_c
 from onnxprof.report.charts.styles import BAD, GOOD, GREY
 from onnxprof.results.recording import CompareRecording
 
-MOST_CHANGES, MOST_PAIRS = 6, 8
+MAX_CHANGES, MAX_PAIRS = 6, 8
 LEVEL_NAMES = {"family": "operator type", "layer": "layer"}
 _COLOURS = {"faster": GOOD, "slower": BAD}
 
 
 def latencies(tables: Tables[CompareRecording]) -> Chart | None:
     """Draw A's and B's latency as bars, with B's in the colour of the verdict."""
-    pairs = comparison_table(tables).dropna(subset=["a_ms", "b_ms"])[:MOST_PAIRS]
+    pairs = comparison_table(tables).dropna(subset=["a_ms", "b_ms"])[:MAX_PAIRS]
     if pairs.empty:
         return None
     bars = [
@@ -47,7 +47,7 @@ def changes(tables: Tables[CompareRecording], level: str = "layer") -> Chart | N
     chosen = next((rows for rows in frames if not real_changes(rows).empty), frames[0])
     real = real_changes(chosen)
     where = f" ({chosen['pair'].iloc[0]})" * (len(tables.recording.pairs) > 1)
-    heading, rows = f"Largest changes, by {LEVEL_NAMES[level]}{where}", real[:MOST_CHANGES]
+    heading, rows = f"Largest changes, by {LEVEL_NAMES[level]}{where}", real[:MAX_CHANGES]
     chart, axes = new_chart(
         heading, "change from A to B, in ms", rows=list(rows["name"]), above=level == "layer"
     )

@@ -7,7 +7,7 @@ from onnxprof.report.charts.styles import BAD, GOOD, PLAIN
 
 UNITS = {"latency_ms": "ms", "quality": "", "peak_rss_mb": "MB"}
 TITLES = {"latency_ms": "Latency", "quality": "Quality", "peak_rss_mb": "Peak memory"}
-MOST_TICKS = 4
+MAX_TICKS = 4
 
 
 def amount(measure: str, value: float) -> str:
@@ -41,7 +41,7 @@ def over_time(series: Series, measure: str, name: str) -> Chart:
     chart.add_legend(lines.values())
     if measure != "quality":
         axes.set_ylim(0, 1.1 * max(values))
-    ticks = range(0, len(points), -(-len(points) // MOST_TICKS))
+    ticks = range(0, len(points), -(-len(points) // MAX_TICKS))
     names = [point.commit[:7] if has_commits else f"{point.created:%Y-%m-%d}" for point in points]
     axes.set_xticks(ticks, fitted([names[tick] for tick in ticks]))
     chart.caption = shorten(f"{series.key.processor}, {series.key.hardware}", 100)

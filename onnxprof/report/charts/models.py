@@ -20,8 +20,8 @@ from onnxprof.report.model_tables import quickest_cases, times_by
 
 _HEADINGS = {"kind": "Time by kind of layer", "op_type": "Time per operator type"}
 # The markers and colours tell this many models apart in a legend.
-MOST_NAMED = 24
-LEAST_SLICE = 0.02
+MAX_NAMED = 24
+MIN_SLICE = 0.02
 
 
 def stacked_times(
@@ -36,7 +36,7 @@ def stacked_times(
         kinds = (kind for kind in times.index if kind != OTHER)
         colours = dict(zip(kinds, COLOURS, strict=False))
     # A slice that is too thin to see would only lengthen the legend.
-    is_seen = (times / times.sum()).max(axis=1) >= LEAST_SLICE
+    is_seen = (times / times.sum()).max(axis=1) >= MIN_SLICE
     colours = {name: colour for name, colour in colours.items() if is_seen.get(name, False)}
     colours |= {OTHER: GREY}
     others = [name for name in times.index if name not in colours]
@@ -78,7 +78,7 @@ def latency_against_macs(tables: Tables) -> Chart | None:
         for index, efficiency in zip(rows.index, rows["efficiency"], strict=True)
     ]
     ms_per_gmac = (rows["efficiency"] * times_ms / gmacs).dropna()
-    legend = names[:MOST_NAMED] + ["at peak compute"] * bool(len(ms_per_gmac))
+    legend = names[:MAX_NAMED] + ["at peak compute"] * bool(len(ms_per_gmac))
     heading, x = "Latency against multiply-adds", "billions of multiply-adds"
     chart, axes = new_chart(heading, x, "ms per call", legend)
     handles = []
@@ -86,7 +86,7 @@ def latency_against_macs(tables: Tables) -> Chart | None:
         look: Style = style(place) | {"markersize": 7, "linestyle": ""}
         # While the markers tell the models apart, the colours stay those of the operator types.
         look |= {"color": PLAIN} if len(names) <= len(MARKERS) else {}
-        handles += axes.plot(gmacs[index], times_ms[index], **look)[: place < MOST_NAMED]
+        handles += axes.plot(gmacs[index], times_ms[index], **look)[: place < MAX_NAMED]
         text = f"{name}: {number(times_ms[index])} ms for {number(gmacs[index])} G multiply-adds"
         chart.mark(gmacs[index], times_ms[index], text, **case_link(tables, index))
     if len(ms_per_gmac):

@@ -13,7 +13,7 @@ from onnxprof.tuner.program.summary import RunTime, is_faster, replayed_calls, r
 OUTSIDE = "outside ONNX Runtime"
 # The opacity of the part of a bar that is not the models'.
 PALE = 0.4
-MOST_BARS = 12
+MAX_BARS = 12
 
 
 def outside_ms(program: Program) -> float:
@@ -25,7 +25,7 @@ def outside_ms(program: Program) -> float:
 
 
 def time_bars(program: Program) -> Chart:
-    sessions, rest = program.sessions[:MOST_BARS], program.sessions[MOST_BARS:]
+    sessions, rest = program.sessions[:MAX_BARS], program.sessions[MAX_BARS:]
     bars = [(stats.model, stats.total_ms, stats.load_ms) for stats in sessions]
     if rest:
         times_ms = sum(stats.total_ms for stats in rest), sum(stats.load_ms for stats in rest)
@@ -41,7 +41,7 @@ def time_bars(program: Program) -> Chart:
     axes.barh(len(bars), outside_ms(program), 0.6, color=GREY)
     for place, (name, calls, loads) in enumerate(bars):
         text = f"{name}: {duration(calls)} in calls, {duration(loads)} to load"
-        link: dict[str, object] = {"name": name} if place < MOST_BARS else {"inert": 1}
+        link: dict[str, object] = {"name": name} if place < MAX_BARS else {"inert": 1}
         chart.mark_bar(calls + loads, place, text, 0.6, **link)
     text = f"Outside ONNX Runtime: {duration(outside_ms(program))}"
     chart.mark_bar(outside_ms(program), len(bars), text, name=OUTSIDE)

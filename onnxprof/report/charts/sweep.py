@@ -18,7 +18,7 @@ from onnxprof.results.case import Case
 from onnxprof.results.sweeps import labels, series
 
 # An axis ends at most this factor beyond its values, so that a wide interval flattens no curve.
-MOST_ROOM = 2
+MAX_ROOM = 2
 
 
 def curve_axes(tables: Tables) -> list[str]:
@@ -81,8 +81,8 @@ def curves(tables: Tables, axis: str, throughput: bool) -> Chart:
         guides += axes.plot(sizes, lines[3], color=GREY, linestyle="--", linewidth=0.9, zorder=1)
     _size_axis(axes, axis, [tables.measured[index] for group in groups for index in group])
     drawn = np.concatenate([line.get_ydata() for line in [*handles, *guides]])
-    bottom = max(axes.dataLim.ymin, np.nanmin(drawn) / MOST_ROOM)
-    top = min(axes.dataLim.ymax, np.nanmax(drawn) * MOST_ROOM)
+    bottom = max(axes.dataLim.ymin, np.nanmin(drawn) / MAX_ROOM)
+    top = min(axes.dataLim.ymax, np.nanmax(drawn) * MAX_ROOM)
     axes.set_ylim(0 if throughput else bottom / 1.1, top * 1.1)
     if not throughput:
         log_axis(axes, "y")

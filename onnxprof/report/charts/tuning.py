@@ -15,11 +15,11 @@ from onnxprof.report.tune_answer import TUNED, goal_column, settings_text, versi
 from onnxprof.results.recording import TuneRecording
 from onnxprof.results.tune import Outcome
 from onnxprof.tuner.descriptions import description
-from onnxprof.tuner.limits import NO_DROP, excess, latency_front, over_limits
+from onnxprof.tuner.limits import NO_DROP, excess, latency_pareto_front, over_limits
 from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.pareto_front import pareto_front, points
 
-BAR_WIDTH, MOST_FIXES = 0.55, 5
+BAR_WIDTH, MAX_FIXES = 0.55, 5
 _PARETO_FRONT: Style = {"color": COLOURS[0], "linestyle": "--", "linewidth": 1}
 _OVER_LIMIT: Style = {"color": BAD, "marker": "x"}
 _RING: Style = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
@@ -73,7 +73,7 @@ def latency_against_throughput(tables: Tables[TuneRecording]) -> Chart | None:
     }
     over = [index for index in measured if excess(measured[index], request) > 1]
     groups: dict[str, tuple[list[Any], Style]] = {
-        "Pareto front": (latency_front(measured), _PARETO_FRONT),
+        "Pareto front": (latency_pareto_front(measured), _PARETO_FRONT),
         "within the limits": ([index for index in measured if index not in over], style(0)),
         "over a limit": (over, _OVER_LIMIT),
         "original": ([result.default], _ORIGINAL),
@@ -144,9 +144,9 @@ def fix_gains(search: TuneRecording, model: str = "") -> Chart | None:
         return None
     trials.sort(key=lambda trial: (trial.status is not Outcome.KEPT, trial.ratio))
     title = "Short trials of each fix"
-    if len(trials) > MOST_FIXES:
-        title = f"Short trials of the best {MOST_FIXES} of {len(trials)} fixes"
-    title, trials = title + f' on the model "{model}"' * bool(model), trials[:MOST_FIXES]
+    if len(trials) > MAX_FIXES:
+        title = f"Short trials of the best {MAX_FIXES} of {len(trials)} fixes"
+    title, trials = title + f' on the model "{model}"' * bool(model), trials[:MAX_FIXES]
     statuses = list(dict.fromkeys(trial.status for trial in trials))
     texts = (description(trial.change).removesuffix(".") or trial.name for trial in trials)
     names = [textwrap.shorten(text, ABOVE_CHARACTERS, placeholder="…") for text in texts]

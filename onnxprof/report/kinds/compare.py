@@ -35,8 +35,8 @@ from onnxprof.results.recording import CompareRecording
 from onnxprof.results.sweeps import varying
 from onnxprof.text import counted, some
 
-MOST_CHANGES = 6
-MOST_PAIRS = 4
+MAX_CHANGES = 6
+MAX_PAIRS = 4
 _TONES = {"faster": Tone.GOOD, "slower": Tone.BAD}
 
 
@@ -50,8 +50,8 @@ class ComparisonView(View[CompareRecording]):
     def summarize(self) -> Summary:
         tables, summary = self.tables, self.start_summary()
         summary.title, pairs = _title(tables), comparison_table(tables)
-        summary.failures = quality_warnings(tables)[:MOST_PAIRS]
-        for index, estimate in enumerate(comparison.pair_ratios(tables)[:MOST_PAIRS]):
+        summary.failures = quality_warnings(tables)[:MAX_PAIRS]
+        for index, estimate in enumerate(comparison.pair_ratios(tables)[:MAX_PAIRS]):
             where = f"{pairs['pair'][index]}: " if len(pairs) > 1 else ""
             summary.answer += [where + text for text in self._speed(index, estimate)]
             if estimate:
@@ -59,14 +59,14 @@ class ComparisonView(View[CompareRecording]):
                 summary.evidence += [where + text for text in _cause(changes, verdict(estimate))]
                 real = real_changes(changes)
                 summary.details += [_change_table(real, x, where) for x in real["level"].unique()]
-        if (more := len(pairs) - MOST_PAIRS) > 0:
+        if (more := len(pairs) - MAX_PAIRS) > 0:
             summary.answer.append(f"The table has {counted(more, 'more pair')}.")
         outcome, text = comparison.speed_check(tables)
         is_tripped = outcome is comparison.SpeedCheck.TRIPPED
         (summary.failures if is_tripped else summary.evidence).extend(filter(None, [text]))
         summary.evidence.append(max(map(by_rounds, pairs["ratio"], pairs["a_ms"], pairs["b_ms"])))
-        summary.evidence += other_model_notes(tables)[:MOST_PAIRS]
-        summary.evidence += quality_lines(tables)[:MOST_PAIRS]
+        summary.evidence += other_model_notes(tables)[:MAX_PAIRS]
+        summary.evidence += quality_lines(tables)[:MAX_PAIRS]
         verdicts = set(pairs["verdict"])
         if len(verdicts) == 1 and not (summary.failures and "faster" in verdicts):
             summary.tone = _TONES.get(min(verdicts), Tone.NEUTRAL)
@@ -242,7 +242,7 @@ def _change_table(changes: pd.DataFrame, level: str, where: str) -> Table:
         f"{where}Change by {name}",
         columns,
         per_case=True,
-        most=MOST_CHANGES,
+        most=MAX_CHANGES,
         members=list(rows["members"]) if level == "layer" else (),
         tones=[_TONES.get(text, Tone.NEUTRAL) for text in verdicts],
     )

@@ -18,7 +18,7 @@ from onnxprof.report import case_tables, deployment, kernel_tables
 from onnxprof.report.breakdowns import breakdown_tables, kind_table
 from onnxprof.report.charts import case, models, sweep
 from onnxprof.report.charts.canvas import Chart
-from onnxprof.report.kernel_tables import MOST_TYPES, op_type_table, slowest_kernels
+from onnxprof.report.kernel_tables import MAX_TYPES, op_type_table, slowest_kernels
 from onnxprof.report.model_tables import kinds_of_models, models_table, quickest_cases
 from onnxprof.report.page_tables import case_groups
 from onnxprof.report.pytorch import PyTorchPair, pytorch_pairs
@@ -32,12 +32,12 @@ from onnxprof.runtime.devices.providers import is_pytorch, provider_named
 
 # An operator type with less of the time than this is not named in the answer.
 MAIN_SHARE = 0.1
-MOST_GROWTH = 500
-MOST_CHARTED_SERIES = 32
+MAX_GROWTH = 500
+MAX_CHARTED_SERIES = 32
 # Without --verbose, the terminal has room for this many cases side by side.
 GLANCE_COLUMNS = 8
 # The details have at most this many tables of each sort.
-MOST_TABLES = 4
+MAX_TABLES = 4
 _MEMORY = {
     "peak_rss_mb": "Peak memory of the process",
     "peak_device_mb": "Peak device memory",
@@ -70,7 +70,7 @@ class ProfileView(View):
 
     @property
     def _pairs_with_modules(self) -> list[PyTorchPair]:
-        return [pair for pair in self._pytorch_pairs if len(pair.modules)][:MOST_TABLES]
+        return [pair for pair in self._pytorch_pairs if len(pair.modules)][:MAX_TABLES]
 
     def summarize(self) -> Summary:
         tables, summary = self.tables, self.start_summary()
@@ -78,19 +78,19 @@ class ProfileView(View):
         # What a sweep shows is what its user asked, so that stands in the answer.
         of_sweep = [found for found in findings if found.cause in _SWEEPS and not found.where][:1]
         summary.findings = [found for found in findings if found not in of_sweep]
-        summary.failures = quality_warnings(tables)[:MOST_TABLES]
-        pairs = self._pytorch_pairs[:MOST_TABLES]
+        summary.failures = quality_warnings(tables)[:MAX_TABLES]
+        pairs = self._pytorch_pairs[:MAX_TABLES]
         against_pytorch = [text for pair in pairs if (text := pair.sentence())]
         of_providers = against_pytorch or crossovers(tables)
         summary.measured = "" if of_providers else _latency_sentence(tables)
         summary.answer = [
             *of_providers,
-            *list(deployment.rate_sentences(tables))[:MOST_TABLES],
+            *list(deployment.rate_sentences(tables))[:MAX_TABLES],
             *(found.text for found in of_sweep),
         ]
         summary.evidence = [text for pair in pairs[:1] for text in pair.largest_gains()]
         summary.evidence += [_RANDOM_ARRIVALS] * any(x.rate for x in tables.measured.values())
-        summary.evidence += quality_lines(tables)[:MOST_TABLES]
+        summary.evidence += quality_lines(tables)[:MAX_TABLES]
         summary.steps = self._steps(findings)
         if any(m.overload for m in tables.measurements):
             summary.steps.insert(0, _NARROW_THE_RATE)
@@ -126,19 +126,19 @@ class ProfileView(View):
         return [Step(f"Search for a faster version{model}, {allowed}:", command)]
 
     def _add_details(self, summary: Summary) -> None:
-        tables, groups = self.tables, case_groups(self.tables)[:MOST_TABLES]
+        tables, groups = self.tables, case_groups(self.tables)[:MAX_TABLES]
         firsts = [i for group in groups for i in (group[:1] if swept_axes(tables) else group)]
         sampled = [index for index in tables.measured if tables.measurements[index].samples][:1]
         summary.details = [
             *(pair.table() for pair in self._pairs_with_modules),
             *(replace(op_type_table(tables, group), per_case=True) for group in groups),
-            *(slowest_kernels(tables, index) for index in firsts[:MOST_TABLES]),
-            *(table for index in firsts[:MOST_TABLES] for table in breakdown_tables(tables, index)),
+            *(slowest_kernels(tables, index) for index in firsts[:MAX_TABLES]),
+            *(table for index in firsts[:MAX_TABLES] for table in breakdown_tables(tables, index)),
             *(deployment.memory_table(tables, index) for index in deployment.largest_case(tables)),
             *(table for index in sampled for table in sample_tables(tables, index)),
-            *case_tables.experiment_tables(tables)[:MOST_TABLES],
+            *case_tables.experiment_tables(tables)[:MAX_TABLES],
             *_growth_tables(tables, "op_type")[:1],
-            *_input_tables(tables)[:MOST_TABLES],
+            *_input_tables(tables)[:MAX_TABLES],
         ]
         summary.notes += (why_none_is_slowest(tables, index) for index in sampled)
 
@@ -189,7 +189,7 @@ class ProfileView(View):
             yield models.stacked_times(tables, "op_type", timed[:GLANCE_COLUMNS], as_shares=True)
         yield from (pair.chart() for pair in self._pairs_with_modules[1:])
         yield from (sweep.curves(tables, axis, rate) for axis in axes[1:] for rate in (False, True))
-        for axis, group in sweep.timed_series(tables)[:MOST_CHARTED_SERIES]:
+        for axis, group in sweep.timed_series(tables)[:MAX_CHARTED_SERIES]:
             yield sweep.op_type_curves(tables, axis, group)
 
     def memory_charts(self) -> Iterator[Chart]:
@@ -235,7 +235,7 @@ def _growth_tables(tables: Tables, level: str) -> list[Table]:
     scaling, growth = scaling_table(tables), []
     noun, scaling = "type" if level == "op_type" else "layer", scaling[scaling["level"] == level]
     for (name, axis), group in scaling.groupby(["series", "axis"], sort=False):
-        fits = group[:MOST_GROWTH]
+        fits = group[:MAX_GROWTH]
         unit, count = _GROWTH_UNITS.get(str(axis), ("unit", 1))
         columns = {
             f"<{noun}": fits["name"],
@@ -243,10 +243,10 @@ def _growth_tables(tables: Tables, level: str) -> list[Table]:
             f"ms per {unit}": map(number, fits["per_unit_ms"] * count),
             "<growth": fits["growth"].fillna(""),
         }
-        note = f"All {len(group):,} rows are in scaling.csv." * (len(group) > MOST_GROWTH)
+        note = f"All {len(group):,} rows are in scaling.csv." * (len(group) > MAX_GROWTH)
         legend = f"Each time is fitted as a fixed cost plus a cost for each {unit}."
         title = f"Scaling with {axis}, by {noun} ({name})"
-        growth.append(Table.of(title, columns, note, legend=legend, most=MOST_TYPES))
+        growth.append(Table.of(title, columns, note, legend=legend, most=MAX_TYPES))
     return growth
 
 

@@ -20,7 +20,7 @@ from onnxprof.report.charts import case
 from onnxprof.report.charts.canvas import Chart
 from onnxprof.report.charts.program import OUTSIDE, outside_ms, time_bars
 from onnxprof.report.kernel_tables import op_type_table, slowest_kernels, types_at_a_glance
-from onnxprof.report.kinds.profile import MOST_TABLES
+from onnxprof.report.kinds.profile import MAX_TABLES
 from onnxprof.report.plots import Plots, on_axes
 from onnxprof.report.result import Profile
 from onnxprof.report.sample_tables import sample_tables
@@ -32,7 +32,7 @@ from onnxprof.results.recording import RunRecording
 from onnxprof.results.settings import FilePath
 from onnxprof.text import counted
 
-MOST_FUNCTIONS = 10
+MAX_FUNCTIONS = 10
 REPLAYING = "Now replaying its models to time their layers. Ctrl-C keeps what has been measured."
 
 
@@ -64,7 +64,7 @@ class ProgramView(View[RunRecording]):
             summary.overview.append(latency_table(tables, heading, list(tables.measured)))
         replayed = {stats.replay for stats in program.sessions}
         replays = [index for index in tables.timed if index in replayed]
-        for index in replays[:MOST_TABLES]:
+        for index in replays[:MAX_TABLES]:
             summary.details += [op_type_table(tables, [index]), slowest_kernels(tables, index)]
             summary.details.append(kind_table(tables, index))
         for index in replays[:1]:
@@ -189,7 +189,7 @@ def _largest_parts(tables: Tables[RunRecording]) -> Iterator[str]:
 
 
 def _function_table(rows: pd.DataFrame) -> Table:
-    rows = rows[rows["self_ms"] > 0][:MOST_FUNCTIONS]
+    rows = rows[rows["self_ms"] > 0][:MAX_FUNCTIONS]
     places = zip(rows["file"].fillna(""), rows["line"], strict=True)
     columns = {
         "<function": rows["function"],

@@ -12,7 +12,7 @@ import psutil
 from onnxprof.runtime.devices.nvidia import UTILIZATION_S, Clocks, Gpu
 
 # Clocks have settled once they have not risen for this long under load. The wait has a limit.
-STEADY_S, MOST_WARMING_S = 0.25, 3.0
+STEADY_S, MAX_WARMING_S = 0.25, 3.0
 # A card can take a while to notice a load, so clocks under half their target get this long.
 WAKING_S = 1.5
 # Clocks move in steps of about 1%, so a smaller difference than this is no change.
@@ -54,7 +54,7 @@ class ClockWarmer:
             is_awake = _reaches(tuple(2 * mhz for mhz in clocks), self.target)
             if (
                 now_s - risen_s >= (STEADY_S if is_awake else WAKING_S)
-                or now_s - started_s >= MOST_WARMING_S
+                or now_s - started_s >= MAX_WARMING_S
             ):
                 self.target = clocks
         # A card that has cooled down holds higher clocks again.

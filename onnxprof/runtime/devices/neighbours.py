@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 # The system counts processor time in steps of 10 ms or more, so a shorter interval says little.
-LEAST_INTERVAL_S = 0.3
+MIN_INTERVAL_S = 0.3
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Neighbours:
 
     def usage(self) -> Usage | None:
         """Return what they have used so far, or None if it is too early to tell."""
-        if (elapsed_s := time.monotonic() - self._started) < LEAST_INTERVAL_S:
+        if (elapsed_s := time.monotonic() - self._started) < MIN_INTERVAL_S:
             return None
         own = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
         now = _cpu_times()

@@ -15,7 +15,7 @@ from .log import Log
 GROWTH = 0.2
 # Once checks have taken these seconds, they are spaced to take this share of the model's time.
 FREE_S, TIME_SHARE = 0.01, 0.01
-MOST_BYTES = 16_000_000
+MAX_BYTES = 16_000_000
 
 
 class HeldInputs:
@@ -31,7 +31,7 @@ class HeldInputs:
         """Log the arrays that equal those of the last call, if any other array has changed."""
         start = perf_counter()
         arrays = {k: x for k, x in feed.items() if type(x) is np.ndarray and x.dtype.kind in "fiub"}
-        if len(arrays) < 2 or sum(x.nbytes for x in arrays.values()) > MOST_BYTES:
+        if len(arrays) < 2 or sum(x.nbytes for x in arrays.values()) > MAX_BYTES:
             self.due = math.inf
             return
         sums = {k: (x.shape, zlib.crc32(np.ascontiguousarray(x).data)) for k, x in arrays.items()}

@@ -27,7 +27,7 @@ TIME_SHARE = 0.008
 # Nor may that take more than this share of the model's own time, plus these seconds.
 MODEL_SHARE, EXTRA_S = 0.02, 0.02
 # A write that takes longer than this, and than TIME_SHARE of its call, is made ever more rarely.
-DEAR_S = 0.001
+SLOW_WRITE_S = 0.001
 # Other processes' files are only counted again after this many bytes or files.
 RECOUNT_BYTES, RECOUNT_FILES = 16_000_000, 64
 
@@ -75,7 +75,7 @@ class Keeper:
         self._keep(shape_class, feed, int(all_calls))
         self._last_s = perf_counter() - start
         self._spent_s += self._last_s
-        is_slow = self._last_s > max(DEAR_S, TIME_SHARE * call_s)
+        is_slow = self._last_s > max(SLOW_WRITE_S, TIME_SHARE * call_s)
         self._not_before = 2 * all_calls if is_slow else 0
 
     def _room(self) -> int:

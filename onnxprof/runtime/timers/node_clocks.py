@@ -37,7 +37,7 @@ from onnxprof.runtime.workers.calls import TURN_MS, CallingWorker
 from onnxprof.runtime.workers.process import WorkerError
 
 # A turn has at least this many calls, if they fit into it.
-LEAST_CALLS, KERNEL_TURN_MS = 8, 50.0
+MIN_CALLS, KERNEL_TURN_MS = 8, 50.0
 # If the clocks take more than this share of a call, their cost is measured by muting them.
 MUTING_SHARE = 0.02
 # This stands in for a clock's cost until the first turn has measured it.
@@ -186,7 +186,7 @@ class NodeClocks(ClockTimer):
     def turn(self, number: int, restart: int, calls: int, lead_in: bool = True) -> None:
         first = 0
         if lead_in:
-            calls = min(max(calls, LEAST_CALLS), self._worker.calls_per_turn(KERNEL_TURN_MS))
+            calls = min(max(calls, MIN_CALLS), self._worker.calls_per_turn(KERNEL_TURN_MS))
             first = self._worker.lead_in(calls)
         muting = self._muting and calls > 1
         count = calls // 2 if muting else calls

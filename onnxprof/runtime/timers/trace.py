@@ -180,16 +180,14 @@ def plain_timing(kernels: list[TracedKernel]) -> Timing | None:
     return "host" if all(is_cpu(kernel.provider) for kernel in kernels if kernel.provider) else None
 
 
-def judge_timing(
-    kernels: list[TracedKernel], busy_us: float, run_us: float, blocking: bool
-) -> Timing:
+def classify_timing(kernels: list[TracedKernel], busy_us: float, run_us: float) -> Timing:
     """Classify an imported trace's node times as "host", "device", "synchronised" or "launch".
 
     "synchronised" means that each node waited for the device, so that the nodes fill the run.
     "launch" means that the times only cover queuing the work.
     """
     asynchronous = any(provider_named(kernel.provider).asynchronous for kernel in kernels)
-    waits = (blocking or not asynchronous) and busy_us >= WAITING_COVERAGE * run_us
+    waits = not asynchronous and busy_us >= WAITING_COVERAGE * run_us
     return plain_timing(kernels) or ("synchronised" if waits else "launch")
 
 

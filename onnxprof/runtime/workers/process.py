@@ -134,7 +134,7 @@ class WorkerProcess:
                     pass
                 if reply:
                     self.pid = reply["pid"]
-                    self._pausable.is_really(reply["pid"])
+                    self._pausable.set_worker_pid(reply["pid"])
             except queue.Empty:
                 self._pausable.kill()
                 reason = f"timed out after {wait_s:g} s; raise --timeout if it is only slow"

@@ -14,7 +14,7 @@ from onnxprof.inputs.option_variations import Arrays
 from onnxprof.inputs.samples import evenly
 from onnxprof.passes.catalogue.cut_padding import lengths_of, mask_of, padded_share
 from onnxprof.passes.registry import PASSES
-from onnxprof.profiler.diagnostics.padding import LEAST_PADDING
+from onnxprof.profiler.diagnostics.padding import MIN_PADDING
 from onnxprof.profiler.model_context import ModelContext
 from onnxprof.results.case import LEVELS
 from onnxprof.results.measurement import Experiment
@@ -29,7 +29,7 @@ from onnxprof.tuner.fixes import DEFAULTS
 
 # One pass through an experiment's calls takes about this share of all the time.
 PASS_SHARE = 1 / 25
-MOST_ROWS = 256
+MAX_ROWS = 256
 # This many calls are merged into one, provided that a call takes less than this many ms.
 MERGED, SMALL_CALL_MS = 4, 20.0
 # A batch of calls that are quicker than this has not left the cache.
@@ -37,7 +37,7 @@ LARGE_CALL_MS = 5.0
 # Only in a call that is quicker than this can waking the threads cost more than they give.
 SHORT_CALL_MS = 2.0
 # In real text, neighbouring tokens differ by more than this many amounts.
-LEAST_VARIETY = 3
+MIN_VARIETY = 3
 # In int8 with one scale for a call, a row's result depends this much on the others.
 BATCH_ERROR = 0.05
 
@@ -70,7 +70,7 @@ def _grows(tokens: Sequence[Any]) -> bool:
         return False
     # Masks and position ids are prefixes of each other in any program.
     rows = {tuple(x.reshape(-1, x.shape[-1])[0].tolist()) for x in tokens if x.size}
-    rows = {row for row in rows if len(set(np.diff(row))) > LEAST_VARIETY}
+    rows = {row for row in rows if len(set(np.diff(row))) > MIN_VARIETY}
     starts = sum(any(row == other[: len(row)] != other for other in rows) for row in rows)
     return starts >= max(len(rows) / 2, MERGED - 1)
 
@@ -113,8 +113,8 @@ class CallExperiments:
     def of_model(self, context: ModelContext) -> Iterator[Experiment | None]:
         """Yield timing experiments that remove the padding, split up batches, or use one thread."""
         rows = [row for call in self._calls for row in _rows(call)]
-        is_few = 0 < len(rows) <= MOST_ROWS
-        if is_few and self._padding >= LEAST_PADDING:
+        is_few = 0 < len(rows) <= MAX_ROWS
+        if is_few and self._padding >= MIN_PADDING:
             cut = [_trimmed_batch([row], self._mask) for row in rows]
             fields = described(PASSES["cut_padding"], percent(self._padding))
             yield self._regrouped(self._calls, cut, cut=True, **fields)
@@ -169,7 +169,7 @@ class CallExperiments:
         rows = [row for call in calls for row in _rows(call)]
         rows.sort(key=lambda row: lengths_of(row[self._mask])[0])
         size = math.ceil(len(rows) / len(calls))
-        if size < 2 or len(calls) < 2 or self._padding < LEAST_PADDING:
+        if size < 2 or len(calls) < 2 or self._padding < MIN_PADDING:
             return None
         groups = [rows[at : at + size] for at in range(0, len(rows), size)]
         batches = [_trimmed_batch(group, self._mask) for group in groups]

@@ -44,12 +44,12 @@ from onnxprof.tuner.experiments.timer import ExperimentTimer
 # A model's experiments may add this share to a budget that the user gave.
 SHARE = 0.2
 # Otherwise they get the time of this many calls, within these bounds.
-USUAL_CALLS, USUAL_S, MOST_S = 40, 5.0, 15.0
-MOST_CALLS = 32
+USUAL_CALLS, USUAL_S, MAX_S = 40, 5.0, 15.0
+MAX_CALLS = 32
 # With fewer samples than this, an input may be the same in all of them by chance.
-LEAST_STEADY = 3
+MIN_STEADY = 3
 # A model with more weights than this would not be read in the time.
-MOST_WEIGHT_BYTES = 1_000_000_000
+MAX_WEIGHT_BYTES = 1_000_000_000
 # What is left for a child to write its last result.
 GRACE_S = 0.2
 
@@ -62,7 +62,7 @@ def steady_inputs(calls: Sequence[Arrays]) -> list[str]:
         if isinstance(first, np.ndarray)
         and all(np.array_equal(first, call.get(name, ())) for call in calls)
     ]
-    return steady if len(calls) >= LEAST_STEADY and len(steady) < len(calls[0]) else []
+    return steady if len(calls) >= MIN_STEADY and len(steady) < len(calls[0]) else []
 
 
 def _is_plain(plan: Plan) -> bool:
@@ -109,13 +109,13 @@ def _experimented(
     recording: Recording, plan: Plan, stats: SessionStats | None, most_s: float
 ) -> Measurement:
     settings, started = plan.host.settings, time.perf_counter()
-    calls = list(map(load_arrays, evenly(list(plan.sample_files) or [plan.inputs], MOST_CALLS)))
+    calls = list(map(load_arrays, evenly(list(plan.sample_files) or [plan.inputs], MAX_CALLS)))
     plan = plan.knowing(structs.replace(plan.measurement, steady_inputs=steady_inputs(calls)))
     plan = plan.knowing(with_causes(plan))
     tables = Tables(structs.replace(recording, measurements=[plan.measurement]))
     kernels = tables.kernels_of[0]
     call_ms = tables.latencies[0].value if tables.latencies[0] else kernels["time_ms"].sum()
-    usual_s = min(max(USUAL_S, USUAL_CALLS * call_ms / 1e3), MOST_S)
+    usual_s = min(max(USUAL_S, USUAL_CALLS * call_ms / 1e3), MAX_S)
     wanted_s = SHARE * settings.budget if settings.budget and not stats else usual_s
     deadline = Deadline(started + min(wanted_s, most_s))
     with contextlib.closing(ExperimentTimer(plan.host.interpreter, deadline)) as timer:
@@ -159,7 +159,7 @@ def _on_layers(
     Return the plan's measurement with the results added.
     """
     measurement, host, model = plan.measurement, plan.host, plan.source
-    is_large = model.weight_bytes > MOST_WEIGHT_BYTES or why_no_conversion(model, True)
+    is_large = model.weight_bytes > MAX_WEIGHT_BYTES or why_no_conversion(model, True)
     if is_large or is_ort_format(model.path):
         return measurement
     context = ModelContext(model, measurement, host.machine)

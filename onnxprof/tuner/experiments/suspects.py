@@ -21,13 +21,13 @@ from onnxprof.text import some
 from onnxprof.tuner.experiments.child import Suspects
 from onnxprof.tuner.fixes import MatcherError, find_match, needs_screening
 
-MOST_GROUPS = 8
+MAX_GROUPS = 8
 # Regions that cost this many times less than the worst are not in its group.
 UNLIKE = 20
 # Of a group, neighbours of the worst are extracted until they take this long, or are this many.
-EXTRACTED_MS, MOST_EXTRACTED = 15.0, 12
+EXTRACTED_MS, MAX_EXTRACTED = 15.0, 12
 # A group that takes less than this would be lost in the cost of a call.
-LEAST_MS = 0.05
+MIN_MS = 0.05
 # A kernel under this share of its peak has another cause than its merely slow neighbours.
 FAR_UNDER = 0.1
 # Without a known peak, a Conv or a MatMul is taken to lose this share of its time.
@@ -83,7 +83,7 @@ def suspects(
     ]
     screened = list(_screened(context, screening_only))
     matched = {key: found for key, screening, found in screened if not screening.region}
-    least_ms = max(WORTHWHILE * kernels["time_ms"].sum(), LEAST_MS)
+    least_ms = max(WORTHWHILE * kernels["time_ms"].sum(), MIN_MS)
     kinds, chosen = defaultdict(list), list[tuple[float, Suspects]]()
     for row, kernel in rows:
         if row.time_ms >= TINY_MS / 2 and (node := nodes[row.layers[0]]).op not in LOOPS | {"If"}:
@@ -96,7 +96,7 @@ def suspects(
         if screening.region:
             regions = [screening.region(graph, node) for node in nodes.values() if node in ends]
             chosen += _of_regions(graph, key, regions, row_of, least_ms)
-    groups = [group for _, group in sorted(chosen, key=lambda pair: -pair[0])[:MOST_GROUPS]]
+    groups = [group for _, group in sorted(chosen, key=lambda pair: -pair[0])[:MAX_GROUPS]]
     if not screening_only:
         return groups
     return [
@@ -178,5 +178,5 @@ def _around_the_worst(rows: list[Any]) -> list[Any]:
 
 def _count_to_extract(available: int, rows_of_first: Callable[[int], list[Any]]) -> int:
     """Return how many kernels or subgraphs to extract, within the limits on time and count."""
-    counts = range(2, min(available, MOST_EXTRACTED) + 1)
+    counts = range(2, min(available, MAX_EXTRACTED) + 1)
     return max((n for n in counts if _time_ms(rows_of_first(n)) <= EXTRACTED_MS), default=1)

@@ -78,11 +78,11 @@ class ExperimentTimer:
         worker = self._worker = self._worker or WorkerProcess(self._interpreter)
         worker.ask("ready")
         until = self.deadline.within(POLICY.one_experiment_share * self.deadline.left_s)
-        round_s = worker.ask("race.open", **request)
+        round_s = worker.ask("interleaved.open", **request)
         for number in range(2 * POLICY.experiment_rounds):
             if round_s is None or round_s > until.left_s:
                 return
-            turns = worker.ask("race.round", backwards=bool(number % 2))
+            turns = worker.ask("interleaved.round", backwards=bool(number % 2))
             a_ms, b_ms = (turn["clean_ms"] for turn in turns)
             if a_ms and b_ms:
                 yield round(a_ms, 4), round(b_ms, 4)

@@ -8,7 +8,7 @@ algorithm for edit distance, which is quick when there are few edits.
 from collections.abc import Callable
 
 # After this many comparisons beyond one for each line, the rest are paired in order.
-MOST_COMPARISONS = 300_000
+MAX_COMPARISONS = 300_000
 # A run of paired lines: its start in each text, its length, and the run before it.
 _Pairs = tuple[int, int, int, "_Pairs | None"]
 
@@ -18,7 +18,7 @@ def aligned(first: int, second: int, match: Callable[[int, int], bool]) -> list[
 
     For each line of the first text, return the index of its partner in the second, or None.
     """
-    room = MOST_COMPARISONS + first + second
+    room = MAX_COMPARISONS + first + second
     # For each diagonal (second index less first): how far the first text is read, and the pairs.
     reached: dict[int, tuple[int, _Pairs | None]] = {}
     starts: dict[int, tuple[int, _Pairs | None]] = {0: (0, None)}

@@ -19,11 +19,11 @@ from onnxprof.text import counted, some
 from onnxprof.tuner.program.swap_launcher import is_python
 
 # A scan ends after this many files and folders, the nearest first.
-MOST_SCANNED = 20_000
+MAX_SCANNED = 20_000
 _UNSCANNED = ("__pycache__", "site-packages", "node_modules")
 # SQLite keeps files with these endings beside a database.
 _JOURNAL_ENDS = ("wal", "shm", "journal")
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Effects:
             ("started", "program", self.programs),
         ]
         return [
-            f"{verb} {counted(len(names), noun).replace('sss', 'sses')}: {some(names, _MOST_NAMED)}"
+            f"{verb} {counted(len(names), noun).replace('sss', 'sses')}: {some(names, _MAX_NAMED)}"
             for verb, noun, things in kinds
             if (names := list(map(_shown, things)))
         ]
 
 
 def listed(paths: Sequence[Path]) -> str:
-    return f"{counted(len(paths), 'file')} ({some(map(_shown, paths), _MOST_NAMED)})"
+    return f"{counted(len(paths), 'file')} ({some(map(_shown, paths), _MAX_NAMED)})"
 
 
 def _shown(thing: Path | str) -> str:
@@ -79,7 +79,7 @@ class EffectWatcher:
 
     def _scan(self) -> list[Path]:
         files: list[Path] = []
-        folders, room = deque(dict.fromkeys(self._roots)), MOST_SCANNED
+        folders, room = deque(dict.fromkeys(self._roots)), MAX_SCANNED
         while folders and room > 0:
             # A word of the command need not be a folder.
             with contextlib.suppress(OSError, ValueError), os.scandir(folders.popleft()) as entries:

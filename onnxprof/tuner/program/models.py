@@ -53,8 +53,8 @@ from onnxprof.tuner.request import check_one_workload
 from onnxprof.tuner.scope import check_patterns
 from onnxprof.tuner.trial_log import TrialLog, output_changes
 
-# If fewer than LEAST_CALLS calls fit the budget, their batches are split so that SPLIT_CALLS fit.
-LEAST_CALLS, SPLIT_CALLS = 80, 600
+# If fewer than MIN_CALLS calls fit the budget, their batches are split so that SPLIT_CALLS fit.
+MIN_CALLS, SPLIT_CALLS = 80, 600
 # A winner may lengthen the program's loads by what it saves in calls, and by this much.
 LOAD_NOISE_MS = 50.0
 
@@ -189,7 +189,7 @@ class ProgramModel:
     def _split_long_calls(self, budget_s: float) -> None:
         """Search on smaller batches if the program's calls are too long for the budget."""
         settings, call_s = self.recording.settings, self.stats.total_ms / self.stats.calls / 1e3
-        if call_s * LEAST_CALLS < budget_s:
+        if call_s * MIN_CALLS < budget_s:
             return
         with np.load(max(Path(str(settings.inputs)).rglob("*.npz"), key=os.path.getsize)) as call:
             rows = max((len(array) for array in call.values() if array.ndim), default=1)

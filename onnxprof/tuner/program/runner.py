@@ -24,7 +24,7 @@ from onnxprof.tuner.program.export import Swap, write_site
 from onnxprof.tuner.program.written_files import WrittenFile, read_files
 
 # Only this much of what a program prints is compared.
-MOST_PRINTED_BYTES = 1_000_000
+MAX_PRINTED_BYTES = 1_000_000
 SHOW_S = 0.1
 # A rerun is killed once it has taken this many times as long as the first run, plus these seconds.
 TIMEOUT_FACTOR, TIMEOUT_MARGIN_S = 3, 10.0
@@ -155,9 +155,9 @@ class Runner:
 
     def _text(self) -> str:
         with self._printed.open("rb") as file:
-            data = file.read(MOST_PRINTED_BYTES + 1)
-        self.printed_more |= len(data) > MOST_PRINTED_BYTES
-        whole = data.rpartition(b"\n")[0] if len(data) > MOST_PRINTED_BYTES else data
+            data = file.read(MAX_PRINTED_BYTES + 1)
+        self.printed_more |= len(data) > MAX_PRINTED_BYTES
+        whole = data.rpartition(b"\n")[0] if len(data) > MAX_PRINTED_BYTES else data
         return whole.decode(errors="surrogateescape")
 
     def _last_error(self) -> str:

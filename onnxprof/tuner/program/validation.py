@@ -291,7 +291,7 @@ class ProgramValidator:
         ranked = sorted(ranks, key=lambda suspect: -ranks[suspect])
         # Changes that cannot move an output are only suspected once there are no others.
         suspects = [suspect for suspect in ranked if ranks[suspect]] or ranked
-        for suspect in suspects[: POLICY.most_models] if len(suspects) > 1 else ():
+        for suspect in suspects[: POLICY.most_suspects] if len(suspects) > 1 else ():
             if not self._has_room(4) or self.runner.runs >= POLICY.most_runs / 2:
                 break
             with contextlib.suppress(WorkerError, InputError, _ResultsChanged):

@@ -24,7 +24,7 @@ from onnxprof.tuner.program.effects import Effects
 
 # A run's files are read as text and as numbers up to these sizes in all. The others, and any file
 # of an unknown format, must stay the same byte for byte.
-MOST_TEXT_BYTES, MOST_ARRAY_BYTES = 4_000_000, 200_000_000
+MAX_TEXT_BYTES, MAX_ARRAY_BYTES = 4_000_000, 200_000_000
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _arrays(path: Path) -> list[Any]:
 
 def read_files(effects: Effects) -> list[WrittenFile]:
     """Read the files that a run wrote. If it appended to a file, read only the added part."""
-    files, text_room, array_room = [], MOST_TEXT_BYTES, MOST_ARRAY_BYTES
+    files, text_room, array_room = [], MAX_TEXT_BYTES, MAX_ARRAY_BYTES
     for path, start in effects.written.items():
         try:
             with path.open("rb") as stream:
@@ -77,7 +77,7 @@ def read_files(effects: Effects) -> list[WrittenFile]:
             continue
         unreadable = (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, wave.Error)
         with contextlib.suppress(*unreadable, sqlite3.Error, Image.DecompressionBombError):
-            if path in effects.databases and size <= MOST_ARRAY_BYTES:
+            if path in effects.databases and size <= MAX_ARRAY_BYTES:
                 text = "\n".join(rows := _dump(path))
                 file = replace(file, text=text if len(text) <= text_room else None, rows=len(rows))
             elif b"\0" not in data:

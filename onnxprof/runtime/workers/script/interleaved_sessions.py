@@ -12,7 +12,7 @@ from .arrays import load_arrays, storable
 from .call_timer import timed
 from .difference import relative_error
 
-TURN_S, MOST_CALLS = 0.004, 200
+TURN_S, MAX_CALLS = 0.004, 200
 # A turn has three calls, of which the first refills the caches, if they take less than this.
 SHORT_S = 0.01
 
@@ -35,7 +35,7 @@ class _TimedSession:
         processor time of a single thread, and None for a pool, whose threads spin while they wait.
         """
         least, cpu_s = 3 if self.pass_s < SHORT_S else 1, process_time()
-        times = timed(self._pass, int(min(max(TURN_S / self.pass_s, least), MOST_CALLS)))
+        times = timed(self._pass, int(min(max(TURN_S / self.pass_s, least), MAX_CALLS)))
         cpu_ms = (process_time() - cpu_s) * 1e3 / len(times["ms"])
         self.pass_s, self.is_warm = min(times["ms"]) / 1e3, True
         clean = [ms for at, ms in enumerate(times["ms"]) if at not in (times["disturbed"] or ())]

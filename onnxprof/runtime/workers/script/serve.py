@@ -48,7 +48,7 @@ class Worker:
         self._activity: CuptiActivity | None = None
         self.generation: GenerationRunner | None = None
         self.gpu_uuid, self.memory_mb = gpu_uuid, memory.peak_and_held_mb
-        self.race = InterleavedSessions()
+        self.interleaved = InterleavedSessions()
 
     def describe(self) -> dict[str, Any]:
         """Describe this interpreter and its runtime, with the fields of `Runtime`."""
