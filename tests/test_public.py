@@ -102,7 +102,7 @@ def test_a_history():
         ("report", f"{OUTPUT} model"),
         ("compare", f"{MEASURING} {OUTPUT} fail_above max_error"),
         ("tune", f"{MEASURING} {OUTPUT} goal max_p95 max_error max_p99 max_memory {NARROWING}"),
-        ("ops", f"{MEASURING} {OUTPUT} pass dtype match list"),
+        ("ops", f"{REPLAYING} {OUTPUT} dim shape value inputs weights size pass dtype match list"),
         (
             "extract",
             "layers out batch size dim shape value inputs weights threads custom_ops timeout",
