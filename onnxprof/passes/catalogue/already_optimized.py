@@ -1,8 +1,8 @@
 """Turn the operators that ONNX Runtime saved after optimizing back into standard ones.
 
 Finds: `already_optimised` finds one processor's blocked layout, and `fused_convolutions` FusedConv.
-Why it is slow: Neither can be quantized. A blocked layout also gives wrong outputs, without an
-    error, on a processor with another vector width.
+Why it is slow: Neither is slow by itself, but both rule out quantization. A blocked layout also
+    gives wrong outputs, without an error, on a processor with another vector width.
 Example: ReorderInput, blocked Conv, ReorderOutput -> Conv. FusedConv -> Conv, Relu.
 Leaves alone: A file from a processor with another block size, which is judged from the weights. Its
     repaired copy fails validation, so tune the unoptimized model instead.

@@ -6,8 +6,9 @@ Example: model -> Loop(Gather, Slice, model, Pad), which runs rows of like lengt
     at padded positions become 0, so a model that returns any needs `--rerun` with comparable
     output, `--check` or `--fix`.
 Leaves alone: Models with over 8 inputs, with an input that has no rows and positions, or whose
-    outputs depend on the padding or on other rows. Only the inputs that a test input shows the mask
-    to cover are cut. A call that is empty, or that broadcasts an input, runs whole.
+    outputs depend on the padding or on other rows. The pass runs the model on a small padded batch
+    to find which inputs are padded along with the mask, such as `input_ids`, and cuts only those.
+    A call that is empty, or that broadcasts an input, runs whole.
 """
 
 import contextlib

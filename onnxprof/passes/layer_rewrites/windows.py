@@ -149,9 +149,9 @@ def _neighbours(kernel: list[int], strides: list[int], shape: tuple[int, ...]) -
 
 @layer_rewrite("Conv", "with neighbouring outputs computed as further channels", _is_thin)
 def thin_convolutions(layer: Layer) -> str:
-    """Compute neighbouring outputs as further channels. Conv to 4 channels -> Conv to 32, shuffle.
+    """Compute neighboring outputs as further channels. Conv to 4 channels -> Conv to 32, shuffle.
 
-    Few channels leave the CPU's vector registers mostly empty. A NaN spreads to those neighbours.
+    Few channels leave the CPU's vector registers mostly empty. A NaN spreads to those neighbors.
     """
     weight, bias, count = layer.weight(1), layer.weight(2), layer.rank - 2
     kernel, strides = list(weight.shape[2:]), layer["strides", [1] * count]

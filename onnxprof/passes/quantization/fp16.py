@@ -5,9 +5,10 @@ Finds: A model with float weights, on a provider or an Arm processor that comput
 Why it is slow: fp32 takes twice the memory traffic, and does not use a GPU's fp16 tensor cores.
 Example: The whole model is tried first, with fp32 inputs and outputs. If that breaks the limit,
     `fp16_mixed` rounds each layer's inputs and output to fp16 on your samples, and leaves in fp32
-    the layers that add the most error, such as a Pow whose result passes 65,504.
-Leaves alone: A layer with several outputs is always converted. A provider that compiles the graph
-    picks each layer's precision itself, so it gets no mixed model.
+    the layers that add the most error, such as a Pow whose result passes 65,504. It cannot keep a
+    layer with several outputs in fp32. It is not tried on a provider that compiles the graph, which
+    picks each layer's precision itself.
+Leaves alone: Layers that read an input with a default value, which stay in fp32.
 """
 
 import contextlib

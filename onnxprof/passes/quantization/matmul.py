@@ -3,13 +3,22 @@
 Finds: MatMul and Gemm with float weights, on the CPU. `int8_smoothed` also takes 1×1 and 1-D
     convolutions, and `int8_per_token` 1-D ones. `weights_8bit_fine` needs a key-value cache.
 Why it is slow: Floats take four times the memory of 8-bit integers, and have slower kernels.
-Example: MatMul -> DynamicQuantizeLinear, MatMulInteger for `int8_smoothed`, with one scale in each
-    call. As in SmoothQuant, channels with outliers are scaled down, and their weights up. A
-    layer in which one token dwarfs the others gets a scale for each token. `int8_per_token` gives
-    every layer that, which is more accurate and slower. MatMul -> MatMulNBits for `weights_8bit`
-    and `weights_4bit`, in blocks of 128 and of 32. The second is skipped if the first is over the
-    limit. `weights_8bit_fine` has blocks of 64 and moves the outliers too, or without samples has
-    blocks of 32.
+Example: MatMul -> DynamicQuantizeLinear, MatMulInteger for `int8_smoothed`. MatMul -> MatMulNBits
+    for the three `weights_` passes.
+
+`int8_smoothed` computes one scale for a layer's input in each call. As in SmoothQuant, channels
+with outliers are scaled down, and their weights up. A layer in which one token dwarfs the others
+gets a scale for each token.
+
+`int8_per_token` gives every layer a scale for each token, which is more accurate and slower.
+
+`weights_8bit` has a scale for each block of 128 weights.
+
+`weights_8bit_fine` has blocks of 64 and also smooths the outliers. Without samples, it has blocks
+of 32 instead.
+
+`weights_4bit` has blocks of 32, and is skipped if 8-bit weights are already over the limit.
+
 Leaves alone: Layers with fewer than 1,024 weights.
 """
 

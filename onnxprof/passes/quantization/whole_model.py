@@ -7,8 +7,9 @@ Finds: `int8_static` takes convolutions, MatMuls and the elementwise layers betw
 Why it is slow: Floats take more memory than integers, and have slower kernels.
 Example: Conv, Relu -> DequantizeLinear, Conv, QuantizeLinear, which runs as one integer kernel. The
     static passes calibrate once, and share that. Each range is the one with the least error, and
-    ends where the next activation saturates. Channels of unequal size get factors that fold
-    into the weights, and each bias is corrected for its rounded weights.
+    ends where the next activation saturates. Channels whose ranges differ widely are rescaled by
+    factors that fold into the weights (cross-layer equalization). Each bias is adjusted for the
+    mean error of its rounded weights (bias correction).
 Leaves alone: The static passes leave masks, settings, the small layers at the end and the bodies of
     an If in float, and are not tried with `--generate`.
 """

@@ -2,7 +2,8 @@
 
 Finds: Layers in a processor's blocked (NCHWc) layout. They are always reported, because a processor
 with another vector width computes wrong outputs from them without an error.
-Why it is slow: Such layers cannot be quantized, or run on another provider.
+Why it is slow: These layers are not slow by themselves, but they rule out two large speedups: they
+cannot be quantized, or run on another provider.
 Example: A ResNet saved through `optimized_model_filepath` at the highest optimization level.
 """
 

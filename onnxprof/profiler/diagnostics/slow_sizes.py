@@ -3,7 +3,8 @@
 Finds: `fixed_sizes` reports a model that is faster with the samples' sizes built in.
 `awkward_sizes` reports layers that are faster with their sizes rounded up. Each needs an experiment
 that saves 3% of a call.
-Why it is slow: Free sizes keep shape arithmetic from being folded, and odd ones miss fast kernels.
+Why it is slow: Dynamic dimensions keep shape arithmetic from being folded, and sizes that are not
+round numbers miss the fast kernels.
 Example: A vision transformer that has dynamic axes, but is always fed 224×224 images.
 """
 

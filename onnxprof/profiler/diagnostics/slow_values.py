@@ -1,7 +1,7 @@
 """Layers that are slow because of the values in their weights or inputs.
 
 Finds: `denormals_as_zero` reports weights under 1e-30. `weight_values` and `input_values` report
-layers that are faster with fresh numbers of the same shape. Each needs an experiment that saves 3%
+layers that are faster with random values of the same shape. Each needs an experiment that saves 3%
 of a call.
 Why it is slow: Many Intel processors compute denormal numbers very slowly, and the work of some
 operators depends on their data.
