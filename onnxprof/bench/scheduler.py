@@ -51,7 +51,7 @@ class Schedule:
     strict: bool = False
     min_rounds: int = MIN_ROUNDS
     settled: Callable[[list[Measurement]], bool] | None = None
-    # With 2, each pair of neighbouring cases is kept in one group.
+    # With 2, each pair of neighboring cases is kept in one group.
     together: int = 1
     restart: int = 0
     first_group: int = 0

@@ -182,7 +182,8 @@ def history(
     out: Annotated[Path | None, _FOLDER] = None,
     format: Annotated[str, single_flag(OUTPUT, "table (default), json, markdown.")] = "table",
     export: Annotated[
-        Names, list_flag(OUTPUT, "benchmark also writes the JSON for github-action-benchmark.")
+        Names,
+        list_flag(OUTPUT, "With the value benchmark, also write github-action-benchmark's JSON."),
     ] = None,
     open: Annotated[bool, single_flag(OUTPUT, "Open the report in a browser.")] = False,
 ) -> int:

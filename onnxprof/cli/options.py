@@ -132,7 +132,10 @@ class Timing(_InputFlags, _with_flags(Replaying, [_AXES["size"]])):  # type: ign
 class Measuring(_with_flags(Timing, USE_AXES)):  # type: ignore[misc]
     max_drop: Annotated[
         str | None,
-        single_flag(QUALITY, "The accuracy loss that a changed model may have, as in 1%."),
+        single_flag(
+            QUALITY,
+            "The accuracy loss that a changed model may have, as in 1%. Lets tune try int8.",
+        ),
     ] = None
     metric: Annotated[
         str | None,

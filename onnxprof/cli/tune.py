@@ -38,7 +38,9 @@ def tune(
     ] = None,
     max_error: Annotated[
         str | None,
-        single_flag(GOAL, "The limit on the relative output error, as in 0.05. Allows int8."),
+        single_flag(
+            GOAL, "The limit on the relative output error, as in 0.05. Lets tune try int8."
+        ),
     ] = None,
     max_p99: Annotated[
         str | None,
@@ -59,7 +61,8 @@ def tune(
         Names,
         list_flag(
             NARROWING,
-            "Try only these fixes, or your own FILE.py:FUNCTION. Each is kept unless it is slower.",
+            "Try only these fixes, or your own FILE.py:FUNCTION. Each is kept unless it is slower "
+            "or fails validation.",
         ),
     ] = None,
     only_layers: Annotated[
@@ -73,7 +76,9 @@ def tune(
     ] = None,
     take: Annotated[
         int | None,
-        single_flag(NARROWING, "With --resume, use this trial, whatever accuracy it loses."),
+        single_flag(
+            NARROWING, "With --resume, save the trial with this number, whatever its accuracy."
+        ),
     ] = None,
     measuring: Measuring = Measuring(),
     output: Output = Output(),

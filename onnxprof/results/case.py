@@ -56,7 +56,7 @@ AXES = (
     ),
     Axis(
         "precision",
-        "fp32, fp16 or int8. A converted copy of the model is timed. For ops, use --dtype.",
+        "fp32, fp16 or int8. A converted copy of the model is timed. Not for ops: see --dtype.",
         choices=("fp32", "fp16", "int8"),
     ),
     Axis(
@@ -76,7 +76,7 @@ AXES = (
     ),
     Axis(
         "batch",
-        "Batch sizes. Default: 1, or the file's own.",
+        "Batch sizes. Default: 1, or the model's fixed batch size.",
         label="batch {}".format,
         limits=(1, float("inf")),
         kind="input",

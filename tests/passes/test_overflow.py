@@ -51,7 +51,7 @@ def write_layer(index):
     return graphs.save(net.model(kinds=[kind]), Path(f"{index}.onnx").absolute())
 
 
-def test_only_neighbouring_weights_of_one_sum_overflow():
+def test_only_neighboring_weights_of_one_sum_overflow():
     found = [can_overflow(write_layer(index)) for index in range(len(LAYERS))]
     assert found == [overflows for *_, overflows in LAYERS]
 

@@ -26,7 +26,7 @@ FLOOR_DB = 60
 # Longer sounds are read with a longer hop, since alignment is quadratic in the number of frames.
 MAX_FRAMES = 1500
 MIN_SAMPLES = 2000
-# In audio, over this share of neighbouring values have the same sign. In logits, half do.
+# In audio, over this share of neighboring values have the same sign. In logits, half do.
 SMOOTH = 0.6
 
 

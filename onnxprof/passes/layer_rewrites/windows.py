@@ -118,7 +118,7 @@ def pool_by_axis(layer: Layer) -> str:
 
 
 def _interleaved(layer: Layer, x: str, channels: int, factors: list[int]) -> str:
-    """Move neighbouring pixels from the channels to their places, as a pixel shuffle does."""
+    """Move neighboring pixels from the channels to their places, as a pixel shuffle does."""
     sizes, count = layer.sizes(x, 2), len(factors)
     x = layer.reshape(x, 0, channels, *factors, sizes)
     x = layer.transpose(x, [0, 1, *(2 + i + at for i in range(count) for at in (count, 0))])
@@ -132,7 +132,7 @@ def _is_thin(graph: Graph, node: Node) -> bool:
 
 
 def _neighbours(kernel: list[int], strides: list[int], shape: tuple[int, ...]) -> list[int]:
-    """Choose how many neighbouring outputs along each axis to compute as channels.
+    """Choose how many neighboring outputs along each axis to compute as channels.
 
     `shape` is the layer's output's. Each neighbour widens the kernel by its stride. Measured with
     AVX2, a tap costs as much as 2 + n vectors of 8 channels for n up to 4, and 1.5 n beyond.
@@ -147,7 +147,7 @@ def _neighbours(kernel: list[int], strides: list[int], shape: tuple[int, ...]) -
     return list(min(itertools.product([1, 2, 4, 8, 16, 32], repeat=len(kernel)), key=cost))
 
 
-@layer_rewrite("Conv", "with neighbouring outputs computed as further channels", _is_thin)
+@layer_rewrite("Conv", "with neighboring outputs computed as further channels", _is_thin)
 def thin_convolutions(layer: Layer) -> str:
     """Compute neighboring outputs as further channels. Conv to 4 channels -> Conv to 32, shuffle.
 

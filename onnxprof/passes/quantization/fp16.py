@@ -74,7 +74,7 @@ def quantize_layer(editor: Editor, node: Node) -> str:
 
 
 def _skip_round_trips(model: onnx.ModelProto, original: set[str]) -> None:
-    """Connect neighbouring fp32 layers directly. The converter casts to fp16 between them."""
+    """Connect neighboring fp32 layers directly. The converter casts to fp16 between them."""
     added = [n for n in all_nodes(model.graph) if n.op_type == "Cast" and n.name not in original]
     narrowing = [cast for cast in added if cast.attribute[0].i == onnx.TensorProto.FLOAT16]
     sources = {cast.output[0]: cast.input[0] for cast in narrowing}

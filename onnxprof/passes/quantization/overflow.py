@@ -1,6 +1,6 @@
 """Finds int8 weights that overflow on an x86 processor without VNNI.
 
-Such a processor multiplies two neighbouring weights by activations of up to 255, and adds the two
+Such a processor multiplies two neighboring weights by activations of up to 255, and adds the two
 products in 16 bits.
 """
 

@@ -42,7 +42,7 @@ def grouped(editor: Editor, node: Node) -> Any:
 def paired_steps(weights: Any) -> Any:
     """Return each output channel's smallest weight scale that cannot overflow the int8 kernel.
 
-    Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits, so the sum of
+    Without VNNI, x86 adds the products of two neighboring input channels in 16 bits, so the sum of
     each such pair of weights must fit in 8 bits. `weights` has the layout that `grouped` returns.
     """
     widest = abs(weights).max((2, 3))

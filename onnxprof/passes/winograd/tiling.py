@@ -41,7 +41,7 @@ class Axis:
 
     @property
     def overlaps(self) -> bool:
-        """Whether neighbouring outputs read the same inputs. Only then is there work to save."""
+        """Whether neighboring outputs read the same inputs. Only then is there work to save."""
         return self.kernel > self.stride
 
     @property

@@ -26,7 +26,7 @@ from onnxprof.text import counted
 
 # A latency is noisy if its interval reaches much further than two separate runs differ anyway.
 NOISY_WIDTH = 2 * DRIFT
-# Throughput within this factor of the best has levelled off.
+# Throughput within this factor of the best has leveled off.
 LEVEL = 1.1
 
 
@@ -62,7 +62,7 @@ def _batching(tables: Tables) -> Iterator[Finding]:
             enough = next(index for index in rates if rates[index] * LEVEL >= rates[best])
             advice = f"Throughput levels off at batch {batch[enough]}."
             if enough == larger[-1]:
-                advice = "Throughput has not levelled off, so try a larger --batch."
+                advice = "Throughput has not leveled off, so try a larger --batch."
             yield Finding(affected_ms, f"Batching helps: {evidence}. {advice}", (), best, name)
 
 

@@ -14,7 +14,7 @@ from onnxprof.runtime.devices.gpu_load import ClockWarmer, OtherJobs
 from onnxprof.runtime.workers.process import Interpreter, WorkerProcess
 from onnxprof.runtime.workers.script.feeds import COLD_CACHE_MS
 
-# Long enough to get past cold caches, short enough that neighbouring turns see the same machine.
+# Long enough to get past cold caches, short enough that neighboring turns see the same machine.
 TURN_MS = 100.0
 # Quick calls need less time for a steady median: this many of them, or this long, is enough.
 ENOUGH_CALLS, SHORT_TURN_MS = 12, 15.0

@@ -36,7 +36,7 @@ MERGED, SMALL_CALL_MS = 4, 20.0
 LARGE_CALL_MS = 5.0
 # Only in a call that is quicker than this can waking the threads cost more than they give.
 SHORT_CALL_MS = 2.0
-# In real text, neighbouring tokens differ by more than this many amounts.
+# In real text, neighboring tokens differ by more than this many amounts.
 MIN_VARIETY = 3
 # In int8 with one scale for a call, a row's result depends this much on the others.
 BATCH_ERROR = 0.05

@@ -65,7 +65,7 @@ class _PrintedLine:
     def numbers(self) -> list[tuple[int, tuple[str, int], bool]]:
         """List each number in the line as (token index, column id, whether it looks like a timing).
 
-        Numbers on different lines share a column id if they have the same neighbouring tokens and
+        Numbers on different lines share a column id if they have the same neighboring tokens and
         the same count of numbers after them.
         """
         places = [at for at, token in enumerate(self.tokens) if token.lastgroup]
