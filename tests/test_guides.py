@@ -128,7 +128,7 @@ def test_the_guide_for_other_languages():
 @pytest.mark.slow
 def test_the_first_profile():
     text = follow(map(briefly, installed("docs/getting-started/first-profile.md")))
-    assert "at batch 16" in text and "layers shape time_ms" in text
+    assert "at batch 16" in text and "module kind time_ms" in text
 
 
 @pytest.mark.slow

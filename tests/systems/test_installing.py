@@ -13,7 +13,7 @@ from tests.systems.readme import ROOT, succeeding, write_program
 pytestmark = [pytest.mark.extra, pytest.mark.e2e]
 TITLE = "onnxprof resnet18 --batch 1 2 8 16"
 INSTALLING = (ROOT / "docs/getting-started/installing.md").read_text(encoding="utf-8")
-AS_A_TOOL = re.findall(r"`(uv tool install .*?)`", INSTALLING)
+AS_A_TOOL = sorted(set(re.findall(r"`(uv tool install .*?)`", INSTALLING)))
 
 
 @pytest.fixture
