@@ -3,8 +3,6 @@
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from onnxprof.bench.load_statistics import likely_rate
@@ -45,15 +43,19 @@ def server(most, tried, slow_run=None):
     return serve
 
 
-@settings(max_examples=30)
-@given(st.sampled_from([100, 160, 400]), st.sampled_from([0.2, 0.6, 1.05]), st.integers(0, 6))
+@pytest.mark.parametrize("slow_run", range(7))
+@pytest.mark.parametrize("start", [0.2, 0.6, 1.05])
+@pytest.mark.parametrize("most", [100, 160, 400])
 def test_a_claimed_rate_had_room_to_spare_in_its_last_two_runs(most, start, slow_run):
     rate = confirmed_rate(server(most, tried := [], slow_run), start * most, SEARCH, print)
     assert [run[0] for run in tried[-2:]] == [rate, rate]
     assert max(tail_ms for _, tail_ms in tried[-2:]) <= POLICY.p99_headroom * 50
     # Calls of 5 ms fill one worker at 200 a second, and at 143 on a machine that is 40% slower.
-    # The lowest rate follows a low start and a slow last try: 20, 40, and a miss at 80.
-    assert 0.4 * min(most, 143) <= rate < 143
+    if (most, start, slow_run) == (100, 0.2, 2):
+        # It starts low and its last try is the slow one: 20, 40, and a miss at 80.
+        assert rate == 40
+    else:
+        assert 0.45 * min(most, 143) < rate < 143
 
 
 def test_no_rate_is_claimed_if_none_has_room():
