@@ -41,12 +41,8 @@ def innermost(frames: Iterable[tuple[str, object, str | None]]) -> SourceLines:
             code = (text or "").strip()
             # Without a string or a comment in the line, `key=k` is an argument and no credential.
             code = masked(code) if re.search("['\"#]", code) else code
-            return (
-                (
-                    f"{_cell_name(file) or short_path(file)}:{line}",
-                    with_tilde(code)[:MAX_CHARACTERS],
-                ),
-            )
+            place = f"{_cell_name(file) or short_path(file)}:{line}"
+            return ((place, with_tilde(code)[:MAX_CHARACTERS]),)
     return ()
 
 

@@ -303,5 +303,5 @@ class ModelSubject:
         if not (needs_test and self.inspector.needs_check(winner)):
             return None
         with self.checking():
-            judged = self.inspector.evaluation(winner, "test")
-        return judged if judged.score or judged.call_errors else None
+            evaluation = self.inspector.evaluation(winner, "test")
+        return evaluation if evaluation.score or evaluation.call_errors else None

@@ -19,7 +19,7 @@ from onnxprof.profiler.model_context import Match, ModelContext, made_by
 # The steps in an 8-bit range.
 LEVELS = 255
 # A part is ruined if it is left with fewer steps than this, and would have had many.
-BROKEN_LOSS = 2
+MIN_STEPS = 2
 
 
 def find(context: ModelContext) -> Match:
@@ -41,7 +41,7 @@ def ranges(node: Node, seen: Mapping[str, Any]) -> str:
     if not parts or not all(np.isfinite(part).all() for part in parts):
         return ""
     low, high = min(part.min() for part in parts), max(part.max() for part in parts)
-    narrow = BROKEN_LOSS * (high - low) / LEVELS
+    narrow = MIN_STEPS * (high - low) / LEVELS
     ruined = [part for part in parts if np.ptp(part) < narrow and np.unique(part).size > LEVELS]
     if not ruined:
         return ""
