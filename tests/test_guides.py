@@ -19,29 +19,29 @@ from tests.systems.readme import ROOT, succeeding, write_program
 pytestmark = [pytest.mark.extra, pytest.mark.e2e]
 # Enough to validate an accuracy loss of at most 20%.
 SAMPLES = 100
+UNTIMED = ("doctor", "extract", "history", "report")
 
 
 def guide(name):
     return installed(f"docs/guides/{name}.md")
 
 
-def briefly(line):
+def briefly(line, fix="no_arena", more=""):
     """Give a command that measures two calls, and `tune` one fix unless it names its own."""
-    if not line.startswith("onnxprof") or line.split()[1] in ("doctor", "extract", "report"):
+    if not line.startswith("onnxprof") or line.split()[1] in UNTIMED:
         return line
-    own, dashes, program = re.sub(r" --runs \d+", "", line).partition(" -- ")
-    fix = " --fix no_arena" * (" tune " in line and "--fix" not in line)
-    return f"{own} --runs 2 --warmup 0{fix}{dashes}{program}"
+    own, dashes, program = re.sub(r" --(runs|budget) \d+", "", line).partition(" -- ")
+    if " tune " in line and "--fix" not in line:
+        more += f" --fix {fix}"
+    return f"{own} --runs 2 --warmup 0 {more}{dashes}{program}"
 
 
 def abridged(line):
-    """Give a command few calls, one fix, and an accuracy limit that few samples can validate.
+    """Also give it one thread, int8, and an accuracy limit that few samples can validate.
 
     With so few calls, --fail-above never has the evidence to fail by chance.
     """
-    more = "--runs 2 --warmup 0 --threads 1 " + "--fix int8_static " * ("onnxprof tune" in line)
-    line = re.sub(r"--budget \d+ ", "", line).replace("--max-drop 1%", "--max-drop 20%")
-    return re.sub(r"^onnxprof (run|tune|compare) .*?(?=--)", rf"\g<0>{more}", line)
+    return briefly(line.replace("--max-drop 1%", "--max-drop 20%"), "int8_static", "--threads 1")
 
 
 @pytest.fixture(scope="module")
