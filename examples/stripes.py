@@ -24,7 +24,7 @@ def pictures(count, seed):
 
 
 def network(last):
-    """Random convolutions, and then a product with the matrix `last`."""
+    """Random convolutions, and then a MatMul with the matrix `last`."""
     random, nodes, weights, x = np.random.default_rng(0), [], {"last": last}, "x"
     for number, (before, after) in enumerate(pairwise(CHANNELS)):
         name = f"conv{number + 1}"

@@ -11,10 +11,10 @@ import onnx
 import oslex
 
 from onnxprof.api.notebook import library_run
-from onnxprof.commands.compare import compare as comparing
-from onnxprof.commands.extract import extract as extracting
+from onnxprof.commands.compare import compare as compare_command
+from onnxprof.commands.extract import extract as extract_command
 from onnxprof.commands.ops import ops
-from onnxprof.commands.profile import profile as profiling
+from onnxprof.commands.profile import profile as profile_command
 from onnxprof.commands.run import replay
 from onnxprof.commands.tune import tune_any
 from onnxprof.commands.tune_program import Block, Tunable
@@ -81,7 +81,7 @@ def profile(
     # A module can be iterable itself, so only a list or a tuple means several models.
     models = list(model) if isinstance(model, list | tuple) else [model]
     arguments = models, settings, example_inputs, cluster, each_host, folder
-    return _perform(lambda run: profiling(run, *arguments), out, options)
+    return _perform(lambda run: profile_command(run, *arguments), out, options)
 
 
 class Recorder:
@@ -99,7 +99,7 @@ class Recorder:
 
         Args:
             out: A folder to save to.
-            **options: As in `profile`, but for those that set inputs. They replace the program's.
+            **options: As in `profile`, except those that set inputs. They override the program's.
         """
         if self._ending is None:
             raise InputError("The recording is still going on. Call profile() after the block.")
@@ -127,7 +127,7 @@ def load(path: FilePath, *, model: FilePath | None = None) -> Profile:
 
     Args:
         path: The file, or a result's folder.
-        model: For a trace, the ONNX file whose layers its kernels are to be tied to.
+        model: For a trace, the ONNX file to whose layers its kernels are mapped.
     """
     recording = open_any(Path(path), None if model is None else Path(model))
     return wrap(recording, files=saved_files(recording, path))
@@ -154,7 +154,7 @@ def compare(
     """
     sides = [x._recording if isinstance(x, Profile) else x for x in (a, b) if x is not None]
     arguments = sides, make_settings(options), example_inputs, max_error
-    return cast(Comparison, _perform(lambda run: comparing(run, *arguments), out, options))
+    return cast(Comparison, _perform(lambda run: compare_command(run, *arguments), out, options))
 
 
 def tune(
@@ -190,8 +190,8 @@ def tune(
             rewrite is "FILE.py:FUNCTION", or a function from the top level of a .py file.
         only_layers: Patterns for the only layers or modules that may change.
         skip_layers: Patterns for layers or modules that must not change.
-        resume: A result folder whose search to go on with.
-        take: With `resume`, the number of a trial whose candidate to hand over, whatever it loses.
+        resume: A result folder whose search to continue.
+        take: With `resume`, save the trial with this number, whatever its accuracy loss.
         command: In the place of a model, a program and its arguments. It is run once.
         check: A shell command that tests the program. Status 0 is good. It implies `rerun`.
         rerun: Allow the program to be run again, to time it and to compare its output.
@@ -249,15 +249,15 @@ def extract(
         **options: Those of `profile` that set the inputs, and threads, custom_ops and timeout.
     """
     with library_run(out) as run:
-        return extracting(run, model, layers, make_settings(options), example_inputs)
+        return extract_command(run, model, layers, make_settings(options), example_inputs)
 
 
 def history(folder: FilePath, *, ignore_host: bool = False) -> History:
-    """Follow each case through the saved results in a folder, and find the steps.
+    """Track each configuration across the saved results in a folder, and find change points.
 
     Args:
         folder: A folder that holds saved results, at any depth.
-        ignore_host: Take hosts with the same processor, cores and GPUs for one machine.
+        ignore_host: Treat hosts with the same processor, cores and GPUs as one machine.
     """
     return History(Path(folder), ignore_host)
 
@@ -275,7 +275,7 @@ def benchmark_ops(
     """Time single operators, each after checking its result.
 
     Args:
-        target: A suite's name, a CSV file of shapes, or a model whose heavy layers to extract.
+        target: A suite's name, a CSV file of shapes, or a model to take the shapes from.
         passes: "forward", "backward-data", "backward-filter", or several.
         dtype: One or more types, as for `--dtype`.
         match: Only the shapes whose name holds this text. `*` and `?` are wildcards.

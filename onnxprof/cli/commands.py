@@ -74,9 +74,9 @@ def run(
     """
     settings = replaying.settings()
     from onnxprof.cli.output import perform
-    from onnxprof.commands import run as recording
+    from onnxprof.commands import run as run_command
 
-    view, status = perform(lambda run: recording.run(run, command, settings), output)
+    view, status = perform(lambda run: run_command.run(run, command, settings), output)
     failed = any(m.status is Status.FAILED for m in view.recording.measurements)
     if status == INTERRUPTED:
         return status
@@ -129,7 +129,7 @@ def compare(
 ) -> int:
     """Say whether B is faster than A, and why."""
     allowed = options.quantity("--fail-above", fail_above, {"%": 0.01}, "5%")
-    most_error = options.quantity("--max-error", max_error, options.SHARE, "0.05")
+    error_limit = options.quantity("--max-error", max_error, options.SHARE, "0.05")
     settings = measuring.settings()
     from onnxprof.cli.output import perform, quality_status
     from onnxprof.commands import compare as command
@@ -137,7 +137,7 @@ def compare(
 
     sides = [a] if b is None else [a, b]
     view, status = perform(
-        lambda run: command.compare(run, sides, settings, None, most_error, allowed), output
+        lambda run: command.compare(run, sides, settings, None, error_limit, allowed), output
     )
     status = quality_status(view, status)
     speed, sentence = speed_check(view.tables)

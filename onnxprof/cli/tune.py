@@ -23,8 +23,8 @@ def tune(
         str,
         Parameter(
             name="MODEL",
-            help="A torchvision name, an .onnx file or a hub address; the folder of onnxprof run; "
-            "or, after --, a program and its arguments.",
+            help="A torchvision name, an .onnx file, hf://OWNER/NAME[/FILE] or FILE.py:NAME; the "
+            "folder of onnxprof run; or, after --, a program and its arguments.",
         ),
     ],
     goal: Annotated[
