@@ -1,4 +1,4 @@
-"""How often a search hands over a candidate that is over --max-drop 1%, in a seeded simulation."""
+"""How often a search accepts a candidate that is over --max-drop 1%, in a seeded simulation."""
 
 import numpy as np
 from harness import check, run
@@ -30,7 +30,7 @@ def over_the_limit():
 
 
 def within_the_limit():
-    """The price of that: how often a classifier that is within the limit is handed over."""
+    """The price of that: how often a classifier that is within the limit is accepted."""
     for loss in (0.001, 0.0025, 0.005):
         shares = {n: np.mean(_winners(lambda _, x=loss: [x], flips, n) > 0) for n in SAMPLES[2:]}
         print(f"       true loss {loss:.2%}:", *(f"{x:.0%} on {n}" for n, x in shares.items()))

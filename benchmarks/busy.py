@@ -32,7 +32,7 @@ def compare_beside(programs, words, name, threads):
 def steady():
     for name in NETWORKS:
         for threads in (1, 2):
-            compare_beside([STEADY] * 3, "three burners", name, threads)
+            compare_beside([STEADY] * 3, "three busy programs", name, threads)
 
 
 def bursts():

@@ -1,4 +1,4 @@
-"""Whether a profile names the cause of a reported slow case, and how near `tune` gets to its cure.
+"""Whether a profile names the cause of a reported slow case, and how near `tune` gets to its fix.
 
     python benchmarks/causes.py PART...
 
@@ -48,38 +48,38 @@ def names(*modules):
 
 
 def files(name):
-    """The slow model and the cured one, each with its inputs."""
-    slow, cured, feed = CASES[name]()
-    cured, cured_feed = (slow, cured) if isinstance(cured, dict) else (cured, feed)
-    for stem, model, arrays in ((name, slow, feed), (f"{name}.cured", cured, cured_feed)):
+    """The slow model and the fixed one, each with its inputs."""
+    slow, fixed, feed = CASES[name]()
+    fixed, fixed_feed = (slow, fixed) if isinstance(fixed, dict) else (fixed, feed)
+    for stem, model, arrays in ((name, slow, feed), (f"{name}.fixed", fixed, fixed_feed)):
         np.savez(inputs := SCRATCH / f"{stem}.npz", **arrays)
         yield saved(SCRATCH, stem, (model, arrays))[0], inputs
 
 
-def profiled(name, cured=False):
+def profiled(name, fixed=False):
     if name in PROGRAMS:
-        return onnxprof_json("run", "--", sys.executable, APP, name, SCRATCH, *["cured"] * cured)
-    model, inputs = list(files(name))[cured]
+        return onnxprof_json("run", "--", sys.executable, APP, name, SCRATCH, *["fixed"] * fixed)
+    model, inputs = list(files(name))[fixed]
     return onnxprof_json(model, "--inputs", inputs)
 
 
 def models_cured():
     for name in filter(CASES.__contains__, names(slow_work, reported_models)):
-        (model, inputs), (twin, twin_inputs) = files(name)
+        (model, inputs), (fixed, fixed_inputs) = files(name)
         flags = ["--inputs", inputs, "--budget", BUDGET_S, *["--max-error", 0.05] * (name in LOSSY)]
         result = onnxprof_json("tune", model, "--goal", "latency", *flags)
         best, threads = (
             runpy.run_path(f"{result['folder']}/best.py")["session"](),
             result["cases"][0]["threads"],
         )
-        feeds = [[dict(np.load(path))] * 8 for path in (inputs, twin_inputs)]
-        original, by_hand = bare_session(model, threads), bare_session(twin, threads)
+        feeds = [[dict(np.load(path))] * 8 for path in (inputs, fixed_inputs)]
+        original, reference = bare_session(model, threads), bare_session(fixed, threads)
         gain, speed = (
             speed_up(original, best, feeds[0], 7),
-            speed_up(by_hand, best, feeds[1], 7, feeds[0]),
+            speed_up(reference, best, feeds[1], 7, feeds[0]),
         )
         figure = f"{speed:.2f}, a gain of {gain:.2f} through {result['best']['fixes']}"
-        check(f"{name}: best.py over the cured speed, from 0.8", figure, speed >= 0.8)
+        check(f"{name}: best.py over the fixed version's speed, from 0.8", figure, speed >= 0.8)
 
 
 def programs_cured():
@@ -87,17 +87,19 @@ def programs_cured():
         command = [sys.executable, APP, name, SCRATCH]
         recorded = onnxprof_json("run", "--runs", 3, "--", *command)["folder"]
         result = onnxprof_json("tune", recorded, "--threads", 1, "--budget", BUDGET_S)
-        *_, cure, feed = PROGRAMS[name](SCRATCH)
-        cure(feed)
+        *_, fixed, feed = PROGRAMS[name](SCRATCH)
+        fixed(feed)
         runpy.run_path(f"{result['folder']}/best.py")["apply"]()
         slow = PROGRAMS[name](SCRATCH)[0]
         ratios = [
-            timeit(partial(cure, feed), number=20) / timeit(partial(slow, feed), number=20)
+            timeit(partial(fixed, feed), number=20) / timeit(partial(slow, feed), number=20)
             for _ in range(9)
         ]
         speed = statistics.median(ratios)
         check(
-            f"{name}: under best.py, over the cured speed, from 0.8", f"{speed:.2f}", speed >= 0.8
+            f"{name}: under best.py, over the fixed version's speed, from 0.8",
+            f"{speed:.2f}",
+            speed >= 0.8,
         )
 
 
@@ -111,7 +113,7 @@ def findings():
 
 def no_false_causes():
     results = {path.name: onnxprof_json(path) for path in (exported("resnet18"), minilm())}
-    for name, result in (results | {x: profiled(x, cured=True) for x in names(slow_work)}).items():
+    for name, result in (results | {x: profiled(x, fixed=True) for x in names(slow_work)}).items():
         causes = {row["cause"]: row["text"] for row in result["causes"] if row["cause"] in FAULTS}
         check(f"no finding by experiment in {name}", causes, not causes)
 
@@ -158,5 +160,5 @@ def long_overhead():
 
 
 if __name__ == "__main__":
-    cures = [models_cured, programs_cured]
-    run([findings, *cures, no_false_causes, sampling, short_overhead, long_overhead])
+    tuned = [models_cured, programs_cured]
+    run([findings, *tuned, no_false_causes, sampling, short_overhead, long_overhead])

@@ -1,7 +1,7 @@
 """The published models of the census, each as a function that returns its file and input flags."""
 
 from harness import MODELS, exported, from_wheel, minilm, paddle_ocr, piper_voice, silero, yolo
-from published import optimum_export, sentences, text_lines, text_pages, tokenised
+from published import optimum_export, sentences, text_lines, text_pages, tokenized
 
 BERT_INPUTS = ("input_ids", "attention_mask")
 
@@ -25,7 +25,7 @@ def _samples(name, fill):
 
 
 def _texts(repository, *names):
-    return _samples(repository, lambda x: tokenised(repository, sentences(24), x, *names))
+    return _samples(repository, lambda x: tokenized(repository, sentences(24), x, *names))
 
 
 def _voice():

@@ -29,9 +29,9 @@ def against_itself():
         with beside(BURSTS) if trial % 2 else contextlib.nullcontext():
             pairs += onnxprof_json("compare", model, model, "--budget", 8)["comparison"]
     wrong = sum(pair["verdict"] in ("faster", "slower") for pair in pairs)
-    held = sum((pair["ratio_low"] or 0) <= 1 <= (pair["ratio_high"] or 1) for pair in pairs)
+    covering = sum((pair["ratio_low"] or 0) <= 1 <= (pair["ratio_high"] or 1) for pair in pairs)
     check("false verdicts in 40, at most 2", wrong, wrong <= 2)
-    check("intervals that hold 1.0, at least 36", held, held >= 36)
+    check("intervals that contain 1.0, at least 36", covering, covering >= 36)
 
 
 def convolutions(names):
@@ -64,15 +64,15 @@ def planted_slowdown():
 def int8():
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    fp32, quantised = onnxprof_json("resnet18", "--precision", "fp32", "int8")["cases"]
-    gain = fp32["latency_ms"] / quantised["latency_ms"]
-    figures = f"{gain:.2f}, with an output error of {quantised['output_error']:.3f}"
+    fp32, quantized = onnxprof_json("resnet18", "--precision", "fp32", "int8")["cases"]
+    gain = fp32["latency_ms"] / quantized["latency_ms"]
+    figures = f"{gain:.2f}, with an output error of {quantized['output_error']:.3f}"
     check("int8's speed-up, at least 1.3", figures, gain >= 1.3)
     model = onnx.load(exported("resnet18"))
     del model.graph.value_info[:]
     quantize_dynamic(model, SCRATCH / "dynamic.onnx", weight_type=QuantType.QUInt8)
     text = " ".join(onnxprof_json("compare", "resnet18", SCRATCH / "dynamic.onnx")["findings"])
-    check("dynamic quantisation's cost is named", text, "slower" in text and "ConvInteger" in text)
+    check("dynamic quantization's cost is named", text, "slower" in text and "ConvInteger" in text)
 
 
 def tune():

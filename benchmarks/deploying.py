@@ -98,11 +98,11 @@ def activations():
             float(subprocess.check_output(command, env=os.environ | more))
             for more in ({"MALLOC_MMAP_THRESHOLD_": "65536"}, {})
         )
-        told = result["cases"][0]["activations_mb"]
+        reported = result["cases"][0]["activations_mb"]
         check(
             f"{model.name} at batch {batch}",
-            f"{told:.1f} and {grown:.1f} MB ({by_default:.1f} by default)",
-            abs(told - grown) <= max(0.2 * grown, 10),
+            f"{reported:.1f} and {grown:.1f} MB ({by_default:.1f} by default)",
+            abs(reported - grown) <= max(0.2 * grown, 10),
         )
     named = [text for text in result["findings"] if "skip connection" in text]
     check("the skip connection is named", named, named)

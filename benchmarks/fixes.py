@@ -1,4 +1,4 @@
-"""What `tune` gains, held against bare loops on the `best.py` that it writes."""
+"""What `tune` gains, checked against bare loops on the `best.py` that it writes."""
 
 import re
 import runpy
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import SCRATCH, bare_session, check, exported, minilm, onnxprof_json, run
-from published import optimum_export, photographs, sentences, tokenised
+from published import optimum_export, photographs, sentences, tokenized
 
 from onnxprof.profiler.diagnostic import Role
 from onnxprof.profiler.findings import DIAGNOSTICS
@@ -19,7 +19,7 @@ EXACT = ("weights_as_inputs", "einsum", "weights_dequantised", "stft", "pruned_c
 LOSSY = ("signed_activations", "int4_accuracy_level")
 LIMIT = 0.05
 BERT = ("input_ids", "attention_mask", "token_type_ids")
-# Each with the inputs of its tokeniser, or None if it takes pictures.
+# Each with the inputs of its tokenizer, or None if it takes pictures.
 PUBLISHED = {
     "Xenova/all-MiniLM-L6-v2": BERT,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": BERT[:2],
@@ -30,7 +30,7 @@ PUBLISHED = {
 
 
 def speed_up(before, after, feeds, rounds=15, after_feeds=None):
-    """From plain loops over the feeds, in turns. Each pause lets the last pool stop spinning."""
+    """From plain loops over the feeds, interleaved. Each pause lets the last pool stop spinning."""
 
     def seconds(session, feeds):
         time.sleep(0.1)
@@ -62,22 +62,21 @@ def tuned(model, inputs, *flags):
 
 def slow_models():
     for name in EXACT + LOSSY:
-        (model, inputs), (cured, _) = written(name, SCRATCH), written(name, SCRATCH, cured=True)
+        (model, inputs), (fixed, _) = written(name, SCRATCH), written(name, SCRATCH, fixed=True)
         result, best = tuned(model, inputs, *(["--max-error", LIMIT] if name in LOSSY else []))
         feeds, threads = [dict(np.load(inputs))] * 30, result["cases"][0]["threads"]
-        speed = speed_up(bare_session(cured, threads), best, feeds)
+        speed = speed_up(bare_session(fixed, threads), best, feeds)
         off = error(bare_session(model, threads), best, feeds[:1])
         figure = f"{speed:.2f}, error {off:.2g}, {result['findings'][-1]}"
         within = off <= (LIMIT if name in LOSSY else 1e-3)
         check(
-            f"{name}: best.py over the cured model's speed, from 0.9",
+            f"{name}: best.py over the fixed model's speed, from 0.9",
             figure,
             speed >= 0.9 and within,
         )
 
 
 def no_false_causes():
-
     for model in (exported("resnet18"), minilm()):
         causes = [row["cause"] for row in onnxprof_json(model, "--budget", 8)["causes"]]
         known = [x for x in causes if x not in DIAGNOSTICS or DIAGNOSTICS[x].role is Role.CAUSE]
@@ -91,7 +90,7 @@ def published():
         seen, unseen = (SCRATCH / Path(name).name / part for part in ("seen", "unseen"))
         for part, folder in enumerate((seen, unseen)):
             if inputs:
-                tokenised(name, sentences(100, 100 * part), folder, inputs)
+                tokenized(name, sentences(100, 100 * part), folder, inputs)
             else:
                 photographs(24, folder, part)
         result, best = tuned(model, seen, "--max-error", LIMIT)

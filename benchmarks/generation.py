@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import SCRATCH, bare_session, check, in_turns_with, onnxprof_json, run
+from harness import SCRATCH, bare_session, check, interleaved_with, onnxprof_json, run
 from onnxruntime import OrtValue
-from published import apps, genai, genai_export, optimum_export, sentences, tokenised
+from published import apps, genai, genai_export, optimum_export, sentences, tokenized
 
 from onnxprof.commands.profile import profile
 from onnxprof.results.settings import make_settings
@@ -22,7 +22,7 @@ COUNT, THREADS, LIMIT = 64, 2, 0.05
 
 def texts(repository, count, start=0, lead=""):
     paragraphs = [lead + " ".join(sentences(4, start + 4 * i)) for i in range(count)]
-    return tokenised(
+    return tokenized(
         repository, paragraphs, SCRATCH / f"{Path(repository).name}-{start}-{count}", ["input_ids"]
     )
 
@@ -99,7 +99,7 @@ def forms():
         settings = make_settings(
             {"generate": COUNT, "inputs": prompts, "threads": THREADS, "runs": 10}
         )
-        result, bare = in_turns_with(
+        result, bare = interleaved_with(
             functools.partial(bare_loop, decoder, ids, *encoder, shared=library == "genai"),
             profile,
             [folder],

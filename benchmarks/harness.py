@@ -141,7 +141,7 @@ def bare_loop_ms(session, feed, seconds=0.15):
     return statistics.median(times[1:])
 
 
-def in_turns_with(loop, command, *arguments):
+def interleaved_with(loop, command, *arguments):
     """Run a command with `loop` called after each round. Returns the results of both."""
     from onnxprof.report.command_run import Run
     from onnxprof.report.result import wrap

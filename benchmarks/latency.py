@@ -18,7 +18,7 @@ from harness import (
     bare_session,
     check,
     exported,
-    in_turns_with,
+    interleaved_with,
     onnxprof_json,
     run,
     spread,
@@ -35,7 +35,7 @@ IMAGE = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.floa
 
 def against(model, loop, **options):
     """The median over rounds of onnxprof's time over the loop's."""
-    result, bare_ms = in_turns_with(loop, profile, [model], make_settings(options))
+    result, bare_ms = interleaved_with(loop, profile, [model], make_settings(options))
     turns = result._recording.measurements[0].turns
     return statistics.median(
         statistics.median(turn.calls_ms) / ms for turn, ms in zip(turns, bare_ms, strict=True)
@@ -103,7 +103,7 @@ for batch in {BATCHES}:
 """
 
 
-def title_command():
+def time_main_command():
     """The seconds until its first figure and until its end, and its latencies."""
     words = ["resnet18", "--batch", *map(str, BATCHES), "--format=json", "--out", SCRATCH / "title"]
     started, pipe = time.perf_counter(), subprocess.PIPE
@@ -118,7 +118,7 @@ def main_command():
     bare = [sys.executable, "-c", BARE_SCRIPT, exported("resnet18")]
     firsts, ends, seconds, latencies = [], [], [], []
     for _ in range(5):
-        bare_s, (first_s, end_s, ours_ms) = watched([*bare, 10])[2], title_command()
+        bare_s, (first_s, end_s, ours_ms) = watched([*bare, 10])[2], time_main_command()
         firsts, ends = [*firsts, first_s / bare_s], [*ends, end_s / bare_s]
         seconds.append(end_s)
         latencies.append(np.divide(ours_ms, list(map(float, watched([*bare, 30])[1].split()))))

@@ -13,7 +13,7 @@ from harness import (
     bare_session,
     check,
     exported,
-    in_turns_with,
+    interleaved_with,
     minilm,
     run,
     silero,
@@ -44,18 +44,18 @@ def attribution():
     for name, path, precision in models:
         result = onnxprof.profile(path, provider="cpu", precision=precision, runs=6)
         case, kernels = result.cases.iloc[0], result.kernels
-        placed = Counter(
+        mapped = Counter(
             (layer, family(kernel.op_type))
             for kernel in kernels.itertuples()
             for layer in kernel.layers
         )
         nodes = open_model(path, name, SCRATCH).graph.nodes
         heavy = [node for node in nodes if family(node.op) in ("Conv", "MatMul")]
-        # Fused attention is made of matrix products.
-        once = sum(placed[n.name, family(n.op)] + placed[n.name, "Attention"] == 1 for n in heavy)
+        # Fused attention is made of MatMuls.
+        once = sum(mapped[n.name, family(n.op)] + mapped[n.name, "Attention"] == 1 for n in heavy)
         known = 1 - case["unknown_share"]
-        figures = f"{known:.2%} of the time, {once} of {len(heavy)} heavy layers"
-        check(f"{name}, placed", figures, known >= 0.999 and once == len(heavy))
+        figures = f"{known:.2%} of the time, {once} of {len(heavy)} Conv and MatMul layers"
+        check(f"{name}, mapped to layers", figures, known >= 0.999 and once == len(heavy))
         if name in TORCHVISION:
             published = published_gmacs(name)
             met = abs(case["macs"] / 1e9 - published) <= max(0.005 * published, 0.0005)
@@ -94,7 +94,7 @@ def sums():
             check(f"{name}, {threads} threads, kernels over latency", figures, met)
 
 
-def product_and(trivial_nodes):
+def matmul_and(trivial_nodes):
     builder = GraphBuilder()
     x, weight = builder.input(np.ones((64, 512), "f")), builder.constant(np.eye(512), "f")
     outputs = [builder.node("MatMul", x, weight, name="product"), builder.input(np.ones(1, "f"))]
@@ -129,7 +129,7 @@ def against_loops(model, others, inputs):
 
     settings = make_settings({"provider": "cpu", "threads": 1})
     with on_one_core():
-        result, bare_ms = in_turns_with(loops, profile, [model], settings)
+        result, bare_ms = interleaved_with(loops, profile, [model], settings)
     (measurement,) = result._recording.measurements
     names = result.kernels["layers"].str[0].fillna(result.kernels["kernel"])
     kernels_ms = dict(zip(names, corrected_us(measurement) / 1e3, strict=True))
@@ -139,13 +139,13 @@ def against_loops(model, others, inputs):
 def trivial_nodes():
     ratios, sums = [], []
     for _ in range(5):
-        (model, inputs), (alone, _) = product_and(800), product_and(0)
+        (model, inputs), (alone, _) = matmul_and(800), matmul_and(0)
         kernels_ms, (whole_ms, alone_ms) = against_loops(model, [alone], inputs)
         ratios.append(np.median(kernels_ms["product"] / alone_ms))
         sums.append(np.median(sum(kernels_ms.values()) / whole_ms))
     figures = f"{spread(ratios, 2)}; all kernels over latency {spread(sums, 2)}"
     met = abs(statistics.median(ratios) - 1) <= 0.07
-    check("the product beside 800 nodes over its latency alone, within 7%", figures, met)
+    check("the MatMul beside 800 nodes over its latency alone, within 7%", figures, met)
 
 
 def working(size):
@@ -166,10 +166,10 @@ def streaming(size):
 def generated(seed, kernels, without=None):
     """A chain of trivial nodes, with three heavy kernels beside it."""
     builder, random = GraphBuilder(), np.random.default_rng(seed)
-    light, outputs = builder.input(np.ones(4, "f")), []
+    chain, outputs = builder.input(np.ones(4, "f")), []
     for index in range(3):
         for _ in range(random.integers(20, 150)):
-            light = builder.node(str(random.choice(["Neg", "Sin", "Abs"])), light)
+            chain = builder.node(str(random.choice(["Neg", "Sin", "Abs"])), chain)
         choices = kernels(int(random.integers(24, 48)))
         shape, weight = choices[op := str(random.choice(list(choices)))]
         operands = [builder.input(random.random(shape, "f"))]
@@ -177,10 +177,10 @@ def generated(seed, kernels, without=None):
         if index != without:
             operands += [builder.constant(weight, "f") for weight in weights]
             operands = [builder.node(op, *operands, name=f"planted{index}")]
-        # Only a corner is returned, since handing over a large output takes time of its own.
+        # Only a corner is returned, since returning a large output takes time of its own.
         corner = (builder.constant([end] * len(shape), np.int64) for end in (0, 1))
         outputs.append(builder.node("Slice", operands[0], *corner))
-    return builder.model(dict.fromkeys([light, *outputs], np.float32)), builder.inputs
+    return builder.model(dict.fromkeys([chain, *outputs], np.float32)), builder.inputs
 
 
 def planted(kernels=working):

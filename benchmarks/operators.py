@@ -2,7 +2,7 @@
 
 import statistics
 
-from harness import bare_loop_ms, bare_session, check, in_turns_with, onnxprof_json, run
+from harness import bare_loop_ms, bare_session, check, interleaved_with, onnxprof_json, run
 
 from onnxprof.commands.ops import ops
 from onnxprof.profiler.opbench import graphs, suites
@@ -39,7 +39,7 @@ def bare_loops():
         built = graphs.build(entry.shape, "forward", "fp32")
         session = bare_session(built.model.SerializeToString(), 1)
         settings = make_settings({"provider": "cpu", "threads": 1, "budget": 10})
-        result, bare_ms = in_turns_with(
+        result, bare_ms = interleaved_with(
             lambda session=session, built=built: bare_loop_ms(session, built.inputs),
             *(ops, suite, settings, None, "fp32", name),
         )

@@ -1,4 +1,4 @@
-"""Quantises a model with another tool: `peers.py TOOL MODEL SAMPLES TARGET`.
+"""Quantizes a model with another tool: `peers.py TOOL MODEL SAMPLES TARGET`.
 
 It runs in NNCF's own environment, so it imports no more of onnxprof than the metrics.
 """
@@ -16,8 +16,8 @@ import onnxruntime as ort
 
 from onnxprof.bench.metrics.scorer import Row, Scorer
 
-# Of the samples, this many calibrate, and NNCF validates on this many others.
-CALIBRATING, VALIDATING = 32, 48
+# The sizes of the calibration set, and of NNCF's validation set.
+CALIBRATION_SAMPLES, VALIDATION_SAMPLES = 32, 48
 
 
 def feeds_in(folder):
@@ -38,7 +38,7 @@ def static(model, feeds, target):
     from onnxruntime.quantization import quantize_static
 
     class Reader:
-        waiting = iter(feeds[1::2][:CALIBRATING])
+        waiting = iter(feeds[1::2][:CALIBRATION_SAMPLES])
 
         def get_next(self):
             return next(self.waiting, None)
@@ -55,13 +55,13 @@ def dynamic(model, feeds, target):
 def accuracy_aware(model, feeds, target):
     import nncf
 
-    checking = feeds[::2][:VALIDATING]
-    expected = outputs(ort.InferenceSession(model), checking)
-    metric = scored(expected, expected, checking).metric
+    validation_set = feeds[::2][:VALIDATION_SAMPLES]
+    expected = outputs(ort.InferenceSession(model), validation_set)
+    metric = scored(expected, expected, validation_set).metric
 
     def validate(proto, indices):
         indices = list(indices)
-        some, wanted = ([rows[index] for index in indices] for rows in (checking, expected))
+        some, wanted = ([rows[index] for index in indices] for rows in (validation_set, expected))
         actual = outputs(ort.InferenceSession(proto.SerializeToString()), some)
         score = scored(actual, wanted, some, metric)
         return score.after if score else 1.0, None
@@ -71,16 +71,16 @@ def accuracy_aware(model, feeds, target):
     if max(opset.version for opset in proto.opset_import) < 13:
         proto = onnx.version_converter.convert_version(proto, 13)
     attends = sum(node.op_type == "Softmax" for node in proto.graph.node) > 3
-    quantised = nncf.quantize_with_accuracy_control(
+    quantized = nncf.quantize_with_accuracy_control(
         proto,
-        nncf.Dataset(feeds[1::2][:CALIBRATING]),
-        nncf.Dataset(range(len(checking)), checking.__getitem__),
+        nncf.Dataset(feeds[1::2][:CALIBRATION_SAMPLES]),
+        nncf.Dataset(range(len(validation_set)), validation_set.__getitem__),
         validate,
         max_drop=0.01,
-        subset_size=CALIBRATING,
+        subset_size=CALIBRATION_SAMPLES,
         model_type=nncf.ModelType.TRANSFORMER if attends else None,
     )
-    onnx.save(quantised, target)
+    onnx.save(quantized, target)
 
 
 TOOLS = {"quantize_static": static, "quantize_dynamic": dynamic, "NNCF": accuracy_aware}

@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx
 import onnx.parser
 from harness import COMMAND, SCRATCH, check, onnxprof_json, run, spread, watched
-from published import apps, optimum_export, sentences, speech, tokenised
+from published import apps, optimum_export, sentences, speech, tokenized
 
 from onnxprof.profiler.program.launcher import run_program
 
@@ -43,7 +43,7 @@ def recorded(*command):
     return "\n".join(printed).strip(), json.loads(result), program
 
 
-def held_against_timers(*command):
+def against_timers(*command):
     timers = os.environ["TIMERS"] = str(SCRATCH / "timers.json")
     usual = subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
     printed, result, program = recorded(*command)
@@ -86,11 +86,11 @@ def negation():
 
 def whisper():
     model = optimum_export("openai/whisper-tiny")
-    held_against_timers(apps(), APPS / "transcribe.py", model, speech())
+    against_timers(apps(), APPS / "transcribe.py", model, speech())
 
 
 def silero():
-    held_against_timers(apps(), APPS / "detect_speech.py", speech())
+    against_timers(apps(), APPS / "detect_speech.py", speech())
 
 
 def million_calls():
@@ -104,7 +104,7 @@ def million_calls():
 
 def real_sentences():
     repository = "Xenova/all-MiniLM-L6-v2"
-    folder = tokenised(repository, sentences(200), SCRATCH / "sentences")
+    folder = tokenized(repository, sentences(200), SCRATCH / "sentences")
     result = onnxprof_json(f"hf://{repository}/onnx/model.onnx", "--inputs", folder)
     times = [row["latency_ms"] for row in result["samples"] if row["latency_ms"]]
     figure = f"{len(result['samples'])} samples, {len(times)} timed, ms {spread(times)}"

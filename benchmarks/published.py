@@ -48,9 +48,9 @@ def genai_export(model, precision="fp32"):
     return folder
 
 
-def optimum_export(model, *options):
+def optimum_export(model):
     if not (folder := MODELS / Path(model).name).exists():
-        export = [apps("optimum-cli"), "export", "onnx", "--model", model, *options, folder]
+        export = [apps("optimum-cli"), "export", "onnx", "--model", model, folder]
         subprocess.run(export, check=True, capture_output=True)
     return folder
 
@@ -74,7 +74,7 @@ def speech():
 
 
 def utterances(count, folder, start=0):
-    """A folder of spoken phrases at 16 kHz, normalised as wav2vec2 takes them."""
+    """A folder of spoken phrases at 16 kHz, normalized as wav2vec2 takes them."""
     folder.mkdir(parents=True, exist_ok=True)
     for index, text in enumerate(sentences(count, start)):
         speak = ["espeak-ng", "-v", "en-us", "--stdout", " ".join(text.split()[:6])]
@@ -95,7 +95,7 @@ def recordings(count, folder, start=0):
         subprocess.run(convert, input=spoken, check=True)
 
 
-def tokenised(
+def tokenized(
     repository, texts, folder, names=("input_ids", "attention_mask", "token_type_ids"), batch=1
 ):
     """A folder with a sample for each batch of texts, which are padded to their longest."""
@@ -114,12 +114,12 @@ def tokenised(
     return folder
 
 
-def photographs(count, folder, seed=0, name="pixel_values", side=224, normalised=True):
-    """A folder of random crops of scikit-image's photographs, normalised as for ImageNet."""
+def photographs(count, folder, seed=0, name="pixel_values", side=224, normalized=True):
+    """A folder of random crops of scikit-image's photographs, normalized as for ImageNet."""
     code = """
 import sys, numpy as np
 from skimage import data, transform
-count, folder, seed, name, side, normalised = sys.argv[1:]
+count, folder, seed, name, side, normalized = sys.argv[1:]
 random = np.random.default_rng(int(seed))
 photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()]
 photos.append(data.stereo_motorcycle()[0])
@@ -128,19 +128,19 @@ for index in range(int(count)):
     size = random.integers(180, min(photo.shape[:2]))
     top, left = (random.integers(0, length - size + 1) for length in photo.shape[:2])
     crop = transform.resize(photo[top : top + size, left : left + size], [int(side)] * 2)
-    if normalised == "True":
+    if normalized == "True":
         crop = (crop - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     np.savez(f"{folder}/{index}.npz", **{name: crop.transpose(2, 0, 1)[None].astype("f")})
 """
     folder.mkdir(parents=True, exist_ok=True)
-    arguments = map(str, (count, folder, seed, name, side, normalised))
+    arguments = map(str, (count, folder, seed, name, side, normalized))
     subprocess.run([apps(), "-c", code, *arguments], check=True)
     return folder
 
 
 def pictures(count, folder, seed=0):
     """The same crops as picture files."""
-    for file in list(photographs(count, folder, seed, "x", normalised=False).iterdir()):
+    for file in list(photographs(count, folder, seed, "x", normalized=False).iterdir()):
         pixels = np.load(file)["x"][0].transpose(1, 2, 0) * 255
         Image.fromarray(pixels.astype("B")).save(file.with_suffix(".png"))
         file.unlink()

@@ -5,7 +5,7 @@ import multiprocessing
 import statistics
 import time
 
-from harness import check, in_turns_with, run, spread
+from harness import check, interleaved_with, run, spread
 
 from onnxprof.commands.profile import profile
 from onnxprof.results.settings import make_settings
@@ -45,7 +45,7 @@ def _trial(name, batch):
         loop = functools.partial(pool.apply, _bare_ms, (name, batch))
         budget = 20 + 40 * loop() / 1e3
         options = {"provider": "torch", "batch": batch, "threads": THREADS, "budget": budget}
-        result, bare_ms = in_turns_with(loop, profile, [name], make_settings(options))
+        result, bare_ms = interleaved_with(loop, profile, [name], make_settings(options))
     turns, case = result._recording.measurements[0].turns, result.cases.iloc[0]
     latency = statistics.median(
         statistics.median(turn.calls_ms) / ms for turn, ms in zip(turns, bare_ms, strict=False)

@@ -1,4 +1,4 @@
-"""What `tune --max-drop 1%` gains, held against bare loops, unseen samples and other quantisers."""
+"""What `tune --max-drop 1%` gains, against bare loops, unseen samples and other quantizers."""
 
 import gzip
 import os
@@ -29,7 +29,7 @@ from published import (
     sentences,
     text_lines,
     text_pages,
-    tokenised,
+    tokenized,
     utterances,
 )
 
@@ -49,7 +49,7 @@ def _exported(name):
 
 def _texts(name, inputs):
     names = ("input_ids", "attention_mask", "token_type_ids")[:inputs]
-    return lambda folder, part: tokenised(
+    return lambda folder, part: tokenized(
         name, sentences((1200, 300)[part], 1200 * part), folder, names
     )
 
@@ -129,7 +129,9 @@ def _measured(name):
         f"{claimed} and {gain:.2f}",
         abs(claimed / gain - 1) <= 0.1,
     )
-    check(f"  drop by {metric} on {len(feeds)} unseen samples", f"{drop:.2%}", drop <= LIMIT)
+    check(
+        f"  accuracy loss by {metric} on {len(feeds)} unseen samples", f"{drop:.2%}", drop <= LIMIT
+    )
     return gain, figures, threads
 
 
@@ -148,7 +150,7 @@ def table():
                 print(f"         {tool}: its model does not run: {str(error)[:200]}")
                 continue
             what = f"  {tool} is not faster within the limit"
-            check(what, f"{speed:.2f}×, drop {drop:.2%}", drop > LIMIT or speed <= gain)
+            check(what, f"{speed:.2f}×, loss {drop:.2%}", drop > LIMIT or speed <= gain)
     wanted = 2.2 if "vnni" in Path("/proc/cpuinfo").read_text() else 1.6
     mean = statistics.geometric_mean(gains)
     check(f"geometric mean of the gains, from {wanted}", f"{mean:.2f}", mean >= wanted)
@@ -178,12 +180,12 @@ def _trained():
             nn.MaxPool2d(2),
         ]
     network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 9, 10))
-    optimiser = torch.optim.Adam(network.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
     images, labels = (torch.tensor(array[:20_000]) for array in _fashion("train"))
     for x, y in zip(images.split(64), labels.split(64), strict=True):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         nn.functional.cross_entropy(network(x), y).backward()
-        optimiser.step()
+        optimizer.step()
     free = {"dynamic_shapes": ({0: "batch"},), "external_data": False}
     torch.onnx.export(network.eval(), (images[:2],), path, input_names=["x"], **free)
     return path
@@ -210,7 +212,7 @@ def fashion():
     check(
         "claimed accuracy, and that on 5,000 unseen images", figure, abs(claimed - after) <= noise
     )
-    check("drop on those, within 1%", f"{before - after:.2%}", before - after <= LIMIT)
+    check("accuracy loss on those, within 1%", f"{before - after:.2%}", before - after <= LIMIT)
 
 
 if __name__ == "__main__":

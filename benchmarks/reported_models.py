@@ -1,4 +1,4 @@
-"""Models that users reported as slow on the CPU, rebuilt here, each with a cure."""
+"""Models that users reported as slow on the CPU, rebuilt here, each with a fix."""
 
 import numpy as np
 from onnx import helper
@@ -10,7 +10,7 @@ f32 = np.float32
 
 
 @both
-def face_landmarks(cured):
+def face_landmarks(fixed):
     """Nearest Resize by sizes, in the default coordinate mode, misses the fast path. Use constant
     scales with asymmetric and floor. (onnxruntime#3297)
     """
@@ -18,7 +18,7 @@ def face_landmarks(cured):
     x = g.input("features", g.normal(4, 32, 14, 14))
     for size in (28, 56, 112):
         x = g("Relu", g.conv(x, 32, 32, 1))
-        if cured:
+        if fixed:
             x = g(
                 "Resize",
                 x,
@@ -33,40 +33,40 @@ def face_landmarks(cured):
 
 
 @both
-def scene_labels(cured):
+def scene_labels(fixed):
     """TopK over the channel axis reads with a long stride. Put the channels last for it.
     (onnxruntime#1830)
     """
     g = Graph()
     x = g.conv(g.input("image", g.normal(1, 3, 128, 128)), 3, 192, 1)
-    if cured:
+    if fixed:
         best = g("TopK", g("Transpose", x, perm=[0, 2, 3, 1]), [3], axis=3, outputs=2)[0]
         return g.model(g("Transpose", best, perm=[0, 3, 1, 2]), 4)
     return g.model(g("TopK", x, [3], axis=1, outputs=2)[0], 4)
 
 
 @both
-def voice_synthesis(cured):
-    """Dynamic quantisation turned each Conv into a slower ConvInteger. Go back to float, which is
+def voice_synthesis(fixed):
+    """Dynamic quantization turned each Conv into a slower ConvInteger. Go back to float, which is
     lossy in that it drops the rounding of activations, a few percent. (onnxruntime#12854)
     """
     g = Graph()
     x = g.input("mel", g.normal(1, 64, 20, 200))
     for group, size in [(64, 3), (1, 1)] * 3:
         w = g.rng.integers(-63, 64, (64, 64 // group, size, size))
-        step, form = f32(w[0].size ** -0.5 / 26), dict(group=group, pads=[size // 2] * 4)
-        if cured:
-            x = g("Conv", x, w.astype("f") * step, **form)
+        step, attributes = f32(w[0].size ** -0.5 / 26), dict(group=group, pads=[size // 2] * 4)
+        if fixed:
+            x = g("Conv", x, w.astype("f") * step, **attributes)
         else:
             small, scale, zero = g("DynamicQuantizeLinear", x, outputs=3)
-            x = g("ConvInteger", small, np.uint8(w + 128), zero, np.uint8(128), **form)
+            x = g("ConvInteger", small, np.uint8(w + 128), zero, np.uint8(128), **attributes)
             x = g("Mul", g("Cast", x, to=FLOAT), g("Mul", scale, step))
         x = g("LeakyRelu", x, alpha=0.1)
     return g.model(x, 4)
 
 
 @both
-def photo_tags(cured):
+def photo_tags(fixed):
     """LRN raises every number to a power, slowly. A banded 1x1 Conv and two square roots give the
     same. (onnxruntime#26293)
     """
@@ -75,7 +75,7 @@ def photo_tags(cured):
     band = np.abs(np.subtract.outer(np.arange(64), np.arange(64))) <= 2
     for _ in range(2):
         x, into = g("Relu", g.conv(x, into, 64, strides=[2, 2])), 64
-        if cured:
+        if fixed:
             sums = g("Conv", g("Mul", x, x), f32(band * 0.002)[..., None, None], np.ones(64, "f"))
             root = g("Sqrt", sums)
             x = g("Div", x, g("Mul", root, g("Sqrt", root)))
@@ -85,7 +85,7 @@ def photo_tags(cured):
 
 
 @both
-def mobile_classifier(cured):
+def mobile_classifier(fixed):
     """An assignment to a full slice became a ScatterND between Transposes, which overwrites all
     of its input. Use the new values directly. (onnxscript#1925)
     """
@@ -93,7 +93,7 @@ def mobile_classifier(cured):
     x = g("Relu", g.conv(g.input("image", g.normal(2, 3, 112, 112), [2, 3, 112, 112]), 3, 32))
     for _ in range(3):
         new = g("Add", x, g("Relu", g.conv(x, 32, 32, 1)))
-        if not cured:
+        if not fixed:
             old, new = (g("Transpose", v, perm=[3, 1, 2, 0]) for v in (x, new))
             new = g("ScatterND", old, np.arange(112)[:, None], new)
             new = g("Transpose", new, perm=[3, 1, 2, 0])
@@ -102,19 +102,19 @@ def mobile_classifier(cured):
 
 
 @both
-def market_signals(cured):
+def market_signals(fixed):
     """MaxPool reads the whole of a large window at every position. Pool the rows and then the
     columns. (onnxruntime#3548)
     """
     g = Graph()
     x = g("Relu", g.conv(g.input("order_book", g.normal(1, 4, 64, 256)), 4, 32))
-    for high, wide in [(1, 21), (21, 1)] if cured else [(21, 21)]:
+    for high, wide in [(1, 21), (21, 1)] if fixed else [(21, 21)]:
         x = g("MaxPool", x, kernel_shape=[high, wide], pads=[high // 2, wide // 2] * 2)
     return g.model(g.conv(x, 32, 8, 1), 4)
 
 
 @both
-def point_cloud(cured):
+def point_cloud(fixed):
     """GatherElements copies rows number by number, through an expanded index. Gather copies them
     whole. (onnxruntime#11195)
     """
@@ -122,7 +122,7 @@ def point_cloud(cured):
     x = g("Relu", dense(g, g.input("points", g.normal(2048, 3), ["points", 3]), 3, 64))
     near = g.input("neighbours", g.rng.integers(0, 2048, (8, 2048)), [8, "points"])
     for _ in range(2):
-        if cured:
+        if fixed:
             rows = g("Gather", x, near)
         else:
             index = g("Expand", g("Reshape", near, [-1, 1]), [1, 64])
@@ -132,7 +132,7 @@ def point_cloud(cured):
 
 
 @both
-def event_stream(cured):
+def event_stream(fixed):
     """A Loop appends to a sequence, which is copied at every step. Collect the rows as the Loop's
     scan output. (onnxruntime#20696)
     """
@@ -142,7 +142,7 @@ def event_stream(cured):
     taken = [info("i", INT64, []), info("go", 9, []), info("state", shape=[16])]
     made = [info(b("Identity", "go"), 9, []), info(state, shape=[16])]
     starts = [g("Gather", g("Shape", x), np.int64(0)), np.True_, np.zeros(16, "f")]
-    if cured:
+    if fixed:
         made.append(info(b("Identity", state), shape=[16]))
     else:
         listed = lambda name: helper.make_tensor_sequence_value_info(name, FLOAT, [16])
@@ -151,11 +151,11 @@ def event_stream(cured):
         starts.append(g("SequenceEmpty"))
     body = helper.make_graph(b.nodes, "step", taken, made, b.weights)
     rows = g("Loop", *starts, body=body, outputs=2)[1]
-    return g.model(rows if cured else g("ConcatFromSequence", rows, axis=0, new_axis=1), 2)
+    return g.model(rows if fixed else g("ConcatFromSequence", rows, axis=0, new_axis=1), 2)
 
 
 @both
-def board_game(cured):
+def board_game(fixed):
     """Mish is written with Softplus, whose kernel is slow. One Sigmoid and some arithmetic give
     the same. (lc0#1841)
     """
@@ -163,7 +163,7 @@ def board_game(cured):
     x = g.input("boards", g.normal(32, 32, 8, 8))
     for _ in range(6):
         x = g.conv(x, 32, 32)
-        if cured:
+        if fixed:
             rest = g("Sigmoid", g("Neg", x))
             rest = g("Mul", rest, rest)
             x = g("Mul", x, g("Div", g("Sub", f32(1), rest), g("Add", f32(1), rest)))
@@ -173,14 +173,14 @@ def board_game(cured):
 
 
 @both
-def basket_counts(cured):
+def basket_counts(fixed):
     """MatMul has no fast kernel for int64. The sums are small, so float gives them exactly.
     (onnxruntime#27153)
     """
     g = Graph()
     counts = g.input("counts", g.rng.integers(0, 5, (256, 512)))
     member = g.rng.integers(0, 2, (512, 128))
-    if cured:
+    if fixed:
         totals = g("MatMul", g("Cast", counts, to=FLOAT), member.astype("f"))
     else:
         totals = g("Cast", g("MatMul", counts, member), to=FLOAT)
@@ -188,13 +188,13 @@ def basket_counts(cured):
 
 
 @both
-def house_prices(cured):
-    """SVMRegressor takes its RBF kernel pair by pair. One matrix product gives all the distances.
+def house_prices(fixed):
+    """SVMRegressor takes its RBF kernel pair by pair. One MatMul gives all the distances.
     (onnxruntime#5898)
     """
     g, gamma = Graph(), f32(0.02)
     rows, support, dual = g.input("rows", g.normal(200, 48)), g.normal(1500, 48), g.normal(1500, 1)
-    if not cured:
+    if not fixed:
         return g.model(
             g(
                 "SVMRegressor",
@@ -215,14 +215,14 @@ def house_prices(cured):
 
 
 @both
-def text_tagger(cured):
+def text_tagger(fixed):
     """An embedding is looked up as OneHot times the table. Gather the rows.
     (tensorflow-onnx#730)
     """
     g = Graph()
     ids = g.input("input_ids", g.rng.integers(0, 4000, (1, 256)), ["batch", "sequence"])
     table = g.normal(4000, 128)
-    if cured:
+    if fixed:
         x = g("Gather", table, ids)
     else:
         x = g("MatMul", g("OneHot", ids, np.int64(4000), f32([0, 1])), table)
@@ -232,7 +232,7 @@ def text_tagger(cured):
 
 
 @both
-def molecule_graph(cured):
+def molecule_graph(fixed):
     """ScatterElements sums messages number by number, through an expanded index. ScatterND adds
     whole rows, but gets them wrong on more than one thread. (onnxruntime#28584)
     """
@@ -242,7 +242,7 @@ def molecule_graph(cured):
     end = g("Unsqueeze", end, [1])
     for _ in range(2):
         sent = g("Gather", g("Relu", dense(g, x, 80, 80)), start)
-        if cured:
+        if fixed:
             x = g("ScatterND", x, end, sent, reduction="add")
         else:
             x = g("ScatterElements", x, g("Expand", end, g("Shape", sent)), sent, reduction="add")
@@ -250,7 +250,7 @@ def molecule_graph(cured):
 
 
 @both
-def phoneme_frames(cured):
+def phoneme_frames(fixed):
     """repeat_interleave was exported as a Split, an Expand for each column and a Concat. One
     Gather of repeated columns does it. (pytorch#100438)
     """
@@ -258,7 +258,7 @@ def phoneme_frames(cured):
     x = g.input("phonemes", g.normal(1, 800, 128), [1, 800, 128])
     for _ in range(3):
         gain = g("Sigmoid", dense(g, x, 128, 64))
-        if cured:
+        if fixed:
             gain = g("Gather", gain, np.arange(64).repeat(2), axis=2)
         else:
             columns = g("Split", gain, axis=2, outputs=64)
@@ -268,7 +268,7 @@ def phoneme_frames(cured):
 
 
 @both
-def street_objects(cured):
+def street_objects(fixed):
     """NonMaxSuppression gets no score threshold, and weak boxes are dropped only after it. Give
     it the threshold. (mmcv#952)
     """
@@ -279,7 +279,7 @@ def street_objects(cured):
     moves = g("Transpose", g("Reshape", g.conv(x, 64, 4, 1), [1, 4, -1]), perm=[0, 2, 1])
     boxes = g("Add", moves, np.concatenate([corner, corner + 40], 1))
     scores = g("Sigmoid", g("Sub", g("Reshape", g.conv(x, 64, 10, 1), [1, 10, -1]), f32(5)))
-    kept = g("NonMaxSuppression", boxes, scores, [576], f32([0.5]), *[least] * cured)
+    kept = g("NonMaxSuppression", boxes, scores, [576], f32([0.5]), *[least] * fixed)
     return g.model(
         g("Compress", kept, g("Greater", g("GatherND", scores, kept), least), axis=0), 2, INT64
     )

@@ -1,4 +1,4 @@
-"""Programs that users reported as slow on the CPU, rebuilt here, each with a cure."""
+"""Programs that users reported as slow on the CPU, rebuilt here, each with a fix."""
 
 import numpy as np
 from slow_work import dense, info, opened, program, saved, session
@@ -45,10 +45,10 @@ def staff_attrition(folder):
     x = g("Softmax", dense(g, g("Relu", dense(g, x, 128, 64)), 64, 2))
     path, feed = saved(folder, "staff_attrition", g.model(x, 2))
 
-    def each(s, feed):
+    def row_by_row(s, feed):
         return np.concatenate([s.run(None, {"rows": row[None]})[0] for row in feed["rows"]])
 
-    return opened(path, each), opened(path, lambda s, feed: s.run(None, feed)[0]), feed
+    return opened(path, row_by_row), opened(path, lambda s, feed: s.run(None, feed)[0]), feed
 
 
 @program

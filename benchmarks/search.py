@@ -14,7 +14,7 @@ from harness import (
     run,
     yolo,
 )
-from published import optimum_export, photographs, sentences, text_lines, text_pages, tokenised
+from published import optimum_export, photographs, sentences, text_lines, text_pages, tokenized
 
 from onnxprof.tuner.fixes import FIXES, precision_of
 
@@ -29,9 +29,9 @@ WORKLOADS = {
     "YOLOv8n": lambda folder: (yolo(), photographs(24, folder, 0, "images", 320, False)),
     "MiniLM, on 30 ragged batches": lambda folder: (
         minilm(),
-        tokenised(MINILM, sentences(240), folder, batch=8),
+        tokenized(MINILM, sentences(240), folder, batch=8),
     ),
-    "PP-OCR's recogniser, on ragged batches": lambda folder: (
+    "PP-OCR's recognizer, on ragged batches": lambda folder: (
         paddle_ocr("ch_PP-OCRv4_rec"),
         text_lines(16, folder),
     ),
@@ -59,8 +59,8 @@ def budgets():
             announced = any("too short to try anything" in note for note in result["notes"])
             call_ms = result["cases"][0]["latency_ms"]
             figure = f"{result['seconds']:.1f} s, with calls of {call_ms:.3g} ms"
-            held = result["seconds"] <= 1.1 * budget or announced
-            check(f"{name}, within 10% of {budget} s", figure + announced * ", announced", held)
+            met = result["seconds"] <= 1.1 * budget or announced
+            check(f"{name}, within 10% of {budget} s", figure + announced * ", announced", met)
             print("        ", result["findings"][0])
             print_trials(result)
             if budget == 120 and "MiniLM" in name:
@@ -68,11 +68,15 @@ def budgets():
 
 
 def _check_coverage(trials):
-    lowers = {key for key, fix in FIXES.items() if precision_of(fix)}
-    lowers |= {f"{key}_mixed" for key in lowers}
+    precision_fixes = {key for key, fix in FIXES.items() if precision_of(fix)}
+    precision_fixes |= {f"{key}_mixed" for key in precision_fixes}
     untried = {row["fix"] for row in trials if row["reason"] == "--budget ran out"}
-    precisions = {row["fix"] for row in trials if row["status"] != "not tried"} & lowers
-    check("  exact fixes and settings left untried", sorted(untried - lowers), untried <= lowers)
+    precisions = {row["fix"] for row in trials if row["status"] != "not tried"} & precision_fixes
+    check(
+        "  exact fixes and settings left untried",
+        sorted(untried - precision_fixes),
+        untried <= precision_fixes,
+    )
     check("  precisions tried, from 3", sorted(precisions), len(precisions) >= 3)
 
 

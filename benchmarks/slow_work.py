@@ -1,7 +1,7 @@
-"""Models and programs that the runtime's users have reported as slow, each with a cure by hand.
+"""Models and programs that the runtime's users have reported as slow, each with a known fix.
 
-A case returns the slow model, the cured one or a cured feed, and the feed. A program takes a folder
-for its model, and returns its two forms and the feed that they take.
+A case returns the slow model, the fixed model or a better feed, and the feed. A program takes a
+folder for its model, and returns its slow version, its fixed version and the feed that they take.
 """
 
 import tempfile
@@ -28,7 +28,7 @@ def program(build):
 
 
 def both(build):
-    """Makes a case of a builder that takes `cured` and returns a model and its feed."""
+    """Makes a case of a builder that takes `fixed` and returns a model and its feed."""
 
     def pair():
         slow, feed = build(False)
@@ -75,7 +75,7 @@ def encoder(g, x, width, layers, bias=None, heads=4):
     return x
 
 
-def line_conv(g, x, weight, flat, **attributes):
+def line_conv(g, x, weight, flat):
     """A 1-D convolution, or with `flat` the same as a 2-D one of height 1."""
     half, bias = weight.shape[-1] // 2, g.normal(len(weight), over=100)
     return g(
@@ -84,32 +84,31 @@ def line_conv(g, x, weight, flat, **attributes):
         weight[:, :, None] if flat else weight,
         bias,
         pads=[0, half] * 2 if flat else [half] * 2,
-        **attributes,
     )
 
 
-# ---- One operator has a slow kernel in this form, and a fast one in an equal form.
+# ---- One operator has a slow kernel, and an equivalent graph has a fast one.
 
 
 @both
-def conv1d(cured):
+def conv1d(fixed):
     """Time series. Conv over one axis misses the blocked layout. Give it a height of 1.
     (onnxruntime#3418, #16047)
     """
     g = Graph()
     x, into = g.input("series", g.normal(8, 32, 1000), ["batch", 32, "steps"]), 32
-    x = g("Unsqueeze", x, [2]) if cured else x
+    x = g("Unsqueeze", x, [2]) if fixed else x
     for _ in range(5):
-        x, into = g("Relu", line_conv(g, x, g.normal(64, into, 3, over=into * 1.5), cured)), 64
-    return g.model(g("ReduceMean", g("Squeeze", x, [2]) if cured else x, axes=[2], keepdims=0), 2)
+        x, into = g("Relu", line_conv(g, x, g.normal(64, into, 3, over=into * 1.5), fixed)), 64
+    return g.model(g("ReduceMean", g("Squeeze", x, [2]) if fixed else x, axes=[2], keepdims=0), 2)
 
 
 @both
-def denormal_weights(cured):
+def denormal_weights(fixed):
     """Detection. Training has left most weights of one layer denormal. Set them to zero."""
     model, feed = convnet()
     values = onnx.numpy_helper.to_array(weight := model.graph.initializer[4])
-    values = np.where(abs(values) < 0.06, f32(0 if cured else 1e-39), values)
+    values = np.where(abs(values) < 0.06, f32(0 if fixed else 1e-39), values)
     weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
     return model, feed
 
@@ -118,13 +117,13 @@ def denormal_weights(cured):
 
 
 @both
-def neighbours_as_scan(cured):
-    """Tabular. Distances are taken in a Scan, one stored row at a time. One product ranks them
+def neighbours_as_scan(fixed):
+    """Tabular. Distances are taken in a Scan, one stored row at a time. One MatMul ranks them
     alike. (sklearn-onnx#412)
     """
     g = Graph()
     rows, stored, targets = g.input("rows", g.normal(16, 20)), g.normal(3000, 20), g.normal(3000)
-    if cured:
+    if fixed:
         far = g("Add", g("MatMul", rows, -2 * stored.T), (stored**2).sum(1))
     else:
         b = Graph("each/")
@@ -176,13 +175,13 @@ def padded_tokens():
 
 
 @both
-def position_table(cured):
+def position_table(fixed):
     """Detection. With a free image size, the position table is resized in every call. Fix the size.
     (rf-detr#212)
     """
     g = Graph()
     image = g.input(
-        "image", g.normal(1, 3, 224, 224), [1, 3, 224, 224] if cured else [1, 3, "height", "width"]
+        "image", g.normal(1, 3, 224, 224), [1, 3, 224, 224] if fixed else [1, 3, "height", "width"]
     )
     x = g("Conv", image, g.normal(192, 3, 16, 16, over=768), strides=[16, 16])
     x = g("Add", x, g("Resize", g.normal(1, 192, 37, 37), "", "", g("Shape", x), mode="cubic"))
@@ -191,10 +190,10 @@ def position_table(cured):
     )
 
 
-# ---- People could not quantise it.
+# ---- People could not quantize it.
 
 
-def statically_quantised(model, calls, **options):
+def statically_quantized(model, calls, **options):
     from onnxruntime import quantization as q
 
     class Reader(q.CalibrationDataReader):
@@ -237,7 +236,7 @@ def boxes_beside_scores():
     calls = [{"images": g.rng.random((1, 3, 320, 320), "f")} for _ in range(4)]
     return (
         model,
-        statically_quantised(
+        statically_quantized(
             model, calls, nodes_to_exclude=[node.name for node in g.nodes[first:]]
         ),
         feed,
@@ -245,14 +244,14 @@ def boxes_beside_scores():
 
 
 @both
-def gru_stays_float(cured):
-    """Speech. No quantiser takes GRU. A Scan of int8 products does the same, to about 1%.
+def gru_stays_float(fixed):
+    """Speech. No quantizer takes GRU. A Scan of int8 MatMuls does the same, to about 1%.
     (onnxruntime#9796)
     """
     g, size = Graph(), 512
     x = g.input("frames", g.normal(100, 1, size), ["steps", 1, size])
     w, r = (g.normal(3 * size, size, over=size) for _ in range(2))
-    if not cured:
+    if not fixed:
         return g.model(
             g(
                 "Squeeze",
@@ -262,7 +261,7 @@ def gru_stays_float(cured):
             3,
         )
 
-    def product(graph, x, weight):
+    def int8_matmul(graph, x, weight):
         scale = np.abs(weight).max(1) / 63
         return graph(
             "DynamicQuantizeMatMul",
@@ -275,7 +274,7 @@ def gru_stays_float(cured):
     b = Graph("step/")
     fresh, old = (
         b("Split", "fresh", axis=1, outputs=3),
-        b("Split", product(b, "h", r), axis=1, outputs=3),
+        b("Split", int8_matmul(b, "h", r), axis=1, outputs=3),
     )
     keep, reset = (b("Sigmoid", b("Add", fresh[i], old[i])) for i in range(2))
     new = b("Tanh", b("Add", fresh[2], b("Mul", reset, old[2])))
@@ -292,7 +291,7 @@ def gru_stays_float(cured):
         g(
             "Scan",
             np.zeros((1, size), "f"),
-            product(g, x, w),
+            int8_matmul(g, x, w),
             body=body,
             num_scan_inputs=1,
             outputs=2,
@@ -403,7 +402,7 @@ def loop_over_boxes(folder):
 
 @program
 def optimiser_off(folder):
-    """The program turns off graph optimisation, the arena and memory patterns. Leave them on."""
+    """The program turns off graph optimization, the arena and memory patterns. Leave them on."""
     path, feed = saved(folder, "normed_net", convnet(norm="inference"))
     off = dict(
         graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL,

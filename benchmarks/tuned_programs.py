@@ -1,4 +1,4 @@
-"""What `tune -- COMMAND` gains on programs, held against `best.py` on inputs that it never saw."""
+"""What `tune -- COMMAND` gains on programs, checked with `best.py` on inputs that it never saw."""
 
 import os
 import re
@@ -77,7 +77,7 @@ def _tuned(name, *flags):
     return out, read_recording(out)
 
 
-def _in_turns(name, folder):
+def _interleaved(name, folder):
     """The gains of the whole command and of its work, and how what it printed differs."""
     python, *words = command(name, 1)
     # The programs' environment has no onnxprof, unless this lets it in.
@@ -100,7 +100,7 @@ def _in_turns(name, folder):
 def _gain(name, folder, recording):
     if not (ratio := time_ratio(recording.validation)) or not recording.validation.edits:
         return 1.0
-    whole, work, seen = _in_turns(name, folder)
+    whole, work, seen = _interleaved(name, folder)
     figure = f"{1 / ratio.value:.2f} and {whole:.2f}; its work gains {work:.2f}"
     check(
         f"{name}: claimed and unseen gains, within 10%", figure, abs(whole * ratio.value - 1) <= 0.1

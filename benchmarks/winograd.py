@@ -1,6 +1,6 @@
-"""What `tune` gains on convolutional networks with no error allowed, held against bare loops.
+"""What `tune` gains on convolutional networks with no error allowed, checked against bare loops.
 
-OpenVINO's own runtime, in fp32, is timed in turns with them as the fastest peer.
+OpenVINO's own runtime, in fp32, is interleaved with them as the fastest peer.
 """
 
 import runpy

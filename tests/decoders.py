@@ -13,18 +13,18 @@ WORDS = 50
 
 
 class Decoder(Net):
-    """A decoder with a cache. With `crossed` it also reads an encoder's states, or their cache."""
+    """A decoder with a cache. Flags such as `fused` and `rotary` choose its kind of attention."""
 
-    def __init__(self, heads=4, cache_heads=2, size=16, layers=3, **form):
+    def __init__(self, heads=4, cache_heads=2, size=16, layers=3, **variant):
         super().__init__()
         self.heads, self.cache_heads, self.size, self.width = heads, cache_heads, size, heads * size
-        self.form, self.presents, self.table = form, [], self.weight(WORDS, self.width)
+        self.variant, self.presents, self.table = variant, [], self.weight(WORDS, self.width)
         self.ids = self.input("input_ids", ["batch_size", "sequence_length"], INT64)
         self.mask = self.input("attention_mask", ["batch_size", "total_sequence_length"], INT64)
         x = self.add("Gather", self.table, self.ids, name="embed")
         for layer in range(layers):
             name = f"layers.{layer}"
-            attend = self.grouped if form.get("fused") else self.attention
+            attend = self.grouped if variant.get("fused") else self.attention
             mixed = attend(self.rms(x), name, layer)
             x = self.add("Add", x, self.dense(mixed, self.width, self.width, f"{name}.o_proj"))
             x = self.add(
@@ -61,7 +61,7 @@ class Decoder(Net):
         )
 
     def rotated(self, x, places):
-        if not self.form.get("rotary", True):
+        if not self.variant.get("rotary", True):
             return x
         half, last = self.constant([self.size // 2]), self.constant([3])
         places = self.add("Unsqueeze", self.add("Cast", places, to=FLOAT), self.constant([0, 2]))
@@ -102,17 +102,17 @@ class Decoder(Net):
         every = self.add("Range", self.constant(0), self.length(keys, 2), one)
         behind = self.add("Sub", self.add("Unsqueeze", places, self.constant([1])), every)
         seen = self.add("Unsqueeze", self.add("Cast", self.mask, to=BOOL), self.constant([1, 2]))
-        if self.form.get("causal", True):
+        if self.variant.get("causal", True):
             seen = self.add("And", seen, self.add("GreaterOrEqual", behind, self.constant(0)))
-        if self.form.get("marked"):
+        if self.variant.get("marked"):
             # Marked tokens, such as those of a picture, are seen from everywhere.
             marked = self.add("Equal", self.ids, self.constant(WORDS - 1))
             seen = self.add("Or", seen, self.add("Unsqueeze", marked, self.constant([1, 2])))
-        if window := self.form.get("window"):
+        if window := self.variant.get("window"):
             seen = self.add("And", seen, self.add("Less", behind, self.constant(window)))
         scores = self.add("MatMul", q, self.add("Transpose", keys, perm=[0, 1, 3, 2]))
         scores = self.add("Div", scores, self.real(self.size**0.5))
-        if self.form.get("capped"):
+        if self.variant.get("capped"):
             scores = self.add("Tanh", scores)
         scores = self.add("Add", scores, self.add("Where", seen, self.real(0), self.real(-np.inf)))
         shares = self.add("Softmax", scores, name=f"{name}.softmax", axis=-1)

@@ -31,7 +31,7 @@ BRIEFLY = ["--runs", "4", "--warmup", "0", "--threads", "1"]
 
 
 def quick(model, **options):
-    """A profile with a few runs and no ceilings, which is most of a small run's time."""
+    """A profile with a few runs. It does not measure the peaks, which take most of a small run."""
     settings = make_settings({"runs": 3, "warmup": 0, "threads": 1, "provider": "cpu"} | options)
     recording = ProfileRecording(settings=settings)
     with tempfile.TemporaryDirectory() as scratch:

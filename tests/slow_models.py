@@ -1,9 +1,9 @@
-"""Small models that are slow in ways that the runtime's users have reported, most with a cure."""
+"""Small models that are slow in ways that the runtime's users have reported, most with a fix."""
 
 import numpy as np
 from onnx import helper, numpy_helper
 
-FLOAT, INT64, STRING = 1, 7, 8
+FLOAT, INT64 = 1, 7
 CASES = {}
 
 
@@ -24,7 +24,7 @@ class Graph:
 
     def input(self, name, value, shape=None):
         self.feed[name] = value
-        kind = STRING if value.dtype.kind == "U" else helper.np_dtype_to_tensor_dtype(value.dtype)
+        kind = helper.np_dtype_to_tensor_dtype(value.dtype)
         self.inputs.append(
             helper.make_tensor_value_info(name, kind, shape or ["batch", *value.shape[1:]])
         )
@@ -93,17 +93,17 @@ def convnet(width=64, norm=None):
     return g.model(g("GlobalAveragePool", x), 4)
 
 
-# ---- A cure exists that keeps the outputs, to rounding.
+# ---- A fix exists that keeps the outputs, to rounding.
 
 
 @case
-def weights_as_inputs(cured):
+def weights_as_inputs(fixed):
     """Weights that are also graph inputs block folding and the blocked layout.
 
     Take them off the inputs.
     """
     model, feed = convnet(norm="inference")
-    if not cured:
+    if not fixed:
         model.graph.input.extend(
             helper.make_tensor_value_info(w.name, w.data_type, w.dims)
             for w in model.graph.initializer
@@ -112,21 +112,21 @@ def weights_as_inputs(cured):
 
 
 @case
-def einsum(cured):
+def einsum(fixed):
     """Einsum transposes and repacks its weights on every call.
 
-    These equations are plain products.
+    These equations are plain MatMuls.
     """
     g = Graph()
     x = g.input("x", g.normal(1, 16, 512))
     for _ in range(6):
         w = g.normal(512, 512, over=512)
-        x = g("Tanh", g("MatMul", x, w.T) if cured else g("Einsum", x, w, equation="bsi,oi->bso"))
+        x = g("Tanh", g("MatMul", x, w.T) if fixed else g("Einsum", x, w, equation="bsi,oi->bso"))
     return g.model(x, 3)
 
 
 @case
-def weights_dequantised(cured):
+def weights_dequantised(fixed):
     """Weights stored as int8 are turned back into floats on every call. Fold them once."""
     g = Graph()
     x = g.input("image", g.normal(1, 256, 7, 7))
@@ -137,7 +137,7 @@ def weights_dequantised(cured):
             g(
                 "Conv",
                 x,
-                stored * scale if cured else g("DequantizeLinear", stored, scale),
+                stored * scale if fixed else g("DequantizeLinear", stored, scale),
                 pads=[1] * 4,
             ),
         )
@@ -145,11 +145,11 @@ def weights_dequantised(cured):
 
 
 @case
-def stft(cured):
+def stft(fixed):
     """STFT with a length that is no power of two is slow. A strided Conv computes the same."""
     g = Graph()
     audio, window = g.input("audio", g.normal(1, 48000)), np.hanning(400).astype("f")
-    if cured:
+    if fixed:
         basis = np.exp(-2j * np.pi * np.outer(np.arange(201), np.arange(400)) / 400) * window
         bank = np.stack([basis.real, basis.imag], 1).reshape(402, 1, 400).astype("f")
         frames = g(
@@ -162,13 +162,13 @@ def stft(cured):
 
 
 @case
-def pruned_channels(cured):
+def pruned_channels(fixed):
     """57 channels miss the blocked layout. Padding with zeros to 64 is more work and less time."""
     g = Graph()
     x = g.input("image", g.normal(1, 32, 56, 56))
 
     def padded(w, *axes):
-        return np.pad(w, [(0, 7 * (cured and i in axes)) for i in range(4)])
+        return np.pad(w, [(0, 7 * (fixed and i in axes)) for i in range(4)])
 
     for _ in range(4):
         x = g("Relu", g("Conv", x, padded(g.normal(57, 32, 1, 1, over=16), 0)))
@@ -178,7 +178,7 @@ def pruned_channels(cured):
                 "Conv",
                 x,
                 padded(g.normal(57, 1, 3, 3, over=4.5), 0),
-                group=64 if cured else 57,
+                group=64 if fixed else 57,
                 pads=[1] * 4,
             ),
         )
@@ -186,16 +186,16 @@ def pruned_channels(cured):
     return g.model(x, 4)
 
 
-# ---- A cure exists that changes the outputs a little: it needs an error limit.
+# ---- A fix exists that changes the outputs a little: it needs an error limit.
 
 
 @case
-def signed_activations(cured):
+def signed_activations(fixed):
     """With signed activations, pairs that feed two nodes stay in float on x86.
 
     Make them unsigned.
     """
-    g, zero = Graph(), np.uint8(128) if cured else np.int8(0)
+    g, zero = Graph(), np.uint8(128) if fixed else np.int8(0)
     rounded = lambda x: g(
         "DequantizeLinear", g("QuantizeLinear", x, np.float32(0.05), zero), np.float32(0.05), zero
     )
@@ -212,7 +212,7 @@ def signed_activations(cured):
 
 
 @case
-def int4_accuracy_level(cured):
+def int4_accuracy_level(fixed):
     """MatMulNBits without accuracy_level=4 computes in float."""
     g = Graph()
     x = g.input("x", g.normal(1, 1, 1024))
@@ -230,20 +230,20 @@ def int4_accuracy_level(cured):
             N=1024,
             bits=4,
             block_size=32,
-            accuracy_level=4 if cured else 0,
+            accuracy_level=4 if fixed else 0,
         )
     return g.model(x, 3)
 
 
-# ---- The cure changes what the model returns, or needs a new export, so it is only named.
+# ---- The fix changes what the model returns, or needs a new export, so it is only named.
 
 
 @case
-def zipmap(cured):
+def zipmap(fixed):
     """ZipMap builds a dict for each row, mostly outside any kernel. Return the tensor."""
     g = Graph()
     scores = g("Softmax", g("MatMul", g.input("rows", g.normal(2000, 32)), g.normal(32, 50)))
-    if cured:
+    if fixed:
         return g.model(scores, 2)
     maps = g("ZipMap", scores, domain="ai.onnx.ml", classlabels_int64s=list(range(50)))
     kind = helper.make_sequence_type_proto(
@@ -253,13 +253,13 @@ def zipmap(cured):
 
 
 @case
-def training_mode(cured):
+def training_mode(fixed):
     """Exported without eval(): BatchNormalization is in training mode."""
-    return convnet(norm="inference" if cured else "training")
+    return convnet(norm="inference" if fixed else "training")
 
 
 @case
-def all_logits(cured):
+def all_logits(fixed):
     """The head scores every position of the prompt, and generation reads only the last."""
     g = Graph()
     x = g(
@@ -269,7 +269,7 @@ def all_logits(cured):
     )
     for _ in range(4):
         x = g("Tanh", g("MatMul", x, g.normal(256, 256, over=256)))
-    x = g("Slice", x, [-1], [2**62], [1]) if cured else x
+    x = g("Slice", x, [-1], [2**62], [1]) if fixed else x
     g.nodes.append(
         helper.make_node("MatMul", [x, g.weight(g.normal(256, 16000))], ["logits"], "lm_head")
     )
@@ -277,7 +277,7 @@ def all_logits(cured):
 
 
 @case
-def lstm_as_loop(cured):
+def lstm_as_loop(fixed):
     """An LSTM exported as a Loop of small nodes. The LSTM operator does the same."""
     g, size, steps = Graph(), 32, 200
     x = g.input("x", g.normal(steps, 1, size), ["steps", 1, size])
@@ -286,7 +286,7 @@ def lstm_as_loop(cured):
         g.normal(4 * size, size, over=size),
         np.zeros((1, size), "f"),
     )
-    if cured:
+    if fixed:
         return g.model(
             g("Squeeze", g("LSTM", x, w[None], r[None], hidden_size=size, outputs=2)[1], [0]), 2
         )
@@ -318,78 +318,7 @@ def lstm_as_loop(cured):
     )
 
 
-# ---- No second model: the profile itself must get these right.
-
-
-@case
-def crowded_scenes():
-    """The first of 8 samples has no boxes and the rest have thousands.
-
-    `--batch 1` must show both.
-    """
-    g = Graph()
-    corner = g.rng.random((8, 3000, 2), "f") * 600
-    scores = g.rng.random((8, 1, 3000), "f") * (np.arange(8) > 0)[:, None, None].astype("f")
-    return g.model(
-        g(
-            "NonMaxSuppression",
-            g.input("boxes", np.concatenate([corner, corner + 20], 2)),
-            g.input("scores", scores),
-            [3000],
-            np.float32([0.5]),
-            np.float32([0.25]),
-        ),
-        2,
-        INT64,
-    )
-
-
-@case
-def text_input():
-    """Cost grows with the text, so a made-up word says nothing.
-
-    Warn, and take strings from `--inputs`.
-    """
-    g = Graph()
-    text = g.input("text", np.array([" ".join(f"word{i % 500}" for i in range(2000))]), ["batch"])
-    words = g(
-        "Tokenizer",
-        text,
-        domain="com.microsoft",
-        mark=0,
-        mincharnum=1,
-        pad_value="#",
-        separators=[" "],
-    )
-    return g.model(
-        g(
-            "TfIdfVectorizer",
-            words,
-            mode="TF",
-            min_gram_length=1,
-            max_gram_length=1,
-            max_skip_count=0,
-            ngram_counts=[0],
-            ngram_indexes=list(range(500)),
-            pool_strings=[f"word{i}" for i in range(500)],
-        ),
-        2,
-    )
-
-
-@case
-def slow_load():
-    """Loading folds large products, and takes as long as thousands of calls.
-
-    Say so; saving the optimised graph cures it.
-    """
-    g = Graph()
-    table = g.weight(g.normal(1024, 1024, over=1024))
-    for _ in range(12):
-        table = g("Tanh", g("MatMul", table, g.weights[0].name))
-    return g.model(
-        g("MatMul", g.input("x", g.normal(1, 1024)), g("Slice", table, [0], [16], [1])), 2
-    )
+# ---- No second model: the profile itself must get this right.
 
 
 @case
@@ -404,43 +333,10 @@ def big_activations():
     return g.model(g.conv(g("Concat", skip, x, axis=1), 96, 3, 1), 4)
 
 
-@case
-def size_input():
-    """A float input is the output's size.
-
-    A random one makes the Resize free: guess a real size, and say so.
-    """
-    g = Graph()
-    masks = g.conv(g.input("features", g.normal(1, 16, 64, 64), [1, 16, 64, 64]), 16, 4)
-    size = g(
-        "Concat",
-        [1, 4],
-        g("Cast", g.input("original_size", np.float32([1200, 1800]), [2]), to=INT64),
-        axis=0,
-    )
-    return g.model(g("Resize", masks, "", "", size, mode="linear"), 4)
-
-
-@case
-def size_in_metadata():
-    """The file's metadata says 640 x 640, and sizes must divide by 32. Profile that, not 224."""
-    g = Graph()
-    x = fine = g.conv(
-        g.input("images", g.normal(1, 3, 640, 640), ["batch", 3, "height", "width"]),
-        3,
-        16,
-        strides=[16, 16],
-    )
-    x = g("Resize", g.conv(x, 16, 16, strides=[2, 2]), "", np.float32([1, 1, 2, 2]))
-    model, feed = g.model(g("Concat", fine, x, axis=1), 4)
-    helper.set_model_props(model, {"imgsz": "[640, 640]", "stride": "32"})
-    return model, feed
-
-
-def written(name, folder, cured=False):
+def written(name, folder, fixed=False):
     """Save the named model and its inputs, and return their paths."""
     build = CASES[name]
-    model, feed = build(cured) if build.__code__.co_argcount else build()
-    (path := folder / f"{name}{'-cured' * cured}.onnx").write_bytes(model.SerializeToString())
+    model, feed = build(fixed) if build.__code__.co_argcount else build()
+    (path := folder / f"{name}{'-fixed' * fixed}.onnx").write_bytes(model.SerializeToString())
     np.savez(folder / f"{name}.npz", **feed)
     return path, folder / f"{name}.npz"

@@ -1,4 +1,4 @@
-"""Runs one of the reported programs for three seconds: NAME FOLDER [cured]."""
+"""Runs one of the reported programs for three seconds: NAME FOLDER [fixed]."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ sys.path[:0] = map(str, Path(__file__).resolve().parents[1:3])
 import reported_programs  # noqa: F401
 from slow_work import PROGRAMS
 
-*forms, feed = PROGRAMS[sys.argv[1]](Path(sys.argv[2]))
+*versions, feed = PROGRAMS[sys.argv[1]](Path(sys.argv[2]))
 end = time.perf_counter() + 3
 while time.perf_counter() < end:
-    forms["cured" in sys.argv](feed)
+    versions["fixed" in sys.argv](feed)

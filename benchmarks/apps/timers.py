@@ -1,4 +1,4 @@
-"""Timers of the kind that a user would put around a session, to hold the recorder against."""
+"""Timers of the kind that a user would put around a session, to check the recorder against."""
 
 import atexit
 import json

@@ -190,7 +190,7 @@ def test_files_that_the_winners_lose_or_leave_are_named_and_a_loss_fails_the_com
     assert runs() == 3 and onnxprof.load("out").best is None
 
 
-def test_a_resumed_search_does_not_hand_over_a_loss_that_the_check_never_saw():
+def test_a_resumed_search_does_not_accept_a_loss_that_the_check_never_saw():
     with mock.patch.object(tuner, "explore"):
         onnxprof.tune(command=app("answers()"), check="true", out="out", **INT8 | {"runs": 1})
     before, result = runs(), onnxprof.tune(resume="out")

@@ -55,7 +55,7 @@ def outcomes(result):
     return dict(zip(result.fixes["fix"], result.fixes["status"], strict=True))
 
 
-def square_as_product(model):
+def square_as_mul(model):
     (node,) = (node for node in model.graph.node if node.name == "square")
     node.op_type, node.input[1] = "Mul", node.input[0]
     return model
@@ -72,7 +72,7 @@ def test_a_right_rewrite_is_kept_beside_a_built_in_one_and_needs_no_samples_for_
 
 
 def test_a_function_object_is_applied_before_a_built_in_pass():
-    fixes = ["einsum", square_as_product]
+    fixes = ["einsum", square_as_mul]
     result = onnxprof.tune(squaring(), fix=fixes, out="out", **NARROW)
     assert list(outcomes(result).values()) == ["kept"] * 2
     ops = layers(onnx.load("out/best.onnx"))

@@ -1,16 +1,16 @@
-/* The only work that is really done: copies, and with NULL_GPU_COMPUTES plain fp32 matrix products.
+/* The only work that is really done: copies, and with NULL_GPU_COMPUTES plain fp32 MatMuls.
    A CUDA graph records these steps with their addresses, and each replay runs them again. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "null.h"
 
-enum { TF32_MATH = 3, MOST_PRODUCTS = 1000000 };
+enum { TF32_MATH = 3, MOST_MACS = 1000000 };
 
 struct matrix { const float *values; int transposed, stride; };
 struct step {
   struct step *next;
-  /* A copy has `bytes`, and a product does not. */
+  /* A copy has `bytes`, and a MatMul does not. */
   void *to; const void *from; size_t bytes;
   struct matrix a, b; int m, n, k, stride, math; float alpha, beta;
 };
@@ -53,7 +53,7 @@ int cublasGetMathMode(void *handle, int *mode) { return *mode = math, 0; }
 
 int cublasSgemm_v2(void *handle, int a_transposed, int b_transposed, int m, int n, int k, const float *alpha,
                    const float *a, int a_stride, const float *b, int b_stride, const float *beta, float *c, int stride) {
-  if (setting("NULL_GPU_COMPUTES", 0) && (double)m * n * k <= MOST_PRODUCTS)
+  if (setting("NULL_GPU_COMPUTES", 0) && (double)m * n * k <= MOST_MACS)
     queue((struct step){.to = c, .a = {a, a_transposed, a_stride}, .b = {b, b_transposed, b_stride},
                         .m = m, .n = n, .k = k, .stride = stride, .math = math, .alpha = *alpha, .beta = *beta});
   return launch("cublasSgemm_v2", 100);

@@ -1,4 +1,4 @@
-"""A profile names each cause first, and never for a model that is cured of it."""
+"""A profile names each cause first, and never for a model in which it is fixed."""
 
 import importlib
 import pkgutil
@@ -54,7 +54,7 @@ def known(rows):
 @pytest.mark.parametrize("name", KEYS)
 def test_the_cause_is_named_first_in_the_slow_model_and_not_in_its_twin(name):
     need("avx" in MACHINE.instruction_sets, "an x86 processor")
-    slow, cured = (measured(*CASES[name](cured)) for cured in (False, True))
+    slow, fixed = (measured(*CASES[name](fixed)) for fixed in (False, True))
     assert [cause.key for cause in slow.causes] == [KEYS[name]]
     # The times are made up, so the slow layers must be given theirs.
     layers = set(slow.causes[0].layers)
@@ -65,7 +65,7 @@ def test_the_cause_is_named_first_in_the_slow_model_and_not_in_its_twin(name):
     rows = found(structs.replace(slow, kernels=kernels))
     assert rows["cause"][0] == KEYS[name] and rows["layers"][0]
     assert rows["time_ms"].is_monotonic_decreasing
-    assert not cured.causes and not known(found(cured))
+    assert not fixed.causes and not known(found(fixed))
 
 
 @pytest.mark.parametrize(("einsum_us", "expected"), [(40, []), (60, ["einsum"])])

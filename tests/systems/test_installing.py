@@ -1,4 +1,4 @@
-"""Each way to install that the README and the manual give, followed by the title command."""
+"""Each way to install that the README and the manual give, followed by a first profile."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from tests.pages import INSTALLS, follow, steps
 from tests.systems.readme import ROOT, succeeding, write_program
 
 pytestmark = [pytest.mark.extra, pytest.mark.e2e]
-TITLE = "onnxprof resnet18 --batch 1 2 8 16"
+FIRST_PROFILE = "onnxprof resnet18 --batch 1 2 8 16"
 INSTALLING = (ROOT / "docs/getting-started/installing.md").read_text(encoding="utf-8")
 AS_A_TOOL = sorted(set(re.findall(r"`(uv tool install .*?)`", INSTALLING)))
 
@@ -22,7 +22,7 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
-def check_title_command(text):
+def check_first_profile(text):
     assert "at batch 16" in text and "Time per operator type" in text
     assert list(Path().glob("**/reports/resnet18-*/report.html"))
 
@@ -44,8 +44,8 @@ def test_every_install_line_of_the_readme_is_run():
 @pytest.mark.slow
 def test_make_run_in_a_fresh_clone(clone):
     text = follow([f"cd {shlex.quote(str(clone))}", "make run"])
-    assert TITLE in text
-    check_title_command(text)
+    assert FIRST_PROFILE in text
+    check_first_profile(text)
 
 
 @pytest.mark.slow
@@ -56,10 +56,12 @@ def test_from_a_clone_or_a_git_url(line, clone):
         write_program(Path())
         assert "MaxPool" in installed_tool(line, clone, "onnxprof model.onnx --runs 2")
     else:
-        check_title_command(installed_tool(line, clone, TITLE))
+        check_first_profile(installed_tool(line, clone, FIRST_PROFILE))
 
 
 @pytest.mark.slow
 def test_from_a_built_wheel(clone):
     wheel = f"dist/onnxprof-{__version__}-py3-none-any.whl"
-    check_title_command(installed_tool(f"uv build && uv tool install {wheel}", clone, TITLE))
+    check_first_profile(
+        installed_tool(f"uv build && uv tool install {wheel}", clone, FIRST_PROFILE)
+    )

@@ -39,7 +39,7 @@ def flips(random, loss, count):
 
 
 def garbled_lines(random, loss, count):
-    """A recogniser: lines of any length, of which a few lose most of their symbols."""
+    """A recognizer: lines of any length, of which a few lose most of their symbols."""
     lost = (random.random(count) < loss / 0.7) * random.uniform(0.4, 1, count)
     return lost, random.integers(5, 80, count).astype(float)
 

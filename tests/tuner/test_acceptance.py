@@ -44,7 +44,7 @@ def test_the_risks_of_a_whole_search_add_up_to_5_percent():
     assert sum(map(risk_after, range(50))) == pytest.approx(0.05)
 
 
-def test_a_search_seldom_hands_over_a_candidate_that_is_over_the_limit():
+def test_a_search_seldom_accepts_a_candidate_that_is_over_the_limit():
     """benchmarks/acceptance.py has the full simulation."""
     random = np.random.default_rng(0)
     over = [

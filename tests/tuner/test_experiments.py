@@ -121,7 +121,7 @@ def test_counted_calls_without_a_budget_get_no_experiments():
 
 @pytest.mark.e2e
 @timed_here()
-def test_a_kernel_that_no_rewrite_cures_has_its_values_sizes_and_threads_varied():
+def test_a_kernel_that_no_rewrite_speeds_up_has_its_values_sizes_and_threads_varied():
     net = graphs.Net()
     weight = np.where(abs(values := normal(20, 20, 3, 3)) < 1, 1e-39, values)
     net.add("Conv", net.input("x", [1, 20, 50, 50]), net.constant(weight, "f"), name="conv")
@@ -147,9 +147,9 @@ def test_a_loop_is_one_finding_with_its_steps():
     np.savez("data.npz", x=normal(300, 2, 6), y=normal(2, 6))
     model = graphs.save(looped(STEPS[:1], "Scan"), Path("m.onnx"))
     result = quick(model, inputs="data.npz", **AMPLY)
-    described, cured = as_if(result), as_if(result, batch_steps=0.1)
+    described, rewritten = as_if(result), as_if(result, batch_steps=0.1)
     assert "runs 300 steps" in described["text"]["loop"] and "tiny_kernels" not in described.index
-    assert "(300 in a call)" in cured["text"]["batch_steps"] and "loop" not in cured.index
+    assert "(300 in a call)" in rewritten["text"]["batch_steps"] and "loop" not in rewritten.index
 
 
 @pytest.mark.e2e
