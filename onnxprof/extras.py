@@ -9,13 +9,14 @@ import oslex
 from onnxprof.errors import InputError
 
 SLIM = "onnxprof-slim"
+_TORCH = ("torch", "torchvision", "onnxscript", "safetensors", "cloudpickle")
 # The modules that each extra brings.
 EXTRAS = {
     "cpu": ("onnxruntime",),
     "hub": ("huggingface_hub",),
-    "timm": ("timm",),
-    "transformers": ("transformers",),
-    "torch": ("torch", "torchvision", "onnxscript", "safetensors", "cloudpickle"),
+    "timm": ("timm", *_TORCH),
+    "transformers": ("transformers", *_TORCH),
+    "torch": _TORCH,
 }
 
 

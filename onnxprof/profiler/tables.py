@@ -51,6 +51,11 @@ def title(kernel: Any) -> str:
     return str(kernel.layers[0] if kernel.layers else kernel.kernel)
 
 
+def _settings(case: Case) -> dict[str, Any]:
+    axes = {axis.name: getattr(case, axis.name) for axis in AXES}
+    return {"model": case.model, **axes, "dims": " ".join(case.dim_sizes) or None}
+
+
 def _has_costs(measurement: Measurement) -> bool:
     return measurement.has_kernel_times and measurement.timing != "launch"
 
@@ -132,8 +137,9 @@ class Tables(Generic[Kind]):
         rows = [kernel_row(kernel) for kernel in measurement.kernels]
         frame = table(rows, columns.KERNELS)
         frame["case"], frame["resolved"] = self.ids[index], False
+        settings = _settings(measurement.case)
         for name, dtype in columns.SETTINGS.items():
-            frame[name] = pd.Series(getattr(measurement.case, name), frame.index, dtype)
+            frame[name] = pd.Series(settings[name], frame.index, dtype)
         frame["operator"] = list(map(operator_text, measurement.kernels))
         frame["block"] = pd.Series(block_names(measurement.kernels), dtype=object)
         times = self._times.get(index)
@@ -167,8 +173,7 @@ class Tables(Generic[Kind]):
             # Some columns are a field of the same name. `table` drops the other fields.
             **asdict(measurement),
             "case": self.ids[index],
-            "model": case.model,
-            **{axis.name: getattr(case, axis.name) for axis in AXES},
+            **_settings(case),
             "status": status,
             "reason": reason or None,
             "latency_ms": estimate and estimate.value,
@@ -180,7 +185,6 @@ class Tables(Generic[Kind]):
             "macs": total_macs(measurement),
             "host": case.host or None,
             "variant": case.variant or None,
-            "dims": " ".join(f"{name}={size}" for name, size in case.dims) or None,
             "without_copies_ms": statistics.latency_without_copies(measurement),
             "rounds": len(measurement.turns) or None,
             "calls": len(calls) or None,

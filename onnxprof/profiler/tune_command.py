@@ -60,7 +60,7 @@ def _for_case(tables: Tables, index: int) -> str:
         for name in ("provider", "threads", "opt", "batch", "size", "generate")
         if getattr(settings, name) and getattr(case, name)
     }
-    values["dim"] = [f"{name}={size}" for name, size in case.dims]
+    values["dim"] = list(case.dim_sizes)
     if case.phase and not case.generate:
         # Only setting every length picks out one of a decoder's phases.
         flags = (word for fed in measurement.inputs for word in oslex.split(fed.flags))

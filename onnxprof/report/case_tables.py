@@ -124,9 +124,11 @@ def input_line(tables: Tables, index: int) -> str:
     inputs = tables.measurements[index].inputs
     shapes = some(f"{feed.name} {dims_text(feed.shape)}" for feed in inputs)
     flags = next((feed.flags for feed in inputs if feed.flags.startswith("--dim")), "--inputs")
-    at = ""
-    if size := tables.measurements[index].case.size:
-        at, flags = f" (size {size})", "--size"
+    at, case = "", tables.measurements[index].case
+    if case.size:
+        at, flags = f" (size {case.size})", "--size"
+    elif case.dims:
+        at, flags = f" ({' '.join(case.dim_sizes)})", "--dim"
     generated = [feed.name for feed in inputs if feed.values != "your data"]
     if len(generated) == len(inputs):
         given = " and your --value" * bool(tables.recording.settings.value)

@@ -56,7 +56,7 @@ AXES = (
     ),
     Axis(
         "precision",
-        "fp32, fp16 or int8. A converted copy of the model is timed. Not for ops: see --dtype.",
+        "fp32, fp16 or int8. A converted copy of the model is timed. For ops, use --dtype.",
         choices=("fp32", "fp16", "int8"),
     ),
     Axis(
@@ -140,6 +140,11 @@ class Case(Struct, frozen=True, omit_defaults=True):
     rate: float | None = None
     # The resolution of its images, as HEIGHTxWIDTH, if --size set it.
     size: str | None = None
+
+    @property
+    def dim_sizes(self) -> list[str]:
+        """Return each size from `--dim` as it is typed there, such as `sequence=64`."""
+        return [f"{name}={size}" for name, size in self.dims]
 
     @property
     def variant(self) -> str:

@@ -36,7 +36,7 @@ CASES = _columns(
     "gpu gpu_sm_mhz:real gpu_temperature_c:real gpu_power_w:real energy_mj:real"
 ) | {axis.name: REAL if axis.fractions else COUNT if axis.numeric else None for axis in AXES}
 # These repeat a case's settings in other tables, so that a groupby needs no merge.
-_SETTINGS = "model batch:count threads:count precision size"
+_SETTINGS = "model batch:count threads:count precision size dims"
 SETTINGS = _columns(_SETTINGS)
 
 KERNELS = _columns(

@@ -6,6 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxprof.errors import InputError
 from onnxprof.inputs.workload import Guess
+from onnxprof.report.case_tables import input_line
 from tests import graphs
 from tests.graphs import INT64, Net
 from tests.inputs.shortcuts import planner_of
@@ -87,7 +88,10 @@ def test_flags_override_the_guesses():
 @pytest.mark.e2e
 def test_a_dimension_can_be_swept():
     result = quick(graphs.encoder(), dim={"sequence": [4, 8]})
-    assert list(result.cases["dims"]) == ["sequence=4", "sequence=8"]
+    for table in (result.cases, result.kernels, result.op_types, result.modules):
+        assert list(table["dims"].unique()) == ["sequence=4", "sequence=8"]
+    line = input_line(result._tables, 0)
+    assert "(sequence=4): " in line and line.endswith("Change them with --dim.")
     assert set(result.scaling["axis"]) == {"sequence"}
     assert result.plot.latency().axes[0].get_xlabel() == "sequence"
 

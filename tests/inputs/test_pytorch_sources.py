@@ -9,6 +9,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+from onnxprof import extras
 from onnxprof.errors import InputError
 from onnxprof.inputs.sources import exports
 from onnxprof.inputs.sources.export_job import ExportJob, job_for
@@ -22,7 +23,7 @@ from tests.running import quick
 pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("no_peaks")]
 NET = """
 import torch
-from neighbour import WIDTH
+from neighbor import WIDTH
 
 class Net(torch.nn.Module):
     def __init__(self, width=WIDTH):
@@ -53,7 +54,7 @@ if __name__ == "__main__":
 @pytest.fixture
 def net():
     Path("project").mkdir()
-    Path("project/neighbour.py").write_text("WIDTH = 8\n")
+    Path("project/neighbor.py").write_text("WIDTH = 8\n")
     Path("project/net.py").write_text(textwrap.dedent(NET))
 
 
@@ -65,7 +66,7 @@ def here(monkeypatch):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
     yield
-    for name in ("net", "neighbour"):
+    for name in ("net", "neighbor"):
         sys.modules.pop(name, None)
 
 
@@ -75,7 +76,7 @@ def test_a_class_is_exported_at_each_size_and_its_folder_is_left_alone():
     result = quick("project/net.py:Net", shape={"x": [2, 3, 5, 5]}, size=[8, "8x16"])
     assert list(result.cases["macs"]) == [2 * pixels * 24 for pixels in (64, 128)]
     assert set(result.cases["model"]) == {"Net"} and "stem" in set(result.modules["module"])
-    assert sorted(path.name for path in Path("project").iterdir()) == ["neighbour.py", "net.py"]
+    assert sorted(path.name for path in Path("project").iterdir()) == ["neighbor.py", "net.py"]
 
 
 @pytest.mark.e2e
@@ -211,6 +212,13 @@ def test_a_timm_repository_is_exported_at_the_size_that_is_asked_for(repository)
 def test_a_repository_that_cannot_be_exported_is_refused_at_once(repository, config, message):
     (repository / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
+        sources_of("hf://owner/tiny")
+
+
+def test_one_message_names_all_that_an_export_lacks(repository, monkeypatch):
+    (repository / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    monkeypatch.setattr(extras, "find_spec", lambda name: name not in ("torch", "transformers"))
+    with pytest.raises(InputError, match=r"needs transformers.* install transformers torch$"):
         sources_of("hf://owner/tiny")
 
 

@@ -72,7 +72,6 @@ def job_for(model: str, settings: Settings, context: Context) -> ExportJob:
         examples = settings.shape, settings.inputs
         return ExportJob("user", name, str(file), settings.weights, None, *examples)
     if hub.is_hub(model):
-        require_extra("torch", f"{model} has no ONNX file, and exporting it")
         context.progress(f"Downloading {model}", None)
         library, folder = hub.download_weights(model)
         return ExportJob(library, hub.repository_name(model), str(folder))

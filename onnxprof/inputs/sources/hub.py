@@ -180,14 +180,15 @@ def download_weights(address: str) -> tuple[Literal["timm", "transformers"], Pat
 def _library(address: str, config: dict[str, object]) -> Literal["timm", "transformers"]:
     """Return the library that a repository's config is for. Refuse one that needs its own code."""
     yourself = "Export it yourself and pass the .onnx file."
+    purpose = f"{address} has no ONNX file, and exporting it"
     if "architecture" in config and "architectures" not in config:
-        require_extra("timm", f"Exporting {address}")
+        require_extra("timm", purpose)
         return "timm"
     if "model_type" not in config:
         raise InputError(
             f"{address} has no .onnx file, and is not for timm or transformers. {yourself}"
         )
-    require_extra("transformers", f"Exporting {address}")
+    require_extra("transformers", purpose)
     if "quantization_config" in config:
         raise InputError(f"{address} is quantized for PyTorch. Name the original's repository.")
     spec = find_spec("transformers")

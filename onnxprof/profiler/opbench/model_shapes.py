@@ -13,8 +13,7 @@ _SECOND |= {"MatMul": 1, "Gemm": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
 
 
 def suite_name(case: Case) -> str:
-    words = [case.model, case.phase, case.size, *(f"{name}={size}" for name, size in case.dims)]
-    return " ".join(filter(None, words))
+    return " ".join(filter(None, [case.model, case.phase, case.size, *case.dim_sizes]))
 
 
 def extract_entries(
