@@ -63,7 +63,7 @@ def profiled(name, fixed=False):
     return onnxprof_json(model, "--inputs", inputs)
 
 
-def models_cured():
+def tuned_models():
     for name in filter(CASES.__contains__, names(slow_work, reported_models)):
         (model, inputs), (fixed, fixed_inputs) = files(name)
         flags = ["--inputs", inputs, "--budget", BUDGET_S, *["--max-error", 0.05] * (name in LOSSY)]
@@ -82,7 +82,7 @@ def models_cured():
         check(f"{name}: best.py over the fixed version's speed, from 0.8", figure, speed >= 0.8)
 
 
-def programs_cured():
+def tuned_programs():
     for name in ("unread_output", "optimiser_off"):
         command = [sys.executable, APP, name, SCRATCH]
         recorded = onnxprof_json("run", "--runs", 3, "--", *command)["folder"]
@@ -160,5 +160,5 @@ def long_overhead():
 
 
 if __name__ == "__main__":
-    tuned = [models_cured, programs_cured]
+    tuned = [tuned_models, tuned_programs]
     run([findings, *tuned, no_false_causes, sampling, short_overhead, long_overhead])

@@ -33,7 +33,7 @@ def _voice():
     return [piper_voice(), *flags]
 
 
-_PICTURE = "--shape=pixel_values=1x3x224x224"
+_IMAGE = "--shape=pixel_values=1x3x224x224"
 _SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # The passes were chosen and written with these.
 STUDIED = {
@@ -63,7 +63,7 @@ STUDIED = {
     "Piper": _voice,
     "wav2vec2-base": _hub("facebook/wav2vec2-base-960h", "--shape=input_values=1x16000"),
     "MiniLM": lambda: [minilm(), _texts("Xenova/all-MiniLM-L6-v2")],
-    "DINOv2-small": _hub("facebook/dinov2-small", _PICTURE),
+    "DINOv2-small": _hub("facebook/dinov2-small", _IMAGE),
 }
 # These were not profiled or tuned until the passes were written.
 HELD_OUT = {

@@ -19,7 +19,7 @@ EXACT = ("weights_as_inputs", "einsum", "weights_dequantised", "stft", "pruned_c
 LOSSY = ("signed_activations", "int4_accuracy_level")
 LIMIT = 0.05
 BERT = ("input_ids", "attention_mask", "token_type_ids")
-# Each with the inputs of its tokenizer, or None if it takes pictures.
+# Each with the inputs of its tokenizer, or None if it takes images.
 PUBLISHED = {
     "Xenova/all-MiniLM-L6-v2": BERT,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": BERT[:2],

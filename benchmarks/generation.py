@@ -86,7 +86,7 @@ def generate(decoder, ids, encoder, shared, count):
     return (stamps[1] - stamps[0]) * 1e3, (count - 1) / (stamps[-1] - stamps[1])
 
 
-def forms():
+def exporters():
     t5 = optimum_export(T5)
     for library, name, folder, files in (
         ("ORTModelForCausalLM", SMOL, optimum_export(SMOL), ["model"]),
@@ -165,4 +165,4 @@ def tuning():
 
 
 if __name__ == "__main__":
-    run([forms, tuning])
+    run([exporters, tuning])

@@ -52,7 +52,7 @@ def bare_loops():
         )
 
 
-def lifted():
+def extracted():
     result = onnxprof_json("ops", "resnet18", "--provider", "cpu")
     alone = sum(row["time_ms"] * len(row["layers"]) for row in result["ops"] if row["name"] != "fc")
     in_model = [k for k in result["kernels"] if k["case"] == result["cases"][0]["case"]]
@@ -66,4 +66,4 @@ def lifted():
 
 
 if __name__ == "__main__":
-    run([coverage, defaults, bare_loops, lifted])
+    run([coverage, defaults, bare_loops, extracted])

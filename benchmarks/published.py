@@ -138,8 +138,8 @@ for index in range(int(count)):
     return folder
 
 
-def pictures(count, folder, seed=0):
-    """The same crops as picture files."""
+def images(count, folder, seed=0):
+    """The same crops as image files."""
     for file in list(photographs(count, folder, seed, "x", normalized=False).iterdir()):
         pixels = np.load(file)["x"][0].transpose(1, 2, 0) * 255
         Image.fromarray(pixels.astype("B")).save(file.with_suffix(".png"))

@@ -120,7 +120,7 @@ def point_cloud(fixed):
     """
     g = Graph()
     x = g("Relu", dense(g, g.input("points", g.normal(2048, 3), ["points", 3]), 3, 64))
-    near = g.input("neighbours", g.rng.integers(0, 2048, (8, 2048)), [8, "points"])
+    near = g.input("neighbors", g.rng.integers(0, 2048, (8, 2048)), [8, "points"])
     for _ in range(2):
         if fixed:
             rows = g("Gather", x, near)

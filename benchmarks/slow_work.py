@@ -117,7 +117,7 @@ def denormal_weights(fixed):
 
 
 @both
-def neighbours_as_scan(fixed):
+def neighbors_as_scan(fixed):
     """Tabular. Distances are taken in a Scan, one stored row at a time. One MatMul ranks them
     alike. (sklearn-onnx#412)
     """

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from harness import COMMAND, MODELS, SCRATCH, check, piper_voice, run
-from published import apps, optimum_export, pages, pictures, recordings, sentences
+from published import apps, images, optimum_export, pages, recordings, sentences
 
 from onnxprof.results.storage import read_recording
 from onnxprof.tuner.fixes import is_lossy
@@ -40,7 +40,7 @@ PROGRAMS = {
         lambda: optimum_export("openai/whisper-tiny"),
     ),
     "classify_images": (
-        lambda path, part: pictures(80, path, part),
+        lambda path, part: images(80, path, part),
         lambda: optimum_export("microsoft/resnet-50"),
     ),
     "find_speech": (lambda path, part: recordings(8, path, 450 * part), None),

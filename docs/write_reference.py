@@ -40,7 +40,8 @@ DIAGNOSTIC_INTRO = """# Diagnostics
 
 A diagnostic says what is slow and why. Its key is the `cause` in `findings.csv`.
 [Findings](../concepts/findings.md) says how they are ranked, and [Passes](passes.md) has the
-rewrites that remove the causes."""
+rewrites that remove the causes. Some diagnostics need an [experiment](../concepts/experiments.md),
+which is a change that the profile times by itself."""
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:

@@ -4,6 +4,6 @@ import numpy as np
 import onnxruntime as ort
 
 session = ort.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
-for number, picture in enumerate(np.load("samples.npz")["x"]):
-    (logits,) = session.run(None, {"x": picture[None]})
-    print(f"picture {number}: {45 * logits.argmax()} degrees")
+for number, image in enumerate(np.load("samples.npz")["x"]):
+    (logits,) = session.run(None, {"x": image[None]})
+    print(f"image {number}: {45 * logits.argmax()} degrees")

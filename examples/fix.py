@@ -4,9 +4,9 @@ from onnxscript import ir, rewriter
 
 def channels_last(op, x, grouped, epsilon, shape):
     x = op.Reshape(op.Transpose(x, perm=[0, 2, 3, 1]), grouped)
-    centred = x - op.ReduceMean(x, axes=[1, 2, 4])
-    variance = op.ReduceMean(centred * centred, axes=[1, 2, 4])
-    return op.Reshape(centred / op.Sqrt(variance + epsilon), shape)
+    centered = x - op.ReduceMean(x, axes=[1, 2, 4])
+    variance = op.ReduceMean(centered * centered, axes=[1, 2, 4])
+    return op.Reshape(centered / op.Sqrt(variance + epsilon), shape)
 
 
 def instance_norm(op, x, grouped, epsilon, shape):

@@ -27,7 +27,7 @@ def layer(name, op, *inputs, **attributes):
 def group_norm(scope, x, channels, random):
     x = layer(f"{scope}/to_nhwc", "Transpose", x, perm=[0, 2, 3, 1])
     x = layer(f"{scope}/split", "Reshape", x, [0, SIDE, SIDE, GROUPS, -1])
-    x = layer(f"{scope}/centre", "Sub", x, layer(f"{scope}/mean", "ReduceMean", x, axes=[1, 2, 4]))
+    x = layer(f"{scope}/center", "Sub", x, layer(f"{scope}/mean", "ReduceMean", x, axes=[1, 2, 4]))
     squares = layer(f"{scope}/square", "Mul", x, x)
     variance = layer(f"{scope}/variance", "ReduceMean", squares, axes=[1, 2, 4])
     deviation = layer(f"{scope}/sqrt", "Sqrt", layer(f"{scope}/epsilon", "Add", variance, 1e-5))

@@ -1,4 +1,4 @@
-"""Makes a model for the guides, which tells in which of four directions a picture's stripes run.
+"""Makes a model for the guides, which tells in which of four directions an image's stripes run.
 
 It writes model.onnx and samples.npz into the current folder, and downloads nothing.
 """
@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 SIDE, CLASSES, CHANNELS = 48, 4, (1, 32, 64, 64, 64)
 
 
-def pictures(count, seed):
+def images(count, seed):
     """Noisy stripes, and the direction of each."""
     random = np.random.default_rng(seed)
     labels = random.integers(CLASSES, size=count)
@@ -42,11 +42,11 @@ def network(last):
 
 
 if __name__ == "__main__":
-    x, y = pictures(200, seed=1)
+    x, y = images(200, seed=1)
     untrained = network(np.eye(CHANNELS[-1])).SerializeToString()
     (features,) = ort.InferenceSession(untrained).run(None, {"x": x})
     # Only the last layer is trained, by ridge regression.
     gram = features.T @ features + np.eye(CHANNELS[-1])
     onnx.save(network(np.linalg.solve(gram, features.T @ np.eye(CLASSES)[y])), "model.onnx")
-    x, y = pictures(1600, seed=2)
+    x, y = images(1600, seed=2)
     np.savez("samples.npz", x=x, y=y)

@@ -105,7 +105,7 @@ class Decoder(Net):
         if self.variant.get("causal", True):
             seen = self.add("And", seen, self.add("GreaterOrEqual", behind, self.constant(0)))
         if self.variant.get("marked"):
-            # Marked tokens, such as those of a picture, are seen from everywhere.
+            # Marked tokens, such as those of an image, are seen from everywhere.
             marked = self.add("Equal", self.ids, self.constant(WORDS - 1))
             seen = self.add("Or", seen, self.add("Unsqueeze", marked, self.constant([1, 2])))
         if window := self.variant.get("window"):

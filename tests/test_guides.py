@@ -46,7 +46,7 @@ def abridged(line):
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
-    """The folder that the first guide sets up, with fewer and smaller pictures."""
+    """The folder that the first guide sets up, with fewer and smaller images."""
     folder = tmp_path_factory.mktemp("guides")
     shutil.copytree(ROOT / "examples", folder / "examples")
     script = folder / "examples/stripes.py"
@@ -72,7 +72,7 @@ def check_ci_files(folder):
 def test_the_program_guide(example):
     text = follow_abridged(example, guide("faster-program")[1:])
     assert "outside ONNX Runtime" in text and f"Of the {SAMPLES} lines that it prints" in text
-    assert f"picture {SAMPLES - 1}:" in text.rpartition("Report:")[2]
+    assert f"image {SAMPLES - 1}:" in text.rpartition("Report:")[2]
     assert list(Path("faster/best-models").rglob("best.onnx"))
 
 
@@ -133,8 +133,10 @@ def test_the_first_profile():
 
 @pytest.mark.slow
 def test_the_latency_budget_guide():
-    text = follow(map(briefly, guide("latency-budget")))
-    assert len(onnxprof.load("candidates").cases.query("status == 'ok'")) == 6
+    profile, *rest = map(briefly, guide("latency-budget"))
+    # A p95 needs 20 calls.
+    text = follow([profile.replace("--runs 2", "--runs 20"), *rest])
+    assert onnxprof.load("candidates").cases["p95_ms"].count() == 6
     assert all(x in text for x in ("peak_rss_mb", "versus B: mobilenet_v3_large", "100 calls/s"))
 
 
@@ -176,7 +178,7 @@ def test_the_guides_work_unabridged_from_a_fresh_install():
     text = follow(line for name in pages for line in steps(f"docs/guides/{name}.md"))
     # Whether a search finds a winner within its budget depends on the load. best.py runs anyway.
     _, _, after_both_searches = text.split("Report: faster/report.html")
-    assert "picture 1599:" in after_both_searches and "The accuracy of the output" in text
+    assert "image 1599:" in after_both_searches and "The accuracy of the output" in text
     check_ci_files(Path("stripes"))
 
 

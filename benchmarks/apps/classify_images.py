@@ -1,4 +1,4 @@
-"""classify_images.py PICTURES FOLDER: names what each picture shows, with an optimum pipeline."""
+"""classify_images.py IMAGES FOLDER: names what each image shows, with an optimum pipeline."""
 
 import sys
 import time

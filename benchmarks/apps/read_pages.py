@@ -1,4 +1,4 @@
-"""read_pages.py PICTURES: reads the text on each page, with RapidOCR."""
+"""read_pages.py IMAGES: reads the text on each page, with RapidOCR."""
 
 import sys
 import time

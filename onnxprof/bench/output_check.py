@@ -38,7 +38,7 @@ from onnxprof.runtime.workers.untimed import UntimedWorker
 
 GENERATED_CALIBRATION_CALLS = 8
 # The seed of each split's generated inputs. The calibration set uses the seeds after these.
-SEEDS: dict[Split, int] = {"choose": 0, "both": 0, "validate": 1, "test": 2}
+SEEDS: dict[Split, int] = {"selection": 0, "all": 0, "validation": 1, "test": 2}
 # Fewer calls than this are not split into sets: the checks would no longer match the real calls.
 MIN_SPLIT_CALLS = 4
 # The rows of one file are split into at most this many parts.
@@ -237,13 +237,13 @@ class CallChecker(Checker):
             return [Check("", self._generate(SEEDS[split], size), 0, size=size)]
         # With dynamic quantization, a sample's error depends on the others in its batch.
         calls, rows = samples.calls(batch), None
-        if calibrated or split != "both":
+        if calibrated or split != "all":
             if not (rows := self._rows_of(calibrated, split)):
                 return []
             if calibrated or len(calls) >= MIN_SPLIT_CALLS:
                 calls = samples.calls(batch, rows, MAX_FILES) or calls
             rows = self._counted(rows, split)
-        if split == "validate" and rows:
+        if split == "validation" and rows:
             calls = [call for call in calls if not rows.isdisjoint(call.rows)]
         elif self.random:
             most = min(most, MAX_RANDOM_CHECKS)
@@ -259,7 +259,7 @@ class CallChecker(Checker):
 
     def _counted(self, rows: set[tuple[int, int]], split: Split) -> set[tuple[int, int]]:
         """Return the samples that count as evidence: in the validation set, duplicates do not."""
-        if split != "validate" or not self.samples:
+        if split != "validation" or not self.samples:
             return rows
         return rows & self.samples.distinct_rows or {min(rows)}
 
@@ -299,7 +299,7 @@ class CallChecker(Checker):
             return without_padding(actual, feed), without_padding(expected, feed)
         return actual, expected
 
-    def unlabelled_score(self, files: Sequence[Path], pairs: Sequence[Results]) -> Score | None:
+    def unlabeled_score(self, files: Sequence[Path], pairs: Sequence[Results]) -> Score | None:
         """Score pairs of output files with automatically chosen metrics, ignoring any labels.
 
         This is for input `files` that are not among the user's samples.

@@ -108,12 +108,12 @@ def mean_interval(values: Sequence[float]) -> Estimate:
     return _around(statistics.geometric_mean(values), values)
 
 
-def _around(centre: float, values: Sequence[float]) -> Estimate:
+def _around(center: float, values: Sequence[float]) -> Estimate:
     if len(values) < 2:
-        return Estimate(centre)
+        return Estimate(center)
     error = statistics.stdev(map(math.log, values)) / math.sqrt(len(values))
     factor = math.exp(student_t(len(values) - 1, TAIL) * error)
-    return Estimate(centre, centre / factor, centre * factor)
+    return Estimate(center, center / factor, center * factor)
 
 
 def round_medians(measurement: Measurement) -> dict[tuple[int, int], float]:
@@ -263,7 +263,7 @@ def _unpaired_ratio(first: list[float], second: list[float]) -> Estimate:
     value = statistics.median(second) / statistics.median(first)
     if min(len(first), len(second)) < 2:
         return Estimate(value)
-    # Neighbouring rounds see the same machine, so the noise is estimated from long stretches.
+    # Neighboring rounds see the same machine, so the noise is estimated from long stretches.
     logs = [
         [math.log(np.median(part)) for part in np.array_split(side, min(len(side), STRETCHES))]
         for side in (first, second)

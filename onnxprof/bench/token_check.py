@@ -52,7 +52,7 @@ class TokenChecker(Checker):
         return files, f"{len(chosen)} of your prompts"
 
     def checks(self, batch: int | None, calibrated: bool, split: Split, most: int) -> list[Check]:
-        most = most if split == "validate" else min(most, CHECKED_PROMPTS)
+        most = most if split == "validation" else min(most, CHECKED_PROMPTS)
         checks = evenly(Dataset(self.prompts).split(split, calibrated), most)
         if len(checks) > CHECKED_PROMPTS:
             for check in checks:

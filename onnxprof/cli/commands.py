@@ -88,7 +88,8 @@ def report(
     /,
     *,
     model: Annotated[
-        Path | None, single_flag(INPUTS, "The ONNX file, to name a trace's layers or to annotate.")
+        Path | None,
+        single_flag(INPUTS, "The ONNX file of a trace, or for --export netron."),
     ] = None,
     output: Output = Output(),
 ) -> int:

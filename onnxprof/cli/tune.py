@@ -61,8 +61,8 @@ def tune(
         Names,
         list_flag(
             NARROWING,
-            "Try only these fixes, or your own FILE.py:FUNCTION. Each is kept unless it is slower "
-            "or fails validation.",
+            "Try only these fixes, or your own FILE.py:FUNCTION. Each is kept unless it is clearly "
+            "slower or fails validation.",
         ),
     ] = None,
     only_layers: Annotated[

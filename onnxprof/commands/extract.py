@@ -88,7 +88,7 @@ def _planned(source: Source, host: Host, patterns: list[str]) -> tuple[Model, li
             raise InputError(f"{source.name} cannot run: {plan.measurement.reason.rstrip('.')}.")
         model = plan.source
         try:
-            call = planner.checker(plan).checks(plan.case.batch, False, "both", 1)[0]
+            call = planner.checker(plan).checks(plan.case.batch, False, "all", 1)[0]
         except WorkerError as error:
             raise InputError(f"{source.name} cannot run: {error}") from error
         if is_ort_format(model.path):

@@ -12,9 +12,9 @@ from onnxprof.inputs.samples import evenly
 # if there are enough. A quarter of the remaining items are the test set.
 MIN_CALIBRATION, MIN_SELECTION = 32, 16
 MAX_CALIBRATION_CALLS = 256
-# A search ranks candidates on `choose`, and accepts one on `validate`. The winner's reported loss
-# comes from `test`, which decides nothing. Other commands use `both`: all but calibration.
-Split = Literal["choose", "validate", "test", "both"]
+# A search ranks candidates on `selection`, and accepts one on `validation`. The winner's reported
+# loss comes from `test`, which decides nothing. Other commands use `all` three.
+Split = Literal["selection", "validation", "test", "all"]
 T = TypeVar("T")
 
 
@@ -37,7 +37,7 @@ class Dataset(Generic[T]):
         return [self.items[index] for index in self._calibration_indices()]
 
     def split(self, name: Split, calibrated: bool) -> list[T]:
-        """Return the selection ("choose"), validation or test set, or all three ("both").
+        """Return the selection, validation or test set, or all three.
 
         If the model was not `calibrated`, the calibration samples join the validation set. With
         very few samples, the selection set doubles as the validation set, and the test set is
@@ -47,8 +47,8 @@ class Dataset(Generic[T]):
         selection = set(evenly(list(indices[::4]), self._an_eighth(MIN_SELECTION)))
         test = set(sorted(set(indices) - calibration - selection)[1::4])
         unseen = set(indices) - calibration if calibrated else set(indices)
-        sets = {"choose": selection, "test": test, "both": unseen}
-        sets["validate"] = unseen - selection - test or selection
+        sets = {"selection": selection, "test": test, "all": unseen}
+        sets["validation"] = unseen - selection - test or selection
         return [self.items[index] for index in sorted(sets[name])]
 
 
@@ -56,6 +56,6 @@ def samples_to_validate_on(count: int) -> int:
     """Return how many samples the user must give for the validation set to hold `count`."""
 
     def is_enough(total: int) -> bool:
-        return len(Dataset(range(total)).split("validate", calibrated=True)) >= count
+        return len(Dataset(range(total)).split("validation", calibrated=True)) >= count
 
     return bisect.bisect(range(2 * count + 100), False, key=is_enough)

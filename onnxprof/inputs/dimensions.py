@@ -191,14 +191,14 @@ def _by_position(declared: Declared, dims: _Dims, index: int, name: str) -> tupl
     if named(name, _SEQUENCE):
         return "sequence", "sequence"
     if len(dims) >= 4:
-        return _in_picture(dims, index)
+        return _in_image(dims, index)
     free = [i for i, size in enumerate(dims) if not isinstance(size, int)]
     if len(dims) == 3 and dims[0] == 3 and len(free) == 2 and declared.dtype.kind != "i":
         return "image", ("height", "width")[free.index(index)]
     return "sequence", "sequence"
 
 
-def _in_picture(dims: _Dims, index: int) -> tuple[Role, str]:
+def _in_image(dims: _Dims, index: int) -> tuple[Role, str]:
     """Return the role and label of an axis of a 2D or 3D image input, channels-first or -last."""
     channels_last = dims[-1] in (1, 3, 4)
     spatial = index - (1 if channels_last else 2)

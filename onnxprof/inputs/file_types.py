@@ -3,12 +3,12 @@
 from pathlib import Path
 
 NUMPY, TENSORS = (".npz", ".npy"), (".pb",)
-PICTURES = (
+IMAGES = (
     *".jpg .jpeg .jpe .jfif .jif .pjpeg .pjp .jp2 .j2k .jxl .png .apng .bmp .dib .webp".split(),
     *".tif .tiff .gif .ppm .pgm .pbm .pnm .tga .pcx .qoi .avif .heic .heif".split(),
 )
-SUPPORTED = (*NUMPY, *TENSORS, *PICTURES)
-ACCEPTED = "--inputs takes an .npz file, or a folder of .npz, .npy or .pb files or of pictures."
+SUPPORTED = (*NUMPY, *TENSORS, *IMAGES)
+ACCEPTED = "--inputs takes an .npz file, or a folder of .npz, .npy or .pb files or of images."
 RECORD = (
     "To record the inputs that your program makes from such data, use onnxprof run -- python "
     "app.py."

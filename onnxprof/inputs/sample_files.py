@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxprof.errors import InputError
 from onnxprof.inputs import file_types
-from onnxprof.inputs.file_types import NUMPY, PICTURES, TENSORS, is_supported, unsupported_type
+from onnxprof.inputs.file_types import IMAGES, NUMPY, TENSORS, is_supported, unsupported_type
 from onnxprof.inputs.sample_groups import ANSWERS
 from onnxprof.text import counted, some
 
@@ -21,7 +21,7 @@ MAX_ENTRIES = 20 * MAX_FILES
 MAX_COMPANIONS = 4
 # A note names skipped files of up to this many suffixes.
 MAX_SUFFIXES = 12
-_FORMATS = {"NumPy arrays": NUMPY, "ONNX tensors": TENSORS, "pictures": PICTURES}
+_FORMATS = {"NumPy arrays": NUMPY, "ONNX tensors": TENSORS, "images": IMAGES}
 _TEST_INPUT = re.compile(r"input_\d+\.pb", re.IGNORECASE)
 # Beside its test inputs, ONNX's model zoo has their outputs, and a copy of both for NumPy.
 _TEST_COMPANION = re.compile(r"output_\d+\.pb|test_data_\d+\.npz", re.IGNORECASE)
@@ -116,7 +116,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _of_one_format(root: Path, files: list[Path]) -> list[Path]:
-    """Return a folder's arrays, tensors or pictures. Refuse a folder that mixes these formats."""
+    """Return a folder's arrays, tensors or images. Refuse a folder that mixes these formats."""
     if any(_TEST_INPUT.fullmatch(file.name) for file in files):
         files = [file for file in files if not _TEST_COMPANION.fullmatch(file.name)]
     formats = {
@@ -124,7 +124,7 @@ def _of_one_format(root: Path, files: list[Path]) -> list[Path]:
         for name, suffixes in _FORMATS.items()
         if (found := _with_suffix(files, suffixes))
     }
-    # A labels.npy beside pictures is no second set of samples.
+    # A labels.npy beside images is no second set of samples.
     formats = {
         name: found
         for name, found in formats.items()

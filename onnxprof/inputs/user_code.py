@@ -48,7 +48,7 @@ def users_code(file: Path, doing: str) -> Iterator[None]:
 
 
 def imported(file: Path) -> tuple[ModuleType, list[ModuleType]]:
-    """Import a file as Python would, with its package and its neighbours, but write no .pyc.
+    """Import a file as Python would, with its package and its neighbors, but write no .pyc.
 
     Return its module, and all the user's own modules that this imported.
     """

@@ -1,4 +1,4 @@
-"""Reads the user's own samples: an `.npz` file, or a folder of arrays or of pictures."""
+"""Reads the user's own samples: an `.npz` file, or a folder of arrays or of images."""
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from onnxprof.errors import InputError, choices
-from onnxprof.inputs import pictures
+from onnxprof.inputs import images
 from onnxprof.inputs.array_files import converted, has_one_array, own_name, read_archive, read_array
 from onnxprof.inputs.declared import Declared
-from onnxprof.inputs.file_types import ACCEPTED, PICTURES
+from onnxprof.inputs.file_types import ACCEPTED, IMAGES
 from onnxprof.inputs.sample_files import COUNTS_FILE, MAX_FILES, list_files, skipped_note, too_many
 from onnxprof.inputs.sample_groups import ArrayFile, grouped
 from onnxprof.inputs.samples import UserSample
@@ -22,7 +22,7 @@ from onnxprof.text import named, some
 
 # All the samples are held in memory, and may take this share of what is available.
 MEMORY_SHARE = 0.5
-# The name of the labels that pictures get from their subfolders, unless the user gives another.
+# The name of the labels that images get from their subfolders, unless the user gives another.
 SUBFOLDERS = "subfolders"
 # A sample's file or folder, and its arrays by name.
 _Read = tuple[Path, dict[str, Any]]
@@ -34,8 +34,8 @@ class Reader:
     # The array that every sample must have, in any letter case.
     labels: str | None = None
     outputs: Sequence[str] = ()
-    # Gives the preprocessing for pictures. It is only called if there are any.
-    preparation: Callable[[], pictures.Preprocessing] | None = None
+    # Gives the preprocessing for images. It is only called if there are any.
+    preparation: Callable[[], images.Preprocessing] | None = None
     # Whether arrays that are neither inputs nor labels are used, as by the user's own metric.
     uses_extras: bool = False
     # Shows a note at once. A result's summary may leave notes out, and skipped files must show.
@@ -48,7 +48,7 @@ class Reader:
         """Read the samples in a file or a folder, and note every file that is skipped."""
         files, others = list_files(path)
         root = path if path.is_dir() else path.parent
-        read_files = self._pictures if files[0].suffix.lower() in PICTURES else self._arrays
+        read_files = self._images if files[0].suffix.lower() in IMAGES else self._arrays
         counts, samples = _counts(path / COUNTS_FILE), list[UserSample]()
         optional = {declared.name for declared in self.inputs if declared.optional}
         room = MEMORY_SHARE * available_bytes()
@@ -100,16 +100,16 @@ class Reader:
                     self._used.add(file)
             yield first.parent if is_by_folder else first, arrays
 
-    def _pictures(self, root: Path, files: list[Path]) -> Iterator[_Read]:
+    def _images(self, root: Path, files: list[Path]) -> Iterator[_Read]:
         if not self.preparation:
-            raise InputError(f"--inputs {root} holds pictures. {pictures.RECORD}")
+            raise InputError(f"--inputs {root} holds images. {images.RECORD}")
         if len(files) > MAX_FILES:
             raise too_many(root)
-        how, declared = self.preparation(), pictures.picture_input(self.inputs)
+        how, declared = self.preparation(), images.image_input(self.inputs)
         folders = {file: file.parent.name * (file.parent != root) for file in files}
         names = list(dict.fromkeys(folders.values()))
-        classes = pictures.classes_of(names, how.classes, bool(self.labels))
-        note = f"The pictures were preprocessed as {how.origin} says."
+        classes = images.classes_of(names, how.classes, bool(self.labels))
+        note = f"The images were preprocessed as {how.origin} says."
         if classes:
             self.labels = self.labels or SUBFOLDERS
             numbers = some(f"{name} is class {number}" for name, number in classes.items())
@@ -120,7 +120,7 @@ class Reader:
         self._used.update(files)
         for file, folder in folders.items():
             label = {str(self.labels): np.array([classes[folder]])} if classes else {}
-            yield file, {declared.name: pictures.read_picture(file, how, declared), **label}
+            yield file, {declared.name: images.read_image(file, how, declared), **label}
 
 
 def _counts(path: Path) -> dict[str, float]:

@@ -24,7 +24,7 @@ Axis = tuple[str, int]
 Sizes = dict[Axis, int]
 
 # Sizes are varied from a call that is no larger than this, which keeps the test quick. The sizes
-# for pictures and sound leave something after the usual strides.
+# for images and sound leave something after the usual strides.
 SMALL_SIZE, SMALL_SIZES = 8, {"image": 64, "volume": 16, "samples": 2048}
 ROWS = 3
 # An axis grows to at most this many times its size, which bounds the memory of a call.

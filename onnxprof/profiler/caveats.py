@@ -48,12 +48,12 @@ def caveats(tables: Tables, general: Iterable[str], checks: Iterable[Check]) -> 
     notes = list(tables.recording.notes)
     if tables.recording.interrupted:
         notes.append("The run was interrupted. These are the results up to that point.")
-    return [*notes, *general, *_labelled(tables, partial(case_caveats, checks=checks))]
+    return [*notes, *general, *_labeled(tables, partial(case_caveats, checks=checks))]
 
 
 def method_notes(tables: Tables) -> list[str]:
     """Return the notes on how figures were measured that do not change what a reader should do."""
-    notes = _labelled(tables, _method)
+    notes = _labeled(tables, _method)
     if isinstance(tables.recording, ProfileRecording):
         notes += [*separate_groups(tables), *ratio_notes(tables)]
     if any(_total_exceeds_peak(tables, index) for index in tables.timed):
@@ -63,7 +63,7 @@ def method_notes(tables: Tables) -> list[str]:
     return notes
 
 
-def _labelled(tables: Tables, check: Check) -> list[str]:
+def _labeled(tables: Tables, check: Check) -> list[str]:
     """Return each of a check's notes once, after its cases' labels unless it holds for all."""
     cases_of: dict[str, list[int]] = defaultdict(list)
     for index, measurement in enumerate(tables.measurements):
@@ -171,7 +171,7 @@ def simulation_warning(tables: Tables) -> list[str]:
 
 
 def throttling_warning(tables: Tables) -> list[str]:
-    return _labelled(tables, lambda _, i: filter(None, [throttling_note(tables.measurements[i])]))
+    return _labeled(tables, lambda _, i: filter(None, [throttling_note(tables.measurements[i])]))
 
 
 def guess_warning(tables: Tables) -> list[str]:

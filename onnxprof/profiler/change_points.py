@@ -12,8 +12,8 @@ MIN_RESULTS = 3
 # A change must be this many standard errors, since the likeliest of many points is chosen, and
 # this many standard deviations, since a machine's speed also wanders.
 ERRORS, DEVIATIONS = 5, 2
-# The median distance between neighbours of a normal series, in standard deviations.
-_NEIGHBOURS = 0.954
+# The median distance between neighbors of a normal series, in standard deviations.
+_NEIGHBORS = 0.954
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def deviation(values: Any) -> Any:
 
     Their median is used, so that jumps and outliers hardly affect the estimate.
     """
-    return np.median(np.abs(np.diff(values, axis=0)), axis=0) / _NEIGHBOURS
+    return np.median(np.abs(np.diff(values, axis=0)), axis=0) / _NEIGHBORS
 
 
 def change_points(values: Any, least: float) -> list[ChangePoint]:

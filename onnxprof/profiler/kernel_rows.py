@@ -51,10 +51,12 @@ def types_text(rows: Any) -> str:
 
 
 def count_text(rows: Any, kernels: Any) -> str:
-    """Count `rows` among all the `kernels` of their kinds, as in `9 of the 15 kernels take`."""
+    """Count `rows` among all the `kernels` of their kinds, as in `9 of 15 such kernels take`."""
     alike = int(kernels["kind"].isin(rows["kind"]).sum())
-    part = f"{len(rows):,} of the " * (len(rows) < alike)
-    return f"{part}{counted(alike, 'kernel')} take{'s' * (len(rows) == 1)}"
+    count = f"{len(rows):,} of {alike:,} such kernels"
+    return (
+        f"{count if len(rows) < alike else counted(alike, 'kernel')} take{'s' * (len(rows) == 1)}"
+    )
 
 
 def _by_time(rows: Any, column: str) -> Any:

@@ -6,7 +6,7 @@ from functools import cache
 from onnxprof.graph import op_types
 from onnxprof.graph.graph import LOOPS, Graph, Node, Tensor
 from onnxprof.graph.op_types import ELEMENTWISE, REDUCTIONS, VIEWS, family, is_heavy
-from onnxprof.profiler.model_context import neighbours
+from onnxprof.profiler.model_context import neighbors
 
 NORMALIZATION, CONTROL_FLOW, OTHER = "normalisation", "control flow", "other"
 
@@ -92,7 +92,7 @@ class Kinds:
 def _meets_softmax(graph: Graph, node: Node, forwards: bool) -> bool:
     nodes = {node}
     for _ in range(_MAX_STEPS):
-        nodes = {other for node in nodes for other in neighbours(graph, node, forwards)}
+        nodes = {other for node in nodes for other in neighbors(graph, node, forwards)}
         if any(family(node.op) == "Softmax" for node in nodes):
             return True
         nodes = {node for node in nodes if node.op in _AROUND_SOFTMAX | op_types.QUANTIZING}

@@ -91,7 +91,7 @@ def made_by(graph: Graph, name: str, *ops: str) -> Node | None:
     return producer if producer and producer.op in ops else None
 
 
-def neighbours(graph: Graph, node: Node, forwards: bool) -> list[Node]:
+def neighbors(graph: Graph, node: Node, forwards: bool) -> list[Node]:
     """Return the consumers of a node's first output, or else the producers of its activations."""
     if forwards:
         return graph.consumers.get(node.outputs[0], [])

@@ -1,4 +1,4 @@
-"""Groups a case's kernels into regions: neighbours that form one operation, and their repeats."""
+"""Groups a case's kernels into regions: neighbors that form one operation, and their repeats."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -13,7 +13,7 @@ from onnxprof.profiler.kernel_rows import TINY_MS
 from onnxprof.profiler.kinds import CONTROL_FLOW, OTHER
 from onnxprof.profiler.roofline import UNDER_PEAK
 
-# A kernel that reaches this share of the peak is not slow, whatever its neighbours are.
+# A kernel that reaches this share of the peak is not slow, whatever its neighbors are.
 NEAR_PEAK = 0.6
 MAX_REGIONS = 3
 # Going through rows takes pandas some time for each column.
@@ -31,7 +31,7 @@ def slow_regions(kernels: pd.DataFrame) -> list[pd.DataFrame]:
     """
     affected = affected_ms(kernels).to_numpy()
     by_line: dict[Hashable, list[Any]] = defaultdict(list)
-    for rows in _neighbours(kernels[_USED].assign(affected_ms=affected)):
+    for rows in _neighbors(kernels[_USED].assign(affected_ms=affected)):
         worst = _of_worst_line(rows)
         # What belongs to the same operation counts too, however fast it is.
         region = (x for x in rows if _line(x) == _line(worst) or not x.ceiling_share >= NEAR_PEAK)
@@ -69,7 +69,7 @@ def _line(row: Any) -> Hashable:
     return row.source if isinstance(row.source, str) else _kind(row)
 
 
-def _neighbours(kernels: pd.DataFrame) -> Iterator[list[Any]]:
+def _neighbors(kernels: pd.DataFrame) -> Iterator[list[Any]]:
     """Yield each run of kernels between two convolutions or MatMuls, and each slow one of those."""
     own: Any = kernels[(kernels["origin"] != "inserted") & ~kernels["op_type"].isin(TYPE_CHANGES)]
     for is_non_gemm, run in groupby(own.itertuples(), _is_non_gemm):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.tables import MAX_MODULE_DEPTH, Tables
-from onnxprof.report.charts.styles import type_colour, type_styles
+from onnxprof.report.charts.styles import type_color, type_styles
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.results.measurement import Kernel
 from onnxprof.text import counted
@@ -30,9 +30,9 @@ class IcicleBox:
     # The path of the module that the box stands for, or that its kernel is in.
     module: str
     time_ms: float = 0.0
-    # For a kernel: its position, and the colour of its type.
+    # For a kernel: its position, and the color of its type.
     kernel: int | None = None
-    colour: str = ""
+    color: str = ""
     parts: list["IcicleBox"] = field(default_factory=list)
     text: str = ""
     share: str = ""
@@ -42,7 +42,7 @@ class IcicleBox:
     case: int | None = None
     # The positions of the kernels that it replaces, because they are too thin to draw.
     small: list[int] = field(default_factory=list)
-    # For the root: the name and colour of each operator type.
+    # For the root: the name and color of each operator type.
     key: list[tuple[str, str]] = field(default_factory=list)
 
     def walk(self) -> Iterator["IcicleBox"]:
@@ -71,13 +71,13 @@ def icicle(tables: Tables, index: int) -> IcicleBox | None:
                 by_path[path] = IcicleBox(path[-1], ".".join(path))
                 by_path[path[:-1]].parts.append(by_path[path])
             by_path[path].time_ms += time_ms
-        colour = type_colour(styles, kernel.op_type)
-        leaf = IcicleBox(kernel.main_layer, ".".join(names), time_ms, place, colour)
+        color = type_color(styles, kernel.op_type)
+        leaf = IcicleBox(kernel.main_layer, ".".join(names), time_ms, place, color)
         by_path[names].parts.append(leaf)
     root = _prepared(by_path[()], by_path[()].time_ms, 0)
-    drawn, labels = {box.colour for box in root.walk()}, type_labels(tables, [index])
+    drawn, labels = {box.color for box in root.walk()}, type_labels(tables, [index])
     looks = ((labels.get(name, name), look["color"]) for name, look in styles.items())
-    root.key = [(name, colour) for name, colour in looks if colour in drawn]
+    root.key = [(name, color) for name, color in looks if color in drawn]
     return root
 
 
@@ -101,10 +101,10 @@ def _prepared(part: IcicleBox, total_ms: float, level: int) -> IcicleBox:
     wide = [child for child in part.parts if child.time_ms >= MIN_SHARE * total_ms]
     thin = [child for child in part.parts if child.time_ms < MIN_SHARE * total_ms]
     if len(small := _kernels_in(thin)) > 1:
-        time_ms, colours = sum(box.time_ms for box in small), {box.colour for box in small}
+        time_ms, colors = sum(box.time_ms for box in small), {box.color for box in small}
         places = [box.kernel or 0 for box in small]
-        name, colour = counted(len(small), "small kernel"), min(colours) * (len(colours) == 1)
-        thin = [IcicleBox(name, part.module, time_ms, colour=colour, small=places)]
+        name, color = counted(len(small), "small kernel"), min(colors) * (len(colors) == 1)
+        thin = [IcicleBox(name, part.module, time_ms, color=color, small=places)]
     name = part.module if part.parts and part.module else part.name
     part.share = percent(part.time_ms / total_ms)
     part.text = f"{name}: {number(part.time_ms)} ms, {part.share}"

@@ -15,7 +15,7 @@ from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import Recording
 from onnxprof.results.sweeps import labels
 from onnxprof.runtime.devices.machine import usable_cores
-from onnxprof.runtime.devices.neighbours import Neighbours, Usage
+from onnxprof.runtime.devices.neighbors import Neighbors, Usage
 from onnxprof.runtime.workers.calls import IGNORE_LOAD
 
 # More rows than this would scroll a terminal, which then cannot redraw them.
@@ -49,20 +49,20 @@ class BusyWatch:
 
     def __init__(self, notice: Callable[[str], None]) -> None:
         self._notice, self._is_done = notice, bool(os.environ.get(IGNORE_LOAD))
-        self._neighbours = None if self._is_done else Neighbours()
+        self._neighbors = None if self._is_done else Neighbors()
 
     def check(self, recording: Recording) -> None:
         """Look at the other processes at the start, and again if the calls are disturbed."""
         if self._is_done:
             return
         is_disturbed = _is_disturbed([m for m in recording.measurements if m.turns])
-        if is_disturbed and not self._neighbours:
-            self._neighbours = Neighbours()
-        if not (usage := self._neighbours and self._neighbours.usage()):
+        if is_disturbed and not self._neighbors:
+            self._neighbors = Neighbors()
+        if not (usage := self._neighbors and self._neighbors.usage()):
             return
         threads = max(recording.settings.threads, default=usable_cores())
         spare_cores = max((os.cpu_count() or 1) - threads, 0)
-        self._neighbours, self._is_done = None, is_disturbed or usage.cores > spare_cores + 0.5
+        self._neighbors, self._is_done = None, is_disturbed or usage.cores > spare_cores + 0.5
         if self._is_done:
             self._notice(other_jobs_sentence(recording.measurements) or _busy_text(usage))
 

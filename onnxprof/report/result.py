@@ -113,7 +113,7 @@ class Profile:
         return self._plots(self._tables)
 
     def graph(self, case: CaseKey = None) -> page.GraphView:
-        """Return the interactive graph of a case, coloured by time, for a notebook to display."""
+        """Return the interactive graph of a case, colored by time, for a notebook to display."""
         index = self._view.first_case() if case is None else case_index(self._tables, case)
         if index not in self._tables.kernels_of:
             raise InputError("That case has no kernels to draw. See .cases for why.")

@@ -17,7 +17,7 @@ TRY_FIX = "To search for a faster version, run:"
 
 
 class Tone(StrEnum):
-    """Whether an answer is good news or bad news. It decides the answer's colour."""
+    """Whether an answer is good news or bad news. It decides the answer's color."""
 
     NEUTRAL = "neutral"
     GOOD = "good"
@@ -42,7 +42,7 @@ class Table:
     most: int | None = None
     # For each row, the other layers that it covers. The report's filter matches these too.
     members: Sequence[Sequence[str]] = ()
-    # For each row, whether it is good or bad news. The report marks it in that colour.
+    # For each row, whether it is good or bad news. The report marks it in that color.
     tones: Sequence[Tone] = ()
 
     def shortened(self) -> Self:

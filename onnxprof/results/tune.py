@@ -26,7 +26,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     value: int | str | None = None
     provider_options: tuple[tuple[str, str], ...] = ()
     # Whether it is large enough to make other changes worth another trial.
-    alters_picture: bool = False
+    is_large: bool = field(default=False, name="alters_picture")
     # Mixed precision keeps this share of full quantization's error, by leaving layers in float.
     error_share: float = 1.0
     excluded: tuple[str, ...] = ()

@@ -221,7 +221,7 @@ def _samples_advice(quality: Quality, limit: float) -> str:
     for losses in quality.losses:
         if (needed := losses.samples_needed(limit, POLICY.first_risk)) is None:
             return _samples_sentence(quality, None)
-        # A sample without an answer, such as a picture with nothing to detect, does not count.
+        # A sample without an answer, such as an image with nothing to detect, does not count.
         counts.append(math.ceil(needed * max(quality.distinct / len(losses), 1)))
     return _samples_sentence(quality, max(counts))
 

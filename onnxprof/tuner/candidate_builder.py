@@ -299,7 +299,7 @@ class CandidateBuilder:
     def calls(self) -> list[dict[str, Any]]:
         """The input feeds of a few inference calls, chosen to represent the user's samples."""
         plan = self.baseline
-        checks = self.planner.checker(plan).checks(plan.case.batch, False, "both", SURVEYED_CALLS)
+        checks = self.planner.checker(plan).checks(plan.case.batch, False, "all", SURVEYED_CALLS)
         return [load_arrays(check.inputs) for check in checks]
 
     @property
@@ -318,7 +318,7 @@ class CandidateBuilder:
         if plan.generation:
             return LayerScope(self.request)
         checker, graph = self.planner.checker(plan), plan.source.graph
-        checks = checker.checks(plan.case.batch, False, "choose", self.costs.selection_calls)
+        checks = checker.checks(plan.case.batch, False, "selection", self.costs.selection_calls)
         files, unrun = [check.inputs for check in checks], set[str]()
         held: dict[str, bool] = {}
         for file in files:

@@ -29,7 +29,7 @@ def cost_ratio(a: Measurement, b: Measurement, request: TuneRequest) -> tuple[Es
     """
     estimate, basis = statistics.ratio(a, b), ""
     if 1 < len({turn.restart for turn in b.turns}) < FEW_PROCESSES:
-        # So few processes say little about their luck, so a fixed allowance is made for it.
+        # So few processes say little about the noise, so a fixed allowance is made for it.
         pooled = statistics.ratio(_as_one_process(a), _as_one_process(b))
         estimate = statistics.narrower(estimate, pooled and statistics.widened(pooled, DRIFT))
     alike = has_same_pool(a.case, b.case)

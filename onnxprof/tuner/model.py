@@ -173,9 +173,9 @@ def _check_and_time_baseline(subject: ModelSubject) -> None:
         # A metric or labels that do not fit are then refused at once.
         if settings.metric or settings.labels:
             with contextlib.suppress(WorkerError):
-                subject.inspector.evaluation((), "validate" if settings.labels else "choose")
+                subject.inspector.evaluation((), "validation" if settings.labels else "selection")
         with contextlib.suppress(WorkerError, InputError):
-            subject.inspector.quality((), "choose")
+            subject.inspector.quality((), "selection")
     subject.time_baseline()
     subject.context.save()
 
@@ -338,7 +338,7 @@ def _write_result(
         recording.conclude(tested=True)
         recording.measurements[index] = evaluation.noted_in(recording.measurements[index])
     elif subject.inspector.needs_check(best):
-        evaluation = subject.inspector.evaluation(best, "validate")
+        evaluation = subject.inspector.evaluation(best, "validation")
     differs = evaluation and (not evaluation.agreed or evaluation.agreed.error > ROUNDING)
     scored = evaluation.scored if evaluation and differs else None
     winner = Winner(plan, subject.validator.files(plan), scored, subject)
@@ -367,7 +367,7 @@ def _validations(subject: ModelSubject, best: Candidate) -> tuple[list[str], lis
     if not (report := subject.reports.get(output_changes(best))):
         return [], []
     request = subject.request
-    limit = error_limit(subject.inspector.quality(best, "validate"), request)
+    limit = error_limit(subject.inspector.quality(best, "validation"), request)
     errors = {f"{tried.name} ({small(tried.error)})": tried.error for tried in report.variations}
     within = [name for name, error in errors.items() if error <= limit or request.max_error is None]
     passed = [f"its output error is acceptable with {', '.join(within)}"] if within else []

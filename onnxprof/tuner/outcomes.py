@@ -103,8 +103,8 @@ def unfinished(search: TuneRecording) -> list[Trial]:
 
     def promise(trial: Trial) -> float:
         if trial.ratio:
-            return 1 / trial.ratio if trial.ratio * POLICY.luck < 1 else 0
-        if not trial.change.alters_picture or trial.change.slot in slots:
+            return 1 / trial.ratio if trial.ratio * POLICY.process_noise < 1 else 0
+        if not trial.change.is_large or trial.change.slot in slots:
             return 0
         gain = fix.gain if (fix := FIXES.get(trial.change.fix)) else POLICY.large_gain
         return gain if gain >= POLICY.large_gain else 0

@@ -56,13 +56,13 @@ class OutputInspector:
         return self._evaluations.get((output_changes(candidate), split, provider))
 
     def is_validated(self, candidate: Candidate) -> bool:
-        return not self.needs_check(candidate) or self._known(candidate, "validate") is not None
+        return not self.needs_check(candidate) or self._known(candidate, "validation") is not None
 
     def is_lossy(self, candidate: Candidate) -> bool:
         """Return whether a candidate has a lossy fix, or a provider that may be lossy."""
         if with_effect(candidate, Effect.LOSSY):
             return True
-        seen = self._known(candidate, "choose")
+        seen = self._known(candidate, "selection")
         is_exact = seen and seen.agreed and seen.agreed.error <= ROUNDING
         moved = in_slot(candidate, "provider") and self.needs_check(candidate) and not is_exact
         return bool(moved and self._builder.request.allows_loss)
@@ -70,7 +70,7 @@ class OutputInspector:
     def _validation_samples(self, candidate: Candidate) -> tuple[int, int]:
         """Return (number of validation samples, number of them that there is time to run)."""
         builder = self._builder
-        available = self._count(_is_calibrated(candidate), "validate")
+        available = self._count(_is_calibrated(candidate), "validation")
         baseline = builder.baseline.measurement
         rows = max((baseline.given_samples or 1) // max(len(baseline.samples), 1), 1)
         return available, min(available, builder.costs.bound_calls * (baseline.case.batch or rows))
@@ -90,9 +90,9 @@ class OutputInspector:
         The number is fixed in advance, and does not depend on what those calls return.
         """
         costs, limits_loss = self._builder.costs, self._builder.request.max_drop is not None
-        if split == "validate" and limits_loss and self.is_lossy(candidate):
+        if split == "validation" and limits_loss and self.is_lossy(candidate):
             return costs.validation_calls if self._has_too_few(candidate) else costs.bound_calls
-        return costs.selection_calls if split == "choose" else costs.validation_calls
+        return costs.selection_calls if split == "selection" else costs.validation_calls
 
     def evaluation(self, candidate: Candidate, split: Split, provider: str = "") -> Evaluation:
         if (key := (output_changes(candidate), split, provider)) not in self._evaluations:
@@ -115,7 +115,7 @@ class OutputInspector:
             return 0.0
         exact = tuple(c for c in candidate if _is_exact(c) or c.slot in ("batch", "provider"))
         elsewhere = self._builder.case(candidate).provider != self._reference
-        agreed = self.evaluation(exact, "choose", self._reference if elsewhere else "").agreed
+        agreed = self.evaluation(exact, "selection", self._reference if elsewhere else "").agreed
         return agreed.error if agreed else float("inf")
 
     def _of_provider(self, candidate: Candidate) -> Agreement | None:
@@ -128,7 +128,7 @@ class OutputInspector:
         if name == self._reference or name not in host.providers:
             return None
         plain = tuple(c for c in candidate if c.slot == "provider")
-        agreed = self.evaluation(plain, "choose").agreed
+        agreed = self.evaluation(plain, "selection").agreed
         if not agreed or (host.settings.provider and not plain):
             return agreed
         most = NAMED_PROVIDER_ERROR if host.settings.provider else DEFAULT_PROVIDER_ERROR
@@ -161,16 +161,16 @@ class OutputInspector:
             samples=evaluation.samples,
             exact_error=exact_error,
             score=score,
-            on_selection_set=split == "choose",
+            on_selection_set=split == "selection",
             lossy=self.is_lossy(candidate),
             losses=evaluation.losses,
             call_errors=evaluation.call_errors,
             distinct=min(evaluation.samples, available)
-            if split == "validate"
+            if split == "validation"
             else evaluation.samples,
             available=available,
             cut_short=affordable < available,
-            too_few=self._has_too_few(candidate, score if split == "validate" else None),
+            too_few=self._has_too_few(candidate, score if split == "validation" else None),
         )
         if agreed is None:
             # Sizes that depend on the data can change. A metric can judge that, and no error can.
@@ -183,14 +183,16 @@ class OutputInspector:
             return quality
         rest = without(candidate, change.slot)
         if _is_exact(change):
-            known = self._known(rest, "choose") or self._known(rest, "choose", self._reference)
+            known = self._known(rest, "selection") or self._known(
+                rest, "selection", self._reference
+            )
             added = exact_error - (self._exact_error(rest) if known else 0)
         else:
-            known = self._known(rest, "choose")
+            known = self._known(rest, "selection")
             added = agreed.error - (known.agreed.error if known and known.agreed else exact_error)
         return replace(quality, added_error=max(added, 0))
 
     def with_error(self, plan: Plan, candidate: Candidate) -> Plan:
         """Return `plan` with the candidate's measured output error, preferably from validation."""
-        evaluation = self._known(candidate, "validate") or self._known(candidate, "choose")
+        evaluation = self._known(candidate, "validation") or self._known(candidate, "selection")
         return plan.knowing(evaluation.noted_in(plan.measurement)) if evaluation else plan

@@ -85,11 +85,11 @@ class Policy:
 
     # --- Judging a trial
 
-    # One process can be this much faster than another by luck, so a smaller gain is timed twice.
-    luck: float = 1.15
+    # One process can be this much faster than another by chance, so a smaller gain is timed twice.
+    process_noise: float = 1.15
     # A smaller speed-up than this is not worth further rounds.
     worthwhile: float = 1.06
-    # A trial ends early on a difference beyond luck, and later on any verdict.
+    # A trial ends early on a difference beyond that noise, and later on any verdict.
     least_rounds: int = 3
     verdict_rounds: int = 6
     most_rounds: int = 14
@@ -173,8 +173,8 @@ class Policy:
 
     @property
     def trial_stops(self) -> tuple[Stop, ...]:
-        beyond_luck = Stop(self.least_rounds, 1 / self.luck, self.luck)
-        return beyond_luck, Stop(self.verdict_rounds, 1, 1 / self.worthwhile)
+        beyond_noise = Stop(self.least_rounds, 1 / self.process_noise, self.process_noise)
+        return beyond_noise, Stop(self.verdict_rounds, 1, 1 / self.worthwhile)
 
 
 POLICY = Policy()

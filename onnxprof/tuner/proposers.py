@@ -41,8 +41,8 @@ from onnxprof.tuner.trial_log import Proposal, Proposer
 UNSAFE = "it changes what the model returns"
 
 
-def setting(slot: str, value: int | str, alters_picture: bool = False) -> Change:
-    return Change(f"{slot}={value}", slot, value=value, alters_picture=alters_picture)
+def setting(slot: str, value: int | str, is_large: bool = False) -> Change:
+    return Change(f"{slot}={value}", slot, value=value, is_large=is_large)
 
 
 def thread_counts(cores: int) -> list[int]:
@@ -52,12 +52,12 @@ def thread_counts(cores: int) -> list[int]:
 def fix_change(fix: Fix) -> Change:
     slot = "precision" if precision_of(fix) else fix.key
     is_large = isinstance(fix, Pass) or slot == "precision"
-    return Change(fix.key, slot, fix.key, alters_picture=is_large)
+    return Change(fix.key, slot, fix.key, is_large=is_large)
 
 
 def provider_changes(name: str) -> list[Change]:
     """Return the change to a provider, and one that also forces fp32 if it has that option."""
-    plain = setting("provider", name, alters_picture=True)
+    plain = setting("provider", name, is_large=True)
     options = tuple(provider_named(name).exact_options.items())
     exact = structs.replace(plain, name=f"{plain.name} in fp32", provider_options=options)
     return [plain, exact] if options else [plain]

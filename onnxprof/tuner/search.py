@@ -243,8 +243,8 @@ def conclude(subject: ModelSubject, deadline: Deadline) -> Conclusion:
         if forced and not overrules_fix(ratio, len(winner.turns)):
             return Conclusion(best, "no gain was established")
         # Noise does not take back a clear gain that the trials showed, if this agrees with them.
-        agrees = not ratio or ratio.value * POLICY.luck < 1
-        is_clear = log.speed_up > POLICY.luck and agrees
+        agrees = not ratio or ratio.value * POLICY.process_noise < 1
+        is_clear = log.speed_up > POLICY.process_noise and agrees
         # On a busy machine, the trials' processor times say more than these calls can.
         if speed == "inconclusive" and (is_clear or is_busy(baseline, winner)):
             return Conclusion(best, "the machine was too noisy")

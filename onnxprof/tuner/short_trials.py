@@ -84,7 +84,9 @@ class ShortTrials:
             rounds.append(times)
             first, *others = zip(*rounds, strict=True)
             ratios = [_ratio(first, other) for other in others]
-            is_close = 1 / POLICY.luck < min(ratio.value for ratio in ratios) < POLICY.worthwhile
+            is_close = (
+                1 / POLICY.process_noise < min(ratio.value for ratio in ratios) < POLICY.worthwhile
+            )
             effort = POLICY.close_factor if is_close else 1
             is_spent = spent_s > effort * POLICY.short_trial_s * len(others)
             if is_spent or len(rounds) >= effort * POLICY.short_rounds:

@@ -126,7 +126,7 @@ class ModelSubject:
         seconds += sum(map(self._cost_to_build_s, self.builder.unbuilt(candidate)))
         only_timed = proposal.only_timed or proposal.needs_consent
         if not self.inspector.is_validated(candidate) and not only_timed:
-            validating = self.inspector.calls(candidate, "validate")
+            validating = self.inspector.calls(candidate, "validation")
             calls = min(costs.selection_calls + validating, self._calls)
             calls += USUAL_VARIATIONS * min(costs.variation_calls, self._calls)
             # The original's outputs are only needed once.
@@ -208,7 +208,7 @@ class ModelSubject:
         if proposal.unsafe or proposal.needs_consent:
             return Quality(candidate)
         with self.checking():
-            quality = self.inspector.quality(candidate, "choose", change)
+            quality = self.inspector.quality(candidate, "selection", change)
         # Mixed-precision models can share a case, so a timed measurement is not overwritten.
         was_timed = any(kept.case == case and kept.turns for kept in self.recording.measurements)
         if (reason := why_too_inexact(quality, self.request)) and not was_timed:
@@ -251,7 +251,7 @@ class ModelSubject:
         # The user may take a candidate whatever it loses.
         why_refused = why_defective if self.request.taken else why_too_inexact
         with self.checking():
-            quality = self.inspector.quality(candidate, "validate")
+            quality = self.inspector.quality(candidate, "validation")
             if not why_refused(quality, self.request):
                 if (key := output_changes(candidate)) not in self.reports:
                     plan, may_differ = self.plan(candidate), self.inspector.needs_check(candidate)

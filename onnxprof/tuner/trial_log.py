@@ -67,7 +67,7 @@ def _large_changes(candidate: Candidate, beside: Change) -> set[str]:
     One with variants does not count, since it is dropped where a quantizer takes all its layers.
     """
     others = without(candidate, beside.slot)
-    return {other.name for other in others if other.alters_picture and not other.variants}
+    return {other.name for other in others if other.is_large and not other.variants}
 
 
 class TrialLog:
@@ -188,7 +188,7 @@ class TrialLog:
         if last.status is Outcome.INCONCLUSIVE:
             if not last.ratio:
                 return gain * POLICY.repeat_discount
-            discount = 1 if last.ratio * POLICY.luck < 1 else POLICY.last_discount
+            discount = 1 if last.ratio * POLICY.process_noise < 1 else POLICY.last_discount
             return max(1 - last.ratio, POLICY.last_discount) * discount
         has_hope = last.status not in REFUSED and last.ratio and last.ratio < POLICY.hopeless_ratio
         return gain * POLICY.repeat_discount if has_hope else 0

@@ -70,7 +70,7 @@ def _as_given(file: Path) -> str:
 def checked_files(keys: Iterable[str], timeout_s: float) -> tuple[tuple[str, str], ...]:
     """Load each of the user's functions in a child process, so that a mistake is refused at once.
 
-    Return the path and the hash of each of their files, and of the neighbours that those import.
+    Return the path and the hash of each of their files, and of the neighbors that those import.
     """
     if user_rewrite.IS_RUNNING.get():
         raise InputError(

@@ -206,7 +206,7 @@ class Validator:
         )
         if agreed:
             return agreed.error
-        score = checker.unlabelled_score(calls.files, results)
+        score = checker.unlabeled_score(calls.files, results)
         return max(score.drop, 0) if score and self._builder.request.max_error is None else math.inf
 
     def _run_on_original(self, plan: Plan, checker: CallChecker) -> _Variations:
@@ -256,7 +256,7 @@ class Validator:
         free = not workload.fixed_batch or plan.source is not self._original
         if batch and workload.batch_axes and free:
             other = VARIED_BATCH if batch == 1 else 1
-            feeds = [load_arrays(x.inputs) for x in checker.checks(other, True, "both", len(bases))]
+            feeds = [load_arrays(x.inputs) for x in checker.checks(other, True, "all", len(bases))]
             yield self._saved(f"a batch of {other}", feeds, "")
 
     def _saved(self, name: str, feeds: list[Arrays], mask: str) -> _VariedCalls:

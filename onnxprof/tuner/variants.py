@@ -101,7 +101,7 @@ def _alone(
 ) -> tuple[onnx.ModelProto, Mapping[str, np.ndarray]]:
     """Build a model of one layer with random weights, and an input for it.
 
-    The pools around it stand for its neighbours, which pass their tensors in the CPU's blocked
+    The pools around it stand for its neighbors, which pass their tensors in the CPU's blocked
     layout. A variant that needs another layout then pays for the conversions, as it will there.
     """
     builder, random = GraphBuilder(), np.random.default_rng(0)

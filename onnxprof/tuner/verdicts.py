@@ -16,7 +16,7 @@ class TrialOutcome:
     status: Outcome
     reason: str = ""
     ratio: Estimate | None = None
-    # Whether it won by so little that one process's luck could explain it.
+    # Whether it won by so little that noise between processes could explain it.
     slight: bool = False
 
 
@@ -25,7 +25,9 @@ def overrules_fix(ratio: Estimate | None, rounds: int) -> bool:
 
     `ratio` is the time with the change divided by the time without, measured over `rounds` rounds.
     """
-    is_slower = ratio is not None and verdict(ratio) == "slower" and ratio.value >= POLICY.luck
+    is_slower = (
+        ratio is not None and verdict(ratio) == "slower" and ratio.value >= POLICY.process_noise
+    )
     return rounds >= POLICY.least_rounds and is_slower
 
 
@@ -65,7 +67,7 @@ def judge_trial(
         status = Outcome.INCONCLUSIVE if by_noise else Outcome.OVER_OTHER_LIMIT
         return TrialOutcome(status, f"it is {over_limits(candidate, request)}", ratio)
     if ratio and speed == "faster":
-        is_slight = ratio.value * POLICY.luck > 1 and not forced
+        is_slight = ratio.value * POLICY.process_noise > 1 and not forced
         return TrialOutcome(Outcome.KEPT, by, ratio, is_slight)
     if for_load and loads_sooner(best, candidate, ratio):
         loads = f"it loads in {number(candidate.load_ms)} ms instead of {number(best.load_ms)}"

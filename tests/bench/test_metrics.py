@@ -62,7 +62,7 @@ def spoil_padding(x, _):
 
 
 def grid(seed):
-    """Boxes as YOLO gives them: a column for each, with its centre, its size and three scores."""
+    """Boxes as YOLO gives them: a column for each, with its center, its size and three scores."""
     table = np.vstack([300 * np.random.default_rng(seed).random((2, 50)), np.full((2, 50), 40)])
     scores = np.full((3, 50), 0.01)
     scores[seed % 3, :2] = 0.8
@@ -165,7 +165,7 @@ def test_a_measure_that_could_not_fail_gives_way_to_the_values():
     assert "says little" in score(one_class, noisy("out", 0.5), metric="top1").doubt
 
 
-def test_neighbours_tell_what_the_cosine_hides():
+def test_neighbors_tell_what_the_cosine_hides():
     def crowded(seed):
         return {"embedding": normal(1, 64, seed=seed) + 30}
 

@@ -16,7 +16,7 @@ from onnxprof.report.live import live_table
 from onnxprof.results.case import Case
 from onnxprof.results.measurement import Measurement
 from onnxprof.results.recording import ProfileRecording
-from onnxprof.runtime.devices import neighbours
+from onnxprof.runtime.devices import neighbors
 from onnxprof.runtime.timers.node_clocks import NodeClocks
 from tests import graphs
 from tests.inputs.shortcuts import no_peaks  # noqa: F401
@@ -105,4 +105,4 @@ def test_a_process_that_cannot_be_read_does_not_end_the_command(monkeypatch):
         return name(process)
 
     monkeypatch.setattr(psutil.Process, "name", only_our_own)
-    assert list(neighbours._cpu_times()) == [os.getpid()]
+    assert list(neighbors._cpu_times()) == [os.getpid()]

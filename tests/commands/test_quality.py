@@ -31,7 +31,7 @@ def classifier(scale=1.0, shift=0):
 
 
 @pytest.fixture
-def labelled():
+def labeled():
     labels = np.arange(400) * 7 // 3 % 20
     rows = CENTRES[labels] + 2.5 * normal(400, 64, seed=1)
     np.savez("data.npz", x=rows, Labels=labels)
@@ -50,15 +50,15 @@ def coarser_is_faster(case):
 
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
-def test_compare_enforces_a_limit_on_the_accuracy(labelled, capsys):
+def test_compare_enforces_a_limit_on_the_accuracy(labeled, capsys):
     flags = ["--inputs", "data.npz", "--labels", "labels", "--max-drop", "1%", *FLAGS]
     assert main(["compare", "a.onnx", "ruined.onnx", *flags]) == 3
     assert "over --max-drop 1%" in capsys.readouterr().err
     (row,) = pd.read_csv("out/comparison.csv").to_dict("records")
     assert (row["metric"], row["quality_samples"], row["within_limits"]) == ("accuracy", 400, False)
     assert (row["quality_before"], row["quality"]) == (
-        labelled(classifier()),
-        labelled(classifier(1, 1)),
+        labeled(classifier()),
+        labeled(classifier(1, 1)),
     )
     assert main(["compare", "a.onnx", "louder.onnx", *flags]) == 0
     assert main(["compare", "a.onnx", "louder.onnx", *flags, "--max-error", "0.05"]) == 3
@@ -66,7 +66,7 @@ def test_compare_enforces_a_limit_on_the_accuracy(labelled, capsys):
 
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
-def test_without_a_limit_compare_still_warns_of_ruined_outputs(labelled):
+def test_without_a_limit_compare_still_warns_of_ruined_outputs(labeled):
     ruined, louder = (
         onnxprof.compare("a.onnx", f"{b}.onnx", inputs="data.npz", **BRIEFLY)
         for b in ("ruined", "louder")
@@ -77,7 +77,7 @@ def test_without_a_limit_compare_still_warns_of_ruined_outputs(labelled):
 
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
-def test_a_precision_is_rated_beside_the_original(labelled):
+def test_a_precision_is_rated_beside_the_original(labeled):
     cases = quick("a.onnx", inputs="data.npz", precision=["fp32", "int8"], max_drop=0.5).cases
     assert list(cases["metric"].fillna("")) == ["", "top1"] and 0.9 < cases["quality"][1] <= 1
     flags = ["--inputs", "data.npz", "--precision", "int8", "--metric", "values", *FLAGS]
@@ -87,20 +87,20 @@ def test_a_precision_is_rated_beside_the_original(labelled):
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
 @without_benchmarks(coarser_is_faster)
-def test_tune_reports_the_accuracy_on_rows_that_neither_calibrated_nor_chose(labelled):
+def test_tune_reports_the_accuracy_on_rows_that_neither_calibrated_nor_chose(labeled):
     asked = {"inputs": "data.npz", "labels": "Labels", "max_drop": 0.05, "goal": "latency"}
     result = onnxprof.tune("a.onnx", fix="int8_static", out="out", **asked, **BRIEFLY)
     # The rows are split in pairs.
     unseen = np.isin(np.arange(400) // 2, Dataset(range(200), 2).split("test", True))
-    assert result.best["quality"] == pytest.approx(labelled(onnx.load("out/best.onnx"), unseen))
-    assert result.best["quality_before"] == pytest.approx(labelled(classifier(), unseen))
+    assert result.best["quality"] == pytest.approx(labeled(onnx.load("out/best.onnx"), unseen))
+    assert result.best["quality_before"] == pytest.approx(labeled(classifier(), unseen))
     assert result.best["quality_samples"] == 76 and result.fixes["quality_drop"].notna().all()
     assert "The accuracy of the output" in text_of(result)
 
 
 @pytest.mark.e2e
 @without_benchmarks(coarser_is_faster)
-def test_any_point_of_the_pareto_front_can_be_taken(labelled, capsys):
+def test_any_point_of_the_pareto_front_can_be_taken(labeled, capsys):
     Path("mine.py").write_text(
         "def closeness(outputs, reference, sample):\n"
         "    print('chatter')\n"
@@ -157,7 +157,7 @@ def test_a_random_voice_of_any_length_is_quantized_and_can_be_heard():
 
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
-def test_a_picture_is_saved_before_and_after():
+def test_an_image_is_saved_before_and_after():
     def painter(brightness):
         net = graphs.Net()
         net.add("Mul", net.input("x", [1, 3, 20, 30]), net.constant(brightness, "f"))
@@ -171,7 +171,7 @@ def test_a_picture_is_saved_before_and_after():
 
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
-def test_too_few_samples_are_told_how_many_would_do(labelled):
+def test_too_few_samples_are_told_how_many_would_do(labeled):
     np.savez("few.npz", x=CENTRES)
     result = onnxprof.compare("a.onnx", "louder.onnx", inputs="few.npz", max_drop=0.01, **BRIEFLY)
     assert re.search(
@@ -181,12 +181,12 @@ def test_too_few_samples_are_told_how_many_would_do(labelled):
 
 @pytest.mark.e2e
 @pytest.mark.usefixtures("no_report")
-def test_a_function_can_be_passed_from_python(labelled):
+def test_a_function_can_be_passed_from_python(labeled):
     def right(outputs, _, sample):
         return outputs[0].argmax(1) == sample["Labels"]
 
     result = onnxprof.compare("a.onnx", "ruined.onnx", inputs="data.npz", metric=right, **BRIEFLY)
-    assert result.comparison["quality_before"][0] == labelled(classifier())
+    assert result.comparison["quality_before"][0] == labeled(classifier())
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_function_can_be_passed_from_python(labelled):
         ("--inputs data.npz --metric masks", "fits none of the outputs"),
     ],
 )
-def test_mistakes_are_refused(flags, message, labelled, capsys):
+def test_mistakes_are_refused(flags, message, labeled, capsys):
     np.savez("short.npz", x=CENTRES, y=np.arange(5))
     assert main(["tune", "a.onnx", *flags.split(), *FLAGS]) == 2
     assert message in " ".join(capsys.readouterr().err.split())

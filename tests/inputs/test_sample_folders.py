@@ -16,7 +16,7 @@ from onnxprof.errors import InputError
 from onnxprof.graph.model import open_model
 from onnxprof.inputs.declared import Declared
 from onnxprof.inputs.hints import stated_guesses
-from onnxprof.inputs.pictures import Preprocessing, _from_config, classes_of, read_picture
+from onnxprof.inputs.images import Preprocessing, _from_config, classes_of, read_image
 from onnxprof.inputs.user_data import Reader
 from onnxprof.report.case_tables import input_line
 from tests import graphs
@@ -209,9 +209,9 @@ def test_a_config_that_cannot_be_read_is_named(mlp_file):
     assert "config.json is not a JSON object" in text_of(quick(mlp_file))
 
 
-def pictures(*names):
+def images(*names):
     for number, name in enumerate(names):
-        (path := Path("pictures", name)).parent.mkdir(parents=True, exist_ok=True)
+        (path := Path("images", name)).parent.mkdir(parents=True, exist_ok=True)
         pixels = np.random.default_rng(number).integers(256, size=(301, 450, 3), dtype="u1")
         Image.fromarray(pixels).save(path)
 
@@ -220,37 +220,37 @@ CONFIG = {"size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_norma
 
 
 @pytest.mark.e2e
-def test_pictures_are_prepared_by_the_config_and_labelled_by_their_folders():
+def test_images_are_prepared_by_the_config_and_labeled_by_their_folders():
     model = graphs.save(graphs.cnn(), Path("net/model.onnx"))
-    pictures("Class_3/a.PNG", "Class_3/b.jpg", "seven/a.webp")
-    np.save("pictures/labels.npy", [1])
+    images("Class_3/a.PNG", "Class_3/b.jpg", "seven/a.webp")
+    np.save("images/labels.npy", [1])
     with pytest.raises(InputError, match=r"no preprocessor_config\.json .* onnxprof run"):
-        quick(model, inputs="pictures")
+        quick(model, inputs="images")
     Path("net/preprocessor_config.json").write_text(json.dumps(CONFIG))
-    assert "add --labels subfolders" in text_of(quick(model, inputs="pictures"))
+    assert "add --labels subfolders" in text_of(quick(model, inputs="images"))
     names = {str(index): f"class {index}" for index in range(10)} | {"7": "class 7, seven"}
     Path("net/config.json").write_text(json.dumps({"id2label": names}))
-    result = quick(model, inputs="pictures", precision="fp16")
+    result = quick(model, inputs="images", precision="fp16")
     assert "Class_3 is class 3, seven is class 7" in text_of(result)
     assert result.cases["samples"][0] == 3 and "not inputs of the model" not in text_of(result)
 
 
 @pytest.mark.extra
-def test_pictures_are_prepared_as_torchvision_does():
+def test_images_are_prepared_as_torchvision_does():
     import msgspec
     import torchvision
 
     from onnxprof.inputs.sources.export_job import ExportJob
     from onnxprof.inputs.sources.torchvision_model import preprocessing
 
-    pictures("a.png")
-    path, image = Path("pictures/a.png"), Declared("x", np.dtype("f4"), [1, 3, None, None])
+    images("a.png")
+    path, declared = Path("images/a.png"), Declared("x", np.dtype("f4"), [1, 3, None, None])
     for name, weights in (("resnet50", "DEFAULT"), ("efficientnet_b1", "IMAGENET1K_V1")):
         how = msgspec.convert(
             preprocessing(ExportJob("torchvision", name, "", weights)), Preprocessing
         )
         steps = torchvision.models.get_model_weights(name)[weights].transforms()
-        assert read_picture(path, how, image)[0] == pytest.approx(
+        assert read_image(path, how, declared)[0] == pytest.approx(
             steps(Image.open(path)).numpy(), abs=1e-5
         )
 

@@ -63,7 +63,7 @@ def test_a_sparse_initializer_is_a_weight():
 
 
 @pytest.mark.e2e
-def test_a_float64_model_is_labelled_so():
+def test_a_float64_model_is_labeled_so():
     net = graphs.Net()
     net.add("MatMul", net.input("x", [1, 8], 11), net.constant(np.eye(8), "d"))
     result = quick(net.model(kinds=[11]))

@@ -13,7 +13,7 @@ from PIL import Image
 from onnxprof.cli import main
 from onnxprof.errors import InputError
 from onnxprof.inputs.declared import Declared
-from onnxprof.inputs.pictures import Preprocessing
+from onnxprof.inputs.images import Preprocessing
 from onnxprof.inputs.user_data import Reader
 from onnxprof.report import terminal
 from tests import graphs
@@ -22,7 +22,7 @@ from tests.inputs.shortcuts import no_peaks  # noqa: F401
 from tests.running import BRIEFLY
 
 IMAGE = Declared("pixels", np.dtype("f4"), ["batch", 3, 4, 4])
-PICTURE_FORMATS = {".jpg": "JPEG", ".jfif": "JPEG", ".jpe": "JPEG", ".png": "PNG", ".tga": "TGA"}
+IMAGE_FORMATS = {".jpg": "JPEG", ".jfif": "JPEG", ".jpe": "JPEG", ".png": "PNG", ".tga": "TGA"}
 
 
 def folder_of(names, shape=(1, 3, 4, 4), dtype="f4"):
@@ -30,8 +30,8 @@ def folder_of(names, shape=(1, 3, 4, 4), dtype="f4"):
     array = np.ones(shape, dtype)
     for name in names.split():
         (path := Path("data", name)).parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix in PICTURE_FORMATS:
-            Image.new("RGB", (6, 6)).save(path, PICTURE_FORMATS[path.suffix])
+        if path.suffix in IMAGE_FORMATS:
+            Image.new("RGB", (6, 6)).save(path, IMAGE_FORMATS[path.suffix])
         elif path.suffix in (".npy", ".npz"):
             (np.save if path.suffix == ".npy" else np.savez)(path, array)
         elif path.suffix == ".pb":
@@ -84,9 +84,9 @@ def test_many_skipped_files_of_one_type_do_not_hide_another():
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("a.jpg b.jpg mean.npy", r"NumPy arrays \(mean.npy\) and pictures \(a.jpg, b.jpg\)"),
+        ("a.jpg b.jpg mean.npy", r"NumPy arrays \(mean.npy\) and images \(a.jpg, b.jpg\)"),
         ("a.npy b.npy input_0.pb", r"NumPy arrays \(a.npy, b.npy\) and ONNX tensors"),
-        ("a.png b.png mean.pb", r"ONNX tensors \(mean.pb\) and pictures"),
+        ("a.png b.png mean.pb", r"ONNX tensors \(mean.pb\) and images"),
         ("1.wav 2.wav 3.wav 4.wav 5.wav mean.npy", r"5 WAV files .* only mean.npy.*onnxprof run"),
     ],
 )

@@ -32,7 +32,7 @@ from tests.running import need
 
 # For each pass, a function that yields models, each with a usual call and any further arguments.
 CASES = {}
-PICTURES = {"x": normal(2, 5, 8, 8)}
+IMAGES = {"x": normal(2, 5, 8, 8)}
 
 
 def case(build):
@@ -59,7 +59,7 @@ def weights_as_inputs():
     model = with_free_sides(network(["norm", "Relu"], 8, 17))
     for weight in model.graph.initializer:
         model.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, 1, weight.dims))
-    yield model, PICTURES
+    yield model, IMAGES
 
 
 @case
@@ -67,13 +67,13 @@ def already_optimised():
     need("avx" in MACHINE.instruction_sets, "an x86 processor")
     for width in (20, 32):
         model = network(["Relu", "depthwise", "residual", "pool", "gate", "Resize"], width, 17)
-        yield optimized(with_free_sides(model), "ALL", Path("all.onnx")), PICTURES
+        yield optimized(with_free_sides(model), "ALL", Path("all.onnx")), IMAGES
 
 
 @case
 def fused_convolutions():
     model = with_free_sides(network(["Relu", "conv", "Sigmoid"], 8, 17))
-    yield optimized(model, "EXTENDED", Path("some.onnx")), PICTURES
+    yield optimized(model, "EXTENDED", Path("some.onnx")), IMAGES
 
 
 @case
@@ -153,7 +153,7 @@ def scalar_arithmetic():
         raised = net.add("Add", x, net.constant([3], "f"))
         x = net.add("Mul", x, net.add("Clip", raised, *(net.constant(v, "f") for v in (0, 6))))
         net.add("Mul", net.conv(x, 4, 4), net.constant([-0.5], "f"))
-        yield net.model(), PICTURES
+        yield net.model(), IMAGES
 
 
 @case
@@ -181,7 +181,7 @@ def attention_lengths():
 def unaligned_channels():
     steps = ["norm", "Relu", "depthwise", "gate", "residual", "PRelu", "pool", "Concat"]
     machine = replace(MACHINE, instruction_sets=["avx"])
-    yield with_free_sides(network(steps, 21, 17)), PICTURES, {"machine": machine}
+    yield with_free_sides(network(steps, 21, 17)), IMAGES, {"machine": machine}
 
 
 @case
@@ -196,7 +196,7 @@ def fixed_sizes():
 
 @case
 def rows_singly():
-    yield with_free_sides(network(["Relu"], 8, 17)), PICTURES
+    yield with_free_sides(network(["Relu"], 8, 17)), IMAGES
     net = Net()
     net.add("Add", net.input("x", ["n", "width"]), net.input("y", ["n", "width"]))
     yield net.model(), {"x": normal(3, 4), "y": normal(3, 4, seed=1)}
@@ -207,7 +207,7 @@ def slow_load():
     # Its own check needs a measured load.
     always = dataclasses.replace(PASSES["slow_load"], find=lambda _: Match([], anyway=True))
     with mock.patch.dict(PASSES, slow_load=always):
-        yield with_free_sides(network(["norm", "Relu"], 8, 17)), PICTURES
+        yield with_free_sides(network(["norm", "Relu"], 8, 17)), IMAGES
 
 
 def bert(width=16, heads=2):

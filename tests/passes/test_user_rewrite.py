@@ -72,7 +72,7 @@ def test_a_missing_function_and_wrong_parameters_are_named():
         applied("fix.py:cure")
 
 
-def test_neighbours_are_imported_afresh_and_nothing_is_left_behind():
+def test_neighbors_are_imported_afresh_and_nothing_is_left_behind():
     body = "import os, kind; os.chdir('..')\nmodel.graph.node[1].op_type = kind.OP\nreturn model"
     key, path, folder = written(body, "My fixes, v2/Fix.py"), sys.path.copy(), Path.cwd()
     for op in ("Cos", "Tan"):

@@ -62,7 +62,7 @@ def test_matmuls_are_told_apart():
 def written_out_norm():
     net = graphs.Net()
     x = net.add("Sin", net.input("x", [1, 6, 6, 8, 2]), name="before")
-    x = net.add("Sub", x, net.add("ReduceMean", x, axes=[1, 2, 4], name="mean"), name="centre")
+    x = net.add("Sub", x, net.add("ReduceMean", x, axes=[1, 2, 4], name="mean"), name="center")
     variance = net.add("ReduceMean", net.add("Mul", x, x), axes=[1, 2, 4])
     x = net.add("Div", x, net.add("Sqrt", net.add("Add", variance, net.constant(1, np.float32))))
     x = net.add("Mul", x, net.weight(8, 2))
@@ -80,7 +80,7 @@ def test_a_normalisation_that_is_written_out_is_one_kind_and_a_gate_is_not():
         "gate": "activation",
         "gated": "elementwise",
     }
-    assert "every 2 elements" in rows["implementation_note"]["centre"]
+    assert "every 2 elements" in rows["implementation_note"]["center"]
     assert rows["implementation"]["mean"] == "generic reduction"
     assert rows["implementation_note"].isna()["pool"]
 

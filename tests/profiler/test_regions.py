@@ -52,7 +52,7 @@ def efficient(count=6):
 def test_what_could_be_saved_leads_what_merely_takes_long():
     thin = kernel("thin", "Conv", 25, 2, 9, implementation_note="it has only 1 output channel")
     first, second = result_of(case([*efficient(), thin])).findings
-    assert first.startswith("In convolutions, 1 of the 7 kernels takes 25.0")
+    assert first.startswith("In convolutions, 1 of 7 such kernels takes 25.0")
     assert "Reaching the peak would save 23.0 ms" in first
     assert "Likely cause: it has only 1" in first
     assert first.endswith("Source net.py:9 (it takes 29%): code of 9")

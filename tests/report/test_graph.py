@@ -244,7 +244,7 @@ def test_a_kernel_shows_its_source_line(visit):
     expect(page.locator("#inspector code")).to_have_text("net.py:7\nx = self.fc(x)")
 
 
-def test_a_comparison_is_coloured_by_change(visit):
+def test_a_comparison_is_colored_by_change(visit):
     def side(name, *times_us):
         kernels = [kernel(x, time_us=us) for x, us in zip("pqr", times_us, strict=True)]
         return replace(timed([sum(times_us) / 1e3] * 8, side=name), kernels=kernels)

@@ -276,6 +276,6 @@ def test_a_run_gives_its_models_the_same_share_in_the_answer_and_the_table():
 
 
 def test_a_search_whose_winner_has_a_pass_that_is_gone_is_still_shown():
-    gone = Change("wider_groups", "wider_groups", "wider_groups", alters_picture=True)
+    gone = Change("wider_groups", "wider_groups", "wider_groups", is_large=True)
     log = [trial(gone, Outcome.KEPT, 0.5), trial(gone, Outcome.NOT_TRIED, out_of_time=True)]
     assert "wider_groups" in text_of(tuned(BEFORE, AFTER, log=log, winner=(gone,)))

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from onnxprof.runtime.devices.neighbors import Usage
 
 import onnxprof
 from onnxprof.report import live
 from onnxprof.report.result import wrap
 from onnxprof.results.measurement import Cause, Kernel, Quickest
 from onnxprof.results.recording import ProfileRecording, Source
-from onnxprof.runtime.devices import neighbours
-from onnxprof.runtime.devices.neighbours import Usage
+from onnxprof.runtime.devices import neighbors
 from onnxprof.runtime.timers import quickest
 from onnxprof.runtime.workers.script import clocked
 from onnxprof.runtime.workers.script.clocked import QuickestTimes, Stamps
@@ -143,10 +143,10 @@ def test_other_processes_are_told_by_id_even_if_their_names_change(monkeypatch):
     looks = iter(
         [{7: ("worker/a", 90.0), 8: ("make", 5.0)}, {7: ("worker/b", 90.0), 8: ("make", 6.5)}]
     )
-    monkeypatch.setattr(neighbours, "_cpu_times", lambda: next(looks))
-    monkeypatch.setattr(neighbours, "time", SimpleNamespace(monotonic=iter([0, 0.1, 2]).__next__))
-    monkeypatch.setattr(neighbours.psutil.Process, "children", lambda *_, **__: [])
-    watch = neighbours.Neighbours()
+    monkeypatch.setattr(neighbors, "_cpu_times", lambda: next(looks))
+    monkeypatch.setattr(neighbors, "time", SimpleNamespace(monotonic=iter([0, 0.1, 2]).__next__))
+    monkeypatch.setattr(neighbors.psutil.Process, "children", lambda *_, **__: [])
+    watch = neighbors.Neighbors()
     assert (watch.usage(), watch.usage()) == (None, Usage(0.75, "make (pid 8)", 0.75))
 
 
@@ -159,7 +159,7 @@ def test_the_notice_comes_once_and_names_the_busiest(
 ):
     monkeypatch.delenv("ONNXPROF_IGNORE_LOAD")
     monkeypatch.setattr(live.os, "cpu_count", live.usable_cores)
-    monkeypatch.setattr(live.Neighbours, "usage", lambda _: Usage(cores, "make (pid 8)", cores / 2))
+    monkeypatch.setattr(live.Neighbors, "usage", lambda _: Usage(cores, "make (pid 8)", cores / 2))
     watch = live.BusyWatch((notices := []).append)
     watch.check(ProfileRecording())
     measurement = disturbed(timed([1.0] * 4), range(disturbed_rounds))

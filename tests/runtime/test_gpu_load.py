@@ -93,7 +93,7 @@ def card(processes, whole=(0,), clock=lambda: 0):
     return OtherJobs(gpu, lambda _: None, clock)
 
 
-def test_our_own_workers_and_idle_neighbours_are_no_other_jobs():
+def test_our_own_workers_and_idle_neighbors_are_no_other_jobs():
     jobs = card(processes := {1: 0.02})
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
         processes |= {os.getpid(): 0.9, child.pid: 0.5}

@@ -16,7 +16,7 @@ from onnxprof.results.settings import make_settings
 from onnxprof.runtime.context import Context
 from onnxprof.runtime.devices import machine
 from onnxprof.runtime.devices.providers import provider_named
-from onnxprof.runtime.devices.runtime import Runtime, diagnose, find_runtime
+from onnxprof.runtime.devices.runtime import Runtime, failure_cause, find_runtime
 from onnxprof.runtime.host import working_host
 from onnxprof.runtime.plan import built_plan
 from onnxprof.runtime.session_config import SessionConfig
@@ -100,7 +100,7 @@ def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch):
 
 def test_causes_are_read_from_what_the_runtime_prints(mlp_file):
     config = SessionConfig(mlp_file, provider_named("OpenVINOExecutionProvider"))
-    assert diagnose(
+    assert failure_cause(
         config, WorkerError(""), ["libtbb.so.12: cannot open shared object"]
     ).startswith("libtbb.so.12")
     packages = {"onnxruntime": "1.32.0", "onnxruntime-gpu": "1.32.0"}

@@ -185,19 +185,21 @@ class LossySubject(SimulatedSubject):
         super().__init__(effects)
         self.losses = dict(zip(effects, sorted(losses), strict=True))
         self._drawn = {name: draw(random, loss, samples) for name, loss in self.losses.items()}
-        self._sets = {x: Dataset(range(samples)).split(x, True) for x in ("choose", "validate")}
+        self._sets = {
+            x: Dataset(range(samples)).split(x, True) for x in ("selection", "validation")
+        }
 
     def _quality(self, candidate, split):
         lost, weights = (column[self._sets[split]] for column in self._drawn[candidate[0].name])
         before, after = (list(zip(x, weights, strict=True)) for x in (lost * 0 + 1, 1 - lost))
         score, losses = paired_score("top1", ("out",), before, after, counts=True)
-        available = len(self._sets["validate"])
+        available = len(self._sets["validation"])
         return Quality(
             candidate,
             0.02,
             len(lost),
             score=score,
-            on_selection_set=split == "choose",
+            on_selection_set=split == "selection",
             lossy=True,
             losses=[losses],
             available=available,
@@ -205,10 +207,10 @@ class LossySubject(SimulatedSubject):
         )
 
     def check(self, proposal):
-        return self._quality(proposal.candidate, "choose")
+        return self._quality(proposal.candidate, "selection")
 
     def validate(self, candidate):
-        return self._quality(candidate, "validate")
+        return self._quality(candidate, "validation")
 
 
 def saved_winner(losses, samples, draw, random):

@@ -59,13 +59,13 @@ def test_a_search_seldom_accepts_a_candidate_that_is_over_the_limit():
 @given(st.integers(7, 3000), st.booleans())
 def test_the_sets_are_disjoint_and_use_every_sample(count, calibrated):
     dataset = Dataset(range(count))
-    sets = [dataset.split(name, calibrated) for name in ("choose", "validate", "test")]
+    sets = [dataset.split(name, calibrated) for name in ("selection", "validation", "test")]
     assert all(sets)
     assert sorted(sum(sets, dataset.calibration * calibrated)) == list(range(count))
 
 
 def test_the_number_of_samples_that_is_asked_for_is_enough():
-    assert len(Dataset(range(samples_to_validate_on(330))).split("validate", True)) >= 330
+    assert len(Dataset(range(samples_to_validate_on(330))).split("validation", True)) >= 330
 
 
 @pytest.mark.parametrize(("errors", "proven"), [([0.04] * 4, True), ([0.01, 0.01, 0.068], False)])

@@ -105,7 +105,7 @@ def test_one_line_more_or_less_changes_one_line(count, data):
     [
         lambda n: f"{n * 37 % 101 / 101:.4f} {n * 13 % 89 / 89:.4f}",
         lambda n: ["cat", "dog", "bird"][n * n % 7 % 3],
-        lambda n: f"12:00:{n % 60:02} picture {n}: {n * 37 % 101 / 101:.4f}",
+        lambda n: f"12:00:{n % 60:02} image {n}: {n * 37 % 101 / 101:.4f}",
     ],
 )
 def test_one_missing_line_among_thousands_that_look_alike_changes_one(line):
@@ -131,7 +131,7 @@ def test_an_alignment_has_the_fewest_edits(first, second):
         (lambda n: f"{n}/50 done, {2 * n}.0%", False),
         (lambda n: f"reading photos/{'abcdefghijklmnopq'[n % 17]}.jpg", False),
         (lambda n: ["loading", "saved"][n % 2], False),
-        (lambda n: f"picture {n}: {n * 37 % 4}", True),
+        (lambda n: f"image {n}: {n * 37 % 4}", True),
         (lambda n: ["POSITIVE", "NEGATIVE"][n * n % 7 % 2], True),
         (lambda n: f"the word {'abcdefghijklmnopq'[n % 17]}", True),
     ],

@@ -164,7 +164,7 @@ def test_a_finalist_for_which_no_time_is_left_is_reported_as_such():
 
 
 def test_a_quantizer_that_displaces_a_pass_with_variants_is_not_tried_for_ever():
-    tiled = Change("winograd", "winograd", alters_picture=True, variants=(("conv", "tiles"),))
+    tiled = Change("winograd", "winograd", is_large=True, variants=(("conv", "tiles"),))
     lost = Trial(COARSE, Outcome.NO_GAIN, ratio=1.1, candidate=(COARSE,))
     log = TrialLog([kept(tiled), lost])
     assert not log.expected_gain(Proposal(COARSE, with_changes(log.best, COARSE), 0.5), True)
@@ -270,8 +270,8 @@ def test_a_resumed_search_repeats_no_settled_trial():
     assert (after.search(trials=settled), after.order) == (["first", "last"], ["last"])
 
 
-def test_a_change_is_tried_again_after_a_winner_alters_the_picture():
-    small, large = Change("small", "small"), Change("large", "large", alters_picture=True)
+def test_a_change_is_tried_again_after_a_large_change_wins():
+    small, large = Change("small", "small"), Change("large", "large", is_large=True)
 
     def propose():
         for change, gain in ((small, 0.9), (large, 0.5)):

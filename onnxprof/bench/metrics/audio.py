@@ -66,8 +66,8 @@ class Audio(Metric):
             return cls((output,))
         values = np.nan_to_num(wave.ravel().astype(float))
         smooth = np.mean(values[1:] * values[:-1] >= 0) > SMOOTH
-        centred = abs(values.mean()) < 0.1 * values.std() and np.mean(values < 0) > 0.2
-        return cls((output,)) if wave.size >= MIN_SAMPLES and smooth and centred else None
+        centered = abs(values.mean()) < 0.1 * values.std() and np.mean(values < 0) > 0.2
+        return cls((output,)) if wave.size >= MIN_SAMPLES and smooth and centered else None
 
     def read(self, outputs: Arrays, sample: Arrays) -> Any:
         return finite_floats(outputs[self.output].ravel())

@@ -63,7 +63,7 @@ class Boxes(Metric):
     # Whether a single output has a column for each box, and what follows the box in it.
     transposed: bool = False
     fields: Literal["scores", "score and class", "objectness and scores"] = "scores"
-    centred: bool = False
+    centered: bool = False
     activation: Literal["", "sigmoid", "softmax"] = ""
     background: int | None = None
 
@@ -77,7 +77,7 @@ class Boxes(Metric):
         if not (metric := metric or cls._in_one_output(output, array, asked)):
             return None
         boxes = metric._table(outputs)[0]
-        return replace(metric, centred=bool(np.mean(boxes[:, 2:] >= boxes[:, :2]) < 0.99))
+        return replace(metric, centered=bool(np.mean(boxes[:, 2:] >= boxes[:, :2]) < 0.99))
 
     @classmethod
     def _in_several_outputs(cls, output: str, outputs: Arrays, asked: bool) -> Self | None:
@@ -151,7 +151,7 @@ class Boxes(Metric):
         best = np.nan_to_num(scores.max(1))
         kept = np.argsort(-best)[: min((best >= CONFIDENT - SLACK).sum(), MAX_BOXES)]
         boxes = boxes[kept].astype(float)
-        if self.centred:
+        if self.centered:
             boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
         return Detections(boxes, best[kept], classes[kept])
 

@@ -1,7 +1,7 @@
 """Scores how close a changed model's embeddings are to the original model's.
 
 A sample gets the lower of two scores: the cosine similarity of its two embeddings, and how well its
-nearest neighbours among the other samples stay the same. For example, a vector that is only scaled
+nearest neighbors among the other samples stay the same. For example, a vector that is only scaled
 by 2 scores 1. Per-token embeddings are first averaged over the tokens that are not padding.
 """
 
@@ -22,13 +22,13 @@ from onnxprof.bench.metrics.metric import (
 from onnxprof.text import named, rounded_down
 
 FEATURES = "embed(ding)?s?|embs?|hidden|features?|pool(er|ed)"
-# Each sample gets this many nearest neighbours, but at most this share of all the samples.
-NEIGHBOURS, NEIGHBOUR_SHARE = 10, 0.2
+# Each sample gets this many nearest neighbors, but at most this share of all the samples.
+NEIGHBORS, NEIGHBOR_SHARE = 10, 0.2
 MIN_LENGTH = 16
 
 
 class Embedding(Metric):
-    name, description, rank = "embedding", "cosine similarity and shared nearest neighbours", 6
+    name, description, rank = "embedding", "cosine similarity and shared nearest neighbors", 6
     counts, group_size = False, 2000
 
     @classmethod
@@ -57,11 +57,11 @@ class Embedding(Metric):
     def match_all(self, answers: list[Any], truths: list[Any]) -> tuple[list[SampleScore], str]:
         cosines = np.array([score for score, _ in map(self.match, answers, truths)], float)
         details = f"mean cosine {rounded_down(cosines.mean(), 4)}"
-        count = min(NEIGHBOURS, int(NEIGHBOUR_SHARE * len(truths)))
+        count = min(NEIGHBORS, int(NEIGHBOR_SHARE * len(truths)))
         if not count or len({vector.shape for vector in (*answers, *truths)}) > 1:
             return [(score, 1) for score in cosines], details
         actual, expected = (np.inner(vectors, vectors) for vectors in (answers, truths))
-        # A neighbour is weighted by how far its similarity in the original is above the mean, so
+        # A neighbor is weighted by how far its similarity in the original is above the mean, so
         # swapping two that were nearly tied costs little.
         expected -= (expected.sum(1) - expected.diagonal())[:, None] / (len(truths) - 1)
         for similarities in (actual, expected):

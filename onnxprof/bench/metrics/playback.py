@@ -1,4 +1,4 @@
-"""Saves one sound or picture before and after a change, for a person to judge."""
+"""Saves one sound or image before and after a change, for a person to judge."""
 
 import tempfile
 import wave
@@ -44,7 +44,7 @@ def save_playback(scored: Scored | None, model: Model, scratch: Path) -> Playbac
             rate = int(stated) if stated.isdigit() and int(stated) else USUAL_RATE
             guess = "" if stated == str(rate) else f", at a guessed {rate:,} Hz"
             files = _save_sounds(pair, rate, folder)
-        elif not (files := _save_pictures(pair, folder)):
+        elif not (files := _save_images(pair, folder)):
             continue
         both = " and ".join(file.name for file in files)
         return Playback(
@@ -65,25 +65,25 @@ def _save_sounds(outputs: list[Any], rate: int, folder: Path) -> list[Path]:
     return files
 
 
-def _picture(array: Any) -> Any:
+def _image(array: Any) -> Any:
     """Return a batch's first image with its channels last. None unless it has 1 or 3 channels."""
     if array.ndim != 4 or not array.size or array.dtype.kind not in "biuf":
         return None
-    picture = array[0].transpose(1, 2, 0) if array.shape[1] in (1, 3) else array[0]
-    fits = picture.shape[2] in (1, 3) and min(picture.shape[:2]) >= MIN_SIDE
-    return finite_floats(picture) if fits else None
+    image = array[0].transpose(1, 2, 0) if array.shape[1] in (1, 3) else array[0]
+    fits = image.shape[2] in (1, 3) and min(image.shape[:2]) >= MIN_SIDE
+    return finite_floats(image) if fits else None
 
 
-def _save_pictures(outputs: list[Any], folder: Path) -> list[Path]:
+def _save_images(outputs: list[Any], folder: Path) -> list[Path]:
     """Save two image outputs as PNG files, both scaled by the first image's range of values."""
-    pictures = list(map(_picture, outputs))
-    if any(picture is None for picture in pictures):
+    images = list(map(_image, outputs))
+    if any(image is None for image in images):
         return []
     from matplotlib.image import imsave
 
-    lowest, span = pictures[0].min(), np.ptp(pictures[0]) or 1
+    lowest, span = images[0].min(), np.ptp(images[0]) or 1
     files = [folder / f"{side}.png" for side in SIDES]
-    for file, picture in zip(files, pictures, strict=True):
-        scaled = ((picture - lowest) / span).clip(0, 1)
+    for file, image in zip(files, images, strict=True):
+        scaled = ((image - lowest) / span).clip(0, 1)
         imsave(file, scaled.repeat(3 // scaled.shape[2], 2))
     return files

@@ -136,9 +136,9 @@ class Scorer:
             outputs = tuple(examples[0].outputs)
             return [_Tally(UsersMetric(outputs, self.function, self.metric or ""))]
         if self.labels:
-            labelled = selection.metric_for_labels(examples, self.metric, self.labels)
+            labeled = selection.metric_for_labels(examples, self.metric, self.labels)
             others = selection.automatic_metrics(examples)
-            return [_Tally(labelled, self.labels), *map(_Tally, others)]
+            return [_Tally(labeled, self.labels), *map(_Tally, others)]
         if self.metric:
             return list(map(_Tally, selection.requested_metrics(examples, self.metric)))
         return list(map(_Tally, selection.automatic_metrics(examples)))

@@ -72,7 +72,7 @@ class Top1(Metric):
         if rows.dtype.kind in "OUS":
             return label.astype(str).ravel()
         if is_float(rows) and rows.shape[1] == 1:
-            # The negative class is labelled 0 or -1.
+            # The negative class is labeled 0 or -1.
             return as_classes(label, 2).clip(0).ravel()
         return as_classes(label, rows.shape[1] if is_float(rows) else None).ravel()
 

@@ -138,7 +138,7 @@ class Planner(ABC):
         If the model was `calibrated`, its calibration samples are left out. May raise
         `WorkerError`.
         """
-        return self.checker(plan).checks(plan.case.batch, calibrated, "both", MAX_CALLS)
+        return self.checker(plan).checks(plan.case.batch, calibrated, "all", MAX_CALLS)
 
     def _with_quality(self, plan: Plan) -> Plan:
         """Return the plan with its model's output error and quality score, where those apply.

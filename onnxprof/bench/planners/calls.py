@@ -14,10 +14,10 @@ from onnxprof.bench.planners.input_resolution import Batching, InputResolver, wh
 from onnxprof.errors import InputError
 from onnxprof.graph.model import Model
 from onnxprof.inputs.declared import declared_inputs, defaulted_inputs
+from onnxprof.inputs.images import preprocessing_for
 from onnxprof.inputs.input_planner import InputPlanner
 from onnxprof.inputs.memory_estimates import call_bytes, why_no_call
 from onnxprof.inputs.padding import padding_of
-from onnxprof.inputs.pictures import preprocessing_for
 from onnxprof.inputs.samples import Samples
 from onnxprof.inputs.sources.file_names import unreadable_configs
 from onnxprof.inputs.sources.model_files import example_inputs, is_torchvision, module_file

@@ -51,7 +51,7 @@ def preprocessing(job: ExportJob) -> dict[str, Any]:
     """Return the preprocessing that a classifier's weights expect, as `Preprocessing`'s fields."""
     if family_of(job.name) != "classification":
         raise InputError(
-            f"Pictures are only preprocessed for classifiers. Give {job.name} .npz files."
+            f"Images are only preprocessed for classifiers. Give {job.name} .npz files."
         )
     published = models.get_model_weights(job.name)
     stated = published.__members__.get((job.weights or "").rpartition(".")[2].upper())

@@ -3,8 +3,8 @@
 Finds: A model with a padding mask, whose samples are at least 10% padding.
 Why it is slow: A batch is padded to its longest row, and every position is computed.
 Example: model -> Loop(Gather, Slice, model, Pad), which runs rows of like length together. Outputs
-    at padded positions become 0, so a model that returns any needs `--rerun` with comparable
-    output, `--check` or `--fix`.
+    at padded positions become 0, and the others stay the same. If a model has such outputs, the
+    pass is only kept if you name it in `--fix`, or `--rerun` or `--check` shows that it is safe.
 Leaves alone: Models with over 8 inputs, with an input that has no rows and positions, or whose
     outputs depend on the padding or on other rows. The pass runs the model on a small padded batch
     to find which inputs are padded along with the mask, such as `input_ids`, and cuts only those.

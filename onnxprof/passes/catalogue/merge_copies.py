@@ -3,8 +3,8 @@
 Finds: Four or more copies of a subgraph, such as one for each column or each head.
 Why it is slow: Every copy launches its own small kernels.
 Example: 8 × (MatMul, Tanh) -> Concat, MatMul, Tanh, Split.
-Leaves alone: Copies whose shapes only happen to agree, or whose inputs can differ in size under one
-    name.
+Leaves alone: Copies whose shapes agree on your samples but could differ in another call. Two
+    inputs can differ even where their dynamic dimensions have the same name.
 """
 
 import contextlib

@@ -131,10 +131,10 @@ def _is_thin(graph: Graph, node: Node) -> bool:
     return is_plain and max(kernel, default=0) > 1 and weight_shape(graph, node)[0] <= BLOCK
 
 
-def _neighbours(kernel: list[int], strides: list[int], shape: tuple[int, ...]) -> list[int]:
+def _neighbors(kernel: list[int], strides: list[int], shape: tuple[int, ...]) -> list[int]:
     """Choose how many neighboring outputs along each axis to compute as channels.
 
-    `shape` is the layer's output's. Each neighbour widens the kernel by its stride. Measured with
+    `shape` is the layer's output's. Each neighbor widens the kernel by its stride. Measured with
     AVX2, a tap costs as much as 2 + n vectors of 8 channels for n up to 4, and 1.5 n beyond.
     """
 
@@ -155,7 +155,7 @@ def thin_convolutions(layer: Layer) -> str:
     """
     weight, bias, count = layer.weight(1), layer.weight(2), layer.rank - 2
     kernel, strides = list(weight.shape[2:]), layer["strides", [1] * count]
-    factors = _neighbours(kernel, strides, layer.seen[layer.original.outputs[0]].shape)
+    factors = _neighbors(kernel, strides, layer.seen[layer.original.outputs[0]].shape)
     require(max(factors) > 1)
     _only_if_window_fits(layer, least_rows=1)
     pads = np.reshape(layer["pads", [0] * 2 * count], (2, -1))

@@ -41,7 +41,7 @@ from onnxprof.passes.quantization.converters import has_wide_accumulators, in_re
 from onnxprof.passes.quantization.weights import has_float_weights, input_key, with_bias
 from onnxprof.profiler.model_context import Match, ModelContext
 
-# Each weight and each activation shares a scale with this many neighbours, by the weights' bits.
+# Each weight and each activation shares a scale with this many neighbors, by the weights' bits.
 BLOCKS = {8: 128, 4: 32}
 # A decoder's activations have outliers, and its next token turns on small differences.
 # Once they are smoothed, its blocks can be twice this size.

@@ -3,13 +3,14 @@
 Finds: `int8_static` takes convolutions, MatMuls and the elementwise layers between them, with
     ranges from your samples. `int8_static_fine` leaves the elementwise layers in float, so that
     every channel can have a factor of its own. `int8_dynamic` is the runtime's dynamic quantizer,
-    for MatMul, LSTM and Attention.
+    for MatMul, Gemm, LSTM and Attention.
 Why it is slow: Floats take more memory than integers, and have slower kernels.
 Example: Conv, Relu -> DequantizeLinear, Conv, QuantizeLinear, which runs as one integer kernel. The
-    static passes calibrate once, and share that. Each range is the one with the least error, and
-    ends where the next activation saturates. Channels whose ranges differ widely are rescaled by
-    factors that fold into the weights (cross-layer equalization). Each bias is adjusted for the
-    mean error of its rounded weights (bias correction).
+    static passes calibrate once, and share that. Each tensor's range is clipped to minimize its
+    quantization error, and ends where the activation function after it saturates. Channels whose
+    ranges differ widely are rescaled by factors that fold into the weights (cross-layer
+    equalization). Each bias is adjusted for the mean error of its rounded weights (bias
+    correction).
 Leaves alone: The static passes leave masks, settings, the small layers at the end and the bodies of
     an If in float, and are not tried with `--generate`.
 """

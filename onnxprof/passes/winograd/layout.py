@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from onnxprof.graph.builder import GraphBuilder
-from onnxprof.passes.winograd.tiling import Axis
+from onnxprof.passes.winograd.tiling import ConvAxis
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Indexer:
         shape = self._builder("Shape", x)
         return Layout(tuple(self._builder("Gather", shape, [axis]) for axis in range(rank - 1)))
 
-    def after(self, source: Layout, axes: tuple[Axis, ...], block: int) -> Layout:
+    def after(self, source: Layout, axes: tuple[ConvAxis, ...], block: int) -> Layout:
         """Return the layout that a convolution with these axes produces."""
         pairs = zip(source.sizes[1:], axes, strict=True)
         sizes = (self._resized(size, axis.growth, axis.stride) for size, axis in pairs)
@@ -84,7 +84,7 @@ class Indexer:
         rows = b.reshape_exactly(b.transpose(rows, [0, *order]), batch, covered)
         return b("Slice", rows, [0] * count, b.shape(*sizes), list(range(1, count + 1)))
 
-    def _new_windows(self, source: Layout, target: Layout, axes: tuple[Axis, ...]) -> str:
+    def _new_windows(self, source: Layout, target: Layout, axes: tuple[ConvAxis, ...]) -> str:
         """Compute the rows of `source` that each tile of `target` reads, with -1 for padding.
 
         The result's axes are the block, the point, the tile and the short filter.
@@ -114,6 +114,6 @@ class Indexer:
 
     def reordering(self, source: Layout, target: Layout) -> str:
         """Compute the row of `source` for each row of `target`, which must have the same sizes."""
-        identity = Axis(1, 1, 1, (0, 0))
+        identity = ConvAxis(1, 1, 1, (0, 0))
         axes = tuple(replace(identity, outputs=pixels, dilation=gap) for pixels, gap in target.tile)
         return self._builder.reshape(self.windows(source, target, axes), -1)

@@ -26,7 +26,7 @@ from onnxprof.passes.editor import Editor
 from onnxprof.passes.layer_rewrites.layer import weight_shape
 from onnxprof.passes.quantization.converters import in_recent_opset
 from onnxprof.passes.winograd.layout import Indexer, Layout
-from onnxprof.passes.winograd.tiling import Axis, Tiling, axes_of, ranked, worth_timing
+from onnxprof.passes.winograd.tiling import ConvAxis, Tiling, axes_of, ranked, worth_timing
 from onnxprof.profiler.model_context import Match, ModelContext
 
 # With fewer channels, the transforms cost more than the multiplications that they save.
@@ -35,7 +35,7 @@ MIN_CHANNELS = 16
 _CARRIED = ACTIVATIONS | {"Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Erf", "Identity"}
 
 
-def _axes(graph: Graph, node: Node) -> list[Axis]:
+def _axes(graph: Graph, node: Node) -> list[ConvAxis]:
     """Return a convolution's axes, or [] if this pass cannot rewrite it."""
     shape = weight_shape(graph, node)
     is_plain = node.attributes.get("group", 1) == 1 and 3 <= len(shape) <= 5 and not node.owner
@@ -43,7 +43,7 @@ def _axes(graph: Graph, node: Node) -> list[Axis]:
     if not (is_plain and is_fixed and min(shape[:2]) >= MIN_CHANNELS):
         return []
     axes = axes_of(node, shape[2:])
-    # An output that sees only padding is exactly the bias, without its neighbours' rounding.
+    # An output that sees only padding is exactly the bias, without its neighbors' rounding.
     if any(max(axis.pads) > (axis.kernel - 1) * axis.dilation for axis in axes):
         return []
     return axes if any(axis.kernel > max(axis.stride, 2) for axis in axes) else []
@@ -77,12 +77,12 @@ def _transformed(weight: Any, matrices: Sequence[Any]) -> Any:
 
 
 def _block(
-    b: GraphBuilder, x: str, axes: Sequence[Axis], tiling: Tiling, weight: Any, bias: Any
+    b: GraphBuilder, x: str, axes: Sequence[ConvAxis], tiling: Tiling, weight: Any, bias: Any
 ) -> str:
     """Compute the output rows of one block of tiles, from the gathered input rows `x`."""
     weights = _transformed(weight, [axis.transforms()[1] for axis in axes])
     tiled = [axis for axis in axes if axis.overlaps]
-    to_points, _, to_outputs = map(list, zip(*map(Axis.transforms, tiled), strict=True))
+    to_points, _, to_outputs = map(list, zip(*map(ConvAxis.transforms, tiled), strict=True))
     points = [axis.points for axis in tiled]
     for at in range(len(tiled)):
         x = _along(b, to_points, x, at, points)

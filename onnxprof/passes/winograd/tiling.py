@@ -29,7 +29,7 @@ _MAX_COST = 1.1
 
 
 @dataclass(frozen=True)
-class Axis:
+class ConvAxis:
     """One spatial axis of a convolution, and the F(outputs, taps) that is used along it."""
 
     kernel: int
@@ -77,7 +77,7 @@ class Axis:
         return np.linalg.inv(evaluation(self.points)).T, weights, evaluation(self.outputs).T
 
 
-def axes_of(node: Node, kernel: Sequence[int]) -> list[Axis]:
+def axes_of(node: Node, kernel: Sequence[int]) -> list[ConvAxis]:
     """Return a convolution's spatial axes, or [] if its padding depends on the input's size."""
     given, count = node.attributes, len(kernel)
     mode, pads = given.get("auto_pad", "NOTSET"), given.get("pads", [0] * 2 * count)
@@ -89,7 +89,7 @@ def axes_of(node: Node, kernel: Sequence[int]) -> list[Axis]:
         before = (total + (mode == "SAME_LOWER")) // 2
         pads = [*before.tolist(), *(total - before).tolist()]
     ends = zip(pads[:count], pads[count:], strict=True)
-    return list(map(Axis, kernel, strides, dilations, ends))
+    return list(map(ConvAxis, kernel, strides, dilations, ends))
 
 
 class Tiling(msgspec.Struct, frozen=True, array_like=True):
@@ -102,24 +102,26 @@ class Tiling(msgspec.Struct, frozen=True, array_like=True):
     # Whether each point has a MatMul of its own. The runtime prepacks only 2-D weights.
     prepacked: bool
 
-    def fits(self, axes: Sequence[Axis]) -> bool:
+    def fits(self, axes: Sequence[ConvAxis]) -> bool:
         return sum(axis.overlaps for axis in axes) == len(self.filters)
 
-    def applied_to(self, axes: Sequence[Axis]) -> list[Axis]:
+    def applied_to(self, axes: Sequence[ConvAxis]) -> list[ConvAxis]:
         filters = iter(self.filters)
         pairs = ((axis, next(filters) if axis.overlaps else (1, 1)) for axis in axes)
         return [replace(axis, outputs=m, taps=r) for axis, (m, r) in pairs]
 
 
-def _filters(axis: Axis, most_points: int) -> Iterator[tuple[int, int]]:
+def _filters(axis: ConvAxis, most_points: int) -> Iterator[tuple[int, int]]:
     phase = -(-axis.kernel // axis.stride)
     for taps in {-(-phase // parts) for parts in range(1, phase)}:
         yield from ((outputs, taps) for outputs in range(2, most_points + 2 - taps))
 
 
-def _costed(axes: list[Axis], shape: Sequence[int], outputs: int) -> Iterator[tuple[float, Tiling]]:
+def _costed(
+    axes: list[ConvAxis], shape: Sequence[int], outputs: int
+) -> Iterator[tuple[float, Tiling]]:
     """Yield (estimated multiply-adds, tiling) for these axes, with and without prepacking."""
-    tiles = shape[0] * math.prod(map(Axis.tiles, axes, shape[2:]))
+    tiles = shape[0] * math.prod(map(ConvAxis.tiles, axes, shape[2:]))
     points = math.prod(axis.points for axis in axes)
     parts = math.prod(len(axis.starts) for axis in axes)
     inputs, passes = shape[1] * parts, sum(axis.overlaps for axis in axes)
@@ -134,14 +136,14 @@ def _costed(axes: list[Axis], shape: Sequence[int], outputs: int) -> Iterator[tu
     yield cost + blocks * points * _NODE + moved * _COPY, Tiling(filters, block, True)
 
 
-def ranked(axes: list[Axis], shape: Sequence[int], outputs: int) -> list[tuple[float, Tiling]]:
+def ranked(axes: list[ConvAxis], shape: Sequence[int], outputs: int) -> list[tuple[float, Tiling]]:
     """Return all tilings, cheapest first, each after its cost over the direct convolution's.
 
     `shape` is the input's, and `outputs` the number of output channels.
     """
     tiled = [axis for axis in axes if axis.overlaps]
     untiled = (replace(axis, dilation=1, kernel=1, pads=(0, axis.growth)) for axis in axes)
-    pixels = shape[0] * math.prod(map(Axis.tiles, untiled, shape[2:]))
+    pixels = shape[0] * math.prod(map(ConvAxis.tiles, untiled, shape[2:]))
     direct = (pixels + _READ_WEIGHT) * shape[1] * outputs * math.prod(x.kernel for x in axes)
     by_axis = (_filters(axis, _MAX_POINTS[len(tiled)]) for axis in tiled)
     options = [

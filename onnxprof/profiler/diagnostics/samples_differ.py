@@ -2,7 +2,7 @@
 
 Finds: A sample that steadily takes 1.25 times as long as another, and the operator that grows most.
 Why it is slow: The work depends on the shape or on the values of the input.
-Example: A detector whose NonMaxSuppression takes longer on a crowded picture.
+Example: A detector whose NonMaxSuppression takes longer on a crowded image.
 """
 
 from collections.abc import Iterator

@@ -1,10 +1,10 @@
 """The parts of a model that run far below the machine's peak, and the work that takes most time.
 
 Finds: `under_ceiling` reports up to three regions that reach under 40% of the peak compute or
-bandwidth, if running at the peak would save at least 5% of a call. A region is a slow convolution
-or MatMul, or the kernels between two of those, together with its repeats. Where the peak is
-unknown, a region is reported from 15% of a call. `dominant` reports the kind of kernel that takes
-most of the other time, from 25% of a call.
+bandwidth, if running at the peak would save at least 5% of a call. A region is a group of slow
+kernels that are neighbors, or that share a source line or a kind. Where the peak is unknown, a
+region is reported from 15% of a call. `dominant` reports the kind of kernel that takes most of the
+other time, from 25% of a call.
 Why it is slow: A kernel far below the peak is badly suited to its shapes. One near the peak simply
 has much work to do.
 Example: A normalization that is written out as ReduceMean, Sub and Div on a channels-last tensor is

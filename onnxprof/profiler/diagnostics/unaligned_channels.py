@@ -2,7 +2,8 @@
 
 Finds: 2-D convolutions on x86 whose channel count is no multiple of 4. Reported when the affected
 time is at least 5% of a call.
-Why it is slow: The fast kernels work on blocks of 8 or 16 channels, and these layers miss them.
+Why it is slow: The fast kernels work on blocks of 8 or 16 channels. The runtime pads a multiple of
+4 to a whole block, but runs other counts in slower kernels.
 Example: A pruned MobileNet with 57 channels in a layer.
 """
 

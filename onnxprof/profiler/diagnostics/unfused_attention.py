@@ -9,7 +9,7 @@ Example: A transformer encoder with hand-written attention, on 2,048 tokens.
 from onnxprof.graph.graph import Graph, Node
 from onnxprof.profiler.diagnostic import GraphDiagnostic
 from onnxprof.profiler.diagnostics import decoder_attention
-from onnxprof.profiler.model_context import Match, ModelContext, neighbours
+from onnxprof.profiler.model_context import Match, ModelContext, neighbors
 
 _BETWEEN = frozenset("Add Mul Div Where Cast Identity Dropout Reshape Slice".split())
 # Scaling, masking and dropout put no more than this many nodes between a Softmax and a MatMul.
@@ -21,7 +21,7 @@ def _path(graph: Graph, node: Node, forwards: bool, steps: int = MAX_STEPS) -> l
 
     The search follows consumers if `forwards` is True, and otherwise producers.
     """
-    for other in neighbours(graph, node, forwards):
+    for other in neighbors(graph, node, forwards):
         if other.op == "MatMul" and len(graph.dynamic_inputs(other)) == 2:
             return [other]
         if steps and other.op in _BETWEEN and (rest := _path(graph, other, forwards, steps - 1)):

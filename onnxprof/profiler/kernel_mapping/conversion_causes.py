@@ -37,13 +37,13 @@ def _nearest_layer(
     while waiting:
         node = waiting.popleft()
         if forwards:
-            neighbours = graph.consumers.get(node.outputs[0], [])
+            neighbors = graph.consumers.get(node.outputs[0], [])
         else:
-            neighbours = list(filter(None, [graph.producer.get(node.input(0))]))
+            neighbors = list(filter(None, [graph.producer.get(node.input(0))]))
         # A Shape reads any layout, and only shares the conversion that another layer needs.
-        for neighbour in sorted(neighbours, key=lambda other: other.op == "Shape"):
-            if (kernel := kernels.get(neighbour)) and kernel.layers:
+        for neighbor in sorted(neighbors, key=lambda other: other.op == "Shape"):
+            if (kernel := kernels.get(neighbor)) and kernel.layers:
                 return kernel.layers[0]
             if kernel and kernel.origin == "inserted":
-                waiting.append(neighbour)
+                waiting.append(neighbor)
     return ""

@@ -60,12 +60,12 @@ def _map_remaining_parts(mapped: dict[KernelNode, MappedKernel], optimized: Grap
             continue
         if not (waiting := [name for name in kernel.node.outputs if rewrites.EXPANDED.match(name)]):
             continue
-        neighbours = [mapped[kernel_of[kernel.node.owner]]] if kernel.node.owner else []
+        neighbors = [mapped[kernel_of[kernel.node.owner]]] if kernel.node.owner else []
         while waiting:
             for reader in optimized.consumers.get(waiting.pop(), ()):
-                neighbours.append(neighbour := mapped[kernel_of[reader]])
-                waiting += reader.outputs if neighbour.origin == "inserted" else ()
-        layers = (layer for neighbour in neighbours for layer in neighbour.layers)
+                neighbors.append(neighbor := mapped[kernel_of[reader]])
+                waiting += reader.outputs if neighbor.origin == "inserted" else ()
+        layers = (layer for neighbor in neighbors for layer in neighbor.layers)
         if layer := next((layer for layer in layers if layer.op not in CONTROL), None):
             mapped[kernel] = MappedKernel("model", [layer], continued=True)
 

@@ -97,7 +97,7 @@ def build(shape: Shape, pass_: str, dtype: str) -> Benchmark:
 
 
 def _operands(first: Sizes, second: Sizes, dtype: str) -> tuple[Array, Array]:
-    """Return two random arrays of the given shapes. Quantized ones are int8, centred on zero."""
+    """Return two random arrays of the given shapes. Quantized ones are int8, centered on zero."""
     random = np.random.default_rng(0)
     if dtype in _QUANTIZED:
         weights = random.integers(1 - WEIGHT_LIMIT, WEIGHT_LIMIT, second, np.int8)

@@ -68,7 +68,7 @@ function routeLongEdges(ranks, edges) {
   }
 }
 
-// Moves a rank's nodes as near to their neighbours on one side as they can get without overlapping.
+// Moves a rank's nodes as near to their neighbors on one side as they can get without overlapping.
 // Lanes give way to boxes, so that the main path stays straight.
 function place(rank, side, reorders) {
   const pull = (node, other) => (Boolean(node.isLane) === Boolean(other.isLane) ? 1 : 0.001);

@@ -2,7 +2,7 @@
 // A chart's marks reach this far past what is drawn, and a pointer reaches this far, in points.
 const [MARK_PT, REACH_PT] = [5, 10];
 
-// Marks overlap, so the one on top is often a neighbour of the one that is pointed at.
+// Marks overlap, so the one on top is often a neighbor of the one that is pointed at.
 function nearestMark(svg, { clientX, clientY }) {
   const { x, y } = new DOMPoint(clientX, clientY).matrixTransform(svg.getScreenCTM().inverse());
   const past = (at, start, size) => Math.max(Math.abs(at - start.baseVal.value - size.baseVal.value / 2) - size.baseVal.value / 2 + MARK_PT, 0);

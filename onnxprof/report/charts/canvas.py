@@ -20,7 +20,7 @@ from onnxprof.text import printable
 
 WIDTH_IN, PLOT_IN, ROW_IN, TITLE_IN = 4.4, 1.6, 0.19, 0.27
 FONT_PT = 9
-# A chart is small, so that its text is large on a slide. As a picture, it needs this resolution.
+# A chart is small, so that its text is large on a slide. As a PNG, it needs this resolution.
 SLIDE_DPI, NOTEBOOK_DPI = 300, 150
 # A generous width for one character at that size, and that of a legend's symbol and gaps.
 CHARACTER_IN, HANDLE_IN = 0.075, 0.37

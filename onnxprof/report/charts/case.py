@@ -25,7 +25,7 @@ from onnxprof.report.charts.canvas import (
     log_axis,
     new_chart,
 )
-from onnxprof.report.charts.styles import COLOURS, GREY, OTHER, PLAIN, Style, type_colour
+from onnxprof.report.charts.styles import COLORS, GREY, OTHER, PLAIN, Style, type_color
 from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.summary import titled
 from onnxprof.results.recording import Peak
@@ -44,7 +44,7 @@ class Bar(NamedTuple):
     name: str
     time_ms: float
     share: float
-    colour: str
+    color: str
     link: dict[str, Any]
 
 
@@ -69,7 +69,7 @@ def op_type_bars(tables: Tables, index: int) -> Chart | None:
     shown = len(rows) if len(rows) <= MAX_BARS else MAX_BARS - 1
     for name, time_ms, share in rows[["op_type", "time_ms", "share"]][:shown].to_numpy():
         link = {"case": index, "types": name}
-        bars.append(Bar(own.get(name, name), time_ms, share, type_colour(looks, name), link))
+        bars.append(Bar(own.get(name, name), time_ms, share, type_color(looks, name), link))
     if len(rest := rows[shown:]):
         link = {"case": index, "types": ", ".join(rest["op_type"])}
         time_ms, share = rest[["time_ms", "share"]].sum()
@@ -85,14 +85,14 @@ def slowest_layers(tables: Tables, index: int) -> Chart | None:
     bars = []
     for row in rows:
         link = {"case": index, "kernel": row.Index}
-        bars.append(Bar(title(row), row.time_ms, row.share, type_colour(looks, row.op_type), link))
+        bars.append(Bar(title(row), row.time_ms, row.share, type_color(looks, row.op_type), link))
     return _time_bars(titled("Slowest layers", tables, index), bars)
 
 
 def _time_bars(heading: str, bars: list[Bar]) -> Chart:
-    names, times_ms, shares, colours, _ = zip(*bars, strict=True)
+    names, times_ms, shares, colors, _ = zip(*bars, strict=True)
     chart, axes = new_chart(heading, "ms per call", rows=names, above=True)
-    drawn = axes.barh(range(len(bars)), times_ms, BAR_UNDER_LABEL, color=colours)
+    drawn = axes.barh(range(len(bars)), times_ms, BAR_UNDER_LABEL, color=colors)
     axes.bar_label(drawn, list(map(percent, shares)), padding=3, size=FONT_PT)
     axes.set_xlim(0, 1.15 * max(times_ms) or 1)
     for place, bar in enumerate(bars):
@@ -102,7 +102,7 @@ def _time_bars(heading: str, bars: list[Bar]) -> Chart:
 
 
 def _kernel_bars(
-    chart: Chart, axes: Axes, kernels: Any, column: str, colours: Any, text_of: Callable[[Any], str]
+    chart: Chart, axes: Axes, kernels: Any, column: str, colors: Any, text_of: Callable[[Any], str]
 ) -> None:
     """Draw a bar for each kernel in execution order. Of too many, each bar shows the highest."""
     count = len(kernels)
@@ -117,7 +117,7 @@ def _kernel_bars(
         left, right = left + gap, right - gap
         boxes.append([(left, 0), (left, top), (right, top), (right, 0)])
         chart.mark_box((left, 0), (right, top), text_of(row), kernel=row.Index)
-    axes.add_collection(PolyCollection(boxes, facecolors=list(colours[highest]), linewidths=0))
+    axes.add_collection(PolyCollection(boxes, facecolors=list(colors[highest]), linewidths=0))
     axes.set_xlim(0.5, count + 0.5)
     axes.set_ylim(0, 1.05 * kernels[column].max() or 1)
     axes.locator_params(axis="x", integer=True)
@@ -131,8 +131,8 @@ def kernel_times(tables: Tables, index: int) -> Chart | None:
     groups = _by_type(tables, index, kernels)
     heading, names = "Kernels in execution order", [name for name, _, _ in groups]
     chart, axes = new_chart(heading, "position", "ms per call", names)
-    colours = kernels["op_type"].map(partial(type_colour, looks))
-    _kernel_bars(chart, axes, kernels, "time_ms", colours, lambda row: _kernel_mark(row)[0])
+    colors = kernels["op_type"].map(partial(type_color, looks))
+    _kernel_bars(chart, axes, kernels, "time_ms", colors, lambda row: _kernel_mark(row)[0])
     chart.caption = f"{chart.caption} {styles.other_types(tables, kernels['op_type'])}".strip()
     chart.add_legend(Patch(color=look["color"]) for _, look, _ in groups)
     return chart
@@ -230,9 +230,9 @@ def live_memory(tables: Tables, index: int) -> Chart | None:
         return None
     kernels, heading = tables.kernels_of[index], titled("Activations during a call", tables, index)
     chart, axes = new_chart(heading, "kernel, in execution order", "MB in memory")
-    colours = pd.Series(PLAIN, kernels.index)
+    colors = pd.Series(PLAIN, kernels.index)
     _kernel_bars(
-        chart, axes, kernels, "live_mb", colours, lambda x: f"{title(x)}: {number(x.live_mb)} MB"
+        chart, axes, kernels, "live_mb", colors, lambda x: f"{title(x)}: {number(x.live_mb)} MB"
     )
     return chart
 
@@ -266,7 +266,7 @@ def timeline(tables: Tables, index: int) -> Chart | None:
     )
     handles = axes.plot(at[shown], calls[shown], ".", color=PLAIN, alpha=0.5, markersize=5)
     medians = list(round_medians(measurement).values())
-    handles += axes.plot([turn.start_s for turn in measurement.turns], medians, color=COLOURS[1])
+    handles += axes.plot([turn.start_s for turn in measurement.turns], medians, color=COLORS[1])
     for turn, median in zip(measurement.turns, medians, strict=True):
         chart.mark(turn.start_s, median, f"Median of this burst: {number(median)} ms", inert=1)
     for call in np.sort(shown):

@@ -9,25 +9,25 @@ from onnxprof.results.recording import CompareRecording
 
 MAX_CHANGES, MAX_PAIRS = 6, 8
 LEVEL_NAMES = {"family": "operator type", "layer": "layer"}
-_COLOURS = {"faster": GOOD, "slower": BAD}
+_COLORS = {"faster": GOOD, "slower": BAD}
 
 
 def latencies(tables: Tables[CompareRecording]) -> Chart | None:
-    """Draw A's and B's latency as bars, with B's in the colour of the verdict."""
+    """Draw A's and B's latency as bars, with B's in the color of the verdict."""
     pairs = comparison_table(tables).dropna(subset=["a_ms", "b_ms"])[:MAX_PAIRS]
     if pairs.empty:
         return None
     bars = [
-        (f"{side}, {row['pair']}" if len(pairs) > 1 else side, row[column], colour, row["pair"])
+        (f"{side}, {row['pair']}" if len(pairs) > 1 else side, row[column], color, row["pair"])
         for row in pairs.to_dict("records")
-        for side, column, colour in (
+        for side, column, color in (
             ("A", "a_ms", GREY),
-            ("B", "b_ms", _COLOURS.get(row["verdict"], GREY)),
+            ("B", "b_ms", _COLORS.get(row["verdict"], GREY)),
         )
     ]
-    names, times_ms, colours, _ = zip(*bars, strict=True)
+    names, times_ms, colors, _ = zip(*bars, strict=True)
     chart, axes = new_chart("Latency", "ms per call", rows=names)
-    drawn = axes.barh(range(len(bars)), times_ms, 0.6, color=colours)
+    drawn = axes.barh(range(len(bars)), times_ms, 0.6, color=colors)
     axes.bar_label(drawn, list(map(number, times_ms)), padding=3, size=FONT_PT)
     axes.set_xlim(0, 1.25 * max(times_ms))
     for place, (name, ms, _, pair) in enumerate(bars):
@@ -51,8 +51,8 @@ def changes(tables: Tables[CompareRecording], level: str = "layer") -> Chart | N
     chart, axes = new_chart(
         heading, "change from A to B, in ms", rows=list(rows["name"]), above=level == "layer"
     )
-    colours = [BAD if change > 0 else GOOD for change in rows["change_ms"]]
-    axes.barh(range(len(rows)), rows["change_ms"], BAR_UNDER_LABEL, color=colours)
+    colors = [BAD if change > 0 else GOOD for change in rows["change_ms"]]
+    axes.barh(range(len(rows)), rows["change_ms"], BAR_UNDER_LABEL, color=colors)
     axes.axvline(0, color=GREY, linewidth=1)
     for place, (name, ms) in enumerate(zip(rows["name"], rows["change_ms"], strict=True)):
         text = f"{name}: {number(abs(ms))} ms {'slower' if ms > 0 else 'faster'} in B"

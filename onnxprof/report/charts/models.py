@@ -6,7 +6,7 @@ from onnxprof.bench.number_format import number, percent
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import Chart, case_link, log_axis, new_chart, shorten
 from onnxprof.report.charts.styles import (
-    COLOURS,
+    COLORS,
     GREY,
     MARKERS,
     OTHER,
@@ -19,7 +19,7 @@ from onnxprof.report.kernel_tables import type_labels
 from onnxprof.report.model_tables import quickest_cases, times_by
 
 _HEADINGS = {"kind": "Time by kind of layer", "op_type": "Time per operator type"}
-# The markers and colours tell this many models apart in a legend.
+# The markers and colors tell this many models apart in a legend.
 MAX_NAMED = 24
 MIN_SLICE = 0.02
 
@@ -31,18 +31,18 @@ def stacked_times(
     if not (cases := [index for index in cases if index in tables.timed]):
         return None
     times = times_by(tables, key, cases)
-    colours = {name: look["color"] for name, look in type_styles(tables).items()}
+    colors = {name: look["color"] for name, look in type_styles(tables).items()}
     if key == "kind":
         kinds = (kind for kind in times.index if kind != OTHER)
-        colours = dict(zip(kinds, COLOURS, strict=False))
+        colors = dict(zip(kinds, COLORS, strict=False))
     # A slice that is too thin to see would only lengthen the legend.
     is_seen = (times / times.sum()).max(axis=1) >= MIN_SLICE
-    colours = {name: colour for name, colour in colours.items() if is_seen.get(name, False)}
-    colours |= {OTHER: GREY}
-    others = [name for name in times.index if name not in colours]
-    times = times.groupby(lambda name: name if name in colours else OTHER).sum()
+    colors = {name: color for name, color in colors.items() if is_seen.get(name, False)}
+    colors |= {OTHER: GREY}
+    others = [name for name in times.index if name not in colors]
+    times = times.groupby(lambda name: name if name in colors else OTHER).sum()
     lengths_of = 100 * times / times.sum() if as_shares else times
-    legend = [name for name in colours if name in times.index]
+    legend = [name for name in colors if name in times.index]
     rows = [tables.labels[index] for index in cases]
     own = type_labels(tables, cases) if key == "op_type" else {}
     labels = [own.get(name, name) for name in legend]
@@ -52,7 +52,7 @@ def stacked_times(
     handles, starts = [], np.zeros(len(cases))
     for name in legend:
         lengths = lengths_of.loc[name].fillna(0).to_numpy(float)
-        handles.append(axes.barh(range(len(cases)), lengths, 0.6, starts, color=colours[name]))
+        handles.append(axes.barh(range(len(cases)), lengths, 0.6, starts, color=colors[name]))
         for place, (index, start, length) in enumerate(zip(cases, starts, lengths, strict=True)):
             ms, share = times[index][name], percent(times[index][name] / (times[index].sum() or 1))
             link = {"case": index, "types": ", ".join(others) if name == OTHER else name}
@@ -84,7 +84,7 @@ def latency_against_macs(tables: Tables) -> Chart | None:
     handles = []
     for place, (index, name) in enumerate(zip(rows.index, names, strict=True)):
         look: Style = style(place) | {"markersize": 7, "linestyle": ""}
-        # While the markers tell the models apart, the colours stay those of the operator types.
+        # While the markers tell the models apart, the colors stay those of the operator types.
         look |= {"color": PLAIN} if len(names) <= len(MARKERS) else {}
         handles += axes.plot(gmacs[index], times_ms[index], **look)[: place < MAX_NAMED]
         text = f"{name}: {number(times_ms[index])} ms for {number(gmacs[index])} G multiply-adds"

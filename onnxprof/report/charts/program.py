@@ -63,10 +63,10 @@ def before_and_after(recording: ProgramTuneRecording) -> Chart:
     legend = ["in its models", "other work"] * is_split
     chart, axes = new_chart(title, "", "seconds", legend)
     for place, (name, time) in enumerate(shown.items()):
-        colour = GOOD if place and is_faster(recording) else GREY
+        color = GOOD if place and is_faster(recording) else GREY
         solid_s = time.whole_s * (time.share if is_split and time.share else 1)
-        axes.bar(place, solid_s, BAR_WIDTH, color=colour)
-        axes.bar(place, time.whole_s - solid_s, BAR_WIDTH, solid_s, color=colour, alpha=PALE)
+        axes.bar(place, solid_s, BAR_WIDTH, color=color)
+        axes.bar(place, time.whole_s - solid_s, BAR_WIDTH, solid_s, color=color, alpha=PALE)
         text = f"{name.capitalize()}: {duration(1e3 * time.whole_s)}"
         text += f", {percent(time.share)} of it in its models" if time.share else ""
         corners = (place - BAR_WIDTH / 2, 0), (place + BAR_WIDTH / 2, time.whole_s)

@@ -1,4 +1,4 @@
-"""The colours and markers of chart series, and of operator types."""
+"""The colors and markers of chart series, and of operator types."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,7 @@ from onnxprof.profiler.tables import Tables
 
 # These are readable on white and on near-black. None is green or red, since those two are kept for
 # what is faster or passed, and what is slower or failed.
-COLOURS = ("#2f7ed8", "#f0a020", "#9467d6", "#27b3c9", "#e07bb5", "#a9744f", "#b5b02f")
+COLORS = ("#2f7ed8", "#f0a020", "#9467d6", "#27b3c9", "#e07bb5", "#a9744f", "#b5b02f")
 # For a figure that belongs to no operator type, such as a latency.
 PLAIN = "#5d7aa6"
 GOOD, BAD = "#1a9e62", "#e0493e"
@@ -18,9 +18,9 @@ Style = dict[str, Any]
 
 
 def style(position: int) -> Style:
-    """Return the colour and marker of a chart's nth series. Colour alone never tells two apart."""
-    colour, marker = COLOURS[position % len(COLOURS)], MARKERS[position % len(MARKERS)]
-    return {"color": colour, "marker": marker, "markersize": 4.5}
+    """Return the color and marker of a chart's nth series. Color alone never tells two apart."""
+    color, marker = COLORS[position % len(COLORS)], MARKERS[position % len(MARKERS)]
+    return {"color": color, "marker": marker, "markersize": 4.5}
 
 
 def type_styles(tables: Tables) -> dict[str, Style]:
@@ -28,12 +28,12 @@ def type_styles(tables: Tables) -> dict[str, Style]:
     shares = tables.op_types.groupby("op_type")["share"].sum(min_count=1).dropna()
     styles = {
         str(name): style(position)
-        for position, name in enumerate(shares.nlargest(len(COLOURS)).index)
+        for position, name in enumerate(shares.nlargest(len(COLORS)).index)
     }
     return styles | {OTHER: {"color": GREY, "marker": ".", "markersize": 4.5}}
 
 
-def type_colour(styles: dict[str, Style], op_type: str) -> str:
+def type_color(styles: dict[str, Style], op_type: str) -> str:
     return str(styles.get(op_type, styles[OTHER])["color"])
 
 

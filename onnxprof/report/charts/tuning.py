@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from onnxprof.bench.number_format import drop_text, factor_text, number
 from onnxprof.profiler.tables import Tables
 from onnxprof.report.charts.canvas import ABOVE_CHARACTERS, FONT_PT, Chart, log_axis, new_chart
-from onnxprof.report.charts.styles import BAD, COLOURS, GOOD, GREY, Style, style
+from onnxprof.report.charts.styles import BAD, COLORS, GOOD, GREY, Style, style
 from onnxprof.report.trials import alternatives, point_name, speed_up
 from onnxprof.report.tune_answer import TUNED, goal_column, settings_text, versions
 from onnxprof.results.recording import TuneRecording
@@ -20,7 +20,7 @@ from onnxprof.tuner.outcomes import outcomes
 from onnxprof.tuner.pareto_front import pareto_front, points
 
 BAR_WIDTH, MAX_FIXES = 0.55, 5
-_PARETO_FRONT: Style = {"color": COLOURS[0], "linestyle": "--", "linewidth": 1}
+_PARETO_FRONT: Style = {"color": COLORS[0], "linestyle": "--", "linewidth": 1}
 _OVER_LIMIT: Style = {"color": BAD, "marker": "x"}
 _RING: Style = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgewidth": 1.5}
 _BEST, _ORIGINAL = _RING | {"color": GOOD}, _RING | {"color": GREY, "marker": "s"}
@@ -28,7 +28,7 @@ _STATUS_STYLES: dict[Outcome, Style] = {
     Outcome.KEPT: {"color": GOOD, "marker": "o"},
     Outcome.NO_GAIN: {"color": GREY, "marker": "s"},
     Outcome.INCONCLUSIVE: {"color": GREY, "marker": "d"},
-    Outcome.NOT_PROVEN: {"color": COLOURS[1], "marker": "D"},
+    Outcome.NOT_PROVEN: {"color": COLORS[1], "marker": "D"},
     Outcome.SLOWER: {"color": BAD, "marker": "v"},
     Outcome.OVER_LIMIT: _OVER_LIMIT,
     Outcome.OVER_OTHER_LIMIT: {"color": BAD, "marker": "P"},
@@ -55,8 +55,8 @@ def before_and_after(tables: Tables[TuneRecording], is_faster: bool) -> Chart | 
     if column == "samples_per_s":
         title, unit = "Throughput (higher is better)", "samples per second"
     chart, axes = new_chart(title, "", unit)
-    colours = [GOOD if name == TUNED and is_faster else GREY for name in shown]
-    axes.bar(range(len(shown)), heights, BAR_WIDTH, color=colours)
+    colors = [GOOD if name == TUNED and is_faster else GREY for name in shown]
+    axes.bar(range(len(shown)), heights, BAR_WIDTH, color=colors)
     label_bars(axes, list(shown), heights, list(map(number, heights)))
     for place, (name, height) in enumerate(zip(shown, heights, strict=True)):
         corners = (place - BAR_WIDTH / 2, 0), (place + BAR_WIDTH / 2, height)

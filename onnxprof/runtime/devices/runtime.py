@@ -136,7 +136,7 @@ def why_unusable(
             cause = cuda_install.why_too_old(gpu, runtime.cuda_major) if provider.nvidia else None
             if not cause and error.fault is Fault.NO_KERNEL_IMAGE:
                 cause = cuda_install.why_no_kernel_image(gpu)
-            cause = cause or diagnose(config, error, worker.output(), given)
+            cause = cause or failure_cause(config, error, worker.output(), given)
             cause = _with_packages(cause, gpu, runtime.cuda_major)
             return f"{provider.name} does not work here: {cause}."
     return None
@@ -149,7 +149,7 @@ def _with_packages(advice: str, gpu: nvidia.Gpu | None, cuda: int | None) -> str
     return advice.replace(INSTALL, cuda_install.install_line(cuda, gpu)).replace(CUDA, str(cuda))
 
 
-def diagnose(
+def failure_cause(
     config: SessionConfig, error: WorkerError, output: list[str], given: bool = False
 ) -> str:
     """Find the cause of a provider's failure in its error and in what the runtime printed.

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from .counters import INSIDE, LAST_AT, Counter, Session
 from .log import PROCESS
 from .session_description import describe
-from .stack_sampler import CALL, LOAD, Sampler
+from .stack_sampler import CALL, LOAD, StackSampler
 from .startup import FAULT, leave_mark
 from .values import Pointer, addresses, apart_from
 
@@ -35,7 +35,7 @@ class Hooks:
     """Wraps the session methods of the onnxruntime module `runtime`, to record loads and calls."""
 
     def __init__(
-        self, runtime: Any, folder: str, started_at: float, sampler: Sampler | None
+        self, runtime: Any, folder: str, started_at: float, sampler: StackSampler | None
     ) -> None:
         self._runtime, self._folder, self._started_at = runtime, Path(folder), started_at
         self._undo: list[tuple[Any, str, Any]] = []
@@ -374,7 +374,7 @@ def _fetches(*args: Any, **kwargs: Any) -> list[range]:
     return [addresses(fetches[index]) for index in range(len(fetches))]
 
 
-def install(runtime: Any, folder: str, started_at: float, sampler: Sampler | None) -> Hooks:
+def install(runtime: Any, folder: str, started_at: float, sampler: StackSampler | None) -> Hooks:
     hooks = Hooks(runtime, folder, started_at, sampler)
     hooks.wrap_all()
     if hasattr(os, "register_at_fork"):

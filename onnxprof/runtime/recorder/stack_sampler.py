@@ -46,7 +46,7 @@ _RESUME = (lambda: 0).__code__.co_code[0] if sys.version_info >= (3, 11) else No
 _RECORDER, _STANDARD = os.path.dirname(__file__), os.path.dirname(os.__file__)
 
 
-class Sampler:
+class StackSampler:
     def __init__(self, folder: str) -> None:
         self._folder, self._pid, self._on, self._paused_gc = folder, 0, False, False
         # For a function of the recorder's and its thread: the kind of work, and what that is for.
@@ -227,9 +227,9 @@ def _processor_s(native_id: Any) -> float:
         return 0.0
 
 
-def started(folder: str) -> Sampler | None:
+def started(folder: str) -> StackSampler | None:
     """Start and return a stack sampler if a marker file `sample` in `folder` asks for one."""
     if not os.path.exists(os.path.join(folder, SAMPLE)):
         return None
-    (sampler := Sampler(folder)).start()
+    (sampler := StackSampler(folder)).start()
     return sampler

@@ -1,4 +1,4 @@
-"""A worker that times inference calls in turns, which are short batches of consecutive calls."""
+"""A worker that times inference calls in turns, which are short bursts of consecutive calls."""
 
 import math
 from collections.abc import Iterable

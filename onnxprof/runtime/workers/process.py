@@ -22,7 +22,7 @@ from onnxprof.system import Pausable
 REASON_CHARS = 400
 SLICE_S = 0.5
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_COLOR = re.compile(r"\x1b\[[0-9;]*m")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|^\S+ \S+ \[[EWF]:onnxruntime[^\]]*\] "
@@ -75,7 +75,7 @@ class Interpreter:
 
 def tidy(message: str) -> str:
     """Shorten a runtime error to one line, without C++ signatures and source paths."""
-    text = " ".join(_NOISE.sub("", " ".join(_COLOUR.sub("", message).split())).split())
+    text = " ".join(_NOISE.sub("", " ".join(_COLOR.sub("", message).split())).split())
     return text if len(text) <= REASON_CHARS else text[: REASON_CHARS - 1] + "…"
 
 

@@ -24,11 +24,11 @@ from onnxprof.tuner.fixes import MatcherError, find_match, needs_screening
 MAX_GROUPS = 8
 # Regions that cost this many times less than the worst are not in its group.
 UNLIKE = 20
-# Of a group, neighbours of the worst are extracted until they take this long, or are this many.
+# Of a group, neighbors of the worst are extracted until they take this long, or are this many.
 EXTRACTED_MS, MAX_EXTRACTED = 15.0, 12
 # A group that takes less than this would be lost in the cost of a call.
 MIN_MS = 0.05
-# A kernel under this share of its peak has another cause than its merely slow neighbours.
+# A kernel under this share of its peak has another cause than its merely slow neighbors.
 FAR_UNDER = 0.1
 # Without a known peak, a Conv or a MatMul is taken to lose this share of its time.
 HEAVY_LOSS = 0.3
@@ -169,7 +169,7 @@ def _lost_ms(row: Any) -> float:
 def _around_the_worst(rows: list[Any]) -> list[Any]:
     """Return the slowest kernel in `rows`, and the kernels nearest to it in the list.
 
-    The neighbours are included because a rewrite can also remove work between adjacent kernels.
+    The neighbors are included because a rewrite can also remove work between adjacent kernels.
     """
     worst = max(range(len(rows)), key=lambda at: rows[at].time_ms)
     nearest = [rows[at] for at in sorted(range(len(rows)), key=lambda at: abs(at - worst))]

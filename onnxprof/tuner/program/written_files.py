@@ -48,7 +48,7 @@ def _dump(path: Path) -> list[str]:
 
 
 def _arrays(path: Path) -> list[Any]:
-    """Read a numpy file, a WAV file or a picture as two-dimensional arrays."""
+    """Read a numpy file, a WAV file or an image as two-dimensional arrays."""
     if path.suffix.lower() in (".npy", ".npz"):
         with path.open("rb") as file:
             loaded = np.load(file)
@@ -58,8 +58,8 @@ def _arrays(path: Path) -> list[Any]:
         with wave.open(str(path)) as sound:
             frames = sound.readframes(sound.getnframes())
             return [np.frombuffer(frames, f"<i{sound.getsampwidth()}").astype("f")[None]]
-    with Image.open(path) as picture:
-        return [np.asarray(picture, "f").reshape(1, -1)]
+    with Image.open(path) as image:
+        return [np.asarray(image, "f").reshape(1, -1)]
 
 
 def read_files(effects: Effects) -> list[WrittenFile]:

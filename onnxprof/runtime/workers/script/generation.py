@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 
-class Step(NamedTuple):
+class DecodeStep(NamedTuple):
     tokens: Any
     logits: Any
     # What the decoder was given, and its cache afterwards.
@@ -30,7 +30,7 @@ class Generator:
         """Generate exactly `count` tokens for each row of the prompt, which must not be padded."""
         return np.stack([step.tokens for step in self.steps(prompt, count)], axis=1)
 
-    def steps(self, prompt: dict[str, Any], count: int, forced: Any = None) -> Iterator[Step]:
+    def steps(self, prompt: dict[str, Any], count: int, forced: Any = None) -> Iterator[DecodeStep]:
         """Yield each decoding step. `forced` has tokens to feed back instead of predictions."""
         wiring, past = self.wiring, 0
         ids, values = self._start(prompt)
@@ -52,7 +52,7 @@ class Generator:
             feed = {name: np.asarray(values[use], dtype) for name, (use, dtype) in inputs}
             logits = cache.call(self.sessions[role], feed, role == "decoder", step == 0)
             tokens = (logits[:, -1] if logits.ndim == 3 else logits).argmax(-1)
-            yield Step(tokens, logits, feed, cache.values)
+            yield DecodeStep(tokens, logits, feed, cache.values)
             ids = (tokens if forced is None else forced[:, step])[:, None]
 
     def _start(self, prompt: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -33,7 +33,7 @@ def _cpu_times() -> dict[int, tuple[str, float]]:
     return seconds
 
 
-class Neighbours:
+class Neighbors:
     """Watches the processes that are not this one or its children, from its creation on."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Preprocesses pictures into a model's input, as its config or torchvision prescribes."""
+"""Preprocesses images into a model's input, as its config or torchvision prescribes."""
 
 import json
 import re
@@ -36,7 +36,7 @@ _UNDERSTOOD = re.compile(
 )
 # The processors that scale the shorter side and do nothing that their settings leave unsaid.
 _SHORTER_SIDE = re.compile(r"$|(Bit|CLIP|ConvNext|MobileNetV\d|Swin|ViT)(Image|Feature)")
-# From this size on, ConvNeXt's processor squeezes a picture and does not crop it.
+# From this size on, ConvNeXt's processor squeezes an image and does not crop it.
 _SQUEEZED_FROM = 384
 # The settings that hold numbers, each with the setting that turns its use off.
 _NUMBERS = {
@@ -71,13 +71,13 @@ def preprocessing_for(source: Source, settings: Settings) -> Preprocessing:
     if is_torchvision(source):
         size = next(iter(settings.size), None)
         job = ExportJob("torchvision", zoo.normalized(source.given), "", settings.weights, size)
-        failure = "torchvision could not be asked how to preprocess pictures"
+        failure = "torchvision could not be asked how to preprocess images"
         fields = call_exporter("preprocessing", [job], lambda: failure)
         return msgspec.convert(fields, Preprocessing)
     path = Path(source.file)
     if not (files := [file for file in config_files(path) if source.given and file.name == CONFIG]):
         raise InputError(
-            f"--inputs holds pictures, but {source.name} has no {CONFIG} beside it to say how to "
+            f"--inputs holds images, but {source.name} has no {CONFIG} beside it to say how to "
             f"preprocess them. {RECORD}"
         )
     names = read_configs(path).get("id2label")
@@ -144,25 +144,25 @@ def _from_config(config: dict[str, Any], classes: list[str]) -> Preprocessing:
     return msgspec.convert(values | {"origin": CONFIG, "classes": classes}, Preprocessing)
 
 
-def picture_input(inputs: list[Declared]) -> Declared:
+def image_input(inputs: list[Declared]) -> Declared:
     images = [x for x in inputs if x.dtype.kind == "f" and len(x.dims or ()) == 4]
     images = [image for image in images if image.dims and 1 not in (image.dims[1], image.dims[3])]
     if len(images) != 1:
         raise InputError(
-            "--inputs holds pictures, but the model does not have exactly one input for colour "
-            f"pictures. {RECORD}"
+            "--inputs holds images, but the model does not have exactly one input for color "
+            f"images. {RECORD}"
         )
     return images[0]
 
 
-def read_picture(path: Path, how: Preprocessing, declared: Declared) -> Any:
-    """Read and preprocess a picture as a batch of one, with channels where the input has them."""
-    with reading(path, "a picture that Pillow reads. Copy it again, or take it out"):
+def read_image(path: Path, how: Preprocessing, declared: Declared) -> Any:
+    """Read and preprocess an image as a batch of one, with channels where the input has them."""
+    with reading(path, "an image that Pillow reads. Copy it again, or take it out"):
         try:
             with Image.open(path) as opened:
                 if opened.mode.startswith(("I", "F")):
                     raise InputError(f"{path} has more than 8 bits a channel. {RECORD}")
-                picture = ImageOps.exif_transpose(opened).convert("RGB")
+                image = ImageOps.exif_transpose(opened).convert("RGB")
         except Image.DecompressionBombError as error:
             raise InputError(f"{path} is too large: {error}") from error
         except UnidentifiedImageError as error:
@@ -174,15 +174,15 @@ def read_picture(path: Path, how: Preprocessing, declared: Declared) -> Any:
             ) from error
     size = how.resize[::-1]
     if len(size) == 1:
-        size = tuple(int(size[0] * side / min(picture.size)) for side in picture.size)
+        size = tuple(int(size[0] * side / min(image.size)) for side in image.size)
     if size:
-        picture = picture.resize((size[0], size[1]), how.resample)
+        image = image.resize((size[0], size[1]), how.resample)
     if how.crop:
         height, width = how.crop
-        margins = (picture.width - width) / 2, (picture.height - height) / 2
+        margins = (image.width - width) / 2, (image.height - height) / 2
         left, top = (round(margin) if how.rounds else int(margin // 1) for margin in margins)
-        picture = picture.crop((left, top, left + width, top + height))
-    values = (np.asarray(picture) * how.scale - np.array(how.mean)) / np.array(how.std)
+        image = image.crop((left, top, left + width, top + height))
+    values = (np.asarray(image) * how.scale - np.array(how.mean)) / np.array(how.std)
     dims = declared.dims or []
     last = dims[3] == 3 and dims[1] != 3
     return (values if last else values.transpose(2, 0, 1))[None].astype(declared.dtype)
@@ -213,6 +213,6 @@ def classes_of(folders: list[str], classes: list[str], asked: bool) -> dict[str,
         return {name: index for index, name in enumerate(sorted(folders))}
     which = f"{unknown[0]} is none of the model's classes" if all(unknown) else "some are in none"
     raise InputError(
-        f"The labels of pictures come from their subfolders, and {which}. Name each subfolder "
+        f"The labels of images come from their subfolders, and {which}. Name each subfolder "
         f"after its class{f' ({some(classes)})' * bool(classes)} or that class's number."
     )
