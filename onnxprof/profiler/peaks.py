@@ -86,7 +86,8 @@ def _plans(cases: Sequence[Plan], scratch: Path) -> list[Plan]:
         else:
             # The work must keep every core busy.
             built = _cpu_model(precisions, min(threads or 1, MAX_SCALE))
-        plans.append(replace(built_plan(case, host, *built, folder), needs_latency=False))
+        plan = built_plan(case, host, *built, folder)
+        plans.append(replace(plan, needs_latency=False, is_peak=True))
     return plans
 
 

@@ -30,8 +30,10 @@ class Plan:
     input_shapes: Mapping[str, list[int]] = field(default_factory=dict)
     # A lower bound for the memory that one session takes.
     least_bytes: int = 0
-    # False when measuring peak compute and bandwidth, which need only kernel times.
+    # False where only kernel times are wanted, as for a peak or for the tuner's profiles.
     needs_latency: bool = True
+    # Whether it measures peak compute or bandwidth, which only undisturbed calls can show.
+    is_peak: bool = False
     # With many samples, a file for each timed one. `inputs` is then the first of them.
     sample_files: tuple[Path, ...] = ()
     # Set where a call is a whole generation. `inputs` then holds the prompt.

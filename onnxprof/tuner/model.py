@@ -256,7 +256,7 @@ def _note_gaps(subject: ModelSubject) -> None:
     batches = (int(change.value or 0) for change in untried if change.slot == "batch")
     if larger := [size for size in batches if size > (builder.case(log.best).batch or 1)]:
         recording.note(f"Batches from {min(larger)} up were not tried: {OUT_OF_TIME}.")
-    if not builder.profile.measurement.kernels and len(untried) < len(log.trials):
+    if not builder.profile.measurement.has_kernel_times and len(untried) < len(log.trials):
         recording.note(
             "The layers could not be timed, so fixes that depend on how a layer runs were not "
             "looked for. Raise --budget."

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from onnxprof.runtime.devices.neighbors import Usage
 
 import onnxprof
 from onnxprof.report import live
@@ -16,6 +15,7 @@ from onnxprof.report.result import wrap
 from onnxprof.results.measurement import Cause, Kernel, Quickest
 from onnxprof.results.recording import ProfileRecording, Source
 from onnxprof.runtime.devices import neighbors
+from onnxprof.runtime.devices.neighbors import Usage
 from onnxprof.runtime.timers import quickest
 from onnxprof.runtime.workers.script import clocked
 from onnxprof.runtime.workers.script.clocked import QuickestTimes, Stamps
@@ -23,6 +23,8 @@ from tests import graphs
 from tests.running import disturbed, quick, recorded, text_of, timed
 from tests.runtime.injection import edit_replies, model_bytes, skip_peaks
 from tests.runtime.test_load import measured, served
+from tests.tuner.test_experiments import pooling, timed_here
+from tests.tuner.timing import faster_with, without_benchmarks
 
 
 def stamps(wall_us, cpu_us=()):
@@ -102,6 +104,16 @@ def test_layer_shares_are_given_with_how_far_to_trust_them(busy_machine, method)
     assert result.findings[0].startswith("The machine was busy")
     assert "its fastest in" in result.findings[0] and "unexplained" not in text_of(result)
     assert onnxprof.load(result.save("out").parent).kernels["share"].sum() == pytest.approx(1)
+
+
+@pytest.mark.e2e
+@pytest.mark.usefixtures("busy_machine")
+@pytest.mark.parametrize("method", ["clocks", "trace"])
+def test_a_search_still_finds_rewrites_of_slow_layers(method):
+    options = {"goal": "latency", "runs": 2, "threads": 1, "provider": "cpu", "opt": "all"}
+    options["session_option"] = {"execution_mode": "ORT_PARALLEL"} if method == "trace" else {}
+    with timed_here(0.2), without_benchmarks(faster_with(), profiled=True):
+        assert "pool_by_axis" in set(onnxprof.tune(pooling(), **options).fixes["fix"])
 
 
 @pytest.mark.e2e

@@ -72,17 +72,17 @@ class ClockTimer:
 
     def _take_turn(self, number: int, restart: int, lead_in: int, calls: int, mode: Mode) -> Any:
         """Time the kernels and keep the times. Return the typical timestamp intervals, if any."""
-        if self._is_disturbed and self._plan.needs_latency:
+        plan = self._plan
+        if self._is_disturbed and not plan.is_peak:
             mode = "with_cpu"
-            if self.needs_more_calls and not self._plan.host.settings.runs:
+            if self.needs_more_calls and plan.needs_latency and not plan.host.settings.runs:
                 lead_in, calls = 0, quickest.calls_per_turn(self._worker.call_ms)
         reply = self._run(lead_in, calls, mode)
         if typical := reply["typical"]:
             self._readings.append(self._reading(typical, number, restart))
         else:
             self._disturbed_turns += 1
-        # A peak rate is only worth having from undisturbed calls.
-        if (least := reply["quickest"]) and self._plan.needs_latency:
+        if (least := reply["quickest"]) and not plan.is_peak:
             halves_us = np.array([self._by_kernel(np.array(us)) for us in least["halves_us"]])
             described = quickest.summarize(least["calls"], halves_us)
             self._quickest = self._reading(least, number, restart), described

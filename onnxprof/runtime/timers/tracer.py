@@ -181,8 +181,7 @@ class Tracer:
         if not turns or not trace.kernels:
             return measurement.noting(*[TRUNCATED] * trace.truncated), self._earlier
         disturbed = sum(not turn.runs for turn in turns)
-        # A peak rate is only worth having from undisturbed calls.
-        is_busy = self._plan.needs_latency and not enough_clean(len(turns) - disturbed, len(turns))
+        is_busy = not self._plan.is_peak and not enough_clean(len(turns) - disturbed, len(turns))
         if is_busy:
             all_runs = [run for turn in turns for run in turn.all_runs]
             turns = [self._least_disturbed(turns, chains)._replace(runs=all_runs)]
