@@ -77,6 +77,12 @@ def _outliers(kernels: pd.DataFrame) -> "pd.Series[float]":
     return ratio[~ratio.between(1 / OUTLIER_FACTOR, OUTLIER_FACTOR)]
 
 
+def _usual_shape(shapes: "pd.Series[str]") -> str:
+    """Return the most common of a group's shapes, marked as an example if there are others."""
+    (shape, _), *others = Counter(x if isinstance(x, str) else "" for x in shapes).most_common()
+    return f"e.g. {shape.removeprefix('e.g. ')}" if shape and others else shape
+
+
 def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
     """Merge the rows of repeated kernels, such as `layers.*.mlp`, and sort the slowest first.
 
@@ -91,8 +97,7 @@ def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
     rows = kernels.assign(name=blocks.where(grouped, names), place=kernels.index)
     groups = rows.groupby(blocks.where(grouped, rows["place"]), sort=False)
     frame = groups[["name", "pattern", "operator", "kind", "place"]].first()
-    # Where the repeats differ in shape, the slowest stands for them.
-    frame["shape"] = kernels["shape"].fillna("")[groups["time_ms"].idxmax()].to_numpy()
+    frame["shape"] = groups["shape"].agg(_usual_shape)
     frame = frame.join(groups[["time_ms", "spread_ms", "share", "flops"]].sum(min_count=1))
     frame["repeats"], frame["resolved"] = groups.size(), groups["resolved"].any()
     frame["members"] = groups["layers"].agg(lambda lists: list(chain(*lists)))

@@ -108,10 +108,11 @@ def gains_over_pytorch(search: TuneRecording) -> Iterator[str]:
     for timing in search.result.against_pytorch:
         best = Measurement(Case(""), turns=timing.best_turns)
         other = Measurement(Case(""), turns=timing.turns)
-        if (gain := ratio(best, other)) and (slower := latency(other)):
+        if (gain := ratio(best, other)) and (own := latency(best)) and (theirs := latency(other)):
             yield (
-                f"It is {factor_text(gain)} as fast as PyTorch ({timing.provider}), which "
-                f"takes {number(slower.value)} ms with {counted(timing.threads or 1, 'thread')}."
+                f"It is {factor_text(gain)} as fast as PyTorch ({timing.provider}) with "
+                f"{counted(timing.threads or 1, 'thread')}. In that benchmark, a call took "
+                f"{number(own.value)} ms, against PyTorch's {number(theirs.value)} ms."
             )
 
 

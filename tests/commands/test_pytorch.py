@@ -109,7 +109,8 @@ def test_tune_states_its_gain_over_pytorch():
     module, example = planted()
     result = onnxprof.tune(module, example_inputs=example, goal="latency", budget=70, out="out")
     assert result.best
-    assert "as fast as PyTorch (torch)" in text_of(onnxprof.load("out"))
+    text = text_of(onnxprof.load("out"))
+    assert "as fast as PyTorch (torch) with" in text and "In that benchmark, a call took" in text
 
 
 @pytest.mark.slow

@@ -23,8 +23,8 @@ def no_peaks(monkeypatch):
     monkeypatch.setattr(peaks, "_plans", lambda *_: [])
 
 
-def sources_of(*models):
-    return resolve(models, make_settings({}), Context(Path()))
+def sources_of(*models, **options):
+    return resolve(models, make_settings(options), Context(Path()))
 
 
 def opened(model):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import numpy as np
+import onnx
 import pytest
 
 from onnxprof import extras
@@ -38,6 +39,11 @@ class Text(torch.nn.Module):
         self.table = torch.nn.Embedding(9, 4)
     def forward(self, src, scale=None):
         return self.table(src)
+
+class Heads(Net):
+    def forward(self, x):
+        y = self.stem(x)
+        return {"boxes": y.sin(), "pair": (y.cos(), y.exp()), "x": y.relu(), "scores": y.tanh()}
 
 def needs(width):
     return Net(width)
@@ -135,6 +141,17 @@ def test_two_modules_with_the_same_export_are_each_built_for_pytorch(monkeypatch
     assert len({module_file(source, Settings(), Context(Path())) for source in sources}) == 2
 
 
+def output_names(model, **options):
+    (source,) = sources_of(model, **options)
+    return [value.name for value in onnx.load(source.file).graph.output]
+
+
+@pytest.mark.usefixtures("here", "net")
+def test_outputs_are_named_after_their_keys_unless_that_name_is_taken():
+    names = output_names("project/net.py:Heads", shape={"x": (1, 3, 4, 4)})
+    assert names == ["boxes", "cos", "exp", "relu", "scores"]
+
+
 @pytest.fixture
 def repository(monkeypatch, tmp_path):
     """The folder of a hub repository, whose files are downloaded only if they are asked for."""
@@ -167,6 +184,26 @@ def test_a_transformers_repository_is_exported_with_one_batch_and_one_sequence_a
     result = quick("hf://owner/tiny", batch=2)
     assert [fed.shape for fed in result._recording.measurements[0].inputs] == [[2, 64]] * 3
     assert "classifier" in set(result.modules["module"])
+    assert output_names("hf://owner/tiny") == ["logits"]
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize(
+    ("package", "message"),
+    [("timm", "needs timm.* install timm$"), ("other", r"the other library\. Install it into")],
+)
+def test_a_package_that_transformers_lacks_is_named(repository, monkeypatch, package, message):
+    import transformers
+
+    def lacking(*_, **__):
+        raise ImportError(f"\nIt requires the {package} library. You can get it with pip:\n`pip`")
+
+    transformers.BertConfig().save_pretrained(repository)
+    (repository / "model.safetensors").touch()
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lacking)
+    monkeypatch.setattr(extras, "find_spec", lambda name: name != "timm")
+    with pytest.raises(InputError, match=message):
+        sources_of("hf://owner/tiny")
 
 
 @pytest.mark.usefixtures("here")

@@ -42,6 +42,13 @@ def test_a_group_that_only_has_a_counter_is_named_in_words():
     assert "Conv.0 and 2 like it" in text and "Conv.3 and 2 like it" in text and "*" not in text
 
 
+def test_a_block_shows_its_usual_shape_and_not_that_of_its_slowest_member():
+    kernels = [kernel(f"layers.{i}.fc", 100 if i else 900) for i in range(4)]
+    rows = recorded(replace(timed([1.2]), kernels=kernels))._tables.kernels_of[0]
+    assert list(by_block(rows.assign(shape=["1×16", *["1×8"] * 3]))["shape"]) == ["e.g. 1×8"]
+    assert list(by_block(rows.assign(shape="1×8"))["shape"]) == ["1×8"]
+
+
 def test_layers_of_different_shapes_are_no_repeats():
     assert block_names([kernel(f"features.{i}.conv", width=i) for i in range(9)]) == [None] * 9
     twice = [kernel(f"/blocks.{i}/blocks.{i}.0/Conv") for i in (1, 10, 11)]

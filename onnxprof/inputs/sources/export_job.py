@@ -17,7 +17,7 @@ from onnxprof.results.settings import Settings
 from onnxprof.runtime.context import Context
 
 # Raise this when `torch_export.py` would write a different model.
-EXPORT_RECIPE = 2
+EXPORT_RECIPE = 3
 WEIGHTS_KEY = "onnxprof.weights"
 EXPORTERS = ("torch", "torchvision", "onnxscript")
 # Beside a new export: inputs, and what PyTorch computed from them.
@@ -72,7 +72,7 @@ def job_for(model: str, settings: Settings, context: Context) -> ExportJob:
         examples = settings.shape, settings.inputs
         return ExportJob("user", name, str(file), settings.weights, None, *examples)
     if hub.is_hub(model):
-        context.progress(f"Downloading {model}", None)
+        context.progress(f"Fetching {model}", None)
         library, folder = hub.download_weights(model)
         return ExportJob(library, hub.repository_name(model), str(folder))
     purpose = f"{model} is not a file, and exporting a torchvision model"

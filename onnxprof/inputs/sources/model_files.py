@@ -122,7 +122,7 @@ def expanded(model: Any, settings: Settings) -> list[Any]:
 
 def _resolve(model: Any, settings: Settings, context: Context, examples: Any) -> Source:
     if is_hub(model):
-        context.progress(f"Downloading {model}", None)
+        context.progress(f"Fetching {model}", None)
         name, given = name_of(path := download(model, bool(settings.generate))), model
     elif isinstance(model, str | os.PathLike):
         path = Path(model)

@@ -5,7 +5,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ def export_module(built: Built, path: Path) -> None:
             expected = module(*args, **kwargs)
         advice = "Export it yourself and pass the .onnx file."
         with _explained(f"PyTorch could not export {built.name}", advice), recording_every_frame():
-            proto = _traced(built, expected) if built.by_tracing else _exported(built)
+            proto = _traced(built, expected) if built.by_tracing else _exported(built, expected)
     save_lines(path, take_lines(proto.graph, module))
     onnx.helper.set_model_props(proto, {WEIGHTS_KEY: built.weights})
     np.savez(path.with_name(CHECK_INPUTS), *(x.detach().cpu().numpy() for x in examples))
@@ -81,7 +81,7 @@ def _explained(problem: str, advice: str) -> Iterator[None]:
         raise InputError(f"{problem}: {cause}. {advice}") from error
 
 
-def _exported(built: Built) -> onnx.ModelProto:
+def _exported(built: Built, expected: Any) -> onnx.ModelProto:
     positional, keywords = built.arguments()
     names = list(keywords or built.input_names or [""] * len(positional))
     free = [built.free_axes.get(name, {}) for name in names]
@@ -114,6 +114,8 @@ def _exported(built: Built) -> onnx.ModelProto:
             if value.shape and not isinstance(value.shape[axis], int):
                 labels.setdefault(str(value.shape[axis]), label)
     program.rename_axes(labels)
+    if isinstance(expected, Mapping):
+        _name_outputs(program.model.graph, expected)
     proto: onnx.ModelProto = program.model_proto
     _name_after_modules(proto.graph, leaf_names(built.module))
     return proto
@@ -172,6 +174,25 @@ def _doubled(example: Any) -> Any:
 
 def _free_axes(example: Any, others: Iterable[int]) -> Any:
     return dict.fromkeys([0, *others], torch.export.Dim.AUTO) if np.ndim(example) else None
+
+
+def _name_outputs(graph: Any, expected: Mapping[Any, Any]) -> None:
+    """Name the outputs after their keys in the module's result, such as `logits`.
+
+    The exporter names each after its last operator. That stays if the key is another tensor's name.
+    """
+    made = (value for node in graph.all_nodes() for value in node.outputs)
+    taken = {value.name for value in (*graph.inputs, *graph.initializers.values(), *made)}
+    keys = [
+        str(key) if isinstance(value, torch.Tensor) else None
+        for key, value in expected.items()
+        for leaf in tree_leaves(value)
+        if isinstance(leaf, torch.Tensor)
+    ]
+    if len(keys) == len(graph.outputs):
+        for output, key in zip(graph.outputs, keys, strict=True):
+            if key and key not in taken and output.producer():
+                output.name = key
 
 
 def _name_after_modules(graph: onnx.GraphProto, leaves: set[str]) -> None:

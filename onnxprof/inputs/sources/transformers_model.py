@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from onnxprof.errors import InputError
+from onnxprof.extras import require_extra
 from onnxprof.inputs.hints import stated_image
 from onnxprof.inputs.sources.built_module import Built
 from onnxprof.inputs.sources.export_job import ExportJob
@@ -52,6 +53,15 @@ def _load(job: ExportJob) -> Any:
         )
     except InputError:
         raise
+    except ImportError as error:
+        # Some models, such as DETR, take their backbone from timm.
+        if "timm" in str(error):
+            require_extra("timm", f"Exporting {job.name}")
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise InputError(
+            f"transformers lacks a package to build {job.name}: {cause}. Install it into "
+            "onnxprof's environment."
+        ) from error
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
