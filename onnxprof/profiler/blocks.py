@@ -79,7 +79,7 @@ def _outliers(kernels: pd.DataFrame) -> "pd.Series[float]":
 
 def _usual_shape(shapes: "pd.Series[str]") -> str:
     """Return the most common of a group's shapes, marked as an example if there are others."""
-    (shape, _), *others = Counter(x if isinstance(x, str) else "" for x in shapes).most_common()
+    (shape, _), *others = Counter(shapes).most_common()
     return f"e.g. {shape.removeprefix('e.g. ')}" if shape and others else shape
 
 
@@ -97,7 +97,10 @@ def by_block(kernels: pd.DataFrame) -> pd.DataFrame:
     rows = kernels.assign(name=blocks.where(grouped, names), place=kernels.index)
     groups = rows.groupby(blocks.where(grouped, rows["place"]), sort=False)
     frame = groups[["name", "pattern", "operator", "kind", "place"]].first()
-    frame["shape"] = groups["shape"].agg(_usual_shape)
+    shapes = kernels["shape"].fillna("")
+    usual = {block: _usual_shape(members) for block, members in shapes.groupby(blocks)}
+    own = shapes[frame["place"]]
+    frame["shape"] = [usual.get(key, shape) for key, shape in zip(frame.index, own, strict=True)]
     frame = frame.join(groups[["time_ms", "spread_ms", "share", "flops"]].sum(min_count=1))
     frame["repeats"], frame["resolved"] = groups.size(), groups["resolved"].any()
     frame["members"] = groups["layers"].agg(lambda lists: list(chain(*lists)))
