@@ -35,6 +35,11 @@ def choices(given: str, known: Iterable[str]) -> str:
     return f"{suggestion}The choices are {some(names, LISTED_NAMES)}."
 
 
+def first_line(error: BaseException) -> str:
+    """Return the first line of a library's error, without its full stop, to quote in a message."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def own_fault(error: Exception) -> str:
     """Return text that reports a caught exception as a bug in onnxprof, not a user's mistake."""
     return f"onnxprof hit an internal error ({type(error).__name__}: {error})"

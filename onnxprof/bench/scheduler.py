@@ -279,9 +279,9 @@ def _run_rounds(
         context.save()
         active = list(filter(is_running, active))
         if not (timed := [case for case in active if case.plan.needs_latency]):
-            # The benchmarks of peak compute and bandwidth have no latency to settle.
-            only_peaks = active and not any(case.plan.needs_latency for case in group)
-            if only_peaks and number + 1 < MIN_ROUNDS:
+            # The peaks and the tuner's profiles have no latency to settle.
+            only_kernels = active and not any(case.plan.needs_latency for case in group)
+            if only_kernels and number + 1 < MIN_ROUNDS:
                 continue
             return
         yield

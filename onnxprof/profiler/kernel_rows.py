@@ -53,10 +53,10 @@ def types_text(rows: Any) -> str:
 def count_text(rows: Any, kernels: Any) -> str:
     """Count `rows` among all the `kernels` of their kinds, as in `9 of 15 such kernels take`."""
     alike = int(kernels["kind"].isin(rows["kind"]).sum())
-    count = f"{len(rows):,} of {alike:,} such kernels"
-    return (
-        f"{count if len(rows) < alike else counted(alike, 'kernel')} take{'s' * (len(rows) == 1)}"
-    )
+    verb = "takes" if len(rows) == 1 else "take"
+    if len(rows) < alike:
+        return f"{len(rows):,} of {alike:,} such kernels {verb}"
+    return f"{counted(alike, 'kernel')} {verb}"
 
 
 def _by_time(rows: Any, column: str) -> Any:

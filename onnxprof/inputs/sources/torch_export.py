@@ -18,7 +18,7 @@ import onnxscript.optimizer
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from onnxprof.errors import InputError
+from onnxprof.errors import InputError, first_line
 from onnxprof.graph.file import read_model
 from onnxprof.graph.graph import module_of
 from onnxprof.graph.model import save_whole
@@ -77,8 +77,7 @@ def _explained(problem: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f"{problem}: {cause}. {advice}") from error
+        raise InputError(f"{problem}: {first_line(error.__cause__ or error)}. {advice}") from error
 
 
 def _exported(built: Built, expected: Any) -> onnx.ModelProto:

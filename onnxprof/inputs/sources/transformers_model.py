@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from onnxprof.errors import InputError
+from onnxprof.errors import InputError, first_line
 from onnxprof.extras import require_extra
 from onnxprof.inputs.hints import stated_image
 from onnxprof.inputs.sources.built_module import Built
@@ -57,13 +57,13 @@ def _load(job: ExportJob) -> Any:
         # Some models, such as DETR, take their backbone from timm.
         if "timm" in str(error):
             require_extra("timm", f"Exporting {job.name}")
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        cause = first_line(error).partition(". ")[0]
         raise InputError(
             f"transformers lacks a package to build {job.name}: {cause}. Install it into "
             "onnxprof's environment."
         ) from error
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise InputError(
             f"transformers {transformers.__version__} cannot build {job.name}: {cause}. {_YOURSELF}"
         ) from error
